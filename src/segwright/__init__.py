@@ -1,0 +1,35 @@
+"""Self-configuring biomedical image segmentation. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from segwright.errors import InputError
+    from segwright.inference.model import load
+    from segwright.tasks.evaluation import evaluate
+    from segwright.tasks.training import train
+    from segwright.volumes.formats import read
+    from segwright.volumes.volume import Volume
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Volume", "evaluate", "load", "read", "train"]
+
+# Importing torch takes seconds, so each name is imported when it is first used.
+_HOMES = {
+    "InputError": "errors",
+    "Volume": "volumes.volume",
+    "evaluate": "tasks.evaluation",
+    "load": "inference.model",
+    "read": "volumes.formats",
+    "train": "tasks.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'segwright' has no attribute {name!r}")
+    return getattr(import_module(f"segwright.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,212 @@
+"""The `segwright` command. Each verb imports what it needs, so that `--help` does not wait for torch."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from segwright import __version__
+from segwright.errors import InputError, TrainingError
+from segwright.reports.notes import showing_notes
+
+if TYPE_CHECKING:
+    from segwright.tasks.job import Job
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Data = Annotated[Path, Argument(help="A folder with images/ and labels/, or a Decathlon or nnU-Net data set.")]
+Time = Annotated[
+    str | None,
+    Option("--time", metavar="TIME", help="The wall clock of the whole command: 60s, 10m, 2h.  [default: 10m]"),
+]
+Steps = Annotated[int | None, Option(metavar="N", help="A number of steps instead: repeatable on one CPU.")]
+Fold = Annotated[str, Option(metavar="K|all", help="The fold to hold out. `all` trains on every case.")]
+Task = Annotated[str | None, Option(metavar="T", help="What the labels are: semantic.")]
+Seed = Annotated[int, Option(metavar="S", help="For the weights, the patches and the augmentation.")]
+ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A plan, or any part of one, as YAML.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over the file's. May be repeated.")
+]
+Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"segwright {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def segwright(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Segment biomedical images, in the time that you can wait."""
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    data: Data,
+    run: Annotated[Path, Option("-o", "--output", metavar="RUN", help="The run's folder.")],
+    duration: Time = None,
+    steps: Steps = None,
+    fold: Fold = "0",
+    task: Task = None,
+    seed: Seed = 0,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    device: Device = "auto",
+) -> None:
+    """Plan, train and validate a model. The same command resumes it."""
+    from segwright.reports.tables import class_table
+    from segwright.tasks.run_folder import RunFolder
+    from segwright.tasks.training import run_job
+
+    job = _job(context, data, duration, steps, fold, task, seed, config, assignments, device)
+    scores = run_job(job, run, quiet=False).scores
+    print(f"Scores on {len(scores['cases'])} whole case(s) ({scores['split']}):", class_table(scores), sep="\n")
+    print(f"Model: {run}\nPicture: {RunFolder(run).picture}")
+
+
+@app.command()
+def plan(
+    context: typer.Context,
+    data: Data,
+    file: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Where to write it.")] = Path("plan.yaml"),
+    duration: Time = None,
+    steps: Steps = None,
+    fold: Fold = "0",
+    task: Task = None,
+    seed: Seed = 0,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    device: Device = "auto",
+) -> None:
+    """Write the plan with its reasons, to edit and give to --config."""
+    from segwright.tasks.preparation import plan_to_file
+
+    plan_to_file(_job(context, data, duration, steps, fold, task, seed, config, assignments, device), file)
+    print(f"Plan: {file}")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, Argument(help="A run's folder, or one of the files in its checkpoints/.")],
+    inputs: Annotated[list[Path], Argument(help="Images, or folders of them.")],
+    out: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The folder for the masks.")],
+    tta: Annotated[str, Option(metavar="auto|none|mirror", help="`auto` mirrors where that is quick.")] = "auto",
+    checkpoint: Annotated[str | None, Option(metavar="final|best|latest", help="Which of a run's models.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Write a mask for each image, on the image's own grid."""
+    from segwright.inference.model import load
+    from segwright.tasks.prediction import predict_files
+
+    written = predict_files(load(model, checkpoint=checkpoint, device=device), inputs, out, tta=tta)
+    print(f"{len(written)} mask(s) in {out}")
+
+
+@app.command()
+def evaluate(
+    predictions: Annotated[Path, Argument(help="A predicted mask, or a folder of them.")],
+    truth: Annotated[Path, Argument(help="The true mask, a folder of them, or a data folder.")],
+    task: Task = None,
+    json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write all scores there.")] = None,
+    tolerance: Annotated[float | None, Option(metavar="MM", help="Of surface Dice.  [default: one voxel]")] = None,
+    spacing: Annotated[str, Option(metavar="Z,Y,X", help="The voxel size in mm, for files that state none.")] = "",
+    threshold: Annotated[float | None, Option(metavar="VALUE", help="All values above it are one class.")] = None,
+    background: Annotated[bool, Option("--background", help="Score the value 0 as a class too.")] = False,
+    trust_grid: Annotated[bool, Option("--trust-grid", help="Pair voxels by index, whatever the headers say.")] = False,
+) -> None:
+    """Dice, IoU, surface Dice and HD95, for each case and class."""
+    from segwright.reports.tables import case_table, class_table
+    from segwright.storage.atomic import write_text
+    from segwright.tasks import evaluation, require_task
+    from segwright.volumes.formats import ending
+
+    require_task(task)
+    if json_file and (ending(json_file) or json_file.name == "dataset.json"):
+        raise InputError(f"--json {json_file}: is named like a part of the data. Give a name such as scores.json.")
+    try:
+        sizes = [float(size) for size in spacing.strip("[]() ").replace(",", " ").split()]
+    except ValueError as error:
+        raise InputError(f"--spacing {spacing}: is not a list of numbers. Write it as 2.5,0.8,0.8.") from error
+    scores = evaluation.evaluate(
+        predictions,
+        truth,
+        tolerance=tolerance,
+        spacing=sizes,
+        threshold=threshold,
+        background=background,
+        trust_grid=trust_grid,
+    )
+    if json_file:
+        write_text(json_file, json.dumps(scores, indent=1) + "\n")
+    print(case_table(scores), class_table(scores), sep="\n\n")
+
+
+@app.command()
+def demo(
+    context: typer.Context,
+    run: Annotated[Path, Option("-o", "--output", metavar="RUN", help="The run's folder.")] = Path("segwright-demo"),
+    duration: Annotated[str, Option("--time", metavar="TIME", help="For the data and the training.")] = "45s",
+    device: Device = "auto",
+) -> None:
+    """Train on slabs of a brain MRI, and predict one that it did not see."""
+    from segwright.reports.tables import class_table
+    from segwright.tasks.demo import run_demo
+
+    result = run_demo(_job(context, run / "demo-data", duration, None, "0", None, 0, None, None, device), run)
+    print("Scores on the slab that it did not see:", class_table(result.scores), sep="\n")
+    print(f"Model: {run}\nPicture: {result.picture}")
+
+
+def _job(
+    context: typer.Context,
+    data: Path,
+    duration: str | None,
+    steps: int | None,
+    fold: str,
+    task: str | None,
+    seed: int,
+    config: Path | None,
+    assignments: list[str] | None,
+    device: str,
+) -> "Job":
+    from segwright.planning.settings import parse_assignments
+    from segwright.tasks.job import Job
+
+    return Job.of(
+        data,
+        duration=duration,
+        steps=steps,
+        fold=fold,
+        task=task,
+        seed=seed,
+        config=config,
+        settings=parse_assignments(assignments or ()),
+        device=device,
+        began=context.obj,
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # A budget covers the interpreter's start too. Until now it has done nothing but compute.
+    began = time.monotonic() - (time.process_time() if arguments is None else 0)
+    try:
+        with showing_notes():
+            app(arguments, prog_name="segwright", obj=began)
+    except (InputError, TrainingError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""Finding cases, reading them, label schemes and splits."""

@@ -1,0 +1,97 @@
+"""`dataset.json`, with nnU-Net's keys or the Decathlon's."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from segwright.errors import InputError
+from segwright.storage.text import read_json
+
+
+class _Files(BaseModel, defer_build=True):
+    images: list[str]
+    label: str
+
+
+class _Pair(BaseModel, defer_build=True):
+    label: str
+
+
+class _Keys(BaseModel, defer_build=True):
+    labels: dict[str, int | list[int] | str] = {}
+    channel_names: dict[int, str] = {}
+    modality: dict[int, str] = {}
+    regions_class_order: list[int] | None = None
+    dataset: dict[str, _Files] = {}
+    training: list[_Pair] = []
+
+
+@dataclass(frozen=True)
+class Description:
+    path: Path | None = None
+    channel_names: tuple[str, ...] = ()
+    classes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Each named class or region with its label values, in the file's order. The background is not among them."""
+    paint: tuple[int, ...] | None = None
+    """For regions: the value that each one writes into a prediction."""
+    ignore: int | None = None
+    files: dict[str, tuple[list[str], str]] = field(default_factory=dict)
+    """nnU-Net's explicit list: the images and the label of each case."""
+    listed_labels: tuple[str, ...] = ()
+    """The Decathlon's list of training labels."""
+
+    @property
+    def values(self) -> set[int]:
+        """The label values that have a name."""
+        return {value for values in self.classes.values() for value in values}
+
+
+def read_description(folder: Path) -> Description:
+    path = folder / "dataset.json"
+    if not path.exists():
+        return Description()
+    try:
+        keys = _Keys.model_validate(read_json(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"][:2])) or "the file"
+        raise InputError(f"{path}: {where}: {first['msg']}. Use nnU-Net's or the Decathlon's keys.") from error
+    named: dict[str, tuple[int, ...]] = {}
+    for key, value in keys.labels.items():
+        name, values = _entry(path, key, value)
+        named[name if name not in named else f"{name} ({values[0]})"] = values
+    ignore = next((named.pop(name)[0] for name in list(named) if name.lower() == "ignore"), None)
+    classes = {name: values for name, values in named.items() if values != (0,)}
+    paint = None
+    if any(len(values) > 1 for values in classes.values()):
+        paint = tuple(keys.regions_class_order or ())
+        if len(paint) != len(classes):
+            raise InputError(
+                f"{path}: declares {len(classes)} regions, but regions_class_order has {len(paint)} values. "
+                "List the value that each region writes, in the same order."
+            )
+    channels = keys.channel_names or keys.modality
+    return Description(
+        path,
+        tuple(channels[index] for index in sorted(channels)),
+        classes,
+        paint,
+        ignore,
+        {name: (files.images, files.label) for name, files in keys.dataset.items()},
+        tuple(pair.label for pair in keys.training),
+    )
+
+
+def _entry(path: Path, key: str, value: int | list[int] | str) -> tuple[str, tuple[int, ...]]:
+    """nnU-Net writes name: value, and the Decathlon value: name."""
+    if isinstance(value, int):
+        return key, (value,)
+    if isinstance(value, list):
+        if value:
+            return key, tuple(value)
+    elif key.isdecimal():
+        return value, (int(key),)
+    elif value.isdecimal():
+        return key, (int(value),)
+    raise InputError(f"{path}: labels.{key} is {value!r}. Give a label value, or a list of them for a region.")

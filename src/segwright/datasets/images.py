@@ -1,0 +1,59 @@
+"""The image of a case: its files joined as channels, less whatever carries no information."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from segwright.datasets.grids import on_grid
+from segwright.errors import InputError
+from segwright.volumes.box import Array
+from segwright.volumes.formats import read
+from segwright.volumes.volume import Volume
+
+TRUST_GRID = "--set trust_grid=true"
+log = logging.getLogger(__name__)
+
+
+def read_image(paths: Sequence[Path], *, trust_grid: bool = False) -> Volume:
+    first, *others = (cleaned(read(path), path) for path in paths)
+    if not others:
+        return first
+    remedy = None if trust_grid else TRUST_GRID
+    rest = [on_grid(v, first, (path, paths[0]), trust_grid=remedy) for v, path in zip(others, paths[1:], strict=True)]
+    return first.holding(np.concatenate([volume.array for volume in (first, *rest)]))
+
+
+def cleaned(volume: Volume, name: object) -> Volume:
+    """With a palette applied, an opaque alpha channel dropped and non-finite values filled."""
+    array = volume.array
+    if (palette := getattr(volume.header, "palette", None)) is not None:
+        array = np.moveaxis(palette.take(array[0], axis=0, mode="clip"), -1, 0)
+    array = without_opaque_alpha(array)
+    if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+        log.warning("%s holds NaN or infinite values. They are read as the lowest value of their channel.", name)
+        lowest = [channel[ok].min() if ok.any() else 0 for channel, ok in zip(array, finite, strict=True)]
+        array = np.where(finite, array, np.array(lowest, array.dtype).reshape(-1, *[1] * len(volume.shape)))
+    return volume.holding(array)
+
+
+def without_opaque_alpha(array: Array) -> Array:
+    is_alpha = len(array) in (2, 4) and array.dtype.kind == "u" and (array[-1] == np.iinfo(array.dtype).max).all()
+    return array[:-1] if is_alpha else array
+
+
+def is_grey(array: Array) -> bool:
+    """A grey picture that was saved in colour."""
+    return len(array) == 3 and np.array_equal(array[0], array[1]) and np.array_equal(array[0], array[2])
+
+
+def with_channels(image: Volume, channels: int, name: object) -> Volume:
+    if channels == 1 and is_grey(image.array):
+        return image.holding(image.array[:1])
+    if image.channels != channels:
+        raise InputError(
+            f"{name}: has {image.channels} channel(s), but the model takes {channels}. Give the same channels as in "
+            "training, in one file or as NAME_0000, NAME_0001, ..."
+        )
+    return image

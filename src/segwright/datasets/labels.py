@@ -1,0 +1,108 @@
+"""What the user's label values mean, and how a network's outputs become those values again."""
+
+from collections.abc import Collection
+from typing import Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from segwright.config import Config
+from segwright.datasets.description import Description
+from segwright.datasets.masks import COLOUR, as_stored, looked_up, smallest_type, value_name
+from segwright.errors import InputError, some
+from segwright.volumes.box import Array
+
+MAX_CLASSES = 254
+IGNORED = 255
+"""The class index of voxels that count for nothing: the ignore label, and padding."""
+
+
+class Structure(Config):
+    """A class, or a region made of several label values."""
+
+    name: str
+    values: tuple[int, ...]
+
+
+BACKGROUND = Structure(name="0", values=(0,))
+
+
+class LabelScheme(Config):
+    values: tuple[int, ...] = Field(min_length=2, max_length=MAX_CLASSES + 1)
+    """The user's value for each class index. Index 0 is the background."""
+    structures: tuple[Structure, ...]
+    """What is scored. With regions, also the network's sigmoid outputs."""
+    paint: tuple[int, ...] | None = None
+    """With regions: the value that each writes, later ones over earlier ones."""
+    ignore: int | None = None
+
+    @model_validator(mode="after")
+    def _regions_paint_known_values(self) -> Self:
+        if self.paint and (len(self.paint) != len(self.structures) or not set(self.paint) <= set(self.values)):
+            raise ValueError("each region must paint one of the label values")
+        return self
+
+    @property
+    def regions(self) -> bool:
+        return self.paint is not None
+
+    @property
+    def in_colour(self) -> bool:
+        return max(self.values) >= COLOUR and all(0 <= v < 256 or COLOUR <= v < 2 * COLOUR for v in self.values)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.structures) if self.regions else len(self.values)
+
+    def membership(self) -> Array:
+        """Shape (outputs, classes): true where the class belongs to the output."""
+        if not self.regions:
+            return np.eye(len(self.values), dtype=bool)
+        return np.array([np.isin(self.values, region.values) for region in self.structures])
+
+    def structure_outputs(self) -> list[int]:
+        """The output that stands for each structure."""
+        if self.regions:
+            return list(range(self.outputs))
+        return [self.values.index(structure.values[0]) for structure in self.structures]
+
+    def to_classes(self, mask: Array) -> Array:
+        table = {value: index for index, value in enumerate(self.values)}
+        return looked_up(mask, table if self.ignore is None else table | {self.ignore: IGNORED})
+
+    def to_values(self, classes: Array) -> Array:
+        return np.array(self.values, smallest_type(min(self.values), max(self.values)))[classes]
+
+    def to_stored(self, values: Array) -> Array:
+        """Channels first, in colour if the training labels were."""
+        return as_stored(values, colours=self.in_colour)
+
+    def describe(self) -> str:
+        named = ((s.name, " + ".join(map(value_name, s.values))) for s in self.structures)
+        return some((name if name == values else f"{name} ({values})" for name, values in named), 8)
+
+
+def structures_of(found: Collection[int], description: Description) -> tuple[Structure, ...]:
+    """The declared classes or regions, then any other value but 0 that the labels hold."""
+    declared = [Structure(name=name, values=values) for name, values in description.classes.items()]
+    known = {0, description.ignore, *(value for structure in declared for value in structure.values)}
+    others = sorted(set(found) - known)
+    if others and description.paint is not None:
+        raise InputError(f"{description.path}: no region holds the label value(s) {some(others)}. Add them to one.")
+    return (*declared, *(Structure(name=value_name(value), values=(value,)) for value in others))
+
+
+def scheme_of(found: Collection[int], description: Description) -> LabelScheme:
+    """The scheme for labels that hold the values `found`. A declared class that never occurs gets no output."""
+    structures = structures_of(found, description)
+    values = set(found) - {description.ignore}
+    if description.paint is None:
+        structures = tuple({s.values: s for s in structures if s.values[0] in values}.values())
+    else:
+        values |= {0, *description.paint}
+    return LabelScheme(
+        values=tuple(sorted(values, key=lambda value: (value != 0, value))),
+        structures=structures,
+        paint=description.paint,
+        ignore=description.ignore,
+    )

@@ -1,0 +1,112 @@
+"""Which cases train and which validate."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from segwright.datasets.layout import Case, Dataset
+from segwright.datasets.masks import distinct
+from segwright.errors import InputError, some
+from segwright.storage.text import read_json
+from segwright.volumes.box import Box, bounding_box
+from segwright.volumes.volume import Volume
+
+Fold = int | Literal["all"]
+FOLDS = 5
+_NNUNET_SEED = 12345
+_SAMPLE_OF_ALL = 5
+
+
+@dataclass(frozen=True)
+class Split:
+    train: tuple[Case, ...]
+    validation: tuple[Case, ...]
+    how: str
+
+    def only(self, names: Collection[str]) -> "Split":
+        train, validation = (tuple(c for c in side if c.name in names) for side in (self.train, self.validation))
+        return Split(train, validation, self.how)
+
+
+class _Listed(BaseModel, defer_build=True):
+    train: list[str]
+    val: list[str]
+
+
+def split(dataset: Dataset, fold: Fold, read_label: Callable[[Case], Volume]) -> Split:
+    """`read_label` is called only where a single case has to be cut in space."""
+    cases = tuple(dataset.cases.values())
+    if fold == "all":
+        sample = tuple(cases[i] for i in sorted(_shuffled(len(cases))[:_SAMPLE_OF_ALL]))
+        return Split(cases, sample, "all cases train; the scores come from a few of them, so they flatter the model")
+    if (dataset.root / "splits_final.json").exists():
+        return _from_file(dataset, fold)
+    if len(cases) == 1:
+        _require_fold(fold, FOLDS, "parts of the one case")
+        return _in_space(cases[0], read_label(cases[0]), fold)
+    group_of = dataset.groups or {case.name: case.name for case in cases}
+    groups = sorted(set(group_of.values()))
+    if len(groups) == 1:
+        raise InputError(f"{dataset.root / 'cases.csv'}: has one group, so none can be held out. Use --fold all.")
+    _require_fold(fold, min(FOLDS, len(groups)), "folds")
+    held_out = {groups[i] for i in np.array_split(_shuffled(len(groups)), FOLDS)[fold]}
+    return Split(
+        tuple(case for case in cases if group_of[case.name] not in held_out),
+        tuple(case for case in cases if group_of[case.name] in held_out),
+        f"fold {fold} by the groups in cases.csv" if dataset.groups else f"nnU-Net's fold {fold}",
+    )
+
+
+def _shuffled(count: int) -> list[int]:
+    return np.random.RandomState(_NNUNET_SEED).permutation(count).tolist()
+
+
+def _require_fold(fold: int, count: int, what: str) -> None:
+    if not 0 <= fold < count:
+        raise InputError(f"There is no fold {fold} among the {count} {what}. Give 0 to {count - 1}, or all.")
+
+
+def _from_file(dataset: Dataset, fold: int) -> Split:
+    path = dataset.root / "splits_final.json"
+    try:
+        folds = TypeAdapter(list[_Listed]).validate_python(read_json(path))
+    except ValidationError as error:
+        raise InputError(f'{path}: must be a list of {{"train": [names], "val": [names]}}.') from error
+    _require_fold(fold, len(folds), f"folds in {path}")
+    train, validation = sorted(set(folds[fold].train)), sorted(set(folds[fold].val))
+    if unknown := [name for name in train + validation if name not in dataset.cases]:
+        raise InputError(f"{path}: names cases that have no files: {some(unknown)}. Correct or remove the file.")
+    if not train or not validation:
+        raise InputError(f"{path}: fold {fold} needs cases under both train and val. To hold none out, use --fold all.")
+    how = f"fold {fold} of splits_final.json"
+    if shared := set(train) & set(validation):
+        how += f", where {len(shared)} validation case(s) also train, which flatters the scores"
+    return Split(tuple(dataset.cases[n] for n in train), tuple(dataset.cases[n] for n in validation), how)
+
+
+def _in_space(case: Case, label: Volume, fold: int) -> Split:
+    """Holds out a slab with a fifth of the foreground, across the axis where that hides the fewest whole classes."""
+    mask, whole = label.array[0], Box.of(label.shape)
+    values = distinct(mask)
+    foreground = mask != (0 if 0 in values else values[0])
+    extents = [box for value in values if (box := bounding_box(mask == value))]
+    options = []
+    for axis, length in enumerate(label.shape):
+        profile = foreground.sum(tuple(a for a in range(mask.ndim) if a != axis)).cumsum()
+        cuts = [0, *np.searchsorted(profile, profile[-1] * np.arange(1, FOLDS) / FOLDS, "right").tolist(), length]
+        start, stop = cuts[fold], cuts[fold + 1]
+        if 0 < stop - start < length:
+            hidden = sum(start <= box.start[axis] and box.stop[axis] <= stop for box in extents)
+            options.append((hidden, -length, axis, start, stop))
+    if not options:
+        raise InputError(f"{case.label}: holds too little foreground to keep a part for validation. Use --fold all.")
+    *_, axis, start, stop = min(options)
+
+    def part(low: int, high: int) -> Case:
+        return replace(case, name=f"{case.name}_axis{axis}_{low}-{high}", box=whole.along(axis, low, high))
+
+    train = tuple(part(low, high) for low, high in ((0, start), (stop, label.shape[axis])) if low < high)
+    return Split(train, (part(start, stop),), f"one case, cut in space: {start} to {stop} on axis {axis} is held out")

@@ -1,0 +1,77 @@
+"""How long a run may take: a number of steps, or wall-clock seconds."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from pydantic import PositiveFloat, PositiveInt
+
+from segwright.config import Config
+from segwright.errors import InputError
+
+DEFAULT_SECONDS = 600.0
+LEAST_STEPS = 40
+"""A budget that start-up has used up still gets this many steps, since fewer give no usable model."""
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)\s*"
+
+Pace = Callable[[int], float]
+"""From the number of steps done to the progress of the run, which is over at 1."""
+
+
+class Budget(Config):
+    """Exactly one of the two is set."""
+
+    seconds: PositiveFloat | None = None
+    steps: PositiveInt | None = None
+
+    @staticmethod
+    def of(time: str | float | timedelta | None, steps: int | None) -> "Budget":
+        if steps is None:
+            return Budget(seconds=DEFAULT_SECONDS if time is None else parse_duration(time))
+        if time is not None:
+            raise InputError("Both a time and a number of steps were given. Give one of them.")
+        if not isinstance(steps, int) or steps < 1:
+            raise InputError(f"The number of steps is {steps!r}. Give a whole number of at least 1.")
+        return Budget(steps=steps)
+
+    @property
+    def amount(self) -> float:
+        return self.steps or self.seconds or 0
+
+    def __str__(self) -> str:
+        return f"{self.steps} steps" if self.steps else f"{self.seconds:g} s"
+
+
+def parse_duration(duration: str | float | timedelta) -> float:
+    """Seconds from `90s`, `10m` or `1h30m`. In Python a bare number is seconds."""
+    if isinstance(duration, str):
+        text = duration.strip().lower()
+        parts = re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
+        seconds = sum(float(number) * _SECONDS[unit[0]] for number, unit in parts)
+    else:
+        seconds = duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
+    if not 0 < seconds < math.inf:
+        raise InputError(f"The time '{duration}' is not understood. Give a length and a unit: 60s, 10m or 1h30m.")
+    return seconds
+
+
+def by_steps(steps: int) -> Pace:
+    return lambda step: step / steps
+
+
+def by_clock(deadline: float, *, progress: float = 0.0, now: Callable[[], float] = time.monotonic) -> Pace:
+    """Runs from `progress`, at its first call, to 1 at the deadline."""
+    began: float | None = None
+
+    def pace(step: int) -> float:
+        nonlocal began
+        moment = now()
+        began = moment if began is None else began
+        share = (moment - began) / (deadline - began) if deadline > began else 1.0
+        return min(progress + (1 - progress) * share, step / LEAST_STEPS, 1.0)
+
+    return pace

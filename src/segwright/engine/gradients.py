@@ -1,0 +1,36 @@
+"""Loss scaling for fp16, and clipping."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_GROW_AFTER = 2000
+
+
+@dataclass
+class LossScale:
+    """fp16 gradients underflow unless the loss is enlarged. The factor backs off when they overflow instead."""
+
+    factor: float = 65536.0
+    good_steps: int = 0
+
+    def update(self, *, finite: bool) -> None:
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if not finite:
+            self.factor /= 2
+        elif self.good_steps == _GROW_AFTER:
+            self.factor, self.good_steps = self.factor * 2, 0
+
+
+def unscale_and_clip(parameters: Iterable[Tensor], *, scale: float, limit: float | None) -> float:
+    """Divides the gradients by `scale`, then limits their joint L2 norm. Returns that norm before clipping."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    if not gradients:
+        return 0.0
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).item() / scale
+    factor = (limit / norm if limit is not None and norm > limit else 1.0) / scale
+    if factor != 1:
+        torch._foreach_mul_(gradients, factor)
+    return norm

@@ -1,0 +1,41 @@
+"""Ctrl-C and SIGTERM end a run between two steps, where its state can be saved."""
+
+import signal
+import threading
+from typing import Any, Self
+
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin, Report, Stop
+
+
+class Interrupts(Plugin):
+    """Holds the first signal back and asks the loop to stop. It is delivered when the `with` block ends."""
+
+    name = "interrupts"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._received: signal.Signals | None = None
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            heeded = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) not in (None, signal.SIG_IGN)]
+            self._handlers = {number: signal.signal(number, self._receive) for number in heeded}
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._restore()
+        if self._received and kind is None:
+            signal.raise_signal(self._received)
+
+    def after_step(self, loop: Loop, report: Report) -> Stop | None:
+        return Stop(self._received.name) if self._received else None
+
+    def _receive(self, number: int, _: object) -> None:
+        self._received = signal.Signals(number)
+        self._restore()  # a second one acts at once
+
+    def _restore(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,75 @@
+"""What the loop is made of, and what a plug-in sees of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from segwright.engine.optimizers import Optimizer
+from segwright.engine.schedules import Schedule
+from segwright.engine.terms import Objective
+from segwright.sampling.batch import Stream
+
+if TYPE_CHECKING:
+    from segwright.engine.loop import Loop
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """One update. A step runs its phases in order; phases that share a stream see the same batches."""
+
+    name: str = "main"
+    stream: Stream
+    objective: Objective
+    optimizer: Optimizer
+    schedule: Schedule
+    accumulate: int = 1
+    """The number of batches whose gradients are averaged into the update."""
+    trains: Callable[[str], bool] = lambda name: True
+    """Chooses by name the parameters that this phase changes."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one phase did in a step."""
+
+    terms: Mapping[str, float]
+    """Already weighted, so they add up to the loss."""
+    rate: float
+    gradient_norm: float
+    samples: int
+    data_seconds: float
+
+    @property
+    def loss(self) -> float:
+        return sum(self.terms.values())
+
+
+@dataclass
+class Report:
+    """One finished step."""
+
+    updates: Mapping[str, Update]
+    seconds: float
+    measured: dict[str, Any] = field(default_factory=dict)
+    """Plain data that plug-ins add, for the plug-ins after them."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A plug-in's request to end the run before its budget."""
+
+    reason: str
+
+
+class Plugin:
+    """Plug-ins read the loop. To change its course they return a request, which the loop applies."""
+
+    name: str
+
+    def __init__(self) -> None:
+        self.state: dict[str, Any] = {}
+        """Plain data that is saved in each checkpoint and restored on resuming."""
+
+    def after_step(self, loop: "Loop", report: Report) -> Stop | None:
+        """`loop.step` and `loop.progress` already count this step; `loop.progress` is 1 after the last."""
+        return None

@@ -1,0 +1,63 @@
+"""Periodic validation on fixed batches, and the running score that picks the best model."""
+
+import math
+
+from pydantic import Field
+
+from segwright.config import Config
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin, Report
+from segwright.engine.terms import Objective
+from segwright.sampling.batch import Stream
+
+_MEMORY = 0.9
+
+
+class ValidationConfig(Config):
+    times: int = Field(default=10, ge=1)
+    """How often in a run, at even stretches of progress. The last is after the final step."""
+    batches: int = Field(default=2, ge=1)
+
+
+class Validation(Plugin):
+    """Adds `validation` to a step's report: each term, the running mean of `metric`, and whether that is a record.
+
+    The metric may hold a value for each class. Those that are NaN are reported as None and left out of its mean.
+    """
+
+    name = "validation"
+
+    def __init__(self, config: ValidationConfig, stream: Stream, objective: Objective, metric: str) -> None:
+        self.config, self.stream, self.objective, self.metric = config, stream, objective, metric
+        self.state = {"stretch": 0, "running": None, "best": None}
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        stretch = math.floor(loop.progress * self.config.times + 1e-9)
+        is_due = stretch > self.state["stretch"] or loop.progress >= 1
+        self.state["stretch"] = stretch  # it falls when a finished run is given a larger budget
+        if not is_due:
+            return
+        values = loop.measure(self.stream, self.objective, self.config.batches)
+        each = values.pop(self.metric).flatten()
+        mean = each.nanmean().item()
+        report.measured["validation"] = {
+            "terms": {name: _finite(value.item()) for name, value in values.items()},
+            self.metric: _finite(mean),
+            f"{self.metric}_by_class": [_finite(value) for value in each.tolist()],
+            "best": self.record(mean),
+            "running": self.state["running"],
+        }
+
+    def record(self, score: float) -> bool:
+        """Takes a score into the running mean. True if that is now the highest so far, as it is the first time."""
+        if math.isnan(score):
+            return False
+        running, best = self.state["running"], self.state["best"]
+        running = score if running is None else _MEMORY * running + (1 - _MEMORY) * score
+        is_best = best is None or running > best
+        self.state.update(running=running, best=running if is_best else best)
+        return is_best
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,48 @@
+"""Where a run keeps its models. Each is one file, complete in itself."""
+
+import logging
+from pathlib import Path
+
+from segwright.errors import InputError
+from segwright.storage.checkpoint import Checkpoint, DamagedError, read_checkpoint
+
+CHOICES = ("final", "best", "latest")
+log = logging.getLogger(__name__)
+
+
+def checkpoint_path(run: Path, name: str) -> Path:
+    return run / "checkpoints" / f"{name}.safetensors"
+
+
+def read_latest(run: Path) -> Checkpoint | None:
+    """The newest whole checkpoint, or None if the run has not saved one."""
+    latest, previous = checkpoint_path(run, "latest"), checkpoint_path(run, "previous")
+    if latest.exists():
+        try:
+            return read_checkpoint(latest)
+        except DamagedError:
+            if not previous.exists():
+                raise
+            log.warning("%s is damaged. The checkpoint before it is used.", latest)
+    return read_checkpoint(previous) if previous.exists() else None
+
+
+def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
+    """From a model file or a run folder. By default a run gives its final model, or failing that its latest."""
+    if checkpoint not in (None, *CHOICES):
+        raise InputError(f"There is no checkpoint called '{checkpoint}'. Give one of {', '.join(CHOICES)}.")
+    if path.is_file():
+        if checkpoint:
+            raise InputError(f"{path}: is one model, so no checkpoint can be chosen. Give the run's folder instead.")
+        return read_checkpoint(path)
+    if not path.is_dir():
+        raise InputError(f"{path}: does not exist. Give the folder that `segwright train` wrote.")
+    if checkpoint != "latest" and (chosen := checkpoint_path(path, checkpoint or "final")).exists():
+        return read_checkpoint(chosen)
+    if (latest := read_latest(path)) is None:
+        raise InputError(f"{path}: holds no trained model. Give the folder that `segwright train` wrote.")
+    if checkpoint in ("final", "best"):
+        raise InputError(f"{path}: has no {checkpoint} checkpoint yet. Finish the run, or choose the latest.")
+    if checkpoint is None:
+        log.warning("%s is not finished. Its latest checkpoint is used, from step %d.", path, latest.record["step"])
+    return latest

@@ -1,0 +1,1 @@
+"""Losses as additive sums over weighted targets."""

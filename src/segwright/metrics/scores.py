@@ -1,0 +1,81 @@
+"""Scores for each case and class, and their means."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from segwright.datasets.labels import Structure
+from segwright.metrics.overlap import Overlap
+from segwright.volumes.volume import Volume
+
+FORMAT = 1
+METRICS = ("dice", "iou", "surface_dice", "hd95")
+
+Scores = dict[str, Any]
+"""Plain data, as written to JSON. `docs/evaluation.md` gives the keys."""
+
+
+def score_case(
+    predicted: Volume,
+    truth: Volume,
+    structures: Sequence[Structure],
+    *,
+    ignore: int | None = None,
+    surfaces: bool = True,
+    tolerance: float | None = None,
+) -> Scores:
+    """Both masks lie on one grid. The tolerance is in the grid's unit; by default it is a voxel's longest side."""
+    if tolerance is None:
+        tolerance = max(size for size, length in zip(truth.spacing, truth.shape, strict=True) if length > 1)
+    flat = tuple(axis for axis, length in enumerate(truth.shape) if length == 1)  # a lone slice has no top or bottom
+    affine = np.delete(truth.affine, flat, axis=1)
+    masks = [volume.array[0].squeeze(flat) for volume in (predicted, truth)]
+    valid = None if ignore is None else masks[1] != ignore
+    classes = {}
+    for structure in structures:
+        ours, theirs = (np.logical_or.reduce([mask == value for value in structure.values]) for mask in masks)
+        if valid is not None:
+            ours &= valid
+        overlap = Overlap.of(ours, theirs)
+        row = {"dice": overlap.dice, "iou": overlap.iou}
+        if surfaces:
+            from segwright.metrics.surface import SurfaceDistances  # SciPy is slow to import
+
+            distances = SurfaceDistances.of(ours, theirs, affine)
+            row |= {"surface_dice": distances.dice(tolerance), "hd95": distances.hausdorff(95)}
+        classes[structure.name] = row | {"true_voxels": overlap.truth, "predicted_voxels": overlap.predicted}
+    return {"unit": truth.unit, **({"tolerance": tolerance} if surfaces else {}), "classes": classes}
+
+
+def absent() -> Scores:
+    """The row of a class that is in neither mask."""
+    return dict.fromkeys(METRICS) | {"true_voxels": 0, "predicted_voxels": 0}
+
+
+def summarise(cases: dict[str, Scores]) -> Scores:
+    """Means over cases, then over classes. A score that is not defined (None) is left out of its mean."""
+    rows = [case["classes"] for case in cases.values()]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    metrics = [metric for metric in METRICS if any(metric in scores for row in rows for scores in row.values())]
+    classes = {}
+    for name in names:
+        own = [row[name] for row in rows if name in row]
+        classes[name] = {metric: _mean(scores[metric] for scores in own) for metric in metrics} | {
+            "cases": sum(scores["dice"] is not None for scores in own),
+            "missed": sum(scores["true_voxels"] > 0 == scores["predicted_voxels"] for scores in own),
+            "invented": sum(scores["predicted_voxels"] > 0 == scores["true_voxels"] for scores in own),
+        }
+    return {
+        "format": FORMAT,
+        "unit": " and ".join(sorted({case["unit"] for case in cases.values()})),
+        "mean": {metric: _mean(row[metric] for row in classes.values()) for metric in metrics},
+        "classes": classes,
+        "cases": cases,
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    defined = [value for value in values if value is not None]
+    return fmean(defined) if defined else None

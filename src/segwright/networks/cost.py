@@ -1,0 +1,43 @@
+"""What a U-Net costs, counted from its description."""
+
+import math
+from dataclasses import dataclass
+
+from segwright.networks.unet import UNetConfig
+from segwright.volumes.box import Shape
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: float
+    """Of the convolutions, for one sample's forward pass. A multiply-add counts as two."""
+    activations: float
+    """Values that the convolutions put out, for one sample."""
+    parameters: int
+    """In the convolutions' kernels."""
+
+
+def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape) -> Cost:
+    layers: list[tuple[int, int, float]] = []  # kernel weights, width, and the positions it is applied at
+    voxels, source = float(math.prod(patch)), channels
+    for stage, width in enumerate(config.widths):
+        taps, pooled = math.prod(config.kernels[stage]), math.prod(config.strides[stage])
+        voxels /= pooled
+        if stage:  # the transposed convolution that leads back
+            layers.append((source * width * pooled, source * pooled, voxels))
+        convolutions = config.encoder_blocks[stage]
+        if config.residual:
+            convolutions = 2 * convolutions + (stage == 0)
+            if stage and source != width:
+                layers.append((source * width, width, voxels))
+        sources = [source] + [width] * (convolutions - 1)
+        if stage < len(config.decoder_blocks):
+            sources += [width * (1 if config.skips == "add" else 2)] + [width] * (config.decoder_blocks[stage] - 1)
+        layers += [(each * width * taps, width, voxels) for each in sources]
+        source = width
+    layers.append((config.widths[0] * outputs, outputs, math.prod(patch)))
+    return Cost(
+        flops=sum(2 * weights * positions for weights, _, positions in layers),
+        activations=sum(width * positions for _, width, positions in layers),
+        parameters=sum(weights for weights, _, _ in layers),
+    )

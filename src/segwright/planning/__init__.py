@@ -1,0 +1,1 @@
+"""The fingerprint, the plan with its reasons, and preprocessing with its inverse."""

@@ -1,0 +1,93 @@
+"""Preprocessed cases on disk, memory-mapped, so that the data may exceed the memory. Any of it can be deleted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from segwright.datasets.images import with_channels
+from segwright.datasets.labels import IGNORED
+from segwright.datasets.layout import Case
+from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.preprocessing import preprocess
+from segwright.planning.survey import CaseReader, each
+from segwright.sampling.patches import Example
+from segwright.storage.atomic import replacing
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.volume import Volume
+
+_SPOTS_A_CLASS = 1000
+_HALF_PRECISION_LIMIT = 6e4
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    """Mapped anew for each read: thousands of cases would otherwise use up the file handles."""
+
+    path: Path
+    shape: Shape
+    dtype: np.dtype[np.generic]
+    offset: int
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        if 0 in self.shape:  # nothing can be mapped
+            return np.zeros(self.shape, self.dtype)[key]
+        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[key]
+
+
+def cached(folder: Path, cases: Sequence[Case], reader: CaseReader, plan: Plan, data: DataProfile) -> list[Example]:
+    """The cases as examples. Those that the folder lacks are preprocessed first."""
+
+    def example(case: Case) -> Example:
+        path = folder / f"{case.name}.arrays"
+        try:
+            image, classes, spots = _open(path)
+        except (OSError, ValueError):  # absent, or cut short
+            _write(path, _arrays(case, reader, plan, data))
+            image, classes, spots = _open(path)
+        table = spots[(slice(None),)].copy()
+        by_class = [table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])]
+        spacing = plan.target_spacing
+        return Example(case.name, Volume.from_spacing(image, spacing), Volume.from_spacing(classes, spacing), by_class)
+
+    return list(each(example, cases))
+
+
+def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> list[Array]:
+    image, label = reader.read(case)
+    name = case.images[0]
+    values, frame = preprocess(with_channels(image, len(data.channels), name), plan, data, name)
+    classes = frame.classes(label.holding(data.labels.to_classes(label.array)))
+    half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
+    return [half, classes[None], _spots(classes)]
+
+
+def _spots(classes: Array) -> Array:
+    """Rows of (class, index on each axis) for some voxels of each foreground class."""
+    flat = classes.ravel()
+    marked = np.flatnonzero((flat > 0) & (flat != IGNORED))
+    owners, rng = flat[marked], np.random.default_rng(0)
+    chosen = [rng.choice(marked[owners == index], _SPOTS_A_CLASS) for index in np.flatnonzero(np.bincount(owners))]
+    spots = np.concatenate([marked[:0], *chosen])
+    return np.stack([flat[spots], *np.unravel_index(spots, classes.shape)], axis=1).astype(np.int32)
+
+
+def _write(path: Path, arrays: Sequence[Array]) -> None:
+    with replacing(path) as aside, aside.open("wb") as file:
+        for array in arrays:
+            np.lib.format.write_array(file, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
+
+
+def _open(path: Path) -> list[_Mapped]:
+    """The file is three NumPy arrays, one after another."""
+    arrays = []
+    with path.open("rb") as file:
+        for _ in range(3):
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            arrays.append(_Mapped(path, shape, dtype, file.tell()))
+            file.seek(int(np.prod(shape)) * dtype.itemsize, 1)
+        if file.tell() != path.stat().st_size or any(array.dtype.hasobject for array in arrays):
+            raise ValueError("not a whole cache file")
+    return arrays

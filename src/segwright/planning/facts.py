@@ -1,0 +1,89 @@
+"""What the planner measures in one case."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from segwright.datasets.images import is_grey
+from segwright.datasets.layout import Case
+from segwright.datasets.masks import distinct, looked_up
+from segwright.datasets.smoothing import chords
+from segwright.planning.preprocessing import content_box
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.orientation import canonical
+from segwright.volumes.volume import Unit, Volume
+
+_INTENSITY_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class ValueFacts:
+    """One label value in one case."""
+
+    voxels: int
+    chords: Array
+    """The mean length of its runs along each axis, in voxels: how thick it is."""
+    centre: Array
+    """Its centroid along each axis, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class CaseFacts:
+    """Axes are in the networks' order."""
+
+    case: Case
+    shape: Shape
+    content_shape: Shape
+    """Without the flat border."""
+    content_holds_labels: bool
+    spacing: tuple[float, ...]
+    unit: Unit
+    channels: int
+    is_grey: bool
+    values: dict[int, ValueFacts]
+    intensities: Array
+    """Shape (channels, samples), from all over the image."""
+    foreground_intensities: Array
+
+
+def measure(case: Case, image: Volume, label: Volume, dims: int) -> CaseFacts:
+    orientation = canonical(image, dims)
+    image, mask = orientation.apply(image), orientation.apply(label).array[0]
+    values = sorted(distinct(mask), key=lambda value: (value != 0, value))
+    indices = looked_up(mask, {value: index for index, value in enumerate(values)})
+    marked = np.flatnonzero(indices)  # all but the first value, which is usually most of the image
+    owners = indices.ravel()[marked]
+    voxels = np.bincount(owners, minlength=len(values))
+    voxels[0] = indices.size - len(marked)
+
+    content, centres, inside = content_box(image), [], True
+    for axis, length in enumerate(mask.shape):
+        position = marked // math.prod(mask.shape[axis + 1 :]) % length
+        inside &= not len(marked) or bool(content.start[axis] <= position.min() and position.max() < content.stop[axis])
+        sums = np.bincount(owners, position + 0.5, len(values))
+        sums[0] = indices.size * length / 2 - sums.sum()
+        centres.append(sums / voxels / length)
+    thickness = chords(indices, voxels)
+
+    rng = np.random.default_rng(0)
+
+    def intensities(flat: Array) -> Array:
+        return np.array([channel[np.unravel_index(flat, mask.shape)] for channel in image.array], np.float32)
+
+    return CaseFacts(
+        case=case,
+        shape=image.shape,
+        content_shape=content.shape,
+        content_holds_labels=inside,
+        spacing=image.spacing,
+        unit=image.unit,
+        channels=image.channels,
+        is_grey=is_grey(image.array),
+        values={
+            value: ValueFacts(int(count), chord, centre)
+            for value, count, chord, centre in zip(values, voxels, thickness, np.array(centres).T, strict=True)
+        },
+        intensities=intensities(rng.integers(indices.size, size=_INTENSITY_SAMPLES)),
+        foreground_intensities=intensities(rng.choice(marked, _INTENSITY_SAMPLES if len(marked) else 0)),
+    )

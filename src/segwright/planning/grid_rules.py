@@ -1,0 +1,79 @@
+"""The planner's rules for what the network sees: crop, voxel size and normalisation."""
+
+import math
+
+import numpy as np
+
+from segwright.errors import InputError, by
+from segwright.planning.choices import Choices
+from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.sizes import Size
+from segwright.volumes.box import Array
+
+_VOXELS_ACROSS = 8  # what a thin class keeps of its thickness when the grid is made coarser
+_AIR_HU = (-3100, -900)
+
+
+def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple[Array, Array]:
+    """The network's voxel size, and the median shape of a case at that size."""
+    cases, unit = fingerprint.cases, fingerprint.data.unit
+    kept = float(np.median([math.prod(case.content_shape) / math.prod(case.shape) for case in cases]))
+    if kept > 0.75:
+        crop = choices.choose("crop", False, "The images have little or no flat border.")
+    elif not all(case.content_holds_labels for case in cases):
+        crop = choices.choose("crop", False, "The images have a flat border, but some labels lie in it.")
+    else:
+        crop = choices.choose(
+            "crop", True, f"Without its flat border, the median image keeps {kept:.0%} of its voxels."
+        )
+
+    spacings = fingerprint.spacings
+    extent = np.median(np.array([case.content_shape if crop else case.shape for case in cases]) * spacings, axis=0)
+    spacing, reason = np.median(spacings, axis=0), f"The median voxel size, in {'mm' if unit == 'mm' else 'voxels'}."
+    thick = spacing.argmax()
+    if spacing[thick] > 3 * np.delete(spacing, thick).max() and spacings[:, thick].std() > 0:
+        spacing[thick] = max(np.percentile(spacings[:, thick], 10), np.delete(spacing, thick).max())
+        reason += " Across thick slices it is the 10th percentile, so that the thinner ones lose little."
+
+    thin = np.quantile(fingerprint.thickness, 0.25, axis=0, method="lower")
+    limit = min(np.maximum(thin / _VOXELS_ACROSS, spacing).min(), spacing.min() * size.max_coarsening)
+    side = spacing.min()
+    while side < limit and np.prod(extent / np.maximum(spacing, side)) > size.side[len(spacing)] ** len(spacing):
+        side = min(side * 1.02, limit)
+    if side > 1.25 * spacing.min():
+        reason = (
+            f"Coarser than the data's {by(spacing.tolist())}, so that a step covers more of an image. "
+            f"The thin classes are still {_VOXELS_ACROSS} voxels across or more."
+        )
+        spacing = np.maximum(spacing, side)
+    spacing = np.array(choices.choose("target_spacing", [float(f"{size:.5g}") for size in spacing], reason))
+    return spacing, np.maximum(np.rint(extent / spacing), 1).astype(int)
+
+
+def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
+    schemes, reasons = [], []
+    for index, name in enumerate(fingerprint.data.channels):
+        everywhere = [case.intensities[index] for case in fingerprint.cases]
+        # Air is the one thing that nearly every CT holds, at a value that other images do not pile up at.
+        holds_air = [np.mean((_AIR_HU[0] < x) & (x < _AIR_HU[1])) > 0.03 and x.max() > 0 for x in everywhere]
+        is_ct = name.lower() == "ct" or (name.isdecimal() and np.mean(holds_air) > 0.8)
+        if is_ct:
+            sample = np.concatenate([case.foreground_intensities[index] for case in fingerprint.cases])
+            low, high = np.percentile(sample if len(sample) else everywhere, [0.5, 99.5]).tolist()
+            # With no margin, the surroundings of an even organ would be clipped to the organ's own value.
+            margin = max(0.1 * (high - low), 50.0)
+            clip = [round(low - margin, 1), round(high + margin, 1)]
+            std = max(float(np.clip(sample, *clip).std()) if len(sample) else 0, (clip[1] - clip[0]) / 6)
+            mean = float(np.clip(sample, *clip).mean()) if len(sample) else sum(clip) / 2
+            schemes.append({"clip": clip, "mean": round(mean, 1), "std": round(std, 1)})
+            reasons.append("CT values are absolute: one window, round the range of the labelled voxels.")
+        elif name.lower() in ("nonorm", "rgb_to_0_1"):
+            sample = np.concatenate(everywhere)
+            schemes.append({"mean": float(f"{sample.mean():.5g}"), "std": float(f"{sample.std():.5g}") or 1.0})
+            reasons.append(f"A channel named {name} keeps its differences between images: one mean and spread for all.")
+        else:
+            schemes.append({})
+            reasons.append("Where the mean and spread are null, each image is standardised by its own.")
+    chosen = choices.choose("normalisation", schemes, " ".join(["One entry a channel.", *dict.fromkeys(reasons)]))
+    if len(chosen) != len(schemes):
+        raise InputError(f"normalisation has {len(chosen)} entries, but the images have {len(schemes)} channel(s).")

@@ -1,0 +1,46 @@
+"""`plan.yaml`: the plan as a settings file, with the reason for each choice as a comment."""
+
+import textwrap
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from segwright.planning.plan import Plan
+from segwright.planning.settings import FORMAT
+from segwright.storage.atomic import write_text
+
+_HEADER = f"""\
+# A Segwright plan. Edit it and give it to `segwright train --config`; what you delete is planned afresh.
+# Lists with a number for each axis run (z, y, x) or (y, x).
+format: {FORMAT}
+"""
+
+
+def write_plan(path: Path, plan: Plan, reasons: Mapping[str, str]) -> None:
+    def lines(key: str, value: Any) -> list[str]:
+        section, _, name = key.rpartition(".")
+        indent = "  " if section else ""
+        comment = textwrap.wrap(
+            reasons.get(key, ""), 118, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# "
+        )
+        if isinstance(value, dict):
+            return [*comment, f"{name}:", *(line for sub in value for line in lines(f"{key}.{sub}", value[sub]))]
+        flow = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6).strip()[1:-1]
+        return [*comment, f"{indent}{name}: {flow}"]
+
+    blocks = ("\n".join(lines(key, value)) for key, value in plan.model_dump(mode="json").items())
+    text = _HEADER + "".join(f"\n{block}\n" for block in blocks) + "\n"
+    write_text(path, text + _seal(text))
+
+
+def is_unedited(path: Path) -> bool:
+    """True if the file is just as `write_plan` left it, so that writing it again loses nothing."""
+    lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+    return not lines or lines[-1] == _seal("".join(lines[:-1]))
+
+
+def _seal(text: str) -> str:
+    return f"# Checksum {zlib.crc32(text.encode()):08x}: once edited, this file is never overwritten.\n"

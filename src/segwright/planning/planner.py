@@ -1,0 +1,95 @@
+"""From the fingerprint, the device and the budget to a plan with reasons."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from segwright.engine.budget import LEAST_STEPS
+from segwright.engine.hardware import Precision
+from segwright.networks.cost import cost_of
+from segwright.planning.choices import Choices
+from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.grid_rules import choose_grid, choose_normalisation
+from segwright.planning.model_rules import choose_model
+from segwright.planning.plan import Plan
+from segwright.planning.settings import Settings
+from segwright.planning.sizes import LADDER, Size
+from segwright.planning.speed import Speed
+from segwright.planning.training_rules import choose_augmentation, choose_training
+
+_CPU_MEMORY = 4 * 2**30
+_COPIES_OF_AN_ACTIVATION = 3  # the convolution's output, the norm's, and a gradient or a concatenation
+_BYTES_A_SCORE = 32
+_INPUT_REASONS = {
+    "spacing": "The voxel size in mm, for files that state none.",
+    "threshold": "If set, label values above it are one class, and the rest is background.",
+    "trust_grid": "If true, a case's files are paired voxel by voxel, whatever their headers say.",
+    "accumulate": "The number of batches in one update.",
+}
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Either `steps` is set, or `seconds` and `speed`. With `steps`, no timing can reach the plan."""
+
+    memory_bytes: int
+    precision: Precision
+    steps: int | None = None
+    seconds: float = 0.0
+    speed: Speed | None = None
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    reasons: dict[str, str]
+    steps: int
+    """Expected."""
+    memory_bytes: float
+    """Expected, for a training step."""
+
+
+def memory_of(device: torch.device) -> int:
+    """What a step may use. On a CPU, time runs out long before memory does."""
+    return int(0.8 * torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else _CPU_MEMORY
+
+
+def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+    best = _plan_at(LADDER[0], fingerprint, resources, settings)
+    for size in LADDER[1:]:
+        planned = _plan_at(size, fingerprint, resources, settings)
+        if planned.steps < size.least_steps or planned.memory_bytes > resources.memory_bytes:
+            break
+        best = planned
+    return best
+
+
+def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+    data = fingerprint.data
+    choices = Choices(settings, data.dims)
+    choices.reasons = _INPUT_REASONS | choices.reasons
+    spacing, shape = choose_grid(choices, fingerprint, size)
+    choose_normalisation(choices, fingerprint)
+    network, patch, batch = choose_model(choices, size, spacing, shape)
+    why = (
+        "This device has no fast 16-bit arithmetic." if resources.precision == "fp32" else "The fastest on this device."
+    )
+    precision = choices.choose("precision", resources.precision, why)
+
+    cost = cost_of(network, len(data.channels), data.labels.outputs, patch)
+    samples, scores = batch * settings.get("accumulate", 1), math.prod(patch) * data.labels.outputs
+    steps = resources.steps or LEAST_STEPS
+    if resources.speed:
+        steps = max(int(resources.seconds / resources.speed.step_seconds(cost, samples, scores)), steps)
+    choices.reasons["network"] = (
+        f"A {size.body} U-Net of {cost.parameters / 1e6:.2g} million parameters: the largest that the budget trains "
+        f"well, with {'about ' if resources.speed else ''}{steps} steps."
+    )
+    passes = steps * samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.cases)
+    choose_augmentation(choices, fingerprint, spacing, patch, float(passes))
+    choose_training(choices, fingerprint, steps)
+    activation_bytes = cost.activations * _COPIES_OF_AN_ACTIVATION * (4 if precision == "fp32" else 2)
+    memory = batch * (activation_bytes + scores * _BYTES_A_SCORE) + 16 * cost.parameters
+    return Planned(choices.plan(), choices.reasons, steps, memory)

@@ -1,0 +1,128 @@
+"""The user's settings: any part of a plan, from a file, from `--set` or from Python, checked before data is read."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from segwright.config import Config
+from segwright.errors import InputError
+from segwright.planning.plan import PER_AXIS, Plan
+from segwright.storage.checkpoint import require_format
+from segwright.storage.text import read_text
+
+FORMAT = 1
+
+Settings = dict[str, Any]
+"""Plain values by dotted key, such as `optimizer.rate`."""
+
+
+def _leaves(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
+            yield from _leaves(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+FIELDS = dict(_leaves(Plan))
+_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).lower()) in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def gather(config: Path | None, overrides: Mapping[str, Any] | None) -> Settings:
+    """The file's settings, and over them the others."""
+    return (read_settings(config) if config else {}) | checked(overrides or {}, "")
+
+
+def read_settings(path: Path) -> Settings:
+    tree = _parsed(read_text(path), str(path)) or {}
+    if not isinstance(tree, dict):
+        raise InputError(f"{path}: must hold lines of the form `key: value`. `segwright plan` writes an example.")
+    require_format(path, tree.pop("format", FORMAT), FORMAT)
+    return checked(tree, f"{path}: ")
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """From `KEY=VALUE`. A value is YAML; a list may do without its brackets."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not text.strip():
+            raise InputError(f"--set {assignment}: has no value. Write KEY=VALUE.")
+        is_bare_list = "," in text and text.strip()[0] not in "[{"
+        settings[key] = _parsed(f"[{text.strip().strip('()')}]" if is_bare_list else text, f"--set {assignment}")
+    return settings
+
+
+def checked(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Settings:
+    settings = {}
+    for name, value in tree.items():
+        key = prefix + str(name).strip().lower().replace("-", "_")
+        if key in FIELDS:
+            settings[key] = _value(key, value, where)
+        elif key in _SECTIONS and isinstance(value, Mapping | None):
+            settings |= checked(value or {}, where, f"{key}.")
+        elif key in _SECTIONS:
+            parts = ", ".join(field for field in FIELDS if field.startswith(f"{key}."))
+            raise InputError(f"{where}'{key}' is a group of settings. Set one of {parts}.")
+        else:
+            near = get_close_matches(key, FIELDS, 1) or [field for field in FIELDS if key in field]
+            remedy = f"Did you mean '{near[0]}'?" if near else "`segwright plan` writes them all to a file."
+            raise InputError(f"{where}'{key}' is not a setting. {remedy}")
+    return settings
+
+
+def flattened(plan: Plan) -> Settings:
+    tree = plan.model_dump(mode="json")
+    return {key: tree[key.partition(".")[0]][key.partition(".")[2]] if "." in key else tree[key] for key in FIELDS}
+
+
+def nested(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return tree
+
+
+def _value(key: str, value: Any, where: str) -> Any:
+    field = FIELDS[key]
+    kind: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
+    adapter = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
+    if isinstance(value, bool) and field.annotation is not bool:
+        raise InputError(f"{where}{key} cannot be {str(value).lower()}: it is not a switch. Give it a value.")
+    if isinstance(value, str):
+        value = None if value.lower() == "none" else value.lower()
+    elif isinstance(value, int | float) and (key in PER_AXIS or key.endswith("_axes")):
+        value = [value]
+    try:
+        return adapter.dump_python(adapter.validate_python(value), mode="json")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{where}{key} cannot be {first['input']!r:.60}: {first['msg']}.") from error
+
+
+def _parsed(text: str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        raise InputError(f"{where}: is not valid YAML{line} ({error.problem}). Correct it.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{where}: is not valid YAML ({str(error).splitlines()[0]}). Correct it.") from error

@@ -1,0 +1,67 @@
+"""The first pass over the data: read the cases, check them and measure them."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from segwright.datasets.layout import Case
+from segwright.datasets.loading import read_case
+from segwright.datasets.smoothing import require_classes
+from segwright.planning.facts import CaseFacts, measure
+from segwright.volumes.volume import Volume
+
+_KEPT_BYTES = 2**30
+_SECONDS_WORTH_A_THREAD = 0.02
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class CaseReader:
+    """Keeps the first cases decoded, so that a small data set is read only once."""
+
+    def __init__(self, *, threshold: float | None, trust_grid: bool, declared: Collection[int] = ()) -> None:
+        self._threshold, self._trust_grid, self._declared = threshold, trust_grid, declared
+        self._kept: dict[Case, tuple[Volume, Volume]] = {}
+        self._room = _KEPT_BYTES
+
+    def read(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume]:
+        """The image and the label. With `keep`, the next call may be spared the decoding."""
+        if (pair := self._kept.pop(case, None)) is None:
+            pair = read_case(case, threshold=self._threshold, trust_grid=self._trust_grid)
+            require_classes(pair[1].array[0], self._declared, case.label)
+        size = sum(volume.array.nbytes for volume in pair)
+        if keep and size <= self._room:
+            self._room -= size
+            self._kept[case] = pair
+        return pair
+
+    def forget(self) -> None:
+        self._kept.clear()
+
+
+def survey(
+    cases: Sequence[Case], reader: CaseReader, dims: int, *, deadline: float = math.inf, least: int = 0
+) -> list[CaseFacts]:
+    """Measures the first `least` cases, and the others in turn until the deadline."""
+
+    def facts(index: int) -> CaseFacts | None:
+        if index >= least and time.monotonic() > deadline:
+            return None
+        return measure(cases[index], *reader.read(cases[index], keep=True), dims)
+
+    return [case for case in each(facts, range(len(cases))) if case]
+
+
+def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """`map`, in threads once the items prove slow. Quick ones mostly hold the interpreter's lock, and lose by it."""
+    began = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield work(item)
+        if done > 1 and time.monotonic() - began > _SECONDS_WORTH_A_THREAD * (done + 10):
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 6)) as pool:
+                yield from pool.map(work, items[done:])
+            return

@@ -1,0 +1,51 @@
+"""Which axes can be mirrored without hiding something that tells the classes apart."""
+
+import re
+
+import numpy as np
+
+from segwright.planning.fingerprint import Fingerprint
+from segwright.volumes.box import Array
+
+_ENOUGH_CASES = 5
+_OFF_CENTRE = 0.03  # of the image's length
+_APART_IN_FEW_CASES = 0.15
+_STANDARD_ERRORS = 4
+_SIDED = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])", re.IGNORECASE)
+
+
+def directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
+    """The axes along which position says something about the class, each with the evidence."""
+    structures = fingerprint.data.labels.structures
+    centres = np.full((len(fingerprint.cases), len(structures), fingerprint.data.dims), np.nan)
+    for row, case in zip(centres, fingerprint.cases, strict=True):
+        for index, structure in enumerate(structures):
+            if parts := [case.values[value] for value in structure.values if value in case.values]:
+                row[index] = np.average([p.centre for p in parts], axis=0, weights=[p.voxels for p in parts])
+
+    directed = {}
+    for axis in range(fingerprint.data.dims):
+        positions = centres[..., axis]
+        # The gap between two classes holds even where the field of view moves from case to case.
+        gaps = _bias(positions[:, :, None] - positions[:, None, :], few_cases=_APART_IN_FEW_CASES)
+        offsets = _bias(positions - 0.5, few_cases=np.inf)
+        if gaps.any():
+            first, second = (structures[i].name for i in np.unravel_index(gaps.argmax(), gaps.shape))
+            directed[axis] = f"{first} and {second} keep their order"
+        elif offsets.any():
+            directed[axis] = f"{structures[offsets.argmax()].name} keeps to one side"
+    if len(sided := [structure.name for structure in structures if _SIDED.search(structure.name)]) > 1:
+        directed[fingerprint.data.dims - 1] = f"{sided[0]} and {sided[1]} are named by side"
+    return directed
+
+
+def _bias(samples: Array, *, few_cases: float) -> Array:
+    """The size of the mean over the first axis where it is clearly not 0, and 0 elsewhere. NaN is no sample."""
+    counts = np.isfinite(samples).sum(0)
+    mean = np.nansum(samples, 0) / np.maximum(counts, 1)
+    error = np.sqrt(np.nansum((samples - mean) ** 2, 0) / np.maximum(counts * (counts - 1), 1))
+    # With few cases chance cannot be ruled out, so only a wide gap counts, and only if the whole set is that small.
+    limit = np.where(counts >= _ENOUGH_CASES, np.maximum(_STANDARD_ERRORS * error, _OFF_CENTRE), np.inf)
+    if len(samples) < _ENOUGH_CASES:
+        limit = np.full(mean.shape, few_cases)
+    return np.where(np.abs(mean) > limit, np.abs(mean), 0)

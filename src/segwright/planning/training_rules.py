@@ -1,0 +1,88 @@
+"""The planner's rules for sampling, augmentation, loss, optimizer and validation."""
+
+import math
+
+import numpy as np
+
+from segwright.planning.choices import Choices
+from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.symmetry import directed_axes
+from segwright.volumes.box import Array, Shape
+
+_PASSES_TO_OVERFIT = 30
+_OPTIMIZERS = {
+    "muon": ("Muon reaches a given Dice in the fewest steps.", {"rate": 0.01, "momentum": 0.9, "weight_decay": 0.05}),
+    "adamw": ("The usual values for AdamW.", {"rate": 0.003, "momentum": 0.9, "weight_decay": 0.01}),
+    "sgd": ("nnU-Net's values for SGD.", {"rate": 0.01, "momentum": 0.99, "weight_decay": 3e-5}),
+}
+
+
+def choose_augmentation(
+    choices: Choices, fingerprint: Fingerprint, spacing: Array, patch: Shape, passes: float
+) -> None:
+    """`passes` is how often the run is expected to see each voxel."""
+    dims = len(spacing)
+    directed = directed_axes(fingerprint)
+    names = "zyx"[-dims:]
+    evidence = "; ".join(f"along {names[axis]}, {why}" for axis, why in sorted(directed.items()))
+    mirrored = choices.choose(
+        "augmentation.mirror_axes",
+        [axis for axis in range(dims) if axis not in directed],
+        f"Not where position tells something: {evidence}." if directed else "No class keeps to one side of any axis.",
+    )
+    # Rotation across thick slices, or across a thin slab, would mostly interpolate or pad.
+    extent = np.array(patch) * spacing
+    odd = int(spacing.argmax()) if spacing.max() > 3 * spacing.min() else int(extent.argmin())
+    is_flat = dims == 3 and (spacing.max() > 3 * spacing.min() or extent.max() > 3 * extent.min())
+    warped = [axis for axis in range(dims) if not (is_flat and axis == odd)]
+    choices.choose("augmentation.warp_axes", warped, "Within the slices only." if is_flat else "")
+    plane = warped[-2:]
+    turns = set(plane) <= set(mirrored) and math.isclose(*spacing[plane], rel_tol=0.01)
+    turns = turns and max(extent[plane]) < 1.5 * min(extent[plane])
+    choices.choose("augmentation.turn_axes", plane if turns else [], "No direction in this plane is special." * turns)
+
+    strong = passes > _PASSES_TO_OVERFIT
+    choices.section(
+        "augmentation",
+        f"{'Strong' if strong else 'Mild'}: the run will see each voxel about {passes:.2g} times.",
+        warp_share=0.7,
+        rotation_degrees=10.0 if strong else 6.0,
+        scale=0.15 if strong else 0.06,
+        contrast=0.15 if strong else 0.1,
+        brightness=0.15 if strong else 0.1,
+        gamma=0.25 if strong else 0.0,
+        noise=0.05 if strong else 0.0,
+    )
+
+
+def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> None:
+    shares = fingerprint.shares
+    rarest = shares[1:][shares[1:] > 0].min()
+    choices.choose(
+        "foreground_share",
+        0.67 if rarest < 0.005 else 0.33,
+        f"The share of patches placed on a class. The rarest class fills {100 * rarest:.2g}% of the images.",
+    )
+    choices.section("loss", "Cross-entropy minus Dice, summed over the batch, since a patch may lack a class.")
+    choices.choose("loss.dice", "batch")
+    labels = fingerprint.data.labels
+    is_minor = not labels.regions and (labels.values[0] != 0 or shares[0] < shares[1:].max())
+    choices.choose(
+        "loss.dice_background",
+        bool(is_minor),
+        f"The value {labels.values[0]} fills {shares[0]:.0%} of the images, and counts as a class." if is_minor else "",
+    )
+
+    name = choices.choose("optimizer.name", "muon")
+    reason, values = _OPTIMIZERS[name]
+    if name == "muon" and steps > 3000:  # each update has a fixed size, so a long run needs smaller ones
+        values = values | {"rate": float(f"{values['rate'] * (3000 / steps) ** 0.5:.2g}")}
+    choices.section("optimizer", reason, **values)
+    choices.section("schedule", "A short warm-up, then a long fall to 0 at the end of the budget.", name="trapezoid")
+    times = int(np.clip(steps // 100, 5, 100))
+    choices.section(
+        "validation",
+        "Pseudo-Dice on fixed patches, for about 1% of the time. Whole cases are scored at the end.",
+        times=times,
+        batches=int(np.clip(steps / times / 30, 2, 50)),
+    )

@@ -1,0 +1,63 @@
+"""`log.jsonl`: the course of a run, a JSON object a line."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin, Report
+from segwright.storage.atomic import write_text
+
+FORMAT = 1
+_LINES = 200
+
+
+class History(Plugin):
+    """Writes a line for each 200th of the run and for each validation, with the means since the line before."""
+
+    name = "history"
+
+    def __init__(self, path: Path, elapsed: Callable[[], float]) -> None:
+        super().__init__()
+        self._path, self._elapsed = path, elapsed
+        self._reports: list[Report] = []
+        self._stretch = 0
+
+    def rewind(self, step: int) -> None:
+        """Drops the lines past a checkpoint, since those steps will be made again."""
+        lines = self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
+        write_text(self._path, "".join(x for x in lines if x.endswith("\n") and json.loads(x)["step"] <= step))
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        self._reports.append(report)
+        stretch = int(loop.progress * _LINES)
+        if stretch == self._stretch and not report.measured:
+            return
+        line: dict[str, Any] = {
+            "format": FORMAT,
+            "step": loop.step,
+            "progress": loop.progress,
+            "elapsed_seconds": self._elapsed(),
+            "step_seconds": sum(r.seconds for r in self._reports) / len(self._reports),
+            "train": {name: self._means(name) for name in report.updates},
+            **report.measured,
+        }
+        if loop.device.type == "cuda":
+            line["device_bytes"] = torch.cuda.max_memory_allocated(loop.device)
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+        self._reports, self._stretch = [], stretch
+
+    def _means(self, phase: str) -> dict[str, Any]:
+        updates = [report.updates[phase] for report in self._reports]
+        totals: Counter[str] = Counter()
+        for update in updates:
+            totals.update({name: value * max(update.samples, 1) for name, value in update.terms.items()})  # type: ignore[arg-type]
+        samples = sum(max(update.samples, 1) for update in updates)
+        terms = {name: total / samples for name, total in totals.items()}
+        data_seconds = sum(update.data_seconds for update in updates) / len(updates)
+        return {"loss": sum(terms.values()), "terms": terms, "rate": updates[-1].rate, "data_seconds": data_seconds}

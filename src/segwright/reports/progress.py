@@ -1,0 +1,62 @@
+"""The progress bar. Where the output is not a terminal, it is a line for each tenth of the run."""
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, track
+
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin, Report
+
+_REDRAW_SECONDS = 0.5
+
+
+def counted(items: Sequence[str]) -> Iterable[str]:
+    """The items, with a bar if there is a terminal to show it."""
+    console = Console(stderr=True)
+    return track(items, "", console=console, transient=True) if console.is_terminal else items
+
+
+class ProgressBar(Plugin):
+    name = "progress"
+
+    def __init__(self, *, quiet: bool, end: float | None) -> None:
+        """`end` is when the command will be over, by `time.monotonic`, if that is known."""
+        super().__init__()
+        self._console = Console(stderr=True, quiet=quiet, highlight=False)
+        columns = (BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", total=1)
+        self._end, self._drawn, self._tenth = end, 0.0, 0
+        self._first: tuple[float, float] | None = None
+        self._loss = 0.0
+        self._score = ""
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        now, loss = time.monotonic(), sum(update.loss for update in report.updates.values())
+        self._loss = loss if self._first is None else 0.9 * self._loss + 0.1 * loss
+        self._first = began, progress = self._first or (now, loop.progress)
+        if (score := report.measured.get("validation", {}).get("pseudo_dice")) is not None:
+            self._score = f"  pseudo-Dice {score:.3f}"
+        left = (now - began) * (1 - loop.progress) / max(loop.progress - progress, 1e-9)
+        left = left if self._end is None else max(self._end - now, 0)
+        text = f"{timedelta(seconds=round(left))} left  step {loop.step}  loss {self._loss:.3f}{self._score}"
+        if not self._console.is_terminal:
+            if (tenth := int(10 * loop.progress + 1e-9)) > self._tenth:
+                self._tenth = tenth
+                self._console.print(f"{loop.progress:4.0%}  {text}", soft_wrap=True)
+        elif now - self._drawn > _REDRAW_SECONDS or loop.progress >= 1:
+            self._drawn = now
+            self._bar.update(self._task, completed=loop.progress, description=text, refresh=True)

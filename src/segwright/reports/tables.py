@@ -1,0 +1,50 @@
+"""Scores as plain-text tables."""
+
+from collections.abc import Sequence
+
+from segwright.metrics.scores import Scores
+
+_TITLES = {"dice": "Dice", "iou": "IoU", "surface_dice": "Surface Dice", "hd95": "HD95"}
+
+
+def class_table(scores: Scores) -> str:
+    """A row for each class, their mean, and a note on whatever the means leave out."""
+    rows = [[name, str(row["cases"]), *_cells(row, scores)] for name, row in scores["classes"].items()]
+    table = _aligned([["Class", "Cases", *_titles(scores)], *rows, ["mean", "", *_cells(scores["mean"], scores)]], 1)
+    notes = []
+    if any(row["cases"] < len(scores["cases"]) for row in scores["classes"].values()):
+        notes.append("Where a class is in neither the truth nor the prediction, that case is left out of its mean.")
+    for name, row in scores["classes"].items():
+        counts = [f"{kind} in {row[kind]}" for kind in ("missed", "invented") if row[kind]]
+        if counts:
+            also = ", and HD95 leaves them out" if "hd95" in row else ""
+            notes.append(f"{name} was wholly {' and '.join(counts)} case(s). Those count as Dice 0{also}.")
+    if "hd95" in scores["mean"] and "voxel" in scores["unit"]:
+        notes.append("Distances are in voxels where the files state no voxel size. --spacing gives one.")
+    return "\n".join([table, *notes])
+
+
+def case_table(scores: Scores) -> str:
+    rows = [
+        [case, name, *_cells(row, scores)]
+        for case, result in scores["cases"].items()
+        for name, row in result["classes"].items()
+        if row["dice"] is not None
+    ]
+    return _aligned([["Case", "Class", *_titles(scores)], *rows], 2)
+
+
+def _titles(scores: Scores) -> list[str]:
+    return [_TITLES[metric] + f" ({scores['unit']})" * (metric == "hd95") for metric in scores["mean"]]
+
+
+def _cells(row: Scores, scores: Scores) -> list[str]:
+    return ["-" if row[m] is None else format(row[m], ".3g" if m == "hd95" else ".4f") for m in scores["mean"]]
+
+
+def _aligned(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        for row in rows
+    )

@@ -1,0 +1,1 @@
+"""Batches, patch streams, augmentation and targets."""

@@ -1,0 +1,123 @@
+"""A stream of augmented patches from preprocessed cases."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from segwright.datasets.labels import IGNORED
+from segwright.randomness import generator
+from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
+from segwright.sampling.batch import Batch
+from segwright.sampling.targets import TargetMaker
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.volume import Volume
+
+_JITTER = 0.06  # of the patch: even an image that fits inside it moves about
+
+
+@dataclass(frozen=True)
+class Example:
+    """A preprocessed case."""
+
+    name: str
+    image: Volume
+    classes: Volume
+    spots: Sequence[Array]
+    """For each foreground class in the case, the indices of some of its voxels, shaped (voxels, axes)."""
+
+
+@dataclass(frozen=True)
+class _Draw:
+    example: Example
+    pose: Array
+    centre: Array
+    rng: np.random.Generator
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchStream:
+    examples: Sequence[Example]
+    patch: Shape
+    samples: int
+    foreground_share: float
+    augmentation: Augmentation
+    targets: Mapping[str, TargetMaker]
+    seed: int
+    purpose: str
+    device: torch.device
+
+    def batch(self, step: int, rank: int = 0, world: int = 1) -> Batch:
+        draws = [self._draw(step, slot) for slot in range(rank, self.samples, world)]
+        # Crops of one size go through one call, which the CPU kernel needs to use more than one thread.
+        half = (np.array(self.patch) - 1) / 2
+        reach = np.max([np.abs(draw.pose) @ half for draw in draws], axis=0)
+        size = tuple((np.ceil(2 * reach).astype(int) + 2).tolist())
+        size = tuple(map(min, size, np.max([draw.example.image.shape for draw in draws], axis=0).tolist()))
+        boxes = [_crop_box(draw, reach, size) for draw in draws]
+        images = self._stack([draw.example.image for draw in draws], boxes, np.float32, 0)
+        classes = self._stack([draw.example.classes for draw in draws], boxes, np.uint8, IGNORED)
+        grid = self._grid(draws, boxes)
+
+        def warp(values: Tensor) -> Tensor:
+            return grid_sample(values, grid, align_corners=False)
+
+        varied = [vary_intensity(self.augmentation, x, draw.rng) for x, draw in zip(warp(images), draws, strict=True)]
+        return Batch(
+            inputs={"image": torch.stack(varied)},
+            targets={name: make(classes, warp) for name, make in self.targets.items()},
+            cases=tuple(draw.example.name for draw in draws),
+        )
+
+    def _draw(self, step: int, slot: int) -> _Draw:
+        index = step * self.samples + slot
+        rng = generator(self.seed, self.purpose, index)
+        # Cases are dealt without replacement, so a short run still sees them all.
+        lap, place = divmod(index, len(self.examples))
+        example = self.examples[
+            generator(self.seed, f"{self.purpose} order", lap).permutation(len(self.examples))[place]
+        ]
+        shape, patch = np.array(example.image.shape), np.array(self.patch)
+        is_forced = int((index + 1) * self.foreground_share) > int(index * self.foreground_share)
+        room = shape - patch
+        if is_forced and example.spots:
+            spots = example.spots[rng.integers(len(example.spots))]
+            start = spots[rng.integers(len(spots))] - patch * rng.uniform(0.25, 0.75, len(patch))
+        else:  # reaching past the ends, then clipped: otherwise the borders would hardly ever be seen
+            start = rng.uniform(-patch / 4, np.maximum(room, 0) + patch / 4)
+        start = np.where(room > 0, np.clip(start, 0, np.maximum(room, 0)), room / 2)
+        start = np.rint(start + patch * rng.uniform(-_JITTER, _JITTER, len(patch)))
+        pose = draw_pose(self.augmentation, example.image.spacing, rng)
+        return _Draw(example, pose, start + (patch - 1) / 2, rng)
+
+    def _stack(self, volumes: Sequence[Volume], boxes: Sequence[Box], dtype: type, fill: int) -> Tensor:
+        crops: Array = np.full((len(volumes), volumes[0].channels, *boxes[0].shape), fill, dtype)
+        for crop, volume, box in zip(crops, volumes, boxes, strict=True):
+            inside = box.clipped(volume.shape)
+            # Torch widens half precision several times faster than NumPy.
+            torch.from_numpy(crop[:, *inside.within(box).slices]).copy_(torch.from_numpy(volume.read(inside).copy()))
+        return torch.from_numpy(crops).to(self.device)
+
+    def _grid(self, draws: Sequence[_Draw], boxes: Sequence[Box]) -> Tensor:
+        """Each patch voxel's position in its crop, from -1 to 1 and last axis first, as `grid_sample` takes it."""
+        dims, size = len(self.patch), np.array(boxes[0].shape)
+        poses = np.stack([draw.pose for draw in draws]) * 2 / size[:, None]
+        centres = np.stack([draw.centre - box.start for draw, box in zip(draws, boxes, strict=True)])
+
+        def tensor(array: Array) -> Tensor:
+            return torch.from_numpy(array[..., ::-1].astype(np.float32)).to(self.device)
+
+        grid = tensor((2 * centres + 1) / size - 1).view(len(draws), *[1] * dims, dims)
+        for axis, length in enumerate(self.patch):
+            steps = (np.arange(length) - (length - 1) / 2)[:, None] * poses[:, None, :, axis]
+            grid = grid + tensor(steps).view(len(draws), *(length if a == axis else 1 for a in range(dims)), dims)
+        return grid
+
+
+def _crop_box(draw: _Draw, reach: Array, size: Shape) -> Box:
+    """A box of that size with every voxel of the image that the patch can touch."""
+    last = np.maximum(np.array(draw.example.image.shape) - size, 0)
+    return Box.of(size, tuple(np.clip(np.floor(draw.centre - reach), 0, last).astype(int).tolist()))

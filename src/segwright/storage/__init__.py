@@ -1,0 +1,1 @@
+"""Files that survive a crash, and that execute nothing when they are read."""

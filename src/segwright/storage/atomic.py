@@ -1,0 +1,42 @@
+"""Write a file aside, then rename it, so that no reader sees half of one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from segwright.errors import InputError
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"{folder}: cannot be made a folder ({error.strerror}). Choose another place.") from error
+
+
+@contextmanager
+def replacing(path: Path, *, sync: bool = False, keep_as: Path | None = None) -> Iterator[Path]:
+    """Yields a hidden path with the same ending, which becomes `path` if the block succeeds.
+
+    With `sync` the bytes reach the disk before the rename. The file that is replaced moves to `keep_as`.
+    """
+    make_folder(path.parent)
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder. Give the name of a file to write.")
+    aside = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield aside
+        if sync:
+            with aside.open("rb+") as file:
+                os.fsync(file.fileno())
+        if keep_as is not None and path.exists():
+            path.replace(keep_as)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path, sync=True) as aside:
+        aside.write_text(text, encoding="utf-8")

@@ -1,0 +1,55 @@
+"""The file format of checkpoints and models: safetensors, with one JSON record in its metadata."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from segwright.errors import InputError
+from segwright.storage.atomic import replacing
+
+FORMAT = 1
+
+
+class DamagedError(InputError):
+    """The file is cut short, or is no safetensors file."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    record: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+    """Named `group/name`: the weights are the group `model`."""
+
+    def group(self, name: str) -> dict[str, Tensor]:
+        prefix = f"{name}/"
+        return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
+
+    def write(self, path: Path, *, keep_as: Path | None = None) -> None:
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
+        metadata = {"segwright": json.dumps({"format": FORMAT, **self.record}, allow_nan=False)}
+        with replacing(path, sync=True, keep_as=keep_as) as aside:
+            aside.write_bytes(save(tensors, metadata))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "pt") as file:
+            record = json.loads((file.metadata() or {})["segwright"])
+            # Copied, since a mapped file could not be replaced on Windows.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        version = record.pop("format")
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise DamagedError(f"{path}: is damaged, or is not a Segwright model ({error}).") from error
+    require_format(path, version, FORMAT)
+    return Checkpoint(record, tensors)
+
+
+def require_format(path: Path, found: object, newest: int) -> None:
+    if found not in range(1, newest + 1):
+        raise InputError(f"{path}: has format {found}, but this release reads up to {newest}. Upgrade Segwright.")

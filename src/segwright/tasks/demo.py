@@ -1,0 +1,62 @@
+"""A first run on real data: grey and white matter in the MNI152 brain template, which nilearn's package carries."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from segwright.datasets.masks import read_mask
+from segwright.errors import InputError
+from segwright.metrics.scores import Scores
+from segwright.reports.picture import write_comparison
+from segwright.storage.atomic import write_text
+from segwright.tasks.evaluation import evaluate
+from segwright.tasks.job import Job
+from segwright.tasks.prediction import predict_files
+from segwright.tasks.training import run_job
+from segwright.volumes.box import Box, bounding_box
+from segwright.volumes.formats import read
+
+_DESCRIPTION = '{"channel_names": {"0": "T1"}, "labels": {"background": 0, "grey matter": 1, "white matter": 2}}\n'
+_SLABS = 8
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    scores: Scores
+    picture: Path
+
+
+def run_demo(job: Job, run: Path) -> DemoResult:
+    """Writes the data to `job.data`, trains, and predicts a slab that neither training nor validation saw."""
+    unseen = _write_slabs(job.data)
+    model = run_job(job, run, quiet=False).model
+    (mask,) = predict_files(model, [unseen], run / "predictions", tta="auto")
+    truth, picture = job.data / "labelsTs" / unseen.name, run / "demo.png"
+    write_comparison(picture, read(unseen), read_mask(truth), read_mask(mask), model.data.labels.values[1:])
+    return DemoResult(evaluate(mask, truth), picture)
+
+
+def _write_slabs(folder: Path) -> Path:
+    """Cut across the axis from foot to head, since the template's left half mirrors its right. Returns the unseen."""
+    package = find_spec("nilearn")  # found, not imported: that would take seconds
+    if package is None or package.origin is None:
+        raise InputError('The demo takes its data from nilearn. In the checkout, run: pip install ".[demo]"')
+    source = Path(package.origin).parent / "datasets" / "data"
+    image, *maps = (read(source / f"mni_icbm152_{n}_tal_nlin_sym_09a_converted.nii.gz") for n in ("t1", "gm", "wm"))
+    grey, white = (tissue.array[0] / np.float32(tissue.array.max()) for tissue in maps)
+    label = image.holding(np.argmax([1 - grey - white, grey, white], axis=0).astype(np.uint8)[None])
+    brain = bounding_box(label.array[0] > 0) or Box.of(label.shape)
+    cuts = np.linspace(brain.start[2], brain.stop[2], _SLABS + 1).astype(int).tolist()
+    files = {}
+    for index in range(_SLABS):
+        part, slab = "Ts" if index == _SLABS // 2 else "Tr", brain.along(2, cuts[index], cuts[index + 1])
+        files[folder / f"images{part}" / f"slab_{index}.nii.gz"] = image.cropped(slab)
+        files[folder / f"labels{part}" / f"slab_{index}.nii.gz"] = label.cropped(slab)
+    for path, volume in files.items():
+        if not path.exists():
+            volume.save(path)
+    if not (folder / "dataset.json").exists():
+        write_text(folder / "dataset.json", _DESCRIPTION)
+    return folder / "imagesTs" / f"slab_{_SLABS // 2}.nii.gz"

@@ -1,0 +1,126 @@
+"""From a data folder to a plan: find, check, split, measure, choose. `plan` and `train` share it."""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from segwright.datasets.layout import Case, Dataset, find_dataset
+from segwright.datasets.loading import dims_from_headers
+from segwright.datasets.splits import Split, split
+from segwright.engine.hardware import describe, fastest_precision
+from segwright.errors import InputError, by, some
+from segwright.planning.choices import per_axis
+from segwright.planning.fingerprint import Fingerprint, fingerprint
+from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.plan_file import is_unedited, write_plan
+from segwright.planning.planner import Planned, Resources, make_plan, memory_of
+from segwright.planning.speed import measure_speed
+from segwright.planning.survey import CaseReader, survey
+from segwright.randomness import generator
+from segwright.tasks.final_scores import SHARE_OF_TIME
+from segwright.tasks.job import Job
+
+_SHARE_FOR_READING = 0.15
+_SECONDS_ALWAYS_FOR_READING = 3.0
+_LEAST_CASES = 4
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set whose names and headers are in order."""
+
+    dataset: Dataset
+    dims: int
+    split: Split
+    reader: CaseReader
+
+
+@dataclass(frozen=True)
+class Prepared:
+    split: Split
+    """Without the cases that there was no time to read."""
+    fingerprint: Fingerprint
+    planned: Planned
+
+
+def open_source(job: Job) -> Source:
+    dataset = find_dataset(job.data)
+    dims = dims_from_headers(dataset.cases.values())
+    reader = CaseReader(
+        threshold=job.settings.get("threshold"),
+        trust_grid=job.settings.get("trust_grid", False),
+        declared=dataset.description.values,
+    )
+    return Source(dataset, dims, split(dataset, job.fold, lambda case: reader.read(case)[1]), reader)
+
+
+def prepare(job: Job, source: Source) -> Prepared:
+    settings, cases = per_axis(job.settings, source.dims), _in_reading_order(source.split)
+    began = time.monotonic()
+    allowed = max(_SHARE_FOR_READING * (job.deadline - began), _SECONDS_ALWAYS_FOR_READING)
+    facts = survey(cases, source.reader, source.dims, deadline=began + allowed, least=_LEAST_CASES)
+    reading_seconds = time.monotonic() - began
+    if len(facts) < len(cases):
+        log.warning(
+            "The time allows reading only %d of the %d cases, and the others are left out. "
+            "A new run with about %.0f minutes or more would use them all.",
+            *(len(facts), len(cases), reading_seconds * len(cases) / len(facts) / _SHARE_FOR_READING / 60 + 1),
+        )
+    measured = fingerprint(source.dataset, facts, settings.get("spacing"))
+    used = source.split.only({case.case.name for case in facts})
+    _require_something_to_learn(measured, used)
+
+    precision = fastest_precision(job.device)
+    resources = Resources(memory_of(job.device), precision, steps=job.budget.steps)
+    if job.budget.seconds:
+        speed = measure_speed(job.device, settings.get("precision", precision))
+        # Preprocessing is still to come, and takes about half as long as reading did.
+        left = job.deadline - time.monotonic() - reading_seconds / 2
+        resources = replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)
+    return Prepared(used, measured, make_plan(measured, resources, settings))
+
+
+def plan_to_file(job: Job, path: Path) -> None:
+    if path.is_file() and not is_unedited(path):
+        raise InputError(f"{path}: exists, and holds text that would be lost. Choose another name, or delete it.")
+    prepared = prepare(job, open_source(job))
+    announce(job, prepared.split, prepared.planned.plan, prepared.fingerprint.data)
+    write_plan(path, prepared.planned.plan, prepared.planned.reasons)
+
+
+def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
+    labels = data.labels
+    kind = "regions" if labels.regions else "classes"
+    log.info("Task: semantic, %dD, %d channel(s); %s: %s.", data.dims, len(data.channels), kind, labels.describe())
+    log.info("Cases: %d to train, %d to validate (%s).", len(used.train), len(used.validation), used.how)
+    log.info(
+        "Plan: %d patches of %s a step, voxels of %s %s, widths %s.",
+        *(plan.batch, by(plan.patch), by(plan.target_spacing), "mm" if data.unit == "mm" else "input voxels"),
+        some(plan.network.widths, 12),
+    )
+    log.info("Device: %s, %s. Budget: %s.", describe(job.device), plan.precision, job.budget)
+
+
+def _in_reading_order(cases: Split) -> list[Case]:
+    """Shuffled, with both sides of the split spread evenly, so that any first part is a fair sample."""
+    places: dict[Case, float] = {}
+    for side in (cases.train, cases.validation):
+        order = generator(0, "reading").permutation(len(side))
+        places |= {side[index]: place / len(side) for place, index in enumerate(order)}
+    return sorted(places, key=places.__getitem__)
+
+
+def _require_something_to_learn(measured: Fingerprint, used: Split) -> None:
+    training = set(used.train)
+    seen = {value for facts in measured.cases if facts.case in training for value in facts.values}
+    found = {value for facts in measured.cases for value in facts.values}
+    labels = measured.data.labels
+    if len(seen - {labels.ignore}) < 2:
+        raise InputError(
+            f"{used.train[0].label.parent}: every label that would train is empty ({used.how}). "
+            "Choose another fold, or --fold all."
+        )
+    if unseen := [s.name for s in labels.structures if found & set(s.values) and not seen & set(s.values)]:
+        log.warning("Only the validation cases hold %s, so this fold cannot learn it. --fold all can.", some(unseen))

@@ -1,0 +1,1 @@
+"""Arrays with their geometry."""

@@ -1,0 +1,62 @@
+"""A half-open block of voxels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Box:
+    start: Shape
+    stop: Shape
+
+    @staticmethod
+    def of(shape: Shape, at: Shape | None = None) -> "Box":
+        start = at or (0,) * len(shape)
+        return Box(start, tuple(a + n for a, n in zip(start, shape, strict=True)))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(b - a for a, b in zip(self.start, self.stop, strict=True))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.start, self.stop))
+
+    def clipped(self, shape: Shape) -> "Box":
+        """The part of this box that lies in an array of that shape. It may be empty."""
+
+        def clip(corner: Shape) -> Shape:
+            return tuple(min(max(i, 0), n) for i, n in zip(corner, shape, strict=True))
+
+        return Box(clip(self.start), clip(self.stop))
+
+    def grown(self, margin: int) -> "Box":
+        return Box(tuple(a - margin for a in self.start), tuple(b + margin for b in self.stop))
+
+    def within(self, outer: "Box") -> "Box":
+        """This box, counted from the corner of `outer`."""
+        return Box.of(self.shape, tuple(a - o for a, o in zip(self.start, outer.start, strict=True)))
+
+    def along(self, axis: int, start: int, stop: int) -> "Box":
+        """This box with another range on one axis."""
+        return Box(
+            (*self.start[:axis], start, *self.start[axis + 1 :]), (*self.stop[:axis], stop, *self.stop[axis + 1 :])
+        )
+
+
+def bounding_box(mask: Array) -> Box | None:
+    """The smallest box round the true voxels, or None if there are none."""
+    box = Box.of(mask.shape)
+    for axis in range(mask.ndim):
+        others = tuple(a for a in range(mask.ndim) if a != axis)
+        hits = np.flatnonzero(mask[box.slices].any(others))
+        if not len(hits):
+            return None
+        box = box.along(axis, int(hits[0]), int(hits[-1]) + 1)
+    return box

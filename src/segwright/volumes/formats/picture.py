@@ -1,0 +1,52 @@
+"""PNG and JPEG, with axes (y, x). Dots per inch describe a print, so these files state no voxel size."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from segwright.errors import InputError
+from segwright.volumes.box import Array
+from segwright.volumes.volume import DecodedOnce, Volume
+
+_PNG_DEPTH_AND_KIND = slice(24, 26)
+_CHANNELS_OF_DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # Pillow would cut these to 8 bits
+
+
+@dataclass(frozen=True)
+class PictureHeader:
+    palette: Array | None
+    """Shape (entries, 3) where the voxels are indices of colours."""
+
+
+def read(path: Path) -> Volume:
+    with Image.open(path, formats=("PNG", "JPEG")) as picture:
+        is_png = picture.format == "PNG"
+        width, height = picture.size
+        if not is_png and picture.getexif().get(ExifTags.Base.Orientation, 1) > 4:
+            width, height = height, width
+        channels = len(picture.getbands())
+        palette = np.array(picture.getpalette(), np.uint8).reshape(-1, 3) if picture.mode == "P" else None
+    with path.open("rb") as file:
+        deep_channels = _CHANNELS_OF_DEEP_PNG.get(file.read(26)[_PNG_DEPTH_AND_KIND]) if is_png else None
+
+    def decode() -> Array:
+        if deep_channels:
+            from imagecodecs import png_decode
+
+            array = png_decode(path.read_bytes())[..., :deep_channels]
+        else:
+            with Image.open(path) as picture:
+                array = np.array(picture if is_png else ImageOps.exif_transpose(picture))
+        return np.moveaxis(np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array), -1, 0)
+
+    volume = Volume.from_spacing(DecodedOnce((deep_channels or channels, height, width), decode))
+    return replace(volume, header=PictureHeader(palette))
+
+
+def write(volume: Volume, path: Path) -> None:
+    if path.suffix.lower() != ".png" or len(volume.shape) != 2 or volume.array.dtype not in (np.uint8, np.uint16):
+        raise InputError(f"This mask cannot be kept without loss in a {path.suffix} file. Use .tif or .nii.gz.")
+    array = np.moveaxis(volume.array, 0, -1)
+    Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG")

@@ -1,0 +1,99 @@
+"""TIFF, ImageJ TIFF and OME-TIFF (the first series), with axes (y, x) or (z, y, x)."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+
+from segwright.errors import InputError, by
+from segwright.volumes.box import Array
+from segwright.volumes.volume import DecodedOnce, Volume
+
+_MICROMETRES = ("um", "\u00b5m", "\u03bcm", "\\u00b5m", "micron", "microns")
+_MM = {"m": 1e3, "cm": 10.0, "mm": 1.0, "nm": 1e-6, "\u00e5": 1e-7, "pm": 1e-9} | dict.fromkeys(_MICROMETRES, 1e-3)
+
+
+@dataclass(frozen=True)
+class TiffHeader:
+    imagej_unit: str | None
+    """The unit in which an ImageJ file gave its voxel size. A mask states its own in the same one."""
+
+
+def read(path: Path) -> Volume:
+    with tifffile.TiffFile(path) as file:
+        series = file.series[0]
+        axes, shape = series.axes, series.shape
+        if len(file.series) > 1 and all(s.shape == shape and s.kind == "shaped" for s in file.series):
+            key: Any = slice(None)  # a stack that was appended page by page
+            axes, shape = "Z" + axes, (len(file.series), *shape)
+        else:
+            key = None
+        unit = str((file.imagej_metadata or {}).get("unit", ""))
+        sizes = _ome_sizes(file) if file.is_ome else _imagej_sizes(file, unit)
+    channel = [i for i, axis in enumerate(axes) if axis in "CS" and shape[i] > 1]
+    depth = [i for i, axis in enumerate(axes) if axis not in "CSYX" and shape[i] > 1]
+    if len(depth) > 1:
+        raise InputError(
+            f"has axes {axes} of {by(shape)}, so its depth is ambiguous. "
+            "Save one time point a file, as ImageJ TIFF or OME-TIFF, which name their axes."
+        )
+    spatial = [*depth, axes.index("Y"), axes.index("X")]
+    order = [*(i for i in range(len(axes)) if i not in spatial), *spatial]
+    result = (math.prod(shape[i] for i in channel), *(shape[i] for i in spatial))
+
+    def decode() -> Array:
+        array = tifffile.imread(path, key=key).reshape(shape).transpose(order).reshape(result)
+        return array.astype(np.uint8) if array.dtype == bool else array
+
+    volume = Volume.from_spacing(DecodedOnce(result, decode), sizes and sizes[-len(spatial) :])
+    return replace(volume, header=TiffHeader(unit if unit.lower() in _MM else None))
+
+
+def write(volume: Volume, path: Path) -> None:
+    colour = volume.channels == 3
+    array = np.moveaxis(volume.array, 0, -1) if colour else volume.array[0]
+    axes = "ZYX"[-len(volume.shape) :]
+    metadata: dict[str, Any] = {"axes": axes + "S" * colour}
+    options: dict[str, Any] = {}
+    if ".ome." in path.name.lower() or array.dtype not in (np.uint8, np.uint16):  # ImageJ has no wider integers
+        options["ome"] = True
+        if volume.unit == "mm":
+            metadata |= {f"PhysicalSize{axis}": size * 1e3 for axis, size in zip(axes, volume.spacing, strict=True)}
+    else:
+        options["imagej"] = True
+        if volume.unit == "mm":
+            unit = (volume.header.imagej_unit if isinstance(volume.header, TiffHeader) else None) or "um"
+            sizes = [size / _MM[unit.lower()] for size in volume.spacing]
+            options["resolution"] = (1 / sizes[-1], 1 / sizes[-2])
+            metadata["unit"] = unit if unit.isascii() else f"\\u{ord(unit[0]):04X}{unit[1:]}"
+            if len(sizes) == 3:
+                metadata["spacing"] = sizes[0]
+    photometric = "rgb" if colour else "minisblack"
+    tifffile.imwrite(path, array, photometric=photometric, compression="zlib", metadata=metadata, **options)
+
+
+def _imagej_sizes(file: tifffile.TiffFile, unit: str) -> tuple[float, ...] | None:
+    """Sizes (z, y, x) in mm. Without an ImageJ unit, the resolution tags are taken to describe a print."""
+    if unit.lower() not in _MM:
+        return None
+    metadata = file.imagej_metadata or {}
+    across, down = file.pages.first.resolution
+    sizes = {"zunit": abs(metadata.get("spacing", 1)) or 1, "yunit": 1 / down, "unit": 1 / across}
+    return tuple(size * _MM.get(str(metadata.get(key, unit)).lower(), _MM[unit.lower()]) for key, size in sizes.items())
+
+
+def _ome_sizes(file: tifffile.TiffFile) -> tuple[float, ...] | None:
+    pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
+    if pixels is None:
+        return None
+    stated = {
+        axis: float(size) * _MM[unit]
+        for axis in "ZYX"
+        if (size := pixels.get(f"PhysicalSize{axis}"))
+        and (unit := pixels.get(f"PhysicalSize{axis}Unit", "um").lower()) in _MM
+    }
+    return tuple(stated.get(axis, stated["X"]) for axis in "ZYX") if "X" in stated else None

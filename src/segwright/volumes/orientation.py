@@ -1,0 +1,74 @@
+"""Flips and axis orders. Networks see every image as (z, y, x) or (y, x), with indices rising towards S, A and R."""
+
+from dataclasses import dataclass, replace
+from itertools import permutations, product
+
+import numpy as np
+
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.volume import Volume
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """Flips some stored axes, then puts them in another order. Axes left out of `order` have length 1."""
+
+    stored: Shape
+    order: tuple[int, ...]
+    flipped: tuple[int, ...]
+
+    @property
+    def _full_order(self) -> tuple[int, ...]:
+        return (*self.order, *(axis for axis in range(len(self.stored)) if axis not in self.order))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.stored[axis] for axis in self.order)
+
+    def apply(self, volume: Volume) -> Volume:
+        array = np.flip(volume.array, tuple(axis + 1 for axis in self.flipped))
+        array = array.transpose(0, *(axis + 1 for axis in self._full_order)).reshape(-1, *self.shape)
+        affine = volume.affine.copy()
+        for axis in self.flipped:
+            affine[:, 3] += affine[:, axis] * (self.stored[axis] - 1)
+            affine[:, axis] *= -1
+        affine[:, : len(self.stored)] = affine[:, self._full_order]
+        return replace(volume, voxels=array, affine=affine, header=None)
+
+    def undo(self, array: Array) -> Array:
+        """A channels-first array in this orientation, as it would be stored."""
+        array = array.reshape(-1, *(self.stored[axis] for axis in self._full_order))
+        array = array.transpose(0, *(np.argsort(self._full_order) + 1))
+        return np.flip(array, tuple(axis + 1 for axis in self.flipped))
+
+
+def extent_dims(volume: Volume) -> int:
+    """2 for a picture or a single slice, otherwise 3."""
+    return 3 if len(volume.shape) == 3 and min(volume.shape) > 1 else 2
+
+
+def canonical(volume: Volume, dims: int) -> Orientation:
+    """The flips and order that bring the volume nearest to (z, y, x). A single slice can be taken as 2D."""
+    axes = list(range(len(volume.shape)))
+    if dims < len(axes):
+        axes.remove(max(axis for axis in axes if volume.shape[axis] == 1))
+    cosines = volume.affine[:3, :3] / np.linalg.norm(volume.affine[:3, :3], axis=0)
+    worlds = max(permutations(range(3), len(axes)), key=lambda choice: np.abs(cosines[choice, axes]).sum())
+    pairs = sorted(zip(worlds, axes, strict=True), reverse=True)
+    flipped = tuple(axis for world, axis in pairs if cosines[world, axis] < 0)
+    return Orientation(volume.shape, tuple(axis for _, axis in pairs), flipped)
+
+
+def towards(volume: Volume, like: Volume) -> Orientation:
+    """The flips and order that bring the volume's axes nearest to those of another with as many axes."""
+    axes = list(range(len(volume.shape)))
+    steps = np.linalg.solve(like.affine[:3, :3], volume.affine[:3, :3])
+    steps /= np.linalg.norm(steps, axis=0)
+    order = max(permutations(axes), key=lambda choice: np.abs(steps[axes, choice]).sum())
+    return Orientation(volume.shape, order, tuple(axis for to, axis in enumerate(order) if steps[to, axis] < 0))
+
+
+def corner_offsets(volume: Volume, like: Volume) -> Array:
+    """From each corner voxel of `like` to the same voxel of `volume`, in world units. Shape (3, corners)."""
+    ends = [(0, n - 1) for n in like.shape] + [(0,)] * (3 - len(like.shape)) + [(1,)]
+    return ((volume.affine - like.affine) @ np.array(list(product(*ends))).T)[:3]

@@ -1,0 +1,119 @@
+"""A lazy channels-first array that knows where its voxels are."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from segwright.errors import InputError, by
+from segwright.volumes.box import Array, Box, Shape
+
+Unit = Literal["mm", "voxel"]
+
+
+class Voxels(Protocol):
+    """Anything that can be sliced like a channels-first array: an array, a memory map, a file."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def __getitem__(self, key: tuple[slice, ...], /) -> Array: ...
+
+
+@dataclass
+class DecodedOnce:
+    """The voxels of a file that can only be decoded whole."""
+
+    shape: Shape
+    decode: Callable[[], Array]
+
+    @cached_property
+    def _array(self) -> Array:
+        return self.decode()
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        return self._array[key]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Volume:
+    """An image or a mask, 2D or 3D.
+
+    `affine` is 4 x 4 and takes an index along the spatial axes to RAS coordinates in `unit`. For a 2D image the third
+    index is 0. `placed` is false where the file gives no position or orientation, as in PNG and TIFF.
+    """
+
+    voxels: Voxels
+    affine: Array
+    _: KW_ONLY
+    unit: Unit = "mm"
+    placed: bool = True
+    header: Any = field(default=None)
+    """What the file's format needs to write another file on the same grid."""
+
+    def __post_init__(self) -> None:
+        affine = np.array(self.affine, dtype=np.float64)
+        if len(self.voxels.shape) not in (3, 4) or 0 in self.voxels.shape:
+            raise InputError(f"A volume has a channel axis and 2 or 3 spatial axes, not shape {self.voxels.shape}.")
+        if affine.shape != (4, 4) or not np.isfinite(affine).all() or np.linalg.det(affine[:3, :3]) == 0:
+            raise InputError("The affine must be a finite, invertible 4 x 4 matrix.")
+        object.__setattr__(self, "affine", affine)
+
+    @staticmethod
+    def from_spacing(array: Voxels, spacing: Sequence[float] | None = None) -> "Volume":
+        """An array with axes (channel, y, x) or (channel, z, y, x), and its voxel size in mm in that order."""
+        dims = len(array.shape) - 1
+        if dims not in (2, 3) or (spacing is not None and len(spacing) != dims):
+            raise InputError(
+                f"Shape {array.shape} and spacing {spacing} do not fit: the array needs a channel axis first, "
+                "then 2 or 3 spatial axes, and the spacing needs one number for each of those."
+            )
+        affine = np.eye(4)
+        affine[:dims, :dims] = np.diag(np.ones(dims) if spacing is None else spacing)[::-1]
+        return Volume(array, affine, unit="voxel" if spacing is None else "mm", placed=False)
+
+    @cached_property
+    def array(self) -> Array:
+        """All the voxels, channels first."""
+        return self.read(Box.of(self.shape))
+
+    @property
+    def channels(self) -> int:
+        return self.voxels.shape[0]
+
+    @property
+    def shape(self) -> Shape:
+        """The spatial shape."""
+        return tuple(self.voxels.shape[1:])
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """The voxel size along each spatial axis, in `unit`."""
+        return tuple(np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0).tolist())
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self.voxels[(slice(None), *box.slices)])
+
+    def holding(self, array: Array) -> "Volume":
+        """Other voxels on the same grid."""
+        if array.shape[1:] != self.shape:
+            raise ValueError(f"shape {array.shape[1:]} is not the grid's {self.shape}")
+        return replace(self, voxels=array)
+
+    def cropped(self, box: Box) -> "Volume":
+        shift = np.eye(4)
+        shift[: len(box.start), 3] = box.start
+        return replace(self, voxels=self.read(box), affine=self.affine @ shift)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a mask, in the format that the ending names."""
+        from segwright.volumes.formats import write  # the formats build on this module
+
+        write(self, Path(path))
+
+    def __repr__(self) -> str:
+        return f"<Volume: {self.channels} channel(s), {by(self.shape)} voxels of {by(self.spacing)} {self.unit}>"
