@@ -11,11 +11,13 @@ from torch import nn
 from segwright.engine.hardware import Precision, autocast, channels_last, placed
 from segwright.networks.cost import Cost
 
-# Fitted to steps timed on two CPU cores. They only choose a size: the schedule follows the clock itself.
-_SHARE_OF_RATE = 0.62
-_OVERHEAD_SECONDS = 0.006
-_FLOPS_A_PARAMETER = 2000  # the optimizer
-_FLOPS_A_SCORE = 2500  # one output at one voxel: its target, activation and loss
+# What the rest of a step costs, in operations of a convolution. Fitted to 17 shapes timed on two CPU cores, to about
+# 15%. They only choose a size: the schedule follows the clock itself.
+_OVERHEAD_SECONDS = 0.01
+_FLOPS_AN_ACTIVATION = 1300  # norm, ReLU and the traffic to memory, both ways
+_FLOPS_A_PARAMETER = 7000  # the optimizer
+_FLOPS_A_SCORE = 6000  # one output at one voxel: its target, activation and loss
+_FORWARD_SHARE_OF_RATE = 0.6
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,11 @@ class Speed:
 
     def step_seconds(self, cost: Cost, samples: int, scores: int) -> float:
         """`scores` is the number of values that the network puts out for one sample."""
-        work = samples * (3 * cost.flops / _SHARE_OF_RATE + scores * _FLOPS_A_SCORE)
+        work = samples * (3 * cost.flops + cost.activations * _FLOPS_AN_ACTIVATION + scores * _FLOPS_A_SCORE)
         return _OVERHEAD_SECONDS + (work + cost.parameters * _FLOPS_A_PARAMETER) / self.flops
 
     def forward_seconds(self, flops: float) -> float:
-        return flops / _SHARE_OF_RATE / self.flops
+        return flops / _FORWARD_SHARE_OF_RATE / self.flops
 
 
 @cache

@@ -39,12 +39,13 @@ def choose_augmentation(
     plane = warped[-2:]
     turns = set(plane) <= set(mirrored) and math.isclose(*spacing[plane], rel_tol=0.01)
     turns = turns and max(extent[plane]) < 1.5 * min(extent[plane])
-    choices.choose("augmentation.turn_axes", plane if turns else [], "No direction in this plane is special." * turns)
+    reason = "No direction in this plane is special." if turns else ""
+    choices.choose("augmentation.turn_axes", plane if turns else [], reason)
 
     strong = passes > _PASSES_TO_OVERFIT
     choices.section(
         "augmentation",
-        f"{'Strong' if strong else 'Mild'}: the run will see each voxel about {passes:.2g} times.",
+        f"{'Strong' if strong else 'Mild'}: the run will see each voxel about {passes:,.{0 if passes >= 10 else 1}f} times.",
         warp_share=0.7,
         rotation_degrees=10.0 if strong else 6.0,
         scale=0.15 if strong else 0.06,
