@@ -23,9 +23,8 @@ def write_plan(path: Path, plan: Plan, reasons: Mapping[str, str]) -> None:
     def lines(key: str, value: Any) -> list[str]:
         section, _, name = key.rpartition(".")
         indent = "  " if section else ""
-        comment = textwrap.wrap(
-            reasons.get(key, ""), 118, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# "
-        )
+        reason = "".join(x if x.isprintable() else " " for x in reasons.get(key, ""))  # it may quote class names
+        comment = textwrap.wrap(reason, 118, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
         if isinstance(value, dict):
             return [*comment, f"{name}:", *(line for sub in value for line in lines(f"{key}.{sub}", value[sub]))]
         flow = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6).strip()[1:-1]

@@ -71,13 +71,13 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def checked(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Settings:
-    settings = {}
+    settings: Settings = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
         if key in FIELDS:
-            settings[key] = _value(key, value, where)
+            new = {key: _value(key, value, where)}
         elif key in _SECTIONS and isinstance(value, Mapping | None):
-            settings |= checked(value or {}, where, f"{key}.")
+            new = checked(value or {}, where, f"{key}.")
         elif key in _SECTIONS:
             parts = ", ".join(field for field in FIELDS if field.startswith(f"{key}."))
             raise InputError(f"{where}'{key}' is a group of settings. Set one of {parts}.")
@@ -85,6 +85,9 @@ def checked(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Settings:
             near = get_close_matches(key, FIELDS, 1) or [field for field in FIELDS if key in field]
             remedy = f"Did you mean '{near[0]}'?" if near else "`segwright plan` writes them all to a file."
             raise InputError(f"{where}'{key}' is not a setting. {remedy}")
+        if twice := settings.keys() & new.keys():
+            raise InputError(f"{where}'{min(twice)}' is given twice. Keep one.")
+        settings |= new
     return settings
 
 

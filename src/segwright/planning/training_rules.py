@@ -43,9 +43,10 @@ def choose_augmentation(
     choices.choose("augmentation.turn_axes", plane if turns else [], reason)
 
     strong = passes > _PASSES_TO_OVERFIT
+    often = f"about {passes:,.0f} times" if passes >= 1.5 else "once at most"
     choices.section(
         "augmentation",
-        f"{'Strong' if strong else 'Mild'}: the run will see each voxel about {passes:,.{0 if passes >= 10 else 1}f} times.",
+        f"{'Strong' if strong else 'Mild'}: the run will see each voxel {often}.",
         warp_share=0.7,
         rotation_degrees=10.0 if strong else 6.0,
         scale=0.15 if strong else 0.06,

@@ -23,8 +23,8 @@ def write_comparison(path: Path, image: Volume, truth: Volume, predicted: Volume
     image = orientation.apply(image)
     arrays, spacing = [image.array, orientation.apply(truth).array, orientation.apply(predicted).array], image.spacing
     if len(spacing) == 3:
-        # Across the axis that leaves the largest picture, where the truth has the most foreground.
-        axis = int(np.argmin(np.multiply(image.shape, spacing)))
+        # Across the axis that leaves the most voxels, where the truth has the most foreground.
+        axis = int(np.argmin(image.shape))
         index = np.isin(arrays[1][0], values).sum(tuple(a for a in range(3) if a != axis)).argmax()
         arrays, spacing = [a.take(index, axis + 1) for a in arrays], spacing[:axis] + spacing[axis + 1 :]
     if image.placed:  # the head, or the front, at the top

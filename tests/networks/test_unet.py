@@ -1,0 +1,34 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from segwright.networks.cost import cost_of
+from segwright.networks.unet import UNet, UNetConfig
+
+FLAT = {"kernels": [(3, 3)] * 3, "strides": [(1, 1), (2, 2), (2, 1)]}
+THICK = {"kernels": [(1, 3, 3), (3, 3, 3), (3, 3, 3)], "strides": [(1, 1, 1), (1, 2, 2), (2, 2, 2)]}
+BODIES = [{}, {"skips": "concatenate", "norm": "instance"}, {"residual": True, "skips": "concatenate"}]
+
+
+@pytest.fixture(params=[axes | body for axes in (FLAT, THICK) for body in BODIES])
+def config(request):
+    return UNetConfig(widths=(4, 8, 8), encoder_blocks=(1, 2, 2), decoder_blocks=(1, 2), **request.param)
+
+
+def test_the_counted_cost_is_what_torch_counts(config):
+    network, patch = UNet(config, 2, 3), (8, 8, 12)[-len(config.divisor) :]
+    with FlopCounterMode(display=False) as counter:
+        assert network(torch.zeros(1, 2, *patch)).shape == (1, 3, *patch)
+    cost = cost_of(config, 2, 3, patch)
+    assert cost.flops == counter.get_total_flops()
+    assert cost.parameters == sum(p.numel() for p in network.parameters() if p.ndim > 1)
+
+
+def test_folding_the_norms_changes_no_output(config):
+    torch.manual_seed(0)
+    network, x = UNet(config, 1, 2), torch.randn(2, 1, *(8, 8, 12)[-len(config.divisor) :])
+    network(3 * x + 1)  # moves the running statistics
+    expected = network.eval()(x)
+    network.fold_norms()
+    assert not any("running_mean" in name for name in network.state_dict())
+    torch.testing.assert_close(network(x), expected, atol=1e-4, rtol=0)

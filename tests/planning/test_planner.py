@@ -1,0 +1,160 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import toy
+from hypothesis import given
+from hypothesis import strategies as st
+
+from segwright import InputError, Volume
+from segwright.datasets.description import Description
+from segwright.datasets.layout import Case, Dataset
+from segwright.networks.cost import cost_of
+from segwright.planning.facts import measure
+from segwright.planning.fingerprint import fingerprint
+from segwright.planning.plan_file import is_unedited, write_plan
+from segwright.planning.planner import Resources, make_plan
+from segwright.planning.preprocessing import preprocess
+from segwright.planning.settings import checked, flattened, read_settings
+from segwright.planning.speed import Speed
+
+GB = 2**30
+
+
+def measured(pairs, spacing=None, **description):
+    facts = [
+        measure(
+            Case(str(i), (Path("image"),), Path("label")),
+            *(Volume.from_spacing(a[None], spacing) for a in pair),
+            pair[0].ndim,
+        )
+        for i, pair in enumerate(pairs)
+    ]
+    return fingerprint(Dataset(Path("data"), {}, Description(**description), {}), facts, None)
+
+
+def plan_for(found, steps=500, memory=4 * GB, **settings):
+    return make_plan(found, Resources(memory, "fp32", steps=steps), checked(settings, "")).plan
+
+
+def parameters(plan):
+    return cost_of(plan.network, 1, 3, plan.patch).parameters
+
+
+@pytest.fixture(scope="module")
+def large():
+    return measured([toy.blobs((140, 140, 140), 0)], (1, 1, 1))
+
+
+def test_the_network_grows_with_the_budget(large):
+    def timed(seconds, flops, memory):
+        return make_plan(large, Resources(memory, "bf16", seconds=seconds, speed=Speed(flops)), {})
+
+    moment, minute, hours = timed(3, 5e11, 4 * GB), timed(55, 5e11, 4 * GB), timed(4 * 3600, 2e14, 60 * GB)
+    assert moment.steps >= 100
+    assert parameters(moment.plan) < 0.5e6 < parameters(minute.plan) < 2e6
+    assert hours.plan.network.residual
+    assert parameters(hours.plan) > 50e6
+    assert hours.plan.target_spacing == (1, 1, 1)
+
+
+def test_memory_limits_the_network(large):
+    assert math.prod(plan_for(large, 10**6, GB).patch) < math.prod(plan_for(large, 10**6, 60 * GB).patch)
+
+
+@given(
+    st.lists(st.tuples(st.integers(2, 70), st.floats(0.2, 8)), min_size=2, max_size=3),
+    st.sampled_from([1, 300, 5000, 10**6]),
+)
+def test_any_shape_and_spacing_gets_a_plan_that_leads_back_to_its_grid(axes, steps):
+    shape, spacing = zip(*axes, strict=True)
+    image = np.random.default_rng(0).random(shape)
+    found = measured([(image, (image > np.median(image)).astype(np.uint8))], spacing)
+    plan = plan_for(found, steps, 60 * GB)
+    values, frame = preprocess(Volume.from_spacing(image[None], spacing), plan, found.data, "a")
+    assert frame.restore(values, lambda scores: (scores[0] > 0).to(torch.uint8)).shape == shape
+
+
+def test_thick_slices_are_pooled_and_convolved_late_and_never_rotated():
+    plan = plan_for(measured([toy.blobs((16, 64, 64), 0)], (8, 1, 1)), target_spacing=[8, 1, 1])
+    assert (plan.network.kernels[0], plan.network.strides[1]) == ((1, 3, 3), (1, 2, 2))
+    assert plan.augmentation.warp_axes == (1, 2)
+
+
+def test_large_objects_are_seen_coarsely_and_thin_ones_are_not():
+    image, discs = toy.blobs((512, 512), 0)
+    lines = (np.indices((512, 512)).sum(0) % 40 < 3).astype(np.uint8)
+    assert plan_for(measured([(image, discs)])).target_spacing[0] > 2
+    assert plan_for(measured([(image, lines)])).target_spacing == (1, 1)
+
+
+def test_like_organs_are_not_mirrored_onto_each_other():
+    pairs = []
+    for seed in range(8):
+        label, row = np.zeros((40, 40), np.uint8), 4 + 4 * seed
+        label[row : row + 4, 5:10], label[row : row + 4, 30:35] = 1, 2
+        pairs.append((label + np.random.default_rng(seed).random(label.shape), label))
+    planned = make_plan(measured(pairs), Resources(GB, "fp32", steps=100), {})
+    assert (planned.plan.augmentation.mirror_axes, planned.plan.augmentation.turn_axes) == ((0,), ())
+    assert "along x, 1 and 2 keep their order" in planned.reasons["augmentation.mirror_axes"]
+
+
+def test_ct_is_known_by_its_name_or_by_its_air():
+    image, label = toy.blobs((20, 20, 20), 0)
+    with_air = np.where(np.indices(image.shape)[0] < 3, -1000, image)
+    assert plan_for(measured([(image, label)])).normalisation[0].mean is None
+    assert plan_for(measured([(image, label)], channel_names=("CT",))).normalisation[0].clip
+    assert plan_for(measured([(with_air, label)])).normalisation[0].clip
+
+
+def test_a_flat_border_is_cropped_and_comes_back():
+    image, label = (np.pad(array, [(3, 40), (30, 9)]) for array in toy.blobs((30, 30), 0))
+    found = measured([(image, label)])
+    plan = plan_for(found)
+    values, frame = preprocess(Volume.from_spacing(image[None]), plan, found.data, "a")
+    assert values.numel() < image.size / 3
+    classes = torch.from_numpy(frame.classes(Volume.from_spacing(label[None].astype(np.uint8))))
+    np.testing.assert_array_equal(frame.restore(classes[None].float(), lambda s: s[0].to(torch.uint8)), label)
+
+
+def test_later_choices_follow_the_users(large):
+    plan = plan_for(large, patch=[12, 32, 32], **{"optimizer.name": "sgd"})
+    assert (plan.patch, plan.optimizer.momentum) == ((12, 32, 32), 0.99)
+    assert plan_for(large, **{"network.widths": [8, 16]}).network.strides == ((1, 1, 1), (2, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"patch": [32, 32]}, "images are 3D"),
+        ({"patch": 31, "network.strides": [[1, 1, 1], [2, 2, 2]]}, "multiple"),
+        ({"network.widths": [8, 16], "network.encoder_blocks": [1]}, "2 widths need 2 encoder_blocks"),
+        ({"augmentation.mirror_axes": [0, 0]}, "distinct"),
+        ({"normalisation": [{}, {}]}, "1 channel"),
+    ],
+)
+def test_settings_that_contradict_are_refused(large, settings, message):
+    with pytest.raises(InputError, match=message):
+        plan_for(large, **settings)
+
+
+def test_the_plan_file_gives_reasons_and_reads_back_whole(large, tmp_path):
+    planned, path = make_plan(large, Resources(4 * GB, "fp32", steps=500), {}), tmp_path / "plan.yaml"
+    write_plan(path, planned.plan, planned.reasons)
+    lines = path.read_text().splitlines()
+    keys = [number for number, line in enumerate(lines) if line[:1].isalpha()]
+    assert all(lines[number - 1].startswith("#") for number in keys)
+    assert read_settings(path) == flattened(planned.plan)
+    assert make_plan(large, Resources(4 * GB, "bf16", steps=10**6), read_settings(path)).plan == planned.plan
+    assert is_unedited(path)
+    path.write_text(path.read_text().replace("batch: 2", "batch: 3"))
+    assert not is_unedited(path)
+
+
+def test_a_class_name_stays_a_comment(tmp_path):
+    names = {"left\nbatch: 99 #": (1,), "right\u2028\x07": (2,)}
+    planned = make_plan(measured([toy.blobs((20, 20), 0)], classes=names), Resources(GB, "fp32", steps=9), {})
+    write_plan(tmp_path / "plan.yaml", planned.plan, planned.reasons)
+    assert read_settings(tmp_path / "plan.yaml") == flattened(planned.plan)

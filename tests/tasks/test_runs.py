@@ -1,0 +1,174 @@
+"""A run is repeatable, can be resumed, and is never destroyed."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import toy
+
+import segwright
+from segwright import InputError
+from segwright.storage.checkpoint import read_checkpoint
+from segwright.tasks import saving
+from segwright.tasks.run_folder import RunFolder
+
+
+@pytest.fixture
+def data(tmp_path):
+    return toy.pictures(tmp_path / "data")
+
+
+@pytest.fixture
+def run(data):
+    train(data, data.parent / "run")
+    return data.parent / "run"
+
+
+def train(data, run, **options):
+    return segwright.train(data, run, **{"steps": 10, "settings": toy.TINY, "quiet": True} | options)
+
+
+def weights(run, name="final"):
+    tensors = read_checkpoint(run / "checkpoints" / f"{name}.safetensors").group("model")
+    return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def logged_steps(run):
+    return [json.loads(line)["step"] for line in (run / "log.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def crash_at_step_7(monkeypatch):
+    """With a checkpoint at each step before it."""
+    after_step = saving.Saver.after_step
+
+    def dying(self, loop, report):
+        if loop.step == 7:
+            monkeypatch.undo()
+            raise OSError("No space left on device")
+        after_step(self, loop, report)
+        self.save_state(loop)
+
+    monkeypatch.setattr(saving.Saver, "after_step", dying)
+
+
+def test_steps_repeat_bit_for_bit_and_the_seed_matters(data, run, tmp_path):
+    torch.manual_seed(123)
+    state = torch.get_rng_state()
+    train(data, tmp_path / "same")
+    train(data, tmp_path / "other", seed=1)
+    assert torch.equal(weights(run), weights(tmp_path / "same"))
+    assert not torch.equal(weights(run), weights(tmp_path / "other"))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_written_plan_repeats_the_run(data, run, tmp_path):
+    train(data, tmp_path / "again", config=run / "plan.yaml", settings=None)
+    assert torch.equal(weights(run), weights(tmp_path / "again"))
+
+
+@pytest.mark.parametrize("damage", ["none", "latest", "cache", "moved"])
+def test_a_crashed_run_resumes_to_the_same_bits(data, run, crash_at_step_7, tmp_path, damage, caplog):
+    broken = tmp_path / "broken"
+    with pytest.raises(OSError, match="No space"):
+        train(data, broken)
+    assert segwright.load(broken).predict(data / "images" / "case0.png").shape == (40, 48)
+    for path in {"latest": [broken / "checkpoints/latest.safetensors"], "cache": broken.glob("cache/*")}.get(
+        damage, []
+    ):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    if damage == "moved":
+        data, broken = data.rename(tmp_path / "data 2"), broken.rename(tmp_path / "run 2")
+    train(data, broken)
+    assert torch.equal(weights(run), weights(broken))
+    assert logged_steps(broken) == logged_steps(run)
+    assert ("is damaged" in caplog.text) == (damage == "latest")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot deliver these signals to a child")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_a_usable_model(data, tmp_path, number):
+    run, log = tmp_path / "run", tmp_path / "run" / "log.jsonl"
+    arguments = [sys.executable, "-m", "segwright", "train", data, "-o", run, "--steps", "2000"]
+    heed = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
+        while process.poll() is None and not (log.exists() and log.read_text()):
+            time.sleep(0.05)
+        process.send_signal(number)
+        said = process.communicate(timeout=60)[1]
+    assert process.returncode != 0
+    assert "the same command resumes" in said
+    assert "Traceback" not in said
+    assert segwright.load(run).predict(data / "images" / "case0.png").shape == (40, 48)
+
+
+def test_repeating_a_finished_run_changes_nothing(data, run):
+    before = contents(run)
+    train(data, run)
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("budget", [{"steps": 15}, {"steps": None, "time": "6s"}])
+def test_a_larger_budget_continues_and_keeps_the_earlier_model(data, run, budget):
+    earlier = weights(run)
+    train(data, run, **budget)
+    assert torch.equal(weights(run, "final-10"), earlier)
+    assert not torch.equal(weights(run), earlier)
+    assert logged_steps(run)[:10] == list(range(1, 11))
+
+
+def edit_label(data, run):
+    toy.save(data / "labels" / "case1.png", toy.blobs((40, 48), 77, [255])[1])
+
+
+def add_case(data, run):
+    for folder in ("images", "labels"):
+        shutil.copy(data / folder / "case0.png", data / folder / "new.png")
+
+
+def edit_plan(data, run):
+    (run / "plan.yaml").write_text((run / "plan.yaml").read_text().replace("batch: 2", "batch: 3"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed 0, not 1"),
+        ({"fold": "all"}, "fold 0, not all"),
+        ({"steps": 5}, "already had 10 steps"),
+        ({"settings": toy.TINY | {"optimizer.rate": 0.5}}, "other settings: optimizer.rate=0.01"),
+        ({"settings": None}, "other settings: network.widths"),
+        (edit_label, "other data"),
+        (add_case, "other data"),
+        (edit_plan, r"was edited \(batch\)"),
+    ],
+)
+def test_another_job_in_the_same_folder_is_refused(data, run, change, message):
+    options = change if isinstance(change, dict) else change(data, run) or {}
+    before = contents(run)
+    with pytest.raises(InputError, match=message):
+        train(data, run, **options)
+    assert contents(run) == before
+
+
+def test_two_commands_cannot_share_a_run(data, run):
+    with RunFolder(run).held(), pytest.raises(InputError, match="another command"):
+        train(data, run, steps=20)
+
+
+@pytest.mark.parametrize("name", ["cache/mine.txt", "plan.yaml", "checkpoints/final.safetensors", "run.json"])
+def test_other_peoples_files_are_not_overwritten(data, tmp_path, name):
+    folder = toy.touch(tmp_path / "theirs", name)
+    (folder / name).write_text("{}")
+    with pytest.raises(InputError, match="another folder"):
+        train(data, folder)
+    assert contents(folder) == {folder / name: b"{}"}

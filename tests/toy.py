@@ -1,0 +1,68 @@
+"""Small data sets that a network learns in seconds."""
+
+import json
+
+import nibabel as nib
+import numpy as np
+from PIL import Image
+
+AFFINE = np.array([[-1.0, 0, 0, 30], [0, 1.0, 0, -12], [0, 0, 2.0, 7], [0, 0, 0, 1]])
+TINY = {"network.widths": [8, 16], "patch": 16, "batch": 2}
+"""Settings for tests that need a run, not a good model."""
+
+
+def blobs(shape, seed, values=(1, 2)):
+    """A noisy image with a bright ball and a dark one, and their label."""
+    rng = np.random.default_rng(seed)
+    grid = np.indices(shape).T
+    image, label = rng.normal(100, 8, shape), np.zeros(shape, np.int32)
+    for value, brightness in zip(values, (60, -60), strict=False):
+        for _ in range(100):
+            centre = rng.uniform(0.25, 0.75, len(shape)) * shape
+            ball = ((((grid - centre) / (0.2 * np.array(shape))) ** 2).sum(-1) < 1).T
+            if not label[ball].any():
+                break
+        ball &= label == 0
+        image[ball] += brightness
+        label[ball] = value
+    return image.astype(np.float32), label
+
+
+def save(path, array, affine=AFFINE):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if ".nii" in path.name:
+        nib.save(nib.Nifti1Image(array, affine, dtype=array.dtype), path)
+    else:
+        Image.fromarray(array.astype(np.uint8)).save(path)
+    return path
+
+
+def volumes(root, count=6, shape=(28, 24, 16), values=(3, 7)):
+    for index in range(count):
+        image, label = blobs(shape, index, values)
+        save(root / "images" / f"case{index}.nii.gz", image)
+        save(root / "labels" / f"case{index}.nii.gz", label.astype(np.int16))
+    return root
+
+
+def pictures(root, count=5, shape=(40, 48), values=(255,), ending=".png"):
+    for index in range(count):
+        image, label = blobs(shape, index, values)
+        save(root / "images" / f"case{index}{ending}", image)
+        save(root / "labels" / f"case{index}.png", label)
+    return root
+
+
+def describe(root, **keys):
+    (root / "dataset.json").write_text(json.dumps(keys))
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root
+
+
+def dice(ours, theirs):
+    return 2 * (ours & theirs).sum() / (ours.sum() + theirs.sum())
