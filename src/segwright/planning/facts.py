@@ -45,6 +45,8 @@ class CaseFacts:
     intensities: Array
     """Shape (channels, samples), from all over the image."""
     foreground_intensities: Array
+    blank_shares: Array
+    """For each channel, the share of the voxels that have the corner's value."""
 
 
 def measure(case: Case, image: Volume, label: Volume, dims: int) -> CaseFacts:
@@ -71,6 +73,7 @@ def measure(case: Case, image: Volume, label: Volume, dims: int) -> CaseFacts:
     def intensities(flat: Array) -> Array:
         return np.array([channel[np.unravel_index(flat, mask.shape)] for channel in image.array], np.float32)
 
+    everywhere = intensities(rng.integers(indices.size, size=_INTENSITY_SAMPLES))
     return CaseFacts(
         case=case,
         shape=image.shape,
@@ -84,6 +87,7 @@ def measure(case: Case, image: Volume, label: Volume, dims: int) -> CaseFacts:
             value: ValueFacts(int(count), chord, centre)
             for value, count, chord, centre in zip(values, voxels, thickness, np.array(centres).T, strict=True)
         },
-        intensities=intensities(rng.integers(indices.size, size=_INTENSITY_SAMPLES)),
+        intensities=everywhere,
+        blank_shares=(everywhere == intensities(np.zeros(1, int))).mean(1),
         foreground_intensities=intensities(rng.choice(marked, _INTENSITY_SAMPLES if len(marked) else 0)),
     )

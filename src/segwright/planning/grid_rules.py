@@ -11,6 +11,7 @@ from segwright.planning.sizes import Size
 from segwright.volumes.box import Array
 
 _VOXELS_ACROSS = 8  # what a thin class keeps of its thickness when the grid is made coarser
+_BLANK_SHARE = 0.15
 _AIR_HU = (-3100, -900)
 
 
@@ -51,7 +52,8 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
 
 
 def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
-    schemes, reasons = [], []
+    schemes: list[dict[str, object]] = []
+    reasons = []
     for index, name in enumerate(fingerprint.data.channels):
         everywhere = [case.intensities[index] for case in fingerprint.cases]
         # Air is the one thing that nearly every CT holds, at a value that other images do not pile up at.
@@ -71,6 +73,9 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
             sample = np.concatenate(everywhere)
             schemes.append({"mean": float(f"{sample.mean():.5g}"), "std": float(f"{sample.std():.5g}") or 1.0})
             reasons.append(f"A channel named {name} keeps its differences between images: one mean and spread for all.")
+        elif np.median([case.blank_shares[index] for case in fingerprint.cases]) > _BLANK_SHARE:
+            schemes.append({"masked": True})
+            reasons.append("Where masked, each image is standardised by its own content, without the blank round it.")
         else:
             schemes.append({})
             reasons.append("Where the mean and spread are null, each image is standardised by its own.")

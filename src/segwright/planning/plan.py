@@ -25,6 +25,8 @@ class Normalisation(Config):
     clip: tuple[float, float] | None = None
     mean: float | None = None
     std: PositiveFloat | None = None
+    masked: bool = False
+    """Whether that measuring leaves out the voxels with the corner's value, as round a skull-stripped brain."""
 
 
 class Plan(Config):

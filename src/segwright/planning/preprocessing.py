@@ -17,6 +17,7 @@ from segwright.volumes.volume import Volume
 
 MAX_VOXELS = 2**31
 _CROP_MARGIN = 4
+_FARTHEST_BLANK = 4
 _SLAB_VALUES = 2**24
 
 
@@ -81,6 +82,11 @@ def _normalised(channel: Array, how: Normalisation) -> Tensor:
     values = torch.from_numpy(np.array(channel, np.float32, order="C"))
     if how.clip:
         values.clamp_(*how.clip)
-    values -= values.mean() if how.mean is None else how.mean
-    spread = how.std or values.square().mean().sqrt().item()
-    return values.div_(spread or 1)
+    inside = values != values.flatten()[0] if how.masked else None
+    sample = values[inside] if inside is not None and inside.any() else values
+    mean = sample.mean().item() if how.mean is None else how.mean
+    spread = how.std or (sample - mean).square_().mean().sqrt().item()
+    values.sub_(mean).div_(spread or 1)
+    if inside is not None:  # round an even object, the blank would lie hundreds of its spreads away
+        values.masked_fill_(~inside, values.flatten()[0].clamp(-_FARTHEST_BLANK, _FARTHEST_BLANK).item())
+    return values

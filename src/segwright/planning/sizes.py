@@ -19,9 +19,10 @@ class Size:
     """How much coarser than the data the network's grid may be."""
 
 
+# Small patches come four at a time: with two, batch norm and Dice see too little, and Dice fell by over 0.1.
 LADDER = (
-    Size(0, {2: 64, 3: 20}, {2: 4, 3: 2}, 16, 64, "lean", 4),
-    Size(250, {2: 96, 3: 32}, {2: 4, 3: 2}, 16, 128, "lean", 4),
+    Size(0, {2: 64, 3: 20}, {2: 4, 3: 4}, 16, 64, "lean", 4),
+    Size(250, {2: 96, 3: 26}, {2: 4, 3: 4}, 16, 128, "lean", 4),
     Size(300, {2: 128, 3: 46}, {2: 4, 3: 2}, 16, 128, "lean", 4),
     Size(3000, {2: 192, 3: 64}, {2: 6, 3: 2}, 16, 192, "lean", 3),
     Size(6000, {2: 256, 3: 80}, {2: 8, 3: 2}, 32, 256, "lean", 2),

@@ -77,8 +77,10 @@ def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> N
 
     name = choices.choose("optimizer.name", "muon")
     reason, values = _OPTIMIZERS[name]
-    if name == "muon" and steps > 3000:  # each update has a fixed size, so a long run needs smaller ones
-        values = values | {"rate": float(f"{values['rate'] * (3000 / steps) ** 0.5:.2g}")}
+    if name == "muon":  # each update has a fixed size, so a short run needs larger ones and a long run smaller
+        factor = min(float(np.clip(steps, 400, 3000) / steps) ** 0.5, 3)
+        momentum = round(values["momentum"] - 0.05 * max(factor - 1, 0), 2)
+        values = values | {"rate": float(f"{values['rate'] * factor:.2g}"), "momentum": momentum}
     choices.section("optimizer", reason, **values)
     choices.section("schedule", "A short warm-up, then a long fall to 0 at the end of the budget.", name="trapezoid")
     times = int(np.clip(steps // 100, 5, 100))
