@@ -59,6 +59,8 @@ def test_nnunets_explicit_file_list(tmp_path):
         ('{"labels": ["a"]}', "labels"),
         ('{"labels": {"a": "one"}}', "labels.a"),
         ('{"labels": {"whole": [1, 2], "core": 2}}', "regions_class_order"),
+        ('{"labels": {"core": 2, "whole": [1, 2]}, "regions_class_order": [1, 2]}', "'core' would write 1"),
+        ('{"labels": {"core": 2, "whole": [1, 2]}, "regions_class_order": [2, 1]}', "over all of 'core'"),
     ],
 )
 def test_a_wrong_description_is_named(tmp_path, text, message):
@@ -86,6 +88,8 @@ def test_tables_as_spreadsheets_save_them(tmp_path, text):
     [
         ("case,group\na,p1\n", "no group for b"),
         ("case,group\na,p1\na,p2\nb,p2\n", "groups p1 and p2"),
+        ("case,group\n", "no group for"),
+        ("", "is empty"),
         ("name,group\na,p1\nb,p2\n", "no column named case"),
     ],
 )

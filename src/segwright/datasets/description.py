@@ -1,6 +1,7 @@
 """`dataset.json`, with nnU-Net's keys or the Decathlon's."""
 
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -66,21 +67,30 @@ def read_description(folder: Path) -> Description:
     paint = None
     if any(len(values) > 1 for values in classes.values()):
         paint = tuple(keys.regions_class_order or ())
-        if len(paint) != len(classes):
-            raise InputError(
-                f"{path}: declares {len(classes)} regions, but regions_class_order has {len(paint)} values. "
-                "List the value that each region writes, in the same order."
-            )
+        _require_paintable(path, classes, paint)
     channels = keys.channel_names or keys.modality
     return Description(
         path,
-        tuple(channels[index] for index in sorted(channels)),
+        tuple(channels[index].strip() for index in sorted(channels)),
         classes,
         paint,
         ignore,
         {name: (files.images, files.label) for name, files in keys.dataset.items()},
         tuple(pair.label for pair in keys.training),
     )
+
+
+def _require_paintable(path: Path, regions: dict[str, tuple[int, ...]], paint: tuple[int, ...]) -> None:
+    """A program that sorts the file's keys puts the regions out of step with their values."""
+    remedy = "List the regions from the outermost in, and in regions_class_order the value that each one writes."
+    if len(paint) != len(regions):
+        raise InputError(f"{path}: has {len(regions)} regions, but {len(paint)} in regions_class_order. {remedy}")
+    for (name, values), value in zip(regions.items(), paint, strict=True):
+        if value not in values:
+            raise InputError(f"{path}: the region '{name}' would write {value}, which is not in it. {remedy}")
+    for first, later in combinations(regions, 2):
+        if set(regions[first]) < set(regions[later]):
+            raise InputError(f"{path}: the region '{later}' would be written over all of '{first}'. {remedy}")
 
 
 def _entry(path: Path, key: str, value: int | list[int] | str) -> tuple[str, tuple[int, ...]]:

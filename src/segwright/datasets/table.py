@@ -15,10 +15,9 @@ def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
     if not path.exists():
         return {}
     groups: dict[str, str] = {}
-    rows = _rows(path, "group")
-    if not rows:
+    if (rows := _rows(path, "group")) is None:
         return {}
-    if "case" not in rows[0]:
+    if rows and "case" not in rows[0]:
         raise InputError(f"{path}: has a group column but no column named case. Add one with the cases' names.")
     for row in rows:
         name = row["case"] if row["case"] in cases else stem(Path(row["case"]))
@@ -29,9 +28,10 @@ def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
     return groups
 
 
-def _rows(path: Path, column: str) -> list[dict[str, str]]:
-    """The rows under the header that names `column`, keyed in lower case. Titles and empty rows are passed over."""
-    text = read_text(path)
+def _rows(path: Path, column: str) -> list[dict[str, str]] | None:
+    """The rows under the header that names `column`, keyed in lower case, or None. Titles and empty rows are skipped."""
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path}: is empty. Save the table again, or remove it.")
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
@@ -45,4 +45,4 @@ def _rows(path: Path, column: str) -> list[dict[str, str]]:
                     raise InputError(f"{path}: has two columns named {column}. Rename one.")
                 body = (cells + [""] * len(header) for cells in rows[number + 1 :] if any(cells))
                 return [dict(zip(header, cells, strict=False)) for cells in body]
-    return []
+    return None
