@@ -57,8 +57,8 @@ def objective(**config):
     return terms
 
 
-def phase(stream=None, loss=None, optimizer="sgd", **options):
-    optimizer = Optimizer(OptimizerConfig(name=optimizer))
+def phase(stream=None, loss=None, optimizer="sgd", non_finite="raise", **options):
+    optimizer = Optimizer(OptimizerConfig(name=optimizer, non_finite=non_finite))
     return Phase(
         stream=stream or Noise(), objective=loss or objective(), optimizer=optimizer, schedule=Schedule(), **options
     )

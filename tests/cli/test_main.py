@@ -20,14 +20,14 @@ def test_plan_edit_train_predict_evaluate(command, tmp_path):
     )
     for _ in range(2):
         assert command("plan", data, "-o", plan, "--steps", 60).status == 0
-    plan.write_text(plan.read_text().replace("  rate: ", "  rate: 0.015 # was "))
+    plan.write_text(plan.read_text().replace("  lr: ", "  lr: 0.015 # was "))
     assert "would be lost" in command("plan", data, "-o", plan).err
 
     trained = command("train", data, "-o", run, "--steps", 60, "--config", plan, "--set", "batch=3")
     assert trained.status == 0
     assert re.search(r"50% .* left .*step 30", trained.err)
     recorded = json.loads((run / "run.json").read_text())["plan"]
-    assert (recorded["optimizer"]["rate"], recorded["batch"]) == (0.015, 3)
+    assert (recorded["optimizer"]["lr"], recorded["batch"]) == (0.015, 3)
 
     assert command("predict", run, data / "images", "-o", out, "--checkpoint", "best", "--tta", "mirror").status == 0
     assert sorted(path.name for path in out.iterdir()) == [f"case{i}.png" for i in range(5)]
@@ -78,12 +78,14 @@ def test_one_bad_file_costs_only_its_own_mask(command, toy_run, toy_data, tmp_pa
     np.testing.assert_array_equal(nib.load(tmp_path / "out" / "ct.nii.gz").affine, toy.AFFINE)
 
 
-@pytest.mark.parametrize("folder", ["images", "labels"])
+@pytest.mark.parametrize("folder", ["images", "labels", "labelsTs"])
 def test_predictions_overwrite_neither_inputs_nor_labels(command, toy_run, toy_data, tmp_path, folder):
     data = shutil.copytree(toy_data, tmp_path / "data")
+    shutil.copytree(data / "labels", data / "labelsTs")
+    before = (data / folder / "case0.nii.gz").read_bytes()
     result = command("predict", toy_run, data / "images", "-o", data / folder)
     assert (result.status, "overwrite" in result.err) == (2, True)
-    assert (data / folder / "case0.nii.gz").read_bytes() == (toy_data / folder / "case0.nii.gz").read_bytes()
+    assert (data / folder / "case0.nii.gz").read_bytes() == before
 
 
 def test_the_demo_scores_a_slab_that_it_did_not_see(command, tmp_path):

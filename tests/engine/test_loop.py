@@ -64,6 +64,29 @@ def test_a_nan_stops_at_once_and_names_step_term_and_cases():
     assert rig.weights(loop.model).isfinite().all()
 
 
+def test_clipping_by_value():
+    parameter = nn.Parameter(torch.zeros(3))
+    parameter.grad = torch.tensor([-9.0, 1, 4])
+    unscale_and_clip([parameter], scale=2, limit=None, each=1)
+    assert parameter.grad.tolist() == [-1, 0.5, 1]
+
+
+def test_skipping_drops_the_update_and_its_statistics_and_gives_up_after_ten():
+    loop = rig.loop(rig.network(nn.BatchNorm2d(8)), stream=rig.Noise(poisoned=0), non_finite="skip")
+    loop.run(by_steps(1))
+    assert torch.equal(rig.weights(loop.model), rig.weights(rig.network(nn.BatchNorm2d(8))))
+    loop.run(by_steps(3))
+    loop.model[0].bias.data.fill_(torch.nan)
+    with pytest.raises(TrainingError, match="step 13 "):
+        loop.run(by_steps(20))
+
+
+def test_validation_terms_are_weighted_as_in_training():
+    loop = rig.loop()
+    once, twice = (loop.measure(rig.Noise(), rig.objective(dice_weight=weight), 2) for weight in (1, 2))
+    assert twice["dice"] == 2 * once["dice"] < 0
+
+
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "sgd"])
 def test_ten_updates_equal_four_a_resume_and_six(tmp_path, optimizer):
     def fresh(watch):
@@ -76,7 +99,7 @@ def test_ten_updates_equal_four_a_resume_and_six(tmp_path, optimizer):
     first.snapshot().write(tmp_path / "state")
     second.restore(read_checkpoint(tmp_path / "state"))
     second.run(by_steps(10))
-    rates = [[report.updates["main"].rate for report in watch.reports] for watch in watches]
+    rates = [[report.updates["main"].lr for report in watch.reports] for watch in watches]
     assert rates[0] == rates[1] + rates[2]
     assert torch.equal(rig.weights(second.model), rig.weights(whole.model))
 
@@ -91,7 +114,7 @@ def test_each_phase_changes_only_its_own_parameters():
 
 
 def validation(times=4):
-    return Validation(ValidationConfig(times=times), rig.Noise(), rig.objective(), "dice")
+    return Validation(ValidationConfig(times=times), rig.Noise(), rig.objective(), "dice", ["all"])
 
 
 def test_validation_is_periodic_and_changes_nothing():

@@ -44,6 +44,19 @@ def poisoned(ranks):
     return None
 
 
+def skipping(ranks):
+    loop = rig.loop(ranks=ranks, stream=rig.Noise(poisoned=1), non_finite="skip")
+    loop.run(by_steps(1))
+    return torch.equal(rig.weights(loop.model), rig.weights(rig.network()))
+
+
+def steps_in_disagreement(ranks):
+    clocks, stopping = rig.loop(ranks=ranks), rig.loop(ranks=ranks, plugins=[rig.Watch(stop_at=2 * ranks.rank)])
+    clocks.run(by_steps(3 + ranks.rank))
+    stopping.run(by_steps(9))
+    return [clocks.step, stopping.step]
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     store = (tmp_path_factory.mktemp("ranks") / "store").as_uri()
@@ -72,10 +85,19 @@ def test_a_nan_on_one_rank_stops_both_with_the_weights_unchanged(results):
     assert [result["poisoned"] for result in results] == [{"unchanged": True}] * 2
 
 
+def test_both_skip_it_if_asked(results):
+    assert [result["skipping"] for result in results] == [True] * 2
+
+
+def test_ranks_end_together_whichever_clock_or_plug_in_says_so(results):
+    assert [result["steps"] for result in results] == [[3, 2]] * 2
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     own = Ranks(int(sys.argv[2]), 2)
     distributed.init_process_group("gloo", init_method=sys.argv[1], rank=own.rank, world_size=2)
     found = {kind: trained(own, kind) for kind in ("batch", "sample")}
+    found |= {"skipping": skipping(own), "steps": steps_in_disagreement(own)}
     print(json.dumps(found | {"worked": worked_dice(own), "poisoned": poisoned(own)}))
     distributed.destroy_process_group()

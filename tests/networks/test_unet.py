@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from segwright.networks.cost import cost_of
-from segwright.networks.unet import UNet, UNetConfig
+from segwright.networks.unet import ConvBlock, UNet, UNetConfig
 
 FLAT = {"kernels": [(3, 3)] * 3, "strides": [(1, 1), (2, 2), (2, 1)]}
 THICK = {"kernels": [(1, 3, 3), (3, 3, 3), (3, 3, 3)], "strides": [(1, 1, 1), (1, 2, 2), (2, 2, 2)]}
@@ -32,3 +32,10 @@ def test_folding_the_norms_changes_no_output(config):
     network.fold_norms()
     assert not any("running_mean" in name for name in network.state_dict())
     torch.testing.assert_close(network(x), expected, atol=1e-4, rtol=0)
+
+
+def test_instance_norm_stays_exact_on_a_large_flat_channels_last_patch():
+    x = torch.full((1, 4, 96, 96, 96), 30.0)
+    x[..., :20, :20, :20] += torch.randn(4, 20, 20, 20, generator=torch.Generator().manual_seed(0))
+    norm = ConvBlock(4, 4, (1, 1, 1), (1, 1, 1), "instance").norm
+    assert norm(x.to(memory_format=torch.channels_last_3d)).double().std().item() == pytest.approx(1, abs=0.01)

@@ -6,15 +6,15 @@ import pytest
 from segwright import InputError
 from segwright.planning.settings import FIELDS, gather, parse_assignments
 
-EXPECTED = {"optimizer.rate": 0.001, "patch": [32, 64], "crop": False}
+EXPECTED = {"optimizer.lr": 0.001, "patch": [32, 64], "crop": False}
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "optimizer:\n  rate: 0.001\npatch: [32, 64]\ncrop: false\n",
-        "\ufeff# mine\r\n\r\nOptimizer.Rate: 1e-3\r\npatch:\r\n  - 32\r\n  - 64\r\nCROP: no\r\n",
-        '{"optimizer": {"rate": "0.001"}, "patch": [32.0, 64], "crop": false}',
+        "optimizer:\n  lr: 0.001\npatch: [32, 64]\ncrop: false\n",
+        "\ufeff# mine\r\n\r\nOptimizer.LR: 1e-3\r\npatch:\r\n  - 32\r\n  - 64\r\nCROP: no\r\n",
+        '{"optimizer": {"lr": "0.001"}, "patch": [32.0, 64], "crop": false}',
     ],
 )
 def test_files_as_people_type_them(tmp_path, text):
@@ -24,21 +24,21 @@ def test_files_as_people_type_them(tmp_path, text):
 
 def test_assignments_go_over_the_file(tmp_path):
     (tmp_path / "plan.yaml").write_text("crop: true")
-    assignments = parse_assignments(["optimizer.rate=1e-3", "patch=32,64", "crop=False"])
+    assignments = parse_assignments(["optimizer.lr=1e-3", "patch=32,64", "crop=False"])
     assert gather(tmp_path / "plan.yaml", assignments) == EXPECTED
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("optimiser:\n  rate: 1", "'optimiser' is not a setting.*optimizer"),
-        ("optimizer:\n  rat: 1", "Did you mean 'optimizer.rate'"),
+        ("optimiser:\n  lr: 1", "'optimiser' is not a setting.*optimizer"),
+        ("optimizer:\n  lrr: 1", "Did you mean 'optimizer.lr'"),
         ("batch: 0", "batch cannot be 0"),
         ("batch: yes", "not a switch"),
-        ("optimizer.rate: .nan", "finite"),
+        ("optimizer.lr: .nan", "finite"),
         ("optimizer: sgd", "group of settings"),
         ("batch: 2\nbatch: 3", "line 2.*twice"),
-        ("optimizer.rate: 1\noptimizer:\n  rate: 2", "twice"),
+        ("optimizer.lr: 1\noptimizer:\n  lr: 2", "twice"),
         ("- batch", "key: value"),
         ("format: 2", "Upgrade"),
         ("batch: !!python/object/apply:os.getpid []", "not valid YAML"),

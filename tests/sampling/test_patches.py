@@ -90,3 +90,11 @@ def test_rotation_is_rigid_in_the_world_on_an_anisotropic_grid():
     world = np.diag(spacing) @ draw_pose(config, spacing, np.random.default_rng(0)) @ np.diag(1 / spacing)
     assert not np.allclose(world, np.eye(3))
     np.testing.assert_allclose(world @ world.T, np.eye(3), atol=1e-9)
+
+
+def test_empty_cases_do_not_dilute_the_foreground_share():
+    positive = stream(np.ones((20, 20), np.uint8), (8, 8), foreground_share=0.5)
+    source = replace(
+        positive, examples=[*positive.examples, *stream(np.zeros((20, 20), np.uint8), (8, 8)).examples * 30]
+    )
+    assert all(source.batch(step).inputs["image"].amax((1, 2, 3)).round().sum() >= 2 for step in range(10))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import toy
 
-from segwright import InputError, evaluate
+from segwright import InputError, Volume, evaluate
 
 SQUARE = np.zeros((20, 20), np.uint8)
 SQUARE[4:14, 4:14] = 1
@@ -67,3 +67,30 @@ def test_1_against_255_is_pointed_out_and_a_threshold_joins_them(write, caplog):
 def test_masks_of_two_shapes_are_refused(write):
     with pytest.raises(InputError, match="has shape 19 x 20"):
         evaluate(*write(ours_a=SQUARE[1:], labels_a=SQUARE))
+
+
+def test_a_threshold_treats_all_predictions_alike(write):
+    two = SQUARE + (SQUARE & MOVED)
+    scores = evaluate(*write(ours_a=SQUARE, labels_a=two, ours_b=two, labels_b=two), threshold=1)
+    assert [case["classes"]["foreground"]["dice"] for case in scores["cases"].values()] == [0, 1]
+
+
+def test_a_threshold_leaves_the_ignore_label(write, tmp_path):
+    toy.describe(tmp_path, labels={"a": 1, "b": 2, "ignore": 3})
+    truth = 2 * SQUARE
+    truth[16:] = 3
+    assert evaluate(*write(ours_a=SQUARE, labels_a=truth), threshold=0)["classes"]["foreground"]["dice"] == 1
+
+
+def test_a_speckled_prediction_is_scored(write):
+    speckled = np.random.default_rng(0).integers(0, 12, (20, 20))
+    assert 0 < evaluate(*write(ours_a=speckled, labels_a=SQUARE + 2 * MOVED))["mean"]["dice"] < 0.1
+
+
+def test_mm_and_voxels_are_never_averaged(write, tmp_path):
+    folders = write(ours_a=MOVED, labels_a=SQUARE)
+    for folder in folders:
+        Volume.from_spacing(SQUARE[None], (1, 1)).save(folder / "b.tif")
+    with pytest.raises(InputError, match=r"a\.png: states no voxel size"):
+        evaluate(*folders)
+    assert evaluate(*folders, spacing=3)["mean"]["hd95"] == 3

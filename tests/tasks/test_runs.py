@@ -145,7 +145,7 @@ def edit_plan(data, run):
         ({"seed": 1}, "seed 0, not 1"),
         ({"fold": "all"}, "fold 0, not all"),
         ({"steps": 5}, "already had 10 steps"),
-        ({"settings": toy.TINY | {"optimizer.rate": 0.5}}, "other settings: optimizer.rate=0.0"),
+        ({"settings": toy.TINY | {"optimizer.lr": 0.5}}, "other settings: optimizer.lr=0.0"),
         ({"settings": None}, "other settings: network.widths"),
         (edit_label, "other data"),
         (add_case, "other data"),
@@ -172,3 +172,24 @@ def test_other_peoples_files_are_not_overwritten(data, tmp_path, name):
     with pytest.raises(InputError, match="another folder"):
         train(data, folder)
     assert contents(folder) == {folder / name: b"{}"}
+
+
+def test_a_run_whose_large_checkpoints_were_deleted_is_not_replaced(data, run):
+    (run / "checkpoints" / "latest.safetensors").unlink()
+    before = contents(run)
+    with pytest.raises(InputError, match="finished model"):
+        train(data, run, seed=1)
+    assert contents(run) == before
+
+
+def test_a_run_that_never_saved_says_why_and_can_begin_again_with_other_settings(data, tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(saving.Saver, "after_step", full)
+        with pytest.raises(RuntimeError, match="smaller patch or batch"):
+            train(data, tmp_path / "run", settings={"target_spacing": 2})
+    train(data, tmp_path / "run")
+    train(data, tmp_path / "clean")
+    assert torch.equal(weights(tmp_path / "run"), weights(tmp_path / "clean"))

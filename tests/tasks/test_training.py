@@ -3,11 +3,13 @@
 import json
 import logging
 
+import nibabel as nib
 import numpy as np
 import pytest
 import tifffile
 import toy
 from PIL import Image
+from safetensors.numpy import load_file
 
 import segwright
 from segwright import InputError, Volume
@@ -134,7 +136,7 @@ def test_some_empty_masks_are_negatives_and_all_are_an_error(data, caplog):
         {"network.residual": True, "network.skips": "concatenate", "network.norm": "instance", "loss.dice": "sample"},
         {
             "optimizer.name": "adamw",
-            "optimizer.rate": 0.02,
+            "optimizer.lr": 0.02,
             "schedule.name": "cosine",
             "accumulate": 2,
             "precision": "fp32",
@@ -154,3 +156,14 @@ def test_real_data_is_learnt_in_100_steps(shared, tmp_path, name, classes, least
     scores = json.loads((tmp_path / "validation.json").read_text())
     assert list(scores["classes"]) == classes
     assert scores["mean"]["dice"] > least
+
+
+def test_the_stored_order_of_a_single_volume_does_not_change_its_model(tmp_path):
+    models = []
+    for name, change in (("plain", [[0, 1], [1, 1], [2, 1]]), ("turned", [[2, -1], [0, -1], [1, -1]])):
+        data = toy.volumes(tmp_path / name / "data", count=1)
+        for path in data.glob("*/*.nii.gz"):
+            nib.save(nib.load(path).as_reoriented(change), path)
+        train(data, 3, fold=1, settings=toy.TINY)
+        models.append(load_file(data.parent / "run" / "checkpoints" / "final.safetensors"))
+    assert all(np.array_equal(models[0][key], models[1][key]) for key in models[0])

@@ -1,6 +1,6 @@
 """`dataset.json`, with nnU-Net's keys or the Decathlon's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -46,6 +46,11 @@ class Description:
     def values(self) -> set[int]:
         """The label values that have a name."""
         return {value for values in self.classes.values() for value in values}
+
+    def with_one_class(self) -> "Description":
+        """For labels that a threshold has made 0 and 1."""
+        name = next(iter(self.classes)) if len(self.classes) == 1 else "foreground"
+        return replace(self, classes={name: (1,)}, paint=None)
 
 
 def read_description(folder: Path) -> Description:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,12 @@ def find_dataset(root: Path) -> Dataset:
 def image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
     folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
     return next(((folders[a], folders[b]) for a, b in _LAYOUTS if a in folders and b in folders), None)
+
+
+def is_part_of_dataset(folder: Path) -> bool:
+    """True for a data set's folders of images and labels, those of its test cases included."""
+    named = re.fullmatch("(images|labels)(tr|ts|val)?", folder.name.lower())
+    return bool(named and image_and_label_folders(folder.parent))
 
 
 def _paired(root: Path, description: Description) -> dict[str, Case]:

@@ -12,9 +12,11 @@ from segwright.volumes.orientation import extent_dims
 from segwright.volumes.volume import Volume
 
 
-def read_case(case: Case, *, threshold: float | None, trust_grid: bool) -> tuple[Volume, Volume]:
+def read_case(
+    case: Case, *, threshold: float | None, trust_grid: bool, ignore: int | None = None
+) -> tuple[Volume, Volume]:
     image = read_image(case.images, trust_grid=trust_grid)
-    label = read_mask(case.label, threshold=threshold)
+    label = read_mask(case.label, threshold=threshold, ignore=ignore)
     label = on_grid(label, image, (case.label, case.images[0]), trust_grid=None if trust_grid else TRUST_GRID)
     return (image, label) if case.box is None else (image.cropped(case.box), label.cropped(case.box))
 

@@ -17,8 +17,10 @@ THRESHOLD = "--set threshold=VALUE"
 _CHUNK = 1 << 22
 
 
-def read_mask(path: Path, *, threshold: float | None = None, remedy: str = THRESHOLD) -> Volume:
-    """One channel of integers. With `threshold`, they are 1 above it and 0 elsewhere."""
+def read_mask(
+    path: Path, *, threshold: float | None = None, ignore: int | None = None, remedy: str = THRESHOLD
+) -> Volume:
+    """One channel of integers. With `threshold`, they are 1 above it and 0 elsewhere, but `ignore` stays."""
     volume = read(path)
     array = without_opaque_alpha(volume.array)
     if len(array) == 4 and array.dtype == np.uint8:  # drawn on a transparent layer
@@ -28,7 +30,8 @@ def read_mask(path: Path, *, threshold: float | None = None, remedy: str = THRES
     if len(array) != 1:
         raise InputError(f"{path}: has {len(array)} channels. Save the mask as one channel of label values.")
     if threshold is not None:
-        return volume.holding((array > threshold).view(np.uint8))
+        above = (array > threshold).view(np.uint8)
+        return volume.holding(above if ignore is None else np.where(array == ignore, np.int32(ignore), above))
     if array.dtype.kind == "f":
         array = np.nan_to_num(array, posinf=0, neginf=0)
         whole = np.rint(array)

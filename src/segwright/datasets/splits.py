@@ -12,6 +12,7 @@ from segwright.datasets.masks import distinct
 from segwright.errors import InputError, some
 from segwright.storage.text import read_json
 from segwright.volumes.box import Box, bounding_box
+from segwright.volumes.orientation import canonical, extent_dims
 from segwright.volumes.volume import Volume
 
 Fold = int | Literal["all"]
@@ -89,12 +90,13 @@ def _from_file(dataset: Dataset, fold: int) -> Split:
 
 def _in_space(case: Case, label: Volume, fold: int) -> Split:
     """Holds out a slab with a fifth of the foreground, across the axis where that hides the fewest whole classes."""
-    mask, whole = label.array[0], Box.of(label.shape)
+    orientation = canonical(label, extent_dims(label))  # so that the stored order does not change the cut
+    mask = orientation.apply(label).array[0]
     values = distinct(mask)
     foreground = mask != (0 if 0 in values else values[0])
     extents = [box for value in values if (box := bounding_box(mask == value))]
     options = []
-    for axis, length in enumerate(label.shape):
+    for axis, length in enumerate(mask.shape):
         profile = foreground.sum(tuple(a for a in range(mask.ndim) if a != axis)).cumsum()
         cuts = [0, *np.searchsorted(profile, profile[-1] * np.arange(1, FOLDS) / FOLDS, "right").tolist(), length]
         start, stop = cuts[fold], cuts[fold + 1]
@@ -104,9 +106,11 @@ def _in_space(case: Case, label: Volume, fold: int) -> Split:
     if not options:
         raise InputError(f"{case.label}: holds too little foreground to keep a part for validation. Use --fold all.")
     *_, axis, start, stop = min(options)
+    letter, stored, length = "zyx"[axis - mask.ndim], orientation.order[axis], mask.shape[axis]
 
     def part(low: int, high: int) -> Case:
-        return replace(case, name=f"{case.name}_axis{axis}_{low}-{high}", box=whole.along(axis, low, high))
+        span = (length - high, length - low) if stored in orientation.flipped else (low, high)
+        return replace(case, name=f"{case.name}_{letter}{low}-{high}", box=Box.of(label.shape).along(stored, *span))
 
-    train = tuple(part(low, high) for low, high in ((0, start), (stop, label.shape[axis])) if low < high)
-    return Split(train, (part(start, stop),), f"one case, cut in space: {start} to {stop} on axis {axis} is held out")
+    train = tuple(part(low, high) for low, high in ((0, start), (stop, length)) if low < high)
+    return Split(train, (part(start, stop),), f"one case, cut in space: {start} to {stop} along {letter} is held out")

@@ -29,7 +29,7 @@ def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
 
 
 def _rows(path: Path, column: str) -> list[dict[str, str]] | None:
-    """The rows under the header that names `column`, keyed in lower case, or None. Titles and empty rows are skipped."""
+    """The rows under the header that names `column`, keyed in lower case, or None. A title may stand above it."""
     if not (text := read_text(path)).strip():
         raise InputError(f"{path}: is empty. Save the table again, or remove it.")
     for delimiter in ",;\t|":

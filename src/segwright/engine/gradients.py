@@ -24,8 +24,10 @@ class LossScale:
             self.factor, self.good_steps = self.factor * 2, 0
 
 
-def unscale_and_clip(parameters: Iterable[Tensor], *, scale: float, limit: float | None) -> float:
-    """Divides the gradients by `scale`, then limits their joint L2 norm. Returns that norm before clipping."""
+def unscale_and_clip(
+    parameters: Iterable[Tensor], *, scale: float, limit: float | None, each: float | None = None
+) -> float:
+    """Divides the gradients by `scale`, then limits their joint L2 norm and each entry. Returns the norm before."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     if not gradients:
         return 0.0
@@ -33,4 +35,7 @@ def unscale_and_clip(parameters: Iterable[Tensor], *, scale: float, limit: float
     factor = (limit / norm if limit is not None and norm > limit else 1.0) / scale
     if factor != 1:
         torch._foreach_mul_(gradients, factor)
+    if each is not None:
+        torch._foreach_clamp_min_(gradients, -each)
+        torch._foreach_clamp_max_(gradients, each)
     return norm

@@ -21,6 +21,8 @@ from segwright.randomness import torch_seed
 from segwright.sampling.batch import Batch, Stream
 from segwright.storage.checkpoint import Checkpoint
 
+_MOST_SKIPS = 10
+
 
 @final
 class Loop:
@@ -41,26 +43,29 @@ class Loop:
         self.step = 0
         """The number of steps done."""
         self.progress = 0.0
+        self.skipped: dict[str, int] = {}
+        """For each phase, how many updates in a row were dropped."""
 
     def run(self, pace: Pace) -> Stop | None:
         """Steps until the pace reaches 1, or until a plug-in asks to stop. Returns that request."""
         self.model.train()
-        self.progress = pace(self.step)
+        self.progress = self.ranks.highest(pace(self.step))
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), torch.enable_grad():
             while self.progress < 1:
                 began = time.monotonic()
                 self._seed_layers()
                 updates = {phase.name: self._update(phase) for phase in self.phases}
                 self.step += 1
-                self.progress = pace(self.step)
+                self.progress = self.ranks.highest(pace(self.step))  # each rank has its own clock
                 report = Report(updates, time.monotonic() - began)
                 requests = [plugin.after_step(self, report) for plugin in self.plugins]
-                if stop := next(filter(None, requests), None):
-                    return stop
+                stop = next(filter(None, requests), None)
+                if self.ranks.highest(stop is not None):
+                    return stop or Stop("another rank stopped")
         return None
 
     def measure(self, stream: Stream, objective: Objective, batches: int) -> dict[str, Tensor]:
-        """Each term's unweighted value over the stream's first batches and all ranks. Changes no state."""
+        """Each term's weighted value over the stream's first batches and all ranks. Changes no state."""
         totals: dict[str, Tensor] = {}
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
@@ -72,40 +77,50 @@ class Loop:
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        return {name: terms[name].value(sums) for name, sums in self.ranks.pool(totals).items()}
+        return {name: terms[name].weight * terms[name].value(sums) for name, sums in self.ranks.pool(totals).items()}
 
     def _update(self, phase: Phase) -> Update:
+        config = phase.optimizer.config
         parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad and phase.trains(name)}
         scale = self.loss_scale.factor if self.loss_scale else 1.0
+        # A forward pass that yields NaN also leaves it in the norms' running statistics.
+        buffers = {buffer: buffer.clone() for buffer in self.model.buffers()} if config.non_finite == "skip" else {}
         means: dict[str, float] = defaultdict(float)
-        samples, data_seconds = 0, 0.0
+        cases: list[str] = []
+        data_seconds = 0.0
         self.model.zero_grad()
         for part in range(phase.accumulate):
             began = time.monotonic()
             batch = phase.stream.batch(self.step * phase.accumulate + part, self.ranks.rank, self.ranks.world)
             data_seconds += time.monotonic() - began
-            samples += len(batch.cases)
+            cases += batch.cases
 
             terms = self._forward(phase.objective, batch)
             pooled = self.ranks.pool({name: term.sums for name, term in terms.items()})
             values = torch.stack([term.weight * term.value(pooled[name]) for name, term in terms.items()])
             (values.sum() * (scale / phase.accumulate)).backward(inputs=list(parameters.values()))
-            # The sums are pooled, so every rank sees a NaN that arose on any of them.
             for name, value in zip(terms, values.tolist(), strict=True):
-                if not math.isfinite(value):
-                    raise self._diverged(f"the loss term '{name}' is {value}", batch)
                 means[name] += value / phase.accumulate
 
         self.ranks.add_gradients(parameters.values())
-        norm = unscale_and_clip(parameters.values(), scale=scale, limit=phase.optimizer.config.clip_norm)
-        rate = phase.optimizer.config.rate * phase.schedule.factor(self.progress)
+        norm = unscale_and_clip(parameters.values(), scale=scale, limit=config.clip_norm, each=config.clip_value)
+        lr = config.lr * phase.schedule.factor(self.progress)
+        # Sums and gradients are pooled, so every rank sees a NaN that arose on any of them.
+        faults = [f"the loss term '{name}' is {value}" for name, value in means.items() if not math.isfinite(value)]
+        if not math.isfinite(norm) and self.loss_scale is None:  # under fp16 an overflow is normal
+            faults.append("the gradient is not finite")
+        self.skipped[phase.name] = self.skipped.get(phase.name, 0) + 1 if faults else 0
+        if faults:
+            if config.non_finite == "raise" or self.skipped[phase.name] >= _MOST_SKIPS:
+                raise self._diverged(faults[0], cases)
+            for buffer, before in buffers.items():
+                buffer.copy_(before)
+            return Update({}, lr, norm, 0, data_seconds)
         if math.isfinite(norm):
-            phase.optimizer.step(parameters, rate)
-        elif self.loss_scale is None:  # under fp16 an overflow is normal, and costs only this update
-            raise self._diverged("the gradient is not finite", batch)
+            phase.optimizer.step(parameters, lr)
         if self.loss_scale:
             self.loss_scale.update(finite=math.isfinite(norm))
-        return Update(dict(means), rate, norm, samples, data_seconds)
+        return Update(dict(means), lr, norm, len(cases), data_seconds)
 
     def _forward(self, objective: Objective, batch: Batch) -> Mapping[str, Term]:
         with autocast(self.device, self.precision):
@@ -117,10 +132,10 @@ class Loop:
         cuda = self.device.type == "cuda"
         (torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator).manual_seed(seed)
 
-    def _diverged(self, what: str, batch: Batch) -> TrainingError:
+    def _diverged(self, what: str, cases: Sequence[str]) -> TrainingError:
         return TrainingError(
-            f"At step {self.step + 1} {what}, on the cases {some(dict.fromkeys(batch.cases))}. "
-            "Check those cases, or lower optimizer.rate."
+            f"At step {self.step + 1} {what}, on the cases {some(dict.fromkeys(cases))}. "
+            "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
         )
 
     def snapshot(self) -> Checkpoint:
@@ -131,6 +146,7 @@ class Loop:
         record = {
             "step": self.step,
             "progress": self.progress,
+            "skipped": self.skipped,
             "loss_scale": self.loss_scale and asdict(self.loss_scale),
             "plugins": {plugin.name: plugin.state for plugin in self.plugins if plugin.state},
         }
@@ -141,7 +157,7 @@ class Loop:
         self.model.load_state_dict(checkpoint.group("model"))
         for phase in self.phases:
             phase.optimizer.state = checkpoint.group(f"optimizer/{phase.name}")
-        self.step, self.progress = record["step"], record["progress"]
+        self.step, self.progress, self.skipped = record["step"], record["progress"], dict(record["skipped"])
         if self.loss_scale and record["loss_scale"]:
             self.loss_scale = LossScale(**record["loss_scale"])
         for plugin in self.plugins:

@@ -21,11 +21,15 @@ _NEWTON_SCHULZ_STEPS = 5
 
 class OptimizerConfig(Config):
     name: Literal["muon", "adamw", "sgd"] = "muon"
-    rate: PositiveFloat = 0.01
+    lr: NonNegativeFloat = 0.01
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.05
     clip_norm: PositiveFloat | None = 12.0
     """The limit on the joint L2 norm of all gradients."""
+    clip_value: PositiveFloat | None = None
+    """The limit on each gradient's entries, applied after that on the norm."""
+    non_finite: Literal["raise", "skip"] = "raise"
+    """What a loss or gradient that is not finite does: stop the run, or drop the update."""
 
 
 class Optimizer:

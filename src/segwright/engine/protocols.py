@@ -33,8 +33,8 @@ class Update:
     """What one phase did in a step."""
 
     terms: Mapping[str, float]
-    """Already weighted, so they add up to the loss."""
-    rate: float
+    """Already weighted, so they add up to the loss. Empty if the update was dropped."""
+    lr: float
     gradient_norm: float
     samples: int
     data_seconds: float

@@ -11,6 +11,15 @@ from torch import Tensor, distributed
 class Ranks:
     rank: int = 0
     world: int = 1
+    device: str = "cpu"
+    """Where the backend takes its messages."""
+
+    def highest(self, value: float) -> float:
+        if self.world == 1:
+            return value
+        message = torch.tensor(value, dtype=torch.float64, device=self.device)
+        distributed.all_reduce(message, distributed.ReduceOp.MAX)
+        return message.item()
 
     def pool(self, sums: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Totals over all ranks, in one message. Gradients flow to this rank's own share of each."""

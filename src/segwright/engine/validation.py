@@ -1,6 +1,7 @@
 """Periodic validation on fixed batches, and the running score that picks the best model."""
 
 import math
+from collections.abc import Sequence
 
 from pydantic import Field
 
@@ -22,13 +23,16 @@ class ValidationConfig(Config):
 class Validation(Plugin):
     """Adds `validation` to a step's report: each term, the running mean of `metric`, and whether that is a record.
 
-    The metric may hold a value for each class. Those that are NaN are reported as None and left out of its mean.
+    The metric holds a value for each of `parts`. Those that are NaN are reported as None and left out of its mean.
     """
 
     name = "validation"
 
-    def __init__(self, config: ValidationConfig, stream: Stream, objective: Objective, metric: str) -> None:
+    def __init__(
+        self, config: ValidationConfig, stream: Stream, objective: Objective, metric: str, parts: Sequence[str]
+    ) -> None:
         self.config, self.stream, self.objective, self.metric = config, stream, objective, metric
+        self.parts = parts
         self.state = {"stretch": 0, "running": None, "best": None}
 
     def after_step(self, loop: Loop, report: Report) -> None:
@@ -41,9 +45,10 @@ class Validation(Plugin):
         each = values.pop(self.metric).flatten()
         mean = each.nanmean().item()
         report.measured["validation"] = {
+            "loss": _finite(sum(value.item() for value in values.values())),
             "terms": {name: _finite(value.item()) for name, value in values.items()},
             self.metric: _finite(mean),
-            f"{self.metric}_by_class": [_finite(value) for value in each.tolist()],
+            f"{self.metric}_by_class": dict(zip(self.parts, map(_finite, each.tolist()), strict=True)),
             "best": self.record(mean),
             "running": self.state["running"],
         }

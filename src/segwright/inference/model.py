@@ -34,9 +34,7 @@ class Model:
         self.plan = Plan.model_validate(checkpoint.record["plan"])
         self.data = DataProfile.model_validate(checkpoint.record["data"])
         self.device = device
-        self._precision = (
-            "fp32" if self.plan.precision == "fp32" and device.type == "cpu" else fastest_precision(device)
-        )
+        self._precision = "fp32" if self.plan.precision == "fp32" else fastest_precision(device)
         with torch.random.fork_rng([]):
             network = UNet(self.plan.network, len(self.data.channels), self.data.labels.outputs)
         network.load_state_dict(checkpoint.group("model"))
@@ -86,6 +84,8 @@ def load(model: PathLike, *, checkpoint: str | None = None, device: str = "auto"
     `checkpoint` is `final`, `best` or `latest`. By default it is the final one, or the latest of an unfinished run.
     """
     found, stored = find_device(device), read_model(Path(model), checkpoint)
+    if (task := stored.record.get("task")) != "semantic":
+        raise InputError(f"{model}: is a model for the task {task}, which this release lacks. Upgrade Segwright.")
     try:
         return Model(stored, found)
     except (KeyError, ValidationError) as error:

@@ -57,7 +57,7 @@ def pseudo_dice(logits: Tensor, target: Target, outputs: Sequence[int], *, regio
     valid = target.weight.flatten(2) > 0.5
     predicted, truth = predicted & valid, (target.values.flatten(2) > 0.5) & valid
     counts = torch.stack([(predicted & truth).sum((0, 2)), predicted.sum((0, 2)) + truth.sum((0, 2))])
-    return Term(counts[:, list(outputs)], lambda sums: 2 * sums[0] / sums[1], weight=0)
+    return Term(counts[:, list(outputs)], lambda sums: 2 * sums[0] / sums[1])
 
 
 def _dice(overlaps: Tensor) -> Tensor:

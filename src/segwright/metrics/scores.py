@@ -46,7 +46,7 @@ def score_case(
             distances = SurfaceDistances.of(ours, theirs, affine)
             row |= {"surface_dice": distances.dice(tolerance), "hd95": distances.hausdorff(95)}
         classes[structure.name] = row | {"true_voxels": overlap.truth, "predicted_voxels": overlap.predicted}
-    return {"unit": truth.unit, **({"tolerance": tolerance} if surfaces else {}), "classes": classes}
+    return ({"unit": truth.unit, "tolerance": tolerance} if surfaces else {}) | {"classes": classes}
 
 
 def absent() -> Scores:
@@ -55,7 +55,7 @@ def absent() -> Scores:
 
 
 def summarise(cases: dict[str, Scores]) -> Scores:
-    """Means over cases, then over classes. A score that is not defined (None) is left out of its mean."""
+    """Means over cases, which share a unit, then over classes. A score that is None is left out of its mean."""
     rows = [case["classes"] for case in cases.values()]
     names = list(dict.fromkeys(name for row in rows for name in row))
     metrics = [metric for metric in METRICS if any(metric in scores for row in rows for scores in row.values())]
@@ -69,7 +69,7 @@ def summarise(cases: dict[str, Scores]) -> Scores:
         }
     return {
         "format": FORMAT,
-        "unit": " and ".join(sorted({case["unit"] for case in cases.values()})),
+        "unit": next(iter(cases.values())).get("unit"),
         "mean": {metric: _mean(row[metric] for row in classes.values()) for metric in metrics},
         "classes": classes,
         "cases": cases,

@@ -53,8 +53,8 @@ class ConvBlock(nn.Module):
         self.norm: nn.Module
         if norm == "batch":
             self.norm = (nn.BatchNorm2d if flat else nn.BatchNorm3d)(width)
-        else:  # instance norm, through the layer that keeps a channels-last layout
-            self.norm = nn.GroupNorm(width, width)
+        else:  # not GroupNorm: channels-last, it loses precision on large, flat patches
+            self.norm = (nn.InstanceNorm2d if flat else nn.InstanceNorm3d)(width, affine=True)
         self.act = act
 
     def forward(self, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from segwright.planning.speed import Speed
 from segwright.planning.training_rules import choose_augmentation, choose_training
 
 _CPU_MEMORY = 4 * 2**30
-_COPIES_OF_AN_ACTIVATION = 3  # the convolution's output, the norm's, and a gradient or a concatenation
+_COPIES_OF_AN_ACTIVATION = 4  # the convolution's output, the norm's, a concatenation and a gradient
 _BYTES_A_SCORE = 32
 _INPUT_REASONS = {
     "spacing": "The voxel size in mm, for files that state none.",
@@ -53,7 +53,7 @@ class Planned:
 
 def memory_of(device: torch.device) -> int:
     """What a step may use. On a CPU, time runs out long before memory does."""
-    return int(0.8 * torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else _CPU_MEMORY
+    return int(0.8 * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _CPU_MEMORY
 
 
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:

@@ -18,7 +18,7 @@ from segwright.storage.text import read_text
 FORMAT = 1
 
 Settings = dict[str, Any]
-"""Plain values by dotted key, such as `optimizer.rate`."""
+"""Plain values by dotted key, such as `optimizer.lr`."""
 
 
 def _leaves(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -1,14 +1,7 @@
-"""How fast this device is. Only runs with a time budget ask."""
+"""How long a step or a prediction will take. Only runs with a time budget ask."""
 
-import math
-import time
 from dataclasses import dataclass
-from functools import cache
 
-import torch
-from torch import nn
-
-from segwright.engine.hardware import Precision, autocast, channels_last, placed
 from segwright.networks.cost import Cost
 
 # What the rest of a step costs, in operations of a convolution. Fitted to 17 shapes timed on two CPU cores, to about
@@ -32,19 +25,3 @@ class Speed:
 
     def forward_seconds(self, flops: float) -> float:
         return flops / _FORWARD_SHARE_OF_RATE / self.flops
-
-
-@cache
-def measure_speed(device: torch.device, precision: Precision) -> Speed:
-    width, side = (64, 64) if device.type == "cuda" else (32, 20)
-    with torch.random.fork_rng([]), torch.enable_grad():
-        layer = placed(nn.Conv3d(width, width, 3, padding=1, bias=False), device)
-        x = channels_last(torch.ones(2, width, side, side, side, device=device)).requires_grad_()
-        fastest = math.inf
-        for _ in range(5):
-            began = time.perf_counter()
-            with autocast(device, precision):
-                y = layer(x)
-            torch.autograd.grad(y, [x, layer.weight], y.detach())[0][0, 0, 0, 0, 0].item()  # `item` waits for a GPU
-            fastest = min(fastest, time.perf_counter() - began)
-    return Speed(3 * 2 * layer.weight.numel() * 2 * side**3 / fastest)

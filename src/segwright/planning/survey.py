@@ -3,10 +3,11 @@
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from segwright.datasets.description import Description
 from segwright.datasets.layout import Case
 from segwright.datasets.loading import read_case
 from segwright.datasets.smoothing import require_classes
@@ -23,16 +24,18 @@ Result = TypeVar("Result")
 class CaseReader:
     """Keeps the first cases decoded, so that a small data set is read only once."""
 
-    def __init__(self, *, threshold: float | None, trust_grid: bool, declared: Collection[int] = ()) -> None:
-        self._threshold, self._trust_grid, self._declared = threshold, trust_grid, declared
+    def __init__(self, *, threshold: float | None, trust_grid: bool, description: Description) -> None:
+        self._threshold, self._trust_grid, self._description = threshold, trust_grid, description
         self._kept: dict[Case, tuple[Volume, Volume]] = {}
         self._room = _KEPT_BYTES
 
     def read(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume]:
         """The image and the label. With `keep`, the next call may be spared the decoding."""
         if (pair := self._kept.pop(case, None)) is None:
-            pair = read_case(case, threshold=self._threshold, trust_grid=self._trust_grid)
-            require_classes(pair[1].array[0], self._declared, case.label)
+            pair = read_case(
+                case, threshold=self._threshold, trust_grid=self._trust_grid, ignore=self._description.ignore
+            )
+            require_classes(pair[1].array[0], self._description.values, case.label)
         size = sum(volume.array.nbytes for volume in pair)
         if keep and size <= self._room:
             self._room -= size

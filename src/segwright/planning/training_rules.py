@@ -11,9 +11,9 @@ from segwright.volumes.box import Array, Shape
 
 _PASSES_TO_OVERFIT = 30
 _OPTIMIZERS = {
-    "muon": ("Muon reaches a given Dice in the fewest steps.", {"rate": 0.01, "momentum": 0.9, "weight_decay": 0.05}),
-    "adamw": ("The usual values for AdamW.", {"rate": 0.003, "momentum": 0.9, "weight_decay": 0.01}),
-    "sgd": ("nnU-Net's values for SGD.", {"rate": 0.01, "momentum": 0.99, "weight_decay": 3e-5}),
+    "muon": ("Muon reaches a given Dice in the fewest steps.", {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.05}),
+    "adamw": ("The usual values for AdamW.", {"lr": 0.003, "momentum": 0.9, "weight_decay": 0.01}),
+    "sgd": ("nnU-Net's values for SGD.", {"lr": 0.01, "momentum": 0.99, "weight_decay": 3e-5}),
 }
 
 
@@ -80,7 +80,7 @@ def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> N
     if name == "muon":  # each update has a fixed size, so a short run needs larger ones and a long run smaller
         factor = min(float(np.clip(steps, 400, 3000) / steps) ** 0.5, 3)
         momentum = round(values["momentum"] - 0.05 * max(factor - 1, 0), 2)
-        values = values | {"rate": float(f"{values['rate'] * factor:.2g}"), "momentum": momentum}
+        values = values | {"lr": float(f"{values['lr'] * factor:.2g}"), "momentum": momentum}
     choices.section("optimizer", reason, **values)
     choices.section("schedule", "A short warm-up, then a long fall to 0 at the end of the budget.", name="trapezoid")
     times = int(np.clip(steps // 100, 5, 100))

@@ -1,9 +1,10 @@
 """`log.jsonl`: the course of a run, a JSON object a line."""
 
 import json
-from collections import Counter
+import math
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -54,10 +55,15 @@ class History(Plugin):
 
     def _means(self, phase: str) -> dict[str, Any]:
         updates = [report.updates[phase] for report in self._reports]
-        totals: Counter[str] = Counter()
-        for update in updates:
-            totals.update({name: value * max(update.samples, 1) for name, value in update.terms.items()})  # type: ignore[arg-type]
-        samples = sum(max(update.samples, 1) for update in updates)
-        terms = {name: total / samples for name, total in totals.items()}
-        data_seconds = sum(update.data_seconds for update in updates) / len(updates)
-        return {"loss": sum(terms.values()), "terms": terms, "rate": updates[-1].rate, "data_seconds": data_seconds}
+        made = [update for update in updates if update.terms]
+        weights = [max(update.samples, 1) for update in made]
+        terms = {name: fmean((u.terms[name] for u in made), weights) for name in (made[0].terms if made else ())}
+        norms = [update.gradient_norm for update in made if math.isfinite(update.gradient_norm)]
+        return {
+            "loss": sum(terms.values()) if made else None,
+            "terms": terms,
+            "lr": updates[-1].lr,
+            "gradient_norm": fmean(norms) if norms else None,
+            "skipped": len(updates) - len(norms),
+            "data_seconds": fmean(update.data_seconds for update in updates),
+        }

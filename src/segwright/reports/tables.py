@@ -19,7 +19,7 @@ def class_table(scores: Scores) -> str:
         if counts:
             also = ", and HD95 leaves them out" if "hd95" in row else ""
             notes.append(f"{name} was wholly {' and '.join(counts)} case(s). Those count as Dice 0{also}.")
-    if "hd95" in scores["mean"] and "voxel" in scores["unit"]:
+    if scores["unit"] == "voxel":
         notes.append("Distances are in voxels where the files state no voxel size. --spacing gives one.")
     return "\n".join([table, *notes])
 

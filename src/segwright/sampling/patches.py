@@ -80,8 +80,10 @@ class PatchStream:
         example = self.examples[
             generator(self.seed, f"{self.purpose} order", lap).permutation(len(self.examples))[place]
         ]
-        shape, patch = np.array(example.image.shape), np.array(self.patch)
         is_forced = int((index + 1) * self.foreground_share) > int(index * self.foreground_share)
+        if is_forced and not example.spots and (positives := [other for other in self.examples if other.spots]):
+            example = positives[rng.integers(len(positives))]
+        shape, patch = np.array(example.image.shape), np.array(self.patch)
         room = shape - patch
         if is_forced and example.spots:
             spots = example.spots[rng.integers(len(example.spots))]

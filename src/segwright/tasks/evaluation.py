@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from segwright.datasets.description import Description, read_description
@@ -46,10 +46,15 @@ def evaluate(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}. Give a distance of at least 0, in mm.")
     truth, description = _labels_and_description(Path(truth))
-    reader = _PairReader(description, sizes, threshold, trust_grid)
+    pairs = _paired(Path(predictions), truth)
+    if threshold is not None:
+        description = description.with_one_class()
+    thresholds = (_threshold_for([predicted for predicted, _ in pairs.values()], threshold), threshold)
+    _require_one_unit(list(pairs.values()), sizes)
+    reader = _PairReader(description, sizes, thresholds, trust_grid)
     cases: dict[str, Scores] = {}
     found: tuple[set[int], set[int]] = (set(), set())
-    for name, paths in _paired(Path(predictions), truth).items():
+    for name, paths in pairs.items():
         masks = reader.read(*paths)
         values = [set(distinct(mask.array)) for mask in masks]
         structures = _structures(values[0] | values[1], description, background)
@@ -103,36 +108,45 @@ def _paired(predictions: Path, truth: Path) -> dict[str, tuple[Path, Path]]:
     return pairs
 
 
+def _threshold_for(predictions: Sequence[Path], threshold: float | None) -> float | None:
+    """A model that was trained with a threshold predicts 0 and 1, which that threshold might erase."""
+    if threshold is None or threshold < 1 or any(not set(distinct(read(p).array)) <= {0, 1} for p in predictions):
+        return threshold
+    log.warning("The predictions hold only 0 and 1, so their 1 is taken as the class above the threshold.")
+    return 0
+
+
+def _require_one_unit(pairs: Sequence[tuple[Path, Path]], spacing: Sequence[float]) -> None:
+    silent = [pair[1] for pair in pairs if all(read(path).unit != "mm" for path in pair)]
+    if spacing and not silent:
+        raise InputError(f"{pairs[0][1]}: has a voxel size already, as all these masks do. Leave the spacing out.")
+    if not spacing and 0 < len(silent) < len(pairs):
+        raise InputError(f"{silent[0]}: states no voxel size, but other masks do. Give one with --spacing.")
+
+
 @dataclass(frozen=True)
 class _PairReader:
     description: Description
     spacing: Sequence[float]
-    threshold: float | None
+    thresholds: tuple[float | None, float | None]
     trust_grid: bool
 
     def read(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
         """Both masks on one grid."""
-        threshold = self.threshold
-        if threshold is not None and len(distinct(read(predicted_path).array)) <= 2:
-            threshold = 0  # already one class, though perhaps as 1 where the truth has 255
-        predicted, truth = self._mask(predicted_path, threshold), self._mask(truth_path, self.threshold)
+        predicted = read_mask(predicted_path, threshold=self.thresholds[0], remedy=_THRESHOLD)
+        truth = read_mask(truth_path, threshold=self.thresholds[1], ignore=self.description.ignore, remedy=_THRESHOLD)
+        require_classes(truth.array[0], self.description.values, truth_path, remedy=_THRESHOLD)
+        # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
+        ours, theirs = distinct(predicted.array), distinct(truth.array)
+        declared = self.description.values if len(theirs) == 2 and ours[-1] == theirs[-1] else ours
+        require_classes(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD)
+
         remedy = None if self.trust_grid else "--trust-grid"
         if truth.unit != "mm" and predicted.unit == "mm":
             truth = on_grid(truth, predicted, (truth_path, predicted_path), trust_grid=remedy)
-        if self.spacing:
-            truth = self._with_spacing(truth, truth_path)
+        if self.spacing and truth.unit != "mm":
+            dims = len(truth.shape)
+            if len(self.spacing) not in (1, dims):
+                raise InputError(f"{truth_path}: is {dims}D, but the spacing has {len(self.spacing)} numbers.")
+            truth = Volume.from_spacing(truth.array, list(self.spacing) * (dims // len(self.spacing)))
         return on_grid(predicted, truth, (predicted_path, truth_path), trust_grid=remedy), truth
-
-    def _mask(self, path: Path, threshold: float | None) -> Volume:
-        mask = read_mask(path, threshold=threshold, remedy=_THRESHOLD)
-        require_classes(mask.array[0], self.description.values, path, remedy=_THRESHOLD)
-        return mask
-
-    def _with_spacing(self, mask: Volume, path: Path) -> Volume:
-        dims = len(mask.shape)
-        if mask.unit == "mm":
-            raise InputError(f"{path}: has a voxel size already, {by(mask.spacing)} mm. Leave the spacing out.")
-        if len(self.spacing) not in (1, dims):
-            raise InputError(f"{path}: is {dims}D, but the spacing has {len(self.spacing)} numbers.")
-        sized = Volume.from_spacing(mask.array, list(self.spacing) * (dims // len(self.spacing)))
-        return replace(sized, header=mask.header)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from segwright.datasets.layout import image_and_label_folders
+from segwright.datasets.layout import is_part_of_dataset
 from segwright.datasets.naming import group_inputs
 from segwright.engine.hardware import describe, keep_freed_memory
 from segwright.errors import InputError
@@ -51,8 +51,9 @@ def _require_nothing_lost(out: Path, targets: Sequence[Path], inputs: Sequence[P
         return
     if clash := {path.resolve() for path in inputs} & {path.resolve() for path in targets}:
         raise InputError(f"{min(clash)}: is an input, and its mask would overwrite it. Give another folder to -o.")
-    folders = image_and_label_folders(out.resolve().parent) or ()
-    if any(out.samefile(folder) for folder in folders) and (taken := [path for path in targets if path.exists()]):
+    if any(map(is_part_of_dataset, (out.absolute(), out.resolve()))) and (
+        taken := [path for path in targets if path.exists()]
+    ):
         raise InputError(
             f"{taken[0]}: belongs to a data set, and a mask would overwrite it. Give another folder to -o."
         )

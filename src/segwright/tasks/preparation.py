@@ -9,13 +9,14 @@ from segwright.datasets.layout import Case, Dataset, find_dataset
 from segwright.datasets.loading import dims_from_headers
 from segwright.datasets.splits import Split, split
 from segwright.engine.hardware import describe, fastest_precision
+from segwright.engine.probe import convolution_rate
 from segwright.errors import InputError, by, some
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import is_unedited, write_plan
 from segwright.planning.planner import Planned, Resources, make_plan, memory_of
-from segwright.planning.speed import measure_speed
+from segwright.planning.speed import Speed
 from segwright.planning.survey import CaseReader, survey
 from segwright.randomness import generator
 from segwright.tasks.final_scores import SHARE_OF_TIME
@@ -47,11 +48,13 @@ class Prepared:
 
 def open_source(job: Job) -> Source:
     dataset = find_dataset(job.data)
+    if job.settings.get("threshold") is not None:
+        dataset = replace(dataset, description=dataset.description.with_one_class())
     dims = dims_from_headers(dataset.cases.values())
     reader = CaseReader(
         threshold=job.settings.get("threshold"),
         trust_grid=job.settings.get("trust_grid", False),
-        declared=dataset.description.values,
+        description=dataset.description,
     )
     return Source(dataset, dims, split(dataset, job.fold, lambda case: reader.read(case)[1]), reader)
 
@@ -75,7 +78,7 @@ def prepare(job: Job, source: Source) -> Prepared:
     precision = fastest_precision(job.device)
     resources = Resources(memory_of(job.device), precision, steps=job.budget.steps)
     if job.budget.seconds:
-        speed = measure_speed(job.device, settings.get("precision", precision))
+        speed = Speed(convolution_rate(job.device, settings.get("precision", precision)))
         # Preprocessing is still to come, and takes about half as long as reading did.
         left = job.deadline - time.monotonic() - reading_seconds / 2
         resources = replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
@@ -33,6 +33,7 @@ class RunRecord(Config):
     """`run.json`: what the run is. It is written once, before the first step."""
 
     release: str
+    task: Literal["semantic"]
     data_folder: str
     data_digest: str
     fold: Fold
@@ -112,6 +113,10 @@ class RunFolder:
     def require_free(self, job: Job) -> None:
         """For a new run. One that died before its first checkpoint may be replaced; other people's files may not."""
         if self.record.exists():
+            if any((self.root / "checkpoints").glob("final*")):
+                raise InputError(
+                    f"{self.root}: holds a finished model, but no latest checkpoint to go on from. {_ANOTHER}"
+                )
             if not self._is_config(job):
                 self._require_unedited_plan(self.read_record())
             return

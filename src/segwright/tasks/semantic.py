@@ -51,7 +51,8 @@ class Semantic:
 
     def validation(self, examples: Sequence[Example]) -> Validation:
         stream = self._stream(examples, Augmentation(), "validation")
-        return Validation(self.plan.validation, stream, self._loss_and_pseudo_dice, "pseudo_dice")
+        names = [structure.name for structure in self.data.labels.structures]
+        return Validation(self.plan.validation, stream, self._loss_and_pseudo_dice, "pseudo_dice", names)
 
     def _stream(self, examples: Sequence[Example], augmentation: Augmentation, purpose: str) -> PatchStream:
         return PatchStream(

@@ -7,18 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from segwright import __version__
 from segwright.datasets.splits import Split
 from segwright.engine.budget import Budget, Pace, by_clock, by_steps
 from segwright.engine.hardware import keep_freed_memory
 from segwright.engine.interrupts import Interrupts
 from segwright.engine.loop import Loop
+from segwright.engine.probe import convolution_rate
 from segwright.errors import InputError, TrainingError
 from segwright.inference.model import Model, load
 from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.metrics.scores import Scores
 from segwright.planning.cache import cached
-from segwright.planning.speed import measure_speed
+from segwright.planning.speed import Speed
 from segwright.reports.history import History
 from segwright.reports.notes import showing_notes
 from segwright.reports.progress import ProgressBar
@@ -96,7 +99,13 @@ def run_job(job: Job, run: Path, *, quiet: bool) -> Outcome:
         split = source.split.only({*record.train, *record.validation})
         announce(job, split, record.plan, record.data)
         deadline = job.deadline - _SECONDS_TO_LEAVE - (latest.record["seconds"] if latest else 0)
-        model = _fit(job, source, split, folder, record, latest, deadline, quiet=quiet)
+        try:
+            model = _fit(job, source, split, folder, record, latest, deadline, quiet=quiet)
+        except torch.OutOfMemoryError as error:
+            raise TrainingError(
+                f"{job.device} ran out of memory. Free it of other programs, or set a smaller patch or batch "
+                f"than in {folder.plan}."
+            ) from error
         return Outcome(model, score_run(folder, model, split, source.reader, deadline))
 
 
@@ -108,6 +117,7 @@ def _begin(job: Job, source: Source, folder: RunFolder) -> RunRecord:
     )
     record = RunRecord(
         release=__version__,
+        task="semantic",
         data_folder=str(job.data.resolve()),
         data_digest=digest(source.dataset, source.split, {*train, *validation}),
         fold=job.fold,
@@ -161,7 +171,9 @@ def _fit(
     source.reader.forget()
 
     task = Semantic(plan, data, job.seed, job.device)
-    about = record.model_dump(mode="json", include={"release", "plan", "data"}) | {"budget": job.budget.model_dump()}
+    about = record.model_dump(mode="json", include={"release", "task", "plan", "data"}) | {
+        "budget": job.budget.model_dump()
+    }
     history, saver, interrupts = History(folder.log, elapsed), Saver(folder.root, about, elapsed), Interrupts()
     bar = ProgressBar(quiet=quiet, end=deadline if job.budget.seconds else None)
     plugins = [task.validation(held_out), history, saver, bar, interrupts]
@@ -173,7 +185,7 @@ def _fit(
 
     pace: Pace = by_steps(job.budget.steps or 1)
     if seconds := job.budget.seconds:
-        speed = measure_speed(job.device, plan.precision)
+        speed = Speed(convolution_rate(job.device, plan.precision))
         kept = seconds_to_keep(held_out, len(split.validation), plan, data, speed, job.device, seconds)
         pace = by_clock(deadline - kept - _SECONDS_TO_SAVE, progress=loop.progress)
     with interrupts:

@@ -69,10 +69,12 @@ loss:
 optimizer:
   name: muon
   # Set by you.
-  rate: 0.1
+  lr: 0.1
   momentum: 0.8
   weight_decay: 0.05
   clip_norm: 12.0
+  clip_value: null
+  non_finite: raise
 
 # A short warm-up, then a long fall to 0 at the end of the budget.
 schedule:
@@ -91,4 +93,4 @@ validation:
   times: 1
   batches: 2
 
-# Checksum e6c5428c: once edited, this file is never overwritten.
+# Checksum e81ea7a3: once edited, this file is never overwritten.
