@@ -7,6 +7,7 @@ The whole table takes about 22 minutes. Run nothing else meanwhile. The exit sta
 
 import argparse
 import json
+import logging
 import platform
 import re
 import subprocess
@@ -110,6 +111,7 @@ def main() -> None:
         parser.error(f"no such trial: {', '.join(sorted(unknown))}")
     if arguments.keep and arguments.keep.exists():
         parser.error("--keep needs a new folder: a finished run would not be timed")
+    logging.getLogger("segwright").setLevel(logging.ERROR)  # a fold is scored against all labels, on purpose
     print(f"{processor()}, Segwright {segwright.__version__}, seed {arguments.seed}")
     with tempfile.TemporaryDirectory() as scratch:
         root, options = arguments.keep or Path(scratch), sys.argv[len(own) + 2 :]

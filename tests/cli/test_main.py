@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -86,6 +87,29 @@ def test_predictions_overwrite_neither_inputs_nor_labels(command, toy_run, toy_d
     result = command("predict", toy_run, data / "images", "-o", data / folder)
     assert (result.status, "overwrite" in result.err) == (2, True)
     assert (data / folder / "case0.nii.gz").read_bytes() == before
+
+
+@pytest.mark.parametrize("ending", [".nii.gz", ".png", ".tif", ".ome.tif"])
+def test_predictions_replace_only_their_own_kind(command, tmp_path, ending):
+    sample = Path(__file__).parents[1] / "samples" / "format-1"
+    pixels = segwright.read(sample / "data" / "images" / "case0.png").array[0]
+    image, mask = (toy.save(tmp_path / folder / f"a{ending}", pixels) for folder in ("in", "out"))
+    before = mask.read_bytes()
+    result = command("predict", sample / "run", image, "-o", mask.parent)
+    assert (result.status, mask.read_bytes()) == (2, before)
+    assert "not a mask that Segwright wrote" in result.err
+    mask.unlink()
+    assert [command("predict", sample / "run", image, "-o", mask.parent).status for _ in range(2)] == [0, 0]
+
+
+def test_slips_in_predict_get_their_remedy(command, toy_run, toy_data, tmp_path):
+    assert "Give a folder" in command("predict", toy_run, toy_data / "images", "-o", tmp_path / "out.png").err
+    assert f"Did you mean {toy_data / 'images'}" in command("predict", toy_run, toy_data, "-o", tmp_path).err
+    run = shutil.copytree(toy_run, tmp_path / "run")
+    shutil.copy(run / "checkpoints/final.safetensors", run / "checkpoints/final-150.safetensors")
+    (run / "checkpoints/final.safetensors").write_text("cut short")
+    assert "--checkpoint latest" in command("predict", run, toy_data / "images", "-o", tmp_path / "o").err
+    assert command("predict", run, toy_data / "images", "-o", tmp_path / "o", "--checkpoint", "final-150").status == 0
 
 
 def test_the_demo_scores_a_slab_that_it_did_not_see(command, tmp_path):

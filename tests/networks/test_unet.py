@@ -39,3 +39,12 @@ def test_instance_norm_stays_exact_on_a_large_flat_channels_last_patch():
     x[..., :20, :20, :20] += torch.randn(4, 20, 20, 20, generator=torch.Generator().manual_seed(0))
     norm = ConvBlock(4, 4, (1, 1, 1), (1, 1, 1), "instance").norm
     assert norm(x.to(memory_format=torch.channels_last_3d)).double().std().item() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(2, torch.float32), (3, torch.bfloat16)])
+def test_an_input_thinner_than_the_kernel_is_kept_from_bfloat16(depth, dtype):
+    block, seen = ConvBlock(4, 4, (3, 3, 3), (1, 1, 1), "batch"), []
+    block.conv.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert block(torch.ones(2, 4, depth, 4, 4, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    assert seen == [dtype]

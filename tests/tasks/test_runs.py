@@ -144,7 +144,7 @@ def edit_plan(data, run):
     [
         ({"seed": 1}, "seed 0, not 1"),
         ({"fold": "all"}, "fold 0, not all"),
-        ({"steps": 5}, "already had 10 steps"),
+        ({"steps": 5}, "has had 10 steps"),
         ({"settings": toy.TINY | {"optimizer.lr": 0.5}}, "other settings: optimizer.lr=0.0"),
         ({"settings": None}, "other settings: network.widths"),
         (edit_label, "other data"),

@@ -8,6 +8,7 @@ from segwright.errors import InputError, by
 from segwright.volumes.orientation import corner_offsets, towards
 from segwright.volumes.volume import Volume
 
+NAME_THE_AXES = "Save each stack as ImageJ TIFF or OME-TIFF, with its axes named: ZYX for slices, CYX for channels."
 _TOLERANCE_VOXELS = 0.25
 
 
@@ -39,6 +40,6 @@ def on_grid(volume: Volume, like: Volume, names: tuple[object, object], *, trust
 
 
 def _shape_error(volume: Volume, like: Volume, names: tuple[object, object]) -> InputError:
-    return InputError(
-        f"{names[0]}: has shape {by(volume.shape)}, but {names[1]} has {by(like.shape)}. Save both on the same grid."
-    )
+    is_stack = volume.shape == like.shape[1:] and not like.placed
+    remedy = NAME_THE_AXES if is_stack else "Save both on the same grid."
+    return InputError(f"{names[0]}: has shape {by(volume.shape)}, but {names[1]} has {by(like.shape)}. {remedy}")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from segwright.datasets.grids import NAME_THE_AXES
 from segwright.datasets.images import without_opaque_alpha
 from segwright.errors import InputError
 from segwright.volumes.box import Array
@@ -22,6 +23,8 @@ def read_mask(
 ) -> Volume:
     """One channel of integers. With `threshold`, they are 1 above it and 0 elsewhere, but `ignore` stays."""
     volume = read(path)
+    if getattr(volume.header, "may_be_slices", False):
+        raise InputError(f"{path}: its {volume.channels} planes may be slices or colours. {NAME_THE_AXES}")
     array = without_opaque_alpha(volume.array)
     if len(array) == 4 and array.dtype == np.uint8:  # drawn on a transparent layer
         array = array[:3] * (array[3] > 0) if array[:3].any() else array[3:]

@@ -1,14 +1,17 @@
 """From file names to cases, with nnU-Net's channel suffix (`_0000`)."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from segwright.errors import InputError
+from segwright.errors import InputError, some
 from segwright.volumes.formats import READABLE, ending, read, stem
 
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
+_OTHER_IMAGE = re.compile(r"[^.].*\.(bmp|gif|webp|dcm|nrrd|mha|mhd|h5|czi|nd2|mrc|npy)", re.IGNORECASE)
+log = logging.getLogger(__name__)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -17,7 +20,11 @@ def files_in(folder: Path) -> list[Path]:
         raise InputError(f"{folder}: is not a folder. Check the path.")
     files = sorted(path for path in folder.iterdir() if ending(path) and not path.name.startswith("."))
     if not files:
-        raise InputError(f"{folder}: holds no {READABLE} file. Put the files directly in it.")
+        inner = sorted(path for path in folder.iterdir() if path.is_dir() and path.name.lower().startswith("images"))
+        remedy = f"Did you mean {inner[0]}?" if inner else "Put the files directly in it."
+        raise InputError(f"{folder}: holds no {READABLE} file. {remedy}")
+    if others := [path.name for path in folder.iterdir() if _OTHER_IMAGE.fullmatch(path.name)]:
+        log.warning("%s: %s cannot be read, and are passed over. Convert them to %s.", folder, some(others), READABLE)
     return files
 
 

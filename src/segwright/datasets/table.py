@@ -2,12 +2,16 @@
 
 import csv
 import io
+import logging
 from collections.abc import Collection
 from pathlib import Path
 
 from segwright.errors import InputError, some
 from segwright.storage.text import read_text
 from segwright.volumes.formats import stem
+
+_LIKE_GROUP = ("patient", "patient_id", "patient id", "patientid", "subject", "subject_id", "subject id", "subjectid")
+log = logging.getLogger(__name__)
 
 
 def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
@@ -16,6 +20,8 @@ def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
         return {}
     groups: dict[str, str] = {}
     if (rows := _rows(path, "group")) is None:
+        if near := next((column for column in _LIKE_GROUP if _rows(path, column) is not None), None):
+            log.warning("%s has no group column. To keep each %s in one fold, rename that column to group.", path, near)
         return {}
     if rows and "case" not in rows[0]:
         raise InputError(f"{path}: has a group column but no column named case. Add one with the cases' names.")

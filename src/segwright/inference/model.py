@@ -24,6 +24,7 @@ from segwright.storage.checkpoint import Checkpoint
 from segwright.volumes.volume import Volume
 
 PathLike = str | os.PathLike[str]
+_ODD_SPACING = 8
 log = logging.getLogger(__name__)
 
 
@@ -66,6 +67,12 @@ class Model:
         require_tta(tta)
         if image.unit != "mm" and self.data.unit == "mm" and not self.plan.spacing:
             log.warning("%s states no voxel size. That of the training images is assumed.", name)
+        if image.unit == self.data.unit == "mm":
+            sizes = min(image.spacing), min(self.data.assumed_spacing)
+            if max(sizes) > _ODD_SPACING * min(sizes):
+                log.warning(
+                    "%s has voxels of %.3g mm, and the training images had %.3g. Check its header.", name, *sizes
+                )
         values, frame = preprocess(with_channels(image, len(self.data.channels), name), self.plan, self.data, name)
         work = effort(frame.resize.new, self.plan, self.data, tta, self.device)
         scores = predict_scores(self._score, values, work.window, mirror_axes=work.mirror_axes, device=self.device)

@@ -29,7 +29,7 @@ def read_latest(run: Path) -> Checkpoint | None:
 
 def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
     """From a model file or a run folder. By default a run gives its final model, or failing that its latest."""
-    if checkpoint not in (None, *CHOICES):
+    if checkpoint not in (None, *CHOICES) and not checkpoint_path(path, str(checkpoint)).is_file():
         raise InputError(f"There is no checkpoint called '{checkpoint}'. Give one of {', '.join(CHOICES)}.")
     if path.is_file():
         if checkpoint:
@@ -38,7 +38,10 @@ def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
     if not path.is_dir():
         raise InputError(f"{path}: does not exist. Give the folder that `segwright train` wrote.")
     if checkpoint != "latest" and (chosen := checkpoint_path(path, checkpoint or "final")).exists():
-        return read_checkpoint(chosen)
+        try:
+            return read_checkpoint(chosen)
+        except DamagedError as error:
+            raise InputError(f"{error} Try --checkpoint latest.") from error
     if (latest := read_latest(path)) is None:
         raise InputError(f"{path}: holds no trained model. Give the folder that `segwright train` wrote.")
     if checkpoint in ("final", "best"):

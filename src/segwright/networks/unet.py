@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
-from torch import Tensor, cat, nn
+from torch import Tensor, autocast, cat, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from segwright.config import Config
@@ -58,7 +58,13 @@ class ConvBlock(nn.Module):
         self.act = act
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(self.conv(x))
+        if x.is_cpu and any(n < k for n, k in zip(x.shape[2:], self.conv.kernel_size, strict=True)):
+            # oneDNN's bfloat16 kernels give wrong results, or hang, on an input that is thinner than the kernel.
+            with autocast("cpu", enabled=False):
+                x = self.conv(x.to(self.conv.weight.dtype)).to(x.dtype)
+        else:
+            x = self.conv(x)
+        x = self.norm(x)
         return x.relu_() if self.act else x
 
 

@@ -16,6 +16,7 @@ from segwright.planning.facts import CaseFacts
 from segwright.planning.plan import DataProfile
 from segwright.volumes.box import Array
 
+_FEW_CLASSES = 15
 log = logging.getLogger(__name__)
 
 
@@ -103,4 +104,19 @@ def _label_values(dataset: Dataset, cases: Sequence[CaseFacts]) -> set[int]:
         log.warning("%s does not name the label value(s) %s. Each is a class.", description.path, some(unnamed))
     if unused := [name for name, values in description.classes.items() if not found & set(values)]:
         log.warning("No label holds the class(es) %s, so they will not be predicted.", some(unused))
+    if not declared:
+        _warn_of_false_classes([set(case.values) - {0} for case in cases])
     return found
+
+
+def _warn_of_false_classes(cases: Sequence[set[int]]) -> None:
+    """Each case's foreground values."""
+    found, counts = set().union(*cases), [len(values) for values in cases if values]
+    one_class = "If they are one class, give --set threshold=0."
+    if found == {1, 255} and max(counts) == 1:
+        log.warning("Some labels hold 1 and others 255, so they train as two classes. %s", one_class)
+    elif len(found) > _FEW_CLASSES and 2 * np.median(counts) < len(found):
+        log.warning(
+            "The labels hold %d values, most of them in few cases, as if they numbered objects. Each is a class. %s",
+            *(len(found), one_class),
+        )

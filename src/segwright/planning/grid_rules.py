@@ -48,6 +48,11 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
         )
         spacing = np.maximum(spacing, side)
     spacing = np.array(choices.choose("target_spacing", [float(f"{size:.5g}") for size in spacing], reason))
+    if np.prod(extent / spacing) > 64 * max(math.prod(case.shape) for case in cases):
+        raise InputError(
+            f"target_spacing {by(spacing.tolist())} is far finer than the data, and would only cost time. "
+            f"Give a size near {by(np.median(spacings, axis=0).tolist())}."
+        )
     return spacing, np.maximum(np.rint(extent / spacing), 1).astype(int)
 
 

@@ -22,7 +22,7 @@ def pooling(patch: Shape, spacing: Array, stages: int, *, exact: bool = False) -
     while True:
         reached |= spacing < 2 * spacing.min()
         reached[np.argsort(spacing, kind="stable")[:2]] = True  # a kernel spans at least a plane
-        kernels.append(tuple(np.where(reached & (size > 1), 3, 1).tolist()))
+        kernels.append(tuple(np.where(reached & (size > 2), 3, 1).tolist()))
         able = (size >= _SMALLEST_TO_HALVE) & ((size % 2 == 0) | (not exact))
         if len(kernels) == stages or not able.any():
             return kernels, strides

@@ -52,7 +52,8 @@ class ProgressBar(Plugin):
             self._score = f"  pseudo-Dice {score:.3f}"
         left = (now - began) * (1 - loop.progress) / max(loop.progress - progress, 1e-9)
         left = left if self._end is None else max(self._end - now, 0)
-        text = f"{timedelta(seconds=round(left))} left  step {loop.step}  loss {self._loss:.3f}{self._score}"
+        when = f"{timedelta(seconds=round(left))} left" if loop.progress < 1 else "trained"
+        text = f"{when}  step {loop.step}  loss {self._loss:.3f}{self._score}"
         if not self._console.is_terminal:
             if (tenth := int(10 * loop.progress + 1e-9)) > self._tenth:
                 self._tenth = tenth

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from segwright.errors import some
 from segwright.metrics.scores import Scores
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "surface_dice": "Surface Dice", "hd95": "HD95"}
@@ -14,11 +15,10 @@ def class_table(scores: Scores) -> str:
     notes = []
     if any(row["cases"] < len(scores["cases"]) for row in scores["classes"].values()):
         notes.append("Where a class is in neither the truth nor the prediction, that case is left out of its mean.")
-    for name, row in scores["classes"].items():
-        counts = [f"{kind} in {row[kind]}" for kind in ("missed", "invented") if row[kind]]
-        if counts:
-            also = ", and HD95 leaves them out" if "hd95" in row else ""
-            notes.append(f"{name} was wholly {' and '.join(counts)} case(s). Those count as Dice 0{also}.")
+    also = ", and HD95 leaves them out" if "hd95" in scores["mean"] else ""
+    for kind in ("missed", "invented"):
+        if counts := [f"{name} in {row[kind]}" for name, row in scores["classes"].items() if row[kind]]:
+            notes.append(f"Wholly {kind}: {some(counts)} case(s). Those count as Dice 0{also}.")
     if scores["unit"] == "voxel":
         notes.append("Distances are in voxels where the files state no voxel size. --spacing gives one.")
     return "\n".join([table, *notes])

@@ -40,6 +40,8 @@ def evaluate(
     that state none. With `threshold`, all values above it are one class. `background` scores the value 0 too.
     `trust_grid` pairs voxels by index, whatever the headers say.
     """
+    if not all(isinstance(path, str | os.PathLike) for path in (predictions, truth)):
+        raise InputError("evaluate takes the paths of masks or folders. Save a volume first, with its `save`.")
     sizes = [spacing] if isinstance(spacing, int | float) else list(spacing or ())
     if not all(0 < size < math.inf for size in sizes):
         raise InputError(f"The spacing is {by(sizes)}. Give sizes above 0, in mm.")

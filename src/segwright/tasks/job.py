@@ -55,6 +55,8 @@ class Job:
             raise InputError(f"The seed is {seed!r}. Give a whole number of at least 0.")
         if not (fold := str(fold).strip().lower()).isdecimal() and fold != "all":
             raise InputError(f"The fold is '{fold}'. Give a number from 0, or all.")
+        if not isinstance(config, str | os.PathLike | None):
+            raise InputError("config is the path of a file. Give a dictionary to settings instead.")
         config = None if config is None else Path(config)
         return Job(
             data=Path(data),

@@ -11,7 +11,7 @@ from segwright.errors import InputError
 from segwright.inference.effort import require_tta
 from segwright.inference.model import Model
 from segwright.reports.progress import counted
-from segwright.volumes.formats import mask_ending
+from segwright.volumes.formats import ending, is_own_mask, mask_ending
 
 log = logging.getLogger(__name__)
 
@@ -39,21 +39,20 @@ def predict_files(model: Model, inputs: Sequence[Path], out: Path, *, tta: str) 
         mask.save(targets[name])
         written.append(targets[name])
     if faults:
-        summary = [f"{len(faults)} of {len(cases)} cases failed; {len(written)} mask(s) were written."] * (
-            len(cases) > 1
-        )
-        raise InputError("\n".join([*summary, *faults[:20], *["..."] * (len(faults) > 20)]))
+        summary = f"{len(faults)} of {len(cases)} cases failed; {len(written)} mask(s) were written.\n"
+        raise InputError(summary * (len(cases) > 1) + "\n".join(faults[:20]) + "\n..." * (len(faults) > 20))
     return written
 
 
 def _require_nothing_lost(out: Path, targets: Sequence[Path], inputs: Sequence[Path]) -> None:
     if not out.is_dir():
+        if ending(out):
+            raise InputError(f"-o {out}: is named like a file. Give a folder: each mask takes its image's name.")
         return
     if clash := {path.resolve() for path in inputs} & {path.resolve() for path in targets}:
         raise InputError(f"{min(clash)}: is an input, and its mask would overwrite it. Give another folder to -o.")
-    if any(map(is_part_of_dataset, (out.absolute(), out.resolve()))) and (
-        taken := [path for path in targets if path.exists()]
-    ):
-        raise InputError(
-            f"{taken[0]}: belongs to a data set, and a mask would overwrite it. Give another folder to -o."
-        )
+    in_dataset = any(map(is_part_of_dataset, (out.absolute(), out.resolve())))
+    for path in filter(Path.exists, targets):
+        if in_dataset or not is_own_mask(path):
+            what = "belongs to a data set" if in_dataset else "is not a mask that Segwright wrote"
+            raise InputError(f"{path}: {what}, and a mask would overwrite it. Give another folder to -o.")

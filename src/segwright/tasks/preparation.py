@@ -25,6 +25,7 @@ from segwright.tasks.job import Job
 _SHARE_FOR_READING = 0.15
 _SECONDS_ALWAYS_FOR_READING = 3.0
 _LEAST_CASES = 4
+_MOSTLY = 0.6
 log = logging.getLogger(__name__)
 
 
@@ -99,7 +100,7 @@ def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
     log.info("Task: semantic, %dD, %d channel(s); %s: %s.", data.dims, len(data.channels), kind, labels.describe())
     log.info("Cases: %d to train, %d to validate (%s).", len(used.train), len(used.validation), used.how)
     log.info(
-        "Plan: %d patches of %s a step, voxels of %s %s, widths %s.",
+        "Plan: %d patches of %s a step, at a spacing of %s %s, widths %s.",
         *(plan.batch, by(plan.patch), by(plan.target_spacing), "mm" if data.unit == "mm" else "input voxels"),
         some(plan.network.widths, 12),
     )
@@ -124,6 +125,11 @@ def _require_something_to_learn(measured: Fingerprint, used: Split) -> None:
         raise InputError(
             f"{used.train[0].label.parent}: every label that would train is empty ({used.how}). "
             "Choose another fold, or --fold all."
+        )
+    if labels.values[0] == 0 and len(labels.values) == 2 and measured.shares[1] > _MOSTLY:
+        log.info(
+            "The value %d fills %.0f%% of the labels. If it is the background, note that only 0 is taken as such.",
+            *(labels.values[1], 100 * measured.shares[1]),
         )
     if unseen := [s.name for s in labels.structures if found & set(s.values) and not seen & set(s.values)]:
         log.warning("Only the validation cases hold %s, so this fold cannot learn it. --fold all can.", some(unseen))

@@ -143,7 +143,7 @@ def _is_done(job: Job, folder: RunFolder, latest: Checkpoint) -> bool:
     seconds = max(state["seconds"], (before.seconds or 0) * (state["progress"] >= 1))
     if job.budget.amount <= (state["step"] if job.budget.steps else seconds):
         raise InputError(
-            f"{folder.root}: has already had {state['step']} steps in {seconds:.0f} s, which is all of {job.budget}. "
+            f"{folder.root}: has had {state['step']} steps in {seconds:.0f} s, so nothing is left of {job.budget}. "
             "To continue it, give a larger budget. To start afresh, give another folder."
         )
     return False
@@ -171,9 +171,8 @@ def _fit(
     source.reader.forget()
 
     task = Semantic(plan, data, job.seed, job.device)
-    about = record.model_dump(mode="json", include={"release", "task", "plan", "data"}) | {
-        "budget": job.budget.model_dump()
-    }
+    about = record.model_dump(mode="json", include={"release", "task", "plan", "data"})
+    about["budget"] = job.budget.model_dump()
     history, saver, interrupts = History(folder.log, elapsed), Saver(folder.root, about, elapsed), Interrupts()
     bar = ProgressBar(quiet=quiet, end=deadline if job.budget.seconds else None)
     plugins = [task.validation(held_out), history, saver, bar, interrupts]

@@ -13,6 +13,8 @@ from segwright.errors import InputError, by
 from segwright.volumes.box import Array, Box, Shape
 
 Unit = Literal["mm", "voxel"]
+SIGNATURE = "Segwright mask"
+"""In the header of every mask that is saved, so that no other file is ever taken for an earlier prediction."""
 
 
 class Voxels(Protocol):

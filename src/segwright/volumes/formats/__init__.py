@@ -1,4 +1,4 @@
-"""Reading and writing by file ending. Each format is a module with `read` and `write`, imported on first use."""
+"""Files by their ending. Each format is a module with `read`, `write` and `writer`, imported on first use."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -11,7 +11,7 @@ from types import ModuleType
 from segwright.errors import InputError
 from segwright.storage.atomic import replacing
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.volume import Volume, Voxels
+from segwright.volumes.volume import SIGNATURE, Volume, Voxels
 
 ENDINGS = {
     ".nii.gz": "nifti",
@@ -65,6 +65,15 @@ def write(volume: Volume, path: Path) -> None:
         raise InputError(f"{path}: only masks can be saved, and this volume has {volume.channels} channels.")
     with replacing(path) as aside:
         module.write(volume, aside)
+
+
+def is_own_mask(path: Path) -> bool:
+    """True if `write` made the file."""
+    try:
+        with _blaming(path):
+            return _format(path).writer(path) == SIGNATURE
+    except InputError:
+        return False
 
 
 def _format(path: Path) -> ModuleType:

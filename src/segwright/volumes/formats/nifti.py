@@ -11,7 +11,7 @@ from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_s
 
 from segwright.errors import InputError, by
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.volume import Volume
+from segwright.volumes.volume import SIGNATURE, Volume
 
 _MM_BY_UNIT_CODE = {1: 1000.0, 3: 0.001}  # metres and micrometres; millimetres and "unknown" are 1
 _RGB = np.dtype([(name, "u1") for name in "RGB"])
@@ -62,7 +62,13 @@ def write(volume: Volume, path: Path) -> None:
             image.set_qform(None, code=0)
     else:
         image = nib.Nifti1Image(array, volume.affine, dtype=array.dtype)
+    image.header["descrip"] = SIGNATURE
     nib.save(image, path)
+
+
+def writer(path: Path) -> str:
+    image: Any = nib.load(path)
+    return image.header["descrip"].item().decode("latin-1")
 
 
 def _mm_per_unit(header: Any) -> float:

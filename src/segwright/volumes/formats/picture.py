@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array
-from segwright.volumes.volume import DecodedOnce, Volume
+from segwright.volumes.volume import SIGNATURE, DecodedOnce, Volume
 
 _PNG_DEPTH_AND_KIND = slice(24, 26)
 _CHANNELS_OF_DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # Pillow would cut these to 8 bits
@@ -49,4 +49,11 @@ def write(volume: Volume, path: Path) -> None:
     if path.suffix.lower() != ".png" or len(volume.shape) != 2 or volume.array.dtype not in (np.uint8, np.uint16):
         raise InputError(f"This mask cannot be kept without loss in a {path.suffix} file. Use .tif or .nii.gz.")
     array = np.moveaxis(volume.array, 0, -1)
-    Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG")
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Software", SIGNATURE)
+    Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG", pnginfo=notes)
+
+
+def writer(path: Path) -> str:
+    with Image.open(path, formats=("PNG", "JPEG")) as picture:
+        return picture.info.get("Software", "")

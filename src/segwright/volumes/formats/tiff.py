@@ -11,7 +11,7 @@ import tifffile
 
 from segwright.errors import InputError, by
 from segwright.volumes.box import Array
-from segwright.volumes.volume import DecodedOnce, Volume
+from segwright.volumes.volume import SIGNATURE, DecodedOnce, Volume
 
 _MICROMETRES = ("um", "\u00b5m", "\u03bcm", "\\u00b5m", "micron", "microns")
 _MM = {"m": 1e3, "cm": 10.0, "mm": 1.0, "nm": 1e-6, "\u00e5": 1e-7, "pm": 1e-9} | dict.fromkeys(_MICROMETRES, 1e-3)
@@ -21,6 +21,8 @@ _MM = {"m": 1e3, "cm": 10.0, "mm": 1.0, "nm": 1e-6, "\u00e5": 1e-7, "pm": 1e-9} 
 class TiffHeader:
     imagej_unit: str | None
     """The unit in which an ImageJ file gave its voxel size. A mask states its own in the same one."""
+    may_be_slices: bool = False
+    """Given no axes, tifffile tags a stack of three or four slices as planes of colour."""
 
 
 def read(path: Path) -> Volume:
@@ -32,6 +34,7 @@ def read(path: Path) -> Volume:
             axes, shape = "Z" + axes, (len(file.series), *shape)
         else:
             key = None
+        unnamed = series.kind == "shaped" and "axes" not in (file.shaped_metadata or [{}])[0]
         unit = str((file.imagej_metadata or {}).get("unit", ""))
         sizes = _ome_sizes(file) if file.is_ome else _imagej_sizes(file, unit)
     channel = [i for i, axis in enumerate(axes) if axis in "CS" and shape[i] > 1]
@@ -50,7 +53,7 @@ def read(path: Path) -> Volume:
         return array.astype(np.uint8) if array.dtype == bool else array
 
     volume = Volume.from_spacing(DecodedOnce(result, decode), sizes and sizes[-len(spatial) :])
-    return replace(volume, header=TiffHeader(unit if unit.lower() in _MM else None))
+    return replace(volume, header=TiffHeader(unit if unit.lower() in _MM else None, unnamed and axes == "SYX"))
 
 
 def write(volume: Volume, path: Path) -> None:
@@ -58,7 +61,7 @@ def write(volume: Volume, path: Path) -> None:
     array = np.moveaxis(volume.array, 0, -1) if colour else volume.array[0]
     axes = "ZYX"[-len(volume.shape) :]
     metadata: dict[str, Any] = {"axes": axes + "S" * colour}
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"software": SIGNATURE}
     if ".ome." in path.name.lower() or array.dtype not in (np.uint8, np.uint16):  # ImageJ has no wider integers
         options["ome"] = True
         if volume.unit == "mm":
@@ -74,6 +77,11 @@ def write(volume: Volume, path: Path) -> None:
                 metadata["spacing"] = sizes[0]
     photometric = "rgb" if colour else "minisblack"
     tifffile.imwrite(path, array, photometric=photometric, compression="zlib", metadata=metadata, **options)
+
+
+def writer(path: Path) -> str:
+    with tifffile.TiffFile(path) as file:
+        return file.pages.first.software
 
 
 def _imagej_sizes(file: tifffile.TiffFile, unit: str) -> tuple[float, ...] | None:

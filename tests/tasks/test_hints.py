@@ -1,0 +1,71 @@
+"""Data that can be used, but probably not as the user meant."""
+
+import numpy as np
+import pytest
+import tifffile
+import toy
+
+import segwright
+
+
+def plan(command, data, *options):
+    return command("plan", data, "-o", data / "plan.yaml", "--steps", 50, *options)
+
+
+def relabel(data, change):
+    for index, path in enumerate(sorted((data / "labels").iterdir())):
+        toy.save(path, change(index, segwright.read(path).array[0]))
+
+
+def numbered(index, _):
+    mask = np.zeros((40, 48), int)
+    for number in range(20 if index == 0 else 4):
+        mask[2 * number : 2 * number + 2, 8:30] = number + 1
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("harm", "hint"),
+    [
+        (lambda data: relabel(data, lambda index, mask: mask // 255 if index % 2 else mask), "1 and others 255"),
+        (lambda data: relabel(data, numbered), "numbered objects"),
+        (lambda data: relabel(data, lambda index, mask: 255 - mask), "only 0 is taken"),
+        (lambda data: (data / "cases.csv").write_text("case;Patient\ncase0;a\n"), "rename that column"),
+        (lambda data: toy.touch(data, "images/extra.BMP"), "extra.BMP cannot be read"),
+    ],
+)
+def test_a_likely_mistake_is_named(command, caplog, tmp_path, harm, hint):
+    caplog.set_level("INFO")
+    data = toy.pictures(tmp_path)
+    assert plan(command, data).status == 0
+    assert hint not in caplog.text
+    harm(data)
+    assert plan(command, data).status == 0
+    assert hint in caplog.text
+
+
+@pytest.mark.parametrize(("slices", "flat_label"), [(3, False), (4, False), (2, True)])
+def test_a_thin_stack_without_axes_is_not_guessed_at(command, tmp_path, slices, flat_label):
+    image, label = toy.blobs((slices, 40, 44), 0)
+    for folder, array in (("images", image), ("labels", label[0] if flat_label else label)):
+        (tmp_path / folder).mkdir()
+        colour = {} if flat_label else {"photometric": "rgb", "planarconfig": "separate"}
+        tifffile.imwrite(tmp_path / folder / "a.tif", array.astype(np.uint8), **colour)
+    assert "with its axes named" in plan(command, tmp_path).err
+
+
+def test_a_far_finer_grid_is_refused(command, tmp_path):
+    assert "far finer" in plan(command, toy.pictures(tmp_path), "--set", "target_spacing=0.01").err
+
+
+def test_an_image_with_odd_voxels_is_named(toy_run, caplog):
+    segwright.load(toy_run).predict(segwright.Volume.from_spacing(np.eye(40)[None, None].repeat(9, 1), (0.1,) * 3))
+    assert "Check its header" in caplog.text
+
+
+def test_python_callers_are_told_what_to_pass(toy_data, tmp_path):
+    volume = segwright.read(toy_data / "labels" / "case0.nii.gz")
+    with pytest.raises(segwright.InputError, match="paths"):
+        segwright.evaluate(volume, volume)
+    with pytest.raises(segwright.InputError, match="settings"):
+        segwright.train(toy_data, tmp_path, config={"batch": 2})
