@@ -26,5 +26,5 @@ benchmark: .venv/has-demo
 	touch $@
 
 .venv/has-demo .venv/has-dev: .venv/has-%: .venv/has-torch pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[$*]"
 	touch $@

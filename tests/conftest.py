@@ -1,16 +1,36 @@
 import os
+import sys
 from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 import toy
 from hypothesis import settings
 
 import segwright
 from segwright.cli.main import main
 
+if (
+    "+cpu" in torch.__version__
+    and sys.platform == "linux"
+    and find_spec("torchvision")
+    and "+" not in version("torchvision")
+):
+    # nnU-Net imports torchvision, whose usual build cannot load its operators beside PyTorch's CPU build. It imports
+    # all the same once these two are declared, and the tests use none of them.
+    for name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(scope="session")

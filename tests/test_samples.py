@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import segwright
+from segwright.planning.plan import Plan
 from segwright.storage.checkpoint import read_checkpoint
 
 SAMPLES = sorted((Path(__file__).parent / "samples").iterdir())
@@ -40,4 +41,4 @@ def test_a_stored_run_goes_on(sample):
 def test_a_stored_plan_means_the_same(sample):
     segwright.train(sample / "data", sample / "again", steps=1, config=sample / "run" / "plan.yaml", quiet=True)
     plans = [json.loads((sample / name / "run.json").read_text())["plan"] for name in ("run", "again")]
-    assert plans[0] == {key: plans[1][key] for key in plans[0]}
+    assert Plan.model_validate(plans[0]) == Plan.model_validate(plans[1])

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from segwright.errors import InputError
-    from segwright.inference.model import load
     from segwright.tasks.evaluation import evaluate
+    from segwright.tasks.loading import load
     from segwright.tasks.training import train
     from segwright.volumes.formats import read
     from segwright.volumes.volume import Volume
@@ -19,7 +19,7 @@ _HOMES = {
     "InputError": "errors",
     "Volume": "volumes.volume",
     "evaluate": "tasks.evaluation",
-    "load": "inference.model",
+    "load": "tasks.loading",
     "read": "volumes.formats",
     "train": "tasks.training",
 }

@@ -3,10 +3,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segwright.inference.predictor import mirrorings, predict_scores
+from segwright.inference import predictor
+from segwright.inference.predictor import Cover, Scorer, mirrorings, predict_slabs
 from segwright.inference.windows import gaussian, starts, windows
 
 CPU = torch.device("cpu")
+
+
+def predict_scores(score, image, window, *, mirror_axes, device, members=1, **options):
+    cover = Cover(tuple(image.shape[1:]), window, tuple(mirror_axes), len(image), members, device)
+    slabs = predict_slabs(lambda index: Scorer(score, lambda part: part * (index + 1)), image, cover, **options)
+    return torch.cat(list(slabs), 1)
 
 
 def test_even_placement():
@@ -15,11 +22,11 @@ def test_even_placement():
 
 def test_gaussian_weights():
     expected = [0.000335, 0.011109, 0.135335, 0.606531, 1, 0.606531, 0.135335, 0.011109]
-    assert gaussian((8,)).tolist() == pytest.approx(expected, abs=1e-6)
-    assert gaussian((64, 64, 64)).min() > 0
+    assert gaussian(8).tolist() == pytest.approx(expected, abs=1e-6)
+    assert gaussian(64).min() ** 3 > 0
 
 
-@given(st.lists(st.tuples(st.integers(1, 14), st.integers(3, 8)), min_size=2, max_size=3), st.booleans())
+@given(st.lists(st.tuples(st.integers(1, 14), st.integers(1, 8)), min_size=2, max_size=3), st.booleans())
 def test_a_voxelwise_model_gives_the_whole_volume_result(axes, mirror):
     shape, window = zip(*axes, strict=True)
     image = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
@@ -57,3 +64,17 @@ def test_the_mean_of_two_mirrored_passes():
 
     scores = predict_scores(fixed, torch.zeros(1, 1, 2), (1, 2), mirror_axes=[1], device=CPU)
     assert scores.flatten().tolist() == pytest.approx([0.5, 0.5])
+
+
+@pytest.mark.parametrize("room", [0, 1e9])
+def test_windows_and_members_are_weighed_alike_in_memory_and_on_disk(monkeypatch, tmp_path, room):
+    monkeypatch.setitem(predictor._VALUES_A_SLAB, "cpu", 70)
+    monkeypatch.setitem(predictor._VOXELS_A_BATCH, "cpu", 100)
+    monkeypatch.setattr(predictor, "_VOXELS_A_TURN", 200)
+    image, window = torch.randn(2, 31, 11, generator=torch.Generator().manual_seed(0)), (8, 6)
+    total, weights, weight = torch.zeros_like(image), torch.zeros(31, 11), gaussian(8)[:, None] * gaussian(6)
+    for box in windows((31, 11), window):
+        total[:, *box.slices] += image[:, *box.slices].cumsum(1) * weight
+        weights[box.slices] += weight
+    options = {"mirror_axes": (), "device": CPU, "members": 3, "room": room, "scratch": tmp_path}
+    torch.testing.assert_close(predict_scores(lambda x: x.cumsum(2), image, window, **options), 2 * total / weights)

@@ -2,12 +2,19 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from segwright.networks.blocks import ConvBlock, Style
 from segwright.networks.cost import cost_of
-from segwright.networks.unet import ConvBlock, UNet, UNetConfig
+from segwright.networks.frozen import frozen, outline
+from segwright.networks.unet import UNet, UNetConfig
+from segwright.networks.winograd import Winograd
 
 FLAT = {"kernels": [(3, 3)] * 3, "strides": [(1, 1), (2, 2), (2, 1)]}
 THICK = {"kernels": [(1, 3, 3), (3, 3, 3), (3, 3, 3)], "strides": [(1, 1, 1), (1, 2, 2), (2, 2, 2)]}
-BODIES = [{}, {"skips": "concatenate", "norm": "instance"}, {"residual": True, "skips": "concatenate"}]
+BODIES = [
+    {},
+    {"skips": "concatenate", "norm": "instance", "bias": True, "leak": 0.01},
+    {"residual": True, "skips": "concatenate"},
+]
 
 
 @pytest.fixture(params=[axes | body for axes in (FLAT, THICK) for body in BODIES])
@@ -24,27 +31,42 @@ def test_the_counted_cost_is_what_torch_counts(config):
     assert cost.parameters == sum(p.numel() for p in network.parameters() if p.ndim > 1)
 
 
-def test_folding_the_norms_changes_no_output(config):
+def test_freezing_changes_no_output(config):
     torch.manual_seed(0)
     network, x = UNet(config, 1, 2), torch.randn(2, 1, *(8, 8, 12)[-len(config.divisor) :])
     network(3 * x + 1)  # moves the running statistics
+    quick = frozen(outline(config, 1, 2), network.state_dict(), torch.device("cpu"), "bf16")
+    assert not any("running_mean" in name for name in quick.state_dict())
     expected = network.eval()(x)
-    network.fold_norms()
-    assert not any("running_mean" in name for name in network.state_dict())
-    torch.testing.assert_close(network(x), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(quick(x), expected, atol=1e-4, rtol=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(quick(x).float(), expected, atol=0.1, rtol=0)
+        assert network.train()(x).dtype == torch.bfloat16
 
 
-def test_instance_norm_stays_exact_on_a_large_flat_channels_last_patch():
+@pytest.mark.parametrize("freeze", [False, True])
+def test_instance_norm_stays_exact_on_a_large_flat_channels_last_patch(freeze):
     x = torch.full((1, 4, 96, 96, 96), 30.0)
     x[..., :20, :20, :20] += torch.randn(4, 20, 20, 20, generator=torch.Generator().manual_seed(0))
-    norm = ConvBlock(4, 4, (1, 1, 1), (1, 1, 1), "instance").norm
-    assert norm(x.to(memory_format=torch.channels_last_3d)).double().std().item() == pytest.approx(1, abs=0.01)
+    shape = {"kernels": [(1, 1, 1)], "strides": [(1, 1, 1)], "encoder_blocks": [1], "decoder_blocks": []}
+    network = UNet(UNetConfig(widths=[4], norm="instance", **shape), 1, 1)
+    network = frozen(network, network.state_dict(), torch.device("cpu"), "bf16") if freeze else network
+    normal = network.encoder[0][0].norm(x.to(memory_format=torch.channels_last_3d)).double()
+    assert (normal.mean().item(), normal.std().item()) == pytest.approx((0, 1), abs=0.01)
 
 
 @pytest.mark.parametrize(("depth", "dtype"), [(2, torch.float32), (3, torch.bfloat16)])
 def test_an_input_thinner_than_the_kernel_is_kept_from_bfloat16(depth, dtype):
-    block, seen = ConvBlock(4, 4, (3, 3, 3), (1, 1, 1), "batch"), []
+    block, seen = ConvBlock(4, 4, (3, 3, 3), (1, 1, 1), Style("batch")), []
     block.conv.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
     with torch.autocast("cpu", torch.bfloat16):
         assert block(torch.ones(2, 4, depth, 4, 4, dtype=torch.bfloat16)).dtype == torch.bfloat16
     assert seen == [dtype]
+
+
+@pytest.mark.parametrize("depth", [1, 4, 7, 23])
+@pytest.mark.parametrize("bias", [False, True])
+def test_winograds_convolution_is_the_plain_one(depth, bias):
+    torch.manual_seed(0)
+    conv, x = torch.nn.Conv3d(3, 5, 3, padding=1, bias=bias).requires_grad_(False), torch.randn(2, 3, depth, 6, 5)
+    torch.testing.assert_close(Winograd(conv)(x), conv(x), atol=2e-5, rtol=0)

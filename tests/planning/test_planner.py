@@ -74,7 +74,7 @@ def test_any_shape_and_spacing_gets_a_plan_that_leads_back_to_its_grid(axes, ste
     found = measured([(image, (image > np.median(image)).astype(np.uint8))], spacing)
     plan = plan_for(found, steps, 60 * GB)
     values, frame = preprocess(Volume.from_spacing(image[None], spacing), plan, found.data, "a")
-    assert frame.restore(values, lambda scores: (scores[0] > 0).to(torch.uint8)).shape == shape
+    assert frame.restore([values], lambda scores: (scores[0] > 0).to(torch.uint8)).shape == shape
 
 
 def test_thick_slices_are_pooled_and_convolved_late_and_never_rotated():
@@ -116,7 +116,7 @@ def test_a_flat_border_is_cropped_and_comes_back():
     values, frame = preprocess(Volume.from_spacing(image[None]), plan, found.data, "a")
     assert values.numel() < image.size / 3
     classes = torch.from_numpy(frame.classes(Volume.from_spacing(label[None].astype(np.uint8))))
-    np.testing.assert_array_equal(frame.restore(classes[None].float(), lambda s: s[0].to(torch.uint8)), label)
+    np.testing.assert_array_equal(frame.restore([classes[None].float()], lambda s: s[0].to(torch.uint8)), label)
 
 
 def test_later_choices_follow_the_users(large):

@@ -38,6 +38,9 @@ ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A p
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over the file's. May be repeated.")
 ]
+Methods = Annotated[
+    list[str] | None, Option("--with", metavar="METHOD", help="Turn a method on: deep-supervision. May be repeated.")
+]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
 
 
@@ -64,6 +67,7 @@ def train(
     fold: Fold = "0",
     task: Task = None,
     seed: Seed = 0,
+    methods: Methods = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
     device: Device = "auto",
@@ -73,7 +77,7 @@ def train(
     from segwright.tasks.run_folder import RunFolder
     from segwright.tasks.training import run_job
 
-    job = _job(context, data, duration, steps, fold, task, seed, config, assignments, device)
+    job = _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, device)
     scores = run_job(job, run, quiet=False).scores
     print(f"Scores on {len(scores['cases'])} whole case(s) ({scores['split']}):", class_table(scores), sep="\n")
     print(f"Model: {run}\nPicture: {RunFolder(run).picture}")
@@ -89,6 +93,7 @@ def plan(
     fold: Fold = "0",
     task: Task = None,
     seed: Seed = 0,
+    methods: Methods = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
     device: Device = "auto",
@@ -96,24 +101,32 @@ def plan(
     """Write the plan with its reasons, to edit and give to --config."""
     from segwright.tasks.preparation import plan_to_file
 
-    plan_to_file(_job(context, data, duration, steps, fold, task, seed, config, assignments, device), file)
+    plan_to_file(_job(context, data, duration, steps, fold, task, seed, methods, config, assignments, device), file)
     print(f"Plan: {file}")
 
 
 @app.command()
 def predict(
-    model: Annotated[Path, Argument(help="A run's folder, or one of the files in its checkpoints/.")],
+    model: Annotated[Path, Argument(help="A run's folder, a file in its checkpoints/, or an nnU-Net model folder.")],
     inputs: Annotated[list[Path], Argument(help="Images, or folders of them.")],
     out: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The folder for the masks.")],
-    tta: Annotated[str, Option(metavar="auto|none|mirror", help="`auto` mirrors where that is quick.")] = "auto",
+    tta: Annotated[
+        str, Option(metavar="auto|none|mirror", help="`auto` mirrors where that is quick, or where nnU-Net would.")
+    ] = "auto",
+    memory: Annotated[str | None, Option(metavar="SIZE", help="The most resident memory to use: 800MB, 2GB.")] = None,
     checkpoint: Annotated[str | None, Option(metavar="final|best|latest", help="Which of a run's models.")] = None,
+    folds: Annotated[str, Option(metavar="0,1|all", help="Of an nnU-Net model.  [default: each numbered one]")] = "",
+    postprocessing: Annotated[bool, Option(help="Apply an nnU-Net model's postprocessing.json.")] = True,
     device: Device = "auto",
 ) -> None:
     """Write a mask for each image, on the image's own grid."""
-    from segwright.inference.model import load
+    from segwright.inference.memory import parse_size
+    from segwright.tasks.loading import load
     from segwright.tasks.prediction import predict_files
 
-    written = predict_files(load(model, checkpoint=checkpoint, device=device), inputs, out, tta=tta)
+    limit, chosen = None if memory is None else parse_size(memory), folds.replace(",", " ").split()
+    loaded = load(model, checkpoint=checkpoint, device=device, folds=chosen, postprocessing=postprocessing)
+    written = predict_files(loaded, inputs, out, tta=tta, memory=limit)
     print(f"{len(written)} mask(s) in {out}")
 
 
@@ -167,7 +180,7 @@ def demo(
     from segwright.reports.tables import class_table
     from segwright.tasks.demo import run_demo
 
-    result = run_demo(_job(context, run / "demo-data", duration, None, "0", None, 0, None, None, device), run)
+    result = run_demo(_job(context, run / "demo-data", duration, None, "0", None, 0, None, None, None, device), run)
     print("Scores on the slab that it did not see:", class_table(result.scores), sep="\n")
     print(f"Model: {run}\nPicture: {result.picture}")
 
@@ -180,11 +193,12 @@ def _job(
     fold: str,
     task: str | None,
     seed: int,
+    methods: list[str] | None,
     config: Path | None,
     assignments: list[str] | None,
     device: str,
 ) -> "Job":
-    from segwright.planning.settings import parse_assignments
+    from segwright.planning.settings import parse_assignments, turned_on
     from segwright.tasks.job import Job
 
     return Job.of(
@@ -195,7 +209,7 @@ def _job(
         task=task,
         seed=seed,
         config=config,
-        settings=parse_assignments(assignments or ()),
+        settings=turned_on(methods or ()) | parse_assignments(assignments or ()),
         device=device,
         began=context.obj,
     )

@@ -16,8 +16,8 @@ TRUST_GRID = "--set trust_grid=true"
 log = logging.getLogger(__name__)
 
 
-def read_image(paths: Sequence[Path], *, trust_grid: bool = False) -> Volume:
-    first, *others = (cleaned(read(path), path) for path in paths)
+def read_image(paths: Sequence[Path], *, trust_grid: bool = False, channels: int = 0) -> Volume:
+    first, *others = (cleaned(read(path), path, channels) for path in paths)
     if not others:
         return first
     remedy = None if trust_grid else TRUST_GRID
@@ -25,12 +25,12 @@ def read_image(paths: Sequence[Path], *, trust_grid: bool = False) -> Volume:
     return first.holding(np.concatenate([volume.array for volume in (first, *rest)]))
 
 
-def cleaned(volume: Volume, name: object) -> Volume:
-    """With a palette applied, an opaque alpha channel dropped and non-finite values filled."""
+def cleaned(volume: Volume, name: object, channels: int = 0) -> Volume:
+    """With a palette applied, non-finite values filled, and an opaque alpha dropped unless it makes up `channels`."""
     array = volume.array
     if (palette := getattr(volume.header, "palette", None)) is not None:
         array = np.moveaxis(palette.take(array[0], axis=0, mode="clip"), -1, 0)
-    array = without_opaque_alpha(array)
+    array = array if len(array) == channels else without_opaque_alpha(array)
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
         log.warning("%s holds NaN or infinite values. They are read as the lowest value of their channel.", name)
         lowest = [channel[ok].min() if ok.any() else 0 for channel, ok in zip(array, finite, strict=True)]

@@ -26,15 +26,16 @@ class LossScale:
 
 def unscale_and_clip(
     parameters: Iterable[Tensor], *, scale: float, limit: float | None, each: float | None = None
-) -> float:
+) -> Tensor:
     """Divides the gradients by `scale`, then limits their joint L2 norm and each entry. Returns the norm before."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     if not gradients:
-        return 0.0
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).item() / scale
-    factor = (limit / norm if limit is not None and norm > limit else 1.0) / scale
-    if factor != 1:
-        torch._foreach_mul_(gradients, factor)
+        return torch.zeros(())
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale
+    if limit is not None:
+        torch._foreach_mul_(gradients, (limit / norm).clamp_max(1) / scale)
+    elif scale != 1:
+        torch._foreach_div_(gradients, scale)
     if each is not None:
         torch._foreach_clamp_min_(gradients, -each)
         torch._foreach_clamp_max_(gradients, each)

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager
+import shutil
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -46,7 +48,7 @@ def fastest_precision(device: torch.device) -> Precision:
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, _TYPES.get(precision), enabled=precision != "fp32")
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, _TYPES[precision])
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -63,8 +65,19 @@ def placed(network: Network, device: torch.device) -> Network:
     return network
 
 
-def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system, and faulting it back in can take a third of a step."""
+def keep_freed_memory(keep: bool = True) -> None:
+    """glibc returns each large tensor to the system, and faulting it back in can take a third of a step.
+
+    Told not to keep them, it returns all but the small ones, so that resident memory follows what is in use.
+    """
     if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            libc.mallopt(option, 2**30)
+            libc.mallopt(option, 2**30 if keep else 2**20)
+
+
+def can_compile(device: torch.device) -> bool:
+    """PyTorch's compiler needs Triton and a C compiler for a GPU, and a C++ compiler for a CPU."""
+    if device.type == "cuda":
+        has_triton = find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 7
+        return has_triton and any(map(shutil.which, ("gcc", "clang")))
+    return any(map(shutil.which, ("g++", "clang++", "cl")))

@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import final
 
 import torch
@@ -15,6 +14,7 @@ from segwright.engine.gradients import LossScale, unscale_and_clip
 from segwright.engine.hardware import Precision, autocast
 from segwright.engine.protocols import Phase, Plugin, Report, Stop, Update
 from segwright.engine.ranks import Ranks
+from segwright.engine.readback import Readback
 from segwright.engine.terms import Objective, Term
 from segwright.errors import TrainingError, some
 from segwright.randomness import torch_seed
@@ -45,6 +45,9 @@ class Loop:
         self.progress = 0.0
         self.skipped: dict[str, int] = {}
         """For each phase, how many updates in a row were dropped."""
+        self.runs_ahead = self.device.type != "cpu"
+        """Whether a step is checked for NaN only once the next is queued, so that the device never stands idle."""
+        self._unchecked: tuple[int, Update] | None = None
 
     def run(self, pace: Pace) -> Stop | None:
         """Steps until the pace reaches 1, or until a plug-in asks to stop. Returns that request."""
@@ -61,11 +64,14 @@ class Loop:
                 requests = [plugin.after_step(self, report) for plugin in self.plugins]
                 stop = next(filter(None, requests), None)
                 if self.ranks.highest(stop is not None):
+                    self._settle()
                     return stop or Stop("another rank stopped")
+        self._settle()
         return None
 
     def measure(self, stream: Stream, objective: Objective, batches: int) -> dict[str, Tensor]:
         """Each term's weighted value over the stream's first batches and all ranks. Changes no state."""
+        self._settle()
         totals: dict[str, Tensor] = {}
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
@@ -85,7 +91,7 @@ class Loop:
         scale = self.loss_scale.factor if self.loss_scale else 1.0
         # A forward pass that yields NaN also leaves it in the norms' running statistics.
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()} if config.non_finite == "skip" else {}
-        means: dict[str, float] = defaultdict(float)
+        means: dict[str, Tensor] = {}
         cases: list[str] = []
         data_seconds = 0.0
         self.model.zero_grad()
@@ -99,28 +105,46 @@ class Loop:
             pooled = self.ranks.pool({name: term.sums for name, term in terms.items()})
             values = torch.stack([term.weight * term.value(pooled[name]) for name, term in terms.items()])
             (values.sum() * (scale / phase.accumulate)).backward(inputs=list(parameters.values()))
-            for name, value in zip(terms, values.tolist(), strict=True):
-                means[name] += value / phase.accumulate
+            for name, value in zip(terms, values.detach() / phase.accumulate, strict=True):
+                means[name] = value + means.get(name, 0)
 
         self.ranks.add_gradients(parameters.values())
         norm = unscale_and_clip(parameters.values(), scale=scale, limit=config.clip_norm, each=config.clip_value)
-        lr = config.lr * phase.schedule.factor(self.progress)
-        # Sums and gradients are pooled, so every rank sees a NaN that arose on any of them.
-        faults = [f"the loss term '{name}' is {value}" for name, value in means.items() if not math.isfinite(value)]
-        if not math.isfinite(norm) and self.loss_scale is None:  # under fp16 an overflow is normal
-            faults.append("the gradient is not finite")
-        self.skipped[phase.name] = self.skipped.get(phase.name, 0) + 1 if faults else 0
-        if faults:
+        numbers = Readback(torch.stack([*means.values(), norm.to(values)]))
+        update = Update(list(means), numbers, cases, config.lr * phase.schedule.factor(self.progress), data_seconds)
+        if self.runs_ahead and config.non_finite == "raise" and self.loss_scale is None:
+            phase.optimizer.step(parameters, update.lr)
+            self._settle()  # the update before this one, which the device has had time to finish
+            self._unchecked = (self.step, update)
+            return update
+
+        fault = self._fault(update)
+        self.skipped[phase.name] = self.skipped.get(phase.name, 0) + 1 if fault else 0
+        if fault:
             if config.non_finite == "raise" or self.skipped[phase.name] >= _MOST_SKIPS:
-                raise self._diverged(faults[0], cases)
+                raise _diverged(self.step, fault, cases)
             for buffer, before in buffers.items():
                 buffer.copy_(before)
-            return Update({}, lr, norm, 0, data_seconds)
-        if math.isfinite(norm):
-            phase.optimizer.step(parameters, lr)
+            return replace(update, dropped=True)
+        if finite := math.isfinite(update.gradient_norm):
+            phase.optimizer.step(parameters, update.lr)
         if self.loss_scale:
-            self.loss_scale.update(finite=math.isfinite(norm))
-        return Update(dict(means), lr, norm, len(cases), data_seconds)
+            self.loss_scale.update(finite=finite)
+        return update
+
+    def _fault(self, update: Update) -> str | None:
+        """Sums and gradients are pooled, so every rank sees a NaN that arose on any of them."""
+        for name, value in update.terms.items():
+            if not math.isfinite(value):
+                return f"the loss term '{name}' is {value}"
+        is_normal = math.isfinite(update.gradient_norm) or self.loss_scale  # under fp16 an overflow is
+        return None if is_normal else "the gradient is not finite"
+
+    def _settle(self) -> None:
+        """Checks the update that was made on trust. Nothing is measured or saved before that."""
+        if self._unchecked and (fault := self._fault(self._unchecked[1])):
+            raise _diverged(self._unchecked[0], fault, self._unchecked[1].cases)
+        self._unchecked = None
 
     def _forward(self, objective: Objective, batch: Batch) -> Mapping[str, Term]:
         with autocast(self.device, self.precision):
@@ -132,14 +156,9 @@ class Loop:
         cuda = self.device.type == "cuda"
         (torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator).manual_seed(seed)
 
-    def _diverged(self, what: str, cases: Sequence[str]) -> TrainingError:
-        return TrainingError(
-            f"At step {self.step + 1} {what}, on the cases {some(dict.fromkeys(cases))}. "
-            "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
-        )
-
     def snapshot(self) -> Checkpoint:
         """All that is needed to go on exactly as if there had been no break. The tensors are not copied."""
+        self._settle()
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         for phase in self.phases:
             tensors |= {f"optimizer/{phase.name}/{key}": tensor for key, tensor in phase.optimizer.state.items()}
@@ -162,3 +181,10 @@ class Loop:
             self.loss_scale = LossScale(**record["loss_scale"])
         for plugin in self.plugins:
             plugin.state.update(record["plugins"].get(plugin.name, {}))
+
+
+def _diverged(step: int, what: str, cases: Sequence[str]) -> TrainingError:
+    return TrainingError(
+        f"At step {step + 1} {what}, on the cases {some(dict.fromkeys(cases))}. "
+        "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
+    )

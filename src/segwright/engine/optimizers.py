@@ -135,7 +135,7 @@ def whitening(grams: Tensor) -> Tensor:
 
 
 def _is_head(name: str) -> bool:
-    return "head" in name.split(".")
+    return any(part.endswith("head") for part in name.split("."))
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

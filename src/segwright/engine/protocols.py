@@ -1,10 +1,11 @@
 """What the loop is made of, and what a plug-in sees of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from segwright.engine.optimizers import Optimizer
+from segwright.engine.readback import Readback
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Objective
 from segwright.sampling.batch import Stream
@@ -30,14 +31,28 @@ class Phase:
 
 @dataclass(frozen=True)
 class Update:
-    """What one phase did in a step."""
+    """What one phase did in a step. On a GPU, reading its terms or its norm waits for that step to end."""
 
-    terms: Mapping[str, float]
-    """Already weighted, so they add up to the loss. Empty if the update was dropped."""
+    names: Sequence[str]
+    numbers: Readback
+    """The value of each named term, then the gradient's norm."""
+    cases: Sequence[str]
     lr: float
-    gradient_norm: float
-    samples: int
     data_seconds: float
+    dropped: bool = False
+
+    @property
+    def terms(self) -> Mapping[str, float]:
+        """Already weighted, so they add up to the loss. Empty if the update was dropped."""
+        return {} if self.dropped else dict(zip(self.names, self.numbers.wait(), strict=False))
+
+    @property
+    def gradient_norm(self) -> float:
+        return self.numbers.wait()[-1]
+
+    @property
+    def samples(self) -> int:
+        return 0 if self.dropped else len(self.cases)
 
     @property
     def loss(self) -> float:

@@ -1,4 +1,4 @@
-"""From a network's outputs to class indices."""
+"""From a network's scores to class indices."""
 
 import torch
 from torch import Tensor
@@ -7,16 +7,18 @@ from segwright.datasets.labels import LabelScheme
 
 
 def activate(logits: Tensor, scheme: LabelScheme) -> Tensor:
-    """Probabilities in single precision, for a batch."""
-    logits = logits.to(torch.float32, memory_format=torch.contiguous_format)
-    return logits.sigmoid() if scheme.regions else logits.softmax(1)
+    """Probabilities, channels first."""
+    return logits.sigmoid() if scheme.regions else logits.softmax(0)
 
 
-def decide(scores: Tensor, scheme: LabelScheme) -> Tensor:
-    """The class index at each voxel of channels-first probabilities."""
+def decide(scores: Tensor, scheme: LabelScheme, *, logits: bool = False) -> Tensor:
+    """The class index at each voxel of channels-first probabilities or logits."""
     if scheme.paint is None:
-        return scores.max(0).indices.to(torch.uint8)  # several times faster than argmax along this axis
+        # PyTorch's argmax along the first axis is not vectorised on a CPU. These passes are, and take a fifth as long.
+        ranks = torch.arange(len(scores), 0, -1, device=scores.device).to(scores).view(-1, *[1] * (scores.ndim - 1))
+        first = torch.eq(scores, scores.amax(0), out=torch.empty_like(scores)).mul_(ranks).amax(0)
+        return (len(scores) - first).to(torch.uint8) % len(scores)  # NaN equals nothing, and gives the background
     classes = torch.zeros(scores.shape[1:], dtype=torch.uint8, device=scores.device)
     for region, value in zip(scores, scheme.paint, strict=True):
-        classes.masked_fill_(region > 0.5, scheme.values.index(value))
+        classes.masked_fill_(region > (0 if logits else 0.5), scheme.values.index(value))
     return classes

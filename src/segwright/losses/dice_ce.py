@@ -43,7 +43,7 @@ def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *
         dice = Term(overlaps.sum(1), lambda sums: -_dice(sums).mean(), config.dice_weight)
     else:
         each = _dice(overlaps).mean(1)
-        dice = Term(torch.stack([-each.sum(), each.new_tensor(len(each))]), ratio, config.dice_weight)
+        dice = Term(torch.stack([-each.sum(), each.new_full((), len(each))]), ratio, config.dice_weight)
     return {"cross_entropy": Term(torch.stack([surprise, count]), ratio, config.cross_entropy_weight), "dice": dice}
 
 

@@ -4,10 +4,10 @@ import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
-from torch import Tensor, autocast, cat, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch import Tensor, cat, nn
 
 from segwright.config import Config
+from segwright.networks.blocks import ConvBlock, ResidualBlock, Style
 from segwright.volumes.box import Shape
 
 _Count = Annotated[int, Field(ge=1, le=32)]
@@ -24,6 +24,12 @@ class UNetConfig(Config):
     residual: bool = False
     skips: Literal["add", "concatenate"] = "add"
     norm: Literal["batch", "instance"] = "batch"
+    leak: float = Field(default=0.0, ge=0, lt=1)
+    """The activation's slope below 0."""
+    bias: bool = False
+    """Whether the hidden convolutions have one."""
+    init: Literal["uniform", "he"] = "uniform"
+    """`uniform` is PyTorch's own. With `he`, each residual block also starts as the identity."""
 
     @model_validator(mode="after")
     def _one_entry_a_stage(self) -> Self:
@@ -44,87 +50,71 @@ class UNetConfig(Config):
         return tuple(map(math.prod, zip(*self.strides, strict=True)))
 
 
-class ConvBlock(nn.Module):
-    def __init__(self, source: int, width: int, kernel: Shape, stride: Shape, norm: str, *, act: bool = True) -> None:
-        super().__init__()
-        flat = len(kernel) == 2
-        padding = tuple(k // 2 for k in kernel)
-        self.conv = (nn.Conv2d if flat else nn.Conv3d)(source, width, kernel, stride, padding, bias=False)  # type: ignore[arg-type]
-        self.norm: nn.Module
-        if norm == "batch":
-            self.norm = (nn.BatchNorm2d if flat else nn.BatchNorm3d)(width)
-        else:  # not GroupNorm: channels-last, it loses precision on large, flat patches
-            self.norm = (nn.InstanceNorm2d if flat else nn.InstanceNorm3d)(width, affine=True)
-        self.act = act
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and any(n < k for n, k in zip(x.shape[2:], self.conv.kernel_size, strict=True)):
-            # oneDNN's bfloat16 kernels give wrong results, or hang, on an input that is thinner than the kernel.
-            with autocast("cpu", enabled=False):
-                x = self.conv(x.to(self.conv.weight.dtype)).to(x.dtype)
-        else:
-            x = self.conv(x)
-        x = self.norm(x)
-        return x.relu_() if self.act else x
-
-
-class ResidualBlock(nn.Module):
-    def __init__(self, source: int, width: int, kernel: Shape, stride: Shape, norm: str) -> None:
-        super().__init__()
-        ones = (1,) * len(kernel)
-        self.first = ConvBlock(source, width, kernel, stride, norm)
-        self.second = ConvBlock(width, width, kernel, ones, norm, act=False)
-        self.shortcut = nn.Sequential()
-        if stride != ones:
-            self.shortcut.append((nn.AvgPool2d if len(kernel) == 2 else nn.AvgPool3d)(stride))  # type: ignore[arg-type]
-        if source != width:
-            self.shortcut.append(ConvBlock(source, width, ones, ones, norm, act=False))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self.second(self.first(x)) + self.shortcut(x)).relu_()
-
-
 class UNet(nn.Module):
-    """Maps (samples, channels, *size) to logits (samples, outputs, *size)."""
+    """Maps (samples, channels, *size) to logits (samples, outputs, *size).
+
+    With side heads, and in training, it returns a list: the logits at each resolution, the finest first.
+    """
 
     def __init__(self, config: UNetConfig, channels: int, outputs: int) -> None:
         super().__init__()
-        flat = len(config.divisor) == 2
-        ones = config.strides[0]
-        self.add_skips = config.skips == "add"
+        flat, ones = len(config.divisor) == 2, config.strides[0]
+        style = Style(config.norm, config.leak, config.bias)
+        self.config = config
         self.encoder, self.up, self.decoder = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         source = channels
-        for stage, (width, kernel, stride) in enumerate(
-            zip(config.widths, config.kernels, config.strides, strict=True)
-        ):
-            blocks = nn.Sequential()
+        for stage, width in enumerate(config.widths):
+            kernel, blocks = config.kernels[stage], nn.Sequential()
             if config.residual and stage == 0:
-                blocks.append(ConvBlock(source, width, kernel, ones, config.norm))
+                blocks.append(ConvBlock(source, width, kernel, ones, style))
                 source = width
             for index in range(config.encoder_blocks[stage]):
                 block = ResidualBlock if config.residual else ConvBlock
-                blocks.append(block(source, width, kernel, ones if index else stride, config.norm))
+                blocks.append(block(source, width, kernel, ones if index else config.strides[stage], style))
                 source = width
             self.encoder.append(blocks)
         for stage, count in enumerate(config.decoder_blocks):
             width, kernel, stride = config.widths[stage], config.kernels[stage], config.strides[stage + 1]
             transposed = nn.ConvTranspose2d if flat else nn.ConvTranspose3d
-            self.up.append(transposed(config.widths[stage + 1], width, stride, stride, bias=False))  # type: ignore[arg-type]
-            sources = [width if self.add_skips else 2 * width] + [width] * (count - 1)
-            self.decoder.append(nn.Sequential(*(ConvBlock(s, width, kernel, ones, config.norm) for s in sources)))
+            self.up.append(transposed(config.widths[stage + 1], width, stride, stride, bias=config.bias))  # type: ignore[arg-type]
+            sources = [width if config.skips == "add" else 2 * width] + [width] * (count - 1)
+            self.decoder.append(nn.Sequential(*(ConvBlock(s, width, kernel, ones, style) for s in sources)))
         self.head = (nn.Conv2d if flat else nn.Conv3d)(config.widths[0], outputs, 1)
+        self.side_head = nn.ModuleList()
+        self._initialise(self)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def add_side_heads(self, count: int) -> None:
+        """Heads for the decoder's next coarser stages."""
+        for width in self.config.widths[1 : count + 1]:
+            self.side_head.append(type(self.head)(width, self.head.out_channels, 1))
+        self._initialise(self.side_head)
+
+    def forward(self, x: Tensor) -> Tensor | list[Tensor]:
+        heads = [self.head, *self.side_head] if self.training else [self.head]
+        logits = [head(features) for head, features in zip(heads, self.features(x, len(heads)), strict=True)]
+        return logits if len(logits) > 1 else logits[0]
+
+    def features(self, x: Tensor, count: int = 1) -> list[Tensor]:
+        """What the decoder's finest stages put out, the finest first."""
         skips = []
-        for stage in self.encoder:
-            x = stage(x)
+        for blocks in self.encoder:
+            x = blocks(x)
             skips.append(x)
-        for up, blocks, skip in reversed(list(zip(self.up, self.decoder, skips, strict=False))):
-            x = blocks(up(x).add_(skip) if self.add_skips else cat([up(x), skip], 1))
-        return self.head(x)
+        found = [x] if count > len(self.decoder) else []
+        del skips[-1]
+        for stage in reversed(range(len(self.decoder))):
+            x = self.up[stage](x)
+            x = x.add_(skips.pop()) if self.config.skips == "add" else cat([x, skips.pop()], 1)
+            for block in self.decoder[stage].children():  # one by one, so that each input can be freed
+                x = block(x)
+            if stage < count:
+                found.insert(0, x)
+        return found
 
-    def fold_norms(self) -> None:
-        """For prediction only: merges each batch norm into its convolution."""
-        for block in list(self.eval().modules()):
-            if isinstance(block, ConvBlock) and isinstance(block.norm, nn.BatchNorm2d | nn.BatchNorm3d):
-                block.conv, block.norm = fuse_conv_bn_eval(block.conv, block.norm), nn.Identity()
+    def _initialise(self, part: nn.Module) -> None:
+        if self.config.init == "he":
+            for name, parameter in part.named_parameters():
+                if parameter.ndim > 1:
+                    nn.init.kaiming_normal_(parameter, self.config.leak)
+                elif name.endswith(("bias", "second.norm.weight")):
+                    nn.init.zeros_(parameter)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class _Mapped:
 
     path: Path
     shape: Shape
-    dtype: np.dtype[np.generic]
+    dtype: np.dtype[Any]
     offset: int
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:

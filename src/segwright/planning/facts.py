@@ -9,12 +9,14 @@ from segwright.datasets.images import is_grey
 from segwright.datasets.layout import Case
 from segwright.datasets.masks import distinct, looked_up
 from segwright.datasets.smoothing import chords
+from segwright.planning.nnunet_preprocessing import non_zero
 from segwright.planning.preprocessing import content_box
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.box import Array, Box, Shape, bounding_box
 from segwright.volumes.orientation import canonical
 from segwright.volumes.volume import Unit, Volume
 
 _INTENSITY_SAMPLES = 2000
+_FOREGROUND_SAMPLES = 400_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class CaseFacts:
     content_shape: Shape
     """Without the flat border."""
     content_holds_labels: bool
+    non_zero_shape: Shape
     spacing: tuple[float, ...]
     unit: Unit
     channels: int
@@ -49,7 +52,9 @@ class CaseFacts:
     """For each channel, the share of the voxels that have the corner's value."""
 
 
-def measure(case: Case, image: Volume, label: Volume, dims: int) -> CaseFacts:
+def measure(case: Case, image: Volume, label: Volume, dims: int, among: int = 1) -> CaseFacts:
+    """`among` is the number of cases, which share the samples of the foreground."""
+    samples = max(_FOREGROUND_SAMPLES // among, _INTENSITY_SAMPLES)
     orientation = canonical(image, dims)
     image, mask = orientation.apply(image), orientation.apply(label).array[0]
     values = sorted(distinct(mask), key=lambda value: (value != 0, value))
@@ -79,6 +84,7 @@ def measure(case: Case, image: Volume, label: Volume, dims: int) -> CaseFacts:
         shape=image.shape,
         content_shape=content.shape,
         content_holds_labels=inside,
+        non_zero_shape=(bounding_box(non_zero(image.array)) or Box.of(image.shape)).shape,
         spacing=image.spacing,
         unit=image.unit,
         channels=image.channels,
@@ -89,5 +95,5 @@ def measure(case: Case, image: Volume, label: Volume, dims: int) -> CaseFacts:
         },
         intensities=everywhere,
         blank_shares=(everywhere == intensities(np.zeros(1, int))).mean(1),
-        foreground_intensities=intensities(rng.choice(marked, _INTENSITY_SAMPLES if len(marked) else 0)),
+        foreground_intensities=intensities(rng.choice(marked, samples if len(marked) else 0)),
     )

@@ -1,6 +1,7 @@
 """The planner's rules for what the network sees: crop, voxel size and normalisation."""
 
 import math
+from collections.abc import Sized
 
 import numpy as np
 
@@ -48,11 +49,7 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
         )
         spacing = np.maximum(spacing, side)
     spacing = np.array(choices.choose("target_spacing", [float(f"{size:.5g}") for size in spacing], reason))
-    if np.prod(extent / spacing) > 64 * max(math.prod(case.shape) for case in cases):
-        raise InputError(
-            f"target_spacing {by(spacing.tolist())} is far finer than the data, and would only cost time. "
-            f"Give a size near {by(np.median(spacings, axis=0).tolist())}."
-        )
+    require_fit_grid(fingerprint, spacing, extent / spacing)
     return spacing, np.maximum(np.rint(extent / spacing), 1).astype(int)
 
 
@@ -61,10 +58,7 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
     reasons = []
     for index, name in enumerate(fingerprint.data.channels):
         everywhere = [case.intensities[index] for case in fingerprint.cases]
-        # Air is the one thing that nearly every CT holds, at a value that other images do not pile up at.
-        holds_air = [np.mean((_AIR_HU[0] < x) & (x < _AIR_HU[1])) > 0.03 and x.max() > 0 for x in everywhere]
-        is_ct = name.lower() == "ct" or (name.isdecimal() and np.mean(holds_air) > 0.8)
-        if is_ct:
+        if is_ct(fingerprint, index):
             sample = np.concatenate([case.foreground_intensities[index] for case in fingerprint.cases])
             low, high = np.percentile(sample if len(sample) else everywhere, [0.5, 99.5]).tolist()
             # With no margin, the surroundings of an even organ would be clipped to the organ's own value.
@@ -85,5 +79,26 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
             schemes.append({})
             reasons.append("Where the mean and spread are null, each image is standardised by its own.")
     chosen = choices.choose("normalisation", schemes, " ".join(["One entry a channel.", *dict.fromkeys(reasons)]))
-    if len(chosen) != len(schemes):
-        raise InputError(f"normalisation has {len(chosen)} entries, but the images have {len(schemes)} channel(s).")
+    require_one_a_channel(chosen, fingerprint)
+
+
+def is_ct(fingerprint: Fingerprint, channel: int) -> bool:
+    """By its name. Without one, by air: nearly every CT holds some, at a value that other images do not pile up at."""
+    if not (name := fingerprint.data.channels[channel]).isdecimal():
+        return name.lower() == "ct"
+    samples = (case.intensities[channel] for case in fingerprint.cases)
+    return bool(np.mean([np.mean((_AIR_HU[0] < x) & (x < _AIR_HU[1])) > 0.03 and x.max() > 0 for x in samples]) > 0.8)
+
+
+def require_one_a_channel(entries: Sized, fingerprint: Fingerprint) -> None:
+    if len(entries) != (channels := len(fingerprint.data.channels)):
+        raise InputError(f"normalisation has {len(entries)} entries, but the images have {channels} channel(s).")
+
+
+def require_fit_grid(fingerprint: Fingerprint, spacing: Array, shape: Array) -> None:
+    """`shape` is the median case at that spacing."""
+    if np.prod(shape) > 64 * max(math.prod(case.shape) for case in fingerprint.cases):
+        raise InputError(
+            f"target_spacing {by(spacing.tolist())} is far finer than the data, and would only cost time. "
+            f"Give a size near {by(np.median(fingerprint.spacings, axis=0).tolist())}."
+        )

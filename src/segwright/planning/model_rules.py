@@ -59,7 +59,11 @@ def choose_model(choices: Choices, size: Size, spacing: Array, shape: Array) -> 
         skips="add" if lean else "concatenate",
         norm="batch" if lean else "instance",
     )
+    return chosen_network(choices), patch, batch
+
+
+def chosen_network(choices: Choices) -> UNetConfig:
     try:
-        return UNetConfig.model_validate(nested(choices.values)["network"]), patch, batch
+        return UNetConfig.model_validate(nested(choices.values)["network"])
     except ValidationError as error:
         raise contradiction(error) from error

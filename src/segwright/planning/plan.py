@@ -1,6 +1,6 @@
 """The plan: every choice that shapes a run. Each field is a setting; `docs/settings.md` describes them."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -12,29 +12,25 @@ from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
 from segwright.errors import by
 from segwright.losses.dice_ce import LossConfig
+from segwright.methods.deep_supervision import DeepSupervision
+from segwright.methods.protocols import Method
 from segwright.networks.unet import UNetConfig
+from segwright.planning.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation
 from segwright.volumes.volume import Unit
 
+Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"]
 PER_AXIS = ("spacing", "target_spacing", "patch")
-
-
-class Normalisation(Config):
-    """For one channel. What is left out is measured on each image."""
-
-    clip: tuple[float, float] | None = None
-    mean: float | None = None
-    std: PositiveFloat | None = None
-    masked: bool = False
-    """Whether that measuring leaves out the voxels with the corner's value, as round a skull-stripped brain."""
 
 
 class Plan(Config):
     """Lists with a number for each axis run (z, y, x) or (y, x)."""
 
+    preset: Preset | None = None
     spacing: tuple[PositiveFloat, ...] | None = None
     threshold: float | None = None
     trust_grid: bool = False
+    preprocessing: Literal["segwright", "nnunet"] = "segwright"
     crop: bool
     target_spacing: tuple[PositiveFloat, ...]
     normalisation: tuple[Normalisation, ...]
@@ -48,7 +44,14 @@ class Plan(Config):
     optimizer: OptimizerConfig
     schedule: Schedule
     precision: Precision
+    compile: bool = False
     validation: ValidationConfig
+    deep_supervision: DeepSupervision = Field(default_factory=DeepSupervision)
+
+    @property
+    def methods(self) -> list[Method]:
+        """Those that are turned on."""
+        return [value for _, value in self if isinstance(value, Method) and value.enabled]
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -8,21 +8,28 @@ import torch
 
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import Precision
-from segwright.networks.cost import cost_of
+from segwright.networks.cost import Cost, cost_of
+from segwright.networks.unet import UNetConfig
 from segwright.planning.choices import Choices
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import choose_grid, choose_normalisation
 from segwright.planning.model_rules import choose_model
+from segwright.planning.nnunet_rules import choose_as_nnunet, choose_nnunet_validation
 from segwright.planning.plan import Plan
 from segwright.planning.settings import Settings
 from segwright.planning.sizes import LADDER, Size
 from segwright.planning.speed import Speed
 from segwright.planning.training_rules import choose_augmentation, choose_training
+from segwright.volumes.box import Shape
 
 _CPU_MEMORY = 4 * 2**30
 _COPIES_OF_AN_ACTIVATION = 4  # the convolution's output, the norm's, a concatenation and a gradient
 _BYTES_A_SCORE = 32
+_SECONDS_TO_REPAY_COMPILING, _STEPS_TO_REPAY_COMPILING = 900, 10000
 _INPUT_REASONS = {
+    "preset": "nnunet, or nnunet-resenc-m, -l or -xl, plans as nnU-Net does, whatever the budget.",
+    "deep_supervision": "A method: --with deep-supervision turns it on.",
+    "preprocessing": "Whose way of cropping and resampling: segwright or nnunet.",
     "spacing": "The voxel size in mm, for files that state none.",
     "threshold": "If set, label values above it are one class, and the rest is background.",
     "trust_grid": "If true, a case's files are paired voxel by voxel, whatever their headers say.",
@@ -39,6 +46,8 @@ class Resources:
     steps: int | None = None
     seconds: float = 0.0
     speed: Speed | None = None
+    compiles: bool = False
+    """Whether compiling the network is possible, and makes its steps faster."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,8 @@ def memory_of(device: torch.device) -> int:
 
 
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+    if settings.get("preset"):
+        return _preset(fingerprint, resources, settings)
     best = _plan_at(LADDER[0], fingerprint, resources, settings)
     for size in LADDER[1:]:
         planned = _plan_at(size, fingerprint, resources, settings)
@@ -67,29 +78,46 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
 
 
 def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
-    data = fingerprint.data
-    choices = Choices(settings, data.dims)
-    choices.reasons = _INPUT_REASONS | choices.reasons
+    choices = Choices(settings, fingerprint.data.dims)
     spacing, shape = choose_grid(choices, fingerprint, size)
     choose_normalisation(choices, fingerprint)
     network, patch, batch = choose_model(choices, size, spacing, shape)
-    why = (
-        "This device has no fast 16-bit arithmetic." if resources.precision == "fp32" else "The fastest on this device."
-    )
-    precision = choices.choose("precision", resources.precision, why)
-
-    cost = cost_of(network, len(data.channels), data.labels.outputs, patch)
-    samples, scores = batch * settings.get("accumulate", 1), math.prod(patch) * data.labels.outputs
-    steps = resources.steps or LEAST_STEPS
-    if resources.speed:
-        steps = max(int(resources.seconds / resources.speed.step_seconds(cost, samples, scores)), steps)
+    cost, steps, memory = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
     choices.reasons["network"] = (
         f"A {size.body} U-Net of {cost.parameters / 1e6:.2g} million parameters: the largest that the budget trains "
         f"well, with {'about ' if resources.speed else ''}{steps} steps."
     )
+    samples = batch * settings.get("accumulate", 1)
     passes = steps * samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.cases)
     choose_augmentation(choices, fingerprint, spacing, patch, float(passes))
     choose_training(choices, fingerprint, steps)
+    return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory)
+
+
+def _preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+    choices = Choices(settings, fingerprint.data.dims)
+    network, patch, batch = choose_as_nnunet(choices, fingerprint)
+    cost, steps, memory = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
+    choices.reasons["network"] = f"nnU-Net's, of {cost.parameters / 1e6:.3g} million parameters, whatever the budget."
+    choose_nnunet_validation(choices, steps)
+    return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory)
+
+
+def _choose_arithmetic(
+    choices: Choices, fingerprint: Fingerprint, resources: Resources, network: UNetConfig, patch: Shape, batch: int
+) -> tuple[Cost, int, float]:
+    """Precision and compiling. Returns the network's cost, the steps expected, and the bytes that a step takes."""
+    data = fingerprint.data
+    why = (
+        "This device has no fast 16-bit arithmetic." if resources.precision == "fp32" else "The fastest on this device."
+    )
+    precision = choices.choose("precision", resources.precision, why)
+    cost = cost_of(network, len(data.channels), data.labels.outputs, patch)
+    samples, scores = batch * choices.given.get("accumulate", 1), math.prod(patch) * data.labels.outputs
+    steps = resources.steps or LEAST_STEPS
+    if resources.speed:
+        steps = max(int(resources.seconds / resources.speed.step_seconds(cost, samples, scores)), steps)
+    repays = resources.seconds > _SECONDS_TO_REPAY_COMPILING or (resources.steps or 0) > _STEPS_TO_REPAY_COMPILING
+    choices.choose("compile", resources.compiles and repays, "Only on a GPU, and only a long run repays the start-up.")
     activation_bytes = cost.activations * _COPIES_OF_AN_ACTIVATION * (4 if precision == "fp32" else 2)
-    memory = batch * (activation_bytes + scores * _BYTES_A_SCORE) + 16 * cost.parameters
-    return Planned(choices.plan(), choices.reasons, steps, memory)
+    return cost, steps, batch * (activation_bytes + scores * _BYTES_A_SCORE) + 16 * cost.parameters

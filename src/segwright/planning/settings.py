@@ -70,6 +70,15 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return settings
 
 
+def turned_on(methods: Iterable[str]) -> Settings:
+    """From the names that `--with` takes."""
+    known = {key.removesuffix(".enabled").replace("_", "-"): key for key in FIELDS if key.endswith(".enabled")}
+    names = [name.strip().lower().replace("_", "-") for given in methods for name in given.split(",")]
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"--with {unknown[0]}: is not a method. Give one of {', '.join(known)}.")
+    return {known[name]: True for name in names}
+
+
 def checked(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Settings:
     settings: Settings = {}
     for name, value in tree.items():
@@ -111,7 +120,7 @@ def _value(key: str, value: Any, where: str) -> Any:
     if isinstance(value, bool) and field.annotation is not bool:
         raise InputError(f"{where}{key} cannot be {str(value).lower()}: it is not a switch. Give it a value.")
     if isinstance(value, str):
-        value = None if value.lower() == "none" else value.lower()
+        value = None if value.lower() == "none" else value.lower().replace("_", "-")
     elif isinstance(value, int | float) and (key in PER_AXIS or key.endswith("_axes")):
         value = [value]
     try:

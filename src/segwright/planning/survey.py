@@ -54,7 +54,7 @@ def survey(
     def facts(index: int) -> CaseFacts | None:
         if index >= least and time.monotonic() > deadline:
             return None
-        return measure(cases[index], *reader.read(cases[index], keep=True), dims)
+        return measure(cases[index], *reader.read(cases[index], keep=True), dims, len(cases))
 
     return [case for case in each(facts, range(len(cases))) if case]
 

@@ -55,7 +55,7 @@ class History(Plugin):
 
     def _means(self, phase: str) -> dict[str, Any]:
         updates = [report.updates[phase] for report in self._reports]
-        made = [update for update in updates if update.terms]
+        made = [update for update in updates if update.terms and math.isfinite(update.loss)]
         weights = [max(update.samples, 1) for update in made]
         terms = {name: fmean((u.terms[name] for u in made), weights) for name in (made[0].terms if made else ())}
         norms = [update.gradient_norm for update in made if math.isfinite(update.gradient_norm)]

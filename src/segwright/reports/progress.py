@@ -1,5 +1,6 @@
 """The progress bar. Where the output is not a terminal, it is a line for each tenth of the run."""
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -32,7 +33,8 @@ class ProgressBar(Plugin):
         self._task = self._bar.add_task("", total=1)
         self._end, self._drawn, self._tenth = end, 0.0, 0
         self._first: tuple[float, float] | None = None
-        self._loss = 0.0
+        self._last: Report | None = None
+        self._loss = math.nan
         self._score = ""
 
     def __enter__(self) -> Self:
@@ -45,15 +47,17 @@ class ProgressBar(Plugin):
             self._bar.stop()
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        now, loss = time.monotonic(), sum(update.loss for update in report.updates.values())
-        self._loss = loss if self._first is None else 0.9 * self._loss + 0.1 * loss
+        now, last, self._last = time.monotonic(), self._last, report
+        if last:  # one step behind, since a GPU is still at work on this one
+            loss = sum(update.loss for update in last.updates.values())
+            self._loss = loss if math.isnan(self._loss) else 0.9 * self._loss + 0.1 * loss
         self._first = began, progress = self._first or (now, loop.progress)
         if (score := report.measured.get("validation", {}).get("pseudo_dice")) is not None:
             self._score = f"  pseudo-Dice {score:.3f}"
         left = (now - began) * (1 - loop.progress) / max(loop.progress - progress, 1e-9)
         left = left if self._end is None else max(self._end - now, 0)
         when = f"{timedelta(seconds=round(left))} left" if loop.progress < 1 else "trained"
-        text = f"{when}  step {loop.step}  loss {self._loss:.3f}{self._score}"
+        text = f"{when}  step {loop.step}" + f"  loss {self._loss:.3f}" * bool(last) + self._score
         if not self._console.is_terminal:
             if (tenth := int(10 * loop.progress + 1e-9)) > self._tenth:
                 self._tenth = tenth

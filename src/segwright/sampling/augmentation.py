@@ -3,19 +3,24 @@
 import math
 from collections.abc import Sequence
 from itertools import combinations
+from typing import Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from segwright.config import Axis, Config, Share
+from segwright.sampling import nnunet_augmentation
+from segwright.sampling.transfer import noise_like, sent
 from segwright.volumes.box import Array
 
 
 class Augmentation(Config):
     """The defaults change nothing. Spreads are standard deviations."""
 
+    recipe: Literal["segwright", "nnunet"] = "segwright"
+    """nnU-Net's has fixed ranges. Of the others it reads the axes, and `rotation_degrees` as a limit."""
     mirror_axes: tuple[Axis, ...] = ()
     turn_axes: tuple[()] | tuple[Axis, Axis] = ()
     """The plane, if any, in which every direction is alike."""
@@ -30,11 +35,23 @@ class Augmentation(Config):
     gamma: float = Field(default=0.0, ge=0, le=2)
     noise: float = Field(default=0.0, ge=0)
 
+    @model_validator(mode="after")
+    def _nothing_is_passed_over(self) -> Self:
+        unread = ("turn_axes", "warp_share", "scale", "contrast", "brightness", "gamma", "noise")
+        if self.recipe == "nnunet" and (given := [name for name in unread if getattr(self, name)]):
+            raise ValueError(f"{given[0]} has no effect with the recipe nnunet")
+        return self
+
 
 def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Generator) -> Array:
     """The matrix that takes an offset from the patch's centre to an offset in the image, both in voxels."""
     dims = len(spacing)
     pose = np.eye(dims)
+    if config.recipe == "nnunet":  # it turns the voxels as if they were cubes
+        spacing, (angles, zoom) = [1.0] * dims, nnunet_augmentation.draw_warp(config.rotation_degrees, rng)
+        for plane, angle in zip(combinations(config.warp_axes, 2), angles, strict=False):
+            pose = pose @ _rotation(dims, plane, angle)
+        pose[:, list(config.warp_axes)] *= zoom
     warped = rng.random() < config.warp_share
     if warped:
         spread = math.radians(config.rotation_degrees)
@@ -53,10 +70,12 @@ def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Gen
 
 def vary_intensity(config: Augmentation, image: Tensor, rng: np.random.Generator) -> Tensor:
     """`image` is one normalised sample, channels first."""
+    if config.recipe == "nnunet":
+        return nnunet_augmentation.vary_intensity(image, config.warp_axes, rng)
 
     def per_channel(spread: float) -> Tensor:
         draws = rng.normal(0, spread, (len(image), *[1] * (image.ndim - 1)))
-        return torch.from_numpy(draws.astype(np.float32)).to(image.device)
+        return sent(draws.astype(np.float32), image.device)
 
     if config.gamma and rng.random() < 0.3:
         space = tuple(range(1, image.ndim))
@@ -66,9 +85,7 @@ def vary_intensity(config: Augmentation, image: Tensor, rng: np.random.Generator
     if config.contrast or config.brightness:
         image = torch.addcmul(per_channel(config.brightness), image, per_channel(config.contrast).exp())
     if config.noise and rng.random() < 0.2:
-        source = torch.Generator(image.device).manual_seed(int(rng.integers(2**63)))
-        noise = torch.randn(image.shape, generator=source, device=image.device)
-        image = image + noise * (config.noise * rng.uniform(0, 2))
+        image = image + noise_like(image, rng) * (config.noise * rng.uniform(0, 2))
     return image
 
 

@@ -13,6 +13,7 @@ from segwright.randomness import generator
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
 from segwright.sampling.batch import Batch
 from segwright.sampling.targets import TargetMaker
+from segwright.sampling.transfer import sent
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
 
@@ -49,6 +50,8 @@ class PatchStream:
     seed: int
     purpose: str
     device: torch.device
+    outside: int = IGNORED
+    """The class index of what lies beyond an image."""
 
     def batch(self, step: int, rank: int = 0, world: int = 1) -> Batch:
         draws = [self._draw(step, slot) for slot in range(rank, self.samples, world)]
@@ -58,8 +61,8 @@ class PatchStream:
         size = tuple((np.ceil(2 * reach).astype(int) + 2).tolist())
         size = tuple(map(min, size, np.max([draw.example.image.shape for draw in draws], axis=0).tolist()))
         boxes = [_crop_box(draw, reach, size) for draw in draws]
-        images = self._stack([draw.example.image for draw in draws], boxes, np.float32, 0)
-        classes = self._stack([draw.example.classes for draw in draws], boxes, np.uint8, IGNORED)
+        images = self._stack([draw.example.image for draw in draws], boxes, 0).float()
+        classes = self._stack([draw.example.classes for draw in draws], boxes, self.outside)
         grid = self._grid(draws, boxes)
 
         def warp(values: Tensor) -> Tensor:
@@ -95,13 +98,12 @@ class PatchStream:
         pose = draw_pose(self.augmentation, example.image.spacing, rng)
         return _Draw(example, pose, start + (patch - 1) / 2, rng)
 
-    def _stack(self, volumes: Sequence[Volume], boxes: Sequence[Box], dtype: type, fill: int) -> Tensor:
-        crops: Array = np.full((len(volumes), volumes[0].channels, *boxes[0].shape), fill, dtype)
+    def _stack(self, volumes: Sequence[Volume], boxes: Sequence[Box], fill: int) -> Tensor:
+        crops: Array = np.full((len(volumes), volumes[0].channels, *boxes[0].shape), fill, volumes[0].voxels.dtype)
         for crop, volume, box in zip(crops, volumes, boxes, strict=True):
             inside = box.clipped(volume.shape)
-            # Torch widens half precision several times faster than NumPy.
-            torch.from_numpy(crop[:, *inside.within(box).slices]).copy_(torch.from_numpy(volume.read(inside).copy()))
-        return torch.from_numpy(crops).to(self.device)
+            crop[:, *inside.within(box).slices] = volume.read(inside)
+        return sent(crops, self.device)
 
     def _grid(self, draws: Sequence[_Draw], boxes: Sequence[Box]) -> Tensor:
         """Each patch voxel's position in its crop, from -1 to 1 and last axis first, as `grid_sample` takes it."""
@@ -110,7 +112,7 @@ class PatchStream:
         centres = np.stack([draw.centre - box.start for draw, box in zip(draws, boxes, strict=True)])
 
         def tensor(array: Array) -> Tensor:
-            return torch.from_numpy(array[..., ::-1].astype(np.float32)).to(self.device)
+            return sent(array[..., ::-1].astype(np.float32), self.device)
 
         grid = tensor((2 * centres + 1) / size - 1).view(len(draws), *[1] * dims, dims)
         for axis, length in enumerate(self.patch):

@@ -2,35 +2,53 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from segwright.datasets.labels import IGNORED, LabelScheme
 from segwright.sampling.batch import Target
+from segwright.sampling.transfer import sent
+from segwright.volumes.box import Array
 
 Warp = Callable[[Tensor], Tensor]
 """Interpolates (samples, channels, *crop) to (samples, channels, *patch)."""
 
 TargetMaker = Callable[[Tensor, Warp], Target]
 
+_CLASSES_AT_ONCE = 8
+
 
 class ClassTargets:
-    """Each class is warped as its own indicator, so edges stay soft and keep their position within a voxel."""
+    """Each class is warped as its own indicator, so edges stay soft and keep their position within a voxel.
 
-    def __init__(self, scheme: LabelScheme) -> None:
-        self._membership = torch.from_numpy(scheme.membership())
-        self._regions = scheme.regions
+    With `hard`, as in nnU-Net, the largest takes the whole voxel, and what lies outside the image is background.
+    """
+
+    def __init__(self, scheme: LabelScheme, *, hard: bool = False) -> None:
+        self._membership, self._regions, self._hard = scheme.membership().astype(np.float32), scheme.regions, hard
 
     def __call__(self, classes: Tensor, warp: Warp) -> Target:
         """`classes` holds class indices, shaped (samples, 1, *crop)."""
-        present = torch.bincount(classes.flatten(), minlength=IGNORED)[:IGNORED].nonzero()[:, 0]
-        indicators = classes == present.to(classes.dtype).view(-1, *[1] * (classes.ndim - 2))
-        shares = warp(indicators.float())
+        count = self._membership.shape[1]
+        present = np.arange(count, dtype=np.uint8)
+        if classes.is_cpu and count > 3 and not self._hard:  # a GPU would have to be waited for
+            present = present[torch.bincount(classes.flatten(), minlength=count)[:count].numpy() > 0]
+        shares = self._shares(classes, present, warp)
+        if self._hard:
+            ignored = self._shares(classes, np.array([IGNORED], np.uint8), warp)
+            shares[:, :1] = 1 - shares[:, 1:].sum(1, keepdim=True) - ignored
+            most, winner = shares.max(1, keepdim=True)
+            shares = torch.zeros_like(shares).scatter_(1, winner, (most >= ignored).float())
         weight = shares.sum(1, keepdim=True)
         shares /= weight.clamp_min(1e-6)
-        outputs, count = self._membership.shape
         if not self._regions and len(present) == count:
             return Target(shares, weight)
-        output, column = self._membership.to(classes.device)[:, present].nonzero().T
-        values = shares.new_zeros(len(shares), outputs, *shares.shape[2:])
-        return Target(values.index_add_(1, output, shares[:, column]), weight)
+        values = sent(self._membership[:, present], classes.device).expand(len(shares), -1, -1).bmm(shares.flatten(2))
+        return Target(values.unflatten(2, shares.shape[2:]), weight)
+
+    @staticmethod
+    def _shares(classes: Tensor, indices: Array, warp: Warp) -> Tensor:
+        chosen = sent(indices, classes.device).view(-1, *[1] * (classes.ndim - 2))
+        parts = [warp((classes == some).float()) for some in chosen.split(_CLASSES_AT_ONCE)]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

@@ -34,7 +34,7 @@ def run_demo(job: Job, run: Path) -> DemoResult:
     model = run_job(job, run, quiet=False).model
     (mask,) = predict_files(model, [unseen], run / "predictions", tta="auto")
     truth, picture = job.data / "labelsTs" / unseen.name, run / "demo.png"
-    write_comparison(picture, read(unseen), read_mask(truth), read_mask(mask), model.data.labels.values[1:])
+    write_comparison(picture, read(unseen), read_mask(truth), read_mask(mask), model.labels.values[1:])
     return DemoResult(evaluate(mask, truth), picture)
 
 

@@ -52,7 +52,7 @@ def seconds_to_keep(
     return max(min(sum(each) / len(each) * cases, SHARE_OF_TIME * of), min(each[0], _MOST_FOR_ONE_CASE * of))
 
 
-def score_run(folder: RunFolder, model: Model, split: Split, reader: CaseReader, deadline: float) -> Scores:
+def score_run(folder: RunFolder, model: Model, plan: Plan, split: Split, reader: CaseReader, deadline: float) -> Scores:
     """Scores the first case, and others while the deadline allows. Writes the masks, the scores and a picture."""
     for case in split.validation:  # an earlier model's masks must not pass for this one's
         mask_path(folder.masks, case.name, case.images[0], model).unlink(missing_ok=True)
@@ -62,19 +62,19 @@ def score_run(folder: RunFolder, model: Model, split: Split, reader: CaseReader,
         if cases and time.monotonic() + (time.monotonic() - began) / len(cases) > deadline:
             log.info("The time allowed scoring %d of the %d validation cases.", len(cases), len(split.validation))
             break
-        cases[case.name] = _score(folder, model, case, reader, picture=not cases)
+        cases[case.name] = _score(folder, model, plan, case, reader, picture=not cases)
     scores = {**summarise(cases), "split": split.how}
     write_text(folder.scores, json.dumps(scores, indent=1) + "\n")
     return scores
 
 
-def _score(folder: RunFolder, model: Model, case: Case, reader: CaseReader, *, picture: bool) -> Scores:
-    labels = model.data.labels
+def _score(folder: RunFolder, model: Model, plan: Plan, case: Case, reader: CaseReader, *, picture: bool) -> Scores:
+    labels = model.labels
     image, truth = reader.read(case)
-    predicted = model.label_values(image, case.images[0], "auto")
+    predicted = image.holding(labels.to_values(model.classes(image, case.images[0], "auto"))[None])
     image.holding(labels.to_stored(predicted.array[0])).save(mask_path(folder.masks, case.name, case.images[0], model))
     if picture:
         write_comparison(folder.picture, image, truth, predicted, [value for value in labels.values if value])
-    counts_zero = model.plan.loss.dice_background and labels.values[0] == 0 and not labels.regions
+    counts_zero = plan.loss.dice_background and labels.values[0] == 0 and not labels.regions
     structures = (BACKGROUND,) * counts_zero + labels.structures
     return score_case(predicted, truth, structures, ignore=labels.ignore, surfaces=False)

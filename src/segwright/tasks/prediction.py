@@ -1,7 +1,8 @@
 """Masks for files and folders."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from segwright.datasets.layout import is_part_of_dataset
@@ -9,39 +10,70 @@ from segwright.datasets.naming import group_inputs
 from segwright.engine.hardware import describe, keep_freed_memory
 from segwright.errors import InputError
 from segwright.inference.effort import require_tta
+from segwright.inference.memory import Thrift, plan_memory
 from segwright.inference.model import Model
 from segwright.reports.progress import counted
+from segwright.storage.atomic import make_folder
+from segwright.volumes.box import Array
 from segwright.volumes.formats import ending, is_own_mask, mask_ending
+from segwright.volumes.volume import Volume
 
 log = logging.getLogger(__name__)
 
 
 def mask_path(out: Path, case: str, image: Path, model: Model) -> Path:
-    labels = model.data.labels
-    return out / (case + mask_ending(image, [0] if labels.in_colour else labels.values))
+    return out / (case + mask_ending(image, [0] if model.labels.in_colour else model.labels.values))
 
 
-def predict_files(model: Model, inputs: Sequence[Path], out: Path, *, tta: str) -> list[Path]:
-    """Writes a mask for each case. A bad file costs only its own: the error comes after the others are written."""
+def predict_files(
+    model: Model, inputs: Sequence[Path], out: Path, *, tta: str, memory: float | None = None
+) -> list[Path]:
+    """Writes a mask for each case. A bad file costs only its own: the error comes after the others are written.
+
+    `memory` is the most bytes that the process may have resident.
+    """
     require_tta(tta)
-    keep_freed_memory()
-    cases = group_inputs(inputs, len(model.data.channels))
+    cases = group_inputs(inputs, model.recipe.channels)
     targets = {name: mask_path(out, name, paths[0], model) for name, paths in cases.items()}
     _require_nothing_lost(out, list(targets.values()), [path for paths in cases.values() for path in paths])
+    thrift = plan_memory(model, cases, tta, memory, out)
+    keep_freed_memory(thrift.keep_freed)
+    make_folder(out)
     log.info("Device: %s. Predicting %d case(s).", describe(model.device), len(cases))
-    written, faults = [], []
-    for name in counted(list(cases)):
-        try:
-            mask = model.predict(cases[name], tta=tta)
-        except InputError as error:
-            faults.append(str(error))
-            continue
-        mask.save(targets[name])
-        written.append(targets[name])
-    if faults:
-        summary = f"{len(faults)} of {len(cases)} cases failed; {len(written)} mask(s) were written.\n"
+    if faults := list(_faults_in_predicting(model, cases, targets, tta, thrift)):
+        summary = f"{len(faults)} of {len(cases)} cases failed; {len(cases) - len(faults)} mask(s) were written.\n"
         raise InputError(summary * (len(cases) > 1) + "\n".join(faults[:20]) + "\n..." * (len(faults) > 20))
-    return written
+    return list(targets.values())
+
+
+def _faults_in_predicting(
+    model: Model, cases: Mapping[str, Sequence[Path]], targets: Mapping[str, Path], tta: str, thrift: Thrift
+) -> Iterator[str]:
+    """While the network works on one case, the next is read and the last is written, if the memory allows."""
+
+    def write(image: Volume, classes: Array, path: Path) -> None:
+        model.mask(image, classes).save(path)
+
+    names = list(cases)
+    ahead: Future[Volume] | None = None
+    behind: Future[None] | None = None
+    with ThreadPoolExecutor(2) as pool:
+        for name, following in zip(counted(names), [*names[1:], None], strict=True):
+            reading = ahead or pool.submit(model.read, cases[name])
+            wait([reading])
+            ahead = pool.submit(model.read, cases[following]) if following and thrift.overlap else None
+            try:
+                classes = model.classes(reading.result(), cases[name][0], tta, thrift.allowance)
+            except InputError as error:
+                yield str(error)
+            else:
+                if behind:
+                    behind.result()
+                behind = pool.submit(write, reading.result(), classes, targets[name])
+                del classes
+            del reading
+            if behind and not (following and thrift.overlap):
+                behind.result()
 
 
 def _require_nothing_lost(out: Path, targets: Sequence[Path], inputs: Sequence[Path]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from segwright.datasets.layout import Case, Dataset, find_dataset
 from segwright.datasets.loading import dims_from_headers
 from segwright.datasets.splits import Split, split
-from segwright.engine.hardware import describe, fastest_precision
+from segwright.engine.hardware import can_compile, describe, fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import InputError, by, some
 from segwright.planning.choices import per_axis
@@ -25,6 +25,7 @@ from segwright.tasks.job import Job
 _SHARE_FOR_READING = 0.15
 _SECONDS_ALWAYS_FOR_READING = 3.0
 _LEAST_CASES = 4
+_FEW_FOR_NNUNET = 2000
 _MOSTLY = 0.6
 log = logging.getLogger(__name__)
 
@@ -76,14 +77,19 @@ def prepare(job: Job, source: Source) -> Prepared:
     used = source.split.only({case.case.name for case in facts})
     _require_something_to_learn(measured, used)
 
-    precision = fastest_precision(job.device)
-    resources = Resources(memory_of(job.device), precision, steps=job.budget.steps)
+    precision, compiles = fastest_precision(job.device), job.device.type == "cuda" and can_compile(job.device)
+    resources = Resources(memory_of(job.device), precision, steps=job.budget.steps, compiles=compiles)
     if job.budget.seconds:
         speed = Speed(convolution_rate(job.device, settings.get("precision", precision)))
         # Preprocessing is still to come, and takes about half as long as reading did.
         left = job.deadline - time.monotonic() - reading_seconds / 2
         resources = replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)
-    return Prepared(used, measured, make_plan(measured, resources, settings))
+    planned = make_plan(measured, resources, settings)
+    if planned.plan.preset and planned.steps < _FEW_FOR_NNUNET:
+        log.warning(
+            "nnU-Net's recipe is made for 250000 steps, and gets about %d here. Expect a weak model.", planned.steps
+        )
+    return Prepared(used, measured, planned)
 
 
 def plan_to_file(job: Job, path: Path) -> None:

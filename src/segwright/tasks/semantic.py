@@ -1,17 +1,20 @@
 """Semantic segmentation: ties class targets, Dice + cross-entropy and pseudo-Dice to the loop."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from segwright.engine.hardware import channels_last, placed
+from segwright.datasets.labels import IGNORED
+from segwright.engine.hardware import can_compile, channels_last, placed
 from segwright.engine.optimizers import Optimizer
 from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation
 from segwright.losses.dice_ce import dice_and_cross_entropy, pseudo_dice
+from segwright.methods.protocols import Setup
 from segwright.networks.unet import UNet
 from segwright.planning.plan import DataProfile, Plan
 from segwright.randomness import torch_seed
@@ -21,6 +24,7 @@ from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import ClassTargets
 
 _RAREST_PRIOR = 0.01
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,51 +34,64 @@ class Semantic:
     seed: int
     device: torch.device
 
-    def network(self, shares: Sequence[float]) -> nn.Module:
+    def setup(self, shares: Sequence[float]) -> Setup:
         """`shares` is how much of the images each class fills. Starting from them saves a short run many steps."""
         labels = self.data.labels
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(torch_seed(self.seed, "weights"))
-            network = UNet(self.plan.network, len(self.data.channels), labels.outputs)
-        prior = torch.from_numpy(labels.membership() @ shares).clamp(_RAREST_PRIOR, 1 - _RAREST_PRIOR)
-        network.state_dict()["head.bias"].copy_(prior.logit() if labels.regions else prior.log())
-        return placed(network, self.device)
+            setup = Setup(UNet(self.plan.network, len(self.data.channels), labels.outputs), self._criterion)
+            if self.plan.network.init == "uniform":
+                prior = torch.from_numpy(labels.membership() @ shares).clamp(_RAREST_PRIOR, 1 - _RAREST_PRIOR)
+                setup.network.state_dict()["head.bias"].copy_(prior.logit() if labels.regions else prior.log())
+            for method in self.plan.methods:
+                setup = method.applied(setup)
+        placed(setup.network, self.device)
+        if self.plan.compile and can_compile(self.device):
+            setup.network.compile(dynamic=False)
+        elif self.plan.compile:
+            log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
+        return setup
 
-    def phase(self, examples: Sequence[Example]) -> Phase:
+    def phase(self, setup: Setup, examples: Sequence[Example]) -> Phase:
         return Phase(
             stream=self._stream(examples, self.plan.augmentation, "training"),
-            objective=self._loss,
+            objective=lambda model, batch: setup.criterion(_outputs(model, batch), batch),
             optimizer=Optimizer(self.plan.optimizer),
             schedule=self.plan.schedule,
             accumulate=self.plan.accumulate,
         )
 
-    def validation(self, examples: Sequence[Example]) -> Validation:
-        stream = self._stream(examples, Augmentation(), "validation")
-        names = [structure.name for structure in self.data.labels.structures]
-        return Validation(self.plan.validation, stream, self._loss_and_pseudo_dice, "pseudo_dice", names)
+    def validation(self, setup: Setup, examples: Sequence[Example]) -> Validation:
+        labels = self.data.labels
+
+        def loss_and_pseudo_dice(model: nn.Module, batch: Batch) -> dict[str, Term]:
+            outputs, target = _outputs(model, batch), batch.targets["classes"]
+            metric = pseudo_dice(outputs[0], target, labels.structure_outputs(), regions=labels.regions)
+            return setup.criterion(outputs, batch) | {"pseudo_dice": metric}
+
+        stream, names = self._stream(examples, Augmentation(), "validation"), [s.name for s in labels.structures]
+        return Validation(self.plan.validation, stream, loss_and_pseudo_dice, "pseudo_dice", names)
 
     def _stream(self, examples: Sequence[Example], augmentation: Augmentation, purpose: str) -> PatchStream:
+        hard = self.plan.augmentation.recipe == "nnunet"
         return PatchStream(
             examples=examples,
             patch=self.plan.patch,
             samples=self.plan.batch,
             foreground_share=self.plan.foreground_share,
             augmentation=augmentation,
-            targets={"classes": ClassTargets(self.data.labels)},
+            targets={"classes": ClassTargets(self.data.labels, hard=hard)},
+            outside=0 if hard else IGNORED,
             seed=self.seed,
             purpose=purpose,
             device=self.device,
         )
 
-    def _loss(self, model: nn.Module, batch: Batch) -> dict[str, Term]:
-        logits = model(channels_last(batch.inputs["image"]))
-        return dice_and_cross_entropy(
-            logits, batch.targets["classes"], self.plan.loss, regions=self.data.labels.regions
-        )
+    def _criterion(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+        target, regions = batch.targets["classes"], self.data.labels.regions
+        return dice_and_cross_entropy(outputs[0], target, self.plan.loss, regions=regions)
 
-    def _loss_and_pseudo_dice(self, model: nn.Module, batch: Batch) -> dict[str, Term]:
-        labels, target = self.data.labels, batch.targets["classes"]
-        logits = model(channels_last(batch.inputs["image"]))
-        metric = pseudo_dice(logits, target, labels.structure_outputs(), regions=labels.regions)
-        return dice_and_cross_entropy(logits, target, self.plan.loss, regions=labels.regions) | {"pseudo_dice": metric}
+
+def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
+    outputs = model(channels_last(batch.inputs["image"]))
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)

@@ -17,7 +17,7 @@ from segwright.engine.interrupts import Interrupts
 from segwright.engine.loop import Loop
 from segwright.engine.probe import convolution_rate
 from segwright.errors import InputError, TrainingError
-from segwright.inference.model import Model, load
+from segwright.inference.model import Model, own_model
 from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.metrics.scores import Scores
 from segwright.planning.cache import cached
@@ -30,6 +30,7 @@ from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.storage.text import read_json
 from segwright.tasks.final_scores import score_run, seconds_to_keep
 from segwright.tasks.job import Duration, Job, PathLike
+from segwright.tasks.loading import load
 from segwright.tasks.preparation import Source, announce, open_source, prepare
 from segwright.tasks.run_folder import RunFolder, RunRecord, digest
 from segwright.tasks.saving import Saver
@@ -85,6 +86,8 @@ def train(
 
 def run_job(job: Job, run: Path, *, quiet: bool) -> Outcome:
     keep_freed_memory()
+    if job.device.type == "cuda":  # every batch has one shape, so timing the kernels once pays
+        torch.backends.cudnn.benchmark = True
     source, folder = open_source(job), RunFolder(run)
     with folder.held():
         latest = read_latest(run) if folder.record.exists() else None
@@ -106,7 +109,7 @@ def run_job(job: Job, run: Path, *, quiet: bool) -> Outcome:
                 f"{job.device} ran out of memory. Free it of other programs, or set a smaller patch or batch "
                 f"than in {folder.plan}."
             ) from error
-        return Outcome(model, score_run(folder, model, split, source.reader, deadline))
+        return Outcome(model, score_run(folder, model, record.plan, split, source.reader, deadline))
 
 
 def _begin(job: Job, source: Source, folder: RunFolder) -> RunRecord:
@@ -175,9 +178,9 @@ def _fit(
     about["budget"] = job.budget.model_dump()
     history, saver, interrupts = History(folder.log, elapsed), Saver(folder.root, about, elapsed), Interrupts()
     bar = ProgressBar(quiet=quiet, end=deadline if job.budget.seconds else None)
-    plugins = [task.validation(held_out), history, saver, bar, interrupts]
-    network = task.network(record.class_shares)
-    loop = Loop(network, [task.phase(examples)], plugins, seed=job.seed, precision=plan.precision)
+    setup = task.setup(record.class_shares)
+    plugins = [task.validation(setup, held_out), history, saver, bar, interrupts]
+    loop = Loop(setup.network, [task.phase(setup, examples)], plugins, seed=job.seed, precision=plan.precision)
     if latest:
         _resume(loop, latest, job.budget, folder)
     history.rewind(loop.step)
@@ -195,7 +198,7 @@ def _fit(
             log.warning("Stopped at step %d. The model so far can be used, and the same command resumes.", loop.step)
     if loop.progress < 1:  # the program's own handler let the signal pass
         raise TrainingError("Training was interrupted.")
-    return Model(saver.save_model(loop, "final"), job.device)
+    return own_model(saver.save_model(loop, "final"), job.device)
 
 
 def _resume(loop: Loop, latest: Checkpoint, budget: Budget, folder: RunFolder) -> None:

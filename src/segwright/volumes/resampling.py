@@ -1,42 +1,73 @@
-"""Linear resizing between two grids that cover the same extent, one box of the result at a time."""
+"""Resizing between two grids that cover the same extent, one box of the result at a time."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import repeat
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segwright.volumes.box import Array, Box, Shape, bounding_box
+from segwright.volumes.filters import AxisFilter, Filter, weights
 
-_BAND = 96  # rows of the weight matrix used at once: the matrix is banded, so whole it would be mostly zeros
+_BAND = 64  # rows of the weight matrix used at once: the matrix is banded, so whole it would be mostly zeros
+_TILE_VALUES = 2**20  # what stays in the processor's cache between resizing and use
+_DEFAULT: Filter = "smooth"
+_TIE = np.float32(1e-4)
 
 
 @dataclass(frozen=True)
 class Resize:
-    """Output index i is centred on input position (i + 0.5) * old / new - 0.5.
-
-    The filter is a triangle. It widens with the ratio when the grid gets coarser, so that nothing aliases.
-    """
-
     old: Shape
     new: Shape
+    filters: tuple[Filter, ...] = ()
+    """One for each axis. By default all are `smooth`."""
+
+    @cached_property
+    def _axes(self) -> list[AxisFilter]:
+        return list(map(AxisFilter, self.old, self.new, self.filters or repeat(_DEFAULT)))
 
     def source(self, box: Box) -> Box:
         """The input voxels that a box of the output depends on."""
-        ranges = [_support(*axis) for axis in zip(self.old, self.new, box.start, box.stop, strict=True)]
+        ranges = list(map(AxisFilter.support, self._axes, box.start, box.stop))
         return Box(tuple(low for low, _ in ranges), tuple(high for _, high in ranges))
 
     def piece(self, values: Tensor, box: Box) -> Tensor:
         """That box of the output, from the channels-first float `values` in `source(box)`."""
         # Shrinking axes go first, which leaves less work for the others.
-        for axis in sorted(range(len(self.old)), key=lambda a: self.new[a] / self.old[a]):
+        for axis in sorted(range(len(self.old)), key=lambda a: box.shape[a] / values.shape[a + 1]):
             if self.old[axis] != self.new[axis]:
-                values = _resize_axis(values, axis + 1, self.old[axis], self.new[axis], box.start[axis], box.stop[axis])
+                values = _resize_axis(values, axis + 1, self._axes[axis], box.start[axis], box.stop[axis])
         return values
 
     def values(self, values: Tensor) -> Tensor:
-        return self.piece(values, Box.of(self.new))
+        whole = Box.of(self.new)
+        return self.piece(values[:, *self.source(whole).slices], whole)
+
+    def tiles(self, slabs: Iterable[Tensor]) -> Iterator[tuple[Box, Tensor]]:
+        """The output in small boxes, from consecutive slabs across the input's first axis. Neither is held whole."""
+        held: list[Tensor] = []
+        origin = end = done = 0
+        for slab in slabs:
+            held.append(slab)
+            end += slab.shape[1]
+            line = len(slab) * math.prod(map(max, self.old[2:], self.new[2:]))
+            lines = max(int(_TILE_VALUES / line * min(self.new[0] / self.old[0], 1)), 1)
+            rows = max(lines // self.new[1], min(math.ceil(2 * self.new[0] / self.old[0]), 4))
+            while done < self.new[0]:
+                layer = Box.of(self.new).along(0, done, min(done + rows, self.new[0]))
+                low, high = self._axes[0].support(done, layer.stop[0])
+                while held and origin + held[0].shape[1] <= low:
+                    origin += held.pop(0).shape[1]
+                if high > end:
+                    break
+                for start in range(0, self.new[1], step := max(lines // rows, 1)):
+                    tile = layer.along(1, start, min(start + step, self.new[1]))
+                    yield tile, self.piece(_joined(held, origin, self.source(tile)), tile)
+                done = layer.stop[0]
 
     def classes(self, classes: Array) -> Array:
         """Resizes each class's indicator, and the largest wins. Unlike nearest neighbour, this shifts no edge."""
@@ -50,35 +81,42 @@ class Resize:
             box = Resize(self.new, self.old).source(extent).grown(1).clipped(self.new)
             indicator = torch.from_numpy(mask[self.source(box).slices].astype(np.float32, order="C"))
             share = self.piece(indicator[None], box)[0].numpy()
-            # An exact tie is common when a grid is halved. Alternating its winner neither grows nor shrinks objects.
-            parity = sum(np.ogrid[box.slices]) % 2
-            wins = share + np.where(parity, np.float32(1e-4), np.float32(-1e-4)) > best[box.slices]
+            wins = np.where(self._wins_ties(mask, box), share + _TIE, share - _TIE) > best[box.slices]
             wins &= share > 0
             np.copyto(result[box.slices], index, where=wins)
             np.copyto(best[box.slices], share, where=wins)
         return result
 
-
-def _support(old: int, new: int, start: int, stop: int) -> tuple[int, int]:
-    if old == new:
-        return start, stop
-    ratio = old / new
-    reach = max(ratio, 1)
-    low, high = (start + 0.5) * ratio - 0.5 - reach, (stop - 0.5) * ratio - 0.5 + reach
-    return max(math.floor(low) + 1, 0), min(math.ceil(high), old)
+    def _wins_ties(self, mask: Array, box: Box) -> Array:
+        """An exact tie is common when a grid is halved."""
+        if not self.filters:  # alternating the winner neither grows nor shrinks objects
+            return reduce(np.logical_xor, (steps % 2 for steps in np.ogrid[box.slices]))
+        steps = zip(np.ogrid[box.slices], self.old, self.new, strict=True)
+        return mask[tuple(((i + 0.5) * old / new).astype(int) for i, old, new in steps)]  # the nearest voxel's class
 
 
-def _resize_axis(values: Tensor, dim: int, old: int, new: int, start: int, stop: int) -> Tensor:
-    ratio, origin = old / new, _support(old, new, start, stop)[0]
+def _joined(slabs: Iterable[Tensor], origin: int, box: Box) -> Tensor:
+    """A box of consecutive slabs, of which the first starts at `origin`."""
+    parts = []
+    for slab in slabs:
+        if origin < box.stop[0] and origin + slab.shape[1] > box.start[0]:
+            parts.append(slab[:, max(box.start[0] - origin, 0) : box.stop[0] - origin, *box.slices[1:]])
+        origin += slab.shape[1]
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def _resize_axis(values: Tensor, dim: int, axis: AxisFilter, start: int, stop: int) -> Tensor:
+    origin = axis.support(start, stop)[0]
     before, after = values.shape[:dim], values.shape[dim + 1 :]
     values = values.reshape(math.prod(before), -1, math.prod(after))
-    bands = []
+    result = values.new_empty(len(values), stop - start, values.shape[2])
     for first in range(start, stop, _BAND):
         last = min(first + _BAND, stop)
-        low, high = _support(old, new, first, last)
-        centres = (np.arange(first, last) + 0.5) * ratio - 0.5
-        taps = np.maximum(1 - np.abs(np.arange(low, high) - centres[:, None]) / max(ratio, 1), 0)
-        weights = torch.from_numpy((taps / taps.sum(1, keepdims=True)).astype(np.float32)).to(values)
-        band = values[:, low - origin : high - origin]
-        bands.append(weights @ band if after else (band[..., 0] @ weights.T)[..., None])
-    return (torch.cat(bands, 1) if len(bands) > 1 else bands[0]).reshape(*before, stop - start, *after)
+        low, high = axis.support(first, last)
+        taps = torch.from_numpy(weights(axis, first, last)).to(values)
+        band, target = values[:, low - origin : high - origin], result[:, first - start : last - start]
+        if after:
+            torch.bmm(taps.expand(len(band), -1, -1), band, out=target)
+        else:
+            torch.mm(band[..., 0], taps.T, out=target[..., 0])
+    return result.view(*before, stop - start, *after)

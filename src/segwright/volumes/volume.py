@@ -23,6 +23,9 @@ class Voxels(Protocol):
     @property
     def shape(self) -> Shape: ...
 
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
     def __getitem__(self, key: tuple[slice, ...], /) -> Array: ...
 
 
@@ -31,6 +34,7 @@ class DecodedOnce:
     """The voxels of a file that can only be decoded whole."""
 
     shape: Shape
+    dtype: np.dtype[Any]
     decode: Callable[[], Array]
 
     @cached_property

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import numpy as np
 
 from segwright.errors import InputError
 from segwright.storage.atomic import replacing
@@ -108,6 +111,10 @@ class _FileVoxels:
     @property
     def shape(self) -> Shape:
         return self.voxels.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.voxels.dtype.newbyteorder("=")
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         with _blaming(self.path):

@@ -26,6 +26,12 @@ class _Voxels:
         colours = len(self.proxy.dtype.names or "1")
         return (math.prod(self.proxy.shape[3:]) * colours, *map(int, self.proxy.shape[:3]))
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if (self.proxy.slope, self.proxy.inter) != (1, 0):
+            return np.dtype(np.float64)
+        return np.dtype(np.uint8) if self.proxy.dtype.names else self.proxy.dtype
+
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         array = self.proxy[key[1:]]
         spatial = array.shape[: len(key) - 1]

@@ -26,7 +26,7 @@ def read(path: Path) -> Volume:
         width, height = picture.size
         if not is_png and picture.getexif().get(ExifTags.Base.Orientation, 1) > 4:
             width, height = height, width
-        channels = len(picture.getbands())
+        channels, is_deep = len(picture.getbands()), picture.mode.startswith("I")
         palette = np.array(picture.getpalette(), np.uint8).reshape(-1, 3) if picture.mode == "P" else None
     with path.open("rb") as file:
         deep_channels = _CHANNELS_OF_DEEP_PNG.get(file.read(26)[_PNG_DEPTH_AND_KIND]) if is_png else None
@@ -41,7 +41,8 @@ def read(path: Path) -> Volume:
                 array = np.array(picture if is_png else ImageOps.exif_transpose(picture))
         return np.moveaxis(np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array), -1, 0)
 
-    volume = Volume.from_spacing(DecodedOnce((deep_channels or channels, height, width), decode))
+    dtype = np.dtype(np.uint16 if is_deep or deep_channels else np.uint8)
+    volume = Volume.from_spacing(DecodedOnce((deep_channels or channels, height, width), dtype, decode))
     return replace(volume, header=PictureHeader(palette))
 
 

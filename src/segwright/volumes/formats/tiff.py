@@ -29,6 +29,7 @@ def read(path: Path) -> Volume:
     with tifffile.TiffFile(path) as file:
         series = file.series[0]
         axes, shape = series.axes, series.shape
+        dtype = np.dtype(np.uint8) if series.dtype == bool else series.dtype
         if len(file.series) > 1 and all(s.shape == shape and s.kind == "shaped" for s in file.series):
             key: Any = slice(None)  # a stack that was appended page by page
             axes, shape = "Z" + axes, (len(file.series), *shape)
@@ -49,10 +50,9 @@ def read(path: Path) -> Volume:
     result = (math.prod(shape[i] for i in channel), *(shape[i] for i in spatial))
 
     def decode() -> Array:
-        array = tifffile.imread(path, key=key).reshape(shape).transpose(order).reshape(result)
-        return array.astype(np.uint8) if array.dtype == bool else array
+        return tifffile.imread(path, key=key).reshape(shape).transpose(order).reshape(result).astype(dtype, copy=False)
 
-    volume = Volume.from_spacing(DecodedOnce(result, decode), sizes and sizes[-len(spatial) :])
+    volume = Volume.from_spacing(DecodedOnce(result, dtype, decode), sizes and sizes[-len(spatial) :])
     return replace(volume, header=TiffHeader(unit if unit.lower() in _MM else None, unnamed and axes == "SYX"))
 
 

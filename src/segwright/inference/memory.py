@@ -1,0 +1,129 @@
+"""Keeping prediction under a limit on resident memory. The needs are counted from headers, before any voxel is read."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from segwright.errors import InputError
+from segwright.inference.model import Allowance, Model
+from segwright.networks.cost import cost_of
+from segwright.volumes.formats import read
+from segwright.volumes.volume import Volume
+
+_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
+_LIBRARIES = {"cpu": 130e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
+_A_THREAD = 6e6
+_FULL_SIZE_ACTIVATIONS = 6.5  # the skip, the upsampled features, both joined, the result, and the kernels' own copies
+_SLABS = 5  # the one in use, those that wait to be resized, and a window's share of one
+_ROOM_TO_KEEP_FREED = 3  # freed memory that is kept is not always reused
+_DRIFT = 15e6  # between two runs of one command
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes."""
+
+    least: float
+    """With the scores on disk, one network at a time and one case at a time."""
+    sums: float
+    other_members: float
+    other_cases: float
+    """For one that is being read, and one that is being written."""
+
+
+@dataclass(frozen=True)
+class Thrift:
+    allowance: Allowance
+    overlap: bool
+    keep_freed: bool
+
+
+def parse_size(text: str) -> float:
+    """Bytes from `2GB`, `1.5 g` or `800MiB`."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([kmgt])(i?)b?", text.strip().lower())
+    if not match:
+        raise InputError(f"--memory {text}: is not understood. Give a size and a unit: 800MB or 2GB.")
+    return float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]
+
+
+def plan_memory(model: Model, cases: Mapping[str, Sequence[Path]], tta: str, limit: float | None, out: Path) -> Thrift:
+    """The fastest way that stays under the limit. Without one, free memory guides, and nothing is refused."""
+    each = {}
+    for name, paths in cases.items():
+        try:
+            each[name] = _needs(model, paths, tta)
+        except InputError:  # it is met again, and reported, when the case has its turn
+            continue
+    if not each:
+        return Thrift(Allowance(), False, False)
+    resident = psutil.Process().memory_info().rss
+    largest = max(each, key=lambda name: each[name].least)
+    least = resident + each[largest].least
+    if limit is not None and limit < least:
+        raise InputError(
+            f"--memory {limit / 1e6:.0f}MB is too little for {cases[largest][0]}. "
+            f"The least that would do is {10 * math.ceil((least + _DRIFT) / 1e7)}MB."
+        )
+    room = (resident + psutil.virtual_memory().available if limit is None else limit) - least
+    granted = []
+    for field in ("other_members", "sums", "other_cases"):
+        wanted = max(getattr(needs, field) for needs in each.values())
+        granted.append(wanted <= room)
+        room -= wanted * granted[-1]
+    members, sums, overlap = granted
+    used = each[largest].least + each[largest].sums + each[largest].other_cases
+    allowance = Allowance(math.inf if sums else room, out, members)
+    return Thrift(allowance, overlap and sums, all(granted) and room > (_ROOM_TO_KEEP_FREED - 1) * used)
+
+
+def _needs(model: Model, paths: Sequence[Path], tta: str) -> Needs:
+    """For the image as if nothing were cropped. Single-precision values take 4 bytes."""
+    files, ensemble = [read(path) for path in paths], model.ensemble
+    grids = model.recipe.grids(files[0], paths[0])
+    shape = grids.orientation.shape
+    cover = model.cover(grids.resized(shape, paths[0]), tta)
+    voxels, resized, has_palette = math.prod(shape), math.prod(cover.shape), _has_palette(files[0])
+    image = (
+        voxels * (3 if has_palette else sum(f.channels for f in files)) * max(f.voxels.dtype.itemsize for f in files)
+    )
+    held = image + 2 * voxels + 4 * resized * (model.recipe.channels + ensemble.earlier_classes)
+    parts = 8 * voxels * model.recipe.labels_parts
+
+    reading = 3 * image + 8 * voxels * has_palette
+    one_axis_done = voxels * min(new / old for new, old in zip(cover.shape, shape, strict=True))
+    resizing = 4 * voxels + 8 * max(one_axis_done, resized) + (4 * voxels + 20 * resized) * ensemble.earlier_classes
+    activations = _FULL_SIZE_ACTIVATIONS * ensemble.config.widths[0] + 3 * ensemble.channels
+    network = 4 * cover.batch * math.prod(cover.window) * activations * (model.device.type == "cpu")
+    slabs = 4 * math.prod(cover.slab) * (_SLABS + 2 * cover.shape[0] / shape[0] / cover.slab[1])
+    mask = 40 if model.labels.in_colour else 4 * model.labels.to_values(np.zeros(1, np.uint8)).itemsize
+    writing = image + voxels * (1 + mask) + parts
+
+    weights = _weight_bytes(model)
+    working = max(resizing, parts, slabs + max(network + weights / 4, 1.5 * weights))  # loading copies the weights
+    least = max(reading, held + working, writing) + weights
+    least += _LIBRARIES[model.device.type] + _A_THREAD * torch.get_num_threads()
+    needs = Needs(least, cover.sum_bytes, weights * (cover.members - 1), reading + writing)
+    if model.first_stage is None:
+        return needs
+    first = _needs(model.first_stage, paths, tta)
+    members = first.other_members + needs.other_members + max(weights, _weight_bytes(model.first_stage))
+    return Needs(max(first.least, least), max(first.sums, needs.sums), members, needs.other_cases)
+
+
+def _weight_bytes(model: Model) -> int:
+    """Winograd's kernels are twice the size."""
+    config = model.ensemble.config
+    is_doubled = model.device.type == "cpu" and model.ensemble.precision == "fp32" and len(config.divisor) == 3
+    return (8 if is_doubled else 4) * cost_of(
+        config, model.ensemble.channels, model.labels.outputs, config.divisor
+    ).parameters
+
+
+def _has_palette(volume: Volume) -> bool:
+    return getattr(volume.header, "palette", None) is not None

@@ -1,0 +1,85 @@
+"""What a kind of model does round its networks. Segwright's own is here; nnU-Net's is in `interop`."""
+
+import logging
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from segwright.inference.effort import effort
+from segwright.planning.frame import Frame, Grids
+from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.preprocessing import grids_of, preprocess
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.volume import Volume
+
+_ODD_SPACING = 8
+log = logging.getLogger(__name__)
+
+
+class Recipe(Protocol):
+    @property
+    def channels(self) -> int:
+        """Of an input."""
+
+    @property
+    def trust_grid(self) -> bool: ...
+
+    @property
+    def labels_parts(self) -> bool:
+        """Whether it numbers connected parts at the input's resolution, which takes memory."""
+
+    def grids(self, image: Volume, name: object) -> Grids:
+        """From the header alone."""
+
+    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
+        """`earlier` holds the classes from a cascade's first stage."""
+
+    def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:
+        """The window and the mirrored axes, for an image of that shape on the network's grid."""
+
+    def tidy(self, classes: Array) -> Array:
+        """Postprocessing, on the input's grid."""
+
+
+@dataclass(frozen=True)
+class OwnRecipe:
+    plan: Plan
+    data: DataProfile
+    device: torch.device
+
+    @property
+    def channels(self) -> int:
+        return len(self.data.channels)
+
+    @property
+    def trust_grid(self) -> bool:
+        return self.plan.trust_grid
+
+    @property
+    def labels_parts(self) -> bool:
+        return self.plan.preprocessing == "nnunet" and any(how.masked for how in self.plan.normalisation)
+
+    def grids(self, image: Volume, name: object) -> Grids:
+        return grids_of(image, self.plan, self.data, name)
+
+    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
+        if image.unit != "mm" and self.data.unit == "mm" and not self.plan.spacing:
+            log.warning("%s states no voxel size. That of the training images is assumed.", name)
+        warn_of_odd_spacing(min(self.grids(image, name).spacing), min(self.data.assumed_spacing), name)
+        return preprocess(image, self.plan, self.data, name)
+
+    def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:
+        work = effort(shape, self.plan, self.data, tta, self.device)
+        return work.window, work.mirror_axes
+
+    def tidy(self, classes: Array) -> Array:
+        return classes
+
+
+def warn_of_odd_spacing(found: float, trained: float, name: object) -> None:
+    if max(found, trained) > _ODD_SPACING * min(found, trained):
+        log.warning(
+            "%s has voxels of %.3g mm, and the training images had %.3g. Check its header.", name, found, trained
+        )

@@ -1,0 +1,92 @@
+"""Where an nnU-Net model keeps its parts."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from segwright.errors import InputError, some
+
+_FOLD = re.compile(r"fold_(\d+|all)")
+_CHECKPOINTS = ("final", "best", "latest")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+    checkpoints: tuple[Path, ...]
+    """One for each fold that is used."""
+
+    @property
+    def folds(self) -> list[str]:
+        return [path.parent.name.removeprefix("fold_") for path in self.checkpoints]
+
+    def first_stage(self, configuration: str) -> "Folder":
+        """The model of that configuration beside this one, where nnU-Net trained it. By preference, the same folds."""
+        root = self.root.resolve()
+        twin = root.with_name(f"{root.name.rpartition('__')[0]}__{configuration}")
+        beside = [path for path in root.parent.iterdir() if path.name.split("__")[-1] == configuration]
+        found = [twin] if twin in beside else beside
+        if len(found) != 1 or twin == root:
+            raise InputError(
+                f"{self.root}: is the second stage of a cascade, and needs one {configuration} model beside it, "
+                f"not {len(found)}. Put it in a folder whose name ends in __{configuration}."
+            )
+        name = self.checkpoints[0].name
+        same = all((found[0] / f"fold_{fold}" / name).is_file() for fold in self.folds)
+        return _with_folds(found[0], self.folds if same else (), name)
+
+    def postprocessing(self) -> Path | None:
+        """In the folder itself, or where nnU-Net's search for the best configuration leaves it."""
+        places = [self.root, self.root / f"crossval_results_folds_{'_'.join(self.folds)}"]
+        places += sorted(self.root.glob("crossval_results_folds_*"), key=lambda path: (-len(path.name), path.name))
+        found = next(filter(Path.is_file, (place / "postprocessing.json" for place in places)), None)
+        if not found and (pickled := next(filter(Path.is_file, (p / "postprocessing.pkl" for p in places)), None)):
+            log.warning("%s is a pickle, and is not read. Put nnU-Net's postprocessing.json beside it.", pickled)
+        return found
+
+
+def find_folder(path: Path, folds: Sequence[int | str] | None, checkpoint: str | None) -> Folder | None:
+    """From a model folder, one of its folds or checkpoints, or a folder above it. None if the path is not nnU-Net's."""
+    chosen = [
+        str(fold).lower().removeprefix("fold_") for fold in ([folds] if isinstance(folds, int | str) else folds or ())
+    ]
+    name = f"checkpoint_{checkpoint}.pth" if checkpoint in _CHECKPOINTS else checkpoint or "checkpoint_final.pth"
+    if path.is_file() and path.suffix == ".pth":
+        if checkpoint or not _FOLD.fullmatch(path.absolute().parent.name):
+            raise InputError(f"{path}: is only an nnU-Net model's weights. Give its folder, which holds plans.json.")
+        path, name = path.absolute().parent, path.name
+    if not path.is_dir() or (path / "run.json").exists() or (path / "checkpoints").exists():
+        return None
+    if fold := _FOLD.fullmatch(path.absolute().name):
+        if chosen:
+            raise InputError(f"{path}: is one fold, so no others can be chosen. Give the folder above it.")
+        path, chosen = path.absolute().parent, [fold[1]]
+    if (path / "plans.pkl").exists():
+        raise InputError(f"{path}: is a model of nnU-Net v1, whose plans are a pickle. Only v2's models can be run.")
+    if not (path / "plans.json").exists() and not any(path.glob("fold_*/*.pth")):
+        below = [plans.parent for depth in ("*", "*/*") for plans in sorted(path.glob(f"{depth}/plans.json"))]
+        if len(below := [each for each in below if any(each.glob("fold_*"))]) > 1:
+            raise InputError(f"{path}: holds several nnU-Net models. Give one of {some(below)}.")
+        if not below:
+            return None
+        path = below[0]
+    return _with_folds(path, chosen, name)
+
+
+def _with_folds(root: Path, chosen: Sequence[str], name: str) -> Folder:
+    """By default, as in nnU-Net, the numbered folds. Failing those, `all`."""
+    folds = sorted((m[1] for path in root.iterdir() if (m := _FOLD.fullmatch(path.name))), key=lambda f: (len(f), f))
+    present = [fold for fold in folds if (root / f"fold_{fold}" / name).is_file()]
+    if not present:
+        others = some(sorted({path.name for path in root.glob("fold_*/*.pth")}))
+        remedy = f"Choose one of {others} with --checkpoint." if others else "Copy the fold_* folders too."
+        raise InputError(f"{root}: no fold holds {name}. {remedy}")
+    if absent := [fold for fold in chosen if fold not in present]:
+        raise InputError(f"{root}: has no fold_{absent[0]}/{name}. Give folds from {some(present, 10)}.")
+    if not chosen and (unfinished := [fold for fold in folds if fold not in present]):
+        log.warning("%s: the fold(s) %s have no %s, and are left out.", root, some(unfinished), name)
+    used = dict.fromkeys(chosen) or [fold for fold in present if fold != "all"] or present
+    return Folder(root, tuple(root / f"fold_{fold}" / name for fold in used))

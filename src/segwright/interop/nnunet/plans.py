@@ -1,0 +1,146 @@
+"""`plans.json` and `dataset.json`, old or new, in our terms. What cannot be followed is refused by name."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from segwright.datasets.labels import MAX_CLASSES, LabelScheme, Structure
+from segwright.errors import InputError, by, some
+from segwright.interop.nnunet.architecture import network_of, supported
+from segwright.networks.unet import UNetConfig
+from segwright.planning.nnunet_preprocessing import Resampler, Resamplers
+from segwright.planning.normalisation import Normalisation
+from segwright.storage.text import read_json
+from segwright.volumes.box import Shape
+from segwright.volumes.filters import Filter
+
+READERS = (
+    "SimpleITKIO",
+    "NibabelIO",
+    "SimpleITKIOWithReorient",
+    "NibabelIOWithReorient",
+    "NaturalImage2DIO",
+    "Tiff3DIO",
+)
+_FILTERS: dict[object, Filter] = {0: "nearest", 1: "linear", 3: "cubic", "nearest-exact": "nearest", "linear": "linear"}
+_SCHEMES = ("CT", "ZScore", "No", "RescaleTo01", "RGBTo01")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Configuration:
+    """Lists with a number for each axis are in the transposed order."""
+
+    reader: str
+    transpose: tuple[int, ...]
+    spacing: tuple[float, ...]
+    patch: Shape
+    normalisation: tuple[Normalisation, ...]
+    resamplers: Resamplers
+    network: UNetConfig
+    previous_stage: str | None
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """For what goes wrong in making sense of the file's contents."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except KeyError as error:
+        raise InputError(f"{path}: lacks the entry {error}. Copy the file that nnU-Net v2 wrote.") from error
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        cause = (
+            f"{error.errors()[0]['loc']}: {error.errors()[0]['msg']}" if isinstance(error, ValidationError) else error
+        )
+        raise InputError(f"{path}: is not as nnU-Net v2 writes it ({cause}). Copy the original.") from error
+
+
+def read_configuration(path: Path, name: str) -> Configuration:
+    plans = read_json(path)
+    with blaming(path):
+        keys = _inherited(plans["configurations"], name, ())
+        supported("preprocessor", keys.get("preprocessor_name", "DefaultPreprocessor"), ["DefaultPreprocessor"])
+        supported("label manager", plans.get("label_manager", "LabelManager"), ["LabelManager"])
+        old_key = "foreground_intensity_properties_by_modality"
+        intensities = plans.get(old_key) or plans["foreground_intensity_properties_per_channel"]
+        schemes = enumerate(zip(keys["normalization_schemes"], keys["use_mask_for_norm"], strict=False))
+        found = Configuration(
+            reader=supported("reader", plans["image_reader_writer"], READERS),
+            transpose=tuple(map(int, plans["transpose_forward"])),
+            spacing=tuple(map(float, keys["spacing"])),
+            patch=tuple(map(int, keys["patch_size"])),
+            normalisation=tuple(_normalisation(*each, intensities.get(str(index))) for index, each in schemes),
+            resamplers=Resamplers(*(_resampler(keys, kind) for kind in ("data", "seg", "probabilities"))),
+            network=network_of(keys),
+            previous_stage=keys.get("previous_stage"),
+        )
+        divisor = found.network.divisor
+        if sorted(found.transpose) != [0, 1, 2] or not all(0 < size < 1e9 for size in found.spacing):
+            raise ValueError("transpose_forward or spacing is impossible")
+        if len(found.spacing) != len(divisor) or any(n < 1 or n % d for n, d in zip(found.patch, divisor, strict=True)):
+            raise ValueError(f"the patch {by(found.patch)} does not fit the network's strides, {by(divisor)}")
+        return found
+
+
+def read_labels(path: Path) -> LabelScheme:
+    """As nnU-Net reads them: an output's number is its label value, and regions keep the file's order."""
+    keys = read_json(path)
+    with blaming(path):
+        named = {name: value for name, value in keys["labels"].items() if name != "ignore"}
+        named = {name: tuple(map(int, v if isinstance(v, list) else [v])) for name, v in named.items()}
+        has_regions = any(len(values) > 1 for values in named.values())
+        paint = tuple(map(int, keys["regions_class_order"])) if has_regions else None
+        values = sorted({0, *(value for each in named.values() for value in each), *(paint or ())})
+        if len(values) > MAX_CLASSES + 1:
+            raise InputError(f"has {len(values) - 1} classes, and the limit is {MAX_CLASSES}. Run it with nnU-Net.")
+        if not has_regions and values[-1] != len(values) - 1:
+            raise InputError(f"the label values ({some(values)}) have gaps, which nnU-Net's outputs cannot have.")
+        structures = tuple(Structure(name=name, values=each) for name, each in named.items() if set(each) != {0})
+        return LabelScheme(values=tuple(values), structures=structures, paint=paint)
+
+
+def _inherited(configurations: Mapping[str, Any], name: str, seen: Collection[str]) -> dict[str, Any]:
+    if name not in configurations or name in seen:
+        raise InputError(
+            f"has no usable configuration '{name}', which the checkpoint needs. Copy the model's own plans."
+        )
+    own = configurations[name]
+    return (_inherited(configurations, own["inherits_from"], [*seen, name]) if "inherits_from" in own else {}) | own
+
+
+def _normalisation(name: str, masked: bool, found: Any) -> Normalisation:
+    match supported("normalisation", name, [f"{scheme}Normalization" for scheme in _SCHEMES]):
+        case "CTNormalization":
+            clip = (found["percentile_00_5"], found["percentile_99_5"])
+            return Normalisation(clip=clip, mean=found["mean"], std=max(found["std"], 1e-8))
+        case "ZScoreNormalization":
+            return Normalisation(masked=bool(masked))
+        case "RescaleTo01Normalization":
+            return Normalisation(unit_range=True)
+        case scheme:
+            return Normalisation(mean=0, std=255 if scheme == "RGBTo01Normalization" else 1)
+
+
+def _resampler(keys: Mapping[str, Any], kind: str) -> Resampler:
+    if kind == "seg" and "previous_stage" not in keys:
+        return Resampler("linear")  # only a cascade resamples labels as it predicts
+    known = ["resample_data_or_seg_to_shape"] + ["resample_torch_fornnunet"] * (kind != "seg")
+    function = supported("resampling function", keys[f"resampling_fn_{kind}"], known)
+    options = keys[f"resampling_fn_{kind}_kwargs"]
+    if function == "resample_torch_fornnunet":
+        orders = options.get("mode", "linear"), options.get("aniso_axis_mode", "nearest-exact")
+    else:
+        orders = options.get("order", 3), options.get("order_z", 0)
+    for order in orders:
+        # A spline's overshoot is clipped only where an image is resampled within its slices.
+        if order not in _FILTERS or (order == 3 and (kind != "data" or orders[1] == 3)):
+            raise InputError(f"resampling_fn_{kind} with the order {order} is not supported. Run it with nnU-Net.")
+    separate = options.get("force_separate_z", None if function == "resample_torch_fornnunet" else False)
+    return Resampler(
+        _FILTERS[orders[0]], _FILTERS[orders[1]], separate, options.get("separate_z_anisotropy_threshold", 3)
+    )

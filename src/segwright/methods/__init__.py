@@ -1,0 +1,1 @@
+"""One module for each plug-in. They never import each other."""

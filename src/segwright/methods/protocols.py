@@ -1,0 +1,30 @@
+"""What a method may change before the loop starts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from segwright.config import Config
+from segwright.engine.terms import Term
+from segwright.sampling.batch import Batch
+
+Criterion = Callable[[Sequence[Tensor], Batch], dict[str, Term]]
+"""From a network's outputs, the main one first, to named loss terms."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The parts that a task gives the loop. The network is still on the CPU."""
+
+    network: nn.Module
+    criterion: Criterion
+
+
+class Method(Config):
+    """A section of the plan, named after the method. `--with NAME` sets `enabled`."""
+
+    enabled: bool = False
+
+    def applied(self, setup: Setup) -> Setup:
+        raise NotImplementedError

@@ -1,0 +1,66 @@
+"""How one input's grid becomes the network's, and the way back."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from segwright.errors import InputError, by
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.filters import Filter
+from segwright.volumes.orientation import Orientation, extent_dims
+from segwright.volumes.resampling import Resize
+from segwright.volumes.volume import Volume
+
+MAX_VOXELS = 2**31
+
+
+@dataclass(frozen=True)
+class Grids:
+    """The part that a header decides. Voxel sizes are in the network's order of axes."""
+
+    orientation: Orientation
+    spacing: tuple[float, ...]
+    target: tuple[float, ...]
+
+    def resized(self, shape: Shape, name: object) -> Shape:
+        new = tuple(max(round(a / b * n), 1) for n, a, b in zip(shape, self.spacing, self.target, strict=True))
+        if math.prod(new) > MAX_VOXELS:
+            raise InputError(
+                f"{name}: would have {by(new)} voxels at the model's voxel size, {by(self.target)}, which is past the "
+                f"limit of {MAX_VOXELS:,}. Check the voxel size in its header, {by(self.spacing)}, or cut it in parts."
+            )
+        return new
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Reorient, crop, resize."""
+
+    orientation: Orientation
+    crop: Box
+    resize: Resize
+    """For labels."""
+    back: tuple[Filter, ...] = ()
+    """The filters that take scores back."""
+
+    def classes(self, classes: Volume) -> Array:
+        """Class indices on the input's grid, brought to the network's."""
+        return self.resize.classes(self.orientation.apply(classes).read(self.crop)[0])
+
+    def restore(self, slabs: Iterable[Tensor], decide: Callable[[Tensor], Tensor]) -> Array:
+        """Class indices on the input's grid, from channels-first scores on the network's, in consecutive slabs.
+
+        The scores are interpolated and decided tile by tile, never all held at the input's resolution.
+        """
+        classes = np.zeros(self.orientation.shape, np.uint8)
+        for box, scores in Resize(self.resize.new, self.resize.old, self.back).tiles(slabs):
+            classes[self.crop.slices][box.slices] = decide(scores).cpu().numpy()
+        return self.orientation.undo(classes[None])[0]
+
+
+def require_dims(image: Volume, dims: int, name: object) -> None:
+    if not extent_dims(image) <= dims <= len(image.shape):
+        raise InputError(f"{name}: has shape {by(image.shape)}, but the model is {dims}D. Give {dims}D images.")

@@ -1,0 +1,97 @@
+"""The presets: the plan that nnU-Net would make, `3d_fullres` for volumes and `2d` for pictures."""
+
+import math
+
+import numpy as np
+
+from segwright.errors import by
+from segwright.networks.unet import UNetConfig
+from segwright.planning import nnunet_sizing
+from segwright.planning.choices import Choices
+from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.grid_rules import is_ct, require_fit_grid, require_one_a_channel
+from segwright.planning.model_rules import chosen_network
+from segwright.volumes.box import Array, Shape
+
+_FIXED: dict[str, dict[str, object]] = {
+    "nonorm": {"mean": 0.0, "std": 1.0},
+    "rgb_to_0_1": {"mean": 0.0, "std": 255.0},
+    "rescale_to_0_1": {"unit_range": True},
+}
+_STEPS_AN_EPOCH, _EPOCHS = 250, 1000
+
+
+def choose_as_nnunet(choices: Choices, fingerprint: Fingerprint) -> tuple[UNetConfig, Shape, int]:
+    """Returns the network, the patch and the batch."""
+    planner, data, cases = nnunet_sizing.PLANNERS[choices.given["preset"]], fingerprint.data, fingerprint.cases
+    choices.choose("preprocessing", "nnunet", "Its crop to what is not 0, its mask and its cubic resampling.")
+    crop = choices.choose("crop", True)
+    shapes = np.array([case.non_zero_shape if crop else case.shape for case in cases])
+    wanted = nnunet_sizing.target_spacing(fingerprint.spacings, shapes).tolist()
+    spacing = np.array(choices.choose("target_spacing", wanted, "The median voxel size; finer across thick slices."))
+    shape = np.median(np.maximum(np.rint(fingerprint.spacings / spacing * shapes), 1), axis=0)
+    require_fit_grid(fingerprint, spacing, shape)
+    _choose_normalisation(choices, fingerprint)
+
+    # Its rules break ties by the order of the axes, which starts with the coarsest.
+    order = np.arange(data.dims) if data.dims == 2 else np.argsort(np.arange(3) != spacing.argmax(), kind="stable")
+    back, labels = np.argsort(order), len(data.labels.structures) + 1 + (data.labels.ignore is not None)
+    fitted, network = nnunet_sizing.fit(planner, spacing[order], shape[order], labels)
+    reason = f"The largest that nnU-Net's reference GPU holds; compare the median case, {by(shape.tolist())}."
+    patch = tuple(choices.choose("patch", _ordered(fitted, back), reason))
+    if "patch" in choices.given:
+        network = nnunet_sizing.network_for(planner, _ordered(patch, order), spacing[order])
+    per_axis = {key: [_ordered(entry, back) for entry in getattr(network, key)] for key in ("kernels", "strides")}
+    choices.section("network", "", **(network.model_dump() | per_axis))
+    network = chosen_network(choices)
+    batch = nnunet_sizing.batch_for(planner, network, patch, labels, float(shape.prod()) * len(cases))
+    batch = choices.choose("batch", batch, "What that GPU holds, within a share of the data set.")
+
+    _choose_augmentation(choices, patch, order)
+    pooled = data.dims == 2 or nnunet_sizing.has_low_resolution(planner, spacing[order], shape[order], labels)
+    choices.section(
+        "loss", "Dice over the batch where a patch sees little of a case.", dice="batch" if pooled else "sample"
+    )
+    choices.choose("foreground_share", (batch - round(0.67 * batch)) / batch, "A third of a batch, rounded.")
+    choices.section("optimizer", "nnU-Net's SGD.", name="sgd", lr=0.01, momentum=0.99, weight_decay=3e-5)
+    choices.section("schedule", f"nnU-Net trains for {_STEPS_AN_EPOCH * _EPOCHS} steps.", name="poly", warmup=0)
+    choices.choose("deep_supervision.enabled", True)
+    return network, patch, batch
+
+
+def choose_nnunet_validation(choices: Choices, steps: int) -> None:
+    times = int(np.clip(steps // _STEPS_AN_EPOCH, 5, _EPOCHS))
+    reason = "Pseudo-Dice on fixed patches. Whole cases are scored at the end."
+    choices.section("validation", reason, times=times, batches=int(np.clip(steps / times / 5, 2, 50)))
+
+
+def _ordered(values: Shape, order: Array) -> Shape:
+    return tuple(values[axis] for axis in order)
+
+
+def _choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
+    cases, schemes = fingerprint.cases, []
+    masked = bool(np.median([math.prod(case.non_zero_shape) / math.prod(case.shape) for case in cases]) < 0.75)
+    for index, name in enumerate(fingerprint.data.channels):
+        sample = np.concatenate([case.foreground_intensities[index] for case in cases])
+        if is_ct(fingerprint, index) and np.ptp(sample) > 0:
+            clip = np.percentile(sample, [0.5, 99.5]).tolist()
+            schemes.append({"clip": clip, "mean": float(sample.mean()), "std": float(sample.std())})
+        else:
+            schemes.append(_FIXED.get(name.lower(), {"masked": masked}))
+    reason = "One entry a channel, by its name. What is null is measured on each image."
+    require_one_a_channel(choices.choose("normalisation", schemes, reason), fingerprint)
+
+
+def _choose_augmentation(choices: Choices, patch: Shape, order: Array) -> None:
+    dims = len(patch)
+    is_flat = dims == 3 and max(patch) / patch[order[0]] > 3
+    degrees = 30 if dims == 3 and not is_flat else 15 if dims == 2 and max(patch) / min(patch) > 1.5 else 180
+    choices.section(
+        "augmentation",
+        "nnU-Net mirrors every axis, even where classes have a side.",
+        recipe="nnunet",
+        mirror_axes=list(range(dims)),
+        warp_axes=sorted(order[1:].tolist() if is_flat else order.tolist()),
+        rotation_degrees=degrees,
+    )

@@ -1,0 +1,41 @@
+"""Bringing one channel's values to the range that a network expects."""
+
+from collections.abc import Iterator
+
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from segwright.config import Config
+
+_CHUNK = 2**20
+
+
+class Normalisation(Config):
+    """For one channel. What is left out is measured on each image."""
+
+    clip: tuple[float, float] | None = None
+    mean: float | None = None
+    std: PositiveFloat | None = None
+    masked: bool = False
+    """Whether that measuring leaves out the blank, as round a skull-stripped brain."""
+    unit_range: bool = False
+    """Whether the lowest value and the range are measured, in place of the mean and the spread."""
+
+
+def normalised(values: Tensor, how: Normalisation, blank: Tensor | None) -> Tensor:
+    """Shifts and scales contiguous, clipped values in place, with no second copy of them."""
+
+    def sample() -> Iterator[Tensor]:
+        parts = values.view(-1).split(_CHUNK)
+        if blank is None or blank.all():
+            return iter(parts)
+        return (part[~skip] for part, skip in zip(parts, blank.view(-1).split(_CHUNK), strict=True))
+
+    def mean_of(parts: Iterator[Tensor]) -> float:
+        sums = [(part.sum().item(), len(part)) for part in parts]
+        return sum(total for total, _ in sums) / sum(count for _, count in sums)
+
+    if how.unit_range:
+        return values.sub_(values.min()).div_(values.max().item() or 1)
+    values.sub_(mean_of(sample()) if how.mean is None else how.mean)
+    return values.div_(how.std or mean_of(part.square() for part in sample()) ** 0.5 or 1)

@@ -1,0 +1,19 @@
+"""From the host to the training device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segwright.volumes.box import Array
+
+
+def sent(array: Array, device: torch.device) -> Tensor:
+    """A copy to a GPU is queued, not waited for. That needs pinned memory."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def noise_like(image: Tensor, rng: np.random.Generator) -> Tensor:
+    """Only its seed is drawn on the host."""
+    source = torch.Generator(image.device if image.is_cuda else "cpu").manual_seed(int(rng.integers(2**63)))
+    return torch.randn(image.shape, generator=source, device=image.device)
