@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark-gpu
 
 demo: .venv/has-demo
 	$(BIN)/segwright demo
@@ -17,8 +17,22 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/has-demo
-	$(BIN)/python benchmarks/time_to_dice.py
+# One target for each script in benchmarks/: make benchmark-training, make benchmark-prediction, ...
+benchmark-training benchmark-prediction benchmark-preset: benchmark-%: .venv/has-dev .peers/has-peers
+	$(BIN)/python benchmarks/$*.py
+
+benchmark-data_sets benchmark-ideas benchmark-memory benchmark-scaling: benchmark-%: .venv/has-dev
+	$(BIN)/python benchmarks/$*.py
+
+benchmark-gpu: .venv/has-dev .peers/has-peers
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python benchmarks/preset.py --device cuda --seconds 180; first=$$?; \
+	$(BIN)/python benchmarks/prediction.py --device cuda && exit $$first
+
+.peers/has-peers:
+	$(PYTHON) -m venv .peers
+	.peers/bin/python -m pip install --quiet nnunetv2==2.8.1 monai
+	touch $@
 
 .venv/has-torch:
 	$(PYTHON) -m venv .venv

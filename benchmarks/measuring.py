@@ -1,7 +1,6 @@
 """What the benchmarks share: running a command under a clock and a memory cap, and naming the machine."""
 
 import argparse
-import os
 import platform
 import re
 import subprocess
@@ -33,19 +32,18 @@ class Ran:
         return f"{self.seconds:.1f} s, {self.peak_bytes / 1e9:.2f} GB"
 
 
-def run(*command: object, env: dict[str, str] | None = None) -> Ran:
+def run(*command: object) -> Ran:
     """Ends the benchmark if the command fails, or comes near to taking the machine down."""
     cap, peak, began = 0.75 * psutil.virtual_memory().available, 0, time.monotonic()
     with tempfile.TemporaryFile("w+") as output:
-        env = os.environ | (env or {})
-        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT, env=env)
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
         family, looks = [process], 0
         while process.poll() is None:
             with suppress(psutil.Error):
                 if looks % 10 == 0:  # listing the processes costs far more than asking one
                     family = [process, *process.children(recursive=True)]
                 looks += 1
-                peak = max(peak, sum(map(_resident, family)))
+                peak = max(peak, sum(map(_resident, family)), _recorded_peak(process))
                 if peak > cap:
                     for member in reversed(family):
                         member.kill()
@@ -61,6 +59,13 @@ def run(*command: object, env: dict[str, str] | None = None) -> Ran:
 def _resident(process: psutil.Process) -> int:
     with suppress(psutil.Error):
         return process.memory_info().rss
+    return 0
+
+
+def _recorded_peak(process: psutil.Process) -> int:
+    """Linux keeps one for each process, which no sampling can miss."""
+    with suppress(OSError, TypeError):
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
     return 0
 
 
