@@ -2,13 +2,19 @@ import re
 import subprocess
 import sys
 
+import nibabel as nib
 import numpy as np
 import oracle
 import pytest
+import tifffile
 import toy
+from PIL import Image
 
 import segwright
-from segwright.inference.memory import parse_size
+from segwright.inference.memory import Thrift, parse_size
+from segwright.inference.model import Allowance
+from segwright.inference.windows import widest_window, window_for
+from segwright.tasks import prediction
 
 _PEAK = """
 import re, sys
@@ -31,6 +37,57 @@ def test_sizes():
     for text in ("2", "lots", "-1GB", "2,5GB"):
         with pytest.raises(segwright.InputError, match="800MB or 2GB"):
             parse_size(text)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+def test_the_least_holds_where_thin_slices_become_thick_and_wide(tmp_path):
+    own = oracle.configuration(patch_size=[8, 128, 128], spacing=[40.0, 0.4, 0.4])
+    image = toy.save(tmp_path / "a.nii", np.tile(oracle.scan((100, 100, 20)), (2, 2, 15)), np.eye(4))
+    common = (oracle.model(tmp_path, {"own": own}, mirror=None), image, "-o", tmp_path / "out", "--memory")
+    least = re.search(r"would do is (\w+)", predict(*common, "1MB")[1])[1]
+    status, _, peak = predict(*common, least)
+    assert (status, peak < parse_size(least)) == (0, True)
+
+
+def test_no_crop_gets_a_wider_window_than_is_budgeted():
+    widths = [window_for((size,), (128,), (8,))[0] for size in range(1, 301)]
+    assert [widest_window((size,), (128,), (8,))[0] for size in range(1, 301)] == list(np.maximum.accumulate(widths))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize("kind", ["nan.nii.gz", "scaled.nii", "stack.tif", "colour.jpg"])
+def test_the_least_holds_where_decoding_needs_the_most(tmp_path, kind):
+    path, flat = tmp_path / kind, kind.endswith("jpg")
+    keys = {"normalization_schemes": ["NoNormalization"] * 3, "use_mask_for_norm": [False] * 3} if flat else {}
+    own = oracle.configuration(3 - flat, spacing=[40.0] * (3 - flat), **keys)
+    reader = {"image_reader_writer": "Tiff3DIO" if kind.endswith("tif") else "NibabelIO"}
+    values = np.tile(np.arange(1.0, 301.0), (300, 300, 1))
+    if flat:
+        Image.new("RGB", (7000, 6000), (9, 99, 199)).save(path)
+        own["spacing"], reader["image_reader_writer"] = [200.0, 200.0], "NaturalImage2DIO"
+    elif kind.endswith("tif"):
+        tifffile.imwrite(path, values, compression="zlib")
+    else:
+        values[0, 0, 0] = np.nan if kind.startswith("nan") else 0.5
+        nib.save(nib.Nifti1Image(values, np.eye(4), dtype=np.int16 if kind.startswith("scaled") else np.float64), path)
+    common = (oracle.model(tmp_path, {"own": own}, mirror=None, plans=reader), path, "-o", tmp_path / "out", "--memory")
+    least = re.search(r"would do is (\w+)", predict(*common, "1MB")[1])[1]
+    status, _, peak = predict(*common, least)
+    assert status == 0
+    assert 0.5 < peak / parse_size(least) < 1
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_preparing_ahead_changes_no_mask_and_a_failed_write_loses_no_other(
+    command, monkeypatch, toy_run, toy_data, tmp_path, overlap
+):
+    assert command("predict", toy_run, toy_data / "images", "-o", tmp_path / "plain").status == 0
+    monkeypatch.setattr(prediction, "plan_memory", lambda *_: Thrift(Allowance(), overlap, True, True))
+    monkeypatch.setattr(prediction, "is_own_mask", lambda path: True)
+    (tmp_path / "ahead" / "case2.nii.gz").mkdir(parents=True)
+    assert "1 of 6 cases failed" in command("predict", toy_run, toy_data / "images", "-o", tmp_path / "ahead").err
+    for name in ("case1.nii.gz", "case3.nii.gz", "case5.nii.gz"):
+        np.testing.assert_array_equal(*(segwright.read(tmp_path / out / name).array for out in ("plain", "ahead")))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")

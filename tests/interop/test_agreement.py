@@ -28,6 +28,8 @@ KINDS = {
     "residual": ({"residual": True}, {"mirror": (0, 1, 2)}, FINER),
     "old plans": ({"old": True}, {"mirror": None}, toy.AFFINE),
     "thick slices": ({}, {}, THICK),
+    "thin slices": ({"spacing": [4.0, 0.5, 0.5]}, {}, FINER),
+    "wide": ({"network": {"features_per_stage": [24, 24, 32]}}, {"mirror": None}, FINER),
     "transposed": ({}, {"plans": {"transpose_forward": [2, 0, 1]}}, THICK[:, [2, 1, 0, 3]]),
     "2d on a volume": ({"dims": 2}, {"plans": {"transpose_forward": [1, 0, 2]}}, FINER),
     "2d on thick slices": ({"dims": 2, "residual": True}, {}, THICK),
@@ -65,6 +67,29 @@ def test_volumes(command, tmp_path, kind):
     assert command("predict", folder, inputs, "-o", tmp_path / "ours").status == 0
     assert_agree(tmp_path / "ours/case.nii.gz", oracle.predict(folder, inputs, tmp_path / "theirs") / "case.nii.gz")
     np.testing.assert_allclose(nib.load(tmp_path / "ours/case.nii.gz").affine, affine, atol=1e-6)
+
+
+@pytest.mark.parametrize("reader", ["NibabelIO", "SimpleITKIO"])
+def test_a_header_at_odds_with_its_affine_is_read_as_nnunet_reads_it(command, caplog, tmp_path, reader):
+    folder = oracle.model(tmp_path, {"own": configuration()}, plans={"image_reader_writer": reader})
+    image, inputs = nib.Nifti1Image(oracle.scan((29, 26, 15)), np.eye(4)), tmp_path / "in"
+    image.header.set_zooms((0.8, 0.8, 3))
+    image.set_qform(np.diag([0.8, 0.8, 3, 1]), code=1, update_affine=False)
+    inputs.mkdir()
+    nib.save(image, inputs / "case_0000.nii.gz")
+    assert command("predict", folder, inputs, "-o", tmp_path / "ours").status == 0
+    assert "nnU-Net reads 0.8 x 0.8 x 3" in caplog.text
+    assert_agree(tmp_path / "ours/case.nii.gz", oracle.predict(folder, inputs, tmp_path / "theirs") / "case.nii.gz")
+
+
+def test_channels_are_paired_by_index_with_a_warning(caplog, tmp_path):
+    keys = {"normalization_schemes": SCHEMES[:2], "use_mask_for_norm": [False] * 2}
+    model = segwright.load(oracle.model(tmp_path, {"own": configuration(**keys)}, mirror=None))
+    files = sorted(write_case(tmp_path / "in", FINER, 2).iterdir())
+    expected = model.predict(files).array
+    toy.save(files[1], segwright.read(files[1]).array[0], FINER * [-1, 1, 1, 1])
+    np.testing.assert_array_equal(model.predict(files).array, expected)
+    assert "paired voxel by voxel" in caplog.text
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

@@ -47,6 +47,7 @@ NETWORK = f"{OWN}architecture/arch_kwargs/"
         (f"{OWN}resampling_fn_data", "no_resampling_hack", "no_resampling_hack"),
         (f"{OWN}resampling_fn_data_kwargs/order", 5, "order 5"),
         (f"{OWN}patch_size", [8, 15, 16], "8 x 15 x 16"),
+        (f"{OWN}patch_size", [16, 16], "need 3 numbers"),
         (f"{OWN}inherits_from", "own", "no usable configuration 'own'"),
         ("configurations", {}, "no usable configuration 'own'"),
         ("image_reader_writer", "MyIO", "MyIO"),

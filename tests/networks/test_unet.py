@@ -35,12 +35,14 @@ def test_freezing_changes_no_output(config):
     torch.manual_seed(0)
     network, x = UNet(config, 1, 2), torch.randn(2, 1, *(8, 8, 12)[-len(config.divisor) :])
     network(3 * x + 1)  # moves the running statistics
-    quick = frozen(outline(config, 1, 2), network.state_dict(), torch.device("cpu"), "bf16")
+    quick, half = (
+        frozen(outline(config, 1, 2), network.state_dict(), torch.device("cpu"), kind) for kind in ("fp32", "bf16")
+    )
     assert not any("running_mean" in name for name in quick.state_dict())
     expected = network.eval()(x)
     torch.testing.assert_close(quick(x), expected, atol=1e-4, rtol=0)
     with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(quick(x).float(), expected, atol=0.1, rtol=0)
+        torch.testing.assert_close(half(x).float(), expected, atol=0.1, rtol=0)
         assert network.train()(x).dtype == torch.bfloat16
 
 
@@ -55,13 +57,14 @@ def test_instance_norm_stays_exact_on_a_large_flat_channels_last_patch(freeze):
     assert (normal.mean().item(), normal.std().item()) == pytest.approx((0, 1), abs=0.01)
 
 
-@pytest.mark.parametrize(("depth", "dtype"), [(2, torch.float32), (3, torch.bfloat16)])
-def test_an_input_thinner_than_the_kernel_is_kept_from_bfloat16(depth, dtype):
-    block, seen = ConvBlock(4, 4, (3, 3, 3), (1, 1, 1), Style("batch")), []
-    block.conv.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
+@pytest.mark.parametrize(("depth", "exact"), [(2, True), (3, False)])
+def test_an_input_thinner_than_the_kernel_is_kept_from_bfloat16(depth, exact):
+    torch.manual_seed(0)
+    block, x = ConvBlock(4, 4, (3, 3, 3), (1, 1, 1), Style("batch"), act=False), torch.randn(2, 4, depth, 4, 4)
+    block.norm = torch.nn.Identity()
+    expected = block(x).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
-        assert block(torch.ones(2, 4, depth, 4, 4, dtype=torch.bfloat16)).dtype == torch.bfloat16
-    assert seen == [dtype]
+        assert torch.equal(block(x), expected) == exact
 
 
 @pytest.mark.parametrize("depth", [1, 4, 7, 23])

@@ -69,3 +69,30 @@ def test_python_callers_are_told_what_to_pass(toy_data, tmp_path):
         segwright.evaluate(volume, volume)
     with pytest.raises(segwright.InputError, match="settings"):
         segwright.train(toy_data, tmp_path, config={"batch": 2})
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [
+        (["--steps", 5, "--set", "validation.batches=50"], "longer than training"),
+        (["--time", "1s", "--set", "preset=nnunet", "--set", "batch=4000"], "at least 40 steps"),
+        (
+            ["--steps", 5, "--set", "preset=nnunet-resenc-m", "--set", "network.residual=false"],
+            "not that of the preset",
+        ),
+    ],
+)
+def test_settings_at_odds_with_the_budget_or_the_preset_are_named(command, caplog, toy_data, tmp_path, options, hint):
+    assert command("plan", toy_data, "-o", tmp_path / "plan.yaml", "--steps", 5, "--set", "preset=nnunet").status == 0
+    assert hint not in caplog.text
+    assert command("plan", toy_data, "-o", tmp_path / "plan.yaml", *options).status == 0
+    assert hint in caplog.text
+
+
+def test_another_optimizer_under_a_preset_gets_its_own_values(command, toy_data, tmp_path):
+    command("plan", toy_data, "-o", tmp_path / "p.yaml", "--set", "preset=nnunet", "--set", "optimizer.name=adamw")
+    assert "lr: 0.003" in (tmp_path / "p.yaml").read_text()
+
+
+def test_folds_given_as_to_nnunet_get_their_remedy(command, tmp_path):
+    assert "--folds 0,1,2" in command("predict", tmp_path, tmp_path, "-o", tmp_path, "--folds", 0, 1, 2).err

@@ -125,6 +125,8 @@ def predict(
     from segwright.tasks.prediction import predict_files
 
     limit, chosen = None if memory is None else parse_size(memory), folds.replace(",", " ").split()
+    if chosen and (stray := [path.name for path in inputs if path.name.isdecimal() and not path.exists()]):
+        raise InputError(f"Join the folds with commas: --folds {','.join(chosen + stray)}")
     loaded = load(model, checkpoint=checkpoint, device=device, folds=chosen, postprocessing=postprocessing)
     written = predict_files(loaded, inputs, out, tta=tta, memory=limit)
     print(f"{len(written)} mask(s) in {out}")

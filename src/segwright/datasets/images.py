@@ -12,29 +12,36 @@ from segwright.volumes.box import Array
 from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
 
-TRUST_GRID = "--set trust_grid=true"
+TRUST_GRID = "train with --set trust_grid=true"
 log = logging.getLogger(__name__)
 
 
 def read_image(paths: Sequence[Path], *, trust_grid: bool = False, channels: int = 0) -> Volume:
-    first, *others = (cleaned(read(path), path, channels) for path in paths)
+    """`channels` is the number that a model takes, if one is waiting for the image."""
+    first, *others = (cleaned(read(path), path, channels, just_read=True) for path in paths)
     if not others:
         return first
     remedy = None if trust_grid else TRUST_GRID
+    if trust_grid and channels and not all(np.allclose(v.affine, first.affine, atol=0.01) for v in others):
+        log.warning("The channel files of %s have different headers. They are paired voxel by voxel.", paths[0])
     rest = [on_grid(v, first, (path, paths[0]), trust_grid=remedy) for v, path in zip(others, paths[1:], strict=True)]
     return first.holding(np.concatenate([volume.array for volume in (first, *rest)]))
 
 
-def cleaned(volume: Volume, name: object, channels: int = 0) -> Volume:
-    """With a palette applied, non-finite values filled, and an opaque alpha dropped unless it makes up `channels`."""
+def cleaned(volume: Volume, name: object, channels: int = 0, *, just_read: bool = False) -> Volume:
+    """With a palette applied, non-finite values filled, and an opaque alpha dropped unless it makes up `channels`.
+
+    A volume that was `just_read` is nobody else's, and may be changed in place.
+    """
     array = volume.array
     if (palette := getattr(volume.header, "palette", None)) is not None:
         array = np.moveaxis(palette.take(array[0], axis=0, mode="clip"), -1, 0)
     array = array if len(array) == channels else without_opaque_alpha(array)
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
         log.warning("%s holds NaN or infinite values. They are read as the lowest value of their channel.", name)
-        lowest = [channel[ok].min() if ok.any() else 0 for channel, ok in zip(array, finite, strict=True)]
-        array = np.where(finite, array, np.array(lowest, array.dtype).reshape(-1, *[1] * len(volume.shape)))
+        array = array if just_read and array.flags.writeable else array.copy()
+        for channel, ok in zip(array, finite, strict=True):
+            np.copyto(channel, channel.min(where=ok, initial=np.inf) if ok.any() else 0, where=~ok)
     return volume.holding(array)
 
 

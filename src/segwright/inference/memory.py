@@ -14,12 +14,13 @@ from segwright.errors import InputError
 from segwright.inference.model import Allowance, Model
 from segwright.networks.cost import cost_of
 from segwright.volumes.formats import read
+from segwright.volumes.formats.picture import PictureHeader
 from segwright.volumes.volume import Volume
 
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
-_LIBRARIES = {"cpu": 130e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
+_LIBRARIES = {"cpu": 110e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
 _A_THREAD = 6e6
-_FULL_SIZE_ACTIVATIONS = 6.5  # the skip, the upsampled features, both joined, the result, and the kernels' own copies
+_FULL_SIZE_ACTIVATIONS = 5  # the skip, the upsampled features, both joined, and the result
 _SLABS = 5  # the one in use, those that wait to be resized, and a window's share of one
 _ROOM_TO_KEEP_FREED = 3  # freed memory that is kept is not always reused
 _DRIFT = 15e6  # between two runs of one command
@@ -42,6 +43,8 @@ class Thrift:
     allowance: Allowance
     overlap: bool
     keep_freed: bool
+    prepare_ahead: bool = False
+    """Whether the next case is preprocessed too. On a CPU that would only take cores from the network."""
 
 
 def parse_size(text: str) -> float:
@@ -78,8 +81,9 @@ def plan_memory(model: Model, cases: Mapping[str, Sequence[Path]], tta: str, lim
         room -= wanted * granted[-1]
     members, sums, overlap = granted
     used = each[largest].least + each[largest].sums + each[largest].other_cases
-    allowance = Allowance(math.inf if sums else room, out, members)
-    return Thrift(allowance, overlap and sums, all(granted) and room > (_ROOM_TO_KEEP_FREED - 1) * used)
+    allowance = Allowance(room + sums * max(needs.sums for needs in each.values()), out, members)
+    keep_freed = all(granted) and room > (_ROOM_TO_KEEP_FREED - 1) * used
+    return Thrift(allowance, overlap and sums, keep_freed, model.device.type == "cuda")
 
 
 def _needs(model: Model, paths: Sequence[Path], tta: str) -> Needs:
@@ -95,25 +99,29 @@ def _needs(model: Model, paths: Sequence[Path], tta: str) -> Needs:
     held = image + 2 * voxels + 4 * resized * (model.recipe.channels + ensemble.earlier_classes)
     parts = 8 * voxels * model.recipe.labels_parts
 
-    reading = 3 * image + 8 * voxels * has_palette
+    reading = image * (max(map(_copies_in_decoding, files)) + (len(files) > 1)) + 8 * voxels * has_palette
     one_axis_done = voxels * min(new / old for new, old in zip(cover.shape, shape, strict=True))
     resizing = 4 * voxels + 8 * max(one_axis_done, resized) + (4 * voxels + 20 * resized) * ensemble.earlier_classes
     activations = _FULL_SIZE_ACTIVATIONS * ensemble.config.widths[0] + 3 * ensemble.channels
-    network = 4 * cover.batch * math.prod(cover.window) * activations * (model.device.type == "cpu")
+    window = max(cover.batch * math.prod(cover.window), math.prod(model.recipe.widest_window(cover.shape)))
+    network = 4 * window * activations * (model.device.type == "cpu")
     slabs = 4 * math.prod(cover.slab) * (_SLABS + 2 * cover.shape[0] / shape[0] / cover.slab[1])
-    mask = 40 if model.labels.in_colour else 4 * model.labels.to_values(np.zeros(1, np.uint8)).itemsize
+    mask = 40 if model.labels.in_colour else 3 * model.labels.to_values(np.zeros(1, np.uint8)).itemsize
     writing = image + voxels * (1 + mask) + parts
 
     weights = _weight_bytes(model)
     working = max(resizing, parts, slabs + max(network + weights / 4, 1.5 * weights))  # loading copies the weights
     least = max(reading, held + working, writing) + weights
     least += _LIBRARIES[model.device.type] + _A_THREAD * torch.get_num_threads()
-    needs = Needs(least, cover.sum_bytes, weights * (cover.members - 1), reading + writing)
+    ahead = max(reading, held + max(resizing, parts)) if model.device.type == "cuda" else reading
+    needs = Needs(least, cover.sum_bytes, weights * (cover.members - 1), ahead + writing)
     if model.first_stage is None:
         return needs
     first = _needs(model.first_stage, paths, tta)
     members = first.other_members + needs.other_members + max(weights, _weight_bytes(model.first_stage))
-    return Needs(max(first.least, least), max(first.sums, needs.sums), members, needs.other_cases)
+    return Needs(
+        max(first.least, least), max(first.sums, needs.sums), members, max(first.other_cases, needs.other_cases)
+    )
 
 
 def _weight_bytes(model: Model) -> int:
@@ -125,5 +133,13 @@ def _weight_bytes(model: Model) -> int:
     ).parameters
 
 
+def _copies_in_decoding(file: Volume) -> float:
+    if isinstance(file.header, PictureHeader):
+        return 4  # Pillow's own, upright and as bytes
+    is_direct = hasattr(file.header, "get_data_dtype") and file.header.get_data_dtype() == file.voxels.dtype
+    marks = 2 / file.voxels.dtype.itemsize * (file.voxels.dtype.kind == "f")  # of which values are finite
+    return max(1 + marks, 1 if is_direct else 2.25)
+
+
 def _has_palette(volume: Volume) -> bool:
-    return getattr(volume.header, "palette", None) is not None
+    return isinstance(volume.header, PictureHeader) and volume.header.palette is not None

@@ -38,6 +38,9 @@ class Allowance:
     """Whether the networks stay loaded, or take turns."""
 
 
+_NO_LIMIT = Allowance()
+
+
 class Model:
     """Made by `segwright.load` and `segwright.train`. Only `predict` is public."""
 
@@ -68,13 +71,26 @@ class Model:
     def read(self, paths: Sequence[Path]) -> Volume:
         return read_image(paths, trust_grid=self.recipe.trust_grid, channels=self.recipe.channels)
 
-    def classes(self, image: Volume, name: object, tta: str, allowance: Allowance = Allowance()) -> Array:
+    def prepare(self, image: Volume, name: object) -> tuple[Tensor, Frame]:
+        """What the first network will see of a clean image."""
+        if self.first_stage:
+            return self.first_stage.prepare(image, name)
+        return self.recipe.preprocess(with_channels(image, self.recipe.channels, name), name, None)
+
+    def classes(
+        self,
+        image: Volume,
+        name: object,
+        tta: str,
+        allowance: Allowance = _NO_LIMIT,
+        prepared: tuple[Tensor, Frame] | None = None,
+    ) -> Array:
         """The class index at each voxel of a clean image, before postprocessing."""
         require_tta(tta)
-        image, earlier = with_channels(image, self.recipe.channels, name), None
         if self.first_stage:
-            earlier = image.holding(self.first_stage.classes(image, name, tta, allowance)[None])
-        classes = self._classify(*self.recipe.preprocess(image, name, earlier), tta, allowance)
+            earlier = image.holding(self.first_stage.classes(image, name, tta, allowance, prepared)[None])
+            prepared = self.recipe.preprocess(with_channels(image, self.recipe.channels, name), name, earlier)
+        classes = self._classify(*(prepared or self.prepare(image, name)), tta, allowance)
         if not allowance.all_members:
             self.ensemble.unload()
         return classes

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from segwright.inference.effort import effort
+from segwright.inference.windows import widest_window, window_for
 from segwright.planning.frame import Frame, Grids
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import grids_of, preprocess
@@ -38,6 +39,9 @@ class Recipe(Protocol):
 
     def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:
         """The window and the mirrored axes, for an image of that shape on the network's grid."""
+
+    def widest_window(self, shape: Shape) -> Shape:
+        """That any crop of such an image can get."""
 
     def tidy(self, classes: Array) -> Array:
         """Postprocessing, on the input's grid."""
@@ -73,6 +77,9 @@ class OwnRecipe:
     def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:
         work = effort(shape, self.plan, self.data, tta, self.device)
         return work.window, work.mirror_axes
+
+    def widest_window(self, shape: Shape) -> Shape:
+        return (widest_window if self.plan.crop else window_for)(shape, self.plan.patch, self.plan.network.divisor)
 
     def tidy(self, classes: Array) -> Array:
         return classes

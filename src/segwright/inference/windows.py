@@ -25,6 +25,12 @@ def window_for(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
     return tuple(n if size < n <= _STRETCH * size else size for n, size in zip(whole, patch, strict=True))
 
 
+def widest_window(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
+    """That any crop of the shape can get."""
+    stretched = (int(_STRETCH * size) // step * step for size, step in zip(patch, divisor, strict=True))
+    return window_for(tuple(map(min, shape, stretched)), patch, divisor)
+
+
 def windows(shape: Shape, window: Shape) -> list[Box]:
     """Boxes that cover the shape, the first axis slowest. Round a smaller shape they stick out, the odd voxel after."""
     corners = (starts(n, size) if n >= size else [-((size - n) // 2)] for n, size in zip(shape, window, strict=True))

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torch import Tensor, nn
-from torch.nn.functional import leaky_relu_
+from torch import Tensor, autocast, get_autocast_dtype, is_autocast_enabled, nn
+from torch.nn.functional import conv2d, conv3d, leaky_relu_
 
-from segwright.networks.convolution import convolve
 from segwright.volumes.box import Shape
 
 
@@ -33,7 +32,7 @@ class ConvBlock(nn.Module):
         self.leak = style.leak if act else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(convolve(self.conv, x))
+        x = self.norm(_convolved(self.conv, x))
         return x if self.leak is None else _activated(x, self.leak)
 
 
@@ -55,6 +54,17 @@ class ResidualBlock(nn.Module):
         if x.is_cpu:  # PyTorch cannot average 16-bit volumes there
             x = x.float() if len(self.shortcut) and x.element_size() == 2 else x
         return _activated(y + self.shortcut(x).to(y.dtype), self.leak)
+
+
+def _convolved(conv: nn.Conv2d | nn.Conv3d, x: Tensor) -> Tensor:
+    is_thin = any(n < k for n, k in zip(x.shape[2:], conv.kernel_size, strict=True))
+    if not (is_thin and x.is_cpu and is_autocast_enabled("cpu")):
+        return conv(x)
+    # oneDNN's bfloat16 kernels give wrong results, or hang, on an input that is thinner than the kernel.
+    with autocast("cpu", enabled=False):
+        bias = None if conv.bias is None else conv.bias.float()
+        y = (conv2d if x.ndim == 4 else conv3d)(x.float(), conv.weight.float(), bias, conv.stride, conv.padding)
+    return y.to(get_autocast_dtype("cpu"))
 
 
 def _activated(x: Tensor, leak: float) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from segwright.engine.hardware import Precision, placed
+from segwright.engine.hardware import TYPES, Precision, placed
 from segwright.networks import winograd
 from segwright.networks.blocks import ConvBlock
 from segwright.networks.unet import UNet, UNetConfig
@@ -22,7 +22,7 @@ def outline(config: UNetConfig, channels: int, outputs: int) -> UNet:
 
 
 def frozen(network: UNet, weights: Mapping[str, Tensor], device: torch.device, precision: Precision) -> UNet:
-    """Fills an outline with the weights, which must all be there."""
+    """Fills an outline with the weights, which must all be there. It is to run under autocast in that precision."""
     network.load_state_dict(weights, assign=True)
     for block in list(network.float().eval().requires_grad_(False).modules()):
         if isinstance(block, ConvBlock):
@@ -32,6 +32,7 @@ def frozen(network: UNet, weights: Mapping[str, Tensor], device: torch.device, p
                 block.conv.bias, block.norm = None, _InstanceNorm(block.norm)  # the norm would subtract the bias
             if device.type == "cpu" and precision == "fp32" and winograd.suits(block.conv):
                 block.add_module("conv", winograd.Winograd(block.conv))
+            block.conv.to(TYPES[precision])  # once, where autocast would do it at each call
     return placed(network, device)
 
 

@@ -105,6 +105,9 @@ def _resampled(values: Tensor, new: Sequence[int], how: Resampler, grids: Grids)
     if old == tuple(new):
         return values
     filters, within = how.filters(grids.spacing, grids.target), [a + 1 for a in range(len(old)) if a != thick]
+    if thick is not None and new[thick] < old[thick]:  # drop slices before they are enlarged
+        fewer = (*old[:thick], new[thick], *old[thick + 1 :])
+        old, values = fewer, Resize(old, fewer, filters).values(values)
     slices = tuple(old[axis] if axis == thick else new[axis] for axis in range(len(old)))
     low, high = values.amin(within, keepdim=True), values.amax(within, keepdim=True)
     return Resize(slices, tuple(new), filters).values(Resize(old, slices, filters).values(values).clamp_(low, high))

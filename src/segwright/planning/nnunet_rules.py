@@ -1,5 +1,6 @@
 """The presets: the plan that nnU-Net would make, `3d_fullres` for volumes and `2d` for pictures."""
 
+import logging
 import math
 
 import numpy as np
@@ -11,6 +12,7 @@ from segwright.planning.choices import Choices
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct, require_fit_grid, require_one_a_channel
 from segwright.planning.model_rules import chosen_network
+from segwright.planning.training_rules import OPTIMIZERS
 from segwright.volumes.box import Array, Shape
 
 _FIXED: dict[str, dict[str, object]] = {
@@ -19,6 +21,7 @@ _FIXED: dict[str, dict[str, object]] = {
     "rescale_to_0_1": {"unit_range": True},
 }
 _STEPS_AN_EPOCH, _EPOCHS = 250, 1000
+log = logging.getLogger(__name__)
 
 
 def choose_as_nnunet(choices: Choices, fingerprint: Fingerprint) -> tuple[UNetConfig, Shape, int]:
@@ -42,18 +45,23 @@ def choose_as_nnunet(choices: Choices, fingerprint: Fingerprint) -> tuple[UNetCo
     if "patch" in choices.given:
         network = nnunet_sizing.network_for(planner, _ordered(patch, order), spacing[order])
     per_axis = {key: [_ordered(entry, back) for entry in getattr(network, key)] for key in ("kernels", "strides")}
-    choices.section("network", "", **(network.model_dump() | per_axis))
-    network = chosen_network(choices)
+    own = UNetConfig.model_validate(network.model_dump() | per_axis)
+    choices.section("network", "", **own.model_dump())
+    if (network := chosen_network(choices)) != own:
+        log.warning("The network in your settings is used, and is not that of the preset %s.", choices.given["preset"])
     batch = nnunet_sizing.batch_for(planner, network, patch, labels, float(shape.prod()) * len(cases))
     batch = choices.choose("batch", batch, "What that GPU holds, within a share of the data set.")
 
     _choose_augmentation(choices, patch, order)
     pooled = data.dims == 2 or nnunet_sizing.has_low_resolution(planner, spacing[order], shape[order], labels)
     choices.section(
-        "loss", "Dice over the batch where a patch sees little of a case.", dice="batch" if pooled else "sample"
+        "loss",
+        "Dice in each sample, or over the batch where a patch sees little of a case.",
+        dice="batch" if pooled else "sample",
     )
     choices.choose("foreground_share", (batch - round(0.67 * batch)) / batch, "A third of a batch, rounded.")
-    choices.section("optimizer", "nnU-Net's SGD.", name="sgd", lr=0.01, momentum=0.99, weight_decay=3e-5)
+    reason, values = OPTIMIZERS[choices.choose("optimizer.name", "sgd")]
+    choices.section("optimizer", reason, **values)
     choices.section("schedule", f"nnU-Net trains for {_STEPS_AN_EPOCH * _EPOCHS} steps.", name="poly", warmup=0)
     choices.choose("deep_supervision.enabled", True)
     return network, patch, batch
@@ -89,7 +97,7 @@ def _choose_augmentation(choices: Choices, patch: Shape, order: Array) -> None:
     degrees = 30 if dims == 3 and not is_flat else 15 if dims == 2 and max(patch) / min(patch) > 1.5 else 180
     choices.section(
         "augmentation",
-        "nnU-Net mirrors every axis, even where classes have a side.",
+        "nnU-Net's, with its own fixed ranges in place of those that are 0 here. It mirrors even sided classes.",
         recipe="nnunet",
         mirror_axes=list(range(dims)),
         warp_axes=sorted(order[1:].tolist() if is_flat else order.tolist()),

@@ -16,6 +16,7 @@ from segwright.methods.deep_supervision import DeepSupervision
 from segwright.methods.protocols import Method
 from segwright.networks.unet import UNetConfig
 from segwright.planning.normalisation import Normalisation
+from segwright.planning.topology import rounded_up
 from segwright.sampling.augmentation import Augmentation
 from segwright.volumes.volume import Unit
 
@@ -59,7 +60,10 @@ class Plan(Config):
         if len(divisor) != dims:
             raise ValueError(f"the network is {len(divisor)}D, but the patch is {dims}D")
         if any(size % step for size, step in zip(self.patch, divisor, strict=True)):
-            raise ValueError(f"the patch {by(self.patch)} must be a multiple of the network's strides, {by(divisor)}")
+            raise ValueError(
+                f"the patch {by(self.patch)} must be a multiple of the network's strides, {by(divisor)}, "
+                f"as {by(rounded_up(self.patch, divisor))} is"
+            )
         if self.patch == divisor and (self.batch == 1 or self.network.norm == "instance"):
             raise ValueError(f"the patch {by(self.patch)} leaves the deepest stage one voxel, too few to normalise")
         for name in ("mirror_axes", "turn_axes", "warp_axes"):

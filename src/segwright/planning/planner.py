@@ -58,6 +58,8 @@ class Planned:
     """Expected."""
     memory_bytes: float
     """Expected, for a training step."""
+    step_seconds: float = 0.0
+    """Expected, under a budget of time."""
 
 
 def memory_of(device: torch.device) -> int:
@@ -82,7 +84,7 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
     spacing, shape = choose_grid(choices, fingerprint, size)
     choose_normalisation(choices, fingerprint)
     network, patch, batch = choose_model(choices, size, spacing, shape)
-    cost, steps, memory = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
+    cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
     choices.reasons["network"] = (
         f"A {size.body} U-Net of {cost.parameters / 1e6:.2g} million parameters: the largest that the budget trains "
         f"well, with {'about ' if resources.speed else ''}{steps} steps."
@@ -91,22 +93,22 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
     passes = steps * samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.cases)
     choose_augmentation(choices, fingerprint, spacing, patch, float(passes))
     choose_training(choices, fingerprint, steps)
-    return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory)
+    return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory, seconds)
 
 
 def _preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
     choices = Choices(settings, fingerprint.data.dims)
     network, patch, batch = choose_as_nnunet(choices, fingerprint)
-    cost, steps, memory = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
+    cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
     choices.reasons["network"] = f"nnU-Net's, of {cost.parameters / 1e6:.3g} million parameters, whatever the budget."
     choose_nnunet_validation(choices, steps)
-    return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory)
+    return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory, seconds)
 
 
 def _choose_arithmetic(
     choices: Choices, fingerprint: Fingerprint, resources: Resources, network: UNetConfig, patch: Shape, batch: int
-) -> tuple[Cost, int, float]:
-    """Precision and compiling. Returns the network's cost, the steps expected, and the bytes that a step takes."""
+) -> tuple[Cost, int, float, float]:
+    """Precision and compiling. Returns the network's cost, the steps expected, and a step's bytes and seconds."""
     data = fingerprint.data
     why = (
         "This device has no fast 16-bit arithmetic." if resources.precision == "fp32" else "The fastest on this device."
@@ -115,9 +117,9 @@ def _choose_arithmetic(
     cost = cost_of(network, len(data.channels), data.labels.outputs, patch)
     samples, scores = batch * choices.given.get("accumulate", 1), math.prod(patch) * data.labels.outputs
     steps = resources.steps or LEAST_STEPS
-    if resources.speed:
-        steps = max(int(resources.seconds / resources.speed.step_seconds(cost, samples, scores)), steps)
+    if seconds := resources.speed.step_seconds(cost, samples, scores) if resources.speed else 0:
+        steps = max(int(resources.seconds / seconds), steps)
     repays = resources.seconds > _SECONDS_TO_REPAY_COMPILING or (resources.steps or 0) > _STEPS_TO_REPAY_COMPILING
     choices.choose("compile", resources.compiles and repays, "Only on a GPU, and only a long run repays the start-up.")
     activation_bytes = cost.activations * _COPIES_OF_AN_ACTIVATION * (4 if precision == "fp32" else 2)
-    return cost, steps, batch * (activation_bytes + scores * _BYTES_A_SCORE) + 16 * cost.parameters
+    return cost, steps, batch * (activation_bytes + scores * _BYTES_A_SCORE) + 16 * cost.parameters, seconds

@@ -10,7 +10,7 @@ from segwright.planning.symmetry import directed_axes
 from segwright.volumes.box import Array, Shape
 
 _PASSES_TO_OVERFIT = 30
-_OPTIMIZERS = {
+OPTIMIZERS = {
     "muon": ("Muon reaches a given Dice in the fewest steps.", {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.05}),
     "adamw": ("The usual values for AdamW.", {"lr": 0.003, "momentum": 0.9, "weight_decay": 0.01}),
     "sgd": ("nnU-Net's values for SGD.", {"lr": 0.01, "momentum": 0.99, "weight_decay": 3e-5}),
@@ -76,7 +76,7 @@ def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> N
     )
 
     name = choices.choose("optimizer.name", "muon")
-    reason, values = _OPTIMIZERS[name]
+    reason, values = OPTIMIZERS[name]
     if name == "muon":  # each update has a fixed size, so a short run needs larger ones and a long run smaller
         factor = min(float(np.clip(steps, 400, 3000) / steps) ** 0.5, 3)
         momentum = round(values["momentum"] - 0.05 * max(factor - 1, 0), 2)

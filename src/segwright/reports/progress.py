@@ -55,7 +55,7 @@ class ProgressBar(Plugin):
         if (score := report.measured.get("validation", {}).get("pseudo_dice")) is not None:
             self._score = f"  pseudo-Dice {score:.3f}"
         left = (now - began) * (1 - loop.progress) / max(loop.progress - progress, 1e-9)
-        left = left if self._end is None else max(self._end - now, 0)
+        left = left if self._end is None or self._end < now else self._end - now
         when = f"{timedelta(seconds=round(left))} left" if loop.progress < 1 else "trained"
         text = f"{when}  step {loop.step}" + f"  loss {self._loss:.3f}" * bool(last) + self._score
         if not self._console.is_terminal:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from torch import Tensor
+
 from segwright.datasets.layout import is_part_of_dataset
 from segwright.datasets.naming import group_inputs
 from segwright.engine.hardware import describe, keep_freed_memory
@@ -12,12 +14,14 @@ from segwright.errors import InputError
 from segwright.inference.effort import require_tta
 from segwright.inference.memory import Thrift, plan_memory
 from segwright.inference.model import Model
+from segwright.planning.frame import Frame
 from segwright.reports.progress import counted
 from segwright.storage.atomic import make_folder
 from segwright.volumes.box import Array
 from segwright.volumes.formats import ending, is_own_mask, mask_ending
 from segwright.volumes.volume import Volume
 
+_Read = tuple[Volume, tuple[Tensor, Frame] | None]
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +44,14 @@ def predict_files(
     keep_freed_memory(thrift.keep_freed)
     make_folder(out)
     log.info("Device: %s. Predicting %d case(s).", describe(model.device), len(cases))
-    if faults := list(_faults_in_predicting(model, cases, targets, tta, thrift)):
+    faults: list[str] = []
+    try:
+        faults.extend(_faults_in_predicting(model, cases, targets, tta, thrift))
+    except OSError:  # such as a full disk, which ends the command
+        for fault in faults:
+            log.warning("%s", fault)
+        raise
+    if faults:
         summary = f"{len(faults)} of {len(cases)} cases failed; {len(cases) - len(faults)} mask(s) were written.\n"
         raise InputError(summary * (len(cases) > 1) + "\n".join(faults[:20]) + "\n..." * (len(faults) > 20))
     return list(targets.values())
@@ -51,29 +62,38 @@ def _faults_in_predicting(
 ) -> Iterator[str]:
     """While the network works on one case, the next is read and the last is written, if the memory allows."""
 
-    def write(image: Volume, classes: Array, path: Path) -> None:
-        model.mask(image, classes).save(path)
+    def read(name: str) -> _Read:
+        image = model.read(cases[name])
+        return image, model.prepare(image, cases[name][0]) if thrift.prepare_ahead else None
+
+    def write(image: Volume, classes: Array, path: Path) -> list[str]:
+        try:
+            model.mask(image, classes).save(path)
+        except InputError as error:
+            return [str(error)]
+        return []
 
     names = list(cases)
-    ahead: Future[Volume] | None = None
-    behind: Future[None] | None = None
+    ahead: Future[_Read] | None = None
+    behind: Future[list[str]] | None = None
     with ThreadPoolExecutor(2) as pool:
         for name, following in zip(counted(names), [*names[1:], None], strict=True):
-            reading = ahead or pool.submit(model.read, cases[name])
+            reading = ahead or pool.submit(read, name)
             wait([reading])
-            ahead = pool.submit(model.read, cases[following]) if following and thrift.overlap else None
+            ahead = pool.submit(read, following) if following and thrift.overlap else None
             try:
-                classes = model.classes(reading.result(), cases[name][0], tta, thrift.allowance)
+                image, prepared = reading.result()
+                classes = model.classes(image, cases[name][0], tta, thrift.allowance, prepared)
             except InputError as error:
                 yield str(error)
             else:
-                if behind:
-                    behind.result()
-                behind = pool.submit(write, reading.result(), classes, targets[name])
+                yield from behind.result() if behind else ()
+                behind = pool.submit(write, image, classes, targets[name])
                 del classes
-            del reading
+            reading = image = prepared = None  # type: ignore[assignment]  # before the next is read
             if behind and not (following and thrift.overlap):
-                behind.result()
+                yield from behind.result()
+                behind = None
 
 
 def _require_nothing_lost(out: Path, targets: Sequence[Path], inputs: Sequence[Path]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from segwright.datasets.layout import Case, Dataset, find_dataset
 from segwright.datasets.loading import dims_from_headers
 from segwright.datasets.splits import Split, split
+from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import can_compile, describe, fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import InputError, by, some
@@ -26,6 +27,7 @@ _SHARE_FOR_READING = 0.15
 _SECONDS_ALWAYS_FOR_READING = 3.0
 _LEAST_CASES = 4
 _FEW_FOR_NNUNET = 2000
+_OVERRUN_WORTH_A_WORD = 15  # seconds
 _MOSTLY = 0.6
 log = logging.getLogger(__name__)
 
@@ -85,11 +87,21 @@ def prepare(job: Job, source: Source) -> Prepared:
         left = job.deadline - time.monotonic() - reading_seconds / 2
         resources = replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)
     planned = make_plan(measured, resources, settings)
-    if planned.plan.preset and planned.steps < _FEW_FOR_NNUNET:
-        log.warning(
-            "nnU-Net's recipe is made for 250000 steps, and gets about %d here. Expect a weak model.", planned.steps
-        )
+    _warn_of_a_poor_fit(job, planned)
     return Prepared(used, measured, planned)
+
+
+def _warn_of_a_poor_fit(job: Job, planned: Planned) -> None:
+    """Between the budget and the parts of the plan that did not follow from it."""
+    plan, steps, least = planned.plan, planned.steps, LEAST_STEPS * planned.step_seconds
+    if plan.preset and steps < _FEW_FOR_NNUNET:
+        log.warning("nnU-Net's recipe is made for 250000 steps, and gets about %d here. Expect a weak model.", steps)
+    if least > (job.budget.seconds or 0) + _OVERRUN_WORTH_A_WORD:
+        log.warning(
+            "A run makes at least %d steps. Here those take about %.0f s, not %s.", LEAST_STEPS, least, job.budget
+        )
+    if min(plan.validation.times, steps) * plan.validation.batches > max(3 * steps, 20):
+        log.warning("Validation will take longer than training. Delete it from the settings, so that it is planned.")
 
 
 def plan_to_file(job: Job, path: Path) -> None:

@@ -15,6 +15,7 @@ from segwright.volumes.filters import AxisFilter, Filter, weights
 
 _BAND = 64  # rows of the weight matrix used at once: the matrix is banded, so whole it would be mostly zeros
 _TILE_VALUES = 2**20  # what stays in the processor's cache between resizing and use
+_TILE_VALUES_ON_A_GPU = 2**26
 _DEFAULT: Filter = "smooth"
 _TIE = np.float32(1e-4)
 
@@ -55,7 +56,12 @@ class Resize:
             held.append(slab)
             end += slab.shape[1]
             line = len(slab) * math.prod(map(max, self.old[2:], self.new[2:]))
-            lines = max(int(_TILE_VALUES / line * min(self.new[0] / self.old[0], 1)), 1)
+            lines = max(
+                int(
+                    (_TILE_VALUES if slab.is_cpu else _TILE_VALUES_ON_A_GPU) / line * min(self.new[0] / self.old[0], 1)
+                ),
+                1,
+            )
             rows = max(lines // self.new[1], min(math.ceil(2 * self.new[0] / self.old[0]), 4))
             while done < self.new[0]:
                 layer = Box.of(self.new).along(0, done, min(done + rows, self.new[0]))

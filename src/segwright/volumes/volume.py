@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -36,12 +35,11 @@ class DecodedOnce:
     shape: Shape
     dtype: np.dtype[Any]
     decode: Callable[[], Array]
-
-    @cached_property
-    def _array(self) -> Array:
-        return self.decode()
+    _array: Array | None = None
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        if self._array is None:
+            self._array = self.decode()
         return self._array[key]
 
 
@@ -82,10 +80,13 @@ class Volume:
         affine[:dims, :dims] = np.diag(np.ones(dims) if spacing is None else spacing)[::-1]
         return Volume(array, affine, unit="voxel" if spacing is None else "mm", placed=False)
 
-    @cached_property
+    @property
     def array(self) -> Array:
         """All the voxels, channels first."""
-        return self.read(Box.of(self.shape))
+        # Not `cached_property`: before Python 3.12 it has one lock for all volumes, so threads would read in turn.
+        if "_array" not in vars(self):
+            vars(self)["_array"] = self.read(Box.of(self.shape))
+        return vars(self)["_array"]
 
     @property
     def channels(self) -> int:

@@ -54,6 +54,8 @@ def find_folder(path: Path, folds: Sequence[int | str] | None, checkpoint: str |
         str(fold).lower().removeprefix("fold_") for fold in ([folds] if isinstance(folds, int | str) else folds or ())
     ]
     name = f"checkpoint_{checkpoint}.pth" if checkpoint in _CHECKPOINTS else checkpoint or "checkpoint_final.pth"
+    if path.is_file() and path.name == "plans.json":
+        path = path.parent
     if path.is_file() and path.suffix == ".pth":
         if checkpoint or not _FOLD.fullmatch(path.absolute().parent.name):
             raise InputError(f"{path}: is only an nnU-Net model's weights. Give its folder, which holds plans.json.")
@@ -85,7 +87,7 @@ def _with_folds(root: Path, chosen: Sequence[str], name: str) -> Folder:
         remedy = f"Choose one of {others} with --checkpoint." if others else "Copy the fold_* folders too."
         raise InputError(f"{root}: no fold holds {name}. {remedy}")
     if absent := [fold for fold in chosen if fold not in present]:
-        raise InputError(f"{root}: has no fold_{absent[0]}/{name}. Give folds from {some(present, 10)}.")
+        raise InputError(f"{root}: has no fold_{absent[0]}/{name}. The folds with that file are: {some(present, 10)}.")
     if not chosen and (unfinished := [fold for fold in folds if fold not in present]):
         log.warning("%s: the fold(s) %s have no %s, and are left out.", root, some(unfinished), name)
     used = dict.fromkeys(chosen) or [fold for fold in present if fold != "all"] or present

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from segwright.interop.nnunet.checkpoints import Stored, read_stored, renamed
 from segwright.interop.nnunet.folder import Folder
 from segwright.interop.nnunet.plans import Configuration, read_configuration, read_labels
 from segwright.interop.nnunet.postprocessing import keep_largest, read_postprocessing
-from segwright.interop.nnunet.readers import grids_for, states_spacing
+from segwright.interop.nnunet.readers import grids_for, header_sizes, states_spacing
 from segwright.networks.cost import cost_of
 from segwright.networks.frozen import outline
 from segwright.networks.unet import UNetConfig
@@ -36,7 +37,7 @@ class NnUNetRecipe:
     configuration: Configuration
     mirror_axes: tuple[int, ...]
     postprocessing: Sequence[Sequence[int]]
-    trust_grid = False
+    trust_grid = True  # nnU-Net pairs channels by index
 
     @property
     def channels(self) -> int:
@@ -58,6 +59,11 @@ class NnUNetRecipe:
             )
         elif not states_spacing(image, name, own.reader):
             log.warning("%s states no voxel size. That of the model is assumed.", name)
+        elif (sizes := header_sizes(image, own.reader)) and not np.allclose(sizes, image.spacing, rtol=0.01):
+            log.warning(
+                "%s: its affine has voxels of %s mm, but nnU-Net reads %s from its header, and that is used.",
+                *(name, by(image.spacing), by(sizes)),
+            )
         warn_of_odd_spacing(min(grids.spacing), min(grids.target), name)
         return preprocess_as_nnunet(image, grids, own.normalisation, name, resamplers=own.resamplers, earlier=earlier)
 
@@ -65,6 +71,9 @@ class NnUNetRecipe:
         extra = len(shape) - len(self.configuration.patch)  # a 2D model takes a volume slice by slice
         axes = () if tta == "none" else tuple(axis + extra for axis in self.mirror_axes)
         return (1,) * extra + self.configuration.patch, axes
+
+    def widest_window(self, shape: Shape) -> Shape:
+        return self.configuration.patch
 
     def tidy(self, classes: Array) -> Array:
         for members in self.postprocessing:
@@ -94,6 +103,7 @@ def import_model(folder: Folder, device: torch.device, *, postprocessing: bool, 
     steps = []
     if postprocessing and (found := folder.postprocessing()) and (steps := read_postprocessing(found, labels)):
         log.info("Applying %s, which nnUNetv2_predict does not. --no-postprocessing leaves it out.", found)
+    fastest = "fp16" if device.type == "cuda" else fastest_precision(device)  # on a GPU, as it was trained
     flops = cost_of(network, channels, labels.outputs, configuration.patch).flops
     ensemble = Ensemble(
         config=network,
@@ -101,7 +111,7 @@ def import_model(folder: Folder, device: torch.device, *, postprocessing: bool, 
         labels=labels,
         weights=[partial(_weights, checkpoint, network) for checkpoint in folder.checkpoints],
         device=device,
-        precision=fastest_precision(device) if flops > _FLOPS_WORTH_16_BITS else "fp32",
+        precision=fastest if flops > _FLOPS_WORTH_16_BITS else "fp32",
         logits=True,
         earlier_classes=bool(stage),
     )

@@ -82,7 +82,9 @@ def read_configuration(path: Path, name: str) -> Configuration:
         divisor = found.network.divisor
         if sorted(found.transpose) != [0, 1, 2] or not all(0 < size < 1e9 for size in found.spacing):
             raise ValueError("transpose_forward or spacing is impossible")
-        if len(found.spacing) != len(divisor) or any(n < 1 or n % d for n, d in zip(found.patch, divisor, strict=True)):
+        if not len(found.spacing) == len(found.patch) == len(divisor):
+            raise ValueError(f"patch_size and spacing need {len(divisor)} numbers each")
+        if any(n < 1 or n % d for n, d in zip(found.patch, divisor, strict=True)):
             raise ValueError(f"the patch {by(found.patch)} does not fit the network's strides, {by(divisor)}")
         return found
 

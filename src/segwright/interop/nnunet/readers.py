@@ -10,19 +10,21 @@ from segwright.interop.nnunet.plans import Configuration, blaming
 from segwright.planning.frame import Grids, require_dims
 from segwright.storage.text import read_json
 from segwright.volumes.formats import stem
+from segwright.volumes.formats.nifti import mm_per_unit
 from segwright.volumes.orientation import Orientation, canonical
 from segwright.volumes.volume import Volume
 
 
 def grids_for(image: Volume, name: object, configuration: Configuration) -> Grids:
     reader, dims, target = configuration.reader, len(image.shape), configuration.spacing
+    stated = header_sizes(image, reader)
     if dims == 2 or reader == "NaturalImage2DIO":
         require_dims(image, len(target), name)
     if reader.endswith("WithReorient"):
         read = canonical(image, dims)
     else:  # NIfTI's axes run from the fastest, and nnU-Net's from the slowest
         axes = range(dims)
-        read = Orientation(image.shape, tuple(reversed(axes) if image.placed or _zooms(image) else axes), ())
+        read = Orientation(image.shape, tuple(reversed(axes) if image.placed or stated else axes), ())
     order = tuple(read.order[axis] for axis in configuration.transpose) if dims == 3 else read.order
 
     if reader == "NaturalImage2DIO":
@@ -34,7 +36,7 @@ def grids_for(image: Volume, name: object, configuration: Configuration) -> Grid
             if dims != 3 or not all(0 < size < np.inf for size in spacing):
                 raise InputError("its spacing must be three sizes above 0, for a volume.")
     elif states_spacing(image, name, reader):
-        spacing = tuple((_zooms(image) or image.spacing)[axis] for axis in order)
+        spacing = tuple((stated or image.spacing)[axis] for axis in order)
     else:
         spacing = (1.0,) * dims if reader == "Tiff3DIO" else (max(target), *target)[-dims:]
     # A 2D model leaves the slices of a volume where they are.
@@ -48,12 +50,12 @@ def states_spacing(image: Volume, name: object, reader: str) -> bool:
     return image.unit == "mm" or reader == "NaturalImage2DIO"
 
 
-def _zooms(image: Volume) -> tuple[float, ...]:
-    """A NIfTI header's own sizes, where they agree with its affine. They lack the rounding of an oblique one."""
+def header_sizes(image: Volume, reader: str) -> tuple[float, ...]:
+    """A NIfTI header's own voxel size, which the readers take over its affine's. Nibabel's do not look at the unit."""
     if not hasattr(image.header, "get_zooms"):
         return ()
-    zooms = tuple(map(float, image.header.get_zooms()[: len(image.shape)]))
-    return zooms if np.allclose(zooms, image.spacing, rtol=1e-3) else image.spacing
+    scale = 1.0 if reader.startswith("Nibabel") else mm_per_unit(image.header)
+    return tuple(float(size) * scale for size in image.header.get_zooms()[: len(image.shape)])
 
 
 def _sidecar(name: object) -> Path | None:

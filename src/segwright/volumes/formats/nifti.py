@@ -46,7 +46,7 @@ def read(path: Path) -> Volume:
     if sum(n > 1 for n in image.shape[3:]) > 1:
         raise InputError(f"has shape {by(image.shape)}: both time points and channels. Save one time point a file.")
     affine = image.affine.copy()
-    affine[:3] *= _mm_per_unit(header)
+    affine[:3] *= mm_per_unit(header)
     placed = bool(header["sform_code"] or header["qform_code"])
     return Volume(_Voxels(image.dataobj), affine, placed=placed, header=header)
 
@@ -62,7 +62,7 @@ def write(volume: Volume, path: Path) -> None:
         image.header.extensions.clear()
         image.header.set_intent("none")
         image.header["cal_min"] = image.header["cal_max"] = 0
-        if not np.allclose(image.header.get_best_affine()[:3] * _mm_per_unit(image.header), volume.affine[:3]):
+        if not np.allclose(image.header.get_best_affine()[:3] * mm_per_unit(image.header), volume.affine[:3]):
             image.header.set_xyzt_units("mm")  # a part of the original grid
             image.set_sform(volume.affine)
             image.set_qform(None, code=0)
@@ -77,5 +77,5 @@ def writer(path: Path) -> str:
     return image.header["descrip"].item().decode("latin-1")
 
 
-def _mm_per_unit(header: Any) -> float:
+def mm_per_unit(header: Any) -> float:
     return _MM_BY_UNIT_CODE.get(int(header["xyzt_units"]) % 8, 1.0)
