@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from segwright.errors import InputError
+    from segwright.tasks.checking import check
     from segwright.tasks.evaluation import evaluate
     from segwright.tasks.loading import load
     from segwright.tasks.training import train
@@ -12,12 +13,13 @@ if TYPE_CHECKING:
     from segwright.volumes.volume import Volume
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Volume", "evaluate", "load", "read", "train"]
+__all__ = ["InputError", "Volume", "check", "evaluate", "load", "read", "train"]
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
     "InputError": "errors",
     "Volume": "volumes.volume",
+    "check": "tasks.checking",
     "evaluate": "tasks.evaluation",
     "load": "tasks.loading",
     "read": "volumes.formats",

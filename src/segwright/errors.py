@@ -1,6 +1,9 @@
 """The errors that reach users as a message, with no traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_FAULTS_SHOWN = 20
 
 
 class InputError(ValueError):
@@ -9,6 +12,27 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training cannot go on. The last checkpoint is intact."""
+
+
+class Faults(list[str]):
+    """Gathers what is wrong with an input, so that the user hears all of it at once."""
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """An `InputError` ends only this block."""
+        try:
+            yield
+        except InputError as error:
+            if str(error) not in self:
+                self.append(str(error))
+
+    def refuse(self, heading: str = "") -> None:
+        """Raises them as one error, if there are any."""
+        if len(self) == 1 and not heading:
+            raise InputError(self[0])
+        if self:
+            rest = [f"and {len(self) - _FAULTS_SHOWN} more."] * (len(self) > _FAULTS_SHOWN)
+            raise InputError("\n- ".join([heading or f"{len(self)} faults:", *self[:_FAULTS_SHOWN], *rest]))
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

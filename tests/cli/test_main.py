@@ -108,7 +108,7 @@ def test_slips_in_predict_get_their_remedy(command, toy_run, toy_data, tmp_path)
     run = shutil.copytree(toy_run, tmp_path / "run")
     shutil.copy(run / "checkpoints/final.safetensors", run / "checkpoints/final-150.safetensors")
     (run / "checkpoints/final.safetensors").write_text("cut short")
-    assert "--checkpoint latest" in command("predict", run, toy_data / "images", "-o", tmp_path / "o").err
+    assert "--checkpoint latest" in command("predict", run, toy_data, "-o", tmp_path, "--checkpoint", "final").err
     assert command("predict", run, toy_data / "images", "-o", tmp_path / "o", "--checkpoint", "final-150").status == 0
 
 
@@ -132,5 +132,5 @@ def test_help_and_version_do_not_import_torch():
 
 
 def test_the_public_names():
-    assert segwright.__all__ == ["InputError", "Volume", "evaluate", "load", "read", "train"]
+    assert segwright.__all__ == ["InputError", "Volume", "check", "evaluate", "load", "read", "train"]
     assert all(callable(getattr(segwright, name)) for name in segwright.__all__)

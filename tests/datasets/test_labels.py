@@ -8,10 +8,10 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from segwright import InputError
+from segwright.datasets.case import Case
 from segwright.datasets.description import Description
 from segwright.datasets.images import read_image
 from segwright.datasets.labels import IGNORED, scheme_of
-from segwright.datasets.layout import Case
 from segwright.datasets.loading import read_case
 from segwright.datasets.masks import distinct, read_mask
 from segwright.datasets.smoothing import require_classes
@@ -77,7 +77,7 @@ def test_values_without_information_are_dropped_or_filled(tmp_path, caplog):
 
 def pair(folder, label, affine, **options):
     case = Case("a", (toy.save(folder / "image.nii", IMAGE),), toy.save(folder / "label.nii", label, affine))
-    return read_case(case, **{"threshold": None, "trust_grid": False} | options)[1].array[0]
+    return read_case(case, Description(), **{"threshold": None, "trust_grid": False} | options)[1].array[0]
 
 
 def test_a_label_in_another_stored_order_or_with_a_rounded_header_is_the_same_label(tmp_path):

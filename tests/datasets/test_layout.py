@@ -3,9 +3,10 @@ import toy
 from toy import touch
 
 from segwright import InputError
+from segwright.datasets.inputs import group_inputs
 from segwright.datasets.layout import find_dataset
-from segwright.datasets.naming import group_inputs
 from segwright.datasets.table import read_groups
+from segwright.errors import Faults
 
 
 def images_of(root):
@@ -31,7 +32,7 @@ def test_a_suffix_is_a_channel_only_if_the_label_lacks_it(tmp_path):
         (["images/a.png", "images/a.jpg", "labels/a.png"], "both are the case 'a'"),
         (["images/a_0000.png", "images/a_0002.png", "labels/a.png"], "lacks the channel file a_0001"),
         (["scans/a.png", "masks/a.png"], "needs the folders images/ and labels/.*masks, scans"),
-        (["images/a.czi", "labels/a.png"], "holds no NIfTI"),
+        (["images/a.pdf", "labels/a.png"], "holds no NIfTI"),
     ],
 )
 def test_faults_in_the_layout_are_named(tmp_path, files, message):
@@ -102,5 +103,5 @@ def test_a_table_that_could_leak_a_patient_is_refused(tmp_path, text, message):
 def test_at_prediction_the_models_channels_decide_what_a_suffix_means(tmp_path):
     for name in ("a_0000", "a_0001", "ct_0000", "b", "b_0000"):
         toy.save(tmp_path / f"{name}.png", toy.blobs((8, 8), 0)[0])
-    assert list(group_inputs([tmp_path], 1)) == ["a_0000", "a_0001", "b", "b_0000", "ct"]
-    assert [path.name for path in group_inputs([tmp_path], 2)["a"]] == ["a_0000.png", "a_0001.png"]
+    assert list(group_inputs([tmp_path], 1, Faults())) == ["a_0000", "a_0001", "b", "b_0000", "ct"]
+    assert [path.name for path in group_inputs([tmp_path], 2, Faults())["a"]] == ["a_0000.png", "a_0001.png"]

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright import InputError, Volume
+from segwright.datasets.case import Case, Dataset
 from segwright.datasets.description import Description
-from segwright.datasets.layout import Case, Dataset
 from segwright.networks.cost import cost_of
 from segwright.planning.facts import measure
 from segwright.planning.fingerprint import fingerprint

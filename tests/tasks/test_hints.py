@@ -31,7 +31,6 @@ def numbered(index, _):
         (lambda data: relabel(data, numbered), "numbered objects"),
         (lambda data: relabel(data, lambda index, mask: 255 - mask), "only 0 is taken"),
         (lambda data: (data / "cases.csv").write_text("case;Patient\ncase0;a\n"), "rename that column"),
-        (lambda data: toy.touch(data, "images/extra.BMP"), "extra.BMP cannot be read"),
     ],
 )
 def test_a_likely_mistake_is_named(command, caplog, tmp_path, harm, hint):

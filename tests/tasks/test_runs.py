@@ -13,9 +13,11 @@ import toy
 
 import segwright
 from segwright import InputError
-from segwright.storage.checkpoint import read_checkpoint
+from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.tasks import saving
 from segwright.tasks.run_folder import RunFolder
+
+SLIM = toy.TINY | {"validation.times": 1, "validation.batches": 1}
 
 
 @pytest.fixture
@@ -193,3 +195,100 @@ def test_a_run_that_never_saved_says_why_and_can_begin_again_with_other_settings
     train(data, tmp_path / "run")
     train(data, tmp_path / "clean")
     assert torch.equal(weights(tmp_path / "run"), weights(tmp_path / "clean"))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def test_a_run_of_half_a_minute_saves_several_times_and_a_long_one_seldom():
+    def saves(seconds, cost):
+        now, count = saving.interval(0, 0), 0
+        while now < seconds:
+            now, count = now + saving.interval(now, cost), count + 1
+        return count
+
+    assert saves(22, 0.05) >= 6
+    assert saves(22, 0.25) >= 4
+    assert 2 * saves(36000, 2) < 0.012 * 36000
+
+
+def test_saves_follow_the_clock_not_the_steps(data, tmp_path, monkeypatch):
+    saved, save_state = [], saving.Saver.save_state
+    monkeypatch.setattr(
+        saving.Saver, "save_state", lambda self, loop: saved.append(loop.step) or save_state(self, loop)
+    )
+    monkeypatch.setattr(saving, "interval", lambda *_: 3600)
+    train(data, tmp_path / "slow")
+    monkeypatch.setattr(saving, "interval", lambda *_: 0)
+    train(data, tmp_path / "quick")
+    assert saved == [10, *range(1, 11)]
+
+
+def test_a_time_budget_resumes_with_what_is_left(data, tmp_path, crash_at_step_7):
+    run = tmp_path / "broken"
+    with pytest.raises(OSError, match="No space"):
+        train(data, run, steps=None, time="1h", settings=SLIM)
+    latest = read_checkpoint(run / "checkpoints/latest.safetensors")
+    Checkpoint({**latest.record, "seconds": 3599.0}, latest.tensors).write(run / "checkpoints/latest.safetensors")
+    train(data, run, steps=None, time="1h", settings=SLIM)
+    assert logged_steps(run)[-1] < 200
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on the size of files")
+def test_a_full_disk_is_named_and_the_same_command_resumes(command, data, tmp_path, monkeypatch):
+    import resource
+
+    run, limits, after_step = tmp_path / "run", resource.getrlimit(resource.RLIMIT_FSIZE), saving.Saver.after_step
+
+    def filling(self, loop, report):
+        if loop.step == 6:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        try:
+            after_step(self, loop, report)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "interval", lambda *_: 0)
+        patch.setattr(saving.Saver, "after_step", filling)
+        result = command("train", data, "-o", run, "--steps", 10)
+    assert result.status == 1
+    assert "Free some space" in result.err
+    assert read_checkpoint(run / "checkpoints/latest.safetensors").record["step"] == 5
+    assert command("train", data, "-o", run, "--steps", 10).status == 0
+    train(data, tmp_path / "whole", settings=None)
+    assert torch.equal(weights(run), weights(tmp_path / "whole"))
+
+
+def test_a_damaged_checkpoint_never_displaces_the_whole_one(data, tmp_path, crash_at_step_7):
+    run = tmp_path / "broken"
+    with pytest.raises(OSError, match="No space"):
+        train(data, run)
+    cut(run / "checkpoints/latest.safetensors")
+    toy.touch(run, "checkpoints/.123.latest.safetensors")
+    with (run / "log.jsonl").open("ab") as log:
+        log.write(b"\0\0\n{")
+    train(data, run)
+    assert read_checkpoint(run / "checkpoints/previous.safetensors").record["step"] in range(5, 10)
+    assert not list(run.glob("checkpoints/.*"))
+
+
+def test_with_no_whole_checkpoint_the_run_begins_again(data, run, tmp_path, crash_at_step_7, caplog):
+    with pytest.raises(OSError, match="No space"):
+        train(data, tmp_path / "broken")
+    for path in (tmp_path / "broken/checkpoints").iterdir():
+        cut(path)
+    train(data, tmp_path / "broken")
+    assert "begins again" in caplog.text
+    assert torch.equal(weights(run), weights(tmp_path / "broken"))
+
+
+def test_a_damaged_final_model_is_replaced_from_the_checkpoint(data, run, caplog):
+    before = weights(run)
+    cut(run / "checkpoints/final.safetensors")
+    assert segwright.load(run).predict(data / "images" / "case0.png").shape == (40, 48)
+    assert "final.safetensors is damaged" in caplog.text
+    train(data, run)
+    assert torch.equal(weights(run), before)
+    assert not list(run.glob("checkpoints/final-*"))

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -10,15 +9,15 @@ from PIL import Image
 
 from segwright import InputError, Volume, read
 from segwright.volumes.box import Box
-from segwright.volumes.formats import ending, mask_ending
+from segwright.volumes.formats import mask_ending
+from segwright.volumes.formats.names import ending
 
 
 def test_public_samples_give_the_expected_values_and_positions(shared):
     samples = json.loads((shared / "formats" / "expected.json").read_text())
-    samples = [s for s in samples if ending(Path(s["path"]))]
-    assert len(samples) > 20
+    assert len(samples) > 40
     for sample in samples:
-        volume, name = read(shared / "formats" / sample["path"]), sample["path"]
+        volume, name = read(shared / "formats" / sample["path"] / sample.get("dataset", "")), sample["path"]
         array = volume.array.astype(np.float64)
         assert list(array.shape) == sample["shape"], name
         assert [array.sum(), array.min(), array.max()] == pytest.approx([sample[k] for k in ("sum", "min", "max")]), (
@@ -28,11 +27,15 @@ def test_public_samples_give_the_expected_values_and_positions(shared):
         centroid = (np.indices(weights.shape) * weights).reshape(weights.ndim, -1).sum(1) / weights.sum()
         assert centroid == pytest.approx(sample["centroid_index"], abs=0.002), name
         if sample["voxel_size_mm"]:
-            assert volume.spacing == pytest.approx(sample["voxel_size_mm"], rel=1e-4), name
+            assert volume.spacing == pytest.approx(sample["voxel_size_mm"], rel=1e-4, abs=0), name
         else:
             assert volume.unit == "voxel", name
+        for segment, ours in zip(sample.get("segments", ()), getattr(volume.header, "segments", ()), strict=True):
+            assert [ours.name, ours.layer, ours.value, (array[ours.layer] == ours.value).sum()] == [*segment.values()]
         if sample["centroid_ras_mm"]:
-            assert (volume.affine @ [*centroid, 1])[:3] == pytest.approx(sample["centroid_ras_mm"], abs=0.01), name
+            assert (volume.affine @ [*[*centroid, 0][:3], 1])[:3] == pytest.approx(
+                sample["centroid_ras_mm"], abs=0.01
+            ), name
 
 
 @pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])

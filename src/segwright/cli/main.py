@@ -1,5 +1,6 @@
 """The `segwright` command. Each verb imports what it needs, so that `--help` does not wait for torch."""
 
+import io
 import json
 import sys
 import time
@@ -25,7 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Data = Annotated[Path, Argument(help="A folder with images/ and labels/, or a Decathlon or nnU-Net data set.")]
+Data = Annotated[Path, Argument(help="A folder with images/ and labels/, an nnU-Net data set, or a CSV of cases.")]
 Time = Annotated[
     str | None,
     Option("--time", metavar="TIME", help="The wall clock of the whole command: 60s, 10m, 2h.  [default: 10m]"),
@@ -55,6 +56,28 @@ def segwright(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Segment biomedical images, in the time that you can wait."""
+
+
+@app.command()
+def check(
+    data: Data,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the findings there.")] = None,
+) -> None:
+    """Read every case, summarise the data, and list all faults and likely mistakes."""
+    from segwright.planning.settings import parse_assignments
+    from segwright.reports.tables import findings
+    from segwright.tasks import checking
+
+    _require_no_data(json_file)
+    checked = checking.check(data, config=config, settings=parse_assignments(assignments or ()))
+    _write_json(json_file, checked)
+    if text := findings(checked):
+        print(text, end="\n\n", flush=True)
+    if faults := checked["faults"]:
+        raise InputError("\n- ".join([f"{len(faults)} fault(s) to mend before training:", *faults]))
+    print("No fault: this data can be trained on.")
 
 
 @app.command()
@@ -108,7 +131,7 @@ def plan(
 @app.command()
 def predict(
     model: Annotated[Path, Argument(help="A run's folder, a file in its checkpoints/, or an nnU-Net model folder.")],
-    inputs: Annotated[list[Path], Argument(help="Images, or folders of them.")],
+    inputs: Annotated[list[Path], Argument(help="Images, folders of them, or a CSV of cases.")],
     out: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The folder for the masks.")],
     tta: Annotated[
         str, Option(metavar="auto|none|mirror", help="`auto` mirrors where that is quick, or where nnU-Net would.")
@@ -146,13 +169,10 @@ def evaluate(
 ) -> None:
     """Dice, IoU, surface Dice and HD95, for each case and class."""
     from segwright.reports.tables import case_table, class_table
-    from segwright.storage.atomic import write_text
     from segwright.tasks import evaluation, require_task
-    from segwright.volumes.formats import ending
 
     require_task(task)
-    if json_file and (ending(json_file) or json_file.name == "dataset.json"):
-        raise InputError(f"--json {json_file}: is named like a part of the data. Give a name such as scores.json.")
+    _require_no_data(json_file)
     try:
         sizes = [float(size) for size in spacing.strip("[]() ").replace(",", " ").split()]
     except ValueError as error:
@@ -166,8 +186,7 @@ def evaluate(
         background=background,
         trust_grid=trust_grid,
     )
-    if json_file:
-        write_text(json_file, json.dumps(scores, indent=1) + "\n")
+    _write_json(json_file, scores)
     print(case_table(scores), class_table(scores), sep="\n\n")
 
 
@@ -185,6 +204,20 @@ def demo(
     result = run_demo(_job(context, run / "demo-data", duration, None, "0", None, 0, None, None, None, device), run)
     print("Scores on the slab that it did not see:", class_table(result.scores), sep="\n")
     print(f"Model: {run}\nPicture: {result.picture}")
+
+
+def _require_no_data(file: Path | None) -> None:
+    from segwright.volumes.formats.names import ending
+
+    if file and (ending(file) or file.name in ("dataset.json", "splits_final.json") or file.suffix.lower() == ".csv"):
+        raise InputError(f"--json {file}: is named like a part of the data. Give a name such as scores.json.")
+
+
+def _write_json(file: Path | None, data: object) -> None:
+    from segwright.storage.atomic import write_text
+
+    if file:
+        write_text(file, json.dumps(data, indent=1) + "\n")
 
 
 def _job(
@@ -220,6 +253,8 @@ def _job(
 def main(arguments: Sequence[str] | None = None) -> None:
     # A budget covers the interpreter's start too. Until now it has done nothing but compute.
     began = time.monotonic() - (time.process_time() if arguments is None else 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's encoding may lack a letter of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with showing_notes():
             app(arguments, prog_name="segwright", obj=began)

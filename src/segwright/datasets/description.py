@@ -41,6 +41,8 @@ class Description:
     """nnU-Net's explicit list: the images and the label of each case."""
     listed_labels: tuple[str, ...] = ()
     """The Decathlon's list of training labels."""
+    named: dict[str, int] = field(default_factory=dict)
+    """The value of each class that labels name themselves, by file or by segment. The names are in lower case."""
 
     @property
     def values(self) -> set[int]:

@@ -1,15 +1,19 @@
-"""Whether two files lie on one grid, whatever order each stores its voxels in."""
+"""Whether two files lie on one grid, whatever order each stores its voxels in, and resampling where they do not."""
 
+import math
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from segwright.errors import InputError, by
+from segwright.volumes.box import Array
 from segwright.volumes.orientation import corner_offsets, towards
 from segwright.volumes.volume import Volume
 
 NAME_THE_AXES = "Save each stack as ImageJ TIFF or OME-TIFF, with its axes named: ZYX for slices, CYX for channels."
 _TOLERANCE_VOXELS = 0.25
+_LEAST_KEPT = 0.5
 
 
 def require_same_shape(volume: Volume, like: Volume, names: tuple[object, object]) -> None:
@@ -18,25 +22,78 @@ def require_same_shape(volume: Volume, like: Volume, names: tuple[object, object
         raise _shape_error(volume, like, names)
 
 
+def can_resample(volume: Volume, like: Volume) -> bool:
+    return volume.placed and like.placed and len(volume.shape) == len(like.shape)
+
+
+def is_cropped_to_content(label: Volume) -> bool:
+    """3D Slicer may save a segmentation on a grid of its own, often only the box round what was drawn."""
+    return bool(getattr(label.header, "segments", ()))
+
+
+def same_grid(volume: Volume, like: Volume) -> bool:
+    """By their headers, for two volumes that are placed."""
+    orientation = towards(volume, like)
+    return orientation.shape == like.shape and _voxels_apart(orientation.affine(volume), like) <= _TOLERANCE_VOXELS
+
+
 def on_grid(volume: Volume, like: Volume, names: tuple[object, object], *, trust_grid: str | None) -> Volume:
     """`volume` with the axis order and geometry of `like`. `names` says what to call the two in a message.
 
-    `trust_grid` is how the user can ask to pair voxels by index, or None if they have done so.
+    `trust_grid` is how the user can ask to pair voxels by index (empty if they cannot), or None if they have done so.
     """
     require_same_shape(volume, like, names)
-    by_position = trust_grid is not None and volume.placed and like.placed and len(volume.shape) == len(like.shape)
-    turned = towards(volume, like).apply(volume) if by_position else volume
-    if by_position and like.shape in (turned.shape, volume.shape):
-        volume = turned if turned.shape == like.shape else volume
-        offsets = corner_offsets(volume, like)
-        if np.abs(np.linalg.solve(like.affine[:3, :3], offsets)).max() > _TOLERANCE_VOXELS:
+    array = volume.array
+    if trust_grid is not None and can_resample(volume, like):
+        orientation = towards(volume, like)
+        if not same_grid(volume, like):
+            if like.shape not in (orientation.shape, volume.shape):
+                raise _shape_error(volume, like, names)
+            affine = orientation.affine(volume) if orientation.shape == like.shape else volume.affine
             raise InputError(
-                f"{names[0]}: lies up to {np.linalg.norm(offsets, axis=0).max():.3g} mm away from {names[1]}. "
-                f"Resample it to that grid, or, if only its header is wrong, pair the voxels by index: {trust_grid}."
+                f"{names[0]}: lies up to {np.linalg.norm(corner_offsets(affine, like), axis=0).max():.3g} mm away from "
+                f"{names[1]}. Resample it to that grid"
+                + f", or, if only its header is wrong, pair the voxels by index: {trust_grid}" * bool(trust_grid)
+                + "."
             )
-    if [n for n in volume.shape if n > 1] != [n for n in like.shape if n > 1]:
+        array = orientation.apply(volume).array
+    elif _long_axes(stored := volume.in_order(like.order)) == _long_axes(like):  # as viewers pair them
+        array = stored.array
+    elif _long_axes(volume) != _long_axes(like):
         raise _shape_error(volume, like, names)
-    return replace(like, voxels=volume.array.reshape(-1, *like.shape))
+    return replace(like, voxels=array.reshape(-1, *like.shape))
+
+
+def resampled(volume: Volume, like: Volume, names: tuple[object, object], *, labels: bool) -> Volume:
+    """`volume` on the grid of `like`, by their affines. What it does not cover is its lowest value, or 0 for labels."""
+    from scipy.ndimage import affine_transform  # SciPy is slow to import
+
+    axes = [*range(len(like.shape)), 3]
+    matrix = np.linalg.solve(volume.affine, like.affine)[np.ix_(axes, axes)]
+    corners = np.array(list(product(*((-0.5, n - 0.5) for n in like.shape), [1]))) @ matrix[:-1].T
+    if (corners.max(0) <= -0.5).any() or (corners.min(0) >= np.array(volume.shape) - 0.5).any():
+        raise InputError(f"{names[0]}: lies wholly outside {names[1]}, by their headers. Register it to that image.")
+    covered = affine_transform(np.ones(volume.shape, np.uint8), matrix, 0, like.shape, order=0, mode="grid-constant")
+    result = np.empty((volume.channels, *like.shape), volume.array.dtype if labels else np.float32)
+    for target, channel in zip(result, volume.array, strict=True):
+        source = channel if labels else channel.astype(np.float32, copy=False)
+        affine_transform(source, matrix, output=target, order=0 if labels else 1, mode="nearest")
+        target[covered == 0] = 0 if labels else channel.min()
+    if labels:
+        before, after = (
+            np.count_nonzero(a) * math.prod(v.spacing) for a, v in ((volume.array, volume), (result, like))
+        )
+        if after < _LEAST_KEPT * before:
+            raise InputError(f"{names[0]}: lies mostly outside {names[1]}. Check that it was drawn on that image.")
+    return replace(like, voxels=result)
+
+
+def _voxels_apart(affine: Array, like: Volume) -> float:
+    return np.abs(np.linalg.solve(like.affine[:3, :3], corner_offsets(affine, like))).max()
+
+
+def _long_axes(volume: Volume) -> list[int]:
+    return [n for n in volume.shape if n > 1]
 
 
 def _shape_error(volume: Volume, like: Volume, names: tuple[object, object]) -> InputError:

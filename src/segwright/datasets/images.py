@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.datasets.grids import on_grid
+from segwright.datasets.grids import can_resample, on_grid, resampled, same_grid
 from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read
@@ -21,10 +21,17 @@ def read_image(paths: Sequence[Path], *, trust_grid: bool = False, channels: int
     first, *others = (cleaned(read(path), path, channels, just_read=True) for path in paths)
     if not others:
         return first
-    remedy = None if trust_grid else TRUST_GRID
-    if trust_grid and channels and not all(np.allclose(v.affine, first.affine, atol=0.01) for v in others):
-        log.warning("The channel files of %s have different headers. They are paired voxel by voxel.", paths[0])
-    rest = [on_grid(v, first, (path, paths[0]), trust_grid=remedy) for v, path in zip(others, paths[1:], strict=True)]
+    rest = []
+    for volume, path in zip(others, paths[1:], strict=True):
+        differs = can_resample(volume, first) and not same_grid(volume, first)
+        if differs and not (trust_grid and volume.shape == first.shape):
+            log.warning("%s is on another grid than %s, and is resampled to it by their headers.", path, paths[0])
+            rest.append(resampled(volume, first, (path, paths[0]), labels=False))
+            continue
+        if trust_grid and channels and not np.allclose(volume.affine, first.affine, atol=0.01):
+            log.warning("The channel files of %s have different headers. They are paired voxel by voxel.", paths[0])
+        by_index = trust_grid and volume.shape == first.shape
+        rest.append(on_grid(volume, first, (path, paths[0]), trust_grid=None if by_index else TRUST_GRID))
     return first.holding(np.concatenate([volume.array for volume in (first, *rest)]))
 
 
@@ -36,7 +43,9 @@ def cleaned(volume: Volume, name: object, channels: int = 0, *, just_read: bool 
     array = volume.array
     if (palette := getattr(volume.header, "palette", None)) is not None:
         array = np.moveaxis(palette.take(array[0], axis=0, mode="clip"), -1, 0)
-    array = array if len(array) == channels else without_opaque_alpha(array)
+    if len(array) != channels and len(rest := without_opaque_alpha(array)) < len(array):
+        log.info("%s has an opaque alpha channel, which is dropped.", name)
+        array = rest
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
         log.warning("%s holds NaN or infinite values. They are read as the lowest value of their channel.", name)
         array = array if just_read and array.flags.writeable else array.copy()

@@ -1,47 +1,50 @@
-"""Finding the cases in a folder: `images/` and `labels/`, or the Decathlon's and nnU-Net's layouts."""
+"""Finding the cases: `images/` and `labels/`, the Decathlon's and nnU-Net's layouts, a folder a case, or a table."""
 
 import logging
 import os
-import re
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
+from segwright.datasets.case import Case, Dataset, require_plain
+from segwright.datasets.case_table import is_table, listed_cases, lists_files
 from segwright.datasets.description import Description, read_description
-from segwright.datasets.naming import by_stem, files_in, in_channel_order, split_channel
+from segwright.datasets.named_masks import with_named_classes
+from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, split_channel
 from segwright.datasets.table import read_groups
-from segwright.errors import InputError, some
-from segwright.volumes.box import Box
-from segwright.volumes.formats import stem
+from segwright.errors import Faults, InputError, some
+from segwright.volumes.formats.names import exists, image_files, is_collection, stem, subfolders
 
 _LAYOUTS = (("images", "labels"), ("imagestr", "labelstr"))
+_ORGAN_FOLDERS = ("segmentations", "labels", "masks")
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    images: tuple[Path, ...]
-    label: Path
-    box: Box | None = None
-    """Set where the case is a part of its files, on the first image's grid."""
-
-
-@dataclass(frozen=True)
-class Dataset:
-    root: Path
-    cases: dict[str, Case]
-    description: Description
-    groups: dict[str, str]
-
-
-def find_dataset(root: Path) -> Dataset:
-    if not root.is_dir():
-        raise InputError(f"{root}: is not a folder. Give a folder that holds images/ and labels/.")
-    description = read_description(root)
-    cases = _listed(root, description) if description.files else _paired(root, description)
+def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
+    """With a list of `faults`, what is wrong with single cases goes there, and the rest are returned."""
+    noted = Faults() if faults is None else faults
+    if not (is_table(data) or data.is_dir()):
+        raise InputError(f"{data}: is not a folder or a table. Give a folder that holds images/ and labels/.")
+    root, description, groups = data if data.is_dir() else data.parent, Description(), None
+    with noted.noting():
+        description = read_description(root)
+    if is_table(data):
+        cases, groups = listed_cases(data, noted)
+    elif description.files:
+        cases = _listed(root, description, noted)
+    elif folders := image_and_label_folders(root):
+        cases = _paired(*folders, noted)
+        cases = _only_listed(cases, description) if description.listed_labels and cases else cases
+    elif lists_files(root / "cases.csv"):
+        cases, groups = listed_cases(root / "cases.csv", noted)
+    else:
+        cases = _in_own_folders(root, noted)
     cases = dict(sorted(cases.items()))
-    return Dataset(root, cases, description, read_groups(root / "cases.csv", cases))
+    with noted.noting():
+        groups = read_groups(root / "cases.csv", cases) if groups is None else groups
+    description = with_named_classes(description, [case.label for case in cases.values()])
+    if faults is None or not cases:
+        noted.refuse()
+    return Dataset(root, cases, description, groups or {})
 
 
 def image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
@@ -49,19 +52,21 @@ def image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
     return next(((folders[a], folders[b]) for a, b in _LAYOUTS if a in folders and b in folders), None)
 
 
+def organ_folder(case: Path) -> Path | None:
+    """The masks in a case's own folder."""
+    return next((path for path in subfolders(case) if path.name.lower() in _ORGAN_FOLDERS), None)
+
+
 def is_part_of_dataset(folder: Path) -> bool:
     """True for a data set's folders of images and labels, those of its test cases included."""
-    named = re.fullmatch("(images|labels)(tr|ts|val)?", folder.name.lower())
-    return bool(named and image_and_label_folders(folder.parent))
+    return bool(PART_OF_DATASET.fullmatch(folder.name) and image_and_label_folders(folder.parent))
 
 
-def _paired(root: Path, description: Description) -> dict[str, Case]:
-    if (folders := image_and_label_folders(root)) is None:
-        found = some(sorted(path.name for path in root.iterdir() if not path.name.startswith("."))) or "nothing"
-        raise InputError(
-            f"{root}: needs the folders images/ and labels/, or imagesTr/ and labelsTr/. It holds {found}."
-        )
-    images, labels = (by_stem(files_in(folder)) for folder in folders)
+def _paired(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str, Case]:
+    images, labels = (by_stem(entries_in(folder), faults) for folder in (image_folder, label_folder))
+    images |= {
+        name: files[0] for name, path in images.items() if is_collection(path) and len(files := image_files(path)) == 1
+    }
     channels: dict[str, dict[int, Path]] = defaultdict(dict)
     unlabelled = []
     for name, path in images.items():
@@ -72,16 +77,40 @@ def _paired(root: Path, description: Description) -> dict[str, Case]:
             channels[base][index] = path
         else:
             unlabelled.append(path.name)
-    faults = [f"no label for {some(unlabelled)}"] if unlabelled else []
+    lacks = [f"no label for {some(unlabelled, 20)}"] if unlabelled else []
     if alone := [path.name for name, path in labels.items() if name not in channels]:
-        faults.append(f"no image for {some(alone)}")
-    if faults:
-        raise InputError(
-            f"{root}: {'; '.join(faults)}. An image and its label share a name "
-            "(channels may add _0000, _0001, ...). Add, rename or move these files."
+        lacks.append(f"no image for {some(alone, 20)}")
+    if lacks:
+        faults.append(
+            f"{image_folder.parent}: {'; '.join(lacks)}. An image and its label share a name (channels may add _0000, "
+            "_0001, ...). Add, rename or move these files, or pair them in a table of cases."
         )
-    cases = {name: Case(name, in_channel_order(name, channels[name]), path) for name, path in labels.items()}
-    return _only_listed(cases, description) if description.listed_labels else cases
+    cases = {}
+    for name, numbered in channels.items():
+        with faults.noting():
+            cases[name] = Case(name, in_channel_order(name, numbered), labels[name])
+    return cases
+
+
+def _in_own_folders(root: Path, faults: Faults) -> dict[str, Case]:
+    """TotalSegmentator's layout: `CASE/ct.nii.gz` and `CASE/segmentations/ORGAN.nii.gz`."""
+    masks = {folder: organ_folder(folder) for folder in subfolders(root)}
+    if not any(found and image_files(folder) for folder, found in masks.items()):
+        found = some(sorted(path.name for path in root.iterdir() if not path.name.startswith("."))) or "nothing"
+        raise InputError(
+            f"{root}: needs the folders images/ and labels/, or imagesTr/ and labelsTr/. It holds {found}. "
+            "For another layout, give a table of cases, with the columns image and label."
+        )
+    cases = {}
+    for folder, labels in masks.items():
+        if len(images := image_files(folder)) == 1 and labels:
+            cases[stem(folder)] = Case(stem(folder), (images[0],), labels)
+        elif images or labels:
+            faults.append(
+                f"{folder}: holds {len(images)} image(s){'' if labels else ' and no masks'}. A case's folder needs one "
+                "image, and segmentations/ with a mask for each class. For channels, give a table of cases."
+            )
+    return cases
 
 
 def _only_listed(cases: dict[str, Case], description: Description) -> dict[str, Case]:
@@ -95,13 +124,15 @@ def _only_listed(cases: dict[str, Case], description: Description) -> dict[str, 
     return {name: case for name, case in cases.items() if name in listed}
 
 
-def _listed(root: Path, description: Description) -> dict[str, Case]:
+def _listed(root: Path, description: Description, faults: Faults) -> dict[str, Case]:
     cases = {}
     for name, (images, label) in description.files.items():
-        if not images or name != Path(name).name or name.startswith("."):
-            raise InputError(f"{description.path}: the case '{name}' needs a plain name and at least one image.")
-        paths = [root / os.path.expandvars(path) for path in (*images, label)]
-        if missing := [path for path in paths if not path.is_file()]:
-            raise InputError(f"{missing[0]}: does not exist, but {description.path} lists it. Correct the path.")
-        cases[name] = Case(name, tuple(paths[:-1]), paths[-1])
+        with faults.noting():
+            require_plain(name, description.path)
+            if not images:
+                raise InputError(f"{description.path}: the case '{name}' needs at least one image.")
+            paths = [root / os.path.expandvars(path) for path in (*images, label)]
+            if missing := [path for path in paths if not exists(path)]:
+                raise InputError(f"{missing[0]}: does not exist, but {description.path} lists it. Correct the path.")
+            cases[name] = Case(name, tuple(paths[:-1]), paths[-1])
     return cases

@@ -1,37 +1,77 @@
 """A case's image and label, checked against each other and on one grid."""
 
+import logging
 from collections.abc import Iterable
 
-from segwright.datasets.grids import on_grid, require_same_shape
+from segwright.datasets.case import Case
+from segwright.datasets.description import Description
+from segwright.datasets.grids import (
+    can_resample,
+    is_cropped_to_content,
+    on_grid,
+    require_same_shape,
+    resampled,
+    same_grid,
+)
 from segwright.datasets.images import TRUST_GRID, read_image
-from segwright.datasets.layout import Case
-from segwright.datasets.masks import read_mask
-from segwright.errors import InputError
+from segwright.datasets.named_masks import label_outline, read_label_file
+from segwright.errors import Faults, some
 from segwright.volumes.formats import read
 from segwright.volumes.orientation import extent_dims
 from segwright.volumes.volume import Volume
 
+log = logging.getLogger(__name__)
+
 
 def read_case(
-    case: Case, *, threshold: float | None, trust_grid: bool, ignore: int | None = None
+    case: Case, description: Description, *, threshold: float | None, trust_grid: bool
 ) -> tuple[Volume, Volume]:
-    image = read_image(case.images, trust_grid=trust_grid)
-    label = read_mask(case.label, threshold=threshold, ignore=ignore)
-    label = on_grid(label, image, (case.label, case.images[0]), trust_grid=None if trust_grid else TRUST_GRID)
+    image, names = read_image(case.images, trust_grid=trust_grid), (case.label, case.images[0])
+    label = read_label_file(case.label, description, threshold=threshold)
+    if not (trust_grid and label.shape == image.shape) and _needs_resampling(case, label, image):
+        log.info("%s is on a grid of its own, and is brought to that of %s by their headers.", *names)
+        label = resampled(label, image, names, labels=True)
+    else:
+        label = on_grid(label, image, names, trust_grid=None if trust_grid else TRUST_GRID)
     return (image, label) if case.box is None else (image.cropped(case.box), label.cropped(case.box))
 
 
-def dims_from_headers(cases: Iterable[Case]) -> int:
-    """2 or 3. Also finds unreadable headers and mismatched shapes, without decoding a voxel."""
-    picture = volume = None
+def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], int]:
+    """The cases whose headers can be read and fit together, and whether they are 2D or 3D. No voxel is decoded."""
+    pictures: list[Case] = []
+    slices: list[Case] = []
+    volumes: list[Case] = []
     for case in cases:
-        first = read(case.images[0])
-        for path in (*case.images[1:], case.label):
-            require_same_shape(read(path), first, (path, case.images[0]))
-        if len(first.shape) == 2:
-            picture = picture or case.images[0]
-        elif extent_dims(first) == 3:
-            volume = volume or case.images[0]
-    if picture and volume:
-        raise InputError(f"{picture}: is 2D, but {volume} is 3D. Train a model for each kind.")
-    return 3 if volume else 2
+        headers = []
+        for index, path in enumerate((*case.images, case.label)):
+            with faults.noting():
+                headers.append(read(path) if index < len(case.images) else label_outline(path))
+        if len(headers) <= len(case.images):
+            continue
+        with faults.noting():
+            first, *channels, label = headers
+            for channel, path in zip(channels, case.images[1:], strict=True):
+                if not can_resample(channel, first):
+                    require_same_shape(channel, first, (path, case.images[0]))
+            if not _needs_resampling(case, label, first):
+                require_same_shape(label, first, (case.label, case.images[0]))
+            (pictures if len(first.shape) == 2 else volumes if extent_dims(first) == 3 else slices).append(case)
+    if pictures and volumes:
+        few, many = sorted((pictures, volumes), key=len)
+        kinds = ("2D", "3D") if few is pictures else ("3D", "2D")
+        faults.append(
+            f"{some(case.images[0] for case in few)}: is {kinds[0]}, but {many[0].images[0]} is {kinds[1]}. "
+            "Train a model for each kind."
+        )
+        few.clear()
+    if slices and not volumes:
+        log.info("%d image(s) have an axis of length 1, which is dropped: the data is 2D.", len(slices))
+    return pictures + slices + volumes, 3 if volumes else 2
+
+
+def _needs_resampling(case: Case, label: Volume, image: Volume) -> bool:
+    """A label may have another grid than its image only if Slicer saved it, or it was drawn on a later channel."""
+    if not can_resample(label, image) or same_grid(label, image):
+        return False
+    others = (read(path) for path in case.images[1:])
+    return is_cropped_to_content(label) or any(can_resample(label, v) and same_grid(label, v) for v in others)

@@ -8,7 +8,7 @@ from segwright.datasets.grids import NAME_THE_AXES
 from segwright.datasets.images import without_opaque_alpha
 from segwright.errors import InputError
 from segwright.volumes.box import Array
-from segwright.volumes.formats import read
+from segwright.volumes.formats import read_label
 from segwright.volumes.volume import Volume
 
 COLOUR = 1 << 24
@@ -22,7 +22,7 @@ def read_mask(
     path: Path, *, threshold: float | None = None, ignore: int | None = None, remedy: str = THRESHOLD
 ) -> Volume:
     """One channel of integers. With `threshold`, they are 1 above it and 0 elsewhere, but `ignore` stays."""
-    volume = read(path)
+    volume = read_label(path)
     if getattr(volume.header, "may_be_slices", False):
         raise InputError(f"{path}: its {volume.channels} planes may be slices or colours. {NAME_THE_AXES}")
     array = without_opaque_alpha(volume.array)

@@ -1,39 +1,45 @@
 """From file names to cases, with nnU-Net's channel suffix (`_0000`)."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from segwright.errors import InputError, some
-from segwright.volumes.formats import READABLE, ending, read, stem
+from segwright.errors import InputError
+from segwright.volumes.formats.names import READABLE, image_files, innermost, stem, subfolders
 
+PART_OF_DATASET = re.compile("(images|labels)(tr|ts|val)?", re.IGNORECASE)
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
-_OTHER_IMAGE = re.compile(r"[^.].*\.(bmp|gif|webp|dcm|nrrd|mha|mhd|h5|czi|nd2|mrc|npy)", re.IGNORECASE)
-log = logging.getLogger(__name__)
 
 
-def files_in(folder: Path) -> list[Path]:
-    """The image files directly in a folder. Hidden files, such as macOS's `._a.tif`, are not images."""
+def entries_in(folder: Path) -> list[Path]:
+    """The image files in a folder, and its folders that hold some: stacks, series, or a mask for each organ."""
     if not folder.is_dir():
         raise InputError(f"{folder}: is not a folder. Check the path.")
-    files = sorted(path for path in folder.iterdir() if ending(path) and not path.name.startswith("."))
-    if not files:
-        inner = sorted(path for path in folder.iterdir() if path.is_dir() and path.name.lower().startswith("images"))
-        remedy = f"Did you mean {inner[0]}?" if inner else "Put the files directly in it."
-        raise InputError(f"{folder}: holds no {READABLE} file. {remedy}")
-    if others := [path.name for path in folder.iterdir() if _OTHER_IMAGE.fullmatch(path.name)]:
-        log.warning("%s: %s cannot be read, and are passed over. Convert them to %s.", folder, some(others), READABLE)
-    return files
+    inner = [path for path in subfolders(folder) if not PART_OF_DATASET.fullmatch(path.name)]
+    if not (entries := image_files(folder) + [path for path in inner if image_files(innermost(path))]):
+        raise nothing_in(folder)
+    return entries
 
 
-def by_stem(files: Iterable[Path]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in files:
-        if found.setdefault(stem(path), path) != path:
-            raise InputError(f"{found[stem(path)]} and {path}: both are the case '{stem(path)}'. Rename or remove one.")
-    return found
+def nothing_in(folder: Path) -> InputError:
+    images = [path for path in subfolders(folder) if path.name.lower().startswith("images")]
+    remedy = f"Did you mean {images[0]}?" if images else "Put the files directly in it."
+    return InputError(f"{folder}: holds no {READABLE} file. {remedy}")
+
+
+def by_stem(paths: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:
+    """Two paths of one name are refused, or if there is a list of `faults`, noted there."""
+    groups: dict[str, list[Path]] = defaultdict(list)
+    for path in dict.fromkeys(paths):
+        groups[stem(path)].append(path)
+    for name, (first, *others) in groups.items():
+        if others:
+            fault = f"{first} and {others[0]}: both are the case '{name}'. Rename or remove one."
+            if faults is None:
+                raise InputError(fault)
+            faults.append(fault)
+    return {name: group[0] for name, group in groups.items()}
 
 
 def split_channel(name: str) -> tuple[str, int | None]:
@@ -49,29 +55,3 @@ def in_channel_order(name: str, numbered: dict[int, Path]) -> tuple[Path, ...]:
             "Number the channels from _0000, with no gap."
         )
     return tuple(numbered[index] for index in range(len(numbered)))
-
-
-def group_inputs(inputs: Iterable[Path], channels: int) -> dict[str, tuple[Path, ...]]:
-    """The cases among files and folders, for a model of that many channels."""
-    files: list[Path] = []
-    for path in inputs:
-        if not path.exists():
-            raise InputError(f"{path}: does not exist. Check the path.")
-        files += files_in(path) if path.is_dir() else [path]
-    named = by_stem(files)
-    families: dict[str, dict[int, Path]] = defaultdict(dict)
-    cases: dict[str, tuple[Path, ...]] = {}
-    for name, path in named.items():
-        base, index = split_channel(name)
-        if index is None or base in named:
-            cases[name] = (path,)
-        else:
-            families[base][index] = path
-    for base, numbered in families.items():
-        if list(numbered) == [0]:
-            cases[base] = (numbered[0],)
-        elif channels > 1 and 0 in numbered and read(numbered[0]).channels < channels:
-            cases[base] = in_channel_order(base, numbered)
-        else:  # serial numbers, not channels
-            cases |= {stem(path): (path,) for path in numbered.values()}
-    return dict(sorted(cases.items()))

@@ -5,8 +5,8 @@ from collections.abc import Collection
 import numpy as np
 
 from segwright.datasets.labels import MAX_CLASSES
-from segwright.datasets.masks import THRESHOLD, distinct, looked_up
-from segwright.errors import InputError
+from segwright.datasets.masks import COLOUR, THRESHOLD, distinct, looked_up, value_name
+from segwright.errors import InputError, some
 from segwright.volumes.box import Array
 
 _SMOOTHED_VALUES = 6
@@ -16,7 +16,7 @@ _SMOOTHED_CHORD = 2.0
 def require_classes(mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD) -> None:
     """Interpolation and JPEG leave many in-between values, nearly all in specks or lines one voxel thick."""
     values = distinct(mask)
-    require_few(where, len(values), remedy=remedy)
+    require_few(where, values, remedy=remedy)
     between = [index for index, value in enumerate(values[1:-1], 1) if value not in declared]
     if len(between) < _SMOOTHED_VALUES:
         return
@@ -30,11 +30,13 @@ def require_classes(mask: Array, declared: Collection[int], where: object, *, re
         )
 
 
-def require_few(where: object, values: int, *, remedy: str = THRESHOLD) -> None:
-    if values > MAX_CLASSES + 1:
+def require_few(where: object, values: Collection[int], *, remedy: str = THRESHOLD) -> None:
+    if len(values) > MAX_CLASSES + 1:
+        kind = "colours, each one label" if COLOUR <= max(values) < 2 * COLOUR else "label values"
         raise InputError(
-            f"{where}: holds {values} different label values, and the limit is {MAX_CLASSES} classes. If they number "
-            f"the objects, or the mask was smoothed, make all above a value one class: {remedy}."
+            f"{where}: holds {len(values)} different {kind} ({some(map(value_name, sorted(values)), 3)}), and the "
+            f"limit is {MAX_CLASSES} classes. If they number the objects, or the mask was smoothed, make all above a "
+            f"value one class: {remedy}."
         )
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from segwright.datasets.layout import Case, Dataset
+from segwright.datasets.case import Case, Dataset
 from segwright.datasets.masks import distinct
 from segwright.errors import InputError, some
 from segwright.storage.text import read_json
@@ -51,13 +51,13 @@ def split(dataset: Dataset, fold: Fold, read_label: Callable[[Case], Volume]) ->
     group_of = dataset.groups or {case.name: case.name for case in cases}
     groups = sorted(set(group_of.values()))
     if len(groups) == 1:
-        raise InputError(f"{dataset.root / 'cases.csv'}: has one group, so none can be held out. Use --fold all.")
+        raise InputError(f"{dataset.root}: its table of cases has one group, so none can be held out. Use --fold all.")
     _require_fold(fold, min(FOLDS, len(groups)), "folds")
     held_out = {groups[i] for i in np.array_split(_shuffled(len(groups)), FOLDS)[fold]}
     return Split(
         tuple(case for case in cases if group_of[case.name] not in held_out),
         tuple(case for case in cases if group_of[case.name] in held_out),
-        f"fold {fold} by the groups in cases.csv" if dataset.groups else f"nnU-Net's fold {fold}",
+        f"fold {fold} by the groups in the table of cases" if dataset.groups else f"nnU-Net's fold {fold}",
     )
 
 

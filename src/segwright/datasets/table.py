@@ -1,54 +1,89 @@
-"""`cases.csv`: a row for each case, as spreadsheets save it."""
+"""Tables as spreadsheets save them, and the `group` column of `cases.csv`."""
 
 import csv
 import io
 import logging
-from collections.abc import Collection
+import re
+import unicodedata
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from segwright.errors import InputError, some
 from segwright.storage.text import read_text
-from segwright.volumes.formats import stem
+from segwright.volumes.formats.names import stem
 
-_LIKE_GROUP = ("patient", "patient_id", "patient id", "patientid", "subject", "subject_id", "subject id", "subjectid")
+_LIKE_GROUP = re.compile("(patient|subject)(_?id)?")
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: list[str]
+    """In lower case, with `_` between words."""
+    rows: dict[int, list[str]]
+    """By their number in a spreadsheet. None is empty."""
+
+    def column(self, *names: str) -> dict[int, str] | None:
+        """The cells under the one column that has any of those names."""
+        places = [index for index, name in enumerate(self.columns) if name in names]
+        if len(places) > 1:
+            first, second = (self.columns[index] for index in places[:2])
+            raise InputError(f"{self.path}: has two columns named {' or '.join({first: 0, second: 0})}. Rename one.")
+        return {number: row[places[0]] for number, row in self.rows.items()} if places else None
+
+
+def read_table(path: Path, is_key: Callable[[str], object]) -> Table | None:
+    """The rows under the header that has a key column, or None. A title may stand above it."""
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path}: is empty. Save the table again, or remove it.")
+    options = []
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = [[unicodedata.normalize("NFC", cell.strip()) for cell in row] for row in reader]
+        except csv.Error as error:
+            raise InputError(f"{path}: line {reader.line_num} is not CSV ({error}). Save the table again.") from error
+        headers = ([re.sub(r"[\s-]+", "_", cell.lower()) for cell in row] for row in rows[:100])
+        options += [(header, number, rows) for number, header in enumerate(headers, 1) if any(map(is_key, header))]
+    if not options:
+        return None
+    header, number, rows = max(options, key=lambda option: sum(map(bool, option[0])))  # a title has fewer cells
+    body = {n: row + [""] * len(header) for n, row in enumerate(rows[number:], number + 1) if any(row)}
+    if long := [n for n, row in body.items() if any(row[len(header) :])]:
+        raise InputError(f"{path}: row {long[0]} has more cells than the header. Quote cells that hold the separator.")
+    return Table(path, header, {n: row for n, row in body.items() if row[: len(header)] != rows[number - 1]})
 
 
 def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
     """The `group` of each case. Empty if there is no such table or column."""
-    if not path.exists():
+    if not path.exists() or not (
+        table := read_table(path, lambda name: name == "group" or _LIKE_GROUP.fullmatch(name))
+    ):
+        return {}
+    if "group" in table.columns and "case" not in table.columns:
+        raise InputError(f"{path}: has a group column but no column named case. Add one with the cases' names.")
+    names = {n: name if name in cases else stem(Path(name)) for n, name in (table.column("case") or {}).items() if name}
+    return groups_in(table, names, cases)
+
+
+def groups_in(table: Table, names: dict[int, str], cases: Collection[str]) -> dict[str, str]:
+    """`names` gives the case of each row."""
+    if (cells := table.column("group")) is None:
+        if near := next(filter(_LIKE_GROUP.fullmatch, table.columns), None):
+            log.warning(
+                "%s has no group column. To keep each %s in one fold, rename that column to group.", table.path, near
+            )
         return {}
     groups: dict[str, str] = {}
-    if (rows := _rows(path, "group")) is None:
-        if near := next((column for column in _LIKE_GROUP if _rows(path, column) is not None), None):
-            log.warning("%s has no group column. To keep each %s in one fold, rename that column to group.", path, near)
-        return {}
-    if rows and "case" not in rows[0]:
-        raise InputError(f"{path}: has a group column but no column named case. Add one with the cases' names.")
-    for row in rows:
-        name = row["case"] if row["case"] in cases else stem(Path(row["case"]))
-        if name in cases and row["group"] and groups.setdefault(name, row["group"]) != row["group"]:
-            raise InputError(f"{path}: the case {name} is in the groups {groups[name]} and {row['group']}. Keep one.")
+    spellings: dict[str, str] = {}
+    for number, name in names.items():
+        group = spellings.setdefault(" ".join(cells[number].casefold().split()), cells[number])
+        if name in cases and group and groups.setdefault(name, group) != group:
+            raise InputError(f"{table.path}: the case {name} is in the groups {groups[name]} and {group}. Keep one.")
     if missing := [name for name in cases if name not in groups]:
-        raise InputError(f"{path}: gives no group for {some(missing)}. Give each case a row, with its file's name.")
+        raise InputError(
+            f"{table.path}: gives no group for {some(missing)}. Give each case a row, with its file's name."
+        )
     return groups
-
-
-def _rows(path: Path, column: str) -> list[dict[str, str]] | None:
-    """The rows under the header that names `column`, keyed in lower case, or None. A title may stand above it."""
-    if not (text := read_text(path)).strip():
-        raise InputError(f"{path}: is empty. Save the table again, or remove it.")
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [[cell.strip() for cell in row] for row in reader]
-        except csv.Error as error:
-            raise InputError(f"{path}: line {reader.line_num} is not CSV ({error}). Save the table again.") from error
-        for number, row in enumerate(rows):
-            header = [cell.lower() for cell in row]
-            if column in header:
-                if header.count(column) > 1:
-                    raise InputError(f"{path}: has two columns named {column}. Rename one.")
-                body = (cells + [""] * len(header) for cells in rows[number + 1 :] if any(cells))
-                return [dict(zip(header, cells, strict=False)) for cells in body]
-    return None

@@ -1,6 +1,7 @@
 """The device, and the precision and memory layout that are fast on it."""
 
 import ctypes
+import logging
 import os
 import platform
 import shutil
@@ -17,14 +18,18 @@ Precision = Literal["fp32", "bf16", "fp16"]
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
+log = logging.getLogger(__name__)
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 def find_device(name: str = "auto") -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     kind, _, index = name.lower().partition(":")
+    if kind == "mps":
+        log.warning("Apple's GPU (mps) lacks operators that Segwright needs, so the CPU is used.")
+        kind = "cpu"
     if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
         raise InputError(f"The device '{name}' is not known. Give auto, cpu, cuda or cuda:N.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a run between two steps, where its state can be saved."""
+"""Ctrl-C, SIGTERM and a closed terminal end a run between two steps, where its state can be saved."""
 
 import signal
 import threading
@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report, Stop
+
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # the third is not on Windows, and the fourth only there
 
 
 class Interrupts(Plugin):
@@ -20,7 +22,8 @@ class Interrupts(Plugin):
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            heeded = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) not in (None, signal.SIG_IGN)]
+            known = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]
+            heeded = [n for n in known if signal.getsignal(n) not in (None, signal.SIG_IGN)]
             self._handlers = {number: signal.signal(number, self._receive) for number in heeded}
         return self
 

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import torch
 
+from segwright.datasets.grids import can_resample, same_grid
 from segwright.errors import InputError
 from segwright.inference.model import Allowance, Model
 from segwright.networks.cost import cost_of
@@ -93,20 +94,21 @@ def _needs(model: Model, paths: Sequence[Path], tta: str) -> Needs:
     shape = grids.orientation.shape
     cover = model.cover(grids.resized(shape, paths[0]), tta)
     voxels, resized, has_palette = math.prod(shape), math.prod(cover.shape), _has_palette(files[0])
-    image = (
-        voxels * (3 if has_palette else sum(f.channels for f in files)) * max(f.voxels.dtype.itemsize for f in files)
-    )
+    moved = [file for file in files if can_resample(file, files[0]) and not same_grid(file, files[0])]
+    itemsize = max(4 * bool(moved), *(file.voxels.dtype.itemsize for file in files))
+    image = voxels * (3 if has_palette else sum(f.channels for f in files)) * itemsize
     held = image + 2 * voxels + 4 * resized * (model.recipe.channels + ensemble.earlier_classes)
     parts = 8 * voxels * model.recipe.labels_parts
 
     reading = image * (max(map(_copies_in_decoding, files)) + (len(files) > 1)) + 8 * voxels * has_palette
+    reading += sum(math.prod(f.voxels.shape) * (5 + f.voxels.dtype.itemsize * _copies_in_decoding(f)) for f in moved)
     one_axis_done = voxels * min(new / old for new, old in zip(cover.shape, shape, strict=True))
     resizing = 4 * voxels + 8 * max(one_axis_done, resized) + (4 * voxels + 20 * resized) * ensemble.earlier_classes
     activations = _FULL_SIZE_ACTIVATIONS * ensemble.config.widths[0] + 3 * ensemble.channels
     window = max(cover.batch * math.prod(cover.window), math.prod(model.recipe.widest_window(cover.shape)))
     network = 4 * window * activations * (model.device.type == "cpu")
     slabs = 4 * math.prod(cover.slab) * (_SLABS + 2 * cover.shape[0] / shape[0] / cover.slab[1])
-    mask = 40 if model.labels.in_colour else 3 * model.labels.to_values(np.zeros(1, np.uint8)).itemsize
+    mask = 40 if model.labels.in_colour else 4 * model.labels.to_values(np.zeros(1, np.uint8)).itemsize
     writing = image + voxels * (1 + mask) + parts
 
     weights = _weight_bytes(model)

@@ -10,6 +10,7 @@ from torch import Tensor
 from segwright.inference.effort import effort
 from segwright.inference.windows import widest_window, window_for
 from segwright.planning.frame import Frame, Grids
+from segwright.planning.likeness import warn_if_unlike
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import grids_of, preprocess
 from segwright.volumes.box import Array, Shape
@@ -23,6 +24,9 @@ class Recipe(Protocol):
     @property
     def channels(self) -> int:
         """Of an input."""
+
+    @property
+    def takes_volumes(self) -> bool: ...
 
     @property
     def trust_grid(self) -> bool: ...
@@ -58,6 +62,10 @@ class OwnRecipe:
         return len(self.data.channels)
 
     @property
+    def takes_volumes(self) -> bool:
+        return self.data.dims == 3
+
+    @property
     def trust_grid(self) -> bool:
         return self.plan.trust_grid
 
@@ -71,7 +79,11 @@ class OwnRecipe:
     def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
         if image.unit != "mm" and self.data.unit == "mm" and not self.plan.spacing:
             log.warning("%s states no voxel size. That of the training images is assumed.", name)
-        warn_of_odd_spacing(min(self.grids(image, name).spacing), min(self.data.assumed_spacing), name)
+        spacing = self.grids(image, name).spacing
+        if self.data.seen:
+            warn_if_unlike(image, spacing, self.data.seen, name)
+        else:
+            warn_of_odd_spacing(min(spacing), min(self.data.assumed_spacing), name)
         return preprocess(image, self.plan, self.data, name)
 
     def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:

@@ -41,7 +41,10 @@ def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
         try:
             return read_checkpoint(chosen)
         except DamagedError as error:
-            raise InputError(f"{error} Try --checkpoint latest.") from error
+            if checkpoint or (latest := read_latest(path)) is None:
+                raise InputError(f"{error} Try --checkpoint latest.") from error
+            log.warning("%s is damaged. The checkpoint from step %d is used.", chosen, latest.record["step"])
+            return latest
     if (latest := read_latest(path)) is None:
         raise InputError(f"{path}: holds no trained model. Give the folder that `segwright train` wrote.")
     if checkpoint in ("final", "best"):

@@ -49,6 +49,11 @@ def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *
 
 def pseudo_dice(logits: Tensor, target: Target, outputs: Sequence[int], *, regions: bool) -> Term:
     """Hard Dice of each of those outputs, pooled over all patches. NaN for one that is neither there nor predicted."""
+    return Term(hard_counts(logits, target, regions=regions)[:, list(outputs)], lambda n: 2 * n[0] / (n[1] + n[2]))
+
+
+def hard_counts(logits: Tensor, target: Target, *, regions: bool) -> Tensor:
+    """Shape (4, outputs): the voxels that are shared, predicted, true, and counted at all."""
     logits = logits.flatten(2)
     if regions:
         predicted = logits > 0
@@ -56,8 +61,7 @@ def pseudo_dice(logits: Tensor, target: Target, outputs: Sequence[int], *, regio
         predicted = logits.argmax(1, keepdim=True) == torch.arange(logits.shape[1], device=logits.device)[:, None]
     valid = target.weight.flatten(2) > 0.5
     predicted, truth = predicted & valid, (target.values.flatten(2) > 0.5) & valid
-    counts = torch.stack([(predicted & truth).sum((0, 2)), predicted.sum((0, 2)) + truth.sum((0, 2))])
-    return Term(counts[:, list(outputs)], lambda sums: 2 * sums[0] / sums[1])
+    return torch.stack([mask.sum((0, 2)) for mask in (predicted & truth, predicted, truth, valid.expand_as(truth))])
 
 
 def _dice(overlaps: Tensor) -> Tensor:

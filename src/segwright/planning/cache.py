@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from segwright.datasets.case import Case
 from segwright.datasets.images import with_channels
 from segwright.datasets.labels import IGNORED
-from segwright.datasets.layout import Case
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import preprocess
 from segwright.planning.survey import CaseReader, each

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from segwright.datasets.case import Case
 from segwright.datasets.images import is_grey
-from segwright.datasets.layout import Case
 from segwright.datasets.masks import distinct, looked_up
 from segwright.datasets.smoothing import chords
+from segwright.planning.alignment import Alignment, alignment
+from segwright.planning.likeness import value_ranges
 from segwright.planning.nnunet_preprocessing import non_zero
 from segwright.planning.preprocessing import content_box
 from segwright.volumes.box import Array, Box, Shape, bounding_box
@@ -50,13 +52,20 @@ class CaseFacts:
     foreground_intensities: Array
     blank_shares: Array
     """For each channel, the share of the voxels that have the corner's value."""
+    ranges: Array
+    """Shape (channels, 2): where nearly all values lie."""
+    totals: Array
+    """The sum of each channel."""
+    constant: tuple[int, ...]
+    """The channels that hold one value."""
+    alignment: Alignment | None
 
 
 def measure(case: Case, image: Volume, label: Volume, dims: int, among: int = 1) -> CaseFacts:
     """`among` is the number of cases, which share the samples of the foreground."""
     samples = max(_FOREGROUND_SAMPLES // among, _INTENSITY_SAMPLES)
     orientation = canonical(image, dims)
-    image, mask = orientation.apply(image), orientation.apply(label).array[0]
+    ranges, image, mask = value_ranges(image), orientation.apply(image), orientation.apply(label).array[0]
     values = sorted(distinct(mask), key=lambda value: (value != 0, value))
     indices = looked_up(mask, {value: index for index, value in enumerate(values)})
     marked = np.flatnonzero(indices)  # all but the first value, which is usually most of the image
@@ -96,4 +105,8 @@ def measure(case: Case, image: Volume, label: Volume, dims: int, among: int = 1)
         intensities=everywhere,
         blank_shares=(everywhere == intensities(np.zeros(1, int))).mean(1),
         foreground_intensities=intensities(rng.choice(marked, samples if len(marked) else 0)),
+        ranges=ranges,
+        totals=np.array([channel.sum(dtype=np.float64) for channel in image.array]),
+        constant=tuple(c for c, x in enumerate(everywhere) if x.min() == x.max() and np.ptp(image.array[c]) == 0),
+        alignment=alignment(image.array, indices),
     )

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from segwright.datasets.case import Dataset
 from segwright.datasets.description import Description
 from segwright.datasets.labels import scheme_of
-from segwright.datasets.layout import Dataset
 from segwright.datasets.smoothing import require_few
-from segwright.errors import InputError, some
+from segwright.errors import Faults, InputError, some
 from segwright.planning.facts import CaseFacts
+from segwright.planning.likeness import Seen
 from segwright.planning.plan import DataProfile
 from segwright.volumes.box import Array
 
-_FEW_CLASSES = 15
 log = logging.getLogger(__name__)
 
 
@@ -68,20 +68,33 @@ def fingerprint(dataset: Dataset, cases: Sequence[CaseFacts], spacing: Sequence[
         unit="mm" if spacing or stated else "voxel",
         assumed_spacing=tuple(assumed),
     )
-    return Fingerprint(data, cases)
+    ranges = np.array([case.ranges[: len(data.channels)] for case in cases])
+    seen = Seen.of(Fingerprint(data, cases).spacings, ranges)
+    return Fingerprint(data.model_copy(update={"seen": seen}), cases)
+
+
+def with_like_channels(cases: Sequence[CaseFacts], faults: Faults) -> list[CaseFacts]:
+    """The cases that have the usual number of channels. Each of the others is a fault."""
+    count = _channel_count(cases)
+    like = [case for case in cases if case.channels == count or (count == 1 and case.is_grey)]
+    names = {case.case.name for case in like}
+    faults += [
+        f"{case.case.images[0]}: its case has {case.channels} channel(s), but {like[0].case.name} has {count}. "
+        "Give every case the same channels."
+        for case in cases
+        if case.case.name not in names
+    ]
+    return like
+
+
+def _channel_count(cases: Sequence[CaseFacts]) -> int:
+    if all(case.channels == 1 or case.is_grey for case in cases):
+        return 1
+    return Counter(case.channels for case in cases).most_common(1)[0][0]
 
 
 def _channel_names(cases: Sequence[CaseFacts], description: Description) -> tuple[str, ...]:
-    if all(case.channels == 1 or case.is_grey for case in cases):
-        count = 1
-    else:
-        count = Counter(case.channels for case in cases).most_common(1)[0][0]
-        usual = next(case for case in cases if case.channels == count)
-        if odd := [case for case in cases if case.channels != count and not (count == 1 and case.is_grey)]:
-            raise InputError(
-                f"{odd[0].case.images[0]}: its case has {odd[0].channels} channel(s), but {usual.case.name} has "
-                f"{count}. Give every case the same channels."
-            )
+    count = _channel_count(cases)
     names = description.channel_names
     if len(names) > count and not any(case.is_grey for case in cases):
         log.warning("%s names %d channels, but the images have %d.", description.path, len(names), count)
@@ -92,7 +105,7 @@ def _label_values(dataset: Dataset, cases: Sequence[CaseFacts]) -> set[int]:
     description = dataset.description
     found = {value for case in cases for value in case.values} - {description.ignore}
     declared = description.values
-    require_few(dataset.root, len(found))
+    require_few(dataset.root, found)
     if len(found) < 2:
         raise InputError(
             f"{cases[0].case.label.parent}: every label is empty (all voxels are {some(found) or 'ignored'}), so there "
@@ -104,19 +117,4 @@ def _label_values(dataset: Dataset, cases: Sequence[CaseFacts]) -> set[int]:
         log.warning("%s does not name the label value(s) %s. Each is a class.", description.path, some(unnamed))
     if unused := [name for name, values in description.classes.items() if not found & set(values)]:
         log.warning("No label holds the class(es) %s, so they will not be predicted.", some(unused))
-    if not declared:
-        _warn_of_false_classes([set(case.values) - {0} for case in cases])
     return found
-
-
-def _warn_of_false_classes(cases: Sequence[set[int]]) -> None:
-    """Each case's foreground values."""
-    found, counts = set().union(*cases), [len(values) for values in cases if values]
-    one_class = "If they are one class, give --set threshold=0."
-    if found == {1, 255} and max(counts) == 1:
-        log.warning("Some labels hold 1 and others 255, so they train as two classes. %s", one_class)
-    elif len(found) > _FEW_CLASSES and 2 * np.median(counts) < len(found):
-        log.warning(
-            "The labels hold %d values, most of them in few cases, as if they numbered objects. Each is a class. %s",
-            *(len(found), one_class),
-        )

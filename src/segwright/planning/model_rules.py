@@ -9,11 +9,9 @@ from segwright.errors import by
 from segwright.networks.unet import UNetConfig
 from segwright.planning.choices import Choices, contradiction
 from segwright.planning.settings import nested
-from segwright.planning.sizes import Size
+from segwright.planning.sizes import RESIDUAL_BLOCKS, Size
 from segwright.planning.topology import fit_patch, pooling, rounded_up
 from segwright.volumes.box import Array, Shape
-
-_RESIDUAL_BLOCKS = (1, 3, 4, 6)  # as in nnU-Net's residual encoders; deeper stages have 6
 
 
 def choose_model(choices: Choices, size: Size, spacing: Array, shape: Array) -> tuple[UNetConfig, Shape, int]:
@@ -44,7 +42,7 @@ def choose_model(choices: Choices, size: Size, spacing: Array, shape: Array) -> 
     encoder = {
         "lean": [1] + [2] * (stages - 1) if stages > 1 else [2],
         "plain": [2] * stages,
-        "residual": [_RESIDUAL_BLOCKS[min(stage, 3)] for stage in range(stages)],
+        "residual": [RESIDUAL_BLOCKS[min(stage, 3)] for stage in range(stages)],
     }
     lean = size.body == "lean"
     choices.section(

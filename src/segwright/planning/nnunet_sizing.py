@@ -7,10 +7,10 @@ import numpy as np
 
 from segwright.networks.cost import cost_of
 from segwright.networks.unet import UNetConfig
+from segwright.planning.sizes import RESIDUAL_BLOCKS
 from segwright.planning.topology import rounded_up
 from segwright.volumes.box import Array, Shape
 
-_RESIDUAL_BLOCKS = (1, 3, 4, 6)  # deeper stages have 6
 _REFERENCE_BATCH = {2: 12, 3: 2}
 
 
@@ -58,7 +58,7 @@ def network_for(planner: Planner, patch: Array | Shape, spacing: Array) -> UNetC
         widths=tuple(min(32 * 2**stage, 512 if dims == 2 else 320) for stage in stages),
         kernels=(*kernels, (3,) * dims),
         strides=tuple(strides),
-        encoder_blocks=tuple(_RESIDUAL_BLOCKS[min(stage, 3)] if planner.residual else 2 for stage in stages),
+        encoder_blocks=tuple(RESIDUAL_BLOCKS[min(stage, 3)] if planner.residual else 2 for stage in stages),
         decoder_blocks=(1 if planner.residual else 2,) * len(kernels),
         residual=planner.residual,
         skips="concatenate",

@@ -15,6 +15,7 @@ from segwright.losses.dice_ce import LossConfig
 from segwright.methods.deep_supervision import DeepSupervision
 from segwright.methods.protocols import Method
 from segwright.networks.unet import UNetConfig
+from segwright.planning.likeness import Seen
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.topology import rounded_up
 from segwright.sampling.augmentation import Augmentation
@@ -83,6 +84,7 @@ class DataProfile(Config):
     unit: Unit
     assumed_spacing: tuple[PositiveFloat, ...]
     """For images that state no voxel size, and for all images if `unit` is voxels."""
+    seen: Seen | None = None
 
     @property
     def dims(self) -> int:

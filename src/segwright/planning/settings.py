@@ -16,6 +16,7 @@ from segwright.storage.checkpoint import require_format
 from segwright.storage.text import read_text
 
 FORMAT = 1
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 200_000, 50_000, 16
 
 Settings = dict[str, Any]
 """Plain values by dotted key, such as `optimizer.lr`."""
@@ -51,7 +52,7 @@ def gather(config: Path | None, overrides: Mapping[str, Any] | None) -> Settings
 
 
 def read_settings(path: Path) -> Settings:
-    tree = _parsed(read_text(path), str(path)) or {}
+    tree = _parsed(read_text(path, MAX_BYTES), str(path)) or {}
     if not isinstance(tree, dict):
         raise InputError(f"{path}: must hold lines of the form `key: value`. `segwright plan` writes an example.")
     require_format(path, tree.pop("format", FORMAT), FORMAT)
@@ -132,9 +133,32 @@ def _value(key: str, value: Any, where: str) -> Any:
 
 def _parsed(text: str, where: str) -> Any:
     try:
+        _require_small(text, where)
         return yaml.load(text, _Loader)
+    except InputError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
         raise InputError(f"{where}: is not valid YAML{line} ({error.problem}). Correct it.") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{where}: is not valid YAML ({str(error).splitlines()[0]}). Correct it.") from error
+
+
+def _require_small(text: str, where: str) -> None:
+    """Counted before anything is built, with each alias as large as what it names: a few lines can name billions."""
+    open_parts: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    values = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_parts.append((event.anchor, values))
+            sizes[event.anchor] = MAX_VALUES  # until it ends, an alias to it would hold itself
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_parts.pop()
+            sizes[anchor] = values - before + 1
+        if len(open_parts) > MAX_DEPTH or values > MAX_VALUES:
+            raise InputError(
+                f"{where}: is past the limit of {MAX_DEPTH} levels of nesting or {MAX_VALUES:,} values. "
+                "Check that it holds settings: `segwright plan` writes an example."
+            )

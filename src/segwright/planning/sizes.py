@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+RESIDUAL_BLOCKS = (1, 3, 4, 6)
+"""In the first stages of nnU-Net's residual encoders, and of ours. Deeper stages have 6."""
+
 
 @dataclass(frozen=True)
 class Size:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from segwright.datasets.case import Case
 from segwright.datasets.description import Description
-from segwright.datasets.layout import Case
 from segwright.datasets.loading import read_case
 from segwright.datasets.smoothing import require_classes
+from segwright.errors import Faults
 from segwright.planning.facts import CaseFacts, measure
+from segwright.planning.fingerprint import with_like_channels
 from segwright.volumes.volume import Volume
 
 _KEPT_BYTES = 2**30
@@ -24,17 +26,17 @@ Result = TypeVar("Result")
 class CaseReader:
     """Keeps the first cases decoded, so that a small data set is read only once."""
 
-    def __init__(self, *, threshold: float | None, trust_grid: bool, description: Description) -> None:
+    def __init__(
+        self, *, threshold: float | None, trust_grid: bool, description: Description, keeps: bool = True
+    ) -> None:
         self._threshold, self._trust_grid, self._description = threshold, trust_grid, description
         self._kept: dict[Case, tuple[Volume, Volume]] = {}
-        self._room = _KEPT_BYTES
+        self._room = _KEPT_BYTES * keeps
 
     def read(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume]:
         """The image and the label. With `keep`, the next call may be spared the decoding."""
         if (pair := self._kept.pop(case, None)) is None:
-            pair = read_case(
-                case, threshold=self._threshold, trust_grid=self._trust_grid, ignore=self._description.ignore
-            )
+            pair = read_case(case, self._description, threshold=self._threshold, trust_grid=self._trust_grid)
             require_classes(pair[1].array[0], self._description.values, case.label)
         size = sum(volume.array.nbytes for volume in pair)
         if keep and size <= self._room:
@@ -47,16 +49,17 @@ class CaseReader:
 
 
 def survey(
-    cases: Sequence[Case], reader: CaseReader, dims: int, *, deadline: float = math.inf, least: int = 0
+    cases: Sequence[Case], reader: CaseReader, dims: int, faults: Faults, *, deadline: float = math.inf, least: int = 0
 ) -> list[CaseFacts]:
-    """Measures the first `least` cases, and the others in turn until the deadline."""
+    """Measures the first `least` cases, and the others in turn until the deadline. What is wrong goes to `faults`."""
 
     def facts(index: int) -> CaseFacts | None:
-        if index >= least and time.monotonic() > deadline:
-            return None
-        return measure(cases[index], *reader.read(cases[index], keep=True), dims, len(cases))
+        with faults.noting():
+            if index < least or time.monotonic() <= deadline:
+                return measure(cases[index], *reader.read(cases[index], keep=True), dims, len(cases))
+        return None
 
-    return [case for case in each(facts, range(len(cases))) if case]
+    return with_like_channels([case for case in each(facts, range(len(cases))) if case], faults)
 
 
 def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,15 @@ from segwright.storage.atomic import write_text
 
 FORMAT = 1
 _LINES = 200
+
+
+def read_history(path: Path) -> list[dict[str, Any]]:
+    """The lines that are whole. A crash may have cut one short."""
+    lines = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
 
 
 class History(Plugin):
@@ -30,8 +40,9 @@ class History(Plugin):
 
     def rewind(self, step: int) -> None:
         """Drops the lines past a checkpoint, since those steps will be made again."""
-        lines = self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
-        write_text(self._path, "".join(x for x in lines if x.endswith("\n") and json.loads(x)["step"] <= step))
+        write_text(
+            self._path, "".join(json.dumps(line) + "\n" for line in read_history(self._path) if line["step"] <= step)
+        )
 
     def after_step(self, loop: Loop, report: Report) -> None:
         self._reports.append(report)

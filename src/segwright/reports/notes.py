@@ -1,27 +1,70 @@
-"""The package's log, shown on the error stream."""
+"""The package's log: shown on the error stream, or recorded for a report."""
 
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MOST_OF_A_KIND = {logging.INFO: 2, logging.WARNING: 10}
+_LOGGER = logging.getLogger("segwright")
+
 
 class _Notes(logging.Handler):
+    """Says each thing once, and the same thing of many files only a few times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+        self._kinds: Counter[object] = Counter()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) in self._said:
+            return
+        self._said.add(text)
+        self._kinds[record.msg] += record.msg != "%s"
+        if (excess := self._kinds[record.msg] - _MOST_OF_A_KIND.get(record.levelno, 10)) <= 1:
+            self.say(text + " More of this kind are not shown." * (excess == 1), record.levelno >= logging.WARNING)
+
+    def say(self, text: str, is_warning: bool) -> None:
         # Looked up each time: the progress bar replaces the stream while it is shown.
-        print("Warning: " * (record.levelno == logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+        print("Warning: " * is_warning + text, file=sys.stderr, flush=True)
+
+
+class Recorded(_Notes):
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: list[str] = []
+        self.others: list[str] = []
+
+    def say(self, text: str, is_warning: bool) -> None:
+        (self.warnings if is_warning else self.others).append(text)
 
 
 @contextmanager
 def showing_notes(*, quiet: bool = False) -> Iterator[None]:
     """With `quiet`, warnings only. A program that has set up logging keeps its own way."""
-    logger, handler = logging.getLogger("segwright"), _Notes()
-    level = logger.level
-    if not logger.hasHandlers():
-        logger.addHandler(handler)
-        logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    handler, level = _Notes(), _LOGGER.level
+    if not _LOGGER.hasHandlers():
+        _LOGGER.addHandler(handler)
+        _LOGGER.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        _LOGGER.removeHandler(handler)
+        _LOGGER.setLevel(level)
+
+
+@contextmanager
+def recording_notes(*, instead: bool = False) -> Iterator[Recorded]:
+    """As well as showing them, or `instead`."""
+    recorded, before = Recorded(), (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
+    _LOGGER.handlers = [recorded, *(() if instead else _LOGGER.handlers)]
+    if instead:
+        _LOGGER.propagate = False
+        _LOGGER.setLevel(logging.INFO)
+    try:
+        yield recorded
+    finally:
+        _LOGGER.handlers, _LOGGER.propagate = before[:2]
+        _LOGGER.setLevel(before[2])

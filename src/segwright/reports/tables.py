@@ -1,8 +1,9 @@
-"""Scores as plain-text tables."""
+"""Scores and findings as plain-text tables."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from segwright.errors import some
+from segwright.errors import by, some
 from segwright.metrics.scores import Scores
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "surface_dice": "Surface Dice", "hd95": "HD95"}
@@ -32,6 +33,37 @@ def case_table(scores: Scores) -> str:
         if row["dice"] is not None
     ]
     return _aligned([["Case", "Class", *_titles(scores)], *rows], 2)
+
+
+def findings(checked: dict[str, Any]) -> str:
+    """All that `check` found but the faults."""
+    parts = [_data_summary(checked["summary"])] if checked["summary"] else []
+    for key, title in (("notes", "Notes"), ("warnings", "Likely mistakes")):
+        if checked[key]:
+            parts.append("\n- ".join([f"{title}:", *checked[key]]))
+    return "\n\n".join(parts)
+
+
+def _data_summary(summary: dict[str, Any]) -> str:
+    def spread(key: str) -> str:
+        least, median, most = (by(values) for values in summary[key].values())
+        return median if least == most else f"median {median}, from {least} to {most}"
+
+    axes = ", ".join("zyx"[-summary["dims"] :])
+    spacing = (
+        f"{spread('spacing')} mm"
+        if summary["unit"] == "mm"
+        else "not stated, so sizes are in voxels. --set spacing=... gives it"
+    )
+    channels = some((f"{c['name']} (about {c['range'][0]:.4g} to {c['range'][1]:.4g})" for c in summary["channels"]), 8)
+    rows = [
+        [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
+        for name, row in summary["classes"].items()
+    ]
+    return (
+        f"Cases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\nShape ({axes}): {spread('shape')}\n"
+        f"Spacing ({axes}): {spacing}\n\n{_aligned([['Class', 'Value', 'Cases', 'Share'], *rows], 2)}"
+    )
 
 
 def _titles(scores: Scores) -> list[str]:

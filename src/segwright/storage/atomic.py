@@ -1,6 +1,9 @@
 """Write a file aside, then rename it, so that no reader sees half of one."""
 
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +38,30 @@ def replacing(path: Path, *, sync: bool = False, keep_as: Path | None = None) ->
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_set(path: Path) -> Iterator[Path]:
+    """As `replacing`, for a folder, or a header with files beside it. The header appears last."""
+    make_folder(path.parent)
+    with tempfile.TemporaryDirectory(prefix=f".{os.getpid()}.", dir=path.parent) as scratch:
+        new = Path(scratch, "new")
+        new.mkdir()
+        yield new / path.name
+        beside = [part for part in new.iterdir() if part.name != path.name]
+        if not path.exists() and (taken := [part.name for part in beside if (path.parent / part.name).exists()]):
+            raise InputError(f"{path}: its voxels would overwrite {taken[0]}. Choose another name.")
+        if path.exists():  # an old header must never describe the new voxels
+            path.replace(Path(scratch, "old"))
+        for part in (*beside, new / path.name):
+            part.replace(path.parent / part.name)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Deletes what a killed process had written aside. No other process may be writing to the folder."""
+    for path in folder.glob(".*"):
+        if re.match(r"\.\d+\.", path.name):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -44,10 +44,19 @@ def read_checkpoint(path: Path) -> Checkpoint:
             # Copied, since a mapped file could not be replaced on Windows.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         version = record.pop("format")
-    except (SafetensorError, OSError, KeyError, ValueError) as error:
+    except (SafetensorError, OSError, KeyError, ValueError, RecursionError) as error:
         raise DamagedError(f"{path}: is damaged, or is not a Segwright model ({error}).") from error
     require_format(path, version, FORMAT)
     return Checkpoint(record, tensors)
+
+
+def is_whole(path: Path) -> bool:
+    """By its header and its length."""
+    try:
+        with safe_open(path, "pt"):
+            return True
+    except (SafetensorError, OSError):
+        return False
 
 
 def require_format(path: Path, found: object, newest: int) -> None:

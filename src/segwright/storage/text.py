@@ -6,9 +6,15 @@ from typing import Any
 
 from segwright.errors import InputError
 
+MAX_BYTES = 64 * 10**6
 
-def read_text(path: Path) -> str:
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
+        if (size := path.stat().st_size) > limit:
+            raise InputError(
+                f"{path}: has {size:,} bytes, and the limit is {limit:,}. Check that it is the right file."
+            )
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: is not UTF-8 text. Save it again with the UTF-8 encoding.") from error
@@ -17,7 +23,10 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+        return json.loads(text)
+    except RecursionError as error:
+        raise InputError(f"{path}: is nested too deeply. Check that it is the right file.") from error
+    except ValueError as error:
         raise InputError(f"{path}: is not valid JSON ({error}). Correct that line.") from error

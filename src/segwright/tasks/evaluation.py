@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from segwright.datasets.description import Description, read_description
-from segwright.datasets.grids import on_grid
+from segwright.datasets.description import Description
+from segwright.datasets.grids import can_resample, is_cropped_to_content, on_grid, resampled, same_grid
 from segwright.datasets.labels import BACKGROUND, Structure, structures_of
-from segwright.datasets.layout import image_and_label_folders
-from segwright.datasets.masks import distinct, read_mask
-from segwright.datasets.naming import by_stem, files_in, split_channel
+from segwright.datasets.masks import distinct
+from segwright.datasets.named_masks import label_outline, read_label_file
+from segwright.datasets.pairing import paired_masks
 from segwright.datasets.smoothing import require_classes
 from segwright.errors import InputError, by, some
 from segwright.metrics.scores import Scores, absent, score_case, summarise
-from segwright.volumes.formats import read, stem
+from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
 
 _THRESHOLD = "--threshold VALUE"
@@ -47,8 +47,7 @@ def evaluate(
         raise InputError(f"The spacing is {by(sizes)}. Give sizes above 0, in mm.")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}. Give a distance of at least 0, in mm.")
-    truth, description = _labels_and_description(Path(truth))
-    pairs = _paired(Path(predictions), truth)
+    pairs, description = paired_masks(Path(predictions), Path(truth))
     if threshold is not None:
         description = description.with_one_class()
     thresholds = (_threshold_for([predicted for predicted, _ in pairs.values()], threshold), threshold)
@@ -79,37 +78,6 @@ def _structures(found: set[int], description: Description, background: bool) -> 
     return (BACKGROUND,) * background + structures_of(found, description)
 
 
-def _labels_and_description(truth: Path) -> tuple[Path, Description]:
-    """The names of the classes come from a `dataset.json` in the labels' folder or beside it."""
-    if not truth.exists():
-        raise InputError(f"{truth}: does not exist. Give the true masks: a file, a folder or a data folder.")
-    if truth.is_dir() and (folders := image_and_label_folders(truth)):
-        truth = folders[1]
-    folder = Path(os.path.abspath(truth if truth.is_dir() else truth.parent))  # noqa: PTH100 (links stay unresolved)
-    return truth, read_description(folder if (folder / "dataset.json").exists() else folder.parent)
-
-
-def _paired(predictions: Path, truth: Path) -> dict[str, tuple[Path, Path]]:
-    if not predictions.exists():
-        raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
-    if predictions.is_file() and truth.is_file():
-        return {stem(truth): (predictions, truth)}
-    ours, theirs = (by_stem(files_in(path) if path.is_dir() else [path]) for path in (predictions, truth))
-    pairs, alone = {}, []
-    for name, path in ours.items():
-        base, channel = split_channel(name)  # either side may carry the suffix of a first channel
-        others = [other for other in (f"{name}_0000", base if channel == 0 else "") if other not in ours]
-        if match := next((other for other in (name, *others) if other in theirs), None):
-            pairs[match] = (path, theirs[match])
-        else:
-            alone.append(path.name)
-    if not pairs or (alone and truth.is_dir()):
-        raise InputError(f"{truth}: holds no true mask for {some(alone)}. A prediction and its truth share a name.")
-    if predictions.is_dir() and (left := [name for name in theirs if name not in pairs]):
-        log.warning("%d true mask(s) have no prediction, and are not scored: %s.", len(left), some(left))
-    return pairs
-
-
 def _threshold_for(predictions: Sequence[Path], threshold: float | None) -> float | None:
     """A model that was trained with a threshold predicts 0 and 1, which that threshold might erase."""
     if threshold is None or threshold < 1 or any(not set(distinct(read(p).array)) <= {0, 1} for p in predictions):
@@ -119,7 +87,7 @@ def _threshold_for(predictions: Sequence[Path], threshold: float | None) -> floa
 
 
 def _require_one_unit(pairs: Sequence[tuple[Path, Path]], spacing: Sequence[float]) -> None:
-    silent = [pair[1] for pair in pairs if all(read(path).unit != "mm" for path in pair)]
+    silent = [pair[1] for pair in pairs if all(label_outline(path).unit != "mm" for path in pair)]
     if spacing and not silent:
         raise InputError(f"{pairs[0][1]}: has a voxel size already, as all these masks do. Leave the spacing out.")
     if not spacing and 0 < len(silent) < len(pairs):
@@ -135,8 +103,8 @@ class _PairReader:
 
     def read(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
         """Both masks on one grid."""
-        predicted = read_mask(predicted_path, threshold=self.thresholds[0], remedy=_THRESHOLD)
-        truth = read_mask(truth_path, threshold=self.thresholds[1], ignore=self.description.ignore, remedy=_THRESHOLD)
+        predicted = read_label_file(predicted_path, self.description, threshold=self.thresholds[0], remedy=_THRESHOLD)
+        truth = read_label_file(truth_path, self.description, threshold=self.thresholds[1], remedy=_THRESHOLD)
         require_classes(truth.array[0], self.description.values, truth_path, remedy=_THRESHOLD)
         # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
         ours, theirs = distinct(predicted.array), distinct(truth.array)
@@ -144,11 +112,18 @@ class _PairReader:
         require_classes(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD)
 
         remedy = None if self.trust_grid else "--trust-grid"
+        if (
+            is_cropped_to_content(truth)
+            and can_resample(truth, predicted)
+            and remedy
+            and not same_grid(truth, predicted)
+        ):
+            truth = resampled(truth, predicted, (truth_path, predicted_path), labels=True)
         if truth.unit != "mm" and predicted.unit == "mm":
             truth = on_grid(truth, predicted, (truth_path, predicted_path), trust_grid=remedy)
         if self.spacing and truth.unit != "mm":
             dims = len(truth.shape)
             if len(self.spacing) not in (1, dims):
                 raise InputError(f"{truth_path}: is {dims}D, but the spacing has {len(self.spacing)} numbers.")
-            truth = Volume.from_spacing(truth.array, list(self.spacing) * (dims // len(self.spacing)))
+            truth = Volume.from_spacing(truth.in_order("zyx").array, list(self.spacing) * (dims // len(self.spacing)))
         return on_grid(predicted, truth, (predicted_path, truth_path), trust_grid=remedy), truth

@@ -3,14 +3,16 @@
 import json
 import logging
 import math
+import shutil
 import time
 from collections.abc import Sequence
 
 import torch
 
+from segwright.datasets.case import Case
 from segwright.datasets.labels import BACKGROUND
-from segwright.datasets.layout import Case
 from segwright.datasets.splits import Split
+from segwright.errors import some
 from segwright.inference.effort import effort
 from segwright.inference.model import Model
 from segwright.metrics.scores import Scores, score_case, summarise
@@ -22,6 +24,8 @@ from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
 from segwright.tasks.prediction import mask_path
 from segwright.tasks.run_folder import RunFolder
+from segwright.volumes.formats import files_of, is_own_mask
+from segwright.volumes.formats.names import image_files
 
 SHARE_OF_TIME = 0.06
 """Of a time budget, the most that is kept for this, unless one case alone needs more."""
@@ -54,8 +58,11 @@ def seconds_to_keep(
 
 def score_run(folder: RunFolder, model: Model, plan: Plan, split: Split, reader: CaseReader, deadline: float) -> Scores:
     """Scores the first case, and others while the deadline allows. Writes the masks, the scores and a picture."""
-    for case in split.validation:  # an earlier model's masks must not pass for this one's
-        mask_path(folder.masks, case.name, case.images[0], model).unlink(missing_ok=True)
+    for path in image_files(folder.masks) if folder.masks.is_dir() else ():
+        if is_own_mask(path):  # an earlier model's masks must not pass for this one's
+            for file in files_of(path) if path.is_file() else ():
+                file.unlink()
+            shutil.rmtree(path, ignore_errors=True)
     cases: dict[str, Scores] = {}
     began = time.monotonic()
     for case in split.validation:
@@ -64,6 +71,11 @@ def score_run(folder: RunFolder, model: Model, plan: Plan, split: Split, reader:
             break
         cases[case.name] = _score(folder, model, plan, case, reader, picture=not cases)
     scores = {**summarise(cases), "split": split.how}
+    if lost := [n for n, row in scores["classes"].items() if row["missed"] and row["missed"] == row["cases"]]:
+        log.warning(
+            "The final model never predicts %s in the validation cases. Give a larger budget, or more cases with it.",
+            some(lost, 8),
+        )
     write_text(folder.scores, json.dumps(scores, indent=1) + "\n")
     return scores
 

@@ -1,16 +1,17 @@
 """Masks for files and folders."""
 
 import logging
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from torch import Tensor
 
+from segwright.datasets.inputs import group_inputs
 from segwright.datasets.layout import is_part_of_dataset
-from segwright.datasets.naming import group_inputs
 from segwright.engine.hardware import describe, keep_freed_memory
-from segwright.errors import InputError
+from segwright.errors import Faults, InputError
 from segwright.inference.effort import require_tta
 from segwright.inference.memory import Thrift, plan_memory
 from segwright.inference.model import Model
@@ -18,7 +19,8 @@ from segwright.planning.frame import Frame
 from segwright.reports.progress import counted
 from segwright.storage.atomic import make_folder
 from segwright.volumes.box import Array
-from segwright.volumes.formats import ending, is_own_mask, mask_ending
+from segwright.volumes.formats import is_own_mask, mask_ending
+from segwright.volumes.formats.names import container, ending, innermost
 from segwright.volumes.volume import Volume
 
 _Read = tuple[Volume, tuple[Tensor, Frame] | None]
@@ -37,23 +39,26 @@ def predict_files(
     `memory` is the most bytes that the process may have resident.
     """
     require_tta(tta)
-    cases = group_inputs(inputs, model.recipe.channels)
-    targets = {name: mask_path(out, name, paths[0], model) for name, paths in cases.items()}
+    faults, targets = Faults(), {}
+    cases = group_inputs(inputs, model.recipe.channels, faults, volumes=model.recipe.takes_volumes, out=out)
+    for name, paths in cases.items():
+        with faults.noting():
+            targets[name] = mask_path(out, name, paths[0], model)
+    if not (cases := {name: cases[name] for name in targets}):
+        faults.refuse()
     _require_nothing_lost(out, list(targets.values()), [path for paths in cases.values() for path in paths])
     thrift = plan_memory(model, cases, tta, memory, out)
     keep_freed_memory(thrift.keep_freed)
     make_folder(out)
     log.info("Device: %s. Predicting %d case(s).", describe(model.device), len(cases))
-    faults: list[str] = []
+    total = len(cases) + len(faults)
     try:
         faults.extend(_faults_in_predicting(model, cases, targets, tta, thrift))
     except OSError:  # such as a full disk, which ends the command
         for fault in faults:
             log.warning("%s", fault)
         raise
-    if faults:
-        summary = f"{len(faults)} of {len(cases)} cases failed; {len(cases) - len(faults)} mask(s) were written.\n"
-        raise InputError(summary * (len(cases) > 1) + "\n".join(faults[:20]) + "\n..." * (len(faults) > 20))
+    faults.refuse(f"{len(faults)} of {total} cases failed; {total - len(faults)} mask(s) were written." * (total > 1))
     return list(targets.values())
 
 
@@ -97,11 +102,19 @@ def _faults_in_predicting(
 
 
 def _require_nothing_lost(out: Path, targets: Sequence[Path], inputs: Sequence[Path]) -> None:
+    seen: dict[str, Path] = {}
+    for path in targets if sys.platform != "linux" else ():
+        if seen.setdefault(path.name.casefold(), path) != path:
+            raise InputError(f"{path} and {seen[path.name.casefold()]}: would be one file here. Rename one input.")
+    if out.resolve() in {innermost(path).resolve() for path in inputs if path.is_dir()}:
+        raise InputError(
+            f"-o {out}: is an input's own folder, and its mask would become a part of it. Give another folder."
+        )
     if not out.is_dir():
         if ending(out):
             raise InputError(f"-o {out}: is named like a file. Give a folder: each mask takes its image's name.")
         return
-    if clash := {path.resolve() for path in inputs} & {path.resolve() for path in targets}:
+    if clash := {container(path).resolve() for path in inputs} & {path.resolve() for path in targets}:
         raise InputError(f"{min(clash)}: is an input, and its mask would overwrite it. Give another folder to -o.")
     in_dataset = any(map(is_part_of_dataset, (out.absolute(), out.resolve())))
     for path in filter(Path.exists, targets):

@@ -5,21 +5,24 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from segwright.datasets.layout import Case, Dataset, find_dataset
-from segwright.datasets.loading import dims_from_headers
+import psutil
+
+from segwright.datasets.case import Case, Dataset
 from segwright.datasets.splits import Split, split
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import can_compile, describe, fastest_precision
 from segwright.engine.probe import convolution_rate
-from segwright.errors import InputError, by, some
+from segwright.errors import Faults, InputError, by, some
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
+from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import is_unedited, write_plan
 from segwright.planning.planner import Planned, Resources, make_plan, memory_of
 from segwright.planning.speed import Speed
 from segwright.planning.survey import CaseReader, survey
 from segwright.randomness import generator
+from segwright.tasks.checking import open_data
 from segwright.tasks.final_scores import SHARE_OF_TIME
 from segwright.tasks.job import Job
 
@@ -28,7 +31,6 @@ _SECONDS_ALWAYS_FOR_READING = 3.0
 _LEAST_CASES = 4
 _FEW_FOR_NNUNET = 2000
 _OVERRUN_WORTH_A_WORD = 15  # seconds
-_MOSTLY = 0.6
 log = logging.getLogger(__name__)
 
 
@@ -51,23 +53,19 @@ class Prepared:
 
 
 def open_source(job: Job) -> Source:
-    dataset = find_dataset(job.data)
-    if job.settings.get("threshold") is not None:
-        dataset = replace(dataset, description=dataset.description.with_one_class())
-    dims = dims_from_headers(dataset.cases.values())
-    reader = CaseReader(
-        threshold=job.settings.get("threshold"),
-        trust_grid=job.settings.get("trust_grid", False),
-        description=dataset.description,
-    )
+    """Refuses, with all the faults that names and headers show."""
+    faults = Faults()
+    dataset, dims, reader = open_data(job.data, job.settings, faults)
+    faults.refuse()
     return Source(dataset, dims, split(dataset, job.fold, lambda case: reader.read(case)[1]), reader)
 
 
 def prepare(job: Job, source: Source) -> Prepared:
     settings, cases = per_axis(job.settings, source.dims), _in_reading_order(source.split)
-    began = time.monotonic()
+    began, faults = time.monotonic(), Faults()
     allowed = max(_SHARE_FOR_READING * (job.deadline - began), _SECONDS_ALWAYS_FOR_READING)
-    facts = survey(cases, source.reader, source.dims, deadline=began + allowed, least=_LEAST_CASES)
+    facts = survey(cases, source.reader, source.dims, faults, deadline=began + allowed, least=_LEAST_CASES)
+    faults.refuse()
     reading_seconds = time.monotonic() - began
     if len(facts) < len(cases):
         log.warning(
@@ -78,6 +76,7 @@ def prepare(job: Job, source: Source) -> Prepared:
     measured = fingerprint(source.dataset, facts, settings.get("spacing"))
     used = source.split.only({case.case.name for case in facts})
     _require_something_to_learn(measured, used)
+    warn_of_mistakes(source.dataset, measured)
 
     precision, compiles = fastest_precision(job.device), job.device.type == "cuda" and can_compile(job.device)
     resources = Resources(memory_of(job.device), precision, steps=job.budget.steps, compiles=compiles)
@@ -89,6 +88,16 @@ def prepare(job: Job, source: Source) -> Prepared:
     planned = make_plan(measured, resources, settings)
     _warn_of_a_poor_fit(job, planned)
     return Prepared(used, measured, planned)
+
+
+def require_room(job: Job, planned: Planned) -> None:
+    """The system would kill the process, without a word."""
+    if job.device.type == "cpu" and planned.memory_bytes > 2 * (total := psutil.virtual_memory().total):
+        raise InputError(
+            f"A step with {planned.plan.batch} patches of {by(planned.plan.patch)} would take about "
+            f"{planned.memory_bytes / 1e9:,.0f} GB, and the limit is this machine's {total / 1e9:.0f} GB. "
+            "Set a smaller patch, batch or network."
+        )
 
 
 def _warn_of_a_poor_fit(job: Job, planned: Planned) -> None:
@@ -143,11 +152,6 @@ def _require_something_to_learn(measured: Fingerprint, used: Split) -> None:
         raise InputError(
             f"{used.train[0].label.parent}: every label that would train is empty ({used.how}). "
             "Choose another fold, or --fold all."
-        )
-    if labels.values[0] == 0 and len(labels.values) == 2 and measured.shares[1] > _MOSTLY:
-        log.info(
-            "The value %d fills %.0f%% of the labels. If it is the background, note that only 0 is taken as such.",
-            *(labels.values[1], 100 * measured.shares[1]),
         )
     if unseen := [s.name for s in labels.structures if found & set(s.values) and not seen & set(s.values)]:
         log.warning("Only the validation cases hold %s, so this fold cannot learn it. --fold all can.", some(unseen))

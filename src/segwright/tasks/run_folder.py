@@ -13,17 +13,19 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from segwright.config import Config
-from segwright.datasets.layout import Dataset
+from segwright.datasets.case import Dataset
 from segwright.datasets.splits import Fold, Split
 from segwright.errors import InputError, some
 from segwright.planning.choices import per_axis
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import write_plan
 from segwright.planning.settings import Settings, flattened, read_settings
-from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.atomic import make_folder, remove_leftovers, write_text
 from segwright.storage.checkpoint import require_format
 from segwright.storage.text import read_json
 from segwright.tasks.job import Job
+from segwright.volumes.formats import files_of
+from segwright.volumes.formats.names import container
 
 FORMAT = 1
 _ANOTHER = "To start afresh, give another folder."
@@ -92,6 +94,10 @@ class RunFolder:
         except PermissionError as error:
             raise InputError(f"{self.root}: cannot be written to. Choose another place.") from error
         try:
+            for folder in (
+                (self.root, self.cache, self.masks, self.root / "checkpoints") if self.record.exists() else ()
+            ):
+                remove_leftovers(folder)
             yield
         finally:
             lock.release()
@@ -167,8 +173,12 @@ def digest(dataset: Dataset, split: Split, used: set[str]) -> str:
     parts: list[object] = [described.channel_names, described.classes, described.paint, described.ignore]
     parts += [[case.name for case in side] for side in (split.train, split.validation)]
     cases = [case for case in (*split.train, *split.validation) if case.name in used]
-    for path in dict.fromkeys(path for case in cases for path in (*case.images, case.label)):
-        with path.open("rb") as file:
+    if described.named:
+        parts.append(described.named)
+    paths = dict.fromkeys(path for case in cases for path in (*case.images, case.label))
+    parts += [path.name for path in paths if container(path) != path]
+    for part in dict.fromkeys(file for path in paths for file in files_of(path)):
+        with part.open("rb") as file:
             parts.append(hashlib.file_digest(file, "sha256").hexdigest())
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 

@@ -8,10 +8,17 @@ from typing import Any
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
 from segwright.inference.saved import checkpoint_path
-from segwright.storage.checkpoint import Checkpoint
+from segwright.storage.checkpoint import Checkpoint, is_whole
 
-_EVERY_SECONDS = 20.0
-_MOST_OF_THE_TIME = 0.01
+_SOONEST, _EVERY = 3.0, 20.0  # seconds
+_SHARE_AT_RISK = 0.25
+_MOST_OF_THE_TIME, _MOST_AT_FIRST = 0.01, 0.05
+
+
+def interval(trained: float, cost: float) -> float:
+    """The seconds until the next save, after that many of training, if a save takes `cost`. A young run saves often."""
+    young = max(_SOONEST, _SHARE_AT_RISK * trained, cost / _MOST_AT_FIRST)
+    return min(young, max(_EVERY, cost / _MOST_OF_THE_TIME))
 
 
 class Saver(Plugin):
@@ -23,7 +30,8 @@ class Saver(Plugin):
         """`about` goes into every file, and makes each a model on its own."""
         super().__init__()
         self._run, self._about, self._elapsed = run, about, elapsed
-        self._due = time.monotonic() + _EVERY_SECONDS
+        self._began = time.monotonic()
+        self._due = self._began + interval(0, 0)
 
     def after_step(self, loop: Loop, report: Report) -> None:
         if report.measured.get("validation", {}).get("best"):
@@ -35,8 +43,9 @@ class Saver(Plugin):
         """All that resuming needs. The file before it is kept."""
         began, state = time.monotonic(), loop.snapshot()
         checkpoint = Checkpoint({**self._about, **state.record, "seconds": self._elapsed()}, state.tensors)
-        checkpoint.write(checkpoint_path(self._run, "latest"), keep_as=checkpoint_path(self._run, "previous"))
-        self._due = began + max(_EVERY_SECONDS, (time.monotonic() - began) / _MOST_OF_THE_TIME)
+        latest = checkpoint_path(self._run, "latest")
+        checkpoint.write(latest, keep_as=checkpoint_path(self._run, "previous") if is_whole(latest) else None)
+        self._due = began + interval(began - self._began, time.monotonic() - began)
 
     def save_model(self, loop: Loop, name: str) -> Checkpoint:
         """The weights alone."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from segwright.engine.optimizers import Optimizer
 from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation
-from segwright.losses.dice_ce import dice_and_cross_entropy, pseudo_dice
+from segwright.losses.dice_ce import dice_and_cross_entropy, hard_counts, pseudo_dice
 from segwright.methods.protocols import Setup
 from segwright.networks.unet import UNet
 from segwright.planning.plan import DataProfile, Plan
@@ -22,6 +22,7 @@ from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import ClassTargets
+from segwright.tasks.diagnosis import Diagnosis
 
 _RAREST_PRIOR = 0.01
 log = logging.getLogger(__name__)
@@ -71,6 +72,20 @@ class Semantic:
 
         stream, names = self._stream(examples, Augmentation(), "validation"), [s.name for s in labels.structures]
         return Validation(self.plan.validation, stream, loss_and_pseudo_dice, "pseudo_dice", names)
+
+    def diagnosis(self, examples: Sequence[Example], held_out: Sequence[Example]) -> Diagnosis:
+        labels = self.data.labels
+
+        def counts(model: nn.Module, batch: Batch) -> dict[str, Term]:
+            found = hard_counts(_outputs(model, batch)[0], batch.targets["classes"], regions=labels.regions)
+            return {"counts": Term(found[:, labels.structure_outputs()], lambda sums: sums)}
+
+        training, validation = (
+            replace(self._stream(side, Augmentation(), "diagnosis"), foreground_share=1)
+            for side in (examples, held_out)
+        )
+        names = [structure.name for structure in labels.structures]
+        return Diagnosis(training, validation, counts, names, self.plan.validation.batches)
 
     def _stream(self, examples: Sequence[Example], augmentation: Augmentation, purpose: str) -> PatchStream:
         hard = self.plan.augmentation.recipe == "nnunet"

@@ -1,5 +1,6 @@
 """A training run from start to end: begin or resume, train, save, score."""
 
+import errno
 import logging
 import time
 from collections.abc import Mapping
@@ -26,18 +27,19 @@ from segwright.reports.history import History
 from segwright.reports.notes import showing_notes
 from segwright.reports.progress import ProgressBar
 from segwright.reports.tables import class_table
-from segwright.storage.checkpoint import Checkpoint, read_checkpoint
+from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole, read_checkpoint
 from segwright.storage.text import read_json
 from segwright.tasks.final_scores import score_run, seconds_to_keep
 from segwright.tasks.job import Duration, Job, PathLike
 from segwright.tasks.loading import load
-from segwright.tasks.preparation import Source, announce, open_source, prepare
+from segwright.tasks.preparation import Source, announce, open_source, prepare, require_room
 from segwright.tasks.run_folder import RunFolder, RunRecord, digest
 from segwright.tasks.saving import Saver
 from segwright.tasks.semantic import Semantic
 
 _SECONDS_TO_LEAVE = 0.6  # for the interpreter to unload torch
 _SECONDS_TO_SAVE = 0.3
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log = logging.getLogger(__name__)
 
 
@@ -67,18 +69,18 @@ def train(
     `steps`, which is repeatable bit for bit on one CPU. `settings` are parts of the plan, by dotted key, and go over
     those in the `config` file.
     """
-    job = Job.of(
-        data,
-        duration=time,
-        steps=steps,
-        fold=fold,
-        task=task,
-        seed=seed,
-        config=config,
-        settings=settings,
-        device=device,
-    )
     with showing_notes(quiet=quiet):
+        job = Job.of(
+            data,
+            duration=time,
+            steps=steps,
+            fold=fold,
+            task=task,
+            seed=seed,
+            config=config,
+            settings=settings,
+            device=device,
+        )
         outcome = run_job(job, Path(run), quiet=quiet)
         log.info("%s", class_table(outcome.scores))
     return outcome.model
@@ -90,7 +92,7 @@ def run_job(job: Job, run: Path, *, quiet: bool) -> Outcome:
         torch.backends.cudnn.benchmark = True
     source, folder = open_source(job), RunFolder(run)
     with folder.held():
-        latest = read_latest(run) if folder.record.exists() else None
+        latest = _latest(folder)
         if latest is None:
             record = _begin(job, source, folder)
         else:
@@ -104,17 +106,35 @@ def run_job(job: Job, run: Path, *, quiet: bool) -> Outcome:
         deadline = job.deadline - _SECONDS_TO_LEAVE - (latest.record["seconds"] if latest else 0)
         try:
             model = _fit(job, source, split, folder, record, latest, deadline, quiet=quiet)
+            return Outcome(model, score_run(folder, model, record.plan, split, source.reader, deadline))
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"{job.device} ran out of memory. Free it of other programs, or set a smaller patch or batch "
                 f"than in {folder.plan}."
             ) from error
-        return Outcome(model, score_run(folder, model, record.plan, split, source.reader, deadline))
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise OSError(
+                f"{run}: cannot be written to ({error.strerror}). Free some space on its disk, or move the folder. "
+                "The last checkpoint is intact, and the same command resumes."
+            ) from error
+
+
+def _latest(folder: RunFolder) -> Checkpoint | None:
+    try:
+        return read_latest(folder.root) if folder.record.exists() else None
+    except DamagedError as error:
+        if any((folder.root / "checkpoints").glob("final*")):
+            raise InputError(f"{error} Its finished model can still predict. To train, give another folder.") from error
+        log.warning("%s No checkpoint before it is whole, so the run begins again.", error)
+        return None
 
 
 def _begin(job: Job, source: Source, folder: RunFolder) -> RunRecord:
     folder.require_free(job)
     prepared = prepare(job, source)
+    require_room(job, prepared.planned)
     train, validation = (
         tuple(case.name for case in side) for side in (prepared.split.train, prepared.split.validation)
     )
@@ -142,7 +162,7 @@ def _is_done(job: Job, folder: RunFolder, latest: Checkpoint) -> bool:
     state = latest.record
     before = Budget.model_validate(state["budget"])
     if job.budget == before:
-        return state["progress"] >= 1 and folder.scores.exists() and checkpoint_path(folder.root, "final").exists()
+        return state["progress"] >= 1 and folder.scores.exists() and is_whole(checkpoint_path(folder.root, "final"))
     seconds = max(state["seconds"], (before.seconds or 0) * (state["progress"] >= 1))
     if job.budget.amount <= (state["step"] if job.budget.steps else seconds):
         raise InputError(
@@ -179,7 +199,7 @@ def _fit(
     history, saver, interrupts = History(folder.log, elapsed), Saver(folder.root, about, elapsed), Interrupts()
     bar = ProgressBar(quiet=quiet, end=deadline if job.budget.seconds else None)
     setup = task.setup(record.class_shares)
-    plugins = [task.validation(setup, held_out), history, saver, bar, interrupts]
+    plugins = [task.validation(setup, held_out), task.diagnosis(examples, held_out), history, saver, bar, interrupts]
     loop = Loop(setup.network, [task.phase(setup, examples)], plugins, seed=job.seed, precision=plan.precision)
     if latest:
         _resume(loop, latest, job.budget, folder)
@@ -207,6 +227,6 @@ def _resume(loop: Loop, latest: Checkpoint, budget: Budget, folder: RunFolder) -
     if budget.model_dump() != latest.record["budget"] and budget.seconds:
         loop.progress = latest.record["seconds"] / budget.seconds
     folder.scores.unlink(missing_ok=True)
-    if (final := checkpoint_path(folder.root, "final")).exists():
+    if budget.model_dump() != latest.record["budget"] and is_whole(final := checkpoint_path(folder.root, "final")):
         kept = final.replace(checkpoint_path(folder.root, f"final-{read_checkpoint(final).record['step']}"))
         log.info("The earlier model is kept as %s.", kept)

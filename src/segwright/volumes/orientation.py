@@ -28,12 +28,15 @@ class Orientation:
     def apply(self, volume: Volume) -> Volume:
         array = np.flip(volume.array, tuple(axis + 1 for axis in self.flipped))
         array = array.transpose(0, *(axis + 1 for axis in self._full_order)).reshape(-1, *self.shape)
+        return replace(volume, voxels=array, affine=self.affine(volume), header=None)
+
+    def affine(self, volume: Volume) -> Array:
         affine = volume.affine.copy()
         for axis in self.flipped:
             affine[:, 3] += affine[:, axis] * (self.stored[axis] - 1)
             affine[:, axis] *= -1
         affine[:, : len(self.stored)] = affine[:, self._full_order]
-        return replace(volume, voxels=array, affine=affine, header=None)
+        return affine
 
     def undo(self, array: Array) -> Array:
         """A channels-first array in this orientation, as it would be stored."""
@@ -68,7 +71,7 @@ def towards(volume: Volume, like: Volume) -> Orientation:
     return Orientation(volume.shape, order, tuple(axis for to, axis in enumerate(order) if steps[to, axis] < 0))
 
 
-def corner_offsets(volume: Volume, like: Volume) -> Array:
-    """From each corner voxel of `like` to the same voxel of `volume`, in world units. Shape (3, corners)."""
+def corner_offsets(affine: Array, like: Volume) -> Array:
+    """From each corner voxel of `like` to the same voxel under `affine`, in world units. Shape (3, corners)."""
     ends = [(0, n - 1) for n in like.shape] + [(0,)] * (3 - len(like.shape)) + [(1,)]
-    return ((volume.affine - like.affine) @ np.array(list(product(*ends))).T)[:3]
+    return ((affine - like.affine) @ np.array(list(product(*ends))).T)[:3]

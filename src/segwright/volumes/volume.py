@@ -12,6 +12,7 @@ from segwright.errors import InputError, by
 from segwright.volumes.box import Array, Box, Shape
 
 Unit = Literal["mm", "voxel"]
+Order = Literal["ijk", "zyx"]
 SIGNATURE = "Segwright mask"
 """In the header of every mask that is saved, so that no other file is ever taken for an earlier prediction."""
 
@@ -48,7 +49,8 @@ class Volume:
     """An image or a mask, 2D or 3D.
 
     `affine` is 4 x 4 and takes an index along the spatial axes to RAS coordinates in `unit`. For a 2D image the third
-    index is 0. `placed` is false where the file gives no position or orientation, as in PNG and TIFF.
+    index is 0. `placed` is false where the file gives no position or orientation, as in PNG and TIFF. `order`
+    says how a file would store the axes: `ijk` from the fastest, as NIfTI does, and `zyx` from the slowest.
     """
 
     voxels: Voxels
@@ -56,6 +58,7 @@ class Volume:
     _: KW_ONLY
     unit: Unit = "mm"
     placed: bool = True
+    order: Order = "ijk"
     header: Any = field(default=None)
     """What the file's format needs to write another file on the same grid."""
 
@@ -78,7 +81,7 @@ class Volume:
             )
         affine = np.eye(4)
         affine[:dims, :dims] = np.diag(np.ones(dims) if spacing is None else spacing)[::-1]
-        return Volume(array, affine, unit="voxel" if spacing is None else "mm", placed=False)
+        return Volume(array, affine, unit="voxel" if spacing is None else "mm", placed=False, order="zyx")
 
     @property
     def array(self) -> Array:
@@ -110,6 +113,14 @@ class Volume:
         if array.shape[1:] != self.shape:
             raise ValueError(f"shape {array.shape[1:]} is not the grid's {self.shape}")
         return replace(self, voxels=array)
+
+    def in_order(self, order: Order) -> "Volume":
+        """The same voxels in the same places, for a format that lists its axes the other way round."""
+        if order == self.order:
+            return self
+        axes, affine = np.arange(len(self.shape))[::-1], self.affine.copy()
+        affine[:, : len(axes)] = affine[:, axes]
+        return replace(self, voxels=self.array.transpose(0, *(axes + 1)), affine=affine, order=order, header=None)
 
     def cropped(self, box: Box) -> "Volume":
         shift = np.eye(4)

@@ -24,6 +24,7 @@ from segwright.networks.cost import cost_of
 from segwright.networks.frozen import outline
 from segwright.networks.unet import UNetConfig
 from segwright.planning.frame import Frame, Grids
+from segwright.planning.likeness import value_ranges, warn_of_intensities
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.volume import Volume
@@ -42,6 +43,10 @@ class NnUNetRecipe:
     @property
     def channels(self) -> int:
         return len(self.configuration.normalisation)
+
+    @property
+    def takes_volumes(self) -> bool:
+        return self.configuration.reader != "NaturalImage2DIO"
 
     @property
     def labels_parts(self) -> bool:
@@ -65,6 +70,10 @@ class NnUNetRecipe:
                 *(name, by(image.spacing), by(sizes)),
             )
         warn_of_odd_spacing(min(grids.spacing), min(grids.target), name)
+        for index, (found, how) in enumerate(zip(value_ranges(image), own.normalisation, strict=True)):
+            # Of the training images, the plans keep only the range inside the labels, and only for CT.
+            if how.clip and (min(found[1], how.clip[1]) - max(found[0], how.clip[0])) < np.ptp(how.clip) / 20:
+                warn_of_intensities(name, index if self.channels > 1 else None, found, how.clip)
         return preprocess_as_nnunet(image, grids, own.normalisation, name, resamplers=own.resamplers, earlier=earlier)
 
     def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from segwright.errors import InputError
 from segwright.interop.nnunet.plans import Configuration, blaming
 from segwright.planning.frame import Grids, require_dims
 from segwright.storage.text import read_json
-from segwright.volumes.formats import stem
+from segwright.volumes.formats.names import stem
 from segwright.volumes.formats.nifti import mm_per_unit
 from segwright.volumes.orientation import Orientation, canonical
 from segwright.volumes.volume import Volume
@@ -24,7 +24,7 @@ def grids_for(image: Volume, name: object, configuration: Configuration) -> Grid
         read = canonical(image, dims)
     else:  # NIfTI's axes run from the fastest, and nnU-Net's from the slowest
         axes = range(dims)
-        read = Orientation(image.shape, tuple(reversed(axes) if image.placed or stated else axes), ())
+        read = Orientation(image.shape, tuple(reversed(axes) if image.order == "ijk" else axes), ())
     order = tuple(read.order[axis] for axis in configuration.transpose) if dims == 3 else read.order
 
     if reader == "NaturalImage2DIO":

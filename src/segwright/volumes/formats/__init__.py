@@ -1,124 +1,98 @@
-"""Files by their ending. Each format is a module with `read`, `write` and `writer`, imported on first use."""
+"""Reading and writing volumes. Each format is a module, imported on first use.
+
+It has `read`; `write`, `writer` and `ORDER` if masks can be saved in it; `companions` if it has files beside a header.
+"""
 
 import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-
-import numpy as np
 
 from segwright.errors import InputError
-from segwright.storage.atomic import replacing
-from segwright.volumes.box import Array, Shape
-from segwright.volumes.volume import SIGNATURE, Volume, Voxels
+from segwright.storage.atomic import replacing, replacing_set
+from segwright.volumes.formats.guards import FileVoxels, blaming
+from segwright.volumes.formats.names import READABLE, container, ending, exists, format_name, image_files, innermost
+from segwright.volumes.volume import SIGNATURE, Volume
 
-ENDINGS = {
-    ".nii.gz": "nifti",
-    ".nii": "nifti",
-    ".png": "picture",
-    ".jpg": "picture",
-    ".jpeg": "picture",
-    ".ome.tif": "tiff",
-    ".ome.tiff": "tiff",
-    ".tif": "tiff",
-    ".tiff": "tiff",
-}
-READABLE = "NIfTI (.nii, .nii.gz), PNG, JPEG or TIFF"
+_OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr")
+_HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr")
 
 
-def ending(path: Path) -> str:
-    """The ending that names the format, in the file's own letter case. Empty if no format has it."""
-    return next((path.name[-len(known) :] for known in ENDINGS if path.name.lower().endswith(known)), "")
+def read(path: str | os.PathLike[str]) -> Volume:
+    """Opens an image or a mask. The header is read now, and the voxels when they are first used.
+
+    The path is a file, a folder of slices, a DICOM series, a Zarr, or an array inside a file: `cells.h5/raw`.
+    """
+    return _opened(Path(path), label=False)
 
 
-def stem(path: Path) -> str:
-    return path.name.removesuffix(ending(path))
+def read_label(path: Path) -> Volume:
+    """As `read`, but where a file holds both an image and its label, the label."""
+    return _opened(path, label=True)
+
+
+def write(volume: Volume, path: Path) -> None:
+    """Writes a mask with one channel, or three of 8 bits for colours."""
+    name, module = format_name(path), _format(path)
+    if not hasattr(module, "write") or container(path) != path:
+        raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
+    if volume.channels != 1 and not (volume.channels == 3 and volume.array.dtype == "uint8"):
+        raise InputError(f"{path}: only masks can be saved, and this volume has {volume.channels} channels.")
+    if name in _HOLDING_MANY_ARRAYS and path.exists() and not is_own_mask(path):
+        raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
+    with (replacing_set if path.name.lower().endswith(_OF_SEVERAL_FILES) else replacing)(path) as aside:
+        try:
+            module.write(volume.in_order(module.ORDER), aside)
+        except RuntimeError as error:  # how ITK and HDF5 report a full disk
+            raise OSError(f"{path}: could not be written. Check the free space there.") from error
 
 
 def mask_ending(image: Path, values: Collection[int]) -> str:
     """The image's own ending, or the nearest one that holds a mask of those values without loss."""
-    own = ending(image)
-    if _format_name(image) != "picture":
-        return own
+    name, own = format_name(image), ending(image)
+    if name == "slices":
+        return ".tif"
+    if name == "dicom":
+        if (volume := read(image)).placed:
+            return ".nii.gz"
+        name = "picture" if volume.shape[2] == 1 else "tiff"
+        own = ".tif"
+    if name != "picture":
+        return own or ".zarr"
     if min(values) < 0 or max(values) > 65535:
         return ".tif"
     return own if own.lower() == ".png" else ".png"
 
 
-def read(path: str | os.PathLike[str]) -> Volume:
-    """Opens an image or a mask. The header is read now, and the voxels when they are first used."""
-    path = Path(path)
-    if not path.is_file():
-        cause = "is a folder" if path.is_dir() else "does not exist"
-        raise InputError(f"{path}: {cause}. Give the path of a {READABLE} file.")
-    module = _format(path)
-    with _blaming(path):
-        volume = module.read(path)
-        return replace(volume, voxels=_FileVoxels(path, volume.voxels))
-
-
-def write(volume: Volume, path: Path) -> None:
-    """Writes a mask with one channel, or three of 8 bits for colours."""
-    module = _format(path)
-    if volume.channels != 1 and not (volume.channels == 3 and volume.array.dtype == "uint8"):
-        raise InputError(f"{path}: only masks can be saved, and this volume has {volume.channels} channels.")
-    with replacing(path) as aside:
-        module.write(volume, aside)
-
-
 def is_own_mask(path: Path) -> bool:
     """True if `write` made the file."""
     try:
-        with _blaming(path):
+        with blaming(path):
             return _format(path).writer(path) == SIGNATURE
     except InputError:
         return False
 
 
+def files_of(path: Path) -> list[Path]:
+    """Every file that the voxels or the geometry come from."""
+    if format_name(path) == "ome_zarr":
+        return sorted(p for p in path.rglob("*") if p.is_file() and not p.name.startswith(("._", ".DS_Store")))
+    if path.is_dir():
+        return [file for part in image_files(innermost(path)) for file in files_of(part)]
+    module = _format(path)
+    return [container(path), *(module.companions(path) if hasattr(module, "companions") else ())]
+
+
+def _opened(path: Path, *, label: bool) -> Volume:
+    if not exists(path):
+        raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
+    module = _format(path)
+    with blaming(path):
+        volume = module.read(path, label=label) if format_name(path) in _HOLDING_MANY_ARRAYS else module.read(path)
+        return replace(volume, voxels=FileVoxels(path, volume.voxels))
+
+
 def _format(path: Path) -> ModuleType:
-    return import_module(f"{__name__}.{_format_name(path)}")
-
-
-def _format_name(path: Path) -> str:
-    if not ending(path):
-        raise InputError(f"{path}: has an ending that Segwright does not read. Convert it to {READABLE}.")
-    return ENDINGS[ending(path).lower()]
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (MemoryError, ImportError):
-        raise
-    except Exception as error:  # each decoder has its own ways to fail on a damaged file
-        raise InputError(f"{path}: cannot be read ({error}). Copy or export it again.") from error
-
-
-@dataclass(frozen=True)
-class _FileVoxels:
-    """Names the file when damage shows only as the voxels are decoded."""
-
-    path: Path
-    voxels: Voxels
-
-    @property
-    def shape(self) -> Shape:
-        return self.voxels.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.voxels.dtype.newbyteorder("=")
-
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        with _blaming(self.path):
-            array = self.voxels[key]
-            if array.dtype.kind not in "buif":
-                raise InputError(f"holds {array.dtype} values. Export it with one real number a voxel and channel.")
-            return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return import_module(f"{__name__}.{format_name(path)}")

@@ -1,15 +1,23 @@
-"""PNG and JPEG, with axes (y, x). Dots per inch describe a print, so these files state no voxel size."""
+"""PNG, JPEG, BMP and GIF, with axes (y, x). Dots per inch describe a print, so these files state no voxel size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin
+from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, ImageOps, JpegImagePlugin, PngImagePlugin
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.volume import SIGNATURE, DecodedOnce, Volume
 
+ORDER = "zyx"
+_DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
+    b"\x89P": PngImagePlugin.PngImageFile,
+    b"\xff\xd8": JpegImagePlugin.JpegImageFile,
+    b"BM": BmpImagePlugin.BmpImageFile,
+    b"GI": GifImagePlugin.GifImageFile,
+}
 _PNG_DEPTH_AND_KIND = slice(24, 26)
 _CHANNELS_OF_DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # Pillow would cut these to 8 bits
 
@@ -21,7 +29,9 @@ class PictureHeader:
 
 
 def read(path: Path) -> Volume:
-    with Image.open(path, formats=("PNG", "JPEG")) as picture:
+    with _open(path) as picture:
+        if getattr(picture, "is_animated", False):
+            raise InputError("is an animation. Save its frames as a TIFF stack.")
         is_png = picture.format == "PNG"
         width, height = picture.size
         if not is_png and picture.getexif().get(ExifTags.Base.Orientation, 1) > 4:
@@ -37,7 +47,7 @@ def read(path: Path) -> Volume:
 
             array = png_decode(path.read_bytes())[..., :deep_channels]
         else:
-            with Image.open(path) as picture:
+            with _open(path) as picture:
                 array = np.array(picture if is_png else ImageOps.exif_transpose(picture))
         return np.moveaxis(np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array), -1, 0)
 
@@ -47,14 +57,24 @@ def read(path: Path) -> Volume:
 
 
 def write(volume: Volume, path: Path) -> None:
-    if path.suffix.lower() != ".png" or len(volume.shape) != 2 or volume.array.dtype not in (np.uint8, np.uint16):
+    array = volume.array[:, 0] if volume.shape[:-2] == (1,) else volume.array
+    if path.suffix.lower() != ".png" or array.ndim != 3 or array.dtype not in (np.uint8, np.uint16):
         raise InputError(f"This mask cannot be kept without loss in a {path.suffix} file. Use .tif or .nii.gz.")
-    array = np.moveaxis(volume.array, 0, -1)
+    array = np.moveaxis(array, 0, -1)
     notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", SIGNATURE)
     Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG", pnginfo=notes)
 
 
 def writer(path: Path) -> str:
-    with Image.open(path, formats=("PNG", "JPEG")) as picture:
+    with _open(path) as picture:
         return picture.info.get("Software", "")
+
+
+def _open(path: Path) -> Image.Image:
+    """Not `Image.open`, whose limit on pixels is below a large micrograph's. Ours is in `guards`."""
+    with path.open("rb") as file:
+        decoder = _DECODERS.get(file.read(2))
+    if decoder is None:
+        raise InputError("cannot be read: it is no PNG, JPEG, BMP or GIF picture. Copy or export it again.")
+    return decoder(path)

@@ -1,6 +1,10 @@
 """TIFF, ImageJ TIFF and OME-TIFF (the first series), with axes (y, x) or (z, y, x)."""
 
-import math
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +13,15 @@ from xml.etree import ElementTree
 import numpy as np
 import tifffile
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError
 from segwright.volumes.box import Array
+from segwright.volumes.formats.axes import MM, Arranged
 from segwright.volumes.volume import SIGNATURE, DecodedOnce, Volume
 
-_MICROMETRES = ("um", "\u00b5m", "\u03bcm", "\\u00b5m", "micron", "microns")
-_MM = {"m": 1e3, "cm": 10.0, "mm": 1.0, "nm": 1e-6, "\u00e5": 1e-7, "pm": 1e-9} | dict.fromkeys(_MICROMETRES, 1e-3)
+ORDER = "zyx"
+_LOSS = re.compile(
+    "page offset|offset to page|corrupted (tag list|file)|TiffTag 270 .* offset|are zeroed|failed to read"
+)
 
 
 @dataclass(frozen=True)
@@ -25,11 +32,30 @@ class TiffHeader:
     """Given no axes, tifffile tags a stack of three or four slices as planes of colour."""
 
 
+@contextmanager
+def _whole() -> Iterator[None]:
+    """Where pages are cut off or missing, tifffile only logs it, and gives the rest."""
+    losses, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
+
+    def keeps(record: logging.LogRecord) -> bool:
+        if is_loss := record.thread == thread and bool(_LOSS.search(record.getMessage())):
+            losses.append(record)
+        return not is_loss
+
+    logger.addFilter(keeps)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keeps)
+    if losses:
+        raise InputError("is cut short, or lacks some of its pages. Copy or export it again, as one file.")
+
+
+@_whole()
 def read(path: Path) -> Volume:
     with tifffile.TiffFile(path) as file:
         series = file.series[0]
-        axes, shape = series.axes, series.shape
-        dtype = np.dtype(np.uint8) if series.dtype == bool else series.dtype
+        axes, shape, dtype = series.axes, series.shape, series.dtype
         if len(file.series) > 1 and all(s.shape == shape and s.kind == "shaped" for s in file.series):
             key: Any = slice(None)  # a stack that was appended page by page
             axes, shape = "Z" + axes, (len(file.series), *shape)
@@ -38,22 +64,16 @@ def read(path: Path) -> Volume:
         unnamed = series.kind == "shaped" and "axes" not in (file.shaped_metadata or [{}])[0]
         unit = str((file.imagej_metadata or {}).get("unit", ""))
         sizes = _ome_sizes(file) if file.is_ome else _imagej_sizes(file, unit)
-    channel = [i for i, axis in enumerate(axes) if axis in "CS" and shape[i] > 1]
-    depth = [i for i, axis in enumerate(axes) if axis not in "CSYX" and shape[i] > 1]
-    if len(depth) > 1:
-        raise InputError(
-            f"has axes {axes} of {by(shape)}, so its depth is ambiguous. "
-            "Save one time point a file, as ImageJ TIFF or OME-TIFF, which name their axes."
-        )
-    spatial = [*depth, axes.index("Y"), axes.index("X")]
-    order = [*(i for i in range(len(axes)) if i not in spatial), *spatial]
-    result = (math.prod(shape[i] for i in channel), *(shape[i] for i in spatial))
+    outline = Arranged(np.broadcast_to(np.zeros((), dtype), shape), axes)
 
+    @_whole()
     def decode() -> Array:
-        return tifffile.imread(path, key=key).reshape(shape).transpose(order).reshape(result).astype(dtype, copy=False)
+        return Arranged(tifffile.imread(path, key=key).reshape(shape), axes)[(slice(None),) * len(outline.shape)]
 
-    volume = Volume.from_spacing(DecodedOnce(result, dtype, decode), sizes and sizes[-len(spatial) :])
-    return replace(volume, header=TiffHeader(unit if unit.lower() in _MM else None, unnamed and axes == "SYX"))
+    volume = Volume.from_spacing(
+        DecodedOnce(outline.shape, outline.dtype, decode), sizes and sizes[1 - len(outline.shape) :]
+    )
+    return replace(volume, header=TiffHeader(unit if unit.lower() in MM else None, unnamed and axes == "SYX"))
 
 
 def write(volume: Volume, path: Path) -> None:
@@ -70,7 +90,7 @@ def write(volume: Volume, path: Path) -> None:
         options["imagej"] = True
         if volume.unit == "mm":
             unit = (volume.header.imagej_unit if isinstance(volume.header, TiffHeader) else None) or "um"
-            sizes = [size / _MM[unit.lower()] for size in volume.spacing]
+            sizes = [size / MM[unit.lower()] for size in volume.spacing]
             options["resolution"] = (1 / sizes[-1], 1 / sizes[-2])
             metadata["unit"] = unit if unit.isascii() else f"\\u{ord(unit[0]):04X}{unit[1:]}"
             if len(sizes) == 3:
@@ -86,12 +106,12 @@ def writer(path: Path) -> str:
 
 def _imagej_sizes(file: tifffile.TiffFile, unit: str) -> tuple[float, ...] | None:
     """Sizes (z, y, x) in mm. Without an ImageJ unit, the resolution tags are taken to describe a print."""
-    if unit.lower() not in _MM:
+    if unit.lower() not in MM:
         return None
     metadata = file.imagej_metadata or {}
     across, down = file.pages.first.resolution
     sizes = {"zunit": abs(metadata.get("spacing", 1)) or 1, "yunit": 1 / down, "unit": 1 / across}
-    return tuple(size * _MM.get(str(metadata.get(key, unit)).lower(), _MM[unit.lower()]) for key, size in sizes.items())
+    return tuple(size * MM.get(str(metadata.get(key, unit)).lower(), MM[unit.lower()]) for key, size in sizes.items())
 
 
 def _ome_sizes(file: tifffile.TiffFile) -> tuple[float, ...] | None:
@@ -99,9 +119,9 @@ def _ome_sizes(file: tifffile.TiffFile) -> tuple[float, ...] | None:
     if pixels is None:
         return None
     stated = {
-        axis: float(size) * _MM[unit]
+        axis: float(size) * MM[unit]
         for axis in "ZYX"
         if (size := pixels.get(f"PhysicalSize{axis}"))
-        and (unit := pixels.get(f"PhysicalSize{axis}Unit", "um").lower()) in _MM
+        and (unit := pixels.get(f"PhysicalSize{axis}Unit", "um").lower()) in MM
     }
     return tuple(stated.get(axis, stated["X"]) for axis in "ZYX") if "X" in stated else None

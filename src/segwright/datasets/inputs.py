@@ -1,0 +1,94 @@
+"""The cases among the files, folders and tables that are given to `predict`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from segwright.datasets.case_table import is_table, listed_images
+from segwright.datasets.naming import PART_OF_DATASET, by_stem, in_channel_order, nothing_in, split_channel
+from segwright.errors import Faults, InputError, some
+from segwright.volumes.formats import read
+from segwright.volumes.formats.names import exists, headers_only, image_files, is_collection, stem, subfolders
+from segwright.volumes.formats.slices import is_stack
+
+Cases = dict[str, tuple[Path, ...]]
+log = logging.getLogger(__name__)
+
+
+def group_inputs(
+    inputs: Iterable[Path], channels: int, faults: Faults, *, volumes: bool = False, out: Path | None = None
+) -> Cases:
+    """For a model of that many channels. If it takes `volumes`, a folder of slices is one case, and otherwise many.
+
+    What spoils only one case goes to `faults`. The folder `out` is never an input.
+    """
+    files: list[Path] = []
+    found: list[Cases] = []
+    for path in headers_only(list(inputs)):
+        with faults.noting():
+            if not exists(path):
+                raise InputError(f"{path}: does not exist. Check the path.")
+            if is_table(path):
+                found.append(listed_images(path, faults))
+            elif not is_collection(path) or (volumes and image_files(path) and is_stack(path)):
+                files.append(path)
+            else:
+                entries, nested = _in_folder(path, volumes, out)
+                files += entries
+                found.append(nested)
+    cases: Cases = {}
+    for part in (*found, _by_channel(by_stem(files), channels, faults)):
+        if both := [name for name in part if name in cases and cases[name] != part[name]]:
+            paths = cases[both[0]][0], part[both[0]][0]
+            raise InputError(f"{paths[0]} and {paths[1]}: both are the case '{both[0]}'. Rename or remove one.")
+        cases |= part
+    return dict(sorted(cases.items()))
+
+
+def _in_folder(folder: Path, volumes: bool, out: Path | None) -> tuple[list[Path], Cases]:
+    """Its files and stacks, and the cases that are one image in a folder of their own, as in TotalSegmentator's."""
+    nested: Cases = {}
+    files, others = image_files(folder), []
+    is_flat = bool(files)
+    for inner in subfolders(folder):
+        if (out and inner.resolve() == out.resolve()) or PART_OF_DATASET.fullmatch(inner.name):
+            continue
+        if volumes and is_stack(inner):
+            files.append(inner)
+        elif len(images := image_files(inner)) == 1 and not is_flat:
+            nested[stem(inner)] = (images[0],)
+        elif images:
+            others.append(inner.name)
+    if not files and not nested:
+        raise nothing_in(folder)
+    if others:
+        log.warning("%s: these folders are not one image each, and are passed over: %s.", folder, some(others))
+    return files, nested
+
+
+def _by_channel(named: dict[str, Path], channels: int, faults: Faults) -> Cases:
+    families: dict[str, dict[int, Path]] = defaultdict(dict)
+    cases: Cases = {}
+    for name, path in named.items():
+        base, index = split_channel(name)
+        if index is None or base in named:
+            cases[name] = (path,)
+        else:
+            families[base][index] = path
+    for base, numbered in families.items():
+        with faults.noting():
+            if list(numbered) == [0]:
+                cases[base] = (numbered[0],)
+            elif channels > 1 and 0 in numbered and _are_channels(numbered.values(), channels):
+                cases[base] = in_channel_order(base, numbered)
+            else:  # serial numbers, not channels
+                cases |= {stem(path): (path,) for path in numbered.values()}
+    return cases
+
+
+def _are_channels(paths: Iterable[Path], channels: int) -> bool:
+    for path in paths:
+        with Faults().noting():  # a damaged file is met again when its case has its turn
+            return read(path).channels < channels
+    return True

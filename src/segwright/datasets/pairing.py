@@ -1,0 +1,67 @@
+"""Which predicted mask is scored against which true one."""
+
+import logging
+import os
+from pathlib import Path
+
+from segwright.datasets.case_table import is_table, lists_files
+from segwright.datasets.description import Description, read_description
+from segwright.datasets.layout import find_dataset, image_and_label_folders, organ_folder
+from segwright.datasets.named_masks import with_named_classes
+from segwright.datasets.naming import by_stem, entries_in, split_channel
+from segwright.errors import InputError, some
+from segwright.volumes.formats.names import container, exists, image_files, is_collection, stem, subfolders
+from segwright.volumes.formats.slices import is_stack
+
+log = logging.getLogger(__name__)
+
+
+def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, Path]], Description]:
+    """The prediction and the truth of each case, and the names of the classes."""
+    if not exists(truth):
+        raise InputError(f"{truth}: does not exist. Give the true masks: a file, a folder or a data folder.")
+    if not exists(predictions):
+        raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
+    is_many = is_collection(predictions)
+    ours = by_stem((image_files(predictions) or entries_in(predictions)) if is_many else [predictions])
+    theirs, description = _true_masks(truth, ours)
+    if description.named:
+        log.info("Classes by name: %s.", some((f"{name} is {value}" for name, value in description.named.items()), 8))
+    if not is_many and list(theirs.values()) == [truth]:
+        return {stem(truth): (predictions, truth)}, description
+    pairs, alone = {}, []
+    for name, path in ours.items():
+        base, channel = split_channel(name)  # either side may carry the suffix of a first channel
+        others = [other for other in (f"{name}_0000", base if channel == 0 else "") if other not in ours]
+        if match := next((other for other in (name, *others) if other in theirs), None):
+            pairs[match] = (path, theirs[match])
+        else:
+            alone.append(path.name)
+    if not pairs or (alone and list(theirs.values()) != [truth]):
+        raise InputError(f"{truth}: holds no true mask for {some(alone)}. A prediction and its truth share a name.")
+    if is_many and (left := [name for name in theirs if name not in pairs]):
+        log.warning("%d true mask(s) have no prediction, and are not scored: %s.", len(left), some(left))
+    return pairs, description
+
+
+def _true_masks(truth: Path, predicted: dict[str, Path]) -> tuple[dict[str, Path], Description]:
+    """The names of the classes come from a `dataset.json` in the labels' folder or beside it."""
+    if is_collection(truth) and (folders := image_and_label_folders(truth)):
+        truth = folders[1]
+    elif is_table(truth) or (is_collection(truth) and _is_dataset(truth)):
+        dataset = find_dataset(truth)
+        return {name: case.label for name, case in dataset.cases.items()}, dataset.description
+    masks = by_stem(entries_in(truth)) if is_collection(truth) else {stem(truth): truth}
+    if is_collection(truth) and stem(truth) in predicted.keys() - masks.keys() and is_stack(truth):
+        masks = {stem(truth): truth}
+    folder = truth if is_collection(truth) else container(truth).parent
+    folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links stay unresolved)
+    description = read_description(folder if (folder / "dataset.json").exists() else folder.parent)
+    return masks, with_named_classes(description, masks.values())
+
+
+def _is_dataset(folder: Path) -> bool:
+    if image_files(folder):
+        return False
+    is_listed = lists_files(folder / "cases.csv") or read_description(folder).files
+    return bool(is_listed) or any(map(organ_folder, subfolders(folder)))

@@ -1,0 +1,104 @@
+"""The plug-in that says why a run is not learning, early enough to stop it."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin, Report
+from segwright.engine.terms import Objective
+from segwright.errors import some
+from segwright.sampling.batch import Stream
+from segwright.volumes.box import Array
+
+_WHEN, _LEAST_STEPS, _MOST_STEPS = 0.3, 30, 3000
+_LEAST_BATCHES = 4
+_LEAST_VOXELS = 20
+_LEAST_SKILL = 0.15
+_MEMORISED = 0.3
+_WAITING_SHARE, _WAITING_SECONDS = 0.5, 5.0
+log = logging.getLogger(__name__)
+
+
+class Diagnosis(Plugin):
+    """Looks once, at 30% of the run or after 3,000 steps, and again at the end if it warned. It changes nothing.
+
+    `counts` gives one term, with `hard_counts` for each of `classes`.
+    """
+
+    name = "diagnosis"
+
+    def __init__(
+        self, training: Stream, validation: Stream, counts: Objective, classes: Sequence[str], batches: int
+    ) -> None:
+        super().__init__()
+        self._training, self._validation, self._counts = training, validation, counts
+        self._classes, self._batches = np.array(classes), max(batches, _LEAST_BATCHES)
+        self._seconds = self._waited = 0.0
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        self._watch_the_data(report)
+        is_due = (loop.progress >= _WHEN and loop.step >= _LEAST_STEPS) or loop.step >= _MOST_STEPS
+        if is_due and "unlearnt" not in self.state:
+            self.state["unlearnt"] = self._look(loop)
+        elif loop.progress >= 1 and self.state.get("unlearnt"):
+            learnt = self._classes[_skill(self._measure(loop, self._validation)) > _LEAST_SKILL].tolist()
+            if since := [name for name in self.state["unlearnt"] if name in learnt]:
+                log.info("Since that warning, the model has begun to learn %s.", _named(since))
+            self.state["unlearnt"] = [name for name in self.state["unlearnt"] if name not in since]
+
+    def _watch_the_data(self, report: Report) -> None:
+        self._seconds += report.seconds
+        self._waited += sum(update.data_seconds for update in report.updates.values())
+        if self._seconds > _WAITING_SECONDS:
+            if self._waited > _WAITING_SHARE * self._seconds and not self.state.get("waits"):
+                self.state["waits"] = True
+                log.warning(
+                    "%.0f%% of the time is spent waiting for data. Patches are read from the run's folder: put it on a "
+                    "fast local disk, and leave the memory and the cores free of other programs.",
+                    100 * self._waited / self._seconds,
+                )
+            self._seconds = self._waited = 0.0
+
+    def _measure(self, loop: Loop, stream: Stream) -> Array:
+        return loop.measure(stream, self._counts, self._batches)["counts"].cpu().double().numpy()
+
+    def _look(self, loop: Loop) -> list[str]:
+        held_out = self._measure(loop, self._validation)
+        skill, is_there = _skill(held_out), held_out[2] >= _LEAST_VOXELS
+        if not (failing := is_there & (skill < _LEAST_SKILL)).any():
+            return []
+        trained = self._measure(loop, self._training)
+        never = failing & (held_out[1] + trained[1] == 0)
+        memorised = failing & (_skill(trained) > _MEMORISED)
+        unrelated = "the labels may be unrelated to the images: shuffled between cases, flipped or shifted"
+        is_all = (failing == is_there).all()
+        for which, finding, advice in (
+            (never, "is never predicted", "It may be too small or rare for this budget, or drawn in only some cases"),
+            (
+                memorised,
+                "is learnt on the training cases, but is near chance on the held-out ones",
+                f"Those may be of another kind, the cases may be too few, or {unrelated}",
+            ),
+            (failing & ~never & ~memorised, "is predicted hardly better than by chance", "It may need more time"),
+        ):
+            if which.any():
+                advice += f". No class is being learnt, so {unrelated}" * bool(is_all and which is not memorised)
+                log.warning(
+                    "After %d steps, %s %s. %s. Run `segwright check`, and look at a label on its image; if they are "
+                    "right, give a larger budget or more cases.",
+                    *(loop.step, _named(self._classes[which].tolist()), finding, advice),
+                )
+        return self._classes[failing].tolist()
+
+
+def _named(classes: Sequence[str]) -> str:
+    return f"class {classes[0]}" if len(classes) == 1 else f"each of the classes {some(classes, 8)}"
+
+
+def _skill(counts: Array) -> Array:
+    """Cohen's kappa for each class: Dice, rescaled so that guessing gives 0."""
+    shared, predicted, true, voxels = counts
+    by_chance = predicted * true / np.maximum(voxels, 1)
+    return 2 * (shared - by_chance) / np.maximum(predicted + true - 2 * by_chance, 1)

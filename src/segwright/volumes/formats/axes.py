@@ -1,0 +1,109 @@
+"""What TIFF, HDF5 and Zarr share: axes that are named by letter, units of length, and arrays found by name."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from segwright.errors import InputError, by, some
+from segwright.volumes.box import Array, Shape
+
+MM = {
+    unit: size
+    for size, units in {
+        1e3: "m meter",
+        10.0: "cm centimeter",
+        1.0: "mm millimeter",
+        1e-3: "um \u00b5m \u03bcm \\u00b5m micron microns micrometer",
+        1e-6: "nm nanometer",
+        1e-7: "\u00e5 angstrom",
+        1e-9: "pm picometer",
+    }.items()
+    for unit in units.split()
+}
+"""The length of each unit in mm, by its name in lower case."""
+
+_IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "main")
+_LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt")
+_MOST_COLOURS = 4
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """A stored array with a letter for each axis, seen as (channel, y, x) or (channel, z, y, x).
+
+    `C` and `S` are channels. One other axis beside `Y` and `X` may be longer than 1, and is the depth.
+    """
+
+    stored: Any
+    axes: str
+
+    def __post_init__(self) -> None:
+        if len(self.spatial) > 3:
+            raise InputError(
+                f"has axes {self.axes} of {by(self.stored.shape)}, so its depth is ambiguous. "
+                "Save one time point a file, as ImageJ TIFF, OME-TIFF or OME-Zarr, which name their axes."
+            )
+
+    @property
+    def spatial(self) -> list[int]:
+        """The stored axes that become (z,) y and x."""
+        depth = [i for i, axis in enumerate(self.axes) if axis not in "CSYX" and self.stored.shape[i] > 1]
+        return [*depth, self.axes.index("Y"), self.axes.index("X")]
+
+    @property
+    def shape(self) -> Shape:
+        lengths = self.stored.shape
+        return (
+            math.prod(n for i, n in enumerate(lengths) if i not in self.spatial),
+            *(lengths[i] for i in self.spatial),
+        )
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8 if self.stored.dtype == bool else self.stored.dtype)
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        spans = dict(zip(self.spatial, key[1:], strict=True))
+        part = np.asarray(self.stored[tuple(spans.get(i, slice(None)) for i in range(len(self.axes)))])
+        part = np.moveaxis(part, self.spatial, range(-len(spans), 0))
+        return part.reshape(self.shape[0], *part.shape[-len(spans) :])[key[0]].astype(self.dtype, copy=False)
+
+
+def stored_as(array: Array, axes: str) -> tuple[Array, str]:
+    """A channels-first array with the axes of the image that it belongs to, or if those cannot hold it, its own."""
+    own = "C" + "ZYX"[1 - array.ndim :]
+    if "Z" not in axes and "Z" in own:
+        own = own.replace("Z", next((axis for axis in axes if axis not in "CSYX"), "Z"))
+    if len(array) == 1 and "C" not in axes:
+        array, own = array[0], own[1:]
+    if not set(own) <= set(axes) or len(set(axes)) < len(axes):
+        return array, own
+    absent = "".join(axis for axis in axes if axis not in own)
+    return array.reshape(*array.shape, *[1] * len(absent)).transpose([(own + absent).index(a) for a in axes]), axes
+
+
+def guessed_axes(shape: Shape) -> str:
+    """For an array that names none. Channels are the shorter end of four axes, or a last axis of up to four."""
+    if len(shape) == 3:
+        return "YXC" if shape[2] <= _MOST_COLOURS < min(shape[:2]) else "ZYX"
+    if len(shape) == 4:
+        return "ZYXC" if shape[3] < shape[0] and shape[3] <= shape[2] / 2 else "CZYX"
+    if len(shape) not in (2, 5):
+        raise InputError(f"has shape {by(shape)}, which is no image. Give an array with 2 to 5 axes.")
+    return "TCZYX"[-len(shape) :]
+
+
+def chosen_array(names: Collection[str], file: str, *, label: bool) -> str:
+    """The only array in a file, or the only one whose name says that it is an image, or a label."""
+    if not names:
+        raise InputError("holds no array with 2 to 5 axes. Export the image again.")
+    labels = [name for name in names if set(name.lower().split("/")) & set(_LABEL_NAMES)]
+    images = [name for name in names if name.lower().split("/")[-1] in _IMAGE_NAMES and name not in labels]
+    if len(fitting := list(names) if len(names) == 1 else labels if label else images) != 1:
+        raise InputError(
+            f"holds the arrays {some(sorted(names), 10)}. Name one in the path, as in {file}/{min(names)}."
+        )
+    return fitting[0]

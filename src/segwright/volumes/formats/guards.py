@@ -1,0 +1,83 @@
+"""What every reader goes through: errors that name the file, and limits on what a header may declare."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from segwright.errors import InputError, by
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.volume import DecodedOnce, Voxels
+
+MAX_CHANNELS = 4096
+MAX_VALUES = 2**33
+"""That are read at once, over all channels."""
+
+_BEST_DEFLATION = 1100  # gzip cannot pack more than 1032 bytes into one
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith(str(path)):  # a slice of a folder has been named
+            raise
+        raise InputError(f"{path}: {error}") from error
+    except ImportError:
+        raise
+    except MemoryError as error:
+        raise InputError(f"{path}: does not fit in the free memory. Check its header, or cut it in parts.") from error
+    except Exception as error:  # each decoder has its own ways to fail on a damaged file
+        cause = (str(error).strip() or type(error).__name__).splitlines()[-1][-200:]
+        raise InputError(f"{path}: cannot be read ({cause}). Copy or export it again.") from error
+
+
+def require_stored(shape: Shape, dtype: np.dtype[Any], file: Path, *, deflated: bool) -> None:
+    """For decoders that would fill the memory that a header asks for, and only then find the file too short."""
+    size = file.stat().st_size
+    if math.prod(shape) * dtype.itemsize > size * (_BEST_DEFLATION if deflated else 1):
+        raise InputError(
+            f"declares {by(shape)} voxels, but its {size:,} bytes cannot hold them. It is cut short, or its header "
+            "is damaged. Copy or export it again."
+        )
+
+
+@dataclass(frozen=True)
+class FileVoxels:
+    """Names the file when damage shows only as the voxels are decoded."""
+
+    path: Path
+    voxels: Voxels
+
+    def __post_init__(self) -> None:
+        if self.shape[0] > MAX_CHANNELS:
+            raise InputError(f"declares {self.shape[0]:,} channels, and the limit is {MAX_CHANNELS}. Check its axes.")
+        if self.dtype.kind not in "buif":
+            raise InputError(f"holds {self.dtype} values. Export it with one real number a voxel and channel.")
+
+    @property
+    def shape(self) -> Shape:
+        return self.voxels.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.voxels.dtype.newbyteorder("=")
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        part = [len(range(n)[span]) for n, span in zip(self.shape, key, strict=True)]
+        values = math.prod(self.shape if isinstance(self.voxels, DecodedOnce) else part)
+        limit = min(MAX_VALUES, psutil.virtual_memory().total // self.dtype.itemsize) if values > 2**27 else MAX_VALUES
+        with blaming(self.path):
+            if values > limit:
+                raise InputError(
+                    f"declares {by(self.shape[1:])} voxels in {self.shape[0]} channel(s), and the limit here is "
+                    f"{limit:,} values. Check its header, or cut it in parts."
+                )
+            array = self.voxels[key]
+            return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -1,0 +1,86 @@
+"""HDF5, with axes (y, x) or (z, y, x). The voxel size is the attribute `element_size_um`, as in Fiji and PlantSeg."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from segwright.errors import InputError, some
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.formats.axes import Arranged, chosen_array, guessed_axes, stored_as
+from segwright.volumes.formats.names import container
+from segwright.volumes.volume import SIGNATURE, Volume
+
+ORDER = "zyx"
+
+
+@dataclass(frozen=True)
+class Hdf5Header:
+    name: str
+    axes: str
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Opened anew for each read, so that no file stays open."""
+
+    file: Path
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        with _open(self.file) as file:
+            return file[self.name][key]
+
+
+def read(path: Path, *, label: bool) -> Volume:
+    source = container(path)
+    with _open(source) as file:
+        found: list[str] = []
+        file.visititems(lambda name, item: found.append(name) if 2 <= getattr(item, "ndim", 0) <= 5 else None)
+        name = chosen_array(found, source.name, label=label) if source == path else path.relative_to(source).as_posix()
+        if not isinstance(array := file.get(name), h5py.Dataset):
+            raise InputError(f"is not an array in that file, which holds {some(found, 10)}. Name one of those.")
+        voxels = Arranged(_Stored(source, name, array.shape, array.dtype), _axes(array))
+        sizes = np.ravel(array.attrs.get("element_size_um", [])).astype(float)[-len(voxels.spatial) :] / 1e3
+    is_stated = len(sizes) == len(voxels.spatial) and (sizes > 0).all()
+    volume = Volume.from_spacing(voxels, sizes.tolist() if is_stated else None)
+    return replace(volume, header=Hdf5Header(name, voxels.axes))
+
+
+def write(volume: Volume, path: Path) -> None:
+    header = volume.header if isinstance(volume.header, Hdf5Header) else Hdf5Header("main", "")
+    array, axes = stored_as(volume.array, header.axes.replace("C", "C" * (volume.channels > 1)))
+    with h5py.File(path, "w", locking=False) as file:
+        file.attrs["software"] = SIGNATURE
+        stored = file.create_dataset(header.name, data=array, compression="gzip")
+        for dimension, axis in zip(stored.dims, axes, strict=True):
+            dimension.label = axis.lower()
+        if volume.unit == "mm":
+            stored.attrs["element_size_um"] = np.array(volume.spacing) * 1e3
+
+
+def writer(path: Path) -> str:
+    with _open(path) as file:
+        return str(file.attrs.get("software", "")) if len(file) == 1 else ""  # the user may have added arrays
+
+
+def _open(path: Path) -> h5py.File:
+    return h5py.File(path, "r", locking=False)  # clusters' file systems often have no locks
+
+
+def _axes(array: h5py.Dataset) -> str:
+    """From HDF5's own labels, ilastik's tags, or an attribute `axes`."""
+    stated = array.attrs.get("axes", "")
+    options = [[dimension.label for dimension in array.dims], stated.decode() if isinstance(stated, bytes) else stated]
+    if "axistags" in array.attrs:
+        options.insert(0, [axis["key"] for axis in json.loads(array.attrs["axistags"])["axes"]])
+    for names in options:
+        axes = "".join(str(name)[:1] for name in names).upper()
+        if len(axes) == len(set(axes)) == array.ndim and {"Y", "X"} <= set(axes):
+            return axes
+    return guessed_axes(array.shape)

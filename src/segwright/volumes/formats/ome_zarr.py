@@ -1,0 +1,117 @@
+"""OME-Zarr 0.1 to 0.5 (the finest level of the first image) and plain Zarr, with axes (y, x) or (z, y, x)."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from segwright.errors import InputError
+from segwright.volumes.formats.axes import MM, Arranged, chosen_array, guessed_axes, stored_as
+from segwright.volumes.formats.names import is_zarr
+from segwright.volumes.volume import SIGNATURE, Volume
+
+ORDER = "zyx"
+_TYPES = {"T": "time", "C": "channel"}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    scale: float = 1.0
+    translation: float = 0.0
+    unit: str | None = None
+
+
+@dataclass(frozen=True)
+class ZarrHeader:
+    zarr_format: Any = 2
+    axes: dict[str, _Axis] = field(default_factory=dict)
+    """By letter, in the stored order."""
+
+
+def read(path: Path, *, label: bool) -> Volume:
+    array, axes = _image(path, label=label)
+    if any("pickle" in repr(codec).lower() for codec in (*array.filters, *array.compressors)):
+        raise InputError("is stored with pickle, which can execute code. Save it with another codec.")
+    voxels = Arranged(array, "".join(axes))
+    spatial = [axes[voxels.axes[index]] for index in voxels.spatial]
+    sizes = [axis.scale * MM.get(str(axis.unit).lower(), 0) for axis in spatial]
+    if all(sizes[-2:]) and not sizes[0]:  # time, as in a TIFF
+        sizes[0] = sizes[-1]
+    volume = Volume.from_spacing(voxels, sizes if all(sizes) else None)
+    return replace(volume, header=ZarrHeader(array.metadata.zarr_format, axes))
+
+
+def write(volume: Volume, path: Path) -> None:
+    header = volume.header if isinstance(volume.header, ZarrHeader) else ZarrHeader()
+    array, letters = stored_as(volume.array, "".join(header.axes))
+    own = zip("XYZ", volume.spacing[::-1], strict=False) if volume.unit == "mm" else ()
+    known = {letter: _Axis(size * 1e3, unit="micrometer") for letter, size in own} | header.axes
+    axes = {letter: known.get(letter, _Axis()) for letter in letters}
+    names = [letter.lower() for letter in letters]
+    transforms = [
+        {"type": key, key: [getattr(axis, key) for axis in axes.values()]} for key in ("scale", "translation")
+    ]
+    image: dict[str, Any] = {
+        "axes": [
+            {"name": letter.lower(), "type": _TYPES.get(letter, "space")} | ({"unit": axis.unit} if axis.unit else {})
+            for letter, axis in axes.items()
+        ],
+        "datasets": [{"path": "0", "coordinateTransformations": transforms}],
+    }
+    options: dict[str, Any]
+    if header.zarr_format == 2:
+        attributes: dict[str, Any] = {"multiscales": [image | {"version": "0.4"}]}
+        options = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
+    else:
+        attributes, options = {"ome": {"version": "0.5", "multiscales": [image]}}, {"dimension_names": names}
+    group = zarr.create_group(path, zarr_format=header.zarr_format, attributes=attributes | {"software": SIGNATURE})
+    group.create_array("0", data=array, **options)
+
+
+def writer(path: Path) -> str:
+    group = zarr.open_group(path, mode="r")
+    return str(group.attrs.get("software", "")) if list(group) == ["0"] else ""  # the user may have added arrays
+
+
+def _image(path: Path, *, label: bool) -> tuple[Any, dict[str, _Axis]]:
+    node: Any = zarr.open(path, mode="r")
+    if isinstance(node, zarr.Array):
+        parent = _metadata(zarr.open(path.parent, mode="r")) if is_zarr(path.parent) else {}
+        for image in parent.get("multiscales", []):  # one level of a pyramid
+            if level := next((level for level in image["datasets"] if level["path"] == path.name), None):
+                return node, _ome_axes(image, level)
+        names: Any = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS") or ()
+        letters = "".join(str(name)[0] for name in names).upper()
+        is_named = len(set(letters)) == node.ndim and {"Y", "X"} <= set(letters)
+        return node, dict.fromkeys(letters if is_named else guessed_axes(node.shape), _Axis())
+    metadata = _metadata(node)
+    if label and "labels" in node and (listed := _metadata(node["labels"]).get("labels")):
+        return _image(path / chosen_array([f"labels/{n}" for n in listed], path.name, label=True), label=False)
+    if images := metadata.get("multiscales"):
+        level = images[0]["datasets"][0]
+        return node[level["path"]], _ome_axes(images[0], level)
+    if "bioformats2raw.layout" in metadata:
+        return _image(path / "0", label=label)
+    names = [name for name, item in node.members(max_depth=3) if 2 <= getattr(item, "ndim", 0) <= 5]
+    return _image(path / chosen_array(names, path.name, label=label), label=False)
+
+
+def _metadata(node: Any) -> dict[str, Any]:
+    return dict(node.attrs.get("ome", node.attrs))
+
+
+def _ome_axes(image: dict[str, Any], level: dict[str, Any]) -> dict[str, _Axis]:
+    axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
+    scale, shift = np.ones(len(axes)), np.zeros(len(axes))
+    for step in (*level.get("coordinateTransformations", ()), *image.get("coordinateTransformations", ())):
+        scale, shift = scale * step.get("scale", 1), shift * step.get("scale", 1) + step.get("translation", 0)
+    by_type = {kind: letter for letter, kind in _TYPES.items()}
+    letters = [by_type.get(axis.get("type", ""), axis["name"].upper()) for axis in axes]
+    if len(set(letters)) < len(letters) or not {"Y", "X"} <= set(letters) <= set("TCZYX"):
+        raise InputError(f"has the axes {', '.join(axis['name'] for axis in axes)}. Name them t, c, z, y and x.")
+    return {
+        letter: _Axis(size, origin, axis.get("unit"))
+        for letter, size, origin, axis in zip(letters, scale.tolist(), shift.tolist(), axes, strict=True)
+    }

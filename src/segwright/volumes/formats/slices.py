@@ -1,0 +1,101 @@
+"""A folder of numbered 2D files as one volume, with axes (z, y, x). It states no voxel size."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segwright.errors import InputError, by, some
+from segwright.volumes import formats
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.formats.names import READABLE, format_name, image_files, innermost, is_collection, stem
+from segwright.volumes.volume import Volume
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Stack:
+    paths: Sequence[Path]
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        result = np.empty([len(range(n)[span]) for n, span in zip(self.shape, key, strict=True)], self.dtype)
+        for index, path in enumerate(self.paths[key[1]]):
+            result[:, index] = formats.read(path).array[key[0], *key[2:]]
+        return result
+
+
+def is_stack(path: Path) -> bool:
+    """True for a folder of single DICOM slices, or of 2D files whose names differ only in their numbers."""
+    if not is_collection(path) or not (files := image_files(innermost(path))):
+        return False
+    is_series = format_name(path) == "dicom"
+    if not is_series and not _is_numbered(files):
+        return False
+    for file in files:
+        try:
+            shape = formats.read(file).shape
+        except InputError:  # it is met again when it is read
+            continue
+        if not is_series or min(shape) == 1:
+            return is_series or len(shape) == 2
+    return False
+
+
+def read(path: Path) -> Volume:
+    if not (files := image_files(innermost(path))):
+        raise InputError(f"holds no {READABLE} file. Give an image, or a folder of its slices.")
+    if not _is_numbered(files):
+        raise InputError(
+            f"is not one volume: it holds {some(file.name for file in files)}. "
+            "Slices have names that differ only in their numbers."
+        )
+    files.sort(key=_numbers)
+    slices = [formats.read(file) for file in files]
+    palettes = [np.ravel(() if (p := getattr(v.header, "palette", None)) is None else p) for v in slices]
+    longest = max(range(len(files)), key=lambda index: len(palettes[index]))
+    for file, volume, palette in zip(files, slices, palettes, strict=True):
+        if len(volume.shape) != 2 or volume.voxels.shape != slices[0].voxels.shape:
+            raise InputError(
+                f"is not a stack of like 2D slices: {file.name} has shape {by(volume.voxels.shape)} and "
+                f"{files[0].name} {by(slices[0].voxels.shape)}, channels first. Give one file, or mend that slice."
+            )
+        if not np.array_equal(palette, palettes[longest][: len(palette) or None]):
+            raise InputError(f"{file.name} and {files[longest].name} have different palettes. Save them all alike.")
+    _warn_of_gaps(path, files)
+    dtype = np.result_type(*{volume.voxels.dtype for volume in slices})
+    volume = Volume.from_spacing(_Stack(files, (slices[0].channels, len(files), *slices[0].shape), dtype))
+    return replace(volume, header=slices[longest].header)
+
+
+def _is_numbered(files: Sequence[Path]) -> bool:
+    patterns = {re.sub(r"\d+", "0", stem(file).lower()) for file in files}
+    return len(patterns) == 1 and "0" in patterns.pop()
+
+
+def _numbers(file: Path) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", stem(file))]
+
+
+def _warn_of_gaps(folder: Path, files: Sequence[Path]) -> None:
+    numbers = np.array([_numbers(file) for file in files], object)
+    varying = [column for column in numbers.T if len(set(column)) > 1]
+    if len(varying) > 1:
+        raise InputError(
+            f"the names of its slices differ in several numbers ({files[0].name}, {files[-1].name}), as with channels "
+            "or time points. Give each of those a folder of its own."
+        )
+    gaps = np.diff(varying[0]).tolist() if varying else [len(files) == 1]
+    if min(gaps) == 0:
+        raise InputError(
+            f"{files[gaps.index(0)].name} and {files[gaps.index(0) + 1].name} have one number. Remove one."
+        )
+    if max(gaps) > min(gaps):
+        after = files[gaps.index(max(gaps))].name
+        log.warning("%s: slices seem to be missing after %s. The others are stacked with no gap.", folder, after)
