@@ -95,6 +95,10 @@ def respace(data):
         (lambda data: change(label(data, 2), lambda a: a[:, ::-1]), ["case2.nii.gz", "flipped along y"]),
         (lambda data: change(label(data, 2), lambda a: np.roll(a, 12, 1)), ["case2.nii.gz", "not seem to lie on"]),
         (shuffle, ["class 3, class 7", "shuffled"]),
+        (
+            lambda data: [change(label(data, i), lambda a: a - 1) for i in range(6)],
+            ["No label holds 0", "-1 is scored"],
+        ),
         (undraw, ["7 from 3", "not drawn", "ignore"]),
         (duplicate, ["case1 = case4", "different folds"]),
         (respace, ["case2.nii.gz (2 x 3 x 3 mm)", "spacing is an outlier"]),
@@ -174,3 +178,12 @@ def test_shuffled_lungs_are_seen_through(shared, tmp_path):
     rows = [f"{a.parent.parent / 'images' / a.name},{b}" for a, b in zip(paths, paths[1:] + paths[:1], strict=True)]
     (tmp_path / "cases.csv").write_text("\n".join(["image,label", *rows]))
     assert any("unrelated to the images" in warning for warning in segwright.check(tmp_path)["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"), [(lambda mask: 255 - mask, "may be inverted"), (np.flipud, "flipped along y")]
+)
+def test_one_wrong_label_among_small_pictures(tmp_path, harm, words):
+    path = toy.pictures(tmp_path, 6, (64, 64)) / "labels/case1.png"
+    toy.save(path, harm(np.array(Image.open(path))))
+    assert [words in warning and "case1.png" in warning for warning in segwright.check(tmp_path)["warnings"]] == [True]

@@ -240,3 +240,76 @@ def test_an_input_unlike_the_training_data_is_named(clean, caplog, scale, shift,
     image = toy.blobs(SHAPE, 9)[0][None] * scale + shift
     segwright.load(clean[0]).predict(Volume.from_spacing(image, [size * spacing for size in stores.SPACING]))
     assert (word in caplog.text, bool(caplog.text)) == (True, bool(word))
+
+
+def test_a_corrected_mask_is_kept_and_one_of_another_image_is_named(command, clean, tmp_path, caplog):
+    first, second = (stores.store(tmp_path / name, "ct", ".nii.gz", CASES[i][0]) for i, name in enumerate("ab"))
+    for image, is_named in ((first, False), (first, False), (second, True)):
+        assert command("predict", clean[0], image, "-o", tmp_path / "out").status == 0
+        assert ("made for another image" in caplog.text) == is_named
+    mask = nib.load(tmp_path / "out/ct.nii.gz")
+    voxels = np.asarray(mask.dataobj)
+    voxels[3, 4, 5] += 1
+    nib.save(nib.Nifti1Image(voxels, None, mask.header), tmp_path / "out/ct.nii.gz")
+    assert "would overwrite" in command("predict", clean[0], second, "-o", tmp_path / "out").err
+
+
+def test_masks_never_go_among_a_data_sets_images(command, clean, tmp_path):
+    data = stored(tmp_path, "-dicom")
+    assert "taken for an image" in command("predict", clean[0], data / "images/c0", "-o", data / "images").err
+
+
+def test_evaluation_numbers_named_classes_as_the_model_did(command, tmp_path):
+    data = stored(tmp_path / "data", ".nrrd", None)
+    (data / "labels").mkdir()
+    for index, (_, label) in enumerate(CASES):
+        stores.slicer(data / f"labels/c{index}.seg.nrrd", label, {"liver": 1, "spleen": 2})
+    trained(data, tmp_path / "run")
+    command("predict", tmp_path / "run", data / "images/c0.nrrd", "-o", tmp_path / "out")
+    stores.nrrd_file(tmp_path / "out/c0.nrrd", CASES[0][1])
+    stores.slicer(tmp_path / "c0.seg.nrrd", (3 - CASES[0][1]) % 3, {"spleen": 1, "liver": 2})
+    for predicted, truth in (
+        ("out", "c0.seg.nrrd"),
+        ("c0.seg.nrrd", "data"),
+        ("data/labels/c0.seg.nrrd", "out/c0.nrrd"),
+    ):
+        assert segwright.evaluate(tmp_path / predicted, tmp_path / truth)["mean"]["dice"] == 1
+
+
+def test_values_beside_names_that_change_their_values_are_refused(tmp_path):
+    data = stored(tmp_path)
+    for index, names in enumerate([{"organ": 1, "lesion": 2}, {"organ": 2, "lesion": 1}]):
+        (data / f"labels/c{index}.nii.gz").unlink()
+        stores.slicer(data / f"labels/c{index}.seg.nrrd", CASES[index][1], names)
+    with pytest.raises(InputError, match=r"c2\.nii\.gz.*which value is organ, lesion"):
+        find_dataset(data)
+    toy.describe(data, labels={"organ": 1, "lesion": 2})
+    assert len(find_dataset(data).cases) == 3
+
+
+def test_trusting_the_grid_leaves_sound_headers_alone(tmp_path):
+    image, label = (array.T for array in CASES[0])
+    flipped = toy.AFFINE @ nib.affines.from_matvec(np.diag([-1, 1, 1]), [len(image) - 1, 0, 0])
+    toy.save(tmp_path / "images/a_0000.nii", image)
+    toy.save(tmp_path / "images/a_0001.nii", image[::-1], flipped)
+    toy.save(tmp_path / "labels/a.nii", label[::-1], flipped)
+    dataset = find_dataset(tmp_path)
+    volumes = read_case(dataset.cases["a"], dataset.description, threshold=None, trust_grid=True)
+    np.testing.assert_array_equal(np.concatenate([volume.array for volume in volumes]), [image, image, label])
+
+
+def test_a_folder_round_each_file_and_a_table_beside_the_folders(tmp_path):
+    toy.touch(tmp_path, "images/a/ct.nii", "masks/a/a.nii", "images/b/ct.nii", "masks/b/seg.nii", "v2/a.nii")
+    assert [case.label.name for case in find_dataset(tmp_path).cases.values()] == ["a.nii", "seg.nii"]
+    (tmp_path / "cases.csv").write_text("image,label\na,benign\nb,malignant\n")
+    assert len(find_dataset(tmp_path).cases) == 2
+    (tmp_path / "cases.csv").write_text("image,label\nimages/a/ct.nii,v2/a.nii\n")
+    assert [case.label.parent.name for case in find_dataset(tmp_path).cases.values()] == ["v2"]
+
+
+def test_slices_that_would_be_paired_wrongly_are_refused(tmp_path):
+    data = stored(tmp_path, "-slices", "-slices")
+    (data / "images/c1/slice2.png").unlink()
+    (data / "labels/c1/slice9.png").unlink()
+    (fault,) = segwright.check(data)["faults"]
+    assert "see 2, 9" in fault

@@ -68,7 +68,7 @@ HEADERS = {
         lambda p: p.write_text(
             "NRRD0004\ntype: float\ndimension: 3\nsizes: 9000 9000 9000\nendian: little\nencoding: raw\n\n0"
         ),
-        "g.nrrd",
+        "g.nrrd: declares 9000",
     ),
     "h.mha": (
         lambda p: p.write_text(

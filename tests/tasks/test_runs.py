@@ -261,7 +261,7 @@ def test_a_full_disk_is_named_and_the_same_command_resumes(command, data, tmp_pa
     assert torch.equal(weights(run), weights(tmp_path / "whole"))
 
 
-def test_a_damaged_checkpoint_never_displaces_the_whole_one(data, tmp_path, crash_at_step_7):
+def test_a_damaged_checkpoint_never_displaces_the_whole_one(data, tmp_path, crash_at_step_7, monkeypatch):
     run = tmp_path / "broken"
     with pytest.raises(OSError, match="No space"):
         train(data, run)
@@ -269,8 +269,9 @@ def test_a_damaged_checkpoint_never_displaces_the_whole_one(data, tmp_path, cras
     toy.touch(run, "checkpoints/.123.latest.safetensors")
     with (run / "log.jsonl").open("ab") as log:
         log.write(b"\0\0\n{")
+    monkeypatch.setattr(saving, "interval", lambda *_: 3600)
     train(data, run)
-    assert read_checkpoint(run / "checkpoints/previous.safetensors").record["step"] in range(5, 10)
+    assert read_checkpoint(run / "checkpoints/previous.safetensors").record["step"] == 5
     assert not list(run.glob("checkpoints/.*"))
 
 
@@ -292,3 +293,20 @@ def test_a_damaged_final_model_is_replaced_from_the_checkpoint(data, run, caplog
     train(data, run)
     assert torch.equal(weights(run), before)
     assert not list(run.glob("checkpoints/final-*"))
+
+
+def test_a_passing_read_error_is_not_taken_for_damage(data, run, monkeypatch):
+    def failing(*_):
+        raise OSError(5, "Input/output error")
+
+    (run / "checkpoints/final.safetensors").unlink()
+    before = contents(run)
+    monkeypatch.setattr("segwright.storage.checkpoint.safe_open", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        train(data, run)
+    assert contents(run) == before
+
+
+def test_an_empty_checkpoint_is_damage(data, run):
+    (run / "checkpoints/final.safetensors").write_bytes(b"")
+    assert segwright.load(run).predict(data / "images" / "case0.png").shape == (40, 48)

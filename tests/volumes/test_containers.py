@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import nibabel as nib
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import stores
+import toy
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -125,7 +127,8 @@ def test_a_fourth_axis_holds_channels(tmp_path, name):
 def test_a_tilted_series_deep_in_an_export_with_other_objects_beside_it(tmp_path, caplog):
     folder = tmp_path / "patient" / "study" / "series"
     stores.dicom(folder, ARRAY, shift=(0, 0.4, 0))
-    stores.dicom_file(folder / "RS.dcm", None, "1.2.840.10008.5.1.4.1.1.481.3")
+    for kind in ("481.3", "11.1", "66", "104.1"):
+        stores.dicom_file(folder / f"{kind}.dcm", None, f"1.2.840.10008.5.1.4.1.1.{kind}")
     stores.dicom_file(folder / "scout.dcm", ARRAY[:, 0], SeriesInstanceUID="1.2.3")
     (folder / "README").write_text("notes")
     volume = read(tmp_path / "patient")
@@ -244,3 +247,50 @@ def test_a_zarr_that_would_unpickle_is_refused(tmp_path):
     (tmp_path / "a.zarr/.zarray").write_text(json.dumps(metadata | {"compressor": {"id": "pickle"}}))
     with pytest.raises(InputError, match="pickle"):
         read(tmp_path / "a.zarr")
+
+
+def test_damaged_nrrds_can_be_read_in_threads(tmp_path):
+    path = stores.store(tmp_path, "a", ".nrrd", ARRAY)
+    path.write_bytes(path.read_bytes()[:-300])
+
+    def is_refused(_):
+        with pytest.raises(InputError):
+            _ = read(path).array
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(is_refused, range(600)))
+
+
+@pytest.mark.parametrize("name", ["50% dose.mhd", "a%d.nhdr"])
+def test_a_mask_that_would_not_read_back_is_not_kept(tmp_path, name):
+    with pytest.raises(InputError, match="could not be written"):
+        Volume(ARRAY[None], np.eye(4)).save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_voxels_left_by_a_killed_writer_are_replaced(tmp_path):
+    toy.touch(tmp_path, "a.zraw", ".12.x/new/a.mhd")
+    Volume(ARRAY[None], np.eye(4)).save(tmp_path / "a.mhd")
+    assert is_own_mask(tmp_path / "a.mhd")
+
+
+def test_a_time_series_gets_its_mask_along_time(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", data=ARRAY[:, None, None])
+    read(tmp_path / "a.zarr").save(tmp_path / "b.zarr")
+    np.testing.assert_array_equal(zarr.open(tmp_path / "b.zarr/0"), ARRAY[:, None, None])
+
+
+def test_a_cut_stack_is_refused_even_if_tifffile_was_silenced(tmp_path, caplog):
+    path = stores.store(tmp_path, "a", ".ome.tif", ARRAY)
+    path.write_bytes(path.read_bytes()[:-900])
+    with caplog.at_level("CRITICAL", "tifffile"), pytest.raises(InputError, match="cut short"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.gif", "a.bmp"])
+def test_a_palette_is_read_from_the_header(tmp_path, name):
+    picture = Image.fromarray(np.eye(4, dtype=np.uint8))
+    picture.putpalette([1, 2, 3, 200, 100, 50])
+    picture.save(tmp_path / name)
+    volume = read(tmp_path / name)
+    assert volume.header.palette[volume.array[0, 0, :2]].tolist() == [[200, 100, 50], [1, 2, 3]]

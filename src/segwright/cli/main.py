@@ -165,7 +165,9 @@ def evaluate(
     spacing: Annotated[str, Option(metavar="Z,Y,X", help="The voxel size in mm, for files that state none.")] = "",
     threshold: Annotated[float | None, Option(metavar="VALUE", help="All values above it are one class.")] = None,
     background: Annotated[bool, Option("--background", help="Score the value 0 as a class too.")] = False,
-    trust_grid: Annotated[bool, Option("--trust-grid", help="Pair voxels by index, whatever the headers say.")] = False,
+    trust_grid: Annotated[
+        bool, Option("--trust-grid", help="Pair voxels by index where the headers disagree.")
+    ] = False,
 ) -> None:
     """Dice, IoU, surface Dice and HD95, for each case and class."""
     from segwright.reports.tables import case_table, class_table

@@ -24,6 +24,16 @@ def lists_files(path: Path) -> bool:
     return path.is_file() and read_table(path, _IMAGE.fullmatch) is not None
 
 
+def lists_cases(path: Path) -> bool:
+    """True if it gives the paths of images and labels. Beside `images/`, a column of that name may mean anything."""
+    with Faults().noting():
+        if lists_files(path):
+            table = _opened(path)
+            cells = (table.column(*filter(_LABEL.fullmatch, table.columns)) or {}).values()
+            return any(cell and len(cell) < 1000 and exists(_path(table, cell)) for cell in cells)
+    return False
+
+
 def listed_cases(path: Path, faults: Faults) -> tuple[dict[str, Case], dict[str, str]]:
     """The cases, and the group of each."""
     table = _opened(path)

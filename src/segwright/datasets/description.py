@@ -55,8 +55,8 @@ class Description:
         return replace(self, classes={name: (1,)}, paint=None)
 
 
-def read_description(folder: Path) -> Description:
-    path = folder / "dataset.json"
+def read_description(folder: Path, file: str = "dataset.json") -> Description:
+    path = folder / file
     if not path.exists():
         return Description()
     try:

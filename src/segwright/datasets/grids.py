@@ -1,6 +1,6 @@
 """Whether two files lie on one grid, whatever order each stores its voxels in, and resampling where they do not."""
 
-import math
+import logging
 from dataclasses import replace
 from itertools import product
 
@@ -13,7 +13,8 @@ from segwright.volumes.volume import Volume
 
 NAME_THE_AXES = "Save each stack as ImageJ TIFF or OME-TIFF, with its axes named: ZYX for slices, CYX for channels."
 _TOLERANCE_VOXELS = 0.25
-_LEAST_KEPT = 0.5
+_MOST_LOST = 0.5
+log = logging.getLogger(__name__)
 
 
 def require_same_shape(volume: Volume, like: Volume, names: tuple[object, object]) -> None:
@@ -41,10 +42,11 @@ def on_grid(volume: Volume, like: Volume, names: tuple[object, object], *, trust
     """`volume` with the axis order and geometry of `like`. `names` says what to call the two in a message.
 
     `trust_grid` is how the user can ask to pair voxels by index (empty if they cannot), or None if they have done so.
+    Even then, two headers that describe one grid are believed.
     """
     require_same_shape(volume, like, names)
     array = volume.array
-    if trust_grid is not None and can_resample(volume, like):
+    if can_resample(volume, like) and (trust_grid is not None or same_grid(volume, like)):
         orientation = towards(volume, like)
         if not same_grid(volume, like):
             if like.shape not in (orientation.shape, volume.shape):
@@ -79,13 +81,18 @@ def resampled(volume: Volume, like: Volume, names: tuple[object, object], *, lab
         source = channel if labels else channel.astype(np.float32, copy=False)
         affine_transform(source, matrix, output=target, order=0 if labels else 1, mode="nearest")
         target[covered == 0] = 0 if labels else channel.min()
-    if labels:
-        before, after = (
-            np.count_nonzero(a) * math.prod(v.spacing) for a, v in ((volume.array, volume), (result, like))
-        )
-        if after < _LEAST_KEPT * before:
+    if labels and (lost := _share_outside(volume, like)):
+        if lost > _MOST_LOST:
             raise InputError(f"{names[0]}: lies mostly outside {names[1]}. Check that it was drawn on that image.")
+        log.warning("%s: %.2g%% of what it marks lies outside %s, and is left out.", names[0], 100 * lost, names[1])
     return replace(like, voxels=result)
+
+
+def _share_outside(label: Volume, like: Volume) -> float:
+    marked = np.argwhere(label.array[0])
+    matrix, dims = np.linalg.solve(like.affine, label.affine), len(like.shape)
+    places = marked[:: len(marked) // 10**5 + 1] @ matrix[:dims, :dims].T + matrix[:dims, 3]
+    return float(((places < -0.75) | (places > np.array(like.shape) - 0.25)).any(1).mean()) if len(marked) else 0.0
 
 
 def _voxels_apart(affine: Array, like: Volume) -> float:

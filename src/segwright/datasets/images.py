@@ -27,11 +27,10 @@ def read_image(paths: Sequence[Path], *, trust_grid: bool = False, channels: int
         if differs and not (trust_grid and volume.shape == first.shape):
             log.warning("%s is on another grid than %s, and is resampled to it by their headers.", path, paths[0])
             rest.append(resampled(volume, first, (path, paths[0]), labels=False))
-            continue
-        if trust_grid and channels and not np.allclose(volume.affine, first.affine, atol=0.01):
-            log.warning("The channel files of %s have different headers. They are paired voxel by voxel.", paths[0])
-        by_index = trust_grid and volume.shape == first.shape
-        rest.append(on_grid(volume, first, (path, paths[0]), trust_grid=None if by_index else TRUST_GRID))
+        else:
+            if differs:
+                log.warning("The channel files of %s have different headers. They are paired voxel by voxel.", paths[0])
+            rest.append(on_grid(volume, first, (path, paths[0]), trust_grid=None))
     return first.holding(np.concatenate([volume.array for volume in (first, *rest)]))
 
 

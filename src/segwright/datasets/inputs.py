@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from segwright.datasets.case_table import is_table, listed_images
+from segwright.datasets.layout import image_and_label_folders, organ_folder
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, in_channel_order, nothing_in, split_channel
 from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats import read
@@ -31,8 +32,13 @@ def group_inputs(
                 raise InputError(f"{path}: does not exist. Check the path.")
             if is_table(path):
                 found.append(listed_images(path, faults))
-            elif not is_collection(path) or (volumes and image_files(path) and is_stack(path)):
+            elif not is_collection(path):
                 files.append(path)
+            elif volumes and image_files(path) and is_stack(path):
+                log.info("%s: its %d files are taken as the slices of one volume.", path, len(image_files(path)))
+                files.append(path)
+            elif organ_folder(path) and not image_and_label_folders(path) and len(images := image_files(path)) == 1:
+                found.append({stem(path): (images[0],)})
             else:
                 entries, nested = _in_folder(path, volumes, out)
                 files += entries
@@ -60,6 +66,8 @@ def _in_folder(folder: Path, volumes: bool, out: Path | None) -> tuple[list[Path
             nested[stem(inner)] = (images[0],)
         elif images:
             others.append(inner.name)
+    if others and not files and not nested:
+        raise InputError(f"{folder}: holds only folders of several images: {some(others)}. Give those as the inputs.")
     if not files and not nested:
         raise nothing_in(folder)
     if others:

@@ -35,6 +35,8 @@ class LabelScheme(Config):
     paint: tuple[int, ...] | None = None
     """With regions: the value that each writes, later ones over earlier ones."""
     ignore: int | None = None
+    by_name: bool = False
+    """Whether the labels named their classes, so that the values are ours."""
 
     @model_validator(mode="after")
     def _regions_paint_known_values(self) -> Self:
@@ -105,4 +107,5 @@ def scheme_of(found: Collection[int], description: Description) -> LabelScheme:
         structures=structures,
         paint=description.paint,
         ignore=description.ignore,
+        by_name=bool(description.named) and description.paint is None,
     )

@@ -2,20 +2,22 @@
 
 import logging
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 
 from segwright.datasets.case import Case, Dataset, require_plain
-from segwright.datasets.case_table import is_table, listed_cases, lists_files
+from segwright.datasets.case_table import is_table, listed_cases, lists_cases, lists_files
 from segwright.datasets.description import Description, read_description
 from segwright.datasets.named_masks import with_named_classes
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, split_channel
 from segwright.datasets.table import read_groups
 from segwright.errors import Faults, InputError, some
-from segwright.volumes.formats.names import exists, image_files, is_collection, stem, subfolders
+from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, stem, subfolders
 
-_LAYOUTS = (("images", "labels"), ("imagestr", "labelstr"))
+_LAYOUTS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "masks"))
 _ORGAN_FOLDERS = ("segmentations", "labels", "masks")
+_ANY_LABEL = re.compile("(label|mask|seg|segmentation|gt)s?", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
@@ -31,6 +33,8 @@ def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
         cases, groups = listed_cases(data, noted)
     elif description.files:
         cases = _listed(root, description, noted)
+    elif lists_cases(root / "cases.csv"):
+        cases, groups = listed_cases(root / "cases.csv", noted)
     elif folders := image_and_label_folders(root):
         cases = _paired(*folders, noted)
         cases = _only_listed(cases, description) if description.listed_labels and cases else cases
@@ -39,9 +43,16 @@ def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
     else:
         cases = _in_own_folders(root, noted)
     cases = dict(sorted(cases.items()))
+    _warn_of_shared_labels(cases)
+    noted += [
+        f"{case.label}: is given as both image and label. Give the mask's path."
+        for case in cases.values()
+        if case.label in case.images and format_name(case.label) not in ("hdf5", "ome_zarr")
+    ]
     with noted.noting():
         groups = read_groups(root / "cases.csv", cases) if groups is None else groups
-    description = with_named_classes(description, [case.label for case in cases.values()])
+    labels = [case.label for case in cases.values()]
+    description = with_named_classes(description, labels, noted)
     if faults is None or not cases:
         noted.refuse()
     return Dataset(root, cases, description, groups or {})
@@ -62,11 +73,24 @@ def is_part_of_dataset(folder: Path) -> bool:
     return bool(PART_OF_DATASET.fullmatch(folder.name) and image_and_label_folders(folder.parent))
 
 
+def _warn_of_shared_labels(cases: dict[str, Case]) -> None:
+    users: dict[Path, list[str]] = defaultdict(list)
+    for name, case in cases.items():
+        users[case.label].append(name)
+    for label, names in users.items():
+        if len(names) > 1:
+            log.warning("%s is the label of several cases: %s. Check that each has its own.", label, some(names))
+
+
 def _paired(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str, Case]:
     images, labels = (by_stem(entries_in(folder), faults) for folder in (image_folder, label_folder))
     images |= {
         name: files[0] for name, path in images.items() if is_collection(path) and len(files := image_files(path)) == 1
     }
+    for name, path in labels.items():  # a lone mask in a case's folder is one class only if it is named like one
+        files = image_files(path) if is_collection(path) else []
+        if len(files) == 1 and (name in stem(files[0]) or _ANY_LABEL.fullmatch(stem(files[0]))):
+            labels[name] = files[0]
     channels: dict[str, dict[int, Path]] = defaultdict(dict)
     unlabelled = []
     for name, path in images.items():

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterable
 
+import numpy as np
+
 from segwright.datasets.case import Case
 from segwright.datasets.description import Description
 from segwright.datasets.grids import (
@@ -15,8 +17,9 @@ from segwright.datasets.grids import (
 )
 from segwright.datasets.images import TRUST_GRID, read_image
 from segwright.datasets.named_masks import label_outline, read_label_file
-from segwright.errors import Faults, some
+from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats import read
+from segwright.volumes.formats.slices import slice_numbers
 from segwright.volumes.orientation import extent_dims
 from segwright.volumes.volume import Volume
 
@@ -55,6 +58,7 @@ def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
                     require_same_shape(channel, first, (path, case.images[0]))
             if not _needs_resampling(case, label, first):
                 require_same_shape(label, first, (case.label, case.images[0]))
+            _require_same_slices(case)
             (pictures if len(first.shape) == 2 else volumes if extent_dims(first) == 3 else slices).append(case)
     if pictures and volumes:
         few, many = sorted((pictures, volumes), key=len)
@@ -67,6 +71,21 @@ def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
     if slices and not volumes:
         log.info("%d image(s) have an axis of length 1, which is dropped: the data is 2D.", len(slices))
     return pictures + slices + volumes, 3 if volumes else 2
+
+
+def _require_same_slices(case: Case) -> None:
+    if not (ours := slice_numbers(case.label)) or not (theirs := slice_numbers(case.images[0])):
+        return
+    if len({a - b for a, b in zip(ours, theirs, strict=False)}) > 1 and len({*np.diff(ours), *np.diff(theirs)}) > 1:
+        odd = some(sorted(set(ours) ^ set(theirs)))
+        raise InputError(
+            f"{case.label}: its slices are not those of {case.images[0]}: see {odd}. Add the missing ones."
+        )
+    if ours[0] != theirs[0]:
+        log.warning(
+            "%s counts its slices from %d, and %s from %d. They are paired in order, so check that none is shifted.",
+            *(case.label, ours[0], case.images[0], theirs[0]),
+        )
 
 
 def _needs_resampling(case: Case, label: Volume, image: Volume) -> bool:

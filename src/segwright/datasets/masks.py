@@ -31,7 +31,8 @@ def read_mask(
     if len(array) == 3 and array.dtype == np.uint8:
         array = _packed(array) if threshold is None else array.max(0, keepdims=True)
     if len(array) != 1:
-        raise InputError(f"{path}: has {len(array)} channels. Save the mask as one channel of label values.")
+        slices = f" If they are slices: {NAME_THE_AXES}" * (len(volume.shape) == 2)
+        raise InputError(f"{path}: has {len(array)} channels. Save the mask as one channel of label values.{slices}")
     if threshold is not None:
         above = (array > threshold).view(np.uint8)
         return volume.holding(above if ignore is None else np.where(array == ignore, np.int32(ignore), above))

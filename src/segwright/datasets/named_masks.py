@@ -3,6 +3,7 @@
 They are matched by name from case to case, since Slicer numbers the segments in the order that they were drawn.
 """
 
+import json
 import logging
 import re
 from collections import defaultdict
@@ -13,27 +14,33 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.datasets.description import Description
+from segwright.datasets.description import Description, read_description
 from segwright.datasets.grids import on_grid
+from segwright.datasets.labels import LabelScheme
 from segwright.datasets.masks import THRESHOLD, distinct, read_mask, smallest_type
 from segwright.errors import Faults, InputError, some
+from segwright.storage.atomic import write_text
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read, read_label
 from segwright.volumes.formats.names import ending, image_files, innermost, is_collection, stem
 from segwright.volumes.formats.slices import is_stack
 from segwright.volumes.volume import Volume
 
+FORMAT = 1
+_VALUES = "label_values.json"
 _SLIGHT_OVERLAP = 0.02  # of the smaller mask: neighbours that were drawn apart share some of their rims
 log = logging.getLogger(__name__)
 
 
-def with_named_classes(description: Description, labels: Iterable[Path]) -> Description:
+def with_named_classes(description: Description, labels: Iterable[Path], faults: Faults) -> Description:
     """A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one."""
     own: dict[str, set[int]] = defaultdict(set)
     spelt: dict[str, str] = {}
+    plain = []
     for path in labels:
         with Faults().noting():  # a damaged file is met again when it is read
-            for name, value in _names_in(path):
+            plain += [] if (names := _names_in(path)) else [path]
+            for name, value in names:
                 own[_key(name)].add(value)
                 spelt.setdefault(_key(name), name)
     declared = {_key(name): values[0] for name, values in description.classes.items() if len(values) == 1}
@@ -42,12 +49,27 @@ def with_named_classes(description: Description, labels: Iterable[Path]) -> Desc
     for key in own:
         if key not in named and len(own[key]) == 1 and (value := min(own[key])) not in (0, *named.values()):
             named[key] = value
+    if plain and (unsure := [spelt[key] for key in own if key not in named]):
+        faults.append(
+            f"{plain[0]}: has label values, but other labels have names, and nothing says which value is "
+            f"{some(unsure)}. Give the values in dataset.json."
+        )
     taken = {description.ignore, *description.values, *named.values()}
     free = (value for value in count(1) if value not in taken)
     named |= {key: next(free) for key in sorted(own, key=_naturally) if key not in named}
     known = {0, description.ignore, *description.values}
     added = {spelt[key]: (named[key],) for key in sorted(named, key=named.__getitem__) if named[key] not in known}
-    return replace(description, classes=description.classes | added, named=named)
+    return replace(description, classes=description.classes | added, named=description.named | named)
+
+
+def write_values(folder: Path, labels: LabelScheme) -> None:
+    """Says beside some predictions which value each name has. Their truth may number the names otherwise."""
+    values = {structure.name: structure.values[0] for structure in labels.structures}
+    write_text(folder / _VALUES, json.dumps({"format": FORMAT, "labels": values}, indent=1) + "\n")
+
+
+def read_values(folder: Path) -> dict[str, tuple[int, ...]]:
+    return read_description(folder, _VALUES).classes
 
 
 def label_outline(path: Path) -> Volume:

@@ -8,7 +8,7 @@ from pathlib import Path
 from segwright.errors import InputError
 from segwright.volumes.formats.names import READABLE, image_files, innermost, stem, subfolders
 
-PART_OF_DATASET = re.compile("(images|labels)(tr|ts|val)?", re.IGNORECASE)
+PART_OF_DATASET = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
 
 
@@ -35,7 +35,9 @@ def by_stem(paths: Iterable[Path], faults: list[str] | None = None) -> dict[str,
         groups[stem(path)].append(path)
     for name, (first, *others) in groups.items():
         if others:
-            fault = f"{first} and {others[0]}: both are the case '{name}'. Rename or remove one."
+            fault = (
+                f"{first} and {others[0]}: both are the case '{name}'. Rename one, or name them in a table of cases."
+            )
             if faults is None:
                 raise InputError(fault)
             faults.append(fault)

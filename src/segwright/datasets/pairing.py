@@ -2,14 +2,15 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from segwright.datasets.case_table import is_table, lists_files
+from segwright.datasets.case_table import is_table, lists_cases, lists_files
 from segwright.datasets.description import Description, read_description
 from segwright.datasets.layout import find_dataset, image_and_label_folders, organ_folder
-from segwright.datasets.named_masks import with_named_classes
+from segwright.datasets.named_masks import read_values, with_named_classes
 from segwright.datasets.naming import by_stem, entries_in, split_channel
-from segwright.errors import InputError, some
+from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats.names import container, exists, image_files, is_collection, stem, subfolders
 from segwright.volumes.formats.slices import is_stack
 
@@ -25,6 +26,7 @@ def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, 
     is_many = is_collection(predictions)
     ours = by_stem((image_files(predictions) or entries_in(predictions)) if is_many else [predictions])
     theirs, description = _true_masks(truth, ours)
+    description = with_named_classes(description, ours.values(), Faults())
     if description.named:
         log.info("Classes by name: %s.", some((f"{name} is {value}" for name, value in description.named.items()), 8))
     if not is_many and list(theirs.values()) == [truth]:
@@ -46,18 +48,29 @@ def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, 
 
 def _true_masks(truth: Path, predicted: dict[str, Path]) -> tuple[dict[str, Path], Description]:
     """The names of the classes come from a `dataset.json` in the labels' folder or beside it."""
-    if is_collection(truth) and (folders := image_and_label_folders(truth)):
+    if is_collection(truth) and not lists_cases(truth / "cases.csv") and (folders := image_and_label_folders(truth)):
         truth = folders[1]
     elif is_table(truth) or (is_collection(truth) and _is_dataset(truth)):
         dataset = find_dataset(truth)
-        return {name: case.label for name, case in dataset.cases.items()}, dataset.description
+        masks = {name: case.label for name, case in dataset.cases.items()}
+        return masks, _numbered_as_predicted(read_description(dataset.root), masks, predicted)
     masks = by_stem(entries_in(truth)) if is_collection(truth) else {stem(truth): truth}
     if is_collection(truth) and stem(truth) in predicted.keys() - masks.keys() and is_stack(truth):
         masks = {stem(truth): truth}
     folder = truth if is_collection(truth) else container(truth).parent
     folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links stay unresolved)
     description = read_description(folder if (folder / "dataset.json").exists() else folder.parent)
-    return masks, with_named_classes(description, masks.values())
+    return masks, _numbered_as_predicted(description, masks, predicted)
+
+
+def _numbered_as_predicted(description: Description, masks: dict[str, Path], predicted: dict[str, Path]) -> Description:
+    """Where the truth names its classes, they take the values that the model gave those names."""
+    faults = Faults()
+    found = with_named_classes(description, masks.values(), faults)
+    faults.refuse()
+    if found.named and (stated := read_values(next(iter(predicted.values())).parent)):
+        return with_named_classes(replace(description, classes=stated), masks.values(), faults)
+    return found
 
 
 def _is_dataset(folder: Path) -> bool:

@@ -24,9 +24,10 @@ def require_classes(mask: Array, declared: Collection[int], where: object, *, re
     thin = (chords(indices, np.bincount(indices.ravel()))[between].min(1) < _SMOOTHED_CHORD).sum()
     if thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
         raise InputError(
-            f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values from {values[0]} to "
-            f"{values[-1]}, most of them in thin traces. If it is one class, make all above a value foreground: "
-            f"{remedy.replace('VALUE', str(min(values[-1], 255) // 2))}. Or name the classes in dataset.json."
+            f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values up to "
+            f"{value_name(values[-1])}, most of them in thin traces. If it is one class, make all above a value "
+            f"foreground: {remedy.replace('VALUE', str(min(values[-1], 255) // 2))}. Or name the classes in "
+            "dataset.json."
         )
 
 

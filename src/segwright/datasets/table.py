@@ -73,7 +73,9 @@ def groups_in(table: Table, names: dict[int, str], cases: Collection[str]) -> di
     if (cells := table.column("group")) is None:
         if near := next(filter(_LIKE_GROUP.fullmatch, table.columns), None):
             log.warning(
-                "%s has no group column. To keep each %s in one fold, rename that column to group.", table.path, near
+                "%s has no group column. If its column %s keeps cases together, rename that column to group.",
+                table.path,
+                near,
             )
         return {}
     groups: dict[str, str] = {}
@@ -84,6 +86,6 @@ def groups_in(table: Table, names: dict[int, str], cases: Collection[str]) -> di
             raise InputError(f"{table.path}: the case {name} is in the groups {groups[name]} and {group}. Keep one.")
     if missing := [name for name in cases if name not in groups]:
         raise InputError(
-            f"{table.path}: gives no group for {some(missing)}. Give each case a row, with its file's name."
+            f"{table.path}: gives no group for {some(missing)}. Give each case a row, with its name and group."
         )
     return groups

@@ -17,7 +17,8 @@ CLEAR = 0.1
 _TIMES_BETTER = 2.5
 _BEYOND_DOUBT = 0.5 / _TIMES_BETTER
 _POINTS = 1500
-_LEAST_POINTS = 150
+_LEAST_POINTS = 50
+_ENOUGH_POINTS = 150
 _LEAST_LENGTH = 8
 _SHIFTS = (3, 9)
 _VOXELS_A_STRIDE = 300  # a larger picture has softer edges, so it is walked in strides
@@ -29,6 +30,8 @@ class Alignment:
     evidence: float
     better: str | None
     """What would make the label fit clearly better, if anything: `flipped along x`."""
+    is_rough: bool = False
+    """From so short an outline that only a strong edge shows."""
 
 
 def alignment(image: Array, indices: Array) -> Alignment | None:
@@ -54,7 +57,7 @@ def alignment(image: Array, indices: Array) -> Alignment | None:
     needed = (
         max(CLEAR, _TIMES_BETTER * evidence) + 1 / points.shape[2] ** 0.5
     )  # the best of several is high by chance too
-    return Alignment(evidence, best if others[best] > needed else None)
+    return Alignment(evidence, best if others[best] > needed else None, points.shape[2] < _ENOUGH_POINTS)
 
 
 def _lines_across_outlines(indices: Array, strides: Array, rng: np.random.Generator) -> Array:

@@ -1,6 +1,7 @@
 """Data that can be used, but is probably not what the user meant. Each finding is a warning."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import compress
@@ -8,6 +9,7 @@ from itertools import compress
 import numpy as np
 
 from segwright.datasets.case import Dataset
+from segwright.datasets.masks import value_name
 from segwright.errors import by, some
 from segwright.planning.alignment import CLEAR
 from segwright.planning.facts import CaseFacts
@@ -24,6 +26,7 @@ _RARE = 0.2
 _ODD_SPACING, _ABSURD_SPACING = 1.9, 8
 _DEVIATIONS = 5 * 1.48  # five standard deviations, in median deviations
 _MOSTLY = 0.6
+_APART = 0.25
 log = logging.getLogger(__name__)
 
 
@@ -73,6 +76,22 @@ def _missing_classes(measured: Fingerprint) -> None:
 
 def _inverted_labels(measured: Fingerprint) -> None:
     values = measured.data.labels.values
+    if values[0] != 0:
+        log.warning(
+            "No label holds 0, the background's value, so %s is scored as a class, and raises the mean. If there is "
+            "one class on a lower background, give --set threshold=VALUE; otherwise save the background as 0.",
+            value_name(values[int(measured.shares.argmax())]),
+        )
+    marked = np.array(
+        [1 - case.values[0].voxels / math.prod(case.shape) if 0 in case.values else 1 for case in measured.cases]
+    )
+    usual = np.median(marked)
+    odd = (marked > 0) & (np.abs(marked - usual) > _APART) & (np.abs(1 - marked - usual) < np.abs(marked - usual) / 2)
+    if len(values) == 2 and len(marked) >= 3 and (odd := odd & _outliers(marked[:, None], _APART / 2)).any():
+        log.warning(
+            "%s: the label may be inverted. It marks %.0f%% of its image, where the median marks %.0f%%.",
+            *(some(case.case.label for case in compress(measured.cases, odd)), 100 * marked[odd][0], 100 * usual),
+        )
     if values[0] == 0 and len(values) == 2 and measured.shares[1] > _MOSTLY:
         log.info(
             "The value %d fills %.0f%% of the labels. If it is the background, note that only 0 is taken as such.",
@@ -89,7 +108,7 @@ def _misplaced_labels(measured: Fingerprint) -> None:
     deviation = np.median([abs(alignment.evidence - usual) for alignment in found.values()])
     too_little = max(min(_NO_EDGES, usual / 6), min(usual / 3, usual - 2 * _DEVIATIONS * deviation))
     for label, alignment in found.items():
-        if alignment.better or (usual > CLEAR and alignment.evidence < too_little):
+        if alignment.better or (usual > CLEAR * (3 if alignment.is_rough else 1) and alignment.evidence < too_little):
             changes[alignment.better].append(label)
     for change, labels in changes.items():
         if change:
@@ -128,10 +147,11 @@ def _duplicates(cases: Sequence[CaseFacts], groups: dict[str, str]) -> None:
 
 
 def _constant_images(cases: Sequence[CaseFacts]) -> None:
+    everywhere = set.intersection(*(set(case.constant) for case in cases))
     flat = [
         f"{case.case.images[0]}" + f" (channel {some(case.constant)})" * (len(case.constant) < case.channels)
         for case in cases
-        if len(case.constant) == case.channels or not all(set(case.constant) <= set(c.constant) for c in cases)
+        if len(case.constant) == case.channels or set(case.constant) - everywhere
     ]
     if flat:
         log.warning("%s: holds one constant value, so it shows nothing. Export it again, or remove it.", some(flat))

@@ -32,7 +32,7 @@ _INPUT_REASONS = {
     "preprocessing": "Whose way of cropping and resampling: segwright or nnunet.",
     "spacing": "The voxel size in mm, for files that state none.",
     "threshold": "If set, label values above it are one class, and the rest is background.",
-    "trust_grid": "If true, a case's files are paired voxel by voxel, whatever their headers say.",
+    "trust_grid": "If true, a case's files are paired voxel by voxel where their headers disagree.",
     "accumulate": "The number of batches in one update.",
 }
 

@@ -24,7 +24,7 @@ class _Notes(logging.Handler):
         self._said.add(text)
         self._kinds[record.msg] += record.msg != "%s"
         if (excess := self._kinds[record.msg] - _MOST_OF_A_KIND.get(record.levelno, 10)) <= 1:
-            self.say(text + " More of this kind are not shown." * (excess == 1), record.levelno >= logging.WARNING)
+            self.say(text + " Any more of this kind are not shown." * (excess == 1), record.levelno >= logging.WARNING)
 
     def say(self, text: str, is_warning: bool) -> None:
         # Looked up each time: the progress bar replaces the stream while it is shown.

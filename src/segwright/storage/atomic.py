@@ -1,5 +1,6 @@
 """Write a file aside, then rename it, so that no reader sees half of one."""
 
+import glob
 import os
 import re
 import shutil
@@ -49,7 +50,8 @@ def replacing_set(path: Path) -> Iterator[Path]:
         new.mkdir()
         yield new / path.name
         beside = [part for part in new.iterdir() if part.name != path.name]
-        if not path.exists() and (taken := [part.name for part in beside if (path.parent / part.name).exists()]):
+        is_ours = path.exists() or len(list(path.parent.glob(f".*/new/{glob.escape(path.name)}"))) > 1  # or was cut off
+        if not is_ours and (taken := [part.name for part in beside if (path.parent / part.name).exists()]):
             raise InputError(f"{path}: its voxels would overwrite {taken[0]}. Choose another name.")
         if path.exists():  # an old header must never describe the new voxels
             path.replace(Path(scratch, "old"))

@@ -44,7 +44,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             # Copied, since a mapped file could not be replaced on Windows.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         version = record.pop("format")
-    except (SafetensorError, OSError, KeyError, ValueError, RecursionError) as error:
+    except (SafetensorError, KeyError, ValueError, RecursionError) as error:
         raise DamagedError(f"{path}: is damaged, or is not a Segwright model ({error}).") from error
     require_format(path, version, FORMAT)
     return Checkpoint(record, tensors)
@@ -55,7 +55,7 @@ def is_whole(path: Path) -> bool:
     try:
         with safe_open(path, "pt"):
             return True
-    except (SafetensorError, OSError):
+    except (SafetensorError, FileNotFoundError):
         return False
 
 

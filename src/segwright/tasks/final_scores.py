@@ -11,6 +11,7 @@ import torch
 
 from segwright.datasets.case import Case
 from segwright.datasets.labels import BACKGROUND
+from segwright.datasets.named_masks import write_values
 from segwright.datasets.splits import Split
 from segwright.errors import some
 from segwright.inference.effort import effort
@@ -63,6 +64,8 @@ def score_run(folder: RunFolder, model: Model, plan: Plan, split: Split, reader:
             for file in files_of(path) if path.is_file() else ():
                 file.unlink()
             shutil.rmtree(path, ignore_errors=True)
+    if model.labels.by_name:
+        write_values(folder.masks, model.labels)
     cases: dict[str, Scores] = {}
     began = time.monotonic()
     for case in split.validation:

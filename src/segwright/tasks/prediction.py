@@ -10,6 +10,7 @@ from torch import Tensor
 
 from segwright.datasets.inputs import group_inputs
 from segwright.datasets.layout import is_part_of_dataset
+from segwright.datasets.named_masks import write_values
 from segwright.engine.hardware import describe, keep_freed_memory
 from segwright.errors import Faults, InputError
 from segwright.inference.effort import require_tta
@@ -19,7 +20,7 @@ from segwright.planning.frame import Frame
 from segwright.reports.progress import counted
 from segwright.storage.atomic import make_folder
 from segwright.volumes.box import Array
-from segwright.volumes.formats import is_own_mask, mask_ending
+from segwright.volumes.formats import is_of_another, is_own_mask, mask_ending, write
 from segwright.volumes.formats.names import container, ending, innermost
 from segwright.volumes.volume import Volume
 
@@ -50,6 +51,11 @@ def predict_files(
     thrift = plan_memory(model, cases, tta, memory, out)
     keep_freed_memory(thrift.keep_freed)
     make_folder(out)
+    for name, target in targets.items():
+        if target.exists() and is_of_another(target, cases[name][0]):
+            log.warning("%s was made for another image, and is replaced by the mask of %s.", target, cases[name][0])
+    if model.labels.by_name:
+        write_values(out, model.labels)
     log.info("Device: %s. Predicting %d case(s).", describe(model.device), len(cases))
     total = len(cases) + len(faults)
     try:
@@ -71,9 +77,9 @@ def _faults_in_predicting(
         image = model.read(cases[name])
         return image, model.prepare(image, cases[name][0]) if thrift.prepare_ahead else None
 
-    def write(image: Volume, classes: Array, path: Path) -> list[str]:
+    def save(image: Volume, classes: Array, name: str) -> list[str]:
         try:
-            model.mask(image, classes).save(path)
+            write(model.mask(image, classes), targets[name], cases[name][0])
         except InputError as error:
             return [str(error)]
         return []
@@ -93,7 +99,7 @@ def _faults_in_predicting(
                 yield str(error)
             else:
                 yield from behind.result() if behind else ()
-                behind = pool.submit(write, image, classes, targets[name])
+                behind = pool.submit(save, image, classes, name)
                 del classes
             reading = image = prepared = None  # type: ignore[assignment]  # before the next is read
             if behind and not (following and thrift.overlap):
@@ -117,7 +123,9 @@ def _require_nothing_lost(out: Path, targets: Sequence[Path], inputs: Sequence[P
     if clash := {container(path).resolve() for path in inputs} & {path.resolve() for path in targets}:
         raise InputError(f"{min(clash)}: is an input, and its mask would overwrite it. Give another folder to -o.")
     in_dataset = any(map(is_part_of_dataset, (out.absolute(), out.resolve())))
+    if in_dataset and out.resolve().name.lower().startswith("images"):
+        raise InputError(f"-o {out}: belongs to a data set, where a mask would be taken for an image. Give another.")
     for path in filter(Path.exists, targets):
         if in_dataset or not is_own_mask(path):
-            what = "belongs to a data set" if in_dataset else "is not a mask that Segwright wrote"
+            what = "belongs to a data set" if in_dataset else "is not a mask that Segwright wrote, or was edited"
             raise InputError(f"{path}: {what}, and a mask would overwrite it. Give another folder to -o.")

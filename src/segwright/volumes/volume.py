@@ -13,8 +13,6 @@ from segwright.volumes.box import Array, Box, Shape
 
 Unit = Literal["mm", "voxel"]
 Order = Literal["ijk", "zyx"]
-SIGNATURE = "Segwright mask"
-"""In the header of every mask that is saved, so that no other file is ever taken for an earlier prediction."""
 
 
 class Voxels(Protocol):

@@ -12,9 +12,10 @@ from types import ModuleType
 
 from segwright.errors import InputError
 from segwright.storage.atomic import replacing, replacing_set
-from segwright.volumes.formats.guards import FileVoxels, blaming
+from segwright.volumes.formats.guards import FileVoxels, blaming, cause_of
 from segwright.volumes.formats.names import READABLE, container, ending, exists, format_name, image_files, innermost
-from segwright.volumes.volume import SIGNATURE, Volume
+from segwright.volumes.formats.signature import is_unedited, marks, signature, source_mark
+from segwright.volumes.volume import Volume
 
 _OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr")
 _HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr")
@@ -33,8 +34,8 @@ def read_label(path: Path) -> Volume:
     return _opened(path, label=True)
 
 
-def write(volume: Volume, path: Path) -> None:
-    """Writes a mask with one channel, or three of 8 bits for colours."""
+def write(volume: Volume, path: Path, source: Path | None = None) -> None:
+    """Writes a mask with one channel, or three of 8 bits for colours. `source` is the image that it was made for."""
     name, module = format_name(path), _format(path)
     if not hasattr(module, "write") or container(path) != path:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
@@ -44,9 +45,11 @@ def write(volume: Volume, path: Path) -> None:
         raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
     with (replacing_set if path.name.lower().endswith(_OF_SEVERAL_FILES) else replacing)(path) as aside:
         try:
-            module.write(volume.in_order(module.ORDER), aside)
-        except RuntimeError as error:  # how ITK and HDF5 report a full disk
-            raise OSError(f"{path}: could not be written. Check the free space there.") from error
+            module.write(volume.in_order(module.ORDER), aside, signature(volume, source))
+        except RuntimeError as error:  # from ITK or HDF5
+            raise InputError(
+                f"{path}: could not be written ({cause_of(error)}). Check the free space there, or choose another name."
+            ) from error
 
 
 def mask_ending(image: Path, values: Collection[int]) -> str:
@@ -67,12 +70,24 @@ def mask_ending(image: Path, values: Collection[int]) -> str:
 
 
 def is_own_mask(path: Path) -> bool:
-    """True if `write` made the file."""
+    """True if `write` made the file, and its voxels are still the same."""
     try:
-        with blaming(path):
-            return _format(path).writer(path) == SIGNATURE
+        return marks(line := _writer(path)) is not None and is_unedited(read(path), line)
     except InputError:
         return False
+
+
+def is_of_another(mask: Path, image: Path) -> bool:
+    """True if one of our masks says that it was made for an image at another path."""
+    try:
+        return (marks(_writer(mask)) or [])[1:] not in ([], [source_mark(image)])
+    except InputError:
+        return False
+
+
+def _writer(path: Path) -> str:
+    with blaming(path):
+        return _format(path).writer(path)
 
 
 def files_of(path: Path) -> list[Path]:
@@ -88,9 +103,9 @@ def files_of(path: Path) -> list[Path]:
 def _opened(path: Path, *, label: bool) -> Volume:
     if not exists(path):
         raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
-    module = _format(path)
+    module = import_module(f"{__name__}.{(name := format_name(path))}")
     with blaming(path):
-        volume = module.read(path, label=label) if format_name(path) in _HOLDING_MANY_ARRAYS else module.read(path)
+        volume = module.read(path, label=label) if name in _HOLDING_MANY_ARRAYS else module.read(path)
         return replace(volume, voxels=FileVoxels(path, volume.voxels))
 
 

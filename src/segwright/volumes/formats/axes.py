@@ -54,6 +54,10 @@ class Arranged:
         return [*depth, self.axes.index("Y"), self.axes.index("X")]
 
     @property
+    def depth(self) -> str:
+        return self.axes[self.spatial[0]] if len(self.spatial) == 3 else "Z"
+
+    @property
     def shape(self) -> Shape:
         lengths = self.stored.shape
         return (
@@ -72,11 +76,12 @@ class Arranged:
         return part.reshape(self.shape[0], *part.shape[-len(spans) :])[key[0]].astype(self.dtype, copy=False)
 
 
-def stored_as(array: Array, axes: str) -> tuple[Array, str]:
-    """A channels-first array with the axes of the image that it belongs to, or if those cannot hold it, its own."""
-    own = "C" + "ZYX"[1 - array.ndim :]
-    if "Z" not in axes and "Z" in own:
-        own = own.replace("Z", next((axis for axis in axes if axis not in "CSYX"), "Z"))
+def stored_as(array: Array, axes: str, depth: str) -> tuple[Array, str]:
+    """A channels-first array with the axes of the image that it belongs to, or if those cannot hold it, its own.
+
+    `depth` is the letter of the axis that was read as z.
+    """
+    own = "C" + f"{depth}YX"[1 - array.ndim :]
     if len(array) == 1 and "C" not in axes:
         array, own = array[0], own[1:]
     if not set(own) <= set(axes) or len(set(axes)) < len(axes):

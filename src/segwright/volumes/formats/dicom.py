@@ -6,6 +6,7 @@ The grid comes from the slices' own positions, since ITK's series reader drops t
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,21 @@ from segwright.volumes.volume import DecodedOnce, Volume
 
 _POSITION, _ORIENTATION, _PIXEL_SPACING, _IMAGER_SPACING = "0020|0032", "0020|0037", "0028|0030", "0018|1164"
 _THICKNESS, _SERIES, _DESCRIPTION, _INSTANCE = "0018|0050", "0020|000e", "0008|103e", "0020|0013"
+_BITS = "0028|0100"
 _STORAGE = b"1.2.840.10008.5.1.4.1.1."
 _NO_IMAGES = {
     b"481.3": "is an RTSTRUCT, which holds contours. Turn them into one mask for each organ, with dcmrtstruct2nii or "
     "plastimatch convert, or import it in 3D Slicer and save a .seg.nrrd.",
     b"66.4": "is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, or import it in 3D Slicer and save "
     "a .seg.nrrd.",
-    b"481.5": "is a radiotherapy plan, which holds no image. Give the folder of the series.",
-    b"88.": "is a structured report, which holds no image. Give the folder of the series.",
+    # Plans, reports, presentation states, raw data and registrations, value maps, documents and waveforms
+    **dict.fromkeys(
+        [b"481.5", b"88.", b"11.", b"66", b"67", b"104.", b"9."],
+        "is a DICOM object that holds no image. Give the folder of the series.",
+    ),
 }
-_META_BYTES = 320  # the preamble, and the first fields, which name the kind of object
+_META_BYTES = 360  # the preamble, and the first fields, which name the kind of object and its encoding
+_BIG_ENDIAN, _RUN_LENGTH = b"1.2.840.10008.1.2.2", b"1.2.840.10008.1.2.5"
 _TOLERANCE_SLICES = 0.25
 log = logging.getLogger(__name__)
 
@@ -73,16 +79,31 @@ def read(path: Path) -> Volume:
 
 def holds_no_image(path: Path) -> str | None:
     """Why not, and what to do."""
-    with path.open("rb") as file:
-        start = file.read(_META_BYTES)
+    start = _start(path)
     return next((cause for kind, cause in _NO_IMAGES.items() if _STORAGE + kind in start), None)
 
 
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_META_BYTES)
+
+
 def _header(path: Path) -> _File:
+    status = path.stat()
+    return _parsed(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@lru_cache(2**15)
+def _parsed(path: Path, version: object) -> _File:
+    """Kept, since a command opens a series several times. `version` changes with the file."""
     with blaming(path):
         if cause := holds_no_image(path):
             raise InputError(cause)
-        reader = opened(path, "GDCMImageIO")
+        reader, start = opened(path, "GDCMImageIO"), _start(path)
+        size, colours = dtype_of(reader).itemsize, reader.GetNumberOfComponents()
+        is_deep = tag(reader, _BITS) == "32"
+        if (_BIG_ENDIAN in start and is_deep) or (_RUN_LENGTH in start and colours > 1 and size > 1):
+            raise InputError("has a rare encoding that ITK decodes wrongly. Rewrite it with DCMTK: dcmdrle +te.")
 
         def numbers(key: str) -> list[float]:
             return [float(part.replace(",", ".")) for part in tag(reader, key).split("\\") if part.strip()]

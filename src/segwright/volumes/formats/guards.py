@@ -1,6 +1,7 @@
 """What every reader goes through: errors that name the file, and limits on what a header may declare."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,8 +35,12 @@ def blaming(path: Path) -> Iterator[None]:
     except MemoryError as error:
         raise InputError(f"{path}: does not fit in the free memory. Check its header, or cut it in parts.") from error
     except Exception as error:  # each decoder has its own ways to fail on a damaged file
-        cause = (str(error).strip() or type(error).__name__).splitlines()[-1][-200:]
-        raise InputError(f"{path}: cannot be read ({cause}). Copy or export it again.") from error
+        raise InputError(f"{path}: cannot be read ({cause_of(error)}). Copy or export it again.") from error
+
+
+def cause_of(error: Exception) -> str:
+    """ITK puts its source file and an object's address first."""
+    return re.sub(r".*\(0x[0-9a-f]+\): ", "", (str(error).strip() or type(error).__name__).splitlines()[-1])[-200:]
 
 
 def require_stored(shape: Shape, dtype: np.dtype[Any], file: Path, *, deflated: bool) -> None:

@@ -12,7 +12,7 @@ from segwright.errors import InputError, some
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.axes import Arranged, chosen_array, guessed_axes, stored_as
 from segwright.volumes.formats.names import container
-from segwright.volumes.volume import SIGNATURE, Volume
+from segwright.volumes.volume import Volume
 
 ORDER = "zyx"
 
@@ -21,6 +21,7 @@ ORDER = "zyx"
 class Hdf5Header:
     name: str
     axes: str
+    depth: str = "Z"
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,14 @@ def read(path: Path, *, label: bool) -> Volume:
         sizes = np.ravel(array.attrs.get("element_size_um", [])).astype(float)[-len(voxels.spatial) :] / 1e3
     is_stated = len(sizes) == len(voxels.spatial) and (sizes > 0).all()
     volume = Volume.from_spacing(voxels, sizes.tolist() if is_stated else None)
-    return replace(volume, header=Hdf5Header(name, voxels.axes))
+    return replace(volume, header=Hdf5Header(name, voxels.axes, voxels.depth))
 
 
-def write(volume: Volume, path: Path) -> None:
+def write(volume: Volume, path: Path, signature: str) -> None:
     header = volume.header if isinstance(volume.header, Hdf5Header) else Hdf5Header("main", "")
-    array, axes = stored_as(volume.array, header.axes.replace("C", "C" * (volume.channels > 1)))
+    array, axes = stored_as(volume.array, header.axes.replace("C", "C" * (volume.channels > 1)), header.depth)
     with h5py.File(path, "w", locking=False) as file:
-        file.attrs["software"] = SIGNATURE
+        file.attrs["software"] = signature
         stored = file.create_dataset(header.name, data=array, compression="gzip")
         for dimension, axis in zip(stored.dims, axes, strict=True):
             dimension.label = axis.lower()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import SimpleITK as sitk
 
 from segwright.volumes.box import Array
 from segwright.volumes.formats.axes import MM
-from segwright.volumes.volume import SIGNATURE, DecodedOnce, Volume
+from segwright.volumes.volume import DecodedOnce, Volume
 
 ORDER = "ijk"
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _HEADER_BYTES = 2**20
+_ONE_AT_A_TIME = threading.Lock()  # the NRRD library keeps its errors in globals, and two at once crash the process
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ def read(path: Path) -> Volume:
     affine[:3] *= MM[header.unit.lower()]
 
     def decode() -> Array:
-        array = sitk.GetArrayFromImage(reader.Execute())
+        with _ONE_AT_A_TIME:
+            array = sitk.GetArrayFromImage(reader.Execute())
         array = array.reshape(math.prod(size[3:]), *size[:dims][::-1], -1)
         return np.moveaxis(array, 0, -1).T.reshape(shape)
 
@@ -58,7 +61,7 @@ def read(path: Path) -> Volume:
     )
 
 
-def write(volume: Volume, path: Path) -> None:
+def write(volume: Volume, path: Path, signature: str) -> None:
     unit = volume.header.unit if isinstance(volume.header, ItkHeader) else "mm"
     affine = (LPS_TO_RAS @ volume.affine if volume.placed else volume.affine)[:3] / MM[unit.lower()]
     array, dims = volume.array.T, len(volume.shape)
@@ -69,11 +72,16 @@ def write(volume: Volume, path: Path) -> None:
     image.SetSpacing(spacing.tolist())
     image.SetDirection((affine[:dims, :dims] / spacing).ravel().tolist())
     image.SetOrigin(affine[:dims, 3].tolist())
-    image.SetMetaData("Software", SIGNATURE)
-    sitk.WriteImage(image, str(path), useCompression=True, imageIO=_library(path))
+    image.SetMetaData("Software", signature)
+    with _ONE_AT_A_TIME:
+        sitk.WriteImage(image, str(path), useCompression=True, imageIO=_library(path))
+    del image
     if unit != "mm" and _is_nrrd(path):  # ITK has no way to write this field
         line = "space units:" + f' "{unit}"' * dims + "\nspace directions:"
         path.write_bytes(path.read_bytes().replace(b"space directions:", line.encode(), 1))
+    # ITK says nothing if the disk fills in its last write, or if it takes the file's name for a pattern.
+    if not np.array_equal(read(path).array.reshape(volume.array.shape), volume.array):
+        raise RuntimeError("it does not read back as it was written")
 
 
 def writer(path: Path) -> str:
@@ -92,7 +100,8 @@ def opened(path: Path, library: str = "") -> Any:
     reader = sitk.ImageFileReader()
     reader.SetImageIO(library or _library(path))
     reader.SetFileName(str(path))
-    reader.ReadImageInformation()
+    with _ONE_AT_A_TIME:
+        reader.ReadImageInformation()
     return reader
 
 

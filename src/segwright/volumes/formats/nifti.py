@@ -13,7 +13,7 @@ from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_s
 from segwright.errors import InputError, by
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.guards import require_stored
-from segwright.volumes.volume import SIGNATURE, Volume
+from segwright.volumes.volume import Volume
 
 ORDER = "ijk"
 _MM_BY_UNIT_CODE = {1: 1000.0, 3: 0.001}  # metres and micrometres; millimetres and "unknown" are 1
@@ -64,7 +64,7 @@ def read(path: Path) -> Volume:
     return Volume(voxels, affine, placed=placed, header=header)
 
 
-def write(volume: Volume, path: Path) -> None:
+def write(volume: Volume, path: Path, signature: str) -> None:
     array, header, is_pair = volume.array[0], volume.header, ".nii" not in path.name.lower()[-7:]
     if volume.channels == 3:
         array = unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
@@ -85,7 +85,7 @@ def write(volume: Volume, path: Path) -> None:
         image = _NIFTI_1[is_pair](array, volume.affine, dtype=array.dtype)
         image.header.set_xyzt_units("mm" if volume.unit == "mm" else None)
     image.header["cal_min"] = image.header["cal_max"] = 0
-    image.header["descrip"] = SIGNATURE
+    image.header["descrip"] = signature
     image.to_filename(path)
     if isinstance(image, nib.Spm2AnalyzeImage) and hasattr(header, "stored_sizes"):
         stored = _unchecked_header(image)

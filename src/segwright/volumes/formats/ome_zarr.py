@@ -10,7 +10,7 @@ import zarr
 from segwright.errors import InputError
 from segwright.volumes.formats.axes import MM, Arranged, chosen_array, guessed_axes, stored_as
 from segwright.volumes.formats.names import is_zarr
-from segwright.volumes.volume import SIGNATURE, Volume
+from segwright.volumes.volume import Volume
 
 ORDER = "zyx"
 _TYPES = {"T": "time", "C": "channel"}
@@ -28,6 +28,7 @@ class ZarrHeader:
     zarr_format: Any = 2
     axes: dict[str, _Axis] = field(default_factory=dict)
     """By letter, in the stored order."""
+    depth: str = "Z"
 
 
 def read(path: Path, *, label: bool) -> Volume:
@@ -40,12 +41,12 @@ def read(path: Path, *, label: bool) -> Volume:
     if all(sizes[-2:]) and not sizes[0]:  # time, as in a TIFF
         sizes[0] = sizes[-1]
     volume = Volume.from_spacing(voxels, sizes if all(sizes) else None)
-    return replace(volume, header=ZarrHeader(array.metadata.zarr_format, axes))
+    return replace(volume, header=ZarrHeader(array.metadata.zarr_format, axes, voxels.depth))
 
 
-def write(volume: Volume, path: Path) -> None:
+def write(volume: Volume, path: Path, signature: str) -> None:
     header = volume.header if isinstance(volume.header, ZarrHeader) else ZarrHeader()
-    array, letters = stored_as(volume.array, "".join(header.axes))
+    array, letters = stored_as(volume.array, "".join(header.axes), header.depth)
     own = zip("XYZ", volume.spacing[::-1], strict=False) if volume.unit == "mm" else ()
     known = {letter: _Axis(size * 1e3, unit="micrometer") for letter, size in own} | header.axes
     axes = {letter: known.get(letter, _Axis()) for letter in letters}
@@ -66,7 +67,7 @@ def write(volume: Volume, path: Path) -> None:
         options = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
     else:
         attributes, options = {"ome": {"version": "0.5", "multiscales": [image]}}, {"dimension_names": names}
-    group = zarr.create_group(path, zarr_format=header.zarr_format, attributes=attributes | {"software": SIGNATURE})
+    group = zarr.create_group(path, zarr_format=header.zarr_format, attributes=attributes | {"software": signature})
     group.create_array("0", data=array, **options)
 
 

@@ -1,5 +1,6 @@
 """PNG, JPEG, BMP and GIF, with axes (y, x). Dots per inch describe a print, so these files state no voxel size."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, ImageOps, JpegI
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array
-from segwright.volumes.volume import SIGNATURE, DecodedOnce, Volume
+from segwright.volumes.volume import DecodedOnce, Volume
 
 ORDER = "zyx"
 _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
@@ -20,6 +21,7 @@ _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
 }
 _PNG_DEPTH_AND_KIND = slice(24, 26)
 _CHANNELS_OF_DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # Pillow would cut these to 8 bits
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,11 @@ def read(path: Path) -> Volume:
             raise InputError("is an animation. Save its frames as a TIFF stack.")
         is_png = picture.format == "PNG"
         width, height = picture.size
-        if not is_png and picture.getexif().get(ExifTags.Base.Orientation, 1) > 4:
-            width, height = height, width
+        if not is_png and (turn := picture.getexif().get(ExifTags.Base.Orientation, 1)) > 1:
+            log.info("%s is turned upright by its EXIF tag. A label must be drawn on the upright picture.", path)
+            width, height = (height, width) if turn > 4 else (width, height)
         channels, is_deep = len(picture.getbands()), picture.mode.startswith("I")
-        palette = np.array(picture.getpalette(), np.uint8).reshape(-1, 3) if picture.mode == "P" else None
+        palette = _palette(picture) if picture.mode == "P" else None
     with path.open("rb") as file:
         deep_channels = _CHANNELS_OF_DEEP_PNG.get(file.read(26)[_PNG_DEPTH_AND_KIND]) if is_png else None
 
@@ -56,19 +59,26 @@ def read(path: Path) -> Volume:
     return replace(volume, header=PictureHeader(palette))
 
 
-def write(volume: Volume, path: Path) -> None:
+def write(volume: Volume, path: Path, signature: str) -> None:
     array = volume.array[:, 0] if volume.shape[:-2] == (1,) else volume.array
     if path.suffix.lower() != ".png" or array.ndim != 3 or array.dtype not in (np.uint8, np.uint16):
         raise InputError(f"This mask cannot be kept without loss in a {path.suffix} file. Use .tif or .nii.gz.")
     array = np.moveaxis(array, 0, -1)
     notes = PngImagePlugin.PngInfo()
-    notes.add_text("Software", SIGNATURE)
+    notes.add_text("Software", signature)
     Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG", pnginfo=notes)
 
 
 def writer(path: Path) -> str:
     with _open(path) as picture:
         return picture.info.get("Software", "")
+
+
+def _palette(picture: Image.Image) -> Array:
+    """Through a picture of one pixel, since `getpalette` decodes all the pixels."""
+    pixel = Image.new("P", (1, 1))
+    pixel.putpalette(picture.palette or [0, 0, 0])
+    return np.array(pixel.getpalette(), np.uint8).reshape(-1, 3)
 
 
 def _open(path: Path) -> Image.Image:

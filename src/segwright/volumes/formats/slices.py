@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from segwright.errors import InputError, by, some
+from segwright.errors import Faults, InputError, by, some
 from segwright.volumes import formats
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.names import READABLE, format_name, image_files, innermost, is_collection, stem
@@ -38,14 +39,22 @@ def is_stack(path: Path) -> bool:
     is_series = format_name(path) == "dicom"
     if not is_series and not _is_numbered(files):
         return False
-    for file in files:
-        try:
-            shape = formats.read(file).shape
-        except InputError:  # it is met again when it is read
-            continue
-        if not is_series or min(shape) == 1:
-            return is_series or len(shape) == 2
-    return False
+    shapes = []
+    for file in dict.fromkeys((*files[:2], files[len(files) // 2], files[-1])):
+        with Faults().noting():  # it is met again when it is read
+            shapes.append(formats.read(file).shape)
+    return any(min(shape) == 1 for shape in shapes) if is_series else {len(shape) for shape in shapes} == {2}
+
+
+def slice_numbers(path: Path) -> list[int]:
+    """The numbers that order a folder of slices, rising. Empty for anything else."""
+    if (
+        not is_collection(path)
+        or format_name(path) != "slices"
+        or not _is_numbered(files := image_files(innermost(path)))
+    ):
+        return []
+    return _counted(sorted(files, key=_numbers))
 
 
 def read(path: Path) -> Volume:
@@ -68,7 +77,9 @@ def read(path: Path) -> Volume:
             )
         if not np.array_equal(palette, palettes[longest][: len(palette) or None]):
             raise InputError(f"{file.name} and {files[longest].name} have different palettes. Save them all alike.")
-    _warn_of_gaps(path, files)
+    if len(set(gaps := np.diff(_counted(files)).tolist())) > 1:
+        after = files[gaps.index(max(gaps))].name
+        log.warning("%s: slices seem to be missing after %s. The others are stacked with no gap.", path, after)
     dtype = np.result_type(*{volume.voxels.dtype for volume in slices})
     volume = Volume.from_spacing(_Stack(files, (slices[0].channels, len(files), *slices[0].shape), dtype))
     return replace(volume, header=slices[longest].header)
@@ -83,19 +94,15 @@ def _numbers(file: Path) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", stem(file))]
 
 
-def _warn_of_gaps(folder: Path, files: Sequence[Path]) -> None:
-    numbers = np.array([_numbers(file) for file in files], object)
-    varying = [column for column in numbers.T if len(set(column)) > 1]
+def _counted(files: Sequence[Path]) -> list[int]:
+    """The one number that differs between the names, which are in order."""
+    varying = [column for column in zip(*map(_numbers, files), strict=True) if len(set(column)) > 1]
     if len(varying) > 1:
         raise InputError(
             f"the names of its slices differ in several numbers ({files[0].name}, {files[-1].name}), as with channels "
             "or time points. Give each of those a folder of its own."
         )
-    gaps = np.diff(varying[0]).tolist() if varying else [len(files) == 1]
-    if min(gaps) == 0:
-        raise InputError(
-            f"{files[gaps.index(0)].name} and {files[gaps.index(0) + 1].name} have one number. Remove one."
-        )
-    if max(gaps) > min(gaps):
-        after = files[gaps.index(max(gaps))].name
-        log.warning("%s: slices seem to be missing after %s. The others are stacked with no gap.", folder, after)
+    for first, second in pairwise(files):
+        if _numbers(first) == _numbers(second):
+            raise InputError(f"{first.name} and {second.name} have one number. Remove one.")
+    return list(varying[0]) if varying else [0]

@@ -16,12 +16,13 @@ import tifffile
 from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.formats.axes import MM, Arranged
-from segwright.volumes.volume import SIGNATURE, DecodedOnce, Volume
+from segwright.volumes.volume import DecodedOnce, Volume
 
 ORDER = "zyx"
 _LOSS = re.compile(
     "page offset|offset to page|corrupted (tag list|file)|TiffTag 270 .* offset|are zeroed|failed to read"
 )
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def _whole() -> Iterator[None]:
             losses.append(record)
         return not is_loss
 
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))  # a program may have silenced it
     logger.addFilter(keeps)
     try:
         yield
@@ -61,6 +63,8 @@ def read(path: Path) -> Volume:
             axes, shape = "Z" + axes, (len(file.series), *shape)
         else:
             key = None
+            if not file.is_ome and (rest := sum(s.shape[-2:] == shape[-2:] for s in file.series[1:])):
+                log.warning("%s holds %d more image(s) like its first. Only the first is read.", path, rest)
         unnamed = series.kind == "shaped" and "axes" not in (file.shaped_metadata or [{}])[0]
         unit = str((file.imagej_metadata or {}).get("unit", ""))
         sizes = _ome_sizes(file) if file.is_ome else _imagej_sizes(file, unit)
@@ -76,12 +80,12 @@ def read(path: Path) -> Volume:
     return replace(volume, header=TiffHeader(unit if unit.lower() in MM else None, unnamed and axes == "SYX"))
 
 
-def write(volume: Volume, path: Path) -> None:
+def write(volume: Volume, path: Path, signature: str) -> None:
     colour = volume.channels == 3
     array = np.moveaxis(volume.array, 0, -1) if colour else volume.array[0]
     axes = "ZYX"[-len(volume.shape) :]
     metadata: dict[str, Any] = {"axes": axes + "S" * colour}
-    options: dict[str, Any] = {"software": SIGNATURE}
+    options: dict[str, Any] = {"software": signature}
     if ".ome." in path.name.lower() or array.dtype not in (np.uint8, np.uint16):  # ImageJ has no wider integers
         options["ome"] = True
         if volume.unit == "mm":
