@@ -22,6 +22,7 @@ from segwright.datasets.labels import IGNORED
 from segwright.datasets.layout import find_dataset
 from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin
 from segwright.interop.nnunet.architecture import network_of
 from segwright.interop.nnunet.checkpoints import renamed
 from segwright.interop.nnunet.plans import read_labels
@@ -185,7 +186,8 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
     object.__setattr__(phase, "stream", SimpleNamespace(batch=lambda *_: batch))
     for name, parameter in setup.network.named_parameters():
         parameter.register_hook(lambda gradient, name=name: gradients.update({name: gradient.clone()}))
-    watch = SimpleNamespace(after_step=lambda loop, report: losses.append(report.updates["main"].loss))
+    watch = Plugin()
+    watch.after_step = lambda loop, report: losses.append(report.updates["main"].loss)
     Loop(setup.network, [phase], [watch]).run(by_steps(1))
 
     assert losses == pytest.approx([expected], abs=1e-5)

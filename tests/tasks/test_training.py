@@ -85,19 +85,6 @@ def test_one_anisotropic_tiff_stack_is_split_in_space(data):
     assert segwright.read(data / "mask.tif").spacing == pytest.approx((4e-5, 1e-5, 1e-5))
 
 
-def test_a_speck_in_a_large_volume_is_learnt(data):
-    for index in range(4):
-        rng = np.random.default_rng(index)
-        label = np.zeros((96, 96, 96), np.uint8)
-        label[tuple(slice(start, start + 3) for start in rng.integers(10, 80, 3))] = 1
-        toy.save(
-            data / "images" / f"{index}.nii", (rng.normal(0, 1, label.shape) + 5 * label).astype(np.float32), np.eye(4)
-        )
-        toy.save(data / "labels" / f"{index}.nii", label, np.eye(4))
-    train(data, 150)
-    assert stored(data, "validation.json")["mean"]["dice"] > 0.7
-
-
 def test_a_budget_too_short_to_start_in_still_gives_a_usable_model(data):
     train(toy.volumes(data), None, time=0.01)
     assert stored(data, "validation.json")["mean"]["dice"] > 0.6

@@ -40,7 +40,7 @@ Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over the file's. May be repeated.")
 ]
 Methods = Annotated[
-    list[str] | None, Option("--with", metavar="METHOD", help="Turn a method on: deep-supervision. May be repeated.")
+    list[str] | None, Option("--with", metavar="METHOD", help="Turn on deep-supervision, gradient-monitor or pictures.")
 ]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
 
@@ -103,7 +103,7 @@ def train(
     job = _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, device)
     scores = run_job(job, run, quiet=False).scores
     print(f"Scores on {len(scores['cases'])} whole case(s) ({scores['split']}):", class_table(scores), sep="\n")
-    print(f"Model: {run}\nPicture: {RunFolder(run).picture}")
+    print(f"Model: {run}\nReport: {RunFolder(run).report}")
 
 
 @app.command()
@@ -139,6 +139,7 @@ def predict(
     memory: Annotated[str | None, Option(metavar="SIZE", help="The most resident memory to use: 800MB, 2GB.")] = None,
     checkpoint: Annotated[str | None, Option(metavar="final|best|latest", help="Which of a run's models.")] = None,
     folds: Annotated[str, Option(metavar="0,1|all", help="Of an nnU-Net model.  [default: each numbered one]")] = "",
+    overlays: Annotated[bool, Option("--overlays", help="Also save a picture of each case, in OUT/overlays.")] = False,
     postprocessing: Annotated[bool, Option(help="Apply an nnU-Net model's postprocessing.json.")] = True,
     device: Device = "auto",
 ) -> None:
@@ -151,7 +152,7 @@ def predict(
     if chosen and (stray := [path.name for path in inputs if path.name.isdecimal() and not path.exists()]):
         raise InputError(f"Join the folds with commas: --folds {','.join(chosen + stray)}")
     loaded = load(model, checkpoint=checkpoint, device=device, folds=chosen, postprocessing=postprocessing)
-    written = predict_files(loaded, inputs, out, tta=tta, memory=limit)
+    written = predict_files(loaded, inputs, out, tta=tta, memory=limit, overlays=overlays)
     print(f"{len(written)} mask(s) in {out}")
 
 
@@ -161,6 +162,15 @@ def evaluate(
     truth: Annotated[Path, Argument(help="The true mask, a folder of them, or a data folder.")],
     task: Task = None,
     json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write all scores there.")] = None,
+    report: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a page with scores and pictures: report.html.")
+    ] = None,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Write each case's scores and volumes in mL.")] = None,
+    compare: Annotated[Path | None, Option(metavar="OTHER", help="Other predictions of the same cases.")] = None,
+    images: Annotated[
+        Path | None, Option(metavar="FOLDER", help="For the report.  [default: beside the truth]")
+    ] = None,
+    private: Annotated[bool, Option("--private", help="Leave case names and images out of the report.")] = False,
     tolerance: Annotated[float | None, Option(metavar="MM", help="Of surface Dice.  [default: one voxel]")] = None,
     spacing: Annotated[str, Option(metavar="Z,Y,X", help="The voxel size in mm, for files that state none.")] = "",
     threshold: Annotated[float | None, Option(metavar="VALUE", help="All values above it are one class.")] = None,
@@ -170,7 +180,7 @@ def evaluate(
     ] = False,
 ) -> None:
     """Dice, IoU, surface Dice and HD95, for each case and class."""
-    from segwright.reports.tables import case_table, class_table
+    from segwright.reports.tables import case_table, class_table, comparison_table
     from segwright.tasks import evaluation, require_task
 
     require_task(task)
@@ -187,9 +197,18 @@ def evaluate(
         threshold=threshold,
         background=background,
         trust_grid=trust_grid,
+        compare=compare,
+        csv=csv,
+        report=report,
+        images=images,
+        private=private,
     )
     _write_json(json_file, scores)
     print(case_table(scores), class_table(scores), sep="\n\n")
+    if compare:
+        print(f"\n{comparison_table(scores['comparison'])}")
+    if report:
+        print(f"\nReport: {report}")
 
 
 @app.command()
@@ -205,7 +224,7 @@ def demo(
 
     result = run_demo(_job(context, run / "demo-data", duration, None, "0", None, 0, None, None, None, device), run)
     print("Scores on the slab that it did not see:", class_table(result.scores), sep="\n")
-    print(f"Model: {run}\nPicture: {result.picture}")
+    print(f"Model: {run}\nPicture: {result.picture}\nReport: {run / 'report.html'}")
 
 
 def _require_no_data(file: Path | None) -> None:

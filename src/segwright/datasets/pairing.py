@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,6 +46,26 @@ def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, 
     if is_many and (left := [name for name in theirs if name not in pairs]):
         log.warning("%d true mask(s) have no prediction, and are not scored: %s.", len(left), some(left))
     return pairs, description
+
+
+def images_for(truth: Path, cases: Collection[str], images: Path | None) -> dict[str, tuple[Path, ...]]:
+    """The image files of those cases that have some: in `images`, or else in the data set that the truth is part of."""
+    if images is None:
+        if is_table(truth) or (is_collection(truth) and (image_and_label_folders(truth) or _is_dataset(truth))):
+            with Faults().noting():
+                return {name: case.images for name, case in find_dataset(truth, Faults()).cases.items()}
+        labels = (truth if is_collection(truth) else container(truth).parent).absolute()
+        wanted = re.sub("^(labels|masks)", "images", labels.name.lower())
+        beside = [path for path in subfolders(labels.parent) if path.name.lower() == wanted and path != labels]
+        if not beside:
+            return {}
+        images = beside[0]
+    if not exists(images):
+        raise InputError(f"{images}: does not exist. Give the folder of the images.")
+    if not is_collection(images):
+        return dict.fromkeys(cases, (images,)) if len(cases) == 1 else {}
+    found = by_stem(entries_in(images), [])
+    return {name: (path,) for name in cases if (path := found.get(name) or found.get(f"{name}_0000"))}
 
 
 def _true_masks(truth: Path, predicted: dict[str, Path]) -> tuple[dict[str, Path], Description]:

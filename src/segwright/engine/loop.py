@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import final
 
@@ -57,6 +58,8 @@ class Loop:
             while self.progress < 1:
                 began = time.monotonic()
                 self._seed_layers()
+                for plugin in self.plugins:
+                    plugin.before_step(self)
                 updates = {phase.name: self._update(phase) for phase in self.phases}
                 self.step += 1
                 self.progress = self.ranks.highest(pace(self.step))  # each rank has its own clock
@@ -71,19 +74,25 @@ class Loop:
 
     def measure(self, stream: Stream, objective: Objective, batches: int) -> dict[str, Tensor]:
         """Each term's weighted value over the stream's first batches and all ranks. Changes no state."""
-        self._settle()
         totals: dict[str, Tensor] = {}
+        with self.observing():
+            for index in range(batches):
+                terms = self._forward(objective, stream.batch(index, self.ranks.rank, self.ranks.world))
+                totals = {name: term.sums + totals.get(name, 0) for name, term in terms.items()}
+        return {name: terms[name].weight * terms[name].value(sums) for name, sums in self.ranks.pool(totals).items()}
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """The model may be run in this block, and is the same afterwards."""
+        self._settle()
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
             with torch.no_grad():
-                for index in range(batches):
-                    terms = self._forward(objective, stream.batch(index, self.ranks.rank, self.ranks.world))
-                    totals = {name: term.sums + totals.get(name, 0) for name, term in terms.items()}
+                yield
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        return {name: terms[name].weight * terms[name].value(sums) for name, sums in self.ranks.pool(totals).items()}
 
     def _update(self, phase: Phase) -> Update:
         config = phase.optimizer.config
@@ -109,6 +118,8 @@ class Loop:
                 means[name] = value + means.get(name, 0)
 
         self.ranks.add_gradients(parameters.values())
+        for plugin in self.plugins:
+            plugin.before_update(self, scale)
         norm = unscale_and_clip(parameters.values(), scale=scale, limit=config.clip_norm, each=config.clip_value)
         numbers = Readback(torch.stack([*means.values(), norm.to(values)]))
         update = Update(list(means), numbers, cases, config.lr * phase.schedule.factor(self.progress), data_seconds)

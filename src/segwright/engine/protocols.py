@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from segwright.engine.optimizers import Optimizer
 from segwright.engine.readback import Readback
 from segwright.engine.schedules import Schedule
@@ -66,7 +68,13 @@ class Report:
     updates: Mapping[str, Update]
     seconds: float
     measured: dict[str, Any] = field(default_factory=dict)
-    """Plain data that plug-ins add, for the plug-ins after them."""
+    """Plain data that plug-ins add, for the plug-ins after them. It goes into the history."""
+    logged: dict[str, Any] = field(default_factory=dict)
+    """The history's line, if one ends with this step."""
+    pictures: dict[tuple[str, str], Any] = field(default_factory=dict)
+    """Arrays of (height, width, 3) bytes, by split and kind."""
+    histograms: dict[str, Tensor] = field(default_factory=dict)
+    """Samples of values, by name."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,12 @@ class Plugin:
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}
         """Plain data that is saved in each checkpoint and restored on resuming."""
+
+    def before_step(self, loop: "Loop") -> None:
+        """`loop.step` does not count the coming step yet."""
+
+    def before_update(self, loop: "Loop", scale: float) -> None:
+        """A phase's gradients are pooled and not yet clipped. They are `scale` times the true ones."""
 
     def after_step(self, loop: "Loop", report: Report) -> Stop | None:
         """`loop.step` and `loop.progress` already count this step; `loop.progress` is 1 after the last."""

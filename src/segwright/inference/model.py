@@ -44,9 +44,11 @@ _NO_LIMIT = Allowance()
 class Model:
     """Made by `segwright.load` and `segwright.train`. Only `predict` is public."""
 
-    def __init__(self, recipe: Recipe, ensemble: Ensemble, first_stage: "Model | None" = None) -> None:
+    def __init__(
+        self, recipe: Recipe, ensemble: Ensemble, first_stage: "Model | None" = None, palette: Sequence[str] = ()
+    ) -> None:
         self.recipe, self.ensemble, self.first_stage = recipe, ensemble, first_stage
-        self.labels, self.device = ensemble.labels, ensemble.device
+        self.labels, self.device, self.palette = ensemble.labels, ensemble.device, palette
 
     def predict(self, image: PathLike | Sequence[PathLike] | Volume, *, tta: str = "auto") -> Volume:
         """The mask for a file, for the channel files of one case, or for a volume.
@@ -121,4 +123,4 @@ def own_model(checkpoint: Checkpoint, device: torch.device) -> Model:
         precision="fp32" if plan.precision == "fp32" else fastest_precision(device),
     )
     ensemble.member(0)  # so that damage shows now
-    return Model(OwnRecipe(plan, data, device), ensemble)
+    return Model(OwnRecipe(plan, data, device), ensemble, palette=plan.pictures.palette)

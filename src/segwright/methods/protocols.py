@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from segwright.config import Config
+from segwright.engine.protocols import Plugin
 from segwright.engine.terms import Term
 from segwright.sampling.batch import Batch
 
@@ -19,6 +20,9 @@ class Setup:
 
     network: nn.Module
     criterion: Criterion
+    epoch: int = 1
+    """The steps that draw each training case once."""
+    plugins: tuple[Plugin, ...] = ()
 
 
 class Method(Config):
@@ -28,3 +32,7 @@ class Method(Config):
 
     def applied(self, setup: Setup) -> Setup:
         raise NotImplementedError
+
+
+class Observer(Config):
+    """A section of the plan that changes no weight, and so may differ when a run goes on."""

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from segwright.datasets.labels import Structure
+from segwright.metrics.intervals import Interval, bootstrap
 from segwright.metrics.overlap import Overlap
+from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
 FORMAT = 1
@@ -46,7 +48,12 @@ def score_case(
             distances = SurfaceDistances.of(ours, theirs, affine)
             row |= {"surface_dice": distances.dice(tolerance), "hd95": distances.hausdorff(95)}
         classes[structure.name] = row | {"true_voxels": overlap.truth, "predicted_voxels": overlap.predicted}
-    return ({"unit": truth.unit, "tolerance": tolerance} if surfaces else {}) | {"classes": classes}
+    has_volume = truth.unit == "mm" and len(truth.shape) == 3
+    voxel_ml = abs(float(np.linalg.det(truth.affine[:3, :3]))) / 1000 if has_volume else None
+    return ({"unit": truth.unit, "tolerance": tolerance} if surfaces else {}) | {
+        "voxel_ml": voxel_ml,
+        "classes": classes,
+    }
 
 
 def absent() -> Scores:
@@ -67,13 +74,47 @@ def summarise(cases: dict[str, Scores]) -> Scores:
             "missed": sum(scores["true_voxels"] > 0 == scores["predicted_voxels"] for scores in own),
             "invented": sum(scores["predicted_voxels"] > 0 == scores["true_voxels"] for scores in own),
         }
+    by_class, overall = bootstrap(_dice_table(cases, names))
     return {
         "format": FORMAT,
         "unit": next(iter(cases.values())).get("unit"),
         "mean": {metric: _mean(row[metric] for row in classes.values()) for metric in metrics},
-        "classes": classes,
+        "dice_interval": overall,
+        "classes": {name: classes[name] | {"dice_interval": ends} for name, ends in zip(names, by_class, strict=True)},
         "cases": cases,
     }
+
+
+def compare(first: Scores, second: Scores) -> Scores:
+    """The first's Dice less the second's, case by case, for the same cases. Where only one invents a class, the
+    other, which rightly has none, counts as 1."""
+    names = list(dict.fromkeys([*first["classes"], *second["classes"]]))
+    ours = _dice_table(first["cases"], names)
+    theirs = _dice_table({name: second["cases"][name] for name in first["cases"]}, names)
+    gaps = np.where(
+        np.isnan(ours) & np.isnan(theirs), np.nan, np.nan_to_num(ours, nan=1) - np.nan_to_num(theirs, nan=1)
+    )
+    by_class, overall = bootstrap(gaps)
+
+    def row(values: Array, interval: Interval) -> Scores:
+        values = values[np.isfinite(values)]
+        counts = {"cases": len(values), "better": int((values > 0).sum()), "worse": int((values < 0).sum())}
+        return {"difference": _mean(values.tolist()), "interval": interval} | counts
+
+    classes = dict(zip(names, map(row, gaps.T, by_class), strict=True))
+    each = [_mean(values[np.isfinite(values)].tolist()) for values in gaps]
+    mean = row(np.array(each, float), overall) | {"difference": _mean(r["difference"] for r in classes.values())}
+    return {"mean": mean, "classes": classes, "cases": dict(zip(first["cases"], each, strict=True)), "other": second}
+
+
+def mean_dice(case: Scores) -> float | None:
+    """Over the classes of one case."""
+    return _mean(row["dice"] for row in case["classes"].values())
+
+
+def _dice_table(cases: dict[str, Scores], names: Sequence[str]) -> Array:
+    rows = [[case["classes"].get(name, {}).get("dice") for name in names] for case in cases.values()]
+    return np.array(rows, float).reshape(len(cases), len(names))
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -10,6 +10,7 @@ import numpy as np
 from segwright.datasets.case import Case
 from segwright.datasets.images import with_channels
 from segwright.datasets.labels import IGNORED
+from segwright.planning.frame import Frame
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import preprocess
 from segwright.planning.survey import CaseReader, each
@@ -43,14 +44,15 @@ def cached(folder: Path, cases: Sequence[Case], reader: CaseReader, plan: Plan, 
     def example(case: Case) -> Example:
         path = folder / f"{case.name}.arrays"
         try:
-            image, classes, spots = _open(path)
+            image, classes, spots, display = _open(path)
         except (OSError, ValueError):  # absent, or cut short
             _write(path, _arrays(case, reader, plan, data))
-            image, classes, spots = _open(path)
+            image, classes, spots, display = _open(path)
         table = spots[(slice(None),)].copy()
         by_class = [table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])]
         spacing = plan.target_spacing
-        return Example(case.name, Volume.from_spacing(image, spacing), Volume.from_spacing(classes, spacing), by_class)
+        volumes = Volume.from_spacing(image, spacing), Volume.from_spacing(classes, spacing)
+        return Example(case.name, *volumes, by_class, display[(slice(None),)].copy())
 
     return list(each(example, cases))
 
@@ -61,7 +63,20 @@ def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> li
     values, frame = preprocess(with_channels(image, len(data.channels), name), plan, data, name)
     classes = frame.classes(label.holding(data.labels.to_classes(label.array)))
     half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
-    return [half, classes[None], _spots(classes)]
+    return [half, classes[None], _spots(classes), _display(half, frame, image.array.dtype)]
+
+
+def _display(values: Array, frame: Frame, stored: np.dtype[Any]) -> Array:
+    """A picture of bytes gets its own levels and colours back. Any other image is stretched over its range."""
+    shift, scale = np.transpose(frame.scaling)[..., None]
+    if stored == np.uint8 and values.ndim == 3:
+        return (np.array([0, 255]) - shift) / scale
+    sample = np.sort(values.reshape(len(values), -1)[:, :: values[0].size // 5000 * 2 + 1].astype(float))
+    ends = sample[:, [sample.shape[1] // 1000, -1 - sample.shape[1] // 1000]]
+    if len(values) == 3:  # one range for all three, or the colours would change
+        ends = ends * scale + shift
+        return (np.array([ends.min(), ends.max()]) - shift) / scale
+    return ends
 
 
 def _spots(classes: Array) -> Array:
@@ -81,10 +96,10 @@ def _write(path: Path, arrays: Sequence[Array]) -> None:
 
 
 def _open(path: Path) -> list[_Mapped]:
-    """The file is three NumPy arrays, one after another."""
+    """The file is four NumPy arrays, one after another."""
     arrays = []
     with path.open("rb") as file:
-        for _ in range(3):
+        for _ in range(4):
             np.lib.format.read_magic(file)
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
             arrays.append(_Mapped(path, shape, dtype, file.tell()))

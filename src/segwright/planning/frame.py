@@ -1,7 +1,7 @@
 """How one input's grid becomes the network's, and the way back."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +45,8 @@ class Frame:
     """For labels."""
     back: tuple[Filter, ...] = ()
     """The filters that take scores back."""
+    scaling: Sequence[tuple[float, float]] = ()
+    """For each channel: what was subtracted from it, and what it was then divided by."""
 
     def classes(self, classes: Volume) -> Array:
         """Class indices on the input's grid, brought to the network's."""

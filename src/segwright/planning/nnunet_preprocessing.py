@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from segwright.planning.frame import Frame, Grids
-from segwright.planning.normalisation import Normalisation, normalised
+from segwright.planning.normalisation import Normalisation, normalise
 from segwright.volumes.box import Array, Box, bounding_box
 from segwright.volumes.filters import Filter
 from segwright.volumes.resampling import Resize
@@ -62,7 +62,7 @@ def preprocess_as_nnunet(
     box = (crop and bounding_box(inside)) or Box.of(inside.shape)
     old, new, spacings = box.shape, grids.resized(box.shape, name), (grids.spacing, grids.target)
     labels = Resize(old, new, resamplers.labels.filters(*spacings))
-    frame = Frame(grids.orientation, box, labels, resamplers.scores.filters(*reversed(spacings)))
+    scaling = []
     result, inside = torch.empty(len(array) + (earlier is not None), *new), inside[box.slices]
     if earlier is not None or any(how.masked for how in normalisation):
         inside = _without_holes(inside)
@@ -74,11 +74,11 @@ def preprocess_as_nnunet(
     del inside
     for target, channel, how in zip(result, array[:, *box.slices], normalisation, strict=False):
         values = torch.from_numpy(np.array(channel, np.float32, order="C"))
-        normalised(values.clamp_(*how.clip) if how.clip else values, how, blank if how.masked else None)
+        scaling.append(normalise(values.clamp_(*how.clip) if how.clip else values, how, blank if how.masked else None))
         if how.masked and blank is not None:
             values.masked_fill_(blank, 0)
         target.copy_(_resampled(values[None], new, resamplers.images, grids)[0])
-    return result, frame
+    return result, Frame(grids.orientation, box, labels, resamplers.scores.filters(*reversed(spacings)), scaling)
 
 
 def non_zero(array: Array) -> Array:

@@ -22,8 +22,8 @@ class Normalisation(Config):
     """Whether the lowest value and the range are measured, in place of the mean and the spread."""
 
 
-def normalised(values: Tensor, how: Normalisation, blank: Tensor | None) -> Tensor:
-    """Shifts and scales contiguous, clipped values in place, with no second copy of them."""
+def normalise(values: Tensor, how: Normalisation, blank: Tensor | None) -> tuple[float, float]:
+    """Shifts and scales contiguous, clipped values in place, with no second copy. Returns the shift and the scale."""
 
     def sample() -> Iterator[Tensor]:
         parts = values.view(-1).split(_CHUNK)
@@ -35,7 +35,8 @@ def normalised(values: Tensor, how: Normalisation, blank: Tensor | None) -> Tens
         sums = [(part.sum().item(), len(part)) for part in parts]
         return sum(total for total, _ in sums) / sum(count for _, count in sums)
 
-    if how.unit_range:
-        return values.sub_(values.min()).div_(values.max().item() or 1)
-    values.sub_(mean_of(sample()) if how.mean is None else how.mean)
-    return values.div_(how.std or mean_of(part.square() for part in sample()) ** 0.5 or 1)
+    shift = values.min().item() if how.unit_range else mean_of(sample()) if how.mean is None else how.mean
+    values.sub_(shift)
+    scale = values.max().item() if how.unit_range else how.std or mean_of(part.square() for part in sample()) ** 0.5
+    values.div_(scale or 1)
+    return shift, scale or 1

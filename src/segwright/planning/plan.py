@@ -13,10 +13,12 @@ from segwright.engine.validation import ValidationConfig
 from segwright.errors import by
 from segwright.losses.dice_ce import LossConfig
 from segwright.methods.deep_supervision import DeepSupervision
+from segwright.methods.gradient_monitor import GradientMonitor
 from segwright.methods.protocols import Method
 from segwright.networks.unet import UNetConfig
 from segwright.planning.likeness import Seen
 from segwright.planning.normalisation import Normalisation
+from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
 from segwright.planning.topology import rounded_up
 from segwright.sampling.augmentation import Augmentation
 from segwright.volumes.volume import Unit
@@ -49,6 +51,10 @@ class Plan(Config):
     compile: bool = False
     validation: ValidationConfig
     deep_supervision: DeepSupervision = Field(default_factory=DeepSupervision)
+    report: ReportConfig = Field(default_factory=ReportConfig)
+    pictures: PicturesConfig = Field(default_factory=PicturesConfig)
+    tensorboard: TensorBoardConfig = Field(default_factory=TensorBoardConfig)
+    gradient_monitor: GradientMonitor = Field(default_factory=GradientMonitor)
 
     @property
     def methods(self) -> list[Method]:

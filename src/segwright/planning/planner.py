@@ -29,6 +29,10 @@ _SECONDS_TO_REPAY_COMPILING, _STEPS_TO_REPAY_COMPILING = 900, 10000
 _INPUT_REASONS = {
     "preset": "nnunet, or nnunet-resenc-m, -l or -xl, plans as nnU-Net does, whatever the budget.",
     "deep_supervision": "A method: --with deep-supervision turns it on.",
+    "report": "If private, report.html leaves out case names, paths and images.",
+    "pictures": "Grids of patches, for TensorBoard. --with pictures also saves them as PNG.",
+    "tensorboard": "Scalars and pictures, for: tensorboard --logdir RUN",
+    "gradient_monitor": "--with gradient-monitor reports the gradients of the first and last layers.",
     "preprocessing": "Whose way of cropping and resampling: segwright or nnunet.",
     "spacing": "The voxel size in mm, for files that state none.",
     "threshold": "If set, label values above it are one class, and the rest is background.",

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from segwright.planning.frame import Frame, Grids, require_dims
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
-from segwright.planning.normalisation import normalised
+from segwright.planning.normalisation import normalise
 from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Box, bounding_box
 from segwright.volumes.orientation import canonical
@@ -32,17 +32,17 @@ def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tu
     image = grids.orientation.apply(image)
     crop = content_box(image) if plan.crop else Box.of(image.shape)
     resize = Resize(crop.shape, grids.resized(crop.shape, name))
-    result = torch.empty(image.channels, *resize.new)
+    result, scaling = torch.empty(image.channels, *resize.new), []
     for target, channel, how in zip(result, image.read(crop), plan.normalisation, strict=True):
         values = torch.from_numpy(np.array(channel, np.float32, order="C"))
         if how.clip:
             values.clamp_(*how.clip)
         blank = values == values.flatten()[0] if how.masked else None
-        normalised(values, how, blank)
+        scaling.append(normalise(values, how, blank))
         if blank is not None:  # round an even object, the blank would lie hundreds of its spreads away
             values.masked_fill_(blank, values.flatten()[0].clamp(-_FARTHEST_BLANK, _FARTHEST_BLANK).item())
         target.copy_(resize.values(values[None])[0])
-    return result, Frame(grids.orientation, crop, resize)
+    return result, Frame(grids.orientation, crop, resize, scaling=scaling)
 
 
 def content_box(image: Volume) -> Box:

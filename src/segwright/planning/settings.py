@@ -1,9 +1,10 @@
 """The user's settings: any part of a plan, from a file, from `--set` or from Python, checked before data is read."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast, get_origin
 
 import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -11,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from segwright.config import Config
 from segwright.errors import InputError
+from segwright.methods.protocols import Observer
 from segwright.planning.plan import PER_AXIS, Plan
 from segwright.storage.checkpoint import require_format
 from segwright.storage.text import read_text
@@ -32,6 +34,10 @@ def _leaves(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldI
 
 FIELDS = dict(_leaves(Plan))
 _SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
+_OBSERVERS = {name for name in _SECTIONS if issubclass(cast(type, Plan.model_fields[name].annotation), Observer)}
+OBSERVING = {key for key in FIELDS if key.partition(".")[0] in _OBSERVERS}
+"""The settings that change no weight."""
+_LISTS = {key for key, field in FIELDS.items() if get_origin(field.annotation) is tuple}
 
 
 class _Loader(yaml.SafeLoader):
@@ -66,6 +72,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not equals or not text.strip():
             raise InputError(f"--set {assignment}: has no value. Write KEY=VALUE.")
+        text = re.sub(r"(?<![\"'])#[0-9a-fA-F]{3,6}", r'"\g<0>"', text)  # a colour, not a comment
         is_bare_list = "," in text and text.strip()[0] not in "[{"
         settings[key] = _parsed(f"[{text.strip().strip('()')}]" if is_bare_list else text, f"--set {assignment}")
     return settings
@@ -101,6 +108,11 @@ def checked(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Settings:
     return settings
 
 
+def observed_by(plan: Plan, settings: Settings) -> Plan:
+    """The plan with those of the settings that only observe."""
+    return Plan.model_validate(nested(flattened(plan) | {key: settings[key] for key in OBSERVING & settings.keys()}))
+
+
 def flattened(plan: Plan) -> Settings:
     tree = plan.model_dump(mode="json")
     return {key: tree[key.partition(".")[0]][key.partition(".")[2]] if "." in key else tree[key] for key in FIELDS}
@@ -120,7 +132,9 @@ def _value(key: str, value: Any, where: str) -> Any:
     adapter = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
     if isinstance(value, bool) and field.annotation is not bool:
         raise InputError(f"{where}{key} cannot be {str(value).lower()}: it is not a switch. Give it a value.")
-    if isinstance(value, str):
+    if isinstance(value, str) and key in _LISTS:
+        value = [value]
+    elif isinstance(value, str):
         value = None if value.lower() == "none" else value.lower().replace("_", "-")
     elif isinstance(value, int | float) and (key in PER_AXIS or key.endswith("_axes")):
         value = [value]

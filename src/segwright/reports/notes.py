@@ -1,6 +1,7 @@
 """The package's log: shown on the error stream, or recorded for a report."""
 
 import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -24,21 +25,27 @@ class _Notes(logging.Handler):
         self._said.add(text)
         self._kinds[record.msg] += record.msg != "%s"
         if (excess := self._kinds[record.msg] - _MOST_OF_A_KIND.get(record.levelno, 10)) <= 1:
-            self.say(text + " Any more of this kind are not shown." * (excess == 1), record.levelno >= logging.WARNING)
+            self.say(text + " Any more of this kind are not shown." * (excess == 1), record)
 
-    def say(self, text: str, is_warning: bool) -> None:
+    def say(self, text: str, record: logging.LogRecord) -> None:
         # Looked up each time: the progress bar replaces the stream while it is shown.
-        print("Warning: " * is_warning + text, file=sys.stderr, flush=True)
+        print("Warning: " * (record.levelno >= logging.WARNING) + text, file=sys.stderr, flush=True)
 
 
 class Recorded(_Notes):
     def __init__(self) -> None:
         super().__init__()
         self.warnings: list[str] = []
+        self.blanked: list[str] = []
+        """The warnings without anything that comes from the data."""
         self.others: list[str] = []
 
-    def say(self, text: str, is_warning: bool) -> None:
-        (self.warnings if is_warning else self.others).append(text)
+    def say(self, text: str, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            self.others.append(text)
+        else:
+            self.warnings.append(text)
+            self.blanked.append(re.sub(r"(%[.\d]*[sdfg])+", "(...)", str(record.msg)).replace("%%", "%"))
 
 
 @contextmanager
@@ -56,9 +63,9 @@ def showing_notes(*, quiet: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def recording_notes(*, instead: bool = False) -> Iterator[Recorded]:
+def recording_notes(*, instead: bool = False, into: Recorded | None = None) -> Iterator[Recorded]:
     """As well as showing them, or `instead`."""
-    recorded, before = Recorded(), (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
+    recorded, before = into or Recorded(), (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
     _LOGGER.handlers = [recorded, *(() if instead else _LOGGER.handlers)]
     if instead:
         _LOGGER.propagate = False

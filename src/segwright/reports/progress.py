@@ -1,4 +1,4 @@
-"""The progress bar. Where the output is not a terminal, it is a line for each tenth of the run."""
+"""The progress bar. In a notebook it is one output that is replaced, and in a file a line for each tenth of the run."""
 
 import math
 import time
@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, t
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
+from segwright.reports.notebook import Output, in_notebook
 
 _REDRAW_SECONDS = 0.5
 
@@ -27,9 +28,13 @@ class ProgressBar(Plugin):
     def __init__(self, *, quiet: bool, end: float | None) -> None:
         """`end` is when the command will be over, by `time.monotonic`, if that is known."""
         super().__init__()
-        self._console = Console(stderr=True, quiet=quiet, highlight=False)
+        self._console = Console(stderr=True, quiet=quiet, highlight=False, force_jupyter=False)
+        self._cell = Output() if in_notebook() and not quiet else None
+        self._is_live = (
+            self._console.is_terminal and not in_notebook()
+        )  # a kernel may ask for colours as a terminal does
         columns = (BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=self._console, auto_refresh=False, disable=not self._console.is_terminal)
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False, disable=not self._is_live)
         self._task = self._bar.add_task("", total=1)
         self._end, self._drawn, self._tenth = end, 0.0, 0
         self._first: tuple[float, float] | None = None
@@ -38,12 +43,12 @@ class ProgressBar(Plugin):
         self._score = ""
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
+        if self._is_live:
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._console.is_terminal:
+        if self._is_live:
             self._bar.stop()
 
     def after_step(self, loop: Loop, report: Report) -> None:
@@ -58,10 +63,14 @@ class ProgressBar(Plugin):
         left = left if self._end is None or self._end < now else self._end - now
         when = f"{timedelta(seconds=round(left))} left" if loop.progress < 1 else "trained"
         text = f"{when}  step {loop.step}" + f"  loss {self._loss:.3f}" * bool(last) + self._score
-        if not self._console.is_terminal:
+        if not (self._is_live or self._cell):
             if (tenth := int(10 * loop.progress + 1e-9)) > self._tenth:
                 self._tenth = tenth
                 self._console.print(f"{loop.progress:4.0%}  {text}", soft_wrap=True)
         elif now - self._drawn > _REDRAW_SECONDS or loop.progress >= 1:
             self._drawn = now
-            self._bar.update(self._task, completed=loop.progress, description=text, refresh=True)
+            if self._cell:
+                bar = f'<progress value="{loop.progress:.3f}"></progress> {loop.progress:.0%} {text}'
+                self._cell.show({"text/html": bar, "text/plain": f"{loop.progress:4.0%}  {text}"})
+            else:
+                self._bar.update(self._task, completed=loop.progress, description=text, refresh=True)

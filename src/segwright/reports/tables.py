@@ -7,12 +7,49 @@ from segwright.errors import by, some
 from segwright.metrics.scores import Scores
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "surface_dice": "Surface Dice", "hd95": "HD95"}
+_FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
 
 
 def class_table(scores: Scores) -> str:
     """A row for each class, their mean, and a note on whatever the means leave out."""
-    rows = [[name, str(row["cases"]), *_cells(row, scores)] for name, row in scores["classes"].items()]
-    table = _aligned([["Class", "Cases", *_titles(scores)], *rows, ["mean", "", *_cells(scores["mean"], scores)]], 1)
+
+    def ends(row: Scores) -> list[str]:
+        return [_between(row.get("dice_interval"), ".3f")] * bool(scores.get("dice_interval"))
+
+    rows = [[name, str(row["cases"]), *_cells(row, scores), *ends(row)] for name, row in scores["classes"].items()]
+    titles = ["Class", "Cases", *_titles(scores), *["Dice, 95% interval"] * len(ends(scores))]
+    table = _aligned([titles, *rows, ["mean", "", *_cells(scores["mean"], scores), *ends(scores)]], 1)
+    return "\n".join([table, *score_notes(scores)])
+
+
+def comparison_table(comparison: Scores) -> str:
+    rows = [
+        [
+            name,
+            str(r["cases"]),
+            f"{r['difference']:+.4f}",
+            _between(r["interval"], "+.4f"),
+            str(r["better"]),
+            str(r["worse"]),
+        ]
+        for name, r in (*comparison["classes"].items(), ("mean", comparison["mean"]))
+        if r["cases"]
+    ]
+    table = _aligned([["Class", "Cases", "Dice, first - other", "95% interval", "Better", "Worse"], *rows], 1)
+    return f"{table}\n{verdict_of_comparison(comparison)}"
+
+
+def verdict_of_comparison(comparison: Scores) -> str:
+    mean = comparison["mean"]
+    if mean["cases"] < _FEWEST_TO_COMPARE:
+        return f"{mean['cases']} case(s) are too few to tell the two apart."
+    if mean["interval"][0] <= 0 <= mean["interval"][1]:
+        return "These cases do not tell the two apart: the interval holds 0."
+    return f"The {'first' if mean['interval'][0] > 0 else 'other'} predictions are better on these cases."
+
+
+def score_notes(scores: Scores) -> list[str]:
+    """What the means leave out."""
     notes = []
     if any(row["cases"] < len(scores["cases"]) for row in scores["classes"].values()):
         notes.append("Where a class is in neither the truth nor the prediction, that case is left out of its mean.")
@@ -22,7 +59,7 @@ def class_table(scores: Scores) -> str:
             notes.append(f"Wholly {kind}: {some(counts)} case(s). Those count as Dice 0{also}.")
     if scores["unit"] == "voxel":
         notes.append("Distances are in voxels where the files state no voxel size. --spacing gives one.")
-    return "\n".join([table, *notes])
+    return notes
 
 
 def case_table(scores: Scores) -> str:
@@ -64,6 +101,10 @@ def _data_summary(summary: dict[str, Any]) -> str:
         f"Cases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\nShape ({axes}): {spread('shape')}\n"
         f"Spacing ({axes}): {spacing}\n\n{_aligned([['Class', 'Value', 'Cases', 'Share'], *rows], 2)}"
     )
+
+
+def _between(ends: Sequence[float] | None, form: str) -> str:
+    return f"{ends[0]:{form}} to {ends[1]:{form}}" if ends else "-"
 
 
 def _titles(scores: Scores) -> list[str]:

@@ -29,6 +29,8 @@ class Example:
     classes: Volume
     spots: Sequence[Array]
     """For each foreground class in the case, the indices of some of its voxels, shaped (voxels, axes)."""
+    display: Array | None = None
+    """Shape (channels, 2): the normalised values that a picture shows as black and as white."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import numpy as np
 from segwright.datasets.masks import read_mask
 from segwright.errors import InputError
 from segwright.metrics.scores import Scores
-from segwright.reports.picture import write_comparison
+from segwright.reports.palette import Legend
+from segwright.reports.picture import write_overlays
 from segwright.storage.atomic import write_text
 from segwright.tasks.evaluation import evaluate
 from segwright.tasks.job import Job
@@ -34,7 +35,8 @@ def run_demo(job: Job, run: Path) -> DemoResult:
     model = run_job(job, run, quiet=False).model
     (mask,) = predict_files(model, [unseen], run / "predictions", tta="auto")
     truth, picture = job.data / "labelsTs" / unseen.name, run / "demo.png"
-    write_comparison(picture, read(unseen), read_mask(truth), read_mask(mask), model.labels.values[1:])
+    masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}
+    write_overlays(picture, read(unseen), masks, Legend.of(model.labels.structures))
     return DemoResult(evaluate(mask, truth), picture)
 
 

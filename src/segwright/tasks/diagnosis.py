@@ -37,6 +37,16 @@ class Diagnosis(Plugin):
         self._classes, self._batches = np.array(classes), max(batches, _LEAST_BATCHES)
         self._seconds = self._waited = 0.0
 
+    @property
+    def warnings(self) -> list[str]:
+        """Those that still hold."""
+        said = self.state.get("warnings", [])
+        return [text for text, classes in said if not classes or set(classes) & set(self.state["unlearnt"])]
+
+    def _warn(self, text: str, classes: Sequence[str] = ()) -> None:
+        log.warning("%s", text)
+        self.state["warnings"] = [*self.state.get("warnings", []), [text, list(classes)]]
+
     def after_step(self, loop: Loop, report: Report) -> None:
         self._watch_the_data(report)
         is_due = (loop.progress >= _WHEN and loop.step >= _LEAST_STEPS) or loop.step >= _MOST_STEPS
@@ -54,10 +64,10 @@ class Diagnosis(Plugin):
         if self._seconds > _WAITING_SECONDS:
             if self._waited > _WAITING_SHARE * self._seconds and not self.state.get("waits"):
                 self.state["waits"] = True
-                log.warning(
-                    "%.0f%% of the time is spent waiting for data. Patches are read from the run's folder: put it on a "
-                    "fast local disk, and leave the memory and the cores free of other programs.",
-                    100 * self._waited / self._seconds,
+                self._warn(
+                    f"{self._waited / self._seconds:.0%} of the time is spent waiting for data. Patches are read from "
+                    "the run's folder: put it on a fast local disk, and leave the memory and the cores free of other "
+                    "programs."
                 )
             self._seconds = self._waited = 0.0
 
@@ -85,10 +95,11 @@ class Diagnosis(Plugin):
         ):
             if which.any():
                 advice += f". No class is being learnt, so {unrelated}" * bool(is_all and which is not memorised)
-                log.warning(
-                    "After %d steps, %s %s. %s. Run `segwright check`, and look at a label on its image; if they are "
-                    "right, give a larger budget or more cases.",
-                    *(loop.step, _named(self._classes[which].tolist()), finding, advice),
+                self._warn(
+                    f"After {loop.step} steps, {_named(self._classes[which].tolist())} {finding}. {advice}. Run "
+                    "`segwright check`, and look at a label on its image; if they are right, give a larger budget or "
+                    "more cases.",
+                    self._classes[which].tolist(),
                 )
         return self._classes[failing].tolist()
 

@@ -1,37 +1,45 @@
-"""Scores for predicted masks against true ones, from files."""
+"""Scores for predicted masks against true ones, with their report and their table."""
 
 import logging
 import math
 import os
+import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from segwright.datasets.description import Description
-from segwright.datasets.grids import can_resample, is_cropped_to_content, on_grid, resampled, same_grid
-from segwright.datasets.labels import BACKGROUND, Structure, structures_of
-from segwright.datasets.masks import distinct
-from segwright.datasets.named_masks import label_outline, read_label_file
-from segwright.datasets.pairing import paired_masks
-from segwright.datasets.smoothing import require_classes
+from segwright import __version__
+from segwright.datasets.grids import on_grid
+from segwright.datasets.images import read_image
+from segwright.datasets.pairing import images_for
 from segwright.errors import InputError, by, some
-from segwright.metrics.scores import Scores, absent, score_case, summarise
-from segwright.volumes.formats import read
+from segwright.metrics.scores import Scores
+from segwright.metrics.scores import compare as compared
+from segwright.reports import page, sheets
+from segwright.reports.notes import recording_notes
+from segwright.reports.palette import Legend
+from segwright.tasks.mask_pairs import Scored, score_masks
 from segwright.volumes.volume import Volume
 
-_THRESHOLD = "--threshold VALUE"
+PathLike = str | os.PathLike[str]
+_MARK_WITHIN = 400
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    predictions: str | os.PathLike[str],
-    truth: str | os.PathLike[str],
+    predictions: PathLike,
+    truth: PathLike,
     *,
     tolerance: float | None = None,
     spacing: float | Sequence[float] | None = None,
     threshold: float | None = None,
     background: bool = False,
     trust_grid: bool = False,
+    compare: PathLike | None = None,
+    csv: PathLike | None = None,
+    report: PathLike | None = None,
+    images: PathLike | None = None,
+    private: bool = False,
 ) -> Scores:
     """Dice, IoU, surface Dice and HD95 for each case and class, and their means, as plain data.
 
@@ -39,91 +47,84 @@ def evaluate(
     surface Dice's, in mm (by default, a voxel's longest side). `spacing` is the voxel size in mm, (z, y, x), for files
     that state none. With `threshold`, all values above it are one class. `background` scores the value 0 too.
     `trust_grid` pairs voxels by index, whatever the headers say.
+
+    `compare` gives other predictions for the same cases. `csv` and `report` are files to write. The report's pictures
+    take their `images` from there, or from beside the truth; if it is `private`, it has no pictures or case names.
     """
-    if not all(isinstance(path, str | os.PathLike) for path in (predictions, truth)):
+    if not all(isinstance(path, str | os.PathLike) for path in (predictions, truth, compare or "")):
         raise InputError("evaluate takes the paths of masks or folders. Save a volume first, with its `save`.")
     sizes = [spacing] if isinstance(spacing, int | float) else list(spacing or ())
     if not all(0 < size < math.inf for size in sizes):
         raise InputError(f"The spacing is {by(sizes)}. Give sizes above 0, in mm.")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}. Give a distance of at least 0, in mm.")
-    pairs, description = paired_masks(Path(predictions), Path(truth))
-    if threshold is not None:
-        description = description.with_one_class()
-    thresholds = (_threshold_for([predicted for predicted, _ in pairs.values()], threshold), threshold)
-    _require_one_unit(list(pairs.values()), sizes)
-    reader = _PairReader(description, sizes, thresholds, trust_grid)
-    cases: dict[str, Scores] = {}
-    found: tuple[set[int], set[int]] = (set(), set())
-    for name, paths in pairs.items():
-        masks = reader.read(*paths)
-        values = [set(distinct(mask.array)) for mask in masks]
-        structures = _structures(values[0] | values[1], description, background)
-        cases[name] = score_case(*masks, structures, ignore=description.ignore, tolerance=tolerance)
-        found = (found[0] | values[0], found[1] | values[1])
-
-    ours, theirs = (sorted(values - {0, description.ignore}) for values in found)
-    if ours and theirs and not set(ours) & set(theirs):
-        log.warning(
-            "The predictions hold %s and the truth %s, so nothing matches. If both are one class, give --threshold 0.",
-            *(some(ours), some(theirs)),
+    if not report and (images or private):
+        raise InputError("--images and --private are for the report. Give --report FILE too.")
+    for path, ending, mark in ((csv, ".csv", sheets.MARK), (report, ".html", page.MARK)):
+        if path:
+            _require_ours(Path(path), ending, mark)
+    score = partial(
+        score_masks,
+        truth=Path(truth),
+        tolerance=tolerance,
+        spacing=sizes,
+        threshold=threshold,
+        background=background,
+        trust_grid=trust_grid,
+    )
+    with recording_notes() as notes:
+        scored = score(Path(predictions))
+        scores = scored.scores
+        if compare:
+            scores = scores | {
+                "comparison": compared(scores, _of_the_same_cases(score(Path(compare)), scored, compare))
+            }
+    if csv:
+        sheets.write_cases(Path(csv), scores)
+    if report:
+        hidden = {"PREDICTIONS": predictions, "TRUTH": truth, "OTHER": compare}
+        first, second, other = (name if private or not path else os.fspath(path) for name, path in hidden.items())
+        options = {"tolerance": tolerance, "spacing": ",".join(map(str, sizes)) or None, "threshold": threshold}
+        words = ["segwright", "evaluate", first, second, *["--compare", other] * bool(compare)]
+        words += [f"--{name}={value}" for name, value in options.items() if value is not None]
+        words += ["--background"] * background + ["--trust-grid"] * trust_grid
+        contents = page.Contents(
+            title="Segwright evaluation",
+            scores=scores,
+            basis=f"The masks in {first} against those in {second}."
+            + f" The other predictions are {other}." * bool(compare),
+            legend=Legend.of([s for s in scored.structures if any(s.values)], ignore=scored.reader.description.ignore),
+            warnings=list(dict.fromkeys(notes.blanked if private else notes.warnings)),
+            facts={"Command": shlex.join(words), "Versions": f"Segwright {__version__}"},
+            private=private,
         )
-    names = [structure.name for structure in _structures(found[0] | found[1], description, background)]
-    for case in cases.values():
-        case["classes"] = {name: case["classes"].get(name) or absent() for name in names}
-    return summarise(cases)
+        found = {} if private else images_for(Path(truth), scored.pairs, Path(images) if images else None)
+        page.write_report(Path(report), contents, partial(_read_case, scored, found))
+    return scores
 
 
-def _structures(found: set[int], description: Description, background: bool) -> tuple[Structure, ...]:
-    return (BACKGROUND,) * background + structures_of(found, description)
+def _require_ours(path: Path, ending: str, mark: str) -> None:
+    if path.suffix.lower() != ending or path.is_dir():
+        raise InputError(f"{path}: give the name of a file that ends in {ending}.")
+    if path.exists():
+        with path.open("rb") as file:
+            if (start := file.read(_MARK_WITHIN)) and mark.encode() not in start:
+                raise InputError(f"{path}: exists, and Segwright did not write it. Choose another name.")
 
 
-def _threshold_for(predictions: Sequence[Path], threshold: float | None) -> float | None:
-    """A model that was trained with a threshold predicts 0 and 1, which that threshold might erase."""
-    if threshold is None or threshold < 1 or any(not set(distinct(read(p).array)) <= {0, 1} for p in predictions):
-        return threshold
-    log.warning("The predictions hold only 0 and 1, so their 1 is taken as the class above the threshold.")
-    return 0
+def _of_the_same_cases(other: Scored, first: Scored, name: PathLike) -> Scores:
+    if apart := sorted(first.pairs.keys() ^ other.pairs.keys()):
+        raise InputError(f"{name}: only one of the two has a mask for {some(apart)}. Predict the same cases with both.")
+    return other.scores
 
 
-def _require_one_unit(pairs: Sequence[tuple[Path, Path]], spacing: Sequence[float]) -> None:
-    silent = [pair[1] for pair in pairs if all(label_outline(path).unit != "mm" for path in pair)]
-    if spacing and not silent:
-        raise InputError(f"{pairs[0][1]}: has a voxel size already, as all these masks do. Leave the spacing out.")
-    if not spacing and 0 < len(silent) < len(pairs):
-        raise InputError(f"{silent[0]}: states no voxel size, but other masks do. Give one with --spacing.")
-
-
-@dataclass(frozen=True)
-class _PairReader:
-    description: Description
-    spacing: Sequence[float]
-    thresholds: tuple[float | None, float | None]
-    trust_grid: bool
-
-    def read(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
-        """Both masks on one grid."""
-        predicted = read_label_file(predicted_path, self.description, threshold=self.thresholds[0], remedy=_THRESHOLD)
-        truth = read_label_file(truth_path, self.description, threshold=self.thresholds[1], remedy=_THRESHOLD)
-        require_classes(truth.array[0], self.description.values, truth_path, remedy=_THRESHOLD)
-        # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
-        ours, theirs = distinct(predicted.array), distinct(truth.array)
-        declared = self.description.values if len(theirs) == 2 and ours[-1] == theirs[-1] else ours
-        require_classes(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD)
-
-        remedy = None if self.trust_grid else "--trust-grid"
-        if (
-            is_cropped_to_content(truth)
-            and can_resample(truth, predicted)
-            and remedy
-            and not same_grid(truth, predicted)
-        ):
-            truth = resampled(truth, predicted, (truth_path, predicted_path), labels=True)
-        if truth.unit != "mm" and predicted.unit == "mm":
-            truth = on_grid(truth, predicted, (truth_path, predicted_path), trust_grid=remedy)
-        if self.spacing and truth.unit != "mm":
-            dims = len(truth.shape)
-            if len(self.spacing) not in (1, dims):
-                raise InputError(f"{truth_path}: is {dims}D, but the spacing has {len(self.spacing)} numbers.")
-            truth = Volume.from_spacing(truth.in_order("zyx").array, list(self.spacing) * (dims // len(self.spacing)))
-        return on_grid(predicted, truth, (predicted_path, truth_path), trust_grid=remedy), truth
+def _read_case(scored: Scored, images: dict[str, tuple[Path, ...]], name: str) -> tuple[Volume | None, Volume, Volume]:
+    predicted, truth = scored.reader.read(*scored.pairs[name])
+    try:
+        if name not in images:
+            raise InputError("--images gives their folder.")
+        image, remedy = read_image(images[name]), None if scored.reader.trust_grid else "--trust-grid"
+        return on_grid(image, truth, (images[name][0], scored.pairs[name][1]), trust_grid=remedy), truth, predicted
+    except InputError as error:
+        log.warning("%s", f"The report shows masks without their image. {error}")
+        return None, truth, predicted

@@ -6,59 +6,75 @@ import math
 import shutil
 import time
 from collections.abc import Sequence
-
-import torch
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from segwright.datasets.case import Case
 from segwright.datasets.labels import BACKGROUND
 from segwright.datasets.named_masks import write_values
-from segwright.datasets.splits import Split
+from segwright.engine.probe import convolution_rate
 from segwright.errors import some
 from segwright.inference.effort import effort
 from segwright.inference.model import Model
 from segwright.metrics.scores import Scores, score_case, summarise
-from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.speed import Speed
-from segwright.planning.survey import CaseReader
-from segwright.reports.picture import write_comparison
+from segwright.reports.picture import write_overlays
+from segwright.reports.sheets import write_cases
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
 from segwright.tasks.prediction import mask_path
-from segwright.tasks.run_folder import RunFolder
+from segwright.tasks.run import Run
 from segwright.volumes.formats import files_of, is_own_mask
 from segwright.volumes.formats.names import image_files
+from segwright.volumes.orientation import canonical
+from segwright.volumes.volume import Volume
 
 SHARE_OF_TIME = 0.06
-"""Of a time budget, the most that is kept for this, unless one case alone needs more."""
+"""Of a time budget, the most that is kept for this, unless three cases need more."""
 
-_MOST_FOR_ONE_CASE = 0.3
+_MOST_FOR_ONE, _MOST_FOR_THREE = 0.3, 0.15
+_MARGIN = 1.2
 _SECONDS_A_CASE = 0.015
 _SECONDS_A_SCORE = 2.5e-8  # one class at one input voxel: reading, the way back, writing and counting
 log = logging.getLogger(__name__)
 
 
-def seconds_to_keep(
-    examples: Sequence[Example],
-    cases: int,
-    plan: Plan,
-    data: DataProfile,
-    speed: Speed,
-    device: torch.device,
-    of: float,
-) -> float:
-    """For that many cases like the examples, out of a budget `of` seconds."""
+@dataclass(frozen=True)
+class Scoring:
+    """How the final scores fit the budget."""
+
+    deadline: float
+    seconds: float = 0.0
+    """To keep for them."""
+    tta: str = "auto"
+
+
+def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scoring:
+    """For validation cases like the examples. Mirroring is given up before any case is."""
+    if not (budget := run.job.budget.seconds):
+        return Scoring(deadline)
+    plan, data, device, cases = run.plan, run.record.data, run.job.device, len(run.split.validation)
+    speed = Speed(convolution_rate(device, plan.precision))
     finer = max(math.prod(plan.target_spacing) / math.prod(data.assumed_spacing), 1)
-    each = [
-        speed.forward_seconds(effort(example.image.shape, plan, data, "auto", device).flops)
-        + _SECONDS_A_SCORE * math.prod(example.image.shape) * finer * (data.labels.outputs + 2)
-        + _SECONDS_A_CASE
-        for example in examples
-    ]
-    return max(min(sum(each) / len(each) * cases, SHARE_OF_TIME * of), min(each[0], _MOST_FOR_ONE_CASE * of))
+
+    def each(tta: str) -> float:
+        return _SECONDS_A_CASE + fmean(
+            speed.forward_seconds(effort(example.image.shape, plan, data, tta, device).flops)
+            + _SECONDS_A_SCORE * math.prod(example.image.shape) * finer * (data.labels.outputs + 2)
+            for example in examples
+        )
+
+    tta = "none" if each("auto") > max(SHARE_OF_TIME * budget / cases / _MARGIN, each("none")) else "auto"
+    seconds = max(
+        min(count * each(tta) * _MARGIN, share * budget)
+        for count, share in ((cases, SHARE_OF_TIME), (min(cases, 3), _MOST_FOR_THREE), (1, _MOST_FOR_ONE))
+    )
+    return Scoring(deadline, seconds, tta)
 
 
-def score_run(folder: RunFolder, model: Model, plan: Plan, split: Split, reader: CaseReader, deadline: float) -> Scores:
+def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
     """Scores the first case, and others while the deadline allows. Writes the masks, the scores and a picture."""
+    folder, validation = run.folder, run.split.validation
     for path in image_files(folder.masks) if folder.masks.is_dir() else ():
         if is_own_mask(path):  # an earlier model's masks must not pass for this one's
             for file in files_of(path) if path.is_file() else ():
@@ -68,28 +84,44 @@ def score_run(folder: RunFolder, model: Model, plan: Plan, split: Split, reader:
         write_values(folder.masks, model.labels)
     cases: dict[str, Scores] = {}
     began = time.monotonic()
-    for case in split.validation:
-        if cases and time.monotonic() + (time.monotonic() - began) / len(cases) > deadline:
-            log.info("The time allowed scoring %d of the %d validation cases.", len(cases), len(split.validation))
+    for case in validation:
+        if cases and time.monotonic() + (time.monotonic() - began) / len(cases) > scoring.deadline:
+            log.info("The time allowed scoring %d of the %d validation cases.", len(cases), len(validation))
             break
-        cases[case.name] = _score(folder, model, plan, case, reader, picture=not cases)
-    scores = {**summarise(cases), "split": split.how}
-    if lost := [n for n, row in scores["classes"].items() if row["missed"] and row["missed"] == row["cases"]]:
-        log.warning(
-            "The final model never predicts %s in the validation cases. Give a larger budget, or more cases with it.",
-            some(lost, 8),
-        )
+        cases[case.name] = _score(run, model, case, scoring.tta, picture=not cases)
+    scores = {**summarise(cases), "split": run.split.how, "tta": scoring.tta}
+    for warning in lost_classes(scores):
+        log.warning("%s", warning)
+    write_cases(folder.sheet, scores)
     write_text(folder.scores, json.dumps(scores, indent=1) + "\n")
     return scores
 
 
-def _score(folder: RunFolder, model: Model, plan: Plan, case: Case, reader: CaseReader, *, picture: bool) -> Scores:
+def lost_classes(scores: Scores) -> list[str]:
+    """A warning, or none."""
+    lost = [name for name, row in scores["classes"].items() if row["missed"] and row["missed"] == row["cases"]]
+    advice = "Give a larger budget, or more cases with it."
+    return [f"The final model never predicts {some(lost, 8)} in the validation cases. {advice}"] * bool(lost)
+
+
+def read_for_scoring(run: Run, case: Case) -> tuple[Volume, Volume]:
+    """The image and the truth, with the voxel size of the settings where the files state none."""
+    image, truth = run.reader.read(case)
+    if image.unit == "mm" or not run.plan.spacing:
+        return image, truth
+    affine = image.affine.copy()
+    affine[:, list(canonical(image, run.record.data.dims).order)] *= run.plan.spacing
+    return replace(image, affine=affine, unit="mm"), replace(truth, affine=affine, unit="mm")
+
+
+def _score(run: Run, model: Model, case: Case, tta: str, *, picture: bool) -> Scores:
     labels = model.labels
-    image, truth = reader.read(case)
-    predicted = image.holding(labels.to_values(model.classes(image, case.images[0], "auto"))[None])
-    image.holding(labels.to_stored(predicted.array[0])).save(mask_path(folder.masks, case.name, case.images[0], model))
+    image, truth = read_for_scoring(run, case)
+    predicted = image.holding(labels.to_values(model.classes(image, case.images[0], tta))[None])
+    mask = image.holding(labels.to_stored(predicted.array[0]))
+    mask.save(mask_path(run.folder.masks, case.name, case.images[0], labels))
     if picture:
-        write_comparison(folder.picture, image, truth, predicted, [value for value in labels.values if value])
-    counts_zero = plan.loss.dice_background and labels.values[0] == 0 and not labels.regions
+        write_overlays(run.folder.picture, image, {"truth": truth, "prediction": predicted}, run.legend)
+    counts_zero = run.plan.loss.dice_background and labels.values[0] == 0 and not labels.regions
     structures = (BACKGROUND,) * counts_zero + labels.structures
     return score_case(predicted, truth, structures, ignore=labels.ignore, surfaces=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from segwright.datasets.inputs import group_inputs
+from segwright.datasets.labels import LabelScheme
 from segwright.datasets.layout import is_part_of_dataset
 from segwright.datasets.named_masks import write_values
 from segwright.engine.hardware import describe, keep_freed_memory
@@ -17,6 +18,9 @@ from segwright.inference.effort import require_tta
 from segwright.inference.memory import Thrift, plan_memory
 from segwright.inference.model import Model
 from segwright.planning.frame import Frame
+from segwright.reports.drawing import is_own_picture
+from segwright.reports.palette import Legend
+from segwright.reports.picture import write_overlays
 from segwright.reports.progress import counted
 from segwright.storage.atomic import make_folder
 from segwright.volumes.box import Array
@@ -28,26 +32,29 @@ _Read = tuple[Volume, tuple[Tensor, Frame] | None]
 log = logging.getLogger(__name__)
 
 
-def mask_path(out: Path, case: str, image: Path, model: Model) -> Path:
-    return out / (case + mask_ending(image, [0] if model.labels.in_colour else model.labels.values))
+def mask_path(out: Path, case: str, image: Path, labels: LabelScheme) -> Path:
+    return out / (case + mask_ending(image, [0] if labels.in_colour else labels.values))
 
 
 def predict_files(
-    model: Model, inputs: Sequence[Path], out: Path, *, tta: str, memory: float | None = None
+    model: Model, inputs: Sequence[Path], out: Path, *, tta: str, memory: float | None = None, overlays: bool = False
 ) -> list[Path]:
     """Writes a mask for each case. A bad file costs only its own: the error comes after the others are written.
 
-    `memory` is the most bytes that the process may have resident.
+    `memory` is the most bytes that the process may have resident. `overlays` adds a picture of each case.
     """
     require_tta(tta)
     faults, targets = Faults(), {}
     cases = group_inputs(inputs, model.recipe.channels, faults, volumes=model.recipe.takes_volumes, out=out)
     for name, paths in cases.items():
         with faults.noting():
-            targets[name] = mask_path(out, name, paths[0], model)
+            targets[name] = mask_path(out, name, paths[0], model.labels)
     if not (cases := {name: cases[name] for name in targets}):
         faults.refuse()
     _require_nothing_lost(out, list(targets.values()), [path for paths in cases.values() for path in paths])
+    pictures = {name: out / "overlays" / f"{name}.png" for name in cases if overlays}
+    if foreign := [path for path in pictures.values() if path.exists() and not is_own_picture(path)]:
+        raise InputError(f"{foreign[0]}: is not an overlay, and one would overwrite it. Give another folder to -o.")
     thrift = plan_memory(model, cases, tta, memory, out)
     keep_freed_memory(thrift.keep_freed)
     make_folder(out)
@@ -59,7 +66,7 @@ def predict_files(
     log.info("Device: %s. Predicting %d case(s).", describe(model.device), len(cases))
     total = len(cases) + len(faults)
     try:
-        faults.extend(_faults_in_predicting(model, cases, targets, tta, thrift))
+        faults.extend(_faults_in_predicting(model, cases, targets, pictures, tta, thrift))
     except OSError:  # such as a full disk, which ends the command
         for fault in faults:
             log.warning("%s", fault)
@@ -69,7 +76,12 @@ def predict_files(
 
 
 def _faults_in_predicting(
-    model: Model, cases: Mapping[str, Sequence[Path]], targets: Mapping[str, Path], tta: str, thrift: Thrift
+    model: Model,
+    cases: Mapping[str, Sequence[Path]],
+    targets: Mapping[str, Path],
+    pictures: Mapping[str, Path],
+    tta: str,
+    thrift: Thrift,
 ) -> Iterator[str]:
     """While the network works on one case, the next is read and the last is written, if the memory allows."""
 
@@ -80,6 +92,11 @@ def _faults_in_predicting(
     def save(image: Volume, classes: Array, name: str) -> list[str]:
         try:
             write(model.mask(image, classes), targets[name], cases[name][0])
+            if name in pictures:  # `mask` has postprocessed the classes in place
+                mask = image.holding(model.labels.to_values(classes)[None])
+                write_overlays(
+                    pictures[name], image, {"prediction": mask}, Legend.of(model.labels.structures, model.palette)
+                )
         except InputError as error:
             return [str(error)]
         return []

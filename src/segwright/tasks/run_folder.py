@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from segwright.config import Config
 from segwright.datasets.case import Dataset
@@ -19,7 +19,7 @@ from segwright.errors import InputError, some
 from segwright.planning.choices import per_axis
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import write_plan
-from segwright.planning.settings import Settings, flattened, read_settings
+from segwright.planning.settings import OBSERVING, Settings, flattened, read_settings
 from segwright.storage.atomic import make_folder, remove_leftovers, write_text
 from segwright.storage.checkpoint import require_format
 from segwright.storage.text import read_json
@@ -47,6 +47,9 @@ class RunRecord(Config):
     plan: Plan
     data: DataProfile
     class_shares: tuple[float, ...]
+    reasons: dict[str, str] = Field(default_factory=dict)
+    warnings: tuple[tuple[str, str], ...] = ()
+    """From the checks on the data: each in full, and without any name."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,26 @@ class RunFolder:
     @property
     def picture(self) -> Path:
         return self.root / "validation.png"
+
+    @property
+    def sheet(self) -> Path:
+        return self.root / "validation.csv"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def ending(self) -> Path:
+        return self.root / "ending.json"
+
+    @property
+    def pictures(self) -> Path:
+        return self.root / "pictures"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -127,15 +150,16 @@ class RunFolder:
                 self._require_unedited_plan(self.read_record())
             return
         ours = [self.log, self.cache, self.masks, self.scores, self.picture, self.root / "checkpoints"]
+        ours += [self.sheet, self.report, self.ending]
         if taken := [path.name for path in ours + [self.plan] * (not self._is_config(job)) if path.exists()]:
             raise InputError(f"{self.root}: is not a run, and training would overwrite {some(taken)}. {_ANOTHER}")
 
-    def begin(self, job: Job, record: RunRecord, reasons: dict[str, str]) -> None:
+    def begin(self, job: Job, record: RunRecord) -> None:
         if self.cache.exists():
             shutil.rmtree(self.cache)
         write_text(self.record, json.dumps({"format": FORMAT, **record.model_dump(mode="json")}, indent=1) + "\n")
         if not self._is_config(job):
-            write_plan(self.plan, record.plan, reasons)
+            write_plan(self.plan, record.plan, record.reasons)
 
     def require_same(self, job: Job, record: RunRecord, dataset: Dataset, split: Split) -> None:
         """Refuses to go on with anything but what the run began with."""
@@ -143,7 +167,7 @@ class RunFolder:
         for name, then, now in (("fold", record.fold, job.fold), ("seed", record.seed, job.seed)):
             if then != now:
                 raise InputError(f"{self.root}: holds a run with {name} {then}, not {now}. {_ANOTHER}")
-        dropped = {key: value for key, value in record.settings.items() if key not in job.settings}
+        dropped = {key: value for key, value in record.settings.items() if key not in {*job.settings, *OBSERVING}}
         if theirs := dropped | _differences(job.settings, record):
             listed = some(f"{key}={json.dumps(value)}" for key, value in theirs.items())
             raise InputError(
@@ -184,6 +208,7 @@ def digest(dataset: Dataset, split: Split, used: set[str]) -> str:
 
 
 def _differences(settings: Settings, record: RunRecord) -> Settings:
-    """The run's own values, where the settings ask for others."""
+    """The run's own values, where the settings ask for others. Those that only observe may differ."""
     own = flattened(record.plan)
-    return {key: own[key] for key, value in per_axis(settings, record.data.dims).items() if own[key] != value}
+    given = per_axis(settings, record.data.dims)
+    return {key: own[key] for key, value in given.items() if own[key] != value and key not in OBSERVING}

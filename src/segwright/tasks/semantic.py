@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +14,13 @@ from segwright.engine.optimizers import Optimizer
 from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation
+from segwright.inference.decoding import activate
 from segwright.losses.dice_ce import dice_and_cross_entropy, hard_counts, pseudo_dice
 from segwright.methods.protocols import Setup
 from segwright.networks.unet import UNet
 from segwright.planning.plan import DataProfile, Plan
 from segwright.randomness import torch_seed
+from segwright.reports.patch_pictures import Pictures
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import Example, PatchStream
@@ -35,12 +38,12 @@ class Semantic:
     seed: int
     device: torch.device
 
-    def setup(self, shares: Sequence[float]) -> Setup:
+    def setup(self, shares: Sequence[float], epoch: int = 1) -> Setup:
         """`shares` is how much of the images each class fills. Starting from them saves a short run many steps."""
         labels = self.data.labels
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(torch_seed(self.seed, "weights"))
-            setup = Setup(UNet(self.plan.network, len(self.data.channels), labels.outputs), self._criterion)
+            setup = Setup(UNet(self.plan.network, len(self.data.channels), labels.outputs), self._criterion, epoch)
             if self.plan.network.init == "uniform":
                 prior = torch.from_numpy(labels.membership() @ shares).clamp(_RAREST_PRIOR, 1 - _RAREST_PRIOR)
                 setup.network.state_dict()["head.bias"].copy_(prior.logit() if labels.regions else prior.log())
@@ -86,6 +89,20 @@ class Semantic:
         )
         names = [structure.name for structure in labels.structures]
         return Diagnosis(training, validation, counts, names, self.plan.validation.batches)
+
+    def pictures(
+        self, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example], folder: Path
+    ) -> Pictures:
+        labels = self.data.labels
+
+        def scores(model: nn.Module, batch: Batch) -> Tensor:
+            return activate(_outputs(model, batch)[0][0].float(), labels)[None]
+
+        streams = {
+            "train": self._stream(examples, self.plan.augmentation, "pictures"),
+            "validation": replace(self._stream(held_out, Augmentation(), "pictures"), foreground_share=1),
+        }
+        return Pictures(self.plan.pictures, streams, scores, labels, epoch=setup.epoch, folder=folder)
 
     def _stream(self, examples: Sequence[Example], augmentation: Augmentation, purpose: str) -> PatchStream:
         hard = self.plan.augmentation.recipe == "nnunet"

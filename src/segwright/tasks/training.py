@@ -2,7 +2,7 @@
 
 import errno
 import logging
-import time
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,34 +11,25 @@ from typing import Any
 import torch
 
 from segwright import __version__
-from segwright.datasets.splits import Split
-from segwright.engine.budget import Budget, Pace, by_clock, by_steps
+from segwright.engine.budget import Budget
 from segwright.engine.hardware import keep_freed_memory
-from segwright.engine.interrupts import Interrupts
-from segwright.engine.loop import Loop
-from segwright.engine.probe import convolution_rate
 from segwright.errors import InputError, TrainingError
-from segwright.inference.model import Model, own_model
+from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.metrics.scores import Scores
-from segwright.planning.cache import cached
-from segwright.planning.speed import Speed
-from segwright.reports.history import History
-from segwright.reports.notes import showing_notes
-from segwright.reports.progress import ProgressBar
+from segwright.reports.notes import Recorded, recording_notes, showing_notes
 from segwright.reports.tables import class_table
-from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole, read_checkpoint
+from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole
 from segwright.storage.text import read_json
-from segwright.tasks.final_scores import score_run, seconds_to_keep
+from segwright.tasks.final_scores import score_run
+from segwright.tasks.fitting import fit
 from segwright.tasks.job import Duration, Job, PathLike
 from segwright.tasks.loading import load
 from segwright.tasks.preparation import Source, announce, open_source, prepare, require_room
+from segwright.tasks.run import Run
 from segwright.tasks.run_folder import RunFolder, RunRecord, digest
-from segwright.tasks.saving import Saver
-from segwright.tasks.semantic import Semantic
+from segwright.tasks.run_report import record_ending, report_finished
 
-_SECONDS_TO_LEAVE = 0.6  # for the interpreter to unload torch
-_SECONDS_TO_SAVE = 0.3
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log = logging.getLogger(__name__)
 
@@ -82,31 +73,35 @@ def train(
             device=device,
         )
         outcome = run_job(job, Path(run), quiet=quiet)
-        log.info("%s", class_table(outcome.scores))
+        log.info("%s", f"{class_table(outcome.scores)}\nReport: {RunFolder(Path(run)).report}")
     return outcome.model
 
 
-def run_job(job: Job, run: Path, *, quiet: bool) -> Outcome:
+def run_job(job: Job, path: Path, *, quiet: bool) -> Outcome:
     keep_freed_memory()
     if job.device.type == "cuda":  # every batch has one shape, so timing the kernels once pays
         torch.backends.cudnn.benchmark = True
-    source, folder = open_source(job), RunFolder(run)
+    with recording_notes() as notes:
+        source, folder = open_source(job), RunFolder(path)
     with folder.held():
-        latest = _latest(folder)
-        if latest is None:
-            record = _begin(job, source, folder)
+        if (latest := _latest(folder)) is None:
+            record = _begin(job, source, folder, notes)
         else:
             record = folder.read_record()
             folder.require_same(job, record, source.dataset, source.split)
-            if _is_done(job, folder, latest):
-                log.info("%s is finished already. A larger budget would continue it.", run)
-                return Outcome(load(run, device=str(job.device)), read_json(folder.scores))
         split = source.split.only({*record.train, *record.validation})
-        announce(job, split, record.plan, record.data)
-        deadline = job.deadline - _SECONDS_TO_LEAVE - (latest.record["seconds"] if latest else 0)
+        run = Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
         try:
-            model = _fit(job, source, split, folder, record, latest, deadline, quiet=quiet)
-            return Outcome(model, score_run(folder, model, record.plan, split, source.reader, deadline))
+            if latest and _is_done(job, folder, latest):
+                log.info("%s is finished already. A larger budget would continue it.", path)
+                outcome = Outcome(load(path, device=str(job.device)), read_json(folder.scores))
+            else:
+                announce(job, split, record.plan, record.data)
+                fitted = fit(run, latest, quiet=quiet)
+                outcome = Outcome(fitted.model, score_run(run, fitted.model, fitted.scoring))
+                record_ending(run, fitted.warnings)
+            report_finished(run, outcome.scores)
+            return outcome
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"{job.device} ran out of memory. Free it of other programs, or set a smaller patch or batch "
@@ -116,7 +111,7 @@ def run_job(job: Job, run: Path, *, quiet: bool) -> Outcome:
             if error.errno not in _NO_ROOM:
                 raise
             raise OSError(
-                f"{run}: cannot be written to ({error.strerror}). Free some space on its disk, or move the folder. "
+                f"{path}: cannot be written to ({error.strerror}). Free some space on its disk, or move the folder. "
                 "The last checkpoint is intact, and the same command resumes."
             ) from error
 
@@ -131,13 +126,16 @@ def _latest(folder: RunFolder) -> Checkpoint | None:
         return None
 
 
-def _begin(job: Job, source: Source, folder: RunFolder) -> RunRecord:
+def _begin(job: Job, source: Source, folder: RunFolder, notes: Recorded) -> RunRecord:
     folder.require_free(job)
-    prepared = prepare(job, source)
+    with recording_notes(into=notes):
+        prepared = prepare(job, source)
     require_room(job, prepared.planned)
     train, validation = (
         tuple(case.name for case in side) for side in (prepared.split.train, prepared.split.validation)
     )
+    root = f"{source.dataset.root}{os.sep}"
+    warnings = [text.replace(root, "") if len(root) > 2 else text for text in notes.warnings]
     record = RunRecord(
         release=__version__,
         task="semantic",
@@ -152,8 +150,10 @@ def _begin(job: Job, source: Source, folder: RunFolder) -> RunRecord:
         plan=prepared.planned.plan,
         data=prepared.fingerprint.data,
         class_shares=prepared.fingerprint.shares.tolist(),
+        reasons=prepared.planned.reasons,
+        warnings=tuple(zip(warnings, notes.blanked, strict=True)),
     )
-    folder.begin(job, record, prepared.planned.reasons)
+    folder.begin(job, record)
     return record
 
 
@@ -170,63 +170,3 @@ def _is_done(job: Job, folder: RunFolder, latest: Checkpoint) -> bool:
             "To continue it, give a larger budget. To start afresh, give another folder."
         )
     return False
-
-
-def _fit(
-    job: Job,
-    source: Source,
-    split: Split,
-    folder: RunFolder,
-    record: RunRecord,
-    latest: Checkpoint | None,
-    deadline: float,
-    *,
-    quiet: bool,
-) -> Model:
-    plan, data, earlier = record.plan, record.data, latest.record["seconds"] if latest else 0
-
-    def elapsed() -> float:
-        return earlier + time.monotonic() - job.began
-
-    examples = cached(folder.cache, split.train, source.reader, plan, data)
-    sample = split.validation[: plan.validation.batches * plan.batch]  # patch validation would reach no others
-    held_out = cached(folder.cache, sample, source.reader, plan, data)
-    source.reader.forget()
-
-    task = Semantic(plan, data, job.seed, job.device)
-    about = record.model_dump(mode="json", include={"release", "task", "plan", "data"})
-    about["budget"] = job.budget.model_dump()
-    history, saver, interrupts = History(folder.log, elapsed), Saver(folder.root, about, elapsed), Interrupts()
-    bar = ProgressBar(quiet=quiet, end=deadline if job.budget.seconds else None)
-    setup = task.setup(record.class_shares)
-    plugins = [task.validation(setup, held_out), task.diagnosis(examples, held_out), history, saver, bar, interrupts]
-    loop = Loop(setup.network, [task.phase(setup, examples)], plugins, seed=job.seed, precision=plan.precision)
-    if latest:
-        _resume(loop, latest, job.budget, folder)
-    history.rewind(loop.step)
-
-    pace: Pace = by_steps(job.budget.steps or 1)
-    if seconds := job.budget.seconds:
-        speed = Speed(convolution_rate(job.device, plan.precision))
-        kept = seconds_to_keep(held_out, len(split.validation), plan, data, speed, job.device, seconds)
-        pace = by_clock(deadline - kept - _SECONDS_TO_SAVE, progress=loop.progress)
-    with interrupts:
-        with bar:
-            loop.run(pace)
-        saver.save_state(loop)
-        if loop.progress < 1:
-            log.warning("Stopped at step %d. The model so far can be used, and the same command resumes.", loop.step)
-    if loop.progress < 1:  # the program's own handler let the signal pass
-        raise TrainingError("Training was interrupted.")
-    return own_model(saver.save_model(loop, "final"), job.device)
-
-
-def _resume(loop: Loop, latest: Checkpoint, budget: Budget, folder: RunFolder) -> None:
-    loop.restore(latest)
-    log.info("Resuming from step %d.", loop.step)
-    if budget.model_dump() != latest.record["budget"] and budget.seconds:
-        loop.progress = latest.record["seconds"] / budget.seconds
-    folder.scores.unlink(missing_ok=True)
-    if budget.model_dump() != latest.record["budget"] and is_whole(final := checkpoint_path(folder.root, "final")):
-        kept = final.replace(checkpoint_path(folder.root, f"final-{read_checkpoint(final).record['step']}"))
-        log.info("The earlier model is kept as %s.", kept)

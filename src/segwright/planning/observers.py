@@ -1,0 +1,35 @@
+"""The settings of what a run shows and records. None of them changes a weight."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from segwright.engine.frequency import Frequency
+from segwright.methods.protocols import Observer
+
+Kind = Literal["probability", "tile", "segmentation", "grid"]
+
+
+def _colour(name: str) -> str:
+    from PIL import ImageColor
+
+    return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(name))
+
+
+class PicturesConfig(Observer, Frequency):
+    enabled: bool = False
+    """Whether they are saved as PNG. Setting `every` does that too."""
+    kinds: tuple[Kind, ...] = ("probability", "tile")
+    rows: int = Field(default=3, ge=1, le=16)
+    palette: tuple[Annotated[str, AfterValidator(_colour)], ...] = ()
+    """A colour for each class, in their order. The report takes it too."""
+    notebook: bool = False
+
+
+class TensorBoardConfig(Observer):
+    enabled: bool = True
+
+
+class ReportConfig(Observer):
+    private: bool = False
+    """Whether the report leaves out case names, paths and images."""

@@ -1,0 +1,109 @@
+"""`report.html`: one file that loads nothing from elsewhere. The template escapes all text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from segwright.metrics.scores import Scores, mean_dice
+from segwright.reports import curves
+from segwright.reports.palette import ERRORS, Legend
+from segwright.reports.tables import score_notes, verdict_of_comparison
+from segwright.reports.views import views
+from segwright.storage.atomic import write_text
+from segwright.volumes.volume import Volume
+
+MARK = '<meta name="generator" content="Segwright">'
+_MOST_CLASS_COLUMNS = 10
+
+ReadCase = Callable[[str], tuple[Volume | None, Volume, Volume] | None]
+"""From a case's name to its image if there is one, its truth and its prediction, on one grid. None if they are gone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    history: curves.History
+    plan: Sequence[tuple[str, str, str]]
+    """Each setting, its value and its reason."""
+    seconds: Mapping[str, float]
+    on_training_cases: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    title: str
+    scores: Scores | None
+    """None if the run did not finish."""
+    basis: str
+    """Which cases were scored."""
+    legend: Legend
+    warnings: Sequence[str]
+    facts: Mapping[str, str] = field(default_factory=dict)
+    """What it takes to repeat the result."""
+    training: Training | None = None
+    private: bool = False
+    """Leaves out the cases' names and pictures. The other text must hold none."""
+
+
+def write_report(path: Path, contents: Contents, read_case: ReadCase) -> None:
+    scores, training = contents.scores, contents.training
+    cases = _case_rows(scores, contents.private) if scores else []
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("segwright.reports", "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["score"] = lambda value, form=".3f": "-" if value is None else format(value, form)
+    page = environment.get_template("report.html").render(
+        vars(contents),
+        notes=score_notes(scores) if scores else [],
+        comparison=scores and scores.get("comparison"),
+        verdict_of_comparison=verdict_of_comparison,
+        cases=cases,
+        columns=list(scores["classes"]) if scores and 1 < len(scores["classes"]) <= _MOST_CLASS_COLUMNS else [],
+        shown=[] if contents.private else _shown(cases, contents.legend, read_case),
+        errors=ERRORS,
+        outlook=training and curves.outlook(training.history),
+        charts=curves.charts(training.history, contents.legend.colours) if training else [],
+        width=curves.WIDTH,
+        height=curves.HEIGHT,
+    )
+    page = page.encode(errors="replace").decode()  # a file's name may be no valid text
+    if not path.is_file() or path.read_text(encoding="utf-8", errors="replace") != page:
+        write_text(path, page)
+
+
+def _case_rows(scores: Scores, private: bool) -> list[dict[str, Any]]:
+    """The worst first. Cases with nothing to score come last."""
+    rows = []
+    for name, case in scores["cases"].items():
+        held = {key: row for key, row in case["classes"].items() if row["dice"] is not None}
+        distances = [row["hd95"] for row in held.values() if row.get("hd95") is not None]
+        rows.append(
+            {
+                "name": name,
+                "dice": mean_dice(case),
+                "classes": case["classes"],
+                "weakest": min(held, key=lambda key: held[key]["dice"], default=""),
+                "hd95": sum(distances) / len(distances) if distances else None,
+                "voxel_ml": case.get("voxel_ml"),
+                "gap": scores["comparison"]["cases"][name] if "comparison" in scores else None,
+            }
+        )
+    rows.sort(key=lambda row: 2 if row["dice"] is None else row["dice"])
+    return [row | {"name": f"case {number}"} for number, row in enumerate(rows, 1)] if private else rows
+
+
+def _shown(cases: Sequence[dict[str, Any]], legend: Legend, read_case: ReadCase) -> list[dict[str, Any]]:
+    ranked = [case for case in cases if case["dice"] is not None] or cases[:1]
+    roles = {(len(ranked) - 1) // 2: "Median case", len(ranked) - 1: "Best case", 0: "Worst case"} if ranked else {}
+    roles = {0: "The one case"} if len(ranked) == 1 else roles
+    return [
+        ranked[place] | {"role": role, "views": views(*volumes, legend)}
+        for place, role in sorted(roles.items())
+        if (volumes := read_case(ranked[place]["name"]))
+    ]

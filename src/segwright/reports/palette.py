@@ -1,0 +1,48 @@
+"""The colours of classes and of errors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+
+from segwright.datasets.labels import Structure
+from segwright.datasets.masks import COLOUR, value_name
+from segwright.volumes.box import Array
+
+# Okabe and Ito's colours, then three of Paul Tol's: both sets were made for colour-blind readers.
+COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#d55e00", "#cc79a7", "#0072b2", "#882255", "#332288", "#117733")
+ERRORS = {"missed": "#3d7eff", "extra": "#f0381e", "wrong class": "#fff59d"}
+
+
+def rgb(colour: str) -> tuple[int, ...]:
+    return tuple(bytes.fromhex(colour[1:]))
+
+
+@dataclass(frozen=True)
+class Legend:
+    structures: Sequence[Structure]
+    colours: dict[str, str]
+    """By name."""
+    ignore: int | None = None
+
+    @staticmethod
+    def of(structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None) -> "Legend":
+        """The user's palette comes first, then a colour mask's own colours. Past ten classes, ours repeat."""
+        colours = {}
+        for index, (structure, ours) in enumerate(zip(structures, cycle(COLOURS), strict=False)):
+            own = value_name(structure.values[0]) if COLOUR <= structure.values[0] < 2 * COLOUR else ours
+            colours[structure.name] = palette[index] if index < len(palette) else own
+        return Legend(structures, colours, ignore)
+
+    @property
+    def table(self) -> Array:
+        """Shape (1 + structures, 3), black first."""
+        return np.array([(0, 0, 0), *map(rgb, self.colours.values())], np.uint8)
+
+    def numbered(self, values: Array) -> Array:
+        """Each label value's row in `table`. Of nested regions, the later is shown."""
+        rows = {value: row for row, structure in enumerate(self.structures, 1) for value in structure.values if value}
+        keys = np.array(sorted(rows) or [0])
+        places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
+        return np.array([rows.get(key, 0) for key in keys.tolist()], np.uint8)[places] * (keys[places] == values)

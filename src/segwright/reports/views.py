@@ -1,0 +1,88 @@
+"""The report's pictures of one case: for each plane and slice, the image and three layers to lay over it."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from segwright.reports.drawing import fitted, outline
+from segwright.reports.palette import ERRORS, Legend, rgb
+from segwright.reports.planes import Plane, planes
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
+
+_SIDE = {2: 520, 3: 340}
+_MOST_SLICES = 21
+_BYTES_A_PLANE = 600_000  # three cases of three planes then leave the page far below 10 MB
+_WHITE = np.array([[0, 0, 0], [255, 255, 255]], np.uint8)
+_ERROR_COLOURS = np.array([(0, 0, 0), *map(rgb, ERRORS.values())], np.uint8)
+
+
+@dataclass(frozen=True)
+class View:
+    title: str
+    size: tuple[int, ...]
+    slices: list[int]
+    """Their numbers, from 1."""
+    frames: list[list[str]]
+    """For each slice, as data URLs: the image, the true outlines, the predicted outlines and the errors."""
+    start: int
+
+
+def views(image: Volume | None, truth: Volume, predicted: Volume, legend: Legend) -> list[View]:
+    return [_view(plane, legend) for plane in planes(image, [truth, predicted], _SIDE[len(truth.shape)])]
+
+
+def errors(truth: Array, predicted: Array) -> Array:
+    """0 where the two agree, and otherwise the place in `ERRORS`, from 1."""
+    return np.select([truth == predicted, predicted == 0, truth == 0], [0, 1, 2], 3).astype(np.uint8)
+
+
+def _view(plane: Plane, legend: Legend) -> View:
+    """As many slices as fit its share of the page, spread over those that hold anything."""
+    frames = {plane.fullest: _frame(plane, plane.fullest, legend)}
+    held = np.flatnonzero(plane.marked) if plane.marked.any() else [0, len(plane.marked) - 1]
+    for index in _halving(held[0], held[-1]):
+        if len(frames) >= _MOST_SLICES or sum(len(url) for frame in frames.values() for url in frame) > _BYTES_A_PLANE:
+            break
+        frames[index] = frames.get(index) or _frame(plane, index, legend)
+    order = sorted(frames)
+    numbers = [plane.first + index + 1 for index in order]
+    return View(plane.title, plane.size, numbers, [frames[index] for index in order], order.index(plane.fullest))
+
+
+def _halving(first: int, last: int) -> list[int]:
+    """Evenly spread indices, in an order of which any first part is spread evenly too."""
+    indices = np.unique(np.linspace(first, last, _MOST_SLICES - 1).round().astype(int)).tolist()
+    return [indices[place] for place in sorted(range(len(indices)), key=lambda place: f"{place:08b}"[::-1])]
+
+
+def _frame(plane: Plane, index: int, legend: Legend) -> list[str]:
+    labels = [mask[index] for mask in plane.masks]
+    truth, predicted = (fitted(legend.numbered(label), plane.size) for label in labels)
+    wrong = errors(truth, predicted)
+    if legend.ignore is not None:
+        wrong[fitted(labels[0], plane.size) == legend.ignore] = 0
+    picture = Image.fromarray(plane.picture(index))
+    picture = picture.resize((min(picture.width, plane.size[1]), min(picture.height, plane.size[0])))
+    is_coarse = picture.width * picture.height < 6400  # JPEG's blocks would show when it is enlarged
+    return [
+        _url(picture, "png", compress_level=3) if is_coarse else _url(picture, "jpeg", quality=82),
+        _layer(truth * outline(truth, 2), legend.table),
+        _layer(outline(predicted).view(np.uint8), _WHITE),
+        _layer(wrong, _ERROR_COLOURS),
+    ]
+
+
+def _layer(numbers: Array, table: Array) -> str:
+    layer = Image.fromarray(np.ascontiguousarray(numbers, np.uint8))
+    layer.putpalette(table.tobytes())
+    return _url(layer, "png", transparency=0, compress_level=3)
+
+
+def _url(picture: Image.Image, kind: str, **options: Any) -> str:
+    picture.save(file := io.BytesIO(), kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

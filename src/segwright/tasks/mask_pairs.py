@@ -1,0 +1,121 @@
+"""Predicted and true masks, read in pairs onto one grid, and scored."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from segwright.datasets.description import Description
+from segwright.datasets.grids import can_resample, is_cropped_to_content, on_grid, resampled, same_grid
+from segwright.datasets.labels import BACKGROUND, Structure, structures_of
+from segwright.datasets.masks import distinct
+from segwright.datasets.named_masks import label_outline, read_label_file
+from segwright.datasets.pairing import paired_masks
+from segwright.datasets.smoothing import require_classes
+from segwright.errors import InputError, some
+from segwright.metrics.scores import Scores, absent, score_case, summarise
+from segwright.volumes.formats import read
+from segwright.volumes.volume import Volume
+
+_THRESHOLD = "--threshold VALUE"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: Scores
+    structures: Sequence[Structure]
+    pairs: dict[str, tuple[Path, Path]]
+    reader: "PairReader"
+
+
+def score_masks(
+    predictions: Path,
+    truth: Path,
+    *,
+    tolerance: float | None,
+    spacing: Sequence[float],
+    threshold: float | None,
+    background: bool,
+    trust_grid: bool,
+) -> Scored:
+    pairs, description = paired_masks(predictions, truth)
+    if threshold is not None:
+        description = description.with_one_class()
+    thresholds = (_threshold_for([predicted for predicted, _ in pairs.values()], threshold), threshold)
+    _require_one_unit(list(pairs.values()), spacing)
+    reader = PairReader(description, spacing, thresholds, trust_grid)
+    cases: dict[str, Scores] = {}
+    found: tuple[set[int], set[int]] = (set(), set())
+    for name, paths in pairs.items():
+        masks = reader.read(*paths)
+        values = [set(distinct(mask.array)) for mask in masks]
+        structures = _structures(values[0] | values[1], description, background)
+        cases[name] = score_case(*masks, structures, ignore=description.ignore, tolerance=tolerance)
+        found = (found[0] | values[0], found[1] | values[1])
+
+    ours, theirs = (sorted(values - {0, description.ignore}) for values in found)
+    if ours and theirs and not set(ours) & set(theirs):
+        log.warning(
+            "The predictions hold %s and the truth %s, so nothing matches. If both are one class, give --threshold 0.",
+            *(some(ours), some(theirs)),
+        )
+    structures = _structures(found[0] | found[1], description, background)
+    for case in cases.values():
+        case["classes"] = {s.name: case["classes"].get(s.name) or absent() for s in structures}
+    return Scored(summarise(cases), structures, pairs, reader)
+
+
+def _structures(found: set[int], description: Description, background: bool) -> tuple[Structure, ...]:
+    return (BACKGROUND,) * background + structures_of(found, description)
+
+
+def _threshold_for(predictions: Sequence[Path], threshold: float | None) -> float | None:
+    """A model that was trained with a threshold predicts 0 and 1, which that threshold might erase."""
+    if threshold is None or threshold < 1 or any(not set(distinct(read(p).array)) <= {0, 1} for p in predictions):
+        return threshold
+    log.warning("The predictions hold only 0 and 1, so their 1 is taken as the class above the threshold.")
+    return 0
+
+
+def _require_one_unit(pairs: Sequence[tuple[Path, Path]], spacing: Sequence[float]) -> None:
+    silent = [pair[1] for pair in pairs if all(label_outline(path).unit != "mm" for path in pair)]
+    if spacing and not silent:
+        raise InputError(f"{pairs[0][1]}: has a voxel size already, as all these masks do. Leave the spacing out.")
+    if not spacing and 0 < len(silent) < len(pairs):
+        raise InputError(f"{silent[0]}: states no voxel size, but other masks do. Give one with --spacing.")
+
+
+@dataclass(frozen=True)
+class PairReader:
+    description: Description
+    spacing: Sequence[float]
+    thresholds: tuple[float | None, float | None]
+    trust_grid: bool
+
+    def read(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
+        """Both masks on one grid."""
+        predicted = read_label_file(predicted_path, self.description, threshold=self.thresholds[0], remedy=_THRESHOLD)
+        truth = read_label_file(truth_path, self.description, threshold=self.thresholds[1], remedy=_THRESHOLD)
+        require_classes(truth.array[0], self.description.values, truth_path, remedy=_THRESHOLD)
+        # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
+        ours, theirs = distinct(predicted.array), distinct(truth.array)
+        declared = self.description.values if len(theirs) == 2 and ours[-1] == theirs[-1] else ours
+        require_classes(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD)
+
+        remedy = None if self.trust_grid else "--trust-grid"
+        if (
+            is_cropped_to_content(truth)
+            and can_resample(truth, predicted)
+            and remedy
+            and not same_grid(truth, predicted)
+        ):
+            truth = resampled(truth, predicted, (truth_path, predicted_path), labels=True)
+        if truth.unit != "mm" and predicted.unit == "mm":
+            truth = on_grid(truth, predicted, (truth_path, predicted_path), trust_grid=remedy)
+        if self.spacing and truth.unit != "mm":
+            dims = len(truth.shape)
+            if len(self.spacing) not in (1, dims):
+                raise InputError(f"{truth_path}: is {dims}D, but the spacing has {len(self.spacing)} numbers.")
+            truth = Volume.from_spacing(truth.in_order("zyx").array, list(self.spacing) * (dims // len(self.spacing)))
+        return on_grid(predicted, truth, (predicted_path, truth_path), trust_grid=remedy), truth

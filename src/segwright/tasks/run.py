@@ -1,0 +1,43 @@
+"""A run, as the command that works on it sees it."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+from segwright.datasets.splits import Split
+from segwright.planning.plan import Plan
+from segwright.planning.settings import observed_by
+from segwright.planning.survey import CaseReader
+from segwright.reports.palette import Legend
+from segwright.tasks.job import Job
+from segwright.tasks.run_folder import RunFolder, RunRecord
+
+_SECONDS_TO_LEAVE = 0.6  # for the interpreter to unload torch
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    folder: RunFolder
+    record: RunRecord
+    split: Split
+    reader: CaseReader
+    earlier: float
+    """The seconds that earlier commands spent on it."""
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Its own, with this command's settings for what is shown."""
+        return observed_by(self.record.plan, self.job.settings)
+
+    @property
+    def legend(self) -> Legend:
+        labels = self.record.data.labels
+        return Legend.of(labels.structures, self.plan.pictures.palette, labels.ignore)
+
+    @property
+    def deadline(self) -> float:
+        return self.job.deadline - _SECONDS_TO_LEAVE - self.earlier
+
+    def elapsed(self) -> float:
+        return self.earlier + time.monotonic() - self.job.began
