@@ -14,7 +14,7 @@ from measuring import parser, verdict, workplace
 
 import segwright
 from segwright.reports import board, history, patch_pictures, progress
-from segwright.tasks import diagnosis, final_scores, training
+from segwright.tasks import diagnosis, final_scores, single_run
 
 MOST_SHARE, MOST_BYTES, CASES = 0.03, 10e6, 1000
 spent: Counter[str] = Counter()
@@ -48,7 +48,11 @@ def cost(data: Path, run: Path, seconds: int) -> bool:
     ):
         for hook in ("before_step", "after_step"):
             timed(plugin, hook, plugin.__name__)
-    for owner, name in ((training, "report_finished"), (final_scores, "write_overlays"), (final_scores, "write_cases")):
+    for owner, name in (
+        (single_run, "report_finished"),
+        (final_scores, "write_overlays"),
+        (final_scores, "write_cases"),
+    ):
         timed(owner, name, "Page")
     began = time.monotonic()
     segwright.train(data, run, time=seconds, device="cpu")

@@ -4,7 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from segwright.engine.protocols import Plugin, Stop
+    from segwright.engine.terms import Term
     from segwright.errors import InputError
+    from segwright.methods.protocols import Method
     from segwright.tasks.checking import check
     from segwright.tasks.evaluation import evaluate
     from segwright.tasks.loading import load
@@ -13,11 +16,15 @@ if TYPE_CHECKING:
     from segwright.volumes.volume import Volume
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Volume", "check", "evaluate", "load", "read", "train"]
+__all__ = ["InputError", "Method", "Plugin", "Stop", "Term", "Volume", "check", "evaluate", "load", "read", "train"]
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
     "InputError": "errors",
+    "Method": "methods.protocols",
+    "Plugin": "engine.protocols",
+    "Stop": "engine.protocols",
+    "Term": "engine.terms",
     "Volume": "volumes.volume",
     "check": "tasks.checking",
     "evaluate": "tasks.evaluation",

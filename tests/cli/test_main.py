@@ -132,5 +132,17 @@ def test_help_and_version_do_not_import_torch():
 
 
 def test_the_public_names():
-    assert segwright.__all__ == ["InputError", "Volume", "check", "evaluate", "load", "read", "train"]
+    assert segwright.__all__ == [
+        "InputError",
+        "Method",
+        "Plugin",
+        "Stop",
+        "Term",
+        "Volume",
+        "check",
+        "evaluate",
+        "load",
+        "read",
+        "train",
+    ]
     assert all(callable(getattr(segwright, name)) for name in segwright.__all__)

@@ -155,4 +155,4 @@ def test_ctrl_c_lets_the_step_finish_and_arrives_afterwards():
     with pytest.raises(KeyboardInterrupt), interrupts:
         ended.append(loop.run(by_steps(10)))
     signal.signal(signal.SIGINT, handler)
-    assert (ended, loop.step) == ([Stop("SIGINT")], 2)
+    assert (ended, loop.step) == ([Stop("SIGINT", finished=False)], 2)

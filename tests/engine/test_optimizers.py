@@ -19,10 +19,11 @@ def give_gradients(model, seed):
     ("name", "theirs"),
     [
         ("adamw", lambda p: torch.optim.AdamW(p, 0.01, weight_decay=0.05)),
+        ("adam", lambda p: torch.optim.Adam(p, 0.01, weight_decay=0.05)),
         ("sgd", lambda p: torch.optim.SGD(p, 0.01, 0.9, weight_decay=0.05, nesterov=True)),
     ],
 )
-def test_adamw_and_sgd_are_pytorchs(name, theirs):
+def test_adam_adamw_and_sgd_are_pytorchs(name, theirs):
     model, reference = rig.network(), rig.network()
     optimizer, oracle = Optimizer(OptimizerConfig(name=name)), theirs(reference.parameters())
     for step in range(5):

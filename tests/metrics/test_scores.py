@@ -50,5 +50,5 @@ def test_absent_is_left_out_of_the_mean_and_missed_is_0():
     full, empty = np.ones((2, 2)), np.zeros((2, 2))
     scores = summarise({"hit": score(full, full), "missed": score(empty, full), "absent": score(empty, empty)})
     expected = {"dice": 0.5, "iou": 0.5, "surface_dice": 0.5, "hd95": 0, "cases": 2, "missed": 1, "invented": 0}
-    assert scores["classes"]["a"] == expected | {"dice_interval": [0, 1]}
+    assert scores["classes"]["a"] == expected | {"dice_interval": None}
     assert scores["cases"]["absent"]["classes"]["a"]["dice"] is None

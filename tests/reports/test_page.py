@@ -1,15 +1,20 @@
 """The report, in a real browser and as text."""
 
+import ast
+import base64
 import csv
+import io
 import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import toy
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import segwright
@@ -17,6 +22,7 @@ from segwright.datasets.labels import Structure
 from segwright.reports import page
 from segwright.reports.curves import outlook
 from segwright.reports.palette import Legend
+from segwright.reports.views import views
 from segwright.storage.checkpoint import read_checkpoint
 from segwright.tasks import saving
 
@@ -66,10 +72,11 @@ def test_a_runs_page_has_every_part_in_order_and_its_slider_works(opened, toy_ru
     sections = [section.get_attribute("id") for section in tab.locator("section[id]").all()]
     assert sections == ["verdict", "outlook", "pictures", "curves", "plan", "time", "repeat"]
     scores = json.loads((toy_run / "validation.json").read_text())
-    assert f"Mean Dice {scores['mean']['dice']:.3f} (95% interval" in tab.inner_text("#verdict")
+    assert f"Mean Dice {scores['mean']['dice']:.3f} on 2 cases" in tab.inner_text("#verdict")
     assert all(name in tab.inner_text("#curves") for name in ("cross_entropy", "dice", "Pseudo-Dice", "Learning rate"))
     assert tab.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
     view = tab.locator(".view").first
+    view.locator("input").press("End")
     before = view.locator(".panels").screenshot(), view.locator("output").inner_text()
     view.locator("input").press("Home")
     assert view.locator(".panels").screenshot() != before[0]
@@ -126,6 +133,9 @@ def test_a_finished_run_can_be_given_a_private_report(tmp_path):
     assert not any(word in (run / "report.html").read_text() for word in secrets)
     assert all(words in text_of(run / "report.html") for words in ("one constant value", "Mean Dice", "case 1"))
     assert (run / "checkpoints/final.safetensors").read_bytes() == model
+    segwright.train(data, run, steps=5, settings=toy.TINY, quiet=True)
+    assert not any(word in (run / "report.html").read_text() for word in secrets)
+    assert "It ended at step 3" in text_of(run / "report.html")
 
 
 def test_the_pages_command_repeats_the_run(command, tmp_path, monkeypatch):
@@ -175,6 +185,8 @@ def test_the_page_for_1000_noisy_cases_of_100_classes_is_small(masks, toy_data, 
         ([0.88, 0.88, 0.88, 0.881], "Probably not"),
         ([0.7, 0.8, 0.77, 0.72], "No: more cases"),
         ([0.0, 0.02, 0.01, 0.02], "Check the data"),
+        ([0.5, 0.993, 0.995, 0.999], "Probably not"),
+        ([0.85, 0.85, 0.7, 0.6], "No: more cases"),
         ([0.3, 0.9], "It is too early"),
     ],
 )
@@ -184,6 +196,10 @@ def test_whether_more_time_would_help(scores, answer):
         for n, score in enumerate(scores, 1)
     ]
     assert outlook(history)[0].startswith(answer)
+    for line in history:  # a falling loss speaks for more time, but only where there is room and no fall in Dice
+        line["validation"]["loss"] = 1 / line["step"]
+    has_room = answer in ("Yes", "A little", "Probably not") and scores[-1] < 0.9
+    assert outlook(history)[0].startswith("Yes") == has_room
 
 
 def test_evaluate_gives_volumes_in_ml_and_compares_case_by_case(command, masks, toy_data, tmp_path):
@@ -217,7 +233,7 @@ def test_evaluate_finds_images_or_does_without(command, masks, toy_data, tmp_pat
     assert pages[0] == pages[1] != pages[2]
     assert "without their image" in caplog.text
     command("evaluate", masks, toy_data, "--report", report, "--private")
-    assert not re.search(r"case\d|data:image|masks/|toy", report.read_text())
+    assert not re.search(r"case\d|data:image|pytest", report.read_text())
 
 
 @pytest.mark.parametrize(
@@ -237,3 +253,35 @@ def test_predict_saves_an_overlay_for_each_case(command, toy_run, toy_data, tmp_
     assert len(segwright.evaluate(tmp_path, toy_data)["cases"]) == len(list(tmp_path.glob("overlays/*"))) == 6
     toy.save(tmp_path / "overlays/case0.png", np.eye(3))
     assert "is not an overlay" in command(*arguments).err
+
+
+def decoded(url):
+    return np.array(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))))
+
+
+def test_the_layers_show_each_speck_on_its_own_side():
+    truth, predicted = np.zeros((2, 1, 2080, 2080), np.uint8)
+    truth[0, 13:1000:100, 13] = predicted[0, 1013::100, 2001] = 1
+    masks = map(segwright.Volume.from_spacing, (truth, predicted))
+    ((_, *layers),) = views(None, *masks, Legend.of([Structure(name="a", values=(1,))]))[0].frames
+    true, ours, wrong = map(decoded, layers)
+    assert (true[:, 3].sum(), true.sum(), ours[:, 500].sum(), ours.sum()) == (10, 10, 11, 11)
+    np.testing.assert_array_equal(wrong, true + 2 * ours)
+
+
+def test_a_volume_opens_at_its_errors_by_the_files_own_numbers():
+    truth = np.zeros((1, 30, 30, 200), np.uint8)
+    truth[0, 5:25, 5:25], truth[..., 150:] = 1, 9
+    predicted = truth % 9
+    predicted[..., 101] = 0
+    masks = (segwright.Volume(mask, np.diag([-1, -1, -1, 1])) for mask in (truth, predicted))
+    axial = views(None, *masks, Legend.of([Structure(name="a", values=(1,))], ignore=9))[0]
+    assert (axial.slices[axial.start], axial.slices[0], axial.slices[-1]) == (102, 1, 150)
+
+
+def test_no_warning_has_data_in_its_format():
+    """A private report shows the formats of warnings, without their arguments."""
+    for path in Path(segwright.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "log.warning":
+                assert isinstance(node.args[0], ast.Constant), f"{path}:{node.lineno}"

@@ -99,7 +99,7 @@ def respace(data):
             lambda data: [change(label(data, i), lambda a: a - 1) for i in range(6)],
             ["No label holds 0", "-1 is scored"],
         ),
-        (undraw, ["7 from 3", "not drawn", "ignore"]),
+        (undraw, ["7 from 3", "not drawn", "annotated.json"]),
         (duplicate, ["case1 = case4", "different folds"]),
         (respace, ["case2.nii.gz (2 x 3 x 3 mm)", "spacing is an outlier"]),
         (lambda data: change(image(data, 2), lambda a: a * 50), ["case2.nii.gz", "intensity range is an outlier"]),

@@ -2,6 +2,7 @@
 
 import shutil
 import unicodedata
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
@@ -40,7 +41,10 @@ def trained(data, run, **settings):
 
 def labels_of(data):
     dataset = find_dataset(data)
-    pairs = (read_case(case, dataset.description, threshold=None, trust_grid=False) for case in dataset.cases.values())
+    pairs = (
+        read_case(case, replace(dataset.description, overlap=False), threshold=None, trust_grid=False)
+        for case in dataset.cases.values()
+    )
     return dataset.description.classes, [label.in_order("zyx").array[0] for _, label in pairs]
 
 
@@ -180,6 +184,7 @@ def test_slicers_public_samples(shared, tmp_path, caplog):
         for n in ("Segmentation", "SegmentationOverlapping")
     )
     (tmp_path / "cases.csv").write_text("\n".join(["case,image,label", *rows]))
+    assert segwright.check(tmp_path)["summary"]["classes"]["overlapping sphere"]["cases"] == 1
     classes, (plain, layered) = labels_of(tmp_path)
     assert (plain == classes["right lung"]).sum() == 34450
     assert classes["ribs"] == (1,)

@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,13 +27,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Data = Annotated[Path, Argument(help="A folder with images/ and labels/, an nnU-Net data set, or a CSV of cases.")]
+Data = Annotated[
+    list[Path],
+    Argument(help="A folder with images/ and labels/, an nnU-Net data set, or a CSV of cases. Several are merged."),
+]
 Time = Annotated[
     str | None,
     Option("--time", metavar="TIME", help="The wall clock of the whole command: 60s, 10m, 2h.  [default: 10m]"),
 ]
 Steps = Annotated[int | None, Option(metavar="N", help="A number of steps instead: repeatable on one CPU.")]
-Fold = Annotated[str, Option(metavar="K|all", help="The fold to hold out. `all` trains on every case.")]
+Fold = Annotated[
+    str, Option(metavar="K|all|cv", help="The fold to hold out. `all` holds out none, and `cv` each in turn.")
+]
 Task = Annotated[str | None, Option(metavar="T", help="What the labels are: semantic.")]
 Seed = Annotated[int, Option(metavar="S", help="For the weights, the patches and the augmentation.")]
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A plan, or any part of one, as YAML.")]
@@ -40,9 +46,11 @@ Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over the file's. May be repeated.")
 ]
 Methods = Annotated[
-    list[str] | None, Option("--with", metavar="METHOD", help="Turn on deep-supervision, gradient-monitor or pictures.")
+    list[str] | None,
+    Option("--with", metavar="METHOD", help="Turn a method on, such as mixup or swa. May be repeated."),
 ]
-Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N. Several share the work: cuda:0,1.")]
+Init = Annotated[Path | None, Option(metavar="MODEL", help="A model to start from: a run, or nnU-Net's.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -93,6 +101,7 @@ def train(
     methods: Methods = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
+    init: Init = None,
     device: Device = "auto",
 ) -> None:
     """Plan, train and validate a model. The same command resumes it."""
@@ -100,8 +109,9 @@ def train(
     from segwright.tasks.run_folder import RunFolder
     from segwright.tasks.training import run_job
 
-    job = _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, device)
-    scores = run_job(job, run, quiet=False).scores
+    job = _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, init, device)
+    if not (scores := run_job(job, run, quiet=False).scores):  # another rank prints them
+        return
     print(f"Scores on {len(scores['cases'])} whole case(s) ({scores['split']}):", class_table(scores), sep="\n")
     print(f"Model: {run}\nReport: {RunFolder(run).report}")
 
@@ -119,12 +129,15 @@ def plan(
     methods: Methods = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
+    init: Init = None,
     device: Device = "auto",
 ) -> None:
     """Write the plan with its reasons, to edit and give to --config."""
     from segwright.tasks.preparation import plan_to_file
 
-    plan_to_file(_job(context, data, duration, steps, fold, task, seed, methods, config, assignments, device), file)
+    plan_to_file(
+        _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, init, device), file
+    )
     print(f"Plan: {file}")
 
 
@@ -134,25 +147,56 @@ def predict(
     inputs: Annotated[list[Path], Argument(help="Images, folders of them, or a CSV of cases.")],
     out: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The folder for the masks.")],
     tta: Annotated[
-        str, Option(metavar="auto|none|mirror", help="`auto` mirrors where that is quick, or where nnU-Net would.")
+        str, Option(metavar="SET", help="auto, none, mirror, 4, 8 or 16. `auto` mirrors where that is quick.")
     ] = "auto",
+    combine: Annotated[str, Option(metavar="mean|min|max", help="How the transforms' probabilities meet.")] = "mean",
+    repeats: Annotated[int, Option(metavar="R", help="Above 1, Monte-Carlo dropout.")] = 1,
+    probabilities: Annotated[bool, Option("--probabilities", help="Also save them, a channel a class.")] = False,
+    uncertainty: Annotated[
+        bool, Option("--uncertainty", help="Also save variance, entropy and mutual information.")
+    ] = False,
+    confidence: Annotated[
+        bool, Option("--confidence", help="Rank the masks to review, in OUT/confidence.csv.")
+    ] = False,
+    ensemble: Annotated[
+        list[Path] | None, Option(metavar="MODEL", help="Another model to average. May be repeated.")
+    ] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="The most resident memory to use: 800MB, 2GB.")] = None,
     checkpoint: Annotated[str | None, Option(metavar="final|best|latest", help="Which of a run's models.")] = None,
-    folds: Annotated[str, Option(metavar="0,1|all", help="Of an nnU-Net model.  [default: each numbered one]")] = "",
+    folds: Annotated[str, Option(metavar="0,1|all", help="The folds to average.  [default: each numbered one]")] = "",
     overlays: Annotated[bool, Option("--overlays", help="Also save a picture of each case, in OUT/overlays.")] = False,
-    postprocessing: Annotated[bool, Option(help="Apply an nnU-Net model's postprocessing.json.")] = True,
+    postprocessing: Annotated[bool, Option(help="Apply the filters chosen for the model.")] = True,
     device: Device = "auto",
 ) -> None:
     """Write a mask for each image, on the image's own grid."""
+    from segwright.engine.hardware import find_devices
     from segwright.inference.memory import parse_size
+    from segwright.inference.options import Options
     from segwright.tasks.loading import load
     from segwright.tasks.prediction import predict_files
 
     limit, chosen = None if memory is None else parse_size(memory), folds.replace(",", " ").split()
     if chosen and (stray := [path.name for path in inputs if path.name.isdecimal() and not path.exists()]):
         raise InputError(f"Join the folds with commas: --folds {','.join(chosen + stray)}")
-    loaded = load(model, checkpoint=checkpoint, device=device, folds=chosen, postprocessing=postprocessing)
-    written = predict_files(loaded, inputs, out, tta=tta, memory=limit, overlays=overlays)
+    options = Options(
+        tta=tta,
+        combine=combine,
+        repeats=repeats,
+        probabilities=probabilities,
+        uncertainty=uncertainty,
+        confidence=confidence,
+    )
+    opened = partial(
+        load, [model, *(ensemble or ())], checkpoint=checkpoint, folds=chosen, postprocessing=postprocessing
+    )
+    written = predict_files(
+        [opened(device=str(each)) for each in find_devices(device)],
+        inputs,
+        out,
+        options,
+        memory=limit,
+        overlays=overlays,
+    )
     print(f"{len(written)} mask(s) in {out}")
 
 
@@ -222,7 +266,9 @@ def demo(
     from segwright.reports.tables import class_table
     from segwright.tasks.demo import run_demo
 
-    result = run_demo(_job(context, run / "demo-data", duration, None, "0", None, 0, None, None, None, device), run)
+    result = run_demo(
+        _job(context, [run / "demo-data"], duration, None, "0", None, 0, None, None, None, None, device), run
+    )
     print("Scores on the slab that it did not see:", class_table(result.scores), sep="\n")
     print(f"Model: {run}\nPicture: {result.picture}\nReport: {run / 'report.html'}")
 
@@ -243,7 +289,7 @@ def _write_json(file: Path | None, data: object) -> None:
 
 def _job(
     context: typer.Context,
-    data: Path,
+    data: list[Path],
     duration: str | None,
     steps: int | None,
     fold: str,
@@ -252,9 +298,10 @@ def _job(
     methods: list[str] | None,
     config: Path | None,
     assignments: list[str] | None,
+    init: Path | None,
     device: str,
 ) -> "Job":
-    from segwright.planning.settings import parse_assignments, turned_on
+    from segwright.planning.settings import parse_assignments
     from segwright.tasks.job import Job
 
     return Job.of(
@@ -265,7 +312,9 @@ def _job(
         task=task,
         seed=seed,
         config=config,
-        settings=turned_on(methods or ()) | parse_assignments(assignments or ()),
+        methods=methods or (),
+        settings=parse_assignments(assignments or ()),
+        init=init,
         device=device,
         began=context.obj,
     )

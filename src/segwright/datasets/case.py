@@ -1,6 +1,6 @@
 """A case, and a data set of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from segwright.datasets.description import Description
@@ -15,6 +15,18 @@ class Case:
     label: Path
     box: Box | None = None
     """Set where the case is a part of its files, on the first image's grid."""
+    drawn: tuple[str, ...] | None = None
+    """The classes that its label draws, if not all."""
+    origin: "Origin | None" = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """For a case of one of several data sets."""
+
+    description: Description
+    values: dict[int, int]
+    """From its own label values to those of the whole."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,10 @@ class Dataset:
     cases: dict[str, Case]
     description: Description
     groups: dict[str, str]
+    parts: tuple["Dataset", ...] = ()
+    """Those that it was merged from. Each is split on its own."""
+    prefix: str = ""
+    """That merging has put before its cases' names."""
 
 
 def require_plain(name: str, where: object) -> None:

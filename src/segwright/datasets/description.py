@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from segwright.errors import InputError
 from segwright.storage.text import read_json
+from segwright.volumes.formats.names import stem
 
 
 class _Files(BaseModel, defer_build=True):
@@ -43,6 +44,12 @@ class Description:
     """The Decathlon's list of training labels."""
     named: dict[str, int] = field(default_factory=dict)
     """The value of each class that labels name themselves, by file or by segment. The names are in lower case."""
+    drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """From `annotated.json`: the classes that were drawn in a case. One that is not listed has them all."""
+    overlap: bool | None = None
+    """Whether masks keep their overlap, each as one bit of a label's value. None until the data has shown it."""
+    predicted: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For evaluation: the classes as the predictions state them, which may be numbered otherwise."""
 
     @property
     def values(self) -> set[int]:
@@ -52,11 +59,26 @@ class Description:
     def with_one_class(self) -> "Description":
         """For labels that a threshold has made 0 and 1."""
         name = next(iter(self.classes)) if len(self.classes) == 1 else "foreground"
-        return replace(self, classes={name: (1,)}, paint=None)
+        return replace(self, classes={name: (1,)}, paint=None, drawn={}, overlap=False, predicted={})
 
 
-def read_description(folder: Path, file: str = "dataset.json") -> Description:
-    path = folder / file
+def name_key(name: str) -> str:
+    """Classes are matched without regard to case, or to what stands between their words."""
+    return " ".join(name.casefold().replace("_", " ").split())
+
+
+def read_description(folder: Path) -> Description:
+    description, path = read_keys(folder / "dataset.json"), folder / "annotated.json"
+    try:
+        listed = TypeAdapter(dict[str, list[str | int]]).validate_python(read_json(path)) if path.exists() else {}
+    except ValidationError as error:
+        raise InputError(
+            f'{path}: must give the classes drawn in each case: {{"case": ["liver", "spleen"]}}.'
+        ) from error
+    return replace(description, drawn={stem(Path(case)): tuple(map(str, names)) for case, names in listed.items()})
+
+
+def read_keys(path: Path) -> Description:
     if not path.exists():
         return Description()
     try:

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from segwright.config import Config
-from segwright.datasets.description import Description
+from segwright.datasets.description import Description, name_key
 from segwright.datasets.masks import COLOUR, as_stored, looked_up, smallest_type, value_name
 from segwright.errors import InputError, some
 from segwright.volumes.box import Array
@@ -22,6 +22,18 @@ class Structure(Config):
 
     name: str
     values: tuple[int, ...]
+    bit: int | None = None
+    """Where masks overlap freely: its own bit in a label's value."""
+
+    def within(self, mask: Array) -> Array:
+        if self.bit is not None:
+            return (mask.astype(np.int32, copy=False) >> self.bit & 1).astype(bool) & (mask > 0)
+        return np.logical_or.reduce([mask == value for value in self.values])
+
+    def is_among(self, names: Collection[str] | None) -> bool:
+        """By its name or its value. None stands for all."""
+        keys = {name_key(self.name), *(map(str, self.values) if len(self.values) == 1 and self.bit is None else ())}
+        return names is None or not keys.isdisjoint(map(name_key, names))
 
 
 BACKGROUND = Structure(name="0", values=(0,))
@@ -45,8 +57,14 @@ class LabelScheme(Config):
         return self
 
     @property
+    def overlap(self) -> bool:
+        """Whether a label's value has a bit for each structure. `values` are then the combinations in training."""
+        return any(structure.bit is not None for structure in self.structures)
+
+    @property
     def regions(self) -> bool:
-        return self.paint is not None
+        """Whether the outputs are sigmoids."""
+        return self.paint is not None or self.overlap
 
     @property
     def in_colour(self) -> bool:
@@ -72,20 +90,42 @@ class LabelScheme(Config):
         table = {value: index for index, value in enumerate(self.values)}
         return looked_up(mask, table if self.ignore is None else table | {self.ignore: IGNORED})
 
+    def undrawn(self, drawn: Collection[str] | None) -> Array:
+        """For each output, whether a label that draws those classes leaves it out."""
+        result = np.zeros(self.outputs, bool)
+        result[self.structure_outputs()] = [not structure.is_among(drawn) for structure in self.structures]
+        return result & (self.regions | (np.arange(self.outputs) > 0))
+
     def to_values(self, classes: Array) -> Array:
+        """From what a prediction decides: class indices, or with overlap the values themselves."""
+        if self.overlap:
+            return classes
         return np.array(self.values, smallest_type(min(self.values), max(self.values)))[classes]
 
     def to_stored(self, values: Array) -> Array:
-        """Channels first, in colour if the training labels were."""
+        """Channels first, in colour if the training labels were. Masks that overlap get a channel each."""
+        if self.overlap:
+            return np.stack([structure.within(values) for structure in self.structures]).view(np.uint8)
         return as_stored(values, colours=self.in_colour)
 
     def describe(self) -> str:
+        if self.overlap:
+            return some((structure.name for structure in self.structures), 8)
         named = ((s.name, " + ".join(map(value_name, s.values))) for s in self.structures)
         return some((name if name == values else f"{name} ({values})" for name, values in named), 8)
 
 
 def structures_of(found: Collection[int], description: Description) -> tuple[Structure, ...]:
     """The declared classes or regions, then any other value but 0 that the labels hold."""
+    if description.overlap:
+        names = [name for name, _ in sorted(description.classes.items(), key=lambda item: item[1])]
+        names += [str(bit + 1) for bit in range(len(names), max(0, *found).bit_length())]
+        return tuple(
+            Structure(
+                name=name, values=tuple(v for v in sorted(found) if v > 0 and v >> bit & 1) or (1 << bit,), bit=bit
+            )
+            for bit, name in enumerate(names)
+        )
     declared = [Structure(name=name, values=values) for name, values in description.classes.items()]
     known = {0, description.ignore, *(value for structure in declared for value in structure.values)}
     others = sorted(set(found) - known)
@@ -98,7 +138,9 @@ def scheme_of(found: Collection[int], description: Description) -> LabelScheme:
     """The scheme for labels that hold the values `found`. A declared class that never occurs gets no output."""
     structures = structures_of(found, description)
     values = set(found) - {description.ignore}
-    if description.paint is None:
+    if description.overlap:
+        values |= {0}
+    elif description.paint is None:
         structures = tuple({s.values: s for s in structures if s.values[0] in values}.values())
     else:
         values |= {0, *description.paint}
@@ -107,5 +149,5 @@ def scheme_of(found: Collection[int], description: Description) -> LabelScheme:
         structures=structures,
         paint=description.paint,
         ignore=description.ignore,
-        by_name=bool(description.named) and description.paint is None,
+        by_name=bool(description.named or (description.overlap and description.classes)) and description.paint is None,
     )

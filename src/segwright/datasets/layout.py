@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from segwright.datasets.case import Case, Dataset, require_plain
@@ -42,7 +43,9 @@ def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
         cases, groups = listed_cases(root / "cases.csv", noted)
     else:
         cases = _in_own_folders(root, noted)
-    cases = dict(sorted(cases.items()))
+    if unknown := sorted(description.drawn.keys() - cases.keys()):
+        log.warning("%s lists cases that have no files: %s.", root / "annotated.json", some(unknown))
+    cases = {name: replace(cases[name], drawn=description.drawn.get(name)) for name in sorted(cases)}
     _warn_of_shared_labels(cases)
     noted += [
         f"{case.label}: is given as both image and label. Give the mask's path."

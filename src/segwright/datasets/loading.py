@@ -16,6 +16,7 @@ from segwright.datasets.grids import (
     same_grid,
 )
 from segwright.datasets.images import TRUST_GRID, read_image
+from segwright.datasets.masks import renumbered
 from segwright.datasets.named_masks import label_outline, read_label_file
 from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats import read
@@ -30,7 +31,9 @@ def read_case(
     case: Case, description: Description, *, threshold: float | None, trust_grid: bool
 ) -> tuple[Volume, Volume]:
     image, names = read_image(case.images, trust_grid=trust_grid), (case.label, case.images[0])
-    label = read_label_file(case.label, description, threshold=threshold)
+    label = read_label_file(case.label, case.origin.description if case.origin else description, threshold=threshold)
+    if case.origin:
+        label = label.holding(renumbered(label.array, case.origin.values, case.label))
     if not (trust_grid and label.shape == image.shape) and _needs_resampling(case, label, image):
         log.info("%s is on a grid of its own, and is brought to that of %s by their headers.", *names)
         label = resampled(label, image, names, labels=True)

@@ -19,10 +19,15 @@ _CHUNK = 1 << 22
 
 
 def read_mask(
-    path: Path, *, threshold: float | None = None, ignore: int | None = None, remedy: str = THRESHOLD
+    path: Path,
+    *,
+    threshold: float | None = None,
+    ignore: int | None = None,
+    remedy: str = THRESHOLD,
+    opened: Volume | None = None,
 ) -> Volume:
     """One channel of integers. With `threshold`, they are 1 above it and 0 elsewhere, but `ignore` stays."""
-    volume = read_label(path)
+    volume = opened or read_label(path)
     if getattr(volume.header, "may_be_slices", False):
         raise InputError(f"{path}: its {volume.channels} planes may be slices or colours. {NAME_THE_AXES}")
     array = without_opaque_alpha(volume.array)
@@ -92,3 +97,10 @@ def _packed(rgb: Array) -> Array:
     red, green, blue = rgb.astype(np.int32)
     grey = (red == green) & (red == blue)
     return rgb[:1] if grey.all() else np.where(grey, red, COLOUR + (red << 16) + (green << 8) + blue)[None]
+
+
+def renumbered(mask: Array, values: dict[int, int], path: Path) -> Array:
+    if unnamed := [value for value in distinct(mask) if value not in values]:
+        raise InputError(f"{path}: holds the value {unnamed[0]}, which has no name. Give it one in dataset.json.")
+    table = np.array(list(values.values()), smallest_type(min(values.values()), max(values.values())))
+    return table[looked_up(mask, {value: index for index, value in enumerate(values)})]

@@ -4,7 +4,6 @@ They are matched by name from case to case, since Slicer numbers the segments in
 """
 
 import json
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,12 +11,11 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-
-from segwright.datasets.description import Description, read_description
+from segwright.datasets.description import Description, name_key, read_keys
 from segwright.datasets.grids import on_grid
 from segwright.datasets.labels import LabelScheme
-from segwright.datasets.masks import THRESHOLD, distinct, read_mask, smallest_type
+from segwright.datasets.masks import THRESHOLD, distinct, read_mask
+from segwright.datasets.overlap import from_channels, has_mask_channels, joined
 from segwright.errors import Faults, InputError, some
 from segwright.storage.atomic import write_text
 from segwright.volumes.box import Array
@@ -28,8 +26,6 @@ from segwright.volumes.volume import Volume
 
 FORMAT = 1
 _VALUES = "label_values.json"
-_SLIGHT_OVERLAP = 0.02  # of the smaller mask: neighbours that were drawn apart share some of their rims
-log = logging.getLogger(__name__)
 
 
 def with_named_classes(description: Description, labels: Iterable[Path], faults: Faults) -> Description:
@@ -41,9 +37,9 @@ def with_named_classes(description: Description, labels: Iterable[Path], faults:
         with Faults().noting():  # a damaged file is met again when it is read
             plain += [] if (names := _names_in(path)) else [path]
             for name, value in names:
-                own[_key(name)].add(value)
-                spelt.setdefault(_key(name), name)
-    declared = {_key(name): values[0] for name, values in description.classes.items() if len(values) == 1}
+                own[name_key(name)].add(value)
+                spelt.setdefault(name_key(name), name)
+    declared = {name_key(name): values[0] for name, values in description.classes.items() if len(values) == 1}
     declared |= {"background": 0} | ({} if description.ignore is None else {"ignore": description.ignore})
     named = {key: declared[key] for key in own if key in declared}
     for key in own:
@@ -63,13 +59,16 @@ def with_named_classes(description: Description, labels: Iterable[Path], faults:
 
 
 def write_values(folder: Path, labels: LabelScheme) -> None:
-    """Says beside some predictions which value each name has. Their truth may number the names otherwise."""
-    values = {structure.name: structure.values[0] for structure in labels.structures}
+    """Says beside some predictions which value, or channel, each name has. Their truth may differ in that."""
+    if not labels.by_name:
+        (folder / _VALUES).unlink(missing_ok=True)  # another model's
+        return
+    values = {s.name: s.values[0] if s.bit is None else s.bit + 1 for s in labels.structures}
     write_text(folder / _VALUES, json.dumps({"format": FORMAT, "labels": values}, indent=1) + "\n")
 
 
 def read_values(folder: Path) -> dict[str, tuple[int, ...]]:
-    return read_description(folder, _VALUES).classes
+    return read_keys(folder / _VALUES).classes
 
 
 def label_outline(path: Path) -> Volume:
@@ -81,23 +80,26 @@ def label_outline(path: Path) -> Volume:
 def read_label_file(
     path: Path, description: Description, *, threshold: float | None, remedy: str = THRESHOLD
 ) -> Volume:
-    """One channel of integers, from any kind of label."""
+    """One channel of integers, from any kind of label. Raises `OverlapFound` if that is not yet decided, and shows."""
+    masks: Iterable[tuple[int, Array]]
     if files := _class_files(path):
         grid = read(files[0])
-        masks = _from_files(files, grid, threshold, remedy)
+        masks = (
+            (description.named[name_key(name)], mask) for name, mask in _from_files(files, grid, threshold, remedy)
+        )
     elif _names_in(path):
         grid = read(path)
-        masks = _from_segments(path, grid)
+        masks = ((description.named[name_key(name)], mask) for name, mask in _from_segments(path, grid))
+    elif has_mask_channels(grid := read_label(path)):
+        masks = from_channels(path, grid, description, threshold)
     else:
-        return read_mask(path, threshold=threshold, ignore=description.ignore, remedy=remedy)
-    values = description.named
+        grid = read_mask(path, threshold=threshold, ignore=description.ignore, remedy=remedy, opened=grid)
+        if not description.overlap:
+            return grid
+        masks = ((value, grid.array[0] == value) for value in distinct(grid.array))
     if threshold is not None:
-        values = {key: value if value in (0, description.ignore) else 1 for key, value in values.items()}
-    return grid.holding(_painted(path, masks, values, grid)[None])
-
-
-def _key(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())
+        masks = ((value if value in (0, description.ignore) else 1, mask) for value, mask in masks)
+    return grid.holding(joined(path, masks, description, grid.shape)[None])
 
 
 def _naturally(name: str) -> str:
@@ -132,24 +134,3 @@ def _from_segments(path: Path, file: Volume) -> Iterator[tuple[str, Array]]:
         if stray := set(distinct(values)) - {0} - {segment.value for segment in segments if segment.layer == layer}:
             raise InputError(f"{path}: holds the value {min(stray)}, which none of its segments has. Export it again.")
         yield from ((segment.name, values == segment.value) for segment in segments if segment.layer == layer)
-
-
-def _painted(path: Path, masks: Iterable[tuple[str, Array]], values: dict[str, int], grid: Volume) -> Array:
-    """Where masks overlap, the smaller wins, so that a lesion is not lost in its organ."""
-    result = np.zeros(grid.shape, smallest_type(min(values.values()), max(values.values())))
-    painted: dict[int, tuple[int, str]] = {}
-    for name, mask in masks:
-        if not (value := values[_key(name)]) or not (size := int(np.count_nonzero(mask))):
-            continue
-        under = result[mask]
-        new = np.full_like(under, value)
-        for other, shared in zip(*np.unique(under[(under != 0) & (under != value)], return_counts=True), strict=True):
-            (least, small), (_, large) = sorted([(size, name), painted[other]])
-            new[under == other] = value if small == name else other
-            if shared > _SLIGHT_OVERLAP * least:
-                log.warning(
-                    "%s: %s overlaps %s. A voxel has one class, so the smaller takes those.", path, small, large
-                )
-        result[mask] = new
-        painted[value] = (size, name)
-    return result

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from segwright.datasets.case_table import is_table, lists_cases, lists_files
-from segwright.datasets.description import Description, read_description
+from segwright.datasets.description import Description, name_key, read_description
 from segwright.datasets.layout import find_dataset, image_and_label_folders, organ_folder
 from segwright.datasets.named_masks import read_values, with_named_classes
 from segwright.datasets.naming import by_stem, entries_in, split_channel
@@ -60,8 +60,6 @@ def images_for(truth: Path, cases: Collection[str], images: Path | None) -> dict
         if not beside:
             return {}
         images = beside[0]
-    if not exists(images):
-        raise InputError(f"{images}: does not exist. Give the folder of the images.")
     if not is_collection(images):
         return dict.fromkeys(cases, (images,)) if len(cases) == 1 else {}
     found = by_stem(entries_in(images), [])
@@ -86,13 +84,13 @@ def _true_masks(truth: Path, predicted: dict[str, Path]) -> tuple[dict[str, Path
 
 
 def _numbered_as_predicted(description: Description, masks: dict[str, Path], predicted: dict[str, Path]) -> Description:
-    """Where the truth names its classes, they take the values that the model gave those names."""
+    """Where the truth names its classes, they are matched by name with those that the predictions state."""
     faults = Faults()
     found = with_named_classes(description, masks.values(), faults)
     faults.refuse()
-    if found.named and (stated := read_values(next(iter(predicted.values())).parent)):
-        return with_named_classes(replace(description, classes=stated), masks.values(), faults)
-    return found
+    stated = read_values(next(iter(predicted.values())).parent)
+    is_shared = found.paint is None and not {*map(name_key, found.classes)}.isdisjoint(map(name_key, stated))
+    return replace(found, predicted=stated) if is_shared else found
 
 
 def _is_dataset(folder: Path) -> bool:

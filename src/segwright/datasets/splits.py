@@ -39,6 +39,10 @@ class _Listed(BaseModel, defer_build=True):
 
 def split(dataset: Dataset, fold: Fold, read_label: Callable[[Case], Volume]) -> Split:
     """`read_label` is called only where a single case has to be cut in space."""
+    if dataset.parts and fold != "all":
+        each = [split(part, fold, read_label) for part in dataset.parts]
+        train, validation = (sum(sides, ()) for sides in zip(*((s.train, s.validation) for s in each), strict=True))
+        return Split(train, validation, "in each data set, " + some(dict.fromkeys(s.how for s in each)))
     cases = tuple(dataset.cases.values())
     if fold == "all":
         sample = tuple(cases[i] for i in sorted(_shuffled(len(cases))[:_SAMPLE_OF_ALL]))
@@ -61,6 +65,14 @@ def split(dataset: Dataset, fold: Fold, read_label: Callable[[Case], Volume]) ->
     )
 
 
+def fold_count(dataset: Dataset) -> int:
+    if dataset.parts:
+        return min(map(fold_count, dataset.parts))
+    if (path := dataset.root / "splits_final.json").exists():
+        return len(folds) if isinstance(folds := read_json(path), list) and folds else 1
+    return FOLDS if len(dataset.cases) == 1 else min(FOLDS, len(set((dataset.groups.values()) or dataset.cases)))
+
+
 def _shuffled(count: int) -> list[int]:
     return np.random.RandomState(_NNUNET_SEED).permutation(count).tolist()
 
@@ -77,7 +89,9 @@ def _from_file(dataset: Dataset, fold: int) -> Split:
     except ValidationError as error:
         raise InputError(f'{path}: must be a list of {{"train": [names], "val": [names]}}.') from error
     _require_fold(fold, len(folds), f"folds in {path}")
-    train, validation = sorted(set(folds[fold].train)), sorted(set(folds[fold].val))
+    train, validation = (
+        sorted({dataset.prefix + name for name in side}) for side in (folds[fold].train, folds[fold].val)
+    )
     if unknown := [name for name in train + validation if name not in dataset.cases]:
         raise InputError(f"{path}: names cases that have no files: {some(unknown)}. Correct or remove the file.")
     if not train or not validation:

@@ -56,22 +56,26 @@ def parse_duration(duration: str | float | timedelta) -> float:
         seconds = duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
     if not 0 < seconds < math.inf:
         raise InputError(f"The time '{duration}' is not understood. Give a length and a unit: 60s, 10m or 1h30m.")
-    return seconds
+    return max(round(seconds, 3), 0.001)  # so that it survives being written out
 
 
 def by_steps(steps: int) -> Pace:
     return lambda step: step / steps
 
 
-def by_clock(deadline: float, *, progress: float = 0.0, now: Callable[[], float] = time.monotonic) -> Pace:
-    """Runs from `progress`, at its first call, to 1 at the deadline."""
+def by_clock(
+    deadline: float, *, progress: float = 0.0, spare_steps: float = 0, now: Callable[[], float] = time.monotonic
+) -> Pace:
+    """Runs from `progress`, at its first call, to 1 at the deadline, less the time for `spare_steps`."""
     began: float | None = None
+    first = 0
 
     def pace(step: int) -> float:
-        nonlocal began
+        nonlocal began, first
         moment = now()
-        began = moment if began is None else began
+        began, first = (moment, step) if began is None else (began, first)
         share = (moment - began) / (deadline - began) if deadline > began else 1.0
+        share *= 1 + spare_steps / max(step - first, LEAST_STEPS)
         return min(progress + (1 - progress) * share, step / LEAST_STEPS, 1.0)
 
     return pace

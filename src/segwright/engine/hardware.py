@@ -23,6 +23,15 @@ log = logging.getLogger(__name__)
 Network = TypeVar("Network", bound=nn.Module)
 
 
+def find_devices(names: str) -> tuple[torch.device, ...]:
+    """One, or several of a kind: `cuda:0,1`. `cpu:0,1` shares the cores between two."""
+    kind, colon, indices = names.replace(" ", "").lower().partition(":")
+    devices = tuple(find_device(kind + colon + index.removeprefix(f"{kind}:")) for index in indices.split(","))
+    if kind == "cuda" and len(set(devices)) < len(devices):
+        raise InputError(f"The devices {names} name one GPU twice. Give each once.")
+    return devices
+
+
 def find_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"

@@ -33,7 +33,7 @@ class Interrupts(Plugin):
             signal.raise_signal(self._received)
 
     def after_step(self, loop: Loop, report: Report) -> Stop | None:
-        return Stop(self._received.name) if self._received else None
+        return Stop(self._received.name, finished=False) if self._received else None
 
     def _receive(self, number: int, _: object) -> None:
         self._received = signal.Signals(number)

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from segwright.engine.budget import Pace
 from segwright.engine.gradients import LossScale, unscale_and_clip
 from segwright.engine.hardware import Precision, autocast
+from segwright.engine.norms import pool_batch_norms
 from segwright.engine.protocols import Phase, Plugin, Report, Stop, Update
 from segwright.engine.ranks import Ranks
 from segwright.engine.readback import Readback
 from segwright.engine.terms import Objective, Term
-from segwright.errors import TrainingError, some
+from segwright.errors import InputError, TrainingError, some
 from segwright.randomness import torch_seed
 from segwright.sampling.batch import Batch, Stream
 from segwright.storage.checkpoint import Checkpoint
@@ -37,9 +38,12 @@ class Loop:
         precision: Precision = "fp32",
         ranks: Ranks | None = None,
     ) -> None:
+        if len({plugin.name for plugin in plugins}) < len(plugins):
+            raise InputError(f"Two plug-ins have one name, among {some((p.name for p in plugins), 20)}. Rename yours.")
         self.model, self.phases, self.plugins = model, phases, plugins
         self.seed, self.precision, self.ranks = seed, precision, ranks or Ranks()
         self.device = next(model.parameters()).device
+        pool_batch_norms(model, self.ranks)
         self.loss_scale = LossScale() if precision == "fp16" else None
         self.step = 0
         """The number of steps done."""
@@ -53,6 +57,7 @@ class Loop:
     def run(self, pace: Pace) -> Stop | None:
         """Steps until the pace reaches 1, or until a plug-in asks to stop. Returns that request."""
         self.model.train()
+        self.ranks.take_first(self.model.state_dict().values())
         self.progress = self.ranks.highest(pace(self.step))
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), torch.enable_grad():
             while self.progress < 1:
@@ -65,12 +70,18 @@ class Loop:
                 self.progress = self.ranks.highest(pace(self.step))  # each rank has its own clock
                 report = Report(updates, time.monotonic() - began)
                 requests = [plugin.after_step(self, report) for plugin in self.plugins]
-                stop = next(filter(None, requests), None)
-                if self.ranks.highest(stop is not None):
+                stop = max(filter(None, requests), key=lambda request: request.finished, default=None)
+                if urge := self.ranks.highest(0 if stop is None else 1 + stop.finished):
                     self._settle()
-                    return stop or Stop("another rank stopped")
+                    self.progress = 1.0 if urge > 1 else self.progress
+                    return stop or Stop("another rank stopped", finished=urge > 1)
         self._settle()
         return None
+
+    def finish(self) -> None:
+        """Makes the model the final one."""
+        for plugin in self.plugins:
+            plugin.finish(self)
 
     def measure(self, stream: Stream, objective: Objective, batches: int) -> dict[str, Tensor]:
         """Each term's weighted value over the stream's first batches and all ranks. Changes no state."""
@@ -122,7 +133,10 @@ class Loop:
             plugin.before_update(self, scale)
         norm = unscale_and_clip(parameters.values(), scale=scale, limit=config.clip_norm, each=config.clip_value)
         numbers = Readback(torch.stack([*means.values(), norm.to(values)]))
-        update = Update(list(means), numbers, cases, config.lr * phase.schedule.factor(self.progress), data_seconds)
+        rate = config.lr * phase.schedule.factor(self.progress)
+        for plugin in self.plugins:
+            rate = plugin.rate(self, rate, config.lr)
+        update = Update(list(means), numbers, cases, rate, data_seconds)
         if self.runs_ahead and config.non_finite == "raise" and self.loss_scale is None:
             phase.optimizer.step(parameters, update.lr)
             self._settle()  # the update before this one, which the device has had time to finish
@@ -173,6 +187,8 @@ class Loop:
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         for phase in self.phases:
             tensors |= {f"optimizer/{phase.name}/{key}": tensor for key, tensor in phase.optimizer.state.items()}
+        for plugin in self.plugins:
+            tensors |= {f"plugin/{plugin.name}/{key}": tensor for key, tensor in plugin.tensors.items()}
         record = {
             "step": self.step,
             "progress": self.progress,
@@ -192,6 +208,7 @@ class Loop:
             self.loss_scale = LossScale(**record["loss_scale"])
         for plugin in self.plugins:
             plugin.state.update(record["plugins"].get(plugin.name, {}))
+            plugin.tensors.update(checkpoint.group(f"plugin/{plugin.name}"))
 
 
 def _diverged(step: int, what: str, cases: Sequence[str]) -> TrainingError:

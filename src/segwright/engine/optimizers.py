@@ -14,13 +14,13 @@ from torch import Tensor
 
 from segwright.config import Config
 
-_SQUARE_DECAY = {"muon": 0.95, "adamw": 0.999}
+_SQUARE_DECAY = {"muon": 0.95, "adamw": 0.999, "adam": 0.999}
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for Muon
 _NEWTON_SCHULZ_STEPS = 5
 
 
 class OptimizerConfig(Config):
-    name: Literal["muon", "adamw", "sgd"] = "muon"
+    name: Literal["muon", "adamw", "adam", "sgd"] = "muon"
     lr: NonNegativeFloat = 0.01
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.05
@@ -35,7 +35,7 @@ class OptimizerConfig(Config):
 class Optimizer:
     """`muon` orthogonalises the updates of the hidden kernels, and uses Adam without decay for the rest.
 
-    `adamw` and `sgd` (with Nesterov momentum) are PyTorch's.
+    `adam`, `adamw` and `sgd` (with Nesterov momentum) are PyTorch's.
     """
 
     def __init__(self, config: OptimizerConfig) -> None:
@@ -50,6 +50,10 @@ class Optimizer:
         active = {name: p for name, p in parameters.items() if p.grad is not None}
         if config.name == "sgd":
             self._sgd(active, rate)
+        elif config.name == "adam":
+            for weight, gradient in zip(*_lists(active), strict=True):
+                gradient.add_(weight, alpha=config.weight_decay)
+            self._adam(active, rate, 0)
         elif config.name == "adamw":
             self._adam(active, rate, config.weight_decay)
         else:

@@ -82,22 +82,40 @@ class Stop:
     """A plug-in's request to end the run before its budget."""
 
     reason: str
+    finished: bool = True
+    """Whether the run is then complete. If not, the same command resumes it."""
 
 
 class Plugin:
-    """Plug-ins read the loop. To change its course they return a request, which the loop applies."""
+    """Plug-ins read the loop. To change its course they return a request, which the loop applies.
+
+    Every rank has its own, and they must all decide alike. Only rank 0's state is saved.
+    """
 
     name: str
+    """Under which its state is saved. By default, its class's."""
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}
         """Plain data that is saved in each checkpoint and restored on resuming."""
+        self.tensors: dict[str, Tensor] = {}
+        """Saved and restored likewise. They come back on the CPU."""
 
     def before_step(self, loop: "Loop") -> None:
         """`loop.step` does not count the coming step yet."""
 
     def before_update(self, loop: "Loop", scale: float) -> None:
         """A phase's gradients are pooled and not yet clipped. They are `scale` times the true ones."""
+
+    def rate(self, loop: "Loop", planned: float, base: float) -> float:
+        """The learning rate of an update, from what the schedule and earlier plug-ins planned, and the optimizer's."""
+        return planned
+
+    def finish(self, loop: "Loop") -> None:
+        """May change the weights of the final model. The checkpoint from which the run could go on is saved before."""
 
     def after_step(self, loop: "Loop", report: Report) -> Stop | None:
         """`loop.step` and `loop.progress` already count this step; `loop.progress` is 1 after the last."""

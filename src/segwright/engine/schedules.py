@@ -11,7 +11,7 @@ from segwright.config import Config, Share
 class Schedule(Config):
     """Lengths and positions are shares of the run."""
 
-    name: Literal["trapezoid", "poly", "cosine", "multistep"] = "trapezoid"
+    name: Literal["trapezoid", "poly", "cosine", "multistep", "constant"] = "trapezoid"
     warmup: Share = 0.04
     warmup_from: Share = 0.1
     decay: float = Field(default=0.7, gt=0, le=1)
@@ -26,6 +26,8 @@ class Schedule(Config):
         match self.name:
             case "trapezoid":
                 return warm * min((1 - progress) / self.decay, 1)
+            case "constant":
+                return warm
             case "poly":
                 return warm * (1 - progress) ** 0.9
             case "cosine":

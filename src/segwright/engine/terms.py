@@ -1,8 +1,9 @@
 """Losses and metrics as functions of sums, so that they pool exactly over ranks and over batches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from segwright.sampling.batch import Batch
@@ -24,3 +25,15 @@ Objective = Callable[[nn.Module, Batch], Mapping[str, Term]]
 def ratio(sums: Tensor) -> Tensor:
     """The mean from (total, count). With a count of 0 it is 0."""
     return sums[0] / sums[1].clamp_min(1e-8)
+
+
+def combined(terms: Sequence[Term], weight: float = 1.0) -> Term:
+    """Several scalar terms as one, whose value is their weighted sum."""
+
+    def value(sums: Tensor) -> Tensor:
+        parts = sums.split([term.sums.numel() for term in terms])
+        return torch.stack(
+            [t.weight * t.value(part.view_as(t.sums)) for t, part in zip(terms, parts, strict=True)]
+        ).sum()
+
+    return Term(torch.cat([term.sums.flatten() for term in terms]), value, weight)

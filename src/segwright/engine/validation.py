@@ -1,7 +1,7 @@
 """Periodic validation on fixed batches, and the running score that picks the best model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
@@ -31,6 +31,7 @@ class Validation(Plugin):
     def __init__(
         self, config: ValidationConfig, stream: Stream, objective: Objective, metric: str, parts: Sequence[str]
     ) -> None:
+        super().__init__()
         self.config, self.stream, self.objective, self.metric = config, stream, objective, metric
         self.parts = parts
         self.state = {"stretch": 0, "running": None, "best": None}
@@ -62,6 +63,26 @@ class Validation(Plugin):
         is_best = best is None or running > best
         self.state.update(running=running, best=running if is_best else best)
         return is_best
+
+
+class Metrics(Plugin):
+    """At each validation, adds `metrics` to the report: the objective's terms on the first batches of each stream."""
+
+    name = "metrics"
+
+    def __init__(self, streams: Mapping[str, Stream], objective: Objective, batches: int) -> None:
+        super().__init__()
+        self._streams, self._objective, self._batches = streams, objective, batches
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        if "validation" in report.measured:
+            found = {
+                split: loop.measure(stream, self._objective, self._batches) for split, stream in self._streams.items()
+            }
+            report.measured["metrics"] = {
+                split: {name: _finite(value.nanmean().item()) for name, value in values.items()}
+                for split, values in found.items()
+            }
 
 
 def _finite(value: float) -> float | None:

@@ -12,7 +12,12 @@ def activate(logits: Tensor, scheme: LabelScheme) -> Tensor:
 
 
 def decide(scores: Tensor, scheme: LabelScheme, *, logits: bool = False) -> Tensor:
-    """The class index at each voxel of channels-first probabilities or logits."""
+    """The class index at each voxel of channels-first probabilities or logits. With overlap, a bit for each mask."""
+    if scheme.overlap:
+        bits = 2 ** torch.arange(len(scores), dtype=torch.int32, device=scores.device).view(
+            -1, *[1] * (scores.ndim - 1)
+        )
+        return ((scores > (0 if logits else 0.5)) * bits).sum(0, dtype=torch.int32)
     if scheme.paint is None:
         # PyTorch's argmax along the first axis is not vectorised on a CPU. These passes are, and take a fifth as long.
         ranks = torch.arange(len(scores), 0, -1, device=scores.device).to(scores).view(-1, *[1] * (scores.ndim - 1))

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from segwright.errors import InputError
 from segwright.inference.windows import window_for, windows
 from segwright.networks.cost import cost_of
 from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Shape
 
-_TTA = ("auto", "none", "mirror")
 _QUICK_FLOPS = {"cpu": 3e11, "cuda": 3e14}  # a second or two on a laptop; seconds on a GPU
 
 
@@ -21,14 +19,10 @@ class Effort:
     flops: float
 
 
-def require_tta(tta: str) -> None:
-    if tta not in _TTA:
-        raise InputError(f"tta cannot be '{tta}'. Give one of {', '.join(_TTA)}.")
-
-
 def effort(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.device) -> Effort:
     """For an image of that shape on the network's grid. `auto` mirrors as many axes as stay quick, x first."""
-    window = window_for(shape, plan.patch, plan.network.divisor)
+    is_fixed = plan.custom.network or tta.isdecimal()
+    window = plan.patch if is_fixed else window_for(shape, plan.patch, plan.network.divisor)
     flops = len(windows(shape, window)) * cost_of(plan.network, len(data.channels), data.labels.outputs, window).flops
     axes = () if tta == "none" else tuple(sorted(plan.augmentation.mirror_axes))
     while tta == "auto" and axes and flops * 2 ** len(axes) > _QUICK_FLOPS[device.type]:

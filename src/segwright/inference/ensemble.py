@@ -1,16 +1,20 @@
 """The networks of a model: one, or one for each fold. They are loaded when they are first needed."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from segwright.datasets.labels import LabelScheme
-from segwright.engine.hardware import Precision, autocast, channels_last
+from segwright.engine.hardware import Precision, autocast, channels_last, placed
 from segwright.inference.decoding import activate
+from segwright.inference.options import Options
 from segwright.inference.predictor import Scorer
+from segwright.inference.transforms import Transform, dropping, over_passes
 from segwright.networks.frozen import frozen, outline
+from segwright.networks.outputs import listed
 from segwright.networks.unet import UNet, UNetConfig
 
 
@@ -27,32 +31,66 @@ class Ensemble:
     """Whether logits are averaged and interpolated, as nnU-Net does, in place of probabilities."""
     earlier_classes: bool = False
     """Whether the image's last channel holds class indices, which a network takes as a channel for each class."""
-    _loaded: dict[int, UNet] = field(default_factory=dict)
+    build: Callable[[], nn.Module] | None = None
+    """Makes the user's own network. `config` then only stands in for it in estimates."""
+    _loaded: dict[int, nn.Module] = field(default_factory=dict)
 
-    def member(self, index: int, *, keep: bool = True) -> Scorer:
+    def network(self, index: int, *, keep: bool = True) -> nn.Module:
         """Without `keep`, any other member is unloaded first."""
         if index not in self._loaded:
             if not keep:
                 self.unload()
-            empty = outline(self.config, self.channels, self.labels.outputs)
-            self._loaded[index] = frozen(empty, self.weights[index](), self.device, self.precision)
-        network = self._loaded[index]
+            if self.build:
+                (own := self.build()).load_state_dict(self.weights[index]())
+                self._loaded[index] = placed(own.eval(), self.device)
+            else:
+                empty = outline(self.config, self.channels, self.labels.outputs)
+                self._loaded[index] = frozen(empty, self.weights[index](), self.device, self.precision)
+        return self._loaded[index]
+
+    def member(self, index: int, *, keep: bool = True) -> Scorer:
+        network = self.network(index, keep=keep)
         return Scorer(lambda windows: self._features(network, windows), lambda part: self._scores(network, part))
+
+    def thorough_member(
+        self,
+        index: int,
+        transforms: Sequence[Transform],
+        options: Options,
+        sources: Sequence[torch.Generator],
+        *,
+        keep: bool,
+    ) -> Scorer:
+        """It makes all the passes over a window itself, and gives probabilities. Dropout draws from its source."""
+        plain, network = self.member(index, keep=keep), self.network(index)
+
+        def probabilities(windows: Tensor) -> Tensor:
+            scores = (plain.head(features) for features in plain.body(windows))
+            return torch.stack([activate(each, self.labels) if self.logits else each for each in scores])
+
+        def body(windows: Tensor) -> Tensor:
+            with dropping(network, sources[index]) if options.repeats > 1 else nullcontext():
+                return over_passes(probabilities, windows, transforms, options, sigmoid=self.labels.regions)
+
+        return Scorer(body, lambda part: part)
 
     def unload(self) -> None:
         self._loaded.clear()
 
-    def _features(self, network: UNet, windows: Tensor) -> Tensor:
+    def _features(self, network: nn.Module, windows: Tensor) -> Tensor:
         if self.earlier_classes:
             classes = torch.arange(1, len(self.labels.values), device=windows.device)
             windows = torch.cat([windows[:, :-1], windows[:, -1:] == classes.view(-1, *[1] * (windows.ndim - 2))], 1)
         is_slice = windows.ndim - 2 > len(self.config.divisor)  # a 2D network on a volume
         with autocast(self.device, self.precision):
-            (features,) = network.features(channels_last(windows.squeeze(2) if is_slice else windows))
+            x = channels_last(windows.squeeze(2) if is_slice else windows)
+            features = network.features(x)[0] if isinstance(network, UNet) else listed(network(x))[0]
         return features.unsqueeze(2) if is_slice else features
 
-    def _scores(self, network: UNet, features: Tensor) -> Tensor:
+    def _scores(self, network: nn.Module, features: Tensor) -> Tensor:
         """In single precision, whatever the body's."""
+        if not isinstance(network, UNet):
+            return activate(features.float(), self.labels)
         head, table = network.head, features.movedim(0, -1).reshape(-1, len(features)).float()
         logits = torch.addmm(head.get_parameter("bias")[:, None], head.weight.flatten(1), table.T)
         return (logits if self.logits else activate(logits, self.labels)).view(-1, *features.shape[1:])

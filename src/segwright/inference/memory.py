@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,9 @@ import torch
 
 from segwright.datasets.grids import can_resample, same_grid
 from segwright.errors import InputError
+from segwright.inference.committee import Committee
 from segwright.inference.model import Allowance, Model
+from segwright.inference.options import Options
 from segwright.networks.cost import cost_of
 from segwright.volumes.formats import read
 from segwright.volumes.formats.picture import PictureHeader
@@ -24,6 +26,7 @@ _A_THREAD = 6e6
 _FULL_SIZE_ACTIVATIONS = 5  # the skip, the upsampled features, both joined, and the result
 _SLABS = 5  # the one in use, those that wait to be resized, and a window's share of one
 _ROOM_TO_KEEP_FREED = 3  # freed memory that is kept is not always reused
+_COPIES_OF_WHOLE_SCORES, _COPIES_IN_WRITING = 6, 4
 _DRIFT = 15e6  # between two runs of one command
 
 
@@ -56,12 +59,19 @@ def parse_size(text: str) -> float:
     return float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]
 
 
-def plan_memory(model: Model, cases: Mapping[str, Sequence[Path]], tta: str, limit: float | None, out: Path) -> Thrift:
+def plan_memory(
+    model: Model,
+    cases: Mapping[str, Sequence[Path]],
+    options: Options,
+    limit: float | None,
+    out: Path,
+    devices: int = 1,
+) -> Thrift:
     """The fastest way that stays under the limit. Without one, free memory guides, and nothing is refused."""
     each = {}
     for name, paths in cases.items():
         try:
-            each[name] = _needs(model, paths, tta)
+            each[name] = _needs(model, paths, options)
         except InputError:  # it is met again, and reported, when the case has its turn
             continue
     if not each:
@@ -74,7 +84,7 @@ def plan_memory(model: Model, cases: Mapping[str, Sequence[Path]], tta: str, lim
             f"--memory {limit / 1e6:.0f}MB is too little for {cases[largest][0]}. "
             f"The least that would do is {10 * math.ceil((least + _DRIFT) / 1e7)}MB."
         )
-    room = (resident + psutil.virtual_memory().available if limit is None else limit) - least
+    room = (resident + psutil.virtual_memory().available / devices if limit is None else limit) - least
     granted = []
     for field in ("other_members", "sums", "other_cases"):
         wanted = max(getattr(needs, field) for needs in each.values())
@@ -87,17 +97,26 @@ def plan_memory(model: Model, cases: Mapping[str, Sequence[Path]], tta: str, lim
     return Thrift(allowance, overlap and sums, keep_freed, model.device.type == "cuda")
 
 
-def _needs(model: Model, paths: Sequence[Path], tta: str) -> Needs:
+def _needs(model: Model, paths: Sequence[Path], options: Options) -> Needs:
     """For the image as if nothing were cropped. Single-precision values take 4 bytes."""
+    if isinstance(model, Committee):
+        each = [_needs(member, paths, replace(options, probabilities=True)) for member in model.models]
+        least, sums, _, others = (max(values) for values in zip(*map(astuple, each), strict=True))
+        members = sum(needs.other_members + _weight_bytes(m) for needs, m in zip(each, model.models, strict=True))
+        return Needs(least + 8 * model.labels.outputs * math.prod(read(paths[0]).shape), sums, members, others)
     files, ensemble = [read(path) for path in paths], model.ensemble
     grids = model.recipe.grids(files[0], paths[0])
     shape = grids.orientation.shape
-    cover = model.cover(grids.resized(shape, paths[0]), tta)
+    cover = model.cover(grids.resized(shape, paths[0]), options)
     voxels, resized, has_palette = math.prod(shape), math.prod(cover.shape), _has_palette(files[0])
     moved = [file for file in files if can_resample(file, files[0]) and not same_grid(file, files[0])]
     itemsize = max(4 * bool(moved), *(file.voxels.dtype.itemsize for file in files))
     image = voxels * (3 if has_palette else sum(f.channels for f in files)) * itemsize
     held = image + 2 * voxels + 4 * resized * (model.recipe.channels + ensemble.earlier_classes)
+    maps = (
+        4 * voxels * (model.labels.outputs + 3 * options.uncertainty) * (options.probabilities or options.uncertainty)
+    )
+    held += maps + 4 * voxels * model.labels.overlap
     parts = 8 * voxels * model.recipe.labels_parts
 
     reading = image * (max(map(_copies_in_decoding, files)) + (len(files) > 1)) + 8 * voxels * has_palette
@@ -107,9 +126,15 @@ def _needs(model: Model, paths: Sequence[Path], tta: str) -> Needs:
     activations = _FULL_SIZE_ACTIVATIONS * ensemble.config.widths[0] + 3 * ensemble.channels
     window = max(cover.batch * math.prod(cover.window), math.prod(model.recipe.widest_window(cover.shape)))
     network = 4 * window * activations * (model.device.type == "cpu")
-    slabs = 4 * math.prod(cover.slab) * (_SLABS + 2 * cover.shape[0] / shape[0] / cover.slab[1])
+    network += 0 if options.is_plain else 4 * window * cover.outputs * _COPIES_OF_WHOLE_SCORES
+    slabs = (
+        4
+        * math.prod(cover.slab)
+        * (_SLABS + 3 * (options.confidence or options.uncertainty) + 2 * cover.shape[0] / shape[0] / cover.slab[1])
+    )
     mask = 40 if model.labels.in_colour else 4 * model.labels.to_values(np.zeros(1, np.uint8)).itemsize
-    writing = image + voxels * (1 + mask) + parts
+    mask = 16 + 5 * model.labels.outputs if model.labels.overlap else mask
+    writing = image + voxels * (1 + mask) + parts + _COPIES_IN_WRITING * maps
 
     weights = _weight_bytes(model)
     working = max(resizing, parts, slabs + max(network + weights / 4, 1.5 * weights))  # loading copies the weights
@@ -119,7 +144,7 @@ def _needs(model: Model, paths: Sequence[Path], tta: str) -> Needs:
     needs = Needs(least, cover.sum_bytes, weights * (cover.members - 1), ahead + writing)
     if model.first_stage is None:
         return needs
-    first = _needs(model.first_stage, paths, tta)
+    first = _needs(model.first_stage, paths, Options(tta=options.tta))
     members = first.other_members + needs.other_members + max(weights, _weight_bytes(model.first_stage))
     return Needs(
         max(first.least, least), max(first.sums, needs.sums), members, max(first.other_cases, needs.other_cases)

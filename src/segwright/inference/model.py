@@ -2,29 +2,35 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from segwright.datasets.images import cleaned, read_image, with_channels
 from segwright.engine.hardware import fastest_precision
 from segwright.errors import InputError
-from segwright.inference.decoding import decide
-from segwright.inference.effort import require_tta
+from segwright.inference.confidence import Confidence
+from segwright.inference.decoding import activate, decide
 from segwright.inference.ensemble import Ensemble
-from segwright.inference.predictor import Cover, predict_slabs
+from segwright.inference.options import MAPS, Options
+from segwright.inference.predictor import Cover, Scorer, predict_slabs
 from segwright.inference.recipe import OwnRecipe, Recipe
+from segwright.inference.transforms import dropout_layers, transform_set, uncertainty_maps
+from segwright.methods.own_parts import Network, OwnParts, built
 from segwright.planning.frame import Frame
 from segwright.planning.plan import DataProfile, Plan
+from segwright.randomness import torch_seed
 from segwright.storage.checkpoint import Checkpoint
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.volume import Volume
 
 PathLike = str | os.PathLike[str]
+Image = PathLike | Sequence[PathLike] | Volume
 
 
 @dataclass(frozen=True)
@@ -38,11 +44,33 @@ class Allowance:
     """Whether the networks stay loaded, or take turns."""
 
 
+@dataclass(frozen=True)
+class Result:
+    """On the image's grid, before postprocessing."""
+
+    classes: Array
+    maps: dict[str, Array] = field(default_factory=dict)
+    """Channels first: `probabilities` and the maps of uncertainty, as far as they were asked for."""
+    confidence: float | None = None
+
+
+@dataclass(frozen=True)
+class Details:
+    """What `Model.details` returns."""
+
+    mask: Volume
+    probabilities: Volume
+    confidence: float
+    variance: Volume | None = None
+    entropy: Volume | None = None
+    mutual_information: Volume | None = None
+
+
 _NO_LIMIT = Allowance()
 
 
 class Model:
-    """Made by `segwright.load` and `segwright.train`. Only `predict` is public."""
+    """Made by `segwright.load` and `segwright.train`. Only `predict` and `details` are public."""
 
     def __init__(
         self, recipe: Recipe, ensemble: Ensemble, first_stage: "Model | None" = None, palette: Sequence[str] = ()
@@ -50,28 +78,42 @@ class Model:
         self.recipe, self.ensemble, self.first_stage = recipe, ensemble, first_stage
         self.labels, self.device, self.palette = ensemble.labels, ensemble.device, palette
 
-    def predict(self, image: PathLike | Sequence[PathLike] | Volume, *, tta: str = "auto") -> Volume:
+    def predict(self, image: Image, *, tta: str | int = "auto", combine: str = "mean", repeats: int = 1) -> Volume:
         """The mask for a file, for the channel files of one case, or for a volume.
 
         It has the image's grid and the training labels' values. `tta` is `none`, `mirror` (over the axes mirrored in
-        training) or `auto`, which mirrors where that is quick, or for an nnU-Net model where nnU-Net would.
+        training), `auto`, which mirrors where that is quick, or for an nnU-Net model where nnU-Net would, or 4, 8 or
+        16. The passes are combined by their `mean`, `min` or `max`. `repeats` above 1 is Monte-Carlo dropout.
         """
-        if isinstance(image, str | os.PathLike):
-            image = [image]
-        name: object
-        if isinstance(image, Volume):
-            name, volume = "The volume", cleaned(image, "The volume", self.recipe.channels)
-        elif isinstance(image, list | tuple) and image and all(isinstance(p, str | os.PathLike) for p in image):
-            name, volume = Path(image[0]), self.read([Path(path) for path in image])
-        else:
-            raise InputError(
-                f"A bare {type(image).__name__} has no axis order or voxel size. Give a path, or add the geometry: "
-                "segwright.Volume(array[None], affine), or segwright.Volume.from_spacing(array[None], (z, y, x))."
-            )
-        return self.mask(volume, self.classes(volume, name, tta))
+        volume, name = self._opened(image)
+        return self.mask(
+            volume, self.infer(volume, name, Options(tta=str(tta), combine=combine, repeats=repeats)).classes
+        )
+
+    def details(
+        self,
+        image: Image,
+        *,
+        tta: str | int = "auto",
+        combine: str = "mean",
+        repeats: int = 1,
+        uncertainty: bool = False,
+    ) -> Details:
+        """As `predict`, with the probabilities and the confidence, and if asked the maps of uncertainty."""
+        options = Options(
+            tta=str(tta), combine=combine, repeats=repeats, probabilities=True, uncertainty=uncertainty, confidence=True
+        )
+        volume, name = self._opened(image)
+        result = self.infer(volume, name, options)
+        maps = {key: volume.holding(values) for key, values in result.maps.items()}
+        return Details(mask=self.mask(volume, result.classes), confidence=result.confidence or 0.0, **maps)
 
     def read(self, paths: Sequence[Path]) -> Volume:
         return read_image(paths, trust_grid=self.recipe.trust_grid, channels=self.recipe.channels)
+
+    def require(self, options: Options) -> None:
+        """Refuses what this model cannot do for any image."""
+        self._cover_and_member((1,) * len(self.recipe.spacing), options, _NO_LIMIT)
 
     def prepare(self, image: Volume, name: object) -> tuple[Tensor, Frame]:
         """What the first network will see of a clean image."""
@@ -79,41 +121,108 @@ class Model:
             return self.first_stage.prepare(image, name)
         return self.recipe.preprocess(with_channels(image, self.recipe.channels, name), name, None)
 
-    def classes(
+    def infer(
         self,
         image: Volume,
         name: object,
-        tta: str,
+        options: Options,
         allowance: Allowance = _NO_LIMIT,
         prepared: tuple[Tensor, Frame] | None = None,
-    ) -> Array:
-        """The class index at each voxel of a clean image, before postprocessing."""
-        require_tta(tta)
+    ) -> Result:
+        """For a clean image."""
         if self.first_stage:
-            earlier = image.holding(self.first_stage.classes(image, name, tta, allowance, prepared)[None])
-            prepared = self.recipe.preprocess(with_channels(image, self.recipe.channels, name), name, earlier)
-        classes = self._classify(*(prepared or self.prepare(image, name)), tta, allowance)
+            earlier = self.first_stage.infer(image, name, Options(tta=options.tta), allowance, prepared).classes
+            channels = with_channels(image, self.recipe.channels, name)
+            prepared = self.recipe.preprocess(channels, name, image.holding(earlier[None]))
+        result = self._infer(*(prepared or self.prepare(image, name)), options, allowance)
         if not allowance.all_members:
             self.ensemble.unload()
-        return classes
+        return result
 
     def mask(self, image: Volume, classes: Array) -> Volume:
         """Postprocessed, with the user's label values, as a file would hold it."""
         return image.holding(self.labels.to_stored(self.labels.to_values(self.recipe.tidy(classes))))
 
-    def cover(self, shape: Shape, tta: str) -> Cover:
-        window, axes = self.recipe.windows(shape, tta)
-        return Cover(shape, window, axes, self.labels.outputs, len(self.ensemble.weights), self.device)
+    def cover(self, shape: Shape, options: Options) -> Cover:
+        window, axes = self.recipe.windows(shape, options.tta)
+        channels = 2 * self.labels.outputs + 1 if options.uncertainty else self.labels.outputs
+        return Cover(shape, window, axes if options.is_plain else (), channels, len(self.ensemble.weights), self.device)
 
-    def _classify(self, values: Tensor, frame: Frame, tta: str, allowance: Allowance) -> Array:
-        member, cover = partial(self.ensemble.member, keep=allowance.all_members), self.cover(frame.resize.new, tta)
+    def _opened(self, image: Image) -> tuple[Volume, object]:
+        if isinstance(image, str | os.PathLike):
+            image = [image]
+        if isinstance(image, Volume):
+            return cleaned(image, "The volume", self.recipe.channels), "The volume"
+        if isinstance(image, list | tuple) and image and all(isinstance(p, str | os.PathLike) for p in image):
+            return self.read([Path(path) for path in image]), Path(image[0])
+        raise InputError(
+            f"A bare {type(image).__name__} has no axis order or voxel size. Give a path, or add the geometry: "
+            "segwright.Volume(array[None], affine), or segwright.Volume.from_spacing(array[None], (z, y, x))."
+        )
+
+    def _cover_and_member(
+        self, shape: Shape, options: Options, allowance: Allowance
+    ) -> tuple[Cover, Callable[[int], Scorer]]:
+        cover, ensemble, keep = self.cover(shape, options), self.ensemble, allowance.all_members
+        if options.is_plain:
+            return cover, partial(ensemble.member, keep=keep)
+        if options.repeats > 1 and not dropout_layers(ensemble.network(0, keep=keep)):
+            raise InputError(
+                "This model has no dropout, so repeats would all be alike. Train with network.dropout=0.2."
+            )
+        transforms = transform_set(
+            options.tta, self.recipe.windows(shape, options.tta)[1], cover.window, self.recipe.spacing
+        )
+        sources = [torch.Generator(self.device).manual_seed(torch_seed(0, "dropout", i)) for i in range(cover.members)]
+        return cover, partial(
+            ensemble.thorough_member, transforms=transforms, options=options, sources=sources, keep=keep
+        )
+
+    def _infer(self, values: Tensor, frame: Frame, options: Options, allowance: Allowance) -> Result:
+        labels, logits, confidence = self.labels, self.ensemble.logits and options.is_plain, Confidence(self.labels)
+        cover, member = self._cover_and_member(frame.resize.new, options, allowance)
+
+        def measured(slabs: Iterable[Tensor]) -> Iterator[Tensor]:
+            for slab in slabs:
+                if options.confidence:
+                    confidence.add(activate(slab, labels) if logits else slab[: labels.outputs])
+                yield uncertainty_maps(slab, sigmoid=labels.regions) if options.uncertainty else slab
+
+        kept = self._outside(frame, options, logits=logits)
         slabs = predict_slabs(member, values, cover, room=allowance.sum_bytes, scratch=allowance.scratch)
-        return frame.restore(slabs, partial(decide, scheme=self.labels, logits=self.ensemble.logits))
+        classes = frame.restore(
+            measured(slabs), lambda tile: decide(tile[: labels.outputs], labels, logits=logits), kept
+        )
+        maps = {}
+        if kept is not None:
+            for plane in kept.swapaxes(0, 1) if logits else ():
+                plane[:] = activate(torch.from_numpy(plane), labels).numpy()
+            scores, rest = np.split(frame.orientation.undo(kept), [labels.outputs])
+            maps = ({"probabilities": scores} if options.probabilities else {}) | dict(
+                zip(MAPS, rest[:, None], strict=False)
+            )
+        return Result(classes, maps, confidence.value if options.confidence else None)
+
+    def _outside(self, frame: Frame, options: Options, *, logits: bool) -> Array | None:
+        """Room for the maps, filled as for what the crop leaves out: certain background."""
+        if not (options.probabilities or options.uncertainty):
+            return None
+        channels = self.labels.outputs + len(MAPS) * options.uncertainty
+        kept = np.full((channels, *frame.orientation.shape), -1e4 if logits else 0, np.float32)
+        if not self.labels.regions:
+            kept[0] = 1
+        return kept
 
 
-def own_model(checkpoint: Checkpoint, device: torch.device) -> Model:
+def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:
     plan, data = Plan.model_validate(checkpoint.record["plan"]), DataProfile.model_validate(checkpoint.record["data"])
-    weights = {name: value for name, value in checkpoint.group("model").items() if not name.startswith("side_head.")}
+    weights, build = checkpoint.group("model"), None
+    if plan.custom.network:
+        own = OwnParts(network=network).resolved(plan.custom.model_copy(update={"loss": None, "metrics": ()})).network
+        assert own is not None
+        build = partial(built, own, len(data.channels), data.labels.outputs)
+    else:
+        weights = {name: value for name, value in weights.items() if not name.startswith("side_head.")}
     ensemble = Ensemble(
         config=plan.network,
         channels=len(data.channels),
@@ -121,6 +230,11 @@ def own_model(checkpoint: Checkpoint, device: torch.device) -> Model:
         weights=[lambda: weights],
         device=device,
         precision="fp32" if plan.precision == "fp32" else fastest_precision(device),
+        build=build,
     )
-    ensemble.member(0)  # so that damage shows now
-    return Model(OwnRecipe(plan, data, device), ensemble, palette=plan.pictures.palette)
+    try:
+        ensemble.network(0)  # so that damage shows now
+    except RuntimeError as error:
+        raise InputError(f"The model's weights do not fit its network: {' '.join(str(error).split())[:300]}") from error
+    recipe = OwnRecipe(plan, data, device, tuple(checkpoint.record.get("largest_only", ())))
+    return Model(recipe, ensemble, palette=plan.pictures.palette)

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, product
+from itertools import product
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from segwright.inference.sums import Sums, SumsOnDisk
+from segwright.inference.transforms import mirrorings
 from segwright.inference.windows import Blend, windows
 from segwright.volumes.box import Box, Shape
 
@@ -63,13 +64,6 @@ class Cover:
         depth = max(turn[-1][0].stop[0] - turn[0][0].start[0] for turn in self.turns)
         slabs = min(math.ceil(depth / self.slab[1]) + 1, math.ceil(self.shape[0] / self.slab[1]))
         return 4 * slabs * math.prod(self.slab)
-
-
-def mirrorings(axes: Sequence[int], dims: int) -> list[tuple[int, ...]]:
-    """Every subset of the axes."""
-    if len(set(axes)) != len(axes) or not set(axes) <= set(range(dims)):
-        raise ValueError(f"mirror axes must be distinct and below {dims}, not {axes}")
-    return [subset for count in range(len(axes) + 1) for subset in combinations(axes, count)]
 
 
 @torch.inference_mode()

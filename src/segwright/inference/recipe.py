@@ -1,16 +1,19 @@
 """What a kind of model does round its networks. Segwright's own is here; nnU-Net's is in `interop`."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from segwright.inference.components import keep_largest
 from segwright.inference.effort import effort
 from segwright.inference.windows import widest_window, window_for
 from segwright.planning.frame import Frame, Grids
 from segwright.planning.likeness import warn_if_unlike
+from segwright.planning.normalisation import Normalisation
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import grids_of, preprocess
 from segwright.volumes.box import Array, Shape
@@ -24,6 +27,17 @@ class Recipe(Protocol):
     @property
     def channels(self) -> int:
         """Of an input."""
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """That the network works at."""
+
+    @property
+    def normalisation(self) -> Sequence[Normalisation]: ...
+
+    @property
+    def own_network(self) -> str | None:
+        """The name of the user's own network, if it is one."""
 
     @property
     def takes_volumes(self) -> bool: ...
@@ -56,6 +70,19 @@ class OwnRecipe:
     plan: Plan
     data: DataProfile
     device: torch.device
+    largest_only: tuple[str, ...] = ()
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return self.plan.target_spacing
+
+    @property
+    def normalisation(self) -> Sequence[Normalisation]:
+        return self.plan.normalisation
+
+    @property
+    def own_network(self) -> str | None:
+        return self.plan.custom.network
 
     @property
     def channels(self) -> int:
@@ -71,7 +98,8 @@ class OwnRecipe:
 
     @property
     def labels_parts(self) -> bool:
-        return self.plan.preprocessing == "nnunet" and any(how.masked for how in self.plan.normalisation)
+        fills_holes = self.plan.preprocessing == "nnunet" and any(how.masked for how in self.plan.normalisation)
+        return fills_holes or bool(self.largest_only)
 
     def grids(self, image: Volume, name: object) -> Grids:
         return grids_of(image, self.plan, self.data, name)
@@ -94,6 +122,7 @@ class OwnRecipe:
         return (widest_window if self.plan.crop else window_for)(shape, self.plan.patch, self.plan.network.divisor)
 
     def tidy(self, classes: Array) -> Array:
+        keep_largest(classes, self.data.labels, self.largest_only)
         return classes
 
 

@@ -22,6 +22,9 @@ class LossConfig(Config):
     """Whether the background class counts in Dice. Regions have none."""
     dice_weight: NonNegativeFloat = 1.0
     cross_entropy_weight: NonNegativeFloat = 1.0
+    exclusion_weight: NonNegativeFloat = 2.0
+    """For labels that leave classes out: of the Dice between each class and where it is known not to be."""
+    exclusion_cross_entropy_weight: NonNegativeFloat = 0.0
 
 
 def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *, regions: bool) -> dict[str, Term]:
@@ -40,9 +43,9 @@ def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *
     if not (regions or config.dice_background):
         overlaps = overlaps[..., 1:]
     if config.dice == "batch":
-        dice = Term(overlaps.sum(1), lambda sums: -_dice(sums).mean(), config.dice_weight)
+        dice = Term(overlaps.sum(1), lambda sums: -soft_dice(sums).mean(), config.dice_weight)
     else:
-        each = _dice(overlaps).mean(1)
+        each = soft_dice(overlaps).mean(1)
         dice = Term(torch.stack([-each.sum(), each.new_full((), len(each))]), ratio, config.dice_weight)
     return {"cross_entropy": Term(torch.stack([surprise, count]), ratio, config.cross_entropy_weight), "dice": dice}
 
@@ -59,10 +62,10 @@ def hard_counts(logits: Tensor, target: Target, *, regions: bool) -> Tensor:
         predicted = logits > 0
     else:
         predicted = logits.argmax(1, keepdim=True) == torch.arange(logits.shape[1], device=logits.device)[:, None]
-    valid = target.weight.flatten(2) > 0.5
+    valid = target.counted.flatten(2) > 0.5
     predicted, truth = predicted & valid, (target.values.flatten(2) > 0.5) & valid
     return torch.stack([mask.sum((0, 2)) for mask in (predicted & truth, predicted, truth, valid.expand_as(truth))])
 
 
-def _dice(overlaps: Tensor) -> Tensor:
+def soft_dice(overlaps: Tensor) -> Tensor:
     return (2 * overlaps[0] + _SMOOTHING) / (overlaps[1] + _SMOOTHING)

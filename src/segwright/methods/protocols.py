@@ -1,14 +1,17 @@
 """What a method may change before the loop starts."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from segwright.config import Config
+from segwright.engine.hardware import channels_last
 from segwright.engine.protocols import Plugin
 from segwright.engine.terms import Term
-from segwright.sampling.batch import Batch
+from segwright.networks.outputs import listed
+from segwright.sampling.batch import Batch, Stream
 
 Criterion = Callable[[Sequence[Tensor], Batch], dict[str, Term]]
 """From a network's outputs, the main one first, to named loss terms."""
@@ -22,13 +25,49 @@ class Setup:
     criterion: Criterion
     epoch: int = 1
     """The steps that draw each training case once."""
+    seed: int = 0
+    metrics: tuple[str, ...] = ()
+    """The names of the user's own."""
+    previews: dict[str, int] = field(default_factory=dict)
+    """For some of a batch's `extras`: the number of epochs in which its inputs are saved as a picture."""
     plugins: tuple[Plugin, ...] = ()
+    streams: tuple[Callable[[Stream], Stream], ...] = ()
+    """Each wraps the training stream."""
+    passes: tuple[Callable[["Setup", Batch], Mapping[str, Term]], ...] = ()
+    """More terms for a training batch. They get the setup as it is after all methods."""
+    plain_pass: bool = True
+    """Whether the criterion is also applied to the batch as it is."""
+    closing_steps: float = 0
+    """What the plug-ins' `finish` costs, in training steps."""
+
+    def outputs(self, batch: Batch) -> list[Tensor]:
+        outputs = listed(self.network(channels_last(image := batch.inputs["image"])))
+        return list(outputs[0].unbind(1)) if outputs[0].ndim > image.ndim else outputs  # MONAI's DynUNet stacks them
+
+    def terms(self, batch: Batch) -> dict[str, Term]:
+        """For training."""
+        terms = self.criterion(self.outputs(batch), batch) if self.plain_pass else {}
+        for more in self.passes:
+            terms |= more(self, batch)
+        return terms
+
+    def wrapped(self, stream: Stream) -> Stream:
+        for wrap in self.streams:
+            stream = wrap(stream)
+        return stream
 
 
 class Method(Config):
     """A section of the plan, named after the method. `--with NAME` sets `enabled`."""
 
     enabled: bool = False
+    validations: ClassVar[int] = 0
+    """How many a run needs for this method to act."""
+
+    @property
+    def role(self) -> str | None:
+        """What it does that only one method of a run can do."""
+        return None
 
     def applied(self, setup: Setup) -> Setup:
         raise NotImplementedError

@@ -1,13 +1,13 @@
 """Scores for each case and class, and their means."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from segwright.datasets.labels import Structure
-from segwright.metrics.intervals import Interval, bootstrap
+from segwright.metrics.intervals import Interval, bootstrap, rank_correlation
 from segwright.metrics.overlap import Overlap
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
@@ -27,8 +27,12 @@ def score_case(
     ignore: int | None = None,
     surfaces: bool = True,
     tolerance: float | None = None,
+    drawn: Collection[str] | None = None,
 ) -> Scores:
-    """Both masks lie on one grid. The tolerance is in the grid's unit; by default it is a voxel's longest side."""
+    """Both masks lie on one grid. The tolerance is in the grid's unit; by default it is a voxel's longest side.
+
+    A class that is not among those `drawn` has no scores.
+    """
     if tolerance is None:
         tolerance = max(size for size, length in zip(truth.spacing, truth.shape, strict=True) if length > 1)
     flat = tuple(axis for axis, length in enumerate(truth.shape) if length == 1)  # a lone slice has no top or bottom
@@ -37,7 +41,7 @@ def score_case(
     valid = None if ignore is None else masks[1] != ignore
     classes = {}
     for structure in structures:
-        ours, theirs = (np.logical_or.reduce([mask == value for value in structure.values]) for mask in masks)
+        ours, theirs = (structure.within(mask) for mask in masks)
         if valid is not None:
             ours &= valid
         overlap = Overlap.of(ours, theirs)
@@ -47,6 +51,7 @@ def score_case(
 
             distances = SurfaceDistances.of(ours, theirs, affine)
             row |= {"surface_dice": distances.dice(tolerance), "hd95": distances.hausdorff(95)}
+        row = row if structure.is_among(drawn) else dict.fromkeys(row) | {"drawn": False}
         classes[structure.name] = row | {"true_voxels": overlap.truth, "predicted_voxels": overlap.predicted}
     has_volume = truth.unit == "mm" and len(truth.shape) == 3
     voxel_ml = abs(float(np.linalg.det(truth.affine[:3, :3]))) / 1000 if has_volume else None
@@ -68,7 +73,7 @@ def summarise(cases: dict[str, Scores]) -> Scores:
     metrics = [metric for metric in METRICS if any(metric in scores for row in rows for scores in row.values())]
     classes = {}
     for name in names:
-        own = [row[name] for row in rows if name in row]
+        own = [row[name] for row in rows if name in row and row[name].get("drawn", True)]
         classes[name] = {metric: _mean(scores[metric] for scores in own) for metric in metrics} | {
             "cases": sum(scores["dice"] is not None for scores in own),
             "missed": sum(scores["true_voxels"] > 0 == scores["predicted_voxels"] for scores in own),
@@ -80,20 +85,19 @@ def summarise(cases: dict[str, Scores]) -> Scores:
         "unit": next(iter(cases.values())).get("unit"),
         "mean": {metric: _mean(row[metric] for row in classes.values()) for metric in metrics},
         "dice_interval": overall,
+        **_confidence_correlation(cases),
         "classes": {name: classes[name] | {"dice_interval": ends} for name, ends in zip(names, by_class, strict=True)},
         "cases": cases,
     }
 
 
 def compare(first: Scores, second: Scores) -> Scores:
-    """The first's Dice less the second's, case by case, for the same cases. Where only one invents a class, the
-    other, which rightly has none, counts as 1."""
+    """The first's Dice less the second's, for the same cases, wherever the truth holds the class."""
     names = list(dict.fromkeys([*first["classes"], *second["classes"]]))
     ours = _dice_table(first["cases"], names)
     theirs = _dice_table({name: second["cases"][name] for name in first["cases"]}, names)
-    gaps = np.where(
-        np.isnan(ours) & np.isnan(theirs), np.nan, np.nan_to_num(ours, nan=1) - np.nan_to_num(theirs, nan=1)
-    )
+    held = [[case["classes"].get(name, {}).get("true_voxels", 0) for name in names] for case in first["cases"].values()]
+    gaps = np.where(held, ours - theirs, np.nan)
     by_class, overall = bootstrap(gaps)
 
     def row(values: Array, interval: Interval) -> Scores:
@@ -104,12 +108,28 @@ def compare(first: Scores, second: Scores) -> Scores:
     classes = dict(zip(names, map(row, gaps.T, by_class), strict=True))
     each = [_mean(values[np.isfinite(values)].tolist()) for values in gaps]
     mean = row(np.array(each, float), overall) | {"difference": _mean(r["difference"] for r in classes.values())}
-    return {"mean": mean, "classes": classes, "cases": dict(zip(first["cases"], each, strict=True)), "other": second}
+    invented = [sum(row["invented"] for row in side["classes"].values()) for side in (first, second)]
+    return {
+        "mean": mean,
+        "classes": classes,
+        "invented": invented,
+        "cases": dict(zip(first["cases"], each, strict=True)),
+        "other": second,
+    }
 
 
 def mean_dice(case: Scores) -> float | None:
     """Over the classes of one case."""
     return _mean(row["dice"] for row in case["classes"].values())
+
+
+def _confidence_correlation(cases: dict[str, Scores]) -> Scores:
+    pairs = [
+        (case["confidence"], dice)
+        for case in cases.values()
+        if "confidence" in case and (dice := mean_dice(case)) is not None
+    ]
+    return {"confidence_correlation": rank_correlation(np.array(pairs))} if pairs else {}
 
 
 def _dice_table(cases: dict[str, Scores], names: Sequence[str]) -> Array:

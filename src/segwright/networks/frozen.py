@@ -33,7 +33,7 @@ def frozen(network: UNet, weights: Mapping[str, Tensor], device: torch.device, p
             if device.type == "cpu" and precision == "fp32" and winograd.suits(block.conv):
                 block.add_module("conv", winograd.Winograd(block.conv))
             block.conv.to(TYPES[precision])  # once, where autocast would do it at each call
-    return placed(network, device)
+    return placed(network.eval(), device)
 
 
 class _InstanceNorm(nn.Module):

@@ -30,6 +30,8 @@ class UNetConfig(Config):
     """Whether the hidden convolutions have one."""
     init: Literal["uniform", "he"] = "uniform"
     """`uniform` is PyTorch's own. With `he`, each residual block also starts as the identity."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """After each of the encoder's stages but the first."""
 
     @model_validator(mode="after")
     def _one_entry_a_stage(self) -> Self:
@@ -72,6 +74,8 @@ class UNet(nn.Module):
                 block = ResidualBlock if config.residual else ConvBlock
                 blocks.append(block(source, width, kernel, ones if index else config.strides[stage], style))
                 source = width
+            if config.dropout and stage:
+                blocks.append(nn.Dropout(config.dropout))
             self.encoder.append(blocks)
         for stage, count in enumerate(config.decoder_blocks):
             width, kernel, stride = config.widths[stage], config.kernels[stage], config.strides[stage + 1]

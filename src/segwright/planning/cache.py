@@ -50,9 +50,10 @@ def cached(folder: Path, cases: Sequence[Case], reader: CaseReader, plan: Plan, 
             image, classes, spots, display = _open(path)
         table = spots[(slice(None),)].copy()
         by_class = [table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])]
+        undrawn = data.labels.undrawn(case.drawn) if plan.partial_labels else None
         spacing = plan.target_spacing
         volumes = Volume.from_spacing(image, spacing), Volume.from_spacing(classes, spacing)
-        return Example(case.name, *volumes, by_class, display[(slice(None),)].copy())
+        return Example(case.name, *volumes, by_class, display[(slice(None),)].copy(), undrawn)
 
     return list(each(example, cases))
 
@@ -80,9 +81,10 @@ def _display(values: Array, frame: Frame, stored: np.dtype[Any]) -> Array:
 
 
 def _spots(classes: Array) -> Array:
-    """Rows of (class, index on each axis) for some voxels of each foreground class."""
+    """Rows of (class, index on each axis) for some voxels of each class. The background counts only in scribbles."""
     flat = classes.ravel()
-    marked = np.flatnonzero((flat > 0) & (flat != IGNORED))
+    drawn = flat != IGNORED
+    marked = np.flatnonzero(drawn & (flat > 0) if drawn.mean() > 0.5 else drawn)
     owners, rng = flat[marked], np.random.default_rng(0)
     chosen = [rng.choice(marked[owners == index], _SPOTS_A_CLASS) for index in np.flatnonzero(np.bincount(owners))]
     spots = np.concatenate([marked[:0], *chosen])

@@ -9,7 +9,7 @@ import numpy as np
 
 from segwright.datasets.case import Dataset
 from segwright.datasets.description import Description
-from segwright.datasets.labels import scheme_of
+from segwright.datasets.labels import LabelScheme, scheme_of, structures_of
 from segwright.datasets.smoothing import require_few
 from segwright.errors import Faults, InputError, some
 from segwright.planning.facts import CaseFacts
@@ -68,6 +68,7 @@ def fingerprint(dataset: Dataset, cases: Sequence[CaseFacts], spacing: Sequence[
         unit="mm" if spacing or stated else "voxel",
         assumed_spacing=tuple(assumed),
     )
+    _require_drawn_as_declared(dataset, data.labels, cases)
     ranges = np.array([case.ranges[: len(data.channels)] for case in cases])
     seen = Seen.of(Fingerprint(data, cases).spacings, ranges)
     return Fingerprint(data.model_copy(update={"seen": seen}), cases)
@@ -101,6 +102,22 @@ def _channel_names(cases: Sequence[CaseFacts], description: Description) -> tupl
     return names if len(names) == count else tuple(map(str, range(count)))
 
 
+def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, cases: Sequence[CaseFacts]) -> None:
+    path, faults = dataset.root / "annotated.json", Faults()
+    lists = {case.drawn for case in dataset.cases.values()}
+    known = structures_of(labels.values, dataset.description)
+    for name in dict.fromkeys(name for facts in cases for name in facts.case.drawn or ()):
+        if name.lower() != "background" and not any(structure.is_among([name]) for structure in known):
+            faults.append(f"{path}: '{name}' is not a class. Give some of {some((s.name for s in known), 12)}.")
+    for facts in cases if not faults else ():
+        drawn = {0, *(value for s in labels.structures if s.is_among(facts.case.drawn) for value in s.values)}
+        if extra := [s.name for s in labels.structures if set(s.values) & (facts.values.keys() - drawn)]:
+            faults.append(f"{facts.case.label}: holds {extra[0]}, which {path} does not list for it. Add it there.")
+    if never := [s.name for s in known if lists and not any(map(s.is_among, lists))]:
+        faults.append(f"{path}: no case has {some(never)} drawn, so it cannot be learnt. Remove it from dataset.json.")
+    faults.refuse()
+
+
 def _label_values(dataset: Dataset, cases: Sequence[CaseFacts]) -> set[int]:
     description = dataset.description
     found = {value for case in cases for value in case.values} - {description.ignore}
@@ -113,6 +130,8 @@ def _label_values(dataset: Dataset, cases: Sequence[CaseFacts]) -> set[int]:
         )
     if empty := [case.case.name for case in cases if set(case.values) == {0}]:
         log.info("%d case(s) have an empty label, and count as negatives: %s.", len(empty), some(empty))
+    if description.overlap:
+        return found
     if declared and description.paint is None and (unnamed := sorted(found - declared - {0})):
         log.warning("%s does not name the label value(s) %s. Each is a class.", description.path, some(unnamed))
     if unused := [name for name, values in description.classes.items() if not found & set(values)]:

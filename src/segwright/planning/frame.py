@@ -52,14 +52,19 @@ class Frame:
         """Class indices on the input's grid, brought to the network's."""
         return self.resize.classes(self.orientation.apply(classes).read(self.crop)[0])
 
-    def restore(self, slabs: Iterable[Tensor], decide: Callable[[Tensor], Tensor]) -> Array:
+    def restore(self, slabs: Iterable[Tensor], decide: Callable[[Tensor], Tensor], kept: Array | None = None) -> Array:
         """Class indices on the input's grid, from channels-first scores on the network's, in consecutive slabs.
 
-        The scores are interpolated and decided tile by tile, never all held at the input's resolution.
+        The scores are interpolated and decided tile by tile, never all held at the input's resolution, unless they
+        are `kept`, in a channels-first array in the network's orientation.
         """
         classes = np.zeros(self.orientation.shape, np.uint8)
         for box, scores in Resize(self.resize.new, self.resize.old, self.back).tiles(slabs):
-            classes[self.crop.slices][box.slices] = decide(scores).cpu().numpy()
+            if kept is not None:
+                kept[:, *self.crop.slices][:, *box.slices] = scores.cpu().numpy()
+            decided = decide(scores).cpu().numpy()
+            classes = classes.astype(decided.dtype, copy=False)
+            classes[self.crop.slices][box.slices] = decided
         return self.orientation.undo(classes[None])[0]
 
 

@@ -33,7 +33,11 @@ log = logging.getLogger(__name__)
 def warn_of_mistakes(dataset: Dataset, measured: Fingerprint) -> None:
     cases = sorted(measured.cases, key=lambda case: case.case.name)
     measured = Fingerprint(measured.data, cases)
-    if dataset.description.values or not _false_classes([set(case.values) - {0} for case in cases]):
+    if (
+        dataset.description.values
+        or dataset.description.overlap
+        or not _false_classes([set(case.values) - {0} for case in cases])
+    ):
         _missing_classes(measured)
     _inverted_labels(measured)
     _misplaced_labels(measured)
@@ -60,17 +64,17 @@ def _false_classes(cases: Sequence[set[int]]) -> bool:
 
 
 def _missing_classes(measured: Fingerprint) -> None:
-    drawn = [set(case.values) for case in measured.cases if set(case.values) != {0}]
-    counts = {s.name: sum(not values & set(s.values) for values in drawn) for s in measured.data.labels.structures}
-    often = [
-        f"{name} from {n}" for name, n in counts.items() if 1 < n < len(drawn) and n >= _OFTEN_MISSING * len(drawn)
-    ]
+    labelled, often = [case for case in measured.cases if set(case.values) != {0}], []
+    for structure in measured.data.labels.structures:
+        lacks = [set(structure.values).isdisjoint(c.values) for c in labelled if structure.is_among(c.case.drawn)]
+        if 1 < sum(lacks) < len(lacks) and sum(lacks) >= _OFTEN_MISSING * len(lacks):
+            often.append(f"{structure.name} from {sum(lacks)}")
     if often:
         log.warning(
             "Some classes are missing from many of the %d labelled cases: %s. They train as absent there. If they are "
-            'in the images but were not drawn, paint those areas with a value that dataset.json names "ignore", or '
-            "leave those cases out.",
-            *(len(drawn), some(often, 8)),
+            "in the images but were not drawn, list the classes drawn in each case in annotated.json, beside the "
+            'folders: {"CASE": ["liver", "spleen"]}.',
+            *(len(labelled), some(often, 8)),
         )
 
 

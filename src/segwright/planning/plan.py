@@ -1,6 +1,6 @@
 """The plan: every choice that shapes a run. Each field is a setting; `docs/settings.md` describes them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -12,9 +12,18 @@ from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
 from segwright.errors import by
 from segwright.losses.dice_ce import LossConfig
+from segwright.methods.auxiliary_outputs import AuxiliaryOutputs
+from segwright.methods.cutmix import CutMix
 from segwright.methods.deep_supervision import DeepSupervision
+from segwright.methods.early_stopping import EarlyStopping
+from segwright.methods.ema import Ema
 from segwright.methods.gradient_monitor import GradientMonitor
+from segwright.methods.installed import installed
+from segwright.methods.mixup import Mixup
+from segwright.methods.own_parts import Custom
+from segwright.methods.plateau import Plateau
 from segwright.methods.protocols import Method
+from segwright.methods.swa import Swa
 from segwright.networks.unet import UNetConfig
 from segwright.planning.likeness import Seen
 from segwright.planning.normalisation import Normalisation
@@ -27,6 +36,11 @@ Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-
 PER_AXIS = ("spacing", "target_spacing", "patch")
 
 
+class Postprocessing(Config):
+    enabled: bool = False
+    """Whether to keep only the largest part of each class for which that helps the validation cases."""
+
+
 class Plan(Config):
     """Lists with a number for each axis run (z, y, x) or (y, x)."""
 
@@ -34,6 +48,9 @@ class Plan(Config):
     spacing: tuple[PositiveFloat, ...] | None = None
     threshold: float | None = None
     trust_grid: bool = False
+    ignore: int | None = None
+    overlap: bool = False
+    partial_labels: bool = False
     preprocessing: Literal["segwright", "nnunet"] = "segwright"
     crop: bool
     target_spacing: tuple[PositiveFloat, ...]
@@ -51,6 +68,18 @@ class Plan(Config):
     compile: bool = False
     validation: ValidationConfig
     deep_supervision: DeepSupervision = Field(default_factory=DeepSupervision)
+    auxiliary_outputs: AuxiliaryOutputs = Field(default_factory=AuxiliaryOutputs)
+    mixup: Mixup = Field(default_factory=Mixup)
+    cutmix: CutMix = Field(default_factory=CutMix)
+    # In this order, SWA's rate goes over plateau's, and an average goes over the weights that stopping restores.
+    plateau: Plateau = Field(default_factory=Plateau)
+    early_stopping: EarlyStopping = Field(default_factory=EarlyStopping)
+    swa: Swa = Field(default_factory=Swa)
+    ema: Ema = Field(default_factory=Ema)
+    postprocessing: Postprocessing = Field(default_factory=Postprocessing)
+    custom: Custom = Field(default_factory=Custom)
+    others: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """The sections of other packages' methods. A model predicts without those packages."""
     report: ReportConfig = Field(default_factory=ReportConfig)
     pictures: PicturesConfig = Field(default_factory=PicturesConfig)
     tensorboard: TensorBoardConfig = Field(default_factory=TensorBoardConfig)
@@ -59,7 +88,8 @@ class Plan(Config):
     @property
     def methods(self) -> list[Method]:
         """Those that are turned on."""
-        return [value for _, value in self if isinstance(value, Method) and value.enabled]
+        others = (installed("methods", name)(**keys) for name, keys in self.others.items() if keys.get("enabled"))
+        return [*(value for _, value in self if isinstance(value, Method) and value.enabled), *others]
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -79,6 +109,17 @@ class Plan(Config):
                 raise ValueError(f"augmentation.{name} must be distinct axes from 0 to {dims - 1}")
         if any(n.clip and n.clip[0] >= n.clip[1] for n in self.normalisation):
             raise ValueError("normalisation: clip must be [low, high]")
+        if self.batch == 1 and (self.mixup.enabled or self.cutmix.enabled):
+            raise ValueError("mixup and cutmix need a batch of at least 2")
+        return self
+
+    @model_validator(mode="after")
+    def _no_job_is_done_twice(self) -> Self:
+        roles: dict[str, str] = {}
+        for name, method in ((name, part) for name, part in self if isinstance(part, Method) and part.enabled):
+            if method.role and (first := roles.setdefault(method.role, name)) != name:
+                pair = f"{first} and {name}".replace("_", "-")
+                raise ValueError(f"{pair} both {method.role}; leave one out, or set {first}.enabled=false")
         return self
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from segwright.planning.plan import Plan
-from segwright.planning.settings import FORMAT
+from segwright.planning.settings import FORMAT, as_tree
 from segwright.storage.atomic import write_text
 
 _HEADER = f"""\
@@ -30,7 +30,7 @@ def write_plan(path: Path, plan: Plan, reasons: Mapping[str, str]) -> None:
         flow = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6).strip()[1:-1]
         return [*comment, f"{indent}{name}: {flow}"]
 
-    blocks = ("\n".join(lines(key, value)) for key, value in plan.model_dump(mode="json").items())
+    blocks = ("\n".join(lines(key, value)) for key, value in as_tree(plan).items())
     text = _HEADER + "".join(f"\n{block}\n" for block in blocks) + "\n"
     write_text(path, text + _seal(text))
 

@@ -19,7 +19,7 @@ from segwright.planning.plan import Plan
 from segwright.planning.settings import Settings
 from segwright.planning.sizes import LADDER, Size
 from segwright.planning.speed import Speed
-from segwright.planning.training_rules import choose_augmentation, choose_training
+from segwright.planning.training_rules import choose_augmentation, choose_labels, choose_training
 from segwright.volumes.box import Shape
 
 _CPU_MEMORY = 4 * 2**30
@@ -28,7 +28,8 @@ _BYTES_A_SCORE = 32
 _SECONDS_TO_REPAY_COMPILING, _STEPS_TO_REPAY_COMPILING = 900, 10000
 _INPUT_REASONS = {
     "preset": "nnunet, or nnunet-resenc-m, -l or -xl, plans as nnU-Net does, whatever the budget.",
-    "deep_supervision": "A method: --with deep-supervision turns it on.",
+    "deep_supervision": "From here to postprocessing, each is a method, which --with NAME turns on.",
+    "custom": "Your own network, loss and metrics, by the names of their entry points.",
     "report": "If private, report.html leaves out case names, paths and images.",
     "pictures": "Grids of patches, for TensorBoard. --with pictures also saves them as PNG.",
     "tensorboard": "Scalars and pictures, for: tensorboard --logdir RUN",
@@ -37,6 +38,7 @@ _INPUT_REASONS = {
     "spacing": "The voxel size in mm, for files that state none.",
     "threshold": "If set, label values above it are one class, and the rest is background.",
     "trust_grid": "If true, a case's files are paired voxel by voxel where their headers disagree.",
+    "ignore": "If set, voxels with this label value count neither in training nor in scores.",
     "accumulate": "The number of batches in one update.",
 }
 
@@ -52,6 +54,7 @@ class Resources:
     speed: Speed | None = None
     compiles: bool = False
     """Whether compiling the network is possible, and makes its steps faster."""
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,12 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
 
 def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
     choices = Choices(settings, fingerprint.data.dims)
+    choose_labels(choices, fingerprint)
     spacing, shape = choose_grid(choices, fingerprint, size)
     choose_normalisation(choices, fingerprint)
     network, patch, batch = choose_model(choices, size, spacing, shape)
+    if batch % resources.ranks:
+        batch = choices.choose("batch", math.ceil(batch / resources.ranks) * resources.ranks, "The same for each rank.")
     cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
     choices.reasons["network"] = (
         f"A {size.body} U-Net of {cost.parameters / 1e6:.2g} million parameters: the largest that the budget trains "
@@ -97,16 +103,26 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
     passes = steps * samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.cases)
     choose_augmentation(choices, fingerprint, spacing, patch, float(passes))
     choose_training(choices, fingerprint, steps)
+    return _finished(choices, steps, memory, seconds)
+
+
+def _finished(choices: Choices, steps: int, memory: float, seconds: float) -> Planned:
+    wanted = max((method.validations for method in choices.plan().methods), default=0)
+    if wanted > choices.values["validation.times"]:
+        choices.choose("validation.times", wanted, "Often, since a method follows the validation.")
+    if choices.given.get("custom.network"):
+        choices.reasons["network"] = "Not built, since the network is your own. It stands in for it in the estimates."
     return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory, seconds)
 
 
 def _preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
     choices = Choices(settings, fingerprint.data.dims)
+    choose_labels(choices, fingerprint)
     network, patch, batch = choose_as_nnunet(choices, fingerprint)
     cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
     choices.reasons["network"] = f"nnU-Net's, of {cost.parameters / 1e6:.3g} million parameters, whatever the budget."
     choose_nnunet_validation(choices, steps)
-    return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory, seconds)
+    return _finished(choices, steps, memory, seconds)
 
 
 def _choose_arithmetic(
@@ -126,4 +142,9 @@ def _choose_arithmetic(
     repays = resources.seconds > _SECONDS_TO_REPAY_COMPILING or (resources.steps or 0) > _STEPS_TO_REPAY_COMPILING
     choices.choose("compile", resources.compiles and repays, "Only on a GPU, and only a long run repays the start-up.")
     activation_bytes = cost.activations * _COPIES_OF_AN_ACTIVATION * (4 if precision == "fp32" else 2)
-    return cost, steps, batch * (activation_bytes + scores * _BYTES_A_SCORE) + 16 * cost.parameters, seconds
+    return (
+        cost,
+        steps,
+        batch / resources.ranks * (activation_bytes + scores * _BYTES_A_SCORE) + 16 * cost.parameters,
+        seconds,
+    )

@@ -12,12 +12,14 @@ from pydantic.fields import FieldInfo
 
 from segwright.config import Config
 from segwright.errors import InputError
+from segwright.methods.installed import installed, offered
 from segwright.methods.protocols import Observer
 from segwright.planning.plan import PER_AXIS, Plan
 from segwright.storage.checkpoint import require_format
 from segwright.storage.text import read_text
 
 FORMAT = 1
+_OTHER_NAMES = {"warmup-cosine": "cosine", "warm-up-cosine": "cosine"}
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 200_000, 50_000, 16
 
 Settings = dict[str, Any]
@@ -32,12 +34,11 @@ def _leaves(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldI
             yield prefix + name, field
 
 
-FIELDS = dict(_leaves(Plan))
+FIELDS = {key: field for key, field in _leaves(Plan) if key != "others"}
 _SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
 _OBSERVERS = {name for name in _SECTIONS if issubclass(cast(type, Plan.model_fields[name].annotation), Observer)}
 OBSERVING = {key for key in FIELDS if key.partition(".")[0] in _OBSERVERS}
 """The settings that change no weight."""
-_LISTS = {key for key, field in FIELDS.items() if get_origin(field.annotation) is tuple}
 
 
 class _Loader(yaml.SafeLoader):
@@ -80,7 +81,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def turned_on(methods: Iterable[str]) -> Settings:
     """From the names that `--with` takes."""
-    known = {key.removesuffix(".enabled").replace("_", "-"): key for key in FIELDS if key.endswith(".enabled")}
+    keys = [*FIELDS, *(f"{name}.enabled" for name in offered("methods"))]
+    known = {key.removesuffix(".enabled").replace("_", "-"): key for key in keys if key.endswith(".enabled")}
     names = [name.strip().lower().replace("_", "-") for given in methods for name in given.split(",")]
     if unknown := [name for name in names if name not in known]:
         raise InputError(f"--with {unknown[0]}: is not a method. Give one of {', '.join(known)}.")
@@ -91,15 +93,17 @@ def checked(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Settings:
     settings: Settings = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
-        if key in FIELDS:
-            new = {key: _value(key, value, where)}
-        elif key in _SECTIONS and isinstance(value, Mapping | None):
+        fields = _fields_for(key)
+        is_section = any(field.startswith(f"{key}.") for field in fields)
+        if key in fields:
+            new = {key: _value(key, fields[key], value, where)}
+        elif is_section and isinstance(value, Mapping | None):
             new = checked(value or {}, where, f"{key}.")
-        elif key in _SECTIONS:
-            parts = ", ".join(field for field in FIELDS if field.startswith(f"{key}."))
+        elif is_section:
+            parts = ", ".join(field for field in fields if field.startswith(f"{key}."))
             raise InputError(f"{where}'{key}' is a group of settings. Set one of {parts}.")
         else:
-            near = get_close_matches(key, FIELDS, 1) or [field for field in FIELDS if key in field]
+            near = get_close_matches(key, fields, 1) or [field for field in FIELDS if key in field]
             remedy = f"Did you mean '{near[0]}'?" if near else "`segwright plan` writes them all to a file."
             raise InputError(f"{where}'{key}' is not a setting. {remedy}")
         if twice := settings.keys() & new.keys():
@@ -108,34 +112,52 @@ def checked(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Settings:
     return settings
 
 
+def _fields_for(key: str) -> Mapping[str, FieldInfo]:
+    """Another package's method is imported only when a setting names it."""
+    section = key.partition(".")[0]
+    if section in Plan.model_fields or section not in offered("methods"):
+        return FIELDS
+    return dict(_leaves(installed("methods", section), f"{section}."))
+
+
 def observed_by(plan: Plan, settings: Settings) -> Plan:
     """The plan with those of the settings that only observe."""
     return Plan.model_validate(nested(flattened(plan) | {key: settings[key] for key in OBSERVING & settings.keys()}))
 
 
 def flattened(plan: Plan) -> Settings:
-    tree = plan.model_dump(mode="json")
-    return {key: tree[key.partition(".")[0]][key.partition(".")[2]] if "." in key else tree[key] for key in FIELDS}
+    flat: Settings = {}
+    for name, value in as_tree(plan).items():
+        flat |= {f"{name}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def as_tree(plan: Plan) -> dict[str, Any]:
+    """As a settings file has it."""
+    return plan.model_dump(mode="json", exclude={"others"}) | plan.others
 
 
 def nested(settings: Settings) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
+        home = tree if key in FIELDS else tree.setdefault("others", {})
+        (home.setdefault(section, {}) if section else home)[name] = value
     return tree
 
 
-def _value(key: str, value: Any, where: str) -> Any:
-    field = FIELDS[key]
+def _value(key: str, field: FieldInfo, value: Any, where: str) -> Any:
     kind: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
     adapter = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
-    if isinstance(value, bool) and field.annotation is not bool:
+    if isinstance(value, bool) and field.annotation not in (bool, bool | None):
         raise InputError(f"{where}{key} cannot be {str(value).lower()}: it is not a switch. Give it a value.")
-    if isinstance(value, str) and key in _LISTS:
+    if isinstance(value, str | int | float) and get_origin(field.annotation) is tuple:
         value = [value]
-    elif isinstance(value, str):
-        value = None if value.lower() == "none" else value.lower().replace("_", "-")
+    elif isinstance(value, str) and value.lower() == "none":
+        value = None
+    elif isinstance(value, str) and "Literal" in str(field.annotation):
+        value = value.lower().replace("_", "-")
+        value = _OTHER_NAMES.get(value, value)
     elif isinstance(value, int | float) and (key in PER_AXIS or key.endswith("_axes")):
         value = [value]
     try:

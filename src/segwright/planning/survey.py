@@ -37,7 +37,8 @@ class CaseReader:
         """The image and the label. With `keep`, the next call may be spared the decoding."""
         if (pair := self._kept.pop(case, None)) is None:
             pair = read_case(case, self._description, threshold=self._threshold, trust_grid=self._trust_grid)
-            require_classes(pair[1].array[0], self._description.values, case.label)
+            if not self._description.overlap:
+                require_classes(pair[1].array[0], self._description.values, case.label)
         size = sum(volume.array.nbytes for volume in pair)
         if keep and size <= self._room:
             self._room -= size

@@ -10,9 +10,11 @@ from segwright.planning.symmetry import directed_axes
 from segwright.volumes.box import Array, Shape
 
 _PASSES_TO_OVERFIT = 30
+_MOSTLY_IGNORED = 0.5
 OPTIMIZERS = {
     "muon": ("Muon reaches a given Dice in the fewest steps.", {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.05}),
     "adamw": ("The usual values for AdamW.", {"lr": 0.003, "momentum": 0.9, "weight_decay": 0.01}),
+    "adam": ("The usual values for Adam.", {"lr": 0.003, "momentum": 0.9, "weight_decay": 0.0}),
     "sgd": ("nnU-Net's values for SGD.", {"lr": 0.01, "momentum": 0.99, "weight_decay": 3e-5}),
 }
 
@@ -57,14 +59,36 @@ def choose_augmentation(
     )
 
 
+def choose_labels(choices: Choices, fingerprint: Fingerprint) -> None:
+    labels = fingerprint.data.labels
+    why = "The masks overlap, so each gets a sigmoid output." if labels.overlap else "A voxel has one class."
+    choices.choose("overlap", labels.overlap, why)
+    partial = sum(labels.undrawn(facts.case.drawn).any() for facts in fingerprint.cases)
+    why = (
+        f"{partial} labels leave classes out. Those may lie in their background."
+        if partial
+        else "Every class is drawn."
+    )
+    choices.choose("partial_labels", bool(partial), why)
+
+
 def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> None:
     shares = fingerprint.shares
     rarest = shares[1:][shares[1:] > 0].min()
-    choices.choose(
-        "foreground_share",
-        0.67 if rarest < 0.005 else 0.33,
-        f"The share of patches placed on a class. The rarest class fills {100 * rarest:.2g}% of the images.",
+    ignore = fingerprint.data.labels.ignore
+    ignored = np.mean(
+        [c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in fingerprint.cases]
     )
+    if ignored > _MOSTLY_IGNORED:
+        choices.choose(
+            "foreground_share", 1.0, f"{ignored:.0%} of the voxels are ignored, so each patch lies on drawn ones."
+        )
+    else:
+        choices.choose(
+            "foreground_share",
+            0.67 if rarest < 0.005 else 0.33,
+            f"The share of patches placed on a class. The rarest class fills {100 * rarest:.2g}% of the images.",
+        )
     choices.section("loss", "Cross-entropy minus Dice, summed over the batch, since a patch may lack a class.")
     choices.choose("loss.dice", "batch")
     labels = fingerprint.data.labels

@@ -42,7 +42,7 @@ class TensorBoard(Plugin):
                 key: line[key] for key in ("step_seconds", "device_bytes", "gradients") if key in line
             }
             for split, values in (("train", training), ("validation", line.get("validation", {}))):
-                for tag, value in _scalars(values):
+                for tag, value in _scalars(values | {"metrics": line.get("metrics", {}).get(split)}):
                     self._writers[split].add_scalar(tag, value, loop.step)
         for (split, kind), picture in report.pictures.items():
             self._writers[split].add_image(kind, picture, loop.step, dataformats="HWC")

@@ -20,7 +20,7 @@ _LINE_COLOURS = (
 )
 _MOST_CLASSES = 8
 _MOST_POINTS = 400
-_MUCH, _LITTLE, _NOTHING_LEARNT = 0.03, 0.005, 0.1
+_MUCH, _LITTLE, _FALL, _NOTHING_LEARNT = 0.03, 0.005, 0.05, 0.1
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ def charts(history: History, colours: Mapping[str, str]) -> list[Chart]:
 
     def loss(*keys: str) -> dict[str, Points]:
         training = {"training" + f" ({p})" * (len(phases) > 1): series(history, "train", p, *keys) for p in phases}
+        if f"{keys[-1]}_1" in terms:  # training weighs several outputs, and validation one, so they do not compare
+            return training
         return training | {"validation": series(history, "validation", *keys)}
 
     classes = {name: series(history, "validation", "pseudo_dice_by_class", name) for name in colours}
@@ -71,6 +73,10 @@ def charts(history: History, colours: Mapping[str, str]) -> list[Chart]:
         ),
         _chart("Loss", loss("loss")),
         *(_chart(f"Loss term: {term}", loss("terms", term)) for term in terms),
+        *(
+            _chart(f"Metric: {name}", {split: series(history, "metrics", split, name) for split in names("metrics")})
+            for name in names("metrics", "train")
+        ),
         _chart("Learning rate", {phase: series(history, "train", phase, "lr") for phase in phases}),
         _chart("Mean size of the gradient", {name: series(history, "gradients", name) for name in names("gradients")}),
     ]
@@ -87,22 +93,22 @@ def outlook(history: History) -> tuple[str, str]:
     peak = max(score for _, score in scores)
     course = f"Over the second half of the run, pseudo-Dice went from {halfway:.3f} to {last:.3f}."
     gain = last - halfway
+    if peak < _NOTHING_LEARNT:
+        advice = "Hardly anything was learnt. If the labels are right, try far longer."
+        return "Check the data first.", f"{course} {advice}"
+    if peak - last >= _FALL:
+        trained = [value for phase in history[-1]["train"] for _, value in series(history, "train", phase, "loss")]
+        earlier, later = np.array_split(trained[len(trained) // 2 :], 2)
+        fell = f"Pseudo-Dice fell from {peak:.3f} to {last:.3f}"
+        if len(later) and later.mean() > earlier.mean():
+            return "No: the training was unstable.", f"{fell}, and the training loss rose. Try a lower optimizer.lr."
+        return "No: more cases would.", f"{fell} while the training loss went on falling."
     if losses:  # the steadier of the two. It holds Dice and cross-entropy, so it moves about twice as far
         before = float(np.interp(end / 2, *np.transpose(losses)))
         course = f"{course[:-1]}, and the validation loss from {before:.3f} to {losses[-1][1]:.3f}."
-        gain = max(gain, (before - losses[-1][1]) / 2) if peak >= _NOTHING_LEARNT else gain
-    if gain >= _MUCH:
+        gain = max(gain, (before - losses[-1][1]) / 2)
+    if (gain := min(gain, 1 - last)) >= _MUCH:
         return "Yes, probably.", f"{course} It was still improving: try a new run with three times the budget."
-    if peak < _NOTHING_LEARNT:
-        return "Check the data first.", f"{course} Hardly anything was learnt. If the labels are right, try far longer."
-    trained = [value for phase in history[-1]["train"] for _, value in series(history, "train", phase, "loss")]
-    halves = np.array_split(trained[len(trained) // 2 :], 2)
-    fits_on = min(map(len, halves)) > 0 and halves[1].mean() < halves[0].mean()
-    if fits_on and peak - last >= _MUCH and losses and losses[-1][1] > min(value for _, value in losses):
-        return (
-            "No: more cases would.",
-            f"Pseudo-Dice fell from {peak:.3f} to {last:.3f} while the training loss went on falling.",
-        )
     if gain >= _LITTLE:
         return "A little.", f"{course} It is levelling off, and part of that gain comes from the falling learning rate."
     return "Probably not much.", f"{course} More cases or better labels are likelier to help."

@@ -29,7 +29,7 @@ def read_history(path: Path) -> list[dict[str, Any]]:
 
 
 def seconds_by_part(history: list[dict[str, Any]], total: float) -> dict[str, float]:
-    """Where a run's `total` went."""
+    """Where a run's `total` went. For one that is not finished, give 0."""
     steps = [line["step"] - before for line, before in zip(history, [0, *(x["step"] for x in history)], strict=False)]
     stepping = [count * line["step_seconds"] for count, line in zip(steps, history, strict=True)]
     data = sum(
@@ -43,7 +43,7 @@ def seconds_by_part(history: list[dict[str, Any]], total: float) -> dict[str, fl
         "Validation, logs, saving and any restarts": history[-1]["elapsed_seconds"] - start - sum(stepping),
         "Scoring whole cases": total - history[-1]["elapsed_seconds"],
     }
-    return {name: max(seconds, 0) for name, seconds in parts.items()}
+    return {name: max(seconds, 0) for name, seconds in parts.items() if total or not name.startswith("Scoring")}
 
 
 def _memory(device: torch.device) -> int:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 _MOST_OF_A_KIND = {logging.INFO: 2, logging.WARNING: 10}
 _LOGGER = logging.getLogger("segwright")
@@ -75,3 +75,10 @@ def recording_notes(*, instead: bool = False, into: Recorded | None = None) -> I
     finally:
         _LOGGER.handlers, _LOGGER.propagate = before[:2]
         _LOGGER.setLevel(before[2])
+
+
+@contextmanager
+def silenced(is_silent: bool) -> Iterator[None]:
+    """For ranks that would only repeat the first."""
+    with recording_notes(instead=True) if is_silent else nullcontext():
+        yield

@@ -16,6 +16,7 @@ from segwright.storage.atomic import write_text
 from segwright.volumes.volume import Volume
 
 MARK = '<meta name="generator" content="Segwright">'
+_PRIVATE = '<meta name="privacy" content="no cases">'
 _MOST_CLASS_COLUMNS = 10
 
 ReadCase = Callable[[str], tuple[Volume | None, Volume, Volume] | None]
@@ -64,6 +65,8 @@ def write_report(path: Path, contents: Contents, read_case: ReadCase) -> None:
         comparison=scores and scores.get("comparison"),
         verdict_of_comparison=verdict_of_comparison,
         cases=cases,
+        counted=sum(case["dice"] is not None for case in cases),
+        size=_size_unit(cases),
         columns=list(scores["classes"]) if scores and 1 < len(scores["classes"]) <= _MOST_CLASS_COLUMNS else [],
         shown=[] if contents.private else _shown(cases, contents.legend, read_case),
         errors=ERRORS,
@@ -75,6 +78,10 @@ def write_report(path: Path, contents: Contents, read_case: ReadCase) -> None:
     page = page.encode(errors="replace").decode()  # a file's name may be no valid text
     if not path.is_file() or path.read_text(encoding="utf-8", errors="replace") != page:
         write_text(path, page)
+
+
+def is_private(path: Path) -> bool:
+    return path.is_file() and _PRIVATE in path.read_text(encoding="utf-8", errors="replace")[:1000]
 
 
 def _case_rows(scores: Scores, private: bool) -> list[dict[str, Any]]:
@@ -89,7 +96,7 @@ def _case_rows(scores: Scores, private: bool) -> list[dict[str, Any]]:
                 "dice": mean_dice(case),
                 "classes": case["classes"],
                 "weakest": min(held, key=lambda key: held[key]["dice"], default=""),
-                "hd95": sum(distances) / len(distances) if distances else None,
+                "hd95": sum(distances) / len(distances) if distances and len(distances) == len(held) else None,
                 "voxel_ml": case.get("voxel_ml"),
                 "gap": scores["comparison"]["cases"][name] if "comparison" in scores else None,
             }
@@ -98,12 +105,20 @@ def _case_rows(scores: Scores, private: bool) -> list[dict[str, Any]]:
     return [row | {"name": f"case {number}"} for number, row in enumerate(rows, 1)] if private else rows
 
 
+def _size_unit(cases: Sequence[dict[str, Any]]) -> tuple[str, float | None]:
+    """The name of the unit for volumes, and how many of it make a mL. Without a voxel size, voxels."""
+    if not cases or not all(case["voxel_ml"] for case in cases):
+        return "voxels", None
+    return ("mL", 1) if cases[0]["voxel_ml"] > 1e-7 else ("\u00b5m\u00b3", 1e12)
+
+
 def _shown(cases: Sequence[dict[str, Any]], legend: Legend, read_case: ReadCase) -> list[dict[str, Any]]:
     ranked = [case for case in cases if case["dice"] is not None] or cases[:1]
     roles = {(len(ranked) - 1) // 2: "Median case", len(ranked) - 1: "Best case", 0: "Worst case"} if ranked else {}
     roles = {0: "The one case"} if len(ranked) == 1 else roles
     return [
-        ranked[place] | {"role": role, "views": views(*volumes, legend)}
+        ranked[place]
+        | {"role": role, "views": views(*volumes, legend), "channels": volumes[0].channels if volumes[0] else 1}
         for place, role in sorted(roles.items())
         if (volumes := read_case(ranked[place]["name"]))
     ]

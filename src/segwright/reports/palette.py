@@ -42,6 +42,8 @@ class Legend:
 
     def numbered(self, values: Array) -> Array:
         """Each label value's row in `table`. Of nested regions, the later is shown."""
+        if any(structure.bit is not None for structure in self.structures):
+            return np.max([s.within(values) * np.uint8(row) for row, s in enumerate(self.structures, 1)], axis=0)
         rows = {value: row for row, structure in enumerate(self.structures, 1) for value in structure.values if value}
         keys = np.array(sorted(rows) or [0])
         places = np.searchsorted(keys, values).clip(max=len(keys) - 1)

@@ -17,7 +17,7 @@ _SIDE = 420
 def write_overlays(path: Path, image: Volume, masks: Mapping[str, Volume], legend: Legend) -> None:
     """The image, and beside it each named mask over it. A volume gets a row for each plane, at its fullest slice."""
     rows, shown = [], set()
-    for plane in planes(image, list(masks.values()), _SIDE):
+    for plane in planes(image, list(masks.values()), _SIDE, legend.ignore):
         picture = Image.fromarray(plane.picture(plane.fullest)).resize(
             list(plane.size[::-1]), Image.Resampling.BILINEAR
         )

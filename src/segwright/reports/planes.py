@@ -28,8 +28,8 @@ class Plane:
     """The height and width to show it at."""
     marked: Array
     """For each slice, its voxels that any mask marks."""
-    first: int
-    """The number of its first slice in the whole volume, from 0."""
+    numbers: Sequence[int]
+    """Each slice's place in the file, from 1."""
 
     def picture(self, index: int) -> Array:
         if self.image is None:
@@ -41,7 +41,7 @@ class Plane:
         return int(self.marked.argmax()) if self.marked.any() else len(self.marked) // 2
 
 
-def planes(image: Volume | None, masks: Sequence[Volume], side: int) -> list[Plane]:
+def planes(image: Volume | None, masks: Sequence[Volume], side: int, ignore: int | None = None) -> list[Plane]:
     """All lie on one grid. A volume is cut down to the surroundings of what the masks mark.
 
     Anatomy is shown as radiologists see it: the patient's right, or front, on the left.
@@ -49,7 +49,7 @@ def planes(image: Volume | None, masks: Sequence[Volume], side: int) -> list[Pla
     orientation = canonical(masks[0], extent_dims(masks[0]))
     spacing: Array = np.array([masks[0].spacing[axis] for axis in orientation.order])
     labels = [orientation.apply(mask).array[0] for mask in masks]
-    marked = np.logical_or.reduce([label != 0 for label in labels])
+    marked = np.logical_or.reduce([(label != 0) & (label != ignore) for label in labels])
     box, is_volume = Box.of(marked.shape), marked.ndim == 3
     if is_volume and (found := bounding_box(marked)):
         margin = max(_MARGIN * (spacing * found.shape).max(), _LEAST_MARGIN * spacing.min()) / spacing
@@ -69,6 +69,9 @@ def planes(image: Volume | None, masks: Sequence[Volume], side: int) -> list[Pla
         array = np.moveaxis(array, axis - 3, -3) if is_volume else array[..., None, :, :]
         return array[..., turn, turn]
 
+    def places(axis: int) -> range:
+        return range(1, orientation.shape[axis] + 1)[:: -1 if orientation.order[axis] in orientation.flipped else 1]
+
     titles = ("Axial", "Coronal", "Sagittal") if masks[0].placed else ("Across z", "Across y", "Across x")
     axes = [a for a in range(3) if min(np.delete(box.shape, a)) >= _LEAST_SLICES] or [0] if is_volume else [0]
     return [
@@ -79,7 +82,7 @@ def planes(image: Volume | None, masks: Sequence[Volume], side: int) -> list[Pla
             ends,
             size_for(np.delete(extent, axis) if is_volume else extent, side, extent.max()),
             np.count_nonzero(across(marked, axis), (1, 2)),
-            box.start[axis] if is_volume else 0,
+            places(axis)[box.slices[axis]] if is_volume else [1],
         )
         for axis in axes
     ]

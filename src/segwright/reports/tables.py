@@ -40,12 +40,16 @@ def comparison_table(comparison: Scores) -> str:
 
 
 def verdict_of_comparison(comparison: Scores) -> str:
-    mean = comparison["mean"]
+    mean, (ours, theirs) = comparison["mean"], comparison["invented"]
     if mean["cases"] < _FEWEST_TO_COMPARE:
-        return f"{mean['cases']} case(s) are too few to tell the two apart."
-    if mean["interval"][0] <= 0 <= mean["interval"][1]:
-        return "These cases do not tell the two apart: the interval holds 0."
-    return f"The {'first' if mean['interval'][0] > 0 else 'other'} predictions are better on these cases."
+        verdict = f"{mean['cases']} case(s) are too few to tell the two apart."
+    elif mean["interval"][0] <= 0 <= mean["interval"][1]:
+        verdict = "These cases do not tell the two apart: the interval holds 0."
+    else:
+        verdict = f"The {'first' if mean['interval'][0] > 0 else 'other'} predictions are better on these cases."
+    if ours or theirs:
+        verdict += f" Apart from that, the first invent a class {ours} time(s), and the other {theirs}."
+    return verdict
 
 
 def score_notes(scores: Scores) -> list[str]:
@@ -53,10 +57,14 @@ def score_notes(scores: Scores) -> list[str]:
     notes = []
     if any(row["cases"] < len(scores["cases"]) for row in scores["classes"].values()):
         notes.append("Where a class is in neither the truth nor the prediction, that case is left out of its mean.")
+    if any("drawn" in row for case in scores["cases"].values() for row in case["classes"].values()):
+        notes.append("Each case is scored only on the classes that were drawn in it.")
     also = ", and HD95 leaves them out" if "hd95" in scores["mean"] else ""
     for kind in ("missed", "invented"):
-        if counts := [f"{name} in {row[kind]}" for name, row in scores["classes"].items() if row[kind]]:
-            notes.append(f"Wholly {kind}: {some(counts)} case(s). Those count as Dice 0{also}.")
+        if counts := [
+            f"{name} (in {row[kind]} of {row['cases']})" for name, row in scores["classes"].items() if row[kind]
+        ]:
+            notes.append(f"Wholly {kind}: {some(counts)}. Those cases count as Dice 0{also}.")
     if scores["unit"] == "voxel":
         notes.append("Distances are in voxels where the files state no voxel size. --spacing gives one.")
     return notes

@@ -33,7 +33,7 @@ class View:
 
 
 def views(image: Volume | None, truth: Volume, predicted: Volume, legend: Legend) -> list[View]:
-    return [_view(plane, legend) for plane in planes(image, [truth, predicted], _SIDE[len(truth.shape)])]
+    return [_view(plane, legend) for plane in planes(image, [truth, predicted], _SIDE[len(truth.shape)], legend.ignore)]
 
 
 def errors(truth: Array, predicted: Array) -> Array:
@@ -42,30 +42,27 @@ def errors(truth: Array, predicted: Array) -> Array:
 
 
 def _view(plane: Plane, legend: Legend) -> View:
-    """As many slices as fit its share of the page, spread over those that hold anything."""
-    frames = {plane.fullest: _frame(plane, plane.fullest, legend)}
+    """It opens at the slice with most errors. As many others as fit its share of the page are spread round that."""
+    truth, predicted = plane.masks
+    wrong = [np.count_nonzero((a != b) & (a != legend.ignore)) for a, b in zip(truth, predicted, strict=True)]
+    start = int(np.argmax(wrong)) if any(wrong) else plane.fullest
+    frames = {index: _frame(plane, index, legend) for index in {start, plane.fullest}}
+    count = min(_BYTES_A_PLANE // max(sum(map(len, frame)) for frame in frames.values()), _MOST_SLICES) - len(frames)
     held = np.flatnonzero(plane.marked) if plane.marked.any() else [0, len(plane.marked) - 1]
-    for index in _halving(held[0], held[-1]):
-        if len(frames) >= _MOST_SLICES or sum(len(url) for frame in frames.values() for url in frame) > _BYTES_A_PLANE:
-            break
+    for index in np.linspace(held[0], held[-1], max(count, 0)).round().astype(int).tolist():
         frames[index] = frames.get(index) or _frame(plane, index, legend)
-    order = sorted(frames)
-    numbers = [plane.first + index + 1 for index in order]
-    return View(plane.title, plane.size, numbers, [frames[index] for index in order], order.index(plane.fullest))
-
-
-def _halving(first: int, last: int) -> list[int]:
-    """Evenly spread indices, in an order of which any first part is spread evenly too."""
-    indices = np.unique(np.linspace(first, last, _MOST_SLICES - 1).round().astype(int)).tolist()
-    return [indices[place] for place in sorted(range(len(indices)), key=lambda place: f"{place:08b}"[::-1])]
+    order = sorted(frames, key=plane.numbers.__getitem__)
+    return View(
+        plane.title, plane.size, [plane.numbers[i] for i in order], [frames[i] for i in order], order.index(start)
+    )
 
 
 def _frame(plane: Plane, index: int, legend: Legend) -> list[str]:
     labels = [mask[index] for mask in plane.masks]
-    truth, predicted = (fitted(legend.numbered(label), plane.size) for label in labels)
-    wrong = errors(truth, predicted)
-    if legend.ignore is not None:
-        wrong[fitted(labels[0], plane.size) == legend.ignore] = 0
+    numbers = [legend.numbered(label) for label in labels]
+    wrong = errors(*(labels if any(structure.bit is not None for structure in legend.structures) else numbers))
+    wrong[labels[0] == legend.ignore] = 0
+    truth, predicted, wrong = (_unlost(each, plane.size) for each in (*numbers, wrong))
     picture = Image.fromarray(plane.picture(index))
     picture = picture.resize((min(picture.width, plane.size[1]), min(picture.height, plane.size[0])))
     is_coarse = picture.width * picture.height < 6400  # JPEG's blocks would show when it is enlarged
@@ -75,6 +72,14 @@ def _frame(plane: Plane, index: int, legend: Legend) -> list[str]:
         _layer(outline(predicted).view(np.uint8), _WHITE),
         _layer(wrong, _ERROR_COLOURS),
     ]
+
+
+def _unlost(numbers: Array, size: tuple[int, ...]) -> Array:
+    """At that size. Where it shrinks, a pixel takes the highest number that it covers, so that no speck vanishes."""
+    for axis, length in enumerate(size):
+        if length < numbers.shape[axis]:
+            numbers = np.maximum.reduceat(numbers, np.arange(length) * numbers.shape[axis] // length, axis)
+    return fitted(numbers, size)
 
 
 def _layer(numbers: Array, table: Array) -> str:

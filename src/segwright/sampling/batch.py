@@ -1,10 +1,11 @@
 """What flows from the data into a training step."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,17 @@ class Target:
     """Shape (samples, channels, ...)."""
     weight: Tensor
     """Broadcasts to `values`. Padding and ignored voxels have weight 0."""
+    undrawn: Tensor | None = None
+    """For exclusive classes, broadcasts to `values`: 1 where the background may hide that class."""
+
+    @property
+    def counted(self) -> Tensor:
+        """The weight of each channel on its own."""
+        return self.weight if self.undrawn is None else self.weight * (1 - self.undrawn)
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Target":
+        undrawn = None if self.undrawn is None else change(self.undrawn.expand_as(self.values))
+        return Target(change(self.values), change(self.weight), undrawn)
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,25 @@ class Batch:
     """Which body of data the batch came from, for objectives that treat several differently."""
     cases: tuple[str, ...] = ()
     """Where each sample came from, for messages."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """What methods have added, by their names."""
+
+    def rows(self, indices: list[int]) -> "Batch":
+        targets = {name: target.mapped(lambda values: values[indices]) for name, target in self.targets.items()}
+        inputs = {name: values[indices] for name, values in self.inputs.items()}
+        return Batch(inputs, targets, self.source, tuple(self.cases[i] for i in indices if self.cases))
+
+    def fitted_to(self, output: Tensor) -> "Batch":
+        """With its targets at the size of that output, by nearest neighbour."""
+
+        def resized(values: Tensor) -> Tensor:
+            return (
+                values
+                if values.shape[2:] == output.shape[2:]
+                else interpolate(values, output.shape[2:], mode="nearest-exact")
+            )
+
+        return replace(self, targets={name: target.mapped(resized) for name, target in self.targets.items()})
 
 
 class Stream(Protocol):

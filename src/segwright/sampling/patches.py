@@ -31,6 +31,8 @@ class Example:
     """For each foreground class in the case, the indices of some of its voxels, shaped (voxels, axes)."""
     display: Array | None = None
     """Shape (channels, 2): the normalised values that a picture shows as black and as white."""
+    undrawn: Array | None = None
+    """For each of the network's outputs, 1 if its label leaves that class out. None if no case's does."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,13 @@ class PatchStream:
             return grid_sample(values, grid, align_corners=False)
 
         varied = [vary_intensity(self.augmentation, x, draw.rng) for x, draw in zip(warp(images), draws, strict=True)]
+        lacking = [draw.example.undrawn for draw in draws if draw.example.undrawn is not None]
+        undrawn = (
+            sent(np.array(lacking, np.float32), self.device).view(len(draws), -1, *[1] * len(size)) if lacking else None
+        )
         return Batch(
             inputs={"image": torch.stack(varied)},
-            targets={name: make(classes, warp) for name, make in self.targets.items()},
+            targets={name: make(classes, warp, undrawn) for name, make in self.targets.items()},
             cases=tuple(draw.example.name for draw in draws),
         )
 

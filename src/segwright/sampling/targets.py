@@ -14,7 +14,7 @@ from segwright.volumes.box import Array
 Warp = Callable[[Tensor], Tensor]
 """Interpolates (samples, channels, *crop) to (samples, channels, *patch)."""
 
-TargetMaker = Callable[[Tensor, Warp], Target]
+TargetMaker = Callable[[Tensor, Warp, Tensor | None], Target]
 
 _CLASSES_AT_ONCE = 8
 
@@ -28,8 +28,14 @@ class ClassTargets:
     def __init__(self, scheme: LabelScheme, *, hard: bool = False) -> None:
         self._membership, self._regions, self._hard = scheme.membership().astype(np.float32), scheme.regions, hard
 
-    def __call__(self, classes: Tensor, warp: Warp) -> Target:
-        """`classes` holds class indices, shaped (samples, 1, *crop)."""
+    def __call__(self, classes: Tensor, warp: Warp, undrawn: Tensor | None = None) -> Target:
+        """`classes` holds class indices, shaped (samples, 1, *crop). `undrawn` marks each sample's missing outputs."""
+        values, weight = self._warped(classes, warp)
+        if undrawn is not None and self._regions:  # a sigmoid output can simply be left out
+            return Target(values, weight * (1 - undrawn))
+        return Target(values, weight, undrawn)
+
+    def _warped(self, classes: Tensor, warp: Warp) -> tuple[Tensor, Tensor]:
         count = self._membership.shape[1]
         present = np.arange(count, dtype=np.uint8)
         if classes.is_cpu and count > 3 and not self._hard:  # a GPU would have to be waited for
@@ -43,9 +49,9 @@ class ClassTargets:
         weight = shares.sum(1, keepdim=True)
         shares /= weight.clamp_min(1e-6)
         if not self._regions and len(present) == count:
-            return Target(shares, weight)
+            return shares, weight
         values = sent(self._membership[:, present], classes.device).expand(len(shares), -1, -1).bmm(shares.flatten(2))
-        return Target(values.unflatten(2, shares.shape[2:]), weight)
+        return values.unflatten(2, shares.shape[2:]), weight
 
     @staticmethod
     def _shares(classes: Tensor, indices: Array, warp: Warp) -> Tensor:

@@ -31,7 +31,7 @@ class Checkpoint:
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
 
     def write(self, path: Path, *, keep_as: Path | None = None) -> None:
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
+        tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
         metadata = {"segwright": json.dumps({"format": FORMAT, **self.record}, allow_nan=False)}
         with replacing(path, sync=True, keep_as=keep_as) as aside:
             aside.write_bytes(save(tensors, metadata))

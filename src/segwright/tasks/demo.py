@@ -8,6 +8,7 @@ import numpy as np
 
 from segwright.datasets.masks import read_mask
 from segwright.errors import InputError
+from segwright.inference.options import Options
 from segwright.metrics.scores import Scores
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
@@ -31,10 +32,10 @@ class DemoResult:
 
 def run_demo(job: Job, run: Path) -> DemoResult:
     """Writes the data to `job.data`, trains, and predicts a slab that neither training nor validation saw."""
-    unseen = _write_slabs(job.data)
+    unseen = _write_slabs(job.data[0])
     model = run_job(job, run, quiet=False).model
-    (mask,) = predict_files(model, [unseen], run / "predictions", tta="auto")
-    truth, picture = job.data / "labelsTs" / unseen.name, run / "demo.png"
+    (mask,) = predict_files([model], [unseen], run / "predictions", Options())
+    truth, picture = job.data[0] / "labelsTs" / unseen.name, run / "demo.png"
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}
     write_overlays(picture, read(unseen), masks, Legend.of(model.labels.structures))
     return DemoResult(evaluate(mask, truth), picture)

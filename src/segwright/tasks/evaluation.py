@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from functools import partial
@@ -19,6 +20,7 @@ from segwright.reports import page, sheets
 from segwright.reports.notes import recording_notes
 from segwright.reports.palette import Legend
 from segwright.tasks.mask_pairs import Scored, score_masks
+from segwright.volumes.formats.names import exists
 from segwright.volumes.volume import Volume
 
 PathLike = str | os.PathLike[str]
@@ -58,6 +60,8 @@ def evaluate(
         raise InputError(f"The spacing is {by(sizes)}. Give sizes above 0, in mm.")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}. Give a distance of at least 0, in mm.")
+    if images and not exists(Path(images)):
+        raise InputError(f"{images}: does not exist. Give the folder of the images.")
     if not report and (images or private):
         raise InputError("--images and --private are for the report. Give --report FILE too.")
     for path, ending, mark in ((csv, ".csv", sheets.MARK), (report, ".html", page.MARK)):
@@ -108,8 +112,10 @@ def _require_ours(path: Path, ending: str, mark: str) -> None:
         raise InputError(f"{path}: give the name of a file that ends in {ending}.")
     if path.exists():
         with path.open("rb") as file:
-            if (start := file.read(_MARK_WITHIN)) and mark.encode() not in start:
-                raise InputError(f"{path}: exists, and Segwright did not write it. Choose another name.")
+            if (start := file.read(_MARK_WITHIN)) and not re.search(mark.encode(), start):
+                raise InputError(f"{path}: exists, and is not as Segwright wrote it. Choose another name.")
+        if (path.parent / "run.json").exists() and path.name in ("report.html", "validation.csv"):
+            raise InputError(f"{path}: belongs to that run. Choose another name.")
 
 
 def _of_the_same_cases(other: Scored, first: Scored, name: PathLike) -> Scores:

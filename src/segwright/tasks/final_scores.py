@@ -7,24 +7,31 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from segwright.datasets.case import Case
-from segwright.datasets.labels import BACKGROUND
+from segwright.datasets.grids import on_grid
+from segwright.datasets.labels import BACKGROUND, LabelScheme
+from segwright.datasets.masks import read_mask
 from segwright.datasets.named_masks import write_values
 from segwright.engine.probe import convolution_rate
 from segwright.errors import some
 from segwright.inference.effort import effort
 from segwright.inference.model import Model
+from segwright.inference.options import Options
 from segwright.metrics.scores import Scores, score_case, summarise
 from segwright.planning.speed import Speed
 from segwright.reports.picture import write_overlays
 from segwright.reports.sheets import write_cases
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
-from segwright.tasks.prediction import mask_path
+from segwright.tasks.destinations import mask_path
 from segwright.tasks.run import Run
-from segwright.volumes.formats import files_of, is_own_mask
+from segwright.volumes.box import Array
+from segwright.volumes.formats import files_of, is_own_mask, read
 from segwright.volumes.formats.names import image_files
 from segwright.volumes.orientation import canonical
 from segwright.volumes.volume import Volume
@@ -33,7 +40,7 @@ SHARE_OF_TIME = 0.06
 """Of a time budget, the most that is kept for this, unless three cases need more."""
 
 _MOST_FOR_ONE, _MOST_FOR_THREE = 0.3, 0.15
-_MARGIN = 1.2
+_MARGIN = 1.3
 _SECONDS_A_CASE = 0.015
 _SECONDS_A_SCORE = 2.5e-8  # one class at one input voxel: reading, the way back, writing and counting
 log = logging.getLogger(__name__)
@@ -60,7 +67,11 @@ def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scor
     def each(tta: str) -> float:
         return _SECONDS_A_CASE + fmean(
             speed.forward_seconds(effort(example.image.shape, plan, data, tta, device).flops)
-            + _SECONDS_A_SCORE * math.prod(example.image.shape) * finer * (data.labels.outputs + 2)
+            + _SECONDS_A_SCORE
+            * math.prod(example.image.shape)
+            * finer
+            * (data.labels.outputs + 2)
+            * (3 if plan.postprocessing.enabled else 1)
             for example in examples
         )
 
@@ -80,20 +91,32 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
             for file in files_of(path) if path.is_file() else ():
                 file.unlink()
             shutil.rmtree(path, ignore_errors=True)
-    if model.labels.by_name:
-        write_values(folder.masks, model.labels)
+    write_values(folder.masks, model.labels)
     cases: dict[str, Scores] = {}
-    began = time.monotonic()
+    began, tta, done = time.monotonic(), scoring.tta, 0
     for case in validation:
-        if cases and time.monotonic() + (time.monotonic() - began) / len(cases) > scoring.deadline:
+        now = time.monotonic()
+        each = (now - began) / max(len(cases) - done, 1)
+        if (
+            cases
+            and tta == "auto"
+            and run.plan.augmentation.mirror_axes
+            and now + each * (len(validation) - len(cases)) > scoring.deadline
+        ):
+            began, tta, done, each = now, "none", len(cases), each / 2
+        if cases and now + each > scoring.deadline:
             log.info("The time allowed scoring %d of the %d validation cases.", len(cases), len(validation))
             break
-        cases[case.name] = _score(run, model, case, scoring.tta, picture=not cases)
-    scores = {**summarise(cases), "split": run.split.how, "tta": scoring.tta}
+        cases[case.name] = _score(run, model, case, tta, picture=not cases)
+    scores = {**summarise(cases), "split": run.split.how, "tta": tta}
     for warning in lost_classes(scores):
         log.warning("%s", warning)
-    write_cases(folder.sheet, scores)
-    write_text(folder.scores, json.dumps(scores, indent=1) + "\n")
+    return write_scores(run, scores)
+
+
+def write_scores(run: Run, scores: Scores) -> Scores:
+    write_cases(run.folder.sheet, scores)
+    write_text(run.folder.scores, json.dumps(scores, indent=1) + "\n")
     return scores
 
 
@@ -114,14 +137,30 @@ def read_for_scoring(run: Run, case: Case) -> tuple[Volume, Volume]:
     return replace(image, affine=affine, unit="mm"), replace(truth, affine=affine, unit="mm")
 
 
+def read_predicted(path: Path, image: Volume, labels: LabelScheme) -> Volume:
+    """A mask that the run wrote, with one value a voxel."""
+    mask = read(path) if labels.overlap else read_mask(path)
+    if labels.overlap:
+        mask = mask.holding(np.tensordot(1 << np.arange(mask.channels), mask.array, 1)[None])
+    return on_grid(mask, image, (path, "its image"), trust_grid=None)
+
+
 def _score(run: Run, model: Model, case: Case, tta: str, *, picture: bool) -> Scores:
-    labels = model.labels
     image, truth = read_for_scoring(run, case)
-    predicted = image.holding(labels.to_values(model.classes(image, case.images[0], tta))[None])
-    mask = image.holding(labels.to_stored(predicted.array[0]))
-    mask.save(mask_path(run.folder.masks, case.name, case.images[0], labels))
+    result = model.infer(image, case.images[0], Options(tta=tta, confidence=True))
     if picture:
-        write_overlays(run.folder.picture, image, {"truth": truth, "prediction": predicted}, run.legend)
+        masks = {"truth": truth, "prediction": image.holding(model.labels.to_values(result.classes)[None])}
+        write_overlays(run.folder.picture, image, masks, run.legend)
+    return save_and_score(run, case, image, truth, result.classes) | {"confidence": result.confidence}
+
+
+def save_and_score(run: Run, case: Case, image: Volume, truth: Volume, classes: Array) -> Scores:
+    labels = run.record.data.labels
+    predicted = image.holding(labels.to_values(classes)[None])
+    image.holding(labels.to_stored(predicted.array[0])).save(
+        mask_path(run.folder.masks, case.name, case.images[0], labels)
+    )
+    drawn = case.drawn if run.plan.partial_labels else None
     counts_zero = run.plan.loss.dice_background and labels.values[0] == 0 and not labels.regions
     structures = (BACKGROUND,) * counts_zero + labels.structures
-    return score_case(predicted, truth, structures, ignore=labels.ignore, surfaces=False)
+    return score_case(predicted, truth, structures, ignore=labels.ignore, surfaces=False, drawn=drawn)

@@ -1,28 +1,38 @@
 """The middle of a run: the loop with its plug-ins, from the start or from a checkpoint."""
 
+import json
 import logging
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from segwright.engine.budget import Budget, Pace, by_clock, by_steps
 from segwright.engine.interrupts import Interrupts
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin
-from segwright.errors import TrainingError
+from segwright.errors import InputError, TrainingError
 from segwright.inference.model import Model, own_model
 from segwright.inference.saved import checkpoint_path
+from segwright.methods.protocols import Setup
 from segwright.planning.cache import cached
 from segwright.reports.board import TensorBoard
 from segwright.reports.history import History
+from segwright.reports.previews import Previews
 from segwright.reports.progress import ProgressBar
+from segwright.sampling.patches import Example
+from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, is_whole, read_checkpoint
 from segwright.tasks.final_scores import Scoring, plan_scoring
 from segwright.tasks.run import Run
 from segwright.tasks.run_report import report_seconds, report_unfinished
 from segwright.tasks.saving import Saver
 from segwright.tasks.semantic import Semantic
+from segwright.tasks.starting import start_of
+
+GO, DONE = 1, 2
+"""What the first rank tells the others, who wait while it prepares."""
 
 _SECONDS_TO_SAVE = 0.3
 log = logging.getLogger(__name__)
@@ -36,53 +46,106 @@ class Fitted:
     scoring: Scoring
 
 
-def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
-    job, folder, plan, data = run.job, run.folder, run.plan, run.record.data
-    examples = cached(folder.cache, run.split.train, run.reader, plan, data)
+def examples_of(run: Run) -> tuple[list[Example], list[Example]]:
+    """For training, and for validation on patches. Those that the cache lacks are preprocessed."""
+    folder, plan, data = run.folder, run.plan, run.record.data
     sample = run.split.validation[: plan.validation.batches * plan.batch]  # patch validation would reach no others
-    held_out = cached(folder.cache, sample, run.reader, plan, data)
+    examples, held_out = (cached(folder.cache, cases, run.reader, plan, data) for cases in (run.split.train, sample))
     run.reader.forget()
+    return examples, held_out
 
-    task = Semantic(plan, data, job.seed, job.device)
+
+def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
+    """Every rank calls it, the first once it holds the folder, and the others once that says so."""
+    job, folder, plan, data, ranks = run.job, run.folder, run.plan, run.record.data, run.job.ranks
+    if plan.batch < ranks.world:
+        raise InputError(
+            f"A batch of {plan.batch} cannot be shared among {ranks.world} ranks. Start fewer, or set a larger one."
+        )
+    examples, held_out = examples_of(run)
+    task = Semantic(plan, data, job.seed, job.device, job.own.resolved(plan.custom))
     setup = task.setup(run.record.class_shares, math.ceil(len(examples) / (plan.batch * plan.accumulate)))
+    if job.init and not latest:
+        _start_from_model(run, setup)
     about = run.record.model_dump(mode="json", include={"release", "task", "plan", "data"})
-    history, diagnosis = History(folder.log, run.elapsed, setup.epoch), task.diagnosis(examples, held_out)
-    saver, interrupts = Saver(folder.root, about | {"budget": job.budget.model_dump()}, run.elapsed), Interrupts()
-    bar = ProgressBar(quiet=quiet, end=run.deadline if job.budget.seconds else None)
-    boards = [TensorBoard(folder.tensorboard)] if plan.tensorboard.enabled else []
-    plugins: list[Plugin] = [task.validation(setup, held_out), diagnosis, *setup.plugins]
-    if boards or plan.pictures.enabled or plan.pictures.every or plan.pictures.notebook:
-        plugins.append(task.pictures(setup, examples, held_out, folder.pictures))
-    plugins += [history, *boards, saver, bar, interrupts]
-    loop = Loop(setup.network, [task.phase(setup, examples)], plugins, seed=job.seed, precision=plan.precision)
+    saver = Saver(folder.root, about | {"budget": job.budget.model_dump()}, run.elapsed)
+    history, diagnosis = History(folder.log, run.elapsed, setup.epoch), task.diagnosis(setup, examples, held_out)
+    plugins, shown = [*task.measuring(setup, examples, held_out), diagnosis, *setup.plugins], []
+    if ranks.writes:
+        shown = _displays(run, quiet=quiet)
+        plugins += [*_pictures(run, task, setup, examples, held_out), history, *shown, saver]
+    plugins.append(interrupts := Interrupts())
+    phase = task.phase(setup, examples)
+    loop = Loop(setup.network, [phase], plugins, seed=job.seed, precision=plan.precision, ranks=ranks)
     if latest:
         _resume(run, loop, latest)
-    history.rewind(loop.step)
+
+    def report_so_far(error: TrainingError | None = None) -> None:
+        if ranks.writes:
+            report_unfinished(run, diagnosis.warnings, error)
+
+    if ranks.writes:
+        history.rewind(loop.step)
+        if latest:  # the page must not speak of an earlier end, should this command be killed
+            report_so_far()
+        ranks.highest(GO)
 
     scoring = plan_scoring(run, held_out, run.deadline - report_seconds(run, held_out))
-    with interrupts:
-        try:
-            with ExitStack() as shown:
-                shown.enter_context(bar)
-                for board in boards:
-                    shown.enter_context(board)
-                loop.run(_pace(job.budget, loop, scoring))
-        except TrainingError as error:
-            report_unfinished(run, diagnosis.warnings, error)
-            raise
-        saver.save_state(loop)
-        if loop.progress < 1:
-            log.warning("Stopped at step %d. The model so far can be used, and the same command resumes.", loop.step)
-            report_unfinished(run, diagnosis.warnings)
-    if loop.progress < 1:  # the program's own handler let the signal pass
+    if not (latest and latest.record["progress"] >= 1 and latest.record["budget"] == job.budget.model_dump()):
+        with interrupts:
+            try:
+                _run(loop, _pace(job.budget, loop, scoring, setup.closing_steps), shown)
+            except TrainingError as error:
+                report_so_far(error)
+                raise
+            if ranks.writes:
+                saver.save_state(loop)
+            if loop.progress < 1:
+                log.warning(
+                    "Stopped at step %d. The model so far can be used, and the same command resumes.", loop.step
+                )
+                report_so_far()
+    if loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
         raise TrainingError("Training was interrupted.")
-    return Fitted(own_model(saver.save_model(loop, "final"), job.device), diagnosis.warnings, scoring)
+    loop.finish()
+    final = saver.save_model(loop, "final") if ranks.writes else saver.model(loop)
+    return Fitted(own_model(final, job.device, task.own.network), diagnosis.warnings, scoring)
 
 
-def _pace(budget: Budget, loop: Loop, scoring: Scoring) -> Pace:
+def _start_from_model(run: Run, setup: Setup) -> None:
+    found = start_of(run.job).load(setup.network, run.record.data)
+    if run.job.ranks.writes:
+        write_text(run.folder.root / "init.json", json.dumps({"format": 1, **found}, indent=1) + "\n")
+
+
+def _pictures(
+    run: Run, task: Semantic, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]
+) -> list[Plugin]:
+    config, folder = run.plan.pictures, run.folder.pictures
+    plugins: list[Plugin] = [Previews(setup.previews, setup.epoch, {e.name: e.display for e in examples}, folder)]
+    if run.plan.tensorboard.enabled or config.enabled or config.every or config.notebook:
+        plugins.append(task.pictures(setup, examples, held_out, folder))
+    return plugins
+
+
+def _displays(run: Run, *, quiet: bool) -> list[Any]:
+    """Plug-ins that are open while the loop runs."""
+    bar = ProgressBar(quiet=quiet, end=run.deadline if run.job.budget.seconds else None)
+    return [TensorBoard(run.folder.tensorboard), bar] if run.plan.tensorboard.enabled else [bar]
+
+
+def _run(loop: Loop, pace: Pace, displays: Sequence[Any]) -> None:
+    with ExitStack() as stack:
+        for display in displays:
+            stack.enter_context(display)
+        loop.run(pace)
+
+
+def _pace(budget: Budget, loop: Loop, scoring: Scoring, closing_steps: float) -> Pace:
     if budget.steps:
         return by_steps(budget.steps)
-    return by_clock(scoring.deadline - scoring.seconds - _SECONDS_TO_SAVE, progress=loop.progress)
+    deadline = scoring.deadline - scoring.seconds - _SECONDS_TO_SAVE
+    return by_clock(deadline, progress=loop.progress, spare_steps=closing_steps)
 
 
 def _resume(run: Run, loop: Loop, latest: Checkpoint) -> None:
@@ -92,7 +155,9 @@ def _resume(run: Run, loop: Loop, latest: Checkpoint) -> None:
     is_extended = budget.model_dump() != latest.record["budget"]
     if is_extended and budget.seconds:
         loop.progress = latest.record["seconds"] / budget.seconds
-    for outdated in (folder.scores, folder.sheet, folder.report, folder.ending):
+    if not run.job.ranks.writes:
+        return
+    for outdated in (folder.scores, folder.sheet, folder.picture, folder.ending):
         outdated.unlink(missing_ok=True)
     if is_extended and is_whole(final := checkpoint_path(folder.root, "final")):
         kept = final.replace(checkpoint_path(folder.root, f"final-{read_checkpoint(final).record['step']}"))

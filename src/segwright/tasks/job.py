@@ -1,10 +1,11 @@
 """What the user asked for, checked before any data is read."""
 
+import json
 import math
 import os
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,59 +14,84 @@ import torch
 
 from segwright.datasets.splits import Fold
 from segwright.engine.budget import Budget
-from segwright.engine.hardware import find_device
+from segwright.engine.hardware import find_devices
+from segwright.engine.joining import own_device
+from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
-from segwright.planning.settings import Settings, gather
+from segwright.methods.own_parts import OwnParts
+from segwright.planning.settings import Settings, gather, turned_on
 from segwright.tasks import require_task
 
 PathLike = str | os.PathLike[str]
 Duration = str | float | timedelta
 
 
+def paths_of(given: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
+    paths = [given] if isinstance(given, str | os.PathLike) else given
+    if not paths:
+        raise InputError("The list of paths is empty. Give at least one.")
+    return tuple(dict.fromkeys(map(Path, paths)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    data: Path
+    data: tuple[Path, ...]
     budget: Budget
     fold: Fold
+    each_fold: bool
+    """Whether it is a cross-validation."""
     seed: int
     config: Path | None
     settings: Settings
     """Those of the config file too."""
+    init: Path | None
+    own: OwnParts
+    devices: tuple[torch.device, ...]
     device: torch.device
+    """This process's."""
     began: float
     """When the budget began to run, by `time.monotonic`."""
+    ranks: Ranks = field(default_factory=Ranks)
 
     @staticmethod
     def of(
-        data: PathLike,
+        data: PathLike | Sequence[PathLike],
         *,
-        duration: Duration | None,
-        steps: int | None,
-        fold: int | str,
-        task: str | None,
-        seed: int,
-        config: PathLike | None,
-        settings: Mapping[str, Any] | None,
-        device: str,
+        duration: Duration | None = None,
+        steps: int | None = None,
+        fold: int | str = 0,
+        task: str | None = None,
+        seed: int = 0,
+        methods: str | Sequence[str] = (),
+        config: PathLike | None = None,
+        settings: Mapping[str, Any] | None = None,
+        init: PathLike | None = None,
+        own: OwnParts | None = None,
+        device: str = "auto",
         began: float | None = None,
     ) -> "Job":
-        began = time.monotonic() if began is None else began
+        began, own = time.monotonic() if began is None else began, own or OwnParts()
         require_task(task)
         if not isinstance(seed, int) or seed < 0:
             raise InputError(f"The seed is {seed!r}. Give a whole number of at least 0.")
-        if not (fold := str(fold).strip().lower()).isdecimal() and fold != "all":
-            raise InputError(f"The fold is '{fold}'. Give a number from 0, or all.")
+        if not (fold := str(fold).strip().lower()).isdecimal() and fold not in ("all", "cv"):
+            raise InputError(f"The fold is '{fold}'. Give a number from 0, all, or cv for each in turn.")
         if not isinstance(config, str | os.PathLike | None):
             raise InputError("config is the path of a file. Give a dictionary to settings instead.")
-        config = None if config is None else Path(config)
+        config, devices = None if config is None else Path(config), find_devices(device)
+        named = turned_on([methods] if isinstance(methods, str) else methods)
         return Job(
-            data=Path(data),
+            data=paths_of(data),
             budget=Budget.of(duration, steps),
-            fold="all" if fold == "all" else int(fold),
+            fold="all" if fold == "all" else 0 if fold == "cv" else int(fold),
+            each_fold=fold == "cv",
             seed=seed,
             config=config,
-            settings=gather(config, settings),
-            device=find_device(device),
+            settings=gather(config, settings) | named | own.settings,
+            init=None if init is None else Path(init),
+            own=own,
+            devices=devices,
+            device=own_device(devices, is_given=":" in device),
             began=began,
         )
 
@@ -73,3 +99,21 @@ class Job:
     def deadline(self) -> float:
         """Infinite under a budget of steps."""
         return self.began + (self.budget.seconds or math.inf)
+
+    def arguments(self, run: str, *, private: bool = False) -> list[str]:
+        """Those of the command that does this job. If `private`, no path is shown."""
+
+        def shown(path: Path, instead: str) -> str:
+            return instead if private else str(path.resolve())
+
+        words = ["train", *(shown(path, "DATA") for path in self.data), "-o", run]
+        words += (
+            ["--steps", str(self.budget.steps)] if self.budget.steps else ["--time", f"{self.budget.seconds:.12g}s"]
+        )
+        indices = ",".join(str(n if device.index is None else device.index) for n, device in enumerate(self.devices))
+        device = f"{self.device.type}:{indices}" if len(self.devices) > 1 else self.device.type
+        words += ["--fold", "cv" if self.each_fold else str(self.fold), "--seed", str(self.seed), "--device", device]
+        words += ["--init", shown(self.init, "MODEL")] if self.init else []
+        for key, value in self.settings.items():  # the config file's too, so that the command stands alone
+            words += ["--set", f"{key}={json.dumps(value)}"]
+        return words

@@ -1,41 +1,83 @@
 """Opening a model of any kind."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from pydantic import ValidationError
 
 from segwright.engine.hardware import find_device
-from segwright.errors import InputError
+from segwright.errors import InputError, some
+from segwright.inference.committee import together
 from segwright.inference.model import Model, own_model
 from segwright.inference.saved import read_model
 from segwright.interop.nnunet.folder import find_folder
 from segwright.interop.nnunet.model import import_model
+from segwright.methods.own_parts import Network
+from segwright.storage.checkpoint import Checkpoint
+from segwright.tasks.job import paths_of
+
+log = logging.getLogger(__name__)
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     checkpoint: str | None = None,
     device: str = "auto",
     folds: Sequence[int | str] | None = None,
     postprocessing: bool = True,
+    network: Network | None = None,
 ) -> Model:
-    """Opens a run folder, one of the files in its `checkpoints`, or an nnU-Net model folder. Nothing is executed.
+    """Opens a run folder, one of the files in its `checkpoints`, or an nnU-Net model folder. Nothing in it is executed.
 
+    Several of them, and the `folds` of a cross-validation or of an nnU-Net model (by default, all), are averaged.
     `checkpoint` is `final`, `best` or `latest`. By default it is the final one, or the latest of an unfinished run.
-    Of an nnU-Net model, the `folds` are averaged (by default, all), and its `postprocessing.json` is applied.
+    `postprocessing` is that which was chosen for the model, if any. `network` is your own, if it was trained with one.
     """
-    found, path = find_device(device), Path(model)
-    if folder := find_folder(path, folds, checkpoint):
-        return import_model(folder, found, postprocessing=postprocessing)
-    stored = read_model(path, checkpoint)
-    if folds:
-        raise InputError(f"{model}: is one model, so no folds can be chosen. Those are for nnU-Net's model folders.")
+    found, models, names = find_device(device), [], []
+    for given in paths_of(model):
+        own_folds = _own_folds(given, folds)
+        for path in own_folds or [given]:
+            if not own_folds and (folder := find_folder(path, folds, checkpoint)):
+                models.append(import_model(folder, found, postprocessing=postprocessing))
+            else:
+                stored = read_model(path, checkpoint)
+                if folds and not own_folds:
+                    raise InputError(
+                        f"{path}: is one model, so no folds can be chosen. Those are for cross-validations."
+                    )
+                models.append(_own(path, stored, found, network, postprocessing=postprocessing))
+            names.append(path)
+    if len(names) > 1:
+        log.info("An ensemble of %s.", some(names))
+    return together(models, names)
+
+
+def _own_folds(path: Path, folds: Sequence[int | str] | None) -> list[Path]:
+    """The runs of a cross-validation. Empty for anything else."""
+    runs = {
+        run.name.removeprefix("fold_"): run for run in sorted(path.glob("fold_*")) if any(run.glob("checkpoints/[!.]*"))
+    }
+    if runs and (absent := [fold for fold in map(str, folds or ()) if fold not in runs]):
+        raise InputError(f"{path}: has no fold {absent[0]}. Give some of {some(runs, 10)}.")
+    if runs and not folds and not (path / "validation.json").exists():
+        log.warning("%s is not finished. Only its fold(s) %s are used.", path, some(runs, 10))
+    return [run for name, run in runs.items() if not folds or name in map(str, folds)]
+
+
+def _own(
+    path: Path, stored: Checkpoint, device: torch.device, network: Network | None, *, postprocessing: bool
+) -> Model:
     if (task := stored.record.get("task")) != "semantic":
-        raise InputError(f"{model}: is a model for the task {task}, which this release lacks. Upgrade Segwright.")
+        raise InputError(f"{path}: is a model for the task {task}, which this release lacks. Upgrade Segwright.")
     try:
-        return own_model(stored, found)
+        return own_model(
+            stored if postprocessing else Checkpoint({**stored.record, "largest_only": ()}, stored.tensors),
+            device,
+            network,
+        )
     except (KeyError, ValidationError) as error:
-        raise InputError(f"{model}: its plan is damaged, or is from a later release. Upgrade Segwright.") from error
+        raise InputError(f"{path}: its plan is damaged, or is from a later release. Upgrade Segwright.") from error

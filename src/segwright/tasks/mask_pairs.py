@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from segwright.datasets.description import Description
+from segwright.datasets.description import Description, name_key
 from segwright.datasets.grids import can_resample, is_cropped_to_content, on_grid, resampled, same_grid
 from segwright.datasets.labels import BACKGROUND, Structure, structures_of
-from segwright.datasets.masks import distinct
+from segwright.datasets.masks import distinct, renumbered
 from segwright.datasets.named_masks import label_outline, read_label_file
+from segwright.datasets.overlap import OverlapFound, with_overlap
 from segwright.datasets.pairing import paired_masks
 from segwright.datasets.smoothing import require_classes
 from segwright.errors import InputError, some
@@ -45,13 +46,25 @@ def score_masks(
     thresholds = (_threshold_for([predicted for predicted, _ in pairs.values()], threshold), threshold)
     _require_one_unit(list(pairs.values()), spacing)
     reader = PairReader(description, spacing, thresholds, trust_grid)
+    try:
+        return _scored(pairs, reader, tolerance, background)
+    except OverlapFound:
+        return _scored(pairs, replace(reader, description=with_overlap(description)), tolerance, background)
+
+
+def _scored(
+    pairs: dict[str, tuple[Path, Path]], reader: "PairReader", tolerance: float | None, background: bool
+) -> Scored:
+    description = reader.description
     cases: dict[str, Scores] = {}
     found: tuple[set[int], set[int]] = (set(), set())
     for name, paths in pairs.items():
         masks = reader.read(*paths)
         values = [set(distinct(mask.array)) for mask in masks]
         structures = _structures(values[0] | values[1], description, background)
-        cases[name] = score_case(*masks, structures, ignore=description.ignore, tolerance=tolerance)
+        cases[name] = score_case(
+            *masks, structures, ignore=description.ignore, tolerance=tolerance, drawn=description.drawn.get(name)
+        )
         found = (found[0] | values[0], found[1] | values[1])
 
     ours, theirs = (sorted(values - {0, description.ignore}) for values in found)
@@ -95,12 +108,13 @@ class PairReader:
 
     def read(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
         """Both masks on one grid."""
-        predicted = read_label_file(predicted_path, self.description, threshold=self.thresholds[0], remedy=_THRESHOLD)
+        predicted = self._prediction(predicted_path)
         truth = read_label_file(truth_path, self.description, threshold=self.thresholds[1], remedy=_THRESHOLD)
-        require_classes(truth.array[0], self.description.values, truth_path, remedy=_THRESHOLD)
+        known = distinct(truth.array) if self.description.overlap else self.description.values
+        require_classes(truth.array[0], known, truth_path, remedy=_THRESHOLD)
         # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
         ours, theirs = distinct(predicted.array), distinct(truth.array)
-        declared = self.description.values if len(theirs) == 2 and ours[-1] == theirs[-1] else ours
+        declared = known if len(theirs) == 2 and ours[-1] == theirs[-1] else ours
         require_classes(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD)
 
         remedy = None if self.trust_grid else "--trust-grid"
@@ -119,3 +133,17 @@ class PairReader:
                 raise InputError(f"{truth_path}: is {dims}D, but the spacing has {len(self.spacing)} numbers.")
             truth = Volume.from_spacing(truth.in_order("zyx").array, list(self.spacing) * (dims // len(self.spacing)))
         return on_grid(predicted, truth, (predicted_path, truth_path), trust_grid=remedy), truth
+
+    def _prediction(self, path: Path) -> Volume:
+        """In the truth's values. A class that the truth does not name was not drawn there, and is left out."""
+        truth = self.description
+        if not truth.predicted or is_cropped_to_content(label_outline(path)):
+            return read_label_file(path, truth, threshold=self.thresholds[0], remedy=_THRESHOLD)
+        own = replace(truth, classes=truth.predicted)
+        mask = read_label_file(path, own, threshold=None)
+        theirs = {name_key(name): values[0] for name, values in truth.classes.items()}
+        table = {values[0]: theirs.get(name_key(name), 0) for name, values in own.classes.items()}
+        if truth.overlap:
+            bits = [1 << sorted(truth.values).index(table[value]) if table[value] else 0 for value in sorted(table)]
+            table = {v: sum(bit for n, bit in enumerate(bits) if v >> n & 1) for v in distinct(mask.array)}
+        return mask.holding(renumbered(mask.array, table | {0: 0}, path))

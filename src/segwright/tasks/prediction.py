@@ -1,148 +1,146 @@
 """Masks for files and folders."""
 
 import logging
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event
 
 from torch import Tensor
 
 from segwright.datasets.inputs import group_inputs
-from segwright.datasets.labels import LabelScheme
-from segwright.datasets.layout import is_part_of_dataset
 from segwright.datasets.named_masks import write_values
 from segwright.engine.hardware import describe, keep_freed_memory
-from segwright.errors import Faults, InputError
-from segwright.inference.effort import require_tta
+from segwright.errors import Faults, InputError, some
 from segwright.inference.memory import Thrift, plan_memory
-from segwright.inference.model import Model
+from segwright.inference.model import Model, Result
+from segwright.inference.options import Options
 from segwright.planning.frame import Frame
-from segwright.reports.drawing import is_own_picture
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
 from segwright.reports.progress import counted
+from segwright.reports.sheets import as_text, read_confidences, write_confidences
 from segwright.storage.atomic import make_folder
-from segwright.volumes.box import Array
-from segwright.volumes.formats import is_of_another, is_own_mask, mask_ending, write
-from segwright.volumes.formats.names import container, ending, innermost
+from segwright.tasks.destinations import Destination, require_nothing_lost
+from segwright.volumes.formats import write
 from segwright.volumes.volume import Volume
 
 _Read = tuple[Volume, tuple[Tensor, Frame] | None]
 log = logging.getLogger(__name__)
 
 
-def mask_path(out: Path, case: str, image: Path, labels: LabelScheme) -> Path:
-    return out / (case + mask_ending(image, [0] if labels.in_colour else labels.values))
-
-
 def predict_files(
-    model: Model, inputs: Sequence[Path], out: Path, *, tta: str, memory: float | None = None, overlays: bool = False
+    models: Sequence[Model],
+    inputs: Sequence[Path],
+    out: Path,
+    options: Options,
+    *,
+    memory: float | None = None,
+    overlays: bool = False,
 ) -> list[Path]:
     """Writes a mask for each case. A bad file costs only its own: the error comes after the others are written.
 
-    `memory` is the most bytes that the process may have resident. `overlays` adds a picture of each case.
+    `models` are one model on each of the devices that share the cases. `memory` is the most bytes that the process
+    may have resident. `overlays` adds a picture of each case.
     """
-    require_tta(tta)
-    faults, targets = Faults(), {}
+    model, faults, places = models[0], Faults(), {}
+    if memory is not None and (len(models) > 1 or model.recipe.own_network):
+        raise InputError("--memory can be kept only on one device, and only with Segwright's or nnU-Net's networks.")
+    model.require(options)
     cases = group_inputs(inputs, model.recipe.channels, faults, volumes=model.recipe.takes_volumes, out=out)
     for name, paths in cases.items():
         with faults.noting():
-            targets[name] = mask_path(out, name, paths[0], model.labels)
-    if not (cases := {name: cases[name] for name in targets}):
+            places[name] = Destination.of(out, name, paths[0], model.labels, options, overlay=overlays)
+    if not (cases := {name: cases[name] for name in places}):
         faults.refuse()
-    _require_nothing_lost(out, list(targets.values()), [path for paths in cases.values() for path in paths])
-    pictures = {name: out / "overlays" / f"{name}.png" for name in cases if overlays}
-    if foreign := [path for path in pictures.values() if path.exists() and not is_own_picture(path)]:
-        raise InputError(f"{foreign[0]}: is not an overlay, and one would overwrite it. Give another folder to -o.")
-    thrift = plan_memory(model, cases, tta, memory, out)
-    keep_freed_memory(thrift.keep_freed)
+    require_nothing_lost(out, places, cases)
+    table = out / "confidence.csv"
+    if table.exists() and not options.confidence:
+        log.warning("%s is from an earlier command, and may not describe these masks. Delete it.", table)
+    work = _Work(
+        cases,
+        places,
+        options,
+        plan_memory(model, cases, options, memory, out, len(models)),
+        read_confidences(table) if options.confidence else {},
+    )
+    keep_freed_memory(work.thrift.keep_freed)
     make_folder(out)
-    for name, target in targets.items():
-        if target.exists() and is_of_another(target, cases[name][0]):
-            log.warning("%s was made for another image, and is replaced by the mask of %s.", target, cases[name][0])
-    if model.labels.by_name:
-        write_values(out, model.labels)
-    log.info("Device: %s. Predicting %d case(s).", describe(model.device), len(cases))
-    total = len(cases) + len(faults)
+    write_values(out, model.labels)
+    log.info("Device: %s. Predicting %d case(s).", some(describe(each.device) for each in models), len(cases))
+    total, names = len(cases) + len(faults), list(cases)
     try:
-        faults.extend(_faults_in_predicting(model, cases, targets, pictures, tta, thrift))
+        with ThreadPoolExecutor() as pool:  # each device but the first has a thread
+            shares = [names[n :: len(models)] for n in range(len(models))]
+            others = [
+                pool.submit(faults.extend, work.faults(*part)) for part in zip(models[1:], shares[1:], strict=True)
+            ]
+            try:
+                faults.extend(work.faults(model, shares[0], counted))
+                for other in others:
+                    other.result()
+            finally:
+                work.ended.set()
     except OSError:  # such as a full disk, which ends the command
         for fault in faults:
             log.warning("%s", fault)
         raise
+    if options.confidence:
+        write_confidences(table, work.confidences)
     faults.refuse(f"{len(faults)} of {total} cases failed; {total - len(faults)} mask(s) were written." * (total > 1))
-    return list(targets.values())
+    return [place.mask for place in places.values()]
 
 
-def _faults_in_predicting(
-    model: Model,
-    cases: Mapping[str, Sequence[Path]],
-    targets: Mapping[str, Path],
-    pictures: Mapping[str, Path],
-    tta: str,
-    thrift: Thrift,
-) -> Iterator[str]:
-    """While the network works on one case, the next is read and the last is written, if the memory allows."""
+@dataclass(frozen=True)
+class _Work:
+    cases: Mapping[str, Sequence[Path]]
+    places: Mapping[str, Destination]
+    options: Options
+    thrift: Thrift
+    confidences: dict[str, float] = field(default_factory=dict)
+    ended: Event = field(default_factory=Event)
 
-    def read(name: str) -> _Read:
-        image = model.read(cases[name])
-        return image, model.prepare(image, cases[name][0]) if thrift.prepare_ahead else None
+    def faults(
+        self, model: Model, names: Sequence[str], shown: Callable[[Sequence[str]], Iterable[str]] = iter
+    ) -> Iterator[str]:
+        """While the network works on one case, the next is read and the last is written, if the memory allows."""
+        ahead: Future[_Read] | None = None
+        behind: Future[list[str]] | None = None
+        with ThreadPoolExecutor(2) as pool:
+            for name, following in zip(shown(names), [*names[1:], None], strict=bool(names)):
+                if self.ended.is_set():
+                    return
+                reading = ahead or pool.submit(self._read, model, name)
+                wait([reading])
+                ahead = pool.submit(self._read, model, following) if following and self.thrift.overlap else None
+                try:
+                    image, prepared = reading.result()
+                    result = model.infer(image, self.cases[name][0], self.options, self.thrift.allowance, prepared)
+                except InputError as error:
+                    yield str(error)
+                else:
+                    yield from behind.result() if behind else ()
+                    behind = pool.submit(self._save, model, image, result, name)
+                    del result
+                reading = image = prepared = None  # type: ignore[assignment]  # before the next is read
+                if behind and not (following and self.thrift.overlap):
+                    yield from behind.result()
+                    behind = None
 
-    def save(image: Volume, classes: Array, name: str) -> list[str]:
-        try:
-            write(model.mask(image, classes), targets[name], cases[name][0])
-            if name in pictures:  # `mask` has postprocessed the classes in place
-                mask = image.holding(model.labels.to_values(classes)[None])
-                write_overlays(
-                    pictures[name], image, {"prediction": mask}, Legend.of(model.labels.structures, model.palette)
-                )
-        except InputError as error:
-            return [str(error)]
-        return []
+    def _read(self, model: Model, name: str) -> _Read:
+        image = model.read(self.cases[name])
+        return image, model.prepare(image, self.cases[name][0]) if self.thrift.prepare_ahead else None
 
-    names = list(cases)
-    ahead: Future[_Read] | None = None
-    behind: Future[list[str]] | None = None
-    with ThreadPoolExecutor(2) as pool:
-        for name, following in zip(counted(names), [*names[1:], None], strict=True):
-            reading = ahead or pool.submit(read, name)
-            wait([reading])
-            ahead = pool.submit(read, following) if following and thrift.overlap else None
-            try:
-                image, prepared = reading.result()
-                classes = model.classes(image, cases[name][0], tta, thrift.allowance, prepared)
-            except InputError as error:
-                yield str(error)
-            else:
-                yield from behind.result() if behind else ()
-                behind = pool.submit(save, image, classes, name)
-                del classes
-            reading = image = prepared = None  # type: ignore[assignment]  # before the next is read
-            if behind and not (following and thrift.overlap):
-                yield from behind.result()
-                behind = None
-
-
-def _require_nothing_lost(out: Path, targets: Sequence[Path], inputs: Sequence[Path]) -> None:
-    seen: dict[str, Path] = {}
-    for path in targets if sys.platform != "linux" else ():
-        if seen.setdefault(path.name.casefold(), path) != path:
-            raise InputError(f"{path} and {seen[path.name.casefold()]}: would be one file here. Rename one input.")
-    if out.resolve() in {innermost(path).resolve() for path in inputs if path.is_dir()}:
-        raise InputError(
-            f"-o {out}: is an input's own folder, and its mask would become a part of it. Give another folder."
-        )
-    if not out.is_dir():
-        if ending(out):
-            raise InputError(f"-o {out}: is named like a file. Give a folder: each mask takes its image's name.")
-        return
-    if clash := {container(path).resolve() for path in inputs} & {path.resolve() for path in targets}:
-        raise InputError(f"{min(clash)}: is an input, and its mask would overwrite it. Give another folder to -o.")
-    in_dataset = any(map(is_part_of_dataset, (out.absolute(), out.resolve())))
-    if in_dataset and out.resolve().name.lower().startswith("images"):
-        raise InputError(f"-o {out}: belongs to a data set, where a mask would be taken for an image. Give another.")
-    for path in filter(Path.exists, targets):
-        if in_dataset or not is_own_mask(path):
-            what = "belongs to a data set" if in_dataset else "is not a mask that Segwright wrote, or was edited"
-            raise InputError(f"{path}: {what}, and a mask would overwrite it. Give another folder to -o.")
+    def _save(self, model: Model, image: Volume, result: Result, name: str) -> list[str]:
+        place, source, faults = self.places[name], self.cases[name][0], Faults()
+        with faults.noting():
+            write(model.mask(image, result.classes), place.mask, source)
+            for kind, values in result.maps.items():
+                write(image.holding(values), place.maps[kind], source)
+            if place.overlay:  # `mask` has postprocessed the classes in place
+                masks = {"prediction": image.holding(model.labels.to_values(result.classes)[None])}
+                write_overlays(place.overlay, image, masks, Legend.of(model.labels.structures, model.palette))
+            if result.confidence is not None:
+                self.confidences[as_text(name)] = result.confidence
+        return faults

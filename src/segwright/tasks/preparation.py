@@ -8,23 +8,27 @@ from pathlib import Path
 import psutil
 
 from segwright.datasets.case import Case, Dataset
+from segwright.datasets.overlap import OverlapFound
 from segwright.datasets.splits import Split, split
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import can_compile, describe, fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import Faults, InputError, by, some
+from segwright.methods.protocols import Method
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import is_unedited, write_plan
 from segwright.planning.planner import Planned, Resources, make_plan, memory_of
+from segwright.planning.settings import as_tree
 from segwright.planning.speed import Speed
 from segwright.planning.survey import CaseReader, survey
 from segwright.randomness import generator
 from segwright.tasks.checking import open_data
 from segwright.tasks.final_scores import SHARE_OF_TIME
 from segwright.tasks.job import Job
+from segwright.tasks.starting import start_of
 
 _SHARE_FOR_READING = 0.15
 _SECONDS_ALWAYS_FOR_READING = 3.0
@@ -46,21 +50,34 @@ class Source:
 
 @dataclass(frozen=True)
 class Prepared:
+    source: Source
     split: Split
     """Without the cases that there was no time to read."""
     fingerprint: Fingerprint
     planned: Planned
 
 
-def open_source(job: Job) -> Source:
-    """Refuses, with all the faults that names and headers show."""
+def open_source(job: Job, *, overlap: bool | None = None) -> Source:
+    """Refuses, with all the faults that names and headers show. `overlap` is what the data has shown, if anything."""
     faults = Faults()
-    dataset, dims, reader = open_data(job.data, job.settings, faults)
+    dataset, dims, reader = open_data(
+        job.data, {"overlap": overlap} | {k: v for k, v in job.settings.items() if v is not None}, faults
+    )
     faults.refuse()
-    return Source(dataset, dims, split(dataset, job.fold, lambda case: reader.read(case)[1]), reader)
+    try:
+        return Source(dataset, dims, split(dataset, job.fold, lambda case: reader.read(case)[1]), reader)
+    except OverlapFound:
+        return open_source(job, overlap=True)
 
 
 def prepare(job: Job, source: Source) -> Prepared:
+    try:
+        return _prepare(job, source)
+    except OverlapFound:
+        return _prepare(job, open_source(job, overlap=True))
+
+
+def _prepare(job: Job, source: Source) -> Prepared:
     settings, cases = per_axis(job.settings, source.dims), _in_reading_order(source.split)
     began, faults = time.monotonic(), Faults()
     allowed = max(_SHARE_FOR_READING * (job.deadline - began), _SECONDS_ALWAYS_FOR_READING)
@@ -79,15 +96,17 @@ def prepare(job: Job, source: Source) -> Prepared:
     warn_of_mistakes(source.dataset, measured)
 
     precision, compiles = fastest_precision(job.device), job.device.type == "cuda" and can_compile(job.device)
-    resources = Resources(memory_of(job.device), precision, steps=job.budget.steps, compiles=compiles)
+    resources = Resources(
+        memory_of(job.device), precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world
+    )
     if job.budget.seconds:
-        speed = Speed(convolution_rate(job.device, settings.get("precision", precision)))
+        speed = Speed(convolution_rate(job.device, settings.get("precision", precision)) * job.ranks.world)
         # Preprocessing is still to come, and takes about half as long as reading did.
         left = job.deadline - time.monotonic() - reading_seconds / 2
         resources = replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)
-    planned = make_plan(measured, resources, settings)
+    planned = (start_of(job).plan if job.init else make_plan)(measured, resources, settings)
     _warn_of_a_poor_fit(job, planned)
-    return Prepared(used, measured, planned)
+    return Prepared(source, used, measured, planned)
 
 
 def require_room(job: Job, planned: Planned) -> None:
@@ -103,6 +122,15 @@ def require_room(job: Job, planned: Planned) -> None:
 def _warn_of_a_poor_fit(job: Job, planned: Planned) -> None:
     """Between the budget and the parts of the plan that did not follow from it."""
     plan, steps, least = planned.plan, planned.steps, LEAST_STEPS * planned.step_seconds
+    if plan.early_stopping.enabled and plan.early_stopping.restore and (plan.swa.enabled or plan.ema.enabled):
+        log.info("The final model will be the average of the weights, and not the best ones that stopping found.")
+    sections = {key.partition(".")[0] for key in job.settings if not key.endswith(".enabled")}
+    if off := [
+        n
+        for n, m in plan
+        if n in sections and isinstance(m, Method) and f"{n}.enabled" not in job.settings and not m.enabled
+    ]:
+        log.warning("%s has settings, but is not turned on. Add --with %s.", off[0], off[0].replace("_", "-"))
     if plan.preset and steps < _FEW_FOR_NNUNET:
         log.warning("nnU-Net's recipe is made for 250000 steps, and gets about %d here. Expect a weak model.", steps)
     if least > (job.budget.seconds or 0) + _OVERRUN_WORTH_A_WORD:
@@ -123,7 +151,7 @@ def plan_to_file(job: Job, path: Path) -> None:
 
 def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
     labels = data.labels
-    kind = "regions" if labels.regions else "classes"
+    kind = "overlapping masks" if labels.overlap else "regions" if labels.regions else "classes"
     log.info("Task: semantic, %dD, %d channel(s); %s: %s.", data.dims, len(data.channels), kind, labels.describe())
     log.info("Cases: %d to train, %d to validate (%s).", len(used.train), len(used.validation), used.how)
     log.info(
@@ -131,7 +159,20 @@ def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
         *(plan.batch, by(plan.patch), by(plan.target_spacing), "mm" if data.unit == "mm" else "input voxels"),
         some(plan.network.widths, 12),
     )
-    log.info("Device: %s, %s. Budget: %s.", describe(job.device), plan.precision, job.budget)
+    if names := [
+        name.replace("_", "-")
+        for name, part in as_tree(plan).items()
+        if isinstance(part, dict) and part.get("enabled") and name != "tensorboard"
+    ]:
+        log.info("With: %s.", ", ".join(names))
+    if plan.partial_labels:
+        log.info("Some labels leave classes out. Each case is trained and scored on those that were drawn.")
+    log.info(
+        "Device: %s, %s. Budget: %s.",
+        describe(job.device) + f" on each of {job.ranks.world} ranks" * (job.ranks.world > 1),
+        plan.precision,
+        job.budget,
+    )
 
 
 def _in_reading_order(cases: Split) -> list[Case]:

@@ -6,8 +6,9 @@ from functools import cached_property
 
 from segwright.datasets.splits import Split
 from segwright.planning.plan import Plan
-from segwright.planning.settings import observed_by
+from segwright.planning.settings import flattened, observed_by, read_settings
 from segwright.planning.survey import CaseReader
+from segwright.reports.page import is_private
 from segwright.reports.palette import Legend
 from segwright.tasks.job import Job
 from segwright.tasks.run_folder import RunFolder, RunRecord
@@ -27,8 +28,14 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        """Its own, with this command's settings for what is shown."""
-        return observed_by(self.record.plan, self.job.settings)
+        """Its own, with the settings for what is shown from this command, or from an edited `plan.yaml`.
+
+        A report that was made private stays so until the user says otherwise.
+        """
+        own, written = flattened(self.record.plan), read_settings(self.folder.plan) if self.folder.plan.exists() else {}
+        edited = {key: value for key, value in written.items() if value != own.get(key)}
+        kept = {"report.private": True} if is_private(self.folder.report) else {}
+        return observed_by(self.record.plan, edited | kept | self.job.settings)
 
     @property
     def legend(self) -> Legend:

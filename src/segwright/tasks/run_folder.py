@@ -47,6 +47,7 @@ class RunRecord(Config):
     plan: Plan
     data: DataProfile
     class_shares: tuple[float, ...]
+    init: str | None = None
     reasons: dict[str, str] = Field(default_factory=dict)
     warnings: tuple[tuple[str, str], ...] = ()
     """From the checks on the data: each in full, and without any name."""
@@ -139,6 +140,14 @@ class RunFolder:
         except ValidationError as error:
             raise InputError(f"{self.record}: was changed, or is from a later release. {_ANOTHER}") from error
 
+    def overlap(self) -> bool | None:
+        """How a run that has saved something reads its labels."""
+        return (
+            self.read_record().data.labels.overlap
+            if self.record.exists() and any(self.root.glob("checkpoints/*"))
+            else None
+        )
+
     def require_free(self, job: Job) -> None:
         """For a new run. One that died before its first checkpoint may be replaced; other people's files may not."""
         if self.record.exists():
@@ -149,6 +158,8 @@ class RunFolder:
             if not self._is_config(job):
                 self._require_unedited_plan(self.read_record())
             return
+        if (self.root / "fold_0").exists():
+            raise InputError(f"{self.root}: holds a cross-validation. To continue it, give --fold cv. {_ANOTHER}")
         ours = [self.log, self.cache, self.masks, self.scores, self.picture, self.root / "checkpoints"]
         ours += [self.sheet, self.report, self.ending]
         if taken := [path.name for path in ours + [self.plan] * (not self._is_config(job)) if path.exists()]:
@@ -167,6 +178,12 @@ class RunFolder:
         for name, then, now in (("fold", record.fold, job.fold), ("seed", record.seed, job.seed)):
             if then != now:
                 raise InputError(f"{self.root}: holds a run with {name} {then}, not {now}. {_ANOTHER}")
+        if (
+            job.init
+            and record.init not in (str(job.init.resolve()),)
+            and (not record.init or Path(record.init).exists())
+        ):
+            raise InputError(f"{self.root}: holds a run that started from {record.init or 'no model'}. {_ANOTHER}")
         dropped = {key: value for key, value in record.settings.items() if key not in {*job.settings, *OBSERVING}}
         if theirs := dropped | _differences(job.settings, record):
             listed = some(f"{key}={json.dumps(value)}" for key, value in theirs.items())
@@ -174,7 +191,7 @@ class RunFolder:
                 f"{self.root}: holds a run with other settings: {listed}. "
                 f"To continue it, give the same ones. {_ANOTHER}"
             )
-        if record.data_digest != digest(dataset, split, {*record.train, *record.validation}):
+        if record.data_digest != digest(dataset, split, {*record.train, *record.validation}, record.plan):
             raise InputError(
                 f"{self.root}: holds a run on other data: the cases, their split or their files differ from those in "
                 f"{record.data_folder} when it began. {_ANOTHER}"
@@ -191,12 +208,14 @@ class RunFolder:
             )
 
 
-def digest(dataset: Dataset, split: Split, used: set[str]) -> str:
+def digest(dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
     """Of the split, the label names and the contents of the used cases' files. Moving the data does not change it."""
     described = dataset.description
     parts: list[object] = [described.channel_names, described.classes, described.paint, described.ignore]
     parts += [[case.name for case in side] for side in (split.train, split.validation)]
     cases = [case for case in (*split.train, *split.validation) if case.name in used]
+    if plan.partial_labels:
+        parts.append([case.drawn for case in cases])
     if described.named:
         parts.append(described.named)
     paths = dict.fromkeys(path for case in cases for path in (*case.images, case.label))
@@ -211,4 +230,4 @@ def _differences(settings: Settings, record: RunRecord) -> Settings:
     """The run's own values, where the settings ask for others. Those that only observe may differ."""
     own = flattened(record.plan)
     given = per_axis(settings, record.data.dims)
-    return {key: own[key] for key, value in given.items() if own[key] != value and key not in OBSERVING}
+    return {key: own.get(key) for key, value in given.items() if own.get(key) != value and key not in OBSERVING}

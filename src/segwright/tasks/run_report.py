@@ -10,20 +10,18 @@ from typing import Any
 import torch
 
 from segwright import __version__
-from segwright.datasets.grids import on_grid
-from segwright.datasets.masks import read_mask
 from segwright.engine.hardware import describe
-from segwright.errors import TrainingError
+from segwright.errors import Faults, TrainingError, some
 from segwright.metrics.scores import Scores
-from segwright.planning.settings import OBSERVING, read_settings
+from segwright.planning.settings import OBSERVING, as_tree
 from segwright.reports.history import read_history, seconds_by_part
-from segwright.reports.page import Contents, Training, write_report
+from segwright.reports.page import Contents, ReadCase, Training, write_report
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import require_format
 from segwright.storage.text import read_json
-from segwright.tasks.final_scores import lost_classes, read_for_scoring
-from segwright.tasks.prediction import mask_path
+from segwright.tasks.destinations import mask_path
+from segwright.tasks.final_scores import lost_classes, read_for_scoring, read_predicted
 from segwright.tasks.run import Run
 from segwright.volumes.volume import Volume
 
@@ -53,13 +51,28 @@ def report_finished(run: Run, scores: Scores) -> None:
     scored, held, trained = len(scores["cases"]), len(run.record.validation), len(run.record.train)
     if run.record.fold == "all":
         basis = f"All {trained} case(s) were trained on, and none was held out."
+    elif any(case.box for case in run.split.validation):
+        basis = f"Trained and scored on parts of the same image, which says little of others: {run.record.split}."
     else:
-        basis = f"Trained on {trained} case(s), and scored on others that were held out: {run.record.split}."
-    basis += f" The time allowed scoring {scored} of the {held}." * (scored < held)
-    basis += " To save time they were not mirrored, so `predict` may do a little better." * (
+        how = run.record.split.replace("nnU-Net's", "a random share, nnU-Net's")
+        basis = f"Trained on {trained} case(s), and scored on others that were held out: {how}."
+    if scored < held:
+        basis += f" The time allowed scoring {scored} of the {held}."
+    basis += scoring_notes(scores)
+    _write(run, scores, basis, ending, [*ending["warnings"], *lost_classes(scores)])
+
+
+def scoring_notes(scores: Scores) -> str:
+    notes = " To save time, some were not mirrored, so `predict` may do a little better." * (
         scores.get("tta") == "none"
     )
-    _write(run, scores, basis, ending, [*ending["warnings"], *lost_classes(scores)])
+    if kept := scores.get("largest_only"):
+        notes += (
+            f" Only the largest part of {some(kept, 8)} is kept. That was chosen on these cases, which flatters them."
+        )
+    if (rank := scores.get("confidence_correlation")) is not None:
+        notes += f" The confidence that `predict` can give has a rank correlation of {rank:.2f} with Dice here."
+    return notes
 
 
 def report_unfinished(run: Run, warnings: Sequence[str], error: TrainingError | None = None) -> None:
@@ -69,51 +82,58 @@ def report_unfinished(run: Run, warnings: Sequence[str], error: TrainingError | 
     _write(run, None, basis, _ending(run, warnings), warnings)
 
 
-def _ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
-    versions = f"Segwright {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}"
-    device = f"{describe(run.job.device)}, {platform.system()} on {platform.machine()}"
-    return {"seconds": run.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
-
-
-def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], warnings: Sequence[str]) -> None:
-    private, history = run.plan.report.private, read_history(run.folder.log)
+def case_reader(run: Run) -> ReadCase:
     cases = {case.name: case for case in run.split.validation}
 
     def read_case(name: str) -> tuple[Volume, Volume, Volume] | None:
         if not (path := mask_path(run.folder.masks, name, cases[name].images[0], run.record.data.labels)).exists():
             return None
         image, truth = read_for_scoring(run, cases[name])
-        return image, truth, on_grid(read_mask(path), image, (path, name), trust_grid=None)
+        with Faults().noting():  # the user may have put another file in its place
+            return image, truth, read_predicted(path, image, run.record.data.labels)
+        return None
 
+    return read_case
+
+
+def _ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
+    versions = f"Segwright {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}"
+    device = (
+        f"{run.job.ranks.world} ranks, each on " * (run.job.ranks.world > 1)
+        + f"{describe(run.job.device)}, {platform.system()} on {platform.machine()}"
+    )
+    return {"seconds": run.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
+
+
+def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], warnings: Sequence[str]) -> None:
+    private, history = run.plan.report.private, read_history(run.folder.log)
+    facts = {"Command": shlex.join(["segwright", *run.job.arguments("NEW_RUN", private=private)])}
+    if steps := sorted(
+        int(n) for path in run.folder.root.glob("checkpoints/final-*") if (n := path.stem[6:]).isdecimal()
+    ):
+        facts["Continued"] = (
+            f"It ended at step {some(steps)}, and was given more. To repeat it, give those budgets in turn."
+        )
     contents = Contents(
         title="Segwright report" + f": {run.folder.root.resolve().name}" * (not private),
         scores=scores,
         basis=basis,
         legend=run.legend,
         warnings=[*dict.fromkeys(forms[private] for forms in run.record.warnings), *warnings],
-        facts={"Command": _command(run, private), "Seed": str(run.record.seed), **ending["facts"]},
+        facts={
+            **facts,
+            "Seed": str(run.record.seed),
+            **ending["facts"],
+        },
         training=Training(
             history=history,
             plan=_plan_rows(run),
-            seconds=seconds_by_part(history, ending["seconds"]) if history else {},
+            seconds=seconds_by_part(history, ending["seconds"] if scores else 0) if history else {},
             on_training_cases=run.record.fold == "all" or bool({*run.record.train} & {*run.record.validation}),
         ),
         private=private,
     )
-    write_report(run.folder.report, contents, read_case)
-
-
-def _command(run: Run, private: bool) -> str:
-    job = run.job
-    budget = ["--steps", str(job.budget.steps)] if job.budget.steps else ["--time", f"{job.budget.seconds:.10g}s"]
-    words = ["segwright", "train", "DATA" if private else run.record.data_folder, "-o", "NEW_RUN", *budget]
-    words += ["--fold", str(job.fold), "--seed", str(job.seed), "--device", str(job.device)]
-    in_file = read_settings(job.config) if job.config and job.config.is_file() else {}
-    words += ["--config", "CONFIG" if private else str(job.config.resolve())] if job.config and in_file else []
-    for key, value in job.settings.items():
-        if key not in in_file or in_file[key] != value:
-            words += ["--set", f"{key}={json.dumps(value)}"]
-    return shlex.join(words)
+    write_report(run.folder.report, contents, case_reader(run))
 
 
 def _plan_rows(run: Run) -> list[tuple[str, str, str]]:
@@ -123,10 +143,14 @@ def _plan_rows(run: Run) -> list[tuple[str, str, str]]:
     def text(value: Any) -> str:
         return json.dumps(value).replace('"', "")
 
-    for name, value in run.record.plan.model_dump(mode="json").items():
+    for name, value in as_tree(run.record.plan).items():
         if not isinstance(value, dict):
             rows += [(name, text(value), reasons.get(name, ""))] * (value is not None)
-        elif value.get("enabled", True) and not any(f"{name}.{key}" in OBSERVING for key in value):
+        elif (
+            any(value.values())
+            and value.get("enabled", True)
+            and not any(f"{name}.{key}" in OBSERVING for key in value)
+        ):
             own = [key for key in value if reasons.get(f"{name}.{key}")]
             rest = "; ".join(f"{key} {text(part)}" for key, part in value.items() if key not in own)
             rows += [(name, rest, reasons.get(name, ""))] * bool(rest)

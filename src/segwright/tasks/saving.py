@@ -48,8 +48,11 @@ class Saver(Plugin):
         self._due = began + interval(began - self._began, time.monotonic() - began)
 
     def save_model(self, loop: Loop, name: str) -> Checkpoint:
-        """The weights alone."""
-        weights = {f"model/{key}": tensor for key, tensor in loop.model.state_dict().items()}
-        checkpoint = Checkpoint({**self._about, "step": loop.step}, weights)
+        checkpoint = self.model(loop)
         checkpoint.write(checkpoint_path(self._run, name))
         return checkpoint
+
+    def model(self, loop: Loop) -> Checkpoint:
+        """The weights alone."""
+        weights = {f"model/{key}": tensor for key, tensor in loop.model.state_dict().items()}
+        return Checkpoint({**self._about, "step": loop.step}, weights)

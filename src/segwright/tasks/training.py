@@ -1,47 +1,28 @@
-"""A training run from start to end: begin or resume, train, save, score."""
+"""Training: one run, or a cross-validation, on one rank or several."""
 
-import errno
 import logging
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from segwright import __version__
-from segwright.engine.budget import Budget
-from segwright.engine.hardware import keep_freed_memory
-from segwright.errors import InputError, TrainingError
+from segwright.engine.joining import is_started_as_rank, joined
+from segwright.engine.protocols import Plugin
+from segwright.errors import InputError
 from segwright.inference.model import Model
-from segwright.inference.saved import checkpoint_path, read_latest
-from segwright.metrics.scores import Scores
-from segwright.reports.notes import Recorded, recording_notes, showing_notes
+from segwright.methods.own_parts import Measure, Network, OwnParts
+from segwright.reports.notes import showing_notes, silenced
 from segwright.reports.tables import class_table
-from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole
-from segwright.storage.text import read_json
-from segwright.tasks.final_scores import score_run
-from segwright.tasks.fitting import fit
+from segwright.tasks.cross_validation import cross_validate
 from segwright.tasks.job import Duration, Job, PathLike
-from segwright.tasks.loading import load
-from segwright.tasks.preparation import Source, announce, open_source, prepare, require_room
-from segwright.tasks.run import Run
-from segwright.tasks.run_folder import RunFolder, RunRecord, digest
-from segwright.tasks.run_report import record_ending, report_finished
+from segwright.tasks.run_folder import RunFolder
+from segwright.tasks.single_run import Outcome, run_once
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    model: Model
-    scores: Scores
-
-
 def train(
-    data: PathLike,
+    data: PathLike | Sequence[PathLike],
     run: PathLike,
     *,
     time: Duration | None = None,
@@ -49,16 +30,23 @@ def train(
     fold: int | str = 0,
     task: str | None = None,
     seed: int = 0,
+    methods: str | Sequence[str] = (),
     config: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
+    init: PathLike | None = None,
+    network: Network | None = None,
+    loss: Measure | None = None,
+    metrics: Mapping[str, Measure] | None = None,
+    plugins: Sequence[Plugin] = (),
     device: str = "auto",
     quiet: bool = False,
 ) -> Model:
-    """Trains on a data folder, writes the run folder, and returns the final model. Repeating the call resumes it.
+    """Trains on a data folder, or on several, writes the run folder, and returns the final model. Repeating it resumes.
 
     The budget is `time` (`"10m"`, seconds or a timedelta; ten minutes by default), which covers the whole call, or
-    `steps`, which is repeatable bit for bit on one CPU. `settings` are parts of the plan, by dotted key, and go over
-    those in the `config` file.
+    `steps`, which is repeatable bit for bit on one CPU. `methods` are the names that `--with` takes. `settings` are
+    parts of the plan, by dotted key, and go over those in the `config` file. `init` is a model to start from.
+    `network`, `loss`, `metrics` and `plugins` are your own: see `docs/extending.md`.
     """
     with showing_notes(quiet=quiet):
         job = Job.of(
@@ -68,105 +56,25 @@ def train(
             fold=fold,
             task=task,
             seed=seed,
+            methods=methods,
             config=config,
             settings=settings,
+            init=init,
+            own=OwnParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins),
             device=device,
         )
         outcome = run_job(job, Path(run), quiet=quiet)
-        log.info("%s", f"{class_table(outcome.scores)}\nReport: {RunFolder(Path(run)).report}")
+        if outcome.scores:
+            log.info("%s", f"{class_table(outcome.scores)}\nReport: {RunFolder(Path(run)).report}")
     return outcome.model
 
 
 def run_job(job: Job, path: Path, *, quiet: bool) -> Outcome:
-    keep_freed_memory()
-    if job.device.type == "cuda":  # every batch has one shape, so timing the kernels once pays
-        torch.backends.cudnn.benchmark = True
-    with recording_notes() as notes:
-        source, folder = open_source(job), RunFolder(path)
-    with folder.held():
-        if (latest := _latest(folder)) is None:
-            record = _begin(job, source, folder, notes)
-        else:
-            record = folder.read_record()
-            folder.require_same(job, record, source.dataset, source.split)
-        split = source.split.only({*record.train, *record.validation})
-        run = Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
-        try:
-            if latest and _is_done(job, folder, latest):
-                log.info("%s is finished already. A larger budget would continue it.", path)
-                outcome = Outcome(load(path, device=str(job.device)), read_json(folder.scores))
-            else:
-                announce(job, split, record.plan, record.data)
-                fitted = fit(run, latest, quiet=quiet)
-                outcome = Outcome(fitted.model, score_run(run, fitted.model, fitted.scoring))
-                record_ending(run, fitted.warnings)
-            report_finished(run, outcome.scores)
-            return outcome
-        except torch.OutOfMemoryError as error:
-            raise TrainingError(
-                f"{job.device} ran out of memory. Free it of other programs, or set a smaller patch or batch "
-                f"than in {folder.plan}."
-            ) from error
-        except OSError as error:
-            if error.errno not in _NO_ROOM:
-                raise
-            raise OSError(
-                f"{path}: cannot be written to ({error.strerror}). Free some space on its disk, or move the folder. "
-                "The last checkpoint is intact, and the same command resumes."
-            ) from error
-
-
-def _latest(folder: RunFolder) -> Checkpoint | None:
-    try:
-        return read_latest(folder.root) if folder.record.exists() else None
-    except DamagedError as error:
-        if any((folder.root / "checkpoints").glob("final*")):
-            raise InputError(f"{error} Its finished model can still predict. To train, give another folder.") from error
-        log.warning("%s No checkpoint before it is whole, so the run begins again.", error)
-        return None
-
-
-def _begin(job: Job, source: Source, folder: RunFolder, notes: Recorded) -> RunRecord:
-    folder.require_free(job)
-    with recording_notes(into=notes):
-        prepared = prepare(job, source)
-    require_room(job, prepared.planned)
-    train, validation = (
-        tuple(case.name for case in side) for side in (prepared.split.train, prepared.split.validation)
-    )
-    root = f"{source.dataset.root}{os.sep}"
-    warnings = [text.replace(root, "") if len(root) > 2 else text for text in notes.warnings]
-    record = RunRecord(
-        release=__version__,
-        task="semantic",
-        data_folder=str(job.data.resolve()),
-        data_digest=digest(source.dataset, source.split, {*train, *validation}),
-        fold=job.fold,
-        split=prepared.split.how,
-        train=train,
-        validation=validation,
-        seed=job.seed,
-        settings=job.settings,
-        plan=prepared.planned.plan,
-        data=prepared.fingerprint.data,
-        class_shares=prepared.fingerprint.shares.tolist(),
-        reasons=prepared.planned.reasons,
-        warnings=tuple(zip(warnings, notes.blanked, strict=True)),
-    )
-    folder.begin(job, record)
-    return record
-
-
-def _is_done(job: Job, folder: RunFolder, latest: Checkpoint) -> bool:
-    """Also refuses a new budget that the run has already passed."""
-    state = latest.record
-    before = Budget.model_validate(state["budget"])
-    if job.budget == before:
-        return state["progress"] >= 1 and folder.scores.exists() and is_whole(checkpoint_path(folder.root, "final"))
-    seconds = max(state["seconds"], (before.seconds or 0) * (state["progress"] >= 1))
-    if job.budget.amount <= (state["step"] if job.budget.steps else seconds):
-        raise InputError(
-            f"{folder.root}: has had {state['step']} steps in {seconds:.0f} s, so nothing is left of {job.budget}. "
-            "To continue it, give a larger budget. To start afresh, give another folder."
-        )
-    return False
+    starts_others = len(job.devices) > 1 and not is_started_as_rank()
+    if starts_others and any(part is not None and part not in ((), [], {}) for part in vars(job.own).values()):
+        raise InputError("What is given in Python cannot reach other processes. Start your script with torchrun.")
+    arguments = job.arguments(str(path.resolve())) if starts_others else ()
+    with joined(job.device, len(job.devices), arguments) as ranks, silenced(not ranks.writes):
+        outcome = (cross_validate if job.each_fold else run_once)(replace(job, ranks=ranks), path, quiet=quiet)
+        ranks.highest(0)  # no rank goes on before the run's folder is complete
+        return outcome

@@ -103,6 +103,11 @@ class Volume:
         """The voxel size along each spatial axis, in `unit`."""
         return tuple(np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0).tolist())
 
+    @property
+    def looks_like_colours(self) -> bool:
+        """Three channels of bytes are colours, unless they hold only 0 and 1."""
+        return self.channels == 3 and self.voxels.dtype == np.uint8 and bool(self.array.max() > 1)
+
     def read(self, box: Box) -> Array:
         return np.asarray(self.voxels[(slice(None), *box.slices)])
 
@@ -126,7 +131,7 @@ class Volume:
         return replace(self, voxels=self.read(box), affine=self.affine @ shift)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a mask, in the format that the ending names."""
+        """Writes it in the format that the ending names."""
         from segwright.volumes.formats import write  # the formats build on this module
 
         write(self, Path(path))

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from segwright.engine.hardware import fastest_precision
 from segwright.errors import InputError, by, some
+from segwright.inference.components import keep_largest_of
 from segwright.inference.ensemble import Ensemble
 from segwright.inference.model import Model
 from segwright.inference.recipe import warn_of_odd_spacing
 from segwright.interop.nnunet.checkpoints import Stored, read_stored, renamed
 from segwright.interop.nnunet.folder import Folder
 from segwright.interop.nnunet.plans import Configuration, read_configuration, read_labels
-from segwright.interop.nnunet.postprocessing import keep_largest, read_postprocessing
+from segwright.interop.nnunet.postprocessing import read_postprocessing
 from segwright.interop.nnunet.readers import grids_for, header_sizes, states_spacing
 from segwright.networks.cost import cost_of
 from segwright.networks.frozen import outline
@@ -26,6 +27,7 @@ from segwright.networks.unet import UNetConfig
 from segwright.planning.frame import Frame, Grids
 from segwright.planning.likeness import value_ranges, warn_of_intensities
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
+from segwright.planning.normalisation import Normalisation
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.volume import Volume
 
@@ -39,10 +41,19 @@ class NnUNetRecipe:
     mirror_axes: tuple[int, ...]
     postprocessing: Sequence[Sequence[int]]
     trust_grid = True  # nnU-Net pairs channels by index
+    own_network = None
 
     @property
     def channels(self) -> int:
         return len(self.configuration.normalisation)
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return tuple(self.configuration.spacing)
+
+    @property
+    def normalisation(self) -> Sequence[Normalisation]:
+        return self.configuration.normalisation
 
     @property
     def takes_volumes(self) -> bool:
@@ -86,7 +97,7 @@ class NnUNetRecipe:
 
     def tidy(self, classes: Array) -> Array:
         for members in self.postprocessing:
-            keep_largest(classes, members)
+            keep_largest_of(classes, members)
         return classes
 
 

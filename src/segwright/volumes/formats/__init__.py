@@ -35,12 +35,10 @@ def read_label(path: Path) -> Volume:
 
 
 def write(volume: Volume, path: Path, source: Path | None = None) -> None:
-    """Writes a mask with one channel, or three of 8 bits for colours. `source` is the image that it was made for."""
+    """`source` is the image that a mask or a map was made for."""
     name, module = format_name(path), _format(path)
     if not hasattr(module, "write") or container(path) != path:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
-    if volume.channels != 1 and not (volume.channels == 3 and volume.array.dtype == "uint8"):
-        raise InputError(f"{path}: only masks can be saved, and this volume has {volume.channels} channels.")
     if name in _HOLDING_MANY_ARRAYS and path.exists() and not is_own_mask(path):
         raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
     with (replacing_set if path.name.lower().endswith(_OF_SEVERAL_FILES) else replacing)(path) as aside:

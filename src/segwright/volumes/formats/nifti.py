@@ -57,6 +57,7 @@ def read(path: Path) -> Volume:
         log.info("%s has a fourth axis of length 1, which is dropped.", path)
     if "sform_code" not in header:  # nibabel drops the sign of Analyze's voxel sizes, by which some viewers flip
         header.stored_sizes = _unchecked_header(image)["pixdim"]
+    header.in_colour = bool(header.get_data_dtype().names)
     affine = image.affine.copy()
     affine[:3] *= mm_per_unit(header)
     placed = "sform_code" in header and bool(header["sform_code"] or header["qform_code"])
@@ -66,7 +67,9 @@ def read(path: Path) -> Volume:
 
 def write(volume: Volume, path: Path, signature: str) -> None:
     array, header, is_pair = volume.array[0], volume.header, ".nii" not in path.name.lower()[-7:]
-    if volume.channels == 3:
+    if volume.channels > 1:
+        array = np.moveaxis(volume.array.reshape(volume.channels, *(*volume.shape, 1)[:3]), 0, -1)
+    if volume.looks_like_colours:
         array = unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
     image: Any
     if isinstance(header, nib.Nifti1Header):
@@ -79,7 +82,9 @@ def write(volume: Volume, path: Path, signature: str) -> None:
             image.set_sform(volume.affine)
             image.set_qform(None, code=0)
     elif isinstance(header, nib.AnalyzeHeader) and is_pair:
-        array = array if array.dtype in (np.uint8, np.int16, _RGB) else array.astype(np.int32)  # Analyze has no others
+        array = (
+            array if array.dtype in (np.uint8, np.int16, np.float32, _RGB) else array.astype(np.int32)
+        )  # Analyze has no others
         image = nib.Spm2AnalyzeImage(array, volume.affine, header, dtype=array.dtype)
     else:
         image = _NIFTI_1[is_pair](array, volume.affine, dtype=array.dtype)

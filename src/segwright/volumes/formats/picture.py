@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class PictureHeader:
     palette: Array | None
     """Shape (entries, 3) where the voxels are indices of colours."""
+    in_colour = True
 
 
 def read(path: Path) -> Volume:
@@ -61,7 +62,12 @@ def read(path: Path) -> Volume:
 
 def write(volume: Volume, path: Path, signature: str) -> None:
     array = volume.array[:, 0] if volume.shape[:-2] == (1,) else volume.array
-    if path.suffix.lower() != ".png" or array.ndim != 3 or array.dtype not in (np.uint8, np.uint16):
+    if (
+        path.suffix.lower() != ".png"
+        or array.ndim != 3
+        or len(array) != (3 if volume.looks_like_colours else 1)
+        or array.dtype not in (np.uint8, np.uint16)
+    ):
         raise InputError(f"This mask cannot be kept without loss in a {path.suffix} file. Use .tif or .nii.gz.")
     array = np.moveaxis(array, 0, -1)
     notes = PngImagePlugin.PngInfo()

@@ -15,7 +15,7 @@ import tifffile
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array
-from segwright.volumes.formats.axes import MM, Arranged
+from segwright.volumes.formats.axes import MM, Arranged, stored_as
 from segwright.volumes.volume import DecodedOnce, Volume
 
 ORDER = "zyx"
@@ -31,6 +31,7 @@ class TiffHeader:
     """The unit in which an ImageJ file gave its voxel size. A mask states its own in the same one."""
     may_be_slices: bool = False
     """Given no axes, tifffile tags a stack of three or four slices as planes of colour."""
+    in_colour: bool = False
 
 
 @contextmanager
@@ -77,16 +78,23 @@ def read(path: Path) -> Volume:
     volume = Volume.from_spacing(
         DecodedOnce(outline.shape, outline.dtype, decode), sizes and sizes[1 - len(outline.shape) :]
     )
-    return replace(volume, header=TiffHeader(unit if unit.lower() in MM else None, unnamed and axes == "SYX"))
+    return replace(
+        volume, header=TiffHeader(unit if unit.lower() in MM else None, unnamed and axes == "SYX", "S" in axes)
+    )
 
 
 def write(volume: Volume, path: Path, signature: str) -> None:
-    colour = volume.channels == 3
-    array = np.moveaxis(volume.array, 0, -1) if colour else volume.array[0]
-    axes = "ZYX"[-len(volume.shape) :]
-    metadata: dict[str, Any] = {"axes": axes + "S" * colour}
+    colour, axes = volume.looks_like_colours, "ZYX"[-len(volume.shape) :]
+    array, stored = stored_as(
+        volume.array, axes + "C" if colour else axes[:-2] + "C" * (volume.channels > 1) + "YX", "Z"
+    )
+    metadata: dict[str, Any] = {"axes": stored.replace("C", "S") if colour else stored}
     options: dict[str, Any] = {"software": signature}
-    if ".ome." in path.name.lower() or array.dtype not in (np.uint8, np.uint16):  # ImageJ has no wider integers
+    if ".ome." in path.name.lower() or array.dtype not in (
+        np.uint8,
+        np.uint16,
+        np.float32,
+    ):  # ImageJ has no wider integers
         options["ome"] = True
         if volume.unit == "mm":
             metadata |= {f"PhysicalSize{axis}": size * 1e3 for axis, size in zip(axes, volume.spacing, strict=True)}

@@ -1,0 +1,58 @@
+"""Following one named loss or metric through a run. Its values are pooled, so all ranks see the same."""
+
+from collections.abc import Collection
+from typing import Any, Literal
+
+from segwright.config import Config
+from segwright.engine.protocols import Report
+from segwright.errors import InputError, some
+
+_SCORE = "pseudo_dice"
+
+
+class Watch(Config):
+    monitor: str = _SCORE
+    """`pseudo_dice`, `loss`, a loss term or a metric. `train.` in front takes it from training, not validation."""
+    mode: Literal["min", "max"] | None = None
+    """Whether lower or higher is better. A metric of your own needs it."""
+
+
+class Watcher:
+    """Gives the value at each validation, with a sign that makes lower better. It remembers in `state`."""
+
+    def __init__(self, config: Watch, owner: str, metrics: Collection[str], state: dict[str, Any]) -> None:
+        split, _, name = config.monitor.lower().replace("-", "_").rpartition(".")
+        self._is_training, self._name, self._owner, self._state = split == "train", name, owner, state
+        self._metrics = {metric.lower().replace("-", "_"): metric for metric in metrics}
+        if split not in ("", "train", "validation") or (self._is_training and name == _SCORE):
+            raise InputError(
+                f"{owner}.monitor cannot be {config.monitor}. Give {_SCORE}, loss, train.loss or the like."
+            )
+        if name in self._metrics and config.mode is None:
+            raise InputError(f"{owner} cannot tell which way {name} is better. Set {owner}.mode to min or max.")
+        self._sign = -1 if (config.mode or ("max" if name == _SCORE else "min")) == "max" else 1
+
+    def value(self, report: Report) -> float | None:
+        terms = {name: update for update in report.updates.values() for name in update.names}
+        if self._name not in (known := [_SCORE, "loss", *terms, *self._metrics]):
+            raise InputError(f"{self._owner}.monitor: nothing is called {self._name}. Give one of {some(known, 20)}.")
+        is_metric, updates = self._name in self._metrics, report.updates.values()
+        if self._is_training and not is_metric and not any(update.dropped for update in updates):
+            new = sum(u.loss for u in updates) if self._name == "loss" else terms[self._name].terms[self._name]
+            total, count = self._state.get("since", (0, 0))
+            self._state["since"] = [total + new, count + 1]
+        if (validation := report.measured.get("validation")) is None:
+            return None
+        if is_metric:
+            metrics = report.measured["metrics"]["train" if self._is_training else "validation"]
+            if self._metrics[self._name] not in metrics:
+                raise InputError(f"{self._owner}.monitor: {self._name} gives several values. Make one a metric alone.")
+            found = metrics[self._metrics[self._name]]
+        elif self._is_training:
+            total, count = self._state.pop("since", (0, 0))
+            found = total / count if count else None
+        elif self._name in (_SCORE, "loss") or self._name in validation["terms"]:
+            found = validation["terms"].get(self._name, validation.get(self._name))
+        else:
+            raise InputError(f"{self._owner}.monitor: {self._name} exists only in training. Give train.{self._name}.")
+        return None if found is None else self._sign * found

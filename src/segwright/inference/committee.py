@@ -1,0 +1,88 @@
+"""Several models as one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segwright.datasets.description import name_key
+from segwright.errors import InputError
+from segwright.inference.confidence import Confidence
+from segwright.inference.decoding import decide
+from segwright.inference.model import Allowance, Model, Result
+from segwright.inference.options import Options
+from segwright.inference.recipe import OwnRecipe
+from segwright.planning.frame import Frame
+from segwright.volumes.volume import Volume
+
+_SAME_WORK = {"spacing", "preprocessing", "crop", "target_spacing", "normalisation", "patch", "network", "custom"}
+
+
+def together(models: Sequence[Model], names: Sequence[object]) -> Model:
+    """The mean of their probabilities. The first's postprocessing applies."""
+    first = models[0]
+    for model, name in zip(models, names, strict=True):
+        if _outputs(model) != _outputs(first) or model.recipe.channels != first.recipe.channels:
+            raise InputError(
+                f"{name}: takes {model.recipe.channels} channel(s) and gives {model.labels.describe()}, but {names[0]} "
+                f"takes {first.recipe.channels} and gives {first.labels.describe()}. An ensemble's models must agree."
+            )
+    if len(models) == 1:
+        return first
+    if _work(first) is None or any(_work(model) != _work(first) for model in models):
+        return Committee(models)
+    weights = [load for model in models for load in model.ensemble.weights]
+    return Model(first.recipe, replace(first.ensemble, weights=weights, _loaded={}), palette=first.palette)
+
+
+def _outputs(model: Model) -> object:
+    labels = model.labels
+    names = sorted(
+        (row, name_key(s.name)) for s, row in zip(labels.structures, labels.structure_outputs(), strict=True)
+    )
+    return names, labels.paint, labels.overlap or labels.values
+
+
+def _work(model: Model) -> object:
+    """Models with the same can share their preprocessing and their windows."""
+    if isinstance(model, Committee) or not isinstance(recipe := model.recipe, OwnRecipe):
+        return None
+    assumed = recipe.data.unit, recipe.data.assumed_spacing
+    return recipe.plan.model_dump(include=_SAME_WORK), recipe.plan.augmentation.mirror_axes, assumed
+
+
+class Committee(Model):
+    """Models on different grids. Each predicts in turn, and their probabilities meet on the image's own."""
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        super().__init__(models[0].recipe, models[0].ensemble, models[0].first_stage, models[0].palette)
+        self.models = models
+
+    def require(self, options: Options) -> None:
+        if options.uncertainty:
+            raise InputError("Maps of uncertainty need models of one plan, as a cross-validation's are. These differ.")
+        for model in self.models:
+            model.require(options)
+
+    def infer(
+        self,
+        image: Volume,
+        name: object,
+        options: Options,
+        allowance: Allowance = Allowance(),  # noqa: B008 (it is frozen)
+        prepared: tuple[Tensor, Frame] | None = None,
+    ) -> Result:
+        self.require(options)
+        each = replace(options, probabilities=True, confidence=False)
+        mean = np.zeros((self.labels.outputs, *image.shape), np.float32)
+        for model in self.models:
+            mean += model.infer(image, name, each, allowance, prepared).maps["probabilities"] / len(self.models)
+            prepared = None
+        confidence, classes = Confidence(self.labels), []
+        for plane in torch.from_numpy(mean).unbind(1):
+            confidence.add(plane)
+            classes.append(decide(plane, self.labels).numpy())
+        maps = {"probabilities": mean} if options.probabilities else {}
+        return Result(np.stack(classes), maps, confidence.value if options.confidence else None)

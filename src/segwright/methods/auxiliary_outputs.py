@@ -1,0 +1,35 @@
+"""Auxiliary outputs: the same loss on each of the network's outputs, with weights that are not normalised."""
+
+from collections.abc import Sequence
+
+from pydantic import NonNegativeFloat
+
+from segwright.errors import InputError
+from segwright.methods.protocols import Method, Setup
+from segwright.methods.side_outputs import ROLE, supervised
+from segwright.networks.unet import UNet
+
+_USUAL = {2: (1.0, 0.4), 3: (0.7, 0.2, 0.1)}
+
+
+class AuxiliaryOutputs(Method):
+    weights: tuple[NonNegativeFloat, ...] = ()
+    """The main output's first. Two or three outputs have usual ones."""
+
+    @property
+    def role(self) -> str:
+        return ROLE
+
+    def applied(self, setup: Setup) -> Setup:
+        if isinstance(setup.network, UNet):
+            stages = len(setup.network.config.widths)
+            setup.network.add_side_heads(min(len(self.weights) or 3, stages) - 1)
+        return supervised(setup, self._for)
+
+    def _for(self, count: int) -> Sequence[float]:
+        if len(weights := self.weights or _USUAL.get(count, ())) != count:
+            raise InputError(
+                f"auxiliary_outputs.weights has {len(weights)} numbers, but the network gives {count} output(s). "
+                "Give one for each, or leave the method out."
+            )
+        return weights

@@ -1,0 +1,24 @@
+"""What SWA and EMA share: a running average of the weights, which becomes the final model."""
+
+import torch
+from torch import nn
+
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin
+
+ROLE = "make the final model an average of weights"
+
+
+class Averager(Plugin):
+    @torch.no_grad()
+    def merge(self, model: nn.Module, share: float) -> None:
+        """Moves the average that share of the way to the model. The first merge is a copy."""
+        for name, value in model.state_dict().items():
+            if name not in self.tensors or not value.is_floating_point():
+                self.tensors[name] = value.clone(memory_format=torch.contiguous_format)
+            else:
+                self.tensors[name] = self.tensors[name].to(value.device).lerp_(value, share)
+
+    def finish(self, loop: Loop) -> None:
+        if self.tensors:
+            loop.model.load_state_dict(self.tensors)

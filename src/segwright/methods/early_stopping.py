@@ -1,0 +1,57 @@
+"""Early stopping: ends the run when a loss or metric stops improving, and goes back to its best weights."""
+
+import logging
+from dataclasses import replace
+from typing import ClassVar
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin, Report, Stop
+from segwright.engine.watching import Watch, Watcher
+from segwright.methods.protocols import Method, Setup
+
+log = logging.getLogger(__name__)
+
+
+class EarlyStopping(Method, Watch):
+    validations: ClassVar[int] = 25
+    patience: PositiveInt = 10
+    """In validations."""
+    delta: NonNegativeFloat = 1e-4
+    restore: bool = True
+
+    def applied(self, setup: Setup) -> Setup:
+        return replace(setup, plugins=(*setup.plugins, _Stopper(self, setup)))
+
+
+class _Stopper(Plugin):
+    name = "early_stopping"
+
+    def __init__(self, config: EarlyStopping, setup: Setup) -> None:
+        super().__init__()
+        self.state.update(best=None, wait=0, stopped=False)
+        self._config, self._watcher = config, Watcher(config, self.name, setup.metrics, self.state)
+
+    def before_step(self, loop: Loop) -> None:
+        if self.state["stopped"]:  # a larger budget has been given
+            self.state.update(wait=0, stopped=False)
+
+    def after_step(self, loop: Loop, report: Report) -> Stop | None:
+        config, state = self._config, self.state
+        if (value := self._watcher.value(report)) is None:
+            return None
+        state["wait"] += 1
+        if state["best"] is None or value < state["best"] - config.delta:
+            state.update(best=value, wait=0, step=loop.step)
+            if config.restore:
+                self.tensors.update({name: x.to("cpu", copy=True) for name, x in loop.model.state_dict().items()})
+        if state["wait"] < config.patience or loop.progress >= 1:
+            return None
+        state["stopped"] = True
+        log.info("Stopping early at step %d: %s was best at step %d.", loop.step, config.monitor, state["step"])
+        return Stop("no more improvement")
+
+    def finish(self, loop: Loop) -> None:
+        if self.state["stopped"] and self.tensors:
+            loop.model.load_state_dict(self.tensors)

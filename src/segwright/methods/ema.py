@@ -1,0 +1,33 @@
+"""An exponential moving average of the weights, and of the norms' statistics."""
+
+from dataclasses import replace
+
+from pydantic import Field
+
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Report
+from segwright.methods.averaging import ROLE, Averager
+from segwright.methods.protocols import Method, Setup
+
+
+class Ema(Method):
+    decay: float = Field(default=0.999, gt=0, lt=1)
+    """It is lower at first, so that the average covers about the last tenth of the steps."""
+
+    @property
+    def role(self) -> str:
+        return ROLE
+
+    def applied(self, setup: Setup) -> Setup:
+        return replace(setup, plugins=(*setup.plugins, _Follower(self.decay)))
+
+
+class _Follower(Averager):
+    name = "ema"
+
+    def __init__(self, decay: float) -> None:
+        super().__init__()
+        self._decay = decay
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        self.merge(loop.model, 1 - min(self._decay, loop.step / (loop.step + 9)))

@@ -1,0 +1,76 @@
+"""What mixup and CutMix share: a partner for each sample, and the loss on the mixed batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import NonNegativeFloat, NonNegativeInt
+
+from segwright.engine.terms import Term, combined
+from segwright.methods.protocols import Method, Setup
+from segwright.randomness import generator
+from segwright.sampling.batch import Batch, Stream
+
+Mixed = Sequence[tuple[float, Batch]]
+"""The mixed inputs with each set of targets that they are scored against, and its share of the loss."""
+
+
+class Mixing(Method):
+    name: ClassVar[str]
+    alpha: float = 1.0
+    """Of the beta distribution that the share is drawn from. 0 or less turns mixing off."""
+    mode: Literal["add", "replace"] = "add"
+    """Whether the mixed batch's loss is added to the plain one, which takes a second pass, or replaces it."""
+    weight: NonNegativeFloat = 1.0
+    loss: Literal["cross-entropy", "all"] = "cross-entropy"
+    """The terms that an added loss takes."""
+    previews: NonNegativeInt = 0
+    """The number of epochs whose first mixed batch is saved as a picture."""
+
+    @property
+    def role(self) -> str | None:
+        return "replace the batch" if self.mode == "replace" else None
+
+    def mixed(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
+        raise NotImplementedError
+
+    def applied(self, setup: Setup) -> Setup:
+        if self.alpha <= 0:
+            return setup
+        return replace(
+            setup,
+            streams=(*setup.streams, partial(_MixedStream, self, setup.seed)),
+            passes=(*setup.passes, self._terms),
+            plain_pass=setup.plain_pass and self.mode == "add",
+            previews=setup.previews | ({self.name: self.previews} if self.previews else {}),
+        )
+
+    def _terms(self, setup: Setup, batch: Batch) -> dict[str, Term]:
+        mixed: Mixed = batch.extras[self.name]
+        outputs = setup.outputs(mixed[0][1])
+        each = [
+            {name: replace(term, weight=share * term.weight) for name, term in setup.criterion(outputs, part).items()}
+            for share, part in mixed
+        ]
+        if self.mode == "replace":
+            return {name: combined([terms[name] for terms in each]) for name in each[0]}
+        names = [name for name in each[0] if self.loss == "all" or name.startswith("cross_entropy")] or list(each[0])
+        return {f"{self.name}_loss": combined([terms[name] for terms in each for name in names], self.weight)}
+
+
+@dataclass(frozen=True)
+class _MixedStream:
+    """Partners come from the whole batch, so the number of ranks changes nothing."""
+
+    method: Mixing
+    seed: int
+    stream: Stream
+
+    def batch(self, step: int, rank: int, world: int) -> Batch:
+        own, rng = self.stream.batch(step, rank, world), generator(self.seed, self.method.name, step)
+        whole = own if world == 1 else self.stream.batch(step, 0, 1)
+        partners = whole.rows(rng.permutation(len(whole.inputs["image"]))[rank::world].tolist())
+        mixed = self.method.mixed(own, partners, float(rng.beta(self.method.alpha, self.method.alpha)), rng)
+        return replace(own, extras={**own.extras, self.method.name: mixed})

@@ -1,0 +1,20 @@
+"""Mixup: a blend of two samples, scored against the labels of both."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from segwright.methods.mixing import Mixed, Mixing
+from segwright.sampling.batch import Batch
+
+_LEAST_SHARE = 0.3
+
+
+class Mixup(Mixing):
+    name: ClassVar[str] = "mixup"
+
+    def mixed(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
+        share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
+        inputs = {name: partners.inputs[name].lerp(own, share) for name, own in batch.inputs.items()}
+        return [(share, replace(batch, inputs=inputs)), (1 - share, replace(partners, inputs=inputs))]

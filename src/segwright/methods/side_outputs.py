@@ -1,0 +1,28 @@
+"""What deep supervision and auxiliary outputs share: the same loss on each of a network's outputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from segwright.engine.terms import Term
+from segwright.methods.protocols import Setup
+from segwright.sampling.batch import Batch
+
+ROLE = "weigh the network's side outputs"
+
+
+def supervised(setup: Setup, weights: Callable[[int], Sequence[float]]) -> Setup:
+    """`weights` gives one for each of that many outputs. Validation takes the first output alone."""
+
+    def criterion(outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+        if not setup.network.training:
+            return setup.criterion(outputs[:1], batch)
+        return {
+            f"{name}_{level}" if level else name: replace(term, weight=share * term.weight)
+            for level, (share, output) in enumerate(zip(weights(len(outputs)), outputs, strict=True))
+            if share
+            for name, term in setup.criterion([output], batch.fitted_to(output) if level else batch).items()
+        }
+
+    return replace(setup, criterion=criterion)

@@ -1,0 +1,75 @@
+"""Stochastic weight averaging: a steady rate late in the run, and the mean of the weights met there."""
+
+import math
+from dataclasses import replace
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from segwright.engine.hardware import autocast
+from segwright.engine.loop import Loop
+from segwright.engine.norms import batch_norms
+from segwright.engine.protocols import Report
+from segwright.methods.averaging import ROLE, Averager
+from segwright.methods.protocols import Method, Setup
+
+_STEPS_TO_SETTLE = 10
+_FORWARD_SHARE = 0.5
+
+
+class Swa(Method):
+    start: float = Field(default=0.75, ge=0, lt=1)
+    """As a share of the run."""
+    rate: NonNegativeFloat = 0.05
+    """As a share of `optimizer.lr`."""
+    period: PositiveInt = 10
+    refresh_batches: PositiveInt = 20
+    """For measuring batch norm's statistics anew."""
+
+    @property
+    def role(self) -> str:
+        return ROLE
+
+    def applied(self, setup: Setup) -> Setup:
+        cost = _FORWARD_SHARE * self.refresh_batches * bool(batch_norms(setup.network))
+        return replace(setup, plugins=(*setup.plugins, _Swa(self, setup)), closing_steps=setup.closing_steps + cost)
+
+
+class _Swa(Averager):
+    name = "swa"
+
+    def __init__(self, config: Swa, setup: Setup) -> None:
+        super().__init__()
+        self._config, self._setup = config, setup
+
+    def before_step(self, loop: Loop) -> None:
+        if loop.progress < self._config.start:  # also when a finished run is given a far larger budget
+            self.state.clear()
+            self.tensors.clear()
+        else:
+            self.state.setdefault("since", loop.step)
+
+    def rate(self, loop: Loop, planned: float, base: float) -> float:
+        if "since" not in self.state:
+            return planned
+        first, own = self.state.setdefault("from", planned / (base or 1)), self._config.rate
+        way = min((loop.step - self.state["since"]) / _STEPS_TO_SETTLE, 1)
+        return base * (own + (first - own) * (1 + math.cos(math.pi * way)) / 2)
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        if "since" in self.state and (loop.step - 1) % self._config.period == 0:
+            self.state["merges"] = self.state.get("merges", 0) + 1
+            self.merge(loop.model, 1 / self.state["merges"])
+
+    def finish(self, loop: Loop) -> None:
+        super().finish(loop)
+        momenta = {norm: norm.momentum for norm in batch_norms(loop.model) if self.tensors}
+        with loop.observing():
+            for norm in momenta:
+                norm.reset_running_stats()
+                norm.train().momentum = None  # a plain mean over the batches
+            for index in range(self._config.refresh_batches if momenta else 0):
+                batch = loop.phases[0].stream.batch(index, loop.ranks.rank, loop.ranks.world)
+                with autocast(loop.device, loop.precision):
+                    self._setup.outputs(batch)
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum

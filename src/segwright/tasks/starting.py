@@ -1,0 +1,98 @@
+"""Starting a run from a trained model: ours, or nnU-Net's."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from segwright.datasets.description import name_key
+from segwright.datasets.labels import LabelScheme
+from segwright.errors import InputError, some
+from segwright.inference.model import Model
+from segwright.networks.adapting import Change, load_adapted
+from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.grid_rules import is_ct
+from segwright.planning.plan import DataProfile
+from segwright.planning.planner import Planned, Resources, make_plan
+from segwright.planning.settings import Settings
+from segwright.tasks.job import Job
+from segwright.tasks.loading import load
+
+_GENTLER = 0.3
+_NEAR_SPACING = 2
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    path: Path
+    model: Model
+
+    def plan(self, measured: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+        """It keeps the model's architecture, and its voxel size and CT window where they suit the data."""
+        config, recipe, data = self.model.ensemble.config, self.model.recipe, measured.data
+        if len(config.divisor) != data.dims:
+            raise InputError(
+                f"{self.path}: is a {len(config.divisor)}D model, but the data is {data.dims}D. Give another."
+            )
+        kept: Settings = {f"network.{key}": value for key, value in config.model_dump(mode="json").items()}
+        kept |= {"custom.network": recipe.own_network} if recipe.own_network else {}
+        if clash := [key for key in kept if settings.get(key, kept[key]) != kept[key] and key != "network.dropout"]:
+            raise InputError(f"--init keeps the model's architecture, so {clash[0]} cannot be set. Leave it out.")
+        first = make_plan(measured, resources, kept | settings).plan
+        if (np.abs(np.log(np.divide(recipe.spacing, first.target_spacing))) < np.log(_NEAR_SPACING)).all():
+            kept["target_spacing"] = list(recipe.spacing)
+        windows = recipe.normalisation
+        if len(windows) == len(data.channels) and all(w.clip and is_ct(measured, c) for c, w in enumerate(windows)):
+            kept["normalisation"] = [window.model_dump(mode="json") for window in windows]
+        kept["optimizer.lr"] = float(f"{first.optimizer.lr * _GENTLER:.2g}")
+        planned = make_plan(measured, resources, kept | settings)
+        for key in kept.keys() - settings.keys():
+            planned.reasons[key] = "" if key.startswith("network.") else "As in the model that it starts from."
+        planned.reasons["network"] = "That of the model that it starts from."
+        if "optimizer.lr" not in settings:
+            planned.reasons["optimizer.lr"] = "Lower than from scratch, so that what was learnt is kept."
+        return planned
+
+    def load(self, network: nn.Module, data: DataProfile) -> dict[str, list[str]]:
+        """Of an ensemble, the first member's weights."""
+        ensemble = self.model.ensemble
+        change = Change(
+            ensemble.channels, ensemble.labels.outputs, len(data.channels), _continued(ensemble.labels, data.labels)
+        )
+        found = load_adapted(network, ensemble.weights[0](), change)
+        lists = (f"{kind}: {some(names, 6) or 'none'}" for kind, names in found.items() if kind != "loaded")
+        fresh = [
+            s.name
+            for s, row in zip(data.labels.structures, data.labels.structure_outputs(), strict=True)
+            if change.outputs[row] is None
+        ]
+        log.info(
+            "Starting from %s. Tensors loaded: %d; %s. New classes: %s.",
+            *(self.path, len(found["loaded"]), "; ".join(lists), some(fresh, 8) or "none"),
+        )
+        return found
+
+
+def start_of(job: Job) -> Start:
+    assert job.init
+    return Start(job.init, load(job.init, device="cpu", network=job.own.network))
+
+
+def _continued(old: LabelScheme, new: LabelScheme) -> list[int | None]:
+    """Classes are matched by name, and one without a name by its value."""
+    rows: list[int | None] = [None] * new.outputs
+    if old.regions == new.regions:
+        rows[0] = None if new.regions else 0
+        for structure, row in zip(new.structures, new.structure_outputs(), strict=True):
+            for before, source in zip(old.structures, old.structure_outputs(), strict=True):
+                is_unnamed = structure.name.isdecimal() or before.name.isdecimal()
+                if (
+                    before.values == structure.values
+                    if is_unnamed
+                    else name_key(before.name) == name_key(structure.name)
+                ):
+                    rows[row] = source
+    return rows
