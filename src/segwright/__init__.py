@@ -11,12 +11,26 @@ if TYPE_CHECKING:
     from segwright.tasks.checking import check
     from segwright.tasks.evaluation import evaluate
     from segwright.tasks.loading import load
+    from segwright.tasks.prediction import predict
     from segwright.tasks.training import train
     from segwright.volumes.formats import read
     from segwright.volumes.volume import Volume
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Method", "Plugin", "Stop", "Term", "Volume", "check", "evaluate", "load", "read", "train"]
+__all__ = [
+    "InputError",
+    "Method",
+    "Plugin",
+    "Stop",
+    "Term",
+    "Volume",
+    "check",
+    "evaluate",
+    "load",
+    "predict",
+    "read",
+    "train",
+]
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
@@ -29,6 +43,7 @@ _HOMES = {
     "check": "tasks.checking",
     "evaluate": "tasks.evaluation",
     "load": "tasks.loading",
+    "predict": "tasks.prediction",
     "read": "volumes.formats",
     "train": "tasks.training",
 }

@@ -5,7 +5,6 @@ import json
 import sys
 import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,9 +38,15 @@ Steps = Annotated[int | None, Option(metavar="N", help="A number of steps instea
 Fold = Annotated[
     str, Option(metavar="K|all|cv", help="The fold to hold out. `all` holds out none, and `cv` each in turn.")
 ]
-Task = Annotated[str | None, Option(metavar="T", help="What the labels are: semantic.")]
+Task = Annotated[
+    str | None,
+    Option(metavar="T", help="semantic, or instances where the labels number objects.  [default: as the labels show]"),
+]
 Seed = Annotated[int, Option(metavar="S", help="For the weights, the patches and the augmentation.")]
-ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A plan, or any part of one, as YAML.")]
+ConfigFile = Annotated[
+    list[Path] | None,
+    Option("--config", metavar="FILE", help="Settings as YAML, ours or PyTorch Connectomics'. May be repeated."),
+]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over the file's. May be repeated.")
 ]
@@ -69,6 +74,7 @@ def segwright(
 @app.command()
 def check(
     data: Data,
+    task: Task = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
     json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the findings there.")] = None,
@@ -79,7 +85,7 @@ def check(
     from segwright.tasks import checking
 
     _require_no_data(json_file)
-    checked = checking.check(data, config=config, settings=parse_assignments(assignments or ()))
+    checked = checking.check(data, task=task, config=config, settings=parse_assignments(assignments or ()))
     _write_json(json_file, checked)
     if text := findings(checked):
         print(text, end="\n\n", flush=True)
@@ -144,12 +150,17 @@ def plan(
 @app.command()
 def predict(
     model: Annotated[Path, Argument(help="A run's folder, a file in its checkpoints/, or an nnU-Net model folder.")],
-    inputs: Annotated[list[Path], Argument(help="Images, folders of them, or a CSV of cases.")],
+    inputs: Annotated[list[Path], Argument(help="Images, folders of them, a CSV of cases, or a list in a .txt file.")],
     out: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The folder for the masks.")],
     tta: Annotated[
-        str, Option(metavar="SET", help="auto, none, mirror, 4, 8 or 16. `auto` mirrors where that is quick.")
-    ] = "auto",
-    combine: Annotated[str, Option(metavar="mean|min|max", help="How the transforms' probabilities meet.")] = "mean",
+        str | None,
+        Option(
+            metavar="SET", help="none, mirror, 4, 8, 16, or auto, which mirrors where that is quick.  [default: auto]"
+        ),
+    ] = None,
+    combine: Annotated[
+        str | None, Option(metavar="mean|min|max", help="How the transforms' probabilities meet.  [default: mean]")
+    ] = None,
     repeats: Annotated[int, Option(metavar="R", help="Above 1, Monte-Carlo dropout.")] = 1,
     probabilities: Annotated[bool, Option("--probabilities", help="Also save them, a channel a class.")] = False,
     uncertainty: Annotated[
@@ -162,6 +173,16 @@ def predict(
         list[Path] | None, Option(metavar="MODEL", help="Another model to average. May be repeated.")
     ] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="The most resident memory to use: 800MB, 2GB.")] = None,
+    workers: Annotated[int | None, Option(metavar="N", help="Threads that share the blocks, or the cases.")] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers take the blocks.")
+    ] = None,
+    start: Annotated[int | None, Option(metavar="I", help="The first case to take, from 0.")] = None,
+    step: Annotated[
+        int | None, Option(metavar="N", help="Take every Nth case from there, to share them among jobs.")
+    ] = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
     checkpoint: Annotated[str | None, Option(metavar="final|best|latest", help="Which of a run's models.")] = None,
     folds: Annotated[str, Option(metavar="0,1|all", help="The folds to average.  [default: each numbered one]")] = "",
     overlays: Annotated[bool, Option("--overlays", help="Also save a picture of each case, in OUT/overlays.")] = False,
@@ -169,33 +190,34 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Write a mask for each image, on the image's own grid."""
-    from segwright.engine.hardware import find_devices
-    from segwright.inference.memory import parse_size
-    from segwright.inference.options import Options
-    from segwright.tasks.loading import load
-    from segwright.tasks.prediction import predict_files
+    from segwright.planning.settings import parse_assignments
+    from segwright.tasks import prediction
 
-    limit, chosen = None if memory is None else parse_size(memory), folds.replace(",", " ").split()
+    chosen = folds.replace(",", " ").split()
     if chosen and (stray := [path.name for path in inputs if path.name.isdecimal() and not path.exists()]):
         raise InputError(f"Join the folds with commas: --folds {','.join(chosen + stray)}")
-    options = Options(
+    written = prediction.predict(
+        [model, *(ensemble or ())],
+        inputs,
+        out,
         tta=tta,
         combine=combine,
         repeats=repeats,
         probabilities=probabilities,
         uncertainty=uncertainty,
         confidence=confidence,
-    )
-    opened = partial(
-        load, [model, *(ensemble or ())], checkpoint=checkpoint, folds=chosen, postprocessing=postprocessing
-    )
-    written = predict_files(
-        [opened(device=str(each)) for each in find_devices(device)],
-        inputs,
-        out,
-        options,
-        memory=limit,
         overlays=overlays,
+        memory=memory,
+        workers=workers,
+        scheduler=scheduler,
+        start=start,
+        step=step,
+        config=config,
+        settings=parse_assignments(assignments or ()),
+        checkpoint=checkpoint,
+        folds=chosen,
+        postprocessing=postprocessing,
+        device=device,
     )
     print(f"{len(written)} mask(s) in {out}")
 
@@ -223,11 +245,10 @@ def evaluate(
         bool, Option("--trust-grid", help="Pair voxels by index where the headers disagree.")
     ] = False,
 ) -> None:
-    """Dice, IoU, surface Dice and HD95, for each case and class."""
+    """Dice, IoU, surface Dice and HD95 for each case and class, and for objects their matches, Rand error and VOI."""
     from segwright.reports.tables import case_table, class_table, comparison_table
-    from segwright.tasks import evaluation, require_task
+    from segwright.tasks import evaluation
 
-    require_task(task)
     _require_no_data(json_file)
     try:
         sizes = [float(size) for size in spacing.strip("[]() ").replace(",", " ").split()]
@@ -236,6 +257,7 @@ def evaluate(
     scores = evaluation.evaluate(
         predictions,
         truth,
+        task=task,
         tolerance=tolerance,
         spacing=sizes,
         threshold=threshold,
@@ -296,7 +318,7 @@ def _job(
     task: str | None,
     seed: int,
     methods: list[str] | None,
-    config: Path | None,
+    config: list[Path] | None,
     assignments: list[str] | None,
     init: Path | None,
     device: str,

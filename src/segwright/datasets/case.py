@@ -18,6 +18,8 @@ class Case:
     drawn: tuple[str, ...] | None = None
     """The classes that its label draws, if not all."""
     origin: "Origin | None" = field(default=None, compare=False)
+    is_chunk: bool = False
+    """Whether its box is read alone, since the files may be larger than the memory."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Dataset:
     """Those that it was merged from. Each is split on its own."""
     prefix: str = ""
     """That merging has put before its cases' names."""
+    held_out: tuple[str, ...] = ()
+    """The cases that validate, where the user has named them."""
 
 
 def require_plain(name: str, where: object) -> None:

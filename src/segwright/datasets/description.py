@@ -50,11 +50,21 @@ class Description:
     """Whether masks keep their overlap, each as one bit of a label's value. None until the data has shown it."""
     predicted: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For evaluation: the classes as the predictions state them, which may be numbered otherwise."""
+    valid: dict[Path, Path] = field(default_factory=dict)
+    """For some label files, a mask that is 0 where they do not count."""
 
     @property
     def values(self) -> set[int]:
         """The label values that have a name."""
         return {value for values in self.classes.values() for value in values}
+
+    def with_valid_masks(self, valid: dict[Path, Path]) -> "Description":
+        """What they leave out gets the ignore label."""
+        return replace(self, valid=valid, ignore=-1 if valid and self.ignore is None else self.ignore)
+
+    def of_objects(self) -> "Description":
+        """For labels that number objects, and so have one class."""
+        return replace(self.with_one_class(), ignore=None if self.ignore is None else -1)
 
     def with_one_class(self) -> "Description":
         """For labels that a threshold has made 0 and 1."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from segwright.datasets.grids import can_resample, on_grid, resampled, same_grid
 from segwright.errors import InputError
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Box
 from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
 
@@ -16,9 +16,9 @@ TRUST_GRID = "train with --set trust_grid=true"
 log = logging.getLogger(__name__)
 
 
-def read_image(paths: Sequence[Path], *, trust_grid: bool = False, channels: int = 0) -> Volume:
-    """`channels` is the number that a model takes, if one is waiting for the image."""
-    first, *others = (cleaned(read(path), path, channels, just_read=True) for path in paths)
+def read_image(paths: Sequence[Path], *, trust_grid: bool = False, channels: int = 0, box: Box | None = None) -> Volume:
+    """`channels` is the number that a model takes, if one is waiting for the image. `box` is for files of one shape."""
+    first, *others = (cleaned(read(path).cropped(box), path, channels, just_read=True) for path in paths)
     if not others:
         return first
     rest = []

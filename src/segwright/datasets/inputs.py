@@ -1,5 +1,6 @@
 """The cases among the files, folders and tables that are given to `predict`."""
 
+import glob
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,11 +10,13 @@ from segwright.datasets.case_table import is_table, listed_images
 from segwright.datasets.layout import image_and_label_folders, organ_folder
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, in_channel_order, nothing_in, split_channel
 from segwright.errors import Faults, InputError, some
+from segwright.storage.text import read_text
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import exists, headers_only, image_files, is_collection, stem, subfolders
 from segwright.volumes.formats.slices import is_stack
 
 Cases = dict[str, tuple[Path, ...]]
+_MOST_LIST_BYTES = 2**26
 log = logging.getLogger(__name__)
 
 
@@ -100,3 +103,22 @@ def _are_channels(paths: Iterable[Path], channels: int) -> bool:
         with Faults().noting():  # a damaged file is met again when its case has its turn
             return read(path).channels < channels
     return True
+
+
+def expanded(inputs: Iterable[Path]) -> list[Path]:
+    """With each text file as the paths on its lines, each pattern as its matches, and names joined by `@` apart."""
+    paths = []
+    for path in inputs:
+        if path.suffix.lower() == ".txt" and path.is_file():
+            lines = [line.strip().strip('"') for line in read_text(path, _MOST_LIST_BYTES).splitlines() if line.strip()]
+            if not lines:
+                raise InputError(f"{path}: lists no image. Give one path on each line.")
+            paths += [beside if exists(beside := path.parent / line) else Path(line) for line in lines]
+        elif exists(path):
+            paths.append(path)
+        elif "@" in str(path):
+            first, *others = map(Path, filter(None, str(path).split("@")))
+            paths += [first, *(other if exists(other) else first.parent / other for other in others)]
+        else:
+            paths += map(Path, sorted(glob.glob(str(path))) or [str(path)])  # noqa: PTH207
+    return paths

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,9 +57,21 @@ def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
         groups = read_groups(root / "cases.csv", cases) if groups is None else groups
     labels = [case.label for case in cases.values()]
     description = with_named_classes(description, labels, noted)
+    with noted.noting():
+        description = with_valid_masks(description, root, {name: case.label for name, case in cases.items()})
     if faults is None or not cases:
         noted.refuse()
     return Dataset(root, cases, description, groups or {})
+
+
+def with_valid_masks(description: Description, root: Path, labels: Mapping[str, Path]) -> Description:
+    """From the folder `valid_masks`. A case that has none there counts everywhere."""
+    if not (folder := root / "valid_masks").is_dir():
+        return description
+    masks = by_stem(entries_in(folder))
+    if stray := sorted(masks.keys() - labels.keys()):
+        raise InputError(f"{folder}: no case is called {some(stray)}. A valid mask has its case's name.")
+    return description.with_valid_masks({labels[name]: path for name, path in masks.items()})
 
 
 def image_and_label_folders(root: Path) -> tuple[Path, Path] | None:

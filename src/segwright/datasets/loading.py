@@ -30,8 +30,10 @@ log = logging.getLogger(__name__)
 def read_case(
     case: Case, description: Description, *, threshold: float | None, trust_grid: bool
 ) -> tuple[Volume, Volume]:
-    image, names = read_image(case.images, trust_grid=trust_grid), (case.label, case.images[0])
-    label = read_label_file(case.label, case.origin.description if case.origin else description, threshold=threshold)
+    box, names = case.box if case.is_chunk else None, (case.label, case.images[0])
+    image = read_image(case.images, trust_grid=trust_grid, box=box)
+    own = case.origin.description if case.origin else description
+    label = read_label_file(case.label, own, threshold=threshold, box=box)
     if case.origin:
         label = label.holding(renumbered(label.array, case.origin.values, case.label))
     if not (trust_grid and label.shape == image.shape) and _needs_resampling(case, label, image):
@@ -39,7 +41,7 @@ def read_case(
         label = resampled(label, image, names, labels=True)
     else:
         label = on_grid(label, image, names, trust_grid=None if trust_grid else TRUST_GRID)
-    return (image, label) if case.box is None else (image.cropped(case.box), label.cropped(case.box))
+    return (image, label) if case.is_chunk else (image.cropped(case.box), label.cropped(case.box))
 
 
 def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], int]:

@@ -11,14 +11,16 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import numpy as np
+
 from segwright.datasets.description import Description, name_key, read_keys
 from segwright.datasets.grids import on_grid
 from segwright.datasets.labels import LabelScheme
-from segwright.datasets.masks import THRESHOLD, distinct, read_mask
+from segwright.datasets.masks import THRESHOLD, distinct, read_mask, smallest_type
 from segwright.datasets.overlap import from_channels, has_mask_channels, joined
 from segwright.errors import Faults, InputError, some
 from segwright.storage.atomic import write_text
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Box
 from segwright.volumes.formats import read, read_label
 from segwright.volumes.formats.names import ending, image_files, innermost, is_collection, stem
 from segwright.volumes.formats.slices import is_stack
@@ -78,9 +80,23 @@ def label_outline(path: Path) -> Volume:
 
 
 def read_label_file(
-    path: Path, description: Description, *, threshold: float | None, remedy: str = THRESHOLD
+    path: Path, description: Description, *, threshold: float | None, remedy: str = THRESHOLD, box: Box | None = None
 ) -> Volume:
     """One channel of integers, from any kind of label. Raises `OverlapFound` if that is not yet decided, and shows."""
+    label = _drawn(path, description, threshold, remedy, box)
+    if (valid := description.valid.get(path)) is None:
+        return label
+    counted = on_grid(
+        read_mask(valid, threshold=0, opened=read_label(valid).cropped(box)), label, (valid, path), trust_grid=""
+    )
+    assert description.ignore is not None
+    kind = np.result_type(label.array.dtype, smallest_type(description.ignore, description.ignore))
+    result = label.array.astype(np.int64 if kind.kind == "f" else kind)
+    result[counted.array == 0] = description.ignore
+    return label.holding(result)
+
+
+def _drawn(path: Path, description: Description, threshold: float | None, remedy: str, box: Box | None) -> Volume:
     masks: Iterable[tuple[int, Array]]
     if files := _class_files(path):
         grid = read(files[0])
@@ -90,7 +106,7 @@ def read_label_file(
     elif _names_in(path):
         grid = read(path)
         masks = ((description.named[name_key(name)], mask) for name, mask in _from_segments(path, grid))
-    elif has_mask_channels(grid := read_label(path)):
+    elif has_mask_channels(grid := read_label(path).cropped(box)):
         masks = from_channels(path, grid, description, threshold)
     else:
         grid = read_mask(path, threshold=threshold, ignore=description.ignore, remedy=remedy, opened=grid)

@@ -1,28 +1,38 @@
 """Telling a mask of classes from one that was smoothed, or that numbers objects."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from segwright.datasets.labels import MAX_CLASSES
-from segwright.datasets.masks import COLOUR, THRESHOLD, distinct, looked_up, value_name
+from segwright.datasets.masks import COLOUR, THRESHOLD, distinct, value_name
 from segwright.errors import InputError, some
 from segwright.volumes.box import Array
+from segwright.volumes.ids import compact, sizes
 
 _SMOOTHED_VALUES = 6
 _SMOOTHED_CHORD = 2.0
+_BULK = 20  # a smoothed mask keeps most of its voxels at its two ends. Tiny objects have no such ends
 
 
 def require_classes(mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD) -> None:
+    require_few(where, values := distinct(mask), remedy=remedy)
+    require_sharp(mask, declared, where, remedy=remedy, values=values)
+
+
+def require_sharp(
+    mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD, values: Sequence[int] = ()
+) -> None:
     """Interpolation and JPEG leave many in-between values, nearly all in specks or lines one voxel thick."""
-    values = distinct(mask)
-    require_few(where, values, remedy=remedy)
-    between = [index for index, value in enumerate(values[1:-1], 1) if value not in declared]
+    values = values or distinct(mask)
+    between = [value for value in values[1:-1] if value not in declared and value]
     if len(between) < _SMOOTHED_VALUES:
         return
-    indices = looked_up(mask.squeeze(), {value: index for index, value in enumerate(values)})
-    thin = (chords(indices, np.bincount(indices.ravel()))[between].min(1) < _SMOOTHED_CHORD).sum()
-    if thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
+    ids, indices = compact(mask.squeeze())
+    voxels = sizes(indices)
+    thin = (chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _SMOOTHED_CHORD).sum()
+    has_bulk = len(values) <= MAX_CLASSES + 1 or np.sort(voxels)[-2] > _BULK * np.median(voxels)
+    if has_bulk and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
         raise InputError(
             f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values up to "
             f"{value_name(values[-1])}, most of them in thin traces. If it is one class, make all above a value "
@@ -36,8 +46,8 @@ def require_few(where: object, values: Collection[int], *, remedy: str = THRESHO
         kind = "colours, each one label" if COLOUR <= max(values) < 2 * COLOUR else "label values"
         raise InputError(
             f"{where}: holds {len(values)} different {kind} ({some(map(value_name, sorted(values)), 3)}), and the "
-            f"limit is {MAX_CLASSES} classes. If they number the objects, or the mask was smoothed, make all above a "
-            f"value one class: {remedy}."
+            f"limit is {MAX_CLASSES} classes. If they number objects, give --task instances. If the mask was smoothed, "
+            f"make all above a value one class: {remedy}."
         )
 
 
@@ -48,4 +58,4 @@ def chords(indices: Array, voxels: Array) -> Array:
         lines = np.moveaxis(indices, axis, 0)
         starts = np.concatenate([lines[0].ravel(), lines[1:][lines[1:] != lines[:-1]]])
         runs.append(np.bincount(starts, minlength=len(voxels)))
-    return voxels[:, None] / np.transpose(runs)
+    return voxels[:, None] / np.maximum(np.transpose(runs), 1)

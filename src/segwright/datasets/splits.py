@@ -8,6 +8,8 @@ import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from segwright.datasets.case import Case, Dataset
+from segwright.datasets.chunks import Chunks, in_chunks, slab_of
+from segwright.datasets.labels import MAX_CLASSES
 from segwright.datasets.masks import distinct
 from segwright.errors import InputError, some
 from segwright.storage.text import read_json
@@ -37,21 +39,39 @@ class _Listed(BaseModel, defer_build=True):
     val: list[str]
 
 
-def split(dataset: Dataset, fold: Fold, read_label: Callable[[Case], Volume]) -> Split:
+def split(dataset: Dataset, fold: Fold, read_label: Callable[[Case], Volume], chunks: Chunks | None = None) -> Split:
     """`read_label` is called only where a single case has to be cut in space."""
+    if not (chunks and chunks.enabled):
+        return _whole_cases(dataset, fold, lambda case, fold: _in_space(case, read_label(case), fold))
+    whole = _whole_cases(dataset, fold, _in_slabs)
+    train = in_chunks(whole.train, chunks, training=True)
+    if fold == "all":
+        return Split(train, _sample(train), whole.how)
+    return Split(train, in_chunks(whole.validation, chunks, training=False), whole.how)
+
+
+def _sample(cases: tuple[Case, ...]) -> tuple[Case, ...]:
+    return tuple(cases[i] for i in sorted(_shuffled(len(cases))[:_SAMPLE_OF_ALL]))
+
+
+def _whole_cases(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]) -> Split:
     if dataset.parts and fold != "all":
-        each = [split(part, fold, read_label) for part in dataset.parts]
+        each = [_whole_cases(part, fold, cut) for part in dataset.parts]
         train, validation = (sum(sides, ()) for sides in zip(*((s.train, s.validation) for s in each), strict=True))
         return Split(train, validation, "in each data set, " + some(dict.fromkeys(s.how for s in each)))
     cases = tuple(dataset.cases.values())
     if fold == "all":
-        sample = tuple(cases[i] for i in sorted(_shuffled(len(cases))[:_SAMPLE_OF_ALL]))
-        return Split(cases, sample, "all cases train; the scores come from a few of them, so they flatter the model")
+        how = "all cases train; the scores come from a few of them, so they flatter the model"
+        return Split(cases, _sample(cases), how)
+    if dataset.held_out:
+        _require_fold(fold, 1, "split that the configuration names")
+        validation = tuple(dataset.cases[name] for name in dataset.held_out)
+        return Split(tuple(case for case in cases if case not in validation), validation, "as the configuration names")
     if (dataset.root / "splits_final.json").exists():
         return _from_file(dataset, fold)
     if len(cases) == 1:
         _require_fold(fold, FOLDS, "parts of the one case")
-        return _in_space(cases[0], read_label(cases[0]), fold)
+        return cut(cases[0], fold)
     group_of = dataset.groups or {case.name: case.name for case in cases}
     groups = sorted(set(group_of.values()))
     if len(groups) == 1:
@@ -68,6 +88,8 @@ def split(dataset: Dataset, fold: Fold, read_label: Callable[[Case], Volume]) ->
 def fold_count(dataset: Dataset) -> int:
     if dataset.parts:
         return min(map(fold_count, dataset.parts))
+    if dataset.held_out:
+        return 1
     if (path := dataset.root / "splits_final.json").exists():
         return len(folds) if isinstance(folds := read_json(path), list) and folds else 1
     return FOLDS if len(dataset.cases) == 1 else min(FOLDS, len(set((dataset.groups.values()) or dataset.cases)))
@@ -102,13 +124,21 @@ def _from_file(dataset: Dataset, fold: int) -> Split:
     return Split(tuple(dataset.cases[n] for n in train), tuple(dataset.cases[n] for n in validation), how)
 
 
+def _in_slabs(case: Case, fold: int) -> Split:
+    """By its shape alone."""
+    start, stop = fold / FOLDS, (fold + 1) / FOLDS
+    (held_out,) = slab_of(case, start, stop)
+    how = f"one case, cut in space: {held_out.name.rpartition('_')[2]} is held out"
+    return Split((*slab_of(case, 0, start), *slab_of(case, stop, 1)), (held_out,), how)
+
+
 def _in_space(case: Case, label: Volume, fold: int) -> Split:
     """Holds out a slab with a fifth of the foreground, across the axis where that hides the fewest whole classes."""
     orientation = canonical(label, extent_dims(label))  # so that the stored order does not change the cut
     mask = orientation.apply(label).array[0]
     values = distinct(mask)
     foreground = mask != (0 if 0 in values else values[0])
-    extents = [box for value in values if (box := bounding_box(mask == value))]
+    extents = [box for value in values if len(values) <= MAX_CLASSES + 1 and (box := bounding_box(mask == value))]
     options = []
     for axis, length in enumerate(mask.shape):
         profile = foreground.sum(tuple(a for a in range(mask.ndim) if a != axis)).cumsum()

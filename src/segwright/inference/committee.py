@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from segwright.datasets.description import name_key
-from segwright.errors import InputError
+from segwright.errors import InputError, some
 from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import decide
 from segwright.inference.model import Allowance, Model, Result
@@ -17,7 +17,17 @@ from segwright.inference.recipe import OwnRecipe
 from segwright.planning.frame import Frame
 from segwright.volumes.volume import Volume
 
-_SAME_WORK = {"spacing", "preprocessing", "crop", "target_spacing", "normalisation", "patch", "network", "custom"}
+_SAME_WORK = {
+    "spacing",
+    "preprocessing",
+    "crop",
+    "target_spacing",
+    "normalisation",
+    "patch",
+    "network",
+    "custom",
+    "maps",
+}
 
 
 def together(models: Sequence[Model], names: Sequence[object]) -> Model:
@@ -32,9 +42,11 @@ def together(models: Sequence[Model], names: Sequence[object]) -> Model:
     if len(models) == 1:
         return first
     if _work(first) is None or any(_work(model) != _work(first) for model in models):
+        if any(model.ensemble.maps for model in models):
+            raise InputError(f"{some(names)}: models of objects can be averaged only if they have one plan.")
         return Committee(models)
     weights = [load for model in models for load in model.ensemble.weights]
-    return Model(first.recipe, replace(first.ensemble, weights=weights, _loaded={}), palette=first.palette)
+    return type(first)(first.recipe, replace(first.ensemble, weights=weights, _loaded={}), palette=first.palette)
 
 
 def _outputs(model: Model) -> object:
@@ -59,6 +71,9 @@ class Committee(Model):
     def __init__(self, models: Sequence[Model]) -> None:
         super().__init__(models[0].recipe, models[0].ensemble, models[0].first_stage, models[0].palette)
         self.models = models
+
+    def twin(self) -> Model:
+        return Committee([model.twin() for model in self.models])
 
     def require(self, options: Options) -> None:
         if options.uncertainty:

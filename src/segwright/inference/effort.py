@@ -1,10 +1,11 @@
 """How an image is covered, whether it is mirrored, and what that costs. No timing enters, so masks are repeatable."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
-from segwright.inference.windows import window_for, windows
+from segwright.inference.windows import corners, window_for
 from segwright.networks.cost import cost_of
 from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Shape
@@ -23,7 +24,8 @@ def effort(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.
     """For an image of that shape on the network's grid. `auto` mirrors as many axes as stay quick, x first."""
     is_fixed = plan.custom.network or tta.isdecimal()
     window = plan.patch if is_fixed else window_for(shape, plan.patch, plan.network.divisor)
-    flops = len(windows(shape, window)) * cost_of(plan.network, len(data.channels), data.labels.outputs, window).flops
+    count = math.prod(map(len, corners(shape, window)))
+    flops = count * cost_of(plan.network, len(data.channels), plan.outputs(data), window).flops
     axes = () if tta == "none" else tuple(sorted(plan.augmentation.mirror_axes))
     while tta == "auto" and axes and flops * 2 ** len(axes) > _QUICK_FLOPS[device.type]:
         axes = axes[1:]

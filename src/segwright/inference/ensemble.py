@@ -16,6 +16,8 @@ from segwright.inference.transforms import Transform, dropping, over_passes
 from segwright.networks.frozen import frozen, outline
 from segwright.networks.outputs import listed
 from segwright.networks.unet import UNet, UNetConfig
+from segwright.sampling.maps import Maps
+from segwright.volumes.box import Shape
 
 
 @dataclass(kw_only=True)
@@ -33,7 +35,22 @@ class Ensemble:
     """Whether the image's last channel holds class indices, which a network takes as a channel for each class."""
     build: Callable[[], nn.Module] | None = None
     """Makes the user's own network. `config` then only stands in for it in estimates."""
+    maps: Maps | None = None
+    """What the outputs are, if not classes."""
+    measures: bool = False
+    """Whether batch norm takes each window's own statistics."""
     _loaded: dict[int, nn.Module] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> int:
+        return self.maps.channels if self.maps else self.labels.outputs
+
+    @property
+    def offsets(self) -> dict[int, Shape]:
+        return self.maps.offsets if self.maps else {}
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return self.maps.activate(logits) if self.maps else activate(logits, self.labels)
 
     def network(self, index: int, *, keep: bool = True) -> nn.Module:
         """Without `keep`, any other member is unloaded first."""
@@ -44,8 +61,10 @@ class Ensemble:
                 (own := self.build()).load_state_dict(self.weights[index]())
                 self._loaded[index] = placed(own.eval(), self.device)
             else:
-                empty = outline(self.config, self.channels, self.labels.outputs)
-                self._loaded[index] = frozen(empty, self.weights[index](), self.device, self.precision)
+                empty = outline(self.config, self.channels, self.outputs)
+                self._loaded[index] = frozen(
+                    empty, self.weights[index](), self.device, self.precision, measures=self.measures
+                )
         return self._loaded[index]
 
     def member(self, index: int, *, keep: bool = True) -> Scorer:
@@ -66,11 +85,13 @@ class Ensemble:
 
         def probabilities(windows: Tensor) -> Tensor:
             scores = (plain.head(features) for features in plain.body(windows))
-            return torch.stack([activate(each, self.labels) if self.logits else each for each in scores])
+            return torch.stack([self.activate(each) if self.logits else each for each in scores])
 
         def body(windows: Tensor) -> Tensor:
             with dropping(network, sources[index]) if options.repeats > 1 else nullcontext():
-                return over_passes(probabilities, windows, transforms, options, sigmoid=self.labels.regions)
+                return over_passes(
+                    probabilities, windows, transforms, options, sigmoid=self.labels.regions, offsets=self.offsets
+                )
 
         return Scorer(body, lambda part: part)
 
@@ -90,7 +111,7 @@ class Ensemble:
     def _scores(self, network: nn.Module, features: Tensor) -> Tensor:
         """In single precision, whatever the body's."""
         if not isinstance(network, UNet):
-            return activate(features.float(), self.labels)
+            return self.activate(features.float())
         head, table = network.head, features.movedim(0, -1).reshape(-1, len(features)).float()
         logits = torch.addmm(head.get_parameter("bias")[:, None], head.weight.flatten(1), table.T)
-        return (logits if self.logits else activate(logits, self.labels)).view(-1, *features.shape[1:])
+        return (logits if self.logits else self.activate(logits)).view(-1, *features.shape[1:])

@@ -13,8 +13,11 @@ import torch
 from segwright.datasets.grids import can_resample, same_grid
 from segwright.errors import InputError
 from segwright.inference.committee import Committee
+from segwright.inference.decoders import bytes_a_voxel
+from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Allowance, Model
 from segwright.inference.options import Options
+from segwright.inference.predictor import Cover
 from segwright.networks.cost import cost_of
 from segwright.volumes.formats import read
 from segwright.volumes.formats.picture import PictureHeader
@@ -23,8 +26,9 @@ from segwright.volumes.volume import Volume
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _LIBRARIES = {"cpu": 110e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
 _A_THREAD = 6e6
+DECODER_LIBRARIES = 50e6
 _FULL_SIZE_ACTIVATIONS = 5  # the skip, the upsampled features, both joined, and the result
-_SLABS = 5  # the one in use, those that wait to be resized, and a window's share of one
+SLABS = 5  # the one in use, those that wait to be resized, and a window's share of one
 _ROOM_TO_KEEP_FREED = 3  # freed memory that is kept is not always reused
 _COPIES_OF_WHOLE_SCORES, _COPIES_IN_WRITING = 6, 4
 _DRIFT = 15e6  # between two runs of one command
@@ -49,6 +53,7 @@ class Thrift:
     keep_freed: bool
     prepare_ahead: bool = False
     """Whether the next case is preprocessed too. On a CPU that would only take cores from the network."""
+    workers: int = 1
 
 
 def parse_size(text: str) -> float:
@@ -65,13 +70,13 @@ def plan_memory(
     options: Options,
     limit: float | None,
     out: Path,
-    devices: int = 1,
+    workers: int = 1,
 ) -> Thrift:
     """The fastest way that stays under the limit. Without one, free memory guides, and nothing is refused."""
     each = {}
     for name, paths in cases.items():
         try:
-            each[name] = _needs(model, paths, options)
+            each[name] = needs_of(model, paths, options)
         except InputError:  # it is met again, and reported, when the case has its turn
             continue
     if not each:
@@ -80,11 +85,10 @@ def plan_memory(
     largest = max(each, key=lambda name: each[name].least)
     least = resident + each[largest].least
     if limit is not None and limit < least:
-        raise InputError(
-            f"--memory {limit / 1e6:.0f}MB is too little for {cases[largest][0]}. "
-            f"The least that would do is {10 * math.ceil((least + _DRIFT) / 1e7)}MB."
-        )
-    room = (resident + psutil.virtual_memory().available / devices if limit is None else limit) - least
+        raise too_little(limit, least, cases[largest][0])
+    free = psutil.virtual_memory().available if limit is None else limit - resident
+    workers = max(min(workers, len(cases), int(free // each[largest].least)), 1)
+    room = free / workers - each[largest].least
     granted = []
     for field in ("other_members", "sums", "other_cases"):
         wanted = max(getattr(needs, field) for needs in each.values())
@@ -94,15 +98,34 @@ def plan_memory(
     used = each[largest].least + each[largest].sums + each[largest].other_cases
     allowance = Allowance(room + sums * max(needs.sums for needs in each.values()), out, members)
     keep_freed = all(granted) and room > (_ROOM_TO_KEEP_FREED - 1) * used
-    return Thrift(allowance, overlap and sums, keep_freed, model.device.type == "cuda")
+    return Thrift(allowance, overlap and sums, keep_freed, model.device.type == "cuda", workers)
 
 
-def _needs(model: Model, paths: Sequence[Path], options: Options) -> Needs:
+def too_little(limit: float, least: float, name: object) -> InputError:
+    return InputError(
+        f"--memory {limit / 1e6:.0f}MB is too little for {name}. "
+        f"The least that would do is {10 * math.ceil((least + _DRIFT) / 1e7)}MB."
+    )
+
+
+def library_bytes(model: Model) -> float:
+    return _LIBRARIES[model.device.type] + _A_THREAD * torch.get_num_threads()
+
+
+def network_bytes(model: Model, cover: Cover, options: Options) -> float:
+    """For one batch of windows."""
+    activations = _FULL_SIZE_ACTIVATIONS * model.ensemble.config.widths[0] + 3 * model.ensemble.channels
+    window = max(cover.batch * math.prod(cover.window), math.prod(model.recipe.widest_window(cover.shape)))
+    scores = 0 if model.is_plain(options) else cover.outputs * _COPIES_OF_WHOLE_SCORES
+    return 4 * window * (activations * (model.device.type == "cpu") + scores)
+
+
+def needs_of(model: Model, paths: Sequence[Path], options: Options) -> Needs:
     """For the image as if nothing were cropped. Single-precision values take 4 bytes."""
     if isinstance(model, Committee):
-        each = [_needs(member, paths, replace(options, probabilities=True)) for member in model.models]
+        each = [needs_of(member, paths, replace(options, probabilities=True)) for member in model.models]
         least, sums, _, others = (max(values) for values in zip(*map(astuple, each), strict=True))
-        members = sum(needs.other_members + _weight_bytes(m) for needs, m in zip(each, model.models, strict=True))
+        members = sum(needs.other_members + weight_bytes(m) for needs, m in zip(each, model.models, strict=True))
         return Needs(least + 8 * model.labels.outputs * math.prod(read(paths[0]).shape), sums, members, others)
     files, ensemble = [read(path) for path in paths], model.ensemble
     grids = model.recipe.grids(files[0], paths[0])
@@ -113,50 +136,49 @@ def _needs(model: Model, paths: Sequence[Path], options: Options) -> Needs:
     itemsize = max(4 * bool(moved), *(file.voxels.dtype.itemsize for file in files))
     image = voxels * (3 if has_palette else sum(f.channels for f in files)) * itemsize
     held = image + 2 * voxels + 4 * resized * (model.recipe.channels + ensemble.earlier_classes)
-    maps = (
-        4 * voxels * (model.labels.outputs + 3 * options.uncertainty) * (options.probabilities or options.uncertainty)
-    )
+    maps = 4 * voxels * (ensemble.outputs + 3 * options.uncertainty) * (options.probabilities or options.uncertainty)
     held += maps + 4 * voxels * model.labels.overlap
-    parts = 8 * voxels * model.recipe.labels_parts
+    parts: float = 8 * voxels * model.recipe.labels_parts
+    if isinstance(model, InstanceModel):
+        held += voxels * ensemble.outputs
+        parts = voxels * bytes_a_voxel(model.decoder(options), model.maps) + DECODER_LIBRARIES
+    maps *= max(math.prod(options.more.on_axes("output_scale", len(shape)) or ()), 1)
 
     reading = image * (max(map(_copies_in_decoding, files)) + (len(files) > 1)) + 8 * voxels * has_palette
     reading += sum(math.prod(f.voxels.shape) * (5 + f.voxels.dtype.itemsize * _copies_in_decoding(f)) for f in moved)
     one_axis_done = voxels * min(new / old for new, old in zip(cover.shape, shape, strict=True))
     resizing = 4 * voxels + 8 * max(one_axis_done, resized) + (4 * voxels + 20 * resized) * ensemble.earlier_classes
-    activations = _FULL_SIZE_ACTIVATIONS * ensemble.config.widths[0] + 3 * ensemble.channels
-    window = max(cover.batch * math.prod(cover.window), math.prod(model.recipe.widest_window(cover.shape)))
-    network = 4 * window * activations * (model.device.type == "cpu")
-    network += 0 if options.is_plain else 4 * window * cover.outputs * _COPIES_OF_WHOLE_SCORES
+    network = network_bytes(model, cover, options)
     slabs = (
         4
         * math.prod(cover.slab)
-        * (_SLABS + 3 * (options.confidence or options.uncertainty) + 2 * cover.shape[0] / shape[0] / cover.slab[1])
+        * (SLABS + 3 * (options.confidence or options.uncertainty) + 2 * cover.shape[0] / shape[0] / cover.slab[1])
     )
     mask = 40 if model.labels.in_colour else 4 * model.labels.to_values(np.zeros(1, np.uint8)).itemsize
     mask = 16 + 5 * model.labels.outputs if model.labels.overlap else mask
     writing = image + voxels * (1 + mask) + parts + _COPIES_IN_WRITING * maps
 
-    weights = _weight_bytes(model)
+    weights = weight_bytes(model)
     working = max(resizing, parts, slabs + max(network + weights / 4, 1.5 * weights))  # loading copies the weights
     least = max(reading, held + working, writing) + weights
-    least += _LIBRARIES[model.device.type] + _A_THREAD * torch.get_num_threads()
+    least += library_bytes(model)
     ahead = max(reading, held + max(resizing, parts)) if model.device.type == "cuda" else reading
     needs = Needs(least, cover.sum_bytes, weights * (cover.members - 1), ahead + writing)
     if model.first_stage is None:
         return needs
-    first = _needs(model.first_stage, paths, Options(tta=options.tta))
-    members = first.other_members + needs.other_members + max(weights, _weight_bytes(model.first_stage))
+    first = needs_of(model.first_stage, paths, Options(tta=options.tta))
+    members = first.other_members + needs.other_members + max(weights, weight_bytes(model.first_stage))
     return Needs(
         max(first.least, least), max(first.sums, needs.sums), members, max(first.other_cases, needs.other_cases)
     )
 
 
-def _weight_bytes(model: Model) -> int:
+def weight_bytes(model: Model) -> int:
     """Winograd's kernels are twice the size."""
     config = model.ensemble.config
     is_doubled = model.device.type == "cpu" and model.ensemble.precision == "fp32" and len(config.divisor) == 3
     return (8 if is_doubled else 4) * cost_of(
-        config, model.ensemble.channels, model.labels.outputs, config.divisor
+        config, model.ensemble.channels, model.ensemble.outputs, config.divisor
     ).parameters
 
 

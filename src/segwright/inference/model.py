@@ -1,32 +1,34 @@
 """A trained model: from an image to a mask on the image's own grid."""
 
+import copy
 import math
+import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segwright.datasets.images import cleaned, read_image, with_channels
-from segwright.engine.hardware import fastest_precision
-from segwright.errors import InputError
+from segwright.errors import InputError, by
 from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import activate, decide
 from segwright.inference.ensemble import Ensemble
-from segwright.inference.options import MAPS, Options
+from segwright.inference.options import MAPS, Options, adjustments
 from segwright.inference.predictor import Cover, Scorer, predict_slabs
-from segwright.inference.recipe import OwnRecipe, Recipe
+from segwright.inference.recipe import Recipe
+from segwright.inference.sources import Source, of_tensor, padded
+from segwright.inference.storing import as_saved
 from segwright.inference.transforms import dropout_layers, transform_set, uncertainty_maps
-from segwright.methods.own_parts import Network, OwnParts, built
 from segwright.planning.frame import Frame
-from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.topology import rounded_up
 from segwright.randomness import torch_seed
-from segwright.storage.checkpoint import Checkpoint
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
 
 PathLike = str | os.PathLike[str]
@@ -78,17 +80,25 @@ class Model:
         self.recipe, self.ensemble, self.first_stage = recipe, ensemble, first_stage
         self.labels, self.device, self.palette = ensemble.labels, ensemble.device, palette
 
-    def predict(self, image: Image, *, tta: str | int = "auto", combine: str = "mean", repeats: int = 1) -> Volume:
+    def predict(
+        self,
+        image: Image,
+        *,
+        tta: str | int = "auto",
+        combine: str = "mean",
+        repeats: int = 1,
+        settings: Mapping[str, Any] | None = None,
+    ) -> Volume:
         """The mask for a file, for the channel files of one case, or for a volume.
 
-        It has the image's grid and the training labels' values. `tta` is `none`, `mirror` (over the axes mirrored in
-        training), `auto`, which mirrors where that is quick, or for an nnU-Net model where nnU-Net would, or 4, 8 or
-        16. The passes are combined by their `mean`, `min` or `max`. `repeats` above 1 is Monte-Carlo dropout.
+        It has the image's grid, and the training labels' values or an id for each object. `tta` is `none`, `mirror`
+        (over the axes mirrored in training), `auto`, which mirrors where that is quick, or for an nnU-Net model where
+        nnU-Net would, or 4, 8 or 16. The passes are combined by their `mean`, `min` or `max`. `repeats` above 1 is
+        Monte-Carlo dropout. `settings` are those of `predict --set`.
         """
+        options = Options(tta=str(tta), combine=combine, repeats=repeats, more=adjustments(settings or {}))
         volume, name = self._opened(image)
-        return self.mask(
-            volume, self.infer(volume, name, Options(tta=str(tta), combine=combine, repeats=repeats)).classes
-        )
+        return self.mask(volume, self.infer(volume, name, options).classes)
 
     def details(
         self,
@@ -98,21 +108,41 @@ class Model:
         combine: str = "mean",
         repeats: int = 1,
         uncertainty: bool = False,
+        settings: Mapping[str, Any] | None = None,
     ) -> Details:
         """As `predict`, with the probabilities and the confidence, and if asked the maps of uncertainty."""
         options = Options(
-            tta=str(tta), combine=combine, repeats=repeats, probabilities=True, uncertainty=uncertainty, confidence=True
+            tta=str(tta),
+            combine=combine,
+            repeats=repeats,
+            probabilities=True,
+            uncertainty=uncertainty,
+            confidence=not self.ensemble.maps,
+            more=adjustments(settings or {}),
         )
         volume, name = self._opened(image)
         result = self.infer(volume, name, options)
-        maps = {key: volume.holding(values) for key, values in result.maps.items()}
-        return Details(mask=self.mask(volume, result.classes), confidence=result.confidence or 0.0, **maps)
+        confidence = math.nan if result.confidence is None else result.confidence
+        return Details(
+            mask=self.mask(volume, result.classes), confidence=confidence, **as_saved(volume, result.maps, options)
+        )
+
+    def twin(self) -> "Model":
+        """With networks of its own, for another thread."""
+        twin = copy.copy(self)
+        twin.ensemble, twin.first_stage = (
+            replace(self.ensemble, _loaded={}),
+            self.first_stage and self.first_stage.twin(),
+        )
+        return twin
 
     def read(self, paths: Sequence[Path]) -> Volume:
         return read_image(paths, trust_grid=self.recipe.trust_grid, channels=self.recipe.channels)
 
     def require(self, options: Options) -> None:
         """Refuses what this model cannot do for any image."""
+        if options.more.decoder.model_fields_set and not self.ensemble.maps:
+            raise InputError("The decoder's settings are for a model of objects, and this one gives classes.")
         self._cover_and_member((1,) * len(self.recipe.spacing), options, _NO_LIMIT)
 
     def prepare(self, image: Volume, name: object) -> tuple[Tensor, Frame]:
@@ -143,10 +173,39 @@ class Model:
         """Postprocessed, with the user's label values, as a file would hold it."""
         return image.holding(self.labels.to_stored(self.labels.to_values(self.recipe.tidy(classes))))
 
-    def cover(self, shape: Shape, options: Options) -> Cover:
-        window, axes = self.recipe.windows(shape, options.tta)
-        channels = 2 * self.labels.outputs + 1 if options.uncertainty else self.labels.outputs
-        return Cover(shape, window, axes if options.is_plain else (), channels, len(self.ensemble.weights), self.device)
+    def cover(self, shape: Shape, options: Options, part: Box | None = None) -> Cover:
+        """For an image of that shape on the network's grid, or for a part of it."""
+        (window, axes), more, dims = self.recipe.windows(shape, options.tta), options.more, len(shape)
+        if wanted := more.on_axes("window", dims):
+            window = rounded_up(wanted, (1, *self.ensemble.config.divisor)[-dims:])
+        if (stride := more.on_axes("stride", dims)) and any(map(operator.gt, stride, window)):
+            raise InputError(f"The stride, {by(stride)}, would leave gaps between windows of {by(window)}. Lower it.")
+        pads, outputs = more.pads(dims), self.ensemble.outputs
+        return Cover(
+            tuple(length + sum(pad) for length, pad in zip(shape, pads, strict=True)),
+            window,
+            axes if self.is_plain(options) else (),
+            2 * outputs + 1 if options.uncertainty else outputs,
+            len(self.ensemble.weights),
+            self.device,
+            stride,
+            more.blending,
+            (part or Box.of(shape)).moved(tuple(before for before, _ in pads)),
+        )
+
+    def is_plain(self, options: Options) -> bool:
+        """An affinity cannot simply be flipped back."""
+        return options.is_plain and not self.ensemble.offsets
+
+    def scores(
+        self, image: Tensor | Source, shape: Shape, options: Options, allowance: Allowance, part: Box | None = None
+    ) -> Iterator[Tensor]:
+        """Of a preprocessed image or a part of it, in slabs."""
+        cover, member = self._cover_and_member(shape, options, allowance, part)
+        if cover.shape != shape:
+            source = of_tensor(image) if isinstance(image, Tensor) else image
+            image = padded(source, shape, options.more.pads(len(shape)), options.more.pad_mode)
+        return predict_slabs(member, image, cover, room=allowance.sum_bytes, scratch=allowance.scratch)
 
     def _opened(self, image: Image) -> tuple[Volume, object]:
         if isinstance(image, str | os.PathLike):
@@ -161,10 +220,14 @@ class Model:
         )
 
     def _cover_and_member(
-        self, shape: Shape, options: Options, allowance: Allowance
+        self, shape: Shape, options: Options, allowance: Allowance, part: Box | None = None
     ) -> tuple[Cover, Callable[[int], Scorer]]:
-        cover, ensemble, keep = self.cover(shape, options), self.ensemble, allowance.all_members
-        if options.is_plain:
+        cover, ensemble, keep = self.cover(shape, options, part), self.ensemble, allowance.all_members
+        if ensemble.measures != options.more.batch_statistics:
+            if ensemble.build:
+                raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
+            self.ensemble = ensemble = replace(ensemble, measures=options.more.batch_statistics, _loaded={})
+        if self.is_plain(options):
             return cover, partial(ensemble.member, keep=keep)
         if options.repeats > 1 and not dropout_layers(ensemble.network(0, keep=keep)):
             raise InputError(
@@ -173,14 +236,17 @@ class Model:
         transforms = transform_set(
             options.tta, self.recipe.windows(shape, options.tta)[1], cover.window, self.recipe.spacing
         )
-        sources = [torch.Generator(self.device).manual_seed(torch_seed(0, "dropout", i)) for i in range(cover.members)]
+        offsets = set(ensemble.offsets.values())
+        if transforms[-1].swaps and offsets != {(*offset[:-2], offset[-1], offset[-2]) for offset in offsets}:
+            raise InputError(f"tta {options.tta} swaps y and x, along which this model's affinities differ. Give 4.")
+        purpose = "dropout" if part is None else f"dropout at {part.start}"
+        sources = [torch.Generator(self.device).manual_seed(torch_seed(0, purpose, i)) for i in range(cover.members)]
         return cover, partial(
             ensemble.thorough_member, transforms=transforms, options=options, sources=sources, keep=keep
         )
 
     def _infer(self, values: Tensor, frame: Frame, options: Options, allowance: Allowance) -> Result:
         labels, logits, confidence = self.labels, self.ensemble.logits and options.is_plain, Confidence(self.labels)
-        cover, member = self._cover_and_member(frame.resize.new, options, allowance)
 
         def measured(slabs: Iterable[Tensor]) -> Iterator[Tensor]:
             for slab in slabs:
@@ -189,7 +255,7 @@ class Model:
                 yield uncertainty_maps(slab, sigmoid=labels.regions) if options.uncertainty else slab
 
         kept = self._outside(frame, options, logits=logits)
-        slabs = predict_slabs(member, values, cover, room=allowance.sum_bytes, scratch=allowance.scratch)
+        slabs = self.scores(values, frame.resize.new, options, allowance)
         classes = frame.restore(
             measured(slabs), lambda tile: decide(tile[: labels.outputs], labels, logits=logits), kept
         )
@@ -212,29 +278,3 @@ class Model:
         if not self.labels.regions:
             kept[0] = 1
         return kept
-
-
-def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:
-    plan, data = Plan.model_validate(checkpoint.record["plan"]), DataProfile.model_validate(checkpoint.record["data"])
-    weights, build = checkpoint.group("model"), None
-    if plan.custom.network:
-        own = OwnParts(network=network).resolved(plan.custom.model_copy(update={"loss": None, "metrics": ()})).network
-        assert own is not None
-        build = partial(built, own, len(data.channels), data.labels.outputs)
-    else:
-        weights = {name: value for name, value in weights.items() if not name.startswith("side_head.")}
-    ensemble = Ensemble(
-        config=plan.network,
-        channels=len(data.channels),
-        labels=data.labels,
-        weights=[lambda: weights],
-        device=device,
-        precision="fp32" if plan.precision == "fp32" else fastest_precision(device),
-        build=build,
-    )
-    try:
-        ensemble.network(0)  # so that damage shows now
-    except RuntimeError as error:
-        raise InputError(f"The model's weights do not fit its network: {' '.join(str(error).split())[:300]}") from error
-    recipe = OwnRecipe(plan, data, device, tuple(checkpoint.record.get("largest_only", ())))
-    return Model(recipe, ensemble, palette=plan.pictures.palette)

@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from segwright.inference.sources import Source, of_tensor
 from segwright.inference.sums import Sums, SumsOnDisk
 from segwright.inference.transforms import mirrorings
-from segwright.inference.windows import Blend, windows
+from segwright.inference.windows import Blend, Blending, corners, windows
 from segwright.volumes.box import Box, Shape
 
 _VOXELS_A_BATCH = {"cpu": 2**17, "cuda": 2**22}
@@ -42,6 +43,18 @@ class Cover:
     outputs: int
     members: int
     device: torch.device
+    stride: Shape | None = None
+    blending: Blending = "gaussian"
+    only: Box | None = None
+    """The part to score. It gets the windows that it has in the whole, and so the same scores."""
+
+    @property
+    def part(self) -> Box:
+        return self.only or Box.of(self.shape)
+
+    @cached_property
+    def corners(self) -> list[list[int]]:
+        return corners(self.shape, self.window, self.stride, self.part)
 
     @property
     def batch(self) -> int:
@@ -49,12 +62,13 @@ class Cover:
 
     @property
     def slab(self) -> Shape:
-        rows = _VALUES_A_SLAB[self.device.type] // (self.outputs * math.prod(self.shape[1:]))
-        return (self.outputs, min(max(rows, 1), self.shape[0]), *self.shape[1:])
+        rows = _VALUES_A_SLAB[self.device.type] // (self.outputs * math.prod(self.part.shape[1:]))
+        return (self.outputs, min(max(rows, 1), self.part.shape[0]), *self.part.shape[1:])
 
     @cached_property
     def turns(self) -> list[list[Pass]]:
-        passes = list(product(windows(self.shape, self.window), mirrorings(self.mirror_axes, len(self.shape))))
+        boxes = windows(self.shape, self.window, self.stride, self.part)
+        passes = list(product(boxes, mirrorings(self.mirror_axes, len(self.shape))))
         batches = max(_VOXELS_A_TURN // (self.batch * math.prod(self.window)), 1) if self.members > 1 else 1
         return [passes[first : first + self.batch * batches] for first in range(0, len(passes), self.batch * batches)]
 
@@ -62,31 +76,39 @@ class Cover:
     def sum_bytes(self) -> int:
         """The most that the unfinished slabs take."""
         depth = max(turn[-1][0].stop[0] - turn[0][0].start[0] for turn in self.turns)
-        slabs = min(math.ceil(depth / self.slab[1]) + 1, math.ceil(self.shape[0] / self.slab[1]))
+        slabs = min(math.ceil(depth / self.slab[1]) + 1, math.ceil(self.part.shape[0] / self.slab[1]))
         return 4 * slabs * math.prod(self.slab)
 
 
 @torch.inference_mode()
 def predict_slabs(
-    member: Callable[[int], Scorer], image: Tensor, cover: Cover, *, room: float = math.inf, scratch: Path | None = None
+    member: Callable[[int], Scorer],
+    image: Tensor | Source,
+    cover: Cover,
+    *,
+    room: float = math.inf,
+    scratch: Path | None = None,
 ) -> Iterator[Tensor]:
     """The mean scores of a preprocessed image, channels first, in consecutive slabs across its first axis.
 
     Unfinished slabs lie where they first fit: on the GPU, in `room` bytes of the host's memory, or in `scratch`.
     """
-    device, rows = cover.device, cover.slab[1]
-    blend, each = Blend(cover.shape, cover.window, device), 1 / (cover.members * 2 ** len(cover.mirror_axes))
-    image = image.to(device) if _fits(image.nbytes, device) else image
+    device, rows, whole = cover.device, cover.slab[1], cover.part
+    blend = Blend(whole, cover.window, cover.corners, cover.blending, device)
+    each, depth = 1 / (cover.members * 2 ** len(cover.mirror_axes)), whole.shape[0]
+    if isinstance(image, Tensor):
+        image = of_tensor(image.to(device) if _fits(image.nbytes, device) else image)
     home = device if _fits(cover.sum_bytes, device) else torch.device("cpu")
     on_disk = home.type == "cpu" and cover.sum_bytes > room
 
     def add(scorer: Scorer, passes: Sequence[Pass]) -> None:
-        outputs = scorer.body(torch.stack([_flipped(_cut(image, box).to(device), axes) for box, axes in passes]))
+        outputs = scorer.body(torch.stack([_flipped(image(box).to(device), axes) for box, axes in passes]))
         for output, (box, axes) in zip(outputs, passes, strict=True):
-            features, inside = _flipped(output, axes), box.clipped(cover.shape)
+            features, inside = _flipped(output, axes), (box & whole).within(whole)
             for index in range(inside.start[0] // rows, math.ceil(inside.stop[0] / rows)):
                 part = inside.along(0, max(index * rows, inside.start[0]), min((index + 1) * rows, inside.stop[0]))
-                scores, share = scorer.head(features[:, *part.within(box).slices]), blend.share(box, part)
+                piece = part.moved(whole.start)
+                scores, share = scorer.head(features[:, *piece.within(box).slices]), blend.share(box, piece)
                 target = sums.slab(index)[:, *part.along(0, *(z - index * rows for z in _ends(part))).slices]
                 target.addcmul_(scores.to(home), share.to(home), value=each)
 
@@ -98,8 +120,8 @@ def predict_slabs(
                 for first in range(0, len(turn), cover.batch):
                     add(scorer, turn[first : first + cover.batch])
                 del scorer  # before the next is loaded
-            while done < cover.shape[0] and (following is None or done + rows <= following[0][0].start[0]):
-                yield sums.take(done // rows)[:, : cover.shape[0] - done]
+            while done < depth and (following is None or whole.start[0] + done + rows <= following[0][0].start[0]):
+                yield sums.take(done // rows)[:, : depth - done]
                 done += rows
 
 
@@ -109,14 +131,6 @@ def _ends(box: Box) -> tuple[int, int]:
 
 def _flipped(values: Tensor, axes: Sequence[int]) -> Tensor:
     return values.flip([axis + 1 for axis in axes]) if axes else values
-
-
-def _cut(image: Tensor, box: Box) -> Tensor:
-    """Padded with 0, as in training."""
-    inside = box.clipped(tuple(image.shape[1:]))
-    window = image.new_zeros(len(image), *box.shape)
-    window[:, *inside.within(box).slices] = image[:, *inside.slices]
-    return window
 
 
 def _fits(size: int, device: torch.device) -> bool:

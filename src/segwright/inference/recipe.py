@@ -11,6 +11,7 @@ from torch import Tensor
 from segwright.inference.components import keep_largest
 from segwright.inference.effort import effort
 from segwright.inference.windows import widest_window, window_for
+from segwright.planning.decoder import Decoder
 from segwright.planning.frame import Frame, Grids
 from segwright.planning.likeness import warn_if_unlike
 from segwright.planning.normalisation import Normalisation
@@ -71,6 +72,8 @@ class OwnRecipe:
     data: DataProfile
     device: torch.device
     largest_only: tuple[str, ...] = ()
+    decoder: Decoder | None = None
+    """As it was tuned, for a model of objects."""
 
     @property
     def spacing(self) -> tuple[float, ...]:

@@ -1,6 +1,6 @@
 """Test-time transforms and Monte-Carlo dropout: several passes over a window, combined voxel by voxel."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import combinations
@@ -14,9 +14,9 @@ from segwright.volumes.box import Shape
 
 _BY_CHANNEL = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _COMBINED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mean": torch.add,
-    "min": torch.minimum,
-    "max": torch.maximum,
+    "mean": lambda total, new: total + new.nan_to_num(),
+    "min": torch.fmin,
+    "max": torch.fmax,
 }
 _SQUARE = 0.01
 
@@ -32,8 +32,17 @@ class Transform:
         batch = batch.flip([axis + 2 for axis in self.flips])
         return batch.transpose(-1, -2) if self.swaps else batch
 
-    def undo(self, batch: Tensor) -> Tensor:
-        return (batch.transpose(-1, -2) if self.swaps else batch).flip([axis + 2 for axis in self.flips])
+    def undo(self, batch: Tensor, offsets: Mapping[int, Shape] | None = None) -> Tensor:
+        """`offsets` are those of the channels that are affinities. Where a flip leaves one no value, it is NaN."""
+        batch = (batch.transpose(-1, -2) if self.swaps else batch).flip([axis + 2 for axis in self.flips])
+        if offsets and self.swaps:
+            channels = {(*offset[:-2], offset[-1], offset[-2]): channel for channel, offset in offsets.items()}
+            batch = batch[:, [channels[offsets[c]] if c in offsets else c for c in range(batch.shape[1])]]
+        for channel, offset in (offsets or {}).items():
+            for axis in (axis for axis in self.flips if offset[axis]):
+                batch[:, channel] = batch[:, channel].roll(offset[axis], axis + 1)
+                batch[:, channel].movedim(axis + 1, 0)[: offset[axis]] = torch.nan
+        return batch
 
 
 def mirrorings(axes: Sequence[int], dims: int) -> list[tuple[int, ...]]:
@@ -72,16 +81,22 @@ def over_passes(
     options: Options,
     *,
     sigmoid: bool,
+    offsets: Mapping[int, Shape] | None = None,
 ) -> Tensor:
-    """For `uncertainty`, the channels are followed by their mean squares and the mean entropy, which blend alike."""
-    result = None
+    """For `uncertainty`, the channels are followed by their mean squares and the mean entropy, which blend alike.
+
+    The first transform changes nothing, so every affinity has a value.
+    """
+    result: Tensor | None = None
+    votes: Tensor | int = 0
     for transform in list(transforms) * options.repeats:
-        scores = transform.undo(probabilities(transform.apply(windows)))
+        scores = transform.undo(probabilities(transform.apply(windows)), offsets)
+        votes = votes + (~scores.isnan() if offsets else 1)
         if options.uncertainty:
             scores = torch.cat([scores, scores**2, entropy(scores.movedim(1, 0), sigmoid=sigmoid)[:, None]], 1)
         result = scores if result is None else _COMBINED[options.combine](result, scores)
     assert result is not None
-    return result / (len(transforms) * options.repeats) if options.combine == "mean" else result
+    return result / votes if options.combine == "mean" else result
 
 
 def entropy(scores: Tensor, *, sigmoid: bool) -> Tensor:

@@ -8,6 +8,8 @@ import numpy as np
 
 from segwright.datasets.labels import Structure
 from segwright.metrics.intervals import Interval, bootstrap, rank_correlation
+from segwright.metrics.object_scores import goodness, score_objects, summarise_objects
+from segwright.metrics.objects import Contingency
 from segwright.metrics.overlap import Overlap
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
@@ -61,6 +63,13 @@ def score_case(
     }
 
 
+def score_instances(predicted: Volume, truth: Volume, name: str, **options: Any) -> Scores:
+    """The objects' scores, and those of all of them as the class `name`. Negative true ids do not count."""
+    classes = [volume.holding(np.sign(volume.array).astype(np.int8)) for volume in (predicted, truth)]
+    scores = score_case(classes[0], classes[1], [Structure(name=name, values=(1,))], ignore=-1, **options)
+    return scores | {"objects": score_objects(Contingency.of(truth.array, np.maximum(predicted.array, 0)))}
+
+
 def absent() -> Scores:
     """The row of a class that is in neither mask."""
     return dict.fromkeys(METRICS) | {"true_voxels": 0, "predicted_voxels": 0}
@@ -80,8 +89,10 @@ def summarise(cases: dict[str, Scores]) -> Scores:
             "invented": sum(scores["predicted_voxels"] > 0 == scores["true_voxels"] for scores in own),
         }
     by_class, overall = bootstrap(_dice_table(cases, names))
+    objects = [case["objects"] for case in cases.values() if "objects" in case]
     return {
         "format": FORMAT,
+        **({"task": "instances", "objects": summarise_objects(objects)} if objects else {}),
         "unit": next(iter(cases.values())).get("unit"),
         "mean": {metric: _mean(row[metric] for row in classes.values()) for metric in metrics},
         "dice_interval": overall,
@@ -92,7 +103,30 @@ def summarise(cases: dict[str, Scores]) -> Scores:
 
 
 def compare(first: Scores, second: Scores) -> Scores:
-    """The first's Dice less the second's, for the same cases, wherever the truth holds the class."""
+    """The first's Dice less the second's, for the same cases, wherever the truth holds the class.
+
+    For objects, their headline score takes the place of Dice.
+    """
+    if "objects" in first:
+        headline = first["objects"]["headline"]
+        measure = "Accuracy at IoU 0.5" if headline == "accuracy_50" else "Rand F-score"
+        return _compared(*(_as_one_class(side, headline) for side in (first, second))) | {
+            "other": second,
+            "measure": measure,
+        }
+    return _compared(first, second)
+
+
+def _as_one_class(scores: Scores, headline: str) -> Scores:
+    def row(case: Scores) -> Scores:
+        (own,) = case["classes"].values()
+        return {"classes": {"objects": own | {"dice": goodness(case["objects"], headline)}}}
+
+    (own,) = scores["classes"].values()
+    return {"classes": {"objects": own}, "cases": {name: row(case) for name, case in scores["cases"].items()}}
+
+
+def _compared(first: Scores, second: Scores) -> Scores:
     names = list(dict.fromkeys([*first["classes"], *second["classes"]]))
     ours = _dice_table(first["cases"], names)
     theirs = _dice_table({name: second["cases"][name] for name in first["cases"]}, names)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,14 +22,19 @@ def outline(config: UNetConfig, channels: int, outputs: int) -> UNet:
         return UNet(config.model_copy(update={"init": "uniform"}), channels, outputs)
 
 
-def frozen(network: UNet, weights: Mapping[str, Tensor], device: torch.device, precision: Precision) -> UNet:
-    """Fills an outline with the weights, which must all be there. It is to run under autocast in that precision."""
+def frozen(
+    network: UNet, weights: Mapping[str, Tensor], device: torch.device, precision: Precision, *, measures: bool = False
+) -> UNet:
+    """Fills an outline with the weights, which must all be there. It is to run under autocast in that precision.
+
+    If it `measures`, batch norm takes each sample's own statistics.
+    """
     network.load_state_dict(weights, assign=True)
     for block in list(network.float().eval().requires_grad_(False).modules()):
         if isinstance(block, ConvBlock):
-            if isinstance(block.norm, nn.BatchNorm2d | nn.BatchNorm3d):
+            if isinstance(block.norm, nn.BatchNorm2d | nn.BatchNorm3d) and not measures:
                 block.conv, block.norm = fuse_conv_bn_eval(block.conv, block.norm), nn.Identity()
-            elif isinstance(block.norm, nn.InstanceNorm2d | nn.InstanceNorm3d):
+            else:
                 block.conv.bias, block.norm = None, _InstanceNorm(block.norm)  # the norm would subtract the bias
             if device.type == "cpu" and precision == "fp32" and winograd.suits(block.conv):
                 block.add_module("conv", winograd.Winograd(block.conv))
@@ -39,7 +45,7 @@ def frozen(network: UNet, weights: Mapping[str, Tensor], device: torch.device, p
 class _InstanceNorm(nn.Module):
     """In place and channels-last. PyTorch's own copies to channels-first, and the next layer copies back."""
 
-    def __init__(self, norm: nn.InstanceNorm2d | nn.InstanceNorm3d) -> None:
+    def __init__(self, norm: Any) -> None:
         super().__init__()
         self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
 

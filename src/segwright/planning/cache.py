@@ -13,6 +13,7 @@ from segwright.datasets.labels import IGNORED
 from segwright.planning.frame import Frame
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import preprocess
+from segwright.planning.statistics import sampled
 from segwright.planning.survey import CaseReader, each
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import replacing
@@ -61,10 +62,16 @@ def cached(folder: Path, cases: Sequence[Case], reader: CaseReader, plan: Plan, 
 def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> list[Array]:
     image, label = reader.read(case)
     name = case.images[0]
+    if case.is_chunk:
+        plan = plan.model_copy(update={"normalisation": sampled(case.images, plan.normalisation)})
     values, frame = preprocess(with_channels(image, len(data.channels), name), plan, data, name)
-    classes = frame.classes(label.holding(data.labels.to_classes(label.array)))
+    if reader.objects:
+        labels = frame.resize.nearest(frame.orientation.apply(label).read(frame.crop)[0])
+        classes = np.sign(labels).astype(np.uint8)  # what does not count becomes IGNORED
+    else:
+        labels = classes = frame.classes(label.holding(data.labels.to_classes(label.array)))
     half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
-    return [half, classes[None], _spots(classes), _display(half, frame, image.array.dtype)]
+    return [half, labels[None], _spots(classes), _display(half, frame, image.array.dtype)]
 
 
 def _display(values: Array, frame: Frame, stored: np.dtype[Any]) -> Array:

@@ -47,6 +47,7 @@ def per_axis(settings: Settings, dims: int) -> Settings:
     settings = dict(settings)
     for key in PER_AXIS:
         if (value := settings.get(key)) is not None:
+            value = value[1:] if dims == 2 and len(value) == 3 and value[0] == 1 and "spacing" not in key else value
             if len(value) not in (1, dims):
                 axes = "z, y, x" if dims == 3 else "y, x"
                 raise InputError(f"{key} has {len(value)} numbers, but the images are {dims}D. Give [{axes}].")

@@ -1,7 +1,7 @@
 """What the planner measures in one case."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from segwright.planning.likeness import value_ranges
 from segwright.planning.nnunet_preprocessing import non_zero
 from segwright.planning.preprocessing import content_box
 from segwright.volumes.box import Array, Box, Shape, bounding_box
+from segwright.volumes.ids import between_objects, sizes
 from segwright.volumes.orientation import canonical
 from segwright.volumes.volume import Unit, Volume
 
@@ -30,6 +31,14 @@ class ValueFacts:
     """The mean length of its runs along each axis, in voxels: how thick it is."""
     centre: Array
     """Its centroid along each axis, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class ObjectFacts:
+    sizes: Array
+    """Of each object, in voxels."""
+    filled: float
+    """Their share of the voxels that count."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,18 @@ class CaseFacts:
     constant: tuple[int, ...]
     """The channels that hold one value."""
     alignment: Alignment | None
+    objects: ObjectFacts | None = None
+
+
+def measure_objects(case: Case, image: Volume, label: Volume, dims: int, among: int = 1) -> CaseFacts:
+    """As one class, without the voxels where two objects meet. So its outlines and its thickness are theirs."""
+    ids = label.array[0]
+    voxels = sizes(np.maximum(ids, 0))[1:]
+    classes = np.sign(ids).astype(np.int8) * ~between_objects(ids)
+    objects = ObjectFacts(voxels[voxels > 0], voxels.sum() / max(np.count_nonzero(ids >= 0), 1))
+    if objects.sizes.size and not (classes > 0).any():  # objects of one voxel
+        classes.flat[np.argmax(ids)] = 1
+    return replace(measure(case, image, label.holding(classes[None]), dims, among), objects=objects)
 
 
 def measure(case: Case, image: Volume, label: Volume, dims: int, among: int = 1) -> CaseFacts:

@@ -43,11 +43,14 @@ class Fingerprint:
     @property
     def thickness(self) -> Array:
         """Shape (classes that occur, axes): the median over cases of the mean run length, in the data's unit."""
-        rows = (
-            [case.values[value].chords * self.spacing_of(case) for case in self.cases if value in case.values]
-            for value in self.data.labels.values
-        )
-        return np.array([np.median(row, axis=0) for row in rows if row])
+        return np.array([np.median(row, axis=0) for row in map(self.chords, self.data.labels.values) if row])
+
+    def chords(self, value: int) -> list[Array]:
+        return [case.values[value].chords * self.spacing_of(case) for case in self.cases if value in case.values]
+
+    @property
+    def numbers_objects(self) -> bool:
+        return self.cases[0].objects is not None
 
 
 def fingerprint(dataset: Dataset, cases: Sequence[CaseFacts], spacing: Sequence[float] | None) -> Fingerprint:

@@ -25,12 +25,12 @@ class Grids:
     spacing: tuple[float, ...]
     target: tuple[float, ...]
 
-    def resized(self, shape: Shape, name: object) -> Shape:
+    def resized(self, shape: Shape, name: object, limit: float = MAX_VOXELS) -> Shape:
         new = tuple(max(round(a / b * n), 1) for n, a, b in zip(shape, self.spacing, self.target, strict=True))
-        if math.prod(new) > MAX_VOXELS:
+        if math.prod(new) > limit:
             raise InputError(
                 f"{name}: would have {by(new)} voxels at the model's voxel size, {by(self.target)}, which is past the "
-                f"limit of {MAX_VOXELS:,}. Check the voxel size in its header, {by(self.spacing)}, or cut it in parts."
+                f"limit of {limit:,}. Check the voxel size in its header, {by(self.spacing)}, or cut it in parts."
             )
         return new
 

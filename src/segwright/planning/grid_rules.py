@@ -20,7 +20,9 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
     """The network's voxel size, and the median shape of a case at that size."""
     cases, unit = fingerprint.cases, fingerprint.data.unit
     kept = float(np.median([math.prod(case.content_shape) / math.prod(case.shape) for case in cases]))
-    if kept > 0.75:
+    if fingerprint.numbers_objects or any(case.case.is_chunk for case in cases):
+        crop = choices.choose("crop", False, "Not for objects, nor for cases that are read in chunks.")
+    elif kept > 0.75:
         crop = choices.choose("crop", False, "The images have little or no flat border.")
     elif not all(case.content_holds_labels for case in cases):
         crop = choices.choose("crop", False, "The images have a flat border, but some labels lie in it.")
@@ -38,6 +40,8 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
         reason += " Across thick slices it is the 10th percentile, so that the thinner ones lose little."
 
     thin = np.quantile(fingerprint.thickness, 0.25, axis=0, method="lower")
+    if fingerprint.numbers_objects:  # each must stay apart from its neighbours, in the cases with the smallest too
+        thin = np.minimum(thin, np.percentile(fingerprint.chords(1), 10, axis=0) / 2)
     limit = min(np.maximum(thin / _VOXELS_ACROSS, spacing).min(), spacing.min() * size.max_coarsening)
     side = spacing.min()
     while side < limit and np.prod(extent / np.maximum(spacing, side)) > size.side[len(spacing)] ** len(spacing):
@@ -48,6 +52,8 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
             f"The thin classes are still {_VOXELS_ACROSS} voxels across or more."
         )
         spacing = np.maximum(spacing, side)
+    if scale := choices.given.get("input_scale"):
+        spacing, reason = np.median(spacings, axis=0) / scale, "The median voxel size, over input_scale."
     spacing = np.array(choices.choose("target_spacing", [float(f"{size:.5g}") for size in spacing], reason))
     require_fit_grid(fingerprint, spacing, extent / spacing)
     return spacing, np.maximum(np.rint(extent / spacing), 1).astype(int)

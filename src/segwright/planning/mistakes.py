@@ -33,13 +33,11 @@ log = logging.getLogger(__name__)
 def warn_of_mistakes(dataset: Dataset, measured: Fingerprint) -> None:
     cases = sorted(measured.cases, key=lambda case: case.case.name)
     measured = Fingerprint(measured.data, cases)
-    if (
-        dataset.description.values
-        or dataset.description.overlap
-        or not _false_classes([set(case.values) - {0} for case in cases])
-    ):
-        _missing_classes(measured)
-    _inverted_labels(measured)
+    if not measured.numbers_objects:
+        is_declared = dataset.description.values or dataset.description.overlap
+        if is_declared or not _false_classes([set(case.values) - {0} for case in cases]):
+            _missing_classes(measured)
+        _inverted_labels(measured)
     _misplaced_labels(measured)
     _duplicates(cases, dataset.groups)
     _constant_images(cases)
@@ -55,7 +53,8 @@ def _false_classes(cases: Sequence[set[int]]) -> bool:
         log.warning("Some labels hold 1 and others 255, so they train as two classes. %s", one_class)
     elif len(found) > _FEW_CLASSES and 2 * np.median(counts) < len(found):
         log.warning(
-            "The labels hold %d values, most of them in few cases, as if they numbered objects. Each is a class. %s",
+            "The labels hold %d values, most of them in few cases, as if they numbered objects. Each is a class. "
+            "If they do, give --task instances. %s",
             *(len(found), one_class),
         )
     else:

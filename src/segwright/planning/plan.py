@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from segwright.config import Config, Share
+from segwright.datasets.chunks import Chunks
 from segwright.datasets.labels import LabelScheme
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
@@ -25,15 +26,19 @@ from segwright.methods.plateau import Plateau
 from segwright.methods.protocols import Method
 from segwright.methods.swa import Swa
 from segwright.networks.unet import UNetConfig
+from segwright.planning.decoder import NEEDS, Decoder
 from segwright.planning.likeness import Seen
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
 from segwright.planning.topology import rounded_up
 from segwright.sampling.augmentation import Augmentation
+from segwright.sampling.maps import Maps
+from segwright.sampling.sections import Sections
 from segwright.volumes.volume import Unit
 
 Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"]
-PER_AXIS = ("spacing", "target_spacing", "patch")
+Task = Literal["semantic", "instances"]
+PER_AXIS = ("spacing", "target_spacing", "input_scale", "patch", "chunks.grid")
 
 
 class Postprocessing(Config):
@@ -44,6 +49,7 @@ class Postprocessing(Config):
 class Plan(Config):
     """Lists with a number for each axis run (z, y, x) or (y, x)."""
 
+    task: Task = "semantic"
     preset: Preset | None = None
     spacing: tuple[PositiveFloat, ...] | None = None
     threshold: float | None = None
@@ -51,8 +57,10 @@ class Plan(Config):
     ignore: int | None = None
     overlap: bool = False
     partial_labels: bool = False
+    chunks: Chunks = Field(default_factory=Chunks)
     preprocessing: Literal["segwright", "nnunet"] = "segwright"
     crop: bool
+    input_scale: tuple[PositiveFloat, ...] | None = None
     target_spacing: tuple[PositiveFloat, ...]
     normalisation: tuple[Normalisation, ...]
     patch: tuple[Annotated[int, Field(ge=1, le=4096)], ...]
@@ -61,7 +69,10 @@ class Plan(Config):
     foreground_share: Share
     network: UNetConfig
     augmentation: Augmentation
-    loss: LossConfig
+    sections: Sections = Field(default_factory=Sections)
+    loss: LossConfig = Field(default_factory=LossConfig)
+    maps: Maps = Field(default_factory=Maps)
+    decoder: Decoder = Field(default_factory=Decoder)
     optimizer: OptimizerConfig
     schedule: Schedule
     precision: Precision
@@ -90,6 +101,33 @@ class Plan(Config):
         """Those that are turned on."""
         others = (installed("methods", name)(**keys) for name, keys in self.others.items() if keys.get("enabled"))
         return [*(value for _, value in self if isinstance(value, Method) and value.enabled), *others]
+
+    def outputs(self, data: "DataProfile") -> int:
+        return self.maps.channels or data.labels.outputs
+
+    @model_validator(mode="after")
+    def _suits_its_task(self) -> Self:
+        if self.task == "semantic":
+            if self.maps != Maps() or self.decoder != Decoder():
+                raise ValueError("maps and decoder are for the task instances")
+            return self
+        if (needed := NEEDS[self.decoder.name]) not in self.maps.spans:
+            raise ValueError(f"the decoder {self.decoder.name} needs the target {needed}")
+        offsets, dims = self.maps.offsets.values(), len(self.patch)
+        if offsets and (any(len(offset) != dims for offset in offsets) or sum(max(o) == 1 for o in offsets) < dims):
+            raise ValueError(
+                f"the affinities need {dims} numbers in each offset, and the nearest neighbour on each axis"
+            )
+        for name, is_set in (
+            ("preset", self.preset or self.preprocessing == "nnunet"),
+            ("crop", self.crop),
+            ("postprocessing", self.postprocessing.enabled),
+            ("custom.loss", self.custom.loss),
+            ("loss", self.loss != LossConfig()),
+        ):
+            if is_set:
+                raise ValueError(f"{name} is for the task semantic; objects take maps and decoder")
+        return self
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -8,6 +8,7 @@ import torch
 
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import Precision
+from segwright.errors import InputError
 from segwright.networks.cost import Cost, cost_of
 from segwright.networks.unet import UNetConfig
 from segwright.planning.choices import Choices
@@ -15,6 +16,7 @@ from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import choose_grid, choose_normalisation
 from segwright.planning.model_rules import choose_model
 from segwright.planning.nnunet_rules import choose_as_nnunet, choose_nnunet_validation
+from segwright.planning.object_rules import choose_maps
 from segwright.planning.plan import Plan
 from segwright.planning.settings import Settings
 from segwright.planning.sizes import LADDER, Size
@@ -39,6 +41,11 @@ _INPUT_REASONS = {
     "threshold": "If set, label values above it are one class, and the rest is background.",
     "trust_grid": "If true, a case's files are paired voxel by voxel where their headers disagree.",
     "ignore": "If set, voxels with this label value count neither in training nor in scores.",
+    "chunks": "For cases too large to hold: the boxes of them that are read.",
+    "input_scale": "If set, the images are resized by these factors, in place of the planner's choice.",
+    "sections": "--with sections imitates the faults of serial sections.",
+    "maps": "For the task instances: what the network learns.",
+    "decoder": "For the task instances: how its maps become objects.",
     "accumulate": "The number of batches in one update.",
 }
 
@@ -76,6 +83,8 @@ def memory_of(device: torch.device) -> int:
 
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
     if settings.get("preset"):
+        if fingerprint.numbers_objects:
+            raise InputError("nnU-Net's presets are for classes, and this task is instances. Leave the preset out.")
         return _preset(fingerprint, resources, settings)
     best = _plan_at(LADDER[0], fingerprint, resources, settings)
     for size in LADDER[1:]:
@@ -91,10 +100,12 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
     choose_labels(choices, fingerprint)
     spacing, shape = choose_grid(choices, fingerprint, size)
     choose_normalisation(choices, fingerprint)
+    is_semantic = choices.values["task"] == "semantic"
+    outputs = fingerprint.data.labels.outputs if is_semantic else choose_maps(choices, fingerprint, spacing)
     network, patch, batch = choose_model(choices, size, spacing, shape)
     if batch % resources.ranks:
         batch = choices.choose("batch", math.ceil(batch / resources.ranks) * resources.ranks, "The same for each rank.")
-    cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
+    cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch, outputs)
     choices.reasons["network"] = (
         f"A {size.body} U-Net of {cost.parameters / 1e6:.2g} million parameters: the largest that the budget trains "
         f"well, with {'about ' if resources.speed else ''}{steps} steps."
@@ -119,14 +130,21 @@ def _preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) 
     choices = Choices(settings, fingerprint.data.dims)
     choose_labels(choices, fingerprint)
     network, patch, batch = choose_as_nnunet(choices, fingerprint)
-    cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch)
+    outputs = fingerprint.data.labels.outputs
+    cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch, outputs)
     choices.reasons["network"] = f"nnU-Net's, of {cost.parameters / 1e6:.3g} million parameters, whatever the budget."
     choose_nnunet_validation(choices, steps)
     return _finished(choices, steps, memory, seconds)
 
 
 def _choose_arithmetic(
-    choices: Choices, fingerprint: Fingerprint, resources: Resources, network: UNetConfig, patch: Shape, batch: int
+    choices: Choices,
+    fingerprint: Fingerprint,
+    resources: Resources,
+    network: UNetConfig,
+    patch: Shape,
+    batch: int,
+    outputs: int,
 ) -> tuple[Cost, int, float, float]:
     """Precision and compiling. Returns the network's cost, the steps expected, and a step's bytes and seconds."""
     data = fingerprint.data
@@ -134,8 +152,8 @@ def _choose_arithmetic(
         "This device has no fast 16-bit arithmetic." if resources.precision == "fp32" else "The fastest on this device."
     )
     precision = choices.choose("precision", resources.precision, why)
-    cost = cost_of(network, len(data.channels), data.labels.outputs, patch)
-    samples, scores = batch * choices.given.get("accumulate", 1), math.prod(patch) * data.labels.outputs
+    cost = cost_of(network, len(data.channels), outputs, patch)
+    samples, scores = batch * choices.given.get("accumulate", 1), math.prod(patch) * outputs
     steps = resources.steps or LEAST_STEPS
     if seconds := resources.speed.step_seconds(cost, samples, scores) if resources.speed else 0:
         steps = max(int(resources.seconds / seconds), steps)

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from segwright.planning.frame import Frame, Grids, require_dims
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
-from segwright.planning.normalisation import normalise
+from segwright.planning.normalisation import Normalisation, normalise
 from segwright.planning.plan import DataProfile, Plan
-from segwright.volumes.box import Box, bounding_box
+from segwright.volumes.box import Array, Box, bounding_box
 from segwright.volumes.orientation import canonical
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
-_CROP_MARGIN = 4
+CROP_MARGIN = 4
 _FARTHEST_BLANK = 4
 
 
@@ -34,15 +34,23 @@ def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tu
     resize = Resize(crop.shape, grids.resized(crop.shape, name))
     result, scaling = torch.empty(image.channels, *resize.new), []
     for target, channel, how in zip(result, image.read(crop), plan.normalisation, strict=True):
-        values = torch.from_numpy(np.array(channel, np.float32, order="C"))
-        if how.clip:
-            values.clamp_(*how.clip)
-        blank = values == values.flatten()[0] if how.masked else None
-        scaling.append(normalise(values, how, blank))
-        if blank is not None:  # round an even object, the blank would lie hundreds of its spreads away
-            values.masked_fill_(blank, values.flatten()[0].clamp(-_FARTHEST_BLANK, _FARTHEST_BLANK).item())
+        values, scaled = normalised(channel, how, channel.flat[0])
+        scaling.append(scaled)
         target.copy_(resize.values(values[None])[0])
     return result, Frame(grids.orientation, crop, resize, scaling=scaling)
+
+
+def normalised(channel: Array, how: Normalisation, corner: float) -> tuple[Tensor, tuple[float, float]]:
+    """`corner` is the image's first value, which a masked channel takes for its blank. Also gives shift and scale."""
+    values, empty = torch.from_numpy(np.array(channel, np.float32, order="C")), torch.tensor(float(corner))
+    if how.clip:
+        values.clamp_(*how.clip)
+        empty.clamp_(*how.clip)
+    blank = values == empty if how.masked else None
+    shift, scale = normalise(values, how, blank)
+    if blank is not None:  # round an even object, the blank would lie hundreds of its spreads away
+        values.masked_fill_(blank, ((empty - shift) / scale).clamp(-_FARTHEST_BLANK, _FARTHEST_BLANK).item())
+    return values, (shift, scale)
 
 
 def content_box(image: Volume) -> Box:
@@ -51,4 +59,4 @@ def content_box(image: Volume) -> Box:
     for channel in image.array:
         differs |= channel != channel.flat[0]
     box = bounding_box(differs)
-    return box.grown(_CROP_MARGIN).clipped(image.shape) if box else Box.of(image.shape)
+    return box.grown(CROP_MARGIN).clipped(image.shape) if box else Box.of(image.shape)

@@ -14,7 +14,7 @@ from segwright.config import Config
 from segwright.errors import InputError
 from segwright.methods.installed import installed, offered
 from segwright.methods.protocols import Observer
-from segwright.planning.plan import PER_AXIS, Plan
+from segwright.planning.plan import Plan
 from segwright.storage.checkpoint import require_format
 from segwright.storage.text import read_text
 
@@ -26,15 +26,15 @@ Settings = dict[str, Any]
 """Plain values by dotted key, such as `optimizer.lr`."""
 
 
-def _leaves(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def leaves(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
-            yield from _leaves(field.annotation, f"{prefix}{name}.")
+            yield from leaves(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, field
 
 
-FIELDS = {key: field for key, field in _leaves(Plan) if key != "others"}
+FIELDS = {key: field for key, field in leaves(Plan) if key != "others"}
 _SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
 _OBSERVERS = {name for name in _SECTIONS if issubclass(cast(type, Plan.model_fields[name].annotation), Observer)}
 OBSERVING = {key for key in FIELDS if key.partition(".")[0] in _OBSERVERS}
@@ -53,17 +53,16 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def gather(config: Path | None, overrides: Mapping[str, Any] | None) -> Settings:
-    """The file's settings, and over them the others."""
-    return (read_settings(config) if config else {}) | checked(overrides or {}, "")
-
-
 def read_settings(path: Path) -> Settings:
+    return checked(read_tree(path), f"{path}: ")
+
+
+def read_tree(path: Path) -> dict[Any, Any]:
     tree = _parsed(read_text(path, MAX_BYTES), str(path)) or {}
     if not isinstance(tree, dict):
         raise InputError(f"{path}: must hold lines of the form `key: value`. `segwright plan` writes an example.")
     require_format(path, tree.pop("format", FORMAT), FORMAT)
-    return checked(tree, f"{path}: ")
+    return tree
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -89,22 +88,26 @@ def turned_on(methods: Iterable[str]) -> Settings:
     return {known[name]: True for name in names}
 
 
-def checked(tree: Mapping[Any, Any], where: str, prefix: str = "") -> Settings:
+def checked(
+    tree: Mapping[Any, Any], where: str, prefix: str = "", known: Mapping[str, FieldInfo] | None = None
+) -> Settings:
+    """Against the plan's fields, unless others are `known`."""
     settings: Settings = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
-        fields = _fields_for(key)
+        fields = known or _fields_for(key)
         is_section = any(field.startswith(f"{key}.") for field in fields)
         if key in fields:
             new = {key: _value(key, fields[key], value, where)}
         elif is_section and isinstance(value, Mapping | None):
-            new = checked(value or {}, where, f"{key}.")
+            new = checked(value or {}, where, f"{key}.", known)
         elif is_section:
             parts = ", ".join(field for field in fields if field.startswith(f"{key}."))
             raise InputError(f"{where}'{key}' is a group of settings. Set one of {parts}.")
         else:
-            near = get_close_matches(key, fields, 1) or [field for field in FIELDS if key in field]
-            remedy = f"Did you mean '{near[0]}'?" if near else "`segwright plan` writes them all to a file."
+            near = get_close_matches(key, fields, 1) or [field for field in known or FIELDS if key in field]
+            listed = f"Give one of {', '.join(known)}." if known else "`segwright plan` writes them all to a file."
+            remedy = f"Did you mean '{near[0]}'?" if near else listed
             raise InputError(f"{where}'{key}' is not a setting. {remedy}")
         if twice := settings.keys() & new.keys():
             raise InputError(f"{where}'{min(twice)}' is given twice. Keep one.")
@@ -117,7 +120,7 @@ def _fields_for(key: str) -> Mapping[str, FieldInfo]:
     section = key.partition(".")[0]
     if section in Plan.model_fields or section not in offered("methods"):
         return FIELDS
-    return dict(_leaves(installed("methods", section), f"{section}."))
+    return dict(leaves(installed("methods", section), f"{section}."))
 
 
 def observed_by(plan: Plan, settings: Settings) -> Plan:
@@ -158,7 +161,7 @@ def _value(key: str, field: FieldInfo, value: Any, where: str) -> Any:
     elif isinstance(value, str) and "Literal" in str(field.annotation):
         value = value.lower().replace("_", "-")
         value = _OTHER_NAMES.get(value, value)
-    elif isinstance(value, int | float) and (key in PER_AXIS or key.endswith("_axes")):
+    elif isinstance(value, int | float) and "tuple[" in str(field.annotation):
         value = [value]
     try:
         return adapter.dump_python(adapter.validate_python(value), mode="json")

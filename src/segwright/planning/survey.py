@@ -10,9 +10,10 @@ from typing import TypeVar
 from segwright.datasets.case import Case
 from segwright.datasets.description import Description
 from segwright.datasets.loading import read_case
-from segwright.datasets.smoothing import require_classes
+from segwright.datasets.objects import as_objects
+from segwright.datasets.smoothing import require_classes, require_sharp
 from segwright.errors import Faults
-from segwright.planning.facts import CaseFacts, measure
+from segwright.planning.facts import CaseFacts, measure, measure_objects
 from segwright.planning.fingerprint import with_like_channels
 from segwright.volumes.volume import Volume
 
@@ -32,13 +33,24 @@ class CaseReader:
         self._threshold, self._trust_grid, self._description = threshold, trust_grid, description
         self._kept: dict[Case, tuple[Volume, Volume]] = {}
         self._room = _KEPT_BYTES * keeps
+        self._sound: set[Case] = set()
+        self.objects = False
+        """Whether the labels number objects."""
 
     def read(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume]:
         """The image and the label. With `keep`, the next call may be spared the decoding."""
+        image, label = self.as_saved(case, keep=keep)
+        if case not in self._sound and not self._description.overlap:
+            (require_sharp if self.objects else require_classes)(label.array[0], self._description.values, case.label)
+            self._sound.add(case)
+        if self.objects:
+            label = label.holding(as_objects(label.array[0], self._description.ignore, cut=bool(case.box))[None])
+        return image, label
+
+    def as_saved(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume]:
+        """The label's values are neither checked nor renumbered."""
         if (pair := self._kept.pop(case, None)) is None:
             pair = read_case(case, self._description, threshold=self._threshold, trust_grid=self._trust_grid)
-            if not self._description.overlap:
-                require_classes(pair[1].array[0], self._description.values, case.label)
         size = sum(volume.array.nbytes for volume in pair)
         if keep and size <= self._room:
             self._room -= size
@@ -57,7 +69,9 @@ def survey(
     def facts(index: int) -> CaseFacts | None:
         with faults.noting():
             if index < least or time.monotonic() <= deadline:
-                return measure(cases[index], *reader.read(cases[index], keep=True), dims, len(cases))
+                return (measure_objects if reader.objects else measure)(
+                    cases[index], *reader.read(cases[index], keep=True), dims, len(cases)
+                )
         return None
 
     return with_like_channels([case for case in each(facts, range(len(cases))) if case], faults)

@@ -60,7 +60,10 @@ def choose_augmentation(
 
 
 def choose_labels(choices: Choices, fingerprint: Fingerprint) -> None:
-    labels = fingerprint.data.labels
+    labels, objects = fingerprint.data.labels, fingerprint.numbers_objects
+    choices.choose(
+        "task", "instances" if objects else "semantic", f"The labels mark {'objects' if objects else 'classes'}."
+    )
     why = "The masks overlap, so each gets a sigmoid output." if labels.overlap else "A voxel has one class."
     choices.choose("overlap", labels.overlap, why)
     partial = sum(labels.undrawn(facts.case.drawn).any() for facts in fingerprint.cases)
@@ -89,15 +92,10 @@ def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> N
             0.67 if rarest < 0.005 else 0.33,
             f"The share of patches placed on a class. The rarest class fills {100 * rarest:.2g}% of the images.",
         )
-    choices.section("loss", "Cross-entropy minus Dice, summed over the batch, since a patch may lack a class.")
-    choices.choose("loss.dice", "batch")
-    labels = fingerprint.data.labels
-    is_minor = not labels.regions and (labels.values[0] != 0 or shares[0] < shares[1:].max())
-    choices.choose(
-        "loss.dice_background",
-        bool(is_minor),
-        f"The value {labels.values[0]} fills {shares[0]:.0%} of the images, and counts as a class." if is_minor else "",
-    )
+    if fingerprint.numbers_objects:
+        choices.reasons["loss"] = "For the task semantic."
+    else:
+        _choose_loss(choices, fingerprint)
 
     name = choices.choose("optimizer.name", "muon")
     reason, values = OPTIMIZERS[name]
@@ -113,4 +111,16 @@ def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> N
         "Pseudo-Dice on fixed patches, for about 1% of the time. Whole cases are scored at the end.",
         times=times,
         batches=int(np.clip(steps / times / 30, 2, 50)),
+    )
+
+
+def _choose_loss(choices: Choices, fingerprint: Fingerprint) -> None:
+    choices.section("loss", "Cross-entropy minus Dice, summed over the batch, since a patch may lack a class.")
+    choices.choose("loss.dice", "batch")
+    labels, shares = fingerprint.data.labels, fingerprint.shares
+    is_minor = not labels.regions and (labels.values[0] != 0 or shares[0] < shares[1:].max())
+    choices.choose(
+        "loss.dice_background",
+        bool(is_minor),
+        f"The value {labels.values[0]} fills {shares[0]:.0%} of the images, and counts as a class." if is_minor else "",
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from segwright.metrics.object_scores import TITLES, goodness
 from segwright.metrics.scores import Scores, mean_dice
 from segwright.reports import curves
 from segwright.reports.palette import ERRORS, Legend
@@ -51,6 +52,7 @@ class Contents:
 def write_report(path: Path, contents: Contents, read_case: ReadCase) -> None:
     scores, training = contents.scores, contents.training
     cases = _case_rows(scores, contents.private) if scores else []
+    objects = scores and scores.get("objects")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("segwright.reports", "assets"),
         autoescape=True,
@@ -69,7 +71,9 @@ def write_report(path: Path, contents: Contents, read_case: ReadCase) -> None:
         size=_size_unit(cases),
         columns=list(scores["classes"]) if scores and 1 < len(scores["classes"]) <= _MOST_CLASS_COLUMNS else [],
         shown=[] if contents.private else _shown(cases, contents.legend, read_case),
-        errors=ERRORS,
+        errors={name.replace("class", "object" if objects else "class"): colour for name, colour in ERRORS.items()},
+        objects=objects,
+        titles=TITLES,
         outlook=training and curves.outlook(training.history),
         charts=curves.charts(training.history, contents.legend.colours) if training else [],
         width=curves.WIDTH,
@@ -94,6 +98,10 @@ def _case_rows(scores: Scores, private: bool) -> list[dict[str, Any]]:
             {
                 "name": name,
                 "dice": mean_dice(case),
+                "objects": case.get("objects"),
+                "rank": goodness(case["objects"], scores["objects"]["headline"])
+                if "objects" in case
+                else mean_dice(case),
                 "classes": case["classes"],
                 "weakest": min(held, key=lambda key: held[key]["dice"], default=""),
                 "hd95": sum(distances) / len(distances) if distances and len(distances) == len(held) else None,
@@ -101,7 +109,7 @@ def _case_rows(scores: Scores, private: bool) -> list[dict[str, Any]]:
                 "gap": scores["comparison"]["cases"][name] if "comparison" in scores else None,
             }
         )
-    rows.sort(key=lambda row: 2 if row["dice"] is None else row["dice"])
+    rows.sort(key=lambda row: 2 if row["rank"] is None else row["rank"])
     return [row | {"name": f"case {number}"} for number, row in enumerate(rows, 1)] if private else rows
 
 

@@ -1,18 +1,21 @@
 """The colours of classes and of errors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from colorsys import hsv_to_rgb
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
 
 from segwright.datasets.labels import Structure
 from segwright.datasets.masks import COLOUR, value_name
+from segwright.datasets.objects import NOT_COUNTED
 from segwright.volumes.box import Array
 
 # Okabe and Ito's colours, then three of Paul Tol's: both sets were made for colour-blind readers.
 COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#d55e00", "#cc79a7", "#0072b2", "#882255", "#332288", "#117733")
 ERRORS = {"missed": "#3d7eff", "extra": "#f0381e", "wrong class": "#fff59d"}
+_HUES, _GOLDEN = 251, 0.618034
 
 
 def rgb(colour: str) -> tuple[int, ...]:
@@ -25,6 +28,12 @@ class Legend:
     colours: dict[str, str]
     """By name."""
     ignore: int | None = None
+    objects: bool = False
+    """Whether each value is an object, with a colour of its own."""
+
+    @staticmethod
+    def of_objects(structures: Sequence[Structure]) -> "Legend":
+        return replace(Legend.of(structures, ignore=NOT_COUNTED), objects=True)
 
     @staticmethod
     def of(structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None) -> "Legend":
@@ -38,10 +47,15 @@ class Legend:
     @property
     def table(self) -> Array:
         """Shape (1 + structures, 3), black first."""
+        if self.objects:
+            hues = (hsv_to_rgb(n * _GOLDEN % 1, 0.9 - 0.35 * (n % 3 == 0), 255 - 55 * (n % 2)) for n in range(_HUES))
+            return np.array([(0, 0, 0), *hues], np.uint8)
         return np.array([(0, 0, 0), *map(rgb, self.colours.values())], np.uint8)
 
     def numbered(self, values: Array) -> Array:
         """Each label value's row in `table`. Of nested regions, the later is shown."""
+        if self.objects:
+            return ((values % _HUES + 1) * (values > 0)).astype(np.uint8)
         if any(structure.bit is not None for structure in self.structures):
             return np.max([s.within(values) * np.uint8(row) for row, s in enumerate(self.structures, 1)], axis=0)
         rows = {value: row for row, structure in enumerate(self.structures, 1) for value in structure.values if value}

@@ -24,5 +24,9 @@ def write_overlays(path: Path, image: Volume, masks: Mapping[str, Volume], legen
         numbers = [fitted(legend.numbered(mask[plane.fullest]), plane.size) for mask in plane.masks]
         rows.append([np.asarray(picture), *(tinted(np.asarray(picture), each, legend.table) for each in numbers)])
         shown |= set(np.flatnonzero(np.bincount(np.ravel(numbers))).tolist())
-    key = {name: colour for row, (name, colour) in enumerate(legend.colours.items(), 1) if row in shown}
+    key = {
+        name: colour
+        for row, (name, colour) in enumerate(legend.colours.items(), 1)
+        if row in shown and not legend.objects
+    }
     save_picture(path, sheet(rows, ["image", *masks], key))

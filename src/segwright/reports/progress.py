@@ -3,23 +3,38 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Self
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, track
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
 from segwright.reports.notebook import Output, in_notebook
 
-_REDRAW_SECONDS = 0.5
+_REDRAW_SECONDS, _SECONDS_A_LINE = 0.5, 60
 
 
 def counted(items: Sequence[str]) -> Iterable[str]:
     """The items, with a bar if there is a terminal to show it."""
     console = Console(stderr=True)
     return track(items, "", console=console, transient=True) if console.is_terminal else items
+
+
+def follow(counts: Iterable[int], title: str, total: int) -> None:
+    """Runs through a rising count with a bar, or without a terminal with a line a minute."""
+    console, last = Console(stderr=True, highlight=False), time.monotonic()
+    with Progress(console=console, transient=True) if console.is_terminal else nullcontext() as bar:
+        task = bar.add_task(escape(title), total=total) if bar else None
+        for count in counts:
+            if bar and task is not None:
+                bar.update(task, completed=count)
+            elif time.monotonic() > last + _SECONDS_A_LINE:
+                last = time.monotonic()
+                console.print(f"{title}: {count:,} of {total:,}", markup=False)
 
 
 class ProgressBar(Plugin):

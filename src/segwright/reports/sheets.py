@@ -1,18 +1,25 @@
-"""Scores as CSV: a row for each case and class."""
+"""Tables as CSV: scores, confidences and objects."""
 
 import csv
+import math
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from segwright.errors import InputError
+from segwright.metrics.object_scores import TITLES
 from segwright.metrics.scores import Scores
 from segwright.storage.atomic import replacing
 from segwright.storage.text import read_text
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
 
-MARK = "case,class,dice,iou,[a-z0-9_,]*_ml(,other_dice)?\r?\n"
+MARK = "case,class,dice,iou,[a-z0-9_,]*_ml(,true_objects,[a-z0-9_,]*,voi_merge)?(,other_dice)?\r?\n"
 """The header, with no column of the user's."""
 
 _CONFIDENCE = ["case", "confidence"]
+_OBJECTS = r"id,voxels,(size_[mu]m[23],)?(z,)?y,x\s*"
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -26,7 +33,14 @@ def write_cases(path: Path, scores: Scores) -> None:
     metrics = list(scores["mean"]) or ["dice", "iou"]
     others = scores["comparison"]["other"]["cases"] if "comparison" in scores else None
     titles = [f"hd95_{scores['unit']}" if metric == "hd95" else metric for metric in metrics]
-    titles += ["true_voxels", "predicted_voxels", "true_ml", "predicted_ml", *["other_dice"] * bool(others)]
+    titles += [
+        "true_voxels",
+        "predicted_voxels",
+        "true_ml",
+        "predicted_ml",
+        *(["true_objects", "predicted_objects", *TITLES] if "objects" in scores else ()),
+        *["other_dice"] * bool(others),
+    ]
     with replacing(path) as aside, aside.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["case", "class", *titles])
@@ -38,6 +52,7 @@ def write_cases(path: Path, scores: Scores) -> None:
                     *voxels,
                     *(case.get("voxel_ml") and n * case["voxel_ml"] for n in voxels),
                 ]
+                cells += [case["objects"][key] for key in ("true", "predicted", *TITLES)] if "objects" in case else []
                 cells += [others[name]["classes"].get(title, {}).get("dice")] if others else []
                 writer.writerow(
                     [as_text(name), as_text(title), *(f"{c:.6g}" if isinstance(c, float) else c for c in cells)]
@@ -60,3 +75,21 @@ def write_confidences(path: Path, confidences: dict[str, float]) -> None:
     with replacing(path) as aside, aside.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         ranked = sorted(confidences.items(), key=lambda item: item[::-1])
         csv.writer(file).writerows([_CONFIDENCE, *((name, f"{value:.4f}") for name, value in ranked)])
+
+
+def write_objects(path: Path, sums: Iterable[Array], grid: Volume) -> None:
+    """`sums` are `moments` of the objects 1, 2 and so on, in any number of parts. `grid`'s axes run (z, y, x)."""
+    dims, (unit, scale) = len(grid.shape), ("mm", 1) if min(grid.spacing) > 0.02 else ("um", 1000)
+    sizes = [math.prod(grid.spacing) * scale**dims] * (grid.unit == "mm")
+    with replacing(path) as aside, aside.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "voxels", *(f"size_{unit}{dims}" for _ in sizes), *"zyx"[-dims:]])
+        for number, (voxels, *totals) in enumerate((row for part in sums for row in part.tolist()), 1):
+            centre = (f"{total / voxels:.2f}" for total in totals)
+            writer.writerow([number, int(voxels), *(f"{voxels * size:.6g}" for size in sizes), *centre])
+
+
+def is_object_table(path: Path) -> bool:
+    """With no column of the user's."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return bool(re.fullmatch(_OBJECTS, file.readline(100)))

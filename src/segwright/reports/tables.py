@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from segwright.errors import by, some
+from segwright.metrics.object_scores import TITLES
 from segwright.metrics.scores import Scores
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "surface_dice": "Surface Dice", "hd95": "HD95"}
@@ -19,7 +20,23 @@ def class_table(scores: Scores) -> str:
     rows = [[name, str(row["cases"]), *_cells(row, scores), *ends(row)] for name, row in scores["classes"].items()]
     titles = ["Class", "Cases", *_titles(scores), *["Dice, 95% interval"] * len(ends(scores))]
     table = _aligned([titles, *rows, ["mean", "", *_cells(scores["mean"], scores), *ends(scores)]], 1)
-    return "\n".join([table, *score_notes(scores)])
+    return "\n".join(
+        [table, *score_notes(scores), *(["", _object_table(scores["objects"])] if "objects" in scores else ())]
+    )
+
+
+def _object_table(objects: Scores) -> str:
+    rows = [[title, _number(objects[key]), _between(objects["intervals"][key], ".3f")] for key, title in TITLES.items()]
+    columns = 2 + any(objects["intervals"].values())
+    table = _aligned([row[:columns] for row in (["Objects", "Mean", "95% interval"], *rows)], 1)
+    counts = (
+        f"{objects['true']} true, {objects['predicted']} predicted, {objects['matched']['0.5']} matched at IoU 0.5."
+    )
+    return f"{table}\n{counts} Accuracy is TP / (TP + FP + FN)."
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
 
 
 def comparison_table(comparison: Scores) -> str:
@@ -35,7 +52,20 @@ def comparison_table(comparison: Scores) -> str:
         for name, r in (*comparison["classes"].items(), ("mean", comparison["mean"]))
         if r["cases"]
     ]
-    table = _aligned([["Class", "Cases", "Dice, first - other", "95% interval", "Better", "Worse"], *rows], 1)
+    table = _aligned(
+        [
+            [
+                "Class",
+                "Cases",
+                f"{comparison.get('measure', 'Dice')}, first - other",
+                "95% interval",
+                "Better",
+                "Worse",
+            ],
+            *rows,
+        ],
+        1,
+    )
     return f"{table}\n{verdict_of_comparison(comparison)}"
 
 
@@ -71,6 +101,11 @@ def score_notes(scores: Scores) -> list[str]:
 
 
 def case_table(scores: Scores) -> str:
+    if "objects" in scores:
+        keys = ("accuracy_50", "ap75", "adapted_rand_error", "voi_split", "voi_merge")
+        each = ((name, case["objects"]) for name, case in scores["cases"].items())
+        rows = [[name, str(r["true"]), str(r["predicted"]), *(_number(r[key]) for key in keys)] for name, r in each]
+        return _aligned([["Case", "True", "Predicted", *(TITLES[key] for key in keys)], *rows], 1)
     rows = [
         [case, name, *_cells(row, scores)]
         for case, result in scores["cases"].items()
@@ -105,9 +140,16 @@ def _data_summary(summary: dict[str, Any]) -> str:
         [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
         for name, row in summary["classes"].items()
     ]
+    table = _aligned([["Class", "Value", "Cases", "Share"], *rows], 2)
+    if objects := summary.get("objects"):
+        least, median, most = objects["voxels"]
+        table = (
+            f"Objects: {objects['count']}, of {least} to {most} voxels, and {median} in the median. "
+            "If the values are classes, give --task semantic."
+        )
     return (
         f"Cases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\nShape ({axes}): {spread('shape')}\n"
-        f"Spacing ({axes}): {spacing}\n\n{_aligned([['Class', 'Value', 'Cases', 'Share'], *rows], 2)}"
+        f"Spacing ({axes}): {spacing}\n\n{table}"
     )
 
 

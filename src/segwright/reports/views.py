@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from segwright.metrics.objects import Contingency
 from segwright.reports.drawing import fitted, outline
 from segwright.reports.palette import ERRORS, Legend, rgb
 from segwright.reports.planes import Plane, planes
@@ -33,7 +34,14 @@ class View:
 
 
 def views(image: Volume | None, truth: Volume, predicted: Volume, legend: Legend) -> list[View]:
+    predicted = paired(predicted, truth) if legend.objects else predicted
     return [_view(plane, legend) for plane in planes(image, [truth, predicted], _SIDE[len(truth.shape)], legend.ignore)]
+
+
+def paired(predicted: Volume, truth: Volume) -> Volume:
+    """Each predicted object with the id of the true one that it stands for, if any."""
+    table = Contingency.of(np.maximum(truth.array, 0), predicted.array)
+    return predicted.holding(table.partners().astype(np.int32)[np.searchsorted(table.predicted_ids, predicted.array)])
 
 
 def errors(truth: Array, predicted: Array) -> Array:
@@ -60,7 +68,9 @@ def _view(plane: Plane, legend: Legend) -> View:
 def _frame(plane: Plane, index: int, legend: Legend) -> list[str]:
     labels = [mask[index] for mask in plane.masks]
     numbers = [legend.numbered(label) for label in labels]
-    wrong = errors(*(labels if any(structure.bit is not None for structure in legend.structures) else numbers))
+    wrong = errors(
+        *(labels if legend.objects or any(structure.bit is not None for structure in legend.structures) else numbers)
+    )
     wrong[labels[0] == legend.ignore] = 0
     truth, predicted, wrong = (_unlost(each, plane.size) for each in (*numbers, wrong))
     picture = Image.fromarray(plane.picture(index))

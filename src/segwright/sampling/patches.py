@@ -1,7 +1,7 @@
 """A stream of augmented patches from preprocessed cases."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from segwright.datasets.labels import IGNORED
 from segwright.randomness import generator
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
 from segwright.sampling.batch import Batch
+from segwright.sampling.sections import Sections, Stacking, damaged, draw_stacking
 from segwright.sampling.targets import TargetMaker
 from segwright.sampling.transfer import sent
 from segwright.volumes.box import Array, Box, Shape
@@ -41,6 +42,7 @@ class _Draw:
     pose: Array
     centre: Array
     rng: np.random.Generator
+    stacking: Stacking | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,18 +52,23 @@ class PatchStream:
     samples: int
     foreground_share: float
     augmentation: Augmentation
-    targets: Mapping[str, TargetMaker]
+    targets: TargetMaker
     seed: int
     purpose: str
     device: torch.device
     outside: int = IGNORED
     """The class index of what lies beyond an image."""
+    sections: Sections = field(default_factory=Sections)
+    stay: int | None = None
+    """The steps that take all their patches from one example."""
 
     def batch(self, step: int, rank: int = 0, world: int = 1) -> Batch:
         draws = [self._draw(step, slot) for slot in range(rank, self.samples, world)]
         # Crops of one size go through one call, which the CPU kernel needs to use more than one thread.
         half = (np.array(self.patch) - 1) / 2
-        reach = np.max([np.abs(draw.pose) @ half for draw in draws], axis=0)
+        reach = np.max(
+            [np.abs(draw.pose) @ (d.reach(self.patch) if (d := draw.stacking) else half) for draw in draws], axis=0
+        )
         size = tuple((np.ceil(2 * reach).astype(int) + 2).tolist())
         size = tuple(map(min, size, np.max([draw.example.image.shape for draw in draws], axis=0).tolist()))
         boxes = [_crop_box(draw, reach, size) for draw in draws]
@@ -69,17 +76,19 @@ class PatchStream:
         classes = self._stack([draw.example.classes for draw in draws], boxes, self.outside)
         grid = self._grid(draws, boxes)
 
-        def warp(values: Tensor) -> Tensor:
-            return grid_sample(values, grid, align_corners=False)
+        def warp(values: Tensor, /, *, nearest: bool = False) -> Tensor:
+            return grid_sample(values, grid, "nearest" if nearest else "bilinear", align_corners=False)
 
         varied = [vary_intensity(self.augmentation, x, draw.rng) for x, draw in zip(warp(images), draws, strict=True)]
+        if self.sections.suits(self.patch):
+            varied = [damaged(self.sections, x, draw.rng) for x, draw in zip(varied, draws, strict=True)]
         lacking = [draw.example.undrawn for draw in draws if draw.example.undrawn is not None]
         undrawn = (
             sent(np.array(lacking, np.float32), self.device).view(len(draws), -1, *[1] * len(size)) if lacking else None
         )
         return Batch(
             inputs={"image": torch.stack(varied)},
-            targets={name: make(classes, warp, undrawn) for name, make in self.targets.items()},
+            targets=self.targets(classes, warp, undrawn),
             cases=tuple(draw.example.name for draw in draws),
         )
 
@@ -87,12 +96,16 @@ class PatchStream:
         index = step * self.samples + slot
         rng = generator(self.seed, self.purpose, index)
         # Cases are dealt without replacement, so a short run still sees them all.
-        lap, place = divmod(index, len(self.examples))
+        lap, place = divmod(step // self.stay if self.stay else index, len(self.examples))
         example = self.examples[
             generator(self.seed, f"{self.purpose} order", lap).permutation(len(self.examples))[place]
         ]
         is_forced = int((index + 1) * self.foreground_share) > int(index * self.foreground_share)
-        if is_forced and not example.spots and (positives := [other for other in self.examples if other.spots]):
+        if (
+            is_forced
+            and not (example.spots or self.stay)
+            and (positives := [other for other in self.examples if other.spots])
+        ):
             example = positives[rng.integers(len(positives))]
         shape, patch = np.array(example.image.shape), np.array(self.patch)
         room = shape - patch
@@ -104,7 +117,8 @@ class PatchStream:
         start = np.where(room > 0, np.clip(start, 0, np.maximum(room, 0)), room / 2)
         start = np.rint(start + patch * rng.uniform(-_JITTER, _JITTER, len(patch)))
         pose = draw_pose(self.augmentation, example.image.spacing, rng)
-        return _Draw(example, pose, start + (patch - 1) / 2, rng)
+        stacking = draw_stacking(self.sections, self.patch, rng) if self.sections.suits(self.patch) else None
+        return _Draw(example, pose, start + (patch - 1) / 2, rng, stacking)
 
     def _stack(self, volumes: Sequence[Volume], boxes: Sequence[Box], fill: int) -> Tensor:
         crops: Array = np.full((len(volumes), volumes[0].channels, *boxes[0].shape), fill, volumes[0].voxels.dtype)
@@ -123,6 +137,11 @@ class PatchStream:
             return sent(array[..., ::-1].astype(np.float32), self.device)
 
         grid = tensor((2 * centres + 1) / size - 1).view(len(draws), *[1] * dims, dims)
+        if stackings := [draw.stacking for draw in draws if draw.stacking]:
+            rows = np.array([[s.offsets, *s.directions()] for s in stackings]) @ poses.swapaxes(1, 2)[:, None]
+            centre, down, across = tensor(rows)[..., None, None, :].unbind(1)
+            y, x = (torch.arange(n, device=self.device)[:, None] - (n - 1) / 2 for n in self.patch[1:])
+            return grid + centre + down * y[:, None] + across * x
         for axis, length in enumerate(self.patch):
             steps = (np.arange(length) - (length - 1) / 2)[:, None] * poses[:, None, :, axis]
             grid = grid + tensor(steps).view(len(draws), *(length if a == axis else 1 for a in range(dims)), dims)

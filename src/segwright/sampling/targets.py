@@ -1,6 +1,7 @@
 """From a crop of labels to a training target. Each kind of target decides how it goes through the warp."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,10 +12,13 @@ from segwright.sampling.batch import Target
 from segwright.sampling.transfer import sent
 from segwright.volumes.box import Array
 
-Warp = Callable[[Tensor], Tensor]
-"""Interpolates (samples, channels, *crop) to (samples, channels, *patch)."""
 
-TargetMaker = Callable[[Tensor, Warp, Tensor | None], Target]
+class Warp(Protocol):
+    def __call__(self, values: Tensor, /, *, nearest: bool = False) -> Tensor:
+        """Interpolates (samples, channels, *crop) to (samples, channels, *patch)."""
+
+
+TargetMaker = Callable[[Tensor, Warp, Tensor | None], Mapping[str, Target]]
 
 _CLASSES_AT_ONCE = 8
 
@@ -28,12 +32,12 @@ class ClassTargets:
     def __init__(self, scheme: LabelScheme, *, hard: bool = False) -> None:
         self._membership, self._regions, self._hard = scheme.membership().astype(np.float32), scheme.regions, hard
 
-    def __call__(self, classes: Tensor, warp: Warp, undrawn: Tensor | None = None) -> Target:
+    def __call__(self, classes: Tensor, warp: Warp, undrawn: Tensor | None = None) -> dict[str, Target]:
         """`classes` holds class indices, shaped (samples, 1, *crop). `undrawn` marks each sample's missing outputs."""
         values, weight = self._warped(classes, warp)
         if undrawn is not None and self._regions:  # a sigmoid output can simply be left out
-            return Target(values, weight * (1 - undrawn))
-        return Target(values, weight, undrawn)
+            return {"classes": Target(values, weight * (1 - undrawn))}
+        return {"classes": Target(values, weight, undrawn)}
 
     def _warped(self, classes: Tensor, warp: Warp) -> tuple[Tensor, Tensor]:
         count = self._membership.shape[1]

@@ -2,7 +2,13 @@
 
 from segwright.errors import InputError
 
+TASKS = ("semantic", "instances")
 
-def require_task(task: str | None) -> None:
-    if task is not None and task.lower() != "semantic":
-        raise InputError(f"The task '{task}' is not available. The one task is semantic.")
+
+def task_named(task: str | None) -> str | None:
+    """None leaves it to the labels."""
+    if task is None:
+        return None
+    if (name := {"instance": "instances"}.get(given := task.strip().lower(), given)) not in TASKS:
+        raise InputError(f"The task '{task}' is not available. Give {' or '.join(TASKS)}.")
+    return name

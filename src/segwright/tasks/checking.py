@@ -1,5 +1,6 @@
 """What is in a data set, and what is wrong with it. `train` makes the same checks as it reads."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,38 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from segwright.datasets.case import Dataset
-from segwright.datasets.layout import find_dataset
-from segwright.datasets.loading import sound_headers
+from segwright.datasets.chunks import in_chunks
 from segwright.datasets.masks import value_name
-from segwright.datasets.merging import merged
-from segwright.datasets.overlap import OverlapFound, with_overlap
+from segwright.datasets.overlap import OverlapFound
 from segwright.datasets.splits import split
-from segwright.errors import Faults, InputError
+from segwright.errors import Faults
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
-from segwright.planning.settings import Settings, gather
-from segwright.planning.survey import CaseReader, survey
+from segwright.planning.survey import survey
 from segwright.reports.notes import recording_notes
-from segwright.tasks.job import PathLike, paths_of
+from segwright.tasks.configuration import Given, for_training
+from segwright.tasks.opening import open_data
+from segwright.tasks.paths import PathLike, paths_of
 
 FORMAT = 1
+log = logging.getLogger(__name__)
 
 
 def check(
-    data: PathLike | Sequence[PathLike], *, config: PathLike | None = None, settings: Mapping[str, Any] | None = None
+    data: PathLike | Sequence[PathLike],
+    *,
+    task: str | None = None,
+    config: PathLike | Sequence[PathLike] | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Reads every case, and returns plain data: `faults`, `warnings`, `notes`, and a `summary` of the sound cases.
 
-    Faults stop training, and warnings are likely mistakes. Neither is raised. `settings` and `config` are `train`'s.
+    Faults stop training, and warnings are likely mistakes. Neither is raised. The arguments are `train`'s.
     """
-    given, faults, summary = gather(None if config is None else Path(config), settings), Faults(), None
+    given, faults, summary = for_training(config, settings, task), Faults(), None
     with recording_notes(instead=True) as notes, faults.noting():
         try:
             summary = _read_all(paths_of(data), given, faults)
         except OverlapFound:
-            summary = _read_all(paths_of(data), given | {"overlap": True}, faults)
+            summary = _read_all(paths_of(data), replace(given, settings=given.settings | {"overlap": True}), faults)
     return {
         "format": FORMAT,
         "summary": summary,
@@ -48,51 +52,27 @@ def check(
     }
 
 
-def open_data(
-    data: Sequence[Path], settings: Settings, faults: Faults, *, keep: bool = True
-) -> tuple[Dataset, int, CaseReader]:
-    """The cases whose names and headers are in order, their number of axes, and their reader."""
-    parts, threshold = [find_dataset(path, faults) for path in data], settings.get("threshold")
-    if len(parts) > 1 and (
-        given := [key for key in ("threshold", "ignore", "overlap") if settings.get(key) not in (None, False)]
-    ):
-        raise InputError(
-            f"{given[0]} cannot be set for several data sets. Their masks cannot overlap, "
-            "and each names its ignore label in its dataset.json."
-        )
-    dataset = merged(parts) if len(parts) > 1 else parts[0]
-    description = dataset.description
-    if (ignore := settings.get("ignore")) is not None:
-        classes = {name: values for name, values in description.classes.items() if values != (ignore,)}
-        description = replace(description, ignore=ignore, classes=classes)
-    if (overlap := settings.get("overlap")) is not None:
-        description = with_overlap(description) if overlap else replace(description, overlap=False)
-    description = description if threshold is None else description.with_one_class()
-    if threshold is not None or settings.get("partial_labels") is False:
-        dataset = _all_drawn(dataset)
-    sound, dims = sound_headers(dataset.cases.values(), faults)
-    cases = {case.name: case for case in sorted(sound, key=lambda case: case.name)}
-    reader = CaseReader(
-        threshold=threshold, trust_grid=settings.get("trust_grid", False), description=description, keeps=keep
-    )
-    return replace(dataset, cases=cases, description=description), dims, reader
-
-
-def _all_drawn(dataset: Dataset) -> Dataset:
-    cases = {name: replace(case, drawn=None) for name, case in dataset.cases.items()}
-    return replace(dataset, cases=cases, parts=tuple(map(_all_drawn, dataset.parts)))
-
-
-def _read_all(data: Sequence[Path], settings: Settings, faults: Faults) -> dict[str, Any] | None:
-    dataset, dims, reader = open_data(data, settings, faults, keep=False)
+def _read_all(data: Sequence[Path], given: Given, faults: Faults) -> dict[str, Any] | None:
+    opened = open_data(data, given.settings, faults, given.files, keep=False)
+    dataset, reader, cases = opened.dataset, opened.reader, list(opened.dataset.cases.values())
     if not faults:
         with faults.noting():
-            split(dataset, 0 if len(dataset.cases) > 1 else "all", lambda case: reader.read(case)[1])
-    if not (facts := survey(list(dataset.cases.values()), reader, dims, faults)):
+            split(dataset, 0 if len(cases) > 1 else "all", lambda case: reader.read(case)[1], opened.chunks)
+    if opened.chunks.enabled:
+        cases = list(in_chunks(cases, opened.chunks, training=False))
+        log.info("Large cases are read in chunks, and %d of those are checked, each as a case.", len(cases))
+    if not (facts := survey(cases, reader, opened.dims, faults)):
         return None
-    measured = fingerprint(dataset, facts, per_axis(settings, dims).get("spacing"))
+    measured = fingerprint(dataset, facts, per_axis(given.settings, opened.dims).get("spacing"))
     warn_of_mistakes(dataset, measured)
     return _summary(measured)
+
+
+def _objects(measured: Fingerprint) -> dict[str, Any]:
+    if not (each := [case.objects.sizes for case in measured.cases if case.objects]):
+        return {}
+    voxels = np.concatenate(each)
+    return {"objects": {"count": len(voxels), "voxels": np.percentile(voxels, [0, 50, 100], method="lower").tolist()}}
 
 
 def _summary(measured: Fingerprint) -> dict[str, Any]:
@@ -105,6 +85,8 @@ def _summary(measured: Fingerprint) -> dict[str, Any]:
         )
 
     return {
+        "task": "instances" if measured.numbers_objects else "semantic",
+        **_objects(measured),
         "cases": len(cases),
         "dims": data.dims,
         "unit": data.unit,

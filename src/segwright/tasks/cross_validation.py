@@ -26,7 +26,17 @@ from segwright.tasks.run_folder import RunFolder
 from segwright.tasks.run_report import case_reader, report_finished, scoring_notes
 from segwright.tasks.single_run import Outcome, run_once
 
-_SHARED = ("crop", "target_spacing", "normalisation", "patch", "network", "augmentation.mirror_axes")
+_SHARED = (
+    "task",
+    "maps",
+    "decoder.name",
+    "crop",
+    "target_spacing",
+    "normalisation",
+    "patch",
+    "network",
+    "augmentation.mirror_axes",
+)
 _SHARE_FOR_POOLING = 0.02
 log = logging.getLogger(__name__)
 
@@ -71,6 +81,7 @@ def _pool(job: Job, folder: RunFolder, outcomes: list[Outcome]) -> Scores:
         "folds": [s["mean"]["dice"] for s in each],
     }
     pooled |= {"largest_only": each[0]["largest_only"]} if "largest_only" in each[0] else {}
+    pooled |= {"tuned_on": sum(scores["tuned_on"] for scores in each)} if "tuned_on" in each[0] else {}
     if left := sum(len(run.record.validation) for run in runs) - len(cases):
         pooled["split"] += f"; the time left {left} case(s) unscored"
     write_text(folder.scores, json.dumps(pooled, indent=1) + "\n")

@@ -10,10 +10,13 @@ from pathlib import Path
 from segwright.datasets.labels import LabelScheme
 from segwright.datasets.layout import is_part_of_dataset
 from segwright.errors import InputError
+from segwright.inference.model import Model
 from segwright.inference.options import MAPS, Options
 from segwright.reports.drawing import is_own_picture
+from segwright.reports.sheets import is_object_table
 from segwright.volumes.formats import is_of_another, is_own_mask, mask_ending
 from segwright.volumes.formats.names import container, ending, innermost
+from segwright.volumes.volume import Volume
 
 _NO_PICTURE = [-1]  # values that only a format for volumes can hold
 log = logging.getLogger(__name__)
@@ -24,14 +27,32 @@ class Destination:
     mask: Path
     maps: Mapping[str, Path]
     overlay: Path | None
+    objects: Path | None
+    """Their table."""
+    unfinished: str
+    """The name of the folder, beside the mask, where blocks gather."""
 
     @staticmethod
-    def of(out: Path, case: str, image: Path, labels: LabelScheme, options: Options, *, overlay: bool) -> "Destination":
+    def of(out: Path, case: str, image: Path, model: Model, options: Options, *, overlay: bool) -> "Destination":
         kinds = [*["probabilities"] * options.probabilities, *MAPS * options.uncertainty]
-        maps = {kind: out / kind / (case + mask_ending(image, _NO_PICTURE)) for kind in kinds}
         return Destination(
-            mask_path(out, case, image, labels), maps, out / "overlays" / f"{case}.png" if overlay else None
+            mask=mask_path(out, case, image, model.labels),
+            maps={kind: out / kind / (case + mask_ending(image, _NO_PICTURE)) for kind in kinds},
+            overlay=out / "overlays" / f"{case}.png" if overlay else None,
+            objects=out / "objects" / f"{case}.csv" if model.ensemble.maps else None,
+            unfinished=f"{case}.unfinished",
         )
+
+
+def widened(path: Path, mask: Volume) -> Path:
+    """A TIFF takes the place of a PNG that cannot hold so many ids."""
+    if path.suffix.lower() != ".png" or mask.voxels.dtype.itemsize <= 2:
+        return path
+    if (path := path.with_suffix(".tif")).exists() and not is_own_mask(path):
+        raise InputError(
+            f"{path}: is not a mask that Segwright wrote, and one would overwrite it. Give another folder to -o."
+        )
+    return path
 
 
 def mask_path(out: Path, case: str, image: Path, labels: LabelScheme) -> Path:
@@ -48,6 +69,8 @@ def require_nothing_lost(out: Path, places: Mapping[str, Destination], cases: Ma
             raise InputError(
                 f"{place.overlay}: is not an overlay, and one would overwrite it. Give another folder to -o."
             )
+        if place.objects and place.objects.exists() and not is_object_table(place.objects):
+            raise InputError(f"{place.objects}: was edited, and would be overwritten. Give another folder to -o.")
         kinds = ({"probabilities", *MAPS} - place.maps.keys()) if place.mask.exists() else ()
         if stale := [kind for kind in sorted(kinds) if any((out / kind).glob(f"{glob.escape(name)}.*"))]:
             log.warning("%s holds maps from an earlier command, which may not fit the new masks.", out / stale[0])

@@ -19,11 +19,12 @@ from segwright.metrics.scores import compare as compared
 from segwright.reports import page, sheets
 from segwright.reports.notes import recording_notes
 from segwright.reports.palette import Legend
+from segwright.tasks import task_named
 from segwright.tasks.mask_pairs import Scored, score_masks
+from segwright.tasks.paths import PathLike
 from segwright.volumes.formats.names import exists
 from segwright.volumes.volume import Volume
 
-PathLike = str | os.PathLike[str]
 _MARK_WITHIN = 400
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def evaluate(
     predictions: PathLike,
     truth: PathLike,
     *,
+    task: str | None = None,
     tolerance: float | None = None,
     spacing: float | Sequence[float] | None = None,
     threshold: float | None = None,
@@ -48,7 +50,8 @@ def evaluate(
     Each argument is a mask or a folder of masks, paired by name; `truth` may also be a data folder. `tolerance` is
     surface Dice's, in mm (by default, a voxel's longest side). `spacing` is the voxel size in mm, (z, y, x), for files
     that state none. With `threshold`, all values above it are one class. `background` scores the value 0 too.
-    `trust_grid` pairs voxels by index, whatever the headers say.
+    `trust_grid` pairs voxels by index, whatever the headers say. Where the masks number objects, or `task` is
+    `instances`, the objects are matched and scored too.
 
     `compare` gives other predictions for the same cases. `csv` and `report` are files to write. The report's pictures
     take their `images` from there, or from beside the truth; if it is `private`, it has no pictures or case names.
@@ -75,6 +78,7 @@ def evaluate(
         threshold=threshold,
         background=background,
         trust_grid=trust_grid,
+        task=task_named(task),
     )
     with recording_notes() as notes:
         scored = score(Path(predictions))
@@ -88,7 +92,12 @@ def evaluate(
     if report:
         hidden = {"PREDICTIONS": predictions, "TRUTH": truth, "OTHER": compare}
         first, second, other = (name if private or not path else os.fspath(path) for name, path in hidden.items())
-        options = {"tolerance": tolerance, "spacing": ",".join(map(str, sizes)) or None, "threshold": threshold}
+        options = {
+            "task": task,
+            "tolerance": tolerance,
+            "spacing": ",".join(map(str, sizes)) or None,
+            "threshold": threshold,
+        }
         words = ["segwright", "evaluate", first, second, *["--compare", other] * bool(compare)]
         words += [f"--{name}={value}" for name, value in options.items() if value is not None]
         words += ["--background"] * background + ["--trust-grid"] * trust_grid
@@ -97,7 +106,9 @@ def evaluate(
             scores=scores,
             basis=f"The masks in {first} against those in {second}."
             + f" The other predictions are {other}." * bool(compare),
-            legend=Legend.of([s for s in scored.structures if any(s.values)], ignore=scored.reader.description.ignore),
+            legend=Legend.of_objects(scored.structures)
+            if "objects" in scores
+            else Legend.of([s for s in scored.structures if any(s.values)], ignore=scored.reader.description.ignore),
             warnings=list(dict.fromkeys(notes.blanked if private else notes.warnings)),
             facts={"Command": shlex.join(words), "Versions": f"Segwright {__version__}"},
             private=private,

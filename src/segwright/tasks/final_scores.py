@@ -20,15 +20,17 @@ from segwright.datasets.named_masks import write_values
 from segwright.engine.probe import convolution_rate
 from segwright.errors import some
 from segwright.inference.effort import effort
+from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.metrics.scores import Scores, score_case, summarise
+from segwright.metrics.scores import Scores, score_case, score_instances, summarise
 from segwright.planning.speed import Speed
 from segwright.reports.picture import write_overlays
 from segwright.reports.sheets import write_cases
+from segwright.reports.views import paired
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
-from segwright.tasks.destinations import mask_path
+from segwright.tasks.destinations import mask_path, widened
 from segwright.tasks.run import Run
 from segwright.volumes.box import Array
 from segwright.volumes.formats import files_of, is_own_mask, read
@@ -39,10 +41,14 @@ from segwright.volumes.volume import Volume
 SHARE_OF_TIME = 0.06
 """Of a time budget, the most that is kept for this, unless three cases need more."""
 
+TUNED_VOXELS = 2**22
+"""About as many as a decoder is tuned on."""
+
 _MOST_FOR_ONE, _MOST_FOR_THREE = 0.3, 0.15
 _MARGIN = 1.3
 _SECONDS_A_CASE = 0.015
 _SECONDS_A_SCORE = 2.5e-8  # one class at one input voxel: reading, the way back, writing and counting
+_SECONDS_TO_DECODE, _TRIALS, _MOST_FOR_TUNING = 2e-7, 25, 0.05  # one voxel
 log = logging.getLogger(__name__)
 
 
@@ -54,6 +60,8 @@ class Scoring:
     seconds: float = 0.0
     """To keep for them."""
     tta: str = "auto"
+    decoding: float = 0.0
+    """The part of those seconds that must be left once a decoder is tuned."""
 
 
 def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scoring:
@@ -70,7 +78,7 @@ def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scor
             + _SECONDS_A_SCORE
             * math.prod(example.image.shape)
             * finer
-            * (data.labels.outputs + 2)
+            * (plan.outputs(data) + 2)
             * (3 if plan.postprocessing.enabled else 1)
             for example in examples
         )
@@ -80,11 +88,19 @@ def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scor
         min(count * each(tta) * _MARGIN, share * budget)
         for count, share in ((cases, SHARE_OF_TIME), (min(cases, 3), _MOST_FOR_THREE), (1, _MOST_FOR_ONE))
     )
-    return Scoring(deadline, seconds, tta)
+    if plan.task != "instances":
+        return Scoring(deadline, seconds, tta)
+    voxels = fmean(math.prod(example.image.shape) for example in examples) * finer
+    tuning = min(_TRIALS * _SECONDS_TO_DECODE * min(cases * voxels, TUNED_VOXELS), _MOST_FOR_TUNING * budget)
+    decoding = min(cases * (_SECONDS_A_CASE + 2 * _SECONDS_TO_DECODE * voxels), _MOST_FOR_TUNING * budget)
+    return Scoring(deadline, seconds + tuning + decoding, tta, decoding)
 
 
-def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
-    """Scores the first case, and others while the deadline allows. Writes the masks, the scores and a picture."""
+def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array]) -> Scores:
+    """Scores the first case, and others while the deadline allows. Writes the masks, the scores and a picture.
+
+    `found` has the predictions that are made already.
+    """
     folder, validation = run.folder, run.split.validation
     for path in image_files(folder.masks) if folder.masks.is_dir() else ():
         if is_own_mask(path):  # an earlier model's masks must not pass for this one's
@@ -92,6 +108,7 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
                 file.unlink()
             shutil.rmtree(path, ignore_errors=True)
     write_values(folder.masks, model.labels)
+    tuned_on = len(found)
     cases: dict[str, Scores] = {}
     began, tta, done = time.monotonic(), scoring.tta, 0
     for case in validation:
@@ -104,11 +121,17 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
             and now + each * (len(validation) - len(cases)) > scoring.deadline
         ):
             began, tta, done, each = now, "none", len(cases), each / 2
-        if cases and now + each > scoring.deadline:
+        if cases and case.name not in found and now + each > scoring.deadline:
             log.info("The time allowed scoring %d of the %d validation cases.", len(cases), len(validation))
             break
-        cases[case.name] = _score(run, model, case, tta, picture=not cases)
+        cases[case.name] = _score(run, model, case, tta, found.pop(case.name, None), picture=not cases)
     scores = {**summarise(cases), "split": run.split.how, "tta": tta}
+    if isinstance(model, InstanceModel):
+        decoder = model.decoder(Options())
+        scores |= {
+            "decoder": decoder.model_dump(exclude_none=True),
+            "tuned_on": tuned_on * (decoder != run.plan.decoder),
+        }
     for warning in lost_classes(scores):
         log.warning("%s", warning)
     return write_scores(run, scores)
@@ -145,8 +168,14 @@ def read_predicted(path: Path, image: Volume, labels: LabelScheme) -> Volume:
     return on_grid(mask, image, (path, "its image"), trust_grid=None)
 
 
-def _score(run: Run, model: Model, case: Case, tta: str, *, picture: bool) -> Scores:
+def _score(run: Run, model: Model, case: Case, tta: str, ids: Array | None, *, picture: bool) -> Scores:
     image, truth = read_for_scoring(run, case)
+    if isinstance(model, InstanceModel):
+        mask = model.mask(image, model.infer(image, case.images[0], Options(tta=tta)).classes if ids is None else ids)
+        mask.save(widened(mask_path(run.folder.masks, case.name, case.images[0], model.labels), mask))
+        if picture:
+            write_overlays(run.folder.picture, image, {"truth": truth, "prediction": paired(mask, truth)}, run.legend)
+        return score_instances(mask, truth, model.labels.structures[0].name, surfaces=False)
     result = model.infer(image, case.images[0], Options(tta=tta, confidence=True))
     if picture:
         masks = {"truth": truth, "prediction": image.holding(model.labels.to_values(result.classes)[None])}

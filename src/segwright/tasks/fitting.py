@@ -13,7 +13,8 @@ from segwright.engine.interrupts import Interrupts
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin
 from segwright.errors import InputError, TrainingError
-from segwright.inference.model import Model, own_model
+from segwright.inference.building import own_model
+from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path
 from segwright.methods.protocols import Setup
 from segwright.planning.cache import cached
@@ -25,6 +26,8 @@ from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, is_whole, read_checkpoint
 from segwright.tasks.final_scores import Scoring, plan_scoring
+from segwright.tasks.instances import Instances
+from segwright.tasks.patch_task import PatchTask
 from segwright.tasks.run import Run
 from segwright.tasks.run_report import report_seconds, report_unfinished
 from segwright.tasks.saving import Saver
@@ -34,6 +37,7 @@ from segwright.tasks.starting import start_of
 GO, DONE = 1, 2
 """What the first rank tells the others, who wait while it prepares."""
 
+_TASKS: dict[str, type[PatchTask]] = {"semantic": Semantic, "instances": Instances}
 _SECONDS_TO_SAVE = 0.3
 log = logging.getLogger(__name__)
 
@@ -63,7 +67,7 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
             f"A batch of {plan.batch} cannot be shared among {ranks.world} ranks. Start fewer, or set a larger one."
         )
     examples, held_out = examples_of(run)
-    task = Semantic(plan, data, job.seed, job.device, job.own.resolved(plan.custom))
+    task = _TASKS[plan.task](plan, data, job.seed, job.device, job.own.resolved(plan.custom))
     setup = task.setup(run.record.class_shares, math.ceil(len(examples) / (plan.batch * plan.accumulate)))
     if job.init and not latest:
         _start_from_model(run, setup)
@@ -113,13 +117,13 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
 
 
 def _start_from_model(run: Run, setup: Setup) -> None:
-    found = start_of(run.job).load(setup.network, run.record.data)
+    found = start_of(run.job).load(setup.network, run.record.data, run.plan.maps)
     if run.job.ranks.writes:
         write_text(run.folder.root / "init.json", json.dumps({"format": 1, **found}, indent=1) + "\n")
 
 
 def _pictures(
-    run: Run, task: Semantic, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]
+    run: Run, task: PatchTask, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]
 ) -> list[Plugin]:
     config, folder = run.plan.pictures, run.folder.pictures
     plugins: list[Plugin] = [Previews(setup.previews, setup.epoch, {e.name: e.display for e in examples}, folder)]

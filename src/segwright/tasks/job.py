@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,18 +18,11 @@ from segwright.engine.joining import own_device
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
 from segwright.methods.own_parts import OwnParts
-from segwright.planning.settings import Settings, gather, turned_on
-from segwright.tasks import require_task
+from segwright.planning.settings import Settings, turned_on
+from segwright.tasks.configuration import Given, for_training
+from segwright.tasks.paths import PathLike, paths_of
 
-PathLike = str | os.PathLike[str]
 Duration = str | float | timedelta
-
-
-def paths_of(given: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
-    paths = [given] if isinstance(given, str | os.PathLike) else given
-    if not paths:
-        raise InputError("The list of paths is empty. Give at least one.")
-    return tuple(dict.fromkeys(map(Path, paths)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +33,9 @@ class Job:
     each_fold: bool
     """Whether it is a cross-validation."""
     seed: int
-    config: Path | None
+    given: Given
     settings: Settings
-    """Those of the config file too."""
+    """Those that were given in any way."""
     init: Path | None
     own: OwnParts
     devices: tuple[torch.device, ...]
@@ -63,7 +55,7 @@ class Job:
         task: str | None = None,
         seed: int = 0,
         methods: str | Sequence[str] = (),
-        config: PathLike | None = None,
+        config: PathLike | Sequence[PathLike] | None = None,
         settings: Mapping[str, Any] | None = None,
         init: PathLike | None = None,
         own: OwnParts | None = None,
@@ -71,23 +63,20 @@ class Job:
         began: float | None = None,
     ) -> "Job":
         began, own = time.monotonic() if began is None else began, own or OwnParts()
-        require_task(task)
         if not isinstance(seed, int) or seed < 0:
             raise InputError(f"The seed is {seed!r}. Give a whole number of at least 0.")
         if not (fold := str(fold).strip().lower()).isdecimal() and fold not in ("all", "cv"):
             raise InputError(f"The fold is '{fold}'. Give a number from 0, all, or cv for each in turn.")
-        if not isinstance(config, str | os.PathLike | None):
-            raise InputError("config is the path of a file. Give a dictionary to settings instead.")
-        config, devices = None if config is None else Path(config), find_devices(device)
+        given, devices = for_training(config, settings, task), find_devices(device)
         named = turned_on([methods] if isinstance(methods, str) else methods)
         return Job(
             data=paths_of(data),
-            budget=Budget.of(duration, steps),
+            budget=Budget.of(duration, given.steps if duration is None and steps is None else steps),
             fold="all" if fold == "all" else 0 if fold == "cv" else int(fold),
             each_fold=fold == "cv",
             seed=seed,
-            config=config,
-            settings=gather(config, settings) | named | own.settings,
+            given=given,
+            settings=given.settings | named | own.settings,
             init=None if init is None else Path(init),
             own=own,
             devices=devices,
@@ -114,6 +103,8 @@ class Job:
         device = f"{self.device.type}:{indices}" if len(self.devices) > 1 else self.device.type
         words += ["--fold", "cv" if self.each_fold else str(self.fold), "--seed", str(self.seed), "--device", device]
         words += ["--init", shown(self.init, "MODEL")] if self.init else []
+        for key, value in self.given.files.keys.items() if self.given.files else ():
+            words += ["--set", f"{key}={'FILES' if private else json.dumps(value)}"]
         for key, value in self.settings.items():  # the config file's too, so that the command stands alone
             words += ["--set", f"{key}={json.dumps(value)}"]
         return words

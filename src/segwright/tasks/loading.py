@@ -10,14 +10,16 @@ from pydantic import ValidationError
 
 from segwright.engine.hardware import find_device
 from segwright.errors import InputError, some
+from segwright.inference.building import own_model
 from segwright.inference.committee import together
-from segwright.inference.model import Model, own_model
+from segwright.inference.model import Model
 from segwright.inference.saved import read_model
 from segwright.interop.nnunet.folder import find_folder
 from segwright.interop.nnunet.model import import_model
 from segwright.methods.own_parts import Network
 from segwright.storage.checkpoint import Checkpoint
-from segwright.tasks.job import paths_of
+from segwright.tasks import TASKS
+from segwright.tasks.paths import paths_of
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,7 @@ def _own_folds(path: Path, folds: Sequence[int | str] | None) -> list[Path]:
 def _own(
     path: Path, stored: Checkpoint, device: torch.device, network: Network | None, *, postprocessing: bool
 ) -> Model:
-    if (task := stored.record.get("task")) != "semantic":
+    if (task := stored.record.get("task")) not in TASKS:
         raise InputError(f"{path}: is a model for the task {task}, which this release lacks. Upgrade Segwright.")
     try:
         return own_model(

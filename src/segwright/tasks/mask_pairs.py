@@ -10,11 +10,12 @@ from segwright.datasets.grids import can_resample, is_cropped_to_content, on_gri
 from segwright.datasets.labels import BACKGROUND, Structure, structures_of
 from segwright.datasets.masks import distinct, renumbered
 from segwright.datasets.named_masks import label_outline, read_label_file
+from segwright.datasets.objects import as_objects, may_number_objects, numbers_objects
 from segwright.datasets.overlap import OverlapFound, with_overlap
 from segwright.datasets.pairing import paired_masks
-from segwright.datasets.smoothing import require_classes
+from segwright.datasets.smoothing import require_classes, require_sharp
 from segwright.errors import InputError, some
-from segwright.metrics.scores import Scores, absent, score_case, summarise
+from segwright.metrics.scores import Scores, absent, score_case, score_instances, summarise
 from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
 
@@ -39,6 +40,7 @@ def score_masks(
     threshold: float | None,
     background: bool,
     trust_grid: bool,
+    task: str | None,
 ) -> Scored:
     pairs, description = paired_masks(predictions, truth)
     if threshold is not None:
@@ -47,6 +49,18 @@ def score_masks(
     _require_one_unit(list(pairs.values()), spacing)
     reader = PairReader(description, spacing, thresholds, trust_grid)
     try:
+        if task is None and threshold is None and may_number_objects(description):
+            labels = (
+                read_label_file(path, description, threshold=None, remedy=_THRESHOLD).array[0]
+                for _, path in pairs.values()
+            )
+            if numbers_objects(labels, description.ignore):
+                log.info("The true masks number objects, and are scored so. If they are classes, give --task semantic.")
+                task = "instances"
+        if task == "instances":
+            return _scored_objects(
+                pairs, replace(reader, description=replace(description, overlap=False), objects=True), tolerance
+            )
         return _scored(pairs, reader, tolerance, background)
     except OverlapFound:
         return _scored(pairs, replace(reader, description=with_overlap(description)), tolerance, background)
@@ -79,6 +93,15 @@ def _scored(
     return Scored(summarise(cases), structures, pairs, reader)
 
 
+def _scored_objects(pairs: dict[str, tuple[Path, Path]], reader: "PairReader", tolerance: float | None) -> Scored:
+    (structure,) = structures = structures_of({1}, reader.description.of_objects())
+    cases = {
+        name: score_instances(*reader.read(*paths), structure.name, tolerance=tolerance)
+        for name, paths in pairs.items()
+    }
+    return Scored(summarise(cases), structures, pairs, reader)
+
+
 def _structures(found: set[int], description: Description, background: bool) -> tuple[Structure, ...]:
     return (BACKGROUND,) * background + structures_of(found, description)
 
@@ -105,17 +128,18 @@ class PairReader:
     spacing: Sequence[float]
     thresholds: tuple[float | None, float | None]
     trust_grid: bool
+    objects: bool = False
 
     def read(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
         """Both masks on one grid."""
         predicted = self._prediction(predicted_path)
         truth = read_label_file(truth_path, self.description, threshold=self.thresholds[1], remedy=_THRESHOLD)
-        known = distinct(truth.array) if self.description.overlap else self.description.values
-        require_classes(truth.array[0], known, truth_path, remedy=_THRESHOLD)
-        # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
-        ours, theirs = distinct(predicted.array), distinct(truth.array)
-        declared = known if len(theirs) == 2 and ours[-1] == theirs[-1] else ours
-        require_classes(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD)
+        if self.objects:
+            require_sharp(truth.array[0], self.description.values, truth_path)
+            predicted = predicted.holding(as_objects(predicted.array[0], None)[None])
+            truth = truth.holding(as_objects(truth.array[0], self.description.ignore)[None])
+        else:
+            self._require_classes(predicted, truth, predicted_path, truth_path)
 
         remedy = None if self.trust_grid else "--trust-grid"
         if (
@@ -134,10 +158,18 @@ class PairReader:
             truth = Volume.from_spacing(truth.in_order("zyx").array, list(self.spacing) * (dims // len(self.spacing)))
         return on_grid(predicted, truth, (predicted_path, truth_path), trust_grid=remedy), truth
 
+    def _require_classes(self, predicted: Volume, truth: Volume, predicted_path: Path, truth_path: Path) -> None:
+        known = distinct(truth.array) if self.description.overlap else self.description.values
+        require_classes(truth.array[0], known, truth_path, remedy=_THRESHOLD)
+        # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
+        ours, theirs = distinct(predicted.array), distinct(truth.array)
+        declared = known if len(theirs) == 2 and ours[-1] == theirs[-1] else ours
+        require_classes(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD)
+
     def _prediction(self, path: Path) -> Volume:
         """In the truth's values. A class that the truth does not name was not drawn there, and is left out."""
         truth = self.description
-        if not truth.predicted or is_cropped_to_content(label_outline(path)):
+        if self.objects or not truth.predicted or is_cropped_to_content(label_outline(path)):
             return read_label_file(path, truth, threshold=self.thresholds[0], remedy=_THRESHOLD)
         own = replace(truth, classes=truth.predicted)
         mask = read_label_file(path, own, threshold=None)

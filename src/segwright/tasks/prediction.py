@@ -1,33 +1,90 @@
 """Masks for files and folders."""
 
+import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from threading import Event
+from typing import Any
 
-from torch import Tensor
-
-from segwright.datasets.inputs import group_inputs
 from segwright.datasets.named_masks import write_values
-from segwright.engine.hardware import describe, keep_freed_memory
+from segwright.engine.hardware import describe, find_devices, keep_freed_memory
 from segwright.errors import Faults, InputError, some
-from segwright.inference.memory import Thrift, plan_memory
-from segwright.inference.model import Model, Result
-from segwright.inference.options import Options
-from segwright.planning.frame import Frame
-from segwright.reports.palette import Legend
-from segwright.reports.picture import write_overlays
-from segwright.reports.progress import counted
-from segwright.reports.sheets import as_text, read_confidences, write_confidences
-from segwright.storage.atomic import make_folder
+from segwright.inference.memory import parse_size, plan_memory
+from segwright.inference.model import Model
+from segwright.inference.options import Options, adjustments
+from segwright.methods.own_parts import Network
+from segwright.reports.notes import showing_notes
+from segwright.reports.sheets import read_confidences, write_confidences
+from segwright.storage.atomic import make_folder, write_text
+from segwright.tasks.configuration import for_prediction
 from segwright.tasks.destinations import Destination, require_nothing_lost
-from segwright.volumes.formats import write
-from segwright.volumes.volume import Volume
+from segwright.tasks.in_blocks import Means, jobs_for, run_job
+from segwright.tasks.listing import Listing
+from segwright.tasks.loading import load
+from segwright.tasks.paths import PathLike, paths_of
+from segwright.tasks.whole_cases import predict_whole
 
-_Read = tuple[Volume, tuple[Tensor, Frame] | None]
+_MOST_WORKERS = 1024
 log = logging.getLogger(__name__)
+
+
+def predict(
+    model: PathLike | Sequence[PathLike],
+    inputs: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    tta: str | int | None = None,
+    combine: str | None = None,
+    repeats: int = 1,
+    probabilities: bool = False,
+    uncertainty: bool = False,
+    confidence: bool = False,
+    overlays: bool = False,
+    memory: str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    start: int | None = None,
+    step: int | None = None,
+    config: PathLike | Sequence[PathLike] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    checkpoint: str | None = None,
+    folds: Sequence[int | str] | None = None,
+    postprocessing: bool = True,
+    network: Network | None = None,
+    device: str = "auto",
+    quiet: bool = False,
+) -> list[Path]:
+    """Writes a mask for each image into the folder `out`, and returns their paths. It is `segwright predict`.
+
+    Volumes may be larger than the memory. The arguments are that command's flags, and those of `segwright.load`.
+    """
+    with showing_notes(quiet=quiet):
+        limit, (more, asked) = None if memory is None else parse_size(str(memory)), for_prediction(config, settings)
+        if workers is not None and (scheduler or not (isinstance(workers, int) and 1 <= workers <= _MOST_WORKERS)):
+            raise InputError(f"workers is for one machine, without a scheduler, and takes 1 to {_MOST_WORKERS}.")
+        options = Options(
+            tta=str(tta or asked.tta or "auto"),
+            combine=combine or asked.combine or "mean",
+            repeats=repeats,
+            probabilities=probabilities,
+            uncertainty=uncertainty,
+            confidence=confidence,
+            more=adjustments(more),
+        )
+        opened = partial(load, checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network)
+        # A scheduler's workers find their own devices, which this machine need not have.
+        models = [opened(model, device=str(each)) for each in find_devices("cpu" if scheduler else device)]
+        far_away = partial(opened, [path.resolve() for path in paths_of(model)], device=device)
+        return predict_files(
+            models,
+            asked.inputs(list(paths_of(inputs))),
+            Path(out),
+            options,
+            Means(limit, workers, scheduler, far_away),
+            overlays=overlays,
+            share=(asked.start or 0 if start is None else start, asked.step or 1 if step is None else step),
+        )
 
 
 def predict_files(
@@ -35,112 +92,69 @@ def predict_files(
     inputs: Sequence[Path],
     out: Path,
     options: Options,
+    means: Means = Means(),  # noqa: B008 (it is frozen)
     *,
-    memory: float | None = None,
     overlays: bool = False,
+    share: tuple[int, int] = (0, 1),
 ) -> list[Path]:
-    """Writes a mask for each case. A bad file costs only its own: the error comes after the others are written.
+    """A bad file costs only its own mask: the error comes after the others are written.
 
-    `models` are one model on each of the devices that share the cases. `memory` is the most bytes that the process
-    may have resident. `overlays` adds a picture of each case.
+    `models` are one model on each of the devices that share the work. `share` is a start and a step among the cases.
     """
     model, faults, places = models[0], Faults(), {}
-    if memory is not None and (len(models) > 1 or model.recipe.own_network):
-        raise InputError("--memory can be kept only on one device, and only with Segwright's or nnU-Net's networks.")
+    if means.memory is not None and model.recipe.own_network:
+        raise InputError("--memory can be kept only with Segwright's or nnU-Net's networks.")
+    if means.memory is not None and len(models) > 1:
+        raise InputError("--memory can be kept only on one device.")
     model.require(options)
-    cases = group_inputs(inputs, model.recipe.channels, faults, volumes=model.recipe.takes_volumes, out=out)
-    for name, paths in cases.items():
+    listing = Listing.of(model, inputs, options, out, faults)
+    for name, paths in (cases := listing.share(*share)).items():
         with faults.noting():
-            places[name] = Destination.of(out, name, paths[0], model.labels, options, overlay=overlays)
-    if not (cases := {name: cases[name] for name in places}):
+            places[name] = Destination.of(out, name, paths[0], model, options, overlay=overlays)
+    cases = {name: cases[name] for name in places}
+    total, found = len(cases) + len(faults), jobs_for(model, cases, places, options, means, faults)
+    jobs, whole = {name: job for name, job in found.items() if job}, {n: p for n, p in cases.items() if n not in found}
+    if not (jobs or whole):
         faults.refuse()
-    require_nothing_lost(out, places, cases)
+    finished = {name for name, job in jobs.items() if job.has_written(places[name].mask)}
+    require_nothing_lost(out, {name: places[name] for name in (*whole, *jobs) if name not in finished}, cases)
     table = out / "confidence.csv"
     if table.exists() and not options.confidence:
         log.warning("%s is from an earlier command, and may not describe these masks. Delete it.", table)
-    work = _Work(
-        cases,
-        places,
-        options,
-        plan_memory(model, cases, options, memory, out, len(models)),
-        read_confidences(table) if options.confidence else {},
-    )
-    keep_freed_memory(work.thrift.keep_freed)
+    confidences = read_confidences(table) if options.confidence else {}
+    thrift = plan_memory(model, whole, options, means.memory, out, means.workers or len(models))
+    keep_freed_memory(thrift.keep_freed if not jobs else means.memory is None)
     make_folder(out)
-    write_values(out, model.labels)
-    log.info("Device: %s. Predicting %d case(s).", some(describe(each.device) for each in models), len(cases))
-    total, names = len(cases) + len(faults), list(cases)
+    listing.record(out)
+    _describe_outputs(out, model, options)
+    devices = "the scheduler's" if means.scheduler else some(describe(each.device) for each in models)
+    log.info("Device: %s. Predicting %d case(s).", devices, len(whole) + len(jobs))
     try:
-        with ThreadPoolExecutor() as pool:  # each device but the first has a thread
-            shares = [names[n :: len(models)] for n in range(len(models))]
-            others = [
-                pool.submit(faults.extend, work.faults(*part)) for part in zip(models[1:], shares[1:], strict=True)
-            ]
-            try:
-                faults.extend(work.faults(model, shares[0], counted))
-                for other in others:
-                    other.result()
-            finally:
-                work.ended.set()
+        confidences |= predict_whole(models, whole, places, options, thrift, faults)
+        for name in (name for name in jobs if name not in finished):
+            with faults.noting():
+                run_job(jobs[name], models, places[name], means)
+                finished.add(name)
     except OSError:  # such as a full disk, which ends the command
         for fault in faults:
             log.warning("%s", fault)
         raise
+    for name in finished if len(finished) == len(found) else ():
+        jobs[name].clear()
     if options.confidence:
-        write_confidences(table, work.confidences)
+        write_confidences(table, confidences)
     faults.refuse(f"{len(faults)} of {total} cases failed; {total - len(faults)} mask(s) were written." * (total > 1))
     return [place.mask for place in places.values()]
 
 
-@dataclass(frozen=True)
-class _Work:
-    cases: Mapping[str, Sequence[Path]]
-    places: Mapping[str, Destination]
-    options: Options
-    thrift: Thrift
-    confidences: dict[str, float] = field(default_factory=dict)
-    ended: Event = field(default_factory=Event)
-
-    def faults(
-        self, model: Model, names: Sequence[str], shown: Callable[[Sequence[str]], Iterable[str]] = iter
-    ) -> Iterator[str]:
-        """While the network works on one case, the next is read and the last is written, if the memory allows."""
-        ahead: Future[_Read] | None = None
-        behind: Future[list[str]] | None = None
-        with ThreadPoolExecutor(2) as pool:
-            for name, following in zip(shown(names), [*names[1:], None], strict=bool(names)):
-                if self.ended.is_set():
-                    return
-                reading = ahead or pool.submit(self._read, model, name)
-                wait([reading])
-                ahead = pool.submit(self._read, model, following) if following and self.thrift.overlap else None
-                try:
-                    image, prepared = reading.result()
-                    result = model.infer(image, self.cases[name][0], self.options, self.thrift.allowance, prepared)
-                except InputError as error:
-                    yield str(error)
-                else:
-                    yield from behind.result() if behind else ()
-                    behind = pool.submit(self._save, model, image, result, name)
-                    del result
-                reading = image = prepared = None  # type: ignore[assignment]  # before the next is read
-                if behind and not (following and self.thrift.overlap):
-                    yield from behind.result()
-                    behind = None
-
-    def _read(self, model: Model, name: str) -> _Read:
-        image = model.read(self.cases[name])
-        return image, model.prepare(image, self.cases[name][0]) if self.thrift.prepare_ahead else None
-
-    def _save(self, model: Model, image: Volume, result: Result, name: str) -> list[str]:
-        place, source, faults = self.places[name], self.cases[name][0], Faults()
-        with faults.noting():
-            write(model.mask(image, result.classes), place.mask, source)
-            for kind, values in result.maps.items():
-                write(image.holding(values), place.maps[kind], source)
-            if place.overlay:  # `mask` has postprocessed the classes in place
-                masks = {"prediction": image.holding(model.labels.to_values(result.classes)[None])}
-                write_overlays(place.overlay, image, masks, Legend.of(model.labels.structures, model.palette))
-            if result.confidence is not None:
-                self.confidences[as_text(name)] = result.confidence
-        return faults
+def _describe_outputs(out: Path, model: Model, options: Options) -> None:
+    write_values(out, model.labels)
+    if options.probabilities and (maps := model.ensemble.maps):
+        top = 255 if options.more.store == "uint8" else 1
+        channels = [
+            {"name": name, "stored": [0, top], "means": [-signed, 1]}
+            for name, signed in zip(maps.names, maps.is_signed, strict=True)
+        ]
+        write_text(
+            out / "probabilities" / "channels.json", json.dumps({"format": 1, "channels": channels}, indent=1) + "\n"
+        )

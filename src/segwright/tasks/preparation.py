@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from segwright.datasets.case import Case, Dataset
+from segwright.datasets.chunks import Chunks
 from segwright.datasets.overlap import OverlapFound
 from segwright.datasets.splits import Split, split
 from segwright.engine.budget import LEAST_STEPS
@@ -21,18 +22,19 @@ from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import is_unedited, write_plan
 from segwright.planning.planner import Planned, Resources, make_plan, memory_of
-from segwright.planning.settings import as_tree
+from segwright.planning.settings import Settings, as_tree
 from segwright.planning.speed import Speed
 from segwright.planning.survey import CaseReader, survey
 from segwright.randomness import generator
-from segwright.tasks.checking import open_data
 from segwright.tasks.final_scores import SHARE_OF_TIME
 from segwright.tasks.job import Job
+from segwright.tasks.opening import open_data
 from segwright.tasks.starting import start_of
 
 _SHARE_FOR_READING = 0.15
 _SECONDS_ALWAYS_FOR_READING = 3.0
 _LEAST_CASES = 4
+_SECONDS_A_CHUNK, _STEPS_A_CHUNK = 10, 50
 _FEW_FOR_NNUNET = 2000
 _OVERRUN_WORTH_A_WORD = 15  # seconds
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class Source:
     dims: int
     split: Split
     reader: CaseReader
+    chunks: Chunks
 
 
 @dataclass(frozen=True)
@@ -57,24 +60,25 @@ class Prepared:
     planned: Planned
 
 
-def open_source(job: Job, *, overlap: bool | None = None) -> Source:
-    """Refuses, with all the faults that names and headers show. `overlap` is what the data has shown, if anything."""
-    faults = Faults()
-    dataset, dims, reader = open_data(
-        job.data, {"overlap": overlap} | {k: v for k, v in job.settings.items() if v is not None}, faults
-    )
-    faults.refuse()
+def open_source(job: Job, known: Settings | None = None) -> Source:
+    """Refuses, with all the faults that names and headers show. `known` is what the data has shown, if anything."""
+    faults, given = Faults(), {key: value for key, value in job.settings.items() if value is not None}
+    affordable = job.budget.amount / (_STEPS_A_CHUNK if job.budget.steps else _SECONDS_A_CHUNK)
+    settings = {"chunks.most": min(max(round(affordable), _LEAST_CASES), Chunks().most)} | given | (known or {})
     try:
-        return Source(dataset, dims, split(dataset, job.fold, lambda case: reader.read(case)[1]), reader)
+        opened = open_data(job.data, settings, faults, job.given.files)
+        faults.refuse()
+        cases = split(opened.dataset, job.fold, lambda case: opened.reader.read(case)[1], opened.chunks)
     except OverlapFound:
-        return open_source(job, overlap=True)
+        return open_source(job, {"overlap": True})
+    return Source(opened.dataset, opened.dims, cases, opened.reader, opened.chunks)
 
 
 def prepare(job: Job, source: Source) -> Prepared:
     try:
         return _prepare(job, source)
     except OverlapFound:
-        return _prepare(job, open_source(job, overlap=True))
+        return _prepare(job, open_source(job, {"overlap": True}))
 
 
 def _prepare(job: Job, source: Source) -> Prepared:
@@ -104,7 +108,9 @@ def _prepare(job: Job, source: Source) -> Prepared:
         # Preprocessing is still to come, and takes about half as long as reading did.
         left = job.deadline - time.monotonic() - reading_seconds / 2
         resources = replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)
-    planned = (start_of(job).plan if job.init else make_plan)(measured, resources, settings)
+    chunks = {"chunks.enabled": True, "chunks.most": source.chunks.most} if source.chunks.enabled else {}
+    planned = (start_of(job).plan if job.init else make_plan)(measured, resources, chunks | settings)
+    planned.reasons.update(dict.fromkeys(chunks.keys() - settings.keys(), ""))
     _warn_of_a_poor_fit(job, planned)
     return Prepared(source, used, measured, planned)
 
@@ -152,7 +158,10 @@ def plan_to_file(job: Job, path: Path) -> None:
 def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
     labels = data.labels
     kind = "overlapping masks" if labels.overlap else "regions" if labels.regions else "classes"
-    log.info("Task: semantic, %dD, %d channel(s); %s: %s.", data.dims, len(data.channels), kind, labels.describe())
+    what = f"{kind}: {labels.describe()}"
+    if plan.task == "instances":
+        what = f"targets: {some(target.kind for target in plan.maps.targets)}; decoder: {plan.decoder.name}"
+    log.info("Task: %s, %dD, %d channel(s); %s.", plan.task, data.dims, len(data.channels), what)
     log.info("Cases: %d to train, %d to validate (%s).", len(used.train), len(used.validation), used.how)
     log.info(
         "Plan: %d patches of %s a step, at a spacing of %s %s, widths %s.",

@@ -40,6 +40,8 @@ class Run:
     @property
     def legend(self) -> Legend:
         labels = self.record.data.labels
+        if self.record.task == "instances":
+            return Legend.of_objects(labels.structures)
         return Legend.of(labels.structures, self.plan.pictures.palette, labels.ignore)
 
     @property

@@ -7,24 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
 
 from segwright.config import Config
-from segwright.datasets.case import Dataset
+from segwright.datasets.case import Case, Dataset
 from segwright.datasets.splits import Fold, Split
 from segwright.errors import InputError, some
 from segwright.planning.choices import per_axis
-from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.plan import DataProfile, Plan, Task
 from segwright.planning.plan_file import write_plan
 from segwright.planning.settings import OBSERVING, Settings, flattened, read_settings
 from segwright.storage.atomic import make_folder, remove_leftovers, write_text
 from segwright.storage.checkpoint import require_format
 from segwright.storage.text import read_json
 from segwright.tasks.job import Job
-from segwright.volumes.formats import files_of
+from segwright.volumes.formats import files_of, sample_mark
 from segwright.volumes.formats.names import container
 
 FORMAT = 1
@@ -35,7 +35,7 @@ class RunRecord(Config):
     """`run.json`: what the run is. It is written once, before the first step."""
 
     release: str
-    task: Literal["semantic"]
+    task: Task
     data_folder: str
     data_digest: str
     fold: Fold
@@ -51,6 +51,12 @@ class RunRecord(Config):
     reasons: dict[str, str] = Field(default_factory=dict)
     warnings: tuple[tuple[str, str], ...] = ()
     """From the checks on the data: each in full, and without any name."""
+
+    @property
+    def reading(self) -> Settings:
+        """The settings that decide how its data is read."""
+        chunks = {f"chunks.{key}": value for key, value in self.plan.chunks}
+        return {"overlap": self.data.labels.overlap, "task": self.task, **chunks}
 
 
 @dataclass(frozen=True)
@@ -140,13 +146,9 @@ class RunFolder:
         except ValidationError as error:
             raise InputError(f"{self.record}: was changed, or is from a later release. {_ANOTHER}") from error
 
-    def overlap(self) -> bool | None:
-        """How a run that has saved something reads its labels."""
-        return (
-            self.read_record().data.labels.overlap
-            if self.record.exists() and any(self.root.glob("checkpoints/*"))
-            else None
-        )
+    def reading(self) -> Settings:
+        """How a run that has saved something reads its data."""
+        return self.read_record().reading if self.record.exists() and any(self.root.glob("checkpoints/*")) else {}
 
     def require_free(self, job: Job) -> None:
         """For a new run. One that died before its first checkpoint may be replaced; other people's files may not."""
@@ -184,7 +186,9 @@ class RunFolder:
             and (not record.init or Path(record.init).exists())
         ):
             raise InputError(f"{self.root}: holds a run that started from {record.init or 'no model'}. {_ANOTHER}")
-        dropped = {key: value for key, value in record.settings.items() if key not in {*job.settings, *OBSERVING}}
+        dropped = {
+            key: value for key, value in record.settings.items() if key not in {*job.settings, *OBSERVING, "task"}
+        }
         if theirs := dropped | _differences(job.settings, record):
             listed = some(f"{key}={json.dumps(value)}" for key, value in theirs.items())
             raise InputError(
@@ -198,7 +202,7 @@ class RunFolder:
             )
 
     def _is_config(self, job: Job) -> bool:
-        return job.config is not None and self.plan.exists() and self.plan.samefile(job.config)
+        return self.plan.exists() and any(map(self.plan.samefile, job.given.paths))
 
     def _require_unedited_plan(self, record: RunRecord) -> None:
         if self.plan.exists() and (changed := _differences(read_settings(self.plan), record)):
@@ -209,8 +213,15 @@ class RunFolder:
 
 
 def digest(dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
-    """Of the split, the label names and the contents of the used cases' files. Moving the data does not change it."""
+    """Of the split, the label names and the contents of the used cases' files. Moving the data does not change it.
+
+    Files that are read in chunks are only sampled.
+    """
     described = dataset.description
+
+    def files(case: Case) -> list[Path]:
+        return [*case.images, case.label, *filter(None, [described.valid.get(case.label)])]
+
     parts: list[object] = [described.channel_names, described.classes, described.paint, described.ignore]
     parts += [[case.name for case in side] for side in (split.train, split.validation)]
     cases = [case for case in (*split.train, *split.validation) if case.name in used]
@@ -218,7 +229,8 @@ def digest(dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
         parts.append([case.drawn for case in cases])
     if described.named:
         parts.append(described.named)
-    paths = dict.fromkeys(path for case in cases for path in (*case.images, case.label))
+    paths = dict.fromkeys(path for case in cases if not case.is_chunk for path in files(case))
+    parts += map(sample_mark, dict.fromkeys(path for case in cases if case.is_chunk for path in files(case)))
     parts += [path.name for path in paths if container(path) != path]
     for part in dict.fromkeys(file for path in paths for file in files_of(path)):
         with part.open("rb") as file:

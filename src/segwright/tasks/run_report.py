@@ -66,6 +66,8 @@ def scoring_notes(scores: Scores) -> str:
     notes = " To save time, some were not mirrored, so `predict` may do a little better." * (
         scores.get("tta") == "none"
     )
+    if cases := scores.get("tuned_on"):
+        notes += f" The decoder's few thresholds were tuned on {cases} of these case(s), which flatters them a little."
     if kept := scores.get("largest_only"):
         notes += (
             f" Only the largest part of {some(kept, 8)} is kept. That was chosen on these cases, which flatters them."
@@ -108,6 +110,8 @@ def _ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
 def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], warnings: Sequence[str]) -> None:
     private, history = run.plan.report.private, read_history(run.folder.log)
     facts = {"Command": shlex.join(["segwright", *run.job.arguments("NEW_RUN", private=private)])}
+    if scores and "decoder" in scores:
+        facts["Decoder"] = "; ".join(f"{key} {value}" for key, value in scores["decoder"].items())
     if steps := sorted(
         int(n) for path in run.folder.root.glob("checkpoints/final-*") if (n := path.stem[6:]).isdecimal()
     ):

@@ -28,6 +28,7 @@ from segwright.tasks.preparation import Source, announce, open_source, prepare, 
 from segwright.tasks.run import Run
 from segwright.tasks.run_folder import RunFolder, RunRecord, digest
 from segwright.tasks.run_report import record_ending, report_finished
+from segwright.tasks.thresholds import with_tuned_decoder
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def _help(job: Job, folder: RunFolder) -> Outcome:
     if job.ranks.highest(0) == DONE:
         return Outcome(load(folder.root, device=str(job.device), network=job.own.network), {})
     record, latest = folder.read_record(), _latest(folder)
-    source = open_source(job, overlap=record.data.labels.overlap)
+    source = open_source(job, record.reading)
     split = source.split.only({*record.train, *record.validation})
     run = Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
     return Outcome(fit(run, latest, quiet=True).model, {})
@@ -64,7 +65,7 @@ def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
         torch.backends.cudnn.benchmark = True
     with recording_notes() as notes:
         folder = RunFolder(path)
-        source = open_source(job, overlap=folder.overlap())
+        source = open_source(job, folder.reading())
     with folder.held():
         if (latest := _latest(folder)) is None:
             source, record = _begin(job, source, folder, notes)
@@ -82,7 +83,8 @@ def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
                 announce(job, split, record.plan, record.data)
                 fitted = fit(run, latest, quiet=quiet)
                 with all_cores(job.ranks):
-                    outcome = Outcome(fitted.model, score_run(run, fitted.model, fitted.scoring))
+                    model, found = with_tuned_decoder(run, fitted.model, fitted.scoring)
+                    outcome = Outcome(model, score_run(run, model, fitted.scoring, found))
                 record_ending(run, fitted.warnings)
             if run.plan.postprocessing.enabled and not job.each_fold and "largest_only" not in outcome.scores:
                 (scores,) = choose_filters([run], [outcome.scores])
@@ -126,7 +128,7 @@ def _begin(job: Job, source: Source, folder: RunFolder, notes: Recorded) -> tupl
     warnings = [text.replace(root, "") if len(root) > 2 else text for text in notes.warnings]
     record = RunRecord(
         release=__version__,
-        task="semantic",
+        task=prepared.planned.plan.task,
         data_folder=str(job.data[0].resolve()),
         data_digest=digest(source.dataset, source.split, {*train, *validation}, prepared.planned.plan),
         fold=job.fold,

@@ -17,6 +17,7 @@ from segwright.planning.grid_rules import is_ct
 from segwright.planning.plan import DataProfile
 from segwright.planning.planner import Planned, Resources, make_plan
 from segwright.planning.settings import Settings
+from segwright.sampling.maps import Maps
 from segwright.tasks.job import Job
 from segwright.tasks.loading import load
 
@@ -56,19 +57,19 @@ class Start:
             planned.reasons["optimizer.lr"] = "Lower than from scratch, so that what was learnt is kept."
         return planned
 
-    def load(self, network: nn.Module, data: DataProfile) -> dict[str, list[str]]:
+    def load(self, network: nn.Module, data: DataProfile, maps: Maps) -> dict[str, list[str]]:
         """Of an ensemble, the first member's weights."""
         ensemble = self.model.ensemble
-        change = Change(
-            ensemble.channels, ensemble.labels.outputs, len(data.channels), _continued(ensemble.labels, data.labels)
-        )
+        rows = _continued(ensemble.labels, data.labels)
+        outputs = dict(zip((s.name for s in data.labels.structures), data.labels.structure_outputs(), strict=True))
+        if ensemble.maps or maps.channels:  # maps are matched by name, and none continues a class
+            before = ensemble.maps.names if ensemble.maps else []
+            rows = [before.index(name) if name in before else None for name in maps.names or [""] * len(rows)]
+            outputs = {name: row for row, name in enumerate(maps.names)} or outputs
+        change = Change(ensemble.channels, ensemble.outputs, len(data.channels), rows)
         found = load_adapted(network, ensemble.weights[0](), change)
         lists = (f"{kind}: {some(names, 6) or 'none'}" for kind, names in found.items() if kind != "loaded")
-        fresh = [
-            s.name
-            for s, row in zip(data.labels.structures, data.labels.structure_outputs(), strict=True)
-            if change.outputs[row] is None
-        ]
+        fresh = [name for name, row in outputs.items() if rows[row] is None]
         log.info(
             "Starting from %s. Tensors loaded: %d; %s. New classes: %s.",
             *(self.path, len(found["loaded"]), "; ".join(lists), some(fresh, 8) or "none"),

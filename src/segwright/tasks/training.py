@@ -14,7 +14,8 @@ from segwright.methods.own_parts import Measure, Network, OwnParts
 from segwright.reports.notes import showing_notes, silenced
 from segwright.reports.tables import class_table
 from segwright.tasks.cross_validation import cross_validate
-from segwright.tasks.job import Duration, Job, PathLike
+from segwright.tasks.job import Duration, Job
+from segwright.tasks.paths import PathLike
 from segwright.tasks.run_folder import RunFolder
 from segwright.tasks.single_run import Outcome, run_once
 
@@ -31,7 +32,7 @@ def train(
     task: str | None = None,
     seed: int = 0,
     methods: str | Sequence[str] = (),
-    config: PathLike | None = None,
+    config: PathLike | Sequence[PathLike] | None = None,
     settings: Mapping[str, Any] | None = None,
     init: PathLike | None = None,
     network: Network | None = None,
@@ -46,6 +47,7 @@ def train(
     The budget is `time` (`"10m"`, seconds or a timedelta; ten minutes by default), which covers the whole call, or
     `steps`, which is repeatable bit for bit on one CPU. `methods` are the names that `--with` takes. `settings` are
     parts of the plan, by dotted key, and go over those in the `config` file. `init` is a model to start from.
+    `task` is `semantic` or `instances`, and by default follows from the labels.
     `network`, `loss`, `metrics` and `plugins` are your own: see `docs/extending.md`.
     """
     with showing_notes(quiet=quiet):

@@ -1,5 +1,6 @@
 """A half-open block of voxels."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,8 +37,17 @@ class Box:
 
         return Box(clip(self.start), clip(self.stop))
 
-    def grown(self, margin: int) -> "Box":
-        return Box(tuple(a - margin for a in self.start), tuple(b + margin for b in self.stop))
+    def grown(self, margin: int | Shape) -> "Box":
+        each = (margin,) * len(self.start) if isinstance(margin, int) else margin
+        return Box(tuple(map(operator.sub, self.start, each)), tuple(map(operator.add, self.stop, each)))
+
+    def moved(self, by: Shape) -> "Box":
+        return Box.of(self.shape, tuple(map(operator.add, self.start, by)))
+
+    def __and__(self, other: "Box") -> "Box":
+        """What both hold. It may be empty."""
+        start = tuple(map(max, self.start, other.start))
+        return Box(start, tuple(map(max, start, map(min, self.stop, other.stop))))
 
     def within(self, outer: "Box") -> "Box":
         """This box, counted from the corner of `outer`."""

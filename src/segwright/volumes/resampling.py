@@ -48,32 +48,38 @@ class Resize:
         whole = Box.of(self.new)
         return self.piece(values[:, *self.source(whole).slices], whole)
 
-    def tiles(self, slabs: Iterable[Tensor]) -> Iterator[tuple[Box, Tensor]]:
-        """The output in small boxes, from consecutive slabs across the input's first axis. Neither is held whole."""
-        held: list[Tensor] = []
-        origin = end = done = 0
+    def tiles(self, slabs: Iterable[Tensor], region: Box | None = None) -> Iterator[tuple[Box, Tensor]]:
+        """The output in small boxes, from consecutive slabs across the input's first axis. Neither is held whole.
+
+        For only a `region` of the output, the slabs are those of its `source`.
+        """
+        given = Box.of(self.old) if region is None else self.source(region)
+        region, held = region or Box.of(self.new), list[Tensor]()
+        origin, end, done = given.start[0], given.start[0], region.start[0]
         for slab in slabs:
             held.append(slab)
             end += slab.shape[1]
-            line = len(slab) * math.prod(map(max, self.old[2:], self.new[2:]))
-            lines = max(
-                int(
-                    (_TILE_VALUES if slab.is_cpu else _TILE_VALUES_ON_A_GPU) / line * min(self.new[0] / self.old[0], 1)
-                ),
-                1,
-            )
-            rows = max(lines // self.new[1], min(math.ceil(2 * self.new[0] / self.old[0]), 4))
-            while done < self.new[0]:
-                layer = Box.of(self.new).along(0, done, min(done + rows, self.new[0]))
+            line = len(slab) * math.prod(map(max, given.shape[2:], region.shape[2:]))
+            values = _TILE_VALUES if slab.is_cpu else _TILE_VALUES_ON_A_GPU
+            lines = max(int(values / line * min(self.new[0] / self.old[0], 1)), 1)
+            rows = max(lines // region.shape[1], min(math.ceil(2 * self.new[0] / self.old[0]), 4))
+            while done < region.stop[0]:
+                layer = region.along(0, done, min(done + rows, region.stop[0]))
                 low, high = self._axes[0].support(done, layer.stop[0])
                 while held and origin + held[0].shape[1] <= low:
                     origin += held.pop(0).shape[1]
                 if high > end:
                     break
-                for start in range(0, self.new[1], step := max(lines // rows, 1)):
-                    tile = layer.along(1, start, min(start + step, self.new[1]))
-                    yield tile, self.piece(_joined(held, origin, self.source(tile)), tile)
+                for start in range(region.start[1], region.stop[1], step := max(lines // rows, 1)):
+                    tile = layer.along(1, start, min(start + step, region.stop[1]))
+                    needed = self.source(tile).within(given.along(0, 0, end))
+                    yield tile, self.piece(_joined(held, origin, needed), tile)
                 done = layer.stop[0]
+
+    def nearest(self, ids: Array) -> Array:
+        """For objects, which are too many to resize one by one."""
+        steps = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(self.old, self.new, strict=True))
+        return ids if self.old == self.new else ids[np.ix_(*steps)]
 
     def classes(self, classes: Array) -> Array:
         """Resizes each class's indicator, and the largest wins. Unlike nearest neighbour, this shifts no edge."""

@@ -125,7 +125,9 @@ class Volume:
         affine[:, : len(axes)] = affine[:, axes]
         return replace(self, voxels=self.array.transpose(0, *(axes + 1)), affine=affine, order=order, header=None)
 
-    def cropped(self, box: Box) -> "Volume":
+    def cropped(self, box: Box | None) -> "Volume":
+        if box is None:
+            return self
         shift = np.eye(4)
         shift[: len(box.start), 3] = box.start
         return replace(self, voxels=self.read(box), affine=self.affine @ shift)

@@ -4,6 +4,7 @@ It has `read`; `write`, `writer` and `ORDER` if masks can be saved in it; `compa
 """
 
 import os
+import zlib
 from collections.abc import Collection
 from dataclasses import replace
 from importlib import import_module
@@ -12,13 +13,16 @@ from types import ModuleType
 
 from segwright.errors import InputError
 from segwright.storage.atomic import replacing, replacing_set
+from segwright.volumes.box import Box
 from segwright.volumes.formats.guards import FileVoxels, blaming, cause_of
 from segwright.volumes.formats.names import READABLE, container, ending, exists, format_name, image_files, innermost
 from segwright.volumes.formats.signature import is_unedited, marks, signature, source_mark
 from segwright.volumes.volume import Volume
 
-_OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr")
-_HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr")
+_OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
+_HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr", "n5")
+_READ_BY_BOX = (*_HOLDING_MANY_ARRAYS, "tiff", "tiles", "slices")
+_SAMPLES, _SAMPLE_SIDE = 5, 32
 
 
 def read(path: str | os.PathLike[str]) -> Volume:
@@ -34,8 +38,13 @@ def read_label(path: Path) -> Volume:
     return _opened(path, label=True)
 
 
-def write(volume: Volume, path: Path, source: Path | None = None) -> None:
-    """`source` is the image that a mask or a map was made for."""
+def is_read_by_box(path: Path) -> bool:
+    """True if a part can be read without the rest. Such a volume's axes run (z, y, x)."""
+    return format_name(path) in _READ_BY_BOX
+
+
+def write(volume: Volume, path: Path, source: Path | None = None, *, line: str | None = None) -> None:
+    """`source` is the image that a mask or a map was made for. `line` is a signature that is made already."""
     name, module = format_name(path), _format(path)
     if not hasattr(module, "write") or container(path) != path:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
@@ -43,7 +52,7 @@ def write(volume: Volume, path: Path, source: Path | None = None) -> None:
         raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
     with (replacing_set if path.name.lower().endswith(_OF_SEVERAL_FILES) else replacing)(path) as aside:
         try:
-            module.write(volume.in_order(module.ORDER), aside, signature(volume, source))
+            module.write(volume.in_order(module.ORDER), aside, line or signature(volume, source))
         except RuntimeError as error:  # from ITK or HDF5
             raise InputError(
                 f"{path}: could not be written ({cause_of(error)}). Check the free space there, or choose another name."
@@ -55,6 +64,8 @@ def mask_ending(image: Path, values: Collection[int]) -> str:
     name, own = format_name(image), ending(image)
     if name == "slices":
         return ".tif"
+    if name == "tiles":
+        return ".ome.zarr"
     if name == "dicom":
         if (volume := read(image)).placed:
             return ".nii.gz"
@@ -78,7 +89,15 @@ def is_own_mask(path: Path) -> bool:
 def is_of_another(mask: Path, image: Path) -> bool:
     """True if one of our masks says that it was made for an image at another path."""
     try:
-        return (marks(_writer(mask)) or [])[1:] not in ([], [source_mark(image)])
+        return (marks(_writer(mask)) or [])[1:2] not in ([], [source_mark(image)])
+    except InputError:
+        return False
+
+
+def is_from_job(mask: Path, job: str) -> bool:
+    """True if it was made in blocks, by the job with that mark."""
+    try:
+        return mask.exists() and (marks(_writer(mask)) or [])[2:] == [job]
     except InputError:
         return False
 
@@ -90,7 +109,9 @@ def _writer(path: Path) -> str:
 
 def files_of(path: Path) -> list[Path]:
     """Every file that the voxels or the geometry come from."""
-    if format_name(path) == "ome_zarr":
+    if format_name(path) == "tiles":
+        return [path, *_format(path).companions(path)]
+    if format_name(path) in ("ome_zarr", "n5"):
         return sorted(p for p in path.rglob("*") if p.is_file() and not p.name.startswith(("._", ".DS_Store")))
     if path.is_dir():
         return [file for part in image_files(innermost(path)) for file in files_of(part)]
@@ -98,12 +119,23 @@ def files_of(path: Path) -> list[Path]:
     return [container(path), *(module.companions(path) if hasattr(module, "companions") else ())]
 
 
+def sample_mark(path: Path) -> str:
+    """A checksum of the shape and of a few small boxes, for a volume that is too large to read through."""
+    volume = read(path)
+    total = zlib.crc32(repr((volume.channels, volume.shape)).encode())
+    for share in range(1, 2 * _SAMPLES, 2):
+        corner = tuple(length * share // (2 * _SAMPLES) for length in volume.shape)
+        values = volume.read(Box.of((_SAMPLE_SIDE,) * len(corner), corner).clipped(volume.shape))
+        total = zlib.crc32(values.tobytes(), total)
+    return f"{total:08x}"
+
+
 def _opened(path: Path, *, label: bool) -> Volume:
     if not exists(path):
         raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
     module = import_module(f"{__name__}.{(name := format_name(path))}")
     with blaming(path):
-        volume = module.read(path, label=label) if name in _HOLDING_MANY_ARRAYS else module.read(path)
+        volume = module.read(path, label=label) if name in (*_HOLDING_MANY_ARRAYS, "tiles") else module.read(path)
         return replace(volume, voxels=FileVoxels(path, volume.voxels))
 
 

@@ -1,14 +1,17 @@
 """What TIFF, HDF5 and Zarr share: axes that are named by letter, units of length, and arrays found by name."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from segwright.errors import InputError, by, some
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.blocks import Blocks
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats.guards import cause_of
+from segwright.volumes.volume import Volume
 
 MM = {
     unit: size
@@ -24,6 +27,9 @@ MM = {
     for unit in units.split()
 }
 """The length of each unit in mm, by its name in lower case."""
+
+CHUNK_SIDE = {2: 512, 3: 64}
+"""Of what we write, by the number of axes."""
 
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "main")
 _LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt")
@@ -71,9 +77,40 @@ class Arranged:
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         spans = dict(zip(self.spatial, key[1:], strict=True))
-        part = np.asarray(self.stored[tuple(spans.get(i, slice(None)) for i in range(len(self.axes)))])
+        stored = tuple(spans.get(i, slice(None)) for i in range(len(self.axes)))
+        try:
+            part = np.asarray(self.stored[stored])
+        except (InputError, MemoryError, ImportError):
+            raise
+        except Exception:
+            self._blame_a_chunk(stored)
+            raise
         part = np.moveaxis(part, self.spatial, range(-len(spans), 0))
         return part.reshape(self.shape[0], *part.shape[-len(spans) :])[key[0]].astype(self.dtype, copy=False)
+
+    @property
+    def grain(self) -> int:
+        """The values that are decoded to read one."""
+        return math.prod(getattr(self.stored, "chunks", None) or ())
+
+    def _blame_a_chunk(self, key: tuple[slice, ...]) -> None:
+        """The libraries do not say which one they failed on."""
+        if not (chunks := getattr(self.stored, "chunks", None)):
+            return
+        grid = Blocks(tuple(self.stored.shape), tuple(chunks))
+        spans = [span.indices(length)[:2] for span, length in zip(key, grid.shape, strict=True)]
+        for index in grid.touching(Box(*zip(*spans, strict=True))):
+            box = grid.box(index)
+            try:
+                self.stored[box.slices]
+            except Exception as error:
+                name = (
+                    self.stored.chunk_name(index) if hasattr(self.stored, "chunk_name") else "/".join(map(str, index))
+                )
+                where = ", ".join(f"{self.axes[i].lower()} {box.start[i]} to {box.stop[i]}" for i in self.spatial)
+                raise InputError(
+                    f"its chunk {name} ({where}) cannot be read ({cause_of(error)}). Copy or export that part again."
+                ) from error
 
 
 def stored_as(array: Array, axes: str, depth: str) -> tuple[Array, str]:
@@ -88,6 +125,26 @@ def stored_as(array: Array, axes: str, depth: str) -> tuple[Array, str]:
         return array, own
     absent = "".join(axis for axis in axes if axis not in own)
     return array.reshape(*array.shape, *[1] * len(absent)).transpose([(own + absent).index(a) for a in axes]), axes
+
+
+def stored_by_box(
+    volume: Volume, axes: str, depth: str
+) -> tuple[Shape, str, Iterator[tuple[tuple[slice, ...], Array]]]:
+    """As `stored_as`, for a volume that need not fit in memory: the shape, the axes, and each part with its place."""
+    dims = len(volume.shape)
+    outline, letters = stored_as(np.broadcast_to(np.uint8(0), volume.voxels.shape), axes, depth)
+
+    def parts() -> Iterator[tuple[tuple[slice, ...], Array]]:
+        for box in Blocks(volume.shape, (2 * CHUNK_SIDE[dims],) * dims).boxes():
+            spans = dict(zip(f"{depth}YX"[-dims:], box.slices, strict=True))
+            yield tuple(spans.get(a, slice(None)) for a in letters), stored_as(volume.read(box), axes, depth)[0]
+
+    return outline.shape, letters, parts()
+
+
+def chunks_for(shape: Shape, letters: str, depth: str, dims: int) -> Shape:
+    spatial = f"{depth}YX"[-dims:]
+    return tuple(min(n, CHUNK_SIDE[dims]) if a in spatial else 1 for n, a in zip(shape, letters, strict=True))
 
 
 def guessed_axes(shape: Shape) -> str:

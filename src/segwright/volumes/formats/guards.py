@@ -74,6 +74,11 @@ class FileVoxels:
     def dtype(self) -> np.dtype[Any]:
         return self.voxels.dtype.newbyteorder("=")
 
+    @property
+    def grain(self) -> int:
+        """The values that are decoded to read one, in a format that is read by box."""
+        return getattr(self.voxels, "grain", 1)
+
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         part = [len(range(n)[span]) for n, span in zip(self.shape, key, strict=True)]
         values = math.prod(self.shape if isinstance(self.voxels, DecodedOnce) else part)

@@ -10,7 +10,7 @@ import numpy as np
 
 from segwright.errors import InputError, some
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.axes import Arranged, chosen_array, guessed_axes, stored_as
+from segwright.volumes.formats.axes import Arranged, chosen_array, chunks_for, guessed_axes, stored_by_box
 from segwright.volumes.formats.names import container
 from segwright.volumes.volume import Volume
 
@@ -32,6 +32,7 @@ class _Stored:
     name: str
     shape: Shape
     dtype: np.dtype[Any]
+    chunks: Shape | None
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         with _open(self.file) as file:
@@ -46,7 +47,7 @@ def read(path: Path, *, label: bool) -> Volume:
         name = chosen_array(found, source.name, label=label) if source == path else path.relative_to(source).as_posix()
         if not isinstance(array := file.get(name), h5py.Dataset):
             raise InputError(f"is not an array in that file, which holds {some(found, 10)}. Name one of those.")
-        voxels = Arranged(_Stored(source, name, array.shape, array.dtype), _axes(array))
+        voxels = Arranged(_Stored(source, name, array.shape, array.dtype, array.chunks), _axes(array))
         sizes = np.ravel(array.attrs.get("element_size_um", [])).astype(float)[-len(voxels.spatial) :] / 1e3
     is_stated = len(sizes) == len(voxels.spatial) and (sizes > 0).all()
     volume = Volume.from_spacing(voxels, sizes.tolist() if is_stated else None)
@@ -55,10 +56,13 @@ def read(path: Path, *, label: bool) -> Volume:
 
 def write(volume: Volume, path: Path, signature: str) -> None:
     header = volume.header if isinstance(volume.header, Hdf5Header) else Hdf5Header("main", "")
-    array, axes = stored_as(volume.array, header.axes.replace("C", "C" * (volume.channels > 1)), header.depth)
+    shape, axes, parts = stored_by_box(volume, header.axes.replace("C", "C" * (volume.channels > 1)), header.depth)
+    chunks = chunks_for(shape, axes, header.depth, len(volume.shape))
     with h5py.File(path, "w", locking=False) as file:
         file.attrs["software"] = signature
-        stored = file.create_dataset(header.name, data=array, compression="gzip")
+        stored = file.create_dataset(header.name, shape, volume.voxels.dtype, chunks=chunks, compression="gzip")
+        for place, part in parts:
+            stored[place] = part
         for dimension, axis in zip(stored.dims, axes, strict=True):
             dimension.label = axis.lower()
         if volume.unit == "mm":

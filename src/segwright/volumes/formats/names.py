@@ -5,8 +5,9 @@ import unicodedata
 from pathlib import Path
 
 from segwright.errors import InputError
+from segwright.storage.text import MAX_BYTES
 
-READABLE = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5 or Zarr"
+READABLE = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, Zarr or N5"
 _ENDINGS = {
     "nifti": ".nii.gz .nii .hdr.gz .hdr .img.gz .img",
     "itk": ".seg.nrrd .seg.nhdr .nrrd .nhdr .mha .mhd",
@@ -15,6 +16,7 @@ _ENDINGS = {
     "tiff": ".ome.tif .ome.tiff .tif .tiff",
     "hdf5": ".h5 .hdf5 .hdf",
     "ome_zarr": ".ome.zarr .zarr",
+    "n5": ".n5",
 }
 _BIO_FORMATS = "Convert it to OME-TIFF: with Bio-Formats' bfconvert, or in Fiji by Plugins > Bio-Formats > Exporter."
 _REFUSED = {
@@ -34,18 +36,19 @@ _REFUSED = {
     ".webp": "is a WebP picture. Save it as PNG.",
 }
 _FORMATS = {end: name for name, ends in _ENDINGS.items() for end in ends.split()} | dict.fromkeys(_REFUSED, "refused")
+_FORMATS[_TILES := ".json"] = "tiles"
 _VOXEL_FILE = re.compile(r".*\.(z?raw|raw\.gz)", re.IGNORECASE)
 _ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
 _DICOM_MARK = slice(128, 132)
 
 
 def container(path: Path) -> Path:
-    """The HDF5 file or Zarr folder that the path points into, or the path itself."""
+    """The HDF5 file, or the Zarr or N5 folder, that the path points into, or the path itself."""
     if _own_ending(path):
         return path
     for parent in path.parents:
         kind = _FORMATS.get(_own_ending(parent).lower())
-        if (kind == "hdf5" and parent.is_file()) or (kind == "ome_zarr" and is_zarr(parent)):
+        if (kind == "hdf5" and parent.is_file()) or (kind == "ome_zarr" and is_zarr(parent)) or _is_n5(parent):
             return parent
     return path
 
@@ -69,6 +72,8 @@ def format_name(path: Path) -> str:
     """The module that reads the path. A folder is a Zarr, a DICOM series or a stack of slices."""
     if is_zarr(path):
         return "ome_zarr"
+    if ending(path).lower() == ".n5":
+        return "n5"
     if path.is_dir() and ending(path).lower() not in _ENDINGS["ome_zarr"].split():
         return "dicom" if any(map(_is_dicom, image_files(innermost(path)))) else "slices"
     if cause := _REFUSED.get(ending(path).lower()):
@@ -84,7 +89,7 @@ def is_zarr(path: Path) -> bool:
 
 def is_collection(path: Path) -> bool:
     """True for an ordinary folder, whose files may be cases or slices."""
-    return path.is_dir() and not is_zarr(path)
+    return path.is_dir() and not is_zarr(path) and not _is_n5(container(path))
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -120,7 +125,18 @@ def headers_only(paths: list[Path]) -> list[Path]:
 
 def _own_ending(path: Path) -> str:
     name = path.name.lower()
+    if name.endswith(_TILES) and not _lists_tiles(path):
+        return ""
     return next((path.name[-len(known) :] for known in _FORMATS if name.endswith(known)), "")
+
+
+def _is_n5(path: Path) -> bool:
+    return path.name.lower().endswith(".n5") and path.is_dir()
+
+
+def _lists_tiles(path: Path) -> bool:
+    """Other JSON files lie beside images too."""
+    return path.is_file() and path.stat().st_size <= MAX_BYTES and b'"tile_size"' in path.read_bytes()
 
 
 def _is_dicom(path: Path) -> bool:

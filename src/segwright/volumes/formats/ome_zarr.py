@@ -1,5 +1,6 @@
 """OME-Zarr 0.1 to 0.5 (the finest level of the first image) and plain Zarr, with axes (y, x) or (z, y, x)."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ import numpy as np
 import zarr
 
 from segwright.errors import InputError
-from segwright.volumes.formats.axes import MM, Arranged, chosen_array, guessed_axes, stored_as
+from segwright.volumes.blocks import Blocks
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats.axes import CHUNK_SIDE, MM, Arranged, chosen_array, guessed_axes, stored_as
 from segwright.volumes.formats.names import is_zarr
 from segwright.volumes.volume import Volume
 
@@ -31,11 +34,43 @@ class ZarrHeader:
     depth: str = "Z"
 
 
+@dataclass(frozen=True)
+class Level:
+    """One level of an image that we made. Processes may put boxes at once, if those share no chunk."""
+
+    array: Any
+    letters: str
+    spatial: str
+
+    def put(self, box: Box, values: Array) -> None:
+        """`values` are channels first."""
+        spans = dict(zip(self.spatial, box.slices, strict=True))
+        place = tuple(spans.get(letter, slice(None)) for letter in self.letters)
+        self.array[place] = stored_as(values, self.letters, self.spatial[0])[0]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    array: Any
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        return self.array[key]
+
+    def chunk_name(self, index: Shape) -> str:
+        """Its file."""
+        sizes = zip(index, self.chunks, self.array.shards or self.chunks, strict=True)
+        key = self.array.metadata.encode_chunk_key(tuple(i * size // shard for i, size, shard in sizes))
+        return f"{self.array.path}/{key}".lstrip("/")
+
+
 def read(path: Path, *, label: bool) -> Volume:
     array, axes = _image(path, label=label)
     if any("pickle" in repr(codec).lower() for codec in (*array.filters, *array.compressors)):
         raise InputError("is stored with pickle, which can execute code. Save it with another codec.")
-    voxels = Arranged(array, "".join(axes))
+    voxels = Arranged(_Stored(array, array.shape, array.dtype, array.chunks), "".join(axes))
     spatial = [axes[voxels.axes[index]] for index in voxels.spatial]
     sizes = [axis.scale * MM.get(str(axis.unit).lower(), 0) for axis in spatial]
     if all(sizes[-2:]) and not sizes[0]:  # time, as in a TIFF
@@ -45,35 +80,68 @@ def read(path: Path, *, label: bool) -> Volume:
 
 
 def write(volume: Volume, path: Path, signature: str) -> None:
-    header = volume.header if isinstance(volume.header, ZarrHeader) else ZarrHeader()
-    array, letters = stored_as(volume.array, "".join(header.axes), header.depth)
-    own = zip("XYZ", volume.spacing[::-1], strict=False) if volume.unit == "mm" else ()
+    create(path, volume, volume.channels, volume.voxels.dtype)
+    level_of(path / "0").put(Box.of(volume.shape), volume.array)
+    sign(path, signature)
+
+
+def create(
+    path: Path, like: Volume, channels: int, dtype: np.dtype[Any], chunk: Shape = (), steps: Sequence[Shape] = ()
+) -> None:
+    """An empty image on that grid. Each of `steps` adds a level that takes every so many voxels of the first."""
+    header, dims = like.header if isinstance(like.header, ZarrHeader) else ZarrHeader(), len(like.shape)
+    spatial = f"{header.depth}YX"[-dims:]
+    letters = stored_as(np.zeros((channels, *[1] * dims)), "".join(header.axes), header.depth)[1]
+    own = zip("XYZ", like.spacing[::-1], strict=False) if like.unit == "mm" else ()
     known = {letter: _Axis(size * 1e3, unit="micrometer") for letter, size in own} | header.axes
     axes = {letter: known.get(letter, _Axis()) for letter in letters}
-    names = [letter.lower() for letter in letters]
-    transforms = [
-        {"type": key, key: [getattr(axis, key) for axis in axes.values()]} for key in ("scale", "translation")
-    ]
+
+    def stored(values: Iterable[int], for_channels: int = 1) -> Shape:
+        by_letter = dict(zip(spatial, values, strict=True)) | {"C": for_channels}
+        return tuple(by_letter.get(letter, 1) for letter in letters)
+
+    def transforms(step: Shape) -> list[dict[str, Any]]:
+        return [
+            {"type": "scale", "scale": [a.scale * n for a, n in zip(axes.values(), stored(step), strict=True)]},
+            {"type": "translation", "translation": [axis.translation for axis in axes.values()]},
+        ]
+
+    steps = [(1,) * dims, *steps]
     image: dict[str, Any] = {
         "axes": [
             {"name": letter.lower(), "type": _TYPES.get(letter, "space")} | ({"unit": axis.unit} if axis.unit else {})
             for letter, axis in axes.items()
         ],
-        "datasets": [{"path": "0", "coordinateTransformations": transforms}],
+        "datasets": [{"path": str(n), "coordinateTransformations": transforms(step)} for n, step in enumerate(steps)],
     }
     options: dict[str, Any]
     if header.zarr_format == 2:
         attributes: dict[str, Any] = {"multiscales": [image | {"version": "0.4"}]}
         options = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
     else:
-        attributes, options = {"ome": {"version": "0.5", "multiscales": [image]}}, {"dimension_names": names}
-    group = zarr.create_group(path, zarr_format=header.zarr_format, attributes=attributes | {"software": signature})
-    group.create_array("0", data=array, **options)
+        attributes = {"ome": {"version": "0.5", "multiscales": [image]}}
+        options = {"dimension_names": [letter.lower() for letter in letters]}
+    group = zarr.create_group(path, zarr_format=header.zarr_format, attributes=attributes, overwrite=True)
+    for number, step in enumerate(steps):
+        shape = Blocks(like.shape, step).counts
+        chunks = stored(map(min, shape, chunk or (CHUNK_SIDE[dims],) * dims))
+        group.create_array(str(number), shape=stored(shape, channels), dtype=dtype, chunks=chunks, **options)
+    group.attrs["spatial_axes"] = spatial
+
+
+def level_of(path: Path) -> Level:
+    spatial = str(zarr.open_group(path.parent, mode="r").attrs["spatial_axes"])
+    return Level(zarr.open_array(path, mode="r+"), "".join(_image(path, label=False)[1]), spatial)
+
+
+def sign(path: Path, signature: str) -> None:
+    zarr.open_group(path, mode="r+").attrs["software"] = signature
 
 
 def writer(path: Path) -> str:
     group = zarr.open_group(path, mode="r")
-    return str(group.attrs.get("software", "")) if list(group) == ["0"] else ""  # the user may have added arrays
+    is_ours = all(name.isdecimal() for name in group)  # the user may have added arrays
+    return str(group.attrs.get("software", "")) if is_ours else ""
 
 
 def _image(path: Path, *, label: bool) -> tuple[Any, dict[str, _Axis]]:

@@ -1,18 +1,28 @@
 """The line in a mask's header that says that Segwright wrote it, and that nobody has drawn on it since."""
 
+import math
 import zlib
 from pathlib import Path
 
 import numpy as np
 
+from segwright.volumes.blocks import Blocks
 from segwright.volumes.volume import Volume
 
 _WORDS = "Segwright mask"
+_BY_BOX, _UNCHECKED = "box-", "unchecked"
+_SIDES, _MOST_CHECKED = {2: 2048, 3: 128}, 2**34
 
 
 def signature(mask: Volume, source: Path | None) -> str:
     """With checksums of its voxels and of its image's path. NIfTI leaves room for 80 letters."""
     return f"{_WORDS} {_checksum(mask)} {'' if source is None else source_mark(source)}".strip()
+
+
+def signature_by_box(mask: Volume, source: Path, job: str) -> str:
+    """For a mask that need not fit in memory. One too large to read again is never taken for unedited."""
+    checksum = _checksum_by_box(mask) if math.prod(mask.shape) <= _MOST_CHECKED else _UNCHECKED
+    return f"{_WORDS} {checksum} {source_mark(source)} {job}"
 
 
 def source_mark(source: Path) -> str:
@@ -26,7 +36,19 @@ def marks(line: str) -> list[str] | None:
 
 def is_unedited(mask: Volume, line: str) -> bool:
     """Editors keep a header's text when they save."""
-    return (found := marks(line)) is not None and found[:1] in ([], [_checksum(mask)])
+    if not (found := marks(line)):
+        return found is not None
+    return found[0] != _UNCHECKED and found[0] == (_checksum_by_box if found[0].startswith(_BY_BOX) else _checksum)(
+        mask
+    )
+
+
+def _checksum_by_box(mask: Volume) -> str:
+    total, dims = 0, len(mask.shape)
+    with np.errstate(invalid="ignore"):
+        for box in Blocks(mask.shape, (_SIDES[dims],) * dims).boxes():
+            total = zlib.crc32(mask.read(box).astype(np.uint8, order="C").data, total)
+    return f"{_BY_BOX}{total:08x}"
 
 
 def _checksum(mask: Volume) -> str:

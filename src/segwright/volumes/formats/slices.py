@@ -1,6 +1,7 @@
 """A folder of numbered 2D files as one volume, with axes (z, y, x). It states no voxel size."""
 
 import logging
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,10 @@ class _Stack:
     paths: Sequence[Path]
     shape: Shape
     dtype: np.dtype[Any]
+
+    @property
+    def grain(self) -> int:
+        return math.prod(self.shape) // self.shape[1]
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         result = np.empty([len(range(n)[span]) for n, span in zip(self.shape, key, strict=True)], self.dtype)

@@ -1,0 +1,237 @@
+"""What a worker does: each stage's step for one block. A step reads only the input and what earlier stages stored."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segwright.blocks.joining import Tree, faces
+from segwright.blocks.store import Layout, Store
+from segwright.inference.decoding import decide
+from segwright.inference.instances import InstanceModel, id_type
+from segwright.inference.model import Allowance, Model
+from segwright.inference.options import Options
+from segwright.inference.recipe import OwnRecipe
+from segwright.inference.sources import of_files
+from segwright.inference.storing import as_bytes
+from segwright.planning.frame import Frame
+from segwright.planning.preprocessing import CROP_MARGIN
+from segwright.planning.statistics import Statistics, corner_of, is_measured, read_box
+from segwright.volumes.blocks import Blocks
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats import ome_zarr, read
+from segwright.volumes.ids import moments
+from segwright.volumes.resampling import Resize
+
+Results = dict[str, Array]
+_COARSEST = 64
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    grid: Blocks | None = None
+    """None for one step, which the command takes itself."""
+    level: int | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name + ("" if self.level is None else str(self.level))
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that a worker must be told, but where the model lies."""
+
+    model_mark: str
+    images: tuple[Path, ...]
+    options: Options
+    store: Store
+    layout: Layout
+    pyramid: bool
+
+
+class Steps:
+    def __init__(self, model: Model, task: Task) -> None:
+        self.model, self.images, self.options = model, task.images, task.options
+        self.store, self.layout, self.pyramid = task.store, task.layout, task.pyramid
+
+    @property
+    def recipe(self) -> OwnRecipe:
+        assert isinstance(self.model.recipe, OwnRecipe)
+        return self.model.recipe
+
+    @property
+    def tree(self) -> Tree:
+        return Tree(self.store, self.layout.pieces)
+
+    def stages(self) -> Iterator[Stage]:
+        pieces, plan = self.layout.pieces, self.recipe.plan
+        if plan.crop or any(map(is_measured, plan.normalisation)):
+            yield from (Stage("measure", pieces), Stage("pool"))
+        yield from (Stage("begin"), Stage("predict", self.layout.blocks))
+        if isinstance(self.model, InstanceModel):
+            yield Stage("decode", pieces)
+            yield from (Stage("merge", nodes, level) for level, nodes in enumerate(self.tree.levels))
+            yield from (Stage("count"), Stage("number", pieces))
+        for level, step in enumerate(self._levels(), 1):
+            yield Stage("shrink", self._tiles(Blocks(self.layout.shape, step).counts), level)
+
+    def take(self, stage: Stage, index: Shape = ()) -> None:
+        arguments = [index] * bool(stage.grid) + [stage.level] * (stage.level is not None)
+        self.store.finish(stage.key, index, getattr(self, f"_{stage.name}")(*arguments) or {})
+
+    def _measure(self, index: Shape) -> Results:
+        box, hows = self.layout.pieces.box(index), self.recipe.plan.normalisation
+        corner = corner_of(self.images, Box.of(self.layout.shape), len(hows))
+        return {
+            "found": np.array(Statistics.of(read_box(self.images, box, len(hows)), box, corner, hows).model_dump_json())
+        }
+
+    def _pool(self) -> Results:
+        parts = (self._statistics("measure", index) for index in self.layout.pieces)
+        return {"found": np.array(reduce(Statistics.__add__, parts).model_dump_json())}
+
+    def _statistics(self, stage: str, index: Shape = ()) -> Statistics:
+        return Statistics.model_validate_json(self.store.results(stage, index, "found")[0].item())
+
+    def _frame(self) -> Frame:
+        grids, crop = self.recipe.grids(read(self.images[0]), self.images[0]), Box.of(self.layout.shape)
+        if self.recipe.plan.crop and (content := self._statistics("pool").content):
+            crop = Box(*content).grown(CROP_MARGIN).clipped(crop.shape)
+        return Frame(grids.orientation, crop, Resize(crop.shape, grids.resized(crop.shape, self.images[0], math.inf)))
+
+    def _create(self, name: str, channels: int, dtype: np.dtype[np.generic], steps: Sequence[Shape] = ()) -> None:
+        ome_zarr.create(self.store.image(name), read(self.images[0]), channels, dtype, self.layout.chunk, steps)
+
+    def _begin(self) -> None:
+        outputs, labels = self.model.ensemble.outputs, self.model.labels
+        if self.options.probabilities:
+            self._create("probabilities", outputs, np.dtype(self.options.more.store))
+        if isinstance(self.model, InstanceModel):
+            self._create("maps", outputs, np.dtype(np.uint8))
+            self._create("parts", 1, np.dtype(np.int32))
+        else:
+            sample = labels.to_stored(labels.to_values(np.zeros(1, np.int32)))
+            self._create("mask", len(sample), sample.dtype, self._levels())
+
+    def _predict(self, index: Shape) -> None:
+        """The block is written layer by layer, so that its depth costs no memory."""
+        block, depth, labels = self.layout.blocks.box(index), self.layout.chunk[0], self.model.labels
+        names = ["maps" if isinstance(self.model, InstanceModel) else "mask"] + [
+            "probabilities"
+        ] * self.options.probabilities
+        levels, tiles = {name: self.store.level(name) for name in names}, iter(self._scores(block))
+
+        def stored(name: str, scores: Tensor) -> Array:
+            if name == "mask":
+                return labels.to_stored(labels.to_values(decide(scores, labels).cpu().numpy()))
+            return as_bytes(scores) if name == "maps" or self.options.more.store == "uint8" else scores.cpu().numpy()
+
+        background = torch.zeros(self.model.ensemble.outputs, *[1] * len(index))
+        background[0] = not labels.regions
+        waiting: list[tuple[Box, Tensor]] = []
+        for first in range(block.start[0], block.stop[0], depth):
+            layer = block.along(0, first, min(first + depth, block.stop[0]))
+            outside = {name: stored(name, background) for name in names}
+            held = {name: np.full((len(values), *layer.shape), values) for name, values in outside.items()}
+            for box, scores in _reaching(layer, waiting, tiles):
+                for name, values in held.items():
+                    values[:, *box.within(layer).slices] = stored(name, scores)
+            for name, level in levels.items():
+                level.put(layer, held.pop(name))
+
+    def _scores(self, block: Box) -> Iterator[tuple[Box, Tensor]]:
+        """Tiles on the input's grid, the first axis slowest. What the crop leaves out has none."""
+        frame, hows, model = self._frame(), self.recipe.plan.normalisation, self.model
+        if 0 in (wanted := (block & frame.crop).within(frame.crop)).shape:
+            return
+        hows = self._statistics("pool").fixed(hows) if any(map(is_measured, hows)) else hows
+        back = Resize(frame.resize.new, frame.resize.old)
+        part = back.source(wanted)
+        source = of_files(self.images, frame, hows, part.grown(model.cover(back.old, self.options, part).window))
+        for box, scores in back.tiles(model.scores(source, back.old, self.options, Allowance(), part), wanted):
+            yield box.moved(frame.crop.start), scores
+
+    def _decode(self, index: Shape) -> Results:
+        assert isinstance(self.model, InstanceModel)
+        piece, decoder = self.layout.pieces.box(index), self.model.decoder(self.options)
+        seen = piece.grown(self.layout.halo).clipped(self.layout.shape)
+        ids = self.model.decoding(self.store.volume("maps").read(seen), self._frame()).objects(decoder)
+        core = piece.within(seen)
+        self.store.level("parts").put(piece, ids[None, *core.slices])
+        objects = self.model.whole(ids, self.options)
+        return {"moments": moments(objects[core.slices], piece.start), **faces(objects, core)}
+
+    def _merge(self, index: Shape, level: int) -> Results:
+        self.tree.publish(level, index, results := self.tree.merge(level, index))
+        return results
+
+    def _count(self) -> Results:
+        results = self.tree.count()
+        self._create("mask", 1, id_type(int(results["total"]) * (1 + self._has_sides)), self._levels())
+        return results
+
+    @property
+    def _has_sides(self) -> bool:
+        return isinstance(self.model, InstanceModel) and self.model.decoder(self.options).name == "polarity"
+
+    def _number(self, index: Shape) -> None:
+        piece, (ids, numbers), mask = self.layout.pieces.box(index), self.tree.numbers(index), self.store.level("mask")
+        parts = self.store.volume("parts").read(piece)
+        table = np.zeros(int(parts.max()) + 2, mask.array.dtype)
+        if self._has_sides:
+            table[2 * ids - 1], table[2 * ids] = 2 * numbers - 1, 2 * numbers
+        else:
+            table[ids] = numbers
+        mask.put(piece, table[parts])
+
+    def _levels(self) -> list[Shape]:
+        """Of the pyramid: every how many voxels each takes. Thick axes are halved last, and none down to one voxel."""
+        shape, steps = np.array(self.layout.shape), [np.ones(len(self.layout.shape), int)]
+        spacing = np.array(read(self.images[0]).spacing)
+        while self.pyramid and (len(steps) == 1 or (shape / steps[-1]).max() > _COARSEST):
+            sizes = np.where(shape > 2 * steps[-1], spacing * steps[-1], np.inf)
+            if np.isinf(sizes).all():
+                break
+            steps.append(steps[-1] * np.where(sizes < 2 * sizes.min(), 2, 1))
+        return [tuple(step.tolist()) for step in steps[1:]]
+
+    def _tiles(self, shape: Shape) -> Blocks:
+        return Blocks(
+            shape,
+            tuple(
+                max(piece // chunk // 2, 2) * chunk
+                for piece, chunk in zip(self.layout.piece, self.layout.chunk, strict=True)
+            ),
+        )
+
+    def _shrink(self, index: Shape, level: int) -> None:
+        before, step = [(1,) * len(index), *self._levels()][level - 1 : level + 1]
+        factors = [new // old for new, old in zip(step, before, strict=True)]
+        box, finer = (
+            self._tiles(Blocks(self.layout.shape, step).counts).box(index),
+            self.store.volume("mask", level - 1),
+        )
+        source = Box(*(tuple(np.multiply(end, factors).tolist()) for end in (box.start, box.stop))).clipped(finer.shape)
+        self.store.level("mask", level).put(box, finer.read(source)[:, *(slice(None, None, n) for n in factors)])
+
+
+def _reaching(
+    layer: Box, waiting: list[tuple[Box, Tensor]], tiles: Iterable[tuple[Box, Tensor]]
+) -> Iterator[tuple[Box, Tensor]]:
+    """The parts of the tiles that lie in the layer. Those that reach past it are left in `waiting`, for the next."""
+    earlier, waiting[:] = waiting[:], []
+    for box, scores in chain(earlier, tiles):
+        if 0 not in (shared := box & layer).shape:
+            yield shared, scores[:, *shared.within(box).slices]
+        if box.stop[0] > layer.stop[0]:
+            waiting.append((box, scores))
+        if box.start[0] >= layer.stop[0]:
+            return

@@ -1,0 +1,71 @@
+"""Where the predictor gets its windows from: a tensor, or files that are read by box. Either may be padded."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segwright.planning.frame import Frame
+from segwright.planning.normalisation import Normalisation
+from segwright.planning.preprocessing import normalised
+from segwright.planning.statistics import corner_of, read_box
+from segwright.volumes.box import Array, Box, Shape
+
+Source = Callable[[Box], Tensor]
+"""Any box of a preprocessed image, channels first. What lies outside is 0, as in training."""
+
+PadMode = Literal["reflect", "symmetric", "constant"]
+
+
+def of_tensor(image: Tensor) -> Source:
+    return _framed(lambda box: image[:, *box.slices], tuple(image.shape[1:]))
+
+
+def padded(source: Source, shape: Shape, pads: Sequence[tuple[int, int]], mode: PadMode) -> Source:
+    """The image with so many voxels before and after it on each axis."""
+    if mode == "constant":
+        return lambda box: source(box.moved(tuple(-before for before, _ in pads)))
+    places = [np.pad(np.arange(length), pad, mode) for length, pad in zip(shape, pads, strict=True)]
+
+    def inside(box: Box) -> Tensor:
+        wanted = [indices[span] for indices, span in zip(places, box.slices, strict=True)]
+        around = Box(tuple(int(i.min()) for i in wanted), tuple(int(i.max()) + 1 for i in wanted))
+        values = source(around)
+        for dim, (indices, first) in enumerate(zip(wanted, around.start, strict=True), 1):
+            values = values.index_select(dim, torch.from_numpy(indices - first).to(values.device))
+        return values
+
+    return _framed(inside, tuple(map(len, places)))
+
+
+def of_files(paths: Sequence[Path], frame: Frame, hows: Sequence[Normalisation], around: Box) -> Source:
+    """For windows within `around`, in order. Only a few of their layers are held, and as they are stored."""
+    corner, resize, crop = corner_of(paths, frame.crop, len(hows)), frame.resize, frame.crop
+    whole = resize.source(around.clipped(resize.new)).moved(crop.start)
+    held: dict[Box, Array] = {}
+
+    def inside(box: Box) -> Tensor:
+        needed = resize.source(box).moved(crop.start)
+        if not any(layer & needed == needed for layer in held):
+            held.clear()
+            layer = Box(tuple(map(min, whole.start, needed.start)), tuple(map(max, whole.stop, needed.stop)))
+            layer = layer.along(0, needed.start[0], min(needed.stop[0] + needed.shape[0], layer.stop[0]))
+            held[layer] = read_box(paths, layer, len(hows))
+        ((layer, values),) = held.items()
+        channels = map(normalised, values[:, *needed.within(layer).slices], hows, corner.ravel())
+        return resize.piece(torch.stack([channel for channel, _ in channels]), box)
+
+    return _framed(inside, resize.new)
+
+
+def _framed(inside: Source, shape: Shape) -> Source:
+    def source(box: Box) -> Tensor:
+        values = inside(part := box.clipped(shape))
+        window = values.new_zeros(len(values), *box.shape)
+        window[:, *part.within(box).slices] = values
+        return window
+
+    return source

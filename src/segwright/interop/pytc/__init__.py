@@ -1,0 +1,1 @@
+"""The configuration files of PyTorch Connectomics, version 1."""

@@ -1,0 +1,164 @@
+"""From PyTC's keys to the settings of a plan."""
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from segwright.config import Share
+from segwright.errors import by
+from segwright.interop.pytc import targets
+from segwright.interop.pytc.files import Files
+from segwright.interop.pytc.keys import SECTIONS, Keys
+from segwright.planning.settings import Settings
+
+_TOTAL = 40_000  # PyTC's, where a file gives none
+_SCHEDULES = {
+    "MultiStepLR": "multistep",
+    "WarmupMultiStepLR": "multistep",
+    "WarmupCosineLR": "cosine",
+    "ReduceLROnPlateau": "constant",
+}
+_FAULTS = {
+    "MISSINGSECTION": "missing",
+    "MISALIGNMENT": "misalignment",
+    "MOTIONBLUR": "motion_blur",
+    "CUTBLUR": "cut_blur",
+    "CUTNOISE": "cut_noise",
+    "MISSINGPARTS": "missing_parts",
+}
+_WITHOUT: dict[str, Settings] = {
+    "FLIP": {"mirror_axes": []},
+    "ROTATE": {"turn_axes": [], "rotation_degrees": 0},
+    "RESCALE": {"scale": 0},
+    "GRAYSCALE": {"contrast": 0, "brightness": 0, "gamma": 0},
+}
+_ELSEWHERE = {
+    "--device chooses the hardware": ("SYSTEM.NUM_GPUS", "SYSTEM.NUM_CPUS", "SYSTEM.DISTRIBUTED", "SYSTEM.PARALLEL"),
+    "-o names the run's folder": ("DATASET.OUTPUT_PATH",),
+    "--init takes a model to start from, but not one of PyTC's": (
+        "MODEL.PRE_MODEL",
+        "MODEL.PRE_MODEL_ITER",
+        "SOLVER.ITERATION_RESTART",
+    ),
+    "this follows from the voxel size, which --set spacing gives": ("MODEL.ISOTROPY", "DATASET.IS_ISOTROPIC"),
+    "each image is standardised by its own mean and spread": ("DATASET.MEAN", "DATASET.STD", "DATASET.NORMALIZE_RANGE"),
+    "checkpoints, curves and pictures go by the clock": ("SOLVER.ITERATION_SAVE", "MONITOR.ITERATION_NUM"),
+}
+
+
+def translated(keys: Keys) -> tuple[Settings, int | None, Files | None]:
+    """The settings, the number of steps and the files, as far as the keys give them."""
+    steps, files = keys.take("SOLVER.ITERATION_TOTAL", PositiveInt), Files.of(keys)
+    given = _model(keys) | _dataset(keys) | _optimizer(keys) | _schedule(keys, steps or _TOTAL) | _augmentor(keys)
+    given |= targets.translated(keys)
+    for why, names in _ELSEWHERE.items():
+        for name in names:
+            keys.decline(name, why)
+    keys.report(set(SECTIONS) - {"INFERENCE"})
+    return {key: value for key, value in given.items() if value is not None}, steps, files
+
+
+def _model(keys: Keys) -> Settings:
+    keys.settled("MODEL.IN_PLANES")
+    keys.choose("MODEL.ARCHITECTURE", {"unet_3d": None, "unet_2d": None})
+    size = keys.take("MODEL.INPUT_SIZE", list[PositiveInt])
+    if keys.take("MODEL.OUTPUT_SIZE", list[PositiveInt], size) != size:
+        keys.decline("MODEL.OUTPUT_SIZE", "the output is as large as the input")
+    if (patch := size and [_poolable(length) for length in size]) != size:
+        keys.decline("MODEL.INPUT_SIZE", f"it becomes {by(patch)}, which the network can halve")
+    return {
+        "patch": patch,
+        "network.widths": keys.take("MODEL.FILTERS", list[PositiveInt]),
+        "network.residual": keys.choose("MODEL.BLOCK_TYPE", {"residual": True}),
+        "network.norm": keys.choose("MODEL.NORM_MODE", {"bn": "batch", "sync_bn": "batch", "in": "instance"}),
+        "precision": keys.choose("MODEL.MIXED_PRECESION", {False: "fp32", True: None}),
+        "auxiliary_outputs.enabled": keys.take("MODEL.AUX_OUT", bool) or None,
+    }
+
+
+def _poolable(length: int) -> int:
+    step = min(2 ** max(length.bit_length() - 3, 0), 16)
+    return round(length / step) * step
+
+
+def _dataset(keys: Keys) -> Settings:
+    keys.settled("DATASET.IS_ABSOLUTE_PATH", "DATASET.PAD_SIZE", "DATASET.PAD_MODE")  # the last two are for prediction
+    for key in ("DATASET.DO_2D", "DATASET.LOAD_2D"):
+        if keys.take(key, bool):
+            keys.decline(key, "pictures give a 2D model, and volumes a 3D one")
+    settings = {
+        "input_scale": keys.take("DATASET.DATA_SCALE", list[PositiveFloat]),
+        "threshold": 0 if keys.take("DATASET.LABEL_BINARY", bool) else None,
+    }
+    if keys.take("DATASET.REJECT_SAMPLING.SIZE_THRES", int, -1) > 0:
+        settings["foreground_share"] = keys.take("DATASET.REJECT_SAMPLING.P", Share, 0.95)
+        keys.decline("DATASET.REJECT_SAMPLING.SIZE_THRES", "patches are placed on foreground, of whatever size")
+    if keys.take("DATASET.DO_CHUNK_TITLE", bool):
+        settings |= {
+            "chunks.enabled": True,
+            "chunks.grid": keys.take("DATASET.DATA_CHUNK_NUM", list[PositiveInt]),
+            "chunks.overlap": keys.take("DATASET.DATA_CHUNK_STRIDE", bool, True),
+            "chunks.steps": keys.take("DATASET.DATA_CHUNK_ITER", PositiveInt),
+        }
+    return settings
+
+
+def _optimizer(keys: Keys) -> Settings:
+    name = keys.choose("SOLVER.NAME", {"SGD": "sgd", "Adam": "adam", "AdamW": "adamw"})
+    settings = {"batch": keys.take("SOLVER.SAMPLES_PER_BATCH", PositiveInt)}
+    if name or any(f"SOLVER.{key}" in keys for key in ("BASE_LR", "MOMENTUM", "WEIGHT_DECAY")):
+        settings |= {  # a rate means something only with the optimizer that it was chosen for
+            "optimizer.name": name or "sgd",
+            "optimizer.lr": keys.take("SOLVER.BASE_LR", NonNegativeFloat, 0.001),
+            "optimizer.momentum": keys.take("SOLVER.MOMENTUM", Share, 0.9),
+            "optimizer.weight_decay": keys.take("SOLVER.WEIGHT_DECAY", NonNegativeFloat, 1e-4),
+        }
+    if keys.take("SOLVER.CLIP_GRADIENTS.ENABLED", bool):
+        kind = keys.choose("SOLVER.CLIP_GRADIENTS.CLIP_TYPE", {"value": "value", "norm": "norm"}) or "value"
+        settings[f"optimizer.clip_{kind}"] = keys.take("SOLVER.CLIP_GRADIENTS.CLIP_VALUE", PositiveFloat, 1.0)
+    return settings
+
+
+def _schedule(keys: Keys, total: int) -> Settings:
+    """Steps become shares of the run, so that they hold under any budget."""
+
+    def share(key: str, default: int) -> float:
+        return min(keys.take(key, NonNegativeInt, default) / total, 0.99)
+
+    every = keys.take("SOLVER.ITERATION_VAL", PositiveInt)
+    settings: Settings = {"validation.times": every and max(total // every, 1)}
+    if name := keys.choose("SOLVER.LR_SCHEDULER_NAME", _SCHEDULES):
+        warms = keys.take("SOLVER.LR_SCHEDULER_NAME", str).lower().startswith("warmup")
+        settings |= {
+            "schedule.name": name,
+            "schedule.warmup": share("SOLVER.WARMUP_ITERS", 1000) * warms,
+            "schedule.warmup_from": keys.take("SOLVER.WARMUP_FACTOR", Share, 0.001),
+            "plateau.enabled": name == "constant" or None,
+        }
+    if name == "multistep" and (cuts := keys.take("SOLVER.STEPS", list[NonNegativeInt])):
+        settings["schedule.milestones"] = [cut / total for cut in cuts if cut <= total]
+    if keys.take("SOLVER.SWA.ENABLED", bool):
+        settings |= {
+            "swa.enabled": True,
+            "swa.start": share("SOLVER.SWA.START_ITER", 0) or None,
+            "swa.rate": keys.take("SOLVER.SWA.LR_FACTOR", NonNegativeFloat),
+            "swa.period": keys.take("SOLVER.SWA.MERGE_ITER", PositiveInt),
+            "swa.refresh_batches": keys.take("SOLVER.SWA.BN_UPDATE_ITER", PositiveInt),
+        }
+    return settings
+
+
+def _augmentor(keys: Keys) -> Settings:
+    settings: Settings = {"sections.displacement": keys.take("AUGMENTOR.MISALIGNMENT.DISPLACEMENT", PositiveInt)}
+    for name, without in _WITHOUT.items():
+        if not keys.take(f"AUGMENTOR.{name}.ENABLED", bool, True):
+            settings |= {f"augmentation.{key}": value for key, value in without.items()}
+    for name, ours in _FAULTS.items():
+        is_on, chance = keys.take(f"AUGMENTOR.{name}.ENABLED", bool), keys.take(f"AUGMENTOR.{name}.P", Share)
+        settings[f"sections.{ours}"] = 0 if is_on is False else chance
+        settings |= {"sections.enabled": True} if is_on or (chance and is_on is None) else {}
+    for name in ("ELASTIC.ENABLED", "COPYPASTE.ENABLED", "SMOOTH"):
+        if keys.take(f"AUGMENTOR.{name}", bool):
+            keys.decline(f"AUGMENTOR.{name}", "has no counterpart here")
+    settings.setdefault(
+        "sections.enabled", False if 0 in (settings[f"sections.{n}"] for n in _FAULTS.values()) else None
+    )
+    return settings

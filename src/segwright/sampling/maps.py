@@ -1,0 +1,130 @@
+"""The maps that a network learns in place of classes, so that objects can be told apart: what they are."""
+
+from itertools import accumulate
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from torch import Tensor
+
+from segwright.config import Config
+from segwright.volumes.box import Shape
+
+Kind = Literal["binary", "contour", "instance-distance", "signed-distance", "affinity", "polarity"]
+Weighting = Literal["none", "balance", "balance-dilated", "gaps"]
+_Reach = Annotated[int, Field(ge=0, le=64)]
+_NEEDS: dict[str, list[tuple[str, ...]]] = {
+    "binary": [("binary",)],
+    "foreground-distance": [("binary",), ("signed-distance", "instance-distance")],
+    "contour-distance": [("contour",), ("signed-distance", "instance-distance")],
+    "polarity-overlap": [("polarity",)],
+}
+
+
+class MapLoss(Config):
+    name: Literal["bce", "dice", "mse", "mae"]
+    weight: NonNegativeFloat = 1.0
+    weighting: Weighting = "none"
+
+
+class Map(Config):
+    kind: Kind
+    losses: tuple[MapLoss, ...] = Field(default=(), max_length=8)
+    """By default, cross-entropy and Dice, or for a distance the squared error."""
+    by_section: bool = False
+    """Whether neighbours and distances are taken only within the slices across z."""
+    erosion: _Reach = 0
+    dilation: _Reach = 0
+    thickness: _Reach = 0
+    """By which a contour is widened on each side."""
+    between: bool = False
+    """Whether a contour runs only between two objects."""
+    offsets: tuple[tuple[_Reach, ...], ...] = Field(default=(), max_length=32)
+    """An affinity joins each voxel to the one that lies so far before it. By default, the nearest on each axis."""
+    padded: bool = False
+    """Whether an instance distance takes the patch's border for the outside."""
+    scales: tuple[PositiveFloat, PositiveFloat] = (8.0, 50.0)
+    """Of a signed distance, inside and outside, in the finest axis's voxels."""
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if any(sum(map(bool, offset)) != 1 for offset in self.offsets) or len(set(self.offsets)) < len(self.offsets):
+            raise ValueError("an affinity's offsets must differ, and each run along one axis, as [0, 0, 4] does")
+        if self.is_distance and any(loss.name in ("bce", "dice") or loss.weighting != "none" for loss in self.losses):
+            raise ValueError("a distance takes the losses mse and mae, with no weighting")
+        return self
+
+    @property
+    def is_distance(self) -> bool:
+        return self.kind.endswith("distance")
+
+    @property
+    def channels(self) -> int:
+        return len(self.offsets) if self.kind == "affinity" else 3 if self.kind == "polarity" else 1
+
+    def completed(self, dims: int) -> "Map":
+        """With the defaults filled in. Offsets for a volume lose z in a picture."""
+        offsets = [offset[-dims:] for offset in self.offsets if any(offset[-dims:])]
+        nearest = [tuple(int(axis == other) for other in range(dims)) for axis in range(dims)]
+        losses = (MapLoss(name="mse"),) if self.is_distance else (MapLoss(name="bce"), MapLoss(name="dice"))
+        offsets = (offsets or nearest) if self.kind == "affinity" else []
+        return self.model_copy(update={"offsets": tuple(offsets), "losses": self.losses or losses})
+
+
+class Regulariser(Config):
+    name: Literal["binary", "foreground-distance", "contour-distance", "polarity-overlap"]
+    weight: NonNegativeFloat = 1.0
+
+
+class Maps(Config):
+    """The network's channels are shared out among the targets, in their order."""
+
+    targets: tuple[Map, ...] = ()
+    regularisers: tuple[Regulariser, ...] = ()
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        kinds: list[str] = [target.kind for target in self.targets]
+        if len(set(kinds)) < len(kinds):
+            raise ValueError("each kind of target can be given only once")
+        for regulariser in self.regularisers:
+            if lacking := [options for options in _NEEDS[regulariser.name] if not set(options) & set(kinds)]:
+                raise ValueError(f"the regulariser {regulariser.name} needs the target {' or '.join(lacking[0])}")
+        return self
+
+    @property
+    def channels(self) -> int:
+        return sum(target.channels for target in self.targets)
+
+    @property
+    def spans(self) -> dict[str, slice]:
+        """Each kind's channels. `distance` is the instance distance, or else the signed one."""
+        ends = list(accumulate((target.channels for target in self.targets), initial=0))
+        spans: dict[str, slice] = {t.kind: slice(*ends[i : i + 2]) for i, t in enumerate(self.targets)}
+        distance = spans.get("instance-distance") or spans.get("signed-distance")
+        return spans | ({"distance": distance} if distance else {})
+
+    @property
+    def offsets(self) -> dict[int, Shape]:
+        """By channel."""
+        first = self.spans["affinity"].start if "affinity" in self.spans else 0
+        return dict(enumerate((offset for target in self.targets for offset in target.offsets), first))
+
+    @property
+    def names(self) -> list[str]:
+        def of(target: Map) -> list[str]:
+            if target.kind == "affinity":
+                return [f"affinity {','.join(map(str, offset))}" for offset in target.offsets]
+            return ["pre", "post", "synapse"] if target.kind == "polarity" else [target.kind]
+
+        return [name for target in self.targets for name in of(target)]
+
+    @property
+    def is_signed(self) -> list[bool]:
+        return [target.is_distance for target in self.targets for _ in range(target.channels)]
+
+    def activate(self, logits: Tensor) -> Tensor:
+        """Channels first, from 0 to 1. A distance d is held as (d + 1) / 2, so that all blend and are stored alike."""
+        return torch.stack(
+            [(2 * row if signed else row).sigmoid() for row, signed in zip(logits, self.is_signed, strict=True)]
+        )

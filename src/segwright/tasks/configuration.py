@@ -1,0 +1,54 @@
+"""The user's files and settings, in our keys or PyTorch Connectomics', as one. Later ones go over earlier ones."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from segwright.errors import InputError
+from segwright.inference.options import Adjustments
+from segwright.interop.pytc import prediction, training
+from segwright.interop.pytc.files import Files
+from segwright.interop.pytc.keys import Keys
+from segwright.planning.settings import Settings, checked, leaves, read_tree
+from segwright.tasks import task_named
+from segwright.tasks.paths import PathLike, paths_of
+
+Configs = PathLike | Sequence[PathLike] | None
+
+
+@dataclass(frozen=True)
+class Given:
+    paths: tuple[Path, ...]
+    settings: Settings
+    steps: int | None = None
+    """The budget, unless the command gives one."""
+    files: Files | None = None
+
+
+def for_training(config: Configs, settings: Mapping[str, Any] | None, task: str | None = None) -> Given:
+    paths, keys, ours = _paths(config), Keys(), Settings()
+    for tree, where in _trees(paths, settings):
+        ours |= checked(keys.sifted(tree, where), where)
+    ours |= {"task": name} if (name := task_named(task)) else {}
+    theirs, steps, files = training.translated(keys)
+    return Given(paths, checked(theirs, "From the keys of PyTorch Connectomics: ") | ours, steps, files)
+
+
+def for_prediction(config: Configs, settings: Mapping[str, Any] | None) -> tuple[Settings, prediction.Asked]:
+    keys, ours, known = Keys(), Settings(), dict(leaves(Adjustments))
+    for tree, where in _trees(_paths(config), settings):
+        ours |= checked(keys.sifted(tree, where), where, known=known)
+    theirs, asked = prediction.translated(keys)
+    return checked(theirs, "From the keys of PyTorch Connectomics: ", known=known) | ours, asked
+
+
+def _paths(config: Configs) -> tuple[Path, ...]:
+    if isinstance(config, Mapping):
+        raise InputError("config is the path of a file. Give a dictionary to settings instead.")
+    return paths_of(config) if config else ()
+
+
+def _trees(paths: Sequence[Path], settings: Mapping[str, Any] | None) -> Iterator[tuple[Mapping[Any, Any], str]]:
+    yield from ((read_tree(path), f"{path}: ") for path in paths)
+    yield settings or {}, ""

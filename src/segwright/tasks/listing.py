@@ -1,0 +1,57 @@
+"""Which of a prediction's inputs are taken, in which order, and by which names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from segwright.datasets.case import require_plain
+from segwright.datasets.inputs import Cases, expanded, group_inputs
+from segwright.errors import Faults, InputError
+from segwright.inference.model import Model
+from segwright.inference.options import Options
+from segwright.storage.atomic import write_text
+from segwright.storage.text import read_text
+
+_SUFFIXES = {"4": "_xy", "8": "_txy", "16": "_txyz"}
+
+
+@dataclass(frozen=True)
+class Listing:
+    cases: Cases
+    """All of them, in the order of the inputs, and within a folder by name."""
+    is_numbered: bool
+
+    @staticmethod
+    def of(model: Model, inputs: Sequence[Path], options: Options, out: Path, faults: Faults) -> "Listing":
+        paths, name, recipe = expanded(inputs), options.more.name, model.recipe
+        groups = [[path] for path in paths] if name and recipe.channels == 1 else [paths]  # their names may be alike
+        found = [
+            case
+            for group in groups
+            for case in group_inputs(group, recipe.channels, faults, volumes=recipe.takes_volumes, out=out).items()
+        ]
+        places = {path: place for place, path in reversed(list(enumerate(paths)))}
+        found.sort(key=lambda case: next((places[p] for p in (case[1][0], *case[1][0].parents) if p in places), 0))
+        if not name:
+            return Listing(dict(found), False)
+        require_plain(name, "name")
+        faults.refuse()  # one case less would shift the numbers
+        digits, suffix = len(str(len(found))), _SUFFIXES.get(options.tta, "")
+        return Listing({f"{name}_{n:0{digits}}{suffix}": files for n, (_, files) in enumerate(found)}, True)
+
+    def share(self, start: int, step: int) -> Cases:
+        """A negative step takes the same cases, backwards."""
+        if not (isinstance(start, int) and isinstance(step, int)) or start < 0 or not step:
+            raise InputError(f"The start is {start} and the step {step}. Give a start from 0, and a step other than 0.")
+        if self.cases and start >= len(self.cases):
+            raise InputError(f"The start is {start}, but the {len(self.cases)} case(s) are numbered from 0. Lower it.")
+        return dict(list(self.cases.items())[start :: abs(step)][:: step // abs(step)])
+
+    def record(self, out: Path) -> None:
+        """`images.txt` says which image each number stands for."""
+        if not self.is_numbered:
+            return
+        path, text = out / "images.txt", "".join(f"{files[0].resolve()}\n" for files in self.cases.values())
+        if path.exists() and read_text(path, 2 * len(text.encode()) + 2**20).splitlines() != text.splitlines():
+            raise InputError(f"{path}: lists other images, so the numbers would clash. Give another folder to -o.")
+        write_text(path, text)

@@ -1,0 +1,59 @@
+"""Cutting a volume into boxes. Nothing here lists them all, since there may be millions."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from segwright.volumes.box import Box, Shape
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A regular grid. The last block on an axis may be shorter."""
+
+    shape: Shape
+    block: Shape
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(math.ceil(n / size) for n, size in zip(self.shape, self.block, strict=True))
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    def __iter__(self) -> Iterator[Shape]:
+        """Each block's index, the first axis slowest."""
+        return product(*map(range, self.counts))
+
+    def box(self, index: Shape) -> Box:
+        corner = tuple(i * size for i, size in zip(index, self.block, strict=True))
+        return Box.of(self.block, corner).clipped(self.shape)
+
+    def boxes(self) -> Iterator[Box]:
+        return map(self.box, self)
+
+    def touching(self, box: Box) -> Iterator[Shape]:
+        ends = zip(box.start, box.stop, self.block, strict=True)
+        return product(*(range(low // size, math.ceil(high / size)) for low, high, size in ends))
+
+
+def chunk_box(within: Box, counts: Shape, number: int, span: int = 1) -> Box:
+    """One of `counts` nearly equal chunks, numbered with the first axis slowest. With a `span` of 2, half overlap."""
+    index = map(int, np.unravel_index(number, counts))
+    ends = [
+        (origin + length * i // (n + span - 1), origin + length * (i + span) // (n + span - 1))
+        for origin, length, n, i in zip(within.start, within.shape, counts, index, strict=True)
+    ]
+    return Box(*zip(*ends, strict=True))
+
+
+def counts_for(shape: Shape, voxels: int) -> Shape:
+    """Of chunks that are near cubes, and have at most that many voxels."""
+    sides = list(shape)
+    while math.prod(sides) > voxels:
+        longest = sides.index(max(sides))
+        sides[longest] = int(sides[longest] * 0.9)
+    return Blocks(shape, tuple(sides)).counts

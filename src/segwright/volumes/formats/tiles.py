@@ -1,0 +1,125 @@
+"""PyTorch Connectomics' JSON list of sections, each one picture or a grid of tiles. It states no voxel size."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+
+from segwright.errors import InputError, by
+from segwright.storage.text import read_json
+from segwright.volumes import formats
+from segwright.volumes.blocks import Blocks
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats.names import format_name
+from segwright.volumes.resampling import Resize
+from segwright.volumes.volume import Volume
+
+_GREY = 128
+
+
+class _Listing(BaseModel):
+    image: list[str]
+    depth: PositiveInt
+    height: PositiveInt
+    width: PositiveInt
+    tile_size: PositiveInt | tuple[PositiveInt, PositiveInt]
+    tile_st: tuple[int, int] = (0, 0)
+    tile_ratio: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 1
+    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64", "float32"] = "uint8"
+    allow_missing: bool = False
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    folder: Path
+    listing: _Listing
+    label: bool
+
+    @property
+    def shape(self) -> Shape:
+        return (1, self.listing.depth, self.listing.height, self.listing.width)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.listing.dtype)
+
+    @property
+    def grain(self) -> int:
+        return 4 * math.prod(self.grid(0).block)
+
+    def grid(self, section: int) -> Blocks:
+        size, is_tiled = self.listing.tile_size, "{row}" in self.listing.image[section]
+        return Blocks(self.shape[2:], ((size, size) if isinstance(size, int) else size) if is_tiled else self.shape[2:])
+
+    def file(self, section: int, index: Shape) -> Path:
+        """A relative path starts beside the list."""
+        row, column = (str(i + first) for i, first in zip(index, self.listing.tile_st, strict=True))
+        return self.folder / self.listing.image[section].replace("{row}", row).replace("{column}", column)
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        sections, *spans = (range(n)[span] for n, span in zip(self.shape[1:], key[1:], strict=True))
+        wanted = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
+        result = np.full((1, len(sections), *wanted.shape), 0 if self.label else _GREY, self.dtype)
+        for plane, section in zip(result[0], sections, strict=True):
+            for index in (grid := self.grid(section)).touching(wanted):
+                if (file := self.file(section, index)).is_file():
+                    box = grid.box(index)
+                    shared = box & wanted
+                    plane[shared.within(wanted).slices] = self._tile(file, box, grid)[shared.within(box).slices]
+                elif not self.listing.allow_missing:
+                    raise InputError(
+                        f'its tile {file} is missing. Restore it, or add "allow_missing": true to this list, which '
+                        "makes such a tile grey in an image, and 0 in a label."
+                    )
+        return result[key[0]]
+
+    def _tile(self, file: Path, box: Box, grid: Blocks) -> Array:
+        if format_name(file) == "tiles" or (array := formats.read(file).array).ndim != 3:
+            raise InputError(f"its tile {file} is not a 2D picture. List one for each tile of each section.")
+        tile = array[0]
+        if len(array) >= 3 and self.label:
+            tile = np.tensordot([65536, 256, 1], array[:3], 1)
+        elif len(array) >= 3 and (array[1:3] != tile).any():
+            raise InputError(f"its tile {file} is in colour. Save the image's tiles in grey.")
+        if self.dtype.kind != "f" and tile.max() > np.iinfo(self.dtype).max:
+            raise InputError(f"its tile {file} holds {tile.max()}, which is past its dtype, {self.dtype}. Widen that.")
+        if (
+            shape := tuple(np.rint(np.multiply(tile.shape, self.listing.tile_ratio)).astype(int).tolist())
+        ) != tile.shape:
+            resize = Resize(tile.shape, shape)
+            tile = resize.nearest(tile) if self.label else resize.values(torch.tensor(tile[None]).float())[0].numpy()
+            tile = tile.round() if self.dtype.kind != "f" else tile
+        is_too_large = len(grid) > 1 and any(n > size for n, size in zip(tile.shape, grid.block, strict=True))
+        if is_too_large or any(n < needed for n, needed in zip(tile.shape, box.shape, strict=True)):
+            raise InputError(
+                f"its tile {file} gives {by(tile.shape)} pixels, where {by(box.shape)} belong. "
+                "Check tile_size, tile_ratio, height and width."
+            )
+        return tile
+
+
+def read(path: Path, *, label: bool) -> Volume:
+    return Volume.from_spacing(_opened(path, label=label))
+
+
+def companions(path: Path) -> list[Path]:
+    tiles = _opened(path, label=False)
+    files = (tiles.file(section, index) for section in range(tiles.shape[1]) for index in tiles.grid(section))
+    return [file for file in files if file.is_file()]
+
+
+def _opened(path: Path, *, label: bool) -> _Tiles:
+    try:
+        listing = _Listing.model_validate(read_json(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{''.join(map(str, first['loc'][:1]))}: {first['msg']}. Correct that key.") from error
+    if len(listing.image) != listing.depth:
+        raise InputError(f"lists {len(listing.image)} sections, but its depth is {listing.depth}. Correct one of them.")
+    if odd := [name for name in listing.image if ("{row}" in name) != ("{column}" in name)]:
+        raise InputError(f"{odd[0]} needs both {{row}} and {{column}}, or neither. Correct it.")
+    return _Tiles(path.parent, listing, label)
