@@ -14,13 +14,16 @@ from pathlib import Path
 
 import numpy as np
 
+from segwright.blocks.agglomerating import merged
 from segwright.blocks.store import Store
+from segwright.inference.contacts import contacts, pooled
 from segwright.storage.atomic import replacing
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 
 _ID_BITS = 28
 _MAPPED_FROM = 3
+_SAME = 0  # in place of a contact's count
 OPEN = -1
 
 
@@ -49,6 +52,8 @@ def crossings(ours: Array, theirs: Array) -> Array:
 class Tree:
     store: Store
     pieces: Blocks
+    threshold: float | None = None
+    """If set, the parts are fragments, which are also agglomerated while their affinity is above it."""
 
     @cached_property
     def levels(self) -> list[Blocks]:
@@ -59,21 +64,31 @@ class Tree:
     def merge(self, level: int, index: Shape) -> dict[str, Array]:
         """For a node whose children are merged: each key's object, and for whole objects their numbers and sums.
 
-        `links` are the crossings that leave the node, and `holders` the object at the inner end of each.
+        `links` are the edges that leave the node, and `holders` the object at the inner end of each. `edges` lie
+        among the objects that it hands up.
         """
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
-        keys, sums, links, holders = self._leaf(index) if level == 0 else self._children(level, index)
+        keys, sums, links, holders, edges = self._leaf(index) if level == 0 else self._children(level, index)
         places = np.searchsorted(keys, holders)
         beyond = np.transpose(np.unravel_index(links[:, 1] >> _ID_BITS, self.pieces.counts)) >> level
         is_closed = (beyond == index).all(1)
-        # Both pieces list a crossing, so sorting brings its two ends together.
-        ends = places[is_closed][np.lexsort(np.sort(links[is_closed], 1).T)].reshape(-1, 2).T
-        count, groups = connected_components(coo_array((np.ones(ends.shape[1], bool), ends), (len(keys),) * 2), False)
+        # Both pieces list a link, so sorting brings its two ends together.
+        order = np.lexsort(np.sort(links[is_closed, :2], 1).T)
+        closed = np.hstack([places[is_closed][order].reshape(-1, 2), links[is_closed][order[::2], 2:]])
+        same = closed[closed[:, 3] == _SAME, :2].T
+        count, groups = connected_components(coo_array((np.ones(same.shape[1], bool), same), (len(keys),) * 2), False)
+        edges = np.vstack(
+            [np.hstack([np.searchsorted(keys, edges[:, :2]), edges[:, 2:]]), closed[closed[:, 3] != _SAME]]
+        )
+        if self.threshold is not None:
+            is_open = np.isin(np.arange(count), groups[places[~is_closed]])
+            larger, edges = merged(pooled(edges, groups), is_open, self.threshold)
+            count, groups = len(np.unique(larger)), larger[groups]
         names, totals = keys[np.unique(groups, return_index=True)[1]], np.zeros((count, sums.shape[1]))
         np.add.at(totals, groups, sums)
-        is_open = np.isin(np.arange(count), groups[places[~is_closed]])
+        is_open = np.isin(np.arange(count), np.union1d(groups[places[~is_closed]], edges[:, :2]))
         return {
             "keys": keys,
             "objects": names[groups],
@@ -84,6 +99,7 @@ class Tree:
             "sums": totals[is_open],
             "links": links[~is_closed],
             "holders": names[groups[places[~is_closed]]],
+            "edges": np.hstack([names[edges[:, :2]], edges[:, 2:]]),
         }
 
     def count(self) -> dict[str, Array]:
@@ -138,20 +154,32 @@ class Tree:
     def _base(self, index: Shape) -> int:
         return int(np.ravel_multi_index(index, self.pieces.counts)) << _ID_BITS
 
-    def _leaf(self, index: Shape) -> tuple[Array, Array, Array, Array]:
-        (sums,), links = self.store.results("decode", index, "moments"), [np.zeros((0, 2), np.int64)]
-        for axis, (side, other, step) in product(range(len(index)), (("low", "high", -1), ("high", "low", 1))):
+    def _leaf(self, index: Shape) -> tuple[Array, ...]:
+        (sums, edges), links = self.store.results("decode", index, "moments", "edges"), [np.zeros((0, 4), np.int64)]
+        for axis, step in product(range(len(index)), (-1, 1)):
             neighbour = (*index[:axis], index[axis] + step, *index[axis + 1 :])
             if 0 <= neighbour[axis] < self.pieces.counts[axis]:
-                (ours,) = self.store.results("decode", index, f"{side}{axis}")
-                (theirs,) = self.store.results("decode", neighbour, f"{other}{axis}")
-                links.append(crossings(ours, theirs) + np.array([self._base(index), self._base(neighbour)]))
-        present, joined = np.flatnonzero(sums[:, 0]), np.concatenate(links)
-        return present + self._base(index), sums[present], joined, joined[:, 0]
+                found = self._across(axis, *sorted((index, neighbour)))
+                links.append(found if step > 0 else found[:, [1, 0, 2, 3]])
+        present, joined, base = np.flatnonzero(sums[:, 0]), np.concatenate(links), self._base(index)
+        return present + base, sums[present], joined, joined[:, 0], edges + np.array([base, base, 0, 0])
 
-    def _children(self, level: int, index: Shape) -> tuple[Array, Array, Array, Array]:
+    def _across(self, axis: int, first: Shape, second: Shape) -> Array:
+        """The links between two neighbours."""
+        (ours,), (theirs,) = (
+            self.store.results("decode", first, f"high{axis}"),
+            self.store.results("decode", second, f"low{axis}"),
+        )
+        same = crossings(ours, theirs)
+        links = np.hstack([same, np.full_like(same, _SAME)])
+        if self.threshold is not None:
+            links = contacts(np.abs(ours), np.abs(theirs), *self.store.results("decode", second, f"affinity{axis}"))
+            links[np.isin(links[:, 0] << _ID_BITS | links[:, 1], same[:, 0] << _ID_BITS | same[:, 1]), 2:] = _SAME
+        return links + np.array([self._base(first), self._base(second), 0, 0])
+
+    def _children(self, level: int, index: Shape) -> tuple[Array, ...]:
         children = self.levels[level - 1].touching(self.levels[level].box(index))
-        parts = (self._stored(level - 1, child, "open", "sums", "links", "holders") for child in children)
-        keys, sums, links, holders = map(np.concatenate, zip(*parts, strict=True))
+        parts = (self._stored(level - 1, child, "open", "sums", "links", "holders", "edges") for child in children)
+        keys, sums, *others = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(keys)
-        return keys[order], sums[order], links, holders
+        return keys[order], sums[order], *others

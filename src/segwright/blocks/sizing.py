@@ -19,7 +19,7 @@ from segwright.volumes.formats.axes import CHUNK_SIDE
 
 _WINDOWS_ACROSS, _FEWEST_ACROSS = 6, 2
 _BLOCK_VOXELS = {"cpu": 2**24, "cuda": 2**28}  # a minute of work, or so
-_BLOCKS_A_WORKER = 4
+_BLOCKS_A_WORKER = 2
 _PIECE_VOXELS = 2**21
 _MOST_PIECES, _MOST_CHUNKS = 2**20, 2**23  # each is a file
 _HALO = 24  # of the network's finest voxels

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from segwright.blocks.joining import Tree, faces
 from segwright.blocks.store import Layout, Store
+from segwright.inference.decoders import UNTUNED
 from segwright.inference.decoding import decide
 from segwright.inference.instances import InstanceModel, id_type
 from segwright.inference.model import Allowance, Model
@@ -69,7 +70,10 @@ class Steps:
 
     @property
     def tree(self) -> Tree:
-        return Tree(self.store, self.layout.pieces)
+        assert isinstance(self.model, InstanceModel)
+        decoder = self.model.decoder(self.options)
+        threshold = 255 * (UNTUNED["affinity"] if decoder.affinity is None else decoder.affinity)
+        return Tree(self.store, self.layout.pieces, threshold if decoder.name == "agglomeration" else None)
 
     def stages(self) -> Iterator[Stage]:
         pieces, plan = self.layout.pieces, self.recipe.plan
@@ -163,11 +167,16 @@ class Steps:
         assert isinstance(self.model, InstanceModel)
         piece, decoder = self.layout.pieces.box(index), self.model.decoder(self.options)
         seen = piece.grown(self.layout.halo).clipped(self.layout.shape)
-        ids = self.model.decoding(self.store.volume("maps").read(seen), self._frame()).objects(decoder)
-        core = piece.within(seen)
+        maps, core = self.model.decoding(self.store.volume("maps").read(seen), self._frame()), piece.within(seen)
+        if decoder.name == "agglomeration":
+            ids, edges = maps.unjoined(decoder, core)
+            lows = (core.along(axis, first, first + 1) for axis, first in enumerate(core.start))
+            graph = {"edges": edges} | {f"affinity{a}": maps.nearest(a)[low.slices] for a, low in enumerate(lows)}
+        else:
+            ids, graph = maps.objects(decoder), {"edges": np.zeros((0, 4), np.int64)}
         self.store.level("parts").put(piece, ids[None, *core.slices])
         objects = self.model.whole(ids, self.options)
-        return {"moments": moments(objects[core.slices], piece.start), **faces(objects, core)}
+        return {"moments": moments(objects[core.slices], piece.start), **faces(objects, core), **graph}
 
     def _merge(self, index: Shape, level: int) -> Results:
         self.tree.publish(level, index, results := self.tree.merge(level, index))

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from segwright.inference.contacts import agglomerated, contacts, pooled
 from segwright.planning.decoder import Decoder
 from segwright.sampling.maps import Maps
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import components, sizes
 
 UNTUNED = {
@@ -46,16 +47,20 @@ class Decoding:
 
     def objects(self, decoder: Decoder) -> Array:
         """Numbered from 1. The sides of synapse k are 2k - 1 and 2k."""
-        config = UNTUNED | decoder.model_dump(exclude_none=True)
-        for name in ("least_marker", "least_size"):
-            config[name] *= math.prod(self.scale)
+        config = self._config(decoder)
         ids = getattr(self, f"_{decoder.name}".replace("-", "_"))(config)
         if decoder.name == "polarity":
             return ids
         large = _without_small(ids, config["least_size"])
-        if decoder.small == "remove" or np.count_nonzero(large) == np.count_nonzero(ids):
-            return large
-        return _flooded(self._height, large, ids > 0)
+        return large if decoder.small == "remove" else self._joined(large, ids > 0)
+
+    def _config(self, decoder: Decoder) -> dict[str, Any]:
+        config = UNTUNED | decoder.model_dump(exclude_none=True)
+        return config | {name: config[name] * math.prod(self.scale) for name in ("least_marker", "least_size")}
+
+    def _joined(self, ids: Array, mask: Array) -> Array:
+        """With what they lack of the mask given to their neighbours."""
+        return ids if np.count_nonzero(ids) == np.count_nonzero(mask) else _flooded(self._height, ids, mask)
 
     def _map(self, kind: str) -> Array:
         return self.values[self.maps.spans[kind]]
@@ -159,24 +164,42 @@ class Decoding:
 
     def _agglomeration(self, config: dict[str, Any]) -> Array:
         """Fragments join while the mean affinity across their contact, pooled as they grow, is above the threshold."""
-        from bioimage_cpp.graph.agglomeration import GaspClusterPolicy
-
-        if (key := (config["marker"], config["foreground"])) not in self._graphs:
-            self._graphs.clear()
-            self._graphs[key] = self._fragments(config)
-        fragments, graph, contacts = self._graphs[key]
-        if not graph.number_of_edges:
-            return fragments
-        weights = np.where(graph.uv_ids().min(1) > 0, contacts[:, 0] / 255 - config["affinity"], -1.0)
-        groups = GaspClusterPolicy(linkage="mean").optimize(graph, weights, edge_sizes=np.maximum(contacts[:, 1], 1))
-        groups = groups.astype(np.int32) + 1
+        fragments, edges = self._graph(config)
+        groups = agglomerated(int(fragments.max()) + 1, edges, 255 * config["affinity"]).astype(np.int32) + 1
         groups[0] = 0
         return groups[fragments]
 
-    def _fragments(self, config: dict[str, Any]) -> tuple[Array, Any, Array]:
+    def unjoined(self, decoder: Decoder, core: Box) -> tuple[Array, Array]:
+        """For agglomeration in parts: the fragments of all but small objects, and their contacts in the core."""
+        config = self._config(decoder)
+        objects, (fragments, _) = self._agglomeration(config), self._graph(config)
+        kept = fragments * (_without_small(objects, config["least_size"]) > 0)
+        del objects
+        edges = self._contacts(kept, core)
+        return (kept if decoder.small == "remove" else self._joined(kept, fragments > 0)), edges
+
+    def nearest(self, axis: int) -> Array:
+        """Each voxel's affinity to the one before it."""
+        return self.values[next(channel for channel, step in self._edges if step[axis] == -1)]
+
+    def _graph(self, config: dict[str, Any]) -> tuple[Array, Array]:
+        if (key := (config["marker"], config["foreground"])) not in self._graphs:
+            self._graphs.clear()
+            fragments = self._fragments(config)
+            self._graphs[key] = fragments, self._contacts(fragments, Box.of(fragments.shape))
+        return self._graphs[key]
+
+    def _contacts(self, fragments: Array, box: Box) -> Array:
+        parts = []
+        for axis in range(fragments.ndim):
+            ids, affinity = (np.moveaxis(each[box.slices], axis, 0) for each in (fragments, self.nearest(axis)))
+            apart = ids[1:] != ids[:-1]
+            parts.append(contacts(ids[1:][apart], ids[:-1][apart], affinity[1:][apart]))
+        return pooled(np.concatenate(parts), np.arange(int(fragments.max()) + 1))
+
+    def _fragments(self, config: dict[str, Any]) -> Array:
         """A watershed from the points that lie deepest within the boundaries, so that a gap in one merges nothing."""
         from bioimage_cpp.distance import distance_transform
-        from bioimage_cpp.graph import features, region_adjacency_graph
         from scipy.ndimage import maximum_filter
 
         mask = self._mask(config)
@@ -189,15 +212,7 @@ class Decoding:
         fragments = _flooded(self._height, components(peaks), mask)
         if (left := mask & (fragments == 0)).any():
             fragments[left] = components(left)[left] + fragments.max()
-        graph, edges = region_adjacency_graph(fragments, number_of_threads=1), self._edges[: mask.ndim]
-        total = np.zeros((graph.number_of_edges, 2))
-        for channel, step in edges if graph.number_of_edges else ():  # one at a time, since each is held as doubles
-            mean, count = features.affinity_features(
-                graph, fragments, self.values[None, channel], [step], number_of_threads=1
-            ).T
-            total += np.stack([mean * count, count], 1)
-        total[:, 0] /= np.maximum(total[:, 1], 1)
-        return fragments, graph, total
+        return fragments
 
 
 def _flooded(height: Array, markers: Array, mask: Array) -> Array:

@@ -14,6 +14,7 @@ from segwright.blocks.sizing import Sizing
 from segwright.blocks.steps import Stage, Task
 from segwright.blocks.store import Layout
 from segwright.blocks.workers import Workers, cluster, threads
+from segwright.engine.hardware import keep_freed_memory
 from segwright.errors import Faults, InputError, by
 from segwright.inference.committee import Committee
 from segwright.inference.memory import needs_of, too_little
@@ -29,6 +30,7 @@ from segwright.volumes.formats.names import format_name
 _SMALL = 2**21  # voxels, of which a single file is simply held
 _CHUNKED = ("ome_zarr", "n5", "tiles")
 _SHARE_OF_FREE_MEMORY = 0.8
+_ROOM_TO_KEEP_FREED = 2.5  # freed memory that is kept is not always reused
 _A_FAR_WORKER = 4e9
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TITLES = {
@@ -172,5 +174,6 @@ def _sized(job: BlockJob, wanted: int, means: Means) -> tuple[Layout, int]:
         if (least := shared + count * sizing.worker_bytes(layout)) <= limit:
             if count < wanted:
                 log.warning("The memory holds only %d of the %d workers.", count, wanted)
+            keep_freed_memory(shared + _ROOM_TO_KEEP_FREED * (least - shared) <= limit)
             return layout, count
     raise too_little(limit, least, job.images[0])

@@ -123,7 +123,7 @@ def predict_files(
         log.warning("%s is from an earlier command, and may not describe these masks. Delete it.", table)
     confidences = read_confidences(table) if options.confidence else {}
     thrift = plan_memory(model, whole, options, means.memory, out, means.workers or len(models))
-    keep_freed_memory(thrift.keep_freed if not jobs else means.memory is None)
+    keep_freed_memory(thrift.keep_freed)
     make_folder(out)
     listing.record(out)
     _describe_outputs(out, model, options)
