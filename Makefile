@@ -21,7 +21,7 @@ lint: .venv/has-dev
 benchmark-training benchmark-prediction benchmark-preset: benchmark-%: .venv/has-dev .peers/has-peers
 	$(BIN)/python benchmarks/$*.py
 
-benchmark-data_sets benchmark-ideas benchmark-kills benchmark-memory benchmark-methods \
+benchmark-blocks benchmark-data_sets benchmark-ideas benchmark-instances benchmark-kills benchmark-memory benchmark-methods \
 		benchmark-partial_labels benchmark-ranks benchmark-reporting benchmark-scaling: benchmark-%: .venv/has-dev
 	$(BIN)/python benchmarks/$*.py
 

@@ -20,7 +20,7 @@ from measuring import parser, workplace
 from segwright.engine.hardware import keep_freed_memory
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
-from segwright.inference.model import own_model
+from segwright.inference.building import own_model
 from segwright.metrics.scores import score_case, summarise
 from segwright.networks.cost import cost_of
 from segwright.planning.cache import cached

@@ -59,6 +59,25 @@ def toy_run(toy_data):
     return run
 
 
+@pytest.fixture(scope="session")
+def cell_run(tmp_path_factory):
+    """A 2D model of separate objects, beside its `data`. Tests must not change them."""
+    data = toy.cell_pictures(tmp_path_factory.mktemp("cells") / "data")
+    segwright.train(data, data.parent / "run", steps=120, settings=toy.TINY | {"patch": 32, "batch": 4}, quiet=True)
+    return data.parent / "run"
+
+
+@pytest.fixture(scope="session")
+def neuron_run(tmp_path_factory):
+    """A 3D model of objects that fill the volume, beside its `data`. Tests must not change them."""
+    data = tmp_path_factory.mktemp("neurons") / "data"
+    for folder, array in zip(("images", "labels"), toy.neurons((32, 40, 60), 0), strict=True):
+        (data / folder).mkdir(parents=True)
+        segwright.Volume.from_spacing(array[None]).save(data / folder / "a.h5")
+    segwright.train(data, data.parent / "run", steps=100, settings=toy.TINY, quiet=True)
+    return data.parent / "run"
+
+
 @dataclass
 class Result:
     status: int

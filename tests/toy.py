@@ -5,6 +5,7 @@ import json
 import nibabel as nib
 import numpy as np
 from PIL import Image
+from scipy.spatial import KDTree
 
 AFFINE = np.array([[-1.0, 0, 0, 30], [0, 1.0, 0, -12], [0, 0, 2.0, 7], [0, 0, 0, 1]])
 TINY = {"network.widths": [8, 16], "patch": 16, "batch": 2}
@@ -66,3 +67,38 @@ def touch(root, *names):
 
 def dice(ours, theirs):
     return 2 * (ours & theirs).sum() / (ours.sum() + theirs.sum())
+
+
+def cells(shape, seed, count=12, radius=5):
+    """Bright balls, some of which touch, each with a dark rim and an id of its own."""
+    rng = np.random.default_rng(seed)
+    away = np.stack(
+        [np.linalg.norm(np.indices(shape).T - c, axis=-1).T for c in _apart(rng, shape, count, 1.8 * radius)]
+    )
+    label = (rng.permutation(len(away))[away.argmin(0)] + 1) * (away.min(0) < radius)
+    image = 60 + 140 * np.clip(1.15 - away.min(0) / radius, 0, 0.7) * (label > 0) + rng.normal(0, 4, shape)
+    return image.clip(0, 255).astype(np.uint8), label.astype(np.uint16)
+
+
+def neurons(shape, seed, count=40):
+    """Cells that fill the volume, with dark walls and sparse ids."""
+    rng = np.random.default_rng(seed)
+    away, owner = KDTree(_apart(rng, shape, count, 7)).query(np.moveaxis(np.indices(shape), 0, -1), 2)
+    image = 60 + 60 * np.minimum(away[..., 1] - away[..., 0], 2) + rng.normal(0, 4, shape)
+    return image.clip(0, 255).astype(np.uint8), (owner[..., 0] * 1009 + 70000).astype(np.uint32)
+
+
+def _apart(rng, shape, count, distance):
+    centres = []
+    for centre in rng.uniform(0, shape, (50 * count, len(shape))):
+        if len(centres) < count and all(np.linalg.norm(centre - other) > distance for other in centres):
+            centres.append(centre)
+    return centres
+
+
+def cell_pictures(root, count=6):
+    for index in range(count):
+        image, label = cells((56, 64), index)
+        save(root / "images" / f"case{index}.png", image)
+        save(root / "labels" / f"case{index}.png", label)
+    return root

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from segwright.inference import predictor
 from segwright.inference.predictor import Cover, Scorer, mirrorings, predict_slabs
-from segwright.inference.windows import gaussian, starts, windows
+from segwright.inference.windows import profile, starts, windows
 
 CPU = torch.device("cpu")
 
@@ -22,8 +22,8 @@ def test_even_placement():
 
 def test_gaussian_weights():
     expected = [0.000335, 0.011109, 0.135335, 0.606531, 1, 0.606531, 0.135335, 0.011109]
-    assert gaussian(8).tolist() == pytest.approx(expected, abs=1e-6)
-    assert gaussian(64).min() ** 3 > 0
+    assert profile(8).tolist() == pytest.approx(expected, abs=1e-6)
+    assert profile(64).min() ** 3 > 0
 
 
 @given(st.lists(st.tuples(st.integers(1, 14), st.integers(1, 8)), min_size=2, max_size=3), st.booleans())
@@ -72,7 +72,7 @@ def test_windows_and_members_are_weighed_alike_in_memory_and_on_disk(monkeypatch
     monkeypatch.setitem(predictor._VOXELS_A_BATCH, "cpu", 100)
     monkeypatch.setattr(predictor, "_VOXELS_A_TURN", 200)
     image, window = torch.randn(2, 31, 11, generator=torch.Generator().manual_seed(0)), (8, 6)
-    total, weights, weight = torch.zeros_like(image), torch.zeros(31, 11), gaussian(8)[:, None] * gaussian(6)
+    total, weights, weight = torch.zeros_like(image), torch.zeros(31, 11), profile(8)[:, None] * profile(6)
     for box in windows((31, 11), window):
         total[:, *box.slices] += image[:, *box.slices].cumsum(1) * weight
         weights[box.slices] += weight

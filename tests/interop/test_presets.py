@@ -181,7 +181,7 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
     setup, classes = task.setup([0.8, 0.1, 0.1]), truth.masked_fill(truth == 3, IGNORED).to(torch.uint8)
     before = {name: value for name, value in renamed(weights, config).items() if not name.startswith("side_head.1")}
     setup.network.load_state_dict(before)
-    batch = Batch({"image": image}, {"classes": ClassTargets(scheme, hard=True)(classes, lambda x: x)})
+    batch = Batch({"image": image}, ClassTargets(scheme, hard=True)(classes, lambda x: x))
     phase, gradients, losses = task.phase(setup, []), {}, []
     object.__setattr__(phase, "stream", SimpleNamespace(batch=lambda *_: batch))
     for name, parameter in setup.network.named_parameters():

@@ -39,7 +39,7 @@ def test_each_change_keeps_what_it_should():
 def test_hard_targets_take_the_largest_share_and_count_padding_as_background():
     mixing = torch.tensor([[0.6, 0.4, 0], [0.3, 0.7, 0], [0, 0.4, 0.6], [0.2, 0, 0]])
     classes = torch.tensor([[[1, 2, IGNORED]]], dtype=torch.uint8)
-    target = ClassTargets(scheme_of({0, 1, 2}, Description()), hard=True)(classes, lambda x: x @ mixing.T)
+    target = ClassTargets(scheme_of({0, 1, 2}, Description()), hard=True)(classes, lambda x: x @ mixing.T)["classes"]
     assert target.values[0].T.tolist() == [[0, 1, 0], [0, 0, 1], [0, 0, 0], [1, 0, 0]]
     assert target.weight.flatten().tolist() == [1, 1, 0, 1]
 

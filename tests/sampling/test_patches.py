@@ -26,7 +26,7 @@ def stream(classes, patch, image=None, **options):
     return PatchStream(
         examples=[Example("a", *volumes, [np.argwhere(classes == 1)] * bool((classes == 1).any()))],
         patch=patch,
-        targets={"y": ClassTargets(scheme_of({0, 1, 2}, Description()))},
+        targets=ClassTargets(scheme_of({0, 1, 2}, Description())),
         device=torch.device("cpu"),
         **defaults | options,
     )
@@ -39,27 +39,29 @@ def speckle(shape):
 @given(st.tuples(*[st.integers(2, 30)] * 3), st.integers(0, 99))
 def test_image_and_labels_go_through_one_warp(shape, step):
     batch = stream(speckle(shape), (8, 12, 12), augmentation=WARPED).batch(step)
-    target = batch.targets["y"]
+    target = batch.targets["classes"]
     torch.testing.assert_close(target.values[:, 1:2] * target.weight, batch.inputs["image"], atol=1e-4, rtol=0)
 
 
 def test_warped_labels_are_soft_and_others_are_exact():
     soft, hard = (stream(speckle((20, 20, 20)), (8, 8, 8), augmentation=a).batch(0) for a in (WARPED, Augmentation()))
-    assert ((soft.targets["y"].values - 0.5).abs() < 0.3).any()
-    assert ((hard.targets["y"].values - 0.5).abs() > 0.499).all()
+    assert ((soft.targets["classes"].values - 0.5).abs() < 0.3).any()
+    assert ((hard.targets["classes"].values - 0.5).abs() > 0.499).all()
 
 
 def test_a_crop_holds_all_that_its_patch_can_touch():
     classes = np.zeros((60, 60, 60), np.uint8)
     classes[30, 30, 30] = 1
     source = stream(classes, (8, 12, 12), augmentation=WARPED, foreground_share=1)
-    assert min(source.batch(step).targets["y"].weight.min() for step in range(20)) > 0.999
+    assert min(source.batch(step).targets["classes"].weight.min() for step in range(20)) > 0.999
 
 
 def test_padding_and_the_ignore_label_weigh_nothing():
     classes = np.zeros((6, 10), np.uint8)
     classes[:, :4] = IGNORED
-    assert stream(classes, (16, 16)).batch(0).targets["y"].weight.sum((1, 2, 3)) == pytest.approx([36] * 4, abs=1e-3)
+    assert stream(classes, (16, 16)).batch(0).targets["classes"].weight.sum((1, 2, 3)) == pytest.approx(
+        [36] * 4, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize(("share", "least", "most"), [(0, 0, 4), (1 / 3, 19, 24), (1, 60, 60)])
@@ -67,7 +69,7 @@ def test_foreground_is_oversampled_by_its_share(share, least, most):
     classes = np.zeros((300, 300), np.uint8)
     classes[200:203, 100:103] = 1
     source = stream(classes, (16, 16), samples=2, foreground_share=share)
-    hits = sum((source.batch(step).targets["y"].values[:, 1].sum((1, 2)) > 0.5).sum() for step in range(30))
+    hits = sum((source.batch(step).targets["classes"].values[:, 1].sum((1, 2)) > 0.5).sum() for step in range(30))
     assert least <= hits <= most
 
 

@@ -29,7 +29,7 @@ _DEEPEST = 8  # voxels. Past it all are alike, so that a fragment does not depen
 
 def bytes_a_voxel(decoder: Decoder, maps: Maps) -> int:
     """The most that decoding holds, with the maps."""
-    edges = {"mutex": 110 + 30 * maps.channels, "affinity-components": 130, "agglomeration": 36 + 4 * maps.channels}
+    edges = {"mutex": 200 + 30 * maps.channels, "affinity-components": 130, "agglomeration": 36 + 4 * maps.channels}
     return maps.channels + edges.get(decoder.name, 44)
 
 
@@ -153,7 +153,7 @@ class Decoding:
         from bioimage_cpp.segmentation import mutex_watershed
 
         dims, bias = len(self.scale), config["affinity"] - 0.5
-        edges = self._edges[:dims] + (self._edges[dims:] or self._edges)
+        edges = self._edges[:dims] + self._edges
         weights = self.values[[channel for channel, _ in edges]] / np.float32(255) - np.float32(bias)
         weights[dims:] = 1 - weights[dims:]
         strides = [

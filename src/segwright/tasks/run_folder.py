@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -229,8 +230,9 @@ def digest(dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
         parts.append([case.drawn for case in cases])
     if described.named:
         parts.append(described.named)
+    sampled = dict.fromkeys((p, n >= len(c.images)) for c in cases if c.is_chunk for n, p in enumerate(files(c)))
     paths = dict.fromkeys(path for case in cases if not case.is_chunk for path in files(case))
-    parts += map(sample_mark, dict.fromkeys(path for case in cases if case.is_chunk for path in files(case)))
+    parts += starmap(sample_mark, sampled)
     parts += [path.name for path in paths if container(path) != path]
     for part in dict.fromkeys(file for path in paths for file in files_of(path)):
         with part.open("rb") as file:

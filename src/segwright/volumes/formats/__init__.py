@@ -119,9 +119,9 @@ def files_of(path: Path) -> list[Path]:
     return [container(path), *(module.companions(path) if hasattr(module, "companions") else ())]
 
 
-def sample_mark(path: Path) -> str:
+def sample_mark(path: Path, label: bool = False) -> str:
     """A checksum of the shape and of a few small boxes, for a volume that is too large to read through."""
-    volume = read(path)
+    volume = _opened(path, label=label)
     total = zlib.crc32(repr((volume.channels, volume.shape)).encode())
     for share in range(1, 2 * _SAMPLES, 2):
         corner = tuple(length * share // (2 * _SAMPLES) for length in volume.shape)
