@@ -142,6 +142,7 @@ def test_the_public_names():
         "check",
         "evaluate",
         "load",
+        "predict",
         "read",
         "train",
     ]

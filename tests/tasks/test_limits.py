@@ -95,7 +95,7 @@ def test_input_past_a_limit_is_refused_under_a_cap(tmp_path):
         for folder in ("images", "labels"):
             (tmp_path / name[0] / folder).mkdir(parents=True)
             write(tmp_path / name[0] / folder / name)
-        trials.append((str(tmp_path / name[0]), {}))
+        trials.append((str(tmp_path / name[0]), {"settings": {"chunks.enabled": False}}))
         expected.append(words)
     data = toy.pictures(tmp_path / "data")
     for index, (text, words) in enumerate(CONFIGS.items()):

@@ -92,7 +92,7 @@ class Plugin:
     Every rank has its own, and they must all decide alike. Only rank 0's state is saved.
     """
 
-    name: str
+    name: str = "Plugin"
     """Under which its state is saved. By default, its class's."""
 
     def __init_subclass__(cls) -> None:

@@ -18,7 +18,7 @@ from segwright.planning.model_rules import choose_model
 from segwright.planning.nnunet_rules import choose_as_nnunet, choose_nnunet_validation
 from segwright.planning.object_rules import choose_maps
 from segwright.planning.plan import Plan
-from segwright.planning.settings import Settings
+from segwright.planning.settings import Settings, switches
 from segwright.planning.sizes import LADDER, Size
 from segwright.planning.speed import Speed
 from segwright.planning.training_rules import choose_augmentation, choose_labels, choose_training
@@ -29,8 +29,8 @@ _COPIES_OF_AN_ACTIVATION = 4  # the convolution's output, the norm's, a concaten
 _BYTES_A_SCORE = 32
 _SECONDS_TO_REPAY_COMPILING, _STEPS_TO_REPAY_COMPILING = 900, 10000
 _INPUT_REASONS = {
+    **{key.removesuffix(".enabled"): f"--with {name} turns it on." for name, key in switches().items()},
     "preset": "nnunet, or nnunet-resenc-m, -l or -xl, plans as nnU-Net does, whatever the budget.",
-    "deep_supervision": "From here to postprocessing, each is a method, which --with NAME turns on.",
     "custom": "Your own network, loss and metrics, by the names of their entry points.",
     "report": "If private, report.html leaves out case names, paths and images.",
     "pictures": "Grids of patches, for TensorBoard. --with pictures also saves them as PNG.",

@@ -78,10 +78,15 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return settings
 
 
+def switches(others: Iterable[str] = ()) -> dict[str, str]:
+    """The setting for each name that `--with` takes."""
+    keys = [*FIELDS, *(f"{name}.enabled" for name in others)]
+    return {key.removesuffix(".enabled").replace("_", "-"): key for key in keys if key.endswith(".enabled")}
+
+
 def turned_on(methods: Iterable[str]) -> Settings:
     """From the names that `--with` takes."""
-    keys = [*FIELDS, *(f"{name}.enabled" for name in offered("methods"))]
-    known = {key.removesuffix(".enabled").replace("_", "-"): key for key in keys if key.endswith(".enabled")}
+    known = switches(offered("methods"))
     names = [name.strip().lower().replace("_", "-") for given in methods for name in given.split(",")]
     if unknown := [name for name in names if name not in known]:
         raise InputError(f"--with {unknown[0]}: is not a method. Give one of {', '.join(known)}.")
