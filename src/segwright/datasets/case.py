@@ -1,5 +1,6 @@
 """A case, and a data set of them."""
 
+from segwright.datasets.marks import Marks
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,12 @@ class Case:
     origin: "Origin | None" = field(default=None, compare=False)
     is_chunk: bool = False
     """Whether its box is read alone, since the files may be larger than the memory."""
+    marks: Marks | None = field(default=None, compare=False)
+    """Set where its label is no mask. `label` is then the file that gave them."""
+
+    @property
+    def masks(self) -> tuple[Path, ...]:
+        return (self.label,) * (self.marks is None)
 
 
 @dataclass(frozen=True)

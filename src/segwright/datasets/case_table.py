@@ -57,6 +57,10 @@ def listed_images(path: Path, faults: Faults) -> dict[str, tuple[Path, ...]]:
     return cases
 
 
+def names_by_row(path: Path) -> dict[int, str]:
+    return _names(_opened(path), Faults())
+
+
 def _opened(path: Path) -> Table:
     if path.suffix.lower() in _WORKBOOKS:
         raise InputError(f"{path}: is a workbook. Save its sheet as CSV (UTF-8), and give that file.")

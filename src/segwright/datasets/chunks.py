@@ -36,8 +36,8 @@ class Chunks(Config):
 
 
 def is_divisible(case: Case) -> bool:
-    is_named = is_collection(case.label) and not is_stack(case.label)
-    return not is_named and all(map(is_read_by_box, (*case.images, case.label)))
+    is_named = any(is_collection(path) and not is_stack(path) for path in case.masks)
+    return not is_named and all(map(is_read_by_box, (*case.images, *case.masks)))
 
 
 def is_large(case: Case) -> bool:

@@ -52,6 +52,8 @@ class Description:
     """For evaluation: the classes as the predictions state them, which may be numbered otherwise."""
     valid: dict[Path, Path] = field(default_factory=dict)
     """For some label files, a mask that is 0 where they do not count."""
+    soft: bool = False
+    """Whether the labels are alpha mattes."""
 
     @property
     def values(self) -> set[int]:

@@ -122,3 +122,16 @@ def expanded(inputs: Iterable[Path]) -> list[Path]:
         else:
             paths += map(Path, sorted(glob.glob(str(path))) or [str(path)])  # noqa: PTH207
     return paths
+
+
+def in_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]]:
+    """The cases in the folders within, and the folder of each. Where names recur, they begin with their folder's."""
+    found = [
+        (folder, name, path)
+        for folder in subfolders(root)
+        if image_files(folder) or subfolders(folder)
+        for name, path in by_stem(entries_in(folder), faults).items()
+    ]
+    recurs = len({name for _, name, _ in found}) < len(found)
+    named = {f"{folder.name}_{name}" if recurs else name: (folder, path) for folder, name, path in found}
+    return {name: (path,) for name, (_, path) in named.items()}, {name: folder for name, (folder, _) in named.items()}

@@ -1,5 +1,6 @@
 """A case's image and label, checked against each other and on one grid."""
 
+from segwright.datasets.mattes import read_matte
 import logging
 from collections.abc import Iterable
 
@@ -30,10 +31,14 @@ log = logging.getLogger(__name__)
 def read_case(
     case: Case, description: Description, *, threshold: float | None, trust_grid: bool
 ) -> tuple[Volume, Volume]:
+    """A case with marks gets an empty label."""
     box, names = case.box if case.is_chunk else None, (case.label, case.images[0])
     image = read_image(case.images, trust_grid=trust_grid, box=box)
+    if case.marks is not None:
+        image = image if case.is_chunk else image.cropped(case.box)
+        return image, image.holding(np.zeros((1, *image.shape), np.uint8))
     own = case.origin.description if case.origin else description
-    label = read_label_file(case.label, own, threshold=threshold, box=box)
+    label = read_matte(case.label, box) if own.soft else read_label_file(case.label, own, threshold=threshold, box=box)
     if case.origin:
         label = label.holding(renumbered(label.array, case.origin.values, case.label))
     if not (trust_grid and label.shape == image.shape) and _needs_resampling(case, label, image):
@@ -51,19 +56,22 @@ def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
     volumes: list[Case] = []
     for case in cases:
         headers = []
-        for index, path in enumerate((*case.images, case.label)):
+        for index, path in enumerate((*case.images, *case.masks)):
             with faults.noting():
                 headers.append(read(path) if index < len(case.images) else label_outline(path))
-        if len(headers) <= len(case.images):
+        if len(headers) < len(case.images) + len(case.masks):
             continue
         with faults.noting():
-            first, *channels, label = headers
+            first, *channels = headers[: len(case.images)]
             for channel, path in zip(channels, case.images[1:], strict=True):
                 if not can_resample(channel, first):
                     require_same_shape(channel, first, (path, case.images[0]))
-            if not _needs_resampling(case, label, first):
-                require_same_shape(label, first, (case.label, case.images[0]))
-            _require_same_slices(case)
+            if case.marks is not None:
+                case.marks.on(first)
+            else:
+                if not _needs_resampling(case, headers[-1], first):
+                    require_same_shape(headers[-1], first, (case.label, case.images[0]))
+                _require_same_slices(case)
             (pictures if len(first.shape) == 2 else volumes if extent_dims(first) == 3 else slices).append(case)
     if pictures and volumes:
         few, many = sorted((pictures, volumes), key=len)

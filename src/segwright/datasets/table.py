@@ -24,6 +24,7 @@ class Table:
     """In lower case, with `_` between words."""
     rows: dict[int, list[str]]
     """By their number in a spreadsheet. None is empty."""
+    header_row: int = 1
 
     def column(self, *names: str) -> dict[int, str] | None:
         """The cells under the one column that has any of those names."""
@@ -53,7 +54,7 @@ def read_table(path: Path, is_key: Callable[[str], object]) -> Table | None:
     body = {n: row + [""] * len(header) for n, row in enumerate(rows[number:], number + 1) if any(row)}
     if long := [n for n, row in body.items() if any(row[len(header) :])]:
         raise InputError(f"{path}: row {long[0]} has more cells than the header. Quote cells that hold the separator.")
-    return Table(path, header, {n: row for n, row in body.items() if row[: len(header)] != rows[number - 1]})
+    return Table(path, header, {n: row for n, row in body.items() if row[: len(header)] != rows[number - 1]}, number)
 
 
 def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:

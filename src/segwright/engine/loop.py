@@ -44,7 +44,7 @@ class Loop:
         self.seed, self.precision, self.ranks = seed, precision, ranks or Ranks()
         self.device = next(model.parameters()).device
         pool_batch_norms(model, self.ranks)
-        self.loss_scale = LossScale() if precision == "fp16" else None
+        self.loss_scales = {phase.name: LossScale() for phase in phases if precision == "fp16"}
         self.step = 0
         """The number of steps done."""
         self.progress = 0.0
@@ -65,7 +65,7 @@ class Loop:
                 self._seed_layers()
                 for plugin in self.plugins:
                     plugin.before_step(self)
-                updates = {phase.name: self._update(phase) for phase in self.phases}
+                updates = {phase.name: self._update(phase) for phase in self.phases if phase.start <= self.progress}
                 self.step += 1
                 self.progress = self.ranks.highest(pace(self.step))  # each rank has its own clock
                 report = Report(updates, time.monotonic() - began)
@@ -108,7 +108,8 @@ class Loop:
     def _update(self, phase: Phase) -> Update:
         config = phase.optimizer.config
         parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad and phase.trains(name)}
-        scale = self.loss_scale.factor if self.loss_scale else 1.0
+        loss_scale = self.loss_scales.get(phase.name)
+        scale = loss_scale.factor if loss_scale else 1.0
         # A forward pass that yields NaN also leaves it in the norms' running statistics.
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()} if config.non_finite == "skip" else {}
         means: dict[str, Tensor] = {}
@@ -137,7 +138,7 @@ class Loop:
         for plugin in self.plugins:
             rate = plugin.rate(self, rate, config.lr)
         update = Update(list(means), numbers, cases, rate, data_seconds)
-        if self.runs_ahead and config.non_finite == "raise" and self.loss_scale is None:
+        if self.runs_ahead and config.non_finite == "raise" and loss_scale is None:
             phase.optimizer.step(parameters, update.lr)
             self._settle()  # the update before this one, which the device has had time to finish
             self._unchecked = (self.step, update)
@@ -153,8 +154,8 @@ class Loop:
             return replace(update, dropped=True)
         if finite := math.isfinite(update.gradient_norm):
             phase.optimizer.step(parameters, update.lr)
-        if self.loss_scale:
-            self.loss_scale.update(finite=finite)
+        if loss_scale:
+            loss_scale.update(finite=finite)
         return update
 
     def _fault(self, update: Update) -> str | None:
@@ -162,7 +163,7 @@ class Loop:
         for name, value in update.terms.items():
             if not math.isfinite(value):
                 return f"the loss term '{name}' is {value}"
-        is_normal = math.isfinite(update.gradient_norm) or self.loss_scale  # under fp16 an overflow is
+        is_normal = math.isfinite(update.gradient_norm) or self.loss_scales  # under fp16 an overflow is
         return None if is_normal else "the gradient is not finite"
 
     def _settle(self) -> None:
@@ -193,7 +194,7 @@ class Loop:
             "step": self.step,
             "progress": self.progress,
             "skipped": self.skipped,
-            "loss_scale": self.loss_scale and asdict(self.loss_scale),
+            "loss_scales": {name: asdict(scale) for name, scale in self.loss_scales.items()},
             "plugins": {plugin.name: plugin.state for plugin in self.plugins if plugin.state},
         }
         return Checkpoint(record, tensors)
@@ -204,8 +205,8 @@ class Loop:
         for phase in self.phases:
             phase.optimizer.state = checkpoint.group(f"optimizer/{phase.name}")
         self.step, self.progress, self.skipped = record["step"], record["progress"], dict(record["skipped"])
-        if self.loss_scale and record["loss_scale"]:
-            self.loss_scale = LossScale(**record["loss_scale"])
+        stored = record.get("loss_scales") or {"main": record.get("loss_scale")}  # a record has either key
+        self.loss_scales = {name: LossScale(**stored.get(name) or {}) for name in self.loss_scales}
         for plugin in self.plugins:
             plugin.state.update(record["plugins"].get(plugin.name, {}))
             plugin.tensors.update(checkpoint.group(f"plugin/{plugin.name}"))

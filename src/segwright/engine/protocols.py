@@ -29,6 +29,8 @@ class Phase:
     """The number of batches whose gradients are averaged into the update."""
     trains: Callable[[str], bool] = lambda name: True
     """Chooses by name the parameters that this phase changes."""
+    start: float = 0.0
+    """The progress from which it takes part."""
 
 
 @dataclass(frozen=True)

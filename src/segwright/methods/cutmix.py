@@ -1,5 +1,6 @@
-"""CutMix: a box from another sample, pasted into the image and into its targets alike."""
+"""CutMix: a box from another sample, pasted into the image and into its dense targets alike."""
 
+import math
 from dataclasses import replace
 from typing import ClassVar
 
@@ -29,6 +30,9 @@ class CutMix(Mixing):
             return Target(pasted(own.values, other.values), pasted(own.weight, other.weight), undrawn)
 
         inputs = {name: pasted(own, partners.inputs[name]) for name, own in batch.inputs.items()}
+        if all(own.values.shape[2:].numel() == 1 for own in batch.targets.values()):  # labels of whole images
+            kept = 1 - math.prod(box.shape) / batch.inputs["image"].shape[2:].numel()
+            return [(kept, replace(batch, inputs=inputs)), (1 - kept, replace(partners, inputs=inputs))]
         targets = {name: target(own, partners.targets[name]) for name, own in batch.targets.items()}
         return [(1.0, replace(batch, inputs=inputs, targets=targets))]
 

@@ -1,7 +1,7 @@
 """The gradient monitor: the mean size of the gradient in the first layer and in the last of each head."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,6 +32,18 @@ class GradientMonitor(Method, Observer, Frequency):
             )
         return replace(setup, plugins=(*setup.plugins, Monitor(self, setup.epoch)))
 
+    def looks(self, step: int, epoch: int) -> bool:
+        """At the step with that index."""
+        return (step == 0 and (self.every is None or self.every > 0)) or self.is_due(step + 1, epoch)
+
+
+def mean_sizes(gradients: Mapping[str, Tensor | None], step: int) -> dict[str, float | None]:
+    """Also logs them. None stands for a gradient that is missing, or has overflowed under fp16."""
+    means = {n: g.abs().mean().item() if g is not None and g.isfinite().all() else None for n, g in gradients.items()}
+    said = (f"{name} {'missing' if mean is None else format(mean, '.2e')}" for name, mean in means.items())
+    log.info("%s", f"Mean |gradient| at step {step}: {', '.join(said)}")
+    return means
+
 
 class Monitor(Plugin):
     """Reports at the first step, and at its frequency. A layer without a gradient is reported as None."""
@@ -48,8 +60,7 @@ class Monitor(Plugin):
         self._gradients: dict[str, Tensor] = {}
 
     def before_step(self, loop: Loop) -> None:
-        is_first = loop.step == 0 and (self._config.every is None or self._config.every > 0)
-        self._is_due = is_first or self._config.is_due(loop.step + 1, self._epoch)
+        self._is_due = self._config.looks(loop.step, self._epoch)
         if self._is_due and (layers := _layers(loop.model)) != self._known:  # the network is new, or has changed
             self._known, self._watched = layers, []
             self._hooks = [layer.register_forward_hook(partial(self._note, name)) for name, layer in layers.items()]
@@ -70,11 +81,9 @@ class Monitor(Plugin):
     def after_step(self, loop: Loop, report: Report) -> None:
         if not self._is_due:
             return
-        found = {name: g for name, g in self._gradients.items() if g.isfinite().all()}  # fp16 may overflow
-        means = {name: found[name].mean().item() if name in found else None for name in self._watched}
+        means = mean_sizes({name: self._gradients.get(name) for name in self._watched}, loop.step)
+        found = {name: gradient for name, gradient in self._gradients.items() if means[name] is not None}
         report.measured["gradients"], self._gradients = means, {}
-        said = (f"{name} {'missing' if mean is None else format(mean, '.2e')}" for name, mean in means.items())
-        log.info("%s", f"Mean |gradient| at step {loop.step}: {', '.join(said)}")
         for name in self._watched if self._config.histograms else ():
             weight = self._known[name].get_parameter("weight").detach().abs()
             for kind, values in (("weights", weight), ("gradients", found.get(name))):

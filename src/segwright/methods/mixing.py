@@ -41,7 +41,7 @@ class Mixing(Method):
             return setup
         return replace(
             setup,
-            streams=(*setup.streams, partial(_MixedStream, self, setup.seed)),
+            streams=(*setup.streams, partial(MixedStream, self, setup.seed)),
             passes=(*setup.passes, self._terms),
             plain_pass=setup.plain_pass and self.mode == "add",
             previews=setup.previews | ({self.name: self.previews} if self.previews else {}),
@@ -61,7 +61,7 @@ class Mixing(Method):
 
 
 @dataclass(frozen=True)
-class _MixedStream:
+class MixedStream:
     """Partners come from the whole batch, so the number of ranks changes nothing."""
 
     method: Mixing

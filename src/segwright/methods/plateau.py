@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from statistics import fmean
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -29,30 +29,42 @@ class Plateau(Method, Watch):
     def applied(self, setup: Setup) -> Setup:
         return replace(setup, plugins=(*setup.plugins, _Cutter(self, setup)))
 
+    @staticmethod
+    def fresh_state() -> dict[str, Any]:
+        return {"recent": [], "best": None, "wait": 0, "cool": 0, "scale": 1.0}
+
+    def cuts(self, state: dict[str, Any], value: float, rate: float) -> bool:
+        """Takes a value into the state, lower being better. True if its scale has fallen."""
+        state["recent"] = [*state["recent"], value][-self.smoothing :]
+        if state["cool"]:
+            state.update(cool=state["cool"] - 1, wait=0)
+        if state["best"] is None or fmean(state["recent"]) < state["best"] - self.delta:
+            state.update(best=fmean(state["recent"]), wait=0)
+        elif not state["cool"]:
+            state["wait"] += 1
+            if state["wait"] >= self.patience and rate > self.floor:
+                state.update(scale=state["scale"] * self.factor, cool=self.cooldown, wait=0)
+                return True
+        return False
+
+    def scaled(self, rate: float, scale: float) -> float:
+        return max(rate * scale, min(rate, self.floor))
+
 
 class _Cutter(Plugin):
     name = "plateau"
 
     def __init__(self, config: Plateau, setup: Setup) -> None:
         super().__init__()
-        self.state.update(recent=[], best=None, wait=0, cool=0, scale=1.0)
+        self.state.update(config.fresh_state())
         self._config, self._watcher = config, Watcher(config, self.name, setup.metrics, self.state)
 
     def rate(self, loop: Loop, planned: float, base: float) -> float:
-        return max(planned * self.state["scale"], min(planned, self._config.floor))
+        return self._config.scaled(planned, self.state["scale"])
 
     def after_step(self, loop: Loop, report: Report) -> None:
         if (value := self._watcher.value(report)) is None:
             return
-        config, state = self._config, self.state
-        state["recent"] = [*state["recent"], value][-config.smoothing :]
-        if state["cool"]:
-            state.update(cool=state["cool"] - 1, wait=0)
-        if state["best"] is None or fmean(state["recent"]) < state["best"] - config.delta:
-            state.update(best=fmean(state["recent"]), wait=0)
-        elif not state["cool"]:
-            state["wait"] += 1
-            if state["wait"] >= config.patience and any(u.lr > config.floor for u in report.updates.values()):
-                state.update(scale=state["scale"] * config.factor, cool=config.cooldown, wait=0)
-                cut = f"the rate is cut to {state['scale']:.3g} of the schedule's"
-                log.info("%s", f"Step {loop.step}: {config.monitor} has stalled, so {cut}.")
+        if self._config.cuts(self.state, value, max(update.lr for update in report.updates.values())):
+            cut = f"the rate is cut to {self.state['scale']:.3g} of the schedule's"
+            log.info("%s", f"Step {loop.step}: {self._config.monitor} has stalled, so {cut}.")

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
 
+DECODERS = {"count": 2, "classify": 0}
+"""For the tasks whose networks do not have one."""
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -17,14 +20,14 @@ class Cost:
     """In the convolutions' kernels."""
 
 
-def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape) -> Cost:
+def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape, decoders: int = 1) -> Cost:
     layers: list[tuple[int, int, float]] = []  # kernel weights, width, and the positions it is applied at
     voxels, source = float(math.prod(patch)), channels
     for stage, width in enumerate(config.widths):
         taps, pooled = math.prod(config.kernels[stage]), math.prod(config.strides[stage])
         voxels /= pooled
         if stage:  # the transposed convolution that leads back
-            layers.append((source * width * pooled, source * pooled, voxels))
+            layers += [(source * width * pooled, source * pooled, voxels)] * decoders
         convolutions = config.encoder_blocks[stage]
         if config.residual:
             convolutions = 2 * convolutions + (stage == 0)
@@ -32,7 +35,7 @@ def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape) -> Co
                 layers.append((source * width, width, voxels))
         sources = [source] + [width] * (convolutions - 1)
         if stage < len(config.decoder_blocks):
-            sources += [width * (1 if config.skips == "add" else 2)] + [width] * (config.decoder_blocks[stage] - 1)
+            sources += ([width * (1 if config.skips == "add" else 2)] + [width] * (config.decoder_blocks[stage] - 1)) * decoders
         layers += [(each * width * taps, width, voxels) for each in sources]
         source = width
     layers.append((config.widths[0] * outputs, outputs, math.prod(patch)))

@@ -1,7 +1,7 @@
 """A trained U-Net, rebuilt to predict quickly. It gives the same outputs, and cannot be trained."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,15 +16,15 @@ from segwright.networks.unet import UNet, UNetConfig
 _COLUMNS = 64
 
 
-def outline(config: UNetConfig, channels: int, outputs: int) -> UNet:
+def outline(config: UNetConfig, channels: int, outputs: int, make: Callable[..., nn.Module] = UNet) -> nn.Module:
     """The network without any values, which costs no time or memory."""
     with torch.device("meta"):
-        return UNet(config.model_copy(update={"init": "uniform"}), channels, outputs)
+        return make(config.model_copy(update={"init": "uniform"}), channels, outputs)
 
 
 def frozen(
-    network: UNet, weights: Mapping[str, Tensor], device: torch.device, precision: Precision, *, measures: bool = False
-) -> UNet:
+    network: nn.Module, weights: Mapping[str, Tensor], device: torch.device, precision: Precision, *, measures: bool = False
+) -> nn.Module:
     """Fills an outline with the weights, which must all be there. It is to run under autocast in that precision.
 
     If it `measures`, batch norm takes each sample's own statistics.

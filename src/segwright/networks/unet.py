@@ -100,12 +100,20 @@ class UNet(nn.Module):
 
     def features(self, x: Tensor, count: int = 1) -> list[Tensor]:
         """What the decoder's finest stages put out, the finest first."""
+        return self.decoded(self.encoded(x), count)
+
+    def encoded(self, x: Tensor) -> list[Tensor]:
+        """What each of the encoder's stages puts out."""
         skips = []
         for blocks in self.encoder:
             x = blocks(x)
             skips.append(x)
+        return skips
+
+    def decoded(self, skips: list[Tensor], count: int = 1) -> list[Tensor]:
+        """It empties the list."""
+        x = skips.pop()
         found = [x] if count > len(self.decoder) else []
-        del skips[-1]
         for stage in reversed(range(len(self.decoder))):
             x = self.up[stage](x)
             x = x.add_(skips.pop()) if self.config.skips == "add" else cat([x, skips.pop()], 1)

@@ -1,5 +1,8 @@
 """Preprocessed cases on disk, memory-mapped, so that the data may exceed the memory. Any of it can be deleted."""
 
+import torch
+from segwright.datasets.description import name_key
+from segwright.planning.plan import TABLE_TASKS
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,16 +48,16 @@ def cached(folder: Path, cases: Sequence[Case], reader: CaseReader, plan: Plan, 
     def example(case: Case) -> Example:
         path = folder / f"{case.name}.arrays"
         try:
-            image, classes, spots, display = _open(path)
+            image, classes, spots, display, marks = _open(path)
         except (OSError, ValueError):  # absent, or cut short
             _write(path, _arrays(case, reader, plan, data))
-            image, classes, spots, display = _open(path)
+            image, classes, spots, display, marks = _open(path)
         table = spots[(slice(None),)].copy()
         by_class = [table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])]
         undrawn = data.labels.undrawn(case.drawn) if plan.partial_labels else None
         spacing = plan.target_spacing
         volumes = Volume.from_spacing(image, spacing), Volume.from_spacing(classes, spacing)
-        return Example(case.name, *volumes, by_class, display[(slice(None),)].copy(), undrawn)
+        return Example(case.name, *volumes, by_class, display[(slice(None),)].copy(), undrawn, marks[(slice(None),)].copy())
 
     return list(each(example, cases))
 
@@ -65,13 +68,21 @@ def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> li
     if case.is_chunk:
         plan = plan.model_copy(update={"normalisation": sampled(case.images, plan.normalisation)})
     values, frame = preprocess(with_channels(image, len(data.channels), name), plan, data, name)
-    if reader.objects:
+    if plan.task == "instances":
         labels = frame.resize.nearest(frame.orientation.apply(label).read(frame.crop)[0])
         classes = np.sign(labels).astype(np.uint8)  # what does not count becomes IGNORED
     else:
         labels = classes = frame.classes(label.holding(data.labels.to_classes(label.array)))
+    if plan.soft_labels:
+        alpha = torch.from_numpy(frame.orientation.apply(reader.as_saved(case)[1]).read(frame.crop).astype(np.float32))
+        labels = frame.resize.values(alpha)[0].round().byte().numpy()
+    marks = np.zeros((0, 1 + 2 * data.dims))
+    if plan.task in TABLE_TASKS:
+        rows, own = {name_key(s.name): row for row, s in enumerate(data.labels.structures)}, reader.marks(case)
+        indices = [rows.get(name_key(name), 0) for name in own.names]
+        marks = np.column_stack([indices, frame.to_network(own.ends).reshape(len(own), 2 * data.dims)])
     half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
-    return [half, labels[None], _spots(classes), _display(half, frame, image.array.dtype)]
+    return [half, labels[None], _spots(classes), _display(half, frame, image.array.dtype), marks]
 
 
 def _display(values: Array, frame: Frame, stored: np.dtype[Any]) -> Array:
@@ -105,10 +116,10 @@ def _write(path: Path, arrays: Sequence[Array]) -> None:
 
 
 def _open(path: Path) -> list[_Mapped]:
-    """The file is four NumPy arrays, one after another."""
+    """The file is five NumPy arrays, one after another."""
     arrays = []
     with path.open("rb") as file:
-        for _ in range(4):
+        for _ in range(5):
             np.lib.format.read_magic(file)
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
             arrays.append(_Mapped(path, shape, dtype, file.tell()))

@@ -1,5 +1,9 @@
 """What the planner measures in one case."""
 
+import torch
+from torch.nn.functional import interpolate
+from segwright.datasets.marks import Marks
+from segwright.planning.plan import Task
 import math
 from dataclasses import dataclass, replace
 
@@ -20,6 +24,7 @@ from segwright.volumes.volume import Unit, Volume
 
 _INTENSITY_SAMPLES = 2000
 _FOREGROUND_SAMPLES = 400_000
+_THUMBNAIL = 8
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,15 @@ class CaseFacts:
     """The channels that hold one value."""
     alignment: Alignment | None
     objects: ObjectFacts | None = None
+    task: Task = "semantic"
+    marks: Marks | None = None
+    thumbnail: Array | None = None
+
+
+def thumbnail(image: Volume, dims: int) -> Array:
+    values = torch.from_numpy(canonical(image, dims).apply(image).array[:1].astype(np.float32))
+    small = interpolate(values[None], (_THUMBNAIL,) * dims, mode="area")[0, 0].numpy()
+    return (small - small.mean()) / max(small.std(), 1e-9)
 
 
 def measure_objects(case: Case, image: Volume, label: Volume, dims: int, among: int = 1) -> CaseFacts:

@@ -14,7 +14,7 @@ from segwright.datasets.smoothing import require_few
 from segwright.errors import Faults, InputError, some
 from segwright.planning.facts import CaseFacts
 from segwright.planning.likeness import Seen
-from segwright.planning.plan import DataProfile
+from segwright.planning.plan import DataProfile, Task
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,11 @@ class Fingerprint:
 
     @property
     def numbers_objects(self) -> bool:
-        return self.cases[0].objects is not None
+        return self.task == "instances"
+
+    @property
+    def task(self) -> Task:
+        return self.cases[0].task
 
 
 def fingerprint(dataset: Dataset, cases: Sequence[CaseFacts], spacing: Sequence[float] | None) -> Fingerprint:

@@ -52,6 +52,23 @@ class Frame:
         """Class indices on the input's grid, brought to the network's."""
         return self.resize.classes(self.orientation.apply(classes).read(self.crop)[0])
 
+    def to_network(self, ends: Array) -> Array:
+        """Corners, shaped (marks, 2, axes), from the input's array to the network's. Voxel i spans i to i + 1."""
+        return (self._flipped(ends)[..., self.orientation.order] - self.crop.start) * self._scale
+
+    def to_input(self, ends: Array) -> Array:
+        stored = np.zeros((len(ends), 2, len(self.orientation.stored))) + np.array([[0], [1]])
+        stored[..., self.orientation.order] = ends / self._scale + self.crop.start
+        return self._flipped(stored).clip(0, self.orientation.stored)
+
+    @property
+    def _scale(self) -> Array:
+        return np.divide(self.resize.new, self.resize.old)
+
+    def _flipped(self, ends: Array) -> Array:
+        is_flipped = np.isin(range(ends.shape[2]), self.orientation.flipped)
+        return np.where(is_flipped, self.orientation.stored - ends[:, ::-1], ends)
+
     def restore(self, slabs: Iterable[Tensor], decide: Callable[[Tensor], Tensor], kept: Array | None = None) -> Array:
         """Class indices on the input's grid, from channels-first scores on the network's, in consecutive slabs.
 

@@ -20,8 +20,8 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
     """The network's voxel size, and the median shape of a case at that size."""
     cases, unit = fingerprint.cases, fingerprint.data.unit
     kept = float(np.median([math.prod(case.content_shape) / math.prod(case.shape) for case in cases]))
-    if fingerprint.numbers_objects or any(case.case.is_chunk for case in cases):
-        crop = choices.choose("crop", False, "Not for objects, nor for cases that are read in chunks.")
+    if fingerprint.task != "semantic" or choices.given.get("soft_labels") or any(case.case.is_chunk for case in cases):
+        crop = choices.choose("crop", False, "Only for hard classes, in cases that are read whole.")
     elif kept > 0.75:
         crop = choices.choose("crop", False, "The images have little or no flat border.")
     elif not all(case.content_holds_labels for case in cases):

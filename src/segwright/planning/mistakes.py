@@ -33,12 +33,13 @@ log = logging.getLogger(__name__)
 def warn_of_mistakes(dataset: Dataset, measured: Fingerprint) -> None:
     cases = sorted(measured.cases, key=lambda case: case.case.name)
     measured = Fingerprint(measured.data, cases)
-    if not measured.numbers_objects:
+    if measured.task == "semantic":
         is_declared = dataset.description.values or dataset.description.overlap
         if is_declared or not _false_classes([set(case.values) - {0} for case in cases]):
             _missing_classes(measured)
         _inverted_labels(measured)
-    _misplaced_labels(measured)
+    if measured.task in ("semantic", "instances"):
+        _misplaced_labels(measured)
     _duplicates(cases, dataset.groups)
     _constant_images(cases)
     _odd_spacings([case for case in cases if case.unit == "mm"])

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 from segwright.engine.frequency import Frequency
 from segwright.methods.protocols import Observer
 
-Kind = Literal["probability", "tile", "segmentation", "grid"]
+Kind = Literal["probability", "tile", "segmentation", "matting", "grid"]
 
 
 def _colour(name: str) -> str:

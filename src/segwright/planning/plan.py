@@ -1,5 +1,6 @@
 """The plan: every choice that shapes a run. Each field is a setting; `docs/settings.md` describes them."""
 
+from segwright.planning.counting import Counting
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -37,7 +38,10 @@ from segwright.sampling.sections import Sections
 from segwright.volumes.volume import Unit
 
 Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"]
-Task = Literal["semantic", "instances"]
+Task = Literal["semantic", "instances", "count", "detect", "classify"]
+TABLE_TASKS = ("count", "detect", "classify")
+"""Those whose labels are marks, and whose results are a table."""
+
 PER_AXIS = ("spacing", "target_spacing", "input_scale", "patch", "chunks.grid")
 
 
@@ -50,6 +54,8 @@ class Plan(Config):
     """Lists with a number for each axis run (z, y, x) or (y, x)."""
 
     task: Task = "semantic"
+    target: str | None = None
+    soft_labels: bool = False
     preset: Preset | None = None
     spacing: tuple[PositiveFloat, ...] | None = None
     threshold: float | None = None
@@ -73,6 +79,8 @@ class Plan(Config):
     loss: LossConfig = Field(default_factory=LossConfig)
     maps: Maps = Field(default_factory=Maps)
     decoder: Decoder = Field(default_factory=Decoder)
+    count: Counting = Field(default_factory=Counting)
+    class_balance: Share = 0.0
     optimizer: OptimizerConfig
     schedule: Schedule
     precision: Precision
@@ -103,30 +111,39 @@ class Plan(Config):
         return [*(value for _, value in self if isinstance(value, Method) and value.enabled), *others]
 
     def outputs(self, data: "DataProfile") -> int:
-        return self.maps.channels or data.labels.outputs
+        return self.maps.channels or outputs_of(self.task, data)
 
     @model_validator(mode="after")
     def _suits_its_task(self) -> Self:
-        if self.task == "semantic":
-            if self.maps != Maps() or self.decoder != Decoder():
-                raise ValueError("maps and decoder are for the task instances")
-            return self
-        if (needed := NEEDS[self.decoder.name]) not in self.maps.spans:
+        for name, is_set, tasks in (
+            ("preset", self.preset or self.preprocessing == "nnunet", ["semantic"]),
+            ("crop", self.crop, ["semantic"]),
+            ("postprocessing", self.postprocessing.enabled, ["semantic"]),
+            ("soft_labels", self.soft_labels, ["semantic"]),
+            ("custom.loss", self.custom.loss, ["semantic", "classify"]),
+            ("loss", self.loss != LossConfig(), ["semantic"]),
+            ("maps", self.maps != Maps(), ["instances"]),
+            ("decoder", self.decoder != Decoder(), ["instances"]),
+            ("count", self.count != Counting(), ["count"]),
+            ("target", self.target, ["classify"]),
+            ("class_balance", self.class_balance, ["classify"]),
+            ("sections", self.sections.enabled, ["semantic", "instances", "classify"]),
+            ("chunks", self.chunks.enabled, ["semantic", "instances", "count", "detect"]),
+            ("ignore", self.ignore is not None, ["semantic", "instances"]),
+        ):
+            if is_set and self.task not in tasks:
+                raise ValueError(f"{name} is for the task {' or '.join(tasks)}, and this is {self.task}")
+        if self.soft_labels and (self.preset or self.threshold is not None or self.ignore is not None):
+            raise ValueError("soft_labels cannot go with a preset, a threshold or an ignore label")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_decoded(self) -> Self:
+        if self.task == "instances" and (needed := NEEDS[self.decoder.name]) not in self.maps.spans:
             raise ValueError(f"the decoder {self.decoder.name} needs the target {needed}")
         offsets, dims = self.maps.offsets.values(), len(self.patch)
         if offsets and (any(len(offset) != dims for offset in offsets) or sum(max(o) == 1 for o in offsets) < dims):
-            raise ValueError(
-                f"the affinities need {dims} numbers in each offset, and the nearest neighbour on each axis"
-            )
-        for name, is_set in (
-            ("preset", self.preset or self.preprocessing == "nnunet"),
-            ("crop", self.crop),
-            ("postprocessing", self.postprocessing.enabled),
-            ("custom.loss", self.custom.loss),
-            ("loss", self.loss != LossConfig()),
-        ):
-            if is_set:
-                raise ValueError(f"{name} is for the task semantic; objects take maps and decoder")
+            raise ValueError(f"the affinities need {dims} numbers in each offset, and the nearest neighbour on each axis")
         return self
 
     @model_validator(mode="after")
@@ -159,6 +176,11 @@ class Plan(Config):
                 pair = f"{first} and {name}".replace("_", "-")
                 raise ValueError(f"{pair} both {method.role}; leave one out, or set {first}.enabled=false")
         return self
+
+
+def outputs_of(task: Task, data: "DataProfile") -> int:
+    """Counting has two logits and a density. Detection has a centre map for each class, a size and an offset."""
+    return {"count": 3, "detect": len(data.labels.structures) + 2 * data.dims}.get(task, data.labels.outputs)
 
 
 class DataProfile(Config):

@@ -1,5 +1,6 @@
 """From the fingerprint, the device and the budget to a plan with reasons."""
 
+from segwright.planning.mark_rules import choose_counting, choose_whole_images
 import math
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import torch
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import Precision
 from segwright.errors import InputError
-from segwright.networks.cost import Cost, cost_of
+from segwright.networks.cost import DECODERS, Cost, cost_of
 from segwright.networks.unet import UNetConfig
 from segwright.planning.choices import Choices
 from segwright.planning.fingerprint import Fingerprint
@@ -17,7 +18,7 @@ from segwright.planning.grid_rules import choose_grid, choose_normalisation
 from segwright.planning.model_rules import choose_model
 from segwright.planning.nnunet_rules import choose_as_nnunet, choose_nnunet_validation
 from segwright.planning.object_rules import choose_maps
-from segwright.planning.plan import Plan
+from segwright.planning.plan import Plan, outputs_of
 from segwright.planning.settings import Settings, switches
 from segwright.planning.sizes import LADDER, Size
 from segwright.planning.speed import Speed
@@ -46,6 +47,10 @@ _INPUT_REASONS = {
     "sections": "--with sections imitates the faults of serial sections.",
     "maps": "For the task instances: what the network learns.",
     "decoder": "For the task instances: how its maps become objects.",
+    "target": "For the task classify: the column of cases.csv that holds the class.",
+    "soft_labels": "If true, the labels are alpha mattes, and train as they are.",
+    "count": "For the task count.",
+    "class_balance": "For the task classify.",
     "accumulate": "The number of batches in one update.",
 }
 
@@ -83,8 +88,8 @@ def memory_of(device: torch.device) -> int:
 
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
     if settings.get("preset"):
-        if fingerprint.numbers_objects:
-            raise InputError("nnU-Net's presets are for classes, and this task is instances. Leave the preset out.")
+        if fingerprint.task != "semantic":
+            raise InputError(f"nnU-Net's presets are for the task semantic, and this is {fingerprint.task}. Leave it out.")
         return _preset(fingerprint, resources, settings)
     best = _plan_at(LADDER[0], fingerprint, resources, settings)
     for size in LADDER[1:]:
@@ -98,10 +103,13 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
 def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
     choices = Choices(settings, fingerprint.data.dims)
     choose_labels(choices, fingerprint)
-    spacing, shape = choose_grid(choices, fingerprint, size)
+    spacing, shape = (choose_whole_images if fingerprint.task == "classify" else choose_grid)(choices, fingerprint, size)
     choose_normalisation(choices, fingerprint)
-    is_semantic = choices.values["task"] == "semantic"
-    outputs = fingerprint.data.labels.outputs if is_semantic else choose_maps(choices, fingerprint, spacing)
+    outputs = outputs_of(fingerprint.task, fingerprint.data)
+    if fingerprint.task == "instances":
+        outputs = choose_maps(choices, fingerprint, spacing)
+    elif fingerprint.task == "count":
+        choose_counting(choices, fingerprint, spacing)
     network, patch, batch = choose_model(choices, size, spacing, shape)
     if batch % resources.ranks:
         batch = choices.choose("batch", math.ceil(batch / resources.ranks) * resources.ranks, "The same for each rank.")
@@ -152,8 +160,9 @@ def _choose_arithmetic(
         "This device has no fast 16-bit arithmetic." if resources.precision == "fp32" else "The fastest on this device."
     )
     precision = choices.choose("precision", resources.precision, why)
-    cost = cost_of(network, len(data.channels), outputs, patch)
-    samples, scores = batch * choices.given.get("accumulate", 1), math.prod(patch) * outputs
+    cost = cost_of(network, len(data.channels), outputs, patch, DECODERS.get(fingerprint.task, 1))
+    samples, scores = batch * choices.given.get("accumulate", 1), math.prod(patch) * outputs * (fingerprint.task != "classify")
+    samples *= 3 if choices.given.get("count.optimizers") == "separate" else 1
     steps = resources.steps or LEAST_STEPS
     if seconds := resources.speed.step_seconds(cost, samples, scores) if resources.speed else 0:
         steps = max(int(resources.seconds / seconds), steps)

@@ -21,7 +21,10 @@ def grids_of(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grid
     require_dims(image, data.dims, name)
     orientation = canonical(image, data.dims)
     stated = tuple(image.spacing[axis] for axis in orientation.order)
-    return Grids(orientation, stated if image.unit == data.unit == "mm" else data.assumed_spacing, plan.target_spacing)
+    spacing = stated if image.unit == data.unit == "mm" else data.assumed_spacing
+    if plan.task == "classify":  # each image becomes one patch
+        return Grids(orientation, spacing, tuple(np.multiply(spacing, orientation.shape) / plan.patch))
+    return Grids(orientation, spacing, plan.target_spacing)
 
 
 def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tuple[Tensor, Frame]:

@@ -1,5 +1,14 @@
 """The first pass over the data: read the cases, check them and measure them."""
 
+from dataclasses import replace
+import numpy as np
+from segwright.datasets.marks import Marks, points_of
+from segwright.datasets.mattes import OPAQUE
+from segwright.datasets.painting import boxes_painted, points_painted
+from segwright.planning.plan import TABLE_TASKS, Task
+from segwright.planning.facts import thumbnail
+from segwright.volumes.box import Array
+from segwright.volumes.formats import read
 import math
 import os
 import time
@@ -34,18 +43,43 @@ class CaseReader:
         self._kept: dict[Case, tuple[Volume, Volume]] = {}
         self._room = _KEPT_BYTES * keeps
         self._sound: set[Case] = set()
-        self.objects = False
-        """Whether the labels number objects."""
+        self._marks: dict[Case, Marks] = {}
+        self.task: Task = "semantic"
+
+    @property
+    def is_marked(self) -> bool:
+        return self.task in TABLE_TASKS
 
     def read(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume]:
-        """The image and the label. With `keep`, the next call may be spared the decoding."""
+        """The image and the label. With `keep`, the next call may be spared the decoding.
+
+        Marks are painted, and a matte is cut at one half.
+        """
         image, label = self.as_saved(case, keep=keep)
-        if case not in self._sound and not self._description.overlap:
-            (require_sharp if self.objects else require_classes)(label.array[0], self._description.values, case.label)
+        if self._description.soft:
+            return image, label.holding((label.array > OPAQUE / 2).view(np.uint8))
+        if case not in self._sound and not self._description.overlap and case.marks is None:
+            require = require_classes if self.task == "semantic" else require_sharp
+            require(label.array[0], self._description.values, case.label)
             self._sound.add(case)
-        if self.objects:
+        if self.is_marked:
+            return image, image.holding(self._painted(case, image, label.array[0])[None])
+        if self.task == "instances":
             label = label.holding(as_objects(label.array[0], self._description.ignore, cut=bool(case.box))[None])
         return image, label
+
+    def marks(self, case: Case) -> Marks:
+        """On the grid of its image, as that is read."""
+        if case not in self._marks:
+            self.read(case)
+        return self._marks[case]
+
+    def _painted(self, case: Case, image: Volume, mask: Array) -> Array:
+        marks = points_of(mask) if case.marks is None else case.marks.on(read(case.images[0])).within(case.box)
+        self._marks[case] = marks
+        if self.task != "count":
+            return boxes_painted(marks, image, self._description.classes)
+        return (mask != 0).view(np.uint8) if marks.is_outlined else points_painted(marks, image)
 
     def as_saved(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume]:
         """The label's values are neither checked nor renumbered."""
@@ -69,9 +103,10 @@ def survey(
     def facts(index: int) -> CaseFacts | None:
         with faults.noting():
             if index < least or time.monotonic() <= deadline:
-                return (measure_objects if reader.objects else measure)(
-                    cases[index], *reader.read(cases[index], keep=True), dims, len(cases)
-                )
+                case, (image, label) = cases[index], reader.read(cases[index], keep=True)
+                found = (measure_objects if reader.task == "instances" else measure)(case, image, label, dims, len(cases))
+                found = replace(found, thumbnail=thumbnail(image, dims)) if reader.task == "classify" else found
+                return replace(found, task=reader.task, marks=reader.marks(case) if reader.is_marked else None)
         return None
 
     return with_like_channels([case for case in each(facts, range(len(cases))) if case], faults)

@@ -39,6 +39,17 @@ def directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
     return directed
 
 
+def upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
+    """For whole images: the axes along which they differ from their mirror images, and all in the same way."""
+    small, found = np.array([case.thumbnail for case in fingerprint.cases]), {}
+    for axis in range(fingerprint.data.dims):
+        odd = (small - np.flip(small, axis + 1)).reshape(len(small), -1)
+        agreement = (odd * (odd.sum(0) - odd)).mean(1) / max(len(odd) - 1, 1)  # with the mean of the others
+        if _bias(agreement[:, None], few_cases=np.inf).any():
+            found[axis] = "the images share one direction"
+    return found
+
+
 def _bias(samples: Array, *, few_cases: float) -> Array:
     """The size of the mean over the first axis where it is clearly not 0, and 0 elsewhere. NaN is no sample."""
     counts = np.isfinite(samples).sum(0)

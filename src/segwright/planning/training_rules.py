@@ -6,7 +6,7 @@ import numpy as np
 
 from segwright.planning.choices import Choices
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.symmetry import directed_axes
+from segwright.planning.symmetry import directed_axes, upright_axes
 from segwright.volumes.box import Array, Shape
 
 _PASSES_TO_OVERFIT = 30
@@ -24,7 +24,7 @@ def choose_augmentation(
 ) -> None:
     """`passes` is how often the run is expected to see each voxel."""
     dims = len(spacing)
-    directed = directed_axes(fingerprint)
+    directed = (upright_axes if fingerprint.task == "classify" else directed_axes)(fingerprint)
     names = "zyx"[-dims:]
     evidence = "; ".join(f"along {names[axis]}, {why}" for axis, why in sorted(directed.items()))
     mirrored = choices.choose(
@@ -60,10 +60,8 @@ def choose_augmentation(
 
 
 def choose_labels(choices: Choices, fingerprint: Fingerprint) -> None:
-    labels, objects = fingerprint.data.labels, fingerprint.numbers_objects
-    choices.choose(
-        "task", "instances" if objects else "semantic", f"The labels mark {'objects' if objects else 'classes'}."
-    )
+    labels = fingerprint.data.labels
+    choices.choose("task", fingerprint.task, "As the labels show.")
     why = "The masks overlap, so each gets a sigmoid output." if labels.overlap else "A voxel has one class."
     choices.choose("overlap", labels.overlap, why)
     partial = sum(labels.undrawn(facts.case.drawn).any() for facts in fingerprint.cases)
@@ -77,7 +75,7 @@ def choose_labels(choices: Choices, fingerprint: Fingerprint) -> None:
 
 def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> None:
     shares = fingerprint.shares
-    rarest = shares[1:][shares[1:] > 0].min()
+    rarest = shares[1:][shares[1:] > 0].min(initial=1)
     ignore = fingerprint.data.labels.ignore
     ignored = np.mean(
         [c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in fingerprint.cases]
@@ -92,7 +90,7 @@ def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> N
             0.67 if rarest < 0.005 else 0.33,
             f"The share of patches placed on a class. The rarest class fills {100 * rarest:.2g}% of the images.",
         )
-    if fingerprint.numbers_objects:
+    if fingerprint.task != "semantic":
         choices.reasons["loss"] = "For the task semantic."
     else:
         _choose_loss(choices, fingerprint)
@@ -117,6 +115,9 @@ def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> N
 def _choose_loss(choices: Choices, fingerprint: Fingerprint) -> None:
     choices.section("loss", "Cross-entropy minus Dice, summed over the batch, since a patch may lack a class.")
     choices.choose("loss.dice", "batch")
+    if choices.given.get("soft_labels"):
+        choices.choose("loss.dice_weight", 0.0, "Dice would harden a matte.")
+        choices.choose("pictures.kinds", ["probability", "matting", "segmentation"])
     labels, shares = fingerprint.data.labels, fingerprint.shares
     is_minor = not labels.regions and (labels.values[0] != 0 or shares[0] < shares[1:].max())
     choices.choose(

@@ -97,7 +97,7 @@ class History(Plugin):
         self._reports, self._stretch = [], stretch
 
     def _means(self, phase: str) -> dict[str, Any]:
-        updates = [report.updates[phase] for report in self._reports]
+        updates = [report.updates[phase] for report in self._reports if phase in report.updates]
         made = [update for update in updates if update.terms and math.isfinite(update.loss)]
         weights = [max(update.samples, 1) for update in made]
         terms = {name: fmean((u.terms[name] for u in made), weights) for name in (made[0].terms if made else ())}

@@ -1,5 +1,6 @@
 """A stream of augmented patches from preprocessed cases."""
 
+from segwright.sampling.targets import Warp, Placement
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -34,6 +35,8 @@ class Example:
     """Shape (channels, 2): the normalised values that a picture shows as black and as white."""
     undrawn: Array | None = None
     """For each of the network's outputs, 1 if its label leaves that class out. None if no case's does."""
+    marks: Array | None = None
+    """A row for each point, box or whole image: its class's index, its low corner and its high one."""
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,7 @@ class PatchStream:
         images = self._stack([draw.example.image for draw in draws], boxes, 0).float()
         classes = self._stack([draw.example.classes for draw in draws], boxes, self.outside)
         grid = self._grid(draws, boxes)
-
-        def warp(values: Tensor, /, *, nearest: bool = False) -> Tensor:
-            return grid_sample(values, grid, "nearest" if nearest else "bilinear", align_corners=False)
-
+        warp = Warp(grid, [Placement(d.example.marks, d.example.image.shape, d.pose, d.centre) for d in draws])
         varied = [vary_intensity(self.augmentation, x, draw.rng) for x, draw in zip(warp(images), draws, strict=True)]
         if self.sections.suits(self.patch):
             varied = [damaged(self.sections, x, draw.rng) for x, draw in zip(varied, draws, strict=True)]

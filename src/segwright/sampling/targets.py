@@ -1,5 +1,10 @@
 """From a crop of labels to a training target. Each kind of target decides how it goes through the warp."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from torch.nn.functional import grid_sample
+from segwright.volumes.box import Shape
+from segwright.datasets.mattes import OPAQUE
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -13,9 +18,41 @@ from segwright.sampling.transfer import sent
 from segwright.volumes.box import Array
 
 
-class Warp(Protocol):
+@dataclass(frozen=True)
+class Placement:
+    """Where a patch lies in its image."""
+
+    marks: Array | None
+    shape: Shape
+    pose: Array
+    centre: Array
+
+    def in_patch(self, patch: Shape) -> tuple[Array, Array, Array]:
+        """Each mark's class, its centre as an index, and its size. A box turns as the ellipse within it would."""
+        assert self.marks is not None
+        low, high = np.split(self.marks[:, 1:], 2, 1)
+        back = np.linalg.inv(self.pose).T
+        centres = ((low + high) / 2 - 0.5 - self.centre) @ back + (np.array(patch) - 1) / 2
+        return self.marks[:, 0].astype(int), centres, np.sqrt((high - low) ** 2 @ back**2)
+
+    def holds(self, indices: Array, patch: Shape) -> Array:
+        """Whether the image has those voxels of the patch, or of its surroundings."""
+        places = (indices - (np.array(patch) - 1) / 2) @ self.pose.T + self.centre
+        return ((places > -0.5) & (places < np.array(self.shape) - 0.5)).all(-1)
+
+
+@dataclass(frozen=True)
+class Warp:
+    grid: Tensor
+    placements: Sequence[Placement]
+
+    @property
+    def patch(self) -> Shape:
+        return tuple(self.grid.shape[1:-1])
+
     def __call__(self, values: Tensor, /, *, nearest: bool = False) -> Tensor:
         """Interpolates (samples, channels, *crop) to (samples, channels, *patch)."""
+        return grid_sample(values, self.grid, "nearest" if nearest else "bilinear", align_corners=False)
 
 
 TargetMaker = Callable[[Tensor, Warp, Tensor | None], Mapping[str, Target]]
@@ -62,3 +99,10 @@ class ClassTargets:
         chosen = sent(indices, classes.device).view(-1, *[1] * (classes.ndim - 2))
         parts = [warp((classes == some).float()) for some in chosen.split(_CLASSES_AT_ONCE)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def matte_targets(levels: Tensor, warp: Warp, undrawn: Tensor | None = None) -> dict[str, Target]:
+    is_known = levels != IGNORED
+    alpha, weight = warp(torch.cat([levels * is_known / OPAQUE, is_known], 1)).split(1, 1)
+    alpha = (alpha / weight.clamp_min(1e-6)).clamp(0, 1)
+    return {"classes": Target(torch.cat([1 - alpha, alpha], 1), weight)}

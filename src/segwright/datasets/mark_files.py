@@ -1,0 +1,189 @@
+"""Reading points and boxes: tables, Pascal VOC and COCO."""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PureWindowsPath
+from xml.etree import ElementTree
+
+import numpy as np
+from pydantic import BaseModel, FiniteFloat, ValidationError
+
+from segwright.datasets.marks import Marks
+from segwright.datasets.table import Table, read_table
+from segwright.errors import InputError, some
+from segwright.storage.text import read_json
+from segwright.volumes.formats.names import stem
+
+CASE = ("case", "image", "filename", "file", "image_id")
+CLASS = ("class", "label", "name", "category")
+_LOW, _HIGH = ("{}0", "{}min", "{}_min"), ("{}1", "{}max", "{}_max")
+NO_ENDS = np.zeros((0, 2, 2))
+_UNNAMED = "object"
+_MOST_XML_BYTES = 2**26
+_Row = tuple[str, Sequence[float], Sequence[float], str]
+"""The class, the low and the high corner in the order (z, y, x), and where it stands."""
+
+log = logging.getLogger(__name__)
+
+
+def case_name(cell: str) -> str:
+    """From a name or a path."""
+    return stem(Path(PureWindowsPath(cell).name))
+
+
+def opened_table(path: Path) -> Table:
+    is_key = re.compile(r"[xy](_?min|_?max|[012])?(_?\(\w+\))?|axis_\d|case|image|filename").fullmatch
+    if (table := read_table(path, is_key)) is None:
+        raise InputError(f"{path}: has no header that is known. Name the columns case, x and y, or case, class, x0, y0, x1 and y1.")
+    return table
+
+
+def holds_boxes(table: Table) -> bool:
+    return any(re.fullmatch(r"x(_?min|_?max|[012])", name) for name in table.columns)
+
+
+def in_table(table: Table, *, case: str | None = None) -> dict[str, Marks]:
+    """Points or boxes, by case. A table that serves one `case` needs no column for it."""
+    ends, used = _corners(table)
+    cases, classes = first_column(table, CASE), first_column(table, CLASS if holds_boxes(table) else ())
+    if cases is None and case is None:
+        raise InputError(f"{table.path}: has no column named case. Its header, row {table.header_row}, holds {some(table.columns, 12)}.")
+    if others := [name for name in table.columns if name and name not in (*used, *CASE, *CLASS, "score", "index")]:
+        log.info("%s, row %d: these columns are not known, and are passed over: %s.", table.path, table.header_row, some(others))
+    rows: dict[str, list[_Row]] = defaultdict(list)
+    for number in table.rows:
+        where, name = f"{table.path}, row {number}", case or (cases or {})[number]
+        if not name or (classes and not classes[number] and number in ends):
+            raise InputError(f"{where}: has no {'class' if name else 'case'}. Fill it in, or remove the row.")
+        rows[name] += [(classes[number] if classes else _UNNAMED, *ends[number], where)] if number in ends else []
+    return {name: _gathered(own, boxes=holds_boxes(table)) for name, own in rows.items()} or ({case: _gathered([])} if case else {})
+
+
+def first_column(table: Table, names: Iterable[str]) -> dict[int, str] | None:
+    return next((table.column(name) for name in names if name in table.columns), None)
+
+
+def numbers(table: Table, column: str) -> dict[int, float]:
+    """Those of the cells that are filled. A decimal comma is taken where it cannot group thousands."""
+    cells = {number: cell.replace("\u2212", "-") for number, cell in (table.column(column) or {}).items() if cell}
+    commas = [cell for row in table.rows.values() for cell in row if re.fullmatch(r"-?\d+,\d+", cell)]
+    is_decimal = any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
+    found = {}
+    for number, cell in cells.items():
+        try:
+            found[number] = float(cell.replace(",", ".") if is_decimal else cell)
+        except ValueError:
+            found[number] = math.nan
+        if not math.isfinite(found[number]):
+            raise InputError(f"{table.path}, row {number}: {column} is {cell[:40]!r}. Write a plain number, such as 1250.5.")
+    return found
+
+
+def in_voc(path: Path) -> Marks:
+    """Its corners are taken as they stand."""
+    if path.stat().st_size > _MOST_XML_BYTES:
+        raise InputError(f"{path}: is past the limit of {_MOST_XML_BYTES:,} bytes. Check that it is Pascal VOC.")
+    try:
+        root = ElementTree.parse(path).getroot()
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise InputError(f"{path}: is not valid XML ({error}). Export it again.") from error
+    if root.tag != "annotation":
+        raise InputError(f"{path}: is not Pascal VOC, which begins with <annotation>. Export it in that form.")
+    rows: list[_Row] = []
+    for number, item in enumerate(root.findall("object"), 1):
+        where, name = f"{path}, object {number}", (item.findtext("name") or "").strip()
+        try:
+            low, high = ([float(item.findtext(f"bndbox/{axis}{end}") or "nan") for axis in "yx"] for end in ("min", "max"))
+        except ValueError:
+            low = high = [math.nan]
+        if not name or not np.isfinite([low, high]).all():
+            raise InputError(f"{where}: needs a name, and numbers for xmin, ymin, xmax and ymax. Correct it.")
+        rows.append((name, low, high, where))
+    return _gathered(rows)
+
+
+class _Image(BaseModel, defer_build=True):
+    id: int | str
+    file_name: str
+
+
+class _Category(BaseModel, defer_build=True):
+    id: int | str
+    name: str
+
+
+class _Annotation(BaseModel, defer_build=True):
+    image_id: int | str
+    category_id: int | str
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    iscrowd: bool = False
+
+
+class _Coco(BaseModel, defer_build=True):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation]
+
+
+def in_coco(path: Path) -> dict[str, Marks]:
+    try:
+        coco = _Coco.model_validate(read_json(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in first["loc"][:3])
+        raise InputError(f"{path}: {where}: {first['msg']}. Use COCO's keys.") from error
+    names, classes = {str(i.id): case_name(i.file_name) for i in coco.images}, {str(c.id): c.name for c in coco.categories}
+    if len(set(names.values())) < len(coco.images):
+        raise InputError(f"{path}: two of its images have one id or one name. Give each its own.")
+    rows: dict[str, list[_Row]] = {name: [] for name in names.values()}
+    for number, item in enumerate(coco.annotations, 1):
+        where, (x, y, width, height) = f"{path}, annotation {number}", item.bbox
+        if str(item.image_id) not in names or str(item.category_id) not in classes:
+            raise InputError(f"{where}: its image_id or its category_id is not listed. Correct it.")
+        if item.iscrowd:
+            log.warning("%s: is a crowd, and is left out.", where)
+        else:
+            rows[names[str(item.image_id)]].append((classes[str(item.category_id)], (y, x), (y + height, x + width), where))
+    return {name: _gathered(own) for name, own in rows.items()}
+
+
+def _corners(table: Table) -> tuple[dict[int, tuple[list[float], list[float]]], list[str]]:
+    """For each row that has any, and the columns that were read."""
+
+    def named(forms: Iterable[str]) -> list[str]:
+        found = ([c for form in forms for c in table.columns if re.sub(r"_?\(px\)|_px", "", c) == form.format(a)] for a in "zyx")
+        return [columns[0] for columns in found if columns]
+
+    if not holds_boxes(table):
+        sides = [named(["{}"]) or sorted(name for name in table.columns if re.fullmatch(r"axis_\d", name))] * 2
+    elif "x2" in table.columns and "x0" not in table.columns:
+        sides = [named(["{}1"]), named(["{}2"])]
+    else:
+        sides = [named(_LOW), named(_HIGH)]
+    if len(sides[0]) != len(sides[1]) or [name[0] for name in sides[0][-2:]] not in (["y", "x"], ["a", "a"]):
+        wanted = "x0, y0, x1 and y1" if holds_boxes(table) else "x and y, in pixels"
+        raise InputError(f"{table.path}: its header, row {table.header_row}, holds {some(table.columns, 12)}. It needs the columns {wanted}.")
+    values, ends = {name: numbers(table, name) for side in sides for name in side}, {}
+    for number in table.rows:
+        if len(lacking := [name for name, cells in values.items() if number not in cells]) == len(values):
+            continue  # a case with nothing in it
+        if lacking:
+            raise InputError(f"{table.path}, row {number}: has no {lacking[0]}. Fill it in, or remove the row.")
+        ends[number] = [values[name][number] for name in sides[0]], [values[name][number] for name in sides[1]]
+    return ends, list(values)
+
+
+def _gathered(rows: Sequence[_Row], *, boxes: bool = True) -> Marks:
+    if not rows:
+        return Marks((), NO_ENDS)
+    names, lows, highs, sources = zip(*rows, strict=True)
+    marks = Marks(names if boxes else ("",) * len(rows), np.stack([lows, highs], 1).astype(float), sources)
+    sides = np.diff(marks.ends, axis=1)[:, 0].min(1)
+    if (sides < 0).any():
+        raise InputError(f"{sources[sides.argmin()]}: the box ends before it begins. Give its low corner, then its high one.")
+    if boxes and not sides.all():
+        log.warning("%s: the box has no area, and is left out.", sources[sides.argmin()])
+    return marks.only(sides > 0) if boxes else marks

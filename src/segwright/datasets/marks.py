@@ -1,0 +1,107 @@
+"""Labels that are no masks: points, boxes, or one class for a whole image."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from segwright.errors import InputError, by
+from segwright.volumes.box import Array, Box
+from segwright.volumes.ids import compact, components, moments, sizes
+from segwright.volumes.volume import Volume
+
+_OVERHANG = 1.5
+_MOSTLY_INSIDE = 0.5
+_SPARSE, _ALONE, _FEWEST_DOTS = 0.02, 0.8, 5
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Marks:
+    """Voxel i spans i to i + 1. As they are read, axes run (z, y, x); once `on` an image, as its array's do."""
+
+    names: tuple[str, ...]
+    """Each one's class."""
+    ends: Array
+    """Shape (marks, 2, axes): the low corner and the high. A point has both alike, and a whole image no axes."""
+    sources: tuple[str, ...] = ()
+    """Each one's file and row, for messages."""
+    is_outlined: bool = False
+    """Whether they are the centres of a mask's objects."""
+
+    @staticmethod
+    def of_points(points: Array, *, is_outlined: bool = False) -> "Marks":
+        return Marks(("",) * len(points), np.stack([points, points], 1).astype(float), is_outlined=is_outlined)
+
+    @staticmethod
+    def of_image(name: str) -> "Marks":
+        return Marks((name,), np.zeros((1, 2, 0)))
+
+    @property
+    def centres(self) -> Array:
+        return self.ends.mean(1)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def only(self, kept: Array) -> "Marks":
+        names, sources = (tuple(np.array(each)[kept].tolist()) if each else () for each in (self.names, self.sources))
+        return replace(self, names=names, ends=self.ends[kept], sources=sources)
+
+    def on(self, image: Volume) -> "Marks":
+        """Refuses one that lies outside. A box that only reaches past the edge is cut there."""
+        shape = np.array(image.shape if image.order == "zyx" else image.shape[::-1])
+        ends = np.zeros((len(self), 2, len(shape))) + np.array([[0], [1]]) * shape
+        if not self.ends.size:
+            return replace(self, ends=ends if image.order == "zyx" else ends[..., ::-1])
+        axes = np.flatnonzero((shape > 1) | (self.ends.shape[2] == len(shape)))
+        if self.ends.shape[2] > len(shape) and not np.ptp(self.ends[..., 0]):  # a table's one slice
+            return replace(self, ends=self.ends[..., 1:]).on(image)
+        if len(axes) != self.ends.shape[2]:
+            raise InputError(f"{self.sources[0]}: is {self.ends.shape[2]}D, but its image is {len(axes)}D. Give z, or leave it out.")
+        self._require_within(shape[axes])
+        is_point = (self.ends[:, 0] == self.ends[:, 1]).all()
+        ends = ends * 0 + 0.5 if is_point else ends
+        ends[..., axes] = self.ends.clip(0, shape[axes])
+        return replace(self, ends=ends if image.order == "zyx" else ends[..., ::-1])
+
+    def within(self, box: Box | None) -> "Marks":
+        """Those whose centres lie in it, from its corner."""
+        if box is None:
+            return self
+        inside = self.only(((self.centres >= box.start) & (self.centres < box.stop)).all(1))
+        return replace(inside, ends=(inside.ends - box.start).clip(0, box.shape))
+
+    def _require_within(self, shape: Array) -> None:
+        size, extent = by(shape[::-1].tolist()), np.ptp(self.ends, axis=1).prod(1)
+        is_off = np.where(
+            extent > 0,
+            np.ptp(self.ends.clip(0, shape), axis=1).prod(1) < _MOSTLY_INSIDE * extent,
+            ((self.centres < -0.5) | (self.centres >= shape)).any(1),
+        )
+        if is_off.any():
+            first, more = int(is_off.argmax()), f" So do {is_off.sum() - 1} more." * bool(is_off.sum() > 1)
+            raise InputError(
+                f"{self.sources[first]}: the {'box' if extent[first] else 'point'} lies outside its image, of {size} "
+                f"({', '.join('xyz'[: len(shape)])}).{more} Give pixels from 0, and check the order of the axes."
+            )
+        if (reaches := ((self.ends < -_OVERHANG) | (self.ends > shape + _OVERHANG)).any((1, 2))).any():
+            log.warning("%s: the box reaches outside its image, of %s, and is cut there.", self.sources[reaches.argmax()], size)
+
+
+def points_of(mask: Array) -> Marks:
+    """Each set voxel of a dot image, since two dots may touch. Otherwise each object's centroid."""
+    values, places = compact(mask)
+    pieces = components(places)
+    if not pieces.any() or np.median(sizes(pieces)[1:]) == 1:
+        return Marks.of_points(np.argwhere(mask) + 0.5)
+    sums = moments(pieces if len(values) < np.sqrt(pieces.max()) + 2 else places)[1:]  # few values are not ids
+    return Marks.of_points(sums[:, 1:] / sums[:, :1] + 0.5, is_outlined=True)
+
+
+def are_dots(masks: Sequence[Array]) -> bool:
+    if not masks or any(np.count_nonzero(mask) > _SPARSE * mask.size for mask in masks):
+        return False
+    voxels = np.concatenate([sizes(components(mask != 0))[1:] for mask in masks])
+    return len(voxels) >= _FEWEST_DOTS and bool(np.mean(voxels == 1) > _ALONE)
