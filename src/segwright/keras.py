@@ -31,7 +31,9 @@ try:
     import keras
     import tensorflow as tf
 except ImportError as error:
-    raise ImportError("segwright.keras needs Keras 3 and TensorFlow. Install them: pip install 'segwright[keras]'") from error
+    raise ImportError(
+        "segwright.keras needs Keras 3 and TensorFlow. Install them: pip install 'segwright[keras]'"
+    ) from error
 
 __all__ = ["CutMix", "GradientMonitor", "Mixup", "Pictures", "Plateau"]
 _Section = TypeVar("_Section", bound=Config)
@@ -104,7 +106,9 @@ class _Periodic(keras.callbacks.Callback):
 
 
 class Pictures(_Periodic):
-    def __init__(self, x: Any, y: Any, folder: str | os.PathLike[str], *, from_logits: bool = False, **settings: Any) -> None:
+    def __init__(
+        self, x: Any, y: Any, folder: str | os.PathLike[str], *, from_logits: bool = False, **settings: Any
+    ) -> None:
         """Of the first samples of `x` and their masks, by default after each epoch."""
         super().__init__()
         usual = {} if "every" in settings else {"every": 1, "unit": "epoch"}
@@ -128,10 +132,13 @@ class Pictures(_Periodic):
         labels = scheme_of(range(scores.shape[1]), Description())
         whole = Batch(given.inputs, {"classes": Target(truth, torch.ones_like(truth[:, :1]))})
         samples = [
-            Sample.of(whole.rows([n]), scores[[n]], labels.structure_outputs(), [1] * (x.ndim - 2), None) for n in range(count)
+            Sample.of(whole.rows([n]), scores[[n]], labels.structure_outputs(), [1] * (x.ndim - 2), None)
+            for n in range(count)
         ]
         for kind in self._config.kinds:
-            save_picture(self._folder / f"{kind}-{self._step:06d}.png", Sheets(self._config, labels).drawn(kind, samples))
+            save_picture(
+                self._folder / f"{kind}-{self._step:06d}.png", Sheets(self._config, labels).drawn(kind, samples)
+            )
 
 
 class GradientMonitor(_Periodic):
@@ -148,14 +155,20 @@ class GradientMonitor(_Periodic):
         before = [variable.numpy() for variable in self.model.non_trainable_variables + self.model.metrics_variables]
         with tf.GradientTape() as tape:
             loss = self.model.compute_loss(self._x, self._y, self.model(self._x, training=True))
-        for variable, value in zip(self.model.non_trainable_variables + self.model.metrics_variables, before, strict=False):
+        for variable, value in zip(
+            self.model.non_trainable_variables + self.model.metrics_variables, before, strict=False
+        ):
             variable.assign(value)
         kernels = {w.path.split("/")[-2]: w for w in self.model.trainable_weights if len(w.shape) > 1}
         if unknown := [name for name in self._config.layers if name not in kernels]:
             raise InputError(f"GradientMonitor: there is no layer {unknown[0]}. Give some of {some(kernels, 40)}.")
         names, ends = list(kernels), [name for name in getattr(self.model, "output_names", ()) if name in kernels]
-        found = tape.gradient(loss, {name: kernels[name] for name in (names[0], *(ends or names[-1:]), *self._config.layers)})
-        gradients = {name: None if g is None else torch.tensor(tf.convert_to_tensor(g).numpy()) for name, g in found.items()}
+        found = tape.gradient(
+            loss, {name: kernels[name] for name in (names[0], *(ends or names[-1:]), *self._config.layers)}
+        )
+        gradients = {
+            name: None if g is None else torch.tensor(tf.convert_to_tensor(g).numpy()) for name, g in found.items()
+        }
         with showing_notes():
             self.history[self._step] = gradient_monitor.mean_sizes(gradients, self._step)
 

@@ -34,7 +34,7 @@ def loop_on(device, record, precision="fp32"):
     )
     task = Semantic(Plan.model_validate(record["plan"]), DataProfile.model_validate(record["data"]), 0, device)
     setup = task.setup(record["class_shares"])
-    return Loop(setup.network, [task.phase(setup, [Example("a", *volumes, [np.argwhere(label)])])], precision=precision)
+    return Loop(setup.network, task.phases(setup, [Example("a", *volumes, [np.argwhere(label)])]), precision=precision)
 
 
 def test_a_step_reads_no_value_from_the_device(record, monkeypatch):

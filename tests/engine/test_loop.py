@@ -51,9 +51,9 @@ def test_every_precision_learns_through_the_same_step(precision):
 
 def test_an_overflow_in_fp16_skips_the_update_and_lowers_the_scale():
     loop = rig.loop(precision="fp16")
-    loop.loss_scale.factor = 2.0**40
+    loop.loss_scales["main"].factor = 2.0**40
     loop.run(by_steps(1))
-    assert loop.loss_scale.factor == 2.0**39
+    assert loop.loss_scales["main"].factor == 2.0**39
     assert torch.equal(rig.weights(loop.model), rig.weights(rig.network()))
 
 

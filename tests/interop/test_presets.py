@@ -182,7 +182,7 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
     before = {name: value for name, value in renamed(weights, config).items() if not name.startswith("side_head.1")}
     setup.network.load_state_dict(before)
     batch = Batch({"image": image}, ClassTargets(scheme, hard=True)(classes, lambda x: x))
-    phase, gradients, losses = task.phase(setup, []), {}, []
+    phase, gradients, losses = task.phases(setup, [])[0], {}, []
     object.__setattr__(phase, "stream", SimpleNamespace(batch=lambda *_: batch))
     for name, parameter in setup.network.named_parameters():
         parameter.register_hook(lambda gradient, name=name: gradients.update({name: gradient.clone()}))

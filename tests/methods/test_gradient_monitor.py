@@ -38,7 +38,7 @@ def watched(model, **config):
 @pytest.mark.parametrize("scale", [None, LossScale(1024.0)])
 def test_the_mean_gradient_is_the_true_one_at_any_loss_scale(scale):
     loop, reports = watched(nn.Sequential(nn.Linear(2, 1)))
-    loop.loss_scale = scale
+    loop.loss_scales = {"main": scale} if scale else {}
     loop.run(by_steps(1))
     assert reports[0].measured["gradients"] == {"0": 2.0}
     assert reports[0].histograms["gradients/0"].tolist() == [1, 3]

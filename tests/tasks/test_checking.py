@@ -152,7 +152,9 @@ def test_colours_are_shown_as_labels_however_many(tmp_path):
     assert list(segwright.check(data)["summary"]["classes"]) == ["#008000", "#ff0000"]
     ids = np.arange(70000).reshape(280, 250)
     toy.save(data / "labels" / "case0.png", np.stack([ids >> 16, ids >> 8, ids], -1))
-    assert "70000 different colours, each one label (0, 1, #000001" in segwright.check(data, task="semantic")["faults"][0]
+    assert (
+        "70000 different colours, each one label (0, 1, #000001" in segwright.check(data, task="semantic")["faults"][0]
+    )
 
 
 def test_empty_masks_are_negatives_until_all_are(data):

@@ -40,7 +40,7 @@ Fold = Annotated[
 ]
 Task = Annotated[
     str | None,
-    Option(metavar="T", help="semantic, or instances where the labels number objects.  [default: as the labels show]"),
+    Option(metavar="T", help="semantic, instances, count, detect or classify.  [default: as the labels show]"),
 ]
 Seed = Annotated[int, Option(metavar="S", help="For the weights, the patches and the augmentation.")]
 ConfigFile = Annotated[
@@ -189,7 +189,7 @@ def predict(
     postprocessing: Annotated[bool, Option(help="Apply the filters chosen for the model.")] = True,
     device: Device = "auto",
 ) -> None:
-    """Write a mask for each image, on the image's own grid."""
+    """Write a mask for each image, on its own grid, or a table of counts, boxes or classes."""
     from segwright.planning.settings import parse_assignments
     from segwright.tasks import prediction
 
@@ -219,13 +219,15 @@ def predict(
         postprocessing=postprocessing,
         device=device,
     )
-    print(f"{len(written)} mask(s) in {out}")
+    print(
+        f"Table: {written[0]}" if [path.suffix for path in written] == [".csv"] else f"{len(written)} mask(s) in {out}"
+    )
 
 
 @app.command()
 def evaluate(
-    predictions: Annotated[Path, Argument(help="A predicted mask, or a folder of them.")],
-    truth: Annotated[Path, Argument(help="The true mask, a folder of them, or a data folder.")],
+    predictions: Annotated[Path, Argument(help="A predicted mask or table, or the folder that predict wrote.")],
+    truth: Annotated[Path, Argument(help="The true label, a folder of them, or a data folder.")],
     task: Task = None,
     json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write all scores there.")] = None,
     report: Annotated[
@@ -244,8 +246,11 @@ def evaluate(
     trust_grid: Annotated[
         bool, Option("--trust-grid", help="Pair voxels by index where the headers disagree.")
     ] = False,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="target=COLUMN", help="That holds the true classes.")
+    ] = None,
 ) -> None:
-    """Dice, IoU, surface Dice and HD95 for each case and class, and for objects their matches, Rand error and VOI."""
+    """Score masks, objects, counts, boxes or classes, for each case and in all."""
     from segwright.reports.tables import case_table, class_table, comparison_table
     from segwright.tasks import evaluation
 
@@ -254,6 +259,9 @@ def evaluate(
         sizes = [float(size) for size in spacing.strip("[]() ").replace(",", " ").split()]
     except ValueError as error:
         raise InputError(f"--spacing {spacing}: is not a list of numbers. Write it as 2.5,0.8,0.8.") from error
+    given = dict(each.partition("=")[::2] for each in assignments or ())
+    if others := given.keys() - {"target"}:
+        raise InputError(f"--set {min(others)}: evaluate takes only --set target=COLUMN.")
     scores = evaluation.evaluate(
         predictions,
         truth,
@@ -268,10 +276,11 @@ def evaluate(
         report=report,
         images=images,
         private=private,
+        target=given.get("target"),
     )
     _write_json(json_file, scores)
     print(case_table(scores), class_table(scores), sep="\n\n")
-    if compare:
+    if compare and "headline" not in scores:
         print(f"\n{comparison_table(scores['comparison'])}")
     if report:
         print(f"\nReport: {report}")

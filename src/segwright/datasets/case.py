@@ -1,10 +1,10 @@
 """A case, and a data set of them."""
 
-from segwright.datasets.marks import Marks
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from segwright.datasets.description import Description
+from segwright.datasets.marks import Marks
 from segwright.errors import InputError
 from segwright.volumes.box import Box
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segwright.datasets.case_table import is_table, listed_images
 from segwright.datasets.layout import image_and_label_folders, organ_folder
-from segwright.datasets.naming import PART_OF_DATASET, by_stem, in_channel_order, nothing_in, split_channel
+from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, nothing_in, split_channel
 from segwright.errors import Faults, InputError, some
 from segwright.storage.text import read_text
 from segwright.volumes.formats import read
@@ -122,6 +122,14 @@ def expanded(inputs: Iterable[Path]) -> list[Path]:
         else:
             paths += map(Path, sorted(glob.glob(str(path))) or [str(path)])  # noqa: PTH207
     return paths
+
+
+def holds_classes(folder: Path, *, volumes: bool) -> bool:
+    """Whether all its images lie in folders of several cases."""
+    inner = subfolders(folder) if is_collection(folder) and not image_files(folder) else []
+    if any(PART_OF_DATASET.fullmatch(path.name) for path in inner):
+        return False
+    return any(len(image_files(p)) + len(subfolders(p)) > 1 and not (volumes and is_stack(p)) for p in inner)
 
 
 def in_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]]:

@@ -1,6 +1,5 @@
 """A case's image and label, checked against each other and on one grid."""
 
-from segwright.datasets.mattes import read_matte
 import logging
 from collections.abc import Iterable
 
@@ -18,6 +17,7 @@ from segwright.datasets.grids import (
 )
 from segwright.datasets.images import TRUST_GRID, read_image
 from segwright.datasets.masks import renumbered
+from segwright.datasets.mattes import read_matte
 from segwright.datasets.named_masks import label_outline, read_label_file
 from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats import read

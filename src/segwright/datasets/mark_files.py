@@ -23,8 +23,8 @@ _LOW, _HIGH = ("{}0", "{}min", "{}_min"), ("{}1", "{}max", "{}_max")
 NO_ENDS = np.zeros((0, 2, 2))
 _UNNAMED = "object"
 _MOST_XML_BYTES = 2**26
-_Row = tuple[str, Sequence[float], Sequence[float], str]
-"""The class, the low and the high corner in the order (z, y, x), and where it stands."""
+_Row = tuple[str, Sequence[float], Sequence[float], str, float]
+"""The class, the low and the high corner in the order (z, y, x), where it stands, and its score."""
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ def case_name(cell: str) -> str:
 def opened_table(path: Path) -> Table:
     is_key = re.compile(r"[xy](_?min|_?max|[012])?(_?\(\w+\))?|axis_\d|case|image|filename").fullmatch
     if (table := read_table(path, is_key)) is None:
-        raise InputError(f"{path}: has no header that is known. Name the columns case, x and y, or case, class, x0, y0, x1 and y1.")
+        raise InputError(
+            f"{path}: has no header that is known. Name the columns case, x and y, or case, class, x0, y0, x1 and y1."
+        )
     return table
 
 
@@ -50,16 +52,32 @@ def in_table(table: Table, *, case: str | None = None) -> dict[str, Marks]:
     ends, used = _corners(table)
     cases, classes = first_column(table, CASE), first_column(table, CLASS if holds_boxes(table) else ())
     if cases is None and case is None:
-        raise InputError(f"{table.path}: has no column named case. Its header, row {table.header_row}, holds {some(table.columns, 12)}.")
+        raise InputError(
+            f"{table.path}: has no column named case. Its header, row {table.header_row}, holds {some(table.columns, 12)}."
+        )
     if others := [name for name in table.columns if name and name not in (*used, *CASE, *CLASS, "score", "index")]:
-        log.info("%s, row %d: these columns are not known, and are passed over: %s.", table.path, table.header_row, some(others))
+        log.info(
+            "%s, row %d: these columns are not known, and are passed over: %s.",
+            table.path,
+            table.header_row,
+            some(others),
+        )
     rows: dict[str, list[_Row]] = defaultdict(list)
+    scores = numbers(table, "score")
     for number in table.rows:
         where, name = f"{table.path}, row {number}", case or (cases or {})[number]
         if not name or (classes and not classes[number] and number in ends):
             raise InputError(f"{where}: has no {'class' if name else 'case'}. Fill it in, or remove the row.")
-        rows[name] += [(classes[number] if classes else _UNNAMED, *ends[number], where)] if number in ends else []
-    return {name: _gathered(own, boxes=holds_boxes(table)) for name, own in rows.items()} or ({case: _gathered([])} if case else {})
+        if scores and number in ends and number not in scores:
+            raise InputError(f"{where}: has no score. Fill it in, or remove the row.")
+        rows[name] += (
+            [(classes[number] if classes else _UNNAMED, *ends[number], where, scores.get(number, 1))]
+            if number in ends
+            else []
+        )
+    return {name: _gathered(own, boxes=holds_boxes(table)) for name, own in rows.items()} or (
+        {case: _gathered([])} if case else {}
+    )
 
 
 def first_column(table: Table, names: Iterable[str]) -> dict[int, str] | None:
@@ -78,7 +96,9 @@ def numbers(table: Table, column: str) -> dict[int, float]:
         except ValueError:
             found[number] = math.nan
         if not math.isfinite(found[number]):
-            raise InputError(f"{table.path}, row {number}: {column} is {cell[:40]!r}. Write a plain number, such as 1250.5.")
+            raise InputError(
+                f"{table.path}, row {number}: {column} is {cell[:40]!r}. Write a plain number, such as 1250.5."
+            )
     return found
 
 
@@ -96,12 +116,14 @@ def in_voc(path: Path) -> Marks:
     for number, item in enumerate(root.findall("object"), 1):
         where, name = f"{path}, object {number}", (item.findtext("name") or "").strip()
         try:
-            low, high = ([float(item.findtext(f"bndbox/{axis}{end}") or "nan") for axis in "yx"] for end in ("min", "max"))
+            low, high = (
+                [float(item.findtext(f"bndbox/{axis}{end}") or "nan") for axis in "yx"] for end in ("min", "max")
+            )
         except ValueError:
             low = high = [math.nan]
         if not name or not np.isfinite([low, high]).all():
             raise InputError(f"{where}: needs a name, and numbers for xmin, ymin, xmax and ymax. Correct it.")
-        rows.append((name, low, high, where))
+        rows.append((name, low, high, where, 1))
     return _gathered(rows)
 
 
@@ -135,7 +157,10 @@ def in_coco(path: Path) -> dict[str, Marks]:
         first = error.errors()[0]
         where = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in first["loc"][:3])
         raise InputError(f"{path}: {where}: {first['msg']}. Use COCO's keys.") from error
-    names, classes = {str(i.id): case_name(i.file_name) for i in coco.images}, {str(c.id): c.name for c in coco.categories}
+    names, classes = (
+        {str(i.id): case_name(i.file_name) for i in coco.images},
+        {str(c.id): c.name for c in coco.categories},
+    )
     if len(set(names.values())) < len(coco.images):
         raise InputError(f"{path}: two of its images have one id or one name. Give each its own.")
     rows: dict[str, list[_Row]] = {name: [] for name in names.values()}
@@ -146,7 +171,9 @@ def in_coco(path: Path) -> dict[str, Marks]:
         if item.iscrowd:
             log.warning("%s: is a crowd, and is left out.", where)
         else:
-            rows[names[str(item.image_id)]].append((classes[str(item.category_id)], (y, x), (y + height, x + width), where))
+            rows[names[str(item.image_id)]].append(
+                (classes[str(item.category_id)], (y, x), (y + height, x + width), where, 1)
+            )
     return {name: _gathered(own) for name, own in rows.items()}
 
 
@@ -154,7 +181,10 @@ def _corners(table: Table) -> tuple[dict[int, tuple[list[float], list[float]]], 
     """For each row that has any, and the columns that were read."""
 
     def named(forms: Iterable[str]) -> list[str]:
-        found = ([c for form in forms for c in table.columns if re.sub(r"_?\(px\)|_px", "", c) == form.format(a)] for a in "zyx")
+        found = (
+            [c for form in forms for c in table.columns if re.sub(r"_?\(px\)|_px", "", c) == form.format(a)]
+            for a in "zyx"
+        )
         return [columns[0] for columns in found if columns]
 
     if not holds_boxes(table):
@@ -165,7 +195,9 @@ def _corners(table: Table) -> tuple[dict[int, tuple[list[float], list[float]]], 
         sides = [named(_LOW), named(_HIGH)]
     if len(sides[0]) != len(sides[1]) or [name[0] for name in sides[0][-2:]] not in (["y", "x"], ["a", "a"]):
         wanted = "x0, y0, x1 and y1" if holds_boxes(table) else "x and y, in pixels"
-        raise InputError(f"{table.path}: its header, row {table.header_row}, holds {some(table.columns, 12)}. It needs the columns {wanted}.")
+        raise InputError(
+            f"{table.path}: its header, row {table.header_row}, holds {some(table.columns, 12)}. It needs the columns {wanted}."
+        )
     values, ends = {name: numbers(table, name) for side in sides for name in side}, {}
     for number in table.rows:
         if len(lacking := [name for name, cells in values.items() if number not in cells]) == len(values):
@@ -179,11 +211,15 @@ def _corners(table: Table) -> tuple[dict[int, tuple[list[float], list[float]]], 
 def _gathered(rows: Sequence[_Row], *, boxes: bool = True) -> Marks:
     if not rows:
         return Marks((), NO_ENDS)
-    names, lows, highs, sources = zip(*rows, strict=True)
-    marks = Marks(names if boxes else ("",) * len(rows), np.stack([lows, highs], 1).astype(float), sources)
+    names, lows, highs, sources, scores = zip(*rows, strict=True)
+    marks = Marks(
+        names if boxes else ("",) * len(rows), np.stack([lows, highs], 1).astype(float), sources, scores=scores
+    )
     sides = np.diff(marks.ends, axis=1)[:, 0].min(1)
     if (sides < 0).any():
-        raise InputError(f"{sources[sides.argmin()]}: the box ends before it begins. Give its low corner, then its high one.")
+        raise InputError(
+            f"{sources[sides.argmin()]}: the box ends before it begins. Give its low corner, then its high one."
+        )
     if boxes and not sides.all():
         log.warning("%s: the box has no area, and is left out.", sources[sides.argmin()])
     return marks.only(sides > 0) if boxes else marks

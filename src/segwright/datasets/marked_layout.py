@@ -11,14 +11,14 @@ from segwright.datasets import mark_files
 from segwright.datasets.case import Case, Dataset
 from segwright.datasets.case_table import is_table, listed_images, lists_files, names_by_row
 from segwright.datasets.description import name_key, read_description
-from segwright.datasets.inputs import Cases, in_class_folders
+from segwright.datasets.inputs import Cases, holds_classes, in_class_folders
 from segwright.datasets.labels import MAX_CLASSES
 from segwright.datasets.layout import image_and_label_folders, organ_folder
 from segwright.datasets.mark_files import case_name
 from segwright.datasets.marks import Marks
 from segwright.datasets.masks import distinct
 from segwright.datasets.naming import by_stem, entries_in, in_channel_order, split_channel
-from segwright.datasets.table import Table, read_groups, read_table
+from segwright.datasets.table import Table, column_name, read_groups, read_table
 from segwright.errors import Faults, InputError, some
 from segwright.storage.text import read_text
 from segwright.volumes.formats import read
@@ -27,7 +27,9 @@ from segwright.volumes.formats.names import image_files, subfolders
 TASKS = ("count", "detect", "classify")
 _IMAGES, _LABELS = ("images", "imagestr", "jpegimages"), ("labels", "labelstr", "annotations")
 _TABLES = ("points.csv", "boxes.csv", "points.tsv", "boxes.tsv", "annotations.csv", "labels.csv")
-_NO_CLASS = re.compile(r"(images?|labels?|masks?|seg(mentations?)?|gt|raw|train(ing)?|val(id(ation)?)?|test(ing)?)(tr|ts)?")
+_NO_CLASS = re.compile(
+    r"(images?|labels?|masks?|seg(mentations?)?|gt|raw|train(ing)?|val(id(ation)?)?|test(ing)?)(tr|ts)?"
+)
 _UNKNOWN = ("", "na", "n/a", "nan", "null", "#n/a", "?")
 _MASK_VALUES = 16
 log = logging.getLogger(__name__)
@@ -58,7 +60,9 @@ def find_marked(data: Path, task: str | None, target: str | None, faults: Faults
     else:
         return None
     if task == "detect" and marked.task == "count":
-        raise InputError(f"{next(iter(marked.files.values()))}: holds points, and detect needs boxes. Give --task count.")
+        raise InputError(
+            f"{next(iter(marked.files.values()))}: holds points, and detect needs boxes. Give --task count."
+        )
     cases = _paired(images, marked, faults)
     if not cases:
         faults.refuse()
@@ -67,7 +71,9 @@ def find_marked(data: Path, task: str | None, target: str | None, faults: Faults
     with faults.noting():
         groups = read_groups(data if is_table(data) else root / "cases.csv", cases)
     task = task or marked.task
-    spellings = class_names([name for c in cases.values() if c.marks and task != "count" for name in c.marks.names], data)
+    spellings = class_names(
+        [name for c in cases.values() if c.marks and task != "count" for name in c.marks.names], data
+    )
     classes = {name: (value,) for value, name in enumerate(sorted(spellings.values()), 1)}
     if task == "classify" and len(classes) < 2:
         raise InputError(f"{data}: all cases are of the class {some(classes)}, so there is nothing to tell apart.")
@@ -100,9 +106,16 @@ def marks_in(place: Path, faults: Faults) -> Marked | None:
         whole = [path for path in files if path.name.lower() in _TABLES or _is_coco(path)]
         if len(whole) > 1:
             raise InputError(f"{whole[0]} and {whole[1].name}: both hold labels. Give one of them as DATA.")
-        if whole and (found := marks_in(whole[0], faults) or (whole[0].stem.lower() in ("points", "boxes") and _from_table(whole[0]))):
+        if whole and (
+            found := marks_in(whole[0], faults)
+            or (whole[0].stem.lower() in ("points", "boxes") and _from_table(whole[0]))
+        ):
             return found
-        endings = (".xml", ".csv", ".tsv") if folder.name.lower() in _LABELS else (".xml",) * (len(folders) == 1 and not subfolders(place))
+        endings = (
+            (".xml", ".csv", ".tsv")
+            if folder.name.lower() in _LABELS
+            else (".xml",) * (len(folders) == 1 and not subfolders(place))
+        )
         if each := [path for path in files if path.suffix.lower() in endings]:
             return _from_each(each, faults)
     return None
@@ -110,10 +123,12 @@ def marks_in(place: Path, faults: Faults) -> Marked | None:
 
 def classes_in(table: Table, target: str | None, names: Mapping[int, str], faults: Faults) -> Marked:
     """`names` gives the case of each row."""
-    wanted = re.sub(r"[\s-]+", "_", target.strip().lower()) if target else next((c for c in ("class", "label") if c in table.columns), None)
+    wanted = column_name(target) if target else next((c for c in ("class", "label") if c in table.columns), None)
     if wanted is None or (cells := table.column(wanted)) is None:
         lack = f"has no column {target}" if target else "does not say which column holds the class"
-        raise InputError(f"{table.path}: its header, row {table.header_row}, {lack}. Give --set target= one of {some(filter(None, table.columns), 20)}.")
+        raise InputError(
+            f"{table.path}: its header, row {table.header_row}, {lack}. Give --set target= one of {some(filter(None, table.columns), 20)}."
+        )
     marks, rows = {}, dict[str, int]()
     for number, name in names.items():
         with faults.noting():
@@ -138,11 +153,23 @@ def class_table(data: Path) -> tuple[Table, dict[int, str]] | None:
 def by_class_folders(data: Path, faults: Faults) -> tuple[Cases, Marked]:
     root = _folder(data, _IMAGES) or data
     if odd := [path for path in subfolders(root) if _NO_CLASS.fullmatch(path.name.lower())]:
-        raise InputError(f"{odd[0]}: is not named like a class. Give a folder that holds one for each class, or a cases.csv with --set target=COLUMN.")
+        raise InputError(
+            f"{odd[0]}: is not named like a class. Give a folder that holds one for each class, or a cases.csv with --set target=COLUMN."
+        )
     images, folders = in_class_folders(root, faults)
     if not images:
         raise InputError(f"{data}: needs a folder of images for each class, or a cases.csv with a column of classes.")
     return images, Marked("classify", {name: Marks.of_image(folder.name) for name, folder in folders.items()}, folders)
+
+
+def images_of(place: Path, task: str) -> Cases:
+    """In a folder, a data folder or class folders, or beside labels."""
+    if task == "classify" and (listed := class_table(place)) and _lists_images(listed[0].path):
+        return listed_images(listed[0].path, Faults())
+    root = place if place.is_dir() else place.parent
+    if task == "classify" and holds_classes(_folder(root, _IMAGES) or root, volumes=True):
+        return by_class_folders(root, Faults())[0]
+    return _images_in(root, Faults())
 
 
 def _classified(data: Path, target: str | None, faults: Faults) -> tuple[Cases, Marked]:
@@ -152,7 +179,11 @@ def _classified(data: Path, target: str | None, faults: Faults) -> tuple[Cases, 
         images = listed_images(path, faults) if _lists_images(path) else _images_in(root, faults)
         before = len(faults)
         marked = classes_in(listed[0], target, listed[1], faults)
-        told = {case_name(name) for name in listed[1].values()} - set(map(case_name, marked.marks)) if len(faults) > before else ()
+        told = (
+            {case_name(name) for name in listed[1].values()} - set(map(case_name, marked.marks))
+            if len(faults) > before
+            else ()
+        )
         return {name: paths for name, paths in images.items() if name not in told}, marked
     if target:
         raise InputError(f"{root / 'cases.csv'}: does not exist, and target names one of its columns. Add it.")
@@ -169,10 +200,14 @@ def _has_class_folders(data: Path) -> bool:
     if not data.is_dir() or image_and_label_folders(data):
         return False
     folders = [path for path in subfolders(_folder(data, _IMAGES) or data) if image_files(path)]
-    if len(folders) < 2 or any(_NO_CLASS.fullmatch(f.name.lower()) or organ_folder(f) or len(image_files(f)) < 2 for f in folders):
+    if len(folders) < 2 or any(
+        _NO_CLASS.fullmatch(f.name.lower()) or organ_folder(f) or len(image_files(f)) < 2 for f in folders
+    ):
         return False
     with Faults().noting():
-        return not _folder(data, _LABELS) and all(len(distinct(read(image_files(f)[0]).array)) > _MASK_VALUES for f in folders[:3])
+        return not _folder(data, _LABELS) and all(
+            len(distinct(read(image_files(f)[0]).array)) > _MASK_VALUES for f in folders[:3]
+        )
     return False
 
 
@@ -186,22 +221,35 @@ def _images_in(root: Path, faults: Faults) -> Cases:
 
 
 def _paired(images: Cases, marked: Marked, faults: Faults) -> dict[str, Case]:
-    marks = {name if name in images else case_name(name): (own, marked.files[name]) for name, own in marked.marks.items()}
+    marks = {
+        name if name in images else case_name(name): (own, marked.files[name]) for name, own in marked.marks.items()
+    }
     if len(marks) < len(marked.marks):
         raise InputError(f"{next(iter(marked.files.values()))}: spells one case in two ways. Give each one name.")
     channels: dict[str, dict[int, Path]] = {}
     for name in [name for name in images if name not in marks]:
         base, index = split_channel(name)
-        if index is not None and base not in images and (base in marks or f"{base}_0000" in images) and f"{base}_0000" not in marks:
+        if (
+            index is not None
+            and base not in images
+            and (base in marks or f"{base}_0000" in images)
+            and f"{base}_0000" not in marks
+        ):
             channels.setdefault(base, {})[index] = images[name][0]
     images = {name: paths for name, paths in images.items() if name in marks or split_channel(name)[0] not in channels}
     images |= {name: in_channel_order(name, numbered) for name, numbered in channels.items()}
     for name in marks.keys() - images.keys():
         own, file = marks[name]
-        faults.append(f"{own.sources[0] if own.sources else file}: there is no image for the case {name}. Add it, or correct the name.")
+        faults.append(
+            f"{own.sources[0] if own.sources else file}: there is no image for the case {name}. Add it, or correct the name."
+        )
     bare = [name for name in images if name not in marks]
     if bare and marked.table:
-        log.warning("%s has no row for %s. They count as holding nothing. A row with only a case's name says so.", marked.table, some(bare))
+        log.warning(
+            "%s has no row for %s. They count as holding nothing. A row with only a case's name says so.",
+            marked.table,
+            some(bare),
+        )
         marks |= dict.fromkeys(bare, (Marks((), mark_files.NO_ENDS), marked.table))
     elif bare and len(files := set(marked.files.values())) == 1 and marked.task == "detect" and len(marks) > 1:
         log.warning("%s does not list %s. They are left out.", *files, some(bare))
@@ -209,7 +257,9 @@ def _paired(images: Cases, marked: Marked, faults: Faults) -> dict[str, Case]:
         where = next(iter(marked.files.values()), images[bare[0]][0])
         lack = f"{where}: gives no class for" if marked.task == "classify" else f"{where.parent}: holds no label for"
         faults.append(f"{lack} {some(bare, 20)}. Add them, or move those images away.")
-    return {name: Case(name, images[name], marks[name][1], marks=marks[name][0]) for name in sorted(images) if name in marks}
+    return {
+        name: Case(name, images[name], marks[name][1], marks=marks[name][0]) for name in sorted(images) if name in marks
+    }
 
 
 def _is_coco(path: Path) -> bool:

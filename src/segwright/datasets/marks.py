@@ -9,6 +9,7 @@ import numpy as np
 from segwright.errors import InputError, by
 from segwright.volumes.box import Array, Box
 from segwright.volumes.ids import compact, components, moments, sizes
+from segwright.volumes.orientation import canonical, extent_dims
 from segwright.volumes.volume import Volume
 
 _OVERHANG = 1.5
@@ -29,6 +30,8 @@ class Marks:
     """Each one's file and row, for messages."""
     is_outlined: bool = False
     """Whether they are the centres of a mask's objects."""
+    scores: tuple[float, ...] = ()
+    """Of predicted boxes."""
 
     @staticmethod
     def of_points(points: Array, *, is_outlined: bool = False) -> "Marks":
@@ -46,10 +49,11 @@ class Marks:
         return len(self.names)
 
     def only(self, kept: Array) -> "Marks":
-        names, sources = (tuple(np.array(each)[kept].tolist()) if each else () for each in (self.names, self.sources))
-        return replace(self, names=names, ends=self.ends[kept], sources=sources)
+        lists = (self.names, self.sources, self.scores)
+        names, sources, scores = (tuple(np.array(each)[kept].tolist()) if each else () for each in lists)
+        return replace(self, names=names, ends=self.ends[kept], sources=sources, scores=scores)
 
-    def on(self, image: Volume) -> "Marks":
+    def on(self, image: Volume, *, check: bool = True) -> "Marks":
         """Refuses one that lies outside. A box that only reaches past the edge is cut there."""
         shape = np.array(image.shape if image.order == "zyx" else image.shape[::-1])
         ends = np.zeros((len(self), 2, len(shape))) + np.array([[0], [1]]) * shape
@@ -57,10 +61,13 @@ class Marks:
             return replace(self, ends=ends if image.order == "zyx" else ends[..., ::-1])
         axes = np.flatnonzero((shape > 1) | (self.ends.shape[2] == len(shape)))
         if self.ends.shape[2] > len(shape) and not np.ptp(self.ends[..., 0]):  # a table's one slice
-            return replace(self, ends=self.ends[..., 1:]).on(image)
+            return replace(self, ends=self.ends[..., 1:]).on(image, check=check)
         if len(axes) != self.ends.shape[2]:
-            raise InputError(f"{self.sources[0]}: is {self.ends.shape[2]}D, but its image is {len(axes)}D. Give z, or leave it out.")
-        self._require_within(shape[axes])
+            raise InputError(
+                f"{self.sources[0]}: is {self.ends.shape[2]}D, but its image is {len(axes)}D. Give z, or leave it out."
+            )
+        if check:
+            self._require_within(shape[axes])
         is_point = (self.ends[:, 0] == self.ends[:, 1]).all()
         ends = ends * 0 + 0.5 if is_point else ends
         ends[..., axes] = self.ends.clip(0, shape[axes])
@@ -87,7 +94,9 @@ class Marks:
                 f"({', '.join('xyz'[: len(shape)])}).{more} Give pixels from 0, and check the order of the axes."
             )
         if (reaches := ((self.ends < -_OVERHANG) | (self.ends > shape + _OVERHANG)).any((1, 2))).any():
-            log.warning("%s: the box reaches outside its image, of %s, and is cut there.", self.sources[reaches.argmax()], size)
+            log.warning(
+                "%s: the box reaches outside its image, of %s, and is cut there.", self.sources[reaches.argmax()], size
+            )
 
 
 def points_of(mask: Array) -> Marks:
@@ -105,3 +114,9 @@ def are_dots(masks: Sequence[Array]) -> bool:
         return False
     voxels = np.concatenate([sizes(components(mask != 0))[1:] for mask in masks])
     return len(voxels) >= _FEWEST_DOTS and bool(np.mean(voxels == 1) > _ALONE)
+
+
+def as_read(ends: Array, image: Volume) -> Array:
+    """Corners on the image's array, in the order (z, y, x), without the axis of a lone slice."""
+    ends = ends[..., sorted(canonical(image, extent_dims(image)).order)]
+    return ends if image.order == "zyx" else ends[..., ::-1]

@@ -22,5 +22,7 @@ def read_matte(path: Path, box: Box | None = None) -> Volume:
         raise InputError(f"{path}: is in colour, with no alpha channel. Save the matte in grey.")
     alpha = array[-1:] / np.float32(np.iinfo(array.dtype).max if array.dtype.kind == "u" and array.max() > 1 else 1)
     if not -0.01 <= alpha.min() <= alpha.max() <= 1.01:
-        raise InputError(f"{path}: holds {array.min():g} to {array.max():g}. Save a matte as 0 to 1, or in 8 or 16 unsigned bits.")
+        raise InputError(
+            f"{path}: holds {array.min():g} to {array.max():g}. Save a matte as 0 to 1, or in 8 or 16 unsigned bits."
+        )
     return volume.holding(np.rint(alpha.clip(0, 1) * OPAQUE).astype(np.uint8))

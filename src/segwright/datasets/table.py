@@ -35,6 +35,10 @@ class Table:
         return {number: row[places[0]] for number, row in self.rows.items()} if places else None
 
 
+def column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
 def read_table(path: Path, is_key: Callable[[str], object]) -> Table | None:
     """The rows under the header that has a key column, or None. A title may stand above it."""
     if not (text := read_text(path)).strip():
@@ -46,7 +50,7 @@ def read_table(path: Path, is_key: Callable[[str], object]) -> Table | None:
             rows = [[unicodedata.normalize("NFC", cell.strip()) for cell in row] for row in reader]
         except csv.Error as error:
             raise InputError(f"{path}: line {reader.line_num} is not CSV ({error}). Save the table again.") from error
-        headers = ([re.sub(r"[\s-]+", "_", cell.lower()) for cell in row] for row in rows[:100])
+        headers = (list(map(column_name, row)) for row in rows[:100])
         options += [(header, number, rows) for number, header in enumerate(headers, 1) if any(map(is_key, header))]
     if not options:
         return None

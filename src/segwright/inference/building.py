@@ -7,6 +7,7 @@ import torch
 from segwright.engine.hardware import fastest_precision
 from segwright.errors import InputError
 from segwright.inference.ensemble import Ensemble
+from segwright.inference.findings import MODELS
 from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
@@ -34,6 +35,7 @@ def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | N
         precision="fp32" if plan.precision == "fp32" else fastest_precision(device),
         build=build,
         maps=plan.maps if plan.task == "instances" else None,
+        head=MODELS[plan.task].head(plan, data) if plan.task in MODELS else None,
     )
     try:
         ensemble.network(0)  # so that damage shows now
@@ -43,4 +45,4 @@ def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | N
         decoder = Decoder.model_validate(checkpoint.record.get("decoder", plan.decoder))
         return InstanceModel(OwnRecipe(plan, data, device, decoder=decoder), ensemble)
     recipe = OwnRecipe(plan, data, device, tuple(checkpoint.record.get("largest_only", ())))
-    return Model(recipe, ensemble, palette=plan.pictures.palette)
+    return MODELS.get(plan.task, Model)(recipe, ensemble, palette=plan.pictures.palette)

@@ -18,6 +18,7 @@ from segwright.planning.frame import Frame
 from segwright.volumes.volume import Volume
 
 _SAME_WORK = {
+    "task",
     "spacing",
     "preprocessing",
     "crop",
@@ -27,6 +28,7 @@ _SAME_WORK = {
     "network",
     "custom",
     "maps",
+    "count",
 }
 
 
@@ -42,8 +44,8 @@ def together(models: Sequence[Model], names: Sequence[object]) -> Model:
     if len(models) == 1:
         return first
     if _work(first) is None or any(_work(model) != _work(first) for model in models):
-        if any(model.ensemble.maps for model in models):
-            raise InputError(f"{some(names)}: models of objects can be averaged only if they have one plan.")
+        if any(model.ensemble.maps or model.ensemble.head for model in models):
+            raise InputError(f"{some(names)}: models of this task can be averaged only if they have one plan.")
         return Committee(models)
     weights = [load for model in models for load in model.ensemble.weights]
     return type(first)(first.recipe, replace(first.ensemble, weights=weights, _loaded={}), palette=first.palette)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from segwright.inference.windows import corners, window_for
-from segwright.networks.cost import cost_of
+from segwright.networks.cost import DECODERS, cost_of
 from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Shape
 
@@ -25,7 +25,9 @@ def effort(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.
     is_fixed = plan.custom.network or tta.isdecimal()
     window = plan.patch if is_fixed else window_for(shape, plan.patch, plan.network.divisor)
     count = math.prod(map(len, corners(shape, window)))
-    flops = count * cost_of(plan.network, len(data.channels), plan.outputs(data), window).flops
+    flops = (
+        count * cost_of(plan.network, len(data.channels), plan.outputs(data), window, DECODERS.get(plan.task, 1)).flops
+    )
     axes = () if tta == "none" else tuple(sorted(plan.augmentation.mirror_axes))
     while tta == "auto" and axes and flops * 2 ** len(axes) > _QUICK_FLOPS[device.type]:
         axes = axes[1:]

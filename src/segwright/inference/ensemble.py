@@ -20,6 +20,17 @@ from segwright.sampling.maps import Maps
 from segwright.volumes.box import Shape
 
 
+@dataclass(frozen=True)
+class Head:
+    """For networks whose result is a table."""
+
+    make: Callable[[UNetConfig, int, int], nn.Module]
+    channels: int
+    activate: Callable[[Tensor], Tensor]
+    has_boxes: bool = False
+    """Whether the last channels are a size and then an offset on each axis."""
+
+
 @dataclass(kw_only=True)
 class Ensemble:
     config: UNetConfig
@@ -37,20 +48,25 @@ class Ensemble:
     """Makes the user's own network. `config` then only stands in for it in estimates."""
     maps: Maps | None = None
     """What the outputs are, if not classes."""
+    head: Head | None = None
     measures: bool = False
     """Whether batch norm takes each window's own statistics."""
     _loaded: dict[int, nn.Module] = field(default_factory=dict)
 
     @property
     def outputs(self) -> int:
-        return self.maps.channels if self.maps else self.labels.outputs
+        return own.channels if (own := self.head or self.maps) else self.labels.outputs
 
     @property
     def offsets(self) -> dict[int, Shape]:
         return self.maps.offsets if self.maps else {}
 
+    @property
+    def has_boxes(self) -> bool:
+        return bool(self.head and self.head.has_boxes)
+
     def activate(self, logits: Tensor) -> Tensor:
-        return self.maps.activate(logits) if self.maps else activate(logits, self.labels)
+        return own.activate(logits) if (own := self.head or self.maps) else activate(logits, self.labels)
 
     def network(self, index: int, *, keep: bool = True) -> nn.Module:
         """Without `keep`, any other member is unloaded first."""
@@ -61,7 +77,7 @@ class Ensemble:
                 (own := self.build()).load_state_dict(self.weights[index]())
                 self._loaded[index] = placed(own.eval(), self.device)
             else:
-                empty = outline(self.config, self.channels, self.outputs)
+                empty = outline(self.config, self.channels, self.outputs, self.head.make if self.head else UNet)
                 self._loaded[index] = frozen(
                     empty, self.weights[index](), self.device, self.precision, measures=self.measures
                 )
@@ -90,7 +106,13 @@ class Ensemble:
         def body(windows: Tensor) -> Tensor:
             with dropping(network, sources[index]) if options.repeats > 1 else nullcontext():
                 return over_passes(
-                    probabilities, windows, transforms, options, sigmoid=self.labels.regions, offsets=self.offsets
+                    probabilities,
+                    windows,
+                    transforms,
+                    options,
+                    sigmoid=self.labels.regions,
+                    offsets=self.offsets,
+                    boxes=self.has_boxes,
                 )
 
         return Scorer(body, lambda part: part)
@@ -106,6 +128,8 @@ class Ensemble:
         with autocast(self.device, self.precision):
             x = channels_last(windows.squeeze(2) if is_slice else windows)
             features = network.features(x)[0] if isinstance(network, UNet) else listed(network(x))[0]
+        if features.shape[2:].numel() == 1:  # a classifier's answer holds for its whole window
+            features = features.reshape(len(x), -1, *[1] * (x.ndim - 2)).expand(-1, -1, *x.shape[2:])
         return features.unsqueeze(2) if is_slice else features
 
     def _scores(self, network: nn.Module, features: Tensor) -> Tensor:

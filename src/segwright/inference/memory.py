@@ -14,6 +14,7 @@ from segwright.datasets.grids import can_resample, same_grid
 from segwright.errors import InputError
 from segwright.inference.committee import Committee
 from segwright.inference.decoders import bytes_a_voxel
+from segwright.inference.findings import CountModel
 from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Allowance, Model
 from segwright.inference.options import Options
@@ -114,7 +115,9 @@ def library_bytes(model: Model) -> float:
 
 def network_bytes(model: Model, cover: Cover, options: Options) -> float:
     """For one batch of windows."""
-    activations = _FULL_SIZE_ACTIVATIONS * model.ensemble.config.widths[0] + 3 * model.ensemble.channels
+    activations = (_FULL_SIZE_ACTIVATIONS + 2 * isinstance(model, CountModel)) * model.ensemble.config.widths[
+        0
+    ] + 3 * model.ensemble.channels
     window = max(cover.batch * math.prod(cover.window), math.prod(model.recipe.widest_window(cover.shape)))
     scores = 0 if model.is_plain(options) else cover.outputs * _COPIES_OF_WHOLE_SCORES
     return 4 * window * (activations * (model.device.type == "cpu") + scores)
@@ -142,6 +145,9 @@ def needs_of(model: Model, paths: Sequence[Path], options: Options) -> Needs:
     if isinstance(model, InstanceModel):
         held += voxels * ensemble.outputs
         parts = voxels * bytes_a_voxel(model.decoder(options), model.maps) + DECODER_LIBRARIES
+    elif ensemble.head:  # all scores are joined, and a density goes back to the image's grid
+        parts = 4 * 3 * (resized * ensemble.outputs + 2 * voxels * isinstance(model, CountModel)) + DECODER_LIBRARIES
+        held, maps = held + 4 * resized * ensemble.outputs, 4 * voxels * isinstance(model, CountModel)
     maps *= max(math.prod(options.more.on_axes("output_scale", len(shape)) or ()), 1)
 
     reading = image * (max(map(_copies_in_decoding, files)) + (len(files) > 1)) + 8 * voxels * has_palette
@@ -178,7 +184,7 @@ def weight_bytes(model: Model) -> int:
     config = model.ensemble.config
     is_doubled = model.device.type == "cpu" and model.ensemble.precision == "fp32" and len(config.divisor) == 3
     return (8 if is_doubled else 4) * cost_of(
-        config, model.ensemble.channels, model.ensemble.outputs, config.divisor
+        config, model.ensemble.channels, model.ensemble.outputs, config.divisor, 1 + isinstance(model, CountModel)
     ).parameters
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segwright.datasets.findings import Finding
 from segwright.datasets.images import cleaned, read_image, with_channels
 from segwright.errors import InputError, by
 from segwright.inference.confidence import Confidence
@@ -54,6 +55,8 @@ class Result:
     maps: dict[str, Array] = field(default_factory=dict)
     """Channels first: `probabilities` and the maps of uncertainty, as far as they were asked for."""
     confidence: float | None = None
+    finding: Finding | None = None
+    """From a model whose result is a table. Unless it counts, its `classes` are empty."""
 
 
 @dataclass(frozen=True)
@@ -88,17 +91,19 @@ class Model:
         combine: str = "mean",
         repeats: int = 1,
         settings: Mapping[str, Any] | None = None,
-    ) -> Volume:
-        """The mask for a file, for the channel files of one case, or for a volume.
+    ) -> Any:
+        """The mask, as a `Volume`, for a file, for the channel files of one case, or for a volume.
 
         It has the image's grid, and the training labels' values or an id for each object. `tta` is `none`, `mirror`
         (over the axes mirrored in training), `auto`, which mirrors where that is quick, or for an nnU-Net model where
         nnU-Net would, or 4, 8 or 16. The passes are combined by their `mean`, `min` or `max`. `repeats` above 1 is
         Monte-Carlo dropout. `settings` are those of `predict --set`.
+
+        A model that counts, detects or classifies returns a dictionary instead: see `docs/tasks.md`.
         """
         options = Options(tta=str(tta), combine=combine, repeats=repeats, more=adjustments(settings or {}))
         volume, name = self._opened(image)
-        return self.mask(volume, self.infer(volume, name, options).classes)
+        return self.answer(volume, self.infer(volume, name, options))
 
     def details(
         self,
@@ -126,6 +131,9 @@ class Model:
         return Details(
             mask=self.mask(volume, result.classes), confidence=confidence, **as_saved(volume, result.maps, options)
         )
+
+    def answer(self, image: Volume, result: Result) -> Any:
+        return self.mask(image, result.classes)
 
     def twin(self) -> "Model":
         """With networks of its own, for another thread."""
@@ -194,8 +202,8 @@ class Model:
         )
 
     def is_plain(self, options: Options) -> bool:
-        """An affinity cannot simply be flipped back."""
-        return options.is_plain and not self.ensemble.offsets
+        """Neither an affinity nor a box's offset can simply be flipped back."""
+        return options.is_plain and not (self.ensemble.offsets or self.ensemble.has_boxes)
 
     def scores(
         self, image: Tensor | Source, shape: Shape, options: Options, allowance: Allowance, part: Box | None = None

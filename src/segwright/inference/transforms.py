@@ -44,6 +44,14 @@ class Transform:
                 batch[:, channel].movedim(axis + 1, 0)[: offset[axis]] = torch.nan
         return batch
 
+    def with_boxes_turned(self, batch: Tensor) -> Tensor:
+        """After `undo`, and in place, for the last channels: a size and then an offset on each axis."""
+        dims = batch.ndim - 2
+        for y, x in ((-dims - 2, -dims - 1), (-2, -1)) if self.swaps else ():
+            batch[:, [y, x]] = batch[:, [x, y]]
+        batch[:, [axis - dims for axis in self.flips]] *= -1
+        return batch
+
 
 def mirrorings(axes: Sequence[int], dims: int) -> list[tuple[int, ...]]:
     """Every subset of the axes."""
@@ -82,6 +90,7 @@ def over_passes(
     *,
     sigmoid: bool,
     offsets: Mapping[int, Shape] | None = None,
+    boxes: bool = False,
 ) -> Tensor:
     """For `uncertainty`, the channels are followed by their mean squares and the mean entropy, which blend alike.
 
@@ -91,6 +100,7 @@ def over_passes(
     votes: Tensor | int = 0
     for transform in list(transforms) * options.repeats:
         scores = transform.undo(probabilities(transform.apply(windows)), offsets)
+        scores = transform.with_boxes_turned(scores) if boxes else scores
         votes = votes + (~scores.isnan() if offsets else 1)
         if options.uncertainty:
             scores = torch.cat([scores, scores**2, entropy(scores.movedim(1, 0), sigmoid=sigmoid)[:, None]], 1)

@@ -12,8 +12,8 @@ def single(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32), memory_format=torch.contiguous_format)
 
 
-def squared_error(predicted: Tensor, target: Target, weight: float) -> Term:
-    return Term(torch.stack([((predicted - target.values) ** 2 * target.weight).sum(), target.weight.sum()]), ratio, weight)
+def squared_error(predicted: Tensor, target: Target) -> Term:
+    return Term(torch.stack([((predicted - target.values) ** 2 * target.weight).sum(), target.weight.sum()]), ratio)
 
 
 def counts(density: Tensor, target: Target) -> Tensor:
@@ -21,9 +21,9 @@ def counts(density: Tensor, target: Target) -> Tensor:
     return torch.stack([(each * (target.weight > 0.5)).flatten(1).sum(1) for each in (density, target.values)])
 
 
-def count_error(found: Tensor, weight: float) -> Term:
+def count_error(found: Tensor) -> Term:
     """The sum over the samples of the squared difference."""
-    return Term(((found[0] - found[1]) ** 2).sum()[None], lambda sums: sums[0], weight)
+    return Term(((found[0] - found[1]) ** 2).sum()[None], lambda sums: sums[0])
 
 
 def centre_focal(logits: Tensor, heat: Target) -> Term:
@@ -41,4 +41,6 @@ def box_error(predicted: Tensor, target: Target) -> Term:
 
 
 def class_cross_entropy(logits: Tensor, target: Target) -> Term:
-    return Term(torch.stack([-(logits.log_softmax(1) * target.values * target.weight).sum(), target.weight.sum()]), ratio)
+    return Term(
+        torch.stack([-(logits.log_softmax(1) * target.values * target.weight).sum(), target.weight.sum()]), ratio
+    )

@@ -35,7 +35,9 @@ def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape, decod
                 layers.append((source * width, width, voxels))
         sources = [source] + [width] * (convolutions - 1)
         if stage < len(config.decoder_blocks):
-            sources += ([width * (1 if config.skips == "add" else 2)] + [width] * (config.decoder_blocks[stage] - 1)) * decoders
+            sources += (
+                [width * (1 if config.skips == "add" else 2)] + [width] * (config.decoder_blocks[stage] - 1)
+            ) * decoders
         layers += [(each * width * taps, width, voxels) for each in sources]
         source = width
     layers.append((config.widths[0] * outputs, outputs, math.prod(patch)))

@@ -23,7 +23,12 @@ def outline(config: UNetConfig, channels: int, outputs: int, make: Callable[...,
 
 
 def frozen(
-    network: nn.Module, weights: Mapping[str, Tensor], device: torch.device, precision: Precision, *, measures: bool = False
+    network: nn.Module,
+    weights: Mapping[str, Tensor],
+    device: torch.device,
+    precision: Precision,
+    *,
+    measures: bool = False,
 ) -> nn.Module:
     """Fills an outline with the weights, which must all be there. It is to run under autocast in that precision.
 

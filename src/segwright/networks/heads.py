@@ -60,9 +60,3 @@ def _in_single_precision(head: nn.Module, x: Tensor) -> Tensor:
     """A count sums many small values, which 16 bits would bias."""
     with autocast(x.device.type, enabled=False):
         return head(x.float())
-
-
-def network_for(task: str, config: UNetConfig, channels: int, outputs: int, *, attention: bool = False) -> nn.Module:
-    if task == "count":
-        return TwoDecoders(config, channels, attention=attention)
-    return (Classifier if task == "classify" else UNet)(config, channels, outputs)

@@ -1,20 +1,19 @@
 """Preprocessed cases on disk, memory-mapped, so that the data may exceed the memory. Any of it can be deleted."""
 
-import torch
-from segwright.datasets.description import name_key
-from segwright.planning.plan import TABLE_TASKS
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from segwright.datasets.case import Case
+from segwright.datasets.description import name_key
 from segwright.datasets.images import with_channels
 from segwright.datasets.labels import IGNORED
 from segwright.planning.frame import Frame
-from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.plan import TABLE_TASKS, DataProfile, Plan
 from segwright.planning.preprocessing import preprocess
 from segwright.planning.statistics import sampled
 from segwright.planning.survey import CaseReader, each
@@ -57,7 +56,9 @@ def cached(folder: Path, cases: Sequence[Case], reader: CaseReader, plan: Plan, 
         undrawn = data.labels.undrawn(case.drawn) if plan.partial_labels else None
         spacing = plan.target_spacing
         volumes = Volume.from_spacing(image, spacing), Volume.from_spacing(classes, spacing)
-        return Example(case.name, *volumes, by_class, display[(slice(None),)].copy(), undrawn, marks[(slice(None),)].copy())
+        return Example(
+            case.name, *volumes, by_class, display[(slice(None),)].copy(), undrawn, marks[(slice(None),)].copy()
+        )
 
     return list(each(example, cases))
 

@@ -1,5 +1,7 @@
 """The settings of the task count."""
 
+import math
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
@@ -7,6 +9,8 @@ from pydantic import Field, NonNegativeFloat, model_validator
 from segwright.config import Config
 from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
+
+_LEAST_SIGMA = 0.3
 
 
 class Goal(Config):
@@ -22,13 +26,21 @@ class Goal(Config):
 
 
 class Counting(Config):
-    sigma: float = Field(default=1.0, ge=0.3, le=16)
+    sigma: float = Field(default=1.0, ge=_LEAST_SIGMA, le=16)
     """Of each object's Gaussian, in the network's finest voxels."""
     dots: bool = True
     """Whether the mask to learn is a ball round each point, and not the label's own."""
     attention: bool = False
     optimizers: Literal["one", "separate"] = "one"
     objectives: tuple[Goal, ...] = (Goal(name="segmentation"), Goal(name="density"), Goal(name="count", weight=0.002))
+
+    def sigmas(self, spacing: Sequence[float]) -> list[float]:
+        """On each axis, in its own voxels."""
+        return [max(self.sigma * min(spacing) / size, _LEAST_SIGMA) for size in spacing]
+
+    def gain(self, spacing: Sequence[float]) -> float:
+        """The network learns the density times this, so that each object's peak is near 1."""
+        return math.prod(math.sqrt(2 * math.pi) * sigma for sigma in self.sigmas(spacing))
 
     @model_validator(mode="after")
     def _can_be_trained(self) -> Self:

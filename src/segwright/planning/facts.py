@@ -1,21 +1,21 @@
 """What the planner measures in one case."""
 
-import torch
-from torch.nn.functional import interpolate
-from segwright.datasets.marks import Marks
-from segwright.planning.plan import Task
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch.nn.functional import interpolate
 
 from segwright.datasets.case import Case
 from segwright.datasets.images import is_grey
+from segwright.datasets.marks import Marks
 from segwright.datasets.masks import distinct, looked_up
 from segwright.datasets.smoothing import chords
 from segwright.planning.alignment import Alignment, alignment
 from segwright.planning.likeness import value_ranges
 from segwright.planning.nnunet_preprocessing import non_zero
+from segwright.planning.plan import Task
 from segwright.planning.preprocessing import content_box
 from segwright.volumes.box import Array, Box, Shape, bounding_box
 from segwright.volumes.ids import between_objects, sizes

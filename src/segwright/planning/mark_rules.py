@@ -21,7 +21,11 @@ def choose_counting(choices: Choices, fingerprint: Fingerprint, spacing: Array) 
     )
     if choices.given.get("count.optimizers") == "separate":
         adam = {"name": "adam", "lr": 1e-5, "weight_decay": 0}
-        goals = [{"name": "segmentation"}, {"name": "density"}, {"name": "count", "optimizer": adam, "schedule": {"name": "poly"}}]
+        goals = [
+            {"name": "segmentation"},
+            {"name": "density"},
+            {"name": "count", "optimizer": adam, "schedule": {"name": "poly"}},
+        ]
         choices.choose("count.objectives", goals, "Each has its own moments. The count's is a gentle Adam.")
 
 
@@ -42,5 +46,5 @@ def choose_whole_images(choices: Choices, fingerprint: Fingerprint, size: Size) 
     choices.choose("crop", False, "The whole image is classified.")
     spacing = choices.choose("target_spacing", [float(f"{n:.5g}") for n in extent / patch], "That of the median image.")
     choices.choose("batch", size.batch[dims] * _IMAGES_A_STEP[dims], "An image has one label, so a step needs several.")
-    choices.choose("class_balance", 0.5, "A class weighs as its rarity to this power: 0 is not at all, and 1 in full.")
+    choices.choose("class_balance", 0.5, "Rare classes are drawn more often: at 0 not at all, and at 1 all alike.")
     return np.array(spacing), np.array(patch)

@@ -1,9 +1,9 @@
 """The plan: every choice that shapes a run. Each field is a setting; `docs/settings.md` describes them."""
 
-from segwright.planning.counting import Counting
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
+from torch import nn
 
 from segwright.config import Config, Share
 from segwright.datasets.chunks import Chunks
@@ -26,7 +26,9 @@ from segwright.methods.own_parts import Custom
 from segwright.methods.plateau import Plateau
 from segwright.methods.protocols import Method
 from segwright.methods.swa import Swa
-from segwright.networks.unet import UNetConfig
+from segwright.networks.heads import Classifier, TwoDecoders
+from segwright.networks.unet import UNet, UNetConfig
+from segwright.planning.counting import Counting
 from segwright.planning.decoder import NEEDS, Decoder
 from segwright.planning.likeness import Seen
 from segwright.planning.normalisation import Normalisation
@@ -41,6 +43,18 @@ Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-
 Task = Literal["semantic", "instances", "count", "detect", "classify"]
 TABLE_TASKS = ("count", "detect", "classify")
 """Those whose labels are marks, and whose results are a table."""
+
+ONLY_FOR = {
+    **dict.fromkeys(("preset", "crop", "postprocessing", "soft_labels", "loss"), ("semantic",)),
+    **dict.fromkeys(("maps", "decoder"), ("instances",)),
+    **dict.fromkeys(("target", "class_balance"), ("classify",)),
+    "count": ("count",),
+    "custom.loss": ("semantic", "classify"),
+    "ignore": ("semantic", "instances"),
+    "sections": ("semantic", "instances", "classify"),
+    "chunks": ("semantic", "instances", "count", "detect"),
+}
+"""The tasks that a setting is for, unless it is for all."""
 
 PER_AXIS = ("spacing", "target_spacing", "input_scale", "patch", "chunks.grid")
 
@@ -110,29 +124,26 @@ class Plan(Config):
         others = (installed("methods", name)(**keys) for name, keys in self.others.items() if keys.get("enabled"))
         return [*(value for _, value in self if isinstance(value, Method) and value.enabled), *others]
 
+    def make_network(self, config: UNetConfig, channels: int, outputs: int) -> nn.Module:
+        if self.task == "count":
+            return TwoDecoders(config, channels, attention=self.count.attention)
+        return (Classifier if self.task == "classify" else UNet)(config, channels, outputs)
+
     def outputs(self, data: "DataProfile") -> int:
         return self.maps.channels or outputs_of(self.task, data)
 
     @model_validator(mode="after")
     def _suits_its_task(self) -> Self:
-        for name, is_set, tasks in (
-            ("preset", self.preset or self.preprocessing == "nnunet", ["semantic"]),
-            ("crop", self.crop, ["semantic"]),
-            ("postprocessing", self.postprocessing.enabled, ["semantic"]),
-            ("soft_labels", self.soft_labels, ["semantic"]),
-            ("custom.loss", self.custom.loss, ["semantic", "classify"]),
-            ("loss", self.loss != LossConfig(), ["semantic"]),
-            ("maps", self.maps != Maps(), ["instances"]),
-            ("decoder", self.decoder != Decoder(), ["instances"]),
-            ("count", self.count != Counting(), ["count"]),
-            ("target", self.target, ["classify"]),
-            ("class_balance", self.class_balance, ["classify"]),
-            ("sections", self.sections.enabled, ["semantic", "instances", "classify"]),
-            ("chunks", self.chunks.enabled, ["semantic", "instances", "count", "detect"]),
-            ("ignore", self.ignore is not None, ["semantic", "instances"]),
+        for name, is_set in (
+            ("preset", self.preset or self.preprocessing == "nnunet"),
+            ("custom.loss", self.custom.loss),
+            ("ignore", self.ignore is not None),
+            *((name, getattr(self, name)) for name in ("crop", "soft_labels", "target", "class_balance")),
+            *((name, getattr(self, name).enabled) for name in ("postprocessing", "sections", "chunks")),
+            *((name, (part := getattr(self, name)) != type(part)()) for name in ("loss", "maps", "decoder", "count")),
         ):
-            if is_set and self.task not in tasks:
-                raise ValueError(f"{name} is for the task {' or '.join(tasks)}, and this is {self.task}")
+            if is_set and self.task not in ONLY_FOR[name]:
+                raise ValueError(f"{name} is for the task {' or '.join(ONLY_FOR[name])}, and this is {self.task}")
         if self.soft_labels and (self.preset or self.threshold is not None or self.ignore is not None):
             raise ValueError("soft_labels cannot go with a preset, a threshold or an ignore label")
         return self
@@ -143,7 +154,9 @@ class Plan(Config):
             raise ValueError(f"the decoder {self.decoder.name} needs the target {needed}")
         offsets, dims = self.maps.offsets.values(), len(self.patch)
         if offsets and (any(len(offset) != dims for offset in offsets) or sum(max(o) == 1 for o in offsets) < dims):
-            raise ValueError(f"the affinities need {dims} numbers in each offset, and the nearest neighbour on each axis")
+            raise ValueError(
+                f"the affinities need {dims} numbers in each offset, and the nearest neighbour on each axis"
+            )
         return self
 
     @model_validator(mode="after")

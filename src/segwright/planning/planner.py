@@ -1,6 +1,5 @@
 """From the fingerprint, the device and the budget to a plan with reasons."""
 
-from segwright.planning.mark_rules import choose_counting, choose_whole_images
 import math
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from segwright.networks.unet import UNetConfig
 from segwright.planning.choices import Choices
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import choose_grid, choose_normalisation
+from segwright.planning.mark_rules import choose_counting, choose_whole_images
 from segwright.planning.model_rules import choose_model
 from segwright.planning.nnunet_rules import choose_as_nnunet, choose_nnunet_validation
 from segwright.planning.object_rules import choose_maps
@@ -89,7 +89,9 @@ def memory_of(device: torch.device) -> int:
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
     if settings.get("preset"):
         if fingerprint.task != "semantic":
-            raise InputError(f"nnU-Net's presets are for the task semantic, and this is {fingerprint.task}. Leave it out.")
+            raise InputError(
+                f"nnU-Net's presets are for the task semantic, and this is {fingerprint.task}. Leave it out."
+            )
         return _preset(fingerprint, resources, settings)
     best = _plan_at(LADDER[0], fingerprint, resources, settings)
     for size in LADDER[1:]:
@@ -103,7 +105,9 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
 def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
     choices = Choices(settings, fingerprint.data.dims)
     choose_labels(choices, fingerprint)
-    spacing, shape = (choose_whole_images if fingerprint.task == "classify" else choose_grid)(choices, fingerprint, size)
+    spacing, shape = (choose_whole_images if fingerprint.task == "classify" else choose_grid)(
+        choices, fingerprint, size
+    )
     choose_normalisation(choices, fingerprint)
     outputs = outputs_of(fingerprint.task, fingerprint.data)
     if fingerprint.task == "instances":
@@ -161,7 +165,10 @@ def _choose_arithmetic(
     )
     precision = choices.choose("precision", resources.precision, why)
     cost = cost_of(network, len(data.channels), outputs, patch, DECODERS.get(fingerprint.task, 1))
-    samples, scores = batch * choices.given.get("accumulate", 1), math.prod(patch) * outputs * (fingerprint.task != "classify")
+    samples, scores = (
+        batch * choices.given.get("accumulate", 1),
+        math.prod(patch) * outputs * (fingerprint.task != "classify"),
+    )
     samples *= 3 if choices.given.get("count.optimizers") == "separate" else 1
     steps = resources.steps or LEAST_STEPS
     if seconds := resources.speed.step_seconds(cost, samples, scores) if resources.speed else 0:

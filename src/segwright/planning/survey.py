@@ -1,29 +1,29 @@
 """The first pass over the data: read the cases, check them and measure them."""
 
-from dataclasses import replace
-import numpy as np
-from segwright.datasets.marks import Marks, points_of
-from segwright.datasets.mattes import OPAQUE
-from segwright.datasets.painting import boxes_painted, points_painted
-from segwright.planning.plan import TABLE_TASKS, Task
-from segwright.planning.facts import thumbnail
-from segwright.volumes.box import Array
-from segwright.volumes.formats import read
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
+
+import numpy as np
 
 from segwright.datasets.case import Case
 from segwright.datasets.description import Description
 from segwright.datasets.loading import read_case
+from segwright.datasets.marks import Marks, points_of
+from segwright.datasets.mattes import OPAQUE
 from segwright.datasets.objects import as_objects
+from segwright.datasets.painting import boxes_painted, points_painted
 from segwright.datasets.smoothing import require_classes, require_sharp
 from segwright.errors import Faults
-from segwright.planning.facts import CaseFacts, measure, measure_objects
+from segwright.planning.facts import CaseFacts, measure, measure_objects, thumbnail
 from segwright.planning.fingerprint import with_like_channels
+from segwright.planning.plan import TABLE_TASKS, Task
+from segwright.volumes.box import Array
+from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
 
 _KEPT_BYTES = 2**30
@@ -104,7 +104,9 @@ def survey(
         with faults.noting():
             if index < least or time.monotonic() <= deadline:
                 case, (image, label) = cases[index], reader.read(cases[index], keep=True)
-                found = (measure_objects if reader.task == "instances" else measure)(case, image, label, dims, len(cases))
+                found = (measure_objects if reader.task == "instances" else measure)(
+                    case, image, label, dims, len(cases)
+                )
                 found = replace(found, thumbnail=thumbnail(image, dims)) if reader.task == "classify" else found
                 return replace(found, task=reader.task, marks=reader.marks(case) if reader.is_marked else None)
         return None

@@ -80,7 +80,9 @@ def choose_training(choices: Choices, fingerprint: Fingerprint, steps: int) -> N
     ignored = np.mean(
         [c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in fingerprint.cases]
     )
-    if ignored > _MOSTLY_IGNORED:
+    if fingerprint.task == "classify":
+        choices.choose("foreground_share", 0.0, "Each patch is a whole image.")
+    elif ignored > _MOSTLY_IGNORED:
         choices.choose(
             "foreground_share", 1.0, f"{ignored:.0%} of the voxels are ignored, so each patch lies on drawn ones."
         )

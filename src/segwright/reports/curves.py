@@ -71,6 +71,10 @@ def charts(history: History, colours: Mapping[str, str]) -> list[Chart]:
             {name: classes[name] for name in weakest if len(classes) > 1},
             colours if len(classes) <= _MOST_CLASSES else {},
         ),
+        _chart(
+            "Count on validation patches",
+            {side: series(history, "validation", "counts", side) for side in ("predicted", "true")},
+        ),
         _chart("Loss", loss("loss")),
         *(_chart(f"Loss term: {term}", loss("terms", term)) for term in terms),
         *(

@@ -68,15 +68,15 @@ def size_for(extent: Sequence[float] | Array, side: int, longest: float | None =
 
 def sheet(rows: Sequence[Sequence[Array]], titles: Sequence[str] = (), key: Mapping[str, str] | None = None) -> Array:
     """A grid with a title over each column, and under it the colour of each name."""
-    font, top = _font(), _LINE * bool(titles)
+    letters, top = font(), _LINE * bool(titles)
     widths = [max(picture.shape[1] for picture in column) for column in zip(*rows, strict=True)]
     widths = [
-        max(width, int(font.getlength(title[:24])) + 4) for width, title in zip(widths, titles, strict=False)
+        max(width, int(letters.getlength(title[:24])) + 4) for width, title in zip(widths, titles, strict=False)
     ] or widths
     lefts, pitch = np.cumsum([0, *(width + _GAP for width in widths)]), max(len(p) for row in rows for p in row) + _GAP
     width, places, x, y = int(lefts[-1] - _GAP), [], 0, top + pitch * len(rows)
     for name, colour in (key or {}).items():
-        length = int(font.getlength(name[:32])) + 26
+        length = int(letters.getlength(name[:32])) + 26
         x, y = (0, y + _LINE) if x and x + length > width else (x, y)
         if y < top + pitch * len(rows) + _KEY_ROWS * _LINE:
             places.append((x, y, name[:32], colour))
@@ -84,13 +84,13 @@ def sheet(rows: Sequence[Sequence[Array]], titles: Sequence[str] = (), key: Mapp
     result = Image.new("RGB", (width, places[-1][1] + _LINE if places else y - _GAP), _PAPER)
     pen = ImageDraw.Draw(result)
     for left, title in zip(lefts, titles, strict=False):
-        pen.text((left + 2, 1), title[:24], "black", font)
+        pen.text((left + 2, 1), title[:24], "black", letters)
     for number, row in enumerate(rows):
         for left, picture in zip(lefts, row, strict=False):
             result.paste(Image.fromarray(picture), (int(left), top + number * pitch))
     for x, y, name, colour in places:
         pen.rectangle((x + 2, y + 3, x + 13, y + 14), rgb(colour))
-        pen.text((x + 17, y + 1), name, "black", font)
+        pen.text((x + 17, y + 1), name, "black", letters)
     return np.asarray(result)
 
 
@@ -110,5 +110,5 @@ def is_own_picture(path: Path) -> bool:
 
 
 @cache
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(13)

@@ -10,6 +10,7 @@ import jinja2
 from segwright.metrics.object_scores import TITLES, goodness
 from segwright.metrics.scores import Scores, mean_dice
 from segwright.reports import curves
+from segwright.reports.finding_page import Draw, finding_parts
 from segwright.reports.palette import ERRORS, Legend
 from segwright.reports.tables import score_notes, verdict_of_comparison
 from segwright.reports.views import views
@@ -19,6 +20,12 @@ from segwright.volumes.volume import Volume
 MARK = '<meta name="generator" content="Segwright">'
 _PRIVATE = '<meta name="privacy" content="no cases">'
 _MOST_CLASS_COLUMNS = 10
+_FOLLOWED = {
+    "semantic": "Dice on a few fixed patches. It follows the training, but is not the Dice of whole cases",
+    "count": "the Dice of the mask on a few fixed patches. It follows the training, but is not the count's error",
+    "detect": "the Dice of the boxes' centres on a few fixed patches. It follows the training, but is not mAP",
+    "classify": "the mean F1 of the classes on a few fixed batches",
+}
 
 ReadCase = Callable[[str], tuple[Volume | None, Volume, Volume] | None]
 """From a case's name to its image if there is one, its truth and its prediction, on one grid. None if they are gone."""
@@ -31,6 +38,7 @@ class Training:
     """Each setting, its value and its reason."""
     seconds: Mapping[str, float]
     on_training_cases: bool
+    task: str = "semantic"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +57,13 @@ class Contents:
     """Leaves out the cases' names and pictures. The other text must hold none."""
 
 
-def write_report(path: Path, contents: Contents, read_case: ReadCase) -> None:
-    scores, training = contents.scores, contents.training
+def write_report(
+    path: Path, contents: Contents, read_case: ReadCase = lambda _: None, draw: Draw = lambda _: None
+) -> None:
+    """The pictures of masks come from `read_case`, and those of counts, boxes and classes from `draw`."""
+    scores, training, found = contents.scores, contents.training, None
+    if scores and "headline" in scores:
+        scores, found = None, finding_parts(scores, draw, private=contents.private)
     cases = _case_rows(scores, contents.private) if scores else []
     objects = scores and scores.get("objects")
     environment = jinja2.Environment(
@@ -63,11 +76,14 @@ def write_report(path: Path, contents: Contents, read_case: ReadCase) -> None:
     environment.filters["score"] = lambda value, form=".3f": "-" if value is None else format(value, form)
     page = environment.get_template("report.html").render(
         vars(contents),
+        scores=scores,
+        found=found,
+        followed=training and _FOLLOWED.get(training.task, _FOLLOWED["semantic"]),
         notes=score_notes(scores) if scores else [],
         comparison=scores and scores.get("comparison"),
         verdict_of_comparison=verdict_of_comparison,
         cases=cases,
-        counted=sum(case["dice"] is not None for case in cases),
+        counted=len(found["cases"]) - 1 if found else sum(case["dice"] is not None for case in cases),
         size=_size_unit(cases),
         columns=list(scores["classes"]) if scores and 1 < len(scores["classes"]) <= _MOST_CLASS_COLUMNS else [],
         shown=[] if contents.private else _shown(cases, contents.legend, read_case),

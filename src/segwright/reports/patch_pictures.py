@@ -1,13 +1,11 @@
 """The plug-in that draws patches with the model's outputs while it trains."""
 
-from segwright.reports.patch_sheets import Sample, Sheets
 import base64
 import io
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
@@ -15,13 +13,12 @@ from segwright.datasets.labels import LabelScheme
 from segwright.engine.hardware import autocast
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
-from segwright.planning.observers import Kind, PicturesConfig
-from segwright.reports.drawing import cut_out, fitted, save_picture, sheet, size_for, to_bytes
+from segwright.planning.observers import PicturesConfig
+from segwright.reports.drawing import save_picture, sheet
 from segwright.reports.notebook import Output, in_notebook
-from segwright.reports.palette import Legend
+from segwright.reports.patch_sheets import Sample, Sheets
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
-from segwright.volumes.box import Array
 
 _LOOKS, _LEAST_STEPS_BETWEEN = 4, 50
 
@@ -62,7 +59,9 @@ class Pictures(Plugin):
             return
         self._last = (stretch, loop.step)
         for split, stream in self._streams.items():
-            samples = self._samples(loop, replace(stream, samples=self._sheets.samples), loop.step if split == "train" else 0)
+            samples = self._samples(
+                loop, replace(stream, samples=self._sheets.samples), loop.step if split == "train" else 0
+            )
             report.pictures |= {(split, kind): self._sheets.drawn(kind, samples) for kind in config.kinds}
         for (split, kind), picture in report.pictures.items() if config.enabled or config.every else ():
             save_picture(self._folder / f"{split}-{kind}-{loop.step:06d}.png", picture)

@@ -1,26 +1,16 @@
 """Sheets of patches with a model's outputs."""
 
-from collections.abc import Sequence
-import base64
-import io
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from segwright.datasets.labels import LabelScheme
-from segwright.engine.hardware import autocast
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
 from segwright.planning.observers import Kind, PicturesConfig
-from segwright.reports.drawing import cut_out, fitted, save_picture, sheet, size_for, to_bytes
-from segwright.reports.notebook import Output, in_notebook
+from segwright.reports.drawing import cut_out, fitted, sheet, size_for, to_bytes
 from segwright.reports.palette import Legend
 from segwright.sampling.batch import Batch
-from segwright.sampling.patches import PatchStream
 from segwright.volumes.box import Array
 
 _SIDE = 112
@@ -39,7 +29,9 @@ class Sample:
     """The values, channels first, and the weight."""
 
     @staticmethod
-    def of(batch: Batch, scores: Tensor, outputs: Sequence[int], spacing: Sequence[float], display: Array | None) -> "Sample":
+    def of(
+        batch: Batch, scores: Tensor, outputs: Sequence[int], spacing: Sequence[float], display: Array | None
+    ) -> "Sample":
         """Of the batch's first. A volume is shown across its thickest axis, at the slice with most foreground."""
         image, truth = batch.inputs["image"], batch.targets["classes"].values[:, outputs]
         axis = int(np.argmax(np.round(spacing, 6))) if len(spacing) == 3 else None

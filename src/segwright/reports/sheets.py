@@ -3,19 +3,23 @@
 import csv
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from segwright.errors import InputError
 from segwright.metrics.object_scores import TITLES
 from segwright.metrics.scores import Scores
+from segwright.reports import finding_tables
+from segwright.reports.finding_tables import CASE_COLUMNS
 from segwright.storage.atomic import replacing
 from segwright.storage.text import read_text
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
-MARK = "case,class,dice,iou,[a-z0-9_,]*_ml(,true_objects,[a-z0-9_,]*,voi_merge)?(,other_dice)?\r?\n"
+_MASK_COLUMNS = "class,dice,iou,[a-z0-9_,]*_ml(,true_objects,[a-z0-9_,]*,voi_merge)?(,other_dice)?"
+MARK = f"case,({'|'.join([_MASK_COLUMNS, *map(','.join, CASE_COLUMNS.values())])})\r?\n"
 """The header, with no column of the user's."""
 
 _CONFIDENCE = ["case", "confidence"]
@@ -29,34 +33,38 @@ def as_text(cell: str) -> str:
 
 
 def write_cases(path: Path, scores: Scores) -> None:
-    """With a byte-order mark, without which Excel misreads accents. Volumes are blank for 2D or unknown voxels."""
+    """With a byte-order mark, without which Excel misreads accents."""
+    with replacing(path) as aside, aside.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        csv.writer(file).writerows(
+            [as_text(c) if isinstance(c, str) else f"{c:.6g}" if isinstance(c, float) else c for c in row]
+            for row in (_finding_rows if "headline" in scores else _mask_rows)(scores)
+        )
+
+
+def _finding_rows(scores: Scores) -> Iterator[list[Any]]:
+    yield ["case", *CASE_COLUMNS[scores["task"]]]
+    yield from ([name, *finding_tables.cells(scores, name)] for name in scores["cases"])
+
+
+def _mask_rows(scores: Scores) -> Iterator[list[Any]]:
+    """Volumes are blank for 2D or unknown voxels."""
     metrics = list(scores["mean"]) or ["dice", "iou"]
     others = scores["comparison"]["other"]["cases"] if "comparison" in scores else None
     titles = [f"hd95_{scores['unit']}" if metric == "hd95" else metric for metric in metrics]
-    titles += [
-        "true_voxels",
-        "predicted_voxels",
-        "true_ml",
-        "predicted_ml",
-        *(["true_objects", "predicted_objects", *TITLES] if "objects" in scores else ()),
-        *["other_dice"] * bool(others),
-    ]
-    with replacing(path) as aside, aside.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["case", "class", *titles])
-        for name, case in scores["cases"].items():
-            for title, row in case["classes"].items():
-                voxels = [row["true_voxels"], row["predicted_voxels"]]
-                cells = [
-                    *(row[m] for m in metrics),
-                    *voxels,
-                    *(case.get("voxel_ml") and n * case["voxel_ml"] for n in voxels),
-                ]
-                cells += [case["objects"][key] for key in ("true", "predicted", *TITLES)] if "objects" in case else []
-                cells += [others[name]["classes"].get(title, {}).get("dice")] if others else []
-                writer.writerow(
-                    [as_text(name), as_text(title), *(f"{c:.6g}" if isinstance(c, float) else c for c in cells)]
-                )
+    titles += ["true_voxels", "predicted_voxels", "true_ml", "predicted_ml"]
+    titles += ["true_objects", "predicted_objects", *TITLES] if "objects" in scores else []
+    yield ["case", "class", *titles, *["other_dice"] * bool(others)]
+    for name, case in scores["cases"].items():
+        for title, row in case["classes"].items():
+            voxels = [row["true_voxels"], row["predicted_voxels"]]
+            cells = [
+                *(row[m] for m in metrics),
+                *voxels,
+                *(case.get("voxel_ml") and n * case["voxel_ml"] for n in voxels),
+            ]
+            cells += [case["objects"][key] for key in ("true", "predicted", *TITLES)] if "objects" in case else []
+            cells += [others[name]["classes"].get(title, {}).get("dice")] if others else []
+            yield [name, title, *cells]
 
 
 def read_confidences(path: Path) -> dict[str, float]:

@@ -6,6 +6,8 @@ from typing import Any
 from segwright.errors import by, some
 from segwright.metrics.object_scores import TITLES
 from segwright.metrics.scores import Scores
+from segwright.reports import finding_tables
+from segwright.reports.finding_tables import between
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "surface_dice": "Surface Dice", "hd95": "HD95"}
 _FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
@@ -13,9 +15,14 @@ _FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance 
 
 def class_table(scores: Scores) -> str:
     """A row for each class, their mean, and a note on whatever the means leave out."""
+    if "headline" in scores:
+        parts = (finding_tables.overall, finding_tables.by_class, finding_tables.confusion, finding_tables.compared)
+        return "\n\n".join(
+            [*(_aligned(rows, 1) for part in parts if (rows := part(scores))), "\n".join(finding_tables.notes(scores))]
+        )
 
     def ends(row: Scores) -> list[str]:
-        return [_between(row.get("dice_interval"), ".3f")] * bool(scores.get("dice_interval"))
+        return [between(row.get("dice_interval"), ".3f")] * bool(scores.get("dice_interval"))
 
     rows = [[name, str(row["cases"]), *_cells(row, scores), *ends(row)] for name, row in scores["classes"].items()]
     titles = ["Class", "Cases", *_titles(scores), *["Dice, 95% interval"] * len(ends(scores))]
@@ -26,7 +33,7 @@ def class_table(scores: Scores) -> str:
 
 
 def _object_table(objects: Scores) -> str:
-    rows = [[title, _number(objects[key]), _between(objects["intervals"][key], ".3f")] for key, title in TITLES.items()]
+    rows = [[title, _number(objects[key]), between(objects["intervals"][key], ".3f")] for key, title in TITLES.items()]
     columns = 2 + any(objects["intervals"].values())
     table = _aligned([row[:columns] for row in (["Objects", "Mean", "95% interval"], *rows)], 1)
     counts = (
@@ -45,7 +52,7 @@ def comparison_table(comparison: Scores) -> str:
             name,
             str(r["cases"]),
             f"{r['difference']:+.4f}",
-            _between(r["interval"], "+.4f"),
+            between(r["interval"], "+.4f"),
             str(r["better"]),
             str(r["worse"]),
         ]
@@ -101,6 +108,8 @@ def score_notes(scores: Scores) -> list[str]:
 
 
 def case_table(scores: Scores) -> str:
+    if "headline" in scores:
+        return _aligned(finding_tables.by_case(scores, list(scores["cases"])), 1)
     if "objects" in scores:
         keys = ("accuracy_50", "ap75", "adapted_rand_error", "voi_split", "voi_merge")
         each = ((name, case["objects"]) for name, case in scores["cases"].items())
@@ -141,20 +150,22 @@ def _data_summary(summary: dict[str, Any]) -> str:
         for name, row in summary["classes"].items()
     ]
     table = _aligned([["Class", "Value", "Cases", "Share"], *rows], 2)
-    if objects := summary.get("objects"):
+    if summary["task"] == "classify":
+        table = _aligned([["Class", "Cases"], *([row[0], row[2]] for row in rows)], 1)
+    elif marks := summary.get("marks"):
+        each = [[name, row[2], str(marks["classes"][name])] for name, row in zip(summary["classes"], rows, strict=True)]
+        table = _aligned([["Class", "Cases", "Boxes" if summary["task"] == "detect" else "Points"], *each], 1)
+        table += "\nA case has {} to {}, and {} in the median.".format(*(marks["a_case"][n] for n in (0, 2, 1)))
+    elif objects := summary.get("objects"):
         least, median, most = objects["voxels"]
         table = (
             f"Objects: {objects['count']}, of {least} to {most} voxels, and {median} in the median. "
             "If the values are classes, give --task semantic."
         )
     return (
-        f"Cases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\nShape ({axes}): {spread('shape')}\n"
+        f"Task: {summary['task']}\nCases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\nShape ({axes}): {spread('shape')}\n"
         f"Spacing ({axes}): {spacing}\n\n{table}"
     )
-
-
-def _between(ends: Sequence[float] | None, form: str) -> str:
-    return f"{ends[0]:{form}} to {ends[1]:{form}}" if ends else "-"
 
 
 def _titles(scores: Scores) -> list[str]:

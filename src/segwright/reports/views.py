@@ -77,7 +77,7 @@ def _frame(plane: Plane, index: int, legend: Legend) -> list[str]:
     picture = picture.resize((min(picture.width, plane.size[1]), min(picture.height, plane.size[0])))
     is_coarse = picture.width * picture.height < 6400  # JPEG's blocks would show when it is enlarged
     return [
-        _url(picture, "png", compress_level=3) if is_coarse else _url(picture, "jpeg", quality=82),
+        data_url(picture, "png", compress_level=3) if is_coarse else data_url(picture, "jpeg", quality=82),
         _layer(truth * outline(truth, 2), legend.table),
         _layer(outline(predicted).view(np.uint8), _WHITE),
         _layer(wrong, _ERROR_COLOURS),
@@ -95,9 +95,9 @@ def _unlost(numbers: Array, size: tuple[int, ...]) -> Array:
 def _layer(numbers: Array, table: Array) -> str:
     layer = Image.fromarray(np.ascontiguousarray(numbers, np.uint8))
     layer.putpalette(table.tobytes())
-    return _url(layer, "png", transparency=0, compress_level=3)
+    return data_url(layer, "png", transparency=0, compress_level=3)
 
 
-def _url(picture: Image.Image, kind: str, **options: Any) -> str:
+def data_url(picture: Image.Image, kind: str, **options: Any) -> str:
     picture.save(file := io.BytesIO(), kind, **options)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,20 +1,18 @@
 """A stream of augmented patches from preprocessed cases."""
 
-from segwright.sampling.targets import Warp, Placement
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample
 
 from segwright.datasets.labels import IGNORED
 from segwright.randomness import generator
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
 from segwright.sampling.batch import Batch
 from segwright.sampling.sections import Sections, Stacking, damaged, draw_stacking
-from segwright.sampling.targets import TargetMaker
+from segwright.sampling.targets import Placement, TargetMaker, Warp
 from segwright.sampling.transfer import sent
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume

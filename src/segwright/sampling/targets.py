@@ -1,21 +1,18 @@
 """From a crop of labels to a training target. Each kind of target decides how it goes through the warp."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from torch.nn.functional import grid_sample
-from segwright.volumes.box import Shape
-from segwright.datasets.mattes import OPAQUE
-from collections.abc import Callable, Mapping
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample
 
 from segwright.datasets.labels import IGNORED, LabelScheme
+from segwright.datasets.mattes import OPAQUE
 from segwright.sampling.batch import Target
 from segwright.sampling.transfer import sent
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Shape
 
 
 @dataclass(frozen=True)

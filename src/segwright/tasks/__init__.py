@@ -2,7 +2,7 @@
 
 from segwright.errors import InputError
 
-TASKS = ("semantic", "instances")
+TASKS = ("semantic", "instances", "count", "detect", "classify")
 
 
 def task_named(task: str | None) -> str | None:
@@ -10,5 +10,5 @@ def task_named(task: str | None) -> str | None:
     if task is None:
         return None
     if (name := {"instance": "instances"}.get(given := task.strip().lower(), given)) not in TASKS:
-        raise InputError(f"The task '{task}' is not available. Give {' or '.join(TASKS)}.")
+        raise InputError(f"The task '{task}' is not available. Give one of {', '.join(TASKS)}.")
     return name

@@ -1,6 +1,7 @@
 """What is in a data set, and what is wrong with it. `train` makes the same checks as it reads."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from segwright.datasets.chunks import in_chunks
+from segwright.datasets.description import name_key
 from segwright.datasets.masks import value_name
 from segwright.datasets.overlap import OverlapFound
 from segwright.datasets.splits import split
@@ -75,6 +77,21 @@ def _objects(measured: Fingerprint) -> dict[str, Any]:
     return {"objects": {"count": len(voxels), "voxels": np.percentile(voxels, [0, 50, 100], method="lower").tolist()}}
 
 
+def _marks(measured: Fingerprint) -> dict[str, Any]:
+    if measured.task not in ("count", "detect"):
+        return {}
+    each = [case.marks.names for case in measured.cases if case.marks is not None]
+    keys = Counter(name_key(name) if measured.task == "detect" else "objects" for names in each for name in names)
+    return {
+        "marks": {
+            "a_case": np.percentile(list(map(len, each)), [0, 50, 100], method="lower").tolist(),
+            "classes": {
+                structure.name: keys[name_key(structure.name)] for structure in measured.data.labels.structures
+            },
+        }
+    }
+
+
 def _summary(measured: Fingerprint) -> dict[str, Any]:
     data, cases = measured.data, measured.cases
     shares = dict(zip(data.labels.values, measured.shares.tolist(), strict=True))
@@ -85,7 +102,8 @@ def _summary(measured: Fingerprint) -> dict[str, Any]:
         )
 
     return {
-        "task": "instances" if measured.numbers_objects else "semantic",
+        "task": measured.task,
+        **_marks(measured),
         **_objects(measured),
         "cases": len(cases),
         "dims": data.dims,

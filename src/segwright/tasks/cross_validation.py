@@ -12,16 +12,18 @@ from segwright import __version__
 from segwright.datasets.splits import fold_count
 from segwright.engine.budget import Budget
 from segwright.errors import InputError
-from segwright.metrics.scores import Scores, summarise
+from segwright.metrics.scores import Scores
 from segwright.planning.settings import Settings, flattened
 from segwright.reports.notes import silenced
 from segwright.reports.page import Contents, write_report
 from segwright.reports.sheets import write_cases
 from segwright.storage.atomic import write_text
 from segwright.tasks.filtering import choose_filters
+from segwright.tasks.final_scores import summary
 from segwright.tasks.job import Job
 from segwright.tasks.loading import load
 from segwright.tasks.preparation import open_source
+from segwright.tasks.run_findings import case_drawer
 from segwright.tasks.run_folder import RunFolder
 from segwright.tasks.run_report import case_reader, report_finished, scoring_notes
 from segwright.tasks.single_run import Outcome, run_once
@@ -29,6 +31,7 @@ from segwright.tasks.single_run import Outcome, run_once
 _SHARED = (
     "task",
     "maps",
+    "count",
     "decoder.name",
     "crop",
     "target_spacing",
@@ -76,9 +79,9 @@ def _pool(job: Job, folder: RunFolder, outcomes: list[Outcome]) -> Scores:
         for run, scores in zip(runs, each, strict=True):
             report_finished(run, scores)
     cases = {name: case for scores in each for name, case in scores["cases"].items()}
-    pooled: Scores = summarise(cases) | {
+    pooled: Scores = summary(runs[0].record.task, cases) | {
         "split": f"cross-validation, {len(runs)} folds",
-        "folds": [s["mean"]["dice"] for s in each],
+        "folds": [s["mean"][s.get("headline", "dice")] for s in each],
     }
     pooled |= {"largest_only": each[0]["largest_only"]} if "largest_only" in each[0] else {}
     pooled |= {"tuned_on": sum(scores["tuned_on"] for scores in each)} if "tuned_on" in each[0] else {}
@@ -105,5 +108,6 @@ def _pool(job: Job, folder: RunFolder, outcomes: list[Outcome]) -> Scores:
         },
         private=private,
     )
-    write_report(folder.report, contents, lambda name: readers[name](name))
+    drawers = {name: case_drawer(run) for run, scores in zip(runs, each, strict=True) for name in scores["cases"]}
+    write_report(folder.report, contents, lambda name: readers[name](name), lambda name: drawers[name](name))
     return pooled

@@ -10,6 +10,7 @@ from pathlib import Path
 from segwright.datasets.labels import LabelScheme
 from segwright.datasets.layout import is_part_of_dataset
 from segwright.errors import InputError
+from segwright.inference.findings import BoxModel, ClassModel, CountModel
 from segwright.inference.model import Model
 from segwright.inference.options import MAPS, Options
 from segwright.reports.drawing import is_own_picture
@@ -31,11 +32,14 @@ class Destination:
     """Their table."""
     unfinished: str
     """The name of the folder, beside the mask, where blocks gather."""
+    has_mask: bool = True
 
     @staticmethod
     def of(out: Path, case: str, image: Path, model: Model, options: Options, *, overlay: bool) -> "Destination":
         kinds = [*["probabilities"] * options.probabilities, *MAPS * options.uncertainty]
+        kinds += ["density"] * isinstance(model, CountModel)
         return Destination(
+            has_mask=not isinstance(model, BoxModel | ClassModel),
             mask=mask_path(out, case, image, model.labels),
             maps={kind: out / kind / (case + mask_ending(image, _NO_PICTURE)) for kind in kinds},
             overlay=out / "overlays" / f"{case}.png" if overlay else None,
@@ -62,7 +66,7 @@ def mask_path(out: Path, case: str, image: Path, labels: LabelScheme) -> Path:
 
 
 def require_nothing_lost(out: Path, places: Mapping[str, Destination], cases: Mapping[str, Sequence[Path]]) -> None:
-    targets = [path for place in places.values() for path in (place.mask, *place.maps.values())]
+    targets = [path for place in places.values() for path in (*[place.mask] * place.has_mask, *place.maps.values())]
     _require_only_ours(out, targets, [path for paths in cases.values() for path in paths])
     for name, place in places.items():
         if place.overlay and place.overlay.exists() and not is_own_picture(place.overlay):
@@ -74,7 +78,7 @@ def require_nothing_lost(out: Path, places: Mapping[str, Destination], cases: Ma
         kinds = ({"probabilities", *MAPS} - place.maps.keys()) if place.mask.exists() else ()
         if stale := [kind for kind in sorted(kinds) if any((out / kind).glob(f"{glob.escape(name)}.*"))]:
             log.warning("%s holds maps from an earlier command, which may not fit the new masks.", out / stale[0])
-        if place.mask.exists() and is_of_another(place.mask, cases[name][0]):
+        if place.has_mask and place.mask.exists() and is_of_another(place.mask, cases[name][0]):
             log.warning("%s was made for another image, and is replaced by the mask of %s.", place.mask, cases[name][0])
 
 

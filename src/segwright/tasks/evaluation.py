@@ -1,4 +1,4 @@
-"""Scores for predicted masks against true ones, with their report and their table."""
+"""Scores for predictions against the truth, with their report and their table."""
 
 import logging
 import math
@@ -14,12 +14,13 @@ from segwright.datasets.grids import on_grid
 from segwright.datasets.images import read_image
 from segwright.datasets.pairing import images_for
 from segwright.errors import InputError, by, some
+from segwright.metrics.finding_scores import compare_findings
 from segwright.metrics.scores import Scores
 from segwright.metrics.scores import compare as compared
 from segwright.reports import page, sheets
 from segwright.reports.notes import recording_notes
-from segwright.reports.palette import Legend
 from segwright.tasks import task_named
+from segwright.tasks.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
 from segwright.tasks.mask_pairs import Scored, score_masks
 from segwright.tasks.paths import PathLike
 from segwright.volumes.formats.names import exists
@@ -44,6 +45,7 @@ def evaluate(
     report: PathLike | None = None,
     images: PathLike | None = None,
     private: bool = False,
+    target: str | None = None,
 ) -> Scores:
     """Dice, IoU, surface Dice and HD95 for each case and class, and their means, as plain data.
 
@@ -52,6 +54,9 @@ def evaluate(
     that state none. With `threshold`, all values above it are one class. `background` scores the value 0 too.
     `trust_grid` pairs voxels by index, whatever the headers say. Where the masks number objects, or `task` is
     `instances`, the objects are matched and scored too.
+
+    Predictions that are a table of counts, boxes or classes, or a folder with one, get that task's scores. `target` is
+    the column of the true classes, and by default that of the model.
 
     `compare` gives other predictions for the same cases. `csv` and `report` are files to write. The report's pictures
     take their `images` from there, or from beside the truth; if it is `private`, it has no pictures or case names.
@@ -70,23 +75,35 @@ def evaluate(
     for path, ending, mark in ((csv, ".csv", sheets.MARK), (report, ".html", page.MARK)):
         if path:
             _require_ours(Path(path), ending, mark)
-    score = partial(
-        score_masks,
-        truth=Path(truth),
-        tolerance=tolerance,
-        spacing=sizes,
-        threshold=threshold,
-        background=background,
-        trust_grid=trust_grid,
-        task=task_named(task),
-    )
+    task, table = task_named(task), table_in(Path(predictions), task_named(task))
+    if table and (tolerance is not None or sizes or background or trust_grid):
+        raise InputError("The tolerance, the spacing, the background and the grid are for masks. Leave them out.")
+    if target and not table:
+        raise InputError(f"{predictions}: holds no classes.csv, which target is for. Leave it out.")
+
+    def score(given: PathLike) -> Scored | ScoredFindings:
+        if table is None:
+            return score_masks(
+                Path(given),
+                Path(truth),
+                tolerance=tolerance,
+                spacing=sizes,
+                threshold=threshold,
+                background=background,
+                trust_grid=trust_grid,
+                task=task,
+            )
+        kind = task if given is predictions else scores["task"]
+        return score_table(
+            table_in(Path(given), kind) or table, Path(truth), task=kind, target=target, threshold=threshold
+        )
+
     with recording_notes() as notes:
-        scored = score(Path(predictions))
+        scored = score(predictions)
         scores = scored.scores
         if compare:
-            scores = scores | {
-                "comparison": compared(scores, _of_the_same_cases(score(Path(compare)), scored, compare))
-            }
+            other_scores = _of_the_same_cases(score(compare).scores, scores, compare)
+            scores = scores | {"comparison": (compare_findings if table else compared)(scores, other_scores)}
     if csv:
         sheets.write_cases(Path(csv), scores)
     if report:
@@ -97,6 +114,7 @@ def evaluate(
             "tolerance": tolerance,
             "spacing": ",".join(map(str, sizes)) or None,
             "threshold": threshold,
+            "set": target and f"target={target}",
         }
         words = ["segwright", "evaluate", first, second, *["--compare", other] * bool(compare)]
         words += [f"--{name}={value}" for name, value in options.items() if value is not None]
@@ -104,17 +122,25 @@ def evaluate(
         contents = page.Contents(
             title="Segwright evaluation",
             scores=scores,
-            basis=f"The masks in {first} against those in {second}."
+            basis=(
+                f"The predictions in {first} against the truth in {second}."
+                if table
+                else f"The masks in {first} against those in {second}."
+            )
             + f" The other predictions are {other}." * bool(compare),
-            legend=Legend.of_objects(scored.structures)
-            if "objects" in scores
-            else Legend.of([s for s in scored.structures if any(s.values)], ignore=scored.reader.description.ignore),
+            legend=scored.legend,
             warnings=list(dict.fromkeys(notes.blanked if private else notes.warnings)),
             facts={"Command": shlex.join(words), "Versions": f"Segwright {__version__}"},
             private=private,
         )
-        found = {} if private else images_for(Path(truth), scored.pairs, Path(images) if images else None)
-        page.write_report(Path(report), contents, partial(_read_case, scored, found))
+        folder = Path(images) if images else None
+        if isinstance(scored, ScoredFindings):
+            page.write_report(
+                Path(report), contents, draw=partial(scored.draw, images_beside(Path(truth), folder, scores["task"]))
+            )
+        else:
+            found = {} if private else images_for(Path(truth), scored.pairs, folder)
+            page.write_report(Path(report), contents, partial(_read_case, scored, found))
     return scores
 
 
@@ -129,10 +155,13 @@ def _require_ours(path: Path, ending: str, mark: str) -> None:
             raise InputError(f"{path}: belongs to that run. Choose another name.")
 
 
-def _of_the_same_cases(other: Scored, first: Scored, name: PathLike) -> Scores:
-    if apart := sorted(first.pairs.keys() ^ other.pairs.keys()):
-        raise InputError(f"{name}: only one of the two has a mask for {some(apart)}. Predict the same cases with both.")
-    return other.scores
+def _of_the_same_cases(other: Scores, first: Scores, name: PathLike) -> Scores:
+    if apart := sorted(first["cases"].keys() ^ other["cases"].keys()):
+        what = "result" if "headline" in first else "mask"
+        raise InputError(
+            f"{name}: only one of the two has a {what} for {some(apart)}. Predict the same cases with both."
+        )
+    return other
 
 
 def _read_case(scored: Scored, images: dict[str, tuple[Path, ...]], name: str) -> tuple[Volume | None, Volume, Volume]:

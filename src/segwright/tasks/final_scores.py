@@ -13,6 +13,7 @@ from statistics import fmean
 import numpy as np
 
 from segwright.datasets.case import Case
+from segwright.datasets.findings import Finding
 from segwright.datasets.grids import on_grid
 from segwright.datasets.labels import BACKGROUND, LabelScheme
 from segwright.datasets.masks import read_mask
@@ -20,18 +21,24 @@ from segwright.datasets.named_masks import write_values
 from segwright.engine.probe import convolution_rate
 from segwright.errors import some
 from segwright.inference.effort import effort
+from segwright.inference.findings import TableModel
 from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
+from segwright.metrics.finding_scores import summarise_findings
 from segwright.metrics.scores import Scores, score_case, score_instances, summarise
+from segwright.planning.plan import TABLE_TASKS
 from segwright.planning.speed import Speed
+from segwright.reports.drawing import save_picture
 from segwright.reports.picture import write_overlays
 from segwright.reports.sheets import write_cases
 from segwright.reports.views import paired
 from segwright.sampling.patches import Example
-from segwright.storage.atomic import write_text
+from segwright.storage.atomic import make_folder, write_text
 from segwright.tasks.destinations import mask_path, widened
+from segwright.tasks.finding_files import FindingTable
 from segwright.tasks.run import Run
+from segwright.tasks.run_findings import case_drawer, score_case_finding
 from segwright.volumes.box import Array
 from segwright.volumes.formats import files_of, is_own_mask, read
 from segwright.volumes.formats.names import image_files
@@ -46,7 +53,7 @@ TUNED_VOXELS = 2**22
 
 _MOST_FOR_ONE, _MOST_FOR_THREE = 0.3, 0.15
 _MARGIN = 1.3
-_SECONDS_A_CASE = 0.015
+_SECONDS_A_CASE, _SECONDS_FOR_A_TABLE = 0.015, 0.8
 _SECONDS_A_SCORE = 2.5e-8  # one class at one input voxel: reading, the way back, writing and counting
 _SECONDS_TO_DECODE, _TRIALS, _MOST_FOR_TUNING = 2e-7, 25, 0.05  # one voxel
 log = logging.getLogger(__name__)
@@ -89,7 +96,7 @@ def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scor
         for count, share in ((cases, SHARE_OF_TIME), (min(cases, 3), _MOST_FOR_THREE), (1, _MOST_FOR_ONE))
     )
     if plan.task != "instances":
-        return Scoring(deadline, seconds, tta)
+        return Scoring(deadline - _SECONDS_FOR_A_TABLE * (plan.task in TABLE_TASKS), seconds, tta)
     voxels = fmean(math.prod(example.image.shape) for example in examples) * finer
     tuning = min(_TRIALS * _SECONDS_TO_DECODE * min(cases * voxels, TUNED_VOXELS), _MOST_FOR_TUNING * budget)
     decoding = min(cases * (_SECONDS_A_CASE + 2 * _SECONDS_TO_DECODE * voxels), _MOST_FOR_TUNING * budget)
@@ -107,7 +114,12 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
             for file in files_of(path) if path.is_file() else ():
                 file.unlink()
             shutil.rmtree(path, ignore_errors=True)
-    write_values(folder.masks, model.labels)
+    findings: dict[str, Finding] = {}
+    if isinstance(model, TableModel):
+        make_folder(folder.masks)
+        FindingTable(folder.masks, model).path.unlink(missing_ok=True)
+    else:
+        write_values(folder.masks, model.labels)
     tuned_on = len(found)
     cases: dict[str, Scores] = {}
     began, tta, done = time.monotonic(), scoring.tta, 0
@@ -124,8 +136,15 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
         if cases and case.name not in found and now + each > scoring.deadline:
             log.info("The time allowed scoring %d of the %d validation cases.", len(cases), len(validation))
             break
-        cases[case.name] = _score(run, model, case, tta, found.pop(case.name, None), picture=not cases)
-    scores = {**summarise(cases), "split": run.split.how, "tta": tta}
+        if isinstance(model, TableModel):
+            cases[case.name] = score_case_finding(run, model, case, tta, findings)
+        else:
+            cases[case.name] = _score(run, model, case, tta, found.pop(case.name, None), picture=not cases)
+    scores = {**summary(run.record.task, cases), "split": run.split.how, "tta": tta}
+    if isinstance(model, TableModel):
+        FindingTable(folder.masks, model).add(findings)
+        if (picture := case_drawer(run)(validation[0].name)) is not None:
+            save_picture(folder.picture, picture)
     if isinstance(model, InstanceModel):
         decoder = model.decoder(Options())
         scores |= {
@@ -137,6 +156,10 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
     return write_scores(run, scores)
 
 
+def summary(task: str, cases: dict[str, Scores]) -> Scores:
+    return summarise_findings(task, cases) if task in TABLE_TASKS else summarise(cases)
+
+
 def write_scores(run: Run, scores: Scores) -> Scores:
     write_cases(run.folder.sheet, scores)
     write_text(run.folder.scores, json.dumps(scores, indent=1) + "\n")
@@ -145,9 +168,12 @@ def write_scores(run: Run, scores: Scores) -> Scores:
 
 def lost_classes(scores: Scores) -> list[str]:
     """A warning, or none."""
-    lost = [name for name, row in scores["classes"].items() if row["missed"] and row["missed"] == row["cases"]]
-    advice = "Give a larger budget, or more cases with it."
-    return [f"The final model never predicts {some(lost, 8)} in the validation cases. {advice}"] * bool(lost)
+    if "headline" in scores:
+        lost = [name for name, row in scores["classes"].items() if row.get("recall", row.get("ap50")) == 0]
+    else:
+        lost = [name for name, row in scores["classes"].items() if row["missed"] and row["missed"] == row["cases"]]
+    verb, advice = "finds" if "headline" in scores else "predicts", "Give a larger budget, or more cases with it."
+    return [f"The final model never {verb} {some(lost, 8)} in the validation cases. {advice}"] * bool(lost)
 
 
 def read_for_scoring(run: Run, case: Case) -> tuple[Volume, Volume]:

@@ -25,6 +25,9 @@ from segwright.reports.progress import ProgressBar
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, is_whole, read_checkpoint
+from segwright.tasks.classification import Classify
+from segwright.tasks.counting import Count
+from segwright.tasks.detection import Detect
 from segwright.tasks.final_scores import Scoring, plan_scoring
 from segwright.tasks.instances import Instances
 from segwright.tasks.patch_task import PatchTask
@@ -37,7 +40,13 @@ from segwright.tasks.starting import start_of
 GO, DONE = 1, 2
 """What the first rank tells the others, who wait while it prepares."""
 
-_TASKS: dict[str, type[PatchTask]] = {"semantic": Semantic, "instances": Instances}
+_TASKS: dict[str, type[PatchTask]] = {
+    "semantic": Semantic,
+    "instances": Instances,
+    "count": Count,
+    "detect": Detect,
+    "classify": Classify,
+}
 _SECONDS_TO_SAVE = 0.3
 log = logging.getLogger(__name__)
 
@@ -79,8 +88,8 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
         shown = _displays(run, quiet=quiet)
         plugins += [*_pictures(run, task, setup, examples, held_out), history, *shown, saver]
     plugins.append(interrupts := Interrupts())
-    phase = task.phase(setup, examples)
-    loop = Loop(setup.network, [phase], plugins, seed=job.seed, precision=plan.precision, ranks=ranks)
+    phases = task.phases(setup, examples)
+    loop = Loop(setup.network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=ranks)
     if latest:
         _resume(run, loop, latest)
 
@@ -117,7 +126,7 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
 
 
 def _start_from_model(run: Run, setup: Setup) -> None:
-    found = start_of(run.job).load(setup.network, run.record.data, run.plan.maps)
+    found = start_of(run.job).load(setup.network, run.record.data, run.plan)
     if run.job.ranks.writes:
         write_text(run.folder.root / "init.json", json.dumps({"format": 1, **found}, indent=1) + "\n")
 

@@ -78,6 +78,8 @@ def goes_in_blocks(model: Model, paths: Sequence[Path], place: Destination, opti
 
 def _require_possible(model: Model, paths: Sequence[Path], place: Destination, options: Options) -> None:
     recipe = model.recipe
+    if model.ensemble.head:
+        raise InputError("Counts, boxes and classes are read from whole images, and cannot go with blocks.")
     if isinstance(model, Committee) or not isinstance(recipe, OwnRecipe) or recipe.plan.preprocessing != "segwright":
         raise InputError("Blocks need a model of Segwright's own preprocessing, or an ensemble with one plan.")
     if (

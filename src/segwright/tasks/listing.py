@@ -1,12 +1,14 @@
 """Which of a prediction's inputs are taken, in which order, and by which names."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from segwright.datasets.case import require_plain
-from segwright.datasets.inputs import Cases, expanded, group_inputs
+from segwright.datasets.inputs import Cases, expanded, group_inputs, holds_classes, in_class_folders
 from segwright.errors import Faults, InputError
+from segwright.inference.findings import ClassModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.storage.atomic import write_text
@@ -24,12 +26,19 @@ class Listing:
     @staticmethod
     def of(model: Model, inputs: Sequence[Path], options: Options, out: Path, faults: Faults) -> "Listing":
         paths, name, recipe = expanded(inputs), options.more.name, model.recipe
+        sorted_by_class = [
+            p for p in paths if isinstance(model, ClassModel) and holds_classes(p, volumes=recipe.takes_volumes)
+        ]
+        paths = [path for path in paths if path not in sorted_by_class]
         groups = [[path] for path in paths] if name and recipe.channels == 1 else [paths]  # their names may be alike
         found = [
             case
             for group in groups
             for case in group_inputs(group, recipe.channels, faults, volumes=recipe.takes_volumes, out=out).items()
         ]
+        found += [case for path in sorted_by_class for case in in_class_folders(path, faults)[0].items()]
+        if not name and (twice := [case for case, count in Counter(case for case, _ in found).items() if count > 1]):
+            raise InputError(f"Two inputs are the case '{twice[0]}'. Predict them into two folders.")
         places = {path: place for place, path in reversed(list(enumerate(paths)))}
         found.sort(key=lambda case: next((places[p] for p in (case[1][0], *case[1][0].parents) if p in places), 0))
         if not name:

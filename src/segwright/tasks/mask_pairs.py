@@ -16,6 +16,7 @@ from segwright.datasets.pairing import paired_masks
 from segwright.datasets.smoothing import require_classes, require_sharp
 from segwright.errors import InputError, some
 from segwright.metrics.scores import Scores, absent, score_case, score_instances, summarise
+from segwright.reports.palette import Legend
 from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
 
@@ -29,6 +30,12 @@ class Scored:
     structures: Sequence[Structure]
     pairs: dict[str, tuple[Path, Path]]
     reader: "PairReader"
+
+    @property
+    def legend(self) -> Legend:
+        if "objects" in self.scores:
+            return Legend.of_objects(self.structures)
+        return Legend.of([s for s in self.structures if any(s.values)], ignore=self.reader.description.ignore)
 
 
 def score_masks(

@@ -1,22 +1,30 @@
-"""Opening a data set: its cases, whether they are read in chunks, and whether their labels number objects."""
+"""Opening a data set: its cases, whether they are read in chunks, and which task their labels are for."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from segwright.datasets.case import Case, Dataset
 from segwright.datasets.chunks import Chunks, in_chunks, is_large
+from segwright.datasets.description import Description
 from segwright.datasets.layout import find_dataset
 from segwright.datasets.loading import sound_headers
+from segwright.datasets.marked_layout import find_marked
+from segwright.datasets.marks import are_dots
 from segwright.datasets.merging import merged
 from segwright.datasets.objects import may_number_objects, numbers_objects
 from segwright.datasets.overlap import with_overlap
 from segwright.errors import Faults, InputError
 from segwright.interop.pytc.files import Files
 from segwright.planning.choices import per_axis
+from segwright.planning.plan import TABLE_TASKS, Task
 from segwright.planning.settings import Settings, nested
 from segwright.planning.survey import CaseReader
 from segwright.volumes.box import Array
+
+_LOOKED_AT_FOR_DOTS = 5
 
 
 @dataclass(frozen=True)
@@ -32,25 +40,47 @@ def open_data(
     data: Sequence[Path], settings: Settings, faults: Faults, files: Files | None = None, *, keep: bool = True
 ) -> Opened:
     """`files` are those that a configuration names, in place of the folder's own layout."""
-    dataset = _as_set([files.dataset(path) if files else find_dataset(path, faults) for path in data], settings)
+    dataset, task = _found(data, settings, faults, files)
     sound, dims = sound_headers(dataset.cases.values(), faults)
     cases = {case.name: case for case in sorted(sound, key=lambda case: case.name)}
     given = nested(per_axis({k: v for k, v in settings.items() if k.startswith("chunks.")}, dims)).get("chunks", {})
-    chunks = Chunks(**{"enabled": bool(given.get("grid")) or any(map(is_large, sound))} | given)
+    chunks = Chunks(
+        **{"enabled": bool(given.get("grid")) or (task != "classify" and any(map(is_large, sound)))} | given
+    )
     description, threshold = dataset.description, settings.get("threshold")
     reader = CaseReader(
         threshold=threshold, trust_grid=settings.get("trust_grid", False), description=description, keeps=keep
     )
-    if (task := settings.get("task")) is None and threshold is None and may_number_objects(description):
-        reader.objects = numbers_objects(_labels(list(cases.values()), reader, chunks), description.ignore)
-    else:
-        reader.objects = task == "instances"
-    description = description.of_objects() if reader.objects else description
+    if task is None and threshold is None and not description.soft and may_number_objects(description):
+        task = _as_the_masks_show(list(cases.values()), reader, chunks, description)
+    reader.task = task or "semantic"
+    if task == "instances":
+        description = description.of_objects()
+    elif task == "count":
+        if description.ignore is not None:
+            raise InputError(f"{dataset.root}: has an ignore label or valid masks, and a count is of whole images.")
+        description = replace(description.with_one_class(), classes={"objects": (1,)})
     return Opened(replace(dataset, cases=cases, description=description), dims, reader, chunks)
 
 
+def _found(data: Sequence[Path], settings: Settings, faults: Faults, files: Files | None) -> tuple[Dataset, Any]:
+    """With the task, if the settings or the kind of the files tell it."""
+    task, target = settings.get("task"), settings.get("target")
+    if len(data) > 1 and (target or task in TABLE_TASKS or settings.get("soft_labels")):
+        raise InputError("Only data sets of hard masks can be merged. Put these cases in one folder.")
+    if len(data) == 1 and not files and (marked := find_marked(data[0], task, target, faults)):
+        return marked
+    return _as_set([files.dataset(path) if files else find_dataset(path, faults) for path in data], settings), task
+
+
+def _as_the_masks_show(cases: Sequence[Case], reader: CaseReader, chunks: Chunks, description: Description) -> Task:
+    if description.ignore is None and are_dots(list(islice(_labels(cases, reader, chunks), _LOOKED_AT_FOR_DOTS))):
+        return "count"
+    return "instances" if numbers_objects(_labels(cases, reader, chunks), description.ignore) else "semantic"
+
+
 def _as_set(parts: Sequence[Dataset], settings: Settings) -> Dataset:
-    threshold, of_objects = settings.get("threshold"), settings.get("task") == "instances"
+    threshold, of_objects = settings.get("threshold"), settings.get("task") in ("instances", "count")
     if len(parts) > 1 and (
         given := [key for key in ("threshold", "ignore", "overlap") if settings.get(key) not in (None, False)]
     ):
@@ -67,8 +97,10 @@ def _as_set(parts: Sequence[Dataset], settings: Settings) -> Dataset:
         raise InputError("Objects cannot overlap, or form regions. Give labels with one id for each object.")
     if (overlap := False if of_objects else settings.get("overlap")) is not None:
         description = with_overlap(description) if overlap else replace(description, overlap=False)
-    description = description if threshold is None else description.with_one_class()
-    if threshold is not None or of_objects or settings.get("partial_labels") is False:
+    if is_soft := settings.get("soft_labels", False):
+        description = replace(description, soft=True)
+    description = description.with_one_class() if threshold is not None or is_soft else description
+    if threshold is not None or of_objects or is_soft or settings.get("partial_labels") is False:
         dataset = _all_drawn(dataset)
     return replace(dataset, description=description)
 

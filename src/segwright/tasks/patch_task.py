@@ -1,6 +1,7 @@
 """What the tasks that learn from patches share: the network, the streams, pseudo-Dice, diagnosis and pictures."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +23,6 @@ from segwright.losses.dice_ce import hard_counts, pseudo_dice
 from segwright.methods.own_parts import OwnParts, as_terms, built
 from segwright.methods.protocols import Setup
 from segwright.networks.outputs import listed
-from segwright.networks.unet import UNet
 from segwright.planning.plan import DataProfile, Plan
 from segwright.randomness import torch_seed
 from segwright.reports.patch_pictures import Pictures
@@ -83,14 +83,15 @@ class PatchTask(ABC):
             log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
         return replace(setup, plugins=(*setup.plugins, *self.own.plugins))
 
-    def phase(self, setup: Setup, examples: Sequence[Example]) -> Phase:
-        return Phase(
+    def phases(self, setup: Setup, examples: Sequence[Example]) -> list[Phase]:
+        phase = Phase(
             stream=setup.wrapped(self._training(examples, "training")),
             objective=lambda _, batch: setup.terms(batch),
             optimizer=Optimizer(self.plan.optimizer),
             schedule=self.plan.schedule,
             accumulate=self.plan.accumulate,
         )
+        return [phase]
 
     def measuring(self, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]) -> list[Plugin]:
         """Validation, and the user's metrics."""
@@ -149,7 +150,7 @@ class PatchTask(ABC):
         outputs, channels = self.plan.outputs(self.data), len(self.data.channels)
         if self.own.network is not None:
             return self._tried(built(self.own.network, channels, outputs))
-        network = UNet(self.plan.network, channels, outputs)
+        network = self.plan.make_network(self.plan.network, channels, outputs)
         if self.plan.network.init == "uniform":
             network.state_dict()["head.bias"].copy_(self.prior(shares))
         return network
@@ -166,6 +167,8 @@ class PatchTask(ABC):
                 f"Your network cannot take an input of {by(given)} ({str(error).splitlines()[0]}). "
                 "Check its channels and axes, or set a patch that it can take."
             ) from error
+        if self.plan.task == "classify":
+            found, wanted = (1, math.prod(found)), wanted[:2]
         if found != wanted:
             raise InputError(f"Your network's first output is {by(found)}, but this data needs logits of {by(wanted)}.")
         return network

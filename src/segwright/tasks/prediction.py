@@ -10,6 +10,7 @@ from typing import Any
 from segwright.datasets.named_masks import write_values
 from segwright.engine.hardware import describe, find_devices, keep_freed_memory
 from segwright.errors import Faults, InputError, some
+from segwright.inference.findings import TableModel
 from segwright.inference.memory import parse_size, plan_memory
 from segwright.inference.model import Model
 from segwright.inference.options import Options, adjustments
@@ -19,11 +20,12 @@ from segwright.reports.sheets import read_confidences, write_confidences
 from segwright.storage.atomic import make_folder, write_text
 from segwright.tasks.configuration import for_prediction
 from segwright.tasks.destinations import Destination, require_nothing_lost
+from segwright.tasks.finding_files import FindingTable
 from segwright.tasks.in_blocks import Means, jobs_for, run_job
 from segwright.tasks.listing import Listing
 from segwright.tasks.loading import load
 from segwright.tasks.paths import PathLike, paths_of
-from segwright.tasks.whole_cases import predict_whole
+from segwright.tasks.whole_cases import Gathered, predict_whole
 
 _MOST_WORKERS = 1024
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ def predict(
 ) -> list[Path]:
     """Writes a mask for each image into the folder `out`, and returns their paths. It is `segwright predict`.
 
+    For a model that counts, detects or classifies, it returns the path of the table.
     Volumes may be larger than the memory. The arguments are that command's flags, and those of `segwright.load`.
     """
     with showing_notes(quiet=quiet):
@@ -121,7 +124,9 @@ def predict_files(
     table = out / "confidence.csv"
     if table.exists() and not options.confidence:
         log.warning("%s is from an earlier command, and may not describe these masks. Delete it.", table)
-    confidences = read_confidences(table) if options.confidence else {}
+    gathered = Gathered(read_confidences(table) if options.confidence else {})
+    if findings := FindingTable(out, model) if isinstance(model, TableModel) else None:
+        findings.earlier_rows()
     thrift = plan_memory(model, whole, options, means.memory, out, means.workers or len(models))
     keep_freed_memory(thrift.keep_freed)
     make_folder(out)
@@ -130,7 +135,7 @@ def predict_files(
     devices = "the scheduler's" if means.scheduler else some(describe(each.device) for each in models)
     log.info("Device: %s. Predicting %d case(s).", devices, len(whole) + len(jobs))
     try:
-        confidences |= predict_whole(models, whole, places, options, thrift, faults)
+        predict_whole(models, whole, places, options, thrift, faults, gathered)
         for name in (name for name in jobs if name not in finished):
             with faults.noting():
                 run_job(jobs[name], models, places[name], means)
@@ -139,16 +144,21 @@ def predict_files(
         for fault in faults:
             log.warning("%s", fault)
         raise
+    finally:
+        if findings and gathered.findings:
+            findings.add(gathered.findings)
     for name in finished if len(finished) == len(found) else ():
         jobs[name].clear()
     if options.confidence:
-        write_confidences(table, confidences)
-    faults.refuse(f"{len(faults)} of {total} cases failed; {total - len(faults)} mask(s) were written." * (total > 1))
-    return [place.mask for place in places.values()]
+        write_confidences(table, gathered.confidences)
+    what = "result" if findings else "mask"
+    faults.refuse(f"{len(faults)} of {total} cases failed; {total - len(faults)} {what}(s) were written." * (total > 1))
+    return [findings.path] if findings else [place.mask for place in places.values()]
 
 
 def _describe_outputs(out: Path, model: Model, options: Options) -> None:
-    write_values(out, model.labels)
+    if not model.ensemble.head:
+        write_values(out, model.labels)
     if options.probabilities and (maps := model.ensemble.maps):
         top = 255 if options.more.store == "uint8" else 1
         channels = [

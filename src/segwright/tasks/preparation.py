@@ -19,7 +19,7 @@ from segwright.methods.protocols import Method
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
-from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.plan import TABLE_TASKS, DataProfile, Plan
 from segwright.planning.plan_file import is_unedited, write_plan
 from segwright.planning.planner import Planned, Resources, make_plan, memory_of
 from segwright.planning.settings import Settings, as_tree
@@ -161,6 +161,8 @@ def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
     what = f"{kind}: {labels.describe()}"
     if plan.task == "instances":
         what = f"targets: {some(target.kind for target in plan.maps.targets)}; decoder: {plan.decoder.name}"
+    elif plan.task in TABLE_TASKS:
+        what = f"classes: {some((structure.name for structure in labels.structures), 8)}"
     log.info("Task: %s, %dD, %d channel(s); %s.", plan.task, data.dims, len(data.channels), what)
     log.info("Cases: %d to train, %d to validate (%s).", len(used.train), len(used.validation), used.how)
     log.info(
@@ -199,8 +201,9 @@ def _require_something_to_learn(measured: Fingerprint, used: Split) -> None:
     found = {value for facts in measured.cases for value in facts.values}
     labels = measured.data.labels
     if len(seen - {labels.ignore}) < 2:
+        lack = "of one class" if measured.task == "classify" else "empty"
         raise InputError(
-            f"{used.train[0].label.parent}: every label that would train is empty ({used.how}). "
+            f"{used.train[0].label.parent}: every label that would train is {lack} ({used.how}). "
             "Choose another fold, or --fold all."
         )
     if unseen := [s.name for s in labels.structures if found & set(s.values) and not seen & set(s.values)]:

@@ -221,13 +221,14 @@ def digest(dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
     described = dataset.description
 
     def files(case: Case) -> list[Path]:
-        return [*case.images, case.label, *filter(None, [described.valid.get(case.label)])]
+        return [*case.images, *case.masks, *filter(None, [described.valid.get(case.label)])]
 
     parts: list[object] = [described.channel_names, described.classes, described.paint, described.ignore]
     parts += [[case.name for case in side] for side in (split.train, split.validation)]
     cases = [case for case in (*split.train, *split.validation) if case.name in used]
     if plan.partial_labels:
         parts.append([case.drawn for case in cases])
+    parts += [[case.marks.names, case.marks.ends.tolist()] for case in cases if case.marks is not None]
     if described.named:
         parts.append(described.named)
     sampled = dict.fromkeys((p, n >= len(c.images)) for c in cases if c.is_chunk for n, p in enumerate(files(c)))

@@ -13,6 +13,7 @@ from segwright import __version__
 from segwright.engine.hardware import describe
 from segwright.errors import Faults, TrainingError, some
 from segwright.metrics.scores import Scores
+from segwright.planning.plan import ONLY_FOR
 from segwright.planning.settings import OBSERVING, as_tree
 from segwright.reports.history import read_history, seconds_by_part
 from segwright.reports.page import Contents, ReadCase, Training, write_report
@@ -23,6 +24,7 @@ from segwright.storage.text import read_json
 from segwright.tasks.destinations import mask_path
 from segwright.tasks.final_scores import lost_classes, read_for_scoring, read_predicted
 from segwright.tasks.run import Run
+from segwright.tasks.run_findings import case_drawer
 from segwright.volumes.volume import Volume
 
 FORMAT = 1
@@ -131,13 +133,14 @@ def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], 
         },
         training=Training(
             history=history,
+            task=run.record.task,
             plan=_plan_rows(run),
             seconds=seconds_by_part(history, ending["seconds"] if scores else 0) if history else {},
             on_training_cases=run.record.fold == "all" or bool({*run.record.train} & {*run.record.validation}),
         ),
         private=private,
     )
-    write_report(run.folder.report, contents, case_reader(run))
+    write_report(run.folder.report, contents, case_reader(run), case_drawer(run))
 
 
 def _plan_rows(run: Run) -> list[tuple[str, str, str]]:
@@ -148,6 +151,8 @@ def _plan_rows(run: Run) -> list[tuple[str, str, str]]:
         return json.dumps(value).replace('"', "")
 
     for name, value in as_tree(run.record.plan).items():
+        if run.record.task not in ONLY_FOR.get(name, [run.record.task]):
+            continue
         if not isinstance(value, dict):
             rows += [(name, text(value), reasons.get(name, ""))] * (value is not None)
         elif (

@@ -13,7 +13,7 @@ from segwright.losses.partial import marginal_and_exclusion
 from segwright.methods.own_parts import as_terms, takes_weight
 from segwright.methods.protocols import Setup
 from segwright.sampling.batch import Batch
-from segwright.sampling.targets import ClassTargets, TargetMaker
+from segwright.sampling.targets import ClassTargets, TargetMaker, matte_targets
 from segwright.tasks.patch_task import PatchTask
 
 _RAREST_PRIOR = 0.01
@@ -26,7 +26,7 @@ class Semantic(PatchTask):
 
     @property
     def targets(self) -> TargetMaker:
-        return ClassTargets(self.labels, hard=self._is_hard)
+        return matte_targets if self.plan.soft_labels else ClassTargets(self.labels, hard=self._is_hard)
 
     def setup(self, shares: Sequence[float], epoch: int = 1) -> Setup:
         if self._loss_takes_no_weight and (self.plan.partial_labels or self.labels.ignore is not None):

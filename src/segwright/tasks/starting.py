@@ -11,13 +11,13 @@ from segwright.datasets.description import name_key
 from segwright.datasets.labels import LabelScheme
 from segwright.errors import InputError, some
 from segwright.inference.model import Model
+from segwright.inference.recipe import OwnRecipe
 from segwright.networks.adapting import Change, load_adapted
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct
-from segwright.planning.plan import DataProfile
+from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.planner import Planned, Resources, make_plan
 from segwright.planning.settings import Settings
-from segwright.sampling.maps import Maps
 from segwright.tasks.job import Job
 from segwright.tasks.loading import load
 
@@ -38,12 +38,15 @@ class Start:
             raise InputError(
                 f"{self.path}: is a {len(config.divisor)}D model, but the data is {data.dims}D. Give another."
             )
+        if isinstance(recipe, OwnRecipe) and recipe.plan.task == measured.task == "count":
+            settings = {"count.attention": recipe.plan.count.attention} | settings
         kept: Settings = {f"network.{key}": value for key, value in config.model_dump(mode="json").items()}
         kept |= {"custom.network": recipe.own_network} if recipe.own_network else {}
         if clash := [key for key in kept if settings.get(key, kept[key]) != kept[key] and key != "network.dropout"]:
             raise InputError(f"--init keeps the model's architecture, so {clash[0]} cannot be set. Leave it out.")
         first = make_plan(measured, resources, kept | settings).plan
-        if (np.abs(np.log(np.divide(recipe.spacing, first.target_spacing))) < np.log(_NEAR_SPACING)).all():
+        is_near = (np.abs(np.log(np.divide(recipe.spacing, first.target_spacing))) < np.log(_NEAR_SPACING)).all()
+        if is_near and measured.task != "classify":
             kept["target_spacing"] = list(recipe.spacing)
         windows = recipe.normalisation
         if len(windows) == len(data.channels) and all(w.clip and is_ct(measured, c) for c, w in enumerate(windows)):
@@ -57,16 +60,19 @@ class Start:
             planned.reasons["optimizer.lr"] = "Lower than from scratch, so that what was learnt is kept."
         return planned
 
-    def load(self, network: nn.Module, data: DataProfile, maps: Maps) -> dict[str, list[str]]:
+    def load(self, network: nn.Module, data: DataProfile, plan: Plan) -> dict[str, list[str]]:
         """Of an ensemble, the first member's weights."""
-        ensemble = self.model.ensemble
+        ensemble, recipe = self.model.ensemble, self.model.recipe
         rows = _continued(ensemble.labels, data.labels)
         outputs = dict(zip((s.name for s in data.labels.structures), data.labels.structure_outputs(), strict=True))
-        if ensemble.maps or maps.channels:  # maps are matched by name, and none continues a class
-            before = ensemble.maps.names if ensemble.maps else []
-            rows = [before.index(name) if name in before else None for name in maps.names or [""] * len(rows)]
-            outputs = {name: row for row, name in enumerate(maps.names)} or outputs
-        change = Change(ensemble.channels, ensemble.outputs, len(data.channels), rows)
+        before, names = (
+            _named_rows(recipe.plan, recipe.data) if isinstance(recipe, OwnRecipe) else [],
+            _named_rows(plan, data),
+        )
+        if before or names:
+            rows = [before.index(name) if name in before else None for name in names or [""] * len(rows)]
+            outputs = {name: row for row, name in enumerate(names)} or outputs
+        change = Change(ensemble.channels, len(before) or ensemble.labels.outputs, len(data.channels), rows)
         found = load_adapted(network, ensemble.weights[0](), change)
         lists = (f"{kind}: {some(names, 6) or 'none'}" for kind, names in found.items() if kind != "loaded")
         fresh = [name for name, row in outputs.items() if rows[row] is None]
@@ -80,6 +86,14 @@ class Start:
 def start_of(job: Job) -> Start:
     assert job.init
     return Start(job.init, load(job.init, device="cpu", network=job.own.network))
+
+
+def _named_rows(plan: Plan, data: DataProfile) -> list[str]:
+    """The head's outputs, unless they are a mask's classes. They continue only those of the same name."""
+    names = [f"{name_key(structure.name)} ({plan.task})" for structure in data.labels.structures]
+    if plan.task == "detect":
+        return names + [f"{what} along {axis}" for what in ("size", "offset") for axis in "zyx"[-data.dims :]]
+    return names if plan.task == "classify" else list(plan.maps.names)
 
 
 def _continued(old: LabelScheme, new: LabelScheme) -> list[int | None]:

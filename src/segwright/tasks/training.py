@@ -47,7 +47,7 @@ def train(
     The budget is `time` (`"10m"`, seconds or a timedelta; ten minutes by default), which covers the whole call, or
     `steps`, which is repeatable bit for bit on one CPU. `methods` are the names that `--with` takes. `settings` are
     parts of the plan, by dotted key, and go over those in the `config` file. `init` is a model to start from.
-    `task` is `semantic` or `instances`, and by default follows from the labels.
+    `task` is `semantic`, `instances`, `count`, `detect` or `classify`, and by default follows from the labels.
     `network`, `loss`, `metrics` and `plugins` are your own: see `docs/extending.md`.
     """
     with showing_notes(quiet=quiet):

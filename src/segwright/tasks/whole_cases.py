@@ -9,13 +9,17 @@ from threading import Event
 from torch import Tensor
 
 from segwright.blocks.workers import sharing_cores, twins
+from segwright.datasets.findings import Finding
 from segwright.errors import Faults, InputError
+from segwright.inference.findings import TableModel
 from segwright.inference.instances import InstanceModel
 from segwright.inference.memory import Thrift
 from segwright.inference.model import Model, Result
 from segwright.inference.options import Options
 from segwright.inference.storing import as_saved
 from segwright.planning.frame import Frame
+from segwright.reports.drawing import save_picture
+from segwright.reports.finding_pictures import finding_picture
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
 from segwright.reports.progress import counted
@@ -28,6 +32,14 @@ from segwright.volumes.volume import Volume
 _Read = tuple[Volume, tuple[Tensor, Frame] | None]
 
 
+@dataclass(frozen=True)
+class Gathered:
+    """What goes into a table of all cases."""
+
+    confidences: dict[str, float]
+    findings: dict[str, Finding] = field(default_factory=dict)
+
+
 def predict_whole(
     models: Sequence[Model],
     cases: Mapping[str, Sequence[Path]],
@@ -35,9 +47,10 @@ def predict_whole(
     options: Options,
     thrift: Thrift,
     faults: Faults,
-) -> dict[str, float]:
-    """Each worker but the first has a thread. Returns the confidences, if they are asked for."""
-    work, names, workers = _Work(cases, places, options, thrift), list(cases), twins(models, thrift.workers)
+    gathered: Gathered,
+) -> None:
+    """Each worker but the first has a thread."""
+    work, names, workers = _Work(cases, places, options, thrift, gathered), list(cases), twins(models, thrift.workers)
     with sharing_cores(len(workers) if models[0].device.type == "cpu" else 1), ThreadPoolExecutor(len(workers)) as pool:
         shares = [names[n :: len(workers)] for n in range(len(workers))]
         others = [pool.submit(faults.extend, work.faults(*part)) for part in zip(workers[1:], shares[1:], strict=True)]
@@ -47,7 +60,6 @@ def predict_whole(
                 other.result()
         finally:
             work.ended.set()
-    return work.confidences
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,7 @@ class _Work:
     places: Mapping[str, Destination]
     options: Options
     thrift: Thrift
-    confidences: dict[str, float] = field(default_factory=dict)
+    gathered: Gathered
     ended: Event = field(default_factory=Event)
 
     def faults(
@@ -93,6 +105,10 @@ class _Work:
     def _save(self, model: Model, image: Volume, result: Result, name: str) -> list[str]:
         place, source, faults = self.places[name], self.cases[name][0], Faults()
         with faults.noting():
+            if result.finding is not None:
+                save_beside_table(model, image, result, place, source)
+                self.gathered.findings[name] = result.finding
+                return faults
             mask = model.mask(image, result.classes)
             write(mask, widened(place.mask, mask) if place.objects else place.mask, source)
             for kind, values in as_saved(image, result.maps, self.options).items():
@@ -106,5 +122,18 @@ class _Work:
                 masks = {"prediction": image.holding(model.labels.to_values(result.classes)[None])}
                 write_overlays(place.overlay, image, masks, Legend.of(model.labels.structures, model.palette))
             if result.confidence is not None:
-                self.confidences[as_text(name)] = result.confidence
+                self.gathered.confidences[as_text(name)] = result.confidence
         return faults
+
+
+def save_beside_table(model: Model, image: Volume, result: Result, place: Destination, source: Path | None) -> None:
+    assert result.finding and isinstance(model, TableModel)
+    if place.has_mask:
+        write(model.mask(image, result.classes), place.mask, source)
+    for kind, values in result.maps.items():
+        write(image.holding(values), place.maps[kind], source)
+    if place.overlay:
+        legend = Legend.of(model.labels.structures, model.palette)
+        save_picture(
+            place.overlay, finding_picture(model.task, image, None, result.finding, result.maps.get("density"), legend)
+        )
