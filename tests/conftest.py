@@ -78,6 +78,30 @@ def neuron_run(tmp_path_factory):
     return data.parent / "run"
 
 
+def _trained(tmp_path_factory, make, steps, **settings):
+    data = make(tmp_path_factory.mktemp(make.__name__) / "data")
+    segwright.train(
+        data, data.parent / "run", steps=steps, settings={"network.widths": [8, 16, 32], **settings}, quiet=True
+    )
+    return data.parent / "run"
+
+
+@pytest.fixture(scope="session")
+def count_run(tmp_path_factory):
+    """This and the next two lie beside their `data`. Tests must not change them."""
+    return _trained(tmp_path_factory, toy.dot_pictures, 150, patch=32)
+
+
+@pytest.fixture(scope="session")
+def detect_run(tmp_path_factory):
+    return _trained(tmp_path_factory, toy.box_pictures, 250, patch=32, batch=6)
+
+
+@pytest.fixture(scope="session")
+def classify_run(tmp_path_factory):
+    return _trained(tmp_path_factory, toy.class_folders, 50, batch=8)
+
+
 @dataclass
 class Result:
     status: int

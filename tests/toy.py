@@ -102,3 +102,51 @@ def cell_pictures(root, count=6):
         save(root / "images" / f"case{index}.png", image)
         save(root / "labels" / f"case{index}.png", label)
     return root
+
+
+def dots(shape, seed, count):
+    """A noisy image with small bright spots, and their indices."""
+    rng = np.random.default_rng(seed)
+    points = np.array(_apart(rng, shape, count, 7)).astype(int)
+    away = KDTree(points).query(np.moveaxis(np.indices(shape), 0, -1))[0]
+    return (50 + 150 * np.exp(-(away**2) / 8) + rng.normal(0, 4, shape)).clip(0, 255).astype(np.uint8), points
+
+
+def dot_pictures(root, count=6):
+    for index in range(count):
+        image, points = dots((48, 56), index, 6 + 3 * index)
+        label = np.zeros(image.shape)
+        label[tuple(points.T)] = 255
+        save(root / "images" / f"case{index}.png", image)
+        save(root / "labels" / f"case{index}.png", label)
+    return root
+
+
+def boxes(shape, seed, count=4):
+    """A noisy image with bright boxes and dark ones, and for each its class, its low corner and its high one."""
+    rng = np.random.default_rng(seed)
+    image, rows = rng.normal(120, 4, shape), []
+    for number, centre in enumerate(_apart(rng, np.subtract(shape, 16), count, 20)):
+        half = rng.integers(4, 8, len(shape))
+        low, high = centre.astype(int) + 8 - half, centre.astype(int) + 8 + half
+        image[tuple(map(slice, low, high))] += 80 - 160 * (number % 2)
+        rows.append((("bright", "dark")[number % 2], low.tolist(), high.tolist()))
+    return image.astype(np.uint8), rows
+
+
+def box_pictures(root, count=10):
+    lines = ["case,class,x0,y0,x1,y1"]
+    for index in range(count):
+        image, rows = boxes((56, 64), index)
+        save(root / "images" / f"case{index}.png", image)
+        lines += [f"case{index},{name},{x0},{y0},{x1},{y1}" for name, (y0, x0), (y1, x1) in rows]
+    (root / "boxes.csv").write_text("\n".join(lines) + "\n")
+    return root
+
+
+def class_folders(root, count=10, shape=(24, 28), ending=".png"):
+    for number, (name, sign) in enumerate((("bright", 1), ("dark", -1))):
+        for index in range(count):
+            image, _ = blobs(shape, number * count + index, (1,))
+            save(root / name / f"{name[0]}{index}{ending}", 100 + sign * (image - 100))
+    return root

@@ -14,7 +14,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 from segwright.datasets.marks import Marks
 from segwright.datasets.table import Table, read_table
 from segwright.errors import InputError, some
-from segwright.storage.text import read_json
+from segwright.storage.text import read_json, read_text
 from segwright.volumes.formats.names import stem
 
 CASE = ("case", "image", "filename", "file", "image_id")
@@ -37,8 +37,10 @@ def case_name(cell: str) -> str:
 def opened_table(path: Path) -> Table:
     is_key = re.compile(r"[xy](_?min|_?max|[012])?(_?\(\w+\))?|axis_\d|case|image|filename").fullmatch
     if (table := read_table(path, is_key)) is None:
+        first = f"row 1, '{read_text(path).strip().splitlines()[0][:80]}'"
         raise InputError(
-            f"{path}: has no header that is known. Name the columns case, x and y, or case, class, x0, y0, x1 and y1."
+            f"{path}: its header, {first}, is not known. "
+            "Name the columns case, x and y, or case, class, x0, y0, x1 and y1."
         )
     return table
 
@@ -196,7 +198,8 @@ def _corners(table: Table) -> tuple[dict[int, tuple[list[float], list[float]]], 
     if len(sides[0]) != len(sides[1]) or [name[0] for name in sides[0][-2:]] not in (["y", "x"], ["a", "a"]):
         wanted = "x0, y0, x1 and y1" if holds_boxes(table) else "x and y, in pixels"
         raise InputError(
-            f"{table.path}: its header, row {table.header_row}, holds {some(table.columns, 12)}. It needs the columns {wanted}."
+            f"{table.path}: its header, row {table.header_row}, holds {some(table.columns, 12)}. "
+            f"It needs the columns {wanted}."
         )
     values, ends = {name: numbers(table, name) for side in sides for name in side}, {}
     for number in table.rows:

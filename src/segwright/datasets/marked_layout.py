@@ -127,7 +127,8 @@ def classes_in(table: Table, target: str | None, names: Mapping[int, str], fault
     if wanted is None or (cells := table.column(wanted)) is None:
         lack = f"has no column {target}" if target else "does not say which column holds the class"
         raise InputError(
-            f"{table.path}: its header, row {table.header_row}, {lack}. Give --set target= one of {some(filter(None, table.columns), 20)}."
+            f"{table.path}: its header, row {table.header_row}, {lack}. "
+            f"Give --set target= one of {some(filter(None, table.columns), 20)}."
         )
     marks, rows = {}, dict[str, int]()
     for number, name in names.items():
@@ -154,7 +155,8 @@ def by_class_folders(data: Path, faults: Faults) -> tuple[Cases, Marked]:
     root = _folder(data, _IMAGES) or data
     if odd := [path for path in subfolders(root) if _NO_CLASS.fullmatch(path.name.lower())]:
         raise InputError(
-            f"{odd[0]}: is not named like a class. Give a folder that holds one for each class, or a cases.csv with --set target=COLUMN."
+            f"{odd[0]}: is not named like a class. "
+            "Give a folder that holds one for each class, or a cases.csv with --set target=COLUMN."
         )
     images, folders = in_class_folders(root, faults)
     if not images:
@@ -241,7 +243,8 @@ def _paired(images: Cases, marked: Marked, faults: Faults) -> dict[str, Case]:
     for name in marks.keys() - images.keys():
         own, file = marks[name]
         faults.append(
-            f"{own.sources[0] if own.sources else file}: there is no image for the case {name}. Add it, or correct the name."
+            f"{own.sources[0] if own.sources else file}: there is no image for the case {name}. "
+            "Add it, or correct the name."
         )
     bare = [name for name in images if name not in marks]
     if bare and marked.table:

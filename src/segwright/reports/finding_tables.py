@@ -111,16 +111,13 @@ def notes(scores: Scores) -> list[str]:
             f"stricter matches. A case's own figures take the boxes that score {SHOWN_SCORE} or more."
         ]
     else:
-        said = [
-            f"Always guessing the commonest class of these cases would have an accuracy of {scores['commonest']:.3f}."
-        ]
+        said = [f"Always guessing their commonest class would have an accuracy of {scores['commonest']:.3f}."]
     if comparison := scores.get("comparison"):
         ends = comparison["mean"][scores["headline"]]["interval"]
         if len(cases) < _FEWEST_TO_COMPARE or not ends or ends[0] <= 0 <= ends[1]:
             return [*said, "These cases do not tell the two predictions apart."]
-        said.append(
-            f"The {'first' if (ends[0] > 0) != (scores['task'] == 'count') else 'other'} predictions are better on these cases."
-        )
+        better = "first" if (ends[0] > 0) != (scores["task"] == "count") else "other"
+        said.append(f"The {better} predictions are better on these cases.")
     return said
 
 

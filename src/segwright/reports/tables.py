@@ -163,7 +163,8 @@ def _data_summary(summary: dict[str, Any]) -> str:
             "If the values are classes, give --task semantic."
         )
     return (
-        f"Task: {summary['task']}\nCases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\nShape ({axes}): {spread('shape')}\n"
+        f"Task: {summary['task']}\nCases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\n"
+        f"Shape ({axes}): {spread('shape')}\n"
         f"Spacing ({axes}): {spacing}\n\n{table}"
     )
 

@@ -127,7 +127,8 @@ class _Work:
 
 
 def save_beside_table(model: Model, image: Volume, result: Result, place: Destination, source: Path | None) -> None:
-    assert result.finding and isinstance(model, TableModel)
+    assert result.finding
+    assert isinstance(model, TableModel)
     if place.has_mask:
         write(model.mask(image, result.classes), place.mask, source)
     for kind, values in result.maps.items():
