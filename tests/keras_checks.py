@@ -58,10 +58,16 @@ def test_fit_adds_the_mixed_loss_to_the_plain_one(adapter):
     layers = keras.layers
     made = keras.Sequential([keras.Input(X.shape[1:]), layers.Flatten(), layers.Dense(2, "softmax")])
     made.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
-    x, y, weights = adapter([(X, CLASSES)], weight=0.5)[0]
-    each = -np.log(np.array(made(x))[np.arange(len(x)), y]).reshape(3, -1).mean(1)
-    share = weights[6] / 3 / 0.5
-    loss = made.fit(adapter([(X, CLASSES)], weight=0.5), verbose=0, shuffle=False).history["loss"][0]
+    seen = []
+
+    class Watched(adapter):
+        def __getitem__(self, index):
+            seen.append(super().__getitem__(index))
+            return seen[-1]
+
+    loss = made.fit(Watched([(X, CLASSES)], weight=0.5), verbose=0, shuffle=False).history["loss"][0]
+    x, y, weights = seen[-1]
+    each, share = -np.log(np.array(made(x))[np.arange(len(x)), y]).reshape(3, -1).mean(1), weights[6] / 3 / 0.5
     assert loss == pytest.approx(each[0] + 0.5 * (share * each[1] + (1 - share) * each[2]), rel=1e-4)
 
 

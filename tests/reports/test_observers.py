@@ -1,6 +1,7 @@
 """Pictures, TensorBoard, the history and progress. None of them changes a weight."""
 
 import json
+import subprocess
 import sys
 from itertools import combinations
 
@@ -186,3 +187,9 @@ def test_a_notebook_gets_one_bar_and_one_picture(tmp_path):
     ]
     assert "Step 15" in updates
     assert "100%" in updates[-1]
+
+
+def test_tensorboard_does_not_load_tensorflow(toy_data, tmp_path):
+    code = "import segwright, sys; segwright.train(*sys.argv[1:], steps=1); sys.exit('tensorflow' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, toy_data, tmp_path], check=True)
+    assert any((tmp_path / "tensorboard" / "train").iterdir())

@@ -163,7 +163,7 @@ def test_boxes_in_a_volume_follow_its_stored_axes(tmp_path):
         lines += [",".join(map(str, [f"case{index}", "box", *low, *high])) for _, low, high in own]
     (tmp_path / "data" / "boxes.csv").write_text("\n".join(lines))
     settings = SMALL | {"patch": 24, "batch": 2, "augmentation.warp_share": 0}
-    segwright.train(tmp_path / "data", tmp_path / "run", steps=150, fold="all", settings=settings, quiet=True)
+    segwright.train(tmp_path / "data", tmp_path / "run", steps=220, fold="all", settings=settings, quiet=True)
     scores = segwright.evaluate(tmp_path / "run" / "validation", tmp_path / "data")
     assert scores["mean"] == pytest.approx(scores_of(tmp_path / "run")["mean"])
     assert scores["mean"]["map50"] > 0.5

@@ -26,7 +26,7 @@ class Finding:
     name: str = ""
     probabilities: dict[str, float] = field(default_factory=dict)
 
-    def rows(self, task: str) -> list[dict[str, str | float]]:
+    def rows(self, task: str) -> list[dict[str, object]]:
         """Its rows in the task's table, without the case."""
         if task == "count":
             return [{"count": round(self.count, 2)}]

@@ -55,7 +55,8 @@ def in_table(table: Table, *, case: str | None = None) -> dict[str, Marks]:
     cases, classes = first_column(table, CASE), first_column(table, CLASS if holds_boxes(table) else ())
     if cases is None and case is None:
         raise InputError(
-            f"{table.path}: has no column named case. Its header, row {table.header_row}, holds {some(table.columns, 12)}."
+            f"{table.path}: has no column named case. "
+            f"Its header, row {table.header_row}, holds {some(table.columns, 12)}."
         )
     if others := [name for name in table.columns if name and name not in (*used, *CASE, *CLASS, "score", "index")]:
         log.info(

@@ -74,7 +74,7 @@ def find_marked(data: Path, task: str | None, target: str | None, faults: Faults
     spellings = class_names(
         [name for c in cases.values() if c.marks and task != "count" for name in c.marks.names], data
     )
-    classes = {name: (value,) for value, name in enumerate(sorted(spellings.values()), 1)}
+    classes: dict[str, tuple[int, ...]] = {name: (value,) for value, name in enumerate(sorted(spellings.values()), 1)}
     if task == "classify" and len(classes) < 2:
         raise InputError(f"{data}: all cases are of the class {some(classes)}, so there is nothing to tell apart.")
     description = replace(read_description(root), classes=classes, paint=None, ignore=None, drawn={}, overlap=False)
@@ -169,7 +169,7 @@ def images_of(place: Path, task: str) -> Cases:
     if task == "classify" and (listed := class_table(place)) and _lists_images(listed[0].path):
         return listed_images(listed[0].path, Faults())
     root = place if place.is_dir() else place.parent
-    if task == "classify" and holds_classes(_folder(root, _IMAGES) or root, volumes=True):
+    if task == "classify" and holds_classes(_folder(root, _IMAGES) or root, volumes=not _has_class_folders(root)):
         return by_class_folders(root, Faults())[0]
     return _images_in(root, Faults())
 

@@ -77,7 +77,7 @@ class Marks:
         """Those whose centres lie in it, from its corner."""
         if box is None:
             return self
-        inside = self.only(((self.centres >= box.start) & (self.centres < box.stop)).all(1))
+        inside = self.only(np.asarray(((self.centres >= box.start) & (self.centres < box.stop)).all(1)))
         return replace(inside, ends=(inside.ends - box.start).clip(0, box.shape))
 
     def _require_within(self, shape: Array) -> None:

@@ -8,7 +8,7 @@ from segwright.planning.sizes import Size
 from segwright.volumes.box import Array
 
 _SIGMAS_ACROSS = 4
-_IMAGES_A_STEP = {2: 4, 3: 2}  # times the rung's batch
+_IMAGES_A_STEP = 2  # times the rung's batch
 
 
 def choose_counting(choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
@@ -41,10 +41,12 @@ def choose_whole_images(choices: Choices, fingerprint: Fingerprint, size: Size) 
         spacing = native / scale
     lengths = extent / choices.given.get("target_spacing", spacing)
     steps = np.clip(2 ** np.floor(np.log2(np.maximum(lengths, 4) / 4)), 1, 16)
-    patch = np.maximum(np.rint(lengths / steps) * steps, 1).astype(int).tolist()
+    if (strides := choices.given.get("network.strides")) and all(len(stride) == dims for stride in strides):
+        steps = np.prod(strides, axis=0)
+    patch = np.maximum(np.rint(lengths / steps) * steps, steps).astype(int).tolist()
     patch = choices.choose("patch", patch, "Each whole image is resized to it.")
     choices.choose("crop", False, "The whole image is classified.")
     spacing = choices.choose("target_spacing", [float(f"{n:.5g}") for n in extent / patch], "That of the median image.")
-    choices.choose("batch", size.batch[dims] * _IMAGES_A_STEP[dims], "An image has one label, so a step needs several.")
+    choices.choose("batch", size.batch[dims] * _IMAGES_A_STEP, "An image has one label, so a step needs several.")
     choices.choose("class_balance", 0.5, "Rare classes are drawn more often: at 0 not at all, and at 1 all alike.")
     return np.array(spacing), np.array(patch)

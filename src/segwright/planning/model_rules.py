@@ -21,17 +21,10 @@ def choose_model(choices: Choices, size: Size, spacing: Array, shape: Array) -> 
     given_stages = next((len(entries) for entries in stage_lists if entries), None)
     stages = given_stages or (5 if size.max_width <= 128 else 6) + (dims == 2 and size.body != "lean")
 
-    voxels = size.side[dims] ** dims
-    patch = fit_patch(shape, spacing, voxels, stages)
-    if (strides := given.get("network.strides")) and all(len(stride) == dims for stride in strides):
-        patch = rounded_up(patch, tuple(np.prod(strides, axis=0)))
-    covers = "It holds" if (patch >= shape).all() else "The largest that this budget trains well; compare"
-    patch = tuple(choices.choose("patch", patch, f"{covers} the median case, {by(shape.tolist())}."))
-
-    # Small images leave room for more of them, but more steps are worth more than a larger batch.
-    spare = 1 if size.body == "lean" else int(min(max(voxels / math.prod(patch), 1), 4))
-    batch = choices.choose("batch", size.batch[dims] * spare, "Small, since more steps gain more than larger ones.")
-
+    if choices.values["task"] == "classify":  # they came with its grid
+        patch, batch = tuple(choices.values["patch"]), choices.values["batch"]
+    else:
+        patch, batch = _patch_and_batch(choices, size, spacing, shape, stages)
     kernels, strides = pooling(patch, spacing, stages, exact=True)
     while given_stages and len(kernels) < given_stages:
         kernels, strides = [*kernels, kernels[-1]], [*strides, strides[0]]
@@ -58,6 +51,21 @@ def choose_model(choices: Choices, size: Size, spacing: Array, shape: Array) -> 
         norm="batch" if lean else "instance",
     )
     return chosen_network(choices), patch, batch
+
+
+def _patch_and_batch(choices: Choices, size: Size, spacing: Array, shape: Array, stages: int) -> tuple[Shape, int]:
+    dims = len(shape)
+    voxels = size.side[dims] ** dims
+    patch = fit_patch(shape, spacing, voxels, stages)
+    if (strides := choices.given.get("network.strides")) and all(len(stride) == dims for stride in strides):
+        patch = rounded_up(patch, tuple(np.prod(strides, axis=0)))
+    covers = "It holds" if (patch >= shape).all() else "The largest that this budget trains well; compare"
+    patch = tuple(choices.choose("patch", patch, f"{covers} the median case, {by(shape.tolist())}."))
+    # Small images leave room for more of them, but more steps are worth more than a larger batch.
+    spare = 1 if size.body == "lean" else int(min(max(voxels / math.prod(patch), 1), 4))
+    return patch, choices.choose(
+        "batch", size.batch[dims] * spare, "Small, since more steps gain more than larger ones."
+    )
 
 
 def chosen_network(choices: Choices) -> UNetConfig:

@@ -1,13 +1,16 @@
 """The plug-in that writes the history, pictures and histograms for TensorBoard."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
 
 _FLUSH_SECONDS = 5
+_NO_TENSORFLOW = "tensorboard.compat.notf"
 
 
 class TensorBoard(Plugin):
@@ -29,6 +32,8 @@ class TensorBoard(Plugin):
 
     def before_step(self, loop: Loop) -> None:
         if not self._writers:  # what an earlier command wrote past its checkpoint is purged
+            if "tensorflow" not in sys.modules:  # otherwise TensorBoard loads it, if it is installed, for seconds
+                sys.modules.setdefault(_NO_TENSORFLOW, ModuleType(_NO_TENSORFLOW))
             from torch.utils.tensorboard import SummaryWriter
 
             options: Any = {"purge_step": loop.step + 1, "flush_secs": _FLUSH_SECONDS, "max_queue": 1000}

@@ -17,7 +17,7 @@ from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
 _SIDE, _SIDE_FOR_A_CLASS = 520, 256
-_GLOW, _DOT = (40, 255, 90), 2.5
+_GLOW, _DOT = (40, 255, 90), 3.5
 _NEAR_SLICES = 2  # within which a point is drawn
 _ROOM_FOR_A_SCORE = 24
 

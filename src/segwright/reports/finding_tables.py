@@ -107,11 +107,11 @@ def notes(scores: Scores) -> list[str]:
         said = [f"An image holds {sum(row['true'] for row in cases) / len(cases):.4g} objects on average."]
     elif scores["task"] == "detect":
         said = [
-            "AP50 is the average precision of boxes that match at an IoU of 0.5: 1 is perfect. AP50-95 is its mean over "
-            f"stricter matches. A case's own figures take the boxes that score {SHOWN_SCORE} or more."
+            "AP50 is the average precision of boxes that match at an IoU of 0.5: 1 is perfect. AP50-95 is its mean "
+            f"over stricter matches. A case's own figures take the boxes that score {SHOWN_SCORE} or more."
         ]
     else:
-        said = [f"Always guessing their commonest class would have an accuracy of {scores['commonest']:.3f}."]
+        said = [f"Guessing their commonest class would have an accuracy of {scores['commonest']:.3f}."]
     if comparison := scores.get("comparison"):
         ends = comparison["mean"][scores["headline"]]["interval"]
         if len(cases) < _FEWEST_TO_COMPARE or not ends or ends[0] <= 0 <= ends[1]:

@@ -63,7 +63,7 @@ def write_report(
     """The pictures of masks come from `read_case`, and those of counts, boxes and classes from `draw`."""
     scores, training, found = contents.scores, contents.training, None
     if scores and "headline" in scores:
-        scores, found = None, finding_parts(scores, draw, private=contents.private)
+        found, scores = finding_parts(scores, draw, private=contents.private), None
     cases = _case_rows(scores, contents.private) if scores else []
     objects = scores and scores.get("objects")
     environment = jinja2.Environment(
