@@ -45,8 +45,11 @@ class _Mixed(keras.utils.PyDataset):
     def __init__(self, batches: Sequence[Any], *, seed: int = 0, **settings: Any) -> None:
         """`batches` gives (x, y) by index, as a list or a `PyDataset` does.
 
-        Each set of labels gets a copy of the mixed inputs, and its share as a sample weight. So any loss will do.
+        Each set of labels gets a copy of the mixed inputs, and its share as a sample weight. So the loss must
+        give a value for each sample, as cross-entropy does.
         """
+        if not hasattr(batches, "__getitem__"):
+            raise InputError("The batches must be given by index: as a list, or a PyDataset. Try list(dataset).")
         super().__init__()
         self._batches, self._config = batches, _section(self._method, settings, without=("loss", "previews"))
         self._stream, self._epoch = mixing.MixedStream(self._config, seed, _Stream(batches)), 0
@@ -113,6 +116,8 @@ class Pictures(_Periodic):
         super().__init__()
         usual = {} if "every" in settings else {"every": 1, "unit": "epoch"}
         self._config = _section(PicturesConfig, usual | settings, without=("notebook",))
+        if np.ndim(y) <= 2:
+            raise InputError("Pictures are of masks, and these labels are classes of whole images.")
         self._x, self._y, self._folder, self._from_logits = x, y, Path(folder), from_logits
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

@@ -242,3 +242,30 @@ def test_on_a_scheduler_a_killed_worker_costs_nothing(neuron_run, whole, tmp_pat
                 worker.kill()
                 worker.wait()
     assert agrees(whole, tmp_path / "out" / "a.zarr")
+
+
+def test_lost_scratch_files_are_made_again(neuron_run, whole, tmp_path, command, monkeypatch, taken):
+    arguments = ("predict", neuron_run, saved(tmp_path, ".zarr"), "-o", tmp_path / "out")
+    with monkeypatch.context() as patch:
+        patch.setattr(Steps, "_decode", lambda *_: (tmp_path / "absent").read_bytes())
+        assert command(*arguments, *BLOCKS).status == 1
+    folder = tmp_path / "out" / "a.unfinished"
+    assert "--overlays" in command(*arguments, "--tta", "none", "--overlays").err
+    assert "It began with tta=none, block=[16, 32, 32]" in command(*arguments).err
+    next(path for path in (folder / "maps.zarr" / "0").rglob("[0-9]") if path.is_file()).unlink()
+    (folder / "done" / "pool" / "0.npz").write_bytes(b"")
+    assert command(*arguments, *BLOCKS).status == 0
+    assert (taken.count("predict"), taken.count("pool")) == (13, 2)
+    assert agrees(whole, tmp_path / "out" / "a.zarr")
+
+
+@pytest.mark.parametrize("flags", [BLOCKS, ()])
+def test_proofread_objects_are_not_overwritten(neuron_run, tmp_path, command, flags):
+    arguments = ("predict", neuron_run, saved(tmp_path, ".zarr", IMAGE[:16, :32]), "-o", tmp_path / "out", *flags)
+    assert command(*arguments).status == 0
+    text = (table := tmp_path / "out" / "objects" / "a.csv").read_bytes()
+    table.write_bytes(b"".join(text.splitlines(keepends=True)[:-1]))
+    assert "a.csv: was edited" in command(*arguments).err
+    table.write_bytes(text)
+    zarr.open_array(tmp_path / "out" / "a.zarr" / "0")[:2] += 256
+    assert "a.zarr: is not a mask that Segwright wrote, or was edited" in command(*arguments).err

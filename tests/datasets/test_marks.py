@@ -87,6 +87,7 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same(data):
         ("case1,dark,70,10,90,20", "outside its image"),
         ("case1,dark,20,10,10,20", "ends before it begins"),
         ("case1,,10,10,20,20", "has no class"),
+        ("case1,NA,10,10,20,20", "has no class"),
         ("case1,dark,10,,20,20", "has no y0"),
         ("case1,dark,ten,10,20,20", "plain number"),
         ("case9,dark,10,10,20,20", "no image for the case case9"),
@@ -139,3 +140,58 @@ def test_classes_come_alike_from_folders_and_from_a_column(tmp_path):
     assert all(part in fault(images.parent, settings={"target": "view"}) for part in ("cases.csv", "row 1", "its_kind"))
     table.write_text("\n".join(["case,kind", "b0,", *lines[1:]]))
     assert "cases.csv, row 2: the case b0 has no kind" in fault(images.parent, settings={"target": "kind"})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("case,class,x,y,width,height\ncase0,a,1,1,5,5", "by their corners"),
+        ("case,cell_type,x0,y0,x1,y1\ncase0,red,1,1,5,5", "cell_type is not known"),
+        ("case,class,x0,y0,x1,y1\ncase0,a,0.1,0.1,0.5,0.5", "in pixels"),
+        ("case,class,x0,y0,x1,y1", "no point or box"),
+    ],
+)
+def test_a_table_that_would_be_misread_is_refused(data, text, words):
+    (data / "boxes.csv").write_text(text)
+    assert all(part in fault(data) for part in ("boxes.csv", words))
+
+
+def test_a_label_for_an_image_of_another_size_is_refused(data):
+    as_voc(data)
+    path = data / "labels" / "case1.xml"
+    path.write_text(
+        path.read_text().replace("<annotation>", "<annotation><size><width>128</width><height>112</height></size>")
+    )
+    assert "is for an image of 128 x 112" in fault(data)
+
+
+def test_points_and_boxes_do_not_mix(data):
+    as_voc(data, {name: ROWS[name] for name in ("case0", "case1")})
+    (data / "labels" / "case2.csv").write_text("x,y\n3,4")
+    assert "case2.csv: holds points" in fault(data)
+
+
+def test_predictions_are_not_taken_for_labels(data, detect_run, tmp_path):
+    as_voc(data)
+    before = marks(data)
+    for path in list(data.glob("*/*")):
+        shutil.copy(path, tmp_path)
+    shutil.rmtree(data)
+    segwright.predict(detect_run, tmp_path, tmp_path, quiet=True)
+    assert marks(tmp_path) == before
+
+
+def test_specks_do_not_turn_objects_into_dots():
+    mask = np.zeros((30, 30), np.uint8)
+    mask[:10, :10] = mask[20, ::10] = 1
+    assert len(points_of(mask)) == 4
+
+
+def test_other_programs_tables_are_scored_alike(data, tmp_path):
+    truth = (data / "boxes.csv").read_text().replace("bright", "1").replace("dark", "2")
+    (data / "boxes.csv").write_text(truth)
+    header, *rows = truth.replace(",1,", ",1.0,").splitlines()
+    (tmp_path / "found.csv").write_text(
+        "\n".join([f"{header},confidence", "case0,1,0,0,2,2,0.1", *(f"{row},0.9" for row in rows)])
+    )
+    assert segwright.evaluate(tmp_path / "found.csv", data)["mean"]["map50"] == 1

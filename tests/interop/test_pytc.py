@@ -6,7 +6,7 @@ import pytest
 import toy
 
 import segwright
-from segwright.tasks.configuration import for_training
+from segwright.tasks.configuration import for_prediction, for_training
 
 BASE = """
 SYSTEM:
@@ -149,3 +149,21 @@ def test_one_file_at_a_time(cell_run, tmp_path):
     listed.write_text("\n")
     with pytest.raises(segwright.InputError, match="lists no image"):
         names()
+
+
+def test_a_name_is_first_looked_for_under_the_input_path(tmp_path):
+    toy.touch(tmp_path, "im.h5", "train/im.h5")
+    settings = {"INFERENCE.INPUT_PATH": "train", "INFERENCE.IMAGE_NAME": "im.h5", "INFERENCE.DO_SINGLY_STEP": 2}
+    asked = for_prediction(None, settings)[1]
+    assert (asked.inputs([tmp_path]), asked.step) == ([tmp_path / "train" / "im.h5"], None)
+
+
+def test_a_rate_does_not_pass_to_another_optimizer(caplog):
+    assert not for_training(None, {"SOLVER.NAME": "RMSprop", "SOLVER.BASE_LR": 1e-4}).settings
+    assert "BASE_LR" in caplog.text
+
+
+@pytest.mark.parametrize("codes", [["9-x"], ["0", "5-banana"]])
+def test_a_malformed_target_is_refused(codes):
+    with pytest.raises(segwright.InputError, match="TARGET_OPT"):
+        for_training(None, {"MODEL.TARGET_OPT": codes})

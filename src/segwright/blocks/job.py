@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from segwright.blocks.joining import Tree
 from segwright.blocks.steps import Stage, Steps, Task
 from segwright.blocks.store import FORMAT, Layout, Record, Store
-from segwright.errors import InputError
+from segwright.errors import InputError, some
 from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
@@ -61,8 +61,11 @@ class BlockJob:
 
     @staticmethod
     def of(model: Model, images: Sequence[Path], options: Options, folder: Path) -> "BlockJob":
-        asked = asdict(options) | {"more": options.more.model_dump(exclude_unset=True, exclude={"name"})}
-        marks = {"model": model_mark(model), "options": _mark(asked), "input": _mark([*map(sample_mark, images)])}
+        marks = {
+            "model": model_mark(model),
+            "options": _mark(_given(options)),
+            "input": _mark([*map(sample_mark, images)]),
+        }
         return BlockJob(model, tuple(path.resolve() for path in images), options, Store(folder.resolve()), marks)
 
     def earlier_layout(self) -> Layout | None:
@@ -81,6 +84,7 @@ class BlockJob:
         if changed := [what for name, what in _CHANGED.items() if record.marks.get(name) != self.marks[name]]:
             raise InputError(
                 f"{folder}: holds blocks from {' and '.join(changed)}, which cannot be mixed with these. "
+                f"It began with {some((f'{k}={v}' for k, v in record.options.items()), 20) or 'no options'}. "
                 "Repeat the command that began it, delete that folder, or give another to -o."
             )
         return record.layout
@@ -98,12 +102,21 @@ class BlockJob:
             raise InputError(f"{self.store.folder}: another command is working here. Wait for it.") from error
 
     def run(self, layout: Layout, runner: Runner, *, pyramid: bool) -> None:
-        if not self.store.record.exists():
-            record = {"format": FORMAT, **Record(marks=self.marks, layout=layout).model_dump(mode="json")}
+        if not (resumes := self.store.record.exists()):
+            record = {
+                "format": FORMAT,
+                **Record(marks=self.marks, layout=layout, options=_given(self.options)).model_dump(mode="json"),
+            }
             write_text(self.store.record, json.dumps(record) + "\n")
         task = Task(self.marks["model"], self.images, self.options, self.store, layout, pyramid)
         steps = Steps(self.model, task)
         for stage in steps.stages():
+            if resumes and (lost := steps.forget_damaged(stage)):
+                log.warning(
+                    "%s: the files of %d finished step(s) are lost or damaged. Those are done again.",
+                    self.store.folder,
+                    lost,
+                )
             if stage.grid:
                 runner(task, stage)
             elif not self.store.step(stage.key).exists():
@@ -135,6 +148,16 @@ class BlockJob:
             shutil.rmtree(part)
         if not but_record:
             shutil.rmtree(self.store.folder)
+
+
+def _given(options: Options) -> dict[str, object]:
+    usual = asdict(Options())
+    own = {key: value for key, value in asdict(options).items() if key != "more" and value != usual[key]}
+    return own | options.more.model_dump(
+        mode="json",
+        exclude_unset=True,
+        exclude={"name"} | ({"decoder"} if not options.more.decoder.model_fields_set else set()),
+    )
 
 
 def _mark(value: object) -> str:

@@ -1,11 +1,14 @@
 """What a worker does: each stage's step for one block. A step reads only the input and what earlier stages stored."""
 
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -89,7 +92,31 @@ class Steps:
 
     def take(self, stage: Stage, index: Shape = ()) -> None:
         arguments = [index] * bool(stage.grid) + [stage.level] * (stage.level is not None)
-        self.store.finish(stage.key, index, getattr(self, f"_{stage.name}")(*arguments) or {})
+        results = getattr(self, f"_{stage.name}")(*arguments) or {}
+        self.store.finish(stage.key, index, results | {"bytes": np.array(self._written(stage, index))})
+
+    def forget_damaged(self, stage: Stage) -> int:
+        """Marks as undone the steps whose files were lost or cut short since: a lost chunk would read as zeros."""
+        count = 0
+        for index in (index for index in stage.grid or [()] if self.store.step(stage.key, index).exists()):
+            with suppress(EOFError, BadZipFile, KeyError, ValueError, zlib.error):
+                if self.store.results(stage.key, index, "bytes")[0] == self._written(stage, index):
+                    continue
+            self.store.step(stage.key, index).unlink()
+            count += 1
+        return count
+
+    def _written(self, stage: Stage, index: Shape) -> int:
+        """The size of the chunks that the step wrote."""
+        names = {
+            "predict": "maps" if isinstance(self.model, InstanceModel) else "mask",
+            "decode": "parts",
+            "number": "mask",
+            "shrink": "mask",
+        }
+        if not stage.grid or stage.name not in names:
+            return 0
+        return self.store.stored_bytes(names[stage.name], stage.level or 0, stage.grid.box(index))
 
     def _measure(self, index: Shape) -> Results:
         box, hows = self.layout.pieces.box(index), self.recipe.plan.normalisation

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from segwright.config import Config
 from segwright.storage.atomic import replacing
 from segwright.volumes.blocks import Blocks
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import read
 from segwright.volumes.formats.ome_zarr import Level, level_of
 from segwright.volumes.volume import Volume
@@ -44,6 +45,8 @@ class Record(Config):
     marks: dict[str, str]
     """Checksums of the model, the options and the input."""
     layout: Layout
+    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    """Those that were given, for messages."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,10 @@ class Store:
 
     def level(self, name: str, level: int = 0) -> Level:
         return level_of(self.image(name) / str(level))
+
+    def stored_bytes(self, name: str, level: int, box: Box) -> int:
+        files = (self.image(name) / str(level) / key for key in self.level(name, level).chunk_files(box))
+        return sum(file.stat().st_size for file in files if file.exists())
 
     def step(self, stage: str, index: Shape = ()) -> Path:
         """It exists once the step is done, and holds its results if it has any. No folder gets too many."""

@@ -1,5 +1,6 @@
 """Who takes the steps: threads of this process, or the workers of a Dask scheduler. Both are plain executors."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
@@ -20,6 +21,7 @@ from segwright.volumes.box import Shape
 _SUBMITTED_TO_DASK = 4000  # enough to keep a large cluster busy, and to make an adaptive one grow
 _SECONDS_TO_CONNECT = 20
 _own = threading.local()
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ def cluster(address: str, open_model: Callable[[], Model]) -> Iterator[Workers]:
             f"--scheduler {address}: no Dask scheduler answers there ({error}). Check the address."
         ) from error
     with client:
+        if not client.nthreads():
+            log.warning("The scheduler at %s has no workers yet. The blocks wait for some.", address)
         try:
             yield Workers(client.get_executor(pure=False), partial(_take_far_away, open_model), _SUBMITTED_TO_DASK)
         except KilledWorker as error:

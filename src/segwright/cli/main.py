@@ -307,8 +307,14 @@ def demo(
 def _require_no_data(file: Path | None) -> None:
     from segwright.volumes.formats.names import ending
 
-    if file and (ending(file) or file.name in ("dataset.json", "splits_final.json") or file.suffix.lower() == ".csv"):
+    if file and (
+        ending(file)
+        or file.name in ("dataset.json", "splits_final.json", "predicted.json", "annotated.json", "run.json")
+        or file.suffix.lower() == ".csv"
+    ):
         raise InputError(f"--json {file}: is named like a part of the data. Give a name such as scores.json.")
+    if file and file.is_file() and (start := file.read_bytes()[:40].split()) and start[:2] != [b"{", b'"format":']:
+        raise InputError(f"--json {file}: exists, and is not as Segwright wrote it. Choose another name.")
 
 
 def _write_json(file: Path | None, data: object) -> None:

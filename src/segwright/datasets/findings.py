@@ -56,6 +56,8 @@ def read_findings(path: Path) -> tuple[str, dict[str, Finding]]:
         return "detect", {name: Finding(boxes=boxes) for name, boxes in mark_files.in_table(table).items()}
     if "count" in table.columns:
         counts = _filled(table, "count")
+        if negative := [number for number, count in counts.items() if count < 0]:
+            raise InputError(f"{path}, row {negative[0]}: its count is below 0. Correct it.")
         return "count", {name: Finding(count=counts[number]) for name, number in _row_of_each(table).items()}
     if (names := table.column("class")) is None:
         raise InputError(
@@ -69,7 +71,10 @@ def read_findings(path: Path) -> tuple[str, dict[str, Finding]]:
         spelt.get(c, c.removeprefix(PROBABILITY)): _filled(table, c) for c in table.columns if c.startswith(PROBABILITY)
     }
     return "classify", {
-        name: Finding(name=names[number], probabilities={key: cells[number] for key, cells in columns.items()})
+        name: Finding(
+            name=mark_files.as_class(names[number]),
+            probabilities={key: cells[number] for key, cells in columns.items()},
+        )
         for name, number in _row_of_each(table).items()
     }
 

@@ -139,7 +139,8 @@ def _in_own_folders(root: Path, faults: Faults) -> dict[str, Case]:
         found = some(sorted(path.name for path in root.iterdir() if not path.name.startswith("."))) or "nothing"
         raise InputError(
             f"{root}: needs the folders images/ and labels/, or imagesTr/ and labelsTr/. It holds {found}. "
-            "For another layout, give a table of cases, with the columns image and label."
+            "For another layout, give a table of cases, with the columns image and label. To classify, give "
+            "--set target=COLUMN for a cases.csv, or --task classify and the folder that holds one for each class."
         )
     cases = {}
     for folder, labels in masks.items():

@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
@@ -18,9 +19,12 @@ from segwright.storage.text import read_json, read_text
 from segwright.volumes.formats.names import stem
 
 CASE = ("case", "image", "filename", "file", "image_id")
-CLASS = ("class", "label", "name", "category")
+CLASS = ("class", "label", "name", "category", "class_name", "type")
+_SCORE = ("score", "confidence", "conf")
+_SIZES = {"width", "w", "vertex_index"}
 _LOW, _HIGH = ("{}0", "{}min", "{}_min"), ("{}1", "{}max", "{}_max")
 NO_ENDS = np.zeros((0, 2, 2))
+UNKNOWN = ("", "na", "n/a", "nan", "null", "#n/a", "?")
 _UNNAMED = "object"
 _MOST_XML_BYTES = 2**26
 _Row = tuple[str, Sequence[float], Sequence[float], str, float]
@@ -51,6 +55,15 @@ def holds_boxes(table: Table) -> bool:
 
 def in_table(table: Table, *, case: str | None = None) -> dict[str, Marks]:
     """Points or boxes, by case. A table that serves one `case` needs no column for it."""
+    if (
+        not holds_boxes(table)
+        and (odd := _SIZES.intersection(table.columns))
+        and ("height" in table.columns or odd != {"width"})
+    ):
+        raise InputError(
+            f"{table.path}: its header, row {table.header_row}, holds {min(odd)}, so its rows seem to be no points. "
+            "Give boxes by their corners, x0, y0, x1 and y1, or remove that column."
+        )
     ends, used = _corners(table)
     cases, classes = first_column(table, CASE), first_column(table, CLASS if holds_boxes(table) else ())
     if cases is None and case is None:
@@ -58,29 +71,48 @@ def in_table(table: Table, *, case: str | None = None) -> dict[str, Marks]:
             f"{table.path}: has no column named case. "
             f"Its header, row {table.header_row}, holds {some(table.columns, 12)}."
         )
-    if others := [name for name in table.columns if name and name not in (*used, *CASE, *CLASS, "score", "index")]:
-        log.info(
+    if others := [name for name in table.columns if name and name not in (*used, *CASE, *CLASS, *_SCORE, "index")]:
+        if (
+            holds_boxes(table)
+            and classes is None
+            and (words := [n for n in others if any(map(_is_word, (table.column(n) or {}).values()))])
+        ):
+            raise InputError(
+                f"{table.path}, row {table.header_row}: the column {words[0]} is not known. If it holds the classes, name it class; otherwise remove it."
+            )
+        log.warning(
             "%s, row %d: these columns are not known, and are passed over: %s.",
             table.path,
             table.header_row,
             some(others),
         )
     rows: dict[str, list[_Row]] = defaultdict(list)
-    scores = numbers(table, "score")
+    scores = numbers(table, next((name for name in _SCORE if name in table.columns), "score"))
     for number in table.rows:
         where, name = f"{table.path}, row {number}", case or (cases or {})[number]
-        if not name or (classes and not classes[number] and number in ends):
+        if case and cases and case not in (cases[number] or case, case_name(cases[number] or case)):
+            raise InputError(f"{where}: is for the case {cases[number]}, but the file is that of {case}. Move the row.")
+        if not name or (classes and classes[number].lower() in UNKNOWN and number in ends):
             raise InputError(f"{where}: has no {'class' if name else 'case'}. Fill it in, or remove the row.")
         if scores and number in ends and number not in scores:
             raise InputError(f"{where}: has no score. Fill it in, or remove the row.")
         rows[name] += (
-            [(classes[number] if classes else _UNNAMED, *ends[number], where, scores.get(number, 1))]
+            [(as_class(classes[number]) if classes else _UNNAMED, *ends[number], where, scores.get(number, 1))]
             if number in ends
             else []
         )
     return {name: _gathered(own, boxes=holds_boxes(table)) for name, own in rows.items()} or (
         {case: _gathered([])} if case else {}
     )
+
+
+def _is_word(cell: str) -> bool:
+    return cell[:1].isalpha()
+
+
+def as_class(cell: str) -> str:
+    """A table of numbers may be saved with decimals."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)
 
 
 def first_column(table: Table, names: Iterable[str]) -> dict[int, str] | None:
@@ -127,12 +159,15 @@ def in_voc(path: Path) -> Marks:
         if not name or not np.isfinite([low, high]).all():
             raise InputError(f"{where}: needs a name, and numbers for xmin, ymin, xmax and ymax. Correct it.")
         rows.append((name, low, high, where, 1))
-    return _gathered(rows)
+    stated = ((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height"))
+    return replace(_gathered(rows), drawn_on=tuple(int(text) if text.isdecimal() else 0 for text in stated))
 
 
 class _Image(BaseModel, defer_build=True):
     id: int | str
     file_name: str
+    width: int | None = None
+    height: int | None = None
 
 
 class _Category(BaseModel, defer_build=True):
@@ -177,7 +212,8 @@ def in_coco(path: Path) -> dict[str, Marks]:
             rows[names[str(item.image_id)]].append(
                 (classes[str(item.category_id)], (y, x), (y + height, x + width), where, 1)
             )
-    return {name: _gathered(own) for name, own in rows.items()}
+    stated = {names[str(image.id)]: (image.width or 0, image.height or 0) for image in coco.images}
+    return {name: replace(_gathered(own), drawn_on=stated[name]) for name, own in rows.items()}
 
 
 def _corners(table: Table) -> tuple[dict[int, tuple[list[float], list[float]]], list[str]]:
@@ -219,6 +255,9 @@ def _gathered(rows: Sequence[_Row], *, boxes: bool = True) -> Marks:
     marks = Marks(
         names if boxes else ("",) * len(rows), np.stack([lows, highs], 1).astype(float), sources, scores=scores
     )
+    first: dict[object, str] = {}
+    if twice := [row[3] for row in rows if first.setdefault((row[0], *row[1], *row[2]), row[3]) != row[3]]:
+        log.warning("%s: repeats an earlier mark, and counts again. If that is a mistake, remove it.", twice[0])
     sides = np.diff(marks.ends, axis=1)[:, 0].min(1)
     if (sides < 0).any():
         raise InputError(

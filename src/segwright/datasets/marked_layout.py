@@ -22,7 +22,7 @@ from segwright.datasets.table import Table, column_name, read_groups, read_table
 from segwright.errors import Faults, InputError, some
 from segwright.storage.text import read_text
 from segwright.volumes.formats import read
-from segwright.volumes.formats.names import image_files, subfolders
+from segwright.volumes.formats.names import image_files, is_collection, subfolders
 
 TASKS = ("count", "detect", "classify")
 _IMAGES, _LABELS = ("images", "imagestr", "jpegimages"), ("labels", "labelstr", "annotations")
@@ -30,8 +30,7 @@ _TABLES = ("points.csv", "boxes.csv", "points.tsv", "boxes.tsv", "annotations.cs
 _NO_CLASS = re.compile(
     r"(images?|labels?|masks?|seg(mentations?)?|gt|raw|train(ing)?|val(id(ation)?)?|test(ing)?)(tr|ts)?"
 )
-_UNKNOWN = ("", "na", "n/a", "nan", "null", "#n/a", "?")
-_MASK_VALUES = 16
+_MASK_VALUES, _FEW_CLASSES = 16, 4
 log = logging.getLogger(__name__)
 
 
@@ -63,6 +62,10 @@ def find_marked(data: Path, task: str | None, target: str | None, faults: Faults
         raise InputError(
             f"{next(iter(marked.files.values()))}: holds points, and detect needs boxes. Give --task count."
         )
+    if not any(map(len, marked.marks.values())) and not faults:
+        raise InputError(
+            f"{marked.table or data}: gives no {'class' if marked.task == 'classify' else 'point or box'} at all. Fill it in."
+        )
     cases = _paired(images, marked, faults)
     if not cases:
         faults.refuse()
@@ -77,6 +80,13 @@ def find_marked(data: Path, task: str | None, target: str | None, faults: Faults
     classes: dict[str, tuple[int, ...]] = {name: (value,) for value, name in enumerate(sorted(spellings.values()), 1)}
     if task == "classify" and len(classes) < 2:
         raise InputError(f"{data}: all cases are of the class {some(classes)}, so there is nothing to tell apart.")
+    if task == "classify" and len(classes) > max(len(cases) / 2, _FEW_CLASSES):
+        log.warning(
+            "%s: its %d cases have %d classes, too many to learn. Measurements need to be grouped first.",
+            data,
+            len(cases),
+            len(classes),
+        )
     description = replace(read_description(root), classes=classes, paint=None, ignore=None, drawn={}, overlap=False)
     return Dataset(root, cases, description, groups), task
 
@@ -103,9 +113,12 @@ def marks_in(place: Path, faults: Faults) -> Marked | None:
     folders = [*(path for path in subfolders(place) if path.name.lower() in _LABELS), place]
     for folder in folders:
         files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+        files = [path for path in files if path.name != "boxes.csv" or not (folder / "predicted.json").exists()]
         whole = [path for path in files if path.name.lower() in _TABLES or _is_coco(path)]
         if len(whole) > 1:
             raise InputError(f"{whole[0]} and {whole[1].name}: both hold labels. Give one of them as DATA.")
+        if whole and (voc := [path for path in files if path.suffix.lower() == ".xml"]):
+            raise InputError(f"{whole[0]} and {voc[0].name}: both hold labels. Move one kind away.")
         if whole and (
             found := marks_in(whole[0], faults)
             or (whole[0].stem.lower() in ("points", "boxes") and _from_table(whole[0]))
@@ -130,10 +143,10 @@ def classes_in(table: Table, target: str | None, names: Mapping[int, str], fault
             f"{table.path}: its header, row {table.header_row}, {lack}. "
             f"Give --set target= one of {some(filter(None, table.columns), 20)}."
         )
-    marks, rows = {}, dict[str, int]()
+    marks, rows, cells = {}, dict[str, int](), {number: mark_files.as_class(cell) for number, cell in cells.items()}
     for number, name in names.items():
         with faults.noting():
-            if not name or cells[number].lower() in _UNKNOWN:
+            if not name or cells[number].lower() in mark_files.UNKNOWN:
                 what = f"the case {name} has no {wanted}" if name else "has no case"
                 raise InputError(f"{table.path}, row {number}: {what}. Fill it in, or remove the row.")
             if name_key(cells[rows.setdefault(name, number)]) != name_key(cells[number]):
@@ -161,6 +174,8 @@ def by_class_folders(data: Path, faults: Faults) -> tuple[Cases, Marked]:
     images, folders = in_class_folders(root, faults)
     if not images:
         raise InputError(f"{data}: needs a folder of images for each class, or a cases.csv with a column of classes.")
+    if stacks := [paths[0] for paths in images.values() if is_collection(paths[0])]:
+        log.info("Each folder within a class's is taken as the slices of one volume: %s.", some(stacks, 2))
     return images, Marked("classify", {name: Marks.of_image(folder.name) for name, folder in folders.items()}, folders)
 
 
@@ -271,7 +286,9 @@ def _is_coco(path: Path) -> bool:
 
 def _from_table(path: Path) -> Marked:
     table = mark_files.opened_table(path)
-    return _from_one(path, "detect" if mark_files.holds_boxes(table) else "count", mark_files.in_table(table), path)
+    return _in_pixels(
+        _from_one(path, "detect" if mark_files.holds_boxes(table) else "count", mark_files.in_table(table), path)
+    )
 
 
 def _from_one(path: Path, task: str, marks: dict[str, Marks], table: Path | None) -> Marked:
@@ -279,14 +296,25 @@ def _from_one(path: Path, task: str, marks: dict[str, Marks], table: Path | None
 
 
 def _from_each(files: Collection[Path], faults: Faults) -> Marked:
-    marks, task, paths = {}, "detect", {path.stem: path for path in files}
+    marks, tasks, paths = {}, dict[str, Path](), {path.stem: path for path in files}
     for name, path in paths.items():
         marks[name] = Marks((), mark_files.NO_ENDS)
         with faults.noting():
             if path.suffix.lower() == ".xml":
-                marks[name] = mark_files.in_voc(path)
+                marks[name], tasks["detect"] = mark_files.in_voc(path), path
             else:
                 table = mark_files.opened_table(path)
-                task = "detect" if mark_files.holds_boxes(table) else "count"
+                tasks["detect" if mark_files.holds_boxes(table) else "count"] = path
                 marks |= mark_files.in_table(table, case=name)
-    return Marked(task, marks, paths)
+    if len(tasks) > 1:
+        raise InputError(f"{tasks['count']}: holds points, but {tasks['detect'].name} boxes. Give all cases one kind.")
+    return _in_pixels(Marked(next(iter(tasks), "detect"), marks, paths))
+
+
+def _in_pixels(marked: Marked) -> Marked:
+    held = [own for own in marked.marks.values() if len(own)]
+    if held and max(own.ends.max() for own in held) <= 1 and any((own.ends % 1).any() for own in held):
+        raise InputError(
+            f"{held[0].sources[0]}: all positions lie between 0 and 1. Give them in pixels, not as shares of the image."
+        )
+    return marked

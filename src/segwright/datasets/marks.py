@@ -14,6 +14,7 @@ from segwright.volumes.volume import Volume
 
 _OVERHANG = 1.5
 _MOSTLY_INSIDE = 0.5
+_MOST_TOUCHING = 4
 _SPARSE, _ALONE, _FEWEST_DOTS = 0.02, 0.8, 5
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ class Marks:
     """Whether they are the centres of a mask's objects."""
     scores: tuple[float, ...] = ()
     """Of predicted boxes."""
+    drawn_on: tuple[int, ...] = ()
+    """The width and height of the image, if the file states them."""
 
     @staticmethod
     def of_points(points: Array, *, is_outlined: bool = False) -> "Marks":
@@ -82,6 +85,10 @@ class Marks:
 
     def _require_within(self, shape: Array) -> None:
         size, extent = by(shape[::-1].tolist()), np.ptp(self.ends, axis=1).prod(1)
+        if all(self.drawn_on) and self.drawn_on not in ((), tuple(shape[::-1])):
+            raise InputError(
+                f"{self.sources[0]}: is for an image of {by(self.drawn_on)}, but that has {size}. Give the image that was labelled, or correct the file."
+            )
         is_off = np.where(
             extent > 0,
             np.ptp(self.ends.clip(0, shape), axis=1).prod(1) < _MOSTLY_INSIDE * extent,
@@ -103,7 +110,7 @@ def points_of(mask: Array) -> Marks:
     """Each set voxel of a dot image, since two dots may touch. Otherwise each object's centroid."""
     values, places = compact(mask)
     pieces = components(places)
-    if not pieces.any() or np.median(sizes(pieces)[1:]) == 1:
+    if not pieces.any() or _are_single(sizes(pieces)[1:]):
         return Marks.of_points(np.argwhere(mask) + 0.5)
     sums = moments(pieces if len(values) < np.sqrt(pieces.max()) + 2 else places)[1:]  # few values are not ids
     return Marks.of_points(sums[:, 1:] / sums[:, :1] + 0.5, is_outlined=True)
@@ -113,7 +120,12 @@ def are_dots(masks: Sequence[Array]) -> bool:
     if not masks or any(np.count_nonzero(mask) > _SPARSE * mask.size for mask in masks):
         return False
     voxels = np.concatenate([sizes(components(mask != 0))[1:] for mask in masks])
-    return len(voxels) >= _FEWEST_DOTS and bool(np.mean(voxels == 1) > _ALONE)
+    return len(voxels) >= _FEWEST_DOTS and bool(np.mean(voxels == 1) > _ALONE) and _are_single(voxels)
+
+
+def _are_single(voxels: Array) -> bool:
+    """For the sizes of a mask's pieces. A few dots may touch, but specks beside true objects are no dots."""
+    return bool(np.median(voxels) == 1 and voxels.max() <= _MOST_TOUCHING)
 
 
 def as_read(ends: Array, image: Volume) -> Array:

@@ -107,9 +107,12 @@ class OwnRecipe:
     def grids(self, image: Volume, name: object) -> Grids:
         return grids_of(image, self.plan, self.data, name)
 
-    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
+    def warn_of_no_spacing(self, image: Volume, name: object) -> None:
         if image.unit != "mm" and self.data.unit == "mm" and not self.plan.spacing:
             log.warning("%s states no voxel size. That of the training images is assumed.", name)
+
+    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
+        self.warn_of_no_spacing(image, name)
         spacing = self.grids(image, name).spacing
         if self.data.seen:
             warn_if_unlike(image, spacing, self.data.seen, name)

@@ -49,6 +49,7 @@ ONLY_FOR = {
     **dict.fromkeys(("maps", "decoder"), ("instances",)),
     **dict.fromkeys(("target", "class_balance"), ("classify",)),
     "count": ("count",),
+    "deep_supervision": ("semantic", "instances", "detect"),
     "custom.loss": ("semantic", "classify"),
     "ignore": ("semantic", "instances"),
     "sections": ("semantic", "instances", "classify"),
@@ -139,7 +140,10 @@ class Plan(Config):
             ("custom.loss", self.custom.loss),
             ("ignore", self.ignore is not None),
             *((name, getattr(self, name)) for name in ("crop", "soft_labels", "target", "class_balance")),
-            *((name, getattr(self, name).enabled) for name in ("postprocessing", "sections", "chunks")),
+            *(
+                (name, getattr(self, name).enabled)
+                for name in ("postprocessing", "sections", "chunks", "deep_supervision")
+            ),
             *((name, (part := getattr(self, name)) != type(part)()) for name in ("loss", "maps", "decoder", "count")),
         ):
             if is_set and self.task not in ONLY_FOR[name]:

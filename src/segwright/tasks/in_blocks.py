@@ -58,14 +58,14 @@ class Means:
 
 def goes_in_blocks(model: Model, paths: Sequence[Path], place: Destination, options: Options, means: Means) -> bool:
     """If that is asked for and possible, or the volume would not fit. Refuses what only blocks could do, and cannot."""
-    is_demanded = bool(means.scheduler or options.more.block)
+    is_demanded = bool(means.scheduler or options.more.block) or (place.mask.parent / place.unfinished).exists()
     try:
         _require_possible(model, paths, place, options)
     except InputError:
         if is_demanded:
             raise
         return False
-    if is_demanded or (place.mask.parent / place.unfinished).exists():
+    if is_demanded:
         return True
     is_large = format_name(paths[0]) in _CHUNKED or math.prod(read(paths[0]).shape) > _SMALL
     if is_large and (means.memory or means.workers):
@@ -125,6 +125,8 @@ def jobs_for(
 
 def run_job(job: BlockJob, models: Sequence[Model], place: Destination, means: Means) -> None:
     name, layout, count = job.images[0].name, *_sized(job, means.workers or len(models), means)
+    assert isinstance(job.model.recipe, OwnRecipe)
+    job.model.recipe.warn_of_no_spacing(read(job.images[0]), job.images[0])
     pool = (
         cluster(means.scheduler, means.open_model) if means.scheduler and means.open_model else threads(models, count)
     )

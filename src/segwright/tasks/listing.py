@@ -13,6 +13,7 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.storage.atomic import write_text
 from segwright.storage.text import read_text
+from segwright.volumes.formats.names import image_files
 
 _SUFFIXES = {"4": "_xy", "8": "_txy", "16": "_txyz"}
 
@@ -26,6 +27,7 @@ class Listing:
     @staticmethod
     def of(model: Model, inputs: Sequence[Path], options: Options, out: Path, faults: Faults) -> "Listing":
         paths, name, recipe = expanded(inputs), options.more.name, model.recipe
+        paths = [_images_of(path) if model.ensemble.head else path for path in paths]
         sorted_by_class = [
             p for p in paths if isinstance(model, ClassModel) and holds_classes(p, volumes=recipe.takes_volumes)
         ]
@@ -64,3 +66,8 @@ class Listing:
         if path.exists() and read_text(path, 2 * len(text.encode()) + 2**20).splitlines() != text.splitlines():
             raise InputError(f"{path}: lists other images, so the numbers would clash. Give another folder to -o.")
         write_text(path, text)
+
+
+def _images_of(path: Path) -> Path:
+    """A data folder stands for its images."""
+    return path / "images" if (path / "images").is_dir() and not image_files(path) else path

@@ -86,7 +86,10 @@ def predict(
             options,
             Means(limit, workers, scheduler, far_away),
             overlays=overlays,
-            share=(asked.start or 0 if start is None else start, asked.step or 1 if step is None else step),
+            share=(
+                asked.start or 0 if start is None else start,
+                next(n for n in (step, asked.step, 1) if n is not None),
+            ),
         )
 
 

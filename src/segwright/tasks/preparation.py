@@ -206,5 +206,15 @@ def _require_something_to_learn(measured: Fingerprint, used: Split) -> None:
             f"{used.train[0].label.parent}: every label that would train is {lack} ({used.how}). "
             "Choose another fold, or --fold all."
         )
+    held = {value for facts in measured.cases if facts.case not in training for value in facts.values}
+    if (
+        measured.task == "classify"
+        and held
+        and (untried := [s.name for s in labels.structures if not held & set(s.values)])
+    ):
+        log.warning(
+            "No validation case is of the class %s, so the scores say nothing of it. --fold cv scores all.",
+            some(untried),
+        )
     if unseen := [s.name for s in labels.structures if found & set(s.values) and not seen & set(s.values)]:
         log.warning("Only the validation cases hold %s, so this fold cannot learn it. --fold all can.", some(unseen))

@@ -60,9 +60,9 @@ def located(root: Path, within: str, names: str, key: str) -> list[Path]:
     """A pattern, such as `train/*.png`, stands for its folder if that is a stack of slices."""
     found = []
     for name in filter(None, names.split("@")):
-        places = [folder / name for folder in (root, root / within)]
+        places = [folder / name for folder in (root / within, root)]
         places = [place.parent if place.name in ("*.png", "*.tif", "*.tiff") else place for place in places]
         if (path := next(filter(exists, places), None)) is None:
-            raise InputError(f"{places[0]}: does not exist, but {key} names it. Give the folder that holds it.")
+            raise InputError(f"{places[-1]}: does not exist, but {key} names it. Give the folder that holds it.")
         found += expanded([path])
     return found

@@ -38,11 +38,14 @@ def translated(keys: Keys) -> tuple[Settings, Asked]:
         keys.decline("INFERENCE.OUTPUT_SIZE", "the output is as large as the input")
     name = keys.take("INFERENCE.OUTPUT_NAME", str, "result")
     if not is_singly:
+        for key in ("INFERENCE.DO_SINGLY_START_INDEX", "INFERENCE.DO_SINGLY_STEP"):
+            keys.decline(key, "without DO_SINGLY, every image is taken")
         keys.decline("INFERENCE.OUTPUT_NAME", "without DO_SINGLY, each mask takes its image's name")
     keys.decline("INFERENCE.OUTPUT_PATH", "-o names the folder")
     keys.decline("INFERENCE.SAMPLES_PER_BATCH", "the batch follows from the device")
     keys.choose("INFERENCE.UNPAD", {True: None})
-    keys.settled("INFERENCE.OUTPUT_ACT", "INFERENCE.IS_ABSOLUTE_PATH", "INFERENCE.DO_CHUNK_TITLE")
+    keys.decline("INFERENCE.OUTPUT_ACT", "each map takes the activation of its kind")
+    keys.settled("INFERENCE.IS_ABSOLUTE_PATH", "INFERENCE.DO_CHUNK_TITLE")
     settings = {
         "window": window,
         "stride": keys.take("INFERENCE.STRIDE", list[PositiveInt]),
@@ -56,8 +59,8 @@ def translated(keys: Keys) -> tuple[Settings, Asked]:
     asked = Asked(
         tta=keys.choose("INFERENCE.AUG_NUM", {count: count for count in ("4", "8", "16")}),
         combine=keys.choose("INFERENCE.AUG_MODE", {mode: mode for mode in ("mean", "min", "max")}),
-        start=keys.take("INFERENCE.DO_SINGLY_START_INDEX", NonNegativeInt),
-        step=keys.take("INFERENCE.DO_SINGLY_STEP", int),
+        start=keys.take("INFERENCE.DO_SINGLY_START_INDEX", NonNegativeInt) if is_singly else None,
+        step=keys.take("INFERENCE.DO_SINGLY_STEP", int) if is_singly else None,
         names=names_in(keys, "INFERENCE.IMAGE_NAME"),
         within=str(inherited("INPUT_PATH", "DATASET", str) or ""),
     )

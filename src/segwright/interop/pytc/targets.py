@@ -1,5 +1,6 @@
 """PyTC's codes for targets, losses, weight maps and regularisers."""
 
+import re
 from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt
@@ -32,14 +33,14 @@ def translated(keys: Keys) -> Settings:
         return {}
     keys.settled("MODEL.OUTPUT_ACT", "MODEL.REGU_TARGET")  # they follow from the kinds of target
     losses = _losses(keys, len(codes))
-    if len(codes) == 1 and (codes[0] == "0" or codes[0].startswith("9-")):
+    if len(codes) == 1 and (codes[0] == "0" or re.fullmatch(r"9-\d+", codes[0])):
         keys.settled("MODEL.OUT_PLANES")
         return {"task": "semantic"} | ({"threshold": 0} if codes[0] == "0" else {}) | _for_classes(keys, losses[0])
     targets: dict[str, dict[str, Any]] = {}
     reaches = [_each(keys, f"MODEL.LABEL_{name}", len(codes)) for name in ("EROSION", "DILATION")]
     for code, own, erosion, dilation in zip(codes, losses, *reaches, strict=True):
         try:
-            target = _target(keys, *code.split("-"))
+            target = _target(keys, *code.lower().split("-"))
         except (TypeError, ValueError) as error:
             raise keys.error(_TARGETS, f"holds '{code}', which is not a target's code.") from error
         if target is None or target["kind"] in targets:
@@ -58,6 +59,8 @@ def translated(keys: Keys) -> Settings:
 
 
 def _target(keys: Keys, kind: str, *parts: str) -> dict[str, Any] | None:
+    if kind in ("5", "6") and parts[:1] not in ((), ("2d",), ("3d",)):
+        raise ValueError(parts[0])
     match kind, parts:
         case "0", ():
             return {"kind": "binary"}

@@ -104,7 +104,11 @@ def _dataset(keys: Keys) -> Settings:
 def _optimizer(keys: Keys) -> Settings:
     name = keys.choose("SOLVER.NAME", {"SGD": "sgd", "Adam": "adam", "AdamW": "adamw"})
     settings = {"batch": keys.take("SOLVER.SAMPLES_PER_BATCH", PositiveInt)}
-    if name or any(f"SOLVER.{key}" in keys for key in ("BASE_LR", "MOMENTUM", "WEIGHT_DECAY")):
+    rates = [f"SOLVER.{key}" for key in ("BASE_LR", "MOMENTUM", "WEIGHT_DECAY")]
+    if "SOLVER.NAME" in keys and not name:
+        for key in rates:
+            keys.decline(key, "the planned optimizer takes its own")
+    elif name or any(key in keys for key in rates):
         settings |= {  # a rate means something only with the optimizer that it was chosen for
             "optimizer.name": name or "sgd",
             "optimizer.lr": keys.take("SOLVER.BASE_LR", NonNegativeFloat, 0.001),

@@ -1,6 +1,6 @@
 """OME-Zarr 0.1 to 0.5 (the finest level of the first image) and plain Zarr, with axes (y, x) or (z, y, x)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,13 @@ class Level:
         spans = dict(zip(self.spatial, box.slices, strict=True))
         place = tuple(spans.get(letter, slice(None)) for letter in self.letters)
         self.array[place] = stored_as(values, self.letters, self.spatial[0])[0]
+
+    def chunk_files(self, box: Box) -> Iterator[str]:
+        """Their paths within the level. An empty chunk has none."""
+        spans = dict(zip(self.spatial, zip(box.start, box.stop, strict=True), strict=True))
+        ends = (spans.get(letter, (0, length)) for letter, length in zip(self.letters, self.array.shape, strict=True))
+        indices = Blocks(self.array.shape, self.array.chunks).touching(Box(*zip(*ends, strict=True)))
+        return map(self.array.metadata.encode_chunk_key, indices)
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 import math
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from segwright.volumes.blocks import Blocks
+from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
 _WORDS = "Segwright mask"
@@ -44,18 +46,20 @@ def is_unedited(mask: Volume, line: str) -> bool:
 
 
 def _checksum_by_box(mask: Volume) -> str:
-    total, dims = 0, len(mask.shape)
-    with np.errstate(invalid="ignore"):
-        for box in Blocks(mask.shape, (_SIDES[dims],) * dims).boxes():
-            total = zlib.crc32(mask.read(box).astype(np.uint8, order="C").data, total)
-    return f"{_BY_BOX}{total:08x}"
+    dims = len(mask.shape)
+    return _BY_BOX + _of_values(map(mask.read, Blocks(mask.shape, (_SIDES[dims],) * dims).boxes()))
 
 
 def _checksum(mask: Volume) -> str:
-    """Of each voxel's low byte, in an order that every format keeps."""
+    """In an order that every format keeps."""
+    return _of_values(part for channel in mask.in_order("zyx").array for part in channel)
+
+
+def _of_values(parts: Iterable[Array]) -> str:
+    """Whatever type holds them."""
     total = 0
     with np.errstate(invalid="ignore"):
-        for channel in mask.in_order("zyx").array:
-            for part in channel:
-                total = zlib.crc32(part.astype(np.uint8, order="C").data, total)
+        for part in parts:
+            low = part.astype(np.uint8, order="C")
+            total = zlib.crc32((low if np.array_equal(low, part) else part.astype(np.float64, order="C")).data, total)
     return f"{total:08x}"
