@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from segwright.tasks.evaluation import evaluate
     from segwright.tasks.loading import load
     from segwright.tasks.prediction import predict
+    from segwright.tasks.pretraining import pretrain
     from segwright.tasks.training import train
     from segwright.volumes.formats import read
     from segwright.volumes.volume import Volume
@@ -28,6 +29,7 @@ __all__ = [
     "evaluate",
     "load",
     "predict",
+    "pretrain",
     "read",
     "train",
 ]
@@ -44,6 +46,7 @@ _HOMES = {
     "evaluate": "tasks.evaluation",
     "load": "tasks.loading",
     "predict": "tasks.prediction",
+    "pretrain": "tasks.pretraining",
     "read": "volumes.formats",
     "train": "tasks.training",
 }

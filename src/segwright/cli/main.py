@@ -55,7 +55,9 @@ Methods = Annotated[
     Option("--with", metavar="METHOD", help="Turn a method on, such as mixup or swa. May be repeated."),
 ]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N. Several share the work: cuda:0,1.")]
-Init = Annotated[Path | None, Option(metavar="MODEL", help="A model to start from: a run, or nnU-Net's.")]
+Init = Annotated[
+    Path | None, Option(metavar="MODEL", help="A model to start from: a run, a pre-training run, or nnU-Net's.")
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -145,6 +147,32 @@ def plan(
         _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, init, device), file
     )
     print(f"Plan: {file}")
+
+
+@app.command()
+def pretrain(
+    context: typer.Context,
+    config: Annotated[Path, Argument(help="YAML with `stages: [{name, data, field}]`, and any settings.")],
+    run: Annotated[Path, Option("-o", "--output", metavar="RUN", help="The run's folder, for train --init.")],
+    duration: Time = None,
+    steps: Annotated[int | None, Option(metavar="N", help="A number of steps for each stage instead.")] = None,
+    seed: Seed = 0,
+    assignments: Assignments = None,
+    device: Device = "auto",
+) -> None:
+    """Train one encoder on unlabelled text, pictures and volumes in turn. The same command resumes it."""
+    from segwright.engine.budget import Budget
+    from segwright.planning.settings import parse_assignments
+    from segwright.pretraining.report import loss_rows
+    from segwright.reports.tables import aligned
+    from segwright.tasks.pretraining import Command
+
+    settings = parse_assignments(assignments or ())
+    if results := Command.of(config, run, Budget.of(duration, steps), seed, settings, device, context.obj).run(
+        quiet=False
+    ):
+        print("Loss on held-out samples:", aligned(loss_rows(results["after"]), 1), sep="\n")
+        print(f"Encoder: {run}\nReport: {run / 'report.html'}")
 
 
 @app.command()

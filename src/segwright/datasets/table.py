@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segwright.errors import InputError, some
-from segwright.storage.text import read_text
+from segwright.storage.text import MAX_BYTES, read_text
 from segwright.volumes.formats.names import stem
 
 _LIKE_GROUP = re.compile("(patient|subject)(_?id)?")
@@ -39,9 +39,9 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
-def read_table(path: Path, is_key: Callable[[str], object]) -> Table | None:
+def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYTES) -> Table | None:
     """The rows under the header that has a key column, or None. A title may stand above it."""
-    if not (text := read_text(path)).strip():
+    if not (text := read_text(path, limit)).strip():
         raise InputError(f"{path}: is empty. Save the table again, or remove it.")
     options = []
     for delimiter in ",;\t|":

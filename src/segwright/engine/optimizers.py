@@ -6,7 +6,7 @@ over two seconds of a budget that may be a minute.
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -24,6 +24,13 @@ class OptimizerConfig(Config):
     lr: NonNegativeFloat = 0.01
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.05
+    square_decay: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Adam's second beta, if not the usual one."""
+    decays_vectors: bool = True
+    """Whether AdamW's decay acts on biases and other parameters of one axis."""
+    slow: tuple[str, ...] = ()
+    """Parameters whose names begin with one of these take `slow_share` of the rate."""
+    slow_share: NonNegativeFloat = 0.1
     clip_norm: PositiveFloat | None = 12.0
     """The limit on the joint L2 norm of all gradients."""
     clip_value: PositiveFloat | None = None
@@ -46,8 +53,13 @@ class Optimizer:
     @torch.no_grad()
     def step(self, parameters: Mapping[str, Tensor], rate: float) -> None:
         """Updates the parameters that have a gradient. The gradients are used up."""
-        config = self.config
         active = {name: p for name, p in parameters.items() if p.grad is not None}
+        slow = {name: active.pop(name) for name in list(active) if name.startswith(self.config.slow)}
+        self._step(active, rate)
+        self._step(slow, rate * self.config.slow_share)
+
+    def _step(self, active: Mapping[str, Tensor], rate: float) -> None:
+        config = self.config
         if config.name == "sgd":
             self._sgd(active, rate)
         elif config.name == "adam":
@@ -55,7 +67,9 @@ class Optimizer:
                 gradient.add_(weight, alpha=config.weight_decay)
             self._adam(active, rate, 0)
         elif config.name == "adamw":
-            self._adam(active, rate, config.weight_decay)
+            spared = {name: p for name, p in active.items() if p.ndim < 2 and not config.decays_vectors}
+            self._adam({name: p for name, p in active.items() if name not in spared}, rate, config.weight_decay)
+            self._adam(spared, rate, 0)
         else:
             # A first layer or a head has too few channels on one side to be worth seeing as a matrix.
             kernels = {
@@ -87,7 +101,8 @@ class Optimizer:
             return
         weights, gradients = _lists(parameters)
         means, squares, counts = (self._slots(slot, parameters) for slot in ("momentum", "square", "count"))
-        first, second = self.config.momentum, _SQUARE_DECAY[self.config.name]
+        first, second = self.config.momentum, self.config.square_decay
+        second = _SQUARE_DECAY[self.config.name] if second is None else second
         torch._foreach_add_(counts, 1)
         steps = [count.item() for count in counts]
         torch._foreach_lerp_(means, gradients, 1 - first)
@@ -139,7 +154,7 @@ def whitening(grams: Tensor) -> Tensor:
 
 
 def _is_head(name: str) -> bool:
-    return any(part.endswith("head") for part in name.split("."))
+    return any(part.endswith(("head", "embedding")) for part in name.split("."))
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -52,8 +53,9 @@ class Ranks:
     def add_gradients(self, parameters: Iterable[Tensor]) -> None:
         """Every rank differentiated the same pooled loss through its own samples, so the gradient is their sum."""
         if self.world > 1:
-            gradients = []
-            for parameter in parameters:  # a branch may have run on only some ranks
+            each, gradients = list(parameters), []
+            used = _reduced(torch.tensor([p.grad is not None for p in each], dtype=torch.int32), group=self.control)
+            for parameter in compress(each, used.tolist()):  # a branch may have run on only some ranks, or on none
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 gradients.append(parameter.grad)
             torch._foreach_copy_(gradients, _added(gradients))

@@ -11,7 +11,7 @@ from segwright.config import Config, Share
 class Schedule(Config):
     """Lengths and positions are shares of the run."""
 
-    name: Literal["trapezoid", "poly", "cosine", "multistep", "constant"] = "trapezoid"
+    name: Literal["trapezoid", "poly", "cosine", "late-cosine", "multistep", "constant"] = "trapezoid"
     warmup: Share = 0.04
     warmup_from: Share = 0.1
     decay: float = Field(default=0.7, gt=0, le=1)
@@ -32,5 +32,7 @@ class Schedule(Config):
                 return warm * (1 - progress) ** 0.9
             case "cosine":
                 return warm * (1 + math.cos(math.pi * progress)) / 2
+            case "late-cosine":  # it falls only after the warm-up
+                return warm * (1 + math.cos(math.pi * max(progress - self.warmup, 0) / max(1 - self.warmup, 1e-9))) / 2
             case "multistep":
                 return warm * 0.1 ** sum(milestone <= progress for milestone in self.milestones)

@@ -34,6 +34,7 @@ def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | N
         device=device,
         precision="fp32" if plan.precision == "fp32" else fastest_precision(device),
         build=build,
+        make=plan.make_network,
         maps=plan.maps if plan.task == "instances" else None,
         head=MODELS[plan.task].head(plan, data) if plan.task in MODELS else None,
     )

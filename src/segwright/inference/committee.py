@@ -26,6 +26,7 @@ _SAME_WORK = {
     "normalisation",
     "patch",
     "network",
+    "transformer",
     "custom",
     "maps",
     "count",

@@ -22,7 +22,7 @@ class Effort:
 
 def effort(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.device) -> Effort:
     """For an image of that shape on the network's grid. `auto` mirrors as many axes as stay quick, x first."""
-    is_fixed = plan.custom.network or tta.isdecimal()
+    is_fixed = plan.custom.network or plan.transformer.enabled or tta.isdecimal()
     window = plan.patch if is_fixed else window_for(shape, plan.patch, plan.network.divisor)
     count = math.prod(map(len, corners(shape, window)))
     flops = (

@@ -24,7 +24,6 @@ from segwright.volumes.box import Shape
 class Head:
     """For networks whose result is a table."""
 
-    make: Callable[[UNetConfig, int, int], nn.Module]
     channels: int
     activate: Callable[[Tensor], Tensor]
     has_boxes: bool = False
@@ -49,6 +48,7 @@ class Ensemble:
     maps: Maps | None = None
     """What the outputs are, if not classes."""
     head: Head | None = None
+    make: Callable[[UNetConfig, int, int], nn.Module] = UNet
     measures: bool = False
     """Whether batch norm takes each window's own statistics."""
     _loaded: dict[int, nn.Module] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class Ensemble:
                 (own := self.build()).load_state_dict(self.weights[index]())
                 self._loaded[index] = placed(own.eval(), self.device)
             else:
-                empty = outline(self.config, self.channels, self.outputs, self.head.make if self.head else UNet)
+                empty = outline(self.config, self.channels, self.outputs, self.make)
                 self._loaded[index] = frozen(
                     empty, self.weights[index](), self.device, self.precision, measures=self.measures
                 )

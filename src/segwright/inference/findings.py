@@ -79,7 +79,7 @@ class CountModel(TableModel):
     @staticmethod
     def head(plan: Plan, data: DataProfile) -> Head:
         gain = plan.count.gain(plan.target_spacing)
-        return Head(plan.make_network, 3, lambda logits: torch.cat([logits[:2].softmax(0), logits[2:] / gain]))
+        return Head(3, lambda logits: torch.cat([logits[:2].softmax(0), logits[2:] / gain]))
 
     def read_off(self, scores: Tensor, frame: Frame, image: Volume) -> Result:
         """The density keeps its sum on the way back to the image's grid."""
@@ -101,7 +101,7 @@ class BoxModel(TableModel):
     @staticmethod
     def head(plan: Plan, data: DataProfile) -> Head:
         count = len(data.labels.structures)
-        return Head(plan.make_network, plan.outputs(data), lambda x: torch.cat([x[:count].sigmoid(), x[count:]]), True)
+        return Head(plan.outputs(data), lambda x: torch.cat([x[:count].sigmoid(), x[count:]]), True)
 
     def read_off(self, scores: Tensor, frame: Frame, image: Volume) -> Result:
         rows, confidences, ends = boxes_in(scores, len(self.names))
@@ -117,7 +117,7 @@ class BoxModel(TableModel):
 class ClassModel(TableModel):
     @staticmethod
     def head(plan: Plan, data: DataProfile) -> Head:
-        return Head(plan.make_network, plan.outputs(data), lambda logits: logits.softmax(0))
+        return Head(plan.outputs(data), lambda logits: logits.softmax(0))
 
     def read_off(self, scores: Tensor, frame: Frame, image: Volume) -> Result:
         each = dict(zip(self.names, scores.flatten(1).mean(1)[self.labels.structure_outputs()].tolist(), strict=True))

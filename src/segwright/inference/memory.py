@@ -19,6 +19,7 @@ from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Allowance, Model
 from segwright.inference.options import Options
 from segwright.inference.predictor import Cover
+from segwright.inference.recipe import OwnRecipe
 from segwright.networks.cost import cost_of
 from segwright.volumes.formats import read
 from segwright.volumes.formats.picture import PictureHeader
@@ -183,9 +184,15 @@ def weight_bytes(model: Model) -> int:
     """Winograd's kernels are twice the size."""
     config = model.ensemble.config
     is_doubled = model.device.type == "cpu" and model.ensemble.precision == "fp32" and len(config.divisor) == 3
-    return (8 if is_doubled else 4) * cost_of(
-        config, model.ensemble.channels, model.ensemble.outputs, config.divisor, 1 + isinstance(model, CountModel)
-    ).parameters
+    plan = model.recipe.plan if isinstance(model.recipe, OwnRecipe) else None
+    blocks = 2 * plan.transformer.block_weights if plan and plan.transformer.enabled else 0  # with what enlarges them
+    return (
+        4 * blocks
+        + (8 if is_doubled else 4)
+        * cost_of(
+            config, model.ensemble.channels, model.ensemble.outputs, config.divisor, 1 + isinstance(model, CountModel)
+        ).parameters
+    )
 
 
 def _copies_in_decoding(file: Volume) -> float:

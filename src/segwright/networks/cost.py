@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from segwright.networks.transformer import TransformerConfig
 from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
 
@@ -45,4 +46,15 @@ def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape, decod
         flops=sum(2 * weights * positions for weights, _, positions in layers),
         activations=sum(width * positions for _, width, positions in layers),
         parameters=sum(weights for weights, _, _ in layers),
+    )
+
+
+def with_transformer(cost: Cost, config: TransformerConfig, network: UNetConfig, patch: Shape) -> Cost:
+    """Roughly: the U-Net's encoder stands in for the layers that enlarge the tokens."""
+    tokens = math.prod(patch) // math.prod(network.divisor)
+    flops = tokens * (2 * config.block_weights + 4 * tokens * config.width * config.depth)
+    return Cost(
+        cost.flops + flops,
+        cost.activations + 4 * tokens * config.width * config.depth,
+        cost.parameters + config.block_weights,
     )

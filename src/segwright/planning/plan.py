@@ -27,6 +27,7 @@ from segwright.methods.plateau import Plateau
 from segwright.methods.protocols import Method
 from segwright.methods.swa import Swa
 from segwright.networks.heads import Classifier, TwoDecoders
+from segwright.networks.on_transformer import FineTuned, ImageClassifier, Unetr
 from segwright.networks.unet import UNet, UNetConfig
 from segwright.planning.counting import Counting
 from segwright.planning.decoder import NEEDS, Decoder
@@ -49,6 +50,7 @@ ONLY_FOR = {
     **dict.fromkeys(("maps", "decoder"), ("instances",)),
     **dict.fromkeys(("target", "class_balance"), ("classify",)),
     "count": ("count",),
+    "transformer": ("semantic", "instances", "detect", "classify"),
     "custom.loss": ("semantic", "classify"),
     "ignore": ("semantic", "instances"),
     "sections": ("semantic", "instances", "classify"),
@@ -69,6 +71,7 @@ class Plan(Config):
 
     task: Task = "semantic"
     target: str | None = None
+    field: str | None = None
     soft_labels: bool = False
     preset: Preset | None = None
     spacing: tuple[PositiveFloat, ...] | None = None
@@ -88,6 +91,7 @@ class Plan(Config):
     accumulate: int = Field(default=1, ge=1, le=4096)
     foreground_share: Share
     network: UNetConfig
+    transformer: FineTuned = Field(default_factory=FineTuned)
     augmentation: Augmentation
     sections: Sections = Field(default_factory=Sections)
     loss: LossConfig = Field(default_factory=LossConfig)
@@ -125,6 +129,8 @@ class Plan(Config):
         return [*(value for _, value in self if isinstance(value, Method) and value.enabled), *others]
 
     def make_network(self, config: UNetConfig, channels: int, outputs: int) -> nn.Module:
+        if self.transformer.enabled:
+            return (ImageClassifier if self.task == "classify" else Unetr)(self.transformer, config, channels, outputs)
         if self.task == "count":
             return TwoDecoders(config, channels, attention=self.count.attention)
         return (Classifier if self.task == "classify" else UNet)(config, channels, outputs)
@@ -139,7 +145,7 @@ class Plan(Config):
             ("custom.loss", self.custom.loss),
             ("ignore", self.ignore is not None),
             *((name, getattr(self, name)) for name in ("crop", "soft_labels", "target", "class_balance")),
-            *((name, getattr(self, name).enabled) for name in ("postprocessing", "sections", "chunks")),
+            *((name, getattr(self, name).enabled) for name in ("postprocessing", "sections", "chunks", "transformer")),
             *((name, (part := getattr(self, name)) != type(part)()) for name in ("loss", "maps", "decoder", "count")),
         ):
             if is_set and self.task not in ONLY_FOR[name]:
@@ -177,6 +183,8 @@ class Plan(Config):
                 raise ValueError(f"augmentation.{name} must be distinct axes from 0 to {dims - 1}")
         if any(n.clip and n.clip[0] >= n.clip[1] for n in self.normalisation):
             raise ValueError("normalisation: clip must be [low, high]")
+        if self.transformer.enabled and (self.custom.network or self.preset or len(self.network.widths) < 2):
+            raise ValueError("the transformer needs a network of two widths or more, and not a preset's or your own")
         if self.batch == 1 and (self.mixup.enabled or self.cutmix.enabled):
             raise ValueError("mixup and cutmix need a batch of at least 2")
         return self

@@ -9,7 +9,8 @@ import torch
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import Precision
 from segwright.errors import InputError
-from segwright.networks.cost import DECODERS, Cost, cost_of
+from segwright.networks.cost import DECODERS, Cost, cost_of, with_transformer
+from segwright.networks.on_transformer import FineTuned
 from segwright.networks.unet import UNetConfig
 from segwright.planning.choices import Choices
 from segwright.planning.fingerprint import Fingerprint
@@ -19,7 +20,7 @@ from segwright.planning.model_rules import choose_model
 from segwright.planning.nnunet_rules import choose_as_nnunet, choose_nnunet_validation
 from segwright.planning.object_rules import choose_maps
 from segwright.planning.plan import Plan, outputs_of
-from segwright.planning.settings import Settings, switches
+from segwright.planning.settings import Settings, nested, switches
 from segwright.planning.sizes import LADDER, Size
 from segwright.planning.speed import Speed
 from segwright.planning.training_rules import choose_augmentation, choose_labels, choose_training
@@ -48,6 +49,8 @@ _INPUT_REASONS = {
     "maps": "For the task instances: what the network learns.",
     "decoder": "For the task instances: how its maps become objects.",
     "target": "For the task classify: the column of cases.csv that holds the class.",
+    "field": "For texts: the field that holds them.",
+    "transformer": "The encoder of a pre-training run, which --init turns on.",
     "soft_labels": "If true, the labels are alpha mattes, and train as they are.",
     "count": "For the task count.",
     "class_balance": "For the task classify.",
@@ -165,6 +168,8 @@ def _choose_arithmetic(
     )
     precision = choices.choose("precision", resources.precision, why)
     cost = cost_of(network, len(data.channels), outputs, patch, DECODERS.get(fingerprint.task, 1))
+    if choices.given.get("transformer.enabled"):
+        cost = with_transformer(cost, FineTuned(**nested(choices.values)["transformer"]), network, patch)
     samples, scores = (
         batch * choices.given.get("accumulate", 1),
         math.prod(patch) * outputs * (fingerprint.task != "classify"),

@@ -65,26 +65,26 @@ def charts(history: History, colours: Mapping[str, str]) -> list[Chart]:
     weakest = sorted((name for name in classes if classes[name]), key=lambda name: classes[name][-1][1])[:_MOST_CLASSES]
     terms = dict.fromkeys(term for phase in phases for term in names("train", phase, "terms"))
     found = [
-        _chart("Pseudo-Dice on validation patches", {"mean": series(history, "validation", "pseudo_dice")}),
-        _chart(
+        chart("Pseudo-Dice on validation patches", {"mean": series(history, "validation", "pseudo_dice")}),
+        chart(
             "Pseudo-Dice by class" + f": the weakest {_MOST_CLASSES}" * (len(classes) > _MOST_CLASSES),
             {name: classes[name] for name in weakest if len(classes) > 1},
             colours if len(classes) <= _MOST_CLASSES else {},
         ),
-        _chart(
+        chart(
             "Count on validation patches",
             {side: series(history, "validation", "counts", side) for side in ("predicted", "true")},
         ),
-        _chart("Loss", loss("loss")),
-        *(_chart(f"Loss term: {term}", loss("terms", term)) for term in terms),
+        chart("Loss", loss("loss")),
+        *(chart(f"Loss term: {term}", loss("terms", term)) for term in terms),
         *(
-            _chart(f"Metric: {name}", {split: series(history, "metrics", split, name) for split in names("metrics")})
+            chart(f"Metric: {name}", {split: series(history, "metrics", split, name) for split in names("metrics")})
             for name in names("metrics", "train")
         ),
-        _chart("Learning rate", {phase: series(history, "train", phase, "lr") for phase in phases}),
-        _chart("Mean size of the gradient", {name: series(history, "gradients", name) for name in names("gradients")}),
+        chart("Learning rate", {phase: series(history, "train", phase, "lr") for phase in phases}),
+        chart("Mean size of the gradient", {name: series(history, "gradients", name) for name in names("gradients")}),
     ]
-    return [chart for chart in found if chart]
+    return list(filter(None, found))
 
 
 def outlook(history: History) -> tuple[str, str]:
@@ -118,7 +118,7 @@ def outlook(history: History) -> tuple[str, str]:
     return "Probably not much.", f"{course} More cases or better labels are likelier to help."
 
 
-def _chart(title: str, lines: Mapping[str, Points], colours: Mapping[str, str] | None = None) -> Chart | None:
+def chart(title: str, lines: Mapping[str, Points], colours: Mapping[str, str] | None = None) -> Chart | None:
     lines = {name: points[:: -(len(points) // _MOST_POINTS + 1)][::-1] for name, points in lines.items() if points}
     if not lines:
         return None

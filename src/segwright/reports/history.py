@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -100,10 +101,17 @@ class History(Plugin):
         updates = [report.updates[phase] for report in self._reports if phase in report.updates]
         made = [update for update in updates if update.terms and math.isfinite(update.loss)]
         weights = [max(update.samples, 1) for update in made]
-        terms = {name: fmean((u.terms[name] for u in made), weights) for name in (made[0].terms if made else ())}
+        values: dict[str, list[tuple[float, int]]] = defaultdict(list)  # a term that no batch had is missing, not 0
+        for update, weight in zip(made, weights, strict=True):
+            for name, value in update.terms.items():
+                values[name].append((value, weight))
+        terms = {
+            name: fmean([value for value, _ in pairs], [weight for _, weight in pairs])
+            for name, pairs in values.items()
+        }
         norms = [update.gradient_norm for update in made if math.isfinite(update.gradient_norm)]
         return {
-            "loss": sum(terms.values()) if made else None,
+            "loss": fmean((update.loss for update in made), weights) if made else None,
             "terms": terms,
             "lr": updates[-1].lr,
             "gradient_norm": fmean(norms) if norms else None,

@@ -66,17 +66,9 @@ def write_report(
         scores, found = None, finding_parts(scores, draw, private=contents.private)
     cases = _case_rows(scores, contents.private) if scores else []
     objects = scores and scores.get("objects")
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("segwright.reports", "assets"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["score"] = lambda value, form=".3f": "-" if value is None else format(value, form)
-    page = environment.get_template("report.html").render(
-        vars(contents),
-        scores=scores,
+    page = rendered(
+        "report.html",
+        **vars(contents) | {"scores": scores},
         found=found,
         followed=training and _FOLLOWED.get(training.task, _FOLLOWED["semantic"]),
         notes=score_notes(scores) if scores else [],
@@ -92,12 +84,24 @@ def write_report(
         titles=TITLES,
         outlook=training and curves.outlook(training.history),
         charts=curves.charts(training.history, contents.legend.colours) if training else [],
-        width=curves.WIDTH,
-        height=curves.HEIGHT,
     )
-    page = page.encode(errors="replace").decode()  # a file's name may be no valid text
     if not path.is_file() or path.read_text(encoding="utf-8", errors="replace") != page:
         write_text(path, page)
+
+
+def rendered(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("segwright.reports", "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["score"] = lambda value, form=".3f": "-" if value is None else format(value, form)
+    environment.globals |= {"width": curves.WIDTH, "height": curves.HEIGHT}
+    return (
+        environment.get_template(template).render(values).encode(errors="replace").decode()
+    )  # a name may be no valid text
 
 
 def is_private(path: Path) -> bool:

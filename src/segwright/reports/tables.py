@@ -18,7 +18,7 @@ def class_table(scores: Scores) -> str:
     if "headline" in scores:
         parts = (finding_tables.overall, finding_tables.by_class, finding_tables.confusion, finding_tables.compared)
         return "\n\n".join(
-            [*(_aligned(rows, 1) for part in parts if (rows := part(scores))), "\n".join(finding_tables.notes(scores))]
+            [*(aligned(rows, 1) for part in parts if (rows := part(scores))), "\n".join(finding_tables.notes(scores))]
         )
 
     def ends(row: Scores) -> list[str]:
@@ -26,7 +26,7 @@ def class_table(scores: Scores) -> str:
 
     rows = [[name, str(row["cases"]), *_cells(row, scores), *ends(row)] for name, row in scores["classes"].items()]
     titles = ["Class", "Cases", *_titles(scores), *["Dice, 95% interval"] * len(ends(scores))]
-    table = _aligned([titles, *rows, ["mean", "", *_cells(scores["mean"], scores), *ends(scores)]], 1)
+    table = aligned([titles, *rows, ["mean", "", *_cells(scores["mean"], scores), *ends(scores)]], 1)
     return "\n".join(
         [table, *score_notes(scores), *(["", _object_table(scores["objects"])] if "objects" in scores else ())]
     )
@@ -35,7 +35,7 @@ def class_table(scores: Scores) -> str:
 def _object_table(objects: Scores) -> str:
     rows = [[title, _number(objects[key]), between(objects["intervals"][key], ".3f")] for key, title in TITLES.items()]
     columns = 2 + any(objects["intervals"].values())
-    table = _aligned([row[:columns] for row in (["Objects", "Mean", "95% interval"], *rows)], 1)
+    table = aligned([row[:columns] for row in (["Objects", "Mean", "95% interval"], *rows)], 1)
     counts = (
         f"{objects['true']} true, {objects['predicted']} predicted, {objects['matched']['0.5']} matched at IoU 0.5."
     )
@@ -59,7 +59,7 @@ def comparison_table(comparison: Scores) -> str:
         for name, r in (*comparison["classes"].items(), ("mean", comparison["mean"]))
         if r["cases"]
     ]
-    table = _aligned(
+    table = aligned(
         [
             [
                 "Class",
@@ -109,19 +109,19 @@ def score_notes(scores: Scores) -> list[str]:
 
 def case_table(scores: Scores) -> str:
     if "headline" in scores:
-        return _aligned(finding_tables.by_case(scores, list(scores["cases"])), 1)
+        return aligned(finding_tables.by_case(scores, list(scores["cases"])), 1)
     if "objects" in scores:
         keys = ("accuracy_50", "ap75", "adapted_rand_error", "voi_split", "voi_merge")
         each = ((name, case["objects"]) for name, case in scores["cases"].items())
         rows = [[name, str(r["true"]), str(r["predicted"]), *(_number(r[key]) for key in keys)] for name, r in each]
-        return _aligned([["Case", "True", "Predicted", *(TITLES[key] for key in keys)], *rows], 1)
+        return aligned([["Case", "True", "Predicted", *(TITLES[key] for key in keys)], *rows], 1)
     rows = [
         [case, name, *_cells(row, scores)]
         for case, result in scores["cases"].items()
         for name, row in result["classes"].items()
         if row["dice"] is not None
     ]
-    return _aligned([["Case", "Class", *_titles(scores)], *rows], 2)
+    return aligned([["Case", "Class", *_titles(scores)], *rows], 2)
 
 
 def findings(checked: dict[str, Any]) -> str:
@@ -149,12 +149,12 @@ def _data_summary(summary: dict[str, Any]) -> str:
         [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
         for name, row in summary["classes"].items()
     ]
-    table = _aligned([["Class", "Value", "Cases", "Share"], *rows], 2)
+    table = aligned([["Class", "Value", "Cases", "Share"], *rows], 2)
     if summary["task"] == "classify":
-        table = _aligned([["Class", "Cases"], *([row[0], row[2]] for row in rows)], 1)
+        table = aligned([["Class", "Cases"], *([row[0], row[2]] for row in rows)], 1)
     elif marks := summary.get("marks"):
         each = [[name, row[2], str(marks["classes"][name])] for name, row in zip(summary["classes"], rows, strict=True)]
-        table = _aligned([["Class", "Cases", "Boxes" if summary["task"] == "detect" else "Points"], *each], 1)
+        table = aligned([["Class", "Cases", "Boxes" if summary["task"] == "detect" else "Points"], *each], 1)
         table += "\nA case has {} to {}, and {} in the median.".format(*(marks["a_case"][n] for n in (0, 2, 1)))
     elif objects := summary.get("objects"):
         least, median, most = objects["voxels"]
@@ -177,7 +177,7 @@ def _cells(row: Scores, scores: Scores) -> list[str]:
     return ["-" if row[m] is None else format(row[m], ".3g" if m == "hd95" else ".4f") for m in scores["mean"]]
 
 
-def _aligned(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+def aligned(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))

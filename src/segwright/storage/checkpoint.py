@@ -37,12 +37,16 @@ class Checkpoint:
             aside.write_bytes(save(tensors, metadata))
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_record(path: Path) -> Mapping[str, Any]:
+    return read_checkpoint(path, with_tensors=False).record
+
+
+def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
     try:
         with safe_open(path, "pt") as file:
             record = json.loads((file.metadata() or {})["segwright"])
             # Copied, since a mapped file could not be replaced on Windows.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys() if with_tensors}  # noqa: SIM118
         version = record.pop("format")
     except (SafetensorError, KeyError, ValueError, RecursionError) as error:
         raise DamagedError(f"{path}: is damaged, or is not a Segwright model ({error}).") from error

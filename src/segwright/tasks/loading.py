@@ -41,6 +41,8 @@ def load(
     """
     found, models, names = find_device(device), [], []
     for given in paths_of(model):
+        if (given / "pretraining.json").exists():
+            raise InputError(f"{given}: is a pre-trained encoder, which predicts nothing yet. Give it to train --init.")
         own_folds = _own_folds(given, folds)
         for path in own_folds or [given]:
             if not own_folds and (folder := find_folder(path, folds, checkpoint)):
@@ -73,6 +75,8 @@ def _own_folds(path: Path, folds: Sequence[int | str] | None) -> list[Path]:
 def _own(
     path: Path, stored: Checkpoint, device: torch.device, network: Network | None, *, postprocessing: bool
 ) -> Model:
+    if stored.record.get("task") == "pretrain":
+        raise InputError(f"{path}: is a pre-trained encoder, which predicts nothing yet. Give it to train --init.")
     if (task := stored.record.get("task")) not in TASKS:
         raise InputError(f"{path}: is a model for the task {task}, which this release lacks. Upgrade Segwright.")
     try:

@@ -113,7 +113,7 @@ class RunFolder:
         return self.root / "tensorboard"
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, keep: Path | None = None) -> Iterator[None]:
         """Keeps other commands out. A folder that this made, and that stayed empty, is removed again."""
         is_new = not self.root.exists()
         make_folder(self.root)
@@ -132,7 +132,7 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if is_new and not self.record.exists():
+            if is_new and not (keep or self.record).exists():
                 with suppress(OSError):
                     Path(lock.lock_file).unlink(missing_ok=True)
                     self.root.rmdir()
@@ -161,6 +161,8 @@ class RunFolder:
             if not self._is_config(job):
                 self._require_unedited_plan(self.read_record())
             return
+        if (self.root / "pretraining.json").exists():
+            raise InputError(f"{self.root}: holds a pre-training run. Give it to --init, and another folder to -o.")
         if (self.root / "fold_0").exists():
             raise InputError(f"{self.root}: holds a cross-validation. To continue it, give --fold cv. {_ANOTHER}")
         ours = [self.log, self.cache, self.masks, self.scores, self.picture, self.root / "checkpoints"]

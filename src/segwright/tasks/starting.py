@@ -18,6 +18,8 @@ from segwright.planning.grid_rules import is_ct
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.planner import Planned, Resources, make_plan
 from segwright.planning.settings import Settings
+from segwright.pretraining.fine_tuning import PretrainedStart
+from segwright.pretraining.store import pretrained_at
 from segwright.tasks.job import Job
 from segwright.tasks.loading import load
 
@@ -41,6 +43,10 @@ class Start:
         if isinstance(recipe, OwnRecipe) and recipe.plan.task == measured.task == "count":
             settings = {"count.attention": recipe.plan.count.attention} | settings
         kept: Settings = {f"network.{key}": value for key, value in config.model_dump(mode="json").items()}
+        if isinstance(recipe, OwnRecipe) and recipe.plan.transformer.enabled:
+            kept |= {
+                f"transformer.{key}": value for key, value in recipe.plan.transformer.model_dump(mode="json").items()
+            }
         kept |= {"custom.network": recipe.own_network} if recipe.own_network else {}
         if clash := [key for key in kept if settings.get(key, kept[key]) != kept[key] and key != "network.dropout"]:
             raise InputError(f"--init keeps the model's architecture, so {clash[0]} cannot be set. Leave it out.")
@@ -83,8 +89,10 @@ class Start:
         return found
 
 
-def start_of(job: Job) -> Start:
+def start_of(job: Job) -> Start | PretrainedStart:
     assert job.init
+    if stored := pretrained_at(job.init):
+        return PretrainedStart(job.init, stored)
     return Start(job.init, load(job.init, device="cpu", network=job.own.network))
 
 

@@ -1,0 +1,187 @@
+"""One transformer for text, pictures and volumes. Each kind has its own tokenizer, and all share the blocks."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, linear, scaled_dot_product_attention
+
+from segwright.config import Config
+from segwright.volumes.box import Shape
+
+Kind = Literal["text", "2d", "3d"]
+CHANNELS = {"2d": 3, "3d": 1}
+"""In pre-training. Grey pictures are repeated."""
+
+_Length = Annotated[int, Field(ge=1, le=1024)]
+_SPREAD = 0.02
+
+
+class TransformerConfig(Config):
+    width: int = Field(default=128, ge=2, le=4096)
+    depth: int = Field(default=4, ge=1, le=64)
+    heads: int = Field(default=4, ge=1, le=64)
+    stochastic_depth: float = Field(default=0.0, ge=0, lt=1)
+    gain: PositiveFloat = 1.0
+    """What each residual branch's gains start at."""
+    token_2d: _Length = 16
+    token_3d: _Length = 8
+    """The side of the square, and of the cube, that is one token."""
+    size_2d: tuple[_Length, _Length] = (128, 128)
+    size_3d: tuple[_Length, _Length, _Length] = (32, 32, 32)
+    """Of a sample in pre-training. The learnt positions are interpolated for any other."""
+    words: _Length = 64
+    """The pieces in a sample of text."""
+    vocabulary: int = Field(default=2048, ge=3, le=2**20)
+    """With the padding and the mask, which come last."""
+    token_norm: bool = True
+    """Whether a picture's tokens pass a layer norm before the blocks."""
+    eps: PositiveFloat = 1e-6
+
+    def token(self, kind: Kind) -> Shape:
+        return (self.token_2d,) * 2 if kind == "2d" else (self.token_3d,) * 3
+
+    def size(self, kind: Kind) -> Shape:
+        return self.size_2d if kind == "2d" else self.size_3d
+
+    def grid(self, kind: Kind) -> Shape:
+        return tuple(length // side for length, side in zip(self.size(kind), self.token(kind), strict=True))
+
+    def tokens(self, kind: Kind) -> int:
+        return self.words if kind == "text" else math.prod(self.grid(kind))
+
+    @property
+    def block_weights(self) -> int:
+        return 12 * self.depth * self.width**2
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("the heads must divide the width")
+        if any(n % self.token_2d for n in self.size_2d) or any(n % self.token_3d for n in self.size_3d):
+            raise ValueError("token_2d must divide size_2d, and token_3d size_3d")
+        if min(self.tokens("2d"), self.tokens("3d"), self.words) < 2:
+            raise ValueError("a sample needs at least two tokens")
+        return self
+
+
+def patches_of(images: Tensor, token: Shape) -> Tensor:
+    """From (samples, channels, *size) to (samples, tokens, channels x voxels)."""
+    dims, split = (
+        len(token),
+        (n for length, side in zip(images.shape[2:], token, strict=True) for n in (length // side, side)),
+    )
+    order = (0, *range(2, 2 * dims + 2, 2), 1, *range(3, 2 * dims + 2, 2))
+    return images.reshape(*images.shape[:2], *split).permute(order).flatten(dims + 1).flatten(1, dims)
+
+
+def images_of(patches: Tensor, token: Shape, size: Shape) -> Tensor:
+    dims, grid = len(token), (length // side for length, side in zip(size, token, strict=True))
+    order = (0, dims + 1, *(n for axis in range(dims) for n in (1 + axis, dims + 2 + axis)))
+    return patches.reshape(len(patches), *grid, -1, *token).permute(order).reshape(len(patches), -1, *size)
+
+
+def taken(tokens: Tensor, kept: Tensor) -> Tensor:
+    return tokens.gather(1, kept[..., None].expand(-1, -1, tokens.shape[2]))
+
+
+def learnt(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).normal_(0, _SPREAD))
+
+
+def dense(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.xavier_uniform_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Block(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        width, self.heads, self.drop = config.width, config.heads, config.stochastic_depth
+        self.norms = nn.ModuleList(nn.LayerNorm(width, config.eps) for _ in range(2))
+        self.projections, self.out = dense(width, 3 * width), dense(width, width)
+        self.mlp = nn.Sequential(dense(width, 4 * width), nn.GELU(), dense(4 * width, width))
+        self.gains = nn.ParameterList(torch.full((width,), config.gain) for _ in range(2))
+
+    def forward(self, x: Tensor, attended: Tensor | None = None) -> Tensor:
+        """`attended` is (samples, tokens), and false for padding."""
+        query, key, value = self.projections(self.norms[0](x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = scaled_dot_product_attention(query, key, value, None if attended is None else attended[:, None, None])
+        x = x + self._scaled(self.out(mixed.transpose(1, 2).flatten(2)), self.gains[0])
+        return x + self._scaled(self.mlp(self.norms[1](x)), self.gains[1])
+
+    def _scaled(self, branch: Tensor, gain: Tensor) -> Tensor:
+        if self.training and self.drop:
+            gain = gain * (torch.rand(len(branch), 1, 1, device=gain.device) >= self.drop) / (1 - self.drop)
+        return branch * gain
+
+
+class ImageTokens(nn.Module):
+    def __init__(self, config: TransformerConfig, kind: Kind, channels: int) -> None:
+        super().__init__()
+        self.token, layer = config.token(kind), dense(channels * math.prod(config.token(kind)), config.width)
+        self.weight, self.bias = nn.Parameter(layer.weight.detach().view(-1, channels, *self.token)), layer.bias
+        self.positions = learnt(1, config.width, *config.grid(kind))
+        self.norm = nn.LayerNorm(config.width, config.eps) if config.token_norm else nn.Identity()
+
+    def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
+        grid = tuple(length // side for length, side in zip(images.shape[2:], self.token, strict=True))
+        patches, positions = patches_of(images, self.token), on_grid(self.positions, grid).flatten(2).transpose(1, 2)
+        if kept is not None:
+            patches, positions = taken(patches, kept), taken(positions.expand(len(kept), -1, -1), kept)
+        return self.norm(linear(patches, self.weight.flatten(1), self.bias) + positions)
+
+
+def on_grid(positions: Tensor, grid: Shape) -> Tensor:
+    if positions.shape[2:] == grid:
+        return positions
+    return interpolate(positions, grid, mode="bicubic" if len(grid) == 2 else "trilinear")
+
+
+class TextTokens(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.embedding, self.positions = learnt(config.vocabulary, config.width), learnt(1, config.words, config.width)
+        self.bias, self.norm = learnt(config.width), nn.LayerNorm(config.width, config.eps)
+
+    def forward(self, tokens: Tensor, kept: None = None) -> Tensor:
+        return self.norm(
+            nn.functional.embedding(tokens, self.embedding) + self.positions[:, : tokens.shape[1]] + self.bias
+        )
+
+
+class Transformer(nn.Module):
+    def __init__(
+        self, config: TransformerConfig, kinds: Collection[Kind], channels: Mapping[str, int] = CHANNELS
+    ) -> None:
+        super().__init__()
+        self.class_token = learnt(config.width)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
+        self.tokenizers = nn.ModuleDict(
+            {
+                kind: TextTokens(config) if kind == "text" else ImageTokens(config, kind, channels[kind])
+                for kind in kinds
+            }
+        )
+
+    def forward(
+        self, kind: Kind, values: Tensor, *, kept: Tensor | None = None, attended: Tensor | None = None
+    ) -> list[Tensor]:
+        """Each block's output. An image's first token is the class token, and the others are those `kept`."""
+        x, outputs = self.tokenizers[kind](values, kept), []
+        if kind != "text":
+            x = torch.cat([self.class_token.expand(len(x), 1, -1), x], 1)
+        for block in self.blocks:
+            outputs.append(x := block(x, attended))
+        return outputs
+
+
+def mean_token(tokens: Tensor, attended: Tensor | None) -> Tensor:
+    if attended is None:
+        return tokens.float().mean(1)
+    return (tokens.float() * attended[..., None]).sum(1) / attended.sum(1, keepdim=True).clamp_min(1)

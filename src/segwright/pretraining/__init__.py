@@ -1,0 +1,1 @@
+"""Learning from unlabelled text, pictures and volumes in turn, without forgetting."""

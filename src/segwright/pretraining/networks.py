@@ -1,0 +1,108 @@
+"""An encoder with the decoder of its masked task. What goes on to the next stage is named `body`."""
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from segwright.engine.hardware import channels_last
+from segwright.networks.transformer import (
+    CHANNELS,
+    Block,
+    Kind,
+    Transformer,
+    dense,
+    images_of,
+    learnt,
+    mean_token,
+    patches_of,
+)
+from segwright.networks.unet import UNet
+from segwright.pretraining.plan import Pretraining
+from segwright.sampling.batch import Batch
+
+
+class Masked(nn.Module):
+    body: nn.Module
+
+    def features(self, kind: Kind, batch: Batch) -> Tensor:
+        """Shape (samples, tokens, channels), of what the batch leaves visible."""
+        raise NotImplementedError
+
+    def summary(self, kind: Kind, batch: Batch) -> Tensor:
+        """A vector for each sample."""
+        return mean_token(self.features(kind, batch), batch.inputs.get("attended"))
+
+    def predicted(self, kind: Kind, batch: Batch) -> Tensor:
+        """All patches of each image, or the logits of the chosen words."""
+        raise NotImplementedError
+
+
+class MaskedTransformer(Masked):
+    def __init__(self, plan: Pretraining, kinds: Collection[Kind]) -> None:
+        super().__init__()
+        config, images = plan.transformer, [kind for kind in kinds if kind != "text"]
+        decoder = config.model_copy(update={**plan.decoder.model_dump(), "stochastic_depth": 0.0, "gain": 1.0})
+        self.body = Transformer(config, kinds)
+        if "text" in kinds:
+            self.words = nn.Sequential(dense(config.width, config.width), nn.GELU(), nn.LayerNorm(config.width))
+            self.word_head = dense(config.width, config.vocabulary)
+        if images:
+            self.narrow, self.mask_token = dense(config.width, decoder.width), learnt(decoder.width)
+            self.positions = nn.ParameterDict(
+                {kind: learnt(1, 1 + config.tokens(kind), decoder.width) for kind in images}
+            )
+            self.blocks = nn.Sequential(*(Block(decoder) for _ in range(decoder.depth)), nn.LayerNorm(decoder.width))
+            self.patch_head = nn.ModuleDict(
+                {k: dense(decoder.width, CHANNELS[k] * math.prod(config.token(k))) for k in images}
+            )
+
+    def features(self, kind: Kind, batch: Batch) -> Tensor:
+        inputs = batch.inputs
+        return self.body(kind, inputs["values"], kept=inputs.get("kept"), attended=inputs.get("attended"))[-1]
+
+    def predicted(self, kind: Kind, batch: Batch) -> Tensor:
+        features = self.features(kind, batch)
+        if kind == "text":
+            return self.word_head(self.words(features.flatten(0, 1)[batch.inputs["chosen"]]))
+        seen, positions = self.narrow(features).float(), self.positions[kind]
+        places = nn.functional.pad(batch.inputs["kept"] + 1, (1, 0))[..., None].expand_as(seen)
+        tokens = self.mask_token.expand(len(seen), positions.shape[1], -1).scatter(1, places, seen)
+        return self.patch_head[kind](self.blocks(tokens + positions)[:, 1:])
+
+
+class MaskedUNet(Masked):
+    """It sees 0 in the hidden patches."""
+
+    def __init__(self, plan: Pretraining, kinds: Collection[Kind]) -> None:
+        super().__init__()
+        (kind,) = kinds
+        config, self._token = plan.unet.config(len(plan.transformer.token(kind))), plan.transformer.token(kind)
+        self.body = unet = UNet(config, CHANNELS[kind], CHANNELS[kind])
+        self.patch_head = unet.head
+        del unet.head
+
+    def features(self, kind: Kind, batch: Batch) -> Tensor:
+        return self._passed(batch)[1].flatten(2).transpose(1, 2)
+
+    def summary(self, kind: Kind, batch: Batch) -> Tensor:
+        return self._passed(batch)[0].float().flatten(2).mean(2)
+
+    def predicted(self, kind: Kind, batch: Batch) -> Tensor:
+        return patches_of(self.patch_head(self._passed(batch)[1]), self._token)
+
+    def _passed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The deepest features, and the finest."""
+        assert isinstance(self.body, UNet)
+        images = batch.inputs["values"]
+        if (kept := batch.inputs.get("kept")) is not None:
+            patches = patches_of(images, self._token)
+            is_kept = torch.zeros(patches.shape[:2], device=kept.device).scatter_(1, kept, 1)
+            images = images_of(patches * is_kept[..., None], self._token, tuple(images.shape[2:]))
+        skips = self.body.encoded(channels_last(images))
+        return skips[-1], self.body.decoded(skips)[0]
+
+
+def masked_network(plan: Pretraining, kinds: Collection[Kind]) -> Masked:
+    return (MaskedUNet if plan.network == "unet" else MaskedTransformer)(plan, kinds)
