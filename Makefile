@@ -22,7 +22,7 @@ benchmark-training benchmark-prediction benchmark-preset: benchmark-%: .venv/has
 	$(BIN)/python benchmarks/$*.py
 
 benchmark-blocks benchmark-data_sets benchmark-ideas benchmark-instances benchmark-kills benchmark-memory benchmark-methods \
-		benchmark-partial_labels benchmark-ranks benchmark-reporting benchmark-scaling benchmark-tasks: benchmark-%: .venv/has-dev
+		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-tasks: benchmark-%: .venv/has-dev
 	$(BIN)/python benchmarks/$*.py
 
 benchmark-gpu: .venv/has-dev .peers/has-peers

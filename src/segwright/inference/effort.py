@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from segwright.inference.windows import corners, window_for
-from segwright.networks.cost import DECODERS, cost_of
+from segwright.networks.cost import DECODERS, cost_of, with_transformer
 from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Shape
 
@@ -25,8 +25,10 @@ def effort(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.
     is_fixed = plan.custom.network or plan.transformer.enabled or tta.isdecimal()
     window = plan.patch if is_fixed else window_for(shape, plan.patch, plan.network.divisor)
     count = math.prod(map(len, corners(shape, window)))
+    cost = cost_of(plan.network, len(data.channels), plan.outputs(data), window, DECODERS.get(plan.task, 1))
     flops = (
-        count * cost_of(plan.network, len(data.channels), plan.outputs(data), window, DECODERS.get(plan.task, 1)).flops
+        count
+        * (with_transformer(cost, plan.transformer, plan.network, window) if plan.transformer.enabled else cost).flops
     )
     axes = () if tta == "none" else tuple(sorted(plan.augmentation.mirror_axes))
     while tta == "auto" and axes and flops * 2 ** len(axes) > _QUICK_FLOPS[device.type]:

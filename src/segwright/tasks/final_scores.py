@@ -117,7 +117,7 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
     findings: dict[str, Finding] = {}
     if isinstance(model, TableModel):
         make_folder(folder.masks)
-        FindingTable(folder.masks, model).path.unlink(missing_ok=True)
+        FindingTable.of(folder.masks, model).path.unlink(missing_ok=True)
     else:
         write_values(folder.masks, model.labels)
     tuned_on = len(found)
@@ -142,7 +142,7 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
             cases[case.name] = _score(run, model, case, tta, found.pop(case.name, None), picture=not cases)
     scores = {**summary(run.record.task, cases), "split": run.split.how, "tta": tta}
     if isinstance(model, TableModel):
-        FindingTable(folder.masks, model).add(findings)
+        FindingTable.of(folder.masks, model).add(findings)
         if (picture := case_drawer(run)(validation[0].name)) is not None:
             save_picture(folder.picture, picture)
     if isinstance(model, InstanceModel):

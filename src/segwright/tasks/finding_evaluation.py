@@ -21,6 +21,7 @@ from segwright.datasets.named_masks import read_label_file
 from segwright.datasets.naming import by_stem, entries_in
 from segwright.datasets.smoothing import require_sharp
 from segwright.datasets.table import read_table
+from segwright.datasets.texts import names_of, read_records
 from segwright.errors import Faults, InputError, some
 from segwright.metrics.finding_scores import score_finding, summarise_findings
 from segwright.metrics.scores import Scores
@@ -84,7 +85,9 @@ def score_table(
     (kind, predicted), covered, faults = findings_in(table), covered_by(table), Faults()
     if task not in (None, kind):
         raise InputError(f"{table}: has the columns of the task {kind}, not those of {task}. Leave --task out.")
-    truths = _truths(kind, truth, target or (covered.target if covered else None), threshold, faults)
+    truths = _truths(
+        kind, truth, target or (covered.target if covered else None), covered and covered.field, threshold, faults
+    )
     faults.refuse()
     truths = {case_name(name): read for name, read in truths.items()} | {n: truths[n] for n in predicted if n in truths}
     matches = {name: _match(name, truths) for name in predicted}
@@ -131,9 +134,15 @@ def density_beside(table: Path, case: str, image: Volume) -> Array | None:
     return on_grid(read(path), image, (path, "its image"), trust_grid=None).array
 
 
-def _truths(task: str, truth: Path, target: str | None, threshold: float | None, faults: Faults) -> _Truths:
+def _truths(
+    task: str, truth: Path, target: str | None, field: str | None, threshold: float | None, faults: Faults
+) -> _Truths:
     if task == "classify":
-        listed = class_table(truth)
+        listed = (
+            ((records := read_records(truth, field)[0]), names_of(records))
+            if field and truth.is_file()
+            else class_table(truth)
+        )
         marked = (
             classes_in(listed[0], target, listed[1], faults)
             if listed and (target or truth.is_file() or {"class", "label"} & {*listed[0].columns})

@@ -4,14 +4,14 @@ import csv
 import hashlib
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from segwright.datasets.findings import TABLES, Finding, corner_names, read_findings
+from segwright.datasets.findings import PROBABILITY, TABLES, Finding, corner_names, read_findings
 from segwright.errors import InputError
 from segwright.inference.findings import TableModel
 from segwright.reports.sheets import as_text
@@ -28,6 +28,8 @@ class Covered(BaseModel, defer_build=True):
 
     cases: list[str] = []
     target: str | None = None
+    field: str | None = None
+    """Set for texts."""
     checksums: list[str] = []
     """The table's, and the one before: a command may be killed between the two files."""
 
@@ -47,11 +49,26 @@ class FindingTable:
     """Commands that share a folder add to it. A case that is predicted again loses its old rows."""
 
     out: Path
-    model: TableModel
+    task: str
+    header: list[str]
+    about: Covered
+
+    @staticmethod
+    def of(out: Path, model: TableModel) -> "FindingTable":
+        headers = {
+            "count": ["case", "count"],
+            "detect": ["case", "class", "score", *corner_names(model.recipe.data.dims)],
+        }
+        return FindingTable(
+            out,
+            model.task,
+            headers.get(model.task) or class_header(model.names),
+            Covered(target=model.recipe.plan.target),
+        )
 
     @property
     def path(self) -> Path:
-        return self.out / TABLES[self.model.task]
+        return self.out / TABLES[self.task]
 
     def earlier_rows(self) -> list[list[str]]:
         """Refuses a file that adding to would spoil."""
@@ -63,7 +80,7 @@ class FindingTable:
                 f"{self.path}: is not Segwright's, or was edited, and would be overwritten. Give another folder to -o."
             )
         header, *rows = csv.reader(io.StringIO(read_text(self.path, _MOST_BYTES)))
-        if header != self._header:
+        if header != self.header:
             raise InputError(f"{self.path}: is from a model with other columns. Give another folder to -o.")
         return rows
 
@@ -72,16 +89,17 @@ class FindingTable:
             names, entries = set(map(as_text, findings)), _entries(self.out)
             rows = [row for row in self.earlier_rows() if row[0] not in names]
             for name, finding in findings.items():
-                cells = ([name, *row.values()] for row in finding.rows(self.model.task))
+                cells = ([name, *row.values()] for row in finding.rows(self.task))
                 rows += ([as_text(cell) if isinstance(cell, str) else str(cell) for cell in row] for row in cells)
-            csv.writer(text := io.StringIO()).writerows([self._header, *sorted(rows, key=lambda row: row[0])])
+            csv.writer(text := io.StringIO()).writerows([self.header, *sorted(rows, key=lambda row: row[0])])
             before, data = (
                 entries[self.path.name] if self.path.exists() else Covered(),
                 text.getvalue().encode(errors="replace"),
             )
             entries[self.path.name] = Covered(
                 cases=sorted({*before.cases, *findings}),
-                target=self.model.recipe.plan.target,
+                target=self.about.target,
+                field=self.about.field,
                 checksums=[_checksum(data), *([_checksum(self.path.read_bytes())] if self.path.exists() else ())],
             )
             tables = {name: entry.model_dump() for name, entry in entries.items()}
@@ -89,11 +107,9 @@ class FindingTable:
             with replacing(self.path) as aside:
                 aside.write_bytes(data)
 
-    @property
-    def _header(self) -> list[str]:
-        if self.model.task == "detect":
-            return ["case", "class", "score", *corner_names(self.model.recipe.data.dims)]
-        return ["case", *Finding(probabilities=dict.fromkeys(self.model.names, 0)).rows(self.model.task)[0]]
+
+def class_header(names: Sequence[str]) -> list[str]:
+    return ["case", "class", *(PROBABILITY + name for name in names)]
 
 
 def _entries(folder: Path) -> dict[str, Covered]:

@@ -14,6 +14,7 @@ from segwright.inference.building import own_model
 from segwright.inference.committee import together
 from segwright.inference.model import Model
 from segwright.inference.saved import read_model
+from segwright.inference.texts import TextModel
 from segwright.interop.nnunet.folder import find_folder
 from segwright.interop.nnunet.model import import_model
 from segwright.methods.own_parts import Network
@@ -32,7 +33,7 @@ def load(
     folds: Sequence[int | str] | None = None,
     postprocessing: bool = True,
     network: Network | None = None,
-) -> Model:
+) -> Model | TextModel:
     """Opens a run folder, one of the files in its `checkpoints`, or an nnU-Net model folder. Nothing in it is executed.
 
     Several of them, and the `folds` of a cross-validation or of an nnU-Net model (by default, all), are averaged.
@@ -53,11 +54,21 @@ def load(
                     raise InputError(
                         f"{path}: is one model, so no folds can be chosen. Those are for cross-validations."
                     )
+                if "text" in stored.record:
+                    if len(paths_of(model)) > 1:
+                        raise InputError(f"{path}: classifies texts, and cannot be part of an ensemble. Give it alone.")
+                    return TextModel(stored, found)
                 models.append(_own(path, stored, found, network, postprocessing=postprocessing))
             names.append(path)
     if len(names) > 1:
         log.info("An ensemble of %s.", some(names))
     return together(models, names)
+
+
+def for_images(model: Model | TextModel) -> Model:
+    if isinstance(model, TextModel):
+        raise InputError("That model classifies texts, and this needs one of images.")
+    return model
 
 
 def _own_folds(path: Path, folds: Sequence[int | str] | None) -> list[Path]:

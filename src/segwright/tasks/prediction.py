@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from segwright.inference.findings import TableModel
 from segwright.inference.memory import parse_size, plan_memory
 from segwright.inference.model import Model
 from segwright.inference.options import Options, adjustments
+from segwright.inference.texts import TextModel
 from segwright.methods.own_parts import Network
 from segwright.reports.notes import showing_notes
 from segwright.reports.sheets import read_confidences, write_confidences
@@ -23,8 +24,9 @@ from segwright.tasks.destinations import Destination, require_nothing_lost
 from segwright.tasks.finding_files import FindingTable
 from segwright.tasks.in_blocks import Means, jobs_for, run_job
 from segwright.tasks.listing import Listing
-from segwright.tasks.loading import load
+from segwright.tasks.loading import for_images, load
 from segwright.tasks.paths import PathLike, paths_of
+from segwright.tasks.text_classification import predict_texts
 from segwright.tasks.whole_cases import Gathered, predict_whole
 
 _MOST_WORKERS = 1024
@@ -77,8 +79,13 @@ def predict(
         )
         opened = partial(load, checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network)
         # A scheduler's workers find their own devices, which this machine need not have.
-        models = [opened(model, device=str(each)) for each in find_devices("cpu" if scheduler else device)]
-        far_away = partial(opened, [path.resolve() for path in paths_of(model)], device=device)
+        first, *others = (opened(model, device=str(each)) for each in find_devices("cpu" if scheduler else device))
+        if isinstance(first, TextModel):
+            if options != Options() or overlays or memory or workers or scheduler:
+                raise InputError("That model classifies texts, and takes none of the options for images.")
+            return predict_texts(first, paths_of(inputs), Path(out), slice(start, None, abs(step or 1)))
+        models, places = [first, *map(for_images, others)], [path.resolve() for path in paths_of(model)]
+        far_away = partial(_opened_for_images, partial(opened, places, device=device))
         return predict_files(
             models,
             asked.inputs(list(paths_of(inputs))),
@@ -125,7 +132,7 @@ def predict_files(
     if table.exists() and not options.confidence:
         log.warning("%s is from an earlier command, and may not describe these masks. Delete it.", table)
     gathered = Gathered(read_confidences(table) if options.confidence else {})
-    if findings := FindingTable(out, model) if isinstance(model, TableModel) else None:
+    if findings := FindingTable.of(out, model) if isinstance(model, TableModel) else None:
         findings.earlier_rows()
     thrift = plan_memory(model, whole, options, means.memory, out, means.workers or len(models))
     keep_freed_memory(thrift.keep_freed)
@@ -154,6 +161,10 @@ def predict_files(
     what = "result" if findings else "mask"
     faults.refuse(f"{len(faults)} of {total} cases failed; {total - len(faults)} {what}(s) were written." * (total > 1))
     return [findings.path] if findings else [place.mask for place in places.values()]
+
+
+def _opened_for_images(opened: Callable[[], Model | TextModel]) -> Model:
+    return for_images(opened())
 
 
 def _describe_outputs(out: Path, model: Model, options: Options) -> None:

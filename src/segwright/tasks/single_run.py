@@ -15,6 +15,7 @@ from segwright.engine.joining import all_cores
 from segwright.errors import InputError, TrainingError
 from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path, read_latest
+from segwright.inference.texts import TextModel
 from segwright.metrics.scores import Scores
 from segwright.reports.notes import Recorded, recording_notes
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
-    model: Model
+    model: Model | TextModel
     scores: Scores
     """Empty on ranks but the first."""
     run: Run | None = None

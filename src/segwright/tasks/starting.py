@@ -21,7 +21,7 @@ from segwright.planning.settings import Settings
 from segwright.pretraining.fine_tuning import PretrainedStart
 from segwright.pretraining.store import pretrained_at
 from segwright.tasks.job import Job
-from segwright.tasks.loading import load
+from segwright.tasks.loading import for_images, load
 
 _GENTLER = 0.3
 _NEAR_SPACING = 2
@@ -93,7 +93,7 @@ def start_of(job: Job) -> Start | PretrainedStart:
     assert job.init
     if stored := pretrained_at(job.init):
         return PretrainedStart(job.init, stored)
-    return Start(job.init, load(job.init, device="cpu", network=job.own.network))
+    return Start(job.init, for_images(load(job.init, device="cpu", network=job.own.network)))
 
 
 def _named_rows(plan: Plan, data: DataProfile) -> list[str]:

@@ -10,6 +10,7 @@ from segwright.engine.joining import is_started_as_rank, joined
 from segwright.engine.protocols import Plugin
 from segwright.errors import InputError
 from segwright.inference.model import Model
+from segwright.inference.texts import TextModel
 from segwright.methods.own_parts import Measure, Network, OwnParts
 from segwright.reports.notes import showing_notes, silenced
 from segwright.reports.tables import class_table
@@ -18,6 +19,7 @@ from segwright.tasks.job import Duration, Job
 from segwright.tasks.paths import PathLike
 from segwright.tasks.run_folder import RunFolder
 from segwright.tasks.single_run import Outcome, run_once
+from segwright.tasks.text_classification import is_of_texts, train_on_texts
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ def train(
     plugins: Sequence[Plugin] = (),
     device: str = "auto",
     quiet: bool = False,
-) -> Model:
+) -> Model | TextModel:
     """Trains on a data folder, or on several, writes the run folder, and returns the final model. Repeating it resumes.
 
     The budget is `time` (`"10m"`, seconds or a timedelta; ten minutes by default), which covers the whole call, or
@@ -77,6 +79,9 @@ def run_job(job: Job, path: Path, *, quiet: bool) -> Outcome:
         raise InputError("What is given in Python cannot reach other processes. Start your script with torchrun.")
     arguments = job.arguments(str(path.resolve())) if starts_others else ()
     with joined(job.device, len(job.devices), arguments) as ranks, silenced(not ranks.writes):
-        outcome = (cross_validate if job.each_fold else run_once)(replace(job, ranks=ranks), path, quiet=quiet)
+        if is_of_texts(job := replace(job, ranks=ranks)):
+            outcome = Outcome(*train_on_texts(job, path, quiet=quiet))
+        else:
+            outcome = (cross_validate if job.each_fold else run_once)(job, path, quiet=quiet)
         ranks.highest(0)  # no rank goes on before the run's folder is complete
         return outcome
