@@ -93,7 +93,11 @@ def test_each_stage_is_measured_after_each_later_one(whole):
         "flat": ["notes", "flat"],
         "deep": ["notes", "flat", "deep"],
     }
-    assert after["notes"]["notes"] < 3 != after["deep"]["notes"] != after["notes"]["notes"]
+    assert (
+        after["deep"]["notes"]
+        != after["notes"]["notes"]
+        < np.log(Store(whole).read().plan.transformer.vocabulary) - 0.5
+    )
     terms = [set(line["train"]["main"]["terms"]) for line in read_history(whole / "stages" / "2" / "log.jsonl")]
     assert set(map(frozenset, terms)) == {frozenset({"flat"}), frozenset({"distillation"})}
     assert (whole / "report.html").read_text().count("data:image/jpeg") == 2
@@ -255,7 +259,7 @@ def test_fine_tuning_classifies_texts(data, whole, tmp_path, command):
         "-o",
         tmp_path / "run",
         "--steps",
-        40,
+        120,
         "--set",
         "field=note",
         "--set",

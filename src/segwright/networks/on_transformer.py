@@ -29,7 +29,7 @@ class _OnImages(nn.Module):
         )
 
     def grids(self, x: Tensor) -> list[Tensor]:
-        """Each block's output, channels first. Where a token has another size than the strides, the image is resized."""
+        """Each block's output, channels first. Where a token's size is not the strides', the image is resized."""
         grid = tuple(length // step for length, step in zip(x.shape[2:], self._divisor, strict=True))
         if self._token != self._divisor:
             size = [count * side for count, side in zip(grid, self._token, strict=True)]

@@ -92,6 +92,14 @@ def learnt(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape).normal_(0, _SPREAD))
 
 
+def waves(width: int, grid: Shape) -> Tensor:
+    """Shape (width, *grid): what learnt positions start from. From noise, a short run never finds which lie near."""
+    channels, places = torch.arange(width), torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"))
+    rates = math.pi / 2 * (2.0 * max(grid)) ** -(channels // (2 * len(grid)) * 2 * len(grid) / width)
+    phases = math.pi / 2 * (channels // len(grid) % 2)
+    return (places[channels % len(grid)].movedim(0, -1) * rates + phases).sin().movedim(-1, 0).contiguous()
+
+
 def dense(inputs: int, outputs: int) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     nn.init.xavier_uniform_(layer.weight)
@@ -126,7 +134,7 @@ class ImageTokens(nn.Module):
         super().__init__()
         self.token, layer = config.token(kind), dense(channels * math.prod(config.token(kind)), config.width)
         self.weight, self.bias = nn.Parameter(layer.weight.detach().view(-1, channels, *self.token)), layer.bias
-        self.positions = learnt(1, config.width, *config.grid(kind))
+        self.positions = nn.Parameter(waves(config.width, config.grid(kind))[None])
         self.norm = nn.LayerNorm(config.width, config.eps) if config.token_norm else nn.Identity()
 
     def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:

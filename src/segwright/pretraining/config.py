@@ -88,7 +88,8 @@ def require_same_data(store: Store, record: Record, sources: Sequence[Source]) -
             if lost := [key for key, mark in source.marks(list(needed)).items() if mark != needed[key]]:
                 what = f"{len(lost)} text(s)" if source.kind == "text" else some(lost)
                 faults.append(
-                    f"{where} has lost or changed {what}, of its buffer and held-out samples. Put them back, or give their new place."
+                    f"{where} has lost or changed {what}, of its buffer and held-out samples. "
+                    "Put them back, or give their new place."
                 )
         elif source.digest() != stage.digest:
             faults.append(f"{where} holds other samples than when the stage began. Put them back. {_ANOTHER}")

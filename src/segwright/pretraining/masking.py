@@ -21,7 +21,7 @@ def standardised(patches: Tensor) -> Tensor:
 
 
 def chosen_words(words: Array, share: float, rng: np.random.Generator) -> Array:
-    """Whole words, until they cover that share of the tokens. `words` numbers each token's word, and is -1 in padding."""
+    """Whole words, until they cover that share of the tokens. `words` has each token's word, or -1 in padding."""
     numbers, lengths = np.unique(words[words >= 0], return_counts=True)
     order = rng.permutation(len(numbers))
     return np.isin(words, numbers[order[: np.searchsorted(lengths[order].cumsum(), share * lengths.sum()) + 1]])

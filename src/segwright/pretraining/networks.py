@@ -1,5 +1,6 @@
 """An encoder with the decoder of its masked task. What goes on to the next stage is named `body`."""
 
+from segwright.networks.transformer import waves
 import math
 from collections.abc import Collection
 
@@ -50,8 +51,9 @@ class MaskedTransformer(Masked):
             self.word_head = dense(config.width, config.vocabulary)
         if images:
             self.narrow, self.mask_token = dense(config.width, decoder.width), learnt(decoder.width)
+            places = {kind: waves(decoder.width, config.grid(kind)).flatten(1).T[None] for kind in images}
             self.positions = nn.ParameterDict(
-                {kind: learnt(1, 1 + config.tokens(kind), decoder.width) for kind in images}
+                {kind: nn.functional.pad(own, (0, 0, 1, 0)) for kind, own in places.items()}
             )
             self.blocks = nn.Sequential(*(Block(decoder) for _ in range(decoder.depth)), nn.LayerNorm(decoder.width))
             self.patch_head = nn.ModuleDict(

@@ -35,7 +35,7 @@ def write_results(turn: Turn, facts: Mapping[str, str]) -> dict[str, Any]:
         [stage.name for stage in record.stages[: turn.stages.stop]],
         read_checkpoint(store.final(turn.stages)).group("model"),
     )
-    rises = {
+    rises: dict[str, curves.Points] = {
         name: [
             (n, 100 * (losses[name] / max(after.get(name, losses)[name], 1e-9) - 1))
             for n, losses in enumerate(after.values(), 1)

@@ -73,7 +73,8 @@ def open_source(name: str, place: Path, field: str | None) -> Source:
     faults.refuse()
     if len(dims) > 1:
         raise InputError(
-            f"{place}: mixes 2D images ({some(p.name for p in dims[2])}) with 3D ({some(p.name for p in dims[3])}). Give each kind a stage."
+            f"{place}: mixes 2D images ({some(p.name for p in dims[2])}) "
+            f"with 3D ({some(p.name for p in dims[3])}). Give each kind a stage."
         )
     return Source(name, "2d" if 2 in dims else "3d", place, {path.relative_to(root).as_posix(): path for path in files})
 

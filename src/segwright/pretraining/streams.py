@@ -44,7 +44,7 @@ class MaskedStream:
         rngs = {slot: generator(self.seed, self.purpose, step, slot) for slot in needed}
         ids = {
             slot: self.ids[
-                (step * self.samples + slot) % len(self.ids) if self.in_turn else rng.integers(len(self.ids))
+                (step * self.samples + slot) % len(self.ids) if self.in_turn else int(rng.integers(len(self.ids)))
             ]
             for slot, rng in rngs.items()
         }

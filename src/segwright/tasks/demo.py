@@ -1,5 +1,6 @@
 """A first run on real data: grey and white matter in the MNI152 brain template, which nilearn's package carries."""
 
+from segwright.tasks.loading import for_images
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,7 +34,7 @@ class DemoResult:
 def run_demo(job: Job, run: Path) -> DemoResult:
     """Writes the data to `job.data`, trains, and predicts a slab that neither training nor validation saw."""
     unseen = _write_slabs(job.data[0])
-    model = run_job(job, run, quiet=False).model
+    model = for_images(run_job(job, run, quiet=False).model)
     (mask,) = predict_files([model], [unseen], run / "predictions", Options())
     truth, picture = job.data[0] / "labelsTs" / unseen.name, run / "demo.png"
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}

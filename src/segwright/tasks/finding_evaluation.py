@@ -86,7 +86,12 @@ def score_table(
     if task not in (None, kind):
         raise InputError(f"{table}: has the columns of the task {kind}, not those of {task}. Leave --task out.")
     truths = _truths(
-        kind, truth, target or (covered.target if covered else None), covered and covered.field, threshold, faults
+        kind,
+        truth,
+        target or (covered.target if covered else None),
+        covered.field if covered else None,
+        threshold,
+        faults,
     )
     faults.refuse()
     truths = {case_name(name): read for name, read in truths.items()} | {n: truths[n] for n in predicted if n in truths}

@@ -190,7 +190,8 @@ class Command:
         stages, finished = list(before.stages[:begun]), sum(map(len, store.finished(before))) if begun else 0
         if finished < begun and stages[-1].budget != self.budget:
             raise InputError(
-                f"{store.root}: its stage {stages[-1].name} began with {stages[-1].budget}. To continue it, give the same."
+                f"{store.root}: its stage {stages[-1].name} began with {stages[-1].budget}. "
+                "To continue it, give the same."
             )
         continues = finished < len(before.stages) and before.stages[finished].budget == self.budget
         for entry, source in list(zip(self.entries, sources, strict=True))[begun:]:
@@ -213,7 +214,8 @@ class Command:
             odd := [s.name for s in stages if s.kind == "text" or s.kind != stages[0].kind]
         ):
             raise InputError(
-                f"The stage {odd[0]}: a U-Net takes either 2D or 3D images, and no text. Leave it out, or use the transformer."
+                f"The stage {odd[0]}: a U-Net takes either 2D or 3D images, and no text. "
+                "Leave it out, or use the transformer."
             )
         keeps_words = any(stage.kind == "text" for stage in stages[:begun])
         return _with_vocabulary(before.model_copy(update={"stages": tuple(stages)}), sources, keeps_words)
@@ -232,7 +234,7 @@ class Command:
         log.info("%s", f"Stage {some((record.stages[n].name for n in stages), 12)}:")
         latest, student = read_latest(folder.root), turn.student()
         earlier, plan = latest.record["seconds"] if latest else 0, record.plan
-        about = {
+        about: dict[str, Any] = {
             "task": "pretrain",
             "release": __version__,
             "plan": plan.model_dump(mode="json"),
