@@ -78,7 +78,8 @@ def in_table(table: Table, *, case: str | None = None) -> dict[str, Marks]:
             and (words := [n for n in others if any(map(_is_word, (table.column(n) or {}).values()))])
         ):
             raise InputError(
-                f"{table.path}, row {table.header_row}: the column {words[0]} is not known. If it holds the classes, name it class; otherwise remove it."
+                f"{table.path}, row {table.header_row}: the column {words[0]} is not known. "
+                "If it holds the classes, name it class; otherwise remove it."
             )
         log.warning(
             "%s, row %d: these columns are not known, and are passed over: %s.",

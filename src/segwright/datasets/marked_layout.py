@@ -64,7 +64,8 @@ def find_marked(data: Path, task: str | None, target: str | None, faults: Faults
         )
     if not any(map(len, marked.marks.values())) and not faults:
         raise InputError(
-            f"{marked.table or data}: gives no {'class' if marked.task == 'classify' else 'point or box'} at all. Fill it in."
+            f"{marked.table or data}: gives no {'class' if marked.task == 'classify' else 'point or box'} at all. "
+            "Fill it in."
         )
     cases = _paired(images, marked, faults)
     if not cases:

@@ -87,7 +87,8 @@ class Marks:
         size, extent = by(shape[::-1].tolist()), np.ptp(self.ends, axis=1).prod(1)
         if all(self.drawn_on) and self.drawn_on not in ((), tuple(shape[::-1])):
             raise InputError(
-                f"{self.sources[0]}: is for an image of {by(self.drawn_on)}, but that has {size}. Give the image that was labelled, or correct the file."
+                f"{self.sources[0]}: is for an image of {by(self.drawn_on)}, but that has {size}. "
+                "Give the image that was labelled, or correct the file."
             )
         is_off = np.where(
             extent > 0,

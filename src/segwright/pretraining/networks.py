@@ -1,6 +1,5 @@
 """An encoder with the decoder of its masked task. What goes on to the next stage is named `body`."""
 
-from segwright.networks.transformer import waves
 import math
 from collections.abc import Collection
 
@@ -18,6 +17,7 @@ from segwright.networks.transformer import (
     learnt,
     mean_token,
     patches_of,
+    waves,
 )
 from segwright.networks.unet import UNet
 from segwright.pretraining.plan import Pretraining

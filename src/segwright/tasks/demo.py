@@ -1,6 +1,5 @@
 """A first run on real data: grey and white matter in the MNI152 brain template, which nilearn's package carries."""
 
-from segwright.tasks.loading import for_images
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +15,7 @@ from segwright.reports.picture import write_overlays
 from segwright.storage.atomic import write_text
 from segwright.tasks.evaluation import evaluate
 from segwright.tasks.job import Job
+from segwright.tasks.loading import for_images
 from segwright.tasks.prediction import predict_files
 from segwright.tasks.training import run_job
 from segwright.volumes.box import Box, bounding_box
