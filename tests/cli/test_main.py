@@ -143,6 +143,7 @@ def test_the_public_names():
         "evaluate",
         "load",
         "predict",
+        "pretrain",
         "read",
         "train",
     ]
