@@ -50,8 +50,13 @@ def trained(data, run, names, steps=12):
 
 
 def test_every_method_is_listed_here():
+    """Those that change the network are in test_restructuring.py."""
     kinds = {name: field.annotation for name, field in Plan.model_fields.items()}
-    assert {name for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Method)} == set(EAGER)
+    assert {name for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Method)} == {
+        *EAGER,
+        "search",
+        "dendrites",
+    }
 
 
 @pytest.mark.parametrize("name", EAGER)

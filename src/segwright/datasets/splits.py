@@ -39,19 +39,41 @@ class _Listed(BaseModel, defer_build=True):
     val: list[str]
 
 
-def split(dataset: Dataset, fold: Fold, read_label: Callable[[Case], Volume], chunks: Chunks | None = None) -> Split:
-    """`read_label` is called only where a single case has to be cut in space."""
+def split(
+    dataset: Dataset,
+    fold: Fold,
+    read_label: Callable[[Case], Volume],
+    chunks: Chunks | None = None,
+    *,
+    holds_back: bool = False,
+) -> Split:
+    """`read_label` is called only where a single case has to be cut in space.
+
+    If it `holds_back`, even the fold `all` keeps a few cases from training, for a method to decide by.
+    """
+    divided = _all_but_a_few if holds_back and fold == "all" else _whole_cases
     if not (chunks and chunks.enabled):
-        return _whole_cases(dataset, fold, lambda case, fold: _in_space(case, read_label(case), fold))
-    whole = _whole_cases(dataset, fold, _in_slabs)
+        return divided(dataset, fold, lambda case, fold: _in_space(case, read_label(case), fold))
+    whole = divided(dataset, fold, _in_slabs)
     train = in_chunks(whole.train, chunks, training=True)
-    if fold == "all":
+    if fold == "all" and not holds_back:
         return Split(train, _sample(train), whole.how)
     return Split(train, in_chunks(whole.validation, chunks, training=False), whole.how)
 
 
 def _sample(cases: tuple[Case, ...]) -> tuple[Case, ...]:
     return tuple(cases[i] for i in sorted(_shuffled(len(cases))[:_SAMPLE_OF_ALL]))
+
+
+def _all_but_a_few(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]) -> Split:
+    cases = tuple(dataset.cases.values())
+    if len(cases) == 1:
+        return cut(cases[0], 0)
+    group_of = dataset.groups if len(set(dataset.groups.values())) > 1 else {case.name: case.name for case in cases}
+    groups = sorted(set(group_of.values()))
+    held = {groups[i] for i in _shuffled(len(groups))[: min(max(len(groups) // 10, 1), _SAMPLE_OF_ALL)]}
+    train, validation = (tuple(c for c in cases if (group_of[c.name] in held) == side) for side in (False, True))
+    return Split(train, validation, f"all cases train but {len(validation)}, which are held back to decide on growth")
 
 
 def _whole_cases(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]) -> Split:

@@ -2,17 +2,17 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 
 from segwright.engine.budget import Pace
 from segwright.engine.gradients import LossScale, unscale_and_clip
-from segwright.engine.hardware import Precision, autocast
+from segwright.engine.hardware import Precision, autocast, placed
 from segwright.engine.norms import pool_batch_norms
 from segwright.engine.protocols import Phase, Plugin, Report, Stop, Update
 from segwright.engine.ranks import Ranks
@@ -37,7 +37,9 @@ class Loop:
         seed: int = 0,
         precision: Precision = "fp32",
         ranks: Ranks | None = None,
+        reshape: Callable[[nn.Module, Mapping[str, Any]], object] | None = None,
     ) -> None:
+        """`reshape` gives the model, in place, the structure that a `Restart` describes."""
         if len({plugin.name for plugin in plugins}) < len(plugins):
             raise InputError(f"Two plug-ins have one name, among {some((p.name for p in plugins), 20)}. Rename yours.")
         self.model, self.phases, self.plugins = model, phases, plugins
@@ -48,24 +50,35 @@ class Loop:
         self.step = 0
         """The number of steps done."""
         self.progress = 0.0
+        self.span = (0.0, 1.0)
+        """The stretch of progress that the schedules run over."""
+        self.edits: list[dict[str, Any]] = []
+        """Each change of structure, with its step."""
+        self._reshape = reshape
         self.skipped: dict[str, int] = {}
         """For each phase, how many updates in a row were dropped."""
         self.runs_ahead = self.device.type != "cpu"
         """Whether a step is checked for NaN only once the next is queued, so that the device never stands idle."""
         self._unchecked: tuple[int, Update] | None = None
 
+    @property
+    def structure(self) -> dict[str, Any]:
+        return {key: value for edit in self.edits for key, value in edit["structure"].items()}
+
     def run(self, pace: Pace) -> Stop | None:
         """Steps until the pace reaches 1, or until a plug-in asks to stop. Returns that request."""
         self.model.train()
         self.ranks.take_first(self.model.state_dict().values())
         self.progress = self.ranks.highest(pace(self.step))
+        self.span = (min(self.span[0], self.progress), self.span[1])  # a larger budget sets the progress back
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), torch.enable_grad():
             while self.progress < 1:
                 began = time.monotonic()
+                self._take_restarts()
                 self._seed_layers()
                 for plugin in self.plugins:
                     plugin.before_step(self)
-                updates = {phase.name: self._update(phase) for phase in self.phases if phase.start <= self.progress}
+                updates = {phase.name: self._update(phase) for phase in self.active_phases()}
                 self.step += 1
                 self.progress = self.ranks.highest(pace(self.step))  # each rank has its own clock
                 report = Report(updates, time.monotonic() - began)
@@ -80,8 +93,12 @@ class Loop:
 
     def finish(self) -> None:
         """Makes the model the final one."""
+        self._take_restarts()
         for plugin in self.plugins:
             plugin.finish(self)
+
+    def active_phases(self) -> list[Phase]:
+        return [phase for phase in self.phases if phase.start <= self.progress and phase.is_active()]
 
     def measure(self, stream: Stream, objective: Objective, batches: int) -> dict[str, Tensor]:
         """Each term's weighted value over the stream's first batches and all ranks. Changes no state."""
@@ -104,6 +121,29 @@ class Loop:
         finally:
             for module, mode in modes.items():
                 module.training = mode
+
+    def _take_restarts(self) -> None:
+        for request in filter(None, (plugin.restart(self) for plugin in self.plugins)):
+            self._settle()
+            if request.structure:
+                self.edits.append({"step": self.step, "structure": dict(request.structure)})
+                self._rebuild()
+            self.model.load_state_dict(request.weights, strict=False)
+            self.ranks.take_first(self.model.state_dict().values())
+            for phase in self.phases:
+                phase.optimizer.state = {}
+            self.loss_scales = {name: LossScale() for name in self.loss_scales}
+            self.span = (self.progress, request.until) if request.until > self.progress else self.span
+            for plugin in self.plugins:
+                plugin.restarted(self, request)
+
+    def _rebuild(self) -> None:
+        """There is no wrapper to renew: parameters are looked up by name at each step."""
+        assert self._reshape, "this loop was given no way to change its model"
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(torch_seed(self.seed, "structure", self.step))
+            self._reshape(self.model, self.structure)
+        pool_batch_norms(placed(self.model, self.device).train(), self.ranks)
 
     def _update(self, phase: Phase) -> Update:
         config = phase.optimizer.config
@@ -134,7 +174,7 @@ class Loop:
             plugin.before_update(self, scale)
         norm = unscale_and_clip(parameters.values(), scale=scale, limit=config.clip_norm, each=config.clip_value)
         numbers = Readback(torch.stack([*means.values(), norm.to(values)]))
-        rate = config.lr * phase.schedule.factor(self.progress)
+        rate = config.lr * phase.schedule.factor((self.progress - self.span[0]) / (self.span[1] - self.span[0]))
         for plugin in self.plugins:
             rate = plugin.rate(self, rate, config.lr)
         update = Update(list(means), numbers, cases, rate, data_seconds)
@@ -193,6 +233,9 @@ class Loop:
         record = {
             "step": self.step,
             "progress": self.progress,
+            "span": self.span,
+            "edits": self.edits,
+            "structure": self.structure,
             "skipped": self.skipped,
             "loss_scales": {name: asdict(scale) for name, scale in self.loss_scales.items()},
             "plugins": {plugin.name: plugin.state for plugin in self.plugins if plugin.state},
@@ -201,6 +244,9 @@ class Loop:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.record
+        self.span, self.edits = tuple(record.get("span", self.span)), list(record.get("edits", ()))
+        if self.edits:
+            self._rebuild()
         self.model.load_state_dict(checkpoint.group("model"))
         for phase in self.phases:
             phase.optimizer.state = checkpoint.group(f"optimizer/{phase.name}")

@@ -14,14 +14,20 @@ from segwright.engine.hardware import Precision, autocast, channels_last, placed
 def convolution_rate(device: torch.device, precision: Precision) -> float:
     """Operations a second, in one convolution's forward and backward pass."""
     width, side = (64, 64) if device.type == "cuda" else (32, 20)
-    with torch.random.fork_rng([]), torch.enable_grad():
+    with torch.random.fork_rng([]):
         layer = placed(nn.Conv3d(width, width, 3, padding=1, bias=False), device)
-        x = channels_last(torch.ones(2, width, side, side, side, device=device)).requires_grad_()
-        fastest = math.inf
-        for _ in range(5):
-            began = time.perf_counter()
-            with autocast(device, precision):
-                y = layer(x)
-            torch.autograd.grad(y, [x, layer.weight], y.detach())[0][0, 0, 0, 0, 0].item()  # `item` waits for a GPU
-            fastest = min(fastest, time.perf_counter() - began)
-    return 3 * 2 * layer.weight.numel() * 2 * side**3 / fastest
+        x = channels_last(torch.ones(2, width, side, side, side, device=device))
+        return 3 * 2 * layer.weight.numel() * 2 * side**3 / seconds_of(layer, x, precision, 5)
+
+
+@torch.enable_grad()
+def seconds_of(layer: nn.Module, x: torch.Tensor, precision: Precision, tries: int) -> float:
+    """The fastest of its forward and backward passes. No gradient is kept."""
+    fastest, x = math.inf, x.requires_grad_()
+    for _ in range(tries):
+        began = time.perf_counter()
+        with autocast(x.device, precision):
+            y = layer(x)
+        torch.autograd.grad(y, [x, *layer.parameters()], y.detach())[0][(0,) * x.ndim].item()  # it waits for a GPU
+        fastest = min(fastest, time.perf_counter() - began)
+    return fastest

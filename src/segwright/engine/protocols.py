@@ -1,5 +1,6 @@
 """What the loop is made of, and what a plug-in sees of it."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ from segwright.sampling.batch import Stream
 
 if TYPE_CHECKING:
     from segwright.engine.loop import Loop
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,8 @@ class Phase:
     """Chooses by name the parameters that this phase changes."""
     start: float = 0.0
     """The progress from which it takes part."""
+    is_active: Callable[[], bool] = lambda: True
+    """Whether it takes part in the coming step. All ranks must answer alike."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,11 @@ class Report:
     histograms: dict[str, Tensor] = field(default_factory=dict)
     """Samples of values, by name."""
 
+    def tell(self, text: str) -> None:
+        """Of a turn in the run's course. It goes to the terminal, the history and the report."""
+        log.info("%s", text)
+        self.measured.setdefault("events", []).append(text)
+
 
 @dataclass(frozen=True)
 class Stop:
@@ -86,6 +96,20 @@ class Stop:
     reason: str
     finished: bool = True
     """Whether the run is then complete. If not, the same command resumes it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restart:
+    """A plug-in's request to empty the optimizers and start the schedules again, perhaps with another network."""
+
+    structure: Mapping[str, Any] = field(default_factory=dict)
+    """Plain data for the loop's `reshape`. It is saved with the weights, so that their network can be built again."""
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    """Loaded by name once the network has its new shape."""
+    until: float = 1.0
+    """The progress at which the schedules now end."""
+    afresh: bool = False
+    """Whether nothing that was learnt is kept, so that earlier scores are void."""
 
 
 class Plugin:
@@ -105,6 +129,13 @@ class Plugin:
         """Plain data that is saved in each checkpoint and restored on resuming."""
         self.tensors: dict[str, Tensor] = {}
         """Saved and restored likewise. They come back on the CPU."""
+
+    def restart(self, loop: "Loop") -> Restart | None:
+        """Asked ahead of each step, and once more before `finish`, when `loop.progress` is 1."""
+        return None
+
+    def restarted(self, loop: "Loop", request: Restart) -> None:
+        """What it holds of the weights or the rate may be out of date."""
 
     def before_step(self, loop: "Loop") -> None:
         """`loop.step` does not count the coming step yet."""

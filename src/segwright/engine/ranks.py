@@ -18,6 +18,10 @@ class Ranks:
     control: Any = None
     """A group on the hosts, for single numbers. It needs no GPU to be idle, and may wait for hours."""
 
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        """A layer that is copied stays in its group."""
+        return self
+
     @property
     def writes(self) -> bool:
         return self.rank == 0

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from segwright.config import Config
 from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.protocols import Plugin, Report, Restart
 from segwright.engine.terms import Objective
 from segwright.sampling.batch import Stream
 
@@ -35,6 +35,10 @@ class Validation(Plugin):
         self.config, self.stream, self.objective, self.metric = config, stream, objective, metric
         self.parts = parts
         self.state = {"stretch": 0, "running": None, "best": None}
+
+    def restarted(self, loop: Loop, request: Restart) -> None:
+        if request.afresh:
+            self.state.update(running=None, best=None)
 
     def after_step(self, loop: Loop, report: Report) -> None:
         stretch = math.floor(loop.progress * self.config.times + 1e-9)

@@ -32,6 +32,10 @@ class Watcher:
             raise InputError(f"{owner} cannot tell which way {name} is better. Set {owner}.mode to min or max.")
         self._sign = -1 if (config.mode or ("max" if name == _SCORE else "min")) == "max" else 1
 
+    def shown(self, value: float | None) -> str:
+        """With its own sign again."""
+        return "none" if value is None else f"{self._sign * value:.4f}"
+
     def value(self, report: Report) -> float | None:
         terms = {name: update for update in report.updates.values() for name in update.names}
         if self._name not in (known := [_SCORE, "loss", *terms, *self._metrics]):

@@ -12,6 +12,7 @@ from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.methods.own_parts import Network, OwnParts, built
+from segwright.networks.dendrites import grow
 from segwright.planning.decoder import Decoder
 from segwright.planning.plan import DataProfile, Plan
 from segwright.storage.checkpoint import Checkpoint
@@ -19,11 +20,11 @@ from segwright.storage.checkpoint import Checkpoint
 
 def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:
     plan, data = Plan.model_validate(checkpoint.record["plan"]), DataProfile.model_validate(checkpoint.record["data"])
-    weights, build = checkpoint.group("model"), None
+    plan, weights, build = plan.restructured(checkpoint.record.get("structure", {})), checkpoint.group("model"), None
     if plan.custom.network:
         own = OwnParts(network=network).resolved(plan.custom.model_copy(update={"loss": None, "metrics": ()})).network
         assert own is not None
-        build = partial(built, own, len(data.channels), plan.outputs(data))
+        build = partial(_own_network, own, plan, data)
     else:
         weights = {name: value for name, value in weights.items() if not name.startswith("side_head.")}
     ensemble = Ensemble(
@@ -47,3 +48,7 @@ def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | N
         return InstanceModel(OwnRecipe(plan, data, device, decoder=decoder), ensemble)
     recipe = OwnRecipe(plan, data, device, tuple(checkpoint.record.get("largest_only", ())))
     return MODELS.get(plan.task, Model)(recipe, ensemble, palette=plan.pictures.palette)
+
+
+def _own_network(own: Network, plan: Plan, data: DataProfile) -> torch.nn.Module:
+    return grow(built(own, len(data.channels), plan.outputs(data)), plan.grown)

@@ -27,6 +27,8 @@ _SAME_WORK = {
     "patch",
     "network",
     "transformer",
+    "cells",
+    "grown",
     "custom",
     "maps",
     "count",

@@ -28,6 +28,7 @@ def effort(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.
     cost = cost_of(plan.network, len(data.channels), plan.outputs(data), window, DECODERS.get(plan.task, 1))
     flops = (
         count
+        * plan.structure.cost
         * (with_transformer(cost, plan.transformer, plan.network, window) if plan.transformer.enabled else cost).flops
     )
     axes = () if tta == "none" else tuple(sorted(plan.augmentation.mirror_axes))

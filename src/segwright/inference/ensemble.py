@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -127,15 +128,20 @@ class Ensemble:
         is_slice = windows.ndim - 2 > len(self.config.divisor)  # a 2D network on a volume
         with autocast(self.device, self.precision):
             x = channels_last(windows.squeeze(2) if is_slice else windows)
-            features = network.features(x)[0] if isinstance(network, UNet) else listed(network(x))[0]
+            features = network.features(x)[0] if _has_plain_head(network) else listed(network(x))[0]
         if features.shape[2:].numel() == 1:  # a classifier's answer holds for its whole window
             features = features.reshape(len(x), -1, *[1] * (x.ndim - 2)).expand(-1, -1, *x.shape[2:])
         return features.unsqueeze(2) if is_slice else features
 
     def _scores(self, network: nn.Module, features: Tensor) -> Tensor:
         """In single precision, whatever the body's."""
-        if not isinstance(network, UNet):
+        if not _has_plain_head(network):
             return self.activate(features.float())
         head, table = network.head, features.movedim(0, -1).reshape(-1, len(features)).float()
         logits = torch.addmm(head.get_parameter("bias")[:, None], head.weight.flatten(1), table.T)
         return (logits if self.logits else self.activate(logits)).view(-1, *features.shape[1:])
+
+
+def _has_plain_head(network: nn.Module) -> TypeGuard[UNet]:
+    """One that can be applied apart, to any piece of the features. With dendrites it cannot."""
+    return isinstance(network, UNet) and not network.head._forward_hooks

@@ -20,7 +20,9 @@ from segwright.inference.model import Allowance, Model
 from segwright.inference.options import Options
 from segwright.inference.predictor import Cover
 from segwright.inference.recipe import OwnRecipe
+from segwright.networks.blocks import EXPANSION
 from segwright.networks.cost import cost_of
+from segwright.networks.structure import Structure
 from segwright.volumes.formats import read
 from segwright.volumes.formats.picture import PictureHeader
 from segwright.volumes.volume import Volume
@@ -116,9 +118,11 @@ def library_bytes(model: Model) -> float:
 
 def network_bytes(model: Model, cover: Cover, options: Options) -> float:
     """For one batch of windows."""
-    activations = (_FULL_SIZE_ACTIVATIONS + 2 * isinstance(model, CountModel)) * model.ensemble.config.widths[
-        0
-    ] + 3 * model.ensemble.channels
+    ensemble, structure = model.ensemble, _structure(model)
+    copies = _FULL_SIZE_ACTIVATIONS + 2 * isinstance(model, CountModel) + EXPANSION * ensemble.config.mobile
+    activations: float = copies * ensemble.config.widths[0] + 3 * ensemble.channels
+    if structure != Structure():  # a cell holds its nodes, a module its dendrites, and the head its whole output
+        activations += 2 * structure.cost * (ensemble.config.widths[0] + ensemble.outputs)
     window = max(cover.batch * math.prod(cover.window), math.prod(model.recipe.widest_window(cover.shape)))
     scores = 0 if model.is_plain(options) else cover.outputs * _COPIES_OF_WHOLE_SCORES
     return 4 * window * (activations * (model.device.type == "cpu") + scores)
@@ -189,6 +193,7 @@ def weight_bytes(model: Model) -> int:
     return (
         4 * blocks
         + (8 if is_doubled else 4)
+        * int(_structure(model).cost)
         * cost_of(
             config, model.ensemble.channels, model.ensemble.outputs, config.divisor, 1 + isinstance(model, CountModel)
         ).parameters
@@ -205,3 +210,7 @@ def _copies_in_decoding(file: Volume) -> float:
 
 def _has_palette(volume: Volume) -> bool:
     return isinstance(volume.header, PictureHeader) and volume.header.palette is not None
+
+
+def _structure(model: Model) -> Structure:
+    return model.recipe.plan.structure if isinstance(model.recipe, OwnRecipe) else Structure()

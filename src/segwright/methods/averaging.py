@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin
+from segwright.engine.protocols import Plugin, Restart
 
 ROLE = "make the final model an average of weights"
 
@@ -18,6 +18,11 @@ class Averager(Plugin):
                 self.tensors[name] = value.clone(memory_format=torch.contiguous_format)
             else:
                 self.tensors[name] = self.tensors[name].to(value.device).lerp_(value, share)
+
+    def restarted(self, loop: Loop, request: Restart) -> None:
+        self.state.clear()
+        self.tensors.clear()
+        self.state["restart"] = loop.step
 
     def finish(self, loop: Loop) -> None:
         if self.tensors:

@@ -30,4 +30,5 @@ class _Follower(Averager):
         self._decay = decay
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        self.merge(loop.model, 1 - min(self._decay, loop.step / (loop.step + 9)))
+        steps = loop.step - self.state.get("restart", 0)
+        self.merge(loop.model, 1 - min(self._decay, steps / (steps + 9)))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.protocols import Plugin, Report, Restart
 from segwright.engine.watching import Watch, Watcher
 from segwright.methods.protocols import Method, Setup
 
@@ -58,6 +58,9 @@ class _Cutter(Plugin):
         super().__init__()
         self.state.update(config.fresh_state())
         self._config, self._watcher = config, Watcher(config, self.name, setup.metrics, self.state)
+
+    def restarted(self, loop: Loop, request: Restart) -> None:
+        self.state.update(self._config.fresh_state())
 
     def rate(self, loop: Loop, planned: float, base: float) -> float:
         return self._config.scaled(planned, self.state["scale"])

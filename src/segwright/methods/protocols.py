@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from segwright.config import Config
 from segwright.engine.hardware import channels_last
-from segwright.engine.protocols import Plugin
+from segwright.engine.protocols import Phase, Plugin
 from segwright.engine.terms import Term
+from segwright.networks.dendrites import Site
 from segwright.networks.outputs import listed
 from segwright.sampling.batch import Batch, Stream
+from segwright.sampling.patches import PatchStream
 
 Criterion = Callable[[Sequence[Tensor], Batch], dict[str, Term]]
 """From a network's outputs, the main one first, to named loss terms."""
@@ -39,6 +41,14 @@ class Setup:
     """Whether the criterion is also applied to the batch as it is."""
     closing_steps: float = 0
     """What the plug-ins' `finish` costs, in training steps."""
+    phases: tuple[Callable[["Setup", Sequence[Phase], PatchStream], Sequence[Phase]], ...] = ()
+    """Each changes the task's phases. It gets the setup after all methods, and the training stream before them."""
+    validations: int = 1
+    """In the run, at even stretches of progress."""
+    is_timed: bool = False
+    """Whether the budget is a time. If not, no timing may steer the run."""
+    grown: tuple[Site, ...] = ()
+    """The dendrites that the network starts with."""
 
     def outputs(self, batch: Batch) -> list[Tensor]:
         outputs = listed(self.network(channels_last(image := batch.inputs["image"])))
@@ -63,6 +73,10 @@ class Method(Config):
     enabled: bool = False
     validations: ClassVar[int] = 0
     """How many a run needs for this method to act."""
+    least_steps: ClassVar[int] = 0
+    """A budget that buys fewer is refused."""
+    excludes: ClassVar[Mapping[str, str]] = {}
+    """The sections of the plan that it cannot go with, and why."""
 
     @property
     def role(self) -> str | None:

@@ -1,34 +1,53 @@
-"""A convolution with its norm and activation, and a residual pair of them."""
+"""A convolution with its norm and activation, and the residual blocks made of them."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-from torch import Tensor, autocast, get_autocast_dtype, is_autocast_enabled, nn
-from torch.nn.functional import conv2d, conv3d, leaky_relu_
+from torch import Tensor, autocast, convolution, get_autocast_dtype, is_autocast_enabled, nn
+from torch.nn.functional import leaky_relu_
 
 from segwright.volumes.box import Shape
+
+_A_GROUP = 16  # channels
+EXPANSION = 3
 
 
 @dataclass(frozen=True)
 class Style:
-    norm: Literal["batch", "instance"]
+    norm: Literal["batch", "instance", "group", "none"]
     leak: float = 0.0
     bias: bool = False
 
 
 class ConvBlock(nn.Module):
     def __init__(
-        self, source: int, width: int, kernel: Shape, stride: Shape, style: Style, *, act: bool = True
+        self,
+        source: int,
+        width: int,
+        kernel: Shape,
+        stride: Shape,
+        style: Style,
+        *,
+        act: bool = True,
+        groups: int = 1,
+        dilation: int = 1,
+        transposed: bool = False,
     ) -> None:
         super().__init__()
         flat = len(kernel) == 2
-        padding = tuple(k // 2 for k in kernel)
-        self.conv = (nn.Conv2d if flat else nn.Conv3d)(source, width, kernel, stride, padding, bias=style.bias)  # type: ignore[arg-type]
-        self.norm: nn.Module
+        kinds: Any = (nn.ConvTranspose2d, nn.ConvTranspose3d) if transposed else (nn.Conv2d, nn.Conv3d)
+        options = {"output_padding": tuple(step - 1 for step in stride)} if transposed else {}
+        padding = tuple(dilation * (k // 2) for k in kernel)
+        self.conv = kinds[not flat](
+            source, width, kernel, stride, padding, dilation=dilation, groups=groups, bias=style.bias, **options
+        )
+        self.norm: nn.Module = nn.Identity()
         if style.norm == "batch":
             self.norm = (nn.BatchNorm2d if flat else nn.BatchNorm3d)(width)
-        else:  # not GroupNorm: channels-last, it loses precision on large, flat patches
+        elif style.norm == "instance":  # not GroupNorm: channels-last, it loses precision on large, flat patches
             self.norm = (nn.InstanceNorm2d if flat else nn.InstanceNorm3d)(width, affine=True)
+        elif style.norm == "group":
+            self.norm = nn.GroupNorm(1 if width % _A_GROUP else width // _A_GROUP, width)
         self.leak = style.leak if act else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -56,14 +75,31 @@ class ResidualBlock(nn.Module):
         return _activated(y + self.shortcut(x).to(y.dtype), self.leak)
 
 
-def _convolved(conv: nn.Conv2d | nn.Conv3d, x: Tensor) -> Tensor:
-    is_thin = any(n < k for n, k in zip(x.shape[2:], conv.kernel_size, strict=True))
+class InvertedResidual(nn.Sequential):
+    """MobileNetV2's block: widen, filter each channel alone, and narrow again."""
+
+    def __init__(self, source: int, width: int, kernel: Shape, stride: Shape, style: Style) -> None:
+        ones, wide = (1,) * len(kernel), EXPANSION * source
+        super().__init__(
+            ConvBlock(source, wide, ones, ones, style),
+            ConvBlock(wide, wide, kernel, stride, style, groups=wide),
+            ConvBlock(wide, width, ones, ones, style, act=False),
+        )
+        self._adds = source == width and stride == ones
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x) if self._adds else super().forward(x)
+
+
+def _convolved(conv: Any, x: Tensor) -> Tensor:
+    is_thin = any(n <= d * (k - 1) for n, k, d in zip(x.shape[2:], conv.kernel_size, conv.dilation, strict=True))
     if not (is_thin and x.is_cpu and is_autocast_enabled("cpu")):
         return conv(x)
     # oneDNN's bfloat16 kernels give wrong results, or hang, on an input that is thinner than the kernel.
     with autocast("cpu", enabled=False):
         bias = None if conv.bias is None else conv.bias.float()
-        y = (conv2d if x.ndim == 4 else conv3d)(x.float(), conv.weight.float(), bias, conv.stride, conv.padding)
+        shape = conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding, conv.groups
+        y = convolution(x.float(), conv.weight.float(), bias, *shape)
     return y.to(get_autocast_dtype("cpu"))
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from segwright.networks.blocks import EXPANSION
 from segwright.networks.transformer import TransformerConfig
 from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
@@ -20,6 +21,9 @@ class Cost:
     parameters: int
     """In the convolutions' kernels."""
 
+    def __mul__(self, factor: float) -> "Cost":
+        return Cost(self.flops * factor, self.activations * factor, round(self.parameters * factor))
+
 
 def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape, decoders: int = 1) -> Cost:
     layers: list[tuple[int, int, float]] = []  # kernel weights, width, and the positions it is applied at
@@ -35,6 +39,12 @@ def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape, decod
             if stage and source != width:
                 layers.append((source * width, width, voxels))
         sources = [source] + [width] * (convolutions - 1)
+        if config.mobile and stage:
+            for index, each in enumerate(sources[: config.encoder_blocks[stage]]):
+                wide = EXPANSION * each
+                layers += [(each * wide, wide, voxels * (1 if index else pooled)), (wide * taps, wide, voxels)]
+                layers.append((wide * width, width, voxels))
+            sources = []
         if stage < len(config.decoder_blocks):
             sources += (
                 [width * (1 if config.skips == "add" else 2)] + [width] * (config.decoder_blocks[stage] - 1)

@@ -36,7 +36,7 @@ def frozen(
     """
     network.load_state_dict(weights, assign=True)
     for block in list(network.float().eval().requires_grad_(False).modules()):
-        if isinstance(block, ConvBlock):
+        if isinstance(block, ConvBlock) and not isinstance(block.norm, nn.GroupNorm | nn.Identity):
             if isinstance(block.norm, nn.BatchNorm2d | nn.BatchNorm3d) and not measures:
                 block.conv, block.norm = fuse_conv_bn_eval(block.conv, block.norm), nn.Identity()
             else:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, cat, nn
 
 from segwright.config import Config
-from segwright.networks.blocks import ConvBlock, ResidualBlock, Style
+from segwright.networks.blocks import ConvBlock, InvertedResidual, ResidualBlock, Style
 from segwright.volumes.box import Shape
 
 _Count = Annotated[int, Field(ge=1, le=32)]
@@ -22,6 +22,8 @@ class UNetConfig(Config):
     encoder_blocks: tuple[_Count, ...]
     decoder_blocks: tuple[_Count, ...]
     residual: bool = False
+    mobile: bool = False
+    """Whether the encoder's blocks, past the first stage, are inverted residuals."""
     skips: Literal["add", "concatenate"] = "add"
     norm: Literal["batch", "instance"] = "batch"
     leak: float = Field(default=0.0, ge=0, lt=1)
@@ -71,7 +73,7 @@ class UNet(nn.Module):
                 blocks.append(ConvBlock(source, width, kernel, ones, style))
                 source = width
             for index in range(config.encoder_blocks[stage]):
-                block = ResidualBlock if config.residual else ConvBlock
+                block = InvertedResidual if config.mobile and stage else ResidualBlock if config.residual else ConvBlock
                 blocks.append(block(source, width, kernel, ones if index else config.strides[stage], style))
                 source = width
             if config.dropout and stage:

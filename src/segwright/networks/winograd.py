@@ -27,13 +27,14 @@ _LEAST_WIDTH = 24  # narrower, the mixing costs what it saves
 
 
 def suits(conv: nn.Conv2d | nn.Conv3d) -> bool:
-    return conv.kernel_size == (3, 3, 3) and conv.stride == (1, 1, 1) and conv.in_channels >= _LEAST_WIDTH
+    is_plain = conv.stride == conv.dilation == (1, 1, 1) and conv.groups == 1
+    return conv.kernel_size == (3, 3, 3) and is_plain and conv.in_channels >= _LEAST_WIDTH
 
 
 class Winograd(nn.Module):
     """Takes the place of a convolution that `suits` it, for prediction."""
 
-    kernel_size = (1, 1, 1)  # no input is too thin for it
+    kernel_size = dilation = (1, 1, 1)  # no input is too thin for it
 
     def __init__(self, conv: nn.Conv2d | nn.Conv3d) -> None:
         super().__init__()

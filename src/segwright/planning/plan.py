@@ -1,5 +1,6 @@
 """The plan: every choice that shapes a run. Each field is a setting; `docs/settings.md` describes them."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -17,6 +18,7 @@ from segwright.losses.dice_ce import LossConfig
 from segwright.methods.auxiliary_outputs import AuxiliaryOutputs
 from segwright.methods.cutmix import CutMix
 from segwright.methods.deep_supervision import DeepSupervision
+from segwright.methods.dendrites import Dendrites
 from segwright.methods.early_stopping import EarlyStopping
 from segwright.methods.ema import Ema
 from segwright.methods.gradient_monitor import GradientMonitor
@@ -25,9 +27,13 @@ from segwright.methods.mixup import Mixup
 from segwright.methods.own_parts import Custom
 from segwright.methods.plateau import Plateau
 from segwright.methods.protocols import Method
+from segwright.methods.search import Search
 from segwright.methods.swa import Swa
+from segwright.networks.cells import CellNet, Cells
+from segwright.networks.dendrites import Site, grow
 from segwright.networks.heads import Classifier, TwoDecoders
 from segwright.networks.on_transformer import FineTuned, ImageClassifier, Unetr
+from segwright.networks.structure import Structure
 from segwright.networks.unet import UNet, UNetConfig
 from segwright.planning.counting import Counting
 from segwright.planning.decoder import NEEDS, Decoder
@@ -50,7 +56,7 @@ ONLY_FOR = {
     **dict.fromkeys(("maps", "decoder"), ("instances",)),
     **dict.fromkeys(("target", "class_balance"), ("classify",)),
     "count": ("count",),
-    "deep_supervision": ("semantic", "instances", "detect"),
+    **dict.fromkeys(("deep_supervision", "search", "cells"), ("semantic", "instances", "detect")),
     "transformer": ("semantic", "instances", "detect", "classify"),
     "custom.loss": ("semantic", "classify"),
     "ignore": ("semantic", "instances"),
@@ -92,6 +98,8 @@ class Plan(Config):
     accumulate: int = Field(default=1, ge=1, le=4096)
     foreground_share: Share
     network: UNetConfig
+    cells: Cells = Field(default_factory=Cells)
+    grown: tuple[Site, ...] = ()
     transformer: FineTuned = Field(default_factory=FineTuned)
     augmentation: Augmentation
     sections: Sections = Field(default_factory=Sections)
@@ -109,6 +117,8 @@ class Plan(Config):
     auxiliary_outputs: AuxiliaryOutputs = Field(default_factory=AuxiliaryOutputs)
     mixup: Mixup = Field(default_factory=Mixup)
     cutmix: CutMix = Field(default_factory=CutMix)
+    search: Search = Field(default_factory=Search)
+    dendrites: Dendrites = Field(default_factory=Dendrites)
     # In this order, SWA's rate goes over plateau's, and an average goes over the weights that stopping restores.
     plateau: Plateau = Field(default_factory=Plateau)
     early_stopping: EarlyStopping = Field(default_factory=EarlyStopping)
@@ -129,9 +139,23 @@ class Plan(Config):
         others = (installed("methods", name)(**keys) for name, keys in self.others.items() if keys.get("enabled"))
         return [*(value for _, value in self if isinstance(value, Method) and value.enabled), *others]
 
+    @property
+    def structure(self) -> Structure:
+        return Structure(cells=self.cells, grown=self.grown)
+
+    def restructured(self, changes: Mapping[str, Any]) -> Self:
+        """The plan of the network that the run's methods left."""
+        structure = Structure.model_validate(changes)
+        return self.model_copy(update={name: getattr(structure, name) for name in changes})
+
     def make_network(self, config: UNetConfig, channels: int, outputs: int) -> nn.Module:
+        return grow(self._plain_network(config, channels, outputs), self.grown)
+
+    def _plain_network(self, config: UNetConfig, channels: int, outputs: int) -> nn.Module:
         if self.transformer.enabled:
             return (ImageClassifier if self.task == "classify" else Unetr)(self.transformer, config, channels, outputs)
+        if self.cells.down or self.search.enabled:
+            return CellNet(config, channels, outputs, self.cells, nodes=self.search.nodes, zero=self.search.zero)
         if self.task == "count":
             return TwoDecoders(config, channels, attention=self.count.attention)
         return (Classifier if self.task == "classify" else UNet)(config, channels, outputs)
@@ -148,9 +172,12 @@ class Plan(Config):
             *((name, getattr(self, name)) for name in ("crop", "soft_labels", "target", "class_balance")),
             *(
                 (name, getattr(self, name).enabled)
-                for name in ("postprocessing", "sections", "chunks", "deep_supervision", "transformer")
+                for name in ("postprocessing", "sections", "chunks", "deep_supervision", "transformer", "search")
             ),
-            *((name, (part := getattr(self, name)) != type(part)()) for name in ("loss", "maps", "decoder", "count")),
+            *(
+                (name, (part := getattr(self, name)) != type(part)())
+                for name in ("loss", "maps", "decoder", "count", "cells")
+            ),
         ):
             if is_set and self.task not in ONLY_FOR[name]:
                 raise ValueError(f"{name} is for the task {' or '.join(ONLY_FOR[name])}, and this is {self.task}")
@@ -200,6 +227,24 @@ class Plan(Config):
             if method.role and (first := roles.setdefault(method.role, name)) != name:
                 pair = f"{first} and {name}".replace("_", "-")
                 raise ValueError(f"{pair} both {method.role}; leave one out, or set {first}.enabled=false")
+            for other, why in method.excludes.items():
+                if getattr(self, other).enabled:
+                    raise ValueError(f"{name} and {other} cannot go together".replace("_", "-") + f": {why}")
+        return self
+
+    @model_validator(mode="after")
+    def _structure_can_be_built(self) -> Self:
+        name = "search" if self.search.enabled else "cells" if self.cells.down else None
+        if self.search.enabled and (self.cells.down or self.grown):
+            raise ValueError("search designs a new network, so it cannot go with given cells or dendrites")
+        if name and (self.custom.network or self.transformer.enabled or self.network.mobile):
+            raise ValueError(f"{name} cannot go with your own network, a transformer or network.mobile")
+        if name and (self.deep_supervision.enabled or self.auxiliary_outputs.enabled):
+            raise ValueError(f"{name} cannot go with deep-supervision or auxiliary-outputs: it gives one output")
+        if name and len(self.network.widths) < 3:
+            raise ValueError(f"{name} needs a network of three stages or more, and so a patch of 16 or more")
+        if self.compile and (self.search.enabled or self.dendrites.enabled):
+            raise ValueError("compile cannot go with search or dendrites, which change the network")
         return self
 
 

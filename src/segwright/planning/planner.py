@@ -23,6 +23,7 @@ from segwright.planning.plan import Plan, outputs_of
 from segwright.planning.settings import Settings, nested, switches
 from segwright.planning.sizes import LADDER, Size
 from segwright.planning.speed import Speed
+from segwright.planning.structure_rules import choose_restructuring, restructures, structure_costs
 from segwright.planning.training_rules import choose_augmentation, choose_labels, choose_training
 from segwright.volumes.box import Shape
 
@@ -49,6 +50,8 @@ _INPUT_REASONS = {
     "maps": "For the task instances: what the network learns.",
     "decoder": "For the task instances: how its maps become objects.",
     "target": "For the task classify: the column of cases.csv that holds the class.",
+    "cells": "If set, a network of these cells, as search finds them, with the sizes under network.",
+    "grown": "The dendrites of a grown model, which --init takes over.",
     "field": "For texts: the field that holds them.",
     "transformer": "The encoder of a pre-training run, which --init turns on.",
     "soft_labels": "If true, the labels are alpha mattes, and train as they are.",
@@ -133,11 +136,14 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
 
 
 def _finished(choices: Choices, steps: int, memory: float, seconds: float) -> Planned:
+    choose_restructuring(choices, steps)
     wanted = max((method.validations for method in choices.plan().methods), default=0)
     if wanted > choices.values["validation.times"]:
         choices.choose("validation.times", wanted, "Often, since a method follows the validation.")
     if choices.given.get("custom.network"):
         choices.reasons["network"] = "Not built, since the network is your own. It stands in for it in the estimates."
+    if choices.given.get("search.enabled") or choices.given.get("cells.down"):
+        choices.reasons["network"] = "The stages and widths of the network of cells."
     return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory, seconds)
 
 
@@ -170,17 +176,19 @@ def _choose_arithmetic(
     cost = cost_of(network, len(data.channels), outputs, patch, DECODERS.get(fingerprint.task, 1))
     if choices.given.get("transformer.enabled"):
         cost = with_transformer(cost, FineTuned(**nested(choices.values)["transformer"]), network, patch)
+    usual, most = structure_costs(choices.given)
     samples, scores = (
         batch * choices.given.get("accumulate", 1),
         math.prod(patch) * outputs * (fingerprint.task != "classify"),
     )
     samples *= 3 if choices.given.get("count.optimizers") == "separate" else 1
     steps = resources.steps or LEAST_STEPS
-    if seconds := resources.speed.step_seconds(cost, samples, scores) if resources.speed else 0:
+    if seconds := resources.speed.step_seconds(cost * usual, samples, scores) if resources.speed else 0:
         steps = max(int(resources.seconds / seconds), steps)
     repays = resources.seconds > _SECONDS_TO_REPAY_COMPILING or (resources.steps or 0) > _STEPS_TO_REPAY_COMPILING
+    repays &= not restructures(choices.given)
     choices.choose("compile", resources.compiles and repays, "Only on a GPU, and only a long run repays the start-up.")
-    activation_bytes = cost.activations * _COPIES_OF_AN_ACTIVATION * (4 if precision == "fp32" else 2)
+    activation_bytes = most * cost.activations * _COPIES_OF_AN_ACTIVATION * (4 if precision == "fp32" else 2)
     return (
         cost,
         steps,

@@ -44,7 +44,9 @@ class TensorBoard(Plugin):
             phases = line["train"]
             training = next(iter(phases.values())) if len(phases) == 1 else phases
             training = training | {
-                key: line[key] for key in ("step_seconds", "device_bytes", "gradients") if key in line
+                key: line[key]
+                for key in ("step_seconds", "device_bytes", "gradients", "search", "parameters")
+                if key in line
             }
             for split, values in (("train", training), ("validation", line.get("validation", {}))):
                 for tag, value in _scalars(values | {"metrics": line.get("metrics", {}).get(split)}):

@@ -81,6 +81,11 @@ def charts(history: History, colours: Mapping[str, str]) -> list[Chart]:
             chart(f"Metric: {name}", {split: series(history, "metrics", split, name) for split in names("metrics")})
             for name in names("metrics", "train")
         ),
+        chart(
+            "Entropy of the search's choices, from 1 (undecided) to 0",
+            {f"{cell} cell": series(history, "search", "entropy", cell) for cell in names("search", "entropy")},
+        ),
+        chart("Parameters", {"parameters": series(history, "parameters")}),
         chart("Learning rate", {phase: series(history, "train", phase, "lr") for phase in phases}),
         chart("Mean size of the gradient", {name: series(history, "gradients", name) for name in names("gradients")}),
     ]

@@ -9,7 +9,9 @@ import jinja2
 
 from segwright.metrics.object_scores import TITLES, goodness
 from segwright.metrics.scores import Scores, mean_dice
+from segwright.networks.cells import Cells
 from segwright.reports import curves
+from segwright.reports.cell_diagrams import diagrams
 from segwright.reports.finding_page import Draw, finding_parts
 from segwright.reports.palette import ERRORS, Legend
 from segwright.reports.tables import score_notes, verdict_of_comparison
@@ -39,6 +41,7 @@ class Training:
     seconds: Mapping[str, float]
     on_training_cases: bool
     task: str = "semantic"
+    cells: Cells = field(default_factory=Cells)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,8 @@ def write_report(
         errors={name.replace("class", "object" if objects else "class"): colour for name, colour in ERRORS.items()},
         objects=objects,
         titles=TITLES,
+        events=[text for line in (training.history if training else ()) for text in line.get("events", ())],
+        diagrams=diagrams(training.cells) if training else [],
         outlook=training and curves.outlook(training.history),
         charts=curves.charts(training.history, contents.legend.colours) if training else [],
     )

@@ -25,9 +25,9 @@ class Previews(Plugin):
         self._epochs, self._epoch, self._displays, self._folder = epochs, epoch, displays, folder
 
     def before_step(self, loop: Loop) -> None:
-        done, into = divmod(loop.step, self._epoch)
+        (done, into), phase = divmod(loop.step, self._epoch), loop.active_phases()[-1]
         for name in (name for name, count in self._epochs.items() if done < count and not into):
-            batch = loop.phases[0].stream.batch(loop.step * loop.phases[0].accumulate, 0, 1)
+            batch = phase.stream.batch(loop.step * phase.accumulate, 0, 1)
             rows = zip(
                 batch.cases[:_ROWS], batch.inputs["image"], batch.extras[name][0][1].inputs["image"], strict=False
             )

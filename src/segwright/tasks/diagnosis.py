@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.protocols import Plugin, Report, Restart
 from segwright.engine.terms import Objective
 from segwright.errors import some
 from segwright.sampling.batch import Stream
@@ -47,9 +47,15 @@ class Diagnosis(Plugin):
         log.warning("%s", text)
         self.state["warnings"] = [*self.state.get("warnings", []), [text, list(classes)]]
 
+    def restarted(self, loop: Loop, request: Restart) -> None:
+        if request.afresh and loop.progress < 1:
+            self.state = {"since": [loop.step, loop.progress]}
+
     def after_step(self, loop: Loop, report: Report) -> None:
         self._watch_the_data(report)
-        is_due = (loop.progress >= _WHEN and loop.step >= _LEAST_STEPS) or loop.step >= _MOST_STEPS
+        step, progress = self.state.get("since", (0, 0))
+        steps, share = loop.step - step, (loop.progress - progress) / (1 - progress)
+        is_due = (share >= _WHEN and steps >= _LEAST_STEPS) or steps >= _MOST_STEPS
         if is_due and "unlearnt" not in self.state:
             self.state["unlearnt"] = self._look(loop)
         elif loop.progress >= 1 and self.state.get("unlearnt"):

@@ -17,6 +17,7 @@ from segwright.inference.building import own_model
 from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path
 from segwright.methods.protocols import Setup
+from segwright.networks.structure import reshape
 from segwright.planning.cache import cached
 from segwright.reports.board import TensorBoard
 from segwright.reports.history import History
@@ -76,7 +77,7 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
             f"A batch of {plan.batch} cannot be shared among {ranks.world} ranks. Start fewer, or set a larger one."
         )
     examples, held_out = examples_of(run)
-    task = _TASKS[plan.task](plan, data, job.seed, job.device, job.own.resolved(plan.custom))
+    task = _TASKS[plan.task](plan, data, job.seed, job.device, job.own.resolved(plan.custom), bool(job.budget.seconds))
     setup = task.setup(run.record.class_shares, math.ceil(len(examples) / (plan.batch * plan.accumulate)))
     if job.init and not latest:
         _start_from_model(run, setup)
@@ -88,8 +89,8 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
         shown = _displays(run, quiet=quiet)
         plugins += [*_pictures(run, task, setup, examples, held_out), history, *shown, saver]
     plugins.append(interrupts := Interrupts())
-    phases = task.phases(setup, examples)
-    loop = Loop(setup.network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=ranks)
+    phases = task.all_phases(setup, examples)
+    loop = Loop(setup.network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=ranks, reshape=reshape)
     if latest:
         _resume(run, loop, latest)
 
@@ -122,6 +123,8 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
         raise TrainingError("Training was interrupted.")
     loop.finish()
     final = saver.save_model(loop, "final") if ranks.writes else saver.model(loop)
+    if ranks.writes and (cells := plan.restructured(loop.structure).cells).down:
+        write_text(folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
     return Fitted(own_model(final, job.device, task.own.network), diagnosis.warnings, scoring)
 
 

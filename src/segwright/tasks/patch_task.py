@@ -22,6 +22,7 @@ from segwright.inference.decoding import activate
 from segwright.losses.dice_ce import hard_counts, pseudo_dice
 from segwright.methods.own_parts import OwnParts, as_terms, built
 from segwright.methods.protocols import Setup
+from segwright.networks.dendrites import grow
 from segwright.networks.outputs import listed
 from segwright.planning.plan import DataProfile, Plan
 from segwright.randomness import torch_seed
@@ -44,6 +45,7 @@ class PatchTask(ABC):
     seed: int
     device: torch.device
     own: OwnParts = field(default_factory=OwnParts)
+    is_timed: bool = False
 
     @property
     def labels(self) -> LabelScheme:
@@ -74,6 +76,9 @@ class PatchTask(ABC):
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(torch_seed(self.seed, "weights"))
             setup = Setup(self._network(shares), self.criterion, epoch, self.seed, tuple(self.own.metrics))
+            setup = replace(
+                setup, validations=self.plan.validation.times, is_timed=self.is_timed, grown=self.plan.grown
+            )
             for method in self.plan.methods:
                 setup = method.applied(setup)
         placed(setup.network, self.device)
@@ -82,6 +87,13 @@ class PatchTask(ABC):
         elif self.plan.compile:
             log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
         return replace(setup, plugins=(*setup.plugins, *self.own.plugins))
+
+    def all_phases(self, setup: Setup, examples: Sequence[Example]) -> Sequence[Phase]:
+        """The task's own, as the methods change them."""
+        phases: Sequence[Phase] = self.phases(setup, examples)
+        for change in setup.phases:
+            phases = change(setup, phases, self._training(examples, "training"))
+        return phases
 
     def phases(self, setup: Setup, examples: Sequence[Example]) -> list[Phase]:
         phase = Phase(
@@ -149,7 +161,7 @@ class PatchTask(ABC):
     def _network(self, shares: Sequence[float]) -> nn.Module:
         outputs, channels = self.plan.outputs(self.data), len(self.data.channels)
         if self.own.network is not None:
-            return self._tried(built(self.own.network, channels, outputs))
+            return grow(self._tried(built(self.own.network, channels, outputs)), self.plan.grown)
         network = self.plan.make_network(self.plan.network, channels, outputs)
         if self.plan.network.init == "uniform":
             network.state_dict()["head.bias"].copy_(self.prior(shares))

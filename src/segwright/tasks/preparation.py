@@ -1,6 +1,7 @@
 """From a data folder to a plan: find, check, split, measure, choose. `plan` and `train` share it."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,6 +37,7 @@ _SECONDS_ALWAYS_FOR_READING = 3.0
 _LEAST_CASES = 4
 _SECONDS_A_CHUNK, _STEPS_A_CHUNK = 10, 50
 _FEW_FOR_NNUNET = 2000
+_MARGIN = 1.5  # for the final scores, and for a machine that is slower next time
 _OVERRUN_WORTH_A_WORD = 15  # seconds
 log = logging.getLogger(__name__)
 
@@ -68,7 +70,10 @@ def open_source(job: Job, known: Settings | None = None) -> Source:
     try:
         opened = open_data(job.data, settings, faults, job.given.files)
         faults.refuse()
-        cases = split(opened.dataset, job.fold, lambda case: opened.reader.read(case)[1], opened.chunks)
+        holds_back = bool(given.get("dendrites.enabled"))
+        cases = split(
+            opened.dataset, job.fold, lambda case: opened.reader.read(case)[1], opened.chunks, holds_back=holds_back
+        )
     except OverlapFound:
         return open_source(job, {"overlap": True})
     return Source(opened.dataset, opened.dims, cases, opened.reader, opened.chunks)
@@ -111,6 +116,7 @@ def _prepare(job: Job, source: Source) -> Prepared:
     chunks = {"chunks.enabled": True, "chunks.most": source.chunks.most} if source.chunks.enabled else {}
     planned = (start_of(job).plan if job.init else make_plan)(measured, resources, chunks | settings)
     planned.reasons.update(dict.fromkeys(chunks.keys() - settings.keys(), ""))
+    _require_enough_steps(job, planned)
     _warn_of_a_poor_fit(job, planned)
     return Prepared(source, used, measured, planned)
 
@@ -123,6 +129,15 @@ def require_room(job: Job, planned: Planned) -> None:
             f"{planned.memory_bytes / 1e9:,.0f} GB, and the limit is this machine's {total / 1e9:.0f} GB. "
             "Set a smaller patch, batch or network."
         )
+
+
+def _require_enough_steps(job: Job, planned: Planned) -> None:
+    for name, method in ((name, part) for name, part in planned.plan if isinstance(part, Method) and part.enabled):
+        if method.least_steps and planned.steps < method.least_steps:
+            seconds = time.monotonic() - job.began + method.least_steps * planned.step_seconds
+            least = f"--time {10 * math.ceil(seconds * _MARGIN / 10)}s"
+            least = f"--steps {method.least_steps}" if job.budget.steps else least
+            raise InputError(f"A budget of {job.budget} is too short for {name}. The least that would do is {least}.")
 
 
 def _warn_of_a_poor_fit(job: Job, planned: Planned) -> None:

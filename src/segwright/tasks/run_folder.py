@@ -105,6 +105,10 @@ class RunFolder:
         return self.root / "ending.json"
 
     @property
+    def architecture(self) -> Path:
+        return self.root / "architecture.json"
+
+    @property
     def pictures(self) -> Path:
         return self.root / "pictures"
 

@@ -12,14 +12,16 @@ import torch
 from segwright import __version__
 from segwright.engine.hardware import describe
 from segwright.errors import Faults, TrainingError, some
+from segwright.inference.saved import checkpoint_path
 from segwright.metrics.scores import Scores
+from segwright.networks.cells import Cells
 from segwright.planning.plan import ONLY_FOR
 from segwright.planning.settings import OBSERVING, as_tree
 from segwright.reports.history import read_history, seconds_by_part
 from segwright.reports.page import Contents, ReadCase, Training, write_report
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
-from segwright.storage.checkpoint import require_format
+from segwright.storage.checkpoint import is_whole, read_record, require_format
 from segwright.storage.text import read_json
 from segwright.tasks.destinations import mask_path
 from segwright.tasks.final_scores import lost_classes, read_for_scoring, read_predicted
@@ -51,7 +53,7 @@ def report_finished(run: Run, scores: Scores) -> None:
         ending = read_json(run.folder.ending)
         require_format(run.folder.ending, ending.get("format"), FORMAT)
     scored, held, trained = len(scores["cases"]), len(run.record.validation), len(run.record.train)
-    if run.record.fold == "all":
+    if run.record.fold == "all" and not run.plan.dendrites.enabled:
         basis = f"All {trained} case(s) were trained on, and none was held out."
     elif any(case.box for case in run.split.validation):
         basis = f"Trained and scored on parts of the same image, which says little of others: {run.record.split}."
@@ -60,6 +62,7 @@ def report_finished(run: Run, scores: Scores) -> None:
         basis = f"Trained on {trained} case(s), and scored on others that were held out: {how}."
     if scored < held:
         basis += f" The time allowed scoring {scored} of the {held}."
+    basis += " The growth was decided on those cases too, which flatters them a little." * run.plan.dendrites.enabled
     basis += scoring_notes(scores)
     _write(run, scores, basis, ending, [*ending["warnings"], *lost_classes(scores)])
 
@@ -136,11 +139,18 @@ def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], 
             task=run.record.task,
             plan=_plan_rows(run),
             seconds=seconds_by_part(history, ending["seconds"] if scores else 0) if history else {},
-            on_training_cases=run.record.fold == "all" or bool({*run.record.train} & {*run.record.validation}),
+            on_training_cases=bool({*run.record.train} & {*run.record.validation}),
+            cells=_cells(run),
         ),
         private=private,
     )
     write_report(run.folder.report, contents, case_reader(run), case_drawer(run))
+
+
+def _cells(run: Run) -> Cells:
+    paths = (checkpoint_path(run.folder.root, name) for name in ("final", "latest"))
+    stored = next((read_record(path) for path in paths if is_whole(path)), {})
+    return run.plan.restructured(stored.get("structure", {})).cells
 
 
 def _plan_rows(run: Run) -> list[tuple[str, str, str]]:
@@ -154,7 +164,7 @@ def _plan_rows(run: Run) -> list[tuple[str, str, str]]:
         if run.record.task not in ONLY_FOR.get(name, [run.record.task]):
             continue
         if not isinstance(value, dict):
-            rows += [(name, text(value), reasons.get(name, ""))] * (value is not None)
+            rows += [(name, text(value), reasons.get(name, ""))] * (value not in (None, []))
         elif (
             any(value.values())
             and value.get("enabled", True)

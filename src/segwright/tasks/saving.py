@@ -55,4 +55,4 @@ class Saver(Plugin):
     def model(self, loop: Loop) -> Checkpoint:
         """The weights alone."""
         weights = {f"model/{key}": tensor for key, tensor in loop.model.state_dict().items()}
-        return Checkpoint({**self._about, "step": loop.step}, weights)
+        return Checkpoint({**self._about, "step": loop.step, "structure": loop.structure}, weights)

@@ -47,6 +47,8 @@ class Start:
             kept |= {
                 f"transformer.{key}": value for key, value in recipe.plan.transformer.model_dump(mode="json").items()
             }
+        if isinstance(recipe, OwnRecipe):
+            kept |= _structure_of(recipe, measured)
         kept |= {"custom.network": recipe.own_network} if recipe.own_network else {}
         if clash := [key for key in kept if settings.get(key, kept[key]) != kept[key] and key != "network.dropout"]:
             raise InputError(f"--init keeps the model's architecture, so {clash[0]} cannot be set. Leave it out.")
@@ -91,9 +93,22 @@ class Start:
 
 def start_of(job: Job) -> Start | PretrainedStart:
     assert job.init
+    if job.settings.get("search.enabled"):
+        raise InputError("search and --init cannot go together: the network that it finds trains from scratch.")
     if stored := pretrained_at(job.init):
         return PretrainedStart(job.init, stored)
     return Start(job.init, for_images(load(job.init, device="cpu", network=job.own.network)))
+
+
+def _structure_of(recipe: OwnRecipe, measured: Fingerprint) -> Settings:
+    """Its cells and dendrites. Dendrites with a channel for each output go if the outputs change."""
+    plan = recipe.plan
+    if plan.search.enabled and not plan.cells.down:
+        raise InputError("--init: that model is still being searched. Finish its run first.")
+    is_same = (plan.task, recipe.data.labels) == (measured.task, measured.data.labels) and not plan.maps.targets
+    grown = [s.model_dump() for s in plan.grown if is_same or s.channels != plan.outputs(recipe.data)]
+    cells = {f"cells.{name}": nodes for name, nodes in plan.cells.model_dump(mode="json").items() if nodes}
+    return cells | ({"grown": grown} if grown else {})
 
 
 def _named_rows(plan: Plan, data: DataProfile) -> list[str]:

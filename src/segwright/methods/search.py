@@ -1,0 +1,181 @@
+"""First-order differentiable search for a U-Net's cells. The network that it finds then trains from scratch."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor, nn
+
+from segwright.engine.hardware import TYPES, channels_last
+from segwright.engine.loop import Loop
+from segwright.engine.optimizers import Optimizer, OptimizerConfig
+from segwright.engine.probe import seconds_of
+from segwright.engine.protocols import Phase, Plugin, Report, Restart
+from segwright.engine.schedules import Schedule
+from segwright.engine.terms import Term, ratio
+from segwright.errors import InputError
+from segwright.methods.protocols import Method, Setup
+from segwright.networks.cells import ARCHITECTURE, CELLS, MOST_NODES, CellNet, Cells, discretised
+from segwright.randomness import generator
+from segwright.sampling.batch import Batch
+from segwright.sampling.patches import PatchStream
+from segwright.volumes.box import Shape
+
+log = logging.getLogger(__name__)
+_LOGGED_TIMES = 50
+_FLOPS_A_VALUE = 400  # of a pass over memory, such as a norm or a pool
+
+
+class Search(Method):
+    least_steps: ClassVar[int] = 60
+    excludes: ClassVar[Mapping[str, str]] = {
+        "dendrites": "each restarts the run; search first, then give its architecture.json to --config",
+        "early_stopping": "it could end the run before the found network trains",
+        **dict.fromkeys(("deep_supervision", "auxiliary_outputs"), "a network of cells has one output"),
+    }
+    share: float = Field(default=0.3, ge=0, le=0.8)
+    """Of the run. With 0 nothing is searched, and the cells are drawn at random."""
+    nodes: int = Field(default=3, ge=1, le=MOST_NODES)
+    zero: bool = False
+    """Whether an edge may also be nothing."""
+    warmup: float = Field(default=0.2, ge=0, lt=1)
+    """The share of the search in which only the weights learn."""
+    lr: NonNegativeFloat = 3e-4
+    cost_weight: NonNegativeFloat = 0.02
+    """Of the mixed operations' expected cost, which is 1 at first."""
+
+    def optimizer(self) -> Optimizer:
+        return Optimizer(OptimizerConfig(name="adam", lr=self.lr, momentum=0.5, weight_decay=1e-3, clip_norm=None))
+
+    def applied(self, setup: Setup) -> Setup:
+        searcher = _Searcher(self, setup)
+        return replace(setup, plugins=(*setup.plugins, searcher), phases=(*setup.phases, searcher.phases))
+
+
+class _Searcher(Plugin):
+    name = "search"
+
+    def __init__(self, config: Search, setup: Setup) -> None:
+        super().__init__()
+        assert isinstance(setup.network, CellNet)
+        self._config, self._network, self._is_timed = config, setup.network, setup.is_timed
+        self._prior = {"head.bias": self._network.state_dict()["head.bias"].clone()}
+
+    def phases(self, setup: Setup, phases: Sequence[Phase], stream: PatchStream) -> list[Phase]:
+        """Each step of the search moves the mixing weights on one half of the cases, then the others on the rest."""
+        (main,), network, config = phases, self._network, self._config
+        if len(stream.examples) < 2 and config.share:
+            raise InputError("search splits the training cases in two, and there is one. Give more, or leave it out.")
+        self._patch = stream.patch
+        shuffled = [stream.examples[n] for n in generator(setup.seed, "halves").permutation(len(stream.examples))]
+
+        def on_half(name: str, first: int) -> Phase:
+            half = replace(stream, examples=shuffled[first::2], patch=self._small_patch, purpose=name)
+            return replace(main, name=name, stream=setup.wrapped(half), is_active=lambda: network.is_mixed)
+
+        def with_cost(model: nn.Module, batch: Batch) -> dict[str, Term]:
+            expected = sum(shares @ network.costs.get_buffer(key) for key, shares in network.shares().items())
+            sums = torch.stack([expected.float(), torch.ones((), device=expected.device)])  # type: ignore[union-attr]
+            return {**main.objective(model, batch), "cost": Term(sums, ratio, config.cost_weight)}
+
+        architecture = replace(
+            on_half("architecture", 1),
+            objective=with_cost if config.cost_weight else main.objective,
+            optimizer=config.optimizer(),
+            schedule=Schedule(name="constant", warmup=0),
+            trains=lambda name: name.startswith(ARCHITECTURE),
+            start=config.warmup * config.share,
+        )
+        weights = replace(on_half("search", 0), trains=lambda name: not name.startswith(ARCHITECTURE))
+        return [replace(main, is_active=lambda: not network.is_mixed), architecture, weights]
+
+    def restart(self, loop: Loop) -> Restart | None:
+        config = self._config
+        if not loop.step and config.share:
+            return Restart(weights=self._costs(loop) if config.cost_weight else {}, until=config.share)
+        if not loop.step:
+            rng = generator(loop.seed, "cells")
+            self._choose({key: rng.dirichlet([1] * len(own)).tolist() for key, own in self._network.alphas.items()})
+        if "cells" in self.state and self._network.is_mixed and loop.progress < 1:
+            return Restart(structure={"cells": self.state["cells"]}, weights=self._prior, afresh=True)
+        return None
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        config = self._config
+        if not config.share and loop.step == 1:
+            report.tell(f"Nothing is searched, and the cells are random. {described(Cells(**self.state['cells']))}")
+        if not self._network.is_mixed:
+            return
+        stretch = math.floor(_LOGGED_TIMES * loop.progress / config.share)
+        if stretch != self.state.get("stretch"):
+            self.state["stretch"] = stretch
+            shares = {key: own.tolist() for key, own in self._network.shares().items()}
+            entropies = {c: fmean(entropy(own) for key, own in shares.items() if key.startswith(c)) for c in CELLS}
+            report.measured["search"] = {"entropy": entropies}
+            if stretch >= _LOGGED_TIMES:
+                found = described(self._choose(shares))
+                report.tell(f"Step {loop.step}: the search is over, and its network trains from scratch. {found}")
+
+    def finish(self, loop: Loop) -> None:
+        if self._network.is_mixed:
+            log.warning("The run ended before the search did, so its model still mixes every operation.")
+
+    @property
+    def _small_patch(self) -> Shape:
+        """Half the side, since a step runs every candidate twice. The deepest stage keeps two voxels."""
+        pairs = zip(self._patch, self._network.config.divisor, strict=True)
+        return tuple(min(max(length // 2 // step, 2) * step, length) for length, step in pairs)
+
+    def _choose(self, shares: Mapping[str, Sequence[float]]) -> Cells:
+        cells = discretised(shares, self._config.nodes, zero=self._config.zero)
+        self.state["cells"] = cells.model_dump(mode="json")
+        return cells
+
+    def _costs(self, loop: Loop) -> dict[str, Tensor]:
+        """Each edge's candidates, summed over the cells, on a patch of the final training."""
+        costs = {key: torch.zeros(len(alpha)) for key, alpha in self._network.alphas.items()}
+        known: dict[object, float] = {}
+        cost = partial(seconds_of, precision=loop.precision, tries=2) if self._is_timed else counted_cost
+        for key, shape, operations in self._network.mixed_edges(self._patch):
+            for index, each in enumerate(operations):
+                if (alike := (shape, repr(each), index)) not in known:
+                    kind = TYPES[loop.precision] if self._is_timed else torch.float32
+                    known[alike] = cost(each, channels_last(torch.ones(1, *shape, device=loop.device, dtype=kind)))
+                costs[key][index] += known[alike]
+        total = sum(own.mean() for own in costs.values())
+        return {f"costs.{key}": own / total for key, own in costs.items()}
+
+
+def counted_cost(operation: nn.Module, x: Tensor) -> float:
+    """The operations of its convolutions, and a price for each value that any layer puts out."""
+    counts: list[float] = []
+
+    def count(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        counts.append(_FLOPS_A_VALUE * output.numel() * (output is not inputs[0]))
+        if isinstance(layer, nn.modules.conv._ConvNd):
+            counts.append(2 * layer.weight.numel() * (inputs[0] if layer.transposed else output)[0, 0].numel())
+
+    hooks = [layer.register_forward_hook(count) for layer in operation.modules() if not any(layer.children())]
+    with torch.no_grad():
+        operation(x)
+    for hook in hooks:
+        hook.remove()
+    return sum(counts)
+
+
+def entropy(shares: Sequence[float]) -> float:
+    """As a share of the most that it can be."""
+    return -sum(share * math.log(share, len(shares)) for share in shares if share)
+
+
+def described(cells: Cells) -> str:
+    return " ".join(
+        f"{cell.capitalize()}: {'; '.join(' + '.join(f'{name}({source})' for name, source in node) for node in nodes)}."
+        for cell, nodes in cells
+    )

@@ -1,0 +1,90 @@
+"""Dendrites: gated copies of a module, whose outputs are added to its own.
+
+They hang on their modules as hooks, so any network can grow them, and its own parameters keep their names.
+"""
+
+import copy
+from collections import OrderedDict
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from segwright.config import Config
+
+Activation = Literal["sigmoid", "tanh", "relu"]
+HOME = "dendrites"
+"""The network's child that holds them all."""
+MOST = 100
+_SPREAD = 0.01
+
+
+class Site(Config):
+    name: str
+    """Of the module."""
+    channels: int = Field(ge=1, le=2**16)
+    axis: Literal[1, -1] = 1
+    """Of its output's channels."""
+    count: int = Field(default=0, ge=0, le=MOST)
+    activation: Activation = "sigmoid"
+
+
+class Dendrites(nn.Module):
+    """One module's."""
+
+    def __init__(self, module: nn.Module, site: Site) -> None:
+        super().__init__()
+        self._site = site
+        self.branches = nn.ModuleList(_redrawn(module) for _ in range(site.count))
+        self.gates = nn.ParameterList(torch.zeros(site.channels) for _ in range(site.count))
+        self.links = nn.ModuleList(
+            nn.ParameterList(torch.zeros(site.channels) for _ in range(earlier)) for earlier in range(site.count)
+        )
+        """For each dendrite, a weight for each earlier one."""
+
+    def added(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Tensor) -> Tensor:
+        shape = (-1, *[1] * (output.ndim - 2 if self._site.axis == 1 else 0))
+        earlier: list[Tensor] = []
+        for branch, gate, links in zip(self.branches, self.gates, self.links, strict=True):
+            drive = branch(*arguments, **options)
+            for link, other in zip(links, earlier, strict=True):  # type: ignore[call-overload]
+                drive = torch.addcmul(drive, link.view(shape).to(drive.dtype), other)
+            earlier.append(getattr(torch, self._site.activation)(drive))
+            output = torch.addcmul(output, gate.view(shape).to(output.dtype), earlier[-1])
+        return output
+
+
+class _Home(nn.ModuleDict):
+    def forward(self, x: Any) -> Any:
+        """A `Sequential` calls all its children."""
+        return x
+
+
+def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
+    """Replaces its dendrites, in place, by new ones that change no output yet. Sites that it lacks are passed over."""
+    if isinstance(getattr(network, HOME, None), _Home):
+        delattr(network, HOME)
+    modules = dict(network.named_modules())
+    for module in modules.values():
+        for key, hook in list(module._forward_hooks.items()):
+            if isinstance(getattr(hook, "__self__", None), Dendrites):
+                del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
+    if found := {s.name: Dendrites(modules[s.name], s) for s in sites if s.count and s.name in modules}:
+        # A key may hold no dot, and be no attribute of a dictionary.
+        network.add_module(HOME, _Home({"on-" + name.replace(".", "-"): own for name, own in found.items()}))
+    for name, own in found.items():
+        modules[name].register_forward_hook(own.added, with_kwargs=True)
+    return network
+
+
+def _redrawn(module: nn.Module) -> nn.Module:
+    """With the same structure, small random parameters, and none of its hooks."""
+    twin = copy.deepcopy(module, {id(part._forward_hooks): OrderedDict() for part in module.modules()})
+    for parameter in twin.parameters():
+        parameter.data.copy_(_SPREAD * torch.randn(parameter.shape))
+        parameter.requires_grad_().grad = None
+    for part in twin.modules():
+        if hasattr(part, "reset_running_stats"):
+            part.reset_running_stats()  # type: ignore[operator]
+    return twin

@@ -1,0 +1,34 @@
+"""What methods may have made of a network. A model stores it beside its plan."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field
+from torch import nn
+
+from segwright.config import Config
+from segwright.networks.cells import CellNet, Cells
+from segwright.networks.dendrites import Site, grow
+
+CELLS_COST = 5
+"""Of a network of cells, over that of the U-Net with its sizes. It varies with the operations."""
+
+
+class Structure(Config):
+    cells: Cells = Field(default_factory=Cells)
+    grown: tuple[Site, ...] = ()
+
+    @property
+    def cost(self) -> float:
+        """Roughly, as a multiple of the plain network's."""
+        return (CELLS_COST if self.cells.down else 1) * (1 + max((site.count for site in self.grown), default=0))
+
+
+def reshape(network: nn.Module, changes: Mapping[str, Any]) -> None:
+    """In place. The parts that change get new weights."""
+    structure = Structure.model_validate(changes)
+    if "cells" in changes:
+        assert isinstance(network, CellNet)
+        network.adopt(structure.cells)
+    if "grown" in changes:
+        grow(network, structure.grown)

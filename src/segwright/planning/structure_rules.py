@@ -1,0 +1,46 @@
+"""The planner's rules for the methods that change the network."""
+
+import numpy as np
+from pydantic import ValidationError
+
+from segwright.methods.dendrites import Dendrites
+from segwright.networks.structure import CELLS_COST, Structure
+from segwright.planning.choices import Choices, contradiction
+from segwright.planning.settings import Settings, nested
+
+_CYCLES = 3
+_MIXED_MEMORY = 2  # of every candidate on patches of half the side, over that of the found network
+
+
+def restructures(settings: Settings) -> bool:
+    return bool(settings.get("search.enabled") or settings.get("dendrites.enabled"))
+
+
+def structure_costs(settings: Settings) -> tuple[float, float]:
+    """Of an average step, and of the largest step's memory, as multiples of the plain network's."""
+    try:
+        given = Structure.model_validate({k: v for k, v in nested(settings).items() if k in Structure.model_fields})
+    except ValidationError as error:
+        raise contradiction(error) from error
+    if settings.get("search.enabled"):
+        return CELLS_COST, CELLS_COST * _MIXED_MEMORY
+    if settings.get("dendrites.enabled") and settings.get("dendrites.grow", True):
+        gained = min(settings.get("dendrites.most", _CYCLES), _CYCLES - 1)
+        return given.cost * (1 + gained / 2), given.cost * (1 + gained)
+    return given.cost, given.cost
+
+
+def choose_restructuring(choices: Choices, steps: int) -> None:
+    if choices.given.get("search.enabled"):
+        searching = max(steps * choices.given.get("search.share", 0.3), 1)
+        rate = float(f"{np.clip(4 / searching, 3e-4, 0.03):.2g}")
+        choices.choose("search.lr", rate, "Higher in a short search, so that the mixing weights can part.")
+    if choices.given.get("dendrites.enabled"):
+        times = choices.choose(
+            "validation.times",
+            max(choices.values["validation.times"], Dendrites.validations),
+            "Often, since growth follows the validation.",
+        )
+        batches = int(np.clip(steps / times / 8, 2, 50))
+        choices.choose("validation.batches", batches, "More than usual, since they decide which network is kept.")
+        choices.choose("dendrites.longest", max(times // _CYCLES, 1), f"So that the budget holds {_CYCLES} cycles.")
