@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from segwright.methods.protocols import Method
     from segwright.tasks.checking import check
     from segwright.tasks.evaluation import evaluate
+    from segwright.tasks.exporting import export
     from segwright.tasks.loading import load
     from segwright.tasks.prediction import predict
     from segwright.tasks.pretraining import pretrain
@@ -27,6 +28,7 @@ __all__ = [
     "Volume",
     "check",
     "evaluate",
+    "export",
     "load",
     "predict",
     "pretrain",
@@ -44,6 +46,7 @@ _HOMES = {
     "Volume": "volumes.volume",
     "check": "tasks.checking",
     "evaluate": "tasks.evaluation",
+    "export": "tasks.exporting",
     "load": "tasks.loading",
     "predict": "tasks.prediction",
     "pretrain": "tasks.pretraining",

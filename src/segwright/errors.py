@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 _FAULTS_SHOWN = 20
 
@@ -12,6 +13,11 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training cannot go on. The last checkpoint is intact."""
+
+
+def require_extra(extra: str, purpose: str, *packages: str) -> None:
+    if not all(map(find_spec, packages)):
+        raise InputError(f'{purpose} needs the extra {extra}. Install it: pip install "segwright[{extra}]"')
 
 
 class Faults(list[str]):

@@ -141,6 +141,7 @@ def test_the_public_names():
         "Volume",
         "check",
         "evaluate",
+        "export",
         "load",
         "predict",
         "read",

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -55,6 +54,8 @@ Methods = Annotated[
     Option("--with", metavar="METHOD", help="Turn a method on, such as mixup or swa. May be repeated."),
 ]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N. Several share the work: cuda:0,1.")]
+Chosen = Annotated[str | None, Option(metavar="final|best|latest", help="Which of a run's models.")]
+Folds = Annotated[str, Option(metavar="0,1|all", help="The folds to average.  [default: each numbered one]")]
 Init = Annotated[
     Path | None, Option(metavar="MODEL", help="A model to start from: a run, a pre-training run, or nnU-Net's.")
 ]
@@ -177,7 +178,7 @@ def pretrain(
 
 @app.command()
 def predict(
-    model: Annotated[Path, Argument(help="A run's folder, a file in its checkpoints/, or an nnU-Net model folder.")],
+    model: Annotated[Path, Argument(help="A run's folder, a .safetensors or .onnx file, or an nnU-Net model folder.")],
     inputs: Annotated[list[Path], Argument(help="Images, folders of them, a CSV of cases, or a list in a .txt file.")],
     out: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The folder for the masks.")],
     tta: Annotated[
@@ -211,8 +212,8 @@ def predict(
     ] = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
-    checkpoint: Annotated[str | None, Option(metavar="final|best|latest", help="Which of a run's models.")] = None,
-    folds: Annotated[str, Option(metavar="0,1|all", help="The folds to average.  [default: each numbered one]")] = "",
+    checkpoint: Chosen = None,
+    folds: Folds = "",
     overlays: Annotated[bool, Option("--overlays", help="Also save a picture of each case, in OUT/overlays.")] = False,
     postprocessing: Annotated[bool, Option(help="Apply the filters chosen for the model.")] = True,
     device: Device = "auto",
@@ -312,6 +313,27 @@ def evaluate(
         print(f"\n{comparison_table(scores['comparison'])}")
     if report:
         print(f"\nReport: {report}")
+
+
+@app.command()
+def export(
+    model: Annotated[Path, Argument(help="A run's folder, a .safetensors file, or an nnU-Net model folder.")],
+    file: Annotated[
+        Path, Option("-o", "--output", metavar="FILE", help="Ending in .safetensors, .onnx, or .zip for bioimage.io.")
+    ],
+    checkpoint: Chosen = None,
+    folds: Folds = "",
+    authors: Annotated[
+        list[str] | None, Option("--author", metavar="NAME", help="For a .zip. May be repeated.")
+    ] = None,
+    license: Annotated[str | None, Option(metavar="SPDX", help="For a .zip, such as CC-BY-4.0.")] = None,
+) -> None:
+    """Write a model as one file: portable, for ONNX Runtime, or for Fiji, ilastik and QuPath."""
+    from segwright.tasks import exporting
+
+    chosen = folds.replace(",", " ").split()
+    exporting.export(model, file, checkpoint=checkpoint, folds=chosen, authors=authors or (), license=license)
+    print(f"Model: {file}")
 
 
 @app.command()

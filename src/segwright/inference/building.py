@@ -1,6 +1,9 @@
 """From one of our checkpoints to a model."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -17,37 +20,57 @@ from segwright.planning.decoder import Decoder
 from segwright.planning.plan import DataProfile, Plan
 from segwright.storage.checkpoint import Checkpoint
 
+_MOST_MEMBERS = 1000
+
 
 def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:
-    plan, data = Plan.model_validate(checkpoint.record["plan"]), DataProfile.model_validate(checkpoint.record["data"])
-    plan, weights, build = plan.restructured(checkpoint.record.get("structure", {})), checkpoint.group("model"), None
-    if plan.custom.network:
-        own = OwnParts(network=network).resolved(plan.custom.model_copy(update={"loss": None, "metrics": ()})).network
+    recipe, build = own_recipe(checkpoint.record, device), None
+    members = [checkpoint.group(name) for name in member_groups(checkpoint.record.get("members", 1))]
+    if (custom := recipe.plan.custom).network:
+        own = OwnParts(network=network).resolved(custom.model_copy(update={"loss": None, "metrics": ()})).network
         assert own is not None
-        build = partial(_own_network, own, plan, data)
+        build = partial(_own_network, own, recipe.plan, recipe.data)
     else:
-        weights = {name: value for name, value in weights.items() if not name.startswith("side_head.")}
-    ensemble = Ensemble(
+        members = [{n: value for n, value in each.items() if not n.startswith("side_head.")} for each in members]
+    ensemble = replace(own_ensemble(recipe), weights=[each.copy for each in members], build=build)
+    ensemble.require_fit()
+    return own_kind(recipe, ensemble)
+
+
+def member_groups(count: int) -> list[str]:
+    """Where a file keeps the weights of each of an ensemble's networks."""
+    if not 1 <= count <= _MOST_MEMBERS:
+        raise InputError(f"The model claims {count} networks, and the limit is {_MOST_MEMBERS}. Copy it again.")
+    return ["model", *(f"model-{index}" for index in range(1, count))]
+
+
+def own_recipe(record: Mapping[str, Any], device: torch.device) -> OwnRecipe:
+    plan = Plan.model_validate(record["plan"]).restructured(record.get("structure", {}))
+    decoder = Decoder.model_validate(record.get("decoder", plan.decoder)) if plan.task == "instances" else None
+    data = DataProfile.model_validate(record["data"])
+    return OwnRecipe(plan, data, device, tuple(record.get("largest_only", ())), decoder)
+
+
+def own_ensemble(recipe: OwnRecipe) -> Ensemble:
+    """Still without weights."""
+    plan, data = recipe.plan, recipe.data
+    return Ensemble(
         config=plan.network,
         channels=len(data.channels),
         labels=data.labels,
-        weights=[lambda: weights],
-        device=device,
-        precision="fp32" if plan.precision == "fp32" else fastest_precision(device),
-        build=build,
+        weights=[],
+        device=recipe.device,
+        precision="fp32" if plan.precision == "fp32" else fastest_precision(recipe.device),
         make=plan.make_network,
         maps=plan.maps if plan.task == "instances" else None,
         head=MODELS[plan.task].head(plan, data) if plan.task in MODELS else None,
     )
-    try:
-        ensemble.network(0)  # so that damage shows now
-    except RuntimeError as error:
-        raise InputError(f"The model's weights do not fit its network: {' '.join(str(error).split())[:300]}") from error
-    if plan.task == "instances":
-        decoder = Decoder.model_validate(checkpoint.record.get("decoder", plan.decoder))
-        return InstanceModel(OwnRecipe(plan, data, device, decoder=decoder), ensemble)
-    recipe = OwnRecipe(plan, data, device, tuple(checkpoint.record.get("largest_only", ())))
-    return MODELS.get(plan.task, Model)(recipe, ensemble, palette=plan.pictures.palette)
+
+
+def own_kind(recipe: OwnRecipe, ensemble: Ensemble) -> Model:
+    if recipe.plan.task == "instances":
+        return InstanceModel(recipe, ensemble)
+    return MODELS.get(recipe.plan.task, Model)(recipe, ensemble, palette=recipe.plan.pictures.palette)
 
 
 def _own_network(own: Network, plan: Plan, data: DataProfile) -> torch.nn.Module:

@@ -64,7 +64,7 @@ def _outputs(model: Model) -> object:
 
 def _work(model: Model) -> object:
     """Models with the same can share their preprocessing and their windows."""
-    if isinstance(model, Committee) or not isinstance(recipe := model.recipe, OwnRecipe):
+    if isinstance(model, Committee) or model.ensemble.is_graph or not isinstance(recipe := model.recipe, OwnRecipe):
         return None
     assumed = recipe.data.unit, recipe.data.assumed_spacing
     return recipe.plan.model_dump(include=_SAME_WORK), recipe.plan.augmentation.mirror_axes, assumed

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TypeGuard
+from typing import ClassVar, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from segwright.datasets.labels import LabelScheme
 from segwright.engine.hardware import Precision, autocast, channels_last, placed
+from segwright.errors import InputError
 from segwright.inference.decoding import activate
 from segwright.inference.options import Options
 from segwright.inference.predictor import Scorer
@@ -52,6 +53,8 @@ class Ensemble:
     make: Callable[[UNetConfig, int, int], nn.Module] = UNet
     measures: bool = False
     """Whether batch norm takes each window's own statistics."""
+    is_graph: ClassVar[bool] = False
+    """Whether another runtime holds the networks, so that their layers cannot be reached."""
     _loaded: dict[int, nn.Module] = field(default_factory=dict)
 
     @property
@@ -83,6 +86,20 @@ class Ensemble:
                     empty, self.weights[index](), self.device, self.precision, measures=self.measures
                 )
         return self._loaded[index]
+
+    def require_fit(self) -> None:
+        """So that damage shows now."""
+        try:
+            self.network(0)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(f"The model's weights do not fit its network: {cause}") from error
+
+    def plain_network(self, index: int) -> nn.Module:
+        """As it was trained, on the CPU in single precision."""
+        network = self.build() if self.build else outline(self.config, self.channels, self.outputs, self.make)
+        network.load_state_dict(self.weights[index](), assign=True)
+        return network.cpu().float().eval().requires_grad_(False)
 
     def member(self, index: int, *, keep: bool = True) -> Scorer:
         network = self.network(index, keep=keep)
@@ -128,10 +145,13 @@ class Ensemble:
         is_slice = windows.ndim - 2 > len(self.config.divisor)  # a 2D network on a volume
         with autocast(self.device, self.precision):
             x = channels_last(windows.squeeze(2) if is_slice else windows)
-            features = network.features(x)[0] if _has_plain_head(network) else listed(network(x))[0]
+            features = self._body(network, x)
         if features.shape[2:].numel() == 1:  # a classifier's answer holds for its whole window
             features = features.reshape(len(x), -1, *[1] * (x.ndim - 2)).expand(-1, -1, *x.shape[2:])
         return features.unsqueeze(2) if is_slice else features
+
+    def _body(self, network: nn.Module, x: Tensor) -> Tensor:
+        return network.features(x)[0] if _has_plain_head(network) else listed(network(x))[0]
 
     def _scores(self, network: nn.Module, features: Tensor) -> Tensor:
         """In single precision, whatever the body's."""

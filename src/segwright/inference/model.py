@@ -232,11 +232,13 @@ class Model:
     ) -> tuple[Cover, Callable[[int], Scorer]]:
         cover, ensemble, keep = self.cover(shape, options, part), self.ensemble, allowance.all_members
         if ensemble.measures != options.more.batch_statistics:
-            if ensemble.build:
+            if ensemble.build or ensemble.is_graph:
                 raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
             self.ensemble = ensemble = replace(ensemble, measures=options.more.batch_statistics, _loaded={})
         if self.is_plain(options):
             return cover, partial(ensemble.member, keep=keep)
+        if options.repeats > 1 and ensemble.is_graph:
+            raise InputError("An ONNX model has no dropout to repeat. Give the run, or its .safetensors export.")
         if options.repeats > 1 and not dropout_layers(ensemble.network(0, keep=keep)):
             raise InputError(
                 "This model has no dropout, so repeats would all be alike. Train with network.dropout=0.2."

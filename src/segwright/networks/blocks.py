@@ -92,8 +92,8 @@ class InvertedResidual(nn.Sequential):
 
 
 def _convolved(conv: Any, x: Tensor) -> Tensor:
-    is_thin = any(n <= d * (k - 1) for n, k, d in zip(x.shape[2:], conv.kernel_size, conv.dilation, strict=True))
-    if not (is_thin and x.is_cpu and is_autocast_enabled("cpu")):
+    axes = zip(x.shape[2:], conv.kernel_size, conv.dilation, strict=True)
+    if not (x.is_cpu and is_autocast_enabled("cpu") and any(n <= d * (k - 1) for n, k, d in axes)):
         return conv(x)
     # oneDNN's bfloat16 kernels give wrong results, or hang, on an input that is thinner than the kernel.
     with autocast("cpu", enabled=False):

@@ -81,7 +81,7 @@ def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
 def _redrawn(module: nn.Module) -> nn.Module:
     """With the same structure, small random parameters, and none of its hooks."""
     twin = copy.deepcopy(module, {id(part._forward_hooks): OrderedDict() for part in module.modules()})
-    for parameter in twin.parameters():
+    for parameter in (each for each in twin.parameters() if not each.is_meta):
         parameter.data.copy_(_SPREAD * torch.randn(parameter.shape))
         parameter.requires_grad_().grad = None
     for part in twin.modules():

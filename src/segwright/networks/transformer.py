@@ -89,11 +89,13 @@ def taken(tokens: Tensor, kept: Tensor) -> Tensor:
 
 
 def learnt(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape).normal_(0, _SPREAD))
+    return nn.Parameter(values if (values := torch.empty(shape)).is_meta else values.normal_(0, _SPREAD))
 
 
 def waves(width: int, grid: Shape) -> Tensor:
     """Shape (width, *grid): what learnt positions start from. From noise, a short run never finds which lie near."""
+    if (outline := torch.empty(width, *grid)).is_meta:  # arithmetic there would import the compiler
+        return outline
     channels, places = torch.arange(width), torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"))
     rates = math.pi / 2 * (2.0 * max(grid)) ** -(channels // (2 * len(grid)) * 2 * len(grid) / width)
     phases = math.pi / 2 * (channels // len(grid) % 2)

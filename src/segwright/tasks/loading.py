@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,11 +11,12 @@ from pydantic import ValidationError
 
 from segwright.engine.hardware import find_device
 from segwright.errors import InputError, some
-from segwright.inference.building import own_model
 from segwright.inference.committee import together
 from segwright.inference.model import Model
 from segwright.inference.saved import read_model
 from segwright.inference.texts import TextModel
+from segwright.interop.exports.onnx_running import onnx_model
+from segwright.interop.exports.portable import unpacked
 from segwright.interop.nnunet.folder import find_folder
 from segwright.interop.nnunet.model import import_model
 from segwright.methods.own_parts import Network
@@ -34,7 +36,7 @@ def load(
     postprocessing: bool = True,
     network: Network | None = None,
 ) -> Model | TextModel:
-    """Opens a run folder, one of the files in its `checkpoints`, or an nnU-Net model folder. Nothing in it is executed.
+    """Opens a run folder, one of its checkpoints, an export, or an nnU-Net model folder. Nothing in it is executed.
 
     Several of them, and the `folds` of a cross-validation or of an nnU-Net model (by default, all), are averaged.
     `checkpoint` is `final`, `best` or `latest`. By default it is the final one, or the latest of an unfinished run.
@@ -46,7 +48,14 @@ def load(
             raise InputError(f"{given}: is a pre-trained encoder, which predicts nothing yet. Give it to train --init.")
         own_folds = _own_folds(given, folds)
         for path in own_folds or [given]:
-            if not own_folds and (folder := find_folder(path, folds, checkpoint)):
+            if path.suffix.lower() == ".zip" and path.is_file():
+                raise InputError(f"{path}: a .zip is for other programs. Give a run, a .safetensors or an .onnx file.")
+            if path.suffix.lower() == ".onnx" and path.is_file():
+                if checkpoint or folds:
+                    raise InputError(f"{path}: is one model, so no checkpoint or folds can be chosen. Leave them out.")
+                with _readable(path):
+                    models.append(onnx_model(path, found, postprocessing=postprocessing))
+            elif not own_folds and (folder := find_folder(path, folds, checkpoint)):
                 models.append(import_model(folder, found, postprocessing=postprocessing))
             else:
                 stored = read_model(path, checkpoint)
@@ -90,11 +99,13 @@ def _own(
         raise InputError(f"{path}: is a pre-trained encoder, which predicts nothing yet. Give it to train --init.")
     if (task := stored.record.get("task")) not in TASKS:
         raise InputError(f"{path}: is a model for the task {task}, which this release lacks. Upgrade Segwright.")
+    with _readable(path):
+        return unpacked(stored, device, network, postprocessing=postprocessing)
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
     try:
-        return own_model(
-            stored if postprocessing else Checkpoint({**stored.record, "largest_only": ()}, stored.tensors),
-            device,
-            network,
-        )
-    except (KeyError, ValidationError) as error:
+        yield
+    except (KeyError, TypeError, ValidationError) as error:
         raise InputError(f"{path}: its plan is damaged, or is from a later release. Upgrade Segwright.") from error

@@ -115,8 +115,8 @@ def predict_files(
     `models` are one model on each of the devices that share the work. `share` is a start and a step among the cases.
     """
     model, faults, places = models[0], Faults(), {}
-    if means.memory is not None and model.recipe.own_network:
-        raise InputError("--memory can be kept only with Segwright's or nnU-Net's networks.")
+    if means.memory is not None and (model.recipe.own_network or model.ensemble.is_graph):
+        raise InputError("--memory can be kept only with Segwright's or nnU-Net's networks, and not through ONNX.")
     if means.memory is not None and len(models) > 1:
         raise InputError("--memory can be kept only on one device.")
     model.require(options)

@@ -97,7 +97,10 @@ def start_of(job: Job) -> Start | PretrainedStart:
         raise InputError("search and --init cannot go together: the network that it finds trains from scratch.")
     if stored := pretrained_at(job.init):
         return PretrainedStart(job.init, stored)
-    return Start(job.init, for_images(load(job.init, device="cpu", network=job.own.network)))
+    model = for_images(load(job.init, device="cpu", network=job.own.network))
+    if model.ensemble.is_graph:
+        raise InputError(f"{job.init}: an ONNX model cannot be trained. Give the run, or its .safetensors export.")
+    return Start(job.init, model)
 
 
 def _structure_of(recipe: OwnRecipe, measured: Fingerprint) -> Settings:

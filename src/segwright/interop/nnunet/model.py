@@ -1,8 +1,8 @@
 """An nnU-Net model folder as a model that our predictor runs."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segwright.datasets.labels import LabelScheme
 from segwright.engine.hardware import fastest_precision
 from segwright.errors import InputError, by, some
 from segwright.inference.components import keep_largest_of
@@ -123,18 +124,7 @@ def import_model(folder: Folder, device: torch.device, *, postprocessing: bool, 
     steps = []
     if postprocessing and (found := folder.postprocessing()) and (steps := read_postprocessing(found, labels)):
         log.info("Applying %s, which nnUNetv2_predict does not. --no-postprocessing leaves it out.", found)
-    fastest = "fp16" if device.type == "cuda" else fastest_precision(device)  # on a GPU, as it was trained
-    flops = cost_of(network, channels, labels.outputs, configuration.patch).flops
-    ensemble = Ensemble(
-        config=network,
-        channels=channels,
-        labels=labels,
-        weights=[partial(_weights, checkpoint, network) for checkpoint in folder.checkpoints],
-        device=device,
-        precision=fastest if flops > _FLOPS_WORTH_16_BITS else "fp32",
-        logits=True,
-        earlier_classes=bool(stage),
-    )
+    weights = [partial(_weights, checkpoint, network) for checkpoint in folder.checkpoints]
     earlier = None
     if stage:
         earlier = import_model(
@@ -142,7 +132,30 @@ def import_model(folder: Folder, device: torch.device, *, postprocessing: bool, 
         )
         if earlier.labels.values != labels.values:
             raise InputError(f"{folder.root}: its first stage, {stage}, has other labels. Give it its own first stage.")
-    return Model(NnUNetRecipe(configuration, tuple(sorted(set(first.mirror_axes))), steps), ensemble, earlier)
+    recipe = NnUNetRecipe(replace(configuration, network=network), tuple(sorted(set(first.mirror_axes))), steps)
+    return Model(recipe, nnunet_ensemble(recipe, labels, weights, device), earlier)
+
+
+def nnunet_ensemble(
+    recipe: NnUNetRecipe,
+    labels: LabelScheme,
+    weights: Sequence[Callable[[], Mapping[str, Tensor]]],
+    device: torch.device,
+) -> Ensemble:
+    own = recipe.configuration
+    channels = recipe.channels + (len(labels.values) - 1 if own.previous_stage else 0)
+    fastest = "fp16" if device.type == "cuda" else fastest_precision(device)  # on a GPU, as it was trained
+    flops = cost_of(own.network, channels, labels.outputs, own.patch).flops
+    return Ensemble(
+        config=own.network,
+        channels=channels,
+        labels=labels,
+        weights=weights,
+        device=device,
+        precision=fastest if flops > _FLOPS_WORTH_16_BITS else "fp32",
+        logits=True,
+        earlier_classes=bool(own.previous_stage),
+    )
 
 
 def _weights(path: Path, network: UNetConfig) -> dict[str, Tensor]:
