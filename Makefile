@@ -1,15 +1,15 @@
 # Each target sets up .venv by itself. For another PyTorch build: make demo TORCH="torch --index-url URL"
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint benchmark-gpu
+.PHONY: demo test lint check-install benchmark-gpu
 
 demo: .venv/has-demo
 	$(BIN)/segwright demo
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -17,11 +17,14 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check-install:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" .ci/check-install
+
 # One target for each script in benchmarks/: make benchmark-training, make benchmark-prediction, ...
 benchmark-training benchmark-prediction benchmark-preset: benchmark-%: .venv/has-dev .peers/has-peers
 	$(BIN)/python benchmarks/$*.py
 
-benchmark-blocks benchmark-data_sets benchmark-ideas benchmark-instances benchmark-kills benchmark-memory benchmark-methods \
+benchmark-blocks benchmark-data_sets benchmark-designing benchmark-ideas benchmark-instances benchmark-kills benchmark-memory benchmark-methods \
 		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-tasks: benchmark-%: .venv/has-dev
 	$(BIN)/python benchmarks/$*.py
 
@@ -37,9 +40,9 @@ benchmark-gpu: .venv/has-dev .peers/has-peers
 
 .venv/has-torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --no-compile $(TORCH)
 	touch $@
 
 .venv/has-demo .venv/has-dev: .venv/has-%: .venv/has-torch pyproject.toml
-	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[$*]"
 	touch $@

@@ -30,9 +30,9 @@ from segwright.planning.topology import rounded_up
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
 from segwright.storage.checkpoint import Checkpoint
-from segwright.tasks.job import Job
-from segwright.tasks.preparation import open_source, prepare
-from segwright.tasks.semantic import Semantic
+from segwright.tasks.kinds.semantic import Semantic
+from segwright.tasks.runs.job import Job
+from segwright.tasks.runs.preparation import open_source, prepare
 
 STEPS = {"hippocampus": 300, "path-nuinsseg": 400, "em-isbi2012": 400}
 SEEDS = (0, 1)

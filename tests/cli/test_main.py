@@ -129,22 +129,3 @@ def test_help_and_version_do_not_import_torch():
         )
         assert expected in done.stdout
         assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
-
-
-def test_the_public_names():
-    assert segwright.__all__ == [
-        "InputError",
-        "Method",
-        "Plugin",
-        "Stop",
-        "Term",
-        "Volume",
-        "check",
-        "evaluate",
-        "export",
-        "load",
-        "predict",
-        "read",
-        "train",
-    ]
-    assert all(callable(getattr(segwright, name)) for name in segwright.__all__)

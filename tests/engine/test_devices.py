@@ -16,7 +16,7 @@ from segwright.errors import TrainingError
 from segwright.inference import predictor
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.patches import Example
-from segwright.tasks.semantic import Semantic
+from segwright.tasks.kinds.semantic import Semantic
 
 
 @pytest.fixture(scope="module", params=[{}, {"preset": "nnunet", "patch": 32}], ids=["own", "nnunet"])

@@ -83,7 +83,7 @@ def test_preparing_ahead_changes_no_mask_and_a_failed_write_loses_no_other(
 ):
     assert command("predict", toy_run, toy_data / "images", "-o", tmp_path / "plain").status == 0
     monkeypatch.setattr(prediction, "plan_memory", lambda *_: Thrift(Allowance(), overlap, True, True))
-    monkeypatch.setattr("segwright.tasks.destinations.is_own_mask", lambda path: True)
+    monkeypatch.setattr("segwright.tasks.predicting.destinations.is_own_mask", lambda path: True)
     (tmp_path / "ahead" / "case2.nii.gz").mkdir(parents=True)
     assert "1 of 6 cases failed" in command("predict", toy_run, toy_data / "images", "-o", tmp_path / "ahead").err
     for name in ("case1.nii.gz", "case3.nii.gz", "case5.nii.gz"):

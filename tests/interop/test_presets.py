@@ -30,7 +30,7 @@ from segwright.planning import nnunet_sizing
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.batch import Batch
 from segwright.sampling.targets import ClassTargets
-from segwright.tasks.semantic import Semantic
+from segwright.tasks.kinds.semantic import Semantic
 from segwright.volumes.orientation import canonical
 
 PLANNERS = {

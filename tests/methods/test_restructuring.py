@@ -13,7 +13,7 @@ from torch import nn
 import segwright
 from segwright import InputError
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks import saving
+from segwright.tasks.runs import saving
 
 QUICK = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "validation.times": 6, "validation.batches": 2}
 QUICK |= {"tensorboard.enabled": False, "report.private": True}

@@ -22,7 +22,7 @@ from segwright.reports.palette import COLOURS, ERRORS, rgb
 from segwright.reports.planes import planes
 from segwright.reports.views import errors
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks import saving
+from segwright.tasks.runs import saving
 
 KINDS = ["probability", "tile", "segmentation", "grid"]
 # Machado, Oliveira and Fernandes (2009), at full severity

@@ -24,7 +24,7 @@ from segwright.reports.curves import outlook
 from segwright.reports.palette import Legend
 from segwright.reports.views import views
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks import saving
+from segwright.tasks.runs import saving
 
 SCRIPT, FORMULA = "</script><script>alert(1)</script>", "=1+1"
 

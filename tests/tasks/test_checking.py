@@ -125,7 +125,7 @@ def test_copies_in_one_group_are_no_leak(data):
 def test_train_decodes_each_file_once(data, tmp_path, monkeypatch):
     names, read_case = [], survey.read_case
     monkeypatch.setattr(survey, "read_case", lambda case, *a, **k: names.append(case.name) or read_case(case, *a, **k))
-    monkeypatch.setattr("segwright.tasks.final_scores._score", lambda *_, **__: {"classes": {}})
+    monkeypatch.setattr("segwright.tasks.runs.final_scores._score", lambda *_, **__: {"classes": {}})
     segwright.train(data, tmp_path / "run", steps=1, settings=toy.TINY)
     assert sorted(names) == [f"case{index}" for index in range(6)]
 

@@ -14,8 +14,8 @@ import toy
 import segwright
 from segwright import InputError
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
-from segwright.tasks import saving
-from segwright.tasks.run_folder import RunFolder
+from segwright.tasks.runs import saving
+from segwright.tasks.runs.run_folder import RunFolder
 
 SLIM = toy.TINY | {"validation.times": 1, "validation.batches": 1}
 

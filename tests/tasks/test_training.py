@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import segwright
 from segwright import InputError, Volume
-from segwright.tasks import preparation
+from segwright.tasks.runs import preparation
 
 
 def train(data, steps=60, **options):

@@ -21,7 +21,7 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
 from segwright.storage.atomic import make_folder, replacing_set, write_text
-from segwright.storage.checkpoint import require_format
+from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
 from segwright.volumes.box import Array
 from segwright.volumes.formats import is_from_job, ome_zarr, read, sample_mark, write
@@ -40,7 +40,7 @@ def model_mark(model: Model) -> str:
     recipe = model.recipe
     assert isinstance(recipe, OwnRecipe)
     parts = (
-        recipe.plan.model_dump(include=_PREDICTING),
+        recipe.plan.model_dump(include=_PREDICTING, exclude_defaults=True),  # a later release may add settings
         recipe.data.labels.values,
         recipe.decoder and dict(recipe.decoder),
     )

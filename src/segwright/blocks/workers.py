@@ -14,7 +14,7 @@ import torch
 
 from segwright.blocks.job import model_mark
 from segwright.blocks.steps import Stage, Steps, Task
-from segwright.errors import InputError
+from segwright.errors import InputError, require_extra
 from segwright.inference.model import Model
 from segwright.volumes.box import Shape
 
@@ -91,10 +91,9 @@ def sharing_cores(count: int) -> Iterator[None]:
 @contextmanager
 def cluster(address: str, open_model: Callable[[], Model]) -> Iterator[Workers]:
     """The scheduler gives a lost worker's steps to another. `open_model` is sent to each."""
-    try:
-        from distributed import Client, KilledWorker
-    except ImportError as error:
-        raise InputError("--scheduler needs Dask. Install it: pip install 'segwright[dask]'") from error
+    require_extra("dask", "--scheduler", "distributed")
+    from distributed import Client, KilledWorker
+
     try:
         client = Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -12,11 +12,26 @@ import typer
 from typer import Argument, Option
 
 from segwright import __version__
+from segwright.cli.options import (
+    Assignments,
+    Chosen,
+    ConfigFile,
+    Data,
+    Device,
+    Fold,
+    Folds,
+    Init,
+    Methods,
+    Seed,
+    Steps,
+    Task,
+    Time,
+)
 from segwright.errors import InputError, TrainingError
 from segwright.reports.notes import showing_notes
 
 if TYPE_CHECKING:
-    from segwright.tasks.job import Job
+    from segwright.tasks.runs.job import Job
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,41 +39,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Data = Annotated[
-    list[Path],
-    Argument(help="A folder with images/ and labels/, an nnU-Net data set, or a CSV of cases. Several are merged."),
-]
-Time = Annotated[
-    str | None,
-    Option("--time", metavar="TIME", help="The wall clock of the whole command: 60s, 10m, 2h.  [default: 10m]"),
-]
-Steps = Annotated[int | None, Option(metavar="N", help="A number of steps instead: repeatable on one CPU.")]
-Fold = Annotated[
-    str, Option(metavar="K|all|cv", help="The fold to hold out. `all` holds out none, and `cv` each in turn.")
-]
-Task = Annotated[
-    str | None,
-    Option(metavar="T", help="semantic, instances, count, detect or classify.  [default: as the labels show]"),
-]
-Seed = Annotated[int, Option(metavar="S", help="For the weights, the patches and the augmentation.")]
-ConfigFile = Annotated[
-    list[Path] | None,
-    Option("--config", metavar="FILE", help="Settings as YAML, ours or PyTorch Connectomics'. May be repeated."),
-]
-Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over the file's. May be repeated.")
-]
-Methods = Annotated[
-    list[str] | None,
-    Option("--with", metavar="METHOD", help="Turn a method on, such as mixup or swa. May be repeated."),
-]
-Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N. Several share the work: cuda:0,1.")]
-Chosen = Annotated[str | None, Option(metavar="final|best|latest", help="Which of a run's models.")]
-Folds = Annotated[str, Option(metavar="0,1|all", help="The folds to average.  [default: each numbered one]")]
-Init = Annotated[
-    Path | None, Option(metavar="MODEL", help="A model to start from: a run, a pre-training run, or nnU-Net's.")
-]
 
 
 def _print_version(asked: bool) -> None:
@@ -115,7 +95,7 @@ def train(
 ) -> None:
     """Plan, train and validate a model. The same command resumes it."""
     from segwright.reports.tables import class_table
-    from segwright.tasks.run_folder import RunFolder
+    from segwright.tasks.runs.run_folder import RunFolder
     from segwright.tasks.training import run_job
 
     job = _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, init, device)
@@ -142,7 +122,7 @@ def plan(
     device: Device = "auto",
 ) -> None:
     """Write the plan with its reasons, to edit and give to --config."""
-    from segwright.tasks.preparation import plan_to_file
+    from segwright.tasks.runs.preparation import plan_to_file
 
     plan_to_file(
         _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, init, device), file
@@ -389,7 +369,7 @@ def _job(
     device: str,
 ) -> "Job":
     from segwright.planning.settings import parse_assignments
-    from segwright.tasks.job import Job
+    from segwright.tasks.runs.job import Job
 
     return Job.of(
         data,

@@ -20,6 +20,8 @@ from segwright.datasets.masks import THRESHOLD, distinct, read_mask, smallest_ty
 from segwright.datasets.overlap import from_channels, has_mask_channels, joined
 from segwright.errors import Faults, InputError, some
 from segwright.storage.atomic import write_text
+from segwright.storage.formats import require_format
+from segwright.storage.text import read_json
 from segwright.volumes.box import Array, Box
 from segwright.volumes.formats import read, read_label
 from segwright.volumes.formats.names import ending, image_files, innermost, is_collection, stem
@@ -70,7 +72,9 @@ def write_values(folder: Path, labels: LabelScheme) -> None:
 
 
 def read_values(folder: Path) -> dict[str, tuple[int, ...]]:
-    return read_keys(folder / _VALUES).classes
+    if (path := folder / _VALUES).exists() and isinstance(stored := read_json(path), dict):
+        require_format(path, stored.get("format", FORMAT), FORMAT)
+    return read_keys(path).classes
 
 
 def label_outline(path: Path) -> Volume:

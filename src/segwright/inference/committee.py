@@ -11,7 +11,7 @@ from segwright.datasets.description import name_key
 from segwright.errors import InputError, some
 from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import decide
-from segwright.inference.model import Allowance, Model, Result
+from segwright.inference.model import NO_LIMIT, Allowance, Model, Result
 from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
 from segwright.planning.frame import Frame
@@ -91,7 +91,7 @@ class Committee(Model):
         image: Volume,
         name: object,
         options: Options,
-        allowance: Allowance = Allowance(),  # noqa: B008 (it is frozen)
+        allowance: Allowance = NO_LIMIT,
         prepared: tuple[Tensor, Frame] | None = None,
     ) -> Result:
         self.require(options)

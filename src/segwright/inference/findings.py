@@ -11,7 +11,7 @@ from segwright.datasets.findings import Finding
 from segwright.datasets.marks import Marks, as_read
 from segwright.errors import InputError
 from segwright.inference.ensemble import Head
-from segwright.inference.model import Allowance, Model, Result
+from segwright.inference.model import NO_LIMIT, Allowance, Model, Result
 from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
 from segwright.metrics.boxes import undoubled
@@ -66,7 +66,7 @@ class TableModel(Model):
         image: Volume,
         name: object,
         options: Options,
-        allowance: Allowance = Allowance(),  # noqa: B008 (it is frozen)
+        allowance: Allowance = NO_LIMIT,
         prepared: tuple[Tensor, Frame] | None = None,
     ) -> Result:
         self.require(options)

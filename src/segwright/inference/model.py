@@ -71,7 +71,7 @@ class Details:
     mutual_information: Volume | None = None
 
 
-_NO_LIMIT = Allowance()
+NO_LIMIT = Allowance()
 
 
 class Model:
@@ -151,7 +151,7 @@ class Model:
         """Refuses what this model cannot do for any image."""
         if options.more.decoder.model_fields_set and not self.ensemble.maps:
             raise InputError("The decoder's settings are for a model of objects, and this one gives classes.")
-        self._cover_and_member((1,) * len(self.recipe.spacing), options, _NO_LIMIT)
+        self._cover_and_member((1,) * len(self.recipe.spacing), options, NO_LIMIT)
 
     def prepare(self, image: Volume, name: object) -> tuple[Tensor, Frame]:
         """What the first network will see of a clean image."""
@@ -164,7 +164,7 @@ class Model:
         image: Volume,
         name: object,
         options: Options,
-        allowance: Allowance = _NO_LIMIT,
+        allowance: Allowance = NO_LIMIT,
         prepared: tuple[Tensor, Frame] | None = None,
     ) -> Result:
         """For a clean image."""

@@ -111,7 +111,7 @@ class Cell(nn.Module):
     def forward(self, first: Tensor, second: Tensor, shares: Mapping[str, Tensor]) -> Tensor:
         states = [block(x) for block, x in zip(self.inputs, (first, second), strict=True)]
         for node, sources in enumerate(self._sources):
-            parts = []
+            parts: list[Tensor] = []
             for source in sources:
                 key = _key(self.cell, node, source)
                 outputs = [each(states[source]) for each in self.operations(key)]

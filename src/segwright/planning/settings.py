@@ -15,7 +15,7 @@ from segwright.errors import InputError
 from segwright.methods.installed import installed, offered
 from segwright.methods.protocols import Observer
 from segwright.planning.plan import Plan
-from segwright.storage.checkpoint import require_format
+from segwright.storage.formats import require_format
 from segwright.storage.text import read_text
 
 FORMAT = 1

@@ -25,6 +25,8 @@ def choose_augmentation(
     """`passes` is how often the run is expected to see each voxel."""
     dims = len(spacing)
     directed = (upright_axes if fingerprint.task == "classify" else directed_axes)(fingerprint)
+    if choices.given.get("transformer.enabled"):  # it has learnt what lies where
+        directed = upright_axes(fingerprint) | directed
     names = "zyx"[-dims:]
     evidence = "; ".join(f"along {names[axis]}, {why}" for axis, why in sorted(directed.items()))
     mirrored = choices.choose(

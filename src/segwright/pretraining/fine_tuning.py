@@ -60,6 +60,7 @@ class PretrainedStart:
                 "network.strides": [[1] * dims] + [[2] * dims] * levels,
                 "network.kernels": [[3] * dims] * (levels + 1),
                 "optimizer.slow": ["transformer."],
+                "optimizer.slow_share": 0.03,
             }
             if before.transformer.width > _LEAN_UP_TO:
                 usual |= {

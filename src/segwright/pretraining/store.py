@@ -14,7 +14,8 @@ from segwright.networks.transformer import Kind
 from segwright.planning.settings import Settings
 from segwright.pretraining.plan import Pretraining
 from segwright.storage.atomic import write_text
-from segwright.storage.checkpoint import Checkpoint, read_checkpoint, require_format
+from segwright.storage.checkpoint import Checkpoint, read_checkpoint
+from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
 
 FORMAT = 1

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from segwright.errors import InputError
 from segwright.storage.atomic import replacing
+from segwright.storage.formats import require_format
 
 FORMAT = 1
 
@@ -61,8 +62,3 @@ def is_whole(path: Path) -> bool:
             return True
     except (SafetensorError, FileNotFoundError):
         return False
-
-
-def require_format(path: Path, found: object, newest: int) -> None:
-    if found not in range(1, newest + 1):
-        raise InputError(f"{path}: has format {found}, but this release reads up to {newest}. Upgrade Segwright.")

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from segwright.datasets.masks import read_mask
-from segwright.errors import InputError
+from segwright.errors import require_extra
 from segwright.inference.options import Options
 from segwright.metrics.scores import Scores
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
 from segwright.storage.atomic import write_text
 from segwright.tasks.evaluation import evaluate
-from segwright.tasks.job import Job
 from segwright.tasks.loading import for_images
 from segwright.tasks.prediction import predict_files
+from segwright.tasks.runs.job import Job
 from segwright.tasks.training import run_job
 from segwright.volumes.box import Box, bounding_box
 from segwright.volumes.formats import read
@@ -44,9 +44,10 @@ def run_demo(job: Job, run: Path) -> DemoResult:
 
 def _write_slabs(folder: Path) -> Path:
     """Cut across the axis from foot to head, since the template's left half mirrors its right. Returns the unseen."""
+    require_extra("demo", "The demo", "nilearn")
     package = find_spec("nilearn")  # found, not imported: that would take seconds
-    if package is None or package.origin is None:
-        raise InputError('The demo takes its data from nilearn. In the checkout, run: pip install ".[demo]"')
+    assert package
+    assert package.origin
     source = Path(package.origin).parent / "datasets" / "data"
     image, *maps = (read(source / f"mni_icbm152_{n}_tal_nlin_sym_09a_converted.nii.gz") for n in ("t1", "gm", "wm"))
     grey, white = (tissue.array[0] / np.float32(tissue.array.max()) for tissue in maps)

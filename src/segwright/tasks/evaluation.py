@@ -20,9 +20,9 @@ from segwright.metrics.scores import compare as compared
 from segwright.reports import page, sheets
 from segwright.reports.notes import recording_notes
 from segwright.tasks import task_named
-from segwright.tasks.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
-from segwright.tasks.mask_pairs import Scored, score_masks
 from segwright.tasks.paths import PathLike
+from segwright.tasks.scoring.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
+from segwright.tasks.scoring.mask_pairs import Scored, score_masks
 from segwright.volumes.formats.names import exists
 from segwright.volumes.volume import Volume
 

@@ -20,14 +20,14 @@ from segwright.reports.notes import showing_notes
 from segwright.reports.sheets import read_confidences, write_confidences
 from segwright.storage.atomic import make_folder, write_text
 from segwright.tasks.configuration import for_prediction
-from segwright.tasks.destinations import Destination, require_nothing_lost
-from segwright.tasks.finding_files import FindingTable
-from segwright.tasks.in_blocks import Means, jobs_for, run_job
-from segwright.tasks.listing import Listing
 from segwright.tasks.loading import for_images, load
 from segwright.tasks.paths import PathLike, paths_of
-from segwright.tasks.text_classification import predict_texts
-from segwright.tasks.whole_cases import Gathered, predict_whole
+from segwright.tasks.predicting.destinations import Destination, require_nothing_lost
+from segwright.tasks.predicting.finding_files import FindingTable
+from segwright.tasks.predicting.in_blocks import Means, jobs_for, run_job
+from segwright.tasks.predicting.listing import Listing
+from segwright.tasks.predicting.whole_cases import Gathered, predict_whole
+from segwright.tasks.texts.prediction import predict_texts
 
 _MOST_WORKERS = 1024
 log = logging.getLogger(__name__)

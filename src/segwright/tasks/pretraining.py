@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from segwright import __version__
-from segwright.datasets.texts import Vocabulary
 from segwright.engine.budget import Budget, Pace, by_clock, by_steps
 from segwright.engine.hardware import describe, fastest_precision, find_devices, keep_freed_memory
 from segwright.engine.joining import joined, own_device
@@ -22,21 +21,22 @@ from segwright.engine.probe import convolution_rate
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError, TrainingError, some
 from segwright.inference.saved import checkpoint_path, read_latest
-from segwright.interop.hub import fetched, vit_settings
+from segwright.interop.hub import vit_settings
 from segwright.planning.settings import Settings
-from segwright.pretraining.config import Entry, begun_stages, opened, read_config, require_continued, require_same_data
+from segwright.pretraining.config import Entry, begun_stages, opened, read_config, require_continued
 from segwright.pretraining.plan import Pretraining, planned
+from segwright.pretraining.recording import recorded
 from segwright.pretraining.report import write_results
 from segwright.pretraining.sources import Source
 from segwright.pretraining.stage import Turn
-from segwright.pretraining.store import Record, Stage, Store
+from segwright.pretraining.store import Record, Store
 from segwright.reports.notes import showing_notes, silenced
 from segwright.storage.checkpoint import Checkpoint, read_record
-from segwright.storage.text import read_json, read_text
-from segwright.tasks.job import Duration
+from segwright.storage.text import read_json
 from segwright.tasks.paths import PathLike
-from segwright.tasks.run_folder import RunFolder
-from segwright.tasks.sitting import Sitting
+from segwright.tasks.runs.job import Duration
+from segwright.tasks.runs.run_folder import RunFolder
+from segwright.tasks.runs.sitting import Sitting
 
 _SECONDS_TO_CLOSE = 1.5  # saving a stage, and the report
 log = logging.getLogger(__name__)
@@ -137,7 +137,7 @@ class Command:
 
     def _train(self, sources: Sequence[Source], *, quiet: bool) -> dict[str, Any]:
         if self.ranks.writes:
-            self.store.write(self._recorded(sources))
+            self.store.write(recorded(self.store, self.entries, sources, self.budget, lambda: self._fresh(sources)))
         self.ranks.highest(0)
         record = self.store.read()
         assert record
@@ -169,56 +169,8 @@ class Command:
         shutil.rmtree(self.store.root / "cache", ignore_errors=True)
         return results
 
-    def _recorded(self, sources: Sequence[Source]) -> Record:
-        """The run's record, with this command's stages after those that have begun."""
-        store, before = self.store, self.store.read()
-        if before is None and (
-            taken := [
-                p.name
-                for p in store.root.iterdir()
-                if p.name in ("run.json", "stages", "stages.json", "report.html", "cache")
-            ]
-        ):
-            raise InputError(f"{store.root}: is no pre-training run, and holds {some(taken)}. Give another folder.")
-        begun = begun_stages(store, before) if before else 0
-        if before and begun:
-            require_same_data(store, before, sources)
-        else:
-            before = Record(
-                release=__version__, seed=self.seed, settings=self.settings, plan=self._plan(sources), stages=()
-            )
-        stages, finished = list(before.stages[:begun]), sum(map(len, store.finished(before))) if begun else 0
-        if finished < begun and stages[-1].budget != self.budget:
-            raise InputError(
-                f"{store.root}: its stage {stages[-1].name} began with {stages[-1].budget}. "
-                "To continue it, give the same."
-            )
-        continues = finished < len(before.stages) and before.stages[finished].budget == self.budget
-        for entry, source in list(zip(self.entries, sources, strict=True))[begun:]:
-            if len(source.samples) == 1:
-                log.warning("The stage %s has one sample, so its loss is measured on what it trains on.", entry.name)
-            stages.append(
-                Stage(
-                    name=entry.name,
-                    kind=source.kind,
-                    data=str(entry.data.resolve()),
-                    field=entry.field,
-                    samples=len(source.samples),
-                    digest=source.digest(),
-                    held_out=source.marks(source.held_out()),
-                    round=before.stages[finished].round if continues else finished,
-                    budget=self.budget,
-                )
-            )
-        if before.plan.network == "unet" and (
-            odd := [s.name for s in stages if s.kind == "text" or s.kind != stages[0].kind]
-        ):
-            raise InputError(
-                f"The stage {odd[0]}: a U-Net takes either 2D or 3D images, and no text. "
-                "Leave it out, or use the transformer."
-            )
-        keeps_words = any(stage.kind == "text" for stage in stages[:begun])
-        return _with_vocabulary(before.model_copy(update={"stages": tuple(stages)}), sources, keeps_words)
+    def _fresh(self, sources: Sequence[Source]) -> Record:
+        return Record(release=__version__, seed=self.seed, settings=self.settings, plan=self._plan(sources), stages=())
 
     def _plan(self, sources: Sequence[Source]) -> Pretraining:
         fixed = vit_settings(self.settings["init"]) if self.settings.get("init") else {}
@@ -283,20 +235,3 @@ class Command:
         own = [turn for turn in record.turns if record.stages[turn.start].round == record.stages[stages.start].round]
         spent = sum(read_record(self.store.final(turn))["seconds"] for turn in own[: own.index(stages)])
         return ((self.budget.seconds or 0) - spent) / len(own[own.index(stages) :])
-
-
-def _with_vocabulary(record: Record, sources: Sequence[Source], keeps_words: bool) -> Record:
-    """It is named, or learnt from the first stage of text, without the held-out samples."""
-    first = next((n for n, source in enumerate(sources) if source.kind == "text"), None)
-    if keeps_words or first is None:
-        return record
-    plan, texts = record.plan, sources[first].samples
-    if plan.tokenizer:
-        vocabulary = Vocabulary(read_text(fetched(plan.tokenizer, "tokenizer.json")))
-    else:
-        training = [
-            str(texts[key]) for key in sorted(texts) if key not in record.stages[first].held_out or len(texts) == 1
-        ]
-        vocabulary = Vocabulary.learnt(training, plan.transformer.vocabulary)
-    plan = plan.model_copy(update={"transformer": plan.transformer.model_copy(update={"vocabulary": vocabulary.size})})
-    return record.model_copy(update={"plan": plan, "tokenizer": vocabulary.stored})

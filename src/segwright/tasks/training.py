@@ -14,12 +14,13 @@ from segwright.inference.texts import TextModel
 from segwright.methods.own_parts import Measure, Network, OwnParts
 from segwright.reports.notes import showing_notes, silenced
 from segwright.reports.tables import class_table
-from segwright.tasks.cross_validation import cross_validate
-from segwright.tasks.job import Duration, Job
 from segwright.tasks.paths import PathLike
-from segwright.tasks.run_folder import RunFolder
-from segwright.tasks.single_run import Outcome, run_once
-from segwright.tasks.text_classification import is_of_texts, train_on_texts
+from segwright.tasks.runs.cross_validation import cross_validate
+from segwright.tasks.runs.job import Duration, Job
+from segwright.tasks.runs.run_folder import RunFolder
+from segwright.tasks.runs.single_run import Outcome, run_once
+from segwright.tasks.texts.examples import is_of_texts
+from segwright.tasks.texts.training import train_on_texts
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ import torch
 import yaml
 from torch import Tensor, nn
 
-from segwright import __version__
 from segwright.errors import InputError, by
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
@@ -106,7 +105,7 @@ def as_package(model: Model, name: str, authors: Sequence[str], licence: str | N
             "torchscript": file("weights.pt") | {"pytorch_version": torch.__version__.partition("+")[0]},
             "onnx": file("weights.onnx") | {"opset_version": OPSET, "parent": "torchscript"},
         },
-        "config": {"segwright": {"release": __version__, "labels": {k: list(v) for k, v in face.values.items()}}},
+        "config": {"segwright": {"labels": {k: list(v) for k, v in face.values.items()}}},
     }
     with zipfile.ZipFile(package := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.comment = MARK.encode()

@@ -14,7 +14,8 @@ from segwright.inference.ensemble import Ensemble
 from segwright.inference.model import Model
 from segwright.interop.exports.portable import nnunet_parts, tidied
 from segwright.interop.nnunet.model import nnunet_ensemble
-from segwright.storage.checkpoint import FORMAT, require_format
+from segwright.storage.checkpoint import FORMAT
+from segwright.storage.formats import require_format
 
 
 @dataclass(kw_only=True)
@@ -56,7 +57,8 @@ def onnx_model(path: Path, device: torch.device, *, postprocessing: bool) -> Mod
     def running(ensemble: Ensemble) -> _Graph:
         own = {field.name: getattr(ensemble, field.name) for field in fields(ensemble)}
         weights = {"graph": torch.frombuffer(bytearray(content), dtype=torch.uint8)}  # by which blocks know a model
-        return _Graph(**own | {"weights": [weights.copy], "precision": "fp32"}, session=session)
+        own.update(weights=[weights.copy], precision="fp32")
+        return _Graph(**own, session=session)
 
     if "nnunet" in record:
         theirs, labels = nnunet_parts(record)

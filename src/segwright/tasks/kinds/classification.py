@@ -1,0 +1,72 @@
+"""Classification: each whole image is one patch, with one label."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segwright.datasets.labels import IGNORED
+from segwright.engine.terms import Term
+from segwright.losses.marks import class_cross_entropy, single
+from segwright.methods.own_parts import as_terms
+from segwright.sampling.augmentation import Augmentation
+from segwright.sampling.batch import Batch, Target
+from segwright.sampling.patches import Example, PatchStream
+from segwright.sampling.targets import TargetMaker, Warp
+from segwright.sampling.transfer import sent
+from segwright.tasks.kinds.patch_task import PatchTask
+from segwright.volumes.box import Array
+
+
+class Classify(PatchTask):
+    """Its `classes` have one voxel, so pseudo-Dice is the mean F1."""
+
+    @property
+    def outside(self) -> int:
+        return IGNORED
+
+    @property
+    def targets(self) -> TargetMaker:
+        rows = np.eye(self.labels.outputs, dtype=np.float32)[self.labels.structure_outputs()]
+
+        def targets(crop: Tensor, warp: Warp, undrawn: Tensor | None) -> dict[str, Target]:
+            values = self.class_logits(sent(rows[[_class_of(each.marks) for each in warp.placements]], crop.device))
+            return {"classes": Target(values, torch.ones_like(values[:, :1]))}
+
+        return targets
+
+    def criterion(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+        logits, target = single(self.class_logits(outputs[0])), batch.targets["classes"]
+        if self.own.loss:
+            return as_terms(self.own.loss, "custom", logits.flatten(1), target.mapped(lambda values: values.flatten(1)))
+        return {"cross_entropy": class_cross_entropy(logits, target)}
+
+    def prior(self, shares: Sequence[float]) -> Tensor:
+        return torch.zeros(len(shares))
+
+    def class_logits(self, output: Tensor) -> Tensor:
+        return output.reshape(len(output), -1, *[1] * self.data.dims)
+
+    def _training(self, examples: Sequence[Example], purpose: str) -> PatchStream:
+        return super()._training(balanced(examples, self.plan.class_balance), purpose)
+
+    def _stream(self, examples: Sequence[Example], augmentation: Augmentation, purpose: str) -> PatchStream:
+        return super()._stream([replace(example, spots=()) for example in examples], augmentation, purpose)
+
+
+def balanced(examples: Sequence[Example], power: float) -> list[Example]:
+    """With the rarer classes' repeated. At a power of 1, each class has as many as the commonest."""
+    by_class = defaultdict(list)
+    for example in examples:
+        by_class[_class_of(example.marks)].append(example)
+    most = max(map(len, by_class.values()))
+    return [e for own in by_class.values() for e in islice(cycle(own), round(len(own) ** (1 - power) * most**power))]
+
+
+def _class_of(marks: Array | None) -> int:
+    assert marks is not None
+    return int(marks[0, 0])

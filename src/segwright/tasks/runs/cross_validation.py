@@ -1,0 +1,113 @@
+"""Every fold in turn, with their scores pooled. The folder then predicts as their ensemble."""
+
+import copy
+import json
+import logging
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from segwright import __version__
+from segwright.datasets.splits import fold_count
+from segwright.engine.budget import Budget
+from segwright.errors import InputError
+from segwright.metrics.scores import Scores
+from segwright.planning.settings import Settings, flattened
+from segwright.reports.notes import silenced
+from segwright.reports.page import Contents, write_report
+from segwright.reports.sheets import write_cases
+from segwright.storage.atomic import write_text
+from segwright.tasks.loading import load
+from segwright.tasks.runs.filtering import choose_filters
+from segwright.tasks.runs.final_scores import summary
+from segwright.tasks.runs.job import Job
+from segwright.tasks.runs.preparation import open_source
+from segwright.tasks.runs.run_findings import case_drawer
+from segwright.tasks.runs.run_folder import RunFolder
+from segwright.tasks.runs.run_report import case_reader, report_finished, scoring_notes
+from segwright.tasks.runs.single_run import Outcome, run_once
+
+_SHARED = (
+    "task",
+    "maps",
+    "count",
+    "decoder.name",
+    "crop",
+    "target_spacing",
+    "normalisation",
+    "patch",
+    "network",
+    "augmentation.mirror_axes",
+)
+_SHARE_FOR_POOLING = 0.02
+log = logging.getLogger(__name__)
+
+
+def cross_validate(job: Job, path: Path, *, quiet: bool) -> Outcome:
+    """A time is shared among the folds, and steps are each fold's. All take the first's grid and network."""
+    folder, outcomes = RunFolder(path), []
+    shared: Settings = {}
+    if folder.record.exists():
+        raise InputError(f"{path}: holds a single run. Give another folder for a cross-validation.")
+    if job.ranks.writes and not (path / "fold_0").exists():
+        folder.require_free(job)
+    with silenced(True):
+        count = fold_count(open_source(job).dataset)
+    seconds = job.budget.seconds and job.budget.seconds * (1 - _SHARE_FOR_POOLING) / count
+    for fold in range(count):
+        log.info("%s", f"Fold {fold} of 0 to {count - 1}:")
+        part = replace(job, fold=fold, settings=shared | job.settings, began=time.monotonic() if fold else job.began)
+        part = replace(part, own=replace(job.own, plugins=copy.deepcopy(job.own.plugins)))  # no state may carry over
+        part = replace(part, budget=Budget(seconds=seconds)) if seconds else part
+        outcomes.append(run_once(part, path / f"fold_{fold}", quiet=quiet))
+        shared = _shared(RunFolder(path / "fold_0"))
+    if job.ranks.writes:
+        scores = _pool(job, folder, outcomes)
+    job.ranks.highest(0)  # the models are final now
+    return Outcome(load(path, device=str(job.device), network=job.own.network), scores if job.ranks.writes else {})
+
+
+def _shared(first: RunFolder) -> Settings:
+    return {key: value for key, value in flattened(first.read_record().plan).items() if key.startswith(_SHARED)}
+
+
+def _pool(job: Job, folder: RunFolder, outcomes: list[Outcome]) -> Scores:
+    runs, each = [outcome.run for outcome in outcomes if outcome.run], [outcome.scores for outcome in outcomes]
+    if runs[0].plan.postprocessing.enabled and any("largest_only" not in scores for scores in each):
+        each = choose_filters(runs, each)
+        for run, scores in zip(runs, each, strict=True):
+            report_finished(run, scores)
+    cases = {name: case for scores in each for name, case in scores["cases"].items()}
+    pooled: Scores = summary(runs[0].record.task, cases) | {
+        "split": f"cross-validation, {len(runs)} folds",
+        "folds": [s["mean"][s.get("headline", "dice")] for s in each],
+    }
+    pooled |= {"largest_only": each[0]["largest_only"]} if "largest_only" in each[0] else {}
+    pooled |= {"tuned_on": sum(scores["tuned_on"] for scores in each)} if "tuned_on" in each[0] else {}
+    if left := sum(len(run.record.validation) for run in runs) - len(cases):
+        pooled["split"] += f"; the time left {left} case(s) unscored"
+    write_text(folder.scores, json.dumps(pooled, indent=1) + "\n")
+    write_cases(folder.sheet, pooled)
+    private, readers = (
+        runs[0].plan.report.private,
+        {name: case_reader(r) for r, s in zip(runs, each, strict=True) for name in s["cases"]},
+    )
+    contents = Contents(
+        title="Segwright cross-validation",
+        scores=pooled,
+        basis=f"Each case was scored by the one of {len(runs)} models that had not seen it. Each fold has a report of "
+        f"its own, with its curves and its plan.{scoring_notes(pooled)}"
+        + f" The time left {left} case(s) unscored."
+        * bool(left),
+        legend=runs[0].legend,
+        warnings=list(dict.fromkeys(forms[private] for forms in runs[0].record.warnings)),
+        facts={
+            "Command": shlex.join(["segwright", *job.arguments("NEW_RUN", private=private)]),
+            "Versions": f"Segwright {__version__}",
+        },
+        private=private,
+    )
+    drawers = {name: case_drawer(run) for run, scores in zip(runs, each, strict=True) for name in scores["cases"]}
+    write_report(folder.report, contents, lambda name: readers[name](name), lambda name: drawers[name](name))
+    return pooled

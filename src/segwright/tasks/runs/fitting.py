@@ -1,0 +1,180 @@
+"""The middle of a run: the loop with its plug-ins, from the start or from a checkpoint."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from segwright.engine.budget import Budget, Pace, by_clock, by_steps
+from segwright.engine.interrupts import Interrupts
+from segwright.engine.loop import Loop
+from segwright.engine.protocols import Plugin
+from segwright.errors import InputError, TrainingError
+from segwright.inference.building import own_model
+from segwright.inference.model import Model
+from segwright.inference.saved import checkpoint_path
+from segwright.methods.protocols import Setup
+from segwright.networks.structure import reshape
+from segwright.planning.cache import cached
+from segwright.reports.board import TensorBoard
+from segwright.reports.history import History
+from segwright.reports.previews import Previews
+from segwright.reports.progress import ProgressBar
+from segwright.sampling.patches import Example
+from segwright.storage.atomic import write_text
+from segwright.storage.checkpoint import Checkpoint, is_whole, read_checkpoint
+from segwright.tasks.kinds.classification import Classify
+from segwright.tasks.kinds.counting import Count
+from segwright.tasks.kinds.detection import Detect
+from segwright.tasks.kinds.instances import Instances
+from segwright.tasks.kinds.patch_task import PatchTask
+from segwright.tasks.kinds.semantic import Semantic
+from segwright.tasks.runs.final_scores import Scoring, plan_scoring
+from segwright.tasks.runs.run import Run
+from segwright.tasks.runs.run_report import report_seconds, report_unfinished
+from segwright.tasks.runs.saving import Saver
+from segwright.tasks.runs.starting import start_of
+
+GO, DONE = 1, 2
+"""What the first rank tells the others, who wait while it prepares."""
+
+_TASKS: dict[str, type[PatchTask]] = {
+    "semantic": Semantic,
+    "instances": Instances,
+    "count": Count,
+    "detect": Detect,
+    "classify": Classify,
+}
+_SECONDS_TO_SAVE = 0.3
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: Model
+    warnings: Sequence[str]
+    """The diagnosis's that still hold."""
+    scoring: Scoring
+
+
+def examples_of(run: Run) -> tuple[list[Example], list[Example]]:
+    """For training, and for validation on patches. Those that the cache lacks are preprocessed."""
+    folder, plan, data = run.folder, run.plan, run.record.data
+    sample = run.split.validation[: plan.validation.batches * plan.batch]  # patch validation would reach no others
+    examples, held_out = (cached(folder.cache, cases, run.reader, plan, data) for cases in (run.split.train, sample))
+    run.reader.forget()
+    return examples, held_out
+
+
+def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
+    """Every rank calls it, the first once it holds the folder, and the others once that says so."""
+    job, folder, plan, data, ranks = run.job, run.folder, run.plan, run.record.data, run.job.ranks
+    if plan.batch < ranks.world:
+        raise InputError(
+            f"A batch of {plan.batch} cannot be shared among {ranks.world} ranks. Start fewer, or set a larger one."
+        )
+    examples, held_out = examples_of(run)
+    task = _TASKS[plan.task](plan, data, job.seed, job.device, job.own.resolved(plan.custom), bool(job.budget.seconds))
+    setup = task.setup(run.record.class_shares, math.ceil(len(examples) / (plan.batch * plan.accumulate)))
+    if job.init and not latest:
+        _start_from_model(run, setup)
+    about = run.record.model_dump(mode="json", include={"release", "task", "plan", "data"})
+    saver = Saver(folder.root, about | {"budget": job.budget.model_dump()}, run.elapsed)
+    history, diagnosis = History(folder.log, run.elapsed, setup.epoch), task.diagnosis(setup, examples, held_out)
+    plugins, shown = [*task.measuring(setup, examples, held_out), diagnosis, *setup.plugins], []
+    if ranks.writes:
+        shown = _displays(run, quiet=quiet)
+        plugins += [*_pictures(run, task, setup, examples, held_out), history, *shown, saver]
+    plugins.append(interrupts := Interrupts())
+    phases = task.all_phases(setup, examples)
+    loop = Loop(setup.network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=ranks, reshape=reshape)
+    if latest:
+        _resume(run, loop, latest)
+
+    def report_so_far(error: TrainingError | None = None) -> None:
+        if ranks.writes:
+            report_unfinished(run, diagnosis.warnings, error)
+
+    if ranks.writes:
+        history.rewind(loop.step)
+        if latest:  # the page must not speak of an earlier end, should this command be killed
+            report_so_far()
+        ranks.highest(GO)
+
+    scoring = plan_scoring(run, held_out, run.deadline - report_seconds(run, held_out))
+    if not (latest and latest.record["progress"] >= 1 and latest.record["budget"] == job.budget.model_dump()):
+        with interrupts:
+            try:
+                _run(loop, _pace(job.budget, loop, scoring, setup.closing_steps), shown)
+            except TrainingError as error:
+                report_so_far(error)
+                raise
+            if ranks.writes:
+                saver.save_state(loop)
+            if loop.progress < 1:
+                log.warning(
+                    "Stopped at step %d. The model so far can be used, and the same command resumes.", loop.step
+                )
+                report_so_far()
+    if loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
+        raise TrainingError("Training was interrupted.")
+    loop.finish()
+    final = saver.save_model(loop, "final") if ranks.writes else saver.model(loop)
+    if ranks.writes and (cells := plan.restructured(loop.structure).cells).down:
+        write_text(folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
+    return Fitted(own_model(final, job.device, task.own.network), diagnosis.warnings, scoring)
+
+
+def _start_from_model(run: Run, setup: Setup) -> None:
+    found = start_of(run.job).load(setup.network, run.record.data, run.plan)
+    if run.job.ranks.writes:
+        write_text(run.folder.root / "init.json", json.dumps({"format": 1, **found}, indent=1) + "\n")
+
+
+def _pictures(
+    run: Run, task: PatchTask, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]
+) -> list[Plugin]:
+    config, folder = run.plan.pictures, run.folder.pictures
+    plugins: list[Plugin] = [Previews(setup.previews, setup.epoch, {e.name: e.display for e in examples}, folder)]
+    if run.plan.tensorboard.enabled or config.enabled or config.every or config.notebook:
+        plugins.append(task.pictures(setup, examples, held_out, folder))
+    return plugins
+
+
+def _displays(run: Run, *, quiet: bool) -> list[Any]:
+    """Plug-ins that are open while the loop runs."""
+    bar = ProgressBar(quiet=quiet, end=run.deadline if run.job.budget.seconds else None)
+    return [TensorBoard(run.folder.tensorboard), bar] if run.plan.tensorboard.enabled else [bar]
+
+
+def _run(loop: Loop, pace: Pace, displays: Sequence[Any]) -> None:
+    with ExitStack() as stack:
+        for display in displays:
+            stack.enter_context(display)
+        loop.run(pace)
+
+
+def _pace(budget: Budget, loop: Loop, scoring: Scoring, closing_steps: float) -> Pace:
+    if budget.steps:
+        return by_steps(budget.steps)
+    deadline = scoring.deadline - scoring.seconds - _SECONDS_TO_SAVE
+    return by_clock(deadline, progress=loop.progress, spare_steps=closing_steps)
+
+
+def _resume(run: Run, loop: Loop, latest: Checkpoint) -> None:
+    budget, folder = run.job.budget, run.folder
+    loop.restore(latest)
+    log.info("Resuming from step %d.", loop.step)
+    is_extended = budget.model_dump() != latest.record["budget"]
+    if is_extended and budget.seconds:
+        loop.progress = latest.record["seconds"] / budget.seconds
+    if not run.job.ranks.writes:
+        return
+    for outdated in (folder.scores, folder.sheet, folder.picture, folder.ending):
+        outdated.unlink(missing_ok=True)
+    if is_extended and is_whole(final := checkpoint_path(folder.root, "final")):
+        kept = final.replace(checkpoint_path(folder.root, f"final-{read_checkpoint(final).record['step']}"))
+        log.info("The earlier model is kept as %s.", kept)

@@ -1,0 +1,235 @@
+"""From a data folder to a plan: find, check, split, measure, choose. `plan` and `train` share it."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from segwright.datasets.case import Case, Dataset
+from segwright.datasets.chunks import Chunks
+from segwright.datasets.overlap import OverlapFound
+from segwright.datasets.splits import Split, split
+from segwright.engine.budget import LEAST_STEPS
+from segwright.engine.hardware import can_compile, describe, fastest_precision
+from segwright.engine.probe import convolution_rate
+from segwright.errors import Faults, InputError, by, some
+from segwright.methods.protocols import Method
+from segwright.planning.choices import per_axis
+from segwright.planning.fingerprint import Fingerprint, fingerprint
+from segwright.planning.mistakes import warn_of_mistakes
+from segwright.planning.plan import TABLE_TASKS, DataProfile, Plan
+from segwright.planning.plan_file import is_unedited, write_plan
+from segwright.planning.planner import Planned, Resources, make_plan, memory_of
+from segwright.planning.settings import Settings, as_tree
+from segwright.planning.speed import Speed
+from segwright.planning.survey import CaseReader, survey
+from segwright.randomness import generator
+from segwright.tasks.opening import open_data
+from segwright.tasks.runs.final_scores import SHARE_OF_TIME
+from segwright.tasks.runs.job import Job
+from segwright.tasks.runs.starting import start_of
+
+_SHARE_FOR_READING = 0.15
+_SECONDS_ALWAYS_FOR_READING = 3.0
+_LEAST_CASES = 4
+_SECONDS_A_CHUNK, _STEPS_A_CHUNK = 10, 50
+_FEW_FOR_NNUNET = 2000
+_MARGIN = 1.5  # for the final scores, and for a machine that is slower next time
+_OVERRUN_WORTH_A_WORD = 15  # seconds
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set whose names and headers are in order."""
+
+    dataset: Dataset
+    dims: int
+    split: Split
+    reader: CaseReader
+    chunks: Chunks
+
+
+@dataclass(frozen=True)
+class Prepared:
+    source: Source
+    split: Split
+    """Without the cases that there was no time to read."""
+    fingerprint: Fingerprint
+    planned: Planned
+
+
+def open_source(job: Job, known: Settings | None = None) -> Source:
+    """Refuses, with all the faults that names and headers show. `known` is what the data has shown, if anything."""
+    faults, given = Faults(), {key: value for key, value in job.settings.items() if value is not None}
+    affordable = job.budget.amount / (_STEPS_A_CHUNK if job.budget.steps else _SECONDS_A_CHUNK)
+    settings = {"chunks.most": min(max(round(affordable), _LEAST_CASES), Chunks().most)} | given | (known or {})
+    try:
+        opened = open_data(job.data, settings, faults, job.given.files)
+        faults.refuse()
+        holds_back = bool(given.get("dendrites.enabled"))
+        cases = split(
+            opened.dataset, job.fold, lambda case: opened.reader.read(case)[1], opened.chunks, holds_back=holds_back
+        )
+    except OverlapFound:
+        return open_source(job, {"overlap": True})
+    return Source(opened.dataset, opened.dims, cases, opened.reader, opened.chunks)
+
+
+def prepare(job: Job, source: Source) -> Prepared:
+    try:
+        return _prepare(job, source)
+    except OverlapFound:
+        return _prepare(job, open_source(job, {"overlap": True}))
+
+
+def _prepare(job: Job, source: Source) -> Prepared:
+    settings, cases = per_axis(job.settings, source.dims), _in_reading_order(source.split)
+    began, faults = time.monotonic(), Faults()
+    allowed = max(_SHARE_FOR_READING * (job.deadline - began), _SECONDS_ALWAYS_FOR_READING)
+    facts = survey(cases, source.reader, source.dims, faults, deadline=began + allowed, least=_LEAST_CASES)
+    faults.refuse()
+    reading_seconds = time.monotonic() - began
+    if len(facts) < len(cases):
+        log.warning(
+            "The time allows reading only %d of the %d cases, and the others are left out. "
+            "A new run with about %.0f minutes or more would use them all.",
+            *(len(facts), len(cases), reading_seconds * len(cases) / len(facts) / _SHARE_FOR_READING / 60 + 1),
+        )
+    measured = fingerprint(source.dataset, facts, settings.get("spacing"))
+    used = source.split.only({case.case.name for case in facts})
+    _require_something_to_learn(measured, used)
+    warn_of_mistakes(source.dataset, measured)
+
+    precision, compiles = fastest_precision(job.device), job.device.type == "cuda" and can_compile(job.device)
+    resources = Resources(
+        memory_of(job.device), precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world
+    )
+    if job.budget.seconds:
+        speed = Speed(convolution_rate(job.device, settings.get("precision", precision)) * job.ranks.world)
+        # Preprocessing is still to come, and takes about half as long as reading did.
+        left = job.deadline - time.monotonic() - reading_seconds / 2
+        resources = replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)
+    chunks = {"chunks.enabled": True, "chunks.most": source.chunks.most} if source.chunks.enabled else {}
+    planned = (start_of(job).plan if job.init else make_plan)(measured, resources, chunks | settings)
+    planned.reasons.update(dict.fromkeys(chunks.keys() - settings.keys(), ""))
+    _require_enough_steps(job, planned)
+    _warn_of_a_poor_fit(job, planned)
+    return Prepared(source, used, measured, planned)
+
+
+def require_room(job: Job, planned: Planned) -> None:
+    """The system would kill the process, without a word."""
+    if job.device.type == "cpu" and planned.memory_bytes > 2 * (total := psutil.virtual_memory().total):
+        raise InputError(
+            f"A step with {planned.plan.batch} patches of {by(planned.plan.patch)} would take about "
+            f"{planned.memory_bytes / 1e9:,.0f} GB, and the limit is this machine's {total / 1e9:.0f} GB. "
+            "Set a smaller patch, batch or network."
+        )
+
+
+def _require_enough_steps(job: Job, planned: Planned) -> None:
+    for name, method in ((name, part) for name, part in planned.plan if isinstance(part, Method) and part.enabled):
+        if method.least_steps and planned.steps < method.least_steps:
+            seconds = time.monotonic() - job.began + method.least_steps * planned.step_seconds
+            least = f"--time {10 * math.ceil(seconds * _MARGIN / 10)}s"
+            least = f"--steps {method.least_steps}" if job.budget.steps else least
+            raise InputError(f"A budget of {job.budget} is too short for {name}. The least that would do is {least}.")
+
+
+def _warn_of_a_poor_fit(job: Job, planned: Planned) -> None:
+    """Between the budget and the parts of the plan that did not follow from it."""
+    plan, steps, least = planned.plan, planned.steps, LEAST_STEPS * planned.step_seconds
+    if plan.early_stopping.enabled and plan.early_stopping.restore and (plan.swa.enabled or plan.ema.enabled):
+        log.info("The final model will be the average of the weights, and not the best ones that stopping found.")
+    sections = {key.partition(".")[0] for key in job.settings if not key.endswith(".enabled")}
+    if off := [
+        n
+        for n, m in plan
+        if n in sections and isinstance(m, Method) and f"{n}.enabled" not in job.settings and not m.enabled
+    ]:
+        log.warning("%s has settings, but is not turned on. Add --with %s.", off[0], off[0].replace("_", "-"))
+    if plan.preset and steps < _FEW_FOR_NNUNET:
+        log.warning("nnU-Net's recipe is made for 250000 steps, and gets about %d here. Expect a weak model.", steps)
+    if least > (job.budget.seconds or 0) + _OVERRUN_WORTH_A_WORD:
+        log.warning(
+            "A run makes at least %d steps. Here those take about %.0f s, not %s.", LEAST_STEPS, least, job.budget
+        )
+    if min(plan.validation.times, steps) * plan.validation.batches > max(3 * steps, 20):
+        log.warning("Validation will take longer than training. Delete it from the settings, so that it is planned.")
+
+
+def plan_to_file(job: Job, path: Path) -> None:
+    if path.is_file() and not is_unedited(path):
+        raise InputError(f"{path}: exists, and holds text that would be lost. Choose another name, or delete it.")
+    prepared = prepare(job, open_source(job))
+    announce(job, prepared.split, prepared.planned.plan, prepared.fingerprint.data)
+    write_plan(path, prepared.planned.plan, prepared.planned.reasons)
+
+
+def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
+    labels = data.labels
+    kind = "overlapping masks" if labels.overlap else "regions" if labels.regions else "classes"
+    what = f"{kind}: {labels.describe()}"
+    if plan.task == "instances":
+        what = f"targets: {some(target.kind for target in plan.maps.targets)}; decoder: {plan.decoder.name}"
+    elif plan.task in TABLE_TASKS:
+        what = f"classes: {some((structure.name for structure in labels.structures), 8)}"
+    log.info("Task: %s, %dD, %d channel(s); %s.", plan.task, data.dims, len(data.channels), what)
+    log.info("Cases: %d to train, %d to validate (%s).", len(used.train), len(used.validation), used.how)
+    log.info(
+        "Plan: %d patches of %s a step, at a spacing of %s %s, widths %s.",
+        *(plan.batch, by(plan.patch), by(plan.target_spacing), "mm" if data.unit == "mm" else "input voxels"),
+        some(plan.network.widths, 12),
+    )
+    if names := [
+        name.replace("_", "-")
+        for name, part in as_tree(plan).items()
+        if isinstance(part, dict) and part.get("enabled") and name != "tensorboard"
+    ]:
+        log.info("With: %s.", ", ".join(names))
+    if plan.partial_labels:
+        log.info("Some labels leave classes out. Each case is trained and scored on those that were drawn.")
+    log.info(
+        "Device: %s, %s. Budget: %s.",
+        describe(job.device) + f" on each of {job.ranks.world} ranks" * (job.ranks.world > 1),
+        plan.precision,
+        job.budget,
+    )
+
+
+def _in_reading_order(cases: Split) -> list[Case]:
+    """Shuffled, with both sides of the split spread evenly, so that any first part is a fair sample."""
+    places: dict[Case, float] = {}
+    for side in (cases.train, cases.validation):
+        order = generator(0, "reading").permutation(len(side))
+        places |= {side[index]: place / len(side) for place, index in enumerate(order)}
+    return sorted(places, key=places.__getitem__)
+
+
+def _require_something_to_learn(measured: Fingerprint, used: Split) -> None:
+    training = set(used.train)
+    seen = {value for facts in measured.cases if facts.case in training for value in facts.values}
+    found = {value for facts in measured.cases for value in facts.values}
+    labels = measured.data.labels
+    if len(seen - {labels.ignore}) < 2:
+        lack = "of one class" if measured.task == "classify" else "empty"
+        raise InputError(
+            f"{used.train[0].label.parent}: every label that would train is {lack} ({used.how}). "
+            "Choose another fold, or --fold all."
+        )
+    held = {value for facts in measured.cases if facts.case not in training for value in facts.values}
+    if (
+        measured.task == "classify"
+        and held
+        and (untried := [s.name for s in labels.structures if not held & set(s.values)])
+    ):
+        log.warning(
+            "No validation case is of the class %s, so the scores say nothing of it. --fold cv scores all.",
+            some(untried),
+        )
+    if unseen := [s.name for s in labels.structures if found & set(s.values) and not seen & set(s.values)]:
+        log.warning("Only the validation cases hold %s, so this fold cannot learn it. --fold all can.", some(unseen))

@@ -1,0 +1,61 @@
+"""The final scores and pictures of a run whose results are a table."""
+
+from dataclasses import replace
+from functools import cache
+
+from segwright.datasets.case import Case
+from segwright.datasets.findings import TABLES, Finding
+from segwright.datasets.marks import as_read
+from segwright.errors import Faults
+from segwright.inference.findings import TableModel
+from segwright.inference.options import Options
+from segwright.metrics.finding_scores import score_finding
+from segwright.metrics.scores import Scores
+from segwright.reports.finding_page import Draw
+from segwright.reports.finding_pictures import finding_picture
+from segwright.tasks.predicting.destinations import Destination
+from segwright.tasks.predicting.finding_files import findings_in
+from segwright.tasks.predicting.whole_cases import save_beside_table
+from segwright.tasks.runs.run import Run
+from segwright.tasks.scoring.finding_evaluation import density_beside, truth_of
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
+
+
+def score_case_finding(run: Run, model: TableModel, case: Case, tta: str, findings: dict[str, Finding]) -> Scores:
+    """Writes what `predict` would beside the table, and adds to `findings`."""
+    image, options = run.reader.read(case)[0], Options(tta=tta)
+    result = model.infer(image, case.images[0], options)
+    assert result.finding
+    save_beside_table(
+        model,
+        image,
+        result,
+        Destination.of(run.folder.masks, case.name, case.images[0], model, options, overlay=False),
+        None,
+    )
+    findings[case.name] = result.finding
+    return score_finding(model.task, result.finding, _truth(run, case, image), model.names)
+
+
+def case_drawer(run: Run) -> Draw:
+    cases, table = (
+        {case.name: case for case in run.split.validation},
+        run.folder.masks / TABLES.get(run.record.task, ""),
+    )
+    found = cache(lambda: findings_in(table)[1])
+
+    def draw(name: str) -> Array | None:
+        with Faults().noting():  # the user may have changed the files
+            if table.is_file() and name in found():
+                image = run.reader.read(cases[name])[0]
+                truth, density = _truth(run, cases[name], image), density_beside(table, name, image)
+                return finding_picture(run.record.task, image, truth, found()[name], density, run.legend)
+        return None
+
+    return draw
+
+
+def _truth(run: Run, case: Case, image: Volume) -> Finding:
+    marks = run.reader.marks(case)
+    return truth_of(run.record.task, replace(marks, ends=as_read(marks.ends, image)))

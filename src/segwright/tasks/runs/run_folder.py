@@ -1,0 +1,254 @@
+"""A run on disk: where its parts lie, who may write to it, and whether a command continues it."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import starmap
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic import Field, ValidationError
+
+from segwright.config import Config
+from segwright.datasets.case import Case, Dataset
+from segwright.datasets.splits import Fold, Split
+from segwright.errors import InputError, some
+from segwright.planning.choices import per_axis
+from segwright.planning.plan import DataProfile, Plan, Task
+from segwright.planning.plan_file import write_plan
+from segwright.planning.settings import OBSERVING, Settings, flattened, read_settings
+from segwright.storage.atomic import make_folder, remove_leftovers, write_text
+from segwright.storage.formats import require_format
+from segwright.storage.text import read_json
+from segwright.tasks.runs.job import Job
+from segwright.volumes.formats import files_of, sample_mark
+from segwright.volumes.formats.names import container
+
+FORMAT = 1
+_ANOTHER = "To start afresh, give another folder."
+
+
+class RunRecord(Config):
+    """`run.json`: what the run is. It is written once, before the first step."""
+
+    release: str
+    task: Task
+    data_folder: str
+    data_digest: str
+    fold: Fold
+    split: str
+    train: tuple[str, ...]
+    validation: tuple[str, ...]
+    seed: int
+    settings: dict[str, Any]
+    plan: Plan
+    data: DataProfile
+    class_shares: tuple[float, ...]
+    init: str | None = None
+    reasons: dict[str, str] = Field(default_factory=dict)
+    warnings: tuple[tuple[str, str], ...] = ()
+    """From the checks on the data: each in full, and without any name."""
+
+    @property
+    def reading(self) -> Settings:
+        """The settings that decide how its data is read."""
+        chunks = {f"chunks.{key}": value for key, value in self.plan.chunks}
+        return {"overlap": self.data.labels.overlap, "task": self.task, **chunks}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @property
+    def record(self) -> Path:
+        return self.root / "run.json"
+
+    @property
+    def plan(self) -> Path:
+        return self.root / "plan.yaml"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "log.jsonl"
+
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    @property
+    def masks(self) -> Path:
+        return self.root / "validation"
+
+    @property
+    def scores(self) -> Path:
+        return self.root / "validation.json"
+
+    @property
+    def picture(self) -> Path:
+        return self.root / "validation.png"
+
+    @property
+    def sheet(self) -> Path:
+        return self.root / "validation.csv"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def ending(self) -> Path:
+        return self.root / "ending.json"
+
+    @property
+    def architecture(self) -> Path:
+        return self.root / "architecture.json"
+
+    @property
+    def pictures(self) -> Path:
+        return self.root / "pictures"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
+
+    @contextmanager
+    def held(self, keep: Path | None = None) -> Iterator[None]:
+        """Keeps other commands out. A folder that this made, and that stayed empty, is removed again."""
+        is_new = not self.root.exists()
+        make_folder(self.root)
+        lock = FileLock(self.root / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise InputError(f"{self.root}: another command is training here. Wait for it. {_ANOTHER}") from error
+        except PermissionError as error:
+            raise InputError(f"{self.root}: cannot be written to. Choose another place.") from error
+        try:
+            for folder in (
+                (self.root, self.cache, self.masks, self.root / "checkpoints") if self.record.exists() else ()
+            ):
+                remove_leftovers(folder)
+            yield
+        finally:
+            lock.release()
+            if is_new and not (keep or self.record).exists():
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    self.root.rmdir()
+
+    def read_record(self) -> RunRecord:
+        stored = read_json(self.record)
+        if not isinstance(stored, dict) or "data_digest" not in stored:
+            raise InputError(f"{self.record}: is not the record of a Segwright run. {_ANOTHER}")
+        require_format(self.record, stored.pop("format", None), FORMAT)
+        try:
+            return RunRecord.model_validate(stored)
+        except ValidationError as error:
+            raise InputError(f"{self.record}: was changed, or is from a later release. {_ANOTHER}") from error
+
+    def reading(self) -> Settings:
+        """How a run that has saved something reads its data."""
+        return self.read_record().reading if self.record.exists() and any(self.root.glob("checkpoints/*")) else {}
+
+    def require_free(self, job: Job) -> None:
+        """For a new run. One that died before its first checkpoint may be replaced; other people's files may not."""
+        if self.record.exists():
+            if any((self.root / "checkpoints").glob("final*")):
+                raise InputError(
+                    f"{self.root}: holds a finished model, but no latest checkpoint to go on from. {_ANOTHER}"
+                )
+            if not self._is_config(job):
+                self._require_unedited_plan(self.read_record())
+            return
+        if (self.root / "pretraining.json").exists():
+            raise InputError(f"{self.root}: holds a pre-training run. Give it to --init, and another folder to -o.")
+        if (self.root / "fold_0").exists():
+            raise InputError(f"{self.root}: holds a cross-validation. To continue it, give --fold cv. {_ANOTHER}")
+        ours = [self.log, self.cache, self.masks, self.scores, self.picture, self.root / "checkpoints"]
+        ours += [self.sheet, self.report, self.ending]
+        if taken := [path.name for path in ours + [self.plan] * (not self._is_config(job)) if path.exists()]:
+            raise InputError(f"{self.root}: is not a run, and training would overwrite {some(taken)}. {_ANOTHER}")
+
+    def begin(self, job: Job, record: RunRecord) -> None:
+        if self.cache.exists():
+            shutil.rmtree(self.cache)
+        write_text(self.record, json.dumps({"format": FORMAT, **record.model_dump(mode="json")}, indent=1) + "\n")
+        if not self._is_config(job):
+            write_plan(self.plan, record.plan, record.reasons)
+
+    def require_same(self, job: Job, record: RunRecord, dataset: Dataset, split: Split) -> None:
+        """Refuses to go on with anything but what the run began with."""
+        self._require_unedited_plan(record)
+        for name, then, now in (("fold", record.fold, job.fold), ("seed", record.seed, job.seed)):
+            if then != now:
+                raise InputError(f"{self.root}: holds a run with {name} {then}, not {now}. {_ANOTHER}")
+        if (
+            job.init
+            and record.init not in (str(job.init.resolve()),)
+            and (not record.init or Path(record.init).exists())
+        ):
+            raise InputError(f"{self.root}: holds a run that started from {record.init or 'no model'}. {_ANOTHER}")
+        dropped = {
+            key: value for key, value in record.settings.items() if key not in {*job.settings, *OBSERVING, "task"}
+        }
+        if theirs := dropped | _differences(job.settings, record):
+            listed = some(f"{key}={json.dumps(value)}" for key, value in theirs.items())
+            raise InputError(
+                f"{self.root}: holds a run with other settings: {listed}. "
+                f"To continue it, give the same ones. {_ANOTHER}"
+            )
+        if record.data_digest != digest(dataset, split, {*record.train, *record.validation}, record.plan):
+            raise InputError(
+                f"{self.root}: holds a run on other data: the cases, their split or their files differ from those in "
+                f"{record.data_folder} when it began. {_ANOTHER}"
+            )
+
+    def _is_config(self, job: Job) -> bool:
+        return self.plan.exists() and any(map(self.plan.samefile, job.given.paths))
+
+    def _require_unedited_plan(self, record: RunRecord) -> None:
+        if self.plan.exists() and (changed := _differences(read_settings(self.plan), record)):
+            raise InputError(
+                f"{self.plan}: was edited ({some(sorted(changed))}), but a run keeps the plan that it began with. "
+                f"To train with it, give it to --config, with another folder."
+            )
+
+
+def digest(dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
+    """Of the split, the label names and the contents of the used cases' files. Moving the data does not change it.
+
+    Files that are read in chunks are only sampled.
+    """
+    described = dataset.description
+
+    def files(case: Case) -> list[Path]:
+        return [*case.images, *case.masks, *filter(None, [described.valid.get(case.label)])]
+
+    parts: list[object] = [described.channel_names, described.classes, described.paint, described.ignore]
+    parts += [[case.name for case in side] for side in (split.train, split.validation)]
+    cases = [case for case in (*split.train, *split.validation) if case.name in used]
+    if plan.partial_labels:
+        parts.append([case.drawn for case in cases])
+    parts += [[case.marks.names, case.marks.ends.tolist()] for case in cases if case.marks is not None]
+    if described.named:
+        parts.append(described.named)
+    sampled = dict.fromkeys((p, n >= len(c.images)) for c in cases if c.is_chunk for n, p in enumerate(files(c)))
+    paths = dict.fromkeys(path for case in cases if not case.is_chunk for path in files(case))
+    parts += starmap(sample_mark, sampled)
+    parts += [path.name for path in paths if container(path) != path]
+    for part in dict.fromkeys(file for path in paths for file in files_of(path)):
+        with part.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _differences(settings: Settings, record: RunRecord) -> Settings:
+    """The run's own values, where the settings ask for others. Those that only observe may differ."""
+    own = flattened(record.plan)
+    given = per_axis(settings, record.data.dims)
+    return {key: own.get(key) for key, value in given.items() if own.get(key) != value and key not in OBSERVING}

@@ -1,0 +1,178 @@
+"""A run's report, from what its folder holds. So a finished run can be given another."""
+
+import json
+import math
+import platform
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from segwright import __version__
+from segwright.engine.hardware import describe
+from segwright.errors import Faults, TrainingError, some
+from segwright.inference.saved import checkpoint_path
+from segwright.metrics.scores import Scores
+from segwright.networks.cells import Cells
+from segwright.planning.plan import ONLY_FOR
+from segwright.planning.settings import OBSERVING, as_tree
+from segwright.reports.history import read_history, seconds_by_part
+from segwright.reports.page import Contents, ReadCase, Training, write_report
+from segwright.sampling.patches import Example
+from segwright.storage.atomic import write_text
+from segwright.storage.checkpoint import is_whole, read_record
+from segwright.storage.formats import require_format
+from segwright.storage.text import read_json
+from segwright.tasks.predicting.destinations import mask_path
+from segwright.tasks.runs.final_scores import lost_classes, read_for_scoring, read_predicted
+from segwright.tasks.runs.run import Run
+from segwright.tasks.runs.run_findings import case_drawer
+from segwright.volumes.volume import Volume
+
+FORMAT = 1
+_SHOWN = 3
+_SECONDS_A_PAGE, _SECONDS_A_VOLUME, _SECONDS_A_VOXEL = 0.15, 0.25, 5e-8
+
+
+def report_seconds(run: Run, examples: Sequence[Example]) -> float:
+    """What the report will take, for cases like the examples."""
+    data = run.record.data
+    finer = max(math.prod(run.plan.target_spacing) / math.prod(data.assumed_spacing), 1)
+    each = _SECONDS_A_VOLUME * (data.dims == 3) + _SECONDS_A_VOXEL * finer * math.prod(examples[0].image.shape)
+    return _SECONDS_A_PAGE + each * min(len(run.split.validation), _SHOWN) * (not run.plan.report.private)
+
+
+def record_ending(run: Run, warnings: Sequence[str]) -> None:
+    """`ending.json`: what the report needs to know of the command that finished the run."""
+    write_text(run.folder.ending, json.dumps({"format": FORMAT, **_ending(run, warnings)}, indent=1) + "\n")
+
+
+def report_finished(run: Run, scores: Scores) -> None:
+    ending: dict[str, Any] = {"seconds": 0, "warnings": [], "facts": {"Versions": f"Segwright {run.record.release}"}}
+    if run.folder.ending.exists():
+        ending = read_json(run.folder.ending)
+        require_format(run.folder.ending, ending.get("format"), FORMAT)
+    scored, held, trained = len(scores["cases"]), len(run.record.validation), len(run.record.train)
+    if run.record.fold == "all" and not run.plan.dendrites.enabled:
+        basis = f"All {trained} case(s) were trained on, and none was held out."
+    elif any(case.box for case in run.split.validation):
+        basis = f"Trained and scored on parts of the same image, which says little of others: {run.record.split}."
+    else:
+        how = run.record.split.replace("nnU-Net's", "a random share, nnU-Net's")
+        basis = f"Trained on {trained} case(s), and scored on others that were held out: {how}."
+    if scored < held:
+        basis += f" The time allowed scoring {scored} of the {held}."
+    basis += " The growth was decided on those cases too, which flatters them a little." * run.plan.dendrites.enabled
+    basis += scoring_notes(scores)
+    _write(run, scores, basis, ending, [*ending["warnings"], *lost_classes(scores)])
+
+
+def scoring_notes(scores: Scores) -> str:
+    notes = " To save time, some were not mirrored, so `predict` may do a little better." * (
+        scores.get("tta") == "none"
+    )
+    if cases := scores.get("tuned_on"):
+        notes += f" The decoder's few thresholds were tuned on {cases} of these case(s), which flatters them a little."
+    if kept := scores.get("largest_only"):
+        notes += (
+            f" Only the largest part of {some(kept, 8)} is kept. That was chosen on these cases, which flatters them."
+        )
+    if (rank := scores.get("confidence_correlation")) is not None:
+        notes += f" The confidence that `predict` can give has a rank correlation of {rank:.2f} with Dice here."
+    return notes
+
+
+def report_unfinished(run: Run, warnings: Sequence[str], error: TrainingError | None = None) -> None:
+    basis = "This run is not finished, so it has no scores yet. The same command resumes it."
+    if error:
+        basis = "This run failed. " + ("Its message names cases." if run.plan.report.private else str(error))
+    _write(run, None, basis, _ending(run, warnings), warnings)
+
+
+def case_reader(run: Run) -> ReadCase:
+    cases = {case.name: case for case in run.split.validation}
+
+    def read_case(name: str) -> tuple[Volume, Volume, Volume] | None:
+        if not (path := mask_path(run.folder.masks, name, cases[name].images[0], run.record.data.labels)).exists():
+            return None
+        image, truth = read_for_scoring(run, cases[name])
+        with Faults().noting():  # the user may have put another file in its place
+            return image, truth, read_predicted(path, image, run.record.data.labels)
+        return None
+
+    return read_case
+
+
+def _ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
+    versions = f"Segwright {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}"
+    device = (
+        f"{run.job.ranks.world} ranks, each on " * (run.job.ranks.world > 1)
+        + f"{describe(run.job.device)}, {platform.system()} on {platform.machine()}"
+    )
+    return {"seconds": run.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
+
+
+def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], warnings: Sequence[str]) -> None:
+    private, history = run.plan.report.private, read_history(run.folder.log)
+    facts = {"Command": shlex.join(["segwright", *run.job.arguments("NEW_RUN", private=private)])}
+    if scores and "decoder" in scores:
+        facts["Decoder"] = "; ".join(f"{key} {value}" for key, value in scores["decoder"].items())
+    if steps := sorted(
+        int(n) for path in run.folder.root.glob("checkpoints/final-*") if (n := path.stem[6:]).isdecimal()
+    ):
+        facts["Continued"] = (
+            f"It ended at step {some(steps)}, and was given more. To repeat it, give those budgets in turn."
+        )
+    contents = Contents(
+        title="Segwright report" + f": {run.folder.root.resolve().name}" * (not private),
+        scores=scores,
+        basis=basis,
+        legend=run.legend,
+        warnings=[*dict.fromkeys(forms[private] for forms in run.record.warnings), *warnings],
+        facts={
+            **facts,
+            "Seed": str(run.record.seed),
+            **ending["facts"],
+        },
+        training=Training(
+            history=history,
+            task=run.record.task,
+            plan=_plan_rows(run),
+            seconds=seconds_by_part(history, ending["seconds"] if scores else 0) if history else {},
+            on_training_cases=bool({*run.record.train} & {*run.record.validation}),
+            cells=_cells(run),
+        ),
+        private=private,
+    )
+    write_report(run.folder.report, contents, case_reader(run), case_drawer(run))
+
+
+def _cells(run: Run) -> Cells:
+    paths = (checkpoint_path(run.folder.root, name) for name in ("final", "latest"))
+    stored = next((read_record(path) for path in paths if is_whole(path)), {})
+    return run.plan.restructured(stored.get("structure", {})).cells
+
+
+def _plan_rows(run: Run) -> list[tuple[str, str, str]]:
+    """A section's settings that have no reason of their own share its row."""
+    reasons, rows = run.record.reasons, []
+
+    def text(value: Any) -> str:
+        return json.dumps(value).replace('"', "")
+
+    for name, value in as_tree(run.record.plan).items():
+        if run.record.task not in ONLY_FOR.get(name, [run.record.task]):
+            continue
+        if not isinstance(value, dict):
+            rows += [(name, text(value), reasons.get(name, ""))] * (value not in (None, []))
+        elif (
+            any(value.values())
+            and value.get("enabled", True)
+            and not any(f"{name}.{key}" in OBSERVING for key in value)
+        ):
+            own = [key for key in value if reasons.get(f"{name}.{key}")]
+            rest = "; ".join(f"{key} {text(part)}" for key, part in value.items() if key not in own)
+            rows += [(name, rest, reasons.get(name, ""))] * bool(rest)
+            rows += [(f"{name}.{key}", text(value[key]), reasons[f"{name}.{key}"]) for key in own]
+    return rows

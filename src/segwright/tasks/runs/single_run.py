@@ -1,0 +1,164 @@
+"""A training run from start to end: begin or resume, train, save, score."""
+
+import errno
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from segwright import __version__
+from segwright.engine.budget import Budget
+from segwright.engine.hardware import keep_freed_memory
+from segwright.engine.joining import all_cores
+from segwright.errors import InputError, TrainingError
+from segwright.inference.model import Model
+from segwright.inference.saved import checkpoint_path, read_latest
+from segwright.inference.texts import TextModel
+from segwright.metrics.scores import Scores
+from segwright.reports.notes import Recorded, recording_notes
+from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole
+from segwright.storage.text import read_json
+from segwright.tasks.loading import load
+from segwright.tasks.runs.filtering import choose_filters
+from segwright.tasks.runs.final_scores import score_run
+from segwright.tasks.runs.fitting import DONE, fit
+from segwright.tasks.runs.job import Job
+from segwright.tasks.runs.preparation import Source, announce, open_source, prepare, require_room
+from segwright.tasks.runs.run import Run
+from segwright.tasks.runs.run_folder import RunFolder, RunRecord, digest
+from segwright.tasks.runs.run_report import record_ending, report_finished
+from segwright.tasks.runs.thresholds import with_tuned_decoder
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model | TextModel
+    scores: Scores
+    """Empty on ranks but the first."""
+    run: Run | None = None
+
+
+def run_once(job: Job, path: Path, *, quiet: bool) -> Outcome:
+    """On several ranks, the first prepares, writes and scores, and the others only train."""
+    if not job.ranks.writes:
+        return _help(job, RunFolder(path))
+    return _lead(job, path, quiet=quiet)
+
+
+def _help(job: Job, folder: RunFolder) -> Outcome:
+    if job.ranks.highest(0) == DONE:
+        return Outcome(load(folder.root, device=str(job.device), network=job.own.network), {})
+    record, latest = folder.read_record(), _latest(folder)
+    source = open_source(job, record.reading)
+    split = source.split.only({*record.train, *record.validation})
+    run = Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
+    return Outcome(fit(run, latest, quiet=True).model, {})
+
+
+def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
+    keep_freed_memory()
+    if job.device.type == "cuda":  # every batch has one shape, so timing the kernels once pays
+        torch.backends.cudnn.benchmark = True
+    with recording_notes() as notes:
+        folder = RunFolder(path)
+        source = open_source(job, folder.reading())
+    with folder.held():
+        if (latest := _latest(folder)) is None:
+            source, record = _begin(job, source, folder, notes)
+        else:
+            record = folder.read_record()
+            folder.require_same(job, record, source.dataset, source.split)
+        split = source.split.only({*record.train, *record.validation})
+        run = Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
+        try:
+            if latest and _is_done(job, folder, latest):
+                log.info("%s is finished already. A larger budget would continue it.", path)
+                job.ranks.highest(DONE)
+                outcome = Outcome(load(path, device=str(job.device), network=job.own.network), read_json(folder.scores))
+            else:
+                announce(job, split, record.plan, record.data)
+                fitted = fit(run, latest, quiet=quiet)
+                with all_cores(job.ranks):
+                    model, found = with_tuned_decoder(run, fitted.model, fitted.scoring)
+                    outcome = Outcome(model, score_run(run, model, fitted.scoring, found))
+                record_ending(run, fitted.warnings)
+            if run.plan.postprocessing.enabled and not job.each_fold and "largest_only" not in outcome.scores:
+                (scores,) = choose_filters([run], [outcome.scores])
+                outcome = Outcome(load(path, device=str(job.device), network=job.own.network), scores)
+            report_finished(run, outcome.scores)
+            return replace(outcome, run=run)
+        except torch.OutOfMemoryError as error:
+            raise TrainingError(
+                f"{job.device} ran out of memory. Free it of other programs, or set a smaller patch or batch "
+                f"than in {folder.plan}."
+            ) from error
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise OSError(
+                f"{path}: cannot be written to ({error.strerror}). Free some space on its disk, or move the folder. "
+                "The last checkpoint is intact, and the same command resumes."
+            ) from error
+
+
+def _latest(folder: RunFolder) -> Checkpoint | None:
+    try:
+        return read_latest(folder.root) if folder.record.exists() else None
+    except DamagedError as error:
+        if any((folder.root / "checkpoints").glob("final*")):
+            raise InputError(f"{error} Its finished model can still predict. To train, give another folder.") from error
+        log.warning("%s No checkpoint before it is whole, so the run begins again.", error)
+        return None
+
+
+def _begin(job: Job, source: Source, folder: RunFolder, notes: Recorded) -> tuple[Source, RunRecord]:
+    folder.require_free(job)
+    with recording_notes(into=notes):
+        prepared = prepare(job, source)
+    source = prepared.source
+    require_room(job, prepared.planned)
+    train, validation = (
+        tuple(case.name for case in side) for side in (prepared.split.train, prepared.split.validation)
+    )
+    root = f"{source.dataset.root}{os.sep}"
+    warnings = [text.replace(root, "") if len(root) > 2 else text for text in notes.warnings]
+    record = RunRecord(
+        release=__version__,
+        task=prepared.planned.plan.task,
+        data_folder=str(job.data[0].resolve()),
+        data_digest=digest(source.dataset, source.split, {*train, *validation}, prepared.planned.plan),
+        fold=job.fold,
+        split=prepared.split.how,
+        train=train,
+        validation=validation,
+        seed=job.seed,
+        settings=job.settings,
+        plan=prepared.planned.plan,
+        data=prepared.fingerprint.data,
+        class_shares=prepared.fingerprint.shares.tolist(),
+        init=str(job.init.resolve()) if job.init else None,
+        reasons=prepared.planned.reasons,
+        warnings=tuple(zip(warnings, notes.blanked, strict=True)),
+    )
+    folder.begin(job, record)
+    return source, record
+
+
+def _is_done(job: Job, folder: RunFolder, latest: Checkpoint) -> bool:
+    """Also refuses a new budget that the run has already passed."""
+    state = latest.record
+    before = Budget.model_validate(state["budget"])
+    if job.budget == before:
+        return state["progress"] >= 1 and folder.scores.exists() and is_whole(checkpoint_path(folder.root, "final"))
+    seconds = max(state["seconds"], (before.seconds or 0) * (state["progress"] >= 1))
+    if job.budget.amount <= (state["step"] if job.budget.steps else seconds):
+        raise InputError(
+            f"{folder.root}: has had {state['step']} steps in {seconds:.0f} s, so nothing is left of {job.budget}. "
+            "To continue it, give a larger budget. To start afresh, give another folder."
+        )
+    return False

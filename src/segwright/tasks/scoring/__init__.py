@@ -1,0 +1,1 @@
+"""The parts of `evaluate`: pairing predictions with their truth."""

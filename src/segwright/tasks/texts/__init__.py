@@ -1,0 +1,1 @@
+"""Classifying texts with a pre-trained encoder."""
