@@ -14,7 +14,8 @@ import segwright
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-COPIES = dict.fromkeys(["DATA", "LIVERS", "KIDNEYS", "SPLEENS"], ".")
+ORGANS = ("LIVERS", "KIDNEYS", "SPLEENS")
+COPIES = dict.fromkeys(["DATA", *ORGANS], ".")
 COPIES |= dict.fromkeys(["IMAGES", "NEW_IMAGES", "SCANS", "xrays", "scans"], "images")
 COPIES |= dict.fromkeys(["TRUTH", "TRUE_MASKS", "NEW_MASKS", "OLD_MASKS"], "labels")
 NNUNET = ("NNUNET_MODEL_FOLDER", "Dataset004_Hippocampus/nnUNetTrainer__nnUNetPlans__3d_fullres")
@@ -44,6 +45,8 @@ def lay_out(words, toy_data, toy_run):
             continue
         if word in COPIES:
             shutil.copytree(toy_data / COPIES[word], word)
+            if word in ORGANS:
+                toy.describe(Path(word), labels={word.lower(): 3, "tumour": 7})
         elif word in ("MODEL", "RUN") and words[words.index(word) - 1] != "-o":
             shutil.copytree(toy_run, word)
         elif word in NNUNET:
@@ -52,7 +55,7 @@ def lay_out(words, toy_data, toy_run):
             segwright.read(toy_data / "images/case0.nii.gz").save(word)
     rows = "".join(f"case{n},{'ab'[n % 2]},some words {n},{'ab'[n % 2]}\n" for n in range(6))
     files = {"notes.csv": f"case,view,text,diagnosis\n{rows}", "reports.jsonl": '{"text": "a b"}\n{"text": "b c"}\n'}
-    files |= {"Base.yaml": "SOLVER: {BASE_LR: 0.01}", "Overlay.yaml": "SOLVER: {MOMENTUM: 0.8}"}
+    files |= {"Base.yaml": "INFERENCE: {IMAGE_NAME: images/case0.nii.gz}", "Overlay.yaml": "SOLVER: {MOMENTUM: 0.8}"}
     files["config.yaml"] = re.search(
         r"```yaml\n(.*?)```", (ROOT / "docs/pretraining.md").read_text("utf-8"), re.DOTALL
     )[1]

@@ -16,6 +16,7 @@ from torch import nn
 
 import segwright
 from segwright import InputError
+from segwright.tasks.exporting import _is_export
 
 SMALL = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "tensorboard.enabled": False, "report.private": True}
 
@@ -49,6 +50,7 @@ def test_onnx_predicts_alike_and_describes_itself(command, toy_run, toy_data, gr
     assert (metadata["labels"], metadata["outputs"]) == ({"3": [3], "7": [7]}, ["background", "3", "7"])
     assert metadata["preprocessing"]["spacing"] == [2, 1, 1]
     assert b"unet.py" not in graph.read_bytes()
+    assert _is_export(graph)
 
 
 def test_what_onnx_lacks_is_refused(command, toy_data, graph, tmp_path):
@@ -71,6 +73,10 @@ def test_a_portable_model_stands_alone_and_trains_on(command, toy_run, toy_data,
     assert [command("export", run, "-o", file).status for _ in range(2)] == [0, 0]
     assert "is not an export" in command("export", run, "-o", run / "checkpoints/final.safetensors").err
     assert "names no form" in command("export", run, "-o", tmp_path / "model.pt").err
+    with zipfile.ZipFile(tmp_path / "bundle.zip", "w") as bundle:
+        bundle.write(file)
+    assert "is not an export" in command("export", run, "-o", tmp_path / "bundle.zip").err
+    assert "SPDX" in command("export", run, "-o", tmp_path / "new.zip", "--license", "nonsense").err
     shutil.rmtree(run)
     assert agreement(toy_run, file, toy_data / "images/case0.nii.gz") == 1
     assert command("train", toy_data, "-o", tmp_path / "more", "--init", file, "--steps", 1).status == 0

@@ -103,6 +103,16 @@ def test_limits_end_the_growth(settings, steps):
     assert (loop.step, stop.reason) == (steps, f"dendrites.{next(iter(settings))} is reached")
 
 
+def test_a_score_of_zero_is_no_stall():
+    loop, _, _ = scripted_run([0.0] * 12 + [0.6] * 20)
+    assert loop.edits[0]["step"] == 15
+
+
+def test_the_last_cycle_that_a_limit_allows_gets_the_rest_of_the_budget():
+    loop, _, stop = scripted_run([n / 200 for n in range(1, 101)], longest=10, most_parameters=10)
+    assert (loop.step, stop) == (100, None)
+
+
 def test_the_control_restarts_without_growing():
     loop, script, _ = scripted_run([0.5] + [0.6] * 20, grow=False)
     assert (loop.edits, script.momenta[4]) == ([], 0)

@@ -132,7 +132,7 @@ for name, own in {OWN}.items():
 
 def test_it_combines_with_the_other_methods(data, name, tmp_path):
     more = ["mixup", "cutmix", "plateau", "gradient-monitor"]
-    more += ["swa"] if name == "search" else ["ema", "deep-supervision"]
+    more += ["swa"] if name == "search" else ["deep-supervision"]
     stored = trained(data, tmp_path, name, *more, settings={"gradient_monitor.every": 7, "mixup.previews": 2})
     assert stored.record["structure"]
     assert json.loads((tmp_path / "validation.json").read_text())["mean"]["dice"] > 0.5
@@ -142,7 +142,7 @@ def test_it_combines_with_the_other_methods(data, name, tmp_path):
     "pair",
     [
         *(("search", other) for other in ("dendrites", "early-stopping", "deep-supervision", "auxiliary-outputs")),
-        *(("dendrites", other) for other in ("early-stopping", "swa")),
+        *(("dendrites", other) for other in ("early-stopping", "swa", "ema")),
     ],
 )
 def test_what_cannot_go_together_is_refused_by_name(data, tmp_path, pair):

@@ -330,3 +330,17 @@ def test_a_tokenizer_may_be_named(data, whole, tmp_path):
         config(tmp_path, data, stages, tokenizer="tokenizer.json"), tmp_path / "run", steps=1, quiet=True
     )
     assert final(tmp_path / "run", 1).record["tokenizer"] == stored
+
+
+def test_folders_of_pictures_are_volumes_unless_the_stage_says_otherwise(tmp_path, caplog):
+    toy.class_folders(tmp_path / "classes", 3)
+    stages = [{"name": "a", "data": "classes"}, {"name": "b", "data": "classes", "dims": 2}]
+    sources = opened(read_config(config(tmp_path, tmp_path, stages), {})[0])
+    assert [(source.kind, len(source.samples)) for source in sources] == [("3d", 2), ("2d", 6)]
+    assert caplog.text.count("add dims: 2") == 1
+
+
+def test_a_finished_run_notices_other_data_under_a_stages_name(data, whole, tmp_path):
+    stages = [STAGES[0], STAGES[1] | {"data": toy.cell_pictures(tmp_path / "other", 8)}, STAGES[2]]
+    with pytest.raises(segwright.InputError, match="has lost or changed"):
+        segwright.pretrain(config(tmp_path, data, stages), shutil.copytree(whole, tmp_path / "run"), steps=STEPS)

@@ -73,7 +73,7 @@ def _all_but_a_few(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Spli
     groups = sorted(set(group_of.values()))
     held = {groups[i] for i in _shuffled(len(groups))[: min(max(len(groups) // 10, 1), _SAMPLE_OF_ALL)]}
     train, validation = (tuple(c for c in cases if (group_of[c.name] in held) == side) for side in (False, True))
-    return Split(train, validation, f"all cases train but {len(validation)}, which are held back to decide on growth")
+    return Split(train, validation, f"{len(validation)} case(s) held back to decide on growth; all others train")
 
 
 def _whole_cases(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]) -> Split:

@@ -34,7 +34,7 @@ class Watcher:
 
     def shown(self, value: float | None) -> str:
         """With its own sign again."""
-        return "none" if value is None else f"{self._sign * value:.4f}"
+        return "none" if value is None else f"{self._sign * value:z.4f}"
 
     def value(self, report: Report) -> float | None:
         terms = {name: update for update in report.updates.values() for name in update.names}

@@ -29,6 +29,7 @@ class Dendrites(Method, Watch):
     least_steps: ClassVar[int] = 60
     excludes: ClassVar[Mapping[str, str]] = {
         "early_stopping": "both go back to the best weights, and end the run",
+        "ema": "both choose the final weights",
         "swa": "its steady rate would undo the restarts",
     }
     patience: PositiveInt = 10
@@ -63,6 +64,7 @@ class _Grower(Plugin):
         self.state.update(count=0, kept=0, best=None, failures=0, next="begin")
         self._config, self._setup, self._watcher = config, setup, Watcher(config, self.name, setup.metrics, self.state)
         self._names = chosen_modules(setup.network, config.modules, config.exclude)
+        self._size, self._sizes = _size(setup.network), {n: _size(setup.network.get_submodule(n)) for n in self._names}
 
     def restart(self, loop: Loop) -> Restart | None:
         state, what = self.state, self.state["next"]
@@ -74,7 +76,7 @@ class _Grower(Plugin):
             state["sites"] = [site.model_dump() for site in self._sites(loop)]
         elif what == "end":  # a larger budget has been given
             state["failures"] = 0
-        count = 0 if what == "begin" else state["kept"] + (not self._limit(loop))
+        count = 0 if what == "begin" else state["kept"] + (not self._limit(self.state["kept"]))
         state.update(next=None, count=count, running=None, cycle_best=None, wait=0, has_won=False)
         state["until"] = self._end_of_cycle(loop)
         return replace(self._back_to_best(count) if what != "begin" else Restart(), until=state["until"])
@@ -85,6 +87,9 @@ class _Grower(Plugin):
             return None
         report.measured["parameters"] = _size(loop.model)
         self._judge(loop, None if value is None else -value)
+        if state["best"] == 0:  # nothing is learnt yet, so there is nothing to stall or to fail
+            state.update(wait=0, has_won=True)
+            self._keep(loop)
         has_stalled = state["wait"] >= config.patience and loop.progress < 1 - self._cycle / 2  # else it is too late
         if not has_stalled and loop.progress < state["until"] - 1e-9:
             return None
@@ -108,23 +113,29 @@ class _Grower(Plugin):
             if is_gain(score, state["cycle_best"], state["count"]):
                 state.update(cycle_best=score, wait=0)
         if not self.tensors or (score is not None and is_gain(score, state["best"], state["count"])):
-            state.update(best=score, kept=state["count"], has_won=True, step=loop.step)
-            self.tensors = {name: x.to("cpu", copy=True) for name, x in loop.model.state_dict().items()}
+            state.update(best=score, has_won=True)
+            self._keep(loop)
+
+    def _keep(self, loop: Loop) -> None:
+        self.state.update(kept=self.state["count"], step=loop.step)
+        self.tensors = {name: x.to("cpu", copy=True) for name, x in loop.model.state_dict().items()}
 
     def _why_stop(self, loop: Loop) -> str | None:
         if self.state["failures"] >= _MOST_FAILURES:
             return "two cycles in a row brought no gain"
-        return self._limit(loop) or ("the budget is spent" if loop.progress >= 1 else None)
+        return self._limit(self.state["kept"]) or ("the budget is spent" if loop.progress >= 1 else None)
 
-    def _limit(self, loop: Loop) -> str | None:
-        """What forbids one more than the best network has."""
-        config, kept = self._config, self.state["kept"]
-        if kept >= config.most or any(site["count"] + kept >= MOST for site in self.state["sites"]):
+    def _limit(self, count: int) -> str | None:
+        """What forbids one more than that many."""
+        config, sites = self._config, self.state["sites"]
+        if count >= config.most or any(site["count"] + count >= MOST for site in sites):
             return "dendrites.most is reached"
-        sites = [Site(**site) for site in self.state["sites"]]
-        more = sum(_size(loop.model.get_submodule(s.name)) + (s.count + kept + 1) * s.channels for s in sites)
-        now = sum(self.tensors[name].numel() for name, _ in loop.model.named_parameters() if name in self.tensors)
-        return "dendrites.most_parameters is reached" if now + more > (config.most_parameters or now + more) else None
+        size = self._size + sum(
+            self._sizes[site["name"]] + (site["count"] + k) * site["channels"]
+            for site in sites
+            for k in range(1, count + 2)
+        )
+        return "dendrites.most_parameters is reached" if size > (config.most_parameters or size) else None
 
     @property
     def _cycle(self) -> float:
@@ -134,7 +145,7 @@ class _Grower(Plugin):
     def _end_of_cycle(self, loop: Loop) -> float:
         """On a validation. The last cycle takes what would be too little for another."""
         end = int(loop.progress * self._setup.validations + 1e-9) / self._setup.validations + self._cycle
-        return 1.0 if end > 1 - self._cycle / 2 or self.state["count"] >= self._config.most else end
+        return 1.0 if end > 1 - self._cycle / 2 or self._limit(self.state["count"]) else end
 
     def _sites(self, loop: Loop) -> list[Site]:
         """Each with the dendrites that it had when the run began."""

@@ -80,7 +80,9 @@ class CaseFacts:
 
 
 def thumbnail(image: Volume, dims: int) -> Array:
-    values = torch.from_numpy(canonical(image, dims).apply(image).array[:1].astype(np.float32))
+    array = canonical(image, dims).apply(image).array[:1]
+    steps = (max(length // (8 * _THUMBNAIL), 1) for length in array.shape[1:])  # so that a large image costs little
+    values = torch.from_numpy(array[:, *(slice(step // 2, None, step) for step in steps)].astype(np.float32))
     small = interpolate(values[None], (_THUMBNAIL,) * dims, mode="area")[0, 0].numpy()
     return (small - small.mean()) / max(small.std(), 1e-9)
 

@@ -23,7 +23,12 @@ from segwright.planning.plan import Plan, outputs_of
 from segwright.planning.settings import Settings, nested, switches
 from segwright.planning.sizes import LADDER, Size
 from segwright.planning.speed import Speed
-from segwright.planning.structure_rules import choose_restructuring, restructures, structure_costs
+from segwright.planning.structure_rules import (
+    choose_most_dendrites,
+    choose_restructuring,
+    restructures,
+    structure_costs,
+)
 from segwright.planning.training_rules import choose_augmentation, choose_labels, choose_training
 from segwright.volumes.box import Shape
 
@@ -132,6 +137,7 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
     passes = steps * samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.cases)
     choose_augmentation(choices, fingerprint, spacing, patch, float(passes))
     choose_training(choices, fingerprint, steps)
+    choose_most_dendrites(choices, resources.memory_bytes / memory)
     return _finished(choices, steps, memory, seconds)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from segwright.methods.dendrites import Dendrites
+from segwright.networks.dendrites import MOST
 from segwright.networks.structure import CELLS_COST, Structure
 from segwright.planning.choices import Choices, contradiction
 from segwright.planning.settings import Settings, nested
@@ -44,3 +45,10 @@ def choose_restructuring(choices: Choices, steps: int) -> None:
         batches = int(np.clip(steps / times / 8, 2, 50))
         choices.choose("validation.batches", batches, "More than usual, since they decide which network is kept.")
         choices.choose("dendrites.longest", max(times // _CYCLES, 1), f"So that the budget holds {_CYCLES} cycles.")
+
+
+def choose_most_dendrites(choices: Choices, room: float) -> None:
+    """`room` is the memory, as a multiple of what the planned cycles need."""
+    if choices.given.get("dendrites.enabled") and choices.given.get("dendrites.grow", True):
+        most = int(np.clip(_CYCLES * room - 1, _CYCLES - 1, MOST))
+        choices.choose("dendrites.most", most, "As many as the memory holds.")

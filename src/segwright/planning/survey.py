@@ -107,7 +107,7 @@ def survey(
                 found = (measure_objects if reader.task == "instances" else measure)(
                     case, image, label, dims, len(cases)
                 )
-                found = replace(found, thumbnail=thumbnail(image, dims)) if reader.task == "classify" else found
+                found = replace(found, thumbnail=thumbnail(image, dims))
                 return replace(found, task=reader.task, marks=reader.marks(case) if reader.is_marked else None)
         return None
 

@@ -22,6 +22,7 @@ class Entry:
     name: str
     data: Path
     field: str | None
+    dims: int | None = None
 
 
 def read_config(path: Path, given: Mapping[str, Any]) -> tuple[list[Entry], Settings]:
@@ -53,7 +54,7 @@ def opened(entries: Sequence[Entry]) -> list[Source]:
     faults, sources = Faults(), []
     for entry in entries:
         try:
-            sources.append(open_source(entry.name, entry.data, entry.field))
+            sources.append(open_source(entry.name, entry.data, entry.field, entry.dims))
         except InputError as error:
             faults.append(f"The stage {entry.name}: {error}")
     faults.refuse()
@@ -92,19 +93,24 @@ def require_same_data(store: Store, record: Record, sources: Sequence[Source]) -
                     "Put them back, or give their new place."
                 )
         elif source.digest() != stage.digest:
-            faults.append(f"{where} holds other samples than when the stage began. Put them back. {_ANOTHER}")
+            faults.append(
+                f"{where} holds other samples than when the stage began. Put them back. "
+                f"To begin only this stage again, delete {store.folder(next(t for t in record.turns if n in t))}."
+            )
     faults.refuse()
 
 
 def _entry(path: Path, number: int, stage: object) -> Entry:
     keys = {str(key).strip().lower(): value for key, value in stage.items()} if isinstance(stage, dict) else {}
     where = f"{path}: stage {number}" + f" ({keys.get('name')})" * ("name" in keys)
-    if unknown := keys.keys() - {"name", "data", "field"}:
-        raise InputError(f"{where}: has the key {min(unknown)}. A stage takes name, data and field.")
+    if unknown := keys.keys() - {"name", "data", "field", "dims"}:
+        raise InputError(f"{where}: has the key {min(unknown)}. A stage takes name, data, field and dims.")
+    if keys.get("dims") not in (None, 2, 3):
+        raise InputError(f"{where}: dims is 2 or 3. Correct it, or leave it out.")
     if not isinstance(keys.get("data"), str) or not keys["data"].strip():
         raise InputError(f"{where}: needs data: the path of a folder of images, or of a text file.")
     data = Path(keys["data"]).expanduser()
     if not re.fullmatch(r"\w[\w .+-]{0,63}", name := str(keys.get("name", data.stem)).strip()):
         raise InputError(f"{where}: needs a name of up to 64 letters, digits, spaces and hyphens.")
     place = data if data.exists() and not (path.parent / data).exists() else path.parent / data
-    return Entry(name, place, None if keys.get("field") is None else str(keys["field"]))
+    return Entry(name, place, None if keys.get("field") is None else str(keys["field"]), keys.get("dims"))

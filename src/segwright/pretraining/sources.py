@@ -1,6 +1,7 @@
 """A stage's data. Each sample has an id that does not depend on where its files lie."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,13 +22,14 @@ from segwright.randomness import generator
 from segwright.storage.atomic import replacing
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats import read, sample_mark
-from segwright.volumes.formats.names import exists, image_files, is_collection, subfolders
+from segwright.volumes.formats.names import ending, exists, format_name, image_files, is_collection, subfolders
 from segwright.volumes.formats.slices import is_stack
 from segwright.volumes.orientation import canonical, extent_dims
 
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 64
 _LEAST_AREA, _WIDEST = 0.2, 4 / 3
 _CROPS_ACROSS_A_VOLUME = 3
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,25 @@ class Source:
         return {key: sample_mark(value) if isinstance(value, Path) else value and key for key, value in found.items()}
 
 
-def open_source(name: str, place: Path, field: str | None) -> Source:
-    """Only headers are read."""
+def open_source(name: str, place: Path, field: str | None, wanted: int | None = None) -> Source:
+    """Only headers are read. `wanted` is the number of axes, which settles whether a folder is one volume."""
     if not exists(place):
         raise InputError(f"{place}: does not exist. If it has moved, give its new place.")
     if is_text_file(place):
         texts = read_records(place, field)[1].values()
+        if all(ending(Path(text)) for text in texts):
+            raise InputError(f"{place}: its field {field} names images, and holds no text. Give their folder.")
         return Source(name, "text", place, {hashlib.sha256(text.encode()).hexdigest()[:16]: text for text in texts})
     if field:
         raise InputError(f"{place}: is no text file, so it has no field {field}. Give a .txt, .csv or .jsonl file.")
     faults, dims = Faults(), dict[int, list[Path]]()
-    root, files = _images_in(place)
+    root, files = _images_in(place, stacks=wanted != 2)
+    if not wanted and (
+        stacks := [path.name for path in files if is_collection(path) and format_name(path) == "slices"]
+    ):
+        log.warning(
+            "%s: the folders %s are taken as volumes. If they hold separate pictures, add dims: 2.", place, some(stacks)
+        )
     for path in files:
         with faults.noting():
             dims.setdefault(extent_dims(read(path)), []).append(path)
@@ -76,17 +86,19 @@ def open_source(name: str, place: Path, field: str | None) -> Source:
             f"{place}: mixes 2D images ({some(p.name for p in dims[2])}) "
             f"with 3D ({some(p.name for p in dims[3])}). Give each kind a stage."
         )
+    if wanted and wanted not in dims:
+        raise InputError(f"{place}: holds no {wanted}D images. Correct dims, or leave it out.")
     return Source(name, "2d" if 2 in dims else "3d", place, {path.relative_to(root).as_posix(): path for path in files})
 
 
-def _images_in(place: Path) -> tuple[Path, list[Path]]:
+def _images_in(place: Path, *, stacks: bool) -> tuple[Path, list[Path]]:
     """Of a data set, only its images. Folders within are volumes if they are stacks, and otherwise searched."""
     if not is_collection(place):
         return place.parent, [place]
     place = next((path for path in subfolders(place) if path.name.lower() in ("images", "imagestr")), place)
 
     def within(path: Path) -> list[Path]:
-        if not is_collection(path) or is_stack(path):
+        if not is_collection(path) or (stacks and is_stack(path)):
             return [path]
         return image_files(path) + [
             file for inner in subfolders(path) if inner != organ_folder(path) for file in within(inner)

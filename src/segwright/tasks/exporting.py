@@ -1,8 +1,9 @@
 """A model as one file, in the form that its ending names."""
 
 import logging
-import mmap
+import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from segwright import __version__
@@ -16,11 +17,12 @@ from segwright.interop.exports.portable import packed
 from segwright.methods.own_parts import Network
 from segwright.reports.notes import showing_notes
 from segwright.storage.atomic import replacing
-from segwright.storage.checkpoint import Checkpoint
+from segwright.storage.checkpoint import Checkpoint, read_record
 from segwright.tasks.loading import load
 from segwright.tasks.paths import PathLike, paths_of
 
 _ENDINGS = (".safetensors", ".onnx", ".zip")
+_MOST_METADATA = 2**20
 log = logging.getLogger(__name__)
 
 
@@ -44,7 +46,7 @@ def export(
         raise InputError(f"{path}: its ending names no form. Give {', '.join(_ENDINGS)}.")
     if (authors or license) and ending != ".zip":
         raise InputError("The authors and the licence are for a bioimage.io package. Give a .zip, or leave them out.")
-    if path.is_file() and not _is_export(path):
+    if path.is_file() and path.stat().st_size and not _is_export(path):
         raise InputError(f"{path}: exists, and is not an export. Choose another name, or delete it.")
     with showing_notes(quiet=quiet):
         loaded = load(model, checkpoint=checkpoint, device="cpu", folds=folds, network=network)
@@ -72,8 +74,11 @@ def export(
 
 
 def _is_export(path: Path) -> bool:
-    """Or empty."""
-    if not path.stat().st_size:
-        return True
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(MARK.encode()) >= 0
+    if path.suffix.lower() == ".onnx":  # its metadata comes last
+        return MARK.encode() in path.read_bytes()[-_MOST_METADATA:]
+    with suppress(InputError, zipfile.BadZipFile):
+        if path.suffix.lower() != ".zip":
+            return read_record(path).get("origin") == MARK
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == MARK.encode()
+    return False

@@ -114,7 +114,8 @@ class Command:
                 require_continued(store, record, self.entries, self.settings, self.seed)
                 if (
                     len(store.finished(record)) == len(record.turns)
-                    and len(self.entries) == len(record.stages)
+                    and [(str(e.data.resolve()), e.field) for e in self.entries]
+                    == [(s.data, s.field) for s in record.stages]
                     and self._is_reported(record)
                 ):
                     log.info(
@@ -183,7 +184,8 @@ class Command:
 
     def _take(self, turn: Turn, began: float, *, quiet: bool) -> None:
         record, stages, folder = turn.record, turn.stages, RunFolder(self.store.folder(turn.stages))
-        log.info("%s", f"Stage {some((record.stages[n].name for n in stages), 12)}:")
+        own = [record.stages[n] for n in stages]
+        log.info("%s", f"Stage {some((f'{s.name} ({s.kind}, {s.samples} samples)' for s in own), 12)}:")
         latest, student = read_latest(folder.root), turn.student()
         earlier, plan = latest.record["seconds"] if latest else 0, record.plan
         about: dict[str, Any] = {

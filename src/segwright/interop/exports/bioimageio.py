@@ -7,11 +7,13 @@ import re
 import warnings
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 import yaml
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 from torch import Tensor, nn
 
 from segwright.errors import InputError, by
@@ -69,6 +71,7 @@ class _Probabilities(nn.Module):
 def as_package(model: Model, name: str, authors: Sequence[str], licence: str | None) -> bytes:
     if model.ensemble.head:
         raise InputError("bioimage.io's programs show maps, and this model gives a table. Export it as .onnx.")
+    licence = licence and _spdx(licence)
     face, recipe = Interface.of(model, "a bioimage.io package"), model.recipe
     is_nnunets = not isinstance(recipe, OwnRecipe) or recipe.plan.preprocessing == "nnunet"
     normalise, steps = _Normalise(recipe.normalisation, blank_is_zero=is_nnunets), _steps(recipe.normalisation, face)
@@ -120,6 +123,13 @@ def as_package(model: Model, name: str, authors: Sequence[str], licence: str | N
 _VALIDATION = "## Validation\n\nCompare its masks with your own on a few images. It is not a medical device.\n"
 
 
+def _spdx(licence: str) -> str:
+    with suppress(InvalidLicenseExpression):
+        if " " not in (name := canonicalize_license_expression(licence)) and not name.startswith("LicenseRef"):
+            return name
+    raise InputError(f"The licence '{licence}' is not one name from SPDX's list. Give one such as CC-BY-4.0 or MIT.")
+
+
 def _steps(hows: Sequence[Normalisation], face: Interface) -> list[dict[str, Any]]:
     """The format's own preprocessing. Empty where that cannot say it."""
     first, axes = hows[0], list(face.axes)
@@ -151,7 +161,11 @@ def _axes(face: Interface) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 
 
 def _left_to_the_user(model: Model, face: Interface, *, is_normalised_inside: bool) -> list[str]:
-    recipe, labels, unit = model.recipe, model.labels, "mm" if face.unit == "mm" else "of the training images' voxels"
+    recipe, labels, unit = (
+        model.recipe,
+        model.labels,
+        "mm" if face.unit == "mm" else "times those of the training images",
+    )
     notes = [
         f"Resample the image to voxels of {by(face.spacing)} {unit}, along {', '.join(face.axes)}.",
         f"Use tiles of about {by(face.patch)} that overlap. `segwright predict` would also blend and mirror them.",
