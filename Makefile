@@ -3,6 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
+# Packages are compiled as they are first imported, which is far less than all of them.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint check-install benchmark-gpu
 
 demo: .venv/has-demo

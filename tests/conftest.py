@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -27,6 +28,8 @@ if (
 if "PYTEST_XDIST_WORKER" in os.environ:  # with more threads than cores, PyTorch is ten times slower
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")

@@ -102,7 +102,8 @@ def test_the_least_that_is_named_holds_with_many_classes_and_folds_and_changes_n
     status, said, _ = predict(*common, tmp_path / "refused", "--memory", "100MB")
     assert (status, (tmp_path / "refused").exists()) == (2, False)
     least = re.search(r"The least that would do is (\w+)", said)[1]
-    limited, free = predict(*common, tmp_path / "limited", "--memory", least), predict(*common, tmp_path / "free")
+    limited = predict(*common, tmp_path / "limited", "--memory", least)
+    free = predict(folder, tmp_path / "in/b.nii.gz", "-o", tmp_path / "free")
     assert limited[0] == free[0] == 0
     assert limited[2] < parse_size(least) < free[2]
     assert sorted(path.name for path in (tmp_path / "limited").iterdir()) == ["a.nii.gz", "b.nii.gz"]
