@@ -12,7 +12,7 @@ from segwright import InputError
 from segwright.methods.protocols import Method
 from segwright.planning.plan import Plan
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks import saving
+from segwright.tasks.runs import saving
 
 QUICK = {"network.widths": [4, 8, 8, 8], "patch": 32, "batch": 3, "validation.times": 12, "validation.batches": 1}
 QUICK |= {"tensorboard.enabled": False, "report.private": True}
@@ -50,8 +50,13 @@ def trained(data, run, names, steps=12):
 
 
 def test_every_method_is_listed_here():
+    """Those that change the network are in test_restructuring.py."""
     kinds = {name: field.annotation for name, field in Plan.model_fields.items()}
-    assert {name for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Method)} == set(EAGER)
+    assert {name for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Method)} == {
+        *EAGER,
+        "search",
+        "dendrites",
+    }
 
 
 @pytest.mark.parametrize("name", EAGER)

@@ -11,7 +11,7 @@ from segwright.datasets.description import name_key
 from segwright.errors import InputError, some
 from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import decide
-from segwright.inference.model import Allowance, Model, Result
+from segwright.inference.model import NO_LIMIT, Allowance, Model, Result
 from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
 from segwright.planning.frame import Frame
@@ -27,6 +27,8 @@ _SAME_WORK = {
     "patch",
     "network",
     "transformer",
+    "cells",
+    "grown",
     "custom",
     "maps",
     "count",
@@ -62,7 +64,7 @@ def _outputs(model: Model) -> object:
 
 def _work(model: Model) -> object:
     """Models with the same can share their preprocessing and their windows."""
-    if isinstance(model, Committee) or not isinstance(recipe := model.recipe, OwnRecipe):
+    if isinstance(model, Committee) or model.ensemble.is_graph or not isinstance(recipe := model.recipe, OwnRecipe):
         return None
     assumed = recipe.data.unit, recipe.data.assumed_spacing
     return recipe.plan.model_dump(include=_SAME_WORK), recipe.plan.augmentation.mirror_axes, assumed
@@ -89,7 +91,7 @@ class Committee(Model):
         image: Volume,
         name: object,
         options: Options,
-        allowance: Allowance = Allowance(),  # noqa: B008 (it is frozen)
+        allowance: Allowance = NO_LIMIT,
         prepared: tuple[Tensor, Frame] | None = None,
     ) -> Result:
         self.require(options)

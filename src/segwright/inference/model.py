@@ -71,7 +71,7 @@ class Details:
     mutual_information: Volume | None = None
 
 
-_NO_LIMIT = Allowance()
+NO_LIMIT = Allowance()
 
 
 class Model:
@@ -151,7 +151,7 @@ class Model:
         """Refuses what this model cannot do for any image."""
         if options.more.decoder.model_fields_set and not self.ensemble.maps:
             raise InputError("The decoder's settings are for a model of objects, and this one gives classes.")
-        self._cover_and_member((1,) * len(self.recipe.spacing), options, _NO_LIMIT)
+        self._cover_and_member((1,) * len(self.recipe.spacing), options, NO_LIMIT)
 
     def prepare(self, image: Volume, name: object) -> tuple[Tensor, Frame]:
         """What the first network will see of a clean image."""
@@ -164,7 +164,7 @@ class Model:
         image: Volume,
         name: object,
         options: Options,
-        allowance: Allowance = _NO_LIMIT,
+        allowance: Allowance = NO_LIMIT,
         prepared: tuple[Tensor, Frame] | None = None,
     ) -> Result:
         """For a clean image."""
@@ -232,11 +232,13 @@ class Model:
     ) -> tuple[Cover, Callable[[int], Scorer]]:
         cover, ensemble, keep = self.cover(shape, options, part), self.ensemble, allowance.all_members
         if ensemble.measures != options.more.batch_statistics:
-            if ensemble.build:
+            if ensemble.build or ensemble.is_graph:
                 raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
             self.ensemble = ensemble = replace(ensemble, measures=options.more.batch_statistics, _loaded={})
         if self.is_plain(options):
             return cover, partial(ensemble.member, keep=keep)
+        if options.repeats > 1 and ensemble.is_graph:
+            raise InputError("An ONNX model has no dropout to repeat. Give the run, or its .safetensors export.")
         if options.repeats > 1 and not dropout_layers(ensemble.network(0, keep=keep)):
             raise InputError(
                 "This model has no dropout, so repeats would all be alike. Train with network.dropout=0.2."
