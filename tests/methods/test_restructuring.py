@@ -173,6 +173,14 @@ def test_a_users_own_network_grows_with_the_fold_all(data, tmp_path):
     assert (again.array == segwright.read(mask).array).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+def test_a_module_that_keeps_a_computed_weight_trains_and_grows(data, tmp_path):
+    network = nn.Sequential(nn.utils.weight_norm(nn.Conv2d(1, 8, 3, padding=1)), nn.ReLU(), nn.Conv2d(8, 2, 1))
+    stored = trained(data, tmp_path, "dendrites", network=network)
+    assert [site["name"] for site in stored.record["structure"]["grown"]] == ["0", "2"]
+    segwright.load(tmp_path, network=network).predict(next((data / "images").iterdir()))
+
+
 def test_the_mobile_network_grows_at_half_resolution(tmp_path):
     data = toy.pictures(tmp_path / "data", 5, (48, 48))
     blocks = {"dendrites.modules": ["InvertedResidual", "decoder", "up", "head"]}

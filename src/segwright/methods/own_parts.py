@@ -1,6 +1,5 @@
 """The user's own network, loss, metrics and plug-ins."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from segwright.engine.protocols import Plugin
 from segwright.engine.terms import Term, ratio
 from segwright.errors import InputError
 from segwright.methods.installed import installed
+from segwright.networks.copies import copy_of
 from segwright.sampling.batch import Target
 
 FROM_PYTHON = "python"
@@ -59,7 +59,7 @@ class OwnParts:
 
 def built(network: Network, channels: int, outputs: int) -> nn.Module:
     """A module that was given is copied, so that the caller's stays as it was."""
-    return copy.deepcopy(network) if isinstance(network, nn.Module) else network(channels, outputs)
+    return copy_of(network) if isinstance(network, nn.Module) else network(channels, outputs)
 
 
 def takes_weight(measure: Measure) -> bool:

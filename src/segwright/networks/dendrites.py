@@ -3,8 +3,6 @@
 They hang on their modules as hooks, so any network can grow them, and its own parameters keep their names.
 """
 
-import copy
-from collections import OrderedDict
 from typing import Any, Literal
 
 import torch
@@ -12,6 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from segwright.config import Config
+from segwright.networks.copies import copy_of
 
 Activation = Literal["sigmoid", "tanh", "relu"]
 HOME = "dendrites"
@@ -80,7 +79,7 @@ def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
 
 def _redrawn(module: nn.Module) -> nn.Module:
     """With the same structure, small random parameters, and none of its hooks."""
-    twin = copy.deepcopy(module, {id(part._forward_hooks): OrderedDict() for part in module.modules()})
+    twin = copy_of(module, forward_hooks=False)
     for parameter in (each for each in twin.parameters() if not each.is_meta):
         parameter.data.copy_(_SPREAD * torch.randn(parameter.shape))
         parameter.requires_grad_().grad = None
