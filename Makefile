@@ -6,13 +6,16 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint check-install benchmark-gpu
+.PHONY: demo test test-slow lint check-install benchmark-gpu
 
 demo: .venv/has-demo
 	$(BIN)/segwright demo
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/has-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -43,9 +46,15 @@ benchmark-gpu: .venv/has-dev .peers/has-peers
 
 .venv/has-torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile $(TORCH)
+	$(BIN)/python -m pip install --quiet --no-compile uv $(TORCH)
 	touch $@
 
-.venv/has-demo .venv/has-dev: .venv/has-%: .venv/has-torch pyproject.toml
-	$(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[$*]"
+.venv/has-demo: .venv/has-torch pyproject.toml
+	$(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[demo]"
+	touch $@
+
+# uv saves minutes on these many packages. It does not read pip's settings, so pip is there for what it cannot reach.
+.venv/has-dev: .venv/has-torch pyproject.toml
+	$(BIN)/uv pip install --quiet --python .venv $(TORCH) --editable ".[dev]" \
+		|| $(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[dev]"
 	touch $@

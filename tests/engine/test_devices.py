@@ -11,6 +11,7 @@ import toy
 import segwright
 from segwright.engine import loop as loop_module
 from segwright.engine.budget import by_steps
+from segwright.engine.hardware import channels_last, placed
 from segwright.engine.loop import Loop
 from segwright.errors import TrainingError
 from segwright.inference import predictor
@@ -93,3 +94,15 @@ def test_a_gpu_learns_and_predicts_as_a_cpu_does_wherever_it_sums(toy_data, tmp_
     assert (model.predict(image, tta="mirror").array == expected).mean() > 0.995
     monkeypatch.setattr(predictor, "_fits", lambda size, device: False)
     assert (model.predict(image, tta="mirror").array == expected).mean() > 0.995
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize("channels", [1, 3, 4, 12, 16])
+def test_a_strided_pointwise_kernel_on_few_channels_gets_its_true_gradient(dims, channels):
+    torch.manual_seed(0)
+    layer = (torch.nn.Conv2d, torch.nn.Conv3d)[dims - 2](channels, 8, 1, 2)
+    x, cpu = torch.randn(4, channels, *[20] * dims), torch.device("cpu")
+    (expected,) = torch.autograd.grad(layer.double()(x.double()).square().mean(), layer.weight)
+    y = placed(placed(layer.float(), cpu), cpu)(channels_last(x))
+    assert y.is_contiguous() == (channels < 16)
+    torch.testing.assert_close(torch.autograd.grad(y.square().mean(), layer.weight)[0], expected.float())

@@ -40,6 +40,7 @@ def test_sizes():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.slow
 def test_the_least_holds_where_thin_slices_become_thick_and_wide(tmp_path):
     own = oracle.configuration(patch_size=[8, 128, 128], spacing=[40.0, 0.4, 0.4])
     image = toy.save(tmp_path / "a.nii", np.tile(oracle.scan((100, 100, 20)), (2, 2, 15)), np.eye(4))
@@ -55,7 +56,10 @@ def test_no_crop_gets_a_wider_window_than_is_budgeted():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
-@pytest.mark.parametrize("kind", ["nan.nii.gz", "scaled.nii", "stack.tif", "colour.jpg"])
+@pytest.mark.parametrize(
+    "kind",
+    ["stack.tif", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("nan.nii.gz", "scaled.nii", "colour.jpg"))],
+)
 def test_the_least_holds_where_decoding_needs_the_most(tmp_path, kind):
     path, flat = tmp_path / kind, kind.endswith("jpg")
     keys = {"normalization_schemes": ["NoNormalization"] * 3, "use_mask_for_norm": [False] * 3} if flat else {}
@@ -91,6 +95,7 @@ def test_preparing_ahead_changes_no_mask_and_a_failed_write_loses_no_other(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.slow
 def test_the_least_that_is_named_holds_with_many_classes_and_folds_and_changes_no_voxel(tmp_path):
     labels = {"labels": {"background": 0} | {f"c{value}": value for value in range(1, 200)}}
     own = oracle.configuration(patch_size=[32, 64, 64])

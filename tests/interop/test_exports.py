@@ -92,6 +92,7 @@ def test_a_package_passes_its_own_test_and_says_what_it_leaves(command, toy_run,
 @pytest.mark.parametrize(
     ("method", "how"), [("search", {"clip": [50, 150], "mean": 100, "std": 20}), ("dendrites", {"masked": True})]
 )
+@pytest.mark.slow
 def test_searched_and_grown_models_export(pictures, tmp_path, method, how):
     settings = SMALL | {"normalisation": [how], "validation.times": 6, "precision": "fp32"}
     settings |= {"search.share": 0, "search.nodes": 2} if method == "search" else {"dendrites.monitor": "loss"}
@@ -103,6 +104,7 @@ def test_searched_and_grown_models_export(pictures, tmp_path, method, how):
     assert_passes(segwright.export(run, tmp_path / "model.zip", quiet=True))
 
 
+@pytest.mark.slow
 def test_nnunets_folds_export(tmp_path):
     folder = oracle.model(tmp_path, {"own": configuration(residual=True)}, folds="01")
     image = toy.save(tmp_path / "case.nii.gz", oracle.scan((29, 26, 15)), np.diag([-0.7, 0.8, 1.3, 1]))

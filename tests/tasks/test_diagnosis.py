@@ -65,6 +65,7 @@ def test_like_organs_on_two_sides_are_told_apart(tmp_path, names):
     assert json.loads((tmp_path / "run/validation.json").read_text())["mean"]["dice"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_target_of_27_voxels_in_96_cubed_is_learnt(tmp_path):
     for index in range(5):
         rng, label = np.random.default_rng(index), np.zeros((96,) * 3, np.uint8)

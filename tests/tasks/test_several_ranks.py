@@ -84,6 +84,7 @@ def test_a_refusal_ends_all_ranks_with_one_message(arguments, tmp_path):
     assert "cannot be shared among 2 ranks" in ended.stderr
 
 
+@pytest.mark.slow
 def test_a_script_with_its_own_module_trains_one_model_twice(tmp_path):
     """Each rank makes other random weights. Then a cross-validation stops early on both."""
     data = toy.pictures(tmp_path / "data", 2)

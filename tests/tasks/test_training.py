@@ -56,6 +56,7 @@ def test_colour_pictures_with_colour_masks(data):
     assert (np.moveaxis(mask, 0, -1) == palette[label]).all(-1).mean() > 0.97
 
 
+@pytest.mark.slow
 def test_regions_from_channel_files_with_an_ignore_label(data):
     for index in range(5):
         image, label = toy.blobs((24, 24, 16), index)
@@ -71,6 +72,7 @@ def test_regions_from_channel_files_with_an_ignore_label(data):
     assert list(stored(data, "validation.json")["classes"]) == ["whole", "core"]
 
 
+@pytest.mark.slow
 def test_one_anisotropic_tiff_stack_is_split_in_space(data):
     image, label = np.concatenate([toy.blobs((10, 32, 32), seed, [1]) for seed in range(5)], -1).astype(np.uint8)
     for folder, array in (("images", image), ("labels", label)):
@@ -136,7 +138,8 @@ def test_other_plans_learn_too(data, settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "classes", "least"), [("hippocampus", ["Anterior", "Posterior"], 0.6), ("cxr-lungs", ["255"], 0.75)]
+    ("name", "classes", "least"),
+    [pytest.param("hippocampus", ["Anterior", "Posterior"], 0.6, marks=pytest.mark.slow), ("cxr-lungs", ["255"], 0.75)],
 )
 def test_real_data_is_learnt_in_100_steps(shared, tmp_path, name, classes, least):
     segwright.train(shared / name, tmp_path, steps=100, quiet=True)

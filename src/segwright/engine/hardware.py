@@ -17,6 +17,7 @@ from segwright.errors import InputError
 Precision = Literal["fp32", "bf16", "fp16"]
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_WIDEST_VECTOR = 16  # floats
 _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,27 @@ def placed(network: Network, device: torch.device) -> Network:
     for parameter in network.parameters():
         if parameter.ndim in (4, 5):
             parameter.data = channels_last(parameter.data)
+    for layer in network.modules():
+        if device.type == "cpu" and _fails_channels_last(layer):
+            for parameter in layer.parameters():
+                parameter.data = parameter.data.to(memory_format=torch.contiguous_format, copy=True)
+            if _channels_first not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(_channels_first)
     return network
+
+
+def _fails_channels_last(layer: nn.Module) -> bool:
+    """For a strided 1x1 kernel on fewer channels than a vector holds, oneDNN's gradient overruns its buffer.
+
+    See https://github.com/uxlfoundation/oneDNN/issues/6035.
+    """
+    if not isinstance(layer, nn.Conv2d | nn.Conv3d):
+        return False
+    return max(layer.kernel_size) == 1 < max(layer.stride) and layer.in_channels < _WIDEST_VECTOR
+
+
+def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
 
 
 def keep_freed_memory(keep: bool = True) -> None:

@@ -4,9 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from segwright.engine.budget import Budget, Pace, by_clock, by_steps
 from segwright.engine.interrupts import Interrupts
@@ -19,10 +17,8 @@ from segwright.inference.saved import checkpoint_path
 from segwright.methods.protocols import Setup
 from segwright.networks.structure import reshape
 from segwright.planning.cache import cached
-from segwright.reports.board import TensorBoard
 from segwright.reports.history import History
 from segwright.reports.previews import Previews
-from segwright.reports.progress import ProgressBar
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, is_whole, read_checkpoint
@@ -36,6 +32,7 @@ from segwright.tasks.runs.final_scores import Scoring, plan_scoring
 from segwright.tasks.runs.run import Run
 from segwright.tasks.runs.run_report import report_seconds, report_unfinished
 from segwright.tasks.runs.saving import Saver
+from segwright.tasks.runs.sitting import displays, run_and_save
 from segwright.tasks.runs.starting import start_of
 
 GO, DONE = 1, 2
@@ -86,7 +83,8 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
     history, diagnosis = History(folder.log, run.elapsed, setup.epoch), task.diagnosis(setup, examples, held_out)
     plugins, shown = [*task.measuring(setup, examples, held_out), diagnosis, *setup.plugins], []
     if ranks.writes:
-        shown = _displays(run, quiet=quiet)
+        end = run.deadline if job.budget.seconds else None
+        shown = displays(folder, tensorboard=plan.tensorboard.enabled, quiet=quiet, end=end)
         plugins += [*_pictures(run, task, setup, examples, held_out), history, *shown, saver]
     plugins.append(interrupts := Interrupts())
     phases = task.all_phases(setup, examples)
@@ -108,16 +106,12 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
     if not (latest and latest.record["progress"] >= 1 and latest.record["budget"] == job.budget.model_dump()):
         with interrupts:
             try:
-                _run(loop, _pace(job.budget, loop, scoring, setup.closing_steps), shown)
+                run_and_save(loop, _pace(job.budget, loop, scoring, setup.closing_steps), shown, saver)
             except TrainingError as error:
                 report_so_far(error)
                 raise
-            if ranks.writes:
-                saver.save_state(loop)
             if loop.progress < 1:
-                log.warning(
-                    "Stopped at step %d. The model so far can be used, and the same command resumes.", loop.step
-                )
+                log.warning("The model so far can be used.")
                 report_so_far()
     if loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
         raise TrainingError("Training was interrupted.")
@@ -142,19 +136,6 @@ def _pictures(
     if run.plan.tensorboard.enabled or config.enabled or config.every or config.notebook:
         plugins.append(task.pictures(setup, examples, held_out, folder))
     return plugins
-
-
-def _displays(run: Run, *, quiet: bool) -> list[Any]:
-    """Plug-ins that are open while the loop runs."""
-    bar = ProgressBar(quiet=quiet, end=run.deadline if run.job.budget.seconds else None)
-    return [TensorBoard(run.folder.tensorboard), bar] if run.plan.tensorboard.enabled else [bar]
-
-
-def _run(loop: Loop, pace: Pace, displays: Sequence[Any]) -> None:
-    with ExitStack() as stack:
-        for display in displays:
-            stack.enter_context(display)
-        loop.run(pace)
 
 
 def _pace(budget: Budget, loop: Loop, scoring: Scoring, closing_steps: float) -> Pace:

@@ -1,4 +1,4 @@
-"""A loop at work in a folder, with its history, displays and checkpoints, for the runs that cut no patches."""
+"""A loop at work in a folder, with its history, displays and checkpoints."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -25,8 +25,28 @@ from segwright.tasks.runs.saving import Saver
 log = logging.getLogger(__name__)
 
 
+def displays(folder: RunFolder, *, tensorboard: bool, quiet: bool, end: float | None = None) -> list[Any]:
+    """Plug-ins that are open while the loop runs."""
+    bar = ProgressBar(quiet=quiet, end=end)
+    return [TensorBoard(folder.tensorboard), bar] if tensorboard else [bar]
+
+
+def run_and_save(loop: Loop, pace: Pace, shown: Sequence[Any], saver: Saver) -> None:
+    """Until the pace or a signal ends it. Call it within the loop's `Interrupts`, which guard the saving."""
+    with ExitStack() as stack:
+        for display in shown:
+            stack.enter_context(display)
+        loop.run(pace)
+    if loop.ranks.writes:
+        saver.save_state(loop)
+    if loop.progress < 1:
+        log.warning("Stopped at step %d: the same command resumes.", loop.step)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sitting:
+    """For the runs that cut no patches: pre-training stages, and texts."""
+
     folder: RunFolder
     about: Mapping[str, Any]
     """Goes into each checkpoint."""
@@ -41,14 +61,9 @@ class Sitting:
 
     def run(self, network: nn.Module, phase: Phase, plugins: Sequence[Plugin], pace: Callable[[float], Pace]) -> Loop:
         """To the end, from the latest checkpoint if there is one. `pace` is made from the progress so far."""
-        history, saver = (
-            History(self.folder.log, self.elapsed, self.epoch),
-            Saver(self.folder.root, self.about, self.elapsed),
-        )
-        shown: list[Any] = [
-            *[TensorBoard(self.folder.tensorboard)] * self.tensorboard,
-            ProgressBar(quiet=self.quiet, end=None),
-        ]
+        history = History(self.folder.log, self.elapsed, self.epoch)
+        saver = Saver(self.folder.root, self.about, self.elapsed)
+        shown = displays(self.folder, tensorboard=self.tensorboard, quiet=self.quiet) if self.ranks.writes else []
         writing, interrupts = [history, *shown, saver] if self.ranks.writes else [], Interrupts()
         loop = Loop(
             network,
@@ -63,15 +78,9 @@ class Sitting:
             log.info("Resuming from step %d.", loop.step)
         if self.ranks.writes:
             history.rewind(loop.step)
-        with interrupts, ExitStack() as stack:
-            for display in shown if self.ranks.writes else ():
-                stack.enter_context(display)
-            if loop.progress < 1:
-                loop.run(pace(loop.progress))
-            if self.ranks.writes:
-                saver.save_state(loop)
-            if loop.progress < 1:
-                log.warning("Stopped at step %d. The same command resumes.", loop.step)
+        if loop.progress < 1:
+            with interrupts:
+                run_and_save(loop, pace(loop.progress), shown, saver)
         if loop.progress < 1:
             raise TrainingError("Training was interrupted.")
         return loop
