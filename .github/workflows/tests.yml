@@ -28,4 +28,4 @@ jobs:
         run: choco install make --no-progress
       - run: make test PYTHON=python
       - if: runner.os == 'Linux'
-        run: make lint PYTHON=python
+        run: make lint test-slow PYTHON=python
