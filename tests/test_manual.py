@@ -64,7 +64,14 @@ def lay_out(words, toy_data, toy_run):
         Path(name).write_text(text)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem == "designing"))
+        for page in PAGES
+        if commands(page)
+    ],
+)
 def test_its_commands_run(page, command, toy_data, toy_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for words in map(shortened, commands(page)):

@@ -139,6 +139,7 @@ def test_objects_keep_their_tuned_decoder(cell_run, tmp_path):
         ("classify", lambda found: found["probabilities"]["dark"]),
     ],
 )
+@pytest.mark.slow
 def test_tables_go_through_onnx_and_not_into_a_package(request, tmp_path, task, read):
     run = request.getfixturevalue(f"{task}_run")
     image, file = min((run.parent / "data").rglob("*.png")), segwright.export(run, tmp_path / "m.onnx", quiet=True)

@@ -96,6 +96,7 @@ def test_it_fine_tunes_on_other_classes(run, name, tmp_path):
     assert all("on-head" in key for key in found["unexpected"])
 
 
+@pytest.mark.slow
 def test_found_cells_serve_volumes_and_can_grow(data, toy_data, tmp_path):
     cells = trained(data, tmp_path / "first", "search", settings={"search.share": 0}).record["structure"]["cells"]
     assert "random" in events(tmp_path / "first")[0]
@@ -108,6 +109,7 @@ def test_found_cells_serve_volumes_and_can_grow(data, toy_data, tmp_path):
 STRIDES = [[1, 1, 1], [2, 2, 2], [2, 2, 2]]
 
 
+@pytest.mark.slow
 def test_two_ranks_end_with_identical_weights(data, tmp_path):
     """Each saves its own, from its own random start."""
     (tmp_path / "script.py").write_text(f"""

@@ -126,6 +126,7 @@ def test_a_run_resumes_exactly_in_the_second_stage(data, whole, tmp_path, monkey
     same(tmp_path / "run", whole)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_weights_of_one(data, tmp_path):
     more = {"transformer": SMALL["transformer"] | {"stochastic_depth": 0}, "optimizer": {"name": "sgd", "lr": 0.05}}
     segwright.pretrain(path := config(tmp_path, data, STAGES[:2], **more), tmp_path / "one", steps=14, quiet=True)

@@ -155,6 +155,7 @@ def test_a_large_image_has_each_box_once(detect_run):
         assert sum(each) >= 0.9 * len(true)
 
 
+@pytest.mark.slow
 def test_boxes_in_a_volume_follow_its_stored_axes(tmp_path):
     lines = ["case,class,x0,y0,z0,x1,y1,z1"]
     for index in range(5):
@@ -169,6 +170,7 @@ def test_boxes_in_a_volume_follow_its_stored_axes(tmp_path):
     assert scores["mean"]["map50"] > 0.5
 
 
+@pytest.mark.slow
 def test_objects_in_a_volume_are_counted_from_their_masks(tmp_path):
     for index in range(5):
         for folder, array in zip(("images", "labels"), toy.cells((24, 20, 16), index, 2 + index, 4), strict=True):

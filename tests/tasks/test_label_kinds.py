@@ -110,6 +110,7 @@ def finds_both(model):
     return min(toy.dice(mask == value, truth == value) for value in (1, 2))
 
 
+@pytest.mark.slow
 def test_data_sets_with_different_organs_give_one_model(command, tmp_path):
     sets = [
         one_organ(tmp_path / n, name, seeds)

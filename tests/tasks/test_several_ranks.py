@@ -67,6 +67,7 @@ def test_a_rank_that_dies_ends_the_other_and_one_process_resumes(command, argume
     assert history(run)[-1]["step"] == step + 2
 
 
+@pytest.mark.slow
 def test_a_refusal_ends_all_ranks_with_one_message(arguments, tmp_path):
     words = [
         sys.executable,
