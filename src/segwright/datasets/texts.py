@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +11,6 @@ from segwright.datasets.table import Table, column_name, read_table
 from segwright.errors import InputError, some
 from segwright.storage.text import read_text
 from segwright.volumes.box import Array
-
-if TYPE_CHECKING:
-    pass
 
 _LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
 _MOST_BYTES = 2**31
