@@ -345,3 +345,8 @@ def test_a_finished_run_notices_other_data_under_a_stages_name(data, whole, tmp_
     stages = [STAGES[0], STAGES[1] | {"data": toy.cell_pictures(tmp_path / "other", 8)}, STAGES[2]]
     with pytest.raises(segwright.InputError, match="has lost or changed"):
         segwright.pretrain(config(tmp_path, data, stages), shutil.copytree(whole, tmp_path / "run"), steps=STEPS)
+
+
+def test_a_stages_name_may_have_its_accents_apart(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("stages: [{name: Ro\u0308ntgen, data: x}]", "utf-8")
+    assert read_config(config, {})[0][0].name == "R\u00f6ntgen"

@@ -1,6 +1,7 @@
 """The user's config: its stages and settings, and whether they continue a run."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,7 +111,8 @@ def _entry(path: Path, number: int, stage: object) -> Entry:
     if not isinstance(keys.get("data"), str) or not keys["data"].strip():
         raise InputError(f"{where}: needs data: the path of a folder of images, or of a text file.")
     data = Path(keys["data"]).expanduser()
-    if not re.fullmatch(r"\w[\w .+-]{0,63}", name := str(keys.get("name", data.stem)).strip()):
+    name = unicodedata.normalize("NFC", str(keys.get("name", data.stem)).strip())
+    if not re.fullmatch(r"\w[\w .+-]{0,63}", name):
         raise InputError(f"{where}: needs a name of up to 64 letters, digits, spaces and hyphens.")
     place = data if data.exists() and not (path.parent / data).exists() else path.parent / data
     return Entry(name, place, None if keys.get("field") is None else str(keys["field"]), keys.get("dims"))
