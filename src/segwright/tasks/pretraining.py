@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from segwright import __version__
-from segwright.engine.budget import Budget, Pace, by_clock, by_steps
+from segwright.engine.budget import Budget, by_clock, by_steps
 from segwright.engine.hardware import describe, fastest_precision, find_devices, keep_freed_memory
 from segwright.engine.joining import joined, own_device
 from segwright.engine.probe import convolution_rate
@@ -199,14 +199,11 @@ class Command:
         def elapsed() -> float:
             return earlier + time.monotonic() - began
 
-        def pace(progress: float) -> Pace:
-            if self.budget.steps:
-                return by_steps(self.budget.steps * len(stages))
-            deadline = began - earlier + self._share_of_time(record, stages) - _SECONDS_TO_CLOSE
-            return by_clock(deadline, progress=progress, spare_steps=turn.closing_steps)
-
         self.ranks.highest(0)
-        loop = Sitting(
+        sitting = Sitting(
+            student,
+            [turn.phase(student)],
+            (),
             folder=folder,
             about=about,
             latest=latest,
@@ -217,13 +214,18 @@ class Command:
             epoch=max(len(turn.training_ids(stages.start)) // (plan.batch * plan.accumulate), 1),
             tensorboard=self.settings.get("tensorboard.enabled", True),
             quiet=quiet,
-        ).run(student, turn.phase(student), (), pace)
+        )
+        if self.budget.steps:
+            sitting.run(by_steps(self.budget.steps * len(stages)))
+        else:
+            deadline = began - earlier + self._share_of_time(record, stages) - _SECONDS_TO_CLOSE
+            sitting.run(by_clock(deadline, progress=sitting.loop.progress, spare_steps=turn.closing_steps))
         if self.ranks.writes:
             weights = student.state_dict()
             ending = {
                 "losses": turn.losses(weights),
                 "buffer": turn.chosen_buffer(student),
-                "step": loop.step,
+                "step": sitting.loop.step,
                 "seconds": elapsed(),
             }
             Checkpoint(about | ending, {f"model/{name}": value for name, value in weights.items()}).write(

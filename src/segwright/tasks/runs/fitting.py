@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from segwright.engine.budget import Budget, Pace, by_clock, by_steps
-from segwright.engine.interrupts import Interrupts
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin
 from segwright.errors import InputError, TrainingError
@@ -15,9 +14,7 @@ from segwright.inference.building import own_model
 from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path
 from segwright.methods.protocols import Setup
-from segwright.networks.structure import reshape
 from segwright.planning.cache import cached
-from segwright.reports.history import History
 from segwright.reports.previews import Previews
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
@@ -31,8 +28,7 @@ from segwright.tasks.kinds.semantic import Semantic
 from segwright.tasks.runs.final_scores import Scoring, plan_scoring
 from segwright.tasks.runs.run import Run
 from segwright.tasks.runs.run_report import report_seconds, report_unfinished
-from segwright.tasks.runs.saving import Saver
-from segwright.tasks.runs.sitting import displays, run_and_save
+from segwright.tasks.runs.sitting import Sitting
 from segwright.tasks.runs.starting import start_of
 
 GO, DONE = 1, 2
@@ -79,42 +75,41 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
     if job.init and not latest:
         _start_from_model(run, setup)
     about = run.record.model_dump(mode="json", include={"release", "task", "plan", "data"})
-    saver = Saver(folder.root, about | {"budget": job.budget.model_dump()}, run.elapsed)
-    history, diagnosis = History(folder.log, run.elapsed, setup.epoch), task.diagnosis(setup, examples, held_out)
-    plugins, shown = [*task.measuring(setup, examples, held_out), diagnosis, *setup.plugins], []
-    if ranks.writes:
-        end = run.deadline if job.budget.seconds else None
-        shown = displays(folder, tensorboard=plan.tensorboard.enabled, quiet=quiet, end=end)
-        plugins += [*_pictures(run, task, setup, examples, held_out), history, *shown, saver]
-    plugins.append(interrupts := Interrupts())
-    phases = task.all_phases(setup, examples)
-    loop = Loop(setup.network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=ranks, reshape=reshape)
+    diagnosis = task.diagnosis(setup, examples, held_out)
+    plugins = [*task.measuring(setup, examples, held_out), diagnosis, *setup.plugins]
+    plugins += _pictures(run, task, setup, examples, held_out) if ranks.writes else []
+    sitting = Sitting(
+        setup.network,
+        task.all_phases(setup, examples),
+        plugins,
+        folder=folder,
+        about=about | {"budget": job.budget.model_dump()},
+        latest=latest,
+        elapsed=run.elapsed,
+        ranks=ranks,
+        seed=job.seed,
+        precision=plan.precision,
+        epoch=setup.epoch,
+        tensorboard=plan.tensorboard.enabled,
+        quiet=quiet,
+        end=run.deadline if job.budget.seconds else None,
+    )
+    loop, saver = sitting.loop, sitting.saver
     if latest:
-        _resume(run, loop, latest)
+        _reopen(run, loop, latest)
+    if ranks.writes:
+        if latest:  # the page must not speak of an earlier end, should this command be killed
+            report_unfinished(run, diagnosis.warnings)
+        ranks.highest(GO)
 
-    def report_so_far(error: TrainingError | None = None) -> None:
+    def cut_short(error: TrainingError | None) -> None:
+        if not error:
+            log.warning("The model so far can be used.")
         if ranks.writes:
             report_unfinished(run, diagnosis.warnings, error)
 
-    if ranks.writes:
-        history.rewind(loop.step)
-        if latest:  # the page must not speak of an earlier end, should this command be killed
-            report_so_far()
-        ranks.highest(GO)
-
     scoring = plan_scoring(run, held_out, run.deadline - report_seconds(run, held_out))
-    if not (latest and latest.record["progress"] >= 1 and latest.record["budget"] == job.budget.model_dump()):
-        with interrupts:
-            try:
-                run_and_save(loop, _pace(job.budget, loop, scoring, setup.closing_steps), shown, saver)
-            except TrainingError as error:
-                report_so_far(error)
-                raise
-            if loop.progress < 1:
-                log.warning("The model so far can be used.")
-                report_so_far()
-    if loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
-        raise TrainingError("Training was interrupted.")
+    sitting.run(_pace(job.budget, loop, scoring, setup.closing_steps), cut_short)
     loop.finish()
     final = saver.save_model(loop, "final") if ranks.writes else saver.model(loop)
     if ranks.writes and (cells := plan.restructured(loop.structure).cells).down:
@@ -145,10 +140,9 @@ def _pace(budget: Budget, loop: Loop, scoring: Scoring, closing_steps: float) ->
     return by_clock(deadline, progress=loop.progress, spare_steps=closing_steps)
 
 
-def _resume(run: Run, loop: Loop, latest: Checkpoint) -> None:
+def _reopen(run: Run, loop: Loop, latest: Checkpoint) -> None:
+    """Takes up a larger budget, and sets aside what an earlier end left."""
     budget, folder = run.job.budget, run.folder
-    loop.restore(latest)
-    log.info("Resuming from step %d.", loop.step)
     is_extended = budget.model_dump() != latest.record["budget"]
     if is_extended and budget.seconds:
         loop.progress = latest.record["seconds"] / budget.seconds

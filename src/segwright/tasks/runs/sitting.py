@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -15,6 +14,7 @@ from segwright.engine.loop import Loop
 from segwright.engine.protocols import Phase, Plugin
 from segwright.engine.ranks import Ranks
 from segwright.errors import TrainingError
+from segwright.networks.structure import reshape
 from segwright.reports.board import TensorBoard
 from segwright.reports.history import History
 from segwright.reports.progress import ProgressBar
@@ -25,62 +25,60 @@ from segwright.tasks.runs.saving import Saver
 log = logging.getLogger(__name__)
 
 
-def displays(folder: RunFolder, *, tensorboard: bool, quiet: bool, end: float | None = None) -> list[Any]:
-    """Plug-ins that are open while the loop runs."""
-    bar = ProgressBar(quiet=quiet, end=end)
-    return [TensorBoard(folder.tensorboard), bar] if tensorboard else [bar]
-
-
-def run_and_save(loop: Loop, pace: Pace, shown: Sequence[Any], saver: Saver) -> None:
-    """Until the pace or a signal ends it. Call it within the loop's `Interrupts`, which guard the saving."""
-    with ExitStack() as stack:
-        for display in shown:
-            stack.enter_context(display)
-        loop.run(pace)
-    if loop.ranks.writes:
-        saver.save_state(loop)
-    if loop.progress < 1:
-        log.warning("Stopped at step %d: the same command resumes.", loop.step)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Sitting:
-    """For the runs that cut no patches: pre-training stages, and texts."""
+    def __init__(
+        self,
+        network: nn.Module,
+        phases: Sequence[Phase],
+        plugins: Sequence[Plugin],
+        *,
+        folder: RunFolder,
+        about: Mapping[str, Any],
+        latest: Checkpoint | None,
+        elapsed: Callable[[], float],
+        ranks: Ranks,
+        seed: int,
+        precision: Precision,
+        epoch: int,
+        tensorboard: bool,
+        quiet: bool,
+        end: float | None = None,
+    ) -> None:
+        """Its loop stands at the `latest` checkpoint. `about` goes into each new one, and the bar counts to `end`."""
+        self.saver, self._interrupts = Saver(folder.root, about, elapsed), Interrupts()
+        history = History(folder.log, elapsed, epoch)
+        self._shown: list[Any] = []
+        if ranks.writes:
+            self._shown += [TensorBoard(folder.tensorboard)] if tensorboard else []
+            self._shown.append(ProgressBar(quiet=quiet, end=end))
+            plugins = [*plugins, history, *self._shown, self.saver]
+        plugins = [*plugins, self._interrupts]
+        self.loop = Loop(network, phases, plugins, seed=seed, precision=precision, ranks=ranks, reshape=reshape)
+        self._is_over = False
+        if latest:
+            self.loop.restore(latest)
+            log.info("Resuming from step %d.", self.loop.step)
+            self._is_over = self.loop.progress >= 1 and latest.record.get("budget") == about.get("budget")
+        if ranks.writes:
+            history.rewind(self.loop.step)
 
-    folder: RunFolder
-    about: Mapping[str, Any]
-    """Goes into each checkpoint."""
-    latest: Checkpoint | None
-    elapsed: Callable[[], float]
-    ranks: Ranks
-    seed: int
-    precision: Precision
-    epoch: int
-    tensorboard: bool
-    quiet: bool
-
-    def run(self, network: nn.Module, phase: Phase, plugins: Sequence[Plugin], pace: Callable[[float], Pace]) -> Loop:
-        """To the end, from the latest checkpoint if there is one. `pace` is made from the progress so far."""
-        history = History(self.folder.log, self.elapsed, self.epoch)
-        saver = Saver(self.folder.root, self.about, self.elapsed)
-        shown = displays(self.folder, tensorboard=self.tensorboard, quiet=self.quiet) if self.ranks.writes else []
-        writing, interrupts = [history, *shown, saver] if self.ranks.writes else [], Interrupts()
-        loop = Loop(
-            network,
-            [phase],
-            [*plugins, *writing, interrupts],
-            seed=self.seed,
-            precision=self.precision,
-            ranks=self.ranks,
-        )
-        if self.latest:
-            loop.restore(self.latest)
-            log.info("Resuming from step %d.", loop.step)
-        if self.ranks.writes:
-            history.rewind(loop.step)
-        if loop.progress < 1:
-            with interrupts:
-                run_and_save(loop, pace(loop.progress), shown, saver)
-        if loop.progress < 1:
+    def run(self, pace: Pace, cut_short: Callable[[TrainingError | None], None] = lambda _: None) -> None:
+        """To the end, or it raises. `cut_short` is then called first, with the error if it is not a signal."""
+        if self._is_over:
+            return
+        with self._interrupts:  # they also guard the saving
+            try:
+                with ExitStack() as stack:
+                    for display in self._shown:
+                        stack.enter_context(display)
+                    self.loop.run(pace)
+                if self.loop.ranks.writes:
+                    self.saver.save_state(self.loop)
+            except TrainingError as error:
+                cut_short(error)
+                raise
+            if self.loop.progress < 1:
+                log.warning("Stopped at step %d: the same command resumes.", self.loop.step)
+                cut_short(None)
+        if self.loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
             raise TrainingError("Training was interrupted.")
-        return loop

@@ -19,7 +19,7 @@ from segwright.datasets.case import Case
 from segwright.datasets.findings import Finding
 from segwright.datasets.labels import Structure
 from segwright.datasets.texts import Vocabulary
-from segwright.engine.budget import Pace, by_clock, by_steps
+from segwright.engine.budget import by_clock, by_steps
 from segwright.engine.hardware import fastest_precision, placed
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.engine.protocols import Phase
@@ -193,19 +193,8 @@ def _fitted(
         )
         return {"cross_entropy": class_cross_entropy(logits, target)} | watched
 
-    def pace(progress: float) -> Pace:
-        if job.budget.steps:
-            return by_steps(job.budget.steps)
-        return by_clock(
-            job.deadline - earlier - _SECONDS_TO_CLOSE,
-            progress=progress,
-            spare_steps=_STEPS_A_CASE * len(data.split.validation),
-        )
-
-    earlier, about = (
-        latest.record["seconds"] if latest else 0,
-        {"task": "classify", "release": __version__, "text": recipe.model_dump(mode="json")},
-    )
+    earlier = latest.record["seconds"] if latest else 0
+    about = {"task": "classify", "release": __version__, "text": recipe.model_dump(mode="json")}
     phase = Phase(
         stream=stream(data.split.train, settings["class_balance"]),
         objective=objective,
@@ -215,7 +204,10 @@ def _fitted(
     validation = Validation(
         ValidationConfig(batches=4), stream(data.split.validation, 0), objective, "pseudo_dice", recipe.classes
     )
-    loop = Sitting(
+    sitting = Sitting(
+        placed(network, job.device),
+        [phase],
+        [validation, *job.own.plugins],
         folder=folder,
         about=about,
         latest=latest,
@@ -226,7 +218,12 @@ def _fitted(
         epoch=math.ceil(len(data.split.train) / settings["batch"]),
         tensorboard=job.settings.get("tensorboard.enabled", True),
         quiet=quiet,
-    ).run(placed(network, job.device), phase, [validation, *job.own.plugins], pace)
+    )
+    loop, deadline = sitting.loop, job.deadline - earlier - _SECONDS_TO_CLOSE
+    if job.budget.steps:
+        sitting.run(by_steps(job.budget.steps))
+    else:
+        sitting.run(by_clock(deadline, progress=loop.progress, spare_steps=_STEPS_A_CASE * len(data.split.validation)))
     loop.finish()
     return Checkpoint(
         about | {"step": loop.step}, {f"model/{name}": value for name, value in network.state_dict().items()}
