@@ -46,7 +46,7 @@ benchmark-gpu: .venv/has-dev .peers/has-peers
 
 .venv/has-torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile uv $(TORCH)
+	$(BIN)/python -m pip install --quiet --no-compile $(TORCH)
 	touch $@
 
 .venv/has-demo: .venv/has-torch pyproject.toml
@@ -55,6 +55,7 @@ benchmark-gpu: .venv/has-dev .peers/has-peers
 
 # uv saves minutes on these many packages. It does not read pip's settings, so pip is there for what it cannot reach.
 .venv/has-dev: .venv/has-torch pyproject.toml
+	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python .venv $(TORCH) --editable ".[dev]" \
 		|| $(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[dev]"
 	touch $@
