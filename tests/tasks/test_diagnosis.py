@@ -8,7 +8,7 @@ import pytest
 import toy
 
 import segwright
-from segwright.tasks.runs.diagnosis import Diagnosis
+from segwright.tasks.kinds.diagnosis import Diagnosis
 
 
 def findings(caplog):

@@ -19,12 +19,12 @@ from segwright.datasets.marks import Marks
 from segwright.datasets.masks import distinct
 from segwright.datasets.naming import by_stem, entries_in, in_channel_order, split_channel
 from segwright.datasets.table import Table, column_name, read_groups, read_table
+from segwright.datasets.task_names import TABLE_TASKS
 from segwright.errors import Faults, InputError, some
 from segwright.storage.text import read_text
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import image_files, is_collection, subfolders
 
-TASKS = ("count", "detect", "classify")
 _IMAGES, _LABELS = ("images", "imagestr", "jpegimages"), ("labels", "labelstr", "annotations")
 _TABLES = ("points.csv", "boxes.csv", "points.tsv", "boxes.tsv", "annotations.csv", "labels.csv")
 _NO_CLASS = re.compile(
@@ -47,7 +47,7 @@ class Marked:
 
 def find_marked(data: Path, task: str | None, target: str | None, faults: Faults) -> tuple[Dataset, str] | None:
     """The data set and its task. None where the labels are masks."""
-    if task not in (None, *TASKS) or not data.exists():
+    if task not in (None, *TABLE_TASKS) or not data.exists():
         return None
     root = data if data.is_dir() else data.parent
     if task == "classify" or (task is None and (target or _has_class_folders(data))):

@@ -26,6 +26,10 @@ class Ranks:
     def writes(self) -> bool:
         return self.rank == 0
 
+    def wait(self) -> None:
+        """Until every rank has come this far."""
+        self.highest(0)
+
     def highest(self, value: float) -> float:
         if self.world == 1:
             return value

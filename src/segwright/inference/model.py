@@ -29,10 +29,10 @@ from segwright.inference.transforms import dropout_layers, transform_set, uncert
 from segwright.planning.frame import Frame
 from segwright.planning.topology import rounded_up
 from segwright.randomness import torch_seed
+from segwright.storage.paths import PathLike
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
 
-PathLike = str | os.PathLike[str]
 Image = PathLike | Sequence[PathLike] | Volume
 
 

@@ -13,8 +13,8 @@ from torch import nn
 from segwright.engine.hardware import autocast
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report, Restart, Stop
-from segwright.engine.watching import Watch, Watcher
 from segwright.methods.protocols import Method, Setup
+from segwright.methods.watching import Watch, Watcher
 from segwright.networks.dendrite_sites import chosen_modules, sites_of
 from segwright.networks.dendrites import MOST, Activation, Site
 

@@ -8,8 +8,8 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report, Stop
-from segwright.engine.watching import Watch, Watcher
 from segwright.methods.protocols import Method, Setup
+from segwright.methods.watching import Watch, Watcher
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,9 @@ from segwright.datasets.case import Case
 from segwright.datasets.description import name_key
 from segwright.datasets.images import with_channels
 from segwright.datasets.labels import IGNORED
+from segwright.datasets.task_names import TABLE_TASKS
 from segwright.planning.frame import Frame
-from segwright.planning.plan import TABLE_TASKS, DataProfile, Plan
+from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import preprocess
 from segwright.planning.statistics import sampled
 from segwright.planning.survey import CaseReader, each

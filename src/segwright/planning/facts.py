@@ -12,10 +12,10 @@ from segwright.datasets.images import is_grey
 from segwright.datasets.marks import Marks
 from segwright.datasets.masks import distinct, looked_up
 from segwright.datasets.smoothing import chords
+from segwright.datasets.task_names import Task
 from segwright.planning.alignment import Alignment, alignment
 from segwright.planning.likeness import value_ranges
 from segwright.planning.nnunet_preprocessing import non_zero
-from segwright.planning.plan import Task
 from segwright.planning.preprocessing import content_box
 from segwright.volumes.box import Array, Box, Shape, bounding_box
 from segwright.volumes.ids import between_objects, sizes

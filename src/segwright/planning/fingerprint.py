@@ -11,10 +11,11 @@ from segwright.datasets.case import Dataset
 from segwright.datasets.description import Description
 from segwright.datasets.labels import LabelScheme, scheme_of, structures_of
 from segwright.datasets.smoothing import require_few
+from segwright.datasets.task_names import Task
 from segwright.errors import Faults, InputError, some
 from segwright.planning.facts import CaseFacts
 from segwright.planning.likeness import Seen
-from segwright.planning.plan import DataProfile, Task
+from segwright.planning.plan import DataProfile
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)

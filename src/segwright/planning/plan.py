@@ -9,6 +9,7 @@ from torch import nn
 from segwright.config import Config, Share
 from segwright.datasets.chunks import Chunks
 from segwright.datasets.labels import LabelScheme
+from segwright.datasets.task_names import Task
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
@@ -47,9 +48,6 @@ from segwright.sampling.sections import Sections
 from segwright.volumes.volume import Unit
 
 Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"]
-Task = Literal["semantic", "instances", "count", "detect", "classify"]
-TABLE_TASKS = ("count", "detect", "classify")
-"""Those whose labels are marks, and whose results are a table."""
 
 ONLY_FOR = {
     **dict.fromkeys(("preset", "crop", "postprocessing", "soft_labels", "loss"), ("semantic",)),

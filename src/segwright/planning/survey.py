@@ -18,10 +18,10 @@ from segwright.datasets.mattes import OPAQUE
 from segwright.datasets.objects import as_objects
 from segwright.datasets.painting import boxes_painted, points_painted
 from segwright.datasets.smoothing import require_classes, require_sharp
+from segwright.datasets.task_names import TABLE_TASKS, Task
 from segwright.errors import Faults
 from segwright.planning.facts import CaseFacts, measure, measure_objects, thumbnail
 from segwright.planning.fingerprint import with_like_channels
-from segwright.planning.plan import TABLE_TASKS, Task
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume

@@ -1,5 +1,6 @@
 """Write a file aside, then rename it, so that no reader sees half of one."""
 
+import errno
 import glob
 import os
 import re
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from segwright.errors import InputError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def make_folder(folder: Path) -> None:

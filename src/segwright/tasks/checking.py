@@ -20,9 +20,9 @@ from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.survey import survey
 from segwright.reports.notes import recording_notes
+from segwright.storage.paths import PathLike, paths_of
 from segwright.tasks.configuration import Given, for_training
 from segwright.tasks.opening import open_data
-from segwright.tasks.paths import PathLike, paths_of
 
 FORMAT = 1
 log = logging.getLogger(__name__)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from segwright.datasets.task_names import task_named
 from segwright.errors import InputError
 from segwright.inference.options import Adjustments
 from segwright.interop.pytc import prediction, training
 from segwright.interop.pytc.files import Files
 from segwright.interop.pytc.keys import Keys
 from segwright.planning.settings import Settings, checked, leaves, read_tree
-from segwright.tasks import task_named
-from segwright.tasks.paths import PathLike, paths_of
+from segwright.storage.paths import PathLike, paths_of
 
 Configs = PathLike | Sequence[PathLike] | None
 

@@ -13,14 +13,14 @@ from segwright import __version__
 from segwright.datasets.grids import on_grid
 from segwright.datasets.images import read_image
 from segwright.datasets.pairing import images_for
+from segwright.datasets.task_names import task_named
 from segwright.errors import InputError, by, some
 from segwright.metrics.finding_scores import compare_findings
 from segwright.metrics.scores import Scores
 from segwright.metrics.scores import compare as compared
 from segwright.reports import page, sheets
 from segwright.reports.notes import recording_notes
-from segwright.tasks import task_named
-from segwright.tasks.paths import PathLike
+from segwright.storage.paths import PathLike
 from segwright.tasks.scoring.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
 from segwright.tasks.scoring.mask_pairs import Scored, score_masks
 from segwright.volumes.formats.names import exists

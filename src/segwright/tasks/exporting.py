@@ -13,13 +13,13 @@ from segwright.inference.texts import TextModel
 from segwright.interop.exports import MARK
 from segwright.interop.exports.bioimageio import as_package
 from segwright.interop.exports.onnx_files import as_onnx
-from segwright.interop.exports.portable import packed
+from segwright.interop.stored_models import packed
 from segwright.methods.own_parts import Network
 from segwright.reports.notes import showing_notes
 from segwright.storage.atomic import replacing
 from segwright.storage.checkpoint import Checkpoint, read_record
+from segwright.storage.paths import PathLike, paths_of
 from segwright.tasks.loading import load
-from segwright.tasks.paths import PathLike, paths_of
 
 _ENDINGS = (".safetensors", ".onnx", ".zip")
 _MOST_METADATA = 2**20

@@ -1,7 +1,6 @@
 """Opening a model of any kind."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 from pydantic import ValidationError
 
+from segwright.datasets.task_names import TASKS
 from segwright.engine.hardware import find_device
 from segwright.errors import InputError, some
 from segwright.inference.committee import together
@@ -16,19 +16,18 @@ from segwright.inference.model import Model
 from segwright.inference.saved import read_model
 from segwright.inference.texts import TextModel
 from segwright.interop.exports.onnx_running import onnx_model
-from segwright.interop.exports.portable import unpacked
 from segwright.interop.nnunet.folder import find_folder
 from segwright.interop.nnunet.model import import_model
+from segwright.interop.stored_models import unpacked
 from segwright.methods.own_parts import Network
 from segwright.storage.checkpoint import Checkpoint
-from segwright.tasks import TASKS
-from segwright.tasks.paths import paths_of
+from segwright.storage.paths import PathLike, paths_of
 
 log = logging.getLogger(__name__)
 
 
 def load(
-    model: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    model: PathLike | Sequence[PathLike],
     *,
     checkpoint: str | None = None,
     device: str = "auto",

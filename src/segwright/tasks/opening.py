@@ -16,10 +16,10 @@ from segwright.datasets.marks import are_dots
 from segwright.datasets.merging import merged
 from segwright.datasets.objects import may_number_objects, numbers_objects
 from segwright.datasets.overlap import with_overlap
+from segwright.datasets.task_names import TABLE_TASKS, Task
 from segwright.errors import Faults, InputError
 from segwright.interop.pytc.files import Files
 from segwright.planning.choices import per_axis
-from segwright.planning.plan import TABLE_TASKS, Task
 from segwright.planning.settings import Settings, nested
 from segwright.planning.survey import CaseReader
 from segwright.volumes.box import Array

@@ -19,9 +19,9 @@ from segwright.methods.own_parts import Network
 from segwright.reports.notes import showing_notes
 from segwright.reports.sheets import read_confidences, write_confidences
 from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.paths import PathLike, paths_of
 from segwright.tasks.configuration import for_prediction
 from segwright.tasks.loading import for_images, load
-from segwright.tasks.paths import PathLike, paths_of
 from segwright.tasks.predicting.destinations import Destination, require_nothing_lost
 from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.predicting.in_blocks import Means, jobs_for, run_job

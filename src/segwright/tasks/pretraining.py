@@ -32,8 +32,8 @@ from segwright.pretraining.stage import Turn
 from segwright.pretraining.store import Record, Store
 from segwright.reports.notes import showing_notes, silenced
 from segwright.storage.checkpoint import Checkpoint, read_record
+from segwright.storage.paths import PathLike
 from segwright.storage.text import read_json
-from segwright.tasks.paths import PathLike
 from segwright.tasks.runs.job import Duration
 from segwright.tasks.runs.run_folder import RunFolder
 from segwright.tasks.runs.sitting import Sitting
@@ -123,7 +123,7 @@ class Command:
                     )
                     return read_json(store.losses) if ranks.writes else {}
             sources = opened(self.entries)
-            ranks.highest(0)  # all have read the folder before the first changes it
+            ranks.wait()  # all have read the folder before the first changes it
             with RunFolder(store.root).held(keep=store.record) if ranks.writes else nullcontext():
                 try:
                     return replace(self, ranks=ranks)._train(sources, quiet=quiet)
@@ -139,7 +139,7 @@ class Command:
     def _train(self, sources: Sequence[Source], *, quiet: bool) -> dict[str, Any]:
         if self.ranks.writes:
             self.store.write(recorded(self.store, self.entries, sources, self.budget, lambda: self._fresh(sources)))
-        self.ranks.highest(0)
+        self.ranks.wait()
         record = self.store.read()
         assert record
         plan, began = record.plan, self.began
@@ -163,7 +163,7 @@ class Command:
             began = time.monotonic()
             if self.ranks.writes and turn is not turns[-1]:
                 write_results(turn, facts)
-            self.ranks.highest(0)
+            self.ranks.wait()
         if not self.ranks.writes:
             return {}
         results = write_results(turns[-1], facts)
@@ -199,7 +199,7 @@ class Command:
         def elapsed() -> float:
             return earlier + time.monotonic() - began
 
-        self.ranks.highest(0)
+        self.ranks.wait()
         sitting = Sitting(
             student,
             [turn.phase(student)],

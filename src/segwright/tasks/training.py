@@ -14,7 +14,7 @@ from segwright.inference.texts import TextModel
 from segwright.methods.own_parts import Measure, Network, OwnParts
 from segwright.reports.notes import showing_notes, silenced
 from segwright.reports.tables import class_table
-from segwright.tasks.paths import PathLike
+from segwright.storage.paths import PathLike
 from segwright.tasks.runs.cross_validation import cross_validate
 from segwright.tasks.runs.job import Duration, Job
 from segwright.tasks.runs.run_folder import RunFolder
@@ -84,5 +84,5 @@ def run_job(job: Job, path: Path, *, quiet: bool) -> Outcome:
             outcome = Outcome(*train_on_texts(job, path, quiet=quiet))
         else:
             outcome = (cross_validate if job.each_fold else run_once)(job, path, quiet=quiet)
-        ranks.highest(0)  # no rank goes on before the run's folder is complete
+        ranks.wait()  # no rank goes on before the run's folder is complete
         return outcome

@@ -12,7 +12,7 @@ from torch import nn
 from segwright.errors import InputError, require_extra
 from segwright.inference.model import Model
 from segwright.interop.exports.graph import Interface, Scores
-from segwright.interop.exports.portable import described
+from segwright.interop.stored_models import described
 from segwright.storage.checkpoint import FORMAT
 
 OPSET = 18

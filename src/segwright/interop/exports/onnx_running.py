@@ -12,8 +12,8 @@ from segwright.errors import InputError, by, require_extra
 from segwright.inference.building import own_ensemble, own_kind, own_recipe
 from segwright.inference.ensemble import Ensemble
 from segwright.inference.model import Model
-from segwright.interop.exports.portable import nnunet_parts, tidied
 from segwright.interop.nnunet.model import nnunet_ensemble
+from segwright.interop.stored_models import nnunet_parts, tidied
 from segwright.storage.checkpoint import FORMAT
 from segwright.storage.formats import require_format
 

@@ -31,7 +31,7 @@ from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import TargetMaker
-from segwright.tasks.runs.diagnosis import Diagnosis
+from segwright.tasks.kinds.diagnosis import Diagnosis
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """The volumes of a prediction that go block by block: which they are, and their jobs from start to end."""
 
-import errno
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +22,7 @@ from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
 from segwright.reports.progress import follow
 from segwright.reports.sheets import write_objects
+from segwright.storage.atomic import NO_ROOM
 from segwright.tasks.predicting.destinations import Destination
 from segwright.volumes.formats import is_read_by_box, read
 from segwright.volumes.formats.names import format_name
@@ -32,7 +32,6 @@ _CHUNKED = ("ome_zarr", "n5", "tiles")
 _SHARE_OF_FREE_MEMORY = 0.8
 _ROOM_TO_KEEP_FREED = 2.5  # freed memory that is kept is not always reused
 _A_FAR_WORKER = 4e9
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TITLES = {
     "measure": "measuring",
     "predict": "predicting",
@@ -150,7 +149,7 @@ def run_job(job: BlockJob, models: Sequence[Model], place: Destination, means: M
     except (InputError, OSError) as error:
         if not job.store.record.exists():
             raise
-        is_full = isinstance(error, OSError) and error.errno in _NO_ROOM
+        is_full = isinstance(error, OSError) and error.errno in NO_ROOM
         cause = (
             f"{job.store.folder}: cannot be written to ({getattr(error, 'strerror', '')}). Free some space on its disk."
             if is_full

@@ -64,7 +64,7 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Outcome:
         shared = _shared(RunFolder(path / "fold_0"))
     if job.ranks.writes:
         scores = _pool(job, folder, outcomes)
-    job.ranks.highest(0)  # the models are final now
+    job.ranks.wait()  # the models are final now
     return Outcome(load(path, device=str(job.device), network=job.own.network), scores if job.ranks.writes else {})
 
 

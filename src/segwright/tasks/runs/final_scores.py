@@ -18,6 +18,7 @@ from segwright.datasets.grids import on_grid
 from segwright.datasets.labels import BACKGROUND, LabelScheme
 from segwright.datasets.masks import read_mask
 from segwright.datasets.named_masks import write_values
+from segwright.datasets.task_names import TABLE_TASKS
 from segwright.engine.probe import convolution_rate
 from segwright.errors import some
 from segwright.inference.effort import effort
@@ -27,8 +28,8 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.metrics.finding_scores import summarise_findings
 from segwright.metrics.scores import Scores, score_case, score_instances, summarise
-from segwright.planning.plan import TABLE_TASKS
 from segwright.planning.speed import Speed
+from segwright.planning.structure_rules import coming_cost
 from segwright.reports.drawing import save_picture
 from segwright.reports.picture import write_overlays
 from segwright.reports.sheets import write_cases
@@ -81,7 +82,7 @@ def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scor
 
     def each(tta: str) -> float:
         return _SECONDS_A_CASE + fmean(
-            speed.forward_seconds(effort(example.image.shape, plan, data, tta, device).flops)
+            speed.forward_seconds(effort(example.image.shape, plan, data, tta, device).flops * coming_cost(plan))
             + _SECONDS_A_SCORE
             * math.prod(example.image.shape)
             * finer

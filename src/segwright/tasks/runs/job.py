@@ -19,8 +19,8 @@ from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
 from segwright.methods.own_parts import OwnParts
 from segwright.planning.settings import Settings, turned_on
+from segwright.storage.paths import PathLike, paths_of
 from segwright.tasks.configuration import Given, for_training
-from segwright.tasks.paths import PathLike, paths_of
 
 Duration = str | float | timedelta
 

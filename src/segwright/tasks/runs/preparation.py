@@ -8,10 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from segwright.datasets.case import Case, Dataset
+from segwright.datasets.case import Case
 from segwright.datasets.chunks import Chunks
 from segwright.datasets.overlap import OverlapFound
 from segwright.datasets.splits import Split, split
+from segwright.datasets.task_names import TABLE_TASKS
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import can_compile, describe, fastest_precision
 from segwright.engine.probe import convolution_rate
@@ -20,14 +21,14 @@ from segwright.methods.protocols import Method
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
-from segwright.planning.plan import TABLE_TASKS, DataProfile, Plan
+from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import is_unedited, write_plan
 from segwright.planning.planner import Planned, Resources, make_plan, memory_of
 from segwright.planning.settings import Settings, as_tree
 from segwright.planning.speed import Speed
-from segwright.planning.survey import CaseReader, survey
+from segwright.planning.survey import survey
 from segwright.randomness import generator
-from segwright.tasks.opening import open_data
+from segwright.tasks.opening import Opened, open_data
 from segwright.tasks.runs.final_scores import SHARE_OF_TIME
 from segwright.tasks.runs.job import Job
 from segwright.tasks.runs.starting import start_of
@@ -43,14 +44,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
-    """A data set whose names and headers are in order."""
-
-    dataset: Dataset
-    dims: int
+class Source(Opened):
     split: Split
-    reader: CaseReader
-    chunks: Chunks
 
 
 @dataclass(frozen=True)
@@ -76,7 +71,7 @@ def open_source(job: Job, known: Settings | None = None) -> Source:
         )
     except OverlapFound:
         return open_source(job, {"overlap": True})
-    return Source(opened.dataset, opened.dims, cases, opened.reader, opened.chunks)
+    return Source(**vars(opened), split=cases)
 
 
 def prepare(job: Job, source: Source) -> Prepared:

@@ -16,9 +16,10 @@ from pydantic import Field, ValidationError
 from segwright.config import Config
 from segwright.datasets.case import Case, Dataset
 from segwright.datasets.splits import Fold, Split
+from segwright.datasets.task_names import Task
 from segwright.errors import InputError, some
 from segwright.planning.choices import per_axis
-from segwright.planning.plan import DataProfile, Plan, Task
+from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import write_plan
 from segwright.planning.settings import OBSERVING, Settings, flattened, read_settings
 from segwright.storage.atomic import make_folder, remove_leftovers, write_text

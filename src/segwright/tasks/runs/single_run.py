@@ -1,6 +1,5 @@
 """A training run from start to end: begin or resume, train, save, score."""
 
-import errno
 import logging
 import os
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.inference.texts import TextModel
 from segwright.metrics.scores import Scores
 from segwright.reports.notes import Recorded, recording_notes
+from segwright.storage.atomic import NO_ROOM
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole
 from segwright.storage.text import read_json
 from segwright.tasks.loading import load
@@ -31,7 +31,6 @@ from segwright.tasks.runs.run_folder import RunFolder, RunRecord, digest
 from segwright.tasks.runs.run_report import record_ending, report_finished
 from segwright.tasks.runs.thresholds import with_tuned_decoder
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log = logging.getLogger(__name__)
 
 
@@ -54,10 +53,13 @@ def _help(job: Job, folder: RunFolder) -> Outcome:
     if job.ranks.highest(0) == DONE:
         return Outcome(load(folder.root, device=str(job.device), network=job.own.network), {})
     record, latest = folder.read_record(), _latest(folder)
-    source = open_source(job, record.reading)
-    split = source.split.only({*record.train, *record.validation})
-    run = Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
+    run = _run_of(job, folder, record, open_source(job, record.reading), latest)
     return Outcome(fit(run, latest, quiet=True).model, {})
+
+
+def _run_of(job: Job, folder: RunFolder, record: RunRecord, source: Source, latest: Checkpoint | None) -> Run:
+    split = source.split.only({*record.train, *record.validation})
+    return Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
 
 
 def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
@@ -73,15 +75,14 @@ def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
         else:
             record = folder.read_record()
             folder.require_same(job, record, source.dataset, source.split)
-        split = source.split.only({*record.train, *record.validation})
-        run = Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
+        run = _run_of(job, folder, record, source, latest)
         try:
             if latest and _is_done(job, folder, latest):
                 log.info("%s is finished already. A larger budget would continue it.", path)
                 job.ranks.highest(DONE)
                 outcome = Outcome(load(path, device=str(job.device), network=job.own.network), read_json(folder.scores))
             else:
-                announce(job, split, record.plan, record.data)
+                announce(job, run.split, record.plan, record.data)
                 fitted = fit(run, latest, quiet=quiet)
                 with all_cores(job.ranks):
                     model, found = with_tuned_decoder(run, fitted.model, fitted.scoring)
@@ -98,7 +99,7 @@ def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
                 f"than in {folder.plan}."
             ) from error
         except OSError as error:
-            if error.errno not in _NO_ROOM:
+            if error.errno not in NO_ROOM:
                 raise
             raise OSError(
                 f"{path}: cannot be written to ({error.strerror}). Free some space on its disk, or move the folder. "

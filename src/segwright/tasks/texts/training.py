@@ -89,11 +89,11 @@ def train_on_texts(job: Job, path: Path, *, quiet: bool) -> tuple[TextModel, Sco
         target=job.settings.get("target"),
     )
     final, is_done = checkpoint_path(path, "final"), folder.scores.exists()
-    ranks.highest(0)  # all have looked before the first changes anything
+    ranks.wait()  # all have looked before the first changes anything
     with folder.held(keep=path / "texts.json") if ranks.writes else nullcontext():
         if ranks.writes:
             _require_same(job, folder, data, recipe)
-        ranks.highest(0)
+        ranks.wait()
         if is_done:
             log.info("%s is finished already.", path)
             return TextModel(read_checkpoint(final), job.device), read_json(folder.scores) if ranks.writes else {}
