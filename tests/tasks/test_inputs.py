@@ -178,6 +178,15 @@ def test_slicers_segments_are_matched_by_name_and_put_back_on_the_image(tmp_path
     assert segwright.evaluate(tmp_path / "out", data)["mean"]["dice"] == 1
 
 
+def test_a_segment_that_takes_a_declared_class_by_its_value_is_named(tmp_path):
+    data = stored(tmp_path, ".nrrd", None)
+    (data / "labels").mkdir()
+    for index, (_, label) in enumerate(CASES):
+        stores.slicer(data / f"labels/c{index}.seg.nrrd", label, {"liver": 1, "tumour": 2})
+    toy.describe(data, labels={"liver": 1, "spleen": 2})
+    assert any("tumour has the value of spleen" in warning for warning in segwright.check(data)["warnings"])
+
+
 def test_slicers_public_samples(shared, tmp_path, caplog):
     rows = (
         f"{n},{shared}/formats/nrrd/CTChest4.nrrd,{shared}/formats/nrrd/{n}.seg.nrrd"

@@ -10,6 +10,8 @@ import toy
 
 import segwright
 from segwright import InputError
+from segwright.tasks.runs.job import Job
+from segwright.tasks.runs.preparation import open_source, prepare
 
 
 def train(data, run, steps=120, **settings):
@@ -179,3 +181,65 @@ def test_a_class_that_no_case_draws_is_a_fault(tmp_path):
     toy.describe(toy.pictures(tmp_path, 2, values=(1,)), labels={"a": 1, "b": 2})
     (tmp_path / "annotated.json").write_text('{"case0": ["a"], "case1": ["a"]}')
     assert "no case has b drawn" in segwright.check(tmp_path)["faults"][0]
+
+
+def one_hot(root, channels_of_the_last):
+    for index, label in enumerate([np.eye(3)[toy.blobs((12, 12, 12), 0)[1]], channels_of_the_last]):
+        toy.save(root / f"images/{index}.nii", toy.blobs((12, 12, 12), index)[0])
+        toy.save(root / f"labels/{index}.nii", label.astype(np.uint8))
+    return root
+
+
+def test_a_one_hot_label_without_background_keeps_its_classes(tmp_path):
+    found = segwright.check(one_hot(tmp_path, np.eye(3)[np.maximum(toy.blobs((12, 12, 12), 1)[1], 1)]))
+    assert (list(found["summary"]["classes"]), found["faults"]) == (["1", "2"], [])
+
+
+def test_a_first_channel_that_is_the_background_in_only_some_cases_needs_names(tmp_path):
+    data = one_hot(tmp_path, np.eye(4)[toy.blobs((12, 12, 12), 1)[1]][..., 1:])
+    assert "Name the classes" in segwright.check(data)["faults"][0]
+    toy.describe(data, labels={"a": 1, "b": 2, "c": 3})
+    assert segwright.check(data)["faults"] == []
+
+
+@pytest.fixture
+def half_drawn(tmp_path):
+    """Its undrawn half is bright."""
+    image, label = toy.blobs((24, 24, 24), 0)
+    toy.save(tmp_path / "images/a.nii", np.concatenate([np.full((40, 24, 24), 3000), image]).astype(np.int16))
+    toy.save(tmp_path / "labels/a.nii", np.concatenate([np.full((40, 24, 24), 255), label]).astype(np.uint8))
+    job = Job.of(tmp_path, steps=1, settings={"ignore": 255})
+    return prepare(job, open_source(job))
+
+
+def test_one_half_drawn_case_is_validated_on_what_was_drawn(half_drawn):
+    label = half_drawn.source.reader.read(half_drawn.split.validation[0])[1].array
+    assert np.isin(label, (1, 2)).any()
+
+
+def test_ignored_voxels_are_no_foreground_to_the_planner(half_drawn):
+    assert max(case.foreground_intensities.max() for case in half_drawn.fingerprint.cases) < 3000
+
+
+def test_valid_masks_are_refused_with_mattes(tmp_path):
+    toy.save(toy.pictures(tmp_path, 2) / "valid_masks/case0.png", np.ones((40, 48), np.uint8))
+    with pytest.raises(InputError, match="soft_labels cannot go with"):
+        train(tmp_path, tmp_path / "run", steps=1, soft_labels=True)
+
+
+def test_a_named_mask_that_no_region_names_is_a_fault(tmp_path):
+    image, label = toy.blobs((12, 12, 12), 0)
+    toy.save(tmp_path / "images/a.nii", image)
+    for value, name in enumerate(("kidney", "tumour"), 1):
+        toy.save(tmp_path / f"labels/a/{name}.nii", (label == value).astype(np.uint8))
+    toy.describe(tmp_path, labels={"all": [1, 2], "tumour": 2}, regions_class_order=[1, 2])
+    assert "none for the mask kidney" in segwright.check(tmp_path)["faults"][0]
+
+
+def test_merged_sets_hold_cases_back_though_only_one_has_groups(tmp_path):
+    sets = [toy.pictures(tmp_path / name, 2, values=(1,)) for name in "ab"]
+    for data in sets:
+        toy.describe(data, labels={data.name: 1})
+    (sets[0] / "cases.csv").write_text(",case,group,status\n0,case0,p,patient\n1,case1,q,patient\n")  # as pandas saves
+    source = open_source(Job.of(sets, fold="all", methods="dendrites"))
+    assert (len(source.dataset.groups), len(source.split.train), len(source.split.validation)) == (2, 3, 1)

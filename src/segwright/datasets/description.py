@@ -54,6 +54,8 @@ class Description:
     """For some label files, a mask that is 0 where they do not count."""
     soft: bool = False
     """Whether the labels are alpha mattes."""
+    one_hot: dict[tuple[Path, bool], Path] = field(default_factory=dict, compare=False)
+    """Filled as labels with unnamed channels are read: by folder, the first that was one-hot, and the first not."""
 
     @property
     def values(self) -> set[int]:

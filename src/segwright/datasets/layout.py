@@ -15,6 +15,7 @@ from segwright.datasets.named_masks import with_named_classes
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, split_channel
 from segwright.datasets.table import read_groups
 from segwright.errors import Faults, InputError, some
+from segwright.volumes.formats import HOLDING_MANY_ARRAYS
 from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, stem, subfolders
 
 _LAYOUTS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "masks"))
@@ -51,7 +52,7 @@ def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
     noted += [
         f"{case.label}: is given as both image and label. Give the mask's path."
         for case in cases.values()
-        if case.label in case.images and format_name(case.label) not in ("hdf5", "ome_zarr")
+        if case.label in case.images and format_name(case.label) not in HOLDING_MANY_ARRAYS
     ]
     with noted.noting():
         groups = read_groups(root / "cases.csv", cases) if groups is None else groups
@@ -64,14 +65,19 @@ def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
     return Dataset(root, cases, description, groups or {})
 
 
-def with_valid_masks(description: Description, root: Path, labels: Mapping[str, Path]) -> Description:
-    """From the folder `valid_masks`. A case that has none there counts everywhere."""
+def with_valid_masks(
+    description: Description, root: Path, labels: Mapping[str, Path], *, are_all: bool = True
+) -> Description:
+    """From the folder `valid_masks`. A case that has none there counts everywhere.
+
+    If the labels `are_all` that the data has, a mask without one is a fault.
+    """
     if not (folder := root / "valid_masks").is_dir():
         return description
     masks = by_stem(entries_in(folder))
-    if stray := sorted(masks.keys() - labels.keys()):
+    if are_all and (stray := sorted(masks.keys() - labels.keys())):
         raise InputError(f"{folder}: no case is called {some(stray)}. A valid mask has its case's name.")
-    return description.with_valid_masks({labels[name]: path for name, path in masks.items()})
+    return description.with_valid_masks({labels[name]: path for name, path in masks.items() if name in labels})
 
 
 def image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
@@ -98,15 +104,20 @@ def _warn_of_shared_labels(cases: dict[str, Case]) -> None:
             log.warning("%s is the label of several cases: %s. Check that each has its own.", label, some(names))
 
 
-def _paired(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str, Case]:
-    images, labels = (by_stem(entries_in(folder), faults) for folder in (image_folder, label_folder))
-    images |= {
-        name: files[0] for name, path in images.items() if is_collection(path) and len(files := image_files(path)) == 1
-    }
+def labels_in(folder: Path, faults: Faults | None = None) -> dict[str, Path]:
+    labels = by_stem(entries_in(folder), faults)
     for name, path in labels.items():  # a lone mask in a case's folder is one class only if it is named like one
         files = image_files(path) if is_collection(path) else []
         if len(files) == 1 and (name in stem(files[0]) or _ANY_LABEL.fullmatch(stem(files[0]))):
             labels[name] = files[0]
+    return labels
+
+
+def _paired(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str, Case]:
+    images, labels = by_stem(entries_in(image_folder), faults), labels_in(label_folder, faults)
+    images |= {
+        name: files[0] for name, path in images.items() if is_collection(path) and len(files := image_files(path)) == 1
+    }
     channels: dict[str, dict[int, Path]] = defaultdict(dict)
     unlabelled = []
     for name, path in images.items():

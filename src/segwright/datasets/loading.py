@@ -16,9 +16,9 @@ from segwright.datasets.grids import (
     same_grid,
 )
 from segwright.datasets.images import TRUST_GRID, read_image
+from segwright.datasets.label_files import label_outline, read_label_file
 from segwright.datasets.masks import renumbered
 from segwright.datasets.mattes import read_matte
-from segwright.datasets.named_masks import label_outline, read_label_file
 from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats import read
 from segwright.volumes.formats.slices import slice_numbers

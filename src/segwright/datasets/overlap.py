@@ -48,13 +48,25 @@ def from_channels(
             * (len(label.shape) == 2)
         )
     values = sorted(description.values)
-    if len(masks) != len(values) and masks[0].any() and np.array_equal(masks[0], ~masks[1:].any(0)):
-        masks = masks[1:]
+    is_one_hot = len(masks) != len(values) and np.array_equal(masks[0], ~masks[1:].any(0))
+    if not values:
+        _require_alike(path, is_one_hot, description.one_hot)
+    masks = masks[int(is_one_hot) :]
     if values and len(masks) != len(values) and threshold is None:
         raise InputError(
             f"{path}: has {len(masks)} channels, but there are {len(values)} classes. Give each a channel."
         )
     return zip(values if len(values) == len(masks) else range(1, len(masks) + 1), masks, strict=True)
+
+
+def _require_alike(path: Path, is_one_hot: bool, seen: dict[tuple[Path, bool], Path]) -> None:
+    """Otherwise one channel would be another class from case to case."""
+    seen.setdefault((path.parent, is_one_hot), path)
+    if (path.parent, not is_one_hot) in seen:
+        raise InputError(
+            f"{seen[path.parent, True]}: its first channel is all that the others leave, as a background is, but not "
+            f"so in {seen[path.parent, False]}. Name the classes in dataset.json, so that their number tells."
+        )
 
 
 def joined(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from segwright.datasets.case_table import is_table, lists_cases, lists_files
 from segwright.datasets.description import Description, name_key, read_description
-from segwright.datasets.layout import find_dataset, image_and_label_folders, organ_folder, with_valid_masks
+from segwright.datasets.layout import find_dataset, image_and_label_folders, labels_in, organ_folder, with_valid_masks
 from segwright.datasets.named_masks import read_values, with_named_classes
 from segwright.datasets.naming import by_stem, entries_in, split_channel
 from segwright.errors import Faults, InputError, some
@@ -75,13 +75,13 @@ def _true_masks(truth: Path, predicted: dict[str, Path]) -> tuple[dict[str, Path
         masks = {name: case.label for name, case in dataset.cases.items()}
         description = read_description(dataset.root).with_valid_masks(dataset.description.valid)
         return masks, _numbered_as_predicted(description, masks, predicted)
-    masks = by_stem(entries_in(truth)) if is_collection(truth) else {stem(truth): truth}
+    masks = labels_in(truth) if is_collection(truth) else {stem(truth): truth}
     if is_collection(truth) and stem(truth) in predicted.keys() - masks.keys() and is_stack(truth):
         masks = {stem(truth): truth}
     folder = truth if is_collection(truth) else container(truth).parent
     folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links stay unresolved)
     description = read_description(folder if (folder / "dataset.json").exists() else folder.parent)
-    description = with_valid_masks(description, folder.parent, masks) if is_collection(truth) else description
+    description = with_valid_masks(description, folder.parent, masks, are_all=False)
     return masks, _numbered_as_predicted(description, masks, predicted)
 
 

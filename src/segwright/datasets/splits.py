@@ -52,8 +52,9 @@ def split(
     If it `holds_back`, even the fold `all` keeps a few cases from training, for a method to decide by.
     """
     divided = _all_but_a_few if holds_back and fold == "all" else _whole_cases
+    ignore = dataset.description.ignore
     if not (chunks and chunks.enabled):
-        return divided(dataset, fold, lambda case, fold: _in_space(case, read_label(case), fold))
+        return divided(dataset, fold, lambda case, fold: _in_space(case, read_label(case), fold, ignore))
     whole = divided(dataset, fold, _in_slabs)
     train = in_chunks(whole.train, chunks, training=True)
     if fold == "all" and not holds_back:
@@ -69,7 +70,8 @@ def _all_but_a_few(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Spli
     cases = tuple(dataset.cases.values())
     if len(cases) == 1:
         return cut(cases[0], 0)
-    group_of = dataset.groups if len(set(dataset.groups.values())) > 1 else {case.name: case.name for case in cases}
+    group_of = {case.name: dataset.groups.get(case.name, case.name) for case in cases}  # a merged set may have none
+    group_of = group_of if len(set(group_of.values())) > 1 else {name: name for name in group_of}
     groups = sorted(set(group_of.values()))
     held = {groups[i] for i in _shuffled(len(groups))[: min(max(len(groups) // 10, 1), _SAMPLE_OF_ALL)]}
     train, validation = (tuple(c for c in cases if (group_of[c.name] in held) == side) for side in (False, True))
@@ -154,12 +156,14 @@ def _in_slabs(case: Case, fold: int) -> Split:
     return Split((*slab_of(case, 0, start), *slab_of(case, stop, 1)), (held_out,), how)
 
 
-def _in_space(case: Case, label: Volume, fold: int) -> Split:
+def _in_space(case: Case, label: Volume, fold: int, ignore: int | None) -> Split:
     """Holds out a slab with a fifth of the foreground, across the axis where that hides the fewest whole classes."""
     orientation = canonical(label, extent_dims(label))  # so that the stored order does not change the cut
     mask = orientation.apply(label).array[0]
-    values = distinct(mask)
+    values = [value for value in distinct(mask) if value != ignore] or [0]
     foreground = mask != (0 if 0 in values else values[0])
+    if ignore is not None:
+        foreground &= mask != ignore
     extents = [box for value in values if len(values) <= MAX_CLASSES + 1 and (box := bounding_box(mask == value))]
     options = []
     for axis, length in enumerate(mask.shape):

@@ -54,7 +54,8 @@ def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYT
         options += [(header, number, rows) for number, header in enumerate(headers, 1) if any(map(is_key, header))]
     if not options:
         return None
-    header, number, rows = max(options, key=lambda option: sum(map(bool, option[0])))  # a title has fewer cells
+    # A title has fewer cells. The first is left out, since pandas and R give their index no name.
+    header, number, rows = max(options, key=lambda option: sum(map(bool, option[0][1:])))
     body = {n: row + [""] * len(header) for n, row in enumerate(rows[number:], number + 1) if any(row)}
     if long := [n for n, row in body.items() if any(row[len(header) :])]:
         raise InputError(f"{path}: row {long[0]} has more cells than the header. Quote cells that hold the separator.")

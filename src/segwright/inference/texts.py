@@ -8,7 +8,7 @@ import torch
 
 from segwright.config import Config
 from segwright.datasets.findings import Finding
-from segwright.datasets.texts import Vocabulary
+from segwright.datasets.vocabulary import Vocabulary
 from segwright.engine.hardware import placed
 from segwright.errors import InputError
 from segwright.networks.on_transformer import TextClassifier

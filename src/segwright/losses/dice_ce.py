@@ -10,6 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from segwright.config import Config
 from segwright.engine.terms import Term, ratio
+from segwright.losses.marks import single
 from segwright.sampling.batch import Target
 
 _SMOOTHING = 1e-5
@@ -29,7 +30,7 @@ class LossConfig(Config):
 
 def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *, regions: bool) -> dict[str, Term]:
     """The `dice` term is minus the mean Dice, so the total can fall to -1."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32), memory_format=torch.contiguous_format)
+    logits = single(logits)
     logits, truth, weight = logits.flatten(2), target.values.flatten(2), target.weight.flatten(2)
     weighted_truth = truth * weight
     if regions:

@@ -34,11 +34,11 @@ class Alignment:
     """From so short an outline that only a strong edge shows."""
 
 
-def alignment(image: Array, indices: Array) -> Alignment | None:
-    """`image` is channels first. None if there is too little outline to tell."""
+def alignment(image: Array, indices: Array, ignored: int | None = None) -> Alignment | None:
+    """`image` is channels first. None if there is too little outline to tell. The `ignored` index has none."""
     rng, last = np.random.default_rng(0), np.array(indices.shape)[:, None, None] - 1
     strides = np.maximum(last // _VOXELS_A_STRIDE, 1)
-    if (points := _lines_across_outlines(indices, strides.ravel(), rng)).shape[2] < _LEAST_POINTS:
+    if (points := _lines_across_outlines(indices, ignored, strides.ravel(), rng)).shape[2] < _LEAST_POINTS:
         return None
     shifts = rng.integers(*_SHIFTS, points[:, :1].shape) * rng.choice((-1, 1), points[:, :1].shape) * strides
 
@@ -60,12 +60,15 @@ def alignment(image: Array, indices: Array) -> Alignment | None:
     return Alignment(evidence, best if others[best] > needed else None, points.shape[2] < _ENOUGH_POINTS)
 
 
-def _lines_across_outlines(indices: Array, strides: Array, rng: np.random.Generator) -> Array:
+def _lines_across_outlines(indices: Array, ignored: int | None, strides: Array, rng: np.random.Generator) -> Array:
     """Shape (axes, 4, lines): two voxels on each side of some faces between classes."""
     parts, most = [np.zeros((indices.ndim, len(_REACH), 0), int)], _POINTS // indices.ndim
     for axis in (axis for axis, length in enumerate(indices.shape) if length >= _LEAST_LENGTH):
         before, after = ((slice(None),) * axis + (span,) for span in (slice(-1), slice(1, None)))
-        faces = np.flatnonzero(differs := indices[before] != indices[after])
+        differs = indices[before] != indices[after]
+        if ignored is not None:
+            differs &= (indices[before] != ignored) & (indices[after] != ignored)
+        faces = np.flatnonzero(differs)
         faces = faces if len(faces) <= most else rng.choice(faces, most, replace=False, shuffle=False)
         parts.append(np.repeat(np.array(np.unravel_index(faces, differs.shape))[:, None], len(_REACH), 1))
         parts[-1][axis] += np.ceil(_REACH * strides[axis]).astype(int)

@@ -95,10 +95,12 @@ def measure_objects(case: Case, image: Volume, label: Volume, dims: int, among: 
     objects = ObjectFacts(voxels[voxels > 0], voxels.sum() / max(np.count_nonzero(ids >= 0), 1))
     if objects.sizes.size and not (classes > 0).any():  # objects of one voxel
         classes.flat[np.argmax(ids)] = 1
-    return replace(measure(case, image, label.holding(classes[None]), dims, among), objects=objects)
+    return replace(measure(case, image, label.holding(classes[None]), dims, among, -1), objects=objects)
 
 
-def measure(case: Case, image: Volume, label: Volume, dims: int, among: int = 1) -> CaseFacts:
+def measure(
+    case: Case, image: Volume, label: Volume, dims: int, among: int = 1, ignore: int | None = None
+) -> CaseFacts:
     """`among` is the number of cases, which share the samples of the foreground."""
     samples = max(_FOREGROUND_SAMPLES // among, _INTENSITY_SAMPLES)
     orientation = canonical(image, dims)
@@ -109,11 +111,15 @@ def measure(case: Case, image: Volume, label: Volume, dims: int, among: int = 1)
     owners = indices.ravel()[marked]
     voxels = np.bincount(owners, minlength=len(values))
     voxels[0] = indices.size - len(marked)
+    ignored = values.index(ignore) if ignore in values else None
+    drawn = slice(None) if ignored is None else owners != ignored
+    foreground = marked[drawn]
 
     content, centres, inside = content_box(image), [], True
     for axis, length in enumerate(mask.shape):
         position = marked // math.prod(mask.shape[axis + 1 :]) % length
-        inside &= not len(marked) or bool(content.start[axis] <= position.min() and position.max() < content.stop[axis])
+        if len(foreground):
+            inside &= bool(content.start[axis] <= position[drawn].min() and position[drawn].max() < content.stop[axis])
         sums = np.bincount(owners, position + 0.5, len(values))
         sums[0] = indices.size * length / 2 - sums.sum()
         centres.append(sums / voxels / length)
@@ -141,9 +147,9 @@ def measure(case: Case, image: Volume, label: Volume, dims: int, among: int = 1)
         },
         intensities=everywhere,
         blank_shares=(everywhere == intensities(np.zeros(1, int))).mean(1),
-        foreground_intensities=intensities(rng.choice(marked, samples if len(marked) else 0)),
+        foreground_intensities=intensities(rng.choice(foreground, samples if len(foreground) else 0)),
         ranges=ranges,
         totals=np.array([channel.sum(dtype=np.float64) for channel in image.array]),
         constant=tuple(c for c, x in enumerate(everywhere) if x.min() == x.max() and np.ptp(image.array[c]) == 0),
-        alignment=alignment(image.array, indices),
+        alignment=alignment(image.array, indices, ignored),
     )

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -45,6 +46,10 @@ class CaseReader:
         self._sound: set[Case] = set()
         self._marks: dict[Case, Marks] = {}
         self.task: Task = "semantic"
+
+    @property
+    def ignore(self) -> int | None:
+        return self._description.ignore
 
     @property
     def is_marked(self) -> bool:
@@ -104,9 +109,8 @@ def survey(
         with faults.noting():
             if index < least or time.monotonic() <= deadline:
                 case, (image, label) = cases[index], reader.read(cases[index], keep=True)
-                found = (measure_objects if reader.task == "instances" else measure)(
-                    case, image, label, dims, len(cases)
-                )
+                measured = measure_objects if reader.task == "instances" else partial(measure, ignore=reader.ignore)
+                found = measured(case, image, label, dims, len(cases))
                 found = replace(found, thumbnail=thumbnail(image, dims))
                 return replace(found, task=reader.task, marks=reader.marks(case) if reader.is_marked else None)
         return None

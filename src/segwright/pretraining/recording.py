@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from segwright.datasets.texts import Vocabulary
+from segwright.datasets.vocabulary import Vocabulary
 from segwright.engine.budget import Budget
 from segwright.errors import InputError, some
 from segwright.interop.hub import fetched

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from segwright.datasets.texts import Vocabulary
+from segwright.datasets.vocabulary import Vocabulary
 from segwright.engine.hardware import autocast, placed
 from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer

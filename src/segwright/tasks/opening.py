@@ -48,6 +48,8 @@ def open_data(
         **{"enabled": bool(given.get("grid")) or (task != "classify" and any(map(is_large, sound)))} | given
     )
     description, threshold = dataset.description, settings.get("threshold")
+    if description.soft and description.ignore is not None:
+        raise InputError(f"{dataset.root}: has an ignore label or valid masks, which soft_labels cannot go with.")
     reader = CaseReader(
         threshold=threshold, trust_grid=settings.get("trust_grid", False), description=description, keeps=keep
     )

@@ -12,12 +12,12 @@ from segwright.datasets.findings import TABLES, Finding, read_findings
 from segwright.datasets.grids import on_grid
 from segwright.datasets.images import read_image
 from segwright.datasets.inputs import Cases
+from segwright.datasets.label_files import read_label_file
 from segwright.datasets.labels import Structure
 from segwright.datasets.layout import find_dataset, image_and_label_folders
 from segwright.datasets.mark_files import case_name
 from segwright.datasets.marked_layout import by_class_folders, class_names, class_table, classes_in, images_of, marks_in
 from segwright.datasets.marks import Marks, as_read, points_of
-from segwright.datasets.named_masks import read_label_file
 from segwright.datasets.naming import by_stem, entries_in
 from segwright.datasets.smoothing import require_sharp
 from segwright.datasets.table import read_table

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from segwright.datasets.description import Description, name_key
 from segwright.datasets.grids import can_resample, is_cropped_to_content, on_grid, resampled, same_grid
+from segwright.datasets.label_files import label_outline, read_label_file
 from segwright.datasets.labels import BACKGROUND, Structure, structures_of
 from segwright.datasets.masks import distinct, renumbered
-from segwright.datasets.named_masks import label_outline, read_label_file
 from segwright.datasets.objects import as_objects, may_number_objects, numbers_objects
 from segwright.datasets.overlap import OverlapFound, with_overlap
 from segwright.datasets.pairing import paired_masks

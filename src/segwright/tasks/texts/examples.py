@@ -11,7 +11,8 @@ from segwright.datasets.description import Description, name_key
 from segwright.datasets.marked_layout import class_names, classes_in
 from segwright.datasets.splits import Split, split
 from segwright.datasets.table import groups_in
-from segwright.datasets.texts import Vocabulary, is_json_lines, names_of, read_records
+from segwright.datasets.texts import is_json_lines, names_of, read_records
+from segwright.datasets.vocabulary import Vocabulary
 from segwright.errors import Faults, InputError, some
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Target

@@ -20,8 +20,8 @@ from segwright.volumes.formats.signature import is_unedited, marks, signature, s
 from segwright.volumes.volume import Volume
 
 _OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
-_HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr", "n5")
-_READ_BY_BOX = (*_HOLDING_MANY_ARRAYS, "tiff", "tiles", "slices")
+HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr", "n5")
+_READ_BY_BOX = (*HOLDING_MANY_ARRAYS, "tiff", "tiles", "slices")
 _SAMPLES, _SAMPLE_SIDE = 5, 32
 
 
@@ -48,7 +48,7 @@ def write(volume: Volume, path: Path, source: Path | None = None, *, line: str |
     name, module = format_name(path), _format(path)
     if not hasattr(module, "write") or container(path) != path:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
-    if name in _HOLDING_MANY_ARRAYS and path.exists() and not is_own_mask(path):
+    if name in HOLDING_MANY_ARRAYS and path.exists() and not is_own_mask(path):
         raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
     with (replacing_set if path.name.lower().endswith(_OF_SEVERAL_FILES) else replacing)(path) as aside:
         try:
@@ -135,7 +135,7 @@ def _opened(path: Path, *, label: bool) -> Volume:
         raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
     module = import_module(f"{__name__}.{(name := format_name(path))}")
     with blaming(path):
-        volume = module.read(path, label=label) if name in (*_HOLDING_MANY_ARRAYS, "tiles") else module.read(path)
+        volume = module.read(path, label=label) if name in (*HOLDING_MANY_ARRAYS, "tiles") else module.read(path)
         return replace(volume, voxels=FileVoxels(path, volume.voxels))
 
 

@@ -1,7 +1,7 @@
 """What TIFF, HDF5 and Zarr share: axes that are named by letter, units of length, and arrays found by name."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,6 +145,15 @@ def stored_by_box(
 def chunks_for(shape: Shape, letters: str, depth: str, dims: int) -> Shape:
     spatial = f"{depth}YX"[-dims:]
     return tuple(min(n, CHUNK_SIDE[dims]) if a in spatial else 1 for n, a in zip(shape, letters, strict=True))
+
+
+def named_axes(shape: Shape, *stated: Iterable[object]) -> str:
+    """The letters of the first list of names that fits the shape. Failing that, a guess."""
+    for names in stated:
+        letters = "".join(str(name)[:1] for name in names).upper()
+        if len(letters) == len(set(letters)) == len(shape) and {"Y", "X"} <= set(letters):
+            return letters
+    return guessed_axes(shape)
 
 
 def guessed_axes(shape: Shape) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from segwright.errors import InputError, some
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.axes import Arranged, chosen_array, chunks_for, guessed_axes, stored_by_box
+from segwright.volumes.formats.axes import Arranged, chosen_array, chunks_for, named_axes, stored_by_box
 from segwright.volumes.formats.names import container
 from segwright.volumes.volume import Volume
 
@@ -71,7 +71,9 @@ def write(volume: Volume, path: Path, signature: str) -> None:
 
 def writer(path: Path) -> str:
     with _open(path) as file:
-        return str(file.attrs.get("software", "")) if len(file) == 1 else ""  # the user may have added arrays
+        arrays: list[str] = []
+        file.visititems(lambda name, item: arrays.append(name) if isinstance(item, h5py.Dataset) else None)
+        return str(file.attrs.get("software", "")) if len(file) == len(arrays) == 1 else ""  # the user may add some
 
 
 def _open(path: Path) -> h5py.File:
@@ -84,8 +86,4 @@ def _axes(array: h5py.Dataset) -> str:
     options = [[dimension.label for dimension in array.dims], stated.decode() if isinstance(stated, bytes) else stated]
     if "axistags" in array.attrs:
         options.insert(0, [axis["key"] for axis in json.loads(array.attrs["axistags"])["axes"]])
-    for names in options:
-        axes = "".join(str(name)[:1] for name in names).upper()
-        if len(axes) == len(set(axes)) == array.ndim and {"Y", "X"} <= set(axes):
-            return axes
-    return guessed_axes(array.shape)
+    return named_axes(array.shape, *options)

@@ -12,7 +12,14 @@ import tensorstore
 from segwright.errors import InputError
 from segwright.storage.text import read_json
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.axes import MM, Arranged, chosen_array, chunks_for, guessed_axes, stored_by_box
+from segwright.volumes.formats.axes import (
+    MM,
+    Arranged,
+    chosen_array,
+    chunks_for,
+    named_axes,
+    stored_by_box,
+)
 from segwright.volumes.formats.names import container
 from segwright.volumes.volume import Volume
 
@@ -47,10 +54,8 @@ def read(path: Path, *, label: bool) -> Volume:
     array = path / found[chosen_array(found, path.name, label=label)]
     store, stated = _open(array).T, _attributes(array.parent) * (array.name == "s0") + _attributes(array)
     keys = {key: value for attributes in stated for key, value in attributes.items()}
-    letters = "".join(str(name)[:1] for name in keys.get("axes", ()))[::-1].upper()
-    is_named = len(set(letters)) == len(letters) == store.ndim and {"Y", "X"} <= set(letters)
     stored = _Stored(store, store.shape, store.dtype.numpy_dtype, store.chunk_layout.read_chunk.shape)
-    voxels = Arranged(stored, letters if is_named else guessed_axes(store.shape))
+    voxels = Arranged(stored, named_axes(store.shape, list(keys.get("axes", ()))[::-1]))
     sizes = _sizes(keys, store.ndim)
     spacing = [sizes[axis] for axis in voxels.spatial]
     volume = Volume.from_spacing(voxels, spacing if all(spacing) else None)

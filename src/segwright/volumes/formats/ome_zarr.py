@@ -11,7 +11,7 @@ import zarr
 from segwright.errors import InputError
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats.axes import CHUNK_SIDE, MM, Arranged, chosen_array, guessed_axes, stored_as
+from segwright.volumes.formats.axes import CHUNK_SIDE, MM, Arranged, chosen_array, named_axes, stored_as
 from segwright.volumes.formats.names import is_zarr
 from segwright.volumes.volume import Volume
 
@@ -159,9 +159,7 @@ def _image(path: Path, *, label: bool) -> tuple[Any, dict[str, _Axis]]:
             if level := next((level for level in image["datasets"] if level["path"] == path.name), None):
                 return node, _ome_axes(image, level)
         names: Any = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS") or ()
-        letters = "".join(str(name)[0] for name in names).upper()
-        is_named = len(set(letters)) == node.ndim and {"Y", "X"} <= set(letters)
-        return node, dict.fromkeys(letters if is_named else guessed_axes(node.shape), _Axis())
+        return node, dict.fromkeys(named_axes(node.shape, names), _Axis())
     metadata = _metadata(node)
     if label and "labels" in node and (listed := _metadata(node["labels"]).get("labels")):
         return _image(path / chosen_array([f"labels/{n}" for n in listed], path.name, label=True), label=False)
