@@ -350,3 +350,10 @@ def test_a_finished_run_notices_other_data_under_a_stages_name(data, whole, tmp_
 def test_a_stages_name_may_have_its_accents_apart(tmp_path):
     (config := tmp_path / "config.yaml").write_text("stages: [{name: Ro\u0308ntgen, data: x}]", "utf-8")
     assert read_config(config, {})[0][0].name == "R\u00f6ntgen"
+
+
+def test_an_image_that_is_cut_short_costs_only_itself(tmp_path, caplog):
+    path = toy.pictures(tmp_path / "flat", 4) / "images/case1.png"
+    path.write_bytes(path.read_bytes()[:400])
+    segwright.pretrain(config(tmp_path, tmp_path, STAGES[1:2]), tmp_path / "run", steps=4, quiet=True)
+    assert any("case1.png" in line and "takes its place" in line for line in caplog.text.splitlines())

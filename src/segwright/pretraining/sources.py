@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,11 @@ class Source:
         ids, count = sorted(self.samples), min(math.ceil(_HELD_OUT * len(self.samples)), _MOST_HELD_OUT)
         return sorted(ids[n] for n in generator(0, "held out").permutation(len(ids))[:count])
 
+    def stand_in(self, key: str) -> str:
+        """The next sample that is not held out."""
+        ids = sorted(self.samples.keys() - {key, *self.held_out()}) or [key]
+        return ids[bisect(ids, key) % len(ids)]
+
     def digest(self) -> str:
         sizes = [
             (key, value.stat().st_size) if isinstance(value, Path) and value.is_file() else key
@@ -55,7 +61,14 @@ class Source:
     def marks(self, ids: Sequence[str]) -> dict[str, str | None]:
         """That change with a sample's content. None for one that is not there."""
         found = {key: self.samples.get(key) for key in ids}
-        return {key: sample_mark(value) if isinstance(value, Path) else value and key for key, value in found.items()}
+        return {key: _mark_of(value) if isinstance(value, Path) else value and key for key, value in found.items()}
+
+
+def _mark_of(path: Path) -> str:
+    try:
+        return sample_mark(path)
+    except InputError:
+        return "damaged"
 
 
 def open_source(name: str, place: Path, field: str | None, wanted: int | None = None) -> Source:

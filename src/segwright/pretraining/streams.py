@@ -1,5 +1,6 @@
 """Batches of masked samples. Each is of one stage's data."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.datasets.texts import Vocabulary
+from segwright.datasets.vocabulary import Vocabulary
+from segwright.errors import InputError
 from segwright.networks.transformer import patches_of
 from segwright.pretraining import masking
 from segwright.pretraining.buffer import source_of
@@ -18,6 +20,8 @@ from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Target
 from segwright.sampling.transfer import sent
 from segwright.volumes.box import Array
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +78,17 @@ class MaskedStream:
         return Batch({"values": tokens, "attended": words >= 0}, {})
 
     def _image(self, key: str, rng: np.random.Generator | None) -> Tensor:
-        kind, size = self.source.kind, self.plan.transformer.size(self.source.kind)
-        return cropped(cached_image(Path(self.source.samples[key]), kind, size, self.cache), kind, size, rng)
+        """A damaged file shows only now, and the stage could not resume once it was mended. So another stands in."""
+        kind, path = self.source.kind, Path(self.source.samples[key])
+        size = self.plan.transformer.size(kind)
+        try:
+            image = cached_image(path, kind, size, self.cache)
+        except InputError as error:
+            if not path.exists():
+                raise
+            image = cached_image(Path(self.source.samples[other := self.source.stand_in(key)]), kind, size, self.cache)
+            log.warning("%s", f"{error} In this run, {other} takes its place.")
+        return cropped(image, kind, size, rng)
 
     def _of_images(self, images: Tensor, kept: Array) -> tuple[dict[str, Tensor], Target]:
         images, indices = images.to(self.device), sent(kept, self.device)

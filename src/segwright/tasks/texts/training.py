@@ -18,7 +18,7 @@ from segwright import __version__
 from segwright.datasets.case import Case
 from segwright.datasets.findings import Finding
 from segwright.datasets.labels import Structure
-from segwright.datasets.texts import Vocabulary
+from segwright.datasets.vocabulary import Vocabulary
 from segwright.engine.budget import by_clock, by_steps
 from segwright.engine.hardware import fastest_precision, placed
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
@@ -96,7 +96,7 @@ def train_on_texts(job: Job, path: Path, *, quiet: bool) -> tuple[TextModel, Sco
         ranks.wait()
         if is_done:
             log.info("%s is finished already.", path)
-            return TextModel(read_checkpoint(final), job.device), read_json(folder.scores) if ranks.writes else {}
+            return TextModel(read_checkpoint(final), job.device), folder.read_scores() if ranks.writes else {}
         log.info("Task: classify texts; classes: %s.", some(recipe.classes, 8))
         log.info(
             "Cases: %d to train, %d to validate (%s).",
