@@ -1,5 +1,6 @@
 import errno
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ import zarr
 from PIL import Image
 
 import segwright
+from segwright.blocks.job import BlockJob
 from segwright.blocks.steps import Steps
 from segwright.metrics.objects import Contingency
 from segwright.volumes.box import Box
@@ -155,7 +157,7 @@ def test_a_bad_part_is_named_and_a_finished_volume_is_not_done_again(
     (tmp_path / part).unlink() if ending == ".json" else (tmp_path / part).write_bytes(sound[:30])
     said = command("predict", neuron_run, *images, "-o", tmp_path / "out", *BLOCKS)
     assert said.status == 2
-    assert part.partition("/")[2] in said.err
+    assert part.partition("/")[2] in said.err.replace("\\", "/")
     (tmp_path / part).write_bytes(sound)
     assert command("predict", neuron_run, *images, "-o", tmp_path / "out", *BLOCKS).status == 0
     assert taken.count("predict") == 13
@@ -236,7 +238,7 @@ def test_on_a_scheduler_a_killed_worker_costs_nothing(neuron_run, whole, tmp_pat
             said = command(
                 "predict", neuron_run, saved(tmp_path, ".zarr"), "-o", tmp_path / "out", *BLOCKS, "--scheduler", address
             )
-            assert (said.status, workers[0].poll(), workers[1].poll()) == (0, -9, None)
+            assert (said.status, bool(workers[0].poll()), workers[1].poll()) == (0, True, None)
         finally:
             for worker in workers:
                 worker.kill()
@@ -269,3 +271,45 @@ def test_proofread_objects_are_not_overwritten(neuron_run, tmp_path, command, fl
     table.write_bytes(text)
     zarr.open_array(tmp_path / "out" / "a.zarr" / "0")[:2] += 256
     assert "a.zarr: is not a mask that Segwright wrote, or was edited" in command(*arguments).err
+
+
+@pytest.mark.parametrize("loss", ["a chunk of probabilities", "the mask's array", "nothing but the last move"])
+def test_a_resumed_job_delivers_whole_probabilities(toy_run, tmp_path, command, monkeypatch, taken, loss):
+    image = saved(tmp_path, ".zarr", toy.blobs((16, 24, 28), 0)[0])
+    arguments = ("predict", toy_run, image, "-o", tmp_path / "out", *BLOCKS, "--probabilities")
+    deliver, folder = BlockJob.deliver, tmp_path / "out" / "a.unfinished"
+
+    def failing(job, name, path):
+        return deliver(job, name, path) if "move" in loss and name != "mask" else (tmp_path / "absent").read_bytes()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockJob, "deliver", failing)
+        assert command(*arguments).status == 1
+    if "chunk" in loss:
+        next(path for path in (folder / "probabilities.zarr" / "0").rglob("[0-9]") if path.is_file()).unlink()
+    elif "array" in loss:
+        shutil.rmtree(folder / "mask.zarr")
+    assert command(*arguments).status == 0
+    assert taken.count("predict") == (1 if "move" in loss else 2)
+    assert segwright.read(tmp_path / "out/probabilities/a.zarr").array.sum(0) == pytest.approx(1, abs=1e-3)
+    assert segwright.read(tmp_path / "out/a.zarr").array.any()
+
+
+def test_a_finished_volume_beside_a_bad_one_does_not_bar_other_options(toy_run, tmp_path, command, caplog):
+    segwright.Volume.from_spacing(toy.blobs((16, 24, 28), 0)[0][None], (0.8, 0.4, 0.4)).save(
+        good := tmp_path / "a.zarr"
+    )
+    (tmp_path / "b.h5").write_bytes(b"cut")
+    assert command("predict", toy_run, good, tmp_path / "b.h5", "-o", tmp_path / "out", *BLOCKS).status == 2
+    assert "has a spacing of 0.8 x 0.4 x 0.4 mm" in caplog.text
+    assert command("predict", toy_run, good, "-o", tmp_path / "out", *BLOCKS, "--set", "blending=constant").status == 0
+    assert not (tmp_path / "out" / "a.unfinished").exists()
+
+
+def test_an_array_added_deep_in_an_hdf5_mask_is_not_overwritten(toy_run, tmp_path, command):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["volumes/raw"] = toy.blobs((16, 24, 28), 0)[0]
+    assert command("predict", toy_run, tmp_path / "a.h5", "-o", tmp_path / "out").status == 0
+    with h5py.File(tmp_path / "out" / "a.h5", "a") as file:
+        file["volumes/labels/proofread"] = LABEL
+    assert "would overwrite it" in command("predict", toy_run, tmp_path / "a.h5", "-o", tmp_path / "out").err

@@ -1,4 +1,3 @@
-import os
 import signal
 
 import pytest
@@ -147,7 +146,7 @@ def test_ctrl_c_lets_the_step_finish_and_arrives_afterwards():
 
         def after_step(self, loop, report):
             if loop.step == 2:
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
 
     interrupts, ended = Interrupts(), []
     loop = rig.loop(plugins=[Press(), interrupts])

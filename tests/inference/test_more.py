@@ -15,6 +15,7 @@ from segwright import InputError, Volume
 from segwright.inference.options import Options
 from segwright.inference.transforms import Transform, over_passes, transform_set, uncertainty_maps
 from segwright.metrics.intervals import rank_correlation
+from segwright.tasks import prediction
 
 FREE = {"augmentation.mirror_axes": [0, 1], "patch": 32, "tensorboard.enabled": False}
 
@@ -200,3 +201,28 @@ def test_cross_validation_scores_every_case_and_filters_what_it_should(command, 
     ]
     assert specks == [False, True]
     assert "give --fold cv" in command("train", tmp_path, "-o", run, "--steps", 1).err
+
+
+def test_python_refuses_what_the_command_refuses(toy_run, toy_data):
+    with pytest.raises(InputError, match="for a model of objects"):
+        segwright.load(toy_run).predict(toy_data / "images/case0.nii.gz", settings={"decoder.least_size": 3})
+
+
+def test_where_case_is_ignored_only_true_twins_clash(toy_run, toy_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("segwright.tasks.predicting.destinations._IGNORES_CASE", True)
+    for name in ("a/x.nii.gz", "b/X.nii.gz"):
+        segwright.read(toy_data / "images/case0.nii.gz").save(tmp_path / name)
+    segwright.predict(toy_run, tmp_path / "a", tmp_path / "out", probabilities=True, uncertainty=True, quiet=True)
+    with pytest.raises(InputError, match="would be one file"):
+        segwright.predict(toy_run, [tmp_path / "a", tmp_path / "b"], tmp_path / "both", quiet=True)
+
+
+def test_jobs_that_share_a_folder_keep_each_others_confidences(toy_run, toy_data, tmp_path, monkeypatch):
+    def meanwhile(*arguments):
+        monkeypatch.undo()
+        segwright.predict(toy_run, toy_data / "images/case1.nii.gz", tmp_path, confidence=True, quiet=True)
+        prediction.predict_whole(*arguments)
+
+    monkeypatch.setattr(prediction, "predict_whole", meanwhile)
+    segwright.predict(toy_run, toy_data / "images/case0.nii.gz", tmp_path, confidence=True, quiet=True)
+    assert sorted(line[:5] for line in (tmp_path / "confidence.csv").read_text().splitlines()[1:]) == ["case0", "case1"]

@@ -1,8 +1,10 @@
+import logging
+
 import numpy as np
 import pytest
 import toy
 
-from segwright import InputError, Volume, evaluate
+from segwright import InputError, Volume, evaluate, read
 
 SQUARE = np.zeros((20, 20), np.uint8)
 SQUARE[4:14, 4:14] = 1
@@ -94,3 +96,29 @@ def test_mm_and_voxels_are_never_averaged(write, tmp_path):
     with pytest.raises(InputError, match=r"a\.png: states no voxel size"):
         evaluate(*folders)
     assert evaluate(*folders, spacing=3)["mean"]["hd95"] == 3
+
+
+def test_python_shows_the_warnings_too(toy_data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("segwright"), "propagate", False)  # as in a program with no logging set up
+    read(toy_data / "labels/case0.nii.gz").save(tmp_path / "case0.nii.gz")
+    evaluate(tmp_path, toy_data)
+    assert "have no prediction" in capsys.readouterr().err
+
+
+def test_a_lone_label_in_a_cases_folder_is_read_as_in_training(tmp_path):
+    for name in ("c1", "c2"):
+        toy.save(tmp_path / f"labels/{name}/{name}_seg.png", SQUARE)
+        toy.save(tmp_path / f"out/{name}.png", SQUARE)
+    assert evaluate(tmp_path / "out", tmp_path / "labels")["mean"]["dice"] == 1
+
+
+def test_valid_masks_count_for_a_file_and_for_a_part_of_the_cases(tmp_path):
+    for path, mask in {
+        "labels/a": SQUARE,
+        "out/a": MOVED,
+        "valid_masks/a": SQUARE & MOVED,
+        "valid_masks/b": MOVED,
+    }.items():
+        toy.save(tmp_path / f"{path}.png", mask)
+    for part in ("", "a.png"):
+        assert evaluate(tmp_path / "out" / part, tmp_path / "labels" / part)["mean"]["dice"] == 1

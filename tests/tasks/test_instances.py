@@ -185,3 +185,11 @@ def test_synapses_keep_their_sides(tmp_path):
     in_blocks = segwright.read(path).array[0]
     assert (in_blocks % 2 == whole % 2).mean() > 0.999
     assert Contingency.of(whole.astype(np.int32), in_blocks).adapted_rand_error() < 0.02
+
+
+def test_a_mask_that_outgrows_png_is_returned_and_replaces_the_old_one(cell_run, tmp_path, monkeypatch):
+    image = cell_run.parent / "data/images/case0.png"
+    segwright.predict(cell_run, image, tmp_path, quiet=True)
+    monkeypatch.setattr("segwright.inference.instances.id_type", lambda _: np.uint32)
+    written = segwright.predict(cell_run, image, tmp_path, quiet=True)
+    assert written == [*tmp_path.glob("case0.*")] == [tmp_path / "case0.tif"]

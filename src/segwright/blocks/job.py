@@ -82,6 +82,9 @@ class BlockJob:
         except ValidationError as error:
             raise InputError(f"{path}: was changed. Delete {folder} to start afresh.") from error
         if changed := [what for name, what in _CHANGED.items() if record.marks.get(name) != self.marks[name]]:
+            if not any(map(Path.is_dir, folder.iterdir())):  # it only says that an earlier job was finished
+                path.unlink()
+                return None
             raise InputError(
                 f"{folder}: holds blocks from {' and '.join(changed)}, which cannot be mixed with these. "
                 f"It began with {some((f'{k}={v}' for k, v in record.options.items()), 20) or 'no options'}. "
@@ -139,6 +142,7 @@ class BlockJob:
             write(read(self.images[0]).holding(volume.voxels), path, line=line)  # type: ignore[arg-type]
             return
         ome_zarr.sign(image, line)
+        self.store.finish(f"moving-{name}", (), {})
         with replacing_set(path) as aside:
             image.rename(aside)
 

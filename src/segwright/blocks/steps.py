@@ -93,30 +93,43 @@ class Steps:
     def take(self, stage: Stage, index: Shape = ()) -> None:
         arguments = [index] * bool(stage.grid) + [stage.level] * (stage.level is not None)
         results = getattr(self, f"_{stage.name}")(*arguments) or {}
-        self.store.finish(stage.key, index, results | {"bytes": np.array(self._written(stage, index))})
+        self.store.finish(stage.key, index, results | self._written(stage, index))
 
     def forget_damaged(self, stage: Stage) -> int:
         """Marks as undone the steps whose files were lost or cut short since: a lost chunk would read as zeros."""
         count = 0
         for index in (index for index in stage.grid or [()] if self.store.step(stage.key, index).exists()):
             with suppress(EOFError, BadZipFile, KeyError, ValueError, zlib.error):
-                if self.store.results(stage.key, index, "bytes")[0] == self._written(stage, index):
+                if self._is_sound(stage, index):
                     continue
             self.store.step(stage.key, index).unlink()
             count += 1
         return count
 
-    def _written(self, stage: Stage, index: Shape) -> int:
-        """The size of the chunks that the step wrote."""
-        names = {
-            "predict": "maps" if isinstance(self.model, InstanceModel) else "mask",
-            "decode": "parts",
-            "number": "mask",
-            "shrink": "mask",
-        }
-        if not stage.grid or stage.name not in names:
-            return 0
-        return self.store.stored_bytes(names[stage.name], stage.level or 0, stage.grid.box(index))
+    def _is_sound(self, stage: Stage, index: Shape) -> bool:
+        if stage.name in ("begin", "count"):
+            self.store.results(stage.key, index, "bytes")
+            return all(self.store.image(name).exists() for name in self._images(stage.name))
+        sizes = self._written(stage, index)
+        return self.store.results(stage.key, index, *sizes) == list(sizes.values())
+
+    def _images(self, stage: str) -> list[str]:
+        """Those that the stage makes, or writes to."""
+        has_maps = isinstance(self.model, InstanceModel)
+        more = ["probabilities"] * (self.options.probabilities and not self.store.is_moved("probabilities"))
+        return {
+            "begin": (["maps", "parts"] if has_maps else ["mask"]) + more,
+            "predict": ["maps" if has_maps else "mask", *more],
+            "decode": ["parts"],
+            **{name: ["mask"] for name in ("count", "number", "shrink")},
+        }.get(stage, [])
+
+    def _written(self, stage: Stage, index: Shape) -> Results:
+        """The size of the chunks that the step wrote, to its first image and to the probabilities."""
+        if not stage.grid or not (names := self._images(stage.name)):
+            return {"bytes": np.array(0)}
+        sizes = (self.store.stored_bytes(name, stage.level or 0, stage.grid.box(index)) for name in names)
+        return dict(zip(("bytes", "probability_bytes"), map(np.array, sizes), strict=False))
 
     def _measure(self, index: Shape) -> Results:
         box, hows = self.layout.pieces.box(index), self.recipe.plan.normalisation
@@ -143,7 +156,7 @@ class Steps:
 
     def _begin(self) -> None:
         outputs, labels = self.model.ensemble.outputs, self.model.labels
-        if self.options.probabilities:
+        if "probabilities" in self._images("begin"):
             self._create("probabilities", outputs, np.dtype(self.options.more.store))
         if isinstance(self.model, InstanceModel):
             self._create("maps", outputs, np.dtype(np.uint8))
@@ -155,9 +168,7 @@ class Steps:
     def _predict(self, index: Shape) -> None:
         """The block is written layer by layer, so that its depth costs no memory."""
         block, depth, labels = self.layout.blocks.box(index), self.layout.chunk[0], self.model.labels
-        names = ["maps" if isinstance(self.model, InstanceModel) else "mask"] + [
-            "probabilities"
-        ] * self.options.probabilities
+        names = self._images("predict")
         levels, tiles = {name: self.store.level(name) for name in names}, iter(self._scores(block))
 
         def stored(name: str, scores: Tensor) -> Array:

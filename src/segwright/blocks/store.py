@@ -60,6 +60,10 @@ class Store:
     def image(self, name: str) -> Path:
         return self.folder / f"{name}.zarr"
 
+    def is_moved(self, name: str) -> bool:
+        """Whether that image has gone to its place among the results."""
+        return self.step(f"moving-{name}").exists() and not self.image(name).exists()
+
     def volume(self, name: str, level: int = 0) -> Volume:
         return read(self.image(name) / str(level))
 

@@ -64,13 +64,13 @@ def check(
 ) -> None:
     """Read every case, summarise the data, and list all faults and likely mistakes."""
     from segwright.planning.settings import parse_assignments
-    from segwright.reports.tables import findings
+    from segwright.reports.checked import described
     from segwright.tasks import checking
 
     _require_no_data(json_file)
     checked = checking.check(data, task=task, config=config, settings=parse_assignments(assignments or ()))
     _write_json(json_file, checked)
-    if text := findings(checked):
+    if text := described(checked):
         print(text, end="\n\n", flush=True)
     if faults := checked["faults"]:
         raise InputError("\n- ".join([f"{len(faults)} fault(s) to mend before training:", *faults]))

@@ -13,7 +13,7 @@ from segwright.inference.effort import effort
 from segwright.inference.windows import widest_window, window_for
 from segwright.planning.decoder import Decoder
 from segwright.planning.frame import Frame, Grids
-from segwright.planning.likeness import warn_if_unlike
+from segwright.planning.likeness import warn_of_unlike_spacing, warn_of_unlike_values
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import grids_of, preprocess
@@ -107,17 +107,20 @@ class OwnRecipe:
     def grids(self, image: Volume, name: object) -> Grids:
         return grids_of(image, self.plan, self.data, name)
 
-    def warn_of_no_spacing(self, image: Volume, name: object) -> None:
+    def warn_of_spacing(self, image: Volume, name: object) -> None:
+        """From the header alone."""
         if image.unit != "mm" and self.data.unit == "mm" and not self.plan.spacing:
             log.warning("%s states no voxel size. That of the training images is assumed.", name)
-
-    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
-        self.warn_of_no_spacing(image, name)
         spacing = self.grids(image, name).spacing
         if self.data.seen:
-            warn_if_unlike(image, spacing, self.data.seen, name)
+            warn_of_unlike_spacing(spacing, self.data.seen, name)
         else:
             warn_of_odd_spacing(min(spacing), min(self.data.assumed_spacing), name)
+
+    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
+        self.warn_of_spacing(image, name)
+        if self.data.seen:
+            warn_of_unlike_values(image, self.data.seen, name)
         return preprocess(image, self.plan, self.data, name)
 
     def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
+from segwright.metrics.objects import THRESHOLDS
 from segwright.volumes.box import Array
-
-THRESHOLDS = tuple(np.arange(50, 100, 5) / 100)
 
 
 def overlaps(first: Array, second: Array) -> list[tuple[Array, Array]]:

@@ -9,11 +9,12 @@ import numpy as np
 
 from segwright.datasets.description import name_key
 from segwright.datasets.findings import Finding
-from segwright.metrics.boxes import THRESHOLDS, average_precision, hits
+from segwright.metrics.boxes import average_precision, hits
 from segwright.metrics.intervals import FEWEST_CASES
+from segwright.metrics.objects import THRESHOLDS
+from segwright.metrics.scores import FORMAT
 from segwright.volumes.box import Array
 
-FORMAT = 1
 HEADLINES = {"count": "mae", "detect": "map50", "classify": "accuracy"}
 SHOWN_SCORE = 0.3
 """From which a box is drawn, and counts for its case's F1."""

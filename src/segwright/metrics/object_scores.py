@@ -45,14 +45,12 @@ def summarise_objects(rows: Collection[Row]) -> Row:
     means = (float(np.nanmean(column)) if np.isfinite(column).any() else None for column in table.T)
     counts = {key: sum(row[key] for row in rows) for key in ("true", "predicted")}
     matched = {key: sum(row["matched"][key] for row in rows) for key in next(iter(rows))["matched"]}
-    union = sum(counts.values()) - matched["0.5"]
     return {
         "headline": "adapted_rand_error" if np.median([row["filled"] for row in rows]) > FILLED else "accuracy_50",
         **dict(zip(TITLES, means, strict=True)),
         "intervals": dict(zip(TITLES, bootstrap(table)[0], strict=True)),
         **counts,
         "matched": matched,
-        "pooled_accuracy_50": matched["0.5"] / union if union else None,
     }
 
 

@@ -62,7 +62,7 @@ def is_unlike(found: Sequence[float], ends: Sequence[float], spreads: Sequence[f
     return is_scaled or min(beyond, along) > _ODD_SHIFT * min(spread, spreads[1])
 
 
-def warn_if_unlike(image: Volume, spacing: Sequence[float], seen: Seen, name: object) -> None:
+def warn_of_unlike_spacing(spacing: Sequence[float], seen: Seen, name: object) -> None:
     """`spacing` is the image's, in the network's order of axes."""
     finest, coarsest = np.transpose(seen.spacing)
     if ((spacing < finest / _ODD_SPACING) | (spacing > coarsest * _ODD_SPACING)).any():
@@ -71,6 +71,9 @@ def warn_if_unlike(image: Volume, spacing: Sequence[float], seen: Seen, name: ob
             "%s has a spacing of %s mm, and the training images had %s. Check its header, and look at its mask.",
             *(name, by(spacing), trained),
         )
+
+
+def warn_of_unlike_values(image: Volume, seen: Seen, name: object) -> None:
     for index, (found, ends, spreads) in enumerate(zip(value_ranges(image), seen.ends, seen.spreads, strict=True)):
         if is_unlike(found, ends, spreads):
             warn_of_intensities(name, index if image.channels > 1 else None, found, ends)

@@ -29,7 +29,7 @@ CASE_COLUMNS = {
     "classify": ("true", "predicted", "probability_of_true"),
 }
 _MOST_CONFUSED = 30
-_FEWEST_TO_COMPARE = 6
+FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
 
 
 def overall(scores: Scores) -> Rows:
@@ -114,7 +114,7 @@ def notes(scores: Scores) -> list[str]:
         said = [f"Guessing their commonest class would have an accuracy of {scores['commonest']:.3f}."]
     if comparison := scores.get("comparison"):
         ends = comparison["mean"][scores["headline"]]["interval"]
-        if len(cases) < _FEWEST_TO_COMPARE or not ends or ends[0] <= 0 <= ends[1]:
+        if len(cases) < FEWEST_TO_COMPARE or not ends or ends[0] <= 0 <= ends[1]:
             return [*said, "These cases do not tell the two predictions apart."]
         better = "first" if (ends[0] > 0) != (scores["task"] == "count") else "other"
         said.append(f"The {better} predictions are better on these cases.")

@@ -15,6 +15,7 @@ import torch
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
 from segwright.storage.atomic import write_text
+from segwright.storage.formats import require_format
 
 FORMAT = 1
 _LINES = 200
@@ -26,6 +27,8 @@ def read_history(path: Path) -> list[dict[str, Any]]:
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             lines.append(json.loads(line))
+    if lines:
+        require_format(path, lines[-1].get("format"), FORMAT)
     return lines
 
 

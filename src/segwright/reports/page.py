@@ -13,6 +13,7 @@ from segwright.networks.cells import Cells
 from segwright.reports import curves
 from segwright.reports.cell_diagrams import diagrams
 from segwright.reports.finding_page import Draw, finding_parts
+from segwright.reports.finding_tables import number
 from segwright.reports.palette import ERRORS, Legend
 from segwright.reports.tables import score_notes, verdict_of_comparison
 from segwright.reports.views import views
@@ -102,7 +103,7 @@ def rendered(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["score"] = lambda value, form=".3f": "-" if value is None else format(value, form)
+    environment.filters["score"] = number
     environment.globals |= {"width": curves.WIDTH, "height": curves.HEIGHT}
     return (
         environment.get_template(template).render(values).encode(errors="replace").decode()

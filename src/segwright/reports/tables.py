@@ -1,16 +1,14 @@
-"""Scores and findings as plain-text tables."""
+"""Scores as plain-text tables."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from segwright.errors import by, some
+from segwright.errors import some
 from segwright.metrics.object_scores import TITLES
 from segwright.metrics.scores import Scores
 from segwright.reports import finding_tables
-from segwright.reports.finding_tables import between
+from segwright.reports.finding_tables import FEWEST_TO_COMPARE, between, number
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "surface_dice": "Surface Dice", "hd95": "HD95"}
-_FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
 
 
 def class_table(scores: Scores) -> str:
@@ -43,7 +41,7 @@ def _object_table(objects: Scores) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
+    return number(value, ".4f")
 
 
 def comparison_table(comparison: Scores) -> str:
@@ -78,7 +76,7 @@ def comparison_table(comparison: Scores) -> str:
 
 def verdict_of_comparison(comparison: Scores) -> str:
     mean, (ours, theirs) = comparison["mean"], comparison["invented"]
-    if mean["cases"] < _FEWEST_TO_COMPARE:
+    if mean["cases"] < FEWEST_TO_COMPARE:
         verdict = f"{mean['cases']} case(s) are too few to tell the two apart."
     elif mean["interval"][0] <= 0 <= mean["interval"][1]:
         verdict = "These cases do not tell the two apart: the interval holds 0."
@@ -124,57 +122,12 @@ def case_table(scores: Scores) -> str:
     return aligned([["Case", "Class", *_titles(scores)], *rows], 2)
 
 
-def findings(checked: dict[str, Any]) -> str:
-    """All that `check` found but the faults."""
-    parts = [_data_summary(checked["summary"])] if checked["summary"] else []
-    for key, title in (("notes", "Notes"), ("warnings", "Likely mistakes")):
-        if checked[key]:
-            parts.append("\n- ".join([f"{title}:", *checked[key]]))
-    return "\n\n".join(parts)
-
-
-def _data_summary(summary: dict[str, Any]) -> str:
-    def spread(key: str) -> str:
-        least, median, most = (by(values) for values in summary[key].values())
-        return median if least == most else f"median {median}, from {least} to {most}"
-
-    axes = ", ".join("zyx"[-summary["dims"] :])
-    spacing = (
-        f"{spread('spacing')} mm"
-        if summary["unit"] == "mm"
-        else "not stated, so sizes are in voxels. --set spacing=... gives it"
-    )
-    channels = some((f"{c['name']} (about {c['range'][0]:.4g} to {c['range'][1]:.4g})" for c in summary["channels"]), 8)
-    rows = [
-        [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
-        for name, row in summary["classes"].items()
-    ]
-    table = aligned([["Class", "Value", "Cases", "Share"], *rows], 2)
-    if summary["task"] == "classify":
-        table = aligned([["Class", "Cases"], *([row[0], row[2]] for row in rows)], 1)
-    elif marks := summary.get("marks"):
-        each = [[name, row[2], str(marks["classes"][name])] for name, row in zip(summary["classes"], rows, strict=True)]
-        table = aligned([["Class", "Cases", "Boxes" if summary["task"] == "detect" else "Points"], *each], 1)
-        table += "\nA case has {} to {}, and {} in the median.".format(*(marks["a_case"][n] for n in (0, 2, 1)))
-    elif objects := summary.get("objects"):
-        least, median, most = objects["voxels"]
-        table = (
-            f"Objects: {objects['count']}, of {least} to {most} voxels, and {median} in the median. "
-            "If the values are classes, give --task semantic."
-        )
-    return (
-        f"Task: {summary['task']}\nCases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\n"
-        f"Shape ({axes}): {spread('shape')}\n"
-        f"Spacing ({axes}): {spacing}\n\n{table}"
-    )
-
-
 def _titles(scores: Scores) -> list[str]:
     return [_TITLES[metric] + f" ({scores['unit']})" * (metric == "hd95") for metric in scores["mean"]]
 
 
 def _cells(row: Scores, scores: Scores) -> list[str]:
-    return ["-" if row[m] is None else format(row[m], ".3g" if m == "hd95" else ".4f") for m in scores["mean"]]
+    return [number(row[m], ".3g" if m == "hd95" else ".4f") for m in scores["mean"]]
 
 
 def aligned(rows: Sequence[Sequence[str]], text_columns: int) -> str:

@@ -19,7 +19,7 @@ from segwright.metrics.finding_scores import compare_findings
 from segwright.metrics.scores import Scores
 from segwright.metrics.scores import compare as compared
 from segwright.reports import page, sheets
-from segwright.reports.notes import recording_notes
+from segwright.reports.notes import recording_notes, showing_notes
 from segwright.storage.paths import PathLike
 from segwright.tasks.scoring.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
 from segwright.tasks.scoring.mask_pairs import Scored, score_masks
@@ -98,7 +98,7 @@ def evaluate(
             table_in(Path(given), kind) or table, Path(truth), task=kind, target=target, threshold=threshold
         )
 
-    with recording_notes() as notes:
+    with showing_notes(quiet=True), recording_notes() as notes:
         scored = score(predictions)
         scores = scored.scores
         if compare:

@@ -17,11 +17,11 @@ from segwright.inference.options import Options, adjustments
 from segwright.inference.texts import TextModel
 from segwright.methods.own_parts import Network
 from segwright.reports.notes import showing_notes
-from segwright.reports.sheets import read_confidences, write_confidences
 from segwright.storage.atomic import make_folder, write_text
 from segwright.storage.paths import PathLike, paths_of
 from segwright.tasks.configuration import for_prediction
 from segwright.tasks.loading import for_images, load
+from segwright.tasks.predicting.confidences import add_confidences, read_confidences
 from segwright.tasks.predicting.destinations import Destination, require_nothing_lost
 from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.predicting.in_blocks import Means, jobs_for, run_job
@@ -115,7 +115,7 @@ def predict_files(
     `models` are one model on each of the devices that share the work. `share` is a start and a step among the cases.
     """
     model, faults, places = models[0], Faults(), {}
-    if means.memory is not None and (model.recipe.own_network or model.ensemble.is_graph):
+    if means.memory is not None and any(part.recipe.own_network or part.ensemble.is_graph for part in model.parts):
         raise InputError("--memory can be kept only with Segwright's or nnU-Net's networks, and not through ONNX.")
     if means.memory is not None and len(models) > 1:
         raise InputError("--memory can be kept only on one device.")
@@ -134,9 +134,11 @@ def predict_files(
     table = out / "confidence.csv"
     if table.exists() and not options.confidence:
         log.warning("%s is from an earlier command, and may not describe these masks. Delete it.", table)
-    gathered = Gathered(read_confidences(table) if options.confidence else {})
+    if options.confidence:  # an edited table is refused before any work
+        read_confidences(table)
     if findings := FindingTable.of(out, model) if isinstance(model, TableModel) else None:
         findings.earlier_rows()
+    gathered = Gathered()
     thrift = plan_memory(model, whole, options, means.memory, out, means.workers or len(models))
     keep_freed_memory(thrift.keep_freed)
     make_folder(out)
@@ -157,13 +159,13 @@ def predict_files(
     finally:
         if findings and gathered.findings:
             findings.add(gathered.findings)
+        if gathered.confidences:
+            add_confidences(table, gathered.confidences)
     for name in finished if len(finished) == len(found) else ():
         jobs[name].clear()
-    if options.confidence:
-        write_confidences(table, gathered.confidences)
     what = "result" if findings else "mask"
     faults.refuse(f"{len(faults)} of {total} cases failed; {total - len(faults)} {what}(s) were written." * (total > 1))
-    return [findings.path] if findings else [place.mask for place in places.values()]
+    return [findings.path] if findings else [gathered.masks.get(name, place.mask) for name, place in places.items()]
 
 
 def _opened_for_images(opened: Callable[[], Model | TextModel]) -> Model:

@@ -14,12 +14,13 @@ from segwright.inference.findings import BoxModel, ClassModel, CountModel
 from segwright.inference.model import Model
 from segwright.inference.options import MAPS, Options
 from segwright.reports.drawing import is_own_picture
-from segwright.reports.sheets import is_object_table
+from segwright.tasks.predicting.object_files import is_object_table
 from segwright.volumes.formats import is_of_another, is_own_mask, mask_ending
 from segwright.volumes.formats.names import container, ending, innermost
 from segwright.volumes.volume import Volume
 
 _NO_PICTURE = [-1]  # values that only a format for volumes can hold
+_IGNORES_CASE = sys.platform != "linux"
 log = logging.getLogger(__name__)
 
 
@@ -83,10 +84,10 @@ def require_nothing_lost(out: Path, places: Mapping[str, Destination], cases: Ma
 
 
 def _require_only_ours(out: Path, targets: Sequence[Path], inputs: Sequence[Path]) -> None:
-    seen: dict[str, Path] = {}
-    for path in targets if sys.platform != "linux" else ():
-        if seen.setdefault(path.name.casefold(), path) != path:
-            raise InputError(f"{path} and {seen[path.name.casefold()]}: would be one file here. Rename one input.")
+    seen: dict[str, str] = {}
+    for name in map(str, targets) if _IGNORES_CASE else ():
+        if (first := seen.setdefault(name.casefold(), name)) != name:
+            raise InputError(f"{name} and {first}: would be one file here. Rename one input.")
     if out.resolve() in {innermost(path).resolve() for path in inputs if path.is_dir()}:
         raise InputError(
             f"-o {out}: is an input's own folder, and its mask would become a part of it. Give another folder."

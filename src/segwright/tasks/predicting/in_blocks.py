@@ -21,9 +21,9 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
 from segwright.reports.progress import follow
-from segwright.reports.sheets import write_objects
 from segwright.storage.atomic import NO_ROOM
 from segwright.tasks.predicting.destinations import Destination
+from segwright.tasks.predicting.object_files import write_objects
 from segwright.volumes.formats import is_read_by_box, read
 from segwright.volumes.formats.names import format_name
 
@@ -125,7 +125,7 @@ def jobs_for(
 def run_job(job: BlockJob, models: Sequence[Model], place: Destination, means: Means) -> None:
     name, layout, count = job.images[0].name, *_sized(job, means.workers or len(models), means)
     assert isinstance(job.model.recipe, OwnRecipe)
-    job.model.recipe.warn_of_no_spacing(read(job.images[0]), job.images[0])
+    job.model.recipe.warn_of_spacing(read(job.images[0]), job.images[0])
     pool = (
         cluster(means.scheduler, means.open_model) if means.scheduler and means.open_model else threads(models, count)
     )

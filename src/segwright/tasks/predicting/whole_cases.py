@@ -23,8 +23,9 @@ from segwright.reports.finding_pictures import finding_picture
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
 from segwright.reports.progress import counted
-from segwright.reports.sheets import as_text, write_objects
+from segwright.reports.sheets import as_text
 from segwright.tasks.predicting.destinations import Destination, widened
+from segwright.tasks.predicting.object_files import write_objects
 from segwright.volumes.formats import write
 from segwright.volumes.ids import moments
 from segwright.volumes.volume import Volume
@@ -34,10 +35,12 @@ _Read = tuple[Volume, tuple[Tensor, Frame] | None]
 
 @dataclass(frozen=True)
 class Gathered:
-    """What goes into a table of all cases."""
+    """What is kept of each case."""
 
-    confidences: dict[str, float]
+    confidences: dict[str, float] = field(default_factory=dict)
     findings: dict[str, Finding] = field(default_factory=dict)
+    masks: dict[str, Path] = field(default_factory=dict)
+    """Where they were written."""
 
 
 def predict_whole(
@@ -110,7 +113,10 @@ class _Work:
                 self.gathered.findings[name] = result.finding
                 return faults
             mask = model.mask(image, result.classes)
-            write(mask, widened(place.mask, mask) if place.objects else place.mask, source)
+            write(mask, path := widened(place.mask, mask) if place.objects else place.mask, source)
+            self.gathered.masks[name] = path
+            if path != place.mask:  # an earlier mask of ours, which would pass for this case's
+                place.mask.unlink(missing_ok=True)
             for kind, values in as_saved(image, result.maps, self.options).items():
                 write(values, place.maps[kind], source)
             if place.objects and isinstance(model, InstanceModel):

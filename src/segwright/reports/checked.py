@@ -1,0 +1,51 @@
+"""What `check` found, as plain text."""
+
+from typing import Any
+
+from segwright.errors import by, some
+from segwright.reports.tables import aligned
+
+
+def described(checked: dict[str, Any]) -> str:
+    """All that `check` found but the faults."""
+    parts = [_data_summary(checked["summary"])] if checked["summary"] else []
+    for key, title in (("notes", "Notes"), ("warnings", "Likely mistakes")):
+        if checked[key]:
+            parts.append("\n- ".join([f"{title}:", *checked[key]]))
+    return "\n\n".join(parts)
+
+
+def _data_summary(summary: dict[str, Any]) -> str:
+    def spread(key: str) -> str:
+        least, median, most = (by(values) for values in summary[key].values())
+        return median if least == most else f"median {median}, from {least} to {most}"
+
+    axes = ", ".join("zyx"[-summary["dims"] :])
+    spacing = (
+        f"{spread('spacing')} mm"
+        if summary["unit"] == "mm"
+        else "not stated, so sizes are in voxels. --set spacing=... gives it"
+    )
+    channels = some((f"{c['name']} (about {c['range'][0]:.4g} to {c['range'][1]:.4g})" for c in summary["channels"]), 8)
+    rows = [
+        [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
+        for name, row in summary["classes"].items()
+    ]
+    table = aligned([["Class", "Value", "Cases", "Share"], *rows], 2)
+    if summary["task"] == "classify":
+        table = aligned([["Class", "Cases"], *([row[0], row[2]] for row in rows)], 1)
+    elif marks := summary.get("marks"):
+        each = [[name, row[2], str(marks["classes"][name])] for name, row in zip(summary["classes"], rows, strict=True)]
+        table = aligned([["Class", "Cases", "Boxes" if summary["task"] == "detect" else "Points"], *each], 1)
+        table += "\nA case has {} to {}, and {} in the median.".format(*(marks["a_case"][n] for n in (0, 2, 1)))
+    elif objects := summary.get("objects"):
+        least, median, most = objects["voxels"]
+        table = (
+            f"Objects: {objects['count']}, of {least} to {most} voxels, and {median} in the median. "
+            "If the values are classes, give --task semantic."
+        )
+    return (
+        f"Task: {summary['task']}\nCases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\n"
+        f"Shape ({axes}): {spread('shape')}\n"
+        f"Spacing ({axes}): {spacing}\n\n{table}"
+    )
