@@ -1,5 +1,6 @@
 """Each kind of model in each form: it predicts as before, or is refused by name."""
 
+import io
 import json
 import shutil
 import sys
@@ -9,6 +10,7 @@ import numpy as np
 import onnx
 import oracle
 import pytest
+import torch
 import toy
 from bioimageio.core import test_model as check_package
 from oracle import configuration
@@ -16,7 +18,14 @@ from torch import nn
 
 import segwright
 from segwright import InputError
+from segwright.interop.exports.bioimageio import _Normalise
+from segwright.interop.exports.onnx_running import onnx_model
+from segwright.planning.frame import Grids
+from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
+from segwright.planning.normalisation import Normalisation
+from segwright.planning.preprocessing import normalised
 from segwright.tasks.exporting import _is_export
+from segwright.volumes.orientation import canonical
 
 SMALL = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "tensorboard.enabled": False, "report.private": True}
 
@@ -53,19 +62,42 @@ def test_onnx_predicts_alike_and_describes_itself(command, toy_run, toy_data, gr
     assert _is_export(graph)
 
 
-def test_what_onnx_lacks_is_refused(command, toy_data, graph, tmp_path):
+def test_what_onnx_lacks_is_refused(command, toy_run, toy_data, graph, tmp_path):
     for words in (
         ["predict", graph, toy_data / "images", "-o", tmp_path / "o", "--repeats", 2],
         ["predict", graph, toy_data / "images", "-o", tmp_path / "o", "--memory", "9GB"],
+        ["predict", toy_run, toy_data / "images", "-o", tmp_path / "o", "--memory", "9GB", "--ensemble", graph],
         ["train", toy_data, "-o", tmp_path / "run", "--init", graph, "--steps", 1],
         ["export", graph, "-o", tmp_path / "again.safetensors"],
     ):
         assert ((result := command(*words)).status, "ONNX" in result.err) == (2, True)
+    with pytest.raises(InputError, match="cannot be exported again"):
+        segwright.export([toy_run, graph], tmp_path / "both.safetensors", quiet=True)
     (cut := tmp_path / "cut.onnx").write_bytes(graph.read_bytes()[:5000])
     (newer := tmp_path / "newer.onnx").write_bytes(graph.read_bytes().replace(b'{"format": 1', b'{"format": 2'))
     for file, words in ((cut, "damaged"), (newer, "has format 2")):
         with pytest.raises(InputError, match=words):
             segwright.load(file)
+
+
+def test_onnx_says_so_when_it_cannot_use_the_gpu(graph, caplog, monkeypatch):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    assert onnx_model(graph, torch.device("cuda", 0), postprocessing=True).device.type == "cpu"
+    assert "runs on the CPU" in caplog.text
+
+
+@pytest.mark.parametrize("is_nnunets", [False, True])
+def test_a_packages_masked_normalisation_is_the_predictors(is_nnunets):
+    array, how = np.zeros((2, 12, 12), np.float32), Normalisation(masked=True)
+    array[:, 2:9, 3:] = np.random.default_rng(0).uniform(50, 90, (2, 7, 9))
+    array[1, 4, 5] = 0  # in one channel only, so nnU-Net counts it
+    image = segwright.Volume.from_spacing(array)
+    if is_nnunets:
+        expected, _ = preprocess_as_nnunet(image, Grids(canonical(image, 2), (1, 1), (1, 1)), [how] * 2, "", crop=False)
+    else:
+        expected = torch.stack([normalised(channel, how, 0)[0] for channel in array])
+    found = _Normalise([how] * 2, blank_is_zero=is_nnunets)(torch.from_numpy(array)[None])[0]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_portable_model_stands_alone_and_trains_on(command, toy_run, toy_data, tmp_path):
@@ -86,6 +118,8 @@ def test_a_package_passes_its_own_test_and_says_what_it_leaves(command, toy_run,
     result = command("export", toy_run, "-o", tmp_path / "my model.zip", "--license", "MIT", "--author", "A: b")
     assert (result.status, "voxels of 2 x 1 x 1 mm" in caplog.text) == (0, True)
     assert b"voxels of 2 x 1 x 1 mm" in zipfile.ZipFile(tmp_path / "my model.zip").read("README.md")
+    weights = zipfile.ZipFile(io.BytesIO(zipfile.ZipFile(tmp_path / "my model.zip").read("weights.pt")))
+    assert not [name for name in weights.namelist() if b"unet.py" in weights.read(name)]
     assert_passes(tmp_path / "my model.zip")
 
 
@@ -146,6 +180,10 @@ def test_tables_go_through_onnx_and_not_into_a_package(request, tmp_path, task, 
     assert read(segwright.load(file).predict(image)) == pytest.approx(
         read(segwright.load(run).predict(image)), 0.03, 0.02
     )
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(file).metadata_props}
+    sizing = metadata["preprocessing"]
+    assert (sizing["resize_to"] == sizing["patch"], sizing["spacing"] is None) == (task == "classify",) * 2
+    assert ("logarithm" in metadata["meaning"]) == (task == "detect")
     with pytest.raises(InputError, match="gives a table"):
         segwright.export(run, tmp_path / "m.zip", quiet=True)
 

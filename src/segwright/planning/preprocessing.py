@@ -14,7 +14,7 @@ from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
 CROP_MARGIN = 4
-_FARTHEST_BLANK = 4
+FARTHEST_BLANK = 4
 
 
 def grids_of(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grids:
@@ -52,7 +52,7 @@ def normalised(channel: Array, how: Normalisation, corner: float) -> tuple[Tenso
     blank = values == empty if how.masked else None
     shift, scale = normalise(values, how, blank)
     if blank is not None:  # round an even object, the blank would lie hundreds of its spreads away
-        values.masked_fill_(blank, ((empty - shift) / scale).clamp(-_FARTHEST_BLANK, _FARTHEST_BLANK).item())
+        values.masked_fill_(blank, ((empty - shift) / scale).clamp(-FARTHEST_BLANK, FARTHEST_BLANK).item())
     return values, (shift, scale)
 
 

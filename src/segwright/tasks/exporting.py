@@ -58,10 +58,10 @@ def export(
             stored = read_model(paths_of(model)[0], checkpoint)
             weights = {f"model/{name}": value for name, value in stored.group("model").items()}
             Checkpoint({key: stored.record[key] for key in ("task", "text")} | about, weights).write(path)
-        elif loaded.ensemble.is_graph:
+        elif any(part.ensemble.is_graph for part in loaded.parts):
             raise InputError("An ONNX model cannot be exported again. Give the run that it came from.")
         elif ending == ".safetensors":
-            if loaded.recipe.own_network:
+            if any(part.recipe.own_network for part in loaded.parts):
                 log.warning("The file holds no code, so it loads only where your own network is given. ONNX holds it.")
             stored = packed(loaded)
             Checkpoint({**about, **stored.record}, stored.tensors).write(path)

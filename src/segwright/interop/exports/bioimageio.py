@@ -23,15 +23,18 @@ from segwright.interop.exports import MARK
 from segwright.interop.exports.graph import Interface, Scores
 from segwright.interop.exports.onnx_files import OPSET, onnx_graph
 from segwright.planning.normalisation import Normalisation
+from segwright.planning.preprocessing import FARTHEST_BLANK
 from segwright.randomness import generator
 
-_FARTHEST_BLANK = 4
 _REFERENCE = {"text": "Ronneberger, Fischer and Brox. U-Net. MICCAI 2015.", "doi": "10.1007/978-3-319-24574-4_28"}
 log = logging.getLogger(__name__)
 
 
 class _Normalise(nn.Module):
-    """Each channel by its own rule, measured on whatever it is given. The blank is the first voxel's value."""
+    """Each channel by its own rule, measured on whatever it is given.
+
+    The blank is the first voxel's value, or for nnU-Net where all channels are 0. nnU-Net would also fill its holes.
+    """
 
     def __init__(self, hows: Sequence[Normalisation], *, blank_is_zero: bool) -> None:
         super().__init__()
@@ -42,7 +45,7 @@ class _Normalise(nn.Module):
         for index, how in enumerate(self._hows):
             x = image[:, index].flatten(1)
             x = x.clamp(*how.clip) if how.clip else x
-            blank = x == (0 if self._blank_is_zero else x[:, :1])
+            blank = image.abs().sum(1).flatten(1) == 0 if self._blank_is_zero else x == x[:, :1]
             weight = (~blank).float() if how.masked else torch.ones_like(x)
             weight = weight / weight.sum(1, True).clamp_min(1)
             if how.unit_range:
@@ -52,7 +55,7 @@ class _Normalise(nn.Module):
                 x = x - ((x * weight).sum(1, True) if how.mean is None else how.mean)
                 x = x / (how.std or (x * x * weight).sum(1, True).sqrt().clamp_min(1e-8))
             if how.masked:
-                x = torch.where(blank, x.clamp(-_FARTHEST_BLANK, _FARTHEST_BLANK) * float(not self._blank_is_zero), x)
+                x = torch.where(blank, x.clamp(-FARTHEST_BLANK, FARTHEST_BLANK) * float(not self._blank_is_zero), x)
             channels.append(x)
         return torch.stack(channels, 1).reshape_as(image)
 
@@ -161,26 +164,23 @@ def _axes(face: Interface) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 
 
 def _left_to_the_user(model: Model, face: Interface, *, is_normalised_inside: bool) -> list[str]:
-    recipe, labels, unit = (
-        model.recipe,
-        model.labels,
-        "mm" if face.unit == "mm" else "times those of the training images",
+    recipe, unit = model.recipe, "mm" if face.unit == "mm" else "times those of the training images"
+    needs_all = any(how.masked or how.mean is None for how in recipe.normalisation) and is_normalised_inside
+    tiles = (
+        "Give the whole image as one tile, since the network itself measures its normalisation on what it gets."
+        if needs_all
+        else f"Use tiles of about {by(face.patch)} that overlap."
     )
     notes = [
         f"Resample the image to voxels of {by(face.spacing)} {unit}, along {', '.join(face.axes)}.",
-        f"Use tiles of about {by(face.patch)} that overlap. `segwright predict` would also blend and mirror them.",
+        f"{tiles} `segwright predict` would also blend windows and mirror them.",
     ]
     if len(face.patch) == 3:
         own = "for NIfTI, z runs from foot to head, y from back to front and x from left to right"
         notes.append(f"Orient it as in training: {own if isinstance(recipe, OwnRecipe) else 'as nnU-Net read it'}.")
-    if not isinstance(recipe, OwnRecipe) or recipe.plan.crop:
+    if face.crops:
         notes.append("Crop any blank border first.")
-    if is_normalised_inside:
-        notes.append("Normalisation is inside the network, and what it measures is each tile's. Prefer one large tile.")
-    if model.ensemble.maps:
-        return [*notes, f"It gives the maps {', '.join(face.outputs)}, and no objects. Decode those yourself."]
-    how = "Each channel is a mask above 0.5" if labels.regions else "The highest channel is the class"
-    notes.append(f"{how}. The channels are, in order: {', '.join(face.outputs)}.")
+    notes.append(f"{face.meaning} The channels are, in order: {', '.join(face.outputs)}.")
     if getattr(recipe, "largest_only", ()) or getattr(recipe, "postprocessing", ()):
         notes.append("The model's postprocessing, which keeps the largest part of some classes, is not applied.")
     return notes
@@ -195,7 +195,11 @@ def _test_image(hows: Sequence[Normalisation], face: Interface) -> Tensor:
 
 def _torchscript(module: nn.Module, image: Tensor) -> bytes:
     with warnings.catch_warnings(action="ignore"):  # it is deprecated, but is what Fiji and QuPath run
-        torch.jit.save(torch.jit.trace(module, image), file := io.BytesIO())
+        torch.jit.save(torch.jit.trace(module, image), traced := io.BytesIO())
+    with zipfile.ZipFile(traced) as source, zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name in source.namelist():
+            if not name.endswith(".debug_pkl"):  # stack traces, which hold local paths
+                archive.writestr(name, source.read(name))
     return file.getvalue()
 
 

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from segwright.errors import InputError
 from segwright.inference.committee import Committee
+from segwright.inference.findings import BoxModel, CountModel
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.networks.outputs import listed
+from segwright.sampling.mark_targets import OFFSET_GAIN
 from segwright.volumes.box import Shape
 
 
@@ -45,6 +47,12 @@ class Interface:
     outputs: list[str]
     values: dict[str, Any]
     """The label values of each class."""
+    meaning: str
+    """Of the outputs."""
+    crops: bool = True
+    """Whether a blank border is cut off first."""
+    stretches: bool = False
+    """Whether each whole image is resized to the patch, whatever its voxels' size."""
 
     @staticmethod
     def of(model: Model, form: str) -> "Interface":
@@ -59,12 +67,22 @@ class Interface:
         if not isinstance(recipe, OwnRecipe):
             names = [str(channel) for channel in range(recipe.channels)]
             unit = "mm" if recipe.takes_volumes else "voxel"
-            return Interface(
-                recipe.widest_window(divisor), divisor, recipe.spacing, unit, names, _outputs(model), values
-            )
+            window = recipe.widest_window(divisor)
+            return Interface(window, divisor, recipe.spacing, unit, names, _outputs(model), values, _meaning(model))
         plan, data = recipe.plan, recipe.data
         step = None if plan.custom.network or plan.transformer.enabled else divisor
-        return Interface(plan.patch, step, recipe.spacing, data.unit, list(data.channels), _outputs(model), values)
+        return Interface(
+            plan.patch,
+            step,
+            recipe.spacing,
+            data.unit,
+            list(data.channels),
+            _outputs(model),
+            values,
+            _meaning(model),
+            crops=plan.crop,
+            stretches=plan.task == "classify",
+        )
 
     @property
     def axes(self) -> str:
@@ -89,3 +107,17 @@ def _outputs(model: Model) -> list[str]:
     names = dict(zip(labels.structure_outputs(), (s.name for s in labels.structures), strict=True))
     classes = [names.get(row, "background") for row in range(labels.outputs)]
     return [*classes, "density"] if ensemble.outputs > len(classes) else classes
+
+
+def _meaning(model: Model) -> str:
+    if maps := model.ensemble.maps:
+        distances = " A distance d, from -1 to 1, is given as (d + 1) / 2." * any(maps.is_signed)
+        return f"Each channel is a map from 0 to 1, from which objects have to be decoded.{distances}"
+    if isinstance(model, BoxModel):
+        return (
+            "A box lies at each peak of a class's channel. There, a size is the natural logarithm of its side in "
+            f"voxels, and its centre is offset * side / {OFFSET_GAIN} from the voxel's."
+        )
+    if isinstance(model, CountModel):
+        return "The count is the sum of the density."
+    return "Each channel is a mask above 0.5." if model.labels.regions else "The highest channel is the class."

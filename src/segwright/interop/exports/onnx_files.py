@@ -24,18 +24,21 @@ def as_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
     face, name = Interface.of(model, "ONNX"), "logits" if model.ensemble.logits else "scores"
     preprocessing = {
         "axes": face.axes,
-        "spacing": face.spacing,
+        "crop": face.crops,
+        "spacing": None if face.stretches else face.spacing,
+        "resize_to": face.patch if face.stretches else None,
         "unit": face.unit,
         "channels": face.inputs,
         "normalisation": [how.model_dump(mode="json") for how in model.recipe.normalisation],
         "patch": face.patch,
-        "multiple_of": face.step,
+        "multiple_of": None if face.stretches else face.step,
     }
     metadata = {
         "segwright": {"format": FORMAT, **about, **described(model)},
         "preprocessing": preprocessing,
         "labels": face.values,
         "outputs": face.outputs,
+        "meaning": "Logits, before the softmax or sigmoid. " * model.ensemble.logits + face.meaning,
     }
     graph = onnx_graph(Scores(model), face, name, {key: json.dumps(value) for key, value in metadata.items()})
     log.info(

@@ -1,6 +1,7 @@
 """An exported ONNX file as a model that our predictor runs."""
 
 import json
+import logging
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,6 +17,8 @@ from segwright.interop.nnunet.model import nnunet_ensemble
 from segwright.interop.stored_models import nnunet_parts, tidied
 from segwright.storage.checkpoint import FORMAT
 from segwright.storage.formats import require_format
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -45,6 +48,9 @@ def onnx_model(path: Path, device: torch.device, *, postprocessing: bool) -> Mod
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch has its turn between windows
     has_gpu = device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+    if device.type == "cuda" and not has_gpu:
+        log.warning("%s runs on the CPU, since this ONNX Runtime has no CUDA. Install onnxruntime-gpu for that.", path)
+        device = torch.device("cpu")
     providers = [("CUDAExecutionProvider", {"device_id": device.index})] * has_gpu + ["CPUExecutionProvider"]  # type: ignore[list-item]
     try:
         session = onnxruntime.InferenceSession(content, options, providers)
