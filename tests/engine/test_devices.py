@@ -106,3 +106,5 @@ def test_a_strided_pointwise_kernel_on_few_channels_gets_its_true_gradient(dims,
     y = placed(placed(layer.float(), cpu), cpu)(channels_last(x))
     assert y.is_contiguous() == (channels < 16)
     torch.testing.assert_close(torch.autograd.grad(y.square().mean(), layer.weight)[0], expected.float())
+    with torch.no_grad():  # nothing is copied for a prediction
+        assert not layer(channels_last(x)).is_contiguous()

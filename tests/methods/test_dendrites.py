@@ -10,8 +10,9 @@ from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
 from segwright.methods.dendrites import Dendrites, is_gain
 from segwright.methods.protocols import Setup
+from segwright.networks.candidates import operation
 from segwright.networks.cost import cost_of
-from segwright.networks.dendrite_sites import chosen_modules
+from segwright.networks.dendrite_sites import chosen_modules, sites_of
 from segwright.networks.dendrites import Site, grow
 from segwright.networks.structure import reshape
 from segwright.networks.unet import UNet, UNetConfig
@@ -67,7 +68,7 @@ class Scripted(Plugin):
         self.momenta.append(len(loop.phases[0].optimizer.state))
 
     def after_step(self, loop, report):
-        report.measured["validation"] = {"pseudo_dice": next(self.scores), "terms": {}}
+        report.measured["validation"] = {"pseudo_dice": (score := next(self.scores)), "loss": score, "terms": {}}
         self.ended.append(loop.model[0].weight.detach().clone())
         self.rates.append(report.updates["main"].lr)
 
@@ -108,6 +109,11 @@ def test_a_score_of_zero_is_no_stall():
     assert loop.edits[0]["step"] == 15
 
 
+def test_an_error_of_zero_is_a_best_to_keep():
+    loop, script, _ = scripted_run([0.5, 0.0] + [0.3] * 20, monitor="loss")
+    assert loop.model[0].weight.equal(script.ended[1])
+
+
 def test_the_last_cycle_that_a_limit_allows_gets_the_rest_of_the_budget():
     loop, _, stop = scripted_run([n / 200 for n in range(1, 101)], longest=10, most_parameters=10)
     assert (loop.step, stop) == (100, None)
@@ -127,6 +133,18 @@ def test_modules_are_chosen_by_type_or_name_and_keep_their_norms():
     assert chosen_modules(network, ["conv2d"], ["encoder.1", "head"]) == ["encoder.0.0", "decoder.0.0"]
     with pytest.raises(InputError, match="no module stem"):
         chosen_modules(network, [], ["stem"])
+
+
+def test_a_users_part_called_dendrites_is_not_replaced():
+    assert chosen_modules(nn.ModuleDict({"dendrites_head": nn.Conv2d(1, 2, 1)}), [], []) == ["dendrites_head"]
+    with pytest.raises(InputError, match="Rename that part"):
+        chosen_modules(nn.ModuleDict({"dendrites": nn.Conv2d(1, 2, 1)}), [], [])
+
+
+def test_a_gate_of_linear_layers_has_its_channels_first_and_a_perceptron_last():
+    network = nn.Sequential(operation("excitation", "normal", 8, (3, 3), (2, 2))[0], nn.Linear(5, 7))
+    sites = sites_of(network, ["0", "1"], lambda: network(torch.ones(2, 8, 6, 5)))
+    assert [(site.axis, site.channels) for site in sites] == [(1, 8), (-1, 7)]
 
 
 def test_the_mobile_networks_cost_is_counted():

@@ -71,6 +71,15 @@ def test_the_manuals_monai_example(tmp_path, monkeypatch, command):
     assert "was given in Python" in command("predict", "RUN", "scan.nii.gz", "-o", "out").err
 
 
+@pytest.mark.parametrize(
+    ("rule", "words"), [({"least_steps": 9}, "too short for freeze"), ({"excludes": {"ema": "no"}}, "freeze and ema")]
+)
+def test_an_installed_method_is_held_to_its_own_rules(package, tmp_path, monkeypatch, rule, words):
+    monkeypatch.setattr(f"mine.Freeze.{next(iter(rule))}", *rule.values())
+    with pytest.raises(InputError, match=words):
+        segwright.train(toy.pictures(tmp_path, 2), tmp_path / "run", steps=2, methods=["freeze", "ema"], quiet=True)
+
+
 def test_parts_from_entry_points_work_on_the_command_line(package, command, tmp_path):
     data, run = toy.pictures(tmp_path / "data"), tmp_path / "run"
     settings = [

@@ -12,8 +12,11 @@ from torch import nn
 
 import segwright
 from segwright import InputError
+from segwright.planning.structure_rules import coming_cost
 from segwright.storage.checkpoint import read_checkpoint
 from segwright.tasks.runs import saving
+from segwright.tasks.runs.job import Job
+from segwright.tasks.runs.preparation import open_source, prepare
 
 QUICK = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "validation.times": 6, "validation.batches": 2}
 QUICK |= {"tensorboard.enabled": False, "report.private": True}
@@ -135,7 +138,9 @@ for name, own in {OWN}.items():
 def test_it_combines_with_the_other_methods(data, name, tmp_path):
     more = ["mixup", "cutmix", "plateau", "gradient-monitor"]
     more += ["swa"] if name == "search" else ["deep-supervision"]
-    stored = trained(data, tmp_path, name, *more, settings={"gradient_monitor.every": 7, "mixup.previews": 2})
+    settings = {"gradient_monitor.every": 7, "mixup.previews": 2}
+    settings |= {"gradient_monitor.layers": "down.0.edges.down-2-from-0.5.1.conv"} if name == "search" else {}
+    stored = trained(data, tmp_path, name, *more, settings=settings)
     assert stored.record["structure"]
     assert json.loads((tmp_path / "validation.json").read_text())["mean"]["dice"] > 0.5
 
@@ -189,3 +194,59 @@ def test_the_mobile_network_grows_at_half_resolution(tmp_path):
     trained(data, tmp_path / "run", "dendrites", settings=blocks | {"network.mobile": True, "input_scale": 0.5})
     assert final(tmp_path / "run").record["plan"]["target_spacing"] == [2, 2]
     assert json.loads((tmp_path / "run/validation.json").read_text())["mean"]["dice"] > 0.8
+
+
+def cells_of(down, up):
+    return {"cells.down": [[[down, 0], ["conv", 1]]], "cells.up": [[[up, 0], ["conv", 1]]]}
+
+
+def with_dendrites(**counts):
+    return {"grown": [{"name": name, "channels": channels, "count": n} for name, (channels, n) in counts.items()]}
+
+
+@pytest.mark.parametrize(
+    "structures",
+    [
+        ({}, with_dendrites(head=(2, 2)), with_dendrites(head=(2, 1))),
+        (cells_of("max-pool", "identity"), cells_of("dilated", "separable") | with_dendrites(head=(2, 1))),
+    ],
+)
+def test_models_that_differ_only_in_structure_are_one_ensemble(data, tmp_path, structures):
+    runs, image = [tmp_path / str(n) for n in range(len(structures))], data / "images/case0.png"
+    for seed, (run, structure) in enumerate(zip(runs, structures, strict=True)):
+        settings = QUICK | structure | {"precision": "fp32"}
+        segwright.train(data, run, steps=3, seed=seed, settings=settings, quiet=True)
+    mean = sum(segwright.load(run).details(image).probabilities.array for run in runs) / len(runs)
+    for model in (runs, segwright.export(runs, tmp_path / "all.safetensors", quiet=True)):
+        found = segwright.load(model).details(image, uncertainty=True)
+        assert found.probabilities.array == pytest.approx(mean, abs=1e-5)
+    segwright.train(data, tmp_path / "more", steps=1, init=tmp_path / "all.safetensors", quiet=True)
+    assert json.loads((tmp_path / "more/init.json").read_text())["missing"] == []
+
+
+@pytest.mark.slow
+def test_folds_of_objects_find_their_own_cells_and_predict_together(tmp_path):
+    data, run = toy.cell_pictures(tmp_path / "data", 2), tmp_path / "run"
+    settings = QUICK | OWN["search"] | {"precision": "fp32"}
+    segwright.train(data, run, steps=60, fold="cv", task="instances", methods="search", settings=settings, quiet=True)
+    assert len({(run / f"fold_{n}/architecture.json").read_text() for n in (0, 1)}) == 2
+    graph = segwright.export(run, tmp_path / "folds.onnx", quiet=True)
+    ours, theirs = (segwright.load(m).details(data / "images/case0.png").probabilities.array for m in (run, graph))
+    assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+def test_only_the_heads_dendrites_go_when_the_outputs_change(tmp_path):
+    """A counting model's head has two channels of its three outputs, and here a hidden layer has three."""
+    dots = toy.dot_pictures(tmp_path / "dots", 3)
+    settings = QUICK | {"network.widths": [3, 8, 8]} | with_dendrites(head=(2, 1), **{"encoder.0.0": (3, 1)})
+    segwright.train(dots, tmp_path / "count", steps=1, settings=settings, quiet=True)
+    masks = toy.pictures(tmp_path / "masks", 3, (24, 24), values=(1, 2, 3))
+    for data, kept in ((masks, ["encoder.0.0"]), (dots, ["head", "encoder.0.0"])):
+        model = segwright.train(data, data / "run", steps=1, init=tmp_path / "count", quiet=True)
+        assert [site.name for site in model.recipe.plan.grown] == kept
+
+
+@pytest.mark.parametrize(("methods", "cost"), [((), 1), (["search"], 5), (["dendrites"], 3)])
+def test_time_is_kept_to_score_the_network_that_the_run_may_end_with(data, methods, cost):
+    job = Job.of(data, duration="10m", methods=methods, settings=QUICK)
+    assert coming_cost(prepare(job, open_source(job)).planned.plan) == cost

@@ -310,3 +310,11 @@ def test_a_passing_read_error_is_not_taken_for_damage(data, run, monkeypatch):
 def test_an_empty_checkpoint_is_damage(data, run):
     (run / "checkpoints/final.safetensors").write_bytes(b"")
     assert segwright.load(run).predict(data / "images" / "case0.png").shape == (40, 48)
+
+
+@pytest.mark.parametrize("name", ["validation.json", "log.jsonl"])
+def test_scores_and_history_of_a_newer_format_are_refused(toy_data, toy_run, tmp_path, name):
+    run = shutil.copytree(toy_run, tmp_path / "run")
+    (run / name).write_text((run / name).read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(InputError, match="has format 2"):
+        segwright.train(toy_data, run, steps=150, quiet=True)

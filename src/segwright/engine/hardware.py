@@ -98,7 +98,7 @@ def _fails_channels_last(layer: nn.Module) -> bool:
 
 
 def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
+    return tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs) if torch.is_grad_enabled() else inputs
 
 
 def keep_freed_memory(keep: bool = True) -> None:

@@ -16,6 +16,7 @@ from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.methods.own_parts import Network, OwnParts, built
 from segwright.networks.dendrites import grow
+from segwright.networks.structure import Structure
 from segwright.planning.decoder import Decoder
 from segwright.planning.plan import DataProfile, Plan
 from segwright.storage.checkpoint import Checkpoint
@@ -32,7 +33,10 @@ def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | N
         build = partial(_own_network, own, recipe.plan, recipe.data)
     else:
         members = [{n: value for n, value in each.items() if not n.startswith("side_head.")} for each in members]
-    ensemble = replace(own_ensemble(recipe), weights=[each.copy for each in members], build=build)
+    structures = [Structure.model_validate(each) for each in checkpoint.record.get("structures", ())]
+    if len(structures) not in (0, len(members)):
+        raise InputError("The model describes another number of networks than it holds. Copy it again.")
+    ensemble = replace(own_ensemble(recipe), weights=[m.copy for m in members], build=build, structures=structures)
     ensemble.require_fit()
     return own_kind(recipe, ensemble)
 

@@ -27,8 +27,6 @@ _SAME_WORK = {
     "patch",
     "network",
     "transformer",
-    "cells",
-    "grown",
     "custom",
     "maps",
     "count",
@@ -50,8 +48,30 @@ def together(models: Sequence[Model], names: Sequence[object]) -> Model:
         if any(model.ensemble.maps or model.ensemble.head for model in models):
             raise InputError(f"{some(names)}: models of this task can be averaged only if they have one plan.")
         return Committee(models)
-    weights = [load for model in models for load in model.ensemble.weights]
-    return type(first)(first.recipe, replace(first.ensemble, weights=weights, _loaded={}), palette=first.palette)
+    return _as_one(models)
+
+
+def _as_one(models: Sequence[Model]) -> Model:
+    """The costliest goes first, since time and memory are planned for the first."""
+    recipe, ordered = _own(models[0]), sorted(models, key=lambda model: -_own(model).plan.structure.cost)
+    structures = [
+        structure
+        for model in ordered
+        for structure in model.ensemble.structures or [_own(model).plan.structure] * len(model.ensemble.weights)
+    ]
+    ensemble = replace(
+        ordered[0].ensemble,
+        weights=[load for model in ordered for load in model.ensemble.weights],
+        structures=structures if len(set(structures)) > 1 else (),
+        _loaded={},
+    )
+    recipe = replace(recipe, plan=recipe.plan.restructured(structures[0].changes))
+    return type(models[0])(recipe, ensemble, palette=models[0].palette)
+
+
+def _own(model: Model) -> OwnRecipe:
+    assert isinstance(model.recipe, OwnRecipe)
+    return model.recipe
 
 
 def _outputs(model: Model) -> object:
@@ -66,8 +86,10 @@ def _work(model: Model) -> object:
     """Models with the same can share their preprocessing and their windows."""
     if isinstance(model, Committee) or model.ensemble.is_graph or not isinstance(recipe := model.recipe, OwnRecipe):
         return None
-    assumed = recipe.data.unit, recipe.data.assumed_spacing
-    return recipe.plan.model_dump(include=_SAME_WORK), recipe.plan.augmentation.mirror_axes, assumed
+    plan, data = recipe.plan, recipe.data
+    kind = "cells" if plan.cells.down else plan.search.enabled and plan.search
+    grid = "mm" if data.unit == "mm" else data.assumed_spacing
+    return plan.model_dump(include=_SAME_WORK), plan.augmentation.mirror_axes, kind, grid
 
 
 class Committee(Model):
@@ -76,6 +98,10 @@ class Committee(Model):
     def __init__(self, models: Sequence[Model]) -> None:
         super().__init__(models[0].recipe, models[0].ensemble, models[0].first_stage, models[0].palette)
         self.models = models
+
+    @property
+    def parts(self) -> Sequence[Model]:
+        return [part for model in self.models for part in model.parts]
 
     def twin(self) -> Model:
         return Committee([model.twin() for model in self.models])

@@ -17,6 +17,7 @@ from segwright.inference.predictor import Scorer
 from segwright.inference.transforms import Transform, dropping, over_passes
 from segwright.networks.frozen import frozen, outline
 from segwright.networks.outputs import listed
+from segwright.networks.structure import Structure, reshape
 from segwright.networks.unet import UNet, UNetConfig
 from segwright.sampling.maps import Maps
 from segwright.volumes.box import Shape
@@ -51,6 +52,8 @@ class Ensemble:
     """What the outputs are, if not classes."""
     head: Head | None = None
     make: Callable[[UNetConfig, int, int], nn.Module] = UNet
+    structures: Sequence[Structure] = ()
+    """Each member's, where search or growth made them differ. The first is the costliest, and is what `make` gives."""
     measures: bool = False
     """Whether batch norm takes each window's own statistics."""
     is_graph: ClassVar[bool] = False
@@ -77,11 +80,11 @@ class Ensemble:
         if index not in self._loaded:
             if not keep:
                 self.unload()
+            empty = self._empty(index)
             if self.build:
-                (own := self.build()).load_state_dict(self.weights[index]())
-                self._loaded[index] = placed(own.eval(), self.device)
+                empty.load_state_dict(self.weights[index]())
+                self._loaded[index] = placed(empty.eval(), self.device)
             else:
-                empty = outline(self.config, self.channels, self.outputs, self.make)
                 self._loaded[index] = frozen(
                     empty, self.weights[index](), self.device, self.precision, measures=self.measures
                 )
@@ -97,7 +100,7 @@ class Ensemble:
 
     def plain_network(self, index: int) -> nn.Module:
         """As it was trained, on the CPU in single precision."""
-        network = self.build() if self.build else outline(self.config, self.channels, self.outputs, self.make)
+        network = self._empty(index)
         network.load_state_dict(self.weights[index](), assign=True)
         return network.cpu().float().eval().requires_grad_(False)
 
@@ -137,6 +140,14 @@ class Ensemble:
 
     def unload(self) -> None:
         self._loaded.clear()
+
+    def _empty(self, index: int) -> nn.Module:
+        """That member's network, still without its weights."""
+        network = self.build() if self.build else outline(self.config, self.channels, self.outputs, self.make)
+        if self.structures and index:
+            with nullcontext() if self.build else torch.device("meta"):
+                reshape(network, self.structures[index].changes)
+        return network
 
     def _features(self, network: nn.Module, windows: Tensor) -> Tensor:
         if self.earlier_classes:

@@ -25,7 +25,7 @@ from segwright.inference.predictor import Cover, Scorer, predict_slabs
 from segwright.inference.recipe import Recipe
 from segwright.inference.sources import Source, of_tensor, padded
 from segwright.inference.storing import as_saved
-from segwright.inference.transforms import dropout_layers, transform_set, uncertainty_maps
+from segwright.inference.transforms import Transform, dropout_layers, transform_set, uncertainty_maps
 from segwright.planning.frame import Frame
 from segwright.planning.topology import rounded_up
 from segwright.randomness import torch_seed
@@ -102,6 +102,7 @@ class Model:
         A model that counts, detects or classifies returns a dictionary instead: see `docs/tasks.md`.
         """
         options = Options(tta=str(tta), combine=combine, repeats=repeats, more=adjustments(settings or {}))
+        self.require(options)
         volume, name = self._opened(image)
         return self.answer(volume, self.infer(volume, name, options))
 
@@ -125,12 +126,18 @@ class Model:
             confidence=not self.ensemble.maps,
             more=adjustments(settings or {}),
         )
+        self.require(options)
         volume, name = self._opened(image)
         result = self.infer(volume, name, options)
         confidence = math.nan if result.confidence is None else result.confidence
         return Details(
             mask=self.mask(volume, result.classes), confidence=confidence, **as_saved(volume, result.maps, options)
         )
+
+    @property
+    def parts(self) -> Sequence["Model"]:
+        """Each with a recipe and an ensemble of its own."""
+        return [self, *filter(None, [self.first_stage])]
 
     def answer(self, image: Volume, result: Result) -> Any:
         return self.mask(image, result.classes)
@@ -149,9 +156,20 @@ class Model:
 
     def require(self, options: Options) -> None:
         """Refuses what this model cannot do for any image."""
-        if options.more.decoder.model_fields_set and not self.ensemble.maps:
+        ensemble = self.ensemble
+        if options.more.decoder.model_fields_set and not ensemble.maps:
             raise InputError("The decoder's settings are for a model of objects, and this one gives classes.")
-        self._cover_and_member((1,) * len(self.recipe.spacing), options, NO_LIMIT)
+        if options.more.batch_statistics and (ensemble.build or ensemble.is_graph):
+            raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
+        if options.repeats > 1 and ensemble.is_graph:
+            raise InputError("An ONNX model has no dropout to repeat. Give the run, or its .safetensors export.")
+        if options.repeats > 1 and not dropout_layers(ensemble.network(0)):
+            raise InputError(
+                "This model has no dropout, so repeats would all be alike. Train with network.dropout=0.2."
+            )
+        window = self.cover(smallest := (1,) * len(self.recipe.spacing), options).window
+        if not self.is_plain(options):
+            self._transforms(smallest, window, options)
 
     def prepare(self, image: Volume, name: object) -> tuple[Tensor, Frame]:
         """What the first network will see of a clean image."""
@@ -209,7 +227,8 @@ class Model:
         self, image: Tensor | Source, shape: Shape, options: Options, allowance: Allowance, part: Box | None = None
     ) -> Iterator[Tensor]:
         """Of a preprocessed image or a part of it, in slabs."""
-        cover, member = self._cover_and_member(shape, options, allowance, part)
+        cover = self.cover(shape, options, part)
+        member = self._member(shape, cover, options, part, keep=allowance.all_members)
         if cover.shape != shape:
             source = of_tensor(image) if isinstance(image, Tensor) else image
             image = padded(source, shape, options.more.pads(len(shape)), options.more.pad_mode)
@@ -227,33 +246,26 @@ class Model:
             "segwright.Volume(array[None], affine), or segwright.Volume.from_spacing(array[None], (z, y, x))."
         )
 
-    def _cover_and_member(
-        self, shape: Shape, options: Options, allowance: Allowance, part: Box | None = None
-    ) -> tuple[Cover, Callable[[int], Scorer]]:
-        cover, ensemble, keep = self.cover(shape, options, part), self.ensemble, allowance.all_members
-        if ensemble.measures != options.more.batch_statistics:
-            if ensemble.build or ensemble.is_graph:
-                raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
-            self.ensemble = ensemble = replace(ensemble, measures=options.more.batch_statistics, _loaded={})
+    def _member(
+        self, shape: Shape, cover: Cover, options: Options, part: Box | None, *, keep: bool
+    ) -> Callable[[int], Scorer]:
+        if self.ensemble.measures != options.more.batch_statistics:  # the loaded networks have the other norms
+            self.ensemble = replace(self.ensemble, measures=options.more.batch_statistics, _loaded={})
         if self.is_plain(options):
-            return cover, partial(ensemble.member, keep=keep)
-        if options.repeats > 1 and ensemble.is_graph:
-            raise InputError("An ONNX model has no dropout to repeat. Give the run, or its .safetensors export.")
-        if options.repeats > 1 and not dropout_layers(ensemble.network(0, keep=keep)):
-            raise InputError(
-                "This model has no dropout, so repeats would all be alike. Train with network.dropout=0.2."
-            )
-        transforms = transform_set(
-            options.tta, self.recipe.windows(shape, options.tta)[1], cover.window, self.recipe.spacing
-        )
-        offsets = set(ensemble.offsets.values())
-        if transforms[-1].swaps and offsets != {(*offset[:-2], offset[-1], offset[-2]) for offset in offsets}:
-            raise InputError(f"tta {options.tta} swaps y and x, along which this model's affinities differ. Give 4.")
+            return partial(self.ensemble.member, keep=keep)
         purpose = "dropout" if part is None else f"dropout at {part.start}"
         sources = [torch.Generator(self.device).manual_seed(torch_seed(0, purpose, i)) for i in range(cover.members)]
-        return cover, partial(
-            ensemble.thorough_member, transforms=transforms, options=options, sources=sources, keep=keep
+        transforms = self._transforms(shape, cover.window, options)
+        return partial(
+            self.ensemble.thorough_member, transforms=transforms, options=options, sources=sources, keep=keep
         )
+
+    def _transforms(self, shape: Shape, window: Shape, options: Options) -> Sequence[Transform]:
+        transforms = transform_set(options.tta, self.recipe.windows(shape, options.tta)[1], window, self.recipe.spacing)
+        offsets = set(self.ensemble.offsets.values())
+        if transforms[-1].swaps and offsets != {(*offset[:-2], offset[-1], offset[-2]) for offset in offsets}:
+            raise InputError(f"tta {options.tta} swaps y and x, along which this model's affinities differ. Give 4.")
+        return transforms
 
     def _infer(self, values: Tensor, frame: Frame, options: Options, allowance: Allowance) -> Result:
         labels, logits, confidence = self.labels, self.ensemble.logits and options.is_plain, Confidence(self.labels)

@@ -26,6 +26,8 @@ def packed(model: Model) -> Checkpoint:
         count = len(model.ensemble.weights)
         loads = zip(member_groups(count), model.ensemble.weights, strict=True)
         parts, record = {group: Checkpoint({}, load()) for group, load in loads}, described(model) | {"members": count}
+        if structures := model.ensemble.structures:
+            record["structures"] = [structure.changes for structure in structures]
         if model.first_stage:
             parts["first-stage"] = packed(model.first_stage)
             record["first_stage"] = parts["first-stage"].record

@@ -87,7 +87,7 @@ class _Grower(Plugin):
             return None
         report.measured["parameters"] = _size(loop.model)
         self._judge(loop, None if value is None else -value)
-        if state["best"] == 0:  # nothing is learnt yet, so there is nothing to stall or to fail
+        if state["best"] == 0 and self._watcher.is_score:  # there is nothing yet to stall or to fail
             state.update(wait=0, has_won=True)
             self._keep(loop)
         has_stalled = state["wait"] >= config.patience and loop.progress < 1 - self._cycle / 2  # else it is too late

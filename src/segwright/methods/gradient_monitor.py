@@ -73,7 +73,8 @@ class Monitor(Plugin):
                 hook.remove()
             order = list(self._ran or self._known)  # a compiled network calls no hooks
             last = _ends(self._ran) or order[-1:]
-            self._watched, self._ran = list(dict.fromkeys([order[0], *last, *self._config.layers])), {}
+            named = [name for name in self._config.layers if name in self._known]  # a search drops most of its layers
+            self._watched, self._ran = list(dict.fromkeys([order[0], *last, *named])), {}
         for name in self._watched:
             if (gradient := self._known[name].get_parameter("weight").grad) is not None:
                 self._gradients[name] = gradient.abs() / scale

@@ -87,5 +87,18 @@ class Method(Config):
         raise NotImplementedError
 
 
+def clash(methods: Mapping[str, Method]) -> str | None:
+    """Why these cannot share a run."""
+    roles: dict[str, str] = {}
+    for name, method in methods.items():
+        if method.role and (first := roles.setdefault(method.role, name)) != name:
+            pair = f"{first} and {name}".replace("_", "-")
+            return f"{pair} both {method.role}; leave one out, or set {first}.enabled=false"
+        for other, why in method.excludes.items():
+            if other in methods:
+                return f"{name} and {other} cannot go together".replace("_", "-") + f": {why}"
+    return None
+
+
 class Observer(Config):
     """A section of the plan that changes no weight, and so may differ when a run goes on."""

@@ -32,6 +32,11 @@ class Watcher:
             raise InputError(f"{owner} cannot tell which way {name} is better. Set {owner}.mode to min or max.")
         self._sign = -1 if (config.mode or ("max" if name == _SCORE else "min")) == "max" else 1
 
+    @property
+    def is_score(self) -> bool:
+        """Whether it follows pseudo-Dice, whose 0 means that nothing is learnt yet."""
+        return self._name == _SCORE
+
     def shown(self, value: float | None) -> str:
         """With its own sign again."""
         return "none" if value is None else f"{self._sign * value:z.4f}"

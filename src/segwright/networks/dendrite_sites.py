@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from segwright.errors import InputError, some
 from segwright.networks.blocks import ConvBlock
-from segwright.networks.dendrites import HOME, Site
+from segwright.networks.dendrites import HOME, Home, Site
 
 _LAYERS = (nn.modules.conv._ConvNd, nn.Linear)
 
 
 def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
     """The outermost that match a name or a type. A container's name stands for the blocks in it."""
-    modules = {name: module for name, module in network.named_modules() if name and not name.startswith(HOME)}
+    if hasattr(network, HOME) and not isinstance(getattr(network, HOME), Home):
+        raise InputError(f"dendrites: they are kept under the name {HOME}, which your network uses. Rename that part.")
+    modules = {name: module for name, module in network.named_modules() if name.partition(".")[0] not in ("", HOME)}
 
     def matches(name: str, words: Sequence[str]) -> bool:
         return any(word.lower() in (name.lower(), type(modules[name]).__name__.lower()) for word in words)
@@ -53,13 +55,18 @@ def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence
 def sites_of(network: nn.Module, names: Sequence[str], run: Callable[[], object]) -> list[Site]:
     """Those of the modules that `run` calls, and that give one tensor."""
     found: dict[str, Site] = {}
+    linear_axes: list[int] = []
 
     def note(name: str, module: nn.Module, inputs: object, output: Any) -> None:
         if isinstance(output, Tensor) and output.ndim > 1:
+            # Linear layers have their channels last, unless they only make a gate from a pooled image.
             is_last = not any(isinstance(part, nn.modules.conv._ConvNd) for part in module.modules())
+            is_last &= output.ndim == 2 or linear_axes[-1:] != [2]
             found[name] = Site(name=name, channels=output.shape[-1 if is_last else 1], axis=-1 if is_last else 1)
 
-    hooks = [network.get_submodule(name).register_forward_hook(partial(note, name)) for name in names]
+    linear = [module for module in network.modules() if isinstance(module, nn.Linear)]
+    hooks = [each.register_forward_hook(lambda _, __, output: linear_axes.append(output.ndim)) for each in linear]
+    hooks += [network.get_submodule(name).register_forward_hook(partial(note, name)) for name in names]
     run()
     for hook in hooks:
         hook.remove()

@@ -54,7 +54,7 @@ class Dendrites(nn.Module):
         return output
 
 
-class _Home(nn.ModuleDict):
+class Home(nn.ModuleDict):
     def forward(self, x: Any) -> Any:
         """A `Sequential` calls all its children."""
         return x
@@ -62,7 +62,7 @@ class _Home(nn.ModuleDict):
 
 def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
     """Replaces its dendrites, in place, by new ones that change no output yet. Sites that it lacks are passed over."""
-    if isinstance(getattr(network, HOME, None), _Home):
+    if isinstance(getattr(network, HOME, None), Home):
         delattr(network, HOME)
     modules = dict(network.named_modules())
     for module in modules.values():
@@ -71,7 +71,7 @@ def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
                 del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
     if found := {s.name: Dendrites(modules[s.name], s) for s in sites if s.count and s.name in modules}:
         # A key may hold no dot, and be no attribute of a dictionary.
-        network.add_module(HOME, _Home({"on-" + name.replace(".", "-"): own for name, own in found.items()}))
+        network.add_module(HOME, Home({"on-" + name.replace(".", "-"): own for name, own in found.items()}))
     for name, own in found.items():
         modules[name].register_forward_hook(own.added, with_kwargs=True)
     return network

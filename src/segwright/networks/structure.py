@@ -23,6 +23,11 @@ class Structure(Config):
         """Roughly, as a multiple of the plain network's."""
         return (CELLS_COST if self.cells.down else 1) * (1 + max((site.count for site in self.grown), default=0))
 
+    @property
+    def changes(self) -> dict[str, Any]:
+        """For `reshape`, to give it to a network of its kind."""
+        return self.model_dump(mode="json", exclude=None if self.cells.down else {"cells"})
+
 
 def reshape(network: nn.Module, changes: Mapping[str, Any]) -> None:
     """In place. The parts that change get new weights."""

@@ -27,7 +27,7 @@ from segwright.methods.installed import installed
 from segwright.methods.mixup import Mixup
 from segwright.methods.own_parts import Custom
 from segwright.methods.plateau import Plateau
-from segwright.methods.protocols import Method
+from segwright.methods.protocols import Method, clash
 from segwright.methods.search import Search
 from segwright.methods.swa import Swa
 from segwright.networks.cells import CellNet, Cells
@@ -132,10 +132,14 @@ class Plan(Config):
     gradient_monitor: GradientMonitor = Field(default_factory=GradientMonitor)
 
     @property
-    def methods(self) -> list[Method]:
+    def methods(self) -> dict[str, Method]:
         """Those that are turned on."""
-        others = (installed("methods", name)(**keys) for name, keys in self.others.items() if keys.get("enabled"))
-        return [*(value for _, value in self if isinstance(value, Method) and value.enabled), *others]
+        others = {name: installed("methods", name)(**keys) for name, keys in self.others.items() if keys.get("enabled")}
+        return self._own_methods | others
+
+    @property
+    def _own_methods(self) -> dict[str, Method]:
+        return {name: part for name, part in self if isinstance(part, Method) and part.enabled}
 
     @property
     def structure(self) -> Structure:
@@ -220,14 +224,8 @@ class Plan(Config):
 
     @model_validator(mode="after")
     def _no_job_is_done_twice(self) -> Self:
-        roles: dict[str, str] = {}
-        for name, method in ((name, part) for name, part in self if isinstance(part, Method) and part.enabled):
-            if method.role and (first := roles.setdefault(method.role, name)) != name:
-                pair = f"{first} and {name}".replace("_", "-")
-                raise ValueError(f"{pair} both {method.role}; leave one out, or set {first}.enabled=false")
-            for other, why in method.excludes.items():
-                if getattr(self, other).enabled:
-                    raise ValueError(f"{name} and {other} cannot go together".replace("_", "-") + f": {why}")
+        if why := clash(self._own_methods):
+            raise ValueError(why)
         return self
 
     @model_validator(mode="after")

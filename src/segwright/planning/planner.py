@@ -143,7 +143,7 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
 
 def _finished(choices: Choices, steps: int, memory: float, seconds: float) -> Planned:
     choose_restructuring(choices, steps)
-    wanted = max((method.validations for method in choices.plan().methods), default=0)
+    wanted = max((method.validations for method in choices.plan().methods.values()), default=0)
     if wanted > choices.values["validation.times"]:
         choices.choose("validation.times", wanted, "Often, since a method follows the validation.")
     if choices.given.get("custom.network"):

@@ -4,9 +4,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from segwright.methods.dendrites import Dendrites
+from segwright.methods.search import Search
 from segwright.networks.dendrites import MOST
 from segwright.networks.structure import CELLS_COST, Structure
 from segwright.planning.choices import Choices, contradiction
+from segwright.planning.plan import Plan
 from segwright.planning.settings import Settings, nested
 
 _CYCLES = 3
@@ -31,9 +33,16 @@ def structure_costs(settings: Settings) -> tuple[float, float]:
     return given.cost, given.cost
 
 
+def coming_cost(plan: Plan) -> float:
+    """Of the network that the run may end with, as a multiple of the cost of the plan's."""
+    if plan.search.enabled and not plan.cells.down:
+        return CELLS_COST
+    return 1 + min(plan.dendrites.most, _CYCLES - 1) * (plan.dendrites.enabled and plan.dendrites.grow)
+
+
 def choose_restructuring(choices: Choices, steps: int) -> None:
     if choices.given.get("search.enabled"):
-        searching = max(steps * choices.given.get("search.share", 0.3), 1)
+        searching = max(steps * choices.given.get("search.share", Search().share), 1)
         rate = float(f"{np.clip(4 / searching, 3e-4, 0.03):.2g}")
         choices.choose("search.lr", rate, "Higher in a short search, so that the mixing weights can part.")
     if choices.given.get("dendrites.enabled"):

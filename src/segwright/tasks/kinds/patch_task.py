@@ -79,7 +79,7 @@ class PatchTask(ABC):
             setup = replace(
                 setup, validations=self.plan.validation.times, is_timed=self.is_timed, grown=self.plan.grown
             )
-            for method in self.plan.methods:
+            for method in self.plan.methods.values():
                 setup = method.applied(setup)
         placed(setup.network, self.device)
         if self.plan.compile and can_compile(self.device):

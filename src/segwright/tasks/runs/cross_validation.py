@@ -40,6 +40,7 @@ _SHARED = (
     "network",
     "augmentation.mirror_axes",
 )
+"""What the planner might choose otherwise for another fold, and the members of one ensemble must have alike."""
 _SHARE_FOR_POOLING = 0.02
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import can_compile, describe, fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import Faults, InputError, by, some
-from segwright.methods.protocols import Method
+from segwright.methods.protocols import Method, clash
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
@@ -111,7 +111,7 @@ def _prepare(job: Job, source: Source) -> Prepared:
     chunks = {"chunks.enabled": True, "chunks.most": source.chunks.most} if source.chunks.enabled else {}
     planned = (start_of(job).plan if job.init else make_plan)(measured, resources, chunks | settings)
     planned.reasons.update(dict.fromkeys(chunks.keys() - settings.keys(), ""))
-    _require_enough_steps(job, planned)
+    _require_that_methods_fit(job, planned)
     _warn_of_a_poor_fit(job, planned)
     return Prepared(source, used, measured, planned)
 
@@ -126,8 +126,10 @@ def require_room(job: Job, planned: Planned) -> None:
         )
 
 
-def _require_enough_steps(job: Job, planned: Planned) -> None:
-    for name, method in ((name, part) for name, part in planned.plan if isinstance(part, Method) and part.enabled):
+def _require_that_methods_fit(job: Job, planned: Planned) -> None:
+    if why := clash(planned.plan.methods):  # the plan itself checks only ours, so that a model needs no other package
+        raise InputError(f"{why}.")
+    for name, method in planned.plan.methods.items():
         if method.least_steps and planned.steps < method.least_steps:
             seconds = time.monotonic() - job.began + method.least_steps * planned.step_seconds
             least = f"--time {10 * math.ceil(seconds * _MARGIN / 10)}s"

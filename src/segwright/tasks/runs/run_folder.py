@@ -18,6 +18,8 @@ from segwright.datasets.case import Case, Dataset
 from segwright.datasets.splits import Fold, Split
 from segwright.datasets.task_names import Task
 from segwright.errors import InputError, some
+from segwright.metrics.scores import FORMAT as SCORES_FORMAT
+from segwright.metrics.scores import Scores
 from segwright.planning.choices import per_axis
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import write_plan
@@ -151,6 +153,11 @@ class RunFolder:
             return RunRecord.model_validate(stored)
         except ValidationError as error:
             raise InputError(f"{self.record}: was changed, or is from a later release. {_ANOTHER}") from error
+
+    def read_scores(self) -> Scores:
+        stored = read_json(self.scores)
+        require_format(self.scores, stored.get("format"), SCORES_FORMAT)
+        return stored
 
     def reading(self) -> Settings:
         """How a run that has saved something reads its data."""

@@ -69,7 +69,7 @@ def report_finished(run: Run, scores: Scores) -> None:
 
 
 def scoring_notes(scores: Scores) -> str:
-    notes = " To save time, some were not mirrored, so `predict` may do a little better." * (
+    notes = " To save time, some were not mirrored, so predictions may be a little better." * (
         scores.get("tta") == "none"
     )
     if cases := scores.get("tuned_on"):
@@ -79,7 +79,7 @@ def scoring_notes(scores: Scores) -> str:
             f" Only the largest part of {some(kept, 8)} is kept. That was chosen on these cases, which flatters them."
         )
     if (rank := scores.get("confidence_correlation")) is not None:
-        notes += f" The confidence that `predict` can give has a rank correlation of {rank:.2f} with Dice here."
+        notes += f" The model's confidence has a rank correlation of {rank:.2f} with Dice here."
     return notes
 
 

@@ -19,7 +19,6 @@ from segwright.metrics.scores import Scores
 from segwright.reports.notes import Recorded, recording_notes
 from segwright.storage.atomic import NO_ROOM
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole
-from segwright.storage.text import read_json
 from segwright.tasks.loading import load
 from segwright.tasks.runs.filtering import choose_filters
 from segwright.tasks.runs.final_scores import score_run
@@ -80,7 +79,7 @@ def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
             if latest and _is_done(job, folder, latest):
                 log.info("%s is finished already. A larger budget would continue it.", path)
                 job.ranks.highest(DONE)
-                outcome = Outcome(load(path, device=str(job.device), network=job.own.network), read_json(folder.scores))
+                outcome = Outcome(load(path, device=str(job.device), network=job.own.network), folder.read_scores())
             else:
                 announce(job, run.split, record.plan, record.data)
                 fitted = fit(run, latest, quiet=quiet)

@@ -13,6 +13,7 @@ from segwright.errors import InputError, some
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.networks.adapting import Change, load_adapted
+from segwright.networks.dendrites import Site
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct
 from segwright.planning.plan import DataProfile, Plan
@@ -48,11 +49,17 @@ class Start:
                 f"transformer.{key}": value for key, value in recipe.plan.transformer.model_dump(mode="json").items()
             }
         if isinstance(recipe, OwnRecipe):
-            kept |= _structure_of(recipe, measured)
+            kept |= _structure_of(recipe.plan)
         kept |= {"custom.network": recipe.own_network} if recipe.own_network else {}
         if clash := [key for key in kept if settings.get(key, kept[key]) != kept[key] and key != "network.dropout"]:
             raise InputError(f"--init keeps the model's architecture, so {clash[0]} cannot be set. Leave it out.")
         first = make_plan(measured, resources, kept | settings).plan
+        if (
+            isinstance(recipe, OwnRecipe)
+            and recipe.plan.grown
+            and _gives(recipe.plan, recipe.data) != _gives(first, data)
+        ):
+            kept["grown"] = [site.model_dump() for site in _without_heads(recipe)]
         is_near = (np.abs(np.log(np.divide(recipe.spacing, first.target_spacing))) < np.log(_NEAR_SPACING)).all()
         if is_near and measured.task != "classify":
             kept["target_spacing"] = list(recipe.spacing)
@@ -103,15 +110,24 @@ def start_of(job: Job) -> Start | PretrainedStart:
     return Start(job.init, model)
 
 
-def _structure_of(recipe: OwnRecipe, measured: Fingerprint) -> Settings:
-    """Its cells and dendrites. Dendrites with a channel for each output go if the outputs change."""
-    plan = recipe.plan
+def _structure_of(plan: Plan) -> Settings:
+    """Its cells and dendrites."""
     if plan.search.enabled and not plan.cells.down:
         raise InputError("--init: that model is still being searched. Finish its run first.")
-    is_same = (plan.task, recipe.data.labels) == (measured.task, measured.data.labels) and not plan.maps.targets
-    grown = [s.model_dump() for s in plan.grown if is_same or s.channels != plan.outputs(recipe.data)]
     cells = {f"cells.{name}": nodes for name, nodes in plan.cells.model_dump(mode="json").items() if nodes}
-    return cells | ({"grown": grown} if grown else {})
+    return cells | ({"grown": [site.model_dump() for site in plan.grown]} if plan.grown else {})
+
+
+def _gives(plan: Plan, data: DataProfile) -> object:
+    return plan.task, data.labels, plan.maps.names
+
+
+def _without_heads(recipe: OwnRecipe) -> list[Site]:
+    """The dendrites that other outputs can keep. In the user's own network, any module of that width may be a head."""
+    plan = recipe.plan
+    if not plan.custom.network:
+        return [site for site in plan.grown if site.name.partition(".")[0] not in ("head", "side_head")]
+    return [site for site in plan.grown if site.channels != plan.outputs(recipe.data)]
 
 
 def _named_rows(plan: Plan, data: DataProfile) -> list[str]:
