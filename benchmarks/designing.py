@@ -67,6 +67,9 @@ def main() -> None:
             elif name == "search-controls":
                 measure(data, root / "searched", given.seconds, 0, "--with=search")
                 measure(data, root / "random", given.seconds, 0, "--with=search", "--set=search.share=0")
+                for weight in (0.3, 2):
+                    thrifty = f"--set=search.cost_weight={weight}"
+                    measure(data, root / f"cost-{weight}", given.seconds, 0, "--with=search", thrifty)
             else:
                 dendrite_controls(data, root, given.seconds, given.seeds)
     sys.exit(not all(met))
