@@ -2,6 +2,7 @@
 
 import json
 import logging
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -13,7 +14,7 @@ from safetensors.numpy import load_file
 
 import segwright
 from segwright import InputError, Volume
-from segwright.tasks.runs import preparation
+from segwright.tasks.runs import final_scores, preparation
 
 
 def train(data, steps=60, **options):
@@ -157,3 +158,24 @@ def test_the_stored_order_of_a_single_volume_does_not_change_its_model(tmp_path)
         train(data, 3, fold=1, settings=toy.TINY)
         models.append(load_file(data.parent / "run" / "checkpoints" / "final.safetensors"))
     assert all(np.array_equal(models[0][key], models[1][key]) for key in models[0])
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "scored"), [(0.7, 0.05, 5), (0.7, 0.2, 5), (0.6, 0.35, 5), (0.6, 0.6, 2), (3, 3, 1)]
+)
+def test_a_slow_first_case_does_not_cost_the_others_their_scores(tmp_path, monkeypatch, first, later, scored):
+    """On a clock that only the cases move, with a second left."""
+    clock, score, score_run = [0.0], final_scores._score, final_scores.score_run
+
+    def slowly(*arguments, picture):
+        clock[0] += first if picture else later
+        return score(*arguments, picture=picture)
+
+    monkeypatch.setattr(final_scores, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(final_scores, "_score", slowly)
+    monkeypatch.setattr(
+        "segwright.tasks.runs.single_run.score_run",
+        lambda run, model, _, found: score_run(run, model, final_scores.Scoring(1.0, tta="none"), found),
+    )
+    segwright.train(toy.pictures(tmp_path), tmp_path / "run", steps=1, fold="all", settings=toy.TINY, quiet=True)
+    assert len(json.loads((tmp_path / "run/validation.json").read_text())["cases"]) == scored

@@ -54,6 +54,8 @@ TUNED_VOXELS = 2**22
 
 _MOST_FOR_ONE, _MOST_FOR_THREE = 0.3, 0.15
 _MARGIN = 1.3
+_SECONDS_AT_FIRST = 0.5  # to load the network, warm it up, and draw a picture
+_SECONDS_OF_GRACE = 1.0
 _SECONDS_A_CASE, _SECONDS_FOR_A_TABLE = 0.015, 0.8
 _SECONDS_A_SCORE = 2.5e-8  # one class at one input voxel: reading, the way back, writing and counting
 _SECONDS_TO_DECODE, _TRIALS, _MOST_FOR_TUNING = 2e-7, 25, 0.05  # one voxel
@@ -92,7 +94,7 @@ def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scor
         )
 
     tta = "none" if each("auto") > max(SHARE_OF_TIME * budget / cases / _MARGIN, each("none")) else "auto"
-    seconds = max(
+    seconds = _SECONDS_AT_FIRST + max(
         min(count * each(tta) * _MARGIN, share * budget)
         for count, share in ((cases, SHARE_OF_TIME), (min(cases, 3), _MOST_FOR_THREE), (1, _MOST_FOR_ONE))
     )
@@ -123,24 +125,25 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
         write_values(folder.masks, model.labels)
     tuned_on = len(found)
     cases: dict[str, Scores] = {}
-    began, tta, done = time.monotonic(), scoring.tta, 0
+    taken: list[float] = []  # the seconds of each case, since the last change of pace
+    tta, each = scoring.tta, 0.0
     for case in validation:
-        now = time.monotonic()
-        each = (now - began) / max(len(cases) - done, 1)
-        if (
-            cases
-            and tta == "auto"
-            and run.plan.augmentation.mirror_axes
-            and now + each * (len(validation) - len(cases)) > scoring.deadline
-        ):
-            began, tta, done, each = now, "none", len(cases), each / 2
-        if cases and case.name not in found and now + each > scoring.deadline:
-            log.info("The time allowed scoring %d of the %d validation cases.", len(cases), len(validation))
+        now, left = time.monotonic(), len(validation) - len(cases)
+        if cases and tta == "auto" and run.plan.augmentation.mirror_axes and not _fits(left, left, each, now, scoring):
+            taken, tta, each = [], "none", each / 2
+        if cases and case.name not in found and not _fits(1, left, each, now, scoring):
+            log.info(
+                "The time allowed scoring %d of the %d validation cases. A larger budget trains on, and scores more.",
+                *(len(cases), len(validation)),
+            )
             break
         if isinstance(model, TableModel):
             cases[case.name] = score_case_finding(run, model, case, tta, findings)
         else:
             cases[case.name] = _score(run, model, case, tta, found.pop(case.name, None), picture=not cases)
+        seconds = time.monotonic() - now
+        taken += [seconds] * (len(cases) > 1)
+        each = fmean(taken) if taken else max(seconds - _SECONDS_AT_FIRST, seconds / 10)
     scores = {**summary(run.record.task, cases), "split": run.split.how, "tta": tta}
     if isinstance(model, TableModel):
         FindingTable.of(folder.masks, model).add(findings)
@@ -155,6 +158,11 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
     for warning in lost_classes(scores):
         log.warning("%s", warning)
     return write_scores(run, scores)
+
+
+def _fits(count: int, left: int, each: float, now: float, scoring: Scoring) -> bool:
+    """Whether there is time for that many more. A score on all the cases is worth a moment's overrun."""
+    return now + count * each <= scoring.deadline or now + left * each <= scoring.deadline + _SECONDS_OF_GRACE
 
 
 def summary(task: str, cases: dict[str, Scores]) -> Scores:
