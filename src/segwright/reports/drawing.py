@@ -73,21 +73,22 @@ def sheet(rows: Sequence[Sequence[Array]], titles: Sequence[str] = (), key: Mapp
     widths = [
         max(width, int(letters.getlength(title[:24])) + 4) for width, title in zip(widths, titles, strict=False)
     ] or widths
-    lefts, pitch = np.cumsum([0, *(width + _GAP for width in widths)]), max(len(p) for row in rows for p in row) + _GAP
-    width, places, x, y = int(lefts[-1] - _GAP), [], 0, top + pitch * len(rows)
+    lefts = np.cumsum([0, *(width + _GAP for width in widths)])
+    *tops, bottom = np.cumsum([top, *(max(map(len, row)) + _GAP for row in rows)]).tolist()
+    width, places, x, y = int(lefts[-1] - _GAP), [], 0, bottom
     for name, colour in (key or {}).items():
         length = int(letters.getlength(name[:32])) + 26
         x, y = (0, y + _LINE) if x and x + length > width else (x, y)
-        if y < top + pitch * len(rows) + _KEY_ROWS * _LINE:
+        if y < bottom + _KEY_ROWS * _LINE:
             places.append((x, y, name[:32], colour))
         x += length
     result = Image.new("RGB", (width, places[-1][1] + _LINE if places else y - _GAP), _PAPER)
     pen = ImageDraw.Draw(result)
     for left, title in zip(lefts, titles, strict=False):
         pen.text((left + 2, 1), title[:24], "black", letters)
-    for number, row in enumerate(rows):
+    for upper, row in zip(tops, rows, strict=True):
         for left, picture in zip(lefts, row, strict=False):
-            result.paste(Image.fromarray(picture), (int(left), top + number * pitch))
+            result.paste(Image.fromarray(picture), (int(left), upper))
     for x, y, name, colour in places:
         pen.rectangle((x + 2, y + 3, x + 13, y + 14), rgb(colour))
         pen.text((x + 17, y + 1), name, "black", letters)
