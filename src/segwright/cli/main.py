@@ -54,7 +54,7 @@ def segwright(
     """Segment biomedical images, in the time that you can wait."""
 
 
-@app.command()
+@app.command(short_help="Summarise the data, and list its faults.")
 def check(
     data: Data,
     task: Task = None,
@@ -130,7 +130,7 @@ def plan(
     print(f"Plan: {file}")
 
 
-@app.command()
+@app.command(short_help="Train an encoder on unlabelled data.")
 def pretrain(
     context: typer.Context,
     config: Annotated[Path, Argument(help="YAML with `stages: [{name, data, field}]`, and any settings.")],
@@ -156,7 +156,7 @@ def pretrain(
         print(f"Encoder: {run}\nReport: {run / 'report.html'}")
 
 
-@app.command()
+@app.command(short_help="Write masks, or a table of results, for images.")
 def predict(
     model: Annotated[Path, Argument(help="A run's folder, a .safetensors or .onnx file, or an nnU-Net model folder.")],
     inputs: Annotated[list[Path], Argument(help="Images, folders of them, a CSV of cases, or a list in a .txt file.")],
@@ -233,7 +233,7 @@ def predict(
     )
 
 
-@app.command()
+@app.command(short_help="Score predictions against the truth.")
 def evaluate(
     predictions: Annotated[Path, Argument(help="A predicted mask or table, or the folder that predict wrote.")],
     truth: Annotated[Path, Argument(help="The true label, a folder of them, or a data folder.")],
@@ -295,7 +295,7 @@ def evaluate(
         print(f"\nReport: {report}")
 
 
-@app.command()
+@app.command(short_help="Write a model as one file.")
 def export(
     model: Annotated[Path, Argument(help="A run's folder, a .safetensors file, or an nnU-Net model folder.")],
     file: Annotated[
@@ -316,7 +316,7 @@ def export(
     print(f"Model: {file}")
 
 
-@app.command()
+@app.command(short_help="Train on a brain MRI, for a first look.")
 def demo(
     context: typer.Context,
     run: Annotated[Path, Option("-o", "--output", metavar="RUN", help="The run's folder.")] = Path("segwright-demo"),

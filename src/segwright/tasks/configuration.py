@@ -50,5 +50,10 @@ def _paths(config: Configs) -> tuple[Path, ...]:
 
 
 def _trees(paths: Sequence[Path], settings: Mapping[str, Any] | None) -> Iterator[tuple[Mapping[Any, Any], str]]:
-    yield from ((read_tree(path), f"{path}: ") for path in paths)
+    for path in paths:
+        if path.is_dir():
+            raise InputError(
+                f"{path}: is a folder. Give a file of settings, such as a run's plan.yaml or architecture.json."
+            )
+        yield read_tree(path), f"{path}: "
     yield settings or {}, ""

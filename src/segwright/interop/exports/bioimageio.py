@@ -16,7 +16,7 @@ import yaml
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 from torch import Tensor, nn
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError, by, require_extra
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.interop.exports import MARK
@@ -74,6 +74,7 @@ class _Probabilities(nn.Module):
 def as_package(model: Model, name: str, authors: Sequence[str], licence: str | None) -> bytes:
     if model.ensemble.head:
         raise InputError("bioimage.io's programs show maps, and this model gives a table. Export it as .onnx.")
+    require_extra("onnx", "A bioimage.io package", "onnx", "onnxscript")
     licence = licence and _spdx(licence)
     face, recipe = Interface.of(model, "a bioimage.io package"), model.recipe
     is_nnunets = not isinstance(recipe, OwnRecipe) or recipe.plan.preprocessing == "nnunet"

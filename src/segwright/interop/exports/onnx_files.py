@@ -52,6 +52,7 @@ def onnx_graph(module: nn.Module, face: Interface, output: str, metadata: Mappin
     require_extra("onnx", "Writing ONNX", "onnx", "onnxscript")
     if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MOST_BYTES:
         raise InputError("One ONNX file holds at most 2 GB. Export fewer folds, or as .safetensors.")
+    log.info("Translating to ONNX. That can take half a minute for each network.")
     example = face.example()
     free: dict[int, Any] = {0: torch.export.Dim("batch")}
     for index, (axis, step) in enumerate(zip(face.axes, face.step or (), strict=False), 2):

@@ -57,7 +57,7 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Outcome:
         count = fold_count(open_source(job).dataset)
     seconds = job.budget.seconds and job.budget.seconds * (1 - _SHARE_FOR_POOLING) / count
     for fold in range(count):
-        log.info("%s", f"Fold {fold} of 0 to {count - 1}:")
+        log.info("%s", f"Fold {fold} ({fold + 1} of {count}):")
         part = replace(job, fold=fold, settings=shared | job.settings, began=time.monotonic() if fold else job.began)
         part = replace(part, own=replace(job.own, plugins=copy.deepcopy(job.own.plugins)))  # no state may carry over
         part = replace(part, budget=Budget(seconds=seconds)) if seconds else part

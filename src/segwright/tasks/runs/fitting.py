@@ -114,6 +114,8 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
     final = saver.save_model(loop, "final") if ranks.writes else saver.model(loop)
     if ranks.writes and (cells := plan.restructured(loop.structure).cells).down:
         write_text(folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
+        if plan.search.enabled:
+            log.info("%s", f"To train these cells on other data, give --config {folder.architecture}")
     return Fitted(own_model(final, job.device, task.own.network), diagnosis.warnings, scoring)
 
 

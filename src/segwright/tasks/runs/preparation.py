@@ -91,7 +91,7 @@ def _prepare(job: Job, source: Source) -> Prepared:
     if len(facts) < len(cases):
         log.warning(
             "The time allows reading only %d of the %d cases, and the others are left out. "
-            "A new run with about %.0f minutes or more would use them all.",
+            "A new run with about %.0f min or more would use them all.",
             *(len(facts), len(cases), reading_seconds * len(cases) / len(facts) / _SHARE_FOR_READING / 60 + 1),
         )
     measured = fingerprint(source.dataset, facts, settings.get("spacing"))
@@ -176,7 +176,7 @@ def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
     elif plan.task in TABLE_TASKS:
         what = f"classes: {some((structure.name for structure in labels.structures), 8)}"
     log.info("Task: %s, %dD, %d channel(s); %s.", plan.task, data.dims, len(data.channels), what)
-    log.info("Cases: %d to train, %d to validate (%s).", len(used.train), len(used.validation), used.how)
+    log.info("%s", f"Cases: {len(used.train)} to train, {len(used.validation)} to validate ({used.how}).")
     log.info(
         "Plan: %d patches of %s a step, at a spacing of %s %s, widths %s.",
         *(plan.batch, by(plan.patch), by(plan.target_spacing), "mm" if data.unit == "mm" else "input voxels"),
@@ -188,6 +188,10 @@ def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
         if isinstance(part, dict) and part.get("enabled") and name != "tensorboard"
     ]:
         log.info("With: %s.", ", ".join(names))
+    if plan.cells.down:
+        log.info("The network is made of the given cells.")
+    if plan.grown:
+        log.info("The network starts with dendrites on %d modules.", len(plan.grown))
     if plan.partial_labels:
         log.info("Some labels leave classes out. Each case is trained and scored on those that were drawn.")
     log.info(

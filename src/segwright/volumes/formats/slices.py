@@ -78,7 +78,8 @@ def read(path: Path) -> Volume:
         if len(volume.shape) != 2 or volume.voxels.shape != slices[0].voxels.shape:
             raise InputError(
                 f"is not a stack of like 2D slices: {file.name} has shape {by(volume.voxels.shape)} and "
-                f"{files[0].name} {by(slices[0].voxels.shape)}, channels first. Give one file, or mend that slice."
+                f"{files[0].name} {by(slices[0].voxels.shape)}, channels first. Give one file, or mend that slice. "
+                "If they are separate pictures, they need a 2D model."
             )
         if not np.array_equal(palette, palettes[longest][: len(palette) or None]):
             raise InputError(f"{file.name} and {files[longest].name} have different palettes. Save them all alike.")
