@@ -67,7 +67,9 @@ def their_plans(tmp_path, monkeypatch):
     return plan
 
 
-@pytest.mark.parametrize("preset", PLANNERS)
+@pytest.mark.parametrize(
+    "preset", [pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("-l", "-xl"))) for name in PLANNERS]
+)
 @pytest.mark.parametrize(
     "name", ["hippocampus", "ct-openkbp", "mr-brats", "abdomen-totalseg", "cxr-lungs", "em-isbi2012", "path-nuinsseg"]
 )
