@@ -61,7 +61,7 @@ def main() -> None:
         for seconds in sorted(given.seconds):
             work = root / str(seconds)
             ours = train_and_score(data, work, seconds, given.seed)
-            rate = max(convolution_rate.__wrapped__(cpu, fastest_precision(cpu)) for _ in range(10))
+            rate = max(convolution_rate.__wrapped__(cpu, fastest_precision(cpu)) for _ in range(3))
             note(
                 "Segwright",
                 seconds,

@@ -9,6 +9,8 @@ from torch import nn
 
 from segwright.engine.hardware import Precision, autocast, channels_last, placed
 
+_SECONDS_OF_TRIES = 0.5  # a busy moment can halve the speed for a few tenths of a second
+
 
 @cache
 def convolution_rate(device: torch.device, precision: Precision) -> float:
@@ -17,7 +19,11 @@ def convolution_rate(device: torch.device, precision: Precision) -> float:
     with torch.random.fork_rng([]):
         layer = placed(nn.Conv3d(width, width, 3, padding=1, bias=False), device)
         x = channels_last(torch.ones(2, width, side, side, side, device=device))
-        return 3 * 2 * layer.weight.numel() * 2 * side**3 / seconds_of(layer, x, precision, 5)
+        fastest = seconds_of(layer, x, precision, 5)
+        until = time.perf_counter() + _SECONDS_OF_TRIES
+        while time.perf_counter() < until:
+            fastest = min(fastest, seconds_of(layer, x, precision, 1))
+        return 3 * 2 * layer.weight.numel() * 2 * side**3 / fastest
 
 
 @torch.enable_grad()
