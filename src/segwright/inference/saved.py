@@ -36,7 +36,7 @@ def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
             raise InputError(f"{path}: is one model, so no checkpoint can be chosen. Give the run's folder instead.")
         return read_checkpoint(path)
     if not path.is_dir():
-        raise InputError(f"{path}: does not exist. Give the folder that `segwright train` wrote.")
+        raise InputError(f"{path}: does not exist. Give a model's file, or the folder that `segwright train` wrote.")
     if checkpoint != "latest" and (chosen := checkpoint_path(path, checkpoint or "final")).exists():
         try:
             return read_checkpoint(chosen)

@@ -38,7 +38,7 @@ def contradiction(error: ValidationError) -> InputError:
     where = "".join(f"{part}: " for part in first["loc"][:1])
     return InputError(
         f"The settings do not fit together: {where}{first['msg'].removeprefix('Value error, ')}. "
-        "Change them, or delete some, so that they are planned to fit."
+        "Change them, or leave some out."
     )
 
 
