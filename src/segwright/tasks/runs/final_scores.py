@@ -55,7 +55,7 @@ TUNED_VOXELS = 2**22
 _MOST_FOR_ONE, _MOST_FOR_THREE = 0.3, 0.15
 _MARGIN = 1.3
 _SECONDS_AT_FIRST = 0.5  # to load the network, warm it up, and draw a picture
-_SECONDS_OF_GRACE = 1.0
+_SECONDS_OF_GRACE = 1.0  # a score on all the cases is worth a moment's overrun
 _SECONDS_A_CASE, _SECONDS_FOR_A_TABLE = 0.015, 0.8
 _SECONDS_A_SCORE = 2.5e-8  # one class at one input voxel: reading, the way back, writing and counting
 _SECONDS_TO_DECODE, _TRIALS, _MOST_FOR_TUNING = 2e-7, 25, 0.05  # one voxel
@@ -126,12 +126,13 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
     tuned_on = len(found)
     cases: dict[str, Scores] = {}
     taken: list[float] = []  # the seconds of each case, since the last change of pace
-    tta, each = scoring.tta, 0.0
+    tta, each, deadline_for_all = scoring.tta, 0.0, scoring.deadline + _SECONDS_OF_GRACE
     for case in validation:
         now, left = time.monotonic(), len(validation) - len(cases)
-        if cases and tta == "auto" and run.plan.augmentation.mirror_axes and not _fits(left, left, each, now, scoring):
+        if cases and tta == "auto" and run.plan.augmentation.mirror_axes and now + left * each > deadline_for_all:
             taken, tta, each = [], "none", each / 2
-        if cases and case.name not in found and not _fits(1, left, each, now, scoring):
+        has_time = now + each <= scoring.deadline or now + left * each <= deadline_for_all
+        if cases and case.name not in found and not has_time:
             log.info(
                 "The time allowed scoring %d of the %d validation cases. A larger budget trains on, and scores more.",
                 *(len(cases), len(validation)),
@@ -142,8 +143,11 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
         else:
             cases[case.name] = _score(run, model, case, tta, found.pop(case.name, None), picture=not cases)
         seconds = time.monotonic() - now
-        taken += [seconds] * (len(cases) > 1)
-        each = fmean(taken) if taken else max(seconds - _SECONDS_AT_FIRST, seconds / 10)
+        if len(cases) == 1:
+            each = max(seconds - _SECONDS_AT_FIRST, seconds / 10)
+        else:
+            taken.append(seconds)
+            each = fmean(taken)
     scores = {**summary(run.record.task, cases), "split": run.split.how, "tta": tta}
     if isinstance(model, TableModel):
         FindingTable.of(folder.masks, model).add(findings)
@@ -158,11 +162,6 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
     for warning in lost_classes(scores):
         log.warning("%s", warning)
     return write_scores(run, scores)
-
-
-def _fits(count: int, left: int, each: float, now: float, scoring: Scoring) -> bool:
-    """Whether there is time for that many more. A score on all the cases is worth a moment's overrun."""
-    return now + count * each <= scoring.deadline or now + left * each <= scoring.deadline + _SECONDS_OF_GRACE
 
 
 def summary(task: str, cases: dict[str, Scores]) -> Scores:
