@@ -16,12 +16,12 @@ import yaml
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 from torch import Tensor, nn
 
-from segwright.errors import InputError, by, require_extra
+from segwright.errors import InputError, by
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.interop.exports import MARK
 from segwright.interop.exports.graph import Interface, Scores
-from segwright.interop.exports.onnx_files import OPSET, onnx_graph
+from segwright.interop.exports.onnx_files import OPSET, onnx_graph, require_exporter
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.preprocessing import FARTHEST_BLANK
 from segwright.randomness import generator
@@ -74,7 +74,7 @@ class _Probabilities(nn.Module):
 def as_package(model: Model, name: str, authors: Sequence[str], licence: str | None) -> bytes:
     if model.ensemble.head:
         raise InputError("bioimage.io's programs show maps, and this model gives a table. Export it as .onnx.")
-    require_extra("onnx", "A bioimage.io package", "onnx", "onnxscript")
+    require_exporter("A bioimage.io package")
     licence = licence and _spdx(licence)
     face, recipe = Interface.of(model, "a bioimage.io package"), model.recipe
     is_nnunets = not isinstance(recipe, OwnRecipe) or recipe.plan.preprocessing == "nnunet"

@@ -48,8 +48,12 @@ def as_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
     return graph
 
 
+def require_exporter(purpose: str) -> None:
+    require_extra("onnx", purpose, "onnx", "onnxscript")
+
+
 def onnx_graph(module: nn.Module, face: Interface, output: str, metadata: Mapping[str, str]) -> bytes:
-    require_extra("onnx", "Writing ONNX", "onnx", "onnxscript")
+    require_exporter("Writing ONNX")
     if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MOST_BYTES:
         raise InputError("One ONNX file holds at most 2 GB. Export fewer folds, or as .safetensors.")
     log.info("Translating to ONNX. That can take half a minute for each network.")
