@@ -229,7 +229,7 @@ def test_folds_of_objects_find_their_own_cells_and_predict_together(tmp_path):
     data, run = toy.cell_pictures(tmp_path / "data", 3), tmp_path / "run"
     settings = QUICK | OWN["search"] | {"precision": "fp32"}
     segwright.train(data, run, steps=60, fold="cv", task="instances", methods="search", settings=settings, quiet=True)
-    assert len({(run / f"fold_{n}/architecture.json").read_text() for n in range(3)}) > 1
+    assert len({(run / f"fold_{n}/architecture.json").read_text() for n in (0, 1)}) == 2
     graph = segwright.export(run, tmp_path / "folds.onnx", quiet=True)
     ours, theirs = (segwright.load(m).details(data / "images/case0.png").probabilities.array for m in (run, graph))
     assert ours == pytest.approx(theirs, abs=1e-3)
