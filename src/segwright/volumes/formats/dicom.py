@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydicom
 import SimpleITK as sitk
 
 from segwright.errors import InputError, some
@@ -75,6 +76,17 @@ def read(path: Path) -> Volume:
     affine = LPS_TO_RAS @ affine if first.placed else affine
     unit: Any = "mm" if first.has_size else "voxel"
     return Volume(DecodedOnce(shape, dtype, decode), affine, unit=unit, placed=first.placed)
+
+
+def patient_id(path: Path) -> str | None:
+    """The PatientID of a DICOM file, or of the first file of a series. None if it has none, or is no DICOM."""
+    if format_name(path) != "dicom":
+        return None
+    if path.is_dir():
+        path = next(file for file in image_files(innermost(path)) if format_name(file) == "dicom")
+    with blaming(path):
+        header = pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=["PatientID"])
+        return str(header.get("PatientID") or "").strip() or None
 
 
 def holds_no_image(path: Path) -> str | None:
