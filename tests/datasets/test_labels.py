@@ -11,7 +11,7 @@ from segwright import InputError
 from segwright.datasets.case import Case
 from segwright.datasets.description import Description
 from segwright.datasets.images import read_image
-from segwright.datasets.labels import IGNORED, scheme_of
+from segwright.datasets.labels import scheme_of
 from segwright.datasets.loading import read_case
 from segwright.datasets.masks import distinct, read_mask
 from segwright.datasets.smoothing import require_classes
@@ -29,7 +29,7 @@ def test_the_users_values_come_back(values):
 
 def test_the_ignore_label_is_no_class():
     scheme = scheme_of({0, 1, 2}, Description(classes={"a": (1,)}, ignore=2))
-    assert scheme.to_classes(np.array([[0, 1, 2]])).tolist() == [[0, 1, IGNORED]]
+    assert scheme.to_classes(np.array([[0, 1, 2]])).tolist() == [[0, 1, 255]]
 
 
 def test_colours_are_labels_and_come_back_as_colours(tmp_path):

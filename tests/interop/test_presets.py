@@ -18,7 +18,6 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 import segwright
-from segwright.datasets.labels import IGNORED
 from segwright.datasets.layout import find_dataset
 from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
@@ -180,7 +179,7 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
         0,
         torch.device("cpu"),
     )
-    setup, classes = task.setup([0.8, 0.1, 0.1]), truth.masked_fill(truth == 3, IGNORED).to(torch.uint8)
+    setup, classes = task.setup([0.8, 0.1, 0.1]), truth.masked_fill(truth == 3, 255).to(torch.uint8)
     before = {name: value for name, value in renamed(weights, config).items() if not name.startswith("side_head.1")}
     setup.network.load_state_dict(before)
     batch = Batch({"image": image}, ClassTargets(scheme, hard=True)(classes, lambda x: x))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from segwright import Volume
 from segwright.datasets.description import Description
-from segwright.datasets.labels import IGNORED, scheme_of
+from segwright.datasets.labels import scheme_of
 from segwright.sampling.augmentation import Augmentation, draw_pose
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import ClassTargets
@@ -58,7 +58,7 @@ def test_a_crop_holds_all_that_its_patch_can_touch():
 
 def test_padding_and_the_ignore_label_weigh_nothing():
     classes = np.zeros((6, 10), np.uint8)
-    classes[:, :4] = IGNORED
+    classes[:, :4] = 255
     assert stream(classes, (16, 16)).batch(0).targets["classes"].weight.sum((1, 2, 3)) == pytest.approx(
         [36] * 4, abs=1e-3
     )

@@ -8,13 +8,11 @@ from pydantic import Field, model_validator
 
 from segwright.config import Config
 from segwright.datasets.description import Description, name_key
-from segwright.datasets.masks import COLOUR, as_stored, looked_up, smallest_type, value_name
+from segwright.datasets.masks import COLOUR, as_stored, index_type, looked_up, smallest_type, value_name
 from segwright.errors import InputError, some
 from segwright.volumes.box import Array
 
-MAX_CLASSES = 254
-IGNORED = 255
-"""The class index of voxels that count for nothing: the ignore label, and padding."""
+MAX_CLASSES = 4096
 
 
 class Structure(Config):
@@ -74,6 +72,16 @@ class LabelScheme(Config):
     def outputs(self) -> int:
         return len(self.structures) if self.regions else len(self.values)
 
+    @property
+    def index_type(self) -> np.dtype[np.integer]:
+        """The type of an array of class indices."""
+        return index_type(len(self.values))
+
+    @property
+    def ignored_index(self) -> int:
+        """The class index of voxels that count for nothing: the ignore label, and padding."""
+        return int(np.iinfo(self.index_type).max)
+
     def membership(self) -> Array:
         """Shape (outputs, classes): true where the class belongs to the output."""
         if not self.regions:
@@ -88,7 +96,9 @@ class LabelScheme(Config):
 
     def to_classes(self, mask: Array) -> Array:
         table = {value: index for index, value in enumerate(self.values)}
-        return looked_up(mask, table if self.ignore is None else table | {self.ignore: IGNORED})
+        if self.ignore is not None:
+            table[self.ignore] = self.ignored_index
+        return looked_up(mask, table, self.index_type)
 
     def undrawn(self, drawn: Collection[str] | None) -> Array:
         """For each output, whether a label that draws those classes leaves it out."""

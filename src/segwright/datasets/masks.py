@@ -80,13 +80,19 @@ def distinct(mask: Array) -> list[int]:
     return sorted(found)
 
 
-def looked_up(mask: Array, table: dict[int, int]) -> Array:
-    """The mask through a table that holds each of its values and gives numbers below 256."""
+def index_type(count: int) -> np.dtype[np.integer]:
+    """The smallest type that PyTorch supports for `count` indices, with its largest value left free."""
+    return np.dtype(np.uint8 if count < 2**8 else np.int16 if count < 2**15 else np.int32)
+
+
+def looked_up(mask: Array, table: dict[int, int], dtype: np.dtype[np.integer] | None = None) -> Array:
+    """The mask through a table that gives each of its values an index."""
+    dtype = dtype or index_type(len(table))
     if all(key == value for key, value in table.items()):
-        return np.ascontiguousarray(mask, np.uint8)
+        return np.ascontiguousarray(mask, dtype)
     keys = np.array(sorted(table))
-    values = np.array([table[key] for key in keys], np.uint8)
-    result = np.empty(mask.shape, np.uint8)
+    values = np.array([table[key] for key in keys], dtype)
+    result = np.empty(mask.shape, dtype)
     rows = max(_CHUNK // mask[0].size, 1)
     for start in range(0, len(mask), rows):
         result[start : start + rows] = values[np.searchsorted(keys, mask[start : start + rows])]

@@ -6,6 +6,7 @@ import numpy as np
 
 from segwright.datasets.description import name_key
 from segwright.datasets.marks import Marks
+from segwright.datasets.masks import smallest_type
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
@@ -15,7 +16,8 @@ _MOST_POINTS = 300
 
 def boxes_painted(marks: Marks, image: Volume, classes: Mapping[str, tuple[int, ...]]) -> Array:
     """The smaller over the larger."""
-    mask, values = np.zeros(image.shape, np.uint8), {name_key(name): own[0] for name, own in classes.items()}
+    values = {name_key(name): own[0] for name, own in classes.items()}
+    mask = np.zeros(image.shape, smallest_type(0, max(values.values(), default=0)))
     for index in np.argsort(-np.ptp(marks.ends, axis=1).prod(1)):
         low, high = np.floor(marks.ends[index, 0]).astype(int), np.ceil(marks.ends[index, 1]).astype(int)
         mask[tuple(map(slice, low, high))] = values[name_key(marks.names[index])]

@@ -12,27 +12,31 @@ from segwright.volumes.ids import compact, sizes
 
 _SMOOTHED_VALUES = 6
 _SMOOTHED_CHORD = 2.0
+_LEVELS_OF_A_BYTE = 256
 _BULK = 20  # a smoothed mask keeps most of its voxels at its two ends. Tiny objects have no such ends
 
 
 def require_classes(mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD) -> None:
     require_few(where, values := distinct(mask), remedy=remedy)
-    require_sharp(mask, declared, where, remedy=remedy, values=values)
+    require_sharp(mask, declared, where, remedy=remedy, classes=values)
 
 
 def require_sharp(
-    mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD, values: Sequence[int] = ()
+    mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD, classes: Sequence[int] = ()
 ) -> None:
-    """Interpolation and JPEG leave many in-between values, nearly all in specks or lines one voxel thick."""
-    values = values or distinct(mask)
+    """Interpolation and JPEG leave many in-between values, nearly all in specks or lines one voxel thick.
+
+    `classes` are the mask's values, where they are known to be classes. Objects, unlike those, may be tiny.
+    """
+    values = classes or distinct(mask)
     between = [value for value in values[1:-1] if value not in declared and value]
     if len(between) < _SMOOTHED_VALUES:
         return
     ids, indices = compact(mask.squeeze())
     voxels = sizes(indices)
     thin = (chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _SMOOTHED_CHORD).sum()
-    has_bulk = len(values) <= MAX_CLASSES + 1 or np.sort(voxels)[-2] > _BULK * np.median(voxels)
-    if has_bulk and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
+    has_bulk = len(values) < _LEVELS_OF_A_BYTE or np.sort(voxels)[-2] > _BULK * np.median(voxels)
+    if (classes or has_bulk) and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
         raise InputError(
             f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values up to "
             f"{value_name(values[-1])}, most of them in thin traces. If it is one class, make all above a value "

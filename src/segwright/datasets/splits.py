@@ -9,7 +9,6 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from segwright.datasets.case import Case, Dataset
 from segwright.datasets.chunks import Chunks, in_chunks, slab_of
-from segwright.datasets.labels import MAX_CLASSES
 from segwright.datasets.masks import distinct
 from segwright.errors import InputError, some
 from segwright.storage.text import read_json
@@ -21,6 +20,7 @@ Fold = int | Literal["all"]
 FOLDS = 5
 _NNUNET_SEED = 12345
 _SAMPLE_OF_ALL = 5
+_MOST_EXTENTS = 255
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ def _in_space(case: Case, label: Volume, fold: int, ignore: int | None) -> Split
     foreground = mask != (0 if 0 in values else values[0])
     if ignore is not None:
         foreground &= mask != ignore
-    extents = [box for value in values if len(values) <= MAX_CLASSES + 1 and (box := bounding_box(mask == value))]
+    extents = [box for value in values if len(values) <= _MOST_EXTENTS and (box := bounding_box(mask == value))]
     options = []
     for axis, length in enumerate(mask.shape):
         profile = foreground.sum(tuple(a for a in range(mask.ndim) if a != axis)).cumsum()

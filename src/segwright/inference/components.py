@@ -22,7 +22,7 @@ def keep_largest_of(classes: Array, members: Sequence[int]) -> None:
     """In place, for those class indices together."""
     from scipy.ndimage import label
 
-    table = np.isin(np.arange(256), members)
+    table = np.isin(np.arange(int(classes.max()) + 1), members)
     if box := bounding_box(table[classes]):
         part = classes[box.slices]
         numbers, count = label(table[part], np.ones((3,) * part.ndim))

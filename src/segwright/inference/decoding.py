@@ -18,12 +18,13 @@ def decide(scores: Tensor, scheme: LabelScheme, *, logits: bool = False) -> Tens
             -1, *[1] * (scores.ndim - 1)
         )
         return ((scores > (0 if logits else 0.5)) * bits).sum(0, dtype=torch.int32)
+    index_type = getattr(torch, scheme.index_type.name)
     if scheme.paint is None:
         # PyTorch's argmax along the first axis is not vectorised on a CPU. These passes are, and take a fifth as long.
         ranks = torch.arange(len(scores), 0, -1, device=scores.device).to(scores).view(-1, *[1] * (scores.ndim - 1))
         first = torch.eq(scores, scores.amax(0), out=torch.empty_like(scores)).mul_(ranks).amax(0)
-        return (len(scores) - first).to(torch.uint8) % len(scores)  # NaN equals nothing, and gives the background
-    classes = torch.zeros(scores.shape[1:], dtype=torch.uint8, device=scores.device)
+        return (len(scores) - first).to(index_type) % len(scores)  # NaN equals nothing, and gives the background
+    classes = torch.zeros(scores.shape[1:], dtype=index_type, device=scores.device)
     for region, value in zip(scores, scheme.paint, strict=True):
         classes.masked_fill_(region > (0 if logits else 0.5), scheme.values.index(value))
     return classes

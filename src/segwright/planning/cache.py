@@ -11,7 +11,6 @@ import torch
 from segwright.datasets.case import Case
 from segwright.datasets.description import name_key
 from segwright.datasets.images import with_channels
-from segwright.datasets.labels import IGNORED
 from segwright.datasets.task_names import TABLE_TASKS
 from segwright.planning.frame import Frame
 from segwright.planning.plan import DataProfile, Plan
@@ -72,7 +71,7 @@ def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> li
     values, frame = preprocess(with_channels(image, len(data.channels), name), plan, data, name)
     if plan.task == "instances":
         labels = frame.resize.nearest(frame.orientation.apply(label).read(frame.crop)[0])
-        classes = np.sign(labels).astype(np.uint8)  # what does not count becomes IGNORED
+        classes = np.sign(labels).astype(np.uint8)  # what does not count wraps round to the ignored index
     else:
         labels = classes = frame.classes(label.holding(data.labels.to_classes(label.array)))
     if plan.soft_labels:
@@ -103,7 +102,7 @@ def _display(values: Array, frame: Frame, stored: np.dtype[Any]) -> Array:
 def _spots(classes: Array) -> Array:
     """Rows of (class, index on each axis) for some voxels of each class. The background counts only in scribbles."""
     flat = classes.ravel()
-    drawn = flat != IGNORED
+    drawn = flat != np.iinfo(flat.dtype).max
     marked = np.flatnonzero(drawn & (flat > 0) if drawn.mean() > 0.5 else drawn)
     owners, rng = flat[marked], np.random.default_rng(0)
     chosen = [rng.choice(marked[owners == index], _SPOTS_A_CLASS) for index in np.flatnonzero(np.bincount(owners))]

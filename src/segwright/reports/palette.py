@@ -8,7 +8,7 @@ from itertools import cycle
 import numpy as np
 
 from segwright.datasets.labels import Structure
-from segwright.datasets.masks import COLOUR, value_name
+from segwright.datasets.masks import COLOUR, index_type, value_name
 from segwright.datasets.objects import NOT_COUNTED
 from segwright.volumes.box import Array
 
@@ -61,4 +61,5 @@ class Legend:
         rows = {value: row for row, structure in enumerate(self.structures, 1) for value in structure.values if value}
         keys = np.array(sorted(rows) or [0])
         places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
-        return np.array([rows.get(key, 0) for key in keys.tolist()], np.uint8)[places] * (keys[places] == values)
+        numbers = np.array([rows.get(key, 0) for key in keys.tolist()], index_type(len(self.structures)))
+        return numbers[places] * (keys[places] == values)

@@ -17,6 +17,7 @@ from segwright.volumes.volume import Volume
 
 _SIDE = {2: 520, 3: 340}
 _MOST_SLICES = 21
+_PALETTE_SIZE = 256
 _BYTES_A_PLANE = 600_000  # three cases of three planes then leave the page far below 10 MB
 _WHITE = np.array([[0, 0, 0], [255, 255, 255]], np.uint8)
 _ERROR_COLOURS = np.array([(0, 0, 0), *map(rgb, ERRORS.values())], np.uint8)
@@ -93,6 +94,9 @@ def _unlost(numbers: Array, size: tuple[int, ...]) -> Array:
 
 
 def _layer(numbers: Array, table: Array) -> str:
+    if len(table) > _PALETTE_SIZE:
+        opacity = (numbers > 0) * np.uint8(255)
+        return data_url(Image.fromarray(np.dstack([table[numbers], opacity])), "png", compress_level=3)
     layer = Image.fromarray(np.ascontiguousarray(numbers, np.uint8))
     layer.putpalette(table.tobytes())
     return data_url(layer, "png", transparency=0, compress_level=3)

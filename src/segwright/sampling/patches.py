@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.datasets.labels import IGNORED
 from segwright.randomness import generator
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
 from segwright.sampling.batch import Batch
@@ -57,8 +56,8 @@ class PatchStream:
     seed: int
     purpose: str
     device: torch.device
-    outside: int = IGNORED
-    """The class index of what lies beyond an image."""
+    outside: int = 255
+    """The class index of what lies beyond an image. By default, the ignored index of a byte."""
     sections: Sections = field(default_factory=Sections)
     stay: int | None = None
     """The steps that take all their patches from one example."""

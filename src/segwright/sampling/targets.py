@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from segwright.datasets.labels import IGNORED, LabelScheme
+from segwright.datasets.labels import LabelScheme
 from segwright.datasets.mattes import OPAQUE
 from segwright.sampling.batch import Target
 from segwright.sampling.transfer import sent
@@ -64,7 +64,10 @@ class ClassTargets:
     """
 
     def __init__(self, scheme: LabelScheme, *, hard: bool = False) -> None:
-        self._membership, self._regions, self._hard = scheme.membership().astype(np.float32), scheme.regions, hard
+        self._scheme = scheme
+        self._membership = scheme.membership().astype(np.float32)
+        self._regions = scheme.regions
+        self._hard = hard
 
     def __call__(self, classes: Tensor, warp: Warp, undrawn: Tensor | None = None) -> dict[str, Target]:
         """`classes` holds class indices, shaped (samples, 1, *crop). `undrawn` marks each sample's missing outputs."""
@@ -75,12 +78,12 @@ class ClassTargets:
 
     def _warped(self, classes: Tensor, warp: Warp) -> tuple[Tensor, Tensor]:
         count = self._membership.shape[1]
-        present = np.arange(count, dtype=np.uint8)
+        present = np.arange(count, dtype=self._scheme.index_type)
         if classes.is_cpu and count > 3 and not self._hard:  # a GPU would have to be waited for
             present = present[torch.bincount(classes.flatten(), minlength=count)[:count].numpy() > 0]
         shares = self._shares(classes, present, warp)
         if self._hard:
-            ignored = self._shares(classes, np.array([IGNORED], np.uint8), warp)
+            ignored = self._shares(classes, np.array([self._scheme.ignored_index], present.dtype), warp)
             shares[:, :1] = 1 - shares[:, 1:].sum(1, keepdim=True) - ignored
             most, winner = shares.max(1, keepdim=True)
             shares = torch.zeros_like(shares).scatter_(1, winner, (most >= ignored).float())
@@ -99,7 +102,7 @@ class ClassTargets:
 
 
 def matte_targets(levels: Tensor, warp: Warp, undrawn: Tensor | None = None) -> dict[str, Target]:
-    is_known = levels != IGNORED
+    is_known = levels <= OPAQUE
     alpha, weight = warp(torch.cat([levels * is_known / OPAQUE, is_known], 1)).split(1, 1)
     alpha = (alpha / weight.clamp_min(1e-6)).clamp(0, 1)
     return {"classes": Target(torch.cat([1 - alpha, alpha], 1), weight)}

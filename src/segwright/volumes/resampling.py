@@ -17,6 +17,7 @@ _BAND = 64  # rows of the weight matrix used at once: the matrix is banded, so w
 _TILE_VALUES = 2**20  # what stays in the processor's cache between resizing and use
 _TILE_VALUES_ON_A_GPU = 2**26
 _DEFAULT: Filter = "smooth"
+_FEW_CLASSES = 32  # looking for each in turn is quicker than listing those that occur
 _TIE = np.float32(1e-4)
 
 
@@ -86,7 +87,8 @@ class Resize:
         if self.old == self.new:
             return classes
         result, best = np.zeros(self.new, classes.dtype), np.zeros(self.new, np.float32)
-        for index in range(int(classes.max()) + 1):
+        highest = int(classes.max())
+        for index in range(highest + 1) if highest < _FEW_CLASSES else np.unique(classes).tolist():
             mask = classes == index
             if (extent := bounding_box(mask)) is None:
                 continue

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.datasets.labels import IGNORED
 from segwright.engine.terms import Term
 from segwright.losses.marks import class_cross_entropy, single
 from segwright.methods.own_parts import as_terms
@@ -24,10 +23,6 @@ from segwright.volumes.box import Array
 
 class Classify(PatchTask):
     """Its `classes` have one voxel, so pseudo-Dice is the mean F1."""
-
-    @property
-    def outside(self) -> int:
-        return IGNORED
 
     @property
     def targets(self) -> TargetMaker:

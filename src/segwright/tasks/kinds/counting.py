@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from segwright.datasets.labels import IGNORED
 from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer
 from segwright.engine.protocols import Phase, Plugin, Report
@@ -30,10 +29,6 @@ _AT_TWO_SIGMAS = math.exp(-2)
 
 class Count(PatchTask):
     @property
-    def outside(self) -> int:
-        return IGNORED
-
-    @property
     def targets(self) -> TargetMaker:
         config, outlines = self.plan.count, ClassTargets(self.labels)
         sigmas = config.sigmas(self.plan.target_spacing)
@@ -43,7 +38,7 @@ class Count(PatchTask):
             values = sent((maps[:, None] * self._gain).astype(np.float32), crop.device)
             if config.dots:
                 balls = (values > _AT_TWO_SIGMAS).float()
-                classes = Target(torch.cat([1 - balls, balls], 1), warp((crop != IGNORED).float()))
+                classes = Target(torch.cat([1 - balls, balls], 1), warp((crop != self.outside).float()))
             else:
                 classes = outlines(crop, warp)["classes"]
             return {"classes": classes, "density": Target(values, classes.weight)}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.datasets.labels import IGNORED, LabelScheme
+from segwright.datasets.labels import LabelScheme
 from segwright.engine.terms import Term
 from segwright.losses.marks import box_error, centre_focal, single
 from segwright.sampling.batch import Batch, Target
@@ -29,15 +29,11 @@ class Detect(PatchTask):
         return LabelScheme(values=(0, *paint), structures=self.data.labels.structures, paint=paint)
 
     @property
-    def outside(self) -> int:
-        return IGNORED
-
-    @property
     def targets(self) -> TargetMaker:
         def targets(crop: Tensor, warp: Warp, undrawn: Tensor | None) -> dict[str, Target]:
             each = (box_maps(placement, warp.patch, self._classes) for placement in warp.placements)
             heat, shape, weight = (sent(np.stack(maps), crop.device) for maps in zip(*each, strict=True))
-            inside = warp((crop != IGNORED).float())
+            inside = warp((crop != self.outside).float())
             return {"classes": Target(heat, inside), "boxes": Target(shape, weight * inside)}
 
         return targets

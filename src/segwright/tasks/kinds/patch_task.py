@@ -53,9 +53,9 @@ class PatchTask(ABC):
         return self.data.labels
 
     @property
-    @abstractmethod
     def outside(self) -> int:
         """The label of what lies beyond an image."""
+        return self.data.labels.ignored_index
 
     @property
     @abstractmethod

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from segwright.datasets.labels import IGNORED
 from segwright.engine.terms import Term
 from segwright.errors import InputError
 from segwright.losses.dice_ce import dice_and_cross_entropy
@@ -22,7 +21,7 @@ _RAREST_PRIOR = 0.01
 class Semantic(PatchTask):
     @property
     def outside(self) -> int:
-        return 0 if self._is_hard or self._loss_takes_no_weight else IGNORED
+        return 0 if self._is_hard or self._loss_takes_no_weight else super().outside
 
     @property
     def targets(self) -> TargetMaker:
