@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,8 @@ def essence(model, given):
 
 def test_each_kind_of_model_gives_what_it_gave(kinds):
     for model, (given, expected) in kinds.items():
+        if model.endswith(".onnx") and not find_spec("onnxruntime"):
+            continue
         assert essence(model, given) == pytest.approx(expected, rel=0.02), model
 
 
@@ -84,6 +87,19 @@ def test_stored_cells_and_a_stored_encoder_serve_new_runs(kinds):
     before = json.loads(Path("encoder/stages.json").read_text())["after"]
     after = segwright.pretrain("stages.yaml", "encoder", steps=2, quiet=True)["after"]
     assert after == before | {"more": after["more"]}
+
+
+def test_a_vocabulary_is_learnt_as_the_stored_one_was(kinds):
+    Path("notes.yaml").write_text(Path("stages.yaml").read_text().split("- {name: flat")[0])
+    segwright.pretrain("notes.yaml", "again", steps=2, quiet=True)
+    tokenizers = [json.loads(Path(name, "pretraining.json").read_text())["tokenizer"] for name in ("encoder", "again")]
+    old, new = (json.loads(tokenizer)["model"] for tokenizer in tokenizers)
+    assert (new["vocab"], new["merges"]) == (old["vocab"], old["merges"])
+
+
+def test_each_sample_is_opened_by_the_tests_that_a_plain_install_runs():
+    sources = "".join(path.read_text() for path in STORED.parent.glob("test_samples*.py"))
+    assert [path.name for path in STORED.iterdir() if path not in SAMPLES and path.name not in sources] == []
 
 
 def test_a_stored_table_is_scored_and_stored_blocks_are_resumed(kinds, command):
@@ -112,6 +128,8 @@ def test_a_stored_table_is_scored_and_stored_blocks_are_resumed(kinds, command):
     ],
 )
 def test_a_newer_format_is_refused(kinds, command, file, words):
+    if file.endswith(".onnx"):
+        pytest.importorskip("onnxruntime")
     (path,) = Path().glob(file)
     path.write_bytes(re.sub(rb'(format[\\"]*: )1', rb"\g<1>2", path.read_bytes(), count=1))
     result = command(*words.split())
