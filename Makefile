@@ -1,12 +1,13 @@
 # Each target sets up .venv by itself. For another PyTorch build: make demo TORCH="torch --index-url URL"
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+LOWEST ?= .lowest
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint check-install benchmark-gpu
+.PHONY: demo test test-slow test-lowest lint check-samples check-install benchmark-gpu
 
 demo: .venv/has-demo
 	$(BIN)/segwright demo
@@ -17,11 +18,18 @@ test: .venv/has-dev
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
+# The tests, with each dependency at exactly its lower bound. For some of them: make test-lowest TESTS=tests/volumes
+test-lowest: $(LOWEST)/has-lowest
+	$(LOWEST)/bin/python -m pytest -m "not slow" $(or $(TESTS),-n 2 --dist worksteal)
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-samples:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" .ci/check-samples
 
 check-install:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" .ci/check-install
@@ -58,4 +66,11 @@ benchmark-gpu: .venv/has-dev .peers/has-peers
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python .venv $(TORCH) --editable ".[dev]" \
 		|| $(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[dev]"
+	touch $@
+
+$(LOWEST)/has-lowest: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(PYTHON) .ci/lowest_bounds.py >$(LOWEST)/bounds.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[dev]"
 	touch $@

@@ -1,0 +1,33 @@
+"""What needs an extra gives the line that installs it. Only an install without the extra can show that."""
+
+import importlib
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("extra", "package", "words"),
+    [
+        ("onnx", "onnx", "export methods -o new.onnx"),
+        ("onnx", "onnx", "export methods -o new.zip"),
+        ("onnx", "onnxruntime", "predict exports/methods.onnx pictures/images -o new"),
+        ("dask", "distributed", "predict methods large.tif -o new --scheduler local"),
+        ("demo", "nilearn", "demo"),
+    ],
+)
+def test_a_command_names_the_extra_that_it_lacks(command, tmp_path, monkeypatch, extra, package, words):
+    if find_spec(package):
+        pytest.skip(f"{package} is installed")
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "samples" / "kinds-1", tmp_path / "kinds"))
+    result = command(*words.split())
+    assert result.status == 2
+    assert f'pip install "segwright[{extra}]"' in result.err
+
+
+@pytest.mark.skipif(find_spec("keras") is not None, reason="keras is installed")
+def test_the_keras_adapter_names_its_extra():
+    with pytest.raises(ImportError, match=r'pip install "segwright\[keras\]"'):
+        importlib.import_module("segwright.keras")
