@@ -17,7 +17,6 @@ from segwright.datasets.findings import Finding
 from segwright.datasets.grids import on_grid
 from segwright.datasets.labels import BACKGROUND, LabelScheme
 from segwright.datasets.masks import read_mask
-from segwright.datasets.named_masks import write_values
 from segwright.datasets.task_names import TABLE_TASKS
 from segwright.engine.probe import convolution_rate
 from segwright.errors import some
@@ -40,6 +39,7 @@ from segwright.tasks.predicting.destinations import mask_path, widened
 from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.runs.run import Run
 from segwright.tasks.runs.run_findings import case_drawer, score_case_finding
+from segwright.tasks.scoring.model_labels import label_record, scores_background
 from segwright.volumes.box import Array
 from segwright.volumes.formats import files_of, is_own_mask, read
 from segwright.volumes.formats.names import image_files
@@ -122,7 +122,7 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
         make_folder(folder.masks)
         FindingTable.of(folder.masks, model).path.unlink(missing_ok=True)
     else:
-        write_values(folder.masks, model.labels)
+        label_record(model).write(folder.masks)
     tuned_on = len(found)
     cases: dict[str, Scores] = {}
     taken: list[float] = []  # the seconds of each case, since the last change of pace
@@ -224,6 +224,6 @@ def save_and_score(run: Run, case: Case, image: Volume, truth: Volume, classes: 
         mask_path(run.folder.masks, case.name, case.images[0], labels)
     )
     drawn = case.drawn if run.plan.partial_labels else None
-    counts_zero = run.plan.loss.dice_background and labels.values[0] == 0 and not labels.regions
+    counts_zero = scores_background(labels, run.plan)
     structures = (BACKGROUND,) * counts_zero + labels.structures
     return score_case(predicted, truth, structures, ignore=labels.ignore, surfaces=False, drawn=drawn)
