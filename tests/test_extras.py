@@ -29,5 +29,5 @@ def test_a_command_names_the_extra_that_it_lacks(command, tmp_path, monkeypatch,
 
 @pytest.mark.skipif(find_spec("keras") is not None, reason="keras is installed")
 def test_the_keras_adapter_names_its_extra():
-    with pytest.raises(ImportError, match=r'pip install "segwright\[keras\]"'):
+    with pytest.raises(ImportError, match=r"pip install 'segwright\[keras\]'"):
         importlib.import_module("segwright.keras")
