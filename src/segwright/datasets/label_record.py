@@ -56,4 +56,8 @@ class LabelRecord(BaseModel):
         return json.dumps({"format": FORMAT, **stated}, indent=1) + "\n"
 
     def write(self, folder: Path) -> None:
-        write_text(folder / FILE_NAME, self.text())
+        """Write the file. A record that says nothing leaves none, so that the folder holds only masks."""
+        if self == LabelRecord():
+            (folder / FILE_NAME).unlink(missing_ok=True)
+        else:
+            write_text(folder / FILE_NAME, self.text())

@@ -6,6 +6,8 @@ from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.planning.plan import Plan
 
+_NEVER_TAKEN_FOR_OBJECTS = 3  # classes
+
 
 def label_record(model: Model) -> LabelRecord:
     """Return the record that goes beside the model's predictions."""
@@ -17,7 +19,7 @@ def record_of(labels: LabelScheme, plan: Plan | None) -> LabelRecord:
     """Return the record for those labels. An nnU-Net model has no plan."""
     values = {s.name: s.values[0] if s.bit is None else s.bit + 1 for s in labels.structures}
     record = LabelRecord(
-        task="semantic",
+        task="semantic" if len(labels.structures) > _NEVER_TAKEN_FOR_OBJECTS else None,
         labels=values if labels.by_name else {},
         regions={s.name: s.values for s in labels.structures} if labels.paint else {},
         regions_class_order=labels.paint or (),
@@ -27,7 +29,7 @@ def record_of(labels: LabelScheme, plan: Plan | None) -> LabelRecord:
     if plan is None:
         return record
     settings = {
-        "task": plan.task,
+        "task": "instances" if plan.task == "instances" else record.task,
         # For objects and overlapping masks, the labels hold a value of ours in place of the user's.
         "ignore": labels.ignore if plan.ignore is None else plan.ignore,
         "threshold": plan.threshold,
