@@ -61,8 +61,8 @@ def test_smoothed_masks_are_told_from_many_classes(tmp_path):
         with pytest.raises(InputError, match=r"smoothed.*threshold=127"):
             require_classes(mask, (), "a")
     require_classes(np.arange(100).reshape(10, 10).repeat(5, 0).repeat(5, 1), (), "a")
-    with pytest.raises(InputError, match="400 different label values"):
-        require_classes(np.arange(400).reshape(20, 20), (), "a")
+    with pytest.raises(InputError, match="4900 different label values"):
+        require_classes(np.arange(4900).reshape(70, 70), (), "a")
 
 
 def test_values_without_information_are_dropped_or_filled(tmp_path, caplog):

@@ -38,5 +38,6 @@ def test_an_atlas_of_300_parcels_trains_and_predicts_as_classes(tmp_path):
         toy.save(data / "images" / f"case{index}.png", label * 7 % 250 + index)
         Image.fromarray(label).save(data / "labels" / f"case{index}.png")
     model = segwright.train(data, tmp_path / "run", steps=2, task="semantic", settings=toy.TINY, quiet=True)
-    assert len(json.loads((tmp_path / "run" / "validation.json").read_text())["classes"]) == 300
+    scored = json.loads((tmp_path / "run" / "validation.json").read_text())["classes"]
+    assert scored.keys() >= set(map(str, range(1, 301)))
     assert np.median(model.predict(data / "images" / "case0.png").array) == 300
