@@ -2,25 +2,46 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from segwright.datasets.grids import can_resample, on_grid, resampled, same_grid
+from segwright.datasets.reading import LATEST, Reading, joined_channel_names
 from segwright.errors import InputError
 from segwright.volumes.box import Array, Box
 from segwright.volumes.formats import read
+from segwright.volumes.formats.colours import decoded
+from segwright.volumes.formats.header import ImageHeader, header_of
 from segwright.volumes.volume import Volume
 
 TRUST_GRID = "train with --set trust_grid=true"
 log = logging.getLogger(__name__)
 
 
-def read_image(paths: Sequence[Path], *, trust_grid: bool = False, channels: int = 0, box: Box | None = None) -> Volume:
+def read_image(
+    paths: Sequence[Path],
+    *,
+    trust_grid: bool = False,
+    channels: int = 0,
+    box: Box | None = None,
+    reading: Reading = LATEST,
+) -> Volume:
     """`channels` is the number that a model takes, if one is waiting for the image. `box` is for files of one shape."""
-    first, *others = (cleaned(read(path).cropped(box), path, channels, just_read=True) for path in paths)
-    if not others:
-        return first
+    files = [_cleaned(read(path).cropped(box), path, channels, reading, just_read=True) for path in paths]
+    image = files[0] if len(files) == 1 else _joined(files, paths, trust_grid=trust_grid)
+    return reading.in_channel_order(image, paths[0])
+
+
+def cleaned(volume: Volume, name: object, channels: int = 0, reading: Reading = LATEST) -> Volume:
+    """Return a volume from the user as `read_image` would give it. The volume itself is not changed."""
+    return reading.in_channel_order(_cleaned(volume, name, channels, reading, just_read=False), name)
+
+
+def _joined(files: Sequence[Volume], paths: Sequence[Path], *, trust_grid: bool) -> Volume:
+    """Return the files as the channels of one image, on the grid of the first."""
+    first, *others = files
     rest = []
     for volume, path in zip(others, paths[1:], strict=True):
         differs = can_resample(volume, first) and not same_grid(volume, first)
@@ -31,18 +52,20 @@ def read_image(paths: Sequence[Path], *, trust_grid: bool = False, channels: int
             if differs:
                 log.warning("The channel files of %s have different headers. They are paired voxel by voxel.", paths[0])
             rest.append(on_grid(volume, first, (path, paths[0]), trust_grid=None))
+    if isinstance(first.header, ImageHeader):
+        first = replace(first, header=replace(first.header, channel_names=joined_channel_names(files)))
     return first.holding(np.concatenate([volume.array for volume in (first, *rest)]))
 
 
-def cleaned(volume: Volume, name: object, channels: int = 0, *, just_read: bool = False) -> Volume:
-    """With a palette applied, non-finite values filled, and an opaque alpha dropped unless it makes up `channels`.
+def _cleaned(volume: Volume, name: object, channels: int, reading: Reading, *, just_read: bool) -> Volume:
+    """Return it decoded, with non-finite values filled, and an opaque alpha dropped unless it makes up `channels`.
 
     A volume that was `just_read` is nobody else's, and may be changed in place.
     """
+    volume = _decoded(volume, name, reading)
     array = volume.array
-    if (palette := getattr(volume.header, "palette", None)) is not None:
-        array = np.moveaxis(palette.take(array[0], axis=0, mode="clip"), -1, 0)
-    if len(array) != channels and len(rest := without_opaque_alpha(array)) < len(array):
+    rest = array if len(array) == channels else without_opaque_alpha(array)
+    if len(rest) < len(array):
         log.info("%s has an opaque alpha channel, which is dropped.", name)
         array = rest
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
@@ -51,6 +74,22 @@ def cleaned(volume: Volume, name: object, channels: int = 0, *, just_read: bool 
         for channel, ok in zip(array, finite, strict=True):
             np.copyto(channel, channel.min(where=ok, initial=np.inf) if ok.any() else 0, where=~ok)
     return volume.holding(array)
+
+
+def _decoded(volume: Volume, name: object, reading: Reading) -> Volume:
+    """Return the intensities or colours that the stored values stand for, with a header that says so."""
+    header = header_of(volume)
+    if header.encoding == "plain" and header.palette is None:
+        return volume
+    array = volume.array
+    if reading.version > 1 or header.encoding == "plain":
+        array = decoded(array, header, name)
+    else:
+        log.warning(
+            "%s is a %s image. This model was trained on values as files store them, and is given those.",
+            *(name, header.encoding),
+        )
+    return replace(volume, voxels=array, header=replace(header, encoding="plain", palette=None))
 
 
 def without_opaque_alpha(array: Array) -> Array:

@@ -146,5 +146,7 @@ def _is_dicom(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return file.read(_DICOM_MARK.stop)[_DICOM_MARK] == b"DICM"
-    except OSError:
-        return False
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be opened ({error.strerror}), and may be a DICOM slice. Make it readable, or move it."
+        ) from error

@@ -10,6 +10,7 @@ from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, ImageOps, JpegI
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array
+from segwright.volumes.formats.header import ImageHeader
 from segwright.volumes.volume import DecodedOnce, Volume
 
 ORDER = "zyx"
@@ -25,9 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class PictureHeader:
-    palette: Array | None
-    """Shape (entries, 3) where the voxels are indices of colours."""
+class PictureHeader(ImageHeader):
     in_colour = True
 
 
@@ -57,7 +56,7 @@ def read(path: Path) -> Volume:
 
     dtype = np.dtype(np.uint16 if is_deep or deep_channels else np.uint8)
     volume = Volume.from_spacing(DecodedOnce((deep_channels or channels, height, width), dtype, decode))
-    return replace(volume, header=PictureHeader(palette))
+    return replace(volume, header=PictureHeader(palette=palette))
 
 
 def write(volume: Volume, path: Path, signature: str) -> None:

@@ -1,0 +1,73 @@
+"""Matching the channels of two images by the names that their files state."""
+
+import os
+import re
+from collections.abc import Sequence
+
+_GENERIC = re.compile(r"(c|ch|chn|chan|channel|w|band|image|series|slice)?\d{0,2}|channel\d+|none|unknown|default")
+_COLOURS = {"red", "green", "blue", "cyan", "magenta", "yellow", "gray", "grey", "grays", "r", "g", "b"}
+_WORD = re.compile(r"[^\W_]+")
+
+
+def telling_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Return the names with "" for each that says nothing of its channel, or () if none says anything.
+
+    `Channel:0:1` and `C2` only count. What all names share at either end is the image's title, and is left out:
+    `well3_DAPI.tif` and `well3_GFP.tif` give `DAPI` and `GFP`.
+    """
+    names = _without_title(names)
+    keys = [name_key(name) for name in names]
+    is_telling = [keys.count(key) == 1 and not _GENERIC.fullmatch(key) for key in keys]
+    if not any(is_telling):
+        return ()
+    return tuple(name if tells else "" for name, tells in zip(names, is_telling, strict=True))
+
+
+def channel_order(found: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
+    """Return the index in `found` of each wanted channel, or None if the two name different channels.
+
+    Both are `telling_names` of one length. Channels without a name fill the places that are left, in order.
+    """
+    found_keys = [name_key(name) for name in found]
+    wanted_keys = [name_key(name) for name in wanted]
+    spare = [index for index, key in enumerate(found_keys) if not key or key not in wanted_keys]
+    order = []
+    for key in wanted_keys:
+        if key and key in found_keys:
+            order.append(found_keys.index(key))
+            continue
+        fitting = [index for index in spare if not _conflict(found_keys[index], key)]
+        if not fitting:
+            return None
+        spare.remove(fitting[0])
+        order.append(fitting[0])
+    return order
+
+
+def listed(names: Sequence[str]) -> str:
+    """Return the names for a message."""
+    return ", ".join(name or "(unnamed)" for name in names)
+
+
+def name_key(name: str) -> str:
+    """Return the name without letter case, spaces and punctuation."""
+    return "".join(_WORD.findall(name)).casefold()
+
+
+def _conflict(first: str, second: str) -> bool:
+    """Return whether two unlike keys name different channels. A display colour may stand for any stain."""
+    return bool(first and second) and (first in _COLOURS) == (second in _COLOURS)
+
+
+def _without_title(names: Sequence[str]) -> list[str]:
+    words = [_WORD.findall(name) for name in names]
+    if len(names) < 2:
+        return [name.strip() for name in names]
+    before = len(os.path.commonprefix(words))
+    after = len(os.path.commonprefix([each[before:][::-1] for each in words]))
+    own = [" ".join(each[before : len(each) - after]) for each in words]
+    shared = "".join(words[0][:before] + words[0][len(words[0]) - after :])
+    is_dye_family = shared.isalpha() and all(map(str.isdecimal, own)) and not _GENERIC.fullmatch(shared.casefold())
+    if not shared or is_dye_family or not all(own):  # as in Alexa 488 and Alexa 594
+        return [name.strip() for name in names]
+    return own
