@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from segwright.datasets.named_masks import write_values
 from segwright.engine.hardware import describe, find_devices, keep_freed_memory
 from segwright.errors import Faults, InputError, some
-from segwright.inference.findings import TableModel
+from segwright.inference.findings import BoxModel, ClassModel, TableModel
 from segwright.inference.memory import parse_size, plan_memory
 from segwright.inference.model import Model
 from segwright.inference.options import Options, adjustments
@@ -27,6 +26,7 @@ from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.predicting.in_blocks import Means, jobs_for, run_job
 from segwright.tasks.predicting.listing import Listing
 from segwright.tasks.predicting.whole_cases import Gathered, predict_whole
+from segwright.tasks.scoring.model_labels import label_record
 from segwright.tasks.texts.prediction import predict_texts
 
 _MOST_WORKERS = 1024
@@ -173,8 +173,8 @@ def _opened_for_images(opened: Callable[[], Model | TextModel]) -> Model:
 
 
 def _describe_outputs(out: Path, model: Model, options: Options) -> None:
-    if not model.ensemble.head:
-        write_values(out, model.labels)
+    if not isinstance(model, BoxModel | ClassModel):
+        label_record(model).write(out)
     if options.probabilities and (maps := model.ensemble.maps):
         top = 255 if options.more.store == "uint8" else 1
         channels = [
