@@ -1,8 +1,8 @@
 """Matching the channels of two images by the names that their files state."""
 
-import os
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 _GENERIC = re.compile(r"(c|ch|chn|chan|channel|w|band|image|series|slice)?\d{0,2}|channel\d+|none|unknown|default")
 _COLOURS = {"red", "green", "blue", "cyan", "magenta", "yellow", "gray", "grey", "grays", "r", "g", "b"}
@@ -59,12 +59,17 @@ def _conflict(first: str, second: str) -> bool:
     return bool(first and second) and (first in _COLOURS) == (second in _COLOURS)
 
 
+def _shared_start(words: Sequence[Sequence[str]]) -> int:
+    """Return the number of leading words that all the lists have in common."""
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False))))
+
+
 def _without_title(names: Sequence[str]) -> list[str]:
     words = [_WORD.findall(name) for name in names]
     if len(names) < 2:
         return [name.strip() for name in names]
-    before = len(os.path.commonprefix(words))
-    after = len(os.path.commonprefix([each[before:][::-1] for each in words]))
+    before = _shared_start(words)
+    after = _shared_start([each[before:][::-1] for each in words])
     own = [" ".join(each[before : len(each) - after]) for each in words]
     shared = "".join(words[0][:before] + words[0][len(words[0]) - after :])
     is_dye_family = shared.isalpha() and all(map(str.isdecimal, own)) and not _GENERIC.fullmatch(shared.casefold())
