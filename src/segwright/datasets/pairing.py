@@ -3,9 +3,10 @@
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from segwright.datasets.case_table import is_table, lists_cases, lists_files
 from segwright.datasets.description import Description, name_key, read_description
@@ -19,7 +20,13 @@ from segwright.volumes.formats.slices import is_stack
 log = logging.getLogger(__name__)
 
 
-def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, Path]], Description]:
+class Unpaired(NamedTuple):
+    missing: Sequence[str] = ()
+    """The true cases that have no prediction."""
+    without_truth: Sequence[str] = ()
+
+
+def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, Path]], Description, Unpaired]:
     """The prediction and the truth of each case, and the names of the classes."""
     if not exists(truth):
         raise InputError(f"{truth}: does not exist. Give the true masks: a file, a folder or a data folder.")
@@ -32,7 +39,7 @@ def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, 
     if description.named:
         log.info("Classes by name: %s.", some((f"{name} is {value}" for name, value in description.named.items()), 8))
     if not is_many and list(theirs.values()) == [truth]:
-        return {stem(truth): (predictions, truth)}, description
+        return {stem(truth): (predictions, truth)}, description, Unpaired()
     pairs, alone = {}, []
     for name, path in ours.items():
         base, channel = split_channel(name)  # either side may carry the suffix of a first channel
@@ -43,9 +50,8 @@ def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, 
             alone.append(path.name)
     if not pairs or (alone and list(theirs.values()) != [truth]):
         raise InputError(f"{truth}: holds no true mask for {some(alone)}. A prediction and its truth share a name.")
-    if is_many and (left := [name for name in theirs if name not in pairs]):
-        log.warning("%d true mask(s) have no prediction, and are not scored: %s.", len(left), some(left))
-    return pairs, description
+    missing = [name for name in theirs if name not in pairs] if is_many else []
+    return pairs, description, Unpaired(missing, alone)
 
 
 def images_for(truth: Path, cases: Collection[str], images: Path | None) -> dict[str, tuple[Path, ...]]:

@@ -49,7 +49,9 @@ def score_masks(
     trust_grid: bool,
     task: str | None,
 ) -> Scored:
-    pairs, description = paired_masks(predictions, truth)
+    pairs, description, (missing, _) = paired_masks(predictions, truth)
+    if missing:
+        log.warning("%d true mask(s) have no prediction, and are not scored: %s.", len(missing), some(missing))
     if threshold is not None:
         description = description.with_one_class()
     thresholds = (_threshold_for([predicted for predicted, _ in pairs.values()], threshold), threshold)
