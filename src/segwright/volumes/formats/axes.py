@@ -16,13 +16,13 @@ from segwright.volumes.volume import Volume
 MM = {
     unit: size
     for size, units in {
-        1e3: "m meter",
-        10.0: "cm centimeter",
-        1.0: "mm millimeter",
-        1e-3: "um \u00b5m \u03bcm \\u00b5m micron microns micrometer",
-        1e-6: "nm nanometer",
-        1e-7: "\u00e5 angstrom",
-        1e-9: "pm picometer",
+        1e3: "m meter meters metre metres",
+        10.0: "cm centimeter centimeters centimetre centimetres",
+        1.0: "mm millimeter millimeters millimetre millimetres",
+        1e-3: "um \u00b5m \u03bcm micron microns micrometer micrometers micrometre micrometres",
+        1e-6: "nm nanometer nanometers nanometre nanometres",
+        1e-7: "\u00e5 angstrom angstroms",
+        1e-9: "pm picometer picometers picometre picometres",
     }.items()
     for unit in units.split()
 }
@@ -34,6 +34,27 @@ CHUNK_SIDE = {2: 512, 3: 64}
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "main")
 _LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt")
 _MOST_COLOURS = 4
+_LETTERS = {
+    word: letter
+    for letter, words in {
+        "X": "width col cols column columns",
+        "Y": "height row rows",
+        "Z": "depth slice slices plane planes section sections",
+        "C": "band bands",
+        "T": "frame frames",
+    }.items()
+    for word in words.split()
+}
+"""Of the axes' names that do not begin with theirs."""
+_NOT_SLICES = {
+    "T": "time points",
+    "R": "stage positions",
+    "M": "tiles of a mosaic",
+    "A": "angles",
+    "E": "wavelengths",
+    "H": "lifetime bins",
+}
+"""What lies along an axis, by tifffile's letter for it."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +69,13 @@ class Arranged:
 
     def __post_init__(self) -> None:
         if len(self.spatial) > 3:
+            cause = (
+                "it is a time series of volumes"
+                if {"T", "Z"} <= {self.axes[i] for i in self.spatial}
+                else "its depth is ambiguous"
+            )
             raise InputError(
-                f"has axes {self.axes} of {by(self.stored.shape)}, so its depth is ambiguous. "
+                f"has axes {self.axes} of {by(self.stored.shape)}, so {cause}. "
                 "Save one time point a file, as ImageJ TIFF, OME-TIFF or OME-Zarr, which name their axes."
             )
 
@@ -62,6 +88,11 @@ class Arranged:
     @property
     def depth(self) -> str:
         return self.axes[self.spatial[0]] if len(self.spatial) == 3 else "Z"
+
+    @property
+    def stacked(self) -> str:
+        """What the planes are, if the axes' names say that they are not slices."""
+        return _NOT_SLICES.get(self.depth, "")
 
     @property
     def shape(self) -> Shape:
@@ -150,10 +181,15 @@ def chunks_for(shape: Shape, letters: str, depth: str, dims: int) -> Shape:
 def named_axes(shape: Shape, *stated: Iterable[object]) -> str:
     """The letters of the first list of names that fits the shape. Failing that, a guess."""
     for names in stated:
-        letters = "".join(str(name)[:1] for name in names).upper()
+        letters = "".join(map(axis_letter, names))
         if len(letters) == len(set(letters)) == len(shape) and {"Y", "X"} <= set(letters):
             return letters
     return guessed_axes(shape)
+
+
+def axis_letter(name: object) -> str:
+    """Return the letter for an axis's name: `T` for `time`, `Y` for `row`."""
+    return _LETTERS.get(str(name).lower(), str(name)[:1].upper())
 
 
 def guessed_axes(shape: Shape) -> str:

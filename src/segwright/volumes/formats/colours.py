@@ -37,6 +37,12 @@ def decoded(array: Array, header: ImageHeader, name: object) -> Array:
     return colours.astype(array.dtype)
 
 
+def require_label_values(header: ImageHeader) -> None:
+    """Refuse a label whose channels are no RGB colours, and would be taken for them."""
+    if header.encoding in ("CMYK", "Lab"):
+        raise InputError(f"is a label in {header.encoding} colours. Save it as grey values, or as RGB.")
+
+
 def in_palette_colours(indices: Array, palette: Array) -> Array:
     """Return the colours of each channel of indices, channels first."""
     return np.concatenate([np.moveaxis(palette.take(channel, axis=0, mode="clip"), -1, 0) for channel in indices])

@@ -1,8 +1,9 @@
 """What every reader goes through: errors that name the file, and limits on what a header may declare."""
 
 import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,10 @@ MAX_CHANNELS = 4096
 MAX_VALUES = 2**33
 """That are read at once, over all channels."""
 
-_BEST_DEFLATION = 1100  # gzip cannot pack more than 1032 bytes into one
+BEST_DEFLATION = 1100  # gzip cannot pack more than 1032 bytes into one
+BEST_LZW = 3000  # a code of 12 bits stands for 4,096 bytes at most
+BEST_PACKING = 100_000  # by any codec. Zstandard packs about 32,000 zeros into a byte
+_MANY_VALUES = 2**28
 
 
 @contextmanager
@@ -45,12 +49,39 @@ def cause_of(error: Exception) -> str:
 
 def require_stored(shape: Shape, dtype: np.dtype[Any], file: Path, *, deflated: bool) -> None:
     """For decoders that would fill the memory that a header asks for, and only then find the file too short."""
-    size = file.stat().st_size
-    if math.prod(shape) * dtype.itemsize > size * (_BEST_DEFLATION if deflated else 1):
+    require_packed(shape, math.prod(shape) * dtype.itemsize, file.stat().st_size, BEST_DEFLATION if deflated else 1)
+
+
+def require_packed(shape: Shape, needed: float, size: int, packing: float) -> None:
+    """Refuse a file of `size` bytes that would have to hold `needed`, where one can stand for `packing` at most."""
+    if needed > size * packing:
         raise InputError(
             f"declares {by(shape)} voxels, but its {size:,} bytes cannot hold them. It is cut short, or its header "
             "is damaged. Copy or export it again."
         )
+
+
+def require_chunks(array: Any, sizes: Iterable[int], *, label: bool) -> None:
+    """Refuse a large array whose stored parts, of these sizes in bytes, cannot hold even one of its chunks.
+
+    Chunks that were never written read as a fill value, so a label may have none.
+    """
+    if math.prod(array.shape) <= _MANY_VALUES:
+        return
+    needed = math.prod(map(min, array.chunks or array.shape, array.shape)) * array.dtype.itemsize
+    stored = 0
+    for size in sizes:
+        stored += size
+        if stored * BEST_PACKING >= needed:
+            return
+    if stored or not label:
+        require_packed(array.shape, needed, stored, BEST_PACKING)
+
+
+def chunk_sizes(folder: Path) -> Iterator[int]:
+    """Yield the size of each chunk file of a Zarr or N5 array."""
+    for root, _, names in os.walk(folder, followlinks=True):
+        yield from (Path(root, name).stat().st_size for name in names if name[-1].isdecimal())
 
 
 @dataclass(frozen=True)

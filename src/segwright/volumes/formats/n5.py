@@ -1,8 +1,9 @@
-"""N5, which lists its axes from x. The voxel size is `resolution` with `units`, or `pixelResolution`."""
+"""N5, which lists its axes from x. The voxel size is `resolution`, `pixelResolution` or COSEM's `transform`."""
 
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,18 @@ import tensorstore
 from segwright.errors import InputError
 from segwright.storage.text import read_json
 from segwright.volumes.box import Array, Shape
+from segwright.volumes.formats.attributes import numbers, stated_scales, texts
 from segwright.volumes.formats.axes import (
-    MM,
     Arranged,
     chosen_array,
     chunks_for,
     named_axes,
     stored_by_box,
 )
+from segwright.volumes.formats.guards import chunk_sizes, require_chunks
+from segwright.volumes.formats.header import ImageHeader, described, header_of
 from segwright.volumes.formats.names import container
+from segwright.volumes.formats.scales import Scale
 from segwright.volumes.volume import Volume
 
 ORDER = "zyx"
@@ -28,7 +32,7 @@ _DEEPEST = 4
 
 
 @dataclass(frozen=True)
-class N5Header:
+class N5Header(ImageHeader):
     name: str
 
 
@@ -52,14 +56,22 @@ def read(path: Path, *, label: bool) -> Volume:
         raise InputError("is not an array in that N5 folder. Check the name.")
     found = {name.removesuffix("/s0"): name for name in _arrays(path, path)}
     array = path / found[chosen_array(found, path.name, label=label)]
-    store, stated = _open(array).T, _attributes(array.parent) * (array.name == "s0") + _attributes(array)
-    keys = {key: value for attributes in stated for key, value in attributes.items()}
+    store = _open(array).T
     stored = _Stored(store, store.shape, store.dtype.numpy_dtype, store.chunk_layout.read_chunk.shape)
-    voxels = Arranged(stored, named_axes(store.shape, list(keys.get("axes", ()))[::-1]))
-    sizes = _sizes(keys, store.ndim)
-    spacing = [sizes[axis] for axis in voxels.spatial]
-    volume = Volume.from_spacing(voxels, spacing if all(spacing) else None)
-    return replace(volume, header=N5Header(array.relative_to(container(path)).as_posix()))
+    require_chunks(stored, chunk_sizes(array), label=label)
+    (own,) = _attributes(array)
+    (group,) = _attributes(array.parent) * bool(re.fullmatch(r"s\d+", array.name)) or [{}]
+    keys = group | own
+    transform = keys.get("transform") if isinstance(keys.get("transform"), dict) else {}
+    voxels = Arranged(stored, named_axes(store.shape, list(keys.get("axes", ()))[::-1], transform.get("axes", ())))
+    scales = stated_scales(_geometry(keys, own, transform), voxels, path)
+    header = N5Header(
+        array.relative_to(container(path)).as_posix(),
+        stacked=voxels.stacked,
+        scales=scales,
+        former_spacing=_former_spacing(keys if array.name == "s0" else own, scales),
+    )
+    return described(voxels, header, path, label=label)
 
 
 def write(volume: Volume, path: Path, signature: str) -> None:
@@ -76,6 +88,8 @@ def write(volume: Volume, path: Path, signature: str) -> None:
         rest = len(shape) - dims
         metadata |= {"resolution": [size * 1e6 for size in volume.spacing[::-1]] + [1] * rest}
         metadata |= {"units": ["nm"] * dims + [""] * rest}
+    elif header_of(volume).aspect:
+        metadata["resolution"] = [scale.size for scale in header_of(volume).scales[::-1]] + [1] * (len(shape) - dims)
     try:
         store = _open(path / name, metadata).T
         for place, part in parts:
@@ -114,11 +128,25 @@ def _arrays(folder: Path, root: Path) -> Iterator[str]:
             yield from _arrays(inner, root)
 
 
-def _sizes(keys: dict[str, Any], count: int) -> list[float]:
-    """In mm, from the slowest axis, and 0 where none is stated."""
-    sizes, units = keys.get("resolution", ()), keys.get("units", ())
-    if isinstance(viewer := keys.get("pixelResolution"), dict):
-        sizes, units = viewer.get("dimensions", ()), [viewer.get("unit", "")] * count
-    factors = [*keys.get("downsamplingFactors", ()), *[1] * count] if viewer else [1] * count
-    found = [size * n * MM.get(str(unit).lower(), 0) for size, unit, n in zip(sizes, units, factors, strict=False)]
-    return [*found, *[0.0] * count][:count][::-1]
+def _geometry(keys: dict[str, Any], own: dict[str, Any], transform: dict[str, Any]) -> dict[str, Any]:
+    """Return `resolution`, `units` and `offset` from the slowest axis. `keys` has the pyramid's attributes too."""
+    viewer = keys.get("pixelResolution")
+    if viewer is None and not {"resolution", "units"} <= keys.keys() and "scale" in transform:  # from the slowest
+        return {"resolution": transform["scale"], "units": transform.get("units"), "offset": transform.get("translate")}
+    sizes = numbers(keys.get("resolution", viewer))
+    units = texts(keys.get("units", keys.get("unit")))
+    if isinstance(viewer, dict):
+        sizes = numbers(viewer.get("dimensions"))
+        units = texts(viewer.get("unit"))
+    if not sizes:
+        return {}
+    if viewer is not None or "resolution" not in own:  # that of the finest level
+        factors = [*numbers(own.get("downsamplingFactors")), *[1] * len(sizes)]
+        sizes = [size * factor for size, factor in zip(sizes, factors, strict=False)]
+    return {"resolution": sizes[::-1], "units": units[::-1], "offset": numbers(keys.get("offset"))[::-1]}
+
+
+def _former_spacing(keys: dict[str, Any], scales: tuple[Scale, ...]) -> tuple[float, ...]:
+    sizes = tuple(scale.mm for scale in scales)
+    was_stated = {"resolution", "units"} <= keys.keys() or isinstance(keys.get("pixelResolution"), dict)
+    return sizes if was_stated and all(sizes) else ()

@@ -18,17 +18,17 @@ _ENDINGS = {
     "ome_zarr": ".ome.zarr .zarr",
     "n5": ".n5",
 }
-_BIO_FORMATS = "Convert it to OME-TIFF: with Bio-Formats' bfconvert, or in Fiji by Plugins > Bio-Formats > Exporter."
+BIO_FORMATS = "Convert it to OME-TIFF: with Bio-Formats' bfconvert, or in Fiji by Plugins > Bio-Formats > Exporter."
 _REFUSED = {
-    ".czi": f"is a Zeiss CZI file. {_BIO_FORMATS}",
-    ".lsm": f"is a Zeiss LSM file. {_BIO_FORMATS}",
-    ".nd2": f"is a Nikon ND2 file. {_BIO_FORMATS}",
-    ".lif": f"is a Leica LIF file. {_BIO_FORMATS}",
-    ".ims": f"is an Imaris file. {_BIO_FORMATS}",
-    **dict.fromkeys([".oib", ".oir", ".vsi"], f"is an Olympus file. {_BIO_FORMATS}"),
-    **dict.fromkeys([".dm3", ".dm4"], f"is a Gatan DigitalMicrograph file. {_BIO_FORMATS}"),
+    ".czi": f"is a Zeiss CZI file. {BIO_FORMATS}",
+    ".lsm": f"is a Zeiss LSM file. {BIO_FORMATS}",
+    ".nd2": f"is a Nikon ND2 file. {BIO_FORMATS}",
+    ".lif": f"is a Leica LIF file. {BIO_FORMATS}",
+    ".ims": f"is an Imaris file. {BIO_FORMATS}",
+    **dict.fromkeys([".oib", ".oir", ".vsi"], f"is an Olympus file. {BIO_FORMATS}"),
+    **dict.fromkeys([".dm3", ".dm4"], f"is a Gatan DigitalMicrograph file. {BIO_FORMATS}"),
     **dict.fromkeys(
-        [".mrc", ".mrc.gz", ".mrcs", ".rec"], f"is an MRC file. {_BIO_FORMATS} IMOD's mrc2tif -s also does."
+        [".mrc", ".mrc.gz", ".mrcs", ".rec"], f"is an MRC file. {BIO_FORMATS} IMOD's mrc2tif -s also does."
     ),
     **dict.fromkeys([".svs", ".ndpi", ".mrxs"], "is a whole slide. Export regions of it as OME-TIFF, as QuPath can."),
     **dict.fromkeys([".mgz", ".mgh", ".mnc"], "is a FreeSurfer or MINC file. Convert it: nib-convert FILE NEW.nii.gz"),

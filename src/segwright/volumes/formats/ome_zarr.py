@@ -1,5 +1,6 @@
 """OME-Zarr 0.1 to 0.5 (the finest level of the first image) and plain Zarr, with axes (y, x) or (z, y, x)."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,26 +12,26 @@ import zarr
 from segwright.errors import InputError
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats.axes import CHUNK_SIDE, MM, Arranged, chosen_array, named_axes, stored_as
-from segwright.volumes.formats.names import is_zarr
+from segwright.volumes.formats.attributes import stated_scales, with_values_and_channels
+from segwright.volumes.formats.axes import CHUNK_SIDE, MM, Arranged, stored_as
+from segwright.volumes.formats.guards import chunk_sizes, require_chunks
+from segwright.volumes.formats.header import ImageHeader, described
+from segwright.volumes.formats.scales import Scale
+from segwright.volumes.formats.zarr_images import AXIS_TYPES, find_image
 from segwright.volumes.volume import Volume
 
 ORDER = "zyx"
-_TYPES = {"T": "time", "C": "channel"}
+_LENGTH_UNITS = {
+    MM[unit]: unit for unit in ("meter", "centimeter", "millimeter", "micrometer", "nanometer", "angstrom", "picometer")
+}
+_TIME_UNITS = re.compile(r"(milli|micro|nano|pico|femto)?second|minute|hour|day")
 
 
 @dataclass(frozen=True)
-class _Axis:
-    scale: float = 1.0
-    translation: float = 0.0
-    unit: str | None = None
-
-
-@dataclass(frozen=True)
-class ZarrHeader:
+class ZarrHeader(ImageHeader):
     zarr_format: Any = 2
-    axes: dict[str, _Axis] = field(default_factory=dict)
-    """By letter, in the stored order."""
+    axes: dict[str, Scale] = field(default_factory=dict)
+    """By letter, in the stored order. Empty scales are those of an array without OME's metadata."""
     depth: str = "Z"
 
 
@@ -74,16 +75,26 @@ class _Stored:
 
 
 def read(path: Path, *, label: bool) -> Volume:
-    array, axes = _image(path, label=label)
+    image = find_image(path, label=label)
+    array = image.array
     if any("pickle" in repr(codec).lower() for codec in (*array.filters, *array.compressors)):
         raise InputError("is stored with pickle, which can execute code. Save it with another codec.")
-    voxels = Arranged(_Stored(array, array.shape, array.dtype, array.chunks), "".join(axes))
-    spatial = [axes[voxels.axes[index]] for index in voxels.spatial]
-    sizes = [axis.scale * MM.get(str(axis.unit).lower(), 0) for axis in spatial]
-    if all(sizes[-2:]) and not sizes[0]:  # time, as in a TIFF
-        sizes[0] = sizes[-1]
-    volume = Volume.from_spacing(voxels, sizes if all(sizes) else None)
-    return replace(volume, header=ZarrHeader(array.metadata.zarr_format, axes, voxels.depth))
+    require_chunks(array, chunk_sizes(image.folder), label=label or image.is_mask)
+    voxels = Arranged(_Stored(array, array.shape, array.dtype, array.chunks), "".join(image.axes))
+    letters = [voxels.axes[index] for index in voxels.spatial]
+    scales = tuple(image.axes[letter] for letter in letters)
+    sizes = [scale.mm for scale in scales]
+    former = tuple(size or sizes[-1] for size in sizes) if all(sizes[-2:]) else ()
+    if not any(scale.is_stated for scale in scales):
+        scales = stated_scales(array.attrs, voxels, path)
+    axes = image.axes | dict(zip(letters, scales, strict=False))
+    header = ZarrHeader(
+        array.metadata.zarr_format, axes, voxels.depth, stacked=voxels.stacked, scales=scales, former_spacing=former
+    )
+    header = with_values_and_channels(header, array.attrs)
+    if image.channel_names:
+        header = replace(header, channel_names=image.channel_names)
+    return described(voxels, header, path, label=label)
 
 
 def write(volume: Volume, path: Path, signature: str) -> None:
@@ -100,8 +111,8 @@ def create(
     spatial = f"{header.depth}YX"[-dims:]
     letters = stored_as(np.zeros((channels, *[1] * dims)), "".join(header.axes), header.depth)[1]
     own = zip("XYZ", like.spacing[::-1], strict=False) if like.unit == "mm" else ()
-    known = {letter: _Axis(size * 1e3, unit="micrometer") for letter, size in own} | header.axes
-    axes = {letter: known.get(letter, _Axis()) for letter in letters}
+    known = {letter: Scale(size * 1e3, "micrometer") for letter, size in own} | header.axes
+    axes = {letter: known.get(letter, Scale()) for letter in letters}
 
     def stored(values: Iterable[int], for_channels: int = 1) -> Shape:
         by_letter = dict(zip(spatial, values, strict=True)) | {"C": for_channels}
@@ -109,14 +120,14 @@ def create(
 
     def transforms(step: Shape) -> list[dict[str, Any]]:
         return [
-            {"type": "scale", "scale": [a.scale * n for a, n in zip(axes.values(), stored(step), strict=True)]},
-            {"type": "translation", "translation": [axis.translation for axis in axes.values()]},
+            {"type": "scale", "scale": [(a.size or 1.0) * n for a, n in zip(axes.values(), stored(step), strict=True)]},
+            {"type": "translation", "translation": [axis.origin for axis in axes.values()]},
         ]
 
     steps = [(1,) * dims, *steps]
     image: dict[str, Any] = {
         "axes": [
-            {"name": letter.lower(), "type": _TYPES.get(letter, "space")} | ({"unit": axis.unit} if axis.unit else {})
+            {"name": letter.lower(), "type": AXIS_TYPES.get(letter, "space")} | _unit(axis)
             for letter, axis in axes.items()
         ],
         "datasets": [{"path": str(n), "coordinateTransformations": transforms(step)} for n, step in enumerate(steps)],
@@ -138,7 +149,7 @@ def create(
 
 def level_of(path: Path) -> Level:
     spatial = str(zarr.open_group(path.parent, mode="r").attrs["spatial_axes"])
-    return Level(zarr.open_array(path, mode="r+"), "".join(_image(path, label=False)[1]), spatial)
+    return Level(zarr.open_array(path, mode="r+"), "".join(find_image(path, label=False).axes), spatial)
 
 
 def sign(path: Path, signature: str) -> None:
@@ -151,41 +162,9 @@ def writer(path: Path) -> str:
     return str(group.attrs.get("software", "")) if is_ours else ""
 
 
-def _image(path: Path, *, label: bool) -> tuple[Any, dict[str, _Axis]]:
-    node: Any = zarr.open(path, mode="r")
-    if isinstance(node, zarr.Array):
-        parent = _metadata(zarr.open(path.parent, mode="r")) if is_zarr(path.parent) else {}
-        for image in parent.get("multiscales", []):  # one level of a pyramid
-            if level := next((level for level in image["datasets"] if level["path"] == path.name), None):
-                return node, _ome_axes(image, level)
-        names: Any = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS") or ()
-        return node, dict.fromkeys(named_axes(node.shape, names), _Axis())
-    metadata = _metadata(node)
-    if label and "labels" in node and (listed := _metadata(node["labels"]).get("labels")):
-        return _image(path / chosen_array([f"labels/{n}" for n in listed], path.name, label=True), label=False)
-    if images := metadata.get("multiscales"):
-        level = images[0]["datasets"][0]
-        return node[level["path"]], _ome_axes(images[0], level)
-    if "bioformats2raw.layout" in metadata:
-        return _image(path / "0", label=label)
-    names = [name for name, item in node.members(max_depth=3) if 2 <= getattr(item, "ndim", 0) <= 5]
-    return _image(path / chosen_array(names, path.name, label=label), label=False)
-
-
-def _metadata(node: Any) -> dict[str, Any]:
-    return dict(node.attrs.get("ome", node.attrs))
-
-
-def _ome_axes(image: dict[str, Any], level: dict[str, Any]) -> dict[str, _Axis]:
-    axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
-    scale, shift = np.ones(len(axes)), np.zeros(len(axes))
-    for step in (*level.get("coordinateTransformations", ()), *image.get("coordinateTransformations", ())):
-        scale, shift = scale * step.get("scale", 1), shift * step.get("scale", 1) + step.get("translation", 0)
-    by_type = {kind: letter for letter, kind in _TYPES.items()}
-    letters = [by_type.get(axis.get("type", ""), axis["name"].upper()) for axis in axes]
-    if len(set(letters)) < len(letters) or not {"Y", "X"} <= set(letters) <= set("TCZYX"):
-        raise InputError(f"has the axes {', '.join(axis['name'] for axis in axes)}. Name them t, c, z, y and x.")
-    return {
-        letter: _Axis(size, origin, axis.get("unit"))
-        for letter, size, origin, axis in zip(letters, scale.tolist(), shift.tolist(), axes, strict=True)
-    }
+def _unit(axis: Scale) -> dict[str, str]:
+    """Return the axis's entry `unit` in OME's spelling. Other text from an image is not copied to its mask."""
+    length = MM.get(axis.unit.strip().lower())
+    if length:
+        return {"unit": _LENGTH_UNITS[length]}
+    return {"unit": axis.unit} if _TIME_UNITS.fullmatch(axis.unit) else {}

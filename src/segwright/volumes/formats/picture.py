@@ -1,16 +1,20 @@
 """PNG, JPEG, BMP and GIF, with axes (y, x). Dots per inch describe a print, so these files state no voxel size."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, ImageOps, JpegImagePlugin, PngImagePlugin
+from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array
-from segwright.volumes.formats.header import ImageHeader
+from segwright.volumes.formats.colours import require_label_values
+from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, require_packed
+from segwright.volumes.formats.header import ImageHeader, header_of
+from segwright.volumes.formats.upright import TURNS, inverse, swaps_axes, turned
 from segwright.volumes.volume import DecodedOnce, Volume
 
 ORDER = "zyx"
@@ -22,27 +26,38 @@ _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
 }
 _PNG_DEPTH_AND_KIND = slice(24, 26)
 _CHANNELS_OF_DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # Pillow would cut these to 8 bits
+_SAMPLES_OF_PNG = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
+"""In a pixel, by the colour type."""
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class PictureHeader(ImageHeader):
+    is_bilevel: bool = False
+    """Whether it has one bit a pixel, so that 1 is white."""
     in_colour = True
 
 
-def read(path: Path) -> Volume:
-    with _open(path) as picture:
-        if getattr(picture, "is_animated", False):
-            raise InputError("is an animation. Save its frames as a TIFF stack.")
-        is_png = picture.format == "PNG"
-        width, height = picture.size
-        if not is_png and (turn := picture.getexif().get(ExifTags.Base.Orientation, 1)) > 1:
-            log.info("%s is turned upright by its EXIF tag. A label must be drawn on the upright picture.", path)
-            width, height = (height, width) if turn > 4 else (width, height)
-        channels, is_deep = len(picture.getbands()), picture.mode.startswith("I")
-        palette = _palette(picture) if picture.mode == "P" else None
+def read(path: Path, *, label: bool = False) -> Volume:
     with path.open("rb") as file:
-        deep_channels = _CHANNELS_OF_DEEP_PNG.get(file.read(26)[_PNG_DEPTH_AND_KIND]) if is_png else None
+        start = file.read(_PNG_DEPTH_AND_KIND.stop)
+    with _open(path) as picture:
+        _require_pixels(picture, start, path)
+        if getattr(picture, "is_animated", False):
+            raise InputError(
+                "is an animation: its frames are time points. Save each as a picture of its own, or if they are "
+                "slices, all as a TIFF stack."
+            )
+        header = _header(picture)
+        width, height = picture.size
+        channels = len(picture.getbands())
+        is_deep = picture.mode.startswith("I")
+        deep_channels = _CHANNELS_OF_DEEP_PNG.get(start[_PNG_DEPTH_AND_KIND]) if picture.format == "PNG" else None
+        is_keyed = label and not deep_channels and _has_colour_key(picture)
+    if header.turn != 1:
+        log.info("%s is turned upright by its EXIF tag. A label must be drawn on the upright picture.", path)
+    if label:
+        require_label_values(header)
 
     def decode() -> Array:
         if deep_channels:
@@ -51,12 +66,16 @@ def read(path: Path) -> Volume:
             array = png_decode(path.read_bytes())[..., :deep_channels]
         else:
             with _open(path) as picture:
-                array = np.array(picture if is_png else ImageOps.exif_transpose(picture))
-        return np.moveaxis(np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array), -1, 0)
+                array = np.array(picture.convert("RGBA") if is_keyed else picture)
+        if is_keyed:
+            array[array[..., 3] == 0] = 0
+        array = np.moveaxis(np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array), -1, 0)
+        return array if header.turn == 1 else turned(array, header.turn).copy()
 
     dtype = np.dtype(np.uint16 if is_deep or deep_channels else np.uint8)
-    volume = Volume.from_spacing(DecodedOnce((deep_channels or channels, height, width), dtype, decode))
-    return replace(volume, header=PictureHeader(palette=palette))
+    sides = (width, height) if swaps_axes(header.turn) else (height, width)
+    volume = Volume.from_spacing(DecodedOnce((4 if is_keyed else deep_channels or channels, *sides), dtype, decode))
+    return replace(volume, header=header)
 
 
 def write(volume: Volume, path: Path, signature: str) -> None:
@@ -68,15 +87,49 @@ def write(volume: Volume, path: Path, signature: str) -> None:
         or array.dtype not in (np.uint8, np.uint16)
     ):
         raise InputError(f"This mask cannot be kept without loss in a {path.suffix} file. Use .tif or .nii.gz.")
+    header = header_of(volume)
+    exif = Image.Exif()
+    if header.turn != 1 and header.turn_is_disputed:  # as its image is, so that they fit in any viewer
+        exif[ExifTags.Base.Orientation] = header.turn
+        array = turned(array, inverse(header.turn))
     array = np.moveaxis(array, 0, -1)
     notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", signature)
-    Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG", pnginfo=notes)
+    Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG", pnginfo=notes, exif=exif)
 
 
 def writer(path: Path) -> str:
     with _open(path) as picture:
         return picture.info.get("Software", "")
+
+
+def _header(picture: Image.Image) -> PictureHeader:
+    is_png = picture.format == "PNG"
+    has_exif = not is_png or "exif" in picture.info  # for a PNG without, Pillow would decode the pixels to look behind
+    turn = picture.getexif().get(ExifTags.Base.Orientation) if has_exif else None
+    return PictureHeader(
+        palette=_palette(picture) if picture.mode == "P" else None,
+        encoding="CMYK" if picture.mode == "CMYK" else "plain",
+        turn=int(turn) if turn in TURNS else 1,
+        turn_is_disputed=is_png,
+        is_bilevel=picture.mode == "1",
+    )
+
+
+def _has_colour_key(picture: Image.Image) -> bool:
+    """Return whether a PNG names a colour other than black as transparent. In a label, that is the background."""
+    return picture.format == "PNG" and picture.mode in ("L", "RGB") and bool(np.any(picture.info.get("transparency")))
+
+
+def _require_pixels(picture: Image.Image, start: bytes, path: Path) -> None:
+    """Refuse a header that declares more pixels than the file can hold."""
+    bits = 1 if picture.format == "BMP" else 8
+    if picture.format == "PNG":
+        depth, kind = start[_PNG_DEPTH_AND_KIND]
+        bits = depth * _SAMPLES_OF_PNG[kind]
+    is_raw = all(tile[0] == "raw" for tile in getattr(picture, "tile", ())) and picture.format == "BMP"
+    packing = 1 if is_raw else BEST_LZW if picture.format == "GIF" else BEST_DEFLATION
+    require_packed(picture.size[::-1], math.prod(picture.size) * bits / 8, path.stat().st_size, packing)
 
 
 def _palette(picture: Image.Image) -> Array:

@@ -1,16 +1,16 @@
-"""TIFF, ImageJ TIFF and OME-TIFF (the first series), with axes (y, x) or (z, y, x)."""
+"""TIFF, ImageJ TIFF and OME-TIFF (the first image that is no preview), with axes (y, x) or (z, y, x)."""
 
 import logging
 import math
 import mmap
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -18,8 +18,17 @@ import tifffile
 from segwright.errors import InputError
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats.axes import MM, Arranged, stored_as
-from segwright.volumes.volume import Volume
+from segwright.volumes.formats.axes import Arranged, stored_as
+from segwright.volumes.formats.colours import require_label_values
+from segwright.volumes.formats.guards import blaming
+from segwright.volumes.formats.header import described, header_of
+from segwright.volumes.formats.scales import Scale
+from segwright.volumes.formats.tiff_header import ORIENTATION, TiffHeader, tiff_header
+from segwright.volumes.formats.tiff_imagej import SIGNED_OFFSET, escaped
+from segwright.volumes.formats.tiff_ome import OmeImage, ome_image
+from segwright.volumes.formats.tiff_series import Outline, main_image, require_pages
+from segwright.volumes.formats.upright import inverse, turned_volume
+from segwright.volumes.volume import DecodedOnce, Volume
 
 ORDER = "zyx"
 _IMAGEJ_TYPES, _MOST_FOR_IMAGEJ = (np.uint8, np.uint16, np.float32), 2**32 - 2**26
@@ -28,15 +37,6 @@ _LOSS = re.compile(
     "page offset|offset to page|corrupted (tag list|file)|TiffTag 270 .* offset|are zeroed|failed to read"
 )
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class TiffHeader:
-    imagej_unit: str | None
-    """The unit in which an ImageJ file gave its voxel size. A mask states its own in the same one."""
-    may_be_slices: bool = False
-    """Given no axes, tifffile tags a stack of three or four slices as planes of colour."""
-    in_colour: bool = False
 
 
 @contextmanager
@@ -63,23 +63,29 @@ def _whole() -> Iterator[None]:
 class _Stored:
     """A box costs only the tiles or strips that it touches."""
 
-    path: Path
-    pages: Any
+    open: Callable[[], tifffile.TiffFile]
+    index: int
+    """Of the series."""
+    pages: list[list[int]]
+    """Where several series make up one stack: the pages of each of its slices."""
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape
 
     @_whole()
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        if all(len(range(n)[span]) == n for n, span in zip(self.shape, key, strict=True)):
-            return tifffile.imread(self.path, key=self.pages).reshape(self.shape)
-        with tifffile.TiffFile(self.path) as file:
-            if self.pages is not None:
-                return np.stack([series.asarray()[key[1:]] for series in file.series[key[0]]])
-            if (offset := file.series[0].dataoffset) is not None:  # stored as it is, perhaps as one strip a plane
-                mapped = np.memmap(self.path, self.dtype.newbyteorder(file.byteorder), "r", offset, self.shape)
-                return _copied_from(mapped, key)
-            with file.series[0].aszarr(level=0) as store:
+        with self.open() as file:
+            if self.pages:
+                slices = (np.array([file.pages[page].asarray() for page in pages]) for pages in self.pages[key[0]])
+                return np.stack([values.reshape(self.shape[1:])[key[1:]] for values in slices])
+            series = file.series[self.index]
+            if all(len(range(n)[span]) == n for n, span in zip(self.shape, key, strict=True)):
+                return series.asarray().reshape(self.shape)
+            if series.dataoffset is not None:  # stored as it is, perhaps as one strip a plane
+                holder = series.keyframe.parent
+                dtype = self.dtype.newbyteorder(holder.byteorder)
+                return _copied_from(np.memmap(holder.filehandle.path, dtype, "r", series.dataoffset, self.shape), key)
+            with series.aszarr(level=0) as store:
                 import zarr
 
                 return np.asarray(zarr.open_array(store, mode="r")[key])
@@ -96,56 +102,114 @@ def _copied_from(mapped: Any, key: tuple[slice, ...]) -> Array:
 
 
 @_whole()
-def read(path: Path) -> Volume:
-    with tifffile.TiffFile(path) as file:
-        series = file.series[0]
-        axes, shape, dtype = series.axes, series.shape, series.dtype
-        if len(file.series) > 1 and all(s.shape == shape and s.kind == "shaped" for s in file.series):
-            key: Any = slice(None)  # a stack that was appended page by page
-            axes, shape = "Z" + axes, (len(file.series), *shape)
-        else:
-            key = None
-            if not file.is_ome and (rest := sum(s.shape[-2:] == shape[-2:] for s in file.series[1:])):
-                log.warning("%s holds %d more image(s) like its first. Only the first is read.", path, rest)
-        page = series.keyframe
-        piece = dict(zip("YX", page.tile[-2:] if page.tile else (page.rowsperstrip, page.imagewidth), strict=True))
-        chunks = tuple(
-            min(piece.get(axis, n if axis == "S" else 1) or n, n) for axis, n in zip(axes, shape, strict=True)
-        )
-        unnamed = series.kind == "shaped" and "axes" not in (file.shaped_metadata or [{}])[0]
-        unit = str((file.imagej_metadata or {}).get("unit", ""))
-        sizes = _ome_sizes(file) if file.is_ome else _imagej_sizes(file, unit)
-    voxels = Arranged(_Stored(path, key, shape, dtype, chunks), axes)
-    volume = Volume.from_spacing(voxels, sizes and sizes[1 - len(voxels.shape) :])
-    return replace(
-        volume, header=TiffHeader(unit if unit.lower() in MM else None, unnamed and axes == "SYX", "S" in axes)
+def read(path: Path, *, label: bool = False) -> Volume:
+    ome = _ome_image(path)
+    # Micro-Manager's own index would join the stage positions of all files into one stack.
+    opener = (
+        partial(tifffile.TiffFile, path, omexml=ome.xml, is_mmstack=False) if ome else partial(tifffile.TiffFile, path)
     )
+    with opener() as file:
+        pages = _pages_of_a_stack(file.series)
+        index = 0 if pages else main_image([_outline(series) for series in file.series], path)
+        series = file.series[index]
+        require_pages(series, path)
+        axes, shape = series.axes, series.shape
+        if pages and series.kind == "generic":
+            axes, shape = series.keyframe.axes, series.keyframe.shape
+        if pages:
+            axes, shape = "Z" + axes, (len(pages), *shape)
+        stored = _Stored(opener, index, pages, shape, series.dtype, _chunks(series.keyframe, axes, shape))
+        voxels = Arranged(stored, axes)
+        header = tiff_header(file, series, ome, voxels, path)
+        lacks_spacing = header.is_imagej and len(voxels.spatial) == 3 and "spacing" not in (file.imagej_metadata or {})
+    if lacks_spacing and not header.stacked and not label:
+        log.info("%s states no spacing along z, which in ImageJ means a step of 1 %s.", path, header.scales[0].unit)
+    if header.turn != 1:
+        log.info("%s is turned upright by its Orientation tag.", path)
+    volume = turned_volume(described(voxels, header, path, label=label), header.turn)
+    return _as_label(volume) if label else volume
+
+
+def companions(path: Path) -> list[Path]:
+    """Return the other files that hold planes of an OME-TIFF's image, or its XML."""
+    with blaming(path):
+        ome = _ome_image(path)
+    return ome.files if ome else []
+
+
+def _ome_image(path: Path) -> OmeImage | None:
+    with tifffile.TiffFile(path) as file:
+        xml = file.ome_metadata
+    return ome_image(path, xml) if xml else None
+
+
+def _outline(series: Any) -> Outline:
+    page = series.keyframe
+    return Outline(page.imagelength, page.imagewidth, series.name, page.is_reduced or page.is_mask)
+
+
+def _pages_of_a_stack(every: Sequence[Any]) -> list[list[int]]:
+    """Return the pages of each slice, if tifffile has split one stack into several series.
+
+    That is so where slices were appended one by one, or differ in their compression.
+    """
+    first = every[0]
+    if len(every) == 1 or any(series.dtype != first.dtype or series.keyframe.is_subifd for series in every):
+        return []
+    if first.kind == "shaped" and all(series.shape == first.shape and not series.is_truncated for series in every):
+        return [list(range(series.keyframe.index, series.keyframe.index + len(series))) for series in every]
+    if first.kind == "generic" and all(series.keyframe.shape == first.keyframe.shape for series in every):
+        return sorted([page.index] for series in every for page in series)
+    return []
+
+
+def _chunks(page: Any, axes: str, shape: Shape) -> Shape:
+    """Return the shape of a tile or strip."""
+    piece = dict(zip("YX", page.tile[-2:] if page.tile else (page.rowsperstrip, page.imagewidth), strict=True))
+    return tuple(min(piece.get(axis, n if axis == "S" else 1) or n, n) for axis, n in zip(axes, shape, strict=True))
+
+
+def _as_label(volume: Volume) -> Volume:
+    """Return its stored values, but with ImageJ's signed 16-bit values signed."""
+    require_label_values(volume.header)
+    if volume.header.coefficients != SIGNED_OFFSET or volume.voxels.dtype != np.uint16:
+        return volume
+    signed = DecodedOnce(volume.voxels.shape, np.dtype(np.int16), lambda: (volume.array ^ 0x8000).view(np.int16))
+    return replace(volume, voxels=signed)
 
 
 def write(volume: Volume, path: Path, signature: str) -> None:
-    is_held, axes = isinstance(volume.voxels, np.ndarray), "ZYX"[-len(volume.shape) :]
+    """Its rows are stored and tagged as its image's are, so that they fit in viewers that ignore the tag too."""
+    header = volume.header if isinstance(volume.header, TiffHeader) else TiffHeader()
+    volume = turned_volume(volume, inverse(header.turn))
+    depth = "T" if header.stacked == "time points" else "Z"
+    is_held, axes = isinstance(volume.voxels, np.ndarray), f"{depth}YX"[-len(volume.shape) :]
+    stated = volume.spacing if volume.unit == "mm" else [scale.mm for scale in header_of(volume).scales]
+    sizes = {axis: size for axis, size in zip(axes, stated, strict=False) if size and axis != "T"}
+    lacks_a_size = 0 < len(sizes) < len(axes.strip("T"))  # which ImageJ would take for 1
     colour = is_held and volume.looks_like_colours
     array, stored = stored_as(
         volume.array if is_held else np.broadcast_to(np.zeros((), volume.voxels.dtype), volume.voxels.shape),
         axes + "C" if colour else axes[:-2] + "C" * (volume.channels > 1) + "YX",
-        "Z",
+        depth,
     )
     is_large = array.nbytes > _MOST_FOR_IMAGEJ
     metadata: dict[str, Any] = {"axes": stored.replace("C", "S") if colour else stored}
     options: dict[str, Any] = {"software": signature}
-    if ".ome." in path.name.lower() or is_large or array.dtype not in _IMAGEJ_TYPES:
+    if header.turn != 1:
+        options["extratags"] = [(ORIENTATION, "H", 1, header.turn, False)]
+    if ".ome." in path.name.lower() or lacks_a_size or is_large or array.dtype not in _IMAGEJ_TYPES:
         options |= {"ome": True, "bigtiff": is_large}
-        if volume.unit == "mm":
-            metadata |= {f"PhysicalSize{axis}": size * 1e3 for axis, size in zip(axes, volume.spacing, strict=True)}
+        metadata |= {f"PhysicalSize{axis}": size * 1e3 for axis, size in sizes.items()}
     else:
         options["imagej"] = True
-        if volume.unit == "mm":
-            unit = (volume.header.imagej_unit if isinstance(volume.header, TiffHeader) else None) or "um"
-            sizes = [size / MM[unit.lower()] for size in volume.spacing]
-            options["resolution"] = (1 / sizes[-1], 1 / sizes[-2])
-            metadata["unit"] = unit if unit.isascii() else f"\\u{ord(unit[0]):04X}{unit[1:]}"
-            if len(sizes) == 3:
-                metadata["spacing"] = sizes[0]
+        if sizes:
+            unit = header.scales[-1].unit if header.is_imagej else "um"
+            unit_mm = Scale(1, unit).mm
+            options["resolution"] = (unit_mm / sizes["X"], unit_mm / sizes["Y"])
+            metadata["unit"] = escaped(unit)
+            if "Z" in sizes:
+                metadata["spacing"] = sizes["Z"] / unit_mm
     photometric = "rgb" if colour else "minisblack"
     if not is_held:
         options |= {"shape": array.shape, "dtype": array.dtype, "tile": (_TILE, _TILE), "buffersize": _AT_ONCE}
@@ -173,26 +237,3 @@ def _tiles(volume: Volume) -> Iterator[Array]:
 def writer(path: Path) -> str:
     with tifffile.TiffFile(path) as file:
         return file.pages.first.software
-
-
-def _imagej_sizes(file: tifffile.TiffFile, unit: str) -> tuple[float, ...] | None:
-    """Sizes (z, y, x) in mm. Without an ImageJ unit, the resolution tags are taken to describe a print."""
-    if unit.lower() not in MM:
-        return None
-    metadata = file.imagej_metadata or {}
-    across, down = file.pages.first.resolution
-    sizes = {"zunit": abs(metadata.get("spacing", 1)) or 1, "yunit": 1 / down, "unit": 1 / across}
-    return tuple(size * MM.get(str(metadata.get(key, unit)).lower(), MM[unit.lower()]) for key, size in sizes.items())
-
-
-def _ome_sizes(file: tifffile.TiffFile) -> tuple[float, ...] | None:
-    pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
-    if pixels is None:
-        return None
-    stated = {
-        axis: float(size) * MM[unit]
-        for axis in "ZYX"
-        if (size := pixels.get(f"PhysicalSize{axis}"))
-        and (unit := pixels.get(f"PhysicalSize{axis}Unit", "um").lower()) in MM
-    }
-    return tuple(stated.get(axis, stated["X"]) for axis in "ZYX") if "X" in stated else None

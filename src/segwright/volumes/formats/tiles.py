@@ -14,11 +14,14 @@ from segwright.storage.text import read_json
 from segwright.volumes import formats
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats.colours import decoded
+from segwright.volumes.formats.header import header_of
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
 _GREY = 128
+_MANY_TILES = 10_000
 
 
 class _Listing(BaseModel):
@@ -63,14 +66,16 @@ class _Tiles:
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         sections, *spans = (range(n)[span] for n, span in zip(self.shape[1:], key[1:], strict=True))
         wanted = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
-        result = np.full((1, len(sections), *wanted.shape), 0 if self.label else _GREY, self.dtype)
+        result = np.zeros((1, len(sections), *wanted.shape), self.dtype)  # takes no memory until a tile fits
         for plane, section in zip(result[0], sections, strict=True):
             for index in (grid := self.grid(section)).touching(wanted):
+                box = grid.box(index)
+                shared = box & wanted
                 if (file := self.file(section, index)).is_file():
-                    box = grid.box(index)
-                    shared = box & wanted
                     plane[shared.within(wanted).slices] = self._tile(file, box, grid)[shared.within(box).slices]
-                elif not self.listing.allow_missing:
+                elif self.listing.allow_missing:
+                    plane[shared.within(wanted).slices] = 0 if self.label else _GREY
+                else:
                     raise InputError(
                         f'its tile {file} is missing. Restore it, or add "allow_missing": true to this list, which '
                         "makes such a tile grey in an image, and 0 in a label."
@@ -78,8 +83,10 @@ class _Tiles:
         return result[key[0]]
 
     def _tile(self, file: Path, box: Box, grid: Blocks) -> Array:
-        if format_name(file) == "tiles" or (array := formats.read(file).array).ndim != 3:
+        read = formats.read_label if self.label else formats.read
+        if format_name(file) == "tiles" or len((volume := read(file)).shape) != 2:
             raise InputError(f"its tile {file} is not a 2D picture. List one for each tile of each section.")
+        array = volume.array if self.label else decoded(volume.array, header_of(volume), file)
         tile = array[0]
         if len(array) >= 3 and self.label:
             tile = np.tensordot([65536, 256, 1], array[:3], 1)
@@ -122,4 +129,11 @@ def _opened(path: Path, *, label: bool) -> _Tiles:
         raise InputError(f"lists {len(listing.image)} sections, but its depth is {listing.depth}. Correct one of them.")
     if odd := [name for name in listing.image if ("{row}" in name) != ("{column}" in name)]:
         raise InputError(f"{odd[0]} needs both {{row}} and {{column}}, or neither. Correct it.")
-    return _Tiles(path.parent, listing, label)
+    tiles = _Tiles(path.parent, listing, label)
+    grid = tiles.grid(0)
+    last = tiles.file(0, tuple(count - 1 for count in grid.counts))
+    if len(grid) > _MANY_TILES and not listing.allow_missing and not last.is_file():
+        raise InputError(
+            f"declares {len(grid):,} tiles a section, but the last, {last}, is missing. Check height and width."
+        )
+    return tiles

@@ -1,12 +1,13 @@
 """The Orientation tag of TIFF and EXIF, which says how stored rows and columns are turned for display."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.volume import Voxels
+from segwright.volumes.formats.header import header_of
+from segwright.volumes.volume import Volume, Voxels
 
 TURNS = range(2, 9)
 """The tag's values that turn or mirror a picture."""
@@ -61,6 +62,25 @@ class Turned:
         if self.turn in _REVERSES_COLUMNS:
             columns = _from_the_end(columns, self.stored.shape[-1])
         return np.ascontiguousarray(turned(self.stored[(*key[:-2], rows, columns)], self.turn))
+
+
+def turned_volume(volume: Volume, turn: int) -> Volume:
+    """Return a volume of (z,) y and x with its planes turned, and the sides of its pixels with them."""
+    if turn not in TURNS:
+        return volume
+    is_held = isinstance(volume.voxels, np.ndarray)
+    voxels = turned(volume.array, turn) if is_held else Turned(volume.voxels, turn)
+    if not swaps_axes(turn):
+        return replace(volume, voxels=voxels)
+    header = header_of(volume)
+    former = header.former_spacing and _last_two_swapped(header.former_spacing)
+    header = replace(header, scales=_last_two_swapped(header.scales), former_spacing=former)
+    spacing = _last_two_swapped(volume.spacing) if volume.unit == "mm" else None
+    return replace(Volume.from_spacing(voxels, spacing), header=header)
+
+
+def _last_two_swapped(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*values[:-2], *values[:-3:-1])
 
 
 def _from_the_end(span: slice, length: int) -> slice:
