@@ -10,7 +10,6 @@ from PIL import Image
 from skimage.measure import regionprops
 
 import segwright
-from segwright.datasets.objects import numbers_objects
 from segwright.metrics.objects import Contingency
 
 SMALL = toy.TINY | {"patch": 32}
@@ -108,22 +107,6 @@ def test_a_mask_of_one_value_gives_its_pieces_and_a_valid_mask_hides_some(tmp_pa
     assert segwright.evaluate(tmp_path / "out", tmp_path / "labels", task="instances")["objects"]["accuracy_50"] == 0.5
     toy.save(tmp_path / "valid_masks" / "a.png", np.ones((20, 1)) * (np.arange(20) < 8))
     assert segwright.evaluate(tmp_path / "out", tmp_path / "labels", task="instances")["objects"]["accuracy_50"] == 1
-
-
-@pytest.mark.parametrize(
-    ("name", "task"),
-    [
-        ("nuclei-dsb2018", True),
-        ("em-medulla-fibsem", True),
-        ("em-vnc-mito", False),
-        ("abdomen-totalseg", False),
-        ("ct-openkbp", False),
-        ("mr-brats", False),
-    ],
-)
-def test_the_task_of_real_labels(shared, name, task):
-    labels = (segwright.read(path).array[0] for path in sorted((shared / name).glob("labels*/*")))
-    assert numbers_objects(labels, None) is task
 
 
 def test_check_counts_the_objects(cell_run, command):

@@ -1,5 +1,7 @@
 """`dataset.json`, with nnU-Net's keys or the Decathlon's."""
 
+import re
+import unicodedata
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
@@ -43,7 +45,7 @@ class Description:
     listed_labels: tuple[str, ...] = ()
     """The Decathlon's list of training labels."""
     named: dict[str, int] = field(default_factory=dict)
-    """The value of each class that labels name themselves, by file or by segment. The names are in lower case."""
+    """The value of each class that labels name themselves, by file or by segment, under each `spelling_key`."""
     drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """From `annotated.json`: the classes that were drawn in a case. One that is not listed has them all."""
     overlap: bool | None = None
@@ -54,6 +56,12 @@ class Description:
     """For some label files, a mask that is 0 where they do not count."""
     soft: bool = False
     """Whether the labels are alpha mattes."""
+    object_masks: bool = False
+    """Whether each file in a folder of masks is one object, and not one class."""
+    foreground: int | None = None
+    """For binary masks: the value that stands for their one class, whether a file holds 1 or 255."""
+    by_colour: bool = False
+    """Whether a label with a palette is read as its colours, and not as its indices."""
     one_hot: dict[tuple[Path, bool], Path] = field(default_factory=dict, compare=False)
     """Filled as labels with unnamed channels are read: by folder, the first that was one-hot, and the first not."""
 
@@ -77,7 +85,16 @@ class Description:
 
 
 def name_key(name: str) -> str:
-    """Classes are matched without regard to case, or to what stands between their words."""
+    """Return the key by which classes are matched: `Brainstem`, `Brain_Stem` and `brain-stem` have one.
+
+    A separator counts between two digits (`rib_1_1` is not `rib_11`), and so does a sign (`CD4-` is not `CD4`).
+    """
+    spaced = re.sub(r"(?<=[^\W_])-(?=[^\W_])| - |(?<=[^\W\d])\.|\.(?!\d)", " ", spelling_key(name))
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(unicodedata.normalize("NFC", spaced).split()))
+
+
+def spelling_key(name: str) -> str:
+    """Return a name in lower case, with one space between its words."""
     return " ".join(name.casefold().replace("_", " ").split())
 
 

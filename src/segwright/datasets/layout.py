@@ -9,22 +9,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from segwright.datasets.case import Case, Dataset, require_plain
+from segwright.datasets.case_folders import case_folders_in, mask_folder, read_case_folders
 from segwright.datasets.case_table import is_table, listed_cases, lists_cases, lists_files
 from segwright.datasets.description import Description, read_description
 from segwright.datasets.named_masks import with_named_classes
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, split_channel
+from segwright.datasets.object_masks import with_object_masks
 from segwright.datasets.table import read_groups
 from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats import HOLDING_MANY_ARRAYS
-from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, stem, subfolders
+from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, stem
 
 _LAYOUTS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "masks"))
-_ORGAN_FOLDERS = ("segmentations", "labels", "masks")
 _ANY_LABEL = re.compile("(label|mask|seg|segmentation|gt)s?", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
-def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
+def find_dataset(data: Path, faults: Faults | None = None, *, task: str | None = None) -> Dataset:
     """With a list of `faults`, what is wrong with single cases goes there, and the rest are returned."""
     noted = Faults() if faults is None else faults
     if not (is_table(data) or data.is_dir()):
@@ -43,8 +44,10 @@ def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
         cases = _only_listed(cases, description) if description.listed_labels and cases else cases
     elif lists_files(root / "cases.csv"):
         cases, groups = listed_cases(root / "cases.csv", noted)
+    elif case_folders := case_folders_in(root):
+        cases, description = read_case_folders(case_folders, description, noted)
     else:
-        cases = _in_own_folders(root, noted)
+        raise _unknown_layout(root)
     if unknown := sorted(description.drawn.keys() - cases.keys()):
         log.warning("%s lists cases that have no files: %s.", root / "annotated.json", some(unknown))
     cases = {name: replace(cases[name], drawn=description.drawn.get(name)) for name in sorted(cases)}
@@ -57,6 +60,9 @@ def find_dataset(data: Path, faults: Faults | None = None) -> Dataset:
     with noted.noting():
         groups = read_groups(root / "cases.csv", cases) if groups is None else groups
     labels = [case.label for case in cases.values()]
+    if task != "semantic":
+        with noted.noting():
+            description = with_object_masks(description, {case.label: case.images[0] for case in cases.values()})
     description = with_named_classes(description, labels, noted)
     with noted.noting():
         description = with_valid_masks(description, root, {name: case.label for name, case in cases.items()})
@@ -87,7 +93,7 @@ def image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
 
 def organ_folder(case: Path) -> Path | None:
     """The masks in a case's own folder."""
-    return next((path for path in subfolders(case) if path.name.lower() in _ORGAN_FOLDERS), None)
+    return mask_folder(case)
 
 
 def is_part_of_dataset(folder: Path) -> bool:
@@ -143,26 +149,14 @@ def _paired(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str,
     return cases
 
 
-def _in_own_folders(root: Path, faults: Faults) -> dict[str, Case]:
-    """TotalSegmentator's layout: `CASE/ct.nii.gz` and `CASE/segmentations/ORGAN.nii.gz`."""
-    masks = {folder: organ_folder(folder) for folder in subfolders(root)}
-    if not any(found and image_files(folder) for folder, found in masks.items()):
-        found = some(sorted(path.name for path in root.iterdir() if not path.name.startswith("."))) or "nothing"
-        raise InputError(
-            f"{root}: needs the folders images/ and labels/, or imagesTr/ and labelsTr/. It holds {found}. "
-            "For another layout, give a table of cases, with the columns image and label. To classify, give "
-            "--set target=COLUMN for a cases.csv, or --task classify and the folder that holds one for each class."
-        )
-    cases = {}
-    for folder, labels in masks.items():
-        if len(images := image_files(folder)) == 1 and labels:
-            cases[stem(folder)] = Case(stem(folder), (images[0],), labels)
-        elif images or labels:
-            faults.append(
-                f"{folder}: holds {len(images)} image(s){'' if labels else ' and no masks'}. A case's folder needs one "
-                "image, and segmentations/ with a mask for each class. For channels, give a table of cases."
-            )
-    return cases
+def _unknown_layout(root: Path) -> InputError:
+    found = some(sorted(path.name for path in root.iterdir() if not path.name.startswith("."))) or "nothing"
+    return InputError(
+        f"{root}: needs the folders images/ and labels/, or imagesTr/ and labelsTr/, or a folder for each case with "
+        f"its images and one mask. It holds {found}. For another layout, give a table of cases, with the columns image "
+        "and label. To classify, give --set target=COLUMN for a cases.csv, or --task classify and the folder that "
+        "holds one for each class."
+    )
 
 
 def _only_listed(cases: dict[str, Case], description: Description) -> dict[str, Case]:

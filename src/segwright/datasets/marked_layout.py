@@ -9,20 +9,20 @@ from pathlib import Path
 
 from segwright.datasets import mark_files
 from segwright.datasets.case import Case, Dataset
-from segwright.datasets.case_table import is_table, listed_images, lists_files, names_by_row
+from segwright.datasets.case_folders import case_folders_in, mask_folder
+from segwright.datasets.case_table import is_table, listed_images, lists_cases, lists_files, names_by_row
+from segwright.datasets.class_folders import require_meant_as_classes
 from segwright.datasets.description import name_key, read_description
 from segwright.datasets.inputs import Cases, holds_classes, in_class_folders
 from segwright.datasets.labels import MAX_CLASSES
-from segwright.datasets.layout import image_and_label_folders, organ_folder
+from segwright.datasets.layout import image_and_label_folders
 from segwright.datasets.mark_files import case_name
 from segwright.datasets.marks import Marks
-from segwright.datasets.masks import distinct
 from segwright.datasets.naming import by_stem, entries_in, in_channel_order, split_channel
 from segwright.datasets.table import Table, column_name, read_groups, read_table
 from segwright.datasets.task_names import TABLE_TASKS
 from segwright.errors import Faults, InputError, some
 from segwright.storage.text import read_text
-from segwright.volumes.formats import read
 from segwright.volumes.formats.names import image_files, is_collection, subfolders
 
 _IMAGES, _LABELS = ("images", "imagestr", "jpegimages"), ("labels", "labelstr", "annotations")
@@ -30,7 +30,7 @@ _TABLES = ("points.csv", "boxes.csv", "points.tsv", "boxes.tsv", "annotations.cs
 _NO_CLASS = re.compile(
     r"(images?|labels?|masks?|seg(mentations?)?|gt|raw|train(ing)?|val(id(ation)?)?|test(ing)?)(tr|ts)?"
 )
-_MASK_VALUES, _FEW_CLASSES = 16, 4
+_FEW_CLASSES = 4
 log = logging.getLogger(__name__)
 
 
@@ -50,10 +50,13 @@ def find_marked(data: Path, task: str | None, target: str | None, faults: Faults
     if task not in (None, *TABLE_TASKS) or not data.exists():
         return None
     root = data if data.is_dir() else data.parent
-    if task == "classify" or (task is None and (target or _has_class_folders(data))):
+    if task == "classify" or (task is None and target):
         images, marked = _classified(data, target, faults)
     elif found := marks_in(data, faults):
         images, marked = _images_in(root, faults), found
+    elif task is None and _has_class_folders(data) and not _has_masks(data):
+        require_meant_as_classes(data, _class_folders(data))
+        images, marked = by_class_folders(data, faults)
     elif task == "detect":
         raise InputError(f"{data}: holds no boxes. Give Pascal VOC files in labels/, a COCO file, or boxes.csv.")
     else:
@@ -214,19 +217,23 @@ def _lists_images(path: Path) -> bool:
 
 
 def _has_class_folders(data: Path) -> bool:
-    """Two or more folders of several images, none of which is named like masks, or seems to hold them."""
-    if not data.is_dir() or image_and_label_folders(data):
+    """Return whether it holds two or more folders of several images, none of which is named like masks."""
+    if not data.is_dir() or image_and_label_folders(data) or _folder(data, _LABELS):
         return False
-    folders = [path for path in subfolders(_folder(data, _IMAGES) or data) if image_files(path)]
-    if len(folders) < 2 or any(
-        _NO_CLASS.fullmatch(f.name.lower()) or organ_folder(f) or len(image_files(f)) < 2 for f in folders
-    ):
-        return False
-    with Faults().noting():
-        return not _folder(data, _LABELS) and all(
-            len(distinct(read(image_files(f)[0]).array)) > _MASK_VALUES for f in folders[:3]
-        )
-    return False
+    folders = _class_folders(data)
+    return len(folders) > 1 and not any(
+        _NO_CLASS.fullmatch(folder.name.lower()) or mask_folder(folder) or len(image_files(folder)) < 2
+        for folder in folders
+    )
+
+
+def _class_folders(data: Path) -> list[Path]:
+    return [path for path in subfolders(_folder(data, _IMAGES) or data) if image_files(path)]
+
+
+def _has_masks(data: Path) -> bool:
+    """Return whether a list or the cases' own folders give each case a mask."""
+    return bool(lists_cases(data / "cases.csv") or read_description(data).files or case_folders_in(data))
 
 
 def _folder(root: Path, names: Collection[str]) -> Path | None:

@@ -14,6 +14,9 @@ from segwright.volumes.volume import Volume
 COLOUR = 1 << 24
 """A colour is the value COLOUR + 0xRRGGBB. A grey keeps its level, so it is the same label in either kind of file."""
 
+BINARY_VALUES = frozenset({1, 255, 65535})
+"""What programs write for "true" in a binary mask."""
+
 THRESHOLD = "--set threshold=VALUE"
 _CHUNK = 1 << 22
 
@@ -97,6 +100,11 @@ def looked_up(mask: Array, table: dict[int, int], dtype: np.dtype[np.integer] | 
     for start in range(0, len(mask), rows):
         result[start : start + rows] = values[np.searchsorted(keys, mask[start : start + rows])]
     return result
+
+
+def palette_values(palette: Array) -> Array:
+    """Return the label value of each colour in a palette of shape (entries, 3)."""
+    return _packed(palette[:, :3].T)[0]
 
 
 def _packed(rgb: Array) -> Array:

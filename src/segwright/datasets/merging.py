@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from segwright.datasets.case import Dataset, Origin
-from segwright.datasets.description import Description, name_key
+from segwright.datasets.description import Description, name_key, spelling_key
 from segwright.errors import InputError, some
 
 _IGNORE = -1
@@ -55,7 +55,7 @@ def merged(parts: Sequence[Dataset]) -> Dataset:
         channel_names=named[0].description.channel_names if named else (),
         classes={name: (value,) for name, value in classes.values()},
         ignore=_IGNORE if any(part.description.ignore is not None for part in parts) else None,
-        named={key: value for key, (_, value) in classes.items()},
+        named={spelling_key(name): value for name, value in classes.values()},
         overlap=False,
     )
     cases = {name: case for part in renamed for name, case in part.cases.items()}

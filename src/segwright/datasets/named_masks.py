@@ -5,15 +5,15 @@ They are matched by name from case to case, since Slicer numbers the segments in
 
 import json
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from segwright.datasets.description import Description, name_key, read_keys
+from segwright.datasets.description import Description, name_key, read_keys, spelling_key
 from segwright.datasets.labels import LabelScheme
+from segwright.datasets.naming import natural_order, without_case_name
 from segwright.errors import Faults, some
 from segwright.storage.atomic import write_text
 from segwright.storage.formats import require_format
@@ -29,6 +29,12 @@ log = logging.getLogger(__name__)
 
 def with_named_classes(description: Description, labels: Iterable[Path], faults: Faults) -> Description:
     """A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one."""
+    if description.object_masks:
+        return description
+    declared = {spelling_key(name): values[0] for name, values in description.classes.items() if len(values) == 1}
+    declared |= {"background": 0} | ({} if description.ignore is None else {"ignore": description.ignore})
+    first_spelling = {name_key(key): key for key in reversed(declared)}
+    other_spellings: dict[str, str] = {}
     own: dict[str, set[int]] = defaultdict(set)
     spelt: dict[str, str] = {}
     plain = []
@@ -36,10 +42,12 @@ def with_named_classes(description: Description, labels: Iterable[Path], faults:
         with Faults().noting():  # a damaged file is met again when it is read
             plain += [] if (names := names_in(path)) else [path]
             for name, value in names:
-                own[name_key(name)].add(value)
-                spelt.setdefault(name_key(name), name)
-    declared = {name_key(name): values[0] for name, values in description.classes.items() if len(values) == 1}
-    declared |= {"background": 0} | ({} if description.ignore is None else {"ignore": description.ignore})
+                key = spelling_key(name)
+                if key not in declared and first_spelling.setdefault(name_key(name), key) != key:
+                    other_spellings[key] = first_spelling[name_key(name)]
+                    key = other_spellings[key]
+                own[key].add(value)
+                spelt.setdefault(key, name)
     named = {key: declared[key] for key in own if key in declared}
     for key in own:
         if key not in named and len(own[key]) == 1 and (value := min(own[key])) not in (0, *named.values()):
@@ -53,7 +61,7 @@ def with_named_classes(description: Description, labels: Iterable[Path], faults:
         )
     taken = {description.ignore, *description.values, *named.values()}
     free = (value for value in count(1) if value not in taken)
-    named |= {key: next(free) for key in sorted(own, key=_naturally) if key not in named}
+    named |= {key: next(free) for key in sorted(own, key=natural_order) if key not in named}
     known = {0, description.ignore, *description.values}
     added = {spelt[key]: (named[key],) for key in sorted(named, key=named.__getitem__) if named[key] not in known}
     if added and description.paint:
@@ -62,6 +70,9 @@ def with_named_classes(description: Description, labels: Iterable[Path], faults:
             "one value there, or save the labels as values."
         )
         added = {}
+    for spelling, key in other_spellings.items():
+        log.info("The masks named '%s' and '%s' are taken for one class.", spelling, key)
+        named[spelling] = named[key]
     return replace(description, classes=description.classes | added, named=description.named | named)
 
 
@@ -80,16 +91,21 @@ def read_values(folder: Path) -> dict[str, tuple[int, ...]]:
     return read_keys(path).classes
 
 
-def _naturally(name: str) -> str:
-    return re.sub(r"\d+", lambda match: match[0].zfill(9), name)
-
-
 def class_files(path: Path) -> list[Path]:
     return image_files(innermost(path)) if is_collection(path) and not is_stack(path) else []
+
+
+def class_names_of(files: Sequence[Path]) -> dict[Path, str]:
+    """Return the name of each mask in a case's folder, without the case's name if they all carry that."""
+    for folder in files[0].parents[:2] if files else ():
+        names = {file: without_case_name(stem(file), folder.name) for file in files}
+        if all(name not in ("", stem(file)) for file, name in names.items()):
+            return names
+    return {file: stem(file) for file in files}
 
 
 def names_in(path: Path) -> list[tuple[str, int]]:
     """Each name with its value in the file, or 0."""
     if ending(path).lower().endswith((".nrrd", ".nhdr")):
         return [(segment.name, segment.value) for segment in read(path).header.segments]
-    return [(stem(file), 0) for file in class_files(path)]
+    return [(name, 0) for name in class_names_of(class_files(path)).values()]

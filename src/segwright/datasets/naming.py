@@ -57,3 +57,21 @@ def in_channel_order(name: str, numbered: dict[int, Path]) -> tuple[Path, ...]:
             "Number the channels from _0000, with no gap."
         )
     return tuple(numbered[index] for index in range(len(numbered)))
+
+
+def words_of(name: str) -> list[str]:
+    """Return the parts of a file's name between its separators."""
+    return [word for word in re.split(r"[-_ .]+", name) if word]
+
+
+def without_case_name(name: str, case: str) -> str:
+    """Return a file's name without that of its case: `t1` for `P003_t1` in the case `P003`."""
+    pattern = r"[-_ .]*".join(map(re.escape, words_of(case)))
+    before = "^" if case.isdecimal() else "(^|[-_ .]+)"  # `rib_1` keeps its number in the case `1`
+    rest = re.sub(rf"{before}{pattern}([-_ .]+|$)", "_", name, count=1, flags=re.IGNORECASE)
+    return name if rest == name else rest.strip("_")
+
+
+def natural_order(name: str) -> str:
+    """Return a key that sorts `rib_2` before `rib_10`."""
+    return re.sub(r"\d+", lambda match: match[0].zfill(9), name)

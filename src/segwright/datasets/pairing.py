@@ -8,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from segwright.datasets.case_folders import case_folders_in
 from segwright.datasets.case_table import is_table, lists_cases, lists_files
 from segwright.datasets.description import Description, name_key, read_description
-from segwright.datasets.layout import find_dataset, image_and_label_folders, labels_in, organ_folder, with_valid_masks
+from segwright.datasets.layout import find_dataset, image_and_label_folders, labels_in, with_valid_masks
 from segwright.datasets.named_masks import read_values, with_named_classes
 from segwright.datasets.naming import by_stem, entries_in, split_channel
+from segwright.datasets.object_masks import with_object_masks
 from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats.names import container, exists, image_files, is_collection, stem, subfolders
 from segwright.volumes.formats.slices import is_stack
@@ -26,7 +28,9 @@ class Unpaired(NamedTuple):
     without_truth: Sequence[str] = ()
 
 
-def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, Path]], Description, Unpaired]:
+def paired_masks(
+    predictions: Path, truth: Path, task: str | None = None
+) -> tuple[dict[str, tuple[Path, Path]], Description, Unpaired]:
     """The prediction and the truth of each case, and the names of the classes."""
     if not exists(truth):
         raise InputError(f"{truth}: does not exist. Give the true masks: a file, a folder or a data folder.")
@@ -34,8 +38,13 @@ def paired_masks(predictions: Path, truth: Path) -> tuple[dict[str, tuple[Path, 
         raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
     is_many = is_collection(predictions)
     ours = by_stem((image_files(predictions) or entries_in(predictions)) if is_many else [predictions])
-    theirs, description = _true_masks(truth, ours)
-    description = with_named_classes(description, ours.values(), Faults())
+    theirs, description = _true_masks(truth, ours, task)
+    if task != "semantic":
+        description = with_object_masks(description, {theirs[name]: ours[name] for name in ours if name in theirs})
+    description = _numbered_as_predicted(description, theirs, ours)
+    faults = Faults()
+    description = with_named_classes(description, ours.values(), faults)
+    faults.refuse()
     if description.named:
         log.info("Classes by name: %s.", some((f"{name} is {value}" for name, value in description.named.items()), 8))
     if not is_many and list(theirs.values()) == [truth]:
@@ -72,15 +81,15 @@ def images_for(truth: Path, cases: Collection[str], images: Path | None) -> dict
     return {name: (path,) for name in cases if (path := found.get(name) or found.get(f"{name}_0000"))}
 
 
-def _true_masks(truth: Path, predicted: dict[str, Path]) -> tuple[dict[str, Path], Description]:
+def _true_masks(truth: Path, predicted: dict[str, Path], task: str | None) -> tuple[dict[str, Path], Description]:
     """The names of the classes come from a `dataset.json` in the labels' folder or beside it."""
     if is_collection(truth) and not lists_cases(truth / "cases.csv") and (folders := image_and_label_folders(truth)):
         truth = folders[1]
     elif is_table(truth) or (is_collection(truth) and _is_dataset(truth)):
-        dataset = find_dataset(truth)
+        dataset = find_dataset(truth, task=task)
         masks = {name: case.label for name, case in dataset.cases.items()}
         description = read_description(dataset.root).with_valid_masks(dataset.description.valid)
-        return masks, _numbered_as_predicted(description, masks, predicted)
+        return masks, description
     masks = labels_in(truth) if is_collection(truth) else {stem(truth): truth}
     if is_collection(truth) and stem(truth) in predicted.keys() - masks.keys() and is_stack(truth):
         masks = {stem(truth): truth}
@@ -88,7 +97,7 @@ def _true_masks(truth: Path, predicted: dict[str, Path]) -> tuple[dict[str, Path
     folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links stay unresolved)
     description = read_description(folder if (folder / "dataset.json").exists() else folder.parent)
     description = with_valid_masks(description, folder.parent, masks, are_all=False)
-    return masks, _numbered_as_predicted(description, masks, predicted)
+    return masks, description
 
 
 def _numbered_as_predicted(description: Description, masks: dict[str, Path], predicted: dict[str, Path]) -> Description:
@@ -105,4 +114,4 @@ def _is_dataset(folder: Path) -> bool:
     if image_files(folder):
         return False
     is_listed = lists_files(folder / "cases.csv") or read_description(folder).files
-    return bool(is_listed) or any(map(organ_folder, subfolders(folder)))
+    return bool(is_listed or case_folders_in(folder))

@@ -1,30 +1,24 @@
 """Opening a data set: its cases, whether they are read in chunks, and which task their labels are for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from segwright.datasets.case import Case, Dataset
+from segwright.datasets.case import Dataset
 from segwright.datasets.chunks import Chunks, in_chunks, is_large
-from segwright.datasets.description import Description
 from segwright.datasets.layout import find_dataset
 from segwright.datasets.loading import sound_headers
 from segwright.datasets.marked_layout import find_marked
-from segwright.datasets.marks import are_dots
 from segwright.datasets.merging import merged
-from segwright.datasets.objects import may_number_objects, numbers_objects
 from segwright.datasets.overlap import with_overlap
-from segwright.datasets.task_names import TABLE_TASKS, Task
+from segwright.datasets.task_guess import as_the_masks_show
+from segwright.datasets.task_names import TABLE_TASKS
 from segwright.errors import Faults, InputError
 from segwright.interop.pytc.files import Files
 from segwright.planning.choices import per_axis
 from segwright.planning.settings import Settings, nested
 from segwright.planning.survey import CaseReader
-from segwright.volumes.box import Array
-
-_LOOKED_AT_FOR_DOTS = 5
 
 
 @dataclass(frozen=True)
@@ -50,11 +44,13 @@ def open_data(
     description, threshold = dataset.description, settings.get("threshold")
     if description.soft and description.ignore is not None:
         raise InputError(f"{dataset.root}: has an ignore label or valid masks, which soft_labels cannot go with.")
+    has_masks = all(case.masks for case in sound) and not dataset.parts  # merged sets name all their values
+    if has_masks and threshold is None and not description.soft:
+        parts = in_chunks(list(cases.values()), chunks, training=False) if chunks.enabled else cases.values()
+        description, task = as_the_masks_show([(part.label, part.box) for part in parts], description, task)
     reader = CaseReader(
         threshold=threshold, trust_grid=settings.get("trust_grid", False), description=description, keeps=keep
     )
-    if task is None and threshold is None and not description.soft and may_number_objects(description):
-        task = _as_the_masks_show(list(cases.values()), reader, chunks, description)
     reader.task = task or "semantic"
     if task == "instances":
         description = description.of_objects()
@@ -72,13 +68,8 @@ def _found(data: Sequence[Path], settings: Settings, faults: Faults, files: File
         raise InputError("Only data sets of hard masks can be merged. Put these cases in one folder.")
     if len(data) == 1 and not files and (marked := find_marked(data[0], task, target, faults)):
         return marked
-    return _as_set([files.dataset(path) if files else find_dataset(path, faults) for path in data], settings), task
-
-
-def _as_the_masks_show(cases: Sequence[Case], reader: CaseReader, chunks: Chunks, description: Description) -> Task:
-    if description.ignore is None and are_dots(list(islice(_labels(cases, reader, chunks), _LOOKED_AT_FOR_DOTS))):
-        return "count"
-    return "instances" if numbers_objects(_labels(cases, reader, chunks), description.ignore) else "semantic"
+    parts = [files.dataset(path) if files else find_dataset(path, faults, task=task) for path in data]
+    return _as_set(parts, settings), task
 
 
 def _as_set(parts: Sequence[Dataset], settings: Settings) -> Dataset:
@@ -105,14 +96,6 @@ def _as_set(parts: Sequence[Dataset], settings: Settings) -> Dataset:
     if threshold is not None or of_objects or is_soft or settings.get("partial_labels") is False:
         dataset = _all_drawn(dataset)
     return replace(dataset, description=description)
-
-
-def _labels(cases: Sequence[Case], reader: CaseReader, chunks: Chunks) -> Iterator[Array]:
-    """What is wrong with one is met again, and reported, when all are read."""
-    for case in cases:
-        with Faults().noting():
-            for part in in_chunks([case], chunks, training=False) if chunks.enabled else [case]:
-                yield reader.as_saved(part, keep=True)[1].array[0]
 
 
 def _all_drawn(dataset: Dataset) -> Dataset:
