@@ -38,7 +38,7 @@ def as_voc(data, rows=ROWS):
         "<object><name>{}</name><bndbox><ymin>{}</ymin><xmin>{}</xmin><ymax>{}</ymax><xmax>{}</xmax></bndbox></object>"
     )
     for case, own in rows.items():
-        objects = "".join(form.format(name, *low, *high) for name, low, high in own)
+        objects = "".join(form.format(name, *np.add(low, 1), *high) for name, low, high in own)
         (data / "labels" / f"{case}.xml").write_text(f"<annotation>{objects}</annotation>")
 
 

@@ -1,21 +1,18 @@
-"""Reading points and boxes: tables, Pascal VOC and COCO."""
+"""Reading points and boxes from tables."""
 
 import logging
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from xml.etree import ElementTree
 
 import numpy as np
-from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from segwright.datasets.marks import Marks
 from segwright.datasets.table import Table, read_table
 from segwright.errors import InputError, some
-from segwright.storage.text import read_json, read_text
+from segwright.storage.text import read_text
 from segwright.volumes.formats.names import stem
 
 CASE = ("case", "image", "filename", "file", "image_id")
@@ -26,8 +23,7 @@ _LOW, _HIGH = ("{}0", "{}min", "{}_min"), ("{}1", "{}max", "{}_max")
 NO_ENDS = np.zeros((0, 2, 2))
 UNKNOWN = ("", "na", "n/a", "nan", "null", "#n/a", "?")
 _UNNAMED = "object"
-_MOST_XML_BYTES = 2**26
-_Row = tuple[str, Sequence[float], Sequence[float], str, float]
+Row = tuple[str, Sequence[float], Sequence[float], str, float]
 """The class, the low and the high corner in the order (z, y, x), where it stands, and its score."""
 
 log = logging.getLogger(__name__)
@@ -87,7 +83,7 @@ def in_table(table: Table, *, case: str | None = None) -> dict[str, Marks]:
             table.header_row,
             some(others),
         )
-    rows: dict[str, list[_Row]] = defaultdict(list)
+    rows: dict[str, list[Row]] = defaultdict(list)
     scores = numbers(table, next((name for name in _SCORE if name in table.columns), "score"))
     for number in table.rows:
         where, name = f"{table.path}, row {number}", case or (cases or {})[number]
@@ -102,8 +98,8 @@ def in_table(table: Table, *, case: str | None = None) -> dict[str, Marks]:
             if number in ends
             else []
         )
-    return {name: _gathered(own, boxes=holds_boxes(table)) for name, own in rows.items()} or (
-        {case: _gathered([])} if case else {}
+    return {name: gathered(own, boxes=holds_boxes(table)) for name, own in rows.items()} or (
+        {case: gathered([])} if case else {}
     )
 
 
@@ -138,85 +134,6 @@ def numbers(table: Table, column: str) -> dict[int, float]:
     return found
 
 
-def in_voc(path: Path) -> Marks:
-    """Its corners are taken as they stand."""
-    if path.stat().st_size > _MOST_XML_BYTES:
-        raise InputError(f"{path}: is past the limit of {_MOST_XML_BYTES:,} bytes. Check that it is Pascal VOC.")
-    try:
-        root = ElementTree.parse(path).getroot()
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise InputError(f"{path}: is not valid XML ({error}). Export it again.") from error
-    if root.tag != "annotation":
-        raise InputError(f"{path}: is not Pascal VOC, which begins with <annotation>. Export it in that form.")
-    rows: list[_Row] = []
-    for number, item in enumerate(root.findall("object"), 1):
-        where, name = f"{path}, object {number}", (item.findtext("name") or "").strip()
-        try:
-            low, high = (
-                [float(item.findtext(f"bndbox/{axis}{end}") or "nan") for axis in "yx"] for end in ("min", "max")
-            )
-        except ValueError:
-            low = high = [math.nan]
-        if not name or not np.isfinite([low, high]).all():
-            raise InputError(f"{where}: needs a name, and numbers for xmin, ymin, xmax and ymax. Correct it.")
-        rows.append((name, low, high, where, 1))
-    stated = ((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height"))
-    return replace(_gathered(rows), drawn_on=tuple(int(text) if text.isdecimal() else 0 for text in stated))
-
-
-class _Image(BaseModel, defer_build=True):
-    id: int | str
-    file_name: str
-    width: int | None = None
-    height: int | None = None
-
-
-class _Category(BaseModel, defer_build=True):
-    id: int | str
-    name: str
-
-
-class _Annotation(BaseModel, defer_build=True):
-    image_id: int | str
-    category_id: int | str
-    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-    iscrowd: bool = False
-
-
-class _Coco(BaseModel, defer_build=True):
-    images: list[_Image]
-    categories: list[_Category]
-    annotations: list[_Annotation]
-
-
-def in_coco(path: Path) -> dict[str, Marks]:
-    try:
-        coco = _Coco.model_validate(read_json(path))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in first["loc"][:3])
-        raise InputError(f"{path}: {where}: {first['msg']}. Use COCO's keys.") from error
-    names, classes = (
-        {str(i.id): case_name(i.file_name) for i in coco.images},
-        {str(c.id): c.name for c in coco.categories},
-    )
-    if len(set(names.values())) < len(coco.images):
-        raise InputError(f"{path}: two of its images have one id or one name. Give each its own.")
-    rows: dict[str, list[_Row]] = {name: [] for name in names.values()}
-    for number, item in enumerate(coco.annotations, 1):
-        where, (x, y, width, height) = f"{path}, annotation {number}", item.bbox
-        if str(item.image_id) not in names or str(item.category_id) not in classes:
-            raise InputError(f"{where}: its image_id or its category_id is not listed. Correct it.")
-        if item.iscrowd:
-            log.warning("%s: is a crowd, and is left out.", where)
-        else:
-            rows[names[str(item.image_id)]].append(
-                (classes[str(item.category_id)], (y, x), (y + height, x + width), where, 1)
-            )
-    stated = {names[str(image.id)]: (image.width or 0, image.height or 0) for image in coco.images}
-    return {name: replace(_gathered(own), drawn_on=stated[name]) for name, own in rows.items()}
-
-
 def _corners(table: Table) -> tuple[dict[int, tuple[list[float], list[float]]], list[str]]:
     """For each row that has any, and the columns that were read."""
 
@@ -249,7 +166,8 @@ def _corners(table: Table) -> tuple[dict[int, tuple[list[float], list[float]]], 
     return ends, list(values)
 
 
-def _gathered(rows: Sequence[_Row], *, boxes: bool = True) -> Marks:
+def gathered(rows: Sequence[Row], *, boxes: bool = True) -> Marks:
+    """Return the rows as marks, without boxes that have no area."""
     if not rows:
         return Marks((), NO_ENDS)
     names, lows, highs, sources, scores = zip(*rows, strict=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segwright.datasets import mark_files
+from segwright.datasets.box_formats import in_coco, in_voc
 from segwright.datasets.case import Case, Dataset
 from segwright.datasets.case_folders import case_folders_in, mask_folder
 from segwright.datasets.case_table import is_table, listed_images, lists_cases, lists_files, names_by_row
@@ -47,12 +48,15 @@ class Marked:
 
 def find_marked(data: Path, task: str | None, target: str | None, faults: Faults) -> tuple[Dataset, str] | None:
     """The data set and its task. None where the labels are masks."""
-    if task not in (None, *TABLE_TASKS) or not data.exists():
+    if not data.exists():
+        return None
+    if task not in (None, *TABLE_TASKS):
+        _require_no_outlines(data)
         return None
     root = data if data.is_dir() else data.parent
     if task == "classify" or (task is None and target):
         images, marked = _classified(data, target, faults)
-    elif found := marks_in(data, faults):
+    elif found := marks_in(data, faults, only_boxes=task is None):
         images, marked = _images_in(root, faults), found
     elif task is None and _has_class_folders(data) and not _has_masks(data):
         require_meant_as_classes(data, _class_folders(data))
@@ -103,13 +107,16 @@ def class_names(names: Collection[str], where: Path) -> dict[str, str]:
     return spellings
 
 
-def marks_in(place: Path, faults: Faults) -> Marked | None:
-    """Points or boxes: in that file, that folder of labels, or that data folder."""
+def marks_in(place: Path, faults: Faults, *, only_boxes: bool = False) -> Marked | None:
+    """Points or boxes: in that file, that folder of labels, or that data folder.
+
+    With `only_boxes`, files that also outline their objects are refused, since the outlines would be lost.
+    """
     if place.is_file():
         if place.suffix.lower() == ".json":
-            return _from_one(place, "detect", mark_files.in_coco(place), None)
+            return _from_one(place, "detect", in_coco(place, only_boxes=only_boxes), None)
         if place.suffix.lower() == ".xml":
-            return _from_each([place], faults)
+            return _from_each([place], faults, only_boxes)
         is_marks = is_table(place) and read_table(place, re.compile(r"x(_?min|[01])?|axis_0").fullmatch)
         return _from_table(place) if is_marks else None
     if (pair := image_and_label_folders(place)) and (image_files(pair[1]) or subfolders(pair[1])):
@@ -124,7 +131,7 @@ def marks_in(place: Path, faults: Faults) -> Marked | None:
         if whole and (voc := [path for path in files if path.suffix.lower() == ".xml"]):
             raise InputError(f"{whole[0]} and {voc[0].name}: both hold labels. Move one kind away.")
         if whole and (
-            found := marks_in(whole[0], faults)
+            found := marks_in(whole[0], faults, only_boxes=only_boxes)
             or (whole[0].stem.lower() in ("points", "boxes") and _from_table(whole[0]))
         ):
             return found
@@ -134,7 +141,7 @@ def marks_in(place: Path, faults: Faults) -> Marked | None:
             else (".xml",) * (len(folders) == 1 and not subfolders(place))
         )
         if each := [path for path in files if path.suffix.lower() in endings]:
-            return _from_each(each, faults)
+            return _from_each(each, faults, only_boxes)
     return None
 
 
@@ -288,6 +295,18 @@ def _paired(images: Cases, marked: Marked, faults: Faults) -> dict[str, Case]:
     }
 
 
+def _require_no_outlines(data: Path) -> None:
+    """Where masks are wanted and a COCO file is all there is, say that its polygons cannot serve."""
+    if not data.is_dir():
+        return
+    folders = [data, *(path for path in subfolders(data) if path.name.lower() in _LABELS)]
+    files = [path for folder in folders for path in sorted(folder.glob("[!.]*.json"))]
+    pair = image_and_label_folders(data)
+    if files and not (pair and (image_files(pair[1]) or subfolders(pair[1]))) and not _has_masks(data):
+        for path in filter(_is_coco, files):
+            in_coco(path, only_boxes=True)
+
+
 def _is_coco(path: Path) -> bool:
     return path.suffix.lower() == ".json" and path.name != "dataset.json" and '"annotations"' in read_text(path)
 
@@ -303,13 +322,13 @@ def _from_one(path: Path, task: str, marks: dict[str, Marks], table: Path | None
     return Marked(task, marks, dict.fromkeys(marks, path), table)
 
 
-def _from_each(files: Collection[Path], faults: Faults) -> Marked:
+def _from_each(files: Collection[Path], faults: Faults, only_boxes: bool) -> Marked:
     marks, tasks, paths = {}, dict[str, Path](), {path.stem: path for path in files}
     for name, path in paths.items():
         marks[name] = Marks((), mark_files.NO_ENDS)
         with faults.noting():
             if path.suffix.lower() == ".xml":
-                marks[name], tasks["detect"] = mark_files.in_voc(path), path
+                marks[name], tasks["detect"] = in_voc(path, only_boxes=only_boxes), path
             else:
                 table = mark_files.opened_table(path)
                 tasks["detect" if mark_files.holds_boxes(table) else "count"] = path

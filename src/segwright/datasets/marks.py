@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,10 @@ class Marks:
     """Of predicted boxes."""
     drawn_on: tuple[int, ...] = ()
     """The width and height of the image, if the file states them."""
+    difficult: tuple[bool, ...] = ()
+    """Pascal VOC's flag for each box. Such a box trains, but a score counts it neither as found nor as missed."""
+    crowds: "Marks | None" = None
+    """COCO's boxes round many objects at once, as they were read. A prediction within one counts for nothing."""
 
     @staticmethod
     def of_points(points: Array, *, is_outlined: bool = False) -> "Marks":
@@ -52,9 +57,17 @@ class Marks:
         return len(self.names)
 
     def only(self, kept: Array) -> "Marks":
-        lists = (self.names, self.sources, self.scores)
-        names, sources, scores = (tuple(np.array(each)[kept].tolist()) if each else () for each in lists)
-        return replace(self, names=names, ends=self.ends[kept], sources=sources, scores=scores)
+        def of_kept(each: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(np.array(each)[kept].tolist()) if each else ()
+
+        return replace(
+            self,
+            names=of_kept(self.names),
+            ends=self.ends[kept],
+            sources=of_kept(self.sources),
+            scores=of_kept(self.scores),
+            difficult=of_kept(self.difficult),
+        )
 
     def on(self, image: Volume, *, check: bool = True) -> "Marks":
         """Refuses one that lies outside. A box that only reaches past the edge is cut there."""
@@ -81,7 +94,8 @@ class Marks:
         if box is None:
             return self
         inside = self.only(np.asarray(((self.centres >= box.start) & (self.centres < box.stop)).all(1)))
-        return replace(inside, ends=(inside.ends - box.start).clip(0, box.shape))
+        crowds = self.crowds.within(box) if self.crowds and len(box.shape) == 2 else None
+        return replace(inside, ends=(inside.ends - box.start).clip(0, box.shape), crowds=crowds)
 
     def _require_within(self, shape: Array) -> None:
         size, extent = by(shape[::-1].tolist()), np.ptp(self.ends, axis=1).prod(1)

@@ -42,6 +42,20 @@ def hits(predicted: Array, truth: Array) -> Array:
     return found
 
 
+def excused(predicted: Array, difficult: Array, crowds: Array) -> Array:
+    """Shape (predicted, thresholds): whether a box that hits nothing is no false positive either.
+
+    That is so if it matches a difficult object, as in Pascal VOC, or lies within a crowd, as in COCO.
+    """
+    best = np.array([iou.max(initial=0) for _, iou in overlaps(predicted, difficult)])
+    if len(predicted) and len(crowds):
+        low = np.maximum(predicted[:, None, 0], crowds[:, 0])
+        high = np.minimum(predicted[:, None, 1], crowds[:, 1])
+        shared = (high - low).clip(0).prod(2).max(1)
+        best = np.maximum(best, shared / np.maximum(np.ptp(predicted, axis=1).prod(1), 1e-12))
+    return best[:, None] + 1e-9 >= THRESHOLDS
+
+
 def average_precision(is_hit: Array, weights: Array, seen: Array, true: Array) -> Array:
     """The area under the precision's envelope, for each draw. NaN where there is no true box.
 

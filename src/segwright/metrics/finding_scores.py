@@ -9,7 +9,9 @@ import numpy as np
 
 from segwright.datasets.description import name_key
 from segwright.datasets.findings import Finding
-from segwright.metrics.boxes import average_precision, hits
+from segwright.datasets.marks import Marks
+from segwright.datasets.table import column_name
+from segwright.metrics.boxes import average_precision, excused, hits
 from segwright.metrics.intervals import FEWEST_CASES
 from segwright.metrics.objects import THRESHOLDS
 from segwright.metrics.scores import FORMAT
@@ -27,32 +29,52 @@ _Measures = Iterator[tuple[str | None, str, Array]]
 
 def score_finding(task: str, predicted: Finding, truth: Finding, classes: Sequence[str]) -> _Row:
     """For one case. Classes get the spelling that they have in `classes`."""
-    spellings = {_key(name): name for name in classes}
+    spellings = {name_key(name): name for name in classes}
     if task == "count":
         return {"true": truth.count, "predicted": predicted.count, "components": predicted.components}
     if task == "classify":
-        ours, theirs = (spellings.get(_key(side.name), side.name) for side in (predicted, truth))
-        probabilities = {spellings.get(_key(name), name): p for name, p in predicted.probabilities.items()}
+        ours, theirs = (spellings.get(name_key(side.name), side.name) for side in (predicted, truth))
+        in_columns = {name_key(column_name(name)): name for name in classes} | spellings
+        probabilities = {in_columns.get(name_key(name), name): p for name, p in predicted.probabilities.items()}
         return {"true": theirs, "predicted": ours, "probabilities": probabilities}
-    boxes, rows = predicted.boxes.only(np.argsort(np.negative(predicted.boxes.scores), kind="stable")), {}
-    for key, name in spellings.items():
-        found, true = (side.only(np.array([_key(n) == key for n in side.names], bool)) for side in (boxes, truth.boxes))
-        bits = hits(found.ends, true.ends) @ (1 << np.arange(len(THRESHOLDS)))
-        rows[name] = {"true": len(true), "scores": list(found.scores), "hits": bits.tolist()}
+    boxes = predicted.boxes.only(np.argsort(np.negative(predicted.boxes.scores), kind="stable"))
+    rows = {name: _of_one_class(boxes, truth.boxes, key) for key, name in spellings.items()}
     shown = [
         bits & 1
-        for r in rows.values()
-        for score, bits in zip(r["scores"], r["hits"], strict=True)
-        if score >= SHOWN_SCORE
+        for row in rows.values()
+        for score, bits, left_out in zip(row["scores"], row["hits"], _excused_in(row), strict=True)
+        if score >= SHOWN_SCORE and not left_out & 1
     ]
-    total = len(shown) + len(truth.boxes)
+    true = len(truth.boxes) - sum(truth.boxes.difficult)
+    total = len(shown) + true
     return {
-        "true": len(truth.boxes),
+        "true": true,
         "predicted": len(shown),
         "matched": sum(shown),
         "f1": 2 * sum(shown) / total if total else None,
         "classes": rows,
     }
+
+
+def _of_one_class(predicted: Marks, truth: Marks, key: str) -> _Row:
+    """Each predicted box has a bit for each threshold: in `hits`, and in `excused` if any box has one there."""
+
+    def own(marks: Marks) -> Marks:
+        return marks.only(np.array([name_key(name) == key for name in marks.names], bool))
+
+    found = own(predicted)
+    true = own(truth)
+    is_difficult = np.array(true.difficult or [False] * len(true), bool)
+    crowds = own(truth.crowds).ends if truth.crowds else true.ends[:0]
+    is_hit = hits(found.ends, true.ends[~is_difficult])
+    is_excused = excused(found.ends, true.ends[is_difficult], crowds) & ~is_hit
+    bits = 1 << np.arange(len(THRESHOLDS))
+    row = {"true": int(np.count_nonzero(~is_difficult)), "scores": list(found.scores), "hits": (is_hit @ bits).tolist()}
+    return row | {"excused": (is_excused @ bits).tolist()} if is_excused.any() else row
+
+
+def _excused_in(row: _Row) -> list[int]:
+    return row.get("excused", [0] * len(row["hits"]))
 
 
 def summarise_findings(task: str, cases: dict[str, _Row]) -> _Row:
@@ -110,8 +132,13 @@ def _of_boxes(rows: Sequence[_Row], weights: Array) -> _Measures:
         order = np.argsort([-score for row in own for score in row["scores"]], kind="stable")
         bits = np.array([bits for row in own for bits in row["hits"]], int)[order]
         boxes = weights[:, np.repeat(np.arange(len(own)), [len(row["hits"]) for row in own])[order]]
-        seen, true = boxes.cumsum(1), weights @ [row["true"] for row in own]
-        areas = [average_precision((bits >> n & 1) > 0, boxes, seen, true) for n in range(len(THRESHOLDS))]
+        left_out = np.array([bits for row in own for bits in _excused_in(row)], int)[order]
+        true = weights @ [row["true"] for row in own]
+        seen = boxes.cumsum(1)
+        areas = []
+        for n in range(len(THRESHOLDS)):
+            counted = (boxes * (~left_out >> n & 1)).cumsum(1) if left_out.any() else seen
+            areas.append(average_precision((bits >> n & 1) > 0, boxes, counted, true))
         each.append((areas[0], np.mean(areas, 0)))
         yield from ((name, "ap50", each[-1][0]), (name, "ap", each[-1][1]))
     for column, measure in enumerate(("map50", "map")):
@@ -181,11 +208,6 @@ def _true(task: str, rows: Sequence[_Row], name: str) -> int:
     return sum(
         row["true"] == name if task == "classify" else row["classes"].get(name, {}).get("true", 0) for row in rows
     )
-
-
-def _key(name: str) -> str:
-    """A column's name has lost the difference between a space and a hyphen."""
-    return name_key(name[0] + name[1:].replace("-", " ")) if name else name
 
 
 def _mean_of_known(values: Sequence[Array], draws: int) -> Array:
