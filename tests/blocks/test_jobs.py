@@ -94,7 +94,7 @@ def test_objects_in_blocks_are_those_of_the_whole(neuron_run, whole, tmp_path, e
         neuron_run, image, tmp_path / "out", tta="none", workers=2, settings={"block": [16, 32, 32]}
     )
     assert agrees(whole, path)
-    assert sorted(part.name for part in path.parent.iterdir()) == [path.name, "objects"]
+    assert sorted(part.name for part in path.parent.glob("[!.]*")) == [path.name, "objects"]
     table = np.loadtxt(path.parent / "objects" / "a.csv", delimiter=",", skiprows=1)
     np.testing.assert_array_equal(table[:, 1], np.bincount(segwright.read(path).array.ravel())[1:])
 
@@ -270,7 +270,7 @@ def test_proofread_objects_are_not_overwritten(neuron_run, tmp_path, command, fl
     assert "a.csv: was edited" in command(*arguments).err
     table.write_bytes(text)
     zarr.open_array(tmp_path / "out" / "a.zarr" / "0")[:2] += 256
-    assert "a.zarr: is not a mask that Segwright wrote, or was edited" in command(*arguments).err
+    assert "a.zarr: was edited" in command(*arguments).err
 
 
 @pytest.mark.parametrize("loss", ["a chunk of probabilities", "the mask's array", "nothing but the last move"])
@@ -279,8 +279,8 @@ def test_a_resumed_job_delivers_whole_probabilities(toy_run, tmp_path, command, 
     arguments = ("predict", toy_run, image, "-o", tmp_path / "out", *BLOCKS, "--probabilities")
     deliver, folder = BlockJob.deliver, tmp_path / "out" / "a.unfinished"
 
-    def failing(job, name, path):
-        return deliver(job, name, path) if "move" in loss and name != "mask" else (tmp_path / "absent").read_bytes()
+    def failing(job, name, *rest):
+        return deliver(job, name, *rest) if "move" in loss and name != "mask" else (tmp_path / "absent").read_bytes()
 
     with monkeypatch.context() as patch:
         patch.setattr(BlockJob, "deliver", failing)

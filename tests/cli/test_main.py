@@ -31,7 +31,7 @@ def test_plan_edit_train_predict_evaluate(command, tmp_path):
     assert (recorded["optimizer"]["lr"], recorded["batch"]) == (0.015, 3)
 
     assert command("predict", run, data / "images", "-o", out, "--checkpoint", "best", "--tta", "mirror").status == 0
-    assert sorted(path.name for path in out.iterdir()) == [f"case{i}.png" for i in range(5)]
+    assert sorted(path.name for path in out.glob("[!.]*")) == [f"case{i}.png" for i in range(5)]
     scored = command("evaluate", out, data / "labels", "--json", tmp_path / "s.json", "--spacing", "0.5,0.5")
     dice = json.loads((tmp_path / "s.json").read_text())["mean"]["dice"]
     assert dice > 0.85
@@ -75,7 +75,7 @@ def test_one_bad_file_costs_only_its_own_mask(command, toy_run, toy_data, tmp_pa
     result = command("predict", toy_run, inputs, "-o", tmp_path / "out")
     assert result.status == 2
     assert re.search(r"1 of 6 cases failed.*case0\.nii\.gz", result.err, re.DOTALL)
-    assert len(list((tmp_path / "out").iterdir())) == 5
+    assert len(list((tmp_path / "out").glob("[!.]*"))) == 5
     np.testing.assert_array_equal(nib.load(tmp_path / "out" / "ct.nii.gz").affine, toy.AFFINE)
 
 
@@ -118,7 +118,7 @@ def test_the_demo_scores_a_slab_that_it_did_not_see(command, tmp_path):
     assert float(re.search(r"mean +([\d.]+)", result.out)[1]) > 0.6
     assert Image.open(re.search(r"Picture: (.*)", result.out)[1]).width > 500
     record = json.loads((tmp_path / "run.json").read_text())
-    (mask,) = (tmp_path / "predictions").iterdir()
+    (mask,) = (tmp_path / "predictions").glob("[!.]*")
     assert mask.name.removesuffix(".nii.gz") not in record["train"] + record["validation"]
 
 

@@ -87,7 +87,7 @@ def test_preparing_ahead_changes_no_mask_and_a_failed_write_loses_no_other(
 ):
     assert command("predict", toy_run, toy_data / "images", "-o", tmp_path / "plain").status == 0
     monkeypatch.setattr(prediction, "plan_memory", lambda *_: Thrift(Allowance(), overlap, True, True))
-    monkeypatch.setattr("segwright.tasks.predicting.destinations.is_own_mask", lambda path: True)
+    monkeypatch.setattr("segwright.tasks.predicting.overwriting.require_replaceable", lambda *_: None)
     (tmp_path / "ahead" / "case2.nii.gz").mkdir(parents=True)
     assert "1 of 6 cases failed" in command("predict", toy_run, toy_data / "images", "-o", tmp_path / "ahead").err
     for name in ("case1.nii.gz", "case3.nii.gz", "case5.nii.gz"):
@@ -111,7 +111,7 @@ def test_the_least_that_is_named_holds_with_many_classes_and_folds_and_changes_n
     free = predict(folder, tmp_path / "in/b.nii.gz", "-o", tmp_path / "free")
     assert limited[0] == free[0] == 0
     assert limited[2] < parse_size(least) < free[2]
-    assert sorted(path.name for path in (tmp_path / "limited").iterdir()) == ["a.nii.gz", "b.nii.gz"]
+    assert sorted(path.name for path in (tmp_path / "limited").glob("[!.]*")) == ["a.nii.gz", "b.nii.gz"]
     masks = [segwright.read(tmp_path / out / "b.nii.gz").array for out in ("limited", "free")]
     assert len(np.unique(masks[0])) > 5
     np.testing.assert_array_equal(*masks)

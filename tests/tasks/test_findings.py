@@ -57,7 +57,7 @@ def test_predict_and_evaluate_give_the_runs_own_scores(run, command, tmp_path):
         assert (ours[name]["true"], ours[name]["predicted"]) == pytest.approx(
             (case["true"], case["predicted"]), abs=0.01
         )
-    assert len(list((tmp_path / "out" / "overlays").iterdir())) == len(ours)
+    assert len(list((tmp_path / "out" / "overlays").glob("[!.]*"))) == len(ours)
     for page in (tmp_path / "r.html", run / "report.html"):
         assert "data:image/jpeg" in page.read_text()
     assert command("evaluate", tmp_path / "out", run.parent / "data", *files).status == 0

@@ -20,13 +20,15 @@ from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
-from segwright.storage.atomic import make_folder, replacing_set, write_text
+from segwright.storage.atomic import make_folder, write_text
 from segwright.storage.formats import require_format
+from segwright.storage.provenance import Origin, last_origin, move_recorded
 from segwright.storage.text import read_json
+from segwright.volumes import legacy_marks
 from segwright.volumes.box import Array
-from segwright.volumes.formats import is_from_job, ome_zarr, read, sample_mark, write
+from segwright.volumes.formats import read, sample_mark
 from segwright.volumes.formats.names import format_name
-from segwright.volumes.formats.signature import signature_by_box
+from segwright.volumes.saving import require_replaceable, save_result
 
 Runner = Callable[[Task, Stage], None]
 """Takes a stage's steps that are not done, anywhere and in any order."""
@@ -69,31 +71,37 @@ class BlockJob:
         return BlockJob(model, tuple(path.resolve() for path in images), options, Store(folder.resolve()), marks)
 
     def earlier_layout(self) -> Layout | None:
-        """That of the unfinished job in the folder, which must be this one."""
-        folder, path = self.store.folder, self.store.record
-        if not path.exists():
-            if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".") for p in folder.iterdir())):
-                raise InputError(f"{folder}: is in the way of the blocks. Move it, or give another folder to -o.")
+        """That of this job, if an earlier command began it."""
+        record = self._earlier_record()
+        return record.layout if record and not self._changes(record) else None
+
+    def conflict(self) -> str | None:
+        """Says why the blocks in the folder are not this job's, if they are not."""
+        record = self._earlier_record()
+        if record is None or not self._changes(record) or not any(map(Path.is_dir, self.store.folder.iterdir())):
             return None
-        stored = read_json(path)
-        require_format(path, stored.pop("format", None) if isinstance(stored, dict) else None, FORMAT)
-        try:
-            record = Record.model_validate(stored)
-        except ValidationError as error:
-            raise InputError(f"{path}: was changed. Delete {folder} to start afresh.") from error
-        if changed := [what for name, what in _CHANGED.items() if record.marks.get(name) != self.marks[name]]:
-            if not any(map(Path.is_dir, folder.iterdir())):  # it only says that an earlier job was finished
-                path.unlink()
-                return None
-            raise InputError(
-                f"{folder}: holds blocks from {' and '.join(changed)}, which cannot be mixed with these. "
-                f"It began with {some((f'{k}={v}' for k, v in record.options.items()), 20) or 'no options'}. "
-                "Repeat the command that began it, delete that folder, or give another to -o."
-            )
-        return record.layout
+        options = some((f"{key}={value}" for key, value in record.options.items()), 20) or "no options"
+        return (
+            f"{self.store.folder}: holds blocks from {' and '.join(self._changes(record))}, which cannot be mixed "
+            f"with these. It began with {options}, and the command that began it resumes it."
+        )
+
+    def discard_another(self) -> None:
+        """Deletes what another job left in the folder."""
+        if self.store.record.exists() and self.earlier_layout() is None:
+            with self.held():
+                self.clear(but_record=True)
+                self.store.record.unlink()
+
+    def made(self, path: Path) -> bool:
+        """Whether the file is a result of this job."""
+        if not path.exists():
+            return False
+        origin = last_origin(path)
+        return (origin.job if origin else legacy_marks.job_of(path)) == _mark(self.marks)
 
     def has_written(self, mask: Path) -> bool:
-        return self.store.record.exists() and is_from_job(mask, _mark(self.marks))
+        return self.earlier_layout() is not None and self.made(mask)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -132,19 +140,19 @@ class BlockJob:
         assert isinstance(self.model, InstanceModel)
         return Tree(self.store, layout.pieces).whole_objects()
 
-    def deliver(self, name: str, path: Path) -> None:
+    def deliver(self, name: str, path: Path, origin: Origin) -> None:
         """A Zarr is only renamed. Any other format is written from it, box by box."""
-        if not (image := self.store.image(name)).exists() and is_from_job(path, _mark(self.marks)):
+        image = self.store.image(name)
+        if not image.exists() and self.made(path):
             return
-        volume = self.store.volume(name)
-        line = signature_by_box(volume, self.images[0], _mark(self.marks))
+        voxels = self.store.volume(name).voxels
+        origin = origin.model_copy(update={"job": _mark(self.marks)})
         if format_name(path) != "ome_zarr":
-            write(read(self.images[0]).holding(volume.voxels), path, line=line)  # type: ignore[arg-type]
+            save_result(read(self.images[0]).holding(voxels), path, origin)  # type: ignore[arg-type]
             return
-        ome_zarr.sign(image, line)
+        require_replaceable(path)
         self.store.finish(f"moving-{name}", (), {})
-        with replacing_set(path) as aside:
-            image.rename(aside)
+        move_recorded(image, path, origin)
 
     def clear(self, *, but_record: bool = False) -> None:
         """The record stays while other volumes of the command are unfinished, and says that this one is done."""
@@ -152,6 +160,23 @@ class BlockJob:
             shutil.rmtree(part)
         if not but_record:
             shutil.rmtree(self.store.folder)
+
+    def _earlier_record(self) -> Record | None:
+        folder = self.store.folder
+        path = self.store.record
+        if not path.exists():
+            if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".") for p in folder.iterdir())):
+                raise InputError(f"{folder}: is in the way of the blocks. Move it, or give another folder to -o.")
+            return None
+        stored = read_json(path)
+        require_format(path, stored.pop("format", None) if isinstance(stored, dict) else None, FORMAT)
+        try:
+            return Record.model_validate(stored)
+        except ValidationError as error:
+            raise InputError(f"{path}: was changed. Delete {folder} to start afresh.") from error
+
+    def _changes(self, record: Record) -> list[str]:
+        return [what for name, what in _CHANGED.items() if record.marks.get(name) != self.marks[name]]
 
 
 def _given(options: Options) -> dict[str, object]:

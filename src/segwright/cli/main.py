@@ -67,7 +67,7 @@ def check(
     from segwright.reports.checked import described
     from segwright.tasks import checking
 
-    _require_no_data(json_file)
+    _require_json_file(json_file)
     checked = checking.check(data, task=task, config=config, settings=parse_assignments(assignments or ()))
     _write_json(json_file, checked)
     if text := described(checked):
@@ -195,6 +195,9 @@ def predict(
     checkpoint: Chosen = None,
     folds: Folds = "",
     overlays: Annotated[bool, Option("--overlays", help="Also save a picture of each case, in OUT/overlays.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace results of another model or input. Never a file of yours.")
+    ] = False,
     postprocessing: Annotated[bool, Option(help="Apply the filters chosen for the model.")] = True,
     device: Device = "auto",
 ) -> None:
@@ -216,6 +219,7 @@ def predict(
         uncertainty=uncertainty,
         confidence=confidence,
         overlays=overlays,
+        overwrite=overwrite,
         memory=memory,
         workers=workers,
         scheduler=scheduler,
@@ -263,7 +267,7 @@ def evaluate(
     from segwright.reports.tables import case_table, class_table, comparison_table
     from segwright.tasks import evaluation
 
-    _require_no_data(json_file)
+    _require_json_file(json_file)
     try:
         sizes = [float(size) for size in spacing.strip("[]() ").replace(",", " ").split()]
     except ValueError as error:
@@ -334,24 +338,21 @@ def demo(
     print(f"Model: {run}\nPicture: {result.picture}\nReport: {run / 'report.html'}")
 
 
-def _require_no_data(file: Path | None) -> None:
-    from segwright.volumes.formats.names import ending
+def _require_json_file(file: Path | None) -> None:
+    from segwright.tasks.placement import require_safe_file
 
-    if file and (
-        ending(file)
-        or file.name in ("dataset.json", "splits_final.json", "predicted.json", "annotated.json", "run.json")
-        or file.suffix.lower() == ".csv"
-    ):
+    if file is None:
+        return
+    if file.suffix.lower() == ".csv":
         raise InputError(f"--json {file}: is named like a part of the data. Give a name such as scores.json.")
-    if file and file.is_file() and (start := file.read_bytes()[:40].split()) and start[:2] != [b"{", b'"format":']:
-        raise InputError(f"--json {file}: exists, and is not as Segwright wrote it. Choose another name.")
+    require_safe_file(file)
 
 
 def _write_json(file: Path | None, data: object) -> None:
-    from segwright.storage.atomic import write_text
+    from segwright.storage.provenance import Origin, write_recorded_text
 
     if file:
-        write_text(file, json.dumps(data, indent=1) + "\n")
+        write_recorded_text(file, json.dumps(data, indent=1) + "\n", Origin())
 
 
 def _job(

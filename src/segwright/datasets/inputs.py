@@ -10,6 +10,7 @@ from segwright.datasets.case_table import is_table, listed_images
 from segwright.datasets.layout import image_and_label_folders, organ_folder
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, nothing_in, split_channel
 from segwright.errors import Faults, InputError, some
+from segwright.storage.provenance import holds_predictions
 from segwright.storage.text import read_text
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import exists, headers_only, image_files, is_collection, stem, subfolders
@@ -25,7 +26,7 @@ def group_inputs(
 ) -> Cases:
     """For a model of that many channels. If it takes `volumes`, a folder of slices is one case, and otherwise many.
 
-    What spoils only one case goes to `faults`. The folder `out` is never an input.
+    What spoils only one case goes to `faults`. No folder of predictions within an input is one, nor is `out`.
     """
     files: list[Path] = []
     found: list[Cases] = []
@@ -62,6 +63,8 @@ def _in_folder(folder: Path, volumes: bool, out: Path | None) -> tuple[list[Path
     is_flat = bool(files)
     for inner in subfolders(folder):
         if (out and inner.resolve() == out.resolve()) or PART_OF_DATASET.fullmatch(inner.name):
+            continue
+        if holds_predictions(inner):
             continue
         if volumes and is_stack(inner):
             files.append(inner)

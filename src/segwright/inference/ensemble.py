@@ -56,6 +56,8 @@ class Ensemble:
     """Each member's, where search or growth made them differ. The first is the costliest, and is what `make` gives."""
     measures: bool = False
     """Whether batch norm takes each window's own statistics."""
+    exported_from: Sequence[str] = ()
+    """For an ONNX graph, the digests of the networks that it was made from."""
     is_graph: ClassVar[bool] = False
     """Whether another runtime holds the networks, so that their layers cannot be reached."""
     _loaded: dict[int, nn.Module] = field(default_factory=dict)

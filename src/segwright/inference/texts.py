@@ -40,7 +40,7 @@ class TextModel:
             network.load_state_dict(checkpoint.group("model"), assign=True)
         except RuntimeError as error:
             raise InputError("The model's weights do not fit its network. Give another checkpoint.") from error
-        self._network = placed(network.eval(), device)
+        self.network = placed(network.eval(), device)
 
     def predict(self, text: str) -> dict[str, Any]:
         """Its `class`, and the `probabilities` of all."""
@@ -59,7 +59,5 @@ class TextModel:
         tokens, words = torch.from_numpy(np.stack([self._vocabulary.window(encoded, n, length) for n in starts], 1)).to(
             self.device
         )
-        each = dict(
-            zip(self.recipe.classes, self._network(tokens, words >= 0).softmax(1).mean(0).tolist(), strict=True)
-        )
+        each = dict(zip(self.recipe.classes, self.network(tokens, words >= 0).softmax(1).mean(0).tolist(), strict=True))
         return Finding(name=max(each, key=each.__getitem__), probabilities=each)

@@ -5,13 +5,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont
 
 from segwright.reports.palette import rgb
 from segwright.storage.atomic import replacing
 from segwright.volumes.box import Array
 
-SIGNATURE = "Segwright picture"
 _BACKDROP = 120
 _PAPER = "#dfe4ea"  # not white, which a weight of 1 is
 _LINE, _GAP, _KEY_ROWS = 18, 3, 6
@@ -96,18 +95,8 @@ def sheet(rows: Sequence[Sequence[Array]], titles: Sequence[str] = (), key: Mapp
 
 
 def save_picture(path: Path, picture: Array) -> None:
-    notes = PngImagePlugin.PngInfo()
-    notes.add_text("Software", SIGNATURE)
     with replacing(path) as aside:
-        Image.fromarray(picture).save(aside, "PNG", pnginfo=notes, compress_level=3)
-
-
-def is_own_picture(path: Path) -> bool:
-    try:
-        with Image.open(path) as picture:
-            return picture.info.get("Software") == SIGNATURE
-    except OSError:
-        return False
+        Image.fromarray(picture).save(aside, "PNG", compress_level=3)
 
 
 @cache

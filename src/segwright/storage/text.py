@@ -22,8 +22,8 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
 
 
-def read_json(path: Path) -> Any:
-    text = read_text(path)
+def read_json(path: Path, limit: int = MAX_BYTES) -> Any:
+    text = read_text(path, limit)
     try:
         return json.loads(text)
     except RecursionError as error:

@@ -35,7 +35,7 @@ def run_demo(job: Job, run: Path) -> DemoResult:
     """Writes the data to `job.data`, trains, and predicts a slab that neither training nor validation saw."""
     unseen = _write_slabs(job.data[0])
     model = for_images(run_job(job, run, quiet=False).model)
-    (mask,) = predict_files([model], [unseen], run / "predictions", Options())
+    (mask,) = predict_files([model], [unseen], run / "predictions", Options(), overwrite=True)
     truth, picture = job.data[0] / "labelsTs" / unseen.name, run / "demo.png"
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}
     write_overlays(picture, read(unseen), masks, Legend.of(model.labels.structures))

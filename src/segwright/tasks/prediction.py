@@ -1,32 +1,35 @@
 """Masks for files and folders."""
 
-import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from segwright.blocks.job import BlockJob
+from segwright.datasets.inputs import expanded
 from segwright.engine.hardware import describe, find_devices, keep_freed_memory
 from segwright.errors import Faults, InputError, some
-from segwright.inference.findings import BoxModel, ClassModel, TableModel
+from segwright.inference.findings import ClassModel, TableModel
 from segwright.inference.memory import parse_size, plan_memory
 from segwright.inference.model import Model
 from segwright.inference.options import Options, adjustments
 from segwright.inference.texts import TextModel
 from segwright.methods.own_parts import Network
 from segwright.reports.notes import showing_notes
-from segwright.storage.atomic import make_folder, write_text
 from segwright.storage.paths import PathLike, paths_of
 from segwright.tasks.configuration import for_prediction
 from segwright.tasks.loading import for_images, load
-from segwright.tasks.predicting.confidences import add_confidences, read_confidences
-from segwright.tasks.predicting.destinations import Destination, require_nothing_lost
+from segwright.tasks.placement import require_safe_folder
+from segwright.tasks.predicting.case_outputs import outputs_of
+from segwright.tasks.predicting.confidences import add_confidences
+from segwright.tasks.predicting.destinations import Destination, require_distinct
 from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.predicting.in_blocks import Means, jobs_for, run_job
 from segwright.tasks.predicting.listing import Listing
+from segwright.tasks.predicting.output_folder import holding_folder
+from segwright.tasks.predicting.overwriting import refusal
 from segwright.tasks.predicting.whole_cases import Gathered, predict_whole
-from segwright.tasks.scoring.model_labels import label_record
 from segwright.tasks.texts.prediction import predict_texts
 
 _MOST_WORKERS = 1024
@@ -45,6 +48,7 @@ def predict(
     uncertainty: bool = False,
     confidence: bool = False,
     overlays: bool = False,
+    overwrite: bool = False,
     memory: str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -62,6 +66,7 @@ def predict(
     """Writes a mask for each image into the folder `out`, and returns their paths. It is `segwright predict`.
 
     For a model that counts, detects or classifies, it returns the path of the table.
+    Results of another model or another input are replaced only with `overwrite`, and files of the user's never.
     Volumes may be larger than the memory. The arguments are that command's flags, and those of `segwright.load`.
     """
     with showing_notes(quiet=quiet):
@@ -83,7 +88,9 @@ def predict(
         if isinstance(first, TextModel):
             if options != Options() or overlays or memory or workers or scheduler:
                 raise InputError("That model classifies texts, and takes none of the options for images.")
-            return predict_texts(first, paths_of(inputs), Path(out), slice(start, None, abs(step or 1)))
+            share = slice(start, None, abs(step or 1))
+            require_safe_folder(Path(out), (), (), writes_images=False, classes=first.recipe.classes)
+            return predict_texts(first, paths_of(inputs), Path(out), share, overwrite=overwrite)
         models, places = [first, *map(for_images, others)], [path.resolve() for path in paths_of(model)]
         far_away = partial(_opened_for_images, partial(opened, places, device=device))
         return predict_files(
@@ -93,6 +100,7 @@ def predict(
             options,
             Means(limit, workers, scheduler, far_away),
             overlays=overlays,
+            overwrite=overwrite,
             share=(
                 asked.start or 0 if start is None else start,
                 next(n for n in (step, asked.step, 1) if n is not None),
@@ -108,79 +116,85 @@ def predict_files(
     means: Means = Means(),  # noqa: B008 (it is frozen)
     *,
     overlays: bool = False,
+    overwrite: bool = False,
     share: tuple[int, int] = (0, 1),
 ) -> list[Path]:
     """A bad file costs only its own mask: the error comes after the others are written.
 
     `models` are one model on each of the devices that share the work. `share` is a start and a step among the cases.
     """
-    model, faults, places = models[0], Faults(), {}
-    if means.memory is not None and any(part.recipe.own_network or part.ensemble.is_graph for part in model.parts):
-        raise InputError("--memory can be kept only with Segwright's or nnU-Net's networks, and not through ONNX.")
-    if means.memory is not None and len(models) > 1:
-        raise InputError("--memory can be kept only on one device.")
-    model.require(options)
+    model = models[0]
+    faults = Faults()
+    _require_possible(models, options, means)
     listing = Listing.of(model, inputs, options, out, faults)
-    for name, paths in (cases := listing.share(*share)).items():
+    places = {}
+    for name, paths in listing.share(*share).items():
         with faults.noting():
             places[name] = Destination.of(out, name, paths[0], model, options, overlay=overlays)
-    cases = {name: cases[name] for name in places}
-    total, found = len(cases) + len(faults), jobs_for(model, cases, places, options, means, faults)
-    jobs, whole = {name: job for name, job in found.items() if job}, {n: p for n, p in cases.items() if n not in found}
-    if not (jobs or whole):
+    cases = {name: listing.cases[name] for name in places}
+    total = len(cases) + len(faults)
+    in_blocks = jobs_for(model, cases, places, options, means, faults)
+    jobs = {name: job for name, job in in_blocks.items() if job}
+    whole = {name: paths for name, paths in cases.items() if name not in in_blocks}
+    if not (jobs or whole or (overwrite and listing.cases and out.is_dir())):
         faults.refuse()
-    finished = {name for name, job in jobs.items() if job.has_written(places[name].mask)}
-    require_nothing_lost(out, {name: places[name] for name in (*whole, *jobs) if name not in finished}, cases)
-    table = out / "confidence.csv"
-    if table.exists() and not options.confidence:
-        log.warning("%s is from an earlier command, and may not describe these masks. Delete it.", table)
-    if options.confidence:  # an edited table is refused before any work
-        read_confidences(table)
-    if findings := FindingTable.of(out, model) if isinstance(model, TableModel) else None:
-        findings.earlier_rows()
-    gathered = Gathered()
+    _require_safe_places(out, model, inputs, listing, places)
+    if not overwrite and (conflict := next(filter(None, map(BlockJob.conflict, jobs.values())), None)):
+        raise refusal(conflict)
     thrift = plan_memory(model, whole, options, means.memory, out, means.workers or len(models))
     keep_freed_memory(thrift.keep_freed)
-    make_folder(out)
-    listing.record(out)
-    _describe_outputs(out, model, options)
-    devices = "the scheduler's" if means.scheduler else some(describe(each.device) for each in models)
-    log.info("Device: %s. Predicting %d case(s).", devices, len(whole) + len(jobs))
-    try:
-        predict_whole(models, whole, places, options, thrift, faults, gathered)
-        for name in (name for name in jobs if name not in finished):
-            with faults.noting():
-                run_job(jobs[name], models, places[name], means)
-                finished.add(name)
-    except OSError:  # such as a full disk, which ends the command
-        for fault in faults:
-            log.warning("%s", fault)
-        raise
-    finally:
-        if findings and gathered.findings:
-            findings.add(gathered.findings)
-        if gathered.confidences:
-            add_confidences(table, gathered.confidences)
-    for name in finished if len(finished) == len(found) else ():
-        jobs[name].clear()
+    outputs = outputs_of(out, model, options, listing, listing.share(*share), places, jobs, thrift.allowance)
+    findings = FindingTable.of(out, model) if isinstance(model, TableModel) else None
+    gathered = Gathered()
+    with holding_folder(outputs, overwrite=overwrite) as written:
+        devices = "the scheduler's" if means.scheduler else some(describe(each.device) for each in models)
+        log.info("Device: %s. Predicting %d case(s).", devices, len(whole) + len(jobs))
+        try:
+            predict_whole(models, whole, places, outputs.origin, options, thrift, faults, gathered)
+            for name, job in jobs.items():
+                with faults.noting():
+                    if not job.has_written(places[name].mask):
+                        run_job(job, models, places[name], means, outputs.origin(name))
+                    written.add(name)
+        except OSError:  # such as a full disk, which ends the command
+            for fault in faults:
+                log.warning("%s", fault)
+            raise
+        finally:
+            if findings and gathered.findings:
+                findings.add(gathered.findings, outputs.origin(*gathered.findings))
+            if gathered.confidences:
+                add_confidences(out, gathered.confidences, outputs.origin(*gathered.confidences))
+            written.update(gathered.masks, gathered.findings)
+    if written >= in_blocks.keys():
+        for job in jobs.values():
+            job.clear()
     what = "result" if findings else "mask"
     faults.refuse(f"{len(faults)} of {total} cases failed; {total - len(faults)} {what}(s) were written." * (total > 1))
     return [findings.path] if findings else [gathered.masks.get(name, place.mask) for name, place in places.items()]
 
 
+def _require_possible(models: Sequence[Model], options: Options, means: Means) -> None:
+    model = models[0]
+    if means.memory is not None and any(part.recipe.own_network or part.ensemble.is_graph for part in model.parts):
+        raise InputError("--memory can be kept only with Segwright's or nnU-Net's networks, and not through ONNX.")
+    if means.memory is not None and len(models) > 1:
+        raise InputError("--memory can be kept only on one device.")
+    model.require(options)
+
+
+def _require_safe_places(
+    out: Path, model: Model, inputs: Sequence[Path], listing: Listing, places: Mapping[str, Destination]
+) -> None:
+    require_distinct(places.values())
+    require_safe_folder(
+        out,
+        expanded(inputs),
+        [path for paths in listing.cases.values() for path in paths],
+        writes_images=any(place.files for place in places.values()),
+        classes=model.names if isinstance(model, ClassModel) else (),
+    )
+
+
 def _opened_for_images(opened: Callable[[], Model | TextModel]) -> Model:
     return for_images(opened())
-
-
-def _describe_outputs(out: Path, model: Model, options: Options) -> None:
-    if not isinstance(model, BoxModel | ClassModel):
-        label_record(model).write(out)
-    if options.probabilities and (maps := model.ensemble.maps):
-        top = 255 if options.more.store == "uint8" else 1
-        channels = [
-            {"name": name, "stored": [0, top], "means": [-signed, 1]}
-            for name, signed in zip(maps.names, maps.is_signed, strict=True)
-        ]
-        write_text(
-            out / "probabilities" / "channels.json", json.dumps({"format": 1, "channels": channels}, indent=1) + "\n"
-        )

@@ -1,26 +1,25 @@
 """A prediction's table, and beside it `predicted.json`: the cases that it covers, since one may have no row."""
 
-import csv
-import hashlib
-import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from segwright.datasets.findings import PROBABILITY, TABLES, Finding, corner_names, read_findings
 from segwright.errors import InputError
 from segwright.inference.findings import TableModel
 from segwright.reports.sheets import as_text
-from segwright.storage.atomic import replacing, write_text
+from segwright.storage.atomic import write_text
 from segwright.storage.formats import require_format
-from segwright.storage.text import read_json, read_text
+from segwright.storage.provenance import UNKNOWN, Origin, locked
+from segwright.storage.text import read_json
+from segwright.tasks.predicting.case_tables import add_rows, rows_in
 
 FORMAT = 1
-_MOST_BYTES = 2**30
+INDEX = "predicted.json"
 
 
 class Covered(BaseModel, defer_build=True):
@@ -30,8 +29,8 @@ class Covered(BaseModel, defer_build=True):
     target: str | None = None
     field: str | None = None
     """Set for texts."""
-    checksums: list[str] = []
-    """The table's, and the one before: a command may be killed between the two files."""
+    checksums: list[str] | None = None
+    """Those by which release 0.1 knew the table. They are kept until it is written again."""
 
 
 def covered_by(table: Path) -> Covered | None:
@@ -70,42 +69,38 @@ class FindingTable:
     def path(self) -> Path:
         return self.out / TABLES[self.task]
 
-    def earlier_rows(self) -> list[list[str]]:
-        """Refuses a file that adding to would spoil."""
-        covered = covered_by(self.path)
-        if not self.path.exists():
-            return []
-        if not covered or _checksum(self.path.read_bytes()) not in covered.checksums:
-            raise InputError(
-                f"{self.path}: is not Segwright's, or was edited, and would be overwritten. Give another folder to -o."
-            )
-        header, *rows = csv.reader(io.StringIO(read_text(self.path, _MOST_BYTES)))
-        if header != self.header:
-            raise InputError(f"{self.path}: is from a model with other columns. Give another folder to -o.")
-        return rows
+    def holds(self, case: str, finding: Finding) -> bool:
+        """Whether the table had just these rows for the case, when that was first asked."""
+        return self._earlier_rows.get(as_text(case), []) == self._rows({case: finding})
 
-    def add(self, findings: Mapping[str, Finding]) -> None:
-        with FileLock(self.out / ".lock"):
-            names, entries = set(map(as_text, findings)), _entries(self.out)
-            rows = [row for row in self.earlier_rows() if row[0] not in names]
-            for name, finding in findings.items():
-                cells = ([name, *row.values()] for row in finding.rows(self.task))
-                rows += ([as_text(cell) if isinstance(cell, str) else str(cell) for cell in row] for row in cells)
-            csv.writer(text := io.StringIO()).writerows([self.header, *sorted(rows, key=lambda row: row[0])])
-            before, data = (
-                entries[self.path.name] if self.path.exists() else Covered(),
-                text.getvalue().encode(errors="replace"),
-            )
-            entries[self.path.name] = Covered(
-                cases=sorted({*before.cases, *findings}),
-                target=self.about.target,
-                field=self.about.field,
-                checksums=[_checksum(data), *([_checksum(self.path.read_bytes())] if self.path.exists() else ())],
-            )
-            tables = {name: entry.model_dump() for name, entry in entries.items()}
-            write_text(self.out / "predicted.json", json.dumps({"format": FORMAT, "tables": tables}, indent=1) + "\n")
-            with replacing(self.path) as aside:
-                aside.write_bytes(data)
+    def add(self, findings: Mapping[str, Finding], origin: Origin | None = None) -> None:
+        origin = origin or Origin(inputs=dict.fromkeys(findings, UNKNOWN))
+        with locked(self.out):
+            entries = _entries(self.out)
+            before = entries.get(self.path.name) if self.path.exists() else None
+            cases = sorted({*(before.cases if before else ()), *findings})
+            add_rows(self.path, self.header, self._rows(findings), origin, order=lambda row: row[0])
+            entries[self.path.name] = self.about.model_copy(update={"cases": cases})
+            _write_entries(self.out, entries)
+
+    @cached_property
+    def _earlier_rows(self) -> dict[str, list[list[str]]]:
+        by_case: dict[str, list[list[str]]] = {}
+        for row in rows_in(self.path)[1:]:
+            by_case.setdefault(row[0], []).append(row)
+        return by_case
+
+    def _rows(self, findings: Mapping[str, Finding]) -> list[list[str]]:
+        rows = ([name, *row.values()] for name, finding in findings.items() for row in finding.rows(self.task))
+        return [[as_text(cell) if isinstance(cell, str) else str(cell) for cell in row] for row in rows]
+
+
+def uncover(table: Path, cases: Collection[str]) -> None:
+    """Takes those cases off the table's entry, if it has one."""
+    entries = _entries(table.parent)
+    if table.name in entries:
+        entries[table.name].cases = sorted(set(entries[table.name].cases) - set(cases))
+        _write_entries(table.parent, entries)
 
 
 def class_header(names: Sequence[str]) -> list[str]:
@@ -113,7 +108,7 @@ def class_header(names: Sequence[str]) -> list[str]:
 
 
 def _entries(folder: Path) -> dict[str, Covered]:
-    if not (path := folder / "predicted.json").exists():
+    if not (path := folder / INDEX).exists():
         return {}
     stored = read_json(path)
     try:
@@ -123,5 +118,8 @@ def _entries(folder: Path) -> dict[str, Covered]:
         raise InputError(f"{path}: is not as Segwright wrote it. Rename it.") from error
 
 
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _write_entries(folder: Path, entries: Mapping[str, Covered]) -> None:
+    tables = {
+        name: entry.model_dump(exclude=None if entry.checksums else {"checksums"}) for name, entry in entries.items()
+    }
+    write_text(folder / INDEX, json.dumps({"format": FORMAT, "tables": tables}, indent=1) + "\n")

@@ -22,6 +22,7 @@ from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
 from segwright.reports.progress import follow
 from segwright.storage.atomic import NO_ROOM
+from segwright.storage.provenance import Origin
 from segwright.tasks.predicting.destinations import Destination
 from segwright.tasks.predicting.object_files import write_objects
 from segwright.volumes.formats import is_read_by_box, read
@@ -122,7 +123,8 @@ def jobs_for(
     return jobs
 
 
-def run_job(job: BlockJob, models: Sequence[Model], place: Destination, means: Means) -> None:
+def run_job(job: BlockJob, models: Sequence[Model], place: Destination, means: Means, origin: Origin) -> None:
+    job.discard_another()
     name, layout, count = job.images[0].name, *_sized(job, means.workers or len(models), means)
     assert isinstance(job.model.recipe, OwnRecipe)
     job.model.recipe.warn_of_spacing(read(job.images[0]), job.images[0])
@@ -142,9 +144,9 @@ def run_job(job: BlockJob, models: Sequence[Model], place: Destination, means: M
                 layout, lambda task, stage: _run(workers, task, stage), pyramid=format_name(place.mask) == "ome_zarr"
             )
             if place.objects:
-                write_objects(place.objects, job.objects(layout), read(job.images[0]))
+                write_objects(place.objects, job.objects(layout), read(job.images[0]), origin)
             for kind, path in (*place.maps.items(), ("mask", place.mask)):
-                job.deliver(kind, path)
+                job.deliver(kind, path, origin)
             job.clear(but_record=True)
     except (InputError, OSError) as error:
         if not job.store.record.exists():

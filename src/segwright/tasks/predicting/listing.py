@@ -11,8 +11,6 @@ from segwright.errors import Faults, InputError
 from segwright.inference.findings import ClassModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.storage.atomic import write_text
-from segwright.storage.text import read_text
 from segwright.volumes.formats.names import image_files
 
 _SUFFIXES = {"4": "_xy", "8": "_txy", "16": "_txyz"}
@@ -58,14 +56,9 @@ class Listing:
             raise InputError(f"The start is {start}, but the {len(self.cases)} case(s) are numbered from 0. Lower it.")
         return dict(list(self.cases.items())[start :: abs(step)][:: step // abs(step)])
 
-    def record(self, out: Path) -> None:
-        """`images.txt` says which image each number stands for."""
-        if not self.is_numbered:
-            return
-        path, text = out / "images.txt", "".join(f"{files[0].resolve()}\n" for files in self.cases.values())
-        if path.exists() and read_text(path, 2 * len(text.encode()) + 2**20).splitlines() != text.splitlines():
-            raise InputError(f"{path}: lists other images, so the numbers would clash. Give another folder to -o.")
-        write_text(path, text)
+    def text(self) -> str:
+        """The content of `images.txt`, which says which image each number stands for."""
+        return "".join(f"{files[0].resolve()}\n" for files in self.cases.values())
 
 
 def _images_of(path: Path) -> Path:

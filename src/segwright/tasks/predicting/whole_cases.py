@@ -23,14 +23,14 @@ from segwright.reports.finding_pictures import finding_picture
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
 from segwright.reports.progress import counted
-from segwright.reports.sheets import as_text
+from segwright.storage.provenance import Origin, delete, recording
 from segwright.tasks.predicting.destinations import Destination, widened
 from segwright.tasks.predicting.object_files import write_objects
-from segwright.volumes.formats import write
 from segwright.volumes.ids import moments
+from segwright.volumes.saving import require_replaceable, save_result
 from segwright.volumes.volume import Volume
 
-_Read = tuple[Volume, tuple[Tensor, Frame] | None]
+_Read = tuple[Volume, Origin, tuple[Tensor, Frame] | None]
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,16 @@ def predict_whole(
     models: Sequence[Model],
     cases: Mapping[str, Sequence[Path]],
     places: Mapping[str, Destination],
+    origin_of: Callable[[str], Origin],
     options: Options,
     thrift: Thrift,
     faults: Faults,
     gathered: Gathered,
 ) -> None:
     """Each worker but the first has a thread."""
-    work, names, workers = _Work(cases, places, options, thrift, gathered), list(cases), twins(models, thrift.workers)
+    work = _Work(cases, places, origin_of, options, thrift, gathered)
+    names = list(cases)
+    workers = twins(models, thrift.workers)
     with sharing_cores(len(workers) if models[0].device.type == "cpu" else 1), ThreadPoolExecutor(len(workers)) as pool:
         shares = [names[n :: len(workers)] for n in range(len(workers))]
         others = [pool.submit(faults.extend, work.faults(*part)) for part in zip(workers[1:], shares[1:], strict=True)]
@@ -69,6 +72,7 @@ def predict_whole(
 class _Work:
     cases: Mapping[str, Sequence[Path]]
     places: Mapping[str, Destination]
+    origin_of: Callable[[str], Origin]
     options: Options
     thrift: Thrift
     gathered: Gathered
@@ -88,13 +92,13 @@ class _Work:
                 wait([reading])
                 ahead = pool.submit(self._read, model, following) if following and self.thrift.overlap else None
                 try:
-                    image, prepared = reading.result()
+                    image, origin, prepared = reading.result()
                     result = model.infer(image, self.cases[name][0], self.options, self.thrift.allowance, prepared)
                 except InputError as error:
                     yield str(error)
                 else:
                     yield from behind.result() if behind else ()
-                    behind = pool.submit(self._save, model, image, result, name)
+                    behind = pool.submit(self._save, model, image, result, name, origin)
                     del result
                 reading = image = prepared = None  # type: ignore[assignment]  # before the next is read
                 if behind and not (following and self.thrift.overlap):
@@ -103,44 +107,55 @@ class _Work:
 
     def _read(self, model: Model, name: str) -> _Read:
         image = model.read(self.cases[name])
-        return image, model.prepare(image, self.cases[name][0]) if self.thrift.prepare_ahead else None
+        prepared = model.prepare(image, self.cases[name][0]) if self.thrift.prepare_ahead else None
+        return image, self.origin_of(name), prepared
 
-    def _save(self, model: Model, image: Volume, result: Result, name: str) -> list[str]:
-        place, source, faults = self.places[name], self.cases[name][0], Faults()
+    def _save(self, model: Model, image: Volume, result: Result, name: str, origin: Origin) -> list[str]:
+        place = self.places[name]
+        faults = Faults()
         with faults.noting():
             if result.finding is not None:
-                save_beside_table(model, image, result, place, source)
+                save_beside_table(model, image, result, place, origin)
                 self.gathered.findings[name] = result.finding
                 return faults
             mask = model.mask(image, result.classes)
-            write(mask, path := widened(place.mask, mask) if place.objects else place.mask, source)
-            self.gathered.masks[name] = path
-            if path != place.mask:  # an earlier mask of ours, which would pass for this case's
-                place.mask.unlink(missing_ok=True)
+            path = widened(place.mask, mask) if place.objects else place.mask
+            save_result(mask, path, origin)
+            if path != place.mask:  # an earlier mask of ours would pass for this case's
+                require_replaceable(place.mask)
+                delete(place.mask)
             for kind, values in as_saved(image, result.maps, self.options).items():
-                write(values, place.maps[kind], source)
+                save_result(values, place.maps[kind], origin)
             if place.objects and isinstance(model, InstanceModel):
                 ids = mask.in_order("zyx")
-                write_objects(place.objects, [moments(model.whole(ids.array[0], self.options))[1:]], ids)
-            if place.overlay and place.objects:
-                write_overlays(place.overlay, image, {"prediction": mask}, Legend.of_objects(model.labels.structures))
-            elif place.overlay:  # `mask` has postprocessed the classes in place
-                masks = {"prediction": image.holding(model.labels.to_values(result.classes)[None])}
-                write_overlays(place.overlay, image, masks, Legend.of(model.labels.structures, model.palette))
+                write_objects(place.objects, [moments(model.whole(ids.array[0], self.options))[1:]], ids, origin)
+            if place.overlay:
+                if place.objects:
+                    legend = Legend.of_objects(model.labels.structures)
+                else:  # `model.mask` has postprocessed the classes in place
+                    mask = image.holding(model.labels.to_values(result.classes)[None])
+                    legend = Legend.of(model.labels.structures, model.palette)
+                require_replaceable(place.overlay)
+                with recording(place.overlay, origin) as aside:
+                    write_overlays(aside, image, {"prediction": mask}, legend)
             if result.confidence is not None:
-                self.gathered.confidences[as_text(name)] = result.confidence
+                self.gathered.confidences[name] = result.confidence
+            self.gathered.masks[name] = path
         return faults
 
 
-def save_beside_table(model: Model, image: Volume, result: Result, place: Destination, source: Path | None) -> None:
+def save_beside_table(model: Model, image: Volume, result: Result, place: Destination, origin: Origin | None) -> None:
+    """Writes the mask, the maps and the overlay that go with a case's rows."""
     assert result.finding
     assert isinstance(model, TableModel)
+    origin = origin or Origin()
     if place.has_mask:
-        write(model.mask(image, result.classes), place.mask, source)
+        save_result(model.mask(image, result.classes), place.mask, origin)
     for kind, values in result.maps.items():
-        write(image.holding(values), place.maps[kind], source)
+        save_result(image.holding(values), place.maps[kind], origin)
     if place.overlay:
         legend = Legend.of(model.labels.structures, model.palette)
-        save_picture(
-            place.overlay, finding_picture(model.task, image, None, result.finding, result.maps.get("density"), legend)
-        )
+        picture = finding_picture(model.task, image, None, result.finding, result.maps.get("density"), legend)
+        require_replaceable(place.overlay)
+        with recording(place.overlay, origin) as aside:
+            save_picture(aside, picture)

@@ -1,25 +1,38 @@
 """The classes of the texts in some files."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from segwright.datasets.texts import names_of, read_records
+from segwright.inference.identity import model_digest
 from segwright.inference.texts import TextModel
-from segwright.storage.atomic import make_folder
+from segwright.storage.digests import digest_of
 from segwright.tasks.predicting.finding_files import Covered, FindingTable, class_header
+from segwright.tasks.predicting.output_folder import holding_folder
+from segwright.tasks.predicting.overwriting import Outputs
 
 
-def predict_texts(model: TextModel, inputs: Sequence[Path], out: Path, share: slice) -> list[Path]:
-    table, texts = table_of(model, out), dict[str, str]()
-    table.earlier_rows()
+def predict_texts(model: TextModel, inputs: Sequence[Path], out: Path, share: slice, *, overwrite: bool) -> list[Path]:
+    texts = {}
     for path in inputs:
         records, found = read_records(path, model.recipe.field)
-        named = {
-            f"{path.stem}_" * (len(inputs) > 1) + name: found[n] for n, name in names_of(records).items() if n in found
-        }
-        texts |= named
-    make_folder(out)
-    table.add({name: model.finding(text) for name, text in list(texts.items())[share]})
+        prefix = f"{path.stem}_" if len(inputs) > 1 else ""
+        texts |= {prefix + name: found[row] for row, name in names_of(records).items() if row in found}
+    names = list(texts)[share]
+    table = table_of(model, out)
+    finding = cache(lambda name: model.finding(texts[name]))
+    outputs = Outputs(
+        folder=out,
+        model=model_digest(model),
+        input_digest=lambda name: digest_of(texts[name]),
+        files=dict.fromkeys(names, ()),
+        tables={table.path: table.header},
+        reproduces=lambda name, _: table.holds(name, finding(name)),
+    )
+    with holding_folder(outputs, overwrite=overwrite) as written:
+        table.add({name: finding(name) for name in names}, outputs.origin(*names))
+        written.update(names)
     return [table.path]
 
 

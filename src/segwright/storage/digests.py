@@ -1,0 +1,60 @@
+"""Digests that know files by their content, wherever they lie."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+_MOST_INPUT_BYTES = 2**30
+_MOST_OUTPUT_BYTES = 2**34
+_SAMPLES = 1024
+_SAMPLE_BYTES = 2**16
+
+
+def digest_of(value: object) -> str:
+    """The digest of plain data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def input_digest(files: Sequence[Path]) -> str:
+    """The digest of an input's files, whatever their names. Above 1 GiB, that of their sizes and 64 MiB of samples."""
+    sizes = [file.stat().st_size for file in files]
+    if sum(sizes) <= _MOST_INPUT_BYTES:
+        return digest_of([_sha256(file) for file in files])
+    samples = hashlib.sha256()
+    stride = sum(sizes) // _SAMPLES
+    offset = 0
+    for file, size in zip(files, sizes, strict=True):
+        while offset < size:
+            with file.open("rb") as stream:
+                stream.seek(offset)
+                samples.update(stream.read(_SAMPLE_BYTES))
+            offset += stride
+        offset -= size
+    return digest_of([sizes, samples.hexdigest()])
+
+
+def output_digest(parts: Sequence[Path]) -> str:
+    """The digest of some files or folders, which any edit changes.
+
+    A sample could miss an edit, so above 16 GiB it takes the files' sizes and times, and a copy counts as edited.
+    """
+    files = [(file.relative_to(part).as_posix(), file) for part in parts for file in _files_in(part)]
+    stats = [file.stat() for _, file in files]
+    names = [name for name, _ in files]
+    if sum(stat.st_size for stat in stats) > _MOST_OUTPUT_BYTES:
+        return digest_of([names, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
+    return digest_of([names, [_sha256(file) for _, file in files]])
+
+
+def _files_in(part: Path) -> list[Path]:
+    """The file itself, or those in a folder without the ones that macOS adds."""
+    if part.is_file():
+        return [part]
+    files = (path for path in part.rglob("*") if path.is_file() and not path.name.startswith(("._", ".DS_Store")))
+    return sorted(files, key=Path.as_posix)
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

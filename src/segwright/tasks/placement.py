@@ -1,0 +1,190 @@
+"""Refusing to write where a later `train` or `predict` would take the outputs for data."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from segwright.datasets.findings import TABLES
+from segwright.datasets.layout import organ_folder
+from segwright.errors import Faults, InputError
+from segwright.storage.provenance import holds_predictions
+from segwright.tasks.predicting.earlier_results import RESULT_FOLDERS, earlier_results, is_predictions_part
+from segwright.volumes.box import Box
+from segwright.volumes.formats import read
+from segwright.volumes.formats.names import container, ending, image_files, innermost, subfolders
+from segwright.volumes.saving import is_own, require_replaceable
+
+_IMAGES = re.compile("images(tr|ts|val)?|jpegimages", re.IGNORECASE)
+_LABELS = re.compile("(labels|masks)(tr|ts|val)?|annotations", re.IGNORECASE)
+_READ_BY_TRAIN = ("labels", "labelstr", "valid_masks")
+_LABEL_TABLES = ("cases.csv", "points.csv", "boxes.csv", "annotations.csv", "labels.csv")
+_DESCRIPTIONS = (
+    "dataset.json",
+    "splits_final.json",
+    "predicted.json",
+    "annotated.json",
+    "run.json",
+    "label_values.json",
+)
+_OF_A_RUN = re.compile(
+    r"report\.html|plan\.yaml|log\.jsonl|validation\.\w+|(ending|init|texts|architecture|stages|pretraining)\.json"
+)
+_RUN_RECORDS = ("run.json", "texts.json", "pretraining.json", "fold_0")
+_CASES_LOOKED_AT = 8
+_SAMPLE_SIDE = 64
+_ANOTHER = "Give another folder to -o."
+
+
+def require_safe_file(path: Path) -> None:
+    """Refuses a report, a table, a plan or an export that would spoil a data set, a run, or a file of the user's."""
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder. Give the name of a file to write.")
+    for place in _spellings(path):
+        folder = place.parent
+        name = place.name.lower()
+        is_label_table = name in _LABEL_TABLES and (_image_folder(folder) or _is_dataset_of_cases(folder))
+        is_result_table = name in (*TABLES.values(), "confidence.csv") and folder.is_dir() and earlier_results(folder)
+        if ending(place) or name in _DESCRIPTIONS or is_label_table or is_result_table:
+            raise InputError(
+                f"{path}: is named like a part of the data, and would be taken for it. Choose another name."
+            )
+        if part := _dataset_part(folder):
+            raise InputError(f"{path}: lies in {part}, which belongs to a data set. Write it to another place.")
+        if (_is_run(folder) and _OF_A_RUN.fullmatch(name)) or (folder.name == "checkpoints" and _is_run(folder.parent)):
+            raise InputError(f"{path}: belongs to that run. Choose another name.")
+    require_replaceable(path)
+
+
+def require_safe_folder(
+    out: Path, given: Iterable[Path], images: Sequence[Path], *, writes_images: bool, classes: Collection[str] = ()
+) -> None:
+    """Refuses a folder for predictions that holds data, or lies in a data set.
+
+    `given` are the command's inputs, and `images` the files or folders of their cases. `classes` are a classifier's.
+    """
+    if not out.is_dir() and ending(out):
+        raise InputError(f"-o {out}: is named like a file. Give a folder: each mask takes its image's name.")
+    for place in _spellings(out):
+        if part := _dataset_part(place) or _class_folder(place, classes):
+            raise InputError(
+                f"-o {out}: {part} belongs to a data set, where a result could overwrite a file, "
+                f"or be taken for an image or a label. {_ANOTHER}"
+            )
+        if _is_dataset(place) and (writes_images or not classes):
+            raise InputError(f"-o {out}: is a data set, where results would be taken for the data. {_ANOTHER}")
+    if writes_images and (image := _input_in(out.resolve(), given, images) or _image_of_the_users(out)):
+        raise InputError(
+            f"-o {out}: holds images, such as {image}. "
+            f"A mask there could overwrite one, or be taken for an image. {_ANOTHER}"
+        )
+
+
+def _spellings(path: Path) -> Iterator[Path]:
+    """The path as it was given, and with its links followed."""
+    return iter(dict.fromkeys([Path(os.path.abspath(path)), path.resolve()]))  # noqa: PTH100 (links stay)
+
+
+def _is_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _RUN_RECORDS)
+
+
+def _dataset_part(place: Path) -> Path | None:
+    """The folder of a data set's images, labels or cases that the place is, or lies in."""
+    for folder in (place, *place.parents):
+        root = folder.parent
+        if container(folder / "part") == folder:  # a Zarr or an N5
+            return folder
+        if _IMAGES.fullmatch(folder.name) and _has_labels(root):
+            return folder
+        if _LABELS.fullmatch(folder.name) and _image_folder(root) and _holds_labels(folder):
+            return folder
+        if folder.name.lower() in _READ_BY_TRAIN and _has_labels(root):
+            return folder
+    if _IMAGES.fullmatch(place.parent.name) and place.parent.is_dir() and image_files(place.parent):
+        return place.parent
+    return next((root for root in place.parents[:2] if _is_dataset_of_cases(root)), None)
+
+
+def _is_dataset(root: Path) -> bool:
+    return _has_labels(root) or _is_dataset_of_cases(root)
+
+
+def _image_folder(root: Path) -> Path | None:
+    return next((path for path in _folders_in(root) if _IMAGES.fullmatch(path.name)), None)
+
+
+def _has_labels(root: Path) -> bool:
+    """Whether the folder has images, and beside them labels that are not our predictions."""
+    if not _image_folder(root):
+        return False
+    tables = [root / name for name in _LABEL_TABLES if (root / name).is_file()]
+    folders = [path for path in _folders_in(root) if _LABELS.fullmatch(path.name)]
+    return not all(map(is_own, tables)) or any(map(_holds_labels, folders))
+
+
+def _holds_labels(folder: Path) -> bool:
+    """`masks` is a usual name for predictions, so corrected ones make labels only of a folder that is called so."""
+    if not folder.is_dir():
+        return False
+    results = earlier_results(folder)
+    if not results:
+        return any(not is_predictions_part(path) for path in folder.iterdir())
+    is_named_labels = folder.name.lower() in _READ_BY_TRAIN
+    return any(path not in results or (is_named_labels and not is_own(path)) for path in image_files(folder))
+
+
+def _is_dataset_of_cases(root: Path) -> bool:
+    """Whether most of its folders each hold a case with its label."""
+    folders = _folders_in(root)[:_CASES_LOOKED_AT]
+    cases = [folder for folder in folders if _is_labelled_case(folder)]
+    return len(cases) > max(len(folders) / 2, 1)
+
+
+def _is_labelled_case(folder: Path) -> bool:
+    masks = organ_folder(folder) if _folders_in(folder) else None
+    return masks is not None and bool(image_files(folder)) and _holds_labels(masks)
+
+
+def _class_folder(place: Path, classes: Collection[str]) -> Path | None:
+    """The folder above the place that sorts images into those classes."""
+    for root in place.parents[:2]:
+        if sum(path.name in classes for path in _folders_in(root)) > 1:
+            return root
+    return None
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    """None for a folder that is absent or private, as those above a user's own often are."""
+    return subfolders(folder) if folder.is_dir() and os.access(folder, os.R_OK | os.X_OK) else []
+
+
+def _input_in(out: Path, given: Iterable[Path], images: Sequence[Path]) -> Path | None:
+    """An input that the results would lie beside, or within."""
+    written = {out, *(out / name for name in RESULT_FOLDERS)}
+    for path in filter(Path.is_dir, given):
+        if out in (path.resolve(), innermost(path).resolve()):
+            return next((image for image in images if image.is_relative_to(path)), path)
+    for image in map(container, images):
+        is_lone_series = len(images) == 1 and image.is_dir() and not ending(image)
+        if image.is_dir() and out.is_relative_to(image.resolve()):
+            return image
+        if not is_lone_series and {image.parent.resolve(), image.resolve().parent} & written:
+            return image
+    return None
+
+
+def _image_of_the_users(out: Path) -> Path | None:
+    """One of the folder's images, if it holds little but images, and no results."""
+    files = image_files(out) if out.is_dir() and not holds_predictions(out) else []
+    if len(files) < 2 or 2 * len(files) <= len(list(out.glob("[!.]*"))):
+        return None
+    with Faults().noting():  # a file that cannot be read says nothing about the folder
+        volume = read(files[0])
+        corner = tuple(max(length - _SAMPLE_SIDE, 0) // 2 for length in volume.shape)
+        sample = volume.read(Box.of((_SAMPLE_SIDE,) * len(corner), corner).clipped(volume.shape)).squeeze()
+        if sample.ndim and np.mean(sample[..., 1:] != sample[..., :-1]) > 0.5:  # a mask's neighbours are mostly equal
+            return files[0]
+    return None
