@@ -12,7 +12,7 @@ import numpy as np
 
 from segwright.datasets.description import Description
 from segwright.datasets.label_sample import SampledLabel
-from segwright.datasets.masks import value_name
+from segwright.datasets.masks import distinct, value_name
 from segwright.errors import InputError, some
 from segwright.volumes.box import Array
 from segwright.volumes.ids import components, sizes
@@ -59,6 +59,12 @@ def require_no_scribbles(sample: Sequence[SampledLabel], description: Descriptio
         )
 
 
+def check_drawn(label: Volume, description: Description, path: Path, *, of_classes: bool) -> None:
+    """Make the checks that one label allows: refuse a void value, and warn of undrawn slices."""
+    require_no_void(distinct(label.array), description, path, of_classes=of_classes)
+    warn_of_undrawn_slices(label, description.ignore, path)
+
+
 def require_no_void(values: Collection[int], description: Description, path: Path, *, of_classes: bool) -> None:
     """Refuse a label with a value that by convention means "unlabelled": -1, or in one `of_classes` 255."""
     others = set(values) - {0, description.ignore}
@@ -85,7 +91,7 @@ def warn_of_undrawn_slices(label: Volume, ignore: int | None, path: Path) -> Non
         return
     drawn = mask != 0
     planes = [_lone_slices(drawn, axis, label.spacing) for axis in range(3)]
-    in_planes = sum(int(np.count_nonzero(drawn.take(places, axis))) for axis, places in enumerate(planes))
+    in_planes = sum(int(np.count_nonzero(np.moveaxis(drawn, axis, 0)[places])) for axis, places in enumerate(planes))
     if in_planes and in_planes >= _MOSTLY * np.count_nonzero(drawn):
         log.warning(
             "%s: seems to be drawn on only some slices (%s), and the others are learnt as background. If nobody drew "
@@ -152,7 +158,7 @@ def _touch(sheets: Sequence[Array], blank: int) -> bool:
 def _lone_slices(drawn: Array, axis: int, spacing: Sequence[float]) -> Array:
     """Return the slices along the axis that hold far more than their neighbours, and are not just small objects."""
     slices = np.moveaxis(drawn, axis, 0)
-    areas = np.count_nonzero(slices, axis=(1, 2))
+    areas = slices.sum((1, 2), dtype=np.uint32).astype(np.int64)
     beside = np.pad(areas, 1)
     places = np.flatnonzero((areas > _SPIKE * np.maximum(beside[:-2], beside[2:])) & (areas >= _FEWEST_VOXELS))
     if not len(places):
@@ -166,7 +172,7 @@ def _lone_slices(drawn: Array, axis: int, spacing: Sequence[float]) -> Array:
 
 
 def _filler_of_slices(mask: Array) -> int | None:
-    """Return the value, other than 0, that fills some slices across the coarsest axis and is in none of the others."""
+    """Return the value, other than 0, that fills some slices along an axis and is in none of the others."""
     largest = int(mask.max())
     if largest < 2 or mask.min() != 0:
         return None
