@@ -14,6 +14,7 @@ from segwright.volumes.box import Array, Box
 from segwright.volumes.formats import read
 from segwright.volumes.formats.colours import decoded
 from segwright.volumes.formats.header import ImageHeader, header_of
+from segwright.volumes.formats.upright import inverse, turned_volume
 from segwright.volumes.volume import Volume
 
 TRUST_GRID = "train with --set trust_grid=true"
@@ -29,7 +30,7 @@ def read_image(
     reading: Reading = LATEST,
 ) -> Volume:
     """`channels` is the number that a model takes, if one is waiting for the image. `box` is for files of one shape."""
-    files = [_cleaned(read(path).cropped(box), path, channels, reading, just_read=True) for path in paths]
+    files = [_cleaned(_opened(path, box, reading), path, channels, reading, just_read=True) for path in paths]
     image = files[0] if len(files) == 1 else _joined(files, paths, trust_grid=trust_grid)
     return reading.in_channel_order(image, paths[0])
 
@@ -37,6 +38,16 @@ def read_image(
 def cleaned(volume: Volume, name: object, channels: int = 0, reading: Reading = LATEST) -> Volume:
     """Return a volume from the user as `read_image` would give it. The volume itself is not changed."""
     return reading.in_channel_order(_cleaned(volume, name, channels, reading, just_read=False), name)
+
+
+def _opened(path: Path, box: Box | None, reading: Reading) -> Volume:
+    """Return the file's part in the box. For version 1, a whole TIFF or PNG has its rows as they are stored."""
+    volume = read(path)
+    header = header_of(volume)
+    if reading.version > 1 or box is not None or header.turn == 1 or not header.turn_is_disputed:
+        return volume.cropped(box)
+    stored = turned_volume(volume, inverse(header.turn))
+    return replace(stored, header=replace(stored.header, turn=1))
 
 
 def _joined(files: Sequence[Volume], paths: Sequence[Path], *, trust_grid: bool) -> Volume:
