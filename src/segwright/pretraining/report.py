@@ -21,6 +21,7 @@ from segwright.reports.views import data_url
 from segwright.sampling.batch import Batch
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_checkpoint, read_record
+from segwright.storage.paths import without_folders
 
 _SHOWN, _SIDE = 3, 112
 
@@ -73,7 +74,10 @@ def write_results(turn: Turn, facts: Mapping[str, str]) -> dict[str, Any]:
         stages=[["Stage", "Kind", "Samples", "Held out", "Buffer", "Steps", "Seconds"], *rows],
         charts=list(filter(None, charts)),
         examples={name: _examples(turn, stage, weights) for stage, name in enumerate(names)},
-        plan=[["Setting", "Value"], *([key, json.dumps(value)] for key, value in flat(record.plan).items())],
+        plan=[
+            ["Setting", "Value"],
+            *([key, without_folders(json.dumps(value))] for key, value in flat(record.plan).items()),
+        ],
         facts=facts,
     )
     write_text(store.root / "report.html", page)

@@ -32,7 +32,7 @@ from segwright.pretraining.stage import Turn
 from segwright.pretraining.store import Record, Store
 from segwright.reports.notes import showing_notes, silenced
 from segwright.storage.checkpoint import Checkpoint, read_record
-from segwright.storage.paths import PathLike
+from segwright.storage.paths import PathLike, shown, without_folders
 from segwright.storage.text import read_json
 from segwright.tasks.runs.job import Duration
 from segwright.tasks.runs.run_folder import RunFolder
@@ -73,6 +73,9 @@ class Command:
     devices: Sequence[torch.device]
     device: torch.device
     arguments: Sequence[str]
+    """For the other ranks."""
+    command: str
+    """For the report, with no absolute path."""
     began: float
     ranks: Ranks = field(default_factory=Ranks)
 
@@ -90,7 +93,7 @@ class Command:
         if not isinstance(seed, int) or seed < 0:
             raise InputError(f"The seed is {seed!r}. Give a whole number of at least 0.")
         (entries, settings), devices = read_config(config, given), find_devices(device)
-        words = ["pretrain", str(config.resolve()), "-o", str(run.resolve()), "--seed", str(seed), "--device", device]
+        words = ["--seed", str(seed), "--device", device]
         words += ["--steps", str(budget.steps)] if budget.steps else ["--time", f"{budget.seconds:.12g}s"]
         words += [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
         return Command(
@@ -101,7 +104,8 @@ class Command:
             seed,
             devices,
             own_device(devices, is_given=":" in device),
-            words,
+            ["pretrain", str(config.resolve()), "-o", str(run.resolve()), *words],
+            without_folders(shlex.join(["segwright", "pretrain", shown(config), "-o", shown(run), *words])),
             began,
         )
 
@@ -154,7 +158,7 @@ class Command:
             plan.precision,
         )
         facts = {
-            "Command": shlex.join(["segwright", *self.arguments]),
+            "Command": self.command,
             "Versions": f"Segwright {__version__}, PyTorch {torch.__version__}",
         }
         turns = [Turn(self.store, record, sources, stages, self.device) for stages in record.turns]
@@ -188,10 +192,11 @@ class Command:
         log.info("%s", f"Stage {some((f'{s.name} ({s.kind}, {s.samples} samples)' for s in own), 12)}:")
         latest, student = read_latest(folder.root), turn.student()
         earlier, plan = latest.record["seconds"] if latest else 0, record.plan
+        sources = {key: without_folders(path) for key in ("init", "tokenizer") if (path := getattr(plan, key))}
         about: dict[str, Any] = {
             "task": "pretrain",
             "release": __version__,
-            "plan": plan.model_dump(mode="json"),
+            "plan": plan.model_dump(mode="json") | sources,
             "kinds": record.kinds(stages),
         }
         about["tokenizer"] = record.tokenizer if "text" in record.kinds(stages) else None

@@ -2,8 +2,9 @@
 
 import json
 import math
+import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +20,7 @@ from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
 from segwright.methods.own_parts import OwnParts
 from segwright.planning.settings import Settings, turned_on
-from segwright.storage.paths import PathLike, paths_of
+from segwright.storage.paths import PathLike, paths_of, shown
 from segwright.tasks.configuration import Given, for_training
 
 Duration = str | float | timedelta
@@ -89,20 +90,24 @@ class Job:
         """Infinite under a budget of steps."""
         return self.began + (self.budget.seconds or math.inf)
 
+    def command(self, *, private: bool) -> str:
+        """Return the command that repeats this job, for a report: with no absolute path, and if `private` with none."""
+        words = self._arguments("NEW_RUN", lambda path, instead: instead if private else shown(path), private)
+        return shlex.join(["segwright", *words])
+
     def arguments(self, run: str, *, private: bool = False) -> list[str]:
-        """Those of the command that does this job. If `private`, no path is shown."""
+        """Return the arguments with which another process does this job."""
+        return self._arguments(run, lambda path, instead: instead if private else str(path.resolve()), private)
 
-        def shown(path: Path, instead: str) -> str:
-            return instead if private else str(path.resolve())
-
-        words = ["train", *(shown(path, "DATA") for path in self.data), "-o", run]
+    def _arguments(self, run: str, spelt: Callable[[Path, str], str], private: bool) -> list[str]:
+        words = ["train", *(spelt(path, "DATA") for path in self.data), "-o", run]
         words += (
             ["--steps", str(self.budget.steps)] if self.budget.steps else ["--time", f"{self.budget.seconds:.12g}s"]
         )
         indices = ",".join(str(n if device.index is None else device.index) for n, device in enumerate(self.devices))
         device = f"{self.device.type}:{indices}" if len(self.devices) > 1 else self.device.type
         words += ["--fold", "cv" if self.each_fold else str(self.fold), "--seed", str(self.seed), "--device", device]
-        words += ["--init", shown(self.init, "MODEL")] if self.init else []
+        words += ["--init", spelt(self.init, "MODEL")] if self.init else []
         for key, value in self.given.files.keys.items() if self.given.files else ():
             words += ["--set", f"{key}={'FILES' if private else json.dumps(value)}"]
         for key, value in self.settings.items():  # the config file's too, so that the command stands alone
