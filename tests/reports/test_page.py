@@ -128,6 +128,7 @@ def test_a_finished_run_can_be_given_a_private_report(tmp_path):
     segwright.train(data, run, steps=3, settings=toy.TINY, quiet=True)
     secrets = ["smith", "jones", "case0", "case1", "data:image"]
     assert all(word in (run / "report.html").read_text() for word in secrets)
+    assert str(tmp_path) not in (run / "report.html").read_text()
     model = (run / "checkpoints/final.safetensors").read_bytes()
     segwright.train(data, run, steps=3, settings=toy.TINY | {"report.private": True}, quiet=True)
     assert not any(word in (run / "report.html").read_text() for word in secrets)

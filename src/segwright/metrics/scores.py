@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from segwright.datasets.labels import Structure
+from segwright.metrics.extents import extents_of
 from segwright.metrics.intervals import Interval, bootstrap, rank_correlation
 from segwright.metrics.object_scores import goodness, score_objects, summarise_objects
 from segwright.metrics.objects import Contingency
@@ -16,6 +17,7 @@ from segwright.volumes.volume import Volume
 
 FORMAT = 1
 METRICS = ("dice", "iou", "surface_dice", "hd95")
+_THICK = 1.5  # times the other side
 
 Scores = dict[str, Any]
 """Plain data, as written to JSON. `docs/evaluation.md` gives the keys."""
@@ -31,21 +33,21 @@ def score_case(
     tolerance: float | None = None,
     drawn: Collection[str] | None = None,
 ) -> Scores:
-    """Both masks lie on one grid. The tolerance is in the grid's unit; by default it is a voxel's longest side.
+    """Both masks lie on one grid. The tolerance is in the grid's unit; by default it is a voxel's size in plane.
 
     A class that is not among those `drawn` has no scores.
     """
     if tolerance is None:
-        tolerance = max(size for size, length in zip(truth.spacing, truth.shape, strict=True) if length > 1)
+        tolerance = in_plane_size(truth)
     flat = tuple(axis for axis, length in enumerate(truth.shape) if length == 1)  # a lone slice has no top or bottom
     affine = np.delete(truth.affine, flat, axis=1)
     masks = [volume.array[0].squeeze(flat) for volume in (predicted, truth)]
     valid = None if ignore is None else masks[1] != ignore
     classes = {}
-    for structure in structures:
-        ours, theirs = (structure.within(mask) for mask in masks)
+    for structure, extent in zip(structures, extents_of(structures, masks), strict=True):
+        ours, theirs = (structure.within(mask[extent]) for mask in masks)
         if valid is not None:
-            ours &= valid
+            ours &= valid[extent]
         overlap = Overlap.of(ours, theirs)
         row = {"dice": overlap.dice, "iou": overlap.iou}
         if surfaces:
@@ -57,10 +59,19 @@ def score_case(
         classes[structure.name] = row | {"true_voxels": overlap.truth, "predicted_voxels": overlap.predicted}
     has_volume = truth.unit == "mm" and len(truth.shape) == 3
     voxel_ml = abs(float(np.linalg.det(truth.affine[:3, :3]))) / 1000 if has_volume else None
-    return ({"unit": truth.unit, "tolerance": tolerance} if surfaces else {}) | {
-        "voxel_ml": voxel_ml,
-        "classes": classes,
-    }
+    scores: Scores = {"unit": truth.unit, "tolerance": tolerance} if surfaces else {}
+    if valid is not None and not valid.all():
+        scores["drawn_share"] = np.count_nonzero(valid) / valid.size
+    return scores | {"voxel_ml": voxel_ml, "classes": classes}
+
+
+def in_plane_size(volume: Volume) -> float:
+    """Return a voxel's longer side within the slices, whichever axis they are stacked along."""
+    sides = sorted(size for size, length in zip(volume.spacing, volume.shape, strict=True) if length > 1)
+    if len(sides) == 3:
+        return sides[1]
+    is_cut_across_slices = sides[-1] > _THICK * sides[0]
+    return sides[0] if is_cut_across_slices else sides[-1]
 
 
 def score_instances(predicted: Volume, truth: Volume, name: str, **options: Any) -> Scores:
@@ -94,6 +105,8 @@ def summarise(cases: dict[str, Scores]) -> Scores:
         "format": FORMAT,
         **({"task": "instances", "objects": summarise_objects(objects)} if objects else {}),
         "unit": next(iter(cases.values())).get("unit"),
+        **_tolerances(cases),
+        **_drawn_share(cases),
         "mean": {metric: _mean(row[metric] for row in classes.values()) for metric in metrics},
         "dice_interval": overall,
         **_confidence_correlation(cases),
@@ -155,6 +168,16 @@ def _compared(first: Scores, second: Scores) -> Scores:
 def mean_dice(case: Scores) -> float | None:
     """Over the classes of one case."""
     return _mean(row["dice"] for row in case["classes"].values())
+
+
+def _tolerances(cases: dict[str, Scores]) -> Scores:
+    used = [case["tolerance"] for case in cases.values() if "tolerance" in case]
+    return {"tolerance": [min(used), max(used)]} if used else {}
+
+
+def _drawn_share(cases: dict[str, Scores]) -> Scores:
+    shares = [case.get("drawn_share", 1) for case in cases.values()]
+    return {"drawn_share": fmean(shares)} if min(shares) < 1 else {}
 
 
 def _confidence_correlation(cases: dict[str, Scores]) -> Scores:

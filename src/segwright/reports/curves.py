@@ -44,8 +44,9 @@ def series(history: History, *keys: str) -> Points:
     return points
 
 
-def charts(history: History, colours: Mapping[str, str]) -> list[Chart]:
-    """`colours` are the classes'."""
+def charts(history: History, colours: Mapping[str, str], *, drawn: bool = False) -> list[Chart]:
+    """`colours` are the classes'. `drawn` says that only drawn voxels count."""
+    score = "Pseudo-Dice" + " (drawn voxels)" * drawn
 
     def names(*keys: str) -> list[str]:
         found = [line.get(keys[0], {}) for line in history]
@@ -65,9 +66,9 @@ def charts(history: History, colours: Mapping[str, str]) -> list[Chart]:
     weakest = sorted((name for name in classes if classes[name]), key=lambda name: classes[name][-1][1])[:_MOST_CLASSES]
     terms = dict.fromkeys(term for phase in phases for term in names("train", phase, "terms"))
     found = [
-        chart("Pseudo-Dice on validation patches", {"mean": series(history, "validation", "pseudo_dice")}),
+        chart(f"{score} on validation patches", {"mean": series(history, "validation", "pseudo_dice")}),
         chart(
-            "Pseudo-Dice by class" + f": the weakest {_MOST_CLASSES}" * (len(classes) > _MOST_CLASSES),
+            f"{score} by class" + f": the weakest {_MOST_CLASSES}" * (len(classes) > _MOST_CLASSES),
             {name: classes[name] for name in weakest if len(classes) > 1},
             colours if len(classes) <= _MOST_CLASSES else {},
         ),

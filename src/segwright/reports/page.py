@@ -1,7 +1,7 @@
 """`report.html`: one file that loads nothing from elsewhere. The template escapes all text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,15 @@ from segwright.metrics.object_scores import TITLES, goodness
 from segwright.metrics.scores import Scores, mean_dice
 from segwright.networks.cells import Cells
 from segwright.reports import curves
+from segwright.reports.caveats import caveats_of, scope_of
 from segwright.reports.cell_diagrams import diagrams
 from segwright.reports.finding_page import Draw, finding_parts
 from segwright.reports.finding_tables import number
 from segwright.reports.palette import ERRORS, Legend
-from segwright.reports.tables import score_notes, verdict_of_comparison
+from segwright.reports.tables import metric_title, score_notes, verdict_of_comparison
 from segwright.reports.views import views
 from segwright.storage.atomic import write_text
+from segwright.storage.paths import without_folders
 from segwright.volumes.volume import Volume
 
 MARK = '<meta name="generator" content="Segwright">'
@@ -41,6 +43,8 @@ class Training:
     """Each setting, its value and its reason."""
     seconds: Mapping[str, float]
     on_training_cases: bool
+    on_drawn_voxels: bool = False
+    """Whether the labels have an ignore value."""
     task: str = "semantic"
     cells: Cells = field(default_factory=Cells)
 
@@ -65,7 +69,11 @@ def write_report(
     path: Path, contents: Contents, read_case: ReadCase = lambda _: None, draw: Draw = lambda _: None
 ) -> None:
     """The pictures of masks come from `read_case`, and those of counts, boxes and classes from `draw`."""
+    contents = _without_folders(contents)
     scores, training, found = contents.scores, contents.training, None
+    caveats = caveats_of(scores) if scores else []
+    scope = scope_of(scores) if scores else ""
+    contents = replace(contents, warnings=[*(c.text for c in caveats if c.is_warning), *contents.warnings])
     if scores and "headline" in scores:
         found, scores = finding_parts(scores, draw, private=contents.private), None
     cases = _case_rows(scores, contents.private) if scores else []
@@ -74,6 +82,9 @@ def write_report(
         "report.html",
         **vars(contents) | {"scores": scores},
         found=found,
+        scope=scope,
+        caveats=[caveat.text for caveat in caveats if not caveat.is_warning],
+        metric_title=metric_title,
         followed=training and _FOLLOWED.get(training.task, _FOLLOWED["semantic"]),
         notes=score_notes(scores) if scores else [],
         comparison=scores and scores.get("comparison"),
@@ -89,10 +100,27 @@ def write_report(
         events=[text for line in (training.history if training else ()) for text in line.get("events", ())],
         diagrams=diagrams(training.cells) if training else [],
         outlook=training and curves.outlook(training.history),
-        charts=curves.charts(training.history, contents.legend.colours) if training else [],
+        charts=curves.charts(training.history, contents.legend.colours, drawn=training.on_drawn_voxels)
+        if training
+        else [],
     )
     if not path.is_file() or path.read_text(encoding="utf-8", errors="replace") != page:
         write_text(path, page)
+
+
+def _without_folders(contents: Contents) -> Contents:
+    """A report is passed on, so it must not tell where its data lies."""
+    training = contents.training
+    if training:
+        plan = [(key, without_folders(value), without_folders(reason)) for key, value, reason in training.plan]
+        training = replace(training, plan=plan)
+    return replace(
+        contents,
+        basis=without_folders(contents.basis),
+        warnings=[without_folders(warning) for warning in contents.warnings],
+        facts={name: without_folders(text) for name, text in contents.facts.items()},
+        training=training,
+    )
 
 
 def rendered(template: str, **values: Any) -> str:

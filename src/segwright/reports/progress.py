@@ -40,9 +40,10 @@ def follow(counts: Iterable[int], title: str, total: int) -> None:
 class ProgressBar(Plugin):
     name = "progress"
 
-    def __init__(self, *, quiet: bool, end: float | None) -> None:
+    def __init__(self, *, quiet: bool, end: float | None, on_drawn_voxels: bool = False) -> None:
         """`end` is when the command will be over, by `time.monotonic`, if that is known."""
         super().__init__()
+        self._scope = " on drawn voxels" * on_drawn_voxels
         self._console = Console(stderr=True, quiet=quiet, highlight=False, force_jupyter=False)
         self._cell = Output() if in_notebook() and not quiet else None
         self._is_live = (
@@ -73,7 +74,7 @@ class ProgressBar(Plugin):
             self._loss = loss if math.isnan(self._loss) else 0.9 * self._loss + 0.1 * loss
         self._first = began, progress = self._first or (now, loop.progress)
         if (score := report.measured.get("validation", {}).get("pseudo_dice")) is not None:
-            self._score = f"  pseudo-Dice {score:.3f}"
+            self._score = f"  pseudo-Dice {score:.3f}{self._scope}"
         left = (now - began) * (1 - loop.progress) / max(loop.progress - progress, 1e-9)
         left = left if self._end is None or self._end < now else self._end - now
         when = f"{timedelta(seconds=round(left))} left" if loop.progress < 1 else "trained"

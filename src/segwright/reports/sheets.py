@@ -8,11 +8,12 @@ from typing import Any
 from segwright.metrics.object_scores import TITLES
 from segwright.metrics.scores import Scores
 from segwright.reports import finding_tables
+from segwright.reports.caveats import scope_of
 from segwright.reports.finding_tables import CASE_COLUMNS
 from segwright.storage.atomic import replacing
 
-_MASK_COLUMNS = "class,dice,iou,[a-z0-9_,]*_ml(,true_objects,[a-z0-9_,]*,voi_merge)?(,other_dice)?"
-MARK = f"case,({'|'.join([_MASK_COLUMNS, *map(','.join, CASE_COLUMNS.values())])})\r?\n"
+_MASK_COLUMNS = "class,dice,iou,[a-z0-9_,]*_ml(,true_objects,[a-z0-9_,]*,voi_merge)?(,(other|tolerance|drawn)_[a-z]*)*"
+MARK = f"case,({'|'.join([_MASK_COLUMNS, *map(','.join, CASE_COLUMNS.values())])})(,scope)?\r?\n"
 """The header, with no column of the user's."""
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -24,11 +25,15 @@ def as_text(cell: str) -> str:
 
 
 def write_cases(path: Path, scores: Scores) -> None:
-    """With a byte-order mark, without which Excel misreads accents."""
+    """With a byte-order mark, without which Excel misreads accents. Any caveats stand in each row, as its `scope`."""
+    header, *rows = (_finding_rows if "headline" in scores else _mask_rows)(scores)
+    if scope := scope_of(scores):
+        header = [*header, "scope"]
+        rows = [[*row, scope] for row in rows]
     with replacing(path) as aside, aside.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         csv.writer(file).writerows(
             [as_text(c) if isinstance(c, str) else f"{c:.6g}" if isinstance(c, float) else c for c in row]
-            for row in (_finding_rows if "headline" in scores else _mask_rows)(scores)
+            for row in (header, *rows)
         )
 
 
@@ -44,7 +49,10 @@ def _mask_rows(scores: Scores) -> Iterator[list[Any]]:
     titles = [f"hd95_{scores['unit']}" if metric == "hd95" else metric for metric in metrics]
     titles += ["true_voxels", "predicted_voxels", "true_ml", "predicted_ml"]
     titles += ["true_objects", "predicted_objects", *TITLES] if "objects" in scores else []
-    yield ["case", "class", *titles, *["other_dice"] * bool(others)]
+    titles += ["other_dice"] if others else []
+    titles += [f"tolerance_{scores['unit']}"] if "tolerance" in scores else []
+    titles += ["drawn_share"] if "drawn_share" in scores else []
+    yield ["case", "class", *titles]
     for name, case in scores["cases"].items():
         for title, row in case["classes"].items():
             voxels = [row["true_voxels"], row["predicted_voxels"]]
@@ -55,4 +63,6 @@ def _mask_rows(scores: Scores) -> Iterator[list[Any]]:
             ]
             cells += [case["objects"][key] for key in ("true", "predicted", *TITLES)] if "objects" in case else []
             cells += [others[name]["classes"].get(title, {}).get("dice")] if others else []
+            cells += [case["tolerance"]] if "tolerance" in scores else []
+            cells += [case.get("drawn_share", 1)] if "drawn_share" in scores else []
             yield [name, title, *cells]

@@ -6,13 +6,26 @@ from segwright.errors import some
 from segwright.metrics.object_scores import TITLES
 from segwright.metrics.scores import Scores
 from segwright.reports import finding_tables
+from segwright.reports.caveats import caveats_of, scope_of
 from segwright.reports.finding_tables import FEWEST_TO_COMPARE, between, number
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "surface_dice": "Surface Dice", "hd95": "HD95"}
+_DRAWN = " (drawn voxels)"
 
 
 def class_table(scores: Scores) -> str:
-    """A row for each class, their mean, and a note on whatever the means leave out."""
+    """A row for each class, their mean, a note on whatever the means leave out, and last the caveats."""
+    caveats = ["Warning: " * caveat.is_warning + caveat.text for caveat in caveats_of(scores)]
+    return "\n".join([_class_table(scores), *caveats])
+
+
+def validation_heading(scores: Scores) -> str:
+    """Return the line that introduces a run's scores."""
+    scope = scope_of(scores)
+    return f"Scores on {len(scores['cases'])} whole case(s) ({scores['split']})" + (f" [{scope}]:" if scope else ":")
+
+
+def _class_table(scores: Scores) -> str:
     if "headline" in scores:
         parts = (finding_tables.overall, finding_tables.by_class, finding_tables.confusion, finding_tables.compared)
         return "\n\n".join(
@@ -25,15 +38,15 @@ def class_table(scores: Scores) -> str:
     rows = [[name, str(row["cases"]), *_cells(row, scores), *ends(row)] for name, row in scores["classes"].items()]
     titles = ["Class", "Cases", *_titles(scores), *["Dice, 95% interval"] * len(ends(scores))]
     table = aligned([titles, *rows, ["mean", "", *_cells(scores["mean"], scores), *ends(scores)]], 1)
-    return "\n".join(
-        [table, *score_notes(scores), *(["", _object_table(scores["objects"])] if "objects" in scores else ())]
-    )
+    return "\n".join([table, *score_notes(scores), *(["", _object_table(scores)] if "objects" in scores else ())])
 
 
-def _object_table(objects: Scores) -> str:
+def _object_table(scores: Scores) -> str:
+    objects = scores["objects"]
     rows = [[title, _number(objects[key]), between(objects["intervals"][key], ".3f")] for key, title in TITLES.items()]
     columns = 2 + any(objects["intervals"].values())
-    table = aligned([row[:columns] for row in (["Objects", "Mean", "95% interval"], *rows)], 1)
+    header = ["Objects" + _DRAWN * ("drawn_share" in scores), "Mean", "95% interval"]
+    table = aligned([row[:columns] for row in (header, *rows)], 1)
     counts = (
         f"{objects['true']} true, {objects['predicted']} predicted, {objects['matched']['0.5']} matched at IoU 0.5."
     )
@@ -100,6 +113,8 @@ def score_notes(scores: Scores) -> list[str]:
             f"{name} (in {row[kind]} of {row['cases']})" for name, row in scores["classes"].items() if row[kind]
         ]:
             notes.append(f"Wholly {kind}: {some(counts)}. Those cases count as Dice 0{also}.")
+    if "tolerance" in scores:
+        notes.append("Surface Dice's tolerance is in its title. It is a voxel's size in plane, or --tolerance.")
     if scores["unit"] == "voxel":
         notes.append("Distances are in voxels where the files state no voxel size. --spacing gives one.")
     return notes
@@ -123,7 +138,17 @@ def case_table(scores: Scores) -> str:
 
 
 def _titles(scores: Scores) -> list[str]:
-    return [_TITLES[metric] + f" ({scores['unit']})" * (metric == "hd95") for metric in scores["mean"]]
+    return [metric_title(metric, scores) for metric in scores["mean"]]
+
+
+def metric_title(metric: str, scores: Scores) -> str:
+    """Return a column's title, with the unit, the tolerance, or the voxels that it is limited to."""
+    if metric == "hd95":
+        return f"HD95 ({scores['unit']})"
+    if metric == "surface_dice":
+        ends = dict.fromkeys(f"{tolerance:.3g}" for tolerance in scores["tolerance"])
+        return f"Surface Dice ({' to '.join(ends)} {scores['unit']})"
+    return _TITLES[metric] + _DRAWN * (metric == "dice" and "drawn_share" in scores)
 
 
 def _cells(row: Scores, scores: Scores) -> list[str]:

@@ -8,10 +8,12 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 from segwright import __version__
 from segwright.datasets.grids import on_grid
 from segwright.datasets.images import read_image
+from segwright.datasets.label_record import LabelRecord
 from segwright.datasets.pairing import images_for
 from segwright.datasets.task_names import task_named
 from segwright.errors import InputError, by, some
@@ -19,10 +21,12 @@ from segwright.metrics.finding_scores import compare_findings
 from segwright.metrics.scores import Scores
 from segwright.metrics.scores import compare as compared
 from segwright.reports import page, sheets
+from segwright.reports.caveats import with_caveats
 from segwright.reports.notes import recording_notes, showing_notes
-from segwright.storage.paths import PathLike
+from segwright.storage.paths import PathLike, shown
 from segwright.tasks.scoring.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
 from segwright.tasks.scoring.mask_pairs import Scored, score_masks
+from segwright.tasks.scoring.origin import PredictionOrigin
 from segwright.volumes.formats.names import exists
 from segwright.volumes.volume import Volume
 
@@ -46,14 +50,16 @@ def evaluate(
     images: PathLike | None = None,
     private: bool = False,
     target: str | None = None,
+    ignore: int | Literal["none"] | None = None,
 ) -> Scores:
     """Dice, IoU, surface Dice and HD95 for each case and class, and their means, as plain data.
 
     Each argument is a mask or a folder of masks, paired by name; `truth` may also be a data folder. `tolerance` is
-    surface Dice's, in mm (by default, a voxel's longest side). `spacing` is the voxel size in mm, (z, y, x), for files
+    surface Dice's, in mm (by default, a voxel's size in plane). `spacing` is the voxel size in mm, (z, y, x), for files
     that state none. With `threshold`, all values above it are one class. `background` scores the value 0 too.
     `trust_grid` pairs voxels by index, whatever the headers say. Where the masks number objects, or `task` is
-    `instances`, the objects are matched and scored too.
+    `instances`, the objects are matched and scored too. Voxels whose true value is `ignore` do not count. What is not
+    given is taken from the model that wrote the predictions; `ignore="none"` sets its ignore value aside.
 
     Predictions that are a table of counts, boxes or classes, or a folder with one, get that task's scores. `target` is
     the column of the true classes, and by default that of the model.
@@ -75,32 +81,45 @@ def evaluate(
     for path, ending, mark in ((csv, ".csv", sheets.MARK), (report, ".html", page.MARK)):
         if path:
             _require_ours(Path(path), ending, mark)
+    if not isinstance(ignore, int | None) and ignore != "none":
+        raise InputError(f"ignore is {ignore!r}. Give a label value, or none.")
     task, table = task_named(task), table_in(Path(predictions), task_named(task))
-    if table and (tolerance is not None or sizes or background or trust_grid):
-        raise InputError("The tolerance, the spacing, the background and the grid are for masks. Leave them out.")
+    if table and (tolerance is not None or sizes or background or trust_grid or ignore is not None):
+        raise InputError(
+            "The tolerance, the spacing, the background, ignore and the grid are for masks. Leave them out."
+        )
     if target and not table:
         raise InputError(f"{predictions}: holds no classes.csv, which target is for. Leave it out.")
 
-    def score(given: PathLike) -> Scored | ScoredFindings:
+    origin = PredictionOrigin.of(Path(predictions))
+    known = origin.labels
+    if compare:  # both are scored against the same truth
+        known = PredictionOrigin.of(Path(compare)).labels.model_copy(update=known.model_dump(exclude_defaults=True))
+    given = _given(
+        task=task,
+        spacing=tuple(sizes) or None,
+        threshold=threshold,
+        background=background or None,
+        trust_grid=trust_grid or None,
+        ignore=ignore,
+    )
+
+    def score(path: PathLike) -> Scored | ScoredFindings:
         if table is None:
-            return score_masks(
-                Path(given),
-                Path(truth),
-                tolerance=tolerance,
-                spacing=sizes,
-                threshold=threshold,
-                background=background,
-                trust_grid=trust_grid,
-                task=task,
-            )
-        kind = task if given is predictions else scores["task"]
+            return score_masks(Path(path), Path(truth), given=given, known=known, tolerance=tolerance, fold=origin.fold)
+        kind = task if path is predictions else scores["task"]
         return score_table(
-            table_in(Path(given), kind) or table, Path(truth), task=kind, target=target, threshold=threshold
+            table_in(Path(path), kind) or table,
+            Path(truth),
+            task=kind,
+            target=target,
+            threshold=known.threshold if threshold is None else threshold,
+            fold=origin.fold,
         )
 
     with showing_notes(quiet=True), recording_notes() as notes:
         scored = score(predictions)
-        scores = scored.scores
+        scores = with_caveats(scored.scores | origin.facts)
         if compare:
             other_scores = _of_the_same_cases(score(compare).scores, scores, compare)
             scores = scores | {"comparison": (compare_findings if table else compared)(scores, other_scores)}
@@ -108,13 +127,13 @@ def evaluate(
         sheets.write_cases(Path(csv), scores)
     if report:
         hidden = {"PREDICTIONS": predictions, "TRUTH": truth, "OTHER": compare}
-        first, second, other = (name if private or not path else os.fspath(path) for name, path in hidden.items())
+        first, second, other = (name if private or not path else shown(path) for name, path in hidden.items())
         options = {
             "task": task,
             "tolerance": tolerance,
             "spacing": ",".join(map(str, sizes)) or None,
             "threshold": threshold,
-            "set": target and f"target={target}",
+            "set": f"target={target}" if target else None if ignore is None else f"ignore={ignore}",
         }
         words = ["segwright", "evaluate", first, second, *["--compare", other] * bool(compare)]
         words += [f"--{name}={value}" for name, value in options.items() if value is not None]
@@ -142,6 +161,13 @@ def evaluate(
             found = {} if private else images_for(Path(truth), scored.pairs, folder)
             page.write_report(Path(report), contents, partial(_read_case, scored, found))
     return scores
+
+
+def _given(**options: Any) -> LabelRecord:
+    """Return a record in which only the options that are not None count as set."""
+    return LabelRecord(
+        **{key: None if value == "none" else value for key, value in options.items() if value is not None}
+    )
 
 
 def _require_ours(path: Path, ending: str, mark: str) -> None:

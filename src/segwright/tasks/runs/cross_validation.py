@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,19 +13,21 @@ from segwright.engine.budget import Budget
 from segwright.errors import InputError
 from segwright.metrics.scores import Scores
 from segwright.planning.settings import Settings, flattened
+from segwright.reports.caveats import with_caveats
 from segwright.reports.notes import silenced
 from segwright.reports.page import Contents, write_report
 from segwright.reports.sheets import write_cases
 from segwright.storage.atomic import write_text
 from segwright.tasks.loading import load
 from segwright.tasks.runs.filtering import choose_filters
-from segwright.tasks.runs.final_scores import summary
+from segwright.tasks.runs.final_scores import lost_classes, summary
 from segwright.tasks.runs.job import Job
 from segwright.tasks.runs.preparation import open_source
 from segwright.tasks.runs.run_findings import case_drawer
 from segwright.tasks.runs.run_folder import RunFolder
 from segwright.tasks.runs.run_report import case_reader, report_finished, scoring_notes
 from segwright.tasks.runs.single_run import Outcome, run_once
+from segwright.tasks.runs.validation_facts import pooled_facts, with_validation_facts
 
 _SHARED = (
     "task",
@@ -86,8 +87,8 @@ def _pool(job: Job, folder: RunFolder, outcomes: list[Outcome]) -> Scores:
     }
     pooled |= {"largest_only": each[0]["largest_only"]} if "largest_only" in each[0] else {}
     pooled |= {"tuned_on": sum(scores["tuned_on"] for scores in each)} if "tuned_on" in each[0] else {}
-    if left := sum(len(run.record.validation) for run in runs) - len(cases):
-        pooled["split"] += f"; the time left {left} case(s) unscored"
+    facts = pooled_facts([with_validation_facts(run, scores) for run, scores in zip(runs, each, strict=True)])
+    pooled = with_caveats(pooled | facts)
     write_text(folder.scores, json.dumps(pooled, indent=1) + "\n")
     write_cases(folder.sheet, pooled)
     private, readers = (
@@ -97,14 +98,15 @@ def _pool(job: Job, folder: RunFolder, outcomes: list[Outcome]) -> Scores:
     contents = Contents(
         title="Segwright cross-validation",
         scores=pooled,
-        basis=f"Each case was scored by the one of {len(runs)} models that had not seen it. Each fold has a report of "
-        f"its own, with its curves and its plan.{scoring_notes(pooled)}"
-        + f" The time left {left} case(s) unscored."
-        * bool(left),
+        basis=f"Each case was scored by the one of {len(runs)} models whose fold it is in. Each fold has a report of "
+        f"its own, with its curves and its plan.{scoring_notes(pooled)}",
         legend=runs[0].legend,
-        warnings=list(dict.fromkeys(forms[private] for forms in runs[0].record.warnings)),
+        warnings=[
+            *dict.fromkeys(forms[private] for run in runs for forms in run.record.warnings),
+            *lost_classes(pooled),
+        ],
         facts={
-            "Command": shlex.join(["segwright", *job.arguments("NEW_RUN", private=private)]),
+            "Command": job.command(private=private),
             "Versions": f"Segwright {__version__}",
         },
         private=private,

@@ -17,6 +17,7 @@ from segwright.datasets.findings import Finding
 from segwright.datasets.grids import on_grid
 from segwright.datasets.labels import BACKGROUND, LabelScheme
 from segwright.datasets.masks import read_mask
+from segwright.datasets.splits import FOLDS
 from segwright.datasets.task_names import TABLE_TASKS
 from segwright.engine.probe import convolution_rate
 from segwright.errors import some
@@ -26,6 +27,7 @@ from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.metrics.finding_scores import summarise_findings
+from segwright.metrics.intervals import FEWEST_CASES
 from segwright.metrics.scores import Scores, score_case, score_instances, summarise
 from segwright.planning.speed import Speed
 from segwright.planning.structure_rules import coming_cost
@@ -39,6 +41,7 @@ from segwright.tasks.predicting.destinations import mask_path, widened
 from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.runs.run import Run
 from segwright.tasks.runs.run_findings import case_drawer, score_case_finding
+from segwright.tasks.runs.validation_facts import scoring_order, with_validation_facts
 from segwright.tasks.scoring.model_labels import label_record, scores_background
 from segwright.volumes.box import Array
 from segwright.volumes.formats import files_of, is_own_mask, read
@@ -46,16 +49,17 @@ from segwright.volumes.formats.names import image_files
 from segwright.volumes.orientation import canonical
 from segwright.volumes.volume import Volume
 
-SHARE_OF_TIME = 0.06
-"""Of a time budget, the most that is kept for this, unless three cases need more."""
+SHARE_OF_TIME = 0.08
+"""Of a time budget, about what scoring takes as a rule."""
 
 TUNED_VOXELS = 2**22
 """About as many as a decoder is tuned on."""
 
-_MOST_FOR_ONE, _MOST_FOR_THREE = 0.3, 0.15
-_MARGIN = 1.3
+_SHORT_BUDGET = 280  # seconds, for all folds together. Under a longer one, every case is scored whatever that takes
+_MOST_RESERVED, _FOR_A_SAMPLE, _MOST_OVERRUN = 0.3, 0.15, 0.25  # of the budget
+_LEAST_OVERRUN = 3.0  # seconds
+_MARGIN = 1.1
 _SECONDS_AT_FIRST = 0.5  # to load the network, warm it up, and draw a picture
-_SECONDS_OF_GRACE = 1.0  # a score on all the cases is worth a moment's overrun
 _SECONDS_A_CASE, _SECONDS_FOR_A_TABLE = 0.015, 0.8
 _SECONDS_A_SCORE = 2.5e-8  # one class at one input voxel: reading, the way back, writing and counting
 _SECONDS_TO_DECODE, _TRIALS, _MOST_FOR_TUNING = 2e-7, 25, 0.05  # one voxel
@@ -69,90 +73,87 @@ class Scoring:
     deadline: float
     seconds: float = 0.0
     """To keep for them."""
-    tta: str = "auto"
+    overrun: float = math.inf
+    """The seconds past the deadline that scoring every case is worth. If that needs more, a sample is scored."""
+    tuning: float = 0.0
+    """The part of the kept seconds that is for tuning a decoder."""
     decoding: float = 0.0
-    """The part of those seconds that must be left once a decoder is tuned."""
+    """The part that must be left once it is tuned."""
+
+    def from_now(self) -> "Scoring":
+        """Return it with a later deadline if training has used some of the kept seconds."""
+        return replace(self, deadline=max(self.deadline, time.monotonic() + self.seconds))
+
+    def has_time(self, scored: int, left: int, each: float) -> bool:
+        """Return whether to score another case, when each takes that many seconds."""
+        spare = self.deadline - time.monotonic()
+        if left * each <= spare + self.overrun:
+            return True
+        return each <= spare + self.overrun * (scored < FEWEST_CASES)
 
 
 def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scoring:
-    """For validation cases like the examples. Mirroring is given up before any case is."""
+    """Return the time to keep for predicting the whole fold as `predict` would, if its cases are like the examples."""
     if not (budget := run.job.budget.seconds):
         return Scoring(deadline)
     plan, data, device, cases = run.plan, run.record.data, run.job.device, len(run.split.validation)
     speed = Speed(convolution_rate(device, plan.precision))
     finer = max(math.prod(plan.target_spacing) / math.prod(data.assumed_spacing), 1)
-
-    def each(tta: str) -> float:
-        return _SECONDS_A_CASE + fmean(
-            speed.forward_seconds(effort(example.image.shape, plan, data, tta, device).flops * coming_cost(plan))
-            + _SECONDS_A_SCORE
-            * math.prod(example.image.shape)
-            * finer
-            * (plan.outputs(data) + 2)
-            * (3 if plan.postprocessing.enabled else 1)
-            for example in examples
-        )
-
-    tta = "none" if each("auto") > max(SHARE_OF_TIME * budget / cases / _MARGIN, each("none")) else "auto"
-    seconds = _SECONDS_AT_FIRST + max(
-        min(count * each(tta) * _MARGIN, share * budget)
-        for count, share in ((cases, SHARE_OF_TIME), (min(cases, 3), _MOST_FOR_THREE), (1, _MOST_FOR_ONE))
-    )
-    if plan.task != "instances":
-        return Scoring(deadline - _SECONDS_FOR_A_TABLE * (plan.task in TABLE_TASKS), seconds, tta)
     voxels = fmean(math.prod(example.image.shape) for example in examples) * finer
+    flops = fmean(effort(example.image.shape, plan, data, "auto", device).flops for example in examples)
+    passes = (plan.outputs(data) + 2) * (3 if plan.postprocessing.enabled else 1)
+    each = _SECONDS_A_CASE + speed.forward_seconds(flops * coming_cost(plan)) + _SECONDS_A_SCORE * voxels * passes
+    seconds, overrun = reserved_seconds(each * _MARGIN, cases, budget, FOLDS if run.job.each_fold else 1)
+    if overrun == math.inf and cases * each > seconds + _MOST_OVERRUN * budget:
+        late = cases * each - seconds
+        log.info("Scoring the %d validation cases will take the run about %.0f s past its budget.", cases, late)
+    seconds += _SECONDS_AT_FIRST
+    if plan.task != "instances":
+        return Scoring(deadline - _SECONDS_FOR_A_TABLE * (plan.task in TABLE_TASKS), seconds, overrun)
     tuning = min(_TRIALS * _SECONDS_TO_DECODE * min(cases * voxels, TUNED_VOXELS), _MOST_FOR_TUNING * budget)
     decoding = min(cases * (_SECONDS_A_CASE + 2 * _SECONDS_TO_DECODE * voxels), _MOST_FOR_TUNING * budget)
-    return Scoring(deadline, seconds + tuning + decoding, tta, decoding)
+    return Scoring(deadline, seconds + tuning + decoding, overrun, tuning, decoding)
+
+
+def reserved_seconds(each: float, cases: int, budget: float, folds: int) -> tuple[float, float]:
+    """Return the seconds of a fold's budget to keep for scoring, and those by which it may be overrun."""
+    most = _MOST_RESERVED * budget
+    overrun = max(_MOST_OVERRUN * budget, _LEAST_OVERRUN) if budget * folds < _SHORT_BUDGET else math.inf
+    if cases * each <= most + overrun:
+        return min(cases * each, most), overrun
+    return min(max(FEWEST_CASES * each, _FOR_A_SAMPLE * budget), most), overrun
 
 
 def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array]) -> Scores:
-    """Scores the first case, and others while the deadline allows. Writes the masks, the scores and a picture.
+    """Score the validation cases as `predict` and `evaluate` would, and write the masks, the scores and a picture.
 
-    `found` has the predictions that are made already.
+    `found` has the predictions that are made already. Only a very short budget leaves cases out.
     """
-    folder, validation = run.folder, run.split.validation
-    for path in image_files(folder.masks) if folder.masks.is_dir() else ():
-        if is_own_mask(path):  # an earlier model's masks must not pass for this one's
-            for file in files_of(path) if path.is_file() else ():
-                file.unlink()
-            shutil.rmtree(path, ignore_errors=True)
-    findings: dict[str, Finding] = {}
-    if isinstance(model, TableModel):
-        make_folder(folder.masks)
-        FindingTable.of(folder.masks, model).path.unlink(missing_ok=True)
-    else:
-        label_record(model).write(folder.masks)
+    _clear_predictions(run, model)
+    scoring = scoring if found else scoring.from_now()
     tuned_on = len(found)
+    findings: dict[str, Finding] = {}
     cases: dict[str, Scores] = {}
-    taken: list[float] = []  # the seconds of each case, since the last change of pace
-    tta, each, deadline_for_all = scoring.tta, 0.0, scoring.deadline + _SECONDS_OF_GRACE
-    for case in validation:
-        now, left = time.monotonic(), len(validation) - len(cases)
-        if cases and tta == "auto" and run.plan.augmentation.mirror_axes and now + left * each > deadline_for_all:
-            taken, tta, each = [], "none", each / 2
-        has_time = now + each <= scoring.deadline or now + left * each <= deadline_for_all
-        if cases and case.name not in found and not has_time:
-            log.info(
-                "The time allowed scoring %d of the %d validation cases. A larger budget trains on, and scores more.",
-                *(len(cases), len(validation)),
-            )
+    taken: list[float] = []  # the seconds of each case that was predicted here
+    order = scoring_order(run)
+    for case in order:
+        each = fmean(taken[1:] or [max(taken[0] - _SECONDS_AT_FIRST, taken[0] / 10)]) if taken else 0
+        is_predicted = case.name in found
+        if cases and not is_predicted and not scoring.has_time(len(cases), len(order) - len(cases), each):
             break
+        began = time.monotonic()
         if isinstance(model, TableModel):
-            cases[case.name] = score_case_finding(run, model, case, tta, findings)
+            cases[case.name] = score_case_finding(run, model, case, findings)
         else:
-            cases[case.name] = _score(run, model, case, tta, found.pop(case.name, None), picture=not cases)
-        seconds = time.monotonic() - now
-        if len(cases) == 1:
-            each = max(seconds - _SECONDS_AT_FIRST, seconds / 10)
-        else:
-            taken.append(seconds)
-            each = fmean(taken)
-    scores = {**summary(run.record.task, cases), "split": run.split.how, "tta": tta}
+            cases[case.name] = _score(run, model, case, found.pop(case.name, None), picture=not cases)
+        if not is_predicted:
+            taken.append(time.monotonic() - began)
+    cases = {case.name: cases[case.name] for case in run.split.validation if case.name in cases}
+    scores = {**summary(run.record.task, cases), "split": run.split.how, "tta": Options().tta}
     if isinstance(model, TableModel):
-        FindingTable.of(folder.masks, model).add(findings)
-        if (picture := case_drawer(run)(validation[0].name)) is not None:
-            save_picture(folder.picture, picture)
+        FindingTable.of(run.folder.masks, model).add(findings)
+        if (picture := case_drawer(run)(order[0].name)) is not None:
+            save_picture(run.folder.picture, picture)
     if isinstance(model, InstanceModel):
         decoder = model.decoder(Options())
         scores |= {
@@ -164,11 +165,27 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
     return write_scores(run, scores)
 
 
+def _clear_predictions(run: Run, model: Model) -> None:
+    """An earlier model's predictions must not pass for this one's."""
+    folder = run.folder.masks
+    make_folder(folder)
+    for path in filter(is_own_mask, image_files(folder)):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            for file in files_of(path):
+                file.unlink()
+    if isinstance(model, TableModel):
+        FindingTable.of(folder, model).path.unlink(missing_ok=True)
+    label_record(model).write(folder)
+
+
 def summary(task: str, cases: dict[str, Scores]) -> Scores:
     return summarise_findings(task, cases) if task in TABLE_TASKS else summarise(cases)
 
 
 def write_scores(run: Run, scores: Scores) -> Scores:
+    scores = with_validation_facts(run, scores)
     write_cases(run.folder.sheet, scores)
     write_text(run.folder.scores, json.dumps(scores, indent=1) + "\n")
     return scores
@@ -202,15 +219,15 @@ def read_predicted(path: Path, image: Volume, labels: LabelScheme) -> Volume:
     return on_grid(mask, image, (path, "its image"), trust_grid=None)
 
 
-def _score(run: Run, model: Model, case: Case, tta: str, ids: Array | None, *, picture: bool) -> Scores:
+def _score(run: Run, model: Model, case: Case, ids: Array | None, *, picture: bool) -> Scores:
     image, truth = read_for_scoring(run, case)
     if isinstance(model, InstanceModel):
-        mask = model.mask(image, model.infer(image, case.images[0], Options(tta=tta)).classes if ids is None else ids)
+        mask = model.mask(image, model.infer(image, case.images[0], Options()).classes if ids is None else ids)
         mask.save(widened(mask_path(run.folder.masks, case.name, case.images[0], model.labels), mask))
         if picture:
             write_overlays(run.folder.picture, image, {"truth": truth, "prediction": paired(mask, truth)}, run.legend)
         return score_instances(mask, truth, model.labels.structures[0].name, surfaces=False)
-    result = model.infer(image, case.images[0], Options(tta=tta, confidence=True))
+    result = model.infer(image, case.images[0], Options(confidence=True))
     if picture:
         masks = {"truth": truth, "prediction": image.holding(model.labels.to_values(result.classes)[None])}
         write_overlays(run.folder.picture, image, masks, run.legend)

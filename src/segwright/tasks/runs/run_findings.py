@@ -1,12 +1,13 @@
 """The final scores and pictures of a run whose results are a table."""
 
+import logging
 from dataclasses import replace
 from functools import cache
 
 from segwright.datasets.case import Case
 from segwright.datasets.findings import TABLES, Finding
 from segwright.datasets.marks import as_read
-from segwright.errors import Faults
+from segwright.errors import InputError
 from segwright.inference.findings import TableModel
 from segwright.inference.options import Options
 from segwright.metrics.finding_scores import score_finding
@@ -21,10 +22,12 @@ from segwright.tasks.scoring.finding_evaluation import density_beside, truth_of
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
+log = logging.getLogger(__name__)
 
-def score_case_finding(run: Run, model: TableModel, case: Case, tta: str, findings: dict[str, Finding]) -> Scores:
+
+def score_case_finding(run: Run, model: TableModel, case: Case, findings: dict[str, Finding]) -> Scores:
     """Writes what `predict` would beside the table, and adds to `findings`."""
-    image, options = run.reader.read(case)[0], Options(tta=tta)
+    image, options = run.reader.read(case)[0], Options()
     result = model.infer(image, case.images[0], options)
     assert result.finding
     save_beside_table(
@@ -46,11 +49,13 @@ def case_drawer(run: Run) -> Draw:
     found = cache(lambda: findings_in(table)[1])
 
     def draw(name: str) -> Array | None:
-        with Faults().noting():  # the user may have changed the files
+        try:
             if table.is_file() and name in found():
                 image = run.reader.read(cases[name])[0]
                 truth, density = _truth(run, cases[name], image), density_beside(table, name, image)
                 return finding_picture(run.record.task, image, truth, found()[name], density, run.legend)
+        except InputError as error:  # the user may have changed the files
+            log.warning("The report lacks a picture. %s", error)
         return None
 
     return draw

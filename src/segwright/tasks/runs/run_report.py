@@ -1,9 +1,9 @@
 """A run's report, from what its folder holds. So a finished run can be given another."""
 
 import json
+import logging
 import math
 import platform
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from segwright import __version__
 from segwright.engine.hardware import describe
-from segwright.errors import Faults, TrainingError, some
+from segwright.errors import InputError, TrainingError, some
 from segwright.inference.saved import checkpoint_path
 from segwright.metrics.scores import Scores
 from segwright.networks.cells import Cells
@@ -28,11 +28,13 @@ from segwright.tasks.predicting.destinations import mask_path
 from segwright.tasks.runs.final_scores import lost_classes, read_for_scoring, read_predicted
 from segwright.tasks.runs.run import Run
 from segwright.tasks.runs.run_findings import case_drawer
+from segwright.tasks.runs.validation_facts import with_validation_facts
 from segwright.volumes.volume import Volume
 
 FORMAT = 1
 _SHOWN = 3
 _SECONDS_A_PAGE, _SECONDS_A_VOLUME, _SECONDS_A_VOXEL = 0.15, 0.25, 5e-8
+log = logging.getLogger(__name__)
 
 
 def report_seconds(run: Run, examples: Sequence[Example]) -> float:
@@ -53,17 +55,15 @@ def report_finished(run: Run, scores: Scores) -> None:
     if run.folder.ending.exists():
         ending = read_json(run.folder.ending)
         require_format(run.folder.ending, ending.get("format"), FORMAT)
-    scored, held, trained = len(scores["cases"]), len(run.record.validation), len(run.record.train)
+    scores = with_validation_facts(run, scores)  # an earlier release's lack them
+    trained = len(run.record.train)
     if run.record.fold == "all" and not run.plan.dendrites.enabled:
         basis = f"All {trained} case(s) were trained on, and none was held out."
-    elif any(case.box for case in run.split.validation):
-        basis = f"Trained and scored on parts of the same image, which says little of others: {run.record.split}."
+    elif scores.get("same_image") or not scores["held_out"]:
+        basis = f"The split: {run.record.split}."
     else:
         how = run.record.split.replace("nnU-Net's", "a random share, nnU-Net's")
         basis = f"Trained on {trained} case(s), and scored on others that were held out: {how}."
-    if scored < held:
-        basis += f" The time allowed scoring {scored} of the {held}."
-    basis += " The growth was decided on those cases too, which flatters them a little." * run.plan.dendrites.enabled
     basis += scoring_notes(scores)
     _write(run, scores, basis, ending, [*ending["warnings"], *lost_classes(scores)])
 
@@ -72,12 +72,8 @@ def scoring_notes(scores: Scores) -> str:
     notes = " To save time, some were not mirrored, so predictions may be a little better." * (
         scores.get("tta") == "none"
     )
-    if cases := scores.get("tuned_on"):
-        notes += f" The decoder's few thresholds were tuned on {cases} of these case(s), which flatters them a little."
     if kept := scores.get("largest_only"):
-        notes += (
-            f" Only the largest part of {some(kept, 8)} is kept. That was chosen on these cases, which flatters them."
-        )
+        notes += f" Only the largest part of {some(kept, 8)} is kept."
     if (rank := scores.get("confidence_correlation")) is not None:
         notes += f" The model's confidence has a rank correlation of {rank:.2f} with Dice here."
     return notes
@@ -97,9 +93,11 @@ def case_reader(run: Run) -> ReadCase:
         if not (path := mask_path(run.folder.masks, name, cases[name].images[0], run.record.data.labels)).exists():
             return None
         image, truth = read_for_scoring(run, cases[name])
-        with Faults().noting():  # the user may have put another file in its place
+        try:
             return image, truth, read_predicted(path, image, run.record.data.labels)
-        return None
+        except InputError as error:  # the user may have put another file in its place
+            log.warning("The report lacks a picture. %s", error)
+            return None
 
     return read_case
 
@@ -115,7 +113,7 @@ def _ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
 
 def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], warnings: Sequence[str]) -> None:
     private, history = run.plan.report.private, read_history(run.folder.log)
-    facts = {"Command": shlex.join(["segwright", *run.job.arguments("NEW_RUN", private=private)])}
+    facts = {"Command": run.job.command(private=private)}
     if scores and "decoder" in scores:
         facts["Decoder"] = "; ".join(f"{key} {value}" for key, value in scores["decoder"].items())
     if steps := sorted(
@@ -141,6 +139,7 @@ def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], 
             plan=_plan_rows(run),
             seconds=seconds_by_part(history, ending["seconds"] if scores else 0) if history else {},
             on_training_cases=bool({*run.record.train} & {*run.record.validation}),
+            on_drawn_voxels=run.record.data.labels.ignore is not None,
             cells=_cells(run),
         ),
         private=private,

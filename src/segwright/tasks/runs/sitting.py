@@ -43,6 +43,7 @@ class Sitting:
         tensorboard: bool,
         quiet: bool,
         end: float | None = None,
+        on_drawn_voxels: bool = False,
     ) -> None:
         """Its loop stands at the `latest` checkpoint. `about` goes into each new one, and the bar counts to `end`."""
         self.saver, self._interrupts = Saver(folder.root, about, elapsed), Interrupts()
@@ -50,7 +51,7 @@ class Sitting:
         self._shown: list[Any] = []
         if ranks.writes:
             self._shown += [TensorBoard(folder.tensorboard)] if tensorboard else []
-            self._shown.append(ProgressBar(quiet=quiet, end=end))
+            self._shown.append(ProgressBar(quiet=quiet, end=end, on_drawn_voxels=on_drawn_voxels))
             plugins = [*plugins, history, *self._shown, self.saver]
         plugins = [*plugins, self._interrupts]
         self.loop = Loop(network, phases, plugins, seed=seed, precision=precision, ranks=ranks, reshape=reshape)

@@ -16,6 +16,7 @@ from segwright.planning.decoder import Decoder
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.tasks.runs.final_scores import TUNED_VOXELS, Scoring, read_for_scoring
 from segwright.tasks.runs.run import Run
+from segwright.tasks.runs.validation_facts import scoring_order
 from segwright.volumes.blocks import chunk_box, counts_for
 from segwright.volumes.box import Array, Box
 
@@ -24,21 +25,21 @@ def with_tuned_decoder(run: Run, model: Model, scoring: Scoring) -> tuple[Model,
     """Also returns the objects of the cases that it has predicted. A model of classes passes through."""
     if not isinstance(model, InstanceModel):
         return model, {}
+    scoring = scoring.from_now()
     began, voxels, cases, orientations = time.monotonic(), 0, list[tuple[Decoding, Array]](), {}
     half = (began + scoring.deadline) / 2
-    for case in run.split.validation:
+    for case in scoring_order(run):
         if cases and (voxels >= TUNED_VOXELS or time.monotonic() > half):
             break
         image, truth = read_for_scoring(run, case)
         values, frame = model.prepare(image, case.images[0])
-        maps = model.predicted(values, frame, Options(tta=scoring.tta), Allowance())
+        maps = model.predicted(values, frame, Options(), Allowance())
         cases.append((maps, frame.orientation.apply(truth).array[0]))
         orientations[case.name], voxels = frame.orientation, voxels + math.prod(image.shape)
     now, left = time.monotonic(), len(run.split.validation) / len(cases) - 1
-    for_others = min((now - began) * left, (scoring.deadline - now) / 2)
-    decoder = tuned(
-        run.plan.decoder, [_in_part(*case) for case in cases], scoring.deadline - for_others - scoring.decoding
-    )
+    for_others = (now - began) * left
+    until = max(scoring.deadline - for_others - scoring.decoding, now + scoring.tuning)
+    decoder = tuned(run.plan.decoder, [_in_part(*case) for case in cases], until)
     _save(run, decoder)
     found = {
         name: orientation.undo(maps.objects(decoder)[None])[0]

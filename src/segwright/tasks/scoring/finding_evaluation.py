@@ -1,7 +1,7 @@
 """A table of counts, boxes or classes against the truth."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,8 +26,10 @@ from segwright.errors import Faults, InputError, some
 from segwright.metrics.finding_scores import score_finding, summarise_findings
 from segwright.metrics.scores import Scores
 from segwright.reports.finding_pictures import finding_picture
+from segwright.reports.finding_tables import TITLES
 from segwright.reports.palette import Legend
 from segwright.tasks.predicting.finding_files import covered_by, findings_in
+from segwright.tasks.scoring.missing import missing_facts
 from segwright.volumes.box import Array
 from segwright.volumes.formats import is_own_mask, read
 from segwright.volumes.formats.names import image_files, is_collection, stem
@@ -78,7 +80,13 @@ def table_in(predictions: Path, task: str | None) -> Path | None:
 
 
 def score_table(
-    table: Path, truth: Path, *, task: str | None, target: str | None, threshold: float | None
+    table: Path,
+    truth: Path,
+    *,
+    task: str | None,
+    target: str | None,
+    threshold: float | None,
+    fold: Collection[str] | None = None,
 ) -> ScoredFindings:
     if not truth.exists():
         raise InputError(f"{truth}: does not exist. Give the true labels: a file, a folder or a data folder.")
@@ -101,12 +109,11 @@ def score_table(
             raise InputError(f"{truth}: holds no truth for {some(alone)}. A prediction and its truth share a name.")
         log.warning("%s has no row for %s. They count as holding nothing.", truth, some(alone))
     pairs = {name: (truths[match]() if match else Finding(), predicted[name]) for name, match in matches.items()}
-    if left := sorted(truths.keys() - set(matches.values()) - set(map(case_name, filter(None, matches.values())))):
-        if kind == "detect" and not covered:
-            log.warning("%s has no row for %s. Their boxes count as missed.", table, some(left))
-            pairs |= {name: (truths[name](), Finding()) for name in left}
-        else:
-            log.warning("%d true case(s) have no prediction, and are not scored: %s.", len(left), some(left))
+    left = sorted(truths.keys() - set(matches.values()) - set(map(case_name, filter(None, matches.values()))))
+    if left and kind == "detect" and not covered:
+        log.warning("%s has no row for %s. Their boxes count as missed.", table, some(left))
+        pairs |= {name: (truths[name](), Finding()) for name in left}
+        left = []
     if not pairs:
         raise InputError(f"{table}: has no rows, so there is nothing to score.")
     names = _class_names(kind, table, pairs.values())
@@ -117,12 +124,22 @@ def score_table(
             replace(pairs[name][1], components=int(components(read(masks[name]).array[0] != 0).max())),
         )
     cases = {name: score_finding(kind, ours, theirs, names) for name, (theirs, ours) in sorted(pairs.items())}
-    return ScoredFindings(summarise_findings(kind, cases), table, pairs)
+
+    def as_failures(missing: Sequence[str]) -> Scores:
+        failed = {name: score_finding(kind, Finding(), truths[name](), names) for name in missing}
+        whole = summarise_findings(kind, cases | failed)
+        return {"measure": TITLES[whole["headline"]], "value": whole["mean"][whole["headline"]] or 0}
+
+    facts = missing_facts(left, fold, as_failures) | ({"without_truth": alone} if alone else {})
+    return ScoredFindings(summarise_findings(kind, cases) | facts, table, pairs)
 
 
 def images_beside(truth: Path, images: Path | None, task: str) -> Cases:
+    """Return the cases in `images`, or else those beside the truth, where there need be none."""
+    if images:
+        return images_of(images, task)
     with Faults().noting():
-        return images_of(images or truth, task)
+        return images_of(truth, task)
     return {}
 
 

@@ -1,15 +1,20 @@
 """Predicted and true masks, read in pairs onto one grid, and scored."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from segwright.datasets.description import Description, name_key
 from segwright.datasets.grids import can_resample, is_cropped_to_content, on_grid, resampled, same_grid
 from segwright.datasets.label_files import label_outline, read_label_file
+from segwright.datasets.label_record import LabelRecord
 from segwright.datasets.labels import BACKGROUND, Structure, structures_of
 from segwright.datasets.masks import distinct, renumbered
+from segwright.datasets.mattes import OPAQUE, read_matte
 from segwright.datasets.objects import as_objects, may_number_objects, numbers_objects
 from segwright.datasets.overlap import OverlapFound, with_overlap
 from segwright.datasets.pairing import paired_masks
@@ -17,10 +22,14 @@ from segwright.datasets.smoothing import require_classes, require_sharp
 from segwright.errors import InputError, some
 from segwright.metrics.scores import Scores, absent, score_case, score_instances, summarise
 from segwright.reports.palette import Legend
-from segwright.volumes.formats import read
+from segwright.tasks.scoring.label_rules import described_by, label_rules
+from segwright.tasks.scoring.missing import masks_as_failures, missing_facts
 from segwright.volumes.volume import Volume
 
 _THRESHOLD = "--threshold VALUE"
+_SHOWN_RULES = {"ignore", "threshold", "soft_labels", "spacing", "trust_grid", "background"}
+_NO_CLASS_VALUE = 2  # under a lower threshold, a truth of 0 and 1 may just lack the classes above it
+_VOID_VALUES = {-1, 255}
 log = logging.getLogger(__name__)
 
 
@@ -42,23 +51,40 @@ def score_masks(
     predictions: Path,
     truth: Path,
     *,
+    given: LabelRecord,
+    known: LabelRecord,
     tolerance: float | None,
-    spacing: Sequence[float],
-    threshold: float | None,
-    background: bool,
-    trust_grid: bool,
-    task: str | None,
+    fold: Collection[str] | None,
 ) -> Scored:
-    pairs, description, (missing, _) = paired_masks(predictions, truth)
-    if missing:
-        log.warning("%d true mask(s) have no prediction, and are not scored: %s.", len(missing), some(missing))
-    if threshold is not None:
-        description = description.with_one_class()
-    thresholds = (_threshold_for([predicted for predicted, _ in pairs.values()], threshold), threshold)
-    _require_one_unit(list(pairs.values()), spacing)
-    reader = PairReader(description, spacing, thresholds, trust_grid)
+    """Score the masks as the user has `given`, and for the rest as their model is `known` to have been scored."""
+    pairs, description, unpaired = paired_masks(predictions, truth)
+    rules = label_rules(given, known, description)
+    if given.spacing or not rules.spacing:
+        _require_one_unit(list(pairs.values()), given.spacing)
+    if stated := rules.model_dump(exclude_defaults=True, include=_SHOWN_RULES - given.model_fields_set):
+        log.info("As the model was trained: %s.", some((f"{key} {value}" for key, value in stated.items()), 8))
+    reader = PairReader(
+        described_by(rules, description, predictions),
+        rules.spacing,
+        _thresholds(list(pairs.values()), rules, known),
+        rules.trust_grid,
+    )
+    scored = _scored_for_task(pairs, reader, rules, tolerance)
+    facts = missing_facts(unpaired.missing, fold, partial(masks_as_failures, scored.scores))
+    if unpaired.without_truth:
+        facts["without_truth"] = list(unpaired.without_truth)
+    if used := rules.model_dump(mode="json", exclude_defaults=True, exclude={"labels"}):
+        facts["settings"] = used
+    return replace(scored, scores=scored.scores | facts)
+
+
+def _scored_for_task(
+    pairs: dict[str, tuple[Path, Path]], reader: "PairReader", rules: LabelRecord, tolerance: float | None
+) -> Scored:
+    description = reader.description
+    task = rules.task
     try:
-        if task is None and threshold is None and may_number_objects(description):
+        if task is None and rules.threshold is None and may_number_objects(description):
             labels = (
                 read_label_file(path, description, threshold=None, remedy=_THRESHOLD).array[0]
                 for _, path in pairs.values()
@@ -70,9 +96,9 @@ def score_masks(
             return _scored_objects(
                 pairs, replace(reader, description=replace(description, overlap=False), objects=True), tolerance
             )
-        return _scored(pairs, reader, tolerance, background)
+        return _scored(pairs, reader, tolerance, rules.background)
     except OverlapFound:
-        return _scored(pairs, replace(reader, description=with_overlap(description)), tolerance, background)
+        return _scored(pairs, replace(reader, description=with_overlap(description)), tolerance, rules.background)
 
 
 def _scored(
@@ -96,6 +122,12 @@ def _scored(
             "The predictions hold %s and the truth %s, so nothing matches. If both are one class, give --threshold 0.",
             *(some(ours), some(theirs)),
         )
+    elif ours and (void := _VOID_VALUES.intersection(theirs) - set(ours) - description.values):
+        log.warning(
+            "The truth holds %d, which no prediction does. It is scored as a class. If it marks what nobody drew, "
+            "give --set ignore=%d.",
+            *[min(void)] * 2,
+        )
     structures = _structures(found[0] | found[1], description, background)
     for case in cases.values():
         case["classes"] = {s.name: case["classes"].get(s.name) or absent() for s in structures}
@@ -115,12 +147,29 @@ def _structures(found: set[int], description: Description, background: bool) -> 
     return (BACKGROUND,) * background + structures_of(found, description)
 
 
-def _threshold_for(predictions: Sequence[Path], threshold: float | None) -> float | None:
-    """A model that was trained with a threshold predicts 0 and 1, which that threshold might erase."""
-    if threshold is None or threshold < 1 or any(not set(distinct(read(p).array)) <= {0, 1} for p in predictions):
-        return threshold
-    log.warning("The predictions hold only 0 and 1, so their 1 is taken as the class above the threshold.")
-    return 0
+def _thresholds(
+    pairs: Sequence[tuple[Path, Path]], rules: LabelRecord, known: LabelRecord
+) -> tuple[float | None, float | None]:
+    """Return the threshold of the predictions, and that of the truth. It must not erase masks of 0 and 1."""
+    threshold = rules.threshold
+    if threshold is None:
+        return None, None
+    predictions, truths = zip(*pairs, strict=True)
+    of_truth = threshold
+    if threshold == known.threshold and threshold >= _NO_CLASS_VALUE and _are_binary(truths):
+        log.info("The true masks hold only 0 and 1, so they need no threshold.")
+        of_truth = 0
+    if known.threshold is not None and rules.task == "instances":
+        return None, of_truth
+    if threshold < 1 or not _are_binary(predictions):
+        return threshold, of_truth
+    if known.threshold is None:
+        log.warning("The predictions hold only 0 and 1, so their 1 is taken as the class above the threshold.")
+    return 0, of_truth
+
+
+def _are_binary(paths: Sequence[Path]) -> bool:
+    return all(np.isin(label_outline(path).array, (0, 1)).all() for path in paths)
 
 
 def _require_one_unit(pairs: Sequence[tuple[Path, Path]], spacing: Sequence[float]) -> None:
@@ -142,7 +191,7 @@ class PairReader:
     def read(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
         """Both masks on one grid."""
         predicted = self._prediction(predicted_path)
-        truth = read_label_file(truth_path, self.description, threshold=self.thresholds[1], remedy=_THRESHOLD)
+        truth = self._truth(truth_path)
         if self.objects:
             require_sharp(truth.array[0], self.description.values, truth_path)
             predicted = predicted.holding(as_objects(predicted.array[0], None)[None])
@@ -166,6 +215,12 @@ class PairReader:
                 raise InputError(f"{truth_path}: is {dims}D, but the spacing has {len(self.spacing)} numbers.")
             truth = Volume.from_spacing(truth.in_order("zyx").array, list(self.spacing) * (dims // len(self.spacing)))
         return on_grid(predicted, truth, (predicted_path, truth_path), trust_grid=remedy), truth
+
+    def _truth(self, path: Path) -> Volume:
+        if self.description.soft:
+            matte = read_matte(path)
+            return matte.holding((matte.array > OPAQUE / 2).view(np.uint8))
+        return read_label_file(path, self.description, threshold=self.thresholds[1], remedy=_THRESHOLD)
 
     def _require_classes(self, predicted: Volume, truth: Volume, predicted_path: Path, truth_path: Path) -> None:
         known = distinct(truth.array) if self.description.overlap else self.description.values

@@ -2,6 +2,7 @@
 
 from segwright.datasets.label_record import LabelRecord
 from segwright.datasets.labels import LabelScheme
+from segwright.datasets.task_names import TABLE_TASKS
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.planning.plan import Plan
@@ -18,6 +19,8 @@ def label_record(model: Model) -> LabelRecord:
 def record_of(labels: LabelScheme, plan: Plan | None) -> LabelRecord:
     """Return the record for those labels. An nnU-Net model has no plan."""
     values = {s.name: s.values[0] if s.bit is None else s.bit + 1 for s in labels.structures}
+    if plan and plan.task in TABLE_TASKS:
+        return LabelRecord(threshold=plan.threshold)
     record = LabelRecord(
         task="semantic" if len(labels.structures) > _NEVER_TAKEN_FOR_OBJECTS else None,
         labels=values if labels.by_name else {},
