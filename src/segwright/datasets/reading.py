@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Reading(Config):
-    """How the images and labels of one model are read."""
+    """How the images of one model are read."""
 
     version: Literal[1, 2] = 2
     """Version 1 takes a TIFF's values and rows as they are stored and time as depth, and fills in a missing z step."""
@@ -28,8 +28,6 @@ class Reading(Config):
     """Whether time points and the like are taken as slices, because the user gave a step between them."""
     aspect: tuple[PositiveFloat, ...] = ()
     """The sides of a voxel over its shortest, where the training files give sizes without a unit."""
-    label_colours: bool = False
-    """Whether a label with a palette is read as its colours, and not as its indices."""
 
     def in_channel_order(self, image: Volume, name: object) -> Volume:
         """Return the image with its named channels in the network's order. Refuses one that names others."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from segwright.datasets.case import Case
 from segwright.datasets.channel_names import channel_order, listed, name_key, telling_names
 from segwright.datasets.description import Description
-from segwright.datasets.palettes import are_colours
 from segwright.datasets.reading import Reading, joined_channel_names, other_channels, require_slices
 from segwright.datasets.task_names import Task
 from segwright.errors import Faults
@@ -36,12 +35,7 @@ def choose_reading(
         names[paths[0]] = telling_names(joined_channel_names(files))
         aspects.append(header_of(files[0]).aspect)
     usual_aspect = Counter(filter(None, aspects)).most_common(1)
-    label_colours = False
-    if task == "semantic" and not description.soft:
-        with faults.noting():
-            label_colours = are_colours((mask for case in cases for mask in case.masks), description.values)
     return Reading(
-        label_colours=label_colours,
         channel_names=_shared_channel_names(names, description, faults),
         stacks_planes=has_spacing,
         aspect=usual_aspect[0][0] if usual_aspect else (),

@@ -33,8 +33,6 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PictureHeader(ImageHeader):
-    is_bilevel: bool = False
-    """Whether it has one bit a pixel, so that 1 is white."""
     in_colour = True
 
 
@@ -112,7 +110,6 @@ def _header(picture: Image.Image) -> PictureHeader:
         encoding="CMYK" if picture.mode == "CMYK" else "plain",
         turn=int(turn) if turn in TURNS else 1,
         turn_is_disputed=is_png,
-        is_bilevel=picture.mode == "1",
     )
 
 
