@@ -3,10 +3,12 @@
 import glob
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from segwright.datasets.case_folders import images_to_predict, is_case_folder
 from segwright.datasets.case_table import is_table, listed_images
+from segwright.datasets.class_folders import without_masks
 from segwright.datasets.layout import image_and_label_folders, organ_folder
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, nothing_in, split_channel
 from segwright.errors import Faults, InputError, some
@@ -22,12 +24,19 @@ log = logging.getLogger(__name__)
 
 
 def group_inputs(
-    inputs: Iterable[Path], channels: int, faults: Faults, *, volumes: bool = False, out: Path | None = None
+    inputs: Iterable[Path],
+    channels: int,
+    faults: Faults,
+    *,
+    volumes: bool = False,
+    out: Path | None = None,
+    channel_names: Sequence[str] = (),
 ) -> Cases:
     """For a model of that many channels. If it takes `volumes`, a folder of slices is one case, and otherwise many.
 
     What spoils only one case goes to `faults`. No folder of predictions within an input is one, nor is `out`.
     """
+    names = channel_names or [str(index) for index in range(channels)]
     files: list[Path] = []
     found: list[Cases] = []
     for path in headers_only(list(inputs)):
@@ -43,8 +52,10 @@ def group_inputs(
                 files.append(path)
             elif organ_folder(path) and not image_and_label_folders(path) and len(images := image_files(path)) == 1:
                 found.append({stem(path): (images[0],)})
+            elif is_case_folder(path, names) and (own := images_to_predict(path, names)):
+                found.append({stem(path): own})
             else:
-                entries, nested = _in_folder(path, volumes, out)
+                entries, nested = _in_folder(path, volumes, out, names, faults)
                 files += entries
                 found.append(nested)
     cases: Cases = {}
@@ -56,11 +67,14 @@ def group_inputs(
     return dict(sorted(cases.items()))
 
 
-def _in_folder(folder: Path, volumes: bool, out: Path | None) -> tuple[list[Path], Cases]:
-    """Its files and stacks, and the cases that are one image in a folder of their own, as in TotalSegmentator's."""
+def _in_folder(
+    folder: Path, volumes: bool, out: Path | None, channel_names: Sequence[str], faults: Faults
+) -> tuple[list[Path], Cases]:
+    """Its files and stacks, and the cases that have a folder of their own, as in BraTS and TotalSegmentator."""
     nested: Cases = {}
     files, others = image_files(folder), []
     is_flat = bool(files)
+    earlier_faults = len(faults)
     for inner in subfolders(folder):
         if (out and inner.resolve() == out.resolve()) or PART_OF_DATASET.fullmatch(inner.name):
             continue
@@ -68,10 +82,14 @@ def _in_folder(folder: Path, volumes: bool, out: Path | None) -> tuple[list[Path
             continue
         if volumes and is_stack(inner):
             files.append(inner)
-        elif len(images := image_files(inner)) == 1 and not is_flat:
-            nested[stem(inner)] = (images[0],)
-        elif images:
-            others.append(inner.name)
+            continue
+        with faults.noting():
+            if not is_flat and (own := images_to_predict(inner, channel_names)):
+                nested[stem(inner)] = own
+            elif image_files(inner):
+                others.append(inner.name)
+    if len(faults) > earlier_faults and not nested:
+        return files, nested
     if others and not files and not nested:
         raise InputError(f"{folder}: holds only folders of several images: {some(others)}. Give those as the inputs.")
     if not files and not nested:
@@ -141,7 +159,7 @@ def in_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]
         (folder, name, path)
         for folder in subfolders(root)
         if image_files(folder) or subfolders(folder)
-        for name, path in by_stem(entries_in(folder), faults).items()
+        for name, path in by_stem(without_masks(entries_in(folder)), faults).items()
     ]
     recurs = len({name for _, name, _ in found}) < len(found)
     named = {f"{folder.name}_{name}" if recurs else name: (folder, path) for folder, name, path in found}

@@ -11,6 +11,12 @@ from segwright.errors import Faults, InputError
 from segwright.inference.findings import ClassModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
+<<<<<<< Updated upstream
+=======
+from segwright.inference.recipe import OwnRecipe
+from segwright.storage.atomic import write_text
+from segwright.storage.text import read_text
+>>>>>>> Stashed changes
 from segwright.volumes.formats.names import image_files
 
 _SUFFIXES = {"4": "_xy", "8": "_txy", "16": "_txyz"}
@@ -31,10 +37,13 @@ class Listing:
         ]
         paths = [path for path in paths if path not in sorted_by_class]
         groups = [[path] for path in paths] if name and recipe.channels == 1 else [paths]  # their names may be alike
+        channel_names = recipe.data.channels if isinstance(recipe, OwnRecipe) else ()
         found = [
             case
             for group in groups
-            for case in group_inputs(group, recipe.channels, faults, volumes=recipe.takes_volumes, out=out).items()
+            for case in group_inputs(
+                group, recipe.channels, faults, volumes=recipe.takes_volumes, out=out, channel_names=channel_names
+            ).items()
         ]
         found += [case for path in sorted_by_class for case in in_class_folders(path, faults)[0].items()]
         if not name and (twice := [case for case, count in Counter(case for case, _ in found).items() if count > 1]):
