@@ -11,12 +11,7 @@ from segwright.errors import Faults, InputError
 from segwright.inference.findings import ClassModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-<<<<<<< Updated upstream
-=======
 from segwright.inference.recipe import OwnRecipe
-from segwright.storage.atomic import write_text
-from segwright.storage.text import read_text
->>>>>>> Stashed changes
 from segwright.volumes.formats.names import image_files
 
 _SUFFIXES = {"4": "_xy", "8": "_txy", "16": "_txyz"}
