@@ -251,9 +251,9 @@ def test_predict_saves_an_overlay_for_each_case(command, toy_run, toy_data, tmp_
     assert [command(*arguments).status for _ in range(2)] == [0, 0]
     pixels = segwright.read(tmp_path / "overlays/case0.png").array.reshape(3, -1).T
     assert all((pixels == colour).all(1).sum() > 300 for colour in ((230, 159, 0), (86, 180, 233)))
-    assert len(segwright.evaluate(tmp_path, toy_data)["cases"]) == len(list(tmp_path.glob("overlays/*"))) == 6
+    assert len(segwright.evaluate(tmp_path, toy_data)["cases"]) == len(list(tmp_path.glob("overlays/*.png"))) == 6
     toy.save(tmp_path / "overlays/case0.png", np.eye(3))
-    assert "is not an overlay" in command(*arguments).err
+    assert "case0.png: was edited" in command(*arguments).err
 
 
 def decoded(url):
