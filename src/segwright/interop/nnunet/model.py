@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from segwright.datasets.labels import LabelScheme
+from segwright.datasets.reading import FIRST_VERSION
 from segwright.engine.hardware import fastest_precision
 from segwright.errors import InputError, by, some
 from segwright.inference.components import keep_largest_of
@@ -43,6 +44,7 @@ class NnUNetRecipe:
     postprocessing: Sequence[Sequence[int]]
     trust_grid = True  # nnU-Net pairs channels by index
     own_network = None
+    reading = FIRST_VERSION  # nnU-Net takes values and rows as they are stored
 
     @property
     def channels(self) -> int:
