@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from segwright.config import Config
 from segwright.datasets.description import Description
 from segwright.datasets.marks import Marks
 from segwright.errors import InputError
@@ -38,6 +39,14 @@ class Origin:
     """From its own label values to those of the whole."""
 
 
+class NamedSplit(Config):
+    """A split of whole cases, by their names."""
+
+    train: tuple[str, ...]
+    validation: tuple[str, ...]
+    how: str
+
+
 @dataclass(frozen=True)
 class Dataset:
     root: Path
@@ -50,6 +59,10 @@ class Dataset:
     """That merging has put before its cases' names."""
     held_out: tuple[str, ...] = ()
     """The cases that validate, where the user has named them."""
+    by_patient: bool = False
+    """Whether the groups are patients that were found, and not the user's own."""
+    named_split: NamedSplit | None = None
+    """In place of any fold."""
 
 
 def require_plain(name: str, where: object) -> None:

@@ -1,5 +1,7 @@
 """Which cases train and which validate."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,7 +9,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from segwright.datasets.case import Case, Dataset
+from segwright.datasets.case import Case, Dataset, NamedSplit
 from segwright.datasets.chunks import Chunks, in_chunks, slab_of
 from segwright.datasets.masks import distinct
 from segwright.errors import InputError, some
@@ -21,6 +23,7 @@ FOLDS = 5
 _NNUNET_SEED = 12345
 _SAMPLE_OF_ALL = 5
 _MOST_EXTENTS = 255
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,10 @@ class Split:
     validation: tuple[Case, ...]
     how: str
 
-    def only(self, names: Collection[str]) -> "Split":
-        train, validation = (tuple(c for c in side if c.name in names) for side in (self.train, self.validation))
-        return Split(train, validation, self.how)
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        """Those of both sides, each once."""
+        return tuple(dict.fromkeys((*self.train, *self.validation)))
 
 
 class _Listed(BaseModel, defer_build=True):
@@ -79,6 +83,8 @@ def _all_but_a_few(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Spli
 
 
 def _whole_cases(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]) -> Split:
+    if dataset.named_split:
+        return _by_names(dataset, dataset.named_split)
     if dataset.parts and fold != "all":
         each = [_whole_cases(part, fold, cut) for part in dataset.parts]
         train, validation = (sum(sides, ()) for sides in zip(*((s.train, s.validation) for s in each), strict=True))
@@ -90,7 +96,8 @@ def _whole_cases(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]
     if dataset.held_out:
         _require_fold(fold, 1, "split that the configuration names")
         validation = tuple(dataset.cases[name] for name in dataset.held_out)
-        return Split(tuple(case for case in cases if case not in validation), validation, "as the configuration names")
+        train = tuple(case for case in cases if case not in validation)
+        return _noting_shared_patients(Split(train, validation, "as the configuration names"), dataset)
     if (dataset.root / "splits_final.json").exists():
         return _from_file(dataset, fold)
     if len(cases) == 1:
@@ -101,12 +108,50 @@ def _whole_cases(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]
     if len(groups) == 1:
         raise InputError(f"{dataset.root}: its table of cases has one group, so none can be held out. Use --fold all.")
     _require_fold(fold, min(FOLDS, len(groups)), "folds")
-    held_out = {groups[i] for i in np.array_split(_shuffled(len(groups)), FOLDS)[fold]}
+    held_out = fold_of(groups, fold)
+    how = f"fold {fold} by the groups in the table of cases" if dataset.groups else f"nnU-Net's fold {fold}"
+    if dataset.by_patient:
+        how = f"fold {fold}, by patient"
+        if len(groups) < FOLDS:  # one of so few may have most of the cases, so the default fold takes the smallest
+            sizes = Counter(group_of.values())
+            held_out = {sorted(groups, key=sizes.__getitem__)[fold]}
     return Split(
         tuple(case for case in cases if group_of[case.name] not in held_out),
         tuple(case for case in cases if group_of[case.name] in held_out),
-        f"fold {fold} by the groups in the table of cases" if dataset.groups else f"nnU-Net's fold {fold}",
+        how,
     )
+
+
+def fold_of(names: Collection[str], fold: int) -> set[str]:
+    """The fifth of the names that nnU-Net would hold out in that fold."""
+    ordered = sorted(names)
+    return {ordered[index] for index in np.array_split(_shuffled(len(ordered)), FOLDS)[fold]}
+
+
+def _by_names(dataset: Dataset, named: NamedSplit) -> Split:
+    train = tuple(dataset.cases[name] for name in named.train if name in dataset.cases)
+    validation = tuple(dataset.cases[name] for name in named.validation if name in dataset.cases)
+    return Split(train, validation, named.how)
+
+
+def _noting_shared_patients(given: Split, dataset: Dataset) -> Split:
+    """A split that the user gave, which says so if it has a group of cases on both sides."""
+    trained = {dataset.groups.get(case.name) for case in given.train} - {None}
+    shared = [case.name for case in given.validation if dataset.groups.get(case.name) in trained]
+    if not shared:
+        return given
+    owner = "patient" if dataset.by_patient else "group"
+    log.warning(
+        "The given split holds out %s, but other cases of the same %s train, which flatters the scores. Put all of a "
+        "%s's cases on one side, or give no split.",
+        some(shared),
+        owner,
+        owner,
+    )
+    how = (
+        f"{given.how}, where {len(shared)} validation case(s) have their {owner} in training, which flatters the scores"
+    )
+    return replace(given, how=how)
 
 
 def fold_count(dataset: Dataset) -> int:
@@ -143,9 +188,12 @@ def _from_file(dataset: Dataset, fold: int) -> Split:
     if not train or not validation:
         raise InputError(f"{path}: fold {fold} needs cases under both train and val. To hold none out, use --fold all.")
     how = f"fold {fold} of splits_final.json"
+    given = Split(tuple(dataset.cases[n] for n in train), tuple(dataset.cases[n] for n in validation), how)
     if shared := set(train) & set(validation):
-        how += f", where {len(shared)} validation case(s) also train, which flatters the scores"
-    return Split(tuple(dataset.cases[n] for n in train), tuple(dataset.cases[n] for n in validation), how)
+        return replace(
+            given, how=f"{how}, where {len(shared)} validation case(s) also train, which flatters the scores"
+        )
+    return _noting_shared_patients(given, dataset)
 
 
 def _in_slabs(case: Case, fold: int) -> Split:

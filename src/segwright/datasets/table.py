@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 import re
 import unicodedata
 from collections.abc import Callable, Collection
@@ -12,9 +11,6 @@ from pathlib import Path
 from segwright.errors import InputError, some
 from segwright.storage.text import MAX_BYTES, read_text
 from segwright.volumes.formats.names import stem
-
-_LIKE_GROUP = re.compile("(patient|subject)(_?id)?")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,11 +60,10 @@ def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYT
 
 def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
     """The `group` of each case. Empty if there is no such table or column."""
-    if not path.exists() or not (
-        table := read_table(path, lambda name: name == "group" or _LIKE_GROUP.fullmatch(name))
-    ):
+    table = read_table(path, lambda name: name == "group") if path.exists() else None
+    if table is None:
         return {}
-    if "group" in table.columns and "case" not in table.columns:
+    if "case" not in table.columns:
         raise InputError(f"{path}: has a group column but no column named case. Add one with the cases' names.")
     names = {n: name if name in cases else stem(Path(name)) for n, name in (table.column("case") or {}).items() if name}
     return groups_in(table, names, cases)
@@ -77,12 +72,6 @@ def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
 def groups_in(table: Table, names: dict[int, str], cases: Collection[str]) -> dict[str, str]:
     """`names` gives the case of each row."""
     if (cells := table.column("group")) is None:
-        if near := next(filter(_LIKE_GROUP.fullmatch, table.columns), None):
-            log.warning(
-                "%s has no group column. If its column %s keeps cases together, rename that column to group.",
-                table.path,
-                near,
-            )
         return {}
     groups: dict[str, str] = {}
     spellings: dict[str, str] = {}

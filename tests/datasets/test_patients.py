@@ -1,0 +1,132 @@
+"""No patient is on both sides of a split."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from segwright.datasets.case import Case, Dataset
+from segwright.datasets.description import Description
+from segwright.datasets.layout import find_dataset
+from segwright.datasets.patients import found_patients, with_patients, with_stored_patients
+from segwright.datasets.splits import fold_count, split
+
+
+def data_set(root, names):
+    cases = {name: Case(name, (root / "images" / f"{name}.png",), root / "labels" / f"{name}.png") for name in names}
+    return with_patients(Dataset(root, dict(sorted(cases.items())), Description(), {}), root)
+
+
+def patients(dataset):
+    return len(set(dataset.groups.values()))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "views"),
+    [
+        ("patient{n:03}_frame{v}", ("01", "12")),
+        ("sub-{n:02}_ses-{v}_T1w", (1, 2)),
+        ("sub-control{n}_ses-{v}", ("pre", "post")),
+        ("Image_{n:02}{v}", "LR"),
+        ("{v}_patient{n}", ("ED", "ES", "ct")),
+        ("{v}_{n:03}", ("left", "right")),
+        ("BraTS-GLI-{n:05}-{v}", ("000", "001")),
+        ("BM_GRAZ_HE_{n:04}_{v}", ("01_000", "01_001", "02_000")),
+        ("TCGA-A{n}-A13E-01Z-00-DX{v}", (1, 2)),
+        ("s{n:02}z{v}", ("001", "002")),
+        ("slice{v}_vol{n}", (1, 2, 3)),
+        ("case{n}_2021-03-0{v}", (1, 2)),
+        ("P{n}_202{v}0304", (1, 2)),
+        ("site{v[0]}_{v[0]}{n}_{v[1]}", ("1a", "1b")),
+        ("{h}_tile_{v}", (0, 1, 2)),
+        ("{w}_{v}", ("left", "right")),
+    ],
+)
+def test_names_show_their_patient(tmp_path, pattern, views):
+    words = ["ames", "bell", "cole", "dunn", "eddy", "ford", "gray"]
+    owners = {
+        pattern.format(n=n, v=view, w=word, h=f"{n * 2654435761 % 16**10:010x}a"): n
+        for n, word in enumerate(words, 1)
+        for view in views
+    }
+    dataset = data_set(tmp_path, owners)
+    assert patients(dataset) == len(words)
+    for fold in range(fold_count(dataset)):
+        found = split(dataset, fold, None)
+        assert {owners[case.name] for case in found.train}.isdisjoint(owners[case.name] for case in found.validation)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kinds"),
+    [
+        ("{k}_{n:03}", ("benign", "malignant", "normal")),
+        ("{k} ({n})", ("benign", "malignant")),
+        ("{k}_case{n}", ("benign", "malignant")),
+        ("class{k}_{n:03}", (0, 1, 2)),
+        ("site{k}_{n:03}", (1, 2, 3, 4)),
+        ("img_{k}_{n:03}", (2019, 2020, 2021)),
+        ("{k}_{n:03}", (1, 2)),
+        ("2021-0{k}-04_{n:03}", (1, 2, 3)),
+        ("BraTS{k}_Training_{n:03}", (20,)),
+        ("slice_{n:03}", ("",)),
+        ("tile_{k}_{n}", ("",)),
+        ("1.2.840.1136{k}.2.55.{n}", (1, 2, 3)),
+    ],
+)
+def test_names_that_show_no_patient_keep_the_folds_of_nnunet(tmp_path, pattern, kinds):
+    dataset = data_set(tmp_path, [pattern.format(k=kind, n=n) for kind in kinds for n in range(1, 9)])
+    assert split(dataset, 0, None).how == "nnU-Net's fold 0"
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("mr-acdc", 40), ("fundus-chase", 10), ("cells-mbm", 5), ("cells-dense", 2)]
+    + [(name, 0) for name in ("us-busi", "hippocampus", "endo-kvasir", "nuclei-dsb2018", "path-monuseg", "mr-atrium")],
+)
+def test_public_sets_have_their_published_patients(shared, name, count):
+    dataset = with_patients(find_dataset(shared / name), shared / name)
+    assert patients(dataset) == count
+    found = split(dataset, 0, None)
+    assert len(found.train) > 2 * len(found.validation)
+
+
+@pytest.mark.parametrize("header", ["case,patient", "File;Patient ID", "image_name,subject_id", "id,Participant"])
+def test_a_column_of_patients_groups_the_cases(tmp_path, header):
+    separator = ";" if ";" in header else ","
+    rows = [f"{name}.png{separator}{'AaBbC'[n]}" for n, name in enumerate("vwxyz")]
+    (tmp_path / "cases.csv").write_text("\n".join([header, *rows]))
+    assert data_set(tmp_path, "vwxyz").groups == {"v": "v", "w": "v", "x": "x", "y": "x", "z": "z"}
+
+
+def test_a_column_of_patients_goes_over_the_names(tmp_path):
+    names = [f"{n}_{side}" for n in range(4) for side in "LR"]
+    (tmp_path / "cases.csv").write_text("\n".join(["case,patient", *(f"{name},{name}" for name in names)]))
+    assert not data_set(tmp_path, names).groups
+
+
+def test_the_folders_of_listed_images_show_their_patient(tmp_path):
+    paths = {name: Path(tmp_path, f"Patient {n // 2}", f"{name}.png") for n, name in enumerate("abcdef")}
+    dataset = Dataset(tmp_path, {name: Case(name, (path,), path) for name, path in paths.items()}, Description(), {})
+    assert patients(with_patients(dataset, tmp_path)) == 3
+
+
+def test_one_patient_is_split_by_case_with_a_warning(tmp_path, caplog):
+    dataset = data_set(tmp_path, [f"patient1_slice{n}" for n in range(5)])
+    assert len(split(dataset, 0, None).validation) == 1
+    assert "all cases are of one patient" in caplog.text
+
+
+def test_a_given_split_that_parts_a_patient_is_kept_with_a_warning(tmp_path, caplog):
+    fold = {"train": ["patient1_a", "patient2_a"], "val": ["patient1_b", "patient3_a"]}
+    (tmp_path / "splits_final.json").write_text(json.dumps([fold]))
+    found = split(data_set(tmp_path, fold["train"] + fold["val"]), 0, None)
+    assert [case.name for case in found.validation] == fold["val"]
+    assert "1 validation case(s) have their patient in training" in found.how
+    assert "holds out patient1_b, but" in caplog.text
+
+
+def test_stored_groups_give_the_same_folds(tmp_path):
+    dataset = data_set(tmp_path, [f"patient{n}_frame{m}" for n in range(8) for m in range(2)])
+    plain = Dataset(tmp_path, dataset.cases, Description(), {})
+    assert split(with_stored_patients(plain, found_patients(dataset)), 1, None) == split(dataset, 1, None)
+    assert split(with_stored_patients(plain, {}), 1, None).how == "nnU-Net's fold 1"
