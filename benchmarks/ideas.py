@@ -93,7 +93,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
 
     task = Semantic(plan, data, seed, job.device)
     setup, total = task.setup(prepared.fingerprint.shares), steps * work_of(default, default.patch)
-    (phase,) = task.phases(setup, cached(work, prepared.split.train, source.reader, plan, data))
+    (phase,) = task.phases(setup, cached(work, prepared.source.split.train, source.reader, plan, data))
     small = rounded_up(tuple(2 * n // 3 for n in plan.patch), plan.network.divisor)
     each, early = work_of(plan, plan.patch), work_of(plan, small)
     first = int(total / 2 / early) if idea == "growing-patches" else 0

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import segwright
 from segwright import InputError, Volume
-from segwright.tasks.runs import final_scores, preparation
+from segwright.tasks.runs import final_scores
 
 
 def train(data, steps=60, **options):
@@ -91,14 +91,6 @@ def test_one_anisotropic_tiff_stack_is_split_in_space(data):
 def test_a_budget_too_short_to_start_in_still_gives_a_usable_model(data):
     train(toy.volumes(data), None, time=0.01)
     assert stored(data, "validation.json")["mean"]["dice"] > 0.6
-
-
-def test_cases_that_there_is_no_time_to_read_are_left_out_aloud(data, monkeypatch, caplog):
-    monkeypatch.setattr(preparation, "_SECONDS_ALWAYS_FOR_READING", 0)
-    train(toy.pictures(data, 12), None, time=0.001, settings=toy.TINY)
-    record = stored(data, "run.json")
-    assert (len(record["train"]), len(record["validation"])) == (3, 1)
-    assert "only 4 of the 12 cases" in caplog.text
 
 
 def test_fold_all_says_that_its_scores_flatter(data):

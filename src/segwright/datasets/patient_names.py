@@ -98,9 +98,7 @@ def _parts(name: str, random_words: Collection[str]) -> list[_Part]:
             continue
         for run in re.findall(r"\d+|\D+", word):
             before = parts[-1].text if parts else ""
-            if not run.isdecimal():
-                parts.append(_Part(run))
-            elif _COHORTS.fullmatch(before) and len(run) < _DIGITS_OF_A_SERIAL:
+            if not run.isdecimal() or (_COHORTS.fullmatch(before) and len(run) < _DIGITS_OF_A_SERIAL):
                 parts.append(_Part(run))
             else:
                 is_long = len(run) >= _DIGITS_OF_AN_IDENTIFIER

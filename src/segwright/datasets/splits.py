@@ -122,10 +122,10 @@ def _whole_cases(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]
     )
 
 
-def fold_of(names: Collection[str], fold: int) -> set[str]:
-    """The fifth of the names that nnU-Net would hold out in that fold."""
+def fold_of(names: Collection[str], fold: int, count: int = FOLDS) -> set[str]:
+    """The names that nnU-Net would hold out in that fold, of so many."""
     ordered = sorted(names)
-    return {ordered[index] for index in np.array_split(_shuffled(len(ordered)), FOLDS)[fold]}
+    return {ordered[index] for index in np.array_split(_shuffled(len(ordered)), count)[fold]}
 
 
 def _by_names(dataset: Dataset, named: NamedSplit) -> Split:

@@ -11,7 +11,10 @@ import torch
 from segwright.datasets.case import Case
 from segwright.datasets.description import name_key
 from segwright.datasets.images import with_channels
+from segwright.datasets.labels import LabelScheme
+from segwright.datasets.masks import distinct
 from segwright.datasets.task_names import TABLE_TASKS
+from segwright.errors import InputError
 from segwright.planning.frame import Frame
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import preprocess
@@ -43,24 +46,34 @@ class _Mapped:
 
 def cached(folder: Path, cases: Sequence[Case], reader: CaseReader, plan: Plan, data: DataProfile) -> list[Example]:
     """The cases as examples. Those that the folder lacks are preprocessed first."""
+    return list(each(lambda case: cached_example(folder, case, reader, plan, data), cases))
 
-    def example(case: Case) -> Example:
-        path = folder / f"{case.name}.arrays"
-        try:
-            image, classes, spots, display, marks = _open(path)
-        except (OSError, ValueError):  # absent, or cut short
-            _write(path, _arrays(case, reader, plan, data))
-            image, classes, spots, display, marks = _open(path)
-        table = spots[(slice(None),)].copy()
-        by_class = [table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])]
-        undrawn = data.labels.undrawn(case.drawn) if plan.partial_labels else None
-        spacing = plan.target_spacing
-        volumes = Volume.from_spacing(image, spacing), Volume.from_spacing(classes, spacing)
-        return Example(
-            case.name, *volumes, by_class, display[(slice(None),)].copy(), undrawn, marks[(slice(None),)].copy()
-        )
 
-    return list(each(example, cases))
+def is_cached(folder: Path, case: Case) -> bool:
+    return _path(folder, case).exists()
+
+
+def cached_example(folder: Path, case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> Example:
+    path = _path(folder, case)
+    try:
+        image, classes, spots, display, marks = _open(path)
+    except (OSError, ValueError):  # absent, or cut short
+        _write(path, _arrays(case, reader, plan, data))
+        image, classes, spots, display, marks = _open(path)
+    table = spots[(slice(None),)].copy()
+    return Example(
+        name=case.name,
+        image=Volume.from_spacing(image, plan.target_spacing),
+        classes=Volume.from_spacing(classes, plan.target_spacing),
+        spots=[table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])],
+        display=display[(slice(None),)].copy(),
+        undrawn=data.labels.undrawn(case.drawn) if plan.partial_labels else None,
+        marks=marks[(slice(None),)].copy(),
+    )
+
+
+def _path(folder: Path, case: Case) -> Path:
+    return folder / f"{case.name}.arrays"
 
 
 def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> list[Array]:
@@ -73,6 +86,7 @@ def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> li
         labels = frame.resize.nearest(frame.orientation.apply(label).read(frame.crop)[0])
         classes = np.sign(labels).astype(np.uint8)  # what does not count wraps round to the ignored index
     else:
+        _require_known_values(case, label, data.labels)
         labels = classes = frame.classes(label.holding(data.labels.to_classes(label.array)))
     if plan.soft_labels:
         alpha = torch.from_numpy(frame.orientation.apply(reader.as_saved(case)[1]).read(frame.crop).astype(np.float32))
@@ -84,6 +98,16 @@ def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> li
         marks = np.column_stack([indices, frame.to_network(own.ends).reshape(len(own), 2 * data.dims)])
     half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
     return [half, labels[None], _spots(classes), _display(half, frame, image.array.dtype), marks]
+
+
+def _require_known_values(case: Case, label: Volume, labels: LabelScheme) -> None:
+    """A run that `run.json` of format 1 describes was planned without the labels that it had no time to read."""
+    unknown = set(distinct(label.array)) - {*labels.values, labels.ignore}
+    if unknown:
+        raise InputError(
+            f"{case.label}: holds the value {min(unknown)}, for which this run's network has no output. "
+            "To learn it, train in another folder."
+        )
 
 
 def _display(values: Array, frame: Frame, stored: np.dtype[Any]) -> Array:

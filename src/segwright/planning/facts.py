@@ -77,6 +77,8 @@ class CaseFacts:
     task: Task = "semantic"
     marks: Marks | None = None
     thumbnail: Array | None = None
+    checksum: str | None = None
+    """Of the image's voxels."""
 
 
 def thumbnail(image: Volume, dims: int) -> Array:

@@ -2,14 +2,15 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from segwright.datasets.case import Dataset
+from segwright.datasets.case import Case, Dataset
 from segwright.datasets.description import Description
 from segwright.datasets.labels import LabelScheme, scheme_of, structures_of
+from segwright.datasets.reading import LATEST, Reading
 from segwright.datasets.smoothing import require_few
 from segwright.datasets.task_names import Task
 from segwright.errors import Faults, InputError, some
@@ -25,6 +26,12 @@ log = logging.getLogger(__name__)
 class Fingerprint:
     data: DataProfile
     cases: Sequence[CaseFacts]
+    unread: Sequence[Case] = ()
+    """The cases that a short budget left no time to measure. They hold no other class."""
+
+    @property
+    def all_cases(self) -> list[Case]:
+        return [*(facts.case for facts in self.cases), *self.unread]
 
     def spacing_of(self, case: CaseFacts) -> Array:
         return np.array(case.spacing if case.unit == self.data.unit == "mm" else self.data.assumed_spacing)
@@ -58,10 +65,17 @@ class Fingerprint:
         return self.cases[0].task
 
 
-def fingerprint(dataset: Dataset, cases: Sequence[CaseFacts], spacing: Sequence[float] | None) -> Fingerprint:
-    """`spacing` is the user's voxel size for files that state none."""
+def fingerprint(
+    dataset: Dataset,
+    cases: Sequence[CaseFacts],
+    spacing: Sequence[float] | None,
+    reading: Reading = LATEST,
+    unread: Mapping[Case, Collection[int]] | None = None,
+) -> Fingerprint:
+    """`spacing` is the user's voxel size for files that state none. `unread` has the label values of other cases."""
+    unread = unread or {}
     stated = [case.spacing for case in cases if case.unit == "mm"]
-    if spacing and len(stated) == len(cases):
+    if spacing and len(stated) == len(cases) and not unread:
         raise InputError(
             "spacing is for files that state no voxel size, and these all do. "
             "To choose the voxel size that the network works at, set target_spacing."
@@ -69,17 +83,19 @@ def fingerprint(dataset: Dataset, cases: Sequence[CaseFacts], spacing: Sequence[
     if not spacing and 0 < len(stated) < len(cases):
         silent = some(case.case.name for case in cases if case.unit != "mm")
         log.warning("No voxel size is stated for %s. The median of the others is assumed.", silent)
-    assumed = spacing or (np.median(stated, axis=0).tolist() if stated else [1.0] * len(cases[0].shape))
+    unitless = reading.aspect or [1.0] * len(cases[0].shape)
+    assumed = spacing or (np.median(stated, axis=0).tolist() if stated else unitless)
     data = DataProfile(
-        channels=_channel_names(cases, dataset.description),
+        channels=_channel_names(cases, dataset.description, reading),
         labels=scheme_of(_label_values(dataset, cases), dataset.description),
         unit="mm" if spacing or stated else "voxel",
         assumed_spacing=tuple(assumed),
+        reading=reading,
     )
-    _require_drawn_as_declared(dataset, data.labels, cases)
+    _require_drawn_as_declared(dataset, data.labels, {**unread, **{facts.case: facts.values for facts in cases}})
     ranges = np.array([case.ranges[: len(data.channels)] for case in cases])
     seen = Seen.of(Fingerprint(data, cases).spacings, ranges)
-    return Fingerprint(data.model_copy(update={"seen": seen}), cases)
+    return Fingerprint(data.model_copy(update={"seen": seen}), cases, list(unread))
 
 
 def with_like_channels(cases: Sequence[CaseFacts], faults: Faults) -> list[CaseFacts]:
@@ -102,25 +118,28 @@ def _channel_count(cases: Sequence[CaseFacts]) -> int:
     return Counter(case.channels for case in cases).most_common(1)[0][0]
 
 
-def _channel_names(cases: Sequence[CaseFacts], description: Description) -> tuple[str, ...]:
+def _channel_names(cases: Sequence[CaseFacts], description: Description, reading: Reading) -> tuple[str, ...]:
     count = _channel_count(cases)
     names = description.channel_names
     if len(names) > count and not any(case.is_grey for case in cases):
         log.warning("%s names %d channels, but the images have %d.", description.path, len(names), count)
-    return names if len(names) == count else tuple(map(str, range(count)))
+    if len(names) == count:
+        return names
+    stated = reading.channel_names if len(reading.channel_names) == count > 1 else [""] * count
+    return tuple(name or str(index) for index, name in enumerate(stated))
 
 
-def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, cases: Sequence[CaseFacts]) -> None:
+def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, values: Mapping[Case, Collection[int]]) -> None:
     path, faults = dataset.root / "annotated.json", Faults()
     lists = {case.drawn for case in dataset.cases.values()}
     known = structures_of(labels.values, dataset.description)
-    for name in dict.fromkeys(name for facts in cases for name in facts.case.drawn or ()):
+    for name in dict.fromkeys(name for case in values for name in case.drawn or ()):
         if name.lower() != "background" and not any(structure.is_among([name]) for structure in known):
             faults.append(f"{path}: '{name}' is not a class. Give some of {some((s.name for s in known), 12)}.")
-    for facts in cases if not faults else ():
-        drawn = {0, *(value for s in labels.structures if s.is_among(facts.case.drawn) for value in s.values)}
-        if extra := [s.name for s in labels.structures if set(s.values) & (facts.values.keys() - drawn)]:
-            faults.append(f"{facts.case.label}: holds {extra[0]}, which {path} does not list for it. Add it there.")
+    for case, held in values.items() if not faults else ():
+        drawn = {0, *(value for s in labels.structures if s.is_among(case.drawn) for value in s.values)}
+        if extra := [s.name for s in labels.structures if set(s.values) & (set(held) - drawn)]:
+            faults.append(f"{case.label}: holds {extra[0]}, which {path} does not list for it. Add it there.")
     if never := [s.name for s in known if lists and not any(map(s.is_among, lists))]:
         faults.append(f"{path}: no case has {some(never)} drawn, so it cannot be learnt. Remove it from dataset.json.")
     faults.refuse()

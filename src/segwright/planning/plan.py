@@ -9,6 +9,7 @@ from torch import nn
 from segwright.config import Config, Share
 from segwright.datasets.chunks import Chunks
 from segwright.datasets.labels import LabelScheme
+from segwright.datasets.reading import FIRST_VERSION, Reading
 from segwright.datasets.task_names import Task
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
@@ -41,6 +42,7 @@ from segwright.planning.decoder import NEEDS, Decoder
 from segwright.planning.likeness import Seen
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
+from segwright.planning.provenance import Provenance
 from segwright.planning.topology import rounded_up
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.maps import Maps
@@ -258,6 +260,8 @@ class DataProfile(Config):
     assumed_spacing: tuple[PositiveFloat, ...]
     """For images that state no voxel size, and for all images if `unit` is voxels."""
     seen: Seen | None = None
+    reading: Reading = FIRST_VERSION
+    provenance: Provenance | None = None
 
     @property
     def dims(self) -> int:

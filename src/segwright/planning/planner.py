@@ -134,7 +134,7 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
         f"well, with {'about ' if resources.speed else ''}{steps} steps."
     )
     samples = batch * settings.get("accumulate", 1)
-    passes = steps * samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.cases)
+    passes = steps * samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
     choose_augmentation(choices, fingerprint, spacing, patch, float(passes))
     choose_training(choices, fingerprint, steps)
     choose_most_dendrites(choices, resources.memory_bytes / memory)

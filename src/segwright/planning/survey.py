@@ -3,31 +3,39 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from segwright.datasets.case import Case
-from segwright.datasets.description import Description
+from segwright.datasets.description import Description, name_key
+from segwright.datasets.label_files import read_label_file
 from segwright.datasets.loading import read_case
 from segwright.datasets.marks import Marks, points_of
-from segwright.datasets.mattes import OPAQUE
+from segwright.datasets.masks import distinct, renumbered
+from segwright.datasets.mattes import OPAQUE, read_matte
 from segwright.datasets.objects import as_objects
 from segwright.datasets.painting import boxes_painted, points_painted
+from segwright.datasets.reading import LATEST, Reading
 from segwright.datasets.smoothing import require_classes, require_sharp
 from segwright.datasets.task_names import TABLE_TASKS, Task
 from segwright.errors import Faults
 from segwright.planning.facts import CaseFacts, measure, measure_objects, thumbnail
 from segwright.planning.fingerprint import with_like_channels
+from segwright.planning.provenance import voxel_checksum
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
 
 _KEPT_BYTES = 2**30
+_LEAST_CASES = 4
+_CASES_A_CLASS = 3
+_SHARE_IF_HOPELESS = 0.4
 _SECONDS_WORTH_A_THREAD = 0.02
 
 Item = TypeVar("Item")
@@ -46,6 +54,13 @@ class CaseReader:
         self._sound: set[Case] = set()
         self._marks: dict[Case, Marks] = {}
         self.task: Task = "semantic"
+        self.reading = LATEST
+
+    def read_as(self, reading: Reading) -> None:
+        """Read by these rules from now on."""
+        if reading != self.reading:
+            self.forget()
+        self.reading = reading
 
     @property
     def ignore(self) -> int | None:
@@ -61,17 +76,37 @@ class CaseReader:
         Marks are painted, and a matte is cut at one half.
         """
         image, label = self.as_saved(case, keep=keep)
+        image = self.reading.in_channel_order(image, case.images[0])
         if self._description.soft:
             return image, label.holding((label.array > OPAQUE / 2).view(np.uint8))
-        if case not in self._sound and not self._description.overlap and case.marks is None:
-            require = require_classes if self.task == "semantic" else require_sharp
-            require(label.array[0], self._description.values, case.label)
-            self._sound.add(case)
+        self._require_sound(case, label)
         if self.is_marked:
             return image, image.holding(self._painted(case, image, label.array[0])[None])
         if self.task == "instances":
             label = label.holding(as_objects(label.array[0], self._description.ignore, cut=bool(case.box))[None])
         return image, label
+
+    def label_values(self, case: Case) -> set[int]:
+        """The values that the label of `read` would hold, without decoding the image. All objects count as 1."""
+        if case.marks is not None:
+            classes = {name_key(name): values[0] for name, values in self._description.classes.items()}
+            return {classes.get(name_key(name), 1) for name in case.marks.names}
+        box = case.box if case.is_chunk else None
+        if self._description.soft:
+            return set(distinct(read_matte(case.label, box).array > OPAQUE / 2))
+        own = case.origin.description if case.origin else self._description
+        label = read_label_file(case.label, own, threshold=self._threshold, box=box)
+        if case.origin:
+            label = label.holding(renumbered(label.array, case.origin.values, case.label))
+        self._require_sound(case, label)
+        values = set(distinct(label.array))
+        return values if self.task == "semantic" else {int(value != 0) for value in values - {self.ignore}}
+
+    def _require_sound(self, case: Case, label: Volume) -> None:
+        if case not in self._sound and not self._description.overlap and case.marks is None:
+            require = require_classes if self.task == "semantic" else require_sharp
+            require(label.array[0], self._description.values, case.label)
+            self._sound.add(case)
 
     def marks(self, case: Case) -> Marks:
         """On the grid of its image, as that is read."""
@@ -100,22 +135,85 @@ class CaseReader:
         self._kept.clear()
 
 
-def survey(
-    cases: Sequence[Case], reader: CaseReader, dims: int, faults: Faults, *, deadline: float = math.inf, least: int = 0
-) -> list[CaseFacts]:
-    """Measures the first `least` cases, and the others in turn until the deadline. What is wrong goes to `faults`."""
+@dataclass(frozen=True)
+class Survey:
+    facts: list[CaseFacts]
+    """Of the cases whose images were read."""
+    unread: dict[Case, set[int]]
+    """The label values of each other case."""
+    seconds_a_case: float
 
-    def facts(index: int) -> CaseFacts | None:
+
+def survey(
+    cases: Sequence[Case],
+    reader: CaseReader,
+    dims: int,
+    faults: Faults,
+    *,
+    seconds: float = math.inf,
+    training: Collection[Case] = (),
+) -> Survey:
+    """Reads every label, and measures the cases in turn for those seconds. What is wrong goes to `faults`.
+
+    Whatever the time, the measured cases include a few of each class, from among the `training` cases where possible.
+    """
+    began = time.monotonic()
+
+    def facts(case: Case) -> CaseFacts | None:
         with faults.noting():
-            if index < least or time.monotonic() <= deadline:
-                case, (image, label) = cases[index], reader.read(cases[index], keep=True)
-                measured = measure_objects if reader.task == "instances" else partial(measure, ignore=reader.ignore)
-                found = measured(case, image, label, dims, len(cases))
-                found = replace(found, thumbnail=thumbnail(image, dims))
-                return replace(found, task=reader.task, marks=reader.marks(case) if reader.is_marked else None)
+            return _measured(case, reader, dims, len(cases))
         return None
 
-    return with_like_channels([case for case in each(facts, range(len(cases))) if case], faults)
+    def has_time(index: int) -> bool:
+        spent = time.monotonic() - began
+        if index < _LEAST_CASES or spent < _SHARE_IF_HOPELESS * seconds:
+            return True
+        return spent * len(cases) / index < seconds  # a sample is as good as most, so go on only to finish
+
+    measured: dict[Case, CaseFacts | None] = {}
+
+    def measure_in_time(index: int) -> None:
+        if has_time(index):
+            measured[cases[index]] = facts(cases[index])
+
+    def label_values(case: Case) -> set[int]:
+        with faults.noting():
+            return reader.label_values(case)
+        return set()
+
+    list(each(measure_in_time, range(len(cases))))
+    seconds_a_case = (time.monotonic() - began) / max(len(measured), 1)
+    rest = [case for case in cases if case not in measured]
+    unread = dict(zip(rest, each(label_values, rest), strict=True))
+    needed = _with_rare_classes([own for own in measured.values() if own], unread, set(training))
+    measured.update(zip(needed, each(facts, needed), strict=True))
+    found = [own for case in cases if (own := measured.get(case))]
+    unread = {case: values for case, values in unread.items() if case not in measured}
+    return Survey(with_like_channels(found, faults), unread, seconds_a_case)
+
+
+def _measured(case: Case, reader: CaseReader, dims: int, among: int) -> CaseFacts:
+    image, label = reader.read(case, keep=True)
+    measure_case = measure_objects if reader.task == "instances" else partial(measure, ignore=reader.ignore)
+    return replace(
+        measure_case(case, image, label, dims, among),
+        thumbnail=thumbnail(image, dims),
+        checksum=voxel_checksum(image, dims),
+        task=reader.task,
+        marks=reader.marks(case) if reader.is_marked else None,
+    )
+
+
+def _with_rare_classes(measured: Sequence[CaseFacts], unread: dict[Case, set[int]], training: set[Case]) -> list[Case]:
+    """The unread cases that give each label value a few measured training cases, and one validation case."""
+    counts = Counter((value, facts.case in training) for facts in measured for value in facts.values)
+    needed = []
+    for case, values in unread.items():
+        trains = case in training
+        if any(counts[value, trains] < (_CASES_A_CLASS if trains else 1) for value in values):
+            needed.append(case)
+            counts.update((value, trains) for value in values)
+    return needed
 
 
 def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:

@@ -66,7 +66,7 @@ def choose_labels(choices: Choices, fingerprint: Fingerprint) -> None:
     choices.choose("task", fingerprint.task, "As the labels show.")
     why = "The masks overlap, so each gets a sigmoid output." if labels.overlap else "A voxel has one class."
     choices.choose("overlap", labels.overlap, why)
-    partial = sum(labels.undrawn(facts.case.drawn).any() for facts in fingerprint.cases)
+    partial = sum(labels.undrawn(case.drawn).any() for case in fingerprint.all_cases)
     why = (
         f"{partial} labels leave classes out. Those may lie in their background."
         if partial

@@ -1,6 +1,6 @@
 """The plug-in that saves pictures of the batches that methods have mixed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin
 from segwright.reports.drawing import fitted, save_picture, sheet, size_for, to_bytes
+from segwright.sampling.patches import Example
 from segwright.volumes.box import Array
 
 _SIDE, _ROWS = 128, 4
@@ -18,11 +19,9 @@ class Previews(Plugin):
 
     name = "previews"
 
-    def __init__(
-        self, epochs: Mapping[str, int], epoch: int, displays: Mapping[str, Array | None], folder: Path
-    ) -> None:
+    def __init__(self, epochs: Mapping[str, int], epoch: int, examples: Sequence[Example], folder: Path) -> None:
         super().__init__()
-        self._epochs, self._epoch, self._displays, self._folder = epochs, epoch, displays, folder
+        self._epochs, self._epoch, self._examples, self._folder = epochs, epoch, examples, folder
 
     def before_step(self, loop: Loop) -> None:
         (done, into), phase = divmod(loop.step, self._epoch), loop.active_phases()[-1]
@@ -31,7 +30,8 @@ class Previews(Plugin):
             rows = zip(
                 batch.cases[:_ROWS], batch.inputs["image"], batch.extras[name][0][1].inputs["image"], strict=False
             )
-            pictures = [self._pair(plain, mixed, self._displays[case]) for case, plain, mixed in rows]
+            displays = {example.name: example.display for example in self._examples}
+            pictures = [self._pair(plain, mixed, displays[case]) for case, plain, mixed in rows]
             save_picture(self._folder / f"{name}-{loop.step:06d}.png", sheet(pictures, ["input", name]))
 
     @staticmethod

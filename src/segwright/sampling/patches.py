@@ -1,7 +1,9 @@
 """A stream of augmented patches from preprocessed cases."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +38,20 @@ class Example:
     """A row for each point, box or whole image: its class's index, its low corner and its high one."""
 
 
+class DerivedExamples(Sequence[Example]):
+    """A function of a list of examples, which is applied again whenever that list has grown."""
+
+    def __init__(self, source: Sequence[Example], derive: Callable[[Sequence[Example]], Sequence[Example]]) -> None:
+        self._source = source
+        self._derived = lru_cache(1)(lambda length: derive(source[:length]))
+
+    def __len__(self) -> int:
+        return len(self._derived(len(self._source)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._derived(len(self._source))[index]
+
+
 @dataclass(frozen=True)
 class _Draw:
     example: Example
@@ -48,6 +64,7 @@ class _Draw:
 @dataclass(frozen=True, kw_only=True)
 class PatchStream:
     examples: Sequence[Example]
+    """It may grow from step to step."""
     patch: Shape
     samples: int
     foreground_share: float

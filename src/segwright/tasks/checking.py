@@ -13,6 +13,8 @@ from segwright.datasets.chunks import in_chunks
 from segwright.datasets.description import name_key
 from segwright.datasets.masks import value_name
 from segwright.datasets.overlap import OverlapFound
+from segwright.datasets.patients import with_patients
+from segwright.datasets.reading import choose_reading
 from segwright.datasets.splits import split
 from segwright.errors import Faults
 from segwright.planning.choices import per_axis
@@ -56,16 +58,21 @@ def check(
 
 def _read_all(data: Sequence[Path], given: Given, faults: Faults) -> dict[str, Any] | None:
     opened = open_data(data, given.settings, faults, given.files, keep=False)
-    dataset, reader, cases = opened.dataset, opened.reader, list(opened.dataset.cases.values())
+    dataset = with_patients(opened.dataset, data[0])
+    reader = opened.reader
+    cases = list(dataset.cases.values())
+    spacing = per_axis(given.settings, opened.dims).get("spacing")
+    reader.read_as(choose_reading(cases, dataset.description, reader.task, faults, has_spacing=bool(spacing)))
     if not faults:
         with faults.noting():
             split(dataset, 0 if len(cases) > 1 else "all", lambda case: reader.read(case)[1], opened.chunks)
     if opened.chunks.enabled:
         cases = list(in_chunks(cases, opened.chunks, training=False))
         log.info("Large cases are read in chunks, and %d of those are checked, each as a case.", len(cases))
-    if not (facts := survey(cases, reader, opened.dims, faults)):
+    facts = survey(cases, reader, opened.dims, faults).facts
+    if not facts:
         return None
-    measured = fingerprint(dataset, facts, per_axis(given.settings, opened.dims).get("spacing"))
+    measured = fingerprint(dataset, facts, spacing, reader.reading)
     warn_of_mistakes(dataset, measured)
     return _summary(measured)
 

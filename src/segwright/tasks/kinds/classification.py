@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 
 import numpy as np
@@ -14,7 +15,7 @@ from segwright.losses.marks import class_cross_entropy, single
 from segwright.methods.own_parts import as_terms
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch, Target
-from segwright.sampling.patches import Example, PatchStream
+from segwright.sampling.patches import DerivedExamples, Example, PatchStream
 from segwright.sampling.targets import TargetMaker, Warp
 from segwright.sampling.transfer import sent
 from segwright.tasks.kinds.patch_task import PatchTask
@@ -47,10 +48,14 @@ class Classify(PatchTask):
         return output.reshape(len(output), -1, *[1] * self.data.dims)
 
     def _training(self, examples: Sequence[Example], purpose: str) -> PatchStream:
-        return super()._training(balanced(examples, self.plan.class_balance), purpose)
+        return super()._training(DerivedExamples(examples, partial(balanced, power=self.plan.class_balance)), purpose)
 
     def _stream(self, examples: Sequence[Example], augmentation: Augmentation, purpose: str) -> PatchStream:
-        return super()._stream([replace(example, spots=()) for example in examples], augmentation, purpose)
+        return super()._stream(DerivedExamples(examples, _without_spots), augmentation, purpose)
+
+
+def _without_spots(examples: Sequence[Example]) -> list[Example]:
+    return [replace(example, spots=()) for example in examples]
 
 
 def balanced(examples: Sequence[Example], power: float) -> list[Example]:

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from segwright.engine.budget import Budget, Pace, by_clock, by_steps
 from segwright.engine.loop import Loop
@@ -14,7 +15,7 @@ from segwright.inference.building import own_model
 from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path
 from segwright.methods.protocols import Setup
-from segwright.planning.cache import cached
+from segwright.planning.cache import cached, cached_example, is_cached
 from segwright.reports.previews import Previews
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
@@ -26,6 +27,8 @@ from segwright.tasks.kinds.instances import Instances
 from segwright.tasks.kinds.patch_task import PatchTask
 from segwright.tasks.kinds.semantic import Semantic
 from segwright.tasks.runs.final_scores import Scoring, plan_scoring
+from segwright.tasks.runs.loader import Loader
+from segwright.tasks.runs.preparation import in_reading_order
 from segwright.tasks.runs.run import Run
 from segwright.tasks.runs.run_report import report_seconds, report_unfinished
 from segwright.tasks.runs.sitting import Sitting
@@ -49,17 +52,28 @@ log = logging.getLogger(__name__)
 class Fitted:
     model: Model
     warnings: Sequence[str]
-    """The diagnosis's that still hold."""
+    """Of cases that were left out, and the diagnosis's that still hold."""
     scoring: Scoring
 
 
-def examples_of(run: Run) -> tuple[list[Example], list[Example]]:
-    """For training, and for validation on patches. Those that the cache lacks are preprocessed."""
-    folder, plan, data = run.folder, run.plan, run.record.data
-    sample = run.split.validation[: plan.validation.batches * plan.batch]  # patch validation would reach no others
-    examples, held_out = (cached(folder.cache, cases, run.reader, plan, data) for cases in (run.split.train, sample))
+def _examples_of(run: Run) -> tuple[list[Example], list[Example], Loader]:
+    """The first training examples, those for validation on patches, and the plug-in that adds the other cases."""
+    folder, plan, data, ranks = run.folder.cache, run.plan, run.record.data, run.job.ranks
+    read_first = set(run.record.read_first or (case.name for case in run.split.cases))
+    ready = [
+        case for case in run.split.train if case.name in read_first or run.job.budget.steps or is_cached(folder, case)
+    ]
+    validation = [case for case in run.split.validation if case.name in read_first]
+    validation = validation[: plan.validation.batches * plan.batch]  # patch validation would reach no others
+    examples = cached(folder, ready, run.reader, plan, data)
+    held_out = cached(folder, validation, run.reader, plan, data)
     run.reader.forget()
-    return examples, held_out
+
+    not_ready = set(run.split.train) - set(ready)
+    waiting = [case for case in in_reading_order(run.split) if case in not_ready]
+    waiting = list(dict.fromkeys(waiting[ranks.rank :: ranks.world] + waiting))  # each rank fills the cache for all
+    load = partial(cached_example, folder, reader=run.reader, plan=plan, data=data)
+    return examples, held_out, Loader(examples, waiting, load, run.deadline)
 
 
 def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
@@ -69,14 +83,15 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
         raise InputError(
             f"A batch of {plan.batch} cannot be shared among {ranks.world} ranks. Start fewer, or set a larger one."
         )
-    examples, held_out = examples_of(run)
+    examples, held_out, loader = _examples_of(run)
     task = _TASKS[plan.task](plan, data, job.seed, job.device, job.own.resolved(plan.custom), bool(job.budget.seconds))
-    setup = task.setup(run.record.class_shares, math.ceil(len(examples) / (plan.batch * plan.accumulate)))
+    setup = task.setup(run.record.class_shares, math.ceil(len(run.split.train) / (plan.batch * plan.accumulate)))
     if job.init and not latest:
         _start_from_model(run, setup)
     about = run.record.model_dump(mode="json", include={"release", "task", "plan", "data"})
-    diagnosis = task.diagnosis(setup, examples, held_out)
-    plugins = [*task.measuring(setup, examples, held_out), diagnosis, *setup.plugins]
+    first = tuple(examples)  # what is measured or drawn at intervals must be the same patches each time
+    diagnosis = task.diagnosis(setup, first, held_out)
+    plugins = [loader, *task.measuring(setup, first, held_out), diagnosis, *setup.plugins]
     plugins += _pictures(run, task, setup, examples, held_out) if ranks.writes else []
     sitting = Sitting(
         setup.network,
@@ -111,12 +126,14 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
     scoring = plan_scoring(run, held_out, run.deadline - report_seconds(run, held_out))
     sitting.run(_pace(job.budget, loop, scoring, setup.closing_steps), cut_short)
     loop.finish()
+    for warning in loader.warnings:
+        log.warning("%s", warning)
     final = saver.save_model(loop, "final") if ranks.writes else saver.model(loop)
     if ranks.writes and (cells := plan.restructured(loop.structure).cells).down:
         write_text(folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
         if plan.search.enabled:
             log.info("%s", f"To train these cells on other data, give --config {folder.architecture}")
-    return Fitted(own_model(final, job.device, task.own.network), diagnosis.warnings, scoring)
+    return Fitted(own_model(final, job.device, task.own.network), [*loader.warnings, *diagnosis.warnings], scoring)
 
 
 def _start_from_model(run: Run, setup: Setup) -> None:
@@ -129,9 +146,9 @@ def _pictures(
     run: Run, task: PatchTask, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]
 ) -> list[Plugin]:
     config, folder = run.plan.pictures, run.folder.pictures
-    plugins: list[Plugin] = [Previews(setup.previews, setup.epoch, {e.name: e.display for e in examples}, folder)]
+    plugins: list[Plugin] = [Previews(setup.previews, setup.epoch, examples, folder)]
     if run.plan.tensorboard.enabled or config.enabled or config.every or config.notebook:
-        plugins.append(task.pictures(setup, examples, held_out, folder))
+        plugins.append(task.pictures(setup, tuple(examples), held_out, folder))
     return plugins
 
 

@@ -3,14 +3,17 @@
 import logging
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from segwright.datasets.case import Case
+from segwright.datasets.case import Case, NamedSplit
 from segwright.datasets.chunks import Chunks
 from segwright.datasets.overlap import OverlapFound
+from segwright.datasets.patients import found_patients, with_patients, with_stored_patients
+from segwright.datasets.reading import choose_reading
 from segwright.datasets.splits import Split, split
 from segwright.datasets.task_names import TABLE_TASKS
 from segwright.engine.budget import LEAST_STEPS
@@ -24,18 +27,24 @@ from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import is_unedited, write_plan
 from segwright.planning.planner import Planned, Resources, make_plan, memory_of
+from segwright.planning.provenance import KnownImage, Provenance
 from segwright.planning.settings import Settings, as_tree
 from segwright.planning.speed import Speed
-from segwright.planning.survey import survey
+from segwright.planning.survey import Survey, survey
+from segwright.pretraining.fine_tuning import PretrainedStart
 from segwright.randomness import generator
 from segwright.tasks.opening import Opened, open_data
+from segwright.tasks.runs.checksums import Checksums
+from segwright.tasks.runs.earlier_images import provenance_of_start
 from segwright.tasks.runs.final_scores import SHARE_OF_TIME
 from segwright.tasks.runs.job import Job
-from segwright.tasks.runs.starting import start_of
+from segwright.tasks.runs.leaks import known_image, provenance_of, without_copies, without_seen
+from segwright.tasks.runs.loader import LEAST_SHARE
+from segwright.tasks.runs.starting import Start, start_of
 
 _SHARE_FOR_READING = 0.15
 _SECONDS_ALWAYS_FOR_READING = 3.0
-_LEAST_CASES = 4
+_LEAST_CHUNKS = 4
 _SECONDS_A_CHUNK, _STEPS_A_CHUNK = 10, 50
 _FEW_FOR_NNUNET = 2000
 _MARGIN = 1.5  # for the final scores, and for a machine that is slower next time
@@ -46,74 +55,133 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Source(Opened):
     split: Split
+    checksums: Checksums
 
 
 @dataclass(frozen=True)
 class Prepared:
     source: Source
-    split: Split
-    """Without the cases that there was no time to read."""
     fingerprint: Fingerprint
     planned: Planned
 
 
-def open_source(job: Job, known: Settings | None = None) -> Source:
-    """Refuses, with all the faults that names and headers show. `known` is what the data has shown, if anything."""
+def open_source(job: Job, known: Settings | None = None, patients: Mapping[str, str] | None = None) -> Source:
+    """Refuses, with all the faults that names and headers show.
+
+    `known` is what the data has shown, if anything. `patients` are the groups of a run that has begun.
+    """
     faults, given = Faults(), {key: value for key, value in job.settings.items() if value is not None}
     affordable = job.budget.amount / (_STEPS_A_CHUNK if job.budget.steps else _SECONDS_A_CHUNK)
-    settings = {"chunks.most": min(max(round(affordable), _LEAST_CASES), Chunks().most)} | given | (known or {})
+    settings = {"chunks.most": min(max(round(affordable), _LEAST_CHUNKS), Chunks().most)} | given | (known or {})
     try:
         opened = open_data(job.data, settings, faults, job.given.files)
         faults.refuse()
-        holds_back = bool(given.get("dendrites.enabled"))
-        cases = split(
-            opened.dataset, job.fold, lambda case: opened.reader.read(case)[1], opened.chunks, holds_back=holds_back
-        )
+        if patients is None:
+            dataset = with_patients(opened.dataset, job.data[0])
+        else:
+            dataset = with_stored_patients(opened.dataset, patients)
+        opened = replace(opened, dataset=dataset)
+        return Source(**vars(opened), split=_split(job, opened), checksums=Checksums())
     except OverlapFound:
-        return open_source(job, {"overlap": True})
-    return Source(**vars(opened), split=cases)
+        return open_source(job, {"overlap": True}, patients)
+
+
+def with_named_split(job: Job, source: Source, named: NamedSplit | None) -> Source:
+    if named is None:
+        return source
+    source = replace(source, dataset=replace(source.dataset, named_split=named))
+    return replace(source, split=_split(job, source))
+
+
+def _split(job: Job, opened: Opened) -> Split:
+    holds_back = bool(job.settings.get("dendrites.enabled")) and not opened.dataset.named_split
+    return split(
+        opened.dataset, job.fold, lambda case: opened.reader.read(case)[1], opened.chunks, holds_back=holds_back
+    )
 
 
 def prepare(job: Job, source: Source) -> Prepared:
     try:
         return _prepare(job, source)
     except OverlapFound:
-        return _prepare(job, open_source(job, {"overlap": True}))
+        return _prepare(job, open_source(job, {"overlap": True}, found_patients(source.dataset)))
 
 
 def _prepare(job: Job, source: Source) -> Prepared:
-    settings, cases = per_axis(job.settings, source.dims), _in_reading_order(source.split)
-    began, faults = time.monotonic(), Faults()
-    allowed = max(_SHARE_FOR_READING * (job.deadline - began), _SECONDS_ALWAYS_FOR_READING)
-    facts = survey(cases, source.reader, source.dims, faults, deadline=began + allowed, least=_LEAST_CASES)
+    settings = per_axis(job.settings, source.dims)
+    start = start_of(job) if job.init else None
+    faults = Faults()
+    reading = choose_reading(
+        source.split.cases,
+        source.dataset.description,
+        source.reader.task,
+        faults,
+        has_spacing=bool(settings.get("spacing")),
+    )
     faults.refuse()
-    reading_seconds = time.monotonic() - began
-    if len(facts) < len(cases):
-        log.warning(
-            "The time allows reading only %d of the %d cases, and the others are left out. "
-            "A new run with about %.0f min or more would use them all.",
-            *(len(facts), len(cases), reading_seconds * len(cases) / len(facts) / _SHARE_FOR_READING / 60 + 1),
-        )
-    measured = fingerprint(source.dataset, facts, settings.get("spacing"))
-    used = source.split.only({case.case.name for case in facts})
-    _require_something_to_learn(measured, used)
+    source.reader.read_as(reading)
+    source, surveyed, provenance = _survey_without_leaks(job, source, start)
+    measured = fingerprint(source.dataset, surveyed.facts, settings.get("spacing"), reading, surveyed.unread)
+    measured = replace(measured, data=measured.data.model_copy(update={"provenance": provenance}))
+    _require_something_to_learn(measured, source.split)
     warn_of_mistakes(source.dataset, measured)
 
-    precision, compiles = fastest_precision(job.device), job.device.type == "cuda" and can_compile(job.device)
-    resources = Resources(
-        memory_of(job.device), precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world
-    )
-    if job.budget.seconds:
-        speed = Speed(convolution_rate(job.device, settings.get("precision", precision)) * job.ranks.world)
-        # Preprocessing is still to come, and takes about half as long as reading did.
-        left = job.deadline - time.monotonic() - reading_seconds / 2
-        resources = replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)
     chunks = {"chunks.enabled": True, "chunks.most": source.chunks.most} if source.chunks.enabled else {}
-    planned = (start_of(job).plan if job.init else make_plan)(measured, resources, chunks | settings)
+    resources = _resources(job, settings, surveyed)
+    planned = (start.plan if start else make_plan)(measured, resources, chunks | settings)
     planned.reasons.update(dict.fromkeys(chunks.keys() - settings.keys(), ""))
     _require_that_methods_fit(job, planned)
     _warn_of_a_poor_fit(job, planned)
-    return Prepared(source, used, measured, planned)
+    return Prepared(source, measured, planned)
+
+
+def _survey_without_leaks(
+    job: Job, source: Source, start: Start | PretrainedStart | None
+) -> tuple[Source, Survey, Provenance]:
+    """Reads the cases, and changes the split if the model would have trained on an image that it holds out."""
+    earlier = provenance_of_start(start, source, source.split, source.checksums)
+    surveyed = _survey(job, source)
+    images = _known_images(source, surveyed)
+    source = with_named_split(job, source, without_seen(job, source.dataset, source.split, images, earlier))
+    if source.dataset.named_split and any(case.box for case in images):  # the cases are now cut otherwise
+        surveyed = _survey(job, source)
+        images = _known_images(source, surveyed)
+    source = with_named_split(job, source, without_copies(source.split, images))
+    if not earlier.is_complete and job.fold != "all":
+        how = f"{source.split.how}; the starting model does not record its training cases, and may have seen these"
+        source = replace(source, split=replace(source.split, how=how))
+    return source, surveyed, provenance_of(source.split, images, earlier)
+
+
+def _survey(job: Job, source: Source) -> Survey:
+    faults = Faults()
+    seconds = max(_SHARE_FOR_READING * (job.deadline - time.monotonic()), _SECONDS_ALWAYS_FOR_READING)
+    cases = in_reading_order(source.split)
+    surveyed = survey(cases, source.reader, source.dims, faults, seconds=seconds, training=source.split.train)
+    faults.refuse()
+    return surveyed
+
+
+def _known_images(source: Source, surveyed: Survey) -> dict[Case, KnownImage]:
+    of_voxels = {facts.case: facts.checksum for facts in surveyed.facts}
+    cases = source.split.cases
+    source.checksums.of_files(case.images[0] for case in cases if not case.is_chunk)  # all at once, in threads
+    return {case: known_image(case, source.checksums, of_voxels.get(case)) for case in cases}
+
+
+def _resources(job: Job, settings: Settings, surveyed: Survey) -> Resources:
+    precision = fastest_precision(job.device)
+    compiles = job.device.type == "cuda" and can_compile(job.device)
+    resources = Resources(
+        memory_of(job.device), precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world
+    )
+    if not job.budget.seconds:
+        return resources
+    speed = Speed(convolution_rate(job.device, settings.get("precision", precision)) * job.ranks.world)
+    # Preprocessing a case that has been read takes about half as long as measuring it did.
+    left = job.deadline - time.monotonic() - surveyed.seconds_a_case * len(surveyed.facts) / 2
+    left -= min(surveyed.seconds_a_case * len(surveyed.unread), LEAST_SHARE * left)
+    return replace(resources, seconds=left * (1 - SHARE_OF_TIME), speed=speed)
 
 
 def require_room(job: Job, planned: Planned) -> None:
@@ -163,7 +231,7 @@ def plan_to_file(job: Job, path: Path) -> None:
     if path.is_file() and not is_unedited(path):
         raise InputError(f"{path}: exists, and holds text that would be lost. Choose another name, or delete it.")
     prepared = prepare(job, open_source(job))
-    announce(job, prepared.split, prepared.planned.plan, prepared.fingerprint.data)
+    announce(job, prepared.source.split, prepared.planned.plan, prepared.fingerprint.data)
     write_plan(path, prepared.planned.plan, prepared.planned.reasons)
 
 
@@ -202,7 +270,7 @@ def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
     )
 
 
-def _in_reading_order(cases: Split) -> list[Case]:
+def in_reading_order(cases: Split) -> list[Case]:
     """Shuffled, with both sides of the split spread evenly, so that any first part is a fair sample."""
     places: dict[Case, float] = {}
     for side in (cases.train, cases.validation):

@@ -1,12 +1,10 @@
 """A run on disk: where its parts lie, who may write to it, and whether a command continues it."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,8 @@ from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
 
 from segwright.config import Config
-from segwright.datasets.case import Case, Dataset
-from segwright.datasets.splits import Fold, Split
+from segwright.datasets.case import NamedSplit
+from segwright.datasets.splits import Fold
 from segwright.datasets.task_names import Task
 from segwright.errors import InputError, some
 from segwright.metrics.scores import FORMAT as SCORES_FORMAT
@@ -28,16 +26,15 @@ from segwright.storage.atomic import make_folder, remove_leftovers, write_text
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
 from segwright.tasks.runs.job import Job
-from segwright.volumes.formats import files_of, sample_mark
-from segwright.volumes.formats.names import container
 
-FORMAT = 1
+FORMAT = 2
 _ANOTHER = "To start afresh, give another folder."
 
 
 class RunRecord(Config):
     """`run.json`: what the run is. It is written once, before the first step."""
 
+    format: int = FORMAT
     release: str
     task: Task
     data_folder: str
@@ -46,6 +43,12 @@ class RunRecord(Config):
     split: str
     train: tuple[str, ...]
     validation: tuple[str, ...]
+    patients: dict[str, str] = Field(default_factory=dict)
+    """The group of each case, where patients were found."""
+    named_split: NamedSplit | None = None
+    """Set where the fold had to be changed, so that nothing held out has trained."""
+    read_first: tuple[str, ...] | None = None
+    """The cases that training began with, if a short budget left the others to join later."""
     seed: int
     settings: dict[str, Any]
     plan: Plan
@@ -55,6 +58,12 @@ class RunRecord(Config):
     reasons: dict[str, str] = Field(default_factory=dict)
     warnings: tuple[tuple[str, str], ...] = ()
     """From the checks on the data: each in full, and without any name."""
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether no scored case has trained."""
+        sides = self.named_split or self
+        return set(sides.train).isdisjoint(sides.validation)
 
     @property
     def reading(self) -> Settings:
@@ -148,7 +157,7 @@ class RunFolder:
         stored = read_json(self.record)
         if not isinstance(stored, dict) or "data_digest" not in stored:
             raise InputError(f"{self.record}: is not the record of a Segwright run. {_ANOTHER}")
-        require_format(self.record, stored.pop("format", None), FORMAT)
+        require_format(self.record, stored.get("format"), FORMAT)
         try:
             return RunRecord.model_validate(stored)
         except ValidationError as error:
@@ -159,9 +168,17 @@ class RunFolder:
         require_format(self.scores, stored.get("format"), SCORES_FORMAT)
         return stored
 
-    def reading(self) -> Settings:
-        """How a run that has saved something reads its data."""
-        return self.read_record().reading if self.record.exists() and any(self.root.glob("checkpoints/*")) else {}
+    def begun(self) -> RunRecord | None:
+        """The record of a run that has saved something, and so is bound to its data and its split."""
+        return self.read_record() if self.record.exists() and any(self.root.glob("checkpoints/*")) else None
+
+    def patients(self) -> dict[str, str] | None:
+        """The groups that a run, or a cross-validation, began with."""
+        record = self.begun() or RunFolder(self.root / "fold_0").begun()
+        return record.patients if record else None
+
+    def write_record(self, record: RunRecord) -> None:
+        write_text(self.record, json.dumps(record.model_dump(mode="json"), indent=1) + "\n")
 
     def require_free(self, job: Job) -> None:
         """For a new run. One that died before its first checkpoint may be replaced; other people's files may not."""
@@ -185,11 +202,11 @@ class RunFolder:
     def begin(self, job: Job, record: RunRecord) -> None:
         if self.cache.exists():
             shutil.rmtree(self.cache)
-        write_text(self.record, json.dumps({"format": FORMAT, **record.model_dump(mode="json")}, indent=1) + "\n")
+        self.write_record(record)
         if not self._is_config(job):
             write_plan(self.plan, record.plan, record.reasons)
 
-    def require_same(self, job: Job, record: RunRecord, dataset: Dataset, split: Split) -> None:
+    def require_same(self, job: Job, record: RunRecord, data_digest: str) -> None:
         """Refuses to go on with anything but what the run began with."""
         self._require_unedited_plan(record)
         for name, then, now in (("fold", record.fold, job.fold), ("seed", record.seed, job.seed)):
@@ -210,7 +227,7 @@ class RunFolder:
                 f"{self.root}: holds a run with other settings: {listed}. "
                 f"To continue it, give the same ones. {_ANOTHER}"
             )
-        if record.data_digest != digest(dataset, split, {*record.train, *record.validation}, record.plan):
+        if record.data_digest != data_digest:
             raise InputError(
                 f"{self.root}: holds a run on other data: the cases, their split or their files differ from those in "
                 f"{record.data_folder} when it began. {_ANOTHER}"
@@ -225,34 +242,6 @@ class RunFolder:
                 f"{self.plan}: was edited ({some(sorted(changed))}), but a run keeps the plan that it began with. "
                 f"To train with it, give it to --config, with another folder."
             )
-
-
-def digest(dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
-    """Of the split, the label names and the contents of the used cases' files. Moving the data does not change it.
-
-    Files that are read in chunks are only sampled.
-    """
-    described = dataset.description
-
-    def files(case: Case) -> list[Path]:
-        return [*case.images, *case.masks, *filter(None, [described.valid.get(case.label)])]
-
-    parts: list[object] = [described.channel_names, described.classes, described.paint, described.ignore]
-    parts += [[case.name for case in side] for side in (split.train, split.validation)]
-    cases = [case for case in (*split.train, *split.validation) if case.name in used]
-    if plan.partial_labels:
-        parts.append([case.drawn for case in cases])
-    parts += [[case.marks.names, case.marks.ends.tolist()] for case in cases if case.marks is not None]
-    if described.named:
-        parts.append(described.named)
-    sampled = dict.fromkeys((p, n >= len(c.images)) for c in cases if c.is_chunk for n, p in enumerate(files(c)))
-    paths = dict.fromkeys(path for case in cases if not case.is_chunk for path in files(case))
-    parts += starmap(sample_mark, sampled)
-    parts += [path.name for path in paths if container(path) != path]
-    for part in dict.fromkeys(file for path in paths for file in files_of(path)):
-        with part.open("rb") as file:
-            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _differences(settings: Settings, record: RunRecord) -> Settings:

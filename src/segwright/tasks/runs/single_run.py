@@ -2,12 +2,15 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from segwright import __version__
+from segwright.datasets.case import Case
+from segwright.datasets.patients import found_patients
 from segwright.engine.budget import Budget
 from segwright.engine.hardware import keep_freed_memory
 from segwright.engine.joining import all_cores
@@ -24,9 +27,9 @@ from segwright.tasks.runs.filtering import choose_filters
 from segwright.tasks.runs.final_scores import score_run
 from segwright.tasks.runs.fitting import DONE, fit
 from segwright.tasks.runs.job import Job
-from segwright.tasks.runs.preparation import Source, announce, open_source, prepare, require_room
+from segwright.tasks.runs.preparation import Source, announce, open_source, prepare, require_room, with_named_split
 from segwright.tasks.runs.run import Run
-from segwright.tasks.runs.run_folder import RunFolder, RunRecord, digest
+from segwright.tasks.runs.run_folder import FORMAT, RunFolder, RunRecord
 from segwright.tasks.runs.run_report import record_ending, report_finished
 from segwright.tasks.runs.thresholds import with_tuned_decoder
 
@@ -52,12 +55,20 @@ def _help(job: Job, folder: RunFolder) -> Outcome:
     if job.ranks.highest(0) == DONE:
         return Outcome(load(folder.root, device=str(job.device), network=job.own.network), {})
     record, latest = folder.read_record(), _latest(folder)
-    run = _run_of(job, folder, record, open_source(job, record.reading), latest)
+    run = _run_of(job, folder, record, _source_of(job, folder, record), latest)
     return Outcome(fit(run, latest, quiet=True).model, {})
 
 
+def _source_of(job: Job, folder: RunFolder, record: RunRecord | None) -> Source:
+    """The data, split as it was when the run began, if it has. All folds of a cross-validation share their groups."""
+    if record is None:
+        return open_source(job, patients=RunFolder(folder.root.parent).patients() if job.each_fold else None)
+    return with_named_split(job, open_source(job, record.reading, record.patients), record.named_split)
+
+
 def _run_of(job: Job, folder: RunFolder, record: RunRecord, source: Source, latest: Checkpoint | None) -> Run:
-    split = source.split.only({*record.train, *record.validation})
+    split = replace(source.split, how=record.split)
+    source.reader.read_as(record.data.reading)
     return Run(job, folder, record, split, source.reader, latest.record["seconds"] if latest else 0)
 
 
@@ -67,13 +78,12 @@ def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
         torch.backends.cudnn.benchmark = True
     with recording_notes() as notes:
         folder = RunFolder(path)
-        source = open_source(job, folder.reading())
+        source = _source_of(job, folder, folder.begun())
     with folder.held():
         if (latest := _latest(folder)) is None:
             source, record = _begin(job, source, folder, notes)
         else:
-            record = folder.read_record()
-            folder.require_same(job, record, source.dataset, source.split)
+            record = _continued(job, source, folder, latest)
         run = _run_of(job, folder, record, source, latest)
         try:
             if latest and _is_done(job, folder, latest):
@@ -122,20 +132,21 @@ def _begin(job: Job, source: Source, folder: RunFolder, notes: Recorded) -> tupl
         prepared = prepare(job, source)
     source = prepared.source
     require_room(job, prepared.planned)
-    train, validation = (
-        tuple(case.name for case in side) for side in (prepared.split.train, prepared.split.validation)
-    )
+    measured = prepared.fingerprint
     root = f"{source.dataset.root}{os.sep}"
     warnings = [text.replace(root, "") if len(root) > 2 else text for text in notes.warnings]
     record = RunRecord(
         release=__version__,
         task=prepared.planned.plan.task,
         data_folder=str(job.data[0].resolve()),
-        data_digest=digest(source.dataset, source.split, {*train, *validation}, prepared.planned.plan),
+        data_digest=source.checksums.of_data(source.dataset, source.split, prepared.planned.plan),
         fold=job.fold,
-        split=prepared.split.how,
-        train=train,
-        validation=validation,
+        split=source.split.how,
+        train=_names(source.split.train),
+        validation=_names(source.split.validation),
+        patients=found_patients(source.dataset),
+        named_split=source.dataset.named_split,
+        read_first=_names(facts.case for facts in measured.cases) if measured.unread else None,
         seed=job.seed,
         settings=job.settings,
         plan=prepared.planned.plan,
@@ -147,6 +158,33 @@ def _begin(job: Job, source: Source, folder: RunFolder, notes: Recorded) -> tupl
     )
     folder.begin(job, record)
     return source, record
+
+
+def _continued(job: Job, source: Source, folder: RunFolder, latest: Checkpoint) -> RunRecord:
+    """The record of a run that this command may continue. One of format 1 is migrated before it trains on."""
+    record = folder.read_record()
+    dataset, split, checksums = source.dataset, source.split, source.checksums
+    if record.format == FORMAT:
+        folder.require_same(job, record, checksums.of_data(dataset, split, record.plan))
+        return record
+    used = {*record.train, *record.validation}  # it lists only the cases that there was time to read
+    folder.require_same(job, record, checksums.of_data_in_format_1(dataset, split, used, record.plan))
+    if _is_done(job, folder, latest):
+        return record
+    changes = {
+        "format": FORMAT,
+        "data_digest": checksums.of_data(dataset, split, record.plan),
+        "train": _names(split.train),
+        "validation": _names(split.validation),
+        "read_first": tuple(sorted(used)) if len(used) < len(split.cases) else None,
+    }
+    record = record.model_copy(update=changes)
+    folder.write_record(record)
+    return record
+
+
+def _names(cases: Iterable[Case]) -> tuple[str, ...]:
+    return tuple(case.name for case in cases)
 
 
 def _is_done(job: Job, folder: RunFolder, latest: Checkpoint) -> bool:

@@ -1,0 +1,49 @@
+"""Which images trained a model, by their checksums, so that a run which starts from it does not score on them."""
+
+import hashlib
+
+import numpy as np
+
+from segwright.config import Config
+from segwright.datasets.images import is_grey
+from segwright.volumes.box import Box, Shape
+from segwright.volumes.orientation import canonical
+from segwright.volumes.volume import Volume
+
+CHECKSUM_LENGTH = 16
+_SAMPLES_AN_AXIS = 48
+
+
+class KnownImage(Config):
+    checksums: tuple[str, ...]
+    """Of its files, and of its voxels if they were read. Either one identifies it."""
+    box: tuple[Shape, Shape] | None = None
+    """The start and the stop of the part that is meant, if that is not all of it."""
+
+    def overlaps(self, other: "KnownImage") -> bool:
+        """Whether two parts of one image share a voxel."""
+        if self.box is None or other.box is None or len(self.box[0]) != len(other.box[0]):
+            return True
+        return 0 not in (Box(*self.box) & Box(*other.box)).shape
+
+
+class Provenance(Config):
+    trained: tuple[KnownImage, ...] = ()
+    """With those that trained any model that it started from."""
+    held_out: tuple[KnownImage, ...] = ()
+    """By it or by those models. Some may have trained since."""
+    is_complete: bool = True
+    """False if it goes back to a model whose training images are unknown."""
+
+
+def voxel_checksum(image: Volume, dims: int) -> str | None:
+    """A checksum that is the same in any format, type and stored order. None for a constant image."""
+    array = canonical(image, dims).apply(image).array
+    array = array[:1] if is_grey(array) else array
+    steps = [slice(None, None, length // _SAMPLES_AN_AXIS + 1) for length in array.shape[1:]]
+    sample = np.ascontiguousarray(array[:, *steps], np.float32)
+    total = array.sum(dtype=np.float64)
+    if sample.min() == sample.max() and np.ptp(array) == 0:
+        return None
+    header = f"{array.shape} {total:.9g}"  # the order of the sum moves its last digits
+    return hashlib.sha256(header.encode() + sample.tobytes()).hexdigest()[:CHECKSUM_LENGTH]

@@ -1,0 +1,110 @@
+"""No case counts as held out that the model has trained on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import toy
+from PIL import Image
+
+import segwright
+from segwright.tasks.runs.job import Job
+from segwright.tasks.runs.preparation import open_source, prepare
+
+
+def planned_split(data, **options):
+    job = Job.of(data, steps=1, **options)
+    split = prepare(job, open_source(job)).source.split
+    return {case.name for case in split.train}, {case.name for case in split.validation}, split.how
+
+
+def record(run):
+    return json.loads((run / "run.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """A run on `case0` to `case9`, beside its `data`."""
+    data = toy.pictures(tmp_path_factory.mktemp("start") / "data", 10)
+    segwright.train(data, data.parent / "run", steps=1, settings=toy.TINY, quiet=True)
+    return data.parent / "run"
+
+
+@pytest.mark.parametrize("fold", range(5))
+def test_added_cases_are_split_and_trained_ones_never_held_out(tmp_path, start, fold):
+    train, validation, _ = planned_split(toy.pictures(tmp_path, 20), init=start, fold=fold)
+    assert train >= set(record(start)["train"])
+    assert len(train | validation) == 20
+    assert 2 <= len(validation) <= 6
+    assert train.isdisjoint(validation)
+
+
+def test_renamed_and_converted_cases_are_known_through_an_export(tmp_path, start):
+    for path in (start.parent / "data").glob("*/*.png"):
+        (tmp_path / "data" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(path).save(tmp_path / "data" / path.parent.name / f"new{9 - int(path.stem[4:])}.tif")
+    segwright.export(start, tmp_path / "model.safetensors", quiet=True)
+    _, validation, _ = planned_split(tmp_path / "data", init=tmp_path / "model.safetensors")
+    assert validation == {f"new{9 - int(name[4:])}" for name in record(start)["validation"]}
+
+
+def test_other_images_of_the_same_names_keep_their_fold(tmp_path, start):
+    data = toy.pictures(tmp_path, 10, (44, 48))
+    assert planned_split(data, init=start, fold=1) == planned_split(data, fold=1)
+
+
+def test_what_trained_an_earlier_model_stays_known_and_the_run_resumes(tmp_path, start):
+    segwright.train(toy.pictures(tmp_path / "other", 3, (44, 48)), tmp_path / "second", steps=1, init=start, quiet=True)
+    for steps in (1, 2):
+        segwright.train(start.parent / "data", tmp_path / "third", steps=steps, init=tmp_path / "second", fold=1)
+    assert record(tmp_path / "third")["validation"] == record(start)["validation"]
+
+
+def test_a_cross_validation_divides_the_new_cases(tmp_path, start):
+    job = Job.of(toy.pictures(tmp_path, 20), steps=1, init=start, fold="cv")
+    folds = [Job(**vars(job) | {"fold": fold}) for fold in range(5)]
+    held_out = [case.name for each in folds for case in prepare(each, open_source(each)).source.split.validation]
+    assert sorted(held_out) == sorted({f"case{n}" for n in range(20)} - set(record(start)["train"]))
+
+
+def test_where_all_cases_have_trained_none_is_called_held_out(tmp_path, start, caplog):
+    data = shutil.copytree(start.parent / "data", tmp_path / "data")
+    for name in record(start)["validation"]:
+        for path in data.glob(f"*/{name}.png"):
+            path.unlink()
+    train, validation, how = planned_split(data, init=start)
+    assert validation < train
+    assert "flatter" in how
+    assert "too few are left to hold out" in caplog.text
+
+
+def test_a_run_of_format_1_is_known_by_its_names():
+    sample = Path(__file__).parents[1] / "samples" / "format-1"
+    _, validation, _ = planned_split(sample / "data", init=sample / "run", fold=1)
+    assert validation == set(record(sample / "run")["validation"])
+
+
+def test_a_model_that_records_no_cases_is_named_as_such():
+    sample = Path(__file__).parents[1] / "samples" / "kinds-1"
+    assert "may have seen these" in planned_split(sample / "pictures", init=sample / "exports/grown.safetensors")[2]
+
+
+def test_an_nnunet_model_keeps_its_fold_of_its_own_data(shared):
+    data = shared / "hippocampus"
+    expected = {case.name for case in open_source(Job.of(data)).split.validation}
+    assert planned_split(data, init=shared.parent / "models" / "hippocampus", fold=1)[1] == expected
+
+
+def test_the_slab_of_one_case_is_held_out_only_if_it_never_trained(tmp_path):
+    data = toy.pictures(tmp_path / "data", 1, (64, 64))
+    segwright.train(data, tmp_path / "run", steps=1, settings=toy.TINY, quiet=True)
+    assert planned_split(data, init=tmp_path / "run") == planned_split(data)
+    assert "flatter" in planned_split(data, init=tmp_path / "run", fold=1)[2]
+
+
+def test_a_copy_of_a_validation_image_does_not_train(tmp_path):
+    data = toy.pictures(tmp_path, 10)
+    train, validation, _ = planned_split(data)
+    shutil.copy(data / "images" / f"{min(validation)}.png", data / "images" / f"{min(train)}.png")
+    assert planned_split(data)[:2] == (train - {min(train)}, validation)

@@ -1,0 +1,31 @@
+"""A stored run keeps its split, though a new run on its data would be split by patient."""
+
+import json
+import shutil
+from pathlib import Path
+
+import segwright
+from segwright.engine.protocols import Plugin
+
+
+class Drawn(Plugin):
+    def __init__(self):
+        super().__init__()
+        self.cases = set()
+
+    def after_step(self, loop, report):
+        self.cases.update(report.updates["main"].cases)
+
+
+def test_a_run_of_format_1_keeps_its_split_and_takes_the_cases_it_had_no_time_for(tmp_path):
+    sample = shutil.copytree(Path(__file__).parent / "samples" / "patients-1", tmp_path / "sample")
+    before = json.loads((sample / "run" / "run.json").read_text())
+    drawn = Drawn()
+    for steps in (50, 60):
+        segwright.train(sample / "data", sample / "run", steps=steps, settings=before["settings"], plugins=[drawn])
+    after = json.loads((sample / "run" / "run.json").read_text())
+    assert (before["format"], len(before["train"]), after["format"]) == (1, 3, 2)
+    assert after["split"] == "nnU-Net's fold 0"
+    assert set(before["validation"]) < set(after["validation"])
+    assert drawn.cases == set(after["train"])
+    assert len(drawn.cases) == 8
