@@ -8,6 +8,9 @@ import numpy as np
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.volume import Volume
 
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+"""From the coordinates of DICOM and ITK to those of a `Volume`, and back."""
+
 
 @dataclass(frozen=True)
 class Orientation:
@@ -75,3 +78,16 @@ def corner_offsets(affine: Array, like: Volume) -> Array:
     """From each corner voxel of `like` to the same voxel under `affine`, in world units. Shape (3, corners)."""
     ends = [(0, n - 1) for n in like.shape] + [(0,)] * (3 - len(like.shape)) + [(1,)]
     return ((affine - like.affine) @ np.array(list(product(*ends))).T)[:3]
+
+
+def affine_from_steps(steps: Array, origin: Array) -> Array:
+    """The 4 x 4 affine whose columns are `steps`, of shape (3, axes). A plane's third axis is its unit normal."""
+    if steps.shape[1] == 2:
+        normal = np.cross(*steps.T)
+        length = np.linalg.norm(normal) or 1.0  # parallel steps are refused by `Volume`
+        normal = normal / length * np.sign(normal[np.abs(normal).argmax()])
+        steps = np.column_stack([steps, normal])
+    affine = np.eye(4)
+    affine[:3, :3] = steps
+    affine[:3, 3] = origin
+    return affine

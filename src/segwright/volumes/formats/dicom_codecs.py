@@ -1,0 +1,46 @@
+"""A pydicom decoder plug-in for the JPEG family, through imagecodecs.
+
+pydicom's own plug-ins for lossless JPEG and JPEG-LS need further packages, one of them under the GPL.
+"""
+
+from functools import cache
+
+from pydicom import uid
+from pydicom.pixels import get_decoder
+from pydicom.pixels.decoders.base import Decoder, DecodeRunner
+
+_JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
+DECODER_DEPENDENCIES = dict.fromkeys(
+    [*_JPEG, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes], ("imagecodecs",)
+)
+
+
+@cache
+def decoder_for(syntax: uid.UID) -> Decoder:
+    """The decoder of a transfer syntax. pydicom's shared decoders are left as they are."""
+    if not is_available(syntax):
+        return get_decoder(syntax)
+    decoder = Decoder(syntax)
+    decoder.add_plugin("imagecodecs", (__name__, "decode_frame"))
+    return decoder
+
+
+def is_available(syntax: str) -> bool:
+    """Whether this plug-in decodes a transfer syntax. pydicom calls it by this name."""
+    return syntax in DECODER_DEPENDENCIES
+
+
+def decode_frame(encoded: bytes, runner: DecodeRunner) -> bytes:
+    """One frame's stored values, with the colours of a pixel side by side."""
+    import imagecodecs
+
+    if runner.transfer_syntax in _JPEG:
+        space = "RGB" if runner.samples_per_pixel == 3 else None  # the same on both sides: pydicom converts colours
+        frame = imagecodecs.jpeg8_decode(encoded, colorspace=space, outcolorspace=space)
+    elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
+        frame = imagecodecs.jpegls_decode(encoded)
+    else:
+        frame = imagecodecs.jpeg2k_decode(encoded)
+    if runner.samples_per_pixel > 1:
+        runner.set_option("planar_configuration", 0)
+    return frame.astype(runner.pixel_dtype).tobytes()

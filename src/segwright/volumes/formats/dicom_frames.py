@@ -1,0 +1,228 @@
+"""What the header of a DICOM file says of each of its frames. A classic slice is a file of one frame."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydicom.datadict import keyword_for_tag
+from pydicom.dataset import Dataset
+from pydicom.uid import UID
+
+from segwright.errors import InputError
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.formats.dicom_pixels import colour_count, value_type
+from segwright.volumes.formats.dicom_tags import FrameTags, frame_count, numbers_of, read_dataset, values_of
+from segwright.volumes.formats.guards import blaming
+
+_SEGMENTATION = (
+    "is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, or import it in 3D Slicer and save a "
+    ".seg.nrrd."
+)
+_NO_IMAGE = "is a DICOM object that holds no image. Give the folder of the series."
+_NO_IMAGE_BY_CLASS = {
+    "1.2.840.10008.5.1.4.1.1.481.3": "is an RTSTRUCT, which holds contours. Turn them into one mask for each organ, "
+    "with dcmrtstruct2nii or plastimatch convert, or import it in 3D Slicer and save a .seg.nrrd.",
+    "1.2.840.10008.5.1.4.1.1.66.4": _SEGMENTATION,
+    "1.2.840.10008.5.1.4.1.1.66.7": _SEGMENTATION,  # as a label map
+    "1.2.840.10008.5.1.4.1.1.4.2": _NO_IMAGE,  # MR spectra
+}
+_MEASURES = "PixelMeasuresSequence"
+_SPACING_KEYWORDS = (
+    ("PixelSpacing", _MEASURES),
+    ("ImagerPixelSpacing", "FramePixelDataPropertiesSequence"),
+    ("NominalScannedPixelSpacing", ""),
+    ("ImagePlanePixelSpacing", ""),
+)
+_SPATIAL_POINTERS = {"SliceVector", "SliceLocationVector", "GridFrameOffsetVector"}
+_TIME_POINTERS = {"FrameTime", "FrameTimeVector", "TimeSlotVector", "TimeSliceVector"}
+_TISSUE_REGION, _CENTIMETRES = 1, 3  # the codes of an ultrasound region
+_MOST_FRAMES = 2**17
+
+
+class NoImageError(InputError):
+    """The file is a DICOM object of another kind, such as a report or a plan."""
+
+
+@dataclass(frozen=True, order=True)
+class Contrast:
+    """What tells apart the images that one MR series holds of the same slice."""
+
+    image_type: tuple[str, ...]
+    echo_time: tuple[float, ...]
+    echo_number: tuple[float, ...]
+    inversion_time: tuple[float, ...]
+    b_value: tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One 2D image of a file. Positions are in LPS, and lengths in mm."""
+
+    path: Path
+    index: int
+    name: str
+    """For messages."""
+    shape: Shape
+    """(Rows, columns, colours)."""
+    dtype: np.dtype[Any]
+    steps: Array
+    """From a pixel to the next column and to the next row, of shape (3, 2)."""
+    has_size: bool
+    """Whether the steps are in mm, or give only the pixel's shape."""
+    position: Array | None
+    """Of the first pixel. None unless the frame states an orientation too."""
+    location: float | None
+    """Along the stack, for a frame without a position."""
+    thickness: float | None
+    distance: float | None
+    """To the next slice, as far as the header tells."""
+    is_movie: bool
+    series: str
+    instance: str
+    number: float | None
+    description: str
+    modality: str
+    contrast: Contrast
+
+
+def frames_of(path: Path) -> tuple[Frame, ...]:
+    """The frames of a file, in their stored order. Raises `NoImageError` if it is no image."""
+    status = path.stat()
+    with blaming(path):
+        found = _parsed(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+    if isinstance(found, str):
+        raise NoImageError(f"{path}: {found}")
+    return found
+
+
+@lru_cache(2**15)
+def _parsed(path: Path, version: object) -> tuple[Frame, ...] | str:
+    """The frames, or why there are none. Cached, as a series is opened often; `version` changes with the file."""
+    dataset = read_dataset(path, pixels=False)
+    kind = UID(str(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or ""))
+    if kind in _NO_IMAGE_BY_CLASS:
+        return _NO_IMAGE_BY_CLASS[kind]
+    if not (dataset.get("Rows") and dataset.get("Columns") and dataset.get("BitsAllocated")):
+        if "SOPClassUID" in dataset and "Image Storage" not in kind.name:
+            return _NO_IMAGE
+        raise InputError("is cut short, or is no DICOM image. Copy or export it again.")
+    count = frame_count(dataset)
+    described = len(dataset.get("PerFrameFunctionalGroupsSequence") or ()) or count
+    if described < count or not 0 < count <= _MOST_FRAMES:
+        raise InputError(f"declares {count:,} frames, which its header does not bear out. Export it again.")
+    if "MOSAIC" in values_of(dataset, "ImageType"):
+        raise InputError("is a mosaic, with a volume's slices side by side in one picture. Convert it with dcm2niix.")
+    if "TotalPixelMatrixColumns" in dataset and count > 1:
+        raise InputError("is a whole slide in tiles. Export regions of it as OME-TIFF, as QuPath can.")
+    return tuple(_frame(path, FrameTags(dataset, index)) for index in range(count))
+
+
+def _frame(path: Path, tags: FrameTags) -> Frame:
+    dataset = tags.dataset
+    count = frame_count(dataset)
+    cosines = _plane_attribute(tags, "ImageOrientationPatient", "PlaneOrientationSequence")
+    directions = np.reshape(cosines, (2, 3)).T if len(cosines) == 6 else np.zeros((3, 2))
+    normal = np.cross(*directions.T)
+    position = _position(tags, normal) if normal.any() else None
+    spacing = _pixel_spacing(tags)
+    height, width = spacing or _pixel_shape(tags)
+    thickness = abs(sum(tags.numbers("SliceThickness", _MEASURES))) or None
+    locations = tags.numbers("SliceLocationVector" if count > 1 else "SliceLocation")
+    return Frame(
+        path=path,
+        index=tags.index,
+        name=f"frame {tags.index + 1} of {path.name}" if count > 1 else path.name,
+        shape=(dataset.Rows, dataset.Columns, colour_count(dataset)),
+        dtype=value_type(tags),
+        steps=(np.eye(3, 2) if position is None else directions) * [width, height],
+        has_size=spacing is not None,
+        position=position,
+        location=locations[tags.index] if len(locations) == count else None,
+        thickness=thickness,
+        distance=abs(_slice_distance(tags)) or None,
+        is_movie=count > 1 and position is None and _is_movie(dataset),
+        series=str(dataset.get("SeriesInstanceUID") or ""),
+        instance=str(dataset.get("SOPInstanceUID") or ""),
+        number=next(iter(tags.numbers("InstanceNumber")), None),
+        description=str(dataset.get("SeriesDescription") or ""),
+        modality=str(dataset.get("Modality") or ""),
+        contrast=_contrast(tags),
+    )
+
+
+def _plane_attribute(tags: FrameTags, keyword: str, macro: str) -> list[float]:
+    """A position or an orientation. Nuclear medicine keeps them with its detector."""
+    detectors = tags.dataset.get("DetectorInformationSequence") or []
+    return tags.numbers(keyword, macro) or (numbers_of(detectors[0], keyword) if detectors else [])
+
+
+def _position(tags: FrameTags, normal: Array) -> Array | None:
+    """The frame's own position, or that of the file's first frame moved along the normal."""
+    dataset = tags.dataset
+    stated = np.array(_plane_attribute(tags, "ImagePositionPatient", "PlanePositionSequence"))
+    if len(stated) != 3:
+        return None
+    if frame_count(dataset) == 1 or tags.holder("ImagePositionPatient", "PlanePositionSequence") is not dataset:
+        return stated
+    offsets = tags.numbers("GridFrameOffsetVector") or tags.numbers("SliceLocationVector")
+    if len(offsets) >= frame_count(dataset):
+        return stated + normal * (offsets[tags.index] - offsets[0])
+    if _is_movie(dataset) or not _slice_distance(tags):
+        return None
+    return stated + normal * _slice_distance(tags) * tags.index
+
+
+def _slice_distance(tags: FrameTags) -> float:
+    """From one frame to the next, or 0 if it is not stated, or if the frames are no slices."""
+    pointers = _frame_pointers(tags.dataset)
+    if tags.dataset.get("Modality") == "NM" and pointers and pointers.isdisjoint(_SPATIAL_POINTERS):
+        return 0  # projections, or energy windows
+    return sum(tags.numbers("SpacingBetweenSlices", _MEASURES)) or sum(tags.numbers("SliceThickness", _MEASURES))
+
+
+def _frame_pointers(dataset: Dataset) -> set[str]:
+    """The attributes by which the frames of a file follow each other."""
+    return {keyword_for_tag(tag) for tag in values_of(dataset, "FrameIncrementPointer")}
+
+
+def _is_movie(dataset: Dataset) -> bool:
+    pointers = _frame_pointers(dataset)
+    if pointers:
+        return not pointers.isdisjoint(_TIME_POINTERS)
+    return any(values_of(dataset, keyword) for keyword in (*_TIME_POINTERS, "CineRate"))
+
+
+def _pixel_spacing(tags: FrameTags) -> list[float] | None:
+    """The distances between rows and between columns, from the most exact attribute that states them."""
+    for keyword, macro in _SPACING_KEYWORDS:
+        spacing = tags.numbers(keyword, macro)
+        if spacing and min(spacing) > 0:
+            return [spacing[0], spacing[-1]]
+    spacings = [
+        [10 * abs(region.get(f"PhysicalDelta{axis}") or 0) for axis in "YX"]
+        for region in tags.dataset.get("SequenceOfUltrasoundRegions") or []
+        if region.get("RegionSpatialFormat", _TISSUE_REGION) == _TISSUE_REGION
+        and region.get("PhysicalUnitsXDirection") == region.get("PhysicalUnitsYDirection") == _CENTIMETRES
+    ]
+    if spacings and min(spacings[0]) > 0 and np.allclose(spacings, spacings[0], rtol=0.01, atol=0):
+        return spacings[0]
+    return None
+
+
+def _pixel_shape(tags: FrameTags) -> list[float]:
+    """The height and width of a pixel of no stated size, the shorter being 1."""
+    ratio = tags.numbers("PixelAspectRatio")
+    return [side / min(ratio) for side in ratio] if len(ratio) == 2 and min(ratio) > 0 else [1.0, 1.0]
+
+
+def _contrast(tags: FrameTags) -> Contrast:
+    image_type = tags.texts("FrameType", "MRImageFrameTypeSequence") or tags.texts("ImageType")
+    return Contrast(
+        image_type=(*image_type, *tags.texts("ComplexImageComponent", "MRImageFrameTypeSequence")),
+        echo_time=tuple(tags.numbers("EffectiveEchoTime", "MREchoSequence") or tags.numbers("EchoTime")),
+        echo_number=tuple(tags.numbers("EchoNumbers")),
+        inversion_time=tuple(tags.numbers("InversionTimes", "MRModifierSequence") or tags.numbers("InversionTime")),
+        b_value=tuple(tags.numbers("DiffusionBValue", "MRDiffusionSequence")),
+    )

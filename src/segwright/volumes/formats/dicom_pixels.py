@@ -1,0 +1,126 @@
+"""The values of a DICOM file's frames: decoded, rescaled frame by frame, with high values bright and colours as RGB."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydicom.dataset import Dataset
+from pydicom.pixels import apply_color_lut, apply_modality_lut, as_pixel_options
+
+from segwright.errors import InputError
+from segwright.volumes.box import Array
+from segwright.volumes.formats.dicom_codecs import decoder_for
+from segwright.volumes.formats.dicom_tags import FrameTags, frame_count, numbers_of, read_dataset
+
+_PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_RESCALE = "PixelValueTransformationSequence"
+
+
+def colour_count(dataset: Dataset) -> int:
+    """The values of one pixel, once a palette is applied."""
+    return 3 if _has_palette(dataset) else int(dataset.get("SamplesPerPixel") or 1)
+
+
+def value_type(tags: FrameTags) -> np.dtype[Any]:
+    """The smallest type that holds any value which the frame's header allows."""
+    dataset = tags.dataset
+    if _has_palette(dataset):
+        return np.dtype(np.uint8)
+    if "BitsStored" not in dataset and "PixelRepresentation" not in dataset:  # floating-point pixel data
+        return np.dtype(np.float32)
+    if _modality_table(tags):
+        return np.dtype(np.uint16)
+    slope, intercept = _rescale(tags)
+    if not (slope.is_integer() and intercept.is_integer()):
+        return np.dtype(np.float32)
+    ends = [int(slope) * end + int(intercept) for end in _stored_range(dataset)]
+    for name in ("uint8", "int8", "uint16", "int16", "uint32", "int32"):
+        if np.iinfo(name).min <= min(ends) and max(ends) <= np.iinfo(name).max:
+            return np.dtype(name)
+    return np.dtype(np.float32)
+
+
+def decode_frames(path: Path) -> Iterator[tuple[Array, Array | None]]:
+    """Each frame's values, (row, column, colour), and where it is padding, if the file names a padding value."""
+    dataset = read_dataset(path, pixels=True)
+    for index, stored in enumerate(_stored_frames(dataset)):
+        values = _colours(stored, dataset) if _has_palette(dataset) else _rescaled(stored, FrameTags(dataset, index))
+        limits = numbers_of(dataset, "PixelPaddingValue") + numbers_of(dataset, "PixelPaddingRangeLimit")
+        is_padding = (min(limits) <= stored) & (stored <= max(limits)) if limits and stored.ndim == 2 else None
+        yield np.atleast_3d(values), is_padding
+
+
+def _stored_frames(dataset: Dataset) -> Array:
+    if not any(dataset.get(keyword) for keyword in _PIXEL_KEYWORDS):
+        raise InputError("ends before its pixels do. Copy or export it again.")
+    decoder = decoder_for(dataset.file_meta.TransferSyntaxUID)
+    options = as_pixel_options(dataset)
+    unused_low_bits = 0
+    if "PixelData" in dataset:
+        bits = _bits_stored(dataset)
+        if decoder.is_native and bits <= (dataset.get("HighBit") or 0) < dataset.BitsAllocated:
+            unused_low_bits = dataset.HighBit + 1 - bits
+        options["bits_stored"] = bits + unused_low_bits
+        options["correct_unused_bits"] = dataset.BitsAllocated > 1
+        options["samples_per_pixel"] = dataset.get("SamplesPerPixel") or 1
+        options["pixel_representation"] = dataset.get("PixelRepresentation") or 0
+        options["planar_configuration"] = dataset.get("PlanarConfiguration") or 0
+    options["photometric_interpretation"] = dataset.get("PhotometricInterpretation") or "MONOCHROME2"
+    stored, found = decoder.as_array(dataset, **options)
+    if found["number_of_frames"] != frame_count(dataset):
+        raise InputError(
+            f"holds {found['number_of_frames']} frames, but its header says {frame_count(dataset)}. Export it again."
+        )
+    if unused_low_bits:
+        stored = stored >> unused_low_bits
+    return stored if frame_count(dataset) > 1 else stored[None]
+
+
+def _rescaled(stored: Array, tags: FrameTags) -> Array:
+    is_inverted = tags.dataset.get("PhotometricInterpretation") == "MONOCHROME1"
+    if table := _modality_table(tags):
+        values = apply_modality_lut(stored.astype(np.int32), table)
+        highest = 2 ** table.ModalityLUTSequence[0].LUTDescriptor[2] - 1
+        return highest - values if is_inverted else values
+    if is_inverted:
+        stored = -stored if stored.dtype.kind == "f" else sum(_stored_range(tags.dataset)) - stored
+    slope, intercept = _rescale(tags)
+    return stored if (slope, intercept) == (1, 0) else stored * slope + intercept
+
+
+def _colours(indices: Array, dataset: Dataset) -> Array:
+    """A palette's entries as bytes, like those of any other colour picture."""
+    colours = apply_color_lut(indices, dataset)[..., :3]
+    if colours.dtype.itemsize == 1:
+        return colours
+    whole_palette = apply_color_lut(np.arange(2**dataset.BitsStored).astype(indices.dtype), dataset)
+    return colours >> 8 if whole_palette.max() > 255 else colours  # some writers put bytes in entries of 16 bits
+
+
+def _has_palette(dataset: Dataset) -> bool:
+    return dataset.get("PhotometricInterpretation") == "PALETTE COLOR"
+
+
+def _modality_table(tags: FrameTags) -> Dataset | None:
+    """The item that holds the frame's Modality LUT, if it has one."""
+    holder = tags.holder("ModalityLUTSequence", _RESCALE)
+    return holder if holder.get("ModalityLUTSequence") else None
+
+
+def _rescale(tags: FrameTags) -> tuple[float, float]:
+    """The slope and the intercept. A slope of 0 means that there is none."""
+    if (tags.dataset.get("SamplesPerPixel") or 1) > 1:
+        return 1.0, 0.0
+    slope = sum(tags.numbers("DoseGridScaling") or tags.numbers("RescaleSlope", _RESCALE)) or 1.0
+    return slope, float(sum(tags.numbers("RescaleIntercept", _RESCALE)))
+
+
+def _bits_stored(dataset: Dataset) -> int:
+    return min(dataset.get("BitsStored") or dataset.BitsAllocated, dataset.BitsAllocated)
+
+
+def _stored_range(dataset: Dataset) -> tuple[int, int]:
+    levels = 2 ** _bits_stored(dataset)
+    lowest = -levels // 2 if dataset.get("PixelRepresentation") else 0
+    return lowest, lowest + levels - 1

@@ -1,0 +1,65 @@
+"""DICOM attributes, wherever a file keeps them: in a frame's functional groups, in the shared ones, or at the top."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydicom
+from pydicom.dataset import Dataset
+from pydicom.multival import MultiValue
+
+# pydicom warns of each breach of the standard, such as a UID that is too long, and would repeat that for every slice.
+# What bears on geometry or values is checked where it is used.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.")
+
+
+@dataclass(frozen=True)
+class FrameTags:
+    """The attributes of one frame."""
+
+    dataset: Dataset
+    index: int
+
+    def holder(self, keyword: str, macro: str = "") -> Dataset:
+        """The item that states an attribute for this frame. `macro` is its sequence in the functional groups."""
+        each = self.dataset.get("PerFrameFunctionalGroupsSequence") or []
+        shared = self.dataset.get("SharedFunctionalGroupsSequence") or []
+        groups = [*each[self.index : self.index + 1], *shared] if macro else []
+        items = (item for group in groups for item in group.get(macro) or [])
+        return next((item for item in items if values_of(item, keyword)), self.dataset)
+
+    def numbers(self, keyword: str, macro: str = "") -> list[float]:
+        """A numeric attribute's values, or none if it is absent or empty."""
+        return numbers_of(self.holder(keyword, macro), keyword)
+
+    def texts(self, keyword: str, macro: str = "") -> list[str]:
+        """A text attribute's values, or none if it is absent or empty."""
+        return [str(value).strip() for value in values_of(self.holder(keyword, macro), keyword)]
+
+
+def read_dataset(path: Path, *, pixels: bool) -> Dataset:
+    """The file's attributes. Old files lack the preamble, and do not name their transfer syntax."""
+    dataset = pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        is_implicit, is_little_endian = dataset.original_encoding
+        explicit = pydicom.uid.ExplicitVRLittleEndian if is_little_endian else pydicom.uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian if is_implicit else explicit
+    return dataset
+
+
+def values_of(item: Dataset, keyword: str) -> list[Any]:
+    """An attribute's values as a list, however many it has."""
+    value = item.get(keyword)
+    values = list(value) if isinstance(value, MultiValue | list | pydicom.Sequence) else [value]
+    return [value for value in values if value is not None and value != ""]
+
+
+def numbers_of(item: Dataset, keyword: str) -> list[float]:
+    """An attribute's values as numbers. Some writers put a comma for the decimal point."""
+    return [float(str(value).replace(",", ".")) for value in values_of(item, keyword)]
+
+
+def frame_count(dataset: Dataset) -> int:
+    """The number of frames in the file."""
+    return int(sum(numbers_of(dataset, "NumberOfFrames"))) or 1
