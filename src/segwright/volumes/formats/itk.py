@@ -34,6 +34,10 @@ class ItkHeader:
     segments: tuple[Segment, ...] = ()
     unit: str = "mm"
 
+    @property
+    def is_segmentation(self) -> bool:
+        return bool(self.segments)
+
 
 def read(path: Path) -> Volume:
     reader, fields = opened(path), _fields(path)

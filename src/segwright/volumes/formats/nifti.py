@@ -1,5 +1,6 @@
 """NIfTI 1 and 2, and Analyze. The axes stay as stored (i, j, k); a fourth or fifth axis holds channels."""
 
+import gzip
 import logging
 import math
 from dataclasses import dataclass
@@ -8,93 +9,128 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from nibabel.arrayproxy import ArrayProxy
 from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_structured
 
 from segwright.errors import InputError, by
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.guards import require_stored
+from segwright.volumes.formats.nifti_grid import is_placed, mm_per_unit, read_grid
 from segwright.volumes.volume import Volume
 
 ORDER = "ijk"
-_MM_BY_UNIT_CODE = {1: 1000.0, 3: 0.001}  # metres and micrometres; millimetres and "unknown" are 1
 _NIFTI_1 = (nib.Nifti1Image, nib.Nifti1Pair)
+_NIFTI_2 = (nib.Nifti2Image, nib.Nifti2Pair)
 _RGB = np.dtype([(name, "u1") for name in "RGB"])
+_ANALYZE_TYPES = (np.uint8, np.int16, np.float32, _RGB)
+_COLOUR_INTENTS = (2003, 2004)  # NIFTI_INTENT_RGB_VECTOR and _RGBA_VECTOR
+_TIME_UNIT_CODES = (8, 16, 24)  # seconds, milliseconds and microseconds
+_QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z")
+_SFORM_FIELDS = ("sform_code", "srow_x", "srow_y", "srow_z")
+_ANALYZE_FIELDS = ("orient", "origin", "vox_units")
 log = logging.getLogger(__name__)
-nib.imageglobals.logger.addFilter(lambda record: "pixdim" not in record.getMessage())  # it would repeat for each case
+# nibabel would say for each case that it mends pixdim. `read_grid` judges the stored values itself.
+nib.imageglobals.logger.addFilter(lambda record: "pixdim" not in record.getMessage())
 
 
 @dataclass(frozen=True)
 class _Voxels:
-    proxy: Any
-    file: Path
+    stored: Any
+    """An array, or nibabel's proxy for one."""
 
     @property
     def shape(self) -> Shape:
-        colours = len(self.proxy.dtype.names or "1")
-        return (math.prod(self.proxy.shape[3:]) * colours, *map(int, self.proxy.shape[:3]))
+        colours = len(self.stored.dtype.names or "1")
+        return (math.prod(self.stored.shape[3:]) * colours, *map(int, self.stored.shape[:3]))
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if (self.proxy.slope, self.proxy.inter) != (1, 0):
-            return np.dtype(np.float64)
-        return np.dtype(np.uint8) if self.proxy.dtype.names else self.proxy.dtype
+        if self.stored.dtype.names:
+            return np.dtype(np.uint8)
+        return self.stored.dtype if self._scaling == (1, 0) else np.dtype(np.float64)
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        require_stored(self.proxy.shape, self.proxy.dtype, self.file, deflated=self.file.suffix.lower() == ".gz")
-        array = self.proxy[key[1:]]
+        is_in_file = isinstance(getattr(self.stored, "file_like", None), str)
+        array = self._from_file(key[1:]) if is_in_file else np.asarray(self.stored[key[1:]])
         spatial = array.shape[: len(key) - 1]
         if array.dtype.names:
             array = structured_to_unstructured(array)
         return np.moveaxis(array.reshape(*spatial, -1), -1, 0)[key[0]]
 
+    @property
+    def _scaling(self) -> tuple[float, float]:
+        """The slope and the intercept, which the format does not apply to colours."""
+        if self.stored.dtype.names or not nib.is_proxy(self.stored):
+            return 1.0, 0.0
+        return self.stored.slope, self.stored.inter
+
+    def _from_file(self, spans: tuple[slice, ...]) -> Array:
+        file = Path(self.stored.file_like)
+        layout = (self.stored.shape, self.stored.dtype, self.stored.offset, *self._scaling)
+        if file.suffix.lower() != ".gz":
+            if file.suffix.lower() in (".nii", ".img"):
+                require_stored(self.stored.shape, self.stored.dtype, file, deflated=False)
+            return ArrayProxy(str(file), layout, mmap=False)[spans]
+        require_stored(self.stored.shape, self.stored.dtype, file, deflated=True)
+        with gzip.open(file) as stream:
+            array = ArrayProxy(stream, layout, mmap=False)[spans]
+            _verify_checksum(stream)
+        return array
+
 
 def read(path: Path) -> Volume:
     image: Any = nib.load(path, mmap=False)
-    header = image.header
+    return from_nibabel(image, path, _unchecked_header(image)["pixdim"])
+
+
+def from_nibabel(image: Any, name: object, stored_sizes: Array | None = None) -> Volume:
+    """A NIfTI or Analyze image as a volume. `stored_sizes` is the pixdim in its file, which nibabel may have mended."""
+    header = image.header.copy()
     if sum(n > 1 for n in image.shape[3:]) > 1:
         raise InputError(f"has shape {by(image.shape)}: both time points and channels. Save one time point a file.")
     if image.shape[3:] and max(image.shape[3:]) == 1:
-        log.info("%s has a fourth axis of length 1, which is dropped.", path)
-    if "sform_code" not in header:  # nibabel drops the sign of Analyze's voxel sizes, by which some viewers flip
-        header.stored_sizes = _unchecked_header(image)["pixdim"]
-    header.in_colour = bool(header.get_data_dtype().names)
-    affine = image.affine.copy()
-    affine[:3] *= mm_per_unit(header)
-    placed = "sform_code" in header and bool(header["sform_code"] or header["qform_code"])
-    voxels = _Voxels(image.dataobj, Path(image.file_map["image"].filename))
-    return Volume(voxels, affine, placed=placed, header=header)
+        log.info("%s has a fourth axis of length 1, which is dropped.", name)
+    header.stored_sizes = header["pixdim"].copy() if stored_sizes is None else stored_sizes
+    stated = header.get_best_affine() if image.affine is None else image.affine
+    grid = read_grid(header, stated, header.stored_sizes)
+    if grid.doubt:
+        log.warning("%s: %s.", name, grid.doubt)
+    header.affines = (grid.affine, *grid.other_affines)
+    header.former_affine = grid.former_affine
+    header.in_colour = bool(image.dataobj.dtype.names) or header.get("intent_code", 0) in _COLOUR_INTENTS
+    header.channels_are_time = _states_time_step(header)
+    if header.channels_are_time:
+        log.info("%s: its fourth axis is time, and its %d frames are read as channels.", name, image.shape[3])
+    return Volume(_Voxels(image.dataobj), grid.affine, unit=grid.unit, placed=is_placed(header), header=header)
 
 
 def write(volume: Volume, path: Path, signature: str) -> None:
-    array, header, is_pair = volume.array[0], volume.header, ".nii" not in path.name.lower()[-7:]
-    if volume.channels > 1:
-        array = np.moveaxis(volume.array.reshape(volume.channels, *(*volume.shape, 1)[:3]), 0, -1)
-    if volume.looks_like_colours:
-        array = unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
+    """Of the header that the volume was read with, only the geometry is written: its text may name a patient."""
+    array = _as_stored(volume)
+    source = volume.header
+    is_pair = ".nii" not in path.name.lower()[-7:]
+    is_whole_grid = any(np.allclose(affine, volume.affine, atol=1e-12) for affine in getattr(source, "affines", ()))
     image: Any
-    if isinstance(header, nib.Nifti1Header):
-        kinds = (nib.Nifti2Image, nib.Nifti2Pair) if isinstance(header, nib.Nifti2Header) else _NIFTI_1
-        image = kinds[is_pair](array, None, header, dtype=array.dtype)  # given no affine, both forms stay as they are
-        image.header.extensions.clear()
-        image.header.set_intent("none")
-        if not np.allclose(image.header.get_best_affine()[:3] * mm_per_unit(image.header), volume.affine[:3]):
-            image.header.set_xyzt_units("mm")  # a part of the original grid
-            image.set_sform(volume.affine)
-            image.set_qform(None, code=0)
-    elif isinstance(header, nib.AnalyzeHeader) and is_pair:
-        array = (
-            array if array.dtype in (np.uint8, np.int16, np.float32, _RGB) else array.astype(np.int32)
-        )  # Analyze has no others
-        image = nib.Spm2AnalyzeImage(array, volume.affine, header, dtype=array.dtype)
+    if is_whole_grid and isinstance(source, nib.Nifti1Header):
+        kinds = _NIFTI_2 if isinstance(source, nib.Nifti2Header) else _NIFTI_1
+        image = kinds[is_pair](array, None, dtype=array.dtype)  # given no affine, nibabel leaves the forms alone
+        _copy_geometry(source, image.header, (*_QFORM_FIELDS, *_SFORM_FIELDS))
+        image.header["xyzt_units"] = source["xyzt_units"] % 8
+    elif is_whole_grid and is_pair:
+        array = array if array.dtype in _ANALYZE_TYPES else array.astype(np.int32)
+        in_own_unit = np.diag([*[1 / mm_per_unit(source)] * 3, 1]) @ volume.affine
+        image = nib.Spm2AnalyzeImage(array, in_own_unit, dtype=array.dtype)
+        _copy_geometry(source, image.header, _ANALYZE_FIELDS)
+        image.header["pixdim"] = np.abs(image.header["pixdim"])
     else:
-        image = _NIFTI_1[is_pair](array, volume.affine, dtype=array.dtype)
+        kinds = _NIFTI_2 if isinstance(source, nib.Nifti2Header) else _NIFTI_1
+        image = kinds[is_pair](array, volume.affine, dtype=array.dtype)
         image.header.set_xyzt_units("mm" if volume.unit == "mm" else None)
-    image.header["cal_min"] = image.header["cal_max"] = 0
     image.header["descrip"] = signature
     image.to_filename(path)
-    if isinstance(image, nib.Spm2AnalyzeImage) and hasattr(header, "stored_sizes"):
+    if isinstance(image, nib.Spm2AnalyzeImage):  # nibabel drops the sign of a voxel size, by which some viewers flip
         stored = _unchecked_header(image)
-        stored["pixdim"] = np.copysign(stored["pixdim"], header.stored_sizes)
+        _copy_geometry(source, stored, ())
         with image.file_map["header"].get_prepare_fileobj("wb") as file:
             stored.write_to(file)
 
@@ -109,10 +145,39 @@ def writer(path: Path) -> str:
     return image.header["descrip"].item().decode("latin-1")
 
 
-def mm_per_unit(header: Any) -> float:
-    return _MM_BY_UNIT_CODE.get(int(header["xyzt_units"]) % 8, 1.0) if "xyzt_units" in header else 1.0
+def _as_stored(volume: Volume) -> Array:
+    if volume.looks_like_colours:
+        return unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
+    if volume.channels > 1:
+        return np.moveaxis(volume.array.reshape(volume.channels, *(*volume.shape, 1)[:3]), 0, -1)
+    return volume.array[0]
+
+
+def _copy_geometry(source: Any, target: Any, fields: tuple[str, ...]) -> None:
+    target["pixdim"][:4] = source.stored_sizes[:4]
+    for field in fields:
+        if field in source:
+            target[field] = source[field]
+
+
+def _states_time_step(header: Any) -> bool:
+    """Whether the fourth axis is time. Writers leave a time unit, with a step of 0 or 1, on files of channels too."""
+    if "xyzt_units" not in header or math.prod(header.get_data_shape()[3:4]) == 1:
+        return False
+    return int(header["xyzt_units"]) & 0x38 in _TIME_UNIT_CODES and float(header["pixdim"][4]) not in (0, 1)
+
+
+def _verify_checksum(stream: gzip.GzipFile) -> None:
+    """Reads to the end, where gzip compares its checksum. nibabel stops at the last voxel."""
+    try:
+        while stream.read(2**20):
+            pass
+    except gzip.BadGzipFile as error:
+        if not str(error).startswith("Not a gzipped file"):  # other bytes after a sound stream do no harm
+            raise
 
 
 def _unchecked_header(image: Any) -> Any:
-    with image.file_map["header"].get_prepare_fileobj("rb") as file:
-        return nib.Spm2AnalyzeHeader.from_fileobj(file, check=False)
+    """The header as the file stores it."""
+    with image.file_map.get("header", image.file_map["image"]).get_prepare_fileobj("rb") as file:
+        return image.header_class(file.read(image.header_class.sizeof_hdr), check=False)

@@ -1,0 +1,90 @@
+"""SimpleITK's and nibabel's images as volumes, on the grid that their files would be read with."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from segwright.errors import InputError
+from segwright.volumes.formats.guards import FileVoxels, blaming
+from segwright.volumes.itk_images import channels_first, ras_affine
+from segwright.volumes.volume import Volume
+
+_KEYS_OF_PLACED_FILES = {"qform_code", "ITK_InputFilterName", "0020|0037"}
+_KEY_OF_ANY_FILE = "ITK_original_spacing"
+_KEY_OF_DICOM = "0028|0010"
+_KEYS_OF_PIXEL_SIZE = {"0028|0030", "0018|1164"}
+
+
+class _SimpleItkImage(Protocol):
+    def GetDirection(self) -> Any: ...
+
+
+class _NibabelImage(Protocol):
+    @property
+    def dataobj(self) -> Any: ...
+
+
+ForeignImage = _SimpleItkImage | _NibabelImage
+
+
+def bare_array_error(image: object) -> InputError:
+    """The refusal of an image without geometry. Its advice must not lead to a scan that is turned or mirrored."""
+    return InputError(
+        f"A bare {type(image).__name__} has no axis order, orientation or voxel size. Give a path, or the SimpleITK or "
+        "nibabel image itself. For a scan's array from SimpleITK, make it an image again, with sitk.GetImageFromArray "
+        "and CopyInformation; for one from nibabel, give segwright.Volume(array[None], image.affine). Only for a "
+        "picture or a microscopy stack, with no orientation: segwright.Volume.from_spacing(array[None], (z, y, x))."
+    )
+
+
+def from_foreign(image: object) -> Volume | None:
+    """The volume of a SimpleITK or nibabel image, or None for anything else."""
+    sitk = sys.modules.get("SimpleITK")  # whoever holds such an image has imported its library
+    nibabel = sys.modules.get("nibabel")
+    name = Path(f"The {type(image).__name__}")
+    with blaming(name):
+        if sitk and isinstance(image, sitk.Image):
+            volume = _from_simpleitk(image, sitk.GetArrayFromImage(image))
+        elif nibabel and isinstance(image, nibabel.spatialimages.SpatialImage):
+            volume = _from_nibabel(image, nibabel, name)
+        else:
+            return None
+        return replace(volume, voxels=FileVoxels(name, volume.voxels))
+
+
+def _from_nibabel(image: Any, nibabel: Any, name: Path) -> Volume:
+    from segwright.volumes.formats.nifti import from_nibabel
+
+    if not isinstance(image, nibabel.AnalyzeImage):  # such as FreeSurfer's
+        return from_nibabel(nibabel.Nifti1Image(np.asarray(image.dataobj, np.float32), image.affine), name)
+    # As saving would, this brings the header up to date with an affine that was changed in place.
+    return from_nibabel(type(image)(image.dataobj, image.affine, image.header), name)
+
+
+def _from_simpleitk(image: Any, values: Any) -> Volume:
+    array = channels_first(values, image.GetSize())
+    if _is_placed(image):
+        return Volume(array, ras_affine(image, image.GetSpacing()))
+    keys = set(image.GetMetaDataKeys())
+    if _KEY_OF_DICOM in keys:
+        has_size = not keys.isdisjoint(_KEYS_OF_PIXEL_SIZE)
+        affine = np.diag([*[*image.GetSpacing(), 1][:3], 1])
+        return Volume(array, affine, unit="mm" if has_size else "voxel", placed=False)
+    # What ITK reads from a picture as its spacing is a resolution for printing. Only the user can have set a depth.
+    has_size = image.GetDimension() > 2 and image.GetSpacing()[2] != 1
+    spacing = image.GetSpacing()[:3][::-1] if has_size else None
+    return Volume.from_spacing(array.transpose(0, *range(array.ndim - 1, 0, -1)), spacing)
+
+
+def _is_placed(image: Any) -> bool:
+    """ITK gives a picture the origin 0 and the directions of LPS, which would turn it by 180 degrees."""
+    dims = image.GetDimension()
+    keys = set(image.GetMetaDataKeys())
+    if any(image.GetOrigin()) or not np.allclose(image.GetDirection(), np.eye(dims).ravel()):
+        return True
+    if _KEY_OF_ANY_FILE in keys:
+        return not keys.isdisjoint(_KEYS_OF_PLACED_FILES)
+    return dims > 2 or not np.allclose(image.GetSpacing(), 1)

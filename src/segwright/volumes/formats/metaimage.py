@@ -1,0 +1,156 @@
+"""MetaImage, through SimpleITK. The axes run (i, j, k) from the fastest; a fourth, or a pixel's vector, is channels."""
+
+import logging
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from segwright.errors import InputError
+from segwright.volumes.box import Array
+from segwright.volumes.formats.axes import MM
+from segwright.volumes.formats.raw_data import data_files, read_values
+from segwright.volumes.itk_images import channels_first, ras_affine
+from segwright.volumes.orientation import LPS_TO_RAS
+from segwright.volumes.volume import DecodedOnce, Volume
+
+ORDER = "ijk"
+_MOST_HEADER_BYTES = 2**22
+_POSITION_FIELDS = ("Offset", "Position", "Origin", "TransformMatrix", "Rotation", "Orientation")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MetaImageHeader:
+    unit: str
+
+
+@dataclass(frozen=True)
+class _Text:
+    """A header as it is stored. ITK does not say which of its values a file stated."""
+
+    fields: dict[str, str]
+    data_files: list[Path]
+    length: int
+
+    def is_true(self, *keys: str, default: bool = False) -> bool:
+        stated = [self.fields[key] for key in keys if key in self.fields]
+        return stated[0].startswith(("T", "t", "1")) if stated else default
+
+
+def read(path: Path) -> Volume:
+    text = _read_text(path)
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO("MetaImageIO")
+    reader.SetFileName(str(path))
+    reader.ReadImageInformation()
+    size = reader.GetSize()
+    shape = (math.prod(size[3:]) * reader.GetNumberOfComponents(), *size[:3])
+    stored_type = sitk.GetArrayViewFromImage(sitk.Image([1, 1], reader.GetPixelID())).dtype
+    slope = float(text.fields.get("ElementToIntensityFunctionSlope", 1)) or 1.0
+    intercept = float(text.fields.get("ElementToIntensityFunctionOffset", 0))
+    is_scaled = (slope, intercept) != (1, 0)
+
+    def decode() -> Array:
+        stored = channels_first(_read_voxels(path, text, stored_type, math.prod(shape)), size)
+        return stored.astype(np.float32) * slope + intercept if is_scaled else stored
+
+    unit = text.fields.get("DistanceUnits", "mm").lower()
+    header = MetaImageHeader(unit if unit in MM else "mm")
+    spacing = np.array(reader.GetSpacing())
+    has_size = "ElementSpacing" in text.fields or "ElementSize" in text.fields
+    if any(side == 0 and length > 1 for side, length in zip(spacing[:3], size, strict=False)):
+        log.warning("%s states a spacing of 0, so it is read with no voxel size.", path)
+        has_size = False
+    affine = ras_affine(reader, np.where(has_size & (spacing != 0), spacing, 1))
+    affine[:3] *= MM[header.unit] if has_size else 1
+    return Volume(
+        DecodedOnce(shape, np.dtype(np.float32) if is_scaled else stored_type, decode),
+        affine,
+        unit="mm" if has_size else "voxel",
+        placed=any(key in text.fields for key in _POSITION_FIELDS),
+        header=header,
+    )
+
+
+def write(volume: Volume, path: Path, signature: str) -> None:
+    if "%" in path.name and path.suffix.lower() == ".mhd":
+        raise RuntimeError("other programs take the % in its voxel file's name for a pattern")
+    unit = volume.header.unit if isinstance(volume.header, MetaImageHeader) and volume.unit == "mm" else "mm"
+    affine = (LPS_TO_RAS @ volume.affine)[:3] / MM[unit]
+    array = volume.array.T
+    dims = len(volume.shape)
+    if dims == 2 and affine[2, [0, 1, 3]].any():  # a plane that two coordinates cannot place
+        array = array[None]
+        dims = 3
+    image = sitk.GetImageFromArray(array if volume.channels > 1 else array[..., 0], isVector=volume.channels > 1)
+    spacing = np.linalg.norm(affine[:dims, :dims], axis=0)
+    image.SetSpacing(spacing.tolist())
+    image.SetDirection((affine[:dims, :dims] / spacing).ravel().tolist())
+    image.SetOrigin(affine[:dims, 3].tolist())
+    image.SetMetaData("Software", signature)
+    sitk.WriteImage(image, str(path), useCompression=True, imageIO="MetaImageIO")
+    del image
+    _correct_header(path, volume, unit)
+    # ITK says nothing if the disk fills in its last write.
+    try:
+        read(path).array  # noqa: B018 (the voxels are decoded on first use)
+    except InputError as error:
+        raise RuntimeError("it does not read back as it was written") from error
+
+
+def writer(path: Path) -> str:
+    return _read_text(path).fields.get("Software", "")
+
+
+def companions(path: Path) -> list[Path]:
+    return [file for file in _read_text(path).data_files if file.is_file()]
+
+
+def _read_text(path: Path) -> _Text:
+    fields = {}
+    with path.open("rb") as file:
+        while "ElementDataFile" not in fields and file.tell() < _MOST_HEADER_BYTES:
+            line = file.readline(_MOST_HEADER_BYTES).decode(errors="replace")
+            if not line:
+                break
+            if field := re.match(r"\s*(\w+)\s*[=:](.*)", line):
+                fields[field[1]] = field[2].strip()
+        length = file.tell()
+        name = fields.get("ElementDataFile", "LOCAL")
+        later_lines = file.read(_MOST_HEADER_BYTES).decode().splitlines() if name.startswith("LIST") else []
+    return _Text(fields, [] if name.upper() == "LOCAL" else data_files(path, name, later_lines), length)
+
+
+def _read_voxels(path: Path, text: _Text, dtype: np.dtype[Any], count: int) -> Array:
+    """Not by ITK, which returns whatever it could decompress of a damaged file, with no error."""
+    is_big_endian = text.is_true("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
+    stored_type = dtype.newbyteorder(">" if is_big_endian else "<")
+    encoding = "raw" if text.is_true("BinaryData", default=True) else "text"
+    if text.is_true("CompressedData"):
+        encoding = "zlib"
+    header_size = int(text.fields.get("HeaderSize", 0))
+    start = header_size if header_size > 0 else 0 if text.data_files else text.length
+    skip = -1 if header_size == -1 and encoding == "raw" else 0
+    files = text.data_files or [path]
+    if not files[0].exists() and Path(f"{files[0]}.gz").exists():  # MetaIO looks there too
+        files = [Path(f"{file}.gz") for file in files]
+        encoding = "gzip"
+    parts = [read_values(file, start, encoding, stored_type, count // len(files), skip) for file in files]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def _correct_header(path: Path, volume: Volume, unit: str) -> None:
+    """ITK always writes a position and a spacing, and never a unit."""
+    unstated = [] if volume.placed else [*_POSITION_FIELDS, "CenterOfRotation", "AnatomicalOrientation"]
+    unstated += [] if volume.unit == "mm" else ["ElementSpacing"]
+    if not unstated and unit == "mm":
+        return
+    header, mark, rest = path.read_bytes().partition(b"ElementDataFile")
+    lines = [line for line in header.decode().splitlines() if line.partition(" ")[0] not in unstated]
+    lines += [] if unit == "mm" else [f"DistanceUnits = {unit}"]
+    path.write_bytes("\n".join([*lines, ""]).encode() + mark + rest)
