@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from segwright.datasets.overlay import laid_on
 from segwright.errors import InputError, by
 from segwright.volumes.box import Array
 from segwright.volumes.orientation import corner_offsets, towards
@@ -29,7 +30,7 @@ def can_resample(volume: Volume, like: Volume) -> bool:
 
 def is_cropped_to_content(label: Volume) -> bool:
     """3D Slicer may save a segmentation on a grid of its own, often only the box round what was drawn."""
-    return bool(getattr(label.header, "segments", ()))
+    return getattr(label.header, "is_segmentation", False)
 
 
 def same_grid(volume: Volume, like: Volume) -> bool:
@@ -45,6 +46,7 @@ def on_grid(volume: Volume, like: Volume, names: tuple[object, object], *, trust
     Even then, two headers that describe one grid are believed.
     """
     require_same_shape(volume, like, names)
+    volume = laid_on(volume, like, names, trust_grid)
     array = volume.array
     if can_resample(volume, like) and (trust_grid is not None or same_grid(volume, like)):
         orientation = towards(volume, like)
@@ -70,6 +72,8 @@ def resampled(volume: Volume, like: Volume, names: tuple[object, object], *, lab
     """`volume` on the grid of `like`, by their affines. What it does not cover is its lowest value, or 0 for labels."""
     from scipy.ndimage import affine_transform  # SciPy is slow to import
 
+    if labels and not volume.array.any():  # nothing was drawn, so its grid may lie anywhere
+        return replace(like, voxels=np.zeros((volume.channels, *like.shape), volume.array.dtype))
     axes = [*range(len(like.shape)), 3]
     matrix = np.linalg.solve(volume.affine, like.affine)[np.ix_(axes, axes)]
     corners = np.array(list(product(*((-0.5, n - 0.5) for n in like.shape), [1]))) @ matrix[:-1].T
@@ -81,11 +85,17 @@ def resampled(volume: Volume, like: Volume, names: tuple[object, object], *, lab
         source = channel if labels else channel.astype(np.float32, copy=False)
         affine_transform(source, matrix, output=target, order=0 if labels else 1, mode="nearest")
         target[covered == 0] = 0 if labels else channel.min()
-    if labels and (lost := _share_outside(volume, like)):
-        if lost > _MOST_LOST:
-            raise InputError(f"{names[0]}: lies mostly outside {names[1]}. Check that it was drawn on that image.")
-        log.warning("%s: %.2g%% of what it marks lies outside %s, and is left out.", names[0], 100 * lost, names[1])
+    if labels:
+        report_loss(_share_outside(volume, like), names)
     return replace(like, voxels=result)
+
+
+def report_loss(lost: float, names: tuple[object, object]) -> None:
+    """Warns of the share of a label's marks that lie outside its image, and refuses the label if most do."""
+    if lost > _MOST_LOST:
+        raise InputError(f"{names[0]}: lies mostly outside {names[1]}. Check that it was drawn on that image.")
+    if lost:
+        log.warning("%s: %.2g%% of what it marks lies outside %s, and is left out.", names[0], 100 * lost, names[1])
 
 
 def _share_outside(label: Volume, like: Volume) -> float:

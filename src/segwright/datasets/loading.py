@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from segwright.datasets.case import Case
+from segwright.datasets.cropped_labels import may_be_cropped, uncropped
 from segwright.datasets.description import Description
 from segwright.datasets.grids import (
     can_resample,
@@ -19,9 +20,11 @@ from segwright.datasets.images import TRUST_GRID, read_image
 from segwright.datasets.label_files import label_outline, read_label_file
 from segwright.datasets.masks import renumbered
 from segwright.datasets.mattes import read_matte
-from segwright.errors import Faults, InputError, some
+from segwright.datasets.movies import require_no_movie
+from segwright.datasets.reading import LATEST, Reading
+from segwright.datasets.slice_masks import on_dicom_slices, require_same_slices
+from segwright.errors import Faults, some
 from segwright.volumes.formats import read
-from segwright.volumes.formats.slices import slice_numbers
 from segwright.volumes.orientation import extent_dims
 from segwright.volumes.volume import Volume
 
@@ -29,23 +32,27 @@ log = logging.getLogger(__name__)
 
 
 def read_case(
-    case: Case, description: Description, *, threshold: float | None, trust_grid: bool
+    case: Case, description: Description, *, threshold: float | None, trust_grid: bool, reading: Reading = LATEST
 ) -> tuple[Volume, Volume]:
     """A case with marks gets an empty label."""
     box, names = case.box if case.is_chunk else None, (case.label, case.images[0])
-    image = read_image(case.images, trust_grid=trust_grid, box=box)
+    image = read_image(case.images, trust_grid=trust_grid, box=box, reading=reading)
     if case.marks is not None:
         image = image if case.is_chunk else image.cropped(case.box)
         return image, image.holding(np.zeros((1, *image.shape), np.uint8))
     own = case.origin.description if case.origin else description
+    require_no_movie(image, case.label, own)
     label = read_matte(case.label, box) if own.soft else read_label_file(case.label, own, threshold=threshold, box=box)
     if case.origin:
         label = label.holding(renumbered(label.array, case.origin.values, case.label))
+    remedy = None if trust_grid else TRUST_GRID
+    label = on_dicom_slices(label, case.label, case.images[0], trust_grid=remedy)
+    label = uncropped(label, image, names)
     if not (trust_grid and label.shape == image.shape) and _needs_resampling(case, label, image):
         log.info("%s is on a grid of its own, and is brought to that of %s by their headers.", *names)
         label = resampled(label, image, names, labels=True)
     else:
-        label = on_grid(label, image, names, trust_grid=None if trust_grid else TRUST_GRID)
+        label = on_grid(label, image, names, trust_grid=remedy)
     return (image, label) if case.is_chunk else (image.cropped(case.box), label.cropped(case.box))
 
 
@@ -58,7 +65,7 @@ def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
         headers = []
         for index, path in enumerate((*case.images, *case.masks)):
             with faults.noting():
-                headers.append(read(path) if index < len(case.images) else label_outline(path))
+                headers.append(read(path) if index < len(case.images) else label_outline(path, *headers[:1]))
         if len(headers) < len(case.images) + len(case.masks):
             continue
         with faults.noting():
@@ -69,9 +76,7 @@ def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
             if case.marks is not None:
                 case.marks.on(first)
             else:
-                if not _needs_resampling(case, headers[-1], first):
-                    require_same_shape(headers[-1], first, (case.label, case.images[0]))
-                _require_same_slices(case)
+                _require_fitting_label(case, headers[-1], first)
             (pictures if len(first.shape) == 2 else volumes if extent_dims(first) == 3 else slices).append(case)
     if pictures and volumes:
         few, many = sorted((pictures, volumes), key=len)
@@ -86,23 +91,15 @@ def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
     return pictures + slices + volumes, 3 if volumes else 2
 
 
-def _require_same_slices(case: Case) -> None:
-    if not (ours := slice_numbers(case.label)) or not (theirs := slice_numbers(case.images[0])):
-        return
-    if len({a - b for a, b in zip(ours, theirs, strict=False)}) > 1 and len({*np.diff(ours), *np.diff(theirs)}) > 1:
-        odd = some(sorted(set(ours) ^ set(theirs)))
-        raise InputError(
-            f"{case.label}: its slices are not those of {case.images[0]}: see {odd}. Add the missing ones."
-        )
-    if ours[0] != theirs[0]:
-        log.warning(
-            "%s counts its slices from %d, and %s from %d. They are paired in order, so check that none is shifted.",
-            *(case.label, ours[0], case.images[0], theirs[0]),
-        )
+def _require_fitting_label(case: Case, label: Volume, image: Volume) -> None:
+    if len(label.shape) == 3:
+        require_same_slices(case.label, case.images[0])
+    if not may_be_cropped(label, image) and not _needs_resampling(case, label, image):
+        require_same_shape(label, image, (case.label, case.images[0]))
 
 
 def _needs_resampling(case: Case, label: Volume, image: Volume) -> bool:
-    """A label may have another grid than its image only if Slicer saved it, or it was drawn on a later channel."""
+    """A label may have other voxels than its image only if Slicer saved it, or it was drawn on a later channel."""
     if not can_resample(label, image) or same_grid(label, image):
         return False
     others = (read(path) for path in case.images[1:])

@@ -22,6 +22,7 @@ from segwright.volumes.volume import Volume
 _OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
 HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr", "n5")
 _READ_BY_BOX = (*HOLDING_MANY_ARRAYS, "tiff", "tiles", "slices")
+_READ_LABELS_APART = (*_READ_BY_BOX, "picture")
 _SAMPLES, _SAMPLE_SIDE = 5, 32
 
 
@@ -135,7 +136,7 @@ def _opened(path: Path, *, label: bool) -> Volume:
         raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
     module = import_module(f"{__name__}.{(name := format_name(path))}")
     with blaming(path):
-        volume = module.read(path, label=label) if name in (*HOLDING_MANY_ARRAYS, "tiles") else module.read(path)
+        volume = module.read(path, label=label) if name in _READ_LABELS_APART else module.read(path)
         return replace(volume, voxels=FileVoxels(path, volume.voxels))
 
 
