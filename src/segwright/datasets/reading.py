@@ -1,19 +1,27 @@
 """The rules by which a model's files are read. They are stored with the model."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from pydantic import PositiveFloat
 
 from segwright.config import Config
-from segwright.datasets.channel_names import channel_order, listed, telling_names
-from segwright.errors import InputError, by
+from segwright.datasets.case import Case
+from segwright.datasets.channel_names import channel_order, listed, name_key, telling_names
+from segwright.datasets.description import Description
+from segwright.datasets.task_names import Task
+from segwright.errors import Faults, InputError, by
+from segwright.volumes.formats import read
 from segwright.volumes.formats.header import ImageHeader, header_of
+from segwright.volumes.formats.names import format_name
 from segwright.volumes.volume import Volume
 
+_FORMATS_WITH_NAMED_AXES = ("tiff", "ome_zarr", "hdf5", "n5")
 log = logging.getLogger(__name__)
 
 
@@ -41,7 +49,7 @@ class Reading(Config):
             )
             return image
         if order is None:
-            raise InputError(other_channels(name, found, self.channel_names))
+            raise InputError(_other_channels(name, found, self.channel_names))
         if order == sorted(order):
             return image
         log.info(
@@ -55,7 +63,7 @@ class Reading(Config):
         header = header_of(image)
         if self.version > 1:
             if not self.stacks_planes:
-                require_slices(header, name)
+                _require_slices(header, name)
             return image
         if header.former_spacing is None:
             return image
@@ -73,12 +81,62 @@ LATEST = Reading()
 FIRST_VERSION = Reading(version=1)
 
 
+def choose_reading(
+    cases: Sequence[Case], description: Description, task: Task, faults: Faults, *, has_spacing: bool
+) -> Reading:
+    """Return the rules for a new model, from its cases' headers. `has_spacing` says that the user gave a voxel size."""
+    names = {}
+    aspects = []
+    for paths in sorted({case.images for case in cases}):
+        if format_name(paths[0]) not in _FORMATS_WITH_NAMED_AXES:
+            continue
+        files = [read(path) for path in paths]
+        if not has_spacing:
+            with faults.noting():
+                _require_slices(header_of(files[0]), paths[0])
+        names[paths[0]] = telling_names(joined_channel_names(files))
+        aspects.append(header_of(files[0]).aspect)
+    usual_aspect = Counter(filter(None, aspects)).most_common(1)
+    return Reading(
+        channel_names=_shared_channel_names(names, description, faults),
+        stacks_planes=has_spacing,
+        aspect=usual_aspect[0][0] if usual_aspect else (),
+    )
+
+
+def _shared_channel_names(
+    names: Mapping[Path, tuple[str, ...]], description: Description, faults: Faults
+) -> tuple[str, ...]:
+    """Return the most common names, in the order of dataset.json if it lists them. A case with others is a fault."""
+    counts = Counter(filter(None, names.values()))
+    if not counts:
+        return ()
+    usual = max(counts, key=lambda found: (all(found), counts[found]))
+    example = next(path for path, found in names.items() if found == usual)
+    odd = {
+        path: found for path, found in names.items() if len(found) == len(usual) and channel_order(found, usual) is None
+    }
+    declared = description.channel_names
+    if odd and (len(usual) == 1 or len(declared) == len(usual)):
+        path = min(odd)
+        log.log(
+            logging.INFO if declared else logging.WARNING,
+            "%s names its channel(s) %s, and %s names them %s. They are taken to be the same, in their stored order.",
+            *(path, listed(odd[path]), example, listed(usual)),
+        )
+        return ()
+    faults.extend(_other_channels(path, found, usual) for path, found in odd.items())
+    if sorted(map(name_key, declared)) == sorted(map(name_key, usual)):
+        return telling_names(declared)
+    return usual
+
+
 def joined_channel_names(files: Sequence[Volume]) -> tuple[str, ...]:
     """Return a name for each channel of a case's files, which is "" where a file states none."""
     return tuple(name for file in files for name in header_of(file).channel_names or [""] * file.channels)
 
 
-def other_channels(name: object, found: Sequence[str], wanted: Sequence[str]) -> str:
+def _other_channels(name: object, found: Sequence[str], wanted: Sequence[str]) -> str:
     """Return the message for an image whose channels are not the wanted ones."""
     return (
         f"{name}: has the channels {listed(found)}, but the training images have {listed(wanted)}. Give an image of "
@@ -87,7 +145,7 @@ def other_channels(name: object, found: Sequence[str], wanted: Sequence[str]) ->
     )
 
 
-def require_slices(header: ImageHeader, name: object) -> None:
+def _require_slices(header: ImageHeader, name: object) -> None:
     """Refuse a movie, or another stack whose planes are not slices."""
     if header.stacked:
         raise InputError(
