@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
 
 from segwright.datasets.task_names import Task
 from segwright.errors import InputError
-from segwright.storage.atomic import write_text
 from segwright.storage.formats import require_format
+from segwright.storage.provenance import Origin, delete, write_recorded_text
 from segwright.storage.text import read_json
 
 FORMAT = 1
@@ -58,6 +58,6 @@ class LabelRecord(BaseModel):
     def write(self, folder: Path) -> None:
         """Write the file. A record that says nothing leaves none, so that the folder holds only masks."""
         if self == LabelRecord():
-            (folder / FILE_NAME).unlink(missing_ok=True)
+            delete(folder / FILE_NAME)
         else:
-            write_text(folder / FILE_NAME, self.text())
+            write_recorded_text(folder / FILE_NAME, self.text(), Origin())

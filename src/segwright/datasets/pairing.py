@@ -11,8 +11,9 @@ from typing import NamedTuple
 from segwright.datasets.case_folders import case_folders_in
 from segwright.datasets.case_table import is_table, lists_cases, lists_files
 from segwright.datasets.description import Description, name_key, read_description
+from segwright.datasets.label_record import LabelRecord
 from segwright.datasets.layout import find_dataset, image_and_label_folders, labels_in, with_valid_masks
-from segwright.datasets.named_masks import read_values, with_named_classes
+from segwright.datasets.named_masks import with_named_classes
 from segwright.datasets.naming import by_stem, entries_in, split_channel
 from segwright.datasets.object_masks import with_object_masks
 from segwright.errors import Faults, InputError, some
@@ -37,7 +38,7 @@ def paired_masks(
     if not exists(predictions):
         raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
     is_many = is_collection(predictions)
-    ours = by_stem((image_files(predictions) or entries_in(predictions)) if is_many else [predictions])
+    ours = by_stem(_predicted_files(predictions) if is_many else [predictions])
     theirs, description = _true_masks(truth, ours, task)
     if task != "semantic":
         description = with_object_masks(description, {theirs[name]: ours[name] for name in ours if name in theirs})
@@ -81,6 +82,14 @@ def images_for(truth: Path, cases: Collection[str], images: Path | None) -> dict
     return {name: (path,) for name in cases if (path := found.get(name) or found.get(f"{name}_0000"))}
 
 
+def _predicted_files(folder: Path) -> list[Path]:
+    """The results that `predict --overwrite` has moved aside are no cases."""
+    paths = image_files(folder) or [path for path in entries_in(folder) if not re.fullmatch(r"earlier-\d+", path.name)]
+    if not paths:
+        raise InputError(f"{folder}: holds no masks but earlier ones. Predict again, or give the folder of those.")
+    return paths
+
+
 def _true_masks(truth: Path, predicted: dict[str, Path], task: str | None) -> tuple[dict[str, Path], Description]:
     """The names of the classes come from a `dataset.json` in the labels' folder or beside it."""
     if is_collection(truth) and not lists_cases(truth / "cases.csv") and (folders := image_and_label_folders(truth)):
@@ -105,7 +114,8 @@ def _numbered_as_predicted(description: Description, masks: dict[str, Path], pre
     faults = Faults()
     found = with_named_classes(description, masks.values(), faults)
     faults.refuse()
-    stated = read_values(next(iter(predicted.values())).parent)
+    record = LabelRecord.read(container(next(iter(predicted.values()))).parent)
+    stated: dict[str, tuple[int, ...]] = {name: (value,) for name, value in record.labels.items()}
     is_shared = found.paint is None and not {*map(name_key, found.classes)}.isdisjoint(map(name_key, stated))
     return replace(found, predicted=stated) if is_shared else found
 

@@ -22,7 +22,6 @@ from segwright.storage.atomic import write_text
 from segwright.storage.paths import without_folders
 from segwright.volumes.volume import Volume
 
-MARK = '<meta name="generator" content="Segwright">'
 _PRIVATE = '<meta name="privacy" content="no cases">'
 _MOST_CLASS_COLUMNS = 10
 _FOLLOWED = {

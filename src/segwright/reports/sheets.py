@@ -12,10 +12,6 @@ from segwright.reports.caveats import scope_of
 from segwright.reports.finding_tables import CASE_COLUMNS
 from segwright.storage.atomic import replacing
 
-_MASK_COLUMNS = "class,dice,iou,[a-z0-9_,]*_ml(,true_objects,[a-z0-9_,]*,voi_merge)?(,(other|tolerance|drawn)_[a-z]*)*"
-MARK = f"case,({'|'.join([_MASK_COLUMNS, *map(','.join, CASE_COLUMNS.values())])})(,scope)?\r?\n"
-"""The header, with no column of the user's."""
-
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 

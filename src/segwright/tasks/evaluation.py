@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import re
 import shlex
 from collections.abc import Sequence
 from functools import partial
@@ -24,13 +23,14 @@ from segwright.reports import page, sheets
 from segwright.reports.caveats import with_caveats
 from segwright.reports.notes import recording_notes, showing_notes
 from segwright.storage.paths import PathLike, shown
+from segwright.storage.provenance import Origin, recording
+from segwright.tasks.placement import require_safe_file
 from segwright.tasks.scoring.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
 from segwright.tasks.scoring.mask_pairs import Scored, score_masks
 from segwright.tasks.scoring.origin import PredictionOrigin
 from segwright.volumes.formats.names import exists
 from segwright.volumes.volume import Volume
 
-_MARK_WITHIN = 400
 log = logging.getLogger(__name__)
 
 
@@ -78,9 +78,9 @@ def evaluate(
         raise InputError(f"{images}: does not exist. Give the folder of the images.")
     if not report and (images or private):
         raise InputError("--images and --private are for the report. Give --report FILE too.")
-    for path, ending, mark in ((csv, ".csv", sheets.MARK), (report, ".html", page.MARK)):
+    for path, ending in ((csv, ".csv"), (report, ".html")):
         if path:
-            _require_ours(Path(path), ending, mark)
+            _require_writable(Path(path), ending)
     if not isinstance(ignore, int | None) and ignore != "none":
         raise InputError(f"ignore is {ignore!r}. Give a label value, or none.")
     task, table = task_named(task), table_in(Path(predictions), task_named(task))
@@ -124,7 +124,8 @@ def evaluate(
             other_scores = _of_the_same_cases(score(compare).scores, scores, compare)
             scores = scores | {"comparison": (compare_findings if table else compared)(scores, other_scores)}
     if csv:
-        sheets.write_cases(Path(csv), scores)
+        with recording(Path(csv), Origin()) as aside:
+            sheets.write_cases(aside, scores)
     if report:
         hidden = {"PREDICTIONS": predictions, "TRUTH": truth, "OTHER": compare}
         first, second, other = (name if private or not path else shown(path) for name, path in hidden.items())
@@ -153,13 +154,13 @@ def evaluate(
             private=private,
         )
         folder = Path(images) if images else None
-        if isinstance(scored, ScoredFindings):
-            page.write_report(
-                Path(report), contents, draw=partial(scored.draw, images_beside(Path(truth), folder, scores["task"]))
-            )
-        else:
-            found = {} if private else images_for(Path(truth), scored.pairs, folder)
-            page.write_report(Path(report), contents, partial(_read_case, scored, found))
+        with recording(Path(report), Origin()) as aside:
+            if isinstance(scored, ScoredFindings):
+                cases = images_beside(Path(truth), folder, scores["task"])
+                page.write_report(aside, contents, draw=partial(scored.draw, cases))
+            else:
+                found = {} if private else images_for(Path(truth), scored.pairs, folder)
+                page.write_report(aside, contents, partial(_read_case, scored, found))
     return scores
 
 
@@ -170,15 +171,10 @@ def _given(**options: Any) -> LabelRecord:
     )
 
 
-def _require_ours(path: Path, ending: str, mark: str) -> None:
+def _require_writable(path: Path, ending: str) -> None:
     if path.suffix.lower() != ending or path.is_dir():
         raise InputError(f"{path}: give the name of a file that ends in {ending}.")
-    if path.exists():
-        with path.open("rb") as file:
-            if (start := file.read(_MARK_WITHIN)) and not re.search(mark.encode(), start):
-                raise InputError(f"{path}: exists, and is not as Segwright wrote it. Choose another name.")
-        if (path.parent / "run.json").exists() and path.name in ("report.html", "validation.csv"):
-            raise InputError(f"{path}: belongs to that run. Choose another name.")
+    require_safe_file(path)
 
 
 def _of_the_same_cases(other: Scores, first: Scores, name: PathLike) -> Scores:

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,16 +36,18 @@ from segwright.reports.sheets import write_cases
 from segwright.reports.views import paired
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.provenance import Origin
 from segwright.tasks.predicting.destinations import mask_path, widened
+from segwright.tasks.predicting.earlier_results import clear_validation
 from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.runs.run import Run
 from segwright.tasks.runs.run_findings import case_drawer, score_case_finding
 from segwright.tasks.runs.validation_facts import scoring_order, with_validation_facts
 from segwright.tasks.scoring.model_labels import label_record, scores_background
 from segwright.volumes.box import Array
-from segwright.volumes.formats import files_of, is_own_mask, read
-from segwright.volumes.formats.names import image_files
+from segwright.volumes.formats import read
 from segwright.volumes.orientation import canonical
+from segwright.volumes.saving import save_result
 from segwright.volumes.volume import Volume
 
 SHARE_OF_TIME = 0.08
@@ -129,7 +130,9 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
 
     `found` has the predictions that are made already. Only a very short budget leaves cases out.
     """
-    _clear_predictions(run, model)
+    clear_validation(run.folder.masks)
+    make_folder(run.folder.masks)
+    label_record(model).write(run.folder.masks)
     scoring = scoring if found else scoring.from_now()
     tuned_on = len(found)
     findings: dict[str, Finding] = {}
@@ -163,21 +166,6 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
     for warning in lost_classes(scores):
         log.warning("%s", warning)
     return write_scores(run, scores)
-
-
-def _clear_predictions(run: Run, model: Model) -> None:
-    """An earlier model's predictions must not pass for this one's."""
-    folder = run.folder.masks
-    make_folder(folder)
-    for path in filter(is_own_mask, image_files(folder)):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            for file in files_of(path):
-                file.unlink()
-    if isinstance(model, TableModel):
-        FindingTable.of(folder, model).path.unlink(missing_ok=True)
-    label_record(model).write(folder)
 
 
 def summary(task: str, cases: dict[str, Scores]) -> Scores:
@@ -223,7 +211,7 @@ def _score(run: Run, model: Model, case: Case, ids: Array | None, *, picture: bo
     image, truth = read_for_scoring(run, case)
     if isinstance(model, InstanceModel):
         mask = model.mask(image, model.infer(image, case.images[0], Options()).classes if ids is None else ids)
-        mask.save(widened(mask_path(run.folder.masks, case.name, case.images[0], model.labels), mask))
+        save_result(mask, widened(mask_path(run.folder.masks, case.name, case.images[0], model.labels), mask), Origin())
         if picture:
             write_overlays(run.folder.picture, image, {"truth": truth, "prediction": paired(mask, truth)}, run.legend)
         return score_instances(mask, truth, model.labels.structures[0].name, surfaces=False)
@@ -237,9 +225,8 @@ def _score(run: Run, model: Model, case: Case, ids: Array | None, *, picture: bo
 def save_and_score(run: Run, case: Case, image: Volume, truth: Volume, classes: Array) -> Scores:
     labels = run.record.data.labels
     predicted = image.holding(labels.to_values(classes)[None])
-    image.holding(labels.to_stored(predicted.array[0])).save(
-        mask_path(run.folder.masks, case.name, case.images[0], labels)
-    )
+    stored = image.holding(labels.to_stored(predicted.array[0]))
+    save_result(stored, mask_path(run.folder.masks, case.name, case.images[0], labels), Origin())
     drawn = case.drawn if run.plan.partial_labels else None
     counts_zero = scores_background(labels, run.plan)
     structures = (BACKGROUND,) * counts_zero + labels.structures

@@ -14,6 +14,7 @@ from segwright.metrics.finding_scores import score_finding
 from segwright.metrics.scores import Scores
 from segwright.reports.finding_page import Draw
 from segwright.reports.finding_pictures import finding_picture
+from segwright.storage.provenance import Origin
 from segwright.tasks.predicting.destinations import Destination
 from segwright.tasks.predicting.finding_files import findings_in
 from segwright.tasks.predicting.whole_cases import save_beside_table
@@ -35,7 +36,7 @@ def score_case_finding(run: Run, model: TableModel, case: Case, findings: dict[s
         image,
         result,
         Destination.of(run.folder.masks, case.name, case.images[0], model, options, overlay=False),
-        None,
+        Origin(),
     )
     findings[case.name] = result.finding
     return score_finding(model.task, result.finding, _truth(run, case, image), model.names)

@@ -31,9 +31,10 @@ from segwright.reports.palette import Legend
 from segwright.tasks.predicting.finding_files import covered_by, findings_in
 from segwright.tasks.scoring.missing import missing_facts
 from segwright.volumes.box import Array
-from segwright.volumes.formats import is_own_mask, read
+from segwright.volumes.formats import read
 from segwright.volumes.formats.names import image_files, is_collection, stem
 from segwright.volumes.ids import components
+from segwright.volumes.saving import is_own
 from segwright.volumes.volume import Volume
 
 _Truths = Mapping[str, Callable[[], Finding]]
@@ -118,7 +119,7 @@ def score_table(
         raise InputError(f"{table}: has no rows, so there is nothing to score.")
     names = _class_names(kind, table, pairs.values())
     masks = by_stem(image_files(table.parent), []) if kind == "count" and covered else {}
-    for name in (name for name in pairs if name in masks and is_own_mask(masks[name])):
+    for name in (name for name in pairs if name in masks and is_own(masks[name])):
         pairs[name] = (
             pairs[name][0],
             replace(pairs[name][1], components=int(components(read(masks[name]).array[0] != 0).max())),

@@ -15,10 +15,11 @@ from segwright.datasets.label_record import LabelRecord
 from segwright.datasets.labels import BACKGROUND, Structure, structures_of
 from segwright.datasets.masks import distinct, renumbered
 from segwright.datasets.mattes import OPAQUE, read_matte
-from segwright.datasets.objects import as_objects, may_number_objects, numbers_objects
+from segwright.datasets.objects import as_objects
 from segwright.datasets.overlap import OverlapFound, with_overlap
 from segwright.datasets.pairing import paired_masks
 from segwright.datasets.smoothing import require_classes, require_sharp
+from segwright.datasets.task_guess import as_the_masks_show
 from segwright.errors import InputError, some
 from segwright.metrics.scores import Scores, absent, score_case, score_instances, summarise
 from segwright.reports.palette import Legend
@@ -29,7 +30,6 @@ from segwright.volumes.volume import Volume
 _THRESHOLD = "--threshold VALUE"
 _SHOWN_RULES = {"ignore", "threshold", "soft_labels", "spacing", "trust_grid", "background"}
 _NO_CLASS_VALUE = 2  # under a lower threshold, a truth of 0 and 1 may just lack the classes above it
-_VOID_VALUES = {-1, 255}
 log = logging.getLogger(__name__)
 
 
@@ -57,7 +57,7 @@ def score_masks(
     fold: Collection[str] | None,
 ) -> Scored:
     """Score the masks as the user has `given`, and for the rest as their model is `known` to have been scored."""
-    pairs, description, unpaired = paired_masks(predictions, truth)
+    pairs, description, unpaired = paired_masks(predictions, truth, given.task or known.task)
     rules = label_rules(given, known, description)
     if given.spacing or not rules.spacing:
         _require_one_unit(list(pairs.values()), given.spacing)
@@ -84,14 +84,11 @@ def _scored_for_task(
     description = reader.description
     task = rules.task
     try:
-        if task is None and rules.threshold is None and may_number_objects(description):
-            labels = (
-                read_label_file(path, description, threshold=None, remedy=_THRESHOLD).array[0]
-                for _, path in pairs.values()
-            )
-            if numbers_objects(labels, description.ignore):
-                log.info("The true masks number objects, and are scored so. If they are classes, give --task semantic.")
-                task = "instances"
+        if rules.threshold is None and not rules.soft_labels:
+            truths = [(path, None) for _, path in pairs.values()]
+            predictions = [path for path, _ in pairs.values()]
+            description, task = as_the_masks_show(truths, description, task, predictions=predictions)
+            reader = replace(reader, description=description)
         if task == "instances":
             return _scored_objects(
                 pairs, replace(reader, description=replace(description, overlap=False), objects=True), tolerance
@@ -121,12 +118,6 @@ def _scored(
         log.warning(
             "The predictions hold %s and the truth %s, so nothing matches. If both are one class, give --threshold 0.",
             *(some(ours), some(theirs)),
-        )
-    elif ours and (void := _VOID_VALUES.intersection(theirs) - set(ours) - description.values):
-        log.warning(
-            "The truth holds %d, which no prediction does. It is scored as a class. If it marks what nobody drew, "
-            "give --set ignore=%d.",
-            *[min(void)] * 2,
         )
     structures = _structures(found[0] | found[1], description, background)
     for case in cases.values():
@@ -241,5 +232,5 @@ class PairReader:
         table = {values[0]: theirs.get(name_key(name), 0) for name, values in own.classes.items()}
         if truth.overlap:
             bits = [1 << sorted(truth.values).index(table[value]) if table[value] else 0 for value in sorted(table)]
-            table = {v: sum(bit for n, bit in enumerate(bits) if v >> n & 1) for v in distinct(mask.array)}
+            table = {v: sum({bit for n, bit in enumerate(bits) if v >> n & 1}) for v in distinct(mask.array)}
         return mask.holding(renumbered(mask.array, table | {0: 0}, path))
