@@ -59,8 +59,12 @@ def test_unpaired_masks_are_never_passed_over_in_silence(write, caplog):
         evaluate(*write(ours_c=SQUARE))
 
 
-def test_1_against_255_is_pointed_out_and_a_threshold_joins_them(write, caplog):
-    folders = write(ours_a=SQUARE, labels_a=255 * SQUARE)
+def test_1_against_255_is_one_class(write):
+    assert evaluate(*write(ours_a=SQUARE, labels_a=255 * SQUARE))["mean"]["dice"] == 1
+
+
+def test_other_values_are_pointed_out_and_a_threshold_joins_them(write, caplog):
+    folders = write(ours_a=SQUARE, labels_a=200 * SQUARE)
     assert evaluate(*folders)["mean"]["dice"] == 0
     assert "--threshold 0" in caplog.text
     assert evaluate(*folders, threshold=127)["mean"]["dice"] == 1
