@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from segwright.datasets.cropped_labels import enclosing_grid, pasted
 from segwright.datasets.description import Description, spelling_key
 from segwright.datasets.grids import on_grid
 from segwright.datasets.masks import BINARY_VALUES, THRESHOLD, distinct, palette_values, read_mask, smallest_type
@@ -49,11 +50,11 @@ def _drawn(path: Path, description: Description, threshold: float | None, remedy
     masks: Iterable[tuple[int, Array]]
     if description.object_masks and is_collection(path):
         files = image_files(innermost(path))
-        grid = read(files[0])
+        grid = enclosing_grid([read(file) for file in files])
         ids = (value for value in count(1) if value != description.ignore)
         masks = ((next(ids), mask) for _, mask in _from_files(files, grid, threshold, remedy))
     elif files := class_files(path):
-        grid = read(files[0])
+        grid = enclosing_grid([read(file) for file in files])
         masks = (
             (description.named[spelling_key(name)], mask) for name, mask in _from_files(files, grid, threshold, remedy)
         )
@@ -93,7 +94,8 @@ def _with_shared_foreground(label: Volume, description: Description, path: Path)
 
 def _from_files(files: list[Path], grid: Volume, threshold: float | None, remedy: str) -> Iterator[tuple[str, Array]]:
     for file, name in class_names_of(files).items():
-        mask = on_grid(read_mask(file, threshold=threshold, remedy=remedy), grid, (file, files[0]), trust_grid="")
+        mask = pasted(read_mask(file, threshold=threshold, remedy=remedy), grid)
+        mask = on_grid(mask, grid, (file, files[0]), trust_grid="")
         if len(values := set(distinct(mask.array)) - {0}) > 1:
             raise InputError(
                 f"{file}: holds the values {some(sorted(values))}, but each file in a folder of masks is one class. "

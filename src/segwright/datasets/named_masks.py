@@ -40,7 +40,9 @@ def with_named_classes(description: Description, labels: Iterable[Path], faults:
     plain = []
     for path in labels:
         with Faults().noting():  # a damaged file is met again when it is read
-            plain += [] if (names := names_in(path)) else [path]
+            names = names_in(path)
+            if not names and not _is_empty_segmentation(path):
+                plain.append(path)
             for name, value in names:
                 key = spelling_key(name)
                 if key not in declared and first_spelling.setdefault(name_key(name), key) != key:
@@ -102,6 +104,14 @@ def class_names_of(files: Sequence[Path]) -> dict[Path, str]:
         if all(name not in ("", stem(file)) for file, name in names.items()):
             return names
     return {file: stem(file) for file in files}
+
+
+def _is_empty_segmentation(path: Path) -> bool:
+    """Whether 3D Slicer saved the file with nothing drawn, so that it has no segments to name."""
+    if not ending(path).lower().endswith((".nrrd", ".nhdr")):
+        return False
+    label = read(path)
+    return label.header.is_segmentation and not label.array.any()
 
 
 def names_in(path: Path) -> list[tuple[str, int]]:
