@@ -3,7 +3,6 @@
 They are matched by name from case to case, since Slicer numbers the segments in the order that they were drawn.
 """
 
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,19 +10,13 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from segwright.datasets.description import Description, name_key, read_keys, spelling_key
-from segwright.datasets.labels import LabelScheme
+from segwright.datasets.description import Description, name_key, spelling_key
 from segwright.datasets.naming import natural_order, without_case_name
 from segwright.errors import Faults, some
-from segwright.storage.atomic import write_text
-from segwright.storage.formats import require_format
-from segwright.storage.text import read_json
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import ending, image_files, innermost, is_collection, stem
 from segwright.volumes.formats.slices import is_stack
 
-FORMAT = 1
-_VALUES = "label_values.json"
 log = logging.getLogger(__name__)
 
 
@@ -76,21 +69,6 @@ def with_named_classes(description: Description, labels: Iterable[Path], faults:
         log.info("The masks named '%s' and '%s' are taken for one class.", spelling, key)
         named[spelling] = named[key]
     return replace(description, classes=description.classes | added, named=description.named | named)
-
-
-def write_values(folder: Path, labels: LabelScheme) -> None:
-    """Says beside some predictions which value, or channel, each name has. Their truth may differ in that."""
-    if not labels.by_name:
-        (folder / _VALUES).unlink(missing_ok=True)  # another model's
-        return
-    values = {s.name: s.values[0] if s.bit is None else s.bit + 1 for s in labels.structures}
-    write_text(folder / _VALUES, json.dumps({"format": FORMAT, "labels": values}, indent=1) + "\n")
-
-
-def read_values(folder: Path) -> dict[str, tuple[int, ...]]:
-    if (path := folder / _VALUES).exists() and isinstance(stored := read_json(path), dict):
-        require_format(path, stored.get("format", FORMAT), FORMAT)
-    return read_keys(path).classes
 
 
 def class_files(path: Path) -> list[Path]:
