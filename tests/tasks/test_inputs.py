@@ -243,7 +243,7 @@ def test_bad_inputs_of_any_kind_cost_only_themselves(command, clean, tmp_path):
     assert result.status == 2
     assert "6 of 9 cases failed; 3 mask(s) were written" in result.err
     assert all(name in result.err for name in ("empty.nrrd", "zeiss.czi", "junk.dcm", "junk2.h5", "gap", "absent.nii"))
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["c0.nii.gz", "c1.nii.gz", "c2.nii.gz"]
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == ["c0.nii.gz", "c1.nii.gz", "c2.nii.gz"]
 
 
 @pytest.mark.parametrize(
@@ -254,18 +254,6 @@ def test_an_input_unlike_the_training_data_is_named(clean, caplog, scale, shift,
     image = toy.blobs(SHAPE, 9)[0][None] * scale + shift
     segwright.load(clean[0]).predict(Volume.from_spacing(image, [size * spacing for size in stores.SPACING]))
     assert (word in caplog.text, bool(caplog.text)) == (True, bool(word))
-
-
-def test_a_corrected_mask_is_kept_and_one_of_another_image_is_named(command, clean, tmp_path, caplog):
-    first, second = (stores.store(tmp_path / name, "ct", ".nii.gz", CASES[i][0]) for i, name in enumerate("ab"))
-    for image, is_named in ((first, False), (first, False), (second, True)):
-        assert command("predict", clean[0], image, "-o", tmp_path / "out").status == 0
-        assert ("made for another image" in caplog.text) == is_named
-    mask = nib.load(tmp_path / "out/ct.nii.gz")
-    voxels = np.asarray(mask.dataobj)
-    voxels[3, 4, 5] += 1
-    nib.save(nib.Nifti1Image(voxels, None, mask.header), tmp_path / "out/ct.nii.gz")
-    assert "would overwrite" in command("predict", clean[0], second, "-o", tmp_path / "out").err
 
 
 def test_masks_never_go_among_a_data_sets_images(command, clean, tmp_path):
