@@ -45,7 +45,7 @@ def test_the_command_that_made_marked_results_can_be_repeated(marked, folder):
 def test_another_result_replaces_a_marked_one_only_with_overwrite(marked):
     mask = marked / "masks/case0.png"
     before = mask.read_bytes()
-    with pytest.raises(InputError, match="unrecorded model.*--overwrite"):
+    with pytest.raises(InputError, match=r"unrecorded model.*--overwrite"):
         segwright.predict(KINDS / "grown", IMAGE, mask.parent)
     assert mask.read_bytes() == before
     segwright.predict(KINDS / "grown", IMAGE, mask.parent, overwrite=True)

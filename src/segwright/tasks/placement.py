@@ -3,18 +3,19 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from segwright.datasets.case_folders import CaseFolder
 from segwright.datasets.findings import TABLES
-from segwright.datasets.layout import organ_folder
 from segwright.errors import Faults, InputError
 from segwright.storage.provenance import holds_predictions
 from segwright.tasks.predicting.earlier_results import RESULT_FOLDERS, earlier_results, is_predictions_part
 from segwright.volumes.box import Box
 from segwright.volumes.formats import read
-from segwright.volumes.formats.names import container, ending, image_files, innermost, subfolders
+from segwright.volumes.formats.names import container, ending, image_files, innermost
 from segwright.volumes.saving import is_own, require_replaceable
 
 _IMAGES = re.compile("images(tr|ts|val)?|jpegimages", re.IGNORECASE)
@@ -33,7 +34,9 @@ _OF_A_RUN = re.compile(
     r"report\.html|plan\.yaml|log\.jsonl|validation\.\w+|(ending|init|texts|architecture|stages|pretraining)\.json"
 )
 _RUN_RECORDS = ("run.json", "texts.json", "pretraining.json", "fold_0")
+_MASK_FOLDERS = ("segmentations", "labels", "masks")
 _CASES_LOOKED_AT = 8
+_MOST_IN_A_CASE = 100
 _SAMPLE_SIDE = 64
 _ANOTHER = "Give another folder to -o."
 
@@ -67,19 +70,25 @@ def require_safe_folder(
     """
     if not out.is_dir() and ending(out):
         raise InputError(f"-o {out}: is named like a file. Give a folder: each mask takes its image's name.")
-    for place in _spellings(out):
-        if part := _dataset_part(place) or _class_folder(place, classes):
-            raise InputError(
-                f"-o {out}: {part} belongs to a data set, where a result could overwrite a file, "
-                f"or be taken for an image or a label. {_ANOTHER}"
-            )
-        if _is_dataset(place) and (writes_images or not classes):
-            raise InputError(f"-o {out}: is a data set, where results would be taken for the data. {_ANOTHER}")
+    require_outside_data(out, classes)
+    if (writes_images or not classes) and any(map(_is_dataset, _spellings(out))):
+        raise InputError(f"-o {out}: is a data set, where results would be taken for the data. {_ANOTHER}")
     if writes_images and (image := _input_in(out.resolve(), given, images) or _image_of_the_users(out)):
         raise InputError(
             f"-o {out}: holds images, such as {image}. "
             f"A mask there could overwrite one, or be taken for an image. {_ANOTHER}"
         )
+
+
+def require_outside_data(out: Path, classes: Collection[str] = ()) -> None:
+    """Refuses a folder among any data set's images, labels or cases, or among the folders of those classes."""
+    for place in _spellings(out):
+        part = _dataset_part(place) or _case_parent(place) or _class_folder(place, classes)
+        if part:
+            raise InputError(
+                f"-o {out}: {part} belongs to a data set, where a result could overwrite a file, "
+                f"or be taken for an image or a label. {_ANOTHER}"
+            )
 
 
 def _spellings(path: Path) -> Iterator[Path]:
@@ -92,7 +101,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _dataset_part(place: Path) -> Path | None:
-    """The folder of a data set's images, labels or cases that the place is, or lies in."""
+    """The folder of a data set's images or labels that the place is, or lies in."""
     for folder in (place, *place.parents):
         root = folder.parent
         if container(folder / "part") == folder:  # a Zarr or an N5
@@ -103,9 +112,16 @@ def _dataset_part(place: Path) -> Path | None:
             return folder
         if folder.name.lower() in _READ_BY_TRAIN and _has_labels(root):
             return folder
-    if _IMAGES.fullmatch(place.parent.name) and place.parent.is_dir() and image_files(place.parent):
-        return place.parent
-    return next((root for root in place.parents[:2] if _is_dataset_of_cases(root)), None)
+    return None
+
+
+def _case_parent(place: Path) -> Path | None:
+    """The folder in which images at that place would be taken for a case, or for a case's label."""
+    parent = place.parent
+    if _IMAGES.fullmatch(parent.name) and parent.is_dir() and image_files(parent):
+        return parent
+    root = parent.parent if place.name.lower() in _MASK_FOLDERS else parent
+    return next((folder for folder in (parent, root) if _is_dataset_of_cases(folder)), None)
 
 
 def _is_dataset(root: Path) -> bool:
@@ -144,8 +160,13 @@ def _is_dataset_of_cases(root: Path) -> bool:
 
 
 def _is_labelled_case(folder: Path) -> bool:
-    masks = organ_folder(folder) if _folders_in(folder) else None
-    return masks is not None and bool(image_files(folder)) and _holds_labels(masks)
+    try:
+        if len(list(islice(folder.iterdir(), _MOST_IN_A_CASE))) == _MOST_IN_A_CASE:
+            return False
+        case = CaseFolder.of(folder)
+        return bool(case.images) and any(path.is_file() or _holds_labels(path) for path in case.masks)
+    except PermissionError:  # someone else's folder, beside the user's own
+        return False
 
 
 def _class_folder(place: Path, classes: Collection[str]) -> Path | None:
@@ -157,8 +178,11 @@ def _class_folder(place: Path, classes: Collection[str]) -> Path | None:
 
 
 def _folders_in(folder: Path) -> list[Path]:
-    """None for a folder that is absent or private, as those above a user's own often are."""
-    return subfolders(folder) if folder.is_dir() and os.access(folder, os.R_OK | os.X_OK) else []
+    """The visible folders in it. None if it is absent or private, as those above a user's own often are."""
+    if not folder.is_dir() or not os.access(folder, os.R_OK | os.X_OK):
+        return []
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if entry.is_dir() and not entry.name.startswith("."))
 
 
 def _input_in(out: Path, given: Iterable[Path], images: Sequence[Path]) -> Path | None:

@@ -1,8 +1,11 @@
 """What a prediction of images writes, and what it is made from."""
 
+import hashlib
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +24,13 @@ from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.predicting.listing import Listing
 from segwright.tasks.predicting.overwriting import Outputs
 from segwright.tasks.scoring.model_labels import label_record
+from segwright.volumes.blocks import Blocks
 from segwright.volumes.formats import files_of, read
 from segwright.volumes.formats.guards import blaming
-from segwright.volumes.formats.names import container
+from segwright.volumes.formats.names import container, format_name
+
+_BOX_SIDES = {2: 1024, 3: 100}
+_MOST_BOXES = 1024
 
 
 def outputs_of(
@@ -42,7 +49,7 @@ def outputs_of(
     if options.confidence:
         tables[out / confidences.FILE_NAME] = confidences.HEADER
     texts = {IMAGE_LIST: listing.text()} if listing.is_numbered else {}
-    if options.probabilities and model.ensemble.maps:
+    if options.probabilities:
         texts[CHANNELS] = _channels_text(model, options)
 
     def reproduces(case: str, mask: Path | None) -> bool:
@@ -77,17 +84,31 @@ def outputs_of(
 
 
 def _case_digest(paths: Sequence[Path]) -> str:
-    """The digest of a case's files, and of which array is meant where a file holds several."""
     channels = []
     for path in paths:
         with blaming(path):
-            channels.append([input_digest(files_of(path)), path.relative_to(container(path)).as_posix()])
+            inner_name = path.relative_to(container(path)).as_posix()
+            content = _array_digest(path) if format_name(path) == "hdf5" else input_digest(files_of(path))
+        channels.append([content, inner_name])
     return digest_of(channels)
 
 
+def _array_digest(path: Path) -> str:
+    """The digest of one array, in a file that may hold and gain others. A large one is sampled in boxes."""
+    volume = read(path)
+    dims = len(volume.shape)
+    blocks = Blocks(volume.shape, (_BOX_SIDES[dims],) * dims)
+    total = hashlib.sha256(repr((volume.shape, volume.affine.tolist())).encode())
+    for box in islice(blocks.boxes(), 0, None, math.ceil(len(blocks) / _MOST_BOXES)):
+        total.update(volume.read(box).tobytes())
+    return total.hexdigest()
+
+
 def _channels_text(model: Model, options: Options) -> str:
+    """What each map of an instance model means. Empty for any other model."""
     maps = model.ensemble.maps
-    assert maps
+    if not maps:
+        return ""
     top = 255 if options.more.store == "uint8" else 1
     channels = [
         {"name": name, "stored": [0, top], "means": [-signed, 1]}

@@ -10,9 +10,10 @@ from filelock import FileLock, Timeout
 from segwright.errors import InputError
 from segwright.storage.provenance import RECORDS, delete, locked, write_recorded_text
 from segwright.tasks.predicting.case_tables import drop_rows
-from segwright.tasks.predicting.earlier_results import SetAside
+from segwright.tasks.predicting.earlier_results import CHANNELS, SetAside
 from segwright.tasks.predicting.finding_files import uncover
 from segwright.tasks.predicting.overwriting import Displaced, Outputs, Review, has_text
+from segwright.volumes.saving import is_own
 
 
 @contextmanager
@@ -35,13 +36,24 @@ def holding_folder(outputs: Outputs, *, overwrite: bool) -> Iterator[set[str]]:
 
 def _update_what_stays(outputs: Outputs, displaced: Displaced) -> None:
     for table, cases in displaced.rows.items():
-        uncover(table, cases)
-        drop_rows(table, cases)
+        if table not in displaced.files:
+            uncover(table, cases)
+            drop_rows(table, cases)
+    written_to = {path.parent for paths in outputs.files.values() for path in paths}
+    for folder in {path.parent for path in displaced.files} - written_to - {outputs.folder}:
+        if _is_spent(folder) and not folder.is_symlink():
+            delete(folder)
     for path, text in outputs.descriptions.items():
         if not text:
             delete(path)
         elif not has_text(path, text):
             write_recorded_text(path, text, outputs.origin())
+
+
+def _is_spent(folder: Path) -> bool:
+    """Whether a folder of maps, overlays or objects is left with only our own notes on them."""
+    rest = [path for path in folder.iterdir() if path.name not in (RECORDS, ".checksums")]
+    return all(path.name == Path(CHANNELS).name and is_own(path) for path in rest)
 
 
 @contextmanager

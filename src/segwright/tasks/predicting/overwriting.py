@@ -90,10 +90,13 @@ class Review:
         self._require_no_file_of_the_users()
         self._review_other_models()
         self._review_inputs()
-        self._review_descriptions()
+        self._review_label_values()
+        self._review_channels()
+        self._review_image_list()
         if not self._overwrite:
             self._require_reproduced()
-        self._warn_of_what_stays()
+        self._warn_of_other_models()
+        self._warn_of_other_options()
         return self._displaced
 
     def _require_no_file_of_the_users(self) -> None:
@@ -135,7 +138,7 @@ class Review:
                     raise refusal(f"{path}: holds the result of another input that is also called '{min(cases)}'.")
                 self._displaced.rows[path] = cases
 
-    def _review_descriptions(self) -> None:
+    def _review_label_values(self) -> None:
         labels = self._outputs.labels
         if labels is not None and LabelRecord.read(self._out).labels != labels.labels:
             for path, origin in self._masks.items():
@@ -144,20 +147,28 @@ class Review:
                         f"{path}: was edited, and its values would mean other classes under this model's "
                         f"{label_record.FILE_NAME}. Move it, or give another folder to -o."
                     )
+
+    def _review_channels(self) -> None:
         channels = self._out / CHANNELS
-        if (
-            CHANNELS in self._outputs.texts
-            and channels.exists()
-            and not has_text(channels, self._outputs.texts[CHANNELS])
-        ):
-            for path in self._earlier.keys() - self._targets:
-                if path.parent == channels.parent:
-                    self._displace(path, f"holds other maps than these, and one {channels.name} describes them all.")
+        text = self._outputs.texts.get(CHANNELS)
+        if text is None or not channels.exists() or has_text(channels, text):
+            return
+        for path in sorted(self._earlier.keys() - self._targets):
+            if path.parent == channels.parent:
+                self._displace(path, f"is stored in another way than these maps, and {channels.name} describes all.")
+
+    def _review_image_list(self) -> None:
         listing = self._out / IMAGE_LIST
-        if IMAGE_LIST in self._outputs.texts and listing.exists() and not self._overwrite:
-            earlier_names = _file_names(read_text(listing, _MOST_TEXT_BYTES))
-            if earlier_names != _file_names(self._outputs.texts[IMAGE_LIST]):
-                raise refusal(f"{listing}: lists other images, so the numbers would clash.")
+        text = self._outputs.texts.get(IMAGE_LIST)
+        if text is None or not listing.exists():
+            return
+        if _file_names(read_text(listing, _MOST_TEXT_BYTES)) == _file_names(text):
+            return
+        cause = "lists other images, so the numbers would clash."
+        if not self._overwrite:
+            raise refusal(f"{listing}: {cause}")
+        for path in filter(self._would_mix_with, self._earlier):
+            self._displace(path, cause)
 
     def _require_reproduced(self) -> None:
         """A result of an unrecorded model is replaced only by its equal."""
@@ -175,28 +186,28 @@ class Review:
             if not self._outputs.reproduces(case, masks.get(case)):
                 raise refusal(f"{path}: {_OF_UNKNOWN_MODEL}")
 
-    def _warn_of_what_stays(self) -> None:
-        staying = {path: origin for path, origin in self._earlier.items() if path not in self._displaced.files}
-        of_other_models = {
-            case
-            for path, origin in staying.items()
-            if self._would_mix_with(path) and origin.model != self._outputs.model
-            for case in origin.inputs
-            if case not in self._outputs.files
-        }
-        if of_other_models:
-            log.warning(
-                "%s also holds results that may be another model's: %s.", self._out, some(sorted(of_other_models))
-            )
-        of_other_options = {
-            path if is_table(path, self._out) else path.parent
-            for path, origin in staying.items()
-            if origin.model in (self._outputs.model, UNKNOWN) and origin.options != self._outputs.options
-            if path not in self._targets and path not in self._masks and self._would_mix_with(path)
-            if self._cases_of(origin)
-        }
-        for place in sorted(of_other_options):
+    def _warn_of_other_models(self) -> None:
+        """Masks that were edited stay, and so do results of an unrecorded model."""
+        cases = set()
+        for origin in self._staying().values():
+            if origin.model != self._outputs.model:
+                cases |= origin.inputs.keys() - self._outputs.files.keys()
+        if cases:
+            log.warning("%s also holds results that may be another model's: %s.", self._out, some(sorted(cases)))
+
+    def _warn_of_other_options(self) -> None:
+        places = set()
+        for path, origin in self._staying().items():
+            is_rewritten = path in self._targets or path in self._masks
+            if not is_rewritten and self._cases_of(origin) and origin.options != self._outputs.options:
+                places.add(path if is_table(path, self._out) else path.parent)
+        for place in sorted(places):
             log.warning("%s is from an earlier command, and may not fit the new masks.", place)
+
+    def _staying(self) -> dict[Path, Origin]:
+        """The earlier results that will lie among the new ones."""
+        paths = filter(self._would_mix_with, self._earlier.keys() - self._displaced.files.keys())
+        return {path: self._earlier[path] for path in paths}
 
     def _displace(self, path: Path, cause: str) -> bool:
         """Returns whether the result goes. One that was edited stays where it is."""
