@@ -65,6 +65,13 @@ class Reading(Config):
             if not self.stacks_planes:
                 _require_slices(header, name)
             return image
+        if (former_affine := getattr(image.header, "former_affine", None)) is not None:
+            log.warning(
+                "%s: this model is from a release that believes a NIfTI header's sform alone, and keeps to that. "
+                "Train it again to use the true voxel size.",
+                name,
+            )
+            return replace(image, affine=former_affine, unit="mm")
         if header.former_spacing is None:
             return image
         former = Volume.from_spacing(image.voxels, header.former_spacing or None)

@@ -10,7 +10,8 @@ from segwright.storage.text import MAX_BYTES
 READABLE = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, Zarr or N5"
 _ENDINGS = {
     "nifti": ".nii.gz .nii .hdr.gz .hdr .img.gz .img",
-    "itk": ".seg.nrrd .seg.nhdr .nrrd .nhdr .mha .mhd",
+    "nrrd": ".seg.nrrd .seg.nhdr .nrrd .nhdr",
+    "metaimage": ".mha .mhd",
     "dicom": ".dcm .dicom .ima",
     "picture": ".png .jpg .jpeg .bmp .gif",
     "tiff": ".ome.tif .ome.tiff .tif .tiff",
