@@ -31,9 +31,10 @@ from segwright.planning.topology import rounded_up
 from segwright.randomness import torch_seed
 from segwright.storage.paths import PathLike
 from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.foreign import ForeignImage, bare_array_error, from_foreign
 from segwright.volumes.volume import Volume
 
-Image = PathLike | Sequence[PathLike] | Volume
+Image = PathLike | Sequence[PathLike] | Volume | ForeignImage
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Model:
         repeats: int = 1,
         settings: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The mask, as a `Volume`, for a file, for the channel files of one case, or for a volume.
+        """The mask, as a `Volume`, for a file, one case's channel files, a volume, or a SimpleITK or nibabel image.
 
         It has the image's grid, and the training labels' values or an id for each object. `tta` is `none`, `mirror`
         (over the axes mirrored in training), `auto`, which mirrors where that is quick, or for an nnU-Net model where
@@ -237,14 +238,12 @@ class Model:
     def _opened(self, image: Image) -> tuple[Volume, object]:
         if isinstance(image, str | os.PathLike):
             image = [image]
+        image = from_foreign(image) or image
         if isinstance(image, Volume):
             return cleaned(image, "The volume", self.recipe.channels), "The volume"
         if isinstance(image, list | tuple) and image and all(isinstance(p, str | os.PathLike) for p in image):
             return self.read([Path(path) for path in image]), Path(image[0])
-        raise InputError(
-            f"A bare {type(image).__name__} has no axis order or voxel size. Give a path, or add the geometry: "
-            "segwright.Volume(array[None], affine), or segwright.Volume.from_spacing(array[None], (z, y, x))."
-        )
+        raise bare_array_error(image)
 
     def _member(
         self, shape: Shape, cover: Cover, options: Options, part: Box | None, *, keep: bool
