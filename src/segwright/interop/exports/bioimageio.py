@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from segwright.errors import InputError, by
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
-from segwright.interop.exports import MARK
 from segwright.interop.exports.graph import Interface, Scores
 from segwright.interop.exports.onnx_files import OPSET, onnx_graph, require_exporter
 from segwright.planning.normalisation import Normalisation
@@ -115,7 +114,6 @@ def as_package(model: Model, name: str, authors: Sequence[str], licence: str | N
         "config": {"segwright": {"labels": {k: list(v) for k, v in face.values.items()}}},
     }
     with zipfile.ZipFile(package := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.comment = MARK.encode()
         for each, content in {"rdf.yaml": yaml.safe_dump(description, sort_keys=False).encode(), **files}.items():
             archive.writestr(each, content)
     log.warning("%s", "\n- ".join(["What the package cannot do is left to its user, as its README says:", *notes]))

@@ -63,7 +63,7 @@ def onnx_model(path: Path, device: torch.device, *, postprocessing: bool) -> Mod
     def running(ensemble: Ensemble) -> _Graph:
         own = {field.name: getattr(ensemble, field.name) for field in fields(ensemble)}
         weights = {"graph": torch.frombuffer(bytearray(content), dtype=torch.uint8)}  # by which blocks know a model
-        own.update(weights=[weights.copy], precision="fp32")
+        own.update(weights=[weights.copy], precision="fp32", exported_from=record.get("networks", ()))
         return _Graph(**own, session=session)
 
     if "nnunet" in record:
