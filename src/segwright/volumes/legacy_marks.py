@@ -208,7 +208,8 @@ def _start(path: Path) -> bytes:
 
 _SOFTWARE_READERS: dict[str, Callable[[Path], str]] = {
     "nifti": _nifti_software,
-    "itk": _itk_software,
+    "nrrd": _itk_software,
+    "metaimage": _itk_software,
     "picture": _picture_software,
     "tiff": _tiff_software,
     "hdf5": _hdf5_software,
