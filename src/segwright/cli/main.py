@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -94,14 +94,14 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Plan, train and validate a model. The same command resumes it."""
-    from segwright.reports.tables import class_table
+    from segwright.reports.tables import class_table, validation_heading
     from segwright.tasks.runs.run_folder import RunFolder
     from segwright.tasks.training import run_job
 
     job = _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, init, device)
     if not (scores := run_job(job, run, quiet=False).scores):  # another rank prints them
         return
-    print(f"Scores on {len(scores['cases'])} whole case(s) ({scores['split']}):", class_table(scores), sep="\n")
+    print(validation_heading(scores), class_table(scores), sep="\n")
     print(f"Model: {run}\nReport: {RunFolder(run).report}")
 
 
@@ -252,7 +252,9 @@ def evaluate(
         Path | None, Option(metavar="FOLDER", help="For the report.  [default: beside the truth]")
     ] = None,
     private: Annotated[bool, Option("--private", help="Leave case names and images out of the report.")] = False,
-    tolerance: Annotated[float | None, Option(metavar="MM", help="Of surface Dice.  [default: one voxel]")] = None,
+    tolerance: Annotated[
+        float | None, Option(metavar="MM", help="Of surface Dice.  [default: a voxel in plane]")
+    ] = None,
     spacing: Annotated[str, Option(metavar="Z,Y,X", help="The voxel size in mm, for files that state none.")] = "",
     threshold: Annotated[float | None, Option(metavar="VALUE", help="All values above it are one class.")] = None,
     background: Annotated[bool, Option("--background", help="Score the value 0 as a class too.")] = False,
@@ -260,7 +262,10 @@ def evaluate(
         bool, Option("--trust-grid", help="Pair voxels by index where the headers disagree.")
     ] = False,
     assignments: Annotated[
-        list[str] | None, Option("--set", metavar="target=COLUMN", help="That holds the true classes.")
+        list[str] | None,
+        Option(
+            "--set", metavar="KEY=VALUE", help="ignore=VALUE, or none; or target=COLUMN, that holds the true classes."
+        ),
     ] = None,
 ) -> None:
     """Score masks, objects, counts, boxes or classes, for each case and in all."""
@@ -273,8 +278,11 @@ def evaluate(
     except ValueError as error:
         raise InputError(f"--spacing {spacing}: is not a list of numbers. Write it as 2.5,0.8,0.8.") from error
     given = dict(each.partition("=")[::2] for each in assignments or ())
-    if others := given.keys() - {"target"}:
-        raise InputError(f"--set {min(others)}: evaluate takes only --set target=COLUMN.")
+    if others := given.keys() - {"target", "ignore"}:
+        raise InputError(f"--set {min(others)}: evaluate takes only --set ignore=VALUE and --set target=COLUMN.")
+    ignore: Any = given.get("ignore")
+    if ignore is not None:
+        ignore = int(ignore) if ignore.removeprefix("-").isdecimal() else ignore.lower().replace("null", "none")
     scores = evaluation.evaluate(
         predictions,
         truth,
@@ -290,6 +298,7 @@ def evaluate(
         images=images,
         private=private,
         target=given.get("target"),
+        ignore=ignore,
     )
     _write_json(json_file, scores)
     print(case_table(scores), class_table(scores), sep="\n\n")

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import math
-import shlex
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -39,6 +38,7 @@ from segwright.planning.settings import nested
 from segwright.pretraining.fine_tuning import PretrainedStart
 from segwright.pretraining.store import pretrained_at
 from segwright.randomness import torch_seed
+from segwright.reports.caveats import with_caveats
 from segwright.reports.history import read_history, seconds_by_part
 from segwright.reports.page import Contents, Training, write_report
 from segwright.reports.palette import Legend
@@ -236,7 +236,9 @@ def _scored(job: Job, folder: RunFolder, model: TextModel, data: Texts) -> Score
     cases = {
         name: score_finding("classify", own, Finding(name=data.classes[name]), classes) for name, own in found.items()
     }
-    scores, history = summarise_findings("classify", cases) | {"split": data.split.how}, read_history(folder.log)
+    facts = {"split": data.split.how, "held_out": set(data.split.train).isdisjoint(data.split.validation)}
+    scores = with_caveats(summarise_findings("classify", cases) | facts)
+    history = read_history(folder.log)
     make_folder(folder.masks)
     table_of(model, folder.masks).add(found)
     write_cases(folder.sheet, scores)
@@ -247,7 +249,7 @@ def _scored(job: Job, folder: RunFolder, model: TextModel, data: Texts) -> Score
         legend=Legend.of([Structure(name=name, values=(n,)) for n, name in enumerate(classes, 1)]),
         warnings=(),
         facts={
-            "Command": shlex.join(["segwright", *job.arguments("NEW_RUN", private=private)]),
+            "Command": job.command(private=private),
             "Versions": f"Segwright {__version__}",
         },
         training=Training(
