@@ -14,7 +14,6 @@ from segwright.config import Config
 from segwright.datasets.case import Case
 from segwright.datasets.channel_names import channel_order, listed, name_key, telling_names
 from segwright.datasets.description import Description
-from segwright.datasets.task_names import Task
 from segwright.errors import Faults, InputError, by
 from segwright.volumes.formats import read
 from segwright.volumes.formats.header import ImageHeader, header_of
@@ -88,9 +87,7 @@ LATEST = Reading()
 FIRST_VERSION = Reading(version=1)
 
 
-def choose_reading(
-    cases: Sequence[Case], description: Description, task: Task, faults: Faults, *, has_spacing: bool
-) -> Reading:
+def choose_reading(cases: Sequence[Case], description: Description, faults: Faults, *, has_spacing: bool) -> Reading:
     """Return the rules for a new model, from its cases' headers. `has_spacing` says that the user gave a voxel size."""
     names = {}
     aspects = []

@@ -76,7 +76,6 @@ class CaseReader:
         Marks are painted, and a matte is cut at one half.
         """
         image, label = self.as_saved(case, keep=keep)
-        image = self.reading.in_channel_order(image, case.images[0])
         if self._description.soft:
             return image, label.holding((label.array > OPAQUE / 2).view(np.uint8))
         self._require_sound(case, label)
@@ -124,7 +123,9 @@ class CaseReader:
     def as_saved(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume]:
         """The label's values are neither checked nor renumbered."""
         if (pair := self._kept.pop(case, None)) is None:
-            pair = read_case(case, self._description, threshold=self._threshold, trust_grid=self._trust_grid)
+            pair = read_case(
+                case, self._description, threshold=self._threshold, trust_grid=self._trust_grid, reading=self.reading
+            )
         size = sum(volume.array.nbytes for volume in pair)
         if keep and size <= self._room:
             self._room -= size

@@ -62,7 +62,7 @@ def _read_all(data: Sequence[Path], given: Given, faults: Faults) -> dict[str, A
     reader = opened.reader
     cases = list(dataset.cases.values())
     spacing = per_axis(given.settings, opened.dims).get("spacing")
-    reader.read_as(choose_reading(cases, dataset.description, reader.task, faults, has_spacing=bool(spacing)))
+    reader.read_as(choose_reading(cases, dataset.description, faults, has_spacing=bool(spacing)))
     if not faults:
         with faults.noting():
             split(dataset, 0 if len(cases) > 1 else "all", lambda case: reader.read(case)[1], opened.chunks)

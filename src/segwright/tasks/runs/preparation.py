@@ -111,13 +111,8 @@ def _prepare(job: Job, source: Source) -> Prepared:
     settings = per_axis(job.settings, source.dims)
     start = start_of(job) if job.init else None
     faults = Faults()
-    reading = choose_reading(
-        source.split.cases,
-        source.dataset.description,
-        source.reader.task,
-        faults,
-        has_spacing=bool(settings.get("spacing")),
-    )
+    has_spacing = bool(settings.get("spacing"))
+    reading = choose_reading(source.split.cases, source.dataset.description, faults, has_spacing=has_spacing)
     faults.refuse()
     source.reader.read_as(reading)
     source, surveyed, provenance = _survey_without_leaks(job, source, start)
