@@ -65,7 +65,8 @@ def _as_one(models: Sequence[Model]) -> Model:
         structures=structures if len(set(structures)) > 1 else (),
         _loaded={},
     )
-    recipe = replace(recipe, plan=recipe.plan.restructured(structures[0].changes))
+    data = recipe.data.model_copy(update={"provenance": _own(ordered[0]).data.provenance})  # of the first weights
+    recipe = replace(recipe, plan=recipe.plan.restructured(structures[0].changes), data=data)
     return type(models[0])(recipe, ensemble, palette=models[0].palette)
 
 
