@@ -1,15 +1,16 @@
 """Predicted and true masks, read in pairs onto one grid, and scored."""
 
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from segwright.datasets.cropped_labels import uncropped_pair
 from segwright.datasets.description import Description, name_key
-from segwright.datasets.grids import can_resample, is_cropped_to_content, on_grid, resampled, same_grid
+from segwright.datasets.grids import is_cropped_to_content, on_grid
 from segwright.datasets.label_files import label_outline, read_label_file
 from segwright.datasets.label_record import LabelRecord
 from segwright.datasets.labels import BACKGROUND, Structure, structures_of
@@ -18,6 +19,7 @@ from segwright.datasets.mattes import OPAQUE, read_matte
 from segwright.datasets.objects import as_objects
 from segwright.datasets.overlap import OverlapFound, with_overlap
 from segwright.datasets.pairing import paired_masks
+from segwright.datasets.slice_masks import images_of_slice_masks, on_dicom_slices
 from segwright.datasets.smoothing import require_classes, require_sharp
 from segwright.datasets.task_guess import as_the_masks_show
 from segwright.errors import InputError, some
@@ -68,6 +70,7 @@ def score_masks(
         rules.spacing,
         _thresholds(list(pairs.values()), rules, known),
         rules.trust_grid,
+        images=images_of_slice_masks(pairs, truth),
     )
     scored = _scored_for_task(pairs, reader, rules, tolerance)
     facts = missing_facts(unpaired.missing, fold, partial(masks_as_failures, scored.scores))
@@ -178,6 +181,8 @@ class PairReader:
     thresholds: tuple[float | None, float | None]
     trust_grid: bool
     objects: bool = False
+    images: Mapping[Path, Path] = field(default_factory=dict)
+    """Of the masks that are folders of slices, which a DICOM series puts in order."""
 
     def read(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
         """Both masks on one grid."""
@@ -191,13 +196,10 @@ class PairReader:
             self._require_classes(predicted, truth, predicted_path, truth_path)
 
         remedy = None if self.trust_grid else "--trust-grid"
-        if (
-            is_cropped_to_content(truth)
-            and can_resample(truth, predicted)
-            and remedy
-            and not same_grid(truth, predicted)
-        ):
-            truth = resampled(truth, predicted, (truth_path, predicted_path), labels=True)
+        predicted = on_dicom_slices(predicted, predicted_path, self.images.get(predicted_path), trust_grid=remedy)
+        truth = on_dicom_slices(truth, truth_path, self.images.get(truth_path), trust_grid=remedy)
+        if remedy or predicted.shape != truth.shape:
+            predicted, truth = uncropped_pair(predicted, truth, (predicted_path, truth_path))
         if truth.unit != "mm" and predicted.unit == "mm":
             truth = on_grid(truth, predicted, (truth_path, predicted_path), trust_grid=remedy)
         if self.spacing and truth.unit != "mm":
