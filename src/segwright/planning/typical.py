@@ -1,10 +1,11 @@
 """What nearly every training case has, by which a failed prediction can be told without its truth."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from segwright.config import Config
+from segwright.datasets.case import Case
 from segwright.datasets.labels import LabelScheme
 from segwright.volumes.volume import Volume
 
@@ -21,19 +22,16 @@ class Typical(Config):
     """The lowest and the highest `roughness` of an image."""
 
     @staticmethod
-    def of(
-        labels: LabelScheme,
-        cases: Sequence[tuple[Collection[int], Collection[str] | None]],
-        roughness: Sequence[float],
-    ) -> "Typical":
-        """Each case gives its label's values, and the classes that were drawn in it or None for all."""
+    def of(labels: LabelScheme, cases: Mapping[Case, Collection[int]], roughness: Sequence[float]) -> "Typical":
+        """Each case comes with its label's values."""
         usual = []
         for structure in labels.structures:
-            held = [any(v in values for v in structure.values) for values, drawn in cases if structure.is_among(drawn)]
+            drawn = (values for case, values in cases.items() if case.drawn is None or structure.is_among(case.drawn))
+            held = [any(value in values for value in structure.values) for values in drawn]
             if held and np.mean(held) >= _NEARLY_ALL:
                 usual.append(structure.name)
         foreground = {value for structure in labels.structures for value in structure.values}
-        positives = np.mean([not foreground.isdisjoint(values) for values, _ in cases])
+        positives = np.mean([not foreground.isdisjoint(values) for values in cases.values()])
         return Typical(
             classes=tuple(usual),
             has_negatives=bool(positives < _NEARLY_ALL),

@@ -42,6 +42,8 @@ def _of_cases(scores: Scores) -> Iterator[Caveat]:
             "A larger budget trains on, and scores them all."
         )
         yield Caveat(label, text)
+    elif missing and "unreadable" in scores:
+        yield Caveat(label, f"{missing} validation case(s) could not be read, and are not scored.", is_warning=True)
     elif missing:
         text = f"Only {scored} of the {scored + missing} true cases have a prediction, and the scores are theirs alone."
         if failed := scores.get("missing_as_failures"):

@@ -55,7 +55,7 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Outcome:
     if job.ranks.writes and not (path / "fold_0").exists():
         folder.require_free(job)
     with silenced(True):
-        count = fold_count(open_source(job).dataset)
+        count = fold_count(open_source(job, patients=folder.patients()).dataset)
     seconds = job.budget.seconds and job.budget.seconds * (1 - _SHARE_FOR_POOLING) / count
     for fold in range(count):
         log.info("%s", f"Fold {fold} ({fold + 1} of {count}):")

@@ -19,7 +19,7 @@ from segwright.datasets.masks import read_mask
 from segwright.datasets.splits import FOLDS
 from segwright.datasets.task_names import TABLE_TASKS
 from segwright.engine.probe import convolution_rate
-from segwright.errors import some
+from segwright.errors import InputError, some
 from segwright.inference.effort import effort
 from segwright.inference.findings import TableModel
 from segwright.inference.instances import InstanceModel
@@ -138,6 +138,7 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
     findings: dict[str, Finding] = {}
     cases: dict[str, Scores] = {}
     taken: list[float] = []  # the seconds of each case that was predicted here
+    unreadable: list[str] = []
     order = scoring_order(run)
     for case in order:
         each = fmean(taken[1:] or [max(taken[0] - _SECONDS_AT_FIRST, taken[0] / 10)]) if taken else 0
@@ -145,17 +146,26 @@ def score_run(run: Run, model: Model, scoring: Scoring, found: dict[str, Array])
         if cases and not is_predicted and not scoring.has_time(len(cases), len(order) - len(cases), each):
             break
         began = time.monotonic()
-        if isinstance(model, TableModel):
-            cases[case.name] = score_case_finding(run, model, case, findings)
-        else:
-            cases[case.name] = _score(run, model, case, found.pop(case.name, None), picture=not cases)
+        try:
+            if isinstance(model, TableModel):
+                cases[case.name] = score_case_finding(run, model, case, findings)
+            else:
+                cases[case.name] = _score(run, model, case, found.pop(case.name, None), picture=not cases)
+        except InputError as error:  # under a short budget, its image is first decoded here
+            log.warning("A validation case is not scored. %s", error)
+            unreadable.append(case.name)
+            continue
         if not is_predicted:
             taken.append(time.monotonic() - began)
+    if not cases:
+        raise InputError(f"{run.folder.root}: has its model, but no validation case could be scored. Mend their files.")
     cases = {case.name: cases[case.name] for case in run.split.validation if case.name in cases}
     scores = {**summary(run.record.task, cases), "split": run.split.how, "tta": Options().tta}
+    if unreadable:
+        scores["unreadable"] = unreadable
     if isinstance(model, TableModel):
         FindingTable.of(run.folder.masks, model).add(findings)
-        if (picture := case_drawer(run)(order[0].name)) is not None:
+        if (picture := case_drawer(run)(next(iter(findings)))) is not None:
             save_picture(run.folder.picture, picture)
     if isinstance(model, InstanceModel):
         decoder = model.decoder(Options())

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from segwright.errors import InputError
 from segwright.inference.decoders import Decoding
 from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Allowance, Model
@@ -31,11 +32,16 @@ def with_tuned_decoder(run: Run, model: Model, scoring: Scoring) -> tuple[Model,
     for case in scoring_order(run):
         if cases and (voxels >= TUNED_VOXELS or time.monotonic() > half):
             break
-        image, truth = read_for_scoring(run, case)
-        values, frame = model.prepare(image, case.images[0])
+        try:
+            image, truth = read_for_scoring(run, case)
+            values, frame = model.prepare(image, case.images[0])
+        except InputError:  # it is reported when the case is scored
+            continue
         maps = model.predicted(values, frame, Options(), Allowance())
         cases.append((maps, frame.orientation.apply(truth).array[0]))
         orientations[case.name], voxels = frame.orientation, voxels + math.prod(image.shape)
+    if not cases:
+        return model, {}
     now, left = time.monotonic(), len(run.split.validation) / len(cases) - 1
     for_others = (now - began) * left
     until = max(scoring.deadline - for_others - scoring.decoding, now + scoring.tuning)

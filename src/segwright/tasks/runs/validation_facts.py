@@ -25,9 +25,9 @@ def scoring_order(run: Run) -> list[Case]:
 def with_validation_facts(run: Run, scores: Scores) -> Scores:
     """Return the scores with the cases that they leave out, and with all that training learnt from the others."""
     train, validation = run.split.train, run.split.validation
-    facts: Scores = {"held_out": set(run.record.train).isdisjoint(run.record.validation)}
+    facts: Scores = {"held_out": run.record.is_held_out}
     if missing := [name for name in run.record.validation if name not in scores["cases"]]:
-        facts |= {"missing": missing, "sampled": True}
+        facts |= {"missing": missing, "sampled": len(missing) > len(scores.get("unreadable", ()))}
     if not {case.images for case in train if case.box}.isdisjoint(case.images for case in validation):
         facts["same_image"] = True
     choices = {
@@ -45,7 +45,9 @@ def pooled_facts(folds: list[Scores]) -> Scores:
     """Return those facts for the folds of a cross-validation together."""
     facts: Scores = {"held_out": all(fold["held_out"] for fold in folds)}
     if missing := [name for fold in folds for name in fold.get("missing", ())]:
-        facts |= {"missing": missing, "sampled": True}
+        facts |= {"missing": missing, "sampled": any(fold.get("sampled") for fold in folds)}
+    if unreadable := [name for fold in folds for name in fold.get("unreadable", ())]:
+        facts["unreadable"] = unreadable
     if any(fold.get("same_image") for fold in folds):
         facts["same_image"] = True
     if tuned := [choice for fold in folds for choice in fold.get("tuned", ())]:

@@ -31,5 +31,5 @@ class PredictionOrigin:
         labels = record_of(record.data.labels, record.plan).model_copy(update=given)
         scores = run.read_scores() if run.scores.exists() else {}
         facts = {key: scores[key] for key in _OF_THE_SPLIT if key in scores}
-        facts["held_out"] = set(record.train).isdisjoint(record.validation)
+        facts["held_out"] = record.is_held_out
         return PredictionOrigin(labels, record.validation, facts)
