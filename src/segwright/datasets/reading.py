@@ -90,7 +90,7 @@ FIRST_VERSION = Reading(version=1)
 def choose_reading(cases: Sequence[Case], description: Description, faults: Faults, *, has_spacing: bool) -> Reading:
     """Return the rules for a new model, from its cases' headers. `has_spacing` says that the user gave a voxel size."""
     names = {}
-    aspects = []
+    headers = []
     for paths in sorted({case.images for case in cases}):
         if format_name(paths[0]) not in _FORMATS_WITH_NAMED_AXES:
             continue
@@ -99,11 +99,11 @@ def choose_reading(cases: Sequence[Case], description: Description, faults: Faul
             with faults.noting():
                 _require_slices(header_of(files[0]), paths[0])
         names[paths[0]] = telling_names(joined_channel_names(files))
-        aspects.append(header_of(files[0]).aspect)
-    usual_aspect = Counter(filter(None, aspects)).most_common(1)
+        headers.append(header_of(files[0]))
+    usual_aspect = Counter(header.aspect for header in headers if header.aspect).most_common(1)
     return Reading(
         channel_names=_shared_channel_names(names, description, faults),
-        stacks_planes=has_spacing,
+        stacks_planes=has_spacing and any(header.stacked for header in headers),
         aspect=usual_aspect[0][0] if usual_aspect else (),
     )
 

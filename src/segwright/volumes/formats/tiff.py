@@ -6,7 +6,7 @@ import mmap
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,7 @@ from segwright.volumes.formats.header import described, header_of
 from segwright.volumes.formats.scales import Scale
 from segwright.volumes.formats.tiff_header import ORIENTATION, TiffHeader, tiff_header
 from segwright.volumes.formats.tiff_imagej import SIGNED_OFFSET, escaped
-from segwright.volumes.formats.tiff_ome import OmeImage, ome_image
+from segwright.volumes.formats.tiff_ome import ome_image
 from segwright.volumes.formats.tiff_series import Outline, main_image, require_pages
 from segwright.volumes.formats.upright import inverse, turned_volume
 from segwright.volumes.volume import DecodedOnce, Volume
@@ -103,23 +103,14 @@ def _copied_from(mapped: Any, key: tuple[slice, ...]) -> Array:
 
 @_whole()
 def read(path: Path, *, label: bool = False) -> Volume:
-    ome = _ome_image(path)
-    # Micro-Manager's own index would join the stage positions of all files into one stack.
-    opener = (
-        partial(tifffile.TiffFile, path, omexml=ome.xml, is_mmstack=False) if ome else partial(tifffile.TiffFile, path)
-    )
-    with opener() as file:
-        pages = _pages_of_a_stack(file.series)
-        index = 0 if pages else main_image([_outline(series) for series in file.series], path)
-        series = file.series[index]
-        require_pages(series, path)
-        axes, shape = series.axes, series.shape
-        if pages and series.kind == "generic":
-            axes, shape = series.keyframe.axes, series.keyframe.shape
-        if pages:
-            axes, shape = "Z" + axes, (len(pages), *shape)
-        stored = _Stored(opener, index, pages, shape, series.dtype, _chunks(series.keyframe, axes, shape))
-        voxels = Arranged(stored, axes)
+    opener = partial(tifffile.TiffFile, path)
+    with ExitStack() as stack:
+        file = stack.enter_context(opener())
+        ome = ome_image(path, file.ome_metadata)
+        if ome:  # Micro-Manager's own index would join the stage positions of all files into one stack
+            opener = partial(opener, omexml=ome.xml, is_mmstack=False)
+            file = stack.enter_context(opener())
+        series, voxels = _main_series(file, opener, path)
         header = tiff_header(file, series, ome, voxels, path)
         lacks_spacing = header.is_imagej and len(voxels.spatial) == 3 and "spacing" not in (file.imagej_metadata or {})
     if lacks_spacing and not header.stacked and not label:
@@ -132,15 +123,22 @@ def read(path: Path, *, label: bool = False) -> Volume:
 
 def companions(path: Path) -> list[Path]:
     """Return the other files that hold planes of an OME-TIFF's image, or its XML."""
-    with blaming(path):
-        ome = _ome_image(path)
+    with blaming(path), tifffile.TiffFile(path) as file:
+        ome = ome_image(path, file.ome_metadata)
     return ome.files if ome else []
 
 
-def _ome_image(path: Path) -> OmeImage | None:
-    with tifffile.TiffFile(path) as file:
-        xml = file.ome_metadata
-    return ome_image(path, xml) if xml else None
+def _main_series(file: tifffile.TiffFile, opener: Callable[[], tifffile.TiffFile], path: Path) -> tuple[Any, Arranged]:
+    """Return the series that holds the image, and the image's voxels."""
+    pages = _pages_of_a_stack(file.series)
+    index = 0 if pages else main_image([_outline(series) for series in file.series], path)
+    series = file.series[index]
+    require_pages(series, path)
+    layout = series.keyframe if pages and series.kind == "generic" else series
+    axes = "Z" + layout.axes if pages else layout.axes
+    shape = (len(pages), *layout.shape) if pages else layout.shape
+    stored = _Stored(opener, index, pages, shape, series.dtype, _chunks(series.keyframe, axes, shape))
+    return series, Arranged(stored, axes)
 
 
 def _outline(series: Any) -> Outline:

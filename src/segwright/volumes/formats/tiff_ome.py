@@ -57,8 +57,10 @@ class OmeImage:
         return Scale()
 
 
-def ome_image(path: Path, xml: str) -> OmeImage | None:
+def ome_image(path: Path, xml: str | None) -> OmeImage | None:
     """Return the image whose planes lie in this file. Each file of an acquisition may describe all its images."""
+    if not xml:
+        return None
     root = ElementTree.fromstring(xml)
     uuid = root.get("UUID")
     files = []
