@@ -98,3 +98,30 @@ def test_a_change_to_a_volume_in_chunks_is_noticed(tmp_path, monkeypatch, folder
         file["main"][:20, -20:] = 1 - file["main"][:20, -20:]
     with pytest.raises(InputError, match="holds a run on other data"):
         segwright.train(data, tmp_path / "run", **options)
+
+
+@pytest.mark.parametrize("fold", [0, "cv"])
+@pytest.mark.parametrize(
+    ("make", "place"),
+    [
+        (toy.pictures, "images"),
+        (toy.pictures, "labels/run"),
+        (toy.pictures, "images/runs/first"),
+        (toy.class_folders, "."),
+        (toy.class_folders, "run"),
+        (toy.class_folders, "bright"),
+        (toy.class_folders, "bright/run"),
+    ],
+)
+def test_a_run_is_not_written_among_the_data(tmp_path, make, place, fold):
+    data = make(tmp_path / "data")
+    before = sorted(data.rglob("*"))
+    with pytest.raises(InputError, match="Give another folder to -o"):
+        segwright.train(data, data / place, steps=1, fold=fold, quiet=True)
+    assert sorted(data.rglob("*")) == before
+
+
+def test_a_run_may_lie_beside_the_images_and_labels(tmp_path):
+    data = toy.pictures(tmp_path)
+    segwright.train(data, data / "run", steps=1, settings=toy.TINY, quiet=True)
+    assert segwright.check(data)["summary"]["cases"] == 5

@@ -11,6 +11,7 @@ from PIL import Image
 import segwright
 from segwright.tasks.runs.job import Job
 from segwright.tasks.runs.preparation import open_source, prepare
+from segwright.tasks.texts.examples import Texts
 
 
 def planned_split(data, **options):
@@ -108,3 +109,11 @@ def test_a_copy_of_a_validation_image_does_not_train(tmp_path):
     train, validation, _ = planned_split(data)
     shutil.copy(data / "images" / f"{min(validation)}.png", data / "images" / f"{min(train)}.png")
     assert planned_split(data)[:2] == (train - {min(train)}, validation)
+
+
+def test_texts_are_split_by_their_column_of_patients(tmp_path):
+    rows = [f"n{n},p{n // 4},Note {n},{'ab'[n % 2]}" for n in range(20)]
+    (tmp_path / "notes.csv").write_text("\n".join(["case,patient_id,note,kind", *rows]))
+    job = Job.of(tmp_path / "notes.csv", settings={"field": "note", "target": "kind"})
+    validation = Texts.of(job, finds_patients=True).split.validation
+    assert (len(validation), len({int(case.name[1:]) // 4 for case in validation})) == (4, 1)

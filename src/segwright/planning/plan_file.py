@@ -1,7 +1,6 @@
 """`plan.yaml`: the plan as a settings file, with the reason for each choice as a comment."""
 
 import textwrap
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,15 +30,4 @@ def write_plan(path: Path, plan: Plan, reasons: Mapping[str, str]) -> None:
         return [*comment, f"{indent}{name}: {flow}"]
 
     blocks = ("\n".join(lines(key, value)) for key, value in as_tree(plan).items())
-    text = _HEADER + "".join(f"\n{block}\n" for block in blocks) + "\n"
-    write_text(path, text + _seal(text))
-
-
-def is_unedited(path: Path) -> bool:
-    """True if the file is just as `write_plan` left it, so that writing it again loses nothing."""
-    lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-    return not lines or lines[-1] == _seal("".join(lines[:-1]))
-
-
-def _seal(text: str) -> str:
-    return f"# Checksum {zlib.crc32(text.encode()):08x}: once edited, this file is never overwritten.\n"
+    write_text(path, _HEADER + "".join(f"\n{block}\n" for block in blocks))

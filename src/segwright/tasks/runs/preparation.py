@@ -25,7 +25,7 @@ from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.plan_file import is_unedited, write_plan
+from segwright.planning.plan_file import write_plan
 from segwright.planning.planner import Planned, Resources, make_plan, memory_of
 from segwright.planning.provenance import KnownImage, Provenance
 from segwright.planning.settings import Settings, as_tree
@@ -33,7 +33,9 @@ from segwright.planning.speed import Speed
 from segwright.planning.survey import Survey, survey
 from segwright.pretraining.fine_tuning import PretrainedStart
 from segwright.randomness import generator
+from segwright.storage.provenance import Origin, recording
 from segwright.tasks.opening import Opened, open_data
+from segwright.tasks.placement import require_safe_file
 from segwright.tasks.runs.checksums import Checksums
 from segwright.tasks.runs.earlier_images import provenance_of_start
 from segwright.tasks.runs.final_scores import SHARE_OF_TIME
@@ -223,11 +225,11 @@ def _warn_of_a_poor_fit(job: Job, planned: Planned) -> None:
 
 
 def plan_to_file(job: Job, path: Path) -> None:
-    if path.is_file() and not is_unedited(path):
-        raise InputError(f"{path}: exists, and holds text that would be lost. Choose another name, or delete it.")
+    require_safe_file(path)
     prepared = prepare(job, open_source(job))
     announce(job, prepared.source.split, prepared.planned.plan, prepared.fingerprint.data)
-    write_plan(path, prepared.planned.plan, prepared.planned.reasons)
+    with recording(path, Origin()) as aside:
+        write_plan(aside, prepared.planned.plan, prepared.planned.reasons)
 
 
 def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:

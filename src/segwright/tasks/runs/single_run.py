@@ -23,6 +23,7 @@ from segwright.reports.notes import Recorded, recording_notes
 from segwright.storage.atomic import NO_ROOM
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole
 from segwright.tasks.loading import load
+from segwright.tasks.placement import require_outside_data
 from segwright.tasks.runs.filtering import choose_filters
 from segwright.tasks.runs.final_scores import score_run
 from segwright.tasks.runs.fitting import DONE, fit
@@ -79,6 +80,8 @@ def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
     with recording_notes() as notes:
         folder = RunFolder(path)
         source = _source_of(job, folder, folder.begun())
+    if not folder.record.exists():
+        _require_apart_from_data(job, path, source)
     with folder.held():
         if (latest := _latest(folder)) is None:
             source, record = _begin(job, source, folder, notes)
@@ -114,6 +117,20 @@ def _lead(job: Job, path: Path, *, quiet: bool) -> Outcome:
                 f"{path}: cannot be written to ({error.strerror}). Free some space on its disk, or move the folder. "
                 "The last checkpoint is intact, and the same command resumes."
             ) from error
+
+
+def _require_apart_from_data(job: Job, path: Path, source: Source) -> None:
+    """Refuses a place where the run's pictures and masks would later be taken for cases or classes."""
+    root = path.parent if job.each_fold else path
+    classes = source.dataset.description.classes if source.reader.task == "classify" else ()
+    require_outside_data(root, classes)
+    require_outside_data(path if job.each_fold else RunFolder(path).masks, classes)
+    folders = {file.parent for case in source.dataset.cases.values() for file in (*case.images, *case.masks)}
+    if root.resolve() in {folder.resolve() for folder in folders}:
+        raise InputError(
+            f"-o {root}: holds the data's files, among which the run's would be taken for cases. "
+            "Give another folder to -o."
+        )
 
 
 def _latest(folder: RunFolder) -> Checkpoint | None:

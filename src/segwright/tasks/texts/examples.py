@@ -9,6 +9,7 @@ import torch
 from segwright.datasets.case import Case, Dataset
 from segwright.datasets.description import Description, name_key
 from segwright.datasets.marked_layout import class_names, classes_in
+from segwright.datasets.patients import grouped, patients_in
 from segwright.datasets.splits import Split, split
 from segwright.datasets.table import groups_in
 from segwright.datasets.texts import is_json_lines, names_of, read_records
@@ -31,9 +32,10 @@ class Texts:
     texts: Mapping[str, str]
     classes: Mapping[str, str]
     split: Split
+    by_patient: bool
 
     @staticmethod
-    def of(job: Job) -> "Texts":
+    def of(job: Job, *, finds_patients: bool) -> "Texts":
         (path,), faults = job.data, Faults()
         table, texts = read_records(path, job.settings.get("field"))
         names = {number: name for number, name in names_of(table).items() if number in texts}
@@ -45,14 +47,15 @@ class Texts:
                 f"{path}: all texts are of the class {some(spellings.values())}, so there is nothing to tell apart."
             )
         cases = {name: Case(name, (), path) for name in sorted(marks)}
+        dataset = Dataset(path.parent, cases, Description(), groups_in(table, names, cases))
+        if finds_patients and not dataset.groups:
+            labelled = {number: name for number, name in names.items() if name in cases}
+            dataset = grouped(dataset, {"the table": patients_in(table, labelled)})
         return Texts(
             {name: texts[number] for number, name in names.items()},
             {name: spellings[name_key(own.names[0])] for name, own in marks.items()},
-            split(
-                Dataset(path.parent, cases, Description(), groups_in(table, names, cases)),
-                job.fold,
-                lambda case: read(case.label),
-            ),
+            split(dataset, job.fold, lambda case: read(case.label)),
+            dataset.by_patient,
         )
 
 

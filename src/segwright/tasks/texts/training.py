@@ -80,7 +80,8 @@ log = logging.getLogger(__name__)
 
 
 def train_on_texts(job: Job, path: Path, *, quiet: bool) -> tuple[TextModel, Scores]:
-    start, data, folder, ranks = _start_of(job), Texts.of(job), RunFolder(path), job.ranks
+    start, folder, ranks = _start_of(job), RunFolder(path), job.ranks
+    data = Texts.of(job, finds_patients=_is_split_by_patient(folder))
     recipe = TextRecipe(
         transformer=start.pretraining.transformer,
         tokenizer=start.stored.record["tokenizer"],
@@ -110,6 +111,13 @@ def train_on_texts(job: Job, path: Path, *, quiet: bool) -> tuple[TextModel, Sco
             return model, {}
         trained.write(final)
         return model, _scored(job, folder, model, data)
+
+
+def _is_split_by_patient(folder: RunFolder) -> bool:
+    """Whether to look for patients. A run that has begun keeps its split."""
+    path = folder.root / "texts.json"
+    has_begun = path.exists() and any(folder.root.glob("checkpoints/[!.]*"))
+    return not has_begun or read_json(path).get("by_patient", False)
 
 
 def _start_of(job: Job) -> PretrainedStart:
@@ -145,6 +153,8 @@ def _require_same(job: Job, folder: RunFolder, data: Texts, recipe: TextRecipe) 
             key: value for key, value in job.settings.items() if not key.startswith(("task", "tensorboard", "report"))
         },
     }
+    if data.by_patient:
+        own["by_patient"] = True
     if not (path := folder.root / "texts.json").exists():
         if folder.record.exists():
             raise InputError(f"{folder.root}: holds a run on images. Give another folder.")
