@@ -153,7 +153,7 @@ def test_the_stored_order_of_a_single_volume_does_not_change_its_model(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("first", "later", "scored"), [(0.7, 0.05, 5), (0.7, 0.2, 5), (0.6, 0.35, 5), (0.6, 0.6, 2), (3, 3, 1)]
+    ("first", "later", "scored"), [(0.7, 0.05, 5), (0.7, 0.2, 5), (0.6, 0.35, 5), (0.6, 0.6, 3), (3, 3, 1)]
 )
 def test_a_slow_first_case_does_not_cost_the_others_their_scores(tmp_path, monkeypatch, first, later, scored):
     """On a clock that only the cases move, with a second left."""
@@ -167,7 +167,7 @@ def test_a_slow_first_case_does_not_cost_the_others_their_scores(tmp_path, monke
     monkeypatch.setattr(final_scores, "_score", slowly)
     monkeypatch.setattr(
         "segwright.tasks.runs.single_run.score_run",
-        lambda run, model, _, found: score_run(run, model, final_scores.Scoring(1.0, tta="none"), found),
+        lambda run, model, _, found: score_run(run, model, final_scores.Scoring(1.0, overrun=1.0), found),
     )
     segwright.train(toy.pictures(tmp_path), tmp_path / "run", steps=1, fold="all", settings=toy.TINY, quiet=True)
     assert len(json.loads((tmp_path / "run/validation.json").read_text())["cases"]) == scored

@@ -77,6 +77,7 @@ class CaseFacts:
     task: Task = "semantic"
     marks: Marks | None = None
     thumbnail: Array | None = None
+    roughness: float = 0.0
     checksum: str | None = None
     """Of the image's voxels."""
 

@@ -17,6 +17,7 @@ from segwright.errors import Faults, InputError, some
 from segwright.planning.facts import CaseFacts
 from segwright.planning.likeness import Seen
 from segwright.planning.plan import DataProfile
+from segwright.planning.typical import Typical
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)
@@ -92,10 +93,12 @@ def fingerprint(
         assumed_spacing=tuple(assumed),
         reading=reading,
     )
-    _require_drawn_as_declared(dataset, data.labels, {**unread, **{facts.case: facts.values for facts in cases}})
+    values = {**unread, **{facts.case: facts.values for facts in cases}}
+    _require_drawn_as_declared(dataset, data.labels, values)
+    typical = Typical.of(data.labels, values, [case.roughness for case in cases])
     ranges = np.array([case.ranges[: len(data.channels)] for case in cases])
     seen = Seen.of(Fingerprint(data, cases).spacings, ranges)
-    return Fingerprint(data.model_copy(update={"seen": seen}), cases, list(unread))
+    return Fingerprint(data.model_copy(update={"seen": seen, "typical": typical}), cases, list(unread))
 
 
 def with_like_channels(cases: Sequence[CaseFacts], faults: Faults) -> list[CaseFacts]:

@@ -44,6 +44,7 @@ from segwright.planning.normalisation import Normalisation
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
 from segwright.planning.provenance import Provenance
 from segwright.planning.topology import rounded_up
+from segwright.planning.typical import Typical
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.maps import Maps
 from segwright.sampling.sections import Sections
@@ -262,6 +263,7 @@ class DataProfile(Config):
     seen: Seen | None = None
     reading: Reading = FIRST_VERSION
     provenance: Provenance | None = None
+    typical: Typical | None = None
 
     @property
     def dims(self) -> int:

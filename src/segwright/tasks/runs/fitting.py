@@ -108,6 +108,7 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
         tensorboard=plan.tensorboard.enabled,
         quiet=quiet,
         end=run.deadline if job.budget.seconds else None,
+        on_drawn_voxels=data.labels.ignore is not None,
     )
     loop, saver = sitting.loop, sitting.saver
     if latest:
