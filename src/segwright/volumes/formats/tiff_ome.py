@@ -15,7 +15,7 @@ from segwright.volumes.formats.scales import Scale
 from segwright.volumes.formats.tiff_series import Outline, main_image
 
 _LEAST_BYTES_A_PLANE = 16  # a TIFF directory takes more
-_UNEVEN = 0.25  # of the usual step. A stage is a little off at each plane
+_UNEVEN = 0.5  # of the usual step. A stage is a little off at each plane
 log = logging.getLogger(__name__)
 
 
@@ -42,8 +42,11 @@ class OmeImage:
         heights: dict[int, float] = {}
         for plane in self.pixels.findall("{*}Plane"):
             unit = Scale(1, plane.get("PositionZUnit", "")).mm
-            if unit and plane.get("PositionZ"):
-                heights.setdefault(int(plane.get(f"The{axis}", 0)), unit * float(plane.attrib["PositionZ"]))
+            height = unit * float(plane.get("PositionZ") or "nan")
+            if unit and math.isfinite(height):
+                heights.setdefault(int(plane.get(f"The{axis}", 0)), height)
+        if axis != "Z" and (len(heights) < 4 or float(self.pixels.get("TimeIncrement") or 0)):  # a drifting focus
+            return Scale()
         indices = sorted(heights)
         steps = np.diff([heights[index] for index in indices]) / np.diff(indices)
         usual = np.median(steps) if len(steps) else 0
