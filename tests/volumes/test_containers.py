@@ -20,7 +20,7 @@ from scipy.spatial.transform import Rotation
 
 from segwright import InputError, Volume, read
 from segwright.volumes.box import Box
-from segwright.volumes.formats import files_of, is_own_mask, mask_ending, read_label
+from segwright.volumes.formats import files_of, mask_ending, read_label
 
 ARRAY = np.random.default_rng(0).integers(0, 250, (12, 9, 7)).astype(np.int16)
 
@@ -43,8 +43,8 @@ def test_each_format_gives_the_values_and_takes_a_mask_on_its_grid(tmp_path, kin
         image.holding((image.array > 99).astype(np.uint16) * value).save(target)
     np.testing.assert_array_equal(zyx(read(target)), (ARRAY > 99) * 300)
     np.testing.assert_allclose(read(target).affine, image.affine, atol=1e-6)
-    assert (is_own_mask(target), is_own_mask(path)) == (True, False)
-    assert {file for file in target.parent.rglob("*") if file.is_file()} == set(files_of(target))
+    files = {file for file in target.parent.rglob("*") if file.is_file() and file.parent.name != ".segwright"}
+    assert files == set(files_of(target))
 
 
 @pytest.mark.parametrize("kind", stores.WRITERS)
@@ -271,7 +271,7 @@ def test_a_mask_that_would_not_read_back_is_not_kept(tmp_path, name):
 def test_voxels_left_by_a_killed_writer_are_replaced(tmp_path):
     toy.touch(tmp_path, "a.zraw", ".12.x/new/a.mhd")
     Volume(ARRAY[None], np.eye(4)).save(tmp_path / "a.mhd")
-    assert is_own_mask(tmp_path / "a.mhd")
+    np.testing.assert_array_equal(read(tmp_path / "a.mhd").array[0], ARRAY)
 
 
 def test_a_time_series_gets_its_mask_along_time(tmp_path):

@@ -75,12 +75,12 @@ def read(path: Path, *, label: bool) -> Volume:
         return described(voxels, with_values_and_channels(header, array.attrs), path, label=label)
 
 
-def write(volume: Volume, path: Path, signature: str) -> None:
+def write(volume: Volume, path: Path, software: str) -> None:
     header = volume.header if isinstance(volume.header, Hdf5Header) else Hdf5Header("main", "")
     shape, axes, parts = stored_by_box(volume, header.axes.replace("C", "C" * (volume.channels > 1)), header.depth)
     chunks = chunks_for(shape, axes, header.depth, len(volume.shape))
     with h5py.File(path, "w", locking=False) as file:
-        file.attrs["software"] = signature
+        file.attrs["software"] = software
         stored = file.create_dataset(header.name, shape, volume.voxels.dtype, chunks=chunks, compression="gzip")
         for place, part in parts:
             stored[place] = part
@@ -92,13 +92,6 @@ def write(volume: Volume, path: Path, signature: str) -> None:
             by_axis = dict(zip(f"{header.depth}YX"[-len(volume.shape) :], header.scales, strict=True))
             stored.attrs["resolution"] = [by_axis.get(axis, Scale(1)).size for axis in axes]
             stored.attrs["offset"] = [by_axis.get(axis, Scale(1)).origin for axis in axes]
-
-
-def writer(path: Path) -> str:
-    with _open(path) as file:
-        arrays: list[str] = []
-        file.visititems(lambda name, item: arrays.append(name) if isinstance(item, h5py.Dataset) else None)
-        return str(file.attrs.get("software", "")) if len(file) == len(arrays) == 1 else ""  # the user may add some
 
 
 def _open(path: Path) -> h5py.File:

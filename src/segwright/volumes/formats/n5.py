@@ -74,7 +74,7 @@ def read(path: Path, *, label: bool) -> Volume:
     return described(voxels, header, path, label=label)
 
 
-def write(volume: Volume, path: Path, signature: str) -> None:
+def write(volume: Volume, path: Path, software: str) -> None:
     name, dims = volume.header.name if isinstance(volume.header, N5Header) else "main", len(volume.shape)
     shape, letters, parts = stored_by_box(volume, "", "Z")
     metadata: dict[str, Any] = {
@@ -99,12 +99,7 @@ def write(volume: Volume, path: Path, signature: str) -> None:
     except ValueError as error:  # tensorstore's word for a full disk
         raise RuntimeError(str(error).partition(" [")[0]) from error
     (root,) = _attributes(path) or [{}]
-    (path / "attributes.json").write_text(json.dumps(root | {"n5": "2.0.0", "software": signature}), encoding="utf-8")
-
-
-def writer(path: Path) -> str:
-    is_ours = len(list(_arrays(path, path))) == 1  # the user may have added arrays
-    return "".join(str(attributes.get("software", "")) for attributes in _attributes(path)) * is_ours
+    (path / "attributes.json").write_text(json.dumps(root | {"n5": "2.0.0", "software": software}), encoding="utf-8")
 
 
 def _open(path: Path, metadata: dict[str, Any] | None = None) -> Any:

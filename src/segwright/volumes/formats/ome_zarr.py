@@ -97,10 +97,10 @@ def read(path: Path, *, label: bool) -> Volume:
     return described(voxels, header, path, label=label)
 
 
-def write(volume: Volume, path: Path, signature: str) -> None:
+def write(volume: Volume, path: Path, software: str) -> None:
     create(path, volume, volume.channels, volume.voxels.dtype)
     level_of(path / "0").put(Box.of(volume.shape), volume.array)
-    sign(path, signature)
+    zarr.open_group(path, mode="r+").attrs["software"] = software
 
 
 def create(
@@ -150,16 +150,6 @@ def create(
 def level_of(path: Path) -> Level:
     spatial = str(zarr.open_group(path.parent, mode="r").attrs["spatial_axes"])
     return Level(zarr.open_array(path, mode="r+"), "".join(find_image(path, label=False).axes), spatial)
-
-
-def sign(path: Path, signature: str) -> None:
-    zarr.open_group(path, mode="r+").attrs["software"] = signature
-
-
-def writer(path: Path) -> str:
-    group = zarr.open_group(path, mode="r")
-    is_ours = all(name.isdecimal() for name in group)  # the user may have added arrays
-    return str(group.attrs.get("software", "")) if is_ours else ""
 
 
 def _unit(axis: Scale) -> dict[str, str]:

@@ -76,7 +76,7 @@ def read(path: Path, *, label: bool = False) -> Volume:
     return replace(volume, header=header)
 
 
-def write(volume: Volume, path: Path, signature: str) -> None:
+def write(volume: Volume, path: Path, software: str) -> None:
     array = volume.array[:, 0] if volume.shape[:-2] == (1,) else volume.array
     if (
         path.suffix.lower() != ".png"
@@ -92,13 +92,8 @@ def write(volume: Volume, path: Path, signature: str) -> None:
         array = turned(array, inverse(header.turn))
     array = np.moveaxis(array, 0, -1)
     notes = PngImagePlugin.PngInfo()
-    notes.add_text("Software", signature)
+    notes.add_text("Software", software)
     Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG", pnginfo=notes, exif=exif)
-
-
-def writer(path: Path) -> str:
-    with _open(path) as picture:
-        return picture.info.get("Software", "")
 
 
 def _header(picture: Image.Image) -> PictureHeader:

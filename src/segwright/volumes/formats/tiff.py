@@ -176,7 +176,7 @@ def _as_label(volume: Volume) -> Volume:
     return replace(volume, voxels=signed)
 
 
-def write(volume: Volume, path: Path, signature: str) -> None:
+def write(volume: Volume, path: Path, software: str) -> None:
     """Its rows are stored and tagged as its image's are, so that they fit in viewers that ignore the tag too."""
     header = volume.header if isinstance(volume.header, TiffHeader) else TiffHeader()
     volume = turned_volume(volume, inverse(header.turn))
@@ -193,7 +193,7 @@ def write(volume: Volume, path: Path, signature: str) -> None:
     )
     is_large = array.nbytes > _MOST_FOR_IMAGEJ
     metadata: dict[str, Any] = {"axes": stored.replace("C", "S") if colour else stored}
-    options: dict[str, Any] = {"software": signature}
+    options: dict[str, Any] = {"software": software}
     if header.turn != 1:
         options["extratags"] = [(ORIENTATION, "H", 1, header.turn, False)]
     if ".ome." in path.name.lower() or lacks_a_size or is_large or array.dtype not in _IMAGEJ_TYPES:
@@ -230,8 +230,3 @@ def _tiles(volume: Volume) -> Iterator[Array]:
             yield from (page[box.slices] for page in held.reshape(-1, *plane) for box in tiles.boxes())
         else:
             yield from (planes(first, 1, box)[0, c] for c in range(volume.channels) for box in tiles.boxes())
-
-
-def writer(path: Path) -> str:
-    with tifffile.TiffFile(path) as file:
-        return file.pages.first.software
