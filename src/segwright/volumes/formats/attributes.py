@@ -29,7 +29,7 @@ def stated_scales(attributes: Mapping[str, Any], voxels: Arranged, name: object)
         sizes = _on_spatial_axes(numbers(attributes.get(key)), voxels)
         if sizes:
             units = texts(attributes.get("units", attributes.get("unit")))
-            units = _on_spatial_axes(units, voxels) or [""] * dims
+            units = units * dims if len(units) == 1 else _on_spatial_axes(units, voxels) or [""] * dims
             origins = _on_spatial_axes(numbers(attributes.get("offset")), voxels) or [0.0] * dims
             return tuple(map(Scale, sizes, units, origins))
     for key in (*_SIZE_NAMES, *_NAMES_OF_OPEN_ORDER):
@@ -65,9 +65,7 @@ def texts(value: object) -> list[str]:
 
 
 def _on_spatial_axes(values: list[Any], voxels: Arranged) -> list[Any]:
-    """Return those along (z,) y and x, from one for all, for each stored axis, or for each that is no channel."""
-    if len(values) == 1:
-        return values * len(voxels.spatial)
+    """Return those along (z,) y and x, from one for each stored axis, or for each that is no channel."""
     every = list(range(len(voxels.axes)))
     for axes in (every, [i for i in every if voxels.axes[i] in "ZYX"], sorted(voxels.spatial)):
         if len(values) == len(axes) and set(voxels.spatial) <= set(axes):

@@ -17,7 +17,10 @@ def decoded(array: Array, header: ImageHeader, name: object) -> Array:
     white = np.iinfo(array.dtype).max if array.dtype.kind in "iu" else 1
     match header.encoding:
         case "white-is-zero":
-            return array.dtype.type(header.coefficients[0]) - array
+            has_alpha = len(array) == 2 and getattr(header, "in_colour", False)
+            grey = array[:1] if has_alpha else array
+            inverted = array.dtype.type(header.coefficients[0]) - grey
+            return np.concatenate([inverted, array[1:]]) if has_alpha else inverted
         case "calibrated":
             return np.polyval(np.array(header.coefficients[::-1], np.float32), array.astype(np.float32))
         case "CMYK":

@@ -68,7 +68,7 @@ def _array_image(path: Path, array: Any) -> ZarrImage:
                 if parent / level["path"] == path:
                     return _level(parent, group, image, level)
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS") or ()
-    axes = dict.fromkeys(named_axes(array.shape, names, array.attrs.get("axis_names", ())), Scale())
+    axes = dict.fromkeys(named_axes(array.shape, names, array.attrs.get("axis_names") or ()), Scale())
     return ZarrImage(path, _with_nested_chunks(path, array), axes)
 
 
