@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from segwright.errors import InputError
-from segwright.storage.provenance import Origin, last_origin, recording, unedited_origin
+from segwright.storage.provenance import Origin, last_origin, unedited_origin
 from segwright.volumes import legacy_marks
-from segwright.volumes.formats import _OF_SEVERAL_FILES, write
+from segwright.volumes.formats import HOLDING_MANY_ARRAYS, write
+from segwright.volumes.formats.names import container, format_name
 from segwright.volumes.volume import Volume
 
 
@@ -34,5 +35,17 @@ def require_replaceable(path: Path, kind: str = "a file") -> None:
 def save_result(volume: Volume, path: Path, origin: Origin) -> None:
     """Writes a mask or a map, and records what it was made from."""
     require_replaceable(path, "a mask")
-    with recording(path, origin, several_files=path.name.lower().endswith(_OF_SEVERAL_FILES)) as aside:
-        write(volume, aside, line=None if hasattr(volume.voxels, "strides") else "Segwright")
+    write(volume, path, origin)
+
+
+def save_for_user(volume: Volume, path: Path) -> None:
+    """Writes what `Volume.save` is given. It may be a label or a correction, so no command will replace it.
+
+    A file that can hold several arrays is recorded, so that it can be saved again while it has gained none.
+    """
+    if format_name(path) not in HOLDING_MANY_ARRAYS or container(path) != path:
+        write(volume, path)
+        return
+    if path.exists() and not (unedited_origin(path) or is_own(path)):
+        raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
+    write(volume, path, Origin(saved_by_user=True))

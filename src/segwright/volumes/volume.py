@@ -134,9 +134,9 @@ class Volume:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it in the format that the ending names."""
-        from segwright.volumes.formats import write  # the formats build on this module
+        from segwright.volumes.saving import save_for_user  # the formats build on this module
 
-        write(self, Path(path))
+        save_for_user(self, Path(path))
 
     def __repr__(self) -> str:
         return f"<Volume: {self.channels} channel(s), {by(self.shape)} voxels of {by(self.spacing)} {self.unit}>"

@@ -1,6 +1,6 @@
 """Reading and writing volumes. Each format is a module, imported on first use.
 
-It has `read`; `write`, `writer` and `ORDER` if masks can be saved in it; `companions` if it has files beside a header.
+It has `read`; `write` and `ORDER` if masks can be saved in it; `companions` if it has files beside a header.
 """
 
 import os
@@ -13,10 +13,10 @@ from types import ModuleType
 
 from segwright.errors import InputError
 from segwright.storage.atomic import replacing, replacing_set
+from segwright.storage.provenance import Origin, recording
 from segwright.volumes.box import Box
 from segwright.volumes.formats.guards import FileVoxels, blaming, cause_of
 from segwright.volumes.formats.names import READABLE, container, ending, exists, format_name, image_files, innermost
-from segwright.volumes.formats.signature import is_unedited, marks, signature, source_mark
 from segwright.volumes.volume import Volume
 
 _OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
@@ -44,16 +44,19 @@ def is_read_by_box(path: Path) -> bool:
     return format_name(path) in _READ_BY_BOX
 
 
-def write(volume: Volume, path: Path, source: Path | None = None, *, line: str | None = None) -> None:
-    """`source` is the image that a mask or a map was made for. `line` is a signature that is made already."""
-    name, module = format_name(path), _format(path)
+def write(volume: Volume, path: Path, origin: Origin | None = None) -> None:
+    """Writes it in place of whatever is there. With an `origin`, the file is recorded as Segwright's."""
+    module = _format(path)
     if not hasattr(module, "write") or container(path) != path:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
-    if name in HOLDING_MANY_ARRAYS and path.exists() and not is_own_mask(path):
-        raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
-    with (replacing_set if path.name.lower().endswith(_OF_SEVERAL_FILES) else replacing)(path) as aside:
+    several_files = path.name.lower().endswith(_OF_SEVERAL_FILES)
+    if origin:
+        writing = recording(path, origin, several_files=several_files)
+    else:
+        writing = replacing_set(path) if several_files else replacing(path)
+    with writing as aside:
         try:
-            module.write(volume.in_order(module.ORDER), aside, line or signature(volume, source))
+            module.write(volume.in_order(module.ORDER), aside, "Segwright")
         except RuntimeError as error:  # from ITK or HDF5
             raise InputError(
                 f"{path}: could not be written ({cause_of(error)}). Check the free space there, or choose another name."
@@ -77,35 +80,6 @@ def mask_ending(image: Path, values: Collection[int]) -> str:
     if min(values) < 0 or max(values) > 65535:
         return ".tif"
     return own if own.lower() == ".png" else ".png"
-
-
-def is_own_mask(path: Path) -> bool:
-    """True if `write` made the file, and its voxels are still the same."""
-    try:
-        return marks(line := _writer(path)) is not None and is_unedited(read(path), line)
-    except InputError:
-        return False
-
-
-def is_of_another(mask: Path, image: Path) -> bool:
-    """True if one of our masks says that it was made for an image at another path."""
-    try:
-        return (marks(_writer(mask)) or [])[1:2] not in ([], [source_mark(image)])
-    except InputError:
-        return False
-
-
-def is_from_job(mask: Path, job: str) -> bool:
-    """True if it was made in blocks, by the job with that mark."""
-    try:
-        return mask.exists() and (marks(_writer(mask)) or [])[2:] == [job]
-    except InputError:
-        return False
-
-
-def _writer(path: Path) -> str:
-    with blaming(path):
-        return _format(path).writer(path)
 
 
 def files_of(path: Path) -> list[Path]:

@@ -77,7 +77,7 @@ def read(path: Path) -> Volume:
     )
 
 
-def write(volume: Volume, path: Path, signature: str) -> None:
+def write(volume: Volume, path: Path, software: str) -> None:
     if "%" in path.name and path.suffix.lower() == ".mhd":
         raise RuntimeError("other programs take the % in its voxel file's name for a pattern")
     unit = volume.header.unit if isinstance(volume.header, MetaImageHeader) and volume.unit == "mm" else "mm"
@@ -92,7 +92,7 @@ def write(volume: Volume, path: Path, signature: str) -> None:
     image.SetSpacing(spacing.tolist())
     image.SetDirection((affine[:dims, :dims] / spacing).ravel().tolist())
     image.SetOrigin(affine[:dims, 3].tolist())
-    image.SetMetaData("Software", signature)
+    image.SetMetaData("Software", software)
     sitk.WriteImage(image, str(path), useCompression=True, imageIO="MetaImageIO")
     del image
     _correct_header(path, volume, unit)
@@ -101,10 +101,6 @@ def write(volume: Volume, path: Path, signature: str) -> None:
         read(path).array  # noqa: B018 (the voxels are decoded on first use)
     except InputError as error:
         raise RuntimeError("it does not read back as it was written") from error
-
-
-def writer(path: Path) -> str:
-    return _read_text(path).fields.get("Software", "")
 
 
 def companions(path: Path) -> list[Path]:

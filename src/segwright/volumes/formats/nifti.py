@@ -104,7 +104,7 @@ def from_nibabel(image: Any, name: object, stored_sizes: Array | None = None) ->
     return Volume(_Voxels(image.dataobj), grid.affine, unit=grid.unit, placed=is_placed(header), header=header)
 
 
-def write(volume: Volume, path: Path, signature: str) -> None:
+def write(volume: Volume, path: Path, software: str) -> None:
     """Of the header that the volume was read with, only the geometry is written: its text may name a patient."""
     array = _as_stored(volume)
     source = volume.header
@@ -126,7 +126,7 @@ def write(volume: Volume, path: Path, signature: str) -> None:
         kinds = _NIFTI_2 if isinstance(source, nib.Nifti2Header) else _NIFTI_1
         image = kinds[is_pair](array, volume.affine, dtype=array.dtype)
         image.header.set_xyzt_units("mm" if volume.unit == "mm" else None)
-    image.header["descrip"] = signature
+    image.header["descrip"] = software
     image.to_filename(path)
     if isinstance(image, nib.Spm2AnalyzeImage):  # nibabel drops the sign of a voxel size, by which some viewers flip
         stored = _unchecked_header(image)
@@ -138,11 +138,6 @@ def write(volume: Volume, path: Path, signature: str) -> None:
 def companions(path: Path) -> list[Path]:
     image: Any = nib.load(path)
     return [file for part in image.file_map.values() if (file := Path(part.filename)) != path and file.is_file()]
-
-
-def writer(path: Path) -> str:
-    image: Any = nib.load(path)
-    return image.header["descrip"].item().decode("latin-1")
 
 
 def _as_stored(volume: Volume) -> Array:

@@ -71,10 +71,10 @@ def read(path: Path) -> Volume:
     return Volume(DecodedOnce(shape, dtype, decode), grid.affine, unit=grid.unit, placed=grid.placed, header=header)
 
 
-def write(volume: Volume, path: Path, signature: str) -> None:
+def write(volume: Volume, path: Path, software: str) -> None:
     space = volume.header.space if isinstance(volume.header, NrrdHeader) else None
     array, fields = geometry_fields(volume, space)
-    fields |= {"encoding": "gzip", "Software": signature}
+    fields |= {"encoding": "gzip", "Software": software}
     if path.suffix.lower() == ".nrrd":
         nrrd.write(str(path), array, fields, compression_level=_COMPRESSION_LEVEL)
         return
@@ -87,10 +87,6 @@ def write(volume: Volume, path: Path, signature: str) -> None:
     voxel_file = path.with_suffix(".raw.gz")
     voxel_file.write_bytes(voxels)
     path.write_bytes(header + f"\ndata file: {voxel_file.name}\n".encode())
-
-
-def writer(path: Path) -> str:
-    return _read_text(path).pairs.get("Software", "")
 
 
 def companions(path: Path) -> list[Path]:
