@@ -131,6 +131,6 @@ def test_a_newer_format_is_refused(kinds, command, file, words):
     if file.endswith(".onnx"):
         pytest.importorskip("onnxruntime")
     (path,) = Path().glob(file)
-    path.write_bytes(re.sub(rb'(format[\\"]*: )1', rb"\g<1>2", path.read_bytes(), count=1))
+    path.write_bytes(re.sub(rb'(format[\\"]*: )1', rb"\g<1>9", path.read_bytes(), count=1))
     result = command(*words.split())
-    assert (result.status, "has format 2, but this release reads up to 1" in result.err) == (2, True), result.err
+    assert (result.status, "has format 9, but this release reads up to" in result.err) == (2, True), result.err
