@@ -38,7 +38,7 @@ check-install:
 benchmark-training benchmark-prediction benchmark-preset: benchmark-%: .venv/has-dev .peers/has-peers
 	$(BIN)/python benchmarks/$*.py
 
-benchmark-blocks benchmark-data_sets benchmark-designing benchmark-ideas benchmark-instances benchmark-kills benchmark-memory benchmark-methods \
+benchmark-blocks benchmark-checks benchmark-data_sets benchmark-designing benchmark-ideas benchmark-instances benchmark-kills benchmark-memory benchmark-methods \
 		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-tasks: benchmark-%: .venv/has-dev
 	$(BIN)/python benchmarks/$*.py
 

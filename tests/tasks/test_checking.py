@@ -84,6 +84,11 @@ def duplicate(data):
     shutil.copy(label(data, 1), label(data, 4))
 
 
+def as_ct(data, harm):
+    toy.describe(data, channel_names={"0": "CT"})
+    change(image(data, 2), harm)
+
+
 def respace(data):
     for path in (image(data, 2), label(data, 2)):
         change(path, affine=toy.AFFINE * [3, 3, 1, 1])
@@ -102,8 +107,8 @@ def respace(data):
         (undraw, ["7 from 3", "not drawn", "annotated.json"]),
         (duplicate, ["case1 = case4", "different folds"]),
         (respace, ["case2.nii.gz (2 x 3 x 3 mm)", "spacing is an outlier"]),
-        (lambda data: change(image(data, 2), lambda a: a * 50), ["case2.nii.gz", "intensity range is an outlier"]),
-        (lambda data: change(image(data, 2), lambda a: a + 1024), ["case2.nii.gz", "intensity range is an outlier"]),
+        (lambda data: as_ct(data, lambda a: a * 50), ["case2.nii.gz", "intensity range is an outlier"]),
+        (lambda data: as_ct(data, lambda a: a + 1024), ["case2.nii.gz", "intensity range is an outlier"]),
         (lambda data: change(image(data, 2), lambda a: a * 0 + 5), ["case2.nii.gz", "one constant value"]),
     ],
 )
@@ -169,7 +174,9 @@ def test_empty_masks_are_negatives_until_all_are(data):
     assert "every label is empty" in found["faults"][0]
 
 
-@pytest.mark.parametrize("name", ["em-isbi2012", "em-vnc-mito", "path-nuinsseg", "abdomen-totalseg", "mr-brats"])
+@pytest.mark.parametrize(
+    "name", ["em-isbi2012", "em-vnc-mito", "path-nuinsseg", "abdomen-totalseg", "mr-brats", "mr-atrium", "cxr-lungs"]
+)
 def test_public_data_raises_no_false_alarm(shared, name):
     found = segwright.check(shared / name)
     assert found["faults"] + found["warnings"] == []

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import toy
 
 import segwright
@@ -41,6 +42,16 @@ def test_a_class_that_is_never_predicted_is_named_alone(tmp_path, caplog):
     (finding,) = findings(caplog)
     assert "class ghost is never predicted" in finding.getMessage()
     assert "final model never predicts ghost" in caplog.text
+
+
+@pytest.mark.parametrize("doubts_labels", [False, True])
+def test_labels_are_blamed_only_if_the_checks_doubt_them(caplog, doubts_labels):
+    never_predicted = torch.tensor([[0], [0], [100], [1000]])
+    loop = SimpleNamespace(step=50, progress=0.5, measure=lambda *_: {"counts": never_predicted})
+    diagnosis = Diagnosis(None, None, None, ["brainstem"], 1, doubts_labels=doubts_labels)
+    diagnosis.after_step(loop, SimpleNamespace(seconds=0, updates={}))
+    assert "class brainstem is never predicted" in caplog.text
+    assert ("shuffled" in caplog.text) == doubts_labels
 
 
 @pytest.mark.parametrize(("waited", "warnings"), [(0.2, 0), (0.7, 1)])

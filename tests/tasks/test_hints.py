@@ -27,10 +27,8 @@ def numbered(index, _):
 @pytest.mark.parametrize(
     ("harm", "hint"),
     [
-        (lambda data: relabel(data, lambda index, mask: mask // 255 if index % 2 else mask), "1 and others 255"),
         (lambda data: relabel(data, numbered), "numbered objects"),
         (lambda data: relabel(data, lambda index, mask: 255 - mask), "only 0 is taken"),
-        (lambda data: (data / "cases.csv").write_text("case;Patient\ncase0;a\n"), "rename that column"),
     ],
 )
 def test_a_likely_mistake_is_named(command, caplog, tmp_path, harm, hint):

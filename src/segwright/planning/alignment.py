@@ -1,87 +1,211 @@
-"""Whether a label's outlines follow edges in its image. Those of a flipped, shifted or foreign label do not.
+"""How well a label's outlines follow the edges in its image, as it lies and if it lay otherwise.
 
-Points on the outlines are compared with the same points moved a little, by the step in intensity across them. The
-evidence is how far the outlines' share of wins is from a half: 0 by chance, and at most 0.5. Fewer wins count as well,
-since a line along a membrane, or a dot in a cell, lies where the image is level.
+The measure is that of normalised gradient fields (Haber and Modersitzki 2006), taken on thumbnails: it is high where
+an outline runs along an edge, whichever side is brighter. A *fit* is that measure as a z-score among all shifts of the
+label, so it is about 0, give or take 1, for a label that has nothing to do with the image.
 """
 
+import math
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
 
 import numpy as np
+import torch
+from scipy import fft
+from torch.nn.functional import interpolate
 
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Shape
 
-CLEAR = 0.1
-"""Evidence that chance does not give."""
+CLEAR_FIT = 4.0
+"""A fit that chance does not give."""
 
-_TIMES_BETTER = 2.5
-_BEYOND_DOUBT = 0.5 / _TIMES_BETTER
-_POINTS = 1500
-_LEAST_POINTS = 50
-_ENOUGH_POINTS = 150
-_LEAST_LENGTH = 8
-_SHIFTS = (3, 9)
-_VOXELS_A_STRIDE = 300  # a larger picture has softer edges, so it is walked in strides
-_REACH = np.array([[-1.5], [-0.5], [0.5], [1.5]])
+_THUMBNAIL_VOXELS = {2: 128**2, 3: 48**3}
+_SAMPLES_A_CELL = 3  # along each axis, so that a large image costs little
+_LEAST_POINTS = 10
+_MOST_POINTS = 1500
+_LEAST_STEP = 0.02
+_FULL_STEP = 0.5  # the central difference across a sharp outline
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Points on a label's outlines, in its thumbnail."""
+
+    points: Array
+    """Shape (axes, points)."""
+    normals: Array
+    """Shape (axes, points). The square of each one's length is that point's weight."""
+
+    def agreement(self, edges: Array) -> float:
+        """Returns the measure against an image's edge orientations."""
+        return float((_orientations(self.normals[:, None]) * edges[:, *self.points]).sum())
+
+    def turned(self, matrix: Array, grid: Shape) -> "Outline":
+        """Returns the outline flipped or rotated about the thumbnail's centre."""
+        centre = (np.array(grid)[:, None] - 1) / 2
+        return Outline(np.rint(matrix @ (self.points - centre) + centre).astype(int), matrix @ self.normals)
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """What is kept of a case, to try its label on other cases' images and theirs on its own."""
+
+    outline: Outline
+    edges: Array
+    chance_mean: float
+    chance_deviation: float
+
+    def fit(self, outline: Outline, edges: Array) -> float:
+        """Returns the fit of an outline like this case's, on edges like this case's."""
+        return (outline.agreement(edges) - self.chance_mean) / self.chance_deviation
 
 
 @dataclass(frozen=True)
 class Alignment:
-    evidence: float
-    better: str | None
-    """What would make the label fit clearly better, if anything: `flipped along x`."""
-    is_rough: bool = False
-    """From so short an outline that only a strong edge shows."""
+    fit: float
+    """Of the label as it lies."""
+    perfect_fit: float
+    """What the label would reach with a sharp edge under all of its outline. It is low for a small or simple shape."""
+    turned_fits: dict[str, float]
+    """By the words for each flip or rotation: `flipped along x`."""
+    shift: tuple[int, ...]
+    """The shift that fits best, in the image's voxels."""
+    shift_precision: float
+    """The longest side of a thumbnail's cell, in the image's voxels."""
+    shifted_fit: float
+    rim_share: float
+    """The share of the image's rim, in plane, that the label marks. An inverted label marks most of it."""
+    sketch: Sketch | None
+    """None if the fit is clear."""
 
 
 def alignment(image: Array, indices: Array, ignored: int | None = None) -> Alignment | None:
-    """`image` is channels first. None if there is too little outline to tell. The `ignored` index has none."""
-    rng, last = np.random.default_rng(0), np.array(indices.shape)[:, None, None] - 1
-    strides = np.maximum(last // _VOXELS_A_STRIDE, 1)
-    if (points := _lines_across_outlines(indices, ignored, strides.ravel(), rng)).shape[2] < _LEAST_POINTS:
+    """Returns None if there is no edge, or too little outline. `image` is channels first. `ignored` has no outline."""
+    grid = _thumbnail_grid(indices.shape)
+    outline = _outline(indices, ignored, grid)
+    if outline.points.shape[1] < _LEAST_POINTS:
         return None
-    shifts = rng.integers(*_SHIFTS, points[:, :1].shape) * rng.choice((-1, 1), points[:, :1].shape) * strides
+    edges = _edges(image, grid)
+    if edges is None:
+        return None
+    by_shift = _agreement_by_shift(outline, edges)
+    # Shifts onto flat parts, such as the air round a body, would make chance seem to vary less than it does.
+    strength = np.square(edges).sum(0)
+    deviation = float(by_shift.std() * np.sqrt(np.square(strength).mean()) / strength.mean())
+    if deviation == 0:
+        return None
+    sketch = Sketch(outline, edges.astype(np.float16), float(by_shift.mean()), deviation)
+    fit = sketch.fit(outline, edges)
 
-    def step(lines: Array) -> Array:
-        values = image[:, *lines.clip(0, last)].astype(np.float32)
-        return np.abs(values[:, :2].sum(1) - values[:, 2:].sum(1))
-
-    def leads(lines: Array) -> Array:
-        leaves = ((lines + shifts < 0) | (lines + shifts > last)).any(1, keepdims=True)
-        return np.sign(step(lines) - step(lines + np.where(leaves, -shifts, shifts))).mean(1) / 2
-
-    if (evidence := float(np.abs(leads(points)).max())) > _BEYOND_DOUBT:
-        return Alignment(evidence, None)
-    others = {name: leads(lines).max() for name, lines in _changed(points, last).items()}
-    best = max(others, key=others.__getitem__)
-    needed = (
-        max(CLEAR, _TIMES_BETTER * evidence) + 1 / points.shape[2] ** 0.5
-    )  # the best of several is high by chance too
-    return Alignment(evidence, best if others[best] > needed else None, points.shape[2] < _ENOUGH_POINTS)
-
-
-def _lines_across_outlines(indices: Array, ignored: int | None, strides: Array, rng: np.random.Generator) -> Array:
-    """Shape (axes, 4, lines): two voxels on each side of some faces between classes."""
-    parts, most = [np.zeros((indices.ndim, len(_REACH), 0), int)], _POINTS // indices.ndim
-    for axis in (axis for axis, length in enumerate(indices.shape) if length >= _LEAST_LENGTH):
-        before, after = ((slice(None),) * axis + (span,) for span in (slice(-1), slice(1, None)))
-        differs = indices[before] != indices[after]
-        if ignored is not None:
-            differs &= (indices[before] != ignored) & (indices[after] != ignored)
-        faces = np.flatnonzero(differs)
-        faces = faces if len(faces) <= most else rng.choice(faces, most, replace=False, shuffle=False)
-        parts.append(np.repeat(np.array(np.unravel_index(faces, differs.shape))[:, None], len(_REACH), 1))
-        parts[-1][axis] += np.ceil(_REACH * strides[axis]).astype(int)
-    return np.concatenate(parts, 2)
+    lengths = np.array(by_shift.shape)
+    peak = np.array(np.unravel_index(by_shift.argmax(), by_shift.shape))
+    cell = np.divide(indices.shape, grid)
+    shift = ((peak + lengths // 2) % lengths - lengths // 2) * cell
+    return Alignment(
+        fit=fit,
+        perfect_fit=float(np.square(outline.normals).sum()) * (1 - 1 / len(grid)) / deviation,
+        turned_fits={
+            words: sketch.fit(outline.turned(matrix, grid), edges) for words, matrix in _turns(indices.shape).items()
+        },
+        shift=tuple(np.rint(shift).astype(int).tolist()),
+        shift_precision=float(cell.max()),
+        shifted_fit=(float(by_shift.max()) - sketch.chance_mean) / deviation,
+        rim_share=_rim_share(indices),
+        sketch=sketch if fit < CLEAR_FIT else None,
+    )
 
 
-def _changed(points: Array, last: Array) -> dict[str, Array]:
-    """The ways in which converters commonly get a label wrong."""
-    axes = np.arange(len(last))[:, None, None] - len(last)
-    changed = {f"flipped along {'zyx'[a]}": np.where(axes == a, last - points, points) for a in axes.ravel()}
-    changed["flipped along y and x"] = np.where(axes >= -2, last - points, points)
-    if last[-2] == last[-1]:
-        changed["transposed"] = points[[*range(len(last) - 2), -1, -2]]
-    if len(last) == 3 and last[0] == last[2]:
-        changed["given with x and z swapped"] = points[::-1]
-    return changed
+def _rim_share(indices: Array) -> float:
+    sides = [indices[..., 0, :], indices[..., -1, :], indices[..., 0], indices[..., -1]]
+    return float((np.concatenate(sides, -1) != 0).mean())
+
+
+def _thumbnail_grid(shape: Shape) -> Shape:
+    """Returns the shape with its longest sides cut down until it is small enough."""
+    voxels = _THUMBNAIL_VOXELS[len(shape)]
+    for kept, length in enumerate(sorted(shape)):
+        side = round(voxels ** (1 / (len(shape) - kept)))
+        if length > side:
+            return tuple(min(each, side) for each in shape)
+        voxels //= length
+    return shape
+
+
+def _sampled(channels: Array, grid: Shape) -> Array:
+    """Returns, as floats, every few voxels of an array that is much larger than the grid."""
+    steps = [
+        max(length // (_SAMPLES_A_CELL * cells), 1) for length, cells in zip(channels.shape[1:], grid, strict=True)
+    ]
+    return channels[:, *(slice(step // 2, None, step) for step in steps)].astype(np.float32, order="C")
+
+
+def _thumbnail_gradients(channels: Array, grid: Shape) -> Array:
+    """Returns the shape (axes, channels, *grid)."""
+    if channels.shape[1:] != grid:
+        channels = interpolate(torch.from_numpy(channels)[None], grid, mode="area")[0].numpy()
+    flat = np.zeros_like(channels)
+    return np.stack([np.gradient(channels, axis=axis) if length > 1 else flat for axis, length in enumerate(grid, 1)])
+
+
+def _orientations(gradients: Array) -> Array:
+    """Returns the traceless structure tensor of gradients shaped (axes, channels, ...), as (components, ...).
+
+    The dot product of two of them is greatest where the gradients are parallel, and 0 on average.
+    """
+    dims = len(gradients)
+    isotropic = np.square(gradients).sum((0, 1)) / dims
+    components = []
+    for first, second in combinations_with_replacement(range(dims), 2):
+        product = (gradients[first] * gradients[second]).sum(0)
+        components.append(product - isotropic if first == second else product * math.sqrt(2))
+    return np.stack(components)
+
+
+def _edges(image: Array, grid: Shape) -> Array | None:
+    """Returns the orientations of the image's edges. All that are well above the median count alike."""
+    channels = _sampled(image, grid)
+    spreads = channels.std(tuple(range(1, channels.ndim)), keepdims=True)
+    gradients = _thumbnail_gradients(channels / np.where(spreads > 0, spreads, 1), grid)
+    energy = np.square(gradients).sum((0, 1))
+    if not energy.any():
+        return None
+    return _orientations(gradients / np.sqrt(energy + np.median(energy[energy > 0])))
+
+
+def _outline(indices: Array, ignored: int | None, grid: Shape) -> Outline:
+    classes = _sampled(indices[None], grid)
+    if ignored is not None:
+        classes[classes == ignored] = np.nan
+    gradients = _thumbnail_gradients(classes, grid).reshape(len(grid), -1)
+    gradients[np.isnan(gradients)] = 0
+    steps = np.sqrt(np.square(gradients).sum(0))
+    chosen = np.flatnonzero(steps > _LEAST_STEP)
+    if len(chosen) > _MOST_POINTS:
+        chosen = np.random.default_rng(0).choice(chosen, _MOST_POINTS, replace=False)
+    weights = np.minimum(steps[chosen], _FULL_STEP)
+    return Outline(np.array(np.unravel_index(chosen, grid)), gradients[:, chosen] / steps[chosen] * np.sqrt(weights))
+
+
+def _agreement_by_shift(outline: Outline, edges: Array) -> Array:
+    """Returns the measure for each cyclic shift of the outline."""
+    drawn = np.zeros_like(edges)
+    drawn[:, *outline.points] = _orientations(outline.normals[:, None])
+    lengths = [fft.next_fast_len(length) for length in edges.shape[1:]]
+    return fft.irfftn((fft.rfftn(drawn, lengths).conj() * fft.rfftn(edges, lengths)).sum(0), lengths)
+
+
+def _turns(shape: Shape) -> dict[str, Array]:
+    """Returns the matrices of the flips and rotations that converters commonly get wrong, and that keep the shape."""
+    dims = len(shape)
+    identity = np.eye(dims, dtype=np.float32)
+    flips = {name: identity - 2 * np.outer(row, row) for name, row in zip("zyx"[-dims:], identity, strict=True)}
+    turns = {f"flipped along {name}": flip for name, flip in flips.items()}
+    turns["flipped along y and x"] = flips["y"] @ flips["x"]
+    if shape[-2] == shape[-1]:
+        transposition = identity[[*range(dims - 2), -1, -2]]
+        turns["transposed"] = transposition
+        turns["transposed and then flipped along y"] = flips["y"] @ transposition
+        turns["transposed and then flipped along x"] = flips["x"] @ transposition
+    if dims == 3 and shape[0] == shape[2]:
+        turns["given with x and z swapped"] = identity[::-1]
+    return turns

@@ -24,18 +24,27 @@ log = logging.getLogger(__name__)
 class Diagnosis(Plugin):
     """Looks once, at 30% of the run or after 3,000 steps, and again at the end if it warned. It changes nothing.
 
-    `counts` gives one term, with `hard_counts` for each of `classes`.
+    `counts` gives one term, with `hard_counts` for each of `classes`. Sound labels too can be slow to learn, so the
+    labels are named as a cause only with `doubts_labels`, which says that the checks found some misplaced.
     """
 
     name = "diagnosis"
 
     def __init__(
-        self, training: Stream, validation: Stream, counts: Objective, classes: Sequence[str], batches: int
+        self,
+        training: Stream,
+        validation: Stream,
+        counts: Objective,
+        classes: Sequence[str],
+        batches: int,
+        *,
+        doubts_labels: bool = False,
     ) -> None:
         super().__init__()
         self._training, self._validation, self._counts = training, validation, counts
         self._classes, self._batches = np.array(classes), max(batches, _LEAST_BATCHES)
         self._seconds = self._waited = 0.0
+        self._doubts_labels = doubts_labels
 
     @property
     def warnings(self) -> list[str]:
@@ -88,25 +97,24 @@ class Diagnosis(Plugin):
         trained = self._measure(loop, self._training)
         never = failing & (held_out[1] + trained[1] == 0)
         memorised = failing & (_skill(trained) > _MEMORISED)
-        unrelated = "the labels may be unrelated to the images: shuffled between cases, flipped or shifted"
-        is_all = (failing == is_there).all()
+        remedy = "Give a larger budget or more cases. If that does not help, look at a few labels on their images."
+        if self._doubts_labels:
+            remedy = (
+                "The labels may be unrelated to the images: shuffled between cases, flipped or shifted. "
+                "Look at a label on its image; if they are right, give a larger budget or more cases."
+            )
         for which, finding, advice in (
             (never, "is never predicted", "It may be too small or rare for this budget, or drawn in only some cases"),
             (
                 memorised,
                 "is learnt on the training cases, but is near chance on the held-out ones",
-                f"Those may be of another kind, the cases may be too few, or {unrelated}",
+                "Those may be of another kind, or the cases may be too few",
             ),
             (failing & ~never & ~memorised, "is predicted hardly better than by chance", "It may need more time"),
         ):
             if which.any():
-                advice += f". No class is being learnt, so {unrelated}" * bool(is_all and which is not memorised)
-                self._warn(
-                    f"After {loop.step} steps, {_named(self._classes[which].tolist())} {finding}. {advice}. Run "
-                    "`segwright check`, and look at a label on its image; if they are right, give a larger budget or "
-                    "more cases.",
-                    self._classes[which].tolist(),
-                )
+                classes = self._classes[which].tolist()
+                self._warn(f"After {loop.step} steps, {_named(classes)} {finding}. {advice}. {remedy}", classes)
         return self._classes[failing].tolist()
 
 

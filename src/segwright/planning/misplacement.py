@@ -1,0 +1,205 @@
+"""Warnings of labels that are flipped, shifted or shuffled.
+
+Many true outlines follow no clear edge: a brainstem in CT, a flat polyp. So a poor fit alone proves nothing. A label is
+blamed only if it fits clearly better elsewhere, or if its fit is surely nil where it should not be.
+"""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress, islice
+from pathlib import Path
+
+import numpy as np
+
+from segwright.errors import some
+from segwright.planning.alignment import CLEAR_FIT, Alignment
+
+# The mean fit that true labels of many cases stay below in a wrong place. A search tries far more places than there
+# are flips, and a body has many smooth surfaces that a small organ's outline can follow.
+_TURNED_FIT = 2.25
+_SEARCHED_FIT = {2: 3.25, 3: 5.5}
+_LEAST_GAIN = 0.75
+_TIMES_BETTER = 1.3
+_STANDARD_ERRORS = 2.5
+_LEAST_SHIFT = 2
+_LEAST_CASES = 4
+_LABELS_TRIED = 16
+_IMAGES_TRIED = 300
+_CHANCE_FIT = 2.5
+_NO_AGREEMENT = 0.05  # of a perfect fit. The weakest true outlines of the public sets, of brainstems, have 0.07
+_OUTLIER_DEVIATIONS = 4
+_LEAST_VARIATION = 0.12
+_FIT_NOISE = 1.5
+_CLEARLY_USUAL = 6  # over the root of the cases: about three standard errors of their median fit
+_DEVIATION_PER_MAD = 1.4826
+_CHANGES_SHOWN = 3
+log = logging.getLogger(__name__)
+
+Alignments = Mapping[Path, Alignment]
+
+
+def warn_of_misplaced_labels(cases: Alignments, classes: Sequence[str]) -> None:
+    """`cases` are by the path of their label."""
+    if not cases:
+        return
+    common = _common_turn(cases) or _common_shift(cases)
+    if common:
+        _warn_of_changes(common)
+        return
+    changes = {label: change for label, case in cases.items() if (change := _own_change(case))}
+    elsewhere = _best_other_images(cases)
+    is_explained = 2 * len(changes) > len(cases)
+    if _are_shuffled(cases, elsewhere) or (_have_no_fit(cases) and not is_explained):
+        log.warning(
+            "The labels seem unrelated to the images: the outlines of %s do not follow their own image's edges. They "
+            "may be shuffled between the cases, shifted or flipped. Look at an image with its label before you wait "
+            "for a model.",
+            some(f"class {name}" for name in classes),
+        )
+        return
+    for label, (fit, other) in elsewhere.items():
+        if _is_better([fit], [cases[label].fit], _searched_fit(cases[label])):
+            changes[label] = f"paired with the image that has the label {other}"
+    _warn_of_changes(changes)
+    outliers = [label for label in _outliers(cases) if label not in changes]
+    if outliers:
+        log.warning(
+            "%s: the label does not seem to lie on its image: unlike the other cases', its outlines follow no "
+            "edges. Look at the two together: it may be shifted, or belong to another case.",
+            some(outliers),
+        )
+
+
+def doubts_labels(warnings: Iterable[str]) -> bool:
+    """Whether any of these warnings is one of misplaced labels."""
+    return any("seem unrelated to the images" in text or "not seem to lie on its image" in text for text in warnings)
+
+
+def _warn_of_changes(changes: Mapping[Path, str]) -> None:
+    """Warns once for each of the commonest changes, and once for the rest."""
+    commonest = dict(Counter(changes.values()).most_common(_CHANGES_SHOWN))
+    labels_by_change = defaultdict(list)
+    for label, change in changes.items():
+        labels_by_change[change if change in commonest else "moved, or paired with another image"].append(label)
+    for change, labels in labels_by_change.items():
+        log.warning(
+            "%s: the label does not seem to lie on its image, and would fit better if %s. Look at the two together, "
+            "and export the label again.",
+            some(labels),
+            change,
+        )
+
+
+def _is_better(changed: Sequence[float], given: Sequence[float], least: float) -> bool:
+    """Whether the changed fits are surely above both `least` and the given fits. Fewer cases need a wider margin."""
+    surely = float(np.mean(changed)) - _STANDARD_ERRORS / math.sqrt(len(changed))
+    mean_given = max(float(np.mean(given)), 0)
+    return surely > max(least, mean_given + _LEAST_GAIN, _TIMES_BETTER * mean_given)
+
+
+def _searched_fit(case: Alignment) -> float:
+    return _SEARCHED_FIT[len(case.shift)]
+
+
+def _own_change(case: Alignment) -> str | None:
+    """Returns the words for the flip or shift that makes one label fit clearly better, if there is one."""
+    turn = max(case.turned_fits, key=case.turned_fits.__getitem__)
+    turned_fit = case.turned_fits[turn]
+    # A flip is the likelier mistake, and a shift can undo it for a round shape.
+    if _is_better([turned_fit], [case.fit], _TURNED_FIT) and _TIMES_BETTER * turned_fit > case.shifted_fit:
+        return turn
+    if _is_shifted(case) and _is_better([case.shifted_fit], [case.fit], _searched_fit(case)):
+        return _shift_in_words(case.shift)
+    return None
+
+
+def _common_turn(cases: Alignments) -> dict[Path, str]:
+    """Returns the flip or rotation that most labels need, for each of them, or nothing."""
+    found: dict[Path, str] = {}
+    best_gain = 0.0
+    for turn in sorted({turn for case in cases.values() for turn in case.turned_fits}):
+        tried = {label: case for label, case in cases.items() if turn in case.turned_fits}
+        turned_fits = [case.turned_fits[turn] for case in tried.values()]
+        fits = [case.fit for case in tried.values()]
+        improved = [label for label, case in tried.items() if case.turned_fits[turn] > case.fit]
+        gain = sum(turned_fits) - sum(fits)
+        if 2 * len(improved) > len(cases) and gain > best_gain and _is_better(turned_fits, fits, _TURNED_FIT):
+            found = dict.fromkeys(improved, turn)
+            best_gain = gain
+    return found
+
+
+def _is_shifted(case: Alignment) -> bool:
+    return max(map(abs, case.shift)) >= _LEAST_SHIFT
+
+
+def _common_shift(cases: Alignments) -> dict[Path, str]:
+    """Returns the shift that most labels need, for each of them, or nothing."""
+    shift = np.median([case.shift for case in cases.values()], axis=0).round().astype(int)
+    agreeing = {
+        label: case
+        for label, case in cases.items()
+        if _is_shifted(case) and np.abs(case.shift - shift).max() <= case.shift_precision + 1
+    }
+    if 2 * len(agreeing) <= len(cases):
+        return {}
+    shifted_fits = [case.shifted_fit for case in agreeing.values()]
+    fits = [case.fit for case in agreeing.values()]
+    if not _is_better(shifted_fits, fits, _SEARCHED_FIT[len(shift)]):
+        return {}
+    return dict.fromkeys(agreeing, _shift_in_words(shift.tolist()))
+
+
+def _shift_in_words(shift: Sequence[int]) -> str:
+    axes = "zyx"[-len(shift) :]
+    steps = [f"{abs(step)} along {axis}" for step, axis in zip(shift, axes, strict=True) if step]
+    return f"shifted (by about {' and '.join(steps)}, in voxels)"
+
+
+def _best_other_images(cases: Alignments) -> dict[Path, tuple[float, Path]]:
+    """Returns, for some labels with no clear fit, the best fit on another such case's image, and that case."""
+    sketches = {label: case.sketch for label, case in cases.items() if case.sketch}
+    best = {}
+    for label, sketch in islice(sketches.items(), _LABELS_TRIED):
+        fits = [
+            (sketch.fit(sketch.outline, theirs.edges), other)
+            for other, theirs in islice(sketches.items(), _IMAGES_TRIED)
+            if other != label and theirs.edges.shape == sketch.edges.shape
+        ]
+        if fits:
+            best[label] = max(fits)
+    return best
+
+
+def _are_shuffled(cases: Alignments, elsewhere: Mapping[Path, tuple[float, Path]]) -> bool:
+    """Whether most labels have no clear fit, and those that were tried fit other cases' images clearly better."""
+    unclear = [case for case in cases.values() if case.sketch]
+    if not elsewhere or 2 * len(unclear) <= len(cases):
+        return False
+    other_fits = [fit for fit, _ in elsewhere.values()]
+    return _is_better(other_fits, [cases[label].fit for label in elsewhere], _searched_fit(unclear[0]))
+
+
+def _have_no_fit(cases: Alignments) -> bool:
+    """Whether even the upper confidence limit of the mean fit is next to nothing."""
+    at_most = max(np.mean([case.fit for case in cases.values()]), 0) + _STANDARD_ERRORS / math.sqrt(len(cases))
+    return bool(at_most < _NO_AGREEMENT * np.mean([case.perfect_fit for case in cases.values()]))
+
+
+def _outliers(cases: Alignments) -> list[Path]:
+    """Returns the labels that fit as if by chance, where the others fit so steadily that no true one would."""
+    if len(cases) < _LEAST_CASES:
+        return []
+    fits = np.array([case.fit for case in cases.values()])
+    perfect_fits = np.array([case.perfect_fit for case in cases.values()])
+    usual = float(np.median(fits))
+    if usual < CLEAR_FIT + _CLEARLY_USUAL / math.sqrt(len(cases)):
+        return []
+    expected = np.minimum(usual, np.median(fits / perfect_fits) * perfect_fits)
+    # True fits differ from case to case by a factor, and chance adds a little to each.
+    variation = max(_DEVIATION_PER_MAD * float(np.median(np.abs(fits - usual))) / usual, _LEAST_VARIATION)
+    deviations = _OUTLIER_DEVIATIONS * (1 + 2 / len(cases))  # few cases tell the variation poorly
+    least = expected * math.exp(-deviations * variation) - _FIT_NOISE
+    return list(compress(cases, fits < np.minimum(least, _CHANCE_FIT)))
