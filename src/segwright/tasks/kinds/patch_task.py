@@ -132,7 +132,9 @@ class PatchTask(ABC):
         validation = Validation(config, streams["validation"], loss_and_pseudo_dice, "pseudo_dice", names)
         return [validation, Metrics(streams, metrics, config.batches)] if self.own.metrics else [validation]
 
-    def diagnosis(self, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]) -> Diagnosis:
+    def diagnosis(
+        self, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example], *, doubts_labels: bool
+    ) -> Diagnosis:
         labels = self.labels
 
         def counts(_: nn.Module, batch: Batch) -> dict[str, Term]:
@@ -146,7 +148,7 @@ class PatchTask(ABC):
             for side in (examples, held_out)
         )
         names = [structure.name for structure in labels.structures]
-        return Diagnosis(training, validation, counts, names, self.plan.validation.batches)
+        return Diagnosis(training, validation, counts, names, self.plan.validation.batches, doubts_labels=doubts_labels)
 
     def pictures(
         self, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example], folder: Path

@@ -16,6 +16,7 @@ from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path
 from segwright.methods.protocols import Setup
 from segwright.planning.cache import cached, cached_example, is_cached
+from segwright.planning.misplacement import doubts_labels
 from segwright.reports.previews import Previews
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
@@ -90,7 +91,8 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
         _start_from_model(run, setup)
     about = run.record.model_dump(mode="json", include={"release", "task", "plan", "data"})
     first = tuple(examples)  # what is measured or drawn at intervals must be the same patches each time
-    diagnosis = task.diagnosis(setup, first, held_out)
+    doubts = doubts_labels(text for text, _ in run.record.warnings)
+    diagnosis = task.diagnosis(setup, first, held_out, doubts_labels=doubts)
     plugins = [loader, *task.measuring(setup, first, held_out), diagnosis, *setup.plugins]
     plugins += _pictures(run, task, setup, examples, held_out) if ranks.writes else []
     sitting = Sitting(
