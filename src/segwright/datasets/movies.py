@@ -25,6 +25,8 @@ def require_no_movie(image: Volume, path: Path, description: Description) -> Non
     is_in_colour = getattr(label.header, "in_colour", False) or getattr(label.header, "segments", ())
     if label.channels != image.channels or is_declared or is_in_colour:
         return
+    if (np.count_nonzero(label.array, axis=0) == 1).all():  # one-hot
+        return
     is_stated = any(getattr(volume.header, "channels_are_time", False) for volume in (image, label))
     if is_stated or _are_frames_alike(label):
         raise InputError(

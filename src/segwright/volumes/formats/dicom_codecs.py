@@ -10,6 +10,7 @@ from pydicom.pixels import get_decoder
 from pydicom.pixels.decoders.base import Decoder, DecodeRunner
 
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
+_END_OF_IMAGE = b"\xff\xd9"
 DECODER_DEPENDENCIES = dict.fromkeys(
     [*_JPEG, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes], ("imagecodecs",)
 )
@@ -35,6 +36,8 @@ def decode_frame(encoded: bytes, runner: DecodeRunner) -> bytes:
     import imagecodecs
 
     if runner.transfer_syntax in _JPEG:
+        if _END_OF_IMAGE not in encoded:  # libjpeg would fill in the rest
+            raise ValueError("a frame is cut short")
         space = "RGB" if runner.samples_per_pixel == 3 else None  # the same on both sides: pydicom converts colours
         frame = imagecodecs.jpeg8_decode(encoded, colorspace=space, outcolorspace=space)
     elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:

@@ -72,7 +72,7 @@ def _stored_frames(dataset: Dataset) -> Array:
         raise InputError(
             f"holds {found['number_of_frames']} frames, but its header says {frame_count(dataset)}. Export it again."
         )
-    if unused_low_bits:
+    if unused_low_bits and not (stored % 2**unused_low_bits).any():  # else the HighBit is wrong, as it often is
         stored = stored >> unused_low_bits
     return stored if frame_count(dataset) > 1 else stored[None]
 

@@ -25,6 +25,7 @@ _RGB = np.dtype([(name, "u1") for name in "RGB"])
 _ANALYZE_TYPES = (np.uint8, np.int16, np.float32, _RGB)
 _COLOUR_INTENTS = (2003, 2004)  # NIFTI_INTENT_RGB_VECTOR and _RGBA_VECTOR
 _TIME_UNIT_CODES = (8, 16, 24)  # seconds, milliseconds and microseconds
+_DEFAULT_TIME_STEPS = (0, 1, 1000)
 _QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z")
 _SFORM_FIELDS = ("sform_code", "srow_x", "srow_y", "srow_z")
 _ANALYZE_FIELDS = ("orient", "origin", "vox_units")
@@ -100,7 +101,7 @@ def from_nibabel(image: Any, name: object, stored_sizes: Array | None = None) ->
     header.in_colour = bool(image.dataobj.dtype.names) or header.get("intent_code", 0) in _COLOUR_INTENTS
     header.channels_are_time = _states_time_step(header)
     if header.channels_are_time:
-        log.info("%s: its fourth axis is time, and its %d frames are read as channels.", name, image.shape[3])
+        log.info("%s: its header calls the fourth axis time. The %d frames are read as channels.", name, image.shape[3])
     return Volume(_Voxels(image.dataobj), grid.affine, unit=grid.unit, placed=is_placed(header), header=header)
 
 
@@ -156,10 +157,12 @@ def _copy_geometry(source: Any, target: Any, fields: tuple[str, ...]) -> None:
 
 
 def _states_time_step(header: Any) -> bool:
-    """Whether the fourth axis is time. Writers leave a time unit, with a step of 0 or 1, on files of channels too."""
+    """Whether the fourth axis is time. Writers leave a time unit and a default step on files of channels too."""
     if "xyzt_units" not in header or math.prod(header.get_data_shape()[3:4]) == 1:
         return False
-    return int(header["xyzt_units"]) & 0x38 in _TIME_UNIT_CODES and float(header["pixdim"][4]) not in (0, 1)
+    return (
+        int(header["xyzt_units"]) & 0x38 in _TIME_UNIT_CODES and float(header["pixdim"][4]) not in _DEFAULT_TIME_STEPS
+    )
 
 
 def _verify_checksum(stream: gzip.GzipFile) -> None:
