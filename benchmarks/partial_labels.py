@@ -38,7 +38,7 @@ if __name__ == "__main__":
                 "--set",
                 f"partial_labels={declared}",
             )
-            if len(list((masks := folder / "validation").iterdir())) < len(whole):
+            if len(list((masks := folder / "validation").glob("*.nii.gz"))) < len(whole):
                 run(
                     *SEGWRIGHT,
                     "predict",

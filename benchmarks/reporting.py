@@ -65,7 +65,7 @@ def cost(data: Path, run: Path, seconds: int) -> bool:
 
 def size(data: Path, run: Path, work: Path) -> bool:
     """The run's validation cases, over and over."""
-    masks = sorted((run / "validation").iterdir())
+    masks = sorted((run / "validation").glob("*.nii.gz"))
     for index in range(CASES):
         mask = masks[index % len(masks)]
         for name, source in (

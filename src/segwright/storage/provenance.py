@@ -90,9 +90,9 @@ def unedited_origin(path: Path) -> Origin | None:
 
 
 def holds_predictions(folder: Path) -> bool:
-    """Whether a model's results were recorded in the folder."""
+    """Whether the folder holds a model's masks or maps. A table alone may lie among the user's images."""
     names = (record.name.removesuffix(".json") for record in (folder / RECORDS).glob("[!.]*.json"))
-    origins = (last_origin(folder / name) for name in names if (folder / name).exists())
+    origins = (last_origin(folder / name) for name in names if not name.endswith(".csv") and (folder / name).exists())
     return any(origin and origin.model != UNKNOWN for origin in origins)
 
 

@@ -192,10 +192,9 @@ def _input_in(out: Path, given: Iterable[Path], images: Sequence[Path]) -> Path 
         if out in (path.resolve(), innermost(path).resolve()):
             return next((image for image in images if image.is_relative_to(path)), path)
     for image in map(container, images):
-        is_lone_series = len(images) == 1 and image.is_dir() and not ending(image)
         if image.is_dir() and out.is_relative_to(image.resolve()):
             return image
-        if not is_lone_series and {image.parent.resolve(), image.resolve().parent} & written:
+        if {image.parent.resolve(), image.resolve().parent} & written:
             return image
     return None
 

@@ -14,7 +14,7 @@ from segwright.tasks.predicting.overwriting import Outputs
 
 
 def predict_texts(model: TextModel, inputs: Sequence[Path], out: Path, share: slice, *, overwrite: bool) -> list[Path]:
-    texts = {}
+    texts: dict[str, str] = {}
     for path in inputs:
         records, found = read_records(path, model.recipe.field)
         prefix = f"{path.stem}_" if len(inputs) > 1 else ""
