@@ -18,6 +18,8 @@ class Effort:
     window: Shape
     mirror_axes: tuple[int, ...]
     flops: float
+    stride: Shape | None = None
+    """None where the windows overlap by half."""
 
 
 def effort(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.device) -> Effort:

@@ -15,6 +15,8 @@ from segwright.volumes.box import Box, Shape
 Blending = Literal["gaussian", "narrow", "bump", "constant"]
 _STEP = 0.5
 _STRETCH = 1.35
+_WIDENING, _WIDE_STEP = 2.0, 0.75
+_MOST_WIDE_VOXELS = 2**19
 _FLOORS = {"narrow": 1e-4, "bump": 1e-4}
 
 
@@ -43,6 +45,28 @@ def window_for(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
     """The training patch, stretched along each axis where that saves a second window which would add little."""
     whole = rounded_up(shape, divisor)
     return tuple(n if size < n <= _STRETCH * size else size for n, size in zip(whole, patch, strict=True))
+
+
+def widest_wide_window(patch: Shape, divisor: Shape) -> Shape:
+    """Return twice the patch along each axis, or less where that would take much memory."""
+    factor = min(_WIDENING, (_MOST_WIDE_VOXELS / math.prod(patch)) ** (1 / len(patch)))
+    return tuple(max(int(factor * size) // step * step, size) for size, step in zip(patch, divisor, strict=True))
+
+
+def wide_windows(shape: Shape, patch: Shape, divisor: Shape) -> tuple[Shape, Shape]:
+    """Return the size and the stride of the fewest wide windows that cover the shape, and overlap by a quarter.
+
+    A patch is mostly border, so half of it has to be predicted again. A wide window repeats only its rim.
+    """
+    window = []
+    stride = []
+    for length, size, widest, step in zip(shape, patch, widest_wide_window(patch, divisor), divisor, strict=True):
+        spread = _WIDE_STEP if widest > _STRETCH * size else _STEP
+        count = len(starts(length, widest, spread))
+        needed = length / (1 + spread * (count - 1))
+        window.append(max(math.ceil(needed / step) * step, size))
+        stride.append(math.ceil((length - window[-1]) / (count - 1)) if count > 1 and length > window[-1] else 1)
+    return tuple(window), tuple(stride)
 
 
 def widest_window(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
