@@ -13,6 +13,7 @@ from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import decide
 from segwright.inference.model import NO_LIMIT, Allowance, Model, Result
 from segwright.inference.options import Options
+from segwright.inference.plausibility import plausible_confidence
 from segwright.inference.recipe import OwnRecipe
 from segwright.planning.frame import Frame
 from segwright.volumes.volume import Volume
@@ -132,4 +133,7 @@ class Committee(Model):
             confidence.add(plane)
             classes.append(decide(plane, self.labels).numpy())
         maps = {"probabilities": mean} if options.probabilities else {}
-        return Result(np.stack(classes), maps, confidence.value if options.confidence else None)
+        decided = np.stack(classes)
+        if not options.confidence:
+            return Result(decided, maps)
+        return Result(decided, maps, plausible_confidence(confidence.value, image, decided, self.labels, self.recipe))
