@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from segwright.inference.windows import corners, window_for
+from segwright.inference.windows import corners, widest_window, window_for
 from segwright.networks.cost import DECODERS, cost_of, with_transformer
 from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Shape
@@ -37,3 +37,8 @@ def effort(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.
     while tta == "auto" and axes and flops * 2 ** len(axes) > _QUICK_FLOPS[device.type]:
         axes = axes[1:]
     return Effort(window, axes, flops * 2 ** len(axes))
+
+
+def largest_window(shape: Shape, plan: Plan) -> Shape:
+    """Return the largest window that an image of that shape can get, once it is cropped."""
+    return (widest_window if plan.crop else window_for)(shape, plan.patch, plan.network.divisor)
