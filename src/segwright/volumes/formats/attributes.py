@@ -6,7 +6,7 @@ These formats define none, so the conventions are those of Fiji, CREMI, the N5 t
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from segwright.volumes.formats.scales import Scale
 
 _SIZE_NAMES = ("resolution", "voxel_size")
 _NAMES_OF_OPEN_ORDER = ("spacing", "voxel_spacing", "pixel_spacing", "pixel_size")
+Header = TypeVar("Header", bound=ImageHeader)
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +39,7 @@ def stated_scales(attributes: Mapping[str, Any], voxels: Arranged, name: object)
     return ()
 
 
-def with_values_and_channels(header: ImageHeader, attributes: Mapping[str, Any]) -> ImageHeader:
+def with_values_and_channels(header: Header, attributes: Mapping[str, Any]) -> Header:
     """Return the header with `channel_names`, and with netCDF's `scale_factor` and `add_offset`."""
     header = replace(header, channel_names=tuple(texts(attributes.get("channel_names"))))
     offset = numbers(attributes.get("add_offset")) or [0.0]

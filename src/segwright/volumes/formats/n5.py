@@ -62,7 +62,7 @@ def read(path: Path, *, label: bool) -> Volume:
     (own,) = _attributes(array)
     (group,) = _attributes(array.parent) * bool(re.fullmatch(r"s\d+", array.name)) or [{}]
     keys = group | own
-    transform = keys.get("transform") if isinstance(keys.get("transform"), dict) else {}
+    transform = keys["transform"] if isinstance(keys.get("transform"), dict) else {}
     voxels = Arranged(stored, named_axes(store.shape, list(keys.get("axes", ()))[::-1], transform.get("axes", ())))
     scales = stated_scales(_geometry(keys, own, transform), voxels, path)
     header = N5Header(

@@ -99,7 +99,7 @@ def write(volume: Volume, path: Path, software: str) -> None:
 def _header(picture: Image.Image) -> PictureHeader:
     is_png = picture.format == "PNG"
     has_exif = not is_png or "exif" in picture.info  # for a PNG without, Pillow would decode the pixels to look behind
-    turn = picture.getexif().get(ExifTags.Base.Orientation) if has_exif else None
+    turn = picture.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
     return PictureHeader(
         palette=_palette(picture) if picture.mode == "P" else None,
         encoding="CMYK" if picture.mode == "CMYK" else "plain",
