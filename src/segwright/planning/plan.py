@@ -95,6 +95,7 @@ class Plan(Config):
     target_spacing: tuple[PositiveFloat, ...]
     normalisation: tuple[Normalisation, ...]
     patch: tuple[Annotated[int, Field(ge=1, le=4096)], ...]
+    wide_windows: bool = False
     batch: int = Field(ge=1, le=4096)
     accumulate: int = Field(default=1, ge=1, le=4096)
     foreground_share: Share
