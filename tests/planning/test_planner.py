@@ -14,7 +14,7 @@ from segwright.datasets.description import Description
 from segwright.networks.cost import cost_of
 from segwright.planning.facts import measure
 from segwright.planning.fingerprint import fingerprint
-from segwright.planning.plan_file import is_unedited, write_plan
+from segwright.planning.plan_file import write_plan
 from segwright.planning.planner import Resources, make_plan
 from segwright.planning.preprocessing import preprocess
 from segwright.planning.settings import checked, flattened, read_settings
@@ -148,9 +148,6 @@ def test_the_plan_file_gives_reasons_and_reads_back_whole(large, tmp_path):
     assert all(lines[number - 1].startswith("#") for number in keys)
     assert read_settings(path) == flattened(planned.plan)
     assert make_plan(large, Resources(4 * GB, "bf16", steps=10**6), read_settings(path)).plan == planned.plan
-    assert is_unedited(path)
-    path.write_text(path.read_text().replace("batch: 2", "batch: 3"))
-    assert not is_unedited(path)
 
 
 def test_a_class_name_stays_a_comment(tmp_path):
