@@ -21,8 +21,9 @@ from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import activate, decide
 from segwright.inference.ensemble import Ensemble
 from segwright.inference.options import MAPS, Options, adjustments
+from segwright.inference.plausibility import plausible_confidence
 from segwright.inference.predictor import Cover, Scorer, predict_slabs
-from segwright.inference.recipe import Recipe
+from segwright.inference.recipe import OwnRecipe, Recipe
 from segwright.inference.sources import Source, of_tensor, padded
 from segwright.inference.storing import as_saved
 from segwright.inference.transforms import Transform, dropout_layers, transform_set, uncertainty_maps
@@ -194,7 +195,10 @@ class Model:
         result = self._infer(*(prepared or self.prepare(image, name)), options, allowance)
         if not allowance.all_members:
             self.ensemble.unload()
-        return result
+        if result.confidence is None:
+            return result
+        confidence = plausible_confidence(result.confidence, image, result.classes, self.labels, self.recipe)
+        return replace(result, confidence=confidence)
 
     def mask(self, image: Volume, classes: Array) -> Volume:
         """Postprocessed, with the user's label values, as a file would hold it."""
@@ -207,6 +211,8 @@ class Model:
             window = rounded_up(wanted, (1, *self.ensemble.config.divisor)[-dims:])
         if (stride := more.on_axes("stride", dims)) and any(map(operator.gt, stride, window)):
             raise InputError(f"The stride, {by(stride)}, would leave gaps between windows of {by(window)}. Lower it.")
+        if not (wanted or stride) and isinstance(self.recipe, OwnRecipe):
+            stride = self.recipe.stride(shape, options.tta)
         pads, outputs = more.pads(dims), self.ensemble.outputs
         return Cover(
             tuple(length + sum(pad) for length, pad in zip(shape, pads, strict=True)),

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from segwright.inference.components import keep_largest
-from segwright.inference.effort import effort
-from segwright.inference.windows import widest_window, window_for
+from segwright.inference.effort import effort, largest_window
 from segwright.planning.decoder import Decoder
 from segwright.planning.frame import Frame, Grids
 from segwright.planning.likeness import warn_of_unlike_spacing, warn_of_unlike_values
@@ -127,8 +126,12 @@ class OwnRecipe:
         work = effort(shape, self.plan, self.data, tta, self.device)
         return work.window, work.mirror_axes
 
+    def stride(self, shape: Shape, tta: str) -> Shape | None:
+        """Of those windows, unless they overlap by half."""
+        return effort(shape, self.plan, self.data, tta, self.device).stride
+
     def widest_window(self, shape: Shape) -> Shape:
-        return (widest_window if self.plan.crop else window_for)(shape, self.plan.patch, self.plan.network.divisor)
+        return largest_window(shape, self.plan)
 
     def tidy(self, classes: Array) -> Array:
         keep_largest(classes, self.data.labels, self.largest_only)
