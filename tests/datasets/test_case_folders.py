@@ -6,6 +6,7 @@ import toy
 
 import segwright
 from segwright import InputError
+from segwright.datasets.case_folders import case_folders_in
 from segwright.datasets.inputs import group_inputs
 from segwright.datasets.layout import find_dataset
 from segwright.errors import Faults
@@ -97,3 +98,15 @@ def test_folders_that_are_named_like_classes_are_classes(tmp_path, classes):
 def test_a_classifier_leaves_out_the_masks_beside_its_images(tmp_path):
     write(tmp_path, ["{}1.png", "{}2.png"], ["{}1_mask.png", "{}2_mask_1.png"], ("benign", "malignant"), (24, 24))
     assert segwright.check(tmp_path, task="classify")["summary"]["cases"] == 4
+
+
+def test_cases_may_be_sorted_into_cohorts(tmp_path):
+    write(tmp_path / "HGG", ["t1.png"], ["seg.png"], ("a", "b"), (24, 24))
+    write(tmp_path / "LGG", ["t1.png"], ["seg.png"], ("c",), (24, 24))
+    assert list(find_dataset(tmp_path).cases) == ["a", "b", "c"]
+
+
+def test_a_folder_of_organ_masks_is_no_case(tmp_path):
+    write(tmp_path, [], ["liver.png", "tumour_mask.png"], shape=(24, 24))
+    toy.save(tmp_path / "P001/spleen.png", np.zeros((24, 24)))
+    assert case_folders_in(tmp_path) == []

@@ -44,6 +44,9 @@ def test_nuclei_are_objects(counts):
 def test_parcels_are_classes():
     subjects = [atlas(subject) for subject in range(3)]
     assert not are_objects(subjects[:1], (1, 1, 1))
+    radii = np.linalg.norm(np.moveaxis(np.indices((60, 68, 60)), 0, -1) / (60, 68, 60) - 0.5, axis=-1)
+    cortex = np.kron(subjects[0], np.ones((2, 2, 2), int)) * (np.abs(radii - 0.42) < 0.015)
+    assert not are_objects([cortex], (1, 1, 1))
     assert not are_objects(subjects)
     assert not are_objects([subjects[0], subjects[1].transpose(2, 0, 1)[::-1]])
     with pytest.raises(InputError, match=r"--task semantic .* --task instances"):

@@ -9,6 +9,8 @@ import toy
 import segwright
 from segwright import Volume
 from segwright.datasets.undrawn import warn_of_undrawn_slices
+from segwright.errors import Faults
+from segwright.tasks.opening import open_data
 
 SHAPE = (64, 64)
 
@@ -48,6 +50,12 @@ def test_a_conventional_void_value_is_refused(tmp_path, void):
     label = toy.blobs((12, 12, 12), 0)[1].astype(np.int16)
     label[:3] = void
     assert f"--set ignore={void}" in checked(tmp_path, label, ".nii")["faults"][0]
+
+
+def test_a_resumed_run_keeps_the_classes_that_it_learnt(tmp_path):
+    checked(tmp_path, np.array([0, 1, 255], np.uint8)[toy.blobs(SHAPE, 0)[1]])
+    opened = open_data([tmp_path], {"task": "semantic", "learnt_values": (0, 1, 255)}, Faults())
+    assert np.unique(opened.reader.read(opened.dataset.cases["a"])[1].array).tolist() == [0, 1, 255]
 
 
 def test_dense_masks_are_no_scribbles(tmp_path):

@@ -9,14 +9,21 @@ from pathlib import Path
 
 from segwright.datasets.case import Case
 from segwright.datasets.description import Description, name_key
-from segwright.datasets.mask_signs import is_named_like_mask, looks_like_mask, says_only_mask
-from segwright.datasets.naming import natural_order, without_case_name, words_of
+from segwright.datasets.mask_signs import (
+    is_blank,
+    is_named_like_image,
+    is_named_like_mask,
+    looks_like_mask,
+    says_only_mask,
+)
+from segwright.datasets.naming import PART_OF_DATASET, natural_order, without_case_name, words_of
 from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats.names import ending, format_name, image_files, stem, subfolders
 
 _MASK_FOLDERS = ("segmentations", "labels", "masks")
 _SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
-_SLICE_OR_FRAME = re.compile(r"(?!t[12]$).*\d+", re.IGNORECASE)
+_NUMBERED_CHANNEL = re.compile(r"t[12]w?|(c|ch|channel|echo|b|w|mod|modality|phase)\d+|(im(g|age))?000\d")
+_FOLDERS_OPENED = 3
 _GIVE_A_TABLE = "name each case's files in a table of cases, with the columns image (or image_0, image_1) and label"
 log = logging.getLogger(__name__)
 
@@ -50,7 +57,14 @@ class CaseFolder:
         """Return the roles of the files that hold a mask, though their names do not say so."""
         if len(self.images) < 2:
             return []
-        return [role for path, role in self.images.items() if looks_like_mask(path)]
+        return [role for path, role in self.images.items() if not is_named_like_image(role) and looks_like_mask(path)]
+
+    def holds_an_image(self) -> bool:
+        """Return false where all its files are masks, as in a folder with one for each organ."""
+        return any(
+            is_named_like_image(role) or not (looks_like_mask(path) or is_blank(path))
+            for path, role in self.images.items()
+        )
 
     def channels(self, names: Sequence[str]) -> tuple[Path, ...] | None:
         """Return the file of each named channel, or None unless each has exactly one."""
@@ -66,16 +80,24 @@ def mask_folder(case: Path) -> Path | None:
 
 
 def case_folders_in(root: Path) -> list[CaseFolder]:
-    """Return the folders in `root` as cases, or nothing unless they hold images with one label each."""
-    folders = [CaseFolder.of(path) for path in subfolders(root)]
-    folders = [folder for folder in folders if folder.images or folder.masks]
-    if any(_SPLIT.fullmatch(folder.path.name) for folder in folders):
+    """Return the folders in `root` as cases, or nothing unless they hold images with one label each.
+
+    The cases may be sorted into cohorts, such as BraTS's HGG and LGG.
+    """
+    paths = subfolders(root)
+    folders = _with_files(paths)
+    if not folders:
+        paths = [path for path in paths if not PART_OF_DATASET.fullmatch(path.name)]
+        folders = _with_files([inner for path in paths for inner in subfolders(path)])
+    if any(_SPLIT.fullmatch(name) for folder in folders for name in folder.path.relative_to(root).parts):
         return []
     if folders and not any(folder.masks for folder in folders) and _share_their_roles(folders):
         roles = folders[0].masks_by_content()
         folders = [folder.with_masks(roles) for folder in folders]
     labelled = [folder for folder in folders if folder.images and folder.masks]
-    return folders if any(map(_is_one_case, labelled)) and _share_their_roles(labelled) else []
+    if not any(map(_is_one_case, labelled)) or not _share_their_roles(labelled):
+        return []
+    return folders if any(folder.holds_an_image() for folder in labelled[:_FOLDERS_OPENED]) else []
 
 
 def read_case_folders(
@@ -91,7 +113,12 @@ def read_case_folders(
             images = _images_of(folder, names)
             if not cases:
                 _require_no_mask_among_images(folder)
-            cases[stem(folder.path)] = Case(stem(folder.path), images, _label_of(folder))
+            name = stem(folder.path)
+            if name in cases:
+                raise InputError(
+                    f"{folder.path} and {cases[name].label.parent}: both are the case '{name}'. Rename one."
+                )
+            cases[name] = Case(name, images, _label_of(folder))
     if cases:
         first = next(iter(cases.values()))
         log.info(
@@ -136,6 +163,10 @@ def is_case_folder(path: Path, channel_names: Sequence[str]) -> bool:
         return not all(name.isdecimal() for name in channel_names)
     masks = [without_case_name(stem(mask), path.name) for mask in folder.masks if mask.is_file()]
     return len(folder.images) == 1 and len(masks) == 1 and says_only_mask(masks[0])
+
+
+def _with_files(paths: Sequence[Path]) -> list[CaseFolder]:
+    return [folder for folder in map(CaseFolder.of, paths) if folder.images or folder.masks]
 
 
 def _lacks_channels(folder: CaseFolder, names: Sequence[str]) -> bool:
@@ -183,15 +214,14 @@ def _share_their_roles(folders: Sequence[CaseFolder]) -> bool:
 
 def _are_serial(roles: Sequence[str]) -> bool:
     """Return whether the names count slices or pictures, as `img_1` and `img_2` do, and not channels."""
-    if all(re.fullmatch(r"t[12]|(c|ch|channel|echo|b|w)\d+|000\d", role) for role in roles):
+    if all(map(_NUMBERED_CHANNEL.fullmatch, roles)):
         return False
-    return len({re.sub(r"\d+", "0", role) for role in roles}) < len(roles) / 2 + 1 and all(
-        map(_SLICE_OR_FRAME.fullmatch, roles)
-    )
+    patterns = {re.sub(r"\d+", "0", role) for role in roles}
+    return len(patterns) == 1
 
 
 def _is_one_case(folder: CaseFolder) -> bool:
-    """Return whether it has one label at most for each kind of mask, and not a mask beside each of several images."""
+    """Return false where several of its images have a mask of their own."""
     images = set(map(name_key, folder.images.values()))
     paired = [role for role in folder.masks.values() if any(name_key(role).startswith(key) for key in images if key)]
     return len(paired) < 2

@@ -26,7 +26,7 @@ def with_one_foreground(description: Description, sample: Sequence[SampledLabel]
     """Return the description with `foreground` set, if the labels are binary masks."""
     held = [label.values - {0, description.ignore} for label in sample]
     counts = Counter(value for values in held for value in values)
-    declared = description.values
+    declared = description.values | (description.learnt - {0})
     if (
         not counts
         or any(len(values) > 1 for values in held)

@@ -62,6 +62,8 @@ class Description:
     """For binary masks: the value that stands for their one class, whether a file holds 1 or 255."""
     by_colour: bool = False
     """Whether a label with a palette is read as its colours, and not as its indices."""
+    learnt: frozenset[int] = frozenset()
+    """The label values of a run that is resumed. They stay classes, whatever they look like."""
     one_hot: dict[tuple[Path, bool], Path] = field(default_factory=dict, compare=False)
     """Filled as labels with unnamed channels are read: by folder, the first that was one-hot, and the first not."""
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from segwright.datasets.case_folders import images_to_predict, is_case_folder
+from segwright.datasets.case_folders import images_to_predict, is_case_folder, mask_folder
 from segwright.datasets.case_table import is_table, listed_images
 from segwright.datasets.class_folders import without_masks
-from segwright.datasets.layout import image_and_label_folders, organ_folder
+from segwright.datasets.layout import image_and_label_folders
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, nothing_in, split_channel
 from segwright.errors import Faults, InputError, some
 from segwright.storage.provenance import holds_predictions
@@ -50,7 +50,7 @@ def group_inputs(
             elif volumes and image_files(path) and is_stack(path):
                 log.info("%s: its %d files are taken as the slices of one volume.", path, len(image_files(path)))
                 files.append(path)
-            elif organ_folder(path) and not image_and_label_folders(path) and len(images := image_files(path)) == 1:
+            elif mask_folder(path) and not image_and_label_folders(path) and len(images := image_files(path)) == 1:
                 found.append({stem(path): (images[0],)})
             elif is_case_folder(path, names) and (own := images_to_predict(path, names)):
                 found.append({stem(path): own})

@@ -9,6 +9,7 @@ import numpy as np
 from segwright.datasets.description import Description
 from segwright.datasets.label_files import read_label_file
 from segwright.datasets.masks import distinct
+from segwright.datasets.smoothing import require_sharp
 from segwright.errors import InputError
 from segwright.volumes.box import Box
 from segwright.volumes.volume import Volume
@@ -28,7 +29,7 @@ class SampledLabel:
 def sample_labels(labels: Sequence[tuple[Path, Box | None]], description: Description) -> list[SampledLabel]:
     """Return up to twelve of the labels, or of those boxes in them, and fewer if they are large.
 
-    One that cannot be read is passed over: it is reported when all are read.
+    One that cannot be read, or was smoothed, is passed over: it is reported when all are read.
     """
     sample: list[SampledLabel] = []
     voxels = 0
@@ -38,6 +39,7 @@ def sample_labels(labels: Sequence[tuple[Path, Box | None]], description: Descri
         path, box = labels[index]
         try:
             volume = read_label_file(path, description, threshold=None, box=box)
+            require_sharp(volume.array[0], description.values, path)
         except InputError:
             continue
         sample.append(SampledLabel(path, volume, frozenset(distinct(volume.array))))

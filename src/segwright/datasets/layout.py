@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from segwright.datasets.case import Case, Dataset, require_plain
-from segwright.datasets.case_folders import case_folders_in, mask_folder, read_case_folders
+from segwright.datasets.case_folders import case_folders_in, read_case_folders
 from segwright.datasets.case_table import is_table, listed_cases, lists_cases, lists_files
 from segwright.datasets.description import Description, read_description
 from segwright.datasets.named_masks import with_named_classes
-from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, split_channel
+from segwright.datasets.naming import by_stem, entries_in, in_channel_order, split_channel
 from segwright.datasets.object_masks import with_object_masks
 from segwright.datasets.table import read_groups
 from segwright.errors import Faults, InputError, some
@@ -89,16 +89,6 @@ def with_valid_masks(
 def image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
     folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
     return next(((folders[a], folders[b]) for a, b in _LAYOUTS if a in folders and b in folders), None)
-
-
-def organ_folder(case: Path) -> Path | None:
-    """The masks in a case's own folder."""
-    return mask_folder(case)
-
-
-def is_part_of_dataset(folder: Path) -> bool:
-    """True for a data set's folders of images and labels, those of its test cases included."""
-    return bool(PART_OF_DATASET.fullmatch(folder.name) and image_and_label_folders(folder.parent))
 
 
 def _warn_of_shared_labels(cases: dict[str, Case]) -> None:

@@ -64,12 +64,17 @@ def _are_objects(folders: Sequence[Path], names: Sequence[Sequence[str]], stack:
         counts = set(map(len, names))
         are_counted = len(set(every)) == max(counts) and (len(counts) > 1 or len(names) == 1)
         return bool(_PLAIN_WORD.fullmatch(word)) and are_counted and _are_single_pieces(folders[0])
-    if _CLASS_WORD.fullmatch(word) or not _are_single_pieces(stack):
+    if _CLASS_WORD.fullmatch(word) or _skips_numbers(names[0]) or not _are_single_pieces(stack):
         raise InputError(
             f"{stack}: holds numbered masks for one 2D image, which may be classes or objects. Name each after its "
             "class (liver.png), or call the objects object_1.png, object_2.png, ..."
         )
     return True
+
+
+def _skips_numbers(names: Sequence[str]) -> bool:
+    """Return whether many numbers are left out, as among those of teeth."""
+    return max(int(re.sub(r"\D", "", name)) for name in names) > 1.2 * len(names) + 1
 
 
 def _are_single_pieces(folder: Path) -> bool:

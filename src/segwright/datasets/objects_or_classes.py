@@ -89,6 +89,8 @@ def _of_one_label(regions: Regions) -> _Verdict:
         return "unclear", "they divide up one body, as an atlas's parcels and a colony's cells both do"
     if count < (_MANY if regions.is_anatomy else _SEVERAL if regions.centres.shape[1] == 3 else 0):
         return "classes", "they are few for a scan or a volume"
+    if regions.is_anatomy and regions.centres.shape[1] == 3 and regions.are_alike and count > MOST_IN_A_ROW:
+        return "unclear", "they are alike and apart, as cells are, but at the voxel size of a scan"
     if regions.are_alike and count > _FEWEST_VALUES and not regions.are_packed and (is_counted or count >= _MANY):
         return "objects", "they are alike, and each is one piece"
     if count >= _SEVERAL and regions.are_apart and (is_counted or count >= _MANY):

@@ -81,7 +81,8 @@ class Regions:
     @property
     def are_packed(self) -> bool:
         """Whether they divide up one or two bodies, as parcels do a brain."""
-        return self.contact > _PACKED and self.largest_body > 0.4
+        may_be_cortex = self.is_anatomy and len(self) > _FEWEST_FOR_A_FIT  # whose parcels meet only by their rims
+        return self.contact > (_APART if may_be_cortex else _PACKED) and self.largest_body > 0.4
 
     @property
     def are_apart(self) -> bool:

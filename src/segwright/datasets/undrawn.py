@@ -5,12 +5,13 @@ Nothing is taken for undrawn on a guess. The user is told how to declare it.
 
 import logging
 import math
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from segwright.datasets.description import Description
+from segwright.datasets.description import Description, name_key
 from segwright.datasets.label_sample import SampledLabel
 from segwright.datasets.masks import distinct, value_name
 from segwright.errors import InputError, some
@@ -19,6 +20,7 @@ from segwright.volumes.ids import components, sizes
 from segwright.volumes.volume import Volume
 
 _VOID = 255
+_UNDRAWN_NAME = re.compile("(un|not|non)(label+ed|annotated|drawn)|ignored|void")
 _LARGEST_PLAIN_CLASS = 25  # larger values are grey levels, among which 255 is one more
 _MOSTLY = 0.8
 _SLICES_MEASURED = 8
@@ -35,11 +37,11 @@ def require_no_scribbles(sample: Sequence[SampledLabel], description: Descriptio
     """Refuse labels that are strokes on a value other than 0, and warn of those that may be strokes on 0."""
     drawn = [label for label in sample if len(label.values) > 1]
     found = frozenset().union(*(label.values for label in drawn))
-    if description.ignore is not None or description.named or description.overlap or len(found) < 3:
+    if description.ignore in found or description.named or description.overlap or len(found) < 3:
         return
     commonest = _commonest(drawn[0].volume.array)
     shares = [np.mean(label.volume.array == commonest) for label in drawn]
-    if commonest in description.values or np.median(shares) < _MOSTLY:
+    if commonest in _known_classes(description) or np.median(shares) < _MOSTLY:
         return
     sheets = [_fullest_slices(label.volume.array[0], commonest) for label in drawn]
     if not all(_are_strokes(sheets, value) for value in found - {commonest}):
@@ -68,7 +70,7 @@ def check_drawn(label: Volume, description: Description, path: Path, *, of_class
 def require_no_void(values: Collection[int], description: Description, path: Path, *, of_classes: bool) -> None:
     """Refuse a label with a value that by convention means "unlabelled": -1, or in one `of_classes` 255."""
     others = set(values) - {0, description.ignore}
-    unnamed = others - description.values
+    unnamed = others - _known_classes(description)
     if 0 not in values or description.overlap or description.named:
         return
     classes = others - {_VOID}
@@ -87,7 +89,7 @@ def require_no_void(values: Collection[int], description: Description, path: Pat
 def warn_of_undrawn_slices(label: Volume, ignore: int | None, path: Path) -> None:
     """Warn of a volume in which nearly all that is drawn lies in lone slices, along one axis or several."""
     mask = label.array[0]
-    if mask.ndim < 3 or min(mask.shape) < 3:
+    if mask.ndim < 3 or min(mask.shape) < 3 or ignore == 0:
         return
     drawn = mask != 0
     planes = [_lone_slices(drawn, axis, label.spacing) for axis in range(3)]
@@ -100,6 +102,12 @@ def warn_of_undrawn_slices(label: Volume, ignore: int | None, path: Path) -> Non
         )
     elif ignore is None and (filler := _filler_of_slices(mask)) is not None:
         log.warning("%s: its slices either hold only the value %d, or none of it. %s", path, filler, _remedy(filler))
+
+
+def _known_classes(description: Description) -> set[int]:
+    """Return the values that the user has named as classes, or that a resumed run has learnt, but for 0."""
+    named = [values for name, values in description.classes.items() if not _UNDRAWN_NAME.fullmatch(name_key(name))]
+    return set().union(*named, description.learnt - {0})
 
 
 def _remedy(value: int) -> str:
@@ -162,6 +170,8 @@ def _lone_slices(drawn: Array, axis: int, spacing: Sequence[float]) -> Array:
     beside = np.pad(areas, 1)
     places = np.flatnonzero((areas > _SPIKE * np.maximum(beside[:-2], beside[2:])) & (areas >= _FEWEST_VOXELS))
     if not len(places):
+        return places
+    if len(places) > 3 and len(set(np.diff(places))) == 1:
         return places
     lone = slices[places]
     if len(places) > 2 and np.count_nonzero(lone[1:] & lone[:-1]) > 0.3 * np.count_nonzero(lone[1:]):

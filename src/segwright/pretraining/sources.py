@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
+from segwright.datasets.case_folders import mask_folder
 from segwright.datasets.images import is_grey, read_image
-from segwright.datasets.layout import organ_folder
 from segwright.datasets.naming import entries_in
 from segwright.datasets.texts import is_text_file, read_records
 from segwright.errors import Faults, InputError, some
@@ -114,7 +114,7 @@ def _images_in(place: Path, *, stacks: bool) -> tuple[Path, list[Path]]:
         if not is_collection(path) or (stacks and is_stack(path)):
             return [path]
         return image_files(path) + [
-            file for inner in subfolders(path) if inner != organ_folder(path) for file in within(inner)
+            file for inner in subfolders(path) if inner != mask_folder(path) for file in within(inner)
         ]
 
     return place, [file for entry in entries_in(place) for file in within(entry)]

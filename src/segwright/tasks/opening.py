@@ -47,6 +47,7 @@ def open_data(
     has_masks = all(case.masks for case in sound) and not dataset.parts  # merged sets name all their values
     if has_masks and threshold is None and not description.soft:
         parts = in_chunks(list(cases.values()), chunks, training=False) if chunks.enabled else cases.values()
+        description = replace(description, learnt=frozenset(settings.get("learnt_values", ())))
         description, task = as_the_masks_show([(part.label, part.box) for part in parts], description, task)
     reader = CaseReader(
         threshold=threshold, trust_grid=settings.get("trust_grid", False), description=description, keeps=keep
