@@ -24,6 +24,7 @@ from segwright.datasets.painting import boxes_painted, points_painted
 from segwright.datasets.reading import LATEST, Reading
 from segwright.datasets.smoothing import require_classes, require_sharp
 from segwright.datasets.task_names import TABLE_TASKS, Task
+from segwright.datasets.undrawn import check_drawn
 from segwright.errors import Faults
 from segwright.planning.facts import CaseFacts, measure, measure_objects, thumbnail
 from segwright.planning.fingerprint import with_like_channels
@@ -106,6 +107,8 @@ class CaseReader:
         if case not in self._sound and not self._description.overlap and case.marks is None:
             require = require_classes if self.task == "semantic" else require_sharp
             require(label.array[0], self._description.values, case.label)
+            if not self.is_marked:
+                check_drawn(label, self._description, case.label, of_classes=self.task == "semantic")
             self._sound.add(case)
 
     def marks(self, case: Case) -> Marks:

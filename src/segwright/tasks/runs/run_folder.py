@@ -69,7 +69,8 @@ class RunRecord(Config):
     def reading(self) -> Settings:
         """The settings that decide how its data is read."""
         chunks = {f"chunks.{key}": value for key, value in self.plan.chunks}
-        return {"overlap": self.data.labels.overlap, "task": self.task, **chunks}
+        labels = self.data.labels
+        return {"overlap": labels.overlap, "task": self.task, "learnt_values": labels.values, **chunks}
 
 
 @dataclass(frozen=True)
