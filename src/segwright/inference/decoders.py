@@ -43,6 +43,8 @@ class Decoding:
     scale: tuple[float, ...]
     """How many of these voxels make one of the network's, on each axis."""
     spacing: tuple[float, ...]
+    content: Box | None = None
+    """If set, no object reaches past it."""
     _graphs: dict[object, Any] = field(default_factory=dict)
 
     def objects(self, decoder: Decoder) -> Array:
@@ -66,10 +68,12 @@ class Decoding:
         return self.values[self.maps.spans[kind]]
 
     def _mask(self, config: dict[str, Any]) -> Array:
+        mask = np.zeros(self.values.shape[1:], bool)
+        mask[(self.content or Box.of(mask.shape)).slices] = True
         if config["foreground"] == 0:
-            return np.ones(self.values.shape[1:], bool)
+            return mask
         evidence = self._map("binary")[0] if "binary" in self.maps.spans else self._closeness(np.maximum)
-        return evidence > 255 * config["foreground"]
+        return mask & (evidence > 255 * config["foreground"])
 
     def _markers(self, config: dict[str, Any], mask: Array) -> Array:
         cores = mask & (self._map("binary")[0] > 255 * config["marker"])

@@ -89,7 +89,7 @@ class CountModel(TableModel):
         density += (total - density.double().sum().item()) * density.abs() / density.abs().sum().clamp_min(1e-12)
         has_mask = any(goal.name == "segmentation" and goal.weight for goal in self.recipe.plan.count.objectives)
         finding = Finding(count=max(total, 0), components=int(components(mask != 0).max()) if has_mask else None)
-        return Result(mask * has_mask, {"density": frame.orientation.undo(density.numpy())}, finding=finding)
+        return Result(mask * has_mask, {"density": frame.uncropped(density.numpy())}, finding=finding)
 
     def answer(self, image: Volume, result: Result) -> dict[str, Any]:
         assert result.finding

@@ -50,7 +50,7 @@ class InstanceModel(Model):
     def predicted(
         self, values: Tensor, frame: Frame, options: Options, allowance: Allowance, kept: Array | None = None
     ) -> Decoding:
-        """The maps, as bytes on the image's grid and in the network's orientation. `kept` gets them unrounded."""
+        """The maps, as bytes on the crop's grid and in the network's orientation. `kept` gets them unrounded."""
         maps = np.empty((self.maps.channels, *frame.resize.old), np.uint8)
         slabs = self.scores(values, frame.resize.new, options, allowance)
         for box, tile in Resize(frame.resize.new, frame.resize.old).tiles(slabs):
@@ -63,8 +63,8 @@ class InstanceModel(Model):
         self.require(options)
         kept = np.empty((self.maps.channels, *frame.resize.old), np.float32) if options.probabilities else None
         ids = self.predicted(values, frame, options, allowance, kept).objects(self.decoder(options))
-        maps = {} if kept is None else {"probabilities": frame.orientation.undo(kept)}
-        return Result(frame.orientation.undo(ids[None])[0], maps)
+        maps = {} if kept is None else {"probabilities": frame.uncropped(kept)}
+        return Result(frame.uncropped(ids[None])[0], maps)
 
 
 def id_type(largest: int) -> np.dtype[np.unsignedinteger]:

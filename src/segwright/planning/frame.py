@@ -52,6 +52,13 @@ class Frame:
         """Class indices on the input's grid, brought to the network's."""
         return self.resize.classes(self.orientation.apply(classes).read(self.crop)[0])
 
+    def uncropped(self, values: Array) -> Array:
+        """Channels-first values on the crop's grid, brought to the input's with zeros round them."""
+        if self.crop.shape != self.orientation.shape:
+            after = np.subtract(self.orientation.shape, self.crop.stop)
+            values = np.pad(values, [(0, 0), *zip(self.crop.start, after, strict=True)])
+        return self.orientation.undo(values)
+
     def to_network(self, ends: Array) -> Array:
         """Corners, shaped (marks, 2, axes), from the input's array to the network's. Voxel i spans i to i + 1."""
         return (self._flipped(ends)[..., self.orientation.order] - self.crop.start) * self._scale

@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from pydantic import PositiveFloat
 from torch import Tensor
 
 from segwright.config import Config
+from segwright.volumes.box import Array
+
+FARTHEST_BLANK = 4
+"""How many spreads from the mean the blank of a masked channel may lie."""
 
 _CHUNK = 2**20
 
@@ -20,6 +25,27 @@ class Normalisation(Config):
     """Whether that measuring leaves out the blank, as round a skull-stripped brain."""
     unit_range: bool = False
     """Whether the lowest value and the range are measured, in place of the mean and the spread."""
+    air: float | None = None
+    """For the robust preprocessing: lower values are padding, and are read as this one."""
+    despeckle: bool = False
+    """For the robust preprocessing: whether hot and dead pixels take their neighbours' value."""
+
+    @property
+    def limits(self) -> tuple[float | None, float | None]:
+        """The lowest and the highest value that the robust preprocessing keeps."""
+        if self.clip is None:
+            return self.air, None
+        return self.clip[0] if self.air is None else max(self.air, self.clip[0]), self.clip[1]
+
+    def clipped(self, values: Array) -> Array:
+        """A single-precision copy, within the limits."""
+        values = values.astype(np.float32)
+        return values if self.limits == (None, None) else values.clip(*self.limits)
+
+
+def is_measured(how: Normalisation) -> bool:
+    """Whether each image is scaled by its own values."""
+    return how.unit_range or how.mean is None or how.std is None
 
 
 def normalise(values: Tensor, how: Normalisation, blank: Tensor | None) -> tuple[float, float]:

@@ -21,8 +21,7 @@ from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.interop.exports.graph import Interface, Scores
 from segwright.interop.exports.onnx_files import OPSET, onnx_graph, require_exporter
-from segwright.planning.normalisation import Normalisation
-from segwright.planning.preprocessing import FARTHEST_BLANK
+from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation
 from segwright.randomness import generator
 
 _REFERENCE = {"text": "Ronneberger, Fischer and Brox. U-Net. MICCAI 2015.", "doi": "10.1007/978-3-319-24574-4_28"}

@@ -1,0 +1,62 @@
+"""What the planner measures inside one training image's empty borders."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from segwright.planning.appearance import Appearance, appearance_of
+from segwright.planning.borders import content_box
+from segwright.planning.levels import blank_of, corner_values, usual_range
+from segwright.planning.specks import speck_share
+from segwright.planning.tiles import array_reader, median_filtered, sample_tiles
+from segwright.volumes.box import Array, Box, Shape
+
+_TILES = 64
+_TRIED_VOXELS = 20_000
+_SPECKS_IN_LABELS = 0.005  # a dot is labelled with a ball of up to 200 voxels
+_TIMES_CHANCE = 5
+
+
+@dataclass(frozen=True)
+class Content:
+    shape: Shape
+    lost_labels: float
+    """The share of the labelled voxels that lie in the borders."""
+    labelled: float
+    """The share of the content that is labelled."""
+    blank_shares: tuple[float, ...]
+    """For each channel, the share of the content that is a flat ground."""
+    has_labelled_specks: tuple[bool, ...]
+    """For each channel, whether the labels mark lone voxels that would pass for hot or dead pixels."""
+    appearance: Appearance
+
+
+def measure_content(image: Array, foreground: Array) -> Content:
+    """`image` is channels first, and `foreground` has the flat indices of its labelled voxels."""
+    read = array_reader(image)
+    box = content_box(read, Box.of(image.shape[1:]))
+    rng = np.random.default_rng(0)
+    tried = foreground if len(foreground) <= _TRIED_VOXELS else rng.choice(foreground, _TRIED_VOXELS)
+    anywhere = rng.integers(image[0].size, size=_TRIED_VOXELS)
+    places = np.transpose(np.unravel_index(tried, image.shape[1:]))
+    inside = float(np.mean(((box.start <= places) & (places < box.stop)).all(axis=1))) if len(tried) else 1.0
+
+    tiles = sample_tiles(read, box, (2, 16, 16)[-len(box.shape) :], _TILES)
+    blank_shares = []
+    has_labelled_specks = []
+    for channel, sample, corners in zip(image, tiles.astype(np.float32), corner_values(read, box), strict=True):
+        raw, smooth = median_filtered(sample)
+        blank_shares.append(float(np.mean(raw == blank_of(smooth, corners))))
+        usual = usual_range(raw.ravel(), smooth.ravel(), None)
+        in_labels = speck_share(channel, tried, usual)
+        has_labelled_specks.append(
+            in_labels > _SPECKS_IN_LABELS and in_labels > _TIMES_CHANCE * speck_share(channel, anywhere, usual)
+        )
+    return Content(
+        shape=box.shape,
+        lost_labels=1 - inside,
+        labelled=inside * len(foreground) / np.prod(box.shape),
+        blank_shares=tuple(blank_shares),
+        has_labelled_specks=tuple(has_labelled_specks),
+        appearance=appearance_of(read, box),
+    )
