@@ -2,10 +2,10 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from itertools import chain
 from pathlib import Path
 from zipfile import BadZipFile
@@ -25,8 +25,11 @@ from segwright.inference.recipe import OwnRecipe
 from segwright.inference.sources import of_files
 from segwright.inference.storing import as_bytes
 from segwright.planning.frame import Frame
-from segwright.planning.preprocessing import CROP_MARGIN
-from segwright.planning.statistics import Statistics, corner_of, is_measured, read_box
+from segwright.planning.image_files import ImageFiles
+from segwright.planning.normalisation import is_measured
+from segwright.planning.preprocessing import CROP_MARGIN, normalised
+from segwright.planning.robust import Measured, measure_files
+from segwright.planning.statistics import Statistics
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import ome_zarr, read
@@ -72,6 +75,10 @@ class Steps:
         return self.model.recipe
 
     @property
+    def files(self) -> ImageFiles:
+        return ImageFiles(self.images, self.recipe.channels, self.recipe.reading)
+
+    @property
     def tree(self) -> Tree:
         assert isinstance(self.model, InstanceModel)
         decoder = self.model.decoder(self.options)
@@ -80,7 +87,9 @@ class Steps:
 
     def stages(self) -> Iterator[Stage]:
         pieces, plan = self.layout.pieces, self.recipe.plan
-        if plan.crop or any(map(is_measured, plan.normalisation)):
+        if plan.preprocessing == "robust":
+            yield Stage("sample")
+        elif plan.crop or any(map(is_measured, plan.normalisation)):
             yield from (Stage("measure", pieces), Stage("pool"))
         yield from (Stage("begin"), Stage("predict", self.layout.blocks))
         if isinstance(self.model, InstanceModel):
@@ -133,10 +142,8 @@ class Steps:
 
     def _measure(self, index: Shape) -> Results:
         box, hows = self.layout.pieces.box(index), self.recipe.plan.normalisation
-        corner = corner_of(self.images, Box.of(self.layout.shape), len(hows))
-        return {
-            "found": np.array(Statistics.of(read_box(self.images, box, len(hows)), box, corner, hows).model_dump_json())
-        }
+        corner = self.files.corner(Box.of(self.layout.shape))
+        return {"found": np.array(Statistics.of(self.files.read(box), box, corner, hows).model_dump_json())}
 
     def _pool(self) -> Results:
         parts = (self._statistics("measure", index) for index in self.layout.pieces)
@@ -145,9 +152,27 @@ class Steps:
     def _statistics(self, stage: str, index: Shape = ()) -> Statistics:
         return Statistics.model_validate_json(self.store.results(stage, index, "found")[0].item())
 
+    def _sample(self) -> Results:
+        plan = self.recipe.plan
+        return {"found": np.array(measure_files(self.files, plan.normalisation, crop=plan.crop).model_dump_json())}
+
+    def _measured(self) -> Measured:
+        return Measured.model_validate_json(self.store.results("sample", (), "found")[0].item())
+
+    def _normaliser(self, crop: Box) -> Callable[[Array], Tensor]:
+        """For any box of the image, by what was measured in all of it."""
+        hows = self.recipe.plan.normalisation
+        if self.recipe.plan.preprocessing == "robust":
+            return partial(self._measured().normalised, hows=hows)
+        fixed = self._statistics("pool").fixed(hows) if any(map(is_measured, hows)) else hows
+        corner = self.files.corner(crop).ravel()
+        return lambda values: torch.stack([channel for channel, _ in map(normalised, values, fixed, corner)])
+
     def _frame(self) -> Frame:
         grids, crop = self.recipe.grids(read(self.images[0]), self.images[0]), Box.of(self.layout.shape)
-        if self.recipe.plan.crop and (content := self._statistics("pool").content):
+        if self.recipe.plan.preprocessing == "robust":
+            crop = self._measured().crop
+        elif self.recipe.plan.crop and (content := self._statistics("pool").content):
             crop = Box(*content).grown(CROP_MARGIN).clipped(crop.shape)
         return Frame(grids.orientation, crop, Resize(crop.shape, grids.resized(crop.shape, self.images[0], math.inf)))
 
@@ -177,7 +202,7 @@ class Steps:
             return as_bytes(scores) if name == "maps" or self.options.more.store == "uint8" else scores.cpu().numpy()
 
         background = torch.zeros(self.model.ensemble.outputs, *[1] * len(index))
-        background[0] = not labels.regions
+        background[0] = not (labels.regions or self.model.ensemble.maps)
         waiting: list[tuple[Box, Tensor]] = []
         for first in range(block.start[0], block.stop[0], depth):
             layer = block.along(0, first, min(first + depth, block.stop[0]))
@@ -191,13 +216,13 @@ class Steps:
 
     def _scores(self, block: Box) -> Iterator[tuple[Box, Tensor]]:
         """Tiles on the input's grid, the first axis slowest. What the crop leaves out has none."""
-        frame, hows, model = self._frame(), self.recipe.plan.normalisation, self.model
+        frame, model = self._frame(), self.model
         if 0 in (wanted := (block & frame.crop).within(frame.crop)).shape:
             return
-        hows = self._statistics("pool").fixed(hows) if any(map(is_measured, hows)) else hows
         back = Resize(frame.resize.new, frame.resize.old)
         part = back.source(wanted)
-        source = of_files(self.images, frame, hows, part.grown(model.cover(back.old, self.options, part).window))
+        around = part.grown(model.cover(back.old, self.options, part).window)
+        source = of_files(self.files, frame, self._normaliser(frame.crop), around)
         for box, scores in back.tiles(model.scores(source, back.old, self.options, Allowance(), part), wanted):
             yield box.moved(frame.crop.start), scores
 
@@ -205,7 +230,9 @@ class Steps:
         assert isinstance(self.model, InstanceModel)
         piece, decoder = self.layout.pieces.box(index), self.model.decoder(self.options)
         seen = piece.grown(self.layout.halo).clipped(self.layout.shape)
-        maps, core = self.model.decoding(self.store.volume("maps").read(seen), self._frame()), piece.within(seen)
+        frame, core = self._frame(), piece.within(seen)
+        maps = self.model.decoding(self.store.volume("maps").read(seen), frame)
+        maps = replace(maps, content=(seen & frame.crop).within(seen))
         if decoder.name == "agglomeration":
             ids, edges = maps.unjoined(decoder, core)
             lows = (core.along(axis, first, first + 1) for axis, first in enumerate(core.start))

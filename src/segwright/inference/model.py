@@ -154,7 +154,8 @@ class Model:
         return twin
 
     def read(self, paths: Sequence[Path]) -> Volume:
-        return read_image(paths, trust_grid=self.recipe.trust_grid, channels=self.recipe.channels)
+        recipe = self.recipe
+        return read_image(paths, trust_grid=recipe.trust_grid, channels=recipe.channels, reading=recipe.reading)
 
     def require(self, options: Options) -> None:
         """Refuses what this model cannot do for any image."""
@@ -246,7 +247,7 @@ class Model:
             image = [image]
         image = from_foreign(image) or image
         if isinstance(image, Volume):
-            return cleaned(image, "The volume", self.recipe.channels), "The volume"
+            return cleaned(image, "The volume", self.recipe.channels, self.recipe.reading), "The volume"
         if isinstance(image, list | tuple) and image and all(isinstance(p, str | os.PathLike) for p in image):
             return self.read([Path(path) for path in image]), Path(image[0])
         raise bare_array_error(image)

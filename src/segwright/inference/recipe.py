@@ -1,26 +1,32 @@
 """What a kind of model does round its networks. Segwright's own is here; nnU-Net's is in `interop`."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from segwright.datasets.reading import Reading
 from segwright.inference.components import keep_largest
 from segwright.inference.effort import effort, largest_window
+from segwright.planning.appearance import appearance_of
 from segwright.planning.decoder import Decoder
+from segwright.planning.doubts import Doubt, report
 from segwright.planning.frame import Frame, Grids
-from segwright.planning.likeness import warn_of_unlike_spacing, warn_of_unlike_values
+from segwright.planning.image_files import ImageFiles
+from segwright.planning.likeness import warn_of_unlike_appearance, warn_of_unlike_spacing
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import grids_of, preprocess
+from segwright.planning.robust import without_borders
+from segwright.planning.tiles import BoxReader, array_reader
 from segwright.volumes.box import Array, Shape
+from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
 
 _ODD_SPACING = 8
-log = logging.getLogger(__name__)
 
 
 class Recipe(Protocol):
@@ -44,6 +50,9 @@ class Recipe(Protocol):
 
     @property
     def trust_grid(self) -> bool: ...
+
+    @property
+    def reading(self) -> Reading: ...
 
     @property
     def labels_parts(self) -> bool:
@@ -99,6 +108,10 @@ class OwnRecipe:
         return self.plan.trust_grid
 
     @property
+    def reading(self) -> Reading:
+        return self.data.reading
+
+    @property
     def labels_parts(self) -> bool:
         fills_holes = self.plan.preprocessing == "nnunet" and any(how.masked for how in self.plan.normalisation)
         return fills_holes or bool(self.largest_only)
@@ -106,21 +119,31 @@ class OwnRecipe:
     def grids(self, image: Volume, name: object) -> Grids:
         return grids_of(image, self.plan, self.data, name)
 
-    def warn_of_spacing(self, image: Volume, name: object) -> None:
-        """From the header alone."""
-        if image.unit != "mm" and self.data.unit == "mm" and not self.plan.spacing:
-            log.warning("%s states no voxel size. That of the training images is assumed.", name)
-        spacing = self.grids(image, name).spacing
-        if self.data.seen:
-            warn_of_unlike_spacing(spacing, self.data.seen, name)
-        else:
-            warn_of_odd_spacing(min(spacing), min(self.data.assumed_spacing), name)
-
     def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
-        self.warn_of_spacing(image, name)
-        if self.data.seen:
-            warn_of_unlike_values(image, self.data.seen, name)
+        oriented = self.grids(image, name).orientation.apply(image)
+        self._warn_of_unlike(image, array_reader(oriented.array), name)
         return preprocess(image, self.plan, self.data, name)
+
+    def warn_of_spacing(self, image: Volume, name: object) -> None:
+        self.warn_of_unlike_files([Path(str(name))])
+
+    def warn_of_unlike_files(self, paths: Sequence[Path]) -> None:
+        """As `preprocess` does, for an image that is predicted in blocks."""
+        self._warn_of_unlike(read(paths[0]), ImageFiles(tuple(paths), self.channels, self.reading).reader(), paths[0])
+
+    def _warn_of_unlike(self, header: Volume, voxels: BoxReader, name: object) -> None:
+        """`voxels` reads the image in the network's orientation."""
+        seen = self.data.seen
+        grids = self.grids(header, name)
+        states_spacing = self.reading.with_spacing(header, name).unit == self.data.unit == "mm"
+        if self.data.unit == "mm" and not states_spacing and not self.plan.spacing:
+            report(Doubt(name, "%s states no voxel size. That of the training images is assumed."))
+        if seen is None:
+            warn_of_odd_spacing(min(grids.spacing), min(self.data.assumed_spacing), name)
+            return
+        warn_of_unlike_spacing(grids.spacing, seen, name)
+        appearance = appearance_of(voxels, without_borders(voxels, grids.orientation.shape, self.normalisation))
+        warn_of_unlike_appearance(appearance, seen, self.normalisation, name, states_spacing=states_spacing)
 
     def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:
         work = effort(shape, self.plan, self.data, tta, self.device)
@@ -140,6 +163,5 @@ class OwnRecipe:
 
 def warn_of_odd_spacing(found: float, trained: float, name: object) -> None:
     if max(found, trained) > _ODD_SPACING * min(found, trained):
-        log.warning(
-            "%s has voxels of %.3g mm, and the training images had %.3g. Check its header.", name, found, trained
-        )
+        message = "%s has voxels of %.3g mm, and the training images had %.3g. Check its header."
+        report(Doubt(name, message, (found, trained)))

@@ -1,7 +1,6 @@
 """Where the predictor gets its windows from: a tensor, or files that are read by box. Either may be padded."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -9,9 +8,7 @@ import torch
 from torch import Tensor
 
 from segwright.planning.frame import Frame
-from segwright.planning.normalisation import Normalisation
-from segwright.planning.preprocessing import normalised
-from segwright.planning.statistics import corner_of, read_box
+from segwright.planning.image_files import ImageFiles
 from segwright.volumes.box import Array, Box, Shape
 
 Source = Callable[[Box], Tensor]
@@ -41,22 +38,26 @@ def padded(source: Source, shape: Shape, pads: Sequence[tuple[int, int]], mode: 
     return _framed(inside, tuple(map(len, places)))
 
 
-def of_files(paths: Sequence[Path], frame: Frame, hows: Sequence[Normalisation], around: Box) -> Source:
-    """For windows within `around`, in order. Only a few of their layers are held, and as they are stored."""
-    corner, resize, crop = corner_of(paths, frame.crop, len(hows)), frame.resize, frame.crop
-    whole = resize.source(around.clipped(resize.new)).moved(crop.start)
+def of_files(files: ImageFiles, frame: Frame, normalise: Callable[[Array], Tensor], around: Box) -> Source:
+    """For windows within `around`, in order. Only a few of their layers are held, and as they are stored.
+
+    `normalise` gets one voxel more on each side than a window needs, since a hot pixel is known by its neighbours.
+    """
+    resize, crop = frame.resize, frame.crop
+    whole = resize.source(around.clipped(resize.new)).moved(crop.start).grown(1) & crop
     held: dict[Box, Array] = {}
 
     def inside(box: Box) -> Tensor:
         needed = resize.source(box).moved(crop.start)
-        if not any(layer & needed == needed for layer in held):
+        wider = needed.grown(1) & crop
+        if not any(layer & wider == wider for layer in held):
             held.clear()
-            layer = Box(tuple(map(min, whole.start, needed.start)), tuple(map(max, whole.stop, needed.stop)))
-            layer = layer.along(0, needed.start[0], min(needed.stop[0] + needed.shape[0], layer.stop[0]))
-            held[layer] = read_box(paths, layer, len(hows))
+            layer = Box(tuple(map(min, whole.start, wider.start)), tuple(map(max, whole.stop, wider.stop)))
+            layer = layer.along(0, wider.start[0], min(wider.stop[0] + needed.shape[0], layer.stop[0]))
+            held[layer] = files.read(layer)
         ((layer, values),) = held.items()
-        channels = map(normalised, values[:, *needed.within(layer).slices], hows, corner.ravel())
-        return resize.piece(torch.stack([channel for channel, _ in channels]), box)
+        normalised = normalise(values[:, *wider.within(layer).slices])
+        return resize.piece(normalised[:, *needed.within(wider).slices], box)
 
     return _framed(inside, resize.new)
 

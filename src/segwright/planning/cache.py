@@ -17,8 +17,7 @@ from segwright.datasets.task_names import TABLE_TASKS
 from segwright.errors import InputError
 from segwright.planning.frame import Frame
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.preprocessing import preprocess
-from segwright.planning.statistics import sampled
+from segwright.planning.preprocessing import preprocess, preprocess_chunk
 from segwright.planning.survey import CaseReader, each
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import replacing
@@ -79,9 +78,11 @@ def _path(folder: Path, case: Case) -> Path:
 def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> list[Array]:
     image, label = reader.read(case)
     name = case.images[0]
+    image = with_channels(image, len(data.channels), name)
     if case.is_chunk:
-        plan = plan.model_copy(update={"normalisation": sampled(case.images, plan.normalisation)})
-    values, frame = preprocess(with_channels(image, len(data.channels), name), plan, data, name)
+        values, frame = preprocess_chunk(image, case.images, plan, data)
+    else:
+        values, frame = preprocess(image, plan, data, name)
     if plan.task == "instances":
         labels = frame.resize.nearest(frame.orientation.apply(label).read(frame.crop)[0])
         classes = np.sign(labels).astype(np.uint8)  # what does not count wraps round to the ignored index

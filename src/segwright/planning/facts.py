@@ -14,9 +14,9 @@ from segwright.datasets.masks import distinct, looked_up
 from segwright.datasets.smoothing import chords
 from segwright.datasets.task_names import Task
 from segwright.planning.alignment import Alignment, alignment
+from segwright.planning.content import Content, measure_content
 from segwright.planning.likeness import value_ranges
 from segwright.planning.nnunet_preprocessing import non_zero
-from segwright.planning.preprocessing import content_box
 from segwright.volumes.box import Array, Box, Shape, bounding_box
 from segwright.volumes.ids import between_objects, sizes
 from segwright.volumes.orientation import canonical
@@ -52,9 +52,7 @@ class CaseFacts:
 
     case: Case
     shape: Shape
-    content_shape: Shape
-    """Without the flat border."""
-    content_holds_labels: bool
+    content: Content
     non_zero_shape: Shape
     spacing: tuple[float, ...]
     unit: Unit
@@ -64,8 +62,6 @@ class CaseFacts:
     intensities: Array
     """Shape (channels, samples), from all over the image."""
     foreground_intensities: Array
-    blank_shares: Array
-    """For each channel, the share of the voxels that have the corner's value."""
     ranges: Array
     """Shape (channels, 2): where nearly all values lie."""
     totals: Array
@@ -118,11 +114,9 @@ def measure(
     drawn = slice(None) if ignored is None else owners != ignored
     foreground = marked[drawn]
 
-    content, centres, inside = content_box(image), [], True
+    centres = []
     for axis, length in enumerate(mask.shape):
         position = marked // math.prod(mask.shape[axis + 1 :]) % length
-        if len(foreground):
-            inside &= bool(content.start[axis] <= position[drawn].min() and position[drawn].max() < content.stop[axis])
         sums = np.bincount(owners, position + 0.5, len(values))
         sums[0] = indices.size * length / 2 - sums.sum()
         centres.append(sums / voxels / length)
@@ -137,8 +131,7 @@ def measure(
     return CaseFacts(
         case=case,
         shape=image.shape,
-        content_shape=content.shape,
-        content_holds_labels=inside,
+        content=measure_content(image.array, foreground),
         non_zero_shape=(bounding_box(non_zero(image.array)) or Box.of(image.shape)).shape,
         spacing=image.spacing,
         unit=image.unit,
@@ -149,7 +142,6 @@ def measure(
             for value, count, chord, centre in zip(values, voxels, thickness, np.array(centres).T, strict=True)
         },
         intensities=everywhere,
-        blank_shares=(everywhere == intensities(np.zeros(1, int))).mean(1),
         foreground_intensities=intensities(rng.choice(foreground, samples if len(foreground) else 0)),
         ranges=ranges,
         totals=np.array([channel.sum(dtype=np.float64) for channel in image.array]),

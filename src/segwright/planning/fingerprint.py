@@ -96,8 +96,7 @@ def fingerprint(
     values = {**unread, **{facts.case: facts.values for facts in cases}}
     _require_drawn_as_declared(dataset, data.labels, values)
     typical = Typical.of(data.labels, values, [case.roughness for case in cases])
-    ranges = np.array([case.ranges[: len(data.channels)] for case in cases])
-    seen = Seen.of(Fingerprint(data, cases).spacings, ranges)
+    seen = Seen.of(Fingerprint(data, cases).spacings, [case.content.appearance for case in cases], len(data.channels))
     return Fingerprint(data.model_copy(update={"seen": seen, "typical": typical}), cases, list(unread))
 
 

@@ -1,4 +1,4 @@
-"""The planner's rules for what the network sees: crop, voxel size and normalisation."""
+"""The planner's rules for what the network sees: voxel size and normalisation."""
 
 import math
 from collections.abc import Sized
@@ -7,32 +7,22 @@ import numpy as np
 
 from segwright.errors import InputError, by
 from segwright.planning.choices import Choices
+from segwright.planning.crop_rules import has_flat_ground, shapes_after_crop
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.sizes import Size
 from segwright.volumes.box import Array
 
 _VOXELS_ACROSS = 8  # what a thin class keeps of its thickness when the grid is made coarser
-_BLANK_SHARE = 0.15
 _AIR_HU = (-3100, -900)
+_PURE_AIR_HU = -1000
 
 
 def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple[Array, Array]:
     """The network's voxel size, and the median shape of a case at that size."""
-    cases, unit = fingerprint.cases, fingerprint.data.unit
-    kept = float(np.median([math.prod(case.content_shape) / math.prod(case.shape) for case in cases]))
-    if fingerprint.task != "semantic" or choices.given.get("soft_labels") or any(case.case.is_chunk for case in cases):
-        crop = choices.choose("crop", False, "Only for hard classes, in cases that are read whole.")
-    elif kept > 0.75:
-        crop = choices.choose("crop", False, "The images have little or no flat border.")
-    elif not all(case.content_holds_labels for case in cases):
-        crop = choices.choose("crop", False, "The images have a flat border, but some labels lie in it.")
-    else:
-        crop = choices.choose(
-            "crop", True, f"Without its flat border, the median image keeps {kept:.0%} of its voxels."
-        )
-
+    unit = fingerprint.data.unit
+    shapes = shapes_after_crop(choices, fingerprint)
     spacings = fingerprint.spacings
-    extent = np.median(np.array([case.content_shape if crop else case.shape for case in cases]) * spacings, axis=0)
+    extent = np.median(shapes * spacings, axis=0)
     spacing, reason = np.median(spacings, axis=0), f"The median voxel size, in {'mm' if unit == 'mm' else 'voxels'}."
     thick = spacing.argmax()
     if spacing[thick] > 3 * np.delete(spacing, thick).max() and spacings[:, thick].std() > 0:
@@ -62,6 +52,7 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
 def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
     schemes: list[dict[str, object]] = []
     reasons = []
+    is_robust = choices.values["preprocessing"] == "robust"
     for index, name in enumerate(fingerprint.data.channels):
         everywhere = [case.intensities[index] for case in fingerprint.cases]
         if is_ct(fingerprint, index):
@@ -73,19 +64,32 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
             std = max(float(np.clip(sample, *clip).std()) if len(sample) else 0, (clip[1] - clip[0]) / 6)
             mean = float(np.clip(sample, *clip).mean()) if len(sample) else sum(clip) / 2
             schemes.append({"clip": clip, "mean": round(mean, 1), "std": round(std, 1)})
+            if is_robust:
+                schemes[-1]["air"] = _air_of(fingerprint, index, low)
             reasons.append("CT values are absolute: one window, round the range of the labelled voxels.")
         elif name.lower() in ("nonorm", "rgb_to_0_1"):
             sample = np.concatenate(everywhere)
             schemes.append({"mean": float(f"{sample.mean():.5g}"), "std": float(f"{sample.std():.5g}") or 1.0})
             reasons.append(f"A channel named {name} keeps its differences between images: one mean and spread for all.")
-        elif np.median([case.blank_shares[index] for case in fingerprint.cases]) > _BLANK_SHARE:
+        elif has_flat_ground(fingerprint, index, cropped=choices.values["crop"]):
             schemes.append({"masked": True})
             reasons.append("Where masked, each image is standardised by its own content, without the blank round it.")
         else:
             schemes.append({})
             reasons.append("Where the mean and spread are null, each image is standardised by its own.")
+        if is_robust and "mean" not in schemes[-1]:
+            are_specks = np.mean([case.content.has_labelled_specks[index] for case in fingerprint.cases]) > 0.2
+            schemes[-1]["despeckle"] = not are_specks
+            if are_specks:
+                reasons.append("Where despeckle is off, the labels mark single voxels, which look like hot pixels.")
     chosen = choices.choose("normalisation", schemes, " ".join(["One entry a channel.", *dict.fromkeys(reasons)]))
     require_one_a_channel(chosen, fingerprint)
+
+
+def _air_of(fingerprint: Fingerprint, channel: int, lowest_labelled: float) -> float:
+    """The lowest value that a CT holds apart from padding: -1000 in Hounsfield units, and 0 in some offset ones."""
+    lowest = min(lowest_labelled, *(case.content.appearance.ranges[channel, 0] for case in fingerprint.cases))
+    return round(float(max(lowest, _PURE_AIR_HU)), 1)
 
 
 def is_ct(fingerprint: Fingerprint, channel: int) -> bool:

@@ -1,6 +1,5 @@
-"""Whether an image is like those that a model was trained on, in voxel size and in the range of its values."""
+"""Whether an image is like those that a model was trained on, in voxel size, values, polarity and magnification."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,10 @@ import numpy as np
 
 from segwright.config import Config
 from segwright.errors import by
+from segwright.planning.appearance import Appearance
+from segwright.planning.doubts import Doubt, report
+from segwright.planning.looks import Looks
+from segwright.planning.normalisation import Normalisation
 from segwright.volumes.box import Array
 from segwright.volumes.orientation import canonical, extent_dims
 from segwright.volumes.volume import Volume
@@ -17,7 +20,18 @@ _SAMPLES = 4000
 _ODD_SPACING = 2
 _ODD_SPREAD = 4
 _ODD_SHIFT = 0.4  # of the range. A CT that was not rescaled to Hounsfield units lies about 0.6 off
-log = logging.getLogger(__name__)
+_INVERTED = (
+    "%s looks inverted: bright where the training images are dark. Its mask is then wrong. "
+    "Invert it, or train on images like it."
+)
+_MAGNIFIED = (
+    "%s looks as if it had about twice the magnification of the training images, or more. If so, its mask is poor. "
+    "Shrink it to their pixel size, or train on images like it."
+)
+_REDUCED = (
+    "%s looks as if it had about half the magnification of the training images, or less. If so, its mask is poor. "
+    "Enlarge it to their pixel size, or train on images like it."
+)
 
 
 class Seen(Config):
@@ -26,20 +40,26 @@ class Seen(Config):
     spacing: tuple[tuple[float, float], ...]
     """For each axis, the finest and the coarsest."""
     ends: tuple[tuple[float, float], ...]
-    """For each channel, the lowest low end and the highest high end of `value_ranges`."""
+    """For each channel, the lowest low end and the highest high end of their ranges."""
     spreads: tuple[tuple[float, float], ...]
     """For each channel, the narrowest and the widest of those ranges."""
+    looks: Looks | None = None
+    """Without it, neither inversion nor magnification is noticed."""
 
     @staticmethod
-    def of(spacings: Array, ranges: Array) -> "Seen":
-        """The shapes are (cases, axes) and (cases, channels, 2)."""
+    def of(spacings: Array, images: Sequence[Appearance], channels: int) -> "Seen":
+        """`spacings` has shape (cases, axes)."""
 
         def extremes(low: Array, high: Array) -> tuple[tuple[float, float], ...]:
             return tuple(zip(low.min(0).tolist(), high.max(0).tolist(), strict=True))
 
-        spreads = ranges[..., 1] - ranges[..., 0]
-        ends = extremes(ranges[..., 0], ranges[..., 1])
-        return Seen(spacing=extremes(spacings, spacings), ends=ends, spreads=extremes(spreads, spreads))
+        lows, highs = np.moveaxis([image.ranges[:channels] for image in images], -1, 0)
+        return Seen(
+            spacing=extremes(spacings, spacings),
+            ends=extremes(lows, highs),
+            spreads=extremes(highs - lows, highs - lows),
+            looks=Looks.of(images),
+        )
 
 
 def value_ranges(image: Volume) -> Array:
@@ -67,22 +87,31 @@ def warn_of_unlike_spacing(spacing: Sequence[float], seen: Seen, name: object) -
     finest, coarsest = np.transpose(seen.spacing)
     if ((spacing < finest / _ODD_SPACING) | (spacing > coarsest * _ODD_SPACING)).any():
         trained = by(finest.tolist()) + f" to {by(coarsest.tolist())}" * (not np.allclose(finest, coarsest, rtol=0.01))
-        log.warning(
-            "%s has a spacing of %s mm, and the training images had %s. Check its header, and look at its mask.",
-            *(name, by(spacing), trained),
-        )
+        message = "%s has a spacing of %s mm, and the training images had %s. Check its header, and look at its mask."
+        report(Doubt(name, message, (by(spacing), trained)))
 
 
-def warn_of_unlike_values(image: Volume, seen: Seen, name: object) -> None:
-    for index, (found, ends, spreads) in enumerate(zip(value_ranges(image), seen.ends, seen.spreads, strict=True)):
-        if is_unlike(found, ends, spreads):
-            warn_of_intensities(name, index if image.channels > 1 else None, found, ends)
-            return
+def warn_of_unlike_appearance(
+    image: Appearance, seen: Seen, hows: Sequence[Normalisation], name: object, *, states_spacing: bool
+) -> None:
+    """The range matters only in channels whose normalisation has fixed numbers."""
+    for index, how in enumerate(hows):
+        is_fixed = how.clip is not None or how.mean is not None or how.std is not None
+        if is_fixed and is_unlike(image.ranges[index], seen.ends[index], seen.spreads[index]):
+            warn_of_intensities(name, index if len(hows) > 1 else None, image.ranges[index], seen.ends[index])
+            break
+    if seen.looks is None:
+        return
+    inverted, magnified, reduced = seen.looks.evidence(image)
+    report(Doubt(name, _INVERTED, (), inverted, seen.looks.needed[0]))
+    if not states_spacing and inverted <= 0:
+        report(Doubt(name, _MAGNIFIED, (), magnified, seen.looks.needed[1]))
+        report(Doubt(name, _REDUCED, (), reduced, seen.looks.needed[2]))
 
 
 def warn_of_intensities(name: object, channel: int | None, found: Sequence[float], trained: Sequence[float]) -> None:
-    log.warning(
+    message = (
         "%s has intensities from %.4g to %.4g%s, unlike the training images' range of %.4g to %.4g. "
-        "Check that it is the same kind of image, on the same scale.",
-        *(name, *found, "" if channel is None else f" in channel {channel}", *trained),
+        "Check that it is the same kind of image, on the same scale."
     )
+    report(Doubt(name, message, (*found, "" if channel is None else f" in channel {channel}", *trained)))

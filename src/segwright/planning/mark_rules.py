@@ -3,6 +3,7 @@
 import numpy as np
 
 from segwright.planning.choices import Choices
+from segwright.planning.crop_rules import shapes_after_crop
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.sizes import Size
 from segwright.volumes.box import Array
@@ -32,7 +33,7 @@ def choose_counting(choices: Choices, fingerprint: Fingerprint, spacing: Array) 
 def choose_whole_images(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple[Array, Array]:
     """As `choose_grid`, for images that are each resized to one patch."""
     dims = fingerprint.data.dims
-    shape = np.median([case.shape for case in fingerprint.cases], axis=0)
+    shape = np.median(shapes_after_crop(choices, fingerprint), axis=0)
     extent, spacing = shape * (native := np.median(fingerprint.spacings, axis=0)), native.copy()
     side = size.side[dims] * 0.75
     while np.prod(extent / spacing) > side**dims:
@@ -45,7 +46,6 @@ def choose_whole_images(choices: Choices, fingerprint: Fingerprint, size: Size) 
         steps = np.prod(strides, axis=0)
     patch = np.maximum(np.rint(lengths / steps) * steps, steps).astype(int).tolist()
     patch = choices.choose("patch", patch, "Each whole image is resized to it.")
-    choices.choose("crop", False, "The whole image is classified.")
     spacing = choices.choose("target_spacing", [float(f"{n:.5g}") for n in extent / patch], "That of the median image.")
     choices.choose("batch", size.batch[dims] * _IMAGES_A_STEP, "An image has one label, so a step needs several.")
     choices.choose("class_balance", 0.5, "Rare classes are drawn more often: at 0 not at all, and at 1 all alike.")

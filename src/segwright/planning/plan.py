@@ -53,7 +53,7 @@ from segwright.volumes.volume import Unit
 Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"]
 
 ONLY_FOR = {
-    **dict.fromkeys(("preset", "crop", "postprocessing", "soft_labels", "loss"), ("semantic",)),
+    **dict.fromkeys(("preset", "postprocessing", "soft_labels", "loss"), ("semantic",)),
     **dict.fromkeys(("maps", "decoder"), ("instances",)),
     **dict.fromkeys(("target", "class_balance"), ("classify",)),
     "count": ("count",),
@@ -89,7 +89,7 @@ class Plan(Config):
     overlap: bool = False
     partial_labels: bool = False
     chunks: Chunks = Field(default_factory=Chunks)
-    preprocessing: Literal["segwright", "nnunet"] = "segwright"
+    preprocessing: Literal["robust", "segwright", "nnunet"] = "segwright"
     crop: bool
     input_scale: tuple[PositiveFloat, ...] | None = None
     target_spacing: tuple[PositiveFloat, ...]
@@ -175,7 +175,7 @@ class Plan(Config):
             ("preset", self.preset or self.preprocessing == "nnunet"),
             ("custom.loss", self.custom.loss),
             ("ignore", self.ignore is not None),
-            *((name, getattr(self, name)) for name in ("crop", "soft_labels", "target", "class_balance")),
+            *((name, getattr(self, name)) for name in ("soft_labels", "target", "class_balance")),
             *(
                 (name, getattr(self, name).enabled)
                 for name in ("postprocessing", "sections", "chunks", "deep_supervision", "transformer", "search")

@@ -44,7 +44,6 @@ _INPUT_REASONS = {
     "pictures": "Grids of patches, for TensorBoard. --with pictures also saves them as PNG.",
     "tensorboard": "Scalars and pictures, for: tensorboard --logdir RUN",
     "gradient_monitor": "--with gradient-monitor reports the gradients of the first and last layers.",
-    "preprocessing": "Whose way of cropping and resampling: segwright or nnunet.",
     "spacing": "The voxel size in mm, for files that state none.",
     "threshold": "If set, label values above it are one class, and the rest is background.",
     "trust_grid": "If true, a case's files are paired voxel by voxel where their headers disagree.",

@@ -1,23 +1,34 @@
 """From an input to what the network sees: reorient, crop, normalise, resize."""
 
+from functools import lru_cache
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from segwright.planning.frame import Frame, Grids, require_dims
+from segwright.planning.image_files import ImageFiles
+from segwright.planning.levels import normalised_by
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
-from segwright.planning.normalisation import Normalisation, normalise
+from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation, normalise
 from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.robust import Measured, measure_files, measure_image
+from segwright.planning.statistics import sampled
+from segwright.planning.tiles import array_reader
 from segwright.volumes.box import Array, Box, bounding_box
 from segwright.volumes.orientation import canonical
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
 CROP_MARGIN = 4
-FARTHEST_BLANK = 4
+"""Of the `segwright` preprocessing. The robust one keeps none."""
+
+_measured_once = lru_cache(64)(measure_files)
 
 
 def grids_of(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grids:
+    image = data.reading.with_spacing(image, name)
     require_dims(image, data.dims, name)
     orientation = canonical(image, data.dims)
     stated = tuple(image.spacing[axis] for axis in orientation.order)
@@ -33,13 +44,40 @@ def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tu
     if plan.preprocessing == "nnunet":
         return preprocess_as_nnunet(image, grids, plan.normalisation, name, crop=plan.crop)
     image = grids.orientation.apply(image)
-    crop = content_box(image) if plan.crop else Box.of(image.shape)
+    if plan.preprocessing == "robust":
+        measured = measure_image(array_reader(image.array), image.shape, plan.normalisation, crop=plan.crop)
+        return _robustly(image, grids, measured, plan, name)
+    crop = _differing_box(image) if plan.crop else Box.of(image.shape)
     resize = Resize(crop.shape, grids.resized(crop.shape, name))
     result, scaling = torch.empty(image.channels, *resize.new), []
     for target, channel, how in zip(result, image.read(crop), plan.normalisation, strict=True):
         values, scaled = normalised(channel, how, channel.flat[0])
         scaling.append(scaled)
         target.copy_(resize.values(values[None])[0])
+    return result, Frame(grids.orientation, crop, resize, scaling=scaling)
+
+
+def preprocess_chunk(chunk: Volume, paths: tuple[Path, ...], plan: Plan, data: DataProfile) -> tuple[Tensor, Frame]:
+    """As `preprocess`, for a box of the volume in those files. It is normalised as the whole volume would be."""
+    files = ImageFiles(paths, len(data.channels), data.reading)
+    if plan.preprocessing != "robust":
+        fixed = plan.model_copy(update={"normalisation": sampled(files, plan.normalisation)})
+        return preprocess(chunk, fixed, data, paths[0])
+    grids = grids_of(chunk, plan, data, paths[0])
+    levels = _measured_once(files, plan.normalisation, crop=plan.crop).levels
+    whole = Box.of(grids.orientation.shape)
+    measured = Measured(content=(whole.start, whole.stop), levels=levels)
+    return _robustly(grids.orientation.apply(chunk), grids, measured, plan, paths[0])
+
+
+def _robustly(image: Volume, grids: Grids, measured: Measured, plan: Plan, name: object) -> tuple[Tensor, Frame]:
+    """`image` is in the network's orientation."""
+    crop = measured.crop
+    resize = Resize(crop.shape, plan.patch if plan.task == "classify" else grids.resized(crop.shape, name))
+    result = torch.empty(image.channels, *resize.new)
+    for target, channel, how, levels in zip(result, image.read(crop), plan.normalisation, measured.levels, strict=True):
+        target.copy_(resize.values(normalised_by(channel, how, levels)[None])[0])
+    scaling = [(levels.shift, levels.scale) for levels in measured.levels]
     return result, Frame(grids.orientation, crop, resize, scaling=scaling)
 
 
@@ -56,7 +94,7 @@ def normalised(channel: Array, how: Normalisation, corner: float) -> tuple[Tenso
     return values, (shift, scale)
 
 
-def content_box(image: Volume) -> Box:
+def _differing_box(image: Volume) -> Box:
     """The box that leaves out a flat border, like that round a skull-stripped brain."""
     differs = np.zeros(image.shape, bool)
     for channel in image.array:

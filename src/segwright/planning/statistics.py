@@ -1,19 +1,17 @@
-"""What preprocessing needs to know of a whole volume, gathered from its boxes."""
+"""What the `segwright` preprocessing needs to know of a whole volume, gathered from its boxes."""
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache, reduce
-from pathlib import Path
 
 import numpy as np
 
 from segwright.config import Config
-from segwright.datasets.images import read_image, with_channels
-from segwright.planning.normalisation import Normalisation
+from segwright.planning.image_files import ImageFiles
+from segwright.planning.normalisation import Normalisation, is_measured
 from segwright.randomness import generator
 from segwright.volumes.blocks import Blocks, counts_for
 from segwright.volumes.box import Array, Box, Shape, bounding_box
-from segwright.volumes.formats import read
 
 _SAMPLED_BOXES, _SAMPLED_VOXELS = 32, 2**18
 
@@ -64,29 +62,17 @@ class Statistics(Config):
         return tuple(map(_fixed, self.channels, hows))
 
 
-def is_measured(how: Normalisation) -> bool:
-    return how.unit_range or how.mean is None or how.std is None
-
-
-def read_box(paths: Sequence[Path], box: Box, channels: int) -> Array:
-    return with_channels(read_image(paths, trust_grid=True, channels=channels, box=box), channels, paths[0]).array
-
-
-def corner_of(paths: Sequence[Path], box: Box, channels: int) -> Array:
-    return read_box(paths, Box.of((1,) * len(box.start), box.start), channels)
-
-
 @lru_cache(64)
-def sampled(paths: tuple[Path, ...], hows: tuple[Normalisation, ...]) -> tuple[Normalisation, ...]:
+def sampled(files: ImageFiles, hows: tuple[Normalisation, ...]) -> tuple[Normalisation, ...]:
     """For a chunk in training: as for its whole volume, of which a few boxes are read."""
     if not any(map(is_measured, hows)):
         return hows
-    shape = read(paths[0]).shape
+    shape = files.shape
     grid = Blocks(shape, Blocks(shape, counts_for(shape, _SAMPLED_VOXELS)).counts)
-    corner = corner_of(paths, Box.of(shape), len(hows))
+    corner = files.corner(Box.of(shape))
     numbers = generator(0, "statistics").choice(len(grid), min(len(grid), _SAMPLED_BOXES), replace=False)
     boxes = (grid.box(tuple(map(int, np.unravel_index(number, grid.counts)))) for number in numbers)
-    parts = (Statistics.of(read_box(paths, box, len(hows)), box, corner, hows) for box in boxes)
+    parts = (Statistics.of(files.read(box), box, corner, hows) for box in boxes)
     return tuple(how.model_copy(update={"masked": False}) for how in reduce(Statistics.__add__, parts).fixed(hows))
 
 

@@ -65,7 +65,8 @@ class Start:
             kept["target_spacing"] = list(recipe.spacing)
         windows = recipe.normalisation
         if len(windows) == len(data.channels) and all(w.clip and is_ct(measured, c) for c, w in enumerate(windows)):
-            kept["normalisation"] = [window.model_dump(mode="json") for window in windows]
+            pairs = zip(windows, first.normalisation, strict=True)
+            kept["normalisation"] = [window.model_dump(mode="json") | {"air": own.air} for window, own in pairs]
         kept["optimizer.lr"] = float(f"{first.optimizer.lr * _GENTLER:.2g}")
         planned = make_plan(measured, resources, kept | settings)
         for key in kept.keys() - settings.keys():
