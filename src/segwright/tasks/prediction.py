@@ -16,6 +16,7 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options, adjustments
 from segwright.inference.texts import TextModel
 from segwright.methods.own_parts import Network
+from segwright.planning.doubts import gathering_doubts
 from segwright.reports.notes import showing_notes
 from segwright.storage.paths import PathLike, paths_of
 from segwright.tasks.configuration import for_prediction
@@ -146,7 +147,7 @@ def predict_files(
     outputs = outputs_of(out, model, options, listing, listing.share(*share), places, jobs, thrift.allowance)
     findings = FindingTable.of(out, model) if isinstance(model, TableModel) else None
     gathered = Gathered()
-    with holding_folder(outputs, overwrite=overwrite) as written:
+    with holding_folder(outputs, overwrite=overwrite) as written, gathering_doubts(enabled=total > 1):
         devices = "the scheduler's" if means.scheduler else some(describe(each.device) for each in models)
         log.info("Device: %s. Predicting %d case(s).", devices, len(whole) + len(jobs))
         try:

@@ -80,7 +80,7 @@ def _require_possible(model: Model, paths: Sequence[Path], place: Destination, o
     recipe = model.recipe
     if model.ensemble.head:
         raise InputError("Counts, boxes and classes are read from whole images, and cannot go with blocks.")
-    if isinstance(model, Committee) or not isinstance(recipe, OwnRecipe) or recipe.plan.preprocessing != "segwright":
+    if isinstance(model, Committee) or not isinstance(recipe, OwnRecipe) or recipe.plan.preprocessing == "nnunet":
         raise InputError("Blocks need a model of Segwright's own preprocessing, or an ensemble with one plan.")
     if (
         not all(map(is_read_by_box, paths))
