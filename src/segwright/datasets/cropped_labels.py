@@ -16,8 +16,10 @@ log = logging.getLogger(__name__)
 
 
 def may_be_cropped(label: Volume, image: Volume) -> bool:
-    """Whether `uncropped` may bring the label to the image's grid, as far as the headers tell."""
-    return _is_one_voxel(label) or _cropped_box(label, image) is not None
+    """Whether `uncropped` may bring the label to the image's grid. It is decoded only if the headers leave doubt."""
+    if _is_one_voxel(label):
+        return _is_placeholder(label)
+    return _cropped_box(label, image) is not None and not _may_have_lost_its_place(label, image)
 
 
 def uncropped(label: Volume, image: Volume, names: tuple[object, object]) -> Volume:
@@ -109,7 +111,7 @@ def _may_have_lost_its_place(label: Volume, image: Volume) -> bool:
     """
     if is_cropped_to_content(label) or not np.allclose(label.affine, image.affine, rtol=1e-4, atol=1e-4):
         return False
-    drawn = bounding_box(label.array.any(0))
+    drawn = bounding_box(np.asarray(label.array.any(0)))
     if drawn is None:
         return True
     ends = zip(drawn.stop, label.shape, image.shape, strict=True)

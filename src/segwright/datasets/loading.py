@@ -57,12 +57,12 @@ def read_case(
 
 
 def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], int]:
-    """The cases whose headers can be read and fit together, and whether they are 2D or 3D. No voxel is decoded."""
+    """The cases whose headers can be read and fit together, and whether they are 2D or 3D. No image is decoded."""
     pictures: list[Case] = []
     slices: list[Case] = []
     volumes: list[Case] = []
     for case in cases:
-        headers = []
+        headers: list[Volume] = []
         for index, path in enumerate((*case.images, *case.masks)):
             with faults.noting():
                 headers.append(read(path) if index < len(case.images) else label_outline(path, *headers[:1]))

@@ -6,8 +6,7 @@ pydicom's own plug-ins for lossless JPEG and JPEG-LS need further packages, one 
 from functools import cache
 
 from pydicom import uid
-from pydicom.pixels import get_decoder
-from pydicom.pixels.decoders.base import Decoder, DecodeRunner
+from pydicom.pixels.decoders.base import Decoder, DecodeRunner, get_decoder
 
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
 _END_OF_IMAGE = b"\xff\xd9"

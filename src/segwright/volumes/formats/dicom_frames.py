@@ -201,7 +201,7 @@ def _pixel_spacing(tags: FrameTags) -> list[float] | None:
         if spacing and min(spacing) > 0:
             return [spacing[0], spacing[-1]]
     spacings = [
-        [10 * abs(region.get(f"PhysicalDelta{axis}") or 0) for axis in "YX"]
+        [10.0 * abs(region.get(f"PhysicalDelta{axis}") or 0) for axis in "YX"]
         for region in tags.dataset.get("SequenceOfUltrasoundRegions") or []
         if region.get("RegionSpatialFormat", _TISSUE_REGION) == _TISSUE_REGION
         and region.get("PhysicalUnitsXDirection") == region.get("PhysicalUnitsYDirection") == _CENTIMETRES

@@ -50,7 +50,7 @@ def read_grid(header: Any, affine: Array, stored_sizes: Array) -> NiftiGrid:
             affine = affine_from_steps(affine[:3, :2], affine[:3, 3])
         if _is_invertible(affine):
             return _by_sform(header, affine, forms, sizes if has_sizes else np.full(3, mm_per_unit(header)), is_long)
-        affine = forms[1] if qform is not None else scale @ header.get_base_affine()
+        affine = scale @ (header.get_base_affine() if qform is None else qform)
     if has_sizes:
         return NiftiGrid(affine)
     in_voxels = affine / [*np.linalg.norm(affine[:3, :3], axis=0), 1]

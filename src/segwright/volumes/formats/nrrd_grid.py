@@ -83,7 +83,9 @@ def geometry_fields(volume: Volume, space: NrrdSpace | None) -> tuple[Array, dic
 
 
 def _placed_grid(fields: dict[str, Any], kinds: list[str]) -> NrrdGrid:
-    directions = np.nan_to_num(np.array(fields["space directions"], dtype=float))
+    # By a setting of pynrrd's, an axis without a direction is None, or a row of NaN.
+    rows = [0.0 if row is None else row for row in fields["space directions"]]
+    directions = np.nan_to_num(np.array(np.broadcast_arrays(*rows), dtype=float))
     origin = np.nan_to_num(fields.get("space origin", np.zeros(directions.shape[1])))
     coordinates = min(directions.shape[1], 3)  # a fourth is time
     moves = [axis for axis, step in enumerate(directions) if step[:coordinates].any()]

@@ -63,7 +63,7 @@ def read_values(file: Path, start: int, encoding: str, dtype: np.dtype[Any], cou
 
 def _inflate(data: memoryview | bytes) -> bytes:
     """Decompresses a zlib stream, or each member of a gzip file. Other bytes after them do no harm."""
-    members = []
+    members: list[bytes] = []
     while not members or data[:2] == _GZIP_MAGIC:
         stream = zlib.decompressobj(_ZLIB_OR_GZIP)
         members.append(stream.decompress(data))
