@@ -34,6 +34,7 @@ _SHARED = (
     "maps",
     "count",
     "decoder.name",
+    "preprocessing",
     "crop",
     "target_spacing",
     "normalisation",

@@ -27,7 +27,7 @@ def with_tuned_decoder(run: Run, model: Model, scoring: Scoring) -> tuple[Model,
     if not isinstance(model, InstanceModel):
         return model, {}
     scoring = scoring.from_now()
-    began, voxels, cases, orientations = time.monotonic(), 0, list[tuple[Decoding, Array]](), {}
+    began, voxels, cases, frames = time.monotonic(), 0, list[tuple[Decoding, Array]](), {}
     half = (began + scoring.deadline) / 2
     for case in scoring_order(run):
         if cases and (voxels >= TUNED_VOXELS or time.monotonic() > half):
@@ -38,8 +38,8 @@ def with_tuned_decoder(run: Run, model: Model, scoring: Scoring) -> tuple[Model,
         except InputError:  # it is reported when the case is scored
             continue
         maps = model.predicted(values, frame, Options(), Allowance())
-        cases.append((maps, frame.orientation.apply(truth).array[0]))
-        orientations[case.name], voxels = frame.orientation, voxels + math.prod(image.shape)
+        cases.append((maps, frame.orientation.apply(truth).read(frame.crop)[0]))
+        frames[case.name], voxels = frame, voxels + math.prod(image.shape)
     if not cases:
         return model, {}
     now, left = time.monotonic(), len(run.split.validation) / len(cases) - 1
@@ -48,8 +48,8 @@ def with_tuned_decoder(run: Run, model: Model, scoring: Scoring) -> tuple[Model,
     decoder = tuned(run.plan.decoder, [_in_part(*case) for case in cases], until)
     _save(run, decoder)
     found = {
-        name: orientation.undo(maps.objects(decoder)[None])[0]
-        for (name, orientation), (maps, _) in zip(orientations.items(), cases, strict=True)
+        name: frame.uncropped(maps.objects(decoder)[None])[0]
+        for (name, frame), (maps, _) in zip(frames.items(), cases, strict=True)
     }
     return InstanceModel(replace(model.recipe, decoder=decoder), model.ensemble), found
 
