@@ -91,7 +91,7 @@ def _work(model: Model) -> object:
     plan, data = recipe.plan, recipe.data
     kind = "cells" if plan.cells.down else plan.search.enabled and plan.search
     grid = "mm" if data.unit == "mm" else data.assumed_spacing
-    return plan.model_dump(include=_SAME_WORK), plan.augmentation.mirror_axes, kind, grid
+    return plan.model_dump(include=_SAME_WORK), plan.augmentation.mirror_axes, kind, grid, data.reading
 
 
 class Committee(Model):
@@ -126,7 +126,8 @@ class Committee(Model):
         each = replace(options, probabilities=True, confidence=False)
         mean = np.zeros((self.labels.outputs, *image.shape), np.float32)
         for model in self.models:
-            mean += model.infer(image, name, each, allowance, prepared).maps["probabilities"] / len(self.models)
+            ordered = model.recipe.reading.in_channel_order(image, name)
+            mean += model.infer(ordered, name, each, allowance, prepared).maps["probabilities"] / len(self.models)
             prepared = None
         confidence, classes = Confidence(self.labels), []
         for plane in torch.from_numpy(mean).unbind(1):
