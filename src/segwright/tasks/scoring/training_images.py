@@ -1,0 +1,27 @@
+"""Whether a model was trained on an image that it predicts, so that `evaluate` can say so."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from segwright.datasets.case import Case
+from segwright.inference.model import Model
+from segwright.inference.recipe import OwnRecipe
+from segwright.tasks.runs.checksums import Checksums
+
+
+def training_image_test(model: Model) -> Callable[[Sequence[Path]], bool]:
+    """Return a function that tells whether a case's files, under any name, trained the model in whole or in part."""
+    profiles = [part.recipe.data for part in model.parts if isinstance(part.recipe, OwnRecipe)]
+    trained = {
+        checksum
+        for data in profiles
+        if data.provenance
+        for image in data.provenance.trained
+        for checksum in image.checksums
+    }
+    checksums = Checksums()
+
+    def has_trained(paths: Sequence[Path]) -> bool:
+        return bool(trained) and checksums.of_image(Case("", tuple(paths), paths[0])) in trained
+
+    return has_trained
