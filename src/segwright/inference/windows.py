@@ -65,7 +65,7 @@ def wide_windows(shape: Shape, patch: Shape, divisor: Shape) -> tuple[Shape, Sha
         count = len(starts(length, widest, spread))
         needed = length / (1 + spread * (count - 1))
         window.append(max(math.ceil(needed / step) * step, size))
-        stride.append(math.ceil((length - window[-1]) / (count - 1)) if count > 1 and length > window[-1] else 1)
+        stride.append(math.ceil((length - window[-1]) / (count - 1) if count > 1 else spread * window[-1]))
     return tuple(window), tuple(stride)
 
 

@@ -50,7 +50,16 @@ def choose_model(choices: Choices, size: Size, spacing: Array, shape: Array) -> 
         skips="add" if lean else "concatenate",
         norm="batch" if lean else "instance",
     )
-    return chosen_network(choices), patch, batch
+    network = chosen_network(choices)
+    _choose_windows(choices, network)
+    return network, patch, batch
+
+
+def _choose_windows(choices: Choices, network: UNetConfig) -> None:
+    """Other norms measure each window, and counts and boxes were calibrated on patches."""
+    can_widen = network.norm == "batch" and choices.values["task"] in ("semantic", "instances")
+    reason = "Large images are predicted in windows of twice the patch." if can_widen else "Windows are as the patch."
+    choices.choose("wide_windows", can_widen, reason)
 
 
 def _patch_and_batch(choices: Choices, size: Size, spacing: Array, shape: Array, stages: int) -> tuple[Shape, int]:
