@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import toy
+from scipy.ndimage import gaussian_filter
+
+import segwright
+from segwright.datasets.case import Case
+from segwright.datasets.description import Description
+from segwright.datasets.labels import scheme_of
+from segwright.inference.plausibility import plausible_confidence
+from segwright.inference.recipe import OwnRecipe
+from segwright.planning.plan import DataProfile
+from segwright.planning.typical import Typical, roughness
+
+LABELS = scheme_of({0, 1, 2}, Description())
+
+
+def image(smoothing, seed=0):
+    values = gaussian_filter(np.random.default_rng(seed).normal(size=(96, 96)), smoothing)
+    return segwright.Volume.from_spacing(values[None].astype(np.float32))
+
+
+def confidence(labels, volume, predicted):
+    """`labels` are the values of each training case, or None for a model that does not know them."""
+    cases = {Case(str(n), (), None): values for n, values in enumerate(labels or ())}
+    typical = labels and Typical.of(LABELS, cases, [roughness(image(2, seed)) for seed in (1, 2)])
+    data = DataProfile(channels=("0",), labels=LABELS, unit="voxel", assumed_spacing=(1, 1), typical=typical)
+    return plausible_confidence(0.9, volume, np.array(predicted), LABELS, OwnRecipe(None, data, None))
+
+
+COMPLETE = [{0, 1, 2}] * 10
+OPTIONAL = [{0, 1, 2}, {0, 1}] * 5
+NEGATIVES = [{0, 1, 2}, {0}] * 5
+BLANK = image(0).holding(np.full((1, 96, 96), 7, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("labels", "volume", "predicted", "expected"),
+    [
+        (COMPLETE, image(2), [0, 1, 2], 0.9),
+        (COMPLETE, image(2), [0, 1], 0.225),
+        (COMPLETE, image(2), [0], 0),
+        (COMPLETE, image(0), [0, 1, 2], 0),
+        (OPTIONAL, image(2), [0, 1], 0.9),
+        (NEGATIVES, image(2), [0], 0.9),
+        (NEGATIVES, image(0), [0], 0),
+        (NEGATIVES, image(8), [0], 0),
+        (NEGATIVES, BLANK, [0], 0),
+        (None, image(2), [0, 1], 0.9),
+        (None, image(2), [0], 0),
+        (None, BLANK, [0, 1], 0),
+    ],
+)
+def test_failures_are_least_sure_and_true_negatives_are_not(labels, volume, predicted, expected):
+    assert confidence(labels, volume, predicted) == pytest.approx(expected)
+
+
+def test_a_blank_image_is_first_to_review(toy_run, toy_data, tmp_path):
+    blank = toy.save(tmp_path / "in/void.nii.gz", np.zeros((28, 24, 16), np.float32))
+    segwright.predict(toy_run, [toy_data / "images/case0.nii.gz", blank], tmp_path / "out", confidence=True, quiet=True)
+    _, first, second = (line.split(",") for line in (tmp_path / "out/confidence.csv").read_text().splitlines())
+    assert first == ["void", "0.0000"]
+    assert float(second[1]) > 0.7
