@@ -89,10 +89,10 @@ class Review:
         """Returns what must make way, or refuses."""
         self._require_no_file_of_the_users()
         self._review_other_models()
+        self._review_image_list()
         self._review_inputs()
         self._review_label_values()
         self._review_channels()
-        self._review_image_list()
         if not self._overwrite:
             self._require_reproduced()
         self._warn_of_other_models()
