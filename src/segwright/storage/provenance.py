@@ -33,6 +33,8 @@ class Origin(BaseModel, frozen=True, defer_build=True):
     options: str = UNKNOWN
     inputs: dict[str, str] = Field(default_factory=dict)
     """By case: one for a mask, and many for a table."""
+    trained_on: tuple[str, ...] = ()
+    """The cases whose images trained the model."""
     job: str = UNKNOWN
     """Set for the result of a job in blocks."""
     saved_by_user: bool = False

@@ -24,6 +24,7 @@ from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.predicting.listing import Listing
 from segwright.tasks.predicting.overwriting import Outputs
 from segwright.tasks.scoring.model_labels import label_record
+from segwright.tasks.scoring.training_images import training_image_test
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.formats import files_of, read
 from segwright.volumes.formats.guards import blaming
@@ -70,11 +71,13 @@ def outputs_of(
         new = model.mask(image, result.classes).in_order("zyx").array
         return np.array_equal(new.squeeze(), read(mask).in_order("zyx").array.squeeze())
 
+    has_trained = training_image_test(model)
     return Outputs(
         folder=out,
         model=model_digest(model),
         options=options_digest(options),
         input_digest=cache(lambda case: _case_digest(listing.cases[case])),
+        has_trained=lambda case: has_trained(listing.cases[case]),
         files={case: places[case].files if case in places else () for case in cases},
         tables=tables,
         labels=None if isinstance(model, BoxModel | ClassModel) else label_record(model),

@@ -39,9 +39,10 @@ def add_rows(
     """Puts the rows in place of any that the origin's cases had."""
     with locked(path.parent):
         require_replaceable(path)
-        earlier = table_origin(path).inputs if rows_in(path) else {}
+        earlier = table_origin(path) if rows_in(path) else Origin()
         kept = _without(rows_in(path)[1:], origin.inputs)
-        merged = origin.model_copy(update={"inputs": earlier | origin.inputs})
+        trained_on = (*(case for case in earlier.trained_on if case not in origin.inputs), *origin.trained_on)
+        merged = origin.model_copy(update={"inputs": earlier.inputs | origin.inputs, "trained_on": trained_on})
         _write(path, [header, *sorted([*kept, *rows], key=order)], merged, encoding)
 
 

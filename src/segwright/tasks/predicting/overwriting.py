@@ -33,6 +33,8 @@ class Outputs:
     model: str
     options: str = UNKNOWN
     input_digest: Callable[[str], str]
+    has_trained: Callable[[str], bool] = lambda _: False
+    """Whether a case's image trained the model."""
     files: Mapping[str, Sequence[Path]]
     """Those of each case, which may be none."""
     tables: Mapping[Path, list[str]]
@@ -45,7 +47,9 @@ class Outputs:
     """Whether a case's result equals its mask, or else its rows, of an unrecorded model."""
 
     def origin(self, *cases: str) -> Origin:
-        return Origin(model=self.model, options=self.options, inputs={case: self.input_digest(case) for case in cases})
+        inputs = {case: self.input_digest(case) for case in cases}
+        trained_on = tuple(filter(self.has_trained, cases))
+        return Origin(model=self.model, options=self.options, inputs=inputs, trained_on=trained_on)
 
     @property
     def descriptions(self) -> dict[Path, str]:
