@@ -16,9 +16,7 @@ from torch.nn.functional import interpolate
 
 from segwright.volumes.box import Array, Shape
 
-CLEAR_FIT = 4.0
-"""A fit that chance does not give."""
-
+_BEYOND_DOUBT = 7  # a fit that no label reaches on another case's image, however alike the anatomy
 _THUMBNAIL_VOXELS = {2: 128**2, 3: 48**3}
 _SAMPLES_A_CELL = 3  # along each axis, so that a large image costs little
 _LEAST_POINTS = 10
@@ -76,7 +74,7 @@ class Alignment:
     rim_share: float
     """The share of the image's rim, in plane, that the label marks. An inverted label marks most of it."""
     sketch: Sketch | None
-    """None if the fit is clear."""
+    """None if the fit is beyond doubt."""
 
 
 def alignment(image: Array, indices: Array, ignored: int | None = None) -> Alignment | None:
@@ -111,7 +109,7 @@ def alignment(image: Array, indices: Array, ignored: int | None = None) -> Align
         shift_precision=float(cell.max()),
         shifted_fit=(float(by_shift.max()) - sketch.chance_mean) / deviation,
         rim_share=_rim_share(indices),
-        sketch=sketch if fit < CLEAR_FIT else None,
+        sketch=sketch if fit < _BEYOND_DOUBT else None,
     )
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from segwright.errors import some
-from segwright.planning.alignment import CLEAR_FIT, Alignment
+from segwright.planning.alignment import Alignment
 
 # The mean fit that true labels of many cases stay below in a wrong place. A search tries far more places than there
 # are flips, and a body has many smooth surfaces that a small organ's outline can follow.
@@ -26,8 +26,9 @@ _STANDARD_ERRORS = 2.5
 _LEAST_SHIFT = 2
 _LEAST_CASES = 4
 _LABELS_TRIED = 16
-_IMAGES_TRIED = 300
+_IMAGES_TRIED = 100
 _CHANCE_FIT = 2.5
+_CLEAR_FIT = 4
 _NO_AGREEMENT = 0.05  # of a perfect fit. The weakest true outlines of the public sets, of brainstems, have 0.07
 _OUTLIER_DEVIATIONS = 4
 _LEAST_VARIATION = 0.12
@@ -159,14 +160,15 @@ def _shift_in_words(shift: Sequence[int]) -> str:
 
 
 def _best_other_images(cases: Alignments) -> dict[Path, tuple[float, Path]]:
-    """Returns, for some labels with no clear fit, the best fit on another such case's image, and that case."""
+    """Returns, for some labels whose fit is in doubt, the best fit on another such case's image, and that case."""
     sketches = {label: case.sketch for label, case in cases.items() if case.sketch}
+    worst = sorted(sketches, key=lambda label: cases[label].fit)[:_IMAGES_TRIED]
     best = {}
     for label, sketch in islice(sketches.items(), _LABELS_TRIED):
         fits = [
-            (sketch.fit(sketch.outline, theirs.edges), other)
-            for other, theirs in islice(sketches.items(), _IMAGES_TRIED)
-            if other != label and theirs.edges.shape == sketch.edges.shape
+            (sketch.fit(sketch.outline, sketches[other].edges), other)
+            for other in worst
+            if other != label and sketches[other].edges.shape == sketch.edges.shape
         ]
         if fits:
             best[label] = max(fits)
@@ -174,12 +176,12 @@ def _best_other_images(cases: Alignments) -> dict[Path, tuple[float, Path]]:
 
 
 def _are_shuffled(cases: Alignments, elsewhere: Mapping[Path, tuple[float, Path]]) -> bool:
-    """Whether most labels have no clear fit, and those that were tried fit other cases' images clearly better."""
-    unclear = [case for case in cases.values() if case.sketch]
-    if not elsewhere or 2 * len(unclear) <= len(cases):
+    """Whether most labels' fits are in doubt, and those that were tried fit other cases' images clearly better."""
+    doubted = [case for case in cases.values() if case.sketch]
+    if not elsewhere or 2 * len(doubted) <= len(cases):
         return False
     other_fits = [fit for fit, _ in elsewhere.values()]
-    return _is_better(other_fits, [cases[label].fit for label in elsewhere], _searched_fit(unclear[0]))
+    return _is_better(other_fits, [cases[label].fit for label in elsewhere], _searched_fit(doubted[0]))
 
 
 def _have_no_fit(cases: Alignments) -> bool:
@@ -195,7 +197,7 @@ def _outliers(cases: Alignments) -> list[Path]:
     fits = np.array([case.fit for case in cases.values()])
     perfect_fits = np.array([case.perfect_fit for case in cases.values()])
     usual = float(np.median(fits))
-    if usual < CLEAR_FIT + _CLEARLY_USUAL / math.sqrt(len(cases)):
+    if usual < _CLEAR_FIT + _CLEARLY_USUAL / math.sqrt(len(cases)):
         return []
     expected = np.minimum(usual, np.median(fits / perfect_fits) * perfect_fits)
     # True fits differ from case to case by a factor, and chance adds a little to each.

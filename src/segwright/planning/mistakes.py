@@ -23,6 +23,7 @@ _OFTEN_MISSING = 0.3
 _RARE = 0.2
 _ODD_SPACING = 1.9
 _ODD_EXTENT = 1.6
+_ODD_THICKNESS = 2.9
 _ABSURD_SPACING = 8
 _AIR_HU = -1024
 _LOWEST_PADDING = -3100  # scanners fill the corners, beyond their field of view, with values below air
@@ -174,6 +175,8 @@ def _odd_spacings(cases: Sequence[CaseFacts]) -> None:
     size_errors = sizes - np.median(sizes, axis=0)
     extent_errors = extents - np.median(extents, axis=0)
     is_odd = _outliers(sizes, np.log(_ODD_SPACING)) & _outliers(extents, np.log(_ODD_EXTENT))
+    # Twice the slice thickness is common, even with the same number of slices. A wrong pixel size spoils two axes.
+    is_odd &= (is_odd.sum(1, keepdims=True) > 1) | (np.abs(size_errors) > np.log(_ODD_THICKNESS))
     is_absurd = np.minimum(np.abs(size_errors), np.abs(extent_errors)) > np.log(_ABSURD_SPACING)
     odd = ((is_odd | is_absurd) & (size_errors * extent_errors > 0)).any(1)
     if named := [f"{case.case.images[0]} ({by(case.spacing)} mm)" for case in compress(cases, odd)]:
