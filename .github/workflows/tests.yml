@@ -29,3 +29,17 @@ jobs:
       - run: make test PYTHON=python
       - if: runner.os == 'Linux'
         run: make lint test-slow PYTHON=python
+
+  install:
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [check-samples, test-lowest]
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make ${{ matrix.target }} PYTHON=python
