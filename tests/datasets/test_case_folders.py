@@ -110,3 +110,11 @@ def test_a_folder_of_organ_masks_is_no_case(tmp_path):
     write(tmp_path, [], ["liver.png", "tumour_mask.png"], shape=(24, 24))
     toy.save(tmp_path / "P001/spleen.png", np.zeros((24, 24)))
     assert case_folders_in(tmp_path) == []
+
+
+def test_a_model_of_one_channel_does_not_choose_among_a_case_s_files(tmp_path):
+    write(tmp_path, ["flair.png", "t1.png"], ["seg.png"], ("P001",), (24, 24))
+    for given in (tmp_path, tmp_path / "P001"):
+        faults = Faults()
+        assert group_inputs([given], 1, faults) == {}
+        assert "nothing says which files" in faults[0]

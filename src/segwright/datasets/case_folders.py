@@ -148,10 +148,14 @@ def images_to_predict(path: Path, channel_names: Sequence[str]) -> tuple[Path, .
     if folder.images and (numbered := folder.channels([f"{n:04d}" for n in range(len(folder.images))])):
         return numbered
     if _lacks_channels(folder, channel_names) or (folder.images and folder.masks):
+        held = some(file.name for file in folder.images)
+        if len(channel_names) == 1 or all(name.isdecimal() for name in channel_names):
+            wanted = f"the model takes {len(channel_names)} channel(s), and nothing says which files those are. Give"
+        else:
+            wanted = f"the model's channels are {some(channel_names, 12)}. Name a file after each, or give"
         raise InputError(
-            f"{path}: holds the image(s) {some(file.name for file in folder.images)}, but the model's channels are "
-            f"{some(channel_names, 12)}. Name one file after each channel, or give a table of cases with the "
-            "column image, or image_0, image_1, ... in the order of training."
+            f"{path}: holds {held}, but {wanted} a table of cases with the column image, or image_0, image_1, ... in "
+            "the order of training."
         )
     return None
 
@@ -162,7 +166,8 @@ def is_case_folder(path: Path, channel_names: Sequence[str]) -> bool:
     if len(channel_names) > 1 and (folder.channels(channel_names) or _lacks_channels(folder, channel_names)):
         return not all(name.isdecimal() for name in channel_names)
     masks = [without_case_name(stem(mask), path.name) for mask in folder.masks if mask.is_file()]
-    return len(folder.images) == 1 and len(masks) == 1 and says_only_mask(masks[0])
+    are_channels = len(folder.images) == 1 or all(map(is_named_like_image, folder.images.values()))
+    return bool(folder.images) and are_channels and len(masks) == 1 and says_only_mask(masks[0])
 
 
 def _with_files(paths: Sequence[Path]) -> list[CaseFolder]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from segwright.datasets.description import Description, name_key
+from segwright.datasets.masks import read_mask
 from segwright.datasets.named_masks import class_names_of
 from segwright.errors import InputError, some
 from segwright.volumes.formats import read
@@ -81,6 +82,6 @@ def _are_single_pieces(folder: Path) -> bool:
     """Return whether most of the first masks in it are one piece each, but for specks."""
     whole = []
     for file in image_files(innermost(folder))[:_FILES_OPENED]:
-        pieces = sizes(components(read(file).array[:3].any(0)))[1:]
+        pieces = sizes(components(read_mask(file, threshold=0).array[0]))[1:]
         whole.append(pieces.max(initial=0) >= _IN_ONE_PIECE * pieces.sum())
     return 4 * sum(whole) >= 3 * len(whole)

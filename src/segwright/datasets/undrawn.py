@@ -127,8 +127,8 @@ def _fullest_slices(mask: Array, blank: int) -> Array:
     if mask.ndim == 2:
         return mask[None]
     drawn = mask != blank
-    changes = [np.count_nonzero(np.diff(drawn, axis=axis)) if n > 1 else math.inf for axis, n in enumerate(mask.shape)]
-    axis = int(np.argmax(changes))
+    changes = [np.count_nonzero(np.diff(drawn, axis=axis)) for axis in range(3)]
+    axis = mask.shape.index(1) if 1 in mask.shape else int(np.argmax(changes))
     fullest = np.argsort(-np.moveaxis(drawn, axis, 0).sum((1, 2)))[:_SLICES_MEASURED]
     return np.moveaxis(mask, axis, 0)[fullest]
 
