@@ -61,9 +61,9 @@ HEADERS = {
     "a.nii": (lambda path: nifti(path, (30000,) * 3), "30000 x 30000 x 30000 voxels in 1 channel(s), and the limit"),
     "b.nii.gz": (lambda path: nifti(path, (600,) * 3), "cannot hold them"),
     "c.nii": (lambda path: nifti(path, (2, 2, 2, 30000)), "30,000 channels, and the limit is 4096"),
-    "d.png": (lambda path: png(path, 200000), "the limit"),
-    "e.h5": (hdf5, "the limit"),
-    "f.zarr": (lambda path: zarr.create_array(path, shape=(50000,) * 3, dtype="u1"), "the limit"),
+    "d.png": (lambda path: png(path, 200000), "cannot hold them"),
+    "e.h5": (hdf5, "cannot hold them"),
+    "f.zarr": (lambda path: zarr.create_array(path, shape=(50000,) * 3, dtype="u1"), "cannot hold them"),
     "g.nrrd": (
         lambda p: p.write_text(
             "NRRD0004\ntype: float\ndimension: 3\nsizes: 9000 9000 9000\nendian: little\nencoding: raw\n\n0"
@@ -76,7 +76,7 @@ HEADERS = {
         ),
         "the limit",
     ),
-    "i.tif": (tiff, "the limit"),
+    "i.tif": (tiff, "cannot hold them"),
 }
 CONFIGS = {
     "patch: " + "[" * 5000: "16 levels of nesting",
