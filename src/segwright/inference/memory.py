@@ -24,6 +24,7 @@ from segwright.networks.blocks import EXPANSION
 from segwright.networks.cost import cost_of
 from segwright.networks.structure import Structure
 from segwright.volumes.formats import read
+from segwright.volumes.formats.header import header_of
 from segwright.volumes.formats.picture import PictureHeader
 from segwright.volumes.volume import Volume
 
@@ -203,13 +204,15 @@ def weight_bytes(model: Model) -> int:
 def _copies_in_decoding(file: Volume) -> float:
     if isinstance(file.header, PictureHeader):
         return 4  # Pillow's own, upright and as bytes
+    if header_of(file).encoding not in ("plain", "palette", "white-is-zero"):
+        return 1 + 16 / file.voxels.dtype.itemsize  # it is decoded as floats
     is_direct = hasattr(file.header, "get_data_dtype") and file.header.get_data_dtype() == file.voxels.dtype
     marks = 2 / file.voxels.dtype.itemsize * (file.voxels.dtype.kind == "f")  # of which values are finite
     return max(1 + marks, 1 if is_direct else 2.25)
 
 
 def _has_palette(volume: Volume) -> bool:
-    return isinstance(volume.header, PictureHeader) and volume.header.palette is not None
+    return header_of(volume).palette is not None
 
 
 def _structure(model: Model) -> Structure:
