@@ -67,7 +67,11 @@ def _of_voxels(scores: Scores) -> Iterator[Caveat]:
 
 
 def _of_split(scores: Scores) -> Iterator[Caveat]:
-    if scores.get("held_out") is False:
+    trained = len(scores.get("training_cases", ()))
+    if 0 < trained < len(scores["cases"]):
+        text = f"{trained} of these {len(scores['cases'])} cases trained the model, which flatters the scores."
+        yield Caveat(f"{trained} training case(s), not held out", text, is_warning=True)
+    elif scores.get("held_out") is False:
         text = (
             "These scores come from training cases. "
             "The model has seen them, so the scores say little of how it will do on new images."

@@ -30,6 +30,7 @@ from segwright.reports.finding_tables import TITLES
 from segwright.reports.palette import Legend
 from segwright.tasks.predicting.finding_files import covered_by, findings_in
 from segwright.tasks.scoring.missing import missing_facts
+from segwright.tasks.scoring.origin import trained_on, training_facts
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import image_files, is_collection, stem
@@ -132,6 +133,7 @@ def score_table(
         return {"measure": TITLES[whole["headline"]], "value": whole["mean"][whole["headline"]] or 0}
 
     facts = missing_facts(left, fold, as_failures) | ({"without_truth": alone} if alone else {})
+    facts |= training_facts(sorted(cases.keys() & trained_on(table)))
     return ScoredFindings(summarise_findings(kind, cases) | facts, table, pairs)
 
 

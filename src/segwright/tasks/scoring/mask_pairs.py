@@ -27,6 +27,7 @@ from segwright.metrics.scores import Scores, absent, score_case, score_instances
 from segwright.reports.palette import Legend
 from segwright.tasks.scoring.label_rules import described_by, label_rules
 from segwright.tasks.scoring.missing import masks_as_failures, missing_facts
+from segwright.tasks.scoring.origin import trained_on, training_facts
 from segwright.volumes.volume import Volume
 
 _THRESHOLD = "--threshold VALUE"
@@ -74,6 +75,7 @@ def score_masks(
     )
     scored = _scored_for_task(pairs, reader, rules, tolerance)
     facts = missing_facts(unpaired.missing, fold, partial(masks_as_failures, scored.scores))
+    facts |= training_facts([name for name, (predicted, _) in pairs.items() if trained_on(predicted)])
     if unpaired.without_truth:
         facts["without_truth"] = list(unpaired.without_truth)
     if used := rules.model_dump(mode="json", exclude_defaults=True, exclude={"labels"}):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from segwright.datasets.label_record import LabelRecord
 from segwright.metrics.scores import Scores
+from segwright.storage.provenance import last_origin
 from segwright.tasks.runs.run_folder import RunFolder
 from segwright.tasks.scoring.model_labels import record_of
 from segwright.volumes.formats.names import container, is_collection
@@ -33,3 +34,14 @@ class PredictionOrigin:
         facts = {key: scores[key] for key in _OF_THE_SPLIT if key in scores}
         facts["held_out"] = record.is_held_out
         return PredictionOrigin(labels, record.validation, facts)
+
+
+def trained_on(path: Path) -> tuple[str, ...]:
+    """Return the cases of a predicted mask or table whose images trained its model."""
+    origin = last_origin(path)
+    return origin.trained_on if origin else ()
+
+
+def training_facts(cases: list[str]) -> Scores:
+    """Return the scores' keys for those of their cases that trained the model."""
+    return {"held_out": False, "training_cases": cases} if cases else {}
