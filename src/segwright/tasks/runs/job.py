@@ -95,9 +95,9 @@ class Job:
         words = self._arguments("NEW_RUN", lambda path, instead: instead if private else shown(path), private)
         return shlex.join(["segwright", *words])
 
-    def arguments(self, run: str, *, private: bool = False) -> list[str]:
+    def arguments(self, run: str) -> list[str]:
         """Return the arguments with which another process does this job."""
-        return self._arguments(run, lambda path, instead: instead if private else str(path.resolve()), private)
+        return self._arguments(run, lambda path, _: str(path.resolve()), private=False)
 
     def _arguments(self, run: str, spelt: Callable[[Path, str], str], private: bool) -> list[str]:
         words = ["train", *(spelt(path, "DATA") for path in self.data), "-o", run]
