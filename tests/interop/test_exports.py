@@ -24,7 +24,6 @@ from segwright.planning.frame import Grids
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.preprocessing import normalised
-from segwright.tasks.exporting import _is_export
 from segwright.volumes.orientation import canonical
 
 SMALL = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "tensorboard.enabled": False, "report.private": True}
@@ -59,7 +58,8 @@ def test_onnx_predicts_alike_and_describes_itself(command, toy_run, toy_data, gr
     assert (metadata["labels"], metadata["outputs"]) == ({"3": [3], "7": [7]}, ["background", "3", "7"])
     assert metadata["preprocessing"]["spacing"] == [2, 1, 1]
     assert b"unet.py" not in graph.read_bytes()
-    assert _is_export(graph)
+    image = toy_data / "images/case0.nii.gz"
+    assert command("predict", toy_run, image, "-o", tmp_path / "masks").status == 0  # it is the same model
 
 
 def test_what_onnx_lacks_is_refused(command, toy_run, toy_data, graph, tmp_path):
@@ -103,11 +103,11 @@ def test_a_packages_masked_normalisation_is_the_predictors(is_nnunets):
 def test_a_portable_model_stands_alone_and_trains_on(command, toy_run, toy_data, tmp_path):
     run, file = shutil.copytree(toy_run, tmp_path / "run"), tmp_path / "model.safetensors"
     assert [command("export", run, "-o", file).status for _ in range(2)] == [0, 0]
-    assert "is not an export" in command("export", run, "-o", run / "checkpoints/final.safetensors").err
+    assert "belongs to that run" in command("export", run, "-o", run / "checkpoints/final.safetensors").err
     assert "names no form" in command("export", run, "-o", tmp_path / "model.pt").err
     with zipfile.ZipFile(tmp_path / "bundle.zip", "w") as bundle:
         bundle.write(file)
-    assert "is not an export" in command("export", run, "-o", tmp_path / "bundle.zip").err
+    assert "would be lost" in command("export", run, "-o", tmp_path / "bundle.zip").err
     assert "SPDX" in command("export", run, "-o", tmp_path / "new.zip", "--license", "nonsense").err
     shutil.rmtree(run)
     assert agreement(toy_run, file, toy_data / "images/case0.nii.gz") == 1
