@@ -18,7 +18,7 @@ from torch import nn
 
 import segwright
 from segwright import InputError
-from segwright.interop.exports.bioimageio import _Normalise
+from segwright.interop.exports.normalising import Normalise
 from segwright.interop.exports.onnx_running import onnx_model
 from segwright.planning.frame import Grids
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
@@ -96,7 +96,7 @@ def test_a_packages_masked_normalisation_is_the_predictors(is_nnunets):
         expected, _ = preprocess_as_nnunet(image, Grids(canonical(image, 2), (1, 1), (1, 1)), [how] * 2, "", crop=False)
     else:
         expected = torch.stack([normalised(channel, how, 0)[0] for channel in array])
-    found = _Normalise([how] * 2, blank_is_zero=is_nnunets)(torch.from_numpy(array)[None])[0]
+    found = Normalise([how] * 2, "nnunet" if is_nnunets else "segwright")(torch.from_numpy(array)[None])[0]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from segwright.planning.appearance import Appearance, appearance_of
 from segwright.planning.borders import content_box
-from segwright.planning.levels import blank_of, corner_values, usual_range
+from segwright.planning.levels import blank_of, usual_range
+from segwright.planning.padding import corner_values
 from segwright.planning.specks import speck_share
 from segwright.planning.tiles import array_reader, median_filtered, sample_tiles
 from segwright.volumes.box import Array, Box, Shape
@@ -19,7 +20,7 @@ _TIMES_CHANCE = 5
 
 @dataclass(frozen=True)
 class Content:
-    shape: Shape
+    box: Box
     lost_labels: float
     """The share of the labelled voxels that lie in the borders."""
     labelled: float
@@ -29,6 +30,10 @@ class Content:
     has_labelled_specks: tuple[bool, ...]
     """For each channel, whether the labels mark lone voxels that would pass for hot or dead pixels."""
     appearance: Appearance
+
+    @property
+    def shape(self) -> Shape:
+        return self.box.shape
 
 
 def measure_content(image: Array, foreground: Array) -> Content:
@@ -53,7 +58,7 @@ def measure_content(image: Array, foreground: Array) -> Content:
             in_labels > _SPECKS_IN_LABELS and in_labels > _TIMES_CHANCE * speck_share(channel, anywhere, usual)
         )
     return Content(
-        shape=box.shape,
+        box=box,
         lost_labels=1 - inside,
         labelled=inside * len(foreground) / np.prod(box.shape),
         blank_shares=tuple(blank_shares),

@@ -2,25 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import product
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from segwright.config import Config
 from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation, is_measured
+from segwright.planning.padding import corner_values
 from segwright.planning.specks import Range, remove_specks
 from segwright.planning.tiles import BoxReader, median_filtered, sample_tiles
 from segwright.volumes.box import Array, Box
 
-_TILE = {2: (32, 32), 3: (16, 16, 16)}
+TILE = {2: (32, 32), 3: (16, 16, 16)}
 _READ_VALUES = 2**20
 _MEASURED_VOXELS = 2**16
 _OUTLIER_SHARE = 0.001  # at each end, which do not widen the range
+_MOST_APART, _GAP = 0.02, 4  # the share of the values that may lie apart, by so many spans of the others
 _NOISES_A_SPAN = 12  # the least span, so that an image of noise has no outliers
-_EMPTY, _FULL = 0.05, 0.15  # a tile's contrast, as a share of the span, at which it counts not at all, and wholly
-_CHUNK = 2**20
+EMPTY, FULL = 0.05, 0.15  # a tile's contrast, as a share of the span, at which it counts not at all, and wholly
+_CHUNK = 2**18
 
 
 class Levels(Config):
@@ -31,7 +30,7 @@ class Levels(Config):
     usual: Range | None = None
     """None where the normalisation is fixed."""
     blank: float | None = None
-    """The value of its padding, or of the flat ground of a masked channel."""
+    """The value of the flat ground of a masked channel."""
     fill: float = 0.0
     """What the blank becomes."""
 
@@ -40,60 +39,27 @@ def measure_levels(read: BoxReader, box: Box, hows: Sequence[Normalisation]) -> 
     """The levels of each channel within the box, from a sample."""
     if not any(is_measured(how) or how.masked for how in hows):
         return tuple(Levels(shift=how.mean or 0.0, scale=how.std or 1.0) for how in hows)
-    tile = _TILE[len(box.shape)]
+    tile = TILE[len(box.shape)]
     tiles = sample_tiles(read, box, tile, max(_READ_VALUES // int(np.prod(tile)) // min(len(hows), 4), 1))
     corners = corner_values(read, box)
-    padding = padding_of(tiles, corners)
-    return tuple(
-        _channel_levels(tiles[index], corners[index], None if padding is None else padding[index], how)
-        for index, how in enumerate(hows)
-    )
+    return tuple(map(_channel_levels, tiles, corners, hows))
 
 
-def normalised_by(channel: Array, how: Normalisation, levels: Levels) -> Tensor:
-    """A copy of one channel, or of any box of it, as the network takes it."""
-    values = torch.from_numpy(np.array(channel, np.float32, order="C"))
+def apply_levels(values: Array, how: Normalisation, levels: Levels) -> None:
+    """Normalises one contiguous single-precision channel, or any box of it, in place."""
     if how.limits != (None, None):
-        values.clamp_(*how.limits)
+        values.clip(*how.limits, out=values)
     if how.despeckle and levels.usual:
-        remove_specks(values.numpy(), levels.usual, levels.blank)
-    for part in values.view(-1).split(_CHUNK):
+        remove_specks(values, levels.usual, levels.blank)
+    for first in range(0, values.size, _CHUNK):
+        part = values.reshape(-1)[first : first + _CHUNK]
         is_blank = None if levels.blank is None else part == levels.blank
         if levels.usual:
-            _compress_outliers(part.numpy(), levels.usual)
+            _compress_outliers(part, levels.usual)
         if is_blank is not None:
-            part.masked_fill_(is_blank, levels.fill)
-        part.sub_(levels.shift).div_(levels.scale)
-    return values
-
-
-def corner_values(read: BoxReader, box: Box) -> Array:
-    """Shape (channels, corners)."""
-    ends = [(start, stop - 1) for start, stop in zip(box.start, box.stop, strict=True)]
-    return np.stack([read(Box.of((1,) * len(ends), corner)).ravel() for corner in product(*ends)], axis=1)
-
-
-def padding_of(tiles: Array, corners: Array) -> list[tuple[float, float]] | None:
-    """For each channel, the value round a field of view that is no rectangle, and an ordinary value to replace it.
-
-    Padding fills most corners, and lies apart from all other values. Zero is an ordinary ground, except in a bright
-    colour image.
-    """
-    colour, count = Counter(map(tuple, corners.T.tolist())).most_common(1)[0]
-    if count < 0.75 * corners.shape[1]:
-        return None
-    voxels = tiles.reshape(len(tiles), -1)[:, ::31].astype(np.float32)
-    others = voxels[:, (voxels != np.array(colour, np.float32)[:, None]).any(axis=0)]
-    if not 30 < others.shape[1] < voxels.shape[1]:
-        return None
-    low, median, high = np.percentile(others.mean(axis=0), [2, 50, 98])
-    value = np.mean(colour)
-    is_bright_colour = len(tiles) == 3 and median > 0.5 * np.percentile(others, 98, axis=1).max()
-    if value > high + (high - low) or (is_bright_colour and value < min(low / 4, low - (high - low) / 8)):
-        return list(zip(colour, np.median(others, axis=1).tolist(), strict=True))
-    if value < min(low - (high - low) / 4, 0):
-        return list(zip(colour, np.percentile(others, 2, axis=1).tolist(), strict=True))
-    return None
+            part[is_blank] = levels.fill
+        part -= levels.shift
+        part /= levels.scale
 
 
 def blank_of(values: Array, corners: Array) -> float:
@@ -104,14 +70,12 @@ def blank_of(values: Array, corners: Array) -> float:
     return float(Counter(corners.tolist()).most_common(1)[0][0])
 
 
-def _channel_levels(tiles: Array, corners: Array, padding: tuple[float, float] | None, how: Normalisation) -> Levels:
+def _channel_levels(tiles: Array, corners: Array, how: Normalisation) -> Levels:
     if not (is_measured(how) or how.masked):
         return Levels(shift=how.mean or 0.0, scale=how.std or 1.0)
     step = tiles.size // _MEASURED_VOXELS | 1
     raw, smooth = (how.clipped(part.reshape(len(tiles), -1)[:, ::step]) for part in median_filtered(tiles))
-    blank, fill = padding or (None, 0.0)
-    if how.masked:
-        blank = blank_of(smooth, how.clipped(corners))
+    blank = blank_of(smooth, how.clipped(corners)) if how.masked else None
     counted = np.ones(smooth.shape, bool) if blank is None else (smooth != blank) & (raw != blank)
     if not counted.any():  # the ground, and at most a few dots on it
         counted = np.ones(smooth.shape, bool)
@@ -120,27 +84,45 @@ def _channel_levels(tiles: Array, corners: Array, padding: tuple[float, float] |
     counted &= (usual.floor <= values) & (values <= usual.ceiling)
     shift, scale = _shift_and_scale(values, counted * _tile_weights(smooth, counted, usual)[:, None], usual, how)
     scale = scale or usual.span / FARTHEST_BLANK
-    if how.masked and blank is not None:  # round an even object, the blank would lie hundreds of its spreads away
-        fill = float(np.clip(blank, shift - FARTHEST_BLANK * scale, shift + FARTHEST_BLANK * scale))
+    if blank is None:
+        return Levels(shift=shift, scale=scale, usual=usual)
+    # Round an even object, the blank would lie hundreds of its spreads away.
+    fill = float(np.clip(blank, shift - FARTHEST_BLANK * scale, shift + FARTHEST_BLANK * scale))
     return Levels(shift=shift, scale=scale, usual=usual, blank=blank, fill=fill)
 
 
 def usual_range(raw: Array, smooth: Array, blank: float | None, outliers: float = _OUTLIER_SHARE) -> Range:
     """From voxels and their median-filtered values, without that share at either end."""
     ordered = np.sort(smooth)
-    tail = int(outliers * len(ordered))
-    low, median, high = ordered[[tail, len(ordered) // 2, -1 - tail]].tolist()
     noise = 1.5 * float(np.quantile(np.abs(raw[::7] - smooth[::7]), 0.7))
+    tail = int(outliers * len(ordered))
+    first = max(tail, _count_apart(-ordered[::-1], noise))
+    last = len(ordered) - 1 - max(tail, _count_apart(ordered, noise))
+    low, median, high = ordered[[first, len(ordered) // 2, last]].tolist()
     span = max(high - low, _NOISES_A_SPAN * noise)
     if span == 0:  # an image without noise, whose objects are even, or very few
         span = float(np.ptp(ordered)) or abs(median - (median if blank is None else blank)) or float(np.ptp(raw))
     return Range(low=low, median=median, high=high, span=span or 1.0)
 
 
+def _count_apart(ordered: Array, noise: float) -> int:
+    """The number of highest values that lie past a wide gap, as a saturated spot's do.
+
+    It is 0 unless the values below the gap show more than noise: otherwise the bright ones are the objects.
+    """
+    few = int(_MOST_APART * len(ordered))
+    if few == 0:
+        return 0
+    highest = ordered[-1 - few :]
+    spans = highest[:-1] - ordered[few]
+    gaps = np.flatnonzero((np.diff(highest) > _GAP * spans) & (highest[0] - ordered[few] > _NOISES_A_SPAN * noise))
+    return few - int(gaps[0]) if len(gaps) else 0
+
+
 def _tile_weights(smooth: Array, counted: Array, usual: Range) -> Array:
     """From 0 for an empty tile to 1, so that the amount of glass or of dark ground changes no statistic."""
-    contrast = smooth.max(axis=1, where=counted, initial=-np.inf) - smooth.min(axis=1, where=counted, initial=np.inf)
-    weights = np.clip((contrast / usual.span - _EMPTY) / (_FULL - _EMPTY), 0, 1)
+    contrast = np.where(counted, smooth, -np.inf).max(axis=1) - np.where(counted, smooth, np.inf).min(axis=1)
+    weights = np.clip((contrast / usual.span - EMPTY) / (FULL - EMPTY), 0, 1)
     return weights if weights.any() else np.ones_like(weights)
 
 

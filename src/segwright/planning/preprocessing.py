@@ -9,7 +9,6 @@ from torch import Tensor
 
 from segwright.planning.frame import Frame, Grids, require_dims
 from segwright.planning.image_files import ImageFiles
-from segwright.planning.levels import normalised_by
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
 from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation, normalise
 from segwright.planning.plan import DataProfile, Plan
@@ -64,9 +63,9 @@ def preprocess_chunk(chunk: Volume, paths: tuple[Path, ...], plan: Plan, data: D
         fixed = plan.model_copy(update={"normalisation": sampled(files, plan.normalisation)})
         return preprocess(chunk, fixed, data, paths[0])
     grids = grids_of(chunk, plan, data, paths[0])
-    levels = _measured_once(files, plan.normalisation, crop=plan.crop).levels
     whole = Box.of(grids.orientation.shape)
-    measured = Measured(content=(whole.start, whole.stop), levels=levels)
+    measured = _measured_once(files, plan.normalisation, crop=plan.crop)
+    measured = measured.model_copy(update={"content": (whole.start, whole.stop)})
     return _robustly(grids.orientation.apply(chunk), grids, measured, plan, paths[0])
 
 
@@ -75,8 +74,9 @@ def _robustly(image: Volume, grids: Grids, measured: Measured, plan: Plan, name:
     crop = measured.crop
     resize = Resize(crop.shape, plan.patch if plan.task == "classify" else grids.resized(crop.shape, name))
     result = torch.empty(image.channels, *resize.new)
-    for target, channel, how, levels in zip(result, image.read(crop), plan.normalisation, measured.levels, strict=True):
-        target.copy_(resize.values(normalised_by(channel, how, levels)[None])[0])
+    values = image.read(crop)
+    for index, how in enumerate(plan.normalisation):
+        result[index] = resize.values(measured.normalised_channel(values, index, how)[None])[0]
     scaling = [(levels.shift, levels.scale) for levels in measured.levels]
     return result, Frame(grids.orientation, crop, resize, scaling=scaling)
 

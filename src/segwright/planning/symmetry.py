@@ -21,7 +21,8 @@ def directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
     for row, case in zip(centres, fingerprint.cases, strict=True):
         for index, structure in enumerate(structures):
             if parts := [case.values[value] for value in structure.values if value in case.values]:
-                row[index] = np.average([p.centre for p in parts], axis=0, weights=[p.voxels for p in parts])
+                centre = np.average([p.centre for p in parts], axis=0, weights=[p.voxels for p in parts])
+                row[index] = (centre * case.shape - case.content.box.start) / case.content.shape  # borders aside
 
     directed = {}
     for axis in range(fingerprint.data.dims):

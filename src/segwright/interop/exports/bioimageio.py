@@ -20,42 +20,13 @@ from segwright.errors import InputError, by
 from segwright.inference.model import Model
 from segwright.inference.recipe import OwnRecipe
 from segwright.interop.exports.graph import Interface, Scores
+from segwright.interop.exports.normalising import Normalise
 from segwright.interop.exports.onnx_files import OPSET, onnx_graph, require_exporter
-from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation
+from segwright.planning.normalisation import Normalisation, is_measured
 from segwright.randomness import generator
 
 _REFERENCE = {"text": "Ronneberger, Fischer and Brox. U-Net. MICCAI 2015.", "doi": "10.1007/978-3-319-24574-4_28"}
 log = logging.getLogger(__name__)
-
-
-class _Normalise(nn.Module):
-    """Each channel by its own rule, measured on whatever it is given.
-
-    The blank is the first voxel's value, or for nnU-Net where all channels are 0. nnU-Net would also fill its holes.
-    """
-
-    def __init__(self, hows: Sequence[Normalisation], *, blank_is_zero: bool) -> None:
-        super().__init__()
-        self._hows, self._blank_is_zero = hows, blank_is_zero
-
-    def forward(self, image: Tensor) -> Tensor:
-        channels = []
-        for index, how in enumerate(self._hows):
-            x = image[:, index].flatten(1)
-            x = x.clamp(*how.clip) if how.clip else x
-            blank = image.abs().sum(1).flatten(1) == 0 if self._blank_is_zero else x == x[:, :1]
-            weight = (~blank).float() if how.masked else torch.ones_like(x)
-            weight = weight / weight.sum(1, True).clamp_min(1)
-            if how.unit_range:
-                x = x - x.amin(1, True)
-                x = x / x.amax(1, True).clamp_min(1e-8)
-            else:
-                x = x - ((x * weight).sum(1, True) if how.mean is None else how.mean)
-                x = x / (how.std or (x * x * weight).sum(1, True).sqrt().clamp_min(1e-8))
-            if how.masked:
-                x = torch.where(blank, x.clamp(-FARTHEST_BLANK, FARTHEST_BLANK) * float(not self._blank_is_zero), x)
-            channels.append(x)
-        return torch.stack(channels, 1).reshape_as(image)
 
 
 class _Probabilities(nn.Module):
@@ -75,8 +46,8 @@ def as_package(model: Model, name: str, authors: Sequence[str], licence: str | N
     require_exporter("A bioimage.io package")
     licence = licence and _spdx(licence)
     face, recipe = Interface.of(model, "a bioimage.io package"), model.recipe
-    is_nnunets = not isinstance(recipe, OwnRecipe) or recipe.plan.preprocessing == "nnunet"
-    normalise, steps = _Normalise(recipe.normalisation, blank_is_zero=is_nnunets), _steps(recipe.normalisation, face)
+    normalise = Normalise(recipe.normalisation, face.preprocessing)
+    steps = _steps(recipe.normalisation, face)
     module, image = (
         _Probabilities(model, nn.Identity() if steps else normalise),
         _test_image(recipe.normalisation, face),
@@ -134,10 +105,12 @@ def _spdx(licence: str) -> str:
 def _steps(hows: Sequence[Normalisation], face: Interface) -> list[dict[str, Any]]:
     """The format's own preprocessing. Empty where that cannot say it."""
     first, axes = hows[0], list(face.axes)
-    kinds = {(how.clip, how.masked, how.unit_range, how.mean is None, how.std is None) for how in hows}
+    kinds = {(how.limits, how.masked, how.unit_range, how.mean is None, how.std is None) for how in hows}
     if len(kinds) > 1 or first.masked or (first.mean is None) != (first.std is None):
         return []
-    clip = [{"id": "clip", "kwargs": {"min": first.clip[0], "max": first.clip[1]}}] if first.clip else []
+    if face.preprocessing == "robust" and (is_measured(first) or first.limits.count(None) == 1):
+        return []
+    clip = [{"id": "clip", "kwargs": {"min": first.limits[0], "max": first.limits[1]}}] if first.clip else []
     if first.unit_range or first.mean is None:
         return [
             *clip,
@@ -178,6 +151,11 @@ def _left_to_the_user(model: Model, face: Interface, *, is_normalised_inside: bo
         notes.append(f"Orient it as in training: {own if isinstance(recipe, OwnRecipe) else 'as nnU-Net read it'}.")
     if face.crops:
         notes.append("Crop any blank border first.")
+    if needs_all and face.preprocessing == "robust":
+        notes.append(
+            "The network's normalisation leaves out empty regions and hot pixels. Unlike `segwright predict`, it does "
+            "not tame larger outliers or the padding round a field of view, so its masks can differ slightly."
+        )
     notes.append(f"{face.meaning} The channels are, in order: {', '.join(face.outputs)}.")
     if getattr(recipe, "largest_only", ()) or getattr(recipe, "postprocessing", ()):
         notes.append("The model's postprocessing, which keeps the largest part of some classes, is not applied.")

@@ -49,6 +49,8 @@ class Interface:
     """The label values of each class."""
     meaning: str
     """Of the outputs."""
+    preprocessing: str = "nnunet"
+    """As in a plan."""
     crops: bool = True
     """Whether a blank border is cut off first."""
     stretches: bool = False
@@ -80,6 +82,7 @@ class Interface:
             _outputs(model),
             values,
             _meaning(model),
+            preprocessing=plan.preprocessing,
             crops=plan.crop,
             stretches=plan.task == "classify",
         )

@@ -24,6 +24,7 @@ def as_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
     face, name = Interface.of(model, "ONNX"), "logits" if model.ensemble.logits else "scores"
     preprocessing = {
         "axes": face.axes,
+        "method": face.preprocessing,
         "crop": face.crops,
         "spacing": None if face.stretches else face.spacing,
         "resize_to": face.patch if face.stretches else None,
