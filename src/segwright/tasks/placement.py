@@ -54,7 +54,8 @@ def require_safe_file(path: Path) -> None:
             raise InputError(
                 f"{path}: is named like a part of the data, and would be taken for it. Choose another name."
             )
-        if part := _dataset_part(folder):
+        part = _dataset_part(folder)
+        if part:
             raise InputError(f"{path}: lies in {part}, which belongs to a data set. Write it to another place.")
         if (_is_run(folder) and _OF_A_RUN.fullmatch(name)) or (folder.name == "checkpoints" and _is_run(folder.parent)):
             raise InputError(f"{path}: belongs to that run. Choose another name.")
@@ -73,7 +74,10 @@ def require_safe_folder(
     require_outside_data(out, classes)
     if (writes_images or not classes) and any(map(_is_dataset, _spellings(out))):
         raise InputError(f"-o {out}: is a data set, where results would be taken for the data. {_ANOTHER}")
-    if writes_images and (image := _input_in(out.resolve(), given, images) or _image_of_the_users(out)):
+    if not writes_images:
+        return
+    image = _input_in(out.resolve(), given, images) or _image_of_the_users(out)
+    if image:
         raise InputError(
             f"-o {out}: holds images, such as {image}. "
             f"A mask there could overwrite one, or be taken for an image. {_ANOTHER}"

@@ -140,8 +140,9 @@ def predict_files(
     if not (jobs or whole or (overwrite and listing.cases and out.is_dir())):
         faults.refuse()
     _require_safe_places(out, model, inputs, listing, places)
-    if not overwrite and (conflict := next(filter(None, map(BlockJob.conflict, jobs.values())), None)):
-        raise refusal(conflict)
+    conflicts = list(filter(None, map(BlockJob.conflict, jobs.values())))
+    if conflicts and not overwrite:
+        raise refusal(conflicts[0])
     thrift = plan_memory(model, whole, options, means.memory, out, means.workers or len(models))
     keep_freed_memory(thrift.keep_freed)
     outputs = outputs_of(out, model, options, listing, listing.share(*share), places, jobs, thrift.allowance)

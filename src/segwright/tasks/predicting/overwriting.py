@@ -1,6 +1,7 @@
 """Which earlier results a prediction may replace: its own model's for the same input, and others with --overwrite."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -249,5 +250,7 @@ class Review:
 
 
 def _file_names(listing: str) -> list[str]:
-    """Without their folders, which change when the data is moved."""
-    return [PurePath(line).name for line in listing.splitlines()]
+    """The paths without the folder that they share, which changes when the data is moved."""
+    paths = listing.splitlines()
+    shared = os.path.commonprefix([PurePath(path).parent.parts for path in paths])
+    return [PurePath(*PurePath(path).parts[len(shared) :]).as_posix() for path in paths]

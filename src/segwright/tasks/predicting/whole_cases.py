@@ -144,11 +144,10 @@ class _Work:
         return faults
 
 
-def save_beside_table(model: Model, image: Volume, result: Result, place: Destination, origin: Origin | None) -> None:
+def save_beside_table(model: Model, image: Volume, result: Result, place: Destination, origin: Origin) -> None:
     """Writes the mask, the maps and the overlay that go with a case's rows."""
     assert result.finding
     assert isinstance(model, TableModel)
-    origin = origin or Origin()
     if place.has_mask:
         save_result(model.mask(image, result.classes), place.mask, origin)
     for kind, values in result.maps.items():
