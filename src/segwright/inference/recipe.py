@@ -20,7 +20,7 @@ from segwright.planning.likeness import warn_of_unlike_appearance, warn_of_unlik
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import grids_of, preprocess
-from segwright.planning.robust import without_borders
+from segwright.planning.robust import content_of
 from segwright.planning.tiles import BoxReader, array_reader
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats import read
@@ -124,9 +124,6 @@ class OwnRecipe:
         self._warn_of_unlike(image, array_reader(oriented.array), name)
         return preprocess(image, self.plan, self.data, name)
 
-    def warn_of_spacing(self, image: Volume, name: object) -> None:
-        self.warn_of_unlike_files([Path(str(name))])
-
     def warn_of_unlike_files(self, paths: Sequence[Path]) -> None:
         """As `preprocess` does, for an image that is predicted in blocks."""
         self._warn_of_unlike(read(paths[0]), ImageFiles(tuple(paths), self.channels, self.reading).reader(), paths[0])
@@ -142,7 +139,7 @@ class OwnRecipe:
             warn_of_odd_spacing(min(grids.spacing), min(self.data.assumed_spacing), name)
             return
         warn_of_unlike_spacing(grids.spacing, seen, name)
-        appearance = appearance_of(voxels, without_borders(voxels, grids.orientation.shape, self.normalisation))
+        appearance = appearance_of(*content_of(voxels, grids.orientation.shape, self.normalisation))
         warn_of_unlike_appearance(appearance, seen, self.normalisation, name, states_spacing=states_spacing)
 
     def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:

@@ -127,7 +127,7 @@ def run_job(job: BlockJob, models: Sequence[Model], place: Destination, means: M
     job.discard_another()
     name, layout, count = job.images[0].name, *_sized(job, means.workers or len(models), means)
     assert isinstance(job.model.recipe, OwnRecipe)
-    job.model.recipe.warn_of_spacing(read(job.images[0]), job.images[0])
+    job.model.recipe.warn_of_unlike_files(job.images)
     pool = (
         cluster(means.scheduler, means.open_model) if means.scheduler and means.open_model else threads(models, count)
     )
