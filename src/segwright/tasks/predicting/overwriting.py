@@ -252,5 +252,5 @@ class Review:
 def _file_names(listing: str) -> list[str]:
     """The paths without the folder that they share, which changes when the data is moved."""
     paths = listing.splitlines()
-    shared = os.path.commonprefix([PurePath(path).parent.parts for path in paths])
+    shared = os.path.commonprefix([PurePath(path).parent.parts for path in paths])  # noqa: RUF071 (of parts)
     return [PurePath(*PurePath(path).parts[len(shared) :]).as_posix() for path in paths]
