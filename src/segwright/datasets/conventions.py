@@ -62,6 +62,8 @@ def _are_meant_as_colours(colours: dict[Path, dict[int, int]], plain: set[int], 
     pairs = {pair for own in colours.values() for pair in own.items()}
     indices = {index for index, _ in pairs}
     shown = {colour for _, colour in pairs}
+    if description.values and description.values <= indices:
+        return False
     is_reordered = len(shown) < min(len(pairs), len(indices) + 1) and not any(
         len(set(own.values())) < len(own) for own in colours.values()
     )
