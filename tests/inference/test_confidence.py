@@ -10,7 +10,8 @@ from segwright.datasets.labels import scheme_of
 from segwright.inference.plausibility import plausible_confidence
 from segwright.inference.recipe import OwnRecipe
 from segwright.planning.plan import DataProfile
-from segwright.planning.typical import Typical, roughness
+from segwright.planning.texture import texture_of
+from segwright.planning.typical import Typical
 
 LABELS = scheme_of({0, 1, 2}, Description())
 
@@ -23,7 +24,7 @@ def image(smoothing, seed=0):
 def confidence(labels, volume, predicted):
     """`labels` are the values of each training case, or None for a model that does not know them."""
     cases = {Case(str(n), (), None): values for n, values in enumerate(labels or ())}
-    typical = labels and Typical.of(LABELS, cases, [roughness(image(2, seed)) for seed in (1, 2)])
+    typical = labels and Typical.of(LABELS, cases, [texture_of(image(2, seed)) for seed in range(1, 9)])
     data = DataProfile(channels=("0",), labels=LABELS, unit="voxel", assumed_spacing=(1, 1), typical=typical)
     return plausible_confidence(0.9, volume, np.array(predicted), LABELS, OwnRecipe(None, data, None))
 

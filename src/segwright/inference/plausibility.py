@@ -5,13 +5,12 @@ import numpy as np
 from segwright.datasets.labels import LabelScheme
 from segwright.datasets.masks import distinct
 from segwright.inference.recipe import OwnRecipe, Recipe
-from segwright.planning.typical import Typical, roughness
+from segwright.planning.texture import roughness, texture_of
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
 _NOISE = 0.8  # roughness
 _NOISIER = 1.15
-_UNLIKE = 1.5  # times beyond the training images' roughness
 _INCOMPLETE = 0.5  # which puts such a mask below the complete ones
 
 
@@ -30,17 +29,12 @@ def plausible_confidence(
         return 0.0
     if typical is None:
         return confidence if found else 0.0
-    own = roughness(image)
-    if own > max(_NOISE, _NOISIER * typical.roughness[1]):
+    texture = texture_of(image)
+    if roughness(texture) > max(_NOISE, _NOISIER * typical.roughness[1]):
         return 0.0
     if not found:
-        return confidence if typical.has_negatives and _is_like(own, typical) else 0.0
+        return confidence if typical.textures and typical.textures.holds(texture) else 0.0
     lacking = set(typical.classes) - found
     if lacking:
         return _INCOMPLETE * confidence * len(found) / (len(found) + len(lacking))
     return confidence
-
-
-def _is_like(own: float, typical: Typical) -> bool:
-    lowest, highest = typical.roughness
-    return lowest / _UNLIKE <= own <= highest * _UNLIKE

@@ -17,6 +17,7 @@ from segwright.planning.alignment import Alignment, alignment
 from segwright.planning.content import Content, measure_content
 from segwright.planning.likeness import value_ranges
 from segwright.planning.nnunet_preprocessing import non_zero
+from segwright.planning.texture import texture_of
 from segwright.volumes.box import Array, Box, Shape, bounding_box
 from segwright.volumes.ids import between_objects, sizes
 from segwright.volumes.orientation import canonical
@@ -69,11 +70,11 @@ class CaseFacts:
     constant: tuple[int, ...]
     """The channels that hold one value."""
     alignment: Alignment | None
+    texture: Array
     objects: ObjectFacts | None = None
     task: Task = "semantic"
     marks: Marks | None = None
     thumbnail: Array | None = None
-    roughness: float = 0.0
     checksum: str | None = None
     """Of the image's voxels."""
 
@@ -130,6 +131,7 @@ def measure(
     everywhere = intensities(rng.integers(indices.size, size=_INTENSITY_SAMPLES))
     return CaseFacts(
         case=case,
+        texture=texture_of(image),
         shape=image.shape,
         content=measure_content(image.array, foreground),
         non_zero_shape=(bounding_box(non_zero(image.array)) or Box.of(image.shape)).shape,

@@ -95,7 +95,7 @@ def fingerprint(
     )
     values = {**unread, **{facts.case: facts.values for facts in cases}}
     _require_drawn_as_declared(dataset, data.labels, values)
-    typical = Typical.of(data.labels, values, [case.roughness for case in cases])
+    typical = Typical.of(data.labels, values, [case.texture for case in cases])
     seen = Seen.of(Fingerprint(data, cases).spacings, [case.content.appearance for case in cases], len(data.channels))
     return Fingerprint(data.model_copy(update={"seen": seen, "typical": typical}), cases, list(unread))
 

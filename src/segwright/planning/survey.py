@@ -29,7 +29,6 @@ from segwright.errors import Faults
 from segwright.planning.facts import CaseFacts, measure, measure_objects, thumbnail
 from segwright.planning.fingerprint import with_like_channels
 from segwright.planning.provenance import voxel_checksum
-from segwright.planning.typical import roughness
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read
 from segwright.volumes.volume import Volume
@@ -203,7 +202,6 @@ def _measured(case: Case, reader: CaseReader, dims: int, among: int) -> CaseFact
     return replace(
         measure_case(case, image, label, dims, among),
         thumbnail=thumbnail(image, dims),
-        roughness=roughness(image),
         checksum=voxel_checksum(image, dims),
         task=reader.task,
         marks=reader.marks(case) if reader.is_marked else None,
