@@ -1,8 +1,10 @@
-"""A stored run keeps its split, though a new run on its data would be split by patient."""
+"""A stored run goes on, though a new run would split its data or read its labels otherwise."""
 
 import json
 import shutil
 from pathlib import Path
+
+import pytest
 
 import segwright
 from segwright.engine.protocols import Plugin
@@ -29,3 +31,14 @@ def test_a_run_of_format_1_keeps_its_split_and_takes_the_cases_it_had_no_time_fo
     assert set(before["validation"]) < set(after["validation"])
     assert drawn.cases == set(after["train"])
     assert len(drawn.cases) == 8
+
+
+@pytest.mark.parametrize("name", ["voc", "spellings"])
+def test_a_run_of_format_1_goes_on_though_its_labels_are_read_otherwise(tmp_path, name):
+    sample = shutil.copytree(Path(__file__).parent / "samples" / "labels-1" / name, tmp_path / "sample")
+    before = json.loads((sample / "run" / "run.json").read_text())
+    for steps in (3, 4):
+        model = segwright.train(sample / "data", sample / "run", steps=steps, settings=before["settings"], quiet=True)
+    assert [each.name for each in model.labels.structures] == [
+        s["name"] for s in before["data"]["labels"]["structures"]
+    ]

@@ -165,3 +165,13 @@ def test_a_label_that_may_lie_either_way_is_refused(tmp_path):
     with pytest.raises(InputError, match="Orientation tag"):
         on_grid(label, image, ("b", "a"), trust_grid="")
     np.testing.assert_array_equal(on_grid(label, image, ("b", "a"), trust_grid=None).array[0], MASK[2, ::-1, ::-1])
+
+
+def test_a_run_takes_the_order_of_channels_from_the_model_that_it_starts_from(tmp_path):
+    for name, order in (("first", ["DAPI", "GFP"]), ("second", ["GFP", "DAPI"])):
+        stained(tmp_path / name / "images" / "a.ome.tif", order)
+        checked(tmp_path / name)
+    options = {"steps": 1, "fold": "all", "quiet": True}
+    segwright.train(tmp_path / "first", tmp_path / "start", **options)
+    model = segwright.train(tmp_path / "second", tmp_path / "run", init=tmp_path / "start", **options)
+    assert model.recipe.data.channels == ("DAPI", "GFP")

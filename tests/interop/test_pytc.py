@@ -61,7 +61,9 @@ MODEL:
 
 def test_a_base_an_overlay_and_an_override_train_and_predict(neuron_run, tmp_path, command, caplog):
     data = shutil.copytree(neuron_run.parent / "data", tmp_path / "datasets" / "Mito")
-    shutil.copytree(data / "images", data / "other")
+    (data / "other").mkdir()
+    other = segwright.read(data / "images" / "a.h5")
+    other.holding(other.array // 2).save(data / "other" / "a.h5")
     segwright.Volume.from_spacing(np.ones((1, 32, 40, 60), np.uint8)).save(data / "valid.h5")
     configs = []
     for name, text in (("base.yaml", BASE), ("overlay.yaml", OVERLAY)):

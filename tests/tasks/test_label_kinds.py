@@ -213,7 +213,7 @@ def half_drawn(tmp_path):
 
 
 def test_one_half_drawn_case_is_validated_on_what_was_drawn(half_drawn):
-    label = half_drawn.source.reader.read(half_drawn.split.validation[0])[1].array
+    label = half_drawn.source.reader.read(half_drawn.source.split.validation[0])[1].array
     assert np.isin(label, (1, 2)).any()
 
 

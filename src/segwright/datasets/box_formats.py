@@ -20,10 +20,10 @@ _SAVE_AS_MASKS = "To segment, draw them into masks, and put those in labels/."
 log = logging.getLogger(__name__)
 
 
-def in_voc(path: Path, *, only_boxes: bool) -> Marks:
+def in_voc(path: Path, *, only_boxes: bool, as_written: bool = False) -> Marks:
     """Return the boxes of one image. VOC counts pixels from 1, and includes both ends: 11 to 14 is our 10 to 14.
 
-    With `only_boxes`, a file that also outlines its objects is refused.
+    With `only_boxes`, a file that also outlines its objects is refused. With `as_written`, no corner is moved.
     """
     root = _voc_root(path)
     rows: list[Row] = []
@@ -40,7 +40,7 @@ def in_voc(path: Path, *, only_boxes: bool) -> Marks:
         if (item.findtext("difficult") or "").strip().lower() in ("1", "true"):
             difficult.add(where)
         is_a_click = first == last  # which is left out, as having no area
-        low = first if is_a_click else [edge - 1 if edge >= 1 else edge for edge in first]
+        low = first if is_a_click or as_written else [edge - 1 if edge >= 1 else edge for edge in first]
         rows.append((name, low, last, where, 1))
     marks = gathered(rows)
     sides = [(root.findtext(f"size/{side}") or "").strip() for side in ("width", "height")]

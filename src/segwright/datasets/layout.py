@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,8 +25,13 @@ _ANY_LABEL = re.compile("(label|mask|seg|segmentation|gt)s?", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
-def find_dataset(data: Path, faults: Faults | None = None, *, task: str | None = None) -> Dataset:
-    """With a list of `faults`, what is wrong with single cases goes there, and the rest are returned."""
+def find_dataset(
+    data: Path, faults: Faults | None = None, *, task: str | None = None, learnt: Collection[str] = ()
+) -> Dataset:
+    """With a list of `faults`, what is wrong with single cases goes there, and the rest are returned.
+
+    `learnt` are the classes of a run that is resumed.
+    """
     noted = Faults() if faults is None else faults
     if not (is_table(data) or data.is_dir()):
         raise InputError(f"{data}: is not a folder or a table. Give a folder that holds images/ and labels/.")
@@ -63,7 +68,7 @@ def find_dataset(data: Path, faults: Faults | None = None, *, task: str | None =
     if task != "semantic":
         with noted.noting():
             description = with_object_masks(description, {case.label: case.images[0] for case in cases.values()})
-    description = with_named_classes(description, labels, noted)
+    description = with_named_classes(description, labels, noted, learnt)
     with noted.noting():
         description = with_valid_masks(description, root, {name: case.label for name, case in cases.items()})
     if faults is None or not cases:

@@ -5,7 +5,7 @@ They are matched by name from case to case, since Slicer numbers the segments in
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -20,13 +20,19 @@ from segwright.volumes.formats.slices import is_stack
 log = logging.getLogger(__name__)
 
 
-def with_named_classes(description: Description, labels: Iterable[Path], faults: Faults) -> Description:
-    """A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one."""
+def with_named_classes(
+    description: Description, labels: Iterable[Path], faults: Faults, learnt: Collection[str] = ()
+) -> Description:
+    """A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one.
+
+    Two spellings of a name are one class, unless that file or a resumed run's `learnt` classes have both.
+    """
     if description.object_masks:
         return description
     declared = {spelling_key(name): values[0] for name, values in description.classes.items() if len(values) == 1}
     declared |= {"background": 0} | ({} if description.ignore is None else {"ignore": description.ignore})
     first_spelling = {name_key(key): key for key in reversed(declared)}
+    kept_apart = {*declared, *map(spelling_key, learnt)}
     other_spellings: dict[str, str] = {}
     own: dict[str, set[int]] = defaultdict(set)
     spelt: dict[str, str] = {}
@@ -38,7 +44,7 @@ def with_named_classes(description: Description, labels: Iterable[Path], faults:
                 plain.append(path)
             for name, value in names:
                 key = spelling_key(name)
-                if key not in declared and first_spelling.setdefault(name_key(name), key) != key:
+                if first_spelling.setdefault(name_key(name), key) != key and key not in kept_apart:
                     other_spellings[key] = first_spelling[name_key(name)]
                     key = other_spellings[key]
                 own[key].add(value)

@@ -36,6 +36,12 @@ class Reading(Config):
     aspect: tuple[PositiveFloat, ...] = ()
     """The sides of a voxel over its shortest, where the training files give sizes without a unit."""
 
+    def in_the_order_of(self, other: "Reading") -> "Reading":
+        """Return these rules with the other's order of channels, if both name the same ones."""
+        if sorted(map(name_key, self.channel_names)) != sorted(map(name_key, other.channel_names)):
+            return self
+        return self.model_copy(update={"channel_names": other.channel_names})
+
     def in_channel_order(self, image: Volume, name: object) -> Volume:
         """Return the image with its named channels in the network's order. Refuses one that names others."""
         found = telling_names(header_of(image).channel_names)

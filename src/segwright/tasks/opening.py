@@ -69,7 +69,8 @@ def _found(data: Sequence[Path], settings: Settings, faults: Faults, files: File
         raise InputError("Only data sets of hard masks can be merged. Put these cases in one folder.")
     if len(data) == 1 and not files and (marked := find_marked(data[0], task, target, faults)):
         return marked
-    parts = [files.dataset(path) if files else find_dataset(path, faults, task=task) for path in data]
+    learnt = settings.get("learnt_names", ())
+    parts = [files.dataset(path) if files else find_dataset(path, faults, task=task, learnt=learnt) for path in data]
     return _as_set(parts, settings), task
 
 

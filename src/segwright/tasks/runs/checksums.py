@@ -3,8 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from segwright.datasets.box_formats import in_voc
 from segwright.datasets.case import Case, Dataset
 from segwright.datasets.splits import Split
 from segwright.planning.plan import Plan
@@ -52,8 +54,9 @@ class Checksums:
         return _digest([*parts, *self.of_files(whole)])
 
     def of_data_in_format_1(self, dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
-        """As `run.json` of format 1 has it: of the used cases alone, and of a few samples of those in chunks."""
+        """As in `run.json` of format 1: of the used cases alone, of samples of chunks, and of VOC's own corners."""
         cases = [case for case in (*split.train, *split.validation) if case.name in used]
+        cases = [_with_corners_as_written(case) for case in cases]
         chunked = dict.fromkeys(
             (path, number >= len(case.images))
             for case in cases
@@ -70,6 +73,12 @@ class Checksums:
         if path not in self._large:
             self._large[path] = sum(file.stat().st_size for file in files_of(path)) > _MOST_BYTES
         return self._large[path]
+
+
+def _with_corners_as_written(case: Case) -> Case:
+    if case.label.suffix.lower() != ".xml":
+        return case
+    return replace(case, marks=in_voc(case.label, only_boxes=False, as_written=True))
 
 
 def _paths(dataset: Dataset, case: Case) -> list[Path]:

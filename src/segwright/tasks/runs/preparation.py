@@ -116,6 +116,8 @@ def _prepare(job: Job, source: Source) -> Prepared:
     has_spacing = bool(settings.get("spacing"))
     reading = choose_reading(source.split.cases, source.dataset.description, faults, has_spacing=has_spacing)
     faults.refuse()
+    if isinstance(start, Start) and not source.dataset.description.channel_names:
+        reading = reading.in_the_order_of(start.model.recipe.reading)
     source.reader.read_as(reading)
     source, surveyed, provenance = _survey_without_leaks(job, source, start)
     measured = fingerprint(source.dataset, surveyed.facts, settings.get("spacing"), reading, surveyed.unread)

@@ -70,7 +70,8 @@ class RunRecord(Config):
         """The settings that decide how its data is read."""
         chunks = {f"chunks.{key}": value for key, value in self.plan.chunks}
         labels = self.data.labels
-        return {"overlap": labels.overlap, "task": self.task, "learnt_values": labels.values, **chunks}
+        learnt = {"learnt_values": labels.values, "learnt_names": [structure.name for structure in labels.structures]}
+        return {"overlap": labels.overlap, "task": self.task, **learnt, **chunks}
 
 
 @dataclass(frozen=True)

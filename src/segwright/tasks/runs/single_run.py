@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -196,6 +197,8 @@ def _continued(job: Job, source: Source, folder: RunFolder, latest: Checkpoint) 
         "read_first": tuple(sorted(used)) if len(used) < len(split.cases) else None,
     }
     record = record.model_copy(update=changes)
+    if record.task == "detect" and folder.cache.exists():  # it may hold VOC's boxes a pixel too small
+        shutil.rmtree(folder.cache)
     folder.write_record(record)
     return record
 

@@ -1,0 +1,1 @@
+<annotation><object><name>cell</name><bndbox><xmin>2</xmin><ymin>3</ymin><xmax>8</xmax><ymax>9</ymax></bndbox></object></annotation>
