@@ -96,6 +96,16 @@ def test_noisy_glass_is_cut_off(quality):
     assert measure_image(array_reader(image), (400, 330), [PLAIN] * 3, crop=True).content == ((101, 50), (197, 162))
 
 
+def test_glass_of_any_shape_leaves_the_tissue_as_it_was():
+    image = np.kron(rng().normal(120, 20, (3, 32, 32)), np.ones((1, 8, 8)))
+    is_glass = outside_circle(image)
+    on_glass = np.where(is_glass, rng().normal(245, 3, image.shape), image)
+    hows = [Normalisation(glass=True)] * 3
+    clean, other = (measure_image(array_reader(x), x.shape[1:], hows, crop=False).levels[1] for x in (image, on_glass))
+    assert other.shift == pytest.approx(clean.shift, abs=0.1 * clean.scale)
+    assert other.scale == pytest.approx(clean.scale, rel=0.1)
+
+
 @pytest.mark.parametrize("side", [6, 60])
 def test_an_object_on_a_noisy_ground_is_not_cropped_to(side):
     image = rng().normal(10, 2, (1, 100, 100))

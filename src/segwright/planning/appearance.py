@@ -31,6 +31,11 @@ class Appearance:
     side: float
     """The geometric mean of the content's height and width, in pixels."""
 
+    @property
+    def lean(self) -> float:
+        """From -1 where the median is the top of the range to 1 where it is the bottom, as on a dark ground."""
+        return float(self.polarity[0])
+
 
 def appearance_of(read: BoxReader, content: Box) -> Appearance:
     dims = len(content.shape)

@@ -3,6 +3,8 @@
 No margin is kept, so an image with a border added gives the same box of voxels as without it.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -15,8 +17,16 @@ _FACE_SIDE = {2: 8192, 3: 128}  # of the parts of a face that are read at once
 _MOST_SLICES = 64  # that are read at once
 _QUIET = 0.2  # of the image's range: how much a noisy border may vary
 _LEAST_CONTENT = 32  # pixels across. Anything smaller on a noisy ground is an object
+_DUST = 12  # pixels in a line
 _JPEG_BLOCK = 8  # how far an edge rings
 _STEP = 1.5  # times a border's noise
+_EDGE = 0.75  # the share of a line that must step
+_GLASS_EDGE = 0.1  # less, since tissue has gaps that are glass too
+
+_SIDES_2D = list(product(range(2), (False, True)))
+
+SliceTest = Callable[[Array], Array]
+"""For slices shaped (channels, slices, ...) that run inwards, whether each is part of a border."""
 
 
 def content_box(read: BoxReader, whole: Box) -> Box:
@@ -24,18 +34,18 @@ def content_box(read: BoxReader, whole: Box) -> Box:
 
     An image that is flat all through is kept whole.
     """
-    box = _peeled(read, whole, tolerance=0)
+    box = _peeled(read, whole, _are_flat)
     if box is None:
         return whole
     if len(whole.shape) == 2:
-        inner = _without_noisy_borders(read, box)
-        if inner != box:
-            return _peeled(read, inner, tolerance=0) or inner
+        inner = _without_noisy_border(read, box)
+        if inner is not None:
+            return _peeled(read, inner, _are_flat) or inner
     return box
 
 
-def _peeled(read: BoxReader, box: Box, tolerance: float) -> Box | None:
-    """The box without the flat slices on its sides, or None if all are flat.
+def _peeled(read: BoxReader, box: Box, are_border: SliceTest) -> Box | None:
+    """The box without the border slices on its sides, or None if nothing is left.
 
     A slice may become flat once a border across it is gone, so the sides take turns until none changes.
     """
@@ -44,7 +54,7 @@ def _peeled(read: BoxReader, box: Box, tolerance: float) -> Box | None:
     while unchanged < len(sides):
         axis, from_end = sides.pop(0)
         sides.append((axis, from_end))
-        depth = _flat_depth(read, box, axis, from_end, tolerance)
+        depth = _border_depth(read, box, axis, from_end, are_border)
         if depth == box.shape[axis]:
             return None
         box = _slices(box, axis, from_end, depth, box.shape[axis])
@@ -52,8 +62,8 @@ def _peeled(read: BoxReader, box: Box, tolerance: float) -> Box | None:
     return box
 
 
-def _flat_depth(read: BoxReader, box: Box, axis: int, from_end: bool, tolerance: float) -> int:
-    """The number of flat slices on one side."""
+def _border_depth(read: BoxReader, box: Box, axis: int, from_end: bool, are_border: SliceTest) -> int:
+    """The number of border slices on one side."""
     length = depth = box.shape[axis]
     sides = Box.of((_FACE_SIDE[len(box.shape)],) * len(box.shape)).along(axis, 0, length).shape
     for part in Blocks(box.shape, sides).boxes():
@@ -61,73 +71,87 @@ def _flat_depth(read: BoxReader, box: Box, axis: int, from_end: bool, tolerance:
         while done < depth:
             count = min(max(4 * done, 1), _MOST_SLICES, depth - done)
             batch = _slices(part.moved(box.start), axis, from_end, done, min(done + count + 1, length))
-            is_flat = _are_flat(_from_outside(read(batch), axis, from_end), tolerance)[:count]
-            if not is_flat.all():
-                depth = done + int(is_flat.argmin())
+            is_border = are_border(_from_outside(read(batch), axis, from_end))[:count]
+            if not is_border.all():
+                depth = done + int(is_border.argmin())
             done += count
         if depth == 0:
             break
     return depth
 
 
-def _are_flat(slices: Array, tolerance: float) -> Array:
-    """For each of the slices, shaped (channels, slices, ...), whether it has one value but for lone voxels."""
+def _are_flat(slices: Array) -> Array:
+    """Whether each slice has one value, but for lone voxels."""
     rows = slices.reshape(*slices.shape[:2], -1)
     few = np.sort(rows[..., np.linspace(0, rows.shape[-1] - 1, 9).astype(int)])
     levels = few[..., 4].reshape(*slices.shape[:2], *[1] * (slices.ndim - 2))
 
-    def differs(values: Array, level: Array) -> Array:
-        if tolerance == 0:
-            return np.any(values != level, axis=0)
-        return np.any(np.abs(values.astype(np.float32) - level) > tolerance, axis=0)
-
-    odd = differs(slices, levels)
+    odd = np.any(slices != levels, axis=0)
     has_odd_neighbour = np.zeros_like(odd)
-    has_odd_neighbour[:-1] = differs(slices[:, 1:], levels[:, :-1])
+    has_odd_neighbour[:-1] = np.any(slices[:, 1:] != levels[:, :-1], axis=0)
     for axis in range(1, odd.ndim):
         has_odd_neighbour.swapaxes(0, axis)[:-1] |= odd.swapaxes(0, axis)[1:]
     return ~(odd & has_odd_neighbour).reshape(len(odd), -1).any(axis=1)
 
 
-def _without_noisy_borders(read: BoxReader, box: Box) -> Box:
-    """The dark ground of a fluorescence image is quiet too, but no straight edge ends it, so it stays."""
-    low, high = _range_of(read, box)
-    busy = _peeled(read, box, _QUIET * (high - low))
-    if busy is None or min(busy.shape) < _LEAST_CONTENT:
-        return box
-    inner = box
-    noise = 0.0
-    for axis, from_end in product(range(2), (False, True)):
-        quiet = box.stop[axis] - busy.stop[axis] if from_end else busy.start[axis] - box.start[axis]
-        if quiet:
-            strip = busy.along(axis, box.start[axis], box.stop[axis])
-            strip = _slices(strip, axis, from_end, 0, quiet + _JPEG_BLOCK)
-            tiles = sample_tiles(read, strip, Box.of((128, 128)).along(axis, 0, strip.shape[axis]).shape, most=8)
-            lines = _from_outside(np.concatenate(tiles.swapaxes(0, 1), axis=2 - axis), axis, from_end)
-            depth, border_noise = _edge_depth(lines, low, high)
-            inner = _slices(inner, axis, from_end, depth, inner.shape[axis])
-            noise = max(noise, border_noise)
-    if inner == box or np.ptp(_range_of(read, inner)) < 3 * noise:  # as even as its ground, it is one large object
-        return box
-    return inner
+def _are_near(lines: Array, level: float, tolerance: float) -> Array:
+    """Whether each line's brightness stays near the level, but for some dust."""
+    is_far = np.abs(lines.mean(axis=0, dtype=np.float32) - level) > tolerance
+    return np.count_nonzero(is_far, axis=1) <= _DUST
 
 
-def _edge_depth(lines: Array, low: float, high: float) -> tuple[int, float]:
-    """Where lines shaped (channels, lines, pixels) step away from the level of the first, and the noise before that.
+def _without_noisy_border(read: BoxReader, box: Box) -> Box | None:
+    """The box inside a quiet border with the brightness of one of the sides, or None if there is none.
 
-    Nearly all of a line must step. Next to the white glass of a colour image a tenth will do, since tissue has gaps.
+    The dark ground of a fluorescence image is quiet too, but no straight edge ends it, so it stays.
     """
-    brightness = lines.mean(axis=0, dtype=np.float32)
-    level = np.median(brightness[0])
-    is_glass = len(lines) == 3 and level > high - _QUIET * (high - low)
-    distances = np.sort(np.abs(brightness - level))
-    pixels = distances.shape[1]
-    noise = np.maximum.accumulate(distances[:-1, int(0.98 * pixels)])
-    steps = distances[1:, int((0.9 if is_glass else 0.1) * pixels)]
-    edges = np.flatnonzero((steps > _STEP * noise) & (noise <= _QUIET * (high - low)))
-    if len(edges) == 0:
-        return 0, 0.0
-    return int(edges[-1]) + 1, float(noise[edges[-1]])
+    low, high = _range_of(read, box)
+    tolerance = _QUIET * (high - low)
+    outermost = [_lines(read, box, axis, from_end, 1)[0] for axis, from_end in _SIDES_2D]
+    tried: list[float] = []
+    for line in sorted(outermost, key=np.std):
+        level = float(np.median(line))
+        if np.mean(np.abs(line - level) > tolerance) > 0.05 or any(abs(level - old) < tolerance for old in tried):
+            continue
+        tried.append(level)
+        busy = _peeled(read, box, partial(_are_near, level=level, tolerance=tolerance))
+        if busy is None or min(busy.shape) < _LEAST_CONTENT:
+            continue
+        is_glass = len(read(Box.of((1, 1), box.start))) == 3 and level > high - tolerance
+        inner, noise = _inside_edges(read, box, busy, _GLASS_EDGE if is_glass else _EDGE)
+        if inner != box and np.ptp(_range_of(read, inner)) > 3 * noise:  # or else it is one large, even object
+            return inner
+    return None
+
+
+def _inside_edges(read: BoxReader, box: Box, busy: Box, share: float) -> tuple[Box, float]:
+    """The box cut at the straight edges round its busy part, and the noise outside them.
+
+    At an edge, that share of a line steps away from all the lines before it.
+    """
+    inner = box
+    most_noise = 0.0
+    for axis, from_end in _SIDES_2D:
+        quiet = box.stop[axis] - busy.stop[axis] if from_end else busy.start[axis] - box.start[axis]
+        if quiet == 0:
+            continue
+        lines = _lines(read, busy.along(axis, box.start[axis], box.stop[axis]), axis, from_end, quiet + _JPEG_BLOCK)
+        distances = np.sort(np.abs(lines - np.median(lines[0])))
+        noise = np.maximum.accumulate(distances[:-1, int(0.95 * lines.shape[1])])
+        excess = distances[1:, int((1 - share) * lines.shape[1])] - _STEP * noise
+        edge = int(excess.argmax())
+        if excess[edge] > 0:
+            inner = _slices(inner, axis, from_end, edge + 1, inner.shape[axis])
+            most_noise = max(most_noise, float(noise[edge]))
+    return inner, most_noise
+
+
+def _lines(read: BoxReader, box: Box, axis: int, from_end: bool, count: int) -> Array:
+    """The brightness of so many lines from one side inwards, shaped (lines, pixels). Long lines are sampled."""
+    strip = _slices(box, axis, from_end, 0, count)
+    tiles = sample_tiles(read, strip, Box.of((128, 128)).along(axis, 0, count).shape, most=8)
+    joined = np.concatenate(tiles.swapaxes(0, 1), axis=2 - axis)
+    return _from_outside(joined, axis, from_end).mean(axis=0, dtype=np.float32)
 
 
 def _range_of(read: BoxReader, box: Box) -> tuple[float, float]:

@@ -15,6 +15,7 @@ from segwright.volumes.box import Array
 _VOXELS_ACROSS = 8  # what a thin class keeps of its thickness when the grid is made coarser
 _AIR_HU = (-3100, -900)
 _PURE_AIR_HU = -1000
+_DARK_GROUND = 0.5  # the lean of stained sections is near 0, and of fluorescence near 1
 
 
 def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple[Array, Array]:
@@ -80,10 +81,17 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
         if is_robust and "mean" not in schemes[-1]:
             are_specks = np.mean([case.content.has_labelled_specks[index] for case in fingerprint.cases]) > 0.2
             schemes[-1]["despeckle"] = not are_specks
+            schemes[-1]["glass"] = _may_show_glass(fingerprint)
             if are_specks:
                 reasons.append("Where despeckle is off, the labels mark single voxels, which look like hot pixels.")
     chosen = choices.choose("normalisation", schemes, " ".join(["One entry a channel.", *dict.fromkeys(reasons)]))
     require_one_a_channel(chosen, fingerprint)
+
+
+def _may_show_glass(fingerprint: Fingerprint) -> bool:
+    """Whether these are colour pictures without a dark ground, as stained sections are."""
+    is_colour = len(fingerprint.data.channels) == 3 and fingerprint.data.dims == 2
+    return is_colour and bool(np.median([case.content.appearance.lean for case in fingerprint.cases]) < _DARK_GROUND)
 
 
 def _air_of(fingerprint: Fingerprint, channel: int, lowest_labelled: float) -> float:

@@ -19,6 +19,8 @@ _OUTLIER_SHARE = 0.001  # at each end, which do not widen the range
 _MOST_APART, _GAP = 0.02, 4  # the share of the values that may lie apart, by so many spans of the others
 _NOISES_A_SPAN = 12  # the least span, so that an image of noise has no outliers
 EMPTY, FULL = 0.05, 0.15  # a tile's contrast, as a share of the span, at which it counts not at all, and wholly
+GLASS = 0.1  # of the range from the darkest to the whitest
+FARTHEST_GLASS = 16  # spreads
 _CHUNK = 2**18
 
 
@@ -41,8 +43,14 @@ def measure_levels(read: BoxReader, box: Box, hows: Sequence[Normalisation]) -> 
         return tuple(Levels(shift=how.mean or 0.0, scale=how.std or 1.0) for how in hows)
     tile = TILE[len(box.shape)]
     tiles = sample_tiles(read, box, tile, max(_READ_VALUES // int(np.prod(tile)) // min(len(hows), 4), 1))
+    step = tiles[0].size // _MEASURED_VOXELS | 1
+    raw, smooth = (part.reshape(*tiles.shape[:2], -1)[..., ::step] for part in median_filtered(tiles))
     corners = corner_values(read, box)
-    return tuple(map(_channel_levels, tiles, corners, hows))
+    is_glass = _is_glass(smooth) if any(how.glass for how in hows) else None
+    return tuple(
+        _channel_levels(raw[index], smooth[index], corners[index], is_glass, how, _OUTLIER_SHARE / step)
+        for index, how in enumerate(hows)
+    )
 
 
 def apply_levels(values: Array, how: Normalisation, levels: Levels) -> None:
@@ -70,20 +78,36 @@ def blank_of(values: Array, corners: Array) -> float:
     return float(Counter(corners.tolist()).most_common(1)[0][0])
 
 
-def _channel_levels(tiles: Array, corners: Array, how: Normalisation) -> Levels:
+def _is_glass(smooth: Array) -> Array:
+    """For channels-first voxels, whether each is among the whitest."""
+    whiteness = smooth.min(axis=0).astype(np.float32)
+    darkest, whitest = np.percentile(whiteness, [0.1, 99.9])
+    return whiteness > whitest - GLASS * (whitest - darkest)
+
+
+def _channel_levels(
+    raw: Array, smooth: Array, corners: Array, is_glass: Array | None, how: Normalisation, outliers: float
+) -> Levels:
+    """`raw` and its median-filtered `smooth` are shaped (tiles, voxels)."""
     if not (is_measured(how) or how.masked):
         return Levels(shift=how.mean or 0.0, scale=how.std or 1.0)
-    step = tiles.size // _MEASURED_VOXELS | 1
-    raw, smooth = (how.clipped(part.reshape(len(tiles), -1)[:, ::step]) for part in median_filtered(tiles))
+    raw = how.clipped(raw)
+    smooth = how.clipped(smooth)
     blank = blank_of(smooth, how.clipped(corners)) if how.masked else None
     counted = np.ones(smooth.shape, bool) if blank is None else (smooth != blank) & (raw != blank)
     if not counted.any():  # the ground, and at most a few dots on it
         counted = np.ones(smooth.shape, bool)
-    usual = usual_range(raw[counted], smooth[counted], blank, _OUTLIER_SHARE / step)
+    usual = usual_range(raw[counted], smooth[counted], blank, outliers)
     values = np.where(np.abs(raw - smooth) > usual.span / 2, smooth, raw)
     counted &= (usual.floor <= values) & (values <= usual.ceiling)
-    shift, scale = _shift_and_scale(values, counted * _tile_weights(smooth, counted, usual)[:, None], usual, how)
+    span = usual.span
+    if how.glass and is_glass is not None and (counted & ~is_glass).any():
+        counted &= ~is_glass
+        span = usual_range(raw[counted], smooth[counted], blank, outliers).span
+    shift, scale = _shift_and_scale(values, counted * _tile_weights(smooth, counted, span)[:, None], usual, how)
     scale = scale or usual.span / FARTHEST_BLANK
+    if how.glass and how.std is None:  # beside even objects, the glass would lie too many of their spreads away
+        scale = max(scale, usual.span / FARTHEST_GLASS)
     if blank is None:
         return Levels(shift=shift, scale=scale, usual=usual)
     # Round an even object, the blank would lie hundreds of its spreads away.
@@ -119,10 +143,10 @@ def _count_apart(ordered: Array, noise: float) -> int:
     return few - int(gaps[0]) if len(gaps) else 0
 
 
-def _tile_weights(smooth: Array, counted: Array, usual: Range) -> Array:
-    """From 0 for an empty tile to 1, so that the amount of glass or of dark ground changes no statistic."""
+def _tile_weights(smooth: Array, counted: Array, span: float) -> Array:
+    """From 0 for an empty tile to 1, so that the amount of empty ground changes no statistic."""
     contrast = np.where(counted, smooth, -np.inf).max(axis=1) - np.where(counted, smooth, np.inf).min(axis=1)
-    weights = np.clip((contrast / usual.span - EMPTY) / (FULL - EMPTY), 0, 1)
+    weights = np.clip((contrast / span - EMPTY) / (FULL - EMPTY), 0, 1)
     return weights if weights.any() else np.ones_like(weights)
 
 

@@ -27,6 +27,8 @@ class Normalisation(Config):
     """Whether the lowest value and the range are measured, in place of the mean and the spread."""
     air: float | None = None
     """For the robust preprocessing: lower values are padding, and are read as this one."""
+    glass: bool = False
+    """For the robust preprocessing: whether the whitest voxels of a colour image are left out of the measuring."""
     despeckle: bool = False
     """For the robust preprocessing: whether hot and dead pixels take their neighbours' value."""
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, max_pool3d
 
-from segwright.planning.levels import EMPTY, FULL, TILE
+from segwright.planning.levels import EMPTY, FARTHEST_GLASS, FULL, GLASS, TILE
 from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation, is_measured
 
 
@@ -25,6 +25,7 @@ class Normalise(nn.Module):
             x = x if how.limits == (None, None) else x.clamp(*how.limits)
             if self._preprocessing == "robust" and (is_measured(how) or how.masked):
                 x, blank, weight = _robust_parts(x, how)
+                weight = weight * ~_is_glass(image) if how.glass else weight
             else:  # nnU-Net would also fill the holes in its blank
                 blank = image.abs().sum(1, True) == 0 if self._preprocessing == "nnunet" else x == _first(x)
                 weight = (~blank).float() if how.masked else torch.ones_like(x)
@@ -42,7 +43,10 @@ def _scaled(x: Tensor, weight: Tensor, how: Normalisation) -> Tensor:
         return x / x.amax(space, True).clamp_min(1e-8)
     weight = weight / weight.sum(space, True).clamp_min(1)
     x = x - ((x * weight).sum(space, True) if how.mean is None else how.mean)
-    return x / (how.std or (x * x * weight).sum(space, True).sqrt().clamp_min(1e-8))
+    spread = (x * x * weight).sum(space, True).sqrt().clamp_min(1e-8)
+    if how.glass:
+        spread = torch.maximum(spread, (x.amax(space, True) - x.amin(space, True)) / FARTHEST_GLASS)
+    return x / (how.std or spread)
 
 
 def _robust_parts(x: Tensor, how: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,6 +66,12 @@ def _robust_parts(x: Tensor, how: Normalisation) -> tuple[Tensor, Tensor, Tensor
     contrast = _tile_maximum(torch.where(is_ground, low, smooth)) + _tile_maximum(-torch.where(is_ground, high, smooth))
     weight = ((contrast / span - EMPTY) / (FULL - EMPTY)).clamp(1e-6, 1)
     return x, x == ground, torch.where(is_ground, 0, weight)
+
+
+def _is_glass(image: Tensor) -> Tensor:
+    whiteness = _median_of_three(_median_of_three(image.amin(1, True), -2), -1)
+    whitest = whiteness.amax(_space(image), True)
+    return whiteness > whitest - GLASS * (whitest - whiteness.amin(_space(image), True))
 
 
 def _median_of_three(x: Tensor, dim: int) -> Tensor:
