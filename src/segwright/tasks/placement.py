@@ -15,7 +15,7 @@ from segwright.storage.provenance import holds_predictions
 from segwright.tasks.predicting.earlier_results import RESULT_FOLDERS, earlier_results, is_predictions_part
 from segwright.volumes.box import Box
 from segwright.volumes.formats import read
-from segwright.volumes.formats.names import container, ending, image_files, innermost
+from segwright.volumes.formats.names import container, ending, image_files, innermost, stem
 from segwright.volumes.saving import is_own, require_replaceable
 
 _IMAGES = re.compile("images(tr|ts|val)?|jpegimages", re.IGNORECASE)
@@ -168,9 +168,16 @@ def _is_labelled_case(folder: Path) -> bool:
         if len(list(islice(folder.iterdir(), _MOST_IN_A_CASE))) == _MOST_IN_A_CASE:
             return False
         case = CaseFolder.of(folder)
+        if any(path.parent != folder and _is_paired(path, case.masks) for path in case.images):
+            return False  # a data set of one image
         return bool(case.images) and any(path.is_file() or _holds_labels(path) for path in case.masks)
     except PermissionError:  # someone else's folder, beside the user's own
         return False
+
+
+def _is_paired(image: Path, masks: Iterable[Path]) -> bool:
+    """Whether a folder of labels among the masks holds one with the image's name."""
+    return any(stem(label) == stem(image) for folder in masks if folder.is_dir() for label in image_files(folder))
 
 
 def _class_folder(place: Path, classes: Collection[str]) -> Path | None:
