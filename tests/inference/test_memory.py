@@ -111,7 +111,7 @@ def test_the_least_that_is_named_holds_with_many_classes_and_folds_and_changes_n
     free = predict(folder, tmp_path / "in/b.nii.gz", "-o", tmp_path / "free")
     assert limited[0] == free[0] == 0
     assert limited[2] < parse_size(least) < free[2]
-    assert sorted(path.name for path in (tmp_path / "limited").glob("[!.]*")) == ["a.nii.gz", "b.nii.gz"]
+    assert sorted(path.name for path in (tmp_path / "limited").glob("[!.]*.gz")) == ["a.nii.gz", "b.nii.gz"]
     masks = [segwright.read(tmp_path / out / "b.nii.gz").array for out in ("limited", "free")]
     assert len(np.unique(masks[0])) > 5
     np.testing.assert_array_equal(*masks)

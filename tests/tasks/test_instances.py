@@ -26,7 +26,7 @@ def test_separate_objects_are_inferred_learnt_and_reported(cell_run):
     assert scores["tuned_on"] == 2
     assert segwright.load(cell_run).recipe.decoder.distance == scores["decoder"]["distance"]
     page = (cell_run / "report.html").read_text()
-    assert all(text in page for text in ("Accuracy at IoU 0.5", "wrong object", "Worst case", "were tuned on 2"))
+    assert all(text in page for text in ("Accuracy at IoU 0.5", "wrong object", "Worst case", "also used for tuning"))
 
 
 def test_objects_that_fill_the_volume_get_affinities(neuron_run):

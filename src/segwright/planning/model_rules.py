@@ -56,8 +56,9 @@ def choose_model(choices: Choices, size: Size, spacing: Array, shape: Array) -> 
 
 
 def _choose_windows(choices: Choices, network: UNetConfig) -> None:
-    """Other norms measure each window, and counts and boxes were calibrated on patches."""
-    can_widen = network.norm == "batch" and choices.values["task"] in ("semantic", "instances")
+    """Other norms measure each window, counts and boxes are calibrated on patches, and a given patch is kept."""
+    gives_masks = choices.values["task"] in ("semantic", "instances")
+    can_widen = gives_masks and network.norm == "batch" and "patch" not in choices.given
     reason = "Large images are predicted in windows of twice the patch." if can_widen else "Windows are as the patch."
     choices.choose("wide_windows", can_widen, reason)
 

@@ -39,6 +39,7 @@ _SHARED = (
     "target_spacing",
     "normalisation",
     "patch",
+    "wide_windows",
     "network",
     "augmentation.mirror_axes",
 )
