@@ -285,4 +285,6 @@ def test_no_warning_has_data_in_its_format():
     for path in Path(segwright.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "log.warning":
-                assert isinstance(node.args[0], ast.Constant), f"{path}:{node.lineno}"
+                assert isinstance(node.args[0], ast.Constant) or path.name == "doubts.py", f"{path}:{node.lineno}"
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "Doubt":  # which `doubts.py` logs later
+                assert isinstance(node.args[1], ast.Constant | ast.Name), f"{path}:{node.lineno}"

@@ -166,9 +166,8 @@ def evaluate(
 
 def _given(**options: Any) -> LabelRecord:
     """Return a record in which only the options that are not None count as set."""
-    return LabelRecord(
-        **{key: None if value == "none" else value for key, value in options.items() if value is not None}
-    )
+    given = {key: None if value == "none" else value for key, value in options.items() if value is not None}
+    return LabelRecord.model_validate(given)
 
 
 def _require_writable(path: Path, ending: str) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from segwright.datasets.label_record import LabelRecord
 from segwright.metrics.scores import Scores
@@ -28,7 +29,9 @@ class PredictionOrigin:
         if folder != run.masks or not run.record.exists():
             return PredictionOrigin(LabelRecord.read(folder))
         record = run.read_record()
-        given = {key: record.settings[key] for key in ("overlap", "partial_labels") if key in record.settings}
+        given: dict[str, Any] = {
+            key: record.settings[key] for key in ("overlap", "partial_labels") if key in record.settings
+        }
         labels = record_of(record.data.labels, record.plan).model_copy(update=given)
         scores = run.read_scores() if run.scores.exists() else {}
         facts = {key: scores[key] for key in _OF_THE_SPLIT if key in scores}
