@@ -81,7 +81,7 @@ def test_nothing_that_is_passed_on_holds_an_absolute_path(scribble_run, tmp_path
     evaluate(scribble_run / "validation", data, report=tmp_path / "r.html", csv=tmp_path / "s.csv")
     own = ("report.html", "validation.json", "validation.csv", "checkpoints/final.safetensors")
     for path in (tmp_path / "r.html", tmp_path / "s.csv", *(scribble_run / name for name in own)):
-        assert scribble_run.parents[1].name.encode() not in path.read_bytes(), path
+        assert str(scribble_run.parents[1]).encode() not in path.read_bytes(), path
     assert "segwright train data -o NEW_RUN" in (scribble_run / "report.html").read_text()
 
 
