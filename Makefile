@@ -72,5 +72,5 @@ $(LOWEST)/has-lowest: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(PYTHON) .ci/lowest_bounds.py >$(LOWEST)/bounds.txt
-	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[dev]"
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --upgrade --constraint $(LOWEST)/bounds.txt --editable ".[dev]"
 	touch $@
