@@ -21,6 +21,7 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.recipe import OwnRecipe
 from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.digests import digest_of
 from segwright.storage.formats import require_format
 from segwright.storage.provenance import Origin, last_origin, move_recorded
 from segwright.storage.text import read_json
@@ -190,4 +191,4 @@ def _given(options: Options) -> dict[str, object]:
 
 
 def _mark(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return digest_of(value)[:16]

@@ -16,11 +16,17 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def file_digest(file: Path) -> str:
+    """The SHA-256 of a file's bytes."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 def input_digest(files: Sequence[Path]) -> str:
     """The digest of an input's files, whatever their names. Above 1 GiB, that of their sizes and 64 MiB of samples."""
     sizes = [file.stat().st_size for file in files]
     if sum(sizes) <= _MOST_INPUT_BYTES:
-        return digest_of([_sha256(file) for file in files])
+        return digest_of([file_digest(file) for file in files])
     samples = hashlib.sha256()
     stride = sum(sizes) // _SAMPLES
     offset = 0
@@ -44,7 +50,7 @@ def output_digest(parts: Sequence[Path]) -> str:
     names = [name for name, _ in files]
     if sum(stat.st_size for stat in stats) > _MOST_OUTPUT_BYTES:
         return digest_of([names, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
-    return digest_of([names, [_sha256(file) for _, file in files]])
+    return digest_of([names, [file_digest(file) for _, file in files]])
 
 
 def _files_in(part: Path) -> list[Path]:
@@ -53,8 +59,3 @@ def _files_in(part: Path) -> list[Path]:
         return [part]
     files = (path for path in part.rglob("*") if path.is_file() and not path.name.startswith(("._", ".DS_Store")))
     return sorted(files, key=Path.as_posix)
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,7 +1,6 @@
 """Recognising the files that release 0.1 wrote, which carry a mark of their own and have no record. Read only."""
 
 import csv
-import hashlib
 import json
 import re
 import zipfile
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from segwright.errors import InputError
+from segwright.storage.digests import file_digest
 from segwright.storage.text import read_json, read_text
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array
@@ -153,7 +153,7 @@ def _is_table(path: Path) -> bool:
     of_objects = path.parent / ".checksums" / path.stem
     checksums = read_text(of_objects).split() if of_objects.exists() else _table_entry(path).get("checksums")
     if checksums:
-        return hashlib.sha256(path.read_bytes()).hexdigest() in checksums
+        return file_digest(path) in checksums
     if path.name != "confidence.csv":
         return bool(_SCORE_HEADER.search(_start(path)))
     rows = _rows(path)
