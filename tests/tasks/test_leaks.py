@@ -4,11 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import h5py
 import pytest
 import toy
 from PIL import Image
 
 import segwright
+from segwright.tasks.runs import preparation
 from segwright.tasks.runs.job import Job
 from segwright.tasks.runs.preparation import open_source, prepare
 from segwright.tasks.texts.examples import Texts
@@ -109,6 +111,24 @@ def test_a_copy_of_a_validation_image_does_not_train(tmp_path):
     train, validation, _ = planned_split(data)
     shutil.copy(data / "images" / f"{min(validation)}.png", data / "images" / f"{min(train)}.png")
     assert planned_split(data)[:2] == (train - {min(train)}, validation)
+
+
+def test_arrays_of_one_name_in_one_file_are_no_copies(tmp_path):
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        for n in range(5):
+            file[f"c{n}/raw"], file[f"c{n}/seg"] = toy.blobs((40, 48), n)
+    rows = [f"c{n},all.h5/c{n}/raw,all.h5/c{n}/seg" for n in range(5)]
+    (tmp_path / "cases.csv").write_text("\n".join(["case,image,label", *rows]))
+    train, validation, how = planned_split(tmp_path)
+    assert (len(train), len(validation), how) == (4, 1, "nnU-Net's fold 0")
+
+
+def test_a_short_survey_reads_cases_of_the_changed_validation(tmp_path, monkeypatch, start):
+    monkeypatch.setattr(preparation, "_SECONDS_ALWAYS_FOR_READING", 0)
+    job = Job.of(toy.pictures(tmp_path, 11), duration=0.001, init=start, fold=3)
+    prepared = prepare(job, open_source(job))
+    assert prepared.fingerprint.unread
+    assert {facts.case for facts in prepared.fingerprint.cases} & set(prepared.source.split.validation)
 
 
 def test_texts_are_split_by_their_column_of_patients(tmp_path):

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from segwright.datasets.box_formats import in_voc
@@ -12,6 +13,7 @@ from segwright.datasets.splits import Split
 from segwright.planning.plan import Plan
 from segwright.planning.provenance import CHECKSUM_LENGTH
 from segwright.planning.survey import each
+from segwright.storage.digests import file_digest
 from segwright.volumes.formats import files_of, read, read_label, sample_mark
 from segwright.volumes.formats.names import container
 
@@ -24,20 +26,24 @@ class Checksums:
 
     def __init__(self) -> None:
         self._of_files: dict[Path, str] = {}
+        self._files_of = cache(files_of)
+        self._of_images: dict[Path, str] = {}
         self._large: dict[Path, bool] = {}
 
     def of_files(self, paths: Iterable[Path]) -> list[str]:
         """The SHA-256 of each file that those images or labels lie in."""
-        files = list(dict.fromkeys(file for path in paths for file in files_of(path)))
+        files = list(dict.fromkeys(file for path in paths for file in self._files_of(path)))
         new = [file for file in files if file not in self._of_files]
-        self._of_files.update(zip(new, each(_sha256, new), strict=True))
+        self._of_files.update(zip(new, each(file_digest, new), strict=True))
         return [self._of_files[file] for file in files]
 
     def of_image(self, case: Case) -> str:
         """Identifies the files of the case's first channel, whatever they are called."""
         path = case.images[0]
-        parts = [sample_mark(path)] if self._is_too_large(path) else self.of_files([path])
-        return _digest([*parts, path.name * (container(path) != path)])[:CHECKSUM_LENGTH]
+        if path not in self._of_images:
+            parts = [sample_mark(path)] if self._is_too_large(path) else self.of_files([path])
+            self._of_images[path] = _digest([*parts, _name_in_container(path)])[:CHECKSUM_LENGTH]
+        return self._of_images[path]
 
     def of_data(self, dataset: Dataset, split: Split, plan: Plan) -> str:
         """Of the cases' names, the split, what the labels mean, and all that the run reads."""
@@ -50,7 +56,7 @@ class Checksums:
                     parts.append(hashlib.sha256(volume.read(case.box).tobytes()).hexdigest())
                 else:
                     whole[path] = None
-        parts += [path.name for path in whole if container(path) != path]
+        parts += filter(None, map(_name_in_container, whole))
         return _digest([*parts, *self.of_files(whole)])
 
     def of_data_in_format_1(self, dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
@@ -71,7 +77,7 @@ class Checksums:
 
     def _is_too_large(self, path: Path) -> bool:
         if path not in self._large:
-            self._large[path] = sum(file.stat().st_size for file in files_of(path)) > _MOST_BYTES
+            self._large[path] = sum(file.stat().st_size for file in self._files_of(path)) > _MOST_BYTES
         return self._large[path]
 
 
@@ -99,9 +105,9 @@ def _meaning(dataset: Dataset, split: Split, cases: Sequence[Case], plan: Plan) 
     return parts
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _name_in_container(path: Path) -> str:
+    """`case1/raw` for `all.h5/case1/raw`. Empty for a whole file."""
+    return "/".join(path.relative_to(container(path)).parts)
 
 
 def _digest(parts: Sequence[object]) -> str:

@@ -141,8 +141,10 @@ def _survey_without_leaks(
     earlier = provenance_of_start(start, source, source.split, source.checksums)
     surveyed = _survey(job, source)
     images = _known_images(source, surveyed)
-    source = with_named_split(job, source, without_seen(job, source.dataset, source.split, images, earlier))
-    if source.dataset.named_split and any(case.box for case in images):  # the cases are now cut otherwise
+    unseen = without_seen(job, source.dataset, source.split, images, earlier)
+    source = with_named_split(job, source, unseen)
+    # The survey's sample and its chunks must be those of the new split.
+    if unseen and (surveyed.unread or any(case.box for case in images)):
         surveyed = _survey(job, source)
         images = _known_images(source, surveyed)
     source = with_named_split(job, source, without_copies(source.split, images))
