@@ -6,6 +6,7 @@ import toy
 
 import segwright
 from segwright import InputError
+from segwright.datasets import case_folders
 from segwright.datasets.case_folders import case_folders_in
 from segwright.datasets.inputs import group_inputs
 from segwright.datasets.layout import find_dataset
@@ -118,3 +119,12 @@ def test_a_model_of_one_channel_does_not_choose_among_a_case_s_files(tmp_path):
         faults = Faults()
         assert group_inputs([given], 1, faults) == {}
         assert "nothing says which files" in faults[0]
+
+
+def test_two_large_folders_of_pictures_are_not_opened_as_channels(tmp_path, monkeypatch):
+    opened = []
+    monkeypatch.setattr(case_folders, "looks_like_mask", opened.append)
+    for kind in ("normal", "pneumonia"):
+        toy.touch(tmp_path, *(f"{kind}/{side}{kind[0]}_{n}.png" for side in "ab" for n in range(60)))
+    assert case_folders_in(tmp_path) == []
+    assert opened == []

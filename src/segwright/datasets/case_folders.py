@@ -20,10 +20,11 @@ from segwright.datasets.naming import PART_OF_DATASET, natural_order, without_ca
 from segwright.errors import Faults, InputError, some
 from segwright.volumes.formats.names import ending, format_name, image_files, stem, subfolders
 
-_MASK_FOLDERS = ("segmentations", "labels", "masks")
+MASK_FOLDERS = ("segmentations", "labels", "masks")
 _SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 _NUMBERED_CHANNEL = re.compile(r"t[12]w?|(c|ch|channel|echo|b|w|mod|modality|phase)\d+|(im(g|age))?000\d")
 _FOLDERS_OPENED = 3
+_MOST_CHANNELS = 100
 _GIVE_A_TABLE = "name each case's files in a table of cases, with the columns image (or image_0, image_1) and label"
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class CaseFolder:
 
 def mask_folder(case: Path) -> Path | None:
     """Return the folder of masks within a case's own folder."""
-    return next((path for path in subfolders(case) if path.name.lower() in _MASK_FOLDERS), None)
+    return next((path for path in subfolders(case) if path.name.lower() in MASK_FOLDERS), None)
 
 
 def case_folders_in(root: Path) -> list[CaseFolder]:
@@ -214,7 +215,9 @@ def _share_their_roles(folders: Sequence[CaseFolder]) -> bool:
     """Return whether most folders hold one image, or the same few channels."""
     usual = _role_keys(_commonest(folders))
     alike = sum(_role_keys(folder) == usual for folder in folders)
-    return len(usual) <= 1 or (2 * alike >= len(folders) and not _are_serial(usual))
+    if len(usual) <= 1:
+        return True
+    return len(usual) <= _MOST_CHANNELS and 2 * alike >= len(folders) and not _are_serial(usual)
 
 
 def _are_serial(roles: Sequence[str]) -> bool:
@@ -227,8 +230,8 @@ def _are_serial(roles: Sequence[str]) -> bool:
 
 def _is_one_case(folder: CaseFolder) -> bool:
     """Return false where several of its images have a mask of their own."""
-    images = set(map(name_key, folder.images.values()))
-    paired = [role for role in folder.masks.values() if any(name_key(role).startswith(key) for key in images if key)]
+    images = tuple(filter(None, map(name_key, folder.images.values())))
+    paired = [role for role in folder.masks.values() if name_key(role).startswith(images)]
     return len(paired) < 2
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.datasets.case_folders import CaseFolder
+from segwright.datasets.case_folders import MASK_FOLDERS, CaseFolder
 from segwright.datasets.findings import TABLES
 from segwright.errors import Faults, InputError
 from segwright.storage.provenance import holds_predictions
@@ -34,7 +34,6 @@ _OF_A_RUN = re.compile(
     r"report\.html|plan\.yaml|log\.jsonl|validation\.\w+|(ending|init|texts|architecture|stages|pretraining)\.json"
 )
 _RUN_RECORDS = ("run.json", "texts.json", "pretraining.json", "fold_0")
-_MASK_FOLDERS = ("segmentations", "labels", "masks")
 _CASES_LOOKED_AT = 8
 _MOST_IN_A_CASE = 100
 _SAMPLE_SIDE = 64
@@ -124,7 +123,7 @@ def _case_parent(place: Path) -> Path | None:
     parent = place.parent
     if _IMAGES.fullmatch(parent.name) and parent.is_dir() and image_files(parent):
         return parent
-    root = parent.parent if place.name.lower() in _MASK_FOLDERS else parent
+    root = parent.parent if place.name.lower() in MASK_FOLDERS else parent
     return next((folder for folder in (parent, root) if _is_dataset_of_cases(folder)), None)
 
 
