@@ -16,7 +16,7 @@ def telling_names(names: Sequence[str]) -> tuple[str, ...]:
     `well3_DAPI.tif` and `well3_GFP.tif` give `DAPI` and `GFP`.
     """
     names = _without_title(names)
-    keys = [name_key(name) for name in names]
+    keys = [channel_key(name) for name in names]
     is_telling = [keys.count(key) == 1 and not _GENERIC.fullmatch(key) for key in keys]
     if not any(is_telling):
         return ()
@@ -28,8 +28,8 @@ def channel_order(found: Sequence[str], wanted: Sequence[str]) -> list[int] | No
 
     Both are `telling_names` of one length. Channels without a name fill the places that are left, in order.
     """
-    found_keys = [name_key(name) for name in found]
-    wanted_keys = [name_key(name) for name in wanted]
+    found_keys = [channel_key(name) for name in found]
+    wanted_keys = [channel_key(name) for name in wanted]
     spare = [index for index, key in enumerate(found_keys) if not key or key not in wanted_keys]
     order = []
     for key in wanted_keys:
@@ -49,7 +49,7 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(name or "(unnamed)" for name in names)
 
 
-def name_key(name: str) -> str:
+def channel_key(name: str) -> str:
     """Return the name without letter case, spaces and punctuation."""
     return "".join(_WORD.findall(name)).casefold()
 

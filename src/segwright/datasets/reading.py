@@ -12,7 +12,7 @@ from pydantic import PositiveFloat
 
 from segwright.config import Config
 from segwright.datasets.case import Case
-from segwright.datasets.channel_names import channel_order, listed, name_key, telling_names
+from segwright.datasets.channel_names import channel_key, channel_order, listed, telling_names
 from segwright.datasets.description import Description
 from segwright.errors import Faults, InputError, by
 from segwright.volumes.formats import read
@@ -38,7 +38,7 @@ class Reading(Config):
 
     def in_the_order_of(self, other: "Reading") -> "Reading":
         """Return these rules with the other's order of channels, if both name the same ones."""
-        if sorted(map(name_key, self.channel_names)) != sorted(map(name_key, other.channel_names)):
+        if sorted(map(channel_key, self.channel_names)) != sorted(map(channel_key, other.channel_names)):
             return self
         return self.model_copy(update={"channel_names": other.channel_names})
 
@@ -136,7 +136,7 @@ def _shared_channel_names(
         )
         return ()
     faults.extend(_other_channels(path, found, usual) for path, found in odd.items())
-    if sorted(map(name_key, declared)) == sorted(map(name_key, usual)):
+    if sorted(map(channel_key, declared)) == sorted(map(channel_key, usual)):
         return telling_names(declared)
     return usual
 
