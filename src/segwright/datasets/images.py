@@ -30,7 +30,24 @@ def read_image(
     reading: Reading = LATEST,
 ) -> Volume:
     """`channels` is the number that a model takes, if one is waiting for the image. `box` is for files of one shape."""
-    files = [_cleaned(_opened(path, box, reading), path, channels, reading, just_read=True) for path in paths]
+    opened = [read(path) for path in paths]
+    return image_of(opened, paths, trust_grid=trust_grid, channels=channels, box=box, reading=reading)
+
+
+def image_of(
+    opened: Sequence[Volume],
+    paths: Sequence[Path],
+    *,
+    trust_grid: bool,
+    channels: int,
+    box: Box | None,
+    reading: Reading,
+) -> Volume:
+    """As `read_image`, for files that are open already, so that many boxes cost one reading of their headers."""
+    files = [
+        _cleaned(_part_of(volume, box, reading), path, channels, reading, just_read=True)
+        for volume, path in zip(opened, paths, strict=True)
+    ]
     image = files[0] if len(files) == 1 else _joined(files, paths, trust_grid=trust_grid)
     return reading.in_channel_order(image, paths[0])
 
@@ -40,9 +57,8 @@ def cleaned(volume: Volume, name: object, channels: int = 0, reading: Reading = 
     return reading.in_channel_order(_cleaned(volume, name, channels, reading, just_read=False), name)
 
 
-def _opened(path: Path, box: Box | None, reading: Reading) -> Volume:
+def _part_of(volume: Volume, box: Box | None, reading: Reading) -> Volume:
     """Return the file's part in the box. For version 1, a whole TIFF or PNG has its rows as they are stored."""
-    volume = read(path)
     header = header_of(volume)
     if reading.version > 1 or box is not None or header.turn == 1 or not header.turn_is_disputed:
         return volume.cropped(box)

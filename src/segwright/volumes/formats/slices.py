@@ -86,7 +86,7 @@ def read(path: Path, *, label: bool = False) -> Volume:
         _warn_of_names(path, files)
     read_slice = formats.read_label if label else formats.read
     slices = [read_slice(file) for file in files]
-    palettes = [np.ravel(() if (p := header_of(volume).palette) is None else p) for volume in slices]
+    palettes = [_flat_palette(volume) for volume in slices]
     longest = max(range(len(files)), key=lambda index: len(palettes[index]))
     for file, volume, palette in zip(files, slices, palettes, strict=True):
         if len(volume.shape) != 2 or volume.voxels.shape != slices[0].voxels.shape or volume.order != slices[0].order:
@@ -109,10 +109,14 @@ def read(path: Path, *, label: bool = False) -> Volume:
     dtype = np.result_type(*{volume.voxels.dtype for volume in slices})
     plane = slices[0].shape if slices[0].order == "zyx" else slices[0].shape[::-1]
     volume = Volume.from_spacing(_Stack(files, (slices[0].channels, len(files), *plane), dtype, read_slice))
-    header = replace(
-        header_of(slices[longest]), scales=(), former_spacing=None
-    )  # a slice's geometry is not the stack's
+    # A slice's geometry is not the stack's.
+    header = replace(header_of(slices[longest]), scales=(), former_spacing=None)
     return replace(volume, header=header)
+
+
+def _flat_palette(volume: Volume) -> Array:
+    palette = header_of(volume).palette
+    return np.ravel(() if palette is None else palette)
 
 
 def _warn_of_names(path: Path, files: Sequence[Path]) -> None:
