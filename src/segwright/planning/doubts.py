@@ -25,6 +25,8 @@ class Doubt:
     evidence: float = math.inf
     needed: float = 0.0
     """The evidence at which a single image is named."""
+    caution: float = 0.0
+    """Among n images it takes this times log n more, or chance would name some."""
 
 
 _gathering: list[list[Doubt]] = []  # not a context variable, since the workers' threads add to it
@@ -57,11 +59,11 @@ def gathering_doubts(*, enabled: bool = True) -> Iterator[None]:
 
 
 def _warn(doubts: Sequence[Doubt]) -> None:
-    """Weak evidence counts if most images give it. Among many images, one must give more, or chance would name some."""
+    """Weak evidence counts if most images give it."""
     if len(doubts) >= _FEWEST_TO_POOL and median(doubt.evidence for doubt in doubts) > _POOLED_EVIDENCE:
         held = [doubt for doubt in doubts if doubt.evidence > 0]
     else:
-        held = [doubt for doubt in doubts if doubt.evidence > doubt.needed + math.log(len(doubts)) / 2]
+        held = [doubt for doubt in doubts if doubt.evidence > doubt.needed + doubt.caution * math.log(len(doubts))]
     if held:
         first, *others = held
         like = f" (like {some((Path(str(other.name)).name for other in others), 3)})" if others else ""

@@ -103,10 +103,11 @@ def warn_of_unlike_appearance(
     if seen.looks is None:
         return
     inverted, magnified, reduced = seen.looks.evidence(image)
-    report(Doubt(name, _INVERTED, (), inverted, seen.looks.needed[0]))
+    report(Doubt(name, _INVERTED, (), inverted, seen.looks.needed[0], caution=0.5))
     if not states_spacing and inverted <= 0:
-        report(Doubt(name, _MAGNIFIED, (), magnified, seen.looks.needed[1]))
-        report(Doubt(name, _REDUCED, (), reduced, seen.looks.needed[2]))
+        # Cells and lesions vary in size by nature, so one image among many needs more.
+        report(Doubt(name, _MAGNIFIED, (), magnified, seen.looks.needed[1], caution=2))
+        report(Doubt(name, _REDUCED, (), reduced, seen.looks.needed[2], caution=2))
 
 
 def warn_of_intensities(name: object, channel: int | None, found: Sequence[float], trained: Sequence[float]) -> None:

@@ -21,6 +21,7 @@ _SAME_LAYOUT = 0.5  # correlation
 _OTHER_SIZE = 1.4
 _LAYOUT_EVIDENCE = 4.0
 _ENOUGH = 4.0
+_SMOOTH = 0.52  # the logarithm of how the gradient grows as pixels double: 0.69 for a ramp, and below 0 for noise
 
 
 class Features(Config):
@@ -76,7 +77,7 @@ class Looks(Config):
             layout=(mean / length).round(3).tolist() if has_layout else None,
             sides=np.percentile([image.side for image in images], [5, 95]).round(1).tolist(),
         )
-        own = np.percentile([looks.evidence(image) for image in images], 99, axis=0)
+        own = np.percentile([looks.evidence(image) for image in images], 99.5, axis=0, method="higher")
         return looks.model_copy(update={"needed": tuple(np.maximum(own + 1, _ENOUGH).round(1).tolist())})
 
     def evidence(self, image: Appearance) -> tuple[float, float, float]:
@@ -90,7 +91,14 @@ class Looks(Config):
 
     def _magnified(self, image: Appearance) -> float:
         coarse = _described(image.texture[1:])
-        return self._with_layout(self.fine.evidence(coarse, self.coarse, coarse), image, image.side / self.sides[1])
+        by_texture = self.fine.evidence(coarse, self.coarse, coarse) + self._lacks_detail(image)
+        return self._with_layout(by_texture, image, image.side / self.sides[1])
+
+    def _lacks_detail(self, image: Appearance) -> float:
+        """The evidence of the finest scale, which an enlarged image leaves empty. Blur does too, so it is capped."""
+        fine = _described(image.texture[:-1])
+        excess = self.fine.standardised(fine)[0]
+        return float(min(excess**2 / 2, _ENOUGH)) if fine[0] > _SMOOTH and excess > 0 else 0.0
 
     def _reduced(self, image: Appearance) -> float:
         fine = _described(image.texture[:-1])

@@ -8,6 +8,7 @@ from segwright.config import Config
 from segwright.volumes.box import Array
 
 _FOLLOWS = 0.25  # of a voxel's distance from the median, which a neighbour in the same object reaches
+_FAR = 5  # spans
 _CHUNK = 2**16
 
 
@@ -59,10 +60,15 @@ def _stand_out(values: Array, usual: Range, blank: float | None) -> Array:
 
 
 def _are_alone(own: Array, around: Array, usual: Range) -> Array:
-    """An outlier may have two neighbours like it, as in a sensor's bad column. Any other speck has none."""
+    """A speck has no neighbour like it, but an outlier may have two, as in a sensor's bad column.
+
+    A far outlier may be part of a cluster two voxels wide, unless the image shows nothing else but noise.
+    """
     followers = np.count_nonzero((around - usual.median) / (own[:, None] - usual.median) > _FOLLOWS, axis=1)
-    is_outlier = (own < usual.floor) | (own > usual.ceiling)
-    return followers <= 2 * is_outlier
+    allowed = 2 * ((own < usual.floor) | (own > usual.ceiling))
+    if usual.span == usual.high - usual.low:
+        allowed[np.abs(own - usual.median) > _FAR * usual.span] = 3 if around.shape[1] <= 8 else 7
+    return followers <= allowed
 
 
 def _neighbours(values: Array, places: Array) -> Array:
