@@ -255,9 +255,9 @@ def test_lost_scratch_files_are_made_again(neuron_run, whole, tmp_path, command,
     assert "--overlays" in command(*arguments, "--tta", "none", "--overlays").err
     assert "It began with tta=none, block=[16, 32, 32]" in command(*arguments).err
     next(path for path in (folder / "maps.zarr" / "0").rglob("[0-9]") if path.is_file()).unlink()
-    (folder / "done" / "pool" / "0.npz").write_bytes(b"")
+    (folder / "done" / "sample" / "0.npz").write_bytes(b"")
     assert command(*arguments, *BLOCKS).status == 0
-    assert (taken.count("predict"), taken.count("pool")) == (13, 2)
+    assert (taken.count("predict"), taken.count("sample")) == (13, 2)
     assert agrees(whole, tmp_path / "out" / "a.zarr")
 
 

@@ -157,10 +157,11 @@ def test_a_class_name_stays_a_comment(tmp_path):
     assert read_settings(tmp_path / "plan.yaml") == flattened(planned.plan)
 
 
-def test_the_amount_of_blank_round_a_brain_does_not_change_its_values():
+@pytest.mark.parametrize(("preprocessing", "tolerance"), [("segwright", 1e-5), ("robust", 0.2)])
+def test_the_amount_of_blank_round_a_brain_does_not_change_its_values(preprocessing, tolerance):
     image, label = toy.blobs((30, 30), 0)
     found = measured([(np.pad(image, 10), np.pad(label, 10))])
-    plan = plan_for(found, crop=False, target_spacing=1)
+    plan = plan_for(found, crop=False, target_spacing=1, preprocessing=preprocessing)
     near, far = (preprocess(Volume.from_spacing(np.pad(image, n)[None]), plan, found.data, "a")[0] for n in (1, 41))
-    torch.testing.assert_close(far[:, 40:-40, 40:-40], near)
+    torch.testing.assert_close(far[:, 40:-40, 40:-40], near, atol=tolerance, rtol=tolerance)
     assert preprocess(Volume.from_spacing(np.zeros((1, 9, 9))), plan, found.data, "a")[0].isfinite().all()

@@ -180,7 +180,7 @@ def test_a_stored_plan_keeps_the_plain_z_score():
     image, label = toy.blobs((32, 32), 0)
     image[3, 3] = 65535
     found = measured([(image, label)])
-    plan = plan_for(found, preprocessing="segwright", crop=False, normalisation=[{}], target_spacing=1)
+    plan = plan_for(found, crop=False, normalisation=[{}], target_spacing=1)
     values, _ = preprocess(Volume.from_spacing(image[None]), plan, found.data, "")
     np.testing.assert_allclose(values[0], (image - image.mean()) / image.std(), atol=1e-4)
 

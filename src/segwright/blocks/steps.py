@@ -28,7 +28,7 @@ from segwright.planning.frame import Frame
 from segwright.planning.image_files import ImageFiles
 from segwright.planning.normalisation import is_measured
 from segwright.planning.preprocessing import CROP_MARGIN, normalised
-from segwright.planning.robust import Measured, measure_files
+from segwright.planning.robust import Measured, measure_image
 from segwright.planning.statistics import Statistics
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
@@ -154,7 +154,8 @@ class Steps:
 
     def _sample(self) -> Results:
         plan = self.recipe.plan
-        return {"found": np.array(measure_files(self.files, plan.normalisation, crop=plan.crop).model_dump_json())}
+        measured = measure_image(self.files.reader(), self.layout.shape, plan.normalisation, crop=plan.crop)
+        return {"found": np.array(measured.model_dump_json())}
 
     def _measured(self) -> Measured:
         return Measured.model_validate_json(self.store.results("sample", (), "found")[0].item())

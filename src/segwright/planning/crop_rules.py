@@ -7,6 +7,7 @@ import numpy as np
 from segwright.planning.choices import Choices
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.normalisation import Normalisation
 from segwright.volumes.box import Array
 
 _FEW_CASES = 0.1
@@ -18,9 +19,12 @@ _BLANK_SHARE = 0.15
 
 def shapes_after_crop(choices: Choices, fingerprint: Fingerprint) -> Array:
     """Chooses `preprocessing` and `crop`, and returns what is left of each case, shaped (cases, axes)."""
-    preprocessing = choices.choose(
-        "preprocessing", "robust", "Hot pixels, empty borders, padding and bit depth then change no mask."
-    )
+    given = choices.given.get("normalisation")
+    if given and not any(Normalisation.model_validate(how).is_for_robust for how in given):
+        preprocessing = choices.choose("preprocessing", "segwright", "It follows the given normalisation exactly.")
+    else:
+        reason = "Hot pixels, empty borders, padding and bit depth then change no mask."
+        preprocessing = choices.choose("preprocessing", "robust", reason)
     against = _against_cropping(fingerprint) if preprocessing == "robust" else _against_plain_crop(choices, fingerprint)
     crop = choices.choose("crop", against is None, against or "Empty borders are cut off, and are background.")
     return np.array(

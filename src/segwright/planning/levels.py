@@ -104,7 +104,8 @@ def _channel_levels(
     if how.glass and is_glass is not None and (counted & ~is_glass).any():
         counted &= ~is_glass
         span = usual_range(raw[counted], smooth[counted], blank, outliers).span
-    shift, scale = _shift_and_scale(values, counted * _tile_weights(smooth, counted, span)[:, None], usual, how)
+    weights = counted if how.masked else counted * _tile_weights(smooth, counted, span)[:, None]
+    shift, scale = _shift_and_scale(values, weights, usual, how)
     scale = scale or usual.span / FARTHEST_BLANK
     if how.glass and how.std is None:  # beside even objects, the glass would lie too many of their spreads away
         scale = max(scale, usual.span / FARTHEST_GLASS)

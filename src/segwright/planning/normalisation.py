@@ -33,6 +33,11 @@ class Normalisation(Config):
     """For the robust preprocessing: whether hot and dead pixels take their neighbours' value."""
 
     @property
+    def is_for_robust(self) -> bool:
+        """Whether it asks for something that only the robust preprocessing does."""
+        return self.air is not None or self.glass or self.despeckle
+
+    @property
     def limits(self) -> tuple[float | None, float | None]:
         """The lowest and the highest value that the robust preprocessing keeps."""
         if self.clip is None:

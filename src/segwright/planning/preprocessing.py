@@ -12,7 +12,7 @@ from segwright.planning.image_files import ImageFiles
 from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
 from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation, normalise
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.robust import Measured, measure_files, measure_image
+from segwright.planning.robust import Measured, measure_image
 from segwright.planning.statistics import sampled
 from segwright.planning.tiles import array_reader
 from segwright.volumes.box import Array, Box, bounding_box
@@ -22,8 +22,6 @@ from segwright.volumes.volume import Volume
 
 CROP_MARGIN = 4
 """Of the `segwright` preprocessing. The robust one keeps none."""
-
-_measured_once = lru_cache(64)(measure_files)
 
 
 def grids_of(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grids:
@@ -67,6 +65,11 @@ def preprocess_chunk(chunk: Volume, paths: tuple[Path, ...], plan: Plan, data: D
     measured = _measured_once(files, plan.normalisation, crop=plan.crop)
     measured = measured.model_copy(update={"content": (whole.start, whole.stop)})
     return _robustly(grids.orientation.apply(chunk), grids, measured, plan, paths[0])
+
+
+@lru_cache(64)
+def _measured_once(files: ImageFiles, hows: tuple[Normalisation, ...], *, crop: bool) -> Measured:
+    return measure_image(files.read, files.shape, hows, crop=crop)
 
 
 def _robustly(image: Volume, grids: Grids, measured: Measured, plan: Plan, name: object) -> tuple[Tensor, Frame]:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from segwright.config import Config
 from segwright.planning.borders import content_box
-from segwright.planning.image_files import ImageFiles
 from segwright.planning.levels import Levels, apply_levels, measure_levels
 from segwright.planning.normalisation import Normalisation, is_measured
 from segwright.planning.padding import Padding, find_padding
@@ -40,11 +39,6 @@ class Measured(Config):
 def measure_image(read: BoxReader, shape: Shape, hows: Sequence[Normalisation], *, crop: bool) -> Measured:
     read, box, padding = _content(read, Box.of(shape), hows, crop=crop)
     return Measured(content=(box.start, box.stop), padding=padding, levels=measure_levels(read, box, hows))
-
-
-def measure_files(files: ImageFiles, hows: Sequence[Normalisation], *, crop: bool) -> Measured:
-    """Only the borders and a sample are read."""
-    return measure_image(files.reader(), files.shape, hows, crop=crop)
 
 
 def content_of(read: BoxReader, shape: Shape, hows: Sequence[Normalisation]) -> tuple[BoxReader, Box]:

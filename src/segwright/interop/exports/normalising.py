@@ -61,11 +61,11 @@ def _robust_parts(x: Tensor, how: Normalisation) -> tuple[Tensor, Tensor, Tensor
     span = (high - low).clamp_min(1e-8)
     if how.despeckle:
         x = torch.where((x < low - span / 2) | (x > high + span / 2), smooth, x)
-    ground = torch.where((smooth == low).float().mean(space, True) > 0.01, low, _first(x))
-    is_ground = smooth == ground if how.masked else torch.zeros_like(x, dtype=torch.bool)
-    contrast = _tile_maximum(torch.where(is_ground, low, smooth)) + _tile_maximum(-torch.where(is_ground, high, smooth))
-    weight = ((contrast / span - EMPTY) / (FULL - EMPTY)).clamp(1e-6, 1)
-    return x, x == ground, torch.where(is_ground, 0, weight)
+    blank = x == torch.where((smooth == low).float().mean(space, True) > 0.01, low, _first(x))
+    if how.masked:
+        return x, blank, (~blank).float()
+    contrast = _tile_maximum(smooth) + _tile_maximum(-smooth)
+    return x, blank, ((contrast / span - EMPTY) / (FULL - EMPTY)).clamp(1e-6, 1)
 
 
 def _is_glass(image: Tensor) -> Tensor:

@@ -1,0 +1,88 @@
+"""The warnings of inversion and magnification: how often they are false, and how often they are given when true.
+
+    python benchmarks/unlike_images.py [NAME ...]
+
+Nothing is trained. Each fifth of a set's first 100 images is judged against the other four: each image alone, and all
+as one folder. Magnification is tried only where images state no pixel size. It takes about three minutes.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from measuring import parser
+from torch.nn.functional import interpolate
+
+from segwright.datasets.images import is_grey, read_image
+from segwright.planning.appearance import Appearance, appearance_of
+from segwright.planning.doubts import gathering_doubts
+from segwright.planning.likeness import Seen, warn_of_unlike_appearance
+from segwright.planning.normalisation import Normalisation
+from segwright.planning.robust import content_of
+from segwright.planning.tiles import array_reader
+from segwright.reports.notes import recording_notes
+from segwright.volumes.box import Array
+from segwright.volumes.orientation import canonical, extent_dims
+
+FOLDS = 5
+MOST_IMAGES = 100
+WORDS = {"ordinary": "", "inverted": "inverted", "twice": "twice", "half": "half"}
+
+
+def resized(image: Array, factor: float) -> Array:
+    values = torch.from_numpy(image.astype(np.float32))[None]
+    return interpolate(values, scale_factor=factor, mode="bilinear", antialias=factor < 1)[0].numpy()
+
+
+def appearances(path: Path) -> dict[str, Appearance]:
+    volume = read_image([path])
+    image = canonical(volume, extent_dims(volume)).apply(volume).array
+    image = image[:1] if is_grey(image) else image
+    versions = {"ordinary": image, "inverted": image.max() - image}
+    if volume.unit != "mm" and image.ndim == 3:
+        versions |= {"twice": resized(image, 2), "half": resized(image, 0.5)}
+    hows = [Normalisation()] * len(image)
+    return {kind: appearance_of(*content_of(array_reader(x), x.shape[1:], hows)) for kind, x in versions.items()}
+
+
+def is_warned(images: Sequence[Appearance], seen: Seen, word: str, *, states_spacing: bool) -> bool:
+    with recording_notes(instead=True) as notes, gathering_doubts():
+        for number, image in enumerate(images):
+            warn_of_unlike_appearance(image, seen, [], number, states_spacing=states_spacing)
+    return any(word in warning for warning in notes.warnings)
+
+
+def measure(data: Path) -> None:
+    paths = sorted(next(data.glob("images*")).iterdir())[:MOST_IMAGES]
+    if len(paths) <= FOLDS:
+        return
+    images = [appearances(path) for path in paths]
+    states_spacing = "twice" not in images[0]
+    alone: Counter[str] = Counter()
+    together: Counter[str] = Counter()
+    for fold in range(FOLDS):
+        training = [image["ordinary"] for index, image in enumerate(images) if index % FOLDS != fold]
+        seen = Seen.of(np.ones((1, 2)), training, 1)
+        for kind in images[0]:
+            held_out = [image[kind] for image in images[fold::FOLDS]]
+            together[kind] += is_warned(held_out, seen, WORDS[kind], states_spacing=states_spacing)
+            alone[kind] += sum(is_warned([x], seen, WORDS[kind], states_spacing=states_spacing) for x in held_out)
+    counts = (f"{kind} {alone[kind]} and {together[kind]}" for kind in images[0])
+    print(f"{data.name}, warned of among {len(images)} images and {FOLDS} folders: {', '.join(counts)}", flush=True)
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("names", nargs="*", metavar="NAME", help="folders of the public data")
+    given = options.parse_args()
+    logging.getLogger("segwright").setLevel(logging.ERROR)
+    root = given.shared / "data"
+    for name in given.names or sorted({folder.parent.name for folder in root.glob("*/images*")}):
+        measure(root / name)
+
+
+if __name__ == "__main__":
+    main()
