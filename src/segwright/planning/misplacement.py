@@ -186,7 +186,8 @@ def _are_shuffled(cases: Alignments, elsewhere: Mapping[Path, tuple[float, Path]
 
 def _have_no_fit(cases: Alignments) -> bool:
     """Whether even the upper confidence limit of the mean fit is next to nothing."""
-    at_most = max(np.mean([case.fit for case in cases.values()]), 0) + _STANDARD_ERRORS / math.sqrt(len(cases))
+    mean_fit = float(np.mean([case.fit for case in cases.values()]))
+    at_most = max(mean_fit, 0) + _STANDARD_ERRORS / math.sqrt(len(cases))
     return bool(at_most < _NO_AGREEMENT * np.mean([case.perfect_fit for case in cases.values()]))
 
 

@@ -198,7 +198,7 @@ def _odd_intensities(measured: Fingerprint) -> None:
         usual, spreads = np.median(ranges, axis=0), ranges[:, 1] - ranges[:, 0]
         if (spread := usual[1] - usual[0]) > 0:
             odd = _outliers(np.column_stack([np.log(np.maximum(spreads / spread, 1e-9)), ranges / spread]), 0.3).any(1)
-            odd &= [is_unlike(found, usual.tolist(), (spread, spread)) for found in ranges]
+            odd &= np.array([is_unlike(found, usual.tolist(), (spread, spread)) for found in ranges])
             if named := [
                 f"{cases[i].case.images[0]} ({ranges[i, 0]:.4g} to {ranges[i, 1]:.4g})" for i in odd.nonzero()[0]
             ]:
