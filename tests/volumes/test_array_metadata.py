@@ -179,3 +179,10 @@ def test_bigdataviewers_layout_is_refused_by_name(tmp_path):
     stores.hdf5(tmp_path / "a.h5", STACK, "t00000/s00/0/cells")
     with pytest.raises(InputError, match=r"BigDataViewer.*bfconvert"):
         read(tmp_path / "a.h5")
+
+
+def test_a_named_array_is_opened_without_listing_the_others(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file["case0/raw"] = np.zeros((4, 5))
+    monkeypatch.delattr(h5py.Group, "visititems")
+    assert read(tmp_path / "all.h5/case0/raw").shape == (4, 5)

@@ -52,13 +52,16 @@ class _Stored:
 def read(path: Path, *, label: bool) -> Volume:
     source = container(path)
     with _open(source) as file:
-        found: list[str] = []
-        file.visititems(lambda name, item: found.append(name) if 2 <= getattr(item, "ndim", 0) <= 5 else None)
         if source == path:
+            found = _arrays_in(file)
             _refuse_pyramids(found)
-        name = chosen_array(found, source.name, label=label) if source == path else path.relative_to(source).as_posix()
-        if not isinstance(array := file.get(name), h5py.Dataset):
-            raise InputError(f"is not an array in that file, which holds {some(found, 10)}. Name one of those.")
+            name = chosen_array(found, source.name, label=label)
+        else:
+            name = path.relative_to(source).as_posix()
+        array = file.get(name)
+        if not isinstance(array, h5py.Dataset):
+            held = some(_arrays_in(file), 10)
+            raise InputError(f"is not an array in that file, which holds {held}. Name one of those.")
         _require_stored(array, source, label=label)
         voxels = Arranged(_Stored(source, name, array.shape, array.dtype, array.chunks), _axes(array))
         own = numbers(array.attrs.get("element_size_um"))[-len(voxels.spatial) :]
@@ -96,6 +99,13 @@ def write(volume: Volume, path: Path, software: str) -> None:
 
 def _open(path: Path) -> h5py.File:
     return h5py.File(path, "r", locking=False)  # clusters' file systems often have no locks
+
+
+def _arrays_in(file: h5py.File) -> list[str]:
+    """Return the names of the arrays that may be images."""
+    found: list[str] = []
+    file.visititems(lambda name, item: found.append(name) if 2 <= getattr(item, "ndim", 0) <= 5 else None)
+    return found
 
 
 def _axes(array: h5py.Dataset) -> str:
