@@ -83,6 +83,17 @@ def test_the_loader_passes_over_a_bad_case_and_tells_of_those_left(caplog):
     assert loader.warnings == ["1 case(s) have a fault, and were left out. `segwright check` lists them."]
 
 
+def test_a_long_list_of_examples_grows_in_few_steps():
+    examples = ["first"] * 1000
+    loader = Loader(examples, ["late"] * 50, str, math.inf)
+    lengths = set()
+    while loader.warnings:
+        loader.after_step(SimpleNamespace(progress=0.1), Report({}, seconds=1e-6))
+        lengths.add(len(examples))
+    assert max(lengths) == 1050
+    assert len(lengths) <= 4
+
+
 @pytest.mark.parametrize("most_bytes", [0, 2**32])
 @pytest.mark.parametrize("folder", ["images", "labels"])
 def test_a_change_to_a_volume_in_chunks_is_noticed(tmp_path, monkeypatch, folder, most_bytes):

@@ -16,6 +16,7 @@ LEAST_SHARE, MOST_SHARE = 0.25, 0.5
 """Of the time, while cases wait. It takes more than the least only if all cases then join."""
 _TIME_TO_JOIN = 0.8  # of the time that is left: a case that joins later would hardly be drawn
 _SECONDS_WORTH_A_THREAD = 0.02
+_LEAST_GROWTH = 0.02  # of the list: a classifier balances all its examples anew whenever some join
 _THREADS = min(os.cpu_count() or 1, 6)
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Loader(Plugin):
         super().__init__()
         self._examples = examples
         self._waiting = list(waiting)
+        self._arrived: list[Example] = []
         self._load = load
         self._deadline = deadline
         self._total = len(examples) + len(waiting)
@@ -59,6 +61,9 @@ class Loader(Plugin):
         self._credit += report.seconds * share / (1 - share)
         while self._waiting and self._credit > 0 and loop.progress < 1:
             self._load_next()
+        if not self._waiting or len(self._arrived) >= _LEAST_GROWTH * len(self._examples):
+            self._examples.extend(self._arrived)
+            self._arrived.clear()
         if not self._waiting:
             report.tell(f"All {len(self._examples)} training cases are in use.")
 
@@ -77,7 +82,7 @@ class Loader(Plugin):
                 loaded = list(pool.map(self._loaded, cases))
         else:
             loaded = list(map(self._loaded, cases))
-        self._examples.extend(filter(None, loaded))
+        self._arrived.extend(filter(None, loaded))
         seconds = time.monotonic() - began
         self._seconds += seconds
         self._credit -= seconds
