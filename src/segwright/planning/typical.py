@@ -16,12 +16,10 @@ _NEARLY_ALL = 0.9
 class Typical(Config):
     classes: tuple[str, ...]
     """Those that nearly every case holds, of the cases where they were drawn."""
-    has_negatives: bool
-    """Whether empty labels are common."""
     roughness: tuple[float, float]
     """The lowest and the highest `roughness` of an image."""
     textures: Textures | None = None
-    """Kept where there are negatives, to tell them from images of another kind."""
+    """Kept where empty labels are common, to tell such negatives from images of another kind."""
 
     @staticmethod
     def of(labels: LabelScheme, cases: Mapping[Case, Collection[int]], textures: Sequence[Array]) -> "Typical":
@@ -38,7 +36,6 @@ class Typical(Config):
         each = [roughness(texture) for texture in textures]
         return Typical(
             classes=tuple(usual),
-            has_negatives=has_negatives,
             roughness=(min(each), max(each)),
             textures=Textures.of(textures) if has_negatives else None,
         )
