@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 
-from segwright.datasets.images import read_image, with_channels
+from segwright.datasets.images import image_of, with_channels
 from segwright.datasets.reading import Reading
 from segwright.planning.tiles import BoxReader, array_reader
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import read
+from segwright.volumes.volume import Volume
 
 _HELD_VALUES = 2**21
+_SLAB_VALUES = 2**24
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,18 @@ class ImageFiles:
     channels: int
     reading: Reading
 
+    @cached_property
+    def _opened(self) -> list[Volume]:
+        return [read(path) for path in self.paths]
+
     @property
     def shape(self) -> Shape:
-        return read(self.paths[0]).shape
+        return self._opened[0].shape
 
     def read(self, box: Box) -> Array:
-        image = read_image(self.paths, trust_grid=True, channels=self.channels, box=box, reading=self.reading)
+        image = image_of(
+            self._opened, self.paths, trust_grid=True, channels=self.channels, box=box, reading=self.reading
+        )
         return with_channels(image, self.channels, self.paths[0]).array
 
     def corner(self, box: Box) -> Array:
@@ -34,4 +43,20 @@ class ImageFiles:
     def reader(self) -> BoxReader:
         """For many small boxes. A small image is read only once."""
         whole = Box.of(self.shape)
-        return array_reader(self.read(whole)) if self.channels * math.prod(whole.shape) <= _HELD_VALUES else self.read
+        if self.channels * math.prod(whole.shape) <= _HELD_VALUES:
+            return array_reader(self.read(whole))
+        decodes_planes = getattr(self._opened[0].voxels, "grain", 1) >= math.prod(whole.shape[1:])
+        return self._slab_reader() if len(whole.shape) == 3 and decodes_planes else self.read
+
+    def _slab_reader(self) -> BoxReader:
+        """Keeps the planes of the last box, for a format that decodes whole planes to read any part of them."""
+        whole = Box.of(self.shape)
+        read_slab = lru_cache(1)(self.read)
+
+        def read_box(box: Box) -> Array:
+            slab = whole.along(0, box.start[0], box.stop[0])
+            if self.channels * math.prod(slab.shape) > _SLAB_VALUES:
+                return self.read(box)
+            return read_slab(slab)[:, *box.within(slab).slices].copy()
+
+        return read_box

@@ -25,10 +25,10 @@ def sample_tiles(read: BoxReader, within: Box, tile: Shape, most: int) -> Array:
     tile = tuple(map(min, tile, within.shape))
     counts = Blocks(within.shape, tile).counts
     total = math.prod(counts)
-    numbers = np.arange(total)
+    numbers = np.arange(min(total, most))
     if total > most:
         jitter = generator(0, "tiles").random(most)
-        numbers = ((np.arange(most) + jitter) * total / most).astype(np.int64)
+        numbers = ((numbers + jitter) * total / most).astype(np.int64)
     indices = np.transpose(np.unravel_index(numbers, counts))
     steps = np.subtract(within.shape, tile) / np.maximum(np.subtract(counts, 1), 1)
     starts = np.rint(within.start + indices * steps).astype(np.int64)
