@@ -23,7 +23,7 @@ from segwright.engine.protocols import Plugin, Report
 from segwright.inference.building import own_model
 from segwright.metrics.scores import score_case, summarise
 from segwright.networks.cost import cost_of
-from segwright.planning.cache import cached
+from segwright.planning.cache import Cache
 from segwright.planning.plan import Plan
 from segwright.planning.speed import Speed
 from segwright.planning.topology import rounded_up
@@ -93,7 +93,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
 
     task = Semantic(plan, data, seed, job.device)
     setup, total = task.setup(prepared.fingerprint.shares), steps * work_of(default, default.patch)
-    (phase,) = task.phases(setup, cached(work, prepared.source.split.train, source.reader, plan, data))
+    (phase,) = task.phases(setup, Cache(work, source.reader, plan, data).examples(prepared.source.split.train))
     small = rounded_up(tuple(2 * n // 3 for n in plan.patch), plan.network.divisor)
     each, early = work_of(plan, plan.patch), work_of(plan, small)
     first = int(total / 2 / early) if idea == "growing-patches" else 0

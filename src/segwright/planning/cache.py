@@ -17,7 +17,7 @@ from segwright.datasets.task_names import TABLE_TASKS
 from segwright.errors import InputError
 from segwright.planning.frame import Frame
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.preprocessing import preprocess, preprocess_chunk
+from segwright.planning.preprocessing import ChunkPreprocessor, preprocess
 from segwright.planning.survey import CaseReader, each
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import replacing
@@ -43,44 +43,50 @@ class _Mapped:
         return np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[key]
 
 
-def cached(folder: Path, cases: Sequence[Case], reader: CaseReader, plan: Plan, data: DataProfile) -> list[Example]:
-    """The cases as examples. Those that the folder lacks are preprocessed first."""
-    return list(each(lambda case: cached_example(folder, case, reader, plan, data), cases))
+class Cache:
+    """One run's cases as examples. Those that the folder lacks are preprocessed first."""
+
+    def __init__(self, folder: Path, reader: CaseReader, plan: Plan, data: DataProfile) -> None:
+        self._folder = folder
+        self._reader = reader
+        self._plan = plan
+        self._data = data
+        self._chunks = ChunkPreprocessor(plan, data)
+
+    def holds(self, case: Case) -> bool:
+        return self._path(case).exists()
+
+    def examples(self, cases: Sequence[Case]) -> list[Example]:
+        return list(each(self.example, cases))
+
+    def example(self, case: Case) -> Example:
+        path = self._path(case)
+        try:
+            image, classes, spots, display, marks = _open(path)
+        except (OSError, ValueError):  # absent, or cut short
+            _write(path, _arrays(case, self._reader, self._chunks, self._plan, self._data))
+            image, classes, spots, display, marks = _open(path)
+        table = spots[(slice(None),)].copy()
+        return Example(
+            name=case.name,
+            image=Volume.from_spacing(image, self._plan.target_spacing),
+            classes=Volume.from_spacing(classes, self._plan.target_spacing),
+            spots=[table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])],
+            display=display[(slice(None),)].copy(),
+            undrawn=self._data.labels.undrawn(case.drawn) if self._plan.partial_labels else None,
+            marks=marks[(slice(None),)].copy(),
+        )
+
+    def _path(self, case: Case) -> Path:
+        return self._folder / f"{case.name}.arrays"
 
 
-def is_cached(folder: Path, case: Case) -> bool:
-    return _path(folder, case).exists()
-
-
-def cached_example(folder: Path, case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> Example:
-    path = _path(folder, case)
-    try:
-        image, classes, spots, display, marks = _open(path)
-    except (OSError, ValueError):  # absent, or cut short
-        _write(path, _arrays(case, reader, plan, data))
-        image, classes, spots, display, marks = _open(path)
-    table = spots[(slice(None),)].copy()
-    return Example(
-        name=case.name,
-        image=Volume.from_spacing(image, plan.target_spacing),
-        classes=Volume.from_spacing(classes, plan.target_spacing),
-        spots=[table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])],
-        display=display[(slice(None),)].copy(),
-        undrawn=data.labels.undrawn(case.drawn) if plan.partial_labels else None,
-        marks=marks[(slice(None),)].copy(),
-    )
-
-
-def _path(folder: Path, case: Case) -> Path:
-    return folder / f"{case.name}.arrays"
-
-
-def _arrays(case: Case, reader: CaseReader, plan: Plan, data: DataProfile) -> list[Array]:
+def _arrays(case: Case, reader: CaseReader, chunks: ChunkPreprocessor, plan: Plan, data: DataProfile) -> list[Array]:
     image, label = reader.read(case)
     name = case.images[0]
     image = with_channels(image, len(data.channels), name)
     if case.is_chunk:
-        values, frame = preprocess_chunk(image, case.images, plan, data)
+        values, frame = chunks.preprocess(image, case.images)
     else:
         values, frame = preprocess(image, plan, data, name)
     if plan.task == "instances":

@@ -45,12 +45,14 @@ class ImageFiles:
         whole = Box.of(self.shape)
         if self.channels * math.prod(whole.shape) <= _HELD_VALUES:
             return array_reader(self.read(whole))
-        decodes_planes = getattr(self._opened[0].voxels, "grain", 1) >= math.prod(whole.shape[1:])
-        return self._slab_reader() if len(whole.shape) == 3 and decodes_planes else self.read
+        return self.part_reader()
 
-    def _slab_reader(self) -> BoxReader:
-        """Keeps the planes of the last box, for a format that decodes whole planes to read any part of them."""
+    def part_reader(self) -> BoxReader:
+        """For many small boxes. Where the format decodes whole planes for any box, the last box's are kept."""
         whole = Box.of(self.shape)
+        grain = getattr(self._opened[0].voxels, "grain", 1)
+        if len(whole.shape) < 3 or grain < math.prod(whole.shape[1:]):
+            return self.read
         read_slab = lru_cache(1)(self.read)
 
         def read_box(box: Box) -> Array:

@@ -1,6 +1,6 @@
 """From an input to what the network sees: reorient, crop, normalise, resize."""
 
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -54,22 +54,34 @@ def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tu
     return result, Frame(grids.orientation, crop, resize, scaling=scaling)
 
 
-def preprocess_chunk(chunk: Volume, paths: tuple[Path, ...], plan: Plan, data: DataProfile) -> tuple[Tensor, Frame]:
-    """As `preprocess`, for a box of the volume in those files. It is normalised as the whole volume would be."""
-    files = ImageFiles(paths, len(data.channels), data.reading)
-    if plan.preprocessing != "robust":
-        fixed = plan.model_copy(update={"normalisation": sampled(files, plan.normalisation)})
-        return preprocess(chunk, fixed, data, paths[0])
-    grids = grids_of(chunk, plan, data, paths[0])
-    whole = Box.of(grids.orientation.shape)
-    measured = _measured_once(files, plan.normalisation, crop=plan.crop)
-    measured = measured.model_copy(update={"content": (whole.start, whole.stop)})
-    return _robustly(grids.orientation.apply(chunk), grids, measured, plan, paths[0])
+class ChunkPreprocessor:
+    """As `preprocess`, for boxes of large volumes. Each is normalised as its whole volume would be.
 
+    It measures each volume once, so it is for one command, during which the files stay as they are.
+    """
 
-@lru_cache(64)
-def _measured_once(files: ImageFiles, hows: tuple[Normalisation, ...], *, crop: bool) -> Measured:
-    return measure_image(files.read, files.shape, hows, crop=crop)
+    def __init__(self, plan: Plan, data: DataProfile) -> None:
+        self._plan = plan
+        self._data = data
+        self._sampled = cache(lambda paths: sampled(self._files(paths), plan.normalisation))
+        self._measured = cache(self._measure)
+
+    def preprocess(self, chunk: Volume, paths: tuple[Path, ...]) -> tuple[Tensor, Frame]:
+        """`paths` are the files of the chunk's volume."""
+        if self._plan.preprocessing != "robust":
+            fixed = self._plan.model_copy(update={"normalisation": self._sampled(paths)})
+            return preprocess(chunk, fixed, self._data, paths[0])
+        grids = grids_of(chunk, self._plan, self._data, paths[0])
+        whole = Box.of(grids.orientation.shape)
+        measured = self._measured(paths).model_copy(update={"content": (whole.start, whole.stop)})
+        return _robustly(grids.orientation.apply(chunk), grids, measured, self._plan, paths[0])
+
+    def _measure(self, paths: tuple[Path, ...]) -> Measured:
+        files = self._files(paths)
+        return measure_image(files.part_reader(), files.shape, self._plan.normalisation, crop=self._plan.crop)
+
+    def _files(self, paths: tuple[Path, ...]) -> ImageFiles:
+        return ImageFiles(paths, len(self._data.channels), self._data.reading)
 
 
 def _robustly(image: Volume, grids: Grids, measured: Measured, plan: Plan, name: object) -> tuple[Tensor, Frame]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 
 import numpy as np
 
@@ -62,7 +62,6 @@ class Statistics(Config):
         return tuple(map(_fixed, self.channels, hows))
 
 
-@lru_cache(64)
 def sampled(files: ImageFiles, hows: tuple[Normalisation, ...]) -> tuple[Normalisation, ...]:
     """For a chunk in training: as for its whole volume, of which a few boxes are read."""
     if not any(map(is_measured, hows)):

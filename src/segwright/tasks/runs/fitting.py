@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from segwright.engine.budget import Budget, Pace, by_clock, by_steps
 from segwright.engine.loop import Loop
@@ -15,7 +14,7 @@ from segwright.inference.building import own_model
 from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path
 from segwright.methods.protocols import Setup
-from segwright.planning.cache import cached, cached_example, is_cached
+from segwright.planning.cache import Cache
 from segwright.planning.misplacement import doubts_labels
 from segwright.reports.previews import Previews
 from segwright.sampling.patches import Example
@@ -59,22 +58,21 @@ class Fitted:
 
 def _examples_of(run: Run) -> tuple[list[Example], list[Example], Loader]:
     """The first training examples, those for validation on patches, and the plug-in that adds the other cases."""
-    folder, plan, data, ranks = run.folder.cache, run.plan, run.record.data, run.job.ranks
+    plan = run.plan
+    ranks = run.job.ranks
+    cache = Cache(run.folder.cache, run.reader, plan, run.record.data)
     read_first = set(run.record.read_first or (case.name for case in run.split.cases))
-    ready = [
-        case for case in run.split.train if case.name in read_first or run.job.budget.steps or is_cached(folder, case)
-    ]
+    ready = [case for case in run.split.train if case.name in read_first or run.job.budget.steps or cache.holds(case)]
     validation = [case for case in run.split.validation if case.name in read_first]
     validation = validation[: plan.validation.batches * plan.batch]  # patch validation would reach no others
-    examples = cached(folder, ready, run.reader, plan, data)
-    held_out = cached(folder, validation, run.reader, plan, data)
+    examples = cache.examples(ready)
+    held_out = cache.examples(validation)
     run.reader.forget()
 
     not_ready = set(run.split.train) - set(ready)
     waiting = [case for case in in_reading_order(run.split) if case in not_ready]
     waiting = list(dict.fromkeys(waiting[ranks.rank :: ranks.world] + waiting))  # each rank fills the cache for all
-    load = partial(cached_example, folder, reader=run.reader, plan=plan, data=data)
-    return examples, held_out, Loader(examples, waiting, load, run.deadline)
+    return examples, held_out, Loader(examples, waiting, cache.example, run.deadline)
 
 
 def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
