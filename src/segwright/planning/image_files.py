@@ -48,10 +48,11 @@ class ImageFiles:
         return self.part_reader()
 
     def part_reader(self) -> BoxReader:
-        """For many small boxes. Where the format decodes whole planes for any box, the last box's are kept."""
+        """For many small boxes. Where the format decodes plane by plane, the last box's planes are kept."""
         whole = Box.of(self.shape)
-        grain = getattr(self._opened[0].voxels, "grain", 1)
-        if len(whole.shape) < 3 or grain < math.prod(whole.shape[1:]):
+        first = self._opened[0]
+        plane = math.prod(whole.shape[1:])
+        if len(whole.shape) < 3 or getattr(first.voxels, "grain", 1) not in (plane, first.channels * plane):
             return self.read
         read_slab = lru_cache(1)(self.read)
 
