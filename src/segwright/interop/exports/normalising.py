@@ -65,7 +65,7 @@ def _robust_parts(x: Tensor, how: Normalisation) -> tuple[Tensor, Tensor, Tensor
     if how.masked:
         return x, blank, (~blank).float()
     contrast = _tile_maximum(smooth) + _tile_maximum(-smooth)
-    return x, blank, ((contrast / span - EMPTY) / (FULL - EMPTY)).clamp(1e-6, 1)
+    return x, blank, ((contrast / span - EMPTY) / (FULL - EMPTY)).clamp(1e-6, 1.0)
 
 
 def _is_glass(image: Tensor) -> Tensor:
