@@ -38,6 +38,12 @@ def patients(dataset):
         ("case{n}_2021-03-0{v}", (1, 2)),
         ("P{n}_202{v}0304", (1, 2)),
         ("site{v[0]}_{v[0]}{n}_{v[1]}", ("1a", "1b")),
+        ("2021-0{n}-1{v}_44100{n}7", (1, 2)),
+        ("V{v}_HC{n:03}", (1, 2)),
+        ("002_S_042{n}_{v}", ("a", "b")),
+        ("{w} [x={v},y=0,w=256,h=256]", (0, 256)),
+        ("slide{n}_x{v}_y0", (0, 256)),
+        ("sec{v}_mouse{n}", (1, 2)),
         ("{h}_tile_{v}", (0, 1, 2)),
         ("{w}_{v}", ("left", "right")),
     ],
@@ -68,6 +74,15 @@ def test_names_show_their_patient(tmp_path, pattern, views):
         ("{k}_{n:03}", (1, 2)),
         ("2021-0{k}-04_{n:03}", (1, 2, 3)),
         ("BraTS{k}_Training_{n:03}", (20,)),
+        ("0{k}-{n:03}", (1, 2, 3)),
+        ("{k}T_{n:03}", (3, 7)),
+        ("{k}x_img{n:02}", (20, 40)),
+        ("S{k}-10{n}{k}", (19, 20, 21)),
+        ("{k}_{n:02}", ("U2OS", "A549", "HEK293")),
+        ("gleason{k}_{n:03}", (3, 4, 5)),
+        ("{k}_mouse{n}", ("WT", "KO")),
+        ("tile_{k}_{n}", (0, 256, 512, 768, 1024)),
+        ("Snap_2024-03-05_14-1{k}-1{n}", (0, 1, 2)),
         ("slice_{n:03}", ("",)),
         ("tile_{k}_{n}", ("",)),
         ("1.2.840.1136{k}.2.55.{n}", (1, 2, 3)),
@@ -90,7 +105,19 @@ def test_public_sets_have_their_published_patients(shared, name, count):
     assert len(found.train) > 2 * len(found.validation)
 
 
-@pytest.mark.parametrize("header", ["case,patient", "File;Patient ID", "image_name,subject_id", "id,Participant"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "case,patient",
+        "File;Patient ID",
+        "image_name,subject_id",
+        "id,Participant",
+        "case,Patient No.",
+        "case,Patient #",
+        "case,USUBJID",
+        "case,Medical Record Number",
+    ],
+)
 def test_a_column_of_patients_groups_the_cases(tmp_path, header):
     separator = ";" if ";" in header else ","
     rows = [f"{name}.png{separator}{'AaBbC'[n]}" for n, name in enumerate("vwxyz")]
@@ -108,6 +135,42 @@ def test_the_folders_of_listed_images_show_their_patient(tmp_path):
     paths = {name: Path(tmp_path, f"Patient {n // 2}", f"{name}.png") for n, name in enumerate("abcdef")}
     dataset = Dataset(tmp_path, {name: Case(name, (path,), path) for name, path in paths.items()}, Description(), {})
     assert patients(with_patients(dataset, tmp_path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("folder", "count"),
+    [
+        ("P{p:03}/2021-{n:02}-15", 6),
+        ("{p:03}", 6),
+        ("{w}/2021{n:02}15", 6),
+        ("HC{p}/{v}", 6),
+        ("{v}/scan{n}", 0),
+        ("{w}", 0),
+        ("site{p}", 0),
+    ],
+)
+def test_a_folder_above_the_images_may_be_the_patient(tmp_path, folder, count):
+    cases = {}
+    for n, name in enumerate("abcdefghijkl"):
+        word = ["ames", "bell", "cole", "dunn", "eddy", "ford"][n // 2]
+        place = folder.format(p=n // 2, n=n + 1, w=word, v=["baseline", "followup"][n % 2])
+        cases[name] = Case(name, (tmp_path / place / "scan.png",), tmp_path / place / "seg.png")
+    assert patients(with_patients(Dataset(tmp_path, cases, Description(), {}), tmp_path)) == count
+
+
+def test_merged_cells_give_their_patient_to_the_rows_below(tmp_path):
+    (tmp_path / "cases.csv").write_text("case,patient\nv,A\nw,\nx,B\ny,\nz,C\n")
+    assert data_set(tmp_path, "vwxyz").groups == {"v": "v", "w": "v", "x": "x", "y": "x", "z": "z"}
+
+
+@pytest.mark.parametrize(("arms", "expected"), [("abab", "wwyy"), ("aabb", "aabb")])
+def test_a_group_column_yields_to_the_patients_only_where_it_parts_one(tmp_path, arms, expected):
+    rows = [f"{name},P{n // 2},{arms[n]}" for n, name in enumerate("wxyz")]
+    (tmp_path / "cases.csv").write_text("\n".join(["case,patient,group", *rows]))
+    given = Dataset(tmp_path, data_set(tmp_path, "wxyz").cases, Description(), dict(zip("wxyz", arms, strict=True)))
+    found = with_patients(given, tmp_path)
+    assert "".join(found.groups.values()) == expected
+    assert with_stored_patients(given, found_patients(found)).groups == found.groups
 
 
 def test_one_patient_is_split_by_case_with_a_warning(tmp_path, caplog):

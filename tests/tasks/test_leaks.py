@@ -13,6 +13,7 @@ import segwright
 from segwright.tasks.runs import preparation
 from segwright.tasks.runs.job import Job
 from segwright.tasks.runs.preparation import open_source, prepare
+from segwright.tasks.scoring.training_images import training_image_test
 from segwright.tasks.texts.examples import Texts
 
 
@@ -90,7 +91,7 @@ def test_a_run_of_format_1_is_known_by_its_names():
 
 def test_a_model_that_records_no_cases_is_named_as_such():
     sample = Path(__file__).parents[1] / "samples" / "kinds-1"
-    assert "may have seen these" in planned_split(sample / "pictures", init=sample / "exports/grown.safetensors")[2]
+    assert "may have trained on" in planned_split(sample / "pictures", init=sample / "exports/grown.safetensors")[2]
 
 
 def test_an_nnunet_model_keeps_its_fold_of_its_own_data(shared):
@@ -137,3 +138,38 @@ def test_texts_are_split_by_their_column_of_patients(tmp_path):
     job = Job.of(tmp_path / "notes.csv", settings={"field": "note", "target": "kind"})
     validation = Texts.of(job, finds_patients=True).split.validation
     assert (len(validation), len({int(case.name[1:]) // 4 for case in validation})) == (4, 1)
+
+
+def sessions(root, patients, session):
+    for patient in patients:
+        image, label = toy.blobs((24, 24), 100 * session + patient, (1,))
+        toy.save(root / "images" / f"sub-{patient:02}_ses-{session}.png", image)
+        toy.save(root / "labels" / f"sub-{patient:02}_ses-{session}.png", label)
+    return root
+
+
+def test_new_images_of_a_trained_patient_are_not_held_out(tmp_path, caplog):
+    run = tmp_path / "run"
+    segwright.train(sessions(tmp_path / "first", range(8), 1), run, steps=1, fold="all", settings=toy.TINY, quiet=True)
+    assert planned_split(sessions(tmp_path / "more", range(10), 2), init=run)[1] <= {"sub-08_ses-2", "sub-09_ses-2"}
+    assert "may have trained on these patients" in planned_split(sessions(tmp_path / "same", range(8), 2), init=run)[2]
+    assert "patients with the same names" in caplog.text
+
+
+def test_an_ensemble_knows_what_trained_any_of_its_networks(tmp_path):
+    data = toy.pictures(tmp_path / "data", 2)
+    model = segwright.train(data, tmp_path / "run", steps=1, fold="cv", settings=toy.TINY, quiet=True)
+    assert all(training_image_test(model)([path]) for path in data.glob("images/*"))
+
+
+@pytest.mark.parametrize("as_table", [False, True])
+def test_visits_of_the_same_name_are_cases_of_their_patients(tmp_path, as_table):
+    rows = ["image,mask"]
+    for n in range(6):
+        folder = f"P{n // 2}/{['baseline', 'followup'][n % 2]}"
+        for name, array in zip(("scan", "seg"), toy.blobs((24, 24), n, (1,)), strict=True):
+            toy.save(tmp_path / folder / f"{name}.png", array)
+        rows.append(f"{folder}/scan.png,{folder}/seg.png")
+    (tmp_path / "list.csv").write_text("\n".join(rows))
+    _, validation, _ = planned_split(tmp_path / "list.csv" if as_table else tmp_path)
+    assert validation == {"P0_baseline", "P0_followup"}

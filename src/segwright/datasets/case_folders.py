@@ -109,12 +109,13 @@ def read_case_folders(
     roles = _usual_roles(labelled)
     names = _channel_order(roles, description) if len(roles) > 1 else roles
     cases: dict[str, Case] = {}
+    are_visits = len({stem(folder.path) for folder in folders}) < len(folders)  # as P1/baseline and P2/baseline
     for folder in folders:
         with faults.noting():
             images = _images_of(folder, names)
             if not cases:
                 _require_no_mask_among_images(folder)
-            name = stem(folder.path)
+            name = f"{folder.path.parent.name}_{stem(folder.path)}" if are_visits else stem(folder.path)
             if name in cases:
                 raise InputError(
                     f"{folder.path} and {cases[name].label.parent}: both are the case '{name}'. Rename one."

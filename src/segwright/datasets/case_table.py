@@ -107,6 +107,8 @@ def _names(table: Table, faults: Faults) -> dict[int, str]:
             lambda path: base if (parts := split_channel(stem(path)))[1] == 0 and (base := parts[0]) else stem(path),
             lambda path: path.parent.name,
             lambda path: f"{path.parent.name}_{stem(path)}",
+            lambda path: f"{path.parent.parent.name}_{path.parent.name}",
+            lambda path: f"{path.parent.parent.name}_{path.parent.name}_{stem(path)}",
         ]
         options = [{number: way(path) for number, path in paths.items()} for way in ways]
         names = max(options, key=lambda option: len(set(option.values())))
@@ -115,5 +117,8 @@ def _names(table: Table, faults: Faults) -> dict[int, str]:
         with faults.noting():
             require_plain(name, f"{table.path}, row {number}")
             if rows.setdefault(name, number) != number:
-                raise InputError(f"{table.path}: rows {rows[name]} and {number} are both the case '{name}'. Keep one.")
+                raise InputError(
+                    f"{table.path}: rows {rows[name]} and {number} are both the case '{name}'. If they are two, give "
+                    "each row a name of its own in a column called case. Otherwise keep one."
+                )
     return {number: name for name, number in rows.items()}

@@ -8,28 +8,33 @@ from dataclasses import dataclass
 _STATED_PATIENTS = (
     re.compile(r"(?<![a-z0-9])sub-([a-z0-9]+)"),  # BIDS
     re.compile(r"(?<![a-z0-9])tcga-([a-z0-9]{2}-[a-z0-9]{4})"),  # the barcode's site and participant
-    re.compile(
-        r"(?<![a-z])(?:patient|pat|pt|subject|subj|sub|participant|volunteer|donor|animal|mouse|rat)"
-        r"[-_ .]?(?:id|no)?[-_ .]?(\d+)"
-    ),
+    re.compile(r"(?<!\d)(\d{3}_s_\d{4})(?!\d)"),  # site and subject, as multi-centre studies write them
+    re.compile(r"(?<![a-z])(?:patient|pat|pt|subject|subj|sub|participant|volunteer)[-_ .]?(?:id|no)?[-_ .]?(\d+)"),
 )
+_CUTS = re.compile("tile|patch|crop|roi|slice|section|sec|plane")
 _NUMBERED_VIEWS = re.compile(
-    "ses|session|visit|run|acq|echo|phase|day|week|month|time|timepoint|tp|frame|fr|slice|section|plane|view|tile|"
-    "patch|crop|roi|position|field|fov|aug|row|col|ch"
+    "ses|session|visit|v|run|acq|echo|phase|day|week|month|time|timepoint|tp|frame|fr|view|position|field|fov|aug|"
+    "row|col|ch"
 )
-_NAMED_VIEWS = re.compile("left|right|od|os|ed|es|pre|post|before|after|baseline|followup")
-_AXES = re.compile("[xyzt]")
+_NAMED_VIEWS = re.compile("left|right|od|os|ed|es|pre|post|before|after|baseline|followup|follow|up")
 _COHORTS = re.compile(
     "class|label|type|grade|stage|group|cohort|site|cent(er|re)|hospital|vendor|scanner|batch|fold|split|part|"
-    "(data)?set|train|training|val|test|v"
+    "(data)?set|train|training|val|test"
 )
-_IDENTIFIERS = re.compile("p|id|case|study|sample|specimen|slide")
-_DATE = re.compile(r"(?<!\d)(19[89]|20[0-4])\d([-_.]?)(0[1-9]|1[0-2])\2[0-3]\d(?!\d)")
+_IDENTIFIERS = re.compile("p|id|case|study|sample|specimen|slide|donor|animal|mouse|rat")
+_DATE = re.compile(
+    r"(?<!\d)(19[89]|20[0-4])\d([-_.]?)(0[1-9]|1[0-2])\2[0-3]\d(?:[-_ t][0-2]\d[-_.:][0-5]\d[-_.:][0-5]\d)?(?!\d)"
+)
+_COORDINATE = re.compile(r"(?<=[^a-z0-9])([xyzwh]=|[xyz][_-])\d+(?![a-z0-9])")
+_COORDINATE_IN_A_WORD = re.compile(r"(?<=[\d ])[xyzt]\d+")
 _YEAR = re.compile(r"(19[89]|20[0-4])\d")
 _WORD = re.compile(r"\d+(?:\.\d+){4,}|[^\W_]+")  # a DICOM UID is one word
 _HASH = re.compile(r"(?=.*\d)(?=.*[a-f])[0-9a-f]{8,}|[\d.]{16,}")
-_DIGITS_OF_A_SERIAL, _DIGITS_OF_AN_IDENTIFIER = 3, 5
-_LEAST_GROUPS, _LEAST_GROUPS_OF_WORDS = 3, 5
+_DIGITS_OF_A_SERIAL = 3
+_DIGITS_OF_AN_IDENTIFIER = 5
+_DIGITS_OF_A_RECORD_NUMBER = 6
+_LEAST_IF_CLEAR, _LEAST_IF_LIKELY, _LEAST_IF_DOUBTFUL = 2, 3, 5
+"""The groups that it takes to believe in a grouping. Fewer may well be classes, sites or magnifications."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class _Part:
     """A word of a name, or a number."""
 
     text: str
-    is_number: bool = False
+    digits: int = 0
+    """Of a number as it is written. 0 for a word."""
     is_clear: bool = False
     """Whether the number plainly identifies someone: by the word before it, or by its length."""
 
@@ -50,6 +56,10 @@ def stated_patient(text: str) -> str | None:
     return None
 
 
+def is_date(text: str) -> bool:
+    return bool(_DATE.fullmatch(text))
+
+
 def implied_patients(names: Collection[str]) -> dict[str, str]:
     """A key for each name, shared by names that differ only after their identifier, as `01L` and `01R` do.
 
@@ -59,26 +69,38 @@ def implied_patients(names: Collection[str]) -> dict[str, str]:
     random_words = _random_words(names)
     parts = {name: _parts(name, random_words) for name in names}
     kept = {name: _without_views(own) for name, own in parts.items()}
-    has_views = kept != parts
-    depth = max((sum(part.is_number for part in own) for own in kept.values()), default=0)
-    for count in range(1, depth + 1):
-        keys = {name: _up_to_number(own, count) for name, own in kept.items()}
-        numbers = {key[-1] for key in keys.values() if key and key[-1].is_number}
-        is_clear = has_views or all(number.is_clear for number in numbers)
-        are_years = all(_YEAR.fullmatch(number.text) for number in numbers)
-        if not are_years and len(numbers) >= (2 if is_clear else _LEAST_GROUPS):
-            return _as_text(keys)
-    whole = _as_text(kept)
-    return whole if len(set(whole.values())) >= _LEAST_GROUPS_OF_WORDS else {}
+    has_views = 2 * sum(kept[name] != parts[name] for name in names) >= len(names)
+    numbers = {name: [part for part in own if part.digits] for name, own in kept.items()}
+    for place in range(max(map(len, numbers.values()), default=0)):
+        keys = _as_text({name: _identifier(own, place) for name, own in kept.items()})
+        least = _least_groups([own[place:] for own in numbers.values() if own[place:]], has_views=has_views)
+        if least and len(set(keys.values())) >= least:
+            return keys
+    keys = _as_text(kept)
+    are_cut = any(_CUTS.fullmatch(part.text) for own in parts.values() for part in own)
+    least = _LEAST_IF_LIKELY if are_cut else _LEAST_IF_DOUBTFUL
+    return keys if has_views and len(set(keys.values())) >= least else {}
+
+
+def _least_groups(numbers: Collection[list[_Part]], *, has_views: bool) -> int | None:
+    """How many groups the first of each name's numbers must make, to be taken for a patient. None if it is not one."""
+    values = {first.text for first, *_ in numbers}
+    if len(values) < 2 or all(map(_YEAR.fullmatch, values)):
+        return None
+    if has_views or all(first.is_clear for first, *_ in numbers):
+        return _LEAST_IF_CLEAR
+    is_shorter_than_the_next = any(rest and first.digits < rest[0].digits for first, *rest in numbers)
+    return _LEAST_IF_DOUBTFUL if is_shorter_than_the_next else _LEAST_IF_LIKELY
 
 
 def _words(name: str) -> list[str]:
-    dates_joined = _DATE.sub(lambda date: f" {re.sub('[-_.]', '', date[0])} ", name.casefold())
-    return _WORD.findall(dates_joined)
+    """A date is one word, and a coordinate becomes the word `tile`."""
+    text = _DATE.sub(lambda date: f" {re.sub(r'[^0-9]', '', date[0])[:8]} ", name.casefold())
+    return _WORD.findall(_COORDINATE.sub(" tile ", text))
 
 
 def _random_words(names: Collection[str]) -> set[str]:
-    """Hashes and random codes, whose digits mean nothing alone. Unlike `s01t02`, such a word has a form of its own."""
+    """Hashes and random codes, whose digits mean nothing alone. Unlike `s01e02`, such a word has a form of its own."""
     words = {word for name in names for word in _words(name)}
     form_of = {word: re.sub(r"\d+", "#", word) for word in words}
     counts = Counter(form_of.values())
@@ -90,40 +112,47 @@ def _random_words(names: Collection[str]) -> set[str]:
 def _parts(name: str, random_words: Collection[str]) -> list[_Part]:
     parts: list[_Part] = []
     for word in _words(name):
-        if _DATE.fullmatch(word):
-            parts.append(_Part(word))
+        if is_date(word):
+            parts.append(_Part(f"date {word}"))
             continue
         if word in random_words:
-            parts.append(_Part(word, is_number=True, is_clear=True))
+            parts.append(_Part(word, len(word), is_clear=True))
             continue
-        for run in re.findall(r"\d+|\D+", word):
+        spaced = _COORDINATE_IN_A_WORD.sub(" tile ", f" {word}" if parts else word)
+        for run in re.findall(r"\d+|[^\d ]+", spaced):
             before = parts[-1].text if parts else ""
-            if not run.isdecimal() or (_COHORTS.fullmatch(before) and len(run) < _DIGITS_OF_A_SERIAL):
+            is_of_a_cohort = _COHORTS.fullmatch(before) and len(run) < _DIGITS_OF_A_SERIAL
+            if not run.isdecimal() or is_of_a_cohort:
                 parts.append(_Part(run))
             else:
-                is_long = len(run) >= _DIGITS_OF_AN_IDENTIFIER
-                is_clear = is_long or bool(_IDENTIFIERS.fullmatch(before))
-                parts.append(_Part(run.lstrip("0") or "0", is_number=True, is_clear=is_clear))
+                is_clear = len(run) >= _DIGITS_OF_AN_IDENTIFIER or bool(_IDENTIFIERS.fullmatch(before))
+                parts.append(_Part(run.lstrip("0") or "0", len(run), is_clear))
     return parts
 
 
 def _without_views(parts: list[_Part]) -> list[_Part]:
-    """Without the words that tell one patient's images apart, and their numbers."""
+    """Without the words that tell one patient's images apart, and their numbers. A tile may have several."""
     kept: list[_Part] = []
-    follows_view = False
+    view = ""
     for part in parts:
-        is_axis = _AXES.fullmatch(part.text) and any(earlier.is_number for earlier in kept)
-        is_view = bool(is_axis or _NUMBERED_VIEWS.fullmatch(part.text))
-        is_its_number = follows_view and part.text.isdecimal()
-        if not (is_view or is_its_number or _NAMED_VIEWS.fullmatch(part.text)):
-            kept.append(part)
-        follows_view = is_view
+        if _CUTS.fullmatch(part.text) or _NUMBERED_VIEWS.fullmatch(part.text):
+            view = part.text
+        elif view and part.digits:
+            view = view if view in ("tile", "patch") else ""
+        else:
+            view = ""
+            if not _NAMED_VIEWS.fullmatch(part.text):
+                kept.append(part)
     return kept
 
 
-def _up_to_number(parts: list[_Part], count: int) -> list[_Part]:
-    places = [place for place, part in enumerate(parts) if part.is_number]
-    return parts[: places[count - 1] + 1] if len(places) >= count else parts
+def _identifier(parts: list[_Part], place: int) -> list[_Part]:
+    """The name up to its number at that place, counted from 0. A number as long as a hospital's stands alone."""
+    ends = [index for index, part in enumerate(parts) if part.digits]
+    if len(ends) <= place:
+        return parts
+    number = parts[ends[place]]
+    return [number] if len(number.text) >= _DIGITS_OF_A_RECORD_NUMBER else parts[: ends[place] + 1]
 
 
 def _as_text(keys: Mapping[str, list[_Part]]) -> dict[str, str]:

@@ -6,19 +6,21 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 from segwright.datasets.case import Dataset
 from segwright.datasets.case_table import is_table, lists_files, names_by_row
-from segwright.datasets.patient_names import implied_patients, stated_patient
+from segwright.datasets.patient_names import implied_patients, is_date, stated_patient
 from segwright.datasets.table import Table, read_table
 from segwright.errors import some
 from segwright.volumes.formats.names import format_name, stem
 
 _PATIENT_COLUMN = re.compile(
-    r"(patient|subject|participant|person|volunteer|donor|animal|mouse|pat|subj)_?(id|no|nr|num|number|name|code)?|"
-    r"pid|mrn"
+    r"((patient|subject|participant|person|volunteer|donor|animal|mouse|pat|pt|u?subj)"
+    r"[\W_]*(id|no|nr|num|number|name|code)?|pid|mrn|(medical_record|hospital|nhs)_(id|no|number))[\W_]*"
 )
+_SHARE_OF_MERGED_CELLS = 0.25
 _NO_PATIENT = re.compile(r"anon\D*|unknown|none|null|n/?a|nan|removed|[-_?0]*", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
@@ -32,14 +34,26 @@ def with_patients(dataset: Dataset, data: Path) -> Dataset:
         parts = tuple(with_patients(part, part.root) for part in dataset.parts)
         groups = {name: group for part in parts for name, group in part.groups.items()}
         return replace(dataset, parts=parts, groups=groups)
-    if dataset.groups or len(dataset.cases) < 2:
+    if len(dataset.cases) < 2:
         return dataset
-    listed = _from_table(data if is_table(data) else dataset.root / "cases.csv", dataset)
+    listed = _from_table(dataset, data)
+    if dataset.groups:
+        if len({(patient, dataset.groups[name]) for name, patient in listed.items()}) == len(set(listed.values())):
+            return dataset
+        log.info("The column group parts a patient's cases, as a study's arms may. The patients decide the split.")
+        dataset = replace(dataset, groups={})
     sources = {"the table of cases": listed}
     if listed.keys() != dataset.cases.keys():
+        stated = _stated_in_names(dataset)
         sources["their DICOM headers"] = _from_dicom(dataset)
-        sources["their names"] = _from_names(dataset)
+        sources["their names"] = stated | _implied_by(_names(dataset, without=stated), dataset)
+        sources["their folders"] = _implied_by(_folders(dataset, without=stated), dataset)
     return grouped(dataset, sources)
+
+
+def patient_ids(dataset: Dataset, data: Path) -> dict[str, str]:
+    """The patient of each case whose table, DICOM header or name states one. Another data set may state the same."""
+    return _stated_in_names(dataset) | _from_dicom(dataset) | _from_table(dataset, data)
 
 
 def grouped(dataset: Dataset, sources: Mapping[str, Mapping[str, str]]) -> Dataset:
@@ -72,7 +86,7 @@ def with_stored_patients(dataset: Dataset, patients: Mapping[str, str]) -> Datas
     if dataset.parts:
         parts = tuple(with_stored_patients(part, patients) for part in dataset.parts)
         return replace(dataset, parts=parts, groups=dataset.groups | dict(patients))
-    if dataset.groups or patients.keys().isdisjoint(dataset.cases):
+    if patients.keys().isdisjoint(dataset.cases):
         return dataset
     return replace(dataset, groups={name: patients.get(name, name) for name in dataset.cases}, by_patient=True)
 
@@ -88,7 +102,12 @@ def patients_in(table: Table, names: Mapping[int, str]) -> dict[str, str]:
     columns = [index for index, name in enumerate(table.columns) if _PATIENT_COLUMN.fullmatch(name)]
     if not columns:
         return {}
-    patients = {name: " ".join(table.rows[number][columns[0]].casefold().split()) for number, name in names.items()}
+    cells = {number: " ".join(row[columns[0]].casefold().split()) for number, row in table.rows.items()}
+    filled = [cell for cell in cells.values() if cell]
+    if len(set(filled)) == len(filled) <= (1 - _SHARE_OF_MERGED_CELLS) * len(cells):
+        # A spreadsheet saves merged cells so: each patient stands only in the first of their rows.
+        cells = dict(zip(cells, accumulate(cells.values(), lambda above, cell: cell or above), strict=True))
+    patients = {name: cells[number] for number, name in names.items()}
     return {name: patient for name, patient in patients.items() if not _is_blank(patient)}
 
 
@@ -96,7 +115,8 @@ def _is_blank(patient: str) -> bool:
     return patient != "0" and bool(_NO_PATIENT.fullmatch(patient))
 
 
-def _from_table(path: Path, dataset: Dataset) -> dict[str, str]:
+def _from_table(dataset: Dataset, data: Path) -> dict[str, str]:
+    path = data if is_table(data) else dataset.root / "cases.csv"
     table = read_table(path, _PATIENT_COLUMN.fullmatch) if path.is_file() else None
     if table is None:
         return {}
@@ -123,18 +143,33 @@ def _from_dicom(dataset: Dataset) -> dict[str, str]:
     return {} if is_placeholder else patients
 
 
-def _from_names(dataset: Dataset) -> dict[str, str]:
-    names = {name.removeprefix(dataset.prefix): name for name in dataset.cases}
-    shared_folder = os.path.commonpath([case.images[0].absolute().parent for case in dataset.cases.values()])
-    patients = {}
-    for short, name in names.items():
-        folder = dataset.cases[name].images[0].absolute().parent.relative_to(shared_folder)
-        patient = stated_patient(short) or stated_patient(folder.as_posix())
-        if patient:
-            patients[name] = f"patient {patient}"
-    implied = implied_patients([short for short, name in names.items() if name not in patients])
-    implied = {names[short]: key for short, key in implied.items()}
-    return patients if _are_classes(implied, dataset) else patients | implied
+def _stated_in_names(dataset: Dataset) -> dict[str, str]:
+    folders = _folders(dataset)
+    patients = {name: stated_patient(own) or stated_patient(folders[name]) for name, own in _names(dataset).items()}
+    return {name: f"patient {patient}" for name, patient in patients.items() if patient}
+
+
+def _names(dataset: Dataset, without: Collection[str] = ()) -> dict[str, str]:
+    """Each case's name as it was before any merging."""
+    return {name: name.removeprefix(dataset.prefix) for name in dataset.cases if name not in without}
+
+
+def _folders(dataset: Dataset, without: Collection[str] = ()) -> dict[str, str]:
+    """The folder of each case's image, below the one that they all share. A folder named by a date is a visit."""
+    parents = {name: case.images[0].absolute().parent for name, case in dataset.cases.items()}
+    shared = len(os.path.commonprefix([parent.parts for parent in parents.values()]))  # noqa: RUF071 (of whole parts)
+    return {
+        name: "/".join("visit" if is_date(part) else part for part in parent.parts[shared:])
+        for name, parent in parents.items()
+        if name not in without
+    }
+
+
+def _implied_by(texts: Mapping[str, str], dataset: Dataset) -> dict[str, str]:
+    """The patients that a text for each case implies."""
+    keys = implied_patients(set(texts.values()))
+    patients = {name: keys[text] for name, text in texts.items() if keys.get(text)}
+    return {} if _are_classes(patients, dataset) else patients
 
 
 def _are_classes(groups: Mapping[str, str], dataset: Dataset) -> bool:

@@ -20,6 +20,8 @@ from segwright.volumes.volume import Volume
 
 Fold = int | Literal["all"]
 FOLDS = 5
+UNGROUPED = "nnU-Net's fold"
+"""How a split begins its description where each case counts as a patient of its own."""
 _NNUNET_SEED = 12345
 _SAMPLE_OF_ALL = 5
 _MOST_EXTENTS = 255
@@ -109,7 +111,7 @@ def _whole_cases(dataset: Dataset, fold: Fold, cut: Callable[[Case, int], Split]
         raise InputError(f"{dataset.root}: its table of cases has one group, so none can be held out. Use --fold all.")
     _require_fold(fold, min(FOLDS, len(groups)), "folds")
     held_out = fold_of(groups, fold)
-    how = f"fold {fold} by the groups in the table of cases" if dataset.groups else f"nnU-Net's fold {fold}"
+    how = f"fold {fold} by the groups in the table of cases" if dataset.groups else f"{UNGROUPED} {fold}"
     if dataset.by_patient:
         how = f"fold {fold}, by patient"
         if len(groups) < FOLDS:  # one of so few may have most of the cases, so the default fold takes the smallest

@@ -66,7 +66,8 @@ def _as_one(models: Sequence[Model]) -> Model:
         structures=structures if len(set(structures)) > 1 else (),
         _loaded={},
     )
-    data = recipe.data.model_copy(update={"provenance": _own(ordered[0]).data.provenance})  # of the first weights
+    first, *others = (_own(model).data.provenance for model in ordered)
+    data = recipe.data.model_copy(update={"provenance": first and first.with_members(others)})
     recipe = replace(recipe, plan=recipe.plan.restructured(structures[0].changes), data=data)
     return type(models[0])(recipe, ensemble, palette=models[0].palette)
 

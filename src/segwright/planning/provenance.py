@@ -1,6 +1,7 @@
 """Which images trained a model, by their checksums, so that a run which starts from it does not score on them."""
 
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -32,8 +33,20 @@ class Provenance(Config):
     """With those that trained any model that it started from."""
     held_out: tuple[KnownImage, ...] = ()
     """By it or by those models. Some may have trained since."""
+    trained_other_members: tuple[str, ...] = ()
+    """In an ensemble, whose first network the rest describes: the checksums of what trained the others."""
     is_complete: bool = True
     """False if it goes back to a model whose training images are unknown."""
+
+    @property
+    def trained_checksums(self) -> set[str]:
+        """Of every image that trained any of the model's networks."""
+        return {*self.trained_other_members, *(checksum for image in self.trained for checksum in image.checksums)}
+
+    def with_members(self, others: Iterable["Provenance | None"]) -> "Provenance":
+        """That of an ensemble of this model and the others."""
+        checksums = self.trained_checksums.union(*(other.trained_checksums for other in others if other))
+        return self.model_copy(update={"trained_other_members": tuple(sorted(checksums))})
 
 
 def voxel_checksum(image: Volume, dims: int) -> str | None:

@@ -44,8 +44,10 @@ def _data_summary(summary: dict[str, Any]) -> str:
             f"Objects: {objects['count']}, of {least} to {most} voxels, and {median} in the median. "
             "If the values are classes, give --task semantic."
         )
+    groups = summary["groups"]
+    patients = f"in {groups} groups that are held out whole" if groups else "no two of which show the same patient"
     return (
-        f"Task: {summary['task']}\nCases: {summary['cases']}, {summary['dims']}D\nChannels: {channels}\n"
+        f"Task: {summary['task']}\nCases: {summary['cases']}, {summary['dims']}D, {patients}\nChannels: {channels}\n"
         f"Shape ({axes}): {spread('shape')}\n"
         f"Spacing ({axes}): {spacing}\n\n{table}"
     )

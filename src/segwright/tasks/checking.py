@@ -74,7 +74,7 @@ def _read_all(data: Sequence[Path], given: Given, faults: Faults) -> dict[str, A
         return None
     measured = fingerprint(dataset, facts, spacing, reader.reading)
     warn_of_mistakes(dataset, measured)
-    return _summary(measured)
+    return _summary(measured) | {"groups": len(set(dataset.groups.values())) or None}
 
 
 def _objects(measured: Fingerprint) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from segwright.planning.provenance import CHECKSUM_LENGTH
 from segwright.planning.survey import each
 from segwright.storage.digests import file_digest
 from segwright.volumes.formats import files_of, read, read_label, sample_mark
-from segwright.volumes.formats.names import container
+from segwright.volumes.formats.names import container, format_name
 
 _MOST_BYTES = 2**32
 """Of a volume that is read in chunks. Of a larger one, only the chunks that the run uses count."""
@@ -32,7 +32,10 @@ class Checksums:
 
     def of_files(self, paths: Iterable[Path]) -> list[str]:
         """The SHA-256 of each file that those images or labels lie in."""
-        files = list(dict.fromkeys(file for path in paths for file in self._files_of(path)))
+        return self._digests(file for path in paths for file in self._files_of(path))
+
+    def _digests(self, listed: Iterable[Path]) -> list[str]:
+        files = list(dict.fromkeys(listed))
         new = [file for file in files if file not in self._of_files]
         self._of_files.update(zip(new, each(file_digest, new), strict=True))
         return [self._of_files[file] for file in files]
@@ -73,7 +76,9 @@ class Checksums:
         parts = _meaning(dataset, split, cases, plan)
         parts += [sample_mark(path, is_label) for path, is_label in chunked]
         parts += [path.name for path in whole if container(path) != path]
-        return _digest([*parts, *self.of_files(whole)])
+        # An OME-TIFF counted alone, without the other files that it names.
+        files = (file for path in whole for file in ([path] if format_name(path) == "tiff" else self._files_of(path)))
+        return _digest([*parts, *self._digests(files)])
 
     def _is_too_large(self, path: Path) -> bool:
         if path not in self._large:

@@ -1,13 +1,17 @@
 """Which images trained the model that a run starts from."""
 
+import logging
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from segwright.datasets.case import Case, Dataset
 from segwright.datasets.images import read_image
+from segwright.datasets.patient_names import stated_patient
+from segwright.datasets.patients import patient_ids
 from segwright.datasets.splits import Split, fold_count, split
-from segwright.errors import Faults, InputError
+from segwright.errors import Faults, InputError, some
 from segwright.inference.recipe import OwnRecipe
 from segwright.interop.nnunet.folder import Folder, find_folder
 from segwright.planning.provenance import KnownImage, Provenance, voxel_checksum
@@ -23,10 +27,11 @@ from segwright.volumes.formats import read
 
 _UNKNOWN = Provenance(is_complete=False)
 _BOX_IN_A_NAME = re.compile(r"(_[zyx]\d+-\d+)+$")
+log = logging.getLogger(__name__)
 
 
 def provenance_of_start(
-    start: Start | PretrainedStart | None, opened: Opened, planned: Split, checksums: Checksums
+    start: Start | PretrainedStart | None, data: Path, opened: Opened, planned: Split, checksums: Checksums
 ) -> Provenance:
     """A model records its own. Failing that, it is worked out from the run or the nnU-Net folder that holds it.
 
@@ -35,20 +40,59 @@ def provenance_of_start(
     if not isinstance(start, Start):
         return Provenance()
     recipe = start.model.recipe
-    if isinstance(recipe, OwnRecipe) and recipe.data.provenance:
-        return recipe.data.provenance
-    path = start.path
-    places = [path.parent.parent] * (path.parent.name == "checkpoints") if path.is_file() else [path, path / "fold_0"]
-    for folder in map(RunFolder, places):
-        if folder.record.is_file():
-            return _from_names(folder.read_record(), opened, planned, checksums)
-    nnunet = find_folder(path, None, None)
+    recorded = recipe.data.provenance if isinstance(recipe, OwnRecipe) else None
+    record = _record_beside(start.path)
+    if record:
+        earlier = _data_of(record)
+        provenance = recorded or _from_names(record, earlier.cases if earlier else {}, opened, planned, checksums)
+        return _with_same_patients(provenance, _trained_patients(record, earlier), data, opened.dataset, checksums)
+    if recorded:
+        return recorded
+    nnunet = find_folder(start.path, None, None)
     return _from_nnunet(nnunet, start, opened.dataset, checksums) if nnunet else _UNKNOWN
 
 
-def _from_names(record: RunRecord, opened: Opened, planned: Split, checksums: Checksums) -> Provenance:
+def _record_beside(path: Path) -> RunRecord | None:
+    """That of the run which holds a model: its folder, its first fold, or the folder above its checkpoints."""
+    places = [path.parent.parent] if path.parent.name == "checkpoints" else [path, path / "fold_0"]
+    return next((folder.read_record() for folder in map(RunFolder, places) if folder.record.is_file()), None)
+
+
+def _trained_patients(record: RunRecord, earlier: Dataset | None) -> set[str]:
+    """The stated patients of a run's training cases. No model holds them, since they may identify people."""
+    if earlier is None:
+        return {f"patient {patient}" for patient in map(stated_patient, record.train) if patient}
+    patients = patient_ids(earlier, Path(record.data_folder))
+    return {patients[name] for name in record.train if name in patients}
+
+
+def _with_same_patients(
+    provenance: Provenance, trained: Collection[str], data: Path, dataset: Dataset, checksums: Checksums
+) -> Provenance:
+    """Counts other images of the trained patients as trained, unless that leaves none to hold out.
+
+    Two studies may both call their patients 1, 2 and 3, so a match of all patients is no proof.
+    """
+    patients = patient_ids(dataset, data)
+    namesakes = {name for name, patient in patients.items() if patient in trained}
+    known = provenance.trained_checksums
+    proven = {patients[name] for name in namesakes if checksums.of_image(dataset.cases[name]) in known}
+    doubted = sorted(name for name in namesakes if patients[name] not in proven)
+    if doubted and len(namesakes) == len(dataset.cases):
+        log.warning(
+            "%s: the starting model has trained on other images of patients with the same names. If they are the same "
+            "people, the scores flatter the model. For honest scores, add other patients.",
+            some(doubted),
+        )
+        return provenance.model_copy(update={"is_complete": False})
+    images = (known_image(dataset.cases[name], checksums) for name in doubted)
+    return provenance.model_copy(update={"trained": (*provenance.trained, *images)})
+
+
+def _from_names(
+    record: RunRecord, earlier: Mapping[str, Case], opened: Opened, planned: Split, checksums: Checksums
+) -> Provenance:
     """Looks each name up in that run's data. Where that is gone, a case of the same name is taken to be the same."""
-    earlier = _cases_of(record)
     current = opened.dataset.cases
     boxes = {case.name: case.box for case in planned.cases}
 
@@ -68,13 +112,13 @@ def _from_names(record: RunRecord, opened: Opened, planned: Split, checksums: Ch
     return Provenance(trained=images(record.train), held_out=images(record.validation), is_complete=not record.init)
 
 
-def _cases_of(record: RunRecord) -> dict[str, Case]:
-    """Empty if the run's data has been moved, or has become something else."""
+def _data_of(record: RunRecord) -> Dataset | None:
+    """None if the run's data has been moved, or has become something else."""
     try:
         with silenced(True):
-            return open_data([Path(record.data_folder)], record.settings | record.reading, Faults()).dataset.cases
+            return open_data([Path(record.data_folder)], record.settings | record.reading, Faults()).dataset
     except InputError:
-        return {}
+        return None
 
 
 def _from_nnunet(folder: Folder, start: Start, dataset: Dataset, checksums: Checksums) -> Provenance:

@@ -14,7 +14,7 @@ from segwright.datasets.chunks import Chunks
 from segwright.datasets.overlap import OverlapFound
 from segwright.datasets.patients import found_patients, with_patients, with_stored_patients
 from segwright.datasets.reading import choose_reading
-from segwright.datasets.splits import Split, split
+from segwright.datasets.splits import UNGROUPED, Split, split
 from segwright.datasets.task_names import TABLE_TASKS
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import can_compile, describe, fastest_precision
@@ -138,7 +138,7 @@ def _survey_without_leaks(
     job: Job, source: Source, start: Start | PretrainedStart | None
 ) -> tuple[Source, Survey, Provenance]:
     """Reads the cases, and changes the split if the model would have trained on an image that it holds out."""
-    earlier = provenance_of_start(start, source, source.split, source.checksums)
+    earlier = provenance_of_start(start, job.data[0], source, source.split, source.checksums)
     surveyed = _survey(job, source)
     images = _known_images(source, surveyed)
     unseen = without_seen(job, source.dataset, source.split, images, earlier)
@@ -149,7 +149,7 @@ def _survey_without_leaks(
         images = _known_images(source, surveyed)
     source = with_named_split(job, source, without_copies(source.split, images))
     if not earlier.is_complete and job.fold != "all":
-        how = f"{source.split.how}; the starting model does not record its training cases, and may have seen these"
+        how = f"{source.split.how}; the starting model may have trained on these patients"
         source = replace(source, split=replace(source.split, how=how))
     return source, surveyed, provenance_of(source.split, images, earlier)
 
@@ -246,6 +246,8 @@ def announce(job: Job, used: Split, plan: Plan, data: DataProfile) -> None:
         what = f"classes: {some((structure.name for structure in labels.structures), 8)}"
     log.info("Task: %s, %dD, %d channel(s); %s.", plan.task, data.dims, len(data.channels), what)
     log.info("%s", f"Cases: {len(used.train)} to train, {len(used.validation)} to validate ({used.how}).")
+    if used.how.startswith(UNGROUPED):
+        log.info("No two cases show the same patient. If some are of one, give a cases.csv with case and patient.")
     log.info(
         "Plan: %d patches of %s a step, at a spacing of %s %s, widths %s.",
         *(plan.batch, by(plan.patch), by(plan.target_spacing), "mm" if data.unit == "mm" else "input voxels"),

@@ -12,13 +12,7 @@ from segwright.tasks.runs.checksums import Checksums
 def training_image_test(model: Model) -> Callable[[Sequence[Path]], bool]:
     """Return a function that tells whether a case's files, under any name, trained the model in whole or in part."""
     profiles = [part.recipe.data for part in model.parts if isinstance(part.recipe, OwnRecipe)]
-    trained = {
-        checksum
-        for data in profiles
-        if data.provenance
-        for image in data.provenance.trained
-        for checksum in image.checksums
-    }
+    trained = {checksum for data in profiles if data.provenance for checksum in data.provenance.trained_checksums}
     checksums = Checksums()
 
     def has_trained(paths: Sequence[Path]) -> bool:
