@@ -6,8 +6,9 @@ import numpy as np
 
 from segwright.planning.appearance import Appearance, appearance_of
 from segwright.planning.borders import content_box
-from segwright.planning.levels import blank_of, usual_range
-from segwright.planning.padding import corner_values
+from segwright.planning.levels import blank_of, sample_of, usual_range
+from segwright.planning.normalisation import Normalisation
+from segwright.planning.padding import corner_values, find_padding
 from segwright.planning.specks import speck_share
 from segwright.planning.tiles import array_reader, median_filtered, sample_tiles
 from segwright.volumes.box import Array, Box, Shape
@@ -28,7 +29,7 @@ class Content:
     blank_shares: tuple[float, ...]
     """For each channel, the share of the content that is a flat ground."""
     has_labelled_specks: tuple[bool, ...]
-    """For each channel, whether the labels mark lone voxels that would pass for hot or dead pixels."""
+    """For each channel, whether the labels mark what would pass for hot or dead pixels, or for a scale bar."""
     appearance: Appearance
 
     @property
@@ -57,6 +58,9 @@ def measure_content(image: Array, foreground: Array) -> Content:
         has_labelled_specks.append(
             in_labels > _SPECKS_IN_LABELS and in_labels > _TIMES_CHANCE * speck_share(channel, anywhere, usual)
         )
+    for padding in find_padding(*sample_of(read, box, len(image)), [Normalisation(despeckle=True)] * len(image)):
+        if len(foreground) and _is_labelled(padding.holds(image), foreground):
+            has_labelled_specks[padding.channels[0]] = True
     return Content(
         box=box,
         lost_labels=1 - inside,
@@ -65,3 +69,9 @@ def measure_content(image: Array, foreground: Array) -> Content:
         has_labelled_specks=tuple(has_labelled_specks),
         appearance=appearance_of(read, box),
     )
+
+
+def _is_labelled(region: Array, foreground: Array) -> bool:
+    """Whether the labels hold nearly all of the region, or it holds a good part of them and more than by chance."""
+    shared = np.count_nonzero(region.ravel()[foreground])
+    return bool(shared > 0.9 * np.count_nonzero(region) or shared / len(foreground) > max(0.2, 2 * region.mean()))

@@ -20,7 +20,7 @@ _MOST_APART, _GAP = 0.02, 4  # the share of the values that may lie apart, by so
 _NOISES_A_SPAN = 12  # the least span, so that an image of noise has no outliers
 EMPTY, FULL = 0.05, 0.15  # a tile's contrast, as a share of the span, at which it counts not at all, and wholly
 GLASS = 0.1  # of the range from the darkest to the whitest
-FARTHEST_GLASS = 16  # spreads
+FARTHEST_GLASS = 3  # spreads
 _CHUNK = 2**18
 
 
@@ -37,15 +37,25 @@ class Levels(Config):
     """What the blank becomes."""
 
 
-def measure_levels(read: BoxReader, box: Box, hows: Sequence[Normalisation]) -> tuple[Levels, ...]:
-    """The levels of each channel within the box, from a sample."""
-    if not any(is_measured(how) or how.masked for how in hows):
-        return tuple(Levels(shift=how.mean or 0.0, scale=how.std or 1.0) for how in hows)
+def sample_of(read: BoxReader, box: Box, channels: int) -> tuple[Array, Array]:
+    """The tiles that levels are measured on, shaped (channels, tiles, ...), and the values of the box's corners."""
     tile = TILE[len(box.shape)]
-    tiles = sample_tiles(read, box, tile, max(_READ_VALUES // int(np.prod(tile)) // min(len(hows), 4), 1))
+    tiles = sample_tiles(read, box, tile, max(_READ_VALUES // int(np.prod(tile)) // min(channels, 4), 1))
+    return tiles, corner_values(read, box)
+
+
+def needs_sample(how: Normalisation) -> bool:
+    return is_measured(how) or how.masked
+
+
+def fixed_levels(how: Normalisation) -> Levels:
+    return Levels(shift=how.mean or 0.0, scale=how.std or 1.0)
+
+
+def measure_levels(tiles: Array, corners: Array, hows: Sequence[Normalisation]) -> tuple[Levels, ...]:
+    """The levels of each channel, from what `sample_of` gives."""
     step = tiles[0].size // _MEASURED_VOXELS | 1
     raw, smooth = (part.reshape(*tiles.shape[:2], -1)[..., ::step] for part in median_filtered(tiles))
-    corners = corner_values(read, box)
     is_glass = _is_glass(smooth) if any(how.glass for how in hows) else None
     return tuple(
         _channel_levels(raw[index], smooth[index], corners[index], is_glass, how, _OUTLIER_SHARE / step)
@@ -68,6 +78,8 @@ def apply_levels(values: Array, how: Normalisation, levels: Levels) -> None:
             part[is_blank] = levels.fill
         part -= levels.shift
         part /= levels.scale
+        if how.glass:  # beside dark tissue, it would lie many spreads away
+            part.clip(max=FARTHEST_GLASS, out=part)
 
 
 def blank_of(values: Array, corners: Array) -> float:
@@ -79,9 +91,16 @@ def blank_of(values: Array, corners: Array) -> float:
 
 
 def _is_glass(smooth: Array) -> Array:
-    """For channels-first voxels, whether each is among the whitest."""
+    """For channels-first voxels, whether each is among the whitest.
+
+    Glass that is far whiter than all the tissue does not take the place of the tissue's own whitest.
+    """
     whiteness = smooth.min(axis=0).astype(np.float32)
     darkest, whitest = np.percentile(whiteness, [0.1, 99.9])
+    width = GLASS * (whitest - darkest)
+    next_whitest = np.percentile(whiteness[whiteness <= whitest - width], 99.9)
+    if next_whitest < whitest - 1.5 * width:
+        whitest = next_whitest
     return whiteness > whitest - GLASS * (whitest - darkest)
 
 
@@ -89,8 +108,8 @@ def _channel_levels(
     raw: Array, smooth: Array, corners: Array, is_glass: Array | None, how: Normalisation, outliers: float
 ) -> Levels:
     """`raw` and its median-filtered `smooth` are shaped (tiles, voxels)."""
-    if not (is_measured(how) or how.masked):
-        return Levels(shift=how.mean or 0.0, scale=how.std or 1.0)
+    if not needs_sample(how):
+        return fixed_levels(how)
     raw = how.clipped(raw)
     smooth = how.clipped(smooth)
     blank = blank_of(smooth, how.clipped(corners)) if how.masked else None
@@ -107,8 +126,6 @@ def _channel_levels(
     weights = counted if how.masked else counted * _tile_weights(smooth, counted, span)[:, None]
     shift, scale = _shift_and_scale(values, weights, usual, how)
     scale = scale or usual.span / FARTHEST_BLANK
-    if how.glass and how.std is None:  # beside even objects, the glass would lie too many of their spreads away
-        scale = max(scale, usual.span / FARTHEST_GLASS)
     if blank is None:
         return Levels(shift=shift, scale=scale, usual=usual)
     # Round an even object, the blank would lie hundreds of its spreads away.

@@ -30,7 +30,7 @@ class Normalisation(Config):
     glass: bool = False
     """For the robust preprocessing: whether the whitest voxels of a colour image are left out of the measuring."""
     despeckle: bool = False
-    """For the robust preprocessing: whether hot and dead pixels take their neighbours' value."""
+    """For the robust preprocessing: whether hot and dead pixels, and regions of one such value, are repaired."""
 
     @property
     def is_for_robust(self) -> bool:
@@ -47,7 +47,7 @@ class Normalisation(Config):
     def clipped(self, values: Array) -> Array:
         """A single-precision copy, within the limits."""
         values = values.astype(np.float32)
-        return values if self.limits == (None, None) else values.clip(*self.limits)
+        return values if self.limits == (None, None) else np.clip(values, *self.limits)
 
 
 def is_measured(how: Normalisation) -> bool:

@@ -1,64 +1,126 @@
-"""Padding round a field of view that is no rectangle, such as a scanner's circle or a rotated picture."""
+"""Regions of any shape that hold one extreme value and are no part of the scene.
 
-from collections import Counter
+They are the padding round a field of view, a burnt-in scale bar, or a sensor's saturated columns.
+"""
+
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 
 from segwright.config import Config
-from segwright.planning.tiles import BoxReader, sample_tiles
+from segwright.planning.normalisation import Normalisation, is_measured
+from segwright.planning.tiles import BoxReader
 from segwright.volumes.box import Array, Box
 
-_TILES = 128
-_FEWEST_VOXELS = 100
+_FEWEST_VOXELS = 8
+_NEAR = 0.2  # of the range
+_FEW_NEAR = 0.005  # of a region's voxels. A saturated object has more near its value, on its rim
+_NOISES_A_SCENE = 12
+_MOST_BESIDE_A_GROUND = 0.05
 
 
 class Padding(Config):
-    """Of one channel."""
+    """The voxels that have these values in these channels."""
 
-    value: float
-    replacement: float
-    """The median of the voxels beside it."""
+    channels: tuple[int, ...]
+    values: tuple[float, ...]
+    replacements: tuple[float, ...]
+    """The median of the voxels beside them."""
 
-    def replaced(self, channel: Array) -> Array:
-        """A single-precision copy."""
-        values = np.array(channel, np.float32, order="C")
-        for plane in values:  # so that no mask of the whole is held
-            plane[plane == np.float32(self.value)] = self.replacement
-        return values
+    def holds(self, image: Array) -> Array:
+        """For a channels-first image, whether each voxel is padding."""
+        pairs = zip(self.channels, self.values, strict=True)
+        return np.all([image[channel] == value for channel, value in pairs], axis=0)
 
 
-def find_padding(read: BoxReader, box: Box, *, has_flat_ground: bool) -> tuple[Padding, ...] | None:
-    """The padding of each channel, if a value fills most corners and lies apart from all others.
+def unpadded(image: Array, paddings: Sequence[Padding]) -> Array:
+    """A channels-first image in single precision, with each padding replaced in turn."""
+    result = image.astype(np.float32)
+    for padding in paddings:
+        is_padding = padding.holds(result)
+        for channel, replacement in zip(padding.channels, padding.replacements, strict=True):
+            result[channel][is_padding] = replacement
+    return result
 
-    Zero is an ordinary ground, except in a bright colour image. Where a flat ground is expected, only a negative
-    value round a ground of zeros is padding.
-    """
-    corners = corner_values(read, box).astype(np.float32)
-    colour, count = Counter(map(tuple, corners.T.tolist())).most_common(1)[0]
-    if count < 0.75 * corners.shape[1]:
-        return None
-    tiles = sample_tiles(read, box, (1, 16, 16)[-len(box.shape) :], _TILES).astype(np.float32)
-    tiles = tiles.reshape(*tiles.shape[:2], -1)
-    is_other = (tiles != np.array(colour, np.float32)[:, None, None]).any(axis=0)
-    others = tiles[:, is_other]
-    if not _FEWEST_VOXELS < others.shape[1] < is_other.size:
-        return None
-    value = np.mean(colour)
-    low, median, high = np.percentile(others.mean(axis=0), [2, 50, 98])
-    is_bright_colour = len(colour) == 3 and median > 0.5 * np.percentile(others, 98, axis=1).max()
-    is_black_on_colour = is_bright_colour and value < min(low / 4, low - (high - low) / 8)
-    is_negative = value < min(low - (high - low) / 4, 0)
-    if has_flat_ground:
-        return tuple(Padding(value=old, replacement=0) for old in colour) if is_negative and low == 0 else None
-    if not (is_negative or is_black_on_colour or value > high + (high - low)):
-        return None
-    is_beside = is_other & ~is_other.all(axis=1, keepdims=True)
-    replacements = np.median(tiles[:, is_beside] if is_beside.any() else others, axis=1).tolist()
-    return tuple(Padding(value=old, replacement=new) for old, new in zip(colour, replacements, strict=True))
+
+def find_padding(tiles: Array, corners: Array, hows: Sequence[Normalisation]) -> list[Padding]:
+    """At most one for each channel, from a sample shaped (channels, tiles, ...). Colours count as one channel."""
+    if all(how.glass for how in hows):
+        found = [_black_round_colours(tiles)]
+    else:
+        found = [_of_channel(tiles, corners, index, how) for index, how in enumerate(hows) if is_measured(how)]
+    return [padding for padding in found if padding]
 
 
 def corner_values(read: BoxReader, box: Box) -> Array:
     """Shape (channels, corners)."""
     ends = [(start, stop - 1) for start, stop in zip(box.start, box.stop, strict=True)]
     return np.stack([read(Box.of((1,) * len(ends), corner)).ravel() for corner in product(*ends)], axis=1)
+
+
+def _black_round_colours(tiles: Array) -> Padding | None:
+    is_black = ~tiles.any(axis=0)
+    if not _FEWEST_VOXELS <= np.count_nonzero(is_black) < is_black.size:
+        return None
+    low, high = np.percentile(_few(tiles.max(axis=0)[~is_black]), [2, 98])
+    return _padding(tiles, is_black, range(len(tiles))) if low > (high - low) / 8 else None
+
+
+def _of_channel(tiles: Array, corners: Array, index: int, how: Normalisation) -> Padding | None:
+    values = tiles[index]
+    for value, is_padding in ((values.max(), _is_bright_padding), (values.min(), _is_dark_padding)):
+        region = values == value
+        if _FEWEST_VOXELS <= np.count_nonzero(region) < region.size:
+            fills_corners = bool(np.mean(corners[index] == value) >= 0.75)
+            if is_padding(values, region, how, fills_corners=fills_corners):
+                return _padding(tiles, region, [index])
+    return None
+
+
+def _is_bright_padding(values: Array, region: Array, how: Normalisation, *, fills_corners: bool) -> bool:
+    """It lies past a gap. Unless it fills the corners, the rest must show more than noise, or it is the objects."""
+    if how.masked and region.mean() > _MOST_BESIDE_A_GROUND:
+        return False
+    value = float(values.max())
+    if fills_corners:
+        low, high = np.percentile(_few(values[~region]), [2, 98])
+        if value > high + (high - low):
+            return True
+    count = np.count_nonzero(region)
+    near = np.count_nonzero(values > value - _NEAR * (value - float(values.min()))) - count
+    if not how.despeckle or near > _FEW_NEAR * count:
+        return False
+    low, high = np.percentile(_few(values[~region]), [0.1, 99.9])
+    return bool(high - low > _NOISES_A_SCENE * _noise(values, region))
+
+
+def _is_dark_padding(values: Array, region: Array, how: Normalisation, *, fills_corners: bool) -> bool:
+    """It is negative and fills the corners, or lies well below a dark ground. Otherwise it is the ground itself."""
+    value = float(values.min())
+    low, median, high, top = np.percentile(_few(values[~region]), [2, 50, 98, 99.8])
+    if fills_corners and value < min(low - (high - low) / 4, 0):
+        return bool(low == 0 or not how.masked)
+    has_ground_above = 2 * (median - low) < low - value and top - median > 3 * (median - low) > 0
+    return bool(how.despeckle and not how.masked and has_ground_above)
+
+
+def _padding(tiles: Array, region: Array, channels: Sequence[int]) -> Padding:
+    touches = region.any(axis=tuple(range(1, region.ndim)), keepdims=True)
+    beside = ~region & touches if (~region & touches).any() else ~region
+    return Padding(
+        channels=tuple(channels),
+        values=tuple(float(np.float32(tiles[channel][region][0])) for channel in channels),
+        replacements=tuple(float(np.median(_few(tiles[channel][beside]))) for channel in channels),
+    )
+
+
+def _noise(values: Array, region: Array) -> float:
+    """The spread of the noise outside the region, from the steps along x."""
+    steps = np.diff(values.astype(np.float32))[~(region[..., 1:] | region[..., :-1])]
+    return float(np.quantile(np.abs(_few(steps)), 0.52)) if len(steps) else 0.0
+
+
+def _few(values: Array) -> Array:
+    """Some thousands of a flat array's values, in single precision."""
+    return values[:: len(values) // 2**14 | 1].astype(np.float32)

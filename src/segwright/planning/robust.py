@@ -8,17 +8,20 @@ from torch import Tensor
 
 from segwright.config import Config
 from segwright.planning.borders import content_box
-from segwright.planning.levels import Levels, apply_levels, measure_levels
-from segwright.planning.normalisation import Normalisation, is_measured
-from segwright.planning.padding import Padding, find_padding
+from segwright.planning.levels import Levels, apply_levels, fixed_levels, measure_levels, needs_sample, sample_of
+from segwright.planning.normalisation import Normalisation
+from segwright.planning.padding import Padding, find_padding, unpadded
 from segwright.planning.tiles import BoxReader
 from segwright.volumes.box import Array, Box, Shape
+
+_MOST_PADDINGS = 2  # in one channel, such as a white scale bar and a black field stop
+_ROWS = 8
 
 
 class Measured(Config):
     content: tuple[Shape, Shape]
     """The corners of the box inside the empty borders."""
-    padding: tuple[Padding, ...] | None
+    paddings: tuple[Padding, ...]
     levels: tuple[Levels, ...]
 
     @property
@@ -30,35 +33,37 @@ class Measured(Config):
         return torch.stack([self.normalised_channel(values, index, how) for index, how in enumerate(hows)])
 
     def normalised_channel(self, values: Array, index: int, how: Normalisation) -> Tensor:
-        channel = values[index]
-        copy = self.padding[index].replaced(channel) if self.padding else np.array(channel, np.float32, order="C")
+        copy = np.array(values[index], np.float32, order="C")
+        for first in range(0, len(copy) if self.paddings else 0, _ROWS):  # so that no second copy is held
+            copy[first : first + _ROWS] = unpadded(values[:, first : first + _ROWS], self.paddings)[index]
         apply_levels(copy, how, self.levels[index])
         return torch.from_numpy(copy)
 
 
 def measure_image(read: BoxReader, shape: Shape, hows: Sequence[Normalisation], *, crop: bool) -> Measured:
-    read, box, padding = _content(read, Box.of(shape), hows, crop=crop)
-    return Measured(content=(box.start, box.stop), padding=padding, levels=measure_levels(read, box, hows))
+    box = content_box(_above_air(read, hows), Box.of(shape)) if crop else Box.of(shape)
+    if not any(map(needs_sample, hows)):
+        return Measured(content=(box.start, box.stop), paddings=(), levels=tuple(map(fixed_levels, hows)))
+    paddings: tuple[Padding, ...] = ()
+    tiles, corners = sample_of(read, box, len(hows))
+    for _ in range(_MOST_PADDINGS):
+        found = find_padding(tiles, corners, hows)
+        if not found:
+            break
+        paddings = (*paddings, *found)
+        box = content_box(_without(paddings, read), box) if crop else box
+        tiles, corners = sample_of(_without(paddings, read), box, len(hows))
+    return Measured(content=(box.start, box.stop), paddings=paddings, levels=measure_levels(tiles, corners, hows))
 
 
 def content_of(read: BoxReader, shape: Shape, hows: Sequence[Normalisation]) -> tuple[BoxReader, Box]:
     """A reader of the image without its padding, and the box inside its empty borders."""
-    return _content(read, Box.of(shape), hows, crop=True)[:2]
+    measured = measure_image(read, shape, hows, crop=True)
+    return _without(measured.paddings, read), measured.crop
 
 
-def _content(
-    read: BoxReader, whole: Box, hows: Sequence[Normalisation], *, crop: bool
-) -> tuple[BoxReader, Box, tuple[Padding, ...] | None]:
-    box = content_box(_above_air(read, hows), whole) if crop else whole
-    is_fixed = not all(map(is_measured, hows))
-    padding = None if is_fixed else find_padding(read, box, has_flat_ground=any(how.masked for how in hows))
-    if padding is None:
-        return read, box, None
-
-    def unpadded(part: Box) -> Array:
-        return np.stack(list(map(Padding.replaced, padding, read(part))))
-
-    return unpadded, content_box(unpadded, box) if crop else box, padding
+def _without(paddings: Sequence[Padding], read: BoxReader) -> BoxReader:
+    return (lambda box: unpadded(read(box), paddings)) if paddings else read
 
 
 def _above_air(read: BoxReader, hows: Sequence[Normalisation]) -> BoxReader:

@@ -43,10 +43,8 @@ def _scaled(x: Tensor, weight: Tensor, how: Normalisation) -> Tensor:
         return x / x.amax(space, True).clamp_min(1e-8)
     weight = weight / weight.sum(space, True).clamp_min(1)
     x = x - ((x * weight).sum(space, True) if how.mean is None else how.mean)
-    spread = (x * x * weight).sum(space, True).sqrt().clamp_min(1e-8)
-    if how.glass:
-        spread = torch.maximum(spread, (x.amax(space, True) - x.amin(space, True)) / FARTHEST_GLASS)
-    return x / (how.std or spread)
+    x = x / (how.std or (x * x * weight).sum(space, True).sqrt().clamp_min(1e-8))
+    return x.clamp_max(FARTHEST_GLASS) if how.glass else x
 
 
 def _robust_parts(x: Tensor, how: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
