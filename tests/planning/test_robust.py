@@ -102,6 +102,7 @@ def test_glass_of_any_shape_leaves_the_tissue_as_it_was():
     on_glass = np.where(is_glass, rng().normal(245, 3, image.shape), image)
     hows = [Normalisation(glass=True)] * 3
     clean, other = (measure_image(array_reader(x), x.shape[1:], hows, crop=False).levels[1] for x in (image, on_glass))
+    assert seen(on_glass, hows[0]).max() <= 3
     assert other.shift == pytest.approx(clean.shift, abs=0.1 * clean.scale)
     assert other.scale == pytest.approx(clean.scale, rel=0.1)
 
@@ -121,9 +122,39 @@ def test_more_dark_ground_leaves_the_objects_as_bright():
 
 @pytest.mark.parametrize(("image", "value"), [(NUCLEI, -2000), (NUCLEI, 65535), (tissue(), 0), (VOLUME, -3024)])
 def test_padding_round_a_circle_becomes_ordinary(image, value):
-    result = seen(np.where(outside_circle(image), value, image))
-    assert np.abs(result).max() < 1.2 * np.abs(seen(image)).max()
-    assert result.max() - result.min() > 0.8 * np.ptp(seen(image))
+    how = Normalisation(glass=len(image) == 3)
+    result, clean = seen(np.where(outside_circle(image), value, image), how), seen(image, how)
+    assert np.abs(result).max() < 1.2 * np.abs(clean).max()
+    assert np.ptp(result) > 0.8 * np.ptp(clean)
+
+
+@pytest.mark.parametrize(
+    ("region", "value"),
+    [(np.s_[:, 50:53], 700), (np.s_[86:92, 60:100], 700), (np.s_[:30, :30], 0), (outside_circle(NUCLEI), 0)],
+    ids=["columns", "scale bar", "missing tile", "field stop"],
+)
+def test_a_region_of_one_extreme_value_becomes_ground(region, value):
+    image, expected = NUCLEI[0] + 400, NUCLEI[0] + 400
+    image[region], expected[region] = value, 460
+    np.testing.assert_allclose(seen(image[None]), seen(expected[None]), atol=0.3)
+
+
+def test_a_scale_bar_does_not_keep_its_strip():
+    image = padded(NUCLEI, 0, (0, 30))
+    image[0, 105:111, 60:100] = 255
+    np.testing.assert_array_equal(seen(image), seen(NUCLEI))
+
+
+def test_a_ground_of_zeros_and_saturated_objects_are_no_padding():
+    for image in (np.where(NUCLEI > 90, NUCLEI, 0), np.minimum(NUCLEI, 130)):
+        assert not measure_image(array_reader(image), image.shape[1:], [PLAIN], crop=True).paddings
+
+
+def test_labelled_objects_of_one_value_are_not_repaired_away():
+    image, label = toy.blobs((64, 64), 0)
+    image[label == 1] = 400
+    image[label == 2] -= 100
+    assert not plan_for(measured([(image, label)])).normalisation[0].despeckle
 
 
 @pytest.mark.parametrize("brightness", [8, 100, 10000])

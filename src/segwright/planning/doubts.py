@@ -12,7 +12,6 @@ from statistics import median
 from segwright.errors import some
 
 _FEWEST_TO_POOL = 3
-_POOLED_EVIDENCE = 2.0
 log = logging.getLogger(__name__)
 
 
@@ -25,6 +24,8 @@ class Doubt:
     evidence: float = math.inf
     needed: float = 0.0
     """The evidence at which a single image is named."""
+    needed_by_most: float = 0.0
+    """The evidence at which images are named together, if most of them give it."""
     caution: float = 0.0
     """Among n images it takes this times log n more, or chance would name some."""
 
@@ -60,7 +61,7 @@ def gathering_doubts(*, enabled: bool = True) -> Iterator[None]:
 
 def _warn(doubts: Sequence[Doubt]) -> None:
     """Weak evidence counts if most images give it."""
-    if len(doubts) >= _FEWEST_TO_POOL and median(doubt.evidence for doubt in doubts) > _POOLED_EVIDENCE:
+    if len(doubts) >= _FEWEST_TO_POOL and median(doubt.evidence for doubt in doubts) > doubts[0].needed_by_most:
         held = [doubt for doubt in doubts if doubt.evidence > 0]
     else:
         held = [doubt for doubt in doubts if doubt.evidence > doubt.needed + doubt.caution * math.log(len(doubts))]

@@ -66,7 +66,7 @@ def measure_levels(tiles: Array, corners: Array, hows: Sequence[Normalisation]) 
 def apply_levels(values: Array, how: Normalisation, levels: Levels) -> None:
     """Normalises one contiguous single-precision channel, or any box of it, in place."""
     if how.limits != (None, None):
-        values.clip(*how.limits, out=values)
+        np.clip(values, how.limits[0], how.limits[1], out=values)
     if how.despeckle and levels.usual:
         remove_specks(values, levels.usual, levels.blank)
     for first in range(0, values.size, _CHUNK):

@@ -53,7 +53,7 @@ class Seen(Config):
         def extremes(low: Array, high: Array) -> tuple[tuple[float, float], ...]:
             return tuple(zip(low.min(0).tolist(), high.max(0).tolist(), strict=True))
 
-        lows, highs = np.moveaxis([image.ranges[:channels] for image in images], -1, 0)
+        lows, highs = np.moveaxis(np.array([image.ranges[:channels] for image in images]), -1, 0)
         return Seen(
             spacing=extremes(spacings, spacings),
             ends=extremes(lows, highs),
@@ -102,12 +102,13 @@ def warn_of_unlike_appearance(
             break
     if seen.looks is None:
         return
-    inverted, magnified, reduced = seen.looks.evidence(image)
-    report(Doubt(name, _INVERTED, (), inverted, seen.looks.needed[0], caution=0.5))
+    looks = seen.looks
+    inverted, magnified, reduced = looks.evidence(image)
+    report(Doubt(name, _INVERTED, (), inverted, looks.needed[0], looks.needed_by_most, caution=0.5))
     if not states_spacing and inverted <= 0:
         # Cells and lesions vary in size by nature, so one image among many needs more.
-        report(Doubt(name, _MAGNIFIED, (), magnified, seen.looks.needed[1], caution=2))
-        report(Doubt(name, _REDUCED, (), reduced, seen.looks.needed[2], caution=2))
+        report(Doubt(name, _MAGNIFIED, (), magnified, looks.needed[1], looks.needed_by_most, caution=2))
+        report(Doubt(name, _REDUCED, (), reduced, looks.needed[2], looks.needed_by_most, caution=2))
 
 
 def warn_of_intensities(name: object, channel: int | None, found: Sequence[float], trained: Sequence[float]) -> None:

@@ -21,6 +21,7 @@ _SAME_LAYOUT = 0.5  # correlation
 _OTHER_SIZE = 1.4
 _LAYOUT_EVIDENCE = 4.0
 _ENOUGH = 4.0
+_FEW_IMAGES = 20
 _SMOOTH = 0.52  # the logarithm of how the gradient grows as pixels double: 0.69 for a ramp, and below 0 for noise
 
 
@@ -64,6 +65,8 @@ class Looks(Config):
     """The range of nearly all images' sides, in pixels."""
     needed: tuple[float, float, float] = (_ENOUGH, _ENOUGH, _ENOUGH)
     """For each kind of `evidence`, what it takes to name an image: more than nearly all training images give."""
+    needed_by_most: float = _ENOUGH / 2
+    """What it takes if most images of a folder give it."""
 
     @staticmethod
     def of(images: Sequence[Appearance]) -> "Looks":
@@ -78,7 +81,10 @@ class Looks(Config):
             sides=np.percentile([image.side for image in images], [5, 95]).round(1).tolist(),
         )
         own = np.percentile([looks.evidence(image) for image in images], 99.5, axis=0, method="higher")
-        return looks.model_copy(update={"needed": tuple(np.maximum(own + 1, _ENOUGH).round(1).tolist())})
+        enough = _ENOUGH * (1 + _FEW_IMAGES / len(images))  # a few images show little of how sizes vary
+        needed = np.maximum(own + 1, [_ENOUGH, enough, enough]).round(1).tolist()
+        by_most = round(_ENOUGH / 2 + (enough - _ENOUGH) / 3, 1)
+        return looks.model_copy(update={"needed": tuple(needed), "needed_by_most": by_most})
 
     def evidence(self, image: Appearance) -> tuple[float, float, float]:
         """That the image is inverted, that it has twice the magnification, and that it has half."""

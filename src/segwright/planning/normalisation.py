@@ -47,7 +47,7 @@ class Normalisation(Config):
     def clipped(self, values: Array) -> Array:
         """A single-precision copy, within the limits."""
         values = values.astype(np.float32)
-        return values if self.limits == (None, None) else np.clip(values, *self.limits)
+        return values if self.limits == (None, None) else np.clip(values, self.limits[0], self.limits[1])
 
 
 def is_measured(how: Normalisation) -> bool:

@@ -10,10 +10,11 @@ import numpy as np
 
 from segwright.config import Config
 from segwright.planning.normalisation import Normalisation, is_measured
-from segwright.planning.tiles import BoxReader
+from segwright.planning.tiles import BoxReader, median_filtered
 from segwright.volumes.box import Array, Box
 
 _FEWEST_VOXELS = 8
+_REACH = 4  # voxels, within which others are beside a region
 _NEAR = 0.2  # of the range
 _FEW_NEAR = 0.005  # of a region's voxels. A saturated object has more near its value, on its rim
 _NOISES_A_SCENE = 12
@@ -61,7 +62,7 @@ def corner_values(read: BoxReader, box: Box) -> Array:
 
 def _black_round_colours(tiles: Array) -> Padding | None:
     is_black = ~tiles.any(axis=0)
-    if not _FEWEST_VOXELS <= np.count_nonzero(is_black) < is_black.size:
+    if not _is_region(is_black):
         return None
     low, high = np.percentile(_few(tiles.max(axis=0)[~is_black]), [2, 98])
     return _padding(tiles, is_black, range(len(tiles))) if low > (high - low) / 8 else None
@@ -71,11 +72,17 @@ def _of_channel(tiles: Array, corners: Array, index: int, how: Normalisation) ->
     values = tiles[index]
     for value, is_padding in ((values.max(), _is_bright_padding), (values.min(), _is_dark_padding)):
         region = values == value
-        if _FEWEST_VOXELS <= np.count_nonzero(region) < region.size:
+        if _is_region(region):
             fills_corners = bool(np.mean(corners[index] == value) >= 0.75)
             if is_padding(values, region, how, fills_corners=fills_corners):
                 return _padding(tiles, region, [index])
     return None
+
+
+def _is_region(mask: Array) -> bool:
+    """Whether it is more than specks and thin lines, which their neighbours repair better, and less than all."""
+    count = np.count_nonzero(mask)
+    return _FEWEST_VOXELS <= count < mask.size and np.count_nonzero(median_filtered(mask)[1]) >= _FEWEST_VOXELS
 
 
 def _is_bright_padding(values: Array, region: Array, how: Normalisation, *, fills_corners: bool) -> bool:
@@ -106,8 +113,11 @@ def _is_dark_padding(values: Array, region: Array, how: Normalisation, *, fills_
 
 
 def _padding(tiles: Array, region: Array, channels: Sequence[int]) -> Padding:
-    touches = region.any(axis=tuple(range(1, region.ndim)), keepdims=True)
-    beside = ~region & touches if (~region & touches).any() else ~region
+    beside = np.zeros_like(region)
+    for axis in (-2, -1):
+        beside.swapaxes(0, axis)[_REACH:] |= region.swapaxes(0, axis)[:-_REACH]
+        beside.swapaxes(0, axis)[:-_REACH] |= region.swapaxes(0, axis)[_REACH:]
+    beside = beside & ~region if (beside & ~region).any() else ~region
     return Padding(
         channels=tuple(channels),
         values=tuple(float(np.float32(tiles[channel][region][0])) for channel in channels),
