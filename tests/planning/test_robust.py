@@ -8,6 +8,7 @@ from PIL import Image
 from planning.test_planner import measured, plan_for
 
 from segwright import Volume
+from segwright.inference.recipe import OwnRecipe
 from segwright.interop.exports.normalising import Normalise
 from segwright.planning.normalisation import Normalisation
 from segwright.planning.preprocessing import preprocess
@@ -186,6 +187,23 @@ def test_a_cts_padding_is_air():
     clean, with_padding = (preprocess(Volume.from_spacing(scan[None]), plan, found.data, "")[0] for scan in scans)
     assert clean.shape == (1, 12, 24, 24)
     assert torch.equal(clean, with_padding)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_named"),
+    [
+        (lambda scan: np.where(outside_circle(scan), -3024, scan), False),
+        (lambda scan: np.pad(scan, 30), False),
+        (lambda scan: scan + 1024, True),
+    ],
+)
+def test_a_ct_is_named_for_its_scale_and_not_for_its_padding(caplog, change, is_named):
+    body, label = (np.pad(array, [(0, 0), (14, 14), (14, 14)]) for array in toy.blobs((12, 24, 24), 0))
+    image = np.where(body == 0, rng().normal(-1000, 8, body.shape), body)
+    found = measured([(image, label)], channel_names=("CT",))
+    recipe = OwnRecipe(plan_for(found), found.data, torch.device("cpu"))
+    recipe.preprocess(Volume.from_spacing(change(image)[None]), "scan", None)
+    assert ["intensities" in message for message in caplog.messages] == [True] * is_named
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def appearance_of(read: BoxReader, content: Box) -> Appearance:
     lean = np.mean((start + stop - 2 * median) / spans)
     is_colour = len(tiles) == 3 and np.ptp(median) > 0
     tint = (median - median.mean()) / spans.mean() if is_colour else np.full(3, np.nan)
-    layout = np.array([brightness(read(cell)).mean() for cell in _cells(content)])
+    layout = brightness(np.stack([read(cell) for cell in _cells(content)], axis=1)).mean(axis=tuple(range(1, dims + 1)))
     layout -= layout.mean()
     return Appearance(
         ranges=np.column_stack([start, stop]),

@@ -43,7 +43,7 @@ def measure_content(image: Array, foreground: Array) -> Content:
     box = content_box(read, Box.of(image.shape[1:]))
     rng = np.random.default_rng(0)
     tried = foreground if len(foreground) <= _TRIED_VOXELS else rng.choice(foreground, _TRIED_VOXELS)
-    anywhere = rng.integers(image[0].size, size=_TRIED_VOXELS)
+    anywhere = rng.integers(image[0].size, size=_TRIED_VOXELS // 4)
     places = np.transpose(np.unravel_index(tried, image.shape[1:]))
     inside = float(np.mean(((box.start <= places) & (places < box.stop)).all(axis=1))) if len(tried) else 1.0
 

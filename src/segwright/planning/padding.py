@@ -61,7 +61,7 @@ def corner_values(read: BoxReader, box: Box) -> Array:
 
 
 def _black_round_colours(tiles: Array) -> Padding | None:
-    is_black = ~tiles.any(axis=0)
+    is_black = np.asarray(~tiles.any(axis=0))
     if not _is_region(is_black):
         return None
     low, high = np.percentile(_few(tiles.max(axis=0)[~is_black]), [2, 98])
@@ -82,7 +82,7 @@ def _of_channel(tiles: Array, corners: Array, index: int, how: Normalisation) ->
 def _is_region(mask: Array) -> bool:
     """Whether it is more than specks and thin lines, which their neighbours repair better, and less than all."""
     count = np.count_nonzero(mask)
-    return _FEWEST_VOXELS <= count < mask.size and np.count_nonzero(median_filtered(mask)[1]) >= _FEWEST_VOXELS
+    return bool(_FEWEST_VOXELS <= count < mask.size and median_filtered(mask)[1].sum() >= _FEWEST_VOXELS)
 
 
 def _is_bright_padding(values: Array, region: Array, how: Normalisation, *, fills_corners: bool) -> bool:

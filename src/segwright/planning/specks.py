@@ -49,8 +49,10 @@ def speck_share(values: Array, places: Array, usual: Range) -> float:
     """The share of the voxels at those flat indices that `remove_specks` would change."""
     own = values[np.unravel_index(places, values.shape)].astype(np.float32)
     suspects = _stand_out(own, usual, None)
+    if not suspects.any():
+        return 0.0
     specks = _are_alone(own[suspects], _neighbours(values, places[suspects]), usual)
-    return np.count_nonzero(specks) / max(len(places), 1)
+    return np.count_nonzero(specks) / len(places)
 
 
 def _stand_out(values: Array, usual: Range, blank: float | None) -> Array:
