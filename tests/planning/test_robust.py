@@ -151,6 +151,13 @@ def test_a_ground_of_zeros_and_saturated_objects_are_no_padding():
         assert not measure_image(array_reader(image), image.shape[1:], [PLAIN], crop=True).paddings
 
 
+def test_an_empty_image_looks_like_a_flat_ground_and_not_like_its_objects():
+    how = Normalisation(masked=True)
+    discs = 200.0 * (toy.cells((96, 112), 0)[1][None] > 0)
+    assert set(np.unique(seen(discs, how))) == {-4, 0}
+    assert set(np.unique(seen(0 * discs, how))) == {-4}
+
+
 def test_labelled_objects_of_one_value_are_not_repaired_away():
     image, label = toy.blobs((64, 64), 0)
     image[label == 1] = 400

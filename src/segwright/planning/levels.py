@@ -114,6 +114,9 @@ def _channel_levels(
     smooth = how.clipped(smooth)
     blank = blank_of(smooth, how.clipped(corners)) if how.masked else None
     counted = np.ones(smooth.shape, bool) if blank is None else (smooth != blank) & (raw != blank)
+    if blank is not None and (raw == blank).all():  # a ground is darker than its objects, whose mean is 0
+        usual = Range(low=blank, median=blank, high=blank, span=1.0)  # which tames any object that the sample missed
+        return Levels(shift=blank + FARTHEST_BLANK / 2, scale=0.5, usual=usual)
     if not counted.any():  # the ground, and at most a few dots on it
         counted = np.ones(smooth.shape, bool)
     usual = usual_range(raw[counted], smooth[counted], blank, outliers)

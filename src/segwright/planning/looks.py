@@ -22,6 +22,7 @@ _OTHER_SIZE = 1.4
 _LAYOUT_EVIDENCE = 4.0
 _ENOUGH = 4.0
 _FEW_IMAGES = 20
+_LEAST_SIDE = 32  # pixels. Smaller images have too few scales to compare
 _SMOOTH = 0.52  # the logarithm of how the gradient grows as pixels double: 0.69 for a ramp, and below 0 for noise
 
 
@@ -88,6 +89,8 @@ class Looks(Config):
 
     def evidence(self, image: Appearance) -> tuple[float, float, float]:
         """That the image is inverted, that it has twice the magnification, and that it has half."""
+        if self.sides[0] < _LEAST_SIDE:
+            return self._inverted(image), 0.0, 0.0
         return self._inverted(image), self._magnified(image), self._reduced(image)
 
     def _inverted(self, image: Appearance) -> float:
