@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from segwright.volumes.formats import read
     from segwright.volumes.volume import Volume
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "Method",
