@@ -97,6 +97,13 @@ def test_noisy_glass_is_cut_off(quality):
     assert measure_image(array_reader(image), (400, 330), [PLAIN] * 3, crop=True).content == ((101, 50), (197, 162))
 
 
+def test_dark_tissue_beside_glass_is_no_border():
+    image = rng().normal(245, 2, (3, 96, 336))
+    image[..., :112] = tissue() * 0.2
+    image[..., -112:] = tissue() * 0.7
+    assert seen(image).shape == image.shape
+
+
 def test_glass_of_any_shape_leaves_the_tissue_as_it_was():
     image = np.kron(rng().normal(120, 20, (3, 32, 32)), np.ones((1, 8, 8)))
     is_glass = outside_circle(image)

@@ -17,6 +17,7 @@ _FACE_SIDE = {2: 8192, 3: 128}  # of the parts of a face that are read at once
 _MOST_SLICES = 64  # that are read at once
 _QUIET = 0.2  # of the image's range: how much a noisy border may vary
 _LEAST_CONTENT = 32  # pixels across. Anything smaller on a noisy ground is an object
+_FAINT = 0.02  # of the range: structure that a border may have, as JPEG leaves it
 _DUST = 12  # pixels in a line
 _JPEG_BLOCK = 8  # how far an edge rings
 _STEP = 1.5  # times a border's noise
@@ -118,13 +119,13 @@ def _without_noisy_border(read: BoxReader, box: Box) -> Box | None:
         if busy is None or min(busy.shape) < _LEAST_CONTENT:
             continue
         is_glass = len(read(Box.of((1, 1), box.start))) == 3 and level > high - tolerance
-        inner, noise = _inside_edges(read, box, busy, _GLASS_EDGE if is_glass else _EDGE)
+        inner, noise = _inside_edges(read, box, busy, _GLASS_EDGE if is_glass else _EDGE, _FAINT * (high - low))
         if inner != box and np.ptp(_range_of(read, inner)) > 3 * noise:  # or else it is one large, even object
             return inner
     return None
 
 
-def _inside_edges(read: BoxReader, box: Box, busy: Box, share: float) -> tuple[Box, float]:
+def _inside_edges(read: BoxReader, box: Box, busy: Box, share: float, faint: float) -> tuple[Box, float]:
     """The box cut at the straight edges round its busy part, and the noise outside them.
 
     At an edge, that share of a line steps away from all the lines before it.
@@ -140,10 +141,18 @@ def _inside_edges(read: BoxReader, box: Box, busy: Box, share: float) -> tuple[B
         noise = np.maximum.accumulate(distances[:-1, int(0.95 * lines.shape[1])])
         excess = distances[1:, int((1 - share) * lines.shape[1])] - _STEP * noise
         edge = int(excess.argmax())
-        if excess[edge] > 0:
+        if excess[edge] > 0 and (edge < _JPEG_BLOCK or _is_featureless(lines[: edge + 1 - _JPEG_BLOCK], faint)):
             inner = _slices(inner, axis, from_end, edge + 1, inner.shape[axis])
             most_noise = max(most_noise, float(noise[edge]))
     return inner, most_noise
+
+
+def _is_featureless(lines: Array, faint: float) -> bool:
+    """Whether they hold only noise and shading. Beside white glass, dark tissue is quiet too, but has structure."""
+    length = lines.shape[1] // _JPEG_BLOCK * _JPEG_BLOCK
+    blocks = lines[:, :length].reshape(len(lines), -1, _JPEG_BLOCK).mean(axis=2)
+    structure = np.percentile(np.abs(np.diff(blocks)), 95)
+    return bool(structure <= max(2 * np.abs(np.diff(lines)).mean(), faint))
 
 
 def _lines(read: BoxReader, box: Box, axis: int, from_end: bool, count: int) -> Array:
