@@ -29,16 +29,19 @@ class Faults(list[str]):
         try:
             yield
         except InputError as error:
-            if str(error) not in self:
+            if str(error) not in self and str(error) != self._message():  # `refuse` may be what ended it
                 self.append(str(error))
 
     def refuse(self, heading: str = "") -> None:
         """Raises them as one error, if there are any."""
-        if len(self) == 1 and not heading:
-            raise InputError(self[0])
         if self:
-            rest = [f"and {len(self) - _FAULTS_SHOWN} more."] * (len(self) > _FAULTS_SHOWN)
-            raise InputError("\n- ".join([heading or f"{len(self)} faults:", *self[:_FAULTS_SHOWN], *rest]))
+            raise InputError(self._message(heading))
+
+    def _message(self, heading: str = "") -> str:
+        if len(self) == 1 and not heading:
+            return self[0]
+        rest = [f"and {len(self) - _FAULTS_SHOWN} more."] * (len(self) > _FAULTS_SHOWN)
+        return "\n- ".join([heading or f"{len(self)} faults:", *self[:_FAULTS_SHOWN], *rest])
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

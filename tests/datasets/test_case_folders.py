@@ -50,7 +50,7 @@ def test_a_folder_with_images_and_a_mask_is_a_case(tmp_path, case, images, mask,
     for name, found in dataset.cases.items():
         assert names(found.images) == [image.format(name) for image in images]
         assert found.label.name == mask.format(name)
-    inputs = group_inputs([tmp_path], len(images), Faults(), channel_names=channels)
+    inputs = group_inputs([tmp_path], len(images), Faults(), namings=[channels] if channels else ())
     assert inputs == {name: found.images for name, found in dataset.cases.items()}
     assert segwright.check(tmp_path)["summary"]["task"] == "semantic"
 

@@ -70,3 +70,12 @@ def test_a_model_with_a_stored_ones_rules_takes_a_movie_for_a_stack(run, tmp_pat
     stack = model.details(stained(tmp_path / "a.ome.tif", ["DAPI", "GFP"]), tta="none")
     movie = model.details(stained(tmp_path / "b.ome.tif", ["DAPI", "GFP"], ["GFP", "DAPI"], "CTYX"), tta="none")
     np.testing.assert_array_equal(movie.probabilities.array, stack.probabilities.array)
+
+
+def test_one_channel_of_another_name_takes_the_place_that_is_left(run, tmp_path, caplog):
+    model = segwright.load(run)
+    same = stained(tmp_path / "same.ome.tif", ["DAPI", "GFP"])
+    renamed = stained(tmp_path / "renamed.ome.tif", ["GFP", "DAPI"], ["GFP", "Hoechst"])
+    ours, theirs = (model.details(path, tta="none").probabilities.array for path in (same, renamed))
+    np.testing.assert_array_equal(ours, theirs)
+    assert "names its channel Hoechst, and the training images name theirs DAPI" in caplog.text

@@ -23,6 +23,9 @@ from segwright.volumes.formats.names import ending, format_name, image_files, st
 MASK_FOLDERS = ("segmentations", "labels", "masks")
 _SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 _NUMBERED_CHANNEL = re.compile(r"t[12]w?|(c|ch|channel|echo|b|w|mod|modality|phase)\d+|(im(g|age))?000\d")
+_VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
+_DICOM_ENDINGS = ("", ".dcm", ".dicom", ".ima")
+_FEWEST_SLICES = 3
 _FOLDERS_OPENED = 3
 _MOST_CHANNELS = 100
 _GIVE_A_TABLE = "name each case's files in a table of cases, with the columns image (or image_0, image_1) and label"
@@ -185,6 +188,8 @@ def _lacks_channels(folder: CaseFolder, names: Sequence[str]) -> bool:
 def _roles(folder: Path) -> dict[Path, str]:
     """Return each file's name without the folder's, and without a case number that all the names share."""
     paths = image_files(folder) or _images_below(folder)
+    if volumes := _volumes_among_slices(paths):
+        return {folder: "image"} | {path: without_case_name(stem(path), folder.name) for path in volumes}
     if paths and all(_is_mask(path, without_case_name(stem(path), folder.name)) for path in paths):
         paths += _images_below(folder)
     roles = {path: without_case_name(stem(path), folder.name) for path in paths}
@@ -194,6 +199,15 @@ def _roles(folder: Path) -> dict[Path, str]:
     if not any(character.isdigit() for word in shared for character in word):
         return roles
     return {path: "_".join(word for word in words_of(role) if word not in shared) for path, role in roles.items()}
+
+
+def _volumes_among_slices(paths: Sequence[Path]) -> list[Path]:
+    """Return the files such as `seg.nii.gz` that lie among the slices of a DICOM series, which is then the image."""
+    volumes = [path for path in paths if ending(path).lower().endswith(_VOLUME_ENDINGS)]
+    slices = [path for path in paths if path.is_file() and ending(path).lower() in _DICOM_ENDINGS]
+    if len(slices) < _FEWEST_SLICES or any(is_named_like_image(stem(path)) for path in slices):
+        return []
+    return volumes
 
 
 def _images_below(folder: Path) -> list[Path]:

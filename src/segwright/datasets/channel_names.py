@@ -6,6 +6,13 @@ from itertools import takewhile
 
 _GENERIC = re.compile(r"(c|ch|chn|chan|channel|w|band|image|series|slice)?\d{0,2}|channel\d+|none|unknown|default")
 _COLOURS = {"red", "green", "blue", "cyan", "magenta", "yellow", "gray", "grey", "grays", "r", "g", "b"}
+_STAINS_BY_COLOUR = (
+    re.compile(r"dapi|hoechst|bfp|405"),
+    re.compile(r"gfp|fitc|488"),
+    re.compile(r"rfp|cherry|tritc|tomato|cy3|555|561|568|594"),
+    re.compile(r"cy5|633|640|647"),
+    re.compile(r"^(bf|dic|phase|brightfield)$"),
+)
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -42,6 +49,13 @@ def channel_order(found: Sequence[str], wanted: Sequence[str]) -> list[int] | No
         spare.remove(fitting[0])
         order.append(fitting[0])
     return order
+
+
+def are_other_stains(first: str, second: str) -> bool:
+    """Return whether both are well-known names, and of unlike colours: GFP and RFP, but not DAPI and Hoechst."""
+    ours = {stains for stains in _STAINS_BY_COLOUR if stains.search(channel_key(first))}
+    theirs = {stains for stains in _STAINS_BY_COLOUR if stains.search(channel_key(second))}
+    return bool(ours and theirs) and ours.isdisjoint(theirs)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -57,6 +57,15 @@ def cleaned(volume: Volume, name: object, channels: int = 0, reading: Reading = 
     return reading.in_channel_order(_cleaned(volume, name, channels, reading, just_read=False), name)
 
 
+def as_channels(volumes: Sequence[Volume], channels: int, reading: Reading, *, trust_grid: bool) -> Volume:
+    """Return several volumes from the user as `read_image` would give their files."""
+    names = [f"Image {index} of the list" for index in range(len(volumes))]
+    parts = [
+        _cleaned(volume, name, channels, reading, just_read=False) for volume, name in zip(volumes, names, strict=True)
+    ]
+    return reading.in_channel_order(_joined(parts, names, trust_grid=trust_grid), names[0])
+
+
 def _part_of(volume: Volume, box: Box | None, reading: Reading) -> Volume:
     """Return the file's part in the box. For version 1, a whole TIFF or PNG has its rows as they are stored."""
     header = header_of(volume)
@@ -66,7 +75,7 @@ def _part_of(volume: Volume, box: Box | None, reading: Reading) -> Volume:
     return replace(stored, header=replace(stored.header, turn=1))
 
 
-def _joined(files: Sequence[Volume], paths: Sequence[Path], *, trust_grid: bool) -> Volume:
+def _joined(files: Sequence[Volume], paths: Sequence[object], *, trust_grid: bool) -> Volume:
     """Return the files as the channels of one image, on the grid of the first."""
     first, *others = files
     rest = []

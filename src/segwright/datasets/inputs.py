@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from segwright.datasets.case_folders import images_to_predict, is_case_folder, mask_folder
-from segwright.datasets.case_table import is_table, listed_images
+from segwright.datasets.case_folders import CaseFolder, images_to_predict, is_case_folder, mask_folder
+from segwright.datasets.case_table import is_table, listed_images, lists_files
+from segwright.datasets.channel_files import in_named_order, warn_of_other_modalities
 from segwright.datasets.class_folders import without_masks
 from segwright.datasets.layout import image_and_label_folders
 from segwright.datasets.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, nothing_in, split_channel
+from segwright.datasets.passed_over import GIVE_A_TABLE, folders_below, holds_images, warn_of_passed_over
 from segwright.errors import Faults, InputError, some
 from segwright.storage.provenance import holds_predictions
 from segwright.storage.text import read_text
@@ -30,13 +32,15 @@ def group_inputs(
     *,
     volumes: bool = False,
     out: Path | None = None,
-    channel_names: Sequence[str] = (),
+    namings: Sequence[Sequence[str]] = (),
 ) -> Cases:
     """For a model of that many channels. If it takes `volumes`, a folder of slices is one case, and otherwise many.
 
     What spoils only one case goes to `faults`. No folder of predictions within an input is one, nor is `out`.
+    `namings` are the lists of names that the model knows its channels by.
     """
-    names = channel_names or [str(index) for index in range(channels)]
+    namings = namings or [[str(index) for index in range(channels)]]
+    folders: list[Path] = []
     files: list[Path] = []
     found: list[Cases] = []
     for path in headers_only(list(inputs)):
@@ -47,32 +51,66 @@ def group_inputs(
                 found.append(listed_images(path, faults))
             elif not is_collection(path):
                 files.append(path)
+            elif _is_known_by_table(path):
+                log.info("%s: its cases are those in cases.csv.", path)
+                found.append(listed_images(path / "cases.csv", faults))
+                continue
             elif volumes and image_files(path) and is_stack(path):
                 log.info("%s: its %d files are taken as the slices of one volume.", path, len(image_files(path)))
                 files.append(path)
             elif mask_folder(path) and not image_and_label_folders(path) and len(images := image_files(path)) == 1:
                 found.append({stem(path): (images[0],)})
-            elif is_case_folder(path, names) and (own := images_to_predict(path, names)):
+            elif is_case_folder(path, names := _naming_in(path, namings)) and (own := _images_in(path, names)):
                 found.append({stem(path): own})
             else:
-                entries, nested = _in_folder(path, volumes, out, names, faults)
+                entries, nested = _in_folder(path, volumes, out, namings, faults)
                 files += entries
                 found.append(nested)
+            if is_collection(path):
+                folders.append(path)
     cases: Cases = {}
     for part in (*found, _by_channel(by_stem(files), channels, faults)):
         if both := [name for name in part if name in cases and cases[name] != part[name]]:
             paths = cases[both[0]][0], part[both[0]][0]
             raise InputError(f"{paths[0]} and {paths[1]}: both are the case '{both[0]}'. Rename or remove one.")
         cases |= part
-    return dict(sorted(cases.items()))
+    for folder in folders:
+        warn_of_passed_over(folder, (path for paths in cases.values() for path in paths), out, faults)
+    warn_of_other_modalities(cases.values(), namings[0])
+    return {name: in_named_order(paths, *namings) for name, paths in sorted(cases.items())}
+
+
+def _is_known_by_table(folder: Path) -> bool:
+    """Whether its cases.csv lists the images, which lie in folders of several cases."""
+    listed: Cases = {}
+    with Faults().noting():  # a table that cannot be read is not needed
+        if not image_files(folder) and lists_files(folder / "cases.csv"):
+            listed = listed_images(folder / "cases.csv", Faults())
+    return len({paths[0].parent for paths in listed.values()}) < len(listed)
+
+
+def _naming_in(folder: Path, namings: Sequence[Sequence[str]]) -> Sequence[str]:
+    """The names of the channels that the folder has a file for, or else the first."""
+    return next(filter(CaseFolder.of(folder).channels, namings), namings[0]) if len(namings) > 1 else namings[0]
+
+
+def _images_in(folder: Path, names: Sequence[str]) -> tuple[Path, ...] | None:
+    """The files of the case in that folder. A model of one channel takes the image with its name, among others."""
+    if len(names) == 1 and not names[0].isdecimal():
+        case = CaseFolder.of(folder)
+        if len(case.images) > 1 and (named := case.channels(names)):
+            others = [path.name for path in case.images if path not in named]
+            log.info("%s: the model has no channel for %s.", folder, some(others))
+            return named
+    return images_to_predict(folder, names)
 
 
 def _in_folder(
-    folder: Path, volumes: bool, out: Path | None, channel_names: Sequence[str], faults: Faults
+    folder: Path, volumes: bool, out: Path | None, namings: Sequence[Sequence[str]], faults: Faults
 ) -> tuple[list[Path], Cases]:
     """Its files and stacks, and the cases that have a folder of their own, as in BraTS and TotalSegmentator."""
     nested: Cases = {}
-    files, others = image_files(folder), []
+    files = image_files(folder)
     is_flat = bool(files)
     earlier_faults = len(faults)
     for inner in subfolders(folder):
@@ -84,19 +122,17 @@ def _in_folder(
             files.append(inner)
             continue
         with faults.noting():
-            if not is_flat and (own := images_to_predict(inner, channel_names)):
+            if not is_flat and (own := _images_in(inner, _naming_in(inner, namings))):
                 nested[stem(inner)] = own
-            elif image_files(inner):
-                others.append(inner.name)
-    if len(faults) > earlier_faults and not nested:
+    if files or nested or len(faults) > earlier_faults:
         return files, nested
-    if others and not files and not nested:
-        raise InputError(f"{folder}: holds only folders of several images: {some(others)}. Give those as the inputs.")
-    if not files and not nested:
+    others = [inner.relative_to(folder) for inner in folders_below(folder, out) if holds_images(inner)]
+    if not others or any(PART_OF_DATASET.fullmatch(inner.parts[0]) for inner in others):
         raise nothing_in(folder)
-    if others:
-        log.warning("%s: these folders are not one image each, and are passed over: %s.", folder, some(others))
-    return files, nested
+    raise InputError(
+        f"{folder}: its images lie in folders that are not one case each directly in it: {some(others)}. If each "
+        f"file is a case, predict each such folder into a folder of its own. Or {GIVE_A_TABLE}"
+    )
 
 
 def _by_channel(named: dict[str, Path], channels: int, faults: Faults) -> Cases:

@@ -52,8 +52,9 @@ def looks_like_mask(path: Path) -> bool:
     if rows is None:
         return False
     values = np.unique(rows)
-    if len(values) <= _FEW_VALUES:
-        return len(values) > 1
+    if len(values) <= _FEW_VALUES:  # the noise of a dark picture has few values too
+        is_flat = np.mean(rows[:, 1:] == rows[:, :-1]) > _SAME_AS_NEIGHBOUR
+        return len(values) == 2 or (len(values) > 2 and bool(is_flat))
     marked = rows[:, 1:] != 0
     same = marked & (rows[:, 1:] == rows[:, :-1])
     if values[0] == 0 and np.mean(marked) < 0.95 and same.sum() > _SAME_AS_NEIGHBOUR * marked.sum():

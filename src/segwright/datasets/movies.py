@@ -16,14 +16,15 @@ _FEWEST_FRAMES = 4
 _ALIKE_DICE = 0.5
 
 
-def require_no_movie(image: Volume, path: Path, description: Description) -> None:
+def require_no_movie(image: Volume | None, path: Path, description: Description) -> None:
     """Refuses the label at `path` if its fourth axis holds the frames of the image, and not classes."""
-    if image.channels == 1 or format_name(path) not in _FORMATS_WITH_A_FOURTH_AXIS:
+    if (image and image.channels == 1) or format_name(path) not in _FORMATS_WITH_A_FOURTH_AXIS:
         return
     label = read_label(path)
+    image = image or label
     is_declared = len(description.values) in (label.channels, label.channels - 1)
     is_in_colour = getattr(label.header, "in_colour", False) or getattr(label.header, "segments", ())
-    if label.channels != image.channels or is_declared or is_in_colour:
+    if not 1 < label.channels == image.channels or is_declared or is_in_colour:
         return
     if (np.count_nonzero(label.array, axis=0) == 1).all():  # one-hot
         return

@@ -12,7 +12,8 @@ from pydantic import PositiveFloat
 
 from segwright.config import Config
 from segwright.datasets.case import Case
-from segwright.datasets.channel_names import channel_key, channel_order, listed, telling_names
+from segwright.datasets.channel_files import usual_file_names
+from segwright.datasets.channel_names import are_other_stains, channel_key, channel_order, listed, telling_names
 from segwright.datasets.description import Description
 from segwright.errors import Faults, InputError, by
 from segwright.volumes.formats import read
@@ -31,6 +32,8 @@ class Reading(Config):
     """Version 1 takes a TIFF's values and rows as they are stored and time as depth, and fills in a missing z step."""
     channel_names: tuple[str, ...] = ()
     """As the training files state them, in the network's order. A channel without a telling name has ""."""
+    file_names: tuple[str, ...] = ()
+    """What the names of each training case's files share with the other cases', such as FLAIR and T1c."""
     stacks_planes: bool = False
     """Whether time points and the like are taken as slices, because the user gave a step between them."""
     aspect: tuple[PositiveFloat, ...] = ()
@@ -48,13 +51,8 @@ class Reading(Config):
         if not found or not len(found) == len(self.channel_names) == image.channels:
             return image
         order = channel_order(found, self.channel_names)
-        if order is None and len(found) == 1:
-            log.warning(
-                "%s names its channel %s, and the training images name theirs %s.", name, *found, *self.channel_names
-            )
-            return image
         if order is None:
-            raise InputError(_other_channels(name, found, self.channel_names))
+            order = self._order_with_one_renamed(found, name)
         if order == sorted(order):
             return image
         log.info(
@@ -62,6 +60,24 @@ class Reading(Config):
         )
         names = tuple(found[index] for index in order)
         return replace(image, voxels=image.array[order], header=replace(image.header, channel_names=names))
+
+    def _order_with_one_renamed(self, found: Sequence[str], name: object) -> list[int]:
+        """Return the order if only one channel has another name, which leaves it one place. Refuses any other."""
+        wanted = set(map(channel_key, self.channel_names))
+        others = [each for each in found if channel_key(each) not in wanted]
+        order = channel_order(["" if each in others else each for each in found], self.channel_names)
+        if order and len(others) == 1:
+            trained = self.channel_names[order.index(found.index(others[0]))]
+            if len(found) == 1 or not are_other_stains(others[0], trained):
+                log.warning(
+                    "%s names its channel %s, and the training images name theirs %s. They are taken to be the same.",
+                    *(name, others[0], trained),
+                )
+                return order
+        raise InputError(
+            f"{_other_channels(name, found, self.channel_names)} Give an image of those. If they are the same under "
+            "other names, rename them in the file, or save it without names and in that order."
+        )
 
     def with_spacing(self, image: Volume, name: object) -> Volume:
         """Return the image with the voxel size that the model takes it to have. Refuses a movie."""
@@ -109,6 +125,7 @@ def choose_reading(cases: Sequence[Case], description: Description, faults: Faul
     usual_aspect = Counter(header.aspect for header in headers if header.aspect).most_common(1)
     return Reading(
         channel_names=_shared_channel_names(names, description, faults),
+        file_names=usual_file_names(case.images for case in cases),
         stacks_planes=has_spacing and any(header.stacked for header in headers),
         aspect=usual_aspect[0][0] if usual_aspect else (),
     )
@@ -135,7 +152,11 @@ def _shared_channel_names(
             *(path, listed(odd[path]), example, listed(usual)),
         )
         return ()
-    faults.extend(_other_channels(path, found, usual) for path, found in odd.items())
+    faults.extend(
+        f"{_other_channels(path, found, usual)} If they are the same under other names, rename them in the file, or "
+        "list channel_names in a dataset.json, which pairs such channels in their stored order."
+        for path, found in odd.items()
+    )
     if sorted(map(channel_key, declared)) == sorted(map(channel_key, usual)):
         return telling_names(declared)
     return usual
@@ -147,12 +168,8 @@ def joined_channel_names(files: Sequence[Volume]) -> tuple[str, ...]:
 
 
 def _other_channels(name: object, found: Sequence[str], wanted: Sequence[str]) -> str:
-    """Return the message for an image whose channels are not the wanted ones."""
-    return (
-        f"{name}: has the channels {listed(found)}, but the training images have {listed(wanted)}. Give an image of "
-        "those. If they are the same under other names, rename them in the file, or train with channel_names in a "
-        "dataset.json, which pairs such channels in their stored order."
-    )
+    """Return the cause, for an image whose channels are not the wanted ones."""
+    return f"{name}: has the channels {listed(found)}, but the training images have {listed(wanted)}."
 
 
 def _require_slices(header: ImageHeader, name: object) -> None:

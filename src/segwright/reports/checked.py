@@ -15,6 +15,15 @@ def described(checked: dict[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
+def _channels(channels: list[dict[str, Any]]) -> str:
+    """Their number, and each one's range after its name, if it has one."""
+    each = []
+    for channel in channels:
+        name = "" if channel["name"].isdecimal() else f"{channel['name']}: "
+        each.append(f"{name}about {channel['range'][0]:.4g} to {channel['range'][1]:.4g}")
+    return f"{len(channels)} ({some(each, 8)})"
+
+
 def _data_summary(summary: dict[str, Any]) -> str:
     def spread(key: str) -> str:
         least, median, most = (by(values) for values in summary[key].values())
@@ -26,7 +35,7 @@ def _data_summary(summary: dict[str, Any]) -> str:
         if summary["unit"] == "mm"
         else "not stated, so sizes are in voxels. --set spacing=... gives it"
     )
-    channels = some((f"{c['name']} (about {c['range'][0]:.4g} to {c['range'][1]:.4g})" for c in summary["channels"]), 8)
+    channels = _channels(summary["channels"])
     rows = [
         [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
         for name, row in summary["classes"].items()

@@ -20,6 +20,7 @@ from segwright.errors import Faults
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
+from segwright.planning.plan import DataProfile
 from segwright.planning.survey import survey
 from segwright.reports.notes import recording_notes
 from segwright.storage.paths import PathLike, paths_of
@@ -99,6 +100,14 @@ def _marks(measured: Fingerprint) -> dict[str, Any]:
     }
 
 
+def _channel_names(data: DataProfile) -> Sequence[str]:
+    """Those of dataset.json, or else what the files state or are called."""
+    for names in (data.channels, data.reading.channel_names, data.reading.file_names):
+        if len(names) == len(data.channels) and not all(map(str.isdecimal, names)):
+            return names
+    return data.channels
+
+
 def _summary(measured: Fingerprint) -> dict[str, Any]:
     data, cases = measured.data, measured.cases
     shares = dict(zip(data.labels.values, measured.shares.tolist(), strict=True))
@@ -119,7 +128,7 @@ def _summary(measured: Fingerprint) -> dict[str, Any]:
         "spacing": spread(measured.spacings),
         "channels": [
             {"name": name, "range": np.median([case.ranges[index] for case in cases], axis=0).tolist()}
-            for index, name in enumerate(data.channels)
+            for index, name in enumerate(_channel_names(data))
         ],
         "classes": {
             structure.name: {

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from segwright.datasets.case import Dataset
+from segwright.datasets.channel_files import with_ordered_files
 from segwright.datasets.chunks import Chunks, in_chunks, is_large
 from segwright.datasets.layout import find_dataset
 from segwright.datasets.loading import sound_headers
 from segwright.datasets.marked_layout import find_marked
 from segwright.datasets.merging import merged
 from segwright.datasets.overlap import with_overlap
+from segwright.datasets.stacks import require_true_stacks
 from segwright.datasets.task_guess import as_the_masks_show
 from segwright.datasets.task_names import TABLE_TASKS
 from segwright.errors import Faults, InputError
@@ -35,7 +37,10 @@ def open_data(
 ) -> Opened:
     """`files` are those that a configuration names, in place of the folder's own layout."""
     dataset, task = _found(data, settings, faults, files)
+    if settings.get("orders_files", True):
+        dataset = replace(dataset, cases=with_ordered_files(dataset.cases, dataset.description.channel_names))
     sound, dims = sound_headers(dataset.cases.values(), faults)
+    require_true_stacks(sound, is_settled=bool(settings.get("spacing") or files) or "learnt_values" in settings)
     cases = {case.name: case for case in sorted(sound, key=lambda case: case.name)}
     given = nested(per_axis({k: v for k, v in settings.items() if k.startswith("chunks.")}, dims)).get("chunks", {})
     chunks = Chunks(

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from segwright.datasets.case import require_plain
 from segwright.datasets.inputs import Cases, expanded, group_inputs, holds_classes, in_class_folders
+from segwright.datasets.passed_over import warn_of_passed_over
 from segwright.errors import Faults, InputError
 from segwright.inference.findings import ClassModel
+from segwright.inference.given_images import namings_of
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.inference.recipe import OwnRecipe
 from segwright.volumes.formats.names import image_files
 
 _SUFFIXES = {"4": "_xy", "8": "_txy", "16": "_txyz"}
@@ -32,15 +33,17 @@ class Listing:
         ]
         paths = [path for path in paths if path not in sorted_by_class]
         groups = [[path] for path in paths] if name and recipe.channels == 1 else [paths]  # their names may be alike
-        channel_names = recipe.data.channels if isinstance(recipe, OwnRecipe) else ()
         found = [
             case
             for group in groups
             for case in group_inputs(
-                group, recipe.channels, faults, volumes=recipe.takes_volumes, out=out, channel_names=channel_names
+                group, recipe.channels, faults, volumes=recipe.takes_volumes, out=out, namings=namings_of(recipe)
             ).items()
         ]
-        found += [case for path in sorted_by_class for case in in_class_folders(path, faults)[0].items()]
+        for path in sorted_by_class:
+            cases = in_class_folders(path, faults)[0]
+            warn_of_passed_over(path, (files[0] for files in cases.values()), out, faults)
+            found += cases.items()
         if not name and (twice := [case for case, count in Counter(case for case, _ in found).items() if count > 1]):
             raise InputError(f"Two inputs are the case '{twice[0]}'. Predict them into two folders.")
         places = {path: place for place, path in reversed(list(enumerate(paths)))}

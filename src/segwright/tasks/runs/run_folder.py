@@ -71,7 +71,8 @@ class RunRecord(Config):
         chunks = {f"chunks.{key}": value for key, value in self.plan.chunks}
         labels = self.data.labels
         learnt = {"learnt_values": labels.values, "learnt_names": [structure.name for structure in labels.structures]}
-        return {"overlap": labels.overlap, "task": self.task, **learnt, **chunks}
+        orders_files = self.data.reading.version > 1
+        return {"overlap": labels.overlap, "task": self.task, "orders_files": orders_files, **learnt, **chunks}
 
 
 @dataclass(frozen=True)
