@@ -110,7 +110,7 @@ def test_another_model_needs_overwrite_and_deletes_only_what_it_replaces(caplog)
     assert names() == ["case0.png", "earlier-1"]
     assert names("out/earlier-1") == ["case1.png", "case2.png", "confidence.csv", "probabilities"]
     assert Path("out/earlier-1/case1.png").read_bytes() == before[Path("out/case1.png")]
-    assert "case1, case2 were not replaced" in caplog.text
+    assert "case1.png, case2.png" in caplog.text
 
 
 def test_a_run_that_was_trained_further_is_another_model():

@@ -17,7 +17,7 @@ class Caveat:
 
 
 def caveats_of(scores: Scores) -> list[Caveat]:
-    return [*_of_cases(scores), *_of_voxels(scores), *_of_split(scores)]
+    return [*_of_edits(scores), *_of_cases(scores), *_of_voxels(scores), *_of_split(scores)]
 
 
 def with_caveats(scores: Scores) -> Scores:
@@ -30,6 +30,18 @@ def with_caveats(scores: Scores) -> Scores:
 def scope_of(scores: Scores) -> str:
     """Return the caveats' labels as one line, which is empty if there are none."""
     return "; ".join(caveat.label for caveat in caveats_of(scores))
+
+
+def _of_edits(scores: Scores) -> Iterator[Caveat]:
+    scored = len(scores["cases"])
+    edits = {
+        "edited": f"{len(scores.get('edited', ()))} of {scored} masks were edited after prediction",
+        "edited_table": "the table was edited after prediction",
+        "other_edited": "the other predictions were edited",
+    }
+    for key, label in edits.items():
+        if scores.get(key):
+            yield Caveat(label, f"{label.capitalize()}, so the scores are not the model's alone.", is_warning=True)
 
 
 def _of_cases(scores: Scores) -> Iterator[Caveat]:

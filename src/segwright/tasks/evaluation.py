@@ -119,10 +119,13 @@ def evaluate(
 
     with showing_notes(quiet=True), recording_notes() as notes:
         scored = score(predictions)
-        scores = with_caveats(scored.scores | origin.facts)
+        scores = scored.scores | origin.facts
         if compare:
             other_scores = _of_the_same_cases(score(compare).scores, scores, compare)
             scores = scores | {"comparison": (compare_findings if table else compared)(scores, other_scores)}
+            if other_scores.get("edited") or other_scores.get("edited_table"):
+                scores["other_edited"] = other_scores.get("edited") or list(other_scores["cases"])
+        scores = with_caveats(scores)
     if csv:
         with recording(Path(csv), Origin()) as aside:
             sheets.write_cases(aside, scores)

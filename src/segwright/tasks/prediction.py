@@ -24,6 +24,7 @@ from segwright.tasks.loading import for_images, load
 from segwright.tasks.placement import require_safe_folder
 from segwright.tasks.predicting.case_outputs import outputs_of
 from segwright.tasks.predicting.confidences import add_confidences
+from segwright.tasks.predicting.corrections import corrected_cases
 from segwright.tasks.predicting.destinations import Destination, require_distinct
 from segwright.tasks.predicting.finding_files import FindingTable
 from segwright.tasks.predicting.in_blocks import Means, jobs_for, run_job
@@ -34,6 +35,7 @@ from segwright.tasks.predicting.whole_cases import Gathered, predict_whole
 from segwright.tasks.texts.prediction import predict_texts
 
 _MOST_WORKERS = 1024
+_MOST_NAMED = 20
 log = logging.getLogger(__name__)
 
 
@@ -132,7 +134,9 @@ def predict_files(
     for name, paths in listing.share(*share).items():
         with faults.noting():
             places[name] = Destination.of(out, name, paths[0], model, options, overlay=overlays)
-    cases = {name: listing.cases[name] for name in places}
+    corrected = corrected_cases(model, listing, places, overwrite=overwrite)
+    shared = [name for name in listing.share(*share) if name not in corrected]
+    cases = {name: listing.cases[name] for name in places if name not in corrected}
     total = len(cases) + len(faults)
     in_blocks = jobs_for(model, cases, places, options, means, faults)
     jobs = {name: job for name, job in in_blocks.items() if job}
@@ -145,12 +149,15 @@ def predict_files(
         raise refusal(conflicts[0])
     thrift = plan_memory(model, whole, options, means.memory, out, means.workers or len(models))
     keep_freed_memory(thrift.keep_freed)
-    outputs = outputs_of(out, model, options, listing, listing.share(*share), places, jobs, thrift.allowance)
+    outputs = outputs_of(out, model, options, listing, shared, places, jobs, thrift.allowance)
     findings = FindingTable.of(out, model) if isinstance(model, TableModel) else None
     gathered = Gathered()
     with holding_folder(outputs, overwrite=overwrite) as written, gathering_doubts(enabled=total > 1):
         devices = "the scheduler's" if means.scheduler else some(describe(each.device) for each in models)
         log.info("Device: %s. Predicting %d case(s).", devices, len(whole) + len(jobs))
+        if corrected:
+            kept = some((places[name].mask for name in corrected), _MOST_NAMED)
+            log.warning("%d mask(s) were edited, so they are kept and not predicted again: %s.", len(corrected), kept)
         try:
             predict_whole(models, whole, places, outputs.origin, options, thrift, faults, gathered)
             for name, job in jobs.items():

@@ -18,14 +18,19 @@ def is_own(path: Path) -> bool:
     return origin is not None and not origin.saved_by_user
 
 
+def was_edited(path: Path) -> bool:
+    """Whether a command of Segwright's wrote the file, and it has been changed since."""
+    origin = last_origin(path)
+    was_own = not origin.saved_by_user if origin else legacy_marks.is_mask(path)
+    return was_own and not is_own(path)
+
+
 def require_replaceable(path: Path, kind: str = "a file") -> None:
     """Refuses a path where writing would lose a file of the user's. `kind` names what belongs there."""
     is_empty = path.is_file() and not path.stat().st_size
     if not path.exists() or is_empty or is_own(path):
         return
-    origin = last_origin(path)
-    was_own = not origin.saved_by_user if origin else legacy_marks.is_mask(path)
-    cause = "was edited" if was_own else f"is not {kind} that Segwright wrote, or was edited"
+    cause = "was edited" if was_edited(path) else f"is not {kind} that Segwright wrote, or was edited"
     raise InputError(
         f"{path}: {cause}. This command would overwrite it, and its content would be lost. "
         "Move it, or write to another place."

@@ -76,7 +76,7 @@ def outputs_of(
         folder=out,
         model=model_digest(model),
         options=options_digest(options),
-        input_digest=cache(lambda case: _case_digest(listing.cases[case])),
+        input_digest=cache(lambda case: case_digest(listing.cases[case])),
         has_trained=lambda case: has_trained(listing.cases[case]),
         files={case: places[case].files if case in places else () for case in cases},
         tables=tables,
@@ -86,7 +86,7 @@ def outputs_of(
     )
 
 
-def _case_digest(paths: Sequence[Path]) -> str:
+def case_digest(paths: Sequence[Path]) -> str:
     channels = []
     for path in paths:
         with blaming(path):

@@ -86,8 +86,8 @@ class SetAside:
         for path in self.parts.keys() - kept:
             for part in self.parts[path]:
                 delete(part)
-        cases = sorted({case for path in kept for case in self.origins[path].inputs if case not in replaced})
-        log.warning("The earlier results of %s were not replaced, and were moved to %s.", some(cases), self.folder)
+        names = [path.relative_to(self.folder.parent).as_posix() for path in sorted(kept)]
+        log.warning("The earlier results %s were not replaced, and were moved to %s.", some(names), self.folder)
 
 
 def clear_validation(folder: Path) -> None:

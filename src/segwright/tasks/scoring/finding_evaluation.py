@@ -35,7 +35,7 @@ from segwright.volumes.box import Array
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import image_files, is_collection, stem
 from segwright.volumes.ids import components
-from segwright.volumes.saving import is_own
+from segwright.volumes.saving import is_own, was_edited
 from segwright.volumes.volume import Volume
 
 _Truths = Mapping[str, Callable[[], Finding]]
@@ -134,6 +134,8 @@ def score_table(
 
     facts = missing_facts(left, fold, as_failures) | ({"without_truth": alone} if alone else {})
     facts |= training_facts(sorted(cases.keys() & trained_on(table)))
+    if was_edited(table):
+        facts["edited_table"] = True
     return ScoredFindings(summarise_findings(kind, cases) | facts, table, pairs)
 
 

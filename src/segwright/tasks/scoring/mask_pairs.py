@@ -16,6 +16,7 @@ from segwright.datasets.label_record import LabelRecord
 from segwright.datasets.labels import BACKGROUND, Structure, structures_of
 from segwright.datasets.masks import distinct, renumbered
 from segwright.datasets.mattes import OPAQUE, read_matte
+from segwright.datasets.movies import require_no_movie
 from segwright.datasets.objects import as_objects
 from segwright.datasets.overlap import OverlapFound, with_overlap
 from segwright.datasets.pairing import paired_masks
@@ -28,6 +29,7 @@ from segwright.reports.palette import Legend
 from segwright.tasks.scoring.label_rules import described_by, label_rules
 from segwright.tasks.scoring.missing import masks_as_failures, missing_facts
 from segwright.tasks.scoring.origin import trained_on, training_facts
+from segwright.volumes.saving import was_edited
 from segwright.volumes.volume import Volume
 
 _THRESHOLD = "--threshold VALUE"
@@ -62,20 +64,26 @@ def score_masks(
     """Score the masks as the user has `given`, and for the rest as their model is `known` to have been scored."""
     pairs, description, unpaired = paired_masks(predictions, truth, given.task or known.task)
     rules = label_rules(given, known, description)
-    if given.spacing or not rules.spacing:
+    spacing = rules.spacing or _spacing_of_the_others(list(pairs.values()))
+    if given.spacing or not spacing:
         _require_one_unit(list(pairs.values()), given.spacing)
     if stated := rules.model_dump(exclude_defaults=True, include=_SHOWN_RULES - given.model_fields_set):
         log.info("As the model was trained: %s.", some((f"{key} {value}" for key, value in stated.items()), 8))
     reader = PairReader(
         described_by(rules, description, predictions),
-        rules.spacing,
+        spacing,
         _thresholds(list(pairs.values()), rules, known),
         rules.trust_grid,
         images=images_of_slice_masks(pairs, truth),
     )
+    if not rules.overlap and not rules.soft_labels:
+        for _, path in pairs.values():
+            require_no_movie(None, path, reader.description)
     scored = _scored_for_task(pairs, reader, rules, tolerance)
     facts = missing_facts(unpaired.missing, fold, partial(masks_as_failures, scored.scores))
     facts |= training_facts([name for name, (predicted, _) in pairs.items() if trained_on(predicted)])
+    if edited := [name for name, (predicted, _) in pairs.items() if was_edited(predicted)]:
+        facts["edited"] = edited
     if unpaired.without_truth:
         facts["without_truth"] = list(unpaired.without_truth)
     if used := rules.model_dump(mode="json", exclude_defaults=True, exclude={"labels"}):
@@ -168,12 +176,34 @@ def _are_binary(paths: Sequence[Path]) -> bool:
     return all(np.isin(label_outline(path).array, (0, 1)).all() for path in paths)
 
 
+def _spacing_of_the_others(pairs: Sequence[tuple[Path, Path]]) -> tuple[float, ...]:
+    """Return the one voxel size of the predictions, where an editor has dropped it from some and no truth has any."""
+    stated = []
+    silent = []
+    for predicted, truth in pairs:
+        if label_outline(truth).unit == "mm":
+            return ()
+        outline = label_outline(predicted)
+        if outline.unit == "mm":
+            stated.append(tuple(outline.spacing[:: 1 if outline.order == "zyx" else -1]))
+        else:
+            silent.append(predicted)
+    if not silent or len(set(stated)) != 1:
+        return ()
+    log.warning("No voxel size is stated for %s. That of the other predictions is assumed.", some(silent))
+    return stated[0]
+
+
 def _require_one_unit(pairs: Sequence[tuple[Path, Path]], spacing: Sequence[float]) -> None:
-    silent = [pair[1] for pair in pairs if all(label_outline(path).unit != "mm" for path in pair)]
+    silent = [pair for pair in pairs if all(label_outline(path).unit != "mm" for path in pair)]
     if spacing and not silent:
         raise InputError(f"{pairs[0][1]}: has a voxel size already, as all these masks do. Leave the spacing out.")
     if not spacing and 0 < len(silent) < len(pairs):
-        raise InputError(f"{silent[0]}: states no voxel size, but other masks do. Give one with --spacing.")
+        predicted, truth = silent[0]
+        raise InputError(
+            f"{predicted}: states no voxel size, but other masks do, and its truth {truth} states none either. "
+            "Give one with --spacing."
+        )
 
 
 @dataclass(frozen=True)
