@@ -3,7 +3,6 @@
 import copy
 import math
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,11 +14,12 @@ import torch
 from torch import Tensor
 
 from segwright.datasets.findings import Finding
-from segwright.datasets.images import cleaned, read_image, with_channels
+from segwright.datasets.images import read_image, with_channels
 from segwright.errors import InputError, by
 from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import activate, decide
 from segwright.inference.ensemble import Ensemble
+from segwright.inference.given_images import open_given
 from segwright.inference.options import MAPS, Options, adjustments
 from segwright.inference.plausibility import plausible_confidence
 from segwright.inference.predictor import Cover, Scorer, predict_slabs
@@ -32,10 +32,10 @@ from segwright.planning.topology import rounded_up
 from segwright.randomness import torch_seed
 from segwright.storage.paths import PathLike
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.foreign import ForeignImage, bare_array_error, from_foreign
+from segwright.volumes.foreign import ForeignImage
 from segwright.volumes.volume import Volume
 
-Image = PathLike | Sequence[PathLike] | Volume | ForeignImage
+Image = PathLike | Sequence[PathLike] | Volume | ForeignImage | Sequence[Volume | ForeignImage]
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Model:
         repeats: int = 1,
         settings: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The mask, as a `Volume`, for a file, one case's channel files, a volume, or a SimpleITK or nibabel image.
+        """The mask, as a `Volume`, for a file, a volume, a SimpleITK or nibabel image, or a list with one a channel.
 
         It has the image's grid, and the training labels' values or an id for each object. `tta` is `none`, `mirror`
         (over the axes mirrored in training), `auto`, which mirrors where that is quick, or for an nnU-Net model where
@@ -105,7 +105,7 @@ class Model:
         """
         options = Options(tta=str(tta), combine=combine, repeats=repeats, more=adjustments(settings or {}))
         self.require(options)
-        volume, name = self._opened(image)
+        volume, name = open_given(image, self.recipe)
         return self.answer(volume, self.infer(volume, name, options))
 
     def details(
@@ -129,7 +129,7 @@ class Model:
             more=adjustments(settings or {}),
         )
         self.require(options)
-        volume, name = self._opened(image)
+        volume, name = open_given(image, self.recipe)
         result = self.infer(volume, name, options)
         confidence = math.nan if result.confidence is None else result.confidence
         return Details(
@@ -241,16 +241,6 @@ class Model:
             source = of_tensor(image) if isinstance(image, Tensor) else image
             image = padded(source, shape, options.more.pads(len(shape)), options.more.pad_mode)
         return predict_slabs(member, image, cover, room=allowance.sum_bytes, scratch=allowance.scratch)
-
-    def _opened(self, image: Image) -> tuple[Volume, object]:
-        if isinstance(image, str | os.PathLike):
-            image = [image]
-        image = from_foreign(image) or image
-        if isinstance(image, Volume):
-            return cleaned(image, "The volume", self.recipe.channels, self.recipe.reading), "The volume"
-        if isinstance(image, list | tuple) and image and all(isinstance(p, str | os.PathLike) for p in image):
-            return self.read([Path(path) for path in image]), Path(image[0])
-        raise bare_array_error(image)
 
     def _member(
         self, shape: Shape, cover: Cover, options: Options, part: Box | None, *, keep: bool
