@@ -5,12 +5,14 @@ import shutil
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 import toy
 from PIL import Image
 
 import segwright
 from segwright.tasks.runs import preparation
+from segwright.planning.provenance import voxel_checksum
 from segwright.tasks.runs.job import Job
 from segwright.tasks.runs.preparation import open_source, prepare
 from segwright.tasks.scoring.training_images import training_image_test
@@ -173,3 +175,10 @@ def test_visits_of_the_same_name_are_cases_of_their_patients(tmp_path, as_table)
     (tmp_path / "list.csv").write_text("\n".join(rows))
     _, validation, _ = planned_split(tmp_path / "list.csv" if as_table else tmp_path)
     assert validation == {"P0_baseline", "P0_followup"}
+
+
+def test_flat_volumes_that_differ_in_a_speck_are_no_copies():
+    volumes = np.zeros((2, 1, 96, 96, 96), np.uint8)
+    volumes[0, 0, 10, 10, 10] = volumes[1, 0, 40, 40, 40] = 100
+    first, second = (voxel_checksum(segwright.Volume.from_spacing(array), 3) for array in volumes)
+    assert first != second

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from itertools import accumulate
+from itertools import pairwise
 from pathlib import Path
 
 from segwright.datasets.case import Dataset
@@ -106,7 +106,8 @@ def patients_in(table: Table, names: Mapping[int, str]) -> dict[str, str]:
     filled = [cell for cell in cells.values() if cell]
     if len(set(filled)) == len(filled) <= (1 - _SHARE_OF_MERGED_CELLS) * len(cells):
         # A spreadsheet saves merged cells so: each patient stands only in the first of their rows.
-        cells = dict(zip(cells, accumulate(cells.values(), lambda above, cell: cell or above), strict=True))
+        for above, number in pairwise(list(cells)):
+            cells[number] = cells[number] or cells[above]
     patients = {name: cells[number] for number, name in names.items()}
     return {name: patient for name, patient in patients.items() if not _is_blank(patient)}
 

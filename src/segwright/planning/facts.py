@@ -65,8 +65,6 @@ class CaseFacts:
     foreground_intensities: Array
     ranges: Array
     """Shape (channels, 2): where nearly all values lie."""
-    totals: Array
-    """The sum of each channel."""
     constant: tuple[int, ...]
     """The channels that hold one value."""
     alignment: Alignment | None
@@ -76,7 +74,7 @@ class CaseFacts:
     marks: Marks | None = None
     thumbnail: Array | None = None
     checksum: str | None = None
-    """Of the image's voxels."""
+    """Of the image's voxels, unless they are all alike."""
 
 
 def thumbnail(image: Volume, dims: int) -> Array:
@@ -146,7 +144,6 @@ def measure(
         intensities=everywhere,
         foreground_intensities=intensities(rng.choice(foreground, samples if len(foreground) else 0)),
         ranges=ranges,
-        totals=np.array([channel.sum(dtype=np.float64) for channel in image.array]),
         constant=tuple(c for c, x in enumerate(everywhere) if x.min() == x.max() and np.ptp(image.array[c]) == 0),
         alignment=alignment(image.array, indices, ignored),
     )

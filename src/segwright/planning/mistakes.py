@@ -135,11 +135,10 @@ def _complements(shares: Array) -> Array:
 
 
 def _duplicates(cases: Sequence[CaseFacts], groups: dict[str, str]) -> None:
-    copies: dict[object, list[str]] = defaultdict(list)
+    copies: dict[str, list[str]] = defaultdict(list)
     for case in cases:
-        if len(case.constant) < case.channels:
-            totals = tuple(f"{total:.9g}" for total in case.totals)  # the order of the sum moves the last digits
-            copies[case.shape, totals, case.intensities.tobytes()].append(case.case.name)
+        if case.checksum:
+            copies[case.checksum].append(case.case.name)
     if apart := [" = ".join(names) for names in copies.values() if len({groups.get(n, n) for n in names}) > 1]:
         log.warning(
             "Some cases are duplicates, with the same image: %s. Where they fall in different folds, the copy is left "

@@ -13,6 +13,7 @@ from segwright.volumes.volume import Volume
 
 CHECKSUM_LENGTH = 16
 _SAMPLES_AN_AXIS = 48
+_NEARLY_CONSTANT = 0.99
 
 
 class KnownImage(Config):
@@ -56,7 +57,9 @@ def voxel_checksum(image: Volume, dims: int) -> str | None:
     steps = [slice(None, None, length // _SAMPLES_AN_AXIS + 1) for length in array.shape[1:]]
     sample = np.ascontiguousarray(array[:, *steps], np.float32)
     total = array.sum(dtype=np.float64)
-    if sample.min() == sample.max() and np.ptp(array) == 0:
+    if np.mean(sample == sample.flat[0]) > _NEARLY_CONSTANT:  # the sample may miss all that the image shows
+        sample = np.ascontiguousarray(array, np.float32)
+    if sample.min() == sample.max():
         return None
     header = f"{array.shape} {total:.9g}"  # the order of the sum moves its last digits
     return hashlib.sha256(header.encode() + sample.tobytes()).hexdigest()[:CHECKSUM_LENGTH]
