@@ -78,7 +78,7 @@ def test_a_header_at_odds_with_its_affine_is_read_as_nnunet_reads_it(command, ca
     inputs.mkdir()
     nib.save(image, inputs / "case_0000.nii.gz")
     assert command("predict", folder, inputs, "-o", tmp_path / "ours").status == 0
-    assert "nnU-Net reads 0.8 x 0.8 x 3" in caplog.text
+    assert "its pixdim 0.8 x 0.8 x 3" in caplog.text
     assert_agree(tmp_path / "ours/case.nii.gz", oracle.predict(folder, inputs, tmp_path / "theirs") / "case.nii.gz")
 
 

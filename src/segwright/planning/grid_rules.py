@@ -81,7 +81,7 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
         if is_robust and "mean" not in schemes[-1]:
             are_specks = np.mean([case.content.has_labelled_specks[index] for case in fingerprint.cases]) > 0.1
             schemes[-1]["despeckle"] = not are_specks
-            schemes[-1]["glass"] = _may_show_glass(fingerprint)
+            schemes[-1]["glass"] = "masked" not in schemes[-1] and _may_show_glass(fingerprint)
             if are_specks:
                 reasons.append("Where despeckle is off, the labels mark what looks like hot pixels.")
     chosen = choices.choose("normalisation", schemes, " ".join(["One entry a channel.", *dict.fromkeys(reasons)]))

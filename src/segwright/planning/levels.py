@@ -83,11 +83,10 @@ def apply_levels(values: Array, how: Normalisation, levels: Levels) -> None:
 
 
 def blank_of(values: Array, corners: Array) -> float:
-    """The flat ground of one channel: its lowest value if many have it, and otherwise that of most corners."""
-    lowest = values.min()
-    if np.count_nonzero(values == lowest) > 0.01 * values.size:
-        return float(lowest)
-    return float(Counter(corners.tolist()).most_common(1)[0][0])
+    """The flat ground of one channel: the value of most corners, unless few have that and many its lowest."""
+    lowest = float(values.min())
+    corner = float(Counter(corners.tolist()).most_common(1)[0][0])
+    return lowest if np.mean(values == lowest) > 0.01 and np.mean(values == corner) < 0.1 else corner
 
 
 def _is_glass(smooth: Array) -> Array:
