@@ -42,3 +42,14 @@ def test_a_run_of_format_1_goes_on_though_its_labels_are_read_otherwise(tmp_path
     assert [each.name for each in model.labels.structures] == [
         s["name"] for s in before["data"]["labels"]["structures"]
     ]
+
+
+def test_a_run_of_format_2_goes_on_with_its_patients(tmp_path):
+    samples = Path(__file__).parent / "samples"
+    run = shutil.copytree(samples / "patients-2", tmp_path / "run")
+    before = (run / "run.json").read_text()
+    drawn = Drawn()
+    segwright.train(samples / "patients-1/data", run, steps=8, settings=json.loads(before)["settings"], plugins=[drawn])
+    assert (run / "run.json").read_text() == before
+    assert len({name.partition("_")[0] for name in drawn.cases}) == 4
+    assert drawn.cases == set(json.loads(before)["train"])

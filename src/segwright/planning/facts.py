@@ -85,7 +85,9 @@ def thumbnail(image: Volume, dims: int) -> Array:
     return (small - small.mean()) / max(small.std(), 1e-9)
 
 
-def measure_objects(case: Case, image: Volume, label: Volume, dims: int, among: int = 1) -> CaseFacts:
+def measure_objects(
+    case: Case, image: Volume, label: Volume, dims: int, among: int = 1, *, aligns: bool = True
+) -> CaseFacts:
     """As one class, without the voxels where two objects meet. So its outlines and its thickness are theirs."""
     ids = label.array[0]
     voxels = sizes(np.maximum(ids, 0))[1:]
@@ -93,13 +95,23 @@ def measure_objects(case: Case, image: Volume, label: Volume, dims: int, among: 
     objects = ObjectFacts(voxels[voxels > 0], voxels.sum() / max(np.count_nonzero(ids >= 0), 1))
     if objects.sizes.size and not (classes > 0).any():  # objects of one voxel
         classes.flat[np.argmax(ids)] = 1
-    return replace(measure(case, image, label.holding(classes[None]), dims, among, -1), objects=objects)
+    return replace(measure(case, image, label.holding(classes[None]), dims, among, -1, aligns=aligns), objects=objects)
 
 
 def measure(
-    case: Case, image: Volume, label: Volume, dims: int, among: int = 1, ignore: int | None = None
+    case: Case,
+    image: Volume,
+    label: Volume,
+    dims: int,
+    among: int = 1,
+    ignore: int | None = None,
+    *,
+    aligns: bool = True,
 ) -> CaseFacts:
-    """`among` is the number of cases, which share the samples of the foreground."""
+    """`among` is the number of cases, which share the samples of the foreground.
+
+    If it `aligns`, it also measures how well the label lies on the image, which costs as much as the rest.
+    """
     samples = max(_FOREGROUND_SAMPLES // among, _INTENSITY_SAMPLES)
     orientation = canonical(image, dims)
     ranges, image, mask = value_ranges(image), orientation.apply(image), orientation.apply(label).array[0]
@@ -145,5 +157,5 @@ def measure(
         foreground_intensities=intensities(rng.choice(foreground, samples if len(foreground) else 0)),
         ranges=ranges,
         constant=tuple(c for c, x in enumerate(everywhere) if x.min() == x.max() and np.ptp(image.array[c]) == 0),
-        alignment=alignment(image.array, indices, ignored),
+        alignment=alignment(image.array, indices, ignored) if aligns else None,
     )

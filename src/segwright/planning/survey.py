@@ -37,6 +37,7 @@ _KEPT_BYTES = 2**30
 _LEAST_CASES = 4
 _CASES_A_CLASS = 3
 _SHARE_IF_HOPELESS = 0.4
+_ALWAYS_ALIGNED, _SHARE_FOR_ALIGNING = 32, 0.1
 _SECONDS_WORTH_A_THREAD = 0.02
 
 Item = TypeVar("Item")
@@ -162,10 +163,12 @@ def survey(
     Whatever the time, the measured cases include a few of each class, from among the `training` cases where possible.
     """
     began = time.monotonic()
+    always_aligned = set(cases[:_ALWAYS_ALIGNED])
 
     def facts(case: Case) -> CaseFacts | None:
+        aligns = case in always_aligned or time.monotonic() - began < _SHARE_FOR_ALIGNING * seconds
         with faults.noting():
-            return _measured(case, reader, dims, len(cases))
+            return _measured(case, reader, dims, len(cases), aligns=aligns)
         return None
 
     def has_time(index: int) -> bool:
@@ -196,11 +199,11 @@ def survey(
     return Survey(with_like_channels(found, faults), unread, seconds_a_case)
 
 
-def _measured(case: Case, reader: CaseReader, dims: int, among: int) -> CaseFacts:
+def _measured(case: Case, reader: CaseReader, dims: int, among: int, *, aligns: bool) -> CaseFacts:
     image, label = reader.read(case, keep=True)
     measure_case = measure_objects if reader.task == "instances" else partial(measure, ignore=reader.ignore)
     return replace(
-        measure_case(case, image, label, dims, among),
+        measure_case(case, image, label, dims, among, aligns=aligns),
         thumbnail=thumbnail(image, dims),
         checksum=voxel_checksum(image, dims),
         task=reader.task,
