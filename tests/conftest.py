@@ -1,3 +1,4 @@
+import locale
 import os
 import signal
 import sys
@@ -31,11 +32,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # with more threads than cores, PyTorch
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 
+_LOCALE = locale.setlocale(locale.LC_CTYPE)
+
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
+    locale.setlocale(locale.LC_CTYPE, _LOCALE)  # a native library resets it, and with it the default encoding
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 

@@ -59,6 +59,8 @@ def test_failures_are_least_sure_and_true_negatives_are_not(labels, volume, pred
 def test_a_blank_image_is_first_to_review(toy_run, toy_data, tmp_path):
     blank = toy.save(tmp_path / "in/void.nii.gz", np.zeros((28, 24, 16), np.float32))
     segwright.predict(toy_run, [toy_data / "images/case0.nii.gz", blank], tmp_path / "out", confidence=True, quiet=True)
-    _, first, second = (line.split(",") for line in (tmp_path / "out/confidence.csv").read_text().splitlines())
+    _, first, second = (
+        line.split(",") for line in (tmp_path / "out/confidence.csv").read_text("utf-8-sig").splitlines()
+    )
     assert first == ["void", "0.0000"]
     assert float(second[1]) > 0.7

@@ -225,4 +225,7 @@ def test_jobs_that_share_a_folder_keep_each_others_confidences(toy_run, toy_data
 
     monkeypatch.setattr(prediction, "predict_whole", meanwhile)
     segwright.predict(toy_run, toy_data / "images/case0.nii.gz", tmp_path, confidence=True, quiet=True)
-    assert sorted(line[:5] for line in (tmp_path / "confidence.csv").read_text().splitlines()[1:]) == ["case0", "case1"]
+    assert sorted(line[:5] for line in (tmp_path / "confidence.csv").read_text("utf-8-sig").splitlines()[1:]) == [
+        "case0",
+        "case1",
+    ]

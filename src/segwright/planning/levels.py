@@ -83,10 +83,11 @@ def apply_levels(values: Array, how: Normalisation, levels: Levels) -> None:
 
 
 def blank_of(values: Array, corners: Array) -> float:
-    """The flat ground of one channel: the value of most corners, unless few have that and many its lowest."""
+    """The flat ground of one channel: its lowest value if many have it, unless another fills all the corners."""
     lowest = float(values.min())
     corner = float(Counter(corners.tolist()).most_common(1)[0][0])
-    return lowest if np.mean(values == lowest) > 0.01 and np.mean(values == corner) < 0.1 else corner
+    surrounds = (corners == corner).all() and np.mean(values == corner) > 0.1
+    return lowest if np.mean(values == lowest) > 0.01 and not surrounds else corner
 
 
 def _is_glass(smooth: Array) -> Array:
