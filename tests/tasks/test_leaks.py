@@ -11,8 +11,8 @@ import toy
 from PIL import Image
 
 import segwright
-from segwright.tasks.runs import preparation
 from segwright.planning.provenance import voxel_checksum
+from segwright.tasks.runs import preparation
 from segwright.tasks.runs.job import Job
 from segwright.tasks.runs.preparation import open_source, prepare
 from segwright.tasks.scoring.training_images import training_image_test
