@@ -31,7 +31,8 @@ class Normalise(nn.Module):
                 weight = (~blank).float() if how.masked else torch.ones_like(x)
             x = _scaled(x, weight, how)
             if how.masked:
-                x = torch.where(blank, x.clamp(-FARTHEST_BLANK, FARTHEST_BLANK) * (self._preprocessing != "nnunet"), x)
+                farthest = 0 if self._preprocessing == "nnunet" else FARTHEST_BLANK
+                x = torch.where(blank, x.clamp(-farthest, farthest), x)
             channels.append(x)
         return torch.cat(channels, 1)
 

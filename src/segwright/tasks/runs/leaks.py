@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from segwright.datasets.case import Case, Dataset, NamedSplit
+from segwright.datasets.description import name_key
 from segwright.datasets.splits import Split, fold_count, fold_of
 from segwright.errors import some
 from segwright.planning.provenance import KnownImage, Provenance
@@ -43,10 +44,16 @@ def provenance_of(split: Split, images: Mapping[Case, KnownImage], start: Proven
 
 
 def without_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSplit | None:
-    """The split without the training cases that are copies of a validation image. None if it has none."""
+    """The split without the training cases that are copies of a validation image. None if it has none.
+
+    A copy in which other classes are drawn stays: it gives no answer away, and may be the only case of its own.
+    """
     if any(case.box for case in split.cases) or not set(split.train).isdisjoint(split.validation):
         return None
-    copies = among({case: images[case] for case in split.train}, (images[case] for case in split.validation))
+    copies: set[Case] = set()
+    for drawn in {case.drawn for case in split.validation}:
+        sharing = {case: images[case] for case in split.train if _share_a_class(case.drawn, drawn)}
+        copies |= among(sharing, (images[case] for case in split.validation if case.drawn == drawn))
     if not copies:
         return None
     validation = tuple(case.name for case in split.validation)
@@ -56,6 +63,10 @@ def without_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSpli
     log.info("%s: is a copy of a validation image, and so does not train.", some(sorted(case.name for case in copies)))
     train = tuple(case.name for case in split.train if case not in copies)
     return NamedSplit(train=train, validation=validation, how=split.how)
+
+
+def _share_a_class(drawn: Collection[str] | None, other: Collection[str] | None) -> bool:
+    return drawn is None or other is None or not set(map(name_key, drawn)).isdisjoint(map(name_key, other))
 
 
 def without_seen(
