@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 from pathlib import Path
 
 from segwright.errors import InputError
@@ -125,10 +126,14 @@ def headers_only(paths: list[Path]) -> list[Path]:
 
 
 def _own_ending(path: Path) -> str:
-    name = path.name.lower()
-    if name.endswith(_TILES) and not _lists_tiles(path):
-        return ""
-    return next((path.name[-len(known) :] for known in _FORMATS if name.endswith(known)), "")
+    found = _ending_of(path.name)
+    return "" if found.lower() == _TILES and not _lists_tiles(path) else found
+
+
+@lru_cache(2**16)  # it is asked some eighty times for each file
+def _ending_of(name: str) -> str:
+    lower = name.lower()
+    return next((name[-len(known) :] for known in _FORMATS if lower.endswith(known)), "")
 
 
 def _is_n5(path: Path) -> bool:
