@@ -193,7 +193,14 @@ def test_each_of_300_parcels_gets_its_own_score(tmp_path):
 
 @pytest.mark.parametrize(
     ("each", "budget", "folds", "seconds", "overrun"),
-    [(0.5, 60, 1, 8, 15), (2, 60, 1, 18, 15), (20, 600, 1, 180, np.inf), (9, 118, 5, 35.4, np.inf), (3, 60, 1, 15, 15)],
+    [
+        (0.1, 20, 1, 0.8, 3),
+        (0.5, 60, 1, 8, 15),
+        (2, 60, 1, 18, 15),
+        (20, 600, 1, 180, np.inf),
+        (9, 118, 5, 35.4, np.inf),
+        (3, 60, 1, 15, 15),
+    ],
 )
 def test_time_is_kept_for_the_whole_fold_unless_the_budget_is_very_short(each, budget, folds, seconds, overrun):
     assert reserved_seconds(each, 16, budget, folds) == pytest.approx((seconds, overrun))

@@ -59,6 +59,7 @@ TUNED_VOXELS = 2**22
 _SHORT_BUDGET = 280  # seconds, for all folds together. Under a longer one, every case is scored whatever that takes
 _MOST_RESERVED, _FOR_A_SAMPLE, _MOST_OVERRUN = 0.3, 0.15, 0.25  # of the budget
 _LEAST_OVERRUN = 3.0  # seconds
+_SHORTEST_BUDGET, _FOR_THE_SHORTEST = 45, 0.04  # seconds, and their share: here each step counts for much
 _MARGIN = 1.1
 _SECONDS_AT_FIRST = 0.5  # to load the network, warm it up, and draw a picture
 _SECONDS_A_CASE, _SECONDS_FOR_A_TABLE = 0.015, 0.8
@@ -119,6 +120,9 @@ def plan_scoring(run: Run, examples: Sequence[Example], deadline: float) -> Scor
 def reserved_seconds(each: float, cases: int, budget: float, folds: int) -> tuple[float, float]:
     """Return the seconds of a fold's budget to keep for scoring, and those by which it may be overrun."""
     most = _MOST_RESERVED * budget
+    if budget * folds < _SHORTEST_BUDGET:
+        for_a_few = min(FEWEST_CASES * each, _FOR_A_SAMPLE * budget)
+        return min(cases * each, max(for_a_few, _FOR_THE_SHORTEST * budget)), _LEAST_OVERRUN
     overrun = max(_MOST_OVERRUN * budget, _LEAST_OVERRUN) if budget * folds < _SHORT_BUDGET else math.inf
     if cases * each <= most + overrun:
         return min(cases * each, most), overrun

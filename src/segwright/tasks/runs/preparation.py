@@ -45,7 +45,7 @@ from segwright.tasks.runs.loader import LEAST_SHARE
 from segwright.tasks.runs.starting import Start, start_of
 
 _SHARE_FOR_READING = 0.15
-_SECONDS_ALWAYS_FOR_READING = 3.0
+_SECONDS_ALWAYS_FOR_READING = 2.0
 _LEAST_CHUNKS = 4
 _SECONDS_A_CHUNK, _STEPS_A_CHUNK = 10, 50
 _FEW_FOR_NNUNET = 2000
