@@ -7,7 +7,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-lowest lint check-samples check-install benchmark-gpu
+.PHONY: demo test test-slow test-lowest lint docs check-samples check-install benchmark-gpu
 
 demo: .venv/has-demo
 	$(BIN)/segwright demo
@@ -27,6 +27,10 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, in build/site. A broken link or anchor, or a page that mkdocs.yml does not list, fails it.
+docs: .venv/has-dev
+	$(BIN)/python -m mkdocs build --strict
 
 check-samples:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" .ci/check-samples

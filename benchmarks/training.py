@@ -1,6 +1,6 @@
 """Dice against minutes on the hippocampus set's fold 0: Segwright, the hand-tuned script, MONAI and nnU-Net.
 
-    python benchmarks/training.py [--seconds 20 60 300] [--seed 0] [--plot docs/dice-for-the-time.png]
+    python benchmarks/training.py [--seconds 20 60 300] [--seed 0] [--plot docs/explanation/dice-for-the-time.png]
 
 It takes about half an hour. Run nothing else meanwhile. The exit status is 1 if a target is missed. On a CPU with
 bfloat16, ONEDNN_MAX_CPU_ISA=AVX2 imitates one without for Segwright; the hand-tuned script does not read it.

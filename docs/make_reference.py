@@ -1,4 +1,4 @@
-"""Writes reference.md from the commands and the settings themselves: python docs/make_reference.py"""
+"""Write reference/commands.md from the commands and the settings themselves: python docs/make_reference.py"""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from segwright.cli.main import app
 from segwright.inference.options import Adjustments
 from segwright.planning.settings import FIELDS, leaves
 
-PAGE = Path(__file__).with_name("reference.md")
+PAGE = Path(__file__).parent / "reference" / "commands.md"
 LIMITS = {"ge": "from", "gt": "above", "le": "to", "lt": "below"}
 WORDS = {"null": "none", "boolean": "true or false", "string": "text", "object": "mapping"}
 
@@ -47,7 +47,8 @@ def reference() -> str:
             name = name.strip().replace("|", r"\|")
             lines.append(f"| `{name}` | {' '.join(each.help.split())} |")
     lines += ["", "## Settings of train and plan", ""]
-    lines += ["[The plan](settings.md), [methods](methods.md) and [search and growth](designing.md) explain them.", ""]
+    pages = "[The plan](settings.md), [methods](methods.md) and [search and growth](../how-to/designing.md)"
+    lines += [f"{pages} explain them.", ""]
     lines += settings(FIELDS, is_planned=True)
     lines += ["", "## Settings of predict", "", "[Prediction](runs.md#more-from-a-prediction) explains them.", ""]
     return "\n".join([*lines, *settings(dict(leaves(Adjustments)), is_planned=False), ""])

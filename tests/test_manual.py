@@ -13,7 +13,7 @@ import toy
 import segwright
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ORGANS = ("LIVERS", "KIDNEYS", "SPLEENS")
 COPIES = dict.fromkeys(["DATA", *ORGANS], ".")
 COPIES |= dict.fromkeys(["IMAGES", "NEW_IMAGES", "SCANS", "xrays", "scans"], "images")
@@ -57,7 +57,7 @@ def lay_out(words, toy_data, toy_run):
     files = {"notes.csv": f"case,view,text,diagnosis\n{rows}", "reports.jsonl": '{"text": "a b"}\n{"text": "b c"}\n'}
     files |= {"Base.yaml": "INFERENCE: {IMAGE_NAME: images/case0.nii.gz}", "Overlay.yaml": "SOLVER: {MOMENTUM: 0.8}"}
     files["config.yaml"] = re.search(
-        r"```yaml\n(.*?)```", (ROOT / "docs/pretraining.md").read_text("utf-8"), re.DOTALL
+        r"```yaml\n(.*?)```", (ROOT / "docs/how-to/pretraining.md").read_text("utf-8"), re.DOTALL
     )[1]
     files |= {"DATA/cases.csv": files["notes.csv"]} if "target=view" in words else {}
     for name, text in files.items():
@@ -104,3 +104,10 @@ def test_each_link_has_its_page_and_heading():
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
             known = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert not anchor or anchor in known, (page.name, path, anchor)
+
+
+def test_each_page_that_the_source_names_exists():
+    for file in (ROOT / "src").rglob("*"):
+        if file.suffix in (".py", ".html"):
+            for page in re.findall(r"docs/[\w/-]+\.md", file.read_text("utf-8")):
+                assert (ROOT / page).exists(), f"{file.relative_to(ROOT)} names {page}"

@@ -45,5 +45,5 @@ def test_the_public_surface_is_what_was_promised():
 
 
 def test_each_public_name_is_in_the_manual():
-    page = (Path(__file__).parents[1] / "docs/python.md").read_text("utf-8")
+    page = (Path(__file__).parents[1] / "docs/reference/python.md").read_text("utf-8")
     assert [name for name in segwright.__all__ if f"`{name}" not in page] == []

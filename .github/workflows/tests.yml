@@ -28,7 +28,7 @@ jobs:
         run: choco install make --no-progress
       - run: make test PYTHON=python
       - if: runner.os == 'Linux'
-        run: make lint test-slow PYTHON=python
+        run: make lint docs test-slow PYTHON=python
 
   install:
     strategy:

@@ -14,7 +14,9 @@ import segwright
 from segwright import InputError
 from segwright.methods.installed import offered
 
-EXAMPLES = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/extending.md").read_text("utf-8"))
+EXAMPLES = re.findall(
+    r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/how-to/extending.md").read_text("utf-8")
+)
 PACKAGE = """
 from torch import nn
 

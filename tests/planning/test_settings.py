@@ -54,7 +54,7 @@ def test_a_wrong_file_gets_one_clear_message(tmp_path, text, message):
 def test_the_manual_lists_exactly_the_settings():
     pages = (
         (Path(__file__).parents[2] / "docs" / f"{name}.md").read_text("utf-8")
-        for name in ("settings", "methods", "designing")
+        for name in ("reference/settings", "reference/methods", "how-to/designing")
     )
     page = "".join(page.partition("| Key |")[2] for page in pages)
     cells = re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)
