@@ -101,7 +101,7 @@ class Model:
         nnU-Net would, or 4, 8 or 16. The passes are combined by their `mean`, `min` or `max`. `repeats` above 1 is
         Monte-Carlo dropout. `settings` are those of `predict --set`.
 
-        A model that counts, detects or classifies returns a dictionary instead: see `docs/tasks.md`.
+        A model that counts, detects or classifies returns a dictionary instead: see `docs/how-to/tasks.md`.
         """
         options = Options(tta=str(tta), combine=combine, repeats=repeats, more=adjustments(settings or {}))
         self.require(options)

@@ -20,7 +20,7 @@ METRICS = ("dice", "iou", "surface_dice", "hd95")
 _THICK = 1.5  # times the other side
 
 Scores = dict[str, Any]
-"""Plain data, as written to JSON. `docs/evaluation.md` gives the keys."""
+"""Plain data, as written to JSON. `docs/reference/evaluation.md` gives the keys."""
 
 
 def score_case(

@@ -1,4 +1,4 @@
-"""The plan: every choice that shapes a run. Each field is a setting; `docs/settings.md` describes them."""
+"""The plan: every choice that shapes a run. Each field is a setting; `docs/reference/settings.md` describes them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self

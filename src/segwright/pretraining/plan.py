@@ -1,4 +1,4 @@
-"""The settings of pre-training, and how they follow from the budget. `docs/pretraining.md` describes them."""
+"""The settings of pre-training, and how they follow from the budget. `docs/how-to/pretraining.md` describes them."""
 
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self

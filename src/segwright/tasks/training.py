@@ -51,7 +51,7 @@ def train(
     `steps`, which is repeatable bit for bit on one CPU. `methods` are the names that `--with` takes. `settings` are
     parts of the plan, by dotted key, and go over those in the `config` file. `init` is a model to start from.
     `task` is `semantic`, `instances`, `count`, `detect` or `classify`, and by default follows from the labels.
-    `network`, `loss`, `metrics` and `plugins` are your own: see `docs/extending.md`.
+    `network`, `loss`, `metrics` and `plugins` are your own: see `docs/how-to/extending.md`.
     """
     with showing_notes(quiet=quiet):
         job = Job.of(
