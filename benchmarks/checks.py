@@ -18,8 +18,8 @@ import segwright
 from segwright.errors import Faults
 from segwright.planning.alignment import Alignment, alignment
 from segwright.planning.misplacement import warn_of_misplaced_labels
-from segwright.reports.notes import recording_notes, silenced
-from segwright.tasks.opening import open_data
+from segwright.reports.notes import record_log, silence_log
+from segwright.runs.opening import open_data
 from segwright.volumes.box import Array
 from segwright.volumes.ids import between_objects
 from segwright.volumes.orientation import canonical
@@ -48,7 +48,7 @@ def pairs_in(data: Path) -> Iterator[Pair]:
 
 
 def is_blamed(alignments: Sequence[Alignment | None]) -> bool:
-    with recording_notes(instead=True) as notes:
+    with record_log(instead=True) as notes:
         warn_of_misplaced_labels({Path(str(n)): case for n, case in enumerate(alignments) if case}, ["any"])
     return bool(notes.warnings)
 
@@ -94,7 +94,7 @@ def measure(data: Path) -> bool:
     print(data.name)
     for warning in segwright.check(data)["warnings"]:
         print(f"  check warns: {warning}")
-    with silenced(True):
+    with silence_log(True):
         pairs = list(pairs_in(data))
     classes = sorted({value for _, label in pairs for value in np.unique(label)} - {0})
     variants = [[alignment(*pair) for pair in pairs]]

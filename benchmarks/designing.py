@@ -13,7 +13,7 @@ from measuring import SEGWRIGHT, parser, run, verdict, workplace
 from training_runs import log_of
 
 import segwright
-from segwright.tasks.runs.run_folder import RunFolder
+from segwright.runs.run_folder import RunFolder
 
 TARGETS = {"search": 0.86, "dendrites": 0.88}
 MINUTES = 10

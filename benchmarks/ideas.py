@@ -26,13 +26,13 @@ from segwright.networks.cost import cost_of
 from segwright.planning.cache import Cache
 from segwright.planning.plan import Plan
 from segwright.planning.speed import Speed
-from segwright.planning.topology import rounded_up
+from segwright.planning.topology import round_up_shape
+from segwright.runs.job import Job
+from segwright.runs.preparation import open_source, prepare
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
 from segwright.storage.checkpoint import Checkpoint
-from segwright.tasks.kinds.semantic import Semantic
-from segwright.tasks.runs.job import Job
-from segwright.tasks.runs.preparation import open_source, prepare
+from segwright.tasks.semantic.training import Semantic
 
 STEPS = {"hippocampus": 300, "path-nuinsseg": 400, "em-isbi2012": 400}
 SEEDS = (0, 1)
@@ -94,7 +94,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
     task = Semantic(plan, data, seed, job.device)
     setup, total = task.setup(prepared.fingerprint.shares), steps * work_of(default, default.patch)
     (phase,) = task.phases(setup, Cache(work, source.reader, plan, data).examples(prepared.source.split.train))
-    small = rounded_up(tuple(2 * n // 3 for n in plan.patch), plan.network.divisor)
+    small = round_up_shape(tuple(2 * n // 3 for n in plan.patch), plan.network.divisor)
     each, early = work_of(plan, plan.patch), work_of(plan, small)
     first = int(total / 2 / early) if idea == "growing-patches" else 0
     phase = replace(phase, stream=Growing(replace(phase.stream, patch=small), phase.stream, first))

@@ -4,7 +4,7 @@ from measuring import SEGWRIGHT, parser, run, workplace
 from training_runs import log_of
 
 import segwright
-from segwright.tasks.runs.run_folder import RunFolder
+from segwright.runs.run_folder import RunFolder
 
 TRIALS = {
     "default": [],

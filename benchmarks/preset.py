@@ -13,7 +13,7 @@ from measuring import SEGWRIGHT, parser, run, verdict, workplace
 from nnunet_runs import train_nnunet
 from training_runs import log_of
 
-from segwright.tasks.runs.run_folder import RunFolder
+from segwright.runs.run_folder import RunFolder
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from measuring import parser, verdict, workplace
 
 import segwright
 from segwright.reports import board, history, patch_pictures, progress
-from segwright.tasks.kinds import diagnosis
-from segwright.tasks.runs import final_scores, single_run
+from segwright.runs import final_scores, single_run
+from segwright.training import diagnosis
 
 MOST_SHARE, MOST_BYTES, CASES = 0.03, 10e6, 1000
 spent: Counter[str] = Counter()

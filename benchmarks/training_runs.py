@@ -9,9 +9,9 @@ from statistics import median
 from measuring import SEGWRIGHT, Ran, run
 
 import segwright
-from segwright.datasets.layout import find_dataset
+from segwright.data.layout import find_dataset
 from segwright.networks.cost import cost_of
-from segwright.tasks.runs.run_folder import RunFolder
+from segwright.runs.run_folder import RunFolder
 
 OVERRUN = 1.1
 logging.getLogger("segwright").setLevel(logging.ERROR)  # a fold is scored against all labels, on purpose

@@ -16,14 +16,14 @@ import torch
 from measuring import parser
 from torch.nn.functional import interpolate
 
-from segwright.datasets.images import is_grey, read_image
+from segwright.data.images import is_grey, read_image
 from segwright.planning.appearance import Appearance, appearance_of
 from segwright.planning.doubts import gathering_doubts
 from segwright.planning.likeness import Seen, warn_of_unlike_appearance
-from segwright.planning.normalisation import Normalisation
-from segwright.planning.robust import content_of
-from segwright.planning.tiles import array_reader
-from segwright.reports.notes import recording_notes
+from segwright.preprocessing.normalisation import Normalisation
+from segwright.preprocessing.robust import content_of
+from segwright.preprocessing.tiles import array_reader
+from segwright.reports.notes import record_log
 from segwright.volumes.box import Array
 from segwright.volumes.orientation import canonical, extent_dims
 
@@ -49,7 +49,7 @@ def appearances(path: Path) -> dict[str, Appearance]:
 
 
 def is_warned(images: Sequence[Appearance], seen: Seen, word: str, *, states_spacing: bool) -> bool:
-    with recording_notes(instead=True) as notes, gathering_doubts():
+    with record_log(instead=True) as notes, gathering_doubts():
         for number, image in enumerate(images):
             warn_of_unlike_appearance(image, seen, [], number, states_spacing=states_spacing)
     return any(word in warning for warning in notes.warnings)

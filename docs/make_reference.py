@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from segwright.cli.main import app
 from segwright.inference.options import Adjustments
-from segwright.planning.settings import FIELDS, leaves
+from segwright.planning.settings import FIELDS, setting_fields
 
 PAGE = Path(__file__).parent / "reference" / "commands.md"
 LIMITS = {"ge": "from", "gt": "above", "le": "to", "lt": "below"}
@@ -51,7 +51,7 @@ def reference() -> str:
     lines += [f"{pages} explain them.", ""]
     lines += settings(FIELDS, is_planned=True)
     lines += ["", "## Settings of predict", "", "[Prediction](runs.md#more-from-a-prediction) explains them.", ""]
-    return "\n".join([*lines, *settings(dict(leaves(Adjustments)), is_planned=False), ""])
+    return "\n".join([*lines, *settings(dict(setting_fields(Adjustments)), is_planned=False), ""])
 
 
 if __name__ == "__main__":

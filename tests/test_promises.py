@@ -11,7 +11,7 @@ from segwright.cli.main import app
 from segwright.inference.model import Details, Model
 from segwright.inference.options import Adjustments
 from segwright.inference.texts import TextModel
-from segwright.planning.settings import FIELDS, leaves
+from segwright.planning.settings import FIELDS, setting_fields
 from segwright.pretraining.plan import FIELDS as PRETRAINING
 
 PROMISED = Path(__file__).with_name("promised.json")
@@ -36,7 +36,7 @@ def surface():
     for verb, command in typer.main.get_command(app).commands.items():
         found[f"segwright {verb}"] = " ".join(word for p in command.params for word in (*p.opts, *p.secondary_opts))
     lists = {"names": segwright.__all__, "Details": Details.__annotations__, "settings": FIELDS}
-    lists |= {"settings of pretrain": PRETRAINING, "settings of predict": dict(leaves(Adjustments))}
+    lists |= {"settings of pretrain": PRETRAINING, "settings of predict": dict(setting_fields(Adjustments))}
     return found | {name: " ".join(sorted(words)) for name, words in lists.items()}
 
 

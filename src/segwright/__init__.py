@@ -3,22 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from segwright.version import __version__ as __version__
+
 if TYPE_CHECKING:
+    from segwright.api.check import check
+    from segwright.api.evaluate import evaluate
+    from segwright.api.export import export
+    from segwright.api.predict import predict
+    from segwright.api.pretrain import pretrain
+    from segwright.api.train import train
     from segwright.engine.protocols import Plugin, Stop
     from segwright.engine.terms import Term
     from segwright.errors import InputError
+    from segwright.interop.loading import load
     from segwright.methods.protocols import Method
-    from segwright.tasks.checking import check
-    from segwright.tasks.evaluation import evaluate
-    from segwright.tasks.exporting import export
-    from segwright.tasks.loading import load
-    from segwright.tasks.prediction import predict
-    from segwright.tasks.pretraining import pretrain
-    from segwright.tasks.training import train
     from segwright.volumes.formats import read
     from segwright.volumes.volume import Volume
 
-__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "Method",
@@ -44,14 +45,14 @@ _HOMES = {
     "Stop": "engine.protocols",
     "Term": "engine.terms",
     "Volume": "volumes.volume",
-    "check": "tasks.checking",
-    "evaluate": "tasks.evaluation",
-    "export": "tasks.exporting",
-    "load": "tasks.loading",
-    "predict": "tasks.prediction",
-    "pretrain": "tasks.pretraining",
+    "check": "api.check",
+    "evaluate": "api.evaluate",
+    "export": "api.export",
+    "load": "interop.loading",
+    "predict": "api.predict",
+    "pretrain": "api.pretrain",
     "read": "volumes.formats",
-    "train": "tasks.training",
+    "train": "api.train",
 }
 
 

@@ -44,13 +44,13 @@ class Faults(list[str]):
         return "\n- ".join([heading or f"{len(self)} faults:", *self[:_FAULTS_SHOWN], *rest])
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
+def format_list(items: Iterable[object], limit: int = 5) -> str:
     """The first few items of a list that may be long, for a message."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
 
 
-def by(numbers: Iterable[float]) -> str:
+def format_shape(numbers: Iterable[float]) -> str:
     """A shape or a spacing, for a message: `40 x 56 x 40`."""
     return " x ".join(f"{n:.4g}" if isinstance(n, float) else str(n) for n in numbers)

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from segwright.config import Config
-from segwright.datasets.description import Description
-from segwright.datasets.labels import scheme_of
-from segwright.errors import InputError, some
+from segwright.data.description import Description
+from segwright.data.labels import scheme_of
+from segwright.errors import InputError, format_list
 from segwright.methods import cutmix, gradient_monitor, mixing, mixup, plateau
 from segwright.planning.observers import PicturesConfig
-from segwright.planning.settings import checked, leaves
+from segwright.planning.settings import setting_fields, validate_settings
 from segwright.reports.drawing import save_picture
-from segwright.reports.notes import showing_notes
+from segwright.reports.notes import show_log
 from segwright.reports.patch_sheets import Sample, Sheets
 from segwright.sampling.batch import Batch, Target
 from segwright.volumes.box import Array
@@ -94,7 +94,7 @@ class Plateau(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         if self._monitor not in logs:
-            raise InputError(f"Plateau: nothing is called {self._monitor}. Give one of {some(logs, 20)}.")
+            raise InputError(f"Plateau: nothing is called {self._monitor}. Give one of {format_list(logs, 20)}.")
         rate, sign = float(self.model.optimizer.learning_rate), -1 if self._config.mode == "max" else 1
         if math.isfinite(value := sign * logs[self._monitor]) and self._config.cuts(self._state, value, rate):
             self.model.optimizer.learning_rate = self._config.scaled(rate, self._config.factor)
@@ -166,7 +166,9 @@ class GradientMonitor(_Periodic):
             variable.assign(value)
         kernels = {w.path.split("/")[-2]: w for w in self.model.trainable_weights if len(w.shape) > 1}
         if unknown := [name for name in self._config.layers if name not in kernels]:
-            raise InputError(f"GradientMonitor: there is no layer {unknown[0]}. Give some of {some(kernels, 40)}.")
+            raise InputError(
+                f"GradientMonitor: there is no layer {unknown[0]}. Give some of {format_list(kernels, 40)}."
+            )
         names, ends = list(kernels), [name for name in getattr(self.model, "output_names", ()) if name in kernels]
         found = tape.gradient(
             loss, {name: kernels[name] for name in (names[0], *(ends or names[-1:]), *self._config.layers)}
@@ -174,7 +176,7 @@ class GradientMonitor(_Periodic):
         gradients = {
             name: None if g is None else torch.tensor(tf.convert_to_tensor(g).numpy()) for name, g in found.items()
         }
-        with showing_notes():
+        with show_log():
             self.history[self._step] = gradient_monitor.mean_sizes(gradients, self._step)
 
 
@@ -211,4 +213,8 @@ def _channel_axis() -> int:
 
 
 def _section(kind: type[_Section], settings: dict[str, Any], without: Sequence[str] = ()) -> _Section:
-    return kind(**checked(settings, "", known={key: field for key, field in leaves(kind) if key not in without}))
+    return kind(
+        **validate_settings(
+            settings, "", known={key: field for key, field in setting_fields(kind) if key not in without}
+        )
+    )

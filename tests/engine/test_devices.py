@@ -11,13 +11,13 @@ import toy
 import segwright
 from segwright.engine import loop as loop_module
 from segwright.engine.budget import by_steps
-from segwright.engine.hardware import channels_last, placed
+from segwright.engine.hardware import channels_last, move_network
 from segwright.engine.loop import Loop
 from segwright.errors import TrainingError
 from segwright.inference import predictor
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.patches import Example
-from segwright.tasks.kinds.semantic import Semantic
+from segwright.tasks.semantic.training import Semantic
 
 
 @pytest.fixture(scope="module", params=[{}, {"preset": "nnunet", "patch": 32}], ids=["own", "nnunet"])
@@ -103,7 +103,7 @@ def test_a_strided_pointwise_kernel_on_few_channels_gets_its_true_gradient(dims,
     layer = (torch.nn.Conv2d, torch.nn.Conv3d)[dims - 2](channels, 8, 1, 2)
     x, cpu = torch.randn(4, channels, *[20] * dims), torch.device("cpu")
     (expected,) = torch.autograd.grad(layer.double()(x.double()).square().mean(), layer.weight)
-    y = placed(placed(layer.float(), cpu), cpu)(channels_last(x))
+    y = move_network(move_network(layer.float(), cpu), cpu)(channels_last(x))
     assert y.is_contiguous() == (channels < 16)
     torch.testing.assert_close(torch.autograd.grad(y.square().mean(), layer.weight)[0], expected.float())
     with torch.no_grad():  # nothing is copied for a prediction

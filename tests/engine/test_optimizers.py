@@ -5,7 +5,7 @@ import rig
 import torch
 from torch import nn
 
-from segwright.engine.hardware import placed
+from segwright.engine.hardware import move_network
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 
 
@@ -36,7 +36,7 @@ def test_adam_adamw_and_sgd_are_pytorchs(name, theirs):
 
 @pytest.mark.parametrize("layer", [nn.Conv3d(8, 16, 3), nn.Conv2d(4, 32, 1), nn.ConvTranspose2d(16, 8, 2)])
 def test_muon_is_newton_schulz_on_the_kernel_as_a_matrix(layer):
-    layer = placed(layer, torch.device("cpu"))
+    layer = move_network(layer, torch.device("cpu"))
     before = copy.deepcopy(layer)
     give_gradients(layer, 0)
     x = layer.weight.grad.flatten(1).double()

@@ -4,11 +4,11 @@ import toy
 from scipy.ndimage import gaussian_filter
 
 import segwright
-from segwright.datasets.case import Case
-from segwright.datasets.description import Description
-from segwright.datasets.labels import scheme_of
+from segwright.data.case import Case
+from segwright.data.description import Description
+from segwright.data.labels import scheme_of
 from segwright.inference.plausibility import plausible_confidence
-from segwright.inference.recipe import OwnRecipe
+from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.planning.plan import DataProfile
 from segwright.planning.texture import texture_of
 from segwright.planning.typical import Typical
@@ -26,7 +26,7 @@ def confidence(labels, volume, predicted):
     cases = {Case(str(n), (), None): values for n, values in enumerate(labels or ())}
     typical = labels and Typical.of(LABELS, cases, [texture_of(image(2, seed)) for seed in range(1, 9)])
     data = DataProfile(channels=("0",), labels=LABELS, unit="voxel", assumed_spacing=(1, 1), typical=typical)
-    return plausible_confidence(0.9, volume, np.array(predicted), LABELS, OwnRecipe(None, data, None))
+    return plausible_confidence(0.9, volume, np.array(predicted), LABELS, PlanPreprocessor(None, data, None))
 
 
 COMPLETE = [{0, 1, 2}] * 10

@@ -11,10 +11,10 @@ import toy
 from PIL import Image
 
 import segwright
+from segwright.api import predict as prediction
 from segwright.inference.memory import Thrift, parse_size
 from segwright.inference.model import Allowance
 from segwright.inference.windows import widest_window, window_for
-from segwright.tasks import prediction
 
 _PEAK = """
 import re, sys
@@ -87,7 +87,7 @@ def test_preparing_ahead_changes_no_mask_and_a_failed_write_loses_no_other(
 ):
     assert command("predict", toy_run, toy_data / "images", "-o", tmp_path / "plain").status == 0
     monkeypatch.setattr(prediction, "plan_memory", lambda *_: Thrift(Allowance(), overlap, True, True))
-    monkeypatch.setattr("segwright.tasks.predicting.overwriting.require_replaceable", lambda *_: None)
+    monkeypatch.setattr("segwright.predictions.overwriting.require_replaceable", lambda *_: None)
     (tmp_path / "ahead" / "case2.nii.gz").mkdir(parents=True)
     assert "1 of 6 cases failed" in command("predict", toy_run, toy_data / "images", "-o", tmp_path / "ahead").err
     for name in ("case1.nii.gz", "case3.nii.gz", "case5.nii.gz"):

@@ -12,10 +12,10 @@ from scipy.stats import spearmanr
 
 import segwright
 from segwright import InputError, Volume
+from segwright.api import predict as prediction
 from segwright.inference.options import Options
 from segwright.inference.transforms import Transform, over_passes, transform_set, uncertainty_maps
 from segwright.metrics.intervals import rank_correlation
-from segwright.tasks import prediction
 
 FREE = {"augmentation.mirror_axes": [0, 1], "patch": 32, "tensorboard.enabled": False}
 
@@ -209,7 +209,7 @@ def test_python_refuses_what_the_command_refuses(toy_run, toy_data):
 
 
 def test_where_case_is_ignored_only_true_twins_clash(toy_run, toy_data, tmp_path, monkeypatch):
-    monkeypatch.setattr("segwright.tasks.predicting.destinations._IGNORES_CASE", True)
+    monkeypatch.setattr("segwright.predictions.destinations._IGNORES_CASE", True)
     for name in ("a/x.nii.gz", "b/X.nii.gz"):
         segwright.read(toy_data / "images/case0.nii.gz").save(tmp_path / name)
     segwright.predict(toy_run, tmp_path / "a", tmp_path / "out", probabilities=True, uncertainty=True, quiet=True)

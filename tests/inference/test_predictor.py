@@ -4,15 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright.inference import predictor
-from segwright.inference.predictor import Cover, Scorer, mirrorings, predict_slabs
+from segwright.inference.predictor import SlidingWindow, WindowNetwork, mirrorings, predict_slabs
 from segwright.inference.windows import profile, starts, windows
 
 CPU = torch.device("cpu")
 
 
 def predict_scores(score, image, window, *, mirror_axes, device, members=1, **options):
-    cover = Cover(tuple(image.shape[1:]), window, tuple(mirror_axes), len(image), members, device)
-    slabs = predict_slabs(lambda index: Scorer(score, lambda part: part * (index + 1)), image, cover, **options)
+    cover = SlidingWindow(tuple(image.shape[1:]), window, tuple(mirror_axes), len(image), members, device)
+    slabs = predict_slabs(lambda index: WindowNetwork(score, lambda part: part * (index + 1)), image, cover, **options)
     return torch.cat(list(slabs), 1)
 
 

@@ -18,7 +18,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 import segwright
-from segwright.datasets.layout import find_dataset
+from segwright.data.layout import find_dataset
 from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin
@@ -29,7 +29,7 @@ from segwright.planning import nnunet_sizing
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.batch import Batch
 from segwright.sampling.targets import ClassTargets
-from segwright.tasks.kinds.semantic import Semantic
+from segwright.tasks.semantic.training import Semantic
 from segwright.volumes.orientation import canonical
 
 PLANNERS = {

@@ -6,7 +6,7 @@ import pytest
 import toy
 
 import segwright
-from segwright.tasks.configuration import for_prediction, for_training
+from segwright.runs.configuration import for_prediction, for_training
 
 BASE = """
 SYSTEM:

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from segwright.datasets.description import Description
-from segwright.datasets.labels import scheme_of
+from segwright.data.description import Description
+from segwright.data.labels import scheme_of
 from segwright.inference.decoding import decide
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy, pseudo_dice
 from segwright.sampling.batch import Target

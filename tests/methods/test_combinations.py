@@ -11,8 +11,8 @@ import segwright
 from segwright import InputError
 from segwright.methods.protocols import Method
 from segwright.planning.plan import Plan
+from segwright.runs import saving
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks.runs import saving
 
 QUICK = {"network.widths": [4, 8, 8, 8], "patch": 32, "batch": 3, "validation.times": 12, "validation.batches": 1}
 QUICK |= {"tensorboard.enabled": False, "report.private": True}

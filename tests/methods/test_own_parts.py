@@ -12,7 +12,7 @@ from torch import nn
 
 import segwright
 from segwright import InputError
-from segwright.methods.installed import offered
+from segwright.plugins import list_plugins
 
 EXAMPLES = re.findall(
     r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/how-to/extending.md").read_text("utf-8")
@@ -54,9 +54,9 @@ def package(tmp_path, monkeypatch):
         "".join(f"[segwright.{group}]\n{line}\n" for group, line in points.items())
     )
     monkeypatch.syspath_prepend(folder.parent)
-    offered.cache_clear()
+    list_plugins.cache_clear()
     yield
-    offered.cache_clear()
+    list_plugins.cache_clear()
     sys.modules.pop("mine", None)
 
 

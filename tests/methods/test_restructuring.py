@@ -13,10 +13,10 @@ from torch import nn
 import segwright
 from segwright import InputError
 from segwright.planning.structure_rules import coming_cost
+from segwright.runs import saving
+from segwright.runs.job import Job
+from segwright.runs.preparation import open_source, prepare
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks.runs import saving
-from segwright.tasks.runs.job import Job
-from segwright.tasks.runs.preparation import open_source, prepare
 
 QUICK = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "validation.times": 6, "validation.batches": 2}
 QUICK |= {"tensorboard.enabled": False, "report.private": True}

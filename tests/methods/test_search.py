@@ -7,7 +7,7 @@ import torch
 import toy
 
 import segwright
-from segwright.engine.hardware import autocast, channels_last, placed
+from segwright.engine.hardware import autocast, channels_last, move_network
 from segwright.methods.search import Search, counted_cost, entropy
 from segwright.networks.candidates import CANDIDATES, operation
 from segwright.networks.cells import CellNet, Cells, discretised, edges, mixed
@@ -67,7 +67,7 @@ def test_entropy_runs_from_one_to_zero():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_every_candidate_takes_thin_and_unequal_axes(precision):
-    network = placed(CellNet(THIN, 2, 3, Cells(), zero=True), torch.device("cpu"))
+    network = move_network(CellNet(THIN, 2, 3, Cells(), zero=True), torch.device("cpu"))
     with autocast(torch.device("cpu"), precision):
         output = network(channels_last(torch.randn(1, 2, 4, 16, 8)))
     output.float().square().mean().backward()

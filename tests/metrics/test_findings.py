@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from segwright.datasets.findings import Finding
-from segwright.datasets.marks import Marks
-from segwright.metrics.boxes import overlaps, undoubled
+from segwright.data.findings import Prediction
+from segwright.data.marks import Marks
+from segwright.metrics.boxes import non_maximum_suppression, overlaps
 from segwright.metrics.finding_scores import compare_findings, score_finding, summarise_findings
 
 
@@ -16,13 +16,13 @@ def scored(task, pairs, classes=()):
 
 def boxed(*rows):
     ends = np.array([row[1] for row in rows], float).reshape(-1, 2, 2)
-    return Finding(
+    return Prediction(
         boxes=Marks(tuple(row[0] for row in rows), ends, scores=tuple(row[-1] for row in rows if len(row) > 2))
     )
 
 
 def counted(*pairs):
-    return scored("count", [(Finding(count=ours), Finding(count=theirs)) for ours, theirs in pairs])
+    return scored("count", [(Prediction(count=ours), Prediction(count=theirs)) for ours, theirs in pairs])
 
 
 def test_the_errors_of_two_counts():
@@ -58,7 +58,7 @@ def test_no_overlap_of_a_half_is_lost(seed, dims):
     for row, (others, found) in zip(iou, overlaps(ends, ends), strict=True):
         assert set(np.flatnonzero(row >= 0.5)) <= set(others)
         assert found == pytest.approx(row[others])
-    kept = undoubled(ends, 0.5)
+    kept = non_maximum_suppression(ends, 0.5)
     assert np.triu(iou[kept][:, kept], 1).max() <= 0.5
     assert (iou[~kept][:, kept].max(1) > 0.5).all()
 
@@ -70,7 +70,7 @@ def test_the_scores_of_classes_are_scikit_learns(seed):
     shares = shares / shares.sum(1, keepdims=True)
     ours = names[shares.argmax(1)]
     pairs = [
-        (Finding(name=o, probabilities=dict(zip(names, p, strict=True))), Finding(name=t))
+        (Prediction(name=o, probabilities=dict(zip(names, p, strict=True))), Prediction(name=t))
         for o, p, t in zip(ours, shares, true, strict=True)
     ]
     scores = scored("classify", pairs, names)

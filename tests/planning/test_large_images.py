@@ -5,14 +5,14 @@ import pytest
 import tifffile
 import toy
 
-from segwright.datasets.reading import LATEST
+from segwright.data.reading import LATEST
 from segwright.planning.cache import Cache
-from segwright.planning.image_files import ImageFiles
-from segwright.planning.normalisation import Normalisation
-from segwright.planning.robust import measure_image
-from segwright.planning.tiles import array_reader, sample_tiles
-from segwright.tasks.runs.job import Job
-from segwright.tasks.runs.preparation import open_source, prepare
+from segwright.preprocessing.image_files import ImageFiles
+from segwright.preprocessing.normalisation import Normalisation
+from segwright.preprocessing.robust import measure_image
+from segwright.preprocessing.tiles import array_reader, sample_tiles
+from segwright.runs.job import Job
+from segwright.runs.preparation import open_source, prepare
 from segwright.volumes.box import Box
 from segwright.volumes.formats import picture
 

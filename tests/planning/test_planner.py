@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright import InputError, Volume
-from segwright.datasets.case import Case, Dataset
-from segwright.datasets.description import Description
+from segwright.data.case import Case, Dataset
+from segwright.data.description import Description
 from segwright.networks.cost import cost_of
 from segwright.planning.facts import measure
 from segwright.planning.fingerprint import fingerprint
 from segwright.planning.plan_file import write_plan
 from segwright.planning.planner import Resources, make_plan
 from segwright.planning.preprocessing import preprocess
-from segwright.planning.settings import checked, flattened, read_settings
+from segwright.planning.settings import flatten_plan, read_settings, validate_settings
 from segwright.planning.speed import Speed
 
 GB = 2**30
@@ -36,7 +36,7 @@ def measured(pairs, spacing=None, **description):
 
 
 def plan_for(found, steps=500, memory=4 * GB, **settings):
-    return make_plan(found, Resources(memory, "fp32", steps=steps), checked(settings, "")).plan
+    return make_plan(found, Resources(memory, "fp32", steps=steps), validate_settings(settings, "")).plan
 
 
 def parameters(plan):
@@ -146,7 +146,7 @@ def test_the_plan_file_gives_reasons_and_reads_back_whole(large, tmp_path):
     lines = path.read_text().splitlines()
     keys = [number for number, line in enumerate(lines) if line[:1].isalpha()]
     assert all(lines[number - 1].startswith("#") for number in keys)
-    assert read_settings(path) == flattened(planned.plan)
+    assert read_settings(path) == flatten_plan(planned.plan)
     assert make_plan(large, Resources(4 * GB, "bf16", steps=10**6), read_settings(path)).plan == planned.plan
 
 
@@ -154,7 +154,7 @@ def test_a_class_name_stays_a_comment(tmp_path):
     names = {"left\nbatch: 99 #": (1,), "right\u2028\x07": (2,)}
     planned = make_plan(measured([toy.blobs((20, 20), 0)], classes=names), Resources(GB, "fp32", steps=9), {})
     write_plan(tmp_path / "plan.yaml", planned.plan, planned.reasons)
-    assert read_settings(tmp_path / "plan.yaml") == flattened(planned.plan)
+    assert read_settings(tmp_path / "plan.yaml") == flatten_plan(planned.plan)
 
 
 @pytest.mark.parametrize(("preprocessing", "tolerance"), [("segwright", 1e-5), ("robust", 0.2)])

@@ -5,7 +5,7 @@ import pytest
 
 from segwright import InputError
 from segwright.planning.settings import FIELDS, parse_assignments
-from segwright.tasks.configuration import for_training
+from segwright.runs.configuration import for_training
 
 EXPECTED = {"optimizer.lr": 0.001, "patch": [32, 64], "crop": False}
 

@@ -21,8 +21,8 @@ from segwright.reports.drawing import cut_out, to_bytes
 from segwright.reports.palette import COLOURS, ERRORS, rgb
 from segwright.reports.planes import planes
 from segwright.reports.views import errors
+from segwright.runs import saving
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks.runs import saving
 
 KINDS = ["probability", "tile", "segmentation", "grid"]
 # Machado, Oliveira and Fernandes (2009), at full severity

@@ -18,13 +18,13 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import segwright
-from segwright.datasets.labels import Structure
+from segwright.data.labels import Structure
 from segwright.reports import page
 from segwright.reports.curves import outlook
 from segwright.reports.palette import Legend
 from segwright.reports.views import views
+from segwright.runs import saving
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks.runs import saving
 
 SCRIPT, FORMULA = "</script><script>alert(1)</script>", "=1+1"
 

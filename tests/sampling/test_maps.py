@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segwright.datasets.objects import as_objects
+from segwright.data.objects import as_objects
 from segwright.losses.maps import map_terms
 from segwright.sampling import sections
 from segwright.sampling.augmentation import Augmentation

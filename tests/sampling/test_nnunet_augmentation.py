@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy.ndimage import gaussian_filter
 
-from segwright.datasets.description import Description
-from segwright.datasets.labels import scheme_of
+from segwright.data.description import Description
+from segwright.data.labels import scheme_of
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
 from segwright.sampling.nnunet_augmentation import blurred, coarsened, with_contrast, with_gamma
 from segwright.sampling.targets import ClassTargets

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright import Volume
-from segwright.datasets.description import Description
-from segwright.datasets.labels import scheme_of
+from segwright.data.description import Description
+from segwright.data.labels import scheme_of
 from segwright.sampling.augmentation import Augmentation, draw_pose
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import ClassTargets

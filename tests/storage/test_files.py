@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from segwright import InputError
-from segwright.storage.atomic import replacing, write_text
+from segwright.storage.atomic import atomic_write, write_text
 from segwright.storage.checkpoint import Checkpoint, DamagedError, read_checkpoint
 
 
@@ -13,7 +13,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     write_text(tmp_path / "a.txt", "old")
 
     def write_half():
-        with replacing(tmp_path / "a.txt") as aside:
+        with atomic_write(tmp_path / "a.txt") as aside:
             aside.write_text("ne")
             raise OSError("disk full")
 

@@ -14,7 +14,7 @@ import segwright
 from segwright.reports.history import read_history
 from segwright.sampling.patches import Example
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks.kinds.classification import balanced
+from segwright.tasks.classify.training import balanced
 
 SMALL = {"network.widths": [8, 16, 32]}
 

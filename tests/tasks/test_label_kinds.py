@@ -10,8 +10,8 @@ import toy
 
 import segwright
 from segwright import InputError
-from segwright.tasks.runs.job import Job
-from segwright.tasks.runs.preparation import open_source, prepare
+from segwright.runs.job import Job
+from segwright.runs.preparation import open_source, prepare
 
 
 def train(data, run, steps=120, **settings):

@@ -9,8 +9,8 @@ import toy
 from PIL import Image
 
 import segwright
-from segwright.datasets.description import Description
-from segwright.datasets.labels import scheme_of
+from segwright.data.description import Description
+from segwright.data.labels import scheme_of
 from segwright.inference.decoding import decide
 from segwright.sampling.targets import ClassTargets, Warp
 from segwright.volumes.resampling import Resize

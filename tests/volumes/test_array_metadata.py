@@ -10,8 +10,8 @@ import stores
 import zarr
 
 from segwright import InputError, read
-from segwright.datasets.grids import on_grid
-from segwright.datasets.images import read_image
+from segwright.data.grids import match_grid
+from segwright.data.images import read_image
 from segwright.volumes.formats import read_label
 
 STACK = np.random.default_rng(0).integers(1, 250, (5, 6, 8)).astype(np.uint8)
@@ -142,8 +142,8 @@ def test_a_label_with_another_translation_is_refused(tmp_path, origin, fits):
     )
     if not fits:
         with pytest.raises(InputError, match="200 voxels away"):
-            on_grid(label, image, ("b", "a"), trust_grid="")
-    paired = on_grid(label, image, ("b", "a"), trust_grid="" if fits else None)
+            match_grid(label, image, ("b", "a"), trust_grid="")
+    paired = match_grid(label, image, ("b", "a"), trust_grid="" if fits else None)
     np.testing.assert_array_equal(paired.array[0], STACK)
 
 

@@ -13,7 +13,7 @@ import stores
 from PIL import Image
 
 from segwright import InputError, Volume, read
-from segwright.datasets.reading import FIRST_VERSION
+from segwright.data.reading import FIRST_VERSION
 from segwright.volumes.formats import files_of
 
 ARRAY = np.random.default_rng(0).integers(0, 200, (4, 5, 6)).astype(np.uint8)

@@ -11,8 +11,8 @@ import tifffile
 from PIL import Image, ImageOps
 
 from segwright import InputError, read
-from segwright.datasets.images import read_image
-from segwright.datasets.reading import FIRST_VERSION
+from segwright.data.images import read_image
+from segwright.data.reading import FIRST_VERSION
 from segwright.volumes.box import Box
 from segwright.volumes.formats import files_of, is_read_by_box, read_label
 

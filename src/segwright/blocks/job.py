@@ -15,15 +15,15 @@ from pydantic import ValidationError
 from segwright.blocks.joining import Tree
 from segwright.blocks.steps import Stage, Steps, Task
 from segwright.blocks.store import FORMAT, Layout, Record, Store
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.inference.recipe import OwnRecipe
+from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.storage.atomic import make_folder, write_text
 from segwright.storage.digests import digest_of
 from segwright.storage.formats import require_format
-from segwright.storage.provenance import Origin, last_origin, move_recorded
+from segwright.storage.origins import Origin, last_origin, move_recorded
 from segwright.storage.text import read_json
 from segwright.volumes import legacy_marks
 from segwright.volumes.box import Array
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 def model_mark(model: Model) -> str:
     recipe = model.recipe
-    assert isinstance(recipe, OwnRecipe)
+    assert isinstance(recipe, PlanPreprocessor)
     parts = (
         recipe.plan.model_dump(include=_PREDICTING, exclude_defaults=True),  # a later release may add settings
         recipe.data.labels.values,
@@ -81,7 +81,7 @@ class BlockJob:
         record = self._earlier_record()
         if record is None or not self._changes(record) or not any(map(Path.is_dir, self.store.folder.iterdir())):
             return None
-        options = some((f"{key}={value}" for key, value in record.options.items()), 20) or "no options"
+        options = format_list((f"{key}={value}" for key, value in record.options.items()), 20) or "no options"
         return (
             f"{self.store.folder}: holds blocks from {' and '.join(self._changes(record))}, which cannot be mixed "
             f"with these. It began with {options}, and the command that began it resumes it."

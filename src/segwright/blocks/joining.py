@@ -17,7 +17,7 @@ import numpy as np
 from segwright.blocks.agglomerating import merged
 from segwright.blocks.store import Store
 from segwright.inference.contacts import contacts, pooled
-from segwright.storage.atomic import replacing
+from segwright.storage.atomic import atomic_write
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 
@@ -135,7 +135,7 @@ class Tree:
     def publish(self, level: int, index: Shape, results: dict[str, Array]) -> None:
         """A high node is consulted by very many pieces, so each maps its tables, and reads only a few pages."""
         for name in ("keys", "objects", "numbers") if level >= _MAPPED_FROM else ():
-            with replacing(self._table(level, index, name)) as aside:
+            with atomic_write(self._table(level, index, name)) as aside:
                 np.save(aside, results[name])
 
     def _table(self, level: int, index: Shape, name: str) -> Path:

@@ -21,15 +21,15 @@ from segwright.inference.decoding import decide
 from segwright.inference.instances import InstanceModel, id_type
 from segwright.inference.model import Allowance, Model
 from segwright.inference.options import Options
-from segwright.inference.recipe import OwnRecipe
+from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.sources import of_files
 from segwright.inference.storing import as_bytes
-from segwright.planning.frame import Frame
-from segwright.planning.image_files import ImageFiles
-from segwright.planning.normalisation import is_measured
 from segwright.planning.preprocessing import CROP_MARGIN, normalised
-from segwright.planning.robust import Measured, measure_image
-from segwright.planning.statistics import Statistics
+from segwright.preprocessing.image_files import ImageFiles
+from segwright.preprocessing.inverse import InverseTransform
+from segwright.preprocessing.normalisation import is_measured
+from segwright.preprocessing.robust import Measured, measure_image
+from segwright.preprocessing.statistics import Statistics
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import ome_zarr, read
@@ -70,8 +70,8 @@ class Steps:
         self.store, self.layout, self.pyramid = task.store, task.layout, task.pyramid
 
     @property
-    def recipe(self) -> OwnRecipe:
-        assert isinstance(self.model.recipe, OwnRecipe)
+    def recipe(self) -> PlanPreprocessor:
+        assert isinstance(self.model.recipe, PlanPreprocessor)
         return self.model.recipe
 
     @property
@@ -169,13 +169,15 @@ class Steps:
         corner = self.files.corner(crop).ravel()
         return lambda values: torch.stack([channel for channel, _ in map(normalised, values, fixed, corner)])
 
-    def _frame(self) -> Frame:
+    def _frame(self) -> InverseTransform:
         grids, crop = self.recipe.grids(read(self.images[0]), self.images[0]), Box.of(self.layout.shape)
         if self.recipe.plan.preprocessing == "robust":
             crop = self._measured().crop
         elif self.recipe.plan.crop and (content := self._statistics("pool").content):
             crop = Box(*content).grown(CROP_MARGIN).clipped(crop.shape)
-        return Frame(grids.orientation, crop, Resize(crop.shape, grids.resized(crop.shape, self.images[0], math.inf)))
+        return InverseTransform(
+            grids.orientation, crop, Resize(crop.shape, grids.resized(crop.shape, self.images[0], math.inf))
+        )
 
     def _create(self, name: str, channels: int, dtype: np.dtype[np.generic], steps: Sequence[Shape] = ()) -> None:
         ome_zarr.create(self.store.image(name), read(self.images[0]), channels, dtype, self.layout.chunk, steps)

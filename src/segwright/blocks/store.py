@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from segwright.config import Config
-from segwright.storage.atomic import replacing
+from segwright.storage.atomic import atomic_write
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import read
@@ -79,7 +79,7 @@ class Store:
         return self.folder.joinpath("done", stage, *map(str, index[:-1]), f"{index[-1] if index else 0}.npz")
 
     def finish(self, stage: str, index: Shape, results: Mapping[str, Array]) -> None:
-        with replacing(self.step(stage, index)) as aside:
+        with atomic_write(self.step(stage, index)) as aside:
             np.savez_compressed(aside, allow_pickle=False, **results)
 
     def results(self, stage: str, index: Shape, *names: str) -> list[Array]:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from segwright import __version__
 from segwright.cli.options import (
     Assignments,
     Chosen,
@@ -28,10 +27,11 @@ from segwright.cli.options import (
     Time,
 )
 from segwright.errors import InputError, TrainingError
-from segwright.reports.notes import showing_notes
+from segwright.reports.notes import show_log
+from segwright.version import __version__
 
 if TYPE_CHECKING:
-    from segwright.tasks.runs.job import Job
+    from segwright.runs.job import Job
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -63,9 +63,9 @@ def check(
     json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the findings there.")] = None,
 ) -> None:
     """Read every case, summarise the data, and list all faults and likely mistakes."""
+    from segwright.api import check as checking
     from segwright.planning.settings import parse_assignments
     from segwright.reports.checked import described
-    from segwright.tasks import checking
 
     _require_json_file(json_file)
     checked = checking.check(data, task=task, config=config, settings=parse_assignments(assignments or ()))
@@ -94,9 +94,9 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Plan, train and validate a model. The same command resumes it."""
+    from segwright.api.train import run_job
     from segwright.reports.tables import class_table, validation_heading
-    from segwright.tasks.runs.run_folder import RunFolder
-    from segwright.tasks.training import run_job
+    from segwright.runs.run_folder import RunFolder
 
     job = _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, init, device)
     if not (scores := run_job(job, run, quiet=False).scores):  # another rank prints them
@@ -122,7 +122,7 @@ def plan(
     device: Device = "auto",
 ) -> None:
     """Write the plan with its reasons, to edit and give to --config."""
-    from segwright.tasks.runs.preparation import plan_to_file
+    from segwright.runs.preparation import plan_to_file
 
     plan_to_file(
         _job(context, data, duration, steps, fold, task, seed, methods, config, assignments, init, device), file
@@ -142,11 +142,11 @@ def pretrain(
     device: Device = "auto",
 ) -> None:
     """Train one encoder on unlabelled text, pictures and volumes in turn. The same command resumes it."""
+    from segwright.api.pretrain import Command
     from segwright.engine.budget import Budget
     from segwright.planning.settings import parse_assignments
     from segwright.pretraining.report import loss_rows
     from segwright.reports.tables import aligned
-    from segwright.tasks.pretraining import Command
 
     settings = parse_assignments(assignments or ())
     if results := Command.of(config, run, Budget.of(duration, steps), seed, settings, device, context.obj).run(
@@ -202,8 +202,8 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Write a mask for each image, on its own grid, or a table of counts, boxes or classes."""
+    from segwright.api import predict as prediction
     from segwright.planning.settings import parse_assignments
-    from segwright.tasks import prediction
 
     chosen = folds.replace(",", " ").split()
     if chosen and (stray := [path.name for path in inputs if path.name.isdecimal() and not path.exists()]):
@@ -269,8 +269,8 @@ def evaluate(
     ] = None,
 ) -> None:
     """Score masks, objects, counts, boxes or classes, for each case and in all."""
+    from segwright.api import evaluate as evaluation
     from segwright.reports.tables import case_table, class_table, comparison_table
-    from segwright.tasks import evaluation
 
     _require_json_file(json_file)
     try:
@@ -322,7 +322,7 @@ def export(
     license: Annotated[str | None, Option(metavar="SPDX", help="For a .zip, such as CC-BY-4.0.")] = None,
 ) -> None:
     """Write a model as one file: portable, for ONNX Runtime, or for Fiji, ilastik and QuPath."""
-    from segwright.tasks import exporting
+    from segwright.api import export as exporting
 
     chosen = folds.replace(",", " ").split()
     exporting.export(model, file, checkpoint=checkpoint, folds=chosen, authors=authors or (), license=license)
@@ -337,8 +337,8 @@ def demo(
     device: Device = "auto",
 ) -> None:
     """Train on slabs of a brain MRI, and predict one that it did not see."""
+    from segwright.api.demo import run_demo
     from segwright.reports.tables import class_table
-    from segwright.tasks.demo import run_demo
 
     result = run_demo(
         _job(context, [run / "demo-data"], duration, None, "0", None, 0, None, None, None, None, device), run
@@ -348,7 +348,7 @@ def demo(
 
 
 def _require_json_file(file: Path | None) -> None:
-    from segwright.tasks.placement import require_safe_file
+    from segwright.predictions.placement import require_safe_file
 
     if file is None:
         return
@@ -358,7 +358,7 @@ def _require_json_file(file: Path | None) -> None:
 
 
 def _write_json(file: Path | None, data: object) -> None:
-    from segwright.storage.provenance import Origin, write_recorded_text
+    from segwright.storage.origins import Origin, write_recorded_text
 
     if file:
         write_recorded_text(file, json.dumps(data, indent=1) + "\n", Origin())
@@ -379,7 +379,7 @@ def _job(
     device: str,
 ) -> "Job":
     from segwright.planning.settings import parse_assignments
-    from segwright.tasks.runs.job import Job
+    from segwright.runs.job import Job
 
     return Job.of(
         data,
@@ -403,7 +403,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's encoding may lack a letter of a name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with showing_notes():
+        with show_log():
             app(arguments, prog_name="segwright", obj=began)
     except (InputError, TrainingError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

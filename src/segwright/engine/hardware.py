@@ -72,7 +72,7 @@ def channels_last(images: Tensor) -> Tensor:
     return images.to(memory_format=torch.channels_last if images.ndim == 4 else torch.channels_last_3d)
 
 
-def placed(network: Network, device: torch.device) -> Network:
+def move_network(network: Network, device: torch.device) -> Network:
     """The network on the device, with its kernels channels-last."""
     network.to(device)
     for parameter in network.parameters():

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from segwright.engine.budget import Pace
 from segwright.engine.gradients import LossScale, unscale_and_clip
-from segwright.engine.hardware import Precision, autocast, placed
+from segwright.engine.hardware import Precision, autocast, move_network
 from segwright.engine.norms import pool_batch_norms
 from segwright.engine.protocols import Phase, Plugin, Report, Stop, Update
 from segwright.engine.ranks import Ranks
 from segwright.engine.readback import Readback
 from segwright.engine.terms import Objective, Term
-from segwright.errors import InputError, TrainingError, some
+from segwright.errors import InputError, TrainingError, format_list
 from segwright.randomness import torch_seed
 from segwright.sampling.batch import Batch, Stream
 from segwright.storage.checkpoint import Checkpoint
@@ -41,7 +41,9 @@ class Loop:
     ) -> None:
         """`reshape` gives the model, in place, the structure that a `Restart` describes."""
         if len({plugin.name for plugin in plugins}) < len(plugins):
-            raise InputError(f"Two plug-ins have one name, among {some((p.name for p in plugins), 20)}. Rename yours.")
+            raise InputError(
+                f"Two plug-ins have one name, among {format_list((p.name for p in plugins), 20)}. Rename yours."
+            )
         self.model, self.phases, self.plugins = model, phases, plugins
         self.seed, self.precision, self.ranks = seed, precision, ranks or Ranks()
         self.device = next(model.parameters()).device
@@ -143,7 +145,7 @@ class Loop:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(torch_seed(self.seed, "structure", self.step))
             self._reshape(self.model, self.structure)
-        pool_batch_norms(placed(self.model, self.device).train(), self.ranks)
+        pool_batch_norms(move_network(self.model, self.device).train(), self.ranks)
 
     def _update(self, phase: Phase) -> Update:
         config = phase.optimizer.config
@@ -260,6 +262,6 @@ class Loop:
 
 def _diverged(step: int, what: str, cases: Sequence[str]) -> TrainingError:
     return TrainingError(
-        f"At step {step + 1} {what}, on the cases {some(dict.fromkeys(cases))}. "
+        f"At step {step + 1} {what}, on the cases {format_list(dict.fromkeys(cases))}. "
         "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
     )

@@ -130,12 +130,12 @@ class Optimizer:
                 matrix, update = matrix.T, update.T
             by_rows[len(matrix)].append((matrix, update))
         for pairs in by_rows.values():
-            whiteners = whitening(torch.stack([update @ update.T for _, update in pairs]))
+            whiteners = newton_schulz(torch.stack([update @ update.T for _, update in pairs]))
             for (matrix, update), whitener in zip(pairs, whiteners, strict=True):
                 matrix.addmm_(whitener, update, beta=1 - rate * self.config.weight_decay, alpha=-rate)
 
 
-def whitening(grams: Tensor) -> Tensor:
+def newton_schulz(grams: Tensor) -> Tensor:
     """For each G = X Xᵀ, the Q for which Q X is X after Muon's Newton-Schulz steps: nearly orthogonal.
 
     Kernels are far wider than tall, so iterating on the small G is several times cheaper than iterating on X.

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from segwright.engine.hardware import Precision, autocast, channels_last, placed
+from segwright.engine.hardware import Precision, autocast, channels_last, move_network
 
 _SECONDS_OF_TRIES = 0.5  # a busy moment can halve the speed for a few tenths of a second
 
@@ -17,7 +17,7 @@ def convolution_rate(device: torch.device, precision: Precision) -> float:
     """Operations a second, in one convolution's forward and backward pass."""
     width, side = (64, 64) if device.type == "cuda" else (32, 20)
     with torch.random.fork_rng([]):
-        layer = placed(nn.Conv3d(width, width, 3, padding=1, bias=False), device)
+        layer = move_network(nn.Conv3d(width, width, 3, padding=1, bias=False), device)
         x = channels_last(torch.ones(2, width, side, side, side, device=device))
         fastest = seconds_of(layer, x, precision, 5)
         until = time.perf_counter() + _SECONDS_OF_TRIES

@@ -13,8 +13,8 @@ from segwright.inference.ensemble import Ensemble
 from segwright.inference.findings import MODELS
 from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Model
-from segwright.inference.recipe import OwnRecipe
-from segwright.methods.own_parts import Network, OwnParts, built
+from segwright.inference.preprocessor import PlanPreprocessor
+from segwright.methods.own_parts import Network, UserParts, built
 from segwright.networks.dendrites import grow
 from segwright.networks.structure import Structure
 from segwright.planning.decoder import Decoder
@@ -28,7 +28,7 @@ def own_model(checkpoint: Checkpoint, device: torch.device, network: Network | N
     recipe, build = own_recipe(checkpoint.record, device), None
     members = [checkpoint.group(name) for name in member_groups(checkpoint.record.get("members", 1))]
     if (custom := recipe.plan.custom).network:
-        own = OwnParts(network=network).resolved(custom.model_copy(update={"loss": None, "metrics": ()})).network
+        own = UserParts(network=network).resolved(custom.model_copy(update={"loss": None, "metrics": ()})).network
         assert own is not None
         build = partial(_own_network, own, recipe.plan, recipe.data)
     else:
@@ -48,14 +48,14 @@ def member_groups(count: int) -> list[str]:
     return ["model", *(f"model-{index}" for index in range(1, count))]
 
 
-def own_recipe(record: Mapping[str, Any], device: torch.device) -> OwnRecipe:
+def own_recipe(record: Mapping[str, Any], device: torch.device) -> PlanPreprocessor:
     plan = Plan.model_validate(record["plan"]).restructured(record.get("structure", {}))
     decoder = Decoder.model_validate(record.get("decoder", plan.decoder)) if plan.task == "instances" else None
     data = DataProfile.model_validate(record["data"])
-    return OwnRecipe(plan, data, device, tuple(record.get("largest_only", ())), decoder)
+    return PlanPreprocessor(plan, data, device, tuple(record.get("largest_only", ())), decoder)
 
 
-def own_ensemble(recipe: OwnRecipe) -> Ensemble:
+def own_ensemble(recipe: PlanPreprocessor) -> Ensemble:
     """Still without weights."""
     plan, data = recipe.plan, recipe.data
     return Ensemble(
@@ -71,7 +71,7 @@ def own_ensemble(recipe: OwnRecipe) -> Ensemble:
     )
 
 
-def own_kind(recipe: OwnRecipe, ensemble: Ensemble) -> Model:
+def own_kind(recipe: PlanPreprocessor, ensemble: Ensemble) -> Model:
     if recipe.plan.task == "instances":
         return InstanceModel(recipe, ensemble)
     return MODELS.get(recipe.plan.task, Model)(recipe, ensemble, palette=recipe.plan.pictures.palette)

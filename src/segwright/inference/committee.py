@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.datasets.description import name_key
-from segwright.errors import InputError, some
+from segwright.data.description import name_key
+from segwright.errors import InputError, format_list
 from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import decide
 from segwright.inference.model import NO_LIMIT, Allowance, Model, Result
 from segwright.inference.options import Options
 from segwright.inference.plausibility import plausible_confidence
-from segwright.inference.recipe import OwnRecipe
-from segwright.planning.frame import Frame
+from segwright.inference.preprocessor import PlanPreprocessor
+from segwright.preprocessing.inverse import InverseTransform
 from segwright.volumes.volume import Volume
 
 _SAME_WORK = {
@@ -47,7 +47,7 @@ def together(models: Sequence[Model], names: Sequence[object]) -> Model:
         return first
     if _work(first) is None or any(_work(model) != _work(first) for model in models):
         if any(model.ensemble.maps or model.ensemble.head for model in models):
-            raise InputError(f"{some(names)}: models of this task can be averaged only if they have one plan.")
+            raise InputError(f"{format_list(names)}: models of this task can be averaged only if they have one plan.")
         return Committee(models)
     return _as_one(models)
 
@@ -72,8 +72,8 @@ def _as_one(models: Sequence[Model]) -> Model:
     return type(models[0])(recipe, ensemble, palette=models[0].palette)
 
 
-def _own(model: Model) -> OwnRecipe:
-    assert isinstance(model.recipe, OwnRecipe)
+def _own(model: Model) -> PlanPreprocessor:
+    assert isinstance(model.recipe, PlanPreprocessor)
     return model.recipe
 
 
@@ -87,7 +87,11 @@ def _outputs(model: Model) -> object:
 
 def _work(model: Model) -> object:
     """Models with the same can share their preprocessing and their windows."""
-    if isinstance(model, Committee) or model.ensemble.is_graph or not isinstance(recipe := model.recipe, OwnRecipe):
+    if (
+        isinstance(model, Committee)
+        or model.ensemble.is_graph
+        or not isinstance(recipe := model.recipe, PlanPreprocessor)
+    ):
         return None
     plan, data = recipe.plan, recipe.data
     kind = "cells" if plan.cells.down else plan.search.enabled and plan.search
@@ -121,7 +125,7 @@ class Committee(Model):
         name: object,
         options: Options,
         allowance: Allowance = NO_LIMIT,
-        prepared: tuple[Tensor, Frame] | None = None,
+        prepared: tuple[Tensor, InverseTransform] | None = None,
     ) -> Result:
         self.require(options)
         each = replace(options, probabilities=True, confidence=False)

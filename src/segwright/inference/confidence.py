@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from segwright.datasets.labels import LabelScheme
+from segwright.data.labels import LabelScheme
 
 _NOISE = 0.02  # below it, a probability is the softmax's haze, which grows with the image
 

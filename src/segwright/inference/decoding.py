@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from segwright.datasets.labels import LabelScheme
+from segwright.data.labels import LabelScheme
 
 
 def activate(logits: Tensor, scheme: LabelScheme) -> Tensor:

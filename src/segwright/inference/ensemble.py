@@ -8,15 +8,15 @@ from typing import ClassVar, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from segwright.datasets.labels import LabelScheme
-from segwright.engine.hardware import Precision, autocast, channels_last, placed
+from segwright.data.labels import LabelScheme
+from segwright.engine.hardware import Precision, autocast, channels_last, move_network
 from segwright.errors import InputError
 from segwright.inference.decoding import activate
 from segwright.inference.options import Options
-from segwright.inference.predictor import Scorer
+from segwright.inference.predictor import WindowNetwork
 from segwright.inference.transforms import Transform, dropping, over_passes
 from segwright.networks.frozen import frozen, outline
-from segwright.networks.outputs import listed
+from segwright.networks.outputs import as_output_list
 from segwright.networks.structure import Structure, reshape
 from segwright.networks.unet import UNet, UNetConfig
 from segwright.sampling.maps import Maps
@@ -85,7 +85,7 @@ class Ensemble:
             empty = self._empty(index)
             if self.build:
                 empty.load_state_dict(self.weights[index]())
-                self._loaded[index] = placed(empty.eval(), self.device)
+                self._loaded[index] = move_network(empty.eval(), self.device)
             else:
                 self._loaded[index] = frozen(
                     empty, self.weights[index](), self.device, self.precision, measures=self.measures
@@ -106,9 +106,9 @@ class Ensemble:
         network.load_state_dict(self.weights[index](), assign=True)
         return network.cpu().float().eval().requires_grad_(False)
 
-    def member(self, index: int, *, keep: bool = True) -> Scorer:
+    def member(self, index: int, *, keep: bool = True) -> WindowNetwork:
         network = self.network(index, keep=keep)
-        return Scorer(lambda windows: self._features(network, windows), lambda part: self._scores(network, part))
+        return WindowNetwork(lambda windows: self._features(network, windows), lambda part: self._scores(network, part))
 
     def thorough_member(
         self,
@@ -118,7 +118,7 @@ class Ensemble:
         sources: Sequence[torch.Generator],
         *,
         keep: bool,
-    ) -> Scorer:
+    ) -> WindowNetwork:
         """It makes all the passes over a window itself, and gives probabilities. Dropout draws from its source."""
         plain, network = self.member(index, keep=keep), self.network(index)
 
@@ -138,7 +138,7 @@ class Ensemble:
                     boxes=self.has_boxes,
                 )
 
-        return Scorer(body, lambda part: part)
+        return WindowNetwork(body, lambda part: part)
 
     def unload(self) -> None:
         self._loaded.clear()
@@ -164,7 +164,7 @@ class Ensemble:
         return features.unsqueeze(2) if is_slice else features
 
     def _body(self, network: nn.Module, x: Tensor) -> Tensor:
-        return network.features(x)[0] if _has_plain_head(network) else listed(network(x))[0]
+        return network.features(x)[0] if _has_plain_head(network) else as_output_list(network(x))[0]
 
     def _scores(self, network: nn.Module, features: Tensor) -> Tensor:
         """In single precision, whatever the body's."""

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d, max_pool3d
 
-from segwright.datasets.findings import Finding
-from segwright.datasets.marks import Marks, as_read
+from segwright.data.findings import Prediction
+from segwright.data.marks import Marks, as_read
 from segwright.errors import InputError
 from segwright.inference.ensemble import Head
 from segwright.inference.model import NO_LIMIT, Allowance, Model, Result
 from segwright.inference.options import Options
-from segwright.inference.recipe import OwnRecipe
-from segwright.metrics.boxes import undoubled
-from segwright.planning.frame import Frame
+from segwright.inference.preprocessor import PlanPreprocessor
+from segwright.metrics.boxes import non_maximum_suppression
 from segwright.planning.plan import DataProfile, Plan
+from segwright.preprocessing.inverse import InverseTransform
 from segwright.sampling.mark_targets import OFFSET_GAIN
 from segwright.volumes.box import Array
 from segwright.volumes.ids import components
@@ -29,13 +29,13 @@ _NO_MASK = np.zeros(0, np.uint8)
 
 
 class TableModel(Model):
-    recipe: OwnRecipe
+    recipe: PlanPreprocessor
 
     @staticmethod
     def head(plan: Plan, data: DataProfile) -> Head:
         raise NotImplementedError
 
-    def read_off(self, scores: Tensor, frame: Frame, image: Volume) -> Result:
+    def read_off(self, scores: Tensor, frame: InverseTransform, image: Volume) -> Result:
         raise NotImplementedError
 
     @property
@@ -67,7 +67,7 @@ class TableModel(Model):
         name: object,
         options: Options,
         allowance: Allowance = NO_LIMIT,
-        prepared: tuple[Tensor, Frame] | None = None,
+        prepared: tuple[Tensor, InverseTransform] | None = None,
     ) -> Result:
         self.require(options)
         values, frame = prepared or self.prepare(image, name)
@@ -81,14 +81,14 @@ class CountModel(TableModel):
         gain = plan.count.gain(plan.target_spacing)
         return Head(3, lambda logits: torch.cat([logits[:2].softmax(0), logits[2:] / gain]))
 
-    def read_off(self, scores: Tensor, frame: Frame, image: Volume) -> Result:
+    def read_off(self, scores: Tensor, frame: InverseTransform, image: Volume) -> Result:
         """The density keeps its sum on the way back to the image's grid."""
         mask = frame.restore([scores[1:2]], lambda tile: (tile[0] > 0.5).byte())
         density, total = Resize(frame.resize.new, frame.resize.old).values(scores[2:]), scores[2].double().sum().item()
         density = density * (scores[2].numel() / density.numel())
         density += (total - density.double().sum().item()) * density.abs() / density.abs().sum().clamp_min(1e-12)
         has_mask = any(goal.name == "segmentation" and goal.weight for goal in self.recipe.plan.count.objectives)
-        finding = Finding(count=max(total, 0), components=int(components(mask != 0).max()) if has_mask else None)
+        finding = Prediction(count=max(total, 0), components=int(components(mask != 0).max()) if has_mask else None)
         return Result(mask * has_mask, {"density": frame.uncropped(density.numpy())}, finding=finding)
 
     def answer(self, image: Volume, result: Result) -> dict[str, Any]:
@@ -103,11 +103,11 @@ class BoxModel(TableModel):
         count = len(data.labels.structures)
         return Head(plan.outputs(data), lambda x: torch.cat([x[:count].sigmoid(), x[count:]]), True)
 
-    def read_off(self, scores: Tensor, frame: Frame, image: Volume) -> Result:
+    def read_off(self, scores: Tensor, frame: InverseTransform, image: Volume) -> Result:
         rows, confidences, ends = boxes_in(scores, len(self.names))
         ends = as_read(frame.to_input(ends), image).round(2)
         boxes = Marks(tuple(self.names[row] for row in rows), ends, scores=tuple(confidences.round(5).tolist()))
-        return Result(_NO_MASK, finding=Finding(boxes=boxes.only((np.ptp(ends, axis=1) > 0).all(1))))
+        return Result(_NO_MASK, finding=Prediction(boxes=boxes.only((np.ptp(ends, axis=1) > 0).all(1))))
 
     def answer(self, image: Volume, result: Result) -> dict[str, Any]:
         assert result.finding
@@ -119,9 +119,9 @@ class ClassModel(TableModel):
     def head(plan: Plan, data: DataProfile) -> Head:
         return Head(plan.outputs(data), lambda logits: logits.softmax(0))
 
-    def read_off(self, scores: Tensor, frame: Frame, image: Volume) -> Result:
+    def read_off(self, scores: Tensor, frame: InverseTransform, image: Volume) -> Result:
         each = dict(zip(self.names, scores.flatten(1).mean(1)[self.labels.structure_outputs()].tolist(), strict=True))
-        return Result(_NO_MASK, finding=Finding(name=max(each, key=each.__getitem__), probabilities=each))
+        return Result(_NO_MASK, finding=Prediction(name=max(each, key=each.__getitem__), probabilities=each))
 
     def answer(self, image: Volume, result: Result) -> dict[str, Any]:
         assert result.finding
@@ -145,5 +145,5 @@ def boxes_in(scores: Tensor, classes: int) -> tuple[Array, Array, Array]:
         np.ones(len(peaks), bool),
     )
     for row in range(classes):
-        kept[peaks[:, 0] == row] = undoubled(ends[peaks[:, 0] == row], _DOUBLE_ABOVE)
+        kept[peaks[:, 0] == row] = non_maximum_suppression(ends[peaks[:, 0] == row], _DOUBLE_ABOVE)
     return peaks[kept, 0], confidences[kept], ends[kept]

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from segwright.datasets.channel_files import in_named_order, named_order, warn_of_other_modalities
-from segwright.datasets.images import as_channels, cleaned, read_image
-from segwright.inference.recipe import OwnRecipe, Recipe
+from segwright.data.channel_files import in_named_order, named_order, warn_of_other_modalities
+from segwright.data.images import as_channels, cleaned, read_image
+from segwright.inference.preprocessor import PlanPreprocessor, Preprocessor
 from segwright.volumes.foreign import bare_array_error, from_foreign
 from segwright.volumes.volume import Volume
 
 
-def open_given(image: object, recipe: Recipe) -> tuple[Volume, object]:
+def open_given(image: object, recipe: Preprocessor) -> tuple[Volume, object]:
     """Return the image with its channels in the network's order, and what to call it in a message."""
     parts = list(image) if isinstance(image, list | tuple) and image else [image]
     namings = namings_of(recipe)
@@ -28,9 +28,9 @@ def open_given(image: object, recipe: Recipe) -> tuple[Volume, object]:
     return as_channels(volumes, recipe.channels, recipe.reading, trust_grid=recipe.trust_grid), "The volume"
 
 
-def namings_of(recipe: Recipe) -> list[tuple[str, ...]]:
+def namings_of(recipe: Preprocessor) -> list[tuple[str, ...]]:
     """Return the lists of names that a model knows its channels by: its training files', and their own."""
-    if not isinstance(recipe, OwnRecipe):
+    if not isinstance(recipe, PlanPreprocessor):
         return []
     of_files = recipe.reading.file_names
     if recipe.channels == 1:

@@ -7,10 +7,10 @@ from segwright.errors import InputError
 from segwright.inference.decoders import Decoding
 from segwright.inference.model import Allowance, Model, Result
 from segwright.inference.options import Options
-from segwright.inference.recipe import OwnRecipe
+from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.storing import as_bytes
 from segwright.planning.decoder import NEEDS, Decoder
-from segwright.planning.frame import Frame
+from segwright.preprocessing.inverse import InverseTransform
 from segwright.sampling.maps import Maps
 from segwright.volumes.box import Array
 from segwright.volumes.resampling import Resize
@@ -18,7 +18,7 @@ from segwright.volumes.volume import Volume
 
 
 class InstanceModel(Model):
-    recipe: OwnRecipe
+    recipe: PlanPreprocessor
 
     @property
     def maps(self) -> Maps:
@@ -42,13 +42,13 @@ class InstanceModel(Model):
         """With both sides of a synapse as one object."""
         return ids - ids // 2 if self.decoder(options).name == "polarity" else ids
 
-    def decoding(self, values: Array, frame: Frame) -> Decoding:
+    def decoding(self, values: Array, frame: InverseTransform) -> Decoding:
         """For maps on any part of the frame's input."""
         scale = np.divide(frame.resize.old, frame.resize.new)
         return Decoding(values, self.maps, tuple(scale), tuple(np.divide(self.recipe.spacing, scale)))
 
     def predicted(
-        self, values: Tensor, frame: Frame, options: Options, allowance: Allowance, kept: Array | None = None
+        self, values: Tensor, frame: InverseTransform, options: Options, allowance: Allowance, kept: Array | None = None
     ) -> Decoding:
         """The maps, as bytes on the crop's grid and in the network's orientation. `kept` gets them unrounded."""
         maps = np.empty((self.maps.channels, *frame.resize.old), np.uint8)
@@ -59,7 +59,7 @@ class InstanceModel(Model):
                 kept[:, *box.slices] = tile.cpu().numpy()
         return self.decoding(maps, frame)
 
-    def _infer(self, values: Tensor, frame: Frame, options: Options, allowance: Allowance) -> Result:
+    def _infer(self, values: Tensor, frame: InverseTransform, options: Options, allowance: Allowance) -> Result:
         self.require(options)
         kept = np.empty((self.maps.channels, *frame.resize.old), np.float32) if options.probabilities else None
         ids = self.predicted(values, frame, options, allowance, kept).objects(self.decoder(options))

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import torch
 
-from segwright.datasets.grids import can_resample, same_grid
+from segwright.data.grids import can_resample, same_grid
 from segwright.errors import InputError
 from segwright.inference.committee import Committee
 from segwright.inference.decoders import bytes_a_voxel
@@ -18,8 +18,8 @@ from segwright.inference.findings import CountModel
 from segwright.inference.instances import InstanceModel
 from segwright.inference.model import Allowance, Model
 from segwright.inference.options import Options
-from segwright.inference.predictor import Cover
-from segwright.inference.recipe import OwnRecipe
+from segwright.inference.predictor import SlidingWindow
+from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.networks.blocks import EXPANSION
 from segwright.networks.cost import cost_of
 from segwright.networks.structure import Structure
@@ -117,7 +117,7 @@ def library_bytes(model: Model) -> float:
     return _LIBRARIES[model.device.type] + _A_THREAD * torch.get_num_threads()
 
 
-def network_bytes(model: Model, cover: Cover, options: Options) -> float:
+def network_bytes(model: Model, cover: SlidingWindow, options: Options) -> float:
     """For one batch of windows."""
     ensemble, structure = model.ensemble, _structure(model)
     copies = _FULL_SIZE_ACTIVATIONS + 2 * isinstance(model, CountModel) + EXPANSION * ensemble.config.mobile
@@ -189,7 +189,7 @@ def weight_bytes(model: Model) -> int:
     """Winograd's kernels are twice the size."""
     config = model.ensemble.config
     is_doubled = model.device.type == "cpu" and model.ensemble.precision == "fp32" and len(config.divisor) == 3
-    plan = model.recipe.plan if isinstance(model.recipe, OwnRecipe) else None
+    plan = model.recipe.plan if isinstance(model.recipe, PlanPreprocessor) else None
     blocks = 2 * plan.transformer.block_weights if plan and plan.transformer.enabled else 0  # with what enlarges them
     return (
         4 * blocks
@@ -216,4 +216,4 @@ def _has_palette(volume: Volume) -> bool:
 
 
 def _structure(model: Model) -> Structure:
-    return model.recipe.plan.structure if isinstance(model.recipe, OwnRecipe) else Structure()
+    return model.recipe.plan.structure if isinstance(model.recipe, PlanPreprocessor) else Structure()

@@ -13,22 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.datasets.findings import Finding
-from segwright.datasets.images import read_image, with_channels
-from segwright.errors import InputError, by
+from segwright.data.findings import Prediction
+from segwright.data.images import read_image, with_channels
+from segwright.errors import InputError, format_shape
 from segwright.inference.confidence import Confidence
 from segwright.inference.decoding import activate, decide
 from segwright.inference.ensemble import Ensemble
 from segwright.inference.given_images import open_given
 from segwright.inference.options import MAPS, Options, adjustments
 from segwright.inference.plausibility import plausible_confidence
-from segwright.inference.predictor import Cover, Scorer, predict_slabs
-from segwright.inference.recipe import OwnRecipe, Recipe
+from segwright.inference.predictor import SlidingWindow, WindowNetwork, predict_slabs
+from segwright.inference.preprocessor import PlanPreprocessor, Preprocessor
 from segwright.inference.sources import Source, of_tensor, padded
 from segwright.inference.storing import as_saved
 from segwright.inference.transforms import Transform, dropout_layers, transform_set, uncertainty_maps
-from segwright.planning.frame import Frame
-from segwright.planning.topology import rounded_up
+from segwright.planning.topology import round_up_shape
+from segwright.preprocessing.inverse import InverseTransform
 from segwright.randomness import torch_seed
 from segwright.storage.paths import PathLike
 from segwright.volumes.box import Array, Box, Shape
@@ -57,7 +57,7 @@ class Result:
     maps: dict[str, Array] = field(default_factory=dict)
     """Channels first: `probabilities` and the maps of uncertainty, as far as they were asked for."""
     confidence: float | None = None
-    finding: Finding | None = None
+    finding: Prediction | None = None
     """From a model whose result is a table. Unless it counts, its `classes` are empty."""
 
 
@@ -80,7 +80,7 @@ class Model:
     """Made by `segwright.load` and `segwright.train`. Only `predict` and `details` are public."""
 
     def __init__(
-        self, recipe: Recipe, ensemble: Ensemble, first_stage: "Model | None" = None, palette: Sequence[str] = ()
+        self, recipe: Preprocessor, ensemble: Ensemble, first_stage: "Model | None" = None, palette: Sequence[str] = ()
     ) -> None:
         self.recipe, self.ensemble, self.first_stage = recipe, ensemble, first_stage
         self.labels, self.device, self.palette = ensemble.labels, ensemble.device, palette
@@ -174,7 +174,7 @@ class Model:
         if not self.is_plain(options):
             self._transforms(smallest, window, options)
 
-    def prepare(self, image: Volume, name: object) -> tuple[Tensor, Frame]:
+    def prepare(self, image: Volume, name: object) -> tuple[Tensor, InverseTransform]:
         """What the first network will see of a clean image."""
         if self.first_stage:
             return self.first_stage.prepare(image, name)
@@ -186,7 +186,7 @@ class Model:
         name: object,
         options: Options,
         allowance: Allowance = NO_LIMIT,
-        prepared: tuple[Tensor, Frame] | None = None,
+        prepared: tuple[Tensor, InverseTransform] | None = None,
     ) -> Result:
         """For a clean image."""
         if self.first_stage:
@@ -205,17 +205,19 @@ class Model:
         """Postprocessed, with the user's label values, as a file would hold it."""
         return image.holding(self.labels.to_stored(self.labels.to_values(self.recipe.tidy(classes))))
 
-    def cover(self, shape: Shape, options: Options, part: Box | None = None) -> Cover:
+    def cover(self, shape: Shape, options: Options, part: Box | None = None) -> SlidingWindow:
         """For an image of that shape on the network's grid, or for a part of it."""
         (window, axes), more, dims = self.recipe.windows(shape, options.tta), options.more, len(shape)
         if wanted := more.on_axes("window", dims):
-            window = rounded_up(wanted, (1, *self.ensemble.config.divisor)[-dims:])
+            window = round_up_shape(wanted, (1, *self.ensemble.config.divisor)[-dims:])
         if (stride := more.on_axes("stride", dims)) and any(map(operator.gt, stride, window)):
-            raise InputError(f"The stride, {by(stride)}, would leave gaps between windows of {by(window)}. Lower it.")
-        if not (wanted or stride) and isinstance(self.recipe, OwnRecipe):
+            raise InputError(
+                f"The stride, {format_shape(stride)}, would leave gaps between windows of {format_shape(window)}. Lower it."
+            )
+        if not (wanted or stride) and isinstance(self.recipe, PlanPreprocessor):
             stride = self.recipe.stride(shape, options.tta)
         pads, outputs = more.pads(dims), self.ensemble.outputs
-        return Cover(
+        return SlidingWindow(
             tuple(length + sum(pad) for length, pad in zip(shape, pads, strict=True)),
             window,
             axes if self.is_plain(options) else (),
@@ -243,8 +245,8 @@ class Model:
         return predict_slabs(member, image, cover, room=allowance.sum_bytes, scratch=allowance.scratch)
 
     def _member(
-        self, shape: Shape, cover: Cover, options: Options, part: Box | None, *, keep: bool
-    ) -> Callable[[int], Scorer]:
+        self, shape: Shape, cover: SlidingWindow, options: Options, part: Box | None, *, keep: bool
+    ) -> Callable[[int], WindowNetwork]:
         if self.ensemble.measures != options.more.batch_statistics:  # the loaded networks have the other norms
             self.ensemble = replace(self.ensemble, measures=options.more.batch_statistics, _loaded={})
         if self.is_plain(options):
@@ -263,7 +265,7 @@ class Model:
             raise InputError(f"tta {options.tta} swaps y and x, along which this model's affinities differ. Give 4.")
         return transforms
 
-    def _infer(self, values: Tensor, frame: Frame, options: Options, allowance: Allowance) -> Result:
+    def _infer(self, values: Tensor, frame: InverseTransform, options: Options, allowance: Allowance) -> Result:
         labels, logits, confidence = self.labels, self.ensemble.logits and options.is_plain, Confidence(self.labels)
 
         def measured(slabs: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -287,7 +289,7 @@ class Model:
             )
         return Result(classes, maps, confidence.value if options.confidence else None)
 
-    def _outside(self, frame: Frame, options: Options, *, logits: bool) -> Array | None:
+    def _outside(self, frame: InverseTransform, options: Options, *, logits: bool) -> Array | None:
         """Room for the maps, filled as for what the crop leaves out: certain background."""
         if not (options.probabilities or options.uncertainty):
             return None

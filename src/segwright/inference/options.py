@@ -11,7 +11,7 @@ from segwright.errors import InputError
 from segwright.inference.sources import PadMode
 from segwright.inference.windows import Blending
 from segwright.planning.decoder import Decoder
-from segwright.planning.settings import checked, leaves
+from segwright.planning.settings import setting_fields, validate_settings
 
 TTA = ("auto", "none", "mirror", "4", "8", "16")
 COMBINE = ("mean", "min", "max")
@@ -83,6 +83,6 @@ class Options:
 
 
 def adjustments(settings: Mapping[str, Any], where: str = "") -> Adjustments:
-    flat = checked(settings, where, known=dict(leaves(Adjustments)))
+    flat = validate_settings(settings, where, known=dict(setting_fields(Adjustments)))
     decoder = {key.partition(".")[2]: flat.pop(key) for key in list(flat) if "." in key}
     return Adjustments(**flat, decoder=Decoder(**decoder))

@@ -26,7 +26,7 @@ Pass = tuple[Box, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Scorer:
+class WindowNetwork:
     body: Callable[[Tensor], Tensor]
     """From a batch of windows to features of the same size."""
     head: Callable[[Tensor], Tensor]
@@ -34,7 +34,7 @@ class Scorer:
 
 
 @dataclass(frozen=True)
-class Cover:
+class SlidingWindow:
     """The order of the work. It does not depend on the memory, so a limit changes no result."""
 
     shape: Shape
@@ -82,9 +82,9 @@ class Cover:
 
 @torch.inference_mode()
 def predict_slabs(
-    member: Callable[[int], Scorer],
+    member: Callable[[int], WindowNetwork],
     image: Tensor | Source,
-    cover: Cover,
+    cover: SlidingWindow,
     *,
     room: float = math.inf,
     scratch: Path | None = None,
@@ -101,7 +101,7 @@ def predict_slabs(
     home = device if _fits(cover.sum_bytes, device) else torch.device("cpu")
     on_disk = home.type == "cpu" and cover.sum_bytes > room
 
-    def add(scorer: Scorer, passes: Sequence[Pass]) -> None:
+    def add(scorer: WindowNetwork, passes: Sequence[Pass]) -> None:
         outputs = scorer.body(torch.stack([_flipped(image(box).to(device), axes) for box, axes in passes]))
         for output, (box, axes) in zip(outputs, passes, strict=True):
             features, inside = _flipped(output, axes), (box & whole).within(whole)

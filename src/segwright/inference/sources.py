@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.planning.frame import Frame
-from segwright.planning.image_files import ImageFiles
+from segwright.preprocessing.image_files import ImageFiles
+from segwright.preprocessing.inverse import InverseTransform
 from segwright.volumes.box import Array, Box, Shape
 
 Source = Callable[[Box], Tensor]
@@ -38,7 +38,7 @@ def padded(source: Source, shape: Shape, pads: Sequence[tuple[int, int]], mode: 
     return _framed(inside, tuple(map(len, places)))
 
 
-def of_files(files: ImageFiles, frame: Frame, normalise: Callable[[Array], Tensor], around: Box) -> Source:
+def of_files(files: ImageFiles, frame: InverseTransform, normalise: Callable[[Array], Tensor], around: Box) -> Source:
     """For windows within `around`, in order. Only a few of their layers are held, and as they are stored.
 
     `normalise` gets one voxel more on each side than a window needs, since a hot pixel is known by its neighbours.

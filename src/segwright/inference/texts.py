@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from segwright.config import Config
-from segwright.datasets.findings import Finding
-from segwright.datasets.vocabulary import Vocabulary
-from segwright.engine.hardware import placed
+from segwright.data.findings import Prediction
+from segwright.data.vocabulary import Vocabulary
+from segwright.engine.hardware import move_network
 from segwright.errors import InputError
 from segwright.networks.on_transformer import TextClassifier
 from segwright.networks.transformer import TransformerConfig
@@ -40,7 +40,7 @@ class TextModel:
             network.load_state_dict(checkpoint.group("model"), assign=True)
         except RuntimeError as error:
             raise InputError("The model's weights do not fit its network. Give another checkpoint.") from error
-        self.network = placed(network.eval(), device)
+        self.network = move_network(network.eval(), device)
 
     def predict(self, text: str) -> dict[str, Any]:
         """Its `class`, and the `probabilities` of all."""
@@ -48,7 +48,7 @@ class TextModel:
         return {"class": finding.name, "probabilities": finding.probabilities}
 
     @torch.inference_mode()
-    def finding(self, text: str) -> Finding:
+    def finding(self, text: str) -> Prediction:
         """The mean over windows that are spread along the text."""
         encoded, length = self._vocabulary.encoded(text), self.recipe.transformer.words
         starts: Sequence[int] = (
@@ -60,4 +60,4 @@ class TextModel:
             self.device
         )
         each = dict(zip(self.recipe.classes, self.network(tokens, words >= 0).softmax(1).mean(0).tolist(), strict=True))
-        return Finding(name=max(each, key=each.__getitem__), probabilities=each)
+        return Prediction(name=max(each, key=each.__getitem__), probabilities=each)

@@ -8,7 +8,7 @@ from itertools import combinations
 import torch
 from torch import Tensor, nn
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError, format_shape
 from segwright.inference.options import Options
 from segwright.volumes.box import Shape
 
@@ -75,8 +75,8 @@ def transform_set(tta: str, axes: Sequence[int], window: Shape, spacing: Sequenc
         )
     if tta != "4" and (window[-1] != window[-2] or abs(spacing[-1] / spacing[-2] - 1) > _SQUARE):
         raise InputError(
-            f"tta {tta} swaps y and x, which needs square patches and voxels. This model's are {by(window[-2:])} and "
-            f"{by(spacing[-2:])}. Give 4 or mirror."
+            f"tta {tta} swaps y and x, which needs square patches and voxels. This model's are {format_shape(window[-2:])} and "
+            f"{format_shape(spacing[-2:])}. Give 4 or mirror."
         )
     swaps = (False,) if tta == "4" else (False, True)
     return [Transform(flips, swap) for flips in mirrorings(flipped, dims) for swap in swaps]

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from segwright.datasets.objects import FILLED
+from segwright.data.objects import FILLED
 from segwright.inference.decoders import UNTUNED, Decoding
 from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.planning.decoder import NEEDS, Decoder

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from segwright.planning.topology import rounded_up
+from segwright.planning.topology import round_up_shape
 from segwright.volumes.box import Box, Shape
 
 Blending = Literal["gaussian", "narrow", "bump", "constant"]
@@ -43,7 +43,7 @@ def corners(shape: Shape, window: Shape, stride: Shape | None = None, part: Box 
 
 def window_for(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
     """The training patch, stretched along each axis where that saves a second window which would add little."""
-    whole = rounded_up(shape, divisor)
+    whole = round_up_shape(shape, divisor)
     return tuple(n if size < n <= _STRETCH * size else size for n, size in zip(whole, patch, strict=True))
 
 

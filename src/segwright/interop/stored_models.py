@@ -7,11 +7,11 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from segwright.datasets.labels import LabelScheme
+from segwright.data.labels import LabelScheme
 from segwright.inference.building import member_groups, own_model
 from segwright.inference.committee import Committee
 from segwright.inference.model import Model
-from segwright.inference.recipe import OwnRecipe
+from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.nnunet.model import NnUNetRecipe, nnunet_ensemble
 from segwright.methods.own_parts import Network
 from segwright.networks.structure import Structure
@@ -37,7 +37,7 @@ def packed(model: Model) -> Checkpoint:
 
 def described(model: Model) -> dict[str, Any]:
     """All but the weights."""
-    if not isinstance(recipe := model.recipe, OwnRecipe):
+    if not isinstance(recipe := model.recipe, PlanPreprocessor):
         assert isinstance(recipe, NnUNetRecipe)
         own = TypeAdapter(NnUNetRecipe).dump_python(recipe, mode="json")
         return {"task": "semantic", "nnunet": own, "labels": model.labels.model_dump(mode="json")}

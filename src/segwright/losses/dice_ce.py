@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from segwright.config import Config
 from segwright.engine.terms import Term, ratio
-from segwright.losses.marks import single
+from segwright.losses.marks import at_least_float32
 from segwright.sampling.batch import Target
 
 _SMOOTHING = 1e-5
@@ -30,7 +30,7 @@ class LossConfig(Config):
 
 def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *, regions: bool) -> dict[str, Term]:
     """The `dice` term is minus the mean Dice, so the total can fall to -1."""
-    logits = single(logits)
+    logits = at_least_float32(logits)
     logits, truth, weight = logits.flatten(2), target.values.flatten(2), target.weight.flatten(2)
     weighted_truth = truth * weight
     if regions:

@@ -8,13 +8,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
 from segwright.engine.terms import Term, ratio
 from segwright.losses.dice_ce import soft_dice
-from segwright.losses.marks import single
+from segwright.losses.marks import at_least_float32
 from segwright.sampling.batch import Target
 from segwright.sampling.maps import Map, MapLoss, Maps
 
 
 def map_terms(logits: Tensor, targets: Mapping[str, Target], maps: Maps) -> dict[str, Term]:
-    logits = single(logits)
+    logits = at_least_float32(logits)
     parts, terms = {kind: logits[:, span] for kind, span in maps.spans.items()}, dict[str, Term]()
     for config in maps.targets:
         target = targets[config.kind]

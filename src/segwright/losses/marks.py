@@ -8,7 +8,7 @@ from segwright.engine.terms import Term, ratio
 from segwright.sampling.batch import Target
 
 
-def single(logits: Tensor) -> Tensor:
+def at_least_float32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32), memory_format=torch.contiguous_format)
 
 

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from segwright.engine.terms import Term, ratio
 from segwright.losses.dice_ce import LossConfig, soft_dice
-from segwright.losses.marks import single
+from segwright.losses.marks import at_least_float32
 from segwright.sampling.batch import Target
 
 
 def marginal_and_exclusion(logits: Tensor, target: Target, config: LossConfig) -> dict[str, Term]:
     """The label 0 stands for the background or any undrawn class. A sample with none gets the plain loss."""
-    logits = single(logits)
+    logits = at_least_float32(logits)
     assert target.undrawn is not None
     log_scores, truth = logits.flatten(2).log_softmax(1), target.values.flatten(2)
     weight, undrawn = target.weight.flatten(2), target.undrawn.flatten(2)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from segwright.engine.frequency import Frequency
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 from segwright.methods.protocols import Method, Observer, Setup
 
 _SAMPLES = 20000
@@ -28,7 +28,7 @@ class GradientMonitor(Method, Observer, Frequency):
         known = _layers(setup.network)
         if unknown := [name for name in self.layers if name not in known]:
             raise InputError(
-                f"gradient_monitor.layers: there is no layer {unknown[0]}. Give some of {some(known, 40)}."
+                f"gradient_monitor.layers: there is no layer {unknown[0]}. Give some of {format_list(known, 40)}."
             )
         return replace(setup, plugins=(*setup.plugins, Monitor(self, setup.epoch)))
 

@@ -12,8 +12,8 @@ from segwright.config import Config
 from segwright.engine.protocols import Plugin
 from segwright.engine.terms import Term, ratio
 from segwright.errors import InputError
-from segwright.methods.installed import installed
 from segwright.networks.copies import copy_of
+from segwright.plugins import load_plugin
 from segwright.sampling.batch import Target
 
 FROM_PYTHON = "python"
@@ -31,7 +31,7 @@ class Custom(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OwnParts:
+class UserParts:
     network: Network | None = None
     loss: Measure | None = None
     metrics: Mapping[str, Measure] = field(default_factory=dict)
@@ -41,18 +41,18 @@ class OwnParts:
     def settings(self) -> dict[str, Any]:
         return {f"custom.{name}": FROM_PYTHON for name in ("network", "loss") if getattr(self, name) is not None}
 
-    def resolved(self, custom: Custom) -> "OwnParts":
+    def resolved(self, custom: Custom) -> "UserParts":
         """With those that the plan names."""
 
         def part(given: Any, name: str | None, what: str, group: Any) -> Any:
             if given is None and name == FROM_PYTHON:
                 raise InputError(f"This model's {what} was given in Python. Give it again, as {what}=..., in Python.")
-            return installed(group, name) if given is None and name else given
+            return load_plugin(group, name) if given is None and name else given
 
-        return OwnParts(
+        return UserParts(
             network=part(self.network, custom.network, "network", "networks"),
             loss=part(self.loss, custom.loss, "loss", "losses"),
-            metrics={name: installed("metrics", name) for name in custom.metrics} | dict(self.metrics),
+            metrics={name: load_plugin("metrics", name) for name in custom.metrics} | dict(self.metrics),
             plugins=self.plugins,
         )
 

@@ -11,7 +11,7 @@ from segwright.engine.hardware import channels_last
 from segwright.engine.protocols import Phase, Plugin
 from segwright.engine.terms import Term
 from segwright.networks.dendrites import Site
-from segwright.networks.outputs import listed
+from segwright.networks.outputs import as_output_list
 from segwright.sampling.batch import Batch, Stream
 from segwright.sampling.patches import PatchStream
 
@@ -51,7 +51,7 @@ class Setup:
     """The dendrites that the network starts with."""
 
     def outputs(self, batch: Batch) -> list[Tensor]:
-        outputs = listed(self.network(channels_last(image := batch.inputs["image"])))
+        outputs = as_output_list(self.network(channels_last(image := batch.inputs["image"])))
         return list(outputs[0].unbind(1)) if outputs[0].ndim > image.ndim else outputs  # MONAI's DynUNet stacks them
 
     def terms(self, batch: Batch) -> dict[str, Term]:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from segwright.config import Config
 from segwright.engine.protocols import Report
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 
 _SCORE = "pseudo_dice"
 
@@ -44,7 +44,9 @@ class Watcher:
     def value(self, report: Report) -> float | None:
         terms = {name: update for update in report.updates.values() for name in update.names}
         if self._name not in (known := [_SCORE, "loss", *terms, *self._metrics]):
-            raise InputError(f"{self._owner}.monitor: nothing is called {self._name}. Give one of {some(known, 20)}.")
+            raise InputError(
+                f"{self._owner}.monitor: nothing is called {self._name}. Give one of {format_list(known, 20)}."
+            )
         is_metric, updates = self._name in self._metrics, report.updates.values()
         if self._is_training and not is_metric and not any(update.dropped for update in updates):
             new = sum(u.loss for u in updates) if self._name == "loss" else terms[self._name].terms[self._name]

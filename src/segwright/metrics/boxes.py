@@ -22,7 +22,7 @@ def overlaps(first: Array, second: Array) -> list[tuple[Array, Array]]:
     return list(zip(*(np.split(values, np.cumsum(lengths)[:-1]) for values in (theirs, iou)), strict=True))
 
 
-def undoubled(ends: Array, limit: float) -> Array:
+def non_maximum_suppression(ends: Array, limit: float) -> Array:
     """Of boxes in order of falling score, which are kept: those that overlap no better one by more than `limit`."""
     kept = np.ones(len(ends), bool)
     for index, (others, iou) in enumerate(overlaps(ends, ends)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from segwright.datasets.labels import Structure
+from segwright.data.labels import Structure
 from segwright.volumes.box import Array
 from segwright.volumes.ids import compact
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from segwright.datasets.description import name_key
-from segwright.datasets.findings import Finding
-from segwright.datasets.marks import Marks
-from segwright.datasets.table import column_name
+from segwright.data.description import name_key
+from segwright.data.findings import Prediction
+from segwright.data.marks import Marks
+from segwright.data.table import column_name
 from segwright.metrics.boxes import average_precision, excused, hits
 from segwright.metrics.intervals import FEWEST_CASES
 from segwright.metrics.objects import THRESHOLDS
@@ -27,7 +27,7 @@ _Measures = Iterator[tuple[str | None, str, Array]]
 """The class or None for all, the measure, and its value in each draw."""
 
 
-def score_finding(task: str, predicted: Finding, truth: Finding, classes: Sequence[str]) -> _Row:
+def score_finding(task: str, predicted: Prediction, truth: Prediction, classes: Sequence[str]) -> _Row:
     """For one case. Classes get the spelling that they have in `classes`."""
     spellings = {name_key(name): name for name in classes}
     if task == "count":

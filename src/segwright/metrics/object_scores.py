@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segwright.datasets.objects import FILLED
+from segwright.data.objects import FILLED
 from segwright.metrics.intervals import bootstrap
 from segwright.metrics.objects import THRESHOLDS, Contingency
 

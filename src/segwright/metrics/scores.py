@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segwright.datasets.labels import Structure
+from segwright.data.labels import Structure
 from segwright.metrics.extents import extents_of
 from segwright.metrics.intervals import Interval, bootstrap, rank_correlation
 from segwright.metrics.object_scores import goodness, score_objects, summarise_objects

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 from segwright.networks.blocks import ConvBlock
 from segwright.networks.dendrites import HOME, Home, Site
 
@@ -47,7 +47,7 @@ def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence
             types = dict.fromkeys(type(module).__name__ for module in modules.values())
             raise InputError(
                 f"dendrites.{key}: the network has no module {unknown[0]}. "
-                f"Give a type, of {some(types, 12)}, or a name, of {some(modules, 12)}."
+                f"Give a type, of {format_list(types, 12)}, or a name, of {format_list(modules, 12)}."
             )
     return list(walk("", not wanted))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from segwright.engine.hardware import TYPES, Precision, placed
+from segwright.engine.hardware import TYPES, Precision, move_network
 from segwright.networks import winograd
 from segwright.networks.blocks import ConvBlock
 from segwright.networks.unet import UNet, UNetConfig
@@ -44,7 +44,7 @@ def frozen(
             if device.type == "cpu" and precision == "fp32" and winograd.suits(block.conv):
                 block.add_module("conv", winograd.Winograd(block.conv))
             block.conv.to(TYPES[precision])  # once, where autocast would do it at each call
-    return placed(network.eval(), device)
+    return move_network(network.eval(), device)
 
 
 class _InstanceNorm(nn.Module):

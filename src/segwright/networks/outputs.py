@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 
-def listed(outputs: Any) -> list[Tensor]:
+def as_output_list(outputs: Any) -> list[Tensor]:
     """From a tensor, a sequence or a mapping. The first is the main one."""
     if isinstance(outputs, Tensor):
         return [outputs]

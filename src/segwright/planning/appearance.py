@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from segwright.planning.tiles import BoxReader, sample_tiles
+from segwright.preprocessing.tiles import BoxReader, sample_tiles
 from segwright.volumes.box import Array, Box
 
 _SCALES = 6  # each has half the pixels of the one before, along y and x

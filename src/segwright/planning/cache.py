@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from segwright.datasets.case import Case
-from segwright.datasets.description import name_key
-from segwright.datasets.images import with_channels
-from segwright.datasets.labels import LabelScheme
-from segwright.datasets.masks import distinct
-from segwright.datasets.task_names import TABLE_TASKS
+from segwright.data.case import Case
+from segwright.data.description import name_key
+from segwright.data.images import with_channels
+from segwright.data.labels import LabelScheme
+from segwright.data.masks import unique_values
+from segwright.data.task_names import TABLE_TASKS
 from segwright.errors import InputError
-from segwright.planning.frame import Frame
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import ChunkPreprocessor, preprocess
 from segwright.planning.survey import CaseReader, each
+from segwright.preprocessing.inverse import InverseTransform
 from segwright.sampling.patches import Example
-from segwright.storage.atomic import replacing
+from segwright.storage.atomic import atomic_write
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.volume import Volume
 
@@ -109,7 +109,7 @@ def _arrays(case: Case, reader: CaseReader, chunks: ChunkPreprocessor, plan: Pla
 
 def _require_known_values(case: Case, label: Volume, labels: LabelScheme) -> None:
     """A run that `run.json` of format 1 describes was planned without the labels that it had no time to read."""
-    unknown = set(distinct(label.array)) - {*labels.values, labels.ignore}
+    unknown = set(unique_values(label.array)) - {*labels.values, labels.ignore}
     if unknown:
         raise InputError(
             f"{case.label}: holds the value {min(unknown)}, for which this run's network has no output. "
@@ -117,7 +117,7 @@ def _require_known_values(case: Case, label: Volume, labels: LabelScheme) -> Non
         )
 
 
-def _display(values: Array, frame: Frame, stored: np.dtype[Any]) -> Array:
+def _display(values: Array, frame: InverseTransform, stored: np.dtype[Any]) -> Array:
     """A picture of bytes gets its own levels and colours back. Any other image is stretched over its range."""
     shift, scale = np.transpose(frame.scaling)[..., None]
     if stored == np.uint8 and values.ndim == 3:
@@ -142,7 +142,7 @@ def _spots(classes: Array) -> Array:
 
 
 def _write(path: Path, arrays: Sequence[Array]) -> None:
-    with replacing(path) as aside, aside.open("wb") as file:
+    with atomic_write(path) as aside, aside.open("wb") as file:
         for array in arrays:
             np.lib.format.write_array(file, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from segwright.errors import InputError
 from segwright.planning.plan import PER_AXIS, Plan
-from segwright.planning.settings import Settings, nested
+from segwright.planning.settings import Settings, nest_settings
 
 
 class Choices:
@@ -28,7 +28,7 @@ class Choices:
 
     def plan(self) -> Plan:
         try:
-            return Plan.model_validate(nested(self.values))
+            return Plan.model_validate(nest_settings(self.values))
         except ValidationError as error:
             raise contradiction(error) from error
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from segwright.planning.appearance import Appearance, appearance_of
-from segwright.planning.borders import content_box
-from segwright.planning.levels import blank_of, sample_of, usual_range
-from segwright.planning.normalisation import Normalisation
-from segwright.planning.padding import corner_values, find_padding
-from segwright.planning.specks import speck_share
-from segwright.planning.tiles import array_reader, median_filtered, sample_tiles
+from segwright.preprocessing.borders import content_box
+from segwright.preprocessing.hot_pixels import speck_share
+from segwright.preprocessing.levels import blank_of, sample_of, usual_range
+from segwright.preprocessing.normalisation import Normalisation
+from segwright.preprocessing.padding import corner_values, find_padding
+from segwright.preprocessing.tiles import array_reader, median_filtered, sample_tiles
 from segwright.volumes.box import Array, Box, Shape
 
 _TILES = 64

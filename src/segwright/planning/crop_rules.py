@@ -7,7 +7,7 @@ import numpy as np
 from segwright.planning.choices import Choices
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.normalisation import Normalisation
+from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Array
 
 _FEW_CASES = 0.1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from segwright.errors import some
+from segwright.errors import format_list
 
 _FEWEST_TO_POOL = 3
 log = logging.getLogger(__name__)
@@ -67,5 +67,5 @@ def _warn(doubts: Sequence[Doubt]) -> None:
         held = [doubt for doubt in doubts if doubt.evidence > doubt.needed + doubt.caution * math.log(len(doubts))]
     if held:
         first, *others = held
-        like = f" (like {some((Path(str(other.name)).name for other in others), 3)})" if others else ""
+        like = f" (like {format_list((Path(str(other.name)).name for other in others), 3)})" if others else ""
         log.warning(first.message, f"{first.name}{like}", *first.fields)

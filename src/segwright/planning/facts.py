@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from segwright.datasets.case import Case
-from segwright.datasets.images import is_grey
-from segwright.datasets.marks import Marks
-from segwright.datasets.masks import distinct, looked_up
-from segwright.datasets.smoothing import chords
-from segwright.datasets.task_names import Task
+from segwright.data.case import Case
+from segwright.data.images import is_grey
+from segwright.data.marks import Marks
+from segwright.data.masks import looked_up, unique_values
+from segwright.data.smoothing import chords
+from segwright.data.task_names import TaskName
 from segwright.planning.alignment import Alignment, alignment
 from segwright.planning.content import Content, measure_content
 from segwright.planning.likeness import value_ranges
-from segwright.planning.nnunet_preprocessing import non_zero
 from segwright.planning.texture import texture_of
+from segwright.preprocessing.nnunet import non_zero
 from segwright.volumes.box import Array, Box, Shape, bounding_box
 from segwright.volumes.ids import between_objects, sizes
 from segwright.volumes.orientation import canonical
@@ -70,7 +70,7 @@ class CaseFacts:
     alignment: Alignment | None
     texture: Array
     objects: ObjectFacts | None = None
-    task: Task = "semantic"
+    task: TaskName = "semantic"
     marks: Marks | None = None
     thumbnail: Array | None = None
     checksum: str | None = None
@@ -115,7 +115,7 @@ def measure(
     samples = max(_FOREGROUND_SAMPLES // among, _INTENSITY_SAMPLES)
     orientation = canonical(image, dims)
     ranges, image, mask = value_ranges(image), orientation.apply(image), orientation.apply(label).array[0]
-    values = sorted(distinct(mask), key=lambda value: (value != 0, value))
+    values = sorted(unique_values(mask), key=lambda value: (value != 0, value))
     indices = looked_up(mask, {value: index for index, value in enumerate(values)})
     marked = np.flatnonzero(indices)  # all but the first value, which is usually most of the image
     owners = indices.ravel()[marked]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segwright.datasets.case import Case, Dataset
-from segwright.datasets.description import Description
-from segwright.datasets.labels import LabelScheme, scheme_of, structures_of
-from segwright.datasets.reading import LATEST, Reading
-from segwright.datasets.smoothing import require_few
-from segwright.datasets.task_names import Task
-from segwright.errors import Faults, InputError, some
+from segwright.data.case import Case, Dataset
+from segwright.data.description import Description
+from segwright.data.labels import LabelScheme, scheme_of, structures_of
+from segwright.data.reading import LATEST, Reading
+from segwright.data.smoothing import require_few
+from segwright.data.task_names import TaskName
+from segwright.errors import Faults, InputError, format_list
 from segwright.planning.facts import CaseFacts
 from segwright.planning.likeness import Seen
 from segwright.planning.plan import DataProfile
@@ -62,7 +62,7 @@ class Fingerprint:
         return self.task == "instances"
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return self.cases[0].task
 
 
@@ -82,7 +82,7 @@ def fingerprint(
             "To choose the voxel size that the network works at, set target_spacing."
         )
     if not spacing and 0 < len(stated) < len(cases):
-        silent = some(case.case.name for case in cases if case.unit != "mm")
+        silent = format_list(case.case.name for case in cases if case.unit != "mm")
         log.warning("No voxel size is stated for %s. The median of the others is assumed.", silent)
     unitless = reading.aspect or [1.0] * len(cases[0].shape)
     assumed = spacing or (np.median(stated, axis=0).tolist() if stated else unitless)
@@ -137,13 +137,15 @@ def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, values: Ma
     known = structures_of(labels.values, dataset.description)
     for name in dict.fromkeys(name for case in values for name in case.drawn or ()):
         if name.lower() != "background" and not any(structure.is_among([name]) for structure in known):
-            faults.append(f"{path}: '{name}' is not a class. Give some of {some((s.name for s in known), 12)}.")
+            faults.append(f"{path}: '{name}' is not a class. Give some of {format_list((s.name for s in known), 12)}.")
     for case, held in values.items() if not faults else ():
         drawn = {0, *(value for s in labels.structures if s.is_among(case.drawn) for value in s.values)}
         if extra := [s.name for s in labels.structures if set(s.values) & (set(held) - drawn)]:
             faults.append(f"{case.label}: holds {extra[0]}, which {path} does not list for it. Add it there.")
     if never := [s.name for s in known if lists and not any(map(s.is_among, lists))]:
-        faults.append(f"{path}: no case has {some(never)} drawn, so it cannot be learnt. Remove it from dataset.json.")
+        faults.append(
+            f"{path}: no case has {format_list(never)} drawn, so it cannot be learnt. Remove it from dataset.json."
+        )
     faults.refuse()
 
 
@@ -154,15 +156,15 @@ def _label_values(dataset: Dataset, cases: Sequence[CaseFacts]) -> set[int]:
     require_few(dataset.root, found)
     if len(found) < 2:
         raise InputError(
-            f"{cases[0].case.label.parent}: every label is empty (all voxels are {some(found) or 'ignored'}), so there "
+            f"{cases[0].case.label.parent}: every label is empty (all voxels are {format_list(found) or 'ignored'}), so there "
             "is nothing to learn. Check how the masks were exported, and the threshold if you set one."
         )
     if empty := [case.case.name for case in cases if set(case.values) == {0}]:
-        log.info("%d case(s) have an empty label, and count as negatives: %s.", len(empty), some(empty))
+        log.info("%d case(s) have an empty label, and count as negatives: %s.", len(empty), format_list(empty))
     if description.overlap:
         return found
     if declared and description.paint is None and (unnamed := sorted(found - declared - {0})):
-        log.warning("%s does not name the label value(s) %s. Each is a class.", description.path, some(unnamed))
+        log.warning("%s does not name the label value(s) %s. Each is a class.", description.path, format_list(unnamed))
     if unused := [name for name, values in description.classes.items() if not found & set(values)]:
-        log.warning("No label holds the class(es) %s, so they will not be predicted.", some(unused))
+        log.warning("No label holds the class(es) %s, so they will not be predicted.", format_list(unused))
     return found

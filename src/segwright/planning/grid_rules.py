@@ -5,7 +5,7 @@ from collections.abc import Sized
 
 import numpy as np
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError, format_shape
 from segwright.planning.choices import Choices
 from segwright.planning.crop_rules import has_flat_ground, shapes_after_crop
 from segwright.planning.fingerprint import Fingerprint
@@ -39,7 +39,7 @@ def choose_grid(choices: Choices, fingerprint: Fingerprint, size: Size) -> tuple
         side = min(side * 1.02, limit)
     if side > 1.25 * spacing.min():
         reason = (
-            f"Coarser than the data's {by(spacing.tolist())}, so that a step covers more of an image. "
+            f"Coarser than the data's {format_shape(spacing.tolist())}, so that a step covers more of an image. "
             f"The thin classes are still {_VOXELS_ACROSS} voxels across or more."
         )
         spacing = np.maximum(spacing, side)
@@ -117,6 +117,6 @@ def require_fit_grid(fingerprint: Fingerprint, spacing: Array, shape: Array) -> 
     """`shape` is the median case at that spacing."""
     if np.prod(shape) > 64 * max(math.prod(case.shape) for case in fingerprint.cases):
         raise InputError(
-            f"target_spacing {by(spacing.tolist())} is far finer than the data, and would only cost time. "
-            f"Give a size near {by(np.median(fingerprint.spacings, axis=0).tolist())}."
+            f"target_spacing {format_shape(spacing.tolist())} is far finer than the data, and would only cost time. "
+            f"Give a size near {format_shape(np.median(fingerprint.spacings, axis=0).tolist())}."
         )

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from segwright.config import Config
-from segwright.errors import by
+from segwright.errors import format_shape
 from segwright.planning.appearance import Appearance
 from segwright.planning.doubts import Doubt, report
 from segwright.planning.looks import Looks
-from segwright.planning.normalisation import Normalisation
+from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Array
 from segwright.volumes.orientation import canonical, extent_dims
 from segwright.volumes.volume import Volume
@@ -86,9 +86,11 @@ def warn_of_unlike_spacing(spacing: Sequence[float], seen: Seen, name: object) -
     """`spacing` is the image's, in the network's order of axes."""
     finest, coarsest = np.transpose(seen.spacing)
     if ((spacing < finest / _ODD_SPACING) | (spacing > coarsest * _ODD_SPACING)).any():
-        trained = by(finest.tolist()) + f" to {by(coarsest.tolist())}" * (not np.allclose(finest, coarsest, rtol=0.01))
+        trained = format_shape(finest.tolist()) + f" to {format_shape(coarsest.tolist())}" * (
+            not np.allclose(finest, coarsest, rtol=0.01)
+        )
         message = "%s has a spacing of %s mm, and the training images had %s. Check its header, and look at its mask."
-        report(Doubt(name, message, (by(spacing), trained)))
+        report(Doubt(name, message, (format_shape(spacing), trained)))
 
 
 def warn_of_unlike_appearance(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.errors import some
+from segwright.errors import format_list
 from segwright.planning.alignment import Alignment
 
 # The mean fit that true labels of many cases stay below in a wrong place. A search tries far more places than there
@@ -57,7 +57,7 @@ def warn_of_misplaced_labels(cases: Alignments, classes: Sequence[str]) -> None:
             "The labels seem unrelated to the images: the outlines of %s do not follow their own image's edges. They "
             "may be shuffled between the cases, shifted or flipped. Look at an image with its label before you wait "
             "for a model.",
-            some(f"class {name}" for name in classes),
+            format_list(f"class {name}" for name in classes),
         )
         return
     for label, (fit, other) in elsewhere.items():
@@ -69,7 +69,7 @@ def warn_of_misplaced_labels(cases: Alignments, classes: Sequence[str]) -> None:
         log.warning(
             "%s: the label does not seem to lie on its image: unlike the other cases', its outlines follow no "
             "edges. Look at the two together: it may be shifted, or belong to another case.",
-            some(outliers),
+            format_list(outliers),
         )
 
 
@@ -88,7 +88,7 @@ def _warn_of_changes(changes: Mapping[Path, str]) -> None:
         log.warning(
             "%s: the label does not seem to lie on its image, and would fit better if %s. Look at the two together, "
             "and export the label again.",
-            some(labels),
+            format_list(labels),
             change,
         )
 

@@ -7,9 +7,9 @@ from itertools import compress
 
 import numpy as np
 
-from segwright.datasets.case import Dataset
-from segwright.datasets.masks import value_name
-from segwright.errors import by, some
+from segwright.data.case import Dataset
+from segwright.data.masks import value_name
+from segwright.errors import format_list, format_shape
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct
@@ -86,7 +86,7 @@ def _missing_classes(measured: Fingerprint) -> None:
             "Some classes are missing from many of the %d labelled cases: %s. They train as absent there. If they are "
             "in the images but were not drawn, list the classes drawn in each case in annotated.json, beside the "
             'folders: {"CASE": ["liver", "spleen"]}.',
-            *(len(labelled), some(often, 8)),
+            *(len(labelled), format_list(often, 8)),
         )
 
 
@@ -122,7 +122,7 @@ def _inverted_labels(measured: Fingerprint) -> None:
     if odd.sum() > between.sum():
         log.warning(
             "%s: the label may be inverted. It marks %.0f%% of its image, where the median marks %.0f%%.",
-            some(case.case.label for case in compress(cases, odd)),
+            format_list(case.case.label for case in compress(cases, odd)),
             100 * marked[odd][0],
             100 * np.median(marked),
         )
@@ -143,19 +143,21 @@ def _duplicates(cases: Sequence[CaseFacts], groups: dict[str, str]) -> None:
         log.warning(
             "Some cases are duplicates, with the same image: %s. Where they fall in different folds, the copy is left "
             "out of training. Remove the copies, or give them one group in cases.csv.",
-            some(apart),
+            format_list(apart),
         )
 
 
 def _constant_images(cases: Sequence[CaseFacts]) -> None:
     everywhere = set.intersection(*(set(case.constant) for case in cases))
     flat = [
-        f"{case.case.images[0]}" + f" (channel {some(case.constant)})" * (len(case.constant) < case.channels)
+        f"{case.case.images[0]}" + f" (channel {format_list(case.constant)})" * (len(case.constant) < case.channels)
         for case in cases
         if len(case.constant) == case.channels or set(case.constant) - everywhere
     ]
     if flat:
-        log.warning("%s: holds one constant value, so it shows nothing. Export it again, or remove it.", some(flat))
+        log.warning(
+            "%s: holds one constant value, so it shows nothing. Export it again, or remove it.", format_list(flat)
+        )
 
 
 def _outliers(values: Array, least: float) -> Array:
@@ -178,10 +180,10 @@ def _odd_spacings(cases: Sequence[CaseFacts]) -> None:
     is_odd &= (is_odd.sum(1, keepdims=True) > 1) | (np.abs(size_errors) > np.log(_ODD_THICKNESS))
     is_absurd = np.minimum(np.abs(size_errors), np.abs(extent_errors)) > np.log(_ABSURD_SPACING)
     odd = ((is_odd | is_absurd) & (size_errors * extent_errors > 0)).any(1)
-    if named := [f"{case.case.images[0]} ({by(case.spacing)} mm)" for case in compress(cases, odd)]:
+    if named := [f"{case.case.images[0]} ({format_shape(case.spacing)} mm)" for case in compress(cases, odd)]:
         log.warning(
             "%s: the spacing is an outlier, where the median is %s mm. Check the header's voxel size and unit.",
-            *(some(named), by(np.exp(np.median(sizes, 0)).tolist())),
+            *(format_list(named), format_shape(np.exp(np.median(sizes, 0)).tolist())),
         )
 
 
@@ -204,5 +206,5 @@ def _odd_intensities(measured: Fingerprint) -> None:
                 log.warning(
                     "%s: the intensity range%s is an outlier, where the median is %.4g to %.4g. Check that it is the "
                     "same kind of image, on the same scale.",
-                    *(some(named, 3), f" of channel {channel}" * (len(measured.data.channels) > 1), *usual),
+                    *(format_list(named, 3), f" of channel {channel}" * (len(measured.data.channels) > 1), *usual),
                 )

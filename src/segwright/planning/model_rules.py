@@ -5,12 +5,12 @@ import math
 import numpy as np
 from pydantic import ValidationError
 
-from segwright.errors import by
+from segwright.errors import format_shape
 from segwright.networks.unet import UNetConfig
 from segwright.planning.choices import Choices, contradiction
-from segwright.planning.settings import nested
+from segwright.planning.settings import nest_settings
 from segwright.planning.sizes import RESIDUAL_BLOCKS, Size
-from segwright.planning.topology import fit_patch, pooling, rounded_up
+from segwright.planning.topology import fit_patch, pooling, round_up_shape
 from segwright.volumes.box import Array, Shape
 
 
@@ -68,9 +68,9 @@ def _patch_and_batch(choices: Choices, size: Size, spacing: Array, shape: Array,
     voxels = size.side[dims] ** dims
     patch = fit_patch(shape, spacing, voxels, stages)
     if (strides := choices.given.get("network.strides")) and all(len(stride) == dims for stride in strides):
-        patch = rounded_up(patch, tuple(np.prod(strides, axis=0)))
+        patch = round_up_shape(patch, tuple(np.prod(strides, axis=0)))
     covers = "It holds" if (patch >= shape).all() else "The largest that this budget trains well; compare"
-    patch = tuple(choices.choose("patch", patch, f"{covers} the median case, {by(shape.tolist())}."))
+    patch = tuple(choices.choose("patch", patch, f"{covers} the median case, {format_shape(shape.tolist())}."))
     # Small images leave room for more of them, but more steps are worth more than a larger batch.
     spare = 1 if size.body == "lean" else int(min(max(voxels / math.prod(patch), 1), 4))
     return patch, choices.choose(
@@ -80,6 +80,6 @@ def _patch_and_batch(choices: Choices, size: Size, spacing: Array, shape: Array,
 
 def chosen_network(choices: Choices) -> UNetConfig:
     try:
-        return UNetConfig.model_validate(nested(choices.values)["network"])
+        return UNetConfig.model_validate(nest_settings(choices.values)["network"])
     except ValidationError as error:
         raise contradiction(error) from error

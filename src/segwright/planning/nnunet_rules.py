@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from segwright.errors import by
+from segwright.errors import format_shape
 from segwright.networks.unet import UNetConfig
 from segwright.planning import nnunet_sizing
 from segwright.planning.choices import Choices
@@ -40,7 +40,7 @@ def choose_as_nnunet(choices: Choices, fingerprint: Fingerprint) -> tuple[UNetCo
     order = np.arange(data.dims) if data.dims == 2 else np.argsort(np.arange(3) != spacing.argmax(), kind="stable")
     back, labels = np.argsort(order), len(data.labels.structures) + 1 + (data.labels.ignore is not None)
     fitted, network = nnunet_sizing.fit(planner, spacing[order], shape[order], labels)
-    reason = f"The largest that nnU-Net's reference GPU holds; compare the median case, {by(shape.tolist())}."
+    reason = f"The largest that nnU-Net's reference GPU holds; compare the median case, {format_shape(shape.tolist())}."
     patch = tuple(choices.choose("patch", _ordered(fitted, back), reason))
     if "patch" in choices.given:
         network = nnunet_sizing.network_for(planner, _ordered(patch, order), spacing[order])

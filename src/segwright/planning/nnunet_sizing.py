@@ -8,7 +8,7 @@ import numpy as np
 from segwright.networks.cost import cost_of
 from segwright.networks.unet import UNetConfig
 from segwright.planning.sizes import RESIDUAL_BLOCKS
-from segwright.planning.topology import rounded_up
+from segwright.planning.topology import round_up_shape
 from segwright.volumes.box import Array, Shape
 
 _REFERENCE_BATCH = {2: 12, 3: 2}
@@ -76,7 +76,7 @@ def fit(planner: Planner, spacing: Array, shape: Array, labels: int) -> tuple[Sh
     wanted = np.minimum(np.rint(1 / spacing * (voxels / np.prod(1 / spacing)) ** (1 / dims)), shape)
     while True:
         network = network_for(planner, wanted, spacing)
-        patch = rounded_up(tuple(wanted), network.divisor)
+        patch = round_up_shape(tuple(wanted), network.divisor)
         least_batch = _REFERENCE_BATCH[dims] if planner.residual else 2
         if _load(network, patch, labels) / _REFERENCE_BATCH[dims] * least_batch <= planner.values[dims]:
             return patch, network

@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import ValidationError
 
-from segwright.datasets.objects import FILLED
+from segwright.data.objects import FILLED
 from segwright.planning.choices import Choices, contradiction
 from segwright.planning.decoder import NEEDS
 from segwright.planning.fingerprint import Fingerprint

@@ -7,15 +7,15 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import nn
 
 from segwright.config import Config, Share
-from segwright.datasets.chunks import Chunks
-from segwright.datasets.labels import LabelScheme
-from segwright.datasets.reading import FIRST_VERSION, Reading
-from segwright.datasets.task_names import Task
+from segwright.data.chunks import Chunks
+from segwright.data.labels import LabelScheme
+from segwright.data.reading import FIRST_VERSION, Reading
+from segwright.data.task_names import TaskName
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
-from segwright.errors import by
+from segwright.errors import format_shape
 from segwright.losses.dice_ce import LossConfig
 from segwright.methods.auxiliary_outputs import AuxiliaryOutputs
 from segwright.methods.cutmix import CutMix
@@ -24,7 +24,6 @@ from segwright.methods.dendrites import Dendrites
 from segwright.methods.early_stopping import EarlyStopping
 from segwright.methods.ema import Ema
 from segwright.methods.gradient_monitor import GradientMonitor
-from segwright.methods.installed import installed
 from segwright.methods.mixup import Mixup
 from segwright.methods.own_parts import Custom
 from segwright.methods.plateau import Plateau
@@ -40,11 +39,12 @@ from segwright.networks.unet import UNet, UNetConfig
 from segwright.planning.counting import Counting
 from segwright.planning.decoder import NEEDS, Decoder
 from segwright.planning.likeness import Seen
-from segwright.planning.normalisation import Normalisation
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
 from segwright.planning.provenance import Provenance
-from segwright.planning.topology import rounded_up
+from segwright.planning.topology import round_up_shape
 from segwright.planning.typical import Typical
+from segwright.plugins import load_plugin
+from segwright.preprocessing.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.maps import Maps
 from segwright.sampling.sections import Sections
@@ -77,7 +77,7 @@ class Postprocessing(Config):
 class Plan(Config):
     """Lists with a number for each axis run (z, y, x) or (y, x)."""
 
-    task: Task = "semantic"
+    task: TaskName = "semantic"
     target: str | None = None
     field: str | None = None
     soft_labels: bool = False
@@ -138,7 +138,9 @@ class Plan(Config):
     @property
     def methods(self) -> dict[str, Method]:
         """Those that are turned on."""
-        others = {name: installed("methods", name)(**keys) for name, keys in self.others.items() if keys.get("enabled")}
+        others = {
+            name: load_plugin("methods", name)(**keys) for name, keys in self.others.items() if keys.get("enabled")
+        }
         return self._own_methods | others
 
     @property
@@ -209,11 +211,13 @@ class Plan(Config):
             raise ValueError(f"the network is {len(divisor)}D, but the patch is {dims}D")
         if any(size % step for size, step in zip(self.patch, divisor, strict=True)):
             raise ValueError(
-                f"the patch {by(self.patch)} must be a multiple of the network's strides, {by(divisor)}, "
-                f"as {by(rounded_up(self.patch, divisor))} is"
+                f"the patch {format_shape(self.patch)} must be a multiple of the network's strides, {format_shape(divisor)}, "
+                f"as {format_shape(round_up_shape(self.patch, divisor))} is"
             )
         if self.patch == divisor and (self.batch == 1 or self.network.norm == "instance"):
-            raise ValueError(f"the patch {by(self.patch)} leaves the deepest stage one voxel, too few to normalise")
+            raise ValueError(
+                f"the patch {format_shape(self.patch)} leaves the deepest stage one voxel, too few to normalise"
+            )
         for name in ("mirror_axes", "turn_axes", "warp_axes"):
             axes = getattr(augmentation, name)
             if len(set(axes)) != len(axes) or any(axis >= dims for axis in axes):
@@ -248,7 +252,7 @@ class Plan(Config):
         return self
 
 
-def outputs_of(task: Task, data: "DataProfile") -> int:
+def outputs_of(task: TaskName, data: "DataProfile") -> int:
     """Counting has two logits and a density. Detection has a centre map for each class, a size and an offset."""
     return {"count": 3, "detect": len(data.labels.structures) + 2 * data.dims}.get(task, data.labels.outputs)
 

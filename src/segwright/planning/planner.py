@@ -20,7 +20,7 @@ from segwright.planning.model_rules import choose_model
 from segwright.planning.nnunet_rules import choose_as_nnunet, choose_nnunet_validation
 from segwright.planning.object_rules import choose_maps
 from segwright.planning.plan import Plan, outputs_of
-from segwright.planning.settings import Settings, nested, switches
+from segwright.planning.settings import Settings, nest_settings, switches
 from segwright.planning.sizes import LADDER, Size
 from segwright.planning.speed import Speed
 from segwright.planning.structure_rules import (
@@ -80,7 +80,7 @@ class Resources:
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlanResult:
     plan: Plan
     reasons: dict[str, str]
     steps: int
@@ -96,7 +96,7 @@ def memory_of(device: torch.device) -> int:
     return int(0.8 * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _CPU_MEMORY
 
 
-def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
     if settings.get("preset"):
         if fingerprint.task != "semantic":
             raise InputError(
@@ -112,7 +112,7 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
     return best
 
 
-def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
     choices = Choices(settings, fingerprint.data.dims)
     choose_labels(choices, fingerprint)
     spacing, shape = (choose_whole_images if fingerprint.task == "classify" else choose_grid)(
@@ -140,7 +140,7 @@ def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, setting
     return _finished(choices, steps, memory, seconds)
 
 
-def _finished(choices: Choices, steps: int, memory: float, seconds: float) -> Planned:
+def _finished(choices: Choices, steps: int, memory: float, seconds: float) -> PlanResult:
     choose_restructuring(choices, steps)
     wanted = max((method.validations for method in choices.plan().methods.values()), default=0)
     if wanted > choices.values["validation.times"]:
@@ -149,10 +149,10 @@ def _finished(choices: Choices, steps: int, memory: float, seconds: float) -> Pl
         choices.reasons["network"] = "Not built, since the network is your own. It stands in for it in the estimates."
     if choices.given.get("search.enabled") or choices.given.get("cells.down"):
         choices.reasons["network"] = "The stages and widths of the network of cells."
-    return Planned(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory, seconds)
+    return PlanResult(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory, seconds)
 
 
-def _preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+def _preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
     choices = Choices(settings, fingerprint.data.dims)
     choose_labels(choices, fingerprint)
     network, patch, batch = choose_as_nnunet(choices, fingerprint)
@@ -180,7 +180,7 @@ def _choose_arithmetic(
     precision = choices.choose("precision", resources.precision, why)
     cost = cost_of(network, len(data.channels), outputs, patch, DECODERS.get(fingerprint.task, 1))
     if choices.given.get("transformer.enabled"):
-        cost = with_transformer(cost, FineTuned(**nested(choices.values)["transformer"]), network, patch)
+        cost = with_transformer(cost, FineTuned(**nest_settings(choices.values)["transformer"]), network, patch)
     usual, most = structure_costs(choices.given)
     samples, scores = (
         batch * choices.given.get("accumulate", 1),

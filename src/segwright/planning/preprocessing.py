@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.planning.frame import Frame, Grids, require_dims
-from segwright.planning.image_files import ImageFiles
-from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
-from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation, normalise
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.robust import Measured, measure_image
-from segwright.planning.statistics import sampled
-from segwright.planning.tiles import array_reader
+from segwright.preprocessing.image_files import ImageFiles
+from segwright.preprocessing.inverse import Grids, InverseTransform, require_dims
+from segwright.preprocessing.nnunet import preprocess_as_nnunet
+from segwright.preprocessing.normalisation import FARTHEST_BLANK, Normalisation, normalise
+from segwright.preprocessing.robust import Measured, measure_image
+from segwright.preprocessing.statistics import sampled
+from segwright.preprocessing.tiles import array_reader
 from segwright.volumes.box import Array, Box, bounding_box
 from segwright.volumes.orientation import canonical
 from segwright.volumes.resampling import Resize
@@ -35,7 +35,7 @@ def grids_of(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grid
     return Grids(orientation, spacing, plan.target_spacing)
 
 
-def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tuple[Tensor, Frame]:
+def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tuple[Tensor, InverseTransform]:
     """The normalised image on the network's grid, channels first, and the way back."""
     grids = grids_of(image, plan, data, name)
     if plan.preprocessing == "nnunet":
@@ -51,7 +51,7 @@ def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tu
         values, scaled = normalised(channel, how, channel.flat[0])
         scaling.append(scaled)
         target.copy_(resize.values(values[None])[0])
-    return result, Frame(grids.orientation, crop, resize, scaling=scaling)
+    return result, InverseTransform(grids.orientation, crop, resize, scaling=scaling)
 
 
 class ChunkPreprocessor:
@@ -66,7 +66,7 @@ class ChunkPreprocessor:
         self._sampled = cache(lambda paths: sampled(self._files(paths), plan.normalisation))
         self._measured = cache(self._measure)
 
-    def preprocess(self, chunk: Volume, paths: tuple[Path, ...]) -> tuple[Tensor, Frame]:
+    def preprocess(self, chunk: Volume, paths: tuple[Path, ...]) -> tuple[Tensor, InverseTransform]:
         """`paths` are the files of the chunk's volume."""
         if self._plan.preprocessing != "robust":
             fixed = self._plan.model_copy(update={"normalisation": self._sampled(paths)})
@@ -84,7 +84,9 @@ class ChunkPreprocessor:
         return ImageFiles(paths, len(self._data.channels), self._data.reading)
 
 
-def _robustly(image: Volume, grids: Grids, measured: Measured, plan: Plan, name: object) -> tuple[Tensor, Frame]:
+def _robustly(
+    image: Volume, grids: Grids, measured: Measured, plan: Plan, name: object
+) -> tuple[Tensor, InverseTransform]:
     """`image` is in the network's orientation."""
     crop = measured.crop
     resize = Resize(crop.shape, plan.patch if plan.task == "classify" else grids.resized(crop.shape, name))
@@ -93,7 +95,7 @@ def _robustly(image: Volume, grids: Grids, measured: Measured, plan: Plan, name:
     for index, how in enumerate(plan.normalisation):
         result[index] = resize.values(measured.normalised_channel(values, index, how)[None])[0]
     scaling = [(levels.shift, levels.scale) for levels in measured.levels]
-    return result, Frame(grids.orientation, crop, resize, scaling=scaling)
+    return result, InverseTransform(grids.orientation, crop, resize, scaling=scaling)
 
 
 def normalised(channel: Array, how: Normalisation, corner: float) -> tuple[Tensor, tuple[float, float]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from segwright.config import Config
-from segwright.datasets.images import is_grey
+from segwright.data.images import is_grey
 from segwright.volumes.box import Box, Shape
 from segwright.volumes.orientation import canonical
 from segwright.volumes.volume import Volume

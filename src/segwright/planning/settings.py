@@ -12,9 +12,9 @@ from pydantic.fields import FieldInfo
 
 from segwright.config import Config
 from segwright.errors import InputError
-from segwright.methods.installed import installed, offered
 from segwright.methods.protocols import Observer
 from segwright.planning.plan import Plan
+from segwright.plugins import list_plugins, load_plugin
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_text
 
@@ -26,15 +26,15 @@ Settings = dict[str, Any]
 """Plain values by dotted key, such as `optimizer.lr`."""
 
 
-def leaves(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def setting_fields(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
-            yield from leaves(field.annotation, f"{prefix}{name}.")
+            yield from setting_fields(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, field
 
 
-FIELDS = {key: field for key, field in leaves(Plan) if key != "others"}
+FIELDS = {key: field for key, field in setting_fields(Plan) if key != "others"}
 _SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
 _OBSERVERS = {name for name in _SECTIONS if issubclass(cast(type, Plan.model_fields[name].annotation), Observer)}
 OBSERVING = {key for key in FIELDS if key.partition(".")[0] in _OBSERVERS}
@@ -54,7 +54,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_settings(path: Path) -> Settings:
-    return checked(read_tree(path), f"{path}: ")
+    return validate_settings(read_tree(path), f"{path}: ")
 
 
 def read_tree(path: Path) -> dict[Any, Any]:
@@ -86,14 +86,14 @@ def switches(others: Iterable[str] = ()) -> dict[str, str]:
 
 def turned_on(methods: Iterable[str]) -> Settings:
     """From the names that `--with` takes."""
-    known = switches(offered("methods"))
+    known = switches(list_plugins("methods"))
     names = [name.strip().lower().replace("_", "-") for given in methods for name in given.split(",")]
     if unknown := [name for name in names if name not in known]:
         raise InputError(f"--with {unknown[0]}: is not a method. Give one of {', '.join(known)}.")
     return {known[name]: True for name in names}
 
 
-def checked(
+def validate_settings(
     tree: Mapping[Any, Any], where: str, prefix: str = "", known: Mapping[str, FieldInfo] | None = None
 ) -> Settings:
     """Against the plan's fields, unless others are `known`."""
@@ -105,7 +105,7 @@ def checked(
         if key in fields:
             new = {key: _value(key, fields[key], value, where)}
         elif is_section and isinstance(value, Mapping | None):
-            new = checked(value or {}, where, f"{key}.", known)
+            new = validate_settings(value or {}, where, f"{key}.", known)
         elif is_section:
             parts = ", ".join(field for field in fields if field.startswith(f"{key}."))
             raise InputError(f"{where}'{key}' is a group of settings. Set one of {parts}.")
@@ -123,17 +123,19 @@ def checked(
 def _fields_for(key: str) -> Mapping[str, FieldInfo]:
     """Another package's method is imported only when a setting names it."""
     section = key.partition(".")[0]
-    if section in Plan.model_fields or section not in offered("methods"):
+    if section in Plan.model_fields or section not in list_plugins("methods"):
         return FIELDS
-    return dict(leaves(installed("methods", section), f"{section}."))
+    return dict(setting_fields(load_plugin("methods", section), f"{section}."))
 
 
 def observed_by(plan: Plan, settings: Settings) -> Plan:
     """The plan with those of the settings that only observe."""
-    return Plan.model_validate(nested(flattened(plan) | {key: settings[key] for key in OBSERVING & settings.keys()}))
+    return Plan.model_validate(
+        nest_settings(flatten_plan(plan) | {key: settings[key] for key in OBSERVING & settings.keys()})
+    )
 
 
-def flattened(plan: Plan) -> Settings:
+def flatten_plan(plan: Plan) -> Settings:
     flat: Settings = {}
     for name, value in as_tree(plan).items():
         flat |= {f"{name}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {name: value}
@@ -145,7 +147,7 @@ def as_tree(plan: Plan) -> dict[str, Any]:
     return plan.model_dump(mode="json", exclude={"others"}) | plan.others
 
 
-def nested(settings: Settings) -> dict[str, Any]:
+def nest_settings(settings: Settings) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")

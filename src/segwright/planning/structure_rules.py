@@ -9,7 +9,7 @@ from segwright.networks.dendrites import MOST
 from segwright.networks.structure import CELLS_COST, Structure
 from segwright.planning.choices import Choices, contradiction
 from segwright.planning.plan import Plan
-from segwright.planning.settings import Settings, nested
+from segwright.planning.settings import Settings, nest_settings
 
 _CYCLES = 3
 _MIXED_MEMORY = 2  # of every candidate on patches of half the side, over that of the found network
@@ -22,7 +22,9 @@ def restructures(settings: Settings) -> bool:
 def structure_costs(settings: Settings) -> tuple[float, float]:
     """Of an average step, and of the largest step's memory, as multiples of the plain network's."""
     try:
-        given = Structure.model_validate({k: v for k, v in nested(settings).items() if k in Structure.model_fields})
+        given = Structure.model_validate(
+            {k: v for k, v in nest_settings(settings).items() if k in Structure.model_fields}
+        )
     except ValidationError as error:
         raise contradiction(error) from error
     if settings.get("search.enabled"):

@@ -12,19 +12,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from segwright.datasets.case import Case
-from segwright.datasets.description import Description, name_key
-from segwright.datasets.label_files import read_label_file
-from segwright.datasets.loading import read_case
-from segwright.datasets.marks import Marks, points_of
-from segwright.datasets.masks import distinct, renumbered
-from segwright.datasets.mattes import OPAQUE, read_matte
-from segwright.datasets.objects import as_objects
-from segwright.datasets.painting import boxes_painted, points_painted
-from segwright.datasets.reading import LATEST, Reading
-from segwright.datasets.smoothing import require_classes, require_sharp
-from segwright.datasets.task_names import TABLE_TASKS, Task
-from segwright.datasets.undrawn import check_drawn
+from segwright.data.case import Case
+from segwright.data.description import Description, name_key
+from segwright.data.label_files import read_label_file
+from segwright.data.loading import read_case
+from segwright.data.marks import Marks, points_of
+from segwright.data.masks import renumbered, unique_values
+from segwright.data.mattes import OPAQUE, read_matte
+from segwright.data.objects import as_objects
+from segwright.data.painting import boxes_painted, points_painted
+from segwright.data.reading import LATEST, Reading
+from segwright.data.smoothing import require_classes, require_sharp
+from segwright.data.task_names import TABLE_TASKS, TaskName
+from segwright.data.undrawn import check_drawn
 from segwright.errors import Faults
 from segwright.planning.facts import CaseFacts, measure, measure_objects, thumbnail
 from segwright.planning.fingerprint import with_like_channels
@@ -55,7 +55,7 @@ class CaseReader:
         self._room = _KEPT_BYTES * keeps
         self._sound: set[Case] = set()
         self._marks: dict[Case, Marks] = {}
-        self.task: Task = "semantic"
+        self.task: TaskName = "semantic"
         self.reading = LATEST
 
     def read_as(self, reading: Reading) -> None:
@@ -94,13 +94,13 @@ class CaseReader:
             return {classes.get(name_key(name), 1) for name in case.marks.names}
         box = case.box if case.is_chunk else None
         if self._description.soft:
-            return set(distinct(read_matte(case.label, box).array > OPAQUE / 2))
+            return set(unique_values(read_matte(case.label, box).array > OPAQUE / 2))
         own = case.origin.description if case.origin else self._description
         label = read_label_file(case.label, own, threshold=self._threshold, box=box)
         if case.origin:
             label = label.holding(renumbered(label.array, case.origin.values, case.label))
         self._require_sound(case, label)
-        values = set(distinct(label.array))
+        values = set(unique_values(label.array))
         return values if self.task == "semantic" else {int(value != 0) for value in values - {self.ignore}}
 
     def _require_sound(self, case: Case, label: Volume) -> None:

@@ -37,11 +37,11 @@ def fit_patch(shape: Array, spacing: Array, voxels: int, stages: int) -> Shape:
     while True:
         wanted = np.clip(np.rint(extent / spacing), np.minimum(shape, 4), shape).astype(int)
         divisor = np.prod(pooling(tuple(wanted), spacing, stages)[1], axis=0)
-        patch = rounded_up(tuple(wanted), tuple(divisor))
+        patch = round_up_shape(tuple(wanted), tuple(divisor))
         if math.prod(patch) <= voxels or wanted.max() <= 4:
             return patch
         extent *= 0.97
 
 
-def rounded_up(shape: Shape, divisor: Shape) -> Shape:
+def round_up_shape(shape: Shape, divisor: Shape) -> Shape:
     return tuple(int(-(-size // step) * step) for size, step in zip(shape, divisor, strict=True))

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from segwright.config import Config
-from segwright.datasets.case import Case
-from segwright.datasets.labels import LabelScheme
+from segwright.data.case import Case
+from segwright.data.labels import LabelScheme
 from segwright.planning.texture import Textures, roughness
 from segwright.volumes.box import Array
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segwright.errors import Faults, InputError, some
-from segwright.planning.settings import Settings, checked, read_tree
+from segwright.errors import Faults, InputError, format_list
+from segwright.planning.settings import Settings, read_tree, validate_settings
 from segwright.pretraining.plan import FIELDS, flat
 from segwright.pretraining.sources import Source, open_source
 from segwright.pretraining.store import Record, Store
@@ -37,13 +37,13 @@ def read_config(path: Path, given: Mapping[str, Any]) -> tuple[list[Entry], Sett
     names = [entry.name.casefold() for entry in entries]
     if twice := [name for name in names if names.count(name) > 1 or name == "distillation"]:
         raise InputError(f"{path}: the name {twice[0]} is taken. Give each stage its own.")
-    own = checked(tree, f"{path}: ", known=FIELDS)
+    own = validate_settings(tree, f"{path}: ", known=FIELDS)
     own |= {
         key: str(path.parent / own[key])
         for key in ("init", "tokenizer")
         if own.get(key) and (path.parent / own[key]).exists()
     }
-    settings = own | checked(given, "", known=FIELDS)
+    settings = own | validate_settings(given, "", known=FIELDS)
     return entries, settings | {
         k: str(Path(settings[k]).resolve())
         for k in ("init", "tokenizer")
@@ -68,12 +68,12 @@ def require_continued(store: Store, record: Record, entries: Sequence[Entry], se
     differ = {key for key, value in settings.items() if value not in (own[key], record.settings.get(key, own[key]))}
     differ = (differ | record.settings.keys() - settings.keys()) - {"tensorboard.enabled"}
     if differ or seed != record.seed:
-        listed = some(f"{key}={own[key]}" for key in sorted(differ)) or f"the seed {record.seed}"
+        listed = format_list(f"{key}={own[key]}" for key in sorted(differ)) or f"the seed {record.seed}"
         raise InputError(f"{store.root}: holds a run with {listed}. To continue it, give the same. {_ANOTHER}")
     names = [stage.name for stage in record.stages[:begun]]
     if [entry.name for entry in entries[: len(entries) if record.plan.joint else begun]] != names:
         rule = "A joint run takes no others" if record.plan.joint else "They must come first, in that order"
-        raise InputError(f"{store.root}: holds the stages {some(names, 12)}. {rule}. {_ANOTHER}")
+        raise InputError(f"{store.root}: holds the stages {format_list(names, 12)}. {rule}. {_ANOTHER}")
 
 
 def begun_stages(store: Store, record: Record) -> int:
@@ -88,7 +88,7 @@ def require_same_data(store: Store, record: Record, sources: Sequence[Source]) -
         if n in finished:
             needed = stage.held_out | read_record(store.final(finished[n]))["buffer"]
             if lost := [key for key, mark in source.marks(list(needed)).items() if mark != needed[key]]:
-                what = f"{len(lost)} text(s)" if source.kind == "text" else some(lost)
+                what = f"{len(lost)} text(s)" if source.kind == "text" else format_list(lost)
                 faults.append(
                     f"{where} has lost or changed {what}, of its buffer and held-out samples. "
                     "Put them back, or give their new place."

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 from segwright.networks.adapting import Change, load_adapted
 from segwright.networks.transformer import CHANNELS, Kind
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.planner import Planned, Resources, make_plan
+from segwright.planning.planner import PlanResult, Resources, make_plan
 from segwright.planning.settings import Settings
 from segwright.pretraining.plan import Pretraining
 from segwright.storage.checkpoint import Checkpoint
@@ -34,7 +34,7 @@ class PretrainedStart:
     def require(self, kind: Kind) -> None:
         if kind not in (kinds := self.stored.record["kinds"]):
             raise InputError(
-                f"{self.path}: was pre-trained on {some(kinds)}, but this data is {kind}. Add a stage of that kind."
+                f"{self.path}: was pre-trained on {format_list(kinds)}, but this data is {kind}. Add a stage of that kind."
             )
 
     def body(self, kind: Kind) -> dict[str, Tensor]:
@@ -46,7 +46,7 @@ class PretrainedStart:
             if name.startswith("body.") and (".tokenizers." not in name or f".tokenizers.{kind}." in name)
         }
 
-    def plan(self, measured: Fingerprint, resources: Resources, settings: Settings) -> Planned:
+    def plan(self, measured: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
         dims, before = measured.data.dims, self.pretraining
         self.require(kind := _kind(dims))
         if before.network == "unet":

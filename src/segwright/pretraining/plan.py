@@ -13,7 +13,7 @@ from segwright.networks.transformer import Kind, TransformerConfig
 from segwright.networks.unet import UNetConfig
 from segwright.planning.choices import contradiction
 from segwright.planning.observers import TensorBoardConfig
-from segwright.planning.settings import Settings, leaves
+from segwright.planning.settings import Settings, setting_fields
 
 Preset = Literal["tiny", "small", "medium", "large", "published"]
 _Part = Annotated[float, Field(gt=0, lt=1)]
@@ -103,7 +103,7 @@ class Pretraining(Config):
         )
 
 
-FIELDS = dict(leaves(Pretraining))
+FIELDS = dict(setting_fields(Pretraining))
 _COLUMNS = (
     *(
         f"transformer.{name}"

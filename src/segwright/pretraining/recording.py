@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from segwright.datasets.vocabulary import Vocabulary
+from segwright.data.vocabulary import Vocabulary
 from segwright.engine.budget import Budget
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 from segwright.interop.hub import fetched
 from segwright.pretraining.config import Entry, begun_stages, require_same_data
 from segwright.pretraining.sources import Source
@@ -27,7 +27,7 @@ def recorded(
             if p.name in ("run.json", "stages", "stages.json", "report.html", "cache")
         ]
     ):
-        raise InputError(f"{store.root}: is no pre-training run, and holds {some(taken)}. Give another folder.")
+        raise InputError(f"{store.root}: is no pre-training run, and holds {format_list(taken)}. Give another folder.")
     begun = begun_stages(store, before) if before else 0
     if before and begun:
         require_same_data(store, before, sources)

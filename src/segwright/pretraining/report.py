@@ -14,7 +14,7 @@ from segwright.pretraining.plan import flat
 from segwright.pretraining.stage import Turn
 from segwright.pretraining.store import FORMAT
 from segwright.reports import curves
-from segwright.reports.drawing import fitted, sheet, to_bytes
+from segwright.reports.drawing import resize_picture, sheet, to_bytes
 from segwright.reports.history import read_history
 from segwright.reports.page import rendered
 from segwright.reports.views import data_url
@@ -108,7 +108,7 @@ def _examples(turn: Turn, stage: int, weights: Mapping[str, Tensor]) -> dict[str
     ]
     columns = [each if kind == "2d" else each[:, :, each.shape[2] // 2] for each in columns]
     rows = [
-        [fitted(to_bytes(each, np.array([[row[0].min(), row[0].max()]])), (_SIDE, _SIDE)) for each in row]
+        [resize_picture(to_bytes(each, np.array([[row[0].min(), row[0].max()]])), (_SIDE, _SIDE)) for each in row]
         for row in zip(*columns, strict=True)
     ]
     return {"picture": data_url(Image.fromarray(sheet(rows, ["sample", "shown", "restored"])), "jpeg", quality=88)}

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from segwright.datasets.case_folders import mask_folder
-from segwright.datasets.images import is_grey, read_image
-from segwright.datasets.naming import entries_in
-from segwright.datasets.texts import is_text_file, read_records
-from segwright.errors import Faults, InputError, some
+from segwright.data.case_folders import mask_folder
+from segwright.data.images import is_grey, read_image
+from segwright.data.naming import entries_in
+from segwright.data.texts import is_text_file, read_records
+from segwright.errors import Faults, InputError, format_list
 from segwright.networks.transformer import CHANNELS, Kind
 from segwright.randomness import generator
-from segwright.storage.atomic import replacing
+from segwright.storage.atomic import atomic_write
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats import read, sample_mark
 from segwright.volumes.formats.names import ending, exists, format_name, image_files, is_collection, subfolders
@@ -88,7 +88,9 @@ def open_source(name: str, place: Path, field: str | None, wanted: int | None = 
         stacks := [path.name for path in files if is_collection(path) and format_name(path) == "slices"]
     ):
         log.warning(
-            "%s: the folders %s are taken as volumes. If they hold separate pictures, add dims: 2.", place, some(stacks)
+            "%s: the folders %s are taken as volumes. If they hold separate pictures, add dims: 2.",
+            place,
+            format_list(stacks),
         )
     for path in files:
         with faults.noting():
@@ -96,8 +98,8 @@ def open_source(name: str, place: Path, field: str | None, wanted: int | None = 
     faults.refuse()
     if len(dims) > 1:
         raise InputError(
-            f"{place}: mixes 2D images ({some(p.name for p in dims[2])}) "
-            f"with 3D ({some(p.name for p in dims[3])}). Give each kind a stage."
+            f"{place}: mixes 2D images ({format_list(p.name for p in dims[2])}) "
+            f"with 3D ({format_list(p.name for p in dims[3])}). Give each kind a stage."
         )
     if wanted and wanted not in dims:
         raise InputError(f"{place}: holds no {wanted}D images. Correct dims, or leave it out.")
@@ -124,7 +126,7 @@ def cached_image(path: Path, kind: Kind, size: Shape, folder: Path) -> Array:
     """Standardised, and no finer than crops of that size need. It is made when it is first asked for."""
     stamp = (str(path.resolve()), size, path.stat().st_mtime_ns if path.exists() else 0)
     if not (file := folder / f"{hashlib.sha256(repr(stamp).encode()).hexdigest()[:24]}.npy").exists():
-        with replacing(file) as aside:
+        with atomic_write(file) as aside:
             np.save(aside, _prepared(path, kind, size).clamp(-1e4, 1e4).half().numpy())
     return np.load(file, mmap_mode="r")
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from segwright.datasets.vocabulary import Vocabulary
-from segwright.engine.hardware import autocast, placed
+from segwright.data.vocabulary import Vocabulary
+from segwright.engine.hardware import autocast, move_network
 from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer
 from segwright.engine.protocols import Phase
@@ -53,7 +53,7 @@ class Turn:
         else:
             earlier = vit_weights(plan.init, plan.transformer) if plan.init else {}
         network.body.load_state_dict(network.body.state_dict() | earlier)
-        return placed(network, self.device)
+        return move_network(network, self.device)
 
     def phase(self, student: Masked) -> Phase:
         """The teacher is the student as it is now."""
@@ -144,7 +144,7 @@ class Turn:
         network.load_state_dict(
             {**weights, **{name: value for name, value in own.items() if not name.startswith("body.")}}
         )
-        return placed(network.eval(), self.device)
+        return move_network(network.eval(), self.device)
 
     def held_out(self, stage: int) -> MaskedStream:
         """The same crops and masks, whatever the seed and the turn."""

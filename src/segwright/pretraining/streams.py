@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.datasets.vocabulary import Vocabulary
+from segwright.data.vocabulary import Vocabulary
 from segwright.errors import InputError
 from segwright.networks.transformer import patches_of
 from segwright.pretraining import masking
@@ -18,7 +18,7 @@ from segwright.pretraining.plan import Pretraining
 from segwright.pretraining.sources import Source, cached_image, cropped
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Target
-from segwright.sampling.transfer import sent
+from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class MaskedStream:
         """Those samples with nothing hidden and nothing drawn."""
         if self.source.kind != "text":
             return Batch({"values": torch.stack([self._image(key, None) for key in ids]).to(self.device)}, {})
-        tokens, words = sent(np.stack([self._window(key, None) for key in ids], 1), self.device)
+        tokens, words = to_device(np.stack([self._window(key, None) for key in ids], 1), self.device)
         return Batch({"values": tokens, "attended": words >= 0}, {})
 
     def _image(self, key: str, rng: np.random.Generator | None) -> Tensor:
@@ -91,7 +91,7 @@ class MaskedStream:
         return cropped(image, kind, size, rng)
 
     def _of_images(self, images: Tensor, kept: Array) -> tuple[dict[str, Tensor], Target]:
-        images, indices = images.to(self.device), sent(kept, self.device)
+        images, indices = images.to(self.device), to_device(kept, self.device)
         patches = patches_of(images, self.plan.transformer.token(self.source.kind))
         hidden = torch.ones(patches.shape[:2], device=self.device).scatter_(1, indices, 0)[..., None]
         return {"values": images, "kept": indices}, Target(
@@ -118,8 +118,8 @@ class MaskedStream:
         shown, attended, is_chosen, truth = rows
         chosen = np.flatnonzero(is_chosen)
         inputs = {"values": shown, "attended": attended > 0, "chosen": chosen}
-        target = Target(sent(truth.ravel()[chosen], self.device), torch.ones(len(chosen), device=self.device))
-        return {name: sent(values, self.device) for name, values in inputs.items()}, target
+        target = Target(to_device(truth.ravel()[chosen], self.device), torch.ones(len(chosen), device=self.device))
+        return {name: to_device(values, self.device) for name, values in inputs.items()}, target
 
 
 @dataclass(frozen=True)

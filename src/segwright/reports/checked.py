@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from segwright.errors import by, some
+from segwright.errors import format_list, format_shape
 from segwright.reports.tables import aligned
 
 
@@ -21,12 +21,12 @@ def _channels(channels: list[dict[str, Any]]) -> str:
     for channel in channels:
         name = "" if channel["name"].isdecimal() else f"{channel['name']}: "
         each.append(f"{name}about {channel['range'][0]:.4g} to {channel['range'][1]:.4g}")
-    return f"{len(channels)} ({some(each, 8)})"
+    return f"{len(channels)} ({format_list(each, 8)})"
 
 
 def _data_summary(summary: dict[str, Any]) -> str:
     def spread(key: str) -> str:
-        least, median, most = (by(values) for values in summary[key].values())
+        least, median, most = (format_shape(values) for values in summary[key].values())
         return median if least == most else f"median {median}, from {least} to {most}"
 
     axes = ", ".join("zyx"[-summary["dims"] :])

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from segwright.reports.palette import rgb
-from segwright.storage.atomic import replacing
+from segwright.storage.atomic import atomic_write
 from segwright.volumes.box import Array
 
 _BACKDROP = 120
@@ -52,7 +52,7 @@ def outline(numbers: Array, width: int = 1) -> Array:
     return found & (numbers > 0)
 
 
-def fitted(plane: Array, size: Sequence[int]) -> Array:
+def resize_picture(plane: Array, size: Sequence[int]) -> Array:
     """Stretched to (height, width), with no new values."""
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(plane.shape, size, strict=False)
@@ -95,7 +95,7 @@ def sheet(rows: Sequence[Sequence[Array]], titles: Sequence[str] = (), key: Mapp
 
 
 def save_picture(path: Path, picture: Array) -> None:
-    with replacing(path) as aside:
+    with atomic_write(path) as aside:
         Image.fromarray(picture).save(aside, "PNG", compress_level=3)
 
 

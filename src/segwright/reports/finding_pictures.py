@@ -3,11 +3,11 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from segwright.datasets.description import name_key
-from segwright.datasets.findings import Finding
-from segwright.datasets.marks import Marks
+from segwright.data.description import name_key
+from segwright.data.findings import Prediction
+from segwright.data.marks import Marks
 from segwright.metrics.finding_scores import SHOWN_SCORE
-from segwright.planning.frame import Frame
+from segwright.preprocessing.inverse import InverseTransform
 from segwright.reports.drawing import font, sheet
 from segwright.reports.palette import COLOURS, Legend, rgb
 from segwright.reports.planes import planes
@@ -23,13 +23,13 @@ _ROOM_FOR_A_SCORE = 24
 
 
 def finding_picture(
-    task: str, image: Volume, truth: Finding | None, predicted: Finding, density: Array | None, legend: Legend
+    task: str, image: Volume, truth: Prediction | None, predicted: Prediction, density: Array | None, legend: Legend
 ) -> Array:
     """The truth's `boxes` hold its points too, if they are known. `density` lies on the image's grid."""
     everywhere = image.holding(np.ones((1, *image.shape), np.uint8))
     plane = planes(image, [everywhere], _SIDE_FOR_A_CLASS if task == "classify" else _SIDE)[0]
     shown = predicted.boxes.only(np.array(predicted.boxes.scores) >= SHOWN_SCORE)
-    true, ours = (_placed(marks, image, plane.size) for marks in (truth.boxes if truth else Finding().boxes, shown))
+    true, ours = (_placed(marks, image, plane.size) for marks in (truth.boxes if truth else Prediction().boxes, shown))
     glow = None if density is None else planes(image.holding(density), [everywhere], _SIDE)[0].image
     slices = np.arange(len(plane.marked))[:, None] + 0.5
     amounts = sum(np.count_nonzero(_cut_by(ends, slices), 1) for ends in (true, ours))
@@ -65,7 +65,7 @@ def _placed(marks: Marks, image: Volume, size: tuple[int, ...]) -> Array:
         return np.zeros((0, 2, 3))
     orientation = canonical(image, extent_dims(image))
     shape = orientation.shape
-    ends = Frame(orientation, Box.of(shape), Resize(shape, (*shape[:-2], *size))).to_network(
+    ends = InverseTransform(orientation, Box.of(shape), Resize(shape, (*shape[:-2], *size))).to_network(
         marks.on(image, check=False).ends
     )
     if image.placed:

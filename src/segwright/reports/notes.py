@@ -49,7 +49,7 @@ class Recorded(_Notes):
 
 
 @contextmanager
-def showing_notes(*, quiet: bool = False) -> Iterator[None]:
+def show_log(*, quiet: bool = False) -> Iterator[None]:
     """With `quiet`, warnings only. A program that has set up logging keeps its own way."""
     handler, level = _Notes(), _LOGGER.level
     if not _LOGGER.hasHandlers():
@@ -63,7 +63,7 @@ def showing_notes(*, quiet: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def recording_notes(*, instead: bool = False, into: Recorded | None = None) -> Iterator[Recorded]:
+def record_log(*, instead: bool = False, into: Recorded | None = None) -> Iterator[Recorded]:
     """As well as showing them, or `instead`."""
     recorded, before = into or Recorded(), (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
     _LOGGER.handlers = [recorded, *(() if instead else _LOGGER.handlers)]
@@ -78,7 +78,7 @@ def recording_notes(*, instead: bool = False, into: Recorded | None = None) -> I
 
 
 @contextmanager
-def silenced(is_silent: bool) -> Iterator[None]:
+def silence_log(is_silent: bool) -> Iterator[None]:
     """For ranks that would only repeat the first."""
-    with recording_notes(instead=True) if is_silent else nullcontext():
+    with record_log(instead=True) if is_silent else nullcontext():
         yield

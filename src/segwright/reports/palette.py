@@ -7,9 +7,9 @@ from itertools import cycle
 
 import numpy as np
 
-from segwright.datasets.labels import Structure
-from segwright.datasets.masks import COLOUR, index_type, value_name
-from segwright.datasets.objects import NOT_COUNTED
+from segwright.data.labels import Structure
+from segwright.data.masks import COLOUR, index_type, value_name
+from segwright.data.objects import NOT_COUNTED
 from segwright.volumes.box import Array
 
 # Okabe and Ito's colours, then three of Paul Tol's: both sets were made for colour-blind readers.

@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor, nn
 
-from segwright.datasets.labels import LabelScheme
+from segwright.data.labels import LabelScheme
 from segwright.engine.hardware import autocast
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from segwright.datasets.labels import LabelScheme
+from segwright.data.labels import LabelScheme
 from segwright.planning.observers import Kind, PicturesConfig
-from segwright.reports.drawing import cut_out, fitted, sheet, size_for, to_bytes
+from segwright.reports.drawing import cut_out, resize_picture, sheet, size_for, to_bytes
 from segwright.reports.palette import Legend
 from segwright.sampling.batch import Batch
 from segwright.volumes.box import Array
@@ -42,7 +42,7 @@ class Sample:
         def shown(values: Tensor) -> Array:
             whole = values[0].expand(-1, *image.shape[2:])
             planes = whole if axis is None else whole.select(axis + 1, index)
-            return np.moveaxis(fitted(planes.float().movedim(0, -1).cpu().numpy(), size), -1, 0)
+            return np.moveaxis(resize_picture(planes.float().movedim(0, -1).cpu().numpy(), size), -1, 0)
 
         targets = {name: (shown(t.values), shown(t.weight)) for name, t in batch.targets.items()}
         return Sample(to_bytes(shown(image), display), shown(truth), shown(scores[:, outputs]), targets)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from segwright.reports.drawing import fitted, save_picture, sheet, tinted
+from segwright.reports.drawing import resize_picture, save_picture, sheet, tinted
 from segwright.reports.palette import Legend
 from segwright.reports.planes import planes
 from segwright.volumes.volume import Volume
@@ -21,7 +21,7 @@ def write_overlays(path: Path, image: Volume, masks: Mapping[str, Volume], legen
         picture = Image.fromarray(plane.picture(plane.fullest)).resize(
             list(plane.size[::-1]), Image.Resampling.BILINEAR
         )
-        numbers = [fitted(legend.numbered(mask[plane.fullest]), plane.size) for mask in plane.masks]
+        numbers = [resize_picture(legend.numbered(mask[plane.fullest]), plane.size) for mask in plane.masks]
         rows.append([np.asarray(picture), *(tinted(np.asarray(picture), each, legend.table) for each in numbers)])
         shown |= set(np.flatnonzero(np.bincount(np.ravel(numbers))).tolist())
     key = {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin
-from segwright.reports.drawing import fitted, save_picture, sheet, size_for, to_bytes
+from segwright.reports.drawing import resize_picture, save_picture, sheet, size_for, to_bytes
 from segwright.sampling.patches import Example
 from segwright.volumes.box import Array
 
@@ -39,4 +39,7 @@ class Previews(Plugin):
         if plain.ndim == 4:  # the slice that changed most
             index = (plain - mixed).abs().sum((0, 2, 3)).argmax()
             plain, mixed = plain[:, index], mixed[:, index]
-        return [fitted(to_bytes(x.float().cpu().numpy(), ends), size_for(x.shape[1:], _SIDE)) for x in (plain, mixed)]
+        return [
+            resize_picture(to_bytes(x.float().cpu().numpy(), ends), size_for(x.shape[1:], _SIDE))
+            for x in (plain, mixed)
+        ]

@@ -10,7 +10,7 @@ from segwright.metrics.scores import Scores
 from segwright.reports import finding_tables
 from segwright.reports.caveats import scope_of
 from segwright.reports.finding_tables import CASE_COLUMNS
-from segwright.storage.atomic import replacing
+from segwright.storage.atomic import atomic_write
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -26,7 +26,7 @@ def write_cases(path: Path, scores: Scores) -> None:
     if scope := scope_of(scores):
         header = [*header, "scope"]
         rows = [[*row, scope] for row in rows]
-    with replacing(path) as aside, aside.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+    with atomic_write(path) as aside, aside.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         csv.writer(file).writerows(
             [as_text(c) if isinstance(c, str) else f"{c:.6g}" if isinstance(c, float) else c for c in row]
             for row in (header, *rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from segwright.errors import some
+from segwright.errors import format_list
 from segwright.metrics.object_scores import TITLES
 from segwright.metrics.scores import Scores
 from segwright.reports import finding_tables
@@ -112,7 +112,7 @@ def score_notes(scores: Scores) -> list[str]:
         if counts := [
             f"{name} (in {row[kind]} of {row['cases']})" for name, row in scores["classes"].items() if row[kind]
         ]:
-            notes.append(f"Wholly {kind}: {some(counts)}. Those cases count as Dice 0{also}.")
+            notes.append(f"Wholly {kind}: {format_list(counts)}. Those cases count as Dice 0{also}.")
     if "tolerance" in scores:
         notes.append("Surface Dice's tolerance is in its title. It is a voxel's size in plane, or --tolerance.")
     if scores["unit"] == "voxel":

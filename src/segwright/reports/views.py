@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from segwright.metrics.objects import Contingency
-from segwright.reports.drawing import fitted, outline
+from segwright.reports.drawing import outline, resize_picture
 from segwright.reports.palette import ERRORS, Legend, rgb
 from segwright.reports.planes import Plane, planes
 from segwright.volumes.box import Array
@@ -90,7 +90,7 @@ def _unlost(numbers: Array, size: tuple[int, ...]) -> Array:
     for axis, length in enumerate(size):
         if length < numbers.shape[axis]:
             numbers = np.maximum.reduceat(numbers, np.arange(length) * numbers.shape[axis] // length, axis)
-    return fitted(numbers, size)
+    return resize_picture(numbers, size)
 
 
 def _layer(numbers: Array, table: Array) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from segwright.config import Axis, Config, Share
 from segwright.sampling import nnunet_augmentation
-from segwright.sampling.transfer import noise_like, sent
+from segwright.sampling.transfer import noise_like, to_device
 from segwright.volumes.box import Array
 
 
@@ -75,7 +75,7 @@ def vary_intensity(config: Augmentation, image: Tensor, rng: np.random.Generator
 
     def per_channel(spread: float) -> Tensor:
         draws = rng.normal(0, spread, (len(image), *[1] * (image.ndim - 1)))
-        return sent(draws.astype(np.float32), image.device)
+        return to_device(draws.astype(np.float32), image.device)
 
     if config.gamma and rng.random() < 0.3:
         space = tuple(range(1, image.ndim))

@@ -11,7 +11,7 @@ from segwright.sampling import distances
 from segwright.sampling.batch import Target
 from segwright.sampling.maps import Map, Maps, Weighting
 from segwright.sampling.targets import Warp
-from segwright.sampling.transfer import sent
+from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array, Shape
 
 _RAREST = 0.05
@@ -111,4 +111,4 @@ def _contour(ids: Tensor, thickness: int, axes: range) -> Tensor:
 def _on_the_host(ids: Tensor, dims: int, make: Callable[[Array], Array]) -> Tensor:
     """For each sample, or each of its sections. A GPU is waited for."""
     parts = ids.int().cpu().numpy().reshape(-1, *ids.shape[-dims:])
-    return sent(np.array([make(part) for part in parts], np.float32).reshape(ids.shape), ids.device)
+    return to_device(np.array([make(part) for part in parts], np.float32).reshape(ids.shape), ids.device)

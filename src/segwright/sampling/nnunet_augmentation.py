@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from segwright.sampling.transfer import noise_like, sent
+from segwright.sampling.transfer import noise_like, to_device
 from segwright.volumes.box import Array
 
 
@@ -50,7 +50,7 @@ def blurred(x: Tensor, sigmas: Array) -> Tensor:
         sources = np.pad(np.arange(length), offsets[-1], "reflect")
         for shift, tap in enumerate(taps / taps.sum()):
             matrix[sources[shift : shift + length], np.arange(length)] += tap
-        x = (x.movedim(axis, -1) @ sent(matrix, x.device)).movedim(-1, axis)
+        x = (x.movedim(axis, -1) @ to_device(matrix, x.device)).movedim(-1, axis)
     return x
 
 

@@ -14,7 +14,7 @@ from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intens
 from segwright.sampling.batch import Batch
 from segwright.sampling.sections import Sections, Stacking, damaged, draw_stacking
 from segwright.sampling.targets import Placement, TargetMaker, Warp
-from segwright.sampling.transfer import sent
+from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
 
@@ -98,7 +98,9 @@ class PatchStream:
             varied = [damaged(self.sections, x, draw.rng) for x, draw in zip(varied, draws, strict=True)]
         lacking = [draw.example.undrawn for draw in draws if draw.example.undrawn is not None]
         undrawn = (
-            sent(np.array(lacking, np.float32), self.device).view(len(draws), -1, *[1] * len(size)) if lacking else None
+            to_device(np.array(lacking, np.float32), self.device).view(len(draws), -1, *[1] * len(size))
+            if lacking
+            else None
         )
         return Batch(
             inputs={"image": torch.stack(varied)},
@@ -139,7 +141,7 @@ class PatchStream:
         for crop, volume, box in zip(crops, volumes, boxes, strict=True):
             inside = box.clipped(volume.shape)
             crop[:, *inside.within(box).slices] = volume.read(inside)
-        return sent(crops, self.device)
+        return to_device(crops, self.device)
 
     def _grid(self, draws: Sequence[_Draw], boxes: Sequence[Box]) -> Tensor:
         """Each patch voxel's position in its crop, from -1 to 1 and last axis first, as `grid_sample` takes it."""
@@ -148,7 +150,7 @@ class PatchStream:
         centres = np.stack([draw.centre - box.start for draw, box in zip(draws, boxes, strict=True)])
 
         def tensor(array: Array) -> Tensor:
-            return sent(array[..., ::-1].astype(np.float32), self.device)
+            return to_device(array[..., ::-1].astype(np.float32), self.device)
 
         grid = tensor((2 * centres + 1) / size - 1).view(len(draws), *[1] * dims, dims)
         if stackings := [draw.stacking for draw in draws if draw.stacking]:

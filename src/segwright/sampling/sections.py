@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 from segwright.config import Config, Share
-from segwright.sampling.transfer import sent
+from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array, Box, Shape
 
 _LOST, _BLURRED, _BLUR_LENGTH = 2, 2, 11
@@ -108,7 +108,7 @@ def cut_blur(image: Tensor, rng: np.random.Generator) -> None:
 def cut_noise(image: Tensor, rng: np.random.Generator) -> None:
     """As a share of the patch's range, which it does not leave."""
     part, (low, high) = image[:, *_some_box(image, rng).slices], image.aminmax()
-    noise = sent(rng.uniform(-_NOISE, _NOISE, part.shape).astype(np.float32), image.device)
+    noise = to_device(rng.uniform(-_NOISE, _NOISE, part.shape).astype(np.float32), image.device)
     part.add_(noise * (high - low)).clamp_(low, high)
 
 
@@ -119,7 +119,7 @@ def missing_parts(image: Tensor, rng: np.random.Generator) -> None:
     while (z := z + rng.geometric(0.2) - 1) < image.shape[1]:
         angle, (y, x) = rng.uniform(0, math.pi), rng.uniform(0, (height, width))
         band = np.abs((rows - y) * math.cos(angle) + (columns - x) * math.sin(angle)) <= _BAND * min(height, width)
-        image[:, z] = torch.where(sent(band, image.device), image[:, z].mean((1, 2), keepdim=True), image[:, z])
+        image[:, z] = torch.where(to_device(band, image.device), image[:, z].mean((1, 2), keepdim=True), image[:, z])
         z += 2
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from segwright.datasets.labels import LabelScheme
-from segwright.datasets.mattes import OPAQUE
+from segwright.data.labels import LabelScheme
+from segwright.data.mattes import OPAQUE
 from segwright.sampling.batch import Target
-from segwright.sampling.transfer import sent
+from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array, Shape
 
 
@@ -91,12 +91,14 @@ class ClassTargets:
         shares /= weight.clamp_min(1e-6)
         if not self._regions and len(present) == count:
             return shares, weight
-        values = sent(self._membership[:, present], classes.device).expand(len(shares), -1, -1).bmm(shares.flatten(2))
+        values = (
+            to_device(self._membership[:, present], classes.device).expand(len(shares), -1, -1).bmm(shares.flatten(2))
+        )
         return values.unflatten(2, shares.shape[2:]), weight
 
     @staticmethod
     def _shares(classes: Tensor, indices: Array, warp: Warp) -> Tensor:
-        chosen = sent(indices, classes.device).view(-1, *[1] * (classes.ndim - 2))
+        chosen = to_device(indices, classes.device).view(-1, *[1] * (classes.ndim - 2))
         parts = [warp((classes == some).float()) for some in chosen.split(_CLASSES_AT_ONCE)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 

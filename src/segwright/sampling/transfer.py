@@ -7,7 +7,7 @@ from torch import Tensor
 from segwright.volumes.box import Array
 
 
-def sent(array: Array, device: torch.device) -> Tensor:
+def to_device(array: Array, device: torch.device) -> Tensor:
     """A copy to a GPU is queued, not waited for. That needs pinned memory."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

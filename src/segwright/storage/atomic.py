@@ -23,7 +23,7 @@ def make_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, *, sync: bool = False, keep_as: Path | None = None) -> Iterator[Path]:
+def atomic_write(path: Path, *, sync: bool = False, keep_as: Path | None = None) -> Iterator[Path]:
     """Yields a hidden path with the same ending, which becomes `path` if the block succeeds.
 
     With `sync` the bytes reach the disk before the rename. The file that is replaced moves to `keep_as`.
@@ -46,7 +46,7 @@ def replacing(path: Path, *, sync: bool = False, keep_as: Path | None = None) ->
 
 @contextmanager
 def replacing_set(path: Path) -> Iterator[Path]:
-    """As `replacing`, for a folder, or a header with files beside it. The header appears last."""
+    """As `atomic_write`, for a folder, or a header with files beside it. The header appears last."""
     make_folder(path.parent)
     with tempfile.TemporaryDirectory(prefix=f".{os.getpid()}.", dir=path.parent) as scratch:
         new = Path(scratch, "new")
@@ -70,5 +70,5 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path, sync=True) as aside:
+    with atomic_write(path, sync=True) as aside:
         aside.write_text(text, encoding="utf-8")

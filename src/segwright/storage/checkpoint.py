@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from segwright.errors import InputError
-from segwright.storage.atomic import replacing
+from segwright.storage.atomic import atomic_write
 from segwright.storage.formats import require_format
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class Checkpoint:
     def write(self, path: Path, *, keep_as: Path | None = None) -> None:
         tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
         metadata = {"segwright": json.dumps({"format": FORMAT, **self.record}, allow_nan=False)}
-        with replacing(path, sync=True, keep_as=keep_as) as aside:
+        with atomic_write(path, sync=True, keep_as=keep_as) as aside:
             aside.write_bytes(save(tensors, metadata))
 
 

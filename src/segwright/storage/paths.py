@@ -20,7 +20,7 @@ def paths_of(given: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(map(Path, paths)))
 
 
-def shown(path: PathLike) -> str:
+def display_path(path: PathLike) -> str:
     """Return the path from the working folder if it lies there and does not name the user, or else its last part."""
     whole = Path(os.path.abspath(path))  # noqa: PTH100 (links stay unresolved)
     here = Path.cwd()

@@ -1,1 +1,22 @@
-"""The verbs, and the tasks that tie targets, losses, decoding and metrics together."""
+"""The tasks, one folder each. A `Task` bundles all that Segwright needs to know of one."""
+
+from dataclasses import dataclass
+
+from segwright.plugins import load_plugin
+from segwright.training.patch_task import PatchTask
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What is learnt from an image, as one part for each stage of the pipeline.
+
+    A package offers one under the entry point `segwright.tasks`, whose name is the one that `--task` takes.
+    """
+
+    training: type[PatchTask]
+    """Makes the targets and the loss."""
+
+
+def find_task(name: str) -> Task:
+    """Return the built-in or installed task of that name."""
+    return load_plugin("tasks", name)

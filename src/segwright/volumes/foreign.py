@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from segwright.errors import InputError
-from segwright.volumes.formats.guards import FileVoxels, blaming
+from segwright.volumes.formats.guards import FileVoxels, naming_errors
 from segwright.volumes.itk_images import channels_first, ras_affine
 from segwright.volumes.volume import Volume
 
@@ -45,7 +45,7 @@ def from_foreign(image: object) -> Volume | None:
     sitk = sys.modules.get("SimpleITK")  # whoever holds such an image has imported its library
     nibabel = sys.modules.get("nibabel")
     name = Path(f"The {type(image).__name__}")
-    with blaming(name):
+    with naming_errors(name):
         if sitk and isinstance(image, sitk.Image):
             volume = _from_simpleitk(image, sitk.GetArrayFromImage(image))
         elif nibabel and isinstance(image, nibabel.spatialimages.SpatialImage):

@@ -16,7 +16,7 @@ from segwright.storage.text import read_json, read_text
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read
-from segwright.volumes.formats.guards import blaming
+from segwright.volumes.formats.guards import naming_errors
 from segwright.volumes.formats.names import ending, format_name
 
 _MASK = "Segwright mask"
@@ -94,7 +94,7 @@ def _checksum(parts: Iterable[Array]) -> str:
 def _software(path: Path) -> str:
     """The header's line that names the writer. Empty if the file cannot be read, or if arrays were added to it."""
     try:
-        with blaming(path):
+        with naming_errors(path):
             reader = _SOFTWARE_READERS.get(format_name(path))
             return reader(path) if reader else ""
     except InputError:

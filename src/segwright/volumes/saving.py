@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from segwright.errors import InputError
-from segwright.storage.provenance import Origin, last_origin, unedited_origin
+from segwright.storage.origins import Origin, last_origin, unedited_origin
 from segwright.volumes import legacy_marks
 from segwright.volumes.formats import HOLDING_MANY_ARRAYS, write
 from segwright.volumes.formats.names import container, format_name

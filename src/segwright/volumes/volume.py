@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError, format_shape
 from segwright.volumes.box import Array, Box, Shape
 
 Unit = Literal["mm", "voxel"]
@@ -139,4 +139,4 @@ class Volume:
         save_for_user(self, Path(path))
 
     def __repr__(self) -> str:
-        return f"<Volume: {self.channels} channel(s), {by(self.shape)} voxels of {by(self.spacing)} {self.unit}>"
+        return f"<Volume: {self.channels} channel(s), {format_shape(self.shape)} voxels of {format_shape(self.spacing)} {self.unit}>"

@@ -16,13 +16,13 @@ import yaml
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 from torch import Tensor, nn
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError, format_shape
 from segwright.inference.model import Model
-from segwright.inference.recipe import OwnRecipe
+from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.exports.graph import Interface, Scores
 from segwright.interop.exports.normalising import Normalise
 from segwright.interop.exports.onnx_files import OPSET, onnx_graph, require_exporter
-from segwright.planning.normalisation import Normalisation, is_measured
+from segwright.preprocessing.normalisation import Normalisation, is_measured
 from segwright.randomness import generator
 
 _REFERENCE = {"text": "Ronneberger, Fischer and Brox. U-Net. MICCAI 2015.", "doi": "10.1007/978-3-319-24574-4_28"}
@@ -140,15 +140,17 @@ def _left_to_the_user(model: Model, face: Interface, *, is_normalised_inside: bo
     tiles = (
         "Give the whole image as one tile, since the network itself measures its normalisation on what it gets."
         if needs_all
-        else f"Use tiles of about {by(face.patch)} that overlap."
+        else f"Use tiles of about {format_shape(face.patch)} that overlap."
     )
     notes = [
-        f"Resample the image to voxels of {by(face.spacing)} {unit}, along {', '.join(face.axes)}.",
+        f"Resample the image to voxels of {format_shape(face.spacing)} {unit}, along {', '.join(face.axes)}.",
         f"{tiles} `segwright predict` would also blend windows and mirror them.",
     ]
     if len(face.patch) == 3:
         own = "for NIfTI, z runs from foot to head, y from back to front and x from left to right"
-        notes.append(f"Orient it as in training: {own if isinstance(recipe, OwnRecipe) else 'as nnU-Net read it'}.")
+        notes.append(
+            f"Orient it as in training: {own if isinstance(recipe, PlanPreprocessor) else 'as nnU-Net read it'}."
+        )
     if face.crops:
         notes.append("Crop any blank border first.")
     if needs_all and face.preprocessing == "robust":

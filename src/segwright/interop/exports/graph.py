@@ -10,8 +10,8 @@ from segwright.errors import InputError
 from segwright.inference.committee import Committee
 from segwright.inference.findings import BoxModel, CountModel
 from segwright.inference.model import Model
-from segwright.inference.recipe import OwnRecipe
-from segwright.networks.outputs import listed
+from segwright.inference.preprocessor import PlanPreprocessor
+from segwright.networks.outputs import as_output_list
 from segwright.sampling.mark_targets import OFFSET_GAIN
 from segwright.volumes.box import Shape
 
@@ -26,7 +26,7 @@ class Scores(nn.Module):
         self.eval()
 
     def forward(self, image: Tensor) -> Tensor:
-        each = [listed(member(image))[0] for member in self.members]
+        each = [as_output_list(member(image))[0] for member in self.members]
         each = each if self._ensemble.logits else list(map(self.activated, each))
         return sum(each[1:], each[0]) / len(each)
 
@@ -66,7 +66,7 @@ class Interface:
             )
         recipe, labels, divisor = model.recipe, model.labels, model.ensemble.config.divisor
         values = {s.name: s.values if s.bit is None else [s.bit + 1] for s in labels.structures}
-        if not isinstance(recipe, OwnRecipe):
+        if not isinstance(recipe, PlanPreprocessor):
             names = [str(channel) for channel in range(recipe.channels)]
             unit = "mm" if recipe.takes_volumes else "voxel"
             window = recipe.widest_window(divisor)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, max_pool3d
 
-from segwright.planning.levels import EMPTY, FARTHEST_GLASS, FULL, GLASS, TILE
-from segwright.planning.normalisation import FARTHEST_BLANK, Normalisation, is_measured
+from segwright.preprocessing.levels import EMPTY, FARTHEST_GLASS, FULL, GLASS, TILE
+from segwright.preprocessing.normalisation import FARTHEST_BLANK, Normalisation, is_measured
 
 
 class Normalise(nn.Module):

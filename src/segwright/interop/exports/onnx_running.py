@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from segwright.errors import InputError, by, require_extra
+from segwright.errors import InputError, format_shape, require_extra
 from segwright.inference.building import own_ensemble, own_kind, own_recipe
 from segwright.inference.ensemble import Ensemble
 from segwright.inference.model import Model
@@ -32,7 +32,9 @@ class _Graph(Ensemble):
     def _body(self, network: nn.Module, x: Tensor) -> Tensor:
         wanted = self.session.get_inputs()[0].shape[2:]
         if any(isinstance(size, int) and size != given for size, given in zip(wanted, x.shape[2:], strict=True)):
-            raise InputError(f"This ONNX model takes only windows of {by(wanted)}. Leave the window as it is.")
+            raise InputError(
+                f"This ONNX model takes only windows of {format_shape(wanted)}. Leave the window as it is."
+            )
         return torch.from_numpy(self.session.run(None, {"image": x.contiguous().cpu().numpy()})[0]).to(x.device)
 
     def _scores(self, network: nn.Module, features: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 
 _FOLD = re.compile(r"fold_(\d+|all)")
 _CHECKPOINTS = ("final", "best", "latest")
@@ -71,7 +71,7 @@ def find_folder(path: Path, folds: Sequence[int | str] | None, checkpoint: str |
     if not (path / "plans.json").exists() and not any(path.glob("fold_*/*.pth")):
         below = [plans.parent for depth in ("*", "*/*") for plans in sorted(path.glob(f"{depth}/plans.json"))]
         if len(below := [each for each in below if any(each.glob("fold_*"))]) > 1:
-            raise InputError(f"{path}: holds several nnU-Net models. Give one of {some(below)}.")
+            raise InputError(f"{path}: holds several nnU-Net models. Give one of {format_list(below)}.")
         if not below:
             return None
         path = below[0]
@@ -83,12 +83,14 @@ def _with_folds(root: Path, chosen: Sequence[str], name: str) -> Folder:
     folds = sorted((m[1] for path in root.iterdir() if (m := _FOLD.fullmatch(path.name))), key=lambda f: (len(f), f))
     present = [fold for fold in folds if (root / f"fold_{fold}" / name).is_file()]
     if not present:
-        others = some(sorted({path.name for path in root.glob("fold_*/*.pth")}))
+        others = format_list(sorted({path.name for path in root.glob("fold_*/*.pth")}))
         remedy = f"Choose one of {others} with --checkpoint." if others else "Copy the fold_* folders too."
         raise InputError(f"{root}: no fold holds {name}. {remedy}")
     if absent := [fold for fold in chosen if fold not in present]:
-        raise InputError(f"{root}: has no fold_{absent[0]}/{name}. The folds with that file are: {some(present, 10)}.")
+        raise InputError(
+            f"{root}: has no fold_{absent[0]}/{name}. The folds with that file are: {format_list(present, 10)}."
+        )
     if not chosen and (unfinished := [fold for fold in folds if fold not in present]):
-        log.warning("%s: the fold(s) %s have no %s, and are left out.", root, some(unfinished), name)
+        log.warning("%s: the fold(s) %s have no %s, and are left out.", root, format_list(unfinished), name)
     used = dict.fromkeys(chosen) or [fold for fold in present if fold != "all"] or present
     return Folder(root, tuple(root / f"fold_{fold}" / name for fold in used))

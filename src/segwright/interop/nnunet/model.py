@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.datasets.labels import LabelScheme
-from segwright.datasets.reading import FIRST_VERSION
+from segwright.data.labels import LabelScheme
+from segwright.data.reading import FIRST_VERSION
 from segwright.engine.hardware import fastest_precision
-from segwright.errors import InputError, by, some
+from segwright.errors import InputError, format_list, format_shape
 from segwright.inference.components import keep_largest_of
 from segwright.inference.ensemble import Ensemble
 from segwright.inference.model import Model
-from segwright.inference.recipe import warn_of_odd_spacing
+from segwright.inference.preprocessor import warn_of_odd_spacing
 from segwright.interop.nnunet.checkpoints import Stored, read_stored, renamed
 from segwright.interop.nnunet.folder import Folder
 from segwright.interop.nnunet.plans import Configuration, read_configuration, read_labels
@@ -26,10 +26,10 @@ from segwright.interop.nnunet.readers import grids_for, header_sizes, states_spa
 from segwright.networks.cost import cost_of
 from segwright.networks.frozen import outline
 from segwright.networks.unet import UNetConfig
-from segwright.planning.frame import Frame, Grids
 from segwright.planning.likeness import value_ranges, warn_of_intensities
-from segwright.planning.nnunet_preprocessing import preprocess_as_nnunet
-from segwright.planning.normalisation import Normalisation
+from segwright.preprocessing.inverse import Grids, InverseTransform
+from segwright.preprocessing.nnunet import preprocess_as_nnunet
+from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.volume import Volume
 
@@ -70,7 +70,7 @@ class NnUNetRecipe:
     def grids(self, image: Volume, name: object) -> Grids:
         return grids_for(image, name, self.configuration)
 
-    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, Frame]:
+    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, InverseTransform]:
         own, grids = self.configuration, self.grids(image, name)
         if own.reader == "Tiff3DIO" and not states_spacing(image, name, own.reader):
             log.warning(
@@ -81,7 +81,7 @@ class NnUNetRecipe:
         elif (sizes := header_sizes(image, own.reader)) and not np.allclose(sizes, image.spacing, rtol=0.01):
             log.warning(
                 "%s: its affine has voxels of %s mm, but nnU-Net reads %s from its header, and that is used.",
-                *(name, by(image.spacing), by(sizes)),
+                *(name, format_shape(image.spacing), format_shape(sizes)),
             )
         warn_of_odd_spacing(min(grids.spacing), min(grids.target), name)
         for index, (found, how) in enumerate(zip(value_ranges(image), own.normalisation, strict=True)):
@@ -122,7 +122,7 @@ def import_model(folder: Folder, device: torch.device, *, postprocessing: bool, 
     if stage in (*later, first.configuration):
         raise InputError(f"{path}: its stages lead back to {stage}. Copy the model's own plans.")
 
-    log.info("nnU-Net model: %s, %s, fold(s) %s.", first.configuration, first.trainer, some(folder.folds, 10))
+    log.info("nnU-Net model: %s, %s, fold(s) %s.", first.configuration, first.trainer, format_list(folder.folds, 10))
     steps = []
     if postprocessing and (found := folder.postprocessing()) and (steps := read_postprocessing(found, labels)):
         log.info("Applying %s, which nnUNetv2_predict does not. --no-postprocessing leaves it out.", found)
@@ -175,7 +175,11 @@ def _require_fit(path: Path, stored: Stored, network: UNetConfig, shapes: dict[s
     found = {name: getattr(value, "shape", ()) for name, value in _used(stored, network).items()}
     faults = [f"it also holds {name}" for name in found if name not in shapes]
     faults += [f"it lacks {name}" for name in shapes if name not in found]
-    faults += [f"{n} is {by(found[n])}, not {by(shapes[n])}" for n in found if n in shapes and found[n] != shapes[n]]
+    faults += [
+        f"{n} is {format_shape(found[n])}, not {format_shape(shapes[n])}"
+        for n in found
+        if n in shapes and found[n] != shapes[n]
+    ]
     if faults:
         raise InputError(
             f"{path}: is not the network that plans.json and dataset.json describe ({faults[0]}). "

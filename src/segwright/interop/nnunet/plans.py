@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from segwright.datasets.labels import MAX_CLASSES, LabelScheme, Structure
-from segwright.errors import InputError, by, some
+from segwright.data.labels import MAX_CLASSES, LabelScheme, Structure
+from segwright.errors import InputError, format_list, format_shape
 from segwright.interop.nnunet.architecture import network_of, supported
 from segwright.networks.unet import UNetConfig
-from segwright.planning.nnunet_preprocessing import Resampler, Resamplers
-from segwright.planning.normalisation import Normalisation
+from segwright.preprocessing.nnunet import Resampler, Resamplers
+from segwright.preprocessing.normalisation import Normalisation
 from segwright.storage.text import read_json
 from segwright.volumes.box import Shape
 from segwright.volumes.filters import Filter
@@ -85,7 +85,9 @@ def read_configuration(path: Path, name: str) -> Configuration:
         if not len(found.spacing) == len(found.patch) == len(divisor):
             raise ValueError(f"patch_size and spacing need {len(divisor)} numbers each")
         if any(n < 1 or n % d for n, d in zip(found.patch, divisor, strict=True)):
-            raise ValueError(f"the patch {by(found.patch)} does not fit the network's strides, {by(divisor)}")
+            raise ValueError(
+                f"the patch {format_shape(found.patch)} does not fit the network's strides, {format_shape(divisor)}"
+            )
         return found
 
 
@@ -101,7 +103,9 @@ def read_labels(path: Path) -> LabelScheme:
         if len(values) > MAX_CLASSES + 1:
             raise InputError(f"has {len(values) - 1} classes, and the limit is {MAX_CLASSES}. Run it with nnU-Net.")
         if not has_regions and values[-1] != len(values) - 1:
-            raise InputError(f"the label values ({some(values)}) have gaps, which nnU-Net's outputs cannot have.")
+            raise InputError(
+                f"the label values ({format_list(values)}) have gaps, which nnU-Net's outputs cannot have."
+            )
         structures = tuple(Structure(name=name, values=each) for name, each in named.items() if set(each) != {0})
         return LabelScheme(values=tuple(values), structures=structures, paint=paint)
 

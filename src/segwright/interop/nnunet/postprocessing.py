@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from segwright.datasets.labels import LabelScheme
+from segwright.data.labels import LabelScheme
 from segwright.interop.nnunet.architecture import supported
 from segwright.interop.nnunet.plans import blaming
 from segwright.storage.text import read_json

@@ -7,7 +7,7 @@ import numpy as np
 
 from segwright.errors import InputError
 from segwright.interop.nnunet.plans import Configuration, blaming
-from segwright.planning.frame import Grids, require_dims
+from segwright.preprocessing.inverse import Grids, require_dims
 from segwright.storage.text import read_json
 from segwright.volumes.formats.names import stem
 from segwright.volumes.formats.nifti_grid import mm_per_unit

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from segwright.datasets.case import Case, Dataset, require_plain
-from segwright.datasets.description import Description
-from segwright.datasets.inputs import expanded
+from segwright.data.case import Case, Dataset, require_plain
+from segwright.data.description import Description
+from segwright.data.inputs import expanded
 from segwright.errors import InputError
 from segwright.interop.pytc.keys import Keys
 from segwright.volumes.formats.names import exists, stem

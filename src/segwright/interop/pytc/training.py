@@ -3,7 +3,7 @@
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from segwright.config import Share
-from segwright.errors import by
+from segwright.errors import format_shape
 from segwright.interop.pytc import targets
 from segwright.interop.pytc.files import Files
 from segwright.interop.pytc.keys import SECTIONS, Keys
@@ -63,7 +63,7 @@ def _model(keys: Keys) -> Settings:
     if keys.take("MODEL.OUTPUT_SIZE", list[PositiveInt], size) != size:
         keys.decline("MODEL.OUTPUT_SIZE", "the output is as large as the input")
     if (patch := size and [_poolable(length) for length in size]) != size:
-        keys.decline("MODEL.INPUT_SIZE", f"it becomes {by(patch)}, which the network can halve")
+        keys.decline("MODEL.INPUT_SIZE", f"it becomes {format_shape(patch)}, which the network can halve")
     return {
         "patch": patch,
         "network.widths": keys.take("MODEL.FILTERS", list[PositiveInt]),

@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 
 from segwright.errors import InputError
-from segwright.storage.atomic import replacing, replacing_set
-from segwright.storage.provenance import Origin, recording
+from segwright.storage.atomic import atomic_write, replacing_set
+from segwright.storage.origins import Origin, write_with_origin
 from segwright.volumes.box import Box
-from segwright.volumes.formats.guards import FileVoxels, blaming, cause_of
+from segwright.volumes.formats.guards import FileVoxels, cause_of, naming_errors
 from segwright.volumes.formats.names import READABLE, container, ending, exists, format_name, image_files, innermost
 from segwright.volumes.volume import Volume
 
@@ -51,9 +51,9 @@ def write(volume: Volume, path: Path, origin: Origin | None = None) -> None:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
     several_files = path.name.lower().endswith(_OF_SEVERAL_FILES)
     if origin:
-        writing = recording(path, origin, several_files=several_files)
+        writing = write_with_origin(path, origin, several_files=several_files)
     else:
-        writing = replacing_set(path) if several_files else replacing(path)
+        writing = replacing_set(path) if several_files else atomic_write(path)
     with writing as aside:
         try:
             module.write(volume.in_order(module.ORDER), aside, "Segwright")
@@ -109,7 +109,7 @@ def _opened(path: Path, *, label: bool) -> Volume:
     if not exists(path):
         raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
     module = import_module(f"{__name__}.{(name := format_name(path))}")
-    with blaming(path):
+    with naming_errors(path):
         volume = module.read(path, label=label) if name in _READ_LABELS_APART else module.read(path)
         return replace(volume, voxels=FileVoxels(path, volume.voxels))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from segwright.errors import InputError, by, some
+from segwright.errors import InputError, format_list, format_shape
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.guards import cause_of
@@ -75,7 +75,7 @@ class Arranged:
                 else "its depth is ambiguous"
             )
             raise InputError(
-                f"has axes {self.axes} of {by(self.stored.shape)}, so {cause}. "
+                f"has axes {self.axes} of {format_shape(self.stored.shape)}, so {cause}. "
                 "Save one time point a file, as ImageJ TIFF, OME-TIFF or OME-Zarr, which name their axes."
             )
 
@@ -199,7 +199,7 @@ def guessed_axes(shape: Shape) -> str:
     if len(shape) == 4:
         return "ZYXC" if shape[3] < shape[0] and shape[3] <= shape[2] / 2 else "CZYX"
     if len(shape) not in (2, 5):
-        raise InputError(f"has shape {by(shape)}, which is no image. Give an array with 2 to 5 axes.")
+        raise InputError(f"has shape {format_shape(shape)}, which is no image. Give an array with 2 to 5 axes.")
     return "TCZYX"[-len(shape) :]
 
 
@@ -211,6 +211,6 @@ def chosen_array(names: Collection[str], file: str, *, label: bool) -> str:
     images = [name for name in names if name.lower().split("/")[-1] in _IMAGE_NAMES and name not in labels]
     if len(fitting := list(names) if len(names) == 1 else labels if label else images) != 1:
         raise InputError(
-            f"holds the arrays {some(sorted(names), 10)}. Name one in the path, as in {file}/{min(names)}."
+            f"holds the arrays {format_list(sorted(names), 10)}. Name one in the path, as in {file}/{min(names)}."
         )
     return fitting[0]

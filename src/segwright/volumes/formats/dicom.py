@@ -17,7 +17,7 @@ from segwright.volumes.formats.dicom_frames import Frame
 from segwright.volumes.formats.dicom_pixels import decode_frames
 from segwright.volumes.formats.dicom_series import dicom_files, even_step, ordered_frames, positions_of
 from segwright.volumes.formats.dicom_tags import read_dataset
-from segwright.volumes.formats.guards import blaming
+from segwright.volumes.formats.guards import naming_errors
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.orientation import LPS_TO_RAS, affine_from_steps
 from segwright.volumes.volume import DecodedOnce, Unit, Volume
@@ -52,7 +52,7 @@ def patient_id(path: Path) -> str | None:
     if format_name(path) != "dicom":
         return None
     file = dicom_files(path)[0]
-    with blaming(file):
+    with naming_errors(file):
         return str(read_dataset(file, pixels=False).get("PatientID") or "").strip() or None
 
 
@@ -90,7 +90,7 @@ def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
         for depth, frame in enumerate(slices):
             places[frame.path][frame.index] = (channel, depth)
     for file, wanted in places.items():
-        with blaming(file):
+        with naming_errors(file):
             for index, (values, padding) in enumerate(decode_frames(file)):
                 if index not in wanted:
                     continue

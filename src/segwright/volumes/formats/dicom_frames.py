@@ -14,7 +14,7 @@ from segwright.errors import InputError
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.dicom_pixels import colour_count, value_type
 from segwright.volumes.formats.dicom_tags import FrameTags, frame_count, numbers_of, read_dataset, values_of
-from segwright.volumes.formats.guards import blaming
+from segwright.volumes.formats.guards import naming_errors
 
 _SEGMENTATION = (
     "is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, or import it in 3D Slicer and save a "
@@ -90,7 +90,7 @@ class Frame:
 def frames_of(path: Path) -> tuple[Frame, ...]:
     """The frames of a file, in their stored order. Raises `NoImageError` if it is no image."""
     status = path.stat()
-    with blaming(path):
+    with naming_errors(path):
         found = _parsed(path, (status.st_ino, status.st_size, status.st_mtime_ns))
     if isinstance(found, str):
         raise NoImageError(f"{path}: {found}")

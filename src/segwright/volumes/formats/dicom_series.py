@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
 from segwright.volumes.formats.dicom_frames import Contrast, Frame, NoImageError, frames_of
 from segwright.volumes.formats.names import format_name, image_files, innermost
@@ -93,14 +93,14 @@ def _main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
     best = max(map(_rank, groups))
     stacks = [group for group in groups if _rank(group) == best]
     if len(stacks) > 1:
-        found = some(f"{group[0].description or group[0].name} ({len(group)} image(s))" for group in stacks)
+        found = format_list(f"{group[0].description or group[0].name} ({len(group)} image(s))" for group in stacks)
         raise InputError(
             f"holds several DICOM series, or stacks on different grids: {found}. Give each a folder of its own, or "
             "split them with dcm2niix."
         )
     others = [frame.name for group in groups if group is not stacks[0] for frame in group]
     if others:
-        log.warning("%s: these images are no part of its series, and are passed over: %s.", path, some(others))
+        log.warning("%s: these images are no part of its series, and are passed over: %s.", path, format_list(others))
     return stacks[0]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError, format_shape
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.volume import DecodedOnce, Voxels
 
@@ -27,7 +27,7 @@ _MANY_VALUES = 2**28
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def naming_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -56,7 +56,7 @@ def require_packed(shape: Shape, needed: float, size: int, packing: float) -> No
     """Refuse a file of `size` bytes that would have to hold `needed`, where one can stand for `packing` at most."""
     if needed > size * packing:
         raise InputError(
-            f"declares {by(shape)} voxels, but its {size:,} bytes cannot hold them. It is cut short, or its header "
+            f"declares {format_shape(shape)} voxels, but its {size:,} bytes cannot hold them. It is cut short, or its header "
             "is damaged. Copy or export it again."
         )
 
@@ -114,10 +114,10 @@ class FileVoxels:
         part = [len(range(n)[span]) for n, span in zip(self.shape, key, strict=True)]
         values = math.prod(self.shape if isinstance(self.voxels, DecodedOnce) else part)
         limit = min(MAX_VALUES, psutil.virtual_memory().total // self.dtype.itemsize) if values > 2**27 else MAX_VALUES
-        with blaming(self.path):
+        with naming_errors(self.path):
             if values > limit:
                 raise InputError(
-                    f"declares {by(self.shape[1:])} voxels in {self.shape[0]} channel(s), and the limit here is "
+                    f"declares {format_shape(self.shape[1:])} voxels in {self.shape[0]} channel(s), and the limit here is "
                     f"{limit:,} values. Check its header, or cut it in parts."
                 )
             array = self.voxels[key]

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.attributes import numbers, stated_scales, texts, with_values_and_channels
 from segwright.volumes.formats.axes import Arranged, chosen_array, chunks_for, named_axes, stored_by_box
@@ -60,7 +60,7 @@ def read(path: Path, *, label: bool) -> Volume:
             name = path.relative_to(source).as_posix()
         array = file.get(name)
         if not isinstance(array, h5py.Dataset):
-            held = some(_arrays_in(file), 10)
+            held = format_list(_arrays_in(file), 10)
             raise InputError(f"is not an array in that file, which holds {held}. Name one of those.")
         _require_stored(array, source, label=label)
         voxels = Arranged(_Stored(source, name, array.shape, array.dtype, array.chunks), _axes(array))

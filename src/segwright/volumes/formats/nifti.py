@@ -12,7 +12,7 @@ import numpy as np
 from nibabel.arrayproxy import ArrayProxy
 from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_structured
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError, format_shape
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.guards import require_stored
 from segwright.volumes.formats.nifti_grid import is_placed, mm_per_unit, read_grid
@@ -88,7 +88,9 @@ def from_nibabel(image: Any, name: object, stored_sizes: Array | None = None) ->
     """A NIfTI or Analyze image as a volume. `stored_sizes` is the pixdim in its file, which nibabel may have mended."""
     header = image.header.copy()
     if sum(n > 1 for n in image.shape[3:]) > 1:
-        raise InputError(f"has shape {by(image.shape)}: both time points and channels. Save one time point a file.")
+        raise InputError(
+            f"has shape {format_shape(image.shape)}: both time points and channels. Save one time point a file."
+        )
     if image.shape[3:] and max(image.shape[3:]) == 1:
         log.info("%s has a fourth axis of length 1, which is dropped.", name)
     header.stored_sizes = header["pixdim"].copy() if stored_sizes is None else stored_sizes

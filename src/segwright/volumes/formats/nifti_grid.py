@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from segwright.errors import by
+from segwright.errors import format_shape
 from segwright.volumes.box import Array
 from segwright.volumes.orientation import affine_from_steps
 from segwright.volumes.volume import Unit
@@ -54,7 +54,7 @@ def read_grid(header: Any, affine: Array, stored_sizes: Array) -> NiftiGrid:
     if has_sizes:
         return NiftiGrid(affine)
     in_voxels = affine / [*np.linalg.norm(affine[:3, :3], axis=0), 1]
-    doubt = f"its pixdim is {by(sizes.tolist())}, so it is read with no voxel size"
+    doubt = f"its pixdim is {format_shape(sizes.tolist())}, so it is read with no voxel size"
     return NiftiGrid(in_voxels, "voxel", forms, doubt if sizes.any() else "")
 
 
@@ -80,7 +80,9 @@ def _by_sform(header: Any, sform: Array, forms: tuple[Array, ...], sizes: Array,
     agree = np.allclose(steps, sizes, rtol=_SAME_SIZE, atol=0)
     if agree or header["sform_code"] not in _SUBJECT_SPACES or np.allclose(sizes[is_long] / unit, 1):
         return NiftiGrid(sform, other_affines=forms)
-    stated = f"its sform has voxels of {by(steps.tolist())} mm, but its pixdim {by(sizes.tolist())} mm"
+    stated = (
+        f"its sform has voxels of {format_shape(steps.tolist())} mm, but its pixdim {format_shape(sizes.tolist())} mm"
+    )
     if not np.allclose(steps / unit, 1, atol=1e-4):
         return NiftiGrid(sform, other_affines=forms, doubt=f"{stated}. The sform is taken")
     affine = forms[1] if len(forms) > 1 else sform * [*sizes / steps, 1]

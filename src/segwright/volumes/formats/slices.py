@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from segwright.errors import Faults, InputError, by, some
+from segwright.errors import Faults, InputError, format_list, format_shape
 from segwright.volumes import formats
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.header import header_of
@@ -91,14 +91,14 @@ def read(path: Path, *, label: bool = False) -> Volume:
     for file, volume, palette in zip(files, slices, palettes, strict=True):
         if len(volume.shape) != 2 or volume.voxels.shape != slices[0].voxels.shape or volume.order != slices[0].order:
             raise InputError(
-                f"is not a stack of like 2D slices: {file.name} has shape {by(volume.voxels.shape)} and "
-                f"{files[0].name} {by(slices[0].voxels.shape)}, channels first. Give one file, or mend that slice. "
+                f"is not a stack of like 2D slices: {file.name} has shape {format_shape(volume.voxels.shape)} and "
+                f"{files[0].name} {format_shape(slices[0].voxels.shape)}, channels first. Give one file, or mend that slice. "
                 "If they are separate pictures, they need a 2D model."
             )
         if volume.unit == slices[0].unit == "mm" and not np.allclose(volume.spacing, slices[0].spacing, 0.02, 0):
             raise InputError(
-                f"is not a stack of like 2D slices: {file.name} has pixels of {by(volume.spacing)} mm and "
-                f"{files[0].name} of {by(slices[0].spacing)} mm. If they are separate pictures, they need a 2D model."
+                f"is not a stack of like 2D slices: {file.name} has pixels of {format_shape(volume.spacing)} mm and "
+                f"{files[0].name} of {format_shape(slices[0].spacing)} mm. If they are separate pictures, they need a 2D model."
             )
         if not np.array_equal(palette, palettes[longest][: len(palette) or None]):
             raise InputError(f"{file.name} and {files[longest].name} have different palettes. Save them all alike.")
@@ -150,7 +150,7 @@ def _counted(files: Sequence[Path]) -> list[int]:
     """The one number that differs between the names, which are in order."""
     if not _is_numbered(files):
         raise InputError(
-            f"{files[0].parent}: is not one volume: it holds {some(file.name for file in files)}. "
+            f"{files[0].parent}: is not one volume: it holds {format_list(file.name for file in files)}. "
             "Slices have names that differ only in their numbers."
         )
     varying = [column for column in zip(*map(numbers_in, files), strict=True) if len(set(column)) > 1]

@@ -20,7 +20,7 @@ from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.axes import Arranged, stored_as
 from segwright.volumes.formats.colours import require_label_values
-from segwright.volumes.formats.guards import blaming
+from segwright.volumes.formats.guards import naming_errors
 from segwright.volumes.formats.header import described, header_of
 from segwright.volumes.formats.scales import Scale
 from segwright.volumes.formats.tiff_header import ORIENTATION, TiffHeader, tiff_header
@@ -123,7 +123,7 @@ def read(path: Path, *, label: bool = False) -> Volume:
 
 def companions(path: Path) -> list[Path]:
     """Return the other files that hold planes of an OME-TIFF's image, or its XML."""
-    with blaming(path), tifffile.TiffFile(path) as file:
+    with naming_errors(path), tifffile.TiffFile(path) as file:
         ome = ome_image(path, file.ome_metadata)
     return ome.files if ome else []
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
-from segwright.errors import InputError, by
+from segwright.errors import InputError, format_shape
 from segwright.storage.text import read_json
 from segwright.volumes import formats
 from segwright.volumes.blocks import Blocks
@@ -103,7 +103,7 @@ class _Tiles:
         is_too_large = len(grid) > 1 and any(n > size for n, size in zip(tile.shape, grid.block, strict=True))
         if is_too_large or any(n < needed for n, needed in zip(tile.shape, box.shape, strict=True)):
             raise InputError(
-                f"its tile {file} gives {by(tile.shape)} pixels, where {by(box.shape)} belong. "
+                f"its tile {file} gives {format_shape(tile.shape)} pixels, where {format_shape(box.shape)} belong. "
                 "Check tile_size, tile_ratio, height and width."
             )
         return tile

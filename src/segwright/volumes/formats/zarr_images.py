@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from segwright.errors import InputError, some
+from segwright.errors import InputError, format_list
 from segwright.volumes.formats.axes import axis_letter, chosen_array, named_axes
 from segwright.volumes.formats.names import is_zarr
 from segwright.volumes.formats.scales import Scale
@@ -48,7 +48,7 @@ def find_image(path: Path, *, label: bool) -> ZarrImage:
         fields = _fields(path, metadata)
         if len(fields) != 1:
             raise InputError(
-                f"is a plate or a well with {len(fields)} fields of view: {some(fields)}. Give each as a case, as "
+                f"is a plate or a well with {len(fields)} fields of view: {format_list(fields)}. Give each as a case, as "
                 f"{path.name}/{min(fields, default='A/1/0')}, in a table of cases."
             )
         return find_image(path / fields[0], label=label)

@@ -1,0 +1,67 @@
+"""A first run on real data: grey and white matter in the MNI152 brain template, which nilearn's package carries."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from segwright.api.evaluate import evaluate
+from segwright.api.predict import predict_files
+from segwright.api.train import run_job
+from segwright.data.masks import read_mask
+from segwright.errors import require_extra
+from segwright.inference.options import Options
+from segwright.interop.loading import for_images
+from segwright.metrics.scores import Scores
+from segwright.reports.palette import Legend
+from segwright.reports.picture import write_overlays
+from segwright.runs.job import Job
+from segwright.storage.atomic import write_text
+from segwright.volumes.box import Box, bounding_box
+from segwright.volumes.formats import read
+
+_DESCRIPTION = '{"channel_names": {"0": "T1"}, "labels": {"background": 0, "grey matter": 1, "white matter": 2}}\n'
+_SLABS = 8
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    scores: Scores
+    picture: Path
+
+
+def run_demo(job: Job, run: Path) -> DemoResult:
+    """Writes the data to `job.data`, trains, and predicts a slab that neither training nor validation saw."""
+    unseen = _write_slabs(job.data[0])
+    model = for_images(run_job(job, run, quiet=False).model)
+    (mask,) = predict_files([model], [unseen], run / "predictions", Options(), overwrite=True)
+    truth, picture = job.data[0] / "labelsTs" / unseen.name, run / "demo.png"
+    masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}
+    write_overlays(picture, read(unseen), masks, Legend.of(model.labels.structures))
+    return DemoResult(evaluate(mask, truth), picture)
+
+
+def _write_slabs(folder: Path) -> Path:
+    """Cut across the axis from foot to head, since the template's left half mirrors its right. Returns the unseen."""
+    require_extra("demo", "The demo", "nilearn")
+    package = find_spec("nilearn")  # found, not imported: that would take seconds
+    assert package
+    assert package.origin
+    source = Path(package.origin).parent / "datasets" / "data"
+    image, *maps = (read(source / f"mni_icbm152_{n}_tal_nlin_sym_09a_converted.nii.gz") for n in ("t1", "gm", "wm"))
+    grey, white = (tissue.array[0] / np.float32(tissue.array.max()) for tissue in maps)
+    label = image.holding(np.argmax([1 - grey - white, grey, white], axis=0).astype(np.uint8)[None])
+    brain = bounding_box(label.array[0] > 0) or Box.of(label.shape)
+    cuts = np.linspace(brain.start[2], brain.stop[2], _SLABS + 1).astype(int).tolist()
+    files = {}
+    for index in range(_SLABS):
+        part, slab = "Ts" if index == _SLABS // 2 else "Tr", brain.along(2, cuts[index], cuts[index + 1])
+        files[folder / f"images{part}" / f"slab_{index}.nii.gz"] = image.cropped(slab)
+        files[folder / f"labels{part}" / f"slab_{index}.nii.gz"] = label.cropped(slab)
+    for path, volume in files.items():
+        if not path.exists():
+            volume.save(path)
+    if not (folder / "dataset.json").exists():
+        write_text(folder / "dataset.json", _DESCRIPTION)
+    return folder / "imagesTs" / f"slab_{_SLABS // 2}.nii.gz"

@@ -1,0 +1,116 @@
+"""Reading a label of any kind: values, channels, a mask for each class, or Slicer's segments."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from segwright.data.cropped_labels import enclosing_grid, pasted
+from segwright.data.description import Description, spelling_key
+from segwright.data.grids import match_grid
+from segwright.data.masks import BINARY_VALUES, THRESHOLD, palette_values, read_mask, smallest_type, unique_values
+from segwright.data.named_masks import class_files, class_names_of, names_in
+from segwright.data.overlap import from_channels, has_mask_channels, joined
+from segwright.errors import InputError, format_list
+from segwright.volumes.box import Array, Box
+from segwright.volumes.formats import read, read_label
+from segwright.volumes.formats.names import image_files, innermost, is_collection
+from segwright.volumes.volume import Volume
+
+log = logging.getLogger(__name__)
+
+
+def label_outline(path: Path, image: Volume | None = None) -> Volume:
+    """Return the label's header. For a 2D `image`, a folder of numbered pictures holds masks, and not slices."""
+    is_flat = image is not None and len(image.shape) == 2 and is_collection(path)
+    files = image_files(innermost(path)) if is_flat else class_files(path)
+    return read(files[0]) if files else read_label(path)
+
+
+def read_label_file(
+    path: Path, description: Description, *, threshold: float | None, remedy: str = THRESHOLD, box: Box | None = None
+) -> Volume:
+    """One channel of integers, from any kind of label. Raises `OverlapFound` if that is not yet decided, and shows."""
+    label = _drawn(path, description, threshold, remedy, box)
+    if (valid := description.valid.get(path)) is None:
+        return label
+    counted = match_grid(
+        read_mask(valid, threshold=0, opened=read_label(valid).cropped(box)), label, (valid, path), trust_grid=""
+    )
+    assert description.ignore is not None
+    kind = np.result_type(label.array.dtype, smallest_type(description.ignore, description.ignore))
+    result = label.array.astype(np.int64 if kind.kind == "f" else kind)
+    result[counted.array == 0] = description.ignore
+    return label.holding(result)
+
+
+def _drawn(path: Path, description: Description, threshold: float | None, remedy: str, box: Box | None) -> Volume:
+    masks: Iterable[tuple[int, Array]]
+    if description.object_masks and is_collection(path):
+        files = image_files(innermost(path))
+        grid = enclosing_grid([read(file) for file in files])
+        ids = (value for value in count(1) if value != description.ignore)
+        masks = ((next(ids), mask) for _, mask in _from_files(files, grid, threshold, remedy))
+    elif files := class_files(path):
+        grid = enclosing_grid([read(file) for file in files])
+        masks = (
+            (description.named[spelling_key(name)], mask) for name, mask in _from_files(files, grid, threshold, remedy)
+        )
+    elif names_in(path):
+        grid = read(path)
+        masks = ((description.named[spelling_key(name)], mask) for name, mask in _from_segments(path, grid))
+    elif has_mask_channels(grid := read_label(path).cropped(box)):
+        masks = from_channels(path, grid, description, threshold)
+    else:
+        palette = getattr(grid.header, "palette", None)
+        if description.by_colour and palette is not None:
+            grid = grid.holding(palette_values(palette).take(grid.array, mode="clip"))
+        grid = read_mask(path, threshold=threshold, ignore=description.ignore, remedy=remedy, opened=grid)
+        if not description.overlap:
+            return grid if threshold is not None else _with_shared_foreground(grid, description, path)
+        masks = ((value, grid.array[0] == value) for value in unique_values(grid.array))
+    if threshold is not None:
+        masks = ((value if value in (0, description.ignore) else 1, mask) for value, mask in masks)
+    label = grid.holding(joined(path, masks, description, grid.shape)[None])
+    return label.cropped(box) if description.object_masks else label
+
+
+def _with_shared_foreground(label: Volume, description: Description, path: Path) -> Volume:
+    """Return a binary mask with the value that the data set's other masks have."""
+    shared = description.foreground
+    if shared is None:
+        return label
+    values = set(unique_values(label.array)) - {0, description.ignore}
+    if len(values) != 1 or values == {shared} or not values <= BINARY_VALUES:
+        return label
+    own = values.pop()
+    log.info("%s marks its class with %d, which is read as the other masks' %d.", path, own, shared)
+    array = label.array.astype(np.result_type(label.array.dtype, smallest_type(0, shared)))
+    array[label.array == own] = shared
+    return label.holding(array)
+
+
+def _from_files(files: list[Path], grid: Volume, threshold: float | None, remedy: str) -> Iterator[tuple[str, Array]]:
+    for file, name in class_names_of(files).items():
+        mask = pasted(read_mask(file, threshold=threshold, remedy=remedy), grid)
+        mask = match_grid(mask, grid, (file, files[0]), trust_grid="")
+        if len(values := set(unique_values(mask.array)) - {0}) > 1:
+            raise InputError(
+                f"{file}: holds the values {format_list(sorted(values))}, but each file in a folder of masks is one class. "
+                "Save it with 0 and one other value, or name it after its case and put it beside the other labels."
+            )
+        yield name, mask.array[0] != 0
+
+
+def _from_segments(path: Path, file: Volume) -> Iterator[tuple[str, Array]]:
+    segments = file.header.segments
+    for layer, values in enumerate(file.array):
+        if (
+            stray := set(unique_values(values))
+            - {0}
+            - {segment.value for segment in segments if segment.layer == layer}
+        ):
+            raise InputError(f"{path}: holds the value {min(stray)}, which none of its segments has. Export it again.")
+        yield from ((segment.name, values == segment.value) for segment in segments if segment.layer == layer)

@@ -1,0 +1,63 @@
+"""`label_values.json`: how a model's labels were read, kept beside its predictions so that `evaluate` does the same."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
+
+from segwright.data.task_names import TaskName
+from segwright.errors import InputError
+from segwright.storage.formats import require_format
+from segwright.storage.origins import Origin, delete, write_recorded_text
+from segwright.storage.text import read_json
+
+FORMAT = 1
+FILE_NAME = "label_values.json"
+
+
+class LabelRecord(BaseModel):
+    """Each default means that nothing is known, so that the truth is read as it describes itself."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    task: TaskName | None = None
+    labels: dict[str, int] = {}
+    """The value, or the channel from 1, of each class, where the training labels named their classes."""
+    regions: dict[str, tuple[int, ...]] = {}
+    regions_class_order: tuple[int, ...] = ()
+    ignore: int | None = None
+    threshold: float | None = None
+    soft_labels: bool = False
+    spacing: tuple[PositiveFloat, ...] = ()
+    trust_grid: bool = False
+    overlap: bool | None = None
+    partial_labels: bool = True
+    """Whether `annotated.json` is followed."""
+    background: bool = False
+    """Whether the value 0 is scored as a class."""
+
+    @staticmethod
+    def read(folder: Path) -> "LabelRecord":
+        """Return the record in a folder of predictions, or an empty one if there is none."""
+        path = folder / FILE_NAME
+        if not path.exists():
+            return LabelRecord()
+        stored = read_json(path)
+        if isinstance(stored, dict):
+            require_format(path, stored.get("format", FORMAT), FORMAT)
+        try:
+            return LabelRecord.model_validate(stored)
+        except ValidationError as error:
+            raise InputError(f"{path}: is not as Segwright wrote it. Predict again, or delete it.") from error
+
+    def text(self) -> str:
+        """Return the file's content."""
+        stated = self.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps({"format": FORMAT, **stated}, indent=1) + "\n"
+
+    def write(self, folder: Path) -> None:
+        """Write the file. A record that says nothing leaves none, so that the folder holds only masks."""
+        if self == LabelRecord():
+            delete(folder / FILE_NAME)
+        else:
+            write_recorded_text(folder / FILE_NAME, self.text(), Origin())

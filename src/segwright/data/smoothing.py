@@ -1,0 +1,65 @@
+"""Telling a mask of classes from one that was smoothed, or that numbers objects."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from segwright.data.labels import MAX_CLASSES
+from segwright.data.masks import COLOUR, THRESHOLD, unique_values, value_name
+from segwright.errors import InputError, format_list
+from segwright.volumes.box import Array
+from segwright.volumes.ids import compact, sizes
+
+_SMOOTHED_VALUES = 6
+_SMOOTHED_CHORD = 2.0
+_LEVELS_OF_A_BYTE = 256
+_BULK = 20  # a smoothed mask keeps most of its voxels at its two ends. Tiny objects have no such ends
+
+
+def require_classes(mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD) -> None:
+    require_few(where, values := unique_values(mask), remedy=remedy)
+    require_sharp(mask, declared, where, remedy=remedy, classes=values)
+
+
+def require_sharp(
+    mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD, classes: Sequence[int] = ()
+) -> None:
+    """Interpolation and JPEG leave many in-between values, nearly all in specks or lines one voxel thick.
+
+    `classes` are the mask's values, where they are known to be classes. Objects, unlike those, may be tiny.
+    """
+    values = classes or unique_values(mask)
+    between = [value for value in values[1:-1] if value not in declared and value]
+    if len(between) < _SMOOTHED_VALUES:
+        return
+    ids, indices = compact(mask.squeeze())
+    voxels = sizes(indices)
+    thin = (chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _SMOOTHED_CHORD).sum()
+    has_bulk = len(values) < _LEVELS_OF_A_BYTE or np.sort(voxels)[-2] > _BULK * np.median(voxels)
+    if (classes or has_bulk) and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
+        raise InputError(
+            f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values up to "
+            f"{value_name(values[-1])}, most of them in thin traces. If it is one class, make all above a value "
+            f"foreground: {remedy.replace('VALUE', str(min(values[-1], 255) // 2))}. Or name the classes in "
+            "dataset.json."
+        )
+
+
+def require_few(where: object, values: Collection[int], *, remedy: str = THRESHOLD) -> None:
+    if len(values) > MAX_CLASSES + 1:
+        kind = "colours, each one label" if COLOUR <= max(values) < 2 * COLOUR else "label values"
+        raise InputError(
+            f"{where}: holds {len(values)} different {kind} ({format_list(map(value_name, sorted(values)), 3)}), and the "
+            f"limit is {MAX_CLASSES} classes. If they number objects, give --task instances. If the mask was smoothed, "
+            f"make all above a value one class: {remedy}."
+        )
+
+
+def chords(indices: Array, voxels: Array) -> Array:
+    """Shape (indices, axes): the mean length of each index's runs. `voxels` counts each index."""
+    runs = []
+    for axis in range(indices.ndim):
+        lines = np.moveaxis(indices, axis, 0)
+        starts = np.concatenate([lines[0].ravel(), lines[1:][lines[1:] != lines[:-1]]])
+        runs.append(np.bincount(starts, minlength=len(voxels)))
+    return voxels[:, None] / np.maximum(np.transpose(runs), 1)

@@ -1,0 +1,1 @@
+"""Cropping, normalising and resampling an image for a network, and the inverse transform."""

@@ -1,0 +1,8 @@
+"""Classification: one class for a whole image."""
+
+from segwright.tasks import Task
+from segwright.tasks.classify.training import Classify
+
+task = Task(
+    training=Classify,
+)

@@ -1,0 +1,8 @@
+"""Counting: a density map, whose sum is the number of objects."""
+
+from segwright.tasks import Task
+from segwright.tasks.count.training import Count
+
+task = Task(
+    training=Count,
+)

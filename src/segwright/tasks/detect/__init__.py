@@ -1,0 +1,8 @@
+"""Detection: a bounding box, a class and a score for each object."""
+
+from segwright.tasks import Task
+from segwright.tasks.detect.training import Detect
+
+task = Task(
+    training=Detect,
+)

@@ -1,0 +1,8 @@
+"""Instance segmentation: an id for each object."""
+
+from segwright.tasks import Task
+from segwright.tasks.instances.training import Instances
+
+task = Task(
+    training=Instances,
+)

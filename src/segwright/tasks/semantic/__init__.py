@@ -1,0 +1,8 @@
+"""Semantic segmentation: a class for each voxel."""
+
+from segwright.tasks import Task
+from segwright.tasks.semantic.training import Semantic
+
+task = Task(
+    training=Semantic,
+)

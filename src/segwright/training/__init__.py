@@ -1,0 +1,1 @@
+"""What tasks share in training: the network, the patch streams, validation and the diagnosis."""
