@@ -38,6 +38,7 @@ nav:
       - reference/formats.md
       - reference/medical-formats.md
       - reference/methods.md
+      - reference/public-data.md
       - reference/python.md
       - reference/reports.md
       - reference/runs.md

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 
 import segwright
@@ -51,7 +52,7 @@ def main() -> None:
     options.add_argument("--memory", default="1GB")
     given = options.parse_args()
     with workplace(given.keep) as root:
-        met = [measure(given.shared / "data" / name, root / name, given.memory) for name in REPEATS]
+        met = [measure(public_set(name), root / name, given.memory) for name in REPEATS]
     sys.exit(not all(met))
 
 

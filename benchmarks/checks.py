@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from data import SEGMENTATION_SETS, public_set
 from measuring import parser, verdict
 
 import segwright
@@ -24,7 +25,6 @@ from segwright.volumes.box import Array
 from segwright.volumes.ids import between_objects
 from segwright.volumes.orientation import canonical
 
-NOT_SEGMENTATION = ("blood-bccd", "cells-mbm", "formats", "text-pubmedqa")
 SUBSET_SIZES = (1, 2, 3, 5, 8, 16)
 SUBSETS_A_SIZE = 50
 HARMED_CASES = 8
@@ -111,9 +111,8 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("names", nargs="*", metavar="NAME")
     given = options.parse_args()
-    root = given.shared / "data"
-    names = given.names or sorted(path.name for path in root.glob("*/") if path.name not in NOT_SEGMENTATION)
-    met = [measure(root / name) for name in names]
+    folders = [public_set(name) for name in given.names or SEGMENTATION_SETS]
+    met = [measure(folder) for folder in folders]
     sys.exit(not all(met))
 
 

@@ -8,6 +8,7 @@ It takes about 19 minutes. Run nothing else meanwhile. The exit status is 1 if a
 import sys
 from pathlib import Path
 
+from data import public_set
 from measuring import parser, verdict, workplace
 from training_runs import OVERRUN, train_and_score
 
@@ -40,7 +41,7 @@ def main() -> None:
     options.add_argument("--seed", type=int, default=0)
     given = options.parse_args()
     with workplace(given.keep) as root:
-        met = [measure(given.shared / "data" / name, root / name, given.seed) for name in given.names or TARGETS]
+        met = [measure(public_set(name), root / name, given.seed) for name in given.names or TARGETS]
     sys.exit(not all(met))
 
 

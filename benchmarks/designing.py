@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 from training_runs import log_of
 
@@ -58,7 +59,7 @@ def main() -> None:
     options.add_argument("--seconds", type=int, default=180, help="for each control")
     options.add_argument("--seeds", type=int, default=3, help="for the dendrites' controls")
     given, met = options.parse_args(), []
-    data = given.shared / "data" / "hippocampus"
+    data = public_set("hippocampus")
     with workplace(given.keep) as root:
         for name in given.names or known:
             if name in TARGETS:

@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
+from data import public_set
 from measuring import parser, workplace
 
 from segwright.engine.hardware import keep_freed_memory
@@ -120,8 +121,7 @@ def main() -> None:
     with workplace(given.keep) as root, ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn")) as pool:
         runs = {
             (idea, name): [
-                pool.submit(trial, given.shared / "data" / name, root / f"{idea}-{name}-{seed}", idea, seed)
-                for seed in SEEDS
+                pool.submit(trial, public_set(name), root / f"{idea}-{name}-{seed}", idea, seed) for seed in SEEDS
             ]
             for idea, name in product(given.ideas or IDEAS, STEPS)
         }

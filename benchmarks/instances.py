@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 from scipy.ndimage import gaussian_filter
 from skimage.measure import label
@@ -82,9 +83,7 @@ def main() -> None:
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     given, flags = options.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
     with workplace(given.keep) as root:
-        met = [
-            measure(given.shared / "data" / name, root / name, given.share, flags) for name in given.names or SECONDS
-        ]
+        met = [measure(public_set(name), root / name, given.share, flags) for name in given.names or SECONDS]
     sys.exit(not all(met))
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from data import public_set
 from measuring import parser, verdict, workplace
 from PIL import Image
 
@@ -154,7 +155,7 @@ def main() -> None:
     with workplace(given.keep) as root:
         names = given.names or DISTURBANCES
         models = given.models or root
-        met = [measure(given.shared / "data" / name, models / name, given.steps, given.cases) for name in names]
+        met = [measure(public_set(name), models / name, given.steps, given.cases) for name in names]
     sys.exit(not all(met))
 
 

@@ -5,7 +5,6 @@ remaining kills go to a new one.
 """
 
 import argparse
-import os
 import random
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import time
 from pathlib import Path
 
 import torch
+from data import public_set
 
 from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.storage.checkpoint import read_checkpoint
@@ -38,20 +38,20 @@ def is_same(run: Path, whole: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    shared = Path(os.environ.get("SEGWRIGHT_SHARED", Path(__file__).parents[2] / "shared"))
-    parser.add_argument("--data", type=Path, default=shared / "data" / "cxr-lungs")
+    parser.add_argument("--data", type=Path, help="by default, the public chest X-rays")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
+    data = given.data or public_set("cxr-lungs")
     rng, results, kills, in_saves = random.Random(given.seed), [], 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         began, whole = time.monotonic(), Path(scratch, "whole")
-        finish(start(given.data, whole, given.steps))
+        finish(start(data, whole, given.steps))
         seconds = time.monotonic() - began
         while kills < given.kills:
             run = Path(scratch, f"run{len(results)}")
-            while (process := start(given.data, run, given.steps)) and kills < given.kills:
+            while (process := start(data, run, given.steps)) and kills < given.kills:
                 until, aims = time.monotonic() + rng.uniform(0.1, 0.5) * seconds, kills % 5 == 4
                 while process.poll() is None and (aims or time.monotonic() < until):
                     if aims and any(run.glob(f"checkpoints/.{process.pid}.*")):

@@ -71,7 +71,6 @@ def _recorded_peak(process: psutil.Process) -> int:
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    made.add_argument("--shared", type=Path, default=Path(__file__).parents[2] / "shared", help="the public data")
     made.add_argument("--keep", type=Path, help="a new folder in which to keep the results")
     made.add_argument("--peers", type=Path, default=Path(__file__).parents[1] / ".peers", help="their environment")
     return made

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from data import nnunet_model
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 from prediction import write_inputs
 
@@ -33,8 +34,8 @@ def measure(name: str, model: Path, inputs: Path, work: Path) -> bool:
 def main() -> None:
     given = parser(__doc__).parse_args()
     with workplace(given.keep) as root:
-        model, folds = given.shared / "models" / "abdomen", root / "three-folds"
-        write_inputs("abdomen", given.shared / "data", root / "inputs")
+        model, folds = nnunet_model("abdomen"), root / "three-folds"
+        write_inputs("abdomen", root / "inputs")
         for fold in range(3):
             shutil.copytree(model / "fold_all", folds / f"fold_{fold}")
         for path in model.glob("*.json"):

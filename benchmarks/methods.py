@@ -1,5 +1,6 @@
 """Each method against the default, at equal time, on the hippocampus set's fold 0."""
 
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, workplace
 from training_runs import log_of
 
@@ -17,7 +18,7 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--seconds", type=int, default=45)
     given = options.parse_args()
-    data = given.shared / "data" / "hippocampus"
+    data = public_set("hippocampus")
     with workplace(given.keep) as root:
         for index, (name, flags) in enumerate(TRIALS.items()):
             folder = RunFolder(root / str(index))

@@ -6,6 +6,7 @@ The cases with all seven organs are held out, so every training label leaves som
 import json
 import sys
 
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 
 import segwright
@@ -16,7 +17,7 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--seconds", type=int, default=600)
     given = options.parse_args()
-    source = given.shared.resolve() / "data" / "ct-openkbp"
+    source = public_set("ct-openkbp")
     drawn = json.loads((source / "annotated.json").read_text())
     whole = [case for case, organs in drawn.items() if len(organs) == max(map(len, drawn.values()))]
     scores = {}

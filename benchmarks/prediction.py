@@ -11,6 +11,7 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+from data import nnunet_model, public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 from scipy.ndimage import zoom
 
@@ -43,12 +44,12 @@ def enlarged(source: Path, target: Path, factors: tuple[float, ...]) -> None:
     nib.save(nib.Nifti1Image(np.rint(array).astype(np.int16), image.affine @ change), target)
 
 
-def write_inputs(name: str, data: Path, folder: Path) -> None:
+def write_inputs(name: str, folder: Path) -> None:
     folder.mkdir(parents=True)
     if name == "abdomen":
-        enlarged(data / "abdomen-totalseg" / "images" / "ct.nii.gz", folder / "ct_0000.nii.gz", (2, 2, 2))
+        enlarged(public_set("abdomen-totalseg") / "images" / "ct.nii.gz", folder / "ct_0000.nii.gz", (2, 2, 2))
         return
-    for path in sorted((data / "hippocampus" / "imagesTr").glob("*.nii.gz"))[::4]:
+    for path in sorted((public_set("hippocampus") / "imagesTr").glob("*.nii.gz"))[::4]:
         (folder / path.name.replace(".nii", "_0000.nii")).symlink_to(path.resolve())
 
 
@@ -62,10 +63,10 @@ def agreement(ours: Path, theirs: Path) -> tuple[float, float]:
     return min(shares), min(dices)
 
 
-def measure(name: str, shared: Path, peers: Path, work: Path, device: str) -> bool:
+def measure(name: str, peers: Path, work: Path, device: str) -> bool:
     trial, inputs = TRIALS[name], work / "inputs"
-    model = shared / "models" / trial.model
-    write_inputs(name, shared / "data", inputs)
+    model = nnunet_model(trial.model)
+    write_inputs(name, inputs)
     ours = run(*SEGWRIGHT, "predict", model, inputs, "-o", work / "ours", "--device", device)
     options = ("-f", trial.fold, "-device", device, *(("-npp", 1, "-nps", 1) if device == "cpu" else ()))
     command = peers / "bin" / "nnUNetv2_predict_from_modelfolder"
@@ -91,7 +92,7 @@ def main() -> None:
     options.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     given = options.parse_args()
     with workplace(given.keep, given.device) as root:
-        met = [measure(name, given.shared, given.peers, root / name, given.device) for name in given.names or TRIALS]
+        met = [measure(name, given.peers, root / name, given.device) for name in given.names or TRIALS]
     sys.exit(not all(met))
 
 

@@ -9,6 +9,7 @@ status is 1 if it is missed. Run nothing else meanwhile.
 import sys
 from pathlib import Path
 
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 from nnunet_runs import train_nnunet
 from training_runs import log_of
@@ -22,7 +23,7 @@ def main() -> None:
     options.add_argument("--data", type=Path, help="by default, the hippocampus set")
     options.add_argument("--seconds", type=int, default=60, help="of training, about, for each")
     given = options.parse_args()
-    data, on_gpu = given.data or given.shared / "data" / "hippocampus", given.device == "cuda"
+    data, on_gpu = given.data or public_set("hippocampus"), given.device == "cuda"
     with workplace(given.keep, given.device) as root:
         timing = ("--seconds", given.seconds, "--from-first-step", "--device", given.device)
         theirs, made = train_nnunet(given.peers, data, root / "nnunet", *timing)

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 
 import segwright
@@ -26,20 +27,20 @@ SETTINGS = {
 LABELLED, PRETRAINING, TUNING = 5, 480, 120
 
 
-def prepare(data: Path, work: Path) -> None:
+def prepare(work: Path) -> None:
     """A fifth of the X-rays are scored, and neither pre-training nor fine-tuning sees them."""
-    for number, image in enumerate(sorted((data / "cxr-lungs" / "images").iterdir())):
+    for number, image in enumerate(sorted((public_set("cxr-lungs") / "images").iterdir())):
         sides = (
             ["unseen"] if number % 5 == 0 else ["unlabelled", *["few"] * (number % 5 == 1 and number < 5 * LABELLED)]
         )
         for side in sides:
             for kind in ("images", "labels"):
                 (work / side / kind).mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(data / "cxr-lungs" / kind / image.name, work / side / kind / image.name)
+                shutil.copyfile(public_set("cxr-lungs") / kind / image.name, work / side / kind / image.name)
     stages = [
-        {"name": name, "data": str(work / "unlabelled" if name == "cxr-lungs" else data / name)} for name in STAGES
+        {"name": name, "data": str(work / "unlabelled" if name == "cxr-lungs" else public_set(name))} for name in STAGES
     ]
-    stages[0] |= {"data": str(data / STAGES[0] / "questions.jsonl"), "field": "context"}
+    stages[0] |= {"data": str(public_set(STAGES[0]) / "questions.jsonl"), "field": "context"}
     (work / "config.yaml").write_text(json.dumps({"stages": stages}))
 
 
@@ -95,7 +96,7 @@ def main() -> None:
     options.add_argument("--share", type=float, default=1, help="of the usual budgets")
     given, rises, dices, met = options.parse_args(), {}, {}, []
     with workplace(given.keep) as work:
-        prepare(given.shared / "data", work)
+        prepare(work)
         for name in given.names or known:
             if name in SETTINGS:
                 rises[name] = pretrained(work, name, given.share)

@@ -3,6 +3,7 @@
 import json
 import sys
 
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 
 LEAST_DICE, MOST_APART = 0.8, 0.01
@@ -12,7 +13,7 @@ if __name__ == "__main__":
     given, scores = parser(__doc__).parse_args(), []
     job = (
         "train",
-        given.shared / "data" / "hippocampus",
+        public_set("hippocampus"),
         "--steps",
         300,
         "--with",

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from data import public_set
 from measuring import parser, verdict, workplace
 
 import segwright
@@ -85,7 +86,7 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--seconds", type=int, default=300)
     given = options.parse_args()
-    hippocampus = given.shared / "data" / "hippocampus"
+    hippocampus = public_set("hippocampus")
     with workplace(given.keep) as root:
         met = [cost(hippocampus, root / "run", given.seconds), size(hippocampus, root / "run", root / "many")]
     sys.exit(not all(met))

@@ -14,6 +14,7 @@ from statistics import median
 import onnxruntime
 import openvino
 import torch
+from data import nnunet_model
 from measuring import parser, workplace
 
 import segwright
@@ -58,7 +59,7 @@ def main() -> None:
     with workplace(given.keep) as root:
         print(f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {openvino.__version__}")
         for name in ("hippocampus", "abdomen"):
-            measure(given.shared / "models" / name, root / f"{name}.onnx")
+            measure(nnunet_model(name), root / f"{name}.onnx")
 
 
 if __name__ == "__main__":

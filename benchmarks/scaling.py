@@ -11,22 +11,23 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+from data import nnunet_model, public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 
 
-def some_cases(data: Path, folder: Path, count: int) -> Path:
+def some_cases(folder: Path, count: int) -> Path:
     for kind in ("images", "labels"):
         (folder / kind).mkdir(parents=True)
-        for path in sorted((data / "hippocampus" / f"{kind}Tr").glob("h*.nii.gz"))[:count]:
+        for path in sorted((public_set("hippocampus") / f"{kind}Tr").glob("h*.nii.gz"))[:count]:
             (folder / kind / path.name).symlink_to(path.resolve())
     return folder
 
 
-def longer_scan(data: Path, folder: Path, copies: int) -> Path:
+def longer_scan(folder: Path, copies: int) -> Path:
     """The abdomen CT, repeated from foot to head."""
     for kind in ("images", "labels"):
         (folder / kind).mkdir(parents=True)
-        image = nib.load(data / "abdomen-totalseg" / kind / "ct.nii.gz")
+        image = nib.load(public_set("abdomen-totalseg") / kind / "ct.nii.gz")
         nib.save(
             nib.Nifti1Image(np.tile(image.dataobj, copies).astype(np.int16), image.affine), folder / kind / "ct.nii.gz"
         )
@@ -42,10 +43,9 @@ def grows(name: str, folders: list[Path], arguments: Callable[[Path], tuple[obje
 
 def main() -> None:
     given = parser(__doc__).parse_args()
-    data, models = given.shared / "data", given.shared / "models"
     with workplace(given.keep) as root:
-        cases = [some_cases(data, root / f"cases-{count}", count) for count in (20, 200)]
-        scans = [longer_scan(data, root / f"scan-{copies}", copies) for copies in (1, 10)]
+        cases = [some_cases(root / f"cases-{count}", count) for count in (20, 200)]
+        scans = [longer_scan(root / f"scan-{copies}", copies) for copies in (1, 10)]
         met = [
             grows("train 40 steps, 20 and 200 cases", cases, lambda f: ("train", f, "-o", f / "run", "--steps", 40)),
             grows(
@@ -61,7 +61,7 @@ def main() -> None:
             grows(
                 "predict with nnU-Net's model, 1.4 and 14 million voxels",
                 scans,
-                lambda f: ("predict", models / "abdomen", f / "images", "-o", f / "out"),
+                lambda f: ("predict", nnunet_model("abdomen"), f / "images", "-o", f / "out"),
             ),
         ]
     sys.exit(not all(met))

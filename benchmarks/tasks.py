@@ -9,6 +9,7 @@ import json
 import sys
 from pathlib import Path
 
+from data import public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 
 import segwright
@@ -21,9 +22,9 @@ RUNS = {
 }
 
 
-def measure(name: str, shared: Path, work: Path, share: float, flags: list[str]) -> bool:
+def measure(name: str, work: Path, share: float, flags: list[str]) -> bool:
     """The scores are those of `predict` and `evaluate`, so that no held-out case is left out for want of time."""
-    data, seconds, own = shared / "data" / RUNS[name][0], *RUNS[name][1:]
+    data, seconds, own = public_set(RUNS[name][0]), *RUNS[name][1:]
     ran = run(*SEGWRIGHT, "train", data, "-o", work / "run", "--time", f"{seconds * share}s", *own, *flags)
     held_out = json.loads((work / "run" / "run.json").read_text())["validation"]
     images = [path for path in (data / "images").iterdir() if path.stem in held_out]
@@ -48,7 +49,7 @@ def main() -> None:
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     given, flags = options.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
     with workplace(given.keep) as root:
-        met = [measure(name, given.shared, root / name, given.share, flags) for name in given.names or RUNS]
+        met = [measure(name, root / name, given.share, flags) for name in given.names or RUNS]
     sys.exit(not all(met))
 
 

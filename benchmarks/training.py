@@ -9,6 +9,7 @@ bfloat16, ONEDNN_MAX_CPU_ISA=AVX2 imitates one without for Segwright; the hand-t
 import sys
 from pathlib import Path
 
+from data import data_folder, public_set
 from measuring import parser, run, verdict, workplace
 from nnunet_runs import train_nnunet
 from training_runs import OVERRUN, train_and_score
@@ -48,8 +49,18 @@ def main() -> None:
     options.add_argument("--seconds", type=int, nargs="+", default=[20, 60, 300])
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--plot", type=Path)
+    options.add_argument(
+        "--baseline",
+        type=Path,
+        default=data_folder().parent / "baselines" / "hand_tuned.py",
+        help="the script that trains the hand-tuned U-Net and MONAI's",
+    )
     given, cpu = options.parse_args(), find_device("cpu")
-    data, script = given.shared / "data" / "hippocampus", given.shared / "baselines" / "hand_tuned.py"
+    data = public_set("hippocampus")
+    baselines = [("Hand-tuned script", sys.executable, "tuned"), ("MONAI", given.peers / "bin" / "python", "monai")]
+    if not given.baseline.exists():
+        print(f"{given.baseline} does not exist, so only Segwright and nnU-Net are measured.")
+        baselines = []
     curves: dict[str, dict[int, float]] = {"Segwright": {}, "Hand-tuned script": {}, "MONAI": {}, "nnU-Net": {}}
     met = []
 
@@ -69,14 +80,11 @@ def main() -> None:
                 f"{ours}; {ours.flops / rate:.0%} of one convolution's {rate / 1e9:.0f}",
             )
             images = linked(ours.held_out, work / "held-out")
-            for name, python, recipe in (
-                ("Hand-tuned script", sys.executable, "tuned"),
-                ("MONAI", given.peers / "bin" / "python", "monai"),
-            ):
+            for name, python, recipe in baselines:
                 ran = run(
                     python,
                     "-B",
-                    script,
+                    given.baseline,
                     data,
                     images,
                     work / recipe,
@@ -88,7 +96,7 @@ def main() -> None:
                     recipe,
                 )
                 note(name, seconds, work / recipe, f"{ran.said.splitlines()[-1]}; {ran}")
-            if seconds in MARGINS:
+            if baselines and seconds in MARGINS:
                 target = curves["Hand-tuned script"][seconds] + MARGINS[seconds]
                 in_time = ours.ran.seconds <= OVERRUN * seconds
                 met.append(

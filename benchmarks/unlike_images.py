@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from data import IMAGE_SETS, public_set
 from measuring import parser
 from torch.nn.functional import interpolate
 
@@ -79,9 +80,8 @@ def main() -> None:
     options.add_argument("names", nargs="*", metavar="NAME", help="folders of the public data")
     given = options.parse_args()
     logging.getLogger("segwright").setLevel(logging.ERROR)
-    root = given.shared / "data"
-    for name in given.names or sorted({folder.parent.name for folder in root.glob("*/images*")}):
-        measure(root / name)
+    for name in given.names or sorted(IMAGE_SETS):
+        measure(public_set(name))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import locale
 import os
+import runpy
 import signal
 import sys
 from dataclasses import dataclass
@@ -44,12 +45,29 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+class PublicData:
+    """The public data sets, found as the benchmarks find them. A test that asks for an absent one is skipped."""
+
+    def __init__(self):
+        self._module = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "data.py"))
+
+    def __truediv__(self, path):
+        name, *rest = Path(path).parts
+        return self._find("public_set", name).joinpath(*rest)
+
+    def nnunet_model(self, name):
+        return self._find("nnunet_model", name)
+
+    def _find(self, function, name):
+        try:
+            return self._module[function](name)
+        except self._module["MissingData"] as missing:
+            pytest.skip(str(missing))
+
+
 @pytest.fixture(scope="session")
 def shared():
-    folder = Path(os.environ.get("SEGWRIGHT_SHARED", Path(__file__).parents[2] / "shared"))
-    if not (folder / "data").is_dir():
-        pytest.skip(f"the public data sets are not in {folder}; SEGWRIGHT_SHARED names another place")
-    return folder / "data"
+    return PublicData()
 
 
 @pytest.fixture(scope="session")

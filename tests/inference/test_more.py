@@ -117,7 +117,7 @@ def test_probabilities_are_those_behind_the_mask(run):
 
 def test_nnunets_probabilities_leave_its_mask_as_it_is(shared):
     model, path = (
-        segwright.load(shared.parent / "models/hippocampus"),
+        segwright.load(shared.nnunet_model("hippocampus")),
         min((shared / "hippocampus/imagesTr").glob("h*")),
     )
     details = model.details(path, tta="none")

@@ -160,7 +160,7 @@ def test_postprocessing(tmp_path, place):
 
 
 def test_the_real_hippocampus_model(command, shared, tmp_path):
-    folder, inputs = shared.parent / "models" / "hippocampus", tmp_path / "in"
+    folder, inputs = shared.nnunet_model("hippocampus"), tmp_path / "in"
     inputs.mkdir()
     shutil.copy(min((shared / "hippocampus" / "imagesTr").glob("h*")), inputs / "case_0000.nii.gz")
     assert command("predict", folder, inputs, "-o", tmp_path / "ours").status == 0

@@ -189,7 +189,7 @@ def test_a_segment_that_takes_a_declared_class_by_its_value_is_named(tmp_path):
 
 def test_slicers_public_samples(shared, tmp_path, caplog):
     rows = (
-        f"{n},{shared}/formats/nrrd/CTChest4.nrrd,{shared}/formats/nrrd/{n}.seg.nrrd"
+        f"{n},{shared / 'formats'}/nrrd/CTChest4.nrrd,{shared / 'formats'}/nrrd/{n}.seg.nrrd"
         for n in ("Segmentation", "SegmentationOverlapping")
     )
     (tmp_path / "cases.csv").write_text("\n".join(["case,image,label", *rows]))

@@ -99,7 +99,7 @@ def test_a_model_that_records_no_cases_is_named_as_such():
 def test_an_nnunet_model_keeps_its_fold_of_its_own_data(shared):
     data = shared / "hippocampus"
     expected = {case.name for case in open_source(Job.of(data)).split.validation}
-    assert planned_split(data, init=shared.parent / "models" / "hippocampus", fold=1)[1] == expected
+    assert planned_split(data, init=shared.nnunet_model("hippocampus"), fold=1)[1] == expected
 
 
 def test_the_slab_of_one_case_is_held_out_only_if_it_never_trained(tmp_path):

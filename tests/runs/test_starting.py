@@ -55,7 +55,7 @@ def test_other_channels_classes_and_spacing(command, toy_run, tmp_path, caplog):
 
 
 def test_an_nnunet_model_can_be_started_from(shared, tmp_path):
-    model, data = shared.parent / "models/hippocampus", shared / "hippocampus"
+    model, data = shared.nnunet_model("hippocampus"), shared / "hippocampus"
     rows = [f"{data}/imagesTr/{path.name},{path}" for path in sorted((data / "labelsTr").glob("h*"))[:3]]
     (tmp_path / "cases.csv").write_text("\n".join(["image,label", *rows]))
     segwright.train(
