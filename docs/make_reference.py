@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from segwright.cli.main import app
 from segwright.inference.options import Adjustments
 from segwright.planning.settings import FIELDS, setting_fields
+from segwright.pretraining.plan import FIELDS as PRETRAINING_FIELDS
 
 PAGE = Path(__file__).parent / "reference" / "commands.md"
 LIMITS = {"ge": "from", "gt": "above", "le": "to", "lt": "below"}
@@ -26,7 +27,7 @@ def accepted(schema: dict) -> str:
 
 
 def settings(fields: dict, *, is_planned: bool) -> list[str]:
-    lines = ["| Key | Takes | Unless " + "planned or " * is_planned + "set |", "|---|---|---|"]
+    lines = [f"| Key | Values | Default{', unless planned' * is_planned} |", "|---|---|---|"]
     for key, field in fields.items():
         adapter = TypeAdapter(field.annotation)
         limits = [f"{word} {getattr(m, n):g}" for m in field.metadata for n, word in LIMITS.items() if hasattr(m, n)]
@@ -38,7 +39,7 @@ def settings(fields: dict, *, is_planned: bool) -> list[str]:
 
 
 def reference() -> str:
-    lines = ["# Reference", "", "`docs/make_reference.py` generates this page from the code."]
+    lines = ["# Commands and settings", "", "`docs/make_reference.py` generates this page from the code."]
     for verb, command in typer.main.get_command(app).commands.items():
         lines += ["", f"## segwright {verb}", "", command.help, "", "| Argument | Meaning |", "|---|---|"]
         for each in command.params:
@@ -50,6 +51,8 @@ def reference() -> str:
     pages = "[The plan](settings.md), [methods](methods.md) and [search and growth](../how-to/designing.md)"
     lines += [f"{pages} explain them.", ""]
     lines += settings(FIELDS, is_planned=True)
+    lines += ["", "## Settings of pretrain", "", "[Pre-training](../how-to/pretraining.md#settings) explains them.", ""]
+    lines += settings(PRETRAINING_FIELDS, is_planned=True)
     lines += ["", "## Settings of predict", "", "[Prediction](runs.md#more-from-a-prediction) explains them.", ""]
     return "\n".join([*lines, *settings(dict(setting_fields(Adjustments)), is_planned=False), ""])
 
