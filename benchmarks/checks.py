@@ -17,9 +17,9 @@ from measuring import parser, verdict
 
 import segwright
 from segwright.errors import Faults
+from segwright.logs import record_log, silence_log
 from segwright.planning.alignment import Alignment, alignment
 from segwright.planning.misplacement import warn_of_misplaced_labels
-from segwright.reports.notes import record_log, silence_log
 from segwright.runs.opening import open_data
 from segwright.volumes.box import Array
 from segwright.volumes.ids import between_objects

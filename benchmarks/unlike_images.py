@@ -18,13 +18,13 @@ from measuring import parser
 from torch.nn.functional import interpolate
 
 from segwright.data.images import is_grey, read_image
+from segwright.logs import record_log
 from segwright.planning.appearance import Appearance, appearance_of
 from segwright.planning.doubts import gathering_doubts
 from segwright.planning.likeness import Seen, warn_of_unlike_appearance
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.robust import content_of
 from segwright.preprocessing.tiles import array_reader
-from segwright.reports.notes import record_log
 from segwright.volumes.box import Array
 from segwright.volumes.orientation import canonical, extent_dims
 

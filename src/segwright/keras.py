@@ -18,11 +18,11 @@ from segwright.config import Config
 from segwright.data.description import Description
 from segwright.data.labels import scheme_of
 from segwright.errors import InputError, format_list
+from segwright.logs import show_log
 from segwright.methods import cutmix, gradient_monitor, mixing, mixup, plateau
 from segwright.planning.observers import PicturesConfig
 from segwright.planning.settings import setting_fields, validate_settings
 from segwright.reports.drawing import save_picture
-from segwright.reports.notes import show_log
 from segwright.reports.patch_sheets import Sample, Sheets
 from segwright.sampling.batch import Batch, Target
 from segwright.volumes.box import Array

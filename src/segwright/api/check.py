@@ -17,12 +17,12 @@ from segwright.data.patients import with_patients
 from segwright.data.reading import choose_reading
 from segwright.data.splits import split
 from segwright.errors import Faults
+from segwright.logs import record_log
 from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile
 from segwright.planning.survey import survey
-from segwright.reports.notes import record_log
 from segwright.runs.configuration import Given, for_training
 from segwright.runs.opening import open_data
 from segwright.storage.paths import PathLike, paths_of

@@ -18,13 +18,13 @@ from segwright.errors import InputError, format_list, format_shape
 from segwright.evaluation.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
 from segwright.evaluation.mask_pairs import Scored, score_masks
 from segwright.evaluation.origin import PredictionOrigin
+from segwright.logs import record_log, show_log
 from segwright.metrics.finding_scores import compare_findings
 from segwright.metrics.scores import Scores
 from segwright.metrics.scores import compare as compared
 from segwright.predictions.placement import require_safe_file
 from segwright.reports import page, sheets
 from segwright.reports.caveats import with_caveats
-from segwright.reports.notes import record_log, show_log
 from segwright.storage.origins import Origin, write_with_origin
 from segwright.storage.paths import PathLike, display_path
 from segwright.version import __version__

@@ -12,9 +12,9 @@ from segwright.interop.exports.bioimageio import as_package
 from segwright.interop.exports.onnx_files import as_onnx
 from segwright.interop.loading import load
 from segwright.interop.stored_models import packed
+from segwright.logs import show_log
 from segwright.methods.own_parts import Network
 from segwright.predictions.placement import require_safe_file
-from segwright.reports.notes import show_log
 from segwright.storage.checkpoint import Checkpoint
 from segwright.storage.origins import Origin, write_with_origin
 from segwright.storage.paths import PathLike, paths_of

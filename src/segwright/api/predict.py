@@ -16,6 +16,7 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options, adjustments
 from segwright.inference.texts import TextModel
 from segwright.interop.loading import for_images, load
+from segwright.logs import show_log
 from segwright.methods.own_parts import Network
 from segwright.planning.doubts import gathering_doubts
 from segwright.predictions.case_outputs import outputs_of
@@ -29,7 +30,6 @@ from segwright.predictions.output_folder import holding_folder
 from segwright.predictions.overwriting import refusal
 from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.whole_cases import Gathered, predict_whole
-from segwright.reports.notes import show_log
 from segwright.runs.configuration import for_prediction
 from segwright.runs.texts.prediction import predict_texts
 from segwright.storage.paths import PathLike, paths_of

@@ -21,6 +21,7 @@ from segwright.engine.ranks import Ranks
 from segwright.errors import InputError, TrainingError, format_list
 from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.interop.hub import vit_settings
+from segwright.logs import show_log, silence_log
 from segwright.planning.settings import Settings
 from segwright.pretraining.config import Entry, begun_stages, opened, read_config, require_continued
 from segwright.pretraining.plan import Pretraining, planned
@@ -29,7 +30,6 @@ from segwright.pretraining.report import write_results
 from segwright.pretraining.sources import Source
 from segwright.pretraining.stage import Turn
 from segwright.pretraining.store import Record, Store
-from segwright.reports.notes import show_log, silence_log
 from segwright.runs.job import Duration
 from segwright.runs.run_folder import RunFolder
 from segwright.runs.trainer import Trainer

@@ -11,8 +11,8 @@ from segwright.engine.protocols import Plugin
 from segwright.errors import InputError
 from segwright.inference.model import Model
 from segwright.inference.texts import TextModel
+from segwright.logs import show_log, silence_log
 from segwright.methods.own_parts import Measure, Network, UserParts
-from segwright.reports.notes import show_log, silence_log
 from segwright.reports.tables import class_table
 from segwright.runs.cross_validation import cross_validate
 from segwright.runs.job import Duration, Job

@@ -27,7 +27,7 @@ from segwright.cli.options import (
     Time,
 )
 from segwright.errors import InputError, TrainingError
-from segwright.reports.notes import show_log
+from segwright.logs import show_log
 from segwright.version import __version__
 
 if TYPE_CHECKING:

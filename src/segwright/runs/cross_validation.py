@@ -11,10 +11,10 @@ from segwright.data.splits import fold_count
 from segwright.engine.budget import Budget
 from segwright.errors import InputError
 from segwright.interop.loading import load
+from segwright.logs import silence_log
 from segwright.metrics.scores import Scores
 from segwright.planning.settings import Settings, flatten_plan
 from segwright.reports.caveats import with_caveats
-from segwright.reports.notes import silence_log
 from segwright.reports.page import Contents, write_report
 from segwright.reports.sheets import write_cases
 from segwright.runs.filtering import choose_filters

@@ -14,10 +14,10 @@ from segwright.data.splits import Split, fold_count, split
 from segwright.errors import Faults, InputError, format_list
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.nnunet.folder import Folder, find_folder
+from segwright.logs import silence_log
 from segwright.planning.checksums import Checksums
 from segwright.planning.provenance import KnownImage, Provenance, voxel_checksum
 from segwright.pretraining.fine_tuning import PretrainedStart
-from segwright.reports.notes import silence_log
 from segwright.runs.leaks import known_image
 from segwright.runs.opening import Opened, open_data
 from segwright.runs.run_folder import RunFolder, RunRecord

@@ -19,9 +19,9 @@ from segwright.inference.model import Model
 from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.inference.texts import TextModel
 from segwright.interop.loading import load
+from segwright.logs import Recorded, record_log
 from segwright.metrics.scores import Scores
 from segwright.predictions.placement import require_outside_data
-from segwright.reports.notes import Recorded, record_log
 from segwright.runs.filtering import choose_filters
 from segwright.runs.final_scores import score_run
 from segwright.runs.fitting import DONE, fit
