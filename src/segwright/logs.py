@@ -11,28 +11,33 @@ _MOST_OF_A_KIND = {logging.INFO: 2, logging.WARNING: 10}
 _LOGGER = logging.getLogger("segwright")
 
 
-class _Notes(logging.Handler):
-    """Says each thing once, and the same thing of many files only a few times."""
+class _Printer(logging.Handler):
+    """Prints each message once, and the same message about many files only a few times."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._said: set[str] = set()
+        self._shown: set[str] = set()
         self._kinds: Counter[object] = Counter()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (text := record.getMessage()) in self._said:
+        text = record.getMessage()
+        if text in self._shown:
             return
-        self._said.add(text)
-        self._kinds[record.msg] += record.msg != "%s"
-        if (excess := self._kinds[record.msg] - _MOST_OF_A_KIND.get(record.levelno, 10)) <= 1:
-            self.say(text + " Any more of this kind are not shown." * (excess == 1), record)
+        self._shown.add(text)
+        if record.msg != "%s":
+            self._kinds[record.msg] += 1
+        excess = self._kinds[record.msg] - _MOST_OF_A_KIND.get(record.levelno, 10)
+        if excess <= 1:
+            self.show(f"{text} Any more of this kind are not shown." if excess == 1 else text, record)
 
-    def say(self, text: str, record: logging.LogRecord) -> None:
+    def show(self, text: str, record: logging.LogRecord) -> None:
         # Looked up each time: the progress bar replaces the stream while it is shown.
-        print("Warning: " * (record.levelno >= logging.WARNING) + text, file=sys.stderr, flush=True)
+        print(f"Warning: {text}" if record.levelno >= logging.WARNING else text, file=sys.stderr, flush=True)
 
 
-class Recorded(_Notes):
+class Recorded(_Printer):
+    """A handler that keeps the warnings, and the other messages, in lists."""
+
     def __init__(self) -> None:
         super().__init__()
         self.warnings: list[str] = []
@@ -40,7 +45,7 @@ class Recorded(_Notes):
         """The warnings without anything that comes from the data."""
         self.others: list[str] = []
 
-    def say(self, text: str, record: logging.LogRecord) -> None:
+    def show(self, text: str, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
             self.others.append(text)
         else:
@@ -50,8 +55,9 @@ class Recorded(_Notes):
 
 @contextmanager
 def show_log(*, quiet: bool = False) -> Iterator[None]:
-    """With `quiet`, warnings only. A program that has set up logging keeps its own way."""
-    handler, level = _Notes(), _LOGGER.level
+    """Print the log, or with `quiet` only its warnings. A program that has set up logging keeps its own way."""
+    handler = _Printer()
+    level = _LOGGER.level
     if not _LOGGER.hasHandlers():
         _LOGGER.addHandler(handler)
         _LOGGER.setLevel(logging.WARNING if quiet else logging.INFO)
@@ -64,8 +70,9 @@ def show_log(*, quiet: bool = False) -> Iterator[None]:
 
 @contextmanager
 def record_log(*, instead: bool = False, into: Recorded | None = None) -> Iterator[Recorded]:
-    """As well as showing them, or `instead`."""
-    recorded, before = into or Recorded(), (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
+    """Record the log's messages as well as showing them, or `instead` of that."""
+    recorded = into or Recorded()
+    before = (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
     _LOGGER.handlers = [recorded, *(() if instead else _LOGGER.handlers)]
     if instead:
         _LOGGER.propagate = False
@@ -79,6 +86,6 @@ def record_log(*, instead: bool = False, into: Recorded | None = None) -> Iterat
 
 @contextmanager
 def silence_log(is_silent: bool) -> Iterator[None]:
-    """For ranks that would only repeat the first."""
+    """Hide the log if `is_silent`, as on ranks that would only repeat the first."""
     with record_log(instead=True) if is_silent else nullcontext():
         yield

@@ -7,7 +7,10 @@ from segwright.volumes.box import Array
 
 
 def overlaps(first: Array, second: Array) -> list[tuple[Array, Array]]:
-    """For each of the first, some of the second with their IoU: all that reach 0.5. Shapes are (boxes, 2, axes)."""
+    """Return for each box of `first` the indices and IoUs of nearby boxes of `second`, among them all that reach 0.5.
+
+    Both have the shape (boxes, 2, axes).
+    """
     from scipy.spatial import KDTree  # SciPy is slow to import
 
     if not (len(first) and len(second)):
@@ -15,15 +18,17 @@ def overlaps(first: Array, second: Array) -> list[tuple[Array, Array]]:
     # At an IoU of 0.5, each box holds the other's centre.
     near = KDTree(second.mean(1)).query_ball_point(first.mean(1), np.ptp(first, axis=1).max(1) / 2 + 1e-6, np.inf)
     lengths = list(map(len, near))
-    theirs = np.fromiter((index for some in near for index in some), int)
-    ours, others = first.repeat(lengths, 0), second[theirs]
-    shared = (np.minimum(ours[:, 1], others[:, 1]) - np.maximum(ours[:, 0], others[:, 0])).clip(0).prod(1)
-    iou = shared / np.maximum(np.ptp(ours, axis=1).prod(1) + np.ptp(others, axis=1).prod(1) - shared, 1e-12)
-    return list(zip(*(np.split(values, np.cumsum(lengths)[:-1]) for values in (theirs, iou)), strict=True))
+    indices = np.fromiter((index for some in near for index in some), int)
+    boxes = first.repeat(lengths, 0)
+    others = second[indices]
+    shared = _intersection(boxes, others)
+    iou = shared / np.maximum(np.ptp(boxes, axis=1).prod(1) + np.ptp(others, axis=1).prod(1) - shared, 1e-12)
+    splits = np.cumsum(lengths)[:-1]
+    return list(zip(np.split(indices, splits), np.split(iou, splits), strict=True))
 
 
 def non_maximum_suppression(ends: Array, limit: float) -> Array:
-    """Of boxes in order of falling score, which are kept: those that overlap no better one by more than `limit`."""
+    """Return which boxes, in order of falling score, overlap no better one by an IoU of more than `limit`."""
     kept = np.ones(len(ends), bool)
     for index, (others, iou) in enumerate(overlaps(ends, ends)):
         if kept[index]:
@@ -32,8 +37,12 @@ def non_maximum_suppression(ends: Array, limit: float) -> Array:
 
 
 def hits(predicted: Array, truth: Array) -> Array:
-    """Shape (predicted, thresholds). In order of falling score, each takes the best true box that is still free."""
-    found, taken = (np.zeros((len(side), len(THRESHOLDS)), bool) for side in (predicted, truth))
+    """Return whether each predicted box matches a true one, with the shape (predicted, thresholds).
+
+    The predicted boxes are in order of falling score, and each takes the best true box that is still free.
+    """
+    found = np.zeros((len(predicted), len(THRESHOLDS)), bool)
+    taken = np.zeros((len(truth), len(THRESHOLDS)), bool)
     for index, (others, iou) in enumerate(overlaps(predicted, truth)):
         for best in np.argsort(-iou)[: np.count_nonzero(iou >= THRESHOLDS[0] - 1e-9)]:
             takes = (iou[best] + 1e-9 >= THRESHOLDS) & ~taken[others[best]] & ~found[index]
@@ -43,25 +52,30 @@ def hits(predicted: Array, truth: Array) -> Array:
 
 
 def excused(predicted: Array, difficult: Array, crowds: Array) -> Array:
-    """Shape (predicted, thresholds): whether a box that hits nothing is no false positive either.
+    """Return whether each box, if it matches nothing, is no false positive either. Shape (predicted, thresholds).
 
     That is so if it matches a difficult object, as in Pascal VOC, or lies within a crowd, as in COCO.
     """
     best = np.array([iou.max(initial=0) for _, iou in overlaps(predicted, difficult)])
     if len(predicted) and len(crowds):
-        low = np.maximum(predicted[:, None, 0], crowds[:, 0])
-        high = np.minimum(predicted[:, None, 1], crowds[:, 1])
-        shared = (high - low).clip(0).prod(2).max(1)
+        shared = _intersection(predicted[:, None], crowds).max(1)
         best = np.maximum(best, shared / np.maximum(np.ptp(predicted, axis=1).prod(1), 1e-12))
     return best[:, None] + 1e-9 >= THRESHOLDS
 
 
-def average_precision(is_hit: Array, weights: Array, seen: Array, true: Array) -> Array:
-    """The area under the precision's envelope, for each draw. NaN where there is no true box.
+def average_precision(is_hit: Array, weights: Array, counted: Array, true: Array) -> Array:
+    """Return the area under the precision's envelope for each bootstrap sample, or NaN where it has no true box.
 
-    Boxes are in order of falling score. `weights` is (draws, boxes), and `seen` its running sum.
+    Boxes are in order of falling score. `weights` is (samples, boxes), and `counted` is the running sum of the weights
+    of the boxes that count. `true` is each sample's number of true boxes.
     """
-    own = weights[:, is_hit]
-    precision = own.cumsum(1) / np.maximum(seen[:, is_hit], 1)
+    hit_weights = weights[:, is_hit]
+    precision = hit_weights.cumsum(1) / np.maximum(counted[:, is_hit], 1)
     envelope = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
-    return (envelope * own).sum(1) / np.where(true > 0, true, np.nan)
+    return (envelope * hit_weights).sum(1) / np.where(true > 0, true, np.nan)
+
+
+def _intersection(first: Array, second: Array) -> Array:
+    low = np.maximum(first[..., 0, :], second[..., 0, :])
+    high = np.minimum(first[..., 1, :], second[..., 1, :])
+    return (high - low).clip(0).prod(-1)

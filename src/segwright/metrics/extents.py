@@ -1,4 +1,4 @@
-"""Where each class lies, so that an atlas of hundreds of parcels is not searched whole for each."""
+"""Find each class's bounding box, so that an atlas of hundreds of parcels is not searched whole for each."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ Extent = tuple[slice, ...]
 _FEW_CLASSES = 8  # searching for these costs less than finding their boxes
 
 
-def extents_of(structures: Sequence[Structure], masks: Sequence[Array]) -> list[Extent]:
+def find_extents(structures: Sequence[Structure], masks: Sequence[Array]) -> list[Extent]:
     """Return for each structure a box that holds all its voxels, in all the masks."""
     dims = masks[0].ndim
     whole = (slice(None),) * dims
@@ -19,16 +19,16 @@ def extents_of(structures: Sequence[Structure], masks: Sequence[Array]) -> list[
     boxes = [_boxes(mask) for mask in masks]
     extents = []
     for structure in structures:
-        own = [found[value] for found in boxes for value in structure.values if value in found]
-        extents.append(whole if 0 in structure.values else _union(own, dims))
+        parts = [by_value[value] for by_value in boxes for value in structure.values if value in by_value]
+        extents.append(whole if 0 in structure.values else _union(parts, dims))
     return extents
 
 
 def _boxes(mask: Array) -> dict[int, Extent]:
     from scipy.ndimage import find_objects  # SciPy is slow to import
 
-    values, places = compact(mask)
-    return dict(zip(values[1:].tolist(), find_objects(places), strict=True))
+    values, indices = compact(mask)
+    return dict(zip(values[1:].tolist(), find_objects(indices), strict=True))
 
 
 def _union(boxes: Sequence[Extent], dims: int) -> Extent:

@@ -8,29 +8,38 @@ Interval = list[float] | None
 FEWEST_CASES = 5
 """With fewer, an interval or a correlation would only mislead."""
 
-_DRAWS = 2000
+_SAMPLES = 2000
+
+
+def draw_weights(rng: np.random.Generator, cases: int, samples: int) -> Array:
+    """Return how often each bootstrap sample draws each case, with the shape (samples, cases)."""
+    return rng.multinomial(cases, np.full(cases, 1 / cases), samples).astype(float)
+
+
+def percentile_interval(samples: Array) -> Interval:
+    """Return the range of the middle 95% of the finite values, or None if there are none."""
+    known = samples[np.isfinite(samples)]
+    return np.percentile(known, [2.5, 97.5]).tolist() if len(known) else None
 
 
 def bootstrap(scores: Array) -> tuple[list[Interval], Interval]:
-    """95% percentile intervals for each column's mean, and for the mean of those. None for too few cases.
+    """Return a 95% interval for each column's mean, and one for the mean of those. Too few cases give None.
 
-    `scores` has a row for each case, with NaN where there is none.
+    `scores` has a row for each case, with NaN where it has no score.
     """
-    known, cases = np.isfinite(scores), len(scores)
-    if cases < FEWEST_CASES or not known.any():
-        return [None] * scores.shape[1], None
-    weights = np.random.default_rng(0).multinomial(cases, np.full(cases, 1 / cases), _DRAWS).astype(float)
-    with np.errstate(invalid="ignore"):  # a draw may hold no case of a class
+    known = np.isfinite(scores)
+    weights = draw_weights(np.random.default_rng(0), len(scores), _SAMPLES)
+    with np.errstate(invalid="ignore"):  # a sample may hold no case of a class
         means = (weights @ np.where(known, scores, 0)) / (weights @ known)
         overall = np.nansum(means, 1) / np.isfinite(means).sum(1)
 
-    def interval(draws: Array, count: int) -> Interval:
-        return np.percentile(draws[np.isfinite(draws)], [2.5, 97.5]).tolist() if count >= FEWEST_CASES else None
+    def interval(samples: Array, cases: int) -> Interval:
+        return percentile_interval(samples) if cases >= FEWEST_CASES else None
 
     return list(map(interval, means.T, known.sum(0))), interval(overall, known.any(1).sum())
 
 
 def rank_correlation(pairs: Array) -> float | None:
-    """Spearman's, for two columns. None for too few rows, or a column of one value."""
+    """Return Spearman's correlation of two columns, or None for too few rows or a column of one value."""
     ranks = [(np.searchsorted(np.sort(c), c) + np.searchsorted(np.sort(c), c, "right")) / 2 for c in pairs.T]
     return float(np.corrcoef(ranks)[0, 1]) if len(pairs) >= FEWEST_CASES and min(map(np.ptp, ranks)) > 0 else None

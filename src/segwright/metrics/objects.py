@@ -8,14 +8,14 @@ import numpy as np
 from segwright.volumes.box import Array
 
 THRESHOLDS = tuple(np.arange(10, 20) / 20)
-"""Of IoU, from 0.5 to 0.95."""
+"""The IoU thresholds at which objects and boxes are matched, from 0.5 to 0.95."""
 
 _RECALLS = np.arange(101) / 100
 
 
 @dataclass(frozen=True)
 class Contingency:
-    """A row for each true and predicted object that share voxels. Objects are numbered from 1, and 0 is none."""
+    """A table with a row for each true and predicted object that share voxels. Objects count from 1, and 0 is none."""
 
     true: Array
     predicted: Array
@@ -25,21 +25,22 @@ class Contingency:
 
     @staticmethod
     def of(truth: Array, predicted: Array) -> "Contingency":
-        """Voxels whose true id is negative are left out."""
-        ours, theirs = predicted.ravel(), truth.ravel()
-        starts = np.flatnonzero(np.concatenate([[True], (ours[1:] != ours[:-1]) | (theirs[1:] != theirs[:-1])]))
-        counted = theirs[starts] >= 0
-        lengths, starts = np.diff(starts, append=len(ours))[counted], starts[counted]
-        (true_ids, rows), (predicted_ids, columns) = (
-            np.unique(np.insert(ids[starts], 0, 0), return_inverse=True) for ids in (theirs, ours)
-        )
-        pairs, places = np.unique(rows[1:].astype(np.int64) * len(predicted_ids) + columns[1:], return_inverse=True)
-        voxels = np.bincount(places, lengths, len(pairs))
+        """Return the table of two masks of ids. Voxels whose true id is negative are left out."""
+        truth = truth.ravel()
+        predicted = predicted.ravel()
+        starts = np.flatnonzero(np.concatenate([[True], (predicted[1:] != predicted[:-1]) | (truth[1:] != truth[:-1])]))
+        is_counted = truth[starts] >= 0
+        lengths = np.diff(starts, append=len(truth))[is_counted]
+        starts = starts[is_counted]
+        true_ids, rows = np.unique(np.insert(truth[starts], 0, 0), return_inverse=True)
+        predicted_ids, columns = np.unique(np.insert(predicted[starts], 0, 0), return_inverse=True)
+        pairs, indices = np.unique(rows[1:].astype(np.int64) * len(predicted_ids) + columns[1:], return_inverse=True)
+        voxels = np.bincount(indices, lengths, len(pairs))
         return Contingency(*np.divmod(pairs, len(predicted_ids)), voxels, true_ids, predicted_ids)
 
     @property
     def counts(self) -> tuple[int, int]:
-        """Of the true objects, and of the predicted."""
+        """The number of true objects, and that of predicted ones."""
         return len(self.true_ids) - 1, len(self.predicted_ids) - 1
 
     @cached_property
@@ -56,18 +57,20 @@ class Contingency:
         return self.voxels / union * ((self.true > 0) & (self.predicted > 0))
 
     def matches(self, threshold: float) -> int:
-        """One to one, for a threshold of 0.5 or more. There, only an object cut into exact halves has two partners."""
+        """Return the number of one-to-one matches at an IoU of 0.5 or more.
+
+        At such a threshold, only an object that is cut into exact halves has two partners.
+        """
         hits = self.iou >= threshold
-        rows, columns = len(np.unique(self.true[hits])), len(np.unique(self.predicted[hits]))
-        return rows + columns - int(hits.sum())
+        return len(np.unique(self.true[hits])) + len(np.unique(self.predicted[hits])) - int(hits.sum())
 
     def accuracy(self, threshold: float) -> float | None:
-        """TP / (TP + FP + FN). None if neither has an object."""
+        """Return TP / (TP + FP + FN) at an IoU threshold, or None if neither mask has an object."""
         matched = self.matches(threshold)
         return matched / (sum(self.counts) - matched) if sum(self.counts) else None
 
     def average_precision(self, threshold: float = 0.75) -> float | None:
-        """By COCO's rule. Masks carry no confidence, so a larger object counts as a surer one."""
+        """Return COCO's average precision. Masks carry no confidence, so a larger object counts as a surer one."""
         if not self.counts[0]:
             return 0.0 if self.counts[1] else None
         is_hit = np.isin(np.arange(len(self.predicted_ids)), self.predicted[self.iou >= threshold])[1:]
@@ -76,7 +79,7 @@ class Contingency:
         return float(np.append(best, 0)[np.searchsorted(found / self.counts[0], _RECALLS)].mean())
 
     def adapted_rand_error(self) -> float | None:
-        """Over the voxels of true objects. Those predicted as 0 belong to no object, and only lower the recall."""
+        """Return the error over the voxels of true objects. Those predicted as 0 only lower the recall."""
         if not self.counts[0]:
             return None
         both = (self.true > 0) & (self.predicted > 0)
@@ -84,23 +87,26 @@ class Contingency:
         return float(1 - 2 * (self.voxels[both] ** 2).sum() / ((columns**2).sum() + (self.true_sizes[1:] ** 2).sum()))
 
     def variation_of_information(self) -> tuple[float, float] | tuple[None, None]:
-        """Split and merge, in bits, over the voxels of true objects. What is predicted as 0 counts as one object."""
+        """Return split and merge in bits, over the voxels of true objects. All predicted as 0 count as one object."""
         if not self.counts[0]:
             return None, None
-        true, predicted, voxels = (column[self.true > 0] for column in (self.true, self.predicted, self.voxels))
-        split, merge = (
-            float((voxels * np.log2(np.bincount(given, voxels)[given] / voxels)).sum() / voxels.sum())
-            for given in (true, predicted)
-        )
-        return split, merge
+        is_object = self.true > 0
+        voxels = self.voxels[is_object]
+
+        def conditional_entropy(ids: Array) -> float:
+            return float((voxels * np.log2(np.bincount(ids, voxels)[ids] / voxels)).sum() / voxels.sum())
+
+        return conditional_entropy(self.true[is_object]), conditional_entropy(self.predicted[is_object])
 
     def partners(self) -> Array:
-        """For each of `predicted_ids`, the true id that it stands for, or one that no true object has."""
+        """Return for each of `predicted_ids` the true id that it matches, or one that no true object has."""
         result = np.arange(len(self.predicted_ids)) + int(self.true_ids[-1])
-        result[0], rows, columns = 0, set(), set()
+        result[0] = 0
+        matched_true = set()
+        matched_predicted = set()
         for row in np.argsort(-self.iou)[: np.count_nonzero(self.iou)]:
-            if self.true[row] not in rows and self.predicted[row] not in columns:
+            if self.true[row] not in matched_true and self.predicted[row] not in matched_predicted:
                 result[self.predicted[row]] = self.true_ids[self.true[row]]
-                rows.add(self.true[row])
-                columns.add(self.predicted[row])
+                matched_true.add(self.true[row])
+                matched_predicted.add(self.predicted[row])
         return result

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from segwright.data.labels import Structure
-from segwright.metrics.extents import extents_of
+from segwright.metrics.extents import find_extents
 from segwright.metrics.intervals import Interval, bootstrap, rank_correlation
 from segwright.metrics.object_scores import goodness, score_objects, summarise_objects
 from segwright.metrics.objects import Contingency
@@ -44,16 +44,16 @@ def score_case(
     masks = [volume.array[0].squeeze(flat) for volume in (predicted, truth)]
     valid = None if ignore is None else masks[1] != ignore
     classes = {}
-    for structure, extent in zip(structures, extents_of(structures, masks), strict=True):
+    for structure, extent in zip(structures, find_extents(structures, masks), strict=True):
         ours, theirs = (structure.within(mask[extent]) for mask in masks)
         if valid is not None:
             ours &= valid[extent]
-        overlap = Overlap.of(ours, theirs)
+        overlap = Overlap(ours, theirs)
         row = {"dice": overlap.dice, "iou": overlap.iou}
         if surfaces:
             from segwright.metrics.surface import SurfaceDistances  # SciPy is slow to import
 
-            distances = SurfaceDistances.of(ours, theirs, affine)
+            distances = SurfaceDistances(ours, theirs, affine)
             row |= {"surface_dice": distances.dice(tolerance), "hd95": distances.hausdorff(95)}
         row = row if structure.is_among(drawn) else dict.fromkeys(row) | {"drawn": False}
         classes[structure.name] = row | {"true_voxels": overlap.truth, "predicted_voxels": overlap.predicted}

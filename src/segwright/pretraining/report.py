@@ -14,10 +14,9 @@ from segwright.pretraining.plan import flat
 from segwright.pretraining.stage import Turn
 from segwright.pretraining.store import FORMAT
 from segwright.reports import curves
-from segwright.reports.drawing import resize_picture, sheet, to_bytes
+from segwright.reports.drawing import data_url, resize_picture, sheet, to_bytes
 from segwright.reports.history import read_history
 from segwright.reports.page import rendered
-from segwright.reports.views import data_url
 from segwright.sampling.batch import Batch
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_checkpoint, read_record

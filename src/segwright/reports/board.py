@@ -10,11 +10,12 @@ from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
 
 _FLUSH_SECONDS = 5
+_OTHER_SCALARS = ("step_seconds", "device_bytes", "gradients", "search", "parameters")
 _NO_TENSORFLOW = "tensorboard.compat.notf"
 
 
 class TensorBoard(Plugin):
-    """Training and validation are two runs with the same tags, so that their curves share a chart."""
+    """Writes training and validation as two runs with the same tags, so that their curves share a chart."""
 
     name = "tensorboard"
 
@@ -40,14 +41,11 @@ class TensorBoard(Plugin):
             self._writers = {name: SummaryWriter(self._folder / name, **options) for name in ("train", "validation")}
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        if line := report.logged:
+        line = report.logged
+        if line:
             phases = line["train"]
             training = next(iter(phases.values())) if len(phases) == 1 else phases
-            training = training | {
-                key: line[key]
-                for key in ("step_seconds", "device_bytes", "gradients", "search", "parameters")
-                if key in line
-            }
+            training = training | {key: line[key] for key in _OTHER_SCALARS if key in line}
             for split, values in (("train", training), ("validation", line.get("validation", {}))):
                 for tag, value in _scalars(values | {"metrics": line.get("metrics", {}).get(split)}):
                     self._writers[split].add_scalar(tag, value, loop.step)

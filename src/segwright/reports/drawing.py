@@ -1,8 +1,12 @@
-"""Pictures as arrays of (height, width, 3) bytes, and sheets of them."""
+"""Draw pictures as arrays of (height, width, 3) bytes, and arrange them in sheets."""
 
+import base64
+import io
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -13,17 +17,21 @@ from segwright.volumes.box import Array
 
 _BACKDROP = 120
 _PAPER = "#dfe4ea"  # not white, which a weight of 1 is
-_LINE, _GAP, _KEY_ROWS = 18, 3, 6
+_LINE = 18  # pixels
+_GAP = 3
+_KEY_ROWS = 6
 
 
 def to_bytes(image: Array, ends: Array | None = None) -> Array:
-    """From channels first: three in colour, or else the first in grey. `ends` is each channel's black and white.
+    """Return a picture of a (channels, height, width) image: three channels in colour, or else the first in grey.
 
-    Without them, values within [0, 1] or [-1, 1] are taken on that scale, and any others by their own range.
+    `ends` is each channel's black and white. Without them, values within [0, 1] or [-1, 1] are taken on that scale,
+    and any others by their own range.
     """
     image = image[: 3 if len(image) == 3 else 1].astype(np.float32)
     if ends is None:
-        low, high = image.min(), image.max()
+        low = image.min()
+        high = image.max()
         ends = np.array([(-1 if low < 0 else 0, 1) if low >= -1 and high <= 1 else (low, high)])
     low, high = ends[: len(image)].T.astype(np.float32)[..., None, None]
     levels = np.rint(np.nan_to_num((image - low) * (255 / np.where(high > low, high - low, 1))).clip(0, 255))
@@ -31,74 +39,95 @@ def to_bytes(image: Array, ends: Array | None = None) -> Array:
 
 
 def cut_out(picture: Array, share: Array) -> Array:
-    """The picture where `share` is 1, fading to grey where it is 0."""
+    """Return the picture where `share` is 1, fading to grey where it is 0."""
     return np.rint(share[..., None] * picture + (1 - share[..., None]) * _BACKDROP).astype(np.uint8)
 
 
-def tinted(picture: Array, numbers: Array, table: Array) -> Array:
-    """With a wash and a rim of each number's colour in the table. 0 stays as it is."""
+def tint_labels(picture: Array, numbers: Array, table: Array) -> Array:
+    """Return the picture with a wash and a rim of each number's colour in the table. 0 stays as it is."""
     strength = np.where(outline(numbers), 1, 0.3 * (numbers > 0))[..., None]
     return (picture * (1 - strength) + table[numbers] * strength).astype(np.uint8)
 
 
 def outline(numbers: Array, width: int = 1) -> Array:
-    """The pixels of each number but 0 that lie within `width` of another."""
+    """Return the pixels of each number but 0 that lie within `width` of another number."""
     found = np.zeros(numbers.shape, bool)
-    for lines, marks in ((numbers, found), (numbers.T, found.T)):
+    for lines, edges in ((numbers, found), (numbers.T, found.T)):
         for step in range(1, width + 1):
             differs = lines[step:] != lines[:-step]
-            marks[step:] |= differs
-            marks[:-step] |= differs
+            edges[step:] |= differs
+            edges[:-step] |= differs
     return found & (numbers > 0)
 
 
 def resize_picture(plane: Array, size: Sequence[int]) -> Array:
-    """Stretched to (height, width), with no new values."""
-    rows, columns = (
-        ((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(plane.shape, size, strict=False)
-    )
-    return plane.take(rows, 0).take(columns, 1)
+    """Return the plane stretched to (height, width) by nearest neighbours."""
+    for axis, length in enumerate(size):
+        plane = plane.take(((np.arange(length) + 0.5) * plane.shape[axis] / length).astype(int), axis)
+    return plane
 
 
-def size_for(extent: Sequence[float] | Array, side: int, longest: float | None = None) -> tuple[int, ...]:
-    """Pixels for lengths in true proportion, where `longest`, by default their own longest, takes `side`."""
+def resize_smoothly(plane: Array, size: Sequence[int]) -> Array:
+    """Return the plane stretched to (height, width) by bilinear interpolation."""
+    return np.asarray(Image.fromarray(np.ascontiguousarray(plane)).resize(list(size[::-1]), Image.Resampling.BILINEAR))
+
+
+def display_size(extent: Sequence[float] | Array, side: int, longest: float | None = None) -> tuple[int, ...]:
+    """Return lengths as pixels in true proportion, where `longest`, by default the longest of them, takes `side`."""
     return tuple(max(round(float(length) * side / (longest or max(extent))), 1) for length in extent)
 
 
 def sheet(rows: Sequence[Sequence[Array]], titles: Sequence[str] = (), key: Mapping[str, str] | None = None) -> Array:
-    """A grid with a title over each column, and under it the colour of each name."""
-    letters, top = font(), _LINE * bool(titles)
+    """Return a grid of pictures with a title over each column, and under it a key to the colour of each name."""
     widths = [max(picture.shape[1] for picture in column) for column in zip(*rows, strict=True)]
-    widths = [
-        max(width, int(letters.getlength(title[:24])) + 4) for width, title in zip(widths, titles, strict=False)
-    ] or widths
-    lefts = np.cumsum([0, *(width + _GAP for width in widths)])
-    *tops, bottom = np.cumsum([top, *(max(map(len, row)) + _GAP for row in rows)]).tolist()
-    width, places, x, y = int(lefts[-1] - _GAP), [], 0, bottom
-    for name, colour in (key or {}).items():
-        length = int(letters.getlength(name[:32])) + 26
-        x, y = (0, y + _LINE) if x and x + length > width else (x, y)
-        if y < bottom + _KEY_ROWS * _LINE:
-            places.append((x, y, name[:32], colour))
-        x += length
-    result = Image.new("RGB", (width, places[-1][1] + _LINE if places else y - _GAP), _PAPER)
+    for column, title in enumerate(titles):
+        widths[column] = max(widths[column], int(font().getlength(title[:24])) + 4)
+    *lefts, right = accumulate((width + _GAP for width in widths), initial=0)
+    *tops, bottom = accumulate((max(map(len, row)) + _GAP for row in rows), initial=_LINE if titles else 0)
+    entries = _lay_out_key(key or {}, right - _GAP)
+    height = bottom + entries[-1][1] + _LINE if entries else bottom - _GAP
+    result = Image.new("RGB", (right - _GAP, height), _PAPER)
     pen = ImageDraw.Draw(result)
     for left, title in zip(lefts, titles, strict=False):
-        pen.text((left + 2, 1), title[:24], "black", letters)
-    for upper, row in zip(tops, rows, strict=True):
-        for left, picture in zip(lefts, row, strict=False):
-            result.paste(Image.fromarray(picture), (int(left), upper))
-    for x, y, name, colour in places:
-        pen.rectangle((x + 2, y + 3, x + 13, y + 14), rgb(colour))
-        pen.text((x + 17, y + 1), name, "black", letters)
+        pen.text((left + 2, 1), title[:24], "black", font())
+    for top, row in zip(tops, rows, strict=True):
+        for left, picture in zip(lefts, row, strict=True):
+            result.paste(Image.fromarray(picture), (left, top))
+    for x, y, name, colour in entries:
+        pen.rectangle((x + 2, bottom + y + 3, x + 13, bottom + y + 14), rgb(colour))
+        pen.text((x + 17, bottom + y + 1), name, "black", font())
     return np.asarray(result)
 
 
+def _lay_out_key(key: Mapping[str, str], width: int) -> list[tuple[int, int, str, str]]:
+    entries = []
+    x = y = 0
+    for name, colour in key.items():
+        length = int(font().getlength(name[:32])) + 26
+        if x and x + length > width:
+            x = 0
+            y += _LINE
+        if y < _KEY_ROWS * _LINE:
+            entries.append((x, y, name[:32], colour))
+        x += length
+    return entries
+
+
+def data_url(picture: Array | Image.Image, kind: str = "jpeg", **options: Any) -> str:
+    """Return the picture as a URL to embed in a page. The options are those of Pillow's `save`."""
+    file = io.BytesIO()
+    image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
+    image.save(file, kind, **{"quality": 88, "compress_level": 3} | options)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def save_picture(path: Path, picture: Array) -> None:
+    """Write the picture as a PNG file."""
     with atomic_write(path) as aside:
         Image.fromarray(picture).save(aside, "PNG", compress_level=3)
 
 
 @cache
 def font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Return the font of all text in pictures."""
     return ImageFont.load_default(13)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from segwright.metrics.scores import Scores
 from segwright.reports import finding_tables as tables
-from segwright.reports.views import data_url
+from segwright.reports.drawing import data_url
 from segwright.volumes.box import Array
 
 Draw = Callable[[str], Array | None]

@@ -31,7 +31,7 @@ def finding_picture(
     shown = predicted.boxes.only(np.array(predicted.boxes.scores) >= SHOWN_SCORE)
     true, ours = (_placed(marks, image, plane.size) for marks in (truth.boxes if truth else Prediction().boxes, shown))
     glow = None if density is None else planes(image.holding(density), [everywhere], _SIDE)[0].image
-    slices = np.arange(len(plane.marked))[:, None] + 0.5
+    slices = np.arange(len(plane.labelled))[:, None] + 0.5
     amounts = sum(np.count_nonzero(_cut_by(ends, slices), 1) for ends in (true, ours))
     amounts = amounts if glow is None or np.any(amounts) else glow[0].sum((1, 2))
     index = int(np.argmax(amounts)) if np.any(amounts) else len(slices) // 2

@@ -12,7 +12,7 @@ from segwright.metrics.scores import Scores, mean_dice
 from segwright.networks.cells import Cells
 from segwright.reports import curves
 from segwright.reports.caveats import caveats_of, scope_of
-from segwright.reports.cell_diagrams import diagrams
+from segwright.reports.cell_diagrams import draw_cells as diagrams
 from segwright.reports.finding_page import Draw, finding_parts
 from segwright.reports.finding_tables import number
 from segwright.reports.palette import ERRORS, Legend

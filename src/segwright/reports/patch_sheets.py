@@ -1,14 +1,15 @@
-"""Sheets of patches with a model's outputs."""
+"""Draw sheets of patches beside their targets and a model's outputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from torch import Tensor
 
 from segwright.data.labels import LabelScheme
 from segwright.planning.observers import Kind, PicturesConfig
-from segwright.reports.drawing import cut_out, resize_picture, sheet, size_for, to_bytes
+from segwright.reports.drawing import cut_out, display_size, resize_picture, sheet, to_bytes
 from segwright.reports.palette import Legend
 from segwright.sampling.batch import Batch
 from segwright.volumes.box import Array
@@ -32,10 +33,11 @@ class Sample:
     def of(
         batch: Batch, scores: Tensor, outputs: Sequence[int], spacing: Sequence[float], display: Array | None
     ) -> "Sample":
-        """Of the batch's first. A volume is shown across its thickest axis, at the slice with most foreground."""
-        image, truth = batch.inputs["image"], batch.targets["classes"].values[:, outputs]
+        """Return a slice of the batch's first patch: across its thickest axis, where it has most foreground."""
+        image = batch.inputs["image"]
+        truth = batch.targets["classes"].values[:, outputs]
         axis = int(np.argmax(np.round(spacing, 6))) if len(spacing) == 3 else None
-        size = size_for(np.delete(np.multiply(image.shape[2:], spacing), () if axis is None else axis), _SIDE)
+        size = display_size(np.delete(np.multiply(image.shape[2:], spacing), () if axis is None else axis), _SIDE)
         amounts = truth[0].sum(0).expand(image.shape[2:]).movedim(axis or 0, 0).flatten(1).sum(1)
         index = int(amounts.argmax()) if amounts.max() > amounts.min() else len(amounts) // 2
 
@@ -49,23 +51,24 @@ class Sample:
 
 
 def predicted_alpha(foreground: Array) -> Array:
-    """The probability where the foreground wins, and 0 elsewhere."""
+    """Return the probability where the foreground wins, and 0 elsewhere."""
     return foreground * (foreground > 0.5)
 
 
 class Sheets:
-    def __init__(self, config: PicturesConfig, labels: LabelScheme) -> None:
-        self._config, self._labels, self._legend = config, labels, Legend.of(labels.structures, config.palette)
+    """Draws the kinds of sheet that the settings ask for, each from `samples` samples."""
 
-    @property
-    def samples(self) -> int:
-        """How many it takes."""
-        return self._config.rows ** (2 if "grid" in self._config.kinds else 1)
+    def __init__(self, config: PicturesConfig, labels: LabelScheme) -> None:
+        self.samples = config.rows ** (2 if "grid" in config.kinds else 1)
+        self._rows = config.rows
+        self._labels = labels
+        self._legend = Legend.of(labels.structures, config.palette)
 
     def drawn(self, kind: Kind, samples: list[Sample]) -> Array:
-        rows = self._config.rows
+        """Return one sheet of that kind."""
+        rows = self._rows
         if kind == "grid":
-            outputs = [self._coloured(sample.scores) for sample in samples]
+            outputs = [self._colour(sample.scores) for sample in samples]
             return sheet(
                 [outputs[first : first + rows] for first in range(0, rows * rows, rows)], (), self._key(samples)
             )
@@ -76,17 +79,18 @@ class Sheets:
         columns = {"input": sample.picture}
         if kind == "probability":
             foreground = sample.scores.max(0) if self._labels.regions else sample.scores.sum(0)
-            return columns | {"label": self._coloured(sample.truth), "probability": to_bytes(foreground[None], _UNIT)}
+            return columns | {"label": self._colour(sample.truth), "probability": to_bytes(foreground[None], _UNIT)}
         if kind == "tile":
             for name, (values, weight) in sample.targets.items():
                 if name == "classes":
-                    columns["target"] = self._coloured(sample.truth, soft=True)
+                    columns["target"] = self._colour(sample.truth, soft=True)
                 else:
                     columns |= {f"{name} {i}": to_bytes(v[None]) for i, v in enumerate(values[:_MOST_TARGET_CHANNELS])}
-                columns["weight" + f" of {name}" * (len(sample.targets) > 1)] = to_bytes(weight[:1], _UNIT)
-            return columns | {"output": self._coloured(sample.scores, soft=True)}
+                columns[f"weight of {name}" if len(sample.targets) > 1 else "weight"] = to_bytes(weight[:1], _UNIT)
+            return columns | {"output": self._colour(sample.scores, soft=True)}
         if kind == "matting":
-            true, predicted = sample.truth.max(0), predicted_alpha(sample.scores.max(0))
+            true = sample.truth.max(0)
+            predicted = predicted_alpha(sample.scores.max(0))
             return columns | {
                 "true alpha": to_bytes(true[None], _UNIT),
                 "predicted alpha": to_bytes(predicted[None], _UNIT),
@@ -98,23 +102,20 @@ class Sheets:
                 "truth": cut_out(sample.picture, sample.truth[0]),
                 "prediction": cut_out(sample.picture, sample.scores[0].round()),
             }
-        return columns | {"label": self._coloured(sample.truth), "prediction": self._coloured(sample.scores)}
+        return columns | {"label": self._colour(sample.truth), "prediction": self._colour(sample.scores)}
 
-    def _numbers(self, shares: Array) -> Array:
-        """Rows of the legend's table."""
+    def _table_rows(self, shares: Array) -> Array:
         if self._labels.regions:
             return ((shares > 0.5) * np.arange(1, len(shares) + 1)[:, None, None]).max(0)
         return np.concatenate([1 - shares.sum(0, keepdims=True), shares]).argmax(0)
 
-    def _coloured(self, shares: Array, *, soft: bool = False) -> Array:
+    def _colour(self, shares: Array, *, soft: bool = False) -> Array:
         if not soft:
-            return self._legend.table[self._numbers(shares)]
+            return self._legend.table[self._table_rows(shares)]
         if self._labels.regions:  # a later region covers those before it
             shares = shares * np.cumprod(np.concatenate([np.ones_like(shares[:1]), 1 - shares[:0:-1]]), 0)[::-1]
         return np.einsum("chw,ck->hwk", shares, self._legend.table[1:]).clip(0, 255).astype(np.uint8)
 
     def _key(self, samples: list[Sample]) -> dict[str, str]:
         present = np.max([np.maximum(s.truth, s.scores).max((1, 2)) for s in samples], axis=0) > 0.3
-        return {
-            name: colour for (name, colour), held in zip(self._legend.colours.items(), present, strict=True) if held
-        }
+        return dict(compress(self._legend.colours.items(), present))

@@ -44,7 +44,7 @@ def _helpful(runs: Sequence[Run], scores: Sequence[Scores]) -> list[str]:
                 keep_largest(filtered := classes.copy(), labels, [structure.name])
                 true = structure.within(truth.array[0])
                 before, after = (
-                    Overlap.of(structure.within(labels.to_values(c)) & counted, true).dice for c in (classes, filtered)
+                    Overlap(structure.within(labels.to_values(c)) & counted, true).dice for c in (classes, filtered)
                 )
                 gains[structure.name] += [(after or 0) - before] if before is not None else []
     return [name for name, each in gains.items() if each and fmean(each) > _LEAST_GAIN]

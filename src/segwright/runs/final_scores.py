@@ -37,7 +37,7 @@ from segwright.predictions.model_labels import label_record, scores_background
 from segwright.reports.drawing import save_picture
 from segwright.reports.picture import write_overlays
 from segwright.reports.sheets import write_cases
-from segwright.reports.views import paired
+from segwright.reports.views import match_ids
 from segwright.runs.run import Run
 from segwright.runs.run_findings import case_drawer, score_case_finding
 from segwright.runs.validation_facts import scoring_order, with_validation_facts
@@ -227,7 +227,9 @@ def _score(run: Run, model: Model, case: Case, ids: Array | None, *, picture: bo
         mask = model.mask(image, model.infer(image, case.images[0], Options()).classes if ids is None else ids)
         save_result(mask, widened(mask_path(run.folder.masks, case.name, case.images[0], model.labels), mask), Origin())
         if picture:
-            write_overlays(run.folder.picture, image, {"truth": truth, "prediction": paired(mask, truth)}, run.legend)
+            write_overlays(
+                run.folder.picture, image, {"truth": truth, "prediction": match_ids(mask, truth)}, run.legend
+            )
         return score_instances(mask, truth, model.labels.structures[0].name, surfaces=False)
     result = model.infer(image, case.images[0], Options(confidence=True))
     if picture:
