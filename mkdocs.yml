@@ -12,39 +12,43 @@ validation:
   unrecognized_links: warn
   anchors: warn
 nav:
-  - index.md
+  - Home: index.md
   - Tutorial:
       - tutorial/first-model.md
   - How-to guides:
-      - how-to/accuracy.md
       - how-to/data.md
-      - how-to/designing.md
-      - how-to/export.md
-      - how-to/extending.md
-      - how-to/few-labels.md
-      - how-to/instances.md
-      - how-to/keras.md
       - how-to/labels.md
+      - how-to/cross-validation.md
+      - how-to/instances.md
+      - how-to/tasks.md
+      - how-to/accuracy.md
+      - how-to/few-labels.md
+      - how-to/fine-tuning.md
+      - how-to/pretraining.md
+      - how-to/designing.md
       - how-to/large.md
       - how-to/multi-gpu.md
+      - how-to/export.md
+      - how-to/extending.md
+      - how-to/keras.md
       - how-to/nnunet.md
-      - how-to/pretraining.md
       - how-to/pytc.md
-      - how-to/tasks.md
   - Reference:
-      - reference/commands.md
-      - reference/credits.md
+      - reference/training.md
+      - reference/prediction.md
       - reference/evaluation.md
+      - reference/reports.md
+      - reference/commands.md
+      - reference/settings.md
+      - reference/methods.md
+      - reference/python.md
       - reference/formats.md
       - reference/medical-formats.md
-      - reference/methods.md
-      - reference/public-data.md
-      - reference/python.md
-      - reference/reports.md
-      - reference/runs.md
-      - reference/settings.md
       - reference/stored.md
+      - reference/public-data.md
+      - reference/credits.md
   - Explanation:
+      - explanation/planning.md
       - explanation/architecture.md
       - explanation/benchmarks.md
       - explanation/limits.md

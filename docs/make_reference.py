@@ -48,12 +48,12 @@ def reference() -> str:
             name = name.strip().replace("|", r"\|")
             lines.append(f"| `{name}` | {' '.join(each.help.split())} |")
     lines += ["", "## Settings of train and plan", ""]
-    pages = "[The plan](settings.md), [methods](methods.md) and [search and growth](../how-to/designing.md)"
+    pages = "[Settings](settings.md), [methods](methods.md) and [search and growth](../how-to/designing.md)"
     lines += [f"{pages} explain them.", ""]
     lines += settings(FIELDS, is_planned=True)
     lines += ["", "## Settings of pretrain", "", "[Pre-training](../how-to/pretraining.md#settings) explains them.", ""]
     lines += settings(PRETRAINING_FIELDS, is_planned=True)
-    lines += ["", "## Settings of predict", "", "[Prediction](runs.md#more-from-a-prediction) explains them.", ""]
+    lines += ["", "## Settings of predict", "", "[Prediction](prediction.md#settings) explains them.", ""]
     return "\n".join([*lines, *settings(dict(setting_fields(Adjustments)), is_planned=False), ""])
 
 
