@@ -18,10 +18,11 @@ import torch
 from data import public_set
 from measuring import parser, workplace
 
-from segwright.engine.hardware import keep_freed_memory
+from segwright.engine.hardware import keep_freed_memory, move_network
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
 from segwright.inference.building import own_model
+from segwright.methods.protocols import Setup
 from segwright.metrics.scores import score_case, summarise
 from segwright.networks.cost import cost_of
 from segwright.planning.cache import Cache
@@ -33,7 +34,8 @@ from segwright.runs.preparation import open_source, prepare
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
 from segwright.storage.checkpoint import Checkpoint
-from segwright.tasks.semantic.training import Semantic
+from segwright.tasks.semantic.training import SemanticTraining
+from segwright.training.setup import apply_methods, seed_weights
 
 STEPS = {"hippocampus": 300, "path-nuinsseg": 400, "em-isbi2012": 400}
 SEEDS = (0, 1)
@@ -92,9 +94,14 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
         cost = cost_of(plan.network, len(data.channels), data.labels.outputs, patch)
         return Speed(1.8e11).step_seconds(cost, plan.batch, data.labels.outputs * torch.Size(patch).numel())
 
-    task = Semantic(plan, data, seed, job.device)
-    setup, total = task.setup(prepared.fingerprint.shares), steps * work_of(default, default.patch)
-    (phase,) = task.phases(setup, Cache(work, source.reader, plan, data).examples(prepared.source.split.train))
+    task = SemanticTraining(plan, data, seed, job.device)
+    with seed_weights(seed):
+        setup = Setup(task.build_network(prepared.fingerprint.shares), task.compute_loss, seed=seed)
+        setup = apply_methods(setup, plan.methods, has_classes=True)
+    move_network(setup.network, job.device)
+    total = steps * work_of(default, default.patch)
+    examples = Cache(work, source.reader, plan, data).examples(prepared.source.split.train)
+    (phase,) = task.make_phases(setup, task.sample_patches(examples, "training", augment=True))
     small = round_up_shape(tuple(2 * n // 3 for n in plan.patch), plan.network.divisor)
     each, early = work_of(plan, plan.patch), work_of(plan, small)
     first = int(total / 2 / early) if idea == "growing-patches" else 0

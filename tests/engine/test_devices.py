@@ -15,9 +15,11 @@ from segwright.engine.hardware import channels_last, move_network
 from segwright.engine.loop import Loop
 from segwright.errors import TrainingError
 from segwright.inference import predictor
+from segwright.methods.protocols import Setup
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.patches import Example
-from segwright.tasks.semantic.training import Semantic
+from segwright.tasks.semantic.training import SemanticTraining
+from segwright.training.setup import seed_weights
 
 
 @pytest.fixture(scope="module", params=[{}, {"preset": "nnunet", "patch": 32}], ids=["own", "nnunet"])
@@ -33,9 +35,11 @@ def loop_on(device, record, precision="fp32"):
         segwright.Volume.from_spacing(x[None], (1, 1, 1))
         for x in (image.astype(np.float16) / 99, label.astype(np.uint8))
     )
-    task = Semantic(Plan.model_validate(record["plan"]), DataProfile.model_validate(record["data"]), 0, device)
-    setup = task.setup(record["class_shares"])
-    return Loop(setup.network, task.phases(setup, [Example("a", *volumes, [np.argwhere(label)])]), precision=precision)
+    task = SemanticTraining(Plan.model_validate(record["plan"]), DataProfile.model_validate(record["data"]), 0, device)
+    with seed_weights(0):
+        setup = Setup(move_network(task.build_network(record["class_shares"]), device), task.compute_loss)
+    stream = task.sample_patches([Example("a", *volumes, [np.argwhere(label)])], "training", augment=True)
+    return Loop(setup.network, task.make_phases(setup, stream), precision=precision)
 
 
 def test_a_step_reads_no_value_from_the_device(record, monkeypatch):

@@ -16,8 +16,8 @@ from segwright.inference.tuning import tuned
 from segwright.inference.windows import Blend, corners, windows
 from segwright.metrics.objects import Contingency
 from segwright.planning.decoder import Decoder
-from segwright.sampling.map_targets import make_target
 from segwright.sampling.maps import Map, Maps
+from segwright.tasks.instances.targets import make_target
 from segwright.volumes.box import Box
 from segwright.volumes.ids import components
 from segwright.volumes.volume import Volume

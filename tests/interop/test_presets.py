@@ -25,11 +25,13 @@ from segwright.engine.protocols import Plugin
 from segwright.interop.nnunet.architecture import network_of
 from segwright.interop.nnunet.checkpoints import renamed
 from segwright.interop.nnunet.plans import read_labels
+from segwright.methods.protocols import Setup
 from segwright.planning import nnunet_sizing
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.batch import Batch
 from segwright.sampling.targets import ClassTargets
-from segwright.tasks.semantic.training import Semantic
+from segwright.tasks.semantic.training import SemanticTraining
+from segwright.training.setup import apply_methods
 from segwright.volumes.orientation import canonical
 
 PLANNERS = {
@@ -173,18 +175,19 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
 
     scheme, config = read_labels(folder / "dataset.json"), network_of(own)
     keys = {"network": config, "patch": (12, 24, 24), "loss": {"dice": "batch" if batch_dice else "sample"}}
-    task = Semantic(
+    task = SemanticTraining(
         Plan.model_validate(preset_run["plan"] | keys),
         DataProfile.model_validate(preset_run["data"] | {"labels": scheme}),
         0,
         torch.device("cpu"),
     )
-    setup, classes = task.setup([0.8, 0.1, 0.1]), truth.masked_fill(truth == 3, 255).to(torch.uint8)
+    setup = Setup(task.build_network([0.8, 0.1, 0.1]), task.compute_loss)
+    setup = apply_methods(setup, task.plan.methods, has_classes=True)
+    classes = truth.masked_fill(truth == 3, 255).to(torch.uint8)
     before = {name: value for name, value in renamed(weights, config).items() if not name.startswith("side_head.1")}
     setup.network.load_state_dict(before)
     batch = Batch({"image": image}, ClassTargets(scheme, hard=True)(classes, lambda x: x))
-    phase, gradients, losses = task.phases(setup, [])[0], {}, []
-    object.__setattr__(phase, "stream", SimpleNamespace(batch=lambda *_: batch))
+    phase, gradients, losses = task.make_phases(setup, SimpleNamespace(batch=lambda *_: batch))[0], {}, []
     for name, parameter in setup.network.named_parameters():
         parameter.register_hook(lambda gradient, name=name: gradients.update({name: gradient.clone()}))
     watch = Plugin()

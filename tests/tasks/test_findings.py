@@ -14,7 +14,7 @@ import segwright
 from segwright.reports.history import read_history
 from segwright.sampling.patches import Example
 from segwright.storage.checkpoint import read_checkpoint
-from segwright.tasks.classify.training import balanced
+from segwright.tasks.classify.training import balance_classes
 
 SMALL = {"network.widths": [8, 16, 32]}
 
@@ -227,8 +227,8 @@ def test_your_own_classifier_may_give_a_row_for_each_image(classify_run, tmp_pat
 
 @pytest.mark.parametrize(("power", "rare"), [(0, 2), (0.5, 6), (1, 18)])
 def test_rare_classes_are_drawn_more_often(power, rare):
-    examples = [Example(str(n), None, None, (), marks=np.array([[n < 2]])) for n in range(20)]
-    assert np.bincount([e.marks[0, 0] for e in balanced(examples, power)]).tolist() == [18, rare]
+    examples = [Example(str(n), None, None, (), annotations=np.array([[n < 2]])) for n in range(20)]
+    assert np.bincount([e.marks[0, 0] for e in balance_classes(examples, power)]).tolist() == [18, rare]
 
 
 def test_a_matte_is_learnt_as_it_is(tmp_path):

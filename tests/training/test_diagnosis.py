@@ -44,14 +44,14 @@ def test_a_class_that_is_never_predicted_is_named_alone(tmp_path, caplog):
     assert "final model never predicts ghost" in caplog.text
 
 
-@pytest.mark.parametrize("doubts_labels", [False, True])
-def test_labels_are_blamed_only_if_the_checks_doubt_them(caplog, doubts_labels):
+@pytest.mark.parametrize("labels_misplaced", [False, True])
+def test_labels_are_blamed_only_if_the_checks_doubt_them(caplog, labels_misplaced):
     never_predicted = torch.tensor([[0], [0], [100], [1000]])
     loop = SimpleNamespace(step=50, progress=0.5, measure=lambda *_: {"counts": never_predicted})
-    diagnosis = Diagnosis(None, None, None, ["brainstem"], 1, doubts_labels=doubts_labels)
+    diagnosis = Diagnosis(None, None, None, ["brainstem"], 1, labels_misplaced=labels_misplaced)
     diagnosis.after_step(loop, SimpleNamespace(seconds=0, updates={}))
     assert "class brainstem is never predicted" in caplog.text
-    assert ("shuffled" in caplog.text) == doubts_labels
+    assert ("shuffled" in caplog.text) == labels_misplaced
 
 
 @pytest.mark.parametrize(("waited", "warnings"), [(0.2, 0), (0.7, 1)])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pydantic import Field
 
@@ -24,12 +25,13 @@ class Validation(Plugin):
     """Adds `validation` to a step's report: each term, the running mean of `metric`, and whether that is a record.
 
     The metric holds a value for each of `parts`. Those that are NaN are reported as None and left out of its mean.
+    Without a metric, the running mean is that of minus the loss, so the lowest loss is the record.
     """
 
     name = "validation"
 
     def __init__(
-        self, config: ValidationConfig, stream: Stream, objective: Objective, metric: str, parts: Sequence[str]
+        self, config: ValidationConfig, stream: Stream, objective: Objective, metric: str | None, parts: Sequence[str]
     ) -> None:
         super().__init__()
         self.config, self.stream, self.objective, self.metric = config, stream, objective, metric
@@ -47,20 +49,22 @@ class Validation(Plugin):
         if not is_due:
             return
         values = loop.measure(self.stream, self.objective, self.config.batches)
-        each = values.pop(self.metric).flatten()
-        mean = each.nanmean().item()
-        report.measured["validation"] = {
-            "loss": _finite(sum(value.item() for value in values.values())),
+        scores = values.pop(self.metric).flatten() if self.metric else None
+        loss = sum(value.item() for value in values.values())
+        result: dict[str, Any] = {
+            "loss": _finite(loss),
             "terms": {name: _finite(value.item()) for name, value in values.items()},
-            self.metric: _finite(mean),
-            f"{self.metric}_by_class": dict(zip(self.parts, map(_finite, each.tolist()), strict=True)),
-            "best": self.record(mean),
-            "running": self.state["running"],
         }
+        score = -loss
+        if scores is not None:
+            score = scores.nanmean().item()
+            result[f"{self.metric}"] = _finite(score)
+            result[f"{self.metric}_by_class"] = dict(zip(self.parts, map(_finite, scores.tolist()), strict=True))
+        report.measured["validation"] = result | {"best": self.record(score), "running": self.state["running"]}
 
     def record(self, score: float) -> bool:
         """Takes a score into the running mean. True if that is now the highest so far, as it is the first time."""
-        if math.isnan(score):
+        if not math.isfinite(score):
             return False
         running, best = self.state["running"], self.state["best"]
         running = score if running is None else _MEMORY * running + (1 - _MEMORY) * score

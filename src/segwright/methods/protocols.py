@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -17,6 +17,12 @@ from segwright.sampling.patches import PatchStream
 
 Criterion = Callable[[Sequence[Tensor], Batch], dict[str, Term]]
 """From a network's outputs, the main one first, to named loss terms."""
+
+
+def _forward_image(network: nn.Module, batch: Batch) -> list[Tensor]:
+    image = batch.inputs["image"]
+    outputs = as_output_list(network(channels_last(image)))
+    return list(outputs[0].unbind(1)) if outputs[0].ndim > image.ndim else outputs  # MONAI's DynUNet stacks them
 
 
 @dataclass(frozen=True)
@@ -49,10 +55,11 @@ class Setup:
     """Whether the budget is a time. If not, no timing may steer the run."""
     grown: tuple[Site, ...] = ()
     """The dendrites that the network starts with."""
+    forward: Callable[[Any, Batch], list[Tensor]] = _forward_image
+    """Runs the network on a batch's inputs."""
 
     def outputs(self, batch: Batch) -> list[Tensor]:
-        outputs = as_output_list(self.network(channels_last(image := batch.inputs["image"])))
-        return list(outputs[0].unbind(1)) if outputs[0].ndim > image.ndim else outputs  # MONAI's DynUNet stacks them
+        return self.forward(self.network, batch)
 
     def terms(self, batch: Batch) -> dict[str, Term]:
         """For training."""

@@ -70,11 +70,11 @@ class Cache:
         return Example(
             name=case.name,
             image=Volume.from_spacing(image, self._plan.target_spacing),
-            classes=Volume.from_spacing(classes, self._plan.target_spacing),
-            spots=[table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])],
+            label=Volume.from_spacing(classes, self._plan.target_spacing),
+            foreground=[table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])],
             display=display[(slice(None),)].copy(),
             undrawn=self._data.labels.undrawn(case.drawn) if self._plan.partial_labels else None,
-            marks=marks[(slice(None),)].copy(),
+            annotations=marks[(slice(None),)].copy(),
         )
 
     def _path(self, case: Case) -> Path:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from segwright.engine.budget import Budget, Pace, by_clock, by_steps
+from segwright.engine.hardware import can_compile, move_network
 from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin
+from segwright.engine.protocols import Phase
 from segwright.errors import InputError, TrainingError
 from segwright.inference.building import own_model
 from segwright.inference.model import Model
@@ -28,7 +29,8 @@ from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, is_whole, read_checkpoint
 from segwright.tasks import find_task
-from segwright.training.patch_task import PatchTask
+from segwright.training.monitors import Monitors
+from segwright.training.setup import apply_methods, seed_weights
 
 GO, DONE = 1, 2
 """What the first rank tells the others, who wait while it prepares."""
@@ -72,21 +74,40 @@ def fit(run: Run, latest: Checkpoint | None, *, quiet: bool) -> Fitted:
             f"A batch of {plan.batch} cannot be shared among {ranks.world} ranks. Start fewer, or set a larger one."
         )
     examples, held_out, loader = _examples_of(run)
-    task = find_task(plan.task).training(
-        plan, data, job.seed, job.device, job.own.resolved(plan.custom), bool(job.budget.seconds)
-    )
-    setup = task.setup(run.record.class_shares, math.ceil(len(run.split.train) / (plan.batch * plan.accumulate)))
+    task = find_task(plan.task).training(plan, data, job.seed, job.device, job.own.resolved(plan.custom))
+    with seed_weights(job.seed):
+        setup = Setup(
+            task.build_network(run.record.class_shares),
+            task.compute_loss,
+            epoch=math.ceil(len(run.split.train) / (plan.batch * plan.accumulate)),
+            seed=job.seed,
+            metrics=tuple(task.own.metrics),
+            validations=plan.validation.times,
+            is_timed=bool(job.budget.seconds),
+            grown=plan.grown,
+        )
+        setup = apply_methods(setup, plan.methods, has_classes=bool(task.classes))
+    move_network(setup.network, job.device)
+    if plan.compile and can_compile(job.device):
+        setup.network.compile(dynamic=False)
+    elif plan.compile:
+        log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
     if job.init and not latest:
         _start_from_model(run, setup)
     about = run.record.model_dump(mode="json", include={"release", "task", "plan", "data"})
-    first = tuple(examples)  # what is measured or drawn at intervals must be the same patches each time
-    doubts = doubts_labels(text for text, _ in run.record.warnings)
-    diagnosis = task.diagnosis(setup, first, held_out, doubts_labels=doubts)
-    plugins = [loader, *task.measuring(setup, first, held_out), diagnosis, *setup.plugins]
-    plugins += _pictures(run, task, setup, examples, held_out) if ranks.writes else []
+    monitors = Monitors(task, setup, tuple(examples), held_out)
+    diagnosis = monitors.make_diagnosis(labels_misplaced=doubts_labels(text for text, _ in run.record.warnings))
+    plugins = [loader, *monitors.make_validation(), diagnosis, *setup.plugins, *job.own.plugins]
+    if ranks.writes:
+        plugins += [Previews(setup.previews, setup.epoch, examples, folder.pictures)]
+        plugins += monitors.make_pictures(folder.pictures)
+    stream = task.sample_patches(examples, "training", augment=True)
+    phases: Sequence[Phase] = task.make_phases(setup, stream)
+    for change in setup.phases:
+        phases = change(setup, phases, stream)
     sitting = Trainer(
         setup.network,
-        task.all_phases(setup, examples),
+        phases,
         plugins,
         folder=folder,
         about=about | {"budget": job.budget.model_dump()},
@@ -132,16 +153,6 @@ def _start_from_model(run: Run, setup: Setup) -> None:
     found = start_of(run.job).load(setup.network, run.record.data, run.plan)
     if run.job.ranks.writes:
         write_text(run.folder.root / "init.json", json.dumps({"format": 1, **found}, indent=1) + "\n")
-
-
-def _pictures(
-    run: Run, task: PatchTask, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]
-) -> list[Plugin]:
-    config, folder = run.plan.pictures, run.folder.pictures
-    plugins: list[Plugin] = [Previews(setup.previews, setup.epoch, examples, folder)]
-    if run.plan.tensorboard.enabled or config.enabled or config.every or config.notebook:
-        plugins.append(task.pictures(setup, tuple(examples), held_out, folder))
-    return plugins
 
 
 def _pace(budget: Budget, loop: Loop, scoring: Scoring, closing_steps: float) -> Pace:

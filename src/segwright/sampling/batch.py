@@ -22,7 +22,7 @@ class Target:
         """The weight of each channel on its own."""
         return self.weight if self.undrawn is None else self.weight * (1 - self.undrawn)
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Target":
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Target":
         undrawn = None if self.undrawn is None else change(self.undrawn.expand_as(self.values))
         return Target(change(self.values), change(self.weight), undrawn)
 
@@ -39,7 +39,7 @@ class Batch:
     """What methods have added, by their names."""
 
     def rows(self, indices: list[int]) -> "Batch":
-        targets = {name: target.mapped(lambda values: values[indices]) for name, target in self.targets.items()}
+        targets = {name: target.map(lambda values: values[indices]) for name, target in self.targets.items()}
         inputs = {name: values[indices] for name, values in self.inputs.items()}
         return Batch(inputs, targets, self.source, tuple(self.cases[i] for i in indices if self.cases))
 
@@ -53,7 +53,7 @@ class Batch:
                 else interpolate(values, output.shape[2:], mode="nearest-exact")
             )
 
-        return replace(self, targets={name: target.mapped(resized) for name, target in self.targets.items()})
+        return replace(self, targets={name: target.map(resized) for name, target in self.targets.items()})
 
 
 class Stream(Protocol):

@@ -1,9 +1,7 @@
-"""A stream of augmented patches from preprocessed cases."""
+"""Cut batches of augmented patches from preprocessed cases."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +9,9 @@ from torch import Tensor
 
 from segwright.randomness import generator
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
-from segwright.sampling.batch import Batch
-from segwright.sampling.sections import Sections, Stacking, damaged, draw_stacking
-from segwright.sampling.targets import Placement, TargetMaker, Warp
+from segwright.sampling.batch import Batch, Target
+from segwright.sampling.sections import Sections, Stacking, add_section_artefacts, draw_stacking
+from segwright.sampling.targets import Placement, Warp
 from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
@@ -23,88 +21,63 @@ _JITTER = 0.06  # of the patch: even an image that fits inside it moves about
 
 @dataclass(frozen=True)
 class Example:
-    """A preprocessed case."""
+    """A preprocessed case, on the network's grid."""
 
     name: str
     image: Volume
-    classes: Volume
-    spots: Sequence[Array]
+    label: Volume
+    foreground: Sequence[Array]
     """For each foreground class in the case, the indices of some of its voxels, shaped (voxels, axes)."""
     display: Array | None = None
-    """Shape (channels, 2): the normalised values that a picture shows as black and as white."""
+    """The normalised values that a picture shows as black and as white, shaped (channels, 2)."""
     undrawn: Array | None = None
-    """For each of the network's outputs, 1 if its label leaves that class out. None if no case's does."""
-    marks: Array | None = None
-    """A row for each point, box or whole image: its class's index, its low corner and its high one."""
-
-
-class DerivedExamples(Sequence[Example]):
-    """A function of a list of examples, which is applied again whenever that list has grown."""
-
-    def __init__(self, source: Sequence[Example], derive: Callable[[Sequence[Example]], Sequence[Example]]) -> None:
-        self._source = source
-        self._derived = lru_cache(1)(lambda length: derive(source[:length]))
-
-    def __len__(self) -> int:
-        return len(self._derived(len(self._source)))
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._derived(len(self._source))[index]
+    """For each of the network's outputs, 1 if the label leaves that class out. None if no case's label does."""
+    annotations: Array = field(default_factory=lambda: np.zeros((0, 0)))
+    """What the label holds besides voxels. A point or a box is a row: its class's index, low corner and high corner."""
 
 
 @dataclass(frozen=True)
 class _Draw:
     example: Example
-    pose: Array
-    centre: Array
-    rng: np.random.Generator
+    placement: Placement
     stacking: Stacking | None
+    rng: np.random.Generator
 
 
 @dataclass(frozen=True, kw_only=True)
 class PatchStream:
+    """Batches of randomly placed and augmented patches. A batch depends only on the seed, the purpose and the step."""
+
     examples: Sequence[Example]
-    """It may grow from step to step."""
+    """The sequence may grow from step to step."""
     patch: Shape
     samples: int
     foreground_share: float
     augmentation: Augmentation
-    targets: TargetMaker
+    targets: Callable[[Tensor, Warp], Mapping[str, Target]]
     seed: int
     purpose: str
     device: torch.device
     outside: int = 255
-    """The class index of what lies beyond an image. By default, the ignored index of a byte."""
+    """The value with which labels are padded beyond an image. By default, the ignored index of a byte."""
     sections: Sections = field(default_factory=Sections)
-    stay: int | None = None
-    """The steps that take all their patches from one example."""
+    steps_per_example: int | None = None
+    """If set, that many steps in a row take all their patches from one example."""
 
     def batch(self, step: int, rank: int = 0, world: int = 1) -> Batch:
+        """Return that rank's share of the step's batch, whose input `image` is shaped (samples, channels, *patch)."""
         draws = [self._draw(step, slot) for slot in range(rank, self.samples, world)]
-        # Crops of one size go through one call, which the CPU kernel needs to use more than one thread.
-        half = (np.array(self.patch) - 1) / 2
-        reach = np.max(
-            [np.abs(draw.pose) @ (d.reach(self.patch) if (d := draw.stacking) else half) for draw in draws], axis=0
-        )
-        size = tuple((np.ceil(2 * reach).astype(int) + 2).tolist())
-        size = tuple(map(min, size, np.max([draw.example.image.shape for draw in draws], axis=0).tolist()))
-        boxes = [_crop_box(draw, reach, size) for draw in draws]
-        images = self._stack([draw.example.image for draw in draws], boxes, 0).float()
-        classes = self._stack([draw.example.classes for draw in draws], boxes, self.outside)
-        grid = self._grid(draws, boxes)
-        warp = Warp(grid, [Placement(d.example.marks, d.example.image.shape, d.pose, d.centre) for d in draws])
-        varied = [vary_intensity(self.augmentation, x, draw.rng) for x, draw in zip(warp(images), draws, strict=True)]
-        if self.sections.suits(self.patch):
-            varied = [damaged(self.sections, x, draw.rng) for x, draw in zip(varied, draws, strict=True)]
-        lacking = [draw.example.undrawn for draw in draws if draw.example.undrawn is not None]
-        undrawn = (
-            to_device(np.array(lacking, np.float32), self.device).view(len(draws), -1, *[1] * len(size))
-            if lacking
-            else None
-        )
+        boxes = self._find_crops(draws)
+        images = self._read_crops([draw.example.image for draw in draws], boxes, 0).float()
+        labels = self._read_crops([draw.example.label for draw in draws], boxes, self.outside)
+        warp = Warp(self._make_grid(draws, boxes), [draw.placement for draw in draws])
+        patches = []
+        for image, draw in zip(warp(images), draws, strict=True):
+            image = vary_intensity(self.augmentation, image, draw.rng)
+            patches.append(add_section_artefacts(self.sections, image, draw.rng) if draw.stacking else image)
         return Batch(
-            inputs={"image": torch.stack(varied)},
-            targets=self.targets(classes, warp, undrawn),
+            inputs={"image": torch.stack(patches)},
+            targets=self.targets(labels, warp),
             cases=tuple(draw.example.name for draw in draws),
         )
 
@@ -112,59 +85,67 @@ class PatchStream:
         index = step * self.samples + slot
         rng = generator(self.seed, self.purpose, index)
         # Cases are dealt without replacement, so a short run still sees them all.
-        lap, place = divmod(step // self.stay if self.stay else index, len(self.examples))
-        example = self.examples[
-            generator(self.seed, f"{self.purpose} order", lap).permutation(len(self.examples))[place]
-        ]
-        is_forced = int((index + 1) * self.foreground_share) > int(index * self.foreground_share)
-        if (
-            is_forced
-            and not (example.spots or self.stay)
-            and (positives := [other for other in self.examples if other.spots])
-        ):
-            example = positives[rng.integers(len(positives))]
-        shape, patch = np.array(example.image.shape), np.array(self.patch)
-        room = shape - patch
-        if is_forced and example.spots:
-            spots = example.spots[rng.integers(len(example.spots))]
-            start = spots[rng.integers(len(spots))] - patch * rng.uniform(0.25, 0.75, len(patch))
+        count = len(self.examples)
+        epoch, position = divmod(step // self.steps_per_example if self.steps_per_example else index, count)
+        example = self.examples[generator(self.seed, f"{self.purpose} order", epoch).permutation(count)[position]]
+        needs_foreground = int((index + 1) * self.foreground_share) > int(index * self.foreground_share)
+        if needs_foreground and not example.foreground and not self.steps_per_example:
+            positives = [other for other in self.examples if other.foreground]
+            if positives:
+                example = positives[rng.integers(len(positives))]
+        patch = np.array(self.patch)
+        slack = np.array(example.image.shape) - patch
+        if needs_foreground and example.foreground:
+            voxels = example.foreground[rng.integers(len(example.foreground))]
+            start = voxels[rng.integers(len(voxels))] - patch * rng.uniform(0.25, 0.75, len(patch))
         else:  # reaching past the ends, then clipped: otherwise the borders would hardly ever be seen
-            start = rng.uniform(-patch / 4, np.maximum(room, 0) + patch / 4)
-        start = np.where(room > 0, np.clip(start, 0, np.maximum(room, 0)), room / 2)
+            start = rng.uniform(-patch / 4, np.maximum(slack, 0) + patch / 4)
+        start = np.where(slack > 0, np.clip(start, 0, np.maximum(slack, 0)), slack / 2)
         start = np.rint(start + patch * rng.uniform(-_JITTER, _JITTER, len(patch)))
         pose = draw_pose(self.augmentation, example.image.spacing, rng)
+        placement = Placement(example.annotations, example.image.shape, pose, start + (patch - 1) / 2, example.undrawn)
         stacking = draw_stacking(self.sections, self.patch, rng) if self.sections.suits(self.patch) else None
-        return _Draw(example, pose, start + (patch - 1) / 2, rng, stacking)
+        return _Draw(example, placement, stacking, rng)
 
-    def _stack(self, volumes: Sequence[Volume], boxes: Sequence[Box], fill: int) -> Tensor:
+    def _find_crops(self, draws: Sequence[_Draw]) -> list[Box]:
+        """Return for each patch a box with every voxel of the image that it can touch.
+
+        The boxes have one size, so that they go through one call, which the CPU kernel needs to use several threads.
+        """
+        half = (np.array(self.patch) - 1) / 2
+        reaches = [np.abs(d.placement.pose) @ (d.stacking.reach(self.patch) if d.stacking else half) for d in draws]
+        reach = np.max(reaches, axis=0)
+        shapes = np.array([draw.placement.shape for draw in draws])
+        size = np.minimum(np.ceil(2 * reach).astype(int) + 2, shapes.max(0))
+        centres = np.array([draw.placement.centre for draw in draws])
+        starts = np.clip(np.floor(centres - reach), 0, np.maximum(shapes - size, 0)).astype(int)
+        return [Box.of(tuple(size.tolist()), tuple(start)) for start in starts.tolist()]
+
+    def _read_crops(self, volumes: Sequence[Volume], boxes: Sequence[Box], fill: int) -> Tensor:
         crops: Array = np.full((len(volumes), volumes[0].channels, *boxes[0].shape), fill, volumes[0].voxels.dtype)
         for crop, volume, box in zip(crops, volumes, boxes, strict=True):
             inside = box.clipped(volume.shape)
             crop[:, *inside.within(box).slices] = volume.read(inside)
         return to_device(crops, self.device)
 
-    def _grid(self, draws: Sequence[_Draw], boxes: Sequence[Box]) -> Tensor:
-        """Each patch voxel's position in its crop, from -1 to 1 and last axis first, as `grid_sample` takes it."""
-        dims, size = len(self.patch), np.array(boxes[0].shape)
-        poses = np.stack([draw.pose for draw in draws]) * 2 / size[:, None]
-        centres = np.stack([draw.centre - box.start for draw, box in zip(draws, boxes, strict=True)])
+    def _make_grid(self, draws: Sequence[_Draw], boxes: Sequence[Box]) -> Tensor:
+        """Return each patch voxel's position in its crop, from -1 to 1 and last axis first, for `grid_sample`."""
+        dims = len(self.patch)
+        size = np.array(boxes[0].shape)
+        poses = np.stack([draw.placement.pose for draw in draws]) * 2 / size[:, None]
+        centres = np.stack([draw.placement.centre - box.start for draw, box in zip(draws, boxes, strict=True)])
 
-        def tensor(array: Array) -> Tensor:
+        def to_tensor(array: Array) -> Tensor:
             return to_device(array[..., ::-1].astype(np.float32), self.device)
 
-        grid = tensor((2 * centres + 1) / size - 1).view(len(draws), *[1] * dims, dims)
-        if stackings := [draw.stacking for draw in draws if draw.stacking]:
-            rows = np.array([[s.offsets, *s.directions()] for s in stackings]) @ poses.swapaxes(1, 2)[:, None]
-            centre, down, across = tensor(rows)[..., None, None, :].unbind(1)
+        grid = to_tensor((2 * centres + 1) / size - 1).view(len(draws), *[1] * dims, dims)
+        stackings = [draw.stacking for draw in draws if draw.stacking]
+        if stackings:
+            vectors = np.array([[s.offsets, *s.directions()] for s in stackings]) @ poses.swapaxes(1, 2)[:, None]
+            centre, down, across = to_tensor(vectors)[..., None, None, :].unbind(1)
             y, x = (torch.arange(n, device=self.device)[:, None] - (n - 1) / 2 for n in self.patch[1:])
             return grid + centre + down * y[:, None] + across * x
         for axis, length in enumerate(self.patch):
             steps = (np.arange(length) - (length - 1) / 2)[:, None] * poses[:, None, :, axis]
-            grid = grid + tensor(steps).view(len(draws), *(length if a == axis else 1 for a in range(dims)), dims)
+            grid = grid + to_tensor(steps).view(len(draws), *(length if a == axis else 1 for a in range(dims)), dims)
         return grid
-
-
-def _crop_box(draw: _Draw, reach: Array, size: Shape) -> Box:
-    """A box of that size with every voxel of the image that the patch can touch."""
-    last = np.maximum(np.array(draw.example.image.shape) - size, 0)
-    return Box.of(size, tuple(np.clip(np.floor(draw.centre - reach), 0, last).astype(int).tolist()))

@@ -1,4 +1,4 @@
-"""The faults of serial sections: lost, shifted, blurred, noisy and folded ones. Sections lie across the first axis."""
+"""Imitate the artefacts of serial sections, which lie across the first axis: lost, shifted, blurred or folded ones."""
 
 import math
 from dataclasses import dataclass
@@ -13,14 +13,17 @@ from segwright.config import Config, Share
 from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array, Box, Shape
 
-_LOST, _BLURRED, _BLUR_LENGTH = 2, 2, 11
-_BOX_SHARE, _NOISE = 0.4, 0.3
-_BAND = 1 / 8  # half of its width, as a share of the patch's side
-_LEAST_DEPTH = 3
+_MIN_SECTIONS = 3
+_LOST_SECTIONS = 2
+_BLURRED_SECTIONS = 2
+_BLUR_LENGTH = 11
+_CUT_SHARE = 0.4  # of the patch's side
+_NOISE_SHARE = 0.3  # of the patch's range of values
+_BAND_HALF_WIDTH = 1 / 8  # of the patch's side
 
 
 class Sections(Config):
-    """Each share is the chance that a patch gets that fault."""
+    """The settings `sections.*`. Each share is the chance that a patch gets that artefact."""
 
     enabled: bool = False
     missing: Share = 0.5
@@ -33,7 +36,8 @@ class Sections(Config):
     missing_parts: Share = 0.9
 
     def suits(self, patch: Shape) -> bool:
-        return self.enabled and len(patch) == 3 and patch[0] >= _LEAST_DEPTH
+        """Return whether patches of that shape get the artefacts."""
+        return self.enabled and len(patch) == 3 and patch[0] >= _MIN_SECTIONS
 
 
 @dataclass(frozen=True)
@@ -41,88 +45,106 @@ class Stacking:
     """Where each section of a patch is taken from. It moves the image and its labels alike."""
 
     offsets: Array
-    """Shape (sections, 3): from the patch's centre to the section's."""
+    """From the patch's centre to each section's, shaped (sections, 3)."""
     angles: Array
 
     def reach(self, patch: Shape) -> Array:
-        """The farthest from the centre, on each axis."""
-        half, (cos, sin) = (np.array(patch[1:]) - 1) / 2, np.abs([np.cos(self.angles), np.sin(self.angles)])[..., None]
+        """Return how far the patch reaches from its centre on each axis, in voxels."""
+        half = (np.array(patch[1:]) - 1) / 2
+        cos, sin = np.abs([np.cos(self.angles), np.sin(self.angles)])[..., None]
         return (np.abs(self.offsets) + np.pad(cos * half + sin * half[::-1], [(0, 0), (1, 0)])).max(0)
 
     def directions(self) -> Array:
-        """Shape (2, sections, 3): a step along the patch's y, and along its x."""
-        cos, sin, zero = np.cos(self.angles), np.sin(self.angles), 0 * self.angles
+        """Return each section's step along the patch's y and along its x, shaped (2, sections, 3)."""
+        cos = np.cos(self.angles)
+        sin = np.sin(self.angles)
+        zero = 0 * self.angles
         return np.array([[zero, cos, sin], [zero, -sin, cos]]).swapaxes(1, 2)
 
 
 def draw_stacking(config: Sections, patch: Shape, rng: np.random.Generator) -> Stacking:
-    depth, offsets, angles = patch[0], np.zeros((patch[0], 3)), np.zeros(patch[0])
+    """Draw which sections of a patch are lost, and which are shifted or rotated."""
+    depth = patch[0]
+    angles = np.zeros(depth)
+    offsets = np.zeros((depth, 3))
     offsets[:, 0] = np.arange(depth) - (depth - 1) / 2
     if rng.random() < config.missing:
-        lost = rng.choice(np.arange(1, depth + _LOST - 1), _LOST, replace=False)
-        offsets[:, 0] = kept_sections(depth + _LOST, lost) - (depth + _LOST - 1) / 2
+        total = depth + _LOST_SECTIONS
+        lost = rng.choice(np.arange(1, total - 1), _LOST_SECTIONS, replace=False)
+        offsets[:, 0] = kept_sections(total, lost) - (total - 1) / 2
     if rng.random() < config.misalignment:
-        first, most = rng.integers(1, depth - 1), min(config.displacement, max(min(patch[1:]) // 4, 1))
+        first = rng.integers(1, depth - 1)
+        limit = min(config.displacement, max(min(patch[1:]) // 4, 1))
         moved = slice(first, first + 1 if rng.random() < 0.5 else depth)
         if rng.random() < 0.5:
-            offsets[:, 1:], offsets[moved, 1:] = rng.integers(most, size=(2, 2)) - most // 2
+            offsets[:, 1:], offsets[moved, 1:] = rng.integers(limit, size=(2, 2)) - limit // 2
         else:
-            angles[moved] = rng.uniform(-1, 1) * widest_angle(min(patch[1:]), most)
+            angles[moved] = rng.uniform(-1, 1) * widest_angle(min(patch[1:]), limit)
     return Stacking(offsets, angles)
 
 
 def kept_sections(count: int, lost: Array) -> Array:
+    """Return the indices of the sections that are not lost."""
     return np.delete(np.arange(count), lost)
 
 
 def widest_angle(side: int, displacement: int) -> float:
+    """Return the rotation in radians that moves a square section's corner by about `displacement` voxels."""
     return 2 * math.asin(min(displacement / (1.42 * max(side - displacement, 1)), 1))
 
 
-def damaged(config: Sections, image: Tensor, rng: np.random.Generator) -> Tensor:
-    """One sample, channels first. The labels stay as they are."""
+def add_section_artefacts(config: Sections, image: Tensor, rng: np.random.Generator) -> Tensor:
+    """Return a sample, shaped (channels, z, y, x), with random blur, noise and folds. Its labels stay as they are."""
     image = image.clone()
-    for share, fault in (
+    for chance, artefact in (
         (config.motion_blur, motion_blur),
         (config.cut_blur, cut_blur),
         (config.cut_noise, cut_noise),
         (config.missing_parts, missing_parts),
     ):
-        if rng.random() < share:
-            fault(image, rng)
+        if rng.random() < chance:
+            artefact(image, rng)
     return image
 
 
 def motion_blur(image: Tensor, rng: np.random.Generator) -> None:
+    """Blur two sections along y or x, in place."""
     line = (1, _BLUR_LENGTH) if rng.random() < 0.5 else (_BLUR_LENGTH, 1)
-    for z in rng.choice(image.shape[1], _BLURRED, replace=False):
+    for z in rng.choice(image.shape[1], _BLURRED_SECTIONS, replace=False):
         image[:, z] = avg_pool2d(image[:, z], line, 1, (line[0] // 2, line[1] // 2), count_include_pad=False)
 
 
 def cut_blur(image: Tensor, rng: np.random.Generator) -> None:
-    part, factor = image[:, *_some_box(image, rng).slices], rng.uniform(2, 8)
+    """Lower the resolution within a random box, in place."""
+    part = _draw_cut(image, rng)
+    factor = rng.uniform(2, 8)
     small = interpolate(part, [max(int(n / factor), 1) for n in part.shape[2:]], mode="bilinear", antialias=True)
     part.copy_(interpolate(small, part.shape[2:], mode="nearest-exact"))
 
 
 def cut_noise(image: Tensor, rng: np.random.Generator) -> None:
-    """As a share of the patch's range, which it does not leave."""
-    part, (low, high) = image[:, *_some_box(image, rng).slices], image.aminmax()
-    noise = to_device(rng.uniform(-_NOISE, _NOISE, part.shape).astype(np.float32), image.device)
+    """Add noise within a random box, in place. The values stay in the patch's range."""
+    part = _draw_cut(image, rng)
+    low, high = image.aminmax()
+    noise = to_device(rng.uniform(-_NOISE_SHARE, _NOISE_SHARE, part.shape).astype(np.float32), image.device)
     part.add_(noise * (high - low)).clamp_(low, high)
 
 
 def missing_parts(image: Tensor, rng: np.random.Generator) -> None:
-    """A straight band takes its section's mean, in one section of five, and never in two in a row."""
-    height, width, z = *image.shape[2:], 0
+    """Fill a straight band with its section's mean, in place: in one section of five, and never in two in a row."""
+    height, width = image.shape[2:]
     rows, columns = np.ogrid[:height, :width]
+    z = 0
     while (z := z + rng.geometric(0.2) - 1) < image.shape[1]:
-        angle, (y, x) = rng.uniform(0, math.pi), rng.uniform(0, (height, width))
-        band = np.abs((rows - y) * math.cos(angle) + (columns - x) * math.sin(angle)) <= _BAND * min(height, width)
-        image[:, z] = torch.where(to_device(band, image.device), image[:, z].mean((1, 2), keepdim=True), image[:, z])
+        angle = rng.uniform(0, math.pi)
+        y, x = rng.uniform(0, (height, width))
+        distance = np.abs((rows - y) * math.cos(angle) + (columns - x) * math.sin(angle))
+        band = to_device(distance <= _BAND_HALF_WIDTH * min(height, width), image.device)
+        image[:, z] = torch.where(band, image[:, z].mean((1, 2), keepdim=True), image[:, z])
         z += 2
 
 
-def _some_box(image: Tensor, rng: np.random.Generator) -> Box:
-    sides = tuple(max(int(_BOX_SHARE * n), 1) for n in image.shape[1:])
-    return Box.of(sides, tuple(int(rng.integers(n - side + 1)) for n, side in zip(image.shape[1:], sides, strict=True)))
+def _draw_cut(image: Tensor, rng: np.random.Generator) -> Tensor:
+    sides = tuple(max(int(_CUT_SHARE * n), 1) for n in image.shape[1:])
+    start = tuple(int(rng.integers(n - side + 1)) for n, side in zip(image.shape[1:], sides, strict=True))
+    return image[:, *Box.of(sides, start).slices]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from segwright.plugins import load_plugin
-from segwright.training.patch_task import PatchTask
+from segwright.training.base import Training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,7 @@ class Task:
     A package offers one under the entry point `segwright.tasks`, whose name is the one that `--task` takes.
     """
 
-    training: type[PatchTask]
+    training: type[Training]
     """Makes the targets and the loss."""
 
 

@@ -1,1 +1,1 @@
-"""What tasks share in training: the network, the patch streams, validation and the diagnosis."""
+"""What all tasks share in training: the base class of their targets and loss, methods, and monitoring."""

@@ -1,4 +1,4 @@
-"""The plug-in that says why a run is not learning, early enough to stop it."""
+"""Warn that a run is not learning, and say why, early enough for the user to stop it."""
 
 import logging
 from collections.abc import Sequence
@@ -12,20 +12,24 @@ from segwright.errors import format_list
 from segwright.sampling.batch import Stream
 from segwright.volumes.box import Array
 
-_WHEN, _LEAST_STEPS, _MOST_STEPS = 0.3, 30, 3000
-_LEAST_BATCHES = 4
-_LEAST_VOXELS = 20
-_LEAST_SKILL = 0.15
-_MEMORISED = 0.3
-_WAITING_SHARE, _WAITING_SECONDS = 0.5, 5.0
+_CHECK_AT_PROGRESS = 0.3
+_MIN_STEPS = 30
+_MAX_STEPS = 3000
+_MIN_BATCHES = 4
+_MIN_VOXELS = 20
+_LEARNT_KAPPA = 0.15
+_MEMORISED_KAPPA = 0.3
+_MAX_WAITING_SHARE = 0.5
+_WAITING_WINDOW_SECONDS = 5.0
 log = logging.getLogger(__name__)
 
 
 class Diagnosis(Plugin):
-    """Looks once, at 30% of the run or after 3,000 steps, and again at the end if it warned. It changes nothing.
+    """Warns of classes that are not learnt, and of time spent waiting for data. It changes no weight.
 
-    `counts` gives one term, with `hard_counts` for each of `classes`. Sound labels too can be slow to learn, so the
-    labels are named as a cause only with `doubts_labels`, which says that the checks found some misplaced.
+    Classes are checked at 30% of the run or after 3,000 steps, and again at the end if any was not learnt.
+    `counts` gives one term, with the `hard_counts` of each class. Correct labels too can be slow to learn, so the
+    labels are named as a cause only with `labels_misplaced`, which says that the checks of the data suspect them.
     """
 
     name = "diagnosis"
@@ -38,92 +42,99 @@ class Diagnosis(Plugin):
         classes: Sequence[str],
         batches: int,
         *,
-        doubts_labels: bool = False,
+        labels_misplaced: bool = False,
     ) -> None:
         super().__init__()
-        self._training, self._validation, self._counts = training, validation, counts
-        self._classes, self._batches = np.array(classes), max(batches, _LEAST_BATCHES)
-        self._seconds = self._waited = 0.0
-        self._doubts_labels = doubts_labels
+        self._training = training
+        self._validation = validation
+        self._counts = counts
+        self._classes = np.array(classes)
+        self._batches = max(batches, _MIN_BATCHES)
+        self._labels_misplaced = labels_misplaced
+        self._step_seconds = 0.0
+        self._waiting_seconds = 0.0
 
     @property
     def warnings(self) -> list[str]:
-        """Those that still hold."""
-        said = self.state.get("warnings", [])
-        return [text for text, classes in said if not classes or set(classes) & set(self.state["unlearnt"])]
-
-    def _warn(self, text: str, classes: Sequence[str] = ()) -> None:
-        log.warning("%s", text)
-        self.state["warnings"] = [*self.state.get("warnings", []), [text, list(classes)]]
+        """The warnings so far, except those about classes that have been learnt since."""
+        issued = self.state.get("warnings", [])
+        return [text for text, classes in issued if not classes or set(classes) & set(self.state["unlearnt"])]
 
     def restarted(self, loop: Loop, request: Restart) -> None:
         if request.afresh and loop.progress < 1:
             self.state = {"since": [loop.step, loop.progress]}
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        self._watch_the_data(report)
-        step, progress = self.state.get("since", (0, 0))
-        steps, share = loop.step - step, (loop.progress - progress) / (1 - progress)
-        is_due = (share >= _WHEN and steps >= _LEAST_STEPS) or steps >= _MOST_STEPS
-        if is_due and "unlearnt" not in self.state:
-            self.state["unlearnt"] = self._look(loop)
+        self._check_waiting(report)
+        first_step, first_progress = self.state.get("since", (0, 0))
+        steps = loop.step - first_step
+        progress = (loop.progress - first_progress) / (1 - first_progress)
+        is_due = (progress >= _CHECK_AT_PROGRESS and steps >= _MIN_STEPS) or steps >= _MAX_STEPS
+        if is_due and self._classes.size and "unlearnt" not in self.state:
+            self.state["unlearnt"] = self._find_unlearnt_classes(loop)
         elif loop.progress >= 1 and self.state.get("unlearnt"):
-            learnt = self._classes[_skill(self._measure(loop, self._validation)) > _LEAST_SKILL].tolist()
-            if since := [name for name in self.state["unlearnt"] if name in learnt]:
-                log.info("Since that warning, the model has begun to learn %s.", _named(since))
-            self.state["unlearnt"] = [name for name in self.state["unlearnt"] if name not in since]
+            learnt = self._classes[_kappa(self._measure(loop, self._validation)) > _LEARNT_KAPPA]
+            recovered = [name for name in self.state["unlearnt"] if name in learnt]
+            if recovered:
+                log.info("Since that warning, the model has begun to learn %s.", _format_classes(recovered))
+            self.state["unlearnt"] = [name for name in self.state["unlearnt"] if name not in recovered]
 
-    def _watch_the_data(self, report: Report) -> None:
-        self._seconds += report.seconds
-        self._waited += sum(update.data_seconds for update in report.updates.values())
-        if self._seconds > _WAITING_SECONDS:
-            if self._waited > _WAITING_SHARE * self._seconds and not self.state.get("waits"):
-                self.state["waits"] = True
-                self._warn(
-                    f"{self._waited / self._seconds:.0%} of the time is spent waiting for data. Patches are read from "
-                    "the run's folder: put it on a fast local disk, and leave the memory and the cores free of other "
-                    "programs."
-                )
-            self._seconds = self._waited = 0.0
+    def _check_waiting(self, report: Report) -> None:
+        self._step_seconds += report.seconds
+        self._waiting_seconds += sum(update.data_seconds for update in report.updates.values())
+        if self._step_seconds <= _WAITING_WINDOW_SECONDS:
+            return
+        share = self._waiting_seconds / self._step_seconds
+        self._step_seconds = self._waiting_seconds = 0.0
+        if share > _MAX_WAITING_SHARE and not self.state.get("waits"):
+            self.state["waits"] = True
+            self._warn(
+                f"{share:.0%} of the time is spent waiting for data. Patches are read from the run's folder: "
+                "put it on a fast local disk, and leave the memory and the cores free of other programs."
+            )
 
-    def _measure(self, loop: Loop, stream: Stream) -> Array:
-        return loop.measure(stream, self._counts, self._batches)["counts"].cpu().double().numpy()
-
-    def _look(self, loop: Loop) -> list[str]:
-        held_out = self._measure(loop, self._validation)
-        skill, is_there = _skill(held_out), held_out[2] >= _LEAST_VOXELS
-        if not (failing := is_there & (skill < _LEAST_SKILL)).any():
+    def _find_unlearnt_classes(self, loop: Loop) -> list[str]:
+        validation = self._measure(loop, self._validation)
+        unlearnt = (validation[2] >= _MIN_VOXELS) & (_kappa(validation) < _LEARNT_KAPPA)
+        if not unlearnt.any():
             return []
-        trained = self._measure(loop, self._training)
-        never = failing & (held_out[1] + trained[1] == 0)
-        memorised = failing & (_skill(trained) > _MEMORISED)
+        training = self._measure(loop, self._training)
+        never_predicted = unlearnt & (validation[1] + training[1] == 0)
+        memorised = unlearnt & (_kappa(training) > _MEMORISED_KAPPA)
+        near_chance = unlearnt & ~never_predicted & ~memorised
+        symptoms = {
+            "is never predicted. "
+            "It may be too small or rare for this budget, or drawn in only some cases": never_predicted,
+            "is learnt on the training cases, but is near chance on the held-out ones. "
+            "Those may be of another kind, or the cases may be too few": memorised,
+            "is predicted hardly better than by chance. It may need more time": near_chance,
+        }
         remedy = "Give a larger budget or more cases. If that does not help, look at a few labels on their images."
-        if self._doubts_labels:
+        if self._labels_misplaced:
             remedy = (
                 "The labels may be unrelated to the images: shuffled between cases, flipped or shifted. "
                 "Look at a label on its image; if they are right, give a larger budget or more cases."
             )
-        for which, finding, advice in (
-            (never, "is never predicted", "It may be too small or rare for this budget, or drawn in only some cases"),
-            (
-                memorised,
-                "is learnt on the training cases, but is near chance on the held-out ones",
-                "Those may be of another kind, or the cases may be too few",
-            ),
-            (failing & ~never & ~memorised, "is predicted hardly better than by chance", "It may need more time"),
-        ):
-            if which.any():
-                classes = self._classes[which].tolist()
-                self._warn(f"After {loop.step} steps, {_named(classes)} {finding}. {advice}. {remedy}", classes)
-        return self._classes[failing].tolist()
+        for symptom, affected in symptoms.items():
+            if affected.any():
+                classes = self._classes[affected].tolist()
+                self._warn(f"After {loop.step} steps, {_format_classes(classes)} {symptom}. {remedy}", classes)
+        return self._classes[unlearnt].tolist()
+
+    def _measure(self, loop: Loop, stream: Stream) -> Array:
+        return loop.measure(stream, self._counts, self._batches)["counts"].cpu().double().numpy()
+
+    def _warn(self, text: str, classes: Sequence[str] = ()) -> None:
+        log.warning("%s", text)
+        self.state.setdefault("warnings", []).append([text, list(classes)])
 
 
-def _named(classes: Sequence[str]) -> str:
+def _format_classes(classes: Sequence[str]) -> str:
     return f"class {classes[0]}" if len(classes) == 1 else f"each of the classes {format_list(classes, 8)}"
 
 
-def _skill(counts: Array) -> Array:
-    """Cohen's kappa for each class: Dice, rescaled so that guessing gives 0."""
+def _kappa(counts: Array) -> Array:
+    """Return Cohen's kappa for each class, which is Dice rescaled so that guessing gives 0."""
     shared, predicted, true, voxels = counts
     by_chance = predicted * true / np.maximum(voxels, 1)
     return 2 * (shared - by_chance) / np.maximum(predicted + true - 2 * by_chance, 1)

@@ -27,8 +27,8 @@ from segwright.engine.validation import Validation, ValidationConfig
 from segwright.errors import InputError, format_list
 from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.inference.texts import TextModel, TextRecipe
+from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
-from segwright.losses.marks import at_least_float32, class_cross_entropy
 from segwright.metrics.finding_scores import score_finding, summarise_findings
 from segwright.metrics.scores import Scores
 from segwright.networks.adapting import Change
@@ -199,13 +199,13 @@ def _fitted(
         )
 
     def objective(model: nn.Module, batch: Batch) -> dict[str, Term]:
-        logits, target = at_least_float32(model(**batch.inputs))[..., None], batch.targets["classes"]
+        logits, target = model(**batch.inputs)[..., None], batch.targets["classes"]
         watched = (
             {}
             if model.training
             else {"pseudo_dice": pseudo_dice(logits, target, range(len(recipe.classes)), regions=False)}
         )
-        return {"cross_entropy": class_cross_entropy(logits, target)} | watched
+        return {"cross_entropy": cross_entropy(logits, target)} | watched
 
     earlier = latest.record["seconds"] if latest else 0
     about = {"task": "classify", "release": __version__, "text": recipe.model_dump(mode="json")}

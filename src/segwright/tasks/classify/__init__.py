@@ -1,8 +1,8 @@
 """Classification: one class for a whole image."""
 
 from segwright.tasks import Task
-from segwright.tasks.classify.training import Classify
+from segwright.tasks.classify.training import ClassifyTraining
 
 task = Task(
-    training=Classify,
+    training=ClassifyTraining,
 )

@@ -1,74 +1,82 @@
-"""Classification: each whole image is one patch, with one label."""
+"""Train classification, where each whole image is one patch with one label."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache
 from itertools import cycle, islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from segwright.data.labels import LabelScheme
 from segwright.engine.terms import Term
-from segwright.losses.marks import at_least_float32, class_cross_entropy
+from segwright.losses.basic import cross_entropy, promote_to_float32
 from segwright.methods.own_parts import as_terms
-from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch, Target
-from segwright.sampling.patches import DerivedExamples, Example, PatchStream
-from segwright.sampling.targets import TargetMaker, Warp
+from segwright.sampling.patches import Example, PatchStream
+from segwright.sampling.targets import Warp
 from segwright.sampling.transfer import to_device
-from segwright.training.patch_task import PatchTask
-from segwright.volumes.box import Array
+from segwright.training.base import Training
 
 
-class Classify(PatchTask):
-    """Its `classes` have one voxel, so pseudo-Dice is the mean F1."""
+class ClassifyTraining(Training):
+    """Learns one class for each image. The target `classes` has one voxel, so pseudo-Dice is the mean F1."""
 
-    @property
-    def targets(self) -> TargetMaker:
-        rows = np.eye(self.labels.outputs, dtype=np.float32)[self.labels.structure_outputs()]
+    def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
+        one_hot = np.eye(self.classes.outputs, dtype=np.float32)[self.classes.structure_outputs()]
+        indices = [int(placement.annotations[0, 0]) for placement in warp.placements]
+        values = self.class_logits(to_device(one_hot[indices], labels.device))
+        return {"classes": Target(values, torch.ones_like(values[:, :1]))}
 
-        def targets(crop: Tensor, warp: Warp, undrawn: Tensor | None) -> dict[str, Target]:
-            values = self.class_logits(
-                to_device(rows[[_class_of(each.marks) for each in warp.placements]], crop.device)
-            )
-            return {"classes": Target(values, torch.ones_like(values[:, :1]))}
-
-        return targets
-
-    def criterion(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
-        logits, target = at_least_float32(self.class_logits(outputs[0])), batch.targets["classes"]
+    def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+        logits = promote_to_float32(self.class_logits(outputs[0]))
+        target = batch.targets["classes"]
         if self.own.loss:
-            return as_terms(self.own.loss, "custom", logits.flatten(1), target.mapped(lambda values: values.flatten(1)))
-        return {"cross_entropy": class_cross_entropy(logits, target)}
+            return as_terms(self.own.loss, "custom", logits.flatten(1), target.map(lambda values: values.flatten(1)))
+        return {"cross_entropy": cross_entropy(logits, target)}
 
     def prior(self, shares: Sequence[float]) -> Tensor:
         return torch.zeros(len(shares))
 
+    @property
+    def classes(self) -> LabelScheme:
+        return self.data.labels
+
     def class_logits(self, output: Tensor) -> Tensor:
         return output.reshape(len(output), -1, *[1] * self.data.dims)
 
-    def _training(self, examples: Sequence[Example], purpose: str) -> PatchStream:
-        return super()._training(DerivedExamples(examples, partial(balanced, power=self.plan.class_balance)), purpose)
+    def sample_patches(self, examples: Sequence[Example], purpose: str, *, augment: bool) -> PatchStream:
+        def derive(source: Sequence[Example]) -> list[Example]:
+            whole_images = [replace(example, foreground=()) for example in source]
+            return balance_classes(whole_images, self.plan.class_balance) if augment else whole_images
 
-    def _stream(self, examples: Sequence[Example], augmentation: Augmentation, purpose: str) -> PatchStream:
-        return super()._stream(DerivedExamples(examples, _without_spots), augmentation, purpose)
-
-
-def _without_spots(examples: Sequence[Example]) -> list[Example]:
-    return [replace(example, spots=()) for example in examples]
+        return super().sample_patches(_DerivedExamples(examples, derive), purpose, augment=augment)
 
 
-def balanced(examples: Sequence[Example], power: float) -> list[Example]:
-    """With the rarer classes' repeated. At a power of 1, each class has as many as the commonest."""
+def balance_classes(examples: Sequence[Example], power: float) -> list[Example]:
+    """Return the examples with those of rarer classes repeated. At a power of 1, all classes have as many."""
     by_class = defaultdict(list)
     for example in examples:
-        by_class[_class_of(example.marks)].append(example)
-    most = max(map(len, by_class.values()))
-    return [e for own in by_class.values() for e in islice(cycle(own), round(len(own) ** (1 - power) * most**power))]
+        by_class[example.annotations[0, 0]].append(example)
+    largest = max(map(len, by_class.values()))
+    balanced: list[Example] = []
+    for members in by_class.values():
+        balanced += islice(cycle(members), round(len(members) ** (1 - power) * largest**power))
+    return balanced
 
 
-def _class_of(marks: Array | None) -> int:
-    assert marks is not None
-    return int(marks[0, 0])
+class _DerivedExamples(Sequence[Example]):
+    """A function of a list of examples, which is applied again whenever that list has grown."""
+
+    def __init__(self, source: Sequence[Example], derive: Callable[[Sequence[Example]], Sequence[Example]]) -> None:
+        self._source = source
+        self._derive = lru_cache(1)(lambda length: derive(source[:length]))
+
+    def __len__(self) -> int:
+        return len(self._derive(len(self._source)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._derive(len(self._source))[index]

@@ -1,8 +1,8 @@
 """Counting: a density map, whose sum is the number of objects."""
 
 from segwright.tasks import Task
-from segwright.tasks.count.training import Count
+from segwright.tasks.count.training import CountTraining
 
 task = Task(
-    training=Count,
+    training=CountTraining,
 )

@@ -1,7 +1,7 @@
-"""Counting: a mask and a density, whose sum is the count."""
+"""Train counting on a mask and a density map, whose sum is the count."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,73 +9,78 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from segwright.data.labels import LabelScheme
 from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer
 from segwright.engine.protocols import Phase, Plugin, Report
 from segwright.engine.terms import Term, combined
+from segwright.losses.basic import promote_to_float32, squared_error
 from segwright.losses.dice_ce import dice_and_cross_entropy
-from segwright.losses.marks import at_least_float32, count_error, counts, squared_error
 from segwright.methods.protocols import Setup
-from segwright.sampling.augmentation import Augmentation
-from segwright.sampling.batch import Batch, Target
-from segwright.sampling.mark_targets import density
-from segwright.sampling.patches import Example, PatchStream
-from segwright.sampling.targets import ClassTargets, TargetMaker, Warp
+from segwright.sampling.batch import Batch, Stream, Target
+from segwright.sampling.patches import PatchStream
+from segwright.sampling.targets import ClassTargets, Warp
 from segwright.sampling.transfer import to_device
-from segwright.training.patch_task import PatchTask
+from segwright.tasks.count.targets import draw_density
+from segwright.training.base import Training
 
-_AT_TWO_SIGMAS = math.exp(-2)
+_DENSITY_AT_TWO_SIGMAS = math.exp(-2)
 
 
-class Count(PatchTask):
-    @property
-    def targets(self) -> TargetMaker:
-        config, outlines = self.plan.count, ClassTargets(self.labels)
-        sigmas = config.sigmas(self.plan.target_spacing)
+class CountTraining(Training):
+    """Learns three outputs: the logits of background and foreground, and a density."""
 
-        def targets(crop: Tensor, warp: Warp, undrawn: Tensor | None) -> dict[str, Target]:
-            maps = np.stack([density(placement, warp.patch, sigmas) for placement in warp.placements])
-            values = to_device((maps[:, None] * self._gain).astype(np.float32), crop.device)
-            if config.dots:
-                balls = (values > _AT_TWO_SIGMAS).float()
-                classes = Target(torch.cat([1 - balls, balls], 1), warp((crop != self.outside).float()))
-            else:
-                classes = outlines(crop, warp)["classes"]
-            return {"classes": classes, "density": Target(values, classes.weight)}
+    def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
+        sigmas = self.plan.count.sigmas(self.plan.target_spacing)
+        maps = np.stack([draw_density(placement, warp.patch, sigmas) for placement in warp.placements])
+        density = to_device((maps[:, None] * self._gain).astype(np.float32), labels.device)
+        if self.plan.count.dots:
+            balls = (density > _DENSITY_AT_TWO_SIGMAS).float()
+            classes = Target(torch.cat([1 - balls, balls], 1), self.valid_voxels(labels, warp))
+        else:
+            classes = ClassTargets(self.classes)(labels, warp)["classes"]
+        return {"classes": classes, "density": Target(density, classes.weight)}
 
-        return targets
-
-    def criterion(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+    def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
         mask = dice_and_cross_entropy(outputs[0][:, :2], batch.targets["classes"], self.plan.loss, regions=False)
         terms = {
             "segmentation": combined(list(mask.values())),
-            "density": squared_error(at_least_float32(outputs[0][:, 2:]), batch.targets["density"]),
-            "count": count_error(self._counts(outputs[0], batch)),
+            "density": squared_error(outputs[0][:, 2:], batch.targets["density"]),
+            "count": count_error(self._count(outputs[0], batch)),
         }
         return {goal.name: replace(terms[goal.name], weight=goal.weight) for goal in self.plan.count.objectives}
 
     def prior(self, shares: Sequence[float]) -> Tensor:
         return torch.tensor(shares).clamp_min(0.01).log()
 
+    @property
+    def classes(self) -> LabelScheme:
+        return self.data.labels
+
     def class_logits(self, output: Tensor) -> Tensor:
         return output[:, :2]
 
-    def phases(self, setup: Setup, examples: Sequence[Example]) -> list[Phase]:
-        """Terms that methods add go with the first objective that takes part from the start."""
-        (whole,), goals = super().phases(setup, examples), self.plan.count.objectives
+    def make_phases(self, setup: Setup, stream: Stream) -> list[Phase]:
+        """Return one update, or one for each objective.
+
+        Terms that methods add go with the first objective that takes part from the start.
+        """
+        (whole,) = super().make_phases(setup, stream)
         if self.plan.count.optimizers == "one":
             return [whole]
-        names, first = {goal.name for goal in goals}, next(goal for goal in goals if not goal.start)
+        goals = self.plan.count.objectives
+        names = {goal.name for goal in goals}
+        first = next(goal.name for goal in goals if not goal.start)
 
-        def objective(own: str, others: Collection[str] | None, _: nn.Module, batch: Batch) -> dict[str, Term]:
+        def objective(name: str, _: nn.Module, batch: Batch) -> dict[str, Term]:
             terms = setup.terms(batch)
-            return {own: terms[own]} if others is None else {n: t for n, t in terms.items() if n not in others}
+            return {key: term for key, term in terms.items() if key == name or (name == first and key not in names)}
 
         return [
             replace(
                 whole,
                 name=goal.name,
-                objective=partial(objective, goal.name, names - {goal.name} if goal is first else None),
+                objective=partial(objective, goal.name),
                 optimizer=Optimizer(goal.optimizer or self.plan.optimizer),
                 schedule=goal.schedule or self.plan.schedule,
                 start=goal.start,
@@ -83,37 +88,42 @@ class Count(PatchTask):
             for goal in goals
         ]
 
-    def measuring(self, setup: Setup, examples: Sequence[Example], held_out: Sequence[Example]) -> list[Plugin]:
-        stream = self._stream(held_out, Augmentation(), "validation")
-        logged = _Counts(stream, lambda batch: self._counts(setup.outputs(batch)[0], batch))
-        return [*super().measuring(setup, examples, held_out), logged]
+    def make_plugins(self, setup: Setup, validation: PatchStream) -> list[Plugin]:
+        return [_CountLogger(validation, lambda batch: self._count(setup.outputs(batch)[0], batch))]
 
     @property
     def _gain(self) -> float:
         return self.plan.count.gain(self.plan.target_spacing)
 
-    def _counts(self, output: Tensor, batch: Batch) -> Tensor:
-        return counts(at_least_float32(output[:, 2:]), batch.targets["density"]) / self._gain
+    def _count(self, output: Tensor, batch: Batch) -> Tensor:
+        """Return the predicted and the true count of each patch, shaped (2, samples)."""
+        target = batch.targets["density"]
+        densities = (promote_to_float32(output[:, 2:]), target.values)
+        return torch.stack([(density * (target.weight > 0.5)).flatten(1).sum(1) for density in densities]) / self._gain
 
 
-class _Counts(Plugin):
+def count_error(counts: Tensor) -> Term:
+    """Return the summed squared difference of predicted and true counts, which are shaped (2, samples)."""
+    return Term(((counts[0] - counts[1]) ** 2).sum()[None], lambda sums: sums[0])
+
+
+class _CountLogger(Plugin):
     """At each validation, logs the predicted and the true count of each patch in the first batch, and their sums."""
 
     name = "counts"
 
-    def __init__(self, stream: PatchStream, counted: Callable[[Batch], Tensor]) -> None:
+    def __init__(self, stream: PatchStream, count: Callable[[Batch], Tensor]) -> None:
         super().__init__()
-        self._stream, self._counted = stream, counted
+        self._stream = stream
+        self._count = count
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        def in_own_slots(_: nn.Module, batch: Batch) -> dict[str, Term]:
+        def gather_counts(_: nn.Module, batch: Batch) -> dict[str, Term]:
             table = torch.zeros(2, self._stream.samples, device=loop.device)
-            table[:, loop.ranks.rank :: loop.ranks.world] = self._counted(batch)
+            table[:, loop.ranks.rank :: loop.ranks.world] = self._count(batch)
             return {"counts": Term(table, lambda sums: sums.nan_to_num())}
 
         if "validation" in report.measured:
-            found = dict(
-                zip(("predicted", "true"), loop.measure(self._stream, in_own_slots, 1)["counts"].tolist(), strict=True)
-            )
-            report.measured["counts"] = found
-            report.measured["validation"]["counts"] = {side: sum(each) for side, each in found.items()}
+            predicted, true = loop.measure(self._stream, gather_counts, 1)["counts"].tolist()
+            report.measured["counts"] = {"predicted": predicted, "true": true}
+            report.measured["validation"]["counts"] = {"predicted": sum(predicted), "true": sum(true)}

@@ -1,8 +1,8 @@
 """Detection: a bounding box, a class and a score for each object."""
 
 from segwright.tasks import Task
-from segwright.tasks.detect.training import Detect
+from segwright.tasks.detect.training import DetectTraining
 
 task = Task(
-    training=Detect,
+    training=DetectTraining,
 )

@@ -1,8 +1,8 @@
 """Instance segmentation: an id for each object."""
 
 from segwright.tasks import Task
-from segwright.tasks.instances.training import Instances
+from segwright.tasks.instances.training import InstancesTraining
 
 task = Task(
-    training=Instances,
+    training=InstancesTraining,
 )

@@ -1,8 +1,8 @@
 """Semantic segmentation: a class for each voxel."""
 
 from segwright.tasks import Task
-from segwright.tasks.semantic.training import Semantic
+from segwright.tasks.semantic.training import SemanticTraining
 
 task = Task(
-    training=Semantic,
+    training=SemanticTraining,
 )

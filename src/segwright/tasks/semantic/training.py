@@ -1,53 +1,82 @@
-"""Semantic segmentation: class targets, with Dice and cross-entropy."""
+"""Train semantic segmentation on class targets, with Dice and cross-entropy."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from segwright.data.labels import LabelScheme
+from segwright.data.mattes import OPAQUE
 from segwright.engine.terms import Term
 from segwright.errors import InputError
 from segwright.losses.dice_ce import dice_and_cross_entropy
-from segwright.losses.partial import marginal_and_exclusion
 from segwright.methods.own_parts import as_terms, takes_weight
-from segwright.methods.protocols import Setup
-from segwright.sampling.batch import Batch
-from segwright.sampling.targets import ClassTargets, TargetMaker, matte_targets
-from segwright.training.patch_task import PatchTask
+from segwright.sampling.batch import Batch, Target
+from segwright.sampling.targets import ClassTargets, Warp
+from segwright.sampling.transfer import to_device
+from segwright.tasks.semantic.losses import marginal_and_exclusion
+from segwright.training.base import Training
 
-_RAREST_PRIOR = 0.01
+_MIN_PRIOR = 0.01
 
 
-class Semantic(PatchTask):
-    @property
-    def outside(self) -> int:
-        return 0 if self._is_hard or self._loss_takes_no_weight else super().outside
+class SemanticTraining(Training):
+    """Learns the share of each class in each voxel."""
 
-    @property
-    def targets(self) -> TargetMaker:
-        return matte_targets if self.plan.soft_labels else ClassTargets(self.labels, hard=self._is_hard)
-
-    def setup(self, shares: Sequence[float], epoch: int = 1) -> Setup:
-        if self._loss_takes_no_weight and (self.plan.partial_labels or self.labels.ignore is not None):
+    def build_network(self, shares: Sequence[float]) -> nn.Module:
+        if self._loss_lacks_weight and (self.plan.partial_labels or self.classes.ignore is not None):
             raise InputError("Parts of these labels do not count, so your loss needs an argument called weight.")
-        return super().setup(shares, epoch)
+        return super().build_network(shares)
 
-    def criterion(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
-        target, regions = batch.targets["classes"], self.data.labels.regions
+    def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
+        if self.plan.soft_labels:
+            return {"classes": _make_matte_target(labels, warp)}
+        target = self._class_targets(labels, warp)["classes"]
+        rows = [placement.undrawn for placement in warp.placements if placement.undrawn is not None]
+        if not rows:
+            return {"classes": target}
+        undrawn = to_device(np.array(rows, np.float32), labels.device).view(len(rows), -1, *[1] * self.data.dims)
+        if self.classes.regions:  # a sigmoid output can simply be left out
+            return {"classes": Target(target.values, target.weight * (1 - undrawn))}
+        return {"classes": Target(target.values, target.weight, undrawn)}
+
+    def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+        target = batch.targets["classes"]
         if self.own.loss:
             return as_terms(self.own.loss, "custom", outputs[0].float(), target)
         if target.undrawn is not None:
             return marginal_and_exclusion(outputs[0], target, self.plan.loss)
-        return dice_and_cross_entropy(outputs[0], target, self.plan.loss, regions=regions)
+        return dice_and_cross_entropy(outputs[0], target, self.plan.loss, regions=self.classes.regions)
 
     def prior(self, shares: Sequence[float]) -> Tensor:
-        prior = torch.from_numpy(self.labels.membership() @ shares).clamp(_RAREST_PRIOR, 1 - _RAREST_PRIOR)
-        return prior.logit() if self.labels.regions else prior.log()
+        prior = torch.from_numpy(self.classes.membership() @ shares).clamp(_MIN_PRIOR, 1 - _MIN_PRIOR)
+        return prior.logit() if self.classes.regions else prior.log()
 
     @property
-    def _is_hard(self) -> bool:
+    def classes(self) -> LabelScheme:
+        return self.data.labels
+
+    @property
+    def outside(self) -> int:
+        return 0 if self._has_hard_targets or self._loss_lacks_weight else super().outside
+
+    @cached_property
+    def _class_targets(self) -> ClassTargets:
+        return ClassTargets(self.classes, hard=self._has_hard_targets)
+
+    @property
+    def _has_hard_targets(self) -> bool:
         return self.plan.augmentation.recipe == "nnunet"
 
     @property
-    def _loss_takes_no_weight(self) -> bool:
+    def _loss_lacks_weight(self) -> bool:
         return self.own.loss is not None and not takes_weight(self.own.loss)
+
+
+def _make_matte_target(levels: Tensor, warp: Warp) -> Target:
+    is_known = levels <= OPAQUE
+    alpha, weight = warp(torch.cat([levels * is_known / OPAQUE, is_known], 1)).split(1, 1)
+    alpha = (alpha / weight.clamp_min(1e-6)).clamp(0, 1)
+    return Target(torch.cat([1 - alpha, alpha], 1), weight)

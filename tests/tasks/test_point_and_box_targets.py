@@ -16,10 +16,11 @@ from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term
 from segwright.inference.findings import boxes_in
 from segwright.inference.transforms import Transform
-from segwright.losses.marks import count_error
 from segwright.reports.patch_sheets import predicted_alpha
-from segwright.sampling.mark_targets import box_maps, density, kernel
 from segwright.sampling.targets import Placement
+from segwright.tasks.count.targets import draw_density, gaussian_kernel
+from segwright.tasks.count.training import count_error
+from segwright.tasks.detect.targets import draw_box_maps
 
 POINTS = np.array([[0.5, 0.5], [9.5, 12.5], [15.5, 4.5]])
 
@@ -30,16 +31,16 @@ def placed(rows, pose=((1, 0), (0, 1)), shape=(20, 20)):
 
 @pytest.mark.parametrize("pose", [np.eye(2), np.diag([-1, 1]), 1.4 * np.eye(2), [[0, 1], [-1, 0]]])
 def test_three_objects_sum_to_three_with_one_in_a_corner(pose):
-    assert density(placed(np.c_[np.zeros(3), POINTS, POINTS], pose), (20, 20), (1, 1)).sum() == pytest.approx(3)
+    assert draw_density(placed(np.c_[np.zeros(3), POINTS, POINTS], pose), (20, 20), (1, 1)).sum() == pytest.approx(3)
 
 
 def test_a_patch_may_hold_a_part_of_an_object():
-    assert 0.2 < density(placed([[0, 9.5, 4.5, 9.5, 4.5]]), (10, 10), (1, 1)).sum() < 0.4
+    assert 0.2 < draw_density(placed([[0, 9.5, 4.5, 9.5, 4.5]]), (10, 10), (1, 1)).sum() < 0.4
 
 
 def test_the_kernel_at_radius_one():
     corner, side, centre = 0.075114, 0.123841, 0.204180
-    assert kernel((1, 1), 1)[1] == pytest.approx(
+    assert gaussian_kernel((1, 1), 1)[1] == pytest.approx(
         [corner, side, corner, side, centre, side, corner, side, corner], abs=1e-6
     )
 
@@ -71,7 +72,7 @@ def test_a_predicted_alpha_is_zero_where_the_background_wins():
 
 
 def maps_of(placement, patch=(20, 20)):
-    heat, shape, _ = box_maps(placement, patch, 1)
+    heat, shape, _ = draw_box_maps(placement, patch, 1)
     return torch.from_numpy(np.concatenate([heat, shape]))
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
-from segwright.losses.partial import marginal_and_exclusion
 from segwright.sampling.batch import Target
+from segwright.tasks.semantic.losses import marginal_and_exclusion
 
 SCORES = torch.tensor([[0.1, 0.2, 0.3, 0.4], [0.5, 0.1, 0.2, 0.2]], dtype=torch.float64)
 

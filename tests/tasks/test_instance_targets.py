@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright.data.objects import as_objects
-from segwright.losses.maps import map_terms
 from segwright.sampling import sections
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Target
-from segwright.sampling.map_targets import MapTargets, make_target, weight_map
 from segwright.sampling.maps import Map, Maps
 from segwright.sampling.patches import Example, PatchStream
+from segwright.tasks.instances.losses import compute_map_losses
+from segwright.tasks.instances.targets import make_map_targets, make_target, weight_map
 from segwright.volumes.volume import Volume
 
 
@@ -70,8 +71,8 @@ def test_the_rarer_class_weighs_more(values, weights):
 
 def test_weighted_cross_entropy_at_logit_0():
     maps = Maps(targets=[{"kind": "binary", "losses": [{"name": "bce", "weighting": "balance"}]}])
-    targets = MapTargets(maps, (1, 1))(row(1, 0, 0, 0), lambda values, nearest=False: values)
-    assert total(map_terms(torch.zeros(1, 1, 1, 4), targets, maps)) == pytest.approx(1.039721, abs=1e-6)
+    targets = make_map_targets(row(1, 0, 0, 0), lambda values, nearest=False: values, maps, (1, 1))
+    assert total(compute_map_losses(torch.zeros(1, 1, 1, 4), targets, maps)) == pytest.approx(1.039721, abs=1e-6)
 
 
 def test_a_gap_of_one_voxel():
@@ -92,9 +93,9 @@ def everything():
 def test_outputs_outside_the_valid_mask_change_no_loss():
     maps, ids = everything(), torch.randint(0, 4, (2, 1, 8, 8), generator=torch.Generator().manual_seed(0))
     ids[..., 5:] = -1
-    targets = MapTargets(maps, (1, 1))(ids, lambda values, nearest=False: values)
+    targets = make_map_targets(ids, lambda values, nearest=False: values, maps, (1, 1))
     logits = torch.randn(2, maps.channels, 8, 8, requires_grad=True)
-    terms = map_terms(logits, targets, maps)
+    terms = compute_map_losses(logits, targets, maps)
     sum(term.value(term.sums) for term in terms.values()).backward()
     assert len(terms) == 22
     assert not logits.grad[..., 5:].any()
@@ -103,8 +104,8 @@ def test_outputs_outside_the_valid_mask_change_no_loss():
 
 def test_regularisers():
     maps, p, d = everything(), 1 / (1 + math.exp(-1)), math.tanh(1)
-    targets = MapTargets(maps, (1, 1))(row(1, 0, 2), lambda values, nearest=False: values)
-    terms = map_terms(torch.ones(1, maps.channels, 1, 3), targets, maps)
+    targets = make_map_targets(row(1, 0, 2), lambda values, nearest=False: values, maps, (1, 1))
+    terms = compute_map_losses(torch.ones(1, maps.channels, 1, 3), targets, maps)
     found = [term.value(term.sums).item() for name, term in terms.items() if name.startswith("regulariser")]
     assert found == pytest.approx([1 / (p - 0.5), -d * math.log(p), (p * d) ** 2, p**3], abs=1e-5)
 
@@ -136,7 +137,7 @@ def stream(classes, **options):
     example = Example(
         "a", Volume.from_spacing((classes[None] > 0).astype(np.float16)), Volume.from_spacing(classes[None]), []
     )
-    targets = MapTargets(Maps(targets=[Map(kind="binary").completed(3)]), (1, 1, 1))
+    targets = partial(make_map_targets, maps=Maps(targets=[Map(kind="binary").completed(3)]), spacing=(1, 1, 1))
     usual = {
         "examples": [example],
         "patch": (6, 16, 16),
@@ -160,7 +161,7 @@ def test_lost_and_shifted_sections_move_image_and_labels_alike(step):
 
 def test_chunks_take_turns_and_the_last_takes_the_remainder():
     (example,) = stream(np.ones((6, 16, 16), np.int32)).examples
-    chunks = [Example(name, example.image, example.classes, []) for name in "abcd"]
-    turns = stream(example.classes.array[0], examples=chunks, stay=10)
+    chunks = [Example(name, example.image, example.label, []) for name in "abcd"]
+    turns = stream(example.label.array[0], examples=chunks, steps_per_example=10)
     names = [name for step in range(25) for name in set(turns.batch(step).cases)]
     assert [names.count(name) for name in dict.fromkeys(names)] == [10, 10, 5]

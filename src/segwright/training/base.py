@@ -1,0 +1,139 @@
+"""The base class of a task's training part, which makes its targets and its loss."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from segwright.data.labels import LabelScheme
+from segwright.engine.hardware import channels_last
+from segwright.engine.protocols import Phase, Plugin
+from segwright.engine.terms import Term
+from segwright.errors import InputError, format_shape
+from segwright.methods.own_parts import UserParts, built
+from segwright.methods.protocols import Setup
+from segwright.networks.dendrites import grow
+from segwright.networks.outputs import as_output_list
+from segwright.planning.plan import DataProfile, Plan
+from segwright.sampling.augmentation import Augmentation
+from segwright.sampling.batch import Batch, Stream, Target
+from segwright.sampling.patches import Example, PatchStream
+from segwright.sampling.targets import Warp
+from segwright.training.setup import make_phase
+
+
+@dataclass(frozen=True)
+class Training(ABC):
+    """What a network learns from a task's labels. A task writes `make_targets` and `compute_loss`."""
+
+    plan: Plan
+    data: DataProfile
+    seed: int
+    device: torch.device
+    own: UserParts = field(default_factory=UserParts)
+    """The user's own network, loss and metrics."""
+
+    @abstractmethod
+    def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
+        """Return a batch's targets by name, each shaped (samples, channels, *patch).
+
+        `labels` are crops of the cached labels, shaped (samples, 1, *crop). `warp` resamples such crops to the
+        augmented patches, and `warp.placements` has each sample's points, boxes or image-level label.
+        A target of a whole image has one voxel on each axis.
+        """
+
+    @abstractmethod
+    def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+        """Return the named terms of the loss, which add up. `outputs` are the network's, the main one first."""
+
+    def prior(self, shares: Sequence[float]) -> Tensor | None:
+        """Return the logits that the network starts with, given the share of the images that each class fills.
+
+        Starting from them saves a short run many steps.
+        """
+        return None
+
+    @property
+    def classes(self) -> LabelScheme | None:
+        """The classes of the target `classes`, if the task makes one.
+
+        Pseudo-Dice, the diagnosis and the pictures of patches follow them. A run without classes follows its
+        validation loss.
+        """
+        return None
+
+    def class_logits(self, output: Tensor) -> Tensor:
+        """Return the part of the network's main output that predicts the target `classes`."""
+        return output
+
+    @property
+    def outside(self) -> int:
+        """The value with which labels are padded beyond an image."""
+        return self.data.labels.ignored_index
+
+    def valid_voxels(self, labels: Tensor, warp: Warp) -> Tensor:
+        """Return a target's weight, shaped (samples, 1, *patch), which is 0 in padding and ignored voxels."""
+        return warp((labels != self.outside).float())
+
+    def sample_patches(self, examples: Sequence[Example], purpose: str, *, augment: bool) -> PatchStream:
+        """Return batches of patches with their targets. Each `purpose` draws other ones."""
+        stream = PatchStream(
+            examples=examples,
+            patch=self.plan.patch,
+            samples=self.plan.batch,
+            foreground_share=self.plan.foreground_share,
+            augmentation=self.plan.augmentation if augment else Augmentation(),
+            targets=self.make_targets,
+            outside=self.outside,
+            seed=self.seed,
+            purpose=purpose,
+            device=self.device,
+        )
+        if augment:
+            return replace(stream, sections=self.plan.sections, steps_per_example=self.plan.chunks.steps)
+        return stream
+
+    def build_network(self, shares: Sequence[float]) -> nn.Module:
+        """Return the planned network, or the user's own, with fresh weights."""
+        channels = len(self.data.channels)
+        outputs = self.plan.outputs(self.data)
+        if self.own.network is not None:
+            network = built(self.own.network, channels, outputs)
+            self._check_network(network, channels, outputs)
+            return grow(network, self.plan.grown)
+        network = self.plan.make_network(self.plan.network, channels, outputs)
+        prior = self.prior(shares)
+        if prior is not None and self.plan.network.init == "uniform":
+            network.state_dict()["head.bias"].copy_(prior)
+        return network
+
+    def make_phases(self, setup: Setup, stream: Stream) -> list[Phase]:
+        """Return the updates of a training step. By default, one optimizer minimises all terms."""
+        return [make_phase(setup, stream, self.plan.optimizer, self.plan.schedule, self.plan.accumulate)]
+
+    def make_plugins(self, setup: Setup, validation: PatchStream) -> list[Plugin]:
+        """Return plug-ins of the task's own. They run after validation, and may add to its report."""
+        return []
+
+    def _check_network(self, network: nn.Module, channels: int, outputs: int) -> None:
+        image = torch.zeros(1, channels, *self.plan.patch)
+        try:
+            with torch.no_grad():
+                shape = tuple(as_output_list(network.cpu().eval()(channels_last(image)))[0].shape)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"Your network cannot take an input of {format_shape(image.shape)} ({str(error).splitlines()[0]}). "
+                "Check its channels and axes, or set a patch that it can take."
+            ) from error
+        expected = (1, outputs, *self.plan.patch)
+        if self.plan.task == "classify":
+            shape = (1, math.prod(shape))
+            expected = (1, outputs)
+        if shape != expected:
+            raise InputError(
+                f"Your network's first output is {format_shape(shape)}, "
+                f"but this data needs logits of {format_shape(expected)}."
+            )
