@@ -1,6 +1,8 @@
 """What a DICOM file states of its frames' places and values."""
 
 import shutil
+import subprocess
+import sys
 
 import imagecodecs
 import numpy as np
@@ -242,3 +244,19 @@ def test_a_compressed_frame_that_is_cut_short_is_refused(tmp_path, syntax, encod
 def test_palettes_and_luminance_are_read_as_rgb(name):
     path = pydicom.data.get_testdata_file(name, download=False)
     np.testing.assert_array_equal(read(path).array.T, sitk.GetArrayFromImage(sitk.ReadImage(path)))
+
+
+def test_pydicom_is_silent_only_while_a_file_is_read(tmp_path):
+    with pytest.warns(UserWarning, match="exceeds the maximum length"):
+        path = axial_slice(tmp_path / "a.dcm", 7, 0, SeriesDescription="x" * 70, PatientID="y" * 70)
+    script = (
+        "import sys, pathlib, pydicom, segwright\n"
+        "from segwright.volumes.formats.dicom import patient_id\n"
+        "assert segwright.read(sys.argv[1]).array.max() == 7\n"
+        "assert patient_id(pathlib.Path(sys.argv[1]))\n"
+        "print('read', file=sys.stderr)\n"
+        "pydicom.dcmread(sys.argv[1]).SeriesDescription\n"
+    )
+    errors = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stderr
+    assert errors.startswith("read\n")
+    assert "exceeds the maximum length" in errors

@@ -225,3 +225,12 @@ def test_slices_that_are_named_as_time_points_or_differ_in_scale_are_pointed_out
     Volume.from_spacing(ARRAY[:1], (2, 2)).save(tmp_path / "cell2_t4.tif")
     with pytest.raises(InputError, match=r"cell2_t4\.tif has pixels of 2 x 2"):
         read(tmp_path)
+
+
+def test_nibabel_is_silent_about_pixdim_only_while_a_file_is_read(tmp_path, caplog):
+    path = nifti(tmp_path / "a.nii", sform=SIZES, pixdim=[0] * 8)
+    read(path).save(tmp_path / "b.nii")
+    files_of(tmp_path / "b.nii")
+    assert "pixdim" not in caplog.text
+    nib.load(path)
+    assert "pixdim" in caplog.text

@@ -49,19 +49,12 @@ def from_foreign(image: object) -> Volume | None:
         if sitk and isinstance(image, sitk.Image):
             volume = _from_simpleitk(image, sitk.GetArrayFromImage(image))
         elif nibabel and isinstance(image, nibabel.spatialimages.SpatialImage):
-            volume = _from_nibabel(image, nibabel, name)
+            from segwright.volumes.formats.nifti import from_nibabel
+
+            volume = from_nibabel(image, name)
         else:
             return None
         return replace(volume, voxels=FileVoxels(name, volume.voxels))
-
-
-def _from_nibabel(image: Any, nibabel: Any, name: Path) -> Volume:
-    from segwright.volumes.formats.nifti import from_nibabel
-
-    if not isinstance(image, nibabel.AnalyzeImage):  # such as FreeSurfer's
-        return from_nibabel(nibabel.Nifti1Image(np.asarray(image.dataobj, np.float32), image.affine), name)
-    # As saving would, this brings the header up to date with an affine that was changed in place.
-    return from_nibabel(type(image)(image.dataobj, image.affine, image.header), name)
 
 
 def _from_simpleitk(image: Any, values: Any) -> Volume:

@@ -102,9 +102,9 @@ def _software(path: Path) -> str:
 
 
 def _nifti_software(path: Path) -> str:
-    import nibabel
+    from segwright.volumes.formats.nifti import load_image
 
-    return nibabel.load(path).header["descrip"].item().decode("latin-1")  # type: ignore[index]
+    return load_image(path).header["descrip"].item().decode("latin-1")
 
 
 def _itk_software(path: Path) -> str:

@@ -16,7 +16,7 @@ from segwright.volumes.box import Array
 from segwright.volumes.formats.dicom_frames import Frame
 from segwright.volumes.formats.dicom_pixels import decode_frames
 from segwright.volumes.formats.dicom_series import dicom_files, even_step, ordered_frames, positions_of
-from segwright.volumes.formats.dicom_tags import read_dataset
+from segwright.volumes.formats.dicom_tags import ignore_pydicom_warnings, read_dataset
 from segwright.volumes.formats.guards import naming_errors
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.orientation import LPS_TO_RAS, affine_from_steps
@@ -47,6 +47,7 @@ def read(path: Path) -> Volume:
     return Volume(voxels, affine, unit="mm" if first.has_size else "voxel")
 
 
+@ignore_pydicom_warnings()
 def patient_id(path: Path) -> str | None:
     """The PatientID of a DICOM file, or of the first file of a series. None if it has none, or is no DICOM."""
     if format_name(path) != "dicom":
@@ -81,6 +82,7 @@ def _unplaced_grid(path: Path, slices: Sequence[Frame]) -> tuple[Array, Unit]:
     return np.diag([width / shorter, height / shorter, 1, 1]), "voxel"
 
 
+@ignore_pydicom_warnings()
 def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
     rows, columns, colours = channels[0][0].shape
     array = np.empty((len(channels), colours, len(channels[0]), rows, columns), dtype)

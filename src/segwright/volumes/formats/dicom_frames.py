@@ -13,7 +13,14 @@ from pydicom.uid import UID
 from segwright.errors import InputError
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.dicom_pixels import colour_count, value_type
-from segwright.volumes.formats.dicom_tags import FrameTags, frame_count, numbers_of, read_dataset, values_of
+from segwright.volumes.formats.dicom_tags import (
+    FrameTags,
+    frame_count,
+    ignore_pydicom_warnings,
+    numbers_of,
+    read_dataset,
+    values_of,
+)
 from segwright.volumes.formats.guards import naming_errors
 
 _SEGMENTATION = (
@@ -98,6 +105,7 @@ def frames_of(path: Path) -> tuple[Frame, ...]:
 
 
 @lru_cache(2**15)
+@ignore_pydicom_warnings()
 def _parsed(path: Path, version: object) -> tuple[Frame, ...] | str:
     """The frames, or why there are none. Cached, as a series is opened often; `version` changes with the file."""
     dataset = read_dataset(path, pixels=False)

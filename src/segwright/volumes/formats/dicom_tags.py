@@ -1,6 +1,9 @@
 """DICOM attributes, wherever a file keeps them: in a frame's functional groups, in the shared ones, or at the top."""
 
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +12,23 @@ import pydicom
 from pydicom.dataset import Dataset
 from pydicom.multival import MultiValue
 
-# pydicom warns of each breach of the standard, such as a UID that is too long, and would repeat that for every slice.
-# What bears on geometry or values is checked where it is used.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.")
+_WARNING_FILTER = ("ignore", None, UserWarning, re.compile(r"pydicom\."), 0)
+
+
+@contextmanager
+def ignore_pydicom_warnings() -> Iterator[None]:
+    """Ignore pydicom's warnings within the block. Unlike `warnings.catch_warnings`, it is safe among threads.
+
+    pydicom warns of each breach of the standard, such as a UID that is too long, and would repeat that for every
+    slice. What bears on geometry or values is checked where it is used.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, _WARNING_FILTER)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the program may have reset its filters meanwhile
+            filters.remove(_WARNING_FILTER)
 
 
 @dataclass(frozen=True)

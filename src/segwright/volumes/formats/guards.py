@@ -1,8 +1,10 @@
 """What every reader goes through: errors that name the file, and limits on what a header may declare."""
 
+import logging
 import math
 import os
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,6 +42,25 @@ def naming_errors(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: does not fit in the free memory. Check its header, or cut it in parts.") from error
     except Exception as error:  # each decoder has its own ways to fail on a damaged file
         raise InputError(f"{path}: cannot be read ({cause_of(error)}). Copy or export it again.") from error
+
+
+@contextmanager
+def capture_log(logger: logging.Logger, pattern: str) -> Iterator[list[logging.LogRecord]]:
+    """Yield a list that receives this thread's log records that match the pattern. They are not shown."""
+    records = []
+    thread = threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        if record.thread != thread or not re.search(pattern, record.getMessage()):
+            return True
+        records.append(record)
+        return False
+
+    logger.addFilter(passes)
+    try:
+        yield records
+    finally:
+        logger.removeFilter(passes)
 
 
 def cause_of(error: Exception) -> str:

@@ -14,7 +14,7 @@ from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_s
 
 from segwright.errors import InputError, format_shape
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.guards import require_stored
+from segwright.volumes.formats.guards import capture_log, require_stored
 from segwright.volumes.formats.nifti_grid import is_placed, mm_per_unit, read_grid
 from segwright.volumes.volume import Volume
 
@@ -30,8 +30,6 @@ _QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x
 _SFORM_FIELDS = ("sform_code", "srow_x", "srow_y", "srow_z")
 _ANALYZE_FIELDS = ("orient", "origin", "vox_units")
 log = logging.getLogger(__name__)
-# nibabel would say for each case that it mends pixdim. `read_grid` judges the stored values itself.
-nib.imageglobals.logger.addFilter(lambda record: "pixdim" not in record.getMessage())
 
 
 @dataclass(frozen=True)
@@ -80,12 +78,30 @@ class _Voxels:
 
 
 def read(path: Path) -> Volume:
-    image: Any = nib.load(path, mmap=False)
-    return from_nibabel(image, path, _unchecked_header(image)["pixdim"])
+    image = load_image(path)
+    return _make_volume(image, path, _unchecked_header(image)["pixdim"])
 
 
-def from_nibabel(image: Any, name: object, stored_sizes: Array | None = None) -> Volume:
-    """A NIfTI or Analyze image as a volume. `stored_sizes` is the pixdim in its file, which nibabel may have mended."""
+def load_image(path: Path) -> Any:
+    """Return nibabel's image of a file."""
+    # nibabel would say for each case that it fixes pixdim. `read_grid` judges the stored values itself.
+    with capture_log(nib.imageglobals.logger, "pixdim"):
+        return nib.load(path, mmap=False)
+
+
+def from_nibabel(image: Any, name: object) -> Volume:
+    """Return the volume of any nibabel image, on the grid that its file would be read with."""
+    with capture_log(nib.imageglobals.logger, "pixdim"):
+        if isinstance(image, nib.AnalyzeImage):
+            # As saving would, this brings the header up to date with an affine that was changed in place.
+            image = type(image)(image.dataobj, image.affine, image.header)
+        else:  # such as FreeSurfer's
+            image = nib.Nifti1Image(np.asarray(image.dataobj, np.float32), image.affine)
+    return _make_volume(image, name, image.header["pixdim"].copy())
+
+
+def _make_volume(image: Any, name: object, stored_sizes: Array) -> Volume:
+    """Return the volume of a NIfTI or Analyze image. `stored_sizes` is its pixdim before nibabel fixed that."""
     header = image.header.copy()
     if sum(n > 1 for n in image.shape[3:]) > 1:
         raise InputError(
@@ -93,7 +109,7 @@ def from_nibabel(image: Any, name: object, stored_sizes: Array | None = None) ->
         )
     if image.shape[3:] and max(image.shape[3:]) == 1:
         log.info("%s has a fourth axis of length 1, which is dropped.", name)
-    header.stored_sizes = header["pixdim"].copy() if stored_sizes is None else stored_sizes
+    header.stored_sizes = stored_sizes
     stated = header.get_best_affine() if image.affine is None else image.affine
     grid = read_grid(header, stated, header.stored_sizes)
     if grid.doubt:
@@ -139,7 +155,7 @@ def write(volume: Volume, path: Path, software: str) -> None:
 
 
 def companions(path: Path) -> list[Path]:
-    image: Any = nib.load(path)
+    image = load_image(path)
     return [file for part in image.file_map.values() if (file := Path(part.filename)) != path and file.is_file()]
 
 

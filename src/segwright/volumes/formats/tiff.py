@@ -3,8 +3,6 @@
 import logging
 import math
 import mmap
-import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -20,7 +18,7 @@ from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.axes import Arranged, stored_as
 from segwright.volumes.formats.colours import require_label_values
-from segwright.volumes.formats.guards import naming_errors
+from segwright.volumes.formats.guards import capture_log, naming_errors
 from segwright.volumes.formats.header import described, header_of
 from segwright.volumes.formats.scales import Scale
 from segwright.volumes.formats.tiff_header import ORIENTATION, TiffHeader, tiff_header
@@ -33,28 +31,17 @@ from segwright.volumes.volume import DecodedOnce, Volume
 ORDER = "zyx"
 _IMAGEJ_TYPES, _MOST_FOR_IMAGEJ = (np.uint8, np.uint16, np.float32), 2**32 - 2**26
 _TILE, _AT_ONCE = 256, 2**22
-_LOSS = re.compile(
-    "page offset|offset to page|corrupted (tag list|file)|TiffTag 270 .* offset|are zeroed|failed to read"
-)
+_LOSS = "page offset|offset to page|corrupted (tag list|file)|TiffTag 270 .* offset|are zeroed|failed to read"
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def _whole() -> Iterator[None]:
-    """Where pages are cut off or missing, tifffile only logs it, and gives the rest."""
-    losses, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
-
-    def keeps(record: logging.LogRecord) -> bool:
-        if is_loss := record.thread == thread and bool(_LOSS.search(record.getMessage())):
-            losses.append(record)
-        return not is_loss
-
+    """Refuse a file whose pages are cut off or missing. tifffile only logs that, and returns the rest."""
+    logger = logging.getLogger("tifffile")
     logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))  # a program may have silenced it
-    logger.addFilter(keeps)
-    try:
+    with capture_log(logger, _LOSS) as losses:
         yield
-    finally:
-        logger.removeFilter(keeps)
     if losses:
         raise InputError("is cut short, or lacks some of its pages. Copy or export it again, as one file.")
 
