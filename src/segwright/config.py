@@ -1,4 +1,4 @@
-"""The base of every setting and stored record: frozen, with unknown keys refused."""
+"""The base class of all settings and stored records."""
 
 from typing import Annotated
 
@@ -9,4 +9,6 @@ Axis = Annotated[int, Field(ge=0, le=2)]
 
 
 class Config(BaseModel):
+    """A frozen pydantic model that refuses unknown keys, infinity and NaN."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)

@@ -12,20 +12,21 @@ class InputError(ValueError):
 
 
 class TrainingError(RuntimeError):
-    """Training cannot go on. The last checkpoint is intact."""
+    """Training cannot continue. The last checkpoint is intact."""
 
 
 def require_extra(extra: str, purpose: str, *packages: str) -> None:
+    """Raise an `InputError` that says how to install the extra, unless all the packages are installed."""
     if not all(map(find_spec, packages)):
         raise InputError(f'{purpose} needs the extra {extra}. Install it: pip install "segwright[{extra}]"')
 
 
 class Faults(list[str]):
-    """Gathers what is wrong with an input, so that the user hears all of it at once."""
+    """A list of what is wrong with an input, so that the user is told all of it at once."""
 
     @contextmanager
     def noting(self) -> Iterator[None]:
-        """An `InputError` ends only this block."""
+        """Add the message of an `InputError` in the block to the list, and continue after the block."""
         try:
             yield
         except InputError as error:
@@ -33,24 +34,24 @@ class Faults(list[str]):
                 self.append(str(error))
 
     def refuse(self, heading: str = "") -> None:
-        """Raises them as one error, if there are any."""
+        """Raise all the faults as one `InputError`, if there are any."""
         if self:
             raise InputError(self._message(heading))
 
     def _message(self, heading: str = "") -> str:
         if len(self) == 1 and not heading:
             return self[0]
-        rest = [f"and {len(self) - _FAULTS_SHOWN} more."] * (len(self) > _FAULTS_SHOWN)
+        rest = [f"and {len(self) - _FAULTS_SHOWN} more."] if len(self) > _FAULTS_SHOWN else []
         return "\n- ".join([heading or f"{len(self)} faults:", *self[:_FAULTS_SHOWN], *rest])
 
 
 def format_list(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items of a list that may be long, for a message."""
+    """Return the first `limit` items as text for a message: `a, b, c and 7 more`."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
 
 
 def format_shape(numbers: Iterable[float]) -> str:
-    """A shape or a spacing, for a message: `40 x 56 x 40`."""
+    """Return a shape or a spacing as text for a message: `40 x 56 x 40`."""
     return " x ".join(f"{n:.4g}" if isinstance(n, float) else str(n) for n in numbers)

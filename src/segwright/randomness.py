@@ -6,9 +6,10 @@ import numpy as np
 
 
 def generator(seed: int, purpose: str, *position: int) -> np.random.Generator:
-    """The same arguments always give the same draws; any other arguments give independent ones."""
+    """Return a generator that gives the same draws for the same arguments, and independent ones for any others."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), len(position), *position])
 
 
 def torch_seed(seed: int, purpose: str, *position: int) -> int:
+    """Return a seed for PyTorch that depends only on the arguments."""
     return int(generator(seed, purpose, *position).integers(2**63))

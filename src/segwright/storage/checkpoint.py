@@ -23,26 +23,32 @@ class DamagedError(InputError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A JSON record and named tensors."""
+
     record: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     """Named `group/name`: the weights are the group `model`."""
 
     def group(self, name: str) -> dict[str, Tensor]:
+        """Return the tensors named `name/...`, without that prefix."""
         prefix = f"{name}/"
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
 
     def write(self, path: Path, *, keep_as: Path | None = None) -> None:
+        """Write the checkpoint atomically. The file that is replaced moves to `keep_as`."""
         tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
         metadata = {"segwright": json.dumps({"format": FORMAT, **self.record}, allow_nan=False)}
-        with atomic_write(path, sync=True, keep_as=keep_as) as aside:
-            aside.write_bytes(save(tensors, metadata))
+        with atomic_write(path, sync=True, keep_as=keep_as) as temporary:
+            temporary.write_bytes(save(tensors, metadata))
 
 
 def read_record(path: Path) -> Mapping[str, Any]:
+    """Return a checkpoint's record, without reading its tensors."""
     return read_checkpoint(path, with_tensors=False).record
 
 
 def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
+    """Return the checkpoint in a file, with its tensors on the CPU, or raise `DamagedError`."""
     try:
         with safe_open(path, "pt") as file:
             record = json.loads((file.metadata() or {})["segwright"])
@@ -56,7 +62,7 @@ def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
 
 
 def is_whole(path: Path) -> bool:
-    """By its header and its length."""
+    """Return whether a safetensors file exists, and is as long as its header declares."""
     try:
         with safe_open(path, "pt"):
             return True

@@ -1,9 +1,11 @@
-"""Digests that know files by their content, wherever they lie."""
+"""Digests that identify files by their content, wherever they lie."""
 
 import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+
+from segwright.storage.paths import walk_files
 
 _MOST_INPUT_BYTES = 2**30
 _MOST_OUTPUT_BYTES = 2**34
@@ -12,18 +14,21 @@ _SAMPLE_BYTES = 2**16
 
 
 def digest_of(value: object) -> str:
-    """The digest of plain data."""
+    """Return the digest of a value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def file_digest(file: Path) -> str:
-    """The SHA-256 of a file's bytes."""
+    """Return the SHA-256 of a file's bytes."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def input_digest(files: Sequence[Path]) -> str:
-    """The digest of an input's files, whatever their names. Above 1 GiB, that of their sizes and 64 MiB of samples."""
+    """Return the digest of an input's files, whatever their names.
+
+    Above 1 GiB, it covers only their sizes and 64 MiB of samples.
+    """
     sizes = [file.stat().st_size for file in files]
     if sum(sizes) <= _MOST_INPUT_BYTES:
         return digest_of([file_digest(file) for file in files])
@@ -41,11 +46,11 @@ def input_digest(files: Sequence[Path]) -> str:
 
 
 def output_digest(parts: Sequence[Path]) -> str:
-    """The digest of some files or folders, which any edit changes.
+    """Return a digest of some files or folders that any edit changes.
 
     A sample could miss an edit, so above 16 GiB it takes the files' sizes and times, and a copy counts as edited.
     """
-    files = [(file.relative_to(part).as_posix(), file) for part in parts for file in _files_in(part)]
+    files = [(file.relative_to(part).as_posix(), file) for part in parts for file in _sort_files(part)]
     stats = [file.stat() for _, file in files]
     names = [name for name, _ in files]
     if sum(stat.st_size for stat in stats) > _MOST_OUTPUT_BYTES:
@@ -53,9 +58,5 @@ def output_digest(parts: Sequence[Path]) -> str:
     return digest_of([names, [file_digest(file) for _, file in files]])
 
 
-def _files_in(part: Path) -> list[Path]:
-    """The file itself, or those in a folder without the ones that macOS adds."""
-    if part.is_file():
-        return [part]
-    files = (path for path in part.rglob("*") if path.is_file() and not path.name.startswith(("._", ".DS_Store")))
-    return sorted(files, key=Path.as_posix)
+def _sort_files(part: Path) -> list[Path]:
+    return [part] if part.is_file() else sorted(walk_files(part), key=Path.as_posix)

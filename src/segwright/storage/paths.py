@@ -1,4 +1,4 @@
-"""Paths, as the verbs take them, and as they are shown in what is passed on."""
+"""Paths: parsing those that users give, and shortening them for reports that are shared."""
 
 import os
 import re
@@ -13,21 +13,28 @@ _FOLDER = r"(?:[^\s/\\]+|[^/\\.,:;\n]*[^\s/\\.,:;])[/\\]+"  # with spaces only i
 _FOLDERS = re.compile(rf"""(?<![^\s"'(\[=,])(?:[A-Za-z]:[/\\]+|[/\\]+)(?=\S)({_FOLDER})+""")
 
 
-def paths_of(given: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
-    paths = [given] if isinstance(given, str | os.PathLike) else given
+def paths_of(paths: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
+    """Return one path or several as a tuple without repeats."""
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
     if not paths:
         raise InputError("The list of paths is empty. Give at least one.")
     return tuple(dict.fromkeys(map(Path, paths)))
 
 
+def walk_files(folder: Path) -> list[Path]:
+    """Return the files at any depth in a folder, unsorted, without those that macOS adds."""
+    return [path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(("._", ".DS_Store"))]
+
+
 def display_path(path: PathLike) -> str:
     """Return the path from the working folder if it lies there and does not name the user, or else its last part."""
-    whole = Path(os.path.abspath(path))  # noqa: PTH100 (links stay unresolved)
+    absolute = Path(os.path.abspath(path))  # noqa: PTH100 (links stay unresolved)
     here = Path.cwd()
     user = _home().name
-    if whole.is_relative_to(here) and here != here.parent and user not in whole.relative_to(here).parts:
-        return str(whole.relative_to(here))
-    return "~" if whole.name == user else whole.name
+    if absolute.is_relative_to(here) and here != here.parent and user not in absolute.relative_to(here).parts:
+        return str(absolute.relative_to(here))
+    return "~" if absolute.name == user else absolute.name
 
 
 def without_folders(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Text files that users write."""
+"""Reading text files that users write, with errors that name the file."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,10 @@ MAX_BYTES = 64 * 10**6
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    """Return the text of a UTF-8 file of at most `limit` bytes."""
     try:
-        if (size := path.stat().st_size) > limit:
+        size = path.stat().st_size
+        if size > limit:
             raise InputError(
                 f"{path}: has {size:,} bytes, and the limit is {limit:,}. Check that it is the right file."
             )
@@ -23,6 +25,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 
 
 def read_json(path: Path, limit: int = MAX_BYTES) -> Any:
+    """Return the value in a JSON file of at most `limit` bytes."""
     text = read_text(path, limit)
     try:
         return json.loads(text)

@@ -12,36 +12,43 @@ from segwright.volumes.box import Box, Shape
 
 @dataclass(frozen=True)
 class Blocks:
-    """A regular grid. The last block on an axis may be shorter."""
+    """A regular grid of boxes over a shape. The last block on an axis may be shorter."""
 
     shape: Shape
     block: Shape
 
     @property
     def counts(self) -> Shape:
+        """The number of blocks along each axis."""
         return tuple(math.ceil(n / size) for n, size in zip(self.shape, self.block, strict=True))
 
     def __len__(self) -> int:
         return math.prod(self.counts)
 
     def __iter__(self) -> Iterator[Shape]:
-        """Each block's index, the first axis slowest."""
+        """Yield each block's index, the first axis slowest."""
         return product(*map(range, self.counts))
 
     def box(self, index: Shape) -> Box:
+        """Return the box of the block with that index."""
         corner = tuple(i * size for i, size in zip(index, self.block, strict=True))
         return Box.of(self.block, corner).clipped(self.shape)
 
     def boxes(self) -> Iterator[Box]:
+        """Yield each block's box."""
         return map(self.box, self)
 
     def touching(self, box: Box) -> Iterator[Shape]:
+        """Yield the index of each block that overlaps the box."""
         ends = zip(box.start, box.stop, self.block, strict=True)
         return product(*(range(low // size, math.ceil(high / size)) for low, high, size in ends))
 
 
 def chunk_box(within: Box, counts: Shape, number: int, span: int = 1) -> Box:
-    """One of `counts` nearly equal chunks, numbered with the first axis slowest. With a `span` of 2, half overlap."""
+    """Return one of `counts` nearly equal chunks of a box, numbered with the first axis slowest.
+
+    With a `span` of 2, neighbouring chunks overlap by half.
+    """
     index = map(int, np.unravel_index(number, counts))
     ends = [
         (origin + length * i // (n + span - 1), origin + length * (i + span) // (n + span - 1))
@@ -51,7 +58,7 @@ def chunk_box(within: Box, counts: Shape, number: int, span: int = 1) -> Box:
 
 
 def counts_for(shape: Shape, voxels: int) -> Shape:
-    """Of chunks that are near cubes, and have at most that many voxels."""
+    """Return how many chunks along each axis make them nearly cubes of at most that many voxels."""
     sides = list(shape)
     while math.prod(sides) > voxels:
         longest = sides.index(max(sides))

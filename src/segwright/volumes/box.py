@@ -1,4 +1,4 @@
-"""A half-open block of voxels."""
+"""Boxes of voxels."""
 
 import operator
 from dataclasses import dataclass
@@ -13,11 +13,14 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Box:
+    """The voxels from `start` up to, but not including, `stop`."""
+
     start: Shape
     stop: Shape
 
     @staticmethod
     def of(shape: Shape, at: Shape | None = None) -> "Box":
+        """Return the box of that shape whose first corner is `at`, by default the origin."""
         start = at or (0,) * len(shape)
         return Box(start, tuple(a + n for a, n in zip(start, shape, strict=True)))
 
@@ -30,7 +33,7 @@ class Box:
         return tuple(map(slice, self.start, self.stop))
 
     def clipped(self, shape: Shape) -> "Box":
-        """The part of this box that lies in an array of that shape. It may be empty."""
+        """Return the part of the box that lies in an array of that shape. It may be empty."""
 
         def clip(corner: Shape) -> Shape:
             return tuple(min(max(i, 0), n) for i, n in zip(corner, shape, strict=True))
@@ -38,30 +41,32 @@ class Box:
         return Box(clip(self.start), clip(self.stop))
 
     def grown(self, margin: int | Shape) -> "Box":
-        each = (margin,) * len(self.start) if isinstance(margin, int) else margin
-        return Box(tuple(map(operator.sub, self.start, each)), tuple(map(operator.add, self.stop, each)))
+        """Return the box with a margin on every side."""
+        margins = (margin,) * len(self.start) if isinstance(margin, int) else margin
+        return Box(tuple(map(operator.sub, self.start, margins)), tuple(map(operator.add, self.stop, margins)))
 
     def moved(self, by: Shape) -> "Box":
+        """Return the box shifted by that many voxels."""
         return Box.of(self.shape, tuple(map(operator.add, self.start, by)))
 
     def __and__(self, other: "Box") -> "Box":
-        """What both hold. It may be empty."""
+        """Return the intersection, which may be empty."""
         start = tuple(map(max, self.start, other.start))
         return Box(start, tuple(map(max, start, map(min, self.stop, other.stop))))
 
     def within(self, outer: "Box") -> "Box":
-        """This box, counted from the corner of `outer`."""
+        """Return the box in coordinates that start at the corner of `outer`."""
         return Box.of(self.shape, tuple(a - o for a, o in zip(self.start, outer.start, strict=True)))
 
     def along(self, axis: int, start: int, stop: int) -> "Box":
-        """This box with another range on one axis."""
+        """Return the box with another range on one axis."""
         return Box(
             (*self.start[:axis], start, *self.start[axis + 1 :]), (*self.stop[:axis], stop, *self.stop[axis + 1 :])
         )
 
 
 def bounding_box(mask: Array) -> Box | None:
-    """The smallest box round the true voxels, or None if there are none."""
+    """Return the smallest box that holds all true voxels, or None if there are none."""
     box = Box.of(mask.shape)
     for axis in range(mask.ndim):
         others = tuple(a for a in range(mask.ndim) if a != axis)

@@ -1,4 +1,4 @@
-"""SimpleITK's and nibabel's images as volumes, on the grid that their files would be read with."""
+"""Converting SimpleITK's and nibabel's images to volumes, on the grid that their files would be read with."""
 
 import sys
 from dataclasses import replace
@@ -31,7 +31,7 @@ ForeignImage = _SimpleItkImage | _NibabelImage
 
 
 def bare_array_error(image: object) -> InputError:
-    """The refusal of an image without geometry. Its advice must not lead to a scan that is turned or mirrored."""
+    """Return the error for an image without geometry. Its advice must not lead to a turned or mirrored scan."""
     return InputError(
         f"A bare {type(image).__name__} has no axis order, orientation or voxel size. Give a path, or the SimpleITK or "
         "nibabel image itself. For a scan's array from SimpleITK, make it an image again, with sitk.GetImageFromArray "
@@ -41,7 +41,7 @@ def bare_array_error(image: object) -> InputError:
 
 
 def from_foreign(image: object) -> Volume | None:
-    """The volume of a SimpleITK or nibabel image, or None for anything else."""
+    """Return the volume of a SimpleITK or nibabel image, or None for anything else."""
     sitk = sys.modules.get("SimpleITK")  # whoever holds such an image has imported its library
     nibabel = sys.modules.get("nibabel")
     name = Path(f"The {type(image).__name__}")
@@ -51,7 +51,7 @@ def from_foreign(image: object) -> Volume | None:
         elif nibabel and isinstance(image, nibabel.spatialimages.SpatialImage):
             from segwright.volumes.formats.nifti import from_nibabel
 
-            volume = from_nibabel(image, name)
+            volume = Volume.from_base(from_nibabel(image, name))
         else:
             return None
         return replace(volume, voxels=FileVoxels(name, volume.voxels))
@@ -73,7 +73,7 @@ def _from_simpleitk(image: Any, values: Any) -> Volume:
 
 
 def _is_placed(image: Any) -> bool:
-    """ITK gives a picture the origin 0 and the directions of LPS, which would turn it by 180 degrees."""
+    """Return whether it has a real position. ITK puts a picture in LPS, which would turn it by 180 degrees."""
     dims = image.GetDimension()
     keys = set(image.GetMetaDataKeys())
     if any(image.GetOrigin()) or not np.allclose(image.GetDirection(), np.eye(dims).ravel()):

@@ -11,7 +11,7 @@ from segwright.volumes.orientation import LPS_TO_RAS
 
 
 def ras_affine(image: Any, spacing: Sequence[float] | Array) -> Array:
-    """The affine of a SimpleITK image or reader, given the spacing of all its axes. A 2D image lies at z = 0."""
+    """Return the affine of a SimpleITK image or reader, given the spacing of all its axes. A 2D image lies at z = 0."""
     stored = image.GetDimension()
     dims = min(stored, 3)
     affine = np.eye(4)
@@ -21,6 +21,6 @@ def ras_affine(image: Any, spacing: Sequence[float] | Array) -> Array:
 
 
 def channels_first(values: Array, size: Sequence[int]) -> Array:
-    """ITK's values with axes (channel, i, j[, k]). Axes past the third, and a pixel's vector, become channels."""
+    """Return ITK's values with axes (channel, i, j[, k]). Further axes, and a pixel's vector, become channels."""
     array = values.reshape(math.prod(size[3:]), *size[:3][::-1], -1)
     return np.moveaxis(array, 0, -1).T.reshape(-1, *size[:3])

@@ -5,16 +5,16 @@ from itertools import permutations, product
 
 import numpy as np
 
+from segwright.volumes.base import AnyVolume, BaseVolume
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.volume import Volume
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
-"""From the coordinates of DICOM and ITK to those of a `Volume`, and back."""
+"""The affine from the coordinates of DICOM and ITK to those of a volume. It is its own inverse."""
 
 
 @dataclass(frozen=True)
 class Orientation:
-    """Flips some stored axes, then puts them in another order. Axes left out of `order` have length 1."""
+    """A flip of some stored axes, followed by a new axis order. Axes left out of `order` have length 1."""
 
     stored: Shape
     order: tuple[int, ...]
@@ -28,12 +28,14 @@ class Orientation:
     def shape(self) -> Shape:
         return tuple(self.stored[axis] for axis in self.order)
 
-    def apply(self, volume: Volume) -> Volume:
+    def apply(self, volume: AnyVolume) -> AnyVolume:
+        """Return the volume in this orientation."""
         array = np.flip(volume.array, tuple(axis + 1 for axis in self.flipped))
         array = array.transpose(0, *(axis + 1 for axis in self._full_order)).reshape(-1, *self.shape)
         return replace(volume, voxels=array, affine=self.affine(volume), header=None)
 
-    def affine(self, volume: Volume) -> Array:
+    def affine(self, volume: BaseVolume) -> Array:
+        """Return the affine that the volume has in this orientation."""
         affine = volume.affine.copy()
         for axis in self.flipped:
             affine[:, 3] += affine[:, axis] * (self.stored[axis] - 1)
@@ -42,19 +44,19 @@ class Orientation:
         return affine
 
     def undo(self, array: Array) -> Array:
-        """A channels-first array in this orientation, as it would be stored."""
+        """Return a channels-first array of this orientation in the stored one."""
         array = array.reshape(-1, *(self.stored[axis] for axis in self._full_order))
         array = array.transpose(0, *(np.argsort(self._full_order) + 1))
         return np.flip(array, tuple(axis + 1 for axis in self.flipped))
 
 
-def extent_dims(volume: Volume) -> int:
-    """2 for a picture or a single slice, otherwise 3."""
+def extent_dims(volume: BaseVolume) -> int:
+    """Return 2 for a picture or a single slice, and otherwise 3."""
     return 3 if len(volume.shape) == 3 and min(volume.shape) > 1 else 2
 
 
-def canonical(volume: Volume, dims: int) -> Orientation:
-    """The flips and order that bring the volume nearest to (z, y, x). A single slice can be taken as 2D."""
+def canonical(volume: BaseVolume, dims: int) -> Orientation:
+    """Return the orientation that brings the volume nearest to (z, y, x). A single slice can be taken as 2D."""
     axes = list(range(len(volume.shape)))
     if dims < len(axes):
         axes.remove(max(axis for axis in axes if volume.shape[axis] == 1))
@@ -65,8 +67,8 @@ def canonical(volume: Volume, dims: int) -> Orientation:
     return Orientation(volume.shape, tuple(axis for _, axis in pairs), flipped)
 
 
-def towards(volume: Volume, like: Volume) -> Orientation:
-    """The flips and order that bring the volume's axes nearest to those of another with as many axes."""
+def towards(volume: BaseVolume, like: BaseVolume) -> Orientation:
+    """Return the orientation that brings the volume's axes nearest to those of another with as many axes."""
     axes = list(range(len(volume.shape)))
     steps = np.linalg.solve(like.affine[:3, :3], volume.affine[:3, :3])
     steps /= np.linalg.norm(steps, axis=0)
@@ -74,17 +76,17 @@ def towards(volume: Volume, like: Volume) -> Orientation:
     return Orientation(volume.shape, order, tuple(axis for to, axis in enumerate(order) if steps[to, axis] < 0))
 
 
-def corner_offsets(affine: Array, like: Volume) -> Array:
-    """From each corner voxel of `like` to the same voxel under `affine`, in world units. Shape (3, corners)."""
+def corner_offsets(affine: Array, like: BaseVolume) -> Array:
+    """Return how far `affine` moves each corner voxel of `like`, in world units, with shape (3, corners)."""
     ends = [(0, n - 1) for n in like.shape] + [(0,)] * (3 - len(like.shape)) + [(1,)]
     return ((affine - like.affine) @ np.array(list(product(*ends))).T)[:3]
 
 
 def affine_from_steps(steps: Array, origin: Array) -> Array:
-    """The 4 x 4 affine whose columns are `steps`, of shape (3, axes). A plane's third axis is its unit normal."""
+    """Return the 4 x 4 affine whose columns are `steps`, of shape (3, axes). A plane's third is its unit normal."""
     if steps.shape[1] == 2:
         normal = np.cross(*steps.T)
-        length = np.linalg.norm(normal) or 1.0  # parallel steps are refused by `Volume`
+        length = np.linalg.norm(normal) or 1.0  # parallel steps are refused by `BaseVolume`
         normal = normal / length * np.sign(normal[np.abs(normal).argmax()])
         steps = np.column_stack([steps, normal])
     affine = np.eye(4)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from segwright.volumes.box import Array, Box, Shape, bounding_box
-from segwright.volumes.filters import AxisFilter, Filter, weights
+from segwright.volumes.filters import AxisFilter, Filter, compute_weights
 
 _BAND = 64  # rows of the weight matrix used at once: the matrix is banded, so whole it would be mostly zeros
 _TILE_VALUES = 2**20  # what stays in the processor's cache between resizing and use
@@ -23,6 +23,8 @@ _TIE = np.float32(1e-4)
 
 @dataclass(frozen=True)
 class Resize:
+    """The resampling from one shape to another that covers the same extent."""
+
     old: Shape
     new: Shape
     filters: tuple[Filter, ...] = ()
@@ -33,12 +35,12 @@ class Resize:
         return list(map(AxisFilter, self.old, self.new, self.filters or repeat(_DEFAULT)))
 
     def source(self, box: Box) -> Box:
-        """The input voxels that a box of the output depends on."""
+        """Return the input box that a box of the output depends on."""
         ranges = list(map(AxisFilter.support, self._axes, box.start, box.stop))
         return Box(tuple(low for low, _ in ranges), tuple(high for _, high in ranges))
 
     def piece(self, values: Tensor, box: Box) -> Tensor:
-        """That box of the output, from the channels-first float `values` in `source(box)`."""
+        """Return a box of the output, from the channels-first float `values` in `source(box)`."""
         # Shrinking axes go first, which leaves less work for the others.
         for axis in sorted(range(len(self.old)), key=lambda a: box.shape[a] / values.shape[a + 1]):
             if self.old[axis] != self.new[axis]:
@@ -46,24 +48,28 @@ class Resize:
         return values
 
     def values(self, values: Tensor) -> Tensor:
+        """Return a channels-first float tensor, resized whole."""
         whole = Box.of(self.new)
         return self.piece(values[:, *self.source(whole).slices], whole)
 
     def tiles(self, slabs: Iterable[Tensor], region: Box | None = None) -> Iterator[tuple[Box, Tensor]]:
-        """The output in small boxes, from consecutive slabs across the input's first axis. Neither is held whole.
+        """Yield the output in small boxes, from consecutive slabs along the input's first axis.
 
-        For only a `region` of the output, the slabs are those of its `source`.
+        Neither is held whole. For only a `region` of the output, the slabs are those of its `source`.
         """
-        given = Box.of(self.old) if region is None else self.source(region)
-        region, held = region or Box.of(self.new), list[Tensor]()
-        origin, end, done = given.start[0], given.start[0], region.start[0]
+        source = Box.of(self.old) if region is None else self.source(region)
+        region = region or Box.of(self.new)
+        held: list[Tensor] = []
+        origin = end = source.start[0]  # the input rows that are held
+        done = region.start[0]
         for slab in slabs:
             held.append(slab)
             end += slab.shape[1]
-            line = len(slab) * math.prod(map(max, given.shape[2:], region.shape[2:]))
+            line = len(slab) * math.prod(map(max, source.shape[2:], region.shape[2:]))
             values = _TILE_VALUES if slab.is_cpu else _TILE_VALUES_ON_A_GPU
             lines = max(int(values / line * min(self.new[0] / self.old[0], 1)), 1)
             rows = max(lines // region.shape[1], min(math.ceil(2 * self.new[0] / self.old[0]), 4))
+            step = max(lines // rows, 1)
             while done < region.stop[0]:
                 layer = region.along(0, done, min(done + rows, region.stop[0]))
                 low, high = self._axes[0].support(done, layer.stop[0])
@@ -71,26 +77,29 @@ class Resize:
                     origin += held.pop(0).shape[1]
                 if high > end:
                     break
-                for start in range(region.start[1], region.stop[1], step := max(lines // rows, 1)):
+                for start in range(region.start[1], region.stop[1], step):
                     tile = layer.along(1, start, min(start + step, region.stop[1]))
-                    needed = self.source(tile).within(given.along(0, 0, end))
-                    yield tile, self.piece(_joined(held, origin, needed), tile)
+                    needed = self.source(tile).within(source.along(0, 0, end))
+                    yield tile, self.piece(_crop_slabs(held, origin, needed), tile)
                 done = layer.stop[0]
 
     def nearest(self, ids: Array) -> Array:
-        """For objects, which are too many to resize one by one."""
+        """Return an instance mask resized by nearest neighbour, since objects are too many to resize one by one."""
         steps = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(self.old, self.new, strict=True))
         return ids if self.old == self.new else ids[np.ix_(*steps)]
 
     def classes(self, classes: Array) -> Array:
-        """Resizes each class's indicator, and the largest wins. Unlike nearest neighbour, this shifts no edge."""
+        """Return a class mask resized by each class's indicator. Unlike nearest neighbour, this shifts no edge."""
         if self.old == self.new:
             return classes
-        result, best = np.zeros(self.new, classes.dtype), np.zeros(self.new, np.float32)
+        result = np.zeros(self.new, classes.dtype)
+        best = np.zeros(self.new, np.float32)
         highest = int(classes.max())
-        for index in range(highest + 1) if highest < _FEW_CLASSES else np.unique(classes).tolist():
+        candidates = range(highest + 1) if highest < _FEW_CLASSES else np.unique(classes).tolist()
+        for index in candidates:
             mask = classes == index
-            if (extent := bounding_box(mask)) is None:
+            extent = bounding_box(mask)
+            if extent is None:
                 continue
             box = Resize(self.new, self.old).source(extent).grown(1).clipped(self.new)
             indicator = torch.from_numpy(mask[self.source(box).slices].astype(np.float32, order="C"))
@@ -102,15 +111,15 @@ class Resize:
         return result
 
     def _wins_ties(self, mask: Array, box: Box) -> Array:
-        """An exact tie is common when a grid is halved."""
+        """Return where the mask's class wins an exact tie, which is common when a grid is halved."""
         if not self.filters:  # alternating the winner neither grows nor shrinks objects
             return reduce(np.logical_xor, (steps % 2 for steps in np.ogrid[box.slices]))
         steps = zip(np.ogrid[box.slices], self.old, self.new, strict=True)
         return mask[tuple(((i + 0.5) * old / new).astype(int) for i, old, new in steps)]  # the nearest voxel's class
 
 
-def _joined(slabs: Iterable[Tensor], origin: int, box: Box) -> Tensor:
-    """A box of consecutive slabs, of which the first starts at `origin`."""
+def _crop_slabs(slabs: Iterable[Tensor], origin: int, box: Box) -> Tensor:
+    """Return a box of consecutive slabs, of which the first starts at `origin`."""
     parts = []
     for slab in slabs:
         if origin < box.stop[0] and origin + slab.shape[1] > box.start[0]:
@@ -121,14 +130,16 @@ def _joined(slabs: Iterable[Tensor], origin: int, box: Box) -> Tensor:
 
 def _resize_axis(values: Tensor, dim: int, axis: AxisFilter, start: int, stop: int) -> Tensor:
     origin = axis.support(start, stop)[0]
-    before, after = values.shape[:dim], values.shape[dim + 1 :]
+    before = values.shape[:dim]
+    after = values.shape[dim + 1 :]
     values = values.reshape(math.prod(before), -1, math.prod(after))
     result = values.new_empty(len(values), stop - start, values.shape[2])
     for first in range(start, stop, _BAND):
         last = min(first + _BAND, stop)
         low, high = axis.support(first, last)
-        taps = torch.from_numpy(weights(axis, first, last)).to(values)
-        band, target = values[:, low - origin : high - origin], result[:, first - start : last - start]
+        taps = torch.from_numpy(compute_weights(axis, first, last)).to(values)
+        band = values[:, low - origin : high - origin]
+        target = result[:, first - start : last - start]
         if after:
             torch.bmm(taps.expand(len(band), -1, -1), band, out=target)
         else:

@@ -1,142 +1,23 @@
-"""A lazy channels-first array that knows where its voxels are."""
+"""The image or mask that users and all other packages work with."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
 
-import numpy as np
-
-from segwright.errors import InputError, format_shape
-from segwright.volumes.box import Array, Box, Shape
-
-Unit = Literal["mm", "voxel"]
-Order = Literal["ijk", "zyx"]
+from segwright.volumes.base import BaseVolume
+from segwright.volumes.base import Unit as Unit
+from segwright.volumes.saving import save_for_user
 
 
-class Voxels(Protocol):
-    """Anything that can be sliced like a channels-first array: an array, a memory map, a file."""
-
-    @property
-    def shape(self) -> Shape: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    def __getitem__(self, key: tuple[slice, ...], /) -> Array: ...
-
-
-@dataclass
-class DecodedOnce:
-    """The voxels of a file that can only be decoded whole."""
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    decode: Callable[[], Array]
-    _array: Array | None = None
-
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        if self._array is None:
-            self._array = self.decode()
-        return self._array[key]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Volume:
-    """An image or a mask, 2D or 3D.
-
-    `affine` is 4 x 4 and takes an index along the spatial axes to RAS coordinates in `unit`. For a 2D image the third
-    index is 0. `placed` is false where the file gives no position or orientation, as in PNG and TIFF. `order`
-    says how a file would store the axes: `ijk` from the fastest, as NIfTI does, and `zyx` from the slowest.
-    """
-
-    voxels: Voxels
-    affine: Array
-    _: KW_ONLY
-    unit: Unit = "mm"
-    placed: bool = True
-    order: Order = "ijk"
-    header: Any = field(default=None)
-    """What the file's format needs to write another file on the same grid."""
-
-    def __post_init__(self) -> None:
-        affine = np.array(self.affine, dtype=np.float64)
-        if len(self.voxels.shape) not in (3, 4) or 0 in self.voxels.shape:
-            raise InputError(f"A volume has a channel axis and 2 or 3 spatial axes, not shape {self.voxels.shape}.")
-        if affine.shape != (4, 4) or not np.isfinite(affine).all() or np.linalg.det(affine[:3, :3]) == 0:
-            raise InputError("The affine must be a finite, invertible 4 x 4 matrix.")
-        object.__setattr__(self, "affine", affine)
+class Volume(BaseVolume):
+    """An image or a mask, 2D or 3D: a lazy channels-first array, and the affine from its indices to RAS."""
 
     @staticmethod
-    def from_spacing(array: Voxels, spacing: Sequence[float] | None = None) -> "Volume":
-        """An array with axes (channel, y, x) or (channel, z, y, x), and its voxel size in mm in that order."""
-        dims = len(array.shape) - 1
-        if dims not in (2, 3) or (spacing is not None and len(spacing) != dims):
-            raise InputError(
-                f"Shape {array.shape} and spacing {spacing} do not fit: the array needs a channel axis first, "
-                "then 2 or 3 spatial axes, and the spacing needs one number for each of those."
-            )
-        affine = np.eye(4)
-        affine[:dims, :dims] = np.diag(np.ones(dims) if spacing is None else spacing)[::-1]
-        return Volume(array, affine, unit="voxel" if spacing is None else "mm", placed=False, order="zyx")
-
-    @property
-    def array(self) -> Array:
-        """All the voxels, channels first."""
-        # Not `cached_property`: before Python 3.12 it has one lock for all volumes, so threads would read in turn.
-        if "_array" not in vars(self):
-            vars(self)["_array"] = self.read(Box.of(self.shape))
-        return vars(self)["_array"]
-
-    @property
-    def channels(self) -> int:
-        return self.voxels.shape[0]
-
-    @property
-    def shape(self) -> Shape:
-        """The spatial shape."""
-        return tuple(self.voxels.shape[1:])
-
-    @property
-    def spacing(self) -> tuple[float, ...]:
-        """The voxel size along each spatial axis, in `unit`."""
-        return tuple(np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0).tolist())
-
-    @property
-    def looks_like_colours(self) -> bool:
-        """Three channels of bytes are colours, unless they hold only 0 and 1."""
-        return self.channels == 3 and self.voxels.dtype == np.uint8 and bool(self.array.max() > 1)
-
-    def read(self, box: Box) -> Array:
-        return np.asarray(self.voxels[(slice(None), *box.slices)])
-
-    def holding(self, array: Array) -> "Volume":
-        """Other voxels on the same grid."""
-        if array.shape[1:] != self.shape:
-            raise ValueError(f"shape {array.shape[1:]} is not the grid's {self.shape}")
-        return replace(self, voxels=array)
-
-    def in_order(self, order: Order) -> "Volume":
-        """The same voxels in the same places, for a format that lists its axes the other way round."""
-        if order == self.order:
-            return self
-        axes, affine = np.arange(len(self.shape))[::-1], self.affine.copy()
-        affine[:, : len(axes)] = affine[:, axes]
-        return replace(self, voxels=self.array.transpose(0, *(axes + 1)), affine=affine, order=order, header=None)
-
-    def cropped(self, box: Box | None) -> "Volume":
-        if box is None:
-            return self
-        shift = np.eye(4)
-        shift[: len(box.start), 3] = box.start
-        return replace(self, voxels=self.read(box), affine=self.affine @ shift)
+    def from_base(base: BaseVolume) -> "Volume":
+        """Return what a file format has read as a `Volume`."""
+        return Volume(
+            base.voxels, base.affine, unit=base.unit, placed=base.placed, order=base.order, header=base.header
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes it in the format that the ending names."""
-        from segwright.volumes.saving import save_for_user  # the formats build on this module
-
+        """Write the volume in the format that the path's ending names."""
         save_for_user(self, Path(path))
-
-    def __repr__(self) -> str:
-        return f"<Volume: {self.channels} channel(s), {format_shape(self.shape)} voxels of {format_shape(self.spacing)} {self.unit}>"

@@ -1,6 +1,10 @@
-"""Reading and writing volumes. Each format is a module, imported on first use.
+"""The file formats. Each is a module, imported on first use, that `names.format_name` picks for a path.
 
-It has `read`; `write` and `ORDER` if masks can be saved in it; `companions` if it has files beside a header.
+A format's module has:
+
+- `read(path, *, label)`, which returns a lazy volume. With `label`, the file is read as a label.
+- `write(volume, path)` and `ORDER`, the axis order that it is given, if masks can be saved in the format.
+- `companions(path)`, which returns the other files that a header names, if the format has any.
 """
 
 import os
@@ -10,93 +14,96 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from segwright.errors import InputError
-from segwright.storage.atomic import atomic_write, replacing_set
+from segwright.storage.atomic import atomic_write, atomic_write_files
 from segwright.storage.origins import Origin, write_with_origin
+from segwright.storage.paths import walk_files
+from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Box
-from segwright.volumes.formats.guards import FileVoxels, cause_of, naming_errors
+from segwright.volumes.formats.guards import FileVoxels, describe_error, naming_errors
 from segwright.volumes.formats.names import READABLE, container, ending, exists, format_name, image_files, innermost
-from segwright.volumes.volume import Volume
+
+if TYPE_CHECKING:
+    from segwright.volumes.volume import Volume
 
 _OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
 HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr", "n5")
 _READ_BY_BOX = (*HOLDING_MANY_ARRAYS, "tiff", "tiles", "slices")
-_READ_LABELS_APART = (*_READ_BY_BOX, "picture")
-_SAMPLES, _SAMPLE_SIDE = 5, 32
+_SAMPLES = 5
+_SAMPLE_SIDE = 32
 
 
-def read(path: str | os.PathLike[str]) -> Volume:
-    """Opens an image or a mask. The header is read now, and the voxels when they are first used.
-
-    The path is a file, a folder of slices, a DICOM series, a Zarr, or an array inside a file: `cells.h5/raw`.
-    """
-    return _opened(Path(path), label=False)
-
-
-def read_label(path: Path) -> Volume:
-    """As `read`, but where a file holds both an image and its label, the label."""
-    return _opened(path, label=True)
+def read_file(path: Path, *, label: bool = False) -> BaseVolume:
+    """Return the lazy volume at a path, in any format. Errors name the file, also when the voxels are read later."""
+    if not exists(path):
+        raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
+    module = _import_format(path)
+    with naming_errors(path):
+        volume = module.read(path, label=label)
+        return replace(volume, voxels=FileVoxels(path, volume.voxels))
 
 
 def is_read_by_box(path: Path) -> bool:
-    """True if a part can be read without the rest. Such a volume's axes run (z, y, x)."""
+    """Return whether a part can be read without the rest. Such a volume's axes run (z, y, x)."""
     return format_name(path) in _READ_BY_BOX
 
 
-def write(volume: Volume, path: Path, origin: Origin | None = None) -> None:
-    """Writes it in place of whatever is there. With an `origin`, the file is recorded as Segwright's."""
-    module = _format(path)
+def write(volume: BaseVolume, path: Path, origin: Origin | None = None) -> None:
+    """Write the volume, replacing any file at the path. With an `origin`, the file is recorded as Segwright's."""
+    module = _import_format(path)
     if not hasattr(module, "write") or container(path) != path:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
     several_files = path.name.lower().endswith(_OF_SEVERAL_FILES)
     if origin:
         writing = write_with_origin(path, origin, several_files=several_files)
     else:
-        writing = replacing_set(path) if several_files else atomic_write(path)
-    with writing as aside:
+        writing = atomic_write_files(path) if several_files else atomic_write(path)
+    with writing as temporary:
         try:
-            module.write(volume.in_order(module.ORDER), aside, "Segwright")
+            module.write(volume.in_order(module.ORDER), temporary)
         except RuntimeError as error:  # from ITK or HDF5
             raise InputError(
-                f"{path}: could not be written ({cause_of(error)}). Check the free space there, or choose another name."
+                f"{path}: could not be written ({describe_error(error)}). "
+                "Check the free space there, or choose another name."
             ) from error
 
 
 def mask_ending(image: Path, values: Collection[int]) -> str:
-    """The image's own ending, or the nearest one that holds a mask of those values without loss."""
-    name, own = format_name(image), ending(image)
+    """Return the image's file ending, or else the nearest one that holds a mask of those values without loss."""
+    name = format_name(image)
     if name == "slices":
         return ".tif"
     if name == "tiles":
         return ".ome.zarr"
     if name == "dicom":
-        if (volume := read(image)).placed:
+        volume = read_file(image)
+        if volume.placed:
             return ".nii.gz"
-        name = "picture" if volume.shape[2] == 1 else "tiff"
-        own = ".tif"
-    if name != "picture":
-        return own or ".zarr"
+        if volume.shape[2] > 1:
+            return ".tif"
+    elif name != "picture":
+        return ending(image) or ".zarr"
     if min(values) < 0 or max(values) > 65535:
         return ".tif"
-    return own if own.lower() == ".png" else ".png"
+    return ending(image) if ending(image).lower() == ".png" else ".png"
 
 
 def files_of(path: Path) -> list[Path]:
-    """Every file that the voxels or the geometry come from."""
-    if format_name(path) == "tiles":
-        return [path, *_format(path).companions(path)]
+    """Return every file that a volume's voxels or geometry come from."""
     if format_name(path) in ("ome_zarr", "n5"):
-        return sorted(p for p in path.rglob("*") if p.is_file() and not p.name.startswith(("._", ".DS_Store")))
+        return sorted(walk_files(path))
     if path.is_dir():
         return [file for part in image_files(innermost(path)) for file in files_of(part)]
-    module = _format(path)
-    return [container(path), *(module.companions(path) if hasattr(module, "companions") else ())]
+    module = _import_format(path)
+    companions = module.companions(path) if hasattr(module, "companions") else ()
+    return [container(path), *filter(Path.is_file, companions)]
 
 
 def sample_mark(path: Path, label: bool = False) -> str:
-    """A checksum of the shape and of a few small boxes, for a volume that is too large to read through."""
-    volume = _opened(path, label=label)
+    """Return a checksum of the shape and of a few small boxes, for a volume that is too large to read through."""
+    volume = read_file(path, label=label)
     total = zlib.crc32(repr((volume.channels, volume.shape)).encode())
     for share in range(1, 2 * _SAMPLES, 2):
         corner = tuple(length * share // (2 * _SAMPLES) for length in volume.shape)
@@ -105,14 +112,17 @@ def sample_mark(path: Path, label: bool = False) -> str:
     return f"{total:08x}"
 
 
-def _opened(path: Path, *, label: bool) -> Volume:
-    if not exists(path):
-        raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
-    module = import_module(f"{__name__}.{(name := format_name(path))}")
-    with naming_errors(path):
-        volume = module.read(path, label=label) if name in _READ_LABELS_APART else module.read(path)
-        return replace(volume, voxels=FileVoxels(path, volume.voxels))
-
-
-def _format(path: Path) -> ModuleType:
+def _import_format(path: Path) -> ModuleType:
     return import_module(f"{__name__}.{format_name(path)}")
+
+
+def read(path: str | os.PathLike[str]) -> "Volume":
+    from segwright.volumes import reading
+
+    return reading.read(path)
+
+
+def read_label(path: Path) -> "Volume":
+    from segwright.volumes import reading
+
+    return reading.read_label(path)

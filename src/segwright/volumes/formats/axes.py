@@ -1,39 +1,24 @@
-"""What TIFF, HDF5 and Zarr share: axes that are named by letter, units of length, and arrays found by name."""
+"""Stored arrays whose axes are named by letter, as in TIFF, HDF5, Zarr and N5."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from segwright.errors import InputError, format_list, format_shape
+from segwright.volumes.base import BaseVolume
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats.guards import cause_of
-from segwright.volumes.volume import Volume
-
-MM = {
-    unit: size
-    for size, units in {
-        1e3: "m meter meters metre metres",
-        10.0: "cm centimeter centimeters centimetre centimetres",
-        1.0: "mm millimeter millimeters millimetre millimetres",
-        1e-3: "um \u00b5m \u03bcm micron microns micrometer micrometers micrometre micrometres",
-        1e-6: "nm nanometer nanometers nanometre nanometres",
-        1e-7: "\u00e5 angstrom angstroms",
-        1e-9: "pm picometer picometers picometre picometres",
-    }.items()
-    for unit in units.split()
-}
-"""The length of each unit in mm, by its name in lower case."""
+from segwright.volumes.formats.guards import describe_error
 
 CHUNK_SIDE = {2: 512, 3: 64}
-"""Of what we write, by the number of axes."""
+"""The side of the chunks that are written, by the number of spatial axes."""
 
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "main")
 _LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt")
-_MOST_COLOURS = 4
+MOST_COLOURS = 4
 _LETTERS = {
     word: letter
     for letter, words in {
@@ -45,7 +30,7 @@ _LETTERS = {
     }.items()
     for word in words.split()
 }
-"""Of the axes' names that do not begin with theirs."""
+"""The letter of each axis name that does not begin with it."""
 _NOT_SLICES = {
     "T": "time points",
     "R": "stage positions",
@@ -58,7 +43,7 @@ _NOT_SLICES = {
 
 
 @dataclass(frozen=True)
-class Arranged:
+class ChannelsFirst:
     """A stored array with a letter for each axis, seen as (channel, y, x) or (channel, z, y, x).
 
     `C` and `S` are channels. One other axis beside `Y` and `X` may be longer than 1, and is the depth.
@@ -66,14 +51,14 @@ class Arranged:
 
     stored: Any
     axes: str
+    chunks: Shape | None
+    name_chunk: Callable[[Shape], str] | None = None
+    """Returns the file of the chunk with an index, for messages."""
 
     def __post_init__(self) -> None:
         if len(self.spatial) > 3:
-            cause = (
-                "it is a time series of volumes"
-                if {"T", "Z"} <= {self.axes[i] for i in self.spatial}
-                else "its depth is ambiguous"
-            )
+            is_series = {"T", "Z"} <= {self.axes[i] for i in self.spatial}
+            cause = "it is a time series of volumes" if is_series else "its depth is ambiguous"
             raise InputError(
                 f"has axes {self.axes} of {format_shape(self.stored.shape)}, so {cause}. "
                 "Save one time point a file, as ImageJ TIFF, OME-TIFF or OME-Zarr, which name their axes."
@@ -87,6 +72,7 @@ class Arranged:
 
     @property
     def depth(self) -> str:
+        """The letter of the axis that is read as z."""
         return self.axes[self.spatial[0]] if len(self.spatial) == 3 else "Z"
 
     @property
@@ -96,11 +82,8 @@ class Arranged:
 
     @property
     def shape(self) -> Shape:
-        lengths = self.stored.shape
-        return (
-            math.prod(n for i, n in enumerate(lengths) if i not in self.spatial),
-            *(lengths[i] for i in self.spatial),
-        )
+        lengths = [self.stored.shape[i] for i in self.spatial]
+        return (math.prod(n for i, n in enumerate(self.stored.shape) if i not in self.spatial), *lengths)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -114,77 +97,86 @@ class Arranged:
         except (InputError, MemoryError, ImportError):
             raise
         except Exception:
-            self._blame_a_chunk(stored)
+            self._find_damaged_chunk(stored)
             raise
         part = np.moveaxis(part, self.spatial, range(-len(spans), 0))
         return part.reshape(self.shape[0], *part.shape[-len(spans) :])[key[0]].astype(self.dtype, copy=False)
 
     @property
     def grain(self) -> int:
-        """The values that are decoded to read one."""
-        return math.prod(getattr(self.stored, "chunks", None) or ())
+        """How many values are decoded to read one."""
+        return math.prod(self.chunks or ())
 
-    def _blame_a_chunk(self, key: tuple[slice, ...]) -> None:
-        """The libraries do not say which one they failed on."""
-        if not (chunks := getattr(self.stored, "chunks", None)):
+    def _find_damaged_chunk(self, key: tuple[slice, ...]) -> None:
+        """Raise an error that names the first unreadable chunk, since the libraries do not say which it is."""
+        if not self.chunks:
             return
-        grid = Blocks(tuple(self.stored.shape), tuple(chunks))
+        grid = Blocks(tuple(self.stored.shape), tuple(self.chunks))
         spans = [span.indices(length)[:2] for span, length in zip(key, grid.shape, strict=True)]
         for index in grid.touching(Box(*zip(*spans, strict=True))):
             box = grid.box(index)
             try:
                 self.stored[box.slices]
             except Exception as error:
-                name = (
-                    self.stored.chunk_name(index) if hasattr(self.stored, "chunk_name") else "/".join(map(str, index))
-                )
+                name = self.name_chunk(index) if self.name_chunk else "/".join(map(str, index))
                 where = ", ".join(f"{self.axes[i].lower()} {box.start[i]} to {box.stop[i]}" for i in self.spatial)
                 raise InputError(
-                    f"its chunk {name} ({where}) cannot be read ({cause_of(error)}). Copy or export that part again."
+                    f"its chunk {name} ({where}) cannot be read ({describe_error(error)}). "
+                    "Copy or export that part again."
                 ) from error
 
 
-def stored_as(array: Array, axes: str, depth: str) -> tuple[Array, str]:
-    """A channels-first array with the axes of the image that it belongs to, or if those cannot hold it, its own.
+@dataclass(frozen=True)
+class ArrayWriter:
+    """Writes channels-first boxes into a stored array. `spatial` holds the letters of its (z,) y and x axes."""
 
-    `depth` is the letter of the axis that was read as z.
-    """
-    own = "C" + f"{depth}YX"[1 - array.ndim :]
-    if len(array) == 1 and "C" not in axes:
-        array, own = array[0], own[1:]
-    if not set(own) <= set(axes) or len(set(axes)) < len(axes):
-        return array, own
-    absent = "".join(axis for axis in axes if axis not in own)
-    return array.reshape(*array.shape, *[1] * len(absent)).transpose([(own + absent).index(a) for a in axes]), axes
+    array: Any
+    letters: str
+    spatial: str
 
+    def put(self, box: Box, values: Array) -> None:
+        """Write the channels-first values of a box."""
+        spans = dict(zip(self.spatial, box.slices, strict=True))
+        key = tuple(spans.get(letter, slice(None)) for letter in self.letters)
+        self.array[key] = arrange_axes(values, self.letters, self.spatial)[0]
 
-def stored_by_box(
-    volume: Volume, axes: str, depth: str
-) -> tuple[Shape, str, Iterator[tuple[tuple[slice, ...], Array]]]:
-    """As `stored_as`, for a volume that need not fit in memory: the shape, the axes, and each part with its place."""
-    dims = len(volume.shape)
-    outline, letters = stored_as(np.broadcast_to(np.uint8(0), volume.voxels.shape), axes, depth)
-
-    def parts() -> Iterator[tuple[tuple[slice, ...], Array]]:
+    def copy_from(self, volume: BaseVolume) -> None:
+        """Write a volume box by box, so that it need not fit in memory."""
+        dims = len(volume.shape)
         for box in Blocks(volume.shape, (2 * CHUNK_SIDE[dims],) * dims).boxes():
-            spans = dict(zip(f"{depth}YX"[-dims:], box.slices, strict=True))
-            yield tuple(spans.get(a, slice(None)) for a in letters), stored_as(volume.read(box), axes, depth)[0]
-
-    return outline.shape, letters, parts()
+            self.put(box, volume.read(box))
 
 
-def chunks_for(shape: Shape, letters: str, depth: str, dims: int) -> Shape:
-    spatial = f"{depth}YX"[-dims:]
-    return tuple(min(n, CHUNK_SIDE[dims]) if a in spatial else 1 for n, a in zip(shape, letters, strict=True))
+def arrange_axes(array: Array, axes: str, spatial: str) -> tuple[Array, str]:
+    """Return a channels-first array with the given axes, and their letters. If they cannot hold it, it keeps its own.
+
+    `spatial` holds the letters of its (z,) y and x axes.
+    """
+    letters = "C" + spatial
+    if len(array) == 1 and "C" not in axes:
+        array = array[0]
+        letters = spatial
+    if not set(letters) <= set(axes) or len(set(axes)) < len(axes):
+        return array, letters
+    absent = "".join(axis for axis in axes if axis not in letters)
+    return array.reshape(*array.shape, *[1] * len(absent)).transpose([(letters + absent).index(a) for a in axes]), axes
 
 
-def named_axes(shape: Shape, *stated: Iterable[object]) -> str:
-    """The letters of the first list of names that fits the shape. Failing that, a guess."""
+def choose_layout(volume: BaseVolume, axes: str, spatial: str) -> tuple[Shape, str, Shape]:
+    """Return the shape, the axes and the chunk shape of the array that `arrange_axes` makes of a volume."""
+    empty, letters = arrange_axes(np.broadcast_to(np.uint8(0), volume.voxels.shape), axes, spatial)
+    side = CHUNK_SIDE[len(spatial)]
+    chunks = tuple(min(n, side) if letter in spatial else 1 for n, letter in zip(empty.shape, letters, strict=True))
+    return empty.shape, letters, chunks
+
+
+def find_axes(shape: Shape, *stated: Iterable[object]) -> str:
+    """Return the letters of the first list of axis names that fits the shape, or else a guess."""
     for names in stated:
         letters = "".join(map(axis_letter, names))
         if len(letters) == len(set(letters)) == len(shape) and {"Y", "X"} <= set(letters):
             return letters
-    return guessed_axes(shape)
+    return _guess_axes(shape)
 
 
 def axis_letter(name: object) -> str:
@@ -192,10 +184,10 @@ def axis_letter(name: object) -> str:
     return _LETTERS.get(str(name).lower(), str(name)[:1].upper())
 
 
-def guessed_axes(shape: Shape) -> str:
-    """For an array that names none. Channels are the shorter end of four axes, or a last axis of up to four."""
+def _guess_axes(shape: Shape) -> str:
+    """Take as channels the shorter end of four axes, or a last axis of up to four."""
     if len(shape) == 3:
-        return "YXC" if shape[2] <= _MOST_COLOURS < min(shape[:2]) else "ZYX"
+        return "YXC" if shape[2] <= MOST_COLOURS < min(shape[:2]) else "ZYX"
     if len(shape) == 4:
         return "ZYXC" if shape[3] < shape[0] and shape[3] <= shape[2] / 2 else "CZYX"
     if len(shape) not in (2, 5):
@@ -203,14 +195,17 @@ def guessed_axes(shape: Shape) -> str:
     return "TCZYX"[-len(shape) :]
 
 
-def chosen_array(names: Collection[str], file: str, *, label: bool) -> str:
-    """The only array in a file, or the only one whose name says that it is an image, or a label."""
+def choose_array(names: Collection[str], file: str, *, label: bool) -> str:
+    """Return the only array in a file, or the only one whose name says that it is an image, or a label."""
     if not names:
         raise InputError("holds no array with 2 to 5 axes. Export the image again.")
+    if len(names) == 1:
+        return min(names)
     labels = [name for name in names if set(name.lower().split("/")) & set(_LABEL_NAMES)]
     images = [name for name in names if name.lower().split("/")[-1] in _IMAGE_NAMES and name not in labels]
-    if len(fitting := list(names) if len(names) == 1 else labels if label else images) != 1:
+    candidates = labels if label else images
+    if len(candidates) != 1:
         raise InputError(
             f"holds the arrays {format_list(sorted(names), 10)}. Name one in the path, as in {file}/{min(names)}."
         )
-    return fitting[0]
+    return candidates[0]

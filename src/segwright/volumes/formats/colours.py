@@ -1,4 +1,4 @@
-"""From the values that a file stores to the intensities or RGB colours that they stand for."""
+"""Decoding the values that a file stores to the intensities or RGB colours that they stand for."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ def decoded(array: Array, header: ImageHeader, name: object) -> Array:
     """Return a channels-first array with the header's encoding undone."""
     if header.palette is not None:
         is_grey = header.encoding == "palette" and bool((header.palette == header.palette[:, :1]).all())
-        return in_palette_colours(array, header.palette[:, :1] if is_grey else header.palette)
+        return _apply_palette(array, header.palette[:, :1] if is_grey else header.palette)
     white = np.iinfo(array.dtype).max if array.dtype.kind in "iu" else 1
     match header.encoding:
         case "white-is-zero":
@@ -46,6 +46,5 @@ def require_label_values(header: ImageHeader) -> None:
         raise InputError(f"is a label in {header.encoding} colours. Save it as grey values, or as RGB.")
 
 
-def in_palette_colours(indices: Array, palette: Array) -> Array:
-    """Return the colours of each channel of indices, channels first."""
+def _apply_palette(indices: Array, palette: Array) -> Array:
     return np.concatenate([np.moveaxis(palette.take(channel, axis=0, mode="clip"), -1, 0) for channel in indices])

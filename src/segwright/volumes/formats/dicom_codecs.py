@@ -16,8 +16,8 @@ DECODER_DEPENDENCIES = dict.fromkeys(
 
 
 @cache
-def decoder_for(syntax: uid.UID) -> Decoder:
-    """The decoder of a transfer syntax. pydicom's shared decoders are left as they are."""
+def find_decoder(syntax: uid.UID) -> Decoder:
+    """Return the decoder of a transfer syntax. pydicom's shared decoders are left as they are."""
     if not is_available(syntax):
         return get_decoder(syntax)
     decoder = Decoder(syntax)
@@ -26,12 +26,12 @@ def decoder_for(syntax: uid.UID) -> Decoder:
 
 
 def is_available(syntax: str) -> bool:
-    """Whether this plug-in decodes a transfer syntax. pydicom calls it by this name."""
+    """Return whether this plug-in decodes a transfer syntax. pydicom calls it by this name."""
     return syntax in DECODER_DEPENDENCIES
 
 
 def decode_frame(encoded: bytes, runner: DecodeRunner) -> bytes:
-    """One frame's stored values, with the colours of a pixel side by side."""
+    """Return one frame's stored values, with the colours of a pixel side by side."""
     import imagecodecs
 
     if runner.transfer_syntax in _JPEG:

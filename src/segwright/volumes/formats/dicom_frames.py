@@ -1,4 +1,4 @@
-"""What the header of a DICOM file says of each of its frames. A classic slice is a file of one frame."""
+"""Parsing the header of a DICOM file into its frames. A classic slice is a file of one frame."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,14 +12,14 @@ from pydicom.uid import UID
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.dicom_pixels import colour_count, value_type
+from segwright.volumes.formats.dicom_pixels import choose_dtype, count_colours
 from segwright.volumes.formats.dicom_tags import (
     FrameTags,
-    frame_count,
+    count_frames,
+    get_numbers,
+    get_values,
     ignore_pydicom_warnings,
-    numbers_of,
     read_dataset,
-    values_of,
 )
 from segwright.volumes.formats.guards import naming_errors
 
@@ -44,7 +44,8 @@ _SPACING_KEYWORDS = (
 )
 _SPATIAL_POINTERS = {"SliceVector", "SliceLocationVector", "GridFrameOffsetVector"}
 _TIME_POINTERS = {"FrameTime", "FrameTimeVector", "TimeSlotVector", "TimeSliceVector"}
-_TISSUE_REGION, _CENTIMETRES = 1, 3  # the codes of an ultrasound region
+_TISSUE_REGION = 1  # the codes of an ultrasound region
+_CENTIMETRES = 3
 _MOST_FRAMES = 2**17
 
 
@@ -54,7 +55,7 @@ class NoImageError(InputError):
 
 @dataclass(frozen=True, order=True)
 class Contrast:
-    """What tells apart the images that one MR series holds of the same slice."""
+    """The attributes that differ between the images that one MR series holds of the same slice."""
 
     image_type: tuple[str, ...]
     echo_time: tuple[float, ...]
@@ -70,21 +71,21 @@ class Frame:
     path: Path
     index: int
     name: str
-    """For messages."""
+    """What messages call it."""
     shape: Shape
     """(Rows, columns, colours)."""
     dtype: np.dtype[Any]
     steps: Array
-    """From a pixel to the next column and to the next row, of shape (3, 2)."""
+    """The vectors from a pixel to the next column and to the next row, of shape (3, 2)."""
     has_size: bool
     """Whether the steps are in mm, or give only the pixel's shape."""
     position: Array | None
-    """Of the first pixel. None unless the frame states an orientation too."""
+    """The position of the first pixel. None unless the frame states an orientation too."""
     location: float | None
-    """Along the stack, for a frame without a position."""
+    """The position along the stack, for a frame without a `position`."""
     thickness: float | None
     distance: float | None
-    """To the next slice, as far as the header tells."""
+    """The distance to the next slice, if the header states it."""
     is_movie: bool
     series: str
     instance: str
@@ -94,20 +95,20 @@ class Frame:
     contrast: Contrast
 
 
-def frames_of(path: Path) -> tuple[Frame, ...]:
-    """The frames of a file, in their stored order. Raises `NoImageError` if it is no image."""
+def read_frames(path: Path) -> tuple[Frame, ...]:
+    """Return the frames of a file, in their stored order. Raises `NoImageError` if it is no image."""
     status = path.stat()
     with naming_errors(path):
-        found = _parsed(path, (status.st_ino, status.st_size, status.st_mtime_ns))
-    if isinstance(found, str):
-        raise NoImageError(f"{path}: {found}")
-    return found
+        frames = _parse_file(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+    if isinstance(frames, str):
+        raise NoImageError(f"{path}: {frames}")
+    return frames
 
 
 @lru_cache(2**15)
 @ignore_pydicom_warnings()
-def _parsed(path: Path, version: object) -> tuple[Frame, ...] | str:
-    """The frames, or why there are none. Cached, as a series is opened often; `version` changes with the file."""
+def _parse_file(path: Path, version: object) -> tuple[Frame, ...] | str:
+    """Return the frames, or why there are none. A series is opened often; `version` changes with the file."""
     dataset = read_dataset(path, pixels=False)
     kind = UID(str(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or ""))
     if kind in _NO_IMAGE_BY_CLASS:
@@ -116,20 +117,20 @@ def _parsed(path: Path, version: object) -> tuple[Frame, ...] | str:
         if "SOPClassUID" in dataset and "Image Storage" not in kind.name:
             return _NO_IMAGE
         raise InputError("is cut short, or is no DICOM image. Copy or export it again.")
-    count = frame_count(dataset)
+    count = count_frames(dataset)
     described = len(dataset.get("PerFrameFunctionalGroupsSequence") or ()) or count
     if described < count or not 0 < count <= _MOST_FRAMES:
         raise InputError(f"declares {count:,} frames, which its header does not bear out. Export it again.")
-    if "MOSAIC" in values_of(dataset, "ImageType"):
+    if "MOSAIC" in get_values(dataset, "ImageType"):
         raise InputError("is a mosaic, with a volume's slices side by side in one picture. Convert it with dcm2niix.")
     if "TotalPixelMatrixColumns" in dataset and count > 1:
         raise InputError("is a whole slide in tiles. Export regions of it as OME-TIFF, as QuPath can.")
-    return tuple(_frame(path, FrameTags(dataset, index)) for index in range(count))
+    return tuple(_parse_frame(path, FrameTags(dataset, index)) for index in range(count))
 
 
-def _frame(path: Path, tags: FrameTags) -> Frame:
+def _parse_frame(path: Path, tags: FrameTags) -> Frame:
     dataset = tags.dataset
-    count = frame_count(dataset)
+    count = count_frames(dataset)
     cosines = _plane_attribute(tags, "ImageOrientationPatient", "PlaneOrientationSequence")
     directions = np.reshape(cosines, (2, 3)).T if len(cosines) == 6 else np.zeros((3, 2))
     normal = np.cross(*directions.T)
@@ -142,8 +143,8 @@ def _frame(path: Path, tags: FrameTags) -> Frame:
         path=path,
         index=tags.index,
         name=f"frame {tags.index + 1} of {path.name}" if count > 1 else path.name,
-        shape=(dataset.Rows, dataset.Columns, colour_count(dataset)),
-        dtype=value_type(tags),
+        shape=(dataset.Rows, dataset.Columns, count_colours(dataset)),
+        dtype=choose_dtype(tags),
         steps=(np.eye(3, 2) if position is None else directions) * [width, height],
         has_size=spacing is not None,
         position=position,
@@ -161,21 +162,21 @@ def _frame(path: Path, tags: FrameTags) -> Frame:
 
 
 def _plane_attribute(tags: FrameTags, keyword: str, macro: str) -> list[float]:
-    """A position or an orientation. Nuclear medicine keeps them with its detector."""
+    """Return a position or an orientation. Nuclear medicine keeps them with its detector."""
     detectors = tags.dataset.get("DetectorInformationSequence") or []
-    return tags.numbers(keyword, macro) or (numbers_of(detectors[0], keyword) if detectors else [])
+    return tags.numbers(keyword, macro) or (get_numbers(detectors[0], keyword) if detectors else [])
 
 
 def _position(tags: FrameTags, normal: Array) -> Array | None:
-    """The frame's own position, or that of the file's first frame moved along the normal."""
+    """Return the frame's own position, or that of the file's first frame moved along the normal."""
     dataset = tags.dataset
     stated = np.array(_plane_attribute(tags, "ImagePositionPatient", "PlanePositionSequence"))
     if len(stated) != 3:
         return None
-    if frame_count(dataset) == 1 or tags.holder("ImagePositionPatient", "PlanePositionSequence") is not dataset:
+    if count_frames(dataset) == 1 or tags.find_item("ImagePositionPatient", "PlanePositionSequence") is not dataset:
         return stated
     offsets = tags.numbers("GridFrameOffsetVector") or tags.numbers("SliceLocationVector")
-    if len(offsets) >= frame_count(dataset):
+    if len(offsets) >= count_frames(dataset):
         return stated + normal * (offsets[tags.index] - offsets[0])
     if _is_movie(dataset) or not _slice_distance(tags):
         return None
@@ -183,7 +184,7 @@ def _position(tags: FrameTags, normal: Array) -> Array | None:
 
 
 def _slice_distance(tags: FrameTags) -> float:
-    """From one frame to the next, or 0 if it is not stated, or if the frames are no slices."""
+    """Return the distance between frames, or 0 if it is not stated, or if the frames are no slices."""
     pointers = _frame_pointers(tags.dataset)
     if tags.dataset.get("Modality") == "NM" and pointers and pointers.isdisjoint(_SPATIAL_POINTERS):
         return 0  # projections, or energy windows
@@ -191,19 +192,19 @@ def _slice_distance(tags: FrameTags) -> float:
 
 
 def _frame_pointers(dataset: Dataset) -> set[str]:
-    """The attributes by which the frames of a file follow each other."""
-    return {keyword_for_tag(tag) for tag in values_of(dataset, "FrameIncrementPointer")}
+    """Return the attributes by which the frames of a file follow each other."""
+    return {keyword_for_tag(tag) for tag in get_values(dataset, "FrameIncrementPointer")}
 
 
 def _is_movie(dataset: Dataset) -> bool:
     pointers = _frame_pointers(dataset)
     if pointers:
         return not pointers.isdisjoint(_TIME_POINTERS)
-    return any(values_of(dataset, keyword) for keyword in (*_TIME_POINTERS, "CineRate"))
+    return any(get_values(dataset, keyword) for keyword in (*_TIME_POINTERS, "CineRate"))
 
 
 def _pixel_spacing(tags: FrameTags) -> list[float] | None:
-    """The distances between rows and between columns, from the most exact attribute that states them."""
+    """Return the distances between rows and between columns, from the most exact attribute that states them."""
     for keyword, macro in _SPACING_KEYWORDS:
         spacing = tags.numbers(keyword, macro)
         if spacing and min(spacing) > 0:
@@ -220,7 +221,7 @@ def _pixel_spacing(tags: FrameTags) -> list[float] | None:
 
 
 def _pixel_shape(tags: FrameTags) -> list[float]:
-    """The height and width of a pixel of no stated size, the shorter being 1."""
+    """Return the height and width of a pixel of no stated size, the shorter being 1."""
     ratio = tags.numbers("PixelAspectRatio")
     return [side / min(ratio) for side in ratio] if len(ratio) == 2 and min(ratio) > 0 else [1.0, 1.0]
 

@@ -1,4 +1,4 @@
-"""The values of a DICOM file's frames: decoded, rescaled frame by frame, with high values bright and colours as RGB."""
+"""Decoding a DICOM file's frames: rescaled frame by frame, with high values bright and colours as RGB."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,20 +11,20 @@ from pydicom.pixels.utils import as_pixel_options
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array
-from segwright.volumes.formats.dicom_codecs import decoder_for
-from segwright.volumes.formats.dicom_tags import FrameTags, frame_count, numbers_of, read_dataset
+from segwright.volumes.formats.dicom_codecs import find_decoder
+from segwright.volumes.formats.dicom_tags import FrameTags, count_frames, get_numbers, read_dataset
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _RESCALE = "PixelValueTransformationSequence"
 
 
-def colour_count(dataset: Dataset) -> int:
-    """The values of one pixel, once a palette is applied."""
+def count_colours(dataset: Dataset) -> int:
+    """Return the number of values in a pixel, once a palette is applied."""
     return 3 if _has_palette(dataset) else int(dataset.get("SamplesPerPixel") or 1)
 
 
-def value_type(tags: FrameTags) -> np.dtype[Any]:
-    """The smallest type that holds any value which the frame's header allows."""
+def choose_dtype(tags: FrameTags) -> np.dtype[Any]:
+    """Return the smallest type that holds any value which the frame's header allows."""
     dataset = tags.dataset
     if _has_palette(dataset):
         return np.dtype(np.uint8)
@@ -32,7 +32,7 @@ def value_type(tags: FrameTags) -> np.dtype[Any]:
         return np.dtype(np.float32)
     if _modality_table(tags):
         return np.dtype(np.uint16)
-    slope, intercept = _rescale(tags)
+    slope, intercept = _slope_and_intercept(tags)
     if not (slope.is_integer() and intercept.is_integer()):
         return np.dtype(np.float32)
     ends = [int(slope) * end + int(intercept) for end in _stored_range(dataset)]
@@ -42,20 +42,21 @@ def value_type(tags: FrameTags) -> np.dtype[Any]:
     return np.dtype(np.float32)
 
 
-def decode_frames(path: Path) -> Iterator[tuple[Array, Array | None]]:
-    """Each frame's values, (row, column, colour), and where it is padding, if the file names a padding value."""
+def decode_frames(path: Path) -> Iterator[tuple[Array, Array | bool]]:
+    """Yield each frame's values, of shape (rows, columns, colours), and where it holds the file's padding value."""
     dataset = read_dataset(path, pixels=True)
-    for index, stored in enumerate(_stored_frames(dataset)):
-        values = _colours(stored, dataset) if _has_palette(dataset) else _rescaled(stored, FrameTags(dataset, index))
-        limits = numbers_of(dataset, "PixelPaddingValue") + numbers_of(dataset, "PixelPaddingRangeLimit")
-        is_padding = (min(limits) <= stored) & (stored <= max(limits)) if limits and stored.ndim == 2 else None
+    limits = get_numbers(dataset, "PixelPaddingValue") + get_numbers(dataset, "PixelPaddingRangeLimit")
+    for index, stored in enumerate(_decode_stored_values(dataset)):
+        tags = FrameTags(dataset, index)
+        values = _apply_palette(stored, dataset) if _has_palette(dataset) else _rescale(stored, tags)
+        is_padding = (min(limits) <= stored) & (stored <= max(limits)) if limits and stored.ndim == 2 else False
         yield np.atleast_3d(values), is_padding
 
 
-def _stored_frames(dataset: Dataset) -> Array:
+def _decode_stored_values(dataset: Dataset) -> Array:
     if not any(dataset.get(keyword) for keyword in _PIXEL_KEYWORDS):
         raise InputError("ends before its pixels do. Copy or export it again.")
-    decoder = decoder_for(dataset.file_meta.TransferSyntaxUID)
+    decoder = find_decoder(dataset.file_meta.TransferSyntaxUID)
     options = as_pixel_options(dataset)
     unused_low_bits = 0
     if "PixelData" in dataset:
@@ -68,30 +69,32 @@ def _stored_frames(dataset: Dataset) -> Array:
         options["pixel_representation"] = dataset.get("PixelRepresentation") or 0
         options["planar_configuration"] = dataset.get("PlanarConfiguration") or 0
     options["photometric_interpretation"] = dataset.get("PhotometricInterpretation") or "MONOCHROME2"
-    stored, found = decoder.as_array(dataset, **options)
-    if found["number_of_frames"] != frame_count(dataset):
+    stored, properties = decoder.as_array(dataset, **options)
+    count = count_frames(dataset)
+    if properties["number_of_frames"] != count:
         raise InputError(
-            f"holds {found['number_of_frames']} frames, but its header says {frame_count(dataset)}. Export it again."
+            f"holds {properties['number_of_frames']} frames, but its header says {count}. Export it again."
         )
     if unused_low_bits and not (stored % 2**unused_low_bits).any():  # else the HighBit is wrong, as it often is
         stored = stored >> unused_low_bits
-    return stored if frame_count(dataset) > 1 else stored[None]
+    return stored if count > 1 else stored[None]
 
 
-def _rescaled(stored: Array, tags: FrameTags) -> Array:
+def _rescale(stored: Array, tags: FrameTags) -> Array:
     is_inverted = tags.dataset.get("PhotometricInterpretation") == "MONOCHROME1"
-    if table := _modality_table(tags):
+    table = _modality_table(tags)
+    if table:
         values = apply_modality_lut(stored.astype(np.int32), table)
         highest = 2 ** table.ModalityLUTSequence[0].LUTDescriptor[2] - 1
         return highest - values if is_inverted else values
     if is_inverted:
         stored = -stored if stored.dtype.kind == "f" else sum(_stored_range(tags.dataset)) - stored
-    slope, intercept = _rescale(tags)
+    slope, intercept = _slope_and_intercept(tags)
     return stored if (slope, intercept) == (1, 0) else stored * slope + intercept
 
 
-def _colours(indices: Array, dataset: Dataset) -> Array:
-    """A palette's entries as bytes, like those of any other colour picture."""
+def _apply_palette(indices: Array, dataset: Dataset) -> Array:
+    """Return the palette's colours as bytes, like those of any other colour picture."""
     colours = apply_color_lut(indices, dataset)[..., :3]
     if colours.dtype.itemsize == 1:
         return colours
@@ -104,16 +107,15 @@ def _has_palette(dataset: Dataset) -> bool:
 
 
 def _modality_table(tags: FrameTags) -> Dataset | None:
-    """The item that holds the frame's Modality LUT, if it has one."""
-    holder = tags.holder("ModalityLUTSequence", _RESCALE)
-    return holder if holder.get("ModalityLUTSequence") else None
+    """Return the item that holds the frame's Modality LUT, if it has one."""
+    item = tags.find_item("ModalityLUTSequence", _RESCALE)
+    return item if item.get("ModalityLUTSequence") else None
 
 
-def _rescale(tags: FrameTags) -> tuple[float, float]:
-    """The slope and the intercept. A slope of 0 means that there is none."""
+def _slope_and_intercept(tags: FrameTags) -> tuple[float, float]:
     if (tags.dataset.get("SamplesPerPixel") or 1) > 1:
         return 1.0, 0.0
-    slope = sum(tags.numbers("DoseGridScaling") or tags.numbers("RescaleSlope", _RESCALE)) or 1.0
+    slope = sum(tags.numbers("DoseGridScaling") or tags.numbers("RescaleSlope", _RESCALE)) or 1.0  # 0 means none
     return slope, float(sum(tags.numbers("RescaleIntercept", _RESCALE)))
 
 

@@ -1,4 +1,4 @@
-"""Which frames of a DICOM file or folder make one volume, and in which order."""
+"""Choosing and ordering the frames of a DICOM file or folder that make one volume."""
 
 import filecmp
 import logging
@@ -11,7 +11,7 @@ import numpy as np
 
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
-from segwright.volumes.formats.dicom_frames import Contrast, Frame, NoImageError, frames_of
+from segwright.volumes.formats.dicom_frames import Contrast, Frame, NoImageError, read_frames
 from segwright.volumes.formats.names import format_name, image_files, innermost
 
 _RADIOGRAPHS = ("CR", "DX", "MG")
@@ -20,26 +20,26 @@ _TOLERANCE_SLICES = 0.25
 log = logging.getLogger(__name__)
 
 
-def dicom_files(path: Path) -> list[Path]:
-    """The DICOM files of a series' folder, or the file itself."""
+def list_dicom_files(path: Path) -> list[Path]:
+    """Return the DICOM files of a series' folder, or the file itself."""
     return [file for file in image_files(innermost(path)) if format_name(file) == "dicom"] if path.is_dir() else [path]
 
 
 def ordered_frames(path: Path) -> list[list[Frame]]:
-    """The slices of each channel, in order. Echoes and other contrasts of the same slices are channels."""
-    frames = _main_stack(path, _all_frames(path))
+    """Return the slices of each channel, in order. Echoes and other contrasts of the same slices are channels."""
+    frames = _choose_main_stack(path, _read_all_frames(path))
     if frames[0].position is None:
-        return [_by_number(frames)]
-    frames = _by_position(frames)
-    if _first_repeat(frames) is None:
+        return [_sort_by_number(frames)]
+    frames = _sort_by_position(frames)
+    if _find_repeat(frames) is None:
         return [frames]
-    channels = _by_contrast(frames)
+    channels = _split_by_contrast(frames)
     log.info("%s holds %d echoes or contrasts of each slice, which are read as channels.", path, len(channels))
     return channels
 
 
-def even_step(frames: Sequence[Frame], positions: Array) -> Array:
-    """The step from each slice to the next, which must be the same throughout."""
+def compute_step(frames: Sequence[Frame], positions: Array) -> Array:
+    """Return the step from each slice to the next, which must be the same throughout."""
     step = (positions[-1] - positions[0]) / (len(frames) - 1)
     drift = np.linalg.norm(positions - positions[0] - np.arange(len(frames))[:, None] * step, axis=1)
     if drift.max() > _TOLERANCE_SLICES * np.linalg.norm(step):
@@ -53,32 +53,32 @@ def even_step(frames: Sequence[Frame], positions: Array) -> Array:
     return step
 
 
-def positions_of(frames: Sequence[Frame]) -> Array:
-    """The positions of frames that have one, of shape (frames, 3)."""
+def stack_positions(frames: Sequence[Frame]) -> Array:
+    """Return the positions of frames that have one, of shape (frames, 3)."""
     return np.array([frame.position for frame in frames])
 
 
-def _all_frames(path: Path) -> list[Frame]:
-    """Without the objects that are no images, and without exact copies of a file."""
+def _read_all_frames(path: Path) -> list[Frame]:
+    """Return the frames, leaving out objects that are no images and exact copies of a file."""
     frames: list[Frame] = []
     refusals = []
     first_copies: dict[str, Path] = {}
-    for file in dicom_files(path):
+    for file in list_dicom_files(path):
         try:
-            own = frames_of(file)
+            file_frames = read_frames(file)
         except NoImageError as error:
             refusals.append(error)
             continue
-        first = first_copies.setdefault(own[0].instance, file)
+        first = first_copies.setdefault(file_frames[0].instance, file)
         if first == file or not filecmp.cmp(first, file, shallow=False):
-            frames += own
+            frames += file_frames
     if not frames:
         raise refusals[0]
     return frames
 
 
-def _main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
-    """The frames of the scan. Localisers, doses, screenshots and lone images beside it are passed over."""
+def _choose_main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
+    """Return the frames of the scan, without localisers, doses, screenshots and lone images beside it."""
     files = {frame.path for frame in frames}
     is_renamed = len({frame.series for frame in frames}) == len(files)  # as some anonymisers leave a series
     loose = files - {frame.path for frame in frames if frame.index} if is_renamed else set()
@@ -105,20 +105,20 @@ def _main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
 
 
 def _are_parallel(first: Frame, second: Frame) -> bool:
-    """Whether two frames can be slices of one grid."""
+    """Return whether two frames can be slices of one grid."""
     is_alike = first.shape == second.shape and (first.position is None) == (second.position is None)
     return is_alike and bool(np.abs(first.steps - second.steps).max() <= 0.01 * np.abs(first.steps).max())
 
 
 def _rank(group: Sequence[Frame]) -> tuple[bool, bool, bool]:
-    """Highest for the group that is most like a scan."""
+    """Return a key that is highest for the group that is most like a scan."""
     first = group[0]
     is_auxiliary = first.modality == "RTDOSE" or "LOCALIZER" in first.contrast.image_type
     return not is_auxiliary, len(group) > 1, first.position is not None
 
 
-def _by_number(frames: Sequence[Frame]) -> list[Frame]:
-    """Orders frames that have no position: by instance number, unless their slice locations contradict it."""
+def _sort_by_number(frames: Sequence[Frame]) -> list[Frame]:
+    """Sort frames that have no position by instance number, unless their slice locations contradict it."""
     if len({frame.path for frame in frames}) == 1:
         return list(frames)
     if any(frame.index for frame in frames) or frames[0].modality in _RADIOGRAPHS:
@@ -132,35 +132,36 @@ def _by_number(frames: Sequence[Frame]) -> list[Frame]:
     return by_location if is_located and not (is_numbered and by_number == by_location[::-1]) else by_number
 
 
-def _by_position(frames: Sequence[Frame]) -> list[Frame]:
-    """Orders frames along their normal. One file that runs against it keeps its order, as other readers show it."""
-    heights = positions_of(frames) @ np.cross(*frames[0].steps.T)
+def _sort_by_position(frames: Sequence[Frame]) -> list[Frame]:
+    """Sort frames along their normal. One file that runs against it keeps its order, as other readers show it."""
+    heights = stack_positions(frames) @ np.cross(*frames[0].steps.T)
     is_one_file = len({frame.path for frame in frames}) == 1
     if is_one_file and (np.diff(heights) < 0).all():
         return list(frames)
     return [frames[index] for index in np.argsort(heights, kind="stable")]
 
 
-def _first_repeat(frames: Sequence[Frame]) -> tuple[Frame, Frame] | None:
-    """Two of the ordered frames that lie at one position."""
-    gaps = np.linalg.norm(np.diff(positions_of(frames), axis=0), axis=1)
+def _find_repeat(frames: Sequence[Frame]) -> tuple[Frame, Frame] | None:
+    """Return two of the sorted frames that lie at one position."""
+    gaps = np.linalg.norm(np.diff(stack_positions(frames), axis=0), axis=1)
     return next((pair for pair, gap in zip(pairwise(frames), gaps, strict=True) if gap < _SAME_POSITION_MM), None)
 
 
-def _by_contrast(frames: Sequence[Frame]) -> list[list[Frame]]:
-    """Splits ordered frames into channels that each hold every position once."""
+def _split_by_contrast(frames: Sequence[Frame]) -> list[list[Frame]]:
+    """Split sorted frames into channels that each hold every position once."""
     found: dict[Contrast, list[Frame]] = defaultdict(list)
     for frame in frames:
         found[frame.contrast].append(frame)
     channels = [found[contrast] for contrast in sorted(found)]
     for channel in channels:
-        if repeat := _first_repeat(channel):
+        repeat = _find_repeat(channel)
+        if repeat:
             raise InputError(
                 f"{repeat[0].name} and {repeat[1].name} lie at one position, as the time points of a cine or dynamic "
                 "scan do, or repeated images. Give each time point a folder, or split the series with dcm2niix."
             )
         is_whole = len(channel) == len(channels[0])
-        if not is_whole or not np.allclose(positions_of(channel), positions_of(channels[0]), rtol=0, atol=0.05):
+        if not is_whole or not np.allclose(stack_positions(channel), stack_positions(channels[0]), rtol=0, atol=0.05):
             raise InputError(
                 "several of its images lie at one position, as echoes or other contrasts do, but not each of those "
                 "has the same slices. Add the missing files, or split the series with dcm2niix."

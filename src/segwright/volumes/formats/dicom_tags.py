@@ -1,4 +1,4 @@
-"""DICOM attributes, wherever a file keeps them: in a frame's functional groups, in the shared ones, or at the top."""
+"""Reading DICOM attributes: from a frame's functional groups, from the shared ones, or from the top level."""
 
 import re
 import warnings
@@ -19,7 +19,7 @@ _WARNING_FILTER = ("ignore", None, UserWarning, re.compile(r"pydicom\."), 0)
 def ignore_pydicom_warnings() -> Iterator[None]:
     """Ignore pydicom's warnings within the block. Unlike `warnings.catch_warnings`, it is safe among threads.
 
-    pydicom warns of each breach of the standard, such as a UID that is too long, and would repeat that for every
+    pydicom warns of per_frame breach of the standard, such as a UID that is too long, and would repeat that for every
     slice. What bears on geometry or values is checked where it is used.
     """
     filters: Any = warnings.filters
@@ -38,25 +38,25 @@ class FrameTags:
     dataset: Dataset
     index: int
 
-    def holder(self, keyword: str, macro: str = "") -> Dataset:
-        """The item that states an attribute for this frame. `macro` is its sequence in the functional groups."""
-        each = self.dataset.get("PerFrameFunctionalGroupsSequence") or []
+    def find_item(self, keyword: str, macro: str = "") -> Dataset:
+        """Return the item that states an attribute for this frame. `macro` is its functional group's sequence."""
+        per_frame = self.dataset.get("PerFrameFunctionalGroupsSequence") or []
         shared = self.dataset.get("SharedFunctionalGroupsSequence") or []
-        groups = [*each[self.index : self.index + 1], *shared] if macro else []
+        groups = [*per_frame[self.index : self.index + 1], *shared] if macro else []
         items = (item for group in groups for item in group.get(macro) or [])
-        return next((item for item in items if values_of(item, keyword)), self.dataset)
+        return next((item for item in items if get_values(item, keyword)), self.dataset)
 
     def numbers(self, keyword: str, macro: str = "") -> list[float]:
-        """A numeric attribute's values, or none if it is absent or empty."""
-        return numbers_of(self.holder(keyword, macro), keyword)
+        """Return a numeric attribute's values, or none if it is absent or empty."""
+        return get_numbers(self.find_item(keyword, macro), keyword)
 
     def texts(self, keyword: str, macro: str = "") -> list[str]:
-        """A text attribute's values, or none if it is absent or empty."""
-        return [str(value).strip() for value in values_of(self.holder(keyword, macro), keyword)]
+        """Return a text attribute's values, or none if it is absent or empty."""
+        return [str(value).strip() for value in get_values(self.find_item(keyword, macro), keyword)]
 
 
 def read_dataset(path: Path, *, pixels: bool) -> Dataset:
-    """The file's attributes. Old files lack the preamble, and do not name their transfer syntax."""
+    """Return the file's attributes. Old files lack the preamble, and do not name their transfer syntax."""
     dataset = pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
     if not dataset.file_meta.get("TransferSyntaxUID"):
         is_implicit, is_little_endian = dataset.original_encoding
@@ -65,18 +65,18 @@ def read_dataset(path: Path, *, pixels: bool) -> Dataset:
     return dataset
 
 
-def values_of(item: Dataset, keyword: str) -> list[Any]:
-    """An attribute's values as a list, however many it has."""
+def get_values(item: Dataset, keyword: str) -> list[Any]:
+    """Return an attribute's values as a list, however many it has."""
     value = item.get(keyword)
     values = list(value) if isinstance(value, MultiValue | list | pydicom.Sequence) else [value]
     return [value for value in values if value is not None and value != ""]
 
 
-def numbers_of(item: Dataset, keyword: str) -> list[float]:
-    """An attribute's values as numbers. Some writers put a comma for the decimal point."""
-    return [float(str(value).replace(",", ".")) for value in values_of(item, keyword)]
+def get_numbers(item: Dataset, keyword: str) -> list[float]:
+    """Return an attribute's values as numbers. Some writers put a comma for the decimal point."""
+    return [float(str(value).replace(",", ".")) for value in get_values(item, keyword)]
 
 
-def frame_count(dataset: Dataset) -> int:
-    """The number of frames in the file."""
-    return int(sum(numbers_of(dataset, "NumberOfFrames"))) or 1
+def count_frames(dataset: Dataset) -> int:
+    """Return the number of frames in the file."""
+    return int(sum(get_numbers(dataset, "NumberOfFrames"))) or 1

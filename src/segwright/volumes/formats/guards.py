@@ -1,4 +1,4 @@
-"""What every reader goes through: errors that name the file, and limits on what a header may declare."""
+"""The checks that every reader shares: errors that name the file, and limits on what a header may declare."""
 
 import logging
 import math
@@ -15,12 +15,12 @@ import numpy as np
 import psutil
 
 from segwright.errors import InputError, format_shape
+from segwright.volumes.base import DecodedOnce, Voxels
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.volume import DecodedOnce, Voxels
 
 MAX_CHANNELS = 4096
 MAX_VALUES = 2**33
-"""That are read at once, over all channels."""
+"""The most values that are read at once, over all channels."""
 
 BEST_DEFLATION = 1100  # gzip cannot pack more than 1032 bytes into one
 BEST_LZW = 3000  # a code of 12 bits stands for 4,096 bytes at most
@@ -30,6 +30,7 @@ _MANY_VALUES = 2**28
 
 @contextmanager
 def naming_errors(path: Path) -> Iterator[None]:
+    """Turn any failure in the block into an `InputError` that begins with the path."""
     try:
         yield
     except InputError as error:
@@ -41,7 +42,7 @@ def naming_errors(path: Path) -> Iterator[None]:
     except MemoryError as error:
         raise InputError(f"{path}: does not fit in the free memory. Check its header, or cut it in parts.") from error
     except Exception as error:  # each decoder has its own ways to fail on a damaged file
-        raise InputError(f"{path}: cannot be read ({cause_of(error)}). Copy or export it again.") from error
+        raise InputError(f"{path}: cannot be read ({describe_error(error)}). Copy or export it again.") from error
 
 
 @contextmanager
@@ -63,40 +64,38 @@ def capture_log(logger: logging.Logger, pattern: str) -> Iterator[list[logging.L
         logger.removeFilter(passes)
 
 
-def cause_of(error: Exception) -> str:
-    """ITK puts its source file and an object's address first."""
+def describe_error(error: Exception) -> str:
+    """Return the last line of an error's message, without the source file and address that ITK puts first."""
     return re.sub(r".*\(0x[0-9a-f]+\): ", "", (str(error).strip() or type(error).__name__).splitlines()[-1])[-200:]
 
 
-def require_stored(shape: Shape, dtype: np.dtype[Any], file: Path, *, deflated: bool) -> None:
-    """For decoders that would fill the memory that a header asks for, and only then find the file too short."""
-    require_packed(shape, math.prod(shape) * dtype.itemsize, file.stat().st_size, BEST_DEFLATION if deflated else 1)
+def require_file_size(shape: Shape, needed: float, size: int, packing: float) -> None:
+    """Refuse a file of `size` bytes that cannot hold `needed` bytes even if they are compressed `packing` times.
 
-
-def require_packed(shape: Shape, needed: float, size: int, packing: float) -> None:
-    """Refuse a file of `size` bytes that would have to hold `needed`, where one can stand for `packing` at most."""
+    A decoder would fill the memory that the header asks for, and only then find the file too short.
+    """
     if needed > size * packing:
         raise InputError(
-            f"declares {format_shape(shape)} voxels, but its {size:,} bytes cannot hold them. It is cut short, or its header "
-            "is damaged. Copy or export it again."
+            f"declares {format_shape(shape)} voxels, but its {size:,} bytes cannot hold them. It is cut short, or its "
+            "header is damaged. Copy or export it again."
         )
 
 
-def require_chunks(array: Any, sizes: Iterable[int], *, label: bool) -> None:
+def require_chunks(array: Any, chunks: Shape | None, sizes: Iterable[int], *, label: bool) -> None:
     """Refuse a large array whose stored parts, of these sizes in bytes, cannot hold even one of its chunks.
 
     Chunks that were never written read as a fill value, so a label may have none.
     """
     if math.prod(array.shape) <= _MANY_VALUES:
         return
-    needed = math.prod(map(min, array.chunks or array.shape, array.shape)) * array.dtype.itemsize
+    needed = math.prod(map(min, chunks or array.shape, array.shape)) * array.dtype.itemsize
     stored = 0
     for size in sizes:
         stored += size
         if stored * BEST_PACKING >= needed:
             return
     if stored or not label:
-        require_packed(array.shape, needed, stored, BEST_PACKING)
+        require_file_size(array.shape, needed, stored, BEST_PACKING)
 
 
 def chunk_sizes(folder: Path) -> Iterator[int]:
@@ -107,7 +106,7 @@ def chunk_sizes(folder: Path) -> Iterator[int]:
 
 @dataclass(frozen=True)
 class FileVoxels:
-    """Names the file when damage shows only as the voxels are decoded."""
+    """A file's voxels, in native byte order. Damage that shows only as they are decoded is reported with the path."""
 
     path: Path
     voxels: Voxels
@@ -128,7 +127,7 @@ class FileVoxels:
 
     @property
     def grain(self) -> int:
-        """The values that are decoded to read one, in a format that is read by box."""
+        """How many values are decoded to read one, in a format that is read by box."""
         return getattr(self.voxels, "grain", 1)
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
@@ -138,8 +137,8 @@ class FileVoxels:
         with naming_errors(self.path):
             if values > limit:
                 raise InputError(
-                    f"declares {format_shape(self.shape[1:])} voxels in {self.shape[0]} channel(s), and the limit here is "
-                    f"{limit:,} values. Check its header, or cut it in parts."
+                    f"declares {format_shape(self.shape[1:])} voxels in {self.shape[0]} channel(s), and the limit "
+                    f"here is {limit:,} values. Check its header, or cut it in parts."
                 )
             array = self.voxels[key]
             return array.astype(array.dtype.newbyteorder("="), copy=False)

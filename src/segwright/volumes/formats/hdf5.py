@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,89 +11,70 @@ import h5py
 import numpy as np
 
 from segwright.errors import InputError, format_list
-from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.attributes import numbers, stated_scales, texts, with_values_and_channels
-from segwright.volumes.formats.axes import Arranged, chosen_array, chunks_for, named_axes, stored_by_box
+from segwright.volumes.base import BaseVolume, LazyVoxels
+from segwright.volumes.box import Array
+from segwright.volumes.formats.attributes import add_channels_and_calibration, parse_numbers, parse_texts, read_scales
+from segwright.volumes.formats.axes import ArrayWriter, ChannelsFirst, choose_array, choose_layout, find_axes
 from segwright.volumes.formats.guards import require_chunks
-from segwright.volumes.formats.header import ImageHeader, described
-from segwright.volumes.formats.names import BIO_FORMATS, container
+from segwright.volumes.formats.header import ImageHeader, make_volume
+from segwright.volumes.formats.names import BIO_FORMATS, SOFTWARE, container
 from segwright.volumes.formats.scales import Scale
-from segwright.volumes.volume import Volume
 
 ORDER = "zyx"
 _PYRAMIDS = {
     "a BigDataViewer file": re.compile(r"t\d+/s\d+/\d+/cells"),
     "an Imaris file": re.compile(r"DataSet/ResolutionLevel \d+/TimePoint \d+/Channel \d+/Data"),
 }
-"""By the names of their arrays. They keep the voxel size, the channels and the true shape or type elsewhere."""
+"""Formats within HDF5, by their arrays' names. They keep the voxel size, channels and true shape elsewhere."""
 
 
 @dataclass(frozen=True)
 class Hdf5Header(ImageHeader):
+    """The name and the axes of an image's array, which its mask takes too."""
+
     name: str
     axes: str
     depth: str = "Z"
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """Opened anew for each read, so that no file stays open."""
-
-    file: Path
-    name: str
-    shape: Shape
-    dtype: np.dtype[Any]
-    chunks: Shape | None
-
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        with _open(self.file) as file:
-            return file[self.name][key]
-
-
-def read(path: Path, *, label: bool) -> Volume:
+def read(path: Path, *, label: bool) -> BaseVolume:
+    """Return the array that the path names, or else the file's image or label."""
     source = container(path)
     with _open(source) as file:
-        if source == path:
-            found = _arrays_in(file)
-            _refuse_pyramids(found)
-            name = chosen_array(found, source.name, label=label)
-        else:
-            name = path.relative_to(source).as_posix()
+        name = _choose_array(file, source, label=label) if source == path else path.relative_to(source).as_posix()
         array = file.get(name)
         if not isinstance(array, h5py.Dataset):
-            held = format_list(_arrays_in(file), 10)
-            raise InputError(f"is not an array in that file, which holds {held}. Name one of those.")
+            names = format_list(_list_arrays(file), 10)
+            raise InputError(f"is not an array in that file, which holds {names}. Name one of those.")
         _require_stored(array, source, label=label)
-        voxels = Arranged(_Stored(source, name, array.shape, array.dtype, array.chunks), _axes(array))
-        own = numbers(array.attrs.get("element_size_um"))[-len(voxels.spatial) :]
+        stored = LazyVoxels(array.shape, array.dtype, partial(_read_box, source, name))
+        voxels = ChannelsFirst(stored, _read_axes(array), array.chunks)
+        dims = len(voxels.spatial)
+        microns = parse_numbers(array.attrs.get("element_size_um"))[-dims:]
+        former = tuple(size / 1e3 for size in microns) if len(microns) == dims and min(microns) > 0 else ()
+        scales = _find_scales(file, name, voxels, path)
         header = Hdf5Header(
-            name,
-            voxels.axes,
-            voxels.depth,
-            stacked=voxels.stacked,
-            scales=_scales(file, name, voxels, path),
-            former_spacing=tuple(size / 1e3 for size in own)
-            if len(own) == len(voxels.spatial) and min(own) > 0
-            else (),
+            name, voxels.axes, voxels.depth, stacked=voxels.stacked, scales=scales, former_spacing=former
         )
-        return described(voxels, with_values_and_channels(header, array.attrs), path, label=label)
+        return make_volume(voxels, add_channels_and_calibration(header, array.attrs), path, label=label)
 
 
-def write(volume: Volume, path: Path, software: str) -> None:
+def write(volume: BaseVolume, path: Path) -> None:
+    """Write the volume as one array, with the name and the axes of its image."""
     header = volume.header if isinstance(volume.header, Hdf5Header) else Hdf5Header("main", "")
-    shape, axes, parts = stored_by_box(volume, header.axes.replace("C", "C" * (volume.channels > 1)), header.depth)
-    chunks = chunks_for(shape, axes, header.depth, len(volume.shape))
+    spatial = f"{header.depth}YX"[-len(volume.shape) :]
+    wanted = header.axes if volume.channels > 1 else header.axes.replace("C", "")
+    shape, axes, chunks = choose_layout(volume, wanted, spatial)
     with h5py.File(path, "w", locking=False) as file:
-        file.attrs["software"] = software
+        file.attrs["software"] = SOFTWARE
         stored = file.create_dataset(header.name, shape, volume.voxels.dtype, chunks=chunks, compression="gzip")
-        for place, part in parts:
-            stored[place] = part
+        ArrayWriter(stored, axes, spatial).copy_from(volume)
         for dimension, axis in zip(stored.dims, axes, strict=True):
             dimension.label = axis.lower()
         if volume.unit == "mm":
             stored.attrs["element_size_um"] = np.array(volume.spacing) * 1e3
         elif header.scales and all(scale.is_stated and not scale.mm for scale in header.scales):
-            by_axis = dict(zip(f"{header.depth}YX"[-len(volume.shape) :], header.scales, strict=True))
+            by_axis = dict(zip(spatial, header.scales, strict=True))
             stored.attrs["resolution"] = [by_axis.get(axis, Scale(1)).size for axis in axes]
             stored.attrs["offset"] = [by_axis.get(axis, Scale(1)).origin for axis in axes]
 
@@ -101,39 +83,46 @@ def _open(path: Path) -> h5py.File:
     return h5py.File(path, "r", locking=False)  # clusters' file systems often have no locks
 
 
-def _arrays_in(file: h5py.File) -> list[str]:
+def _read_box(path: Path, name: str, key: tuple[slice, ...]) -> Array:
+    with _open(path) as file:  # anew for each box, so that no file stays open
+        return file[name][key]
+
+
+def _choose_array(file: h5py.File, path: Path, *, label: bool) -> str:
+    names = _list_arrays(file)
+    for kind, pattern in _PYRAMIDS.items():
+        if any(map(pattern.fullmatch, names)):
+            raise InputError(f"is {kind}, which Segwright does not read. {BIO_FORMATS}")
+    return choose_array(names, path.name, label=label)
+
+
+def _list_arrays(file: h5py.File) -> list[str]:
     """Return the names of the arrays that may be images."""
     found: list[str] = []
     file.visititems(lambda name, item: found.append(name) if 2 <= getattr(item, "ndim", 0) <= 5 else None)
     return found
 
 
-def _axes(array: h5py.Dataset) -> str:
-    """From ilastik's tags, HDF5's own labels, or an attribute `axes`: `zyx`, `z, y, x` or a list."""
-    words = re.findall("[A-Za-z]+", " ".join(texts(array.attrs.get("axes"))))
+def _read_axes(array: h5py.Dataset) -> str:
+    """Return the axes by ilastik's tags, HDF5's labels, or an attribute `axes`: `zyx`, `z, y, x` or a list."""
+    words = re.findall("[A-Za-z]+", " ".join(parse_texts(array.attrs.get("axes"))))
     labels = [dimension.label for dimension in array.dims]
-    return named_axes(array.shape, [tag["key"] for tag in _axis_tags(array)], labels, words, "".join(words))
+    return find_axes(array.shape, [tag["key"] for tag in _axis_tags(array)], labels, words, "".join(words))
 
 
 def _axis_tags(array: h5py.Dataset) -> list[dict[str, Any]]:
     return json.loads(array.attrs["axistags"])["axes"] if "axistags" in array.attrs else []
 
 
-def _scales(file: h5py.File, name: str, voxels: Arranged, path: Path) -> tuple[Scale, ...]:
-    """Return those that the array states, or else the nearest of its groups, or else ilastik's tags."""
+def _find_scales(file: h5py.File, name: str, voxels: ChannelsFirst, path: Path) -> tuple[Scale, ...]:
+    """Return the scales that the array states, or else the nearest of its groups, or else ilastik's tags."""
     inside = PurePosixPath(name)
     for owner in (inside, *inside.parents):
-        scales = stated_scales(file[str(owner)].attrs, voxels, path)
+        scales = read_scales(file[str(owner)].attrs, voxels, path)
         if scales:
             return scales
     sizes = [tag.get("resolution", 0) for tag in _axis_tags(file[name])]
-    return stated_scales({"resolution": sizes}, voxels, path) if any(sizes) else ()
-
-
-def _refuse_pyramids(names: list[str]) -> None:
-    for kind, pattern in _PYRAMIDS.items():
-        if any(map(pattern.fullmatch, names)):
-            raise InputError(f"is {kind}, which Segwright does not read. {BIO_FORMATS}")
+    return read_scales({"resolution": sizes}, voxels, path) if any(sizes) else ()
 
 
 def _require_stored(array: h5py.Dataset, file: Path, *, label: bool) -> None:
@@ -143,4 +132,4 @@ def _require_stored(array: h5py.Dataset, file: Path, *, label: bool) -> None:
             if "%" not in name and not (file.parent / name).exists():
                 raise InputError(f"its voxels lie in {name}, which is missing. Put that file beside it.")
     elif not array.external:
-        require_chunks(array, [array.id.get_storage_size()], label=label)
+        require_chunks(array, array.chunks, [array.id.get_storage_size()], label=label)

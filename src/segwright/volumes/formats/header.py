@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from segwright.volumes.base import BaseVolume, Voxels
 from segwright.volumes.box import Array
 from segwright.volumes.formats.scales import Scale
-from segwright.volumes.volume import Volume, Voxels
 
 Encoding = Literal["plain", "palette", "white-is-zero", "calibrated", "CMYK", "YCbCr", "Lab", "premultiplied"]
 log = logging.getLogger(__name__)
@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class ImageHeader:
-    """The base of those formats' headers. Tuples over the spatial axes run (z,) y, x."""
+    """The base class of those formats' headers. Tuples over the spatial axes run (z,) y, x."""
 
     channel_names: tuple[str, ...] = ()
-    """One for each channel, or none."""
+    """A name for each channel, or none."""
     stacked: str = ""
     """What the planes of a stack are, if the file says that they are not slices: `time points`, for one."""
     scales: tuple[Scale, ...] = ()
-    """One for each spatial axis, or none. The volume has a voxel size only if all are in a known unit."""
+    """A scale for each spatial axis, or none. The volume has a voxel size only if all are in a known unit."""
     former_spacing: tuple[float, ...] | None = None
     """The voxel size in mm by version 1 of `Reading`, where that is another. Empty if that version finds none."""
     turn: int = 1
@@ -32,9 +32,9 @@ class ImageHeader:
     encoding: Encoding = "plain"
     """How the stored values give an image's intensities. A label's values are the stored ones."""
     coefficients: tuple[float, ...] = ()
-    """Of the polynomial of a calibrated or white-is-zero image, from the constant term."""
+    """The polynomial of a calibrated or white-is-zero image, from the constant term."""
     palette: Array | None = None
-    """Shape (entries, 3), where the voxels are indices of colours."""
+    """The colours, of shape (entries, 3), if the voxels are indices into them."""
 
     @property
     def aspect(self) -> tuple[float, ...]:
@@ -45,8 +45,8 @@ class ImageHeader:
         return tuple(size / min(sizes) for size in sizes) if len(set(sizes)) > 1 else ()
 
 
-def described(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool) -> Volume:
-    """Return the volume with its header, and with a voxel size if that states a whole one."""
+def make_volume(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool) -> BaseVolume:
+    """Return a volume with the header, and with a voxel size if the header states one for every axis."""
     sizes = [scale.mm for scale in header.scales]
     is_sized = bool(sizes) and all(sizes) and not header.stacked
     if header.stacked and not label:
@@ -56,9 +56,9 @@ def described(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool) -
         log.info("%s states no step along %s, and so no voxel size. --set spacing gives one in mm.", path, axis)
     if len(header.channel_names) != voxels.shape[0]:
         header = replace(header, channel_names=())
-    return replace(Volume.from_spacing(voxels, sizes if is_sized else None), header=header)
+    return replace(BaseVolume.from_spacing(voxels, sizes if is_sized else None), header=header)
 
 
-def header_of(volume: Volume) -> ImageHeader:
+def header_of(volume: BaseVolume) -> ImageHeader:
     """Return the volume's header, or for another format one that states nothing."""
     return volume.header if isinstance(volume.header, ImageHeader) else ImageHeader()

@@ -11,12 +11,13 @@ import numpy as np
 import SimpleITK as sitk
 
 from segwright.errors import InputError
+from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
-from segwright.volumes.formats.axes import MM
-from segwright.volumes.formats.raw_data import data_files, read_values
+from segwright.volumes.formats.names import SOFTWARE
+from segwright.volumes.formats.raw_data import TextHeader, list_data_files, read_values
+from segwright.volumes.formats.scales import MM
 from segwright.volumes.itk_images import channels_first, ras_affine
 from segwright.volumes.orientation import LPS_TO_RAS
-from segwright.volumes.volume import DecodedOnce, Volume
 
 ORDER = "ijk"
 _MOST_HEADER_BYTES = 2**22
@@ -26,24 +27,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class MetaImageHeader:
+    """The unit of length of an image, which its mask takes too."""
+
     unit: str
 
 
-@dataclass(frozen=True)
-class _Text:
-    """A header as it is stored. ITK does not say which of its values a file stated."""
-
-    fields: dict[str, str]
-    data_files: list[Path]
-    length: int
-
-    def is_true(self, *keys: str, default: bool = False) -> bool:
-        stated = [self.fields[key] for key in keys if key in self.fields]
-        return stated[0].startswith(("T", "t", "1")) if stated else default
-
-
-def read(path: Path) -> Volume:
-    text = _read_text(path)
+def read(path: Path, *, label: bool) -> BaseVolume:
+    """Return the volume of a `.mha` or `.mhd` file."""
+    text = _read_header(path)  # ITK does not say which of its values the file stated
     reader = sitk.ImageFileReader()
     reader.SetImageIO("MetaImageIO")
     reader.SetFileName(str(path))
@@ -68,7 +59,7 @@ def read(path: Path) -> Volume:
         has_size = False
     affine = ras_affine(reader, np.where(has_size & (spacing != 0), spacing, 1))
     affine[:3] *= MM[header.unit] if has_size else 1
-    return Volume(
+    return BaseVolume(
         DecodedOnce(shape, np.dtype(np.float32) if is_scaled else stored_type, decode),
         affine,
         unit="mm" if has_size else "voxel",
@@ -77,7 +68,8 @@ def read(path: Path) -> Volume:
     )
 
 
-def write(volume: Volume, path: Path, software: str) -> None:
+def write(volume: BaseVolume, path: Path) -> None:
+    """Write the volume compressed, and check that it reads back."""
     if "%" in path.name and path.suffix.lower() == ".mhd":
         raise RuntimeError("other programs take the % in its voxel file's name for a pattern")
     unit = volume.header.unit if isinstance(volume.header, MetaImageHeader) and volume.unit == "mm" else "mm"
@@ -92,61 +84,66 @@ def write(volume: Volume, path: Path, software: str) -> None:
     image.SetSpacing(spacing.tolist())
     image.SetDirection((affine[:dims, :dims] / spacing).ravel().tolist())
     image.SetOrigin(affine[:dims, 3].tolist())
-    image.SetMetaData("Software", software)
+    image.SetMetaData("Software", SOFTWARE)
     sitk.WriteImage(image, str(path), useCompression=True, imageIO="MetaImageIO")
     del image
     _correct_header(path, volume, unit)
     # ITK says nothing if the disk fills in its last write.
     try:
-        read(path).array  # noqa: B018 (the voxels are decoded on first use)
+        read(path, label=False).array  # noqa: B018 (the voxels are decoded on first use)
     except InputError as error:
         raise RuntimeError("it does not read back as it was written") from error
 
 
 def companions(path: Path) -> list[Path]:
-    return [file for file in _read_text(path).data_files if file.is_file()]
+    """Return the files that hold the header's voxels."""
+    return _read_header(path).data_files
 
 
-def _read_text(path: Path) -> _Text:
+def _read_header(path: Path) -> TextHeader:
     fields = {}
     with path.open("rb") as file:
         while "ElementDataFile" not in fields and file.tell() < _MOST_HEADER_BYTES:
             line = file.readline(_MOST_HEADER_BYTES).decode(errors="replace")
             if not line:
                 break
-            if field := re.match(r"\s*(\w+)\s*[=:](.*)", line):
+            field = re.match(r"\s*(\w+)\s*[=:](.*)", line)
+            if field:
                 fields[field[1]] = field[2].strip()
         length = file.tell()
         name = fields.get("ElementDataFile", "LOCAL")
         later_lines = file.read(_MOST_HEADER_BYTES).decode().splitlines() if name.startswith("LIST") else []
-    return _Text(fields, [] if name.upper() == "LOCAL" else data_files(path, name, later_lines), length)
+    return TextHeader(fields, [] if name.upper() == "LOCAL" else list_data_files(path, name, later_lines), length)
 
 
-def _read_voxels(path: Path, text: _Text, dtype: np.dtype[Any], count: int) -> Array:
-    """Not by ITK, which returns whatever it could decompress of a damaged file, with no error."""
-    is_big_endian = text.is_true("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
+def _read_voxels(path: Path, text: TextHeader, dtype: np.dtype[Any], count: int) -> Array:
+    """Read the voxels without ITK, which returns whatever it could decompress of a damaged file, with no error."""
+    is_big_endian = _is_true(text.fields.get("BinaryDataByteOrderMSB", text.fields.get("ElementByteOrderMSB", "")))
     stored_type = dtype.newbyteorder(">" if is_big_endian else "<")
-    encoding = "raw" if text.is_true("BinaryData", default=True) else "text"
-    if text.is_true("CompressedData"):
+    encoding = "raw" if _is_true(text.fields.get("BinaryData", "True")) else "text"
+    if _is_true(text.fields.get("CompressedData", "")):
         encoding = "zlib"
     header_size = int(text.fields.get("HeaderSize", 0))
-    start = header_size if header_size > 0 else 0 if text.data_files else text.length
+    start = max(header_size, 0) or (0 if text.data_files else text.length)
     skip = -1 if header_size == -1 and encoding == "raw" else 0
     files = text.data_files or [path]
     if not files[0].exists() and Path(f"{files[0]}.gz").exists():  # MetaIO looks there too
         files = [Path(f"{file}.gz") for file in files]
         encoding = "gzip"
-    parts = [read_values(file, start, encoding, stored_type, count // len(files), skip) for file in files]
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    return read_values([(file, start) for file in files], encoding, stored_type, count, skip)
 
 
-def _correct_header(path: Path, volume: Volume, unit: str) -> None:
-    """ITK always writes a position and a spacing, and never a unit."""
+def _is_true(value: str) -> bool:
+    return value.startswith(("T", "t", "1"))
+
+
+def _correct_header(path: Path, volume: BaseVolume, unit: str) -> None:
+    """Correct what ITK wrote: it always writes a position and a spacing, and never a unit."""
     unstated = [] if volume.placed else [*_POSITION_FIELDS, "CenterOfRotation", "AnatomicalOrientation"]
     unstated += [] if volume.unit == "mm" else ["ElementSpacing"]
     if not unstated and unit == "mm":
         return
-    header, mark, rest = path.read_bytes().partition(b"ElementDataFile")
+    header, keyword, rest = path.read_bytes().partition(b"ElementDataFile")
     lines = [line for line in header.decode().splitlines() if line.partition(" ")[0] not in unstated]
     lines += [] if unit == "mm" else [f"DistanceUnits = {unit}"]
-    path.write_bytes("\n".join([*lines, ""]).encode() + mark + rest)
+    path.write_bytes("\n".join([*lines, ""]).encode() + keyword + rest)

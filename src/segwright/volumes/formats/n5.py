@@ -4,28 +4,21 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorstore
 
 from segwright.errors import InputError
 from segwright.storage.text import read_json
+from segwright.volumes.base import BaseVolume, LazyVoxels
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.attributes import numbers, stated_scales, texts
-from segwright.volumes.formats.axes import (
-    Arranged,
-    chosen_array,
-    chunks_for,
-    named_axes,
-    stored_by_box,
-)
+from segwright.volumes.formats.attributes import parse_numbers, parse_texts, read_scales
+from segwright.volumes.formats.axes import ArrayWriter, ChannelsFirst, choose_array, choose_layout, find_axes
 from segwright.volumes.formats.guards import chunk_sizes, require_chunks
-from segwright.volumes.formats.header import ImageHeader, described, header_of
-from segwright.volumes.formats.names import container
-from segwright.volumes.formats.scales import Scale
-from segwright.volumes.volume import Volume
+from segwright.volumes.formats.header import ImageHeader, header_of, make_volume
+from segwright.volumes.formats.names import SOFTWARE, container
 
 ORDER = "zyx"
 _DEEPEST = 4
@@ -33,115 +26,110 @@ _DEEPEST = 4
 
 @dataclass(frozen=True)
 class N5Header(ImageHeader):
+    """The name of an image's array, which its mask takes too."""
+
     name: str
 
 
-@dataclass(frozen=True)
-class _Stored:
-    store: Any
-    shape: Shape
-    dtype: np.dtype[Any]
-    chunks: Shape
-
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        spans = (slice(*span.indices(length)) for span, length in zip(key, self.shape, strict=True))
-        return self.store[tuple(spans)].read().result()
-
-    def chunk_name(self, index: Shape) -> str:
-        return "/".join(map(str, index[::-1]))
-
-
-def read(path: Path, *, label: bool) -> Volume:
+def read(path: Path, *, label: bool) -> BaseVolume:
+    """Return the array at the path, or else the folder's image or label. Of a pyramid, it is the finest level."""
     if not path.is_dir():
         raise InputError("is not an array in that N5 folder. Check the name.")
-    found = {name.removesuffix("/s0"): name for name in _arrays(path, path)}
-    array = path / found[chosen_array(found, path.name, label=label)]
-    store = _open(array).T
-    stored = _Stored(store, store.shape, store.dtype.numpy_dtype, store.chunk_layout.read_chunk.shape)
-    require_chunks(stored, chunk_sizes(array), label=label)
-    (own,) = _attributes(array)
-    (group,) = _attributes(array.parent) * bool(re.fullmatch(r"s\d+", array.name)) or [{}]
-    keys = group | own
+    names = {name.removesuffix("/s0"): name for name in _list_arrays(path, path)}
+    array = path / names[choose_array(names, path.name, label=label)]
+    store = _open(array)
+    stored = LazyVoxels(store.shape, store.dtype.numpy_dtype, partial(_read_box, store))
+    chunks = store.chunk_layout.read_chunk.shape
+    require_chunks(stored, chunks, chunk_sizes(array), label=label)
+    level = _read_attributes(array)
+    keys = _read_attributes(array.parent) | level if re.fullmatch(r"s\d+", array.name) else level
     transform = keys["transform"] if isinstance(keys.get("transform"), dict) else {}
-    voxels = Arranged(stored, named_axes(store.shape, list(keys.get("axes", ()))[::-1], transform.get("axes", ())))
-    scales = stated_scales(_geometry(keys, own, transform), voxels, path)
+    axes = find_axes(store.shape, list(keys.get("axes", ()))[::-1], transform.get("axes", ()))
+    voxels = ChannelsFirst(stored, axes, chunks, _name_chunk)
+    scales = read_scales(_geometry(keys, level, transform), voxels, path)
+    former_keys = keys if array.name == "s0" else level
+    had_size = {"resolution", "units"} <= former_keys.keys() or isinstance(former_keys.get("pixelResolution"), dict)
+    sizes = tuple(scale.mm for scale in scales)
+    name = array.relative_to(container(path)).as_posix()
     header = N5Header(
-        array.relative_to(container(path)).as_posix(),
-        stacked=voxels.stacked,
-        scales=scales,
-        former_spacing=_former_spacing(keys if array.name == "s0" else own, scales),
+        name, stacked=voxels.stacked, scales=scales, former_spacing=sizes if had_size and all(sizes) else ()
     )
-    return described(voxels, header, path, label=label)
+    return make_volume(voxels, header, path, label=label)
 
 
-def write(volume: Volume, path: Path, software: str) -> None:
-    name, dims = volume.header.name if isinstance(volume.header, N5Header) else "main", len(volume.shape)
-    shape, letters, parts = stored_by_box(volume, "", "Z")
+def write(volume: BaseVolume, path: Path) -> None:
+    """Write the volume as one array, with the name of its image's."""
+    name = volume.header.name if isinstance(volume.header, N5Header) else "main"
+    dims = len(volume.shape)
+    spatial = "ZYX"[-dims:]
+    shape, letters, chunks = choose_layout(volume, "", spatial)
     metadata: dict[str, Any] = {
         "dimensions": shape[::-1],
-        "blockSize": chunks_for(shape, letters, "Z", dims)[::-1],
+        "blockSize": chunks[::-1],
         "dataType": volume.voxels.dtype.name,
         "compression": {"type": "gzip"},
         "axes": list(letters.lower()[::-1]),
     }
+    other_axes = len(shape) - dims
     if volume.unit == "mm":
-        rest = len(shape) - dims
-        metadata |= {"resolution": [size * 1e6 for size in volume.spacing[::-1]] + [1] * rest}
-        metadata |= {"units": ["nm"] * dims + [""] * rest}
+        metadata["resolution"] = [size * 1e6 for size in volume.spacing[::-1]] + [1] * other_axes
+        metadata["units"] = ["nm"] * dims + [""] * other_axes
     elif header_of(volume).aspect:
-        metadata["resolution"] = [scale.size for scale in header_of(volume).scales[::-1]] + [1] * (len(shape) - dims)
+        metadata["resolution"] = [scale.size for scale in header_of(volume).scales[::-1]] + [1] * other_axes
     try:
-        store = _open(path / name, metadata).T
-        for place, part in parts:
-            store[place] = part
+        ArrayWriter(_open(path / name, metadata), letters, spatial).copy_from(volume)
     except InputError:
         raise
-    except ValueError as error:  # tensorstore's word for a full disk
+    except ValueError as error:  # what tensorstore raises for a full disk
         raise RuntimeError(str(error).partition(" [")[0]) from error
-    (root,) = _attributes(path) or [{}]
-    (path / "attributes.json").write_text(json.dumps(root | {"n5": "2.0.0", "software": software}), encoding="utf-8")
+    attributes = _read_attributes(path) | {"n5": "2.0.0", "software": SOFTWARE}
+    (path / "attributes.json").write_text(json.dumps(attributes), encoding="utf-8")
 
 
 def _open(path: Path, metadata: dict[str, Any] | None = None) -> Any:
+    """Return the array with its slowest axis first. With `metadata`, it is created."""
     spec = {"driver": "n5", "kvstore": {"driver": "file", "path": f"{path.resolve()}/"}}
     if metadata is None:
-        return tensorstore.open(spec, read=True).result()
-    return tensorstore.open(spec | {"metadata": metadata}, create=True).result()
+        return tensorstore.open(spec, read=True).result().T
+    return tensorstore.open(spec | {"metadata": metadata}, create=True).result().T
 
 
-def _attributes(folder: Path) -> list[dict[str, Any]]:
-    """One, or none."""
-    return [read_json(file)] if (file := folder / "attributes.json").is_file() else []
+def _read_box(store: Any, key: tuple[slice, ...]) -> Array:
+    spans = (slice(*span.indices(length)) for span, length in zip(key, store.shape, strict=True))
+    return store[tuple(spans)].read().result()
 
 
-def _arrays(folder: Path, root: Path) -> Iterator[str]:
-    """Of a pyramid, only the finest level."""
-    if any("dimensions" in attributes for attributes in _attributes(folder)):
+def _name_chunk(index: Shape) -> str:
+    return "/".join(map(str, index[::-1]))
+
+
+def _read_attributes(folder: Path) -> dict[str, Any]:
+    file = folder / "attributes.json"
+    return read_json(file) if file.is_file() else {}
+
+
+def _list_arrays(folder: Path, root: Path) -> Iterator[str]:
+    if "dimensions" in _read_attributes(folder):
         yield folder.relative_to(root).as_posix()
     elif len(folder.relative_to(root).parts) < _DEEPEST:
-        for inner in [folder / "s0"] if (folder / "s0").is_dir() else sorted(filter(Path.is_dir, folder.iterdir())):
-            yield from _arrays(inner, root)
+        subfolders = [folder / "s0"] if (folder / "s0").is_dir() else sorted(filter(Path.is_dir, folder.iterdir()))
+        for subfolder in subfolders:
+            yield from _list_arrays(subfolder, root)
 
 
-def _geometry(keys: dict[str, Any], own: dict[str, Any], transform: dict[str, Any]) -> dict[str, Any]:
+def _geometry(keys: dict[str, Any], level: dict[str, Any], transform: dict[str, Any]) -> dict[str, Any]:
     """Return `resolution`, `units` and `offset` from the slowest axis. `keys` has the pyramid's attributes too."""
     viewer = keys.get("pixelResolution")
     if viewer is None and not {"resolution", "units"} <= keys.keys() and "scale" in transform:  # from the slowest
         return {"resolution": transform["scale"], "units": transform.get("units"), "offset": transform.get("translate")}
-    sizes = numbers(keys.get("resolution", viewer))
-    units = texts(keys.get("units", keys.get("unit")))
+    sizes = parse_numbers(keys.get("resolution", viewer))
+    units = parse_texts(keys.get("units", keys.get("unit")))
     if isinstance(viewer, dict):
-        sizes = numbers(viewer.get("dimensions"))
-        units = texts(viewer.get("unit"))
+        sizes = parse_numbers(viewer.get("dimensions"))
+        units = parse_texts(viewer.get("unit"))
     if not sizes:
         return {}
-    if viewer is not None or "resolution" not in own:  # that of the finest level
-        factors = [*numbers(own.get("downsamplingFactors")), *[1] * len(sizes)]
+    if viewer is not None or "resolution" not in level:  # that of the finest level
+        factors = [*parse_numbers(level.get("downsamplingFactors")), *[1] * len(sizes)]
         sizes = [size * factor for size, factor in zip(sizes, factors, strict=False)]
-    return {"resolution": sizes[::-1], "units": units[::-1], "offset": numbers(keys.get("offset"))[::-1]}
-
-
-def _former_spacing(keys: dict[str, Any], scales: tuple[Scale, ...]) -> tuple[float, ...]:
-    sizes = tuple(scale.mm for scale in scales)
-    was_stated = {"resolution", "units"} <= keys.keys() or isinstance(keys.get("pixelResolution"), dict)
-    return sizes if was_stated and all(sizes) else ()
+    return {"resolution": sizes[::-1], "units": units[::-1], "offset": parse_numbers(keys.get("offset"))[::-1]}

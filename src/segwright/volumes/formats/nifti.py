@@ -13,16 +13,18 @@ from nibabel.arrayproxy import ArrayProxy
 from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_structured
 
 from segwright.errors import InputError, format_shape
+from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.guards import capture_log, require_stored
+from segwright.volumes.formats.guards import BEST_DEFLATION, capture_log, require_file_size
+from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.nifti_grid import is_placed, mm_per_unit, read_grid
-from segwright.volumes.volume import Volume
 
 ORDER = "ijk"
 _NIFTI_1 = (nib.Nifti1Image, nib.Nifti1Pair)
 _NIFTI_2 = (nib.Nifti2Image, nib.Nifti2Pair)
 _RGB = np.dtype([(name, "u1") for name in "RGB"])
 _ANALYZE_TYPES = (np.uint8, np.int16, np.float32, _RGB)
+_PACKING = {".nii": 1, ".img": 1, ".gz": BEST_DEFLATION}
 _COLOUR_INTENTS = (2003, 2004)  # NIFTI_INTENT_RGB_VECTOR and _RGBA_VECTOR
 _TIME_UNIT_CODES = (8, 16, 24)  # seconds, milliseconds and microseconds
 _DEFAULT_TIME_STEPS = (0, 1, 1000)
@@ -66,20 +68,22 @@ class _Voxels:
     def _from_file(self, spans: tuple[slice, ...]) -> Array:
         file = Path(self.stored.file_like)
         layout = (self.stored.shape, self.stored.dtype, self.stored.offset, *self._scaling)
-        if file.suffix.lower() != ".gz":
-            if file.suffix.lower() in (".nii", ".img"):
-                require_stored(self.stored.shape, self.stored.dtype, file, deflated=False)
+        suffix = file.suffix.lower()
+        if suffix in _PACKING:
+            needed = math.prod(self.stored.shape) * self.stored.dtype.itemsize
+            require_file_size(self.stored.shape, needed, file.stat().st_size, _PACKING[suffix])
+        if suffix != ".gz":
             return ArrayProxy(str(file), layout, mmap=False)[spans]
-        require_stored(self.stored.shape, self.stored.dtype, file, deflated=True)
         with gzip.open(file) as stream:
             array = ArrayProxy(stream, layout, mmap=False)[spans]
             _verify_checksum(stream)
         return array
 
 
-def read(path: Path) -> Volume:
+def read(path: Path, *, label: bool) -> BaseVolume:
+    """Return the volume of a NIfTI or Analyze file."""
     image = load_image(path)
-    return _make_volume(image, path, _unchecked_header(image)["pixdim"])
+    return _make_volume(image, path, _read_raw_header(image)["pixdim"])
 
 
 def load_image(path: Path) -> Any:
@@ -89,7 +93,7 @@ def load_image(path: Path) -> Any:
         return nib.load(path, mmap=False)
 
 
-def from_nibabel(image: Any, name: object) -> Volume:
+def from_nibabel(image: Any, name: object) -> BaseVolume:
     """Return the volume of any nibabel image, on the grid that its file would be read with."""
     with capture_log(nib.imageglobals.logger, "pixdim"):
         if isinstance(image, nib.AnalyzeImage):
@@ -100,7 +104,7 @@ def from_nibabel(image: Any, name: object) -> Volume:
     return _make_volume(image, name, image.header["pixdim"].copy())
 
 
-def _make_volume(image: Any, name: object, stored_sizes: Array) -> Volume:
+def _make_volume(image: Any, name: object, stored_sizes: Array) -> BaseVolume:
     """Return the volume of a NIfTI or Analyze image. `stored_sizes` is its pixdim before nibabel fixed that."""
     header = image.header.copy()
     if sum(n > 1 for n in image.shape[3:]) > 1:
@@ -112,26 +116,26 @@ def _make_volume(image: Any, name: object, stored_sizes: Array) -> Volume:
     header.stored_sizes = stored_sizes
     stated = header.get_best_affine() if image.affine is None else image.affine
     grid = read_grid(header, stated, header.stored_sizes)
-    if grid.doubt:
-        log.warning("%s: %s.", name, grid.doubt)
+    if grid.warning:
+        log.warning("%s: %s.", name, grid.warning)
     header.affines = (grid.affine, *grid.other_affines)
     header.former_affine = grid.former_affine
     header.in_colour = bool(image.dataobj.dtype.names) or header.get("intent_code", 0) in _COLOUR_INTENTS
     header.channels_are_time = _states_time_step(header)
     if header.channels_are_time:
         log.info("%s: its header calls the fourth axis time. The %d frames are read as channels.", name, image.shape[3])
-    return Volume(_Voxels(image.dataobj), grid.affine, unit=grid.unit, placed=is_placed(header), header=header)
+    return BaseVolume(_Voxels(image.dataobj), grid.affine, unit=grid.unit, placed=is_placed(header), header=header)
 
 
-def write(volume: Volume, path: Path, software: str) -> None:
-    """Of the header that the volume was read with, only the geometry is written: its text may name a patient."""
-    array = _as_stored(volume)
+def write(volume: BaseVolume, path: Path) -> None:
+    """Write the volume with only the geometry of the header that it was read with, whose text may name a patient."""
+    array = _to_stored_array(volume)
     source = volume.header
     is_pair = ".nii" not in path.name.lower()[-7:]
     is_whole_grid = any(np.allclose(affine, volume.affine, atol=1e-12) for affine in getattr(source, "affines", ()))
+    kinds = _NIFTI_2 if isinstance(source, nib.Nifti2Header) else _NIFTI_1
     image: Any
     if is_whole_grid and isinstance(source, nib.Nifti1Header):
-        kinds = _NIFTI_2 if isinstance(source, nib.Nifti2Header) else _NIFTI_1
         image = kinds[is_pair](array, None, dtype=array.dtype)  # given no affine, nibabel leaves the forms alone
         _copy_geometry(source, image.header, (*_QFORM_FIELDS, *_SFORM_FIELDS))
         image.header["xyzt_units"] = source["xyzt_units"] % 8
@@ -142,24 +146,24 @@ def write(volume: Volume, path: Path, software: str) -> None:
         _copy_geometry(source, image.header, _ANALYZE_FIELDS)
         image.header["pixdim"] = np.abs(image.header["pixdim"])
     else:
-        kinds = _NIFTI_2 if isinstance(source, nib.Nifti2Header) else _NIFTI_1
         image = kinds[is_pair](array, volume.affine, dtype=array.dtype)
         image.header.set_xyzt_units("mm" if volume.unit == "mm" else None)
-    image.header["descrip"] = software
+    image.header["descrip"] = SOFTWARE
     image.to_filename(path)
     if isinstance(image, nib.Spm2AnalyzeImage):  # nibabel drops the sign of a voxel size, by which some viewers flip
-        stored = _unchecked_header(image)
+        stored = _read_raw_header(image)
         _copy_geometry(source, stored, ())
         with image.file_map["header"].get_prepare_fileobj("wb") as file:
             stored.write_to(file)
 
 
 def companions(path: Path) -> list[Path]:
-    image = load_image(path)
-    return [file for part in image.file_map.values() if (file := Path(part.filename)) != path and file.is_file()]
+    """Return the other files of a header and image pair."""
+    files = [Path(part.filename) for part in load_image(path).file_map.values()]
+    return [file for file in files if file != path]
 
 
-def _as_stored(volume: Volume) -> Array:
+def _to_stored_array(volume: BaseVolume) -> Array:
     if volume.looks_like_colours:
         return unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
     if volume.channels > 1:
@@ -175,7 +179,7 @@ def _copy_geometry(source: Any, target: Any, fields: tuple[str, ...]) -> None:
 
 
 def _states_time_step(header: Any) -> bool:
-    """Whether the fourth axis is time. Writers leave a time unit and a default step on files of channels too."""
+    """Return whether the fourth axis is time. Writers leave a time unit and a default step on channels too."""
     if "xyzt_units" not in header or math.prod(header.get_data_shape()[3:4]) == 1:
         return False
     return (
@@ -184,7 +188,7 @@ def _states_time_step(header: Any) -> bool:
 
 
 def _verify_checksum(stream: gzip.GzipFile) -> None:
-    """Reads to the end, where gzip compares its checksum. nibabel stops at the last voxel."""
+    """Read to the end, where gzip compares its checksum. nibabel stops at the last voxel."""
     try:
         while stream.read(2**20):
             pass
@@ -193,7 +197,7 @@ def _verify_checksum(stream: gzip.GzipFile) -> None:
             raise
 
 
-def _unchecked_header(image: Any) -> Any:
-    """The header as the file stores it."""
+def _read_raw_header(image: Any) -> Any:
+    """Return the header as the file stores it, without nibabel's fixes."""
     with image.file_map.get("header", image.file_map["image"]).get_prepare_fileobj("rb") as file:
         return image.header_class(file.read(image.header_class.sizeof_hdr), check=False)

@@ -11,10 +11,11 @@ import nrrd
 import numpy as np
 
 from segwright.errors import InputError
+from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
+from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.nrrd_grid import NrrdSpace, geometry_fields, read_grid
-from segwright.volumes.formats.raw_data import data_files, read_values
-from segwright.volumes.volume import DecodedOnce, Volume
+from segwright.volumes.formats.raw_data import TextHeader, list_data_files, read_values
 
 ORDER = "ijk"
 _MOST_HEADER_BYTES = 2**24
@@ -34,6 +35,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class NrrdHeader:
+    """What a NRRD file states beyond its grid."""
+
     space: NrrdSpace
     segments: tuple[Segment, ...]
     is_segmentation: bool
@@ -41,19 +44,9 @@ class NrrdHeader:
     channels_are_time: bool
 
 
-@dataclass(frozen=True)
-class _Text:
-    """A header as it is stored."""
-
-    fields: dict[str, Any]
-    pairs: dict[str, str]
-    """The `key:=value` lines."""
-    data_files: list[Path]
-    length: int
-
-
-def read(path: Path) -> Volume:
-    text = _read_text(path)
+def read(path: Path, *, label: bool) -> BaseVolume:
+    """Return the volume of a `.nrrd` or `.nhdr` file."""
+    text, pairs = _read_header(path)
     sizes = [int(size) for size in text.fields["sizes"]]
     grid = read_grid(path, text.fields)
     others = [axis for axis in range(len(sizes)) if axis not in grid.axes]
@@ -64,17 +57,18 @@ def read(path: Path) -> Volume:
         stored = _read_voxels(path, text, dtype, math.prod(sizes)).reshape(sizes, order="F")
         return stored.transpose(*reversed(others), *grid.axes).reshape(shape)
 
-    segments = _segments(text.pairs)
-    is_segmentation = bool(segments) or any(key.startswith("Segmentation_") for key in text.pairs)
-    is_sequence = any(re.fullmatch(r"axis \d+ index type", key) for key in text.pairs)  # 3D Slicer's movies
+    segments = _parse_segments(pairs)
+    is_segmentation = bool(segments) or any(key.startswith("Segmentation_") for key in pairs)
+    is_sequence = any(re.fullmatch(r"axis \d+ index type", key) for key in pairs)  # 3D Slicer's movies
     header = NrrdHeader(grid.space, segments, is_segmentation, grid.channels_are_time or is_sequence)
-    return Volume(DecodedOnce(shape, dtype, decode), grid.affine, unit=grid.unit, placed=grid.placed, header=header)
+    return BaseVolume(DecodedOnce(shape, dtype, decode), grid.affine, unit=grid.unit, placed=grid.placed, header=header)
 
 
-def write(volume: Volume, path: Path, software: str) -> None:
+def write(volume: BaseVolume, path: Path) -> None:
+    """Write the volume compressed, in the coordinates of its image."""
     space = volume.header.space if isinstance(volume.header, NrrdHeader) else None
     array, fields = geometry_fields(volume, space)
-    fields |= {"encoding": "gzip", "Software": software}
+    fields |= {"encoding": "gzip", "Software": SOFTWARE}
     if path.suffix.lower() == ".nrrd":
         nrrd.write(str(path), array, fields, compression_level=_COMPRESSION_LEVEL)
         return
@@ -90,11 +84,15 @@ def write(volume: Volume, path: Path, software: str) -> None:
 
 
 def companions(path: Path) -> list[Path]:
-    return [file for file in _read_text(path).data_files if file.is_file()]
+    """Return the files that hold the header's voxels."""
+    return _read_header(path)[0].data_files
 
 
-def _read_text(path: Path) -> _Text:
-    """pynrrd parses the fields. It would drop letters outside ASCII, and mistake a key for the field of its name."""
+def _read_header(path: Path) -> tuple[TextHeader, dict[str, str]]:
+    """Return the header and its `key:=value` pairs.
+
+    pynrrd parses only the fields: it would drop letters outside ASCII, and mistake a key for the field of its name.
+    """
     lines = []
     with path.open("rb") as file:
         while (line := file.readline(_MOST_HEADER_BYTES).rstrip(b"\r\n")) and file.tell() < _MOST_HEADER_BYTES:
@@ -114,35 +112,32 @@ def _read_text(path: Path) -> _Text:
             continue
         key = _SPELLINGS.get(key.lower(), key.lower())
         if key == "data file":
-            files = data_files(path, value.strip(), lines[number + 1 :])
+            files = list_data_files(path, value.strip(), lines[number + 1 :])
         else:
             field_lines[key] = f"{key}:" + re.sub(r"\([^)]*\)", lambda vector: vector[0].replace(" ", ""), value)
-    return _Text(nrrd.read_header([lines[0], *field_lines.values()]), pairs, files, length)
+    return TextHeader(nrrd.read_header([lines[0], *field_lines.values()]), files, length), pairs
 
 
 def _value_type(fields: dict[str, Any]) -> np.dtype[Any]:
-    """pynrrd gives the type only with the values, so it reads one."""
+    """Return the voxels' type. pynrrd gives it only with the values, so one value is read."""
     one_value = {"dimension": 1, "sizes": np.array([1]), "encoding": "raw"}
     one_value |= {"type": fields["type"].lower(), "endian": fields.get("endian", "little").lower()}
     return nrrd.read_data(one_value, io.BytesIO(bytes(8))).dtype
 
 
-def _read_voxels(path: Path, text: _Text, dtype: np.dtype[Any], count: int) -> Array:
-    files = text.data_files or [path]
-    encoding = text.fields["encoding"].lower()
-    parts = []
-    for file in files:
+def _read_voxels(path: Path, text: TextHeader, dtype: np.dtype[Any], count: int) -> Array:
+    starts = []
+    for file in text.data_files or [path]:
         with file.open("rb") as stream:
             stream.seek(0 if text.data_files else text.length)
             for _ in range(min(text.fields.get("line skip", 0), file.stat().st_size)):
                 stream.readline()
-            start = stream.tell()
-        parts.append(read_values(file, start, encoding, dtype, count // len(files), text.fields.get("byte skip", 0)))
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+            starts.append((file, stream.tell()))
+    return read_values(starts, text.fields["encoding"].lower(), dtype, count, text.fields.get("byte skip", 0))
 
 
-def _segments(pairs: dict[str, str]) -> tuple[Segment, ...]:
-    """Before Slicer 4.11, each segment had a layer of its own, with the value 1."""
+def _parse_segments(pairs: dict[str, str]) -> tuple[Segment, ...]:
+    """Return 3D Slicer's segments. Before Slicer 4.11, each had a layer of its own, with the value 1."""
     matches = (re.fullmatch(r"Segment(\d+)_Name", key) for key in pairs)
     numbers = sorted(int(match[1]) for match in matches if match)
     return tuple(

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from segwright.errors import InputError
+from segwright.volumes.base import BaseVolume, Unit
 from segwright.volumes.box import Array
-from segwright.volumes.formats.axes import MM
+from segwright.volumes.formats.axes import MOST_COLOURS
+from segwright.volumes.formats.scales import MM
 from segwright.volumes.orientation import affine_from_steps
-from segwright.volumes.volume import Unit, Volume
 
 _LPS = "left-posterior-superior"
 _FULL_NAMES = {"ras": "right-anterior-superior", "las": "left-anterior-superior", "lps": _LPS}
 _SIGNS_TO_RAS = {_FULL_NAMES["ras"]: (1, 1, 1), _FULL_NAMES["las"]: (-1, 1, 1)}
 _DOMAIN_KINDS = ("domain", "space", "time", "???", "none")
 _NO_LENGTHS = ("pixel", "pixels", "px", "voxel", "voxels")
-_MOST_COLOURS = 4
 log = logging.getLogger(__name__)
 
 
@@ -32,12 +32,14 @@ class NrrdSpace:
 
     @property
     def signs(self) -> Array:
-        """They take its coordinates to RAS. A space that names no anatomy is LPS, as in ITK."""
+        """The signs that take its coordinates to RAS. A space that names no anatomy is LPS, as in ITK."""
         return np.array(_SIGNS_TO_RAS.get(self.name, (-1, -1, 1)))
 
 
 @dataclass(frozen=True)
 class NrrdGrid:
+    """The grid that a header states."""
+
     axes: list[int]
     """The stored axes that become i, j and k."""
     affine: Array
@@ -48,15 +50,15 @@ class NrrdGrid:
 
 
 def read_grid(path: Path, fields: dict[str, Any]) -> NrrdGrid:
-    """The grid that a header states, by its space directions, or else by its spacings."""
+    """Return the grid that a header states by its space directions, or else by its spacings."""
     kinds = [kind.lower() for kind in fields.get("kinds") or ["domain"] * len(fields["sizes"])]
     if "complex" in kinds:
         raise InputError("holds complex values. Export it with one real number a voxel and channel.")
     return _placed_grid(fields, kinds) if "space directions" in fields else _unplaced_grid(path, fields, kinds)
 
 
-def geometry_fields(volume: Volume, space: NrrdSpace | None) -> tuple[Array, dict[str, Any]]:
-    """The array to store, fastest axis first, and the fields that put it on the volume's grid."""
+def geometry_fields(volume: BaseVolume, space: NrrdSpace | None) -> tuple[Array, dict[str, Any]]:
+    """Return the array to store, fastest axis first, and the fields that put it on the volume's grid."""
     array = volume.array
     dims = len(volume.shape)
     if space is None:
@@ -66,19 +68,19 @@ def geometry_fields(volume: Volume, space: NrrdSpace | None) -> tuple[Array, dic
             array = array[..., None]
             dims = 3
     affine = volume.affine[:3] / MM.get(space.unit.lower(), 1.0)
-    no_step = [np.nan] * (volume.channels > 1)
-    fields: dict[str, Any] = {"kinds": ["vector"] * len(no_step) + ["domain"] * dims}
+    channel_axes = 1 if volume.channels > 1 else 0
+    fields: dict[str, Any] = {"kinds": ["vector"] * channel_axes + ["domain"] * dims}
     if volume.placed:
         affine = (affine * space.signs[:, None])[: 3 if space.name else dims]
         fields |= {"space": space.name} if space.name else {"space dimension": dims}
-        fields["space directions"] = np.array([no_step * len(affine)] * len(no_step) + affine.T[:dims].tolist())
+        fields["space directions"] = np.vstack([np.full((channel_axes, len(affine)), np.nan), affine.T[:dims]])
         fields["space origin"] = affine[:, 3]
         if space.unit:
             fields["space units"] = [space.unit] * len(affine)
     elif volume.unit == "mm":
         signs = np.where(np.diag(affine)[:dims] < 0, -1, 1)
-        fields["spacings"] = [*no_step, *(np.linalg.norm(affine[:, :dims], axis=0) * signs)]
-        fields["units"] = [""] * len(no_step) + [space.unit or "mm"] * dims
+        fields["spacings"] = [np.nan] * channel_axes + list(np.linalg.norm(affine[:, :dims], axis=0) * signs)
+        fields["units"] = [""] * channel_axes + [space.unit or "mm"] * dims
     return array if volume.channels > 1 else array[0], fields
 
 
@@ -95,7 +97,7 @@ def _placed_grid(fields: dict[str, Any], kinds: list[str]) -> NrrdGrid:
     units = [*fields.get("space units", []), "", "", ""][:coordinates]
     stated = fields.get("space", "").lower()
     name = _FULL_NAMES.get(stated.removesuffix("t"), stated.removesuffix("-time")).replace("3d", "3D")
-    space = NrrdSpace(name or _LPS * (coordinates > len(axes)), units[0])
+    space = NrrdSpace(name or (_LPS if coordinates > len(axes) else ""), units[0])
     to_ras = np.eye(3, coordinates) * space.signs[:, None] * [MM.get(unit.lower(), 1.0) for unit in units]
     affine = affine_from_steps(to_ras @ directions[axes, :coordinates].T, to_ras @ origin[:coordinates])
     is_time = "time" in kinds or "time" in stated or stated in ("rast", "last", "lpst")
@@ -107,7 +109,7 @@ def _unplaced_grid(path: Path, fields: dict[str, Any], kinds: list[str]) -> Nrrd
     units = fields.get("units") or [""] * len(sizes)
     spacings = _spacings(fields) * [np.nan if u.lower() in _NO_LENGTHS else MM.get(u.lower(), 1.0) for u in units]
     axes = [axis for axis, kind in enumerate(kinds) if kind in _DOMAIN_KINDS]
-    if len(axes) > 2 and sizes[axes[0]] <= _MOST_COLOURS and np.isnan(spacings[axes]).tolist()[:3] == [1, 0, 0]:
+    if len(axes) > 2 and sizes[axes[0]] <= MOST_COLOURS and np.isnan(spacings[axes]).tolist()[:3] == [1, 0, 0]:
         axes = axes[1:]  # a short first axis without a spacing holds colours, even where no kind says so
     axes = sorted(axes, key=lambda axis: kinds[axis] == "time")[:3]
     if len(axes) < 2:
@@ -129,7 +131,7 @@ def _unplaced_grid(path: Path, fields: dict[str, Any], kinds: list[str]) -> Nrrd
 
 
 def _spacings(fields: dict[str, Any]) -> Array:
-    """Each axis's spacing, as stated or from its two ends. NaN where there is none."""
+    """Return each axis's spacing, as stated or from its two ends, and NaN where there is none."""
     sizes = fields["sizes"]
     unknown = np.full(len(sizes), np.nan)
     is_on_nodes = np.array(fields.get("centerings") or ["cell"] * len(sizes)) == "node"

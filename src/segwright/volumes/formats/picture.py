@@ -10,12 +10,13 @@ import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
 from segwright.errors import InputError
+from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
 from segwright.volumes.formats.colours import require_label_values
-from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, require_packed
+from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, require_file_size
 from segwright.volumes.formats.header import ImageHeader, header_of
-from segwright.volumes.formats.upright import TURNS, inverse, swaps_axes, turned
-from segwright.volumes.volume import DecodedOnce, Volume
+from segwright.volumes.formats.names import SOFTWARE
+from segwright.volumes.formats.upright import ORIENTATIONS, inverse, orient_array, swaps_axes
 
 ORDER = "zyx"
 _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
@@ -27,16 +28,19 @@ _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
 _PNG_DEPTH_AND_KIND = slice(24, 26)
 _CHANNELS_OF_DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # Pillow would cut these to 8 bits
 _SAMPLES_OF_PNG = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
-"""In a pixel, by the colour type."""
+"""The samples in a pixel, by the colour type."""
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class PictureHeader(ImageHeader):
+    """The header of a picture, whose channels are colours."""
+
     in_colour = True
 
 
-def read(path: Path, *, label: bool = False) -> Volume:
+def read(path: Path, *, label: bool) -> BaseVolume:
+    """Return the picture, turned upright by its EXIF tag."""
     with path.open("rb") as file:
         start = file.read(_PNG_DEPTH_AND_KIND.stop)
     with _open(path) as picture:
@@ -46,7 +50,7 @@ def read(path: Path, *, label: bool = False) -> Volume:
                 "is an animation: its frames are time points. Save each as a picture of its own, or if they are "
                 "slices, all as a TIFF stack."
             )
-        header = _header(picture)
+        header = _read_header(picture)
         width, height = picture.size
         channels = len(picture.getbands())
         is_deep = picture.mode.startswith("I")
@@ -68,15 +72,16 @@ def read(path: Path, *, label: bool = False) -> Volume:
         if is_keyed:
             array[array[..., 3] == 0] = 0
         array = np.moveaxis(np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array), -1, 0)
-        return array if header.turn == 1 else turned(array, header.turn).copy()
+        return array if header.turn == 1 else orient_array(array, header.turn).copy()
 
     dtype = np.dtype(np.uint16 if is_deep or deep_channels else np.uint8)
     sides = (width, height) if swaps_axes(header.turn) else (height, width)
-    volume = Volume.from_spacing(DecodedOnce((4 if is_keyed else deep_channels or channels, *sides), dtype, decode))
+    volume = BaseVolume.from_spacing(DecodedOnce((4 if is_keyed else deep_channels or channels, *sides), dtype, decode))
     return replace(volume, header=header)
 
 
-def write(volume: Volume, path: Path, software: str) -> None:
+def write(volume: BaseVolume, path: Path) -> None:
+    """Write a grey or RGB mask as PNG. The other picture formats would lose values."""
     array = volume.array[:, 0] if volume.shape[:-2] == (1,) else volume.array
     if (
         path.suffix.lower() != ".png"
@@ -89,21 +94,21 @@ def write(volume: Volume, path: Path, software: str) -> None:
     exif = Image.Exif()
     if header.turn != 1 and header.turn_is_disputed:  # as its image is, so that they fit in any viewer
         exif[ExifTags.Base.Orientation] = header.turn
-        array = turned(array, inverse(header.turn))
+        array = orient_array(array, inverse(header.turn))
     array = np.moveaxis(array, 0, -1)
     notes = PngImagePlugin.PngInfo()
-    notes.add_text("Software", software)
+    notes.add_text("Software", SOFTWARE)
     Image.fromarray(array[..., 0] if volume.channels == 1 else array).save(path, "PNG", pnginfo=notes, exif=exif)
 
 
-def _header(picture: Image.Image) -> PictureHeader:
+def _read_header(picture: Image.Image) -> PictureHeader:
     is_png = picture.format == "PNG"
     has_exif = not is_png or "exif" in picture.info  # for a PNG without, Pillow would decode the pixels to look behind
     turn = picture.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
     return PictureHeader(
-        palette=_palette(picture) if picture.mode == "P" else None,
+        palette=_read_palette(picture) if picture.mode == "P" else None,
         encoding="CMYK" if picture.mode == "CMYK" else "plain",
-        turn=int(turn) if turn in TURNS else 1,
+        turn=int(turn) if turn in ORIENTATIONS else 1,
         turn_is_disputed=is_png,
     )
 
@@ -119,20 +124,21 @@ def _require_pixels(picture: Image.Image, start: bytes, path: Path) -> None:
     if picture.format == "PNG":
         depth, kind = start[_PNG_DEPTH_AND_KIND]
         bits = depth * _SAMPLES_OF_PNG[kind]
-    is_raw = all(tile[0] == "raw" for tile in getattr(picture, "tile", ())) and picture.format == "BMP"
-    packing = 1 if is_raw else BEST_LZW if picture.format == "GIF" else BEST_DEFLATION
-    require_packed(picture.size[::-1], math.prod(picture.size) * bits / 8, path.stat().st_size, packing)
+    packing = BEST_LZW if picture.format == "GIF" else BEST_DEFLATION
+    if picture.format == "BMP" and all(tile[0] == "raw" for tile in getattr(picture, "tile", ())):
+        packing = 1
+    require_file_size(picture.size[::-1], math.prod(picture.size) * bits / 8, path.stat().st_size, packing)
 
 
-def _palette(picture: Image.Image) -> Array:
-    """Through a picture of one pixel, since `getpalette` decodes all the pixels."""
+def _read_palette(picture: Image.Image) -> Array:
+    """Return the palette by way of a picture of one pixel, since `getpalette` decodes all the pixels."""
     pixel = Image.new("P", (1, 1))
     pixel.putpalette(picture.palette or [0, 0, 0])
     return np.array(pixel.getpalette(), np.uint8).reshape(-1, 3)
 
 
 def _open(path: Path) -> Image.Image:
-    """Not `Image.open`, whose limit on pixels is below a large micrograph's. Ours is in `guards`."""
+    """Open a picture without `Image.open`, whose limit on pixels is below a large micrograph's."""
     with path.open("rb") as file:
         decoder = _DECODERS.get(file.read(2))
     if decoder is None:

@@ -1,10 +1,11 @@
-"""The voxels that follow a text header, or lie in files beside it, as in NRRD and MetaImage."""
+"""Reading the voxels that follow a text header, or lie in files beside it, as in NRRD and MetaImage."""
 
 import bz2
 import logging
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +22,42 @@ _MOST_FILES = 2**17
 log = logging.getLogger(__name__)
 
 
-def data_files(header: Path, field: str, later_lines: Sequence[str]) -> list[Path]:
-    """The files that a header's field names: one, a `LIST` on the later lines, or `slice%03d.raw FIRST LAST STEP`."""
+@dataclass(frozen=True)
+class TextHeader:
+    """A header as it is stored."""
+
+    fields: dict[str, Any]
+    data_files: list[Path]
+    """The files that hold the voxels. If there are none, the voxels follow the header."""
+    length: int
+    """The header's length in bytes."""
+
+
+def list_data_files(header: Path, field: str, later_lines: Sequence[str]) -> list[Path]:
+    """Return the files that a field names: one, a `LIST` on the later lines, or `slice%03d.raw FIRST LAST STEP`."""
     names = [field]
+    pattern = _PATTERN.fullmatch(field)
     if field.split()[:1] == ["LIST"]:
         names = [line.strip() for line in later_lines if line.strip()]
-    elif pattern := _PATTERN.fullmatch(field):
+    elif pattern:
         first, last, step = map(int, pattern.group(2, 3, 4))
         numbers = range(first, last + (1 if step > 0 else -1), step)
         names = [pattern[1] % number for number in numbers[:_MOST_FILES]]
     return [header.parent / name for name in names]
 
 
-def read_values(file: Path, start: int, encoding: str, dtype: np.dtype[Any], count: int, skip: int = 0) -> Array:
-    """`count` values from the data that begins at the byte `start`, with its checksum verified if it has one.
+def read_values(
+    starts: Sequence[tuple[Path, int]], encoding: str, dtype: np.dtype[Any], count: int, skip: int
+) -> Array:
+    """Return `count` values in equal parts from some files, each with the byte at which its data begins.
 
     `skip` counts the bytes before the values, once decompressed. If it is -1, the values are the last bytes.
     """
+    parts = [_read_part(file, start, encoding, dtype, count // len(starts), skip) for file, start in starts]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def _read_part(file: Path, start: int, encoding: str, dtype: np.dtype[Any], count: int, skip: int) -> Array:
     data = np.fromfile(file, np.uint8, offset=start)
     if encoding in ("text", "txt", "ascii"):
         numbers = data[max(skip, 0) :].tobytes().replace(b",", b" ").split()
@@ -62,7 +82,7 @@ def read_values(file: Path, start: int, encoding: str, dtype: np.dtype[Any], cou
 
 
 def _inflate(data: memoryview | bytes) -> bytes:
-    """Decompresses a zlib stream, or each member of a gzip file. Other bytes after them do no harm."""
+    """Decompress a zlib stream, or each member of a gzip file, and verify its checksum. Later bytes do no harm."""
     members: list[bytes] = []
     while not members or data[:2] == _GZIP_MAGIC:
         stream = zlib.decompressobj(_ZLIB_OR_GZIP)

@@ -1,4 +1,4 @@
-"""A TIFF's header, from its tags and from ImageJ's or OME's metadata."""
+"""Building a TIFF's header from its tags and from ImageJ's or OME's metadata."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -10,13 +10,13 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
 from segwright.volumes.box import Array
 from segwright.volumes.formats import tiff_imagej
-from segwright.volumes.formats.axes import Arranged
+from segwright.volumes.formats.axes import ChannelsFirst
 from segwright.volumes.formats.header import ImageHeader
-from segwright.volumes.formats.scales import Scale
+from segwright.volumes.formats.scales import Scale, former_spacing
 from segwright.volumes.formats.tiff_ome import OmeImage
-from segwright.volumes.formats.upright import TURNS
+from segwright.volumes.formats.upright import ORIENTATIONS
 
-ORIENTATION = 274
+ORIENTATION_TAG = 274
 _MM_BY_RESOLUTION_UNIT = {RESUNIT.INCH: 25.4, RESUNIT.CENTIMETER: 10, RESUNIT.MILLIMETER: 1, RESUNIT.MICROMETER: 1e-3}
 _FINEST_PRINT_MM = 0.01  # a little finer than 2400 dots an inch
 _DECODED_TO_RGB = (
@@ -33,51 +33,52 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TiffHeader(ImageHeader):
+    """What a TIFF states beyond its voxels."""
+
     is_imagej: bool = False
-    """A mask then states its voxel size in the unit of `scales`."""
+    """Whether ImageJ's metadata give the voxel size. A mask then states it in the unit of `scales`."""
     may_be_slices: bool = False
-    """Given no axes, tifffile tags a stack of three or four slices as planes of colour."""
+    """Whether the channels may be slices. Given no axes, tifffile tags three or four slices as planes of colour."""
     in_colour: bool = False
 
 
-def tiff_header(file: Any, series: Any, ome: OmeImage | None, voxels: Arranged, path: Path) -> TiffHeader:
+def read_header(file: Any, series: Any, ome: OmeImage | None, voxels: ChannelsFirst, path: Path) -> TiffHeader:
     """Return the header of a series. Its scales are those of the stored rows and columns."""
     page = series.keyframe
     is_unnamed = series.kind == "shaped" and "axes" not in (file.shaped_metadata or [{}])[0]
-    turn = page.tags.valueof(ORIENTATION, 1)
+    turn = page.tags.valueof(ORIENTATION_TAG, 1)
     header = TiffHeader(
         may_be_slices=is_unnamed and voxels.axes == "SYX",
         in_colour="S" in voxels.axes,
         stacked=voxels.stacked,
-        turn=int(turn) if turn in TURNS else 1,
+        turn=int(turn) if turn in ORIENTATIONS else 1,
     )
     imagej = file.imagej_metadata or {}
     if ome:
-        header = _with_ome(header, ome, voxels, path)
+        header = _add_ome(header, ome, voxels, path)
     elif imagej:
-        header = _with_imagej(header, imagej, page, voxels)
-    if not any(scale.mm for scale in header.scales) and _pixel_size(page):
-        header = replace(header, scales=(Scale(), *_pixel_size(page)), is_imagej=False, former_spacing=())
+        header = _add_imagej(header, imagej, page, voxels)
+    if not any(scale.mm for scale in header.scales):
+        header = _add_resolution(header, page)
     dims = len(voxels.spatial)
     former = header.former_spacing and header.former_spacing[-dims:]
     header = replace(header, scales=header.scales[-dims:], former_spacing=former)
-    return _with_encoding(header, page, imagej, path)
+    return _add_encoding(header, page, imagej, path)
 
 
-def _with_ome(header: TiffHeader, ome: OmeImage, voxels: Arranged, path: Path) -> TiffHeader:
+def _add_ome(header: TiffHeader, ome: OmeImage, voxels: ChannelsFirst, path: Path) -> TiffHeader:
     depth, down, across = map(ome.physical_size, "ZYX")
-    former = tuple(scale.mm or across.mm for scale in (depth, down, across)) if across.mm else ()
-    step = ome.step_of_planes(voxels.depth, path) if len(voxels.spatial) == 3 else Scale()
+    step = ome.measure_step(voxels.depth, path) if len(voxels.spatial) == 3 else Scale()
     return replace(
         header,
         scales=(depth if depth.mm or not step.mm else step, down, across),
         stacked="" if step.mm else header.stacked,
-        former_spacing=former,
+        former_spacing=former_spacing((depth, down, across)),
         channel_names=ome.channel_names,
     )
 
 
-def _with_imagej(header: TiffHeader, metadata: dict[str, Any], page: Any, voxels: Arranged) -> TiffHeader:
+def _add_imagej(header: TiffHeader, metadata: dict[str, Any], page: Any, voxels: ChannelsFirst) -> TiffHeader:
     header = replace(header, channel_names=tiff_imagej.channel_names(metadata, voxels.shape[0]))
     scales = tiff_imagej.scales(metadata, page.resolution)
     if tiff_imagej.frames_are_slices(metadata, scales):
@@ -90,33 +91,30 @@ def _with_imagej(header: TiffHeader, metadata: dict[str, Any], page: Any, voxels
     return header
 
 
-def _pixel_size(page: Any) -> tuple[Scale, ...]:
-    """Return the scales along y and x by the resolution tags, unless those may describe a print."""
+def _add_resolution(header: TiffHeader, page: Any) -> TiffHeader:
+    """Return the header with the pixel size of the resolution tags, unless those may describe a print."""
     unit = _MM_BY_RESOLUTION_UNIT.get(page.resolutionunit)
     if not unit or not all(page.resolution):
-        return ()
-    sizes = [unit / count for count in page.resolution[::-1]]
-    if page.resolutionunit in (RESUNIT.INCH, RESUNIT.CENTIMETER) and max(sizes) > _FINEST_PRINT_MM:
-        return ()
-    return tuple(Scale(size, "mm") for size in sizes)
+        return header
+    scales = [Scale(unit / count, "mm") for count in page.resolution[::-1]]
+    if page.resolutionunit in (RESUNIT.INCH, RESUNIT.CENTIMETER) and unit / min(page.resolution) > _FINEST_PRINT_MM:
+        return header
+    return replace(header, scales=(Scale(), *scales), is_imagej=False, former_spacing=())
 
 
-def _with_encoding(header: TiffHeader, page: Any, imagej: dict[str, Any], path: Path) -> TiffHeader:
+def _add_encoding(header: TiffHeader, page: Any, imagej: dict[str, Any], path: Path) -> TiffHeader:
     calibration = tiff_imagej.calibration(imagej, page.dtype)
     if calibration:
         return replace(header, encoding="calibrated", coefficients=calibration)
-    if tiff_imagej.has_other_calibration(imagej):
+    if imagej.get("cf", 0) not in tiff_imagej.POLYNOMIALS:  # such as optical density
         log.info("%s has an ImageJ calibration that is no polynomial. Its raw values are read.", path)
     if page.photometric == PHOTOMETRIC.MINISWHITE and "PhotometricInterpretation" in page.tags:
         white = {"b": 1, "u": 2**page.bitspersample - 1, "i": -1, "f": 1}.get(page.dtype.kind, 0)
         return replace(header, encoding="white-is-zero", coefficients=(white, -1))
     if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None and page.dtype.kind in "bu":
         palette = (page.colormap >> 8 if page.colormap.max() > 255 else page.colormap).T.astype(np.uint8)
-        return (
-            header
-            if _is_display_lut(palette, is_imagej=bool(imagej))
-            else replace(header, encoding="palette", palette=palette)
-        )
+        is_lut = _is_display_lut(palette, is_imagej=bool(imagej))
+        return header if is_lut else replace(header, encoding="palette", palette=palette)
     if page.photometric == PHOTOMETRIC.SEPARATED and page.samplesperpixel == 4 and page.tags.valueof("InkSet", 1) == 1:
         return replace(header, encoding="CMYK")
     if page.photometric == PHOTOMETRIC.YCBCR and page.samplesperpixel == 3:

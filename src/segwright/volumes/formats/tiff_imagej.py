@@ -1,4 +1,4 @@
-"""What an ImageJ TIFF's description and labels state: voxel size, time, channel names and calibration."""
+"""Parsing an ImageJ TIFF's description and labels: voxel size, time, channel names and calibration."""
 
 import math
 import re
@@ -12,20 +12,20 @@ from segwright.volumes.formats.scales import Scale
 SIGNED_OFFSET = (-32768.0, 1.0)
 """The calibration by which ImageJ keeps signed 16-bit values as unsigned ones."""
 
-_POLYNOMIALS = range(4)  # ImageJ's numbers for a straight line, and for degrees 2 to 4
+POLYNOMIALS = range(4)  # ImageJ's numbers for a straight line, and for degrees 2 to 4
 _COUNTER = re.compile(r"\b[czt]:\d+")  # Bio-Formats labels a plane "c:1/3 z:1/20 - TITLE"
 _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
 
 
 def scales(metadata: Mapping[str, Any], resolution: tuple[float, float]) -> tuple[Scale, Scale, Scale]:
-    """Return those along z, y and x. ImageJ leaves out a `spacing` of 1."""
+    """Return the scales along z, y and x. ImageJ leaves out a `spacing` of 1."""
     unit = str(metadata.get("unit", ""))
     across, down = (1 / count if count else 0.0 for count in resolution)
     step = metadata.get("spacing") or 1
     return (
-        Scale(abs(step) if isinstance(step, int | float) else 0, _unescaped(metadata.get("zunit", unit))),
-        Scale(down, _unescaped(metadata.get("yunit", unit))),
-        Scale(across, _unescaped(unit)),
+        Scale(abs(step) if isinstance(step, int | float) else 0, _unescape_unit(metadata.get("zunit", unit))),
+        Scale(down, _unescape_unit(metadata.get("yunit", unit))),
+        Scale(across, _unescape_unit(unit)),
     )
 
 
@@ -50,21 +50,16 @@ def channel_names(metadata: Mapping[str, Any], channels: int) -> tuple[str, ...]
 
 def calibration(metadata: Mapping[str, Any], dtype: np.dtype[Any]) -> tuple[float, ...]:
     """Return the polynomial from stored to calibrated values, from its constant term. Empty if there is none."""
-    if dtype.kind != "u" or "cf" not in metadata or metadata["cf"] not in _POLYNOMIALS:
+    if dtype.kind != "u" or "cf" not in metadata or metadata["cf"] not in POLYNOMIALS:
         return ()
     coefficients = tuple(float(metadata.get(f"c{power}", 0)) for power in range(metadata["cf"] + 2))
     return coefficients if any(coefficients[1:]) and coefficients != (0, 1) else ()
 
 
-def has_other_calibration(metadata: Mapping[str, Any]) -> bool:
-    """Return whether it has a calibration that is no polynomial, such as optical density."""
-    return metadata.get("cf", 0) not in _POLYNOMIALS
-
-
-def escaped(unit: str) -> str:
+def escape_unit(unit: str) -> str:
     """Return the unit as ImageJ's ASCII description holds it."""
     return "".join(letter if letter.isascii() else f"\\u{ord(letter):04X}" for letter in unit)
 
 
-def _unescaped(unit: object) -> str:
+def _unescape_unit(unit: object) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), str(unit))

@@ -1,4 +1,4 @@
-"""What an OME-TIFF's XML states about the image that the file holds."""
+"""Parsing an OME-TIFF's XML for the image that the file holds."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ import tifffile
 
 from segwright.errors import InputError
 from segwright.volumes.formats.scales import Scale
-from segwright.volumes.formats.tiff_series import Outline, main_image
+from segwright.volumes.formats.tiff_series import ImageSummary, choose_main_image
 
 _LEAST_BYTES_A_PLANE = 16  # a TIFF directory takes more
 _UNEVEN = 0.5  # of the usual step. A stage is a little off at each plane
@@ -34,10 +34,11 @@ class OmeImage:
         return tuple(channel.get("Name", "") for channel in self.pixels.findall("{*}Channel"))
 
     def physical_size(self, axis: str) -> Scale:
+        """Return the scale along `X`, `Y` or `Z`."""
         size = float(self.pixels.get(f"PhysicalSize{axis}") or 0)
         return Scale(size, self.pixels.get(f"PhysicalSize{axis}Unit", "um"))
 
-    def step_of_planes(self, axis: str, name: object) -> Scale:
+    def measure_step(self, axis: str, name: object) -> Scale:
         """Return the step between the PositionZ of the planes along Z or T, if they have one."""
         heights: dict[int, float] = {}
         for plane in self.pixels.findall("{*}Plane"):
@@ -55,12 +56,14 @@ class OmeImage:
         if usual and axis == "Z":
             log.warning(
                 "%s: by their PositionZ, its planes lie from %.3g to %.3g um apart. They are stacked evenly.",
-                *(name, 1e3 * np.abs(steps).min(), 1e3 * np.abs(steps).max()),
+                name,
+                1e3 * np.abs(steps).min(),
+                1e3 * np.abs(steps).max(),
             )
         return Scale()
 
 
-def ome_image(path: Path, xml: str | None) -> OmeImage | None:
+def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
     """Return the image whose planes lie in this file. Each file of an acquisition may describe all its images."""
     if not xml:
         return None
@@ -77,18 +80,18 @@ def ome_image(path: Path, xml: str | None) -> OmeImage | None:
                 files[0].name,
             )
             return None
-        root = ElementTree.fromstring(_xml_in(files[0]))
+        root = ElementTree.fromstring(_read_xml(files[0]))
     images = [image for image in root.findall("{*}Image") if image.find("{*}Pixels/{*}TiffData") is not None]
-    _unlink_own_planes(root, path, uuid)
-    own = [image for image in images if any(data.find("{*}UUID") is None for data in image.findall(".//{*}TiffData"))]
-    if not own:
+    _unlink_local_planes(root, path, uuid)
+    local = [image for image in images if any(data.find("{*}UUID") is None for data in image.findall(".//{*}TiffData"))]
+    if not local:
         if images:
             raise InputError("its OME metadata describe only other files. Give it back its name, or export it again.")
-        own = root.findall("{*}Image")
-    own = [image for image in own if image.find("{*}Pixels") is not None]
-    if not own:
+        local = root.findall("{*}Image")
+    local = [image for image in local if image.find("{*}Pixels") is not None]
+    if not local:
         return None
-    chosen = own[main_image([_outline(image) for image in own], path)]
+    chosen = local[choose_main_image([_summarise(image) for image in local], path)]
     root[:] = [part for part in root if part is chosen or part.tag.endswith("StructuredAnnotations")]
     root.set("UUID", uuid or "this file")
     pixels = chosen.findall("{*}Pixels")[0]
@@ -97,26 +100,26 @@ def ome_image(path: Path, xml: str | None) -> OmeImage | None:
     return OmeImage(ElementTree.tostring(root, "unicode"), pixels, files)
 
 
-def _xml_in(file: Path) -> str | bytes:
+def _read_xml(file: Path) -> str | bytes:
     if file.suffix.lower() in (".ome", ".xml"):
         return file.read_bytes()
     with tifffile.TiffFile(file) as tiff:
         return tiff.ome_metadata or ""
 
 
-def _unlink_own_planes(root: Element, path: Path, uuid: str | None) -> None:
+def _unlink_local_planes(root: Element, path: Path, uuid: str | None) -> None:
     """Remove the links to this file. It is known by its UUID, else by its name, else as the only one."""
     links = [(data, link) for data in root.findall(".//{*}TiffData") for link in data.findall("{*}UUID")]
     by_uuid = [(data, link) for data, link in links if uuid and (link.text or "").strip() == uuid]
     by_name = [(data, link) for data, link in links if link.get("FileName", "").lower() == path.name.lower()]
     is_only_file = len({link.get("FileName") for _, link in links}) == 1
-    for data, link in by_uuid or by_name or links * is_only_file:
+    for data, link in by_uuid or by_name or (links if is_only_file else []):
         data.remove(link)
 
 
-def _outline(image: Element) -> Outline:
+def _summarise(image: Element) -> ImageSummary:
     pixels = image.findall("{*}Pixels")[0]
-    return Outline(int(pixels.attrib["SizeY"]), int(pixels.attrib["SizeX"]), image.get("Name", ""))
+    return ImageSummary(int(pixels.attrib["SizeY"]), int(pixels.attrib["SizeX"]), image.get("Name", ""))
 
 
 def _require_planes(pixels: Element, files: list[Path]) -> None:

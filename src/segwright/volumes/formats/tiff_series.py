@@ -1,4 +1,4 @@
-"""Which of a TIFF's images is the one to read, and whether the file can hold it."""
+"""Choosing which of a TIFF's images to read, and checking that the file can hold it."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, BEST_PACKING, require_packed
+from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, BEST_PACKING, require_file_size
 
 _PREVIEW = re.compile("thumbnail|preview|overview|macro|label", re.IGNORECASE)
 _PACKING = {1: 1, 5: BEST_LZW, 8: BEST_DEFLATION, 32773: 64, 32946: BEST_DEFLATION}
@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Outline:
-    """One of a file's images."""
+class ImageSummary:
+    """The size and name of one of a file's images."""
 
     height: int
     width: int
@@ -26,7 +26,7 @@ class Outline:
     is_preview: bool = False
     """Whether the file marks it as a reduced copy or a transparency mask."""
 
-    def previews(self, other: "Outline") -> bool:
+    def is_preview_of(self, other: "ImageSummary") -> bool:
         """Return whether it is a thumbnail of the other, a level of its pyramid, or a picture of its slide."""
         if self.is_preview and not other.is_preview:
             return True
@@ -36,15 +36,16 @@ class Outline:
         return is_alike or bool(_PREVIEW.search(self.name))
 
 
-def main_image(outlines: Sequence[Outline], path: Path) -> int:
+def choose_main_image(summaries: Sequence[ImageSummary], path: Path) -> int:
     """Return the index of the first image that is no preview. Warns of any further ones."""
-    largest = max(outlines, key=lambda outline: (not outline.is_preview, outline.height * outline.width))
-    images = [index for index, outline in enumerate(outlines) if not outline.previews(largest)]
+    largest = max(summaries, key=lambda summary: (not summary.is_preview, summary.height * summary.width))
+    images = [index for index, summary in enumerate(summaries) if not summary.is_preview_of(largest)]
     if len(images) > 1:
         log.warning(
             "%s holds %d more image(s), such as other positions. Only the first is read. Save each as a file of its "
             "own, as `bfconvert FILE NEW_%%s.ome.tif` does.",
-            *(path, len(images) - 1),
+            path,
+            len(images) - 1,
         )
     return images[0]
 
@@ -61,4 +62,4 @@ def require_pages(series: Any, path: Path) -> None:
         planes = 1
     bits = min(page.bitspersample) if isinstance(page.bitspersample, tuple) else page.bitspersample
     needed = planes * page.size * share * bits / 8
-    require_packed(series.shape, needed, path.stat().st_size, _PACKING.get(page.compression, BEST_PACKING))
+    require_file_size(series.shape, needed, path.stat().st_size, _PACKING.get(page.compression, BEST_PACKING))

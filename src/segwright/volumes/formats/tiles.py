@@ -11,14 +11,14 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from segwright.errors import InputError, format_shape
 from segwright.storage.text import read_json
-from segwright.volumes import formats
+from segwright.volumes.base import BaseVolume
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats import read_file
 from segwright.volumes.formats.colours import decoded
 from segwright.volumes.formats.header import header_of
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.resampling import Resize
-from segwright.volumes.volume import Volume
 
 _GREY = 128
 _MANY_TILES = 10_000
@@ -55,12 +55,15 @@ class _Tiles:
         return 4 * math.prod(self.grid(0).block)
 
     def grid(self, section: int) -> Blocks:
-        size, is_tiled = self.listing.tile_size, "{row}" in self.listing.image[section]
-        return Blocks(self.shape[2:], ((size, size) if isinstance(size, int) else size) if is_tiled else self.shape[2:])
+        if "{row}" not in self.listing.image[section]:
+            return Blocks(self.shape[2:], self.shape[2:])
+        size = self.listing.tile_size
+        return Blocks(self.shape[2:], (size, size) if isinstance(size, int) else size)
 
     def file(self, section: int, index: Shape) -> Path:
-        """A relative path starts beside the list."""
-        row, column = (str(i + first) for i, first in zip(index, self.listing.tile_st, strict=True))
+        """Return a tile's path. A relative one starts beside the list."""
+        row = str(index[0] + self.listing.tile_st[0])
+        column = str(index[1] + self.listing.tile_st[1])
         return self.folder / self.listing.image[section].replace("{row}", row).replace("{column}", column)
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
@@ -68,11 +71,13 @@ class _Tiles:
         wanted = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
         result = np.zeros((1, len(sections), *wanted.shape), self.dtype)  # takes no memory until a tile fits
         for plane, section in zip(result[0], sections, strict=True):
-            for index in (grid := self.grid(section)).touching(wanted):
+            grid = self.grid(section)
+            for index in grid.touching(wanted):
                 box = grid.box(index)
                 shared = box & wanted
-                if (file := self.file(section, index)).is_file():
-                    plane[shared.within(wanted).slices] = self._tile(file, box, grid)[shared.within(box).slices]
+                file = self.file(section, index)
+                if file.is_file():
+                    plane[shared.within(wanted).slices] = self._read_tile(file, box, grid)[shared.within(box).slices]
                 elif self.listing.allow_missing:
                     plane[shared.within(wanted).slices] = 0 if self.label else _GREY
                 else:
@@ -82,9 +87,9 @@ class _Tiles:
                     )
         return result[key[0]]
 
-    def _tile(self, file: Path, box: Box, grid: Blocks) -> Array:
-        read = formats.read_label if self.label else formats.read
-        if format_name(file) == "tiles" or len((volume := read(file)).shape) != 2:
+    def _read_tile(self, file: Path, box: Box, grid: Blocks) -> Array:
+        volume = None if format_name(file) == "tiles" else read_file(file, label=self.label)
+        if volume is None or len(volume.shape) != 2:
             raise InputError(f"its tile {file} is not a 2D picture. List one for each tile of each section.")
         array = volume.array if self.label else decoded(volume.array, header_of(volume), file)
         tile = array[0]
@@ -94,9 +99,8 @@ class _Tiles:
             raise InputError(f"its tile {file} is in colour. Save the image's tiles in grey.")
         if self.dtype.kind != "f" and tile.max() > np.iinfo(self.dtype).max:
             raise InputError(f"its tile {file} holds {tile.max()}, which is past its dtype, {self.dtype}. Widen that.")
-        if (
-            shape := tuple(np.rint(np.multiply(tile.shape, self.listing.tile_ratio)).astype(int).tolist())
-        ) != tile.shape:
+        shape = tuple(np.rint(np.multiply(tile.shape, self.listing.tile_ratio)).astype(int).tolist())
+        if shape != tile.shape:
             resize = Resize(tile.shape, shape)
             tile = resize.nearest(tile) if self.label else resize.values(torch.tensor(tile[None]).float())[0].numpy()
             tile = tile.round() if self.dtype.kind != "f" else tile
@@ -109,17 +113,18 @@ class _Tiles:
         return tile
 
 
-def read(path: Path, *, label: bool) -> Volume:
-    return Volume.from_spacing(_opened(path, label=label))
+def read(path: Path, *, label: bool) -> BaseVolume:
+    """Return the volume that a list of tiles describes."""
+    return BaseVolume.from_spacing(_read_listing(path, label=label))
 
 
 def companions(path: Path) -> list[Path]:
-    tiles = _opened(path, label=False)
-    files = (tiles.file(section, index) for section in range(tiles.shape[1]) for index in tiles.grid(section))
-    return [file for file in files if file.is_file()]
+    """Return the tiles that the list names."""
+    tiles = _read_listing(path, label=False)
+    return [tiles.file(section, index) for section in range(tiles.shape[1]) for index in tiles.grid(section)]
 
 
-def _opened(path: Path, *, label: bool) -> _Tiles:
+def _read_listing(path: Path, *, label: bool) -> _Tiles:
     try:
         listing = _Listing.model_validate(read_json(path))
     except ValidationError as error:
@@ -127,8 +132,9 @@ def _opened(path: Path, *, label: bool) -> _Tiles:
         raise InputError(f"{''.join(map(str, first['loc'][:1]))}: {first['msg']}. Correct that key.") from error
     if len(listing.image) != listing.depth:
         raise InputError(f"lists {len(listing.image)} sections, but its depth is {listing.depth}. Correct one of them.")
-    if odd := [name for name in listing.image if ("{row}" in name) != ("{column}" in name)]:
-        raise InputError(f"{odd[0]} needs both {{row}} and {{column}}, or neither. Correct it.")
+    for name in listing.image:
+        if ("{row}" in name) != ("{column}" in name):
+            raise InputError(f"{name} needs both {{row}} and {{column}}, or neither. Correct it.")
     tiles = _Tiles(path.parent, listing, label)
     grid = tiles.grid(0)
     last = tiles.file(0, tuple(count - 1 for count in grid.counts))

@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 
 from segwright.errors import InputError, format_list
-from segwright.volumes.formats.axes import axis_letter, chosen_array, named_axes
+from segwright.volumes.formats.axes import axis_letter, choose_array, find_axes
 from segwright.volumes.formats.names import is_zarr
 from segwright.volumes.formats.scales import Scale
 
@@ -24,7 +24,7 @@ class ZarrImage:
     folder: Path
     array: Any
     axes: dict[str, Scale]
-    """By letter, in the stored order."""
+    """Each axis's scale, by letter, in the stored order."""
     channel_names: tuple[str, ...] = ()
     is_mask: bool = False
     """Whether Segwright made it, in which case it has no chunks where it is empty."""
@@ -38,25 +38,25 @@ def find_image(path: Path, *, label: bool) -> ZarrImage:
     metadata = _metadata(node)
     labels = _metadata(node["labels"]).get("labels") if label and "labels" in node else None
     if labels:
-        return find_image(path / chosen_array([f"labels/{name}" for name in labels], path.name, label=True), label=True)
+        return find_image(path / choose_array([f"labels/{name}" for name in labels], path.name, label=True), label=True)
     if metadata.get("multiscales"):
         first, *others = metadata["multiscales"]
         finest = first["datasets"][0]
         _warn_of_others(path, sorted({image["datasets"][0]["path"] for image in others} - {finest["path"]}))
-        return _level(path, node, first, finest)
+        return _level_image(path, node, first, finest)
     if "plate" in metadata or "well" in metadata:
-        fields = _fields(path, metadata)
+        fields = _list_fields(path, metadata)
         if len(fields) != 1:
             raise InputError(
-                f"is a plate or a well with {len(fields)} fields of view: {format_list(fields)}. Give each as a case, as "
-                f"{path.name}/{min(fields, default='A/1/0')}, in a table of cases."
+                f"is a plate or a well with {len(fields)} fields of view: {format_list(fields)}. Give each as a case, "
+                f"as {path.name}/{min(fields, default='A/1/0')}, in a table of cases."
             )
         return find_image(path / fields[0], label=label)
     if "bioformats2raw.layout" in metadata:
         _warn_of_others(path, sorted(name for name in node if name.isdecimal() and name != "0"))
         return find_image(path / "0", label=label)
     names = [name for name, item in node.members(max_depth=3) if 2 <= getattr(item, "ndim", 0) <= 5]
-    return find_image(path / chosen_array(names, path.name, label=label), label=label)
+    return find_image(path / choose_array(names, path.name, label=label), label=label)
 
 
 def _array_image(path: Path, array: Any) -> ZarrImage:
@@ -66,21 +66,21 @@ def _array_image(path: Path, array: Any) -> ZarrImage:
         for image in _metadata(group).get("multiscales", []):
             for level in image["datasets"]:
                 if parent / level["path"] == path:
-                    return _level(parent, group, image, level)
+                    return _level_image(parent, group, image, level)
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS") or ()
-    axes = dict.fromkeys(named_axes(array.shape, names, array.attrs.get("axis_names") or ()), Scale())
-    return ZarrImage(path, _with_nested_chunks(path, array), axes)
+    axes = dict.fromkeys(find_axes(array.shape, names, array.attrs.get("axis_names") or ()), Scale())
+    return ZarrImage(path, _detect_nested_chunks(path, array), axes)
 
 
-def _level(path: Path, group: Any, image: dict[str, Any], level: dict[str, Any]) -> ZarrImage:
+def _level_image(path: Path, group: Any, image: dict[str, Any], level: dict[str, Any]) -> ZarrImage:
     folder = path / level["path"]
-    array = _with_nested_chunks(folder, group[level["path"]])
+    array = _detect_nested_chunks(folder, group[level["path"]])
     channels = (_metadata(group).get("omero") or {}).get("channels") or ()
     names = tuple(str(channel.get("label") or "") for channel in channels)
     return ZarrImage(folder, array, _ome_axes(image, level, array.ndim), names, "spatial_axes" in group.attrs)
 
 
-def _with_nested_chunks(folder: Path, array: Any) -> Any:
+def _detect_nested_chunks(folder: Path, array: Any) -> Any:
     """Return the array reading its chunks from folders, if they lie so. From OME-Zarr 0.2 that need not be stated."""
     if array.metadata.zarr_format != 2 or array.metadata.dimension_separator == "/":
         return array
@@ -90,19 +90,23 @@ def _with_nested_chunks(folder: Path, array: Any) -> Any:
     return zarr.Array(zarr.AsyncArray(replace(array.metadata, dimension_separator="/"), array.store_path))
 
 
-def _fields(path: Path, metadata: dict[str, Any]) -> list[str]:
+def _list_fields(path: Path, metadata: dict[str, Any]) -> list[str]:
     """Return the paths of the images in a plate or a well."""
     if "well" in metadata:
         return [image["path"] for image in metadata["well"]["images"]]
     wells = [well["path"] for well in metadata["plate"]["wells"]]
-    return [f"{well}/{name}" for well in wells for name in _fields(path, _metadata(zarr.open(path / well, mode="r")))]
+    return [
+        f"{well}/{name}" for well in wells for name in _list_fields(path, _metadata(zarr.open(path / well, mode="r")))
+    ]
 
 
 def _warn_of_others(path: Path, others: list[str]) -> None:
     if others:
         log.warning(
             "%s holds %d more image(s). Only the first is read. A path names another, as in %s.",
-            *(path, len(others), f"{path.name}/{others[0]}"),
+            path,
+            len(others),
+            f"{path.name}/{others[0]}",
         )
 
 
