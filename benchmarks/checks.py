@@ -18,7 +18,7 @@ from measuring import parser, verdict
 import segwright
 from segwright.errors import Faults
 from segwright.logs import record_log, silence_log
-from segwright.planning.alignment import Alignment, alignment
+from segwright.planning.alignment import Alignment, measure_alignment
 from segwright.planning.misplacement import warn_of_misplaced_labels
 from segwright.runs.opening import open_data
 from segwright.volumes.box import Array
@@ -64,8 +64,8 @@ def subsets_blamed(alignments: Sequence[Alignment | None]) -> list[bool]:
 
 def catches(pairs: Sequence[Pair], labels: Sequence[Array]) -> str:
     """Returns the share of the harmed labels that are caught alone among sound ones, and whether all together are."""
-    sound = [alignment(*pair) for pair in pairs]
-    harmed = [alignment(image, label) for (image, _), label in zip(pairs, labels, strict=True)]
+    sound = [measure_alignment(*pair) for pair in pairs]
+    harmed = [measure_alignment(image, label) for (image, _), label in zip(pairs, labels, strict=True)]
     alone = np.mean([is_blamed([*sound[:n], case, *sound[n + 1 :]]) for n, case in enumerate(harmed)])
     return f"{alone:.0%} / {'yes' if is_blamed(harmed) else 'no'}"
 
@@ -97,9 +97,9 @@ def measure(data: Path) -> bool:
     with silence_log(True):
         pairs = list(pairs_in(data))
     classes = sorted({value for _, label in pairs for value in np.unique(label)} - {0})
-    variants = [[alignment(*pair) for pair in pairs]]
+    variants = [[measure_alignment(*pair) for pair in pairs]]
     if len(classes) > 1:
-        variants += [[alignment(image, label == value) for image, label in pairs] for value in classes]
+        variants += [[measure_alignment(image, label == value) for image, label in pairs] for value in classes]
     wholes = [is_blamed(variant) for variant in variants]
     subsets = [blamed for variant in variants for blamed in subsets_blamed(variant)]
     print(f"  falsely blamed: {sum(wholes)} of {len(wholes)} whole sets, {sum(subsets)} of {len(subsets)} subsets")

@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.ndimage import zoom
 
 import segwright
-from segwright.planning import survey
+from segwright.data import reader
 
 
 @pytest.fixture
@@ -128,8 +128,8 @@ def test_copies_in_one_group_are_no_leak(data):
 
 
 def test_train_decodes_each_file_once(data, tmp_path, monkeypatch):
-    names, read_case = [], survey.read_case
-    monkeypatch.setattr(survey, "read_case", lambda case, *a, **k: names.append(case.name) or read_case(case, *a, **k))
+    names, read_case = [], reader.read_case
+    monkeypatch.setattr(reader, "read_case", lambda case, *a, **k: names.append(case.name) or read_case(case, *a, **k))
     monkeypatch.setattr("segwright.runs.final_scores._score", lambda *_, **__: {"classes": {}})
     segwright.train(data, tmp_path / "run", steps=1, settings=toy.TINY)
     assert sorted(names) == [f"case{index}" for index in range(6)]

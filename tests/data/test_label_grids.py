@@ -9,7 +9,7 @@ from PIL import Image
 import segwright
 from segwright import InputError, read
 from segwright.data.layout import find_dataset
-from segwright.data.loading import read_case, sound_headers
+from segwright.data.loading import check_headers, read_case
 from segwright.errors import Faults
 
 MASK = np.zeros((10, 12, 8), np.uint8)
@@ -27,7 +27,7 @@ def save(path, array, affine=AFFINE, box=np.s_[:, :, :]):
 def labels_of(root, *, trust_grid=False):
     dataset = find_dataset(root)
     faults = Faults()
-    cases, _ = sound_headers(dataset.cases.values(), faults)
+    cases, _ = check_headers(dataset.cases.values(), faults)
     faults.refuse()
     return [read_case(case, dataset.description, threshold=None, trust_grid=trust_grid)[1].array[0] for case in cases]
 

@@ -8,8 +8,8 @@ import pytest
 import toy
 
 import segwright
-from segwright.data.marked_layout import find_marked
-from segwright.data.marks import points_of
+from segwright.data.annotations import find_points
+from segwright.data.task_guess import guess_from_files
 from segwright.errors import Faults
 
 ROWS = {f"case{n}": toy.boxes((56, 64), n)[1] for n in range(3)}
@@ -20,10 +20,14 @@ def data(tmp_path):
     return toy.box_pictures(tmp_path / "data", 3)
 
 
-def marks(data, task=None, target=None):
-    dataset, task = find_marked(data, task, target, faults := Faults())
+def annotations(data, target=None):
+    faults = Faults()
+    dataset, task = guess_from_files(data, target, faults)
     assert not faults
-    return task, {name: (case.marks.names, case.marks.ends.tolist()) for name, case in dataset.cases.items()}
+    return task, {
+        name: case.stratum or (case.annotation.names, case.annotation.corners.tolist())
+        for name, case in dataset.cases.items()
+    }
 
 
 def fault(data, **options):
@@ -58,17 +62,17 @@ def as_coco(data):
 
 @pytest.mark.parametrize("change", [as_voc, as_coco])
 def test_each_form_of_boxes_gives_the_same(data, change):
-    before = marks(data)
+    before = annotations(data)
     assert before == (
         "detect",
         {case: (tuple(r[0] for r in own), [list(r[1:]) for r in own]) for case, own in ROWS.items()},
     )
     change(data)
-    assert marks(data) == before
+    assert annotations(data) == before
 
 
 def test_a_table_as_a_spreadsheet_saves_it_gives_the_same(data):
-    before = marks(data)
+    before = annotations(data)
     lines = (data / "boxes.csv").read_text().replace(",", ";").splitlines()[1:]
     lines = [
         "My boxes;;;;;",
@@ -78,7 +82,7 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same(data):
         ";;;;;",
     ]
     (data / "boxes.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    assert marks(data) == before
+    assert annotations(data) == before
 
 
 @pytest.mark.parametrize(
@@ -124,19 +128,19 @@ def test_points_come_alike_from_dots_and_from_tables(tmp_path):
 
 def test_an_instance_mask_gives_a_point_for_each_object():
     label = toy.cells((56, 64), 0)[1]
-    points = points_of(label)
-    assert points.is_outlined
+    points = find_points(label)
+    assert points.mask is not None
     assert sorted(label[tuple(points.centres.astype(int).T)]) == list(range(1, 13))
 
 
 def test_classes_come_alike_from_folders_and_from_a_column(tmp_path):
-    before = marks(toy.class_folders(tmp_path / "sorted", 3))
+    before = annotations(toy.class_folders(tmp_path / "sorted", 3))
     (images := tmp_path / "data" / "images").mkdir(parents=True)
     for path in (tmp_path / "sorted").glob("*/*"):
         shutil.copy(path, images)
-    lines = [f"{case},{names[0]}" for case, (names, _) in before[1].items()]
+    lines = [f"{case},{name}" for case, name in before[1].items()]
     (table := images.parent / "cases.csv").write_text("\n".join(["case,Its Kind", *lines]))
-    assert marks(images.parent, target="its kind") == before
+    assert annotations(images.parent, target="its kind") == before
     assert all(part in fault(images.parent, settings={"target": "view"}) for part in ("cases.csv", "row 1", "its_kind"))
     table.write_text("\n".join(["case,kind", "b0,", *lines[1:]]))
     assert "cases.csv, row 2: the case b0 has no kind" in fault(images.parent, settings={"target": "kind"})
@@ -173,18 +177,18 @@ def test_points_and_boxes_do_not_mix(data):
 
 def test_predictions_are_not_taken_for_labels(data, detect_run, tmp_path):
     as_voc(data)
-    before = marks(data)
+    before = annotations(data)
     for path in list(data.glob("*/*")):
         shutil.copy(path, tmp_path)
     shutil.rmtree(data)
     segwright.predict(detect_run, tmp_path, tmp_path, quiet=True)
-    assert marks(tmp_path) == before
+    assert annotations(tmp_path) == before
 
 
 def test_specks_do_not_turn_objects_into_dots():
     mask = np.zeros((30, 30), np.uint8)
     mask[:10, :10] = mask[20, ::10] = 1
-    assert len(points_of(mask)) == 4
+    assert len(find_points(mask)) == 4
 
 
 def test_other_programs_tables_are_scored_alike(data, tmp_path):

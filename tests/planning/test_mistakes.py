@@ -8,7 +8,7 @@ import toy
 from PIL import Image
 
 import segwright
-from segwright.planning.alignment import alignment
+from segwright.planning.alignment import measure_alignment
 from segwright.planning.misplacement import doubts_labels, warn_of_misplaced_labels
 
 
@@ -17,7 +17,7 @@ def warnings_for(caplog):
     def check(images, labels):
         caplog.clear()
         pairs = zip(images, labels, strict=True)
-        found = {Path(f"case{n}"): alignment(image[None], label) for n, (image, label) in enumerate(pairs)}
+        found = {Path(f"case{n}"): measure_alignment(image[None], label) for n, (image, label) in enumerate(pairs)}
         warn_of_misplaced_labels({label: case for label, case in found.items() if case}, ["organ"])
         return caplog.messages
 
@@ -78,7 +78,7 @@ def test_strokes_among_ignored_voxels_have_no_outline():
     strokes = np.full_like(label, 2)
     strokes[::9] = label[::9] * (np.roll(label, 3, 1) == np.roll(label, -3, 1))[::9]
     strokes[np.roll(label, 3, 1) != np.roll(label, -3, 1)] = 2
-    assert alignment(image[None], strokes, ignored=2) is None
+    assert measure_alignment(image[None], strokes, ignored=2) is None
 
 
 def test_a_sixteen_bit_copy_of_an_image_is_harmless(tmp_path):

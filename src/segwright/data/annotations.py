@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -51,12 +50,12 @@ class Annotations:
         return self.corners.mean(1)
 
     def select(self, keep: Array) -> Self:
-        """Return the objects for which the boolean array is true."""
+        """Return the objects that a boolean array or an array of indices picks."""
         return replace(
             self,
-            names=tuple(compress(self.names, keep)),
+            names=_select(self.names, keep),
             corners=self.corners[keep],
-            sources=tuple(compress(self.sources, keep)),
+            sources=_select(self.sources, keep),
         )
 
     def crop(self, box: Box) -> Self:
@@ -139,8 +138,7 @@ class BoundingBoxes(Annotations):
     """The width and height of the image, if the file states them."""
 
     def select(self, keep: Array) -> Self:
-        scores = tuple(compress(self.scores, keep))
-        return replace(super().select(keep), scores=scores, difficult=tuple(compress(self.difficult, keep)))
+        return replace(super().select(keep), scores=_select(self.scores, keep), difficult=_select(self.difficult, keep))
 
     def crop(self, box: Box) -> Self:
         crowds = self.crowds.crop(box) if self.crowds and len(box.shape) == 2 else None
@@ -154,6 +152,10 @@ class BoundingBoxes(Annotations):
                 f"{format_shape(size)}. Give the image that was labelled, or correct the file."
             )
         super()._require_inside(shape)
+
+
+def _select(items: tuple[Any, ...], keep: Array) -> tuple[Any, ...]:
+    return tuple(np.array(items)[keep].tolist()) if items else ()
 
 
 def to_file_axes(corners: Array, image: Volume) -> Array:

@@ -1,4 +1,4 @@
-"""Reading boxes from Pascal VOC and COCO files."""
+"""Read bounding boxes from Pascal VOC and COCO files."""
 
 import logging
 import math
@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 import numpy as np
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
-from segwright.data.mark_files import Row, case_name, gathered
-from segwright.data.marks import Marks
+from segwright.data.annotation_tables import Row, case_name, make_boxes
+from segwright.data.annotations import BoundingBoxes
 from segwright.errors import InputError
 from segwright.storage.text import read_json
 
@@ -20,18 +20,18 @@ _SAVE_AS_MASKS = "To segment, draw them into masks, and put those in labels/."
 log = logging.getLogger(__name__)
 
 
-def in_voc(path: Path, *, only_boxes: bool, as_written: bool = False) -> Marks:
+def read_voc(path: Path, *, refuse_outlines: bool, as_written: bool = False) -> BoundingBoxes:
     """Return the boxes of one image. VOC counts pixels from 1, and includes both ends: 11 to 14 is our 10 to 14.
 
-    With `only_boxes`, a file that also outlines its objects is refused. With `as_written`, no corner is moved.
+    With `refuse_outlines`, a file that also outlines its objects is refused. With `as_written`, no corner is moved.
     """
-    root = _voc_root(path)
+    root = _parse_voc(path)
     rows: list[Row] = []
     difficult = set()
     for number, item in enumerate(root.findall("object"), 1):
         where = f"{path}, object {number}"
-        if only_boxes and item.find("polygon") is not None:
-            raise _outlines_refused(where, "a polygon")
+        if refuse_outlines and item.find("polygon") is not None:
+            raise _outline_error(where, "a polygon")
         name = (item.findtext("name") or "").strip()
         first = _voc_corner(item, "min")
         last = _voc_corner(item, "max")
@@ -39,19 +39,19 @@ def in_voc(path: Path, *, only_boxes: bool, as_written: bool = False) -> Marks:
             raise InputError(f"{where}: needs a name, and numbers for xmin, ymin, xmax and ymax. Correct it.")
         if (item.findtext("difficult") or "").strip().lower() in ("1", "true"):
             difficult.add(where)
-        is_a_click = first == last  # which is left out, as having no area
-        low = first if is_a_click or as_written else [edge - 1 if edge >= 1 else edge for edge in first]
-        rows.append((name, low, last, where, 1))
-    marks = gathered(rows)
+        is_click = first == last  # which is left out, as having no area
+        low = first if is_click or as_written else [edge - 1 if edge >= 1 else edge for edge in first]
+        rows.append(Row(name, low, last, where))
+    boxes = make_boxes(rows)
     sides = [(root.findtext(f"size/{side}") or "").strip() for side in ("width", "height")]
     return replace(
-        marks,
-        drawn_on=tuple(int(side) if side.isdecimal() else 0 for side in sides),
-        difficult=tuple(source in difficult for source in marks.sources),
+        boxes,
+        image_size=tuple(int(side) if side.isdecimal() else 0 for side in sides),
+        difficult=tuple(source in difficult for source in boxes.sources),
     )
 
 
-def _voc_root(path: Path) -> ElementTree.Element:
+def _parse_voc(path: Path) -> ElementTree.Element:
     if path.stat().st_size > _MOST_XML_BYTES:
         raise InputError(f"{path}: is past the limit of {_MOST_XML_BYTES:,} bytes. Check that it is Pascal VOC.")
     try:
@@ -106,9 +106,9 @@ class _Coco(BaseModel, defer_build=True):
     annotations: list[_Annotation]
 
 
-def in_coco(path: Path, *, only_boxes: bool) -> dict[str, Marks]:
-    """Return the boxes of each image. With `only_boxes`, a file that also outlines its objects is refused."""
-    coco = _validated(path)
+def read_coco(path: Path, *, refuse_outlines: bool) -> dict[str, BoundingBoxes]:
+    """Return the boxes of each image. With `refuse_outlines`, a file that also outlines its objects is refused."""
+    coco = _parse_coco(path)
     names = {str(image.id): case_name(image.file_name) for image in coco.images}
     classes = {str(category.id): category.name for category in coco.categories}
     if len(set(names.values())) < len(coco.images):
@@ -123,20 +123,21 @@ def in_coco(path: Path, *, only_boxes: bool) -> dict[str, Marks]:
             raise InputError(f"{where}: its image_id or its category_id is not listed. Correct it.")
         if not item.bbox:
             raise InputError(f"{where}: has no bbox, and only boxes are read from COCO. Add it. {_SAVE_AS_MASKS}")
-        if only_boxes and item.outline:
-            raise _outlines_refused(where, item.outline)
+        if refuse_outlines and item.outline:
+            raise _outline_error(where, item.outline)
         if item.iscrowd:
             log.info("%s: is a crowd. It does not train, and what is predicted within it is not scored.", where)
         x, y, width, height = item.bbox
-        row = (classes[str(item.category_id)], (y, x), (y + height, x + width), where, 1)
+        row = Row(classes[str(item.category_id)], (y, x), (y + height, x + width), where)
         (crowds if item.iscrowd else rows)[names[str(item.image_id)]].append(row)
     sizes = {names[str(image.id)]: (image.width or 0, image.height or 0) for image in coco.images}
     return {
-        name: replace(gathered(own), drawn_on=sizes[name], crowds=gathered(crowds[name])) for name, own in rows.items()
+        name: replace(make_boxes(kept), image_size=sizes[name], crowds=make_boxes(crowds[name]))
+        for name, kept in rows.items()
     }
 
 
-def _validated(path: Path) -> _Coco:
+def _parse_coco(path: Path) -> _Coco:
     try:
         return _Coco.model_validate(read_json(path))
     except ValidationError as error:
@@ -155,7 +156,7 @@ def _is_at_most_a_box(polygons: Any) -> bool:
     return len(corners) != 3 and all(len(np.unique(along)) <= 2 for along in corners.T)
 
 
-def _outlines_refused(where: str, kind: str) -> InputError:
+def _outline_error(where: str, kind: str) -> InputError:
     return InputError(
         f"{where}: is outlined by {kind}, and Segwright reads only the boxes of such files. {_SAVE_AS_MASKS} "
         "To learn just the boxes, give --task detect."

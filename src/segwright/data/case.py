@@ -1,42 +1,58 @@
-"""A case, and a data set of them."""
+"""The types of a case and of a data set."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from segwright.config import Config
+from segwright.data.annotations import Annotations, ImageLabel
 from segwright.data.description import Description
-from segwright.data.marks import Marks
 from segwright.errors import InputError
 from segwright.volumes.box import Box
 
 
 @dataclass(frozen=True)
 class Case:
+    """An image, with a file for each channel or one for all, and its label."""
+
     name: str
     images: tuple[Path, ...]
     label: Path
     box: Box | None = None
-    """Set where the case is a part of its files, on the first image's grid."""
+    """The part of the files that the case covers, on the first image's grid, if not all."""
     drawn: tuple[str, ...] | None = None
     """The classes that its label draws, if not all."""
     origin: "Origin | None" = field(default=None, compare=False)
     is_chunk: bool = False
     """Whether its box is read alone, since the files may be larger than the memory."""
-    marks: Marks | None = field(default=None, compare=False)
-    """Set where its label is no mask. `label` is then the file that gave them."""
+    annotation: Annotations | ImageLabel | None = field(default=None, compare=False)
+    """The label, if it is not a mask. `label` is then the file or folder that gave it."""
+    stratum: str | None = field(default=None, compare=False)
+    """The category of the whole case, such as a classifier's class. A sample of cases is spread over these."""
 
     @property
     def masks(self) -> tuple[Path, ...]:
-        return (self.label,) * (self.marks is None)
+        """The path of the label if that is a mask, or else nothing."""
+        return (self.label,) if self.annotation is None else ()
+
+    @property
+    def marks(self) -> "Annotations | None":  # TEMPORARY
+        return None if self.annotation is None else Annotations(self.class_names)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The class of each annotated object, or of the whole image."""
+        if isinstance(self.annotation, Annotations):
+            return self.annotation.names
+        return (self.stratum,) if self.stratum else ()
 
 
 @dataclass(frozen=True)
 class Origin:
-    """For a case of one of several data sets."""
+    """The data set that a case came from, where several were merged."""
 
     description: Description
     values: dict[int, int]
-    """From its own label values to those of the whole."""
+    """The merged set's label value for each of this set's."""
 
 
 class NamedSplit(Config):
@@ -49,23 +65,26 @@ class NamedSplit(Config):
 
 @dataclass(frozen=True)
 class Dataset:
+    """The cases in a data folder, by name, and what their labels mean."""
+
     root: Path
     cases: dict[str, Case]
     description: Description
     groups: dict[str, str]
+    """The group of each case, such as its patient. A group is held out whole."""
     parts: tuple["Dataset", ...] = ()
-    """Those that it was merged from. Each is split on its own."""
+    """The data sets that it was merged from. Each is split on its own."""
     prefix: str = ""
-    """That merging has put before its cases' names."""
+    """What merging has put before its cases' names."""
     held_out: tuple[str, ...] = ()
     """The cases that validate, where the user has named them."""
     by_patient: bool = False
     """Whether the groups are patients that were found, and not the user's own."""
     named_split: NamedSplit | None = None
-    """In place of any fold."""
+    """A split that takes the place of any fold."""
 
 
 def require_plain(name: str, where: object) -> None:
-    """A case's name becomes that of its mask's file."""
+    """Refuse a case name that cannot become the name of its mask's file."""
     if not name or name.startswith(".") or set(name) & set("/\\") or not name.isprintable() or len(name.encode()) > 200:
         raise InputError(f"{where}: the case {name[:60]!r} needs a plain name, such as a file could have.")

@@ -1,4 +1,4 @@
-"""Whether folders of images are meant as classes, and not as patients or as images with their masks."""
+"""Decide whether folders of images are meant as classes, and not as patients or as images with their masks."""
 
 import logging
 import re
@@ -24,22 +24,22 @@ log = logging.getLogger(__name__)
 def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
     """Refuse folders that may be anything but classes, where the user has not named the task."""
     files = {folder: image_files(folder) for folder in folders}
-    if mask := _a_mask_among(files):
+    mask = _find_mask(files)
+    if mask:
         raise InputError(
             f"{mask}: is a mask, so the folders of {root} are not taken for classes. To segment, put the images in "
             "images/ and their masks in labels/ under the same names, or pair them in a table of cases with the "
             "columns image and label. To learn each image's folder as its class, give --task classify."
         )
-    if sign := _sign_of_patients(files):
+    names = [folder.name for folder in folders]
+    sign = _sign_of_patients(files)
+    if sign:
         raise InputError(
-            f"{root}: its folders ({format_list((folder.name for folder in folders), 3)}) {sign}, so they seem to be cases "
+            f"{root}: its folders ({format_list(names, 3)}) {sign}, so they seem to be cases "
             "and not classes, and no label is found in them. To segment, put each case's mask in its folder, with seg, "
             "mask or label in its name. If they are classes, give --task classify."
         )
-    log.info(
-        "Each folder is taken for a class, and the task is to classify: %s.",
-        format_list(folder.name for folder in folders),
-    )
+    log.info("Each folder is taken for a class, and the task is to classify: %s.", format_list(names))
 
 
 def without_masks(files: Sequence[Path]) -> list[Path]:
@@ -64,10 +64,11 @@ def _additions(name: str, others: set[str]) -> list[str]:
     return endings + beginnings
 
 
-def _a_mask_among(files: dict[Path, list[Path]]) -> Path | None:
+def _find_mask(files: dict[Path, list[Path]]) -> Path | None:
     """Return a file that holds a mask. Only a few are opened: one of each pattern of names, in a few folders."""
     for paths in files.values():
-        if beside := _masks_beside_images(paths):
+        beside = _masks_beside_images(paths)
+        if beside:
             return beside[0]
     for paths in list(files.values())[:_FOLDERS_OPENED]:
         stems = {stem(path) for path in paths}
@@ -99,7 +100,8 @@ def _are_numbered_like_cases(names: Sequence[str]) -> bool:
     """Return true for `P003` or `TCGA-A7-A13E`, and false for `grade_2`, `01_tumour`, or the classes 0 to 4."""
     if all(map(_CLASS_WORD.search, names)):
         return False
-    if len(names) <= _MOST_NUMBERED_CLASSES and set(names) in (_counted(0, len(names)), _counted(1, len(names))):
+    counted = [set(map(str, range(first, first + len(names)))) for first in (0, 1)]
+    if len(names) <= _MOST_NUMBERED_CLASSES and set(names) in counted:
         return False
     patterns = [re.sub(r"\d+", "0", name.lower()) for name in names]
     numbered = [
@@ -108,10 +110,6 @@ def _are_numbered_like_cases(names: Sequence[str]) -> bool:
         if sum(map(str.isdigit, name)) >= _DIGITS_OF_AN_ID or ("0" in pattern and patterns.count(pattern) > 1)
     ]
     return 3 * len(numbered) > 2 * len(names)
-
-
-def _counted(first: int, count: int) -> set[str]:
-    return set(map(str, range(first, first + count)))
 
 
 def _is_one_series(folder: Path) -> bool:

@@ -1,18 +1,16 @@
-"""Labels that were saved in different ways but mean the same: 1 or 255 for one class, and palettes in another order."""
+"""Reconcile masks that were saved in different ways: 1 or 255 for one class, and palettes in another order."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from segwright.data.description import Description
 from segwright.data.label_sample import SampledLabel
 from segwright.data.masks import BINARY_VALUES, palette_values, read_mask, unique_values
 from segwright.errors import InputError
-from segwright.volumes.box import Array
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import ending
 
@@ -24,12 +22,12 @@ log = logging.getLogger(__name__)
 
 def with_one_foreground(description: Description, sample: Sequence[SampledLabel]) -> Description:
     """Return the description with `foreground` set, if the labels are binary masks."""
-    held = [label.values - {0, description.ignore} for label in sample]
-    counts = Counter(value for values in held for value in values)
+    value_sets = [label.values - {0, description.ignore} for label in sample]
+    counts = Counter(value for values in value_sets for value in values)
     declared = description.values | (description.learnt - {0})
     if (
         not counts
-        or any(len(values) > 1 for values in held)
+        or any(len(values) > 1 for values in value_sets)
         or not {*counts, *declared} <= BINARY_VALUES
         or len(declared) > 1
         or description.named
@@ -45,13 +43,28 @@ def with_palettes(description: Description, labels: Sequence[Path]) -> Descripti
     A palette is only for display in most masks. But a program that builds it from each picture's colours gives one
     class another index in each file.
     """
-    palettes = {path: _palette_of(path) for path in labels if ending(path).lower() in _MAY_HAVE_A_PALETTE}
-    indexed = {palette.tobytes(): path for path, palette in palettes.items() if palette is not None}
-    plain = [path for path, palette in palettes.items() if palette is None]
-    if not indexed or (len(indexed) == 1 and not plain):
+    by_palette = {}
+    plain = []
+    for path in labels:
+        if ending(path).lower() in _MAY_HAVE_A_PALETTE:
+            with suppress(InputError):  # here and below, a damaged file is reported when its case is read
+                palette = getattr(read(path).header, "palette", None)
+                if palette is None:
+                    plain.append(path)
+                else:
+                    by_palette[palette.tobytes()] = (path, palette)
+    if not by_palette or (len(by_palette) == 1 and not plain):
         return description
-    colours = {path: _colours_in(path, palettes[path]) for path in list(indexed.values())[:_FILES_OPENED]}
-    if not _are_meant_as_colours(colours, _values_in(plain[:_FILES_OPENED]), description):
+    colours = {}
+    for path, palette in list(by_palette.values())[:_FILES_OPENED]:
+        with suppress(InputError):
+            indices = unique_values(read(path).array)
+            colours[path] = dict(zip(indices, palette_values(palette).take(indices, mode="clip").tolist(), strict=True))
+    plain_values: set[int] = set()
+    for path in plain[:_FILES_OPENED]:
+        with suppress(InputError):
+            plain_values.update(unique_values(read_mask(path).array))
+    if not _are_meant_as_colours(colours, plain_values, description):
         return description
     log.info("The labels' indices differ from file to file, so their palettes' colours are taken as the classes.")
     return replace(description, by_colour=True)
@@ -59,13 +72,13 @@ def with_palettes(description: Description, labels: Sequence[Path]) -> Descripti
 
 def _are_meant_as_colours(colours: dict[Path, dict[int, int]], plain: set[int], description: Description) -> bool:
     """`colours` gives each index's colour in some files with a palette, and `plain` the values of those without."""
-    pairs = {pair for own in colours.values() for pair in own.items()}
+    pairs = {pair for table in colours.values() for pair in table.items()}
     indices = {index for index, _ in pairs}
     shown = {colour for _, colour in pairs}
     if description.values and description.values <= indices:
         return False
     is_reordered = len(shown) < min(len(pairs), len(indices) + 1) and not any(
-        len(set(own.values())) < len(own) for own in colours.values()
+        len(set(table.values())) < len(table) for table in colours.values()
     )
     if is_reordered or len(plain & shown) > len(plain & indices):
         return True
@@ -74,34 +87,8 @@ def _are_meant_as_colours(colours: dict[Path, dict[int, int]], plain: set[int], 
     if len(shown) < len(pairs):
         return True
     index = next(index for index in sorted(indices) if sum(index == other for other, _ in pairs) > 1)
-    first, second, *_ = {own[index]: path for path, own in colours.items() if index in own}.values()
+    first, second, *_ = {table[index]: path for path, table in colours.items() if index in table}.values()
     raise InputError(
         f"{first} and {second.name}: their palettes give the index {index} two colours. If the colours are the "
         'classes, save the masks as RGB. If the indices are, name them in dataset.json: {"labels": {"cell": 1}}.'
     )
-
-
-def _palette_of(path: Path) -> Array | None:
-    try:
-        return getattr(read(path).header, "palette", None)
-    except InputError:  # it is reported when its case is read
-        return None
-
-
-def _colours_in(path: Path, palette: Array | None) -> dict[int, int]:
-    assert palette is not None
-    try:
-        indices = unique_values(read(path).array)
-    except InputError:  # it is reported when its case is read
-        return {}
-    return dict(zip(indices, palette_values(palette).take(np.array(indices), mode="clip").tolist(), strict=True))
-
-
-def _values_in(paths: Sequence[Path]) -> set[int]:
-    values: set[int] = set()
-    for path in paths:
-        try:
-            values.update(unique_values(read_mask(path).array))
-        except InputError:  # it is reported when its case is read
-            continue
-    return values

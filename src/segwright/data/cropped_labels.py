@@ -1,4 +1,4 @@
-"""Labels that were cropped to what was drawn, on their image's own voxels. What they leave out is background."""
+"""Pad labels that were cropped to what was drawn back to their image's grid. What they leave out is background."""
 
 import logging
 from collections.abc import Sequence
@@ -16,19 +16,19 @@ log = logging.getLogger(__name__)
 
 
 def may_be_cropped(label: Volume, image: Volume) -> bool:
-    """Whether `uncropped` may bring the label to the image's grid. It is decoded only if the headers leave doubt."""
+    """Return whether the label may be a crop of the image's grid. It is decoded only if the headers cannot tell."""
     if _is_one_voxel(label):
         return _is_placeholder(label)
-    return _cropped_box(label, image) is not None and not _may_have_lost_its_place(label, image)
+    return _cropped_box(label, image) is not None and not _may_have_lost_its_origin(label, image)
 
 
 def uncropped(label: Volume, image: Volume, names: tuple[object, object]) -> Volume:
-    """The label on the image's grid if it is a crop of that, or a placeholder for nothing drawn. Else as it is."""
+    """Return a cropped label, or a placeholder for an empty one, on the image's grid. Any other is unchanged."""
     if _is_placeholder(label):
-        return _blank(image, label)
-    label = _with_affine_of(label, image)
+        return _make_blank(image, label)
+    label = _adopt_affine(label, image)
     box = _cropped_box(label, image)
-    if box is None or _may_have_lost_its_place(label, image):
+    if box is None or _may_have_lost_its_origin(label, image):
         return label
     result = pasted(label, image)
     if box.clipped(image.shape) != box:
@@ -39,13 +39,13 @@ def uncropped(label: Volume, image: Volume, names: tuple[object, object]) -> Vol
 
 
 def uncropped_pair(predicted: Volume, truth: Volume, names: tuple[object, object]) -> tuple[Volume, Volume]:
-    """A prediction and its truth on a grid that holds both, if either is cropped. Nothing marked is left out."""
+    """Return a prediction and its truth on a grid that holds both, if either is cropped. Nothing marked is left out."""
     if _is_placeholder(truth) or _is_placeholder(predicted):
         grid = predicted if _is_placeholder(truth) else truth
         return pasted(predicted, grid), pasted(truth, grid)
-    truth = _with_affine_of(truth, predicted)
+    truth = _adopt_affine(truth, predicted)
     small, large = sorted((truth, predicted), key=lambda mask: np.prod(mask.shape))
-    if _cropped_box(small, large) is not None and not _may_have_lost_its_place(small, large):
+    if _cropped_box(small, large) is not None and not _may_have_lost_its_origin(small, large):
         grid = enclosing_grid([large, small])
         if predicted is small and not is_cropped_to_content(predicted):
             log.warning("%s covers only a part of %s. The rest is scored as predicted background.", *names)
@@ -56,7 +56,7 @@ def uncropped_pair(predicted: Volume, truth: Volume, names: tuple[object, object
 
 
 def enclosing_grid(masks: Sequence[Volume]) -> Volume:
-    """The first mask's grid, grown to hold the others that are crops of the same one. Its voxels mean nothing."""
+    """Return the first mask's grid, grown to hold the others that are crops of one grid. Its voxels mean nothing."""
     first, *others = [mask for mask in masks if not _is_one_voxel(mask)] or masks
     boxes = [Box.of(first.shape), *filter(None, (_cropped_box(mask, first) for mask in others))]
     if len(boxes) > 1:  # then a mask of the first one's shape may be a crop too
@@ -71,26 +71,26 @@ def enclosing_grid(masks: Sequence[Volume]) -> Volume:
 
 
 def pasted(mask: Volume, grid: Volume) -> Volume:
-    """A cropped mask or a placeholder on the grid, with 0 round it. Any other mask is returned as it is."""
+    """Return a cropped mask or a placeholder on the grid, padded with 0. Any other mask is unchanged."""
     if _is_placeholder(mask):
-        return _blank(grid, mask)
+        return _make_blank(grid, mask)
     box = _cropped_box(mask, grid)
     if box is None:
         return mask
-    result = _blank(grid, mask)
+    result = _make_blank(grid, mask)
     inside = box & Box.of(grid.shape)
     result.array[:, *inside.slices] = towards(mask, grid).apply(mask).array[:, *inside.within(box).slices]
     return result
 
 
 def _cropped_box(label: Volume, image: Volume) -> Box | None:
-    """The label's place among the image's voxels. One of the image's own shape is misplaced rather than cropped."""
+    """Return the label's box in the image. One of the image's own shape is misplaced rather than cropped."""
     box = _lattice_box(label, image)
     return None if box is None or box.shape == image.shape else box
 
 
 def _lattice_box(label: Volume, image: Volume) -> Box | None:
-    """The label's place in the image's indices, if each of its voxels falls on one of those."""
+    """Return the label's box in the image's indices, if each of its voxels falls on one of the image's."""
     if not can_resample(label, image):
         return None
     orientation = towards(label, image)
@@ -104,8 +104,8 @@ def _lattice_box(label: Volume, image: Volume) -> Box | None:
     return Box.of(orientation.shape, tuple(start.tolist()))
 
 
-def _may_have_lost_its_place(label: Volume, image: Volume) -> bool:
-    """Whether the label has the image's very affine, and was not cut where its drawing ends.
+def _may_have_lost_its_origin(label: Volume, image: Volume) -> bool:
+    """Return whether the label has the image's very affine, and was not cut where its drawing ends.
 
     Such a header may be a default, or a copy of the image's, on the label of another case or of another crop.
     """
@@ -118,8 +118,8 @@ def _may_have_lost_its_place(label: Volume, image: Volume) -> bool:
     return not all(length == whole or end == length < whole for end, length, whole in ends)
 
 
-def _with_affine_of(label: Volume, image: Volume) -> Volume:
-    """The label with the image's affine, if it was made by a program that read the image's header another way."""
+def _adopt_affine(label: Volume, image: Volume) -> Volume:
+    """Return the label with the image's affine, if it was made by a tool that read the image's header another way."""
     readings = getattr(image.header, "affines", ())
     if label.shape == image.shape and any(np.allclose(label.affine, affine, atol=1e-3) for affine in readings):
         return label if same_grid(label, image) else replace(label, affine=image.affine, unit=image.unit)
@@ -135,5 +135,5 @@ def _is_placeholder(label: Volume) -> bool:
     return _is_one_voxel(label) and not label.array.any()
 
 
-def _blank(grid: Volume, like: Volume) -> Volume:
+def _make_blank(grid: Volume, like: Volume) -> Volume:
     return replace(grid, voxels=np.zeros((like.channels, *grid.shape), like.array.dtype))

@@ -1,7 +1,9 @@
-"""`dataset.json`, with nnU-Net's keys or the Decathlon's."""
+"""Read `dataset.json`, with nnU-Net's keys or the Decathlon's, and `annotated.json`."""
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
@@ -11,6 +13,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from segwright.errors import InputError
 from segwright.storage.text import read_json
 from segwright.volumes.formats.names import stem
+
+MAX_CLASSES = 4096
 
 
 class _Files(BaseModel, defer_build=True):
@@ -33,6 +37,8 @@ class _Keys(BaseModel, defer_build=True):
 
 @dataclass(frozen=True)
 class Description:
+    """How a data set's labels are read, and what they mean: as its files declare, and as its labels have shown."""
+
     path: Path | None = None
     channel_names: tuple[str, ...] = ()
     classes: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -72,16 +78,21 @@ class Description:
         """The label values that have a name."""
         return {value for values in self.classes.values() for value in values}
 
+    def class_values(self, names: Iterable[str]) -> list[int]:
+        """Return the label value of each class name, in any spelling, or 1 where the classes have no names."""
+        values = {name_key(name): values[0] for name, values in self.classes.items()}
+        return [values.get(name_key(name), 1) for name in names]
+
     def with_valid_masks(self, valid: dict[Path, Path]) -> "Description":
-        """What they leave out gets the ignore label."""
+        """Return the description with these valid masks. What they leave out gets the ignore label."""
         return replace(self, valid=valid, ignore=-1 if valid and self.ignore is None else self.ignore)
 
     def of_objects(self) -> "Description":
-        """For labels that number objects, and so have one class."""
+        """Return the description of labels that number objects, and so have one class."""
         return replace(self.with_one_class(), ignore=None if self.ignore is None else -1)
 
     def with_one_class(self) -> "Description":
-        """For labels that a threshold has made 0 and 1."""
+        """Return the description of labels that hold only 0 and 1."""
         name = next(iter(self.classes)) if len(self.classes) == 1 else "foreground"
         return replace(self, classes={name: (1,)}, paint=None, drawn={}, overlap=False, predicted={})
 
@@ -100,8 +111,18 @@ def spelling_key(name: str) -> str:
     return " ".join(name.casefold().replace("_", " ").split())
 
 
+def class_spellings(names: Iterable[str], where: Path) -> dict[str, str]:
+    """Return the commonest spelling of each class name, by its `name_key`."""
+    spellings = {name_key(name): name for name, _ in reversed(Counter(names).most_common())}
+    if len(spellings) > MAX_CLASSES:
+        raise InputError(f"{where}: names {len(spellings)} classes, and the limit is {MAX_CLASSES}. Check the column.")
+    return spellings
+
+
 def read_description(folder: Path) -> Description:
-    description, path = read_keys(folder / "dataset.json"), folder / "annotated.json"
+    """Return what a data folder's `dataset.json` and `annotated.json` declare. Neither has to exist."""
+    description = read_keys(folder / "dataset.json")
+    path = folder / "annotated.json"
     try:
         listed = TypeAdapter(dict[str, list[str | int]]).validate_python(read_json(path)) if path.exists() else {}
     except ValidationError as error:
@@ -112,6 +133,7 @@ def read_description(folder: Path) -> Description:
 
 
 def read_keys(path: Path) -> Description:
+    """Return what a `dataset.json` declares, or an empty description if there is none."""
     if not path.exists():
         return Description()
     try:
@@ -122,7 +144,7 @@ def read_keys(path: Path) -> Description:
         raise InputError(f"{path}: {where}: {first['msg']}. Use nnU-Net's or the Decathlon's keys.") from error
     named: dict[str, tuple[int, ...]] = {}
     for key, value in keys.labels.items():
-        name, values = _entry(path, key, value)
+        name, values = _parse_label_entry(path, key, value)
         named[name if name not in named else f"{name} ({values[0]})"] = values
     ignore = next((named.pop(name)[0] for name in list(named) if name.lower() == "ignore"), None)
     classes = {name: values for name, values in named.items() if values != (0,)}
@@ -132,13 +154,13 @@ def read_keys(path: Path) -> Description:
         _require_paintable(path, classes, paint)
     channels = keys.channel_names or keys.modality
     return Description(
-        path,
-        tuple(channels[index].strip() for index in sorted(channels)),
-        classes,
-        paint,
-        ignore,
-        {name: (files.images, files.label) for name, files in keys.dataset.items()},
-        tuple(pair.label for pair in keys.training),
+        path=path,
+        channel_names=tuple(channels[index].strip() for index in sorted(channels)),
+        classes=classes,
+        paint=paint,
+        ignore=ignore,
+        files={name: (files.images, files.label) for name, files in keys.dataset.items()},
+        listed_labels=tuple(pair.label for pair in keys.training),
     )
 
 
@@ -155,7 +177,7 @@ def _require_paintable(path: Path, regions: dict[str, tuple[int, ...]], paint: t
             raise InputError(f"{path}: the region '{later}' would be written over all of '{first}'. {remedy}")
 
 
-def _entry(path: Path, key: str, value: int | list[int] | str) -> tuple[str, tuple[int, ...]]:
+def _parse_label_entry(path: Path, key: str, value: int | list[int] | str) -> tuple[str, tuple[int, ...]]:
     """nnU-Net writes name: value, and the Decathlon value: name."""
     if isinstance(value, int):
         return key, (value,)

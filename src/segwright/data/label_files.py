@@ -1,4 +1,4 @@
-"""Reading a label of any kind: values, channels, a mask for each class, or Slicer's segments."""
+"""Read a mask of any kind: values, channels, a mask for each class, or Slicer's segments."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -32,13 +32,16 @@ def label_outline(path: Path, image: Volume | None = None) -> Volume:
 def read_label_file(
     path: Path, description: Description, *, threshold: float | None, remedy: str = THRESHOLD, box: Box | None = None
 ) -> Volume:
-    """One channel of integers, from any kind of label. Raises `OverlapFound` if that is not yet decided, and shows."""
-    label = _drawn(path, description, threshold, remedy, box)
-    if (valid := description.valid.get(path)) is None:
+    """Return the mask as one channel of integers, with the ignore label outside its valid mask.
+
+    It raises `OverlapFound` if its classes overlap and the description has not yet decided on that.
+    """
+    label = _read_values(path, description, threshold, remedy, box)
+    valid = description.valid.get(path)
+    if valid is None:
         return label
-    counted = match_grid(
-        read_mask(valid, threshold=0, opened=read_label(valid).cropped(box)), label, (valid, path), trust_grid=""
-    )
+    counted = read_mask(valid, threshold=0, opened=read_label(valid).cropped(box))
+    counted = match_grid(counted, label, (valid, path), trust_grid="")
     assert description.ignore is not None
     kind = np.result_type(label.array.dtype, smallest_type(description.ignore, description.ignore))
     result = label.array.astype(np.int64 if kind.kind == "f" else kind)
@@ -46,38 +49,38 @@ def read_label_file(
     return label.holding(result)
 
 
-def _drawn(path: Path, description: Description, threshold: float | None, remedy: str, box: Box | None) -> Volume:
+def _read_values(path: Path, description: Description, threshold: float | None, remedy: str, box: Box | None) -> Volume:
     masks: Iterable[tuple[int, Array]]
-    if description.object_masks and is_collection(path):
-        files = image_files(innermost(path))
+    files = image_files(innermost(path)) if description.object_masks and is_collection(path) else class_files(path)
+    if files:
         grid = enclosing_grid([read(file) for file in files])
         ids = (value for value in count(1) if value != description.ignore)
-        masks = ((next(ids), mask) for _, mask in _from_files(files, grid, threshold, remedy))
-    elif files := class_files(path):
-        grid = enclosing_grid([read(file) for file in files])
         masks = (
-            (description.named[spelling_key(name)], mask) for name, mask in _from_files(files, grid, threshold, remedy)
+            (next(ids) if description.object_masks else description.named[spelling_key(name)], mask)
+            for name, mask in _read_mask_files(files, grid, threshold, remedy)
         )
     elif names_in(path):
         grid = read(path)
-        masks = ((description.named[spelling_key(name)], mask) for name, mask in _from_segments(path, grid))
-    elif has_mask_channels(grid := read_label(path).cropped(box)):
-        masks = from_channels(path, grid, description, threshold)
+        masks = ((description.named[spelling_key(name)], mask) for name, mask in _read_segments(path, grid))
     else:
-        palette = getattr(grid.header, "palette", None)
-        if description.by_colour and palette is not None:
-            grid = grid.holding(palette_values(palette).take(grid.array, mode="clip"))
-        grid = read_mask(path, threshold=threshold, ignore=description.ignore, remedy=remedy, opened=grid)
-        if not description.overlap:
-            return grid if threshold is not None else _with_shared_foreground(grid, description, path)
-        masks = ((value, grid.array[0] == value) for value in unique_values(grid.array))
+        grid = read_label(path).cropped(box)
+        if has_mask_channels(grid):
+            masks = from_channels(path, grid, description, threshold)
+        else:
+            palette = getattr(grid.header, "palette", None)
+            if description.by_colour and palette is not None:
+                grid = grid.holding(palette_values(palette).take(grid.array, mode="clip"))
+            grid = read_mask(path, threshold=threshold, ignore=description.ignore, remedy=remedy, opened=grid)
+            if not description.overlap:
+                return grid if threshold is not None else _unify_foreground(grid, description, path)
+            masks = ((value, grid.array[0] == value) for value in unique_values(grid.array))
     if threshold is not None:
         masks = ((value if value in (0, description.ignore) else 1, mask) for value, mask in masks)
     label = grid.holding(joined(path, masks, description, grid.shape)[None])
     return label.cropped(box) if description.object_masks else label
 
 
-def _with_shared_foreground(label: Volume, description: Description, path: Path) -> Volume:
+def _unify_foreground(label: Volume, description: Description, path: Path) -> Volume:
     """Return a binary mask with the value that the data set's other masks have."""
     shared = description.foreground
     if shared is None:
@@ -85,32 +88,32 @@ def _with_shared_foreground(label: Volume, description: Description, path: Path)
     values = set(unique_values(label.array)) - {0, description.ignore}
     if len(values) != 1 or values == {shared} or not values <= BINARY_VALUES:
         return label
-    own = values.pop()
-    log.info("%s marks its class with %d, which is read as the other masks' %d.", path, own, shared)
+    value = values.pop()
+    log.info("%s marks its class with %d, which is read as the other masks' %d.", path, value, shared)
     array = label.array.astype(np.result_type(label.array.dtype, smallest_type(0, shared)))
-    array[label.array == own] = shared
+    array[label.array == value] = shared
     return label.holding(array)
 
 
-def _from_files(files: list[Path], grid: Volume, threshold: float | None, remedy: str) -> Iterator[tuple[str, Array]]:
+def _read_mask_files(
+    files: list[Path], grid: Volume, threshold: float | None, remedy: str
+) -> Iterator[tuple[str, Array]]:
     for file, name in class_names_of(files).items():
         mask = pasted(read_mask(file, threshold=threshold, remedy=remedy), grid)
         mask = match_grid(mask, grid, (file, files[0]), trust_grid="")
-        if len(values := set(unique_values(mask.array)) - {0}) > 1:
+        values = set(unique_values(mask.array)) - {0}
+        if len(values) > 1:
             raise InputError(
-                f"{file}: holds the values {format_list(sorted(values))}, but each file in a folder of masks is one class. "
-                "Save it with 0 and one other value, or name it after its case and put it beside the other labels."
+                f"{file}: holds the values {format_list(sorted(values))}, but each file in a folder of masks is one "
+                "class. Save it with 0 and one other value, or name it after its case and put it beside the others."
             )
         yield name, mask.array[0] != 0
 
 
-def _from_segments(path: Path, file: Volume) -> Iterator[tuple[str, Array]]:
-    segments = file.header.segments
+def _read_segments(path: Path, file: Volume) -> Iterator[tuple[str, Array]]:
     for layer, values in enumerate(file.array):
-        if (
-            stray := set(unique_values(values))
-            - {0}
-            - {segment.value for segment in segments if segment.layer == layer}
-        ):
+        segments = [segment for segment in file.header.segments if segment.layer == layer]
+        stray = set(unique_values(values)) - {0, *(segment.value for segment in segments)}
+        if stray:
             raise InputError(f"{path}: holds the value {min(stray)}, which none of its segments has. Export it again.")
-        yield from ((segment.name, values == segment.value) for segment in segments if segment.layer == layer)
+        yield from ((segment.name, values == segment.value) for segment in segments)

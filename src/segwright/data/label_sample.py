@@ -1,4 +1,4 @@
-"""A few labels from all over a data set, from which its task and its conventions are told."""
+"""Sample a few labels from all over a data set, from which its task and its conventions are guessed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _ENOUGH_VOXELS = 2**24
 
 @dataclass(frozen=True)
 class SampledLabel:
+    """A decoded mask, with the values that it holds."""
+
     path: Path
     volume: Volume
     values: frozenset[int]
@@ -39,9 +41,10 @@ def sample_labels(labels: Sequence[tuple[Path, Box | None]], description: Descri
         path, box = labels[index]
         try:
             volume = read_label_file(path, description, threshold=None, box=box)
-            require_sharp(volume.array[0], description.values, path)
+            values = unique_values(volume.array)
+            require_sharp(volume.array[0], description.values, path, values=values)
         except InputError:
             continue
-        sample.append(SampledLabel(path, volume, frozenset(unique_values(volume.array))))
+        sample.append(SampledLabel(path, volume, frozenset(values)))
         voxels += volume.array.size
     return sample

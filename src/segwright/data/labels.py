@@ -1,18 +1,17 @@
-"""What the user's label values mean, and how a network's outputs become those values again."""
+"""Map between the user's label values, class indices and a network's outputs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from segwright.config import Config
+from segwright.data.description import MAX_CLASSES as MAX_CLASSES  # TEMPORARY
 from segwright.data.description import Description, name_key
 from segwright.data.masks import COLOUR, as_stored, index_type, looked_up, smallest_type, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
-
-MAX_CLASSES = 4096
 
 
 class Structure(Config):
@@ -24,12 +23,13 @@ class Structure(Config):
     """Where masks overlap freely: its own bit in a label's value."""
 
     def within(self, mask: Array) -> Array:
+        """Return where a mask of label values holds this structure."""
         if self.bit is not None:
             return (mask.astype(np.int32, copy=False) >> self.bit & 1).astype(bool) & (mask > 0)
         return np.logical_or.reduce([mask == value for value in self.values])
 
     def is_among(self, names: Collection[str] | None) -> bool:
-        """By its name or its value. None stands for all."""
+        """Return whether the list has this structure's name or value. None stands for all."""
         keys = {name_key(self.name), *(map(str, self.values) if len(self.values) == 1 and self.bit is None else ())}
         return names is None or not keys.isdisjoint(map(name_key, names))
 
@@ -38,7 +38,9 @@ BACKGROUND = Structure(name="0", values=(0,))
 
 
 class LabelScheme(Config):
-    values: tuple[int, ...] = Field(min_length=2, max_length=MAX_CLASSES + 1)
+    """The classes or regions that a model learns, with the user's label values for them."""
+
+    values: tuple[int, ...] = Field(min_length=1, max_length=MAX_CLASSES + 1)
     """The user's value for each class index. Index 0 is the background."""
     structures: tuple[Structure, ...]
     """What is scored. With regions, also the network's sigmoid outputs."""
@@ -46,7 +48,7 @@ class LabelScheme(Config):
     """With regions: the value that each writes, later ones over earlier ones."""
     ignore: int | None = None
     by_name: bool = False
-    """Whether the labels named their classes, so that the values are ours."""
+    """Whether the labels named their classes, so that Segwright chose the values."""
 
     @model_validator(mode="after")
     def _regions_paint_known_values(self) -> Self:
@@ -66,10 +68,12 @@ class LabelScheme(Config):
 
     @property
     def in_colour(self) -> bool:
+        """Whether the training labels were RGB pictures."""
         return max(self.values) >= COLOUR and all(0 <= v < 256 or COLOUR <= v < 2 * COLOUR for v in self.values)
 
     @property
     def outputs(self) -> int:
+        """The number of output channels: one for each region, or for each class and the background."""
         return len(self.structures) if self.regions else len(self.values)
 
     @property
@@ -83,42 +87,49 @@ class LabelScheme(Config):
         return int(np.iinfo(self.index_type).max)
 
     def membership(self) -> Array:
-        """Shape (outputs, classes): true where the class belongs to the output."""
+        """Return which classes belong to which output, shaped (outputs, classes)."""
         if not self.regions:
             return np.eye(len(self.values), dtype=bool)
         return np.array([np.isin(self.values, region.values) for region in self.structures])
 
     def structure_outputs(self) -> list[int]:
-        """The output that stands for each structure."""
+        """Return the index of the output that stands for each structure."""
         if self.regions:
             return list(range(self.outputs))
         return [self.values.index(structure.values[0]) for structure in self.structures]
 
+    def structure_indices(self, names: Iterable[str]) -> list[int]:
+        """Return the index of the structure of each name, in any spelling, or 0 where they have no names."""
+        indices = {name_key(structure.name): index for index, structure in enumerate(self.structures)}
+        return [indices.get(name_key(name), 0) for name in names]
+
     def to_classes(self, mask: Array) -> Array:
+        """Return a mask of label values as class indices."""
         table = {value: index for index, value in enumerate(self.values)}
         if self.ignore is not None:
             table[self.ignore] = self.ignored_index
         return looked_up(mask, table, self.index_type)
 
     def undrawn(self, drawn: Collection[str] | None) -> Array:
-        """For each output, whether a label that draws those classes leaves it out."""
+        """Return, for each output, whether a label that draws only those classes leaves it out."""
         result = np.zeros(self.outputs, bool)
         result[self.structure_outputs()] = [not structure.is_among(drawn) for structure in self.structures]
         return result & (self.regions | (np.arange(self.outputs) > 0))
 
     def to_values(self, classes: Array) -> Array:
-        """From what a prediction decides: class indices, or with overlap the values themselves."""
+        """Return predicted class indices as label values. With overlap, a prediction holds the values already."""
         if self.overlap:
             return classes
         return np.array(self.values, smallest_type(min(self.values), max(self.values)))[classes]
 
     def to_stored(self, values: Array) -> Array:
-        """Channels first, in colour if the training labels were. Masks that overlap get a channel each."""
+        """Return a mask as a file holds it: channels first, in colour or with a channel a class as in training."""
         if self.overlap:
             return np.stack([structure.within(values) for structure in self.structures]).view(np.uint8)
         return as_stored(values, colours=self.in_colour)
 
     def describe(self) -> str:
+        """Return the names and values of the structures, for a message."""
         if self.overlap:
             return format_list((structure.name for structure in self.structures), 8)
         named = ((s.name, " + ".join(map(value_name, s.values))) for s in self.structures)
@@ -126,7 +137,7 @@ class LabelScheme(Config):
 
 
 def structures_of(found: Collection[int], description: Description) -> tuple[Structure, ...]:
-    """The declared classes or regions, then any other value but 0 that the labels hold."""
+    """Return the declared classes or regions, then any other value but 0 that the labels hold."""
     if description.overlap:
         names = [name for name, _ in sorted(description.classes.items(), key=lambda item: item[1])]
         names += [str(bit + 1) for bit in range(len(names), max(0, *found).bit_length())]
@@ -147,7 +158,7 @@ def structures_of(found: Collection[int], description: Description) -> tuple[Str
 
 
 def scheme_of(found: Collection[int], description: Description) -> LabelScheme:
-    """The scheme for labels that hold the values `found`. A declared class that never occurs gets no output."""
+    """Return the scheme for labels that hold these values. A declared class that never occurs gets no output."""
     structures = structures_of(found, description)
     values = set(found) - {description.ignore}
     if description.overlap:

@@ -1,10 +1,9 @@
-"""A case's image and label, checked against each other and on one grid."""
+"""Read a case's image and mask, check them against each other, and bring them to one grid."""
 
 import logging
 from collections.abc import Iterable
 
-import numpy as np
-
+from segwright.data.annotations import Annotations
 from segwright.data.case import Case
 from segwright.data.cropped_labels import may_be_cropped, uncropped
 from segwright.data.description import Description
@@ -33,33 +32,41 @@ log = logging.getLogger(__name__)
 
 def read_case(
     case: Case, description: Description, *, threshold: float | None, trust_grid: bool, reading: Reading = LATEST
-) -> tuple[Volume, Volume]:
-    """A case with marks gets an empty label."""
-    box, names = case.box if case.is_chunk else None, (case.label, case.images[0])
-    image = read_image(case.images, trust_grid=trust_grid, box=box, reading=reading)
-    if case.marks is not None:
-        image = image if case.is_chunk else image.cropped(case.box)
-        return image, image.holding(np.zeros((1, *image.shape), np.uint8))
-    own = case.origin.description if case.origin else description
-    require_no_movie(image, case.label, own)
-    label = read_matte(case.label, box) if own.soft else read_label_file(case.label, own, threshold=threshold, box=box)
-    if case.origin:
-        label = label.holding(renumbered(label.array, case.origin.values, case.label))
+) -> tuple[Volume, Volume | None]:
+    """Return the case's image, and its mask on the same grid. The mask is None if the label is an annotation."""
+    image = read_image(case.images, trust_grid=trust_grid, box=case.box if case.is_chunk else None, reading=reading)
+    box = None if case.is_chunk else case.box
+    if not case.masks:
+        return image.cropped(box), None
+    require_no_movie(image, case.label, case.origin.description if case.origin else description)
+    mask = read_case_mask(case, description, threshold)
+    names = (case.label, case.images[0])
     remedy = None if trust_grid else TRUST_GRID
-    label = on_dicom_slices(label, case.label, case.images[0], trust_grid=remedy)
-    label = uncropped(label, image, names)
-    if not (trust_grid and label.shape == image.shape) and _needs_resampling(case, label, image):
+    mask = on_dicom_slices(mask, *names, trust_grid=remedy)
+    mask = uncropped(mask, image, names)
+    if not (trust_grid and mask.shape == image.shape) and _needs_resampling(case, mask, image):
         log.info("%s is on a grid of its own, and is brought to that of %s by their headers.", *names)
-        label = resampled(label, image, names, labels=True)
+        mask = resampled(mask, image, names, labels=True)
     else:
-        label = match_grid(label, image, names, trust_grid=remedy)
-    return (image, label) if case.is_chunk else (image.cropped(case.box), label.cropped(case.box))
+        mask = match_grid(mask, image, names, trust_grid=remedy)
+    return image.cropped(box), mask.cropped(box)
 
 
-def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], int]:
-    """The cases whose headers can be read and fit together, and whether they are 2D or 3D. No image is decoded."""
+def read_case_mask(case: Case, description: Description, threshold: float | None) -> Volume:
+    """Return the case's mask on the grid of its file, with the label values of the whole data set."""
+    box = case.box if case.is_chunk else None
+    if description.soft:
+        return read_matte(case.label, box)
+    if case.origin is None:
+        return read_label_file(case.label, description, threshold=threshold, box=box)
+    mask = read_label_file(case.label, case.origin.description, threshold=threshold, box=box)
+    return mask.holding(renumbered(mask.array, case.origin.values, case.label))
+
+
+def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], int]:
+    """Return the cases whose headers can be read and fit together, and their number of axes. No image is decoded."""
     pictures: list[Case] = []
-    slices: list[Case] = []
+    lone_slices: list[Case] = []
     volumes: list[Case] = []
     for case in cases:
         headers: list[Volume] = []
@@ -69,15 +76,18 @@ def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
         if len(headers) < len(case.images) + len(case.masks):
             continue
         with faults.noting():
-            first, *channels = headers[: len(case.images)]
+            image, *channels = headers[: len(case.images)]
             for channel, path in zip(channels, case.images[1:], strict=True):
-                if not can_resample(channel, first):
-                    require_same_shape(channel, first, (path, case.images[0]))
-            if case.marks is not None:
-                case.marks.on(first)
+                if not can_resample(channel, image):
+                    require_same_shape(channel, image, (path, case.images[0]))
+            if case.masks:
+                _require_fitting_label(case, headers[-1], image)
+            elif isinstance(case.annotation, Annotations):
+                case.annotation.align_to(image)
+            if len(image.shape) == 2:
+                pictures.append(case)
             else:
-                _require_fitting_label(case, headers[-1], first)
-            (pictures if len(first.shape) == 2 else volumes if extent_dims(first) == 3 else slices).append(case)
+                (volumes if extent_dims(image) == 3 else lone_slices).append(case)
     if pictures and volumes:
         few, many = sorted((pictures, volumes), key=len)
         kinds = ("2D", "3D") if few is pictures else ("3D", "2D")
@@ -86,9 +96,9 @@ def sound_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
             "Train a model for each kind."
         )
         few.clear()
-    if slices and not volumes:
-        log.info("%d image(s) have an axis of length 1, which is dropped: the data is 2D.", len(slices))
-    return pictures + slices + volumes, 3 if volumes else 2
+    if lone_slices and not volumes:
+        log.info("%d image(s) have an axis of length 1, which is dropped: the data is 2D.", len(lone_slices))
+    return pictures + lone_slices + volumes, 3 if volumes else 2
 
 
 def _require_fitting_label(case: Case, label: Volume, image: Volume) -> None:

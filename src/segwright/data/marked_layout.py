@@ -8,20 +8,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segwright.data import mark_files
-from segwright.data.box_formats import in_coco, in_voc
-from segwright.data.case import Case, Dataset
 from segwright.data.case_folders import case_folders_in, mask_folder
 from segwright.data.case_table import is_table, listed_images, lists_cases, lists_files, names_by_row
-from segwright.data.class_folders import require_meant_as_classes
 from segwright.data.description import name_key, read_description
 from segwright.data.inputs import Cases, holds_classes, in_class_folders
 from segwright.data.labels import MAX_CLASSES
 from segwright.data.layout import image_and_label_folders
-from segwright.data.mark_files import case_name
+from segwright.data.marked_formats import in_coco, in_voc
 from segwright.data.marks import Marks
-from segwright.data.naming import by_stem, entries_in, in_channel_order, split_channel
-from segwright.data.table import Table, column_name, read_groups, read_table
-from segwright.data.task_names import TABLE_TASKS
+from segwright.data.naming import by_stem, entries_in
+from segwright.data.table import Table, column_name, read_table
 from segwright.errors import Faults, InputError, format_list
 from segwright.storage.text import read_text
 from segwright.volumes.formats.names import image_files, is_collection, subfolders
@@ -44,61 +40,6 @@ class Marked:
     files: dict[str, Path]
     table: Path | None = None
     """Set where a case with no row has nothing in it."""
-
-
-def find_marked(data: Path, task: str | None, target: str | None, faults: Faults) -> tuple[Dataset, str] | None:
-    """The data set and its task. None where the labels are masks."""
-    if not data.exists():
-        return None
-    if task not in (None, *TABLE_TASKS):
-        _require_no_outlines(data)
-        return None
-    root = data if data.is_dir() else data.parent
-    if task == "classify" or (task is None and target):
-        images, marked = _classified(data, target, faults)
-    elif found := marks_in(data, faults, only_boxes=task is None):
-        images, marked = _images_in(root, faults), found
-    elif task is None and _has_class_folders(data) and not _has_masks(data):
-        require_meant_as_classes(data, _class_folders(data))
-        images, marked = by_class_folders(data, faults)
-    elif task == "detect":
-        raise InputError(f"{data}: holds no boxes. Give Pascal VOC files in labels/, a COCO file, or boxes.csv.")
-    else:
-        return None
-    if task == "detect" and marked.task == "count":
-        raise InputError(
-            f"{next(iter(marked.files.values()))}: holds points, and detect needs boxes. Give --task count."
-        )
-    if not any(map(len, marked.marks.values())) and not faults:
-        raise InputError(
-            f"{marked.table or data}: gives no {'class' if marked.task == 'classify' else 'point or box'} at all. "
-            "Fill it in."
-        )
-    cases = _paired(images, marked, faults)
-    if not cases:
-        faults.refuse()
-        raise InputError(f"{data}: holds no case with both an image and a label.")
-    groups: dict[str, str] = {}
-    with faults.noting():
-        groups = read_groups(data if is_table(data) else root / "cases.csv", cases)
-    task = task or marked.task
-    spellings = class_names(
-        [name for c in cases.values() if c.marks and task != "count" for name in c.marks.names], data
-    )
-    classes: dict[str, tuple[int, ...]] = {name: (value,) for value, name in enumerate(sorted(spellings.values()), 1)}
-    if task == "classify" and len(classes) < 2:
-        raise InputError(
-            f"{data}: all cases are of the class {format_list(classes)}, so there is nothing to tell apart."
-        )
-    if task == "classify" and len(classes) > max(len(cases) / 2, _FEW_CLASSES):
-        log.warning(
-            "%s: its %d cases have %d classes, too many to learn. Measurements need to be grouped first.",
-            data,
-            len(cases),
-            len(classes),
-        )
-    description = replace(read_description(root), classes=classes, paint=None, ignore=None, drawn={}, overlap=False)
-    return Dataset(root, cases, description, groups), task
 
 
 def class_names(names: Collection[str], where: Path) -> dict[str, str]:
@@ -202,24 +143,6 @@ def images_of(place: Path, task: str) -> Cases:
     return _images_in(root, Faults())
 
 
-def _classified(data: Path, target: str | None, faults: Faults) -> tuple[Cases, Marked]:
-    root = data if data.is_dir() else data.parent
-    if (listed := class_table(data)) and (target or not _has_class_folders(data)):
-        path = listed[0].path
-        images = listed_images(path, faults) if _lists_images(path) else _images_in(root, faults)
-        before = len(faults)
-        marked = classes_in(listed[0], target, listed[1], faults)
-        told = (
-            {case_name(name) for name in listed[1].values()} - set(map(case_name, marked.marks))
-            if len(faults) > before
-            else ()
-        )
-        return {name: paths for name, paths in images.items() if name not in told}, marked
-    if target:
-        raise InputError(f"{root / 'cases.csv'}: does not exist, and target names one of its columns. Add it.")
-    return by_class_folders(data, faults)
-
-
 def _lists_images(path: Path) -> bool:
     """By their paths."""
     return lists_files(path) and bool(listed_images(path, Faults()))
@@ -252,61 +175,6 @@ def _folder(root: Path, names: Collection[str]) -> Path | None:
 def _images_in(root: Path, faults: Faults) -> Cases:
     folder = _folder(root, _IMAGES) or (root.name.lower() in _LABELS and _folder(root.parent, _IMAGES)) or root
     return {name: (path,) for name, path in by_stem(entries_in(folder), faults).items()}
-
-
-def _paired(images: Cases, marked: Marked, faults: Faults) -> dict[str, Case]:
-    marks = {
-        name if name in images else case_name(name): (own, marked.files[name]) for name, own in marked.marks.items()
-    }
-    if len(marks) < len(marked.marks):
-        raise InputError(f"{next(iter(marked.files.values()))}: spells one case in two ways. Give each one name.")
-    channels: dict[str, dict[int, Path]] = {}
-    for name in [name for name in images if name not in marks]:
-        base, index = split_channel(name)
-        if (
-            index is not None
-            and base not in images
-            and (base in marks or f"{base}_0000" in images)
-            and f"{base}_0000" not in marks
-        ):
-            channels.setdefault(base, {})[index] = images[name][0]
-    images = {name: paths for name, paths in images.items() if name in marks or split_channel(name)[0] not in channels}
-    images |= {name: in_channel_order(name, numbered) for name, numbered in channels.items()}
-    for name in marks.keys() - images.keys():
-        own, file = marks[name]
-        faults.append(
-            f"{own.sources[0] if own.sources else file}: there is no image for the case {name}. "
-            "Add it, or correct the name."
-        )
-    bare = [name for name in images if name not in marks]
-    if bare and marked.table:
-        log.warning(
-            "%s has no row for %s. They count as holding nothing. A row with only a case's name says so.",
-            marked.table,
-            format_list(bare),
-        )
-        marks |= dict.fromkeys(bare, (Marks((), mark_files.NO_ENDS), marked.table))
-    elif bare and len(files := set(marked.files.values())) == 1 and marked.task == "detect" and len(marks) > 1:
-        log.warning("%s does not list %s. They are left out.", *files, format_list(bare))
-    elif bare:
-        where = next(iter(marked.files.values()), images[bare[0]][0])
-        lack = f"{where}: gives no class for" if marked.task == "classify" else f"{where.parent}: holds no label for"
-        faults.append(f"{lack} {format_list(bare, 20)}. Add them, or move those images away.")
-    return {
-        name: Case(name, images[name], marks[name][1], marks=marks[name][0]) for name in sorted(images) if name in marks
-    }
-
-
-def _require_no_outlines(data: Path) -> None:
-    """Where masks are wanted and a COCO file is all there is, say that its polygons cannot serve."""
-    if not data.is_dir():
-        return
-    folders = [data, *(path for path in subfolders(data) if path.name.lower() in _LABELS)]
-    files = [path for folder in folders for path in sorted(folder.glob("[!.]*.json"))]
-    pair = image_and_label_folders(data)
-    if files and not (pair and (image_files(pair[1]) or subfolders(pair[1]))) and not _has_masks(data):
-        for path in filter(_is_coco, files):
-            in_coco(path, only_boxes=True)
 
 
 def _is_coco(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Label files: one whole number a voxel, whether it was saved as integers, floats or colours."""
+"""Read a mask as one whole number a voxel, whether it was saved as integers, floats or colours."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ BINARY_VALUES = frozenset({1, 255, 65535})
 """What programs write for "true" in a binary mask."""
 
 THRESHOLD = "--set threshold=VALUE"
-_CHUNK = 1 << 22
+_BLOCK_VOXELS = 1 << 22
 
 
 def read_mask(
@@ -29,7 +29,10 @@ def read_mask(
     remedy: str = THRESHOLD,
     opened: Volume | None = None,
 ) -> Volume:
-    """One channel of integers. With `threshold`, they are 1 above it and 0 elsewhere, but `ignore` stays."""
+    """Return the mask as one channel of integers. `opened` is its file, if that is open already.
+
+    With `threshold`, values become 1 above it and 0 elsewhere, but `ignore` stays. `remedy` says how to set one.
+    """
     volume = opened or read_label(path)
     if getattr(volume.header, "may_be_slices", False):
         raise InputError(f"{path}: its {volume.channels} planes may be slices or colours. {NAME_THE_AXES}")
@@ -37,9 +40,9 @@ def read_mask(
     if len(array) == 4 and array.dtype == np.uint8:  # drawn on a transparent layer
         array = array[:3] * (array[3] > 0) if array[:3].any() else array[3:]
     if len(array) == 3 and array.dtype == np.uint8:
-        array = _packed(array) if threshold is None else array.max(0, keepdims=True)
+        array = _pack_colours(array) if threshold is None else array.max(0, keepdims=True)
     if len(array) != 1:
-        slices = f" If they are slices: {NAME_THE_AXES}" * (len(volume.shape) == 2)
+        slices = f" If they are slices: {NAME_THE_AXES}" if len(volume.shape) == 2 else ""
         raise InputError(f"{path}: has {len(array)} channels. Save the mask as one channel of label values.{slices}")
     if threshold is not None:
         above = (array > threshold).view(np.uint8)
@@ -47,7 +50,8 @@ def read_mask(
     if array.dtype.kind == "f":
         array = np.nan_to_num(array, posinf=0, neginf=0)
         whole = np.rint(array)
-        if (error := np.abs(array - whole)).max() > 0.01:  # scaled integers are a little off
+        error = np.abs(array - whole)
+        if error.max() > 0.01:  # scaled integers are a little off
             raise InputError(
                 f"{path}: holds values that are not whole numbers, such as {array.flat[error.argmax()]:.4g}. "
                 f"If it is one class, make all above a value foreground: {remedy}."
@@ -57,7 +61,7 @@ def read_mask(
 
 
 def as_stored(values: Array, *, colours: bool) -> Array:
-    """A mask without a channel axis, channels first as a file would hold it."""
+    """Return a mask with the channel axis that its file has: one channel, or three for colours."""
     if not colours:
         return values[None]
     parts = [np.where(values >= COLOUR, values >> shift, values) for shift in (16, 8, 0)]
@@ -65,38 +69,40 @@ def as_stored(values: Array, *, colours: bool) -> Array:
 
 
 def value_name(value: int) -> str:
+    """Return a label value as the user knows it: a number, or a colour such as `#ff0000`."""
     return f"#{value - COLOUR:06x}" if COLOUR <= value < 2 * COLOUR else str(value)
 
 
 def smallest_type(low: int, high: int) -> np.dtype[np.integer]:
+    """Return the smallest integer type that holds both values."""
     kinds = (np.uint8, np.uint16, np.int16, np.int32)
     return np.dtype(next((k for k in kinds if np.iinfo(k).min <= low and high <= np.iinfo(k).max), np.int64))
 
 
 def unique_values(mask: Array) -> list[int]:
-    """The values in a mask, rising. Every value starts a run, so only those voxels need sorting."""
+    """Return the values in a mask, in order. Every value starts a run, so only those voxels need sorting."""
     flat = mask.ravel("K")
     found = {int(flat[0])}
-    for start in range(0, len(flat), _CHUNK):
-        part = flat[start : start + _CHUNK + 1]
+    for start in range(0, len(flat), _BLOCK_VOXELS):
+        part = flat[start : start + _BLOCK_VOXELS + 1]
         found.update(np.unique(part[1:][part[1:] != part[:-1]]).tolist())
     return sorted(found)
 
 
 def index_type(count: int) -> np.dtype[np.integer]:
-    """The smallest type that PyTorch supports for `count` indices, with its largest value left free."""
+    """Return the smallest type that PyTorch supports for `count` indices, with its largest value left free."""
     return np.dtype(np.uint8 if count < 2**8 else np.int16 if count < 2**15 else np.int32)
 
 
 def looked_up(mask: Array, table: dict[int, int], dtype: np.dtype[np.integer] | None = None) -> Array:
-    """The mask through a table that gives each of its values an index."""
+    """Return the mask with each value replaced by its index in the table, which must have them all."""
     dtype = dtype or index_type(len(table))
     if all(key == value for key, value in table.items()):
         return np.ascontiguousarray(mask, dtype)
     keys = np.array(sorted(table))
     values = np.array([table[key] for key in keys], dtype)
     result = np.empty(mask.shape, dtype)
-    rows = max(_CHUNK // mask[0].size, 1)
+    rows = max(_BLOCK_VOXELS // mask[0].size, 1)
     for start in range(0, len(mask), rows):
         result[start : start + rows] = values[np.searchsorted(keys, mask[start : start + rows])]
     return result
@@ -104,17 +110,19 @@ def looked_up(mask: Array, table: dict[int, int], dtype: np.dtype[np.integer] | 
 
 def palette_values(palette: Array) -> Array:
     """Return the label value of each colour in a palette of shape (entries, 3)."""
-    return _packed(palette[:, :3].T)[0]
+    return _pack_colours(palette[:, :3].T)[0]
 
 
-def _packed(rgb: Array) -> Array:
+def _pack_colours(rgb: Array) -> Array:
     red, green, blue = rgb.astype(np.int32)
     grey = (red == green) & (red == blue)
     return rgb[:1] if grey.all() else np.where(grey, red, COLOUR + (red << 16) + (green << 8) + blue)[None]
 
 
 def renumbered(mask: Array, values: dict[int, int], path: Path) -> Array:
-    if unnamed := [value for value in unique_values(mask) if value not in values]:
+    """Return the mask with each value replaced by its new one. A value that has none is refused."""
+    unnamed = [value for value in unique_values(mask) if value not in values]
+    if unnamed:
         raise InputError(f"{path}: holds the value {unnamed[0]}, which has no name. Give it one in dataset.json.")
     table = np.array(list(values.values()), smallest_type(min(values.values()), max(values.values())))
     return table[looked_up(mask, {value: index for index, value in enumerate(values)})]

@@ -1,4 +1,4 @@
-"""Soft labels: how much of each voxel is foreground."""
+"""Read soft labels, which give the share of each voxel that is foreground."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ OPAQUE = 254
 
 
 def read_matte(path: Path, box: Box | None = None) -> Volume:
-    """From a grey image, or an alpha channel. Whole numbers span their type's range, and others 0 to 1."""
+    """Return a grey image or an alpha channel as levels up to `OPAQUE`. Integers span their type, floats 0 to 1."""
     volume = read_label(path).cropped(box)
     array = without_opaque_alpha(volume.array)
     if len(array) not in (1, 2, 4) and not is_grey(array):

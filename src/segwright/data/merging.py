@@ -1,4 +1,4 @@
-"""Several data sets as one. Their classes are matched by name, and each case draws only its own set's."""
+"""Merge several data sets. Their classes are matched by name, and each case draws only its own set's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,48 +11,25 @@ _IGNORE = -1
 
 
 def merged(parts: Sequence[Dataset]) -> Dataset:
-    """A class keeps its value in the first set that has it, unless that is taken. Cases get their set's name."""
+    """Return the data sets as one, with each case's name prefixed by its set's.
+
+    A class keeps its value in the first set that has it, unless that value is taken.
+    """
     titles = [part.root.resolve().name for part in parts]
-    titles = [title if titles.count(title) == 1 else f"{title}{n}" for n, title in enumerate(titles, 1)]
+    prefixes = [f"{title}_" if titles.count(title) == 1 else f"{title}{n}_" for n, title in enumerate(titles, 1)]
     named = [part for part in parts if part.description.channel_names]
-    for part in named[1:]:
-        ours, theirs = (each.description.channel_names for each in (part, named[0]))
-        if list(map(name_key, ours)) != list(map(name_key, theirs)):
+    channels = named[0].description.channel_names if named else ()
+    for part in named:
+        names = part.description.channel_names
+        if list(map(name_key, names)) != list(map(name_key, channels)):
             raise InputError(
-                f"{part.root}: has the channels {format_list(ours)}, but {named[0].root} has {format_list(theirs)}. "
+                f"{part.root}: has the channels {format_list(names)}, but {named[0].root} has {format_list(channels)}. "
                 "Give both the same channels, in one order and by the same names."
             )
     classes: dict[str, tuple[str, int]] = {}
-    renamed = []
-    for part, title in zip(parts, titles, strict=True):
-        own = part.description
-        if not own.classes or own.paint is not None:
-            raise InputError(
-                f"{part.root}: to be merged, it must name each class, and have no regions. "
-                'Give it a dataset.json such as {"labels": {"liver": 1}}.'
-            )
-        for name, (value,) in own.classes.items():
-            taken = {value for _, value in classes.values()}
-            classes.setdefault(
-                name_key(name), (name, next(v for v in (value, *range(1, len(taken) + 2)) if v not in taken))
-            )
-        values = {0: 0} | {value: classes[name_key(name)][1] for name, (value,) in own.classes.items()}
-        origin = Origin(replace(own, overlap=False), values | ({} if own.ignore is None else {own.ignore: _IGNORE}))
-        names = {value: name for name, (value,) in own.classes.items()}
-        cases = {}
-        for case in part.cases.values():
-            drawn = (
-                own.classes
-                if case.drawn is None
-                else (names.get(int(n), n) if n.isdecimal() else n for n in case.drawn)
-            )
-            cases[f"{title}_{case.name}"] = replace(
-                case, name=f"{title}_{case.name}", drawn=tuple(drawn), origin=origin
-            )
-        groups = {f"{title}_{name}": f"{title}_{group}" for name, group in part.groups.items()}
-        renamed.append(Dataset(part.root, cases, own, groups, prefix=f"{title}_"))
+    renamed = [_renumber(part, prefix, classes) for part, prefix in zip(parts, prefixes, strict=True)]
     description = Description(
-        channel_names=named[0].description.channel_names if named else (),
+        channel_names=channels,
         classes={name: (value,) for name, value in classes.values()},
         ignore=_IGNORE if any(part.description.ignore is not None for part in parts) else None,
         named={spelling_key(name): value for name, value in classes.values()},
@@ -61,3 +38,31 @@ def merged(parts: Sequence[Dataset]) -> Dataset:
     cases = {name: case for part in renamed for name, case in part.cases.items()}
     groups = {name: group for part in renamed for name, group in part.groups.items()}
     return Dataset(parts[0].root, cases, description, groups, tuple(renamed))
+
+
+def _renumber(part: Dataset, prefix: str, classes: dict[str, tuple[str, int]]) -> Dataset:
+    """Return one set with prefixed names and merged values. Its new classes join `classes`, by their `name_key`."""
+    description = part.description
+    if not description.classes or description.paint is not None:
+        raise InputError(
+            f"{part.root}: to be merged, it must name each class, and have no regions. "
+            'Give it a dataset.json such as {"labels": {"liver": 1}}.'
+        )
+    values = {0: 0}
+    names = {}
+    for name, (value,) in description.classes.items():
+        taken = {value for _, value in classes.values()}
+        free = next(v for v in (value, *range(1, len(taken) + 2)) if v not in taken)
+        _, values[value] = classes.setdefault(name_key(name), (name, free))
+        names[value] = name
+    if description.ignore is not None:
+        values[description.ignore] = _IGNORE
+    origin = Origin(replace(description, overlap=False), values)
+    cases = {}
+    for name, case in part.cases.items():
+        drawn = tuple(description.classes)
+        if case.drawn is not None:
+            drawn = tuple(names.get(int(n), n) if n.isdecimal() else n for n in case.drawn)
+        cases[prefix + name] = replace(case, name=prefix + name, drawn=drawn, origin=origin)
+    groups = {prefix + name: prefix + group for name, group in part.groups.items()}
+    return Dataset(part.root, cases, description, groups, prefix=prefix)

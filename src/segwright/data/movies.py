@@ -1,4 +1,4 @@
-"""Telling a movie with a mask for each frame from an image of several channels with a mask for each class."""
+"""Tell a movie with a mask for each frame from an image of several channels with a mask for each class."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -17,7 +17,7 @@ _ALIKE_DICE = 0.5
 
 
 def require_no_movie(image: Volume | None, path: Path, description: Description) -> None:
-    """Refuses the label at `path` if its fourth axis holds the frames of the image, and not classes."""
+    """Refuse the label at `path` if its fourth axis holds the frames of the image, and not classes."""
     if (image and image.channels == 1) or format_name(path) not in _FORMATS_WITH_A_FOURTH_AXIS:
         return
     label = read_label(path)
@@ -38,7 +38,7 @@ def require_no_movie(image: Volume | None, path: Path, description: Description)
 
 
 def _are_frames_alike(label: Volume) -> bool:
-    """Whether each mask that is drawn lies where the one before it does, as no list of classes would."""
+    """Return whether each mask that is drawn lies where the one before it does, as no list of classes would."""
     drawn = [frame != 0 for frame in label.array if frame.any()]
     if label.channels < _FEWEST_FRAMES or len(drawn) < 2:
         return False

@@ -1,4 +1,4 @@
-"""Labels that name their classes: a folder with a mask for each, or a 3D Slicer segmentation.
+"""Number the classes of labels that name them: a folder with a mask for each, or a 3D Slicer segmentation.
 
 They are matched by name from case to case, since Slicer numbers the segments in the order that they were drawn.
 """
@@ -6,13 +6,14 @@ They are matched by name from case to case, since Slicer numbers the segments in
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from segwright.data.description import Description, name_key, spelling_key
 from segwright.data.naming import natural_order, without_case_name
-from segwright.errors import Faults, format_list
+from segwright.errors import Faults, InputError, format_list
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import ending, image_files, innermost, is_collection, stem
 from segwright.volumes.formats.slices import is_stack
@@ -23,67 +24,78 @@ log = logging.getLogger(__name__)
 def with_named_classes(
     description: Description, labels: Iterable[Path], faults: Faults, learnt: Collection[str] = ()
 ) -> Description:
-    """A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one.
+    """Return the description with a label value for each class that the labels name.
 
-    Two spellings of a name are one class, unless that file or a resumed run's `learnt` classes have both.
+    A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one. Two
+    spellings of a name are one class, unless that file or a resumed run's `learnt` classes have both.
     """
     if description.object_masks:
         return description
     declared = {spelling_key(name): values[0] for name, values in description.classes.items() if len(values) == 1}
-    declared |= {"background": 0} | ({} if description.ignore is None else {"ignore": description.ignore})
-    first_spelling = {name_key(key): key for key in reversed(declared)}
+    declared["background"] = 0
+    if description.ignore is not None:
+        declared["ignore"] = description.ignore
+    first_spellings = {name_key(key): key for key in reversed(declared)}
     kept_apart = {*declared, *map(spelling_key, learnt)}
-    other_spellings: dict[str, str] = {}
-    own: dict[str, set[int]] = defaultdict(set)
-    spelt: dict[str, str] = {}
-    plain = []
+    synonyms: dict[str, str] = {}
+    stored_values: dict[str, set[int]] = defaultdict(set)
+    names: dict[str, str] = {}
+    unnamed_labels = []
     for path in labels:
-        with Faults().noting():  # a damaged file is met again when it is read
-            names = names_in(path)
-            if not names and not _is_empty_segmentation(path):
-                plain.append(path)
-            for name, value in names:
+        with suppress(InputError):  # a damaged file is reported when it is read
+            segments = names_in(path)
+            if not segments and not _is_empty_segmentation(path):
+                unnamed_labels.append(path)
+            for name, value in segments:
                 key = spelling_key(name)
-                if first_spelling.setdefault(name_key(name), key) != key and key not in kept_apart:
-                    other_spellings[key] = first_spelling[name_key(name)]
-                    key = other_spellings[key]
-                own[key].add(value)
-                spelt.setdefault(key, name)
-    named = {key: declared[key] for key in own if key in declared}
-    for key in own:
-        if key not in named and len(own[key]) == 1 and (value := min(own[key])) not in (0, *named.values()):
+                first = first_spellings.setdefault(name_key(name), key)
+                if first != key and key not in kept_apart:
+                    synonyms[key] = first
+                    key = first
+                stored_values[key].add(value)
+                names.setdefault(key, name)
+
+    named = {key: declared[key] for key in names if key in declared}
+    for key, (value, *others) in stored_values.items():
+        if key not in named and not others and value not in (0, *named.values()):
             named[key] = value
-            if other := next((name for name, its in declared.items() if its == value), None):
-                log.warning("The segment %s has the value of %s, and is taken for that.", spelt[key], other)
-    if plain and (unsure := [spelt[key] for key in own if key not in named]):
+            owners = [name for name in declared if declared[name] == value]
+            if owners:
+                log.warning("The segment %s has the value of %s, and is taken for that.", names[key], owners[0])
+    unnumbered = [key for key in names if key not in named]
+    if unnamed_labels and unnumbered:
         faults.append(
-            f"{plain[0]}: has label values, but other labels have names, and nothing says which value is "
-            f"{format_list(unsure)}. Give the values in dataset.json."
+            f"{unnamed_labels[0]}: has label values, but other labels have names, and nothing says which value is "
+            f"{format_list(map(names.get, unnumbered))}. Give the values in dataset.json."
         )
-    taken = {description.ignore, *description.values, *named.values()}
-    free = (value for value in count(1) if value not in taken)
-    named |= {key: next(free) for key in sorted(own, key=natural_order) if key not in named}
     known = {0, description.ignore, *description.values}
-    added = {spelt[key]: (named[key],) for key in sorted(named, key=named.__getitem__) if named[key] not in known}
+    taken = {*known, *named.values()}
+    free = (value for value in count(1) if value not in taken)
+    named |= {key: next(free) for key in sorted(unnumbered, key=natural_order)}
+
+    added = {names[key]: (named[key],) for key in sorted(named, key=named.__getitem__) if named[key] not in known}
     if added and description.paint:
         faults.append(
-            f"{description.path}: has regions, and none for the mask {format_list(added)}. Give each mask's name a region of "
-            "one value there, or save the labels as values."
+            f"{description.path}: has regions, and none for the mask {format_list(added)}. Give each mask's name a "
+            "region of one value there, or save the labels as values."
         )
         added = {}
-    for spelling, key in other_spellings.items():
+    for spelling, key in synonyms.items():
         log.info("The masks named '%s' and '%s' are taken for one class.", spelling, key)
         named[spelling] = named[key]
     return replace(description, classes=description.classes | added, named=description.named | named)
 
 
 def class_files(path: Path) -> list[Path]:
+    """Return the masks in a label that is a folder with a mask for each class, or else nothing."""
     return image_files(innermost(path)) if is_collection(path) and not is_stack(path) else []
 
 
 def class_names_of(files: Sequence[Path]) -> dict[Path, str]:
     """Return the name of each mask in a case's folder, without the case's name if they all carry that."""
-    for folder in files[0].parents[:2] if files else ():
+    if not files:
+        return {}
+    for folder in files[0].parents[:2]:
         names = {file: without_case_name(stem(file), folder.name) for file in files}
         if all(name not in ("", stem(file)) for file, name in names.items()):
             return names
@@ -91,7 +103,7 @@ def class_names_of(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def _is_empty_segmentation(path: Path) -> bool:
-    """Whether 3D Slicer saved the file with nothing drawn, so that it has no segments to name."""
+    """Return whether 3D Slicer saved the file with nothing drawn, so that it has no segments to name."""
     if not ending(path).lower().endswith((".nrrd", ".nhdr")):
         return False
     label = read(path)
@@ -99,7 +111,7 @@ def _is_empty_segmentation(path: Path) -> bool:
 
 
 def names_in(path: Path) -> list[tuple[str, int]]:
-    """Each name with its value in the file, or 0."""
+    """Return the classes that a label names, each with its value in the file, or 0 if it has a file of its own."""
     if ending(path).lower().endswith((".nrrd", ".nhdr")):
         return [(segment.name, segment.value) for segment in read(path).header.segments]
     return [(name, 0) for name in class_names_of(class_files(path)).values()]

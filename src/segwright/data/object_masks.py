@@ -1,9 +1,10 @@
-"""Telling a folder with a mask for each object, as in the 2018 Data Science Bowl, from one with a mask a class."""
+"""Tell a folder with a mask for each object, as in the 2018 Data Science Bowl, from one with a mask a class."""
 
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from segwright.data.description import Description, name_key
@@ -35,7 +36,7 @@ def with_object_masks(description: Description, images: Mapping[Path, Path]) -> 
     if not folders or len(description.classes) > 1 or description.drawn:
         return description
     names = [list(class_names_of(image_files(innermost(folder))).values()) for folder in folders]
-    if not all(_RANDOM.fullmatch(name) or _NUMBERED.fullmatch(name) for own in names for name in own):
+    if not all(_RANDOM.fullmatch(name) or _NUMBERED.fullmatch(name) for name in chain(*names)):
         return description
     stack = next(filter(is_stack, folders), None)
     if stack and extent_dims(read(images[stack])) == 3:
@@ -51,10 +52,10 @@ def with_object_masks(description: Description, images: Mapping[Path, Path]) -> 
 
 def _are_objects(folders: Sequence[Path], names: Sequence[Sequence[str]], stack: Path | None) -> bool:
     """`stack` is one of the folders if they hold numbered 2D files, which cannot name classes."""
-    every = [name for own in names for name in own]
-    if all(map(_RANDOM.fullmatch, every)):
-        return len(set(every)) == len(every) and len(every) > len(names)
-    matches = [_NUMBERED.fullmatch(name) for name in every]
+    all_names = list(chain(*names))
+    if all(map(_RANDOM.fullmatch, all_names)):
+        return len(set(all_names)) == len(all_names) and len(all_names) > len(names)
+    matches = [_NUMBERED.fullmatch(name) for name in all_names]
     words = {name_key(match[1]).strip("-") if match else "?" for match in matches}
     if len(words) > 1:
         return False
@@ -63,7 +64,7 @@ def _are_objects(folders: Sequence[Path], names: Sequence[Sequence[str]], stack:
         return True
     if stack is None:
         counts = set(map(len, names))
-        are_counted = len(set(every)) == max(counts) and (len(counts) > 1 or len(names) == 1)
+        are_counted = len(set(all_names)) == max(counts) and (len(counts) > 1 or len(names) == 1)
         return bool(_PLAIN_WORD.fullmatch(word)) and are_counted and _are_single_pieces(folders[0])
     if _CLASS_WORD.fullmatch(word) or _skips_numbers(names[0]) or not _are_single_pieces(stack):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Labels that number objects."""
+"""Renumber masks whose values are the ids of objects."""
 
 import numpy as np
 
@@ -13,18 +13,18 @@ FILLED = 0.9
 
 
 def as_objects(mask: Array, ignore: int | None, *, cut: bool = False) -> Array:
-    """Small ids that are odd or even as the user's were, which is what gives a synapse its sides.
+    """Return the mask with small ids, each odd or even as the user's was, which gives a synapse its sides.
 
     A mask of one value has an object for each connected piece. So has one that was `cut` from a larger volume.
     """
-    values, places = compact(mask)
+    values, indices = compact(mask)
     skipped = (values == ignore) & (values != 0)
     is_odd = (values % 2).astype(np.int32)
     if cut or np.count_nonzero(~skipped) == 2:
-        pieces = components(places)
-        ids = 2 * pieces - is_odd[places]
+        pieces = components(indices)
+        ids = 2 * pieces - is_odd[indices]
     else:
-        ids = (2 * np.arange(len(values), dtype=np.int32) - is_odd)[places]
+        ids = (2 * np.arange(len(values), dtype=np.int32) - is_odd)[indices]
     if ignore is not None:
         ids[mask == ignore] = NOT_COUNTED
     return ids

@@ -1,4 +1,4 @@
-"""Several masks of one case as one label: by value if they keep apart, and with a bit for each if they overlap."""
+"""Join several masks of one case into one label: by value if they keep apart, or by bits if they overlap."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -27,7 +27,7 @@ class OverlapFound(Exception):
 
 
 def has_mask_channels(label: Volume) -> bool:
-    """As opposed to one channel, or to colours."""
+    """Return whether the label has a channel for each mask, and not one channel or colours."""
     if label.channels == 1 or getattr(label.header, "in_colour", False):
         return False
     return hasattr(label.header, "in_colour") or not label.looks_like_colours
@@ -36,17 +36,19 @@ def has_mask_channels(label: Volume) -> bool:
 def from_channels(
     path: Path, label: Volume, description: Description, threshold: float | None
 ) -> Iterator[tuple[int, Array]]:
-    """The channels are the classes in the order of their values. A first one that is all the rest is the background."""
+    """Yield each channel as a class's value and its mask. The channels are in the order of those values.
+
+    A first channel that marks all that the others leave is the background.
+    """
     masks = label.array > (threshold or 0)
-    if threshold is None and (
-        odd := [c for c, channel in enumerate(label.array) if len(np.unique(channel[masks[c]])) > 1]
-    ):
-        raise InputError(
-            f"{path}: has {label.channels} channels, and channel {odd[0]} holds the values "
-            f"{format_list(np.unique(label.array[odd[0]]))}. Each channel of a label is one mask, of 0 and one other value."
-            + f" If they are slices: {NAME_THE_AXES}"
-            * (len(label.shape) == 2)
-        )
+    for index, channel in enumerate(label.array):
+        if threshold is None and len(np.unique(channel[masks[index]])) > 1:
+            slices = f" If they are slices: {NAME_THE_AXES}" if len(label.shape) == 2 else ""
+            raise InputError(
+                f"{path}: has {label.channels} channels, and channel {index} holds the values "
+                f"{format_list(np.unique(channel))}. Each channel of a label is one mask, of 0 and one other "
+                f"value.{slices}"
+            )
     values = sorted(description.values)
     is_one_hot = len(masks) != len(values) and np.array_equal(masks[0], ~masks[1:].any(0))
     if not values:
@@ -59,43 +61,43 @@ def from_channels(
     return zip(values if len(values) == len(masks) else range(1, len(masks) + 1), masks, strict=True)
 
 
-def _require_alike(path: Path, is_one_hot: bool, seen: dict[tuple[Path, bool], Path]) -> None:
+def _require_alike(path: Path, is_one_hot: bool, first_files: dict[tuple[Path, bool], Path]) -> None:
     """Otherwise one channel would be another class from case to case."""
-    seen.setdefault((path.parent, is_one_hot), path)
-    if (path.parent, not is_one_hot) in seen:
+    first_files.setdefault((path.parent, is_one_hot), path)
+    if (path.parent, not is_one_hot) in first_files:
         raise InputError(
-            f"{seen[path.parent, True]}: its first channel is all that the others leave, as a background is, but not "
-            f"so in {seen[path.parent, False]}. Name the classes in dataset.json, so that their number tells."
+            f"{first_files[path.parent, True]}: its first channel is all that the others leave, as a background is, "
+            f"but not so in {first_files[path.parent, False]}. Name the classes in dataset.json."
         )
 
 
 def joined(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:
-    """From each mask with its class's value."""
+    """Return one array of label values, from each class's value and its mask."""
     marked = ((value, mask) for value, mask in masks if value)
-    result = (_as_bits if description.overlap else _painted)(path, marked, description, shape)
+    result = (_join_as_bits if description.overlap else _join_as_values)(path, marked, description, shape)
     return result.astype(smallest_type(int(result.min()), int(result.max())))
 
 
-def _as_bits(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:
-    result, values = np.zeros(shape, np.int32), sorted(description.values)
+def _join_as_bits(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:
+    result = np.zeros(shape, np.int32)
+    values = sorted(description.values) or range(1, MAX_OVERLAPPING + 1)
     for value, mask in masks:
         if value == description.ignore or description.named.get("ignore") == value:
             result[mask] = IGNORED_BITS  # all bits, so that no later mask changes it
-        elif (values and value not in values) or not 0 <= (
-            bit := values.index(value) if values else value - 1
-        ) < MAX_OVERLAPPING:
+        elif value not in values[:MAX_OVERLAPPING]:
             raise InputError(
                 f"{path}: the class {value} has no name, or is past the limit of {MAX_OVERLAPPING} masks that may "
                 "overlap. Name the classes in dataset.json, or give --set overlap=false, so that the smaller mask wins."
             )
         else:
-            result[mask] |= 1 << bit
+            result[mask] |= 1 << values.index(value)
     return result
 
 
-def _painted(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:
-    """The smaller wins, so that a lesion is not lost in its organ."""
-    result, sizes = np.zeros(shape, np.int32), {}
+def _join_as_values(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:
+    """Where masks overlap the smaller wins, so that a lesion is not lost in its organ."""
+    result = np.zeros(shape, np.int32)
+    sizes = {}
     names = {values[0]: name for name, values in description.classes.items()}
     for value, mask in masks:
         sizes[value] = int(np.count_nonzero(mask))
@@ -114,5 +116,6 @@ def _painted(path: Path, masks: Iterable[tuple[int, Array]], description: Descri
 
 
 def with_overlap(description: Description) -> Description:
+    """Return the description by which masks keep their overlap, each as one bit."""
     named = description.named | ({} if description.ignore is None else {"ignore": description.ignore})
     return replace(description, overlap=True, named=named, ignore=None if description.ignore is None else IGNORED_BITS)

@@ -1,4 +1,4 @@
-"""The regions of a label, one for each value: their sizes, places and contacts."""
+"""Measure the regions of a mask, one for each value: their sizes, positions and contacts."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -30,6 +30,8 @@ _STANDARD_ERRORS = 2.7
 
 @dataclass(frozen=True)
 class Regions:
+    """The measurements of a mask's regions, with a row for each value but 0."""
+
     values: Array
     centres: Array
     """Shape (values, axes), in the label's unit."""
@@ -58,19 +60,19 @@ class Regions:
         if ignore is not None:
             counted -= int(np.count_nonzero(mask == ignore))
             mask = np.where(mask == ignore, 0, mask)
-        values, places = compact(mask)
-        sums = moments(places)[1:]
+        values, indices = compact(mask)
+        sums = moments(indices)[1:]
         voxels = sums[:, 0]
-        bodies = sizes(components(places != 0))[1:]
-        border = np.concatenate([places.take([0, -1], axis).ravel() for axis in range(places.ndim)])
+        bodies = sizes(components(indices != 0))[1:]
+        border = np.concatenate([indices.take([0, -1], axis).ravel() for axis in range(indices.ndim)])
         return Regions(
             values=values[1:],
             centres=sums[:, 1:] / voxels[:, None] * spacing,
             voxels=voxels,
             is_cut=np.isin(np.arange(1, len(values)), border),
-            whole=np.count_nonzero(_largest_pieces(places)[1:] > 0.9 * voxels) / max(len(voxels), 1),
+            whole=np.count_nonzero(_largest_pieces(indices)[1:] > 0.9 * voxels) / max(len(voxels), 1),
             filled=voxels.sum() / max(counted, 1),
-            contact=_contact(places),
+            contact=_contact(indices),
             largest_body=bodies.max(initial=0) / max(bodies.sum(), 1),
             is_anatomy=label.unit == "mm" and min(label.spacing) >= _SMALLEST_ANATOMY_MM,
         )
@@ -86,11 +88,12 @@ class Regions:
 
     @property
     def are_apart(self) -> bool:
+        """Whether they hardly touch."""
         return self.contact < _APART
 
     @property
     def are_alike(self) -> bool:
-        """Whether their sizes are. Those that the border cuts are left out, if enough others remain."""
+        """Whether they are of similar size. Those that the border cuts are left out, if enough others remain."""
         voxels = self.voxels if np.count_nonzero(~self.is_cut) < 4 else self.voxels[~self.is_cut]
         lower, median, upper = np.percentile(voxels, [25, 50, 75])
         return bool(upper < _QUARTILE_RATIO * lower and self.voxels.max() < _LARGEST_OVER_MEDIAN * median)
@@ -146,50 +149,49 @@ def keep_their_places(labels: Sequence[Regions]) -> bool:
     # Many regions: an affine map must fit, whatever the orientation and the field of view.
     pairs = [_shared_features(first, second) for first, second in pairwise(labels)]
     fits = [
-        np.cos(subspace_angles(ours[:, 1:], theirs[:, 1:]).max(initial=0))
-        for ours, theirs in pairs
-        if len(ours) >= _FEWEST_FOR_A_FIT
+        np.cos(subspace_angles(first[:, 1:], second[:, 1:]).max(initial=0))
+        for first, second in pairs
+        if len(first) >= _FEWEST_FOR_A_FIT
     ]
     if fits and np.median(fits) > _FITTING:
         return True
     # Few regions: two features must correlate, over all pairs of labels together.
     pairs = [_shared_features(first, second) for first, second in combinations(labels, 2)]
-    freedom = sum(max(len(ours) - 1, 0) for ours, _ in pairs)
+    freedom = sum(max(len(first) - 1, 0) for first, _ in pairs)
     if freedom < _FEWEST_FOR_A_FIT:
         return False
-    ours = np.concatenate([ours for ours, _ in pairs])
-    theirs = np.concatenate([theirs for _, theirs in pairs])
-    scales = np.linalg.norm(ours, axis=0) * np.linalg.norm(theirs, axis=0)
+    firsts, seconds = np.concatenate(pairs, axis=1)
+    scales = np.linalg.norm(firsts, axis=0) * np.linalg.norm(seconds, axis=0)
     least = max(_CORRELATED, _STANDARD_ERRORS / math.sqrt(freedom))
-    return bool(np.count_nonzero((ours * theirs).sum(0) > least * scales) >= 2)
+    return bool(np.count_nonzero((firsts * seconds).sum(0) > least * scales) >= 2)
 
 
 def _shared_features(first: Regions, second: Regions) -> tuple[Array, Array]:
     """Return for each the log size and the centre of the values that both have, less their mean."""
-    _, ours, theirs = np.intersect1d(first.values, second.values, return_indices=True)
+    _, first_rows, second_rows = np.intersect1d(first.values, second.values, return_indices=True)
 
     def features(regions: Regions, rows: Array) -> Array:
         table = np.column_stack([np.log(regions.voxels[rows]), regions.centres[rows]])
         return table - table.sum(0) / max(len(rows), 1)
 
-    return features(first, ours), features(second, theirs)
+    return features(first, first_rows), features(second, second_rows)
 
 
-def _largest_pieces(places: Array) -> Array:
+def _largest_pieces(indices: Array) -> Array:
     """Return the voxels in the largest connected piece of each number."""
-    pieces = components(places)
+    pieces = components(indices)
     owners = np.zeros(pieces.max() + 1, np.int32)
-    owners[pieces] = places
-    largest = np.zeros(places.max() + 1, np.int64)
+    owners[pieces] = indices
+    largest = np.zeros(indices.max() + 1, np.int64)
     np.maximum.at(largest, owners, sizes(pieces))
     return largest
 
 
-def _contact(places: Array) -> float:
+def _contact(indices: Array) -> float:
     between = 0
     outer = 0
-    for axis in range(places.ndim):
-        lines = np.moveaxis(places, axis, 0)
+    for axis in range(indices.ndim):
+        lines = np.moveaxis(indices, axis, 0)
         changes = lines[1:] != lines[:-1]
         inner = int(np.count_nonzero(changes & (lines[1:] != 0) & (lines[:-1] != 0)))
         between += 2 * inner

@@ -1,4 +1,4 @@
-"""Labels that are a folder with a picture for each slice, and which slice each of those pictures is for."""
+"""Match the pictures in a folder of slice masks to the slices of their image."""
 
 import logging
 import re
@@ -25,28 +25,32 @@ log = logging.getLogger(__name__)
 
 
 def require_same_slices(label: Path, image: Path) -> None:
-    """Refuses a folder of slice masks whose names do not say which slice each is for. Reads no voxels."""
+    """Refuse a folder of slice masks whose names do not say which slice each is for. No voxels are read."""
     if not is_picture_stack(label):
         return
     if format_name(image) == "dicom":
-        _dicom_order(label, image, trust_grid=None)  # a doubtful order is refused later, when the settings are known
+        _dicom_order(label, image, trust_grid=None)  # an ambiguous order is refused later, when the settings are known
         return
-    ours = slice_numbers(label)
-    theirs = slice_numbers(image)
-    if not ours or not theirs:
+    mask_numbers = slice_numbers(label)
+    image_numbers = slice_numbers(image)
+    if not mask_numbers or not image_numbers:
         return
-    if len({a - b for a, b in zip(ours, theirs, strict=False)}) > 1 and len({*np.diff(ours), *np.diff(theirs)}) > 1:
-        odd = format_list(sorted(set(ours) ^ set(theirs)))
+    offsets = {a - b for a, b in zip(mask_numbers, image_numbers, strict=False)}
+    if len(offsets) > 1 and len({*np.diff(mask_numbers), *np.diff(image_numbers)}) > 1:
+        odd = format_list(sorted(set(mask_numbers) ^ set(image_numbers)))
         raise InputError(f"{label}: its slices are not those of {image}: see {odd}. Add the missing ones.")
-    if ours[0] != theirs[0]:
+    if mask_numbers[0] != image_numbers[0]:
         log.warning(
             "%s counts its slices from %d, and %s from %d. They are paired in order, so check that none is shifted.",
-            *(label, ours[0], image, theirs[0]),
+            label,
+            mask_numbers[0],
+            image,
+            image_numbers[0],
         )
 
 
 def on_dicom_slices(mask: Volume, label: Path, image: Path | None, *, trust_grid: str | None) -> Volume:
-    """A mask that was read from a folder of pictures, on the grid of its DICOM image. Any other is returned as it is.
+    """Return a mask from a folder of pictures on the grid of its DICOM image. Any other mask is unchanged.
 
     `trust_grid` is how the user can ask for the order of the slices' positions, or None if they have done so.
     """
@@ -60,10 +64,10 @@ def on_dicom_slices(mask: Volume, label: Path, image: Path | None, *, trust_grid
 
 
 def images_of_slice_masks(pairs: Mapping[str, tuple[Path, Path]], truth: Path) -> dict[Path, Path]:
-    """The image of each predicted or true mask that is a folder of pictures, where the data set shows it."""
+    """Return the image of each predicted or true mask that is a folder of pictures, where the data set shows it."""
     stacks = {path: name for name, pair in pairs.items() for path in pair if is_picture_stack(path)}
     images = images_for(truth, set(stacks.values()), None) if stacks else {}
-    unknown = [path for path, name in stacks.items() if name not in images and any(map(_is_placed, pairs[name]))]
+    unknown = [path for path, name in stacks.items() if name not in images and any(map(_has_position, pairs[name]))]
     if unknown:
         log.warning(
             "%s: no image lies beside these slice masks, so they are taken to run in the order of the volume's slices. "
@@ -73,22 +77,23 @@ def images_of_slice_masks(pairs: Mapping[str, tuple[Path, Path]], truth: Path) -
     return {path: images[name][0] for path, name in stacks.items() if name in images}
 
 
-def _is_placed(mask: Path) -> bool:
+def _has_position(mask: Path) -> bool:
     return not mask.is_dir() and read_label(mask).placed
 
 
 def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
-    """For each slice of the image, the index of its mask among the label's files."""
+    """Return, for each slice of the image, the index of its mask among the label's files."""
     from segwright.volumes.formats.dicom_series import ordered_frames  # pydicom is slow to import
 
     frames = ordered_frames(image)[0]
     masks = slice_files(label)
-    by_name = _by_name(masks, frames)
+    by_name = _match_by_name(masks, frames)
     if by_name and len(by_name) == len(masks):
-        if missing := [frame.name for index, frame in enumerate(frames) if index not in by_name]:
+        missing = [frame.name for index, frame in enumerate(frames) if index not in by_name]
+        if missing:
             raise InputError(
-                f"{label}: has no mask for the DICOM slice(s) {format_list(missing)} of {image}. Add one of that name for "
-                "each, all black where there is nothing to mark."
+                f"{label}: has no mask for the DICOM slice(s) {format_list(missing)} of {image}. Add one of that name "
+                "for each, all black where there is nothing to mark."
             )
         return [by_name[index] for index in range(len(frames))]
     if len(masks) != len(frames):
@@ -112,15 +117,15 @@ def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
     )
 
 
-def _by_name(masks: Sequence[Path], frames: Sequence["Frame"]) -> dict[int, int]:
-    """The masks that carry the name or the UID of one slice's file, by the index of that slice."""
+def _match_by_name(masks: Sequence[Path], frames: Sequence["Frame"]) -> dict[int, int]:
+    """Return the masks that carry the name or the UID of one slice's file, by the index of that slice."""
     if len({frame.path for frame in frames}) < len(frames):
         return {}
     for names in ([stem(frame.path) for frame in frames], [frame.instance for frame in frames]):
         slices = {name.lower(): index for index, name in enumerate(names) if name}
         found = {}
         for index, mask in enumerate(masks):
-            matches = [part for part in _parts(stem(mask).lower()) if part in slices]
+            matches = [part for part in _word_runs(stem(mask).lower()) if part in slices]
             if matches and len(slices) == len(frames):
                 found[slices[max(matches, key=len)]] = index
         if len(found) == len(masks):
@@ -128,8 +133,8 @@ def _by_name(masks: Sequence[Path], frames: Sequence["Frame"]) -> dict[int, int]
     return {}
 
 
-def _parts(name: str) -> list[str]:
-    """The name, and each run of its words. A bare number within it is left out, since it may count anything."""
+def _word_runs(name: str) -> list[str]:
+    """Return the name, and each run of its words. A bare number within it is left out, since it may count anything."""
     gaps = list(re.finditer(r"[\W_]+", name))
     starts = [0, *(gap.end() for gap in gaps)]
     stops = [*(gap.start() for gap in gaps), len(name)]
@@ -138,17 +143,17 @@ def _parts(name: str) -> list[str]:
 
 
 def _ranks_by_file_number(frames: Sequence["Frame"], numbers: Sequence[int]) -> list[int] | None:
-    """The place of each slice among the files, if their names count as the masks' do."""
-    own = [numbers_in(frame.path) for frame in frames]
-    if len(set(map(len, own))) > 1:
+    """Return the rank of each slice among the files, if their names count as the masks' do."""
+    in_names = [numbers_in(frame.path) for frame in frames]
+    if len(set(map(len, in_names))) > 1:
         return None
-    counters = [column for column in zip(*own, strict=True) if len(set(column)) > 1]
+    counters = [column for column in zip(*in_names, strict=True) if len(set(column)) > 1]
     if len(counters) != 1 or np.diff(sorted(counters[0])).tolist() != np.diff(numbers).tolist():
         return None
     return _ranks([(number,) for number in counters[0]])
 
 
 def _ranks(keys: Sequence[tuple[float, ...]]) -> list[int] | None:
-    """The place of each key in their order, or None if some are equal."""
-    places = {key: place for place, key in enumerate(sorted(keys))}
-    return [places[key] for key in keys] if len(places) == len(keys) else None
+    """Return the rank of each key in their order, or None if some are equal."""
+    ranks = {key: rank for rank, key in enumerate(sorted(keys))}
+    return [ranks[key] for key in keys] if len(ranks) == len(keys) else None

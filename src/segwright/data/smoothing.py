@@ -1,10 +1,10 @@
-"""Telling a mask of classes from one that was smoothed, or that numbers objects."""
+"""Refuse masks that were smoothed or compressed, or that hold too many values to be classes."""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from segwright.data.labels import MAX_CLASSES
+from segwright.data.description import MAX_CLASSES
 from segwright.data.masks import COLOUR, THRESHOLD, unique_values, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
@@ -17,18 +17,26 @@ _BULK = 20  # a smoothed mask keeps most of its voxels at its two ends. Tiny obj
 
 
 def require_classes(mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD) -> None:
-    require_few(where, values := unique_values(mask), remedy=remedy)
-    require_sharp(mask, declared, where, remedy=remedy, classes=values)
+    """Refuse a mask of classes that has too many values, or that was smoothed."""
+    require_sharp(mask, declared, where, remedy=remedy, are_classes=True)
 
 
 def require_sharp(
-    mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD, classes: Sequence[int] = ()
+    mask: Array,
+    declared: Collection[int],
+    where: object,
+    *,
+    remedy: str = THRESHOLD,
+    are_classes: bool = False,
+    values: Sequence[int] = (),
 ) -> None:
-    """Interpolation and JPEG leave many in-between values, nearly all in specks or lines one voxel thick.
+    """Refuse a mask that was interpolated or saved as JPEG, which leaves many values in specks and thin lines.
 
-    `classes` are the mask's values, where they are known to be classes. Objects, unlike those, may be tiny.
+    Values that `are_classes` must also be few, and unlike objects may not be tiny. `values` spares finding them again.
     """
-    values = classes or unique_values(mask)
+    values = values or unique_values(mask)
+    if are_classes:
+        require_few(where, values, remedy=remedy)
     between = [value for value in values[1:-1] if value not in declared and value]
     if len(between) < _SMOOTHED_VALUES:
         return
@@ -36,7 +44,7 @@ def require_sharp(
     voxels = sizes(indices)
     thin = (chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _SMOOTHED_CHORD).sum()
     has_bulk = len(values) < _LEVELS_OF_A_BYTE or np.sort(voxels)[-2] > _BULK * np.median(voxels)
-    if (classes or has_bulk) and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
+    if (are_classes or has_bulk) and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
         raise InputError(
             f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values up to "
             f"{value_name(values[-1])}, most of them in thin traces. If it is one class, make all above a value "
@@ -46,17 +54,18 @@ def require_sharp(
 
 
 def require_few(where: object, values: Collection[int], *, remedy: str = THRESHOLD) -> None:
+    """Refuse more label values than there may be classes."""
     if len(values) > MAX_CLASSES + 1:
         kind = "colours, each one label" if COLOUR <= max(values) < 2 * COLOUR else "label values"
         raise InputError(
-            f"{where}: holds {len(values)} different {kind} ({format_list(map(value_name, sorted(values)), 3)}), and the "
-            f"limit is {MAX_CLASSES} classes. If they number objects, give --task instances. If the mask was smoothed, "
-            f"make all above a value one class: {remedy}."
+            f"{where}: holds {len(values)} different {kind} ({format_list(map(value_name, sorted(values)), 3)}), and "
+            f"the limit is {MAX_CLASSES} classes. If they number objects, give --task instances. If the mask was "
+            f"smoothed, make all above a value one class: {remedy}."
         )
 
 
 def chords(indices: Array, voxels: Array) -> Array:
-    """Shape (indices, axes): the mean length of each index's runs. `voxels` counts each index."""
+    """Return the mean length of each index's runs, shaped (indices, axes). `voxels` counts each index."""
     runs = []
     for axis in range(indices.ndim):
         lines = np.moveaxis(indices, axis, 0)

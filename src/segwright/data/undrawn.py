@@ -1,4 +1,4 @@
-"""Labels that were drawn only in part, without saying so: scribbles, a value for "unlabelled", or a few slices.
+"""Detect masks that were drawn only in part, without saying so: scribbles, a void value, or a few slices.
 
 Nothing is taken for undrawn on a guess. The user is told how to declare it.
 """
@@ -13,7 +13,7 @@ import numpy as np
 
 from segwright.data.description import Description, name_key
 from segwright.data.label_sample import SampledLabel
-from segwright.data.masks import unique_values, value_name
+from segwright.data.masks import value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
 from segwright.volumes.ids import components, sizes
@@ -39,32 +39,29 @@ def require_no_scribbles(sample: Sequence[SampledLabel], description: Descriptio
     found = frozenset().union(*(label.values for label in drawn))
     if description.ignore in found or description.named or description.overlap or len(found) < 3:
         return
-    commonest = _commonest(drawn[0].volume.array)
+    commonest = _commonest_value(drawn[0].volume.array)
     shares = [np.mean(label.volume.array == commonest) for label in drawn]
     if commonest in _known_classes(description) or np.median(shares) < _MOSTLY:
         return
-    sheets = [_fullest_slices(label.volume.array[0], commonest) for label in drawn]
-    if not all(_are_strokes(sheets, value) for value in found - {commonest}):
+    stacks = [_fullest_slices(label.volume.array[0], commonest) for label in drawn]
+    if not all(_are_strokes(stacks, value) for value in found - {commonest}):
         return
     path = drawn[0].path
-    seen = (
+    evidence = (
         f"the value {value_name(commonest)} fills {math.floor(100 * np.median(shares))}% of the labels, and "
         f"{format_list(map(value_name, sorted(found - {commonest})))} are thin strokes"
     )
     if commonest != 0 and 0 in found:
-        raise InputError(f"{path}: {seen}, as in scribbles. {_remedy(commonest)}")
-    if not _touch(sheets, commonest):
+        raise InputError(f"{path}: {evidence}, as in scribbles. {_remedy(commonest)}")
+    if not _touch(stacks, commonest):
         log.warning(
             "%s: %s that never meet. If they are scribbles, with one value drawn on the background, give --set "
             "ignore=%d. Otherwise all that was not drawn is learnt as %s.",
-            *(path, seen, commonest, "background" if commonest == 0 else "a class"),
+            path,
+            evidence,
+            commonest,
+            "background" if commonest == 0 else "a class",
         )
-
-
-def check_drawn(label: Volume, description: Description, path: Path, *, of_classes: bool) -> None:
-    """Make the checks that one label allows: refuse a void value, and warn of undrawn slices."""
-    require_no_void(unique_values(label.array), description, path, of_classes=of_classes)
-    warn_of_undrawn_slices(label, description.ignore, path)
 
 
 def require_no_void(values: Collection[int], description: Description, path: Path, *, of_classes: bool) -> None:
@@ -74,15 +71,15 @@ def require_no_void(values: Collection[int], description: Description, path: Pat
     if 0 not in values or description.overlap or description.named:
         return
     classes = others - {_VOID}
-    if negative := [value for value in unnamed if value < 0]:
-        void = min(negative)
+    if min(unnamed, default=0) < 0:
+        void = min(unnamed)
     elif of_classes and _VOID in unnamed and classes and max(classes) < _LARGEST_PLAIN_CLASS:
         void = _VOID
     else:
         return
     raise InputError(
-        f"{path}: holds {void} beside {format_list(sorted(set(values) - {void}))}, and that often marks what is unlabelled. "
-        f"{_remedy(void)}"
+        f"{path}: holds {void} beside {format_list(sorted(set(values) - {void}))}, and that often marks what is "
+        f"unlabelled. {_remedy(void)}"
     )
 
 
@@ -93,14 +90,19 @@ def warn_of_undrawn_slices(label: Volume, ignore: int | None, path: Path) -> Non
         return
     drawn = mask != 0
     planes = [_lone_slices(drawn, axis, label.spacing) for axis in range(3)]
-    in_planes = sum(int(np.count_nonzero(np.moveaxis(drawn, axis, 0)[places])) for axis, places in enumerate(planes))
+    in_planes = sum(int(np.count_nonzero(np.moveaxis(drawn, axis, 0)[spikes])) for axis, spikes in enumerate(planes))
     if in_planes and in_planes >= _MOSTLY * np.count_nonzero(drawn):
+        void = _VOID if ignore is None else ignore
         log.warning(
             "%s: seems to be drawn on only some slices (%s), and the others are learnt as background. If nobody drew "
             "them, fill them with a value such as %d and give --set ignore=%d, or give a valid mask.",
-            *(path, format_list(np.concatenate(planes).tolist()), *[_VOID if ignore is None else ignore] * 2),
+            path,
+            format_list(np.concatenate(planes).tolist()),
+            void,
+            void,
         )
-    elif ignore is None and (filler := _filler_of_slices(mask)) is not None:
+    elif ignore is None and _largest_value_fills_slices(mask):
+        filler = int(mask.max())
         log.warning("%s: its slices either hold only the value %d, or none of it. %s", path, filler, _remedy(filler))
 
 
@@ -117,7 +119,7 @@ def _remedy(value: int) -> str:
     )
 
 
-def _commonest(mask: Array) -> int:
+def _commonest_value(mask: Array) -> int:
     values, counts = np.unique(mask.ravel("K")[:: 1 + mask.size // 100_003], return_counts=True)
     return int(values[counts.argmax()])
 
@@ -133,13 +135,13 @@ def _fullest_slices(mask: Array, blank: int) -> Array:
     return np.moveaxis(mask, axis, 0)[fullest]
 
 
-def _are_strokes(sheets: Sequence[Array], value: int) -> bool:
+def _are_strokes(stacks: Sequence[Array], value: int) -> bool:
     """Return whether the value's pieces are, on the whole, as thin as a pen, or narrow and long."""
     area = 0
     outline = 0
     pieces = 0
-    for sheet in sheets:
-        for plane in sheet == value:
+    for stack in stacks:
+        for plane in stack == value:
             padded = np.pad(plane, 1)
             area += int(np.count_nonzero(plane))
             outline += sum(int(np.count_nonzero(np.diff(padded, axis=axis))) for axis in (0, 1))
@@ -147,18 +149,18 @@ def _are_strokes(sheets: Sequence[Array], value: int) -> bool:
     if not area:
         return True
     width = 2 * area / outline
-    side = np.median([max(sheet.shape[1:]) for sheet in sheets])
+    side = np.median([max(stack.shape[1:]) for stack in stacks])
     is_long = outline**2 / (area * pieces) > _STROKE_SHAPE
     return bool(width < 1 or (is_long and width <= max(_PEN_WIDTH, _STROKE_WIDTH * side)))
 
 
-def _touch(sheets: Sequence[Array], blank: int) -> bool:
+def _touch(stacks: Sequence[Array], blank: int) -> bool:
     """Return whether the drawn values meet, as arteries and veins do where they cross."""
     meetings = 0
     edges = 0
-    for sheet in sheets:
-        changes = sheet[..., 1:] != sheet[..., :-1]
-        meetings += int(np.count_nonzero(changes & (sheet[..., 1:] != blank) & (sheet[..., :-1] != blank)))
+    for stack in stacks:
+        changes = stack[..., 1:] != stack[..., :-1]
+        meetings += int(np.count_nonzero(changes & (stack[..., 1:] != blank) & (stack[..., :-1] != blank)))
         edges += int(np.count_nonzero(changes))
     return meetings > 0.002 * edges
 
@@ -168,27 +170,22 @@ def _lone_slices(drawn: Array, axis: int, spacing: Sequence[float]) -> Array:
     slices = np.moveaxis(drawn, axis, 0)
     areas = slices.sum((1, 2), dtype=np.uint32).astype(np.int64)
     beside = np.pad(areas, 1)
-    places = np.flatnonzero((areas > _SPIKE * np.maximum(beside[:-2], beside[2:])) & (areas >= _FEWEST_VOXELS))
-    if not len(places):
-        return places
-    if len(places) > 3 and len(set(np.diff(places))) == 1:
-        return places
-    lone = slices[places]
-    if len(places) > 2 and np.count_nonzero(lone[1:] & lone[:-1]) > 0.3 * np.count_nonzero(lone[1:]):
-        return places  # one structure goes on from each to the next
+    spikes = np.flatnonzero((areas > _SPIKE * np.maximum(beside[:-2], beside[2:])) & (areas >= _FEWEST_VOXELS))
+    if not len(spikes):
+        return spikes
+    if len(spikes) > 3 and len(set(np.diff(spikes))) == 1:
+        return spikes
+    lone = slices[spikes]
+    if len(spikes) > 2 and np.count_nonzero(lone[1:] & lone[:-1]) > 0.3 * np.count_nonzero(lone[1:]):
+        return spikes  # one structure continues from each to the next
     runs = np.count_nonzero(np.diff(lone, axis=2, prepend=False) & lone)
     width = np.count_nonzero(lone) / runs * np.delete(spacing, axis)[1]
-    return places if width >= _FLAT * spacing[axis] else places[:0]
+    return spikes if width >= _FLAT * spacing[axis] else spikes[:0]
 
 
-def _filler_of_slices(mask: Array) -> int | None:
-    """Return the value, other than 0, that fills some slices along an axis and is in none of the others."""
-    largest = int(mask.max())
-    if largest < 2 or mask.min() != 0:
-        return None
-    is_largest = mask == largest
-    for axis in range(3):
-        others = tuple({0, 1, 2} - {axis})
-        if np.array_equal(is_largest.any(others), is_largest.all(others)):
-            return largest
-    return None
+def _largest_value_fills_slices(mask: Array) -> bool:
+    """Return whether the largest value fills some slices along an axis, and is in none of the others."""
+    if mask.max() < 2 or mask.min() != 0:
+        return False
+    is_largest = mask == mask.max()
+    return any(np.array_equal(is_largest.any(plane), is_largest.all(plane)) for plane in ((1, 2), (0, 2), (0, 1)))

@@ -22,7 +22,7 @@ from segwright.data.overlap import OverlapFound, with_overlap
 from segwright.data.pairing import paired_masks
 from segwright.data.slice_masks import images_of_slice_masks, on_dicom_slices
 from segwright.data.smoothing import require_classes, require_sharp
-from segwright.data.task_guess import as_the_masks_show
+from segwright.data.task_guess import guess_from_masks
 from segwright.errors import InputError, format_list
 from segwright.evaluation.label_rules import described_by, label_rules
 from segwright.evaluation.missing import masks_as_failures, missing_facts
@@ -100,7 +100,7 @@ def _scored_for_task(
         if rules.threshold is None and not rules.soft_labels:
             truths = [(path, None) for _, path in pairs.values()]
             predictions = [path for path, _ in pairs.values()]
-            description, task = as_the_masks_show(truths, description, task, predictions=predictions)
+            description, task = guess_from_masks(truths, description, task, predictions=predictions)
             reader = replace(reader, description=description)
         if task == "instances":
             return _scored_objects(

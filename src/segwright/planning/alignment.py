@@ -1,4 +1,4 @@
-"""How well a label's outlines follow the edges in its image, as it lies and if it lay otherwise.
+"""Measure how well a label's outlines follow the edges in its image: as it lies, and if flipped or shifted.
 
 The measure is that of normalised gradient fields (Haber and Modersitzki 2006), taken on thumbnails: it is high where
 an outline runs along an edge, whichever side is brighter. A *fit* is that measure as a z-score among all shifts of the
@@ -16,7 +16,7 @@ from torch.nn.functional import interpolate
 
 from segwright.volumes.box import Array, Shape
 
-_BEYOND_DOUBT = 7  # a fit that no label reaches on another case's image, however alike the anatomy
+_CERTAIN_FIT = 7  # a fit that no label reaches on another case's image, however alike the anatomy
 _THUMBNAIL_VOXELS = {2: 128**2, 3: 48**3}
 _SAMPLES_A_CELL = 3  # along each axis, so that a large image costs little
 _LEAST_POINTS = 10
@@ -35,11 +35,11 @@ class Outline:
     """Shape (axes, points). The square of each one's length is that point's weight."""
 
     def agreement(self, edges: Array) -> float:
-        """Returns the measure against an image's edge orientations."""
+        """Return the measure against an image's edge orientations."""
         return float((_orientations(self.normals[:, None]) * edges[:, *self.points]).sum())
 
-    def turned(self, matrix: Array, grid: Shape) -> "Outline":
-        """Returns the outline flipped or rotated about the thumbnail's centre."""
+    def transform(self, matrix: Array, grid: Shape) -> "Outline":
+        """Return the outline flipped or rotated about the thumbnail's centre."""
         centre = (np.array(grid)[:, None] - 1) / 2
         return Outline(np.rint(matrix @ (self.points - centre) + centre).astype(int), matrix @ self.normals)
 
@@ -54,36 +54,37 @@ class Sketch:
     chance_deviation: float
 
     def fit(self, outline: Outline, edges: Array) -> float:
-        """Returns the fit of an outline like this case's, on edges like this case's."""
+        """Return the fit of an outline like this case's, on edges like this case's."""
         return (outline.agreement(edges) - self.chance_mean) / self.chance_deviation
 
 
 @dataclass(frozen=True)
 class Alignment:
+    """How well one label fits its image, as z-scores."""
+
     fit: float
-    """Of the label as it lies."""
+    """The fit of the label as it lies."""
     perfect_fit: float
     """What the label would reach with a sharp edge under all of its outline. It is low for a small or simple shape."""
-    turned_fits: dict[str, float]
-    """By the words for each flip or rotation: `flipped along x`."""
+    flipped_fits: dict[str, float]
+    """The fit after each flip or rotation, by its description, such as `flipped along x`."""
     shift: tuple[int, ...]
     """The shift that fits best, in the image's voxels."""
     shift_precision: float
     """The longest side of a thumbnail's cell, in the image's voxels."""
     shifted_fit: float
-    rim_share: float
-    """The share of the image's rim, in plane, that the label marks. An inverted label marks most of it."""
     sketch: Sketch | None
-    """None if the fit is beyond doubt."""
+    """None if the fit is too good to be chance."""
 
 
-def alignment(image: Array, indices: Array, ignored: int | None = None) -> Alignment | None:
-    """Returns None if there is no edge, or too little outline. `image` is channels first. `ignored` has no outline."""
+def measure_alignment(image: Array, indices: Array, ignored: int | None = None) -> Alignment | None:
+    """Return how a mask of class indices fits its channels-first image, or None without edges or enough outline.
+
+    The index `ignored` has no outline.
+    """
     grid = _thumbnail_grid(indices.shape)
-    outline = _outline(indices, ignored, grid)
-    if outline.points.shape[1] < _LEAST_POINTS:
-        return None
-    edges = _edges(image, grid)
+    outline = _find_outline(indices, ignored, grid)
+    edges = _find_edges(image, grid) if outline.points.shape[1] >= _LEAST_POINTS else None
     if edges is None:
         return None
     by_shift = _agreement_by_shift(outline, edges)
@@ -102,24 +103,19 @@ def alignment(image: Array, indices: Array, ignored: int | None = None) -> Align
     return Alignment(
         fit=fit,
         perfect_fit=float(np.square(outline.normals).sum()) * (1 - 1 / len(grid)) / deviation,
-        turned_fits={
-            words: sketch.fit(outline.turned(matrix, grid), edges) for words, matrix in _turns(indices.shape).items()
+        flipped_fits={
+            change: sketch.fit(outline.transform(matrix, grid), edges)
+            for change, matrix in _flips_and_rotations(indices.shape).items()
         },
         shift=tuple(np.rint(shift).astype(int).tolist()),
         shift_precision=float(cell.max()),
         shifted_fit=(float(by_shift.max()) - sketch.chance_mean) / deviation,
-        rim_share=_rim_share(indices),
-        sketch=sketch if fit < _BEYOND_DOUBT else None,
+        sketch=sketch if fit < _CERTAIN_FIT else None,
     )
 
 
-def _rim_share(indices: Array) -> float:
-    sides = [indices[..., 0, :], indices[..., -1, :], indices[..., 0], indices[..., -1]]
-    return float((np.concatenate(sides, -1) != 0).mean())
-
-
 def _thumbnail_grid(shape: Shape) -> Shape:
-    """Returns the shape with its longest sides cut down until it is small enough."""
+    """Return the shape with its longest sides cut down until it is small enough."""
     voxels = _THUMBNAIL_VOXELS[len(shape)]
     for kept, length in enumerate(sorted(shape)):
         side = round(voxels ** (1 / (len(shape) - kept)))
@@ -129,7 +125,7 @@ def _thumbnail_grid(shape: Shape) -> Shape:
     return shape
 
 
-def _sampled(channels: Array, grid: Shape) -> Array:
+def _subsample(channels: Array, grid: Shape) -> Array:
     """Returns, as floats, every few voxels of an array that is much larger than the grid."""
     steps = [
         max(length // (_SAMPLES_A_CELL * cells), 1) for length, cells in zip(channels.shape[1:], grid, strict=True)
@@ -138,7 +134,7 @@ def _sampled(channels: Array, grid: Shape) -> Array:
 
 
 def _thumbnail_gradients(channels: Array, grid: Shape) -> Array:
-    """Returns the shape (axes, channels, *grid)."""
+    """Return the shape (axes, channels, *grid)."""
     if channels.shape[1:] != grid:
         channels = interpolate(torch.from_numpy(channels)[None], grid, mode="area")[0].numpy()
     flat = np.zeros_like(channels)
@@ -146,7 +142,7 @@ def _thumbnail_gradients(channels: Array, grid: Shape) -> Array:
 
 
 def _orientations(gradients: Array) -> Array:
-    """Returns the traceless structure tensor of gradients shaped (axes, channels, ...), as (components, ...).
+    """Return the traceless structure tensor of gradients shaped (axes, channels, ...), as (components, ...).
 
     The dot product of two of them is greatest where the gradients are parallel, and 0 on average.
     """
@@ -159,9 +155,9 @@ def _orientations(gradients: Array) -> Array:
     return np.stack(components)
 
 
-def _edges(image: Array, grid: Shape) -> Array | None:
-    """Returns the orientations of the image's edges. All that are well above the median count alike."""
-    channels = _sampled(image, grid)
+def _find_edges(image: Array, grid: Shape) -> Array | None:
+    """Return the orientations of the image's edges. All that are well above the median count alike."""
+    channels = _subsample(image, grid)
     spreads = channels.std(tuple(range(1, channels.ndim)), keepdims=True)
     gradients = _thumbnail_gradients(channels / np.where(spreads > 0, spreads, 1), grid)
     energy = np.square(gradients).sum((0, 1))
@@ -170,8 +166,8 @@ def _edges(image: Array, grid: Shape) -> Array | None:
     return _orientations(gradients / np.sqrt(energy + np.median(energy[energy > 0])))
 
 
-def _outline(indices: Array, ignored: int | None, grid: Shape) -> Outline:
-    classes = _sampled(indices[None], grid)
+def _find_outline(indices: Array, ignored: int | None, grid: Shape) -> Outline:
+    classes = _subsample(indices[None], grid)
     if ignored is not None:
         classes[classes == ignored] = np.nan
     gradients = _thumbnail_gradients(classes, grid).reshape(len(grid), -1)
@@ -185,25 +181,25 @@ def _outline(indices: Array, ignored: int | None, grid: Shape) -> Outline:
 
 
 def _agreement_by_shift(outline: Outline, edges: Array) -> Array:
-    """Returns the measure for each cyclic shift of the outline."""
+    """Return the measure for each cyclic shift of the outline."""
     drawn = np.zeros_like(edges)
     drawn[:, *outline.points] = _orientations(outline.normals[:, None])
     lengths = [fft.next_fast_len(length) for length in edges.shape[1:]]
     return fft.irfftn((fft.rfftn(drawn, lengths).conj() * fft.rfftn(edges, lengths)).sum(0), lengths)
 
 
-def _turns(shape: Shape) -> dict[str, Array]:
-    """Returns the matrices of the flips and rotations that converters commonly get wrong, and that keep the shape."""
+def _flips_and_rotations(shape: Shape) -> dict[str, Array]:
+    """Return the matrices of the flips and rotations that converters commonly get wrong, and that keep the shape."""
     dims = len(shape)
     identity = np.eye(dims, dtype=np.float32)
     flips = {name: identity - 2 * np.outer(row, row) for name, row in zip("zyx"[-dims:], identity, strict=True)}
-    turns = {f"flipped along {name}": flip for name, flip in flips.items()}
-    turns["flipped along y and x"] = flips["y"] @ flips["x"]
+    matrices = {f"flipped along {name}": flip for name, flip in flips.items()}
+    matrices["flipped along y and x"] = flips["y"] @ flips["x"]
     if shape[-2] == shape[-1]:
         transposition = identity[[*range(dims - 2), -1, -2]]
-        turns["transposed"] = transposition
-        turns["transposed and then flipped along y"] = flips["y"] @ transposition
-        turns["transposed and then flipped along x"] = flips["x"] @ transposition
+        matrices["transposed"] = transposition
+        matrices["transposed and then flipped along y"] = flips["y"] @ transposition
+        matrices["transposed and then flipped along x"] = flips["x"] @ transposition
     if dims == 3 and shape[0] == shape[2]:
-        turns["given with x and z swapped"] = identity[::-1]
-    return turns
+        matrices["given with x and z swapped"] = identity[::-1]
+    return matrices

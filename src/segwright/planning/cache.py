@@ -1,7 +1,8 @@
-"""Preprocessed cases on disk, memory-mapped, so that the data may exceed the memory. Any of it can be deleted."""
+"""Keep preprocessed cases on disk, memory-mapped, so that the data may exceed the memory. Any file can be deleted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +10,26 @@ import numpy as np
 import torch
 
 from segwright.data.case import Case
-from segwright.data.description import name_key
 from segwright.data.images import with_channels
 from segwright.data.labels import LabelScheme
 from segwright.data.masks import unique_values
-from segwright.data.task_names import TABLE_TASKS
+from segwright.data.reader import CaseReader
 from segwright.errors import InputError
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import ChunkPreprocessor, preprocess
-from segwright.planning.survey import CaseReader, each
+from segwright.planning.survey import each
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import atomic_write
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.volume import Volume
 
-_SPOTS_A_CLASS = 1000
+_VOXELS_PER_CLASS = 1000
 _HALF_PRECISION_LIMIT = 6e4
 
 
 @dataclass(frozen=True)
-class _Mapped:
+class _MappedArray:
     """Mapped anew for each read: thousands of cases would otherwise use up the file handles."""
 
     path: Path
@@ -42,9 +42,12 @@ class _Mapped:
             return np.zeros(self.shape, self.dtype)[key]
         return np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[key]
 
+    def load(self) -> Array:
+        return self[(slice(None),)].copy()
+
 
 class Cache:
-    """One run's cases as examples. Those that the folder lacks are preprocessed first."""
+    """One run's cases as training examples, in a folder with a file for each."""
 
     def __init__(self, folder: Path, reader: CaseReader, plan: Plan, data: DataProfile) -> None:
         self._folder = folder
@@ -54,62 +57,73 @@ class Cache:
         self._chunks = ChunkPreprocessor(plan, data)
 
     def holds(self, case: Case) -> bool:
+        """Return whether the case has been preprocessed."""
         return self._path(case).exists()
 
     def examples(self, cases: Sequence[Case]) -> list[Example]:
+        """Return the cases as examples, preprocessing any that are not cached."""
         return list(each(self.example, cases))
 
     def example(self, case: Case) -> Example:
+        """Return the case as an example, preprocessing it if it is not cached."""
         path = self._path(case)
         try:
-            image, classes, spots, display, marks = _open(path)
+            arrays = _map_arrays(path)
         except (OSError, ValueError):  # absent, or cut short
-            _write(path, _arrays(case, self._reader, self._chunks, self._plan, self._data))
-            image, classes, spots, display, marks = _open(path)
-        table = spots[(slice(None),)].copy()
+            _write_arrays(path, self.preprocess_case(case))
+            arrays = _map_arrays(path)
+        image, label, foreground, display, annotations = arrays
+        table = foreground.load()
         return Example(
             name=case.name,
             image=Volume.from_spacing(image, self._plan.target_spacing),
-            label=Volume.from_spacing(classes, self._plan.target_spacing),
+            label=Volume.from_spacing(label, self._plan.target_spacing),
             foreground=[table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])],
-            display=display[(slice(None),)].copy(),
+            display=display.load(),
             undrawn=self._data.labels.undrawn(case.drawn) if self._plan.partial_labels else None,
-            annotations=marks[(slice(None),)].copy(),
+            annotations=annotations.load(),
         )
+
+    def preprocess_case(self, case: Case) -> list[Array]:
+        """Read a case, bring it to the network's grid, and return the five arrays that its file holds."""
+        reader = self._reader
+        scheme = self._data.labels
+        image, label = reader.read(case)
+        image = with_channels(image, len(self._data.channels), case.images[0])
+        if case.is_chunk:
+            values, transform = self._chunks.preprocess(image, case.images)
+        else:
+            values, transform = preprocess(image, self._plan, self._data, case.images[0])
+        half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
+
+        mask = reader.labels.to_mask(label, image, reader.description)
+        if not reader.labels.numbers_objects:
+            _require_known_values(case, mask, scheme)
+        target, classes = reader.labels.encode_mask(mask, scheme, partial(_resample, transform))
+        if reader.description.soft:
+            _, matte = reader.read_files(case)
+            assert matte
+            target = _resample(transform, matte, "linear").round().astype(np.uint8)
+        annotations = reader.labels.encode_annotations(label, scheme, transform.to_network)
+        if annotations is None:
+            annotations = np.zeros((0, 1 + 2 * self._data.dims))
+        display = _display_range(half, transform, image.array.dtype)
+        return [half, target[None], _sample_foreground(classes), display, annotations]
 
     def _path(self, case: Case) -> Path:
         return self._folder / f"{case.name}.arrays"
 
 
-def _arrays(case: Case, reader: CaseReader, chunks: ChunkPreprocessor, plan: Plan, data: DataProfile) -> list[Array]:
-    image, label = reader.read(case)
-    name = case.images[0]
-    image = with_channels(image, len(data.channels), name)
-    if case.is_chunk:
-        values, frame = chunks.preprocess(image, case.images)
-    else:
-        values, frame = preprocess(image, plan, data, name)
-    if plan.task == "instances":
-        labels = frame.resize.nearest(frame.orientation.apply(label).read(frame.crop)[0])
-        classes = np.sign(labels).astype(np.uint8)  # what does not count wraps round to the ignored index
-    else:
-        _require_known_values(case, label, data.labels)
-        labels = classes = frame.classes(label.holding(data.labels.to_classes(label.array)))
-    if plan.soft_labels:
-        alpha = torch.from_numpy(frame.orientation.apply(reader.as_saved(case)[1]).read(frame.crop).astype(np.float32))
-        labels = frame.resize.values(alpha)[0].round().byte().numpy()
-    marks = np.zeros((0, 1 + 2 * data.dims))
-    if plan.task in TABLE_TASKS:
-        rows, own = {name_key(s.name): row for row, s in enumerate(data.labels.structures)}, reader.marks(case)
-        indices = [rows.get(name_key(name), 0) for name in own.names]
-        marks = np.column_stack([indices, frame.to_network(own.ends).reshape(len(own), 2 * data.dims)])
-    half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
-    return [half, labels[None], _spots(classes), _display(half, frame, image.array.dtype), marks]
+def _resample(transform: InverseTransform, mask: Volume, interpolation: str) -> Array:
+    cropped = transform.orientation.apply(mask).read(transform.crop)
+    if interpolation == "linear":
+        return transform.resize.values(torch.from_numpy(cropped.astype(np.float32)))[0].numpy()
+    return transform.resize.nearest(cropped[0]) if interpolation == "nearest" else transform.resize.classes(cropped[0])
 
 
-def _require_known_values(case: Case, label: Volume, labels: LabelScheme) -> None:
-    """A run that `run.json` of format 1 describes was planned without the labels that it had no time to read."""
-    unknown = set(unique_values(label.array)) - {*labels.values, labels.ignore}
+def _require_known_values(case: Case, mask: Volume, scheme: LabelScheme) -> None:
+    """A run with a `run.json` of format 1 was planned without the labels that it had no time to read."""
+    unknown = set(unique_values(mask.array)) - {*scheme.values, scheme.ignore}
     if unknown:
         raise InputError(
             f"{case.label}: holds the value {min(unknown)}, for which this run's network has no output. "
@@ -117,9 +131,9 @@ def _require_known_values(case: Case, label: Volume, labels: LabelScheme) -> Non
         )
 
 
-def _display(values: Array, frame: InverseTransform, stored: np.dtype[Any]) -> Array:
+def _display_range(values: Array, transform: InverseTransform, stored: np.dtype[Any]) -> Array:
     """A picture of bytes gets its own levels and colours back. Any other image is stretched over its range."""
-    shift, scale = np.transpose(frame.scaling)[..., None]
+    shift, scale = np.transpose(transform.scaling)[..., None]
     if stored == np.uint8 and values.ndim == 3:
         return (np.array([0, 255]) - shift) / scale
     sample = np.sort(values.reshape(len(values), -1)[:, :: values[0].size // 5000 * 2 + 1].astype(float))
@@ -130,31 +144,32 @@ def _display(values: Array, frame: InverseTransform, stored: np.dtype[Any]) -> A
     return ends
 
 
-def _spots(classes: Array) -> Array:
-    """Rows of (class, index on each axis) for some voxels of each class. The background counts only in scribbles."""
+def _sample_foreground(classes: Array) -> Array:
+    """Return rows of (class, index on each axis) for some voxels of each class. Background counts only in scribbles."""
     flat = classes.ravel()
     drawn = flat != np.iinfo(flat.dtype).max
     marked = np.flatnonzero(drawn & (flat > 0) if drawn.mean() > 0.5 else drawn)
-    owners, rng = flat[marked], np.random.default_rng(0)
-    chosen = [rng.choice(marked[owners == index], _SPOTS_A_CLASS) for index in np.flatnonzero(np.bincount(owners))]
-    spots = np.concatenate([marked[:0], *chosen])
-    return np.stack([flat[spots], *np.unravel_index(spots, classes.shape)], axis=1).astype(np.int32)
+    owners = flat[marked]
+    rng = np.random.default_rng(0)
+    chosen = [rng.choice(marked[owners == index], _VOXELS_PER_CLASS) for index in np.flatnonzero(np.bincount(owners))]
+    voxels = np.concatenate([marked[:0], *chosen])
+    return np.stack([flat[voxels], *np.unravel_index(voxels, classes.shape)], axis=1).astype(np.int32)
 
 
-def _write(path: Path, arrays: Sequence[Array]) -> None:
-    with atomic_write(path) as aside, aside.open("wb") as file:
+def _write_arrays(path: Path, arrays: Sequence[Array]) -> None:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         for array in arrays:
             np.lib.format.write_array(file, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
 
 
-def _open(path: Path) -> list[_Mapped]:
+def _map_arrays(path: Path) -> list[_MappedArray]:
     """The file is five NumPy arrays, one after another."""
     arrays = []
     with path.open("rb") as file:
         for _ in range(5):
             np.lib.format.read_magic(file)
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-            arrays.append(_Mapped(path, shape, dtype, file.tell()))
+            arrays.append(_MappedArray(path, shape, dtype, file.tell()))
             file.seek(int(np.prod(shape)) * dtype.itemsize, 1)
         if file.tell() != path.stat().st_size or any(array.dtype.hasobject for array in arrays):
             raise ValueError("not a whole cache file")

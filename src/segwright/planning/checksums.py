@@ -1,4 +1,4 @@
-"""Checksums of a run's data, which tell whether a command continues it. Moving the data does not change them."""
+"""Compute checksums of a run's data, which tell whether it can resume. Moving the data does not change them."""
 
 import hashlib
 import json
@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from segwright.data.box_formats import in_voc
+from segwright.data.annotations import ImageLabel
+from segwright.data.box_formats import read_voc
 from segwright.data.case import Case, Dataset
 from segwright.data.splits import Split
 from segwright.planning.plan import Plan
@@ -18,39 +19,37 @@ from segwright.volumes.formats import files_of, read, read_label, sample_mark
 from segwright.volumes.formats.names import container, format_name
 
 _MOST_BYTES = 2**32
-"""Of a volume that is read in chunks. Of a larger one, only the chunks that the run uses count."""
+"""The largest file that is read whole only to identify it. Of a larger one, a sample or the run's chunks count."""
 
 
 class Checksums:
-    """Reads each file once. It is for one command, during which the data stays as it is."""
+    """Computes checksums, reading each file once. It serves one command, during which the data does not change."""
 
     def __init__(self) -> None:
-        self._of_files: dict[Path, str] = {}
+        self._file_digests: dict[Path, str] = {}
         self._files_of = cache(files_of)
-        self._of_images: dict[Path, str] = {}
-        self._large: dict[Path, bool] = {}
+        self._is_too_large = cache(lambda path: sum(file.stat().st_size for file in self._files_of(path)) > _MOST_BYTES)
+        self._sample_mark = cache(sample_mark)
 
     def of_files(self, paths: Iterable[Path]) -> list[str]:
-        """The SHA-256 of each file that those images or labels lie in."""
+        """Return the SHA-256 of each file that those images or labels lie in."""
         return self._digests(file for path in paths for file in self._files_of(path))
 
     def _digests(self, listed: Iterable[Path]) -> list[str]:
         files = list(dict.fromkeys(listed))
-        new = [file for file in files if file not in self._of_files]
-        self._of_files.update(zip(new, each(file_digest, new), strict=True))
-        return [self._of_files[file] for file in files]
+        new = [file for file in files if file not in self._file_digests]
+        self._file_digests.update(zip(new, each(file_digest, new), strict=True))
+        return [self._file_digests[file] for file in files]
 
     def of_image(self, case: Case) -> str:
-        """Identifies the files of the case's first channel, whatever they are called."""
+        """Return a checksum of the files of the case's first channel, whatever they are called."""
         path = case.images[0]
-        if path not in self._of_images:
-            parts = [sample_mark(path)] if self._is_too_large(path) else self.of_files([path])
-            self._of_images[path] = _digest([*parts, _name_in_container(path)])[:CHECKSUM_LENGTH]
-        return self._of_images[path]
+        parts = [self._sample_mark(path)] if self._is_too_large(path) else self.of_files([path])
+        return _digest([*parts, _name_in_container(path)])[:CHECKSUM_LENGTH]
 
     def of_data(self, dataset: Dataset, split: Split, plan: Plan) -> str:
-        """Of the cases' names, the split, what the labels mean, and all that the run reads."""
-        parts = [sorted(dataset.cases), *_meaning(dataset, split, split.cases, plan)]
+        """Return a checksum of the cases' names, the split, what the labels mean, and all that the run reads."""
+        parts = [sorted(dataset.cases), *_metadata(dataset, split, split.cases, plan)]
         whole: dict[Path, None] = {}
         for case in split.cases:
             for number, path in enumerate(_paths(dataset, case)):
@@ -63,9 +62,8 @@ class Checksums:
         return _digest([*parts, *self.of_files(whole)])
 
     def of_data_in_format_1(self, dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
-        """As in `run.json` of format 1: of the used cases alone, of samples of chunks, and of VOC's own corners."""
-        cases = [case for case in (*split.train, *split.validation) if case.name in used]
-        cases = [_with_corners_as_written(case) for case in cases]
+        """Return the checksum of `run.json`'s format 1: of the used cases, samples of chunks and VOC's own corners."""
+        cases = [_reread_voc_corners(case) for case in (*split.train, *split.validation) if case.name in used]
         chunked = dict.fromkeys(
             (path, number >= len(case.images))
             for case in cases
@@ -73,23 +71,18 @@ class Checksums:
             for number, path in enumerate(_paths(dataset, case))
         )
         whole = dict.fromkeys(path for case in cases if not case.is_chunk for path in _paths(dataset, case))
-        parts = _meaning(dataset, split, cases, plan)
+        parts = _metadata(dataset, split, cases, plan)
         parts += [sample_mark(path, is_label) for path, is_label in chunked]
         parts += [path.name for path in whole if container(path) != path]
         # An OME-TIFF counted alone, without the other files that it names.
         files = (file for path in whole for file in ([path] if format_name(path) == "tiff" else self._files_of(path)))
         return _digest([*parts, *self._digests(files)])
 
-    def _is_too_large(self, path: Path) -> bool:
-        if path not in self._large:
-            self._large[path] = sum(file.stat().st_size for file in self._files_of(path)) > _MOST_BYTES
-        return self._large[path]
 
-
-def _with_corners_as_written(case: Case) -> Case:
+def _reread_voc_corners(case: Case) -> Case:
     if case.label.suffix.lower() != ".xml":
         return case
-    return replace(case, marks=in_voc(case.label, only_boxes=False, as_written=True))
+    return replace(case, annotation=read_voc(case.label, refuse_outlines=False, as_written=True))
 
 
 def _paths(dataset: Dataset, case: Case) -> list[Path]:
@@ -97,21 +90,25 @@ def _paths(dataset: Dataset, case: Case) -> list[Path]:
     return [*case.images, *case.masks, *filter(None, [valid_mask])]
 
 
-def _meaning(dataset: Dataset, split: Split, cases: Sequence[Case], plan: Plan) -> list[object]:
-    """All that is not in the voxels: the names of channels and classes, the split, and points, boxes and classes."""
-    described = dataset.description
-    parts: list[object] = [described.channel_names, described.classes, described.paint, described.ignore]
+def _metadata(dataset: Dataset, split: Split, cases: Sequence[Case], plan: Plan) -> list[object]:
+    """Return all that is not in the voxels: the names of channels and classes, the split, and the annotations."""
+    description = dataset.description
+    parts: list[object] = [description.channel_names, description.classes, description.paint, description.ignore]
     parts += [[case.name for case in side] for side in (split.train, split.validation)]
     if plan.partial_labels:
         parts.append([case.drawn for case in cases])
-    parts += [[case.marks.names, case.marks.ends.tolist()] for case in cases if case.marks is not None]
-    if described.named:
-        parts.append(described.named)
+    for case in cases:
+        if isinstance(case.annotation, ImageLabel):  # stored checksums have it as one box with no axes
+            parts.append([[str(case.annotation.value)], [[[], []]]])
+        elif case.annotation is not None:
+            parts.append([case.annotation.names, case.annotation.corners.tolist()])
+    if description.named:
+        parts.append(description.named)
     return parts
 
 
 def _name_in_container(path: Path) -> str:
-    """`case1/raw` for `all.h5/case1/raw`. Empty for a whole file."""
+    """Return `case1/raw` for `all.h5/case1/raw`, and nothing for a whole file."""
     return "/".join(path.relative_to(container(path)).parts)
 
 

@@ -1,4 +1,4 @@
-"""What the planner measures inside one training image's empty borders."""
+"""Measure the content of a training image: the part inside its empty borders."""
 
 from dataclasses import dataclass
 
@@ -14,13 +14,15 @@ from segwright.preprocessing.tiles import array_reader, median_filtered, sample_
 from segwright.volumes.box import Array, Box, Shape
 
 _TILES = 64
-_TRIED_VOXELS = 20_000
+_SAMPLED_VOXELS = 20_000
 _SPECKS_IN_LABELS = 0.005  # a dot is labelled with a ball of up to 200 voxels
 _TIMES_CHANCE = 5
 
 
 @dataclass(frozen=True)
 class Content:
+    """The box inside an image's empty borders, and its measurements."""
+
     box: Box
     lost_labels: float
     """The share of the labelled voxels that lie in the borders."""
@@ -34,18 +36,21 @@ class Content:
 
     @property
     def shape(self) -> Shape:
+        """The shape of the box."""
         return self.box.shape
 
 
 def measure_content(image: Array, foreground: Array) -> Content:
-    """`image` is channels first, and `foreground` has the flat indices of its labelled voxels."""
+    """Return the measurements of a channels-first image. `foreground` has the flat indices of its labelled voxels."""
     read = array_reader(image)
     box = content_box(read, Box.of(image.shape[1:]))
     rng = np.random.default_rng(0)
-    tried = foreground if len(foreground) <= _TRIED_VOXELS else rng.choice(foreground, _TRIED_VOXELS)
-    anywhere = rng.integers(image[0].size, size=_TRIED_VOXELS // 4)
-    places = np.transpose(np.unravel_index(tried, image.shape[1:]))
-    inside = float(np.mean(((box.start <= places) & (places < box.stop)).all(axis=1))) if len(tried) else 1.0
+    labelled_sample = foreground if len(foreground) <= _SAMPLED_VOXELS else rng.choice(foreground, _SAMPLED_VOXELS)
+    anywhere = rng.integers(image[0].size, size=_SAMPLED_VOXELS // 4)
+    positions = np.transpose(np.unravel_index(labelled_sample, image.shape[1:]))
+    inside = (
+        float(np.mean(((box.start <= positions) & (positions < box.stop)).all(axis=1))) if len(labelled_sample) else 1.0
+    )
 
     tiles = sample_tiles(read, box, (2, 16, 16)[-len(box.shape) :], _TILES)
     blank_shares = []
@@ -54,7 +59,7 @@ def measure_content(image: Array, foreground: Array) -> Content:
         raw, smooth = median_filtered(sample)
         blank_shares.append(float(np.mean(raw == blank_of(smooth, corners))))
         usual = usual_range(raw.ravel(), smooth.ravel(), None)
-        in_labels = speck_share(channel, tried, usual)
+        in_labels = speck_share(channel, labelled_sample, usual)
         has_labelled_specks.append(
             in_labels > _SPECKS_IN_LABELS and in_labels > _TIMES_CHANCE * speck_share(channel, anywhere, usual)
         )
@@ -72,6 +77,6 @@ def measure_content(image: Array, foreground: Array) -> Content:
 
 
 def _is_labelled(region: Array, foreground: Array) -> bool:
-    """Whether the labels hold nearly all of the region, or it holds a good part of them and more than by chance."""
+    """Return whether the labels hold nearly all of the region, or it holds more of them than by chance."""
     shared = np.count_nonzero(region.ravel()[foreground])
     return bool(shared > 0.9 * np.count_nonzero(region) or shared / len(foreground) > max(0.2, 2 * region.mean()))

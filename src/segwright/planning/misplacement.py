@@ -1,4 +1,4 @@
-"""Warnings of labels that are flipped, shifted or shuffled.
+"""Warn of labels that are flipped, shifted or shuffled.
 
 Many true outlines follow no clear edge: a brainstem in CT, a flat polyp. So a poor fit alone proves nothing. A label is
 blamed only if it fits clearly better elsewhere, or if its fit is surely nil where it should not be.
@@ -18,7 +18,7 @@ from segwright.planning.alignment import Alignment
 
 # The mean fit that true labels of many cases stay below in a wrong place. A search tries far more places than there
 # are flips, and a body has many smooth surfaces that a small organ's outline can follow.
-_TURNED_FIT = 2.25
+_FLIPPED_FIT = 2.25
 _SEARCHED_FIT = {2: 3.25, 3: 5.5}
 _LEAST_GAIN = 0.75
 _TIMES_BETTER = 1.3
@@ -41,15 +41,15 @@ log = logging.getLogger(__name__)
 Alignments = Mapping[Path, Alignment]
 
 
-def warn_of_misplaced_labels(cases: Alignments, classes: Sequence[str]) -> None:
-    """`cases` are by the path of their label."""
+def warn_of_misplaced_labels(cases: Alignments, classes: Sequence[str]) -> bool:
+    """Warn of labels that do not lie on their images, and return whether there are any. `cases` are by label path."""
     if not cases:
-        return
-    common = _common_turn(cases) or _common_shift(cases)
+        return False
+    common = _common_flip(cases) or _common_shift(cases)
     if common:
         _warn_of_changes(common)
-        return
-    changes = {label: change for label, case in cases.items() if (change := _own_change(case))}
+        return True
+    changes = {label: change for label, case in cases.items() if (change := _best_change(case))}
     elsewhere = _best_other_images(cases)
     is_explained = 2 * len(changes) > len(cases)
     if _are_shuffled(cases, elsewhere) or (_have_no_fit(cases) and not is_explained):
@@ -59,27 +59,28 @@ def warn_of_misplaced_labels(cases: Alignments, classes: Sequence[str]) -> None:
             "for a model.",
             format_list(f"class {name}" for name in classes),
         )
-        return
+        return True
     for label, (fit, other) in elsewhere.items():
         if _is_better([fit], [cases[label].fit], _searched_fit(cases[label])):
             changes[label] = f"paired with the image that has the label {other}"
     _warn_of_changes(changes)
-    outliers = [label for label in _outliers(cases) if label not in changes]
+    outliers = [label for label in _find_outliers(cases) if label not in changes]
     if outliers:
         log.warning(
             "%s: the label does not seem to lie on its image: unlike the other cases', its outlines follow no "
             "edges. Look at the two together: it may be shifted, or belong to another case.",
             format_list(outliers),
         )
+    return bool(changes or outliers)
 
 
 def doubts_labels(warnings: Iterable[str]) -> bool:
-    """Whether any of these warnings is one of misplaced labels."""
+    """Return whether any of these warnings is one of misplaced labels."""
     return any("seem unrelated to the images" in text or "not seem to lie on its image" in text for text in warnings)
 
 
 def _warn_of_changes(changes: Mapping[Path, str]) -> None:
-    """Warns once for each of the commonest changes, and once for the rest."""
+    """Warn once for each of the commonest changes, and once for the rest."""
     commonest = dict(Counter(changes.values()).most_common(_CHANGES_SHOWN))
     labels_by_change = defaultdict(list)
     for label, change in changes.items():
@@ -93,41 +94,41 @@ def _warn_of_changes(changes: Mapping[Path, str]) -> None:
         )
 
 
-def _is_better(changed: Sequence[float], given: Sequence[float], least: float) -> bool:
-    """Whether the changed fits are surely above both `least` and the given fits. Fewer cases need a wider margin."""
+def _is_better(changed: Sequence[float], actual: Sequence[float], least: float) -> bool:
+    """Return whether the changed fits surely beat both `least` and the actual ones. Few cases need a wider margin."""
     surely = float(np.mean(changed)) - _STANDARD_ERRORS / math.sqrt(len(changed))
-    mean_given = max(float(np.mean(given)), 0)
-    return surely > max(least, mean_given + _LEAST_GAIN, _TIMES_BETTER * mean_given)
+    mean_actual = max(float(np.mean(actual)), 0)
+    return surely > max(least, mean_actual + _LEAST_GAIN, _TIMES_BETTER * mean_actual)
 
 
 def _searched_fit(case: Alignment) -> float:
     return _SEARCHED_FIT[len(case.shift)]
 
 
-def _own_change(case: Alignment) -> str | None:
-    """Returns the words for the flip or shift that makes one label fit clearly better, if there is one."""
-    turn = max(case.turned_fits, key=case.turned_fits.__getitem__)
-    turned_fit = case.turned_fits[turn]
+def _best_change(case: Alignment) -> str | None:
+    """Return the words for the flip or shift that makes one label fit clearly better, if there is one."""
+    flip = max(case.flipped_fits, key=case.flipped_fits.__getitem__)
+    flipped_fit = case.flipped_fits[flip]
     # A flip is the likelier mistake, and a shift can undo it for a round shape.
-    if _is_better([turned_fit], [case.fit], _TURNED_FIT) and _TIMES_BETTER * turned_fit > case.shifted_fit:
-        return turn
+    if _is_better([flipped_fit], [case.fit], _FLIPPED_FIT) and _TIMES_BETTER * flipped_fit > case.shifted_fit:
+        return flip
     if _is_shifted(case) and _is_better([case.shifted_fit], [case.fit], _searched_fit(case)):
-        return _shift_in_words(case.shift)
+        return _describe_shift(case.shift)
     return None
 
 
-def _common_turn(cases: Alignments) -> dict[Path, str]:
-    """Returns the flip or rotation that most labels need, for each of them, or nothing."""
+def _common_flip(cases: Alignments) -> dict[Path, str]:
+    """Return the flip or rotation that most labels need, for each of them, or nothing."""
     found: dict[Path, str] = {}
     best_gain = 0.0
-    for turn in sorted({turn for case in cases.values() for turn in case.turned_fits}):
-        tried = {label: case for label, case in cases.items() if turn in case.turned_fits}
-        turned_fits = [case.turned_fits[turn] for case in tried.values()]
-        fits = [case.fit for case in tried.values()]
-        improved = [label for label, case in tried.items() if case.turned_fits[turn] > case.fit]
-        gain = sum(turned_fits) - sum(fits)
-        if 2 * len(improved) > len(cases) and gain > best_gain and _is_better(turned_fits, fits, _TURNED_FIT):
-            found = dict.fromkeys(improved, turn)
+    for flip in sorted({flip for case in cases.values() for flip in case.flipped_fits}):
+        flippable = {label: case for label, case in cases.items() if flip in case.flipped_fits}
+        flipped_fits = [case.flipped_fits[flip] for case in flippable.values()]
+        fits = [case.fit for case in flippable.values()]
+        improved = [label for label, case in flippable.items() if case.flipped_fits[flip] > case.fit]
+        gain = sum(flipped_fits) - sum(fits)
+        if 2 * len(improved) > len(cases) and gain > best_gain and _is_better(flipped_fits, fits, _FLIPPED_FIT):
+            found = dict.fromkeys(improved, flip)
             best_gain = gain
     return found
 
@@ -137,7 +138,7 @@ def _is_shifted(case: Alignment) -> bool:
 
 
 def _common_shift(cases: Alignments) -> dict[Path, str]:
-    """Returns the shift that most labels need, for each of them, or nothing."""
+    """Return the shift that most labels need, for each of them, or nothing."""
     shift = np.median([case.shift for case in cases.values()], axis=0).round().astype(int)
     agreeing = {
         label: case
@@ -150,17 +151,17 @@ def _common_shift(cases: Alignments) -> dict[Path, str]:
     fits = [case.fit for case in agreeing.values()]
     if not _is_better(shifted_fits, fits, _SEARCHED_FIT[len(shift)]):
         return {}
-    return dict.fromkeys(agreeing, _shift_in_words(shift.tolist()))
+    return dict.fromkeys(agreeing, _describe_shift(shift.tolist()))
 
 
-def _shift_in_words(shift: Sequence[int]) -> str:
+def _describe_shift(shift: Sequence[int]) -> str:
     axes = "zyx"[-len(shift) :]
     steps = [f"{abs(step)} along {axis}" for step, axis in zip(shift, axes, strict=True) if step]
     return f"shifted (by about {' and '.join(steps)}, in voxels)"
 
 
 def _best_other_images(cases: Alignments) -> dict[Path, tuple[float, Path]]:
-    """Returns, for some labels whose fit is in doubt, the best fit on another such case's image, and that case."""
+    """Returns, for some labels whose fit may be chance, the best fit on another such case's image, and that case."""
     sketches = {label: case.sketch for label, case in cases.items() if case.sketch}
     worst = sorted(sketches, key=lambda label: cases[label].fit)[:_IMAGES_TRIED]
     best = {}
@@ -176,23 +177,23 @@ def _best_other_images(cases: Alignments) -> dict[Path, tuple[float, Path]]:
 
 
 def _are_shuffled(cases: Alignments, elsewhere: Mapping[Path, tuple[float, Path]]) -> bool:
-    """Whether most labels' fits are in doubt, and those that were tried fit other cases' images clearly better."""
-    doubted = [case for case in cases.values() if case.sketch]
-    if not elsewhere or 2 * len(doubted) <= len(cases):
+    """Return whether most labels' fits may be chance, and those tried fit other cases' images clearly better."""
+    uncertain = [case for case in cases.values() if case.sketch]
+    if not elsewhere or 2 * len(uncertain) <= len(cases):
         return False
     other_fits = [fit for fit, _ in elsewhere.values()]
-    return _is_better(other_fits, [cases[label].fit for label in elsewhere], _searched_fit(doubted[0]))
+    return _is_better(other_fits, [cases[label].fit for label in elsewhere], _searched_fit(uncertain[0]))
 
 
 def _have_no_fit(cases: Alignments) -> bool:
-    """Whether even the upper confidence limit of the mean fit is next to nothing."""
+    """Return whether even the upper confidence limit of the mean fit is next to nothing."""
     mean_fit = float(np.mean([case.fit for case in cases.values()]))
     at_most = max(mean_fit, 0) + _STANDARD_ERRORS / math.sqrt(len(cases))
     return bool(at_most < _NO_AGREEMENT * np.mean([case.perfect_fit for case in cases.values()]))
 
 
-def _outliers(cases: Alignments) -> list[Path]:
-    """Returns the labels that fit as if by chance, where the others fit so steadily that no true one would."""
+def _find_outliers(cases: Alignments) -> list[Path]:
+    """Return the labels that fit as if by chance, where the others fit so steadily that no true one would."""
     if len(cases) < _LEAST_CASES:
         return []
     fits = np.array([case.fit for case in cases.values()])

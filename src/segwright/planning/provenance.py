@@ -1,4 +1,4 @@
-"""Which images trained a model, by their checksums, so that a run which starts from it does not score on them."""
+"""Record which images trained a model, by checksum, so that a run which starts from it does not validate on them."""
 
 import hashlib
 from collections.abc import Iterable
@@ -17,23 +17,27 @@ _NEARLY_CONSTANT = 0.99
 
 
 class KnownImage(Config):
+    """An image, or a box in it, identified by checksums."""
+
     checksums: tuple[str, ...]
-    """Of its files, and of its voxels if they were read. Either one identifies it."""
+    """The checksum of its files, and that of its voxels if they were read. Either one identifies it."""
     box: tuple[Shape, Shape] | None = None
     """The start and the stop of the part that is meant, if that is not all of it."""
 
     def overlaps(self, other: "KnownImage") -> bool:
-        """Whether two parts of one image share a voxel."""
+        """Return whether two parts of one image share a voxel."""
         if self.box is None or other.box is None or len(self.box[0]) != len(other.box[0]):
             return True
         return 0 not in (Box(*self.box) & Box(*other.box)).shape
 
 
 class Provenance(Config):
+    """The images that a model trained on, and those that it held out."""
+
     trained: tuple[KnownImage, ...] = ()
-    """With those that trained any model that it started from."""
+    """The images that trained the model, or any model that it started from."""
     held_out: tuple[KnownImage, ...] = ()
-    """By it or by those models. Some may have trained since."""
+    """The images that any of those models held out. Some may have trained since."""
     trained_other_members: tuple[str, ...] = ()
     """In an ensemble, whose first network the rest describes: the checksums of what trained the others."""
     is_complete: bool = True
@@ -41,17 +45,17 @@ class Provenance(Config):
 
     @property
     def trained_checksums(self) -> set[str]:
-        """Of every image that trained any of the model's networks."""
+        """The checksums of every image that trained any of the model's networks."""
         return {*self.trained_other_members, *(checksum for image in self.trained for checksum in image.checksums)}
 
     def with_members(self, others: Iterable["Provenance | None"]) -> "Provenance":
-        """That of an ensemble of this model and the others."""
+        """Return the record of an ensemble of this model and the others."""
         checksums = self.trained_checksums.union(*(other.trained_checksums for other in others if other))
         return self.model_copy(update={"trained_other_members": tuple(sorted(checksums))})
 
 
 def voxel_checksum(image: Volume, dims: int) -> str | None:
-    """A checksum that is the same in any format, type and stored order. None for a constant image."""
+    """Return a checksum that is the same in any format, type and stored order, or None for a constant image."""
     array = canonical(image, dims).apply(image).array
     array = array[:1] if is_grey(array) else array
     steps = [slice(None, None, length // _SAMPLES_AN_AXIS + 1) for length in array.shape[1:]]

@@ -1,4 +1,4 @@
-"""Which axes can be mirrored without hiding something that tells the classes apart."""
+"""Find the axes that must not be mirrored, because that would hide what tells the classes apart."""
 
 import re
 
@@ -15,12 +15,13 @@ _SIDED = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])", re.IGNORECASE)
 
 
 def directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
-    """The axes along which position says something about the class, each with the evidence."""
+    """Return the axes along which position says something about the class, each with the evidence."""
     structures = fingerprint.data.labels.structures
     centres = np.full((len(fingerprint.cases), len(structures), fingerprint.data.dims), np.nan)
     for row, case in zip(centres, fingerprint.cases, strict=True):
         for index, structure in enumerate(structures):
-            if parts := [case.values[value] for value in structure.values if value in case.values]:
+            parts = [case.values[value] for value in structure.values if value in case.values]
+            if parts:
                 centre = np.average([p.centre for p in parts], axis=0, weights=[p.voxels for p in parts])
                 row[index] = (centre * case.shape - case.content.box.start) / case.content.shape  # borders aside
 
@@ -31,28 +32,31 @@ def directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
         gaps = _bias(positions[:, :, None] - positions[:, None, :], few_cases=_APART_IN_FEW_CASES)
         offsets = _bias(positions - 0.5, few_cases=np.inf)
         if gaps.any():
-            first, second = (structures[i].name for i in np.unravel_index(gaps.argmax(), gaps.shape))
-            directed[axis] = f"{first} and {second} keep their order"
+            first, second = np.unravel_index(gaps.argmax(), gaps.shape)
+            directed[axis] = f"{structures[first].name} and {structures[second].name} keep their order"
         elif offsets.any():
             directed[axis] = f"{structures[offsets.argmax()].name} keeps to one side"
-    if len(sided := [structure.name for structure in structures if _SIDED.search(structure.name)]) > 1:
+    sided = [structure.name for structure in structures if _SIDED.search(structure.name)]
+    if len(sided) > 1:
         directed[fingerprint.data.dims - 1] = f"{sided[0]} and {sided[1]} are named by side"
     return directed
 
 
 def upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
-    """For whole images: the axes along which they differ from their mirror images, and all in the same way."""
-    small, found = np.array([case.thumbnail for case in fingerprint.cases]), {}
+    """Return the axes along which whole images all differ from their mirror images in one way, with the evidence."""
+    thumbnails = np.array([case.thumbnail for case in fingerprint.cases])
+    found = {}
     for axis in range(fingerprint.data.dims):
-        odd = (small - np.flip(small, axis + 1)).reshape(len(small), -1)
-        agreement = (odd * (odd.sum(0) - odd)).mean(1) / max(len(odd) - 1, 1)  # with the mean of the others
+        asymmetry = (thumbnails - np.flip(thumbnails, axis + 1)).reshape(len(thumbnails), -1)
+        # Each image's agreement with the mean of the others.
+        agreement = (asymmetry * (asymmetry.sum(0) - asymmetry)).mean(1) / max(len(asymmetry) - 1, 1)
         if _bias(agreement[:, None], few_cases=np.inf).any():
             found[axis] = "the images share one direction"
     return found
 
 
 def _bias(samples: Array, *, few_cases: float) -> Array:
-    """The size of the mean over the first axis where it is clearly not 0, and 0 elsewhere. NaN is no sample."""
+    """Return the size of the mean over the first axis where it is clearly not 0, and else 0. NaN is no sample."""
     counts = np.isfinite(samples).sum(0)
     mean = np.nansum(samples, 0) / np.maximum(counts, 1)
     error = np.sqrt(np.nansum((samples - mean) ** 2, 0) / np.maximum(counts * (counts - 1), 1))

@@ -1,30 +1,31 @@
-"""Opening a data set: its cases, whether they are read in chunks, and which task their labels are for."""
+"""Open a data set: find its cases, check their headers, and settle the task and how the cases are read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from segwright.data.case import Dataset
 from segwright.data.channel_files import with_ordered_files
 from segwright.data.chunks import Chunks, in_chunks, is_large
 from segwright.data.layout import find_dataset
-from segwright.data.loading import sound_headers
-from segwright.data.marked_layout import find_marked
+from segwright.data.loading import check_headers
 from segwright.data.merging import merged
 from segwright.data.overlap import with_overlap
+from segwright.data.reader import CaseReader
 from segwright.data.stacks import require_true_stacks
-from segwright.data.task_guess import as_the_masks_show
-from segwright.data.task_names import TABLE_TASKS
+from segwright.data.task_guess import guess_from_files, guess_from_masks
+from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
 from segwright.interop.pytc.files import Files
 from segwright.planning.choices import per_axis
+from segwright.planning.plan import DataProfile
 from segwright.planning.settings import Settings, nest_settings
-from segwright.planning.survey import CaseReader
 
 
 @dataclass(frozen=True)
 class Opened:
+    """A data set that is ready to be read."""
+
     dataset: Dataset
     """The cases whose names and headers are in order."""
     dims: int
@@ -33,80 +34,104 @@ class Opened:
 
 
 def open_data(
-    data: Sequence[Path], settings: Settings, faults: Faults, files: Files | None = None, *, keep: bool = True
+    data: Sequence[Path],
+    settings: Settings,
+    faults: Faults,
+    files: Files | None = None,
+    *,
+    keep: bool = True,
+    resumed: DataProfile | None = None,
 ) -> Opened:
-    """`files` are those that a configuration names, in place of the folder's own layout."""
-    dataset, task = _found(data, settings, faults, files)
-    if settings.get("orders_files", True):
-        dataset = replace(dataset, cases=with_ordered_files(dataset.cases, dataset.description.channel_names))
-    sound, dims = sound_headers(dataset.cases.values(), faults)
-    require_true_stacks(sound, is_settled=bool(settings.get("spacing") or files) or "learnt_values" in settings)
-    cases = {case.name: case for case in sorted(sound, key=lambda case: case.name)}
-    given = nest_settings(per_axis({k: v for k, v in settings.items() if k.startswith("chunks.")}, dims)).get(
-        "chunks", {}
-    )
-    chunks = Chunks(
-        **{"enabled": bool(given.get("grid")) or (task != "classify" and any(map(is_large, sound)))} | given
-    )
-    description, threshold = dataset.description, settings.get("threshold")
+    """Return the cases in these folders, with a reader for them. What is wrong with single cases goes to `faults`.
+
+    `files` are those that a configuration names, in place of the folder's own layout. With `keep`, the reader may keep
+    cases decoded. The data of a `resumed` run is read as it was when that run began.
+    """
+    if "learnt_values" in settings:  # TEMPORARY
+        from types import SimpleNamespace as Any
+
+        structures = [Any(name=name) for name in settings.get("learnt_names", ())]
+        version = 1 + settings.get("orders_files", True)
+        resumed = Any(labels=Any(values=settings["learnt_values"], structures=structures), reading=Any(version=version))  # type: ignore[assignment]
+    task = settings.get("task")
+    target = settings.get("target")
+    threshold = settings.get("threshold")
+    dataset = None
+    if len(data) > 1:
+        if target or settings.get("soft_labels") or (task and not find_labels(task).is_dense):
+            raise InputError("Only data sets of hard masks can be merged. Put these cases in one folder.")
+    elif not files and data[0].exists():
+        if task:
+            dataset = find_labels(task).find(data[0], target, faults)
+        else:
+            dataset, task = guess_from_files(data[0], target, faults)
+    dataset = dataset or _find_masks(data, settings, faults, files, resumed)
+
+    description = dataset.description
+    cases = dataset.cases
+    if not resumed or resumed.reading.version > 1:
+        cases = with_ordered_files(cases, description.channel_names)
+    sound, dims = check_headers(cases.values(), faults)
+    require_true_stacks(sound, is_settled=bool(settings.get("spacing") or files or resumed))
+    sound.sort(key=lambda case: case.name)
+
+    chunk_settings = per_axis({key: value for key, value in settings.items() if key.startswith("chunks.")}, dims)
+    chunk_settings = nest_settings(chunk_settings).get("chunks", {})
+    needs_chunks = (not task or find_labels(task).can_be_chunked) and any(map(is_large, sound))
+    chunks = Chunks(**{"enabled": bool(chunk_settings.get("grid") or needs_chunks)} | chunk_settings)
+
     if description.soft and description.ignore is not None:
         raise InputError(f"{dataset.root}: has an ignore label or valid masks, which soft_labels cannot go with.")
-    has_masks = all(case.masks for case in sound) and not dataset.parts  # merged sets name all their values
-    if has_masks and threshold is None and not description.soft:
-        parts = in_chunks(list(cases.values()), chunks, training=False) if chunks.enabled else cases.values()
-        description = replace(description, learnt=frozenset(settings.get("learnt_values", ())))
-        description, task = as_the_masks_show([(part.label, part.box) for part in parts], description, task)
-    reader = CaseReader(
-        threshold=threshold, trust_grid=settings.get("trust_grid", False), description=description, keeps=keep
-    )
-    reader.task = task or "semantic"
-    if task == "instances":
-        description = description.of_objects()
-    elif task == "count":
-        if description.ignore is not None:
-            raise InputError(f"{dataset.root}: has an ignore label or valid masks, and a count is of whole images.")
-        description = replace(description.with_one_class(), classes={"objects": (1,)})
-    return Opened(replace(dataset, cases=cases, description=description), dims, reader, chunks)
+    # Merged sets name all their values, so nothing is guessed for them.
+    if all(case.masks for case in sound) and not dataset.parts and threshold is None and not description.soft:
+        parts = in_chunks(sound, chunks, training=False) if chunks.enabled else sound
+        description = replace(description, learnt=frozenset(resumed.labels.values if resumed else ()))
+        description, task = guess_from_masks([(part.label, part.box) for part in parts], description, task)
+
+    dataset = replace(dataset, cases={case.name: case for case in sound}, description=description)
+    trust_grid = settings.get("trust_grid", False)
+    reader = CaseReader(task or "semantic", dataset, threshold=threshold, trust_grid=trust_grid, can_keep=keep)
+    return Opened(replace(dataset, description=reader.labels.describe(dataset)), dims, reader, chunks)
 
 
-def _found(data: Sequence[Path], settings: Settings, faults: Faults, files: Files | None) -> tuple[Dataset, Any]:
-    """With the task, if the settings or the kind of the files tell it."""
-    task, target = settings.get("task"), settings.get("target")
-    if len(data) > 1 and (target or task in TABLE_TASKS or settings.get("soft_labels")):
-        raise InputError("Only data sets of hard masks can be merged. Put these cases in one folder.")
-    if len(data) == 1 and not files and (marked := find_marked(data[0], task, target, faults)):
-        return marked
-    learnt = settings.get("learnt_names", ())
+def _find_masks(
+    data: Sequence[Path], settings: Settings, faults: Faults, files: Files | None, resumed: DataProfile | None
+) -> Dataset:
+    """Return the cases of one or more folders of masks as one data set, described as the settings say."""
+    task = settings.get("task")
+    are_objects = bool(task and find_labels(task).numbers_objects)
+    learnt = [structure.name for structure in resumed.labels.structures] if resumed else []
+    task = "semantic" if task and not are_objects else None
     parts = [files.dataset(path) if files else find_dataset(path, faults, task=task, learnt=learnt) for path in data]
-    return _as_set(parts, settings), task
-
-
-def _as_set(parts: Sequence[Dataset], settings: Settings) -> Dataset:
-    threshold, of_objects = settings.get("threshold"), settings.get("task") in ("instances", "count")
-    if len(parts) > 1 and (
-        given := [key for key in ("threshold", "ignore", "overlap") if settings.get(key) not in (None, False)]
-    ):
-        raise InputError(
-            f"{given[0]} cannot be set for several data sets. Their masks cannot overlap, "
-            "and each names its ignore label in its dataset.json."
-        )
+    for key in ("threshold", "ignore", "overlap"):
+        if len(parts) > 1 and settings.get(key) not in (None, False):
+            raise InputError(
+                f"{key} cannot be set for several data sets. Their masks cannot overlap, "
+                "and each names its ignore label in its dataset.json."
+            )
     dataset = merged(parts) if len(parts) > 1 else parts[0]
+
     description = dataset.description
-    if (ignore := settings.get("ignore")) is not None:
+    ignore = settings.get("ignore")
+    if ignore is not None:
         classes = {name: values for name, values in description.classes.items() if values != (ignore,)}
         description = replace(description, ignore=ignore, classes=classes)
-    if of_objects and (settings.get("overlap") or description.paint):
+    overlap = settings.get("overlap")
+    if are_objects and (overlap or description.paint):
         raise InputError("Objects cannot overlap, or form regions. Give labels with one id for each object.")
-    if (overlap := False if of_objects else settings.get("overlap")) is not None:
-        description = with_overlap(description) if overlap else replace(description, overlap=False)
-    if is_soft := settings.get("soft_labels", False):
-        description = replace(description, soft=True)
-    description = description.with_one_class() if threshold is not None or is_soft else description
-    if threshold is not None or of_objects or is_soft or settings.get("partial_labels") is False:
-        dataset = _all_drawn(dataset)
+    if overlap:
+        description = with_overlap(description)
+    elif are_objects or overlap is False:
+        description = replace(description, overlap=False)
+    is_soft = settings.get("soft_labels", False)
+    is_binary = is_soft or settings.get("threshold") is not None
+    if is_binary:
+        description = replace(description.with_one_class(), soft=is_soft)
+    if is_binary or are_objects or settings.get("partial_labels") is False:
+        dataset = _treat_as_fully_drawn(dataset)
     return replace(dataset, description=description)
 
 
-def _all_drawn(dataset: Dataset) -> Dataset:
+def _treat_as_fully_drawn(dataset: Dataset) -> Dataset:
     cases = {name: replace(case, drawn=None) for name, case in dataset.cases.items()}
-    return replace(dataset, cases=cases, parts=tuple(map(_all_drawn, dataset.parts)))
+    return replace(dataset, cases=cases, parts=tuple(map(_treat_as_fully_drawn, dataset.parts)))

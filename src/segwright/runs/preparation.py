@@ -23,7 +23,7 @@ from segwright.errors import Faults, InputError, format_list, format_shape
 from segwright.methods.protocols import Method, clash
 from segwright.planning.checksums import Checksums
 from segwright.planning.choices import per_axis
-from segwright.planning.fingerprint import Fingerprint, fingerprint
+from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import write_plan
@@ -97,9 +97,7 @@ def with_named_split(job: Job, source: Source, named: NamedSplit | None) -> Sour
 
 def _split(job: Job, opened: Opened) -> Split:
     holds_back = bool(job.settings.get("dendrites.enabled")) and not opened.dataset.named_split
-    return split(
-        opened.dataset, job.fold, lambda case: opened.reader.read(case)[1], opened.chunks, holds_back=holds_back
-    )
+    return split(opened.dataset, job.fold, opened.reader.read_mask, opened.chunks, holds_back=holds_back)
 
 
 def prepare(job: Job, source: Source) -> Prepared:
@@ -120,9 +118,9 @@ def _prepare(job: Job, source: Source) -> Prepared:
         reading = reading.in_the_order_of(start.model.recipe.reading)
     source.reader.read_as(reading)
     source, surveyed, provenance = _survey_without_leaks(job, source, start)
-    measured = fingerprint(source.dataset, surveyed.facts, settings.get("spacing"), reading, surveyed.unread)
+    measured = compute_fingerprint(source.dataset, source.reader, surveyed, settings.get("spacing"))
     measured = replace(measured, data=measured.data.model_copy(update={"provenance": provenance}))
-    _require_something_to_learn(measured, source.split)
+    source.reader.labels.check_split(source.split, measured.data.labels, measured.cases)
     warn_of_mistakes(source.dataset, measured)
 
     chunks = {"chunks.enabled": True, "chunks.most": source.chunks.most} if source.chunks.enabled else {}
@@ -285,30 +283,3 @@ def in_reading_order(cases: Split) -> list[Case]:
         order = generator(0, "reading").permutation(len(side))
         places |= {side[index]: place / len(side) for place, index in enumerate(order)}
     return sorted(places, key=places.__getitem__)
-
-
-def _require_something_to_learn(measured: Fingerprint, used: Split) -> None:
-    training = set(used.train)
-    seen = {value for facts in measured.cases if facts.case in training for value in facts.values}
-    found = {value for facts in measured.cases for value in facts.values}
-    labels = measured.data.labels
-    if len(seen - {labels.ignore}) < 2:
-        lack = "of one class" if measured.task == "classify" else "empty"
-        raise InputError(
-            f"{used.train[0].label.parent}: every label that would train is {lack} ({used.how}). "
-            "Choose another fold, or --fold all."
-        )
-    held = {value for facts in measured.cases if facts.case not in training for value in facts.values}
-    if (
-        measured.task == "classify"
-        and held
-        and (untried := [s.name for s in labels.structures if not held & set(s.values)])
-    ):
-        log.warning(
-            "No validation case is of the class %s, so the scores say nothing of it. --fold cv scores all.",
-            format_list(untried),
-        )
-    if unseen := [s.name for s in labels.structures if found & set(s.values) and not seen & set(s.values)]:
-        log.warning(
-            "Only the validation cases hold %s, so this fold cannot learn it. --fold all can.", format_list(unseen)
-        )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from segwright.data.task_labels import TaskLabels
 from segwright.plugins import load_plugin
 from segwright.training.base import Training
 
@@ -13,6 +14,8 @@ class Task:
     A package offers one under the entry point `segwright.tasks`, whose name is the one that `--task` takes.
     """
 
+    labels: TaskLabels
+    """Finds, reads, checks, measures and encodes the labels."""
     training: type[Training]
     """Makes the targets and the loss."""
 

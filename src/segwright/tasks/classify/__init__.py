@@ -1,8 +1,10 @@
 """Classification: one class for a whole image."""
 
 from segwright.tasks import Task
+from segwright.tasks.classify.labels import ClassLabels
 from segwright.tasks.classify.training import ClassifyTraining
 
 task = Task(
+    labels=ClassLabels(),
     training=ClassifyTraining,
 )

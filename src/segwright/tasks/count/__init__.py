@@ -1,8 +1,10 @@
 """Counting: a density map, whose sum is the number of objects."""
 
 from segwright.tasks import Task
+from segwright.tasks.count.labels import PointLabels
 from segwright.tasks.count.training import CountTraining
 
 task = Task(
+    labels=PointLabels(),
     training=CountTraining,
 )

@@ -1,8 +1,10 @@
 """Detection: a bounding box, a class and a score for each object."""
 
 from segwright.tasks import Task
+from segwright.tasks.detect.labels import BoxLabels
 from segwright.tasks.detect.training import DetectTraining
 
 task = Task(
+    labels=BoxLabels(),
     training=DetectTraining,
 )

@@ -1,8 +1,10 @@
 """Instance segmentation: an id for each object."""
 
 from segwright.tasks import Task
+from segwright.tasks.instances.labels import ObjectMasks
 from segwright.tasks.instances.training import InstancesTraining
 
 task = Task(
+    labels=ObjectMasks(),
     training=InstancesTraining,
 )

@@ -1,8 +1,10 @@
 """Semantic segmentation: a class for each voxel."""
 
 from segwright.tasks import Task
+from segwright.tasks.semantic.labels import ClassMasks
 from segwright.tasks.semantic.training import SemanticTraining
 
 task = Task(
+    labels=ClassMasks(),
     training=SemanticTraining,
 )

@@ -1,0 +1,154 @@
+"""Labels that give one value to a whole image, from a column of `cases.csv`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segwright.data.annotation_layout import CaseLabels, Images, build_dataset, find_images
+from segwright.data.annotation_tables import CASE_COLUMNS, MISSING_CELLS, case_name, first_column, parse_class
+from segwright.data.annotations import ImageLabel
+from segwright.data.case import Case, Dataset
+from segwright.data.case_table import listed_images, lists_files, names_by_row
+from segwright.data.description import Description, name_key
+from segwright.data.labels import LabelScheme
+from segwright.data.splits import Split
+from segwright.data.table import Table, column_name, read_table
+from segwright.data.task_labels import LabelFacts, TaskLabels
+from segwright.errors import Faults, InputError, format_list
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
+
+_DEFAULT_COLUMNS = ("class", "label")
+
+
+class ImageLabels(TaskLabels):
+    """One label a case, from the column of `cases.csv` that the setting `target` names. It has no classes.
+
+    By default the label is a float. Evaluation receives it as it is, and a training example has it as its
+    `annotations`, of shape (1, 1). For another type, override `parse`, and `encode_annotations` unless it is a list of
+    numbers.
+    """
+
+    is_dense = False
+    can_be_chunked = False
+    columns: tuple[str, ...] = _DEFAULT_COLUMNS
+    """The columns that are tried if `target` is not set."""
+
+    def parse(self, cell: str) -> Any:
+        """Return the label that a cell gives. A `ValueError` is reported with the cell's file and row."""
+        number = float(cell)
+        if not np.isfinite(number):
+            raise ValueError("it is not a finite number")
+        return number
+
+    def stratum(self, label: Any) -> str | None:
+        """Return the category over which a sample of the cases is spread evenly, if there is one."""
+        return None
+
+    def find(self, data: Path, target: str | None, faults: Faults) -> Dataset:
+        images, found = self.find_cases(data, target, faults)
+        dataset = build_dataset(data, images, found, faults)
+        cases = {
+            name: replace(case, stratum=self.stratum(self.read(case, None, dataset.description)))
+            for name, case in dataset.cases.items()
+        }
+        return replace(dataset, cases=cases)
+
+    def find_cases(self, data: Path, target: str | None, faults: Faults) -> tuple[Images, CaseLabels]:
+        """Return the images and the labels in a data folder, before they are paired."""
+        table, names = open_case_table(data)
+        images = read_listed_images(table.path, faults) or find_images(data, faults)
+        faults_before = len(faults)
+        labels = read_label_column(table, target, names, faults, self.parse, self.columns)
+        if len(faults) > faults_before:  # the image of a faulty row is not reported again
+            faulty = set(map(case_name, names.values())) - set(map(case_name, labels))
+            images = {name: paths for name, paths in images.items() if name not in faulty}
+        return images, CaseLabels(ImageLabel, labels, dict.fromkeys(labels, table.path))
+
+    def find_truth(self, truth: Path, target: str | None, faults: Faults) -> dict[str, Any]:
+        """Return the label of each case in a table or a data folder, for evaluation. It needs no images."""
+        table, names = open_case_table(truth)
+        labels = read_label_column(table, target, names, faults, self.parse, self.columns)
+        return {name: label.value for name, label in labels.items()}
+
+    def find_images(self, place: Path) -> Images:
+        return read_listed_images(case_table_path(place), Faults()) or super().find_images(place)
+
+    def read(self, case: Case, mask: None, description: Description) -> Any:
+        assert isinstance(case.annotation, ImageLabel)
+        return case.annotation.value
+
+    def to_mask(self, label: Any, image: Volume, description: Description) -> Volume:
+        return image.holding(np.ones((1, *image.shape), np.uint8))
+
+    def make_scheme(self, dataset: Dataset, cases: Sequence[LabelFacts]) -> LabelScheme:
+        return LabelScheme(values=(1,), structures=())
+
+    def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
+        pass
+
+    def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: Callable[[Array], Array]) -> Array:
+        return np.array(label, float).reshape(1, -1)
+
+
+def case_table_path(data: Path) -> Path:
+    """Return the path of a data folder's table of cases, or `data` itself if that is a file."""
+    return data if data.is_file() else data / "cases.csv"
+
+
+def open_case_table(data: Path) -> tuple[Table, dict[int, str]]:
+    """Return the table of cases, and the name of the case in each of its rows."""
+    path = case_table_path(data)
+    if not path.exists():
+        raise InputError(f"{path}: does not exist, and target names one of its columns. Add it.")
+    table = read_table(path, lambda name: name in CASE_COLUMNS)
+    if table is None:
+        raise InputError(f"{path}: has no column named case. Add one with the images' names.")
+    return table, names_by_row(path) if read_listed_images(path, Faults()) else first_column(table, CASE_COLUMNS) or {}
+
+
+def read_label_column(
+    table: Table,
+    target: str | None,
+    names: Mapping[int, str],
+    faults: Faults,
+    parse: Callable[[str], Any] = parse_class,
+    columns: Sequence[str] = _DEFAULT_COLUMNS,
+) -> dict[str, ImageLabel]:
+    """Return each case's label from the column `target`, or else from the first of `columns` that the table has.
+
+    `names` gives the case of each row.
+    """
+    column = column_name(target) if target else next((name for name in columns if name in table.columns), "")
+    cells = table.column(column) if column else None
+    if cells is None:
+        lack = f"has no column {target}" if target else "does not say which column holds the label"
+        raise InputError(
+            f"{table.path}: its header, row {table.header_row}, {lack}. "
+            f"Give --set target= one of {format_list(filter(None, table.columns), 20)}."
+        )
+    labels = {}
+    first_rows: dict[str, int] = {}
+    for number, name in names.items():
+        where = f"{table.path}, row {number}"
+        with faults.noting():
+            if not name or cells[number].lower() in MISSING_CELLS:
+                lack = f"the case {name} has no {column}" if name else "has no case"
+                raise InputError(f"{where}: {lack}. Fill it in, or remove the row.")
+            try:
+                value = parse(cells[number])
+            except ValueError as error:
+                raise InputError(f"{where}: {column} is {cells[number][:40]!r} ({error}). Correct it.") from error
+            first = first_rows.setdefault(name, number)
+            if name_key(str(parse(cells[first]))) != name_key(str(value)):
+                raise InputError(f"{table.path}: rows {first} and {number} give {name} two labels. Keep one.")
+            labels[name] = ImageLabel(value, where)
+    return labels
+
+
+def read_listed_images(path: Path, faults: Faults) -> Images:
+    """Return the images that the table gives by their paths. A column of bare names gives none, and no fault."""
+    return listed_images(path, faults) if lists_files(path) and listed_images(path, Faults()) else {}

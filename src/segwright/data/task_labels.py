@@ -1,0 +1,178 @@
+"""The `labels` part of a task: how its labels are found, read, checked, measured and cached."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from segwright.data.annotation_layout import Images, find_images, require_no_coco_outlines
+from segwright.data.case import Case, Dataset
+from segwright.data.description import Description
+from segwright.data.labels import LabelScheme, scheme_of
+from segwright.data.smoothing import require_few
+from segwright.data.splits import Split
+from segwright.errors import Faults, InputError, format_list
+from segwright.plugins import load_plugin
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
+
+log = logging.getLogger(__name__)
+
+Resample = Callable[[Volume, Literal["classes", "nearest", "linear"]], Array]
+"""Brings a mask from the image's grid to the network's, by that interpolation. The result has no channel axis."""
+
+
+@dataclass(frozen=True)
+class ValueFacts:
+    """The measurements of one label value in one case."""
+
+    voxels: int
+    chords: Array
+    """The mean length of its runs along each axis, in voxels: how thick it is."""
+    centre: Array
+    """Its centroid along each axis, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class LabelFacts:
+    """The measurements of one case's label."""
+
+    case: Case
+    values: dict[int, ValueFacts]
+    rim_share: float
+    """The share of the image's rim, in plane, that is not background."""
+    details: Any
+    """What the task's `measure` returned."""
+
+
+class TaskLabels:
+    """Finds, reads, checks, measures and encodes the labels of one task. The defaults serve masks of classes.
+
+    A label may be of any type. `read` makes it, and evaluation receives it as the ground truth. For one value a case,
+    derive from `ImageLabels`. The methods are listed in the order in which a run calls them.
+    """
+
+    is_dense = True
+    """Whether the labels outline what they mark. Only those are compared with the image's edges, and can be merged."""
+    numbers_objects = False
+    """Whether the values in a mask are the ids of objects, and not classes."""
+    can_be_chunked = True
+    """Whether a part of an image has a label of its own, so that a large image can be read in chunks."""
+
+    def find(self, data: Path, target: str | None, faults: Faults) -> Dataset | None:
+        """Return the cases in a data folder, or None to have the usual layouts searched for masks.
+
+        `target` is the setting of that name. What is wrong with single cases goes to `faults`.
+        """
+        require_no_coco_outlines(data)
+        return None
+
+    def describe(self, dataset: Dataset) -> Description:
+        """Return the classes and the ignore label of the masks that `to_classes` gives."""
+        return dataset.description
+
+    def read(self, case: Case, mask: Any, description: Description) -> Any:
+        """Return a case's label, from its `mask`, a `Volume` on the image's grid, or else from `case.annotation`."""
+        return mask
+
+    def to_mask(self, label: Any, image: Volume, description: Description) -> Volume:
+        """Return the label drawn on the image's grid. Patches are placed on what is not 0."""
+        return label
+
+    def to_classes(self, mask: Volume) -> Volume:
+        """Return that mask with one value for each class, whose sizes and positions the planner measures."""
+        return mask
+
+    def measure(self, label: Any) -> Any:
+        """Return any further measurements of one label. The fingerprint keeps them as each case's `details`."""
+        return None
+
+    def make_scheme(self, dataset: Dataset, cases: Sequence[LabelFacts]) -> LabelScheme:
+        """Return the classes that the network learns. Refuse labels from which nothing can be learnt."""
+        description = dataset.description
+        found = collect_values(cases) - {description.ignore}
+        require_few(dataset.root, found)
+        if len(found) < 2:
+            raise InputError(
+                f"{cases[0].case.label.parent}: every label is empty (all voxels are "
+                f"{format_list(found) or 'ignored'}), so there is nothing to learn. Check how the masks were "
+                "exported, and the threshold if you set one."
+            )
+        empty = [facts.case.name for facts in cases if set(facts.values) == {0}]
+        if empty:
+            log.info("%d case(s) have an empty label, and count as negatives: %s.", len(empty), format_list(empty))
+        if not description.overlap:
+            _warn_of_undeclared_values(found, description)
+        return scheme_of(found, description)
+
+    def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
+        """Refuse a split whose training cases teach nothing, and warn of classes that only validate."""
+        trained = collect_values(cases, split.train)
+        if len(trained - {scheme.ignore}) < 2:
+            raise InputError(
+                f"{split.train[0].label.parent}: every label that would train is "
+                f"{'of one class' if split.train[0].stratum else 'empty'} ({split.how}). "
+                "Choose another fold, or --fold all."
+            )
+        found = collect_values(cases)
+        unseen = [s.name for s in scheme.structures if found & set(s.values) and not trained & set(s.values)]
+        if unseen:
+            log.warning(
+                "Only the validation cases hold %s, so this fold cannot learn it. --fold all can.", format_list(unseen)
+            )
+
+    def warn_of_mistakes(self, dataset: Dataset, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
+        """Log a warning for each sign that the labels are not what the user meant."""
+
+    def encode_mask(self, mask: Volume, scheme: LabelScheme, resample: Resample) -> tuple[Array, Array]:
+        """Return a training example's `label`, and the class indices on which its patches are placed."""
+        classes = resample(mask.holding(scheme.to_classes(mask.array)), "classes")
+        return classes, classes
+
+    def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: Callable[[Array], Array]) -> Array | None:
+        """Return a training example's `annotations`: a table of numbers, for what a mask cannot hold.
+
+        `to_network` brings corners, shaped (objects, 2, axes), from the image's grid to the network's.
+        """
+        return None
+
+    def summarise(self, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> dict[str, Any]:
+        """Return plain data to add to the summary that `check` gives."""
+        return {}
+
+    def format_summary(self, summary: dict[str, Any]) -> str:
+        """Return what `check` prints about the labels, given its whole summary."""
+        return ""
+
+    def find_images(self, place: Path) -> Images:
+        """Return the images in a data folder, or beside a file of labels, for the pictures of an evaluation."""
+        return find_images(place, Faults())
+
+
+def find_labels(task: str) -> TaskLabels:
+    """Return the `labels` part of the task of that name."""
+    return load_plugin("tasks", task).labels
+
+
+def collect_values(cases: Sequence[LabelFacts], among: Collection[Case] | None = None) -> set[int]:
+    """Return the label values that occur in the measured cases, or in those of them that are `among` some."""
+    chosen = {facts.case for facts in cases} if among is None else set(among)
+    return {value for facts in cases if facts.case in chosen for value in facts.values}
+
+
+def class_shares(scheme: LabelScheme, cases: Sequence[LabelFacts]) -> Array:
+    """Return the share of all counted voxels that each of the scheme's values has."""
+    counts = np.array([sum(facts.values[v].voxels for facts in cases if v in facts.values) for v in scheme.values])
+    return counts / counts.sum()
+
+
+def _warn_of_undeclared_values(found: set[int], description: Description) -> None:
+    unnamed = sorted(found - description.values - {0})
+    if unnamed and description.values and description.paint is None:
+        log.warning("%s does not name the label value(s) %s. Each is a class.", description.path, format_list(unnamed))
+    unused = [name for name, values in description.classes.items() if found.isdisjoint(values)]
+    if unused:
+        log.warning("No label holds the class(es) %s, so they will not be predicted.", format_list(unused))

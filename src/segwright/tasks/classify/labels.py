@@ -1,0 +1,97 @@
+"""One class for each image, from a column of `cases.csv` or from the folder that the image lies in."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segwright.data.annotation_layout import CaseLabels, Images, number_classes
+from segwright.data.annotation_tables import parse_class
+from segwright.data.case import Dataset
+from segwright.data.class_layout import find_class_folders, image_root, read_class_folders
+from segwright.data.description import Description
+from segwright.data.image_labels import ImageLabels, case_table_path, open_case_table, read_listed_images
+from segwright.data.inputs import holds_classes
+from segwright.data.labels import LabelScheme
+from segwright.data.masks import smallest_type
+from segwright.data.splits import Split
+from segwright.data.task_labels import LabelFacts, TaskLabels, collect_values
+from segwright.errors import Faults, InputError, format_list
+from segwright.reports.tables import aligned
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
+
+_FEW_CLASSES = 4
+log = logging.getLogger(__name__)
+
+
+class ClassLabels(ImageLabels):
+    """The label is the name of a class. A training example's `annotations` hold its index, in shape (1, 1)."""
+
+    def parse(self, cell: str) -> str:
+        return parse_class(cell)
+
+    def stratum(self, label: str) -> str:
+        return label
+
+    def find(self, data: Path, target: str | None, faults: Faults) -> Dataset:
+        dataset = number_classes(super().find(data, target, faults), data)
+        classes = dataset.description.classes
+        if len(classes) < 2:
+            raise InputError(
+                f"{data}: all cases are of the class {format_list(classes)}, so there is nothing to tell apart."
+            )
+        if len(classes) > max(len(dataset.cases) / 2, _FEW_CLASSES):
+            log.warning(
+                "%s: its %d cases have %d classes, too many to learn. Measurements need to be grouped first.",
+                data,
+                len(dataset.cases),
+                len(classes),
+            )
+        return dataset
+
+    def find_cases(self, data: Path, target: str | None, faults: Faults) -> tuple[Images, CaseLabels]:
+        if target or (case_table_path(data).exists() and not find_class_folders(data)):
+            return super().find_cases(data, target, faults)
+        return read_class_folders(data, faults)
+
+    def find_truth(self, truth: Path, target: str | None, faults: Faults) -> dict[str, Any]:
+        if case_table_path(truth).exists():
+            table, _ = open_case_table(truth)
+            if target or truth.is_file() or set(self.columns) & set(table.columns):
+                return super().find_truth(truth, target, faults)
+        _, found = read_class_folders(truth, faults)
+        return {name: label.value for name, label in found.labels.items()}
+
+    def find_images(self, place: Path) -> Images:
+        root = place if place.is_dir() else place.parent
+        is_listed = read_listed_images(case_table_path(place), Faults())
+        if not is_listed and holds_classes(image_root(root), volumes=not find_class_folders(root)):
+            return read_class_folders(root, Faults())[0]
+        return super().find_images(place)
+
+    def to_mask(self, label: str, image: Volume, description: Description) -> Volume:
+        dtype = smallest_type(0, len(description.classes))
+        return image.holding(np.full((1, *image.shape), description.class_values([label])[0], dtype))
+
+    def make_scheme(self, dataset: Dataset, cases: Sequence[LabelFacts]) -> LabelScheme:
+        return TaskLabels.make_scheme(self, dataset, cases)
+
+    def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
+        TaskLabels.check_split(self, split, scheme, cases)
+        held_out = collect_values(cases, set(split.validation) - set(split.train))
+        untested = [structure.name for structure in scheme.structures if held_out.isdisjoint(structure.values)]
+        if held_out and untested:
+            log.warning(
+                "No validation case is of the class %s, so the scores say nothing of it. --fold cv scores all.",
+                format_list(untested),
+            )
+
+    def encode_annotations(self, label: str, scheme: LabelScheme, to_network: Callable[[Array], Array]) -> Array:
+        return np.array([scheme.structure_indices([label])], float)
+
+    def format_summary(self, summary: dict[str, Any]) -> str:
+        rows = [[name, f"{row['cases']} of {summary['cases']}"] for name, row in summary["classes"].items()]
+        return aligned([["Class", "Cases"], *rows], 1)

@@ -1,0 +1,67 @@
+"""Masks with an id for each object."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from segwright.data.case import Case, Dataset
+from segwright.data.description import Description
+from segwright.data.labels import LabelScheme
+from segwright.data.objects import as_objects
+from segwright.data.task_labels import LabelFacts, Resample, TaskLabels
+from segwright.volumes.box import Array
+from segwright.volumes.ids import between_objects, sizes
+from segwright.volumes.volume import Volume
+
+
+@dataclass(frozen=True)
+class ObjectFacts:
+    """The measurements of one case's objects."""
+
+    sizes: Array
+    """The voxels of each object."""
+    filled: float
+    """The objects' share of the voxels that are not ignored."""
+
+
+class ObjectMasks(TaskLabels):
+    """The label is a `Volume` of ids, with 0 for the background and -1 for what is ignored."""
+
+    numbers_objects = True
+
+    def describe(self, dataset: Dataset) -> Description:
+        return dataset.description.of_objects()
+
+    def read(self, case: Case, mask: Volume, description: Description) -> Volume:
+        return mask.holding(as_objects(mask.array[0], description.ignore, cut=bool(case.box))[None])
+
+    def to_classes(self, mask: Volume) -> Volume:
+        """Return one class without the voxels where two objects meet, so that it has their outlines and thickness."""
+        ids = mask.array[0]
+        classes = np.sign(ids).astype(np.int8) * ~between_objects(ids)
+        if ids.max() > 0 and not (classes > 0).any():  # objects of one voxel
+            classes.flat[np.argmax(ids)] = 1
+        return mask.holding(classes[None])
+
+    def measure(self, label: Volume) -> ObjectFacts:
+        ids = label.array[0]
+        voxels = sizes(np.maximum(ids, 0))[1:]
+        return ObjectFacts(voxels[voxels > 0], voxels.sum() / max(np.count_nonzero(ids >= 0), 1))
+
+    def encode_mask(self, mask: Volume, scheme: LabelScheme, resample: Resample) -> tuple[Array, Array]:
+        ids = resample(mask, "nearest")
+        return ids, np.sign(ids).astype(np.uint8)  # -1 wraps round to the ignored index
+
+    def summarise(self, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> dict[str, Any]:
+        voxels = np.concatenate([facts.details.sizes for facts in cases])
+        spread = np.percentile(voxels, [0, 50, 100], method="lower").tolist()
+        return {"objects": {"count": len(voxels), "voxels": spread}}
+
+    def format_summary(self, summary: dict[str, Any]) -> str:
+        least, median, most = summary["objects"]["voxels"]
+        return (
+            f"Objects: {summary['objects']['count']}, of {least} to {most} voxels, and {median} in the median. "
+            "If the values are classes, give --task semantic."
+        )

@@ -1,0 +1,129 @@
+"""Masks with a class for each voxel, and the mistakes that are common in them."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from segwright.data.case import Dataset
+from segwright.data.labels import LabelScheme
+from segwright.data.masks import value_name
+from segwright.data.task_labels import LabelFacts, TaskLabels, class_shares
+from segwright.errors import format_list
+from segwright.reports.tables import aligned
+from segwright.volumes.box import Array
+
+_FEW_CLASSES = 15
+_MOST_GAPS = 1.25
+_OFTEN_MISSING = 0.3
+_MOSTLY = 0.6
+_FAR_FROM_MEDIAN = 0.25
+log = logging.getLogger(__name__)
+
+
+class ClassMasks(TaskLabels):
+    """The label is a `Volume` of the user's label values. A training example's `label` holds class indices."""
+
+    def warn_of_mistakes(self, dataset: Dataset, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
+        description = dataset.description
+        labelled = [facts for facts in cases if set(facts.values) != {0}]
+        if description.values or description.overlap or not _warn_of_false_classes(labelled):
+            _warn_of_missing_classes(scheme, labelled)
+        _warn_of_missing_background(scheme, class_shares(scheme, cases))
+        if len(scheme.values) == 2:
+            _warn_of_inverted_labels(cases, background=scheme.values[0])
+
+    def format_summary(self, summary: dict[str, Any]) -> str:
+        rows = [
+            [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
+            for name, row in summary["classes"].items()
+        ]
+        return aligned([["Class", "Value", "Cases", "Share"], *rows], 2)
+
+
+def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:
+    """Warn of values that do not seem to be classes, and return whether there are such."""
+    value_sets = [set(facts.values) - {0} for facts in cases]
+    counts = list(map(len, value_sets))
+    occurrences = Counter(value for values in value_sets for value in values)
+    remedy = "If they are one class, give --set threshold=0."
+    if set(occurrences) == {1, 255} and max(counts) == 1:
+        log.warning("Some labels hold 1 and others 255, so they train as two classes. %s", remedy)
+        return True
+    if len(occurrences) <= max(_FEW_CLASSES, 2 * np.median(counts)):
+        return False
+    # Partial views of an atlas neither count from 1 nor have values that occur once.
+    count_from_one = np.mean([max(values) < _MOST_GAPS * len(values) for values in value_sets]) > _MOSTLY
+    if not count_from_one and np.median(list(occurrences.values())) != 1:
+        return False
+    log.warning(
+        "The labels hold %d values, most of them in few cases, as if they numbered objects. Each is a class. "
+        "If they do, give --task instances. %s",
+        len(occurrences),
+        remedy,
+    )
+    return True
+
+
+def _warn_of_missing_classes(scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
+    missing = []
+    for structure in scheme.structures:
+        drawn = [facts for facts in cases if structure.is_among(facts.case.drawn)]
+        absences = sum(set(structure.values).isdisjoint(facts.values) for facts in drawn)
+        if 1 < absences < len(drawn) and absences >= _OFTEN_MISSING * len(drawn):
+            missing.append(f"{structure.name} from {absences}")
+    if missing:
+        log.warning(
+            "Some classes are missing from many of the %d labelled cases: %s. They train as absent there. If they are "
+            "in the images but were not drawn, list the classes drawn in each case in annotated.json, beside the "
+            'folders: {"CASE": ["liver", "spleen"]}.',
+            len(cases),
+            format_list(missing, 8),
+        )
+
+
+def _warn_of_missing_background(scheme: LabelScheme, shares: Array) -> None:
+    values = scheme.values
+    if values[0] != 0 and scheme.ignore == 0:
+        log.info("0 is ignored, so every drawn value is scored as a class, %s too.", value_name(values[0]))
+    elif values[0] != 0:
+        log.warning(
+            "No label holds 0, the background's value, so %s is scored as a class, and raises the mean. If there is "
+            "one class on a lower background, give --set threshold=VALUE; otherwise save the background as 0.",
+            value_name(values[int(shares.argmax())]),
+        )
+    elif len(values) == 2 and shares[1] > _MOSTLY:
+        log.info(
+            "The value %d fills %.0f%% of the labels. If it is the background, note that only 0 is taken as such.",
+            values[1],
+            100 * shares[1],
+        )
+
+
+def _warn_of_inverted_labels(cases: Sequence[LabelFacts], background: int) -> None:
+    cases = [facts for facts in cases if background in facts.values and len(facts.values) > 1]
+    if len(cases) < 3:
+        return
+    marked = np.array(
+        [1 - facts.values[background].voxels / sum(v.voxels for v in facts.values.values()) for facts in cases]
+    )
+    # A large lesion may fill most of its image too, but it leaves the rim unmarked, as the other labels do.
+    rims = np.array([facts.rim_share for facts in cases])
+    inverted = _are_complements(marked) & _are_complements(rims)
+    between = ~inverted & (np.abs(rims - np.median(rims)) > _FAR_FROM_MEDIAN)  # tiles of a large region hold any share
+    if inverted.sum() > between.sum():
+        log.warning(
+            "%s: the label may be inverted. It marks %.0f%% of its image, where the median marks %.0f%%.",
+            format_list(facts.case.label for facts in compress(cases, inverted)),
+            100 * marked[inverted][0],
+            100 * np.median(marked),
+        )
+
+
+def _are_complements(shares: Array) -> Array:
+    """Return which shares are far from the median, though one minus the share is near it."""
+    distances = np.abs(shares - np.median(shares))
+    return (distances > _FAR_FROM_MEDIAN) & (np.abs(1 - shares - np.median(shares)) < distances / 2)
