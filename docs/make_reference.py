@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from segwright.cli.main import app
 from segwright.inference.options import Adjustments
-from segwright.planning.settings import FIELDS, setting_fields
+from segwright.planning.settings import all_setting_fields, setting_fields
 from segwright.pretraining.plan import FIELDS as PRETRAINING_FIELDS
 
 PAGE = Path(__file__).parent / "reference" / "commands.md"
@@ -50,7 +50,7 @@ def reference() -> str:
     lines += ["", "## Settings of train and plan", ""]
     pages = "[Settings](settings.md), [methods](methods.md) and [search and growth](../how-to/designing.md)"
     lines += [f"{pages} explain them.", ""]
-    lines += settings(FIELDS, is_planned=True)
+    lines += settings(all_setting_fields(), is_planned=True)
     lines += ["", "## Settings of pretrain", "", "[Pre-training](../how-to/pretraining.md#settings) explains them.", ""]
     lines += settings(PRETRAINING_FIELDS, is_planned=True)
     lines += ["", "## Settings of predict", "", "[Prediction](prediction.md#settings) explains them.", ""]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from segwright import InputError
-from segwright.planning.settings import FIELDS, parse_assignments
+from segwright.planning.settings import all_setting_fields, parse_assignments
 from segwright.runs.configuration import for_training
 
 EXPECTED = {"optimizer.lr": 0.001, "patch": [32, 64], "crop": False}
@@ -58,4 +58,4 @@ def test_the_manual_lists_exactly_the_settings():
     )
     page = "".join(page.partition("| Key |")[2] for page in pages)
     cells = re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)
-    assert {key for cell in cells for key in re.findall(r"`(.*?)`", cell)} == set(FIELDS)
+    assert {key for cell in cells for key in re.findall(r"`(.*?)`", cell)} == set(all_setting_fields())

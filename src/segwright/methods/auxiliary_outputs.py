@@ -1,18 +1,22 @@
 """Auxiliary outputs: the same loss on each of the network's outputs, with weights that are not normalised."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from pydantic import NonNegativeFloat
 
 from segwright.errors import InputError
 from segwright.methods.protocols import Method, Setup
-from segwright.methods.side_outputs import ROLE, supervised
+from segwright.methods.side_outputs import ROLE, supervise_outputs
 from segwright.networks.unet import UNet
 
-_USUAL = {2: (1.0, 0.4), 3: (0.7, 0.2, 0.1)}
+_DEFAULT_WEIGHTS = {2: (1.0, 0.4), 3: (0.7, 0.2, 0.1)}
 
 
 class AuxiliaryOutputs(Method):
+    """Weighs the outputs as the user says."""
+
+    apply_order: ClassVar[int] = 20
     weights: tuple[NonNegativeFloat, ...] = ()
     """The main output's first. Two or three outputs have usual ones."""
 
@@ -24,12 +28,16 @@ class AuxiliaryOutputs(Method):
         if isinstance(setup.network, UNet):
             stages = len(setup.network.config.widths)
             setup.network.add_side_heads(min(len(self.weights) or 3, stages) - 1)
-        return supervised(setup, self._for)
+        return supervise_outputs(setup, self._output_weights)
 
-    def _for(self, count: int) -> Sequence[float]:
-        if len(weights := self.weights or _USUAL.get(count, ())) != count:
+    def _output_weights(self, count: int) -> Sequence[float]:
+        weights = self.weights or _DEFAULT_WEIGHTS.get(count, ())
+        if len(weights) != count:
             raise InputError(
                 f"auxiliary_outputs.weights has {len(weights)} numbers, but the network gives {count} output(s). "
                 "Give one for each, or leave the method out."
             )
         return weights
+
+
+method = AuxiliaryOutputs

@@ -10,9 +10,11 @@ ROLE = "make the final model an average of weights"
 
 
 class Averager(Plugin):
+    """Keeps an average of the weights in `tensors`, and loads it when the run ends."""
+
     @torch.no_grad()
     def merge(self, model: nn.Module, share: float) -> None:
-        """Moves the average that share of the way to the model. The first merge is a copy."""
+        """Move the average that share of the way to the model. The first merge is a copy."""
         for name, value in model.state_dict().items():
             if name not in self.tensors or not value.is_floating_point():
                 self.tensors[name] = value.clone(memory_format=torch.contiguous_format)

@@ -13,31 +13,37 @@ from segwright.volumes.box import Box, Shape
 
 
 class CutMix(Mixing):
+    """Pastes a box from its partner into each sample."""
+
+    apply_order: ClassVar[int] = 40
     name: ClassVar[str] = "cutmix"
 
-    def mixed(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
+    def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
         box = cut_box(tuple(batch.inputs["image"].shape[2:]), share, rng)
 
-        def pasted(own: Tensor, other: Tensor) -> Tensor:
-            result = own.clone()
-            result[:, :, *box.slices] = other[:, :, *box.slices]
+        def paste(base: Tensor, partner: Tensor) -> Tensor:
+            result = base.clone()
+            result[:, :, *box.slices] = partner[:, :, *box.slices]
             return result
 
-        def target(own: Target, other: Target) -> Target:
+        def paste_target(base: Target, partner: Target) -> Target:
             undrawn = None
-            if own.undrawn is not None and other.undrawn is not None:
-                undrawn = pasted(own.undrawn.expand_as(own.values), other.undrawn.expand_as(own.values))
-            return Target(pasted(own.values, other.values), pasted(own.weight, other.weight), undrawn)
+            if base.undrawn is not None and partner.undrawn is not None:
+                undrawn = paste(base.undrawn.expand_as(base.values), partner.undrawn.expand_as(base.values))
+            return Target(paste(base.values, partner.values), paste(base.weight, partner.weight), undrawn)
 
-        inputs = {name: pasted(own, partners.inputs[name]) for name, own in batch.inputs.items()}
-        if all(own.values.shape[2:].numel() == 1 for own in batch.targets.values()):  # labels of whole images
+        inputs = {name: paste(base, partners.inputs[name]) for name, base in batch.inputs.items()}
+        if all(base.values.shape[2:].numel() == 1 for base in batch.targets.values()):  # labels of whole images
             kept = 1 - math.prod(box.shape) / batch.inputs["image"].shape[2:].numel()
             return [(kept, replace(batch, inputs=inputs)), (1 - kept, replace(partners, inputs=inputs))]
-        targets = {name: target(own, partners.targets[name]) for name, own in batch.targets.items()}
+        targets = {name: paste_target(base, partners.targets[name]) for name, base in batch.targets.items()}
         return [(1.0, replace(batch, inputs=inputs, targets=targets))]
 
 
 def cut_box(shape: Shape, share: float, rng: np.random.Generator) -> Box:
-    """Wholly inside, and leaving at least that share of the volume."""
+    """Return a random box that lies wholly inside the shape, and leaves at least that share of it outside."""
     sides = tuple(int(length * (1 - share) ** (1 / len(shape))) for length in shape)
     return Box.of(sides, tuple(int(rng.integers(length - side + 1)) for length, side in zip(shape, sides, strict=True)))
+
+
+method = CutMix

@@ -1,31 +1,40 @@
 """Deep supervision: the decoder's coarser stages get heads, and the same loss against shrunken targets."""
 
+from typing import ClassVar
+
 from segwright.errors import InputError
 from segwright.methods.protocols import Method, Setup
-from segwright.methods.side_outputs import ROLE, supervised
+from segwright.methods.side_outputs import ROLE, supervise_outputs
 from segwright.networks.unet import UNet
 
 
 class DeepSupervision(Method):
+    """Weighs the outputs as nnU-Net does, halving from the finest."""
+
+    apply_order: ClassVar[int] = 10
+
     @property
     def role(self) -> str:
         return ROLE
 
     def applied(self, setup: Setup) -> Setup:
         if not isinstance(setup.network, UNet):
-            return supervised(setup, _for_own_outputs)
+            return supervise_outputs(setup, _custom_network_weights)
         shares = [share for share in level_weights(len(setup.network.decoder)) if share]
         setup.network.add_side_heads(len(shares) - 1)
-        return supervised(setup, lambda _: shares)
+        return supervise_outputs(setup, lambda _: shares)
 
 
-def _for_own_outputs(count: int) -> list[float]:
+def _custom_network_weights(count: int) -> list[float]:
     if count == 1:
         raise InputError("deep-supervision needs several outputs, and this network returns one. Leave it out.")
     return level_weights(count)
 
 
 def level_weights(levels: int) -> list[float]:
-    """Halving from the finest, with 0 for the coarsest of several. They sum to 1."""
+    """Return weights that sum to 1: halving from the finest level, with 0 for the coarsest of several."""
     raw = [0.5**level for level in range(levels - 1)] + [0.0] if levels > 1 else [1.0]
     return [weight / sum(raw) for weight in raw]
+
+
+method = DeepSupervision

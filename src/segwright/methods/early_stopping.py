@@ -15,31 +15,36 @@ log = logging.getLogger(__name__)
 
 
 class EarlyStopping(Method, Watch):
+    """Stops once the monitored value has not improved by `delta` for `patience` validations."""
+
+    apply_order: ClassVar[int] = 80
     validations: ClassVar[int] = 25
     patience: PositiveInt = 10
-    """In validations."""
     delta: NonNegativeFloat = 1e-4
     restore: bool = True
 
     def applied(self, setup: Setup) -> Setup:
-        return replace(setup, plugins=(*setup.plugins, _Stopper(self, setup)))
+        return replace(setup, plugins=(*setup.plugins, _EarlyStoppingPlugin(self, setup)))
 
 
-class _Stopper(Plugin):
+class _EarlyStoppingPlugin(Plugin):
     name = "early_stopping"
 
     def __init__(self, config: EarlyStopping, setup: Setup) -> None:
         super().__init__()
         self.state.update(best=None, wait=0, stopped=False)
-        self._config, self._watcher = config, Watcher(config, self.name, setup.metrics, self.state)
+        self._config = config
+        self._watcher = Watcher(config, self.name, setup.metrics, self.state)
 
     def before_step(self, loop: Loop) -> None:
         if self.state["stopped"]:  # a larger budget has been given
             self.state.update(wait=0, stopped=False)
 
     def after_step(self, loop: Loop, report: Report) -> Stop | None:
-        config, state = self._config, self.state
-        if (value := self._watcher.value(report)) is None:
+        config = self._config
+        state = self.state
+        value = self._watcher.value(report)
+        if value is None:
             return None
         state["wait"] += 1
         if state["best"] is None or value < state["best"] - config.delta:
@@ -55,3 +60,6 @@ class _Stopper(Plugin):
     def finish(self, loop: Loop) -> None:
         if self.state["stopped"] and self.tensors:
             loop.model.load_state_dict(self.tensors)
+
+
+method = EarlyStopping

@@ -1,6 +1,7 @@
 """An exponential moving average of the weights, and of the norms' statistics."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -11,6 +12,9 @@ from segwright.methods.protocols import Method, Setup
 
 
 class Ema(Method):
+    """Makes the moving average the final model."""
+
+    apply_order: ClassVar[int] = 100
     decay: float = Field(default=0.999, gt=0, lt=1)
     """It is lower at first, so that the average covers about the last tenth of the steps."""
 
@@ -19,10 +23,10 @@ class Ema(Method):
         return ROLE
 
     def applied(self, setup: Setup) -> Setup:
-        return replace(setup, plugins=(*setup.plugins, _Follower(self.decay)))
+        return replace(setup, plugins=(*setup.plugins, _EmaPlugin(self.decay)))
 
 
-class _Follower(Averager):
+class _EmaPlugin(Averager):
     name = "ema"
 
     def __init__(self, decay: float) -> None:
@@ -32,3 +36,6 @@ class _Follower(Averager):
     def after_step(self, loop: Loop, report: Report) -> None:
         steps = loop.step - self.state.get("restart", 0)
         self.merge(loop.model, 1 - min(self._decay, steps / (steps + 9)))
+
+
+method = Ema

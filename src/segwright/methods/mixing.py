@@ -18,9 +18,12 @@ Mixed = Sequence[tuple[float, Batch]]
 
 
 class Mixing(Method):
+    """A method that trains on samples mixed with others of their batch."""
+
+    least_batch: ClassVar[int] = 2
     name: ClassVar[str]
     alpha: float = 1.0
-    """Of the beta distribution that the share is drawn from. 0 or less turns mixing off."""
+    """The parameter of the beta distribution that the share is drawn from. 0 or less turns mixing off."""
     mode: Literal["add", "replace"] = "add"
     """Whether the mixed batch's loss is added to the plain one, which takes a second pass, or replaces it."""
     weight: NonNegativeFloat = 1.0
@@ -33,7 +36,8 @@ class Mixing(Method):
     def role(self) -> str | None:
         return "replace the batch" if self.mode == "replace" else None
 
-    def mixed(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
+    def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
+        """Mix a batch with its partners, so that about `share` of each sample is kept."""
         raise NotImplementedError
 
     def applied(self, setup: Setup) -> Setup:
@@ -50,27 +54,30 @@ class Mixing(Method):
     def _terms(self, setup: Setup, batch: Batch) -> dict[str, Term]:
         mixed: Mixed = batch.extras[self.name]
         outputs = setup.outputs(mixed[0][1])
-        each = [
+        losses = [
             {name: replace(term, weight=share * term.weight) for name, term in setup.criterion(outputs, part).items()}
             for share, part in mixed
         ]
         if self.mode == "replace":
-            return {name: combined([terms[name] for terms in each]) for name in each[0]}
-        names = [name for name in each[0] if self.loss == "all" or name.startswith("cross_entropy")] or list(each[0])
-        return {f"{self.name}_loss": combined([terms[name] for terms in each for name in names], self.weight)}
+            return {name: combined([terms[name] for terms in losses]) for name in losses[0]}
+        names = [name for name in losses[0] if self.loss == "all" or name.startswith("cross_entropy")] or list(
+            losses[0]
+        )
+        return {f"{self.name}_loss": combined([terms[name] for terms in losses for name in names], self.weight)}
 
 
 @dataclass(frozen=True)
 class MixedStream:
-    """Partners come from the whole batch, so the number of ranks changes nothing."""
+    """Adds the mixed batch to each batch's `extras`. Partners come from all ranks, so their number changes nothing."""
 
     method: Mixing
     seed: int
     stream: Stream
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        own, rng = self.stream.batch(step, rank, world), generator(self.seed, self.method.name, step)
-        whole = own if world == 1 else self.stream.batch(step, 0, 1)
+        batch = self.stream.batch(step, rank, world)
+        rng = generator(self.seed, self.method.name, step)
+        whole = batch if world == 1 else self.stream.batch(step, 0, 1)
         partners = whole.rows(rng.permutation(len(whole.inputs["image"]))[rank::world].tolist())
-        mixed = self.method.mixed(own, partners, float(rng.beta(self.method.alpha, self.method.alpha)), rng)
-        return replace(own, extras={**own.extras, self.method.name: mixed})
+        mixed = self.method.mix(batch, partners, float(rng.beta(self.method.alpha, self.method.alpha)), rng)
+        return replace(batch, extras={**batch.extras, self.method.name: mixed})

@@ -12,9 +12,15 @@ _LEAST_SHARE = 0.3
 
 
 class Mixup(Mixing):
+    """Blends each sample with its partner."""
+
+    apply_order: ClassVar[int] = 30
     name: ClassVar[str] = "mixup"
 
-    def mixed(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
+    def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
         share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
-        inputs = {name: partners.inputs[name].lerp(own, share) for name, own in batch.inputs.items()}
+        inputs = {name: partners.inputs[name].lerp(image, share) for name, image in batch.inputs.items()}
         return [(share, replace(batch, inputs=inputs)), (1 - share, replace(partners, inputs=inputs))]
+
+
+method = Mixup

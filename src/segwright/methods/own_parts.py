@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,19 +11,18 @@ from torch import Tensor, nn
 from segwright.config import Config
 from segwright.engine.protocols import Plugin
 from segwright.engine.terms import Term, ratio
-from segwright.errors import InputError
 from segwright.networks.copies import copy_of
+from segwright.networks.custom_architecture import FROM_PYTHON, load_custom_part
+from segwright.networks.custom_architecture import Network as Network
 from segwright.plugins import load_plugin
 from segwright.sampling.batch import Target
 
-FROM_PYTHON = "python"
-Network = nn.Module | Callable[[int, int], nn.Module]
-"""A module, or what makes one from the numbers of channels and outputs."""
 Measure = Callable[..., Any]
+"""A loss or a metric: a function of the network's output and the ground truth."""
 
 
 class Custom(Config):
-    """Each is the name of an entry point, or `python` where it was given in a call."""
+    """The section `custom` of a plan: the names of entry points, or `python` for a part that was passed to `train`."""
 
     network: str | None = None
     loss: str | None = None
@@ -32,6 +31,8 @@ class Custom(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class UserParts:
+    """The parts that the user passed to `train`."""
+
     network: Network | None = None
     loss: Measure | None = None
     metrics: Mapping[str, Measure] = field(default_factory=dict)
@@ -39,22 +40,19 @@ class UserParts:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The settings that record which parts came from Python."""
         return {f"custom.{name}": FROM_PYTHON for name in ("network", "loss") if getattr(self, name) is not None}
 
     def resolved(self, custom: Custom) -> "UserParts":
-        """With those that the plan names."""
-
-        def part(given: Any, name: str | None, what: str, group: Any) -> Any:
-            if given is None and name == FROM_PYTHON:
-                raise InputError(f"This model's {what} was given in Python. Give it again, as {what}=..., in Python.")
-            return load_plugin(group, name) if given is None and name else given
-
-        return UserParts(
-            network=part(self.network, custom.network, "network", "networks"),
-            loss=part(self.loss, custom.loss, "loss", "losses"),
-            metrics={name: load_plugin("metrics", name) for name in custom.metrics} | dict(self.metrics),
-            plugins=self.plugins,
-        )
+        """Return these parts with the installed loss and metrics that a plan names."""
+        loss = self.loss
+        if loss is None and custom.loss:
+            loss = load_custom_part(custom.loss, "loss", "losses")
+        metrics = {name: load_plugin("metrics", name) for name in custom.metrics} | dict(self.metrics)
+        network = self.network  # TRANSITIONAL
+        if network is None and custom.network:
+            network = load_custom_part(custom.network, "network", "networks")
+        return replace(self, loss=loss, metrics=metrics, network=network)
 
 
 def built(network: Network, channels: int, outputs: int) -> nn.Module:
@@ -63,15 +61,16 @@ def built(network: Network, channels: int, outputs: int) -> nn.Module:
 
 
 def takes_weight(measure: Measure) -> bool:
+    """Return whether a loss or metric has an argument called `weight`."""
     return "weight" in inspect.signature(measure.forward if isinstance(measure, nn.Module) else measure).parameters
 
 
 def as_terms(measure: Measure, name: str, output: Tensor, target: Target) -> dict[str, Term]:
-    """`measure(output, truth)` gives a mean over the samples, a `Term`, or a mapping of those."""
+    """Call the user's loss or metric, and return named terms. It may give a mean, a `Term`, or a mapping of those."""
     if isinstance(measure, nn.Module):
         measure.to(output.device)
     with torch.autocast(output.device.type, enabled=False):
-        found = measure(output, target.values, **({"weight": target.counted} if takes_weight(measure) else {}))
+        result = measure(output, target.values, **({"weight": target.counted} if takes_weight(measure) else {}))
 
     def term(value: Any) -> Term:
         if isinstance(value, Term):
@@ -79,4 +78,4 @@ def as_terms(measure: Measure, name: str, output: Tensor, target: Target) -> dic
         mean = torch.as_tensor(value, device=output.device).to(output.dtype).nanmean()
         return Term(torch.stack([mean, torch.ones_like(mean)]) * len(output), ratio)
 
-    return {key: term(value) for key, value in (found if isinstance(found, Mapping) else {name: found}).items()}
+    return {key: term(value) for key, value in (result if isinstance(result, Mapping) else {name: result}).items()}

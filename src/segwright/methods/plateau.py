@@ -16,8 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class Plateau(Method, Watch):
-    """Patience, cooldown and smoothing count validations."""
+    """Multiplies the rate by `factor` at each plateau. Patience, cooldown and smoothing count validations."""
 
+    apply_order: ClassVar[int] = 70
     validations: ClassVar[int] = 25
     factor: float = Field(default=0.5, gt=0, lt=1)
     patience: PositiveInt = 5
@@ -27,14 +28,15 @@ class Plateau(Method, Watch):
     floor: NonNegativeFloat = 1e-8
 
     def applied(self, setup: Setup) -> Setup:
-        return replace(setup, plugins=(*setup.plugins, _Cutter(self, setup)))
+        return replace(setup, plugins=(*setup.plugins, _PlateauPlugin(self, setup)))
 
     @staticmethod
     def fresh_state() -> dict[str, Any]:
+        """Return the state before the first validation."""
         return {"recent": [], "best": None, "wait": 0, "cool": 0, "scale": 1.0}
 
     def cuts(self, state: dict[str, Any], value: float, rate: float) -> bool:
-        """Takes a value into the state, lower being better. True if its scale has fallen."""
+        """Add a value, of which lower is better, to the state. Return whether that cut the state's `scale`."""
         state["recent"] = [*state["recent"], value][-self.smoothing :]
         if state["cool"]:
             state.update(cool=state["cool"] - 1, wait=0)
@@ -48,16 +50,18 @@ class Plateau(Method, Watch):
         return False
 
     def scaled(self, rate: float, scale: float) -> float:
+        """Return the rate times the scale, but not below the floor."""
         return max(rate * scale, min(rate, self.floor))
 
 
-class _Cutter(Plugin):
+class _PlateauPlugin(Plugin):
     name = "plateau"
 
     def __init__(self, config: Plateau, setup: Setup) -> None:
         super().__init__()
         self.state.update(config.fresh_state())
-        self._config, self._watcher = config, Watcher(config, self.name, setup.metrics, self.state)
+        self._config = config
+        self._watcher = Watcher(config, self.name, setup.metrics, self.state)
 
     def restarted(self, loop: Loop, request: Restart) -> None:
         self.state.update(self._config.fresh_state())
@@ -66,8 +70,12 @@ class _Cutter(Plugin):
         return self._config.scaled(planned, self.state["scale"])
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        if (value := self._watcher.value(report)) is None:
+        value = self._watcher.value(report)
+        if value is None:
             return
         if self._config.cuts(self.state, value, max(update.lr for update in report.updates.values())):
             cut = f"the rate is cut to {self.state['scale']:.3g} of the schedule's"
             log.info("%s", f"Step {loop.step}: {self._config.monitor} has stalled, so {cut}.")
+
+
+method = Plateau

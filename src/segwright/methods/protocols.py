@@ -1,4 +1,4 @@
-"""What a method may change before the loop starts."""
+"""The base class of methods, and the `Setup` that they change before the loop starts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from segwright.choices import Choices
 from segwright.config import Config
 from segwright.engine.hardware import channels_last
 from segwright.engine.protocols import Phase, Plugin
@@ -27,7 +28,7 @@ def _forward_image(network: nn.Module, batch: Batch) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Setup:
-    """The parts that a task gives the loop. The network is still on the CPU."""
+    """The network, the loss and the plug-ins of a run. The network is still on the CPU."""
 
     network: nn.Module
     criterion: Criterion
@@ -35,7 +36,7 @@ class Setup:
     """The steps that draw each training case once."""
     seed: int = 0
     metrics: tuple[str, ...] = ()
-    """The names of the user's own."""
+    """The names of the user's own metrics."""
     previews: dict[str, int] = field(default_factory=dict)
     """For some of a batch's `extras`: the number of epochs in which its inputs are saved as a picture."""
     plugins: tuple[Plugin, ...] = ()
@@ -50,7 +51,7 @@ class Setup:
     phases: tuple[Callable[["Setup", Sequence[Phase], PatchStream], Sequence[Phase]], ...] = ()
     """Each changes the task's phases. It gets the setup after all methods, and the training stream before them."""
     validations: int = 1
-    """In the run, at even stretches of progress."""
+    """The number of validations in the run, at even stretches of progress."""
     is_timed: bool = False
     """Whether the budget is a time. If not, no timing may steer the run."""
     grown: tuple[Site, ...] = ()
@@ -59,29 +60,48 @@ class Setup:
     """Runs the network on a batch's inputs."""
 
     def outputs(self, batch: Batch) -> list[Tensor]:
+        """Return the network's outputs for a batch, the main one first."""
         return self.forward(self.network, batch)
 
     def terms(self, batch: Batch) -> dict[str, Term]:
-        """For training."""
+        """Return all the loss terms of a training batch."""
         terms = self.criterion(self.outputs(batch), batch) if self.plain_pass else {}
         for more in self.passes:
             terms |= more(self, batch)
         return terms
 
     def wrapped(self, stream: Stream) -> Stream:
+        """Return the training stream as the methods change it."""
         for wrap in self.streams:
             stream = wrap(stream)
         return stream
 
 
+@dataclass(frozen=True)
+class CostFactors:
+    """How many times the plain network's cost a method makes a run have."""
+
+    time: float = 1
+    """For an average step."""
+    memory: float = 1
+    """For the largest step."""
+    final: float = 1
+    """For the network that the run may end with."""
+
+
 class Method(Config):
-    """A section of the plan, named after the method. `--with NAME` sets `enabled`."""
+    """A change to how a run trains, with its settings: a section of the plan. `--with NAME` sets `enabled`."""
 
     enabled: bool = False
+    apply_order: ClassVar[int] = 0
+    """Built-in methods apply from the lowest to the highest, and then other packages'."""
+    changes_network: ClassVar[bool] = False
+    """Whether it rebuilds the network during a run, which then cannot be compiled."""
     validations: ClassVar[int] = 0
-    """How many a run needs for this method to act."""
+    """The number of validations that a run needs for this method to act."""
+    least_batch: ClassVar[int] = 1
     least_steps: ClassVar[int] = 0
-    """A budget that buys fewer is refused."""
+    """A budget that buys fewer steps is refused."""
     excludes: ClassVar[Mapping[str, str]] = {}
     """The sections of the plan that it cannot go with, and why."""
 
@@ -90,15 +110,24 @@ class Method(Config):
         """What it does that only one method of a run can do."""
         return None
 
+    def cost_factors(self) -> CostFactors:
+        """Return what the method adds to the network's cost, for the planner."""
+        return CostFactors()
+
+    def choose_settings(self, choices: Choices, steps: int, memory_headroom: float) -> None:
+        """Choose settings for a run of that many steps, whose device holds `memory_headroom` times what it needs."""
+
     def applied(self, setup: Setup) -> Setup:
+        """Return the setup as the method changes it."""
         raise NotImplementedError
 
 
 def clash(methods: Mapping[str, Method]) -> str | None:
-    """Why these cannot share a run."""
+    """Return the reason why these methods cannot share a run, if there is one."""
     roles: dict[str, str] = {}
     for name, method in methods.items():
-        if method.role and (first := roles.setdefault(method.role, name)) != name:
+        first = roles.setdefault(method.role, name) if method.role else name
+        if first != name:
             pair = f"{first} and {name}".replace("_", "-")
             return f"{pair} both {method.role}; leave one out, or set {first}.enabled=false"
         for other, why in method.excludes.items():
@@ -108,4 +137,4 @@ def clash(methods: Mapping[str, Method]) -> str | None:
 
 
 class Observer(Config):
-    """A section of the plan that changes no weight, and so may differ when a run goes on."""
+    """A section of the plan that changes no weight, and so may differ when a run resumes."""

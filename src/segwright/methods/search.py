@@ -8,10 +8,12 @@ from functools import partial
 from statistics import fmean
 from typing import ClassVar
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
+from segwright.choices import Choices
 from segwright.engine.hardware import TYPES, channels_last
 from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
@@ -20,8 +22,9 @@ from segwright.engine.protocols import Phase, Plugin, Report, Restart
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term, ratio
 from segwright.errors import InputError
-from segwright.methods.protocols import Method, Setup
+from segwright.methods.protocols import CostFactors, Method, Setup
 from segwright.networks.cells import ARCHITECTURE, CELLS, MOST_NODES, CellNet, Cells, discretised
+from segwright.networks.structure import CELLS_COST
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
@@ -29,10 +32,15 @@ from segwright.volumes.box import Shape
 
 log = logging.getLogger(__name__)
 _LOGGED_TIMES = 50
-_FLOPS_A_VALUE = 400  # of a pass over memory, such as a norm or a pool
+_MIXED_MEMORY = 2  # of every candidate on patches of half the side, over that of the found network
+_FLOPS_PER_VALUE = 400  # of a pass over memory, such as a norm or a pool
 
 
 class Search(Method):
+    """Spends the first part of the run on finding the cells."""
+
+    apply_order: ClassVar[int] = 50
+    changes_network: ClassVar[bool] = True
     least_steps: ClassVar[int] = 60
     excludes: ClassVar[Mapping[str, str]] = {
         "dendrites": "each restarts the run; search first, then give its architecture.json to --config",
@@ -40,7 +48,7 @@ class Search(Method):
         **dict.fromkeys(("deep_supervision", "auxiliary_outputs"), "a network of cells has one output"),
     }
     share: float = Field(default=0.3, ge=0, le=0.8)
-    """Of the run. With 0 nothing is searched, and the cells are drawn at random."""
+    """The share of the run. With 0 nothing is searched, and the cells are drawn at random."""
     nodes: int = Field(default=3, ge=1, le=MOST_NODES)
     zero: bool = False
     """Whether an edge may also be nothing."""
@@ -48,51 +56,63 @@ class Search(Method):
     """The share of the search in which only the weights learn."""
     lr: NonNegativeFloat = 3e-4
     cost_weight: NonNegativeFloat = 0.02
-    """Of the mixed operations' expected cost, which is 1 at first."""
+    """The weight of the mixed operations' expected cost, which is 1 at first."""
+
+    def cost_factors(self) -> CostFactors:
+        return CostFactors(time=CELLS_COST, memory=CELLS_COST * _MIXED_MEMORY, final=CELLS_COST)
+
+    def choose_settings(self, choices: Choices, steps: int, memory_headroom: float) -> None:
+        rate = float(f"{np.clip(4 / max(steps * self.share, 1), 3e-4, 0.03):.2g}")
+        choices.choose("search.lr", rate, "Higher in a short search, so that the mixing weights can part.")
 
     def optimizer(self) -> Optimizer:
+        """Return the optimizer of the mixing weights."""
         return Optimizer(OptimizerConfig(name="adam", lr=self.lr, momentum=0.5, weight_decay=1e-3, clip_norm=None))
 
     def applied(self, setup: Setup) -> Setup:
-        searcher = _Searcher(self, setup)
-        return replace(setup, plugins=(*setup.plugins, searcher), phases=(*setup.phases, searcher.phases))
+        plugin = _SearchPlugin(self, setup)
+        return replace(setup, plugins=(*setup.plugins, plugin), phases=(*setup.phases, plugin.phases))
 
 
-class _Searcher(Plugin):
+class _SearchPlugin(Plugin):
     name = "search"
 
     def __init__(self, config: Search, setup: Setup) -> None:
         super().__init__()
         assert isinstance(setup.network, CellNet)
-        self._config, self._network, self._is_timed = config, setup.network, setup.is_timed
+        self._config = config
+        self._network = setup.network
+        self._is_timed = setup.is_timed
         self._prior = {"head.bias": self._network.state_dict()["head.bias"].clone()}
 
     def phases(self, setup: Setup, phases: Sequence[Phase], stream: PatchStream) -> list[Phase]:
-        """Each step of the search moves the mixing weights on one half of the cases, then the others on the rest."""
-        (main,), network, config = phases, self._network, self._config
+        """Add the search's phases: a step trains the mixing weights on half the cases, then the rest on the others."""
+        (main,) = phases
+        network = self._network
+        config = self._config
         if len(stream.examples) < 2 and config.share:
             raise InputError("search splits the training cases in two, and there is one. Give more, or leave it out.")
         self._patch = stream.patch
         shuffled = [stream.examples[n] for n in generator(setup.seed, "halves").permutation(len(stream.examples))]
 
-        def on_half(name: str, first: int) -> Phase:
+        def half_phase(name: str, first: int) -> Phase:
             half = replace(stream, examples=shuffled[first::2], patch=self._small_patch, purpose=name)
             return replace(main, name=name, stream=setup.wrapped(half), is_active=lambda: network.is_mixed)
 
-        def with_cost(model: nn.Module, batch: Batch) -> dict[str, Term]:
+        def penalised_objective(model: nn.Module, batch: Batch) -> dict[str, Term]:
             expected = sum(shares @ network.costs.get_buffer(key) for key, shares in network.shares().items())
             sums = torch.stack([expected.float(), torch.ones((), device=expected.device)])  # type: ignore[union-attr]
             return {**main.objective(model, batch), "cost": Term(sums, ratio, config.cost_weight)}
 
         architecture = replace(
-            on_half("architecture", 1),
-            objective=with_cost if config.cost_weight else main.objective,
+            half_phase("architecture", 1),
+            objective=penalised_objective if config.cost_weight else main.objective,
             optimizer=config.optimizer(),
             schedule=Schedule(name="constant", warmup=0),
             trains=lambda name: name.startswith(ARCHITECTURE),
             start=config.warmup * config.share,
         )
-        weights = replace(on_half("search", 0), trains=lambda name: not name.startswith(ARCHITECTURE))
+        weights = replace(half_phase("search", 0), trains=lambda name: not name.startswith(ARCHITECTURE))
         return [replace(main, is_active=lambda: not network.is_mixed), architecture, weights]
 
     def restart(self, loop: Loop) -> Restart | None:
@@ -101,7 +121,8 @@ class _Searcher(Plugin):
             return Restart(weights=self._costs(loop) if config.cost_weight else {}, until=config.share)
         if not loop.step:
             rng = generator(loop.seed, "cells")
-            self._choose({key: rng.dirichlet([1] * len(own)).tolist() for key, own in self._network.alphas.items()})
+            alphas = self._network.alphas
+            self._choose({key: rng.dirichlet([1] * len(alpha)).tolist() for key, alpha in alphas.items()})
         if "cells" in self.state and self._network.is_mixed and loop.progress < 1:
             return Restart(structure={"cells": self.state["cells"]}, weights=self._prior, afresh=True)
         return None
@@ -109,18 +130,20 @@ class _Searcher(Plugin):
     def after_step(self, loop: Loop, report: Report) -> None:
         config = self._config
         if not config.share and loop.step == 1:
-            report.tell(f"Nothing is searched, and the cells are random. {described(Cells(**self.state['cells']))}")
+            drawn = describe_cells(Cells(**self.state["cells"]))
+            report.tell(f"Nothing is searched, and the cells are random. {drawn}")
         if not self._network.is_mixed:
             return
         stretch = math.floor(_LOGGED_TIMES * loop.progress / config.share)
-        if stretch != self.state.get("stretch"):
-            self.state["stretch"] = stretch
-            shares = {key: own.tolist() for key, own in self._network.shares().items()}
-            entropies = {c: fmean(entropy(own) for key, own in shares.items() if key.startswith(c)) for c in CELLS}
-            report.measured["search"] = {"entropy": entropies}
-            if stretch >= _LOGGED_TIMES:
-                found = described(self._choose(shares))
-                report.tell(f"Step {loop.step}: the search is over, and its network trains from scratch. {found}")
+        if stretch == self.state.get("stretch"):
+            return
+        self.state["stretch"] = stretch
+        shares = {key: edge.tolist() for key, edge in self._network.shares().items()}
+        entropies = {cell: fmean(entropy(shares[key]) for key in shares if key.startswith(cell)) for cell in CELLS}
+        report.measured["search"] = {"entropy": entropies}
+        if stretch >= _LOGGED_TIMES:
+            found = describe_cells(self._choose(shares))
+            report.tell(f"Step {loop.step}: the search is over, and its network trains from scratch. {found}")
 
     def finish(self, loop: Loop) -> None:
         if self._network.is_mixed:
@@ -128,7 +151,7 @@ class _Searcher(Plugin):
 
     @property
     def _small_patch(self) -> Shape:
-        """Half the side, since a step runs every candidate twice. The deepest stage keeps two voxels."""
+        """A patch of half the side, since a step runs every candidate twice. The deepest stage keeps two voxels."""
         pairs = zip(self._patch, self._network.config.divisor, strict=True)
         return tuple(min(max(length // 2 // step, 2) * step, length) for length, step in pairs)
 
@@ -138,26 +161,28 @@ class _Searcher(Plugin):
         return cells
 
     def _costs(self, loop: Loop) -> dict[str, Tensor]:
-        """Each edge's candidates, summed over the cells, on a patch of the final training."""
+        """Return the relative cost of each edge's candidates, summed over the cells, on a full patch."""
         costs = {key: torch.zeros(len(alpha)) for key, alpha in self._network.alphas.items()}
         known: dict[object, float] = {}
         cost = partial(seconds_of, precision=loop.precision, tries=2) if self._is_timed else counted_cost
+        dtype = TYPES[loop.precision] if self._is_timed else torch.float32
         for key, shape, operations in self._network.mixed_edges(self._patch):
-            for index, each in enumerate(operations):
-                if (alike := (shape, repr(each), index)) not in known:
-                    kind = TYPES[loop.precision] if self._is_timed else torch.float32
-                    known[alike] = cost(each, channels_last(torch.ones(1, *shape, device=loop.device, dtype=kind)))
-                costs[key][index] += known[alike]
-        total = sum(own.mean() for own in costs.values())
-        return {f"costs.{key}": own / total for key, own in costs.items()}
+            for index, operation in enumerate(operations):
+                signature = (shape, repr(operation), index)
+                if signature not in known:
+                    x = channels_last(torch.ones(1, *shape, device=loop.device, dtype=dtype))
+                    known[signature] = cost(operation, x)
+                costs[key][index] += known[signature]
+        total = sum(edge.mean() for edge in costs.values())
+        return {f"costs.{key}": edge / total for key, edge in costs.items()}
 
 
 def counted_cost(operation: nn.Module, x: Tensor) -> float:
-    """The operations of its convolutions, and a price for each value that any layer puts out."""
+    """Return the operations of a module's convolutions, plus a price for each value that any layer puts out."""
     counts: list[float] = []
 
     def count(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        counts.append(_FLOPS_A_VALUE * output.numel() * (output is not inputs[0]))
+        counts.append(_FLOPS_PER_VALUE * output.numel() * (output is not inputs[0]))
         if isinstance(layer, nn.modules.conv._ConvNd):
             counts.append(2 * layer.weight.numel() * (inputs[0] if layer.transposed else output)[0, 0].numel())
 
@@ -170,12 +195,16 @@ def counted_cost(operation: nn.Module, x: Tensor) -> float:
 
 
 def entropy(shares: Sequence[float]) -> float:
-    """As a share of the most that it can be."""
+    """Return the entropy of a distribution, from 0 to 1."""
     return -sum(share * math.log(share, len(shares)) for share in shares if share)
 
 
-def described(cells: Cells) -> str:
+def describe_cells(cells: Cells) -> str:
+    """Return the cells as one line of text."""
     return " ".join(
         f"{cell.capitalize()}: {'; '.join(' + '.join(f'{name}({source})' for name, source in node) for node in nodes)}."
         for cell, nodes in cells
     )
+
+
+method = Search

@@ -12,8 +12,8 @@ from segwright.sampling.batch import Batch
 ROLE = "weigh the network's side outputs"
 
 
-def supervised(setup: Setup, weights: Callable[[int], Sequence[float]]) -> Setup:
-    """`weights` gives one for each of that many outputs. Validation takes the first output alone."""
+def supervise_outputs(setup: Setup, weights: Callable[[int], Sequence[float]]) -> Setup:
+    """Return a setup whose loss covers every output in training. `weights` gives a weight for each of that many."""
 
     def criterion(outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
         if not setup.network.training:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
@@ -17,6 +18,9 @@ _FORWARD_SHARE = 0.5
 
 
 class Swa(Method):
+    """Makes the mean of the late weights the final model."""
+
+    apply_order: ClassVar[int] = 90  # its rate goes over plateau's, and its mean over early stopping's weights
     start: float = Field(default=0.75, ge=0, lt=1)
     """As a share of the run."""
     rate: NonNegativeFloat = 0.05
@@ -30,16 +34,19 @@ class Swa(Method):
         return ROLE
 
     def applied(self, setup: Setup) -> Setup:
-        cost = _FORWARD_SHARE * self.refresh_batches * bool(batch_norms(setup.network))
-        return replace(setup, plugins=(*setup.plugins, _Swa(self, setup)), closing_steps=setup.closing_steps + cost)
+        cost = _FORWARD_SHARE * self.refresh_batches if batch_norms(setup.network) else 0
+        return replace(
+            setup, plugins=(*setup.plugins, _SwaPlugin(self, setup)), closing_steps=setup.closing_steps + cost
+        )
 
 
-class _Swa(Averager):
+class _SwaPlugin(Averager):
     name = "swa"
 
     def __init__(self, config: Swa, setup: Setup) -> None:
         super().__init__()
-        self._config, self._setup = config, setup
+        self._config = config
+        self._setup = setup
 
     def before_step(self, loop: Loop) -> None:
         if loop.progress < self._config.start:  # also when a finished run is given a far larger budget
@@ -51,9 +58,10 @@ class _Swa(Averager):
     def rate(self, loop: Loop, planned: float, base: float) -> float:
         if "since" not in self.state:
             return planned
-        first, own = self.state.setdefault("from", planned / (base or 1)), self._config.rate
-        way = min((loop.step - self.state["since"]) / _STEPS_TO_SETTLE, 1)
-        return base * (own + (first - own) * (1 + math.cos(math.pi * way)) / 2)
+        initial = self.state.setdefault("from", planned / (base or 1))
+        steady = self._config.rate
+        settled = min((loop.step - self.state["since"]) / _STEPS_TO_SETTLE, 1)
+        return base * (steady + (initial - steady) * (1 + math.cos(math.pi * settled)) / 2)
 
     def after_step(self, loop: Loop, report: Report) -> None:
         if "since" in self.state and (loop.step - 1) % self._config.period == 0:
@@ -62,14 +70,19 @@ class _Swa(Averager):
 
     def finish(self, loop: Loop) -> None:
         super().finish(loop)
-        momenta = {norm: norm.momentum for norm in batch_norms(loop.model) if self.tensors}
+        momenta = {norm: norm.momentum for norm in batch_norms(loop.model)}
+        if not (self.tensors and momenta):
+            return
         with loop.observing():
             for norm in momenta:
                 norm.reset_running_stats()
                 norm.train().momentum = None  # a plain mean over the batches
-            for index in range(self._config.refresh_batches if momenta else 0):
+            for index in range(self._config.refresh_batches):
                 batch = loop.phases[0].stream.batch(index, loop.ranks.rank, loop.ranks.world)
                 with autocast(loop.device, loop.precision):
                     self._setup.outputs(batch)
         for norm, momentum in momenta.items():
             norm.momentum = momentum
+
+
+method = Swa

@@ -1,4 +1,4 @@
-"""Following one named loss or metric through a run. Its values are pooled, so all ranks see the same."""
+"""Follows one named loss or metric through a run. Its values are pooled, so all ranks see the same."""
 
 from collections.abc import Collection
 from typing import Any, Literal
@@ -11,6 +11,8 @@ _SCORE = "pseudo_dice"
 
 
 class Watch(Config):
+    """The settings that say which value a method follows."""
+
     monitor: str = _SCORE
     """`pseudo_dice`, `loss`, a loss term or a metric. `train.` in front takes it from training, not validation."""
     mode: Literal["min", "max"] | None = None
@@ -18,11 +20,14 @@ class Watch(Config):
 
 
 class Watcher:
-    """Gives the value at each validation, with a sign that makes lower better. It remembers in `state`."""
+    """Gives the value at each validation, with a sign that makes lower better. It accumulates in `state`."""
 
     def __init__(self, config: Watch, owner: str, metrics: Collection[str], state: dict[str, Any]) -> None:
         split, _, name = config.monitor.lower().replace("-", "_").rpartition(".")
-        self._is_training, self._name, self._owner, self._state = split == "train", name, owner, state
+        self._is_training = split == "train"
+        self._name = name
+        self._owner = owner
+        self._state = state
         self._metrics = {metric.lower().replace("-", "_"): metric for metric in metrics}
         if split not in ("", "train", "validation") or (self._is_training and name == _SCORE):
             raise InputError(
@@ -37,22 +42,26 @@ class Watcher:
         """Whether it follows pseudo-Dice, whose 0 means that nothing is learnt yet."""
         return self._name == _SCORE
 
-    def shown(self, value: float | None) -> str:
-        """With its own sign again."""
+    def format(self, value: float | None) -> str:
+        """Return a value as text, with its original sign."""
         return "none" if value is None else f"{self._sign * value:z.4f}"
 
     def value(self, report: Report) -> float | None:
-        terms = {name: update for update in report.updates.values() for name in update.names}
-        if self._name not in (known := [_SCORE, "loss", *terms, *self._metrics]):
+        """Return the value if the step had a validation, or else None. It must be called after every step."""
+        updates = report.updates.values()
+        terms = {name: update for update in updates for name in update.names}
+        known = [_SCORE, "loss", *terms, *self._metrics]
+        if self._name not in known:
             raise InputError(
                 f"{self._owner}.monitor: nothing is called {self._name}. Give one of {format_list(known, 20)}."
             )
-        is_metric, updates = self._name in self._metrics, report.updates.values()
+        is_metric = self._name in self._metrics
         if self._is_training and not is_metric and not any(update.dropped for update in updates):
             new = sum(u.loss for u in updates) if self._name == "loss" else terms[self._name].terms[self._name]
             total, count = self._state.get("since", (0, 0))
             self._state["since"] = [total + new, count + 1]
-        if (validation := report.measured.get("validation")) is None:
+        validation = report.measured.get("validation")
+        if validation is None:
             return None
         if is_metric:
             metrics = report.measured["metrics"]["train" if self._is_training else "validation"]

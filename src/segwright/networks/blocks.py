@@ -8,21 +8,36 @@ from torch.nn.functional import leaky_relu_
 
 from segwright.volumes.box import Shape
 
-_A_GROUP = 16  # channels
+_CHANNELS_PER_GROUP = 16
 EXPANSION = 3
+"""How many times wider an inverted residual is inside."""
 
 
 @dataclass(frozen=True)
 class Style:
+    """A block's norm, its activation's slope below 0, and whether its convolution has a bias."""
+
     norm: Literal["batch", "instance", "group", "none"]
     leak: float = 0.0
     bias: bool = False
 
 
+def conv_type(dims: int) -> Any:
+    """Return the class of a convolution with that many axes."""
+    return nn.Conv2d if dims == 2 else nn.Conv3d
+
+
+def transposed_conv_type(dims: int) -> Any:
+    """Return the class of a transposed convolution with that many axes."""
+    return nn.ConvTranspose2d if dims == 2 else nn.ConvTranspose3d
+
+
 class ConvBlock(nn.Module):
+    """A convolution from `channels` to `width`, a norm, and with `act` an activation."""
+
     def __init__(
         self,
-        source: int,
+        channels: int,
         width: int,
         kernel: Shape,
         stride: Shape,
@@ -34,74 +49,77 @@ class ConvBlock(nn.Module):
         transposed: bool = False,
     ) -> None:
         super().__init__()
-        flat = len(kernel) == 2
-        kinds: Any = (nn.ConvTranspose2d, nn.ConvTranspose3d) if transposed else (nn.Conv2d, nn.Conv3d)
+        dims = len(kernel)
+        layer = transposed_conv_type(dims) if transposed else conv_type(dims)
         options = {"output_padding": tuple(step - 1 for step in stride)} if transposed else {}
         padding = tuple(dilation * (k // 2) for k in kernel)
-        self.conv = kinds[not flat](
-            source, width, kernel, stride, padding, dilation=dilation, groups=groups, bias=style.bias, **options
+        self.conv = layer(
+            channels, width, kernel, stride, padding, dilation=dilation, groups=groups, bias=style.bias, **options
         )
         self.norm: nn.Module = nn.Identity()
         if style.norm == "batch":
-            self.norm = (nn.BatchNorm2d if flat else nn.BatchNorm3d)(width)
+            self.norm = (nn.BatchNorm2d if dims == 2 else nn.BatchNorm3d)(width)
         elif style.norm == "instance":  # not GroupNorm: channels-last, it loses precision on large, flat patches
-            self.norm = (nn.InstanceNorm2d if flat else nn.InstanceNorm3d)(width, affine=True)
+            self.norm = (nn.InstanceNorm2d if dims == 2 else nn.InstanceNorm3d)(width, affine=True)
         elif style.norm == "group":
-            self.norm = nn.GroupNorm(1 if width % _A_GROUP else width // _A_GROUP, width)
+            self.norm = nn.GroupNorm(1 if width % _CHANNELS_PER_GROUP else width // _CHANNELS_PER_GROUP, width)
         self.leak = style.leak if act else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(_convolved(self.conv, x))
-        return x if self.leak is None else _activated(x, self.leak)
+        x = self.norm(_convolve(self.conv, x))
+        return x if self.leak is None else _activate(x, self.leak)
 
 
 class ResidualBlock(nn.Module):
-    def __init__(self, source: int, width: int, kernel: Shape, stride: Shape, style: Style) -> None:
+    """Two convolutions, added to a shortcut that pools and projects where the size or the width changes."""
+
+    def __init__(self, channels: int, width: int, kernel: Shape, stride: Shape, style: Style) -> None:
         super().__init__()
         ones = (1,) * len(kernel)
-        self.first = ConvBlock(source, width, kernel, stride, style)
+        self.first = ConvBlock(channels, width, kernel, stride, style)
         self.second = ConvBlock(width, width, kernel, ones, style, act=False)
         self.shortcut = nn.Sequential()
         if stride != ones:
             self.shortcut.append((nn.AvgPool2d if len(kernel) == 2 else nn.AvgPool3d)(stride))  # type: ignore[arg-type]
-        if source != width:
-            self.shortcut.append(ConvBlock(source, width, ones, ones, replace(style, bias=False), act=False))
+        if channels != width:
+            self.shortcut.append(ConvBlock(channels, width, ones, ones, replace(style, bias=False), act=False))
         self.leak = style.leak
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.second(self.first(x))
-        if x.is_cpu:  # PyTorch cannot average 16-bit volumes there
-            x = x.float() if len(self.shortcut) and x.element_size() == 2 else x
-        return _activated(y + self.shortcut(x).to(y.dtype), self.leak)
+        if x.is_cpu and len(self.shortcut) and x.element_size() == 2:  # PyTorch cannot average 16-bit volumes there
+            x = x.float()
+        return _activate(y + self.shortcut(x).to(y.dtype), self.leak)
 
 
 class InvertedResidual(nn.Sequential):
     """MobileNetV2's block: widen, filter each channel alone, and narrow again."""
 
-    def __init__(self, source: int, width: int, kernel: Shape, stride: Shape, style: Style) -> None:
-        ones, wide = (1,) * len(kernel), EXPANSION * source
+    def __init__(self, channels: int, width: int, kernel: Shape, stride: Shape, style: Style) -> None:
+        ones = (1,) * len(kernel)
+        wide = EXPANSION * channels
         super().__init__(
-            ConvBlock(source, wide, ones, ones, style),
+            ConvBlock(channels, wide, ones, ones, style),
             ConvBlock(wide, wide, kernel, stride, style, groups=wide),
             ConvBlock(wide, width, ones, ones, style, act=False),
         )
-        self._adds = source == width and stride == ones
+        self._adds = channels == width and stride == ones
 
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x) if self._adds else super().forward(x)
 
 
-def _convolved(conv: Any, x: Tensor) -> Tensor:
+def _convolve(conv: Any, x: Tensor) -> Tensor:
     axes = zip(x.shape[2:], conv.kernel_size, conv.dilation, strict=True)
     if not (x.is_cpu and is_autocast_enabled("cpu") and any(n <= d * (k - 1) for n, k, d in axes)):
         return conv(x)
     # oneDNN's bfloat16 kernels give wrong results, or hang, on an input that is thinner than the kernel.
     with autocast("cpu", enabled=False):
         bias = None if conv.bias is None else conv.bias.float()
-        shape = conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding, conv.groups
-        y = convolution(x.float(), conv.weight.float(), bias, *shape)
+        geometry = (conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding, conv.groups)
+        y = convolution(x.float(), conv.weight.float(), bias, *geometry)
     return y.to(get_autocast_dtype("cpu"))
 
 
-def _activated(x: Tensor, leak: float) -> Tensor:
+def _activate(x: Tensor, leak: float) -> Tensor:
     return leaky_relu_(x, leak) if leak else x.relu_()

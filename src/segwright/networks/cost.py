@@ -1,7 +1,11 @@
-"""What a U-Net costs, counted from its description."""
+"""Counts what a network costs: a U-Net from its description, and any other module by running it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
 
 from segwright.networks.blocks import EXPANSION
 from segwright.networks.transformer import TransformerConfig
@@ -9,62 +13,99 @@ from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
 
 DECODERS = {"count": 2, "classify": 0}
-"""For the tasks whose networks do not have one."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    flops: float
-    """Of the convolutions, for one sample's forward pass. A multiply-add counts as two."""
-    activations: float
-    """Values that the convolutions put out, for one sample."""
-    parameters: int
-    """In the convolutions' kernels."""
+    """The work and size of a network's convolutions and linear layers, for one sample's forward pass."""
+
+    flops: float = 0.0
+    """A multiply-add counts as two."""
+    activations: float = 0.0
+    """The number of values that the layers put out."""
+    parameters: int = 0
+    """The number of weights in their kernels."""
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.flops + other.flops, self.activations + other.activations, self.parameters + other.parameters)
 
     def __mul__(self, factor: float) -> "Cost":
         return Cost(self.flops * factor, self.activations * factor, round(self.parameters * factor))
 
 
+def layer_cost(weights: int, width: int, positions: float) -> Cost:
+    """Return the cost of a layer with that many weights and output channels, applied at that many positions."""
+    return Cost(2 * weights * positions, width * positions, weights)
+
+
 def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape, decoders: int = 1) -> Cost:
-    layers: list[tuple[int, int, float]] = []  # kernel weights, width, and the positions it is applied at
-    voxels, source = float(math.prod(patch)), channels
-    for stage, width in enumerate(config.widths):
-        taps, pooled = math.prod(config.kernels[stage]), math.prod(config.strides[stage])
-        voxels /= pooled
-        if stage:  # the transposed convolution that leads back
-            layers += [(source * width * pooled, source * pooled, voxels)] * decoders
-        convolutions = config.encoder_blocks[stage]
-        if config.residual:
-            convolutions = 2 * convolutions + (stage == 0)
-            if stage and source != width:
-                layers.append((source * width, width, voxels))
-        sources = [source] + [width] * (convolutions - 1)
+    """Return the cost of a U-Net with that many decoders."""
+    encoder = sum(stage_costs(config, channels, patch), Cost())
+    return encoder + decoder_cost(config, outputs, patch, decoders)
+
+
+def stage_voxels(config: UNetConfig, patch: Shape) -> list[float]:
+    """Return the number of voxels in each stage's feature map."""
+    voxels = [float(math.prod(patch))]
+    for stride in config.strides[1:]:
+        voxels.append(voxels[-1] / math.prod(stride))
+    return voxels
+
+
+def stage_costs(config: UNetConfig, channels: int, patch: Shape) -> Iterator[Cost]:
+    """Yield the cost of each stage of the U-Net's encoder."""
+    for stage, voxels in enumerate(stage_voxels(config, patch)):
+        width = config.widths[stage]
+        taps = math.prod(config.kernels[stage])
+        blocks = config.encoder_blocks[stage]
+        cost = Cost()
+        if config.residual and stage and channels != width:  # the shortcut
+            cost += layer_cost(channels * width, width, voxels)
         if config.mobile and stage:
-            for index, each in enumerate(sources[: config.encoder_blocks[stage]]):
-                wide = EXPANSION * each
-                layers += [(each * wide, wide, voxels * (1 if index else pooled)), (wide * taps, wide, voxels)]
-                layers.append((wide * width, width, voxels))
-            sources = []
-        if stage < len(config.decoder_blocks):
-            sources += (
-                [width * (1 if config.skips == "add" else 2)] + [width] * (config.decoder_blocks[stage] - 1)
-            ) * decoders
-        layers += [(each * width * taps, width, voxels) for each in sources]
-        source = width
-    layers.append((config.widths[0] * outputs, outputs, math.prod(patch)))
-    return Cost(
-        flops=sum(2 * weights * positions for weights, _, positions in layers),
-        activations=sum(width * positions for _, width, positions in layers),
-        parameters=sum(weights for weights, _, _ in layers),
-    )
+            for index, inputs in enumerate([channels] + [width] * (blocks - 1)):
+                wide = EXPANSION * inputs
+                cost += layer_cost(inputs * wide, wide, voxels * (1 if index else math.prod(config.strides[stage])))
+                cost += layer_cost(wide * taps, wide, voxels) + layer_cost(wide * width, width, voxels)
+        else:
+            convolutions = 2 * blocks + (stage == 0) if config.residual else blocks
+            cost += layer_cost((channels + width * (convolutions - 1)) * width * taps, width * convolutions, voxels)
+        yield cost
+        channels = width
+
+
+def decoder_cost(config: UNetConfig, outputs: int, patch: Shape, decoders: int) -> Cost:
+    """Return the cost of the U-Net's decoders and its head."""
+    voxels = stage_voxels(config, patch)
+    cost = Cost()
+    for stage, blocks in enumerate(config.decoder_blocks):
+        width = config.widths[stage]
+        upsampled = width * math.prod(config.strides[stage + 1])
+        cost += layer_cost(config.widths[stage + 1] * upsampled, upsampled, voxels[stage + 1])
+        inputs = width * (blocks if config.skips == "add" else blocks + 1)
+        cost += layer_cost(inputs * width * math.prod(config.kernels[stage]), width * blocks, voxels[stage])
+    return cost * decoders + layer_cost(config.widths[0] * outputs, outputs, voxels[0])
+
+
+def measure_cost(module: nn.Module, x: Tensor) -> Cost:
+    """Run a module on one sample, and count the cost of its convolutions and linear layers. No timing enters."""
+    costs = []
+
+    def count(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        weight = layer.weight
+        assert isinstance(weight, Tensor)
+        source = inputs[0] if getattr(layer, "transposed", False) else output
+        costs.append(Cost(2 * weight.numel() * source.numel() / len(weight), output.numel(), weight.numel()))
+
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.modules.conv._ConvNd | nn.Linear)]
+    hooks = [layer.register_forward_hook(count) for layer in layers]
+    with torch.no_grad():
+        module(x)
+    for hook in hooks:
+        hook.remove()
+    return sum(costs, Cost())
 
 
 def with_transformer(cost: Cost, config: TransformerConfig, network: UNetConfig, patch: Shape) -> Cost:
-    """Roughly: the U-Net's encoder stands in for the layers that enlarge the tokens."""
     tokens = math.prod(patch) // math.prod(network.divisor)
     flops = tokens * (2 * config.block_weights + 4 * tokens * config.width * config.depth)
-    return Cost(
-        cost.flops + flops,
-        cost.activations + 4 * tokens * config.width * config.depth,
-        cost.parameters + config.block_weights,
-    )
+    return cost + Cost(flops, 4 * tokens * config.width * config.depth, config.block_weights)

@@ -1,4 +1,4 @@
-"""A trained U-Net, rebuilt to predict quickly. It gives the same outputs, and cannot be trained."""
+"""Rebuilds a trained network to predict quickly. It then gives the same outputs, but cannot be trained."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -30,29 +30,40 @@ def frozen(
     *,
     measures: bool = False,
 ) -> nn.Module:
-    """Fills an outline with the weights, which must all be there. It is to run under autocast in that precision.
-
-    If it `measures`, batch norm takes each sample's own statistics.
-    """
     network.load_state_dict(weights, assign=True)
-    for block in list(network.float().eval().requires_grad_(False).modules()):
-        if isinstance(block, ConvBlock) and not isinstance(block.norm, nn.GroupNorm | nn.Identity):
-            if isinstance(block.norm, nn.BatchNorm2d | nn.BatchNorm3d) and not measures:
-                block.conv, block.norm = fuse_conv_bn_eval(block.conv, block.norm), nn.Identity()
-            else:
-                block.conv.bias, block.norm = None, _InstanceNorm(block.norm)  # the norm would subtract the bias
-            if device.type == "cpu" and precision == "fp32" and winograd.suits(block.conv):
-                block.add_module("conv", winograd.Winograd(block.conv))
-            block.conv.to(TYPES[precision])  # once, where autocast would do it at each call
+    return freeze(network.float().eval().requires_grad_(False), device, precision, batch_statistics=measures)
+
+
+def freeze(
+    network: nn.Module, device: torch.device, precision: Precision, *, batch_statistics: bool = False
+) -> nn.Module:
+    """Change a network in evaluation mode into its fastest form, to run under autocast in that precision.
+
+    With `batch_statistics`, batch norm takes each sample's own statistics.
+    """
+    for block in list(network.modules()):
+        if not isinstance(block, ConvBlock) or isinstance(block.norm, nn.GroupNorm | nn.Identity):
+            continue
+        if isinstance(block.norm, nn.BatchNorm2d | nn.BatchNorm3d) and not batch_statistics:
+            block.conv = fuse_conv_bn_eval(block.conv, block.norm)
+            block.norm = nn.Identity()
+        else:
+            block.conv.bias = None  # the norm would subtract it
+            block.norm = _InstanceNorm(block.norm)
+        if device.type == "cpu" and precision == "fp32" and winograd.is_suitable(block.conv):
+            block.add_module("conv", winograd.Winograd(block.conv))
+        block.conv.to(TYPES[precision])  # once, where autocast would do it at each call
     return move_network(network.eval(), device)
 
 
 class _InstanceNorm(nn.Module):
-    """In place and channels-last. PyTorch's own copies to channels-first, and the next layer copies back."""
+    """Instance norm in place and channels-last. PyTorch's copies to channels-first, and the next layer copies back."""
 
     def __init__(self, norm: Any) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+        self.weight = norm.weight
+        self.bias = norm.bias
+        self.eps = norm.eps
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(1, -1).contiguous()
@@ -62,13 +73,16 @@ class _InstanceNorm(nn.Module):
         if x.is_cpu:
             unused = torch.zeros(columns * x.shape[-1])  # asks for single precision from a 16-bit input
             parts = [torch.batch_norm_update_stats(sample.flatten(1), unused, unused.clone(), 0) for sample in table]
-            means, variances = (torch.stack(each).view(len(x), 1, columns, -1) for each in zip(*parts, strict=True))
+            means = torch.stack([mean for mean, _ in parts]).view(len(x), 1, columns, -1)
+            variances = torch.stack([variance for _, variance in parts]).view_as(means)
         else:
             variances, means = torch.var_mean(table.float(), 1, correction=0, keepdim=True)
         mean = means.mean(2, keepdim=True)
         scale = self.weight * ((variances + (means - mean) ** 2).mean(2, keepdim=True) + self.eps).rsqrt()
-        shift, scale = (each.expand_as(means).contiguous() for each in (self.bias - mean * scale, scale))
+        shift = (self.bias - mean * scale).expand_as(means).contiguous()
+        scale = scale.expand_as(means).contiguous()
         if x.is_cpu and x.element_size() == 2:  # mixed types would take a slow path
-            shift, scale = shift.to(x.dtype), scale.to(x.dtype)
+            shift = shift.to(x.dtype)
+            scale = scale.to(x.dtype)
         torch.addcmul(shift, table, scale, out=table)
         return x.movedim(-1, 1)

@@ -68,6 +68,11 @@ class TransformerConfig(Config):
         return self
 
 
+def image_kind(dims: int) -> Kind:
+    """Return the kind of an image with that many axes."""
+    return "2d" if dims == 2 else "3d"
+
+
 def patches_of(images: Tensor, token: Shape) -> Tensor:
     """From (samples, channels, *size) to (samples, tokens, channels x voxels)."""
     dims, split = (

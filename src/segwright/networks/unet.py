@@ -1,24 +1,24 @@
 """One U-Net, from a narrow one for a minute on a laptop to a residual encoder for hours on a GPU."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeGuard
 
 from pydantic import Field, model_validator
-from torch import Tensor, cat, nn
+from torch import Tensor, autocast, cat, nn
 
 from segwright.config import Config
-from segwright.networks.blocks import ConvBlock, InvertedResidual, ResidualBlock, Style
+from segwright.networks.blocks import ConvBlock, InvertedResidual, ResidualBlock, Style, conv_type, transposed_conv_type
 from segwright.volumes.box import Shape
 
 _Count = Annotated[int, Field(ge=1, le=32)]
 
 
 class UNetConfig(Config):
-    """Each list has an entry for each stage, the finest first. The deepest stage has no decoder."""
+    """The section `network`. Each list has an entry for each stage, the finest first. The deepest has no decoder."""
 
     widths: tuple[Annotated[int, Field(ge=1, le=2048)], ...] = Field(min_length=1, max_length=12)
     kernels: tuple[tuple[Literal[1, 3, 5, 7], ...], ...]
-    strides: tuple[tuple[Annotated[int, Field(ge=1, le=4)], ...], ...]
+    strides: tuple[tuple[Annotated[int, Field(ge=1, le=16)], ...], ...]
     encoder_blocks: tuple[_Count, ...]
     decoder_blocks: tuple[_Count, ...]
     residual: bool = False
@@ -33,10 +33,10 @@ class UNetConfig(Config):
     init: Literal["uniform", "he"] = "uniform"
     """`uniform` is PyTorch's own. With `he`, each residual block also starts as the identity."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """After each of the encoder's stages but the first."""
+    """Applied after each of the encoder's stages but the first."""
 
     @model_validator(mode="after")
-    def _one_entry_a_stage(self) -> Self:
+    def _check_stages(self) -> Self:
         stages = len(self.widths)
         for name in ("kernels", "strides", "encoder_blocks", "decoder_blocks"):
             wanted = stages - (name == "decoder_blocks")
@@ -53,44 +53,73 @@ class UNetConfig(Config):
         """What the input's size must be a multiple of."""
         return tuple(map(math.prod, zip(*self.strides, strict=True)))
 
+    @property
+    def style(self) -> Style:
+        """The norm, activation and bias of its blocks."""
+        return Style(self.norm, self.leak, self.bias)
+
+
+class Stages(nn.ModuleList):
+    """An encoder that applies its modules in turn, and returns the output of each."""
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        features = []
+        for stage in self:
+            x = stage(x)
+            features.append(x)
+        return features
+
+
+def build_stages(config: UNetConfig, channels: int, count: int) -> Stages:
+    """Return the first `count` stages of the U-Net's encoder."""
+    ones = config.strides[0]
+    stages = Stages()
+    for stage, width in enumerate(config.widths[:count]):
+        kernel = config.kernels[stage]
+        blocks = nn.Sequential()
+        if config.residual and stage == 0:
+            blocks.append(ConvBlock(channels, width, kernel, ones, config.style))
+            channels = width
+        block_type: type[nn.Module] = ResidualBlock if config.residual else ConvBlock
+        if config.mobile and stage:
+            block_type = InvertedResidual
+        for index in range(config.encoder_blocks[stage]):
+            blocks.append(block_type(channels, width, kernel, ones if index else config.strides[stage], config.style))
+            channels = width
+        if config.dropout and stage:
+            blocks.append(nn.Dropout(config.dropout))
+        stages.append(blocks)
+    return stages
+
 
 class UNet(nn.Module):
     """Maps (samples, channels, *size) to logits (samples, outputs, *size).
 
-    With side heads, and in training, it returns a list: the logits at each resolution, the finest first.
+    With side heads, and in training, it returns a list: the logits at each resolution, the finest first. An `encoder`
+    replaces its own, and must return a feature map for each of the config's stages.
     """
 
-    def __init__(self, config: UNetConfig, channels: int, outputs: int) -> None:
+    def __init__(self, config: UNetConfig, channels: int, outputs: int, encoder: nn.Module | None = None) -> None:
         super().__init__()
-        flat, ones = len(config.divisor) == 2, config.strides[0]
-        style = Style(config.norm, config.leak, config.bias)
+        dims = len(config.divisor)
         self.config = config
-        self.encoder, self.up, self.decoder = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
-        source = channels
-        for stage, width in enumerate(config.widths):
-            kernel, blocks = config.kernels[stage], nn.Sequential()
-            if config.residual and stage == 0:
-                blocks.append(ConvBlock(source, width, kernel, ones, style))
-                source = width
-            for index in range(config.encoder_blocks[stage]):
-                block = InvertedResidual if config.mobile and stage else ResidualBlock if config.residual else ConvBlock
-                blocks.append(block(source, width, kernel, ones if index else config.strides[stage], style))
-                source = width
-            if config.dropout and stage:
-                blocks.append(nn.Dropout(config.dropout))
-            self.encoder.append(blocks)
+        self.encoder = build_stages(config, channels, len(config.widths)) if encoder is None else encoder
+        self.up = nn.ModuleList()
+        self.decoder = nn.ModuleList()
         for stage, count in enumerate(config.decoder_blocks):
-            width, kernel, stride = config.widths[stage], config.kernels[stage], config.strides[stage + 1]
-            transposed = nn.ConvTranspose2d if flat else nn.ConvTranspose3d
-            self.up.append(transposed(config.widths[stage + 1], width, stride, stride, bias=config.bias))  # type: ignore[arg-type]
-            sources = [width if config.skips == "add" else 2 * width] + [width] * (count - 1)
-            self.decoder.append(nn.Sequential(*(ConvBlock(s, width, kernel, ones, style) for s in sources)))
-        self.head = (nn.Conv2d if flat else nn.Conv3d)(config.widths[0], outputs, 1)
+            width = config.widths[stage]
+            stride = config.strides[stage + 1]
+            up = transposed_conv_type(dims)(config.widths[stage + 1], width, stride, stride, bias=config.bias)
+            self.up.append(up)
+            inputs = [width if config.skips == "add" else 2 * width] + [width] * (count - 1)
+            blocks = [ConvBlock(n, width, config.kernels[stage], config.strides[0], config.style) for n in inputs]
+            self.decoder.append(nn.Sequential(*blocks))
+        self.head: nn.Conv2d | nn.Conv3d = conv_type(dims)(config.widths[0], outputs, 1)
         self.side_head = nn.ModuleList()
         self._initialise(self)
 
     def add_side_heads(self, count: int) -> None:
-        """Heads for the decoder's next coarser stages."""
+        """Add heads to the `count` stages of the decoder that follow the finest."""
         for width in self.config.widths[1 : count + 1]:
             self.side_head.append(type(self.head)(width, self.head.out_channels, 1))
         self._initialise(self.side_head)
@@ -101,29 +130,21 @@ class UNet(nn.Module):
         return logits if len(logits) > 1 else logits[0]
 
     def features(self, x: Tensor, count: int = 1) -> list[Tensor]:
-        """What the decoder's finest stages put out, the finest first."""
-        return self.decoded(self.encoded(x), count)
+        """Return the feature maps of the decoder's `count` finest stages, the finest first."""
+        return self.decode(self.encoder(x), count)
 
-    def encoded(self, x: Tensor) -> list[Tensor]:
-        """What each of the encoder's stages puts out."""
-        skips = []
-        for blocks in self.encoder:
-            x = blocks(x)
-            skips.append(x)
-        return skips
-
-    def decoded(self, skips: list[Tensor], count: int = 1) -> list[Tensor]:
-        """It empties the list."""
+    def decode(self, skips: list[Tensor], count: int = 1) -> list[Tensor]:
+        """Run the decoder on the encoder's feature maps. It empties `skips`, so that each can be freed."""
         x = skips.pop()
-        found = [x] if count > len(self.decoder) else []
+        features = [x] if count > len(self.decoder) else []
         for stage in reversed(range(len(self.decoder))):
             x = self.up[stage](x)
             x = x.add_(skips.pop()) if self.config.skips == "add" else cat([x, skips.pop()], 1)
             for block in self.decoder[stage].children():  # one by one, so that each input can be freed
                 x = block(x)
             if stage < count:
-                found.insert(0, x)
-        return found
+                features.insert(0, x)
+        return features
 
     def _initialise(self, part: nn.Module) -> None:
         if self.config.init == "he":
@@ -132,3 +153,26 @@ class UNet(nn.Module):
                     nn.init.kaiming_normal_(parameter, self.config.leak)
                 elif name.endswith(("bias", "second.norm.weight")):
                     nn.init.zeros_(parameter)
+
+
+def has_separable_head(network: nn.Module) -> TypeGuard[UNet]:
+    """Return whether `network.head` can be applied to any piece of `network.features`. With dendrites it cannot."""
+    return isinstance(network, UNet) and not network.head._forward_hooks
+
+
+class Classifier(nn.Module):
+    """Averages an encoder's deepest features, and maps them to logits (samples, outputs, 1, 1), or (..., 1, 1, 1).
+
+    Its parameters have the U-Net's names, so either can start from the other's weights.
+    """
+
+    def __init__(self, encoder: nn.Module, width: int, outputs: int, dims: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.dropout = nn.Dropout(0.2)
+        self.head = conv_type(dims)(width, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = self.encoder(x)[-1].float().mean(list(range(2, x.ndim)), keepdim=True)
+        with autocast(x.device.type, enabled=False):
+            return self.head(self.dropout(pooled))

@@ -26,13 +26,14 @@ _MOST_GROUPS = 5
 _LEAST_WIDTH = 24  # narrower, the mixing costs what it saves
 
 
-def suits(conv: nn.Conv2d | nn.Conv3d) -> bool:
+def is_suitable(conv: nn.Conv2d | nn.Conv3d) -> bool:
+    """Return whether `Winograd` can replace a convolution, and would be faster."""
     is_plain = conv.stride == conv.dilation == (1, 1, 1) and conv.groups == 1
     return conv.kernel_size == (3, 3, 3) and is_plain and conv.in_channels >= _LEAST_WIDTH
 
 
 class Winograd(nn.Module):
-    """Takes the place of a convolution that `suits` it, for prediction."""
+    """A 3 x 3 x 3 convolution in Winograd's form, for prediction only."""
 
     kernel_size = dilation = (1, 1, 1)  # no input is too thin for it
 
@@ -51,8 +52,10 @@ class Winograd(nn.Module):
         for source, target in zip(x, result.flatten(2), strict=True):
             for start in range(0, depth, rows):
                 stop = min(start + rows, depth)
-                low, high, groups = max(start - 1, 0), min(stop + 1, depth), -(-(stop - start) // 4)
-                before, after = _mixers(groups)
+                low = max(start - 1, 0)
+                high = min(stop + 1, depth)
+                groups = -(-(stop - start) // 4)
+                before, after = _mixing_matrices(groups)
                 mixed = before[:, low - start + 1 : high - start + 1] @ source[low:high]
                 mixed = mixed.view(6, groups, *plane, channels).movedim(-1, 2)
                 parts = [
@@ -64,9 +67,10 @@ class Winograd(nn.Module):
 
 
 @cache
-def _mixers(groups: int) -> tuple[Tensor, Tensor]:
-    """For that many groups of four slices at once. Mixtures are ordered by kind, then by group."""
-    before, after = torch.zeros(6, groups, 4 * groups + 2), torch.zeros(4 * groups, 6, groups)
+def _mixing_matrices(groups: int) -> tuple[Tensor, Tensor]:
+    """Return the input and output transforms for several groups of four slices, ordered by mixture, then by group."""
+    before = torch.zeros(6, groups, 4 * groups + 2)
+    after = torch.zeros(4 * groups, 6, groups)
     for group in range(groups):
         before[:, group, 4 * group : 4 * group + 6] = torch.tensor(_SLICES)
         after[4 * group : 4 * group + 4, :, group] = torch.tensor(_RESULTS)

@@ -1,4 +1,4 @@
-"""From the fingerprint, the device and the budget to a plan with reasons."""
+"""Makes a plan, with the reason for each choice, from the fingerprint, the device and the budget."""
 
 import math
 from dataclasses import dataclass
@@ -6,68 +6,36 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from segwright.choices import Choices
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import Precision
 from segwright.errors import InputError
-from segwright.networks.cost import DECODERS, Cost, cost_of, with_transformer
-from segwright.networks.on_transformer import FineTuned
-from segwright.networks.unet import UNetConfig
-from segwright.planning.choices import Choices
+from segwright.networks.architecture import Architecture
+from segwright.networks.encoder_architecture import choose_encoder
+from segwright.networks.unet_rules import choose_network
+from segwright.planning.crop_rules import choose_preprocessing
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.grid_rules import choose_grid, choose_normalisation
-from segwright.planning.mark_rules import choose_counting, choose_whole_images
-from segwright.planning.model_rules import choose_model
-from segwright.planning.nnunet_rules import choose_as_nnunet, choose_nnunet_validation
-from segwright.planning.object_rules import choose_maps
-from segwright.planning.plan import Plan, outputs_of
-from segwright.planning.settings import Settings, nest_settings, switches
-from segwright.planning.sizes import LADDER, Size
+from segwright.planning.grid_rules import choose_normalisation
+from segwright.planning.nnunet_rules import choose_nnunet_plan, choose_nnunet_validation
+from segwright.planning.plan import Plan, describe_wrong_task, find_planning
+from segwright.planning.settings import Settings, build_plan, per_axis
+from segwright.planning.sizes import SIZES, Size
 from segwright.planning.speed import Speed
-from segwright.planning.structure_rules import (
-    choose_most_dendrites,
-    choose_restructuring,
-    restructures,
-    structure_costs,
-)
-from segwright.planning.training_rules import choose_augmentation, choose_labels, choose_training
-from segwright.volumes.box import Shape
+from segwright.planning.symmetry import upright_axes
+from segwright.planning.task import TaskPlanning
+from segwright.planning.training_rules import choose_augmentation, choose_optimization
 
 _CPU_MEMORY = 4 * 2**30
 _COPIES_OF_AN_ACTIVATION = 4  # the convolution's output, the norm's, a concatenation and a gradient
-_BYTES_A_SCORE = 32
-_SECONDS_TO_REPAY_COMPILING, _STEPS_TO_REPAY_COMPILING = 900, 10000
-_INPUT_REASONS = {
-    **{key.removesuffix(".enabled"): f"--with {name} turns it on." for name, key in switches().items()},
-    "preset": "nnunet, or nnunet-resenc-m, -l or -xl, plans as nnU-Net does, whatever the budget.",
-    "custom": "Your own network, loss and metrics, by the names of their entry points.",
-    "report": "If private, report.html leaves out case names, paths and images.",
-    "pictures": "Grids of patches, for TensorBoard. --with pictures also saves them as PNG.",
-    "tensorboard": "Scalars and pictures, for: tensorboard --logdir RUN",
-    "gradient_monitor": "--with gradient-monitor reports the gradients of the first and last layers.",
-    "spacing": "The voxel size in mm, for files that state none.",
-    "threshold": "If set, label values above it are one class, and the rest is background.",
-    "trust_grid": "If true, a case's files are paired voxel by voxel where their headers disagree.",
-    "ignore": "If set, voxels with this label value count neither in training nor in scores.",
-    "chunks": "For cases too large to hold: the boxes of them that are read.",
-    "input_scale": "If set, the images are resized by these factors, in place of the planner's choice.",
-    "sections": "--with sections imitates the faults of serial sections.",
-    "maps": "For the task instances: what the network learns.",
-    "decoder": "For the task instances: how its maps become objects.",
-    "target": "For the task classify: the column of cases.csv that holds the class.",
-    "cells": "If set, a network of these cells, as search finds them, with the sizes under network.",
-    "grown": "The dendrites of a grown model, which --init takes over.",
-    "field": "For texts: the field that holds them.",
-    "transformer": "The encoder of a pre-training run, which --init turns on.",
-    "soft_labels": "If true, the labels are alpha mattes, and train as they are.",
-    "count": "For the task count.",
-    "class_balance": "For the task classify.",
-    "accumulate": "The number of batches in one update.",
-}
+_BYTES_PER_SCORE = 32
+_BYTES_PER_PARAMETER = 16
+_SECONDS_TO_REPAY_COMPILING = 900
+_STEPS_TO_REPAY_COMPILING = 10000
 
 
 @dataclass(frozen=True)
 class Resources:
-    """Either `steps` is set, or `seconds` and `speed`. With `steps`, no timing can reach the plan."""
+    """What a run can use: either `steps`, or `seconds` and `speed`. With `steps`, no timing enters the plan."""
 
     memory_bytes: int
     precision: Precision
@@ -81,122 +49,144 @@ class Resources:
 
 @dataclass(frozen=True)
 class PlanResult:
+    """A plan, the reason for each choice by dotted key, and what its run is expected to take."""
+
     plan: Plan
     reasons: dict[str, str]
     steps: int
-    """Expected."""
     memory_bytes: float
-    """Expected, for a training step."""
+    """Of a training step."""
     step_seconds: float = 0.0
-    """Expected, under a budget of time."""
+    """Known only under a budget of time."""
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    steps: int
+    memory_bytes: float
+    step_seconds: float
+    parameters: int
 
 
 def memory_of(device: torch.device) -> int:
-    """What a step may use. On a CPU, time runs out long before memory does."""
+    """Return the bytes that a training step may use. On a CPU, time runs out long before memory does."""
     return int(0.8 * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _CPU_MEMORY
 
 
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
+    """Return the plan of the largest size that the resources train well, or a preset's. `settings` override it."""
+    task = find_planning(fingerprint.task)
     if settings.get("preset"):
-        if fingerprint.task != "semantic":
-            raise InputError(
-                f"nnU-Net's presets are for the task semantic, and this is {fingerprint.task}. Leave it out."
-            )
-        return _preset(fingerprint, resources, settings)
-    best = _plan_at(LADDER[0], fingerprint, resources, settings)
-    for size in LADDER[1:]:
-        planned = _plan_at(size, fingerprint, resources, settings)
+        if "preset" not in task.shared_settings:
+            raise InputError(f"nnU-Net's {describe_wrong_task('preset', fingerprint.task)}. Leave it out.")
+        return _plan_preset(fingerprint, resources, settings)
+    best = _plan_size(SIZES[0], task, fingerprint, resources, settings)
+    for size in SIZES[1:]:
+        planned = _plan_size(size, task, fingerprint, resources, settings)
         if planned.steps < size.least_steps or planned.memory_bytes > resources.memory_bytes:
             break
         best = planned
     return best
 
 
-def _plan_at(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
-    choices = Choices(settings, fingerprint.data.dims)
-    choose_labels(choices, fingerprint)
-    spacing, shape = (choose_whole_images if fingerprint.task == "classify" else choose_grid)(
-        choices, fingerprint, size
-    )
-    choose_normalisation(choices, fingerprint)
-    outputs = outputs_of(fingerprint.task, fingerprint.data)
-    if fingerprint.task == "instances":
-        outputs = choose_maps(choices, fingerprint, spacing)
-    elif fingerprint.task == "count":
-        choose_counting(choices, fingerprint, spacing)
-    network, patch, batch = choose_model(choices, size, spacing, shape)
+def _plan_size(
+    size: Size, task: TaskPlanning, fingerprint: Fingerprint, resources: Resources, settings: Settings
+) -> PlanResult:
+    choices = _start_choices(fingerprint, resources, settings)
+    choose_preprocessing(choices)
+    choose_encoder(choices, fingerprint.data.dims)
+    shape = task.choose_geometry(choices, fingerprint, size)
+    spacing = np.array(choices.values["target_spacing"])
+    patch = tuple(choices.values["patch"])
+    batch = choices.values["batch"]
     if batch % resources.ranks:
-        batch = choices.choose("batch", math.ceil(batch / resources.ranks) * resources.ranks, "The same for each rank.")
-    cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch, outputs)
-    choices.reasons["network"] = (
-        f"A {size.body} U-Net of {cost.parameters / 1e6:.2g} million parameters: the largest that the budget trains "
-        f"well, with {'about ' if resources.speed else ''}{steps} steps."
+        choices.choose("batch", math.ceil(batch / resources.ranks) * resources.ranks, "The same for each rank.")
+    choose_normalisation(choices, fingerprint)
+    task.choose_sampling(choices, fingerprint)
+    task.choose_settings(choices, fingerprint, spacing)
+    network_name = choose_network(choices, size.capacity, patch, spacing)
+
+    draft = build_plan(choices.values)  # enough to know what a step costs
+    architecture = draft.architecture(fingerprint.data)
+    estimate = _estimate_run(draft, architecture, resources)
+    choices.reasons["network"] = architecture.explain(
+        f"{network_name} of {estimate.parameters / 1e6:.2g} million parameters: the largest that the budget trains "
+        f"well, with {'about ' if resources.speed else ''}{estimate.steps} steps."
     )
-    samples = batch * settings.get("accumulate", 1)
-    passes = steps * samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
-    choose_augmentation(choices, fingerprint, spacing, patch, float(passes))
-    choose_training(choices, fingerprint, steps)
-    choose_most_dendrites(choices, resources.memory_bytes / memory)
-    return _finished(choices, steps, memory, seconds)
+    if task.allows_wide_windows and architecture.allows_wide_windows and "patch" not in choices.given:
+        choices.choose("wide_windows", True, "Large images are predicted in windows of twice the patch.")
+    else:
+        choices.choose("wide_windows", False, "Images are predicted in windows of the patch's size.")
+
+    directed = task.directed_axes(fingerprint)
+    if architecture.learns_positions:
+        directed = upright_axes(fingerprint) | directed
+    samples = estimate.steps * draft.batch * draft.accumulate
+    passes = samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
+    choose_augmentation(choices, directed, spacing, patch, float(passes))
+    choose_optimization(choices, estimate.steps)
+    return _finish_plan(choices, draft, estimate, resources, resources.memory_bytes / estimate.memory_bytes)
 
 
-def _finished(choices: Choices, steps: int, memory: float, seconds: float) -> PlanResult:
-    choose_restructuring(choices, steps)
-    wanted = max((method.validations for method in choices.plan().methods.values()), default=0)
-    if wanted > choices.values["validation.times"]:
-        choices.choose("validation.times", wanted, "Often, since a method follows the validation.")
-    if choices.given.get("custom.network"):
-        choices.reasons["network"] = "Not built, since the network is your own. It stands in for it in the estimates."
-    if choices.given.get("search.enabled") or choices.given.get("cells.down"):
-        choices.reasons["network"] = "The stages and widths of the network of cells."
-    return PlanResult(choices.plan(), _INPUT_REASONS | choices.reasons, steps, memory, seconds)
+def _plan_preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
+    choices = _start_choices(fingerprint, resources, settings)
+    choose_nnunet_plan(choices, fingerprint)
+    draft = build_plan(choices.values)
+    architecture = draft.architecture(fingerprint.data)
+    estimate = _estimate_run(draft, architecture, resources)
+    reason = f"nnU-Net's, of {estimate.parameters / 1e6:.3g} million parameters, whatever the budget."
+    choices.reasons["network"] = architecture.explain(reason)
+    choose_nnunet_validation(choices, estimate.steps)
+    return _finish_plan(choices, draft, estimate, resources, math.inf)
 
 
-def _preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
-    choices = Choices(settings, fingerprint.data.dims)
-    choose_labels(choices, fingerprint)
-    network, patch, batch = choose_as_nnunet(choices, fingerprint)
-    outputs = fingerprint.data.labels.outputs
-    cost, steps, memory, seconds = _choose_arithmetic(choices, fingerprint, resources, network, patch, batch, outputs)
-    choices.reasons["network"] = f"nnU-Net's, of {cost.parameters / 1e6:.3g} million parameters, whatever the budget."
-    choose_nnunet_validation(choices, steps)
-    return _finished(choices, steps, memory, seconds)
+def _start_choices(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Choices:
+    """Return the user's settings with the choices that follow from the labels and the device alone."""
+    choices = Choices(per_axis(settings, fingerprint.data.dims))
+    labels = fingerprint.data.labels
+    choices.choose("task", fingerprint.task, "As the labels show.")
+    if labels.overlap:
+        choices.choose("overlap", True, "The masks overlap, so each gets a sigmoid output.")
+    partial = sum(labels.undrawn(case.drawn).any() for case in fingerprint.all_cases)
+    if partial:
+        choices.choose(
+            "partial_labels", True, f"{partial} labels leave classes out. Those may lie in their background."
+        )
+    if resources.precision == "fp32":
+        choices.choose("precision", "fp32", "This device has no fast 16-bit arithmetic.")
+    else:
+        choices.choose("precision", resources.precision, "The fastest on this device.")
+    return choices
 
 
-def _choose_arithmetic(
-    choices: Choices,
-    fingerprint: Fingerprint,
-    resources: Resources,
-    network: UNetConfig,
-    patch: Shape,
-    batch: int,
-    outputs: int,
-) -> tuple[Cost, int, float, float]:
-    """Precision and compiling. Returns the network's cost, the steps expected, and a step's bytes and seconds."""
-    data = fingerprint.data
-    why = (
-        "This device has no fast 16-bit arithmetic." if resources.precision == "fp32" else "The fastest on this device."
-    )
-    precision = choices.choose("precision", resources.precision, why)
-    cost = cost_of(network, len(data.channels), outputs, patch, DECODERS.get(fingerprint.task, 1))
-    if choices.given.get("transformer.enabled"):
-        cost = with_transformer(cost, FineTuned(**nest_settings(choices.values)["transformer"]), network, patch)
-    usual, most = structure_costs(choices.given)
-    samples, scores = (
-        batch * choices.given.get("accumulate", 1),
-        math.prod(patch) * outputs * (fingerprint.task != "classify"),
-    )
-    samples *= 3 if choices.given.get("count.optimizers") == "separate" else 1
+def _estimate_run(plan: Plan, architecture: Architecture, resources: Resources) -> _Estimate:
+    cost = architecture.cost(plan.patch)
+    factors = [method.cost_factors() for method in plan.methods.values()]
+    scores = math.prod(plan.patch) * architecture.head.outputs if architecture.head.is_dense else 0
     steps = resources.steps or LEAST_STEPS
-    if seconds := resources.speed.step_seconds(cost * usual, samples, scores) if resources.speed else 0:
+    seconds = 0.0
+    if resources.speed:
+        samples = plan.batch * plan.accumulate * plan.planning.passes_per_step(plan)
+        seconds = resources.speed.step_seconds(cost * math.prod(factor.time for factor in factors), samples, scores)
         steps = max(int(resources.seconds / seconds), steps)
-    repays = resources.seconds > _SECONDS_TO_REPAY_COMPILING or (resources.steps or 0) > _STEPS_TO_REPAY_COMPILING
-    repays &= not restructures(choices.given)
-    choices.choose("compile", resources.compiles and repays, "Only on a GPU, and only a long run repays the start-up.")
-    activation_bytes = most * cost.activations * _COPIES_OF_AN_ACTIVATION * (4 if precision == "fp32" else 2)
-    return (
-        cost,
-        steps,
-        batch / resources.ranks * (activation_bytes + scores * _BYTES_A_SCORE) + 16 * cost.parameters,
-        seconds,
-    )
+    activations = cost.activations * _COPIES_OF_AN_ACTIVATION * math.prod(factor.memory for factor in factors)
+    sample_bytes = activations * (4 if plan.precision == "fp32" else 2) + scores * _BYTES_PER_SCORE
+    memory = plan.batch / resources.ranks * sample_bytes + _BYTES_PER_PARAMETER * cost.parameters
+    return _Estimate(steps, memory, seconds, cost.parameters)
+
+
+def _finish_plan(
+    choices: Choices, draft: Plan, estimate: _Estimate, resources: Resources, memory_headroom: float
+) -> PlanResult:
+    """Let the methods make their choices, decide whether to compile, and return the plan."""
+    methods = draft.methods.values()
+    for method in methods:
+        if method.validations > choices.values["validation.times"]:
+            choices.choose("validation.times", method.validations, "Often, since a method follows the validation.")
+    for method in methods:
+        method.choose_settings(choices, estimate.steps, memory_headroom)
+    is_long = resources.seconds > _SECONDS_TO_REPAY_COMPILING or (resources.steps or 0) > _STEPS_TO_REPAY_COMPILING
+    compiles = resources.compiles and is_long and not any(method.changes_network for method in methods)
+    choices.choose("compile", compiles, "Only on a GPU, and only a long run repays the start-up.")
+    plan = build_plan(choices.values)
+    return PlanResult(plan, choices.reasons, estimate.steps, estimate.memory_bytes, estimate.step_seconds)

@@ -1,32 +1,45 @@
-"""The user's settings: any part of a plan, from a file, from `--set` or from Python, checked before data is read."""
+"""Reads the user's settings from a file, from `--set` or from Python, and validates them before any data is read."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, cast, get_origin
+from typing import Annotated, Any, get_origin
 
 import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
+from segwright.choices import build_config
+from segwright.choices import nest_settings as nest_settings
 from segwright.config import Config
 from segwright.errors import InputError
 from segwright.methods.protocols import Observer
-from segwright.planning.plan import Plan
+from segwright.methods.registry import built_in_methods
+from segwright.networks.selection import NetworkSettings
+from segwright.planning.plan import Plan, each_planning, field_default
 from segwright.plugins import list_plugins, load_plugin
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_text
 
 FORMAT = 1
-_OTHER_NAMES = {"warmup-cosine": "cosine", "warm-up-cosine": "cosine"}
-MAX_BYTES, MAX_VALUES, MAX_DEPTH = 200_000, 50_000, 16
+_SYNONYMS = {"warmup-cosine": "cosine", "warm-up-cosine": "cosine"}
+_PER_AXIS = ("spacing", "target_spacing", "input_scale", "patch", "chunks.grid")
+_REFERENCE = "The manual's page reference/settings.md lists them all."
+MAX_BYTES = 200_000
+MAX_VALUES = 50_000
+MAX_DEPTH = 16
 
 Settings = dict[str, Any]
 """Plain values by dotted key, such as `optimizer.lr`."""
+Fields = Mapping[str, FieldInfo]
+"""The type and default of each setting, by dotted key."""
 
 
 def setting_fields(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield the dotted key and the field of each setting in a config, with those of its sections."""
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
             yield from setting_fields(field.annotation, f"{prefix}{name}.")
@@ -34,31 +47,54 @@ def setting_fields(model: type[Config], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + name, field
 
 
-FIELDS = {key: field for key, field in setting_fields(Plan) if key != "others"}
-_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
-_OBSERVERS = {name for name in _SECTIONS if issubclass(cast(type, Plan.model_fields[name].annotation), Observer)}
-OBSERVING = {key for key in FIELDS if key.partition(".")[0] in _OBSERVERS}
+@cache
+def _shared_fields() -> dict[str, FieldInfo]:
+    fields = dict(setting_fields(Plan)) | dict(setting_fields(NetworkSettings))
+    del fields["others"]
+    for name, method in built_in_methods().items():
+        fields.update(setting_fields(method, f"{name}."))
+    return fields
+
+
+def all_setting_fields() -> dict[str, FieldInfo]:
+    """Return the settings of `train` and `plan`: the shared ones, the built-in methods' and every task's."""
+    fields = dict(_shared_fields())
+    for _, planning in each_planning():
+        fields = fields | {key: field for key, field in setting_fields(planning.settings) if key not in fields}
+    return fields
+
+
+def _find_fields(key: str) -> Fields:
+    """Return the fields among which a key must be. Another package is imported only if none of Segwright's has it."""
+    section = key.partition(".")[0]
+    if section in {name.partition(".")[0] for name in _shared_fields()}:
+        return _shared_fields()
+    if section in list_plugins("methods"):
+        return dict(setting_fields(load_plugin("methods", section), f"{section}."))
+    for _, planning in each_planning():
+        if section in planning.settings.model_fields:
+            return dict(setting_fields(planning.settings))
+    return all_setting_fields()
+
+
+_SECTION_TYPES = {name: field.annotation for name, field in Plan.model_fields.items()} | built_in_methods()
+OBSERVING = {
+    key
+    for name, section in _SECTION_TYPES.items()
+    if isinstance(section, type) and issubclass(section, Observer)
+    for key, _ in setting_fields(section, f"{name}.")
+}
 """The settings that change no weight."""
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := str(key.value).lower()) in seen:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-            seen.add(name)
-        return super().construct_mapping(node, deep)
-
-
 def read_settings(path: Path) -> Settings:
+    """Return the validated settings in a YAML or JSON file."""
     return validate_settings(read_tree(path), f"{path}: ")
 
 
 def read_tree(path: Path) -> dict[Any, Any]:
-    tree = _parsed(read_text(path, MAX_BYTES), str(path)) or {}
+    """Return the nested keys and values of a settings file, still unvalidated."""
+    tree = _parse_yaml(read_text(path, MAX_BYTES), str(path)) or {}
     if not isinstance(tree, dict):
         raise InputError(f"{path}: must hold lines of the form `key: value`. `segwright plan` writes an example.")
     require_format(path, tree.pop("format", FORMAT), FORMAT)
@@ -66,99 +102,137 @@ def read_tree(path: Path) -> dict[Any, Any]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """From `KEY=VALUE`. A value is YAML; a list may do without its brackets."""
+    """Parse the `KEY=VALUE` texts of `--set`. A value is YAML, and a list may do without its brackets."""
     settings = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals or not text.strip():
             raise InputError(f"--set {assignment}: has no value. Write KEY=VALUE.")
         text = re.sub(r"(?<![\"'])#[0-9a-fA-F]{3,6}", r'"\g<0>"', text)  # a colour, not a comment
-        is_bare_list = "," in text and text.strip()[0] not in "[{"
-        settings[key] = _parsed(f"[{text.strip().strip('()')}]" if is_bare_list else text, f"--set {assignment}")
+        if "," in text and text.strip()[0] not in "[{":
+            text = f"[{text.strip().strip('()')}]"
+        settings[key] = _parse_yaml(text, f"--set {assignment}")
     return settings
 
 
-def switches(others: Iterable[str] = ()) -> dict[str, str]:
-    """The setting for each name that `--with` takes."""
-    keys = [*FIELDS, *(f"{name}.enabled" for name in others)]
-    return {key.removesuffix(".enabled").replace("_", "-"): key for key in keys if key.endswith(".enabled")}
-
-
 def turned_on(methods: Iterable[str]) -> Settings:
-    """From the names that `--with` takes."""
-    known = switches(list_plugins("methods"))
-    names = [name.strip().lower().replace("_", "-") for given in methods for name in given.split(",")]
-    if unknown := [name for name in names if name not in known]:
-        raise InputError(f"--with {unknown[0]}: is not a method. Give one of {', '.join(known)}.")
-    return {known[name]: True for name in names}
+    """Return the settings that turn on the methods which `--with` names."""
+    names = [name.strip().lower().replace("_", "-") for listed in methods for name in listed.split(",")]
+    settings = {}
+    for name in names:
+        key = f"{name.replace('-', '_')}.enabled"
+        if key not in _find_fields(key):
+            sections = [key.removesuffix(".enabled") for key in all_setting_fields() if key.endswith(".enabled")]
+            known = ", ".join([*sections, *list_plugins("methods")]).replace("_", "-")
+            raise InputError(f"--with {name}: is not a method. Give one of {known}.")
+        settings[key] = True
+    return settings
 
 
-def validate_settings(
-    tree: Mapping[Any, Any], where: str, prefix: str = "", known: Mapping[str, FieldInfo] | None = None
-) -> Settings:
-    """Against the plan's fields, unless others are `known`."""
+def validate_settings(tree: Mapping[Any, Any], where: str, prefix: str = "", known: Fields | None = None) -> Settings:
+    """Return nested or dotted settings as validated values by dotted key. `where` begins each message.
+
+    They must be settings of a plan, or among the `known` fields. An encoder's own wait for `validate_encoder`.
+    """
     settings: Settings = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
-        fields = known or _fields_for(key)
-        is_section = any(field.startswith(f"{key}.") for field in fields)
+        fields = known or _find_fields(key)
+        members = [field for field in fields if field.startswith(f"{key}.")]
         if key in fields:
-            new = {key: _value(key, fields[key], value, where)}
-        elif is_section and isinstance(value, Mapping | None):
+            new = {key: _validate_value(key, fields[key], value, where)}
+        elif key.startswith("encoder.") and not known:
+            new = {key: value}
+        elif members and isinstance(value, Mapping | None):
             new = validate_settings(value or {}, where, f"{key}.", known)
-        elif is_section:
-            parts = ", ".join(field for field in fields if field.startswith(f"{key}."))
-            raise InputError(f"{where}'{key}' is a group of settings. Set one of {parts}.")
+        elif members:
+            raise InputError(f"{where}'{key}' is a group of settings. Set one of {', '.join(members)}.")
         else:
-            near = get_close_matches(key, fields, 1) or [field for field in known or FIELDS if key in field]
-            listed = f"Give one of {', '.join(known)}." if known else "`segwright plan` writes them all to a file."
+            near = get_close_matches(key, fields, 1) or [
+                field for field in known or all_setting_fields() if key in field
+            ]
+            listed = f"Give one of {', '.join(known)}." if known else _REFERENCE
             remedy = f"Did you mean '{near[0]}'?" if near else listed
             raise InputError(f"{where}'{key}' is not a setting. {remedy}")
-        if twice := settings.keys() & new.keys():
-            raise InputError(f"{where}'{min(twice)}' is given twice. Keep one.")
+        repeated = settings.keys() & new.keys()
+        if repeated:
+            raise InputError(f"{where}'{min(repeated)}' is given twice. Keep one.")
         settings |= new
     return settings
 
 
-def _fields_for(key: str) -> Mapping[str, FieldInfo]:
-    """Another package's method is imported only when a setting names it."""
-    section = key.partition(".")[0]
-    if section in Plan.model_fields or section not in list_plugins("methods"):
-        return FIELDS
-    return dict(setting_fields(load_plugin("methods", section), f"{section}."))
+def validate_encoder(settings: Settings) -> Settings:
+    """Return the settings with the encoder's own validated, which needs its name from whichever source gave it."""
+    values = {key: value for key, value in settings.items() if key.startswith("encoder.") and key != "encoder.name"}
+    name = settings.get("encoder.name")
+    if not name:
+        if values:
+            raise InputError(f"'{min(values)}' is a setting of an encoder, but none is named. Set encoder.name too.")
+        return settings
+    fields = {"encoder.name": _shared_fields()["encoder.name"]}
+    fields.update(setting_fields(load_plugin("encoders", name), "encoder."))
+    return settings | validate_settings(values, "", known=fields)
+
+
+def per_axis(settings: Settings, dims: int) -> Settings:
+    """Return the settings with a number for each axis, where one number was given for all."""
+    settings = dict(settings)
+    for key in _PER_AXIS:
+        value = settings.get(key)
+        if value is None:
+            continue
+        if dims == 2 and len(value) == 3 and value[0] == 1 and "spacing" not in key:
+            value = value[1:]
+        if len(value) not in (1, dims):
+            axes = "z, y, x" if dims == 3 else "y, x"
+            raise InputError(f"{key} has {len(value)} numbers, but the images are {dims}D. Give [{axes}].")
+        settings[key] = list(value) * (dims // len(value))
+    return settings
+
+
+def build_plan(settings: Settings) -> Plan:
+    """Return the plan with these settings, or raise an `InputError` if they contradict each other."""
+    tree = nest_settings(settings)
+    installed = list_plugins("methods").keys() - {key.partition(".")[0] for key in _shared_fields()}
+    others = {name: tree.pop(name) for name in list(tree) if name in installed}
+    return build_config(Plan, tree | {"others": others})
 
 
 def observed_by(plan: Plan, settings: Settings) -> Plan:
-    """The plan with those of the settings that only observe."""
-    return Plan.model_validate(
-        nest_settings(flatten_plan(plan) | {key: settings[key] for key in OBSERVING & settings.keys()})
-    )
+    """Return the plan with those of the settings applied that change no weight."""
+    return build_plan(flatten_plan(plan) | {key: settings[key] for key in OBSERVING & settings.keys()})
+
+
+def as_tree(plan: Plan) -> dict[str, Any]:
+    """Return all of a plan's settings, nested as in a settings file."""
+    return plan.model_dump(mode="json", exclude={"others"}) | plan.others
 
 
 def flatten_plan(plan: Plan) -> Settings:
+    """Return all of a plan's settings by dotted key."""
     flat: Settings = {}
     for name, value in as_tree(plan).items():
         flat |= {f"{name}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {name: value}
     return flat
 
 
-def as_tree(plan: Plan) -> dict[str, Any]:
-    """As a settings file has it."""
-    return plan.model_dump(mode="json", exclude={"others"}) | plan.others
+def default_value(key: str) -> Any:
+    """Return a setting's default as a plain value, or None if it has none."""
+    field = _find_fields(key).get(key)
+    return None if field is None or field.is_required() else to_jsonable_python(field_default(field))
 
 
-def nest_settings(settings: Settings) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        home = tree if key in FIELDS else tree.setdefault("others", {})
-        (home.setdefault(section, {}) if section else home)[name] = value
-    return tree
+def changed_settings(plan: Plan, settings: Settings) -> Settings:
+    """Return the settings that ask for another value than the plan has. What it lacks counts as its default."""
+    values = flatten_plan(plan)
+    return {
+        key: value for key, value in settings.items() if value != (values[key] if key in values else default_value(key))
+    }
 
 
-def _value(key: str, field: FieldInfo, value: Any, where: str) -> Any:
-    kind: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
-    adapter = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
+def _validate_value(key: str, field: FieldInfo, value: Any, where: str) -> Any:
+    annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
+    adapter = TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False))
     if isinstance(value, bool) and field.annotation not in (bool, bool | None):
         raise InputError(f"{where}{key} cannot be {str(value).lower()}: it is not a switch. Give it a value.")
     if isinstance(value, str | int | float) and get_origin(field.annotation) is tuple:
@@ -167,7 +241,7 @@ def _value(key: str, field: FieldInfo, value: Any, where: str) -> Any:
         value = None
     elif isinstance(value, str) and "Literal" in str(field.annotation):
         value = value.lower().replace("_", "-")
-        value = _OTHER_NAMES.get(value, value)
+        value = _SYNONYMS.get(value, value)
     elif isinstance(value, int | float) and "tuple[" in str(field.annotation):
         value = [value]
     try:
@@ -177,10 +251,23 @@ def _value(key: str, field: FieldInfo, value: Any, where: str) -> Any:
         raise InputError(f"{where}{key} cannot be {first['input']!r:.60}: {first['msg']}.") from error
 
 
-def _parsed(text: str, where: str) -> Any:
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = set()
+        for key, _ in node.value:
+            name = str(key.value).lower()
+            if name in names:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            names.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str, where: str) -> Any:
     try:
         _require_small(text, where)
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _UniqueKeyLoader)
     except InputError:
         raise
     except yaml.MarkedYAMLError as error:
@@ -191,7 +278,7 @@ def _parsed(text: str, where: str) -> Any:
 
 
 def _require_small(text: str, where: str) -> None:
-    """Counted before anything is built, with each alias as large as what it names: a few lines can name billions."""
+    """Count the values before any is built, each alias as large as what it names: a few lines can name billions."""
     open_parts: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
     values = 0

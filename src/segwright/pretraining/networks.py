@@ -102,8 +102,8 @@ class MaskedUNet(Masked):
             patches = patches_of(images, self._token)
             is_kept = torch.zeros(patches.shape[:2], device=kept.device).scatter_(1, kept, 1)
             images = images_of(patches * is_kept[..., None], self._token, tuple(images.shape[2:]))
-        skips = self.body.encoded(channels_last(images))
-        return skips[-1], self.body.decoded(skips)[0]
+        skips = self.body.encoder(channels_last(images))
+        return skips[-1], self.body.decode(skips)[0]
 
 
 def masked_network(plan: Pretraining, kinds: Collection[Kind]) -> Masked:

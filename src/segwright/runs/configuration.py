@@ -11,7 +11,7 @@ from segwright.inference.options import Adjustments
 from segwright.interop.pytc import prediction, training
 from segwright.interop.pytc.files import Files
 from segwright.interop.pytc.keys import Keys
-from segwright.planning.settings import Settings, read_tree, setting_fields, validate_settings
+from segwright.planning.settings import Settings, read_tree, setting_fields, validate_encoder, validate_settings
 from segwright.storage.paths import PathLike, paths_of
 
 Configs = PathLike | Sequence[PathLike] | None
@@ -30,7 +30,10 @@ def for_training(config: Configs, settings: Mapping[str, Any] | None, task: str 
     paths, keys, ours = _paths(config), Keys(), Settings()
     for tree, where in _trees(paths, settings):
         ours |= validate_settings(keys.sifted(tree, where), where)
-    ours |= {"task": name} if (name := task_named(task)) else {}
+    task = task_named(task or ours.get("task"))
+    if task:
+        ours["task"] = task
+    ours = validate_encoder(ours)
     theirs, steps, files = training.translated(keys)
     return Given(paths, validate_settings(theirs, "From the keys of PyTorch Connectomics: ") | ours, steps, files)
 

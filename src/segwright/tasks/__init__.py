@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from segwright.data.task_labels import TaskLabels
+from segwright.planning.task import TaskPlanning
 from segwright.plugins import load_plugin
 from segwright.training.base import Training
 
@@ -16,6 +17,8 @@ class Task:
 
     labels: TaskLabels
     """Finds, reads, checks, measures and encodes the labels."""
+    planning: TaskPlanning
+    """Has the task's settings, its outputs and its rules for the planner."""
     training: type[Training]
     """Makes the targets and the loss."""
 

@@ -1,6 +1,5 @@
 """The base class of a task's training part, which makes its targets and its loss."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,14 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from segwright.data.labels import LabelScheme
-from segwright.engine.hardware import channels_last
 from segwright.engine.protocols import Phase, Plugin
 from segwright.engine.terms import Term
-from segwright.errors import InputError, format_shape
-from segwright.methods.own_parts import UserParts, built
+from segwright.methods.own_parts import UserParts
 from segwright.methods.protocols import Setup
-from segwright.networks.dendrites import grow
-from segwright.networks.outputs import as_output_list
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch, Stream, Target
@@ -98,17 +93,8 @@ class Training(ABC):
 
     def build_network(self, shares: Sequence[float]) -> nn.Module:
         """Return the planned network, or the user's own, with fresh weights."""
-        channels = len(self.data.channels)
-        outputs = self.plan.outputs(self.data)
-        if self.own.network is not None:
-            network = built(self.own.network, channels, outputs)
-            self._check_network(network, channels, outputs)
-            return grow(network, self.plan.grown)
-        network = self.plan.make_network(self.plan.network, channels, outputs)
-        prior = self.prior(shares)
-        if prior is not None and self.plan.network.init == "uniform":
-            network.state_dict()["head.bias"].copy_(prior)
-        return network
+        architecture = self.plan.architecture(self.data, self.own.network)
+        return architecture.build_for_training(self.plan.patch, self.prior(shares))
 
     def make_phases(self, setup: Setup, stream: Stream) -> list[Phase]:
         """Return the updates of a training step. By default, one optimizer minimises all terms."""
@@ -117,23 +103,3 @@ class Training(ABC):
     def make_plugins(self, setup: Setup, validation: PatchStream) -> list[Plugin]:
         """Return plug-ins of the task's own. They run after validation, and may add to its report."""
         return []
-
-    def _check_network(self, network: nn.Module, channels: int, outputs: int) -> None:
-        image = torch.zeros(1, channels, *self.plan.patch)
-        try:
-            with torch.no_grad():
-                shape = tuple(as_output_list(network.cpu().eval()(channels_last(image)))[0].shape)
-        except (RuntimeError, ValueError) as error:
-            raise InputError(
-                f"Your network cannot take an input of {format_shape(image.shape)} ({str(error).splitlines()[0]}). "
-                "Check its channels and axes, or set a patch that it can take."
-            ) from error
-        expected = (1, outputs, *self.plan.patch)
-        if self.plan.task == "classify":
-            shape = (1, math.prod(shape))
-            expected = (1, outputs)
-        if shape != expected:
-            raise InputError(
-                f"Your network's first output is {format_shape(shape)}, "
-                f"but this data needs logits of {format_shape(expected)}."
-            )

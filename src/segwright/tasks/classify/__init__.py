@@ -2,9 +2,11 @@
 
 from segwright.tasks import Task
 from segwright.tasks.classify.labels import ClassLabels
+from segwright.tasks.classify.planning import ClassifyPlanning
 from segwright.tasks.classify.training import ClassifyTraining
 
 task = Task(
     labels=ClassLabels(),
+    planning=ClassifyPlanning(),
     training=ClassifyTraining,
 )

@@ -2,9 +2,11 @@
 
 from segwright.tasks import Task
 from segwright.tasks.count.labels import PointLabels
+from segwright.tasks.count.planning import CountPlanning
 from segwright.tasks.count.training import CountTraining
 
 task = Task(
     labels=PointLabels(),
+    planning=CountPlanning(),
     training=CountTraining,
 )

@@ -15,7 +15,7 @@ from segwright.engine.optimizers import Optimizer
 from segwright.engine.protocols import Phase, Plugin, Report
 from segwright.engine.terms import Term, combined
 from segwright.losses.basic import promote_to_float32, squared_error
-from segwright.losses.dice_ce import dice_and_cross_entropy
+from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
 from segwright.methods.protocols import Setup
 from segwright.sampling.batch import Batch, Stream, Target
 from segwright.sampling.patches import PatchStream
@@ -42,7 +42,7 @@ class CountTraining(Training):
         return {"classes": classes, "density": Target(density, classes.weight)}
 
     def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
-        mask = dice_and_cross_entropy(outputs[0][:, :2], batch.targets["classes"], self.plan.loss, regions=False)
+        mask = dice_and_cross_entropy(outputs[0][:, :2], batch.targets["classes"], LossConfig(), regions=False)
         terms = {
             "segmentation": combined(list(mask.values())),
             "density": squared_error(outputs[0][:, 2:], batch.targets["density"]),

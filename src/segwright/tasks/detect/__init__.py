@@ -2,9 +2,11 @@
 
 from segwright.tasks import Task
 from segwright.tasks.detect.labels import BoxLabels
+from segwright.tasks.detect.planning import DetectPlanning
 from segwright.tasks.detect.training import DetectTraining
 
 task = Task(
     labels=BoxLabels(),
+    planning=DetectPlanning(),
     training=DetectTraining,
 )

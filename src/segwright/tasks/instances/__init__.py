@@ -2,9 +2,11 @@
 
 from segwright.tasks import Task
 from segwright.tasks.instances.labels import ObjectMasks
+from segwright.tasks.instances.planning import InstancePlanning
 from segwright.tasks.instances.training import InstancesTraining
 
 task = Task(
     labels=ObjectMasks(),
+    planning=InstancePlanning(),
     training=InstancesTraining,
 )

@@ -2,9 +2,11 @@
 
 from segwright.tasks import Task
 from segwright.tasks.semantic.labels import ClassMasks
+from segwright.tasks.semantic.planning import SemanticPlanning
 from segwright.tasks.semantic.training import SemanticTraining
 
 task = Task(
     labels=ClassMasks(),
+    planning=SemanticPlanning(),
     training=SemanticTraining,
 )

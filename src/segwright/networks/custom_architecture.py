@@ -1,0 +1,96 @@
+"""The user's own network as an `Architecture`."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from segwright.engine.hardware import Precision, channels_last, move_network
+from segwright.errors import InputError, format_shape
+from segwright.networks.copies import copy_of
+from segwright.networks.dendrites import Site, grow
+from segwright.networks.outputs import as_output_list
+from segwright.networks.unet_architecture import UNetArchitecture
+from segwright.plugins import Group, load_plugin
+from segwright.volumes.box import Shape
+
+FROM_PYTHON = "python"
+"""What a plan stores in place of an entry point's name, for a part that was passed to `train`."""
+Network = nn.Module | Callable[[int, int], nn.Module]
+"""A module, or a function that builds one from the numbers of input channels and outputs."""
+
+
+def load_custom_part(name: str, argument: str, group: Group) -> Any:
+    """Return the installed network or loss that a plan names. One that came from Python must be passed again."""
+    if name == FROM_PYTHON:
+        raise InputError(f"This model's {argument} was given in Python. Give it again, as {argument}=..., in Python.")
+    return load_plugin(group, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomArchitecture(UNetArchitecture):
+    """The user's own network. The planned U-Net is never built, and only stands in for it in estimates."""
+
+    name: str
+    """Of its entry point, or `FROM_PYTHON`."""
+    source: Network | None = field(default=None, compare=False)
+    """What the user passed in Python, which takes precedence over the name."""
+
+    is_custom: ClassVar[bool] = True
+    has_fixed_window: ClassVar[bool] = True
+
+    def describe(self) -> str:
+        return "with your own network"
+
+    def explain(self, budget_reason: str) -> str:
+        return "Not built, since the network is your own. It stands in for yours in the estimates."
+
+    def build_plain(self) -> nn.Module:
+        source = load_custom_part(self.name, "network", "networks") if self.source is None else self.source
+        if isinstance(source, nn.Module):
+            return copy_of(source)  # the caller's module stays as it was
+        return source(self.channels, self.head.outputs)
+
+    def build_for_training(self, patch: Shape, prior: Tensor | None) -> nn.Module:
+        network = self.build_plain()
+        self._check_shapes(network, patch)
+        return grow(network, self.structure.grown)
+
+    def load_plain(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        network = self.build()
+        network.load_state_dict(weights)
+        return network.cpu().float().eval().requires_grad_(False)
+
+    def load_for_prediction(
+        self, weights: Mapping[str, Tensor], device: torch.device, precision: Precision, batch_statistics: bool = False
+    ) -> nn.Module:
+        return move_network(self.load_plain(weights), device)
+
+    def kept_settings(self) -> dict[str, Any]:
+        return super().kept_settings() | {"custom.network": self.name}
+
+    def is_output_layer(self, site: Site) -> bool:
+        return site.channels == self.head.outputs  # any module of that width may be a head
+
+    def _check_shapes(self, network: nn.Module, patch: Shape) -> None:
+        inputs = channels_last(torch.zeros(1, self.channels, *patch))
+        try:
+            with torch.no_grad():
+                found = tuple(as_output_list(network.cpu().eval()(inputs))[0].shape)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"Your network cannot take an input of {format_shape(inputs.shape)} ({str(error).splitlines()[0]}). "
+                "Check its channels and axes, or set a patch that it can take."
+            ) from error
+        wanted = (1, self.head.outputs, *patch)
+        if not self.head.is_dense:
+            found = (1, math.prod(found))
+            wanted = wanted[:2]
+        if found != wanted:
+            raise InputError(
+                f"Your network's first output is {format_shape(found)}, "
+                f"but this data needs logits of {format_shape(wanted)}."
+            )

@@ -1,0 +1,166 @@
+"""The base classes of a task's `planning` part: its settings, its outputs, and its rules for the planner."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from segwright.choices import Choices
+from segwright.config import Config
+from segwright.errors import format_list, format_shape
+from segwright.networks.architecture import Head
+from segwright.networks.unet_rules import fit_patch, fixed_divisor
+from segwright.planning.crop_rules import choose_crop, content_share, has_flat_ground
+from segwright.planning.facts import CaseFacts
+from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.grid_rules import choose_spacing
+from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.sizes import Size
+from segwright.planning.symmetry import directed_axes, upright_axes
+from segwright.volumes.box import Array
+
+_FEW_CASES = 0.1
+_FEW_LABELS = 0.02
+_FILLED = 0.9
+_MOSTLY_IGNORED = 0.5
+_PLAIN_CROP_OBJECTION = "Without the robust preprocessing, only whole cases with hard classes are cropped."
+
+
+class TaskPlanning:
+    """Plans a task that learns from patches, and whose network gives a vector for each voxel.
+
+    Most tasks override only `settings` and `output_names`, and perhaps `choose_settings`.
+    """
+
+    settings: ClassVar[type[Config]] = Config
+    """The task's own settings. Each field, which may be a `Config` in turn, becomes an attribute of the plan."""
+    shared_settings: ClassVar[set[str]] = {"chunks", "deep_supervision", "transformer", "search", "cells"}
+    """Which it takes of `preset`, `target`, `ignore`, `chunks`, `sections`, `custom.loss`, `deep_supervision`,
+    `transformer`, `search` and `cells`. Every other shared setting is for all tasks."""
+    whole_images: ClassVar[bool] = False
+    """Whether each image is resized to one patch."""
+    allows_wide_windows: ClassVar[bool] = False
+    """Whether its predictions stay calibrated in windows that are larger than the training patch."""
+
+    def output_names(self, plan: Plan, data: DataProfile) -> list[str]:
+        """Return a name for each of the network's outputs, or no names if the outputs are the labels' classes.
+
+        With `--init`, an output takes over the weights of the one with its name in a model of the same task.
+        """
+        return []
+
+    def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
+        """Choose the task's own settings from the data. `spacing` is the network's voxel size."""
+
+    def check_plan(self, plan: Plan) -> None:
+        """Raise a `ValueError` if the task's settings contradict the rest of the plan."""
+
+    def head(self, plan: Plan, data: DataProfile) -> Head:
+        """Return what the network must put out."""
+        outputs = len(self.output_names(plan, data)) or data.labels.outputs
+        return Head(outputs, decoders=0 if self.whole_images else 1)
+
+    def describe(self, plan: Plan, data: DataProfile) -> str:
+        """Return a few words on what is learnt, for the log."""
+        return f"outputs: {format_list(self.output_names(plan, data), 8) or data.labels.describe()}"
+
+    def passes_per_step(self, plan: Plan) -> int:
+        """Return how many forward and backward passes a training step makes over each sample."""
+        return 1
+
+    def kept_settings(self, plan: Plan) -> dict[str, Any]:
+        """Return the task's settings that a run of the same task takes over from a model given to `--init`."""
+        return {}
+
+    def choose_geometry(self, choices: Choices, fingerprint: Fingerprint, size: Size) -> Array:
+        """Choose `crop`, `target_spacing`, `patch` and `batch`. Return the median case's shape on that grid."""
+        dims = fingerprint.data.dims
+        shapes = choose_crop(choices, fingerprint, self.crop_objection(choices, fingerprint))
+        spacing, shape = choose_spacing(choices, fingerprint, size, shapes, self.thickness(fingerprint))
+        voxels = size.side[dims] ** dims
+        patch = fit_patch(choices, size.capacity, shape, spacing, voxels)
+        reason = "It holds" if (patch >= shape).all() else "The largest that this budget trains well; compare"
+        patch = choices.choose("patch", patch, f"{reason} the median case, {format_shape(shape.tolist())}.")
+        # Small images leave room for more of them, but more steps are worth more than a larger batch.
+        growth = int(np.clip(voxels / math.prod(patch), 1, size.max_batch_growth))
+        choices.choose("batch", size.batch[dims] * growth, "Small, since more steps gain more than larger ones.")
+        return shape
+
+    def choose_sampling(self, choices: Choices, fingerprint: Fingerprint) -> None:
+        """Choose `foreground_share`."""
+        ignore = fingerprint.data.labels.ignore
+        ignored = np.mean(
+            [c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in fingerprint.cases]
+        )
+        if ignored > _MOSTLY_IGNORED:
+            reason = f"{ignored:.0%} of the voxels are ignored, so each patch lies on drawn ones."
+            choices.choose("foreground_share", 1.0, reason)
+            return
+        shares = fingerprint.shares[1:]
+        rarest = shares[shares > 0].min(initial=1)
+        reason = f"The share of patches placed on a class. The rarest class fills {100 * rarest:.2g}% of the images."
+        choices.choose("foreground_share", 0.67 if rarest < 0.005 else 0.33, reason)
+
+    def crop_objection(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
+        """Return the reason why the images' empty borders must not be cut off, if there is one."""
+        if choices.values["preprocessing"] != "robust":
+            return _PLAIN_CROP_OBJECTION
+        return self.label_objection(fingerprint)
+
+    def label_objection(self, fingerprint: Fingerprint) -> str | None:
+        """Return the reason why the labels forbid cropping, if there is one."""
+        cases = fingerprint.cases
+        if np.mean([case.content.lost_labels > _FEW_LABELS for case in cases]) > _FEW_CASES:
+            return "The images have a flat border, but some labels lie in it."
+        if np.mean([self.is_one_object(case) for case in cases]) > _FEW_CASES:
+            return "Without their flat ground, the images would show no background."
+        return None
+
+    def is_one_object(self, case: CaseFacts) -> bool:
+        """Return whether cropping would leave of a case only one labelled object."""
+        return content_share(case) < 1 and case.content.labelled > _FILLED
+
+    def thickness(self, fingerprint: Fingerprint) -> Array:
+        """Return the thickness along each axis, in the data's unit, that a coarser grid must still resolve."""
+        return np.quantile(fingerprint.thickness, 0.25, axis=0, method="lower")
+
+    def directed_axes(self, fingerprint: Fingerprint) -> dict[int, str]:
+        """Return the axes that must not be mirrored, each with the evidence."""
+        return directed_axes(fingerprint)
+
+
+class WholeImagePlanning(TaskPlanning):
+    """Plans a task with one label for a whole image. The network gives one vector for each image."""
+
+    shared_settings: ClassVar[set[str]] = {"target", "sections", "transformer"}
+    whole_images: ClassVar[bool] = True
+
+    def choose_geometry(self, choices: Choices, fingerprint: Fingerprint, size: Size) -> Array:
+        dims = fingerprint.data.dims
+        shapes = choose_crop(choices, fingerprint, self.crop_objection(choices, fingerprint))
+        native = np.median(fingerprint.spacings, axis=0)
+        extent = np.median(shapes, axis=0) * native
+        spacing = native
+        while np.prod(extent / spacing) > (0.75 * size.side[dims]) ** dims:
+            spacing = np.maximum(native, spacing.min() * 1.02)
+        if choices.given.get("input_scale"):
+            spacing = native / choices.given["input_scale"]
+        lengths = extent / choices.given.get("target_spacing", spacing)
+        divisor = fixed_divisor(choices, dims) or np.clip(2 ** np.floor(np.log2(np.maximum(lengths, 4) / 4)), 1, 16)
+        patch = np.maximum(np.rint(lengths / divisor) * divisor, divisor).astype(int).tolist()
+        patch = choices.choose("patch", patch, "Each whole image is resized to it.")
+        choices.choose("target_spacing", [float(f"{n:.5g}") for n in extent / patch], "That of the median image.")
+        choices.choose("batch", 2 * size.batch[dims], "An image has one label, so a step needs several.")
+        return np.array(patch)
+
+    def choose_sampling(self, choices: Choices, fingerprint: Fingerprint) -> None:
+        choices.choose("foreground_share", 0.0, "Each patch is a whole image.")
+
+    def label_objection(self, fingerprint: Fingerprint) -> str | None:
+        has_borders = np.median([content_share(case) for case in fingerprint.cases]) < 1
+        if has_borders and has_flat_ground(fingerprint, 0, cropped=True):
+            return "The images show objects on a flat ground, whose size and position may matter."
+        return None
+
+    def directed_axes(self, fingerprint: Fingerprint) -> dict[int, str]:
+        return upright_axes(fingerprint)

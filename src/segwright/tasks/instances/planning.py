@@ -1,0 +1,95 @@
+"""The planning rules of instance segmentation: which maps to learn, and how to decode them."""
+
+from typing import ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from segwright.choices import Choices, build_config
+from segwright.config import Config
+from segwright.data.objects import FILLED
+from segwright.errors import format_list
+from segwright.planning.decoder import NEEDS, Decoder
+from segwright.planning.facts import CaseFacts
+from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.task import TaskPlanning
+from segwright.sampling.maps import Map, MapLoss, Maps
+from segwright.volumes.box import Array
+
+_SECTION_ANISOTROPY = 3  # voxels that are over so many times as deep as wide are serial sections
+_LONG_OFFSET = 5
+
+
+class InstanceSettings(Config):
+    """The settings that only instance segmentation has."""
+
+    maps: Maps = Field(default_factory=Maps)
+    decoder: Decoder = Field(default_factory=Decoder)
+
+
+class InstancePlanning(TaskPlanning):
+    """Plans a network with one output for each channel of the maps."""
+
+    settings = InstanceSettings
+    shared_settings: ClassVar = TaskPlanning.shared_settings | {"ignore", "sections"}
+    allows_wide_windows = True
+
+    def output_names(self, plan: Plan, data: DataProfile) -> list[str]:
+        return plan.maps.names
+
+    def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
+        filled = float(np.median([case.details.filled for case in fingerprint.cases]))
+        kind = NEEDS.get(choices.given.get("decoder.name", ""), "affinity" if filled > FILLED else "binary")
+        targets = choices.choose("maps.targets", *_plan_targets(kind, filled, spacing))
+        maps = build_config(Maps, {"targets": targets})
+        choices.values["maps.targets"] = [target.completed(len(spacing)).model_dump() for target in maps.targets]
+
+        decoder = "agglomeration" if "affinity" in maps.spans else "watershed"
+        if "polarity" in maps.spans:
+            decoder = "polarity"
+        choices.choose_section("decoder", "Its thresholds are tuned on the validation cases.", name=decoder)
+        if NEEDS[choices.values["decoder.name"]] == "affinity" and filled > FILLED:
+            choices.choose("decoder.foreground", 0.0, "Every voxel belongs to some object.")
+            choices.choose("decoder.small", "join")
+
+    def check_plan(self, plan: Plan) -> None:
+        needed = NEEDS[plan.decoder.name]
+        if needed not in plan.maps.spans:
+            raise ValueError(f"the decoder {plan.decoder.name} needs the target {needed}")
+        offsets = plan.maps.offsets.values()
+        dims = len(plan.patch)
+        if offsets and (any(len(offset) != dims for offset in offsets) or sum(max(o) == 1 for o in offsets) < dims):
+            raise ValueError(
+                f"the affinities need {dims} numbers in each offset, and the nearest neighbour on each axis"
+            )
+
+    def describe(self, plan: Plan, data: DataProfile) -> str:
+        return f"targets: {format_list(target.kind for target in plan.maps.targets)}; decoder: {plan.decoder.name}"
+
+    def is_one_object(self, case: CaseFacts) -> bool:
+        return super().is_one_object(case) and len(case.details.sizes) <= 1
+
+    def thickness(self, fingerprint: Fingerprint) -> Array:
+        # Each object must stay apart from its neighbours, in the cases with the smallest too.
+        return np.minimum(super().thickness(fingerprint), np.percentile(fingerprint.chords(1), 10, axis=0) / 2)
+
+
+def _plan_targets(kind: str, filled: float, spacing: Array) -> tuple[list[Map], str]:
+    """Return the maps to learn for a decoder that reads that kind, and the reason."""
+    by_section = bool(len(spacing) == 3 and spacing[0] > _SECTION_ANISOTROPY * spacing.min())
+    if kind == "polarity":
+        return [Map(kind="polarity")], "The two sides of each synapse, and both together."
+    if kind == "affinity":
+        reach = np.rint(_LONG_OFFSET * spacing.min() / spacing).astype(int)
+        offsets = [*np.eye(len(spacing), dtype=int).tolist(), *(row for row in np.diag(reach).tolist() if max(row) > 1)]
+        targets = [Map(kind="affinity", offsets=tuple(map(tuple, offsets)), by_section=by_section)]
+        if filled <= FILLED:
+            targets.append(Map(kind="binary"))
+        return targets, f"The objects fill {filled:.0%} of the images. Each voxel is compared with near and far ones."
+    targets = [
+        Map(kind="binary"),
+        Map(kind="contour", by_section=by_section),
+        Map(kind="instance-distance", by_section=by_section, losses=(MapLoss(name="mse", weight=2),)),
+    ]
+    return targets, f"Separate objects fill {filled:.0%} of the images. Contour and distance part those that touch."

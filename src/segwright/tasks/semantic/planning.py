@@ -1,0 +1,68 @@
+"""The settings and planning rules of semantic segmentation."""
+
+from typing import ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from segwright.choices import Choices
+from segwright.config import Config
+from segwright.losses.dice_ce import LossConfig
+from segwright.planning.crop_rules import content_share
+from segwright.planning.fingerprint import Fingerprint
+from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.task import TaskPlanning
+from segwright.volumes.box import Array
+
+
+class Postprocessing(Config):
+    """Whether to keep only the largest component of each class for which that helps the validation cases."""
+
+    enabled: bool = False
+
+
+class SemanticSettings(Config):
+    """The settings that only semantic segmentation has."""
+
+    soft_labels: bool = False
+    loss: LossConfig = Field(default_factory=LossConfig)
+    postprocessing: Postprocessing = Field(default_factory=Postprocessing)
+
+
+class SemanticPlanning(TaskPlanning):
+    """Plans a network with one output for each class or region."""
+
+    settings = SemanticSettings
+    shared_settings: ClassVar = TaskPlanning.shared_settings | {"preset", "ignore", "sections", "custom.loss"}
+    allows_wide_windows = True
+
+    def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
+        reason = "Cross-entropy minus Dice, summed over the batch, since a patch may lack a class."
+        choices.choose_section("loss", reason, dice="batch")
+        if choices.given.get("soft_labels"):
+            choices.choose("loss.dice_weight", 0.0, "Dice would harden a matte.")
+            choices.choose("pictures.kinds", ["probability", "matting", "segmentation"])
+        labels = fingerprint.data.labels
+        shares = fingerprint.shares
+        if not labels.regions and (labels.values[0] != 0 or shares[0] < shares[1:].max()):
+            reason = f"The value {labels.values[0]} fills {shares[0]:.0%} of the images, and counts as a class."
+            choices.choose("loss.dice_background", True, reason)
+        else:
+            choices.choose("loss.dice_background", False)
+
+    def check_plan(self, plan: Plan) -> None:
+        if plan.soft_labels and (plan.preset or plan.threshold is not None or plan.ignore is not None):
+            raise ValueError("soft_labels cannot go with a preset, a threshold or an ignore label")
+
+    def describe(self, plan: Plan, data: DataProfile) -> str:
+        kind = "regions" if data.labels.regions else "classes"
+        return f"{'overlapping masks' if data.labels.overlap else kind}: {data.labels.describe()}"
+
+    def crop_objection(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
+        cases = fingerprint.cases
+        has_chunks = any(case.case.is_chunk for case in cases)
+        if choices.values["preprocessing"] == "robust" or choices.given.get("soft_labels") or has_chunks:
+            return super().crop_objection(choices, fingerprint)
+        if np.median([content_share(case) for case in cases]) > 0.75:  # the plain preprocessing crops only to save time
+            return "The images have little or no flat border."
+        return self.label_objection(fingerprint)
