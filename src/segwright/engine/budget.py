@@ -19,17 +19,18 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)\s*"
 
 Pace = Callable[[int], float]
-"""From the number of steps done to the progress of the run, which is over at 1."""
+"""A function from the number of steps done to the progress of the run, which is over at 1."""
 
 
 class Budget(Config):
-    """Exactly one of the two is set."""
+    """The length of a run. Exactly one of `seconds` and `steps` is set."""
 
     seconds: PositiveFloat | None = None
     steps: PositiveInt | None = None
 
     @staticmethod
     def of(time: str | float | timedelta | None, steps: int | None) -> "Budget":
+        """Return the budget for a user's time or number of steps, or the default for neither."""
         if steps is None:
             return Budget(seconds=DEFAULT_SECONDS if time is None else parse_duration(time))
         if time is not None:
@@ -40,6 +41,7 @@ class Budget(Config):
 
     @property
     def amount(self) -> float:
+        """The number of steps or of seconds."""
         return self.steps or self.seconds or 0
 
     def __str__(self) -> str:
@@ -47,7 +49,7 @@ class Budget(Config):
 
 
 def parse_duration(duration: str | float | timedelta) -> float:
-    """Seconds from `90s`, `10m` or `1h30m`. In Python a bare number is seconds."""
+    """Return the seconds in `90s`, `10m` or `1h30m`. In Python a bare number is seconds."""
     if isinstance(duration, str):
         text = duration.strip().lower()
         parts = re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
@@ -60,22 +62,25 @@ def parse_duration(duration: str | float | timedelta) -> float:
 
 
 def by_steps(steps: int) -> Pace:
+    """Return the pace of a run of that many steps."""
     return lambda step: step / steps
 
 
 def by_clock(
     deadline: float, *, progress: float = 0.0, spare_steps: float = 0, now: Callable[[], float] = time.monotonic
 ) -> Pace:
-    """Runs from `progress`, at its first call, to 1 at the deadline, less the time for `spare_steps`."""
+    """Return a pace that runs from `progress`, at its first call, to 1 at the deadline, less `spare_steps`."""
     began: float | None = None
-    first = 0
+    first_step = 0
 
     def pace(step: int) -> float:
-        nonlocal began, first
+        nonlocal began, first_step
         moment = now()
-        began, first = (moment, step) if began is None else (began, first)
+        if began is None:
+            began = moment
+            first_step = step
         share = (moment - began) / (deadline - began) if deadline > began else 1.0
-        share *= 1 + spare_steps / max(step - first, LEAST_STEPS)
+        share *= 1 + spare_steps / max(step - first_step, LEAST_STEPS)
         return min(progress + (1 - progress) * share, step / LEAST_STEPS, 1.0)
 
     return pace

@@ -11,23 +11,25 @@ _GROW_AFTER = 2000
 
 @dataclass
 class LossScale:
-    """fp16 gradients underflow unless the loss is enlarged. The factor backs off when they overflow instead."""
+    """The factor that enlarges the loss so that fp16 gradients do not underflow."""
 
     factor: float = 65536.0
     good_steps: int = 0
 
     def update(self, *, finite: bool) -> None:
+        """Halve the factor after an overflow, and double it after many steps without one."""
         self.good_steps = self.good_steps + 1 if finite else 0
         if not finite:
             self.factor /= 2
         elif self.good_steps == _GROW_AFTER:
-            self.factor, self.good_steps = self.factor * 2, 0
+            self.factor *= 2
+            self.good_steps = 0
 
 
 def unscale_and_clip(
     parameters: Iterable[Tensor], *, scale: float, limit: float | None, each: float | None = None
 ) -> Tensor:
-    """Divides the gradients by `scale`, then limits their joint L2 norm and each entry. Returns the norm before."""
+    """Divide the gradients by `scale`, and clip their joint L2 norm and `each` entry. Return the unclipped norm."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     if not gradients:
         return torch.zeros(())

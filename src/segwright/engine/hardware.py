@@ -16,7 +16,8 @@ from segwright.errors import InputError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _WIDEST_VECTOR = 16  # floats
 _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def find_devices(names: str) -> tuple[torch.device, ...]:
-    """One, or several of a kind: `cuda:0,1`. `cpu:0,1` shares the cores between two."""
+    """Return the devices that a name such as `cuda:0,1` lists. `cpu:0,1` shares the cores between two ranks."""
     kind, colon, indices = names.replace(" ", "").lower().partition(":")
     devices = tuple(find_device(kind + colon + index.removeprefix(f"{kind}:")) for index in indices.split(","))
     if kind == "cuda" and len(set(devices)) < len(devices):
@@ -34,8 +35,11 @@ def find_devices(names: str) -> tuple[torch.device, ...]:
 
 
 def find_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    """Return the device named `auto`, `cpu`, `cuda` or `cuda:N`."""
+    if name == "auto" and torch.cuda.is_available():
+        name = "cuda"
+    elif name == "auto":
+        name = "mps" if torch.backends.mps.is_available() else "cpu"
     kind, _, index = name.lower().partition(":")
     if kind == "mps":
         log.warning("Apple's GPU (mps) lacks operators that Segwright needs, so the CPU is used.")
@@ -48,14 +52,15 @@ def find_device(name: str = "auto") -> torch.device:
 
 
 def describe(device: torch.device) -> str:
+    """Return the device with its model or its thread count, for a message."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     threads = torch.get_num_threads()
-    return f"cpu ({threads} thread{'s' * (threads > 1)})"
+    return f"cpu ({threads} threads)" if threads > 1 else "cpu (1 thread)"
 
 
 def fastest_precision(device: torch.device) -> Precision:
-    """bfloat16 only where the hardware has it: emulated, it is several times slower than fp32."""
+    """Return the device's fastest precision. Emulated, bfloat16 is several times slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
     if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ISA_WITHOUT_BF16:
@@ -64,16 +69,18 @@ def fastest_precision(device: torch.device) -> Precision:
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
+    """Return a context in which operations run in that precision."""
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, TYPES[precision])
 
 
 def channels_last(images: Tensor) -> Tensor:
+    """Return a batch of 2D or 3D images in the channels-last memory layout."""
     # `to`, not `contiguous`: with one channel, `contiguous` leaves strides that convolutions read as channels-first.
     return images.to(memory_format=torch.channels_last if images.ndim == 4 else torch.channels_last_3d)
 
 
 def move_network(network: Network, device: torch.device) -> Network:
-    """The network on the device, with its kernels channels-last."""
+    """Move the network to the device, make its kernels channels-last, and return it."""
     network.to(device)
     for parameter in network.parameters():
         if parameter.ndim in (4, 5):
@@ -88,7 +95,7 @@ def move_network(network: Network, device: torch.device) -> Network:
 
 
 def _fails_channels_last(layer: nn.Module) -> bool:
-    """For a strided 1x1 kernel on fewer channels than a vector holds, oneDNN's gradient overruns its buffer.
+    """Return whether oneDNN's gradient overruns its buffer: for a strided 1x1 kernel on few channels.
 
     See https://github.com/uxlfoundation/oneDNN/issues/6035.
     """
@@ -102,17 +109,18 @@ def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, .
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """glibc returns each large tensor to the system, and faulting it back in can take a third of a step.
+    """Make glibc keep the memory of freed tensors, since faulting it back in can take a third of a step.
 
-    Told not to keep them, it returns all but the small ones, so that resident memory follows what is in use.
+    With `keep` false, it returns all but the small ones, so that resident memory follows what is in use.
     """
-    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    libc = ctypes.CDLL(None) if platform.system() == "Linux" else None
+    if libc and hasattr(libc, "mallopt"):
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             libc.mallopt(option, 2**30 if keep else 2**20)
 
 
 def can_compile(device: torch.device) -> bool:
-    """PyTorch's compiler needs Triton and a C compiler for a GPU, and a C++ compiler for a CPU."""
+    """Return whether `torch.compile` has its tools: Triton and a C compiler for a GPU, a C++ compiler for a CPU."""
     if device.type == "cuda":
         has_triton = find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 7
         return has_triton and any(map(shutil.which, ("gcc", "clang")))

@@ -11,7 +11,7 @@ _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # the third is not on Wi
 
 
 class Interrupts(Plugin):
-    """Holds the first signal back and asks the loop to stop. It is delivered when the `with` block ends."""
+    """A plug-in that holds back the first signal and stops the loop. The signal is raised when its block ends."""
 
     name = "interrupts"
 
@@ -23,8 +23,8 @@ class Interrupts(Plugin):
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             known = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]
-            heeded = [n for n in known if signal.getsignal(n) not in (None, signal.SIG_IGN)]
-            self._handlers = {number: signal.signal(number, self._receive) for number in heeded}
+            handled = [n for n in known if signal.getsignal(n) not in (None, signal.SIG_IGN)]
+            self._handlers = {number: signal.signal(number, self._receive) for number in handled}
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:

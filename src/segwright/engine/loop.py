@@ -28,6 +28,11 @@ _MOST_SKIPS = 10
 
 @final
 class Loop:
+    """Trains a model through phases of updates, and calls plug-ins between the steps.
+
+    `reshape` gives the model, in place, the structure that a `Restart` describes.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -39,19 +44,23 @@ class Loop:
         ranks: Ranks | None = None,
         reshape: Callable[[nn.Module, Mapping[str, Any]], object] | None = None,
     ) -> None:
-        """`reshape` gives the model, in place, the structure that a `Restart` describes."""
         if len({plugin.name for plugin in plugins}) < len(plugins):
             raise InputError(
                 f"Two plug-ins have one name, among {format_list((p.name for p in plugins), 20)}. Rename yours."
             )
-        self.model, self.phases, self.plugins = model, phases, plugins
-        self.seed, self.precision, self.ranks = seed, precision, ranks or Ranks()
+        self.model = model
+        self.phases = phases
+        self.plugins = plugins
+        self.seed = seed
+        self.precision = precision
+        self.ranks = ranks or Ranks()
         self.device = next(model.parameters()).device
         pool_batch_norms(model, self.ranks)
         self.loss_scales = {phase.name: LossScale() for phase in phases if precision == "fp16"}
         self.step = 0
         """The number of steps done."""
         self.progress = 0.0
+        """The share of the budget that is used, from 0 to 1."""
         self.span = (0.0, 1.0)
         """The stretch of progress that the schedules run over."""
         self.edits: list[dict[str, Any]] = []
@@ -65,10 +74,11 @@ class Loop:
 
     @property
     def structure(self) -> dict[str, Any]:
+        """The model's structure after all edits."""
         return {key: value for edit in self.edits for key, value in edit["structure"].items()}
 
     def run(self, pace: Pace) -> Stop | None:
-        """Steps until the pace reaches 1, or until a plug-in asks to stop. Returns that request."""
+        """Step until the pace reaches 1, or until a plug-in asks to stop, and return that request."""
         self.model.train()
         self.ranks.take_first(self.model.state_dict().values())
         self.progress = self.ranks.highest(pace(self.step))
@@ -76,7 +86,7 @@ class Loop:
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), torch.enable_grad():
             while self.progress < 1:
                 began = time.monotonic()
-                self._take_restarts()
+                self._apply_restarts()
                 self._seed_layers()
                 for plugin in self.plugins:
                     plugin.before_step(self)
@@ -86,24 +96,26 @@ class Loop:
                 report = Report(updates, time.monotonic() - began)
                 requests = [plugin.after_step(self, report) for plugin in self.plugins]
                 stop = max(filter(None, requests), key=lambda request: request.finished, default=None)
-                if urge := self.ranks.highest(0 if stop is None else 1 + stop.finished):
-                    self._settle()
-                    self.progress = 1.0 if urge > 1 else self.progress
-                    return stop or Stop("another rank stopped", finished=urge > 1)
-        self._settle()
+                level = self.ranks.highest(0 if stop is None else 1 + stop.finished)  # 1 pauses, and 2 finishes
+                if level:
+                    self._check_pending()
+                    self.progress = 1.0 if level > 1 else self.progress
+                    return stop or Stop("another rank stopped", finished=level > 1)
+        self._check_pending()
         return None
 
     def finish(self) -> None:
-        """Makes the model the final one."""
-        self._take_restarts()
+        """Let the plug-ins make the final model."""
+        self._apply_restarts()
         for plugin in self.plugins:
             plugin.finish(self)
 
     def active_phases(self) -> list[Phase]:
+        """Return the phases that take part in the coming step."""
         return [phase for phase in self.phases if phase.start <= self.progress and phase.is_active()]
 
     def measure(self, stream: Stream, objective: Objective, batches: int) -> dict[str, Tensor]:
-        """Each term's weighted value over the stream's first batches and all ranks. Changes no state."""
+        """Return each term's weighted value over the stream's first batches and all ranks. No state changes."""
         totals: dict[str, Tensor] = {}
         with self.observing():
             for index in range(batches):
@@ -113,8 +125,8 @@ class Loop:
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        """The model may be run in this block, and is the same afterwards."""
-        self._settle()
+        """Put the model in evaluation mode without gradients for the block, and restore its modes afterwards."""
+        self._check_pending()
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
@@ -124,9 +136,9 @@ class Loop:
             for module, mode in modes.items():
                 module.training = mode
 
-    def _take_restarts(self) -> None:
+    def _apply_restarts(self) -> None:
         for request in filter(None, (plugin.restart(self) for plugin in self.plugins)):
-            self._settle()
+            self._check_pending()
             if request.structure:
                 self.edits.append({"step": self.step, "structure": dict(request.structure)})
                 self._rebuild()
@@ -140,7 +152,7 @@ class Loop:
                 plugin.restarted(self, request)
 
     def _rebuild(self) -> None:
-        """There is no wrapper to renew: parameters are looked up by name at each step."""
+        """Give the model its edited structure. There is no wrapper to renew: parameters are looked up by name."""
         assert self._reshape, "this loop was given no way to change its model"
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(torch_seed(self.seed, "structure", self.step))
@@ -154,7 +166,7 @@ class Loop:
         scale = loss_scale.factor if loss_scale else 1.0
         # A forward pass that yields NaN also leaves it in the norms' running statistics.
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()} if config.non_finite == "skip" else {}
-        means: dict[str, Tensor] = {}
+        losses: dict[str, Tensor] = {}
         cases: list[str] = []
         data_seconds = 0.0
         self.model.zero_grad()
@@ -169,49 +181,53 @@ class Loop:
             values = torch.stack([term.weight * term.value(pooled[name]) for name, term in terms.items()])
             (values.sum() * (scale / phase.accumulate)).backward(inputs=list(parameters.values()))
             for name, value in zip(terms, values.detach() / phase.accumulate, strict=True):
-                means[name] = value + means.get(name, 0)
+                losses[name] = value + losses.get(name, 0)
 
         self.ranks.add_gradients(parameters.values())
         for plugin in self.plugins:
             plugin.before_update(self, scale)
         norm = unscale_and_clip(parameters.values(), scale=scale, limit=config.clip_norm, each=config.clip_value)
-        numbers = Readback(torch.stack([*means.values(), norm.to(values)]))
+        numbers = Readback(torch.stack([*losses.values(), norm.to(values)]))
         rate = config.lr * phase.schedule.factor((self.progress - self.span[0]) / (self.span[1] - self.span[0]))
         for plugin in self.plugins:
             rate = plugin.rate(self, rate, config.lr)
-        update = Update(list(means), numbers, cases, rate, data_seconds)
+        update = Update(list(losses), numbers, cases, rate, data_seconds)
         if self.runs_ahead and config.non_finite == "raise" and loss_scale is None:
             phase.optimizer.step(parameters, update.lr)
-            self._settle()  # the update before this one, which the device has had time to finish
+            self._check_pending()  # the update before this one, which the device has had time to finish
             self._unchecked = (self.step, update)
             return update
 
-        fault = self._fault(update)
+        fault = self._find_fault(update)
         self.skipped[phase.name] = self.skipped.get(phase.name, 0) + 1 if fault else 0
         if fault:
             if config.non_finite == "raise" or self.skipped[phase.name] >= _MOST_SKIPS:
-                raise _diverged(self.step, fault, cases)
+                raise _divergence_error(self.step, fault, cases)
             for buffer, before in buffers.items():
                 buffer.copy_(before)
             return replace(update, dropped=True)
-        if finite := math.isfinite(update.gradient_norm):
+        finite = math.isfinite(update.gradient_norm)
+        if finite:
             phase.optimizer.step(parameters, update.lr)
         if loss_scale:
             loss_scale.update(finite=finite)
         return update
 
-    def _fault(self, update: Update) -> str | None:
-        """Sums and gradients are pooled, so every rank sees a NaN that arose on any of them."""
+    def _find_fault(self, update: Update) -> str | None:
+        """Return what is not finite in an update. Sums and gradients are pooled, so all ranks see the same."""
         for name, value in update.terms.items():
             if not math.isfinite(value):
                 return f"the loss term '{name}' is {value}"
-        is_normal = math.isfinite(update.gradient_norm) or self.loss_scales  # under fp16 an overflow is
+        is_normal = math.isfinite(update.gradient_norm) or self.loss_scales  # fp16 is expected to overflow
         return None if is_normal else "the gradient is not finite"
 
-    def _settle(self) -> None:
-        """Checks the update that was made on trust. Nothing is measured or saved before that."""
-        if self._unchecked and (fault := self._fault(self._unchecked[1])):
-            raise _diverged(self._unchecked[0], fault, self._unchecked[1].cases)
+    def _check_pending(self) -> None:
+        """Check the update that was applied unchecked. Nothing is measured or saved before that."""
+        if self._unchecked:
+            step, update = self._unchecked
+            fault = self._find_fault(update)
+            if fault:
+                raise _divergence_error(step, fault, update.cases)
         self._unchecked = None
 
     def _forward(self, objective: Objective, batch: Batch) -> Mapping[str, Term]:
@@ -219,14 +235,14 @@ class Loop:
             return objective(self.model, batch)
 
     def _seed_layers(self) -> None:
-        """Dropout and the like draw from torch's own generator, which is keyed by the step like all else."""
+        """Seed torch's own generator by the step, for dropout and the like."""
         seed = torch_seed(self.seed, "layers", self.step, self.ranks.rank)
         cuda = self.device.type == "cuda"
         (torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator).manual_seed(seed)
 
     def snapshot(self) -> Checkpoint:
-        """All that is needed to go on exactly as if there had been no break. The tensors are not copied."""
-        self._settle()
+        """Return all that is needed to resume exactly as if there had been no break. The tensors are not copied."""
+        self._check_pending()
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         for phase in self.phases:
             tensors |= {f"optimizer/{phase.name}/{key}": tensor for key, tensor in phase.optimizer.state.items()}
@@ -245,14 +261,18 @@ class Loop:
         return Checkpoint(record, tensors)
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Resume from a checkpoint that `snapshot` made."""
         record = checkpoint.record
-        self.span, self.edits = tuple(record.get("span", self.span)), list(record.get("edits", ()))
+        self.span = tuple(record.get("span", self.span))
+        self.edits = list(record.get("edits", ()))
         if self.edits:
             self._rebuild()
         self.model.load_state_dict(checkpoint.group("model"))
         for phase in self.phases:
             phase.optimizer.state = checkpoint.group(f"optimizer/{phase.name}")
-        self.step, self.progress, self.skipped = record["step"], record["progress"], dict(record["skipped"])
+        self.step = record["step"]
+        self.progress = record["progress"]
+        self.skipped = dict(record["skipped"])
         stored = record.get("loss_scales") or {"main": record.get("loss_scale")}  # a record has either key
         self.loss_scales = {name: LossScale(**stored.get(name) or {}) for name in self.loss_scales}
         for plugin in self.plugins:
@@ -260,8 +280,8 @@ class Loop:
             plugin.tensors.update(checkpoint.group(f"plugin/{plugin.name}"))
 
 
-def _diverged(step: int, what: str, cases: Sequence[str]) -> TrainingError:
+def _divergence_error(step: int, fault: str, cases: Sequence[str]) -> TrainingError:
     return TrainingError(
-        f"At step {step + 1} {what}, on the cases {format_list(dict.fromkeys(cases))}. "
+        f"At step {step + 1} {fault}, on the cases {format_list(dict.fromkeys(cases))}. "
         "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
     )

@@ -20,6 +20,8 @@ _NEWTON_SCHULZ_STEPS = 5
 
 
 class OptimizerConfig(Config):
+    """The settings of an optimizer, and of the clipping of its gradients."""
+
     name: Literal["muon", "adamw", "adam", "sgd"] = "muon"
     lr: NonNegativeFloat = 0.01
     momentum: float = Field(default=0.9, ge=0, lt=1)
@@ -40,9 +42,9 @@ class OptimizerConfig(Config):
 
 
 class Optimizer:
-    """`muon` orthogonalises the updates of the hidden kernels, and uses Adam without decay for the rest.
+    """Muon, or PyTorch's Adam, AdamW or SGD with Nesterov momentum.
 
-    `adam`, `adamw` and `sgd` (with Nesterov momentum) are PyTorch's.
+    Muon orthogonalises the updates of the hidden kernels, and uses Adam without decay for the rest.
     """
 
     def __init__(self, config: OptimizerConfig) -> None:
@@ -52,7 +54,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, parameters: Mapping[str, Tensor], rate: float) -> None:
-        """Updates the parameters that have a gradient. The gradients are used up."""
+        """Update the parameters that have a gradient. The gradients are overwritten."""
         active = {name: p for name, p in parameters.items() if p.grad is not None}
         slow = {name: active.pop(name) for name in list(active) if name.startswith(self.config.slow)}
         self._step(active, rate)
@@ -63,13 +65,13 @@ class Optimizer:
         if config.name == "sgd":
             self._sgd(active, rate)
         elif config.name == "adam":
-            for weight, gradient in zip(*_lists(active), strict=True):
+            for weight, gradient in zip(*_weights_and_gradients(active), strict=True):
                 gradient.add_(weight, alpha=config.weight_decay)
             self._adam(active, rate, 0)
         elif config.name == "adamw":
-            spared = {name: p for name, p in active.items() if p.ndim < 2 and not config.decays_vectors}
-            self._adam({name: p for name, p in active.items() if name not in spared}, rate, config.weight_decay)
-            self._adam(spared, rate, 0)
+            undecayed = {name: p for name, p in active.items() if p.ndim < 2 and not config.decays_vectors}
+            self._adam({name: p for name, p in active.items() if name not in undecayed}, rate, config.weight_decay)
+            self._adam(undecayed, rate, 0)
         else:
             # A first layer or a head has too few channels on one side to be worth seeing as a matrix.
             kernels = {
@@ -80,7 +82,8 @@ class Optimizer:
 
     def _slots(self, slot: str, parameters: Mapping[str, Tensor]) -> list[Tensor]:
         for name, parameter in parameters.items():
-            if (key := f"{slot}/{name}") not in self.state:
+            key = f"{slot}/{name}"
+            if key not in self.state:
                 self.state[key] = torch.zeros(()) if slot == "count" else torch.zeros_like(parameter)
             elif slot != "count" and _layout(self.state[key]) != _layout(parameter):  # just read from a checkpoint
                 self.state[key] = torch.empty_like(parameter).copy_(self.state[key])
@@ -89,7 +92,8 @@ class Optimizer:
     def _sgd(self, parameters: Mapping[str, Tensor], rate: float) -> None:
         if not parameters:
             return
-        weights, gradients, velocity = *_lists(parameters), self._slots("momentum", parameters)
+        weights, gradients = _weights_and_gradients(parameters)
+        velocity = self._slots("momentum", parameters)
         torch._foreach_add_(gradients, weights, alpha=self.config.weight_decay)
         torch._foreach_mul_(velocity, self.config.momentum)
         torch._foreach_add_(velocity, gradients)
@@ -99,44 +103,49 @@ class Optimizer:
     def _adam(self, parameters: Mapping[str, Tensor], rate: float, decay: float) -> None:
         if not parameters:
             return
-        weights, gradients = _lists(parameters)
-        means, squares, counts = (self._slots(slot, parameters) for slot in ("momentum", "square", "count"))
-        first, second = self.config.momentum, self.config.square_decay
-        second = _SQUARE_DECAY[self.config.name] if second is None else second
+        weights, gradients = _weights_and_gradients(parameters)
+        momenta = self._slots("momentum", parameters)
+        squares = self._slots("square", parameters)
+        counts = self._slots("count", parameters)
+        beta1 = self.config.momentum
+        beta2 = _SQUARE_DECAY[self.config.name] if self.config.square_decay is None else self.config.square_decay
         torch._foreach_add_(counts, 1)
         steps = [count.item() for count in counts]
-        torch._foreach_lerp_(means, gradients, 1 - first)
-        torch._foreach_mul_(squares, second)
-        torch._foreach_addcmul_(squares, gradients, gradients, 1 - second)
+        torch._foreach_lerp_(momenta, gradients, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
         scales = torch._foreach_sqrt(squares)
-        torch._foreach_div_(scales, [(1 - second**t) ** 0.5 for t in steps])
+        torch._foreach_div_(scales, [(1 - beta2**t) ** 0.5 for t in steps])
         torch._foreach_add_(scales, 1e-8)
         if decay:
             torch._foreach_mul_(weights, 1 - rate * decay)
-        torch._foreach_addcdiv_(weights, means, scales, [-rate / (1 - first**t) for t in steps])
+        torch._foreach_addcdiv_(weights, momenta, scales, [-rate / (1 - beta1**t) for t in steps])
 
     def _muon(self, parameters: Mapping[str, Tensor], rate: float) -> None:
         if not parameters:
             return
-        weights, gradients, means = *_lists(parameters), self._slots("momentum", parameters)
-        torch._foreach_lerp_(means, gradients, 1 - self.config.momentum)
-        torch._foreach_lerp_(gradients, means, self.config.momentum)
+        weights, gradients = _weights_and_gradients(parameters)
+        momenta = self._slots("momentum", parameters)
+        torch._foreach_lerp_(momenta, gradients, 1 - self.config.momentum)
+        torch._foreach_lerp_(gradients, momenta, self.config.momentum)
         by_rows: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for weight, gradient in zip(weights, gradients, strict=True):
             # The order of a matrix's columns does not matter here, so take them as they lie in memory.
             order = (0, *sorted(range(1, weight.ndim), key=weight.stride().__getitem__, reverse=True))
-            matrix, update = weight.permute(order).view(len(weight), -1), gradient.permute(order).flatten(1)
+            matrix = weight.permute(order).view(len(weight), -1)
+            update = gradient.permute(order).flatten(1)
             if len(matrix) > matrix.shape[1]:
-                matrix, update = matrix.T, update.T
+                matrix = matrix.T
+                update = update.T
             by_rows[len(matrix)].append((matrix, update))
         for pairs in by_rows.values():
-            whiteners = newton_schulz(torch.stack([update @ update.T for _, update in pairs]))
-            for (matrix, update), whitener in zip(pairs, whiteners, strict=True):
-                matrix.addmm_(whitener, update, beta=1 - rate * self.config.weight_decay, alpha=-rate)
+            factors = newton_schulz(torch.stack([update @ update.T for _, update in pairs]))
+            for (matrix, update), factor in zip(pairs, factors, strict=True):
+                matrix.addmm_(factor, update, beta=1 - rate * self.config.weight_decay, alpha=-rate)
 
 
 def newton_schulz(grams: Tensor) -> Tensor:
-    """For each G = X Xᵀ, the Q for which Q X is X after Muon's Newton-Schulz steps: nearly orthogonal.
+    """Return for each Gram matrix G = X Xᵀ the Q for which Q X is X after Muon's Newton-Schulz steps.
 
     Kernels are far wider than tall, so iterating on the small G is several times cheaper than iterating on X.
     """
@@ -161,5 +170,5 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.device, tensor.stride()
 
 
-def _lists(parameters: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def _weights_and_gradients(parameters: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     return list(parameters.values()), [p.grad for p in parameters.values() if p.grad is not None]

@@ -1,4 +1,4 @@
-"""How fast a device runs convolutions."""
+"""Measuring how fast a device runs convolutions."""
 
 import math
 import time
@@ -9,18 +9,18 @@ from torch import nn
 
 from segwright.engine.hardware import Precision, autocast, channels_last, move_network
 
-_SECONDS_OF_TRIES = 0.5  # a busy moment can halve the speed for a few tenths of a second
+_PROBE_SECONDS = 0.5  # a busy moment can halve the speed for a few tenths of a second
 
 
 @cache
 def convolution_rate(device: torch.device, precision: Precision) -> float:
-    """Operations a second, in one convolution's forward and backward pass."""
+    """Return the operations a second in one convolution's forward and backward pass."""
     width, side = (64, 64) if device.type == "cuda" else (32, 20)
     with torch.random.fork_rng([]):
         layer = move_network(nn.Conv3d(width, width, 3, padding=1, bias=False), device)
         x = channels_last(torch.ones(2, width, side, side, side, device=device))
         fastest = seconds_of(layer, x, precision, 5)
-        until = time.perf_counter() + _SECONDS_OF_TRIES
+        until = time.perf_counter() + _PROBE_SECONDS
         while time.perf_counter() < until:
             fastest = min(fastest, seconds_of(layer, x, precision, 1))
         return 3 * 2 * layer.weight.numel() * 2 * side**3 / fastest
@@ -28,8 +28,9 @@ def convolution_rate(device: torch.device, precision: Precision) -> float:
 
 @torch.enable_grad()
 def seconds_of(layer: nn.Module, x: torch.Tensor, precision: Precision, tries: int) -> float:
-    """The fastest of its forward and backward passes. No gradient is kept."""
-    fastest, x = math.inf, x.requires_grad_()
+    """Return the seconds of the fastest of `tries` forward and backward passes. No gradient is kept."""
+    x.requires_grad_()
+    fastest = math.inf
     for _ in range(tries):
         began = time.perf_counter()
         with autocast(x.device, precision):

@@ -1,4 +1,4 @@
-"""What the loop is made of, and what a plug-in sees of it."""
+"""The values that pass between the loop and its plug-ins: phases, reports and requests."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """One update. A step runs its phases in order; phases that share a stream see the same batches."""
+    """One update of a step. A step runs its phases in order; phases that share a stream see the same batches."""
 
     name: str = "main"
     stream: Stream
@@ -52,15 +52,17 @@ class Update:
 
     @property
     def terms(self) -> Mapping[str, float]:
-        """Already weighted, so they add up to the loss. Empty if the update was dropped."""
+        """Each loss term, weighted, so that they add up to the loss. Empty if the update was dropped."""
         return {} if self.dropped else dict(zip(self.names, self.numbers.wait(), strict=False))
 
     @property
     def gradient_norm(self) -> float:
+        """The joint L2 norm of the gradients, before clipping."""
         return self.numbers.wait()[-1]
 
     @property
     def samples(self) -> int:
+        """The number of samples that were trained on."""
         return 0 if self.dropped else len(self.cases)
 
     @property
@@ -70,7 +72,7 @@ class Update:
 
 @dataclass
 class Report:
-    """One finished step."""
+    """What one finished step did, and what plug-ins add to it."""
 
     updates: Mapping[str, Update]
     seconds: float
@@ -84,7 +86,7 @@ class Report:
     """Samples of values, by name."""
 
     def tell(self, text: str) -> None:
-        """Of a turn in the run's course. It goes to the terminal, the history and the report."""
+        """Report an event in the run's course to the terminal, the history and the report."""
         log.info("%s", text)
         self.measured.setdefault("events", []).append(text)
 
@@ -107,19 +109,19 @@ class Restart:
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     """Loaded by name once the network has its new shape."""
     until: float = 1.0
-    """The progress at which the schedules now end."""
+    """The progress at which the restarted schedules end."""
     afresh: bool = False
     """Whether nothing that was learnt is kept, so that earlier scores are void."""
 
 
 class Plugin:
-    """Plug-ins read the loop. To change its course they return a request, which the loop applies.
+    """The base class of plug-ins, which read the loop, and return a request to change its course.
 
     Every rank has its own, and they must all decide alike. Only rank 0's state is saved.
     """
 
     name: str = "Plugin"
-    """Under which its state is saved. By default, its class's."""
+    """The key under which its state is saved. By default, the name of its class."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -131,25 +133,25 @@ class Plugin:
         """Saved and restored likewise. They come back on the CPU."""
 
     def restart(self, loop: "Loop") -> Restart | None:
-        """Asked ahead of each step, and once more before `finish`, when `loop.progress` is 1."""
+        """Return a request to restart, or None. Called before each step, and before `finish` at progress 1."""
         return None
 
     def restarted(self, loop: "Loop", request: Restart) -> None:
-        """What it holds of the weights or the rate may be out of date."""
+        """Called after any plug-in's restart, which may have changed the weights or the learning rate."""
 
     def before_step(self, loop: "Loop") -> None:
-        """`loop.step` does not count the coming step yet."""
+        """Called before each step, which `loop.step` does not count yet."""
 
     def before_update(self, loop: "Loop", scale: float) -> None:
-        """A phase's gradients are pooled and not yet clipped. They are `scale` times the true ones."""
+        """Called when a phase's gradients are pooled and not yet clipped. They are `scale` times the true ones."""
 
     def rate(self, loop: "Loop", planned: float, base: float) -> float:
-        """The learning rate of an update, from what the schedule and earlier plug-ins planned, and the optimizer's."""
+        """Return an update's learning rate, given that of the schedule and earlier plug-ins, and the optimizer's."""
         return planned
 
     def finish(self, loop: "Loop") -> None:
-        """May change the weights of the final model. The checkpoint from which the run could go on is saved before."""
+        """Called at the end, after the last checkpoint is saved. It may change the weights of the final model."""
 
     def after_step(self, loop: "Loop", report: Report) -> Stop | None:
-        """`loop.step` and `loop.progress` already count this step; `loop.progress` is 1 after the last."""
+        """Return a request to stop, or None. `loop.step` and `loop.progress`, 1 at the end, count this step."""
         return None

@@ -9,7 +9,7 @@ from segwright.config import Config, Share
 
 
 class Schedule(Config):
-    """Lengths and positions are shares of the run."""
+    """A learning rate schedule with a linear warm-up. Lengths and positions are shares of the run."""
 
     name: Literal["trapezoid", "poly", "cosine", "late-cosine", "multistep", "constant"] = "trapezoid"
     warmup: Share = 0.04
@@ -20,7 +20,7 @@ class Schedule(Config):
     """For `multistep`: where the rate is cut to a tenth."""
 
     def factor(self, progress: float) -> float:
-        """What the optimizer's base rate is multiplied by."""
+        """Return the factor on the optimizer's base rate."""
         progress = min(progress, 1)
         warm = self.warmup_from + (1 - self.warmup_from) * progress / self.warmup if progress < self.warmup else 1
         match self.name:

@@ -16,16 +16,18 @@ _MEMORY = 0.9
 
 
 class ValidationConfig(Config):
+    """How often, and on how many batches, a run is validated."""
+
     times: int = Field(default=10, ge=1)
     """How often in a run, at even stretches of progress. The last is after the final step."""
     batches: int = Field(default=2, ge=1)
 
 
 class Validation(Plugin):
-    """Adds `validation` to a step's report: each term, the running mean of `metric`, and whether that is a record.
+    """Adds `validation` to a step's report: each term, the running mean of `metric`, and whether that is the best yet.
 
     The metric holds a value for each of `parts`. Those that are NaN are reported as None and left out of its mean.
-    Without a metric, the running mean is that of minus the loss, so the lowest loss is the record.
+    Without a metric, the running mean is that of minus the loss, so the lowest loss is the best.
     """
 
     name = "validation"
@@ -34,7 +36,10 @@ class Validation(Plugin):
         self, config: ValidationConfig, stream: Stream, objective: Objective, metric: str | None, parts: Sequence[str]
     ) -> None:
         super().__init__()
-        self.config, self.stream, self.objective, self.metric = config, stream, objective, metric
+        self.config = config
+        self.stream = stream
+        self.objective = objective
+        self.metric = metric
         self.parts = parts
         self.state = {"stretch": 0, "running": None, "best": None}
 
@@ -63,10 +68,11 @@ class Validation(Plugin):
         report.measured["validation"] = result | {"best": self.record(score), "running": self.state["running"]}
 
     def record(self, score: float) -> bool:
-        """Takes a score into the running mean. True if that is now the highest so far, as it is the first time."""
+        """Add a score to the running mean, and return whether that is the highest so far, as it is the first time."""
         if not math.isfinite(score):
             return False
-        running, best = self.state["running"], self.state["best"]
+        running = self.state["running"]
+        best = self.state["best"]
         running = score if running is None else _MEMORY * running + (1 - _MEMORY) * score
         is_best = best is None or running > best
         self.state.update(running=running, best=running if is_best else best)
@@ -80,17 +86,16 @@ class Metrics(Plugin):
 
     def __init__(self, streams: Mapping[str, Stream], objective: Objective, batches: int) -> None:
         super().__init__()
-        self._streams, self._objective, self._batches = streams, objective, batches
+        self._streams = streams
+        self._objective = objective
+        self._batches = batches
 
     def after_step(self, loop: Loop, report: Report) -> None:
         if "validation" in report.measured:
-            found = {
-                split: loop.measure(stream, self._objective, self._batches) for split, stream in self._streams.items()
-            }
-            report.measured["metrics"] = {
-                split: {name: _finite(value.nanmean().item()) for name, value in values.items()}
-                for split, values in found.items()
-            }
+            metrics = report.measured["metrics"] = {}
+            for split, stream in self._streams.items():
+                values = loop.measure(stream, self._objective, self._batches)
+                metrics[split] = {name: _finite(value.nanmean().item()) for name, value in values.items()}
 
 
 def _finite(value: float) -> float | None:
