@@ -76,7 +76,7 @@ class BaseVolume:
         affine = np.array(self.affine, dtype=np.float64)
         if len(self.voxels.shape) not in (3, 4) or 0 in self.voxels.shape:
             raise InputError(f"A volume has a channel axis and 2 or 3 spatial axes, not shape {self.voxels.shape}.")
-        if affine.shape != (4, 4) or not np.isfinite(affine).all() or np.linalg.det(affine[:3, :3]) == 0:
+        if affine.shape != (4, 4) or not is_invertible(affine):
             raise InputError("The affine must be a finite, invertible 4 x 4 matrix.")
         object.__setattr__(self, "affine", affine)
 
@@ -154,3 +154,8 @@ class BaseVolume:
 
 
 AnyVolume = TypeVar("AnyVolume", bound=BaseVolume)
+
+
+def is_invertible(affine: Array) -> bool:
+    """Return whether a 4 x 4 affine is finite and invertible."""
+    return bool(np.isfinite(affine).all() and np.linalg.det(affine[:3, :3]) != 0)

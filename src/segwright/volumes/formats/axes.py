@@ -16,9 +16,11 @@ from segwright.volumes.formats.guards import describe_error
 CHUNK_SIDE = {2: 512, 3: 64}
 """The side of the chunks that are written, by the number of spatial axes."""
 
+MOST_COLOURS = 4
+"""The longest unnamed axis that is taken for colours."""
+
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "main")
 _LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt")
-MOST_COLOURS = 4
 _LETTERS = {
     word: letter
     for letter, words in {

@@ -51,9 +51,8 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     had_size = {"resolution", "units"} <= former_keys.keys() or isinstance(former_keys.get("pixelResolution"), dict)
     sizes = tuple(scale.mm for scale in scales)
     name = array.relative_to(container(path)).as_posix()
-    header = N5Header(
-        name, stacked=voxels.stacked, scales=scales, former_spacing=sizes if had_size and all(sizes) else ()
-    )
+    former = sizes if had_size and all(sizes) else ()
+    header = N5Header(name, stacked=voxels.stacked, scales=scales, former_spacing=former)
     return make_volume(voxels, header, path, label=label)
 
 

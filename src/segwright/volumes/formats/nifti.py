@@ -3,7 +3,7 @@
 import gzip
 import logging
 import math
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from nibabel.arrayproxy import ArrayProxy
 from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_structured
 
 from segwright.errors import InputError, format_shape
-from segwright.volumes.base import BaseVolume
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.base import BaseVolume, LazyVoxels
+from segwright.volumes.box import Array
 from segwright.volumes.formats.guards import BEST_DEFLATION, capture_log, require_file_size
 from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.nifti_grid import is_placed, mm_per_unit, read_grid
@@ -32,52 +32,6 @@ _QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x
 _SFORM_FIELDS = ("sform_code", "srow_x", "srow_y", "srow_z")
 _ANALYZE_FIELDS = ("orient", "origin", "vox_units")
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Voxels:
-    stored: Any
-    """An array, or nibabel's proxy for one."""
-
-    @property
-    def shape(self) -> Shape:
-        colours = len(self.stored.dtype.names or "1")
-        return (math.prod(self.stored.shape[3:]) * colours, *map(int, self.stored.shape[:3]))
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        if self.stored.dtype.names:
-            return np.dtype(np.uint8)
-        return self.stored.dtype if self._scaling == (1, 0) else np.dtype(np.float64)
-
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        is_in_file = isinstance(getattr(self.stored, "file_like", None), str)
-        array = self._from_file(key[1:]) if is_in_file else np.asarray(self.stored[key[1:]])
-        spatial = array.shape[: len(key) - 1]
-        if array.dtype.names:
-            array = structured_to_unstructured(array)
-        return np.moveaxis(array.reshape(*spatial, -1), -1, 0)[key[0]]
-
-    @property
-    def _scaling(self) -> tuple[float, float]:
-        """The slope and the intercept, which the format does not apply to colours."""
-        if self.stored.dtype.names or not nib.is_proxy(self.stored):
-            return 1.0, 0.0
-        return self.stored.slope, self.stored.inter
-
-    def _from_file(self, spans: tuple[slice, ...]) -> Array:
-        file = Path(self.stored.file_like)
-        layout = (self.stored.shape, self.stored.dtype, self.stored.offset, *self._scaling)
-        suffix = file.suffix.lower()
-        if suffix in _PACKING:
-            needed = math.prod(self.stored.shape) * self.stored.dtype.itemsize
-            require_file_size(self.stored.shape, needed, file.stat().st_size, _PACKING[suffix])
-        if suffix != ".gz":
-            return ArrayProxy(str(file), layout, mmap=False)[spans]
-        with gzip.open(file) as stream:
-            array = ArrayProxy(stream, layout, mmap=False)[spans]
-            _verify_checksum(stream)
-        return array
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:
@@ -124,7 +78,7 @@ def _make_volume(image: Any, name: object, stored_sizes: Array) -> BaseVolume:
     header.channels_are_time = _states_time_step(header)
     if header.channels_are_time:
         log.info("%s: its header calls the fourth axis time. The %d frames are read as channels.", name, image.shape[3])
-    return BaseVolume(_Voxels(image.dataobj), grid.affine, unit=grid.unit, placed=is_placed(header), header=header)
+    return BaseVolume(_lazy_voxels(image.dataobj), grid.affine, unit=grid.unit, placed=is_placed(header), header=header)
 
 
 def write(volume: BaseVolume, path: Path) -> None:
@@ -163,6 +117,39 @@ def companions(path: Path) -> list[Path]:
     return [file for file in files if file != path]
 
 
+def _lazy_voxels(stored: Any) -> LazyVoxels:
+    """Return the channels-first voxels of an array, or of nibabel's proxy for one."""
+    colours = stored.dtype.names  # the format does not scale these
+    scaling = (stored.slope, stored.inter) if nib.is_proxy(stored) and not colours else (1.0, 0.0)
+    shape = (math.prod(stored.shape[3:]) * len(colours or "1"), *map(int, stored.shape[:3]))
+    dtype = np.dtype(np.uint8) if colours else stored.dtype
+    return LazyVoxels(shape, dtype if scaling == (1, 0) else np.dtype(np.float64), partial(_read_box, stored, scaling))
+
+
+def _read_box(stored: Any, scaling: tuple[float, float], key: tuple[slice, ...]) -> Array:
+    is_in_file = isinstance(getattr(stored, "file_like", None), str)
+    array = _read_from_file(stored, scaling, key[1:]) if is_in_file else np.asarray(stored[key[1:]])
+    spatial = array.shape[: len(key) - 1]
+    if array.dtype.names:
+        array = structured_to_unstructured(array)
+    return np.moveaxis(array.reshape(*spatial, -1), -1, 0)[key[0]]
+
+
+def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice, ...]) -> Array:
+    file = Path(proxy.file_like)
+    suffix = file.suffix.lower()
+    if suffix in _PACKING:
+        needed = math.prod(proxy.shape) * proxy.dtype.itemsize
+        require_file_size(proxy.shape, needed, file.stat().st_size, _PACKING[suffix])
+    layout = (proxy.shape, proxy.dtype, proxy.offset, *scaling)
+    if suffix != ".gz":
+        return ArrayProxy(str(file), layout, mmap=False)[spans]
+    with gzip.open(file) as stream:
+        array = ArrayProxy(stream, layout, mmap=False)[spans]
+        _verify_checksum(stream)
+    return array
+
+
 def _to_stored_array(volume: BaseVolume) -> Array:
     if volume.looks_like_colours:
         return unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
@@ -182,9 +169,8 @@ def _states_time_step(header: Any) -> bool:
     """Return whether the fourth axis is time. Writers leave a time unit and a default step on channels too."""
     if "xyzt_units" not in header or math.prod(header.get_data_shape()[3:4]) == 1:
         return False
-    return (
-        int(header["xyzt_units"]) & 0x38 in _TIME_UNIT_CODES and float(header["pixdim"][4]) not in _DEFAULT_TIME_STEPS
-    )
+    has_time_unit = int(header["xyzt_units"]) & 0x38 in _TIME_UNIT_CODES
+    return has_time_unit and float(header["pixdim"][4]) not in _DEFAULT_TIME_STEPS
 
 
 def _verify_checksum(stream: gzip.GzipFile) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from segwright.errors import format_shape
-from segwright.volumes.base import Unit
+from segwright.volumes.base import Unit, is_invertible
 from segwright.volumes.box import Array
 from segwright.volumes.formats.scales import MM
 from segwright.volumes.orientation import affine_from_steps
@@ -32,7 +32,7 @@ class NiftiGrid:
         """The affine in mm by version 1 of `Reading`, which is nibabel's, where that is another."""
         stated = self.other_affines[0] if self.other_affines else self.affine
         is_same = self.unit == "mm" and np.array_equal(stated, self.affine)
-        return None if is_same or not _is_invertible(stated) else stated
+        return None if is_same or not is_invertible(stated) else stated
 
 
 def read_grid(header: Any, affine: Array, stored_sizes: Array) -> NiftiGrid:
@@ -47,7 +47,7 @@ def read_grid(header: Any, affine: Array, stored_sizes: Array) -> NiftiGrid:
     if header.get("sform_code", 0):
         if not is_long[2] and not affine[:3, 2].any():
             affine = affine_from_steps(affine[:3, :2], affine[:3, 3])
-        if _is_invertible(affine):
+        if is_invertible(affine):
             return _sform_grid(header, affine, forms, sizes if has_sizes else np.full(3, mm_per_unit(header)), is_long)
         affine = scale @ (header.get_base_affine() if qform is None else qform)
     if has_sizes:
@@ -96,8 +96,4 @@ def _qform(header: Any) -> Array | None:
         qform = header.get_qform()
     except ValueError:  # its quaternion is no rotation, which does no harm beside an sform
         return None
-    return qform if _is_invertible(qform) else None
-
-
-def _is_invertible(affine: Array) -> bool:
-    return bool(np.isfinite(affine).all() and np.linalg.det(affine[:3, :3]) != 0)
+    return qform if is_invertible(qform) else None

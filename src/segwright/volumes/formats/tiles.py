@@ -1,6 +1,7 @@
 """PyTorch Connectomics' JSON list of sections, each one picture or a grid of tiles. It states no voxel size."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -118,10 +119,10 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     return BaseVolume.from_spacing(_read_listing(path, label=label))
 
 
-def companions(path: Path) -> list[Path]:
+def companions(path: Path) -> Iterator[Path]:
     """Return the tiles that the list names."""
     tiles = _read_listing(path, label=False)
-    return [tiles.file(section, index) for section in range(tiles.shape[1]) for index in tiles.grid(section)]
+    return (tiles.file(section, index) for section in range(tiles.shape[1]) for index in tiles.grid(section))
 
 
 def _read_listing(path: Path, *, label: bool) -> _Tiles:

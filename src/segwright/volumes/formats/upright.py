@@ -52,13 +52,8 @@ def turned_volume(volume: AnyVolume, orientation: int) -> AnyVolume:
         return volume
     stored = volume.voxels
     shape = _swap_last_two(stored.shape) if swaps_axes(orientation) else stored.shape
-    voxels: Voxels
-    if isinstance(stored, np.ndarray):
-        voxels = orient_array(stored, orientation)
-    else:
-        voxels = LazyVoxels(
-            shape, stored.dtype, partial(_read_oriented, stored, orientation), getattr(stored, "grain", 1)
-        )
+    lazy = LazyVoxels(shape, stored.dtype, partial(_read_oriented, stored, orientation), getattr(stored, "grain", 1))
+    voxels = orient_array(stored, orientation) if isinstance(stored, np.ndarray) else lazy
     if not swaps_axes(orientation):
         return replace(volume, voxels=voxels)
     header = header_of(volume)
