@@ -8,6 +8,7 @@ import toy
 from PIL import Image
 
 import segwright
+from segwright.planning import facts
 from segwright.planning.alignment import measure_alignment
 from segwright.planning.misplacement import doubts_labels, warn_of_misplaced_labels
 
@@ -93,6 +94,14 @@ def test_a_large_lesion_is_not_an_inverted_label(tmp_path):
     toy.save(tmp_path / "labels" / "case1.png", 255 * label)
     toy.save(tmp_path / "images" / "case1.png", np.random.default_rng(0).normal(100 + 60 * label, 8))
     assert segwright.check(tmp_path)["warnings"] == []
+
+
+def test_an_inverted_label_is_found_without_time_to_align_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(facts, "measure_alignment", lambda *_: None)
+    path = toy.pictures(tmp_path, 6, (64, 64)) / "labels/case1.png"
+    toy.save(path, 255 - np.array(Image.open(path)))
+    (warning,) = segwright.check(tmp_path)["warnings"]
+    assert "case1.png: the label may be inverted" in warning
 
 
 def test_a_scan_with_finer_voxels_and_the_same_field_of_view_is_no_outlier(tmp_path):

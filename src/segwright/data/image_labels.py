@@ -85,10 +85,13 @@ class ImageLabels(TaskLabels):
         return image.holding(np.ones((1, *image.shape), np.uint8))
 
     def make_scheme(self, dataset: Dataset, cases: Sequence[LabelFacts]) -> LabelScheme:
+        if dataset.description.classes:
+            return super().make_scheme(dataset, cases)
         return LabelScheme(values=(1,), structures=())
 
     def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
-        pass
+        if scheme.structures:
+            super().check_split(split, scheme, cases)
 
     def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: Callable[[Array], Array]) -> Array:
         return np.array(label, float).reshape(1, -1)

@@ -17,7 +17,7 @@ from segwright.data.inputs import holds_classes
 from segwright.data.labels import LabelScheme
 from segwright.data.masks import smallest_type
 from segwright.data.splits import Split
-from segwright.data.task_labels import LabelFacts, TaskLabels, collect_values
+from segwright.data.task_labels import LabelFacts, collect_values
 from segwright.errors import Faults, InputError, format_list
 from segwright.reports.tables import aligned
 from segwright.volumes.box import Array
@@ -76,11 +76,8 @@ class ClassLabels(ImageLabels):
         dtype = smallest_type(0, len(description.classes))
         return image.holding(np.full((1, *image.shape), description.class_values([label])[0], dtype))
 
-    def make_scheme(self, dataset: Dataset, cases: Sequence[LabelFacts]) -> LabelScheme:
-        return TaskLabels.make_scheme(self, dataset, cases)
-
     def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
-        TaskLabels.check_split(self, split, scheme, cases)
+        super().check_split(split, scheme, cases)
         held_out = collect_values(cases, set(split.validation) - set(split.train))
         untested = [structure.name for structure in scheme.structures if held_out.isdisjoint(structure.values)]
         if held_out and untested:
