@@ -53,14 +53,6 @@ class CaseFacts(LabelFacts):
     checksum: str | None
     """The checksum of the image's voxels, unless they are all equal."""
 
-    @property
-    def objects(self) -> Any:  # TEMPORARY
-        return self.details if hasattr(self.details, "sizes") else None
-
-    @property
-    def marks(self) -> Any:  # TEMPORARY
-        return self.details
-
 
 def measure_case(
     case: Case,

@@ -61,10 +61,6 @@ class Fingerprint:
         """Return the value's mean run length along each axis, in the data's unit, for each case that holds it."""
         return [case.values[value].chords * self.spacing_of(case) for case in self.cases if value in case.values]
 
-    @property
-    def numbers_objects(self) -> bool:  # TEMPORARY
-        return self.task == "instances"
-
 
 def compute_fingerprint(
     dataset: Dataset, reader: CaseReader, survey: Survey, spacing: Sequence[float] | None
