@@ -60,7 +60,7 @@ def steps_in_disagreement(ranks):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     store = (tmp_path_factory.mktemp("ranks") / "store").as_uri()
-    environment = os.environ | {"PYTHONPATH": str(Path(rig.__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(rig.__file__).parent), *sys.path])}
     processes = [
         subprocess.Popen([sys.executable, __file__, store, rank], stdout=subprocess.PIPE, env=environment)
         for rank in "01"

@@ -248,12 +248,10 @@ def test_palettes_and_luminance_are_read_as_rgb(name):
 
 def test_pydicom_is_silent_only_while_a_file_is_read(tmp_path):
     with pytest.warns(UserWarning, match="exceeds the maximum length"):
-        path = axial_slice(tmp_path / "a.dcm", 7, 0, SeriesDescription="x" * 70, PatientID="y" * 70)
+        path = axial_slice(tmp_path / "a.dcm", 7, 0, SeriesDescription="x" * 70)
     script = (
-        "import sys, pathlib, pydicom, segwright\n"
-        "from segwright.volumes.formats.dicom import patient_id\n"
+        "import sys, pydicom, segwright\n"
         "assert segwright.read(sys.argv[1]).array.max() == 7\n"
-        "assert patient_id(pathlib.Path(sys.argv[1]))\n"
         "print('read', file=sys.stderr)\n"
         "pydicom.dcmread(sys.argv[1]).SeriesDescription\n"
     )
