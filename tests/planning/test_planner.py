@@ -14,10 +14,11 @@ from segwright.data.description import Description
 from segwright.networks.cost import cost_of
 from segwright.planning.facts import measure
 from segwright.planning.fingerprint import fingerprint
-from segwright.planning.plan_file import write_plan
+from segwright.planning.plan import Plan
+from segwright.planning.plan_file import plan_rows, write_plan
 from segwright.planning.planner import Resources, make_plan
 from segwright.planning.preprocessing import preprocess
-from segwright.planning.settings import flatten_plan, read_settings, validate_settings
+from segwright.planning.settings import changed_settings, flatten_plan, read_settings, validate_settings
 from segwright.planning.speed import Speed
 
 GB = 2**30
@@ -32,7 +33,8 @@ def measured(pairs, spacing=None, **description):
         )
         for i, pair in enumerate(pairs)
     ]
-    return fingerprint(Dataset(Path("data"), {}, Description(**description), {}), facts, None)
+    cases = {each.case.name: each.case for each in facts}
+    return fingerprint(Dataset(Path("data"), cases, Description(**description), {}), facts, None)
 
 
 def plan_for(found, steps=500, memory=4 * GB, **settings):
@@ -145,16 +147,59 @@ def test_the_plan_file_gives_reasons_and_reads_back_whole(large, tmp_path):
     write_plan(path, planned.plan, planned.reasons)
     lines = path.read_text().splitlines()
     keys = [number for number, line in enumerate(lines) if line[:1].isalpha()]
-    assert all(lines[number - 1].startswith("#") for number in keys)
-    assert read_settings(path) == flatten_plan(planned.plan)
+    assert all("  # " in lines[number] or lines[number - 1].startswith("#") for number in keys)
+    assert len(lines) <= 50
+    assert max(map(len, lines)) <= 120
+    assert changed_settings(planned.plan, read_settings(path)) == {}
     assert make_plan(large, Resources(4 * GB, "bf16", steps=10**6), read_settings(path)).plan == planned.plan
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"ema.enabled": True, "augmentation.mirror_axes": [], "optimizer.clip_norm": None},
+        {"preset": "nnunet", "deep_supervision.enabled": False},
+        {"dendrites.enabled": True, "report.private": True},
+        {"search.enabled": True},
+        {"transformer.enabled": True},
+    ],
+)
+def test_the_plan_file_reproduces_any_plan_under_another_budget(large, tmp_path, settings):
+    planned = make_plan(large, Resources(4 * GB, "fp32", steps=500), validate_settings(settings, ""))
+    write_plan(tmp_path / "plan.yaml", planned.plan, planned.reasons)
+    again = make_plan(
+        large, Resources(60 * GB, "bf16", steps=10**6, compiles=True), read_settings(tmp_path / "plan.yaml")
+    )
+    assert again.plan == planned.plan
+
+
+def test_only_the_parts_in_use_are_shown(large, tmp_path):
+    planned = make_plan(large, Resources(4 * GB, "fp32", steps=500), {"ema.enabled": True, "report.private": True})
+    write_plan(tmp_path / "plan.yaml", planned.plan, planned.reasons)
+    sections = {key.partition(".")[0] for key in read_settings(tmp_path / "plan.yaml")}
+    assert read_settings(tmp_path / "plan.yaml")["ema.decay"] == 0.999
+    assert sections.isdisjoint({"swa", "maps", "count", "transformer", "encoder", "chunks", "tensorboard"})
+    assert {key.partition(".")[0] for key, _, _ in plan_rows(planned.plan, planned.reasons)} == sections - {"report"}
+
+
+def test_other_tasks_sections_are_dropped_if_unused_and_else_refused(large):
+    plan = plan_for(large)
+    assert Plan.model_validate(plan.model_dump() | {"decoder": {"name": "watershed"}, "class_balance": 0}) == plan
+    assert changed_settings(plan, {"decoder.name": "watershed", "class_balance": 1}) == {"class_balance": 1}
+    assert "maps.targets" not in flatten_plan(plan)
+    with pytest.raises(InputError, match="decoder is for the task instances, and this is semantic"):
+        plan_for(large, **{"decoder.name": "mutex"})
+    with pytest.raises(InputError, match="target is for the task classify"):
+        plan_for(large, target="kind")
+    with pytest.raises(ValueError, match="novelty is not a setting"):
+        Plan.model_validate(plan.model_dump() | {"novelty": 1})
 
 
 def test_a_class_name_stays_a_comment(tmp_path):
     names = {"left\nbatch: 99 #": (1,), "right\u2028\x07": (2,)}
     planned = make_plan(measured([toy.blobs((20, 20), 0)], classes=names), Resources(GB, "fp32", steps=9), {})
     write_plan(tmp_path / "plan.yaml", planned.plan, planned.reasons)
-    assert read_settings(tmp_path / "plan.yaml") == flatten_plan(planned.plan)
+    assert changed_settings(planned.plan, read_settings(tmp_path / "plan.yaml")) == {}
 
 
 @pytest.mark.parametrize(("preprocessing", "tolerance"), [("segwright", 1e-5), ("robust", 0.2)])

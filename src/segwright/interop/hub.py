@@ -1,4 +1,4 @@
-"""Public ViT and DINOv2 weights, and tokenizers: from a folder, or by their name on Hugging Face."""
+"""Loads public ViT and DINOv2 weights, and tokenizers: from a folder, or by their name on Hugging Face."""
 
 import re
 from pathlib import Path
@@ -27,9 +27,10 @@ _USUAL_SIDE = 224
 
 
 def fetched(name: str, file: str) -> Path:
-    """`name` is that file, a folder with it, or a model's name."""
+    """Return the path of a model's file. `name` is that file, a folder with it, or a name on Hugging Face."""
     if Path(name).exists():
-        if not (path := Path(name) if Path(name).is_file() else Path(name, file)).is_file():
+        path = Path(name) if Path(name).is_file() else Path(name, file)
+        if not path.is_file():
             raise InputError(f"{name}: holds no {file}. Give a model's folder as Hugging Face saves it.")
         return path
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
@@ -46,68 +47,69 @@ def fetched(name: str, file: str) -> Path:
 
 
 def vit_settings(name: str) -> Settings:
-    """Those of the section `transformer` that its weights fix."""
-    theirs = _config(name)
-    token, width = theirs["patch_size"], theirs["hidden_size"]
-    ours = {
-        "width": width,
-        "depth": theirs["num_hidden_layers"],
-        "heads": theirs["num_attention_heads"],
+    """Return the settings of the section `transformer` that a public model's weights fix."""
+    published = _read_config(name)
+    token = published["patch_size"]
+    settings = {
+        "width": published["hidden_size"],
+        "depth": published["num_hidden_layers"],
+        "heads": published["num_attention_heads"],
         "token_2d": token,
+        "token_norm": False,
+        "eps": published.get("layer_norm_eps", 1e-12),
+        "size_2d": [min(published.get("image_size", _USUAL_SIDE), _USUAL_SIDE) // token * token] * 2,
     }
-    ours |= {"token_norm": False, "eps": theirs.get("layer_norm_eps", 1e-12)}
-    ours["size_2d"] = [min(theirs.get("image_size", _USUAL_SIDE), _USUAL_SIDE) // token * token] * 2
-    return {f"transformer.{key}": value for key, value in ours.items()}
+    return {f"transformer.{key}": value for key, value in settings.items()}
 
 
 def vit_weights(name: str, config: TransformerConfig) -> dict[str, Tensor]:
-    """By the names in `Transformer`. The last norm is left out, since ours has none."""
-    kind, path = _config(name)["model_type"], fetched(name, "model.safetensors")
+    """Return a public model's weights under the names that `Transformer` has, which lacks the last norm."""
+    kind = _read_config(name)["model_type"]
+    path = fetched(name, "model.safetensors")
     try:
-        theirs = {key.removeprefix(f"{kind}."): value.float() for key, value in load_file(path).items()}
-        positions = theirs["embeddings.position_embeddings"][0]
+        published = {key.removeprefix(f"{kind}."): value.float() for key, value in load_file(path).items()}
+        positions = published["embeddings.position_embeddings"][0]
         side = round((len(positions) - 1) ** 0.5)
-        ours = {
-            "class_token": theirs["embeddings.cls_token"].flatten() + positions[0],
+        weights = {
+            "class_token": published["embeddings.cls_token"].flatten() + positions[0],
             "tokenizers.2d.positions": on_grid(positions[1:].T.reshape(1, -1, side, side), config.grid("2d")),
             **{
-                f"tokenizers.2d.{end}": theirs[f"embeddings.patch_embeddings.projection.{end}"]
+                f"tokenizers.2d.{end}": published[f"embeddings.patch_embeddings.projection.{end}"]
                 for end in ("weight", "bias")
             },
         }
         for n in range(config.depth):
             layer = f"encoder.layer.{n}"
             for end in ("weight", "bias"):
-                three = [theirs[f"{layer}.attention.attention.{part}.{end}"] for part in ("query", "key", "value")]
-                ours[f"blocks.{n}.projections.{end}"] = torch.cat(three)
-                for own, other in (_PARTS[kind] | {"out": "attention.output.dense"}).items():
-                    ours[f"blocks.{n}.{own}.{end}"] = theirs[f"{layer}.{other}.{end}"]
+                parts = [published[f"{layer}.attention.attention.{part}.{end}"] for part in ("query", "key", "value")]
+                weights[f"blocks.{n}.projections.{end}"] = torch.cat(parts)
+                for target, source in (_PARTS[kind] | {"out": "attention.output.dense"}).items():
+                    weights[f"blocks.{n}.{target}.{end}"] = published[f"{layer}.{source}.{end}"]
             for branch in range(2):
-                ours[f"blocks.{n}.gains.{branch}"] = theirs.get(
+                weights[f"blocks.{n}.gains.{branch}"] = published.get(
                     f"{layer}.layer_scale{branch + 1}.lambda1", torch.ones(config.width)
                 )
     except (SafetensorError, KeyError) as error:
         raise InputError(
             f"{path}: is damaged, or lacks a tensor of its kind of model ({error}). Download it again."
         ) from error
-    return ours
+    return weights
 
 
-def _config(name: str) -> dict[str, Any]:
-    theirs = read_json(fetched(name, "config.json"))
+def _read_config(name: str) -> dict[str, Any]:
+    config = read_json(fetched(name, "config.json"))
     needed = {"hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size"}
-    if not isinstance(theirs, dict) or theirs.get("model_type") not in _PARTS or needed - theirs.keys():
+    if not isinstance(config, dict) or config.get("model_type") not in _PARTS or needed - config.keys():
         raise InputError(f"{name}: is not a ViT or DINOv2 model. Give one, such as facebook/dinov2-small.")
-    usual = {
+    supported = {
         "hidden_act": "gelu",
         "use_swiglu_ffn": False,
         "num_channels": 3,
         "mlp_ratio": 4,
         "qkv_bias": True,
-        "intermediate_size": 4 * theirs["hidden_size"],
+        "intermediate_size": 4 * config["hidden_size"],
     }
-    if odd := [key for key, value in usual.items() if theirs.get(key, value) != value]:
-        raise InputError(
-            f"{name}: has {odd[0]} {theirs[odd[0]]}, and Segwright's transformer {usual[odd[0]]}. Give another."
-        )
-    return theirs
+    for key, value in supported.items():
+        if config.get(key, value) != value:
+            raise InputError(f"{name}: has {key} {config[key]}, but Segwright's transformer has {value}. Give another.")
+    return config

@@ -20,20 +20,23 @@ STYLE = Style("group")
 
 
 def candidates(kind: EdgeKind, *, zero: bool) -> tuple[Operation, ...]:
-    """Zero comes last, and has no module."""
+    """Return the operations that an edge can be. Zero comes last, and has no module."""
     return (*CANDIDATES[kind], "zero") if zero else CANDIDATES[kind]
 
 
 def operation(name: Operation, kind: EdgeKind, width: int, kernel: Shape, stride: Shape) -> nn.Module:
-    """A `down` edge divides the size by the stride, and an `up` edge multiplies it."""
-    ones, is_up = (1,) * len(kernel), kind == "up"
+    """Build an operation. A `down` edge divides the size by the stride, and an `up` edge multiplies it."""
+    ones = (1,) * len(kernel)
+    is_up = kind == "up"
     stride = ones if kind == "normal" else stride
     match name:
         case "conv" | "dilated":
             return ConvBlock(width, width, kernel, stride, STYLE, dilation=1 + (name == "dilated"), transposed=is_up)
         case "separable":
-            alone = ConvBlock(width, width, kernel, stride, Style("none"), act=False, groups=width, transposed=is_up)
-            return nn.Sequential(alone, ConvBlock(width, width, ones, ones, STYLE))
+            depthwise = ConvBlock(
+                width, width, kernel, stride, Style("none"), act=False, groups=width, transposed=is_up
+            )
+            return nn.Sequential(depthwise, ConvBlock(width, width, ones, ones, STYLE))
         case "excitation":
             return nn.Sequential(_Excitation(width), ConvBlock(width, width, kernel, stride, STYLE, transposed=is_up))
         case "average-pool" | "max-pool":
@@ -56,7 +59,8 @@ class _Excitation(nn.Module):
 class _Pool(nn.Module):
     def __init__(self, kind: str, stride: Shape) -> None:
         super().__init__()
-        self._function, self._stride = f"{kind}_pool{len(stride)}d", stride
+        self._function = f"{kind}_pool{len(stride)}d"
+        self._stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
         # In single precision, since PyTorch cannot average 16-bit volumes on a CPU.

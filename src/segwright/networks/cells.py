@@ -1,6 +1,7 @@
 """A U-Net of cells. While it is searched, each edge is a weighted mix of operations; afterwards, one operation."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Self
 
 import torch
@@ -8,7 +9,7 @@ from pydantic import NonNegativeInt, model_validator
 from torch import Tensor, nn
 
 from segwright.config import Config
-from segwright.networks.blocks import ConvBlock
+from segwright.networks.blocks import ConvBlock, conv_type
 from segwright.networks.candidates import CANDIDATES, STYLE, EdgeKind, Operation, candidates, operation
 from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
@@ -24,13 +25,13 @@ Node = tuple[tuple[Operation, NonNegativeInt], ...]
 
 
 class Cells(Config):
-    """A section of the plan. If it has nodes, they replace the U-Net's blocks, and `network` gives only the sizes."""
+    """The section `cells`. Its nodes, if any, replace the U-Net's blocks, and `network` gives only the sizes."""
 
     down: tuple[Node, ...] = ()
     up: tuple[Node, ...] = ()
 
     @model_validator(mode="after")
-    def _edges_can_be_built(self) -> Self:
+    def _check_edges(self) -> Self:
         if len(self.down) != len(self.up) or len(self.down) > MOST_NODES:
             raise ValueError(f"down and up need the same number of nodes, at most {MOST_NODES}")
         for cell, nodes in self:
@@ -38,25 +39,26 @@ class Cells(Config):
                 if not 0 < len(node) <= index + 2 or any(source > index + 1 for _, source in node):
                     raise ValueError(f"node {index + 2} of {cell} needs edges, from the sources 0 to {index + 1}")
                 for name, source in node:
-                    if name not in (known := CANDIDATES[edge_kind(cell, source)]):
+                    known = CANDIDATES[edge_kind(cell, source)]
+                    if name not in known:
                         raise ValueError(f"in {cell}, an edge from {source} is one of {', '.join(known)}, not {name}")
         return self
 
 
 def edge_kind(cell: str, source: int) -> EdgeKind:
-    """A down cell's inputs are both finer than its nodes. An up cell's are its skip connection, and a coarser one."""
+    """Return how an edge resizes. Both inputs of a down cell are finer, and the second of an up cell is coarser."""
     if cell == "down":
         return "down" if source < 2 else "normal"
     return "up" if source == 1 else "normal"
 
 
 def edges(nodes: int) -> list[tuple[int, int]]:
-    """The node and the source of each."""
+    """Return the node and the source of every possible edge."""
     return [(node, source) for node in range(nodes) for source in range(node + 2)]
 
 
 def mixed(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
-    """A share that is left over is the zero operation's."""
+    """Return the weighted sum of an edge's operations. A share that is left over is the zero operation's."""
     total = outputs[0] * shares[0]
     for output, share in zip(outputs[1:], shares[1:], strict=False):
         total = torch.addcmul(total, output, share.to(output.dtype))
@@ -64,19 +66,19 @@ def mixed(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
 
 
 def discretised(shares: Mapping[str, Sequence[float]], nodes: int, *, zero: bool) -> Cells:
-    """Each edge takes its likeliest operation but zero, and each node keeps its two surest edges."""
+    """Return the found cells: each edge takes its likeliest operation but zero, and each node its two surest edges."""
 
-    def kept(cell: str, node: int) -> Node:
+    def choose_edges(cell: str, node: int) -> Node:
         options = []
         for source in range(node + 2):
-            own, names = shares[_key(cell, node, source)], candidates(edge_kind(cell, source), zero=zero)
-            best = max(range(len(names) - zero), key=own.__getitem__)
+            edge = shares[_key(cell, node, source)]
+            names = candidates(edge_kind(cell, source), zero=zero)
+            best = max(range(len(names) - zero), key=edge.__getitem__)
             # Times their number, so that lists of different lengths compare. Rounded, so that equal ones tie.
-            options.append((-round(own[best] * len(names), 6), source, names[best]))
+            options.append((-round(edge[best] * len(names), 6), source, names[best]))
         return tuple((name, source) for _, source, name in sorted(sorted(options)[:_KEPT_EDGES], key=lambda o: o[1]))
 
-    down, up = (tuple(kept(cell, node) for node in range(nodes)) for cell in CELLS)
-    return Cells(down=down, up=up)
+    return Cells(**{cell: tuple(choose_edges(cell, node) for node in range(nodes)) for cell in CELLS})
 
 
 def _key(cell: str, node: int, source: int) -> str:
@@ -84,12 +86,16 @@ def _key(cell: str, node: int, source: int) -> str:
 
 
 class Cell(nn.Module):
+    """A down or up cell at the stage `level`. Several edges of a node from one source are mixed."""
+
     def __init__(
         self, cell: str, nodes: Sequence[Node], sources: tuple[int, int], width: int, config: UNetConfig, level: int
     ) -> None:
-        """`level` is the stage of its output. A node may have several edges from one source, which are then mixed."""
         super().__init__()
-        self.cell, self.level, self.width, ones = cell, level, width, config.strides[0]
+        self.cell = cell
+        self.level = level
+        self.width = width
+        ones = config.strides[0]
         coarser = level + (cell == "up")
         older = config.strides[level - 1] if cell == "down" else ones
         self.inputs = nn.ModuleList(
@@ -106,6 +112,7 @@ class Cell(nn.Module):
                 )
 
     def operations(self, key: str) -> list[nn.Module]:
+        """Return the operations on an edge."""
         return list(self.edges[key].children())
 
     def forward(self, first: Tensor, second: Tensor, shares: Mapping[str, Tensor]) -> Tensor:
@@ -130,22 +137,31 @@ class CellNet(nn.Module):
         self, config: UNetConfig, channels: int, outputs: int, cells: Cells, *, nodes: int = 3, zero: bool = False
     ) -> None:
         super().__init__()
-        self.config, self._channels, self._outputs, self._nodes, self._zero = config, channels, outputs, nodes, zero
+        self.config = config
+        self._channels = channels
+        self._outputs = outputs
+        self._nodes = nodes
+        self._zero = zero
         self.adopt(cells)
 
     @property
     def is_mixed(self) -> bool:
+        """Whether it still holds every candidate."""
         return bool(self.alphas)
 
     def adopt(self, cells: Cells) -> None:
-        """Makes every layer anew."""
-        config, count = self.config, len(cells.down) or self._nodes
-        nodes = dict(cells) if cells.down else {cell: _all_candidates(cell, count) for cell in CELLS}
-        self.alphas, self.costs = nn.ParameterDict(), nn.Module()
-        for cell, (node, source) in ((c, edge) for c in CELLS for edge in edges(count) if not cells.down):
-            size = len(candidates(edge_kind(cell, source), zero=self._zero))
-            self.alphas[_key(cell, node, source)] = nn.Parameter(torch.zeros(size))
-            self.costs.register_buffer(_key(cell, node, source), torch.zeros(size))
+        """Rebuild every layer from these cells, with new weights."""
+        config = self.config
+        count = len(cells.down) or self._nodes
+        nodes = dict(cells)
+        self.alphas = nn.ParameterDict()
+        self.costs = nn.Module()
+        if not cells.down:
+            nodes = {cell: _all_candidates(cell, count) for cell in CELLS}
+            for cell, (node, source) in product(CELLS, edges(count)):
+                size = len(candidates(edge_kind(cell, source), zero=self._zero))
+                self.alphas[_key(cell, node, source)] = nn.Parameter(torch.zeros(size))
+                self.costs.register_buffer(_key(cell, node, source), torch.zeros(size))
 
         inner = [max(width // 4, min(width, 8)) for width in config.widths]
         widths = [*config.widths[:2], *(count * width for width in inner[2:])]
@@ -157,17 +173,20 @@ class CellNet(nn.Module):
             Cell("down", nodes["down"], (widths[level - 2], widths[level - 1]), inner[level], config, level)
             for level in range(2, len(widths))
         )
-        self.dropout, self.up, coarser = nn.Dropout(config.dropout), nn.ModuleList(), widths[-1]
+        self.dropout = nn.Dropout(config.dropout)
+        self.up = nn.ModuleList()
+        coarser = widths[-1]
         for level in reversed(range(len(widths) - 1)):
             self.up.append(Cell("up", nodes["up"], (widths[level], coarser), inner[level], config, level))
             coarser = count * inner[level]
-        self.head = (nn.Conv2d if len(config.divisor) == 2 else nn.Conv3d)(coarser, self._outputs, 1)
+        self.head = conv_type(len(config.divisor))(coarser, self._outputs, 1)
 
     def shares(self) -> dict[str, Tensor]:
+        """Return the weights of each edge's candidates, which sum to 1."""
         return {key: alpha.softmax(0) for key, alpha in self.alphas.items()}
 
     def mixed_edges(self, patch: Shape) -> Iterator[tuple[str, Shape, list[nn.Module]]]:
-        """In each cell: an edge's key, the channels and the size of its input, and its candidates."""
+        """Yield each edge of each cell: its key, its input's shape (channels, *size), and its candidates."""
         sizes = [patch]
         for stride in self.config.strides[1:]:
             sizes.append(tuple(length // step for length, step in zip(sizes[-1], stride, strict=True)))
@@ -178,9 +197,11 @@ class CellNet(nn.Module):
                 yield key, (cell.width, *sizes[level]), cell.operations(key)
 
     def forward(self, x: Tensor) -> Tensor:
-        shares, skips = self.shares(), []
+        shares = self.shares()
+        skips = []
         for stem in self.stems:
-            skips.append(x := stem(x))
+            x = stem(x)
+            skips.append(x)
         for cell in self.down:
             skips.append(self.dropout(cell(*skips[-2:], shares)))
         x = skips.pop()

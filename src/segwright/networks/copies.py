@@ -1,4 +1,4 @@
-"""Copying a module that need not be ours."""
+"""Copies any module, including the user's."""
 
 import copy
 from collections import OrderedDict
@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 
 def copy_of(module: nn.Module, *, forward_hooks: bool = True) -> nn.Module:
-    """`deepcopy` alone refuses a computed tensor, such as the weight that `weight_norm` keeps on its layer."""
-    made: dict[int, object] = {}
+    """Return a deep copy, even of a module that holds a computed tensor, as one with `weight_norm` does."""
+    memo: dict[int, object] = {}
     for part in module.modules():
-        made |= {id(x): x.detach().clone() for x in vars(part).values() if isinstance(x, Tensor) and not x.is_leaf}
+        memo |= {id(x): x.detach().clone() for x in vars(part).values() if isinstance(x, Tensor) and not x.is_leaf}
         if not forward_hooks:
-            made[id(part._forward_hooks)] = OrderedDict()
-    return copy.deepcopy(module, made)
+            memo[id(part._forward_hooks)] = OrderedDict()
+    return copy.deepcopy(module, memo)

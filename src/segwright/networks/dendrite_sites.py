@@ -1,4 +1,4 @@
-"""Which modules of a network grow dendrites."""
+"""Selects which modules of a network grow dendrites."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ _LAYERS = (nn.modules.conv._ConvNd, nn.Linear)
 
 
 def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
-    """The outermost that match a name or a type. A container's name stands for the blocks in it."""
+    """Return the names of the outermost modules that match a name or a type. A container stands for its blocks."""
     if hasattr(network, HOME) and not isinstance(getattr(network, HOME), Home):
         raise InputError(f"dendrites: they are kept under the name {HOME}, which your network uses. Rename that part.")
     modules = {name: module for name, module in network.named_modules() if name.partition(".")[0] not in ("", HOME)}
@@ -24,7 +24,8 @@ def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence
 
     def walk(parent: str, is_wanted: bool) -> Iterator[str]:
         for child, module in network.get_submodule(parent).named_children():
-            if (name := f"{parent}.{child}".lstrip(".")) not in modules or matches(name, excluded):
+            name = f"{parent}.{child}".lstrip(".")
+            if name not in modules or matches(name, excluded):
                 continue
             inside = [each for each in modules if each.startswith(f"{name}.")]
             is_named = matches(name, wanted)
@@ -43,7 +44,8 @@ def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence
                 yield from walk(name, is_wanted or is_named)
 
     for key, words in (("modules", wanted), ("exclude", excluded)):
-        if unknown := [word for word in words if not any(matches(name, [word]) for name in modules)]:
+        unknown = [word for word in words if not any(matches(name, [word]) for name in modules)]
+        if unknown:
             types = dict.fromkeys(type(module).__name__ for module in modules.values())
             raise InputError(
                 f"dendrites.{key}: the network has no module {unknown[0]}. "
@@ -53,30 +55,30 @@ def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence
 
 
 def sites_of(network: nn.Module, names: Sequence[str], run: Callable[[], object]) -> list[Site]:
-    """Those of the modules that `run` calls, and that give one tensor."""
-    found: dict[str, Site] = {}
+    """Return a site for each named module that `run` calls, and that gives one tensor."""
+    sites: dict[str, Site] = {}
     linear_axes: list[int] = []
 
-    def note(name: str, module: nn.Module, inputs: object, output: Any) -> None:
+    def record_site(name: str, module: nn.Module, inputs: object, output: Any) -> None:
         if isinstance(output, Tensor) and output.ndim > 1:
             # Linear layers have their channels last, unless they only make a gate from a pooled image.
             is_last = not any(isinstance(part, nn.modules.conv._ConvNd) for part in module.modules())
             is_last &= output.ndim == 2 or linear_axes[-1:] != [2]
-            found[name] = Site(name=name, channels=output.shape[-1 if is_last else 1], axis=-1 if is_last else 1)
+            sites[name] = Site(name=name, channels=output.shape[-1 if is_last else 1], axis=-1 if is_last else 1)
 
     linear = [module for module in network.modules() if isinstance(module, nn.Linear)]
     hooks = [each.register_forward_hook(lambda _, __, output: linear_axes.append(output.ndim)) for each in linear]
-    hooks += [network.get_submodule(name).register_forward_hook(partial(note, name)) for name in names]
+    hooks += [network.get_submodule(name).register_forward_hook(partial(record_site, name)) for name in names]
     run()
     for hook in hooks:
         hook.remove()
-    if not found:
+    if not sites:
         raise InputError("dendrites: the network calls no module that could grow. Name some in dendrites.modules.")
-    return list(found.values())
+    return list(sites.values())
 
 
 def _is_unit(module: nn.Module) -> bool:
-    """A layer, or one layer with its norm and activation."""
+    """Return whether a module is a layer, or one layer with its norm and activation."""
     layers = sum(isinstance(part, _LAYERS) for part in module.modules())
     # Only one that starts with its layer: our U-Net calls the blocks of its stages one by one.
     is_wrapped = isinstance(module, nn.Sequential) and layers == 1 and isinstance(module[0], _LAYERS)

@@ -1,6 +1,6 @@
-"""Dendrites: gated copies of a module, whose outputs are added to its own.
+"""Dendrites: gated copies of a module, whose outputs are added to its dendrites.
 
-They hang on their modules as hooks, so any network can grow them, and its own parameters keep their names.
+They hang on their modules as hooks, so any network can grow them, and its dendrites parameters keep their names.
 """
 
 from typing import Any, Literal
@@ -20,29 +20,31 @@ _SPREAD = 0.01
 
 
 class Site(Config):
+    """A module that has, or can grow, `count` dendrites."""
+
     name: str
-    """Of the module."""
     channels: int = Field(ge=1, le=2**16)
     axis: Literal[1, -1] = 1
-    """Of its output's channels."""
+    """The axis of its output's channels."""
     count: int = Field(default=0, ge=0, le=MOST)
     activation: Activation = "sigmoid"
 
 
 class Dendrites(nn.Module):
-    """One module's."""
+    """The dendrites of one module."""
 
     def __init__(self, module: nn.Module, site: Site) -> None:
         super().__init__()
         self._site = site
-        self.branches = nn.ModuleList(_redrawn(module) for _ in range(site.count))
+        self.branches = nn.ModuleList(_random_copy(module) for _ in range(site.count))
         self.gates = nn.ParameterList(torch.zeros(site.channels) for _ in range(site.count))
         self.links = nn.ModuleList(
             nn.ParameterList(torch.zeros(site.channels) for _ in range(earlier)) for earlier in range(site.count)
         )
         """For each dendrite, a weight for each earlier one."""
 
-    def added(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Tensor) -> Tensor:
+    def hook(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Tensor) -> Tensor:
+        """Return the module's output with its dendrites' added."""
         shape = (-1, *[1] * (output.ndim - 2 if self._site.axis == 1 else 0))
         earlier: list[Tensor] = []
         for branch, gate, links in zip(self.branches, self.gates, self.links, strict=True):
@@ -55,13 +57,14 @@ class Dendrites(nn.Module):
 
 
 class Home(nn.ModuleDict):
+    """Holds all the dendrites of a network."""
+
     def forward(self, x: Any) -> Any:
-        """A `Sequential` calls all its children."""
-        return x
+        return x  # a `Sequential` calls all its children
 
 
 def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
-    """Replaces its dendrites, in place, by new ones that change no output yet. Sites that it lacks are passed over."""
+    """Replace a network's dendrites, in place, by new ones that change no output yet. Absent sites are skipped."""
     if isinstance(getattr(network, HOME, None), Home):
         delattr(network, HOME)
     modules = dict(network.named_modules())
@@ -69,16 +72,17 @@ def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
         for key, hook in list(module._forward_hooks.items()):
             if isinstance(getattr(hook, "__self__", None), Dendrites):
                 del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
-    if found := {s.name: Dendrites(modules[s.name], s) for s in sites if s.count and s.name in modules}:
+    grown = {site.name: Dendrites(modules[site.name], site) for site in sites if site.count and site.name in modules}
+    if grown:
         # A key may hold no dot, and be no attribute of a dictionary.
-        network.add_module(HOME, Home({"on-" + name.replace(".", "-"): own for name, own in found.items()}))
-    for name, own in found.items():
-        modules[name].register_forward_hook(own.added, with_kwargs=True)
+        network.add_module(HOME, Home({"on-" + name.replace(".", "-"): dendrites for name, dendrites in grown.items()}))
+    for name, dendrites in grown.items():
+        modules[name].register_forward_hook(dendrites.hook, with_kwargs=True)
     return network
 
 
-def _redrawn(module: nn.Module) -> nn.Module:
-    """With the same structure, small random parameters, and none of its hooks."""
+def _random_copy(module: nn.Module) -> nn.Module:
+    """Return a copy with small random parameters, and without the module's hooks."""
     twin = copy_of(module, forward_hooks=False)
     for parameter in (each for each in twin.parameters() if not each.is_meta):
         parameter.data.copy_(_SPREAD * torch.randn(parameter.shape))

@@ -1,4 +1,4 @@
-"""What any network may return."""
+"""Brings the outputs of any network into one form."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def as_output_list(outputs: Any) -> list[Tensor]:
-    """From a tensor, a sequence or a mapping. The first is the main one."""
+    """Return a tensor, a sequence or a mapping of tensors as a list, whose first is the main output."""
     if isinstance(outputs, Tensor):
         return [outputs]
     return list(outputs.values() if isinstance(outputs, Mapping) else outputs)

@@ -1,4 +1,4 @@
-"""What methods may have made of a network. A model stores it beside its plan."""
+"""The changes that methods can make to a network during a run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,26 +11,28 @@ from segwright.networks.cells import CellNet, Cells
 from segwright.networks.dendrites import Site, grow
 
 CELLS_COST = 5
-"""Of a network of cells, over that of the U-Net with its sizes. It varies with the operations."""
+"""The cost of a network of cells, over that of the U-Net with its sizes. It varies with the operations."""
 
 
 class Structure(Config):
+    """A network's cells and dendrites. A model stores them beside its plan."""
+
     cells: Cells = Field(default_factory=Cells)
     grown: tuple[Site, ...] = ()
 
     @property
     def cost(self) -> float:
-        """Roughly, as a multiple of the plain network's."""
+        """Its rough cost, as a multiple of the plain network's."""
         return (CELLS_COST if self.cells.down else 1) * (1 + max((site.count for site in self.grown), default=0))
 
     @property
     def changes(self) -> dict[str, Any]:
-        """For `reshape`, to give it to a network of its kind."""
+        """The structure as plain data, in the form that a checkpoint stores."""
         return self.model_dump(mode="json", exclude=None if self.cells.down else {"cells"})
 
 
 def reshape(network: nn.Module, changes: Mapping[str, Any]) -> None:
-    """In place. The parts that change get new weights."""
+    """Give a network other cells or dendrites, in place. The parts that change get new weights."""
     structure = Structure.model_validate(changes)
     if "cells" in changes:
         assert isinstance(network, CellNet)

@@ -14,13 +14,15 @@ from segwright.volumes.box import Shape
 
 Kind = Literal["text", "2d", "3d"]
 CHANNELS = {"2d": 3, "3d": 1}
-"""In pre-training. Grey pictures are repeated."""
+"""The channels of each kind of image in pre-training. Grey pictures are repeated."""
 
 _Length = Annotated[int, Field(ge=1, le=1024)]
 _SPREAD = 0.02
 
 
 class TransformerConfig(Config):
+    """The sizes of a transformer, and of its tokens."""
+
     width: int = Field(default=128, ge=2, le=4096)
     depth: int = Field(default=4, ge=1, le=64)
     heads: int = Field(default=4, ge=1, le=64)
@@ -32,33 +34,38 @@ class TransformerConfig(Config):
     """The side of the square, and of the cube, that is one token."""
     size_2d: tuple[_Length, _Length] = (128, 128)
     size_3d: tuple[_Length, _Length, _Length] = (32, 32, 32)
-    """Of a sample in pre-training. The learnt positions are interpolated for any other."""
+    """The size of a sample in pre-training. The learnt positions are interpolated for any other."""
     words: _Length = 64
     """The pieces in a sample of text."""
     vocabulary: int = Field(default=2048, ge=3, le=2**20)
-    """With the padding and the mask, which come last."""
+    """The number of pieces, with the padding and the mask, which come last."""
     token_norm: bool = True
     """Whether a picture's tokens pass a layer norm before the blocks."""
     eps: PositiveFloat = 1e-6
 
     def token(self, kind: Kind) -> Shape:
+        """Return the size of an image's token, in voxels."""
         return (self.token_2d,) * 2 if kind == "2d" else (self.token_3d,) * 3
 
     def size(self, kind: Kind) -> Shape:
+        """Return the size of an image in pre-training, in voxels."""
         return self.size_2d if kind == "2d" else self.size_3d
 
     def grid(self, kind: Kind) -> Shape:
+        """Return the number of tokens along each axis of an image in pre-training."""
         return tuple(length // side for length, side in zip(self.size(kind), self.token(kind), strict=True))
 
     def tokens(self, kind: Kind) -> int:
+        """Return the number of tokens in a sample."""
         return self.words if kind == "text" else math.prod(self.grid(kind))
 
     @property
     def block_weights(self) -> int:
+        """The number of weights in all blocks' matrices."""
         return 12 * self.depth * self.width**2
 
     @model_validator(mode="after")
-    def _divides(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.width % self.heads:
             raise ValueError("the heads must divide the width")
         if any(n % self.token_2d for n in self.size_2d) or any(n % self.token_3d for n in self.size_3d):
@@ -74,40 +81,46 @@ def image_kind(dims: int) -> Kind:
 
 
 def patches_of(images: Tensor, token: Shape) -> Tensor:
-    """From (samples, channels, *size) to (samples, tokens, channels x voxels)."""
-    dims, split = (
-        len(token),
-        (n for length, side in zip(images.shape[2:], token, strict=True) for n in (length // side, side)),
-    )
+    """Cut images (samples, channels, *size) into patches (samples, tokens, channels x voxels)."""
+    dims = len(token)
+    split = [n for length, side in zip(images.shape[2:], token, strict=True) for n in (length // side, side)]
     order = (0, *range(2, 2 * dims + 2, 2), 1, *range(3, 2 * dims + 2, 2))
     return images.reshape(*images.shape[:2], *split).permute(order).flatten(dims + 1).flatten(1, dims)
 
 
 def images_of(patches: Tensor, token: Shape, size: Shape) -> Tensor:
-    dims, grid = len(token), (length // side for length, side in zip(size, token, strict=True))
+    """Join patches (samples, tokens, channels x voxels) into images (samples, channels, *size)."""
+    dims = len(token)
+    grid = [length // side for length, side in zip(size, token, strict=True)]
     order = (0, dims + 1, *(n for axis in range(dims) for n in (1 + axis, dims + 2 + axis)))
     return patches.reshape(len(patches), *grid, -1, *token).permute(order).reshape(len(patches), -1, *size)
 
 
 def taken(tokens: Tensor, kept: Tensor) -> Tensor:
+    """Return each sample's tokens at the indices `kept`, which is shaped (samples, indices)."""
     return tokens.gather(1, kept[..., None].expand(-1, -1, tokens.shape[2]))
 
 
 def learnt(*shape: int) -> nn.Parameter:
-    return nn.Parameter(values if (values := torch.empty(shape)).is_meta else values.normal_(0, _SPREAD))
+    """Return a parameter with small random values."""
+    values = torch.empty(shape)
+    return nn.Parameter(values if values.is_meta else values.normal_(0, _SPREAD))
 
 
 def waves(width: int, grid: Shape) -> Tensor:
-    """Shape (width, *grid): what learnt positions start from. From noise, a short run never finds which lie near."""
-    if (outline := torch.empty(width, *grid)).is_meta:  # arithmetic there would import the compiler
-        return outline
-    channels, places = torch.arange(width), torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"))
+    """Return sinusoids (width, *grid) for learnt positions to start from. From noise, a short run never orders them."""
+    empty = torch.empty(width, *grid)
+    if empty.is_meta:  # arithmetic there would import the compiler
+        return empty
+    channels = torch.arange(width)
+    coordinates = torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"))
     rates = math.pi / 2 * (2.0 * max(grid)) ** -(channels // (2 * len(grid)) * 2 * len(grid) / width)
     phases = math.pi / 2 * (channels // len(grid) % 2)
-    return (places[channels % len(grid)].movedim(0, -1) * rates + phases).sin().movedim(-1, 0).contiguous()
+    return (coordinates[channels % len(grid)].movedim(0, -1) * rates + phases).sin().movedim(-1, 0).contiguous()
 
 
 def dense(inputs: int, outputs: int) -> nn.Linear:
+    """Return a linear layer with Xavier's initialisation."""
     layer = nn.Linear(inputs, outputs)
     nn.init.xavier_uniform_(layer.weight)
     nn.init.zeros_(layer.bias)
@@ -115,54 +128,70 @@ def dense(inputs: int, outputs: int) -> nn.Linear:
 
 
 class Block(nn.Module):
+    """Self-attention and an MLP, each a residual branch with a norm before it and learnt gains after it."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        width, self.heads, self.drop = config.width, config.heads, config.stochastic_depth
+        width = config.width
+        self.heads = config.heads
+        self.drop = config.stochastic_depth
         self.norms = nn.ModuleList(nn.LayerNorm(width, config.eps) for _ in range(2))
-        self.projections, self.out = dense(width, 3 * width), dense(width, width)
+        self.projections = dense(width, 3 * width)
+        self.out = dense(width, width)
         self.mlp = nn.Sequential(dense(width, 4 * width), nn.GELU(), dense(4 * width, width))
         self.gains = nn.ParameterList(torch.full((width,), config.gain) for _ in range(2))
 
     def forward(self, x: Tensor, attended: Tensor | None = None) -> Tensor:
-        """`attended` is (samples, tokens), and false for padding."""
+        """Map tokens (samples, tokens, width) to the same shape. `attended` (samples, tokens) is false for padding."""
         query, key, value = self.projections(self.norms[0](x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = scaled_dot_product_attention(query, key, value, None if attended is None else attended[:, None, None])
-        x = x + self._scaled(self.out(mixed.transpose(1, 2).flatten(2)), self.gains[0])
-        return x + self._scaled(self.mlp(self.norms[1](x)), self.gains[1])
+        x = x + self._scale(self.out(mixed.transpose(1, 2).flatten(2)), self.gains[0])
+        return x + self._scale(self.mlp(self.norms[1](x)), self.gains[1])
 
-    def _scaled(self, branch: Tensor, gain: Tensor) -> Tensor:
+    def _scale(self, branch: Tensor, gain: Tensor) -> Tensor:
         if self.training and self.drop:
             gain = gain * (torch.rand(len(branch), 1, 1, device=gain.device) >= self.drop) / (1 - self.drop)
         return branch * gain
 
 
 class ImageTokens(nn.Module):
+    """Embeds an image's patches, or only those `kept`, with their positions."""
+
     def __init__(self, config: TransformerConfig, kind: Kind, channels: int) -> None:
         super().__init__()
-        self.token, layer = config.token(kind), dense(channels * math.prod(config.token(kind)), config.width)
-        self.weight, self.bias = nn.Parameter(layer.weight.detach().view(-1, channels, *self.token)), layer.bias
+        self.token = config.token(kind)
+        layer = dense(channels * math.prod(self.token), config.width)
+        self.weight = nn.Parameter(layer.weight.detach().view(-1, channels, *self.token))
+        self.bias = layer.bias
         self.positions = nn.Parameter(waves(config.width, config.grid(kind))[None])
         self.norm = nn.LayerNorm(config.width, config.eps) if config.token_norm else nn.Identity()
 
     def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
         grid = tuple(length // side for length, side in zip(images.shape[2:], self.token, strict=True))
-        patches, positions = patches_of(images, self.token), on_grid(self.positions, grid).flatten(2).transpose(1, 2)
+        patches = patches_of(images, self.token)
+        positions = on_grid(self.positions, grid).flatten(2).transpose(1, 2)
         if kept is not None:
-            patches, positions = taken(patches, kept), taken(positions.expand(len(kept), -1, -1), kept)
+            patches = taken(patches, kept)
+            positions = taken(positions.expand(len(kept), -1, -1), kept)
         return self.norm(linear(patches, self.weight.flatten(1), self.bias) + positions)
 
 
 def on_grid(positions: Tensor, grid: Shape) -> Tensor:
+    """Interpolate position embeddings (1, width, *tokens) to another grid of tokens."""
     if positions.shape[2:] == grid:
         return positions
     return interpolate(positions, grid, mode="bicubic" if len(grid) == 2 else "trilinear")
 
 
 class TextTokens(nn.Module):
+    """Embeds a text's pieces with their positions."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.embedding, self.positions = learnt(config.vocabulary, config.width), learnt(1, config.words, config.width)
-        self.bias, self.norm = learnt(config.width), nn.LayerNorm(config.width, config.eps)
+        self.embedding = learnt(config.vocabulary, config.width)
+        self.positions = learnt(1, config.words, config.width)
+        self.bias = learnt(config.width)
+        self.norm = nn.LayerNorm(config.width, config.eps)
 
     def forward(self, tokens: Tensor, kept: None = None) -> Tensor:
         return self.norm(
@@ -171,6 +200,8 @@ class TextTokens(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A tokenizer for each of the `kinds`, and the blocks that they share."""
+
     def __init__(
         self, config: TransformerConfig, kinds: Collection[Kind], channels: Mapping[str, int] = CHANNELS
     ) -> None:
@@ -187,16 +218,19 @@ class Transformer(nn.Module):
     def forward(
         self, kind: Kind, values: Tensor, *, kept: Tensor | None = None, attended: Tensor | None = None
     ) -> list[Tensor]:
-        """Each block's output. An image's first token is the class token, and the others are those `kept`."""
-        x, outputs = self.tokenizers[kind](values, kept), []
+        """Return each block's output. An image's first token is the class token, and the others are those `kept`."""
+        x = self.tokenizers[kind](values, kept)
+        outputs = []
         if kind != "text":
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], 1)
         for block in self.blocks:
-            outputs.append(x := block(x, attended))
+            x = block(x, attended)
+            outputs.append(x)
         return outputs
 
 
 def mean_token(tokens: Tensor, attended: Tensor | None) -> Tensor:
+    """Return the mean of each sample's tokens that are not padding, shaped (samples, width)."""
     if attended is None:
         return tokens.float().mean(1)
     return (tokens.float() * attended[..., None]).sum(1) / attended.sum(1, keepdim=True).clamp_min(1)

@@ -14,7 +14,7 @@ NEEDS = {"components": "binary", "watershed": "binary", "polarity": "polarity"} 
 
 
 class Decoder(Config):
-    """What is None is tuned on the validation cases, and until then has a middling value."""
+    """The section `decoder`. A threshold that is None is tuned on the validation cases."""
 
     name: Name = "watershed"
     foreground: Share | None = None
@@ -29,6 +29,6 @@ class Decoder(Config):
     """Above it, voxels or fragments are joined."""
     least_marker: NonNegativeInt | None = None
     least_size: NonNegativeInt | None = None
-    """In the network's voxels, as `least_marker` is."""
+    """The smallest object, in the network's voxels, as `least_marker` is."""
     small: Literal["remove", "join"] = "remove"
     """What becomes of an object under that size."""

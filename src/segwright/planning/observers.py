@@ -10,26 +10,32 @@ from segwright.methods.protocols import Observer
 Kind = Literal["probability", "tile", "segmentation", "matting", "grid"]
 
 
-def _colour(name: str) -> str:
+def _parse_colour(name: str) -> str:
     from PIL import ImageColor
 
     return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(name))
 
 
 class PicturesConfig(Observer, Frequency):
+    """The section `pictures`: grids of patches that are drawn during training."""
+
     enabled: bool = False
     """Whether they are saved as PNG. Setting `every` does that too."""
     kinds: tuple[Kind, ...] = ("probability", "tile")
     rows: int = Field(default=3, ge=1, le=16)
-    palette: tuple[Annotated[str, AfterValidator(_colour)], ...] = ()
+    palette: tuple[Annotated[str, AfterValidator(_parse_colour)], ...] = ()
     """A colour for each class, in their order. The report takes it too."""
     notebook: bool = False
 
 
 class TensorBoardConfig(Observer):
+    """The section `tensorboard`."""
+
     enabled: bool = True
 
 
 class ReportConfig(Observer):
+    """The section `report`."""
+
     private: bool = False
     """Whether the report leaves out case names, paths and images."""

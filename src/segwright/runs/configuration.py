@@ -1,6 +1,6 @@
-"""The user's files and settings, in our keys or PyTorch Connectomics', as one. Later ones go over earlier ones."""
+"""Merges the user's files and settings, in Segwright's keys or PyTorch Connectomics'. The later overrides."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,17 +8,21 @@ from typing import Any
 from segwright.data.task_names import task_named
 from segwright.errors import InputError
 from segwright.inference.options import Adjustments
-from segwright.interop.pytc import prediction, training
 from segwright.interop.pytc.files import Files
 from segwright.interop.pytc.keys import Keys
-from segwright.planning.settings import Settings, read_tree, setting_fields, validate_encoder, validate_settings
+from segwright.interop.pytc.prediction import Asked, translate_prediction
+from segwright.interop.pytc.training import translate_training
+from segwright.planning.settings import Fields, Settings, read_tree, setting_fields, validate_encoder, validate_settings
 from segwright.storage.paths import PathLike, paths_of
 
 Configs = PathLike | Sequence[PathLike] | None
+_FROM_PYTC = "From the keys of PyTorch Connectomics: "
 
 
 @dataclass(frozen=True)
 class Given:
+    """What the configuration files at `paths` and the user's settings say of a training run."""
+
     paths: tuple[Path, ...]
     settings: Settings
     steps: int | None = None
@@ -27,36 +31,40 @@ class Given:
 
 
 def for_training(config: Configs, settings: Mapping[str, Any] | None, task: str | None = None) -> Given:
-    paths, keys, ours = _paths(config), Keys(), Settings()
-    for tree, where in _trees(paths, settings):
-        ours |= validate_settings(keys.sifted(tree, where), where)
-    task = task_named(task or ours.get("task"))
+    """Read and validate the configuration of `train`, `plan` or `check`."""
+    paths = _config_paths(config)
+    native, keys = _read_sources(paths, settings, None)
+    task = task_named(task or native.get("task"))
     if task:
-        ours["task"] = task
-    ours = validate_encoder(ours)
-    theirs, steps, files = training.translated(keys)
-    return Given(paths, validate_settings(theirs, "From the keys of PyTorch Connectomics: ") | ours, steps, files)
+        native["task"] = task
+    translated, steps, files = translate_training(keys)
+    return Given(paths, validate_settings(translated, _FROM_PYTC) | validate_encoder(native), steps, files)
 
 
-def for_prediction(config: Configs, settings: Mapping[str, Any] | None) -> tuple[Settings, prediction.Asked]:
-    keys, ours, known = Keys(), Settings(), dict(setting_fields(Adjustments))
-    for tree, where in _trees(_paths(config), settings):
-        ours |= validate_settings(keys.sifted(tree, where), where, known=known)
-    theirs, asked = prediction.translated(keys)
-    return validate_settings(theirs, "From the keys of PyTorch Connectomics: ", known=known) | ours, asked
+def for_prediction(config: Configs, settings: Mapping[str, Any] | None) -> tuple[Settings, Asked]:
+    """Read and validate the configuration of `predict`. Return its settings, and the arguments in PyTC's keys."""
+    known = dict(setting_fields(Adjustments))
+    native, keys = _read_sources(_config_paths(config), settings, known)
+    translated, arguments = translate_prediction(keys)
+    return validate_settings(translated, _FROM_PYTC, known=known) | native, arguments
 
 
-def _paths(config: Configs) -> tuple[Path, ...]:
+def _config_paths(config: Configs) -> tuple[Path, ...]:
     if isinstance(config, Mapping):
         raise InputError("config is the path of a file. Give a dictionary to settings instead.")
     return paths_of(config) if config else ()
 
 
-def _trees(paths: Sequence[Path], settings: Mapping[str, Any] | None) -> Iterator[tuple[Mapping[Any, Any], str]]:
+def _read_sources(
+    paths: Sequence[Path], settings: Mapping[str, Any] | None, known: Fields | None
+) -> tuple[Settings, Keys]:
+    """Return Segwright's settings, validated, and PyTC's keys."""
+    native: Settings = {}
+    keys = Keys()
     for path in paths:
         if path.is_dir():
             raise InputError(
                 f"{path}: is a folder. Give a file of settings, such as a run's plan.yaml or architecture.json."
             )
-        yield read_tree(path), f"{path}: "
-    yield settings or {}, ""
+        native |= validate_settings(keys.extract(read_tree(path), f"{path}: "), f"{path}: ", known=known)
+    return native | validate_settings(keys.extract(settings or {}, ""), "", known=known), keys

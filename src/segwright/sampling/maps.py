@@ -1,4 +1,4 @@
-"""The maps that a network learns in place of classes, so that objects can be told apart: what they are."""
+"""Describes the maps that a network learns in place of classes, so that objects can be told apart."""
 
 from itertools import accumulate
 from typing import Annotated, Literal, Self
@@ -22,12 +22,16 @@ _NEEDS: dict[str, list[tuple[str, ...]]] = {
 
 
 class MapLoss(Config):
+    """One term of a map's loss, and how it weighs the voxels."""
+
     name: Literal["bce", "dice", "mse", "mae"]
     weight: NonNegativeFloat = 1.0
     weighting: Weighting = "none"
 
 
 class Map(Config):
+    """One target: its kind, how it is made from the ids, and its losses."""
+
     kind: Kind
     losses: tuple[MapLoss, ...] = Field(default=(), max_length=8)
     """By default, cross-entropy and Dice, or for a distance the squared error."""
@@ -36,7 +40,7 @@ class Map(Config):
     erosion: _Reach = 0
     dilation: _Reach = 0
     thickness: _Reach = 0
-    """By which a contour is widened on each side."""
+    """The voxels by which a contour is widened on each side."""
     between: bool = False
     """Whether a contour runs only between two objects."""
     offsets: tuple[tuple[_Reach, ...], ...] = Field(default=(), max_length=32)
@@ -44,10 +48,10 @@ class Map(Config):
     padded: bool = False
     """Whether an instance distance takes the patch's border for the outside."""
     scales: tuple[PositiveFloat, PositiveFloat] = (8.0, 50.0)
-    """Of a signed distance, inside and outside, in the finest axis's voxels."""
+    """The scales of a signed distance, inside and outside, in the finest axis's voxels."""
 
     @model_validator(mode="after")
-    def _is_possible(self) -> Self:
+    def _check_target(self) -> Self:
         if any(sum(map(bool, offset)) != 1 for offset in self.offsets) or len(set(self.offsets)) < len(self.offsets):
             raise ValueError("an affinity's offsets must differ, and each run along one axis, as [0, 0, 4] does")
         if self.is_distance and any(loss.name in ("bce", "dice") or loss.weighting != "none" for loss in self.losses):
@@ -56,14 +60,23 @@ class Map(Config):
 
     @property
     def is_distance(self) -> bool:
+        """Whether its values run from -1 to 1."""
         return self.kind.endswith("distance")
 
     @property
     def channels(self) -> int:
-        return len(self.offsets) if self.kind == "affinity" else 3 if self.kind == "polarity" else 1
+        """The number of its channels."""
+        return len(self.names)
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each of its channels."""
+        if self.kind == "affinity":
+            return [f"affinity {','.join(map(str, offset))}" for offset in self.offsets]
+        return ["pre", "post", "synapse"] if self.kind == "polarity" else [self.kind]
 
     def completed(self, dims: int) -> "Map":
-        """With the defaults filled in. Offsets for a volume lose z in a picture."""
+        """Return the target with its default losses and offsets. Offsets for a volume lose z in a picture."""
         offsets = [offset[-dims:] for offset in self.offsets if any(offset[-dims:])]
         nearest = [tuple(int(axis == other) for other in range(dims)) for axis in range(dims)]
         losses = (MapLoss(name="mse"),) if self.is_distance else (MapLoss(name="bce"), MapLoss(name="dice"))
@@ -72,28 +85,32 @@ class Map(Config):
 
 
 class Regulariser(Config):
+    """A loss term on the network's maps alone, which needs no target."""
+
     name: Literal["binary", "foreground-distance", "contour-distance", "polarity-overlap"]
     weight: NonNegativeFloat = 1.0
 
 
 class Maps(Config):
-    """The network's channels are shared out among the targets, in their order."""
+    """The section `maps`. The network's channels are shared out among the targets, in their order."""
 
     targets: tuple[Map, ...] = ()
     regularisers: tuple[Regulariser, ...] = ()
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _check_kinds(self) -> Self:
         kinds: list[str] = [target.kind for target in self.targets]
         if len(set(kinds)) < len(kinds):
             raise ValueError("each kind of target can be given only once")
         for regulariser in self.regularisers:
-            if lacking := [options for options in _NEEDS[regulariser.name] if not set(options) & set(kinds)]:
+            lacking = [options for options in _NEEDS[regulariser.name] if not set(options) & set(kinds)]
+            if lacking:
                 raise ValueError(f"the regulariser {regulariser.name} needs the target {' or '.join(lacking[0])}")
         return self
 
     @property
     def channels(self) -> int:
+        """The number of the network's outputs."""
         return sum(target.channels for target in self.targets)
 
     @property
@@ -106,25 +123,22 @@ class Maps(Config):
 
     @property
     def offsets(self) -> dict[int, Shape]:
-        """By channel."""
+        """The offset of each affinity, by channel."""
         first = self.spans["affinity"].start if "affinity" in self.spans else 0
         return dict(enumerate((offset for target in self.targets for offset in target.offsets), first))
 
     @property
     def names(self) -> list[str]:
-        def of(target: Map) -> list[str]:
-            if target.kind == "affinity":
-                return [f"affinity {','.join(map(str, offset))}" for offset in target.offsets]
-            return ["pre", "post", "synapse"] if target.kind == "polarity" else [target.kind]
-
-        return [name for target in self.targets for name in of(target)]
+        """The name of each channel."""
+        return [name for target in self.targets for name in target.names]
 
     @property
     def is_signed(self) -> list[bool]:
+        """For each channel, whether it is a distance."""
         return [target.is_distance for target in self.targets for _ in range(target.channels)]
 
     def activate(self, logits: Tensor) -> Tensor:
-        """Channels first, from 0 to 1. A distance d is held as (d + 1) / 2, so that all blend and are stored alike."""
+        """Map logits (channels, ...) to values from 0 to 1. A distance d becomes (d + 1) / 2, to blend alike."""
         return torch.stack(
             [(2 * row if signed else row).sigmoid() for row, signed in zip(logits, self.is_signed, strict=True)]
         )

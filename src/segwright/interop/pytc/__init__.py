@@ -1,1 +1,1 @@
-"""The configuration files of PyTorch Connectomics, version 1."""
+"""Translates the configuration files of PyTorch Connectomics, version 1."""

@@ -1,4 +1,4 @@
-"""The images and labels that a configuration names."""
+"""Finds the images and labels that a PyTC configuration names."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -18,51 +18,58 @@ _KEYS = [f"DATASET.{side}{role}" for side in ("", "VAL_") for role in _ROLES]
 
 @dataclass(frozen=True)
 class Files:
-    keys: dict[str, str]
-    """Each holds names that are joined by `@`."""
+    """The keys of a configuration that name its training data. Each holds names that are joined by `@`."""
 
-    @staticmethod
-    def of(keys: Keys) -> "Files | None":
-        found = {key: joined for key in _KEYS if (joined := names_in(keys, key))}
-        within = keys.take("DATASET.INPUT_PATH", str)
-        return Files(found | ({"DATASET.INPUT_PATH": within} if within else {})) if found else None
+    keys: dict[str, str]
 
     def dataset(self, root: Path) -> Dataset:
-        """The names are looked for in `root`, which stands for INPUT_PATH, or holds it."""
-        rows = [self._rows(root, side) for side in ("", "VAL_")]
-        if not rows[0]:
+        """Return the named cases. They are looked for in `root`, which stands for INPUT_PATH, or holds it."""
+        training = self._rows(root, "")
+        rows = training + self._rows(root, "VAL_")
+        if not training:
             raise InputError("The configuration names no image to train on. Give DATASET.IMAGE_NAME.")
-        names = [stem(row[0]) for side in rows for row in side]
-        counts, cases, valid = Counter(names), {}, dict[Path, Path]()
-        for number, (name, (image, label, mask)) in enumerate(zip(names, rows[0] + rows[1], strict=True)):
-            name = name if counts[name] == 1 else f"{name}_{number}"
+        counts = Counter(stem(image) for image, _, _ in rows)
+        cases = {}
+        for number, (image, label, _) in enumerate(rows):
+            name = stem(image) if counts[stem(image)] == 1 else f"{stem(image)}_{number}"
             require_plain(name, image)
             cases[name] = Case(name, (image,), label)
-            valid |= {label: mask} if mask else {}
-        return Dataset(root, cases, Description().with_valid_masks(valid), {}, held_out=tuple(cases)[len(rows[0]) :])
+        valid = {label: mask for _, label, mask in rows if mask}
+        return Dataset(root, cases, Description().with_valid_masks(valid), {}, held_out=tuple(cases)[len(training) :])
 
     def _rows(self, root: Path, side: str) -> list[tuple[Path, Path, Path | None]]:
         keys = [f"DATASET.{side}{role}" for role in _ROLES]
-        within = self.keys.get("DATASET.INPUT_PATH", "")
-        images, labels, masks = (located(root, within, self.keys.get(key, ""), key) for key in keys)
+        subfolder = self.keys.get("DATASET.INPUT_PATH", "")
+        images, labels, masks = [find_files(root, subfolder, self.keys.get(key, ""), key) for key in keys]
         for key, found in ((keys[1], labels), (keys[2], masks or images)):
             if len(found) != len(images):
                 raise InputError(f"{key} names {len(found)} file(s), and {keys[0]} {len(images)}. Give one for each.")
         return list(zip_longest(images, labels, masks))
 
 
-def names_in(keys: Keys, key: str) -> str:
+def translate_files(keys: Keys) -> Files | None:
+    """Return the training data that a configuration names, if it names any."""
+    names = {key: joined for key in _KEYS if (joined := take_names(keys, key))}
+    folder = keys.take("DATASET.INPUT_PATH", str)
+    if names and folder:
+        names["DATASET.INPUT_PATH"] = folder
+    return Files(names) if names else None
+
+
+def take_names(keys: Keys, key: str) -> str:
+    """Return the file names under a key, joined by `@`."""
     names = keys.take(key, str | list[str], "")
     return names if isinstance(names, str) else "@".join(names)
 
 
-def located(root: Path, within: str, names: str, key: str) -> list[Path]:
-    """A pattern, such as `train/*.png`, stands for its folder if that is a stack of slices."""
+def find_files(root: Path, subfolder: str, names: str, key: str) -> list[Path]:
+    """Return the files with these names, in `root` or its sub-folder. `train/*.png` stands for a stack of slices."""
     found = []
     for name in filter(None, names.split("@")):
-        places = [folder / name for folder in (root / within, root)]
-        places = [place.parent if place.name in ("*.png", "*.tif", "*.tiff") else place for place in places]
-        if (path := next(filter(exists, places), None)) is None:
-            raise InputError(f"{places[-1]}: does not exist, but {key} names it. Give the folder that holds it.")
+        paths = [folder / name for folder in (root / subfolder, root)]
+        paths = [path.parent if path.name in ("*.png", "*.tif", "*.tiff") else path for path in paths]
+        path = next(filter(exists, paths), None)
+        if path is None:
+            raise InputError(f"{paths[-1]}: does not exist, but {key} names it. Give the folder that holds it.")
         found += expanded([path])
     return found

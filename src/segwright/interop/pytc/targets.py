@@ -1,4 +1,4 @@
-"""PyTC's codes for targets, losses, weight maps and regularisers."""
+"""Translates PyTC's codes for targets, losses, weight maps and regularisers."""
 
 import re
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt
 
 from segwright.interop.pytc.keys import Keys
-from segwright.planning.decoder import NEEDS
 from segwright.planning.settings import Settings
 
 _TARGETS = "MODEL.TARGET_OPT"
@@ -28,17 +27,20 @@ _REGULARISERS = {
 _CHANNELS = {"1": 3, "2": 3}
 
 
-def translated(keys: Keys) -> Settings:
-    if not (codes := keys.take(_TARGETS, list[str])):
+def translate_targets(keys: Keys) -> Settings:
+    """Return the task that the targets imply, with its losses or its maps."""
+    codes = keys.take(_TARGETS, list[str])
+    if not codes:
         return {}
-    keys.settled("MODEL.OUTPUT_ACT", "MODEL.REGU_TARGET")  # they follow from the kinds of target
+    keys.accept("MODEL.OUTPUT_ACT", "MODEL.REGU_TARGET")  # they follow from the kinds of target
     losses = _losses(keys, len(codes))
     if len(codes) == 1 and (codes[0] == "0" or re.fullmatch(r"9-\d+", codes[0])):
-        keys.settled("MODEL.OUT_PLANES")
-        return {"task": "semantic"} | ({"threshold": 0} if codes[0] == "0" else {}) | _for_classes(keys, losses[0])
+        keys.accept("MODEL.OUT_PLANES")
+        return {"task": "semantic"} | ({"threshold": 0} if codes[0] == "0" else {}) | _class_losses(keys, losses[0])
     targets: dict[str, dict[str, Any]] = {}
-    reaches = [_each(keys, f"MODEL.LABEL_{name}", len(codes)) for name in ("EROSION", "DILATION")]
-    for code, own, erosion, dilation in zip(codes, losses, *reaches, strict=True):
+    erosions = _take_per_target(keys, "MODEL.LABEL_EROSION", len(codes))
+    dilations = _take_per_target(keys, "MODEL.LABEL_DILATION", len(codes))
+    for code, terms, erosion, dilation in zip(codes, losses, erosions, dilations, strict=True):
         try:
             target = _target(keys, *code.lower().split("-"))
         except (TypeError, ValueError) as error:
@@ -46,15 +48,15 @@ def translated(keys: Keys) -> Settings:
         if target is None or target["kind"] in targets:
             keys.decline(_TARGETS, f"the target {code} is left out")
             continue
-        if target["kind"].endswith("distance") and any(loss["name"] not in ("mse", "mae") for loss in own):
+        if target["kind"].endswith("distance") and any(loss["name"] not in ("mse", "mae") for loss in terms):
             keys.decline("MODEL.LOSS_OPTION", f"the distance {code} takes the squared error")
-            own = []
-        targets[target["kind"]] = target | {"losses": own, "erosion": erosion or 0, "dilation": dilation or 0}
-    if targets.keys().isdisjoint(NEEDS.values()):
+            terms = []
+        targets[target["kind"]] = target | {"losses": terms, "erosion": erosion or 0, "dilation": dilation or 0}
+    if targets.keys().isdisjoint(("binary", "polarity", "affinity")):
         raise keys.error(
             _TARGETS, f"is {codes}, from which no objects can be decoded here. Give one of 0, 1 and 2 too."
         )
-    _check_planes(keys, codes, whole=len(targets) == len(codes))
+    _check_planes(keys, codes, all_kept=len(targets) == len(codes))
     return {"task": "instances", "maps.targets": list(targets.values()), "maps.regularisers": _regularisers(keys)}
 
 
@@ -89,14 +91,15 @@ def _target(keys: Keys, kind: str, *parts: str) -> dict[str, Any] | None:
     return None
 
 
-def _check_planes(keys: Keys, codes: list[str], *, whole: bool) -> None:
-    planes, is_flat = keys.take("MODEL.OUT_PLANES", int), keys.take("DATASET.DO_2D", bool)
+def _check_planes(keys: Keys, codes: list[str], *, all_kept: bool) -> None:
+    planes = keys.take("MODEL.OUT_PLANES", int)
+    is_flat = keys.take("DATASET.DO_2D", bool)
     total = sum(_CHANNELS.get(code[0], 1) - (code[0] == "2" and bool(is_flat)) for code in codes)
-    if planes and whole and planes not in (total, total + 10 * any(code[0] == "5" for code in codes)):
+    if planes and all_kept and planes not in (total, total + 10 * any(code[0] == "5" for code in codes)):
         raise keys.error("MODEL.OUT_PLANES", f"is {planes}, but the targets {codes} have {total} channels. Correct it.")
 
 
-def _each(keys: Keys, key: str, count: int) -> list[int | None]:
+def _take_per_target(keys: Keys, key: str, count: int) -> list[int | None]:
     values = keys.take(key, NonNegativeInt | list[NonNegativeInt | None])
     if isinstance(values, list) and len(values) != count:
         raise keys.error(key, f"has {len(values)} entries, for {count} target(s). Give one for each.")
@@ -104,18 +107,19 @@ def _each(keys: Keys, key: str, count: int) -> list[int | None]:
 
 
 def _losses(keys: Keys, count: int) -> list[list[dict[str, Any]]]:
-    if not (names := keys.take("MODEL.LOSS_OPTION", list[list[str]])):
+    names = keys.take("MODEL.LOSS_OPTION", list[list[str]])
+    if not names:
         return [[]] * count
     if len(names) != count:
         raise keys.error("MODEL.LOSS_OPTION", f"has {len(names)} lists, for {count} target(s). Give one for each.")
     columns = []
-    for key, kind, usual in (("MODEL.LOSS_WEIGHT", NonNegativeFloat, 1.0), ("MODEL.WEIGHT_OPT", str, "0")):
-        columns.append(keys.take(key, list[list[kind]], [[usual] * len(own) for own in names]))  # type: ignore[valid-type]
+    for key, kind, default in (("MODEL.LOSS_WEIGHT", NonNegativeFloat, 1.0), ("MODEL.WEIGHT_OPT", str, "0")):
+        columns.append(keys.take(key, list[list[kind]], [[default] * len(row) for row in names]))  # type: ignore[valid-type]
         if list(map(len, columns[-1])) != list(map(len, names)):
             raise keys.error(key, "needs one entry for each of MODEL.LOSS_OPTION. Correct it.")
-    for name in {name for own in names for name in own} - _LOSSES.keys():
+    for name in {name for row in names for name in row} - _LOSSES.keys():
         keys.decline("MODEL.LOSS_OPTION", f"{name} is left out")
-    for code in {code for own in columns[1] for code in own} - _WEIGHTINGS.keys():
+    for code in {code for row in columns[1] for code in row} - _WEIGHTINGS.keys():
         keys.decline("MODEL.WEIGHT_OPT", f"the weight map {code} is left out")
     return [
         [
@@ -127,7 +131,7 @@ def _losses(keys: Keys, count: int) -> list[list[dict[str, Any]]]:
     ]
 
 
-def _for_classes(keys: Keys, losses: list[dict[str, Any]]) -> Settings:
+def _class_losses(keys: Keys, losses: list[dict[str, Any]]) -> Settings:
     if any(loss["weighting"] != "none" for loss in losses):
         keys.decline("MODEL.WEIGHT_OPT", "classes are balanced by Dice and by where the patches are placed")
     weights = {loss["name"]: loss["weight"] for loss in losses}
@@ -143,6 +147,7 @@ def _regularisers(keys: Keys) -> list[dict[str, Any]]:
     weights = keys.take("MODEL.REGU_WEIGHT", list[NonNegativeFloat], [1.0] * len(names))
     if len(weights) != len(names):
         raise keys.error("MODEL.REGU_WEIGHT", "needs one entry for each of MODEL.REGU_OPT. Correct it.")
-    for name in (name for name in names if name not in _REGULARISERS):
-        keys.decline("MODEL.REGU_OPT", f"{name} is left out")
+    for name in names:
+        if name not in _REGULARISERS:
+            keys.decline("MODEL.REGU_OPT", f"{name} is left out")
     return [{"name": _REGULARISERS[n], "weight": w} for n, w in zip(names, weights, strict=True) if n in _REGULARISERS]

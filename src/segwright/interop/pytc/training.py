@@ -1,22 +1,22 @@
-"""From PyTC's keys to the settings of a plan."""
+"""Translates PyTC's keys into the settings of a plan."""
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from segwright.config import Share
 from segwright.errors import format_shape
-from segwright.interop.pytc import targets
-from segwright.interop.pytc.files import Files
+from segwright.interop.pytc.files import Files, translate_files
 from segwright.interop.pytc.keys import SECTIONS, Keys
+from segwright.interop.pytc.targets import translate_targets
 from segwright.planning.settings import Settings
 
-_TOTAL = 40_000  # PyTC's, where a file gives none
+_DEFAULT_STEPS = 40_000  # PyTC's, where a file gives none
 _SCHEDULES = {
     "MultiStepLR": "multistep",
     "WarmupMultiStepLR": "multistep",
     "WarmupCosineLR": "cosine",
     "ReduceLROnPlateau": "constant",
 }
-_FAULTS = {
+_SECTION_DEFECTS = {
     "MISSINGSECTION": "missing",
     "MISALIGNMENT": "misalignment",
     "MOTIONBLUR": "motion_blur",
@@ -24,13 +24,13 @@ _FAULTS = {
     "CUTNOISE": "cut_noise",
     "MISSINGPARTS": "missing_parts",
 }
-_WITHOUT: dict[str, Settings] = {
+_IF_DISABLED: dict[str, Settings] = {
     "FLIP": {"mirror_axes": []},
     "ROTATE": {"turn_axes": [], "rotation_degrees": 0},
     "RESCALE": {"scale": 0},
     "GRAYSCALE": {"contrast": 0, "brightness": 0, "gamma": 0},
 }
-_ELSEWHERE = {
+_DECLINED = {
     "--device chooses the hardware": ("SYSTEM.NUM_GPUS", "SYSTEM.NUM_CPUS", "SYSTEM.DISTRIBUTED", "SYSTEM.PARALLEL"),
     "-o names the run's folder": ("DATASET.OUTPUT_PATH",),
     "--init takes a model to start from, but not one of PyTC's": (
@@ -44,25 +44,29 @@ _ELSEWHERE = {
 }
 
 
-def translated(keys: Keys) -> tuple[Settings, int | None, Files | None]:
-    """The settings, the number of steps and the files, as far as the keys give them."""
-    steps, files = keys.take("SOLVER.ITERATION_TOTAL", PositiveInt), Files.of(keys)
-    given = _model(keys) | _dataset(keys) | _optimizer(keys) | _schedule(keys, steps or _TOTAL) | _augmentor(keys)
-    given |= targets.translated(keys)
-    for why, names in _ELSEWHERE.items():
+def translate_training(keys: Keys) -> tuple[Settings, int | None, Files | None]:
+    """Return the settings, the number of steps and the files, as far as the keys give them."""
+    steps = keys.take("SOLVER.ITERATION_TOTAL", PositiveInt)
+    files = translate_files(keys)
+    settings = (
+        _model(keys) | _dataset(keys) | _optimizer(keys) | _schedule(keys, steps or _DEFAULT_STEPS) | _augmentor(keys)
+    )
+    settings |= translate_targets(keys)
+    for reason, names in _DECLINED.items():
         for name in names:
-            keys.decline(name, why)
+            keys.decline(name, reason)
     keys.report(set(SECTIONS) - {"INFERENCE"})
-    return {key: value for key, value in given.items() if value is not None}, steps, files
+    return {key: value for key, value in settings.items() if value is not None}, steps, files
 
 
 def _model(keys: Keys) -> Settings:
-    keys.settled("MODEL.IN_PLANES")
+    keys.accept("MODEL.IN_PLANES")
     keys.choose("MODEL.ARCHITECTURE", {"unet_3d": None, "unet_2d": None})
     size = keys.take("MODEL.INPUT_SIZE", list[PositiveInt])
     if keys.take("MODEL.OUTPUT_SIZE", list[PositiveInt], size) != size:
         keys.decline("MODEL.OUTPUT_SIZE", "the output is as large as the input")
-    if (patch := size and [_poolable(length) for length in size]) != size:
+    patch = size and [_round_for_pooling(length) for length in size]
+    if patch != size:
         keys.decline("MODEL.INPUT_SIZE", f"it becomes {format_shape(patch)}, which the network can halve")
     return {
         "patch": patch,
@@ -74,13 +78,13 @@ def _model(keys: Keys) -> Settings:
     }
 
 
-def _poolable(length: int) -> int:
+def _round_for_pooling(length: int) -> int:
     step = min(2 ** max(length.bit_length() - 3, 0), 16)
     return round(length / step) * step
 
 
 def _dataset(keys: Keys) -> Settings:
-    keys.settled("DATASET.IS_ABSOLUTE_PATH", "DATASET.PAD_SIZE", "DATASET.PAD_MODE")  # the last two are for prediction
+    keys.accept("DATASET.IS_ABSOLUTE_PATH", "DATASET.PAD_SIZE", "DATASET.PAD_MODE")  # the last two are for prediction
     for key in ("DATASET.DO_2D", "DATASET.LOAD_2D"):
         if keys.take(key, bool):
             keys.decline(key, "pictures give a 2D model, and volumes a 3D one")
@@ -122,22 +126,25 @@ def _optimizer(keys: Keys) -> Settings:
 
 
 def _schedule(keys: Keys, total: int) -> Settings:
-    """Steps become shares of the run, so that they hold under any budget."""
+    """Translate the schedule, with steps as shares of the run so that they hold under any budget."""
 
     def share(key: str, default: int) -> float:
         return min(keys.take(key, NonNegativeInt, default) / total, 0.99)
 
     every = keys.take("SOLVER.ITERATION_VAL", PositiveInt)
     settings: Settings = {"validation.times": every and max(total // every, 1)}
-    if name := keys.choose("SOLVER.LR_SCHEDULER_NAME", _SCHEDULES):
+    name = keys.choose("SOLVER.LR_SCHEDULER_NAME", _SCHEDULES)
+    if name:
         warms = keys.take("SOLVER.LR_SCHEDULER_NAME", str).lower().startswith("warmup")
+        warmup = share("SOLVER.WARMUP_ITERS", 1000)
         settings |= {
             "schedule.name": name,
-            "schedule.warmup": share("SOLVER.WARMUP_ITERS", 1000) * warms,
+            "schedule.warmup": warmup if warms else 0.0,
             "schedule.warmup_from": keys.take("SOLVER.WARMUP_FACTOR", Share, 0.001),
             "plateau.enabled": name == "constant" or None,
         }
-    if name == "multistep" and (cuts := keys.take("SOLVER.STEPS", list[NonNegativeInt])):
+    cuts = keys.take("SOLVER.STEPS", list[NonNegativeInt]) if name == "multistep" else None
+    if cuts:
         settings["schedule.milestones"] = [cut / total for cut in cuts if cut <= total]
     if keys.take("SOLVER.SWA.ENABLED", bool):
         settings |= {
@@ -152,17 +159,18 @@ def _schedule(keys: Keys, total: int) -> Settings:
 
 def _augmentor(keys: Keys) -> Settings:
     settings: Settings = {"sections.displacement": keys.take("AUGMENTOR.MISALIGNMENT.DISPLACEMENT", PositiveInt)}
-    for name, without in _WITHOUT.items():
+    for name, disabled in _IF_DISABLED.items():
         if not keys.take(f"AUGMENTOR.{name}.ENABLED", bool, True):
-            settings |= {f"augmentation.{key}": value for key, value in without.items()}
-    for name, ours in _FAULTS.items():
-        is_on, chance = keys.take(f"AUGMENTOR.{name}.ENABLED", bool), keys.take(f"AUGMENTOR.{name}.P", Share)
-        settings[f"sections.{ours}"] = 0 if is_on is False else chance
-        settings |= {"sections.enabled": True} if is_on or (chance and is_on is None) else {}
+            settings |= {f"augmentation.{key}": value for key, value in disabled.items()}
+    for name, setting in _SECTION_DEFECTS.items():
+        is_on = keys.take(f"AUGMENTOR.{name}.ENABLED", bool)
+        chance = keys.take(f"AUGMENTOR.{name}.P", Share)
+        settings[f"sections.{setting}"] = 0 if is_on is False else chance
+        if is_on or (chance and is_on is None):
+            settings["sections.enabled"] = True
     for name in ("ELASTIC.ENABLED", "COPYPASTE.ENABLED", "SMOOTH"):
         if keys.take(f"AUGMENTOR.{name}", bool):
             keys.decline(f"AUGMENTOR.{name}", "has no counterpart here")
-    settings.setdefault(
-        "sections.enabled", False if 0 in (settings[f"sections.{n}"] for n in _FAULTS.values()) else None
-    )
+    if any(settings[f"sections.{setting}"] == 0 for setting in _SECTION_DEFECTS.values()):
+        settings.setdefault("sections.enabled", False)
     return settings
