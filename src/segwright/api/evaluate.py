@@ -12,12 +12,12 @@ from typing import Any, Literal
 from segwright.data.grids import match_grid
 from segwright.data.images import read_image
 from segwright.data.label_record import LabelRecord
-from segwright.data.pairing import images_for
 from segwright.data.task_names import task_named
 from segwright.errors import InputError, format_list, format_shape
 from segwright.evaluation.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
 from segwright.evaluation.mask_pairs import Scored, score_masks
 from segwright.evaluation.origin import PredictionOrigin
+from segwright.evaluation.pairing import find_images
 from segwright.logs import record_log, show_log
 from segwright.metrics.finding_scores import compare_findings
 from segwright.metrics.scores import Scores
@@ -162,7 +162,7 @@ def evaluate(
                 cases = images_beside(Path(truth), folder, scores["task"])
                 page.write_report(aside, contents, draw=partial(scored.draw, cases))
             else:
-                found = {} if private else images_for(Path(truth), scored.pairs, folder)
+                found = {} if private else find_images(Path(truth), scored.pairs, folder)
                 page.write_report(aside, contents, partial(_read_case, scored, found))
     return scores
 

@@ -1,11 +1,10 @@
-"""`label_values.json`: how a model's labels were read, kept beside its predictions so that `evaluate` does the same."""
+"""Keep `label_values.json` beside predictions, so that `evaluate` reads the ground truth as their model did."""
 
 import json
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
 
-from segwright.data.task_names import TaskName
 from segwright.errors import InputError
 from segwright.storage.formats import require_format
 from segwright.storage.origins import Origin, delete, write_recorded_text
@@ -16,11 +15,11 @@ FILE_NAME = "label_values.json"
 
 
 class LabelRecord(BaseModel):
-    """Each default means that nothing is known, so that the truth is read as it describes itself."""
+    """How a model's labels were read. A default means that the ground truth is read as it describes itself."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
-    task: TaskName | None = None
+    task: str | None = None
     labels: dict[str, int] = {}
     """The value, or the channel from 1, of each class, where the training labels named their classes."""
     regions: dict[str, tuple[int, ...]] = {}

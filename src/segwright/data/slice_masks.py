@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from segwright.data.grids import match_grid
-from segwright.data.pairing import images_for
 from segwright.errors import InputError, format_list
-from segwright.volumes.formats import read, read_label
+from segwright.volumes.formats import read
 from segwright.volumes.formats.names import format_name, stem
 from segwright.volumes.formats.slices import is_picture_stack, numbers_in, slice_files, slice_numbers
 from segwright.volumes.volume import Volume
@@ -61,24 +60,6 @@ def on_dicom_slices(mask: Volume, label: Path, image: Path | None, *, trust_grid
         return mask
     ordered = replace(mask, voxels=mask.array[:, _dicom_order(label, image, trust_grid)])
     return match_grid(ordered, read(image), (label, image), trust_grid="")
-
-
-def images_of_slice_masks(pairs: Mapping[str, tuple[Path, Path]], truth: Path) -> dict[Path, Path]:
-    """Return the image of each predicted or true mask that is a folder of pictures, where the data set shows it."""
-    stacks = {path: name for name, pair in pairs.items() for path in pair if is_picture_stack(path)}
-    images = images_for(truth, set(stacks.values()), None) if stacks else {}
-    unknown = [path for path, name in stacks.items() if name not in images and any(map(_has_position, pairs[name]))]
-    if unknown:
-        log.warning(
-            "%s: no image lies beside these slice masks, so they are taken to run in the order of the volume's slices. "
-            "If they are for a DICOM series, which may run in another order, give its data folder as the truth.",
-            format_list(unknown),
-        )
-    return {path: images[name][0] for path, name in stacks.items() if name in images}
-
-
-def _has_position(mask: Path) -> bool:
-    return not mask.is_dir() and read_label(mask).placed
 
 
 def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:

@@ -19,14 +19,14 @@ from segwright.data.mattes import OPAQUE, read_matte
 from segwright.data.movies import require_no_movie
 from segwright.data.objects import as_objects
 from segwright.data.overlap import OverlapFound, with_overlap
-from segwright.data.pairing import paired_masks
-from segwright.data.slice_masks import images_of_slice_masks, on_dicom_slices
+from segwright.data.slice_masks import on_dicom_slices
 from segwright.data.smoothing import require_classes, require_sharp
 from segwright.data.task_guess import guess_from_masks
 from segwright.errors import InputError, format_list
 from segwright.evaluation.label_rules import described_by, label_rules
 from segwright.evaluation.missing import masks_as_failures, missing_facts
 from segwright.evaluation.origin import trained_on, training_facts
+from segwright.evaluation.pairing import find_slice_images, pair_masks
 from segwright.metrics.scores import Scores, absent, score_case, score_instances, summarise
 from segwright.reports.palette import Legend
 from segwright.volumes.saving import was_edited
@@ -62,7 +62,7 @@ def score_masks(
     fold: Collection[str] | None,
 ) -> Scored:
     """Score the masks as the user has `given`, and for the rest as their model is `known` to have been scored."""
-    pairs, description, unpaired = paired_masks(predictions, truth, given.task or known.task)
+    pairs, description, missing, without_truth = pair_masks(predictions, truth, given.task or known.task)
     rules = label_rules(given, known, description)
     spacing = rules.spacing or _spacing_of_the_others(list(pairs.values()))
     if given.spacing or not spacing:
@@ -74,18 +74,18 @@ def score_masks(
         spacing,
         _thresholds(list(pairs.values()), rules, known),
         rules.trust_grid,
-        images=images_of_slice_masks(pairs, truth),
+        images=find_slice_images(pairs, truth),
     )
     if not rules.overlap and not rules.soft_labels:
         for _, path in pairs.values():
             require_no_movie(None, path, reader.description)
     scored = _scored_for_task(pairs, reader, rules, tolerance)
-    facts = missing_facts(unpaired.missing, fold, partial(masks_as_failures, scored.scores))
+    facts = missing_facts(missing, fold, partial(masks_as_failures, scored.scores))
     facts |= training_facts([name for name, (predicted, _) in pairs.items() if trained_on(predicted)])
     if edited := [name for name, (predicted, _) in pairs.items() if was_edited(predicted)]:
         facts["edited"] = edited
-    if unpaired.without_truth:
-        facts["without_truth"] = list(unpaired.without_truth)
+    if without_truth:
+        facts["without_truth"] = without_truth
     if used := rules.model_dump(mode="json", exclude_defaults=True, exclude={"labels"}):
         facts["settings"] = used
     return replace(scored, scores=scored.scores | facts)
