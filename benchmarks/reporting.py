@@ -15,7 +15,7 @@ from measuring import parser, verdict, workplace
 
 import segwright
 from segwright.reports import board, history, patch_pictures, progress
-from segwright.runs import final_scores, single_run
+from segwright.runs import final_scores, images
 from segwright.training import diagnosis
 
 MOST_SHARE, MOST_BYTES, CASES = 0.03, 10e6, 1000
@@ -51,7 +51,7 @@ def cost(data: Path, run: Path, seconds: int) -> bool:
         for hook in ("before_step", "after_step"):
             timed(plugin, hook, plugin.__name__)
     for owner, name in (
-        (single_run, "report_finished"),
+        (images, "report_finished"),
         (final_scores, "write_overlays"),
         (final_scores, "write_cases"),
     ):

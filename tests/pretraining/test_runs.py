@@ -18,11 +18,12 @@ from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
 from segwright.interop.hub import vit_settings, vit_weights
 from segwright.networks.transformer import Transformer, TransformerConfig
-from segwright.pretraining.config import opened, read_config
-from segwright.pretraining.stage import Turn
+from segwright.pretraining.config import open_sources, read_config
+from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import Store
 from segwright.reports.history import History, read_history
 from segwright.storage.checkpoint import read_checkpoint
+from segwright.training.setup import make_phase
 
 STAGES = [
     {"name": "notes", "data": "notes.jsonl", "field": "note"},
@@ -147,19 +148,21 @@ def test_two_ranks_give_the_weights_of_one(data, tmp_path):
 
 
 @pytest.fixture
-def turn(data, whole):
-    return Turn(
+def group(data, whole):
+    return StageGroup(
         Store(whole),
         Store(whole).read(),
-        opened(read_config(data / "config.yaml", {})[0]),
+        open_sources(read_config(data / "config.yaml", {})[0]),
         range(2, 3),
         torch.device("cpu"),
     )
 
 
-def test_the_teacher_stays_and_a_buffer_trains_no_decoder(turn):
-    student = turn.student()
-    phase, start = turn.phase(student), turn.student().eval()
+def test_the_teacher_stays_and_a_buffer_trains_no_decoder(group):
+    setup = group.make_setup()
+    student = setup.network
+    start = group.make_setup().network.eval()
+    phase = make_phase(setup, group.sample_training(), group.record.plan)
     batch = phase.stream.streams[2].batch(0, 0, 1)
 
     def distance(network):
@@ -336,7 +339,7 @@ def test_a_tokenizer_may_be_named(data, whole, tmp_path):
 def test_folders_of_pictures_are_volumes_unless_the_stage_says_otherwise(tmp_path, caplog):
     toy.class_folders(tmp_path / "classes", 3)
     stages = [{"name": "a", "data": "classes"}, {"name": "b", "data": "classes", "dims": 2}]
-    sources = opened(read_config(config(tmp_path, tmp_path, stages), {})[0])
+    sources = open_sources(read_config(config(tmp_path, tmp_path, stages), {})[0])
     assert [(source.kind, len(source.samples)) for source in sources] == [("3d", 2), ("2d", 6)]
     assert caplog.text.count("add dims: 2") == 1
 

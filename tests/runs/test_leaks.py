@@ -16,7 +16,7 @@ from segwright.predictions.training_images import training_image_test
 from segwright.runs import preparation
 from segwright.runs.job import Job
 from segwright.runs.preparation import open_source, prepare
-from segwright.runs.texts.examples import Texts
+from segwright.runs.texts.dataset import read_texts
 
 
 def planned_split(data, **options):
@@ -138,7 +138,7 @@ def test_texts_are_split_by_their_column_of_patients(tmp_path):
     rows = [f"n{n},p{n // 4},Note {n},{'ab'[n % 2]}" for n in range(20)]
     (tmp_path / "notes.csv").write_text("\n".join(["case,patient_id,note,kind", *rows]))
     job = Job.of(tmp_path / "notes.csv", settings={"field": "note", "target": "kind"})
-    validation = Texts.of(job, finds_patients=True).split.validation
+    validation = read_texts(job, find_patients=True).split.validation
     assert (len(validation), len({int(case.name[1:]) // 4 for case in validation})) == (4, 1)
 
 

@@ -163,7 +163,7 @@ def test_another_job_in_the_same_folder_is_refused(data, run, change, message):
 
 
 def test_two_commands_cannot_share_a_run(data, run):
-    with RunFolder(run).held(), pytest.raises(InputError, match="another command"):
+    with RunFolder(run).lock(), pytest.raises(InputError, match="another command"):
         train(data, run, steps=20)
 
 

@@ -166,7 +166,7 @@ def test_a_slow_first_case_does_not_cost_the_others_their_scores(tmp_path, monke
     monkeypatch.setattr(final_scores, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(final_scores, "_score", slowly)
     monkeypatch.setattr(
-        "segwright.runs.single_run.score_run",
+        "segwright.runs.images.score_run",
         lambda run, model, _, found: score_run(run, model, final_scores.Scoring(1.0, overrun=1.0), found),
     )
     segwright.train(toy.pictures(tmp_path), tmp_path / "run", steps=1, fold="all", settings=toy.TINY, quiet=True)

@@ -12,7 +12,7 @@ from segwright.api.train import run_job
 from segwright.data.masks import read_mask
 from segwright.errors import require_extra
 from segwright.inference.options import Options
-from segwright.interop.loading import for_images
+from segwright.interop.loading import for_images, load
 from segwright.metrics.scores import Scores
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
@@ -34,7 +34,8 @@ class DemoResult:
 def run_demo(job: Job, run: Path) -> DemoResult:
     """Writes the data to `job.data`, trains, and predicts a slab that neither training nor validation saw."""
     unseen = _write_slabs(job.data[0])
-    model = for_images(run_job(job, run, quiet=False).model)
+    run_job(job, run, quiet=False)
+    model = for_images(load(run, device=str(job.device)))
     (mask,) = predict_files([model], [unseen], run / "predictions", Options(), overwrite=True)
     truth, picture = job.data[0] / "labelsTs" / unseen.name, run / "demo.png"
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}

@@ -1,25 +1,25 @@
-"""Training: one run, or a cross-validation, on one rank or several."""
+"""Train a model on images or texts: one run or a cross-validation, on one rank or several."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segwright.engine.joining import is_started_as_rank, joined
 from segwright.engine.protocols import Plugin
-from segwright.errors import InputError
 from segwright.inference.model import Model
 from segwright.inference.texts import TextModel
-from segwright.logs import show_log, silence_log
-from segwright.methods.own_parts import Measure, Network, UserParts
+from segwright.interop.loading import load
+from segwright.logs import show_log
+from segwright.methods.own_parts import Measure, UserParts
+from segwright.metrics.scores import Scores
+from segwright.networks.custom_architecture import Network
 from segwright.reports.tables import class_table
 from segwright.runs.cross_validation import cross_validate
-from segwright.runs.job import Duration, Job
-from segwright.runs.run_folder import RunFolder
-from segwright.runs.single_run import Outcome, run_once
-from segwright.runs.texts.examples import is_of_texts
-from segwright.runs.texts.training import train_on_texts
+from segwright.runs.images import ImageExperiment
+from segwright.runs.job import Duration, Job, join_ranks
+from segwright.runs.texts.dataset import is_text_job
+from segwright.runs.texts.training import TextExperiment
+from segwright.runs.trainer import Trainer
 from segwright.storage.paths import PathLike
 
 log = logging.getLogger(__name__)
@@ -45,12 +45,14 @@ def train(
     device: str = "auto",
     quiet: bool = False,
 ) -> Model | TextModel:
-    """Trains on a data folder, or on several, writes the run folder, and returns the final model. Repeating it resumes.
+    """Train on one or more data folders, write the run's folder, and return the final model.
 
+    Repeating the call resumes the run, and a larger budget continues a finished one.
     The budget is `time` (`"10m"`, seconds or a timedelta; ten minutes by default), which covers the whole call, or
     `steps`, which is repeatable bit for bit on one CPU. `methods` are the names that `--with` takes. `settings` are
     parts of the plan, by dotted key, and go over those in the `config` file. `init` is a model to start from.
-    `task` is `semantic`, `instances`, `count`, `detect` or `classify`, and by default follows from the labels.
+    `task` is `semantic`, `instances`, `count`, `detect`, `classify` or another package's. By default it follows from
+    the labels.
     `network`, `loss`, `metrics` and `plugins` are your own: see `docs/how-to/extending.md`.
     """
     with show_log(quiet=quiet):
@@ -68,21 +70,17 @@ def train(
             own=UserParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins),
             device=device,
         )
-        outcome = run_job(job, Path(run), quiet=quiet)
-        if outcome.scores:
-            log.info("%s", f"{class_table(outcome.scores)}\nReport: {RunFolder(Path(run)).report}")
-    return outcome.model
+        scores = run_job(job, Path(run), quiet=quiet)
+        if scores:
+            log.info("%s", f"{class_table(scores)}\nReport: {Path(run) / 'report.html'}")
+        return load(run, device=str(job.device), network=network)
 
 
-def run_job(job: Job, path: Path, *, quiet: bool) -> Outcome:
-    starts_others = len(job.devices) > 1 and not is_started_as_rank()
-    if starts_others and any(part is not None and part not in ((), [], {}) for part in vars(job.own).values()):
-        raise InputError("What is given in Python cannot reach other processes. Start your script with torchrun.")
-    arguments = job.arguments(str(path.resolve())) if starts_others else ()
-    with joined(job.device, len(job.devices), arguments) as ranks, silence_log(not ranks.writes):
-        if is_of_texts(job := replace(job, ranks=ranks)):
-            outcome = Outcome(*train_on_texts(job, path, quiet=quiet))
-        else:
-            outcome = (cross_validate if job.each_fold else run_once)(job, path, quiet=quiet)
-        ranks.wait()  # no rank goes on before the run's folder is complete
-        return outcome
+def run_job(job: Job, path: Path, *, quiet: bool) -> Scores:
+    """Train in that folder, and return the final scores. On ranks but the first, they are empty."""
+    with join_ranks(job, path) as job:
+        if is_text_job(job):
+            return Trainer(TextExperiment(job, path), quiet=quiet).train()
+        if job.each_fold:
+            return cross_validate(job, path, quiet=quiet)
+        return Trainer(ImageExperiment(job, path), quiet=quiet).train()

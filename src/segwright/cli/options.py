@@ -1,9 +1,12 @@
 """The arguments that several verbs take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
+
+if TYPE_CHECKING:
+    from segwright.runs.job import Job
 
 Data = Annotated[
     list[Path],
@@ -19,7 +22,10 @@ Fold = Annotated[
 ]
 Task = Annotated[
     str | None,
-    Option(metavar="T", help="semantic, instances, count, detect or classify.  [default: as the labels show]"),
+    Option(
+        metavar="T",
+        help="semantic, instances, count, detect, classify or a plug-in.  [default: as the labels show]",
+    ),
 ]
 Seed = Annotated[int, Option(metavar="S", help="For the weights, the patches and the augmentation.")]
 ConfigFile = Annotated[
@@ -39,3 +45,19 @@ Folds = Annotated[str, Option(metavar="0,1|all", help="The folds to average.  [d
 Init = Annotated[
     Path | None, Option(metavar="MODEL", help="A model to start from: a run, a pre-training run, or nnU-Net's.")
 ]
+
+
+def read_assignments(assignments: list[str] | None) -> dict[str, Any]:
+    """Return the settings that `--set` gives."""
+    from segwright.planning.settings import parse_assignments
+
+    return parse_assignments(assignments or ())
+
+
+def make_job(context: Context, data: Path | list[Path], settings: dict[str, Any] | None = None) -> "Job":
+    """Return the job that a verb's options describe. Its budget counts from the start of the process."""
+    from segwright.runs.job import Job
+
+    names = ("duration", "steps", "fold", "task", "seed", "methods", "config", "init", "device")
+    options = {name: context.params[name] for name in names if context.params.get(name) is not None}
+    return Job.of(data, settings=settings, began=context.obj, **options)

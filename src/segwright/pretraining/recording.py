@@ -1,83 +1,140 @@
-"""What a pre-training run records of its stages before they train."""
+"""Plan a pre-training run's stages, and check a command against the stages that have begun."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from segwright.data.vocabulary import Vocabulary
-from segwright.engine.budget import Budget
-from segwright.errors import InputError, format_list
-from segwright.interop.hub import fetched
-from segwright.pretraining.config import Entry, begun_stages, require_same_data
+from segwright.engine.hardware import fastest_precision
+from segwright.engine.probe import convolution_rate
+from segwright.errors import Faults, InputError, format_list
+from segwright.interop.hub import fetched, vit_settings
+from segwright.planning.settings import OBSERVING
+from segwright.pretraining.config import StageConfig
+from segwright.pretraining.plan import FIELDS, Pretraining, flat, planned
 from segwright.pretraining.sources import Source
 from segwright.pretraining.store import Record, Stage, Store
+from segwright.runs.job import Job
+from segwright.runs.run_folder import START_AFRESH
+from segwright.storage.checkpoint import read_record
 from segwright.storage.text import read_text
+from segwright.version import __version__
 
+_OUTPUTS = ("run.json", "stages", "stages.json", "report.html", "cache")
 log = logging.getLogger(__name__)
 
 
-def recorded(
-    store: Store, entries: Sequence[Entry], sources: Sequence[Source], budget: Budget, fresh: Callable[[], Record]
-) -> Record:
-    """The run's record, with this command's stages after those that have begun. `fresh` makes a new run's."""
-    before = store.read()
-    if before is None and (
-        taken := [
-            p.name
-            for p in store.root.iterdir()
-            if p.name in ("run.json", "stages", "stages.json", "report.html", "cache")
-        ]
-    ):
-        raise InputError(f"{store.root}: is no pre-training run, and holds {format_list(taken)}. Give another folder.")
-    begun = begun_stages(store, before) if before else 0
-    if before and begun:
-        require_same_data(store, before, sources)
-    else:
-        before = fresh()
-    stages, finished = list(before.stages[:begun]), sum(map(len, store.finished(before))) if begun else 0
-    if finished < begun and stages[-1].budget != budget:
+def require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, record: Record) -> None:
+    """Refuse other settings or another seed than the run's, and a config that does not start with its stages."""
+    recorded = record.settings | flat(record.plan)
+    changed = record.settings.keys() - job.settings.keys()
+    for key, value in job.settings.items():
+        if value not in (recorded.get(key), record.settings.get(key, recorded.get(key))):
+            changed.add(key)
+    changed -= OBSERVING
+    if changed or job.seed != record.seed:
+        listed = format_list(f"{key}={recorded.get(key, 'unset')}" for key in sorted(changed))
         raise InputError(
-            f"{store.root}: its stage {stages[-1].name} began with {stages[-1].budget}. To continue it, give the same."
+            f"{store.root}: holds a run with {listed or f'the seed {record.seed}'}. "
+            f"To continue it, give the same. {START_AFRESH}"
         )
-    continues = finished < len(before.stages) and before.stages[finished].budget == budget
-    for entry, source in list(zip(entries, sources, strict=True))[begun:]:
+    begun = [stage.name for stage in record.stages[: store.count_begun(record)]]
+    names = [config.name for config in configs]
+    if begun != (names if record.plan.joint else names[: len(begun)]):
+        rule = "A joint run takes no others" if record.plan.joint else "They must come first, in that order"
+        raise InputError(f"{store.root}: holds the stages {format_list(begun, 12)}. {rule}. {START_AFRESH}")
+
+
+def update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[Source], store: Store) -> Record:
+    """Return the run's record, with the config's stages after those that have begun."""
+    record = store.read()
+    existing = [name for name in _OUTPUTS if (store.root / name).exists()]
+    if record is None and existing:
+        raise InputError(
+            f"{store.root}: is no pre-training run, and holds {format_list(existing)}. Give another folder."
+        )
+    begun = store.count_begun(record) if record else 0
+    if record is None or not begun:
+        record = Record(release=__version__, seed=job.seed, settings=job.settings, plan=_plan(job, sources), stages=())
+    finished = sum(map(len, store.finished(record)))
+    # New stages share the time of a round that is under way, and otherwise begin one.
+    round_number = finished
+    if finished < len(record.stages) and (finished < begun or record.stages[finished].budget == job.budget):
+        round_number = record.stages[finished].round
+    stages = list(record.stages[:begun])
+    for config, source in zip(configs[begun:], sources[begun:], strict=True):
         if len(source.samples) == 1:
-            log.warning("The stage %s has one sample, so its loss is measured on what it trains on.", entry.name)
-        stages.append(
-            Stage(
-                name=entry.name,
-                kind=source.kind,
-                data=str(entry.data.resolve()),
-                field=entry.field,
-                samples=len(source.samples),
-                digest=source.digest(),
-                held_out=source.marks(source.held_out()),
-                round=before.stages[finished].round if continues else finished,
-                budget=budget,
+            log.warning("The stage %s has one sample, so its loss is measured on what it trains on.", config.name)
+        stage = Stage(
+            name=config.name,
+            kind=source.kind,
+            data=str(config.data.resolve()),
+            field=config.field,
+            samples=len(source.samples),
+            digest=source.digest(),
+            held_out=source.checksums(source.held_out()),
+            round=round_number,
+            budget=job.budget,
+        )
+        stages.append(stage)
+        if record.plan.network == "unet" and (stage.kind == "text" or stage.kind != stages[0].kind):
+            raise InputError(
+                f"The stage {stage.name}: a U-Net takes either 2D or 3D images, and no text. "
+                "Leave it out, or use the transformer."
             )
-        )
-    if before.plan.network == "unet" and (
-        odd := [s.name for s in stages if s.kind == "text" or s.kind != stages[0].kind]
-    ):
-        raise InputError(
-            f"The stage {odd[0]}: a U-Net takes either 2D or 3D images, and no text. "
-            "Leave it out, or use the transformer."
-        )
-    keeps_words = any(stage.kind == "text" for stage in stages[:begun])
-    return _with_vocabulary(before.model_copy(update={"stages": tuple(stages)}), sources, keeps_words)
+    record = record.model_copy(update={"stages": tuple(stages)})
+    _require_same_data(job, sources, store, record)
+    first_text = next((index for index, stage in enumerate(stages) if stage.kind == "text"), -1)
+    return _add_vocabulary(record, sources[first_text]) if first_text >= begun else record
 
 
-def _with_vocabulary(record: Record, sources: Sequence[Source], keeps_words: bool) -> Record:
-    """It is named, or learnt from the first stage of text, without the held-out samples."""
-    first = next((n for n, source in enumerate(sources) if source.kind == "text"), None)
-    if keeps_words or first is None:
-        return record
-    plan, texts = record.plan, sources[first].samples
+def _plan(job: Job, sources: Sequence[Source]) -> Pretraining:
+    settings = {key: value for key, value in job.settings.items() if key in FIELDS}
+    inherited = vit_settings(settings["init"]) if settings.get("init") else {}
+    for key, value in inherited.items():
+        if settings.get(key, value) != value and "size" not in key:
+            raise InputError(f"init keeps the model's architecture, so {key} cannot be set. Leave it out.")
+    precision = settings.get("precision", fastest_precision(job.device))
+    flops = 0.0
+    if job.budget.seconds:
+        flops = convolution_rate(job.device, precision) * job.ranks.world * job.budget.seconds / len(sources)
+    kinds = {source.kind for source in sources}
+    return planned(inherited | settings, kinds, precision, job.ranks.world, steps=job.budget.steps, flops=flops)
+
+
+def _require_same_data(job: Job, sources: Sequence[Source], store: Store, record: Record) -> None:
+    """A stage that will train on needs all its samples, and a finished one its buffer and its held-out samples."""
+    faults = Faults()
+    pending = store.find_pending(record, job.budget)
+    for group in record.groups:
+        folder = store.folder(group)
+        for index in group if folder.has_begun else ():
+            stage = record.stages[index]
+            source = sources[index]
+            where = f"The stage {stage.name}: {source.path}:"
+            if group not in pending:
+                needed = stage.held_out | read_record(folder.final)["buffer"]
+                lost = [key for key, checksum in source.checksums(list(needed)).items() if checksum != needed[key]]
+                if lost:
+                    what = f"{len(lost)} text(s)" if source.kind == "text" else format_list(lost)
+                    faults.append(
+                        f"{where} has lost or changed {what}, of its buffer and held-out samples. "
+                        "Put them back, or give their new place."
+                    )
+            elif source.digest() != stage.digest:
+                faults.append(
+                    f"{where} holds other samples than when the stage began. Put them back. "
+                    f"To begin only this stage again, delete {folder.root}."
+                )
+    faults.refuse()
+
+
+def _add_vocabulary(record: Record, source: Source) -> Record:
+    """Return the record with the tokenizer that the plan names, or with one learnt from the source's training texts."""
+    plan = record.plan
     if plan.tokenizer:
         vocabulary = Vocabulary(read_text(fetched(plan.tokenizer, "tokenizer.json")))
     else:
-        training = [
-            str(texts[key]) for key in sorted(texts) if key not in record.stages[first].held_out or len(texts) == 1
-        ]
-        vocabulary = Vocabulary.learnt(training, plan.transformer.vocabulary)
+        ids = sorted(source.samples.keys() - set(source.held_out()) or source.samples)
+        vocabulary = Vocabulary.learnt([str(source.samples[key]) for key in ids], plan.transformer.vocabulary)
     plan = plan.model_copy(update={"transformer": plan.transformer.model_copy(update={"vocabulary": vocabulary.size})})
     return record.model_copy(update={"plan": plan, "tokenizer": vocabulary.stored})

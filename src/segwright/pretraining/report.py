@@ -11,7 +11,7 @@ from torch import Tensor
 
 from segwright.networks.transformer import images_of, patches_of
 from segwright.pretraining.plan import flat
-from segwright.pretraining.stage import Turn
+from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import FORMAT
 from segwright.reports import curves
 from segwright.reports.drawing import data_url, resize_picture, sheet, to_bytes
@@ -25,15 +25,15 @@ from segwright.storage.paths import without_folders
 _SHOWN, _SIDE = 3, 112
 
 
-def write_results(turn: Turn, facts: Mapping[str, str]) -> dict[str, Any]:
-    """Up to that turn, which is finished. Returns what `stages.json` holds."""
-    store, record = turn.store, turn.record
+def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]:
+    """Up to that group, which is finished. Returns what `stages.json` holds."""
+    store, record = group.store, group.record
     finals = {own: read_record(store.final(own)) for own in store.finished(record)}
     after = {record.stages[own.stop - 1].name: final["losses"] for own, final in finals.items()}
     write_text(store.losses, json.dumps(results := {"format": FORMAT, "after": after}, indent=1) + "\n")
     names, weights = (
-        [stage.name for stage in record.stages[: turn.stages.stop]],
-        read_checkpoint(store.final(turn.stages)).group("model"),
+        [stage.name for stage in record.stages[: group.stages.stop]],
+        read_checkpoint(store.final(group.stages)).group("model"),
     )
     rises: dict[str, curves.Points] = {
         name: [
@@ -46,7 +46,7 @@ def write_results(turn: Turn, facts: Mapping[str, str]) -> dict[str, Any]:
     charts = [curves.chart("Rise of each stage's held-out loss in %, by the stages done", rises)]
     for own in finals:
         history, title = (
-            read_history(store.folder(own) / "log.jsonl"),
+            read_history(store.folder(own).log),
             "joint" if record.plan.joint else names[own.start],
         )
         for term in dict.fromkeys(term for line in history for term in line["train"]["main"]["terms"]):
@@ -69,10 +69,10 @@ def write_results(turn: Turn, facts: Mapping[str, str]) -> dict[str, Any]:
         "pretraining.html",
         title=f"Segwright pre-training: {store.root.resolve().name}",
         losses=loss_rows(after),
-        left=[stage.name for stage in record.stages[turn.stages.stop :]],
+        left=[stage.name for stage in record.stages[group.stages.stop :]],
         stages=[["Stage", "Kind", "Samples", "Held out", "Buffer", "Steps", "Seconds"], *rows],
         charts=list(filter(None, charts)),
-        examples={name: _examples(turn, stage, weights) for stage, name in enumerate(names)},
+        examples={name: _examples(group, stage, weights) for stage, name in enumerate(names)},
         plan=[
             ["Setting", "Value"],
             *([key, without_folders(json.dumps(value))] for key, value in flat(record.plan).items()),
@@ -92,14 +92,14 @@ def loss_rows(after: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
 
 
 @torch.no_grad()
-def _examples(turn: Turn, stage: int, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    kind, batch = turn.sources[stage].kind, turn.held_out(stage).batch(0, 0, 16 // _SHOWN + 1)
-    predicted = turn.with_decoder_of(stage, weights).predicted(kind, batch)
+def _examples(group: StageGroup, stage: int, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    kind, batch = group.sources[stage].kind, group.sample_held_out(stage).batch(0, 0, 16 // _SHOWN + 1)
+    predicted = group.restore_decoder(stage, weights).predicted(kind, batch)
     if kind == "text":
-        return {"texts": _texts(turn, batch, predicted)}
-    images, token = batch.inputs["values"], turn.record.plan.transformer.token(kind)
+        return {"texts": _texts(group, batch, predicted)}
+    images, token = batch.inputs["values"], group.record.plan.transformer.token(kind)
     true, hidden = patches_of(images, token), batch.targets["hidden"].weight
-    if turn.record.plan.masking.normalise:
+    if group.record.plan.masking.normalise:
         predicted = predicted * true.std(-1, keepdim=True) + true.mean(-1, keepdim=True)
     columns = [
         images_of(each, token, tuple(images.shape[2:])).cpu().numpy()
@@ -113,10 +113,10 @@ def _examples(turn: Turn, stage: int, weights: Mapping[str, Tensor]) -> dict[str
     return {"picture": data_url(Image.fromarray(sheet(rows, ["sample", "shown", "restored"])), "jpeg", quality=88)}
 
 
-def _texts(turn: Turn, batch: Batch, logits: Tensor) -> list[list[tuple[str, str | None]]]:
+def _texts(group: StageGroup, batch: Batch, logits: Tensor) -> list[list[tuple[str, str | None]]]:
     """Each piece, with the guess if it was chosen."""
-    assert turn.vocabulary
-    piece, (chosen, tokens) = turn.vocabulary.piece, (batch.inputs[name].cpu() for name in ("chosen", "values"))
+    assert group.vocabulary
+    piece, (chosen, tokens) = group.vocabulary.piece, (batch.inputs[name].cpu() for name in ("chosen", "values"))
     true = tokens.flatten().index_put((chosen,), batch.targets["hidden"].values.cpu()).view_as(tokens).tolist()
     guesses = dict(zip(chosen.tolist(), logits.argmax(1).tolist(), strict=True))
     return [

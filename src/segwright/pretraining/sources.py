@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class Source:
     name: str
     kind: Kind
-    place: Path
+    path: Path
     samples: Mapping[str, Path | str]
     """Files by their names within the place, or texts by their digests."""
 
@@ -58,7 +58,7 @@ class Source:
         ]
         return hashlib.sha256(repr(sorted(sizes, key=str)).encode()).hexdigest()
 
-    def marks(self, ids: Sequence[str]) -> dict[str, str | None]:
+    def checksums(self, ids: Sequence[str]) -> dict[str, str | None]:
         """That change with a sample's content. None for one that is not there."""
         found = {key: self.samples.get(key) for key in ids}
         return {key: _mark_of(value) if isinstance(value, Path) else value and key for key, value in found.items()}

@@ -1,38 +1,41 @@
-"""One turn of pre-training: its student and teacher, its batches and its objective, and what is measured after it."""
+"""The network, batches and loss of a pre-training stage, and what is measured and kept after it."""
 
 import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from segwright.data.vocabulary import Vocabulary
 from segwright.engine.hardware import autocast, move_network
 from segwright.engine.loop import Loop
-from segwright.engine.optimizers import Optimizer
-from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
 from segwright.interop.hub import vit_weights
+from segwright.methods.protocols import Setup
+from segwright.networks.transformer import Kind
 from segwright.pretraining import buffer
 from segwright.pretraining.losses import feature_loss, masked_loss
 from segwright.pretraining.networks import Masked, masked_network
 from segwright.pretraining.sources import Source
 from segwright.pretraining.store import Record, Store
 from segwright.pretraining.streams import Interleaved, MaskedStream
-from segwright.randomness import generator, torch_seed
+from segwright.randomness import generator
 from segwright.sampling.batch import Batch
 from segwright.storage.checkpoint import read_checkpoint, read_record
+from segwright.training.setup import seed_weights
 
-_HELD_OUT_DRAWS, _AT_ONCE = 128, 16
+_HELD_OUT_DRAWS = 128
+_SAMPLES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One stage, or in joint training all of them."""
+class StageGroup:
+    """The stages that train together: one, or in joint training all of them. `stages` holds their indices."""
 
     store: Store
     record: Record
@@ -42,132 +45,144 @@ class Turn:
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:
+        """The run's word pieces, if it has a stage of text."""
         return Vocabulary(self.record.tokenizer) if self.record.tokenizer else None
 
-    def student(self) -> Masked:
-        """With the body of the stage before, and a fresh decoder. A tokenizer for a new kind is fresh too."""
-        network, plan = self._fresh(), self.record.plan
-        if self.stages.start:
-            weights = read_checkpoint(self.store.final(range(self.stages.start))).group("model")
-            earlier = {name.removeprefix("body."): value for name, value in weights.items() if name.startswith("body.")}
-        else:
-            earlier = vit_weights(plan.init, plan.transformer) if plan.init else {}
-        network.body.load_state_dict(network.body.state_dict() | earlier)
-        return move_network(network, self.device)
-
-    def phase(self, student: Masked) -> Phase:
-        """The teacher is the student as it is now."""
-        plan, seed = self.record.plan, self.record.seed
-        buffers = {
-            n: ids
-            for n in range(self.stages.start)
-            if (ids := list(read_record(self.store.final(range(n + 1)))["buffer"]))
-        }
-        distils = bool(buffers) and plan.buffer.loss == "distillation"
-        teacher = copy.deepcopy(student).eval().requires_grad_(False) if distils else None
-        streams = [self._stream(n, self.training_ids(n), "training") for n in self.stages]
-        streams += [
-            replace(self._stream(n, ids, "rehearsal"), mixes=distils and plan.buffer.mixup)
-            for n, ids in buffers.items()
-        ]
-        batches = buffer.batches_an_epoch(len(streams[0].ids), list(map(len, buffers.values())), plan.batch)
-        kinds, rehearsed = (
-            {source.name: source.kind for source in self.sources},
-            {self.sources[n].name for n in buffers},
-        )
-
-        def objective(_: nn.Module, batch: Batch) -> dict[str, Term]:
-            if teacher is None or batch.source not in rehearsed:
-                return {
-                    batch.source: masked_loss(student.predicted(kinds[batch.source], batch), batch.targets["hidden"])
-                }
-            ours, theirs = (network.features(kinds[batch.source], batch) for network in (student, teacher))
-            return {"distillation": feature_loss(ours, theirs, batch.inputs.get("attended"))}
-
-        return Phase(
-            stream=Interleaved(streams, [1] * len(streams) if plan.joint else batches, seed, plan.accumulate),
-            objective=objective,
-            optimizer=Optimizer(plan.optimizer),
-            schedule=plan.schedule,
-            accumulate=plan.accumulate,
-        )
-
-    def training_ids(self, stage: int) -> list[str]:
-        """A lone sample both trains and measures."""
-        ids = sorted(self.sources[stage].samples)
-        return [key for key in ids if key not in self.record.stages[stage].held_out] or ids
-
-    @property
-    def closing_steps(self) -> float:
-        """What the buffer and the losses will cost, in training steps."""
+    def make_setup(self) -> Setup:
+        """Return the student and its loss. On a buffer's samples, it is held to a frozen copy of its start."""
         plan = self.record.plan
-        clustered = len(self.training_ids(self.stages.start)) * self._clusters
-        return (clustered + _HELD_OUT_DRAWS * self.stages.stop / 2) / (plan.batch * plan.accumulate)
+        student = self._build_student()
+        teacher = copy.deepcopy(student).eval().requires_grad_(False) if self._distils else None
+        distilled = {self.sources[stage].name for stage in self._buffers} if self._distils else set()
 
-    def chosen_buffer(self, student: Masked) -> dict[str, str | None]:
-        """With a mark of each sample's content."""
-        plan, stage = self.record.plan, self.stages.start
-        ids, source = self.training_ids(stage), self.sources[stage]
-        size = 0 if plan.joint else buffer.buffer_size(len(ids), plan.buffer.share)
-        if self._clusters:
-            stream, parts = (
-                self._stream(stage, ids, ""),
-                (ids[first : first + _AT_ONCE] for first in range(0, len(ids), _AT_ONCE)),
-            )
-            with Loop(student, []).observing(), autocast(self.device, plan.precision):
-                features = np.concatenate(
-                    [student.summary(source.kind, stream.whole(part)).cpu().numpy() for part in parts]
-                )
-            chosen = buffer.nearest_to_centres(features, size, buffer.cluster_count(len(ids)))
-        else:
-            chosen = generator(self.record.seed, "buffer", stage).permutation(len(ids))[:size].tolist()
-        return source.marks([ids[n] for n in chosen])
+        def forward(network: Masked, batch: Batch) -> list[Tensor]:
+            run = network.features if batch.source in distilled else network.predicted
+            return [run(self._kinds[batch.source], batch)]
 
-    def losses(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
-        """Of each stage so far on its held-out samples, with this body and that stage's own decoder."""
-        found = {}
-        for stage, source in enumerate(self.sources[: self.stages.stop]):
-            network, stream = self.with_decoder_of(stage, weights), self.held_out(stage)
+        def compute_loss(outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+            if teacher is None or batch.source not in distilled:
+                return {batch.source: masked_loss(outputs[0], batch.targets["hidden"])}
+            return {"distillation": feature_loss(outputs[0], forward(teacher, batch)[0], batch.inputs.get("attended"))}
 
-            def objective(
-                _: nn.Module, batch: Batch, network: Masked = network, source: Source = source
-            ) -> dict[str, Term]:
-                return {"loss": masked_loss(network.predicted(source.kind, batch), batch.targets["hidden"])}
-
-            loop = Loop(network, [], precision=self.record.plan.precision)
-            found[source.name] = loop.measure(stream, objective, math.ceil(_HELD_OUT_DRAWS / _AT_ONCE))["loss"].item()
-        return found
-
-    def with_decoder_of(self, stage: int, weights: Mapping[str, Tensor]) -> Masked:
-        network = self._fresh()
-        own = {} if stage in self.stages else read_checkpoint(self.store.final(range(stage + 1))).group("model")
-        network.load_state_dict(
-            {**weights, **{name: value for name, value in own.items() if not name.startswith("body.")}}
+        samples_per_step = plan.batch * plan.accumulate
+        samples = len(self._training_ids(self.stages.start))
+        closing_samples = _HELD_OUT_DRAWS * self.stages.stop / 2 + (samples if self._clusters else 0)
+        return Setup(
+            network=student,
+            criterion=compute_loss,
+            forward=forward,
+            epoch=max(samples // samples_per_step, 1),
+            closing_steps=closing_samples / samples_per_step,
         )
+
+    def sample_training(self) -> Interleaved:
+        """Return the batches of these stages, with those of the earlier stages' buffers among them."""
+        plan = self.record.plan
+        streams = [self._make_stream(stage, self._training_ids(stage), "training") for stage in self.stages]
+        for stage, ids in self._buffers.items():
+            streams.append(
+                replace(self._make_stream(stage, ids, "rehearsal"), mixes=self._distils and plan.buffer.mixup)
+            )
+        batches = buffer.batches_an_epoch(len(streams[0].ids), list(map(len, self._buffers.values())), plan.batch)
+        return Interleaved(streams, [1] * len(streams) if plan.joint else batches, self.record.seed, plan.accumulate)
+
+    def sample_validation(self) -> Interleaved:
+        """Return batches of these stages' held-out samples."""
+        return Interleaved([self.sample_held_out(stage) for stage in self.stages], [1] * len(self.stages), 0, 1)
+
+    def sample_held_out(self, stage: int) -> MaskedStream:
+        """Return a stage's held-out samples, with the same crops and masks whatever the seed and the later stages."""
+        stream = self._make_stream(stage, list(self.record.stages[stage].held_out), "")
+        return replace(stream, seed=0, purpose="held out", samples=_SAMPLES_AT_ONCE, in_order=True)
+
+    def compute_held_out_loss(self, network: Any, batch: Batch) -> dict[str, Term]:
+        """Return the term `loss`: how well the network restores what is hidden in a batch."""
+        return {"loss": masked_loss(network.predicted(self._kinds[batch.source], batch), batch.targets["hidden"])}
+
+    def measure_losses(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
+        """Return the held-out loss of each stage so far, with the encoder in `weights` and that stage's own decoder."""
+        batches = math.ceil(_HELD_OUT_DRAWS / _SAMPLES_AT_ONCE)
+        losses = {}
+        for stage, source in enumerate(self.sources[: self.stages.stop]):
+            loop = Loop(self.restore_decoder(stage, weights), [], precision=self.record.plan.precision)
+            losses[source.name] = loop.measure(self.sample_held_out(stage), self.compute_held_out_loss, batches)[
+                "loss"
+            ].item()
+        return losses
+
+    def restore_decoder(self, stage: int, weights: Mapping[str, Tensor]) -> Masked:
+        """Return a network with the encoder in `weights`, and the decoder that the stage ended with."""
+        earlier = {} if stage in self.stages else read_checkpoint(self.store.final(range(stage + 1))).group("model")
+        decoder = {name: value for name, value in earlier.items() if not name.startswith("body.")}
+        network = self._build_network()
+        network.load_state_dict({**weights, **decoder})
         return move_network(network.eval(), self.device)
 
-    def held_out(self, stage: int) -> MaskedStream:
-        """The same crops and masks, whatever the seed and the turn."""
-        stream = self._stream(stage, list(self.record.stages[stage].held_out), "")
-        return replace(stream, seed=0, purpose="held out", samples=_AT_ONCE, in_turn=True)
+    def choose_buffer(self, student: Masked) -> dict[str, str | None]:
+        """Return the samples that later stages rehearse, as a checksum of each by its id."""
+        plan = self.record.plan
+        stage = self.stages.start
+        source = self.sources[stage]
+        ids = self._training_ids(stage)
+        size = 0 if plan.joint else buffer.buffer_size(len(ids), plan.buffer.share)
+        if self._clusters:
+            stream = self._make_stream(stage, ids, "")
+            features = []
+            with Loop(student, []).observing(), autocast(self.device, plan.precision):
+                for first in range(0, len(ids), _SAMPLES_AT_ONCE):
+                    batch = stream.read_unmasked(ids[first : first + _SAMPLES_AT_ONCE])
+                    features.append(student.summary(source.kind, batch).cpu().numpy())
+            chosen = buffer.nearest_to_centres(np.concatenate(features), size, buffer.cluster_count(len(ids)))
+        else:
+            chosen = generator(self.record.seed, "buffer", stage).permutation(len(ids))[:size].tolist()
+        return source.checksums([ids[index] for index in chosen])
+
+    @cached_property
+    def _kinds(self) -> dict[str, Kind]:
+        return {source.name: source.kind for source in self.sources}
+
+    @cached_property
+    def _buffers(self) -> dict[int, list[str]]:
+        """The ids in each earlier stage's buffer, unless it is empty."""
+        finals = (read_record(self.store.final(range(stage + 1))) for stage in range(self.stages.start))
+        return {stage: list(final["buffer"]) for stage, final in enumerate(finals) if final["buffer"]}
+
+    @property
+    def _distils(self) -> bool:
+        return bool(self._buffers) and self.record.plan.buffer.loss == "distillation"
 
     @property
     def _clusters(self) -> bool:
         plan = self.record.plan
         return bool(plan.buffer.share) and plan.buffer.choice != "random" and not plan.joint
 
-    def _fresh(self) -> Masked:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(torch_seed(self.record.seed, "weights", self.stages.start))
+    def _training_ids(self, stage: int) -> list[str]:
+        ids = sorted(self.sources[stage].samples)
+        return [key for key in ids if key not in self.record.stages[stage].held_out] or ids  # a lone sample does both
+
+    def _build_student(self) -> Masked:
+        """Return the stage before's encoder with a fresh decoder. The tokenizer for a new kind of data is fresh too."""
+        plan = self.record.plan
+        if self.stages.start:
+            weights = read_checkpoint(self.store.final(range(self.stages.start))).group("model")
+            encoder = {name.removeprefix("body."): value for name, value in weights.items() if name.startswith("body.")}
+        else:
+            encoder = vit_weights(plan.init, plan.transformer) if plan.init else {}
+        network = self._build_network()
+        network.body.load_state_dict(network.body.state_dict() | encoder)
+        return move_network(network, self.device)
+
+    def _build_network(self) -> Masked:
+        with seed_weights(self.record.seed, self.stages.start):
             return masked_network(self.record.plan, self.record.kinds(self.stages))
 
-    def _stream(self, stage: int, ids: Sequence[str], purpose: str) -> MaskedStream:
+    def _make_stream(self, stage: int, ids: Sequence[str], purpose: str) -> MaskedStream:
         return MaskedStream(
             source=self.sources[stage],
             ids=ids,
             plan=self.record.plan,
             vocabulary=self.vocabulary,
-            cache=self.store.root / "cache",
+            cache=self.store.cache,
             device=self.device,
             seed=self.record.seed,
             purpose=f"{purpose} of {stage} in {self.stages.start}",

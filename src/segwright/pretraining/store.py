@@ -1,8 +1,9 @@
 """A pre-training run on disk: `pretraining.json`, and a folder for each stage."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field, ValidationError
 
@@ -13,29 +14,37 @@ from segwright.inference.saved import checkpoint_path
 from segwright.networks.transformer import Kind
 from segwright.planning.settings import Settings
 from segwright.pretraining.plan import Pretraining
+from segwright.runs.run_folder import RunFolder
 from segwright.storage.atomic import write_text
-from segwright.storage.checkpoint import Checkpoint, read_checkpoint
+from segwright.storage.checkpoint import Checkpoint, read_checkpoint, read_record
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
 
 FORMAT = 1
+STAGE_NAME = r"\w[\w .+-]{0,63}"
+_MIN_SECONDS = 0.001  # for a stage whose time the earlier ones have used up
 
 
 class Stage(Config):
-    name: str = Field(pattern=r"^\w[\w .+-]{0,63}$")
+    """What `pretraining.json` holds of one stage."""
+
+    name: str = Field(pattern=f"^{STAGE_NAME}$")
     kind: Kind
     data: str
     field: str | None
     samples: int
     digest: str
     held_out: dict[str, str | None]
-    """A mark of each one's content."""
+    """A checksum of each held-out sample, by its id."""
     round: int
-    """Stages that one command added share its budget."""
+    """Stages that one command added have the same number, and share that command's time."""
     budget: Budget
+    """The budget of the command that began it."""
 
 
 class Record(Config):
+    """`pretraining.json`, which says what a pre-training run is."""
+
     release: str
     seed: int
     settings: Settings
@@ -44,40 +53,70 @@ class Record(Config):
     tokenizer: str | None = None
 
     @property
-    def turns(self) -> list[range]:
-        """The stages that train together."""
+    def groups(self) -> list[range]:
+        """The indices of the stages that train together: each alone, or in joint training all."""
         return [range(len(self.stages))] if self.plan.joint else [range(n, n + 1) for n in range(len(self.stages))]
 
-    def kinds(self, turn: range) -> list[Kind]:
-        """That the model knows by then."""
+    def kinds(self, group: range) -> list[Kind]:
+        """Return the kinds of data that the encoder knows once those stages have trained."""
         first: list[Kind] = ["2d"] if self.plan.init else []
-        return list(dict.fromkeys([*first, *(stage.kind for stage in self.stages[: turn.stop])]))
+        return list(dict.fromkeys([*first, *(stage.kind for stage in self.stages[: group.stop])]))
 
 
-@dataclass(frozen=True)
 class Store:
-    """A stage's `final` has its weights, `losses`, `buffer` and `seconds`, and all that fine-tuning needs."""
+    """A pre-training run's folder. A stage's final checkpoint also holds its `losses`, `buffer` and `seconds`."""
 
-    root: Path
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.record = root / "pretraining.json"
+        self.losses = root / "stages.json"
+        self.cache = root / "cache"
 
-    @property
-    def record(self) -> Path:
-        return self.root / "pretraining.json"
+    def folder(self, group: range) -> RunFolder:
+        """Return the folder of the stages with those indices."""
+        return RunFolder(self.root / "stages" / str(group.stop), self.record)
 
-    @property
-    def losses(self) -> Path:
-        return self.root / "stages.json"
-
-    def folder(self, turn: range) -> Path:
-        return self.root / "stages" / str(turn.stop)
-
-    def final(self, turn: range) -> Path:
-        return checkpoint_path(self.folder(turn), "final")
+    def final(self, group: range) -> Path:
+        """Return the path of those stages' final checkpoint."""
+        return self.folder(group).final
 
     def finished(self, record: Record) -> list[range]:
-        return [turn for turn in record.turns if self.final(turn).exists()]
+        """Return the groups of stages that have a final checkpoint."""
+        return [group for group in record.groups if self.final(group).exists()]
+
+    def count_begun(self, record: Record) -> int:
+        """Return the number of stages that have saved a checkpoint, and so can no longer be changed."""
+        return max((group.stop for group in record.groups if self.folder(group).has_begun), default=0)
+
+    def find_pending(self, record: Record, budget: Budget) -> list[range]:
+        """Return the groups of stages that are not finished or, if all are, the last one if its budget has changed.
+
+        An earlier stage is never continued, since the later ones were built on it.
+        """
+        finished = self.finished(record)
+        if finished != record.groups:
+            return [group for group in record.groups if group not in finished]
+        last = finished[-1]
+        earlier = self.read_budget(record, last, read_record(self.final(last)))
+        return [] if earlier == self.share_budget(record, last, budget) else [last]
+
+    def share_budget(self, record: Record, group: range, budget: Budget) -> Budget:
+        """Return a group's part of a command's budget: each stage's steps, or an even share of the time left."""
+        if budget.steps:
+            return Budget(steps=budget.steps * len(group))
+        same_round = [g for g in record.groups if record.stages[g.start].round == record.stages[group.start].round]
+        done = same_round.index(group)
+        spent = sum(read_record(self.final(earlier))["seconds"] for earlier in same_round[:done])
+        return Budget(seconds=max((budget.amount - spent) / (len(same_round) - done), _MIN_SECONDS))
+
+    def read_budget(self, record: Record, group: range, checkpoint: Mapping[str, Any]) -> Budget:
+        """Return the budget that a group's checkpoint was trained under. That of an earlier release does not say."""
+        if "budget" in checkpoint:
+            return Budget.model_validate(checkpoint["budget"])
+        return self.share_budget(record, group, record.stages[group.start].budget)
 
     def read(self) -> Record | None:
+        """Return `pretraining.json`, or None if there is none."""
         if not self.record.exists():
             return None
         stored = read_json(self.record)
@@ -88,6 +127,7 @@ class Store:
             raise InputError(f"{self.record}: was changed, or is from a later release. Give another folder.") from error
 
     def write(self, record: Record) -> None:
+        """Write `pretraining.json`."""
         write_text(self.record, json.dumps({"format": FORMAT, **record.model_dump(mode="json")}, indent=1) + "\n")
 
 

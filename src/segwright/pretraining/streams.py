@@ -36,7 +36,7 @@ class MaskedStream:
     purpose: str
     samples: int
     mixes: bool = False
-    in_turn: bool = False
+    in_order: bool = False
     """Whether the samples are dealt in their order, and not drawn with replacement."""
     _encoded: dict[str, Array] = field(default_factory=dict)
 
@@ -48,7 +48,7 @@ class MaskedStream:
         rngs = {slot: generator(self.seed, self.purpose, step, slot) for slot in needed}
         ids = {
             slot: self.ids[
-                (step * self.samples + slot) % len(self.ids) if self.in_turn else int(rng.integers(len(self.ids)))
+                (step * self.samples + slot) % len(self.ids) if self.in_order else int(rng.integers(len(self.ids)))
             ]
             for slot, rng in rngs.items()
         }
@@ -70,7 +70,7 @@ class MaskedStream:
             inputs, target = self._of_images(torch.stack(each), masking.kept_tokens(noise, self.plan.masking.patches))
         return Batch(inputs, {"hidden": target}, self.source.name, tuple(ids[slot] for slot in slots))
 
-    def whole(self, ids: Sequence[str]) -> Batch:
+    def read_unmasked(self, ids: Sequence[str]) -> Batch:
         """Those samples with nothing hidden and nothing drawn."""
         if self.source.kind != "text":
             return Batch({"values": torch.stack([self._image(key, None) for key in ids]).to(self.device)}, {})

@@ -10,7 +10,6 @@ from pathlib import Path
 from segwright.data.splits import fold_count
 from segwright.engine.budget import Budget
 from segwright.errors import InputError
-from segwright.interop.loading import load
 from segwright.logs import silence_log
 from segwright.metrics.scores import Scores
 from segwright.planning.settings import Settings, flatten_plan
@@ -19,12 +18,14 @@ from segwright.reports.page import Contents, write_report
 from segwright.reports.sheets import write_cases
 from segwright.runs.filtering import choose_filters
 from segwright.runs.final_scores import lost_classes, summary
+from segwright.runs.images import ImageExperiment
 from segwright.runs.job import Job
 from segwright.runs.preparation import open_source
+from segwright.runs.run import Run
 from segwright.runs.run_findings import case_drawer
 from segwright.runs.run_folder import RunFolder
 from segwright.runs.run_report import case_reader, report_finished, scoring_notes
-from segwright.runs.single_run import Outcome, run_once
+from segwright.runs.trainer import Trainer
 from segwright.runs.validation_facts import pooled_facts, with_validation_facts
 from segwright.storage.atomic import write_text
 from segwright.version import __version__
@@ -48,36 +49,42 @@ _SHARE_FOR_POOLING = 0.02
 log = logging.getLogger(__name__)
 
 
-def cross_validate(job: Job, path: Path, *, quiet: bool) -> Outcome:
-    """A time is shared among the folds, and steps are each fold's. All take the first's grid and network."""
-    folder, outcomes = RunFolder(path), []
-    shared: Settings = {}
+def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
+    """Train each fold, and return their pooled scores. On ranks but the first, those are empty.
+
+    A time is shared among the folds, and steps are each fold's. All folds take the first one's grid and network.
+    """
+    folder = RunFolder(path)
     if folder.record.exists():
         raise InputError(f"{path}: holds a single run. Give another folder for a cross-validation.")
     if job.ranks.writes and not (path / "fold_0").exists():
-        folder.require_free(job)
+        folder.require_free(job.given.paths)
     with silence_log(True):
-        count = fold_count(open_source(job, patients=folder.patients()).dataset)
-    seconds = job.budget.seconds and job.budget.seconds * (1 - _SHARE_FOR_POOLING) / count
+        count = fold_count(open_source(job, patients=folder.read_fold_patients()).dataset)
+    budget = Budget(seconds=job.budget.seconds * (1 - _SHARE_FOR_POOLING) / count) if job.budget.seconds else job.budget
+    shared: Settings = {}
+    runs = []
+    scores = []
     for fold in range(count):
         log.info("%s", f"Fold {fold} ({fold + 1} of {count}):")
-        part = replace(job, fold=fold, settings=shared | job.settings, began=time.monotonic() if fold else job.began)
-        part = replace(part, own=replace(job.own, plugins=copy.deepcopy(job.own.plugins)))  # no state may carry over
-        part = replace(part, budget=Budget(seconds=seconds)) if seconds else part
-        outcomes.append(run_once(part, path / f"fold_{fold}", quiet=quiet))
-        shared = _shared(RunFolder(path / "fold_0"))
-    if job.ranks.writes:
-        scores = _pool(job, folder, outcomes)
-    job.ranks.wait()  # the models are final now
-    return Outcome(load(path, device=str(job.device), network=job.own.network), scores if job.ranks.writes else {})
+        fold_job = replace(
+            job,
+            fold=fold,
+            budget=budget,
+            settings=shared | job.settings,
+            own=replace(job.own, plugins=copy.deepcopy(job.own.plugins)),  # no state may carry over
+            began=time.monotonic() if fold else job.began,
+        )
+        experiment = ImageExperiment(fold_job, path / f"fold_{fold}")
+        scores.append(Trainer(experiment, quiet=quiet).train())
+        if job.ranks.writes:
+            runs.append(experiment.run)
+        first_plan = RunFolder(path / "fold_0").read_record().plan
+        shared = {key: value for key, value in flatten_plan(first_plan).items() if key.startswith(_SHARED)}
+    return _pool(job, folder, runs, scores) if job.ranks.writes else {}
 
 
-def _shared(first: RunFolder) -> Settings:
-    return {key: value for key, value in flatten_plan(first.read_record().plan).items() if key.startswith(_SHARED)}
-
-
-def _pool(job: Job, folder: RunFolder, outcomes: list[Outcome]) -> Scores:
-    runs, each = [outcome.run for outcome in outcomes if outcome.run], [outcome.scores for outcome in outcomes]
+def _pool(job: Job, folder: RunFolder, runs: list[Run], each: list[Scores]) -> Scores:
     if runs[0].plan.postprocessing.enabled and any("largest_only" not in scores for scores in each):
         each = choose_filters(runs, each)
         for run, scores in zip(runs, each, strict=True):

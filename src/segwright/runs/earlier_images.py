@@ -116,7 +116,8 @@ def _data_of(record: RunRecord) -> Dataset | None:
     """None if the run's data has been moved, or has become something else."""
     try:
         with silence_log(True):
-            return open_data([Path(record.data_folder)], record.settings | record.reading, Faults()).dataset
+            settings = record.settings | record.reading
+            return open_data([Path(record.data_folder)], settings, Faults(), resumed=record.data).dataset
     except InputError:
         return None
 

@@ -1,23 +1,25 @@
-"""What the user asked for, checked before any data is read."""
+"""What the user asked `train` or `pretrain` to do, checked before any data is read."""
 
 import json
 import math
 import shlex
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from segwright.data.splits import Fold
 from segwright.engine.budget import Budget
 from segwright.engine.hardware import find_devices
-from segwright.engine.joining import own_device
+from segwright.engine.joining import is_started_as_rank, joined, own_device
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
+from segwright.logs import silence_log
 from segwright.methods.own_parts import UserParts
 from segwright.planning.settings import Settings, turned_on
 from segwright.runs.configuration import Given, for_training
@@ -28,20 +30,24 @@ Duration = str | float | timedelta
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """The arguments of one command that trains."""
+
+    verb: Literal["train", "pretrain"] = "train"
     data: tuple[Path, ...]
+    """The data sets, or for pre-training the config that lists them."""
     budget: Budget
     fold: Fold
     each_fold: bool
-    """Whether it is a cross-validation."""
+    """Whether the job is a cross-validation."""
     seed: int
     given: Given
     settings: Settings
-    """Those that were given in any way."""
+    """All settings, whether from a config, `--set`, `--with` or Python."""
     init: Path | None
     own: UserParts
     devices: tuple[torch.device, ...]
     device: torch.device
-    """This process's."""
+    """This process's device."""
     began: float
     """When the budget began to run, by `time.monotonic`."""
     ranks: Ranks = field(default_factory=Ranks)
@@ -63,21 +69,24 @@ class Job:
         device: str = "auto",
         began: float | None = None,
     ) -> "Job":
-        began, own = time.monotonic() if began is None else began, own or UserParts()
+        """Check the arguments of `segwright.train`, and return them as a job."""
+        began = time.monotonic() if began is None else began
         if not isinstance(seed, int) or seed < 0:
             raise InputError(f"The seed is {seed!r}. Give a whole number of at least 0.")
-        if not (fold := str(fold).strip().lower()).isdecimal() and fold not in ("all", "cv"):
+        fold = str(fold).strip().lower()
+        if not fold.isdecimal() and fold not in ("all", "cv"):
             raise InputError(f"The fold is '{fold}'. Give a number from 0, all, or cv for each in turn.")
-        given, devices = for_training(config, settings, task), find_devices(device)
-        named = turned_on([methods] if isinstance(methods, str) else methods)
+        own = own or UserParts()
+        given = for_training(config, settings, task)
+        devices = find_devices(device)
         return Job(
             data=paths_of(data),
             budget=Budget.of(duration, given.steps if duration is None and steps is None else steps),
-            fold="all" if fold == "all" else 0 if fold == "cv" else int(fold),
+            fold="all" if fold == "all" else int(fold.replace("cv", "0")),
             each_fold=fold == "cv",
             seed=seed,
             given=given,
-            settings=given.settings | named | own.settings,
+            settings=given.settings | turned_on([methods] if isinstance(methods, str) else methods) | own.settings,
             init=None if init is None else Path(init),
             own=own,
             devices=devices,
@@ -87,29 +96,47 @@ class Job:
 
     @property
     def deadline(self) -> float:
-        """Infinite under a budget of steps."""
+        """When the budget ends, by `time.monotonic`. It is infinite under a budget of steps."""
         return self.began + (self.budget.seconds or math.inf)
+
+    def elapsed(self) -> float:
+        """Return the seconds of the budget that are spent."""
+        return time.monotonic() - self.began
 
     def command(self, *, private: bool) -> str:
         """Return the command that repeats this job, for a report: with no absolute path, and if `private` with none."""
-        words = self._arguments("NEW_RUN", lambda path, instead: instead if private else display_path(path), private)
+        words = self.arguments("NEW_RUN", None if private else display_path)
         return shlex.join(["segwright", *words])
 
-    def arguments(self, run: str) -> list[str]:
-        """Return the arguments with which another process does this job."""
-        return self._arguments(run, lambda path, _: str(path.resolve()), private=False)
-
-    def _arguments(self, run: str, spelt: Callable[[Path, str], str], private: bool) -> list[str]:
-        words = ["train", *(spelt(path, "DATA") for path in self.data), "-o", run]
+    def arguments(self, run: str, format_path: Callable[[Path], str] | None) -> list[str]:
+        """Return the command line of this job. Without `format_path`, placeholders stand for the paths."""
+        words = [self.verb, *(format_path(path) if format_path else "DATA" for path in self.data), "-o", run]
         words += (
             ["--steps", str(self.budget.steps)] if self.budget.steps else ["--time", f"{self.budget.seconds:.12g}s"]
         )
+        if self.verb == "train":
+            words += ["--fold", "cv" if self.each_fold else str(self.fold)]
         indices = ",".join(str(n if device.index is None else device.index) for n, device in enumerate(self.devices))
         device = f"{self.device.type}:{indices}" if len(self.devices) > 1 else self.device.type
-        words += ["--fold", "cv" if self.each_fold else str(self.fold), "--seed", str(self.seed), "--device", device]
-        words += ["--init", spelt(self.init, "MODEL")] if self.init else []
-        for key, value in self.given.files.keys.items() if self.given.files else ():
-            words += ["--set", f"{key}={'FILES' if private else json.dumps(value)}"]
+        words += ["--seed", str(self.seed), "--device", device]
+        if self.init:
+            words += ["--init", format_path(self.init) if format_path else "MODEL"]
+        if self.given.files:
+            for key, value in self.given.files.keys.items():
+                words += ["--set", f"{key}={json.dumps(value) if format_path else 'FILES'}"]
         for key, value in self.settings.items():  # the config file's too, so that the command stands alone
             words += ["--set", f"{key}={json.dumps(value)}"]
         return words
+
+
+@contextmanager
+def join_ranks(job: Job, path: Path) -> Iterator[Job]:
+    """Yield the job with this process's rank. For several devices without torchrun, start the other ranks first."""
+    arguments: Sequence[str] = ()
+    if len(job.devices) > 1 and not is_started_as_rank():
+        if job.own.settings or job.own.metrics or job.own.plugins:
+            raise InputError("What is given in Python cannot reach other processes. Start your script with torchrun.")
+        arguments = job.arguments(str(path.resolve()), lambda file: str(file.resolve()))
+    with joined(job.device, len(job.devices), arguments) as ranks, silence_log(not ranks.writes):
+        yield replace(job, ranks=ranks)
+        ranks.wait()  # no rank returns before the run's folder is complete

@@ -1,12 +1,11 @@
-"""A run, as the command that works on it sees it."""
+"""A run on images, as training, scoring and the report see it."""
 
-import time
 from dataclasses import dataclass
 from functools import cached_property
 
 from segwright.data.splits import Split
 from segwright.planning.plan import Plan
-from segwright.planning.settings import flatten_plan, observed_by, read_settings
+from segwright.planning.settings import changed_settings, observed_by, read_settings
 from segwright.planning.survey import CaseReader
 from segwright.reports.page import is_private
 from segwright.reports.palette import Legend
@@ -18,27 +17,26 @@ _SECONDS_TO_LEAVE = 0.6  # for the interpreter to unload torch
 
 @dataclass(frozen=True)
 class Run:
+    """A run on images that has begun, with the job that works on it and a reader for its cases."""
+
     job: Job
     folder: RunFolder
     record: RunRecord
     split: Split
     reader: CaseReader
-    earlier: float
-    """The seconds that earlier commands spent on it."""
 
     @cached_property
     def plan(self) -> Plan:
-        """Its own, with the settings for what is shown from this command, or from an edited `plan.yaml`.
+        """The run's plan, with the settings that change no weight taken from this job or from an edited `plan.yaml`.
 
         A report that was made private stays so until the user says otherwise.
         """
-        own, written = (
-            flatten_plan(self.record.plan),
-            read_settings(self.folder.plan) if self.folder.plan.exists() else {},
+        settings = (
+            changed_settings(self.record.plan, read_settings(self.folder.plan)) if self.folder.plan.exists() else {}
         )
-        edited = {key: value for key, value in written.items() if value != own.get(key)}
-        kept = {"report.private": True} if is_private(self.folder.report) else {}
-        return observed_by(self.record.plan, edited | kept | self.job.settings)
+        if is_private(self.folder.report):
+            settings["report.private"] = True
+        return observed_by(self.record.plan, settings | self.job.settings)
 
     @property
     def legend(self) -> Legend:
@@ -49,7 +47,9 @@ class Run:
 
     @property
     def deadline(self) -> float:
-        return self.job.deadline - _SECONDS_TO_LEAVE - self.earlier
+        """When all work must be done, by `time.monotonic`."""
+        return self.job.deadline - _SECONDS_TO_LEAVE
 
     def elapsed(self) -> float:
-        return self.earlier + time.monotonic() - self.job.began
+        """Return the seconds that this and earlier commands have spent on the run."""
+        return self.job.elapsed()

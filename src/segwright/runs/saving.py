@@ -1,4 +1,4 @@
-"""The plug-in that writes a run's checkpoints."""
+"""Write a run's checkpoints while it trains."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -10,26 +10,29 @@ from segwright.engine.protocols import Plugin, Report
 from segwright.inference.saved import checkpoint_path
 from segwright.storage.checkpoint import Checkpoint, is_whole
 
-_SOONEST, _EVERY = 3.0, 20.0  # seconds
-_SHARE_AT_RISK = 0.25
-_MOST_OF_THE_TIME, _MOST_AT_FIRST = 0.01, 0.05
+_MIN_SECONDS = 3.0
+_USUAL_SECONDS = 20.0
+_SHARE_AT_RISK = 0.25  # of the training so far
+_MAX_SAVING_SHARE = 0.01  # of the time
+_MAX_EARLY_SAVING_SHARE = 0.05
 
 
-def interval(trained: float, cost: float) -> float:
-    """The seconds until the next save, after that many of training, if a save takes `cost`. A young run saves often."""
-    young = max(_SOONEST, _SHARE_AT_RISK * trained, cost / _MOST_AT_FIRST)
-    return min(young, max(_EVERY, cost / _MOST_OF_THE_TIME))
+def interval(trained_seconds: float, save_seconds: float) -> float:
+    """Return the seconds until the next checkpoint. They are few early in a run, and more where saving is slow."""
+    early = max(_MIN_SECONDS, _SHARE_AT_RISK * trained_seconds, save_seconds / _MAX_EARLY_SAVING_SHARE)
+    return min(early, max(_USUAL_SECONDS, save_seconds / _MAX_SAVING_SHARE))
 
 
 class Saver(Plugin):
-    """Saves `latest` by the clock, and `best` whenever validation reports a record."""
+    """Saves `latest` by the clock, and `best` whenever validation reports a record. Each file holds `record`."""
 
     name = "saver"
 
-    def __init__(self, run: Path, about: Mapping[str, Any], elapsed: Callable[[], float]) -> None:
-        """`about` goes into every file, and makes each a model on its own."""
+    def __init__(self, run: Path, record: Mapping[str, Any], elapsed: Callable[[], float]) -> None:
         super().__init__()
-        self._run, self._about, self._elapsed = run, about, elapsed
+        self._run = run
+        self._record = record
+        self._elapsed = elapsed
         self._began = time.monotonic()
         self._due = self._began + interval(0, 0)
 
@@ -40,19 +43,16 @@ class Saver(Plugin):
             self.save_state(loop)
 
     def save_state(self, loop: Loop) -> None:
-        """All that resuming needs. The file before it is kept."""
-        began, state = time.monotonic(), loop.snapshot()
-        checkpoint = Checkpoint({**self._about, **state.record, "seconds": self._elapsed()}, state.tensors)
+        """Save all that resuming needs as `latest`, and keep the file before it as `previous`."""
+        began = time.monotonic()
+        state = loop.snapshot()
+        checkpoint = Checkpoint({**self._record, **state.record, "seconds": self._elapsed()}, state.tensors)
         latest = checkpoint_path(self._run, "latest")
         checkpoint.write(latest, keep_as=checkpoint_path(self._run, "previous") if is_whole(latest) else None)
         self._due = began + interval(began - self._began, time.monotonic() - began)
 
-    def save_model(self, loop: Loop, name: str) -> Checkpoint:
-        checkpoint = self.model(loop)
-        checkpoint.write(checkpoint_path(self._run, name))
-        return checkpoint
-
-    def model(self, loop: Loop) -> Checkpoint:
-        """The weights alone."""
+    def save_model(self, loop: Loop, name: str, **details: Any) -> None:
+        """Save the weights alone, with any more `details` in their record."""
         weights = {f"model/{key}": tensor for key, tensor in loop.model.state_dict().items()}
-        return Checkpoint({**self._about, "step": loop.step, "structure": loop.structure}, weights)
+        record = {**self._record, "step": loop.step, "structure": loop.structure, **details}
+        Checkpoint(record, weights).write(checkpoint_path(self._run, name))

@@ -1,85 +1,236 @@
-"""A loop at work in a folder, with its history, displays and checkpoints."""
+"""The life cycle of every run: lock its folder, begin or resume, train, save, score and report."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
 
-from segwright.engine.budget import Pace
-from segwright.engine.hardware import Precision
+from segwright.engine.budget import Pace, by_clock, by_steps
+from segwright.engine.hardware import keep_freed_memory, move_network
 from segwright.engine.interrupts import Interrupts
+from segwright.engine.joining import all_cores
 from segwright.engine.loop import Loop
-from segwright.engine.protocols import Phase, Plugin
 from segwright.engine.ranks import Ranks
-from segwright.errors import TrainingError
+from segwright.errors import InputError, TrainingError
+from segwright.inference.saved import checkpoint_path, read_latest
+from segwright.metrics.scores import Scores
 from segwright.networks.structure import reshape
 from segwright.reports.board import TensorBoard
 from segwright.reports.history import History
 from segwright.reports.progress import ProgressBar
-from segwright.runs.run_folder import RunFolder
+from segwright.runs.experiment import Components, Experiment
+from segwright.runs.job import Job
+from segwright.runs.run_folder import START_AFRESH, RunFolder
 from segwright.runs.saving import Saver
-from segwright.storage.checkpoint import Checkpoint
+from segwright.storage.atomic import NO_ROOM
+from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole, read_record
+from segwright.version import __version__
 
 log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(
-        self,
-        network: nn.Module,
-        phases: Sequence[Phase],
-        plugins: Sequence[Plugin],
-        *,
-        folder: RunFolder,
-        about: Mapping[str, Any],
-        latest: Checkpoint | None,
-        elapsed: Callable[[], float],
-        ranks: Ranks,
-        seed: int,
-        precision: Precision,
-        epoch: int,
-        tensorboard: bool,
-        quiet: bool,
-        end: float | None = None,
-        on_drawn_voxels: bool = False,
-    ) -> None:
-        """Its loop stands at the `latest` checkpoint. `about` goes into each new one, and the bar counts to `end`."""
-        self.saver, self._interrupts = Saver(folder.root, about, elapsed), Interrupts()
-        history = History(folder.log, elapsed, epoch)
-        self._shown: list[Any] = []
-        if ranks.writes:
-            self._shown += [TensorBoard(folder.tensorboard)] if tensorboard else []
-            self._shown.append(ProgressBar(quiet=quiet, end=end, on_drawn_voxels=on_drawn_voxels))
-            plugins = [*plugins, history, *self._shown, self.saver]
-        plugins = [*plugins, self._interrupts]
-        self.loop = Loop(network, phases, plugins, seed=seed, precision=precision, ranks=ranks, reshape=reshape)
-        self._is_over = False
-        if latest:
-            self.loop.restore(latest)
-            log.info("Resuming from step %d.", self.loop.step)
-            self._is_over = self.loop.progress >= 1 and latest.record.get("budget") == about.get("budget")
-        if ranks.writes:
-            history.rewind(self.loop.step)
+    """Takes an experiment from its folder's present state to a final model with scores and a report.
 
-    def run(self, pace: Pace, cut_short: Callable[[TrainingError | None], None] = lambda _: None) -> None:
-        """To the end, or it raises. `cut_short` is then called first, with the error if it is not a signal."""
-        if self._is_over:
-            return
-        with self._interrupts:  # they also guard the saving
+    Every rank calls `train`. The first prepares, writes and scores, and the others only share the steps.
+    """
+
+    def __init__(self, experiment: Experiment, *, quiet: bool = False) -> None:
+        self._experiment = experiment
+        self._folder = experiment.folder
+        self._ranks = experiment.job.ranks
+        self._quiet = quiet
+        self._interrupts = Interrupts()
+        self._displays: list[Any] = []
+
+    def train(self) -> Scores:
+        """Begin, resume or extend the run, and return its final scores. On ranks but the first, they are empty."""
+        experiment = self._experiment
+        ranks = self._ranks
+        with hold_folder(experiment.job, self._folder):
+            # Begin, or check that this job may resume what the folder holds.
+            with _first_rank_first(ranks):
+                latest = self._read_latest()
+                is_extended = latest is not None and self._check_extension(latest)
+                is_trained = latest is not None and latest.record["progress"] >= 1 and not is_extended
+                is_finished = is_trained and self._folder.scores.exists() and is_whole(self._folder.final)
+                if latest:  # the time of earlier commands counts against the budget
+                    experiment.job = replace(experiment.job, began=experiment.job.began - latest.record["seconds"])
+                if ranks.writes and latest:
+                    experiment.check_resumable(is_finished=is_finished)
+                elif ranks.writes:
+                    experiment.begin()
+
+            if is_finished:
+                log.info("%s is finished already. A larger budget would continue it.", self._folder.root)
+                scores = experiment.read_scores() if ranks.writes else {}
+            else:
+                # Build the network, data and loss, and put the loop where the checkpoint left it.
+                with _first_rank_first(ranks):
+                    self._check_batch()
+                    components = experiment.build(is_resumed=latest is not None)
+                    saver = self._make_saver(components)
+                    loop = self._make_loop(components, saver, latest)
+                    if latest and ranks.writes:
+                        self._set_results_aside(keep_model=is_extended)
+
+                if not is_trained:
+                    self._run_loop(loop, self._make_pace(components, loop, latest if is_extended else None), saver)
+                loop.finish()  # methods may now change the weights, to their average for instance
+
+                scores = {}
+                if ranks.writes:
+                    with all_cores(ranks):
+                        saver.save_model(loop, "final", **experiment.describe_final(loop.model))
+                        scores = experiment.score()
+
+            if ranks.writes:
+                experiment.write_report(scores)
+        return scores
+
+    def _read_latest(self) -> Checkpoint | None:
+        """Return the checkpoint to resume from, or None if the run may begin. A finished model is never replaced."""
+        if not self._folder.record.exists():
+            return None
+        has_model = any(self._folder.root.glob("checkpoints/final*"))
+        try:
+            latest = read_latest(self._folder.root)
+        except DamagedError as error:
+            if has_model:
+                raise InputError(f"{error} Its finished model can still predict. {START_AFRESH}") from error
+            log.warning("%s No checkpoint before it is whole, so the run begins again.", error)
+            return None
+        if latest is None and has_model:
+            raise InputError(
+                f"{self._folder.root}: holds a finished model, but no latest checkpoint to resume from. {START_AFRESH}"
+            )
+        return latest
+
+    def _check_extension(self, latest: Checkpoint) -> bool:
+        """Return whether the job has another budget than the checkpoint. One that is spent already is refused."""
+        budget = self._experiment.job.budget
+        earlier = self._experiment.read_budget(latest)
+        if budget == earlier:
+            return False
+        step = latest.record["step"]
+        seconds = latest.record["seconds"]
+        if latest.record["progress"] >= 1:
+            seconds = max(seconds, earlier.seconds or 0)
+        if budget.amount <= (step if budget.steps else seconds):
+            raise InputError(
+                f"{self._folder.root}: has had {step} steps in {seconds:.0f} s, so nothing is left of {budget}. "
+                f"To continue it, give a larger budget. {START_AFRESH}"
+            )
+        return True
+
+    def _check_batch(self) -> None:
+        batch = self._experiment.plan.batch
+        if batch < self._ranks.world:
+            raise InputError(
+                f"A batch of {batch} cannot be shared among {self._ranks.world} ranks. Start fewer, or raise it."
+            )
+
+    def _make_saver(self, components: Components) -> Saver:
+        job = self._experiment.job
+        record = {"release": __version__, **components.record, "budget": job.budget.model_dump()}
+        return Saver(self._folder.root, record, job.elapsed)
+
+    def _make_loop(self, components: Components, saver: Saver, latest: Checkpoint | None) -> Loop:
+        job = self._experiment.job
+        plan = self._experiment.plan
+        setup = components.setup
+        phases = components.phases
+        for change in setup.phases:
+            phases = change(setup, phases, components.stream)
+        history = History(self._folder.log, job.elapsed, setup.epoch)
+        plugins = [*components.plugins, *setup.plugins, *job.own.plugins]
+        if self._ranks.writes:
+            if plan.tensorboard.enabled:
+                self._displays.append(TensorBoard(self._folder.tensorboard))
+            end = job.deadline if job.budget.seconds else None
+            self._displays.append(ProgressBar(quiet=self._quiet, end=end, on_drawn_voxels=components.has_ignore_label))
+            plugins += [history, *self._displays, saver]
+        plugins.append(self._interrupts)
+        network = move_network(setup.network, job.device)
+        loop = Loop(network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=job.ranks, reshape=reshape)
+        if latest:
+            loop.restore(latest)
+            log.info("Resuming from step %d.", loop.step)
+        if self._ranks.writes:
+            history.rewind(loop.step)
+        return loop
+
+    def _set_results_aside(self, *, keep_model: bool) -> None:
+        """Remove what an earlier end left, so that nothing speaks of it if this command is killed."""
+        folder = self._folder
+        for path in (folder.scores, folder.sheet, folder.picture, folder.ending):
+            path.unlink(missing_ok=True)
+        if keep_model and is_whole(folder.final):
+            kept = folder.final.replace(checkpoint_path(folder.root, f"final-{read_record(folder.final)['step']}"))
+            log.info("The earlier model is kept as %s.", kept)
+        self._experiment.write_unfinished_report()
+
+    def _make_pace(self, components: Components, loop: Loop, extended: Checkpoint | None) -> Pace:
+        """Return the progress by steps or by the clock. A larger budget sets it back from the `extended` checkpoint."""
+        job = self._experiment.job
+        if job.budget.steps:
+            return by_steps(job.budget.steps)
+        progress = extended.record["seconds"] / job.budget.amount if extended else loop.progress
+        return by_clock(components.deadline, progress=progress, spare_steps=components.setup.closing_steps)
+
+    def _run_loop(self, loop: Loop, pace: Pace, saver: Saver) -> None:
+        """Step until the budget is spent, and save. An interrupted run is saved too, and then raises."""
+        with self._interrupts:  # signals are held back until the checkpoint and the report are written
             try:
                 with ExitStack() as stack:
-                    for display in self._shown:
+                    for display in self._displays:
                         stack.enter_context(display)
-                    self.loop.run(pace)
-                if self.loop.ranks.writes:
-                    self.saver.save_state(self.loop)
+                    loop.run(pace)
+                if self._ranks.writes:
+                    saver.save_state(loop)
             except TrainingError as error:
-                cut_short(error)
+                if self._ranks.writes:
+                    self._experiment.write_unfinished_report(error)
                 raise
-            if self.loop.progress < 1:
-                log.warning("Stopped at step %d: the same command resumes.", self.loop.step)
-                cut_short(None)
-        if self.loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
+            if loop.progress < 1 and self._ranks.writes:
+                log.warning("Stopped at step %d: the same command resumes.", loop.step)
+                log.warning("The model so far can be used: %s", checkpoint_path(self._folder.root, "latest"))
+                self._experiment.write_unfinished_report()
+        if loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
             raise TrainingError("Training was interrupted.")
+
+
+@contextmanager
+def hold_folder(job: Job, folder: RunFolder) -> Iterator[None]:
+    """Lock a folder for training in it, and give a remedy when the device's memory or the disk runs out."""
+    keep_freed_memory()
+    if job.device.type == "cuda":  # every batch has one shape, so timing the kernels once pays
+        torch.backends.cudnn.benchmark = True
+    with folder.lock() if job.ranks.writes else nullcontext():
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            smaller = f"patch or batch than in {folder.plan}" if folder.plan.exists() else "batch, and accumulate"
+            raise TrainingError(
+                f"{job.device} ran out of memory. Free it of other programs, or set a smaller {smaller}."
+            ) from error
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            raise OSError(
+                f"{folder.root}: cannot be written to ({error.strerror}). Free some space on its disk, or move the "
+                "folder. The last checkpoint is intact, and the same command resumes."
+            ) from error
+
+
+@contextmanager
+def _first_rank_first(ranks: Ranks) -> Iterator[None]:
+    """Run a block on the first rank before the others, which read what it writes and repeat none of its errors."""
+    if not ranks.writes:
+        ranks.wait()
+    yield
+    if ranks.writes:
+        ranks.wait()

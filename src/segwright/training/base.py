@@ -98,7 +98,7 @@ class Training(ABC):
 
     def make_phases(self, setup: Setup, stream: Stream) -> list[Phase]:
         """Return the updates of a training step. By default, one optimizer minimises all terms."""
-        return [make_phase(setup, stream, self.plan.optimizer, self.plan.schedule, self.plan.accumulate)]
+        return [make_phase(setup, stream, self.plan)]
 
     def make_plugins(self, setup: Setup, validation: PatchStream) -> list[Plugin]:
         """Return plug-ins of the task's own. They run after validation, and may add to its report."""

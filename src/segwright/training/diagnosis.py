@@ -50,7 +50,7 @@ class Diagnosis(Plugin):
         self._counts = counts
         self._classes = np.array(classes)
         self._batches = max(batches, _MIN_BATCHES)
-        self._labels_misplaced = labels_misplaced
+        self.state["labels_misplaced"] = labels_misplaced  # saved, since a resumed run does not check its data
         self._step_seconds = 0.0
         self._waiting_seconds = 0.0
 
@@ -62,7 +62,7 @@ class Diagnosis(Plugin):
 
     def restarted(self, loop: Loop, request: Restart) -> None:
         if request.afresh and loop.progress < 1:
-            self.state = {"since": [loop.step, loop.progress]}
+            self.state = {"since": [loop.step, loop.progress], "labels_misplaced": self.state["labels_misplaced"]}
 
     def after_step(self, loop: Loop, report: Report) -> None:
         self._check_waiting(report)
@@ -110,7 +110,7 @@ class Diagnosis(Plugin):
             "is predicted hardly better than by chance. It may need more time": near_chance,
         }
         remedy = "Give a larger budget or more cases. If that does not help, look at a few labels on their images."
-        if self._labels_misplaced:
+        if self.state["labels_misplaced"]:
             remedy = (
                 "The labels may be unrelated to the images: shuffled between cases, flipped or shifted. "
                 "Look at a label on its image; if they are right, give a larger budget or more cases."

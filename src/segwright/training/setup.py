@@ -2,16 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 
+from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.engine.protocols import Phase
 from segwright.engine.schedules import Schedule
 from segwright.methods.protocols import Method, Setup
 from segwright.methods.watching import Watch
+from segwright.planning.observers import TensorBoardConfig
 from segwright.randomness import torch_seed
 from segwright.sampling.batch import Stream
+
+
+class Hyperparameters(Protocol):
+    """The settings that the plan of every kind of run has."""
+
+    batch: int
+    accumulate: int
+    optimizer: OptimizerConfig
+    schedule: Schedule
+    precision: Precision
+    tensorboard: TensorBoardConfig
 
 
 @contextmanager
@@ -31,14 +45,12 @@ def apply_methods(setup: Setup, methods: Mapping[str, Method], *, has_classes: b
     return setup
 
 
-def make_phase(
-    setup: Setup, stream: Stream, optimizer: OptimizerConfig, schedule: Schedule, accumulate: int = 1
-) -> Phase:
+def make_phase(setup: Setup, stream: Stream, plan: Hyperparameters) -> Phase:
     """Return the update that minimises the setup's loss on the stream's batches."""
     return Phase(
         stream=setup.wrapped(stream),
         objective=lambda _, batch: setup.terms(batch),
-        optimizer=Optimizer(optimizer),
-        schedule=schedule,
-        accumulate=accumulate,
+        optimizer=Optimizer(plan.optimizer),
+        schedule=plan.schedule,
+        accumulate=plan.accumulate,
     )

@@ -1,73 +1,53 @@
-"""Fine-tuning a pre-trained encoder to classify texts."""
+"""A run on texts, which fine-tunes a pre-trained encoder to classify them."""
 
 import hashlib
 import json
 import logging
 import math
-import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
+from torch import Tensor, nn
 
+from segwright.choices import build_config, nest_settings
+from segwright.config import Config
 from segwright.data.case import Case
-from segwright.data.findings import Prediction
-from segwright.data.labels import Structure
 from segwright.data.vocabulary import Vocabulary
-from segwright.engine.budget import by_clock, by_steps
-from segwright.engine.hardware import fastest_precision, move_network
-from segwright.engine.optimizers import Optimizer, OptimizerConfig
-from segwright.engine.protocols import Phase
+from segwright.engine.budget import Budget
+from segwright.engine.hardware import Precision, fastest_precision
+from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term
-from segwright.engine.validation import Validation, ValidationConfig
+from segwright.engine.validation import Validation
 from segwright.errors import InputError, format_list
-from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.inference.texts import TextModel, TextRecipe
 from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
-from segwright.metrics.finding_scores import score_finding, summarise_findings
+from segwright.methods.protocols import Setup
 from segwright.metrics.scores import Scores
 from segwright.networks.adapting import Change
 from segwright.networks.on_transformer import TextClassifier
-from segwright.planning.settings import nest_settings
+from segwright.planning.observers import TensorBoardConfig
+from segwright.planning.settings import OBSERVING
 from segwright.pretraining.fine_tuning import PretrainedStart
 from segwright.pretraining.store import pretrained_at
-from segwright.randomness import torch_seed
-from segwright.reports.caveats import with_caveats
-from segwright.reports.history import read_history, seconds_by_part
-from segwright.reports.page import Contents, Training, write_report
-from segwright.reports.palette import Legend
-from segwright.reports.sheets import write_cases
+from segwright.runs.experiment import Components, Experiment
 from segwright.runs.job import Job
-from segwright.runs.run_folder import RunFolder
-from segwright.runs.texts.examples import Texts, TextStream
-from segwright.runs.texts.prediction import table_of
-from segwright.runs.trainer import Trainer
+from segwright.runs.methods import build_methods, list_general_methods, plan_validation
+from segwright.runs.run_folder import START_AFRESH, RunFolder
+from segwright.runs.texts.dataset import TextStream, read_texts
+from segwright.runs.texts.scoring import report_texts, score_texts
 from segwright.sampling.batch import Batch
-from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
-from segwright.version import __version__
+from segwright.training.setup import apply_methods, make_phase, seed_weights
 
 FORMAT = 1
-_SETTINGS = (
-    "task",
-    "field",
-    "target",
-    "batch",
-    "class_balance",
-    "precision",
-    "optimizer",
-    "schedule",
-    "tensorboard",
-    "report",
-)
-_USUAL = {
+_DEFAULTS = {
     "batch": 32,
     "class_balance": 0.5,
     "optimizer.name": "adamw",
@@ -75,210 +55,162 @@ _USUAL = {
     "optimizer.weight_decay": 1e-4,
     "schedule.name": "poly",
 }
-_SECONDS_TO_CLOSE, _STEPS_A_CASE = 1.5, 0.1
+_SECONDS_TO_CLOSE = 1.5
+_STEPS_TO_SCORE_A_CASE = 0.1
 log = logging.getLogger(__name__)
 
 
-def train_on_texts(job: Job, path: Path, *, quiet: bool) -> tuple[TextModel, Scores]:
-    start, folder, ranks = _start_of(job), RunFolder(path), job.ranks
-    data = Texts.of(job, finds_patients=_is_split_by_patient(folder))
-    recipe = TextRecipe(
-        transformer=start.pretraining.transformer,
-        tokenizer=start.stored.record["tokenizer"],
-        classes=tuple(sorted(set(data.classes.values()))),
-        field=job.settings.get("field"),
-        target=job.settings.get("target"),
-    )
-    final, is_done = checkpoint_path(path, "final"), folder.scores.exists()
-    ranks.wait()  # all have looked before the first changes anything
-    with folder.held(keep=path / "texts.json") if ranks.writes else nullcontext():
-        if ranks.writes:
-            _require_same(job, folder, data, recipe)
-        ranks.wait()
-        if is_done:
-            log.info("%s is finished already.", path)
-            return TextModel(read_checkpoint(final), job.device), folder.read_scores() if ranks.writes else {}
-        log.info("Task: classify texts; classes: %s.", format_list(recipe.classes, 8))
-        log.info(
-            "Cases: %d to train, %d to validate (%s).",
-            len(data.split.train),
-            len(data.split.validation),
-            data.split.how,
+class TextPlan(Config):
+    """The settings that texts train with."""
+
+    batch: int
+    accumulate: int = 1
+    class_balance: float
+    optimizer: OptimizerConfig
+    schedule: Schedule
+    precision: Precision
+    tensorboard: TensorBoardConfig = TensorBoardConfig()
+
+
+class TextExperiment(Experiment):
+    """One fold of classifying texts. `texts.json` is its record."""
+
+    def __init__(self, job: Job, path: Path) -> None:
+        super().__init__(job, RunFolder(path, path / "texts.json"))
+        self._methods = build_methods(job.settings, "classifying texts")
+        _require_text_settings(job)
+        self._start = _open_encoder(job)
+        find_patients = not self.folder.has_begun or self._read_record().get("by_patient", False)
+        self._data = read_texts(job, find_patients=find_patients)
+        self._recipe = TextRecipe(
+            transformer=self._start.pretraining.transformer,
+            tokenizer=self._start.stored.record["tokenizer"],
+            classes=tuple(sorted(set(self._data.classes.values()))),
+            field=job.settings.get("field"),
+            target=job.settings.get("target"),
         )
-        trained = _fitted(job, folder, start, data, recipe, quiet=quiet)
-        model = TextModel(trained, job.device)
-        if not ranks.writes:
-            return model, {}
-        trained.write(final)
-        return model, _scored(job, folder, model, data)
+
+    @property
+    def plan(self) -> TextPlan:
+        tree = nest_settings({"precision": fastest_precision(self.job.device)} | _DEFAULTS | self.job.settings)
+        return build_config(TextPlan, {name: tree[name] for name in TextPlan.model_fields if name in tree})
+
+    def begin(self) -> None:
+        self.folder.require_free(self.job.given.paths)
+        record = {"format": FORMAT, **self._identify(), "budget": self.job.budget.model_dump()}
+        write_text(self.folder.record, json.dumps(record, indent=1) + "\n")
+
+    def check_resumable(self, *, is_finished: bool) -> None:
+        record = self._read_record()
+        for key, value in self._identify().items():
+            if value != record.get(key, False):
+                raise InputError(f"{self.folder.root}: holds a run that differs in its {key}. {START_AFRESH}")
+
+    def build(self, *, is_resumed: bool) -> Components:
+        job = self.job
+        plan = self.plan
+        split = self._data.split
+        classes = self._recipe.classes
+        log.info("Task: classify texts; classes: %s.", format_list(classes, 8))
+        log.info("Cases: %d to train, %d to validate (%s).", len(split.train), len(split.validation), split.how)
+        validation = plan_validation(job.settings, self._methods)
+        with seed_weights(job.seed):
+            network = TextClassifier(self._recipe.transformer, len(classes))
+            self._start.loaded(network, "text", Change(0, 0, 0, ()))
+            setup = Setup(
+                network=network,
+                criterion=_compute_loss,
+                forward=lambda network, batch: [network(**batch.inputs)[..., None]],
+                epoch=math.ceil(len(split.train) / (plan.batch * plan.accumulate)),
+                seed=job.seed,
+                closing_steps=_STEPS_TO_SCORE_A_CASE * len(split.validation),
+                validations=validation.times,
+                is_timed=bool(job.budget.seconds),
+            )
+            setup = apply_methods(setup, self._methods, has_classes=True)
+
+        def validate(_: nn.Module, batch: Batch) -> dict[str, Term]:
+            outputs = setup.outputs(batch)
+            dice = pseudo_dice(outputs[0], batch.targets["classes"], range(len(classes)), regions=False)
+            return setup.criterion(outputs, batch) | {"pseudo_dice": dice}
+
+        stream = self._sample_texts(split.train, plan.class_balance)
+        return Components(
+            setup=setup,
+            stream=stream,
+            phases=[make_phase(setup, stream, plan)],
+            plugins=[Validation(validation, self._sample_texts(split.validation, 0), validate, "pseudo_dice", classes)],
+            record={"task": "classify", "text": self._recipe.model_dump(mode="json")},
+            deadline=job.deadline - _SECONDS_TO_CLOSE,
+        )
+
+    def score(self) -> Scores:
+        return score_texts(self.folder, TextModel(read_checkpoint(self.folder.final), self.job.device), self._data)
+
+    def write_report(self, scores: Scores) -> None:
+        report_texts(self.job, self.folder, self._data, scores, _DEFAULTS | self.job.settings)
+
+    def read_budget(self, checkpoint: Checkpoint) -> Budget:
+        # An earlier release's checkpoint does not say, and was trained under the budget that the run began with.
+        return Budget.model_validate(checkpoint.record.get("budget") or self._read_record()["budget"])
+
+    def _read_record(self) -> dict[str, Any]:
+        record = read_json(self.folder.record)
+        require_format(self.folder.record, record.get("format"), FORMAT)
+        return record
+
+    def _identify(self) -> dict[str, Any]:
+        """Return what a job must share with a run to resume it."""
+        data = self._data
+        validation = [case.name for case in data.split.validation]
+        content = json.dumps([sorted(data.texts.items()), sorted(data.classes.items()), validation])
+        encoder = self._recipe.model_dump_json(include={"transformer", "tokenizer"}, exclude_defaults=True)
+        return {
+            "data": hashlib.sha256(content.encode()).hexdigest(),
+            "encoder": hashlib.sha256(encoder.encode()).hexdigest(),
+            "seed": self.job.seed,
+            "settings": {key: value for key, value in self.job.settings.items() if key not in {"task", *OBSERVING}},
+            "by_patient": data.by_patient,
+        }
+
+    def _sample_texts(self, cases: Sequence[Case], class_balance: float) -> TextStream:
+        names = [case.name for case in cases]
+        classes = self._recipe.classes
+        labels = np.array([[self._data.classes[name] == other for other in classes] for name in names], np.float32)
+        weights = (labels @ labels.sum(0)).astype(float) ** -class_balance
+        vocabulary = Vocabulary(self._recipe.tokenizer)
+        return TextStream(
+            names=names,
+            encoded=[vocabulary.encoded(self._data.texts[name]) for name in names],
+            labels=labels,
+            probabilities=weights / weights.sum(),
+            vocabulary=vocabulary,
+            length=self._recipe.transformer.words,
+            samples=self.plan.batch,
+            seed=self.job.seed,
+            device=self.job.device,
+        )
 
 
-def _is_split_by_patient(folder: RunFolder) -> bool:
-    """Whether to look for patients. A run that has begun keeps its split."""
-    path = folder.root / "texts.json"
-    has_begun = path.exists() and any(folder.root.glob("checkpoints/[!.]*"))
-    return not has_begun or read_json(path).get("by_patient", False)
+def _compute_loss(outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
+    return {"cross_entropy": cross_entropy(outputs[0], batch.targets["classes"])}
 
 
-def _start_of(job: Job) -> PretrainedStart:
-    if odd := [
-        key
-        for key, value in job.settings.items()
-        if key.partition(".")[0] not in _SETTINGS or (key == "task" and value != "classify")
-    ]:
-        raise InputError(f"{odd[0]} is not for classifying texts. That takes {', '.join(_SETTINGS[1:])}.")
+def _require_text_settings(job: Job) -> None:
+    sections = ["field", "target", *TextPlan.model_fields, "validation", "report", *list_general_methods()]
+    for key, value in job.settings.items():
+        if key.partition(".")[0] not in sections and (key, value) != ("task", "classify"):
+            raise InputError(f"{key} is not for classifying texts. That takes {', '.join(sections)}.")
     if job.each_fold or len(job.data) > 1 or job.own.metrics:
         raise InputError("Texts train from one file and on one fold at a time, with no metrics of your own.")
-    if not job.init or not (stored := pretrained_at(job.init)):
+
+
+def _open_encoder(job: Job) -> PretrainedStart:
+    stored = pretrained_at(job.init) if job.init else None
+    if not job.init or not stored:
         raise InputError(
             f"{job.data[0]}: texts need a pre-trained encoder. Run segwright pretrain, and give its folder to --init."
         )
-    (start := PretrainedStart(job.init, stored)).require("text")
+    start = PretrainedStart(job.init, stored)
+    start.require("text")
     return start
-
-
-def _require_same(job: Job, folder: RunFolder, data: Texts, recipe: TextRecipe) -> None:
-    """`texts.json` says what the run is."""
-    content = json.dumps(
-        [sorted(data.texts.items()), sorted(data.classes.items()), [case.name for case in data.split.validation]]
-    )
-    encoder = recipe.model_dump_json(include={"transformer", "tokenizer"}, exclude_defaults=True)
-    own = {
-        "format": FORMAT,
-        "data": hashlib.sha256(content.encode()).hexdigest(),
-        "encoder": hashlib.sha256(encoder.encode()).hexdigest(),
-        "seed": job.seed,
-        "budget": job.budget.model_dump(),
-        "settings": {
-            key: value for key, value in job.settings.items() if not key.startswith(("task", "tensorboard", "report"))
-        },
-    }
-    if data.by_patient:
-        own["by_patient"] = True
-    if not (path := folder.root / "texts.json").exists():
-        if folder.record.exists():
-            raise InputError(f"{folder.root}: holds a run on images. Give another folder.")
-        folder.require_free(job)
-    elif any(folder.root.glob("checkpoints/[!.]*")):
-        require_format(path, (before := read_json(path)).get("format"), FORMAT)
-        if other := [key for key in own if own[key] != before.get(key)]:
-            raise InputError(
-                f"{folder.root}: holds a run that differs in its {other[0]}. To start afresh, give another folder."
-            )
-    write_text(path, json.dumps(own, indent=1) + "\n")
-
-
-def _fitted(
-    job: Job, folder: RunFolder, start: PretrainedStart, data: Texts, recipe: TextRecipe, *, quiet: bool
-) -> Checkpoint:
-    settings, vocabulary, latest = (
-        nest_settings(_USUAL | job.settings),
-        Vocabulary(recipe.tokenizer),
-        read_latest(folder.root),
-    )
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(torch_seed(job.seed, "weights"))
-        network = TextClassifier(recipe.transformer, len(recipe.classes))
-    start.loaded(network, "text", Change(0, 0, 0, ()))
-
-    def stream(cases: Sequence[Case], balance: float) -> TextStream:
-        names = [case.name for case in cases]
-        labels = np.array([[data.classes[name] == other for other in recipe.classes] for name in names], np.float32)
-        chances = (labels @ labels.sum(0)).astype(float) ** -balance
-        encoded = [vocabulary.encoded(data.texts[name]) for name in names]
-        return TextStream(
-            names,
-            encoded,
-            labels,
-            chances / chances.sum(),
-            vocabulary,
-            recipe.transformer.words,
-            settings["batch"],
-            job.seed,
-            job.device,
-        )
-
-    def objective(model: nn.Module, batch: Batch) -> dict[str, Term]:
-        logits, target = model(**batch.inputs)[..., None], batch.targets["classes"]
-        watched = (
-            {}
-            if model.training
-            else {"pseudo_dice": pseudo_dice(logits, target, range(len(recipe.classes)), regions=False)}
-        )
-        return {"cross_entropy": cross_entropy(logits, target)} | watched
-
-    earlier = latest.record["seconds"] if latest else 0
-    about = {"task": "classify", "release": __version__, "text": recipe.model_dump(mode="json")}
-    phase = Phase(
-        stream=stream(data.split.train, settings["class_balance"]),
-        objective=objective,
-        optimizer=Optimizer(OptimizerConfig(**settings["optimizer"])),
-        schedule=Schedule(**settings["schedule"]),
-    )
-    validation = Validation(
-        ValidationConfig(batches=4), stream(data.split.validation, 0), objective, "pseudo_dice", recipe.classes
-    )
-    sitting = Trainer(
-        move_network(network, job.device),
-        [phase],
-        [validation, *job.own.plugins],
-        folder=folder,
-        about=about,
-        latest=latest,
-        elapsed=lambda: earlier + time.monotonic() - job.began,
-        ranks=job.ranks,
-        seed=job.seed,
-        precision=settings.get("precision", fastest_precision(job.device)),
-        epoch=math.ceil(len(data.split.train) / settings["batch"]),
-        tensorboard=job.settings.get("tensorboard.enabled", True),
-        quiet=quiet,
-    )
-    loop, deadline = sitting.loop, job.deadline - earlier - _SECONDS_TO_CLOSE
-    if job.budget.steps:
-        sitting.run(by_steps(job.budget.steps))
-    else:
-        sitting.run(by_clock(deadline, progress=loop.progress, spare_steps=_STEPS_A_CASE * len(data.split.validation)))
-    loop.finish()
-    return Checkpoint(
-        about | {"step": loop.step}, {f"model/{name}": value for name, value in network.state_dict().items()}
-    )
-
-
-def _scored(job: Job, folder: RunFolder, model: TextModel, data: Texts) -> Scores:
-    classes, private = model.recipe.classes, job.settings.get("report.private", False)
-    found = {case.name: model.finding(data.texts[case.name]) for case in data.split.validation}
-    cases = {
-        name: score_finding("classify", own, Prediction(name=data.classes[name]), classes)
-        for name, own in found.items()
-    }
-    facts = {"split": data.split.how, "held_out": set(data.split.train).isdisjoint(data.split.validation)}
-    scores = with_caveats(summarise_findings("classify", cases) | facts)
-    history = read_history(folder.log)
-    make_folder(folder.masks)
-    table_of(model, folder.masks).add(found)
-    write_cases(folder.sheet, scores)
-    contents = Contents(
-        title="Segwright report",
-        scores=scores,
-        basis=f"Trained on {len(data.split.train)} texts: {data.split.how}.",
-        legend=Legend.of([Structure(name=name, values=(n,)) for n, name in enumerate(classes, 1)]),
-        warnings=(),
-        facts={
-            "Command": job.command(private=private),
-            "Versions": f"Segwright {__version__}",
-        },
-        training=Training(
-            history=history,
-            plan=[
-                (key, str(value), "Set by you." * (key in job.settings))
-                for key, value in (_USUAL | job.settings).items()
-            ],
-            seconds=seconds_by_part(history, 0),
-            on_training_cases=job.fold == "all",
-            task="classify",
-        ),
-        private=private,
-    )
-    write_report(folder.report, contents)
-    write_text(folder.scores, json.dumps(scores, indent=1) + "\n")
-    return scores

@@ -1,0 +1,39 @@
+"""`segwright check`: summarise a data set and list its faults."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from segwright.cli.json_file import require_json_file, write_json_file
+from segwright.cli.options import (
+    Assignments,
+    ConfigFile,
+    Data,
+    Task,
+    read_assignments,
+)
+from segwright.errors import InputError
+
+
+def check(
+    data: Data,
+    task: Task = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the summary there.")] = None,
+) -> None:
+    """Read every case, summarise the data, and list all faults and likely mistakes."""
+    from segwright.api import check as checking
+    from segwright.reports.checked import described
+
+    require_json_file(json_file)
+    checked = checking.check(data, task=task, config=config, settings=read_assignments(assignments))
+    write_json_file(json_file, checked)
+    text = described(checked)
+    if text:
+        print(text, end="\n\n", flush=True)
+    faults = checked["faults"]
+    if faults:
+        raise InputError("\n- ".join([f"{len(faults)} fault(s) to fix before training:", *faults]))
+    print("No fault: this data can be trained on.")

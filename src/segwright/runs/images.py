@@ -1,0 +1,247 @@
+"""A run on images. `ImageExperiment.build` follows the files to the loss."""
+
+import json
+import logging
+import math
+import os
+import shutil
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from segwright.data.patients import found_patients
+from segwright.engine.hardware import can_compile
+from segwright.errors import InputError, TrainingError
+from segwright.interop.loading import for_images, load
+from segwright.logs import Recorded, record_log
+from segwright.methods.protocols import Setup
+from segwright.metrics.scores import Scores
+from segwright.planning.cache import Cache
+from segwright.planning.plan import Plan
+from segwright.planning.plan_file import write_plan
+from segwright.predictions.placement import require_outside_data
+from segwright.reports.previews import Previews
+from segwright.runs.experiment import Components, Experiment
+from segwright.runs.filtering import choose_filters
+from segwright.runs.final_scores import plan_scoring, score_run
+from segwright.runs.job import Job
+from segwright.runs.loader import Loader, divide_cases
+from segwright.runs.plan_checks import log_plan, require_memory
+from segwright.runs.preparation import Source, open_source, prepare
+from segwright.runs.resuming import migrate_record, require_same_data, require_same_job, require_unedited_plan
+from segwright.runs.run import Run
+from segwright.runs.run_folder import FORMAT, RunFolder, RunRecord
+from segwright.runs.run_report import record_ending, report_finished, report_seconds, report_unfinished
+from segwright.runs.starting import start_of
+from segwright.runs.thresholds import with_tuned_decoder
+from segwright.storage.atomic import write_text
+from segwright.storage.checkpoint import read_record
+from segwright.tasks import find_task
+from segwright.training.monitors import Monitors
+from segwright.training.setup import apply_methods, seed_weights
+from segwright.version import __version__
+
+_SECONDS_TO_SAVE = 0.3
+log = logging.getLogger(__name__)
+
+
+class ImageExperiment(Experiment):
+    """One fold of any task on images."""
+
+    def __init__(self, job: Job, path: Path) -> None:
+        super().__init__(job, RunFolder(path))
+        self._notes = Recorded()
+        self._source: Source | None = None
+        self._labels_misplaced = False
+        if job.ranks.writes:  # before the run's folder is made, which might lie among the data
+            with record_log(into=self._notes):
+                self._source = self._open_source(self.folder.read_record() if self.folder.has_begun else None)
+            if not self.folder.record.exists():
+                self._require_outside_data(self._source)
+
+    @cached_property
+    def run(self) -> Run:
+        """The run's record, with its cases split and read as when it began."""
+        record = self.folder.read_record()
+        source = self._source or self._open_source(record)
+        source.reader.read_as(record.data.reading)
+        return Run(self.job, self.folder, record, replace(source.split, how=record.split), source.reader)
+
+    @property
+    def plan(self) -> Plan:
+        return self.run.plan
+
+    def build(self, *, is_resumed: bool) -> Components:
+        # Find the cases, and split them into training and validation.
+        run = self.run
+        job = self.job
+        plan = run.plan
+        log_plan(job, run.split, run.record.plan, run.record.data)
+
+        # Read each case, preprocess it and cache it. Under a short budget, the loader does so for some between steps.
+        cache = Cache(self.folder.cache, run.reader, plan, run.record.data)
+        train_cases, validation_cases, later_cases = divide_cases(run, cache)
+        train_examples = cache.examples(train_cases)
+        validation_examples = cache.examples(validation_cases)
+        run.reader.forget()
+        self._loader = Loader(train_examples, later_cases, cache.example, run.deadline)
+
+        # Sample patches and augment them. The task makes their targets from their labels.
+        training = find_task(plan.task).training(
+            plan, run.record.data, job.seed, job.device, job.own.resolved(plan.custom)
+        )
+        stream = training.sample_patches(train_examples, "training", augment=True)
+
+        # Build the network, and pair it with the task's loss. Methods may change both.
+        with seed_weights(job.seed):
+            network = training.build_network(run.record.class_shares)
+            if not is_resumed and not job.init:
+                plan.architecture(run.record.data, job.own.network).load_pretrained(network)
+            setup = Setup(
+                network=network,
+                criterion=training.compute_loss,
+                epoch=math.ceil(len(run.split.train) / (plan.batch * plan.accumulate)),
+                seed=job.seed,
+                metrics=tuple(training.own.metrics),
+                validations=plan.validation.times,
+                is_timed=bool(job.budget.seconds),
+                grown=plan.grown,
+            )
+            setup = apply_methods(setup, plan.methods, has_classes=training.classes is not None)
+        self._prepare_network(setup, is_resumed=is_resumed)
+
+        # Each step minimises criterion(network(batch), batch) on one batch of the stream.
+        phases = training.make_phases(setup, stream)
+
+        # Follow the training on fixed patches, and keep time for scoring whole cases.
+        monitors = Monitors(training, setup, tuple(train_examples), validation_examples)
+        self._diagnosis = monitors.make_diagnosis(labels_misplaced=self._labels_misplaced)
+        plugins = [self._loader, *monitors.make_validation(), self._diagnosis]
+        if job.ranks.writes:
+            plugins.append(Previews(setup.previews, setup.epoch, train_examples, self.folder.pictures))
+            plugins += monitors.make_pictures(self.folder.pictures)
+        self._scoring = plan_scoring(run, validation_examples, run.deadline - report_seconds(run, validation_examples))
+        return Components(
+            setup=setup,
+            stream=stream,
+            phases=phases,
+            plugins=plugins,
+            record=run.record.model_dump(mode="json", include={"release", "task", "plan", "data"}),
+            deadline=self._scoring.deadline - self._scoring.seconds - _SECONDS_TO_SAVE,
+            has_ignore_label=run.record.data.labels.ignore is not None,
+        )
+
+    def begin(self) -> None:
+        job = self.job
+        folder = self.folder
+        folder.require_free(job.given.paths)
+        plan_is_config = folder.is_plan_among(job.given.paths)
+        if folder.record.exists() and not plan_is_config:
+            require_unedited_plan(folder, folder.read_record())
+        assert self._source
+        with record_log(into=self._notes):
+            prepared = prepare(job, self._source)
+        require_memory(job, prepared.planned)
+        self._source = source = prepared.source
+        self._labels_misplaced = prepared.labels_misplaced
+        plan = prepared.planned.plan
+        fingerprint = prepared.fingerprint
+        root = f"{source.dataset.root}{os.sep}"
+        warnings = [text.replace(root, "") if len(root) > 2 else text for text in self._notes.warnings]
+        record = RunRecord(
+            release=__version__,
+            task=plan.task,
+            data_folder=str(job.data[0].resolve()),
+            data_digest=source.checksums.of_data(source.dataset, source.split, plan),
+            fold=job.fold,
+            split=source.split.how,
+            train=tuple(case.name for case in source.split.train),
+            validation=tuple(case.name for case in source.split.validation),
+            patients=found_patients(source.dataset),
+            named_split=source.dataset.named_split,
+            read_first=tuple(facts.case.name for facts in fingerprint.cases) if fingerprint.unread else None,
+            seed=job.seed,
+            settings=job.settings,
+            plan=plan,
+            data=fingerprint.data,
+            class_shares=fingerprint.shares.tolist(),
+            init=str(job.init.resolve()) if job.init else None,
+            reasons=prepared.planned.reasons,
+            warnings=tuple(zip(warnings, self._notes.blanked, strict=True)),
+        )
+        if folder.cache.exists():
+            shutil.rmtree(folder.cache)
+        folder.write_record(record)
+        if not plan_is_config:
+            write_plan(folder.plan, plan, record.reasons)
+
+    def check_resumable(self, *, is_finished: bool) -> None:
+        assert self._source
+        record = self.folder.read_record()
+        require_same_job(self.job, self.folder, record)
+        require_same_data(self._source, self.folder, record)
+        if record.format < FORMAT and not is_finished:
+            migrate_record(self._source, self.folder, record)
+
+    def score(self) -> Scores:
+        for warning in self._loader.warnings:
+            log.warning("%s", warning)
+        self._write_architecture()
+        model = for_images(load(self.folder.root, device=str(self.job.device), network=self.job.own.network))
+        model, predictions = with_tuned_decoder(self.run, model, self._scoring)
+        scores = score_run(self.run, model, self._scoring, predictions)
+        record_ending(self.run, [*self._loader.warnings, *self._diagnosis.warnings])
+        return self._choose_postprocessing(scores)
+
+    def read_scores(self) -> Scores:
+        return self._choose_postprocessing(super().read_scores())  # an earlier command may have been killed before it
+
+    def write_report(self, scores: Scores) -> None:
+        report_finished(self.run, scores)
+
+    def write_unfinished_report(self, error: TrainingError | None = None) -> None:
+        report_unfinished(self.run, self._diagnosis.warnings, error)
+
+    def _open_source(self, record: RunRecord | None) -> Source:
+        if record:
+            return open_source(self.job, record)
+        # All folds of a cross-validation share their groups.
+        patients = RunFolder(self.folder.root.parent).read_fold_patients() if self.job.each_fold else None
+        return open_source(self.job, patients=patients)
+
+    def _require_outside_data(self, source: Source) -> None:
+        """Refuse a folder where the run's pictures and masks would later be taken for cases or classes."""
+        root = self.folder.root.parent if self.job.each_fold else self.folder.root
+        classes = {case.stratum for case in source.dataset.cases.values() if case.stratum}
+        require_outside_data(root, classes)
+        require_outside_data(self.folder.root if self.job.each_fold else self.folder.masks, classes)
+        folders = {file.parent for case in source.dataset.cases.values() for file in (*case.images, *case.masks)}
+        if root.resolve() in {folder.resolve() for folder in folders}:
+            raise InputError(
+                f"-o {root}: holds the data's files, among which the run's would be taken for cases. "
+                "Give another folder to -o."
+            )
+
+    def _prepare_network(self, setup: Setup, *, is_resumed: bool) -> None:
+        """Load the weights of the model that a new run starts from, and compile the network if the plan asks to."""
+        if self.job.init and not is_resumed:
+            tensors = start_of(self.job).load(setup.network, self.run.record.data, self.plan)
+            if self.job.ranks.writes:
+                write_text(self.folder.root / "init.json", json.dumps({"format": 1, **tensors}, indent=1) + "\n")
+        if self.plan.compile and can_compile(self.job.device):
+            setup.network.compile(dynamic=False)
+        elif self.plan.compile:
+            log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
+
+    def _write_architecture(self) -> None:
+        cells = self.plan.restructured(read_record(self.folder.final)["structure"]).cells
+        if cells.down:
+            write_text(self.folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
+            if self.plan.search.enabled:
+                log.info("%s", f"To train these cells on other data, give --config {self.folder.architecture}")
+
+    def _choose_postprocessing(self, scores: Scores) -> Scores:
+        """Choose the filters, unless a cross-validation will do so for all its folds at once."""
+        if self.plan.postprocessing.enabled and not self.job.each_fold and "largest_only" not in scores:
+            (scores,) = choose_filters([self.run], [scores])
+        return scores

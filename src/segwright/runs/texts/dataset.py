@@ -1,0 +1,97 @@
+"""Read labelled texts, split them, and draw batches of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from segwright.data.case import Case, Dataset
+from segwright.data.description import Description, class_spellings, name_key
+from segwright.data.image_labels import read_label_column
+from segwright.data.patients import grouped, patients_in
+from segwright.data.splits import Split, split
+from segwright.data.table import groups_in
+from segwright.data.texts import is_json_lines, names_of, read_records
+from segwright.data.vocabulary import Vocabulary
+from segwright.errors import Faults, InputError, format_list
+from segwright.randomness import generator
+from segwright.runs.job import Job
+from segwright.sampling.batch import Batch, Target
+from segwright.sampling.transfer import to_device
+from segwright.volumes.box import Array
+from segwright.volumes.formats import read
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Each case's text and class, by its name, and the split of the cases."""
+
+    texts: Mapping[str, str]
+    classes: Mapping[str, str]
+    split: Split
+    by_patient: bool
+
+
+def is_text_job(job: Job) -> bool:
+    """Return whether the job's data is texts, and not images."""
+    return bool(job.settings.get("field")) or any(map(is_json_lines, job.data))
+
+
+def read_texts(job: Job, *, find_patients: bool) -> Texts:
+    """Return the labelled texts in the job's file. With `find_patients`, a column of patients groups the split."""
+    (path,) = job.data
+    table, texts = read_records(path, job.settings.get("field"))
+    names = {row: name for row, name in names_of(table).items() if row in texts}
+    faults = Faults()
+    labels = read_label_column(table, job.settings.get("target"), names, faults)
+    faults.refuse()
+    spellings = class_spellings([label.value for label in labels.values()], path)
+    if len(spellings) < 2:
+        raise InputError(
+            f"{path}: all texts are of the class {format_list(spellings.values())}, so there is nothing to tell apart."
+        )
+    cases = {name: Case(name, (), path) for name in sorted(labels)}
+    dataset = Dataset(path.parent, cases, Description(), groups_in(table, names, cases))
+    if find_patients and not dataset.groups:
+        labelled = {row: name for row, name in names.items() if name in cases}
+        dataset = grouped(dataset, {"the table": patients_in(table, labelled)})
+    return Texts(
+        texts={name: texts[row] for row, name in names.items()},
+        classes={name: spellings[name_key(label.value)] for name, label in labels.items()},
+        split=split(dataset, job.fold, lambda case: read(case.label)),
+        by_patient=dataset.by_patient,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextStream:
+    """Batches of random windows of `length` word pieces, from texts that are drawn with replacement."""
+
+    names: Sequence[str]
+    encoded: Sequence[Array]
+    labels: Array
+    """One-hot, shaped (texts, classes)."""
+    probabilities: Array
+    """Each text's chance of being drawn."""
+    vocabulary: Vocabulary
+    length: int
+    samples: int
+    seed: int
+    device: torch.device
+
+    def batch(self, step: int, rank: int, world: int) -> Batch:
+        """Return that rank's share of the step's batch, with the inputs `tokens` and `attended`."""
+        rng = generator(self.seed, "texts", step)
+        chosen = rng.choice(len(self.names), self.samples, p=self.probabilities)[rank::world]
+        windows = []
+        for index, position in zip(chosen, rng.random(self.samples)[rank::world], strict=True):
+            starts = max(self.encoded[index].shape[1] - self.length, 0) + 1
+            windows.append(self.vocabulary.window(self.encoded[index], int(position * starts), self.length))
+        tokens, words = to_device(np.stack(windows, 1), self.device)
+        values = to_device(self.labels[chosen][..., None], self.device)
+        return Batch(
+            inputs={"tokens": tokens, "attended": words >= 0},
+            targets={"classes": Target(values, torch.ones_like(values[:, :1]))},
+            cases=tuple(self.names[index] for index in chosen),
+        )
