@@ -23,7 +23,7 @@ from segwright.planning.appearance import Appearance, appearance_of
 from segwright.planning.doubts import gathering_doubts
 from segwright.planning.likeness import Seen, warn_of_unlike_appearance
 from segwright.preprocessing.normalisation import Normalisation
-from segwright.preprocessing.robust import content_of
+from segwright.preprocessing.robust import measure_image
 from segwright.preprocessing.tiles import array_reader
 from segwright.volumes.box import Array
 from segwright.volumes.orientation import canonical, extent_dims
@@ -46,7 +46,12 @@ def appearances(path: Path) -> dict[str, Appearance]:
     if volume.unit != "mm" and image.ndim == 3:
         versions |= {"twice": resized(image, 2), "half": resized(image, 0.5)}
     hows = [Normalisation()] * len(image)
-    return {kind: appearance_of(*content_of(array_reader(x), x.shape[1:], hows)) for kind, x in versions.items()}
+    appearances = {}
+    for kind, version in versions.items():
+        read = array_reader(version)
+        measured = measure_image(read, version.shape[1:], hows, crop=True)
+        appearances[kind] = appearance_of(measured.unpad(read), measured.crop)
+    return appearances
 
 
 def is_warned(images: Sequence[Appearance], seen: Seen, word: str, *, states_spacing: bool) -> bool:

@@ -20,10 +20,10 @@ import segwright
 from segwright import InputError
 from segwright.interop.exports.normalising import Normalise
 from segwright.interop.exports.onnx_running import onnx_model
-from segwright.planning.preprocessing import normalised
 from segwright.preprocessing.inverse import Grids
 from segwright.preprocessing.nnunet import preprocess_as_nnunet
 from segwright.preprocessing.normalisation import Normalisation
+from segwright.preprocessing.pipeline import normalised
 from segwright.volumes.orientation import canonical
 
 SMALL = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "tensorboard.enabled": False, "report.private": True}

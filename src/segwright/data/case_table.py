@@ -1,7 +1,7 @@
-"""A table of cases as the data: a row for each, with the paths of its image and its label."""
+"""The layout that is a CSV table: a row for each case, with the paths of its images and its label."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 from segwright.data.case import Case, require_plain
@@ -10,108 +10,117 @@ from segwright.data.table import Table, groups_in, read_table
 from segwright.errors import Faults, InputError
 from segwright.volumes.formats.names import exists, stem
 
-_PATH = "s?(?:_?(?:path|file|filename))?"
-_IMAGE = re.compile(rf"(?:image|img){_PATH}(?:_?(\d+))?")
-_LABEL = re.compile(f"(?:label|mask|seg|segmentation){_PATH}")
+_PATH_SUFFIX = "s?(?:_?(?:path|file|filename))?"
+_IMAGE_COLUMN = re.compile(rf"(?:image|img){_PATH_SUFFIX}(?:_?(\d+))?")
+_LABEL_COLUMN = re.compile(f"(?:label|mask|seg|segmentation){_PATH_SUFFIX}")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_MAX_PATH_LENGTH = 1000
 
 
 def is_table(path: Path) -> bool:
+    """Return whether the path is a file with the ending of a table or a workbook."""
     return path.suffix.lower() in (".csv", ".tsv", ".txt", *_WORKBOOKS) and path.is_file()
 
 
 def lists_files(path: Path) -> bool:
-    return path.is_file() and read_table(path, _IMAGE.fullmatch) is not None
+    """Return whether the path is a table with a column of images."""
+    return path.is_file() and read_table(path, _IMAGE_COLUMN.fullmatch) is not None
 
 
 def lists_cases(path: Path) -> bool:
-    """True if it gives the paths of images and labels. Beside `images/`, a column of that name may mean anything."""
+    """Return whether a table lists images and label files. Beside `images/`, a column `label` may mean anything."""
     with Faults().noting():
         if lists_files(path):
-            table = _opened(path)
-            cells = (table.column(*filter(_LABEL.fullmatch, table.columns)) or {}).values()
-            return any(cell and len(cell) < 1000 and exists(_path(table, cell)) for cell in cells)
+            table = _open(path)
+            cells = (_find_label_column(table) or {}).values()
+            return any(0 < len(cell) < _MAX_PATH_LENGTH and exists(_resolve(table, cell)) for cell in cells)
     return False
 
 
-def listed_cases(path: Path, faults: Faults) -> tuple[dict[str, Case], dict[str, str]]:
-    """The cases, and the group of each."""
-    table = _opened(path)
-    if (labels := table.column(*filter(_LABEL.fullmatch, table.columns))) is None:
+def read_table_cases(path: Path, faults: Faults) -> tuple[dict[str, Case], dict[str, str]]:
+    """Return a table's cases, and the group of each if it has that column."""
+    table = _open(path)
+    labels = _find_label_column(table)
+    if labels is None:
         raise InputError(f"{path}: has no column named label. Add one with the path of each case's mask.")
-    cases, names = {}, _names(table, faults)
+    names = _name_rows(table, faults)
+    cases = {}
     for number, name in names.items():
         with faults.noting():
-            cases[name] = Case(name, _images(table, number), _file(table, number, labels[number], "label"))
-    groups: dict[str, str] = {}
+            cases[name] = Case(name, _find_images(table, number), _find_file(table, number, labels[number], "label"))
+    groups = {}
     with faults.noting():
         groups = groups_in(table, names, cases)
     return cases, groups
 
 
 def listed_images(path: Path, faults: Faults) -> dict[str, tuple[Path, ...]]:
-    table, cases = _opened(path), {}
-    for number, name in _names(table, faults).items():
+    """Return the image files of each case in a table."""
+    table = _open(path)
+    cases = {}
+    for number, name in _name_rows(table, faults).items():
         with faults.noting():
-            cases[name] = _images(table, number)
+            cases[name] = _find_images(table, number)
     return cases
 
 
 def names_by_row(path: Path) -> dict[int, str]:
-    return _names(_opened(path), Faults())
+    """Return the name of the case in each row of a table, by row number."""
+    return _name_rows(_open(path), Faults())
 
 
-def _opened(path: Path) -> Table:
+def _open(path: Path) -> Table:
     if path.suffix.lower() in _WORKBOOKS:
         raise InputError(f"{path}: is a workbook. Save its sheet as CSV (UTF-8), and give that file.")
-    if (table := read_table(path, _IMAGE.fullmatch)) is None:
+    table = read_table(path, _IMAGE_COLUMN.fullmatch)
+    if table is None:
         raise InputError(f"{path}: has no column named image. A table of cases needs the columns image and label.")
     if not table.rows:
         raise InputError(f"{path}: has no rows under its header. Give each case a row.")
     return table
 
 
-def _image_columns(table: Table) -> list[int]:
-    """`image`, or for several channels `image_0`, `image_1`, ..."""
-    found = sorted((int(m[1] or -1), i) for i, name in enumerate(table.columns) if (m := _IMAGE.fullmatch(name)))
-    if len(dict(found)) < len(found):
-        raise InputError(f"{table.path}: has two columns for one image. Name channels image_0, image_1, ...")
-    return [index for _, index in found]
+def _find_label_column(table: Table) -> dict[int, str] | None:
+    return table.column(*filter(_LABEL_COLUMN.fullmatch, table.columns))
 
 
-def _images(table: Table, number: int) -> tuple[Path, ...]:
-    return tuple(_file(table, number, table.rows[number][i], table.columns[i]) for i in _image_columns(table))
+def _find_image_columns(table: Table) -> list[int]:
+    """Return the index of the column `image`, or for several channels those of `image_0`, `image_1`, ..."""
+    by_channel: dict[int, int] = {}
+    for index, match in enumerate(map(_IMAGE_COLUMN.fullmatch, table.columns)):
+        if match and by_channel.setdefault(int(match[1] or -1), index) != index:
+            raise InputError(f"{table.path}: has two columns for one image. Name channels image_0, image_1, ...")
+    return [by_channel[channel] for channel in sorted(by_channel)]
 
 
-def _path(table: Table, cell: str) -> Path:
+def _find_images(table: Table, number: int) -> tuple[Path, ...]:
+    row = table.rows[number]
+    return tuple(_find_file(table, number, row[index], table.columns[index]) for index in _find_image_columns(table))
+
+
+def _resolve(table: Table, cell: str) -> Path:
     return table.path.parent / Path(cell.replace("\\", "/")).expanduser()
 
 
-def _file(table: Table, number: int, cell: str, column: str) -> Path:
+def _find_file(table: Table, number: int, cell: str, column: str) -> Path:
     if not cell:
         raise InputError(f"{table.path}: row {number} has no {column}. Fill it in, or remove the row.")
-    if not cell.isprintable() or len(cell) > 1000 or not exists(path := _path(table, cell)):
+    if not cell.isprintable() or len(cell) > _MAX_PATH_LENGTH or not exists(_resolve(table, cell)):
         raise InputError(
             f"{table.path}: row {number} names {cell[:200]!r}, which does not exist. "
             "Give a whole path, or one from the table's folder."
         )
-    return path
+    return _resolve(table, cell)
 
 
-def _names(table: Table, faults: Faults) -> dict[int, str]:
-    """By row: the column `case`, or else the first of the images' names and folders that tells all rows apart."""
-    if (names := table.column("case")) is None:
-        first = _image_columns(table)[0]
-        paths = {number: _path(table, row[first] or f"row {number}") for number, row in table.rows.items()}
-        ways: list[Callable[[Path], str]] = [
-            lambda path: base if (parts := split_channel(stem(path)))[1] == 0 and (base := parts[0]) else stem(path),
-            lambda path: path.parent.name,
-            lambda path: f"{path.parent.name}_{stem(path)}",
-            lambda path: f"{path.parent.parent.name}_{path.parent.name}",
-            lambda path: f"{path.parent.parent.name}_{path.parent.name}_{stem(path)}",
-        ]
-        options = [{number: way(path) for number, path in paths.items()} for way in ways]
-        names = max(options, key=lambda option: len(set(option.values())))
+def _name_rows(table: Table, faults: Faults) -> dict[int, str]:
+    """Return each row's case: its column `case`, or else the first kind of name that sets most images apart."""
+    names = table.column("case")
+    if names is None:
+        column = _find_image_columns(table)[0]
+        paths = [_resolve(table, row[column] or f"row {number}") for number, row in table.rows.items()]
+        best = max(zip(*map(_suggest_names, paths), strict=True), key=lambda candidates: len(set(candidates)))
+        names = dict(zip(table.rows, best, strict=True))
     rows: dict[str, int] = {}
     for number, name in names.items():
         with faults.noting():
@@ -122,3 +131,12 @@ def _names(table: Table, faults: Faults) -> dict[int, str]:
                     "each row a name of its own in a column called case. Otherwise keep one."
                 )
     return {number: name for name, number in rows.items()}
+
+
+def _suggest_names(image: Path) -> Iterator[str]:
+    name = stem(image)
+    case, channel = split_channel(name)
+    yield case if channel == 0 else name
+    for folders in (image.parent.name, f"{image.parent.parent.name}_{image.parent.name}"):
+        yield folders
+        yield f"{folders}_{name}"

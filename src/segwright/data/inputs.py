@@ -1,4 +1,4 @@
-"""The cases among the files, folders and tables that are given to `predict`."""
+"""Find the cases among the files, folders and tables that are given to `predict`."""
 
 import glob
 import logging
@@ -6,13 +6,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from segwright.data.case_folders import CaseFolder, images_to_predict, is_case_folder, mask_folder
+from segwright.data.case_folders import CaseFolder, mask_folder
 from segwright.data.case_table import is_table, listed_images, lists_files
-from segwright.data.channel_files import in_named_order, warn_of_other_modalities
+from segwright.data.channel_files import Files, in_named_order, warn_of_other_modalities
 from segwright.data.class_folders import without_masks
+from segwright.data.description import name_key
 from segwright.data.layout import image_and_label_folders
-from segwright.data.naming import PART_OF_DATASET, by_stem, entries_in, in_channel_order, nothing_in, split_channel
-from segwright.data.passed_over import GIVE_A_TABLE, folders_below, holds_images, warn_of_passed_over
+from segwright.data.mask_signs import is_named_like_image, says_only_mask
+from segwright.data.naming import (
+    PART_OF_DATASET,
+    by_stem,
+    entries_in,
+    in_channel_order,
+    nothing_in,
+    split_channel,
+    without_case_name,
+)
+from segwright.data.passed_over import TABLE_REMEDY, walk_image_folders, warn_of_passed_over
 from segwright.errors import Faults, InputError, format_list
 from segwright.storage.origins import holds_predictions
 from segwright.storage.text import read_text
@@ -20,9 +30,28 @@ from segwright.volumes.formats import read
 from segwright.volumes.formats.names import exists, headers_only, image_files, is_collection, stem, subfolders
 from segwright.volumes.formats.slices import is_stack
 
-Cases = dict[str, tuple[Path, ...]]
-_MOST_LIST_BYTES = 2**26
+Cases = dict[str, Files]
+_MAX_LIST_BYTES = 2**26
 log = logging.getLogger(__name__)
+
+
+def expanded(inputs: Iterable[Path]) -> list[Path]:
+    """Return the paths that the inputs stand for: a text file's lines, a pattern's matches, names joined by `@`."""
+    paths = []
+    for path in inputs:
+        if path.suffix.lower() == ".txt" and path.is_file():
+            lines = [line.strip().strip('"') for line in read_text(path, _MAX_LIST_BYTES).splitlines() if line.strip()]
+            if not lines:
+                raise InputError(f"{path}: lists no image. Give one path on each line.")
+            paths += [path.parent / line if exists(path.parent / line) else Path(line) for line in lines]
+        elif exists(path):
+            paths.append(path)
+        elif "@" in str(path):
+            first, *others = map(Path, filter(None, str(path).split("@")))
+            paths += [first, *(other if exists(other) else first.parent / other for other in others)]
+        else:
+            paths += map(Path, sorted(glob.glob(str(path))) or [str(path)])  # noqa: PTH207
+    return paths
 
 
 def group_inputs(
@@ -34,169 +63,188 @@ def group_inputs(
     out: Path | None = None,
     namings: Sequence[Sequence[str]] = (),
 ) -> Cases:
-    """For a model of that many channels. If it takes `volumes`, a folder of slices is one case, and otherwise many.
+    """Return the image files of each case, for a model of that many channels. What spoils one case goes to `faults`.
 
-    What spoils only one case goes to `faults`. No folder of predictions within an input is one, nor is `out`.
-    `namings` are the lists of names that the model knows its channels by.
+    If the model takes `volumes`, a folder of slices is one case, and otherwise many. `namings` are the lists of names
+    that it knows its channels by. Neither `out` nor another folder of predictions within an input is a case.
     """
     namings = namings or [[str(index) for index in range(channels)]]
-    folders: list[Path] = []
-    files: list[Path] = []
-    found: list[Cases] = []
+    searched = []
+    files = []
+    found: list[tuple[str, Files]] = []
     for path in headers_only(list(inputs)):
         with faults.noting():
             if not exists(path):
                 raise InputError(f"{path}: does not exist. Check the path.")
             if is_table(path):
-                found.append(listed_images(path, faults))
+                found += listed_images(path, faults).items()
             elif not is_collection(path):
                 files.append(path)
-            elif _is_known_by_table(path):
+            elif _is_listed_in_table(path):
                 log.info("%s: its cases are those in cases.csv.", path)
-                found.append(listed_images(path / "cases.csv", faults))
-                continue
+                found += listed_images(path / "cases.csv", faults).items()
             elif volumes and image_files(path) and is_stack(path):
                 log.info("%s: its %d files are taken as the slices of one volume.", path, len(image_files(path)))
                 files.append(path)
-            elif mask_folder(path) and not image_and_label_folders(path) and len(images := image_files(path)) == 1:
-                found.append({stem(path): (images[0],)})
-            elif is_case_folder(path, names := _naming_in(path, namings)) and (own := _images_in(path, names)):
-                found.append({stem(path): own})
+                searched.append(path)
             else:
-                entries, nested = _in_folder(path, volumes, out, namings, faults)
+                entries, case_folders = _search_folder(path, volumes, out, namings, faults)
                 files += entries
-                found.append(nested)
-            if is_collection(path):
-                folders.append(path)
+                found += [(stem(folder), images) for folder, images in case_folders.items()]
+                searched.append(path)
+    found += _group_channels(by_stem(files), channels, faults).items()
+
     cases: Cases = {}
-    for part in (*found, _by_channel(by_stem(files), channels, faults)):
-        if both := [name for name in part if name in cases and cases[name] != part[name]]:
-            paths = cases[both[0]][0], part[both[0]][0]
-            raise InputError(f"{paths[0]} and {paths[1]}: both are the case '{both[0]}'. Rename or remove one.")
-        cases |= part
-    for folder in folders:
-        warn_of_passed_over(folder, (path for paths in cases.values() for path in paths), out, faults)
+    for name, images in found:
+        if cases.setdefault(name, images) != images:
+            raise InputError(f"{cases[name][0]} and {images[0]}: both are the case '{name}'. Rename or remove one.")
+    for folder in searched:
+        warn_of_passed_over(folder, (path for images in cases.values() for path in images), out, faults)
     warn_of_other_modalities(cases.values(), namings[0])
-    return {name: in_named_order(paths, *namings) for name, paths in sorted(cases.items())}
+    return {name: in_named_order(images, *namings) for name, images in sorted(cases.items())}
 
 
-def _is_known_by_table(folder: Path) -> bool:
-    """Whether its cases.csv lists the images, which lie in folders of several cases."""
-    listed: Cases = {}
-    with Faults().noting():  # a table that cannot be read is not needed
-        if not image_files(folder) and lists_files(folder / "cases.csv"):
-            listed = listed_images(folder / "cases.csv", Faults())
-    return len({paths[0].parent for paths in listed.values()}) < len(listed)
-
-
-def _naming_in(folder: Path, namings: Sequence[Sequence[str]]) -> Sequence[str]:
-    """The names of the channels that the folder has a file for, or else the first."""
-    return next(filter(CaseFolder.of(folder).channels, namings), namings[0]) if len(namings) > 1 else namings[0]
-
-
-def _images_in(folder: Path, names: Sequence[str]) -> tuple[Path, ...] | None:
-    """The files of the case in that folder. A model of one channel takes the image with its name, among others."""
-    if len(names) == 1 and not names[0].isdecimal():
-        case = CaseFolder.of(folder)
-        if len(case.images) > 1 and (named := case.channels(names)):
-            others = [path.name for path in case.images if path not in named]
-            log.info("%s: the model has no channel for %s.", folder, format_list(others))
-            return named
-    return images_to_predict(folder, names)
-
-
-def _in_folder(
-    folder: Path, volumes: bool, out: Path | None, namings: Sequence[Sequence[str]], faults: Faults
-) -> tuple[list[Path], Cases]:
-    """Its files and stacks, and the cases that have a folder of their own, as in BraTS and TotalSegmentator."""
-    nested: Cases = {}
-    files = image_files(folder)
-    is_flat = bool(files)
-    earlier_faults = len(faults)
-    for inner in subfolders(folder):
-        if (out and inner.resolve() == out.resolve()) or PART_OF_DATASET.fullmatch(inner.name):
-            continue
-        if holds_predictions(inner):
-            continue
-        if volumes and is_stack(inner):
-            files.append(inner)
-            continue
-        with faults.noting():
-            if not is_flat and (own := _images_in(inner, _naming_in(inner, namings))):
-                nested[stem(inner)] = own
-    if files or nested or len(faults) > earlier_faults:
-        return files, nested
-    others = [inner.relative_to(folder) for inner in folders_below(folder, out) if holds_images(inner)]
-    if not others or any(PART_OF_DATASET.fullmatch(inner.parts[0]) for inner in others):
-        raise nothing_in(folder)
-    raise InputError(
-        f"{folder}: its images lie in folders that are not one case each directly in it: {format_list(others)}. If each "
-        f"file is a case, predict each such folder into a folder of its own. Or {GIVE_A_TABLE}"
+def holds_classes(root: Path, *, volumes: bool) -> bool:
+    """Return whether all of a folder's images lie in subfolders of several cases. With `volumes`, a stack is one."""
+    folders = subfolders(root) if is_collection(root) and not image_files(root) else []
+    if any(PART_OF_DATASET.fullmatch(folder.name) for folder in folders):
+        return False
+    return any(
+        len(image_files(folder)) + len(subfolders(folder)) > 1 and not (volumes and is_stack(folder))
+        for folder in folders
     )
 
 
-def _by_channel(named: dict[str, Path], channels: int, faults: Faults) -> Cases:
-    families: dict[str, dict[int, Path]] = defaultdict(dict)
+def in_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]]:
+    """Return the cases in the subfolders, and the subfolder of each. If names recur, they begin with their folder's."""
+    found = [
+        (name, path)
+        for folder in subfolders(root)
+        if image_files(folder) or subfolders(folder)
+        for name, path in by_stem(without_masks(entries_in(folder)), faults).items()
+    ]
+    paths = dict(found)
+    if len(paths) < len(found):
+        paths = {f"{path.parent.name}_{name}": path for name, path in found}
+    return {name: (path,) for name, path in paths.items()}, {name: path.parent for name, path in paths.items()}
+
+
+def _is_listed_in_table(folder: Path) -> bool:
+    """Return whether its cases.csv lists the images, which lie in subfolders of several cases."""
     cases: Cases = {}
-    for name, path in named.items():
-        base, index = split_channel(name)
-        if index is None or base in named:
+    with Faults().noting():  # a table that cannot be read is not needed
+        if not image_files(folder) and lists_files(folder / "cases.csv"):
+            cases = listed_images(folder / "cases.csv", Faults())
+    return len({images[0].parent for images in cases.values()}) < len(cases)
+
+
+def _search_folder(
+    root: Path, volumes: bool, out: Path | None, namings: Sequence[Sequence[str]], faults: Faults
+) -> tuple[list[Path], dict[Path, Files]]:
+    """Return a folder's files and stacks, and the images in each case folder, which may be the folder itself."""
+    files = image_files(root)
+    if len(files) == 1 and mask_folder(root) and not image_and_label_folders(root):
+        return [], {root: tuple(files)}
+    folder, names = _scan_folder(root, namings)
+    images = _select_images(folder, names) if _is_one_case(folder, names) else ()
+    if images:
+        return [], {root: images}
+
+    stacks = []
+    case_folders = {}
+    earlier_faults = len(faults)
+    for path in subfolders(root):
+        if (out and path.resolve() == out.resolve()) or PART_OF_DATASET.fullmatch(path.name) or holds_predictions(path):
+            continue
+        if volumes and is_stack(path):
+            stacks.append(path)
+        elif not files:
+            with faults.noting():
+                images = _select_images(*_scan_folder(path, namings))
+                if images:
+                    case_folders[path] = images
+    if files or stacks or case_folders or len(faults) > earlier_faults:
+        return files + stacks, case_folders
+    others = [path.relative_to(root) for path in walk_image_folders(root, out)]
+    if not others or any(PART_OF_DATASET.fullmatch(path.parts[0]) for path in others):
+        raise nothing_in(root)
+    raise InputError(
+        f"{root}: its images lie in folders that are not one case each directly in it: {format_list(others)}. If each "
+        f"file is a case, predict each such folder into a folder of its own. Or {TABLE_REMEDY}"
+    )
+
+
+def _scan_folder(path: Path, namings: Sequence[Sequence[str]]) -> tuple[CaseFolder, Sequence[str]]:
+    """Return the folder's files, and the list of channel names that it has files for, or else the first."""
+    folder = CaseFolder.of(path)
+    return folder, next(filter(folder.find_channels, namings), namings[0])
+
+
+def _is_one_case(folder: CaseFolder, names: Sequence[str]) -> bool:
+    if len(names) > 1 and (folder.find_channels(names) or _has_some_channels(folder, names)):
+        return not all(map(str.isdecimal, names))
+    masks = [without_case_name(stem(mask), folder.path.name) for mask in folder.masks if mask.is_file()]
+    are_channels = len(folder.images) == 1 or all(map(is_named_like_image, folder.images.values()))
+    return bool(folder.images) and are_channels and len(masks) == 1 and says_only_mask(masks[0])
+
+
+def _has_some_channels(folder: CaseFolder, names: Sequence[str]) -> bool:
+    keys = {name_key(name) for name in names if not name.isdecimal()}
+    return len(names) > 1 and not keys.isdisjoint(map(name_key, folder.images.values()))
+
+
+def _select_images(folder: CaseFolder, names: Sequence[str]) -> Files:
+    """Return a case folder's files in a model's order of channels, or nothing if it is no case's folder."""
+    if not folder.images:
+        files = image_files(folder.path)
+        return tuple(files) if len(files) == 1 else ()  # a lone file is an image, whatever its name
+    are_numbers = all(map(str.isdecimal, names))
+    named = folder.find_channels(names)
+    if named and (len(names) > 1 or not are_numbers):
+        unused = [path.name for path in folder.images if path not in named]
+        if unused:
+            log.info("%s: the model has no channel for %s.", folder.path, format_list(unused))
+        return named
+    if len(folder.images) == 2 and len(names) == 1:
+        folder = folder.move_to_masks(folder.find_unnamed_masks())
+    is_incomplete = _has_some_channels(folder, names)
+    if len(folder.images) < 2 and not is_incomplete:
+        return tuple(folder.images)
+    numbered = folder.find_channels([f"{index:04d}" for index in range(len(folder.images))])
+    if numbered or not (is_incomplete or folder.masks):
+        return numbered
+    if len(names) == 1 or are_numbers:
+        wanted = f"the model takes {len(names)} channel(s), and nothing says which files those are. Give"
+    else:
+        wanted = f"the model's channels are {format_list(names, 12)}. Name a file after each, or give"
+    raise InputError(
+        f"{folder.path}: holds {format_list(path.name for path in folder.images)}, but {wanted} a table of cases with "
+        "the column image, or image_0, image_1, ... in the order of training."
+    )
+
+
+def _group_channels(files: dict[str, Path], channels: int, faults: Faults) -> Cases:
+    """Return the files as cases, with those that end in `_0000`, `_0001`, ... joined as channels."""
+    cases: Cases = {}
+    by_case: dict[str, dict[int, Path]] = defaultdict(dict)
+    for name, path in files.items():
+        case, index = split_channel(name)
+        if index is None or case in files:
             cases[name] = (path,)
         else:
-            families[base][index] = path
-    for base, numbered in families.items():
+            by_case[case][index] = path
+    for case, numbered in by_case.items():
         with faults.noting():
-            if list(numbered) == [0]:
-                cases[base] = (numbered[0],)
-            elif channels > 1 and 0 in numbered and _are_channels(numbered.values(), channels):
-                cases[base] = in_channel_order(base, numbered)
+            if list(numbered) == [0] or (channels > 1 and 0 in numbered and _are_partial(numbered.values(), channels)):
+                cases[case] = in_channel_order(case, numbered)
             else:  # serial numbers, not channels
                 cases |= {stem(path): (path,) for path in numbered.values()}
     return cases
 
 
-def _are_channels(paths: Iterable[Path], channels: int) -> bool:
+def _are_partial(paths: Iterable[Path], channels: int) -> bool:
+    """Return whether the first readable file has fewer channels than the model."""
     for path in paths:
-        with Faults().noting():  # a damaged file is met again when its case has its turn
+        with Faults().noting():  # a damaged file is reported when its case is read
             return read(path).channels < channels
     return True
-
-
-def expanded(inputs: Iterable[Path]) -> list[Path]:
-    """With each text file as the paths on its lines, each pattern as its matches, and names joined by `@` apart."""
-    paths = []
-    for path in inputs:
-        if path.suffix.lower() == ".txt" and path.is_file():
-            lines = [line.strip().strip('"') for line in read_text(path, _MOST_LIST_BYTES).splitlines() if line.strip()]
-            if not lines:
-                raise InputError(f"{path}: lists no image. Give one path on each line.")
-            paths += [beside if exists(beside := path.parent / line) else Path(line) for line in lines]
-        elif exists(path):
-            paths.append(path)
-        elif "@" in str(path):
-            first, *others = map(Path, filter(None, str(path).split("@")))
-            paths += [first, *(other if exists(other) else first.parent / other for other in others)]
-        else:
-            paths += map(Path, sorted(glob.glob(str(path))) or [str(path)])  # noqa: PTH207
-    return paths
-
-
-def holds_classes(folder: Path, *, volumes: bool) -> bool:
-    """Whether all its images lie in folders of several cases."""
-    inner = subfolders(folder) if is_collection(folder) and not image_files(folder) else []
-    if any(PART_OF_DATASET.fullmatch(path.name) for path in inner):
-        return False
-    return any(len(image_files(p)) + len(subfolders(p)) > 1 and not (volumes and is_stack(p)) for p in inner)
-
-
-def in_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]]:
-    """The cases in the folders within, and the folder of each. Where names recur, they begin with their folder's."""
-    found = [
-        (folder, name, path)
-        for folder in subfolders(root)
-        if image_files(folder) or subfolders(folder)
-        for name, path in by_stem(without_masks(entries_in(folder)), faults).items()
-    ]
-    recurs = len({name for _, name, _ in found}) < len(found)
-    named = {f"{folder.name}_{name}" if recurs else name: (folder, path) for folder, name, path in found}
-    return {name: (path,) for name, (_, path) in named.items()}, {name: folder for name, (folder, _) in named.items()}

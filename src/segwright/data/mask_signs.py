@@ -1,4 +1,4 @@
-"""Telling a mask from an image, where both lie in one folder: by its name, or by its values."""
+"""Recognise a mask among images, by its name or by its values."""
 
 import re
 from pathlib import Path
@@ -14,21 +14,22 @@ _MASK_WORD = re.compile(r"[a-z]*(masks?|seg|segm|segs|segmentations?)|label(s|ma
 _IMAGE_WORD = re.compile(
     r"imag(e|es|ing)|img|raw|scan|vol(ume)?|ct|pet|suv|mri?|t[12][a-z]*|flair|adc|dwi", re.IGNORECASE
 )
+_LETTER_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # splits camel case
 _FEW_VALUES = 16
-_MOST_VOXELS = 2**28
+_MAX_VOXELS = 2**28
 _SAMPLED_VOXELS = 2**22
-_SAME_AS_NEIGHBOUR = 0.7
-_NEAR_AN_END = 0.1  # of the range: JPEG's ringing stays within it
-_AT_THE_ENDS = 0.97
+_FLAT_SHARE = 0.7  # of the voxels, which equal their neighbour
+_JPEG_RINGING = 0.1  # of the range
+_BINARY_SHARE = 0.97  # of the voxels, which lie within that ringing of either end
 
 
 def is_named_like_mask(name: str) -> bool:
     """Return whether a word of the name is `seg`, `mask`, `label`, `gt` or the like."""
-    return any(map(_MASK_WORD.fullmatch, _letter_words(name)))
+    return any(map(says_only_mask, _LETTER_RUN.findall(name)))
 
 
 def says_only_mask(name: str) -> bool:
-    """Return whether the name is such a word and nothing else."""
+    """Return whether the whole name is `seg`, `mask`, `label`, `gt` or the like."""
     return bool(_MASK_WORD.fullmatch(name.lower()))
 
 
@@ -39,8 +40,8 @@ def is_named_like_image(name: str) -> bool:
 
 def is_blank(path: Path) -> bool:
     """Return whether a file holds one value, as the mask of an absent organ does."""
-    values = _some_rows(path)
-    return values is not None and bool(values.min() == values.max())
+    rows = _sample_rows(path)
+    return rows is not None and rows.min() == rows.max()
 
 
 def looks_like_mask(path: Path) -> bool:
@@ -48,36 +49,32 @@ def looks_like_mask(path: Path) -> bool:
 
     A file of one value may be either, and is taken for an image.
     """
-    rows = _some_rows(path)
+    rows = _sample_rows(path)
     if rows is None:
         return False
     values = np.unique(rows)
+    if len(values) <= 2:
+        return len(values) == 2
+    is_flat = rows[:, 1:] == rows[:, :-1]
     if len(values) <= _FEW_VALUES:  # the noise of a dark picture has few values too
-        is_flat = np.mean(rows[:, 1:] == rows[:, :-1]) > _SAME_AS_NEIGHBOUR
-        return len(values) == 2 or (len(values) > 2 and bool(is_flat))
-    marked = rows[:, 1:] != 0
-    same = marked & (rows[:, 1:] == rows[:, :-1])
-    if values[0] == 0 and np.mean(marked) < 0.95 and same.sum() > _SAME_AS_NEIGHBOUR * marked.sum():
+        return bool(is_flat.mean() > _FLAT_SHARE)
+    foreground = rows[:, 1:] != 0
+    if values[0] == 0 and foreground.mean() < 0.95 and is_flat[foreground].sum() > _FLAT_SHARE * foreground.sum():
         return True
     levels = (rows.astype(np.float32) - float(values[0])) / (float(values[-1]) - float(values[0]))
-    low = np.mean(levels < _NEAR_AN_END)
-    high = np.mean(levels > 1 - _NEAR_AN_END)
-    return bool(low + high > _AT_THE_ENDS and min(low, high) > 3 * (1 - low - high))
+    low = np.mean(levels < _JPEG_RINGING)
+    high = np.mean(levels > 1 - _JPEG_RINGING)
+    return bool(low + high > _BINARY_SHARE and min(low, high) > 3 * (1 - low - high))
 
 
-def _some_rows(path: Path) -> Array | None:
+def _sample_rows(path: Path) -> Array | None:
     """Return rows from all over a file. None if it is huge, or unreadable, which is reported when its case is read."""
     try:
         volume = read(path)
-        if np.prod(volume.shape) > _MOST_VOXELS:
+        if np.prod(volume.shape) > _MAX_VOXELS:
             return None
         array = without_opaque_alpha(volume.array)
     except InputError:
         return None
     rows = array.reshape(-1, array.shape[-1])
     return rows[:: 1 + rows.size // _SAMPLED_VOXELS]
-
-
-def _letter_words(name: str) -> list[str]:
-    """Return the runs of letters in lower case, with camel case split."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]

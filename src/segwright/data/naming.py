@@ -1,67 +1,72 @@
-"""From file names to cases, with nnU-Net's channel suffix (`_0000`)."""
+"""Take apart the names of files and folders: case names, nnU-Net's channel suffix (`_0000`), and shared folders."""
 
+import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePath
 
 from segwright.errors import InputError
 from segwright.volumes.formats.names import READABLE, image_files, innermost, stem, subfolders
 
 PART_OF_DATASET = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)
+"""The names of folders that are part of a data set's layout, and so are not cases."""
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
 
 
 def entries_in(folder: Path) -> list[Path]:
-    """The image files in a folder, and its folders that hold some: stacks, series, or a mask for each organ."""
+    """Return a folder's image files, and its subfolders that hold some: stacks, series, or a mask for each organ."""
     if not folder.is_dir():
         raise InputError(f"{folder}: is not a folder. Check the path.")
     inner = [path for path in subfolders(folder) if not PART_OF_DATASET.fullmatch(path.name)]
-    if not (entries := image_files(folder) + [path for path in inner if image_files(innermost(path))]):
+    entries = image_files(folder) + [path for path in inner if image_files(innermost(path))]
+    if not entries:
         raise nothing_in(folder)
     return entries
 
 
 def nothing_in(folder: Path) -> InputError:
+    """Return the error for a folder that holds no image."""
     images = [path for path in subfolders(folder) if path.name.lower().startswith("images")]
     remedy = f"Did you mean {images[0]}?" if images else "Put the files directly in it."
     return InputError(f"{folder}: holds no {READABLE} file. {remedy}")
 
 
 def by_stem(paths: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:
-    """Two paths of one name are refused, or if there is a list of `faults`, noted there."""
-    groups: dict[str, list[Path]] = defaultdict(list)
-    for path in dict.fromkeys(paths):
-        groups[stem(path)].append(path)
-    for name, (first, *others) in groups.items():
-        if others:
-            fault = (
-                f"{first} and {others[0]}: both are the case '{name}'. Rename one, or name them in a table of cases."
-            )
-            if faults is None:
-                raise InputError(fault)
-            faults.append(fault)
-    return {name: group[0] for name, group in groups.items()}
+    """Return the paths by their names without endings. Two of one name are an error, or go to `faults` if given."""
+    named: dict[str, Path] = {}
+    clashes: dict[str, Path] = {}
+    for path in paths:
+        name = stem(path)
+        if named.setdefault(name, path) != path:
+            clashes.setdefault(name, path)
+    for name, path in clashes.items():
+        fault = f"{named[name]} and {path}: both are the case '{name}'. Rename one, or name them in a table of cases."
+        if faults is None:
+            raise InputError(fault)
+        faults.append(fault)
+    return named
 
 
 def split_channel(name: str) -> tuple[str, int | None]:
-    """`ct_0001` is channel 1 of `ct`."""
+    """Return the case and the channel that a name gives: `("ct", 1)` for `ct_0001`, and `("ct", None)` for `ct`."""
     match = _CHANNEL_SUFFIX.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, None)
 
 
-def in_channel_order(name: str, numbered: dict[int, Path]) -> tuple[Path, ...]:
-    if missing := sorted(set(range(len(numbered))) - set(numbered)):
-        raise InputError(
-            f"{numbered[max(numbered)]}: its case lacks the channel file {name}_{missing[0]:04d}. "
-            "Number the channels from _0000, with no gap."
-        )
-    return tuple(numbered[index] for index in range(len(numbered)))
+def in_channel_order(case: str, numbered: dict[int, Path]) -> tuple[Path, ...]:
+    """Return a case's files in the order of their channel numbers, which must have no gap."""
+    for index in range(len(numbered)):
+        if index not in numbered:
+            raise InputError(
+                f"{numbered[max(numbered)]}: its case lacks the channel file {case}_{index:04d}. "
+                "Number the channels from _0000, with no gap."
+            )
+    return tuple(numbered[index] for index in sorted(numbered))
 
 
 def words_of(name: str) -> list[str]:
     """Return the parts of a file's name between its separators."""
-    return [word for word in re.split(r"[-_ .]+", name) if word]
+    return re.findall(r"[^-_ .]+", name)
 
 
 def without_case_name(name: str, case: str) -> str:
@@ -70,6 +75,12 @@ def without_case_name(name: str, case: str) -> str:
     before = "^" if case.isdecimal() else "(^|[-_ .]+)"  # `rib_1` keeps its number in the case `1`
     rest = re.sub(rf"{before}{pattern}([-_ .]+|$)", "_", name, count=1, flags=re.IGNORECASE)
     return name if rest == name else rest.strip("_")
+
+
+def strip_common_folder(paths: Sequence[PurePath]) -> list[PurePath]:
+    """Return the paths relative to the deepest folder that holds them all."""
+    depth = len(os.path.commonprefix([path.parent.parts for path in paths]))  # noqa: RUF071 (of whole parts)
+    return [PurePath(*path.parts[depth:]) for path in paths]
 
 
 def natural_order(name: str) -> str:

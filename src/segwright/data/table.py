@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them, and the `group` column of `cases.csv`."""
+"""Read CSV tables as spreadsheets save them, and the `group` column of `cases.csv`."""
 
 import csv
 import io
@@ -12,66 +12,87 @@ from segwright.errors import InputError, format_list
 from segwright.storage.text import MAX_BYTES, read_text
 from segwright.volumes.formats.names import stem
 
+_LAST_HEADER_ROW = 100
+
 
 @dataclass(frozen=True)
 class Table:
+    """The header and the rows of a CSV file."""
+
     path: Path
     columns: list[str]
-    """In lower case, with `_` between words."""
+    """The names of the columns, in lower case, with `_` between words."""
     rows: dict[int, list[str]]
-    """By their number in a spreadsheet. None is empty."""
+    """The rows that are not empty, by their number in a spreadsheet."""
     header_row: int = 1
 
     def column(self, *names: str) -> dict[int, str] | None:
-        """The cells under the one column that has any of those names."""
-        places = [index for index, name in enumerate(self.columns) if name in names]
-        if len(places) > 1:
-            first, second = (self.columns[index] for index in places[:2])
-            raise InputError(f"{self.path}: has two columns named {' or '.join({first: 0, second: 0})}. Rename one.")
-        return {number: row[places[0]] for number, row in self.rows.items()} if places else None
+        """Return the cells, by row number, of the one column that has any of those names. None if there is none."""
+        found = [name for name in self.columns if name in names]
+        if not found:
+            return None
+        if len(found) > 1:
+            raise InputError(f"{self.path}: has two columns named {' or '.join(dict.fromkeys(found[:2]))}. Rename one.")
+        index = self.columns.index(found[0])
+        return {number: row[index] for number, row in self.rows.items()}
 
 
 def column_name(cell: str) -> str:
+    """Return a header cell in lower case, with `_` between its words."""
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
 def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYTES) -> Table | None:
-    """The rows under the header that has a key column, or None. A title may stand above it."""
-    if not (text := read_text(path, limit)).strip():
+    """Return the table whose header has a column for which `is_key` holds, or None if no row is such a header.
+
+    The separator is found by trial, and a title may stand above the header. `limit` is the file's most bytes.
+    """
+    text = read_text(path, limit)
+    if not text.strip():
         raise InputError(f"{path}: is empty. Save the table again, or remove it.")
-    options = []
+    candidates = []
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
             rows = [[unicodedata.normalize("NFC", cell.strip()) for cell in row] for row in reader]
         except csv.Error as error:
             raise InputError(f"{path}: line {reader.line_num} is not CSV ({error}). Save the table again.") from error
-        headers = (list(map(column_name, row)) for row in rows[:100])
-        options += [(header, number, rows) for number, header in enumerate(headers, 1) if any(map(is_key, header))]
-    if not options:
+        for number, row in enumerate(rows[:_LAST_HEADER_ROW], 1):
+            header = list(map(column_name, row))
+            if any(map(is_key, header)):
+                candidates.append((header, number, rows))
+    if not candidates:
         return None
     # A title has fewer cells. The first is left out, since pandas and R give their index no name.
-    header, number, rows = max(options, key=lambda option: sum(map(bool, option[0][1:])))
-    body = {n: row + [""] * len(header) for n, row in enumerate(rows[number:], number + 1) if any(row)}
-    if long := [n for n, row in body.items() if any(row[len(header) :])]:
-        raise InputError(f"{path}: row {long[0]} has more cells than the header. Quote cells that hold the separator.")
-    return Table(path, header, {n: row for n, row in body.items() if row[: len(header)] != rows[number - 1]}, number)
+    header, header_row, rows = max(candidates, key=lambda candidate: sum(map(bool, candidate[0][1:])))
+    body = {}
+    for number, row in enumerate(rows[header_row:], header_row + 1):
+        if any(row[len(header) :]):
+            raise InputError(
+                f"{path}: row {number} has more cells than the header. Quote cells that hold the separator."
+            )
+        padded = row + [""] * len(header)
+        if any(row) and padded[: len(header)] != rows[header_row - 1]:  # joined tables repeat their header
+            body[number] = padded
+    return Table(path, header, body, header_row)
 
 
 def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
-    """The `group` of each case. Empty if there is no such table or column."""
+    """Return the `group` of each case in a `cases.csv`, or nothing if there is no such file or column."""
     table = read_table(path, lambda name: name == "group") if path.exists() else None
     if table is None:
         return {}
-    if "case" not in table.columns:
+    cells = table.column("case")
+    if cells is None:
         raise InputError(f"{path}: has a group column but no column named case. Add one with the cases' names.")
-    names = {n: name if name in cases else stem(Path(name)) for n, name in (table.column("case") or {}).items() if name}
+    names = {number: cell if cell in cases else stem(Path(cell)) for number, cell in cells.items() if cell}
     return groups_in(table, names, cases)
 
 
 def groups_in(table: Table, names: dict[int, str], cases: Collection[str]) -> dict[str, str]:
-    """`names` gives the case of each row."""
-    if (cells := table.column("group")) is None:
+    """Return the `group` of each case, or nothing without that column. `names` has the case of each row."""
+    cells = table.column("group")
+    if cells is None:
         return {}
     groups: dict[str, str] = {}
     spellings: dict[str, str] = {}
@@ -79,7 +100,8 @@ def groups_in(table: Table, names: dict[int, str], cases: Collection[str]) -> di
         group = spellings.setdefault(" ".join(cells[number].casefold().split()), cells[number])
         if name in cases and group and groups.setdefault(name, group) != group:
             raise InputError(f"{table.path}: the case {name} is in the groups {groups[name]} and {group}. Keep one.")
-    if missing := [name for name in cases if name not in groups]:
+    missing = [name for name in cases if name not in groups]
+    if missing:
         raise InputError(
             f"{table.path}: gives no group for {format_list(missing)}. Give each case a row, with its name and group."
         )

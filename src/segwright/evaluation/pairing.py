@@ -110,7 +110,7 @@ def _find_true_masks(truth: Path, predicted: Collection[str], task: str | None) 
     if folders:
         truth = folders[1]
     elif is_table(truth) or (is_collection(truth) and _is_dataset(truth)):
-        dataset = find_dataset(truth, task=task)
+        dataset = find_dataset(truth, object_masks=not task or find_labels(task).numbers_objects)
         masks = {name: case.label for name, case in dataset.cases.items()}
         return masks, read_description(dataset.root).with_valid_masks(dataset.description.valid)
     masks = labels_in(truth) if is_collection(truth) else {stem(truth): truth}

@@ -16,7 +16,7 @@ from segwright.data.masks import unique_values
 from segwright.data.reader import CaseReader
 from segwright.errors import InputError
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.preprocessing import ChunkPreprocessor, preprocess
+from segwright.planning.preprocessing import CasePreprocessor
 from segwright.planning.survey import each
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.sampling.patches import Example
@@ -54,7 +54,7 @@ class Cache:
         self._reader = reader
         self._plan = plan
         self._data = data
-        self._chunks = ChunkPreprocessor(plan, data)
+        self._preprocessor = CasePreprocessor(plan, data)
 
     def holds(self, case: Case) -> bool:
         """Return whether the case has been preprocessed."""
@@ -90,10 +90,7 @@ class Cache:
         scheme = self._data.labels
         image, label = reader.read(case)
         image = with_channels(image, len(self._data.channels), case.images[0])
-        if case.is_chunk:
-            values, transform = self._chunks.preprocess(image, case.images)
-        else:
-            values, transform = preprocess(image, self._plan, self._data, case.images[0])
+        values, transform = self._preprocessor.preprocess(image, case)
         half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
 
         mask = reader.labels.to_mask(label, image, reader.description)

@@ -1,4 +1,4 @@
-"""Warnings about the images given to a model. Those of one command come together, one for each cause."""
+"""Log warnings about the images given to a model. Those of one command are pooled, into one for each cause."""
 
 import logging
 import math
@@ -11,61 +11,64 @@ from statistics import median
 
 from segwright.errors import format_list
 
-_FEWEST_TO_POOL = 3
+_MIN_IMAGES_TO_POOL = 3
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Doubt:
+    """A warning about one image, which is logged only if its evidence suffices. By default it does."""
+
     name: object
     message: str
-    """A logging format whose first field is the image."""
+    """A logging format whose first field is the image's name."""
     fields: tuple[object, ...] = ()
     evidence: float = math.inf
-    needed: float = 0.0
-    """The evidence at which a single image is named."""
-    needed_by_most: float = 0.0
-    """The evidence at which images are named together, if most of them give it."""
-    caution: float = 0.0
-    """Among n images it takes this times log n more, or chance would name some."""
+    threshold: float = 0.0
+    """The evidence above which a single image is named."""
+    pooled_threshold: float = 0.0
+    """The median evidence above which images are named together."""
+    penalty: float = 0.0
+    """Among n images the threshold rises by this times log n, or chance would name some."""
 
 
-_gathering: list[list[Doubt]] = []  # not a context variable, since the workers' threads add to it
+_pools: list[list[Doubt]] = []  # not a context variable, since the workers' threads add to it
 
 
-def report(doubt: Doubt) -> None:
-    """Warns if the evidence suffices: at once, or at the end of `gathering_doubts`."""
-    if _gathering:
-        _gathering[-1].append(doubt)
+def report(warning: Doubt) -> None:
+    """Log the warning if its evidence suffices: at once, or at the end of `gathering_doubts`."""
+    if _pools:
+        _pools[-1].append(warning)
     else:
-        _warn([doubt])
+        _log_together([warning])
 
 
 @contextmanager
 def gathering_doubts(*, enabled: bool = True) -> Iterator[None]:
+    """Hold back the warnings within the context, and then log one for each cause."""
     if not enabled:
         yield
         return
-    doubts: list[Doubt] = []
-    _gathering.append(doubts)
+    pool: list[Doubt] = []
+    _pools.append(pool)
     try:
         yield
     finally:
-        _gathering[:] = [other for other in _gathering if other is not doubts]
+        _pools[:] = [other for other in _pools if other is not pool]
         by_cause: dict[str, dict[str, Doubt]] = defaultdict(dict)
-        for doubt in sorted(doubts, key=lambda doubt: str(doubt.name)):
-            by_cause[doubt.message].setdefault(str(doubt.name), doubt)  # each model of an ensemble reports it
-        for alike in by_cause.values():
-            _warn(list(alike.values()))
+        for warning in sorted(pool, key=lambda warning: str(warning.name)):
+            by_cause[warning.message].setdefault(str(warning.name), warning)  # each model of an ensemble emits it
+        for by_image in by_cause.values():
+            _log_together(list(by_image.values()))
 
 
-def _warn(doubts: Sequence[Doubt]) -> None:
-    """Weak evidence counts if most images give it."""
-    if len(doubts) >= _FEWEST_TO_POOL and median(doubt.evidence for doubt in doubts) > doubts[0].needed_by_most:
-        held = [doubt for doubt in doubts if doubt.evidence > 0]
+def _log_together(warnings: Sequence[Doubt]) -> None:
+    count = len(warnings)
+    if count >= _MIN_IMAGES_TO_POOL and median(each.evidence for each in warnings) > warnings[0].pooled_threshold:
+        named = [each for each in warnings if each.evidence > 0]  # weak evidence counts if most images give it
     else:
-        held = [doubt for doubt in doubts if doubt.evidence > doubt.needed + doubt.caution * math.log(len(doubts))]
-    if held:
-        first, *others = held
-        like = f" (like {format_list((Path(str(other.name)).name for other in others), 3)})" if others else ""
-        log.warning(first.message, f"{first.name}{like}", *first.fields)
+        named = [each for each in warnings if each.evidence > each.threshold + each.penalty * math.log(count)]
+    if named:
+        first, *others = named
+        examples = f" (like {format_list((Path(str(other.name)).name for other in others), 3)})" if others else ""
+        log.warning(first.message, f"{first.name}{examples}", *first.fields)

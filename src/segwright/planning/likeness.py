@@ -1,25 +1,24 @@
-"""Whether an image is like those that a model was trained on, in voxel size, values, polarity and magnification."""
+"""Warn of an image that is outside the training distribution in voxel size, intensities, polarity or magnification."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from segwright.config import Config
 from segwright.errors import format_shape
 from segwright.planning.appearance import Appearance
+from segwright.planning.appearance_model import AppearanceModel
 from segwright.planning.doubts import Doubt, report
-from segwright.planning.looks import Looks
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Array
 from segwright.volumes.orientation import canonical, extent_dims
 from segwright.volumes.volume import Volume
 
 _SAMPLES = 4000
-_ODD_SPACING = 2
-_ODD_SPREAD = 4
-_ODD_SHIFT = 0.4  # of the range. A CT that was not rescaled to Hounsfield units lies about 0.6 off
+_MAX_SPACING_RATIO = 2
+_MAX_SPREAD_RATIO = 4
+_MAX_SHIFT = 0.4  # of the range. A CT that was not rescaled to Hounsfield units lies about 0.6 off
 _INVERTED = (
     "%s looks inverted: bright where the training images are dark. Its mask is then wrong. "
     "Invert it, or train on images like it."
@@ -35,87 +34,97 @@ _REDUCED = (
 
 
 class Seen(Config):
-    """The extremes among the training images."""
+    """The range of the training images' voxel sizes and intensities, and a model of their appearance."""
 
     spacing: tuple[tuple[float, float], ...]
-    """For each axis, the finest and the coarsest."""
+    """For each axis, the finest and the coarsest voxel size."""
     ends: tuple[tuple[float, float], ...]
-    """For each channel, the lowest low end and the highest high end of their ranges."""
+    """For each channel, the lowest low end and the highest high end of the images' ranges."""
     spreads: tuple[tuple[float, float], ...]
     """For each channel, the narrowest and the widest of those ranges."""
-    looks: Looks | None = None
-    """Without it, neither inversion nor magnification is noticed."""
+    looks: AppearanceModel | None = None
+    """Without it, neither inversion nor magnification is detected."""
 
     @staticmethod
     def of(spacings: Array, images: Sequence[Appearance], channels: int) -> "Seen":
-        """`spacings` has shape (cases, axes)."""
-
-        def extremes(low: Array, high: Array) -> tuple[tuple[float, float], ...]:
-            return tuple(zip(low.min(0).tolist(), high.max(0).tolist(), strict=True))
-
+        """Fit it to the training images. `spacings` has shape (cases, axes)."""
         lows, highs = np.moveaxis(np.array([image.ranges[:channels] for image in images]), -1, 0)
         return Seen(
-            spacing=extremes(spacings, spacings),
-            ends=extremes(lows, highs),
-            spreads=extremes(highs - lows, highs - lows),
-            looks=Looks.of(images),
+            spacing=_find_extremes(spacings, spacings),
+            ends=_find_extremes(lows, highs),
+            spreads=_find_extremes(highs - lows, highs - lows),
+            looks=AppearanceModel.fit(images),
         )
 
 
 def value_ranges(image: Volume) -> Array:
-    """Shape (channels, 2): the 0.5th and 99.5th percentiles of a sample that does not depend on the stored order."""
+    """Return each channel's 0.5th and 99.5th percentiles, shaped (channels, 2), whatever the image's stored order."""
     array = canonical(image, extent_dims(image)).apply(image).array
-    places: Any = np.unravel_index(
-        np.random.default_rng(0).integers(math.prod(image.shape), size=_SAMPLES), array.shape[1:]
-    )
-    return np.sort(array[:, *places])[:, [_SAMPLES // 200, -_SAMPLES // 200]].astype(np.float64)
+    indices = np.random.default_rng(0).integers(math.prod(image.shape), size=_SAMPLES)
+    values = np.sort([channel.flat[indices] for channel in array])
+    return values[:, [_SAMPLES // 200, -_SAMPLES // 200]].astype(np.float64)
 
 
 def is_unlike(found: Sequence[float], ends: Sequence[float], spreads: Sequence[float]) -> bool:
-    """For one channel's range. A sparse image has no range to speak of, and is never unlike."""
+    """Return whether a channel's range is scaled or shifted far from the training images' `ends` and `spreads`.
+
+    A sparse image has no range to speak of, and is never outside.
+    """
     spread = found[1] - found[0]
     if not spread or not spreads[1]:
         return False
-    is_scaled = spread > _ODD_SPREAD * spreads[1] or spread < spreads[0] / _ODD_SPREAD
-    beyond = max(found[1] - ends[1], ends[0] - found[0])
-    along = found[0] - ends[0] if found[1] - ends[1] == beyond else ends[1] - found[1]
-    return is_scaled or min(beyond, along) > _ODD_SHIFT * min(spread, spreads[1])
+    is_scaled = spread > _MAX_SPREAD_RATIO * spreads[1] or spread < spreads[0] / _MAX_SPREAD_RATIO
+    shifts = np.subtract(found, ends)
+    is_shifted = max(shifts.min(), -shifts.max()) > _MAX_SHIFT * min(spread, spreads[1])  # both ends, the same way
+    return is_scaled or is_shifted
 
 
-def warn_of_unlike_spacing(spacing: Sequence[float], seen: Seen, name: object) -> None:
-    """`spacing` is the image's, in the network's order of axes."""
-    finest, coarsest = np.transpose(seen.spacing)
-    if ((spacing < finest / _ODD_SPACING) | (spacing > coarsest * _ODD_SPACING)).any():
-        trained = format_shape(finest.tolist()) + f" to {format_shape(coarsest.tolist())}" * (
-            not np.allclose(finest, coarsest, rtol=0.01)
-        )
+def warn_of_unlike_spacing(spacing: Sequence[float], training: Seen, name: object) -> None:
+    """Warn if an image's voxel size, in mm and in the network's order of axes, is far from the training images'."""
+    finest, coarsest = np.transpose(training.spacing)
+    if ((spacing < finest / _MAX_SPACING_RATIO) | (spacing > coarsest * _MAX_SPACING_RATIO)).any():
+        trained = format_shape(finest)
+        if not np.allclose(finest, coarsest, rtol=0.01):
+            trained += f" to {format_shape(coarsest)}"
         message = "%s has a spacing of %s mm, and the training images had %s. Check its header, and look at its mask."
         report(Doubt(name, message, (format_shape(spacing), trained)))
 
 
 def warn_of_unlike_appearance(
-    image: Appearance, seen: Seen, hows: Sequence[Normalisation], name: object, *, states_spacing: bool
+    image: Appearance,
+    training: Seen,
+    normalisations: Sequence[Normalisation],
+    name: object,
+    *,
+    states_spacing: bool,
 ) -> None:
-    """The range matters only in channels whose normalisation has fixed numbers."""
-    for index, how in enumerate(hows):
-        is_fixed = how.clip is not None or how.mean is not None or how.std is not None
-        if is_fixed and is_unlike(image.ranges[index], seen.ends[index], seen.spreads[index]):
-            warn_of_intensities(name, index if len(hows) > 1 else None, image.ranges[index], seen.ends[index])
+    """Warn if an image has other intensities or is inverted, or unless it `states_spacing`, is magnified or reduced."""
+    for index, normalisation in enumerate(normalisations):
+        # Any other normalisation adapts to the image's range.
+        is_fixed = (normalisation.clip, normalisation.mean, normalisation.std) != (None, None, None)
+        if is_fixed and is_unlike(image.ranges[index], training.ends[index], training.spreads[index]):
+            channel = index if len(normalisations) > 1 else None
+            warn_of_intensities(name, channel, image.ranges[index], training.ends[index])
             break
-    if seen.looks is None:
+    model = training.looks
+    if model is None:
         return
-    looks = seen.looks
-    inverted, magnified, reduced = looks.evidence(image)
-    report(Doubt(name, _INVERTED, (), inverted, looks.needed[0], looks.needed_by_most, caution=0.5))
+    inverted, magnified, reduced = model.weigh_evidence(image)
+    report(Doubt(name, _INVERTED, (), inverted, model.needed[0], model.needed_by_most, penalty=0.5))
     if not states_spacing and inverted <= 0:
-        # Cells and lesions vary in size by nature, so one image among many needs more.
-        report(Doubt(name, _MAGNIFIED, (), magnified, looks.needed[1], looks.needed_by_most, caution=2))
-        report(Doubt(name, _REDUCED, (), reduced, looks.needed[2], looks.needed_by_most, caution=2))
+        # Cells and lesions vary in size by nature, so one image among many needs more evidence.
+        report(Doubt(name, _MAGNIFIED, (), magnified, model.needed[1], model.needed_by_most, penalty=2))
+        report(Doubt(name, _REDUCED, (), reduced, model.needed[2], model.needed_by_most, penalty=2))
 
 
 def warn_of_intensities(name: object, channel: int | None, found: Sequence[float], trained: Sequence[float]) -> None:
+    """Warn that an image's range is `found` where the training images' is `trained`, in a channel if it has several."""
     message = (
         "%s has intensities from %.4g to %.4g%s, unlike the training images' range of %.4g to %.4g. "
         "Check that it is the same kind of image, on the same scale."
     )
     report(Doubt(name, message, (*found, "" if channel is None else f" in channel {channel}", *trained)))
+
+
+def _find_extremes(lows: Array, highs: Array) -> tuple[tuple[float, float], ...]:
+    return tuple(zip(lows.min(0).tolist(), highs.max(0).tolist(), strict=True))

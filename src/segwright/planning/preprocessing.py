@@ -1,120 +1,75 @@
-"""From an input to what the network sees: reorient, crop, normalise, resize."""
+"""Preprocess images as a plan says: choose each image's grids, and normalise chunks like their whole volumes."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from segwright.data.case import Case
 from segwright.planning.plan import DataProfile, Plan
+from segwright.preprocessing import pipeline
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import Grids, InverseTransform, require_dims
-from segwright.preprocessing.nnunet import preprocess_as_nnunet
-from segwright.preprocessing.normalisation import FARTHEST_BLANK, Normalisation, normalise
+from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.robust import Measured, measure_image
-from segwright.preprocessing.statistics import sampled
-from segwright.preprocessing.tiles import array_reader
-from segwright.volumes.box import Array, Box, bounding_box
+from segwright.preprocessing.statistics import estimate_normalisation
+from segwright.volumes.box import Box
 from segwright.volumes.orientation import canonical
-from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
-
-CROP_MARGIN = 4
-"""Of the `segwright` preprocessing. The robust one keeps none."""
 
 
 def grids_of(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grids:
+    """Return the orientation and the voxel sizes with which an image goes to the network. Only its header is read."""
     image = data.reading.with_spacing(image, name)
     require_dims(image, data.dims, name)
     orientation = canonical(image, data.dims)
-    stated = tuple(image.spacing[axis] for axis in orientation.order)
-    spacing = stated if image.unit == data.unit == "mm" else data.assumed_spacing
-    if plan.task == "classify":  # each image becomes one patch
-        return Grids(orientation, spacing, tuple(np.multiply(spacing, orientation.shape) / plan.patch))
-    return Grids(orientation, spacing, plan.target_spacing)
+    spacing = data.assumed_spacing
+    if image.unit == data.unit == "mm":
+        spacing = tuple(image.spacing[axis] for axis in orientation.order)
+    if not plan.planning.whole_images:
+        return Grids(orientation, spacing, plan.target_spacing)
+    target = tuple(np.multiply(spacing, orientation.shape) / plan.patch)
+    return Grids(orientation, spacing, target, plan.patch if plan.preprocessing == "robust" else None)
 
 
-def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tuple[Tensor, InverseTransform]:
-    """The normalised image on the network's grid, channels first, and the way back."""
-    grids = grids_of(image, plan, data, name)
-    if plan.preprocessing == "nnunet":
-        return preprocess_as_nnunet(image, grids, plan.normalisation, name, crop=plan.crop)
-    image = grids.orientation.apply(image)
-    if plan.preprocessing == "robust":
-        measured = measure_image(array_reader(image.array), image.shape, plan.normalisation, crop=plan.crop)
-        return _robustly(image, grids, measured, plan, name)
-    crop = _differing_box(image) if plan.crop else Box.of(image.shape)
-    resize = Resize(crop.shape, grids.resized(crop.shape, name))
-    result, scaling = torch.empty(image.channels, *resize.new), []
-    for target, channel, how in zip(result, image.read(crop), plan.normalisation, strict=True):
-        values, scaled = normalised(channel, how, channel.flat[0])
-        scaling.append(scaled)
-        target.copy_(resize.values(values[None])[0])
-    return result, InverseTransform(grids.orientation, crop, resize, scaling=scaling)
+class CasePreprocessor:
+    """Preprocesses the images of training cases. A chunk is normalised as its whole volume would be.
 
-
-class ChunkPreprocessor:
-    """As `preprocess`, for boxes of large volumes. Each is normalised as its whole volume would be.
-
-    It measures each volume once, so it is for one command, during which the files stay as they are.
+    Each volume is measured once, so an instance is for one command, during which the files do not change.
     """
 
     def __init__(self, plan: Plan, data: DataProfile) -> None:
         self._plan = plan
         self._data = data
-        self._sampled = cache(lambda paths: sampled(self._files(paths), plan.normalisation))
-        self._measured = cache(self._measure)
+        self._open = partial(ImageFiles, channels=len(data.channels), reading=data.reading)
+        self._measure_once = cache(self._measure)
+        self._estimate_once = cache(self._estimate)
 
-    def preprocess(self, chunk: Volume, paths: tuple[Path, ...]) -> tuple[Tensor, InverseTransform]:
-        """`paths` are the files of the chunk's volume."""
-        if self._plan.preprocessing != "robust":
-            fixed = self._plan.model_copy(update={"normalisation": self._sampled(paths)})
-            return preprocess(chunk, fixed, self._data, paths[0])
-        grids = grids_of(chunk, self._plan, self._data, paths[0])
-        whole = Box.of(grids.orientation.shape)
-        measured = self._measured(paths).model_copy(update={"content": (whole.start, whole.stop)})
-        return _robustly(grids.orientation.apply(chunk), grids, measured, self._plan, paths[0])
+    def preprocess(self, image: Volume, case: Case) -> tuple[Tensor, InverseTransform]:
+        """Return the case's image on the network's grid, shaped (channels, *space), and the inverse transform."""
+        plan = self._plan
+        grids = grids_of(image, plan, self._data, case.images[0])
+        measured = None
+        if case.is_chunk and plan.preprocessing == "robust":
+            whole = Box.of(grids.orientation.shape)
+            measured = self._measure_once(case.images).model_copy(update={"content": (whole.start, whole.stop)})
+        elif case.is_chunk:
+            plan = plan.model_copy(update={"normalisation": self._estimate_once(case.images)})
+        return pipeline.preprocess(image, grids, plan, case.images[0], measured)
 
     def _measure(self, paths: tuple[Path, ...]) -> Measured:
-        files = self._files(paths)
-        return measure_image(files.part_reader(), files.shape, self._plan.normalisation, crop=self._plan.crop)
+        files = self._open(paths)
+        return measure_image(files.slab_reader(), files.shape, self._plan.normalisation, crop=self._plan.crop)
 
-    def _files(self, paths: tuple[Path, ...]) -> ImageFiles:
-        return ImageFiles(paths, len(self._data.channels), self._data.reading)
-
-
-def _robustly(
-    image: Volume, grids: Grids, measured: Measured, plan: Plan, name: object
-) -> tuple[Tensor, InverseTransform]:
-    """`image` is in the network's orientation."""
-    crop = measured.crop
-    resize = Resize(crop.shape, plan.patch if plan.task == "classify" else grids.resized(crop.shape, name))
-    result = torch.empty(image.channels, *resize.new)
-    values = image.read(crop)
-    for index, how in enumerate(plan.normalisation):
-        result[index] = resize.values(measured.normalised_channel(values, index, how)[None])[0]
-    scaling = [(levels.shift, levels.scale) for levels in measured.levels]
-    return result, InverseTransform(grids.orientation, crop, resize, scaling=scaling)
+    def _estimate(self, paths: tuple[Path, ...]) -> tuple[Normalisation, ...]:
+        return estimate_normalisation(self._open(paths), self._plan.normalisation)
 
 
-def normalised(channel: Array, how: Normalisation, corner: float) -> tuple[Tensor, tuple[float, float]]:
-    """`corner` is the image's first value, which a masked channel takes for its blank. Also gives shift and scale."""
-    values, empty = torch.from_numpy(np.array(channel, np.float32, order="C")), torch.tensor(float(corner))
-    if how.clip:
-        values.clamp_(*how.clip)
-        empty.clamp_(*how.clip)
-    blank = values == empty if how.masked else None
-    shift, scale = normalise(values, how, blank)
-    if blank is not None:  # round an even object, the blank would lie hundreds of its spreads away
-        values.masked_fill_(blank, ((empty - shift) / scale).clamp(-FARTHEST_BLANK, FARTHEST_BLANK).item())
-    return values, (shift, scale)
+def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tuple[Tensor, InverseTransform]:
+    """Return the image on the network's grid, and the inverse transform."""
+    return pipeline.preprocess(image, grids_of(image, plan, data, name), plan, name)
 
 
-def _differing_box(image: Volume) -> Box:
-    """The box that leaves out a flat border, like that round a skull-stripped brain."""
-    differs = np.zeros(image.shape, bool)
-    for channel in image.array:
-        differs |= channel != channel.flat[0]
-    box = bounding_box(differs)
-    return box.grown(CROP_MARGIN).clipped(image.shape) if box else Box.of(image.shape)
+CROP_MARGIN = pipeline.CROP_MARGIN
+normalised = pipeline.normalised

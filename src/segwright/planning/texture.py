@@ -1,4 +1,7 @@
-"""A few numbers that tell kinds of image apart, whatever their intensity scale and stored order."""
+"""Describe an image's texture by a few numbers that separate kinds of image, whatever their scale and stored order.
+
+They detect failed predictions. The texture of an `Appearance` is another: it compares scales, to detect magnification.
+"""
 
 from collections.abc import Sequence
 
@@ -13,41 +16,41 @@ _LAGS = (1, 4, 16)
 _PERCENTILES = (10, 25, 50, 75, 90)
 _FLOOR = 0.01  # keeps a blank image's logarithms finite
 _SAMPLING_ERROR = 0.03
-_SHRINKAGE = 4  # cases' worth of doubt about the covariance
-_LEAST_RADIUS = 5.0
+_SHRINKAGE_CASES = 4  # the weight of a diagonal prior on the covariance
+_MIN_RADIUS = 5.0
 _MARGIN = 1.25
 
 
 def texture_of(image: Volume) -> Array:
     """Return how much voxels differ at three distances along the two smoothest axes, and five percentiles.
 
-    The differences are logarithms, relative to those between any two voxels. All is of the channels' mean.
+    The differences are logarithms, relative to those between any two voxels. All is measured on the channels' mean.
     """
     rng = np.random.default_rng(0)
-    places = np.array([rng.integers(length, size=_SAMPLES) for length in image.shape])
-    values = image.array[:, *places].mean(0, dtype=np.float64)
+    positions = np.array([rng.integers(length, size=_SAMPLES) for length in image.shape])
+    values = image.array[:, *positions].mean(0, dtype=np.float64)
     low, high = np.percentile(values, [0.5, 99.5])  # so that hot pixels do not count
     values = values.clip(low, high)
-    between_any = np.abs(values - np.roll(values, 1)).mean() or 1
+    mean_difference = np.abs(values - np.roll(values, 1)).mean() or 1
     ratios = np.zeros((len(image.shape), len(_LAGS)))
     for axis, length in enumerate(image.shape):
         for column, lag in enumerate(_LAGS):
-            moved = places.copy()
-            moved[axis] = (places[axis] + lag) % length
-            others = image.array[:, *moved].mean(0, dtype=np.float64).clip(low, high)
-            ratios[axis, column] = np.abs(values - others).mean() / between_any if length > 1 else 1
+            shifted = positions.copy()
+            shifted[axis] = (positions[axis] + lag) % length
+            others = image.array[:, *shifted].mean(0, dtype=np.float64).clip(low, high)
+            ratios[axis, column] = np.abs(values - others).mean() / mean_difference if length > 1 else 1
     smoothest = ratios[np.argsort(ratios[:, 0])[:2]]
-    levels = (np.percentile(values, _PERCENTILES) - low) / (high - low or 1)
-    return np.concatenate([np.log(smoothest.ravel() + _FLOOR), levels])
+    percentiles = (np.percentile(values, _PERCENTILES) - low) / (high - low or 1)
+    return np.concatenate([np.log(smoothest.ravel() + _FLOOR), percentiles])
 
 
 def roughness(texture: Array) -> float:
-    """Return how much neighbouring voxels differ: 1 for white noise, and 0 for a blank."""
+    """Return how much neighbouring voxels differ: 1 for white noise, and 0 for a blank image."""
     return float(np.exp(texture[0]) - _FLOOR)
 
 
-class Textures(Config):
-    """The training images' textures, as an ellipsoid that holds them all."""
+class TextureEllipsoid(Config):
+    """An ellipsoid that holds the textures of all training images."""
 
     mean: tuple[float, ...]
     precision: tuple[tuple[float, ...], ...]
@@ -55,17 +58,20 @@ class Textures(Config):
     """A Mahalanobis distance."""
 
     @staticmethod
-    def of(textures: Sequence[Array]) -> "Textures":
-        centred = np.array(textures) - np.mean(textures, 0)
+    def fit(textures: Sequence[Array]) -> "TextureEllipsoid":
+        """Fit it to the results of `texture_of`."""
+        mean = np.mean(textures, 0)
+        centred = np.array(textures) - mean
         covariance = centred.T @ centred / len(textures)
-        covariance += np.diag(np.diag(covariance) * _SHRINKAGE / len(textures) + _SAMPLING_ERROR**2)
+        covariance += np.diag(np.diag(covariance) * _SHRINKAGE_CASES / len(textures) + _SAMPLING_ERROR**2)
         precision = np.linalg.inv(covariance)
-        radius = max(_MARGIN * _distances(centred, precision).max(), _LEAST_RADIUS)
-        return Textures(mean=np.mean(textures, 0).tolist(), precision=precision.tolist(), radius=radius)
+        radius = max(_MARGIN * _mahalanobis(centred, precision).max(), _MIN_RADIUS)
+        return TextureEllipsoid(mean=mean.tolist(), precision=precision.tolist(), radius=radius)
 
     def holds(self, texture: Array) -> bool:
-        return bool(_distances(texture - self.mean, np.array(self.precision)) <= self.radius)
+        """Return whether a texture lies within the ellipsoid."""
+        return bool(_mahalanobis(texture - self.mean, np.array(self.precision)) <= self.radius)
 
 
-def _distances(centred: Array, precision: Array) -> Array:
+def _mahalanobis(centred: Array, precision: Array) -> Array:
     return np.sqrt((centred @ precision * centred).sum(-1))

@@ -1,4 +1,4 @@
-"""What nearly every training case has, by which a failed prediction can be told without its truth."""
+"""Summarise what nearly every training case has, so that a failed prediction is detected without its ground truth."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -7,35 +7,36 @@ import numpy as np
 from segwright.config import Config
 from segwright.data.case import Case
 from segwright.data.labels import LabelScheme
-from segwright.planning.texture import Textures, roughness
+from segwright.planning.texture import TextureEllipsoid, roughness
 from segwright.volumes.box import Array
 
 _NEARLY_ALL = 0.9
 
 
 class Typical(Config):
+    """The classes and the textures of the training cases."""
+
     classes: tuple[str, ...]
-    """Those that nearly every case holds, of the cases where they were drawn."""
+    """The classes that nearly every case holds, of the cases where they were drawn."""
     roughness: tuple[float, float]
-    """The lowest and the highest `roughness` of an image."""
-    textures: Textures | None = None
-    """Kept where empty labels are common, to tell such negatives from images of another kind."""
+    """The lowest and the highest roughness of an image."""
+    textures: TextureEllipsoid | None = None
+    """Kept where empty labels are common, to separate such negatives from images of another kind."""
 
     @staticmethod
     def of(labels: LabelScheme, cases: Mapping[Case, Collection[int]], textures: Sequence[Array]) -> "Typical":
-        """Each case comes with its label's values."""
-        usual = []
+        """Fit it to the values in each case's label, and to the images' textures."""
+        classes = []
         for structure in labels.structures:
             drawn = (values for case, values in cases.items() if case.drawn is None or structure.is_among(case.drawn))
-            held = [any(value in values for value in structure.values) for values in drawn]
-            if held and np.mean(held) >= _NEARLY_ALL:
-                usual.append(structure.name)
+            is_present = [any(value in values for value in structure.values) for values in drawn]
+            if is_present and np.mean(is_present) >= _NEARLY_ALL:
+                classes.append(structure.name)
         foreground = {value for structure in labels.structures for value in structure.values}
-        positives = np.mean([not foreground.isdisjoint(values) for values in cases.values()])
-        has_negatives = bool(positives < _NEARLY_ALL)
-        each = [roughness(texture) for texture in textures]
+        positive_share = np.mean([not foreground.isdisjoint(values) for values in cases.values()])
+        scores = list(map(roughness, textures))
         return Typical(
-            classes=tuple(usual),
-            roughness=(min(each), max(each)),
-            textures=Textures.of(textures) if has_negatives else None,
+            classes=tuple(classes),
+            roughness=(min(scores), max(scores)),
+            textures=TextureEllipsoid.fit(textures) if positive_share < _NEARLY_ALL else None,
         )

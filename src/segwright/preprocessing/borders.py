@@ -1,11 +1,12 @@
-"""Finding an image's content inside its empty borders: padding, a black frame, or the glass round a piece of tissue.
+"""Find an image's content inside its empty borders: padding, a black frame, or the glass round a piece of tissue.
 
 No margin is kept, so an image with a border added gives the same box of voxels as without it.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import cycle
 
 import numpy as np
 
@@ -13,66 +14,85 @@ from segwright.preprocessing.tiles import BoxReader, sample_tiles
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box
 
-_FACE_SIDE = {2: 8192, 3: 128}  # of the parts of a face that are read at once
-_MOST_SLICES = 64  # that are read at once
-_QUIET = 0.2  # of the image's range: how much a noisy border may vary
-_LEAST_CONTENT = 32  # pixels across. Anything smaller on a noisy ground is an object
-_FAINT = 0.02  # of the range: structure that a border may have, as JPEG leaves it
-_DUST = 12  # pixels in a line
+_FACE_TILE_SIDE = {2: 8192, 3: 128}  # by dimensions: how much of a face is read at once
+_MAX_SLICES_READ = 64
+_BORDER_TOLERANCE = 0.2  # how much a noisy border may vary, as a share of the image's range
+_MIN_CONTENT_PIXELS = 32  # anything narrower on a noisy background is an object
+_FAINT_STRUCTURE = 0.02  # what JPEG may leave in a border, as a share of the range
+_MAX_DUST_PIXELS = 12  # in one line
 _JPEG_BLOCK = 8  # how far an edge rings
-_STEP = 1.5  # times a border's noise
-_EDGE = 0.75  # the share of a line that must step
-_GLASS_EDGE = 0.1  # less, since tissue has gaps that are glass too
+_EDGE_STEP = 1.5  # times a border's noise
+_EDGE_SHARE = 0.75  # of a line, which must step
+_GLASS_EDGE_SHARE = 0.1  # less, since tissue has gaps that are glass too
 
-_SIDES_2D = list(product(range(2), (False, True)))
 
-SliceTest = Callable[[Array], Array]
-"""For slices shaped (channels, slices, ...) that run inwards, whether each is part of a border."""
+@dataclass(frozen=True)
+class _Side:
+    """One side of a box. Depths are counted from it inwards."""
+
+    axis: int
+    is_upper: bool
+
+    def slab(self, box: Box, start: int, stop: int | None = None) -> Box:
+        """Return the part of the box between two depths, or from one depth to the opposite side."""
+        stop = box.shape[self.axis] if stop is None else stop
+        if self.is_upper:
+            return box.along(self.axis, box.stop[self.axis] - stop, box.stop[self.axis] - start)
+        return box.along(self.axis, box.start[self.axis] + start, box.start[self.axis] + stop)
+
+    def face_inwards(self, values: Array) -> Array:
+        """Return channels-first values as (channels, depth, ...)."""
+        slices = np.moveaxis(values, self.axis + 1, 1)
+        return slices[:, ::-1] if self.is_upper else slices
 
 
 def content_box(read: BoxReader, whole: Box) -> Box:
-    """The box without flat borders, and in 2D without noisy ones that end in a straight edge.
+    """Return the box without flat borders, and in 2D without noisy ones that end in a straight edge.
 
     An image that is flat all through is kept whole.
     """
-    box = _peeled(read, whole, _are_flat)
+    box = _trim(read, whole, _are_flat)
     if box is None:
         return whole
-    if len(whole.shape) == 2:
-        inner = _without_noisy_border(read, box)
-        if inner is not None:
-            return _peeled(read, inner, _are_flat) or inner
-    return box
+    inner = _trim_noisy_border(read, box) if len(whole.shape) == 2 else None
+    if inner is None:
+        return box
+    return _trim(read, inner, _are_flat) or inner
 
 
-def _peeled(read: BoxReader, box: Box, are_border: SliceTest) -> Box | None:
-    """The box without the border slices on its sides, or None if nothing is left.
+def _list_sides(box: Box) -> list[_Side]:
+    return [_Side(axis, is_upper) for axis in range(len(box.shape)) for is_upper in (False, True)]
 
-    A slice may become flat once a border across it is gone, so the sides take turns until none changes.
+
+def _trim(read: BoxReader, box: Box, are_border: Callable[[Array], Array]) -> Box | None:
+    """Return the box without its border slices, or None if nothing is left.
+
+    A slice may become flat once a border across it is gone, so the sides are trimmed in turn until none changes.
     """
-    sides = list(product(range(len(box.shape)), (False, True)))
+    sides = _list_sides(box)
     unchanged = 0
-    while unchanged < len(sides):
-        axis, from_end = sides.pop(0)
-        sides.append((axis, from_end))
-        depth = _border_depth(read, box, axis, from_end, are_border)
-        if depth == box.shape[axis]:
+    for side in cycle(sides):
+        depth = _measure_border(read, box, side, are_border)
+        if depth == box.shape[side.axis]:
             return None
-        box = _slices(box, axis, from_end, depth, box.shape[axis])
+        box = side.slab(box, depth)
         unchanged = 1 if depth else unchanged + 1
+        if unchanged == len(sides):
+            break
     return box
 
 
-def _border_depth(read: BoxReader, box: Box, axis: int, from_end: bool, are_border: SliceTest) -> int:
-    """The number of border slices on one side."""
-    length = depth = box.shape[axis]
-    sides = Box.of((_FACE_SIDE[len(box.shape)],) * len(box.shape)).along(axis, 0, length).shape
-    for part in Blocks(box.shape, sides).boxes():
+def _measure_border(read: BoxReader, box: Box, side: _Side, are_border: Callable[[Array], Array]) -> int:
+    """Return the number of border slices on one side. `are_border` judges slices shaped (channels, depth, ...)."""
+    length = depth = box.shape[side.axis]
+    tile = [_FACE_TILE_SIDE[len(box.shape)]] * len(box.shape)
+    tile[side.axis] = length
+    for column in Blocks(box.shape, tuple(tile)).boxes():
         done = 0
         while done < depth:
-            count = min(max(4 * done, 1), _MOST_SLICES, depth - done)
-            batch = _slices(part.moved(box.start), axis, from_end, done, min(done + count + 1, length))
-            is_border = are_border(_from_outside(read(batch), axis, from_end))[:count]
+            count = min(max(4 * done, 1), _MAX_SLICES_READ, depth - done)
+            slab = side.slab(column.moved(box.start), done, min(done + count + 1, length))
+            is_border = are_border(side.face_inwards(read(slab)))[:count]
             if not is_border.all():
                 depth = done + int(is_border.argmin())
             done += count
@@ -82,102 +102,91 @@ def _border_depth(read: BoxReader, box: Box, axis: int, from_end: bool, are_bord
 
 
 def _are_flat(slices: Array) -> Array:
-    """Whether each slice has one value, but for lone voxels."""
+    """Return whether each slice has one value, but for lone voxels."""
     rows = slices.reshape(*slices.shape[:2], -1)
-    few = np.sort(rows[..., np.linspace(0, rows.shape[-1] - 1, 9).astype(int)])
-    levels = few[..., 4].reshape(*slices.shape[:2], *[1] * (slices.ndim - 2))
+    nine = np.sort(rows[..., np.linspace(0, rows.shape[-1] - 1, 9).astype(int)])
+    medians = nine[..., 4].reshape(*slices.shape[:2], *[1] * (slices.ndim - 2))
 
-    odd = np.any(slices != levels, axis=0)
-    has_odd_neighbour = np.zeros_like(odd)
-    has_odd_neighbour[:-1] = np.any(slices[:, 1:] != levels[:, :-1], axis=0)
-    for axis in range(1, odd.ndim):
-        has_odd_neighbour.swapaxes(0, axis)[:-1] |= odd.swapaxes(0, axis)[1:]
-    return ~(odd & has_odd_neighbour).reshape(len(odd), -1).any(axis=1)
+    differs = np.any(slices != medians, axis=0)
+    neighbour_differs = np.zeros_like(differs)
+    neighbour_differs[:-1] = np.any(slices[:, 1:] != medians[:, :-1], axis=0)
+    for axis in range(1, differs.ndim):
+        neighbour_differs.swapaxes(0, axis)[:-1] |= differs.swapaxes(0, axis)[1:]
+    return ~(differs & neighbour_differs).reshape(len(differs), -1).any(axis=1)
 
 
 def _are_near(lines: Array, level: float, tolerance: float) -> Array:
-    """Whether each line's brightness stays near the level, but for some dust."""
+    """Return whether each line's brightness stays near the level, but for some dust."""
     is_far = np.abs(lines.mean(axis=0, dtype=np.float32) - level) > tolerance
-    return np.count_nonzero(is_far, axis=1) <= _DUST
+    return np.count_nonzero(is_far, axis=1) <= _MAX_DUST_PIXELS
 
 
-def _without_noisy_border(read: BoxReader, box: Box) -> Box | None:
-    """The box inside a quiet border with the brightness of one of the sides, or None if there is none.
+def _trim_noisy_border(read: BoxReader, box: Box) -> Box | None:
+    """Return the box inside a quiet border with the brightness of one of the sides, or None if there is none.
 
-    The dark ground of a fluorescence image is quiet too, but no straight edge ends it, so it stays.
+    The dark background of a fluorescence image is quiet too, but no straight edge ends it, so it stays.
     """
-    low, high = _range_of(read, box)
-    tolerance = _QUIET * (high - low)
-    outermost = [_lines(read, box, axis, from_end, 1)[0] for axis, from_end in _SIDES_2D]
-    tried: list[float] = []
-    for line in sorted(outermost, key=np.std):
+    low, high = _measure_range(read, box)
+    tolerance = _BORDER_TOLERANCE * (high - low)
+    outermost_lines = [_read_lines(read, box, side, 1)[0] for side in _list_sides(box)]
+    levels: list[float] = []
+    for line in sorted(outermost_lines, key=np.std):
         level = float(np.median(line))
-        if np.mean(np.abs(line - level) > tolerance) > 0.05 or any(abs(level - old) < tolerance for old in tried):
+        if np.mean(np.abs(line - level) > tolerance) > 0.05 or any(abs(level - old) < tolerance for old in levels):
             continue
-        tried.append(level)
-        busy = _peeled(read, box, partial(_are_near, level=level, tolerance=tolerance))
-        if busy is None or min(busy.shape) < _LEAST_CONTENT:
+        levels.append(level)
+        content = _trim(read, box, partial(_are_near, level=level, tolerance=tolerance))
+        if content is None or min(content.shape) < _MIN_CONTENT_PIXELS:
             continue
         is_glass = len(read(Box.of((1, 1), box.start))) == 3 and level > high - tolerance
-        inner, noise = _inside_edges(read, box, busy, _GLASS_EDGE if is_glass else _EDGE, _FAINT * (high - low))
-        if inner != box and np.ptp(_range_of(read, inner)) > 3 * noise:  # or else it is one large, even object
+        share = _GLASS_EDGE_SHARE if is_glass else _EDGE_SHARE
+        inner, noise = _cut_at_edges(read, box, content, share, _FAINT_STRUCTURE * (high - low))
+        if inner != box and np.ptp(_measure_range(read, inner)) > 3 * noise:  # or else it is one large, even object
             return inner
     return None
 
 
-def _inside_edges(read: BoxReader, box: Box, busy: Box, share: float, faint: float) -> tuple[Box, float]:
-    """The box cut at the straight edges round its busy part, and the noise outside them.
+def _cut_at_edges(read: BoxReader, box: Box, content: Box, share: float, faint: float) -> tuple[Box, float]:
+    """Return the box cut at the straight edges round its content, and the noise outside them.
 
     At an edge, that share of a line steps away from all the lines before it.
     """
     inner = box
-    most_noise = 0.0
-    for axis, from_end in _SIDES_2D:
-        quiet = box.stop[axis] - busy.stop[axis] if from_end else busy.start[axis] - box.start[axis]
-        if quiet == 0:
+    max_noise = 0.0
+    for side in _list_sides(box):
+        axis = side.axis
+        border = box.stop[axis] - content.stop[axis] if side.is_upper else content.start[axis] - box.start[axis]
+        if border == 0:
             continue
-        lines = _lines(read, busy.along(axis, box.start[axis], box.stop[axis]), axis, from_end, quiet + _JPEG_BLOCK)
+        lines = _read_lines(read, content.along(axis, box.start[axis], box.stop[axis]), side, border + _JPEG_BLOCK)
         distances = np.sort(np.abs(lines - np.median(lines[0])))
         noise = np.maximum.accumulate(distances[:-1, int(0.95 * lines.shape[1])])
-        excess = distances[1:, int((1 - share) * lines.shape[1])] - _STEP * noise
+        excess = distances[1:, int((1 - share) * lines.shape[1])] - _EDGE_STEP * noise
         edge = int(excess.argmax())
         if excess[edge] > 0 and (edge < _JPEG_BLOCK or _is_featureless(lines[: edge + 1 - _JPEG_BLOCK], faint)):
-            inner = _slices(inner, axis, from_end, edge + 1, inner.shape[axis])
-            most_noise = max(most_noise, float(noise[edge]))
-    return inner, most_noise
+            inner = side.slab(inner, edge + 1)
+            max_noise = max(max_noise, float(noise[edge]))
+    return inner, max_noise
 
 
 def _is_featureless(lines: Array, faint: float) -> bool:
-    """Whether they hold only noise and shading. Beside white glass, dark tissue is quiet too, but has structure."""
+    """Return whether lines hold only noise and shading. Beside white glass, dark tissue is quiet but has structure."""
     length = lines.shape[1] // _JPEG_BLOCK * _JPEG_BLOCK
     blocks = lines[:, :length].reshape(len(lines), -1, _JPEG_BLOCK).mean(axis=2)
     structure = np.percentile(np.abs(np.diff(blocks)), 95)
     return bool(structure <= max(2 * np.abs(np.diff(lines)).mean(), faint))
 
 
-def _lines(read: BoxReader, box: Box, axis: int, from_end: bool, count: int) -> Array:
-    """The brightness of so many lines from one side inwards, shaped (lines, pixels). Long lines are sampled."""
-    strip = _slices(box, axis, from_end, 0, count)
-    tiles = sample_tiles(read, strip, Box.of((128, 128)).along(axis, 0, count).shape, most=8)
-    joined = np.concatenate(tiles.swapaxes(0, 1), axis=2 - axis)
-    return _from_outside(joined, axis, from_end).mean(axis=0, dtype=np.float32)
+def _read_lines(read: BoxReader, box: Box, side: _Side, count: int) -> Array:
+    """Return the brightness of `count` lines from one side inwards, shaped (lines, pixels). Long lines are sampled."""
+    tile = (128, count) if side.axis else (count, 128)
+    tiles = sample_tiles(read, side.slab(box, 0, count), tile, limit=8)
+    joined = np.concatenate(tiles.swapaxes(0, 1), axis=2 - side.axis)
+    return side.face_inwards(joined).mean(axis=0, dtype=np.float32)
 
 
-def _range_of(read: BoxReader, box: Box) -> tuple[float, float]:
-    """Where nearly all of the brightness lies."""
-    values = np.sort(sample_tiles(read, box, (16, 16), most=100).mean(axis=0, dtype=np.float32), axis=None)
+def _measure_range(read: BoxReader, box: Box) -> tuple[float, float]:
+    """Return the 0.2th and 99.8th percentiles of the brightness."""
+    values = np.sort(sample_tiles(read, box, (16, 16), limit=100).mean(axis=0, dtype=np.float32), axis=None)
     tail = len(values) // 500
     return float(values[tail]), float(values[-1 - tail])
-
-
-def _slices(box: Box, axis: int, from_end: bool, first: int, stop: int) -> Box:
-    """The part of the box between two depths, counted from one of its sides."""
-    if from_end:
-        return box.along(axis, box.stop[axis] - stop, box.stop[axis] - first)
-    return box.along(axis, box.start[axis] + first, box.start[axis] + stop)
-
-
-def _from_outside(values: Array, axis: int, from_end: bool) -> Array:
-    """Channels-first values with that axis next, and running inwards."""
-    slices = np.moveaxis(values, axis + 1, 1)
-    return slices[:, ::-1] if from_end else slices

@@ -1,4 +1,4 @@
-"""Hot and dead pixels: voxels outside an image's usual range whose neighbours do not follow them."""
+"""Find and repair hot and dead pixels: voxels outside an image's usual range whose neighbours are inside it."""
 
 from itertools import product
 
@@ -7,13 +7,13 @@ import numpy as np
 from segwright.config import Config
 from segwright.volumes.box import Array
 
-_FOLLOWS = 0.25  # of a voxel's distance from the median, which a neighbour in the same object reaches
-_FAR = 5  # spans
-_CHUNK = 2**16
+_SIMILAR_SHARE = 0.25  # of a voxel's distance from the median, which a neighbour in the same object reaches
+_FAR_SPANS = 5
+_CHUNK_VOXELS = 2**16
 
 
-class Range(Config):
-    """Where the values of a channel lie, but for its outliers."""
+class IntensityRange(Config):
+    """The range of a channel's values, without its outliers."""
 
     low: float
     median: float
@@ -23,62 +23,66 @@ class Range(Config):
 
     @property
     def floor(self) -> float:
-        """Below it lie the outliers."""
+        """The value below which a voxel is an outlier."""
         return self.low - self.span / 2
 
     @property
     def ceiling(self) -> float:
+        """The value above which a voxel is an outlier."""
         return self.high + self.span / 2
 
 
-def remove_specks(values: Array, usual: Range, blank: float | None) -> None:
-    """In place, each speck in a contiguous channel takes the median of its neighbours."""
-    flat = values.reshape(-1)
+def repair_hot_pixels(channel: Array, usual: IntensityRange, background: float | None) -> None:
+    """Replace each hot or dead pixel of a contiguous channel by the median of its neighbours, in place."""
+    flat = channel.reshape(-1)
     repairs = []
-    for first in range(0, len(flat), _CHUNK):
-        places = first + np.flatnonzero(_stand_out(flat[first : first + _CHUNK], usual, blank))
-        if len(places):
-            around = _neighbours(values, places)
-            is_speck = _are_alone(flat[places], around, usual)
-            repairs.append((places[is_speck], np.sort(around[is_speck])[:, around.shape[1] // 2]))
-    for places, medians in repairs:
-        flat[places] = medians
+    for start in range(0, len(flat), _CHUNK_VOXELS):
+        chunk = flat[start : start + _CHUNK_VOXELS]
+        is_candidate = _are_extreme(chunk, usual)
+        if background is not None:
+            is_candidate &= chunk != background
+        if is_candidate.any():
+            repairs.append(_find_isolated(channel, start + np.flatnonzero(is_candidate), usual))
+    for indices, neighbours in repairs:
+        flat[indices] = np.sort(neighbours)[:, neighbours.shape[1] // 2]
 
 
-def speck_share(values: Array, places: Array, usual: Range) -> float:
-    """The share of the voxels at those flat indices that `remove_specks` would change."""
-    own = values[np.unravel_index(places, values.shape)].astype(np.float32)
-    suspects = _stand_out(own, usual, None)
-    if not suspects.any():
+def speck_share(channel: Array, indices: Array, usual: IntensityRange) -> float:
+    """Return the share of hot and dead pixels among the voxels at those flat indices."""
+    is_candidate = _are_extreme(channel.flat[indices].astype(np.float32), usual)
+    if not is_candidate.any():
         return 0.0
-    specks = _are_alone(own[suspects], _neighbours(values, places[suspects]), usual)
-    return np.count_nonzero(specks) / len(places)
+    return len(_find_isolated(channel, indices[is_candidate], usual)[0]) / len(indices)
 
 
-def _stand_out(values: Array, usual: Range, blank: float | None) -> Array:
+def _are_extreme(values: Array, usual: IntensityRange) -> Array:
     is_hot = values > max(usual.high, usual.median + usual.span / 2)
     is_dead = values < min(usual.low, usual.median - usual.span / 2)
-    return is_hot | is_dead if blank is None else (is_hot | is_dead) & (values != blank)
+    return is_hot | is_dead
 
 
-def _are_alone(own: Array, around: Array, usual: Range) -> Array:
-    """A speck has no neighbour like it, but an outlier may have two, as in a sensor's bad column.
+def _find_isolated(channel: Array, indices: Array, usual: IntensityRange) -> tuple[Array, Array]:
+    """Return the flat indices of the voxels that have no similar neighbour, and their neighbours' values.
 
-    A far outlier may be part of a cluster two voxels wide, unless the image shows nothing else but noise.
+    An outlier may have two, as in a sensor's bad column. A far outlier may be part of a cluster two voxels wide,
+    unless the image shows nothing else but noise.
     """
-    followers = np.count_nonzero((around - usual.median) / (own[:, None] - usual.median) > _FOLLOWS, axis=1)
-    allowed = 2 * ((own < usual.floor) | (own > usual.ceiling))
+    values = channel.flat[indices].astype(np.float32)
+    neighbours = _gather_neighbours(channel, indices)
+    similar = np.count_nonzero((neighbours - usual.median) / (values[:, None] - usual.median) > _SIMILAR_SHARE, axis=1)
+    allowed = np.where((values < usual.floor) | (values > usual.ceiling), 2, 0)
     if usual.span == usual.high - usual.low:
-        allowed[np.abs(own - usual.median) > _FAR * usual.span] = 3 if around.shape[1] <= 8 else 7
-    return followers <= allowed
+        allowed[np.abs(values - usual.median) > _FAR_SPANS * usual.span] = 3 if neighbours.shape[1] <= 8 else 7
+    is_isolated = similar <= allowed
+    return indices[is_isolated], neighbours[is_isolated]
 
 
-def _neighbours(values: Array, places: Array) -> Array:
-    """The values round each flat index, shaped (places, neighbours). The image is mirrored at its ends."""
-    choices = [(-1, 0, 1) if length > 1 else (0,) for length in values.shape]
-    steps = np.array([step for step in product(*choices) if any(step)] or [(0,) * values.ndim])
-    indices = []
-    for axis, index in enumerate(np.unravel_index(places, values.shape)):
-        last = values.shape[axis] - 1
-        indices.append(last - np.abs(last - np.abs(index[:, None] + steps[:, axis])))
-    return values[tuple(indices)].astype(np.float32)
+def _gather_neighbours(channel: Array, indices: Array) -> Array:
+    """Return the values round each flat index, shaped (indices, neighbours). The image is mirrored at its ends."""
+    choices = [(-1, 0, 1) if length > 1 else (0,) for length in channel.shape]
+    steps = np.array([step for step in product(*choices) if any(step)] or [(0,) * channel.ndim])
+    positions = []
+    for axis, position in enumerate(np.unravel_index(indices, channel.shape)):
+        last = channel.shape[axis] - 1
+        positions.append(last - np.abs(last - np.abs(position[:, None] + steps[:, axis])))
+    return channel[*positions].astype(np.float32)

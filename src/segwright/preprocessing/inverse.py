@@ -1,4 +1,4 @@
-"""How one input's grid becomes the network's, and the way back."""
+"""The geometry of preprocessing: from an input's grid to the network's, and back."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -19,80 +19,88 @@ MAX_VOXELS = 2**31
 
 @dataclass(frozen=True)
 class Grids:
-    """The part that a header decides. Voxel sizes are in the network's order of axes."""
+    """An input's orientation and voxel size, and the network's `target` voxel size, in the network's axis order."""
 
     orientation: Orientation
     spacing: tuple[float, ...]
     target: tuple[float, ...]
+    fixed_shape: Shape | None = None
+    """The shape that any crop is resized to, if the network takes whole images of one shape."""
 
     def resized(self, shape: Shape, name: object, limit: float = MAX_VOXELS) -> Shape:
+        """Return the shape that a crop has on the network's grid. Refuse one of more than `limit` voxels."""
         new = tuple(max(round(a / b * n), 1) for n, a, b in zip(shape, self.spacing, self.target, strict=True))
         if math.prod(new) > limit:
             raise InputError(
-                f"{name}: would have {format_shape(new)} voxels at the model's voxel size, {format_shape(self.target)}, which is past the "
-                f"limit of {limit:,}. Check the voxel size in its header, {format_shape(self.spacing)}, or cut it in parts."
+                f"{name}: would have {format_shape(new)} voxels at the model's voxel size, "
+                f"{format_shape(self.target)}, which is past the limit of {limit:,}. Check the voxel size in its "
+                f"header, {format_shape(self.spacing)}, or cut it in parts."
             )
-        return new
+        return self.fixed_shape or new
 
 
 @dataclass(frozen=True)
 class InverseTransform:
-    """Reorient, crop, resize."""
+    """How one image was reoriented, cropped and resized. It maps labels to the network, and predictions back."""
 
     orientation: Orientation
     crop: Box
     resize: Resize
-    """For labels."""
-    back: tuple[Filter, ...] = ()
-    """The filters that take scores back."""
+    """From the crop to the network's grid, with the filters for labels."""
+    score_filters: tuple[Filter, ...] = ()
+    """For each axis, the filter that resamples scores to the input's grid."""
     scaling: Sequence[tuple[float, float]] = ()
     """For each channel: what was subtracted from it, and what it was then divided by."""
 
     def classes(self, classes: Volume) -> Array:
-        """Class indices on the input's grid, brought to the network's."""
+        """Return a volume of class indices on the network's grid, without its channel axis."""
         return self.resize.classes(self.orientation.apply(classes).read(self.crop)[0])
 
     def uncropped(self, values: Array) -> Array:
-        """Channels-first values on the crop's grid, brought to the input's with zeros round them."""
+        """Return channels-first values of the crop on the input's grid, with zeros round them."""
         if self.crop.shape != self.orientation.shape:
             after = np.subtract(self.orientation.shape, self.crop.stop)
             values = np.pad(values, [(0, 0), *zip(self.crop.start, after, strict=True)])
         return self.orientation.undo(values)
 
-    def to_network(self, ends: Array) -> Array:
-        """Corners, shaped (marks, 2, axes), from the input's array to the network's. Voxel i spans i to i + 1."""
-        return (self._flipped(ends)[..., self.orientation.order] - self.crop.start) * self._scale
+    def to_network(self, corners: Array) -> Array:
+        """Map corners, shaped (boxes, 2, axes), from the input's array to the network's. Voxel i spans i to i + 1."""
+        return (self._flip(corners)[..., self.orientation.order] - self.crop.start) * self._scale
 
-    def to_input(self, ends: Array) -> Array:
-        stored = np.zeros((len(ends), 2, len(self.orientation.stored))) + np.array([[0], [1]])
-        stored[..., self.orientation.order] = ends / self._scale + self.crop.start
-        return self._flipped(stored).clip(0, self.orientation.stored)
+    def to_input(self, corners: Array) -> Array:
+        """Map corners, shaped (boxes, 2, axes), from the network's array to the input's."""
+        stored = np.zeros((len(corners), 2, len(self.orientation.stored)))
+        stored[:, 1] = 1  # along an axis of length 1 that the network does not have
+        stored[..., self.orientation.order] = corners / self._scale + self.crop.start
+        return self._flip(stored).clip(0, self.orientation.stored)
 
     @property
     def _scale(self) -> Array:
         return np.divide(self.resize.new, self.resize.old)
 
-    def _flipped(self, ends: Array) -> Array:
-        is_flipped = np.isin(range(ends.shape[2]), self.orientation.flipped)
-        return np.where(is_flipped, self.orientation.stored - ends[:, ::-1], ends)
+    def _flip(self, corners: Array) -> Array:
+        is_flipped = np.isin(range(corners.shape[2]), self.orientation.flipped)
+        return np.where(is_flipped, self.orientation.stored - corners[:, ::-1], corners)
 
     def restore(self, slabs: Iterable[Tensor], decide: Callable[[Tensor], Tensor], kept: Array | None = None) -> Array:
-        """Class indices on the input's grid, from channels-first scores on the network's, in consecutive slabs.
+        """Return class indices on the input's grid, from consecutive slabs of channels-first scores on the network's.
 
-        The scores are interpolated and decided tile by tile, never all held at the input's resolution, unless they
-        are `kept`, in a channels-first array in the network's orientation.
+        The scores are resampled and decided tile by tile, so they are never all held at the input's resolution.
+        To keep them, give `kept`: a channels-first array of the input's size, in the network's orientation.
         """
         classes = np.zeros(self.orientation.shape, np.uint8)
-        for box, scores in Resize(self.resize.new, self.resize.old, self.back).tiles(slabs):
+        for box, scores in Resize(self.resize.new, self.resize.old, self.score_filters).tiles(slabs):
+            region = box.moved(self.crop.start).slices
             if kept is not None:
-                kept[:, *self.crop.slices][:, *box.slices] = scores.cpu().numpy()
+                kept[:, *region] = scores.cpu().numpy()
             decided = decide(scores).cpu().numpy()
             classes = classes.astype(decided.dtype, copy=False)
-            classes[self.crop.slices][box.slices] = decided
+            classes[region] = decided
         return self.orientation.undo(classes[None])[0]
 
 
 def require_dims(image: Volume, dims: int, name: object) -> None:
+    """Refuse an image that a model of `dims` dimensions cannot take. Axes of length 1 may be dropped."""
     if not extent_dims(image) <= dims <= len(image.shape):
         raise InputError(
             f"{name}: has shape {format_shape(image.shape)}, but the model is {dims}D. Give {dims}D images."

@@ -8,39 +8,43 @@ import torch
 from torch import Tensor
 
 from segwright.preprocessing.inverse import Grids, InverseTransform
-from segwright.preprocessing.normalisation import Normalisation, normalise
-from segwright.volumes.box import Array, Box, bounding_box
+from segwright.preprocessing.normalisation import Normalisation, normalise_in_place
+from segwright.volumes.box import Array, Box, Shape, bounding_box
 from segwright.volumes.filters import Filter
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
-_ANISOTROPY = 3
-
 
 @dataclass(frozen=True)
 class Resampler:
+    """One of nnU-Net's resampling functions: a filter `within` slices, and another `across` thick ones."""
+
     within: Filter
     across: Filter = "nearest"
-    """For the axis across thick slices."""
     separate: bool | None = None
-    """Whether that axis is treated apart. By default it is if the voxels are far from cubes, before or after."""
-    anisotropy: float = _ANISOTROPY
+    """Whether the thick axis has its own filter. By default it has if the old or the new voxels are anisotropic."""
+    anisotropy: float = 3
 
-    def thick_axis(self, old: Sequence[float], new: Sequence[float]) -> int | None:
+    def find_thick_axis(self, old: Sequence[float], new: Sequence[float]) -> int | None:
+        """Return the axis that is resampled separately between two voxel sizes, if there is one."""
         if self.separate is None:
             spacing = next((each for each in (old, new) if max(each) / min(each) > self.anisotropy), None)
         else:
             spacing = old if self.separate else None
-        if spacing is None or len(spacing) < 3 or list(spacing).count(max(spacing)) > 1:
+        if spacing is None or len(spacing) < 3 or spacing.count(max(spacing)) > 1:
             return None
         return int(np.argmax(spacing))
 
-    def filters(self, old: Sequence[float], new: Sequence[float]) -> tuple[Filter, ...]:
-        return tuple(self.across if axis == self.thick_axis(old, new) else self.within for axis in range(len(old)))
+    def choose_filters(self, old: Sequence[float], new: Sequence[float]) -> tuple[Filter, ...]:
+        """Return the filter for each axis, from the voxel size `old` to `new`."""
+        thick_axis = self.find_thick_axis(old, new)
+        return tuple(self.across if axis == thick_axis else self.within for axis in range(len(old)))
 
 
 @dataclass(frozen=True)
 class Resamplers:
+    """The three resampling functions of an nnU-Net configuration."""
+
     images: Resampler = Resampler("cubic")
     labels: Resampler = Resampler("linear")
     scores: Resampler = Resampler("linear")
@@ -49,67 +53,79 @@ class Resamplers:
 def preprocess_as_nnunet(
     image: Volume,
     grids: Grids,
-    normalisation: Sequence[Normalisation],
+    normalisations: Sequence[Normalisation],
     name: object,
     *,
     crop: bool = True,
     resamplers: Resamplers = Resamplers(),
     earlier: Volume | None = None,
 ) -> tuple[Tensor, InverseTransform]:
-    """`earlier` holds the classes from a cascade's first stage. They become a last channel, still as indices."""
+    """Return the image as nnU-Net preprocesses it, shaped (channels, *space), and the inverse transform.
+
+    `earlier` holds the classes from a cascade's first stage. They become a last channel, still as indices.
+    """
     array = grids.orientation.apply(image).array
     inside = non_zero(array)
     box = (crop and bounding_box(inside)) or Box.of(inside.shape)
-    old, new, spacings = box.shape, grids.resized(box.shape, name), (grids.spacing, grids.target)
-    labels = Resize(old, new, resamplers.labels.filters(*spacings))
-    scaling = []
-    result, inside = torch.empty(len(array) + (earlier is not None), *new), inside[box.slices]
-    if earlier is not None or any(how.masked for how in normalisation):
-        inside = _without_holes(inside)
+    inside = inside[box.slices]
+    is_masked = any(normalisation.masked for normalisation in normalisations)
+    if is_masked or earlier is not None:
+        inside = _fill_holes(inside)
+
+    shape = grids.resized(box.shape, name)
+    resize_labels = Resize(box.shape, shape, resamplers.labels.choose_filters(grids.spacing, grids.target))
+    result = torch.empty(len(array) + (earlier is not None), *shape)
     if earlier is not None:  # the outside competes as a class of its own, and then counts as background
         classes = grids.orientation.apply(earlier).read(box)[0]
         inside = inside | (classes > 0)
-        result[-1] = torch.from_numpy(np.maximum(labels.classes(classes + inside), 1) - 1)
-    blank = torch.from_numpy(np.ascontiguousarray(~inside)) if any(how.masked for how in normalisation) else None
+        result[-1] = torch.from_numpy(np.maximum(resize_labels.classes(classes + inside), 1) - 1)
+    outside = torch.from_numpy(np.ascontiguousarray(~inside)) if is_masked else None
     del inside
-    for target, channel, how in zip(result, array[:, *box.slices], normalisation, strict=False):
-        values = torch.from_numpy(np.array(channel, np.float32, order="C"))
-        scaling.append(normalise(values.clamp_(*how.clip) if how.clip else values, how, blank if how.masked else None))
-        if how.masked and blank is not None:
-            values.masked_fill_(blank, 0)
-        target.copy_(_resampled(values[None], new, resamplers.images, grids)[0])
-    return result, InverseTransform(
-        grids.orientation, box, labels, resamplers.scores.filters(*reversed(spacings)), scaling
-    )
+
+    scaling = []
+    for index, normalisation in enumerate(normalisations):
+        channel = torch.from_numpy(np.array(array[index][box.slices], np.float32, order="C"))
+        if normalisation.clip:
+            channel.clamp_(*normalisation.clip)
+        is_background = outside if normalisation.masked else None
+        scaling.append(normalise_in_place(channel, normalisation, is_background))
+        if is_background is not None:
+            channel.masked_fill_(is_background, 0)
+        result[index] = _resample(channel[None], shape, resamplers.images, grids)[0]
+    score_filters = resamplers.scores.choose_filters(grids.target, grids.spacing)
+    return result, InverseTransform(grids.orientation, box, resize_labels, score_filters, scaling)
 
 
 def non_zero(array: Array) -> Array:
-    """Where any channel of a channels-first array is not 0."""
-    found = array[0] != 0
+    """Return the mask of the voxels where any channel of a channels-first array is not 0."""
+    mask = array[0] != 0
     for channel in array[1:]:
-        found |= channel != 0
-    return found
+        mask |= channel != 0
+    return mask
 
 
-def _without_holes(mask: Array) -> Array:
-    """A picture counts as a volume of one slice, so nothing in it is enclosed."""
-    if mask.ndim == 2 or mask.all():
+def _fill_holes(mask: Array) -> Array:
+    if mask.ndim == 2 or mask.all():  # nnU-Net takes a picture for a volume of one slice, which encloses nothing
         return mask
     from scipy.ndimage import label  # one pass, where binary_fill_holes takes one for each voxel of depth
 
-    parts = label(np.pad(~mask, 1, constant_values=True))[0]
-    return parts[1:-1, 1:-1, 1:-1] != parts[0, 0, 0]
+    components = label(np.pad(~mask, 1, constant_values=True))[0]
+    return components[1:-1, 1:-1, 1:-1] != components[0, 0, 0]
 
 
-def _resampled(values: Tensor, new: Sequence[int], how: Resampler, grids: Grids) -> Tensor:
-    """A spline overshoots, so the result is clipped to the range of what it came from: the volume, or each slice."""
-    old, thick = tuple(values.shape[1:]), how.thick_axis(grids.spacing, grids.target)
-    if old == tuple(new):
+def _resample(values: Tensor, new: Shape, resampler: Resampler, grids: Grids) -> Tensor:
+    old = tuple(values.shape[1:])
+    if old == new:
         return values
-    filters, within = how.filters(grids.spacing, grids.target), [a + 1 for a in range(len(old)) if a != thick]
+    thick = resampler.find_thick_axis(grids.spacing, grids.target)
+    filters = resampler.choose_filters(grids.spacing, grids.target)
     if thick is not None and new[thick] < old[thick]:  # drop slices before they are enlarged
         fewer = (*old[:thick], new[thick], *old[thick + 1 :])
-        old, values = fewer, Resize(old, fewer, filters).values(values)
-    slices = tuple(old[axis] if axis == thick else new[axis] for axis in range(len(old)))
-    low, high = values.amin(within, keepdim=True), values.amax(within, keepdim=True)
-    return Resize(slices, tuple(new), filters).values(Resize(old, slices, filters).values(values).clamp_(low, high))
+        values = Resize(old, fewer, filters).values(values)
+        old = fewer
+    in_plane = tuple(old[axis] if axis == thick else new[axis] for axis in range(len(old)))
+    resized = Resize(old, in_plane, filters).values(values)
+    # A spline overshoots, so the result is clipped to the range of what it came from: the volume, or each slice.
+    axes = [axis + 1 for axis in range(len(old)) if axis != thick]
+    resized.clamp_(values.amin(axes, keepdim=True), values.amax(axes, keepdim=True))
+    return Resize(in_plane, new, filters).values(resized)

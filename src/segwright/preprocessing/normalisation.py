@@ -1,6 +1,6 @@
-"""Bringing one channel's values to the range that a network expects."""
+"""The settings that bring a channel's values to the range that a network expects, and the plain z-score."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from pydantic import PositiveFloat
@@ -10,21 +10,21 @@ from segwright.config import Config
 from segwright.volumes.box import Array
 
 FARTHEST_BLANK = 4
-"""How many spreads from the mean the blank of a masked channel may lie."""
+"""How many standard deviations from the mean a masked background may lie. Round an even object it would be hundreds."""
 
-_CHUNK = 2**20
+_CHUNK_VOXELS = 2**20
 
 
 class Normalisation(Config):
-    """For one channel. What is left out is measured on each image."""
+    """How one channel is normalised. A mean or a standard deviation that is left out is measured on each image."""
 
     clip: tuple[float, float] | None = None
     mean: float | None = None
     std: PositiveFloat | None = None
     masked: bool = False
-    """Whether that measuring leaves out the blank, as round a skull-stripped brain."""
+    """Whether that measuring leaves out a flat background, as round a skull-stripped brain."""
     unit_range: bool = False
-    """Whether the lowest value and the range are measured, in place of the mean and the spread."""
+    """Whether the lowest value and the range are measured, in place of the mean and the standard deviation."""
     air: float | None = None
     """For the robust preprocessing: lower values are padding, and are read as this one."""
     glass: bool = False
@@ -39,37 +39,46 @@ class Normalisation(Config):
 
     @property
     def limits(self) -> tuple[float | None, float | None]:
-        """The lowest and the highest value that the robust preprocessing keeps."""
+        """The lowest and the highest value that are kept."""
         if self.clip is None:
             return self.air, None
         return self.clip[0] if self.air is None else max(self.air, self.clip[0]), self.clip[1]
 
-    def clipped(self, values: Array) -> Array:
-        """A single-precision copy, within the limits."""
+    def clip_values(self, values: Array) -> Array:
+        """Return a float32 copy of the values, clipped to the limits."""
         values = values.astype(np.float32)
         return values if self.limits == (None, None) else np.clip(values, self.limits[0], self.limits[1])
 
 
-def is_measured(how: Normalisation) -> bool:
-    """Whether each image is scaled by its own values."""
-    return how.unit_range or how.mean is None or how.std is None
+def is_measured(normalisation: Normalisation) -> bool:
+    """Return whether each image is scaled by its own values."""
+    return normalisation.unit_range or normalisation.mean is None or normalisation.std is None
 
 
-def normalise(values: Tensor, how: Normalisation, blank: Tensor | None) -> tuple[float, float]:
-    """Shifts and scales contiguous, clipped values in place, with no second copy. Returns the shift and the scale."""
+def normalise_in_place(values: Tensor, normalisation: Normalisation, ignored: Tensor | None) -> tuple[float, float]:
+    """Shift and scale contiguous values that are already clipped, and return the shift and the scale.
 
-    def sample() -> Iterator[Tensor]:
-        parts = values.view(-1).split(_CHUNK)
-        if blank is None or blank.all():
-            return iter(parts)
-        return (part[~skip] for part, skip in zip(parts, blank.view(-1).split(_CHUNK), strict=True))
-
-    def mean_of(parts: Iterator[Tensor]) -> float:
-        sums = [(part.sum().item(), len(part)) for part in parts]
-        return sum(total for total, _ in sums) / sum(count for _, count in sums)
-
-    shift = values.min().item() if how.unit_range else mean_of(sample()) if how.mean is None else how.mean
+    The mask `ignored` is left out of the mean and the standard deviation.
+    """
+    shift = values.min().item() if normalisation.unit_range else normalisation.mean
+    if shift is None:
+        shift = _average(_split(values, ignored))
     values.sub_(shift)
-    scale = values.max().item() if how.unit_range else how.std or mean_of(part.square() for part in sample()) ** 0.5
+    scale = values.max().item() if normalisation.unit_range else normalisation.std
+    if scale is None:
+        scale = _average(chunk.square() for chunk in _split(values, ignored)) ** 0.5
     values.div_(scale or 1)
     return shift, scale or 1
+
+
+def _split(values: Tensor, ignored: Tensor | None) -> Iterator[Tensor]:
+    """Return the values that count in chunks, so that no second copy is held."""
+    chunks = values.view(-1).split(_CHUNK_VOXELS)
+    if ignored is None or ignored.all():
+        return iter(chunks)
+    return (chunk[~mask] for chunk, mask in zip(chunks, ignored.view(-1).split(_CHUNK_VOXELS), strict=True))
+
+
+def _average(chunks: Iterable[Tensor]) -> float:
+    totals, counts = zip(*((chunk.sum().item(), len(chunk)) for chunk in chunks), strict=True)
+    return sum(totals) / sum(counts)

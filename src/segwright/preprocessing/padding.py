@@ -1,4 +1,4 @@
-"""Regions of any shape that hold one extreme value and are no part of the scene.
+"""Find and replace regions of any shape that hold one extreme value and are no part of the scene.
 
 They are the padding round a field of view, a burnt-in scale bar, or a sensor's saturated columns.
 """
@@ -13,12 +13,12 @@ from segwright.preprocessing.normalisation import Normalisation, is_measured
 from segwright.preprocessing.tiles import BoxReader, median_filtered
 from segwright.volumes.box import Array, Box
 
-_FEWEST_VOXELS = 8
-_REACH = 4  # voxels, within which others are beside a region
-_NEAR = 0.2  # of the range
-_FEW_NEAR = 0.005  # of a region's voxels. A saturated object has more near its value, on its rim
-_NOISES_A_SCENE = 12
-_MOST_BESIDE_A_GROUND = 0.05
+_MIN_VOXELS = 8
+_RIM_VOXELS = 4
+_NEAR_SHARE = 0.2  # of the range
+_MAX_NEAR_VOXELS = 0.005  # for each voxel of a region. A saturated object has more near its value, on its rim
+_MIN_SCENE_IN_NOISES = 12
+_MAX_SHARE_IF_MASKED = 0.05
 
 
 class Padding(Config):
@@ -27,110 +27,107 @@ class Padding(Config):
     channels: tuple[int, ...]
     values: tuple[float, ...]
     replacements: tuple[float, ...]
-    """The median of the voxels beside them."""
+    """For each of the channels, the median of the voxels beside the padding."""
 
     def holds(self, image: Array) -> Array:
-        """For a channels-first image, whether each voxel is padding."""
+        """Return the mask of the padding in a channels-first image."""
         pairs = zip(self.channels, self.values, strict=True)
         return np.all([image[channel] == value for channel, value in pairs], axis=0)
 
 
-def unpadded(image: Array, paddings: Sequence[Padding]) -> Array:
-    """A channels-first image in single precision, with each padding replaced in turn."""
+def replace_padding(image: Array, paddings: Sequence[Padding]) -> Array:
+    """Return a float32 copy of a channels-first image, with each padding replaced in turn."""
     result = image.astype(np.float32)
     for padding in paddings:
-        is_padding = padding.holds(result)
+        mask = padding.holds(result)
         for channel, replacement in zip(padding.channels, padding.replacements, strict=True):
-            result[channel][is_padding] = replacement
+            result[channel][mask] = replacement
     return result
 
 
-def find_padding(tiles: Array, corners: Array, hows: Sequence[Normalisation]) -> list[Padding]:
-    """At most one for each channel, from a sample shaped (channels, tiles, ...). Colours count as one channel."""
-    if all(how.glass for how in hows):
-        found = [_black_round_colours(tiles)]
-    else:
-        found = [_of_channel(tiles, corners, index, how) for index, how in enumerate(hows) if is_measured(how)]
-    return [padding for padding in found if padding]
+def find_padding(tiles: Array, corners: Array, normalisations: Sequence[Normalisation]) -> list[Padding]:
+    """Return at most one padding for each channel of a sample shaped (channels, tiles, ...).
+
+    The colours of a slide count as one channel.
+    """
+    if all(normalisation.glass for normalisation in normalisations):
+        is_black = np.asarray(~tiles.any(axis=0))
+        return [_describe(tiles, is_black, range(len(tiles)))] if _is_black_padding(tiles, is_black) else []
+    paddings = []
+    for index, (values, normalisation) in enumerate(zip(tiles, normalisations, strict=True)):
+        if not is_measured(normalisation):
+            continue
+        for value, is_padding in ((values.max(), _is_bright_padding), (values.min(), _is_dark_padding)):
+            region = values == value
+            fills_corners = bool(np.mean(corners[index] == value) >= 0.75)
+            if _is_region(region) and is_padding(values, region, normalisation, fills_corners):
+                paddings.append(_describe(tiles, region, [index]))
+                break
+    return paddings
 
 
 def corner_values(read: BoxReader, box: Box) -> Array:
-    """Shape (channels, corners)."""
+    """Return the values at the corners of a box, shaped (channels, corners)."""
     ends = [(start, stop - 1) for start, stop in zip(box.start, box.stop, strict=True)]
     return np.stack([read(Box.of((1,) * len(ends), corner)).ravel() for corner in product(*ends)], axis=1)
 
 
-def _black_round_colours(tiles: Array) -> Padding | None:
-    is_black = np.asarray(~tiles.any(axis=0))
-    if not _is_region(is_black):
-        return None
-    low, high = np.percentile(_few(tiles.max(axis=0)[~is_black]), [2, 98])
-    return _padding(tiles, is_black, range(len(tiles))) if low > (high - low) / 8 else None
-
-
-def _of_channel(tiles: Array, corners: Array, index: int, how: Normalisation) -> Padding | None:
-    values = tiles[index]
-    for value, is_padding in ((values.max(), _is_bright_padding), (values.min(), _is_dark_padding)):
-        region = values == value
-        if _is_region(region):
-            fills_corners = bool(np.mean(corners[index] == value) >= 0.75)
-            if is_padding(values, region, how, fills_corners=fills_corners):
-                return _padding(tiles, region, [index])
-    return None
-
-
 def _is_region(mask: Array) -> bool:
-    """Whether it is more than specks and thin lines, which their neighbours repair better, and less than all."""
-    count = np.count_nonzero(mask)
-    return bool(_FEWEST_VOXELS <= count < mask.size and median_filtered(mask)[1].sum() >= _FEWEST_VOXELS)
+    """Return whether a mask is less than all, and more than dots and thin lines, which their neighbours repair."""
+    return bool(_MIN_VOXELS <= np.count_nonzero(mask) < mask.size and median_filtered(mask)[1].sum() >= _MIN_VOXELS)
 
 
-def _is_bright_padding(values: Array, region: Array, how: Normalisation, *, fills_corners: bool) -> bool:
-    """It lies past a gap. Unless it fills the corners, the rest must show more than noise, or it is the objects."""
-    if how.masked and region.mean() > _MOST_BESIDE_A_GROUND:
+def _is_black_padding(tiles: Array, is_black: Array) -> bool:
+    if not _is_region(is_black):
+        return False
+    low, high = np.percentile(_subsample(tiles.max(axis=0)[~is_black]), [2, 98])
+    return low > (high - low) / 8
+
+
+def _is_bright_padding(values: Array, region: Array, normalisation: Normalisation, fills_corners: bool) -> bool:
+    """Return whether the highest value lies past a gap.
+
+    Unless it fills the corners, the rest must show more than noise. Otherwise the region is the objects.
+    """
+    if normalisation.masked and region.mean() > _MAX_SHARE_IF_MASKED:
         return False
     value = float(values.max())
-    if fills_corners:
-        low, high = np.percentile(_few(values[~region]), [2, 98])
-        if value > high + (high - low):
-            return True
+    bottom, low, high, top = np.percentile(_subsample(values[~region]), [0.1, 2, 98, 99.9])
+    if fills_corners and value > high + (high - low):
+        return True
     count = np.count_nonzero(region)
-    near = np.count_nonzero(values > value - _NEAR * (value - float(values.min()))) - count
-    if not how.despeckle or near > _FEW_NEAR * count:
+    near = np.count_nonzero(values > value - _NEAR_SHARE * (value - float(values.min()))) - count
+    if not normalisation.despeckle or near > _MAX_NEAR_VOXELS * count:
         return False
-    low, high = np.percentile(_few(values[~region]), [0.1, 99.9])
-    return bool(high - low > _NOISES_A_SCENE * _noise(values, region))
+    steps = np.diff(values.astype(np.float32))[~(region[..., 1:] | region[..., :-1])]
+    noise = float(np.quantile(np.abs(_subsample(steps)), 0.52)) if len(steps) else 0.0
+    return top - bottom > _MIN_SCENE_IN_NOISES * noise
 
 
-def _is_dark_padding(values: Array, region: Array, how: Normalisation, *, fills_corners: bool) -> bool:
-    """It is negative and fills the corners, or lies well below a dark ground. Otherwise it is the ground itself."""
+def _is_dark_padding(values: Array, region: Array, normalisation: Normalisation, fills_corners: bool) -> bool:
+    """Return whether the lowest value is negative and fills the corners, or lies well below a dark background."""
     value = float(values.min())
-    low, median, high, top = np.percentile(_few(values[~region]), [2, 50, 98, 99.8])
+    low, median, high, top = np.percentile(_subsample(values[~region]), [2, 50, 98, 99.8])
     if fills_corners and value < min(low - (high - low) / 4, 0):
-        return bool(low == 0 or not how.masked)
-    has_ground_above = 2 * (median - low) < low - value and top - median > 3 * (median - low) > 0
-    return bool(how.despeckle and not how.masked and has_ground_above)
+        return low == 0 or not normalisation.masked
+    is_below_background = 2 * (median - low) < low - value and top - median > 3 * (median - low) > 0
+    return normalisation.despeckle and not normalisation.masked and is_below_background
 
 
-def _padding(tiles: Array, region: Array, channels: Sequence[int]) -> Padding:
-    beside = np.zeros_like(region)
+def _describe(tiles: Array, region: Array, channels: Sequence[int]) -> Padding:
+    rim = np.zeros_like(region)
     for axis in (-2, -1):
-        beside.swapaxes(0, axis)[_REACH:] |= region.swapaxes(0, axis)[:-_REACH]
-        beside.swapaxes(0, axis)[:-_REACH] |= region.swapaxes(0, axis)[_REACH:]
-    beside = beside & ~region if (beside & ~region).any() else ~region
+        rim.swapaxes(0, axis)[_RIM_VOXELS:] |= region.swapaxes(0, axis)[:-_RIM_VOXELS]
+        rim.swapaxes(0, axis)[:-_RIM_VOXELS] |= region.swapaxes(0, axis)[_RIM_VOXELS:]
+    rim &= ~region
+    if not rim.any():
+        rim = ~region
     return Padding(
         channels=tuple(channels),
         values=tuple(float(np.float32(tiles[channel][region][0])) for channel in channels),
-        replacements=tuple(float(np.median(_few(tiles[channel][beside]))) for channel in channels),
+        replacements=tuple(float(np.median(_subsample(tiles[channel][rim]))) for channel in channels),
     )
 
 
-def _noise(values: Array, region: Array) -> float:
-    """The spread of the noise outside the region, from the steps along x."""
-    steps = np.diff(values.astype(np.float32))[~(region[..., 1:] | region[..., :-1])]
-    return float(np.quantile(np.abs(_few(steps)), 0.52)) if len(steps) else 0.0
-
-
-def _few(values: Array) -> Array:
-    """Some thousands of a flat array's values, in single precision."""
+def _subsample(values: Array) -> Array:
     return values[:: len(values) // 2**14 | 1].astype(np.float32)

@@ -1,4 +1,4 @@
-"""What the robust preprocessing measures in a whole image, be it in memory or read from its files by box."""
+"""Measure a whole image for the robust preprocessing, be it in memory or read from its files box by box."""
 
 from collections.abc import Sequence
 
@@ -8,67 +8,84 @@ from torch import Tensor
 
 from segwright.config import Config
 from segwright.preprocessing.borders import content_box
-from segwright.preprocessing.levels import Levels, apply_levels, fixed_levels, measure_levels, needs_sample, sample_of
+from segwright.preprocessing.levels import Levels, apply_levels, find_fixed_levels, measure_levels, sample_of
 from segwright.preprocessing.normalisation import Normalisation
-from segwright.preprocessing.padding import Padding, find_padding, unpadded
+from segwright.preprocessing.padding import Padding, find_padding, replace_padding
 from segwright.preprocessing.tiles import BoxReader
 from segwright.volumes.box import Array, Box, Shape
 
-_MOST_PADDINGS = 2  # in one channel, such as a white scale bar and a black field stop
-_ROWS = 8
+_MAX_PADDINGS = 2  # in one channel, such as a white scale bar and a black field stop
+_ROWS_AT_ONCE = 8
 
 
 class Measured(Config):
+    """An image's crop, its paddings and the levels of each channel, by which any box of it can be normalised."""
+
     content: tuple[Shape, Shape]
-    """The corners of the box inside the empty borders."""
+    """The corners of `crop`."""
     paddings: tuple[Padding, ...]
     levels: tuple[Levels, ...]
 
     @property
     def crop(self) -> Box:
+        """The box inside the empty borders."""
         return Box(*self.content)
 
+    def unpad(self, read: BoxReader) -> BoxReader:
+        """Return a reader of the image with its paddings replaced."""
+        return _unpad(read, self.paddings)
+
     def normalised(self, values: Array, hows: Sequence[Normalisation]) -> Tensor:
-        """Any box of the image, channels first, as the network takes it."""
-        return torch.stack([self.normalised_channel(values, index, how) for index, how in enumerate(hows)])
+        """Return a channels-first box of the image, normalised."""
+        return torch.stack([self.normalise_channel(values, index, each) for index, each in enumerate(hows)])
 
-    def normalised_channel(self, values: Array, index: int, how: Normalisation) -> Tensor:
-        copy = np.array(values[index], np.float32, order="C")
-        for first in range(0, len(copy) if self.paddings else 0, _ROWS):  # so that no second copy is held
-            copy[first : first + _ROWS] = unpadded(values[:, first : first + _ROWS], self.paddings)[index]
-        apply_levels(copy, how, self.levels[index])
-        return torch.from_numpy(copy)
+    def normalise_channel(self, values: Array, index: int, normalisation: Normalisation) -> Tensor:
+        """Return one channel of a channels-first box of the image, normalised."""
+        channel = np.array(values[index], np.float32, order="C")
+        if self.paddings:
+            for start in range(0, len(channel), _ROWS_AT_ONCE):  # so that no second copy is held
+                rows = slice(start, start + _ROWS_AT_ONCE)
+                channel[rows] = replace_padding(values[:, rows], self.paddings)[index]
+        apply_levels(channel, normalisation, self.levels[index])
+        return torch.from_numpy(channel)
 
 
-def measure_image(read: BoxReader, shape: Shape, hows: Sequence[Normalisation], *, crop: bool) -> Measured:
-    box = content_box(_above_air(read, hows), Box.of(shape)) if crop else Box.of(shape)
-    if not any(map(needs_sample, hows)):
-        return Measured(content=(box.start, box.stop), paddings=(), levels=tuple(map(fixed_levels, hows)))
-    paddings: tuple[Padding, ...] = ()
-    tiles, corners = sample_of(read, box, len(hows))
-    for _ in range(_MOST_PADDINGS):
-        found = find_padding(tiles, corners, hows)
-        if not found:
-            break
-        paddings = (*paddings, *found)
-        box = content_box(_without(paddings, read), box) if crop else box
-        tiles, corners = sample_of(_without(paddings, read), box, len(hows))
-    return Measured(content=(box.start, box.stop), paddings=paddings, levels=measure_levels(tiles, corners, hows))
+def measure_image(read: BoxReader, shape: Shape, normalisations: Sequence[Normalisation], *, crop: bool) -> Measured:
+    """Return an image's paddings and levels, and if `crop`, the box inside its empty borders."""
+    box = Box.of(shape)
+    if crop:
+        box = content_box(_clip_to_air(read, normalisations), box)
+    paddings: list[Padding] = []
+    levels = list(filter(None, map(find_fixed_levels, normalisations)))
+    if len(levels) < len(normalisations):
+        tiles, corners = sample_of(read, box, len(normalisations))
+        for _ in range(_MAX_PADDINGS):
+            found = find_padding(tiles, corners, normalisations)
+            if not found:
+                break
+            paddings += found
+            if crop:
+                box = content_box(_unpad(read, paddings), box)
+            tiles, corners = sample_of(_unpad(read, paddings), box, len(normalisations))
+        levels = measure_levels(tiles, corners, normalisations)
+    return Measured(content=(box.start, box.stop), paddings=tuple(paddings), levels=tuple(levels))
 
 
 def content_of(read: BoxReader, shape: Shape, hows: Sequence[Normalisation]) -> tuple[BoxReader, Box]:
-    """A reader of the image without its padding, and the box inside its empty borders."""
+    """Return a reader of the image without its padding, and the box inside its empty borders."""
     measured = measure_image(read, shape, hows, crop=True)
-    return _without(measured.paddings, read), measured.crop
+    return measured.unpad(read), measured.crop
 
 
-def _without(paddings: Sequence[Padding], read: BoxReader) -> BoxReader:
-    return (lambda box: unpadded(read(box), paddings)) if paddings else read
-
-
-def _above_air(read: BoxReader, hows: Sequence[Normalisation]) -> BoxReader:
-    """In a CT, padding and flat air are one border."""
-    if all(how.air is None for how in hows):
+def _unpad(read: BoxReader, paddings: Sequence[Padding]) -> BoxReader:
+    if not paddings:
         return read
-    airs = np.array([-np.inf if how.air is None else how.air for how in hows], np.float32)
-    return lambda box: np.maximum(read(box), airs.reshape(-1, *[1] * len(box.shape)))
+    return lambda box: replace_padding(read(box), paddings)
+
+
+def _clip_to_air(read: BoxReader, normalisations: Sequence[Normalisation]) -> BoxReader:
+    """Return a reader for which a CT's padding and its flat air are one border."""
+    if all(each.air is None for each in normalisations):
+        return read
+    air = np.array([-np.inf if each.air is None else each.air for each in normalisations], np.float32)
+    return lambda box: np.maximum(read(box), air.reshape(-1, *[1] * len(box.shape)))

@@ -1,4 +1,4 @@
-"""What the `segwright` preprocessing needs to know of a whole volume, gathered from its boxes."""
+"""Gather from the boxes of a large volume the statistics that the `segwright` preprocessing needs of all of it."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,12 @@ from segwright.randomness import generator
 from segwright.volumes.blocks import Blocks, counts_for
 from segwright.volumes.box import Array, Box, Shape, bounding_box
 
-_SAMPLED_BOXES, _SAMPLED_VOXELS = 32, 2**18
+_SAMPLED_BOXES = 32
+_BOX_VOXELS = 2**18
 
 
-class Channel(Config):
-    """Of clipped values, and if the channel is masked, without the blank."""
+class ChannelSums(Config):
+    """The sums and the range of one channel's clipped values. The sums leave out a masked background."""
 
     count: int
     total: float
@@ -25,71 +26,77 @@ class Channel(Config):
     low: float
     high: float
 
+    def __add__(self, other: "ChannelSums") -> "ChannelSums":
+        return ChannelSums(
+            count=self.count + other.count,
+            total=self.total + other.total,
+            squares=self.squares + other.squares,
+            low=min(self.low, other.low),
+            high=max(self.high, other.high),
+        )
+
+    def fix(self, normalisation: Normalisation) -> Normalisation:
+        """Return the normalisation with the mean and the standard deviation that it would measure."""
+        count = self.count or 1
+        mean = self.total / count if self.count else self.low
+        if normalisation.unit_range:
+            shift = self.low
+            scale = self.high - self.low
+        else:
+            shift = mean if normalisation.mean is None else normalisation.mean
+            scale = normalisation.std or math.sqrt(max(self.squares / count - mean**2, 0) + (mean - shift) ** 2)
+        return normalisation.model_copy(update={"mean": shift, "std": scale or 1.0, "unit_range": False})
+
 
 class Statistics(Config):
-    """Those of two boxes add up to those of both."""
+    """The statistics of a box of a volume. Those of two boxes add up to those of both."""
 
-    channels: tuple[Channel, ...]
+    channels: tuple[ChannelSums, ...]
     content: tuple[Shape, Shape] | None
-    """The box round the voxels that differ from the volume's corner."""
+    """The corners of the box round the voxels that differ from the volume's first."""
 
     @staticmethod
-    def of(values: Array, box: Box, corner: Array, hows: Sequence[Normalisation]) -> "Statistics":
-        """`values` are channels first, and `corner` has the volume's first voxel."""
-        found = bounding_box((values != corner).any(0))
-        content = (found.moved(box.start).start, found.moved(box.start).stop) if found else None
-        return Statistics(channels=tuple(map(_measured, values, corner, hows)), content=content)
+    def of(values: Array, box: Box, corner: Array, normalisations: Sequence[Normalisation]) -> "Statistics":
+        """Measure the channels-first `values` in a box. `corner` is the volume's first voxel."""
+        content = bounding_box((values != corner).any(0))
+        content = content and content.moved(box.start)
+        channels = tuple(map(_sum_channel, values, corner, normalisations))
+        return Statistics(channels=channels, content=(content.start, content.stop) if content else None)
 
     def __add__(self, other: "Statistics") -> "Statistics":
-        channels = tuple(
-            Channel(
-                count=a.count + b.count,
-                total=a.total + b.total,
-                squares=a.squares + b.squares,
-                low=min(a.low, b.low),
-                high=max(a.high, b.high),
-            )
-            for a, b in zip(self.channels, other.channels, strict=True)
-        )
         content = self.content or other.content
         if self.content and other.content:
             starts, stops = zip(self.content, other.content, strict=True)
-            content = tuple(map(min, *starts)), tuple(map(max, *stops))
-        return Statistics(channels=channels, content=content)
+            content = (tuple(map(min, *starts)), tuple(map(max, *stops)))
+        return Statistics(channels=tuple(map(ChannelSums.__add__, self.channels, other.channels)), content=content)
 
-    def fixed(self, hows: Sequence[Normalisation]) -> tuple[Normalisation, ...]:
-        """With nothing left to measure."""
-        return tuple(map(_fixed, self.channels, hows))
+    def fixed(self, normalisations: Sequence[Normalisation]) -> tuple[Normalisation, ...]:
+        """Return each channel's normalisation with nothing left to measure."""
+        return tuple(map(ChannelSums.fix, self.channels, normalisations))
 
 
-def sampled(files: ImageFiles, hows: tuple[Normalisation, ...]) -> tuple[Normalisation, ...]:
-    """For a chunk in training: as for its whole volume, of which a few boxes are read."""
-    if not any(map(is_measured, hows)):
-        return hows
-    shape = files.shape
-    grid = Blocks(shape, Blocks(shape, counts_for(shape, _SAMPLED_VOXELS)).counts)
-    corner = files.corner(Box.of(shape))
+def estimate_normalisation(files: ImageFiles, normalisations: tuple[Normalisation, ...]) -> tuple[Normalisation, ...]:
+    """Return fixed normalisations for the chunks of a volume, estimated from a few of its boxes."""
+    if not any(map(is_measured, normalisations)):
+        return normalisations
+    box_shape = Blocks(files.shape, counts_for(files.shape, _BOX_VOXELS)).counts
+    grid = Blocks(files.shape, box_shape)
+    corner = files.corner(Box.of(files.shape))
     numbers = generator(0, "statistics").choice(len(grid), min(len(grid), _SAMPLED_BOXES), replace=False)
-    boxes = (grid.box(tuple(map(int, np.unravel_index(number, grid.counts)))) for number in numbers)
-    parts = (Statistics.of(files.read(box), box, corner, hows) for box in boxes)
-    return tuple(how.model_copy(update={"masked": False}) for how in reduce(Statistics.__add__, parts).fixed(hows))
+    boxes = map(grid.box, np.transpose(np.unravel_index(numbers, grid.counts)).tolist())
+    parts = (Statistics.of(files.read(box), box, corner, normalisations) for box in boxes)
+    fixed = reduce(Statistics.__add__, parts).fixed(normalisations)
+    return tuple(normalisation.model_copy(update={"masked": False}) for normalisation in fixed)
 
 
-def _measured(values: Array, corner: Array, how: Normalisation) -> Channel:
-    sums, ends = np.zeros(3), []
-    blank = np.clip(corner.astype(np.float32), *how.clip or (None, None)).item()
-    for plane in values if values.ndim == 3 else [values]:
-        kept = plane.astype(np.float32).clip(*how.clip or (None, None)).ravel().astype(np.float64)
-        ends += [kept.min(), kept.max()]
-        kept = kept[kept != blank] if how.masked else kept
-        sums += len(kept), kept.sum(), np.square(kept).sum()
-    return Channel(count=int(sums[0]), total=sums[1], squares=sums[2], low=min(ends), high=max(ends))
-
-
-def _fixed(found: Channel, how: Normalisation) -> Normalisation:
-    count = found.count or 1
-    mean = found.total / count if found.count else found.low
-    shift = found.low if how.unit_range else mean if how.mean is None else how.mean
-    spread = math.sqrt(max(found.squares / count - mean**2, 0) + (mean - shift) ** 2)
-    scale = found.high - found.low if how.unit_range else how.std or spread
-    return how.model_copy(update={"mean": shift, "std": scale or 1.0, "unit_range": False})
+def _sum_channel(values: Array, corner: Array, normalisation: Normalisation) -> ChannelSums:
+    limits = normalisation.clip or (None, None)
+    background = corner.astype(np.float32).clip(*limits).item()
+    sums = np.zeros(3)
+    for plane in values.reshape(-1, *values.shape[-2:]):  # so that no float64 copy of the box is held
+        counted = plane.astype(np.float32).clip(*limits).ravel().astype(np.float64)
+        if normalisation.masked:
+            counted = counted[counted != background]
+        sums += (len(counted), counted.sum(), np.square(counted).sum())
+    low, high = np.array([values.min(), values.max()], np.float32).clip(*limits).tolist()
+    return ChannelSums(count=int(sums[0]), total=sums[1], squares=sums[2], low=low, high=high)

@@ -1,4 +1,4 @@
-"""A sample of an image as small tiles. It costs the same for any size, and is the same from memory as from a file."""
+"""Sample an image as small tiles. A sample costs the same for any size, and is the same from memory as from a file."""
 
 import math
 from collections.abc import Callable
@@ -10,34 +10,34 @@ from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 
 BoxReader = Callable[[Box], Array]
-"""Returns a box of an image, channels first."""
+"""A function that returns a box of an image, channels first."""
 
 
 def array_reader(array: Array) -> BoxReader:
+    """Return a `BoxReader` for a channels-first array."""
     return lambda box: array[:, *box.slices]
 
 
-def sample_tiles(read: BoxReader, within: Box, tile: Shape, most: int) -> Array:
-    """Tiles that cover the box, or `most` that are spread over it, shaped (channels, tiles, *tile).
+def sample_tiles(read: BoxReader, box: Box, tile: Shape, limit: int) -> Array:
+    """Return tiles that cover the box, or `limit` that are spread over it, shaped (channels, tiles, *tile).
 
     A tile is cut down to the box where that is smaller.
     """
-    tile = tuple(map(min, tile, within.shape))
-    counts = Blocks(within.shape, tile).counts
+    tile = tuple(map(min, tile, box.shape))
+    counts = Blocks(box.shape, tile).counts
     total = math.prod(counts)
-    numbers = np.arange(min(total, most))
-    if total > most:
-        jitter = generator(0, "tiles").random(most)
-        numbers = ((numbers + jitter) * total / most).astype(np.int64)
+    numbers = np.arange(min(total, limit))
+    if total > limit:
+        jitter = generator(0, "tiles").random(limit)
+        numbers = ((numbers + jitter) * total / limit).astype(np.int64)
     indices = np.transpose(np.unravel_index(numbers, counts))
-    steps = np.subtract(within.shape, tile) / np.maximum(np.subtract(counts, 1), 1)
-    starts = np.rint(within.start + indices * steps).astype(np.int64)
-    boxes = map(Box, map(tuple, starts.tolist()), map(tuple, (starts + tile).tolist()))
-    return np.stack([read(box) for box in boxes], axis=1)
+    steps = np.subtract(box.shape, tile) / np.maximum(np.subtract(counts, 1), 1)
+    starts = np.rint(box.start + indices * steps).astype(np.int64)
+    return np.stack([read(Box.of(tile, tuple(start))) for start in starts.tolist()], axis=1)
 
 
 def median_filtered(tiles: Array) -> tuple[Array, Array]:
-    """The tiles without their outermost rows and columns, and the same voxels as medians of three along y, then x."""
+    """Return the tiles without their outermost rows and columns, and those voxels as medians of 3 along y, then x."""
     filtered = tiles
     for axis in (-2, -1):
         if tiles.shape[axis] >= 3:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from segwright.data.case import Dataset
@@ -101,8 +102,8 @@ def _find_masks(
     task = settings.get("task")
     are_objects = bool(task and find_labels(task).numbers_objects)
     learnt = [structure.name for structure in resumed.labels.structures] if resumed else []
-    task = "semantic" if task and not are_objects else None
-    parts = [files.dataset(path) if files else find_dataset(path, faults, task=task, learnt=learnt) for path in data]
+    find = partial(find_dataset, faults=faults, object_masks=are_objects or not task, learnt=learnt)
+    parts = [files.dataset(path) if files else find(path) for path in data]
     for key in ("threshold", "ignore", "overlap"):
         if len(parts) > 1 and settings.get(key) not in (None, False):
             raise InputError(

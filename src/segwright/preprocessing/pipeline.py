@@ -1,0 +1,93 @@
+"""Turn an image into a network's input: reorient, crop, normalise and resample."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segwright.preprocessing.inverse import Grids, InverseTransform
+from segwright.preprocessing.nnunet import preprocess_as_nnunet
+from segwright.preprocessing.normalisation import FARTHEST_BLANK, Normalisation, normalise_in_place
+from segwright.preprocessing.robust import Measured, measure_image
+from segwright.preprocessing.tiles import array_reader
+from segwright.volumes.box import Array, Box, bounding_box
+from segwright.volumes.resampling import Resize
+from segwright.volumes.volume import Volume
+
+CROP_MARGIN = 4
+"""The voxels that the `segwright` preprocessing keeps round its crop. The robust preprocessing keeps none."""
+
+
+class PreprocessingSettings(Protocol):
+    """The settings of a plan that say how images are cropped and normalised."""
+
+    @property
+    def preprocessing(self) -> str: ...
+
+    @property
+    def normalisation(self) -> Sequence[Normalisation]: ...
+
+    @property
+    def crop(self) -> bool: ...
+
+
+def preprocess(
+    image: Volume, grids: Grids, plan: PreprocessingSettings, name: object, measured: Measured | None = None
+) -> tuple[Tensor, InverseTransform]:
+    """Return the normalised image on the network's grid, shaped (channels, *space), and the inverse transform.
+
+    `name` is what error messages call the image. `measured` saves the robust preprocessing from measuring it.
+    """
+    if plan.preprocessing == "nnunet":
+        return preprocess_as_nnunet(image, grids, plan.normalisation, name, crop=plan.crop)
+    image = grids.orientation.apply(image)
+
+    if plan.preprocessing == "robust":
+        measured = measured or measure_image(array_reader(image.array), image.shape, plan.normalisation, crop=plan.crop)
+        crop = measured.crop
+    else:
+        measured = None
+        crop = _find_crop(image) if plan.crop else Box.of(image.shape)
+    cropped = image.read(crop)
+
+    resize = Resize(crop.shape, grids.resized(crop.shape, name))
+    result = torch.empty(image.channels, *resize.new)
+    scaling = []
+    for index, normalisation in enumerate(plan.normalisation):  # one channel at a time, to save memory
+        if measured:
+            channel = measured.normalise_channel(cropped, index, normalisation)
+            scaling.append((measured.levels[index].shift, measured.levels[index].scale))
+        else:
+            channel, shift_and_scale = normalised(cropped[index], normalisation, cropped[index].flat[0])
+            scaling.append(shift_and_scale)
+        result[index] = resize.values(channel[None])[0]
+    return result, InverseTransform(grids.orientation, crop, resize, scaling=scaling)
+
+
+def normalised(channel: Array, normalisation: Normalisation, corner: float) -> tuple[Tensor, tuple[float, float]]:
+    """Return a channel as the `segwright` preprocessing normalises it, and the shift and scale that were used.
+
+    `corner` is the image's first voxel, whose value is the background of a masked channel.
+    """
+    values = torch.from_numpy(np.array(channel, np.float32, order="C"))
+    background = torch.tensor(float(corner))
+    if normalisation.clip:
+        values.clamp_(*normalisation.clip)
+        background.clamp_(*normalisation.clip)
+    is_background = values == background if normalisation.masked else None
+    shift, scale = normalise_in_place(values, normalisation, is_background)
+    if is_background is not None:
+        fill = ((background - shift) / scale).clamp(-FARTHEST_BLANK, FARTHEST_BLANK)
+        values.masked_fill_(is_background, fill.item())
+    return values, (shift, scale)
+
+
+def _find_crop(image: Volume) -> Box:
+    """Return the box that leaves out a flat border, like that round a skull-stripped brain."""
+    differs = np.zeros(image.shape, bool)
+    for channel in image.array:
+        differs |= channel != channel.flat[0]
+    box = bounding_box(differs) or Box.of(image.shape)
+    return box.grown(CROP_MARGIN).clipped(image.shape)
