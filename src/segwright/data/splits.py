@@ -20,7 +20,6 @@ from segwright.volumes.volume import Volume
 
 Fold = int | Literal["all"]
 FOLDS = 5
-UNGROUPED = "nnU-Net's fold"
 _SPLITS_FILE = "splits_final.json"
 _NNUNET_SEED = 12345
 _VALIDATED_IN_FOLD_ALL = 5

@@ -5,7 +5,7 @@ import math
 
 import psutil
 
-from segwright.data.splits import UNGROUPED, Split
+from segwright.data.splits import Split
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import describe
 from segwright.errors import InputError, format_shape
@@ -71,7 +71,7 @@ def log_plan(job: Job, split: Split, plan: Plan, data: DataProfile) -> None:
     learnt = plan.planning.describe(plan, data)
     log.info("Task: %s, %dD, %d channel(s); %s.", plan.task, data.dims, len(data.channels), learnt)
     log.info("%s", f"Cases: {len(split.train)} to train, {len(split.validation)} to validate ({split.how}).")
-    if split.how.startswith(UNGROUPED):
+    if split.is_ungrouped:
         log.info("No two cases show the same patient. If some are of one, give a cases.csv with case and patient.")
     log.info(
         "Plan: %d patches of %s a step, at a spacing of %s %s, %s.",
