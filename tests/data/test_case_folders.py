@@ -128,3 +128,12 @@ def test_two_large_folders_of_pictures_are_not_opened_as_channels(tmp_path, monk
         toy.touch(tmp_path, *(f"{kind}/{side}{kind[0]}_{n}.png" for side in "ab" for n in range(60)))
     assert case_folders_in(tmp_path) == []
     assert opened == []
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/*"])
+def test_visits_are_predicted_under_the_names_that_they_train_under(tmp_path, pattern):
+    visits = [f"{patient}/{visit}" for patient in ("P1", "P2") for visit in ("baseline", "followup")]
+    write(tmp_path, ["ct.nii"], ["seg.nii"], visits)
+    predicted = group_inputs(sorted(tmp_path.glob(pattern)), 1, Faults(), volumes=True)
+    assert predicted == {name: case.images for name, case in find_dataset(tmp_path).cases.items()}
+    assert "P1_baseline" in predicted

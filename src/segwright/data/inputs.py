@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from segwright.data.case_folders import CaseFolder, mask_folder
+from segwright.data.case_folders import CaseFolder, mask_folder, name_case_folders
 from segwright.data.case_table import is_table, listed_images, lists_files
 from segwright.data.channel_files import Files, in_named_order, warn_of_other_modalities
 from segwright.data.class_folders import without_masks
@@ -71,6 +71,7 @@ def group_inputs(
     namings = namings or [[str(index) for index in range(channels)]]
     searched = []
     files = []
+    case_folders: dict[Path, Files] = {}
     found: list[tuple[str, Files]] = []
     for path in headers_only(list(inputs)):
         with faults.noting():
@@ -88,10 +89,11 @@ def group_inputs(
                 files.append(path)
                 searched.append(path)
             else:
-                entries, case_folders = _search_folder(path, volumes, out, namings, faults)
+                entries, folders = _search_folder(path, volumes, out, namings, faults)
                 files += entries
-                found += [(stem(folder), images) for folder, images in case_folders.items()]
+                case_folders |= folders
                 searched.append(path)
+    found += zip(name_case_folders(list(case_folders)), case_folders.values(), strict=True)
     found += _group_channels(by_stem(files), channels, faults).items()
 
     cases: Cases = {}
