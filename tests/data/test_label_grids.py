@@ -9,7 +9,7 @@ from PIL import Image
 import segwright
 from segwright import InputError, read
 from segwright.data.layout import find_dataset
-from segwright.data.loading import check_headers, read_case
+from segwright.data.reader import check_headers, read_case
 from segwright.errors import Faults
 
 MASK = np.zeros((10, 12, 8), np.uint8)

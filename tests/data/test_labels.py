@@ -12,8 +12,8 @@ from segwright.data.case import Case
 from segwright.data.description import Description
 from segwright.data.images import read_image
 from segwright.data.labels import scheme_of
-from segwright.data.loading import read_case
 from segwright.data.masks import read_mask, unique_values
+from segwright.data.reader import read_case
 from segwright.data.smoothing import require_classes
 
 IMAGE, LABEL = toy.blobs((12, 10, 8), 0)

@@ -9,8 +9,8 @@ from scipy.spatial import KDTree
 
 import segwright
 from segwright import InputError, Volume
+from segwright.data.conventions import SampledLabel, sample_labels
 from segwright.data.description import Description
-from segwright.data.label_sample import SampledLabel, sample_labels
 from segwright.data.objects_or_classes import numbers_objects
 
 

@@ -11,8 +11,10 @@ from scipy.ndimage import gaussian_filter
 
 import segwright
 from segwright.data.case import Case
+from segwright.data.labels import LabelScheme
 from segwright.data.stacks import require_true_stacks
 from segwright.errors import Faults, InputError
+from segwright.planning.plan import DataProfile
 from segwright.runs.opening import open_data
 
 
@@ -34,8 +36,10 @@ def test_unrelated_pictures_are_refused_unless_the_user_insists_or_a_run_goes_on
     write_blobs(tmp_path, depth=0)
     with pytest.raises(InputError, match=r"day0: .*unrelated.*spacing"):
         open_data([tmp_path], {}, Faults())
-    for settings in ({"spacing": [5, 1, 1]}, {"learnt_values": [0, 1]}):
-        assert open_data([tmp_path], settings, Faults()).dims == 3
+    assert open_data([tmp_path], {"spacing": [5, 1, 1]}, Faults()).dims == 3
+    labels = LabelScheme(values=(0, 1), structures=())
+    begun = DataProfile(channels=("0",), labels=labels, unit="voxel", assumed_spacing=(1, 1, 1))
+    assert open_data([tmp_path], {}, Faults(), resumed=begun).dims == 3
 
 
 def test_slices_are_stacked_with_a_note(tmp_path):

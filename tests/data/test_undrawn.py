@@ -8,8 +8,10 @@ import toy
 
 import segwright
 from segwright import Volume
+from segwright.data.labels import LabelScheme
 from segwright.data.undrawn import warn_of_undrawn_slices
 from segwright.errors import Faults
+from segwright.planning.plan import DataProfile
 from segwright.runs.opening import open_data
 
 SHAPE = (64, 64)
@@ -54,7 +56,9 @@ def test_a_conventional_void_value_is_refused(tmp_path, void):
 
 def test_a_resumed_run_keeps_the_classes_that_it_learnt(tmp_path):
     checked(tmp_path, np.array([0, 1, 255], np.uint8)[toy.blobs(SHAPE, 0)[1]])
-    opened = open_data([tmp_path], {"task": "semantic", "learnt_values": (0, 1, 255)}, Faults())
+    labels = LabelScheme(values=(0, 1, 255), structures=())
+    begun = DataProfile(channels=("0",), labels=labels, unit="voxel", assumed_spacing=(1, 1, 1))
+    opened = open_data([tmp_path], {"task": "semantic"}, Faults(), resumed=begun)
     assert np.unique(opened.reader.read(opened.dataset.cases["a"])[1].array).tolist() == [0, 1, 255]
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 import segwright
 from segwright.planning import facts
 from segwright.planning.alignment import measure_alignment
-from segwright.planning.misplacement import doubts_labels, warn_of_misplaced_labels
+from segwright.planning.misplacement import warn_of_misplaced_labels
 
 
 @pytest.fixture
@@ -19,7 +19,8 @@ def warnings_for(caplog):
         caplog.clear()
         pairs = zip(images, labels, strict=True)
         found = {Path(f"case{n}"): measure_alignment(image[None], label) for n, (image, label) in enumerate(pairs)}
-        warn_of_misplaced_labels({label: case for label, case in found.items() if case}, ["organ"])
+        are_misplaced = warn_of_misplaced_labels({label: case for label, case in found.items() if case}, ["organ"])
+        assert are_misplaced == bool(caplog.messages)
         return caplog.messages
 
     return check
@@ -52,7 +53,6 @@ def test_a_misplaced_label_is_named_with_the_change_that_mends_it(warnings_for, 
     (warning,) = warnings_for(images, [harm(label) if n in harmed else label for n, label in enumerate(labels)])
     assert words in warning
     assert warning.startswith("case2:" if len(harmed) == 1 else "case0, case1")
-    assert doubts_labels([warning])
 
 
 def test_swapped_and_shuffled_labels_are_told_from_sound_ones(warnings_for):
@@ -64,7 +64,6 @@ def test_swapped_and_shuffled_labels_are_told_from_sound_ones(warnings_for):
     (warning,) = warnings_for(images, labels[1:] + labels[:1])
     assert "class organ" in warning
     assert "shuffled" in warning
-    assert doubts_labels([warning])
 
 
 @pytest.mark.parametrize("count", [1, 3, 12])

@@ -11,30 +11,31 @@ from hypothesis import strategies as st
 from segwright import InputError, Volume
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
+from segwright.data.reader import CaseReader
 from segwright.networks.cost import cost_of
-from segwright.planning.facts import measure
-from segwright.planning.fingerprint import fingerprint
+from segwright.planning.facts import measure_case
+from segwright.planning.fingerprint import compute_fingerprint
 from segwright.planning.plan import Plan
 from segwright.planning.plan_file import plan_rows, write_plan
 from segwright.planning.planner import Resources, make_plan
 from segwright.planning.preprocessing import preprocess
 from segwright.planning.settings import changed_settings, flatten_plan, read_settings, validate_settings
 from segwright.planning.speed import Speed
+from segwright.planning.survey import Survey
 
 GB = 2**30
 
 
 def measured(pairs, spacing=None, **description):
-    facts = [
-        measure(
-            Case(str(i), (Path("image"),), Path("label")),
-            *(Volume.from_spacing(a[None], spacing) for a in pair),
-            pair[0].ndim,
+    dataset = Dataset(Path("data"), {}, Description(**description), {})
+    reader = CaseReader("semantic", dataset, threshold=None, trust_grid=False)
+    facts = []
+    for index, pair in enumerate(pairs):
+        image, label = (Volume.from_spacing(array[None], spacing) for array in pair)
+        facts.append(
+            measure_case(Case(str(index), (Path("image"),), Path("label")), image, label, reader, pair[0].ndim)
         )
-        for i, pair in enumerate(pairs)
-    ]
-    cases = {each.case.name: each.case for each in facts}
-    return fingerprint(Dataset(Path("data"), cases, Description(**description), {}), facts, None)
+    return compute_fingerprint(dataset, reader, Survey(facts, {}, 1, 0), None)
 
 
 def plan_for(found, steps=500, memory=4 * GB, **settings):

@@ -15,7 +15,7 @@ import segwright
 from segwright import InputError, Volume
 from segwright.data.images import read_image
 from segwright.data.layout import find_dataset
-from segwright.data.loading import read_case
+from segwright.data.reader import read_case
 from segwright.storage.checkpoint import read_checkpoint
 
 SHAPE = (14, 20, 20)  # square slices, so that a transposed label would fit too

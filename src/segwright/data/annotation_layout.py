@@ -42,7 +42,6 @@ class CaseLabels:
 
     @property
     def are_boxes(self) -> bool:
-        """Whether the labels are bounding boxes."""
         return self.kind is BoundingBoxes
 
 

@@ -64,7 +64,6 @@ def _parse_voc(path: Path) -> ElementTree.Element:
 
 
 def _voc_corner(item: ElementTree.Element, end: str) -> list[float]:
-    """Return (y, x), or NaN where they are no numbers."""
     try:
         return [float(item.findtext(f"bndbox/{axis}{end}") or "nan") for axis in "yx"]
     except ValueError:

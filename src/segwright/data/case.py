@@ -31,7 +31,6 @@ class Case:
 
     @property
     def masks(self) -> tuple[Path, ...]:
-        """The path of the label if that is a mask, or else nothing."""
         return (self.label,) if self.annotation is None else ()
 
     @property

@@ -37,15 +37,14 @@ class Chunks(Config):
     """The steps that take their patches from one chunk. Without it, each patch comes from any chunk."""
 
 
-def is_divisible(case: Case) -> bool:
-    """Return whether a box of the case can be read without decoding all of its files."""
+def _is_divisible(case: Case) -> bool:
     is_named = any(is_collection(path) and not is_stack(path) for path in case.masks)
     return not is_named and all(map(is_read_by_box, (*case.images, *case.masks)))
 
 
 def is_large(case: Case) -> bool:
     """Return whether the case is read in chunks by default."""
-    return is_divisible(case) and math.prod(read(case.images[0]).shape) > LARGE
+    return _is_divisible(case) and math.prod(read(case.images[0]).shape) > LARGE
 
 
 def in_chunks(cases: Sequence[Case], config: Chunks, *, training: bool) -> tuple[Case, ...]:
@@ -66,7 +65,7 @@ def slab_of(case: Case, start: float, stop: float) -> tuple[Case, ...]:
 def _cut(case: Case, config: Chunks, training: bool) -> list[Case]:
     whole = Box.of(read(case.images[0]).shape)
     stays_whole = not config.grid and math.prod(whole.shape) <= LARGE
-    if (case.is_chunk or not stays_whole) and not is_divisible(case):
+    if (case.is_chunk or not stays_whole) and not _is_divisible(case):
         raise InputError(
             f"{case.images[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles can be read in chunks. "
             "Convert this case, or set chunks.enabled=false."

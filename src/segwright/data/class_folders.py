@@ -1,4 +1,4 @@
-"""Decide whether folders of images are meant as classes, and not as patients or as images with their masks."""
+"""Read a folder of images for each class, and tell such folders from patients' folders or images with their masks."""
 
 import logging
 import re
@@ -6,12 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from segwright.data.mask_signs import is_named_like_mask, looks_like_mask
+from segwright.data.annotation_layout import IMAGE_FOLDERS, LABEL_FOLDERS, CaseLabels, Images, find_subfolder
+from segwright.data.annotations import ImageLabel
+from segwright.data.case_folders import mask_folder
+from segwright.data.inputs import in_class_folders
+from segwright.data.layout import image_and_label_folders
+from segwright.data.mask_signs import find_masks_beside_images, find_name_additions, is_named_like_mask, looks_like_mask
 from segwright.data.naming import without_case_name
-from segwright.errors import InputError, format_list
+from segwright.errors import Faults, InputError, format_list
 from segwright.volumes.formats import read
-from segwright.volumes.formats.names import format_name, image_files, stem
+from segwright.volumes.formats.names import format_name, image_files, is_collection, stem, subfolders
 
+_NOT_A_CLASS = re.compile(
+    r"(images?|labels?|masks?|seg(mentations?)?|gt|raw|train(ing)?|val(id(ation)?)?|test(ing)?)(tr|ts)?", re.IGNORECASE
+)
 _CLASS_WORD = re.compile(r"class|categor|grade|stage|type|level|score|label|rads|gleason", re.IGNORECASE)
 _CHANNEL = re.compile(r"t[12].*|[a-z_ -]+|.*_000\d", re.IGNORECASE)
 _DIGITS_OF_AN_ID = 3
@@ -19,6 +27,42 @@ _MOST_NUMBERED_CLASSES = 10
 _FEW = 4
 _FOLDERS_OPENED = 3
 log = logging.getLogger(__name__)
+
+
+def image_root(data: Path) -> Path:
+    """Return the data folder's `images`, or the folder itself if it has none."""
+    return find_subfolder(data, IMAGE_FOLDERS) or data
+
+
+def find_class_folders(data: Path) -> list[Path]:
+    """Return the folders of images, if there are several with several images each, and none is named like masks."""
+    if not data.is_dir() or image_and_label_folders(data) or find_subfolder(data, LABEL_FOLDERS):
+        return []
+    folders = [path for path in subfolders(image_root(data)) if image_files(path)]
+    if len(folders) < 2 or any(
+        _NOT_A_CLASS.fullmatch(folder.name) or mask_folder(folder) or len(image_files(folder)) < 2 for folder in folders
+    ):
+        return []
+    return folders
+
+
+def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
+    """Return the images in the class folders, and the name of each one's folder as its label."""
+    root = image_root(data)
+    for path in subfolders(root):
+        if _NOT_A_CLASS.fullmatch(path.name):
+            raise InputError(
+                f"{path}: is not named like a class. "
+                "Give a folder that holds one for each class, or a cases.csv with --set target=COLUMN."
+            )
+    images, folders = in_class_folders(root, faults)
+    if not images:
+        raise InputError(f"{data}: needs a folder of images for each class, or a cases.csv with a column of classes.")
+    stacks = [paths[0] for paths in images.values() if is_collection(paths[0])]
+    if stacks:
+        log.info("Each folder within a class's is taken as the slices of one volume: %s.", format_list(stacks, 2))
+    labels = {name: ImageLabel(folder.name, str(folder)) for name, folder in folders.items()}
+    return images, CaseLabels(ImageLabel, labels, folders)
 
 
 def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
@@ -42,38 +86,16 @@ def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
     log.info("Each folder is taken for a class, and the task is to classify: %s.", format_list(names))
 
 
-def without_masks(files: Sequence[Path]) -> list[Path]:
-    """Return a class's images, without any masks that lie beside them."""
-    masks = set(_masks_beside_images(files))
-    if masks:
-        log.info("%s: its %d masks, such as %s, are left out.", files[0].parent, len(masks), min(masks).name)
-    return [path for path in files if path not in masks]
-
-
-def _masks_beside_images(files: Sequence[Path]) -> list[Path]:
-    """Return the files that are named as the mask of another, such as `x_mask.png` beside `x.png`."""
-    stems = {stem(path) for path in files}
-    return [path for path in files if any(map(is_named_like_mask, _additions(stem(path), stems)))]
-
-
-def _additions(name: str, others: set[str]) -> list[str]:
-    """Return what the name adds to each of the others that begins or ends it."""
-    cuts = [match.start() for match in re.finditer(r"[-_ .]", name)]
-    endings = [name[cut + 1 :] for cut in cuts if name[:cut] in others]
-    beginnings = [name[:cut] for cut in cuts if name[cut + 1 :] in others]
-    return endings + beginnings
-
-
 def _find_mask(files: dict[Path, list[Path]]) -> Path | None:
     """Return a file that holds a mask. Only a few are opened: one of each pattern of names, in a few folders."""
     for paths in files.values():
-        beside = _masks_beside_images(paths)
+        beside = find_masks_beside_images(paths)
         if beside:
             return beside[0]
     for paths in list(files.values())[:_FOLDERS_OPENED]:
         stems = {stem(path) for path in paths}
         by_pattern = {re.sub(r"\d+", "0", path.name): path for path in reversed(paths)}
-        suspects = [path for path in paths if is_named_like_mask(stem(path)) or _additions(stem(path), stems)]
+        suspects = [path for path in paths if is_named_like_mask(stem(path)) or find_name_additions(stem(path), stems)]
         for path in dict.fromkeys([*suspects[:_FEW], *list(by_pattern.values())[:_FEW]]):
             if looks_like_mask(path):
                 return path

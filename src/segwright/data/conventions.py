@@ -1,23 +1,62 @@
-"""Reconcile masks that were saved in different ways: 1 or 255 for one class, and palettes in another order."""
+"""Sample a data set's masks, and reconcile their conventions: 1 or 255 for a class, palettes in another order."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from segwright.data.description import Description
-from segwright.data.label_sample import SampledLabel
+from segwright.data.label_files import read_label_file
 from segwright.data.masks import BINARY_VALUES, palette_values, read_mask, unique_values
+from segwright.data.smoothing import require_sharp
 from segwright.errors import InputError
+from segwright.volumes.box import Box
 from segwright.volumes.formats import read
 from segwright.volumes.formats.names import ending
+from segwright.volumes.volume import Volume
 
+_FEWEST_LABELS = 3
+_MOST_LABELS = 12
+_ENOUGH_VOXELS = 2**24
 _MAY_HAVE_A_PALETTE = (".png", ".gif", ".bmp", ".tif", ".tiff")
 _FILES_OPENED = 12
 _MANY_VALUES = 8
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SampledLabel:
+    """A decoded mask, with the values that it holds."""
+
+    path: Path
+    volume: Volume
+    values: frozenset[int]
+
+
+def sample_labels(labels: Sequence[tuple[Path, Box | None]], description: Description) -> list[SampledLabel]:
+    """Return up to twelve of the labels, or of those boxes in them, and fewer if they are large.
+
+    One that cannot be read, or was smoothed, is passed over: it is reported when all are read.
+    """
+    sample: list[SampledLabel] = []
+    voxels = 0
+    for index in np.random.default_rng(0).permutation(len(labels))[:_MOST_LABELS]:
+        if len(sample) >= _FEWEST_LABELS and voxels >= _ENOUGH_VOXELS:
+            break
+        path, box = labels[index]
+        try:
+            volume = read_label_file(path, description, threshold=None, box=box)
+            values = unique_values(volume.array)
+            require_sharp(volume.array[0], description.values, path, values=values)
+        except InputError:
+            continue
+        sample.append(SampledLabel(path, volume, frozenset(values)))
+        voxels += volume.array.size
+    return sample
 
 
 def with_one_foreground(description: Description, sample: Sequence[SampledLabel]) -> Description:

@@ -9,10 +9,9 @@ from pathlib import Path
 from segwright.data.case_folders import CaseFolder, mask_folder, name_case_folders
 from segwright.data.case_table import is_table, listed_images, lists_files
 from segwright.data.channel_files import Files, in_named_order, warn_of_other_modalities
-from segwright.data.class_folders import without_masks
 from segwright.data.description import name_key
 from segwright.data.layout import image_and_label_folders
-from segwright.data.mask_signs import is_named_like_image, says_only_mask
+from segwright.data.mask_signs import drop_masks, is_named_like_image, says_only_mask
 from segwright.data.naming import (
     PART_OF_DATASET,
     by_stem,
@@ -123,7 +122,7 @@ def in_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]
         (name, path)
         for folder in subfolders(root)
         if image_files(folder) or subfolders(folder)
-        for name, path in by_stem(without_masks(entries_in(folder)), faults).items()
+        for name, path in by_stem(drop_masks(entries_in(folder)), faults).items()
     ]
     paths = dict(found)
     if len(paths) < len(found):

@@ -68,7 +68,6 @@ class LabelScheme(Config):
 
     @property
     def in_colour(self) -> bool:
-        """Whether the training labels were RGB pictures."""
         return max(self.values) >= COLOUR and all(0 <= v < 256 or COLOUR <= v < 2 * COLOUR for v in self.values)
 
     @property
@@ -78,7 +77,6 @@ class LabelScheme(Config):
 
     @property
     def index_type(self) -> np.dtype[np.integer]:
-        """The type of an array of class indices."""
         return index_type(len(self.values))
 
     @property
@@ -93,7 +91,6 @@ class LabelScheme(Config):
         return np.array([np.isin(self.values, region.values) for region in self.structures])
 
     def structure_outputs(self) -> list[int]:
-        """Return the index of the output that stands for each structure."""
         if self.regions:
             return list(range(self.outputs))
         return [self.values.index(structure.values[0]) for structure in self.structures]
@@ -104,7 +101,6 @@ class LabelScheme(Config):
         return [indices.get(name_key(name), 0) for name in names]
 
     def to_classes(self, mask: Array) -> Array:
-        """Return a mask of label values as class indices."""
         table = {value: index for index, value in enumerate(self.values)}
         if self.ignore is not None:
             table[self.ignore] = self.ignored_index
@@ -129,7 +125,6 @@ class LabelScheme(Config):
         return as_stored(values, colours=self.in_colour)
 
     def describe(self) -> str:
-        """Return the names and values of the structures, for a message."""
         if self.overlap:
             return format_list((structure.name for structure in self.structures), 8)
         named = ((s.name, " + ".join(map(value_name, s.values))) for s in self.structures)

@@ -1,6 +1,8 @@
 """Recognise a mask among images, by its name or by its values."""
 
+import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from segwright.data.images import without_opaque_alpha
 from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read
+from segwright.volumes.formats.names import stem
 
 _MASK_WORD = re.compile(r"[a-z]*(masks?|seg|segm|segs|segmentations?)|label(s|map)?|lbl|gt|(ground)?truth|annotations?")
 _IMAGE_WORD = re.compile(
@@ -21,6 +24,7 @@ _SAMPLED_VOXELS = 2**22
 _FLAT_SHARE = 0.7  # of the voxels, which equal their neighbour
 _JPEG_RINGING = 0.1  # of the range
 _BINARY_SHARE = 0.97  # of the voxels, which lie within that ringing of either end
+log = logging.getLogger(__name__)
 
 
 def is_named_like_mask(name: str) -> bool:
@@ -78,3 +82,25 @@ def _sample_rows(path: Path) -> Array | None:
         return None
     rows = array.reshape(-1, array.shape[-1])
     return rows[:: 1 + rows.size // _SAMPLED_VOXELS]
+
+
+def drop_masks(files: Sequence[Path]) -> list[Path]:
+    """Return a class's images, without any masks that lie beside them."""
+    masks = set(find_masks_beside_images(files))
+    if masks:
+        log.info("%s: its %d masks, such as %s, are left out.", files[0].parent, len(masks), min(masks).name)
+    return [path for path in files if path not in masks]
+
+
+def find_masks_beside_images(files: Sequence[Path]) -> list[Path]:
+    """Return the files that are named as the mask of another, such as `x_mask.png` beside `x.png`."""
+    stems = {stem(path) for path in files}
+    return [path for path in files if any(map(is_named_like_mask, find_name_additions(stem(path), stems)))]
+
+
+def find_name_additions(name: str, others: set[str]) -> list[str]:
+    """Return what the name adds to each of the others that begins or ends it."""
+    cuts = [match.start() for match in re.finditer(r"[-_ .]", name)]
+    endings = [name[cut + 1 :] for cut in cuts if name[:cut] in others]
+    beginnings = [name[:cut] for cut in cuts if name[cut + 1 :] in others]
+    return endings + beginnings

@@ -91,7 +91,7 @@ def unique_values(mask: Array) -> list[int]:
 
 def index_type(count: int) -> np.dtype[np.integer]:
     """Return the smallest type that PyTorch supports for `count` indices, with its largest value left free."""
-    return np.dtype(np.uint8 if count < 2**8 else np.int16 if count < 2**15 else np.int32)
+    return np.dtype(next(kind for kind in (np.uint8, np.int16, np.int32) if count <= np.iinfo(kind).max))
 
 
 def looked_up(mask: Array, table: dict[int, int], dtype: np.dtype[np.integer] | None = None) -> Array:

@@ -103,7 +103,6 @@ def class_names_of(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def _is_empty_segmentation(path: Path) -> bool:
-    """Return whether 3D Slicer saved the file with nothing drawn, so that it has no segments to name."""
     if not ending(path).lower().endswith((".nrrd", ".nhdr")):
         return False
     label = read(path)

@@ -14,11 +14,9 @@ from segwright.data.annotation_layout import (
 )
 from segwright.data.annotations import are_single_voxels
 from segwright.data.case import Dataset
-from segwright.data.class_folders import require_meant_as_classes
-from segwright.data.class_layout import find_class_folders
-from segwright.data.conventions import with_one_foreground, with_palettes
+from segwright.data.class_folders import find_class_folders, require_meant_as_classes
+from segwright.data.conventions import SampledLabel, sample_labels, with_one_foreground, with_palettes
 from segwright.data.description import Description
-from segwright.data.label_sample import SampledLabel, sample_labels
 from segwright.data.objects_or_classes import may_number_objects, numbers_objects
 from segwright.data.task_labels import find_labels
 from segwright.data.undrawn import require_no_scribbles, require_no_void

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from segwright.data.conventions import SampledLabel
 from segwright.data.description import Description, name_key
-from segwright.data.label_sample import SampledLabel
 from segwright.data.masks import value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array

@@ -35,11 +35,9 @@ class Outline:
     """Shape (axes, points). The square of each one's length is that point's weight."""
 
     def agreement(self, edges: Array) -> float:
-        """Return the measure against an image's edge orientations."""
         return float((_orientations(self.normals[:, None]) * edges[:, *self.points]).sum())
 
     def transform(self, matrix: Array, grid: Shape) -> "Outline":
-        """Return the outline flipped or rotated about the thumbnail's centre."""
         centre = (np.array(grid)[:, None] - 1) / 2
         return Outline(np.rint(matrix @ (self.points - centre) + centre).astype(int), matrix @ self.normals)
 
@@ -115,7 +113,6 @@ def measure_alignment(image: Array, indices: Array, ignored: int | None = None) 
 
 
 def _thumbnail_grid(shape: Shape) -> Shape:
-    """Return the shape with its longest sides cut down until it is small enough."""
     voxels = _THUMBNAIL_VOXELS[len(shape)]
     for kept, length in enumerate(sorted(shape)):
         side = round(voxels ** (1 / (len(shape) - kept)))
@@ -126,7 +123,7 @@ def _thumbnail_grid(shape: Shape) -> Shape:
 
 
 def _subsample(channels: Array, grid: Shape) -> Array:
-    """Returns, as floats, every few voxels of an array that is much larger than the grid."""
+    """Return, as floats, every few voxels of an array that is much larger than the grid."""
     steps = [
         max(length // (_SAMPLES_A_CELL * cells), 1) for length, cells in zip(channels.shape[1:], grid, strict=True)
     ]
@@ -181,7 +178,6 @@ def _find_outline(indices: Array, ignored: int | None, grid: Shape) -> Outline:
 
 
 def _agreement_by_shift(outline: Outline, edges: Array) -> Array:
-    """Return the measure for each cyclic shift of the outline."""
     drawn = np.zeros_like(edges)
     drawn[:, *outline.points] = _orientations(outline.normals[:, None])
     lengths = [fft.next_fast_len(length) for length in edges.shape[1:]]

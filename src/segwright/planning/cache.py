@@ -57,7 +57,6 @@ class Cache:
         self._preprocessor = CasePreprocessor(plan, data)
 
     def holds(self, case: Case) -> bool:
-        """Return whether the case has been preprocessed."""
         return self._path(case).exists()
 
     def examples(self, cases: Sequence[Case]) -> list[Example]:

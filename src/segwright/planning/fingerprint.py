@@ -35,7 +35,6 @@ class Fingerprint:
 
     @property
     def all_cases(self) -> list[Case]:
-        """The measured cases, then the others."""
         return [*(facts.case for facts in self.cases), *self.unread]
 
     def spacing_of(self, case: CaseFacts) -> Array:
@@ -49,7 +48,6 @@ class Fingerprint:
 
     @property
     def shares(self) -> Array:
-        """The share of the counted voxels that each class has."""
         return class_shares(self.data.labels, self.cases)
 
     @property
@@ -124,8 +122,3 @@ def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, values: Ma
             f"{path}: no case has {format_list(never)} drawn, so it cannot be learnt. Remove it from dataset.json."
         )
     faults.refuse()
-
-
-def fingerprint(dataset: Dataset, facts: list[CaseFacts], spacing: None) -> Fingerprint:  # TEMPORARY
-    reader = CaseReader("semantic", dataset, threshold=None, trust_grid=False)
-    return compute_fingerprint(dataset, reader, Survey(facts, {}, facts[0].channels, 0), spacing)

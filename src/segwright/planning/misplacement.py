@@ -7,7 +7,7 @@ blamed only if it fits clearly better elsewhere, or if its fit is surely nil whe
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress, islice
 from pathlib import Path
 
@@ -74,13 +74,7 @@ def warn_of_misplaced_labels(cases: Alignments, classes: Sequence[str]) -> bool:
     return bool(changes or outliers)
 
 
-def doubts_labels(warnings: Iterable[str]) -> bool:
-    """Return whether any of these warnings is one of misplaced labels."""
-    return any("seem unrelated to the images" in text or "not seem to lie on its image" in text for text in warnings)
-
-
 def _warn_of_changes(changes: Mapping[Path, str]) -> None:
-    """Warn once for each of the commonest changes, and once for the rest."""
     commonest = dict(Counter(changes.values()).most_common(_CHANGES_SHOWN))
     labels_by_change = defaultdict(list)
     for label, change in changes.items():
@@ -106,7 +100,6 @@ def _searched_fit(case: Alignment) -> float:
 
 
 def _best_change(case: Alignment) -> str | None:
-    """Return the words for the flip or shift that makes one label fit clearly better, if there is one."""
     flip = max(case.flipped_fits, key=case.flipped_fits.__getitem__)
     flipped_fit = case.flipped_fits[flip]
     # A flip is the likelier mistake, and a shift can undo it for a round shape.
@@ -118,7 +111,6 @@ def _best_change(case: Alignment) -> str | None:
 
 
 def _common_flip(cases: Alignments) -> dict[Path, str]:
-    """Return the flip or rotation that most labels need, for each of them, or nothing."""
     found: dict[Path, str] = {}
     best_gain = 0.0
     for flip in sorted({flip for case in cases.values() for flip in case.flipped_fits}):
@@ -138,7 +130,6 @@ def _is_shifted(case: Alignment) -> bool:
 
 
 def _common_shift(cases: Alignments) -> dict[Path, str]:
-    """Return the shift that most labels need, for each of them, or nothing."""
     shift = np.median([case.shift for case in cases.values()], axis=0).round().astype(int)
     agreeing = {
         label: case
@@ -161,7 +152,7 @@ def _describe_shift(shift: Sequence[int]) -> str:
 
 
 def _best_other_images(cases: Alignments) -> dict[Path, tuple[float, Path]]:
-    """Returns, for some labels whose fit may be chance, the best fit on another such case's image, and that case."""
+    """Return, for some labels whose fit may be chance, the best fit on another such case's image, and that case."""
     sketches = {label: case.sketch for label, case in cases.items() if case.sketch}
     worst = sorted(sketches, key=lambda label: cases[label].fit)[:_IMAGES_TRIED]
     best = {}

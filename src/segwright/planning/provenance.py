@@ -45,7 +45,6 @@ class Provenance(Config):
 
     @property
     def trained_checksums(self) -> set[str]:
-        """The checksums of every image that trained any of the model's networks."""
         return {*self.trained_other_members, *(checksum for image in self.trained for checksum in image.checksums)}
 
     def with_members(self, others: Iterable["Provenance | None"]) -> "Provenance":

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from segwright.data.case import Case
-from segwright.data.reader import CaseReader as CaseReader  # TEMPORARY
+from segwright.data.reader import CaseReader
 from segwright.errors import Faults
 from segwright.planning.facts import CaseFacts, measure_case
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segwright.data.task_names import task_named
+from segwright.data.task_guess import check_task_name
 from segwright.errors import InputError
 from segwright.inference.options import Adjustments
 from segwright.interop.pytc.files import Files
@@ -34,7 +34,7 @@ def for_training(config: Configs, settings: Mapping[str, Any] | None, task: str 
     """Read and validate the configuration of `train`, `plan` or `check`."""
     paths = _config_paths(config)
     native, keys = _read_sources(paths, settings, None)
-    task = task_named(task or native.get("task"))
+    task = check_task_name(task or native.get("task"))
     if task:
         native["task"] = task
     translated, steps, files = translate_training(keys)

@@ -9,10 +9,9 @@ from segwright.data.case import Dataset
 from segwright.data.channel_files import with_ordered_files
 from segwright.data.chunks import Chunks, in_chunks, is_large
 from segwright.data.layout import find_dataset
-from segwright.data.loading import check_headers
 from segwright.data.merging import merged
 from segwright.data.overlap import with_overlap
-from segwright.data.reader import CaseReader
+from segwright.data.reader import CaseReader, check_headers
 from segwright.data.stacks import require_true_stacks
 from segwright.data.task_guess import guess_from_files, guess_from_masks
 from segwright.data.task_labels import find_labels
@@ -48,12 +47,6 @@ def open_data(
     `files` are those that a configuration names, in place of the folder's own layout. With `keep`, the reader may keep
     cases decoded. The data of a `resumed` run is read as it was when that run began.
     """
-    if "learnt_values" in settings:  # TEMPORARY
-        from types import SimpleNamespace as Any
-
-        structures = [Any(name=name) for name in settings.get("learnt_names", ())]
-        version = 1 + settings.get("orders_files", True)
-        resumed = Any(labels=Any(values=settings["learnt_values"], structures=structures), reading=Any(version=version))  # type: ignore[assignment]
     task = settings.get("task")
     target = settings.get("target")
     threshold = settings.get("threshold")

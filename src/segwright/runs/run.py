@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from segwright.data.reader import CaseReader
 from segwright.data.splits import Split
 from segwright.planning.plan import Plan
 from segwright.planning.settings import changed_settings, observed_by, read_settings
-from segwright.planning.survey import CaseReader
 from segwright.reports.page import is_private
 from segwright.reports.palette import Legend
 from segwright.runs.job import Job

@@ -10,7 +10,7 @@ import numpy as np
 from segwright.data.annotation_layout import CaseLabels, Images, number_classes
 from segwright.data.annotation_tables import parse_class
 from segwright.data.case import Dataset
-from segwright.data.class_layout import find_class_folders, image_root, read_class_folders
+from segwright.data.class_folders import find_class_folders, image_root, read_class_folders
 from segwright.data.description import Description
 from segwright.data.image_labels import ImageLabels, case_table_path, open_case_table, read_listed_images
 from segwright.data.inputs import holds_classes

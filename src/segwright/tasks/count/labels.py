@@ -20,11 +20,10 @@ _MOST_POINTS_MEASURED = 300
 
 @dataclass(frozen=True)
 class PointFacts:
-    """The measurements of one case's points."""
+    """One case's points, and whether a mask gives their objects' true outlines."""
 
     names: tuple[str, ...]
     is_outlined: bool
-    """Whether a mask gives the objects' true outlines."""
 
 
 class PointLabels(BoxLabels):

@@ -18,12 +18,10 @@ from segwright.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class ObjectFacts:
-    """The measurements of one case's objects."""
+    """The voxels of each object in a case, and the objects' share of the voxels that are not ignored."""
 
     sizes: Array
-    """The voxels of each object."""
     filled: float
-    """The objects' share of the voxels that are not ignored."""
 
 
 class ObjectMasks(TaskLabels):

@@ -45,7 +45,6 @@ class ClassMasks(TaskLabels):
 
 
 def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:
-    """Warn of values that do not seem to be classes, and return whether there are such."""
     value_sets = [set(facts.values) - {0} for facts in cases]
     counts = list(map(len, value_sets))
     occurrences = Counter(value for values in value_sets for value in values)
