@@ -6,7 +6,7 @@ from scipy.ndimage import gaussian_filter
 from segwright.data.description import Description
 from segwright.data.labels import scheme_of
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
-from segwright.sampling.nnunet_augmentation import blurred, coarsened, with_contrast, with_gamma
+from segwright.sampling.nnunet_augmentation import adjust_contrast, adjust_gamma, gaussian_blur, lower_resolution
 from segwright.sampling.targets import ClassTargets
 
 X = torch.randn(6, 10, 12, generator=torch.Generator().manual_seed(0))
@@ -28,12 +28,14 @@ def test_the_share_of_samples_whose_values_stay():
 
 def test_each_change_keeps_what_it_should():
     sigmas = np.array([0.5, 0.7, 1])
-    np.testing.assert_allclose(blurred(X, sigmas), gaussian_filter(X, sigmas, mode="mirror", truncate=3), atol=1e-5)
-    bent, stretched = with_gamma(X, 1.5), with_contrast(X, 1.25)
+    np.testing.assert_allclose(
+        gaussian_blur(X, sigmas), gaussian_filter(X, sigmas, mode="mirror", truncate=3), atol=1e-5
+    )
+    bent, stretched = adjust_gamma(X, 1.5), adjust_contrast(X, 1.25)
     assert (bent - X).abs().max() > 0.1
     torch.testing.assert_close(torch.std_mean(bent), torch.std_mean(X))
     assert (stretched.min(), stretched.max(), stretched.std() > 1.2 * X.std()) == (X.min(), X.max(), True)
-    torch.testing.assert_close(coarsened(X, 0.5, (1, 2))[2], coarsened(X[2], 0.5, (0, 1)))
+    torch.testing.assert_close(lower_resolution(X, 0.5, (1, 2))[2], lower_resolution(X[2], 0.5, (0, 1)))
 
 
 def test_hard_targets_take_the_largest_share_and_count_padding_as_background():

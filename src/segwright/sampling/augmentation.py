@@ -17,10 +17,10 @@ from segwright.volumes.box import Array
 
 
 class Augmentation(Config):
-    """The defaults change nothing. Spreads are standard deviations."""
+    """The settings `augmentation.*`. Amounts are standard deviations, and the defaults change nothing."""
 
     recipe: Literal["segwright", "nnunet"] = "segwright"
-    """nnU-Net's has fixed ranges. Of the others it reads the axes, and `rotation_degrees` as a limit."""
+    """nnU-Net's recipe has fixed ranges. Of the other settings it reads the axes, and `rotation_degrees` as a limit."""
     mirror_axes: tuple[Axis, ...] = ()
     turn_axes: tuple[()] | tuple[Axis, Axis] = ()
     """The plane, if any, in which every direction is alike."""
@@ -36,19 +36,20 @@ class Augmentation(Config):
     noise: float = Field(default=0.0, ge=0)
 
     @model_validator(mode="after")
-    def _nothing_is_passed_over(self) -> Self:
-        unread = ("turn_axes", "warp_share", "scale", "contrast", "brightness", "gamma", "noise")
-        if self.recipe == "nnunet" and (given := [name for name in unread if getattr(self, name)]):
-            raise ValueError(f"{given[0]} has no effect with the recipe nnunet")
+    def _check_recipe(self) -> Self:
+        for name in ("turn_axes", "warp_share", "scale", "contrast", "brightness", "gamma", "noise"):
+            if self.recipe == "nnunet" and getattr(self, name):
+                raise ValueError(f"{name} has no effect with the recipe nnunet")
         return self
 
 
 def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Generator) -> Array:
-    """The matrix that takes an offset from the patch's centre to an offset in the image, both in voxels."""
+    """Draw the matrix that takes an offset from the patch's centre to an offset in the image, both in voxels."""
     dims = len(spacing)
     pose = np.eye(dims)
     if config.recipe == "nnunet":  # it turns the voxels as if they were cubes
-        spacing, (angles, zoom) = [1.0] * dims, nnunet_augmentation.draw_warp(config.rotation_degrees, rng)
+        spacing = [1.0] * dims
+        angles, zoom = nnunet_augmentation.draw_warp(config.rotation_degrees, rng)
         for plane, angle in zip(combinations(config.warp_axes, 2), angles, strict=False):
             pose = pose @ _rotation(dims, plane, angle)
         pose[:, list(config.warp_axes)] *= zoom
@@ -69,7 +70,7 @@ def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Gen
 
 
 def vary_intensity(config: Augmentation, image: Tensor, rng: np.random.Generator) -> Tensor:
-    """`image` is one normalised sample, channels first."""
+    """Return a normalised sample, shaped (channels, *patch), with random gamma, contrast, brightness and noise."""
     if config.recipe == "nnunet":
         return nnunet_augmentation.vary_intensity(image, config.warp_axes, rng)
 

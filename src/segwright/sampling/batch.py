@@ -1,4 +1,4 @@
-"""What flows from the data into a training step."""
+"""Batches, with their weighted targets, and the streams that make them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,8 @@ from torch.nn.functional import interpolate
 
 @dataclass(frozen=True)
 class Target:
+    """What an output should be, and how much each voxel counts."""
+
     values: Tensor
     """Shape (samples, channels, ...)."""
     weight: Tensor
@@ -23,12 +25,15 @@ class Target:
         return self.weight if self.undrawn is None else self.weight * (1 - self.undrawn)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Target":
+        """Return the target with a function applied to each of its tensors."""
         undrawn = None if self.undrawn is None else change(self.undrawn.expand_as(self.values))
         return Target(change(self.values), change(self.weight), undrawn)
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The named inputs and targets of one forward pass."""
+
     inputs: Mapping[str, Tensor]
     targets: Mapping[str, Target]
     source: str = ""
@@ -39,23 +44,23 @@ class Batch:
     """What methods have added, by their names."""
 
     def rows(self, indices: list[int]) -> "Batch":
+        """Return the batch of the samples with those indices."""
         targets = {name: target.map(lambda values: values[indices]) for name, target in self.targets.items()}
         inputs = {name: values[indices] for name, values in self.inputs.items()}
         return Batch(inputs, targets, self.source, tuple(self.cases[i] for i in indices if self.cases))
 
     def fitted_to(self, output: Tensor) -> "Batch":
-        """With its targets at the size of that output, by nearest neighbour."""
+        """Return the batch with its targets resized to that output, by nearest neighbour."""
 
-        def resized(values: Tensor) -> Tensor:
-            return (
-                values
-                if values.shape[2:] == output.shape[2:]
-                else interpolate(values, output.shape[2:], mode="nearest-exact")
-            )
+        def resize(values: Tensor) -> Tensor:
+            size = output.shape[2:]
+            return values if values.shape[2:] == size else interpolate(values, size, mode="nearest-exact")
 
-        return replace(self, targets={name: target.map(resized) for name, target in self.targets.items()})
+        return replace(self, targets={name: target.map(resize) for name, target in self.targets.items()})
 
 
 class Stream(Protocol):
+    """A source of batches. It keeps no state, so a resumed run draws the same ones."""
+
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        """That rank's share of the batch, on the training device. A pure function of its arguments."""
+        """Return that rank's share of the step's batch, on the training device."""

@@ -1,4 +1,4 @@
-"""From the host to the training device."""
+"""Bring arrays and noise to the training device without waiting for it."""
 
 import numpy as np
 import torch
@@ -8,12 +8,12 @@ from segwright.volumes.box import Array
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
-    """A copy to a GPU is queued, not waited for. That needs pinned memory."""
+    """Return the array as a tensor on the device. A copy to a GPU is only queued, which needs pinned memory."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def noise_like(image: Tensor, rng: np.random.Generator) -> Tensor:
-    """Only its seed is drawn on the host."""
+    """Return standard normal noise with the image's shape and device. Only its seed is drawn on the host."""
     source = torch.Generator(image.device if image.is_cuda else "cpu").manual_seed(int(rng.integers(2**63)))
     return torch.randn(image.shape, generator=source, device=image.device)
