@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
 from segwright.interop.hub import vit_settings, vit_weights
 from segwright.networks.transformer import Transformer, TransformerConfig
+from segwright.pretraining import sources
 from segwright.pretraining.config import open_sources, read_config
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import Store
@@ -339,8 +341,8 @@ def test_a_tokenizer_may_be_named(data, whole, tmp_path):
 def test_folders_of_pictures_are_volumes_unless_the_stage_says_otherwise(tmp_path, caplog):
     toy.class_folders(tmp_path / "classes", 3)
     stages = [{"name": "a", "data": "classes"}, {"name": "b", "data": "classes", "dims": 2}]
-    sources = open_sources(read_config(config(tmp_path, tmp_path, stages), {})[0])
-    assert [(source.kind, len(source.samples)) for source in sources] == [("3d", 2), ("2d", 6)]
+    opened = open_sources(read_config(config(tmp_path, tmp_path, stages), {})[0])
+    assert [(source.kind, len(source.samples)) for source in opened] == [("3d", 2), ("2d", 6)]
     assert caplog.text.count("add dims: 2") == 1
 
 
@@ -360,3 +362,55 @@ def test_an_image_that_is_cut_short_costs_only_itself(tmp_path, caplog):
     path.write_bytes(path.read_bytes()[:400])
     segwright.pretrain(config(tmp_path, tmp_path, STAGES[1:2]), tmp_path / "run", steps=4, quiet=True)
     assert any("case1.png" in line and "takes its place" in line for line in caplog.text.splitlines())
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_mixup_blends_images_and_interleaves_texts(group, stage):
+    mixed = group.sample_training().streams[1 + stage]
+    mixed = replace(mixed, ids=sorted(mixed.source.samples))
+    values, plain = (stream.batch(0, 0, 1).inputs["values"] for stream in (mixed, replace(mixed, mixup=False)))
+    assert not torch.equal(values, plain)
+    if stage == 0:
+        assert (values[:, None] == plain).any(1).all()
+    else:
+        assert (values >= plain.amin(0) - 1e-5).all()
+        assert (values <= plain.amax(0) + 1e-5).all()
+
+
+def patient_folders(root):
+    for index in range(4):
+        for name, array in zip(("t1", "seg"), toy.blobs((20, 20, 20), index), strict=True):
+            toy.save(root / f"P{index}" / f"{name}.nii", array)
+    return [{"name": "brains", "data": root}]
+
+
+def test_the_masks_in_a_folder_for_each_patient_are_left_out(tmp_path):
+    (source,) = open_sources(read_config(config(tmp_path, tmp_path, patient_folders(tmp_path / "data")), {})[0])
+    assert sorted(source.samples) == [f"P{index}/t1.nii" for index in range(4)]
+
+
+def test_a_stage_notices_other_images_of_the_same_size(tmp_path):
+    path = config(tmp_path, tmp_path, patient_folders(tmp_path / "data"))
+    segwright.pretrain(path, tmp_path / "run", steps=1, quiet=True)
+    changed = tmp_path / "data" / "P0" / "t1.nii"
+    size = changed.stat().st_size
+    toy.save(changed, toy.blobs((20, 20, 20), 99)[0])
+    assert changed.stat().st_size == size
+    with pytest.raises(segwright.InputError, match="holds other samples"):
+        segwright.pretrain(path, tmp_path / "run", steps=2, quiet=True)
+
+
+def test_a_stage_of_an_earlier_release_continues_with_the_samples_it_began_with(tmp_path, monkeypatch):
+    path = config(tmp_path, tmp_path, patient_folders(tmp_path / "data"))
+    with monkeypatch.context() as patch:
+        patch.setattr(sources, "_find_masks", lambda _: {})
+        patch.setattr(sources.Source, "digest", sources.Source._digest_sizes)
+        segwright.pretrain(path, tmp_path / "run", steps=1, quiet=True)
+    segwright.pretrain(path, tmp_path / "run", steps=2, quiet=True)
+    assert (Store(tmp_path / "run").read().stages[0].samples, final(tmp_path / "run", 1).record["step"]) == (8, 2)
+
+
+def test_a_larger_budget_continues_only_the_last_stage(data, whole, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    segwright.pretrain(config(tmp_path, data), run, steps=STEPS + 2, quiet=True)
+    assert [final(run, stage).record["step"] for stage in (1, 2, 3)] == [STEPS, STEPS, STEPS + 2]

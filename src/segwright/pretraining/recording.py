@@ -120,7 +120,7 @@ def _require_same_data(job: Job, sources: Sequence[Source], store: Store, record
                         f"{where} has lost or changed {what}, of its buffer and held-out samples. "
                         "Put them back, or give their new place."
                     )
-            elif source.digest() != stage.digest:
+            elif not source.has_digest(stage.digest):
                 faults.append(
                     f"{where} holds other samples than when the stage began. Put them back. "
                     f"To begin only this stage again, delete {folder.root}."

@@ -49,6 +49,9 @@ def run_pretraining(job: Job, stages: Sequence[StageConfig], path: Path, *, quie
             log.info("%s is finished already. A larger budget or another stage would continue it.", path)
             return read_json(store.losses) if ranks.writes else {}
     sources = open_sources(stages)
+    if record:
+        for index in range(store.count_begun(record)):
+            sources[index] = sources[index].restore_samples(record.stages[index].digest)
     ranks.wait()  # all have read the folder before the first changes it
     with hold_folder(job, RunFolder(path, store.record)):
         if ranks.writes:

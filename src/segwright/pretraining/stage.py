@@ -81,9 +81,9 @@ class StageGroup:
         streams = [self._make_stream(stage, self._training_ids(stage), "training") for stage in self.stages]
         for stage, ids in self._buffers.items():
             streams.append(
-                replace(self._make_stream(stage, ids, "rehearsal"), mixes=self._distils and plan.buffer.mixup)
+                replace(self._make_stream(stage, ids, "rehearsal"), mixup=self._distils and plan.buffer.mixup)
             )
-        batches = buffer.batches_an_epoch(len(streams[0].ids), list(map(len, self._buffers.values())), plan.batch)
+        batches = buffer.batches_per_epoch(len(streams[0].ids), list(map(len, self._buffers.values())), plan.batch)
         return Interleaved(streams, [1] * len(streams) if plan.joint else batches, self.record.seed, plan.accumulate)
 
     def sample_validation(self) -> Interleaved:

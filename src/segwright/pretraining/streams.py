@@ -1,4 +1,4 @@
-"""Batches of masked samples. Each is of one stage's data."""
+"""Draw batches of masked samples. Each batch is of one stage's data."""
 
 import logging
 from collections.abc import Sequence
@@ -13,9 +13,10 @@ from segwright.data.vocabulary import Vocabulary
 from segwright.errors import InputError
 from segwright.networks.transformer import patches_of
 from segwright.pretraining import masking
-from segwright.pretraining.buffer import source_of
+from segwright.pretraining.buffer import choose_source
+from segwright.pretraining.images import crop_image, load_image
 from segwright.pretraining.plan import Pretraining
-from segwright.pretraining.sources import Source, cached_image, cropped
+from segwright.pretraining.sources import Source
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Target
 from segwright.sampling.transfer import to_device
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedStream:
+    """Batches of the source's samples with those `ids`. The target `hidden` holds the hidden patches or words."""
+
     source: Source
     ids: Sequence[str]
     plan: Pretraining
@@ -35,70 +38,67 @@ class MaskedStream:
     seed: int
     purpose: str
     samples: int
-    mixes: bool = False
+    mixup: bool = False
     in_order: bool = False
     """Whether the samples are dealt in their order, and not drawn with replacement."""
     _encoded: dict[str, Array] = field(default_factory=dict)
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        """Partners come from the whole batch, so the number of ranks changes nothing."""
-        slots, shared = range(rank, self.samples, world), generator(self.seed, f"{self.purpose} mixing", step)
-        partners, shares = shared.permutation(self.samples), shared.random(self.samples)
-        needed = {*slots, *(partners[slots].tolist() if self.mixes else ())}
+        """Return that rank's share. Mixup's partners come from the whole batch, so the ranks change nothing."""
+        slots = range(rank, self.samples, world)
+        mixing = generator(self.seed, f"{self.purpose} mixing", step)
+        partners = mixing.permutation(self.samples)
+        shares = mixing.random(self.samples)
+        needed = {*slots, *(partners[slots].tolist() if self.mixup else ())}
         rngs = {slot: generator(self.seed, self.purpose, step, slot) for slot in needed}
-        ids = {
-            slot: self.ids[
-                (step * self.samples + slot) % len(self.ids) if self.in_order else int(rng.integers(len(self.ids)))
-            ]
-            for slot, rng in rngs.items()
-        }
+        ids = {}
+        for slot, rng in rngs.items():
+            index = step * self.samples + slot if self.in_order else int(rng.integers(len(self.ids)))
+            ids[slot] = self.ids[index % len(self.ids)]
         if self.source.kind == "text":
-            texts = {slot: self._masked_text(ids[slot], rng) for slot, rng in rngs.items()}
-            keeps_own = shared.random((self.samples, self.plan.transformer.words)) < shares[0]
-            rows = [
-                masking.mixed_tokens(texts[n], texts[partners[n]], keeps_own[n]) if self.mixes else texts[n]
-                for n in slots
-            ]
-            inputs, target = self._of_texts(np.stack(rows, 1))
+            texts = {slot: self._mask_text(ids[slot], rng) for slot, rng in rngs.items()}
+            if self.mixup:  # ids cannot be interpolated, so each token comes from one text or the other
+                is_kept = mixing.random((self.samples, self.plan.transformer.words)) < shares[0]
+                texts = {slot: np.where(is_kept[slot], texts[slot], texts[partners[slot]]) for slot in slots}
+            inputs, target = self._collate_texts(np.stack([texts[slot] for slot in slots], 1))
         else:
-            images = {slot: self._image(ids[slot], rng) for slot, rng in rngs.items()}
-            each = [
-                masking.mixed_images(images[n], images[partners[n]], shares[n]) if self.mixes else images[n]
-                for n in slots
-            ]
+            images = {slot: self._read_crop(ids[slot], rng) for slot, rng in rngs.items()}
+            if self.mixup:
+                images = {slot: images[partners[slot]].lerp(images[slot], shares[slot]) for slot in slots}
             noise = np.stack([rngs[slot].random(self.plan.transformer.tokens(self.source.kind)) for slot in slots])
-            inputs, target = self._of_images(torch.stack(each), masking.kept_tokens(noise, self.plan.masking.patches))
+            inputs, target = self._mask_images(torch.stack([images[slot] for slot in slots]), noise)
         return Batch(inputs, {"hidden": target}, self.source.name, tuple(ids[slot] for slot in slots))
 
     def read_unmasked(self, ids: Sequence[str]) -> Batch:
-        """Those samples with nothing hidden and nothing drawn."""
+        """Return those samples with nothing hidden, and with no random crop."""
         if self.source.kind != "text":
-            return Batch({"values": torch.stack([self._image(key, None) for key in ids]).to(self.device)}, {})
-        tokens, words = to_device(np.stack([self._window(key, None) for key in ids], 1), self.device)
+            return Batch({"values": torch.stack([self._read_crop(key, None) for key in ids]).to(self.device)}, {})
+        tokens, words = to_device(np.stack([self._read_window(key, None) for key in ids], 1), self.device)
         return Batch({"values": tokens, "attended": words >= 0}, {})
 
-    def _image(self, key: str, rng: np.random.Generator | None) -> Tensor:
-        """A damaged file shows only now, and the stage could not resume once it was mended. So another stands in."""
-        kind, path = self.source.kind, Path(self.source.samples[key])
-        size = self.plan.transformer.size(kind)
+    def _read_crop(self, key: str, rng: np.random.Generator | None) -> Tensor:
+        path = Path(self.source.samples[key])
+        size = self.plan.transformer.size(self.source.kind)
         try:
-            image = cached_image(path, kind, size, self.cache)
-        except InputError as error:
+            image = load_image(path, size, self.cache)
+        except InputError as error:  # damage shows only here, and the stage could not resume once the file was fixed
             if not path.exists():
                 raise
-            image = cached_image(Path(self.source.samples[other := self.source.stand_in(key)]), kind, size, self.cache)
-            log.warning("%s", f"{error} In this run, {other} takes its place.")
-        return cropped(image, kind, size, rng)
+            substitute = self.source.find_substitute(key)
+            image = load_image(Path(self.source.samples[substitute]), size, self.cache)
+            log.warning("%s", f"{error} In this run, {substitute} takes its place.")
+        return crop_image(image, self.source.kind, size, rng)
 
-    def _of_images(self, images: Tensor, kept: Array) -> tuple[dict[str, Tensor], Target]:
-        images, indices = images.to(self.device), to_device(kept, self.device)
+    def _mask_images(self, images: Tensor, noise: Array) -> tuple[dict[str, Tensor], Target]:
+        images = images.to(self.device)
+        kept = to_device(masking.keep_tokens(noise, self.plan.masking.patches), self.device)
         patches = patches_of(images, self.plan.transformer.token(self.source.kind))
-        hidden = torch.ones(patches.shape[:2], device=self.device).scatter_(1, indices, 0)[..., None]
-        return {"values": images, "kept": indices}, Target(
-            masking.standardised(patches) if self.plan.masking.normalise else patches, hidden
-        )
+        hidden = torch.ones(patches.shape[:2], device=self.device).scatter_(1, kept, 0)[..., None]
+        if self.plan.masking.normalise:
+            patches = masking.standardise(patches)
+        return {"values": images, "kept": kept}, Target(patches, hidden)
 
-    def _window(self, key: str, rng: np.random.Generator | None) -> Array:
+    def _read_window(self, key: str, rng: np.random.Generator | None) -> Array:
         assert self.vocabulary
         if key not in self._encoded:
             self._encoded[key] = self.vocabulary.encoded(str(self.source.samples[key])).astype(np.int32)
@@ -106,15 +106,14 @@ class MaskedStream:
         start = int(rng.integers(max(self._encoded[key].shape[1] - length, 0) + 1)) if rng else 0
         return self.vocabulary.window(self._encoded[key], start, length)
 
-    def _masked_text(self, key: str, rng: np.random.Generator) -> Array:
-        """Rows: what is shown, whether it is attended to, whether it is chosen, and the truth."""
-        tokens, words = self._window(key, rng)
-        chosen = masking.chosen_words(words, self.plan.masking.words, rng)
-        return np.stack(
-            [masking.corrupted(tokens, chosen, self.plan.transformer.vocabulary, rng), words >= 0, chosen, tokens]
-        )
+    def _mask_text(self, key: str, rng: np.random.Generator) -> Array:
+        """Return four rows: the tokens shown, whether each is attended to, whether it is hidden, and the true ones."""
+        tokens, words = self._read_window(key, rng)
+        chosen = masking.choose_words(words, self.plan.masking.words, rng)
+        shown = masking.corrupt_tokens(tokens, chosen, self.plan.transformer.vocabulary, rng)
+        return np.stack([shown, words >= 0, chosen, tokens])
 
-    def _of_texts(self, rows: Array) -> tuple[dict[str, Tensor], Target]:
+    def _collate_texts(self, rows: Array) -> tuple[dict[str, Tensor], Target]:
         shown, attended, is_chosen, truth = rows
         chosen = np.flatnonzero(is_chosen)
         inputs = {"values": shown, "attended": attended > 0, "chosen": chosen}
@@ -124,13 +123,12 @@ class MaskedStream:
 
 @dataclass(frozen=True)
 class Interleaved:
-    """All the batches of one update come from one stream."""
+    """Several streams in one, with that many `batches` of each in an epoch. An update's batches share a stream."""
 
     streams: Sequence[MaskedStream]
     batches: list[int]
-    """Of each in an epoch."""
     seed: int
     accumulate: int
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        return self.streams[source_of(step // self.accumulate, self.batches, self.seed)].batch(step, rank, world)
+        return self.streams[choose_source(step // self.accumulate, self.batches, self.seed)].batch(step, rank, world)
