@@ -115,7 +115,7 @@ def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, values: Ma
             extra = [s.name for s in labels.structures if set(s.values) & (set(found) - drawn)]
             if extra:
                 faults.append(f"{case.label}: holds {extra[0]}, which {path} does not list for it. Add it there.")
-    lists = {case.drawn for case in dataset.cases.values()}
+    lists = {case.drawn for case in (*values, *dataset.cases.values())}
     never = [structure.name for structure in known if not any(map(structure.is_among, lists))]
     if never:
         faults.append(
