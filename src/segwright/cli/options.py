@@ -60,4 +60,6 @@ def make_job(context: Context, data: Path | list[Path], settings: dict[str, Any]
 
     names = ("duration", "steps", "fold", "task", "seed", "methods", "config", "init", "device")
     options = {name: context.params[name] for name in names if context.params.get(name) is not None}
+    if context.command.name == "pretrain":  # its config lists its data, and has settings of its own kind
+        del options["config"]
     return Job.of(data, settings=settings, began=context.obj, **options)
