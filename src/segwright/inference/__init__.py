@@ -1,1 +1,1 @@
-"""The saved model and the one predictor."""
+"""Predict with a trained model. `Model.predict_case` is the way from a file to its result."""

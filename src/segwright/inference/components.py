@@ -1,6 +1,6 @@
-"""Keeping only the largest connected part. Voxels that share a corner are connected, and ties all stay."""
+"""Keep only the largest connected component of a class. Voxels that share a corner are connected, and ties all stay."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 
@@ -8,23 +8,32 @@ from segwright.data.labels import LabelScheme
 from segwright.volumes.box import Array, bounding_box
 
 
-def keep_largest(classes: Array, labels: LabelScheme, names: Collection[str]) -> None:
-    """In place, for each of the named structures."""
-    for structure in (structure for structure in labels.structures if structure.name in names):
+def keep_largest(mask: Array, labels: LabelScheme, names: Collection[str]) -> None:
+    """Remove all but the largest component of each named class or region from a mask of label values, in place."""
+    for structure in labels.structures:
+        if structure.name not in names:
+            continue
         if structure.bit is None:
-            keep_largest_of(classes, [index for index, value in enumerate(labels.values) if value in structure.values])
+            keep_largest_component(mask, structure.values, labels.values[0])
         else:
-            keep_largest_of(own := structure.within(classes).view(np.uint8), [1])
-            classes[own == 0] &= ~classes.dtype.type(1 << structure.bit)
+            inside = structure.within(mask).view(np.uint8)
+            keep_largest_component(inside, [1])
+            mask[inside == 0] &= ~mask.dtype.type(1 << structure.bit)
 
 
-def keep_largest_of(classes: Array, members: Sequence[int]) -> None:
-    """In place, for those class indices together."""
+def keep_largest_component(mask: Array, values: Collection[int], background: int = 0) -> None:
+    """Remove all but the largest component of those values taken together, in place."""
     from scipy.ndimage import label
 
-    table = np.isin(np.arange(int(classes.max()) + 1), members)
-    if box := bounding_box(table[classes]):
-        part = classes[box.slices]
-        numbers, count = label(table[part], np.ones((3,) * part.ndim))
-        sizes = sum(np.bincount(layer.ravel(), minlength=count + 1) for layer in numbers) * (np.arange(count + 1) > 0)
-        part[((sizes > 0) & (sizes < sizes.max()))[numbers]] = 0
+    inside = np.zeros(mask.shape, bool)
+    for value in values:
+        inside |= mask == value
+    box = bounding_box(inside)
+    if box is None:
+        return
+    ids, count = label(inside[box.slices], np.ones((3,) * mask.ndim))
+    sizes = np.zeros(count + 1, np.int64)
+    for layer in ids:  # all at once, the ids would be copied as 64-bit integers
+        sizes += np.bincount(layer.ravel(), minlength=count + 1)
+    sizes[0] = 0
+    mask[box.slices][((sizes > 0) & (sizes < sizes.max()))[ids]] = background

@@ -1,27 +1,67 @@
-"""How sure a model is of a whole mask: the Dice that it would get if its own probabilities were right."""
+"""Estimate how good a predicted mask is, without its ground truth."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from segwright.data.labels import LabelScheme
+from segwright.data.masks import unique_values
+from segwright.planning.texture import roughness, texture_of
+from segwright.planning.typical import Typical
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
 
-_NOISE = 0.02  # below it, a probability is the softmax's haze, which grows with the image
+_MIN_PROBABILITY = 0.02  # below it, a probability is the softmax's haze, which grows with the image
+_NOISE_ROUGHNESS = 0.8
+_ROUGHNESS_MARGIN = 1.15
+_INCOMPLETE_FACTOR = 0.5  # it ranks a mask that lacks a class below the complete ones
 
 
 class Confidence:
-    def __init__(self, labels: LabelScheme) -> None:
-        self._labels, self._sums, self._most = labels, torch.zeros(3, labels.outputs, dtype=torch.float64), 0.0
+    """Accumulates the Dice that a mask would get if the model's own probabilities were right."""
 
-    def add(self, scores: Tensor) -> None:
-        """Any part of the probabilities, channels first."""
-        scores = scores.flatten(1)
+    def __init__(self, labels: LabelScheme) -> None:
+        self._labels = labels
+        self._sums = torch.zeros(3, labels.outputs, dtype=torch.float64)
+        self._highest = 0.0
+
+    def add(self, probabilities: Tensor) -> None:
+        """Add any part of the image's probabilities, channels first."""
+        scores = probabilities.flatten(1)
         chosen = scores > 0.5 if self._labels.regions else scores == scores.amax(0)
-        self._sums += torch.stack([(scores * chosen).sum(1), chosen.sum(1), (scores * (scores > _NOISE)).sum(1)]).cpu()
-        self._most = max(self._most, scores[int(not self._labels.regions) :].max().item())
+        sums = [(scores * chosen).sum(1), chosen.sum(1), (scores * (scores > _MIN_PROBABILITY)).sum(1)]
+        self._sums += torch.stack(sums).cpu()
+        foreground = scores if self._labels.regions else scores[1:]
+        self._highest = max(self._highest, foreground.max().item())
 
     @property
     def value(self) -> float:
         """The mean over the predicted classes. For an empty mask, one less the highest probability of any class."""
         shared, predicted, expected = self._sums[:, self._labels.structure_outputs()]
-        each = (2 * shared / (predicted + expected))[predicted > 0]
-        return each.mean().item() if len(each) else 1 - self._most
+        dice = (2 * shared / (predicted + expected))[predicted > 0]
+        return dice.mean().item() if len(dice) else 1 - self._highest
+
+
+def discount_confidence(
+    confidence: float, image: Volume, mask: Array, labels: LabelScheme, typical: Typical | None
+) -> float:
+    """Return the confidence, lowered for a mask that lacks usual classes, and 0 where the prediction has failed.
+
+    A network is surest of all where it sees nothing that it knows. So a blank image and noise get 0, and so does an
+    empty mask, unless both it and its image are like some in training.
+    """
+    values = np.array(unique_values(mask))
+    found = {structure.name for structure in labels.structures if structure.within(values).any()}
+    if all(channel.min() == channel.max() for channel in image.array):
+        return 0.0
+    if typical is None:
+        return confidence if found else 0.0
+    texture = texture_of(image)
+    if roughness(texture) > max(_NOISE_ROUGHNESS, _ROUGHNESS_MARGIN * typical.roughness[1]):
+        return 0.0
+    if not found:
+        return confidence if typical.textures and typical.textures.holds(texture) else 0.0
+    missing = set(typical.classes) - found
+    if missing:
+        return _INCOMPLETE_FACTOR * confidence * len(found) / (len(found) + len(missing))
+    return confidence

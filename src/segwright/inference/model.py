@@ -1,69 +1,40 @@
-"""A trained model: from an image to a mask on the image's own grid."""
+"""A trained model: from an image to its prediction, on the image's own grid."""
 
-import copy
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.data.findings import Prediction
-from segwright.data.images import read_image, with_channels
+from segwright.data.labels import LabelScheme
 from segwright.errors import InputError, format_shape
-from segwright.inference.confidence import Confidence
-from segwright.inference.decoding import activate, decide
+from segwright.inference.budget import UNLIMITED, MemoryBudget
 from segwright.inference.ensemble import Ensemble
-from segwright.inference.given_images import open_given
-from segwright.inference.options import MAPS, Options, adjustments
-from segwright.inference.plausibility import plausible_confidence
-from segwright.inference.predictor import SlidingWindow, WindowNetwork, predict_slabs
-from segwright.inference.preprocessor import PlanPreprocessor, Preprocessor
-from segwright.inference.sources import Source, of_tensor, padded
-from segwright.inference.storing import as_saved
-from segwright.inference.transforms import Transform, dropout_layers, transform_set, uncertainty_maps
-from segwright.planning.topology import round_up_shape
+from segwright.inference.inputs import Image, LoadedImage
+from segwright.inference.options import Options, parse_settings
+from segwright.inference.outputs import Transform
+from segwright.inference.prediction import BlendedScores, Prediction
+from segwright.inference.preprocessor import Preprocessor
+from segwright.inference.sliding_window import SlidingWindow
+from segwright.inference.sources import Source, pad_source, tensor_source
+from segwright.inference.storing import encode_map
+from segwright.inference.task import TaskPrediction
+from segwright.inference.tta import list_transforms
+from segwright.networks.architecture import round_up_shape
 from segwright.preprocessing.inverse import InverseTransform
-from segwright.randomness import torch_seed
-from segwright.storage.paths import PathLike
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.foreign import ForeignImage
+from segwright.volumes.orientation import Orientation
+from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
-
-Image = PathLike | Sequence[PathLike] | Volume | ForeignImage | Sequence[Volume | ForeignImage]
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """What prediction may hold beyond the least that it needs. None of it changes a result."""
-
-    sum_bytes: float = math.inf
-    """For unfinished scores. If they need more, they go to a file in `scratch`."""
-    scratch: Path | None = None
-    all_members: bool = True
-    """Whether the networks stay loaded, or take turns."""
-
-
-@dataclass(frozen=True)
-class Result:
-    """On the image's grid, before postprocessing."""
-
-    classes: Array
-    maps: dict[str, Array] = field(default_factory=dict)
-    """Channels first: `probabilities` and the maps of uncertainty, as far as they were asked for."""
-    confidence: float | None = None
-    finding: Prediction | None = None
-    """From a model whose result is a table. Unless it counts, its `classes` are empty."""
 
 
 @dataclass(frozen=True)
 class Details:
-    """What `Model.details` returns."""
+    """A mask with its probabilities, its confidence and any maps of uncertainty, as `Model.details` returns them."""
 
     mask: Volume
     probabilities: Volume
@@ -73,17 +44,19 @@ class Details:
     mutual_information: Volume | None = None
 
 
-NO_LIMIT = Allowance()
-
-
+@dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Made by `segwright.load` and `segwright.train`. Only `predict` and `details` are public."""
+    """A trained model, as `segwright.load` and `segwright.train` return it. Only `predict` and `details` are public."""
 
-    def __init__(
-        self, recipe: Preprocessor, ensemble: Ensemble, first_stage: "Model | None" = None, palette: Sequence[str] = ()
-    ) -> None:
-        self.recipe, self.ensemble, self.first_stage = recipe, ensemble, first_stage
-        self.labels, self.device, self.palette = ensemble.labels, ensemble.device, palette
+    preprocessor: Preprocessor
+    ensemble: Ensemble
+    task: TaskPrediction
+    postprocessing: Sequence[Callable[[Array], None]] = ()
+    """Steps that change a mask's array in place."""
+    first_stage: "Model | None" = None
+    """For a cascade, the model whose mask is a further input."""
+    submodels: Sequence["Model"] = ()
+    """For an ensemble of models that cannot share their windows, all of them. The other fields are the first's."""
 
     def predict(
         self,
@@ -94,19 +67,19 @@ class Model:
         repeats: int = 1,
         settings: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The mask, as a `Volume`, for a file, a volume, a SimpleITK or nibabel image, or a list with one a channel.
+        """Return the mask of a file, a volume, a SimpleITK or nibabel image, or a list with one for each channel.
 
-        It has the image's grid, and the training labels' values or an id for each object. `tta` is `none`, `mirror`
-        (over the axes mirrored in training), `auto`, which mirrors where that is quick, or for an nnU-Net model where
-        nnU-Net would, or 4, 8 or 16. The passes are combined by their `mean`, `min` or `max`. `repeats` above 1 is
-        Monte-Carlo dropout. `settings` are those of `predict --set`.
+        It is a `Volume` on the image's grid, with the training labels' values or an id for each object. `tta` is
+        `none`, `mirror` (over the axes mirrored in training), `auto`, which mirrors where that is quick, or for an
+        nnU-Net model where nnU-Net would, or 4, 8 or 16. The passes are combined by their `mean`, `min` or `max`.
+        `repeats` above 1 is Monte-Carlo dropout. `settings` are those of `predict --set`.
 
-        A model that counts, detects or classifies returns a dictionary instead: see `docs/how-to/tasks.md`.
+        A model that counts, detects or classifies returns a dictionary instead: see `docs/how-to/tasks.md`. A model
+        of texts takes a text.
         """
-        options = Options(tta=str(tta), combine=combine, repeats=repeats, more=adjustments(settings or {}))
-        self.require(options)
-        volume, name = open_given(image, self.recipe)
-        return self.answer(volume, self.infer(volume, name, options))
+        options = Options(tta=str(tta), combine=combine, repeats=repeats, settings=parse_settings(settings))
+        self.check_options(options)
+        return self.task.result(self.predict_case(image, options))
 
     def details(
         self,
@@ -118,183 +91,172 @@ class Model:
         uncertainty: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> Details:
-        """As `predict`, with the probabilities and the confidence, and if asked the maps of uncertainty."""
+        """Return the mask that `predict` gives, with its probabilities, its confidence and, if asked, uncertainty."""
         options = Options(
             tta=str(tta),
             combine=combine,
             repeats=repeats,
             probabilities=True,
             uncertainty=uncertainty,
-            confidence=not self.ensemble.maps,
-            more=adjustments(settings or {}),
+            confidence=self.has_confidence,
+            settings=parse_settings(settings),
         )
-        self.require(options)
-        volume, name = open_given(image, self.recipe)
-        result = self.infer(volume, name, options)
-        confidence = math.nan if result.confidence is None else result.confidence
+        self.check_options(options)
+        prediction = self.predict_case(image, options)
+        assert prediction.mask
         return Details(
-            mask=self.mask(volume, result.classes), confidence=confidence, **as_saved(volume, result.maps, options)
+            mask=self.task.encode_mask(prediction.mask),
+            confidence=math.nan if prediction.confidence is None else prediction.confidence,
+            **{name: encode_map(name, volume, options.settings) for name, volume in prediction.maps.items()},
+        )
+
+    def predict_case(
+        self, source: Image | LoadedImage, options: Options | None = None, budget: MemoryBudget = UNLIMITED
+    ) -> Prediction:
+        """Take one case from its files to its prediction. The options must have passed `check_options`."""
+        options = options or Options()
+        image = self.preprocessor.open(source)
+
+        if self.submodels:
+            scores = self._average_submodels(image, options, budget)
+        else:
+            values, inverse = self._preprocess(image, options, budget)
+            slabs = self.predict_slabs(values, inverse.resize.new, options, budget)
+            are_logits = self.ensemble.averages_logits and options.is_additive
+            scores = BlendedScores(slabs, inverse, image.volume, options, are_logits)
+
+        # The sliding window runs as the task reads its slabs, takes them back to the image's grid, and decodes them.
+        prediction = self.task.decode(scores)
+        if not budget.keeps_all_networks:
+            self.ensemble.unload()
+
+        for step in self.postprocessing:
+            assert prediction.mask
+            step(np.asarray(prediction.mask.voxels)[0])
+        return prediction
+
+    def predict_slabs(
+        self,
+        image: Tensor | Source,
+        shape: Shape,
+        options: Options,
+        budget: MemoryBudget = UNLIMITED,
+        region: Box | None = None,
+    ) -> Iterator[Tensor]:
+        """Yield the ensemble's scores for a preprocessed image of that shape, or for a region of it, in slabs."""
+        sliding_window = self.sliding_window(shape, options, region)
+        if sliding_window.shape != shape:
+            source = tensor_source(image) if isinstance(image, Tensor) else image
+            image = pad_source(source, shape, options.settings.pads(len(shape)), options.settings.pad_mode)
+        transforms = self._list_transforms(shape, sliding_window.window, options)
+        purpose = "dropout" if region is None else f"dropout at {region.start}"
+        return self.ensemble.predict(image, sliding_window, transforms, options, budget, purpose)
+
+    def sliding_window(self, shape: Shape, options: Options, region: Box | None = None) -> SlidingWindow:
+        """Return the windows for an image of that shape on the network's grid, or for a region of it."""
+        dims = len(shape)
+        planned = self.preprocessor.plan_windows(shape, options.tta, self.device)
+        window = options.settings.per_axis("window", dims)
+        stride = options.settings.per_axis("stride", dims) or (None if window else planned.stride)
+        window = round_up_shape(window, (1, *self.ensemble.architecture.divisor)[-dims:]) if window else planned.window
+        if stride and any(map(operator.gt, stride, window)):
+            raise InputError(
+                f"The stride, {format_shape(stride)}, would leave gaps between windows of {format_shape(window)}. "
+                "Lower it."
+            )
+        pads = options.settings.pads(dims)
+        channels = self.task.outputs.channels
+        return SlidingWindow(
+            shape=tuple(length + sum(pad) for length, pad in zip(shape, pads, strict=True)),
+            region=(region or Box.of(shape)).moved(tuple(before for before, _ in pads)),
+            window=window,
+            stride=stride,
+            mirror_axes=planned.mirror_axes if self.sums_passes(options) else (),
+            blending=options.settings.blending,
+            channels=2 * channels + 1 if options.uncertainty else channels,
+            members=len(self.ensemble.weights),
+            device=self.device,
+        )
+
+    def check_options(self, options: Options) -> None:
+        """Raise an `InputError` for options that this model cannot follow, whatever the image."""
+        if self.submodels and options.uncertainty:
+            raise InputError("Maps of uncertainty need models of one plan, as a cross-validation's are. These differ.")
+        for model in self.submodels or [self]:
+            model.task.check_options(options)
+            model.ensemble.check_options(options)
+            shape = (1,) * len(model.preprocessor.spacing)
+            model._list_transforms(shape, model.sliding_window(shape, options).window, options)
+
+    def preprocess_ahead(self, image: LoadedImage) -> LoadedImage:
+        """Return the image together with the input of the first network that will see it."""
+        if self.first_stage:
+            return self.first_stage.preprocess_ahead(image)
+        return replace(image, preprocessed=self.preprocessor.preprocess(image))
+
+    def sums_passes(self, options: Options) -> bool:
+        """Return whether each mirrored pass goes straight into the sums, so that no window's scores are held whole."""
+        return options.is_additive and not self.task.outputs.reorient
+
+    def clone(self) -> "Model":
+        """Return a copy that loads networks of its own, for another thread."""
+        return replace(
+            self,
+            ensemble=replace(self.ensemble),
+            first_stage=self.first_stage and self.first_stage.clone(),
+            submodels=[model.clone() for model in self.submodels],
         )
 
     @property
-    def parts(self) -> Sequence["Model"]:
-        """Each with a recipe and an ensemble of its own."""
-        return [self, *filter(None, [self.first_stage])]
+    def parts(self) -> list["Model"]:
+        """Every model in this one that has a preprocessor and an ensemble of its own."""
+        if self.submodels:
+            return [part for model in self.submodels for part in model.parts]
+        return [self, self.first_stage] if self.first_stage else [self]
 
-    def answer(self, image: Volume, result: Result) -> Any:
-        return self.mask(image, result.classes)
+    @property
+    def labels(self) -> LabelScheme:
+        return self.task.labels
 
-    def twin(self) -> "Model":
-        """With networks of its own, for another thread."""
-        twin = copy.copy(self)
-        twin.ensemble, twin.first_stage = (
-            replace(self.ensemble, _loaded={}),
-            self.first_stage and self.first_stage.twin(),
-        )
-        return twin
+    @property
+    def device(self) -> torch.device:
+        return self.ensemble.device
 
-    def read(self, paths: Sequence[Path]) -> Volume:
-        recipe = self.recipe
-        return read_image(paths, trust_grid=recipe.trust_grid, channels=recipe.channels, reading=recipe.reading)
+    @property
+    def palette(self) -> Sequence[str]:
+        """The colours that the run's settings gave the classes."""
+        return self.task.plan.pictures.palette if self.task.plan else ()
 
-    def require(self, options: Options) -> None:
-        """Refuses what this model cannot do for any image."""
-        ensemble = self.ensemble
-        if options.more.decoder.model_fields_set and not ensemble.maps:
-            raise InputError("The decoder's settings are for a model of objects, and this one gives classes.")
-        if options.more.batch_statistics and (ensemble.build or ensemble.is_graph):
-            raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
-        if options.repeats > 1 and ensemble.is_graph:
-            raise InputError("An ONNX model has no dropout to repeat. Give the run, or its .safetensors export.")
-        if options.repeats > 1 and not dropout_layers(ensemble.network(0)):
-            raise InputError(
-                "This model has no dropout, so repeats would all be alike. Train with network.dropout=0.2."
-            )
-        window = self.cover(smallest := (1,) * len(self.recipe.spacing), options).window
-        if not self.is_plain(options):
-            self._transforms(smallest, window, options)
+    @property
+    def has_confidence(self) -> bool:
+        return self.task.outputs.classes is not None
 
-    def prepare(self, image: Volume, name: object) -> tuple[Tensor, InverseTransform]:
-        """What the first network will see of a clean image."""
-        if self.first_stage:
-            return self.first_stage.prepare(image, name)
-        return self.recipe.preprocess(with_channels(image, self.recipe.channels, name), name, None)
+    def _preprocess(self, image: LoadedImage, options: Options, budget: MemoryBudget) -> tuple[Tensor, InverseTransform]:
+        if self.first_stage is None:
+            return image.preprocessed or self.preprocessor.preprocess(image)
+        mask = self.first_stage.predict_case(image, Options(tta=options.tta), budget).mask
+        assert mask
+        return self.preprocessor.preprocess(image, mask.holding(self.labels.to_classes(mask.array)))
 
-    def infer(
-        self,
-        image: Volume,
-        name: object,
-        options: Options,
-        allowance: Allowance = NO_LIMIT,
-        prepared: tuple[Tensor, InverseTransform] | None = None,
-    ) -> Result:
-        """For a clean image."""
-        if self.first_stage:
-            earlier = self.first_stage.infer(image, name, Options(tta=options.tta), allowance, prepared).classes
-            channels = with_channels(image, self.recipe.channels, name)
-            prepared = self.recipe.preprocess(channels, name, image.holding(earlier[None]))
-        result = self._infer(*(prepared or self.prepare(image, name)), options, allowance)
-        if not allowance.all_members:
-            self.ensemble.unload()
-        if result.confidence is None:
-            return result
-        confidence = plausible_confidence(result.confidence, image, result.classes, self.labels, self.recipe)
-        return replace(result, confidence=confidence)
+    def _average_submodels(self, image: LoadedImage, options: Options, budget: MemoryBudget) -> BlendedScores:
+        """Return the mean of the submodels' probabilities, which meet on the image's own grid."""
+        shape = image.volume.shape
+        with_probabilities = replace(options, probabilities=True, confidence=False)
+        mean = np.zeros((self.task.outputs.channels, *shape), np.float32)
+        for index, model in enumerate(self.submodels):
+            volume = model.preprocessor.reading.in_channel_order(image.volume, image.name)
+            ordered = LoadedImage(volume, image.name, None if index else image.preprocessed)
+            prediction = replace(model, postprocessing=()).predict_case(ordered, with_probabilities, budget)
+            mean += prediction.maps.pop("probabilities").array / len(self.submodels)
+        identity = InverseTransform(Orientation(shape, tuple(range(len(shape))), ()), Box.of(shape), Resize(shape, shape))
+        return BlendedScores(torch.from_numpy(mean).split(1, 1), identity, image.volume, options)
 
-    def mask(self, image: Volume, classes: Array) -> Volume:
-        """Postprocessed, with the user's label values, as a file would hold it."""
-        return image.holding(self.labels.to_stored(self.labels.to_values(self.recipe.tidy(classes))))
-
-    def cover(self, shape: Shape, options: Options, part: Box | None = None) -> SlidingWindow:
-        """For an image of that shape on the network's grid, or for a part of it."""
-        (window, axes), more, dims = self.recipe.windows(shape, options.tta), options.more, len(shape)
-        if wanted := more.on_axes("window", dims):
-            window = round_up_shape(wanted, (1, *self.ensemble.config.divisor)[-dims:])
-        if (stride := more.on_axes("stride", dims)) and any(map(operator.gt, stride, window)):
-            raise InputError(
-                f"The stride, {format_shape(stride)}, would leave gaps between windows of {format_shape(window)}. Lower it."
-            )
-        if not (wanted or stride) and isinstance(self.recipe, PlanPreprocessor):
-            stride = self.recipe.stride(shape, options.tta)
-        pads, outputs = more.pads(dims), self.ensemble.outputs
-        return SlidingWindow(
-            tuple(length + sum(pad) for length, pad in zip(shape, pads, strict=True)),
-            window,
-            axes if self.is_plain(options) else (),
-            2 * outputs + 1 if options.uncertainty else outputs,
-            len(self.ensemble.weights),
-            self.device,
-            stride,
-            more.blending,
-            (part or Box.of(shape)).moved(tuple(before for before, _ in pads)),
-        )
-
-    def is_plain(self, options: Options) -> bool:
-        """Neither an affinity nor a box's offset can simply be flipped back."""
-        return options.is_plain and not (self.ensemble.offsets or self.ensemble.has_boxes)
-
-    def scores(
-        self, image: Tensor | Source, shape: Shape, options: Options, allowance: Allowance, part: Box | None = None
-    ) -> Iterator[Tensor]:
-        """Of a preprocessed image or a part of it, in slabs."""
-        cover = self.cover(shape, options, part)
-        member = self._member(shape, cover, options, part, keep=allowance.all_members)
-        if cover.shape != shape:
-            source = of_tensor(image) if isinstance(image, Tensor) else image
-            image = padded(source, shape, options.more.pads(len(shape)), options.more.pad_mode)
-        return predict_slabs(member, image, cover, room=allowance.sum_bytes, scratch=allowance.scratch)
-
-    def _member(
-        self, shape: Shape, cover: SlidingWindow, options: Options, part: Box | None, *, keep: bool
-    ) -> Callable[[int], WindowNetwork]:
-        if self.ensemble.measures != options.more.batch_statistics:  # the loaded networks have the other norms
-            self.ensemble = replace(self.ensemble, measures=options.more.batch_statistics, _loaded={})
-        if self.is_plain(options):
-            return partial(self.ensemble.member, keep=keep)
-        purpose = "dropout" if part is None else f"dropout at {part.start}"
-        sources = [torch.Generator(self.device).manual_seed(torch_seed(0, purpose, i)) for i in range(cover.members)]
-        transforms = self._transforms(shape, cover.window, options)
-        return partial(
-            self.ensemble.thorough_member, transforms=transforms, options=options, sources=sources, keep=keep
-        )
-
-    def _transforms(self, shape: Shape, window: Shape, options: Options) -> Sequence[Transform]:
-        transforms = transform_set(options.tta, self.recipe.windows(shape, options.tta)[1], window, self.recipe.spacing)
-        offsets = set(self.ensemble.offsets.values())
-        if transforms[-1].swaps and offsets != {(*offset[:-2], offset[-1], offset[-2]) for offset in offsets}:
-            raise InputError(f"tta {options.tta} swaps y and x, along which this model's affinities differ. Give 4.")
+    def _list_transforms(self, shape: Shape, window: Shape, options: Options) -> list[Transform]:
+        """Return the test-time augmentations that the sliding window cannot make itself."""
+        if self.sums_passes(options):
+            return []
+        axes = self.preprocessor.plan_windows(shape, options.tta, self.device).mirror_axes
+        transforms = list_transforms(options.tta, axes, window, self.preprocessor.spacing)
+        if transforms[-1].swaps and not self.task.outputs.can_swap_yx:
+            raise InputError(f"tta {options.tta} swaps y and x, along which this model's outputs differ. Give 4.")
         return transforms
-
-    def _infer(self, values: Tensor, frame: InverseTransform, options: Options, allowance: Allowance) -> Result:
-        labels, logits, confidence = self.labels, self.ensemble.logits and options.is_plain, Confidence(self.labels)
-
-        def measured(slabs: Iterable[Tensor]) -> Iterator[Tensor]:
-            for slab in slabs:
-                if options.confidence:
-                    confidence.add(activate(slab, labels) if logits else slab[: labels.outputs])
-                yield uncertainty_maps(slab, sigmoid=labels.regions) if options.uncertainty else slab
-
-        kept = self._outside(frame, options, logits=logits)
-        slabs = self.scores(values, frame.resize.new, options, allowance)
-        classes = frame.restore(
-            measured(slabs), lambda tile: decide(tile[: labels.outputs], labels, logits=logits), kept
-        )
-        maps = {}
-        if kept is not None:
-            for plane in kept.swapaxes(0, 1) if logits else ():
-                plane[:] = activate(torch.from_numpy(plane), labels).numpy()
-            scores, rest = np.split(frame.orientation.undo(kept), [labels.outputs])
-            maps = ({"probabilities": scores} if options.probabilities else {}) | dict(
-                zip(MAPS, rest[:, None], strict=False)
-            )
-        return Result(classes, maps, confidence.value if options.confidence else None)
-
-    def _outside(self, frame: InverseTransform, options: Options, *, logits: bool) -> Array | None:
-        """Room for the maps, filled as for what the crop leaves out: certain background."""
-        if not (options.probabilities or options.uncertainty):
-            return None
-        channels = self.labels.outputs + len(MAPS) * options.uncertainty
-        kept = np.full((channels, *frame.orientation.shape), -1e4 if logits else 0, np.float32)
-        if not self.labels.regions:
-            kept[0] = 1
-        return kept

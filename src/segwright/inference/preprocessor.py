@@ -1,135 +1,127 @@
-"""What a kind of model does round its networks. Segwright's own is here; nnU-Net's is in `interop`."""
+"""Read an input and bring it to the network's grid. Segwright's way is here, and nnU-Net's in `interop`."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from segwright.data.channel_files import in_named_order, named_order, warn_of_other_modalities
+from segwright.data.images import as_channels, cleaned, read_image, with_channels
 from segwright.data.reading import Reading
-from segwright.inference.components import keep_largest
-from segwright.inference.effort import effort, largest_window
+from segwright.inference.inputs import Image, LoadedImage
+from segwright.inference.window_planning import WindowPlan, largest_window, plan_windows
+from segwright.networks.structure import Structure
 from segwright.planning.appearance import appearance_of
-from segwright.planning.decoder import Decoder
 from segwright.planning.doubts import Doubt, report
 from segwright.planning.likeness import warn_of_unlike_appearance, warn_of_unlike_spacing
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import grids_of, preprocess
-from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import Grids, InverseTransform
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.robust import content_of
 from segwright.preprocessing.tiles import BoxReader, array_reader
-from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats import read
+from segwright.volumes.box import Shape
+from segwright.volumes.foreign import bare_array_error, from_foreign
 from segwright.volumes.volume import Volume
 
-_ODD_SPACING = 8
+_MAX_SPACING_RATIO = 8
 
 
-class Preprocessor(Protocol):
-    @property
-    def channels(self) -> int:
-        """Of an input."""
+class Preprocessor:
+    """Reads a model's inputs, preprocesses them, and plans their windows."""
 
-    @property
-    def spacing(self) -> tuple[float, ...]:
-        """That the network works at."""
-
-    @property
-    def normalisation(self) -> Sequence[Normalisation]: ...
-
-    @property
-    def own_network(self) -> str | None:
-        """The name of the user's own network, if it is one."""
-
-    @property
-    def takes_volumes(self) -> bool: ...
-
-    @property
-    def trust_grid(self) -> bool: ...
+    channels: int
+    spacing: tuple[float, ...]
+    """The voxel size that the network works at."""
+    normalisation: Sequence[Normalisation]
+    reading: Reading
+    trust_grid: bool
+    takes_volumes: bool
+    channel_namings: Sequence[tuple[str, ...]] = ()
+    """The lists of names by which files are put in the order of the channels."""
+    finds_components: bool = False
+    """Whether it labels connected components at the input's resolution, which takes memory."""
+    target: str | None = None
+    """The column or the field that held the training labels, if they came from a table."""
+    text_field: str | None = None
+    """For a model of texts, the field that holds them."""
 
     @property
-    def reading(self) -> Reading: ...
+    def takes_texts(self) -> bool:
+        return self.text_field is not None
 
-    @property
-    def labels_parts(self) -> bool:
-        """Whether it numbers connected parts at the input's resolution, which takes memory."""
+    def open(self, source: Image | LoadedImage) -> LoadedImage:
+        """Return the image that Python code has given, with its channels in the network's order."""
+        if isinstance(source, LoadedImage):
+            return source
+        parts: list[Any] = list(source) if isinstance(source, list | tuple) and source else [source]
+        if all(isinstance(part, str | os.PathLike) for part in parts):
+            paths = in_named_order(list(map(Path, parts)), *self.channel_namings)
+            warn_of_other_modalities([paths], self.channel_namings[0] if self.channel_namings else ())
+            return self.read(paths)
+        name = "The volume"
+        volumes = list(map(_to_volume, parts))
+        if len(volumes) == 1:
+            return LoadedImage(cleaned(volumes[0], name, self.channels, self.reading), name)
+        volumes = [volumes[index] for index in named_order(list(map(_file_name, parts)), *self.channel_namings)]
+        return LoadedImage(as_channels(volumes, self.channels, self.reading, trust_grid=self.trust_grid), name)
+
+    def read(self, paths: Sequence[Path]) -> LoadedImage:
+        """Read one case's files, which are in the order of the channels."""
+        volume = read_image(paths, trust_grid=self.trust_grid, channels=self.channels, reading=self.reading)
+        return LoadedImage(volume, paths[0])
 
     def grids(self, image: Volume, name: object) -> Grids:
-        """From the header alone."""
+        """Return the image's orientation and voxel sizes, from its header alone."""
+        raise NotImplementedError
 
-    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, InverseTransform]:
-        """`earlier` holds the classes from a cascade's first stage."""
+    def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
+        """Return the network's input, channels first, and the way back. A cascade gives its first stage's classes."""
+        raise NotImplementedError
 
-    def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:
-        """The window and the mirrored axes, for an image of that shape on the network's grid."""
+    def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
+        """Return the windows and the mirrored axes for an image of that shape on the network's grid."""
+        raise NotImplementedError
 
-    def widest_window(self, shape: Shape) -> Shape:
-        """That any crop of such an image can get."""
+    def largest_window(self, shape: Shape) -> Shape:
+        """Return the largest window that any crop of such an image can get."""
+        raise NotImplementedError
 
-    def tidy(self, classes: Array) -> Array:
-        """Postprocessing, on the input's grid."""
+    def to_record(self) -> dict[str, Any]:
+        """Return what a model file must hold to rebuild it."""
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class PlanPreprocessor:
-    plan: Plan
-    data: DataProfile
-    device: torch.device
-    largest_only: tuple[str, ...] = ()
-    decoder: Decoder | None = None
-    """As it was tuned, for a model of objects."""
+class PlanPreprocessor(Preprocessor):
+    """Preprocesses as a Segwright run did, and warns of images that are unlike its training data."""
 
-    @property
-    def spacing(self) -> tuple[float, ...]:
-        return self.plan.target_spacing
-
-    @property
-    def normalisation(self) -> Sequence[Normalisation]:
-        return self.plan.normalisation
-
-    @property
-    def own_network(self) -> str | None:
-        return self.plan.custom.network
-
-    @property
-    def channels(self) -> int:
-        return len(self.data.channels)
-
-    @property
-    def takes_volumes(self) -> bool:
-        return self.data.dims == 3
-
-    @property
-    def trust_grid(self) -> bool:
-        return self.plan.trust_grid
-
-    @property
-    def reading(self) -> Reading:
-        return self.data.reading
-
-    @property
-    def labels_parts(self) -> bool:
-        fills_holes = self.plan.preprocessing == "nnunet" and any(how.masked for how in self.plan.normalisation)
-        return fills_holes or bool(self.largest_only)
+    def __init__(self, plan: Plan, data: DataProfile) -> None:
+        self.plan = plan
+        self.data = data
+        self.channels = len(data.channels)
+        self.spacing = plan.target_spacing
+        self.normalisation = plan.normalisation
+        self.reading = data.reading
+        self.trust_grid = plan.trust_grid
+        self.takes_volumes = data.dims == 3
+        self.channel_namings = _list_channel_namings(data)
+        self.finds_components = plan.preprocessing == "nnunet" and any(how.masked for how in plan.normalisation)
+        self.target = plan.target
 
     def grids(self, image: Volume, name: object) -> Grids:
         return grids_of(image, self.plan, self.data, name)
 
-    def preprocess(self, image: Volume, name: object, earlier: Volume | None) -> tuple[Tensor, InverseTransform]:
-        oriented = self.grids(image, name).orientation.apply(image)
-        self._warn_of_unlike(image, array_reader(oriented.array), name)
-        return preprocess(image, self.plan, self.data, name)
+    def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
+        volume = with_channels(image.volume, self.channels, image.name)
+        oriented = self.grids(volume, image.name).orientation.apply(volume)
+        self.warn_of_unusual_image(volume, array_reader(oriented.array), image.name)
+        return preprocess(volume, self.plan, self.data, image.name)
 
-    def warn_of_unlike_files(self, paths: Sequence[Path]) -> None:
-        """As `preprocess` does, for an image that is predicted in blocks."""
-        self._warn_of_unlike(read(paths[0]), ImageFiles(tuple(paths), self.channels, self.reading).reader(), paths[0])
-
-    def _warn_of_unlike(self, header: Volume, voxels: BoxReader, name: object) -> None:
-        """`voxels` reads the image in the network's orientation."""
+    def warn_of_unusual_image(self, header: Volume, read_box: BoxReader, name: object) -> None:
+        """Warn if the image is unlike the training images. `read_box` reads it in the network's orientation."""
         seen = self.data.seen
         grids = self.grids(header, name)
         states_spacing = self.reading.with_spacing(header, name).unit == self.data.unit == "mm"
@@ -139,26 +131,45 @@ class PlanPreprocessor:
             warn_of_odd_spacing(min(grids.spacing), min(self.data.assumed_spacing), name)
             return
         warn_of_unlike_spacing(grids.spacing, seen, name)
-        appearance = appearance_of(*content_of(voxels, grids.orientation.shape, self.normalisation))
+        appearance = appearance_of(*content_of(read_box, grids.orientation.shape, self.normalisation))
         warn_of_unlike_appearance(appearance, seen, self.normalisation, name, states_spacing=states_spacing)
 
-    def windows(self, shape: Shape, tta: str) -> tuple[Shape, tuple[int, ...]]:
-        work = effort(shape, self.plan, self.data, tta, self.device)
-        return work.window, work.mirror_axes
+    def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
+        return plan_windows(shape, self.plan, self.data, tta, device)
 
-    def stride(self, shape: Shape, tta: str) -> Shape | None:
-        """Of those windows, unless they overlap by half."""
-        return effort(shape, self.plan, self.data, tta, self.device).stride
+    def largest_window(self, shape: Shape) -> Shape:
+        return largest_window(shape, self.plan, self.plan.architecture(self.data).divisor)
 
-    def widest_window(self, shape: Shape) -> Shape:
-        return largest_window(shape, self.plan)
-
-    def tidy(self, classes: Array) -> Array:
-        keep_largest(classes, self.data.labels, self.largest_only)
-        return classes
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "plan": self.plan.model_copy(update=dict(Structure())).model_dump(mode="json"),
+            "structure": self.plan.structure.model_dump(mode="json"),
+            "data": self.data.model_dump(mode="json"),
+        }
 
 
 def warn_of_odd_spacing(found: float, trained: float, name: object) -> None:
-    if max(found, trained) > _ODD_SPACING * min(found, trained):
+    """Warn if an image's finest voxel size, in mm, is many times larger or smaller than in training."""
+    if max(found, trained) > _MAX_SPACING_RATIO * min(found, trained):
         message = "%s has voxels of %.3g mm, and the training images had %.3g. Check its header."
         report(Doubt(name, message, (found, trained)))
+
+
+def _list_channel_namings(data: DataProfile) -> list[tuple[str, ...]]:
+    file_names = data.reading.file_names
+    if len(data.channels) == 1:
+        namings = [file_names, data.channels]
+    else:  # a lone file's name is not that of a channel
+        namings = [data.channels, file_names if len(file_names) > 1 else ()]
+    return [names for names in namings if not all(map(str.isdecimal, names))]
+
+
+def _to_volume(image: object) -> Volume:
+    volume = from_foreign(image) or image
+    if not isinstance(volume, Volume):
+        raise bare_array_error(image)
+    return volume
+
+
+def _file_name(image: Any) -> Path:
+    return Path(image.get_filename() or "image") if hasattr(image, "get_filename") else Path("image")

@@ -1,4 +1,4 @@
-"""Where a run keeps its models. Each is one file, complete in itself."""
+"""Find and read a run's checkpoints. Each is one file, and a complete model."""
 
 import logging
 from pathlib import Path
@@ -11,12 +11,14 @@ log = logging.getLogger(__name__)
 
 
 def checkpoint_path(run: Path, name: str) -> Path:
+    """Return the file of a run's checkpoint of that name."""
     return run / "checkpoints" / f"{name}.safetensors"
 
 
 def read_latest(run: Path) -> Checkpoint | None:
-    """The newest whole checkpoint, or None if the run has not saved one."""
-    latest, previous = checkpoint_path(run, "latest"), checkpoint_path(run, "previous")
+    """Return the newest undamaged checkpoint, or None if the run has not saved one."""
+    latest = checkpoint_path(run, "latest")
+    previous = checkpoint_path(run, "previous")
     if latest.exists():
         try:
             return read_checkpoint(latest)
@@ -28,7 +30,7 @@ def read_latest(run: Path) -> Checkpoint | None:
 
 
 def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
-    """From a model file or a run folder. By default a run gives its final model, or failing that its latest."""
+    """Read a model file, or a run's checkpoint: by default its final one, or failing that its latest."""
     if checkpoint not in (None, *CHOICES) and not checkpoint_path(path, str(checkpoint)).is_file():
         raise InputError(f"There is no checkpoint called '{checkpoint}'. Give one of {', '.join(CHOICES)}.")
     if path.is_file():
@@ -37,15 +39,18 @@ def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
         return read_checkpoint(path)
     if not path.is_dir():
         raise InputError(f"{path}: does not exist. Give a model's file, or the folder that `segwright train` wrote.")
-    if checkpoint != "latest" and (chosen := checkpoint_path(path, checkpoint or "final")).exists():
+    chosen = checkpoint_path(path, checkpoint or "final")
+    if checkpoint != "latest" and chosen.exists():
         try:
             return read_checkpoint(chosen)
         except DamagedError as error:
-            if checkpoint or (latest := read_latest(path)) is None:
+            latest = None if checkpoint else read_latest(path)
+            if latest is None:
                 raise InputError(f"{error} Try --checkpoint latest.") from error
             log.warning("%s is damaged. The checkpoint from step %d is used.", chosen, latest.record["step"])
             return latest
-    if (latest := read_latest(path)) is None:
+    latest = read_latest(path)
+    if latest is None:
         raise InputError(f"{path}: holds no trained model. Give the folder that `segwright train` wrote.")
     if checkpoint in ("final", "best"):
         raise InputError(f"{path}: has no {checkpoint} checkpoint yet. Finish the run, or choose the latest.")

@@ -1,4 +1,4 @@
-"""The scores that windows are still being added to, as slabs across the first axis."""
+"""Hold the scores that windows are still being added to, as slabs across the first axis."""
 
 import math
 import tempfile
@@ -13,14 +13,15 @@ from segwright.volumes.box import Shape
 
 
 class Sums:
-    """In a device's memory. A slab exists from its first use until it is taken."""
+    """Slabs in a device's memory. Each exists from its first use until it is taken."""
 
     def __init__(self, slab: Shape, device: torch.device) -> None:
-        self._shape, self.device = slab, device
+        self._shape = slab
+        self.device = device
         self._slabs: dict[int, Tensor] = {}
 
     def slab(self, index: int) -> Tensor:
-        """To add to in place."""
+        """Return that slab, to add to in place."""
         if index not in self._slabs:
             self._slabs[index] = torch.zeros(self._shape, device=self.device)
         return self._slabs[index]
@@ -33,7 +34,7 @@ class Sums:
 
 
 class SumsOnDisk(Sums):
-    """In a nameless file. Only the slab in use is mapped, so the others are not resident."""
+    """Slabs in a temporary file. Only the slab in use is mapped, so the others are not resident."""
 
     def __init__(self, slab: Shape, folder: Path | None) -> None:
         super().__init__(slab, torch.device("cpu"))
@@ -44,7 +45,8 @@ class SumsOnDisk(Sums):
 
     def slab(self, index: int) -> Tensor:
         if index not in self._offsets:
-            self._offsets[index] = self._file.seek(self._free.pop() if self._free else len(self._offsets) * self._bytes)
+            self._offsets[index] = self._free.pop() if self._free else len(self._offsets) * self._bytes
+            self._file.seek(self._offsets[index])
             self._file.write(bytes(self._bytes))  # a full disk raises here. Through the map it would kill the process
             self._file.flush()
         return torch.from_numpy(np.memmap(self._file, np.float32, "r+", self._offsets[index], self._shape))

@@ -1,25 +1,43 @@
-"""A model that classifies texts."""
+"""A classifier of texts as a `Model`. Its windows are runs of word pieces, and its scores are those of one voxel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from segwright.config import Config
-from segwright.data.findings import Prediction
+from segwright.data.labels import LabelScheme, Structure
+from segwright.data.texts import names_of, read_records
 from segwright.data.vocabulary import Vocabulary
 from segwright.engine.hardware import move_network
 from segwright.errors import InputError
+from segwright.inference.ensemble import Ensemble
+from segwright.inference.inputs import LoadedImage
+from segwright.inference.model import Model
+from segwright.inference.options import Options
+from segwright.inference.preprocessor import Preprocessor
+from segwright.inference.window_planning import WindowPlan
 from segwright.networks.on_transformer import TextClassifier
 from segwright.networks.transformer import TransformerConfig
+from segwright.plugins import load_plugin
+from segwright.preprocessing.inverse import InverseTransform
 from segwright.storage.checkpoint import Checkpoint
+from segwright.volumes.box import Box, Shape
+from segwright.volumes.orientation import Orientation
+from segwright.volumes.resampling import Resize
+from segwright.volumes.volume import Volume
 
-_MOST_WINDOWS = 32
+NO_IMAGE_OPTIONS = "That model classifies texts, and takes none of the options for images."
+_MAX_WINDOWS = 32
+_ONE_VOXEL = (1, 1)
 
 
-class TextRecipe(Config):
-    """Under `text` in its checkpoints."""
+class TextRecord(Config):
+    """What a text classifier's checkpoints hold under `text`."""
 
     transformer: TransformerConfig
     tokenizer: str
@@ -28,36 +46,81 @@ class TextRecipe(Config):
     target: str | None
 
 
-class TextModel:
-    """Made by `segwright.load` and `segwright.train`. Only `predict` is public."""
+class TextPreprocessor(Preprocessor):
+    """Cuts a text into windows of word pieces, which are spread along it."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.recipe, self.device = TextRecipe.model_validate(checkpoint.record["text"]), device
-        self._vocabulary = Vocabulary(self.recipe.tokenizer)
-        with torch.device("meta"):
-            network = TextClassifier(self.recipe.transformer, len(self.recipe.classes))
-        try:
-            network.load_state_dict(checkpoint.group("model"), assign=True)
-        except RuntimeError as error:
-            raise InputError("The model's weights do not fit its network. Give another checkpoint.") from error
-        self.network = move_network(network.eval(), device)
+    spacing = (1.0, 1.0)
 
-    def predict(self, text: str) -> dict[str, Any]:
-        """Its `class`, and the `probabilities` of all."""
-        finding = self.finding(text)
-        return {"class": finding.name, "probabilities": finding.probabilities}
+    def __init__(self, record: TextRecord) -> None:
+        self.record = record
+        self.target = record.target
+        self.text_field = record.field or "text"
+        self._vocabulary = Vocabulary(record.tokenizer)
+
+    def read_texts(self, files: Sequence[Path]) -> dict[str, str]:
+        """Return the texts in those files by their names, which start with the file's if there are several files."""
+        texts = {}
+        for path in files:
+            records, found = read_records(path, self.record.field)
+            prefix = f"{path.stem}_" if len(files) > 1 else ""
+            texts.update({prefix + name: found[row] for row, name in names_of(records).items() if row in found})
+        return texts
+
+    def open(self, source: Any) -> LoadedImage:
+        """Return a text's windows, as an image shaped (2, windows, pieces): the ids, and the numbers of their words."""
+        if isinstance(source, LoadedImage):
+            return source
+        encoded = self._vocabulary.encoded(source)
+        length = self.record.transformer.words
+        count = min(-(-encoded.shape[1] // length), _MAX_WINDOWS)
+        starts = np.linspace(0, max(encoded.shape[1] - length, 0), count).astype(int)
+        windows = np.stack([self._vocabulary.window(encoded, start, length) for start in starts], 1)
+        return LoadedImage(Volume.from_spacing(windows), "The text")
+
+    def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
+        inverse = InverseTransform(Orientation(_ONE_VOXEL, (0, 1), ()), Box.of(_ONE_VOXEL), Resize(_ONE_VOXEL, _ONE_VOXEL))
+        return torch.tensor(image.volume.array), inverse
+
+    def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
+        return WindowPlan(shape)
+
+    def to_record(self) -> dict[str, Any]:
+        return {"text": self.record.model_dump(mode="json")}
+
+
+@dataclass(kw_only=True)
+class _TextEnsemble(Ensemble):
+    network: nn.Module
 
     @torch.inference_mode()
-    def finding(self, text: str) -> Prediction:
-        """The mean over windows that are spread along the text."""
-        encoded, length = self._vocabulary.encoded(text), self.recipe.transformer.words
-        starts: Sequence[int] = (
-            np.linspace(0, max(encoded.shape[1] - length, 0), min(-(-encoded.shape[1] // length), _MOST_WINDOWS))
-            .astype(int)
-            .tolist()
-        )
-        tokens, words = torch.from_numpy(np.stack([self._vocabulary.window(encoded, n, length) for n in starts], 1)).to(
-            self.device
-        )
-        each = dict(zip(self.recipe.classes, self.network(tokens, words >= 0).softmax(1).mean(0).tolist(), strict=True))
-        return Prediction(name=max(each, key=each.__getitem__), probabilities=each)
+    def predict(self, image: Any, *_: Any) -> Iterator[Tensor]:  # type: ignore[override]
+        tokens, words = image.to(self.device)
+        yield self.network(tokens, words >= 0).softmax(1).mean(0).view(-1, *_ONE_VOXEL)
+
+    def check_options(self, options: Options) -> None:
+        if options != Options():
+            raise InputError(NO_IMAGE_OPTIONS)
+
+
+def build_text_model(checkpoint: Checkpoint, device: torch.device) -> Model:
+    """Return the model in a text classifier's checkpoint."""
+    record = TextRecord.model_validate(checkpoint.record["text"])
+    weights = checkpoint.group("model")
+    with torch.device("meta"):
+        network = TextClassifier(record.transformer, len(record.classes))
+    try:
+        network.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        raise InputError("The model's weights do not fit its network. Give another checkpoint.") from error
+    structures = tuple(Structure(name=name, values=(index,)) for index, name in enumerate(record.classes))
+    labels = LabelScheme.model_construct(values=tuple(range(len(structures))), structures=structures)
+    task = load_plugin("tasks", "classify").prediction("classify", labels)
+    ensemble = _TextEnsemble(
+        architecture=None,  # type: ignore[arg-type]  # it describes networks that take images
+        network=move_network(network.eval(), device),
+        weights=[weights.copy],
+        outputs=task.outputs,
+        device=device,
+        precision="fp32",
+    )
+    return Model(TextPreprocessor(record), ensemble, task)

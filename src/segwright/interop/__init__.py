@@ -1,1 +1,1 @@
-"""Other tools' models."""
+"""Read and write the models and the configurations of other tools."""

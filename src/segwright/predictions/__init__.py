@@ -1,1 +1,1 @@
-"""The parts of `predict`: which cases, where their results go, and the work on them."""
+"""The parts of the command `predict`: which cases it takes, where their results go, and what they may replace."""

@@ -1,18 +1,15 @@
-"""The results that a folder holds already, and moving them out of the way."""
+"""Find the results that a folder holds already, and move them out of the way."""
 
 import logging
 import shutil
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 from segwright.data import label_record
-from segwright.data.findings import TABLES
 from segwright.errors import format_list
-from segwright.predictions import confidences, finding_files
-from segwright.predictions.case_tables import table_origin
-from segwright.predictions.destinations import MAP_FOLDERS, OBJECTS, OVERLAYS
+from segwright.predictions.destinations import OVERLAYS, list_map_folders, list_result_folders, list_table_names
+from segwright.predictions.tables import INDEX_NAME, table_origin
 from segwright.storage.atomic import make_folder
 from segwright.storage.origins import UNKNOWN, Origin, delete, last_origin, move_record, recorded_parts
 from segwright.volumes import legacy_marks
@@ -22,109 +19,99 @@ from segwright.volumes.saving import is_own
 
 CHANNELS = "probabilities/channels.json"
 IMAGE_LIST = "images.txt"
-TABLE_NAMES = (*TABLES.values(), confidences.FILE_NAME)
-RESULT_FOLDERS = (*MAP_FOLDERS, OVERLAYS, OBJECTS)
-_DESCRIPTIONS = (label_record.FILE_NAME, finding_files.INDEX, CHANNELS, IMAGE_LIST)
+_DESCRIPTIONS = (label_record.FILE_NAME, INDEX_NAME, CHANNELS, IMAGE_LIST)
 log = logging.getLogger(__name__)
 
 
-def earlier_results(out: Path) -> dict[Path, Origin]:
-    """Segwright's masks, maps, overlays and tables in the folder, with their origins. Some may have been edited."""
+def find_earlier_results(out: Path) -> dict[Path, Origin]:
+    """Return Segwright's masks, maps, overlays and tables in the folder, with their origins. Some may be edited."""
     found = {}
-    for path in _candidates(out):
+    for path in _list_candidates(out):
         origin = last_origin(path) or _legacy_origin(path, out)
         if origin and not origin.saved_by_user:
             lacks_case = not origin.inputs and not is_table(path, out)
-            found[path] = origin.model_copy(update={"inputs": {_case_of(path): UNKNOWN}}) if lacks_case else origin
+            found[path] = origin.model_copy(update={"inputs": {_case_name(path): UNKNOWN}}) if lacks_case else origin
     return found
 
 
 def is_table(path: Path, out: Path) -> bool:
-    """Whether a result has rows for many cases. All others are of one case."""
-    return path.parent == out and path.name in TABLE_NAMES
+    """Return whether a result has rows for many cases. Every other result is of one case."""
+    return path.parent == out and not ending(path) and path.name in list_table_names()
 
 
-def is_predictions_part(path: Path) -> bool:
-    """Whether the name is one that a prediction gives to what lies beside its results."""
+def is_auxiliary(path: Path) -> bool:
+    """Return whether the name is one that a prediction gives to a file or a folder beside its masks."""
     name = path.name
-    return (
-        name in (*RESULT_FOLDERS, *_DESCRIPTIONS) or name.startswith((".", "earlier-")) or name.endswith(".unfinished")
-    )
+    return name.startswith((".", "earlier-")) or name.endswith(".unfinished") or name in (*list_result_folders(), *_DESCRIPTIONS)
 
 
-@dataclass(frozen=True)
-class SetAside:
-    """Results that were moved to `OUT/earlier-N`, where they cannot pass for the new ones."""
+class Backup:
+    """Moves results to `OUT/earlier-N`, where they cannot pass for new ones, with a copy of what describes them."""
 
-    folder: Path
-    parts: Mapping[Path, list[Path]]
-    """The files of each result there."""
-    origins: Mapping[Path, Origin]
-
-    @staticmethod
-    def of(out: Path, results: Mapping[Path, Origin]) -> "SetAside":
-        """Moves the results, and gives them a copy of the files that describe them."""
-        folder = next(out / f"earlier-{number}" for number in count(1) if not (out / f"earlier-{number}").exists())
+    def __init__(self, out: Path, results: Mapping[Path, Origin]) -> None:
+        self._folder = next(out / f"earlier-{n}" for n in count(1) if not (out / f"earlier-{n}").exists())
+        self._origins = results
+        self._moved: dict[Path, list[Path]] = {}
         for name in _DESCRIPTIONS:
             if (out / name).is_file():
-                make_folder((folder / name).parent)
-                shutil.copyfile(out / name, folder / name)
-        parts = {}
+                make_folder((self._folder / name).parent)
+                shutil.copyfile(out / name, self._folder / name)
         for path in results:
-            target = folder / path.parent.relative_to(out)
+            target = self._folder / path.parent.relative_to(out)
             make_folder(target)
-            parts[path] = [part.replace(target / part.name) for part in _parts(path)]
+            self._moved[path] = [part.replace(target / part.name) for part in _list_parts(path)]
             move_record(path, target)
-        return SetAside(folder, parts, results)
 
     def discard(self, replaced: Collection[str]) -> None:
-        """Deletes the results of those cases, and says where the others are kept."""
-        kept = [path for path, origin in self.origins.items() if any(case not in replaced for case in origin.inputs)]
+        """Delete the results of those cases, and say where the others are kept."""
+        kept = [path for path, origin in self._origins.items() if any(case not in replaced for case in origin.inputs)]
         if not kept:
-            shutil.rmtree(self.folder, ignore_errors=not self.folder.exists())
+            shutil.rmtree(self._folder, ignore_errors=not self._folder.exists())
             return
-        for path in self.parts.keys() - kept:
-            for part in self.parts[path]:
+        for path in self._moved.keys() - kept:
+            for part in self._moved[path]:
                 delete(part)
-        names = [path.relative_to(self.folder.parent).as_posix() for path in sorted(kept)]
-        log.warning("The earlier results %s were not replaced, and were moved to %s.", format_list(names), self.folder)
+        names = format_list(path.relative_to(self._folder.parent).as_posix() for path in sorted(kept))
+        log.warning("The earlier results %s were not replaced, and were moved to %s.", names, self._folder)
 
 
 def clear_validation(folder: Path) -> None:
-    """Empties a run's `validation/` for a new model's results. What the run did not leave there is only moved."""
-    results = earlier_results(folder)
+    """Empty a run's `validation/` for a new model's results. What the run did not leave there is only moved."""
+    results = find_earlier_results(folder)
     others = {}
-    for path in _candidates(folder):
+    for path in _list_candidates(folder):
         if path in results and results[path].model == UNKNOWN and is_own(path):
-            for part in _parts(path):
+            for part in _list_parts(path):
                 delete(part)
         else:
-            others[path] = Origin(inputs={_case_of(path): UNKNOWN})
+            others[path] = Origin(inputs={_case_name(path): UNKNOWN})
     if others:
-        SetAside.of(folder, others).discard(())
+        Backup(folder, others).discard(())
 
 
-def _candidates(out: Path) -> list[Path]:
-    folders = [out, *(out / name for name in (*MAP_FOLDERS, OVERLAYS))]
-    paths = [path for folder in folders if folder.is_dir() for path in image_files(folder)]
-    paths += sorted((out / OBJECTS).glob("[!.]*.csv"))
-    return paths + [out / name for name in TABLE_NAMES if (out / name).is_file()]
+def _list_candidates(out: Path) -> list[Path]:
+    image_folders = [*list_map_folders(), OVERLAYS]
+    paths = image_files(out) if out.is_dir() else []
+    for name in list_result_folders():
+        if (out / name).is_dir():
+            paths = [*paths, *(image_files(out / name) if name in image_folders else sorted((out / name).glob("[!.]*.csv")))]
+    return paths + [out / name for name in list_table_names() if (out / name).is_file()]
 
 
 def _legacy_origin(path: Path, out: Path) -> Origin | None:
     if is_table(path, out):
         return table_origin(path) if legacy_marks.is_unedited(path) else None
-    is_volume = path.parent == out or path.parent.name in MAP_FOLDERS
+    is_volume = path.parent == out or path.parent.name in list_map_folders()
     is_marked = legacy_marks.is_mask(path) if is_volume else legacy_marks.is_unedited(path)
     return Origin() if is_marked else None
 
 
-def _case_of(path: Path) -> str:
+def _case_name(path: Path) -> str:
     return stem(path) if ending(path) else path.stem
 
 
-def _parts(path: Path) -> list[Path]:
-    """The file, with those that hold a header's voxels."""
+def _list_parts(path: Path) -> list[Path]:
+    """Return the file, and any that hold its header's voxels."""
     if last_origin(path) is None and legacy_marks.is_mask(path) and path.is_file():
         return files_of(path)
     return [part for part in recorded_parts(path) if part.exists()]

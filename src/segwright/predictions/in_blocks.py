@@ -1,96 +1,115 @@
-"""The volumes of a prediction that go block by block: which they are, and their jobs from start to end."""
+"""Decide which volumes are predicted block by block, and run their jobs."""
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
-from segwright.blocks.job import BlockJob
-from segwright.blocks.sizing import Sizing
-from segwright.blocks.steps import Stage, Task
-from segwright.blocks.store import Layout
-from segwright.blocks.workers import Workers, cluster, threads
 from segwright.engine.hardware import keep_freed_memory
-from segwright.errors import Faults, InputError, format_shape
-from segwright.inference.committee import Committee
-from segwright.inference.memory import needs_of, too_little
-from segwright.inference.model import Model
-from segwright.inference.options import Options
+from segwright.errors import InputError, format_shape
+from segwright.inference.blocks.job import BlockJob
+from segwright.inference.blocks.sizing import BlockSizer
+from segwright.inference.blocks.steps import JobSpec, Stage, find_steps
+from segwright.inference.blocks.store import Layout
+from segwright.inference.blocks.workers import connect_cluster, start_threads
+from segwright.inference.memory import estimate_memory, memory_limit_error
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.predictions.destinations import Destination
-from segwright.predictions.object_files import write_objects
+from segwright.predictions.request import Request
+from segwright.predictions.tables import write_rows
 from segwright.reports.progress import follow
 from segwright.storage.atomic import NO_ROOM
-from segwright.storage.origins import Origin
 from segwright.volumes.formats import is_read_by_box, read
 from segwright.volumes.formats.names import format_name
 
-_SMALL = 2**21  # voxels, of which a single file is simply held
-_CHUNKED = ("ome_zarr", "n5", "tiles")
+_SMALL_VOXELS = 2**21  # a single file with no more is simply held
+_CHUNKED_FORMATS = ("ome_zarr", "n5", "tiles")
 _SHARE_OF_FREE_MEMORY = 0.8
 _ROOM_TO_KEEP_FREED = 2.5  # freed memory that is kept is not always reused
-_A_FAR_WORKER = 4e9
-_TITLES = {
-    "measure": "measuring",
-    "predict": "predicting",
-    "decode": "decoding",
-    "merge": "joining",
-    "number": "numbering",
-    "shrink": "making the pyramid",
-}
+_REMOTE_WORKER_BYTES = 4e9
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Means:
-    """What a prediction may use."""
-
-    memory: float | None = None
-    """The most bytes that the process may have resident, or with a scheduler, that each worker's thread needs."""
-    workers: int | None = None
-    scheduler: str | None = None
-    open_model: Callable[[], Model] | None = None
-    """For the scheduler's workers."""
-
-
-def goes_in_blocks(model: Model, paths: Sequence[Path], place: Destination, options: Options, means: Means) -> bool:
-    """If that is asked for and possible, or the volume would not fit. Refuses what only blocks could do, and cannot."""
-    is_demanded = bool(means.scheduler or options.more.block) or (place.mask.parent / place.unfinished).exists()
+def needs_blocks(request: Request, paths: Sequence[Path], destination: Destination) -> bool:
+    """Return whether a case goes in blocks: if that is asked for, or it would not fit. Refuse an impossible demand."""
+    resources = request.resources
+    is_demanded = resources.scheduler or request.options.settings.block or destination.unfinished.exists()
     try:
-        _require_possible(model, paths, place, options)
+        _check_blocks(request, paths)
     except InputError:
         if is_demanded:
             raise
         return False
-    if is_demanded:
-        return True
-    is_large = format_name(paths[0]) in _CHUNKED or math.prod(read(paths[0]).shape) > _SMALL
-    if is_large and (means.memory or means.workers):
+    is_large = format_name(paths[0]) in _CHUNKED_FORMATS or math.prod(read(paths[0]).shape) > _SMALL_VOXELS
+    if is_demanded or (is_large and (resources.memory or resources.workers)):
         return True
     try:
-        return needs_of(model, paths, options).least > _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
-    except InputError:  # past the limit for one that is held
+        return estimate_memory(request.model, paths, request.options).least > _usable_memory()
+    except InputError:  # past the limit for an image that is held whole
         return is_large
 
 
-def _require_possible(model: Model, paths: Sequence[Path], place: Destination, options: Options) -> None:
-    recipe = model.recipe
-    if model.ensemble.head:
-        raise InputError("Counts, boxes and classes are read from whole images, and cannot go with blocks.")
-    if (
-        isinstance(model, Committee)
-        or not isinstance(recipe, PlanPreprocessor)
-        or recipe.plan.preprocessing == "nnunet"
-    ):
+def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: Destination) -> None:
+    """Run or resume a case's job, and move its results to their destination."""
+    assert destination.mask
+    if job.earlier_layout() and job.has_written(destination.mask):
+        return
+    origin = request.origin(case)
+    job.discard_other_job()
+    layout, count = _plan_workers(request, job)
+    has_pyramid = format_name(destination.mask) == "ome_zarr"
+    spec = JobSpec(job.digests["model"], job.images, job.options, job.store, layout, has_pyramid)
+    steps = find_steps(job.model.task)(job.model, spec)
+    steps.preprocessor.warn_of_unusual_image(steps.header, steps.files.reader(), job.images[0])
+
+    scheduler = request.resources.scheduler
+    if scheduler and request.resources.load_model:
+        pool = connect_cluster(spec, scheduler, request.resources.load_model)
+    else:
+        pool = start_threads(spec, request.models, count)
+    name = job.images[0].name
+    blocks = f"{len(layout.blocks):,} block(s) of {format_shape(layout.block)}"
+    where = f"the workers of {scheduler}" if scheduler else f"{count} worker(s)"
+    log.info("%s: %s voxels, in %s, on %s.", name, format_shape(layout.shape), blocks, where)
+
+    def run_stage(stage: Stage) -> None:
+        follow(workers.run(stage), f"{name}, {stage.title}", len(stage.grid or ()))
+
+    try:
+        with pool as workers, job.lock():
+            finished = job.count_finished_blocks(layout)
+            if finished:
+                log.info("Resuming: %s block(s) are finished.", f"{finished:,}")
+            job.run(steps, run_stage)
+            if destination.case_table:
+                write_rows(destination.case_table, steps.case_table(), origin)
+            for image, path in (*destination.maps.items(), ("mask", destination.mask)):
+                job.deliver(image, path, origin)
+            job.clear(keep_record=True)
+    except (InputError, OSError) as error:
+        if not job.store.record.exists():
+            raise
+        cause = str(error)
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            cause = f"{job.store.folder}: cannot be written to ({error.strerror}). Free some space on its disk."
+        raise (InputError if isinstance(error, InputError) else OSError)(
+            f"{cause} {job.count_finished_blocks(layout):,} of {len(layout.blocks):,} blocks are finished and kept, "
+            "and the same command resumes."
+        ) from error
+
+
+def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
+    model = request.model
+    options = request.options
+    preprocessor = model.preprocessor
+    if not model.task.supports_blocks:
+        raise InputError(f"Results of the task {model.task.name} are read from whole images, and cannot go with blocks.")
+    if model.submodels or not isinstance(preprocessor, PlanPreprocessor) or preprocessor.plan.preprocessing == "nnunet":
         raise InputError("Blocks need a model of Segwright's own preprocessing, or an ensemble with one plan.")
-    if (
-        not all(map(is_read_by_box, paths))
-        or len(read(paths[0]).shape) != len(recipe.spacing)
-        or 1 in read(paths[0]).shape
-    ):
+    shape = read(paths[0]).shape if all(map(is_read_by_box, paths)) else ()
+    if len(shape) != len(preprocessor.spacing) or 1 in shape:
         raise InputError(
             f"{paths[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles are read in blocks, "
             "and only with the model's number of axes. Convert it."
@@ -98,91 +117,35 @@ def _require_possible(model: Model, paths: Sequence[Path], place: Destination, o
     for what, is_asked in (
         ("--uncertainty", options.uncertainty),
         ("--confidence", options.confidence),
-        ("--overlays", place.overlay),
-        ("output_scale", set(options.more.output_scale or ()) - {1}),
-        ("Keeping the largest part, which --no-postprocessing turns off,", recipe.largest_only),
+        ("--overlays", request.draw_overlay),
+        ("output_scale", set(options.settings.output_scale or ()) - {1}),
+        ("Keeping the largest part, which --no-postprocessing turns off,", model.postprocessing),
     ):
         if is_asked:
             raise InputError(f"{what} needs the whole volume, and cannot go with blocks. Leave it out.")
 
 
-def jobs_for(
-    model: Model,
-    cases: Mapping[str, Sequence[Path]],
-    places: Mapping[str, Destination],
-    options: Options,
-    means: Means,
-    faults: Faults,
-) -> dict[str, BlockJob | None]:
-    """For the cases that go in blocks. Those with None have a fault."""
-    jobs: dict[str, BlockJob | None] = {}
-    for name, paths in cases.items():
-        jobs[name], place = None, places[name]
-        with faults.noting():
-            if not goes_in_blocks(model, paths, place, options, means):
-                del jobs[name]
-                continue
-            (job := BlockJob.of(model, paths, options, place.mask.parent / place.unfinished)).earlier_layout()
-            jobs[name] = job
-    return jobs
-
-
-def run_job(job: BlockJob, models: Sequence[Model], place: Destination, means: Means, origin: Origin) -> None:
-    job.discard_another()
-    name, layout, count = job.images[0].name, *_sized(job, means.workers or len(models), means)
-    assert isinstance(job.model.recipe, PlanPreprocessor)
-    job.model.recipe.warn_of_unlike_files(job.images)
-    pool = (
-        cluster(means.scheduler, means.open_model) if means.scheduler and means.open_model else threads(models, count)
-    )
-    where = f"the workers of {means.scheduler}" if means.scheduler else f"{count} worker(s)"
-    log.info(
-        "%s",
-        f"{name}: {format_shape(layout.shape)} voxels, in {len(layout.blocks):,} block(s) of {format_shape(layout.block)}, on {where}.",
-    )
-    try:
-        with pool as workers, job.held():
-            if done := job.finished_blocks(layout):
-                log.info("%s", f"Resuming: {done:,} block(s) are finished.")
-            job.run(
-                layout, lambda task, stage: _run(workers, task, stage), pyramid=format_name(place.mask) == "ome_zarr"
-            )
-            if place.objects:
-                write_objects(place.objects, job.objects(layout), read(job.images[0]), origin)
-            for kind, path in (*place.maps.items(), ("mask", place.mask)):
-                job.deliver(kind, path, origin)
-            job.clear(but_record=True)
-    except (InputError, OSError) as error:
-        if not job.store.record.exists():
-            raise
-        is_full = isinstance(error, OSError) and error.errno in NO_ROOM
-        cause = (
-            f"{job.store.folder}: cannot be written to ({getattr(error, 'strerror', '')}). Free some space on its disk."
-            if is_full
-            else error
-        )
-        raise (InputError if isinstance(error, InputError) else OSError)(
-            f"{cause} {job.finished_blocks(layout):,} of {len(layout.blocks):,} blocks are finished and kept, "
-            "and the same command resumes."
-        ) from error
-
-
-def _run(workers: Workers, task: Task, stage: Stage) -> None:
-    follow(workers.run(task, stage), f"{task.images[0].name}, {_TITLES[stage.name]}", len(stage.grid or ()))
-
-
-def _sized(job: BlockJob, wanted: int, means: Means) -> tuple[Layout, int]:
-    """The layout, and as many of the workers as the memory holds."""
-    sizing, earlier = Sizing(job.model, job.images, job.options), job.earlier_layout()
-    shared = psutil.Process().memory_info().rss + sizing.shared_bytes()
-    if means.scheduler:
-        means, wanted = replace(means, memory=means.memory or _A_FAR_WORKER), 1
-    limit = means.memory or shared + _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+def _plan_workers(request: Request, job: BlockJob) -> tuple[Layout, int]:
+    """Return the layout, and as many of the workers as the memory holds."""
+    resources = request.resources
+    sizer = BlockSizer(job.model, job.images, job.options)
+    shared = psutil.Process().memory_info().rss + sizer.shared_bytes()
+    if resources.scheduler:
+        wanted = 1
+        limit = resources.memory or _REMOTE_WORKER_BYTES
+    else:
+        wanted = resources.workers or len(request.models)
+        limit = resources.memory or shared + _usable_memory()
     for count in range(wanted, 0, -1):
-        layout = earlier or sizing.layout(count + bool(means.scheduler), (limit - shared) / count)
-        if (least := shared + count * sizing.worker_bytes(layout)) <= limit:
+        layout = job.earlier_layout() or sizer.choose_layout(2 if resources.scheduler else count, (limit - shared) / count)
+        needed = count * sizer.worker_bytes(layout)
+        if shared + needed <= limit:
             if count < wanted:
                 log.warning("The memory holds only %d of the %d workers.", count, wanted)
-            keep_freed_memory(shared + _ROOM_TO_KEEP_FREED * (least - shared) <= limit)
+            keep_freed_memory(shared + _ROOM_TO_KEEP_FREED * needed <= limit)
             return layout, count
-    raise too_little(limit, least, job.images[0])
+    raise memory_limit_error(limit, shared + needed, job.images[0])
+
+
+def _usable_memory() -> float:
+    return _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available

@@ -1,1 +1,1 @@
-"""A model as one file: safetensors, ONNX or a bioimage.io package."""
+"""Export a model as ONNX or as a bioimage.io package, and run the ONNX file."""

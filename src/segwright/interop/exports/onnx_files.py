@@ -1,4 +1,4 @@
-"""Writing a model as ONNX. The graph is the networks; the rest of the model is in its metadata."""
+"""Write a model as ONNX. The graph is the networks; the rest of the model is in its metadata."""
 
 import json
 import logging
@@ -11,37 +11,40 @@ from torch import nn
 
 from segwright.errors import InputError, require_extra
 from segwright.inference.model import Model
-from segwright.interop.exports.graph import Interface, Scores
-from segwright.interop.stored_models import described
+from segwright.interop.exports.graph import EnsembleModule, Interface, describe_interface
+from segwright.interop.stored_models import describe_model
 from segwright.storage.checkpoint import FORMAT
 
 OPSET = 18
-_MOST_BYTES = 2**31 - 2**24  # of one protobuf message
+_MAX_BYTES = 2**31 - 2**24  # of one protobuf message
 log = logging.getLogger(__name__)
 
 
-def as_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
-    face, name = Interface.of(model, "ONNX"), "logits" if model.ensemble.logits else "scores"
+def export_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
+    """Return the content of an ONNX file. `about` is added to Segwright's own record in its metadata."""
+    interface = describe_interface(model, "ONNX")
+    outputs = interface.outputs
+    gives_logits = model.ensemble.averages_logits
     preprocessing = {
-        "axes": face.axes,
-        "method": face.preprocessing,
-        "crop": face.crops,
-        "spacing": None if face.stretches else face.spacing,
-        "resize_to": face.patch if face.stretches else None,
-        "unit": face.unit,
-        "channels": face.inputs,
-        "normalisation": [how.model_dump(mode="json") for how in model.recipe.normalisation],
-        "patch": face.patch,
-        "multiple_of": None if face.stretches else face.step,
+        "axes": interface.axes,
+        "method": interface.preprocessing,
+        "crop": interface.crops,
+        "spacing": None if outputs.is_whole_image else interface.spacing,
+        "resize_to": interface.patch if outputs.is_whole_image else None,
+        "unit": interface.unit,
+        "channels": interface.inputs,
+        "normalisation": [rule.model_dump(mode="json") for rule in interface.normalisation],
+        "patch": interface.patch,
+        "multiple_of": None if outputs.is_whole_image else interface.step,
     }
     metadata = {
-        "segwright": {"format": FORMAT, **about, **described(model)},
+        "segwright": {"format": FORMAT, **about, **describe_model(model)},
         "preprocessing": preprocessing,
-        "labels": face.values,
-        "outputs": face.outputs,
-        "meaning": "Logits, before the softmax or sigmoid. " * model.ensemble.logits + face.meaning,
+        "labels": interface.label_values,
+        "outputs": outputs.names,
+        "meaning": f"Logits, before the softmax or sigmoid. {outputs.meaning}" if gives_logits else outputs.meaning,
     }
-    graph = onnx_graph(Scores(model), face, name, {key: json.dumps(value) for key, value in metadata.items()})
+    graph = translate_to_onnx(EnsembleModule(model), interface, "logits" if gives_logits else "scores", metadata)
     log.info(
         "The graph takes normalised windows. Resampling, normalisation and postprocessing are only described in its "
         "metadata, which `segwright predict` follows. Dropout is off, and folds are averaged inside it."
@@ -49,19 +52,16 @@ def as_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
     return graph
 
 
-def require_exporter(purpose: str) -> None:
-    require_extra("onnx", purpose, "onnx", "onnxscript")
-
-
-def onnx_graph(module: nn.Module, face: Interface, output: str, metadata: Mapping[str, str]) -> bytes:
-    require_exporter("Writing ONNX")
-    if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MOST_BYTES:
+def translate_to_onnx(module: nn.Module, interface: Interface, output: str, metadata: Mapping[str, Any]) -> bytes:
+    """Return the module as an ONNX file, whose output has that name. The metadata's values are stored as JSON."""
+    require_extra("onnx", "Writing ONNX", "onnx", "onnxscript")
+    if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MAX_BYTES:
         raise InputError("One ONNX file holds at most 2 GB. Export fewer folds, or as .safetensors.")
     log.info("Translating to ONNX. That can take half a minute for each network.")
-    example = face.example()
-    free: dict[int, Any] = {0: torch.export.Dim("batch")}
-    for index, (axis, step) in enumerate(zip(face.axes, face.step or (), strict=False), 2):
-        free[index] = step * torch.export.Dim(axis, min=2) if step > 1 else torch.export.Dim(axis, min=2)
+    example = torch.zeros(2, len(interface.inputs), *interface.min_shape)
+    dynamic_axes: dict[int, Any] = {0: torch.export.Dim("batch")}
+    for index, (axis, step) in enumerate(zip(interface.axes, interface.step or (), strict=False), 2):
+        dynamic_axes[index] = step * torch.export.Dim(axis, min=2) if step > 1 else torch.export.Dim(axis, min=2)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists each of torchvision's operators as missing
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -71,7 +71,7 @@ def onnx_graph(module: nn.Module, face: Interface, output: str, metadata: Mappin
                 input_names=["image"],
                 output_names=[output],
                 opset_version=OPSET,
-                dynamic_shapes=(free,),
+                dynamic_shapes=(dynamic_axes,),
                 dynamo=True,
                 verbose=False,
             )
@@ -81,5 +81,5 @@ def onnx_graph(module: nn.Module, face: Interface, output: str, metadata: Mappin
     assert program
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, which hold local paths
-    program.model.metadata_props.update(metadata)
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     return program.model_proto.SerializeToString()

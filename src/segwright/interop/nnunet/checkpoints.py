@@ -1,4 +1,4 @@
-"""nnU-Net's checkpoints, read without executing them, and their weights under our networks' names."""
+"""Read nnU-Net's checkpoints without executing them, and give their weights the names in Segwright's U-Net."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,8 @@ from torch import Tensor
 from segwright.errors import InputError
 from segwright.networks.unet import UNetConfig
 
-_SCALAR, _ARRAY = np.float32(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
+_SCALAR = np.float32(0).__reduce__()[0]
+_ARRAY = np.zeros(0).__reduce__()[0]
 _NUMBERS = (np.float16, np.float32, np.float64, np.int32, np.int64, np.bool_)
 # The training log holds NumPy's numbers. NumPy 1 wrote them under another name.
 _HARMLESS: list[Any] = [_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar"), np.dtype]
@@ -22,7 +23,9 @@ _HARMLESS += [type(np.dtype(kind)) for kind in _NUMBERS]
 
 
 @dataclass(frozen=True)
-class Stored:
+class NnUNetCheckpoint:
+    """What prediction needs from one of nnU-Net's `.pth` files."""
+
     trainer: str
     configuration: str
     mirror_axes: tuple[int, ...]
@@ -30,11 +33,12 @@ class Stored:
     """Under nnU-Net's names. They are mapped from the file, and take memory only when they are read."""
 
 
-def read_stored(path: Path) -> Stored:
+def read_nnunet_checkpoint(path: Path) -> NnUNetCheckpoint:
+    """Read a `.pth` file, and refuse one that asks to run code."""
     try:
         with torch.serialization.safe_globals(_HARMLESS):
             stored = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return Stored(
+        return NnUNetCheckpoint(
             str(stored.get("trainer_name", "unknown")),
             str(stored["init_args"]["configuration"]),
             tuple(map(int, stored.get("inference_allowed_mirroring_axes") or ())),
@@ -43,7 +47,8 @@ def read_stored(path: Path) -> Stored:
     except MemoryError:
         raise
     except Exception as error:  # damage shows in many ways
-        if refused := re.search(r"GLOBAL ([\w.]+)", str(error)):
+        refused = re.search(r"GLOBAL ([\w.]+)", str(error))
+        if refused:
             raise InputError(
                 f"{path}: asks to run {refused[1]}, and loading a model never executes code. "
                 "If you trust the file, save it again with tensors and plain values only."
@@ -51,8 +56,8 @@ def read_stored(path: Path) -> Stored:
         raise InputError(f"{path}: is damaged, or is not a checkpoint of nnU-Net v2. Copy it again.") from error
 
 
-def renamed(weights: Mapping[str, Tensor], config: UNetConfig) -> dict[str, Tensor]:
-    """Without the aliases. Names that are not known stay, so that a strict load fails on them."""
+def rename_weights(weights: Mapping[str, Tensor], config: UNetConfig) -> dict[str, Tensor]:
+    """Return the weights under Segwright's names, without aliases. Unknown names stay, so that loading them fails."""
     deepest = len(config.decoder_blocks) - 1  # nnU-Net counts its decoder from there
     rules: list[tuple[str, Any]] = [
         (r"^encoder\.stem\.convs\.0\.", "encoder.0.0."),

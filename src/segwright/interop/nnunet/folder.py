@@ -1,4 +1,4 @@
-"""Where an nnU-Net model keeps its parts."""
+"""Find the parts of an nnU-Net model: its folds, its first stage and its postprocessing."""
 
 import logging
 import re
@@ -14,7 +14,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Folder:
+class ModelFolder:
+    """An nnU-Net model folder, and the checkpoints in it that are used."""
+
     root: Path
     checkpoints: tuple[Path, ...]
     """One for each fold that is used."""
@@ -23,33 +25,34 @@ class Folder:
     def folds(self) -> list[str]:
         return [path.parent.name.removeprefix("fold_") for path in self.checkpoints]
 
-    def first_stage(self, configuration: str) -> "Folder":
-        """The model of that configuration beside this one, where nnU-Net trained it. By preference, the same folds."""
+    def find_first_stage(self, configuration: str) -> "ModelFolder":
+        """Return the model of that configuration beside this one, with the same folds if it has them."""
         root = self.root.resolve()
-        twin = root.with_name(f"{root.name.rpartition('__')[0]}__{configuration}")
+        expected = root.with_name(f"{root.name.rpartition('__')[0]}__{configuration}")
         beside = [path for path in root.parent.iterdir() if path.name.split("__")[-1] == configuration]
-        found = [twin] if twin in beside else beside
-        if len(found) != 1 or twin == root:
+        found = [expected] if expected in beside else beside
+        if len(found) != 1 or expected == root:
             raise InputError(
                 f"{self.root}: is the second stage of a cascade, and needs one {configuration} model beside it, "
                 f"not {len(found)}. Put it in a folder whose name ends in __{configuration}."
             )
         name = self.checkpoints[0].name
         same = all((found[0] / f"fold_{fold}" / name).is_file() for fold in self.folds)
-        return _with_folds(found[0], self.folds if same else (), name)
+        return _choose_folds(found[0], self.folds if same else (), name)
 
-    def postprocessing(self) -> Path | None:
-        """In the folder itself, or where nnU-Net's search for the best configuration leaves it."""
-        places = [self.root, self.root / f"crossval_results_folds_{'_'.join(self.folds)}"]
-        places += sorted(self.root.glob("crossval_results_folds_*"), key=lambda path: (-len(path.name), path.name))
-        found = next(filter(Path.is_file, (place / "postprocessing.json" for place in places)), None)
-        if not found and (pickled := next(filter(Path.is_file, (p / "postprocessing.pkl" for p in places)), None)):
+    def find_postprocessing(self) -> Path | None:
+        """Return `postprocessing.json`, from the folder or where nnU-Net's search for the best one leaves it."""
+        folders = [self.root, self.root / f"crossval_results_folds_{'_'.join(self.folds)}"]
+        folders += sorted(self.root.glob("crossval_results_folds_*"), key=lambda path: (-len(path.name), path.name))
+        found = next(filter(Path.is_file, (folder / "postprocessing.json" for folder in folders)), None)
+        pickled = next(filter(Path.is_file, (folder / "postprocessing.pkl" for folder in folders)), None)
+        if pickled and not found:
             log.warning("%s is a pickle, and is not read. Put nnU-Net's postprocessing.json beside it.", pickled)
         return found
 
 
-def find_folder(path: Path, folds: Sequence[int | str] | None, checkpoint: str | None) -> Folder | None:
-    """From a model folder, one of its folds or checkpoints, or a folder above it. None if the path is not nnU-Net's."""
+def find_folder(path: Path, folds: Sequence[int | str] | None, checkpoint: str | None) -> ModelFolder | None:
+    """Return the model at a folder, a fold, a checkpoint or a folder above it, or None if it is not nnU-Net's."""
     chosen = [
         str(fold).lower().removeprefix("fold_") for fold in ([folds] if isinstance(folds, int | str) else folds or ())
     ]
@@ -59,38 +62,44 @@ def find_folder(path: Path, folds: Sequence[int | str] | None, checkpoint: str |
     if path.is_file() and path.suffix == ".pth":
         if checkpoint or not _FOLD.fullmatch(path.absolute().parent.name):
             raise InputError(f"{path}: is only an nnU-Net model's weights. Give its folder, which holds plans.json.")
-        path, name = path.absolute().parent, path.name
+        name = path.name
+        path = path.absolute().parent
     if not path.is_dir() or (path / "run.json").exists() or (path / "checkpoints").exists():
         return None
-    if fold := _FOLD.fullmatch(path.absolute().name):
+    fold = _FOLD.fullmatch(path.absolute().name)
+    if fold:
         if chosen:
             raise InputError(f"{path}: is one fold, so no others can be chosen. Give the folder above it.")
-        path, chosen = path.absolute().parent, [fold[1]]
+        path = path.absolute().parent
+        chosen = [fold[1]]
     if (path / "plans.pkl").exists():
         raise InputError(f"{path}: is a model of nnU-Net v1, whose plans are a pickle. Only v2's models can be run.")
     if not (path / "plans.json").exists() and not any(path.glob("fold_*/*.pth")):
         below = [plans.parent for depth in ("*", "*/*") for plans in sorted(path.glob(f"{depth}/plans.json"))]
-        if len(below := [each for each in below if any(each.glob("fold_*"))]) > 1:
+        below = [folder for folder in below if any(folder.glob("fold_*"))]
+        if len(below) > 1:
             raise InputError(f"{path}: holds several nnU-Net models. Give one of {format_list(below)}.")
         if not below:
             return None
         path = below[0]
-    return _with_folds(path, chosen, name)
+    return _choose_folds(path, chosen, name)
 
 
-def _with_folds(root: Path, chosen: Sequence[str], name: str) -> Folder:
-    """By default, as in nnU-Net, the numbered folds. Failing those, `all`."""
+def _choose_folds(root: Path, chosen: Sequence[str], name: str) -> ModelFolder:
+    """By default, as in nnU-Net, the numbered folds are used, or failing those the fold `all`."""
     folds = sorted((m[1] for path in root.iterdir() if (m := _FOLD.fullmatch(path.name))), key=lambda f: (len(f), f))
     present = [fold for fold in folds if (root / f"fold_{fold}" / name).is_file()]
     if not present:
         others = format_list(sorted({path.name for path in root.glob("fold_*/*.pth")}))
         remedy = f"Choose one of {others} with --checkpoint." if others else "Copy the fold_* folders too."
         raise InputError(f"{root}: no fold holds {name}. {remedy}")
-    if absent := [fold for fold in chosen if fold not in present]:
+    absent = [fold for fold in chosen if fold not in present]
+    if absent:
         raise InputError(
             f"{root}: has no fold_{absent[0]}/{name}. The folds with that file are: {format_list(present, 10)}."
         )
-    if not chosen and (unfinished := [fold for fold in folds if fold not in present]):
+    unfinished = [fold for fold in folds if fold not in present]
+    if unfinished and not chosen:
         log.warning("%s: the fold(s) %s have no %s, and are left out.", root, format_list(unfinished), name)
     used = dict.fromkeys(chosen) or [fold for fold in present if fold != "all"] or present
-    return Folder(root, tuple(root / f"fold_{fold}" / name for fold in used))
+    return ModelFolder(root, tuple(root / f"fold_{fold}" / name for fold in used))

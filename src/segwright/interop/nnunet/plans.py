@@ -1,4 +1,4 @@
-"""`plans.json` and `dataset.json`, old or new, in our terms. What cannot be followed is refused by name."""
+"""Read `plans.json`, `dataset.json` and `postprocessing.json`, old or new, and refuse what cannot be followed."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from segwright.data.labels import MAX_CLASSES, LabelScheme, Structure
 from segwright.errors import InputError, format_list, format_shape
-from segwright.interop.nnunet.architecture import network_of, supported
+from segwright.interop.nnunet.architecture import read_network, require_supported
 from segwright.networks.unet import UNetConfig
 from segwright.preprocessing.nnunet import Resampler, Resamplers
 from segwright.preprocessing.normalisation import Normalisation
@@ -27,12 +27,13 @@ READERS = (
     "Tiff3DIO",
 )
 _FILTERS: dict[object, Filter] = {0: "nearest", 1: "linear", 3: "cubic", "nearest-exact": "nearest", "linear": "linear"}
+_RESAMPLING_FUNCTIONS = ("resample_data_or_seg_to_shape", "resample_torch_fornnunet")
 _SCHEMES = ("CT", "ZScore", "No", "RescaleTo01", "RGBTo01")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Configuration:
-    """Lists with a number for each axis are in the transposed order."""
+    """One of nnU-Net's configurations. Lists with a number for each axis are in its transposed order."""
 
     reader: str
     transpose: tuple[int, ...]
@@ -45,8 +46,8 @@ class Configuration:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """For what goes wrong in making sense of the file's contents."""
+def blame_file(path: Path) -> Iterator[None]:
+    """Turn any error in making sense of a file's content into an `InputError` that names the file."""
     try:
         yield
     except InputError as error:
@@ -61,22 +62,23 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def read_configuration(path: Path, name: str) -> Configuration:
+    """Return the configuration of that name in `plans.json`."""
     plans = read_json(path)
-    with blaming(path):
-        keys = _inherited(plans["configurations"], name, ())
-        supported("preprocessor", keys.get("preprocessor_name", "DefaultPreprocessor"), ["DefaultPreprocessor"])
-        supported("label manager", plans.get("label_manager", "LabelManager"), ["LabelManager"])
+    with blame_file(path):
+        keys = _resolve_inheritance(plans["configurations"], name, ())
+        require_supported("preprocessor", keys.get("preprocessor_name", "DefaultPreprocessor"), ["DefaultPreprocessor"])
+        require_supported("label manager", plans.get("label_manager", "LabelManager"), ["LabelManager"])
         old_key = "foreground_intensity_properties_by_modality"
         intensities = plans.get(old_key) or plans["foreground_intensity_properties_per_channel"]
         schemes = enumerate(zip(keys["normalization_schemes"], keys["use_mask_for_norm"], strict=False))
         found = Configuration(
-            reader=supported("reader", plans["image_reader_writer"], READERS),
+            reader=require_supported("reader", plans["image_reader_writer"], READERS),
             transpose=tuple(map(int, plans["transpose_forward"])),
             spacing=tuple(map(float, keys["spacing"])),
             patch=tuple(map(int, keys["patch_size"])),
-            normalisation=tuple(_normalisation(*each, intensities.get(str(index))) for index, each in schemes),
-            resamplers=Resamplers(*(_resampler(keys, kind) for kind in ("data", "seg", "probabilities"))),
-            network=network_of(keys),
+            normalisation=tuple(_read_normalisation(*each, intensities.get(str(index))) for index, each in schemes),
+            resamplers=Resamplers(*(_read_resampler(keys, kind) for kind in ("data", "seg", "probabilities"))),
+            network=read_network(keys),
             previous_stage=keys.get("previous_stage"),
         )
         divisor = found.network.divisor
@@ -92,9 +94,9 @@ def read_configuration(path: Path, name: str) -> Configuration:
 
 
 def read_labels(path: Path) -> LabelScheme:
-    """As nnU-Net reads them: an output's number is its label value, and regions keep the file's order."""
+    """Return the labels in `dataset.json`. An output's number is its label value, and regions keep the file's order."""
     keys = read_json(path)
-    with blaming(path):
+    with blame_file(path):
         named = {name: value for name, value in keys["labels"].items() if name != "ignore"}
         named = {name: tuple(map(int, v if isinstance(v, list) else [v])) for name, v in named.items()}
         has_regions = any(len(values) > 1 for values in named.values())
@@ -110,17 +112,33 @@ def read_labels(path: Path) -> LabelScheme:
         return LabelScheme(values=tuple(values), structures=structures, paint=paint)
 
 
-def _inherited(configurations: Mapping[str, Any], name: str, seen: Collection[str]) -> dict[str, Any]:
-    if name not in configurations or name in seen:
+def read_postprocessing(path: Path, labels: LabelScheme) -> list[tuple[int, ...]]:
+    """Return, for each step in `postprocessing.json`, the class indices of which the largest component is kept."""
+    keys = read_json(path)
+    steps = []
+    with blame_file(path):
+        for name, options in zip(keys["postprocessing_fns"], keys["postprocessing_kwargs"], strict=True):
+            require_supported("postprocessing", name, ["remove_all_but_largest_component_from_segmentation"])
+            require_supported("background_label", options.get("background_label", 0), ["0"])
+            steps.append(tuple(labels.values.index(value) for value in _flatten(options["labels_or_regions"])))
+    return steps
+
+
+def _flatten(values: Any) -> list[int]:
+    return [value for each in values for value in _flatten(each)] if isinstance(values, list) else [int(values)]
+
+
+def _resolve_inheritance(configurations: Mapping[str, Any], name: str, visited: Collection[str]) -> dict[str, Any]:
+    if name not in configurations or name in visited:
         raise InputError(
             f"has no usable configuration '{name}', which the checkpoint needs. Copy the model's own plans."
         )
-    own = configurations[name]
-    return (_inherited(configurations, own["inherits_from"], [*seen, name]) if "inherits_from" in own else {}) | own
+    keys = configurations[name]
+    return _resolve_inheritance(configurations, keys["inherits_from"], [*visited, name]) | keys if "inherits_from" in keys else keys
 
 
-def _normalisation(name: str, masked: bool, found: Any) -> Normalisation:
-    match supported("normalisation", name, [f"{scheme}Normalization" for scheme in _SCHEMES]):
+def _read_normalisation(name: str, masked: bool, found: Any) -> Normalisation:
+    match require_supported("normalisation", name, [f"{scheme}Normalization" for scheme in _SCHEMES]):
         case "CTNormalization":
             clip = (found["percentile_00_5"], found["percentile_99_5"])
             return Normalisation(clip=clip, mean=found["mean"], std=max(found["std"], 1e-8))
@@ -132,21 +150,22 @@ def _normalisation(name: str, masked: bool, found: Any) -> Normalisation:
             return Normalisation(mean=0, std=255 if scheme == "RGBTo01Normalization" else 1)
 
 
-def _resampler(keys: Mapping[str, Any], kind: str) -> Resampler:
+def _read_resampler(keys: Mapping[str, Any], kind: str) -> Resampler:
     if kind == "seg" and "previous_stage" not in keys:
         return Resampler("linear")  # only a cascade resamples labels as it predicts
-    known = ["resample_data_or_seg_to_shape"] + ["resample_torch_fornnunet"] * (kind != "seg")
-    function = supported("resampling function", keys[f"resampling_fn_{kind}"], known)
+    known = _RESAMPLING_FUNCTIONS[:1] if kind == "seg" else _RESAMPLING_FUNCTIONS
+    function = require_supported("resampling function", keys[f"resampling_fn_{kind}"], known)
     options = keys[f"resampling_fn_{kind}_kwargs"]
     if function == "resample_torch_fornnunet":
         orders = options.get("mode", "linear"), options.get("aniso_axis_mode", "nearest-exact")
+        separate = options.get("force_separate_z")
     else:
         orders = options.get("order", 3), options.get("order_z", 0)
+        separate = options.get("force_separate_z", False)
     for order in orders:
         # A spline's overshoot is clipped only where an image is resampled within its slices.
         if order not in _FILTERS or (order == 3 and (kind != "data" or orders[1] == 3)):
             raise InputError(f"resampling_fn_{kind} with the order {order} is not supported. Run it with nnU-Net.")
-    separate = options.get("force_separate_z", None if function == "resample_torch_fornnunet" else False)
     return Resampler(
         _FILTERS[orders[0]], _FILTERS[orders[1]], separate, options.get("separate_z_anisotropy_threshold", 3)
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from segwright.errors import InputError
-from segwright.interop.nnunet.plans import Configuration, blaming
+from segwright.interop.nnunet.plans import Configuration, blame_file
 from segwright.preprocessing.inverse import Grids, require_dims
 from segwright.storage.text import read_json
 from segwright.volumes.formats.names import stem
@@ -15,9 +15,12 @@ from segwright.volumes.orientation import Orientation, canonical
 from segwright.volumes.volume import Volume
 
 
-def grids_for(image: Volume, name: object, configuration: Configuration) -> Grids:
-    reader, dims, target = configuration.reader, len(image.shape), configuration.spacing
-    stated = header_sizes(image, reader)
+def compute_grids(image: Volume, name: object, configuration: Configuration) -> Grids:
+    """Return the orientation and the voxel sizes with which nnU-Net would read and resample the image."""
+    reader = configuration.reader
+    target = configuration.spacing
+    dims = len(image.shape)
+    sidecar = _find_sidecar(name) if reader == "Tiff3DIO" else None
     if dims == 2 or reader == "NaturalImage2DIO":
         require_dims(image, len(target), name)
     if reader.endswith("WithReorient"):
@@ -29,14 +32,14 @@ def grids_for(image: Volume, name: object, configuration: Configuration) -> Grid
 
     if reader == "NaturalImage2DIO":
         spacing = (1.0,) * dims
-    elif reader == "Tiff3DIO" and (beside := _sidecar(name)):
-        sizes = read_json(beside)
-        with blaming(beside):
+    elif sidecar:
+        sizes = read_json(sidecar)
+        with blame_file(sidecar):
             spacing = tuple(float(sizes["spacing"][axis]) for axis in configuration.transpose)
             if dims != 3 or not all(0 < size < np.inf for size in spacing):
                 raise InputError("its spacing must be three sizes above 0, for a volume.")
     elif states_spacing(image, name, reader):
-        spacing = tuple((stated or image.spacing)[axis] for axis in order)
+        spacing = tuple((header_spacing(image, reader) or image.spacing)[axis] for axis in order)
     else:
         spacing = (1.0,) * dims if reader == "Tiff3DIO" else (max(target), *target)[-dims:]
     # A 2D model leaves the slices of a volume where they are.
@@ -44,21 +47,21 @@ def grids_for(image: Volume, name: object, configuration: Configuration) -> Grid
 
 
 def states_spacing(image: Volume, name: object, reader: str) -> bool:
-    """Whether the reader has a voxel size to go by. The TIFF reader looks only beside a file, never in it."""
+    """Return whether the reader finds a voxel size. The TIFF reader looks only beside a file, never in it."""
     if reader == "Tiff3DIO" and isinstance(name, Path):
-        return _sidecar(name) is not None
+        return _find_sidecar(name) is not None
     return image.unit == "mm" or reader == "NaturalImage2DIO"
 
 
-def header_sizes(image: Volume, reader: str) -> tuple[float, ...]:
-    """A NIfTI header's own voxel size, which the readers take over its affine's. Nibabel's do not look at the unit."""
+def header_spacing(image: Volume, reader: str) -> tuple[float, ...]:
+    """Return a NIfTI header's own voxel size, which the readers prefer to the affine's. Nibabel's ignore its unit."""
     if not hasattr(image.header, "get_zooms"):
         return ()
     scale = 1.0 if reader.startswith("Nibabel") else mm_per_unit(image.header)
     return tuple(float(size) * scale for size in image.header.get_zooms()[: len(image.shape)])
 
 
-def _sidecar(name: object) -> Path | None:
+def _find_sidecar(name: object) -> Path | None:
     if not isinstance(name, Path):
         return None
     path = name.with_name(re.sub(r"_\d{4}$", "", stem(name)) + ".json")

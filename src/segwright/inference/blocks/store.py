@@ -1,4 +1,4 @@
-"""The folder of an unfinished job. All that its workers share, and all that resuming needs, lies there."""
+"""The folder of an unfinished job, which holds all that its workers share and all that resuming needs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from segwright.config import Config
 from segwright.storage.atomic import atomic_write
@@ -19,16 +20,17 @@ FORMAT = 1
 
 
 class Layout(Config):
-    """Sizes are in the input's voxels. Blocks of both kinds are whole numbers of chunks."""
+    """How a volume is divided, in its own voxels. Blocks and pieces are whole numbers of chunks."""
 
     shape: Shape
     chunk: Shape
+    """The part that is stored as one file."""
     block: Shape
-    """For the network."""
+    """The part that the network predicts in one step."""
     piece: Shape
-    """For reading and decoding, which need more memory a voxel."""
+    """The part that is measured or decoded in one step, which needs more memory for each voxel."""
     halo: Shape
-    """That a decoder sees round its piece."""
+    """The margin that a decoder sees round its piece."""
 
     @property
     def blocks(self) -> Blocks:
@@ -39,18 +41,20 @@ class Layout(Config):
         return Blocks(self.shape, self.piece)
 
 
-class Record(Config):
-    """`job.json`."""
+class JobRecord(Config):
+    """The content of `job.json`."""
 
-    marks: dict[str, str]
-    """Checksums of the model, the options and the input."""
+    digests: dict[str, str] = Field(alias="marks")
+    """Of the model, the options and the input."""
     layout: Layout
-    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
-    """Those that were given, for messages."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The options that were given, for messages."""
 
 
 @dataclass(frozen=True)
 class Store:
+    """A job's Zarr images, and a file for each step that is done."""
+
     folder: Path
 
     @property
@@ -61,21 +65,24 @@ class Store:
         return self.folder / f"{name}.zarr"
 
     def is_moved(self, name: str) -> bool:
-        """Whether that image has gone to its place among the results."""
+        """Return whether that image has been moved among the results."""
         return self.step(f"moving-{name}").exists() and not self.image(name).exists()
 
     def volume(self, name: str, level: int = 0) -> Volume:
+        """Open one level of an image's pyramid for reading."""
         return read(self.image(name) / str(level))
 
     def level(self, name: str, level: int = 0) -> Level:
+        """Open one level of an image's pyramid for writing."""
         return level_of(self.image(name) / str(level))
 
     def stored_bytes(self, name: str, level: int, box: Box) -> int:
+        """Return the size of the files that hold that box."""
         files = (self.image(name) / str(level) / key for key in self.level(name, level).chunk_files(box))
         return sum(file.stat().st_size for file in files if file.exists())
 
     def step(self, stage: str, index: Shape = ()) -> Path:
-        """It exists once the step is done, and holds its results if it has any. No folder gets too many."""
+        """Return the file that holds a step's results once it is done. Folders are nested, so that none gets too many."""
         return self.folder.joinpath("done", stage, *map(str, index[:-1]), f"{index[-1] if index else 0}.npz")
 
     def finish(self, stage: str, index: Shape, results: Mapping[str, Array]) -> None:

@@ -1,0 +1,242 @@
+"""A task's part in prediction: what its outputs are, how they are decoded, and which files they go to."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from segwright.config import Config
+from segwright.data.label_record import LabelRecord
+from segwright.data.labels import LabelScheme
+from segwright.errors import InputError
+from segwright.inference.decoding import activate, decide
+from segwright.inference.masks import decode_mask
+from segwright.inference.options import Options
+from segwright.inference.outputs import OutputSpec
+from segwright.inference.prediction import BlendedScores, Prediction
+from segwright.planning.plan import DataProfile, Plan
+from segwright.plugins import list_plugins, load_plugin
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
+
+DECODER_LIBRARY_BYTES = 50e6
+
+
+@dataclass(frozen=True)
+class DecodingMemory:
+    """The bytes that decoding one image takes, beyond those of its mask and its maps."""
+
+    held: float = 0
+    """While the network runs."""
+    peak: float = 0
+    """In addition, once it has ended."""
+    libraries: float = 0
+
+
+@dataclass(frozen=True)
+class TuningTime:
+    """The seconds of a run's budget to keep for tuning."""
+
+    search: float = 0
+    decoding: float = 0
+    """For decoding the validation cases once the search has ended."""
+
+
+class TaskPrediction:
+    """Turns a network's scores into a mask. Subclass `TablePrediction` for a result that is a table.
+
+    By default the outputs are the label's classes. A task with other outputs overrides `activate` and `decide`, or
+    `decode` if a voxel's class depends on more than its own scores.
+    """
+
+    writes_masks: ClassVar[bool] = True
+    table: ClassVar[str | None] = None
+    """The name of the CSV file that gets each case's `rows`."""
+    columns: Sequence[str] = ()
+    """The table's columns, after `case`."""
+    maps: ClassVar[tuple[str, ...]] = ()
+    """The names of the one-channel maps that every prediction has."""
+    case_table_folder: ClassVar[str | None] = None
+    """The folder that gets a CSV file of `case_table` for each case."""
+    reads_class_folders: ClassVar[bool] = False
+    """Whether its images may be sorted into a folder for each class."""
+    setting_sections: ClassVar[Mapping[str, type[Config]]] = {}
+    """Its own sections of `predict --set`. Those that were given are in `options.settings.model_extra`."""
+    output_settings: ClassVar[tuple[str, ...]] = ()
+    """The plan's sections that define what the outputs mean. An ensemble's models must agree in them."""
+    tuned_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys under which a model file keeps what was chosen after training."""
+    block_steps: ClassVar[type | None] = None
+    """A subclass of `blocks.steps.Steps`. With one, a task that overrides `decode` can still predict in blocks."""
+
+    def __init__(
+        self,
+        name: str,
+        labels: LabelScheme,
+        plan: Plan | None = None,
+        data: DataProfile | None = None,
+        record: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Only nnU-Net's models and classifiers of texts lack `plan` and `data`. `record` is the model file's."""
+        self.name = name
+        self.labels = labels
+        self.plan = plan
+        self.data = data
+        self.tuned = {key: value for key, value in (record or {}).items() if key in self.tuned_keys}
+        self.class_names = [structure.name for structure in labels.structures]
+        self.outputs = self.describe_outputs()
+
+    def describe_outputs(self) -> OutputSpec:
+        """Return what the network's channels are: those that the task's planning names, or else the classes."""
+        labels = self.labels
+        names = self.plan.planning.output_names(self.plan, self.data) if self.plan and self.data else []
+        if names:
+            return OutputSpec(names=names, activate=self.activate)
+        by_channel = dict(zip(labels.structure_outputs(), self.class_names, strict=True))
+        return OutputSpec(
+            names=[by_channel.get(channel, "background") for channel in range(labels.outputs)],
+            activate=lambda logits: activate(logits, labels),
+            meaning="Each channel is a mask above 0.5." if labels.regions else "The highest channel is the class.",
+            classes=labels,
+        )
+
+    def activate(self, logits: Tensor) -> Tensor:
+        """Return the scores to average, from channels-first logits of the outputs that the task's planning names."""
+        return logits
+
+    def decide(self, scores: Tensor) -> Tensor:
+        """Return each voxel's class index, as integers, for a tile of channels-first scores on the image's grid."""
+        return decide(scores, self.labels)
+
+    def decode(self, scores: BlendedScores) -> Prediction:
+        """Return the prediction for one image, on the image's own grid."""
+        return decode_mask(scores, self.outputs, self.labels, self.decide, self.data.typical if self.data else None)
+
+    def postprocessing(self) -> list[Callable[[Array], None]]:
+        """Return the steps that change a mask's array in place, unless `--no-postprocessing` is given."""
+        return []
+
+    def check_options(self, options: Options) -> None:
+        """Raise an `InputError` for options that mean nothing for this task."""
+        for section in options.settings.model_extra or ():
+            if section not in self.setting_sections:
+                raise self._refusal(f"The settings of the {section} are")
+        if (options.uncertainty or options.confidence) and not self.outputs.classes:
+            raise self._refusal("Uncertainty and confidence, which are measured for the classes of voxels, are")
+
+    def result(self, prediction: Prediction) -> Any:
+        """Return what `Model.predict` gives to Python code."""
+        assert prediction.mask
+        return self.encode_mask(prediction.mask)
+
+    def encode_mask(self, mask: Volume) -> Volume:
+        """Return the mask as its file holds it: in colour if the labels were, or with a channel for each class."""
+        return mask.holding(self.labels.to_stored(mask.array[0]))
+
+    def rows(self, prediction: Prediction) -> list[list[Any]]:
+        """Return one case's rows of the table, with a cell for each of the `columns`."""
+        return [[prediction.values[column] for column in self.columns]]
+
+    def case_table(self, mask: Volume, options: Options) -> Iterable[list[Any]]:
+        """Return the header and the rows of one case's own table, for a task with a `case_table_folder`."""
+        raise NotImplementedError
+
+    def label_record(self) -> LabelRecord:
+        """Return how the training labels were read. It is kept beside the masks, so that `evaluate` does the same."""
+        labels = self.labels
+        record = LabelRecord(
+            task=self.name,
+            labels={s.name: s.values[0] if s.bit is None else s.bit + 1 for s in labels.structures if labels.by_name},
+            regions={s.name: s.values for s in labels.structures if labels.paint},
+            regions_class_order=labels.paint or (),
+            ignore=labels.ignore,
+            overlap=labels.overlap or None,
+        )
+        if self.plan is None:
+            return record
+        settings = {
+            # For objects and overlapping masks, the labels hold a value of ours in place of the user's.
+            "ignore": labels.ignore if self.plan.ignore is None else self.plan.ignore,
+            "threshold": self.plan.threshold,
+            "spacing": self.plan.spacing or (),
+            "trust_grid": self.plan.trust_grid,
+        }
+        return record.model_copy(update=settings)
+
+    def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
+        """Return what `decode` needs for an image with so many voxels, on its own grid and on the network's."""
+        return DecodingMemory()
+
+    def estimate_tuning(self, cases: int, voxels: float, budget: float) -> TuningTime:
+        """Return the time that `tune` needs, for so many cases of so many voxels, out of a budget in seconds."""
+        return TuningTime()
+
+    def tune(
+        self, cases: Iterable[tuple[str, BlendedScores, Any]], total: int, deadline: float, time: TuningTime
+    ) -> tuple[dict[str, Any], dict[str, Prediction]]:
+        """Return values for the `tuned_keys`, and the final prediction of each case that they were chosen on.
+
+        `cases` yields the name, the scores and the label of `total` validation cases, and predicts only those that
+        are read. All of them should be scored by `deadline`, on the clock of `time.monotonic`.
+        """
+        return {}, {}
+
+    def describe_tuning(self, cases: int) -> dict[str, Any]:
+        """Return what a run's `validation.json` says of the settings that were tuned on so many cases."""
+        return {}
+
+    @property
+    def supports_blocks(self) -> bool:
+        """Whether a volume can be decoded one block at a time."""
+        return self.block_steps is not None or type(self).decode is TaskPrediction.decode
+
+    def _refusal(self, subject: str) -> InputError:
+        return InputError(f"{subject} not for a model of the task {self.name}. Leave that out.")
+
+
+class TablePrediction(TaskPrediction):
+    """Turns a network's scores into rows of a table. A subclass sets `table` and `columns`, and writes `decode`."""
+
+    writes_masks: ClassVar[bool] = False
+
+    def describe_outputs(self) -> OutputSpec:
+        is_whole_image = self.plan is not None and self.plan.planning.whole_images
+        return replace(super().describe_outputs(), classes=None, is_whole_image=is_whole_image)
+
+    def decode(self, scores: BlendedScores) -> Prediction:
+        """Return a prediction with a value for each of the `columns`. `scores.join()` gives the scores to read."""
+        raise NotImplementedError
+
+    def check_options(self, options: Options) -> None:
+        settings = options.settings
+        if options.probabilities or options.uncertainty or options.confidence:
+            raise self._refusal("Probability maps, uncertainty and confidence are")
+        if options.combine != "mean":
+            raise self._refusal(f"The {options.combine} of the passes is")
+        if settings.output_scale or settings.store != "float32":
+            raise self._refusal("output_scale and store are")
+        if self.outputs.is_whole_image and (settings.window or settings.stride or settings.pad):
+            raise self._refusal("window, stride and pad are")
+        super().check_options(options)
+
+    def result(self, prediction: Prediction) -> Any:
+        return prediction.values
+
+    def label_record(self) -> LabelRecord:
+        return LabelRecord(threshold=self.plan.threshold if self.plan else None)
+
+    def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
+        scores = 4 * network_voxels * self.outputs.channels
+        resized_maps = 8 * voxels * len(self.maps)
+        return DecodingMemory(scores, 3 * (scores + resized_maps), DECODER_LIBRARY_BYTES)
+
+
+def build_task(plan: Plan, data: DataProfile, record: Mapping[str, Any] | None = None) -> TaskPrediction:
+    """Return the prediction part of the plan's task, with what a model file's `record` says was tuned."""
+    return load_plugin("tasks", plan.task).prediction(plan.task, data.labels, plan, data, record)
+
+
+def list_task_types() -> list[type[TaskPrediction]]:
+    """Return the prediction part of every built-in and installed task."""
+    return [load_plugin("tasks", name).prediction for name in list_plugins("tasks")]

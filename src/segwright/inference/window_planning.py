@@ -1,0 +1,95 @@
+"""Choose an image's window size and mirroring by their cost. No timing enters, so masks are repeatable."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from segwright.inference.windows import HALF_OVERLAP, window_corners, window_starts
+from segwright.planning.plan import DataProfile, Plan
+from segwright.networks.architecture import round_up_shape
+from segwright.volumes.box import Shape
+
+_QUICK_FLOPS = {"cpu": 3e11, "cuda": 3e14}  # a second or two on a laptop; seconds on a GPU
+_MANY_WINDOWS = 64  # fewer cost little, and their average gains a little
+_MAX_STRETCH = 1.35
+_MAX_WIDENING = 2.0
+_WIDE_STEP = 0.75
+_MAX_WIDE_VOXELS = 2**19
+
+
+@dataclass(frozen=True)
+class WindowPlan:
+    """How an image is covered with windows."""
+
+    window: Shape
+    mirror_axes: tuple[int, ...] = ()
+    stride: Shape | None = None
+    """None if the windows overlap by half."""
+    flops: float = 0
+    """For one network and the whole image."""
+
+
+def plan_windows(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.device) -> WindowPlan:
+    """Return the windows for that shape on the network's grid. `auto` mirrors as many axes as stay quick, x first."""
+    architecture = plan.architecture(data)
+    is_fixed = architecture.has_fixed_window or tta.isdecimal()
+    window = plan.patch if is_fixed else stretch_patch(shape, plan.patch, architecture.divisor)
+    stride = None
+    flops = _count_windows(shape, window) * architecture.cost(window).flops
+    axes = () if tta == "none" else tuple(sorted(plan.augmentation.mirror_axes))
+    while tta == "auto" and axes and flops * 2 ** len(axes) > _QUICK_FLOPS[device.type]:
+        axes = axes[1:]
+    if not is_fixed and _uses_wide_windows(shape, plan):  # after mirroring is chosen, which would spend the saving
+        window, stride = plan_wide_windows(shape, plan.patch, architecture.divisor)
+        flops = _count_windows(shape, window, stride) * architecture.cost(window).flops
+    return WindowPlan(window, axes, stride, flops * 2 ** len(axes))
+
+
+def largest_window(shape: Shape, plan: Plan, divisor: Shape) -> Shape:
+    """Return the largest window that an image of that shape can get, once it is cropped."""
+    window = (largest_stretch if plan.crop else stretch_patch)(shape, plan.patch, divisor)
+    if _uses_wide_windows(shape, plan):
+        return tuple(map(max, window, _widest_window(plan.patch, divisor)))
+    return window
+
+
+def stretch_patch(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
+    """Return the training patch, stretched along each axis where that saves a second window which would add little."""
+    whole = round_up_shape(shape, divisor)
+    return tuple(n if size < n <= _MAX_STRETCH * size else size for n, size in zip(whole, patch, strict=True))
+
+
+def largest_stretch(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
+    """Return the most that `stretch_patch` gives for any crop of the shape."""
+    limits = (int(_MAX_STRETCH * size) // step * step for size, step in zip(patch, divisor, strict=True))
+    return stretch_patch(tuple(map(min, shape, limits)), patch, divisor)
+
+
+def plan_wide_windows(shape: Shape, patch: Shape, divisor: Shape) -> tuple[Shape, Shape]:
+    """Return the size and the stride of the fewest wide windows that cover the shape, and overlap by a quarter.
+
+    A patch is mostly border, so half of it has to be predicted again. A wide window repeats only its rim.
+    """
+    window = []
+    stride = []
+    for length, size, widest, step in zip(shape, patch, _widest_window(patch, divisor), divisor, strict=True):
+        spread = _WIDE_STEP if widest > _MAX_STRETCH * size else HALF_OVERLAP
+        count = len(window_starts(length, widest, spread))
+        needed = length / (1 + spread * (count - 1))
+        window.append(max(math.ceil(needed / step) * step, size))
+        stride.append(math.ceil((length - window[-1]) / (count - 1) if count > 1 else spread * window[-1]))
+    return tuple(window), tuple(stride)
+
+
+def _widest_window(patch: Shape, divisor: Shape) -> Shape:
+    factor = min(_MAX_WIDENING, (_MAX_WIDE_VOXELS / math.prod(patch)) ** (1 / len(patch)))
+    return tuple(max(int(factor * size) // step * step, size) for size, step in zip(patch, divisor, strict=True))
+
+
+def _uses_wide_windows(shape: Shape, plan: Plan) -> bool:
+    return plan.wide_windows and _count_windows(shape, plan.patch) > _MANY_WINDOWS
+
+
+def _count_windows(shape: Shape, window: Shape, stride: Shape | None = None) -> int:
+    return math.prod(map(len, window_corners(shape, window, stride)))

@@ -1,0 +1,150 @@
+"""The CSV files of a prediction. Each row begins with a case's name, and commands that share a folder add to them.
+
+Beside a task's table, `predicted.json` lists the cases that it covers, since a case may have no row.
+"""
+
+import codecs
+import csv
+import io
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from segwright.errors import InputError
+from segwright.inference.model import Model
+from segwright.inference.prediction import Prediction
+from segwright.inference.task import TaskPrediction
+from segwright.reports.sheets import as_text
+from segwright.storage.atomic import write_text
+from segwright.storage.formats import require_format
+from segwright.storage.origins import UNKNOWN, Origin, locked, unedited_origin, write_with_origin
+from segwright.storage.text import read_json, read_text
+from segwright.volumes import legacy_marks
+from segwright.volumes.saving import require_replaceable
+
+Row = list[str]
+INDEX_NAME = "predicted.json"
+CONFIDENCE_TABLE = "confidence.csv"
+CONFIDENCE_HEADER = ["case", "confidence"]
+_INDEX_FORMAT = 1
+_MAX_BYTES = 2**30
+
+
+class TableEntry(BaseModel, defer_build=True):
+    """What `predicted.json` says of one table."""
+
+    cases: list[str] = []
+    target: str | None = None
+    field: str | None = None
+    """For a model of texts, the field that held them."""
+    checksums: list[str] | None = None
+    """Those by which release 0.1 knew the table. They are kept until it is written again."""
+
+
+def write_result_table(
+    out: Path, model: Model, predictions: Mapping[str, Prediction], origin: Origin | None = None
+) -> None:
+    """Add the cases' rows to the task's table, if it has one, in place of any rows that they had."""
+    task = model.task
+    if not (task.table and predictions):
+        return
+    path = out / task.table
+    rows = [row for case, prediction in predictions.items() for row in format_rows(task, case, prediction)]
+    with locked(out):
+        index = _read_index(out)
+        earlier = index[task.table].cases if task.table in index and path.exists() else []
+        origin = origin or Origin(inputs=dict.fromkeys(predictions, UNKNOWN))
+        _add_rows(path, ["case", *task.columns], rows, origin, key=lambda row: row[0])
+        index[task.table] = TableEntry(
+            cases=sorted({*earlier, *predictions}), target=model.preprocessor.target, field=model.preprocessor.text_field
+        )
+        _write_index(out, index)
+
+
+def write_confidence_table(out: Path, confidences: Mapping[str, float], origin: Origin) -> None:
+    """Add the cases' confidences to their table, which lists the least confident first."""
+    rows = [[as_text(case), f"{value:.4f}"] for case, value in confidences.items()]
+    _add_rows(out / CONFIDENCE_TABLE, CONFIDENCE_HEADER, rows, origin, lambda row: (float(row[1]), row[0]), "utf-8-sig")
+
+
+def format_rows(task: TaskPrediction, case: str, prediction: Prediction) -> list[Row]:
+    """Return one case's rows as the task's table holds them."""
+    return [
+        [as_text(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)] for row in task.rows(prediction)
+    ]
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Return a table's header and rows, or nothing if there is no such file."""
+    return list(csv.reader(io.StringIO(read_text(path, _MAX_BYTES)))) if path.exists() else []
+
+
+def write_rows(path: Path, rows: Iterable[Sequence[Any]], origin: Origin, encoding: str = "utf-8") -> None:
+    """Write a table, unless that would replace a file of the user's."""
+    require_replaceable(path)
+    with (
+        write_with_origin(path, origin) as aside,
+        aside.open("w", encoding=encoding, errors="replace", newline="") as file,
+    ):
+        csv.writer(file).writerows(rows)
+
+
+def read_table_entry(table: Path) -> TableEntry | None:
+    """Return what the `predicted.json` beside a table says of it."""
+    return _read_index(table.parent).get(table.name)
+
+
+def table_origin(path: Path) -> Origin:
+    """Return the origin of a table that Segwright wrote and nobody has edited."""
+    return unedited_origin(path) or Origin(inputs=dict.fromkeys(legacy_marks.cases_of(path), UNKNOWN))
+
+
+def remove_cases(path: Path, cases: Collection[str]) -> None:
+    """Take those cases out of an unedited table of Segwright's, and out of its entry."""
+    with locked(path.parent):
+        index = _read_index(path.parent)
+        if path.name in index:
+            index[path.name].cases = sorted(set(index[path.name].cases) - set(cases))
+            _write_index(path.parent, index)
+        origin = table_origin(path)
+        inputs = {case: digest for case, digest in origin.inputs.items() if case not in cases}
+        header, *rows = read_rows(path)
+        encoding = "utf-8-sig" if path.read_bytes().startswith(codecs.BOM_UTF8) else "utf-8"
+        write_rows(path, [header, *_drop_cases(rows, cases)], origin.model_copy(update={"inputs": inputs}), encoding)
+
+
+def _add_rows(
+    path: Path, header: Row, rows: Sequence[Row], origin: Origin, key: Callable[[Row], Any], encoding: str = "utf-8"
+) -> None:
+    with locked(path.parent):
+        require_replaceable(path)
+        stored = read_rows(path)
+        earlier = table_origin(path) if stored else Origin()
+        trained_on = (*(case for case in earlier.trained_on if case not in origin.inputs), *origin.trained_on)
+        merged = origin.model_copy(update={"inputs": earlier.inputs | origin.inputs, "trained_on": trained_on})
+        write_rows(path, [header, *sorted([*_drop_cases(stored[1:], origin.inputs), *rows], key=key)], merged, encoding)
+
+
+def _drop_cases(rows: Sequence[Row], cases: Collection[str]) -> list[Row]:
+    names = set(map(as_text, cases))
+    return [row for row in rows if row[0] not in names]
+
+
+def _read_index(folder: Path) -> dict[str, TableEntry]:
+    path = folder / INDEX_NAME
+    if not path.exists():
+        return {}
+    stored = read_json(path)
+    try:
+        require_format(path, stored["format"], _INDEX_FORMAT)
+        return {name: TableEntry.model_validate(entry) for name, entry in stored["tables"].items()}
+    except (ValidationError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: is not as Segwright wrote it. Rename it.") from error
+
+
+def _write_index(folder: Path, index: Mapping[str, TableEntry]) -> None:
+    tables = {name: entry.model_dump(exclude=None if entry.checksums else {"checksums"}) for name, entry in index.items()}
+    write_text(folder / INDEX_NAME, json.dumps({"format": _INDEX_FORMAT, "tables": tables}, indent=1) + "\n")

@@ -1,0 +1,160 @@
+"""Predict maps, and decode them into objects that each have an id."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segwright.errors import InputError
+from segwright.inference.options import Options
+from segwright.inference.outputs import OutputSpec, Transform
+from segwright.inference.prediction import BlendedScores, Prediction
+from segwright.inference.storing import quantise
+from segwright.inference.task import DECODER_LIBRARY_BYTES, DecodingMemory, TaskPrediction, TuningTime
+from segwright.planning.decoder import NEEDS, Decoder
+from segwright.planning.plan import Plan
+from segwright.preprocessing.inverse import InverseTransform
+from segwright.tasks.instances.blocks import InstanceSteps
+from segwright.tasks.instances.decoders import PredictedMaps, decoder_bytes_per_voxel
+from segwright.tasks.instances.objects import id_type, join_sides, object_table
+from segwright.tasks.instances.tuning import TUNING_VOXELS, crop_for_tuning, tune_decoder
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.ids import moments
+from segwright.volumes.resampling import Resize
+from segwright.volumes.volume import Volume
+
+_SECONDS_PER_CASE = 0.015
+_SECONDS_PER_VOXEL = 2e-7
+_TRIALS = 25
+_MAX_SHARE_OF_BUDGET = 0.05
+
+
+class InstancePrediction(TaskPrediction):
+    """Predicts masks of object ids, and a table of each case's objects."""
+
+    plan: Plan
+    case_table_folder = "objects"
+    setting_sections = {"decoder": Decoder}  # noqa: RUF012 (a class variable of the base)
+    output_settings = ("maps",)
+    tuned_keys = ("decoder",)
+    block_steps = InstanceSteps
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.decoder = Decoder.model_validate(self.tuned.get("decoder", self.plan.decoder))
+
+    def describe_outputs(self) -> OutputSpec:
+        maps = self.plan.maps
+        meaning = "Each channel is a map from 0 to 1, from which objects have to be decoded."
+        if any(maps.is_signed):
+            meaning += " A distance d, from -1 to 1, is given as (d + 1) / 2."
+        return OutputSpec(
+            names=maps.names,
+            activate=maps.activate,
+            meaning=meaning,
+            value_ranges=[(-1 if is_signed else 0, 1) for is_signed in maps.is_signed],
+            reorient=partial(reorient_affinities, offsets=maps.offsets) if maps.offsets else None,
+            can_swap_yx=set(maps.offsets.values()) == set(map(_swap_yx, maps.offsets.values())),
+        )
+
+    def choose_decoder(self, options: Options) -> Decoder:
+        """Return the tuned decoder, with any settings that the options give."""
+        given = (options.settings.model_extra or {}).get("decoder", Decoder())
+        return self.decoder.model_copy(update=given.model_dump(exclude_unset=True))
+
+    def check_options(self, options: Options) -> None:
+        super().check_options(options)
+        name = self.choose_decoder(options).name
+        if NEEDS[name] not in self.plan.maps.spans:
+            raise InputError(f"The decoder {name} needs the target {NEEDS[name]}, which this model did not learn.")
+
+    def decode(self, scores: BlendedScores) -> Prediction:
+        inverse = scores.inverse
+        shape = (self.outputs.channels, *inverse.resize.old)
+        probabilities = np.empty(shape, np.float32) if scores.options.probabilities else None
+        ids = self._collect_maps(scores, probabilities).decode(self.choose_decoder(scores.options))
+        maps = {} if probabilities is None else {"probabilities": scores.image.holding(inverse.uncropped(probabilities))}
+        return Prediction(mask=_to_mask(ids, scores), maps=maps)
+
+    def wrap_maps(self, values: Array, inverse: InverseTransform) -> PredictedMaps:
+        """Return maps, given as bytes on any part of the image's grid, ready to be decoded."""
+        scale = np.divide(inverse.resize.old, inverse.resize.new)
+        return PredictedMaps(values, self.plan.maps, tuple(scale), tuple(np.divide(self.plan.target_spacing, scale)))
+
+    def encode_mask(self, mask: Volume) -> Volume:
+        return mask
+
+    def case_table(self, mask: Volume, options: Options) -> Iterable[list[Any]]:
+        mask = mask.in_order("zyx")
+        return object_table([moments(join_sides(mask.array[0], self.choose_decoder(options)))[1:]], mask)
+
+    def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
+        peak = voxels * decoder_bytes_per_voxel(self.choose_decoder(options), self.plan.maps)
+        return DecodingMemory(voxels * self.outputs.channels, peak, DECODER_LIBRARY_BYTES)
+
+    def estimate_tuning(self, cases: int, voxels: float, budget: float) -> TuningTime:
+        search = _TRIALS * _SECONDS_PER_VOXEL * min(cases * voxels, TUNING_VOXELS)
+        decoding = cases * (_SECONDS_PER_CASE + 2 * _SECONDS_PER_VOXEL * voxels)
+        return TuningTime(min(search, _MAX_SHARE_OF_BUDGET * budget), min(decoding, _MAX_SHARE_OF_BUDGET * budget))
+
+    def tune(
+        self, cases: Iterable[tuple[str, BlendedScores, Any]], total: int, deadline: float, time: TuningTime
+    ) -> tuple[dict[str, Any], dict[str, Prediction]]:
+        began = monotonic()
+        predicted = {}
+        samples = []
+        voxels = 0
+        for name, scores, truth in cases:
+            maps = self._collect_maps(scores)
+            predicted[name] = maps, scores
+            samples.append(crop_for_tuning(maps, scores.inverse.orientation.apply(truth).read(scores.inverse.crop)[0]))
+            voxels += math.prod(scores.image.shape)
+            if voxels >= TUNING_VOXELS or monotonic() > (began + deadline) / 2:
+                break
+        if not samples:
+            return {}, {}
+        for_other_cases = (monotonic() - began) * (total / len(samples) - 1)
+        search_deadline = max(deadline - for_other_cases - time.decoding, monotonic() + time.search)
+        decoder = tune_decoder(self.plan.decoder, samples, search_deadline)
+        masks = {name: _to_mask(maps.decode(decoder), scores) for name, (maps, scores) in predicted.items()}
+        return {"decoder": decoder.model_dump(mode="json")}, {name: Prediction(mask=mask) for name, mask in masks.items()}
+
+    def describe_tuning(self, cases: int) -> dict[str, Any]:
+        tuned_on = 0 if self.decoder == self.plan.decoder else cases
+        return {"decoder": self.decoder.model_dump(exclude_none=True), "tuned_on": tuned_on}
+
+    def _collect_maps(self, scores: BlendedScores, unrounded: Array | None = None) -> PredictedMaps:
+        """Return the maps on the cropped image's grid, in the network's orientation. `unrounded` is filled too."""
+        resize = scores.inverse.resize
+        values = np.empty((self.outputs.channels, *resize.old), np.uint8)
+        for box, tile in Resize(resize.new, resize.old).tiles(scores.slabs):
+            values[:, *box.slices] = quantise(tile)
+            if unrounded is not None:
+                unrounded[:, *box.slices] = tile.cpu().numpy()
+        return self.wrap_maps(values, scores.inverse)
+
+
+def reorient_affinities(batch: Tensor, transform: Transform, offsets: Mapping[int, Shape]) -> Tensor:
+    """Swap the affinities of swapped axes, and shift those of flipped ones. `offsets` has each one's, by channel."""
+    if transform.swaps:
+        swapped = {_swap_yx(offset): channel for channel, offset in offsets.items()}
+        batch = batch[:, [swapped[offsets[c]] if c in offsets else c for c in range(batch.shape[1])]]
+    for channel, offset in offsets.items():
+        for axis in transform.flips:
+            if offset[axis]:
+                batch[:, channel] = batch[:, channel].roll(offset[axis], axis + 1)
+                batch[:, channel].movedim(axis + 1, 0)[: offset[axis]] = torch.nan
+    return batch
+
+
+def _swap_yx(offset: Shape) -> Shape:
+    return (*offset[:-2], offset[-1], offset[-2])
+
+
+def _to_mask(ids: Array, scores: BlendedScores) -> Volume:
+    return scores.image.holding(scores.inverse.uncropped(ids[None]).astype(id_type(int(ids.max()))))

@@ -1,0 +1,31 @@
+"""Predict a class for each voxel, and keep only the largest component of the classes for which that helps."""
+
+from collections.abc import Callable
+from functools import partial
+
+from segwright.data.label_record import LabelRecord
+from segwright.inference.components import keep_largest
+from segwright.inference.task import TaskPrediction
+from segwright.volumes.box import Array
+
+_MAX_UNAMBIGUOUS_CLASSES = 3  # `evaluate` never takes so few values for object ids
+
+
+class SemanticPrediction(TaskPrediction):
+    """Predicts masks with the training labels' values."""
+
+    tuned_keys = ("largest_only",)
+
+    def postprocessing(self) -> list[Callable[[Array], None]]:
+        names = self.tuned.get("largest_only")
+        return [partial(keep_largest, labels=self.labels, names=names)] if names else []
+
+    def label_record(self) -> LabelRecord:
+        labels = self.labels
+        update: dict[str, object] = {"task": self.name if len(labels.structures) > _MAX_UNAMBIGUOUS_CLASSES else None}
+        if self.plan:
+            # 0 can be a class, as for membranes drawn in black. With an ignore label, it is only rarely drawn.
+            is_class = labels.values[0] == 0 and not labels.regions and labels.ignore is None
+            update["background"] = self.plan.loss.dice_background and is_class
+            update["soft_labels"] = self.plan.soft_labels
+        return super().label_record().model_copy(update=update)
