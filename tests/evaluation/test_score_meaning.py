@@ -12,8 +12,8 @@ import toy
 import segwright
 from segwright import Volume, evaluate
 from segwright.data.label_record import LabelRecord
-from segwright.reports.tables import class_table, validation_heading
-from segwright.runs.final_scores import reserved_seconds
+from segwright.evaluation.output import format_heading, format_scores
+from segwright.runs.scoring_time import reserved_seconds
 from segwright.storage.paths import display_path, without_folders
 
 SQUARE = np.zeros((20, 20), np.uint8)
@@ -52,8 +52,8 @@ def test_a_score_on_drawn_voxels_is_named_everywhere(scribble_run):
     assert scores["drawn_share"] == pytest.approx(0.1)
     assert "10.0% of the images" in scores["caveats"][0]
     assert {(row["drawn_share"], row["scope"]) for row in rows(scribble_run / "validation.csv")} == {("0.1", scope)}
-    assert scope in validation_heading(scores)
-    assert "Dice (drawn voxels)" in class_table(scores)
+    assert scope in format_heading(scores)
+    assert "Dice (drawn voxels)" in format_scores(scores)
     assert all(words in page for words in (f"<b>({scope})</b>", "Pseudo-Dice (drawn voxels)", "<li>Only the drawn"))
 
 
@@ -145,7 +145,7 @@ def test_missing_masks_stand_beside_the_score(tmp_path):
     scores = evaluate(*folders, csv=tmp_path / "s.csv", report=tmp_path / "s.html")
     assert scores["missing"] == ["b", "c", "d"]
     assert scores["missing_as_failures"] == {"measure": "Mean Dice", "value": 0.25}
-    assert "counted as failures: Mean Dice 0.250" in class_table(scores)
+    assert "counted as failures: Mean Dice 0.250" in format_scores(scores)
     assert rows(tmp_path / "s.csv")[0]["scope"] == "1 of 4 cases"
     assert "<b>(1 of 4 cases)</b>" in (tmp_path / "s.html").read_text()
 
@@ -159,7 +159,7 @@ def test_missing_rows_stand_beside_the_score(tmp_path, column, values, failed):
     (tmp_path / "ours.csv").write_text("\n".join(lines[:2]))
     scores = evaluate(tmp_path / "ours.csv", tmp_path / "truth.csv")
     assert (scores["missing"], scores["missing_as_failures"]["value"]) == (["b", "c", "d"], failed)
-    assert "Only 1 of the 4" in class_table(scores)
+    assert "Only 1 of the 4" in format_scores(scores)
 
 
 def test_predictions_without_a_truth_are_listed(tmp_path):
@@ -180,7 +180,7 @@ def test_surface_dice_tolerates_one_voxel_in_plane(tmp_path, spacing, tolerance)
     scores = evaluate(tmp_path / "a.nrrd", tmp_path / "b.nrrd")
     assert scores["tolerance"] == pytest.approx([tolerance] * 2)
     assert scores["mean"]["surface_dice"] < 1
-    assert f"Surface Dice ({tolerance} mm)" in class_table(scores)
+    assert f"Surface Dice ({tolerance} mm)" in format_scores(scores)
 
 
 def test_each_of_300_parcels_gets_its_own_score(tmp_path):
@@ -211,4 +211,4 @@ def test_evaluate_knows_the_images_that_trained_the_model(scribble_run, tmp_path
     segwright.predict(scribble_run, data / "images", tmp_path, quiet=True)
     scores = evaluate(tmp_path, data)
     assert scores["training_cases"] == json.loads((scribble_run / "run.json").read_text())["train"]
-    assert "4 of these 6 cases trained the model" in class_table(scores)
+    assert "4 of these 6 cases trained the model" in format_scores(scores)

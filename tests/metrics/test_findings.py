@@ -4,25 +4,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from segwright.data.findings import Prediction
-from segwright.data.marks import Marks
+from segwright.data.annotations import BoundingBoxes
+from segwright.evaluation.evaluator import ScoringRules, find_evaluator
+from segwright.evaluation.table_evaluator import number_classes
 from segwright.metrics.boxes import non_maximum_suppression, overlaps
-from segwright.metrics.finding_scores import compare_findings, score_finding, summarise_findings
+from segwright.tasks.count.evaluation import Count
 
 
 def scored(task, pairs, classes=()):
-    return summarise_findings(task, {f"c{n}": score_finding(task, *pair, classes) for n, pair in enumerate(pairs)})
+    evaluator = find_evaluator(task)
+    rules = ScoringRules(number_classes(classes))
+    return evaluator.summarise({f"c{n}": evaluator.score_case(*pair, rules) for n, pair in enumerate(pairs)})
 
 
 def boxed(*rows):
-    ends = np.array([row[1] for row in rows], float).reshape(-1, 2, 2)
-    return Prediction(
-        boxes=Marks(tuple(row[0] for row in rows), ends, scores=tuple(row[-1] for row in rows if len(row) > 2))
-    )
+    corners = np.array([row[1] for row in rows], float).reshape(-1, 2, 2)
+    return BoundingBoxes(tuple(row[0] for row in rows), corners, scores=tuple(row[-1] for row in rows if len(row) > 2))
 
 
 def counted(*pairs):
-    return scored("count", [(Prediction(count=ours), Prediction(count=theirs)) for ours, theirs in pairs])
+    return scored("count", [(Count(predicted), Count(true)) for predicted, true in pairs])
 
 
 def test_the_errors_of_two_counts():
@@ -32,7 +33,7 @@ def test_the_errors_of_two_counts():
 def test_a_comparison_draws_the_same_cases_for_both():
     first, second = (counted(*((n * n + more, 0) for n in range(8))) for more in (0, 1))
     assert np.ptp(first["intervals"]["mae"]) > 10
-    assert compare_findings(first, second)["mean"]["mae"]["interval"] == pytest.approx([-1, -1])
+    assert find_evaluator("count").compare(first, second)["mean"]["mae"]["interval"] == pytest.approx([-1, -1])
 
 
 def test_average_precision_by_hand():
@@ -70,7 +71,7 @@ def test_the_scores_of_classes_are_scikit_learns(seed):
     shares = shares / shares.sum(1, keepdims=True)
     ours = names[shares.argmax(1)]
     pairs = [
-        (Prediction(name=o, probabilities=dict(zip(names, p, strict=True))), Prediction(name=t))
+        ({"class": o, "probabilities": dict(zip(names, p, strict=True))}, t)
         for o, p, t in zip(ours, shares, true, strict=True)
     ]
     scores = scored("classify", pairs, names)

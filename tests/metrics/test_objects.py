@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from skimage import metrics
 
-from segwright.metrics.object_scores import score_objects
 from segwright.metrics.objects import Contingency
+from segwright.tasks.instances.evaluation import score_objects
 
 
 def table(truth, predicted):

@@ -19,6 +19,8 @@ from playwright.sync_api import sync_playwright
 
 import segwright
 from segwright.data.labels import Structure
+from segwright.evaluation.evaluator import Evaluation, Pair
+from segwright.evaluation.output import add_scores
 from segwright.reports import page
 from segwright.reports.curves import outlook
 from segwright.reports.palette import Legend
@@ -173,8 +175,8 @@ def test_the_page_for_1000_noisy_cases_of_100_classes_is_small(masks, toy_data, 
     scores["cases"] = {f"patient {n}": case for n in range(1000)}
     volumes = [segwright.Volume.from_spacing(rng.integers(0, top, (1, 120, 120, 120), np.uint8)) for top in (255, 9, 9)]
     legend = Legend.of([Structure(name=name, values=(n + 1,)) for n, name in enumerate(names)])
-    contents = page.Contents(title="", scores=scores, basis="", legend=legend, warnings=[])
-    page.write_report(tmp_path / "r.html", contents, lambda _: volumes)
+    evaluation = Evaluation(scores, legend, lambda _: Pair(*volumes[::-1]))
+    page.write_page(tmp_path / "r.html", add_scores(page.Page(title="", summary=[], facts={}), evaluation))
     assert 3e6 < (tmp_path / "r.html").stat().st_size < 10e6
 
 
@@ -221,7 +223,7 @@ def test_evaluate_gives_volumes_in_ml_and_compares_case_by_case(command, masks, 
     assert float(row["true_ml"]) == pytest.approx(voxels * 2 / 1000)
     assert "do not tell the two apart" in command("evaluate", masks, toy_data, "--compare", masks, *files).out
     (masks / "case2.nii.gz").unlink()
-    assert "a mask for case2" in command("evaluate", toy_data / "labels", toy_data, "--compare", masks).err
+    assert "a prediction for case2" in command("evaluate", toy_data / "labels", toy_data, "--compare", masks).err
 
 
 def test_evaluate_finds_images_or_does_without(command, masks, toy_data, tmp_path, caplog):

@@ -51,7 +51,7 @@ def test_predict_and_evaluate_give_the_runs_own_scores(run, command, tmp_path):
     assert command("predict", run, images_of(run), "-o", tmp_path / "out", "--overlays").status == 0
     files = ("--json", tmp_path / "s.json", "--report", tmp_path / "r.html", "--csv", tmp_path / "s.csv")
     said = command("evaluate", tmp_path / "out", run.parent / "data", "--compare", tmp_path / "out", *files)
-    assert "do not tell the two" in said.out
+    assert "tell the two apart" in said.out
     ours, theirs = json.loads((tmp_path / "s.json").read_text())["cases"], scores_of(run)["cases"]
     for name, case in theirs.items():
         assert (ours[name]["true"], ours[name]["predicted"]) == pytest.approx(

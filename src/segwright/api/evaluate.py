@@ -1,37 +1,29 @@
-"""Scores for predictions against the truth, with their report and their table."""
+"""Score predictions against the ground truth, and write the scores as a table and a report."""
 
-import logging
 import math
 import os
 import shlex
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from segwright.data.grids import match_grid
-from segwright.data.images import read_image
 from segwright.data.label_record import LabelRecord
-from segwright.data.task_names import task_named
+from segwright.data.task_guess import check_task_name
 from segwright.errors import InputError, format_list, format_shape
-from segwright.evaluation.finding_evaluation import ScoredFindings, images_beside, score_table, table_in
-from segwright.evaluation.mask_pairs import Scored, score_masks
-from segwright.evaluation.origin import PredictionOrigin
-from segwright.evaluation.pairing import find_images
+from segwright.evaluation.caveats import add_caveats
+from segwright.evaluation.evaluator import Evaluation, Request, find_evaluator
+from segwright.evaluation.output import add_scores, write_cases
+from segwright.evaluation.table_evaluator import find_table
 from segwright.logs import record_log, show_log
-from segwright.metrics.finding_scores import compare_findings
 from segwright.metrics.scores import Scores
-from segwright.metrics.scores import compare as compared
 from segwright.predictions.placement import require_safe_file
-from segwright.reports import page, sheets
-from segwright.reports.caveats import with_caveats
+from segwright.reports.page import Page, Text, write_page
+from segwright.runs.validation_facts import read_origin
 from segwright.storage.origins import Origin, write_with_origin
-from segwright.storage.paths import PathLike, display_path
+from segwright.storage.paths import PathLike, display_path, without_folders
 from segwright.version import __version__
 from segwright.volumes.formats.names import exists
-from segwright.volumes.volume import Volume
-
-log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -52,7 +44,7 @@ def evaluate(
     target: str | None = None,
     ignore: int | Literal["none"] | None = None,
 ) -> Scores:
-    """Dice, IoU, surface Dice and HD95 for each case and class, and their means, as plain data.
+    """Return Dice, IoU, surface Dice and HD95 for each case and class, and their means, as plain data.
 
     Each argument is a mask or a folder of masks, paired by name; `truth` may also be a data folder. `tolerance` is
     surface Dice's, in mm (by default, a voxel's size in plane). `spacing` is the voxel size in mm, (z, y, x), for files
@@ -83,118 +75,91 @@ def evaluate(
             _require_writable(Path(path), ending)
     if not isinstance(ignore, int | None) and ignore != "none":
         raise InputError(f"ignore is {ignore!r}. Give a label value, or none.")
-    task, table = task_named(task), table_in(Path(predictions), task_named(task))
-    if table and (tolerance is not None or sizes or background or trust_grid or ignore is not None):
-        raise InputError(
-            "The tolerance, the spacing, the background, ignore and the grid are for masks. Leave them out."
-        )
-    if target and not table:
-        raise InputError(f"{predictions}: holds no classes.csv, which target is for. Leave it out.")
 
-    origin = PredictionOrigin.of(Path(predictions))
-    known = origin.labels
+    task = check_task_name(task)
+    options = {"task": task, "spacing": sizes or None, "threshold": threshold, "ignore": ignore}
+    options |= {"background": background or None, "trust_grid": trust_grid or None}
+    given = {key: None if value == "none" else value for key, value in options.items() if value is not None}
+    known, fold, facts = read_origin(Path(predictions))
     if compare:  # both are scored against the same truth
-        known = PredictionOrigin.of(Path(compare)).labels.model_copy(update=known.model_dump(exclude_defaults=True))
-    given = _given(
-        task=task,
-        spacing=tuple(sizes) or None,
-        threshold=threshold,
-        background=background or None,
-        trust_grid=trust_grid or None,
-        ignore=ignore,
+        known = read_origin(Path(compare)).labels.model_copy(update=known.model_dump(exclude_defaults=True))
+    request = Request(
+        predictions=Path(predictions),
+        truth=Path(truth),
+        given=LabelRecord.model_validate(given),
+        known=known,
+        tolerance=tolerance,
+        target=target,
+        fold=fold,
+        images=Path(images) if images else None,
     )
-
-    def score(path: PathLike) -> Scored | ScoredFindings:
-        if table is None:
-            return score_masks(Path(path), Path(truth), given=given, known=known, tolerance=tolerance, fold=origin.fold)
-        kind = task if path is predictions else scores["task"]
-        return score_table(
-            table_in(Path(path), kind) or table,
-            Path(truth),
-            task=kind,
-            target=target,
-            threshold=known.threshold if threshold is None else threshold,
-            fold=origin.fold,
-        )
-
     with show_log(quiet=True), record_log() as notes:
-        scored = score(predictions)
-        scores = scored.scores | origin.facts
+        evaluation = _score(request, task)
+        scores = evaluation.scores | facts
         if compare:
-            other_scores = _of_the_same_cases(score(compare).scores, scores, compare)
-            scores = scores | {"comparison": (compare_findings if table else compared)(scores, other_scores)}
-            if other_scores.get("edited") or other_scores.get("edited_table"):
-                scores["other_edited"] = other_scores.get("edited") or list(other_scores["cases"])
-        scores = with_caveats(scores)
+            scores |= _compare(scores, replace(request, predictions=Path(compare)))
+        scores = add_caveats(scores)
     if csv:
         with write_with_origin(Path(csv), Origin()) as aside:
-            sheets.write_cases(aside, scores)
+            write_cases(aside, scores)
     if report:
-        hidden = {"PREDICTIONS": predictions, "TRUTH": truth, "OTHER": compare}
-        first, second, other = (name if private or not path else display_path(path) for name, path in hidden.items())
-        options = {
-            "task": task,
-            "tolerance": tolerance,
-            "spacing": ",".join(map(str, sizes)) or None,
-            "threshold": threshold,
-            "set": f"target={target}" if target else None if ignore is None else f"ignore={ignore}",
-        }
-        words = ["segwright", "evaluate", first, second, *["--compare", other] * bool(compare)]
-        words += [f"--{name}={value}" for name, value in options.items() if value is not None]
-        words += ["--background"] * background + ["--trust-grid"] * trust_grid
-        contents = page.Contents(
+        paths = {"PREDICTIONS": predictions, "TRUTH": truth, "OTHER": compare}
+        shown = [name if private else display_path(path) for name, path in paths.items() if path]
+        basis = f"The predictions in {shown[0]} against the truth in {shown[1]}."
+        if compare:
+            basis += f" The other predictions are {shown[2]}."
+        page = Page(
             title="Segwright evaluation",
-            scores=scores,
-            basis=(
-                f"The predictions in {first} against the truth in {second}."
-                if table
-                else f"The masks in {first} against those in {second}."
-            )
-            + f" The other predictions are {other}." * bool(compare),
-            legend=scored.legend,
+            summary=[Text(without_folders(basis))],
             warnings=list(dict.fromkeys(notes.blanked if private else notes.warnings)),
-            facts={"Command": shlex.join(words), "Versions": f"Segwright {__version__}"},
+            facts={
+                "Command": _format_command(shown, options | {"tolerance": tolerance, "target": target}),
+                "Versions": f"Segwright {__version__}",
+            },
             private=private,
         )
-        folder = Path(images) if images else None
+        page = add_scores(page, evaluation._replace(scores=scores))
         with write_with_origin(Path(report), Origin()) as aside:
-            if isinstance(scored, ScoredFindings):
-                cases = images_beside(Path(truth), folder, scores["task"])
-                page.write_report(aside, contents, draw=partial(scored.draw, cases))
-            else:
-                found = {} if private else find_images(Path(truth), scored.pairs, folder)
-                page.write_report(aside, contents, partial(_read_case, scored, found))
+            write_page(aside, page)
     return scores
 
 
-def _given(**options: Any) -> LabelRecord:
-    """Return a record in which only the options that are not None count as set."""
-    given = {key: None if value == "none" else value for key, value in options.items() if value is not None}
-    return LabelRecord.model_validate(given)
+def _score(request: Request, task: str | None) -> Evaluation:
+    found = find_table(request.predictions, task)
+    evaluator, path = found or (find_evaluator(task or request.known.task), request.predictions)
+    return evaluator.score_files(replace(request, predictions=path))
+
+
+def _compare(scores: Scores, request: Request) -> Scores:
+    """Return the scores' keys for the comparison with the request's predictions."""
+    evaluator = find_evaluator(scores.get("task"))
+    other = _score(request, evaluator.task).scores
+    apart = sorted(scores["cases"].keys() ^ other["cases"].keys())
+    if apart:
+        raise InputError(
+            f"{request.predictions}: only one of the two has a prediction for {format_list(apart)}. "
+            "Predict the same cases with both."
+        )
+    keys: Scores = {"comparison": evaluator.compare(scores, other)}
+    if other.get("edited") or other.get("edited_table"):
+        keys["other_edited"] = other.get("edited") or list(other["cases"])
+    return keys
+
+
+def _format_command(paths: Sequence[str], options: Mapping[str, Any]) -> str:
+    words = ["segwright", "evaluate", *paths[:2]]
+    if paths[2:]:
+        words += ["--compare", paths[2]]
+    for name, value in options.items():
+        flag = f"--set={name}" if name in ("target", "ignore") else f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value is not None:
+            words.append(f"{flag}={','.join(map(str, value)) if isinstance(value, list) else value}")
+    return shlex.join(words)
 
 
 def _require_writable(path: Path, ending: str) -> None:
     if path.suffix.lower() != ending or path.is_dir():
         raise InputError(f"{path}: give the name of a file that ends in {ending}.")
     require_safe_file(path)
-
-
-def _of_the_same_cases(other: Scores, first: Scores, name: PathLike) -> Scores:
-    if apart := sorted(first["cases"].keys() ^ other["cases"].keys()):
-        what = "result" if "headline" in first else "mask"
-        raise InputError(
-            f"{name}: only one of the two has a {what} for {format_list(apart)}. Predict the same cases with both."
-        )
-    return other
-
-
-def _read_case(scored: Scored, images: dict[str, tuple[Path, ...]], name: str) -> tuple[Volume | None, Volume, Volume]:
-    predicted, truth = scored.reader.read(*scored.pairs[name])
-    try:
-        if name not in images:
-            raise InputError("--images gives their folder.")
-        image, remedy = read_image(images[name]), None if scored.reader.trust_grid else "--trust-grid"
-        return match_grid(image, truth, (images[name][0], scored.pairs[name][1]), trust_grid=remedy), truth, predicted
-    except InputError as error:
-        log.warning("%s", f"The report shows masks without their image. {error}")
-        return None, truth, predicted

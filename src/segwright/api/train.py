@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from segwright.engine.protocols import Plugin
+from segwright.evaluation.output import format_scores
 from segwright.inference.model import Model
 from segwright.inference.texts import TextModel
 from segwright.interop.loading import load
@@ -13,7 +14,6 @@ from segwright.logs import show_log
 from segwright.methods.own_parts import Measure, UserParts
 from segwright.metrics.scores import Scores
 from segwright.networks.custom_architecture import Network
-from segwright.reports.tables import class_table
 from segwright.runs.cross_validation import cross_validate
 from segwright.runs.images import ImageExperiment
 from segwright.runs.job import Duration, Job, join_ranks
@@ -72,7 +72,7 @@ def train(
         )
         scores = run_job(job, Path(run), quiet=quiet)
         if scores:
-            log.info("%s", f"{class_table(scores)}\nReport: {Path(run) / 'report.html'}")
+            log.info("%s", f"{format_scores(scores)}\nReport: {Path(run) / 'report.html'}")
         return load(run, device=str(job.device), network=network)
 
 

@@ -19,8 +19,8 @@ def demo(
 ) -> None:
     """Train on slabs of a brain MRI, and predict one that it did not see."""
     from segwright.api.demo import run_demo
-    from segwright.reports.tables import class_table
+    from segwright.evaluation.output import format_scores
 
     result = run_demo(make_job(context, run / "demo-data"), run)
-    print("Scores on the slab that it did not see:", class_table(result.scores), sep="\n")
+    print("Scores on the slab that it did not see:", format_scores(result.scores), sep="\n")
     print(f"Model: {run}\nPicture: {result.picture}\nReport: {run / 'report.html'}")

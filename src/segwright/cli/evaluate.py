@@ -44,7 +44,7 @@ def evaluate(
 ) -> None:
     """Score masks, objects, counts, boxes or classes, for each case and in all."""
     from segwright.api import evaluate as evaluation
-    from segwright.reports.tables import case_table, class_table, comparison_table
+    from segwright.evaluation.output import format_cases, format_scores
 
     require_json_file(json_file)
     try:
@@ -76,8 +76,6 @@ def evaluate(
         ignore=ignore,
     )
     write_json_file(json_file, scores)
-    print(case_table(scores), class_table(scores), sep="\n\n")
-    if compare and "headline" not in scores:
-        print(f"\n{comparison_table(scores['comparison'])}")
+    print(format_cases(scores), format_scores(scores), sep="\n\n")
     if report:
         print(f"\nReport: {report}")

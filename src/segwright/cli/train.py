@@ -39,9 +39,9 @@ def train(
 ) -> None:
     """Plan, train and validate a model. The same command resumes it."""
     from segwright.api.train import run_job
-    from segwright.reports.tables import class_table, validation_heading
+    from segwright.evaluation.output import format_heading, format_scores
 
     scores = run_job(make_job(context, data, read_assignments(assignments)), run, quiet=False)
     if scores:  # only the first rank has them
-        print(validation_heading(scores), class_table(scores), sep="\n")
+        print(format_heading(scores), format_scores(scores), sep="\n")
         print(f"Model: {run}\nReport: {run / 'report.html'}")

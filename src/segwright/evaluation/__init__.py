@@ -1,1 +1,1 @@
-"""The parts of `evaluate`: pairing predictions with their truth."""
+"""Score predictions against the ground truth, and show the scores as text, CSV and a report."""

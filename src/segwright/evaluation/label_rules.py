@@ -1,4 +1,4 @@
-"""How `evaluate` reads the truth: as the user says, else as the truth describes itself, else as the model did."""
+"""Decide how `evaluate` reads the ground truth: as the user says, else as it describes itself, else as the model."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from segwright.data.overlap import with_overlap
 _OF_VALID_MASKS = -1
 
 
-def label_rules(given: LabelRecord, known: LabelRecord, truth: Description) -> LabelRecord:
+def merge_rules(given: LabelRecord, known: LabelRecord, truth: Description) -> LabelRecord:
     """Return what the user has `given`, over those parts of what is `known` of the model that suit this truth."""
     unsuited: dict[str, Any] = {}
     if truth.ignore not in (None, _OF_VALID_MASKS) or known.ignore in truth.named.values():
@@ -23,7 +23,7 @@ def label_rules(given: LabelRecord, known: LabelRecord, truth: Description) -> L
     return known.model_copy(update=unsuited | given.model_dump(exclude_unset=True))
 
 
-def described_by(rules: LabelRecord, truth: Description, predictions: Path) -> Description:
+def apply_rules(rules: LabelRecord, truth: Description, predictions: Path) -> Description:
     """Return the truth's description with those rules applied, in the order in which training applies its settings."""
     if rules.regions:
         truth = replace(truth, path=predictions / FILE_NAME, classes=rules.regions, paint=rules.regions_class_order)

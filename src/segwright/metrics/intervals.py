@@ -1,5 +1,8 @@
 """Bootstrap intervals over cases. They show the luck of the cases, not that of training."""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
 import numpy as np
 
 from segwright.volumes.box import Array
@@ -9,9 +12,12 @@ FEWEST_CASES = 5
 """With fewer, an interval or a correlation would only mislead."""
 
 _SAMPLES = 2000
+_BATCHES = 10  # for measures that are no means, which cost more time and memory
+_SAMPLES_A_BATCH = 50
+_Key = TypeVar("_Key")
 
 
-def draw_weights(rng: np.random.Generator, cases: int, samples: int) -> Array:
+def _draw_weights(rng: np.random.Generator, cases: int, samples: int) -> Array:
     """Return how often each bootstrap sample draws each case, with the shape (samples, cases)."""
     return rng.multinomial(cases, np.full(cases, 1 / cases), samples).astype(float)
 
@@ -28,7 +34,7 @@ def bootstrap(scores: Array) -> tuple[list[Interval], Interval]:
     `scores` has a row for each case, with NaN where it has no score.
     """
     known = np.isfinite(scores)
-    weights = draw_weights(np.random.default_rng(0), len(scores), _SAMPLES)
+    weights = _draw_weights(np.random.default_rng(0), len(scores), _SAMPLES)
     with np.errstate(invalid="ignore"):  # a sample may hold no case of a class
         means = (weights @ np.where(known, scores, 0)) / (weights @ known)
         overall = np.nansum(means, 1) / np.isfinite(means).sum(1)
@@ -37,6 +43,29 @@ def bootstrap(scores: Array) -> tuple[list[Interval], Interval]:
         return percentile_interval(samples) if cases >= FEWEST_CASES else None
 
     return list(map(interval, means.T, known.sum(0))), interval(overall, known.any(1).sum())
+
+
+def resample(
+    measure: Callable[[Sequence[Any], Array], Mapping[_Key, Array]], cases: Sequence[Any]
+) -> dict[_Key, Array]:
+    """Return each measure for the cases as they are, followed by its value in each bootstrap sample.
+
+    `measure` takes the cases and weights of shape (samples, cases). Too few cases get no samples. Any two sets of
+    equally many cases get the same samples, so their differences are paired.
+    """
+    batches = [np.ones((1, len(cases)))]
+    if len(cases) >= FEWEST_CASES:
+        rng = np.random.default_rng(0)
+        batches += [_draw_weights(rng, len(cases), _SAMPLES_A_BATCH) for _ in range(_BATCHES)]
+    with np.errstate(invalid="ignore"):  # a sample may hold no case of a class
+        results = [measure(cases, weights) for weights in batches]
+    return {key: np.concatenate([result[key] for result in results]) for key in results[0]}
+
+
+def mean_of_finite(values: Sequence[Array], samples: int) -> Array:
+    """Return for each sample the mean of those arrays that are finite there, or NaN if none is."""
+    table = np.reshape(values, (-1, samples))
+    return np.nansum(table, 0) / np.isfinite(table).sum(0)
 
 
 def rank_correlation(pairs: Array) -> float | None:

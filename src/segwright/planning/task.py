@@ -22,7 +22,7 @@ from segwright.volumes.box import Array
 _FEW_CASES = 0.1
 _FEW_LABELS = 0.02
 _FILLED = 0.9
-_MOSTLY_IGNORED = 0.5
+MOSTLY_IGNORED = 0.5
 _PLAIN_CROP_OBJECTION = "Without the robust preprocessing, only whole cases with hard classes are cropped."
 
 
@@ -92,7 +92,7 @@ class TaskPlanning:
         ignored = np.mean(
             [c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in fingerprint.cases]
         )
-        if ignored > _MOSTLY_IGNORED:
+        if ignored > MOSTLY_IGNORED:
             reason = f"{ignored:.0%} of the voxels are ignored, so each patch lies on drawn ones."
             choices.choose("foreground_share", 1.0, reason)
             return

@@ -1,104 +1,116 @@
-"""A pre-training run's `stages.json` and `report.html`."""
+"""Write a pre-training run's `stages.json` and `report.html`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from markupsafe import Markup
 from torch import Tensor
 
 from segwright.networks.transformer import images_of, patches_of
 from segwright.pretraining.plan import flat
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import FORMAT
-from segwright.reports import curves
+from segwright.reports.curves import Chart, Points, chart, logged_names, series
 from segwright.reports.drawing import data_url, resize_picture, sheet, to_bytes
 from segwright.reports.history import read_history
-from segwright.reports.page import rendered
+from segwright.reports.page import Figure, Page, Row, Section, Table, Text, bold, write_page
+from segwright.reports.training_sections import curve_section
 from segwright.sampling.batch import Batch
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_checkpoint, read_record
 from segwright.storage.paths import without_folders
 
-_SHOWN, _SIDE = 3, 112
+_SHOWN = 3
+_SIDE = 112
+_ON_LOSSES = (
+    "Each column is one stage's loss on held-out samples, with fixed masks and that stage's own decoder. A loss that "
+    "rises down its column is being forgotten. These losses do not show whether fine-tuning will gain: compare it with "
+    "a run from scratch."
+)
+_ON_EXAMPLES = (
+    "A hidden word piece is bold where it was guessed, and otherwise follows the guess. Unless the targets are raw, a "
+    "restored patch takes its brightness and contrast from the true one."
+)
+_Losses = Mapping[str, Mapping[str, float]]
 
 
 def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]:
-    """Up to that group, which is finished. Returns what `stages.json` holds."""
-    store, record = group.store, group.record
-    finals = {own: read_record(store.final(own)) for own in store.finished(record)}
-    after = {record.stages[own.stop - 1].name: final["losses"] for own, final in finals.items()}
-    write_text(store.losses, json.dumps(results := {"format": FORMAT, "after": after}, indent=1) + "\n")
-    names, weights = (
-        [stage.name for stage in record.stages[: group.stages.stop]],
-        read_checkpoint(store.final(group.stages)).group("model"),
-    )
-    rises: dict[str, curves.Points] = {
-        name: [
-            (n, 100 * (losses[name] / max(after.get(name, losses)[name], 1e-9) - 1))
-            for n, losses in enumerate(after.values(), 1)
-            if name in losses
-        ]
-        for name in names
-    }
-    charts = [curves.chart("Rise of each stage's held-out loss in %, by the stages done", rises)]
-    for own in finals:
-        history, title = (
-            read_history(store.folder(own).log),
-            "joint" if record.plan.joint else names[own.start],
-        )
-        for term in dict.fromkeys(term for line in history for term in line["train"]["main"]["terms"]):
+    """Write the results of the stages up to that finished group, and return what `stages.json` holds."""
+    store = group.store
+    stages = group.record.stages
+    finals = {done: read_record(store.final(done)) for done in store.finished(group.record)}
+    after = {stages[done.stop - 1].name: final["losses"] for done, final in finals.items()}
+    results = {"format": FORMAT, "after": after}
+    write_text(store.losses, json.dumps(results, indent=1) + "\n")
+
+    names = [stage.name for stage in stages[: group.stages.stop]]
+    charts = [_forgetting_chart(names, after)]
+    rows = []
+    for done, final in finals.items():
+        history = read_history(store.folder(done).log)
+        title = "joint" if group.record.plan.joint else names[done.start]
+        for term in logged_names(history, "train", "main", "terms"):
             charts.append(
-                curves.chart(
-                    f"Stage {title}: loss of {term}", {term: curves.series(history, "train", "main", "terms", term)}
-                )
+                chart(f"Stage {title}: loss of {term}", {term: series(history, "train", "main", "terms", term)})
             )
-    rows = [
-        [
-            stage.name,
-            stage.kind,
-            *map(str, (stage.samples, len(stage.held_out), len(final["buffer"]), final["step"])),
-            f"{final['seconds']:.0f}",
-        ]
-        for own, final in finals.items()
-        for stage in record.stages[own.start : own.stop]
+        for stage in stages[done.start : done.stop]:
+            counts = (stage.samples, len(stage.held_out), len(final["buffer"]), final["step"], round(final["seconds"]))
+            rows.append([stage.name, stage.kind, *map(str, counts)])
+    header, *losses = loss_rows(after)
+    tables = [
+        Table("losses", header, losses),
+        Table("stages", ["Stage", "Kind", "Samples", "Held out", "Buffer", "Steps", "Seconds"], rows),
     ]
-    page = rendered(
-        "pretraining.html",
+    weights = read_checkpoint(store.final(group.stages)).group("model")
+    examples = [_show_examples(group, stage, weights) for stage in range(len(names))]
+    settings = [[key, without_folders(json.dumps(value))] for key, value in flat(group.record.plan).items()]
+    left = ", ".join(stage.name for stage in stages[group.stages.stop :])
+    page = Page(
         title=f"Segwright pre-training: {store.root.resolve().name}",
-        losses=loss_rows(after),
-        left=[stage.name for stage in record.stages[group.stages.stop :]],
-        stages=[["Stage", "Kind", "Samples", "Held out", "Buffer", "Steps", "Seconds"], *rows],
-        charts=list(filter(None, charts)),
-        examples={name: _examples(group, stage, weights) for stage, name in enumerate(names)},
-        plan=[
-            ["Setting", "Value"],
-            *([key, without_folders(json.dumps(value))] for key, value in flat(record.plan).items()),
+        summary=[Text(bold("What each stage learnt, and what it kept"), "headline")],
+        warnings=[f"These stages are still to come: {left}. The same command resumes."] if left else [],
+        sections=[
+            Section([Row(tables), Text(_ON_LOSSES, "faint")]),
+            Section([Row(examples), Text(_ON_EXAMPLES, "faint")], "What the last encoder restores", "pictures"),
+            curve_section(charts),
+            Section([Table("settings", ["Setting", "Value"], settings)], "The plan", "plan"),
         ],
         facts=facts,
     )
-    write_text(store.root / "report.html", page)
+    write_page(store.root / "report.html", page)
     return results
 
 
-def loss_rows(after: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
+def loss_rows(after: _Losses) -> list[list[str]]:
+    """Return a header, and for each finished stage a row with the held-out loss of every stage after it."""
     names = list(dict.fromkeys(name for losses in after.values() for name in losses))
-    return [
-        ["After", *names],
-        *([stage, *(f"{losses[n]:.4f}" if n in losses else "" for n in names)] for stage, losses in after.items()),
-    ]
+    rows = [[stage, *(f"{losses[n]:.4f}" if n in losses else "" for n in names)] for stage, losses in after.items()]
+    return [["After", *names], *rows]
+
+
+def _forgetting_chart(names: Sequence[str], after: _Losses) -> Chart | None:
+    rises: dict[str, Points] = {name: [] for name in names}
+    for done, losses in enumerate(after.values(), 1):
+        for name in rises.keys() & losses.keys():
+            rises[name].append((done, 100 * (losses[name] / max(after.get(name, losses)[name], 1e-9) - 1)))
+    return chart("Rise of each stage's held-out loss in %, by the stages done", rises)
 
 
 @torch.no_grad()
-def _examples(group: StageGroup, stage: int, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    kind, batch = group.sources[stage].kind, group.sample_held_out(stage).batch(0, 0, 16 // _SHOWN + 1)
+def _show_examples(group: StageGroup, stage: int, weights: Mapping[str, Tensor]) -> Figure:
+    name = group.record.stages[stage].name
+    kind = group.sources[stage].kind
+    batch = group.sample_held_out(stage).batch(0, 0, 16 // _SHOWN + 1)
     predicted = group.restore_decoder(stage, weights).predicted(kind, batch)
     if kind == "text":
-        return {"texts": _texts(group, batch, predicted)}
-    images, token = batch.inputs["values"], group.record.plan.transformer.token(kind)
-    true, hidden = patches_of(images, token), batch.targets["hidden"].weight
+        return Figure(name, texts=_show_guesses(group, batch, predicted))
+    images = batch.inputs["values"]
+    token = group.record.plan.transformer.token(kind)
+    true = patches_of(images, token)
+    hidden = batch.targets["hidden"].weight
     if group.record.plan.masking.normalise:
         predicted = predicted * true.std(-1, keepdim=True) + true.mean(-1, keepdim=True)
     columns = [
@@ -110,19 +122,17 @@ def _examples(group: StageGroup, stage: int, weights: Mapping[str, Tensor]) -> d
         [resize_picture(to_bytes(each, np.array([[row[0].min(), row[0].max()]])), (_SIDE, _SIDE)) for each in row]
         for row in zip(*columns, strict=True)
     ]
-    return {"picture": data_url(Image.fromarray(sheet(rows, ["sample", "shown", "restored"])), "jpeg", quality=88)}
+    return Figure(name, data_url(sheet(rows, ["sample", "shown", "restored"])))
 
 
-def _texts(group: StageGroup, batch: Batch, logits: Tensor) -> list[list[tuple[str, str | None]]]:
-    """Each piece, with the guess if it was chosen."""
+def _show_guesses(group: StageGroup, batch: Batch, logits: Tensor) -> list[Text]:
     assert group.vocabulary
-    piece, (chosen, tokens) = group.vocabulary.piece, (batch.inputs[name].cpu() for name in ("chosen", "values"))
-    true = tokens.flatten().index_put((chosen,), batch.targets["hidden"].values.cpu()).view_as(tokens).tolist()
-    guesses = dict(zip(chosen.tolist(), logits.argmax(1).tolist(), strict=True))
-    return [
-        [
-            (piece(index), piece(guesses[place]) if (place := n * len(row) + k) in guesses else None)
-            for k, index in enumerate(row[:length])
-        ]
-        for n, (row, length) in enumerate(zip(true, batch.inputs["attended"].sum(1).tolist(), strict=True))
-    ]
+    tokens = batch.inputs["values"].cpu()
+    pieces = list(map(group.vocabulary.piece, tokens.flatten().tolist()))
+    guesses = zip(batch.targets["hidden"].values.tolist(), logits.argmax(1).tolist(), strict=True)
+    for position, ids in zip(batch.inputs["chosen"].tolist(), guesses, strict=True):
+        true, guess = map(group.vocabulary.piece, ids)
+        pieces[position] = bold(true) if guess == true else Markup("<s>{}</s> <u>{}</u>").format(guess, true)
+    starts = range(0, len(pieces), tokens.shape[1])
+    lengths = batch.inputs["attended"].sum(1).tolist()
+    return [Text(Markup(" ").join(pieces[n : n + length]), "faint") for n, length in zip(starts, lengths, strict=True)]

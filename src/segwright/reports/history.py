@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -34,7 +34,7 @@ def read_history(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def seconds_by_part(history: list[dict[str, Any]], total: float) -> dict[str, float]:
+def seconds_by_part(history: Sequence[Mapping[str, Any]], total: float) -> dict[str, float]:
     """Return the seconds that each part of a run took. For a run that is not finished, give a `total` of 0."""
     if not history:
         return {}

@@ -1,7 +1,6 @@
 """Every fold in turn, with their scores pooled. The folder then predicts as their ensemble."""
 
 import copy
-import json
 import logging
 import time
 from dataclasses import replace
@@ -13,22 +12,15 @@ from segwright.errors import InputError
 from segwright.logs import silence_log
 from segwright.metrics.scores import Scores
 from segwright.planning.settings import Settings, flatten_plan
-from segwright.reports.caveats import with_caveats
-from segwright.reports.page import Contents, write_report
-from segwright.reports.sheets import write_cases
-from segwright.runs.filtering import choose_filters
-from segwright.runs.final_scores import lost_classes, summary
+from segwright.runs.filtering import choose_filters, needs_filters
+from segwright.runs.final_scores import pool_scores
 from segwright.runs.images import ImageExperiment
 from segwright.runs.job import Job
 from segwright.runs.preparation import open_source
 from segwright.runs.run import Run
-from segwright.runs.run_findings import case_drawer
 from segwright.runs.run_folder import RunFolder
-from segwright.runs.run_report import case_reader, report_finished, scoring_notes
+from segwright.runs.run_report import report_cross_validation, report_finished
 from segwright.runs.trainer import Trainer
-from segwright.runs.validation_facts import pooled_facts, with_validation_facts
-from segwright.storage.atomic import write_text
-from segwright.version import __version__
 
 _SHARED = (
     "task",
@@ -85,41 +77,10 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
 
 
 def _pool(job: Job, folder: RunFolder, runs: list[Run], each: list[Scores]) -> Scores:
-    if runs[0].plan.postprocessing.enabled and any("largest_only" not in scores for scores in each):
+    if any(map(needs_filters, runs, each)):
         each = choose_filters(runs, each)
         for run, scores in zip(runs, each, strict=True):
             report_finished(run, scores)
-    cases = {name: case for scores in each for name, case in scores["cases"].items()}
-    pooled: Scores = summary(runs[0].record.task, cases) | {
-        "split": f"cross-validation, {len(runs)} folds",
-        "folds": [s["mean"][s.get("headline", "dice")] for s in each],
-    }
-    pooled |= {"largest_only": each[0]["largest_only"]} if "largest_only" in each[0] else {}
-    pooled |= {"tuned_on": sum(scores["tuned_on"] for scores in each)} if "tuned_on" in each[0] else {}
-    facts = pooled_facts([with_validation_facts(run, scores) for run, scores in zip(runs, each, strict=True)])
-    pooled = with_caveats(pooled | facts)
-    write_text(folder.scores, json.dumps(pooled, indent=1) + "\n")
-    write_cases(folder.sheet, pooled)
-    private, readers = (
-        runs[0].plan.report.private,
-        {name: case_reader(r) for r, s in zip(runs, each, strict=True) for name in s["cases"]},
-    )
-    contents = Contents(
-        title="Segwright cross-validation",
-        scores=pooled,
-        basis=f"Each case was scored by the one of {len(runs)} models whose fold it is in. Each fold has a report of "
-        f"its own, with its curves and its plan.{scoring_notes(pooled)}",
-        legend=runs[0].legend,
-        warnings=[
-            *dict.fromkeys(forms[private] for run in runs for forms in run.record.warnings),
-            *lost_classes(pooled),
-        ],
-        facts={
-            "Command": job.command(private=private),
-            "Versions": f"Segwright {__version__}",
-        },
-        private=private,
-    )
-    drawers = {name: case_drawer(run) for run, scores in zip(runs, each, strict=True) for name in scores["cases"]}
-    write_report(folder.report, contents, lambda name: readers[name](name), lambda name: drawers[name](name))
+    pooled = pool_scores(folder, runs, each)
+    report_cross_validation(job, folder, runs, pooled)
     return pooled

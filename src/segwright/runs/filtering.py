@@ -1,68 +1,82 @@
-"""Choosing, on the validation cases, the classes of which only the largest connected part is kept."""
+"""Choose, on the validation cases, the classes of which only the largest connected component is kept."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
-import numpy as np
-
-from segwright.data.case import Case
-from segwright.errors import format_list
+from segwright.errors import InputError, format_list
+from segwright.evaluation.evaluator import Pair, find_evaluator
 from segwright.inference.components import keep_largest
+from segwright.inference.prediction import Prediction
 from segwright.inference.saved import checkpoint_path
-from segwright.metrics.overlap import Overlap
-from segwright.metrics.scores import Scores, summarise
-from segwright.predictions.destinations import mask_path
-from segwright.runs.final_scores import read_for_scoring, read_predicted, save_and_score, write_scores
+from segwright.metrics.scores import Scores, mean_dice
+from segwright.runs.final_scores import ValidationCases, save_scores
 from segwright.runs.run import Run
+from segwright.runs.validation_facts import validation_facts
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
-from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
 _LEAST_GAIN = 1e-4
 log = logging.getLogger(__name__)
 
 
+def needs_filters(run: Run, scores: Scores) -> bool:
+    """Return whether the run's plan asks for the choice, and it has not been made."""
+    return find_evaluator(run.record.task).filters_components(run.plan) and "largest_only" not in scores
+
+
 def choose_filters(runs: Sequence[Run], scores: Sequence[Scores]) -> list[Scores]:
-    """One choice for all the runs. It goes into their final models, and their masks and scores are made anew."""
+    """Make one choice for all the runs, store it in their final models, and return their filtered masks' scores."""
+    folds = list(zip(map(ValidationCases, runs), scores, strict=True))
     chosen = read_checkpoint(checkpoint_path(runs[0].folder.root, "final")).record.get("largest_only")
     if chosen is None:  # otherwise a command was killed after its choice, and some masks are filtered already
-        chosen = _helpful(runs, scores)
+        chosen = _find_helped_classes(folds)
     log.info("Keeping only the largest part helps the validation cases for: %s.", format_list(chosen, 8) or "no class")
-    return [_filtered(run, own, chosen) for run, own in zip(runs, scores, strict=True)]
+    return [_apply(*fold, chosen) for fold in folds]
 
 
-def _helpful(runs: Sequence[Run], scores: Sequence[Scores]) -> list[str]:
-    labels = runs[0].record.data.labels
-    gains: dict[str, list[float]] = {structure.name: [] for structure in labels.structures}
-    for run, own in zip(runs, scores, strict=True):
-        for case, _, truth, classes in _validated(run, own):
-            counted = truth.array[0] != labels.ignore
-            for structure in (
-                s for s in labels.structures if s.is_among(case.drawn if run.plan.partial_labels else None)
-            ):
-                keep_largest(filtered := classes.copy(), labels, [structure.name])
-                true = structure.within(truth.array[0])
-                before, after = (
-                    Overlap(structure.within(labels.to_values(c)) & counted, true).dice for c in (classes, filtered)
-                )
-                gains[structure.name] += [(after or 0) - before] if before is not None else []
-    return [name for name, each in gains.items() if each and fmean(each) > _LEAST_GAIN]
+def _find_helped_classes(folds: Sequence[tuple[ValidationCases, Scores]]) -> list[str]:
+    gains: dict[str, list[float]] = {}
+    for validation, scores in folds:
+        for name in scores["cases"]:
+            predicted, truth, _ = _load(validation, name)
+            for structure in validation.task.labels.structures:
+                rules = replace(validation.rules(name), structures=[structure])
+                before = mean_dice(validation.evaluator.score_case(predicted, truth, rules))
+                class_gains = gains.setdefault(structure.name, [])
+                if before is not None:
+                    filtered = _filter(validation, predicted, [structure.name])
+                    class_gains.append(
+                        (mean_dice(validation.evaluator.score_case(filtered, truth, rules)) or 0) - before
+                    )
+    return [name for name, class_gains in gains.items() if class_gains and fmean(class_gains) > _LEAST_GAIN]
 
 
-def _validated(run: Run, scores: Scores) -> Iterator[tuple[Case, Volume, Volume, Array]]:
-    labels = run.record.data.labels
-    for case in (case for case in run.split.validation if case.name in scores["cases"]):
-        image, truth = read_for_scoring(run, case)
-        values = read_predicted(mask_path(run.folder.masks, case.name, case.images[0], labels), image, labels).array[0]
-        yield case, image, truth, np.array(values if labels.overlap else labels.to_classes(values))
-
-
-def _filtered(run: Run, scores: Scores, chosen: list[str]) -> Scores:
-    final = read_checkpoint(path := checkpoint_path(run.folder.root, "final"))
+def _apply(validation: ValidationCases, scores: Scores, chosen: list[str]) -> Scores:
+    run = validation.run
+    path = checkpoint_path(run.folder.root, "final")
+    final = read_checkpoint(path)
     Checkpoint({**final.record, "largest_only": chosen}, final.tensors).write(path)
     cases = dict(scores["cases"])
-    for case, image, truth, classes in _validated(run, scores) if chosen else ():
-        keep_largest(classes, run.record.data.labels, chosen)
-        cases[case.name] = cases[case.name] | save_and_score(run, case, image, truth, classes)
-    return write_scores(run, scores | summarise(cases) | {"largest_only": chosen})
+    if chosen:
+        for name, case in cases.items():
+            predicted, truth, _ = _load(validation, name)
+            cases[name] = case | validation.save_and_score(
+                name, Prediction(mask=_filter(validation, predicted, chosen)), truth
+            )
+    scores = scores | validation.evaluator.summarise(cases) | {"largest_only": chosen}
+    return save_scores(run.folder, scores | validation_facts(run, scores))
+
+
+def _load(validation: ValidationCases, name: str) -> Pair:
+    pair = validation.load_pair(name)
+    if not pair:
+        raise InputError(f"{validation.run.folder.masks}: the mask of {name} is gone. Put it back, or train again.")
+    return pair
+
+
+def _filter(validation: ValidationCases, mask: Volume, names: Sequence[str]) -> Volume:
+    values = mask.array.copy()
+    keep_largest(values[0], validation.task.labels, names)
+    return mask.holding(values)

@@ -22,8 +22,8 @@ from segwright.planning.plan_file import write_plan
 from segwright.predictions.placement import require_outside_data
 from segwright.reports.previews import Previews
 from segwright.runs.experiment import Components, Experiment
-from segwright.runs.filtering import choose_filters
-from segwright.runs.final_scores import plan_scoring, score_run
+from segwright.runs.filtering import choose_filters, needs_filters
+from segwright.runs.final_scores import score_run
 from segwright.runs.job import Job
 from segwright.runs.loader import Loader, divide_cases
 from segwright.runs.plan_checks import log_plan, require_memory
@@ -31,9 +31,9 @@ from segwright.runs.preparation import Source, open_source, prepare
 from segwright.runs.resuming import migrate_record, require_same_data, require_same_job, require_unedited_plan
 from segwright.runs.run import Run
 from segwright.runs.run_folder import FORMAT, RunFolder, RunRecord
-from segwright.runs.run_report import record_ending, report_finished, report_seconds, report_unfinished
+from segwright.runs.run_report import record_ending, report_finished, report_unfinished
+from segwright.runs.scoring_time import plan_scoring
 from segwright.runs.starting import start_of
-from segwright.runs.thresholds import with_tuned_decoder
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_record
 from segwright.tasks import find_task
@@ -120,7 +120,7 @@ class ImageExperiment(Experiment):
         if job.ranks.writes:
             plugins.append(Previews(setup.previews, setup.epoch, train_examples, self.folder.pictures))
             plugins += monitors.make_pictures(self.folder.pictures)
-        self._scoring = plan_scoring(run, validation_examples, run.deadline - report_seconds(run, validation_examples))
+        self._scoring = plan_scoring(run, validation_examples)
         return Components(
             setup=setup,
             stream=stream,
@@ -188,8 +188,7 @@ class ImageExperiment(Experiment):
             log.warning("%s", warning)
         self._write_architecture()
         model = for_images(load(self.folder.root, device=str(self.job.device), network=self.job.own.network))
-        model, predictions = with_tuned_decoder(self.run, model, self._scoring)
-        scores = score_run(self.run, model, self._scoring, predictions)
+        scores = score_run(self.run, model, self._scoring)
         record_ending(self.run, [*self._loader.warnings, *self._diagnosis.warnings])
         return self._choose_postprocessing(scores)
 
@@ -242,6 +241,6 @@ class ImageExperiment(Experiment):
 
     def _choose_postprocessing(self, scores: Scores) -> Scores:
         """Choose the filters, unless a cross-validation will do so for all its folds at once."""
-        if self.plan.postprocessing.enabled and not self.job.each_fold and "largest_only" not in scores:
+        if needs_filters(self.run, scores) and not self.job.each_fold:
             (scores,) = choose_filters([self.run], [scores])
         return scores

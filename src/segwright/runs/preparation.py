@@ -25,13 +25,13 @@ from segwright.planning.speed import Speed
 from segwright.planning.survey import Survey, survey
 from segwright.predictions.placement import require_safe_file
 from segwright.runs.earlier_images import provenance_of_start
-from segwright.runs.final_scores import SHARE_OF_TIME
 from segwright.runs.job import Job
 from segwright.runs.leaks import known_image, provenance_of, without_copies, without_seen
 from segwright.runs.loader import MIN_LOADING_SHARE, shuffle_cases
 from segwright.runs.opening import Opened, open_data
 from segwright.runs.plan_checks import check_budget, check_methods, log_plan
 from segwright.runs.run_folder import RunRecord
+from segwright.runs.scoring_time import SHARE_OF_TIME
 from segwright.runs.starting import Start, start_of
 from segwright.storage.origins import Origin, write_with_origin
 

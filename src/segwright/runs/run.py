@@ -8,7 +8,6 @@ from segwright.data.splits import Split
 from segwright.planning.plan import Plan
 from segwright.planning.settings import changed_settings, observed_by, read_settings
 from segwright.reports.page import is_private
-from segwright.reports.palette import Legend
 from segwright.runs.job import Job
 from segwright.runs.run_folder import RunFolder, RunRecord
 
@@ -37,13 +36,6 @@ class Run:
         if is_private(self.folder.report):
             settings["report.private"] = True
         return observed_by(self.record.plan, settings | self.job.settings)
-
-    @property
-    def legend(self) -> Legend:
-        labels = self.record.data.labels
-        if self.record.task == "instances":
-            return Legend.of_objects(labels.structures)
-        return Legend.of(labels.structures, self.plan.pictures.palette, labels.ignore)
 
     @property
     def deadline(self) -> float:

@@ -63,14 +63,18 @@ class RunRecord(Config):
     @property
     def is_held_out(self) -> bool:
         """Whether no scored case has trained."""
-        sides = self.named_split or self
-        return set(sides.train).isdisjoint(sides.validation)
+        return is_held_out(self.named_split or self)
 
     @property
     def reading(self) -> Settings:
         """The settings that decide how the run's data is read."""
         chunks = {f"chunks.{key}": value for key, value in self.plan.chunks}
         return {"overlap": self.data.labels.overlap, "task": self.task, **chunks}
+
+
+def is_held_out(split: Split | NamedSplit | RunRecord) -> bool:
+    """Return whether no validation case is a training case too."""
+    return set(split.train).isdisjoint(split.validation)
 
 
 class RunFolder:

@@ -1,61 +1,55 @@
-"""A run's report, from what its folder holds. So a finished run can be given another."""
+"""Write the report of a run or a cross-validation from its folder, so that a finished run can get another."""
 
 import json
 import logging
-import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from segwright.engine.hardware import describe
 from segwright.errors import InputError, TrainingError, format_list
+from segwright.evaluation.evaluator import Evaluation, Pair, find_evaluator
+from segwright.evaluation.output import add_scores
 from segwright.inference.saved import checkpoint_path
 from segwright.metrics.scores import Scores
 from segwright.networks.cells import Cells
-from segwright.planning.plan import ONLY_FOR
-from segwright.planning.settings import OBSERVING, as_tree
-from segwright.predictions.destinations import mask_path
-from segwright.reports.history import read_history, seconds_by_part
-from segwright.reports.page import Contents, ReadCase, Training, write_report
-from segwright.runs.final_scores import lost_classes, read_for_scoring, read_predicted
+from segwright.planning.plan_file import plan_rows
+from segwright.reports import training_sections as sections
+from segwright.reports.curves import dice_charts, training_charts
+from segwright.reports.history import read_history
+from segwright.reports.page import Page, Text, write_page
+from segwright.runs.final_scores import ValidationCases, describe_missed_classes
+from segwright.runs.job import Job
 from segwright.runs.run import Run
-from segwright.runs.run_findings import case_drawer
-from segwright.runs.validation_facts import with_validation_facts
-from segwright.sampling.patches import Example
+from segwright.runs.run_folder import RunFolder, is_held_out
+from segwright.runs.validation_facts import validation_facts
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import is_whole, read_record
 from segwright.storage.formats import require_format
+from segwright.storage.paths import without_folders
 from segwright.storage.text import read_json
 from segwright.version import __version__
-from segwright.volumes.volume import Volume
 
 FORMAT = 1
-_SHOWN = 3
-_SECONDS_A_PAGE, _SECONDS_A_VOLUME, _SECONDS_A_VOXEL = 0.15, 0.25, 5e-8
 log = logging.getLogger(__name__)
 
 
-def report_seconds(run: Run, examples: Sequence[Example]) -> float:
-    """What the report will take, for cases like the examples."""
-    data = run.record.data
-    finer = max(math.prod(run.plan.target_spacing) / math.prod(data.assumed_spacing), 1)
-    each = _SECONDS_A_VOLUME * (data.dims == 3) + _SECONDS_A_VOXEL * finer * math.prod(examples[0].image.shape)
-    return _SECONDS_A_PAGE + each * min(len(run.split.validation), _SHOWN) * (not run.plan.report.private)
-
-
 def record_ending(run: Run, warnings: Sequence[str]) -> None:
-    """`ending.json`: what the report needs to know of the command that finished the run."""
-    write_text(run.folder.ending, json.dumps({"format": FORMAT, **_ending(run, warnings)}, indent=1) + "\n")
+    """Write `ending.json`, which holds what the report needs to know of the command that finished the run."""
+    write_text(run.folder.ending, json.dumps({"format": FORMAT, **_describe_ending(run, warnings)}, indent=1) + "\n")
 
 
 def report_finished(run: Run, scores: Scores) -> None:
+    """Write the report of a run that has its scores."""
     ending: dict[str, Any] = {"seconds": 0, "warnings": [], "facts": {"Versions": f"Segwright {run.record.release}"}}
     if run.folder.ending.exists():
         ending = read_json(run.folder.ending)
         require_format(run.folder.ending, ending.get("format"), FORMAT)
-    scores = with_validation_facts(run, scores)  # an earlier release's lack them
+    scores = scores | validation_facts(run, scores)  # an earlier release's scores lack them
     trained = len(run.record.train)
     if run.record.fold == "all" and not run.plan.dendrites.enabled:
         basis = f"All {trained} case(s) were trained on, and none was held out."
@@ -64,114 +58,142 @@ def report_finished(run: Run, scores: Scores) -> None:
     else:
         how = run.record.split.replace("nnU-Net's", "a random share, nnU-Net's")
         basis = f"Trained on {trained} case(s), and scored on others that were held out: {how}."
-    basis += scoring_notes(scores)
-    _write(run, scores, basis, ending, [*ending["warnings"], *lost_classes(scores)])
-
-
-def scoring_notes(scores: Scores) -> str:
-    notes = " To save time, some were not mirrored, so predictions may be a little better." * (
-        scores.get("tta") == "none"
-    )
-    if kept := scores.get("largest_only"):
-        notes += f" Only the largest part of {format_list(kept, 8)} is kept."
-    if (rank := scores.get("confidence_correlation")) is not None:
-        notes += f" The model's confidence has a rank correlation of {rank:.2f} with Dice here."
-    return notes
+    ending["warnings"] += describe_missed_classes(scores)
+    _report_images(run, scores, basis + _describe_scoring(scores), ending)
 
 
 def report_unfinished(run: Run, warnings: Sequence[str], error: TrainingError | None = None) -> None:
+    """Write the report of a run that has no scores: it is under way, was interrupted, or failed with that error."""
     basis = "This run is not finished, so it has no scores yet. The same command resumes it."
     if error:
         basis = "This run failed. " + ("Its message names cases." if run.plan.report.private else str(error))
-    _write(run, None, basis, _ending(run, warnings), warnings)
+    _report_images(run, {}, basis, _describe_ending(run, warnings) | {"seconds": 0})
 
 
-def case_reader(run: Run) -> ReadCase:
-    cases = {case.name: case for case in run.split.validation}
-
-    def read_case(name: str) -> tuple[Volume, Volume, Volume] | None:
-        if not (path := mask_path(run.folder.masks, name, cases[name].images[0], run.record.data.labels)).exists():
-            return None
-        image, truth = read_for_scoring(run, cases[name])
-        try:
-            return image, truth, read_predicted(path, image, run.record.data.labels)
-        except InputError as error:  # the user may have put another file in its place
-            log.warning("The report lacks a picture. %s", error)
-            return None
-
-    return read_case
-
-
-def _ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
-    versions = f"Segwright {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}"
-    device = (
-        f"{run.job.ranks.world} ranks, each on " * (run.job.ranks.world > 1)
-        + f"{describe(run.job.device)}, {platform.system()} on {platform.machine()}"
+def report_cross_validation(job: Job, folder: RunFolder, runs: Sequence[Run], pooled: Scores) -> None:
+    """Write the report of a cross-validation's pooled scores."""
+    private = runs[0].plan.report.private
+    folds = list(map(ValidationCases, runs))
+    basis = (
+        f"Each case was scored by the one of {len(runs)} models whose fold it is in. Each fold has a report of its "
+        f"own, with its curves and its plan.{_describe_scoring(pooled)}"
     )
-    return {"seconds": run.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
+    page = Page(
+        title="Segwright cross-validation",
+        summary=[Text(basis)],
+        warnings=[*_data_warnings(runs, private), *describe_missed_classes(pooled)],
+        facts={"Command": job.command(private=private), "Versions": f"Segwright {__version__}"},
+        private=private,
+    )
+    write_page(folder.report, add_scores(page, Evaluation(pooled, folds[0].legend, partial(_load_pair, folds))))
 
 
-def _write(run: Run, scores: Scores | None, basis: str, ending: dict[str, Any], warnings: Sequence[str]) -> None:
-    private, history = run.plan.report.private, read_history(run.folder.log)
+def write_run_report(
+    folder: RunFolder,
+    page: Page,
+    evaluation: Evaluation,
+    *,
+    task: str,
+    plan: Iterable[tuple[str, str, str]],
+    seconds: float = 0,
+    on_training_cases: bool,
+    on_drawn_voxels: bool = False,
+    cells: Cells | None = None,
+) -> None:
+    """Add a run's scores, if it has any, its curves and its plan to the page, and write it.
+
+    `plan` gives each setting, its value and its reason. `seconds` is the whole run's time, if that is known.
+    """
+    evaluator = find_evaluator(task)
+    history = read_history(folder.log)
+    note = f"Pseudo-Dice is {evaluator.pseudo_dice}." + (" Only drawn voxels count." if on_drawn_voxels else "")
+    outlook = sections.outlook_section(history, note, on_training_cases=on_training_cases)
+    charts = [
+        *dice_charts(history, evaluation.legend.colours, on_drawn_voxels=on_drawn_voxels),
+        *evaluator.training_charts(history),
+        *training_charts(history),
+    ]
+    training = [
+        sections.structure_section(history, cells or Cells()),
+        sections.curve_section(charts),
+        sections.plan_section(plan),
+        sections.time_section(history, seconds),
+    ]
+    if evaluation.scores:
+        page = add_scores(replace(page, sections=training), evaluation, [outlook])
+    else:
+        page = replace(page, sections=[outlook, *training])
+    if not page.warnings:
+        page = replace(page, summary=[*page.summary, Text("There are no warnings.")])
+    write_page(folder.report, page)
+
+
+def _report_images(run: Run, scores: Scores, basis: str, ending: Mapping[str, Any]) -> None:
+    private = run.plan.report.private
     facts = {"Command": run.job.command(private=private)}
-    if scores and "decoder" in scores:
+    if "decoder" in scores:
         facts["Decoder"] = "; ".join(f"{key} {value}" for key, value in scores["decoder"].items())
-    if steps := sorted(
-        int(n) for path in run.folder.root.glob("checkpoints/final-*") if (n := path.stem[6:]).isdecimal()
-    ):
+    suffixes = (path.stem.removeprefix("final-") for path in run.folder.root.glob("checkpoints/final-*"))
+    steps = sorted(map(int, filter(str.isdecimal, suffixes)))
+    if steps:
         facts["Continued"] = (
             f"It ended at step {format_list(steps)}, and was given more. To repeat it, give those budgets in turn."
         )
-    contents = Contents(
-        title="Segwright report" + f": {run.folder.root.resolve().name}" * (not private),
-        scores=scores,
-        basis=basis,
-        legend=run.legend,
-        warnings=[*dict.fromkeys(forms[private] for forms in run.record.warnings), *warnings],
-        facts={
-            **facts,
-            "Seed": str(run.record.seed),
-            **ending["facts"],
-        },
-        training=Training(
-            history=history,
-            task=run.record.task,
-            plan=_plan_rows(run),
-            seconds=seconds_by_part(history, ending["seconds"] if scores else 0) if history else {},
-            on_training_cases=bool({*run.record.train} & {*run.record.validation}),
-            on_drawn_voxels=run.record.data.labels.ignore is not None,
-            cells=_cells(run),
-        ),
+    page = Page(
+        title="Segwright report" if private else f"Segwright report: {run.folder.root.resolve().name}",
+        summary=[Text(without_folders(basis))],
+        warnings=[*_data_warnings([run], private), *ending["warnings"]],
+        facts={**facts, "Seed": str(run.record.seed), **ending["facts"]},
         private=private,
     )
-    write_report(run.folder.report, contents, case_reader(run), case_drawer(run))
+    validation = ValidationCases(run)
+    write_run_report(
+        run.folder,
+        page,
+        Evaluation(scores, validation.legend, partial(_load_pair, [validation])),
+        task=run.record.task,
+        plan=plan_rows(run.record.plan, run.record.reasons),
+        seconds=ending["seconds"],
+        on_training_cases=not is_held_out(run.record),
+        on_drawn_voxels=run.record.data.labels.ignore is not None,
+        cells=_read_cells(run),
+    )
 
 
-def _cells(run: Run) -> Cells:
+def _load_pair(folds: Sequence[ValidationCases], name: str) -> Pair | None:
+    try:
+        return next(fold for fold in folds if name in fold.cases).load_pair(name)
+    except InputError as error:  # the user may have changed the files
+        log.warning("The report lacks a picture. %s", error)
+        return None
+
+
+def _data_warnings(runs: Sequence[Run], private: bool) -> list[str]:
+    return list(dict.fromkeys(forms[private] for run in runs for forms in run.record.warnings))
+
+
+def _describe_scoring(scores: Scores) -> str:
+    notes = ""
+    if scores.get("tta") == "none":
+        notes += " To save time, some were not mirrored, so predictions may be a little better."
+    if scores.get("largest_only"):
+        notes += f" Only the largest part of {format_list(scores['largest_only'], 8)} is kept."
+    if scores.get("confidence_correlation") is not None:
+        notes += (
+            f" The model's confidence has a rank correlation of {scores['confidence_correlation']:.2f} with Dice here."
+        )
+    return notes
+
+
+def _describe_ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
+    versions = f"Segwright {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}"
+    device = f"{describe(run.job.device)}, {platform.system()} on {platform.machine()}"
+    if run.job.ranks.world > 1:
+        device = f"{run.job.ranks.world} ranks, each on {device}"
+    return {"seconds": run.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
+
+
+def _read_cells(run: Run) -> Cells:
     paths = (checkpoint_path(run.folder.root, name) for name in ("final", "latest"))
     stored = next((read_record(path) for path in paths if is_whole(path)), {})
     return run.plan.restructured(stored.get("structure", {})).cells
-
-
-def _plan_rows(run: Run) -> list[tuple[str, str, str]]:
-    """A section's settings that have no reason of their own share its row."""
-    reasons, rows = run.record.reasons, []
-
-    def text(value: Any) -> str:
-        return json.dumps(value).replace('"', "")
-
-    for name, value in as_tree(run.record.plan).items():
-        if run.record.task not in ONLY_FOR.get(name, [run.record.task]):
-            continue
-        if not isinstance(value, dict):
-            rows += [(name, text(value), reasons.get(name, ""))] * (value not in (None, []))
-        elif (
-            any(value.values())
-            and value.get("enabled", True)
-            and not any(f"{name}.{key}" in OBSERVING for key in value)
-        ):
-            own = [key for key in value if reasons.get(f"{name}.{key}")]
-            rest = "; ".join(f"{key} {text(part)}" for key, part in value.items() if key not in own)
-            rows += [(name, rest, reasons.get(name, ""))] * bool(rest)
-            rows += [(f"{name}.{key}", text(value[key]), reasons[f"{name}.{key}"]) for key in own]
-    return rows

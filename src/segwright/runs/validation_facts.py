@@ -1,34 +1,49 @@
-"""Which validation cases a run scores first, and how far its scores are from held-out cases."""
+"""Record how far a run's scores are from those of all its cases, held out. The caveats are worded from these facts."""
 
-from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from segwright.data.case import Case
+from segwright.data.label_record import LabelRecord
+from segwright.inference.task import build_task
 from segwright.metrics.scores import Scores
-from segwright.randomness import generator
-from segwright.reports.caveats import with_caveats
 from segwright.runs.run import Run
+from segwright.runs.run_folder import RunFolder
+from segwright.volumes.formats.names import container, is_collection
 
 
-def scoring_order(run: Run) -> list[Case]:
-    """Return the validation cases so that any first part is a fair sample: shuffled, with a classifier's classes spread
-    evenly.
-    """
-    cases = run.split.validation
-    by_class: dict[object, list[Case]] = defaultdict(list)
-    for index in generator(0, "scoring").permutation(len(cases)):
-        marks = cases[index].marks
-        by_class[marks.names if marks and run.record.task == "classify" else None].append(cases[index])
-    places = {case: (n + 0.5) / len(alike) for alike in by_class.values() for n, case in enumerate(alike)}
-    return sorted(places, key=places.__getitem__)
+class PredictionOrigin(NamedTuple):
+    """What is known of the model that made some predictions."""
+
+    labels: LabelRecord
+    """How it read its labels."""
+    fold: tuple[str, ...] | None
+    """For a run's validation folder, the cases that it should hold."""
+    facts: Scores
+    """How far those cases were held out."""
 
 
-def with_validation_facts(run: Run, scores: Scores) -> Scores:
-    """Return the scores with the cases that they leave out, and with all that training learnt from the others."""
-    train, validation = run.split.train, run.split.validation
+def read_origin(predictions: Path) -> PredictionOrigin:
+    """Return what the folder of some predictions, or the run that it belongs to, says of their model."""
+    folder = (predictions if is_collection(predictions) else container(predictions).parent).resolve()
+    run = RunFolder(folder.parent)
+    if folder != run.masks or not run.record.exists():
+        return PredictionOrigin(LabelRecord.read(folder), None, {})
+    record = run.read_record()
+    given = {key: record.settings[key] for key in ("overlap", "partial_labels") if key in record.settings}
+    labels = build_task(record.plan, record.data).label_record().model_copy(update=given)
+    scores = run.read_scores() if run.scores.exists() else {}
+    facts = {key: scores[key] for key in ("same_image", "tuned") if key in scores}
+    return PredictionOrigin(labels, record.validation, facts | {"held_out": record.is_held_out})
+
+
+def validation_facts(run: Run, scores: Scores) -> Scores:
+    """Return the scores' keys for the cases that they leave out, and for all that training learnt from the others."""
     facts: Scores = {"held_out": run.record.is_held_out}
-    if missing := [name for name in run.record.validation if name not in scores["cases"]]:
+    missing = [name for name in run.record.validation if name not in scores["cases"]]
+    if missing:
         facts |= {"missing": missing, "sampled": len(missing) > len(scores.get("unreadable", ()))}
-    if not {case.images for case in train if case.box}.isdisjoint(case.images for case in validation):
+    if not {case.images for case in run.split.train if case.box}.isdisjoint(c.images for c in run.split.validation):
         facts["same_image"] = True
     choices = {
         "the decoder's thresholds": scores.get("tuned_on"),
@@ -36,20 +51,23 @@ def with_validation_facts(run: Run, scores: Scores) -> Scores:
         "the network's growth": run.plan.dendrites.enabled,
         "when training stopped": run.plan.early_stopping.enabled,
     }
-    if tuned := [choice for choice, is_made in choices.items() if is_made]:
-        facts["tuned"] = tuned
-    return with_caveats(scores | facts)
+    if any(choices.values()):
+        facts["tuned"] = [choice for choice, is_made in choices.items() if is_made]
+    return facts
 
 
-def pooled_facts(folds: list[Scores]) -> Scores:
-    """Return those facts for the folds of a cross-validation together."""
+def pooled_facts(folds: Sequence[Scores]) -> Scores:
+    """Return those keys for the folds of a cross-validation together."""
     facts: Scores = {"held_out": all(fold["held_out"] for fold in folds)}
-    if missing := [name for fold in folds for name in fold.get("missing", ())]:
-        facts |= {"missing": missing, "sampled": any(fold.get("sampled") for fold in folds)}
-    if unreadable := [name for fold in folds for name in fold.get("unreadable", ())]:
-        facts["unreadable"] = unreadable
-    if any(fold.get("same_image") for fold in folds):
-        facts["same_image"] = True
-    if tuned := [choice for fold in folds for choice in fold.get("tuned", ())]:
-        facts["tuned"] = list(dict.fromkeys(tuned))
+    for key in ("missing", "unreadable", "tuned"):
+        items = dict.fromkeys(item for fold in folds for item in fold.get(key, ()))
+        if items:
+            facts[key] = list(items)
+    for key in ("sampled", "same_image"):
+        if any(key in fold for fold in folds):
+            facts[key] = any(fold.get(key) for fold in folds)
+    if "largest_only" in folds[0]:
+        facts["largest_only"] = folds[0]["largest_only"]
+    if "tuned_on" in folds[0]:
+        facts["tuned_on"] = sum(fold["tuned_on"] for fold in folds)
     return facts

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from segwright.data.task_labels import TaskLabels
+from segwright.evaluation.evaluator import Evaluator
 from segwright.planning.task import TaskPlanning
 from segwright.plugins import load_plugin
 from segwright.training.base import Training
@@ -21,6 +22,8 @@ class Task:
     """Has the task's settings, its outputs and its rules for the planner."""
     training: type[Training]
     """Makes the targets and the loss."""
+    evaluation: type[Evaluator]
+    """Scores the predictions, and lays the scores out."""
 
 
 def find_task(name: str) -> Task:

@@ -11,15 +11,16 @@ const names = new Intl.Collator(undefined, { numeric: true });
 for (const head of document.querySelectorAll("th:has(button)")) {
   head.addEventListener("click", () => {
     const body = head.closest("table").tBodies[0];
-    const sign = head.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-    for (const other of head.parentNode.cells) other.removeAttribute("aria-sort");
-    head.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
     const rows = [...body.rows].map((row) => [row.cells[head.cellIndex].textContent, row]);
-    rows.sort(([a], [b]) => {
-      if ("text" in head.dataset) return sign * names.compare(a, b);
+    const isText = head.cellIndex === 0 || rows.some(([text]) => text !== "-" && isNaN(parseFloat(text)));
+    const sorted = (sign) => [...rows].sort(([a], [b]) => {
+      if (isText) return sign * names.compare(a, b);
       const [x, y] = [parseFloat(a), parseFloat(b)];
       return isNaN(x) || isNaN(y) ? isNaN(x) - isNaN(y) : sign * (x - y); // a case with no score stays last
     });
-    for (const [, row] of rows) body.append(row);
+    const sign = sorted(1).every((row, index) => row === rows[index]) ? -1 : 1;
+    for (const other of head.parentNode.cells) other.removeAttribute("aria-sort");
+    head.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+    for (const [, row] of sorted(sign)) body.append(row);
   });
 }

@@ -1,6 +1,7 @@
 """Semantic segmentation: a class for each voxel."""
 
 from segwright.tasks import Task
+from segwright.tasks.semantic.evaluation import ClassMaskEvaluator
 from segwright.tasks.semantic.labels import ClassMasks
 from segwright.tasks.semantic.planning import SemanticPlanning
 from segwright.tasks.semantic.training import SemanticTraining
@@ -9,4 +10,5 @@ task = Task(
     labels=ClassMasks(),
     planning=SemanticPlanning(),
     training=SemanticTraining,
+    evaluation=ClassMaskEvaluator,
 )

@@ -1,0 +1,232 @@
+"""The part of a task that scores its predictions. `evaluate`, runs and cross-validations all go through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from segwright.data.label_record import LabelRecord
+from segwright.data.labels import LabelScheme, Structure
+from segwright.inference.prediction import Prediction
+from segwright.metrics.intervals import Interval
+from segwright.metrics.scores import Scores
+from segwright.planning.plan import Plan
+from segwright.plugins import load_plugin
+from segwright.reports.curves import Chart, History
+from segwright.reports.page import Block, Section
+from segwright.reports.palette import Legend
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
+
+DEFAULT_TASK = "semantic"
+"""The task of scores that name none."""
+
+FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
+
+
+@dataclass(frozen=True)
+class ScoringRules:
+    """What counts when a case is scored. All but the classes are for masks."""
+
+    structures: Sequence[Structure] = ()
+    """The classes."""
+    ignore: int | None = None
+    """The true value of voxels that do not count."""
+    drawn: Collection[str] | None = None
+    """The classes that the case's label draws, if not all."""
+    surfaces: bool = False
+    """Whether to measure surface distances, which is slow."""
+    tolerance: float | None = None
+    """Surface Dice's tolerance, in the grid's unit. By default it is a voxel's size in plane."""
+
+
+class Pair(NamedTuple):
+    """A case's prediction and ground truth, in the forms that `Evaluator.score_case` takes."""
+
+    predicted: Any
+    truth: Any
+    image: Volume | None = None
+
+
+LoadPair = Callable[[str], Pair | None]
+"""From a case's name to its pair with its image, or to None if its files are gone."""
+
+
+class Headline(NamedTuple):
+    """The one figure that stands for a set of scores."""
+
+    title: str
+    value: float | None
+    interval: Interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What `evaluate` is asked to score."""
+
+    predictions: Path
+    truth: Path
+    given: LabelRecord
+    """How the user says to read the labels."""
+    known: LabelRecord
+    """How the model that made the predictions read them."""
+    tolerance: float | None
+    target: str | None
+    """The column of the ground truth."""
+    fold: Collection[str] | None
+    """For a run's validation folder, the cases that it should hold."""
+    images: Path | None
+
+
+class Evaluation(NamedTuple):
+    """The scores of some files, and what a report needs to draw their cases."""
+
+    scores: Scores
+    legend: Legend
+    load_pair: LoadPair
+
+
+class Evaluator(ABC):
+    """Reads a task's predictions and ground truth, scores them, and lays the scores out.
+
+    A new task subclasses `TableEvaluator` if it predicts a table, and uses `MaskEvaluator` if it predicts masks.
+    """
+
+    pseudo_dice = "Dice on a few fixed patches. It follows the training, but is not the Dice of whole cases"
+    """What the report says that the validation curve shows."""
+    summary_seconds = 0.0
+    """The time that a run keeps for `summarise`."""
+
+    def __init__(self, task: str) -> None:
+        self.task = task
+
+    # Reading
+
+    @abstractmethod
+    def score_files(self, request: Request) -> Evaluation:
+        """Read and pair the predictions and the ground truth, and score them with `score_case` and `summarise`."""
+
+    @abstractmethod
+    def open_predictions(self, folder: Path, labels: LabelScheme) -> Callable[[str, Volume], Any]:
+        """Return a function from a case's name and image to what a run wrote for it, or to None if that is gone."""
+
+    @abstractmethod
+    def convert_prediction(self, prediction: Prediction) -> Any:
+        """Return a model's prediction in the form that `score_case` takes."""
+
+    def convert_label(self, label: Any, image: Volume) -> Any:
+        """Return a label, as the task's `labels` part reads it, in the form that `score_case` takes."""
+        return label
+
+    # Scoring
+
+    @abstractmethod
+    def score_case(self, predicted: Any, truth: Any, rules: ScoringRules) -> Scores:
+        """Return the scores of one case, as plain data."""
+
+    @abstractmethod
+    def summarise(self, cases: dict[str, Scores]) -> Scores:
+        """Return the means and intervals over the cases, with the cases themselves under `cases`."""
+
+    @abstractmethod
+    def compare(self, first: Scores, other: Scores) -> Scores:
+        """Return the first scores less the other ones, which are of the same cases."""
+
+    @abstractmethod
+    def headline(self, scores: Scores) -> Headline:
+        """Return the figure that a report begins with."""
+
+    @abstractmethod
+    def quality(self, scores: Scores, name: str) -> float | None:
+        """Return a number by which to rank a case, where more is better, or None if it had nothing to score."""
+
+    @abstractmethod
+    def missed_classes(self, scores: Scores) -> list[str]:
+        """Return the true classes that were never predicted."""
+
+    def rank_cases(self, scores: Scores) -> list[str]:
+        """Return the names of the cases that have a score, the worst first."""
+        qualities = {name: self.quality(scores, name) for name in scores["cases"]}
+        scored = {name: quality for name, quality in qualities.items() if quality is not None}
+        return sorted(scored, key=scored.__getitem__)
+
+    def fold_value(self, scores: Scores) -> float | None:
+        """Return the figure that a cross-validation lists for each of its folds."""
+        return self.headline(scores).value
+
+    def filters_components(self, plan: Plan) -> bool:
+        """Return whether a run with this plan tries keeping only each class's largest connected component."""
+        return False
+
+    # Showing
+
+    @abstractmethod
+    def format_summary(self, scores: Scores) -> str:
+        """Return the means, and any comparison, as text for the terminal."""
+
+    @abstractmethod
+    def format_cases(self, scores: Scores) -> str:
+        """Return each case's scores as text for the terminal."""
+
+    @abstractmethod
+    def csv_rows(self, scores: Scores) -> list[list[Any]]:
+        """Return the rows of the CSV file, the header first."""
+
+    @abstractmethod
+    def summary_sections(self, scores: Scores, legend: Legend) -> list[Section]:
+        """Return the report's tables of means, and any comparison."""
+
+    @abstractmethod
+    def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
+        """Return the title and the text of each cell in a case's row of the report. None may hold its name."""
+
+    @abstractmethod
+    def picture_blocks(self, scores: Scores, load_pair: LoadPair, legend: Legend) -> list[Block]:
+        """Return the report's pictures of a few cases."""
+
+    @abstractmethod
+    def draw(self, pair: Pair, legend: Legend) -> Array:
+        """Return one picture of a case, as bytes of shape (height, width, 3). It has an image, but perhaps no truth."""
+
+    def training_charts(self, history: History) -> list[Chart | None]:
+        """Return charts of what the task's training adds to the log."""
+        return []
+
+    def make_legend(
+        self, structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None
+    ) -> Legend:
+        """Return the colours in which to draw these classes."""
+        return Legend.of(structures, palette, ignore)
+
+
+def find_evaluator(task: str | None) -> Evaluator:
+    """Return the evaluator of a task, such as `scores.get("task")`."""
+    task = task or DEFAULT_TASK
+    return load_plugin("tasks", task).evaluation(task)
+
+
+def draw_prediction(
+    task: str, labels: LabelScheme, palette: Sequence[str], image: Volume, prediction: Prediction
+) -> Array:
+    """Return the picture of a prediction over its image, as `predict --overlays` saves it."""
+    evaluator = find_evaluator(task)
+    pair = Pair(evaluator.convert_prediction(prediction), None, image)
+    return evaluator.draw(pair, evaluator.make_legend(labels.structures, palette))
+
+
+def choose_examples(ranked: Sequence[str]) -> dict[str, str]:
+    """Return a caption for the worst, the median and the best of the ranked cases, by their names."""
+    if len(ranked) == 1:
+        return {ranked[0]: f"The one case: {ranked[0]}"}
+    roles = {(len(ranked) - 1) // 2: "Median", len(ranked) - 1: "Best", 0: "Worst"}
+    return {ranked[index]: f"{role} case: {ranked[index]}" for index, role in sorted(roles.items())}
+
+
+def judge_difference(cases: int, interval: Interval, *, lower_is_better: bool = False) -> str:
+    """Return a sentence that says which predictions are better, from the interval of the first less the other."""
+    if cases < FEWEST_TO_COMPARE or not interval:
+        return f"{cases} case(s) are too few to tell the two apart."
+    if interval[0] <= 0 <= interval[1]:
+        return "These cases do not tell the two apart: the interval holds 0."
+    return f"The {'first' if (interval[0] > 0) != lower_is_better else 'other'} predictions are better on these cases."

@@ -1,0 +1,425 @@
+"""Score predictions that are rows of a table, such as a number or a class for each image."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+from segwright.data.annotation_layout import CaseLabels
+from segwright.data.annotation_tables import case_name
+from segwright.data.case_table import is_table
+from segwright.data.description import class_spellings
+from segwright.data.images import read_image
+from segwright.data.labels import LabelScheme, Structure
+from segwright.data.table import Table
+from segwright.errors import Faults, InputError, format_list
+from segwright.evaluation.caveats import missing_facts, training_facts
+from segwright.evaluation.evaluator import (
+    Evaluation,
+    Evaluator,
+    Headline,
+    LoadPair,
+    Pair,
+    Request,
+    ScoringRules,
+    choose_examples,
+    find_evaluator,
+    judge_difference,
+)
+from segwright.evaluation.result_tables import open_table, read_column, rows_by_case
+from segwright.inference.prediction import Prediction
+from segwright.metrics.intervals import percentile_interval, resample
+from segwright.metrics.scores import FORMAT, Scores
+from segwright.plugins import list_plugins, load_plugin
+from segwright.predictions.tables import read_table_entry
+from segwright.reports import page
+from segwright.reports.annotated_slices import draw_titled
+from segwright.reports.drawing import data_url
+from segwright.reports.palette import Legend
+from segwright.reports.tables import aligned, format_interval, format_number
+from segwright.volumes.box import Array
+from segwright.volumes.saving import was_edited
+from segwright.volumes.volume import Volume
+
+Measures = dict[str | tuple[str, str], Array]
+"""A value for each bootstrap sample, by the measure's key, or for a measure of one class by (class, key)."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Pairing:
+    """The cases of a table, matched by name with those of the ground truth."""
+
+    pairs: dict[str, Pair]
+    without_truth: dict[str, Any]
+    """The predictions that match no true case."""
+    missing: list[str]
+    """The true cases that have no prediction."""
+    read_truth: Callable[[str], Any]
+
+
+class TableEvaluator(Evaluator):
+    """The evaluator of a task whose predictions are a table. It supplies intervals, comparison, tables, CSV and page.
+
+    For one number a case, set `measures` and write `score_case`. It gets the predicted number and the label, and
+    returns `true`, `predicted`, and a value under the key of each measure, of which the mean over the cases is taken.
+    """
+
+    measures: ClassVar[Mapping[str, str]]
+    """The title of each measure, by its key. The first is the headline."""
+    lower_is_better = False
+    """Whether the headline is an error."""
+    column = "value"
+    """The column of the table that holds the prediction."""
+    empty: Any = 0.0
+    """What a case with no prediction is taken to predict, when it is counted as a failure."""
+    class_measures: ClassVar[Mapping[str, str]] = {}
+    """The titles of the measures that each class has, by their keys."""
+    class_size = "Cases"
+    """The title of what `count_classes` counts."""
+    case_format = ".3f"
+    summary_seconds = 0.8
+
+    # Reading
+
+    @property
+    def table_name(self) -> str:
+        """The name of the file that `predict` writes."""
+        return load_plugin("tasks", self.task).prediction.table
+
+    def recognises(self, table: Table) -> bool:
+        """Return whether a table has this task's columns."""
+        return self.column in table.columns
+
+    def read_predictions(self, table: Table) -> dict[str, Any]:
+        """Return each case's prediction. By default that is the number in `column`."""
+        numbers = read_column(table, self.column)
+        return {name: numbers[row] for name, row in rows_by_case(table).items()}
+
+    def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
+        """Return each case's ground truth, or a function that reads it. By default the `labels` part finds them."""
+        entry = read_table_entry(request.predictions)
+        target = request.target or (entry.target if entry else None)
+        return load_plugin("tasks", self.task).labels.find_truth(request.truth, target, faults)
+
+    def find_images(self, place: Path) -> Mapping[str, Sequence[Path]]:
+        """Return the image files of each case in a folder, or beside the ground truth."""
+        return load_plugin("tasks", self.task).labels.find_images(place)
+
+    def find_unlisted(self, found: CaseLabels, truth: Path) -> list[str]:
+        """Return the images beside a table of points or boxes. As in training, one without a row holds nothing."""
+        with Faults().noting():
+            return list(self.find_images(truth)) if found.table else []
+        return []
+
+    def complete_pairs(self, pairing: Pairing, request: Request) -> None:
+        """Add what the table itself does not say to the pairs. By default, refuse predictions without a truth."""
+        if pairing.without_truth:
+            raise InputError(
+                f"{request.truth}: holds no truth for {format_list(pairing.without_truth)}. "
+                "A prediction and its truth share a name."
+            )
+
+    def find_classes(self, pairs: Collection[Pair], table: Path) -> list[str]:
+        """Return the names of the classes in the pairs, for a task that has classes."""
+        return []
+
+    def add_maps(self, predicted: Any, table: Path, name: str, image: Volume) -> Any:
+        """Return a case's prediction with any files beside the table that its picture needs."""
+        return predicted
+
+    def convert_prediction(self, prediction: Prediction) -> Any:
+        return prediction.values[self.column]
+
+    def open_predictions(self, folder: Path, labels: LabelScheme) -> Callable[[str, Volume], Any]:
+        table = folder / self.table_name
+        read = cache(lambda: self.read_predictions(open_table(table)) if table.is_file() else {})
+        return lambda name, image: self.add_maps(read()[name], table, name, image) if name in read() else None
+
+    def score_files(self, request: Request) -> Evaluation:
+        table = request.predictions
+        if request.tolerance is not None or request.given.model_fields_set - {"task", "threshold"}:
+            raise InputError(
+                "The tolerance, the spacing, the background, ignore and the grid are for masks. Leave them out."
+            )
+        pairing = self._pair_cases(request)
+        self.complete_pairs(pairing, request)
+        pairs = pairing.pairs
+        if not pairs:
+            raise InputError(f"{table}: has no rows, so there is nothing to score.")
+        rules = ScoringRules(number_classes(self.find_classes(pairs.values(), table)))
+        cases = {name: self.score_case(pairs[name].predicted, pairs[name].truth, rules) for name in sorted(pairs)}
+
+        def count_as_failures(missing: Sequence[str]) -> Scores:
+            failed = {name: self.score_case(self.empty, pairing.read_truth(name), rules) for name in missing}
+            headline = self.headline(self.summarise(cases | failed))
+            return {"measure": headline.title, "value": headline.value or 0}
+
+        scores = self.summarise(cases) | missing_facts(pairing.missing, request.fold, count_as_failures)
+        if pairing.without_truth:
+            scores["without_truth"] = list(pairing.without_truth)
+        scores |= training_facts(dict.fromkeys(cases, table))
+        if was_edited(table):
+            scores["edited_table"] = True
+        return Evaluation(scores, self.make_legend(rules.structures), self._pair_loader(pairs, request))
+
+    def _pair_cases(self, request: Request) -> Pairing:
+        if not request.truth.exists():
+            raise InputError(
+                f"{request.truth}: does not exist. Give the true labels: a file, a folder or a data folder."
+            )
+        predictions = self.read_predictions(open_table(request.predictions))
+        faults = Faults()
+        found = self.read_truth(request, faults)
+        faults.refuse()
+        truths = {case_name(name): truth for name, truth in found.items()}
+        truths |= {name: found[name] for name in predictions if name in found}
+
+        def read_truth(name: str) -> Any:
+            return truths[name]() if callable(truths[name]) else truths[name]
+
+        pairs = {}
+        without_truth = {}
+        missing = set(truths)
+        for name, predicted in predictions.items():
+            spellings = (name, case_name(name), f"{name}_0000", name.removesuffix("_0000"))
+            match = next(filter(truths.__contains__, spellings), None)
+            if match:
+                pairs[name] = Pair(predicted, read_truth(match))
+                missing -= {match, case_name(match)}
+            else:
+                without_truth[name] = predicted
+        return Pairing(pairs, without_truth, sorted(missing), read_truth)
+
+    def _pair_loader(self, pairs: Mapping[str, Pair], request: Request) -> LoadPair:
+        @cache
+        def find_images() -> Mapping[str, Sequence[Path]]:
+            return self.find_images(request.images or request.truth)
+
+        def load_pair(name: str) -> Pair | None:
+            try:
+                files = find_images().get(name) or find_images().get(f"{name}_0000")
+                if not files:
+                    raise InputError("--images gives their folder.")
+                image = read_image(files)
+                return Pair(
+                    self.add_maps(pairs[name].predicted, request.predictions, name, image), pairs[name].truth, image
+                )
+            except InputError as error:
+                log.warning("%s", f"The report lacks pictures. {error}")
+                return None
+
+        if request.images:
+            find_images()  # a fault in a folder that the user names is refused
+        return load_pair
+
+    # Scoring
+
+    def compute_measures(self, cases: Sequence[Scores], weights: Array) -> Measures:
+        """Return the measures of each bootstrap sample. By default each is the mean of the cases' own values.
+
+        `weights` has the shape (samples, cases), and says how often a sample draws each case.
+        """
+        return {key: weights @ [case[key] for case in cases] / len(cases) for key in self.measures}
+
+    def count_classes(self, cases: Sequence[Scores]) -> dict[str, int]:
+        """Return how much of each class the ground truth holds, for a task that has `class_measures`."""
+        return {}
+
+    def summarise(self, cases: dict[str, Scores]) -> Scores:
+        rows = list(cases.values())
+        means = {}
+        intervals = {}
+        classes: dict[str, Scores] = {name: {"true": count} for name, count in self.count_classes(rows).items()}
+        for key, values in resample(self.compute_measures, rows).items():
+            if isinstance(key, str):
+                means[key] = _finite(values[0])
+                intervals[key] = percentile_interval(values[1:])
+            else:
+                name, measure = key
+                classes[name] |= {measure: _finite(values[0]), f"{measure}_interval": percentile_interval(values[1:])}
+        return {
+            "format": FORMAT,
+            "task": self.task,
+            "headline": next(iter(self.measures)),
+            "mean": means,
+            "intervals": intervals,
+            "classes": classes,
+            "cases": cases,
+        }
+
+    def compare(self, first: Scores, other: Scores) -> Scores:
+        minuends = resample(self.compute_measures, list(first["cases"].values()))
+        subtrahends = resample(self.compute_measures, [other["cases"][name] for name in first["cases"]])
+        means = {}
+        for key in filter(subtrahends.__contains__, first["mean"]):
+            gaps = minuends[key] - subtrahends[key]
+            means[key] = {"difference": _finite(gaps[0]), "interval": percentile_interval(gaps[1:])}
+        return {"mean": means, "other": other}
+
+    def headline(self, scores: Scores) -> Headline:
+        key = scores["headline"]
+        return Headline(self.measures[key], scores["mean"][key], scores["intervals"][key])
+
+    def quality(self, scores: Scores, name: str) -> float:
+        value = scores["cases"][name][scores["headline"]]
+        return -value if self.lower_is_better else value
+
+    def missed_classes(self, scores: Scores) -> list[str]:
+        return [name for name, row in scores["classes"].items() if row[next(iter(self.class_measures))] == 0]
+
+    # Showing
+
+    def case_values(self, case: Scores) -> dict[str, Any]:
+        """Return a case's row in the tables of cases, by its columns. By default that is all of its scores."""
+        return case
+
+    def describe(self, scores: Scores) -> list[str]:
+        """Return sentences that help to read the measures."""
+        return []
+
+    def summary_tables(self, scores: Scores) -> list[page.Table]:
+        """Return the tables of means, for both the terminal and the page."""
+        rows = [
+            [self.measures[key], format_number(value), format_interval(scores["intervals"][key])]
+            for key, value in scores["mean"].items()
+        ]
+        tables = [page.Table("overall", ["Measure", "Value", "95% interval"], rows)]
+        if scores["classes"]:
+            tables.append(self._class_table(scores["classes"]))
+        if "comparison" in scores:
+            tables.append(self._comparison_table(scores))
+        return tables
+
+    def choose_pictures(self, scores: Scores) -> dict[str, str]:
+        """Return the caption of each case that the report shows, by its name."""
+        return choose_examples(self.rank_cases(scores))
+
+    def draw(self, pair: Pair, legend: Legend) -> Array:
+        assert pair.image
+        truth = "" if pair.truth is None else f", truly {pair.truth}"
+        return draw_titled(pair.image, f"{pair.predicted:.4g}{truth}")
+
+    def format_summary(self, scores: Scores) -> str:
+        tables = [aligned([table.header, *table.rows], 1) for table in self.summary_tables(scores)]
+        return "\n\n".join([*tables, "\n".join(self._notes(scores))]).rstrip()
+
+    def format_cases(self, scores: Scores) -> str:
+        rows = {name: dict(self.case_cells(scores, name)) for name in scores["cases"]}
+        return aligned(
+            [["Case", *next(iter(rows.values()))], *([name, *row.values()] for name, row in rows.items())], 1
+        )
+
+    def csv_rows(self, scores: Scores) -> list[list[Any]]:
+        rows = [{"case": name} | self.case_values(case) for name, case in scores["cases"].items()]
+        return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+    def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
+        cells = []
+        for key, value in self.case_values(scores["cases"][name]).items():
+            text = str(value) if isinstance(value, str | int) else format_number(value, self.case_format)
+            cells.append((key.replace("_", " ").capitalize(), text))
+        return cells
+
+    def summary_sections(self, scores: Scores, legend: Legend) -> list[page.Section]:
+        blocks: list[page.Block] = [*self.summary_tables(scores)]
+        points = [(case.get("true"), case.get("predicted")) for case in scores["cases"].values()]
+        if not scores["classes"] and all(isinstance(value, int | float) for point in points for value in point):
+            blocks.append(page.Scatter("Predicted against true values", points))
+        reading = page.Text("An interval shows how far the figure might move with other cases like these.", "faint")
+        return [page.Section([page.Row(blocks), page.Text(" ".join(self._notes(scores))), reading])]
+
+    def picture_blocks(self, scores: Scores, load_pair: LoadPair, legend: Legend) -> list[page.Block]:
+        figures = []
+        for name, caption in self.choose_pictures(scores).items():
+            pair = load_pair(name)
+            if pair:
+                figures.append(page.Figure(caption, data_url(self.draw(pair, legend))))
+        return [page.Row(figures)] if figures else []
+
+    def _class_table(self, classes: Mapping[str, Scores]) -> page.Table:
+        first = next(iter(self.class_measures))
+        header = ["Class", self.class_size, *self.class_measures.values()]
+        header.insert(3, "95% interval")
+        rows = []
+        for name, row in classes.items():
+            rows.append([name, str(row["true"]), *(format_number(row[key]) for key in self.class_measures)])
+            rows[-1].insert(3, format_interval(row[f"{first}_interval"]))
+        return page.Table("classes", header, rows)
+
+    def _comparison_table(self, scores: Scores) -> page.Table:
+        rows = [
+            [
+                self.measures[key],
+                format_number(scores["mean"][key]),
+                format_number(scores["comparison"]["other"]["mean"][key]),
+                format_number(row["difference"], "+.3f"),
+                format_interval(row["interval"], "+.3f"),
+            ]
+            for key, row in scores["comparison"]["mean"].items()
+        ]
+        return page.Table("comparison", ["Measure", "First", "Other", "First - other", "95% interval"], rows)
+
+    def _notes(self, scores: Scores) -> list[str]:
+        if "comparison" not in scores:
+            return self.describe(scores)
+        interval = scores["comparison"]["mean"][scores["headline"]]["interval"]
+        verdict = judge_difference(len(scores["cases"]), interval, lower_is_better=self.lower_is_better)
+        return [*self.describe(scores), verdict]
+
+
+def find_table(predictions: Path, task: str | None) -> tuple[TableEvaluator, Path] | None:
+    """Return the table that a path is or holds, with the evaluator for its columns. Masks give None."""
+    if task and not isinstance(find_evaluator(task), TableEvaluator):
+        return None
+    evaluators = [each for each in map(find_evaluator, list_plugins("tasks")) if isinstance(each, TableEvaluator)]
+    path = predictions
+    if not (predictions.is_file() and is_table(predictions)):
+        names = sorted({each.table_name for each in evaluators if task in (None, each.task)})
+        found = [name for name in names if (predictions / name).is_file()]
+        if len(found) > 1:
+            raise InputError(f"{predictions}: holds {format_list(found)}. Give --task, or one of them.")
+        if task and not found:
+            raise InputError(f"{predictions}: holds no {names[0]}. Give the folder that predict wrote, or that table.")
+        if not found:
+            return None
+        path = predictions / found[0]
+    table = open_table(path)
+    suited = [each for each in evaluators if each.recognises(table)]
+    if not suited:
+        raise InputError(
+            f"{path}: its header, row {table.header_row}, holds {format_list(table.columns, 12)}. "
+            "It needs the column count, or class, or class, score, x0, y0, x1 and y1."
+        )
+    evaluator = max(suited, key=lambda each: (each.task == task, each.table_name == path.name))
+    if task not in (None, evaluator.task):
+        raise InputError(
+            f"{path}: has the columns of the task {evaluator.task}, not those of {task}. Leave --task out."
+        )
+    return evaluator, path
+
+
+def number_classes(names: Sequence[str]) -> list[Structure]:
+    """Return a class for each name, with values from 1."""
+    return [Structure(name=name, values=(value,)) for value, name in enumerate(names, 1)]
+
+
+def merge_class_names(true: Collection[str], predicted: Collection[str], table: Path) -> list[str]:
+    """Return the sorted classes of both sides, in the ground truth's spelling. Warns if the sides share none."""
+    true_names = class_spellings(true, table)
+    predicted_names = class_spellings(predicted, table)
+    if true_names and predicted_names and true_names.keys().isdisjoint(predicted_names):
+        log.warning(
+            "The predictions name %s and the truth %s, so nothing matches.",
+            format_list(predicted_names.values()),
+            format_list(true_names.values()),
+        )
+    return sorted((predicted_names | true_names).values())
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,186 @@
+"""Score predicted counts by their errors, and draw the density beside the true points."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from segwright.data.annotation_layout import find_annotations
+from segwright.data.annotation_tables import holds_boxes
+from segwright.data.annotations import Annotations, Points, find_points
+from segwright.data.case_table import is_table, lists_cases
+from segwright.data.description import Description
+from segwright.data.grids import match_grid
+from segwright.data.label_files import read_label_file
+from segwright.data.layout import find_dataset, image_and_label_folders
+from segwright.data.naming import by_stem, entries_in
+from segwright.data.smoothing import require_sharp
+from segwright.data.table import Table, read_table
+from segwright.errors import Faults, InputError
+from segwright.evaluation.evaluator import Pair, Request, ScoringRules
+from segwright.evaluation.result_tables import open_table, read_column
+from segwright.evaluation.table_evaluator import Measures, Pairing, TableEvaluator
+from segwright.inference.prediction import Prediction
+from segwright.metrics.scores import Scores
+from segwright.predictions.tables import read_table_entry
+from segwright.reports.annotated_slices import choose_slice, is_in_slice, place_annotations, whole_plane
+from segwright.reports.curves import Chart, History, chart, series
+from segwright.reports.drawing import resize_smoothly, sheet
+from segwright.reports.palette import Legend
+from segwright.volumes.box import Array
+from segwright.volumes.formats import read
+from segwright.volumes.formats.names import image_files, is_collection, stem
+from segwright.volumes.ids import components
+from segwright.volumes.saving import is_own
+from segwright.volumes.volume import Volume
+
+_GREEN = (40, 255, 90)
+_DOT_RADIUS = 3.5
+
+
+@dataclass(frozen=True)
+class Count:
+    """The predicted or true number of objects in an image."""
+
+    value: float
+    components: int | None = None
+    """The connected components of the mask that was predicted with it."""
+    density: Volume | None = None
+    points: Points = field(default_factory=Points)
+    """The true objects on the file's axes, if they are known."""
+
+
+class CountEvaluator(TableEvaluator):
+    """Scores a `Count` against a `Count`."""
+
+    measures: ClassVar = {
+        "mae": "Mean absolute error",
+        "rmse": "Root mean squared error",
+        "bias": "Mean error, predicted - true",
+        "components_mae": "Mean absolute error of the mask's components",
+    }
+    lower_is_better = True
+    column = "count"
+    empty = Count(0.0)
+    case_format = ".1f"
+    pseudo_dice = "the Dice of the mask on a few fixed patches. It follows the training, but is not the count's error"
+
+    def recognises(self, table: Table) -> bool:
+        return super().recognises(table) and not holds_boxes(table)
+
+    def read_predictions(self, table: Table) -> dict[str, Count]:
+        for row, count in read_column(table, "count").items():
+            if count < 0:
+                raise InputError(f"{table.path}, row {row}: its count is below 0. Correct it.")
+        return {name: Count(count) for name, count in super().read_predictions(table).items()}
+
+    def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
+        """Return the counts in a table of them, or else those of points, boxes or the objects in masks."""
+        truth = request.truth
+        if is_table(truth) and read_table(truth, "count".__eq__):
+            return self.read_predictions(open_table(truth))
+        found = find_annotations(truth, faults)
+        if not found:
+            threshold = request.known.threshold if request.given.threshold is None else request.given.threshold
+            return {name: partial(_count_in_mask, path, threshold) for name, path in _find_masks(truth).items()}
+        counts = {name: _count_objects(objects) for name, objects in found.labels.items()}
+        return dict.fromkeys(self.find_unlisted(found, truth), self.empty) | counts
+
+    def complete_pairs(self, pairing: Pairing, request: Request) -> None:
+        """Also count the components of the masks that were predicted with the table."""
+        super().complete_pairs(pairing, request)
+        if not read_table_entry(request.predictions):
+            return
+        for name, path in by_stem(image_files(request.predictions.parent), []).items():
+            if name in pairing.pairs and is_own(path):
+                predicted, truth, _ = pairing.pairs[name]
+                pieces = int(components(read(path).array[0] != 0).max())
+                pairing.pairs[name] = Pair(replace(predicted, components=pieces), truth)
+
+    def add_maps(self, predicted: Count, table: Path, name: str, image: Volume) -> Count:
+        folder = table.parent / "density"
+        paths = by_stem(image_files(folder), []) if table.name == self.table_name and folder.is_dir() else {}
+        if name not in paths:
+            return predicted
+        return replace(
+            predicted, density=match_grid(read(paths[name]), image, (paths[name], "its image"), trust_grid=None)
+        )
+
+    def convert_prediction(self, prediction: Prediction) -> Count:
+        return Count(prediction.values["count"], prediction.values["components"], prediction.maps.get("density"))
+
+    def convert_label(self, label: Annotations, image: Volume) -> Count:
+        return _count_objects(label.to_file_axes(image))
+
+    def score_case(self, predicted: Count, truth: Count, rules: ScoringRules) -> Scores:
+        return {"true": truth.value, "predicted": predicted.value, "components": predicted.components}
+
+    def compute_measures(self, cases: Sequence[Scores], weights: Array) -> Measures:
+        table = [[case["true"], case["predicted"], case["components"]] for case in cases]
+        true, predicted, pieces = np.array(table, float).T
+        measures: Measures = {
+            "mae": weights @ np.abs(predicted - true) / len(cases),
+            "rmse": np.sqrt(weights @ (predicted - true) ** 2 / len(cases)),
+            "bias": weights @ (predicted - true) / len(cases),
+        }
+        if np.isfinite(pieces).all():
+            measures["components_mae"] = weights @ np.abs(pieces - true) / len(cases)
+        return measures
+
+    def quality(self, scores: Scores, name: str) -> float:
+        return -abs(self.case_values(scores["cases"][name])["error"])
+
+    def case_values(self, case: Scores) -> dict[str, Any]:
+        error = case["predicted"] - case["true"]
+        return {"true": case["true"], "predicted": case["predicted"], "error": error, "components": case["components"]}
+
+    def describe(self, scores: Scores) -> list[str]:
+        return [
+            f"An image holds {np.mean([case['true'] for case in scores['cases'].values()]):.4g} objects on average."
+        ]
+
+    def training_charts(self, history: History) -> list[Chart | None]:
+        lines = {side: series(history, "validation", "counts", side) for side in ("predicted", "true")}
+        return [chart("Count on validation patches", lines)]
+
+    def draw(self, pair: Pair, legend: Legend) -> Array:
+        predicted, truth, image = pair
+        assert image
+        plane = whole_plane(image)
+        points = place_annotations((truth or self.empty).points, image, plane)
+        density = whole_plane(predicted.density).image if predicted.density else None
+        index = choose_slice(plane, [points], None if density is None else density[0].sum((1, 2)))
+        picture = resize_smoothly(plane.picture(index), plane.size)
+        dotted = Image.fromarray(picture)
+        for _, row, column in points[is_in_slice(points, index), 0].tolist():
+            box = (column - _DOT_RADIUS, row - _DOT_RADIUS, column + _DOT_RADIUS, row + _DOT_RADIUS)
+            ImageDraw.Draw(dotted).ellipse(box, _GREEN, "black")
+        if density is not None:
+            brightest = max(np.percentile(density, 99.9), density.max() / 4, 1e-9)
+            share = resize_smoothly(density[0, index].clip(0) / brightest, plane.size).clip(0, 1)[..., None]
+            picture = (picture * 0.75 * (1 - share) + share * _GREEN).astype(np.uint8)
+        titles = [f"true: {truth.value:g}" if truth else "image", f"predicted: {predicted.value:.1f}"]
+        return sheet([[np.asarray(dotted), picture]], titles)
+
+
+def _count_objects(objects: Annotations) -> Count:
+    return Count(len(objects), points=Points.at(objects.centres))
+
+
+def _count_in_mask(path: Path, threshold: float | None) -> Count:
+    mask = read_label_file(path, Description(overlap=False), threshold=threshold, remedy="--threshold VALUE")
+    require_sharp(mask.array[0], (), path)
+    return _count_objects(find_points(mask.array[0]).to_file_axes(mask))
+
+
+def _find_masks(truth: Path) -> dict[str, Path]:
+    if is_table(truth) or (truth.is_dir() and lists_cases(truth / "cases.csv")):
+        return {name: case.label for name, case in find_dataset(truth).cases.items()}
+    if not is_collection(truth):
+        return {stem(truth): truth}
+    folders = image_and_label_folders(truth)
+    return by_stem(entries_in(folders[1] if folders else truth))

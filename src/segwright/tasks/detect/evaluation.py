@@ -1,0 +1,198 @@
+"""Score predicted boxes by their average precision, and draw them beside the true ones."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from segwright.data.annotation_layout import find_annotations
+from segwright.data.annotation_tables import holds_boxes, read_annotations
+from segwright.data.annotations import BoundingBoxes
+from segwright.data.description import name_key
+from segwright.data.table import Table
+from segwright.errors import Faults, InputError, format_list
+from segwright.evaluation.evaluator import Pair, Request, ScoringRules
+from segwright.evaluation.table_evaluator import Measures, Pairing, TableEvaluator, merge_class_names
+from segwright.metrics.boxes import average_precision, excused, hits
+from segwright.metrics.intervals import mean_of_finite
+from segwright.metrics.objects import THRESHOLDS
+from segwright.metrics.scores import Scores
+from segwright.predictions.tables import read_table_entry
+from segwright.reports.annotated_slices import choose_slice, is_in_slice, place_annotations, whole_plane
+from segwright.reports.drawing import font, resize_smoothly, sheet
+from segwright.reports.palette import COLOURS, Legend, rgb
+from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
+
+_SHOWN_SCORE = 0.3  # from which a box is drawn, and counts for its case's F1
+_ROOM_FOR_A_SCORE = 24  # pixels
+log = logging.getLogger(__name__)
+
+
+class BoxEvaluator(TableEvaluator):
+    """Scores `BoundingBoxes` against `BoundingBoxes`, both on the file's axes."""
+
+    measures: ClassVar = {"map50": "mAP50", "map": "mAP50-95"}
+    class_measures: ClassVar = {"ap50": "AP50", "ap": "AP50-95"}
+    class_size = "True boxes"
+    column = "boxes"
+    empty = BoundingBoxes()
+    pseudo_dice = "the Dice of the boxes' centres on a few fixed patches. It follows the training, but is not mAP"
+
+    def recognises(self, table: Table) -> bool:
+        return holds_boxes(table)
+
+    def read_predictions(self, table: Table) -> dict[str, Any]:
+        entry = read_table_entry(table.path)  # a case without boxes has no row
+        return dict.fromkeys(entry.cases if entry else (), self.empty) | read_annotations(table)
+
+    def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
+        found = find_annotations(request.truth, faults)
+        if not found or not found.are_boxes:
+            raise InputError(
+                f"{request.truth}: holds no boxes. Give Pascal VOC files, a COCO file, or a table of boxes."
+            )
+        return dict.fromkeys(self.find_unlisted(found, request.truth), self.empty) | dict(found.labels)
+
+    def complete_pairs(self, pairing: Pairing, request: Request) -> None:
+        """Take a case that one table of boxes does not list as empty there, unless that table says which it covers."""
+        lists_its_cases = read_table_entry(request.predictions)
+        if pairing.without_truth:
+            found = find_annotations(request.truth, Faults())
+            if not (lists_its_cases and found and found.table and pairing.pairs):
+                super().complete_pairs(pairing, request)
+            names = format_list(pairing.without_truth)
+            log.warning("%s has no row for %s. They count as holding nothing.", request.truth, names)
+            pairing.pairs |= {name: Pair(boxes, self.empty) for name, boxes in pairing.without_truth.items()}
+        if pairing.missing and not lists_its_cases:
+            names = format_list(pairing.missing)
+            log.warning("%s has no row for %s. Their boxes count as missed.", request.predictions, names)
+            pairing.pairs |= {name: Pair(self.empty, pairing.read_truth(name)) for name in pairing.missing}
+            pairing.missing = []
+
+    def find_classes(self, pairs: Collection[Pair], table: Path) -> list[str]:
+        if len({boxes.corners.shape[2] for pair in pairs for boxes in (pair.predicted, pair.truth) if boxes}) > 1:
+            raise InputError(
+                f"{table}: its boxes and the true ones are not all 2D, or all 3D. Give z0 and z1 in both or neither."
+            )
+        true = [name for pair in pairs for name in pair.truth.names]
+        return merge_class_names(true, [name for pair in pairs for name in pair.predicted.names], table)
+
+    def convert_label(self, label: BoundingBoxes, image: Volume) -> BoundingBoxes:
+        return label.to_file_axes(image)
+
+    def score_case(self, predicted: BoundingBoxes, truth: BoundingBoxes, rules: ScoringRules) -> Scores:
+        classes = {structure.name: _match_class(predicted, truth, structure.name) for structure in rules.structures}
+        matches = [
+            bits & 1
+            for row in classes.values()
+            for score, bits, left_out in zip(row["scores"], row["hits"], _excused_bits(row), strict=True)
+            if score >= _SHOWN_SCORE and not left_out & 1
+        ]
+        true = len(truth) - sum(truth.difficult)
+        total = len(matches) + true
+        f1 = 2 * sum(matches) / total if total else None
+        return {"true": true, "predicted": len(matches), "matched": sum(matches), "f1": f1, "classes": classes}
+
+    def count_classes(self, cases: Sequence[Scores]) -> dict[str, int]:
+        names = dict.fromkeys(name for case in cases for name in case["classes"])
+        return {name: sum(row["true"] for row in _class_rows(cases, name)) for name in names}
+
+    def compute_measures(self, cases: Sequence[Scores], weights: Array) -> Measures:
+        names = self.count_classes(cases)
+        measures: Measures = {}
+        for name in names:
+            precisions = _average_precisions(_class_rows(cases, name), weights)
+            measures[name, "ap50"] = precisions[0]
+            measures[name, "ap"] = np.mean(precisions, 0)
+        for key in self.class_measures:
+            measures[f"m{key}"] = mean_of_finite([measures[name, key] for name in names], len(weights))
+        return measures
+
+    def quality(self, scores: Scores, name: str) -> float:
+        f1 = scores["cases"][name]["f1"]
+        return 1 if f1 is None else f1
+
+    def case_values(self, case: Scores) -> dict[str, Any]:
+        return {key: case[key] for key in ("true", "predicted", "matched", "f1")}
+
+    def describe(self, scores: Scores) -> list[str]:
+        return [
+            "AP50 is the average precision of boxes that match at an IoU of 0.5: 1 is perfect. AP50-95 is its mean "
+            f"over stricter matches. A case's own figures take the boxes that score {_SHOWN_SCORE} or more."
+        ]
+
+    def draw(self, pair: Pair, legend: Legend) -> Array:
+        predicted, truth, image = pair
+        assert image
+        plane = whole_plane(image)
+        shown = predicted.select(np.array(predicted.scores) >= _SHOWN_SCORE)
+        true_boxes = truth or self.empty
+        true_corners = place_annotations(true_boxes, image, plane)
+        corners = place_annotations(shown, image, plane)
+        index = choose_slice(plane, [true_corners, corners])
+        picture = resize_smoothly(plane.picture(index), plane.size)
+        left = _draw_boxes(picture, true_corners, index, true_boxes.names, (), legend)
+        right = _draw_boxes(picture, corners, index, shown.names, shown.scores, legend)
+        titles = ["image" if truth is None else "true boxes", f"predicted, from {_SHOWN_SCORE}"]
+        return sheet([[left, right]], titles, legend.colours)
+
+
+def _select_class(boxes: BoundingBoxes, name: str) -> BoundingBoxes:
+    return boxes.select(np.array([name_key(each) == name_key(name) for each in boxes.names], bool))
+
+
+def _match_class(predicted: BoundingBoxes, truth: BoundingBoxes, name: str) -> Scores:
+    """Each predicted box, the best first, gets a bit for each threshold: in `hits`, and in `excused` if any has one."""
+    found = _select_class(predicted, name)
+    order = np.argsort(np.negative(found.scores), kind="stable")
+    corners = found.corners[order]
+    true = _select_class(truth, name)
+    is_difficult = np.array(true.difficult or [False] * len(true), bool)
+    crowds = _select_class(truth.crowds or BoundingBoxes(), name)
+    is_hit = hits(corners, true.corners[~is_difficult])
+    is_excused = excused(corners, true.corners[is_difficult], crowds.corners) & ~is_hit
+    bits = 1 << np.arange(len(THRESHOLDS))
+    scores = [found.scores[index] for index in order]
+    row = {"true": int(np.count_nonzero(~is_difficult)), "scores": scores, "hits": (is_hit @ bits).tolist()}
+    return row | {"excused": (is_excused @ bits).tolist()} if is_excused.any() else row
+
+
+def _excused_bits(row: Scores) -> list[int]:
+    return row.get("excused", [0] * len(row["hits"]))
+
+
+def _class_rows(cases: Sequence[Scores], name: str) -> list[Scores]:
+    return [case["classes"].get(name, {"true": 0, "scores": [], "hits": []}) for case in cases]
+
+
+def _average_precisions(rows: Sequence[Scores], weights: Array) -> list[Array]:
+    """Return for each IoU threshold one class's average precision in each bootstrap sample."""
+    order = np.argsort([-score for row in rows for score in row["scores"]], kind="stable")
+    hit_bits = np.array([bits for row in rows for bits in row["hits"]], int)[order]
+    left_out = np.array([bits for row in rows for bits in _excused_bits(row)], int)[order]
+    box_weights = weights[:, np.repeat(np.arange(len(rows)), [len(row["hits"]) for row in rows])[order]]
+    true = weights @ [row["true"] for row in rows]
+    running = box_weights.cumsum(1)
+    precisions = []
+    for bit in range(len(THRESHOLDS)):
+        counted = (box_weights * (~left_out >> bit & 1)).cumsum(1) if left_out.any() else running
+        precisions.append(average_precision((hit_bits >> bit & 1) > 0, box_weights, counted, true))
+    return precisions
+
+
+def _draw_boxes(
+    picture: Array, corners: Array, index: int, names: Sequence[str], scores: Sequence[float], legend: Legend
+) -> Array:
+    colours = {name_key(name): colour for name, colour in legend.colours.items()}
+    canvas = Image.fromarray(picture)
+    pen = ImageDraw.Draw(canvas)
+    for n in np.flatnonzero(is_in_slice(corners, index)).tolist():
+        (_, top, left), (_, bottom, right) = corners[n].tolist()
+        pen.rectangle((left, top, right, bottom), outline=rgb(colours.get(name_key(names[n]), COLOURS[-1])), width=2)
+        if scores and right - left > _ROOM_FOR_A_SCORE:
+            pen.text((left + 3, top + 1), f"{scores[n]:.2f}", "white", font(), stroke_width=1, stroke_fill="black")
+    return np.asarray(canvas)
