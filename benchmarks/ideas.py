@@ -21,7 +21,7 @@ from measuring import parser, workplace
 from segwright.engine.hardware import keep_freed_memory, move_network
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
-from segwright.inference.building import own_model
+from segwright.inference.building import build_model
 from segwright.methods.protocols import Setup
 from segwright.metrics.scores import score_case, summarise
 from segwright.networks.cost import cost_of
@@ -112,7 +112,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
 
     def dice(weights: dict[str, torch.Tensor]) -> float:
         record = {"plan": plan.model_dump(), "data": data.model_dump()}
-        model, cases = own_model(Checkpoint(record, {f"model/{k}": v for k, v in weights.items()}), job.device), {}
+        model, cases = build_model(Checkpoint(record, {f"model/{k}": v for k, v in weights.items()}), job.device), {}
         for case in prepared.split.validation:
             image, truth = source.reader.read(case)
             cases[case.name] = score_case(model.predict(image), truth, data.labels.structures, surfaces=False)

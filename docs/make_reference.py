@@ -7,8 +7,8 @@ import typer
 from pydantic import TypeAdapter
 
 from segwright.cli.main import app
-from segwright.inference.options import Adjustments
-from segwright.planning.settings import all_setting_fields, setting_fields
+from segwright.inference.options import list_prediction_settings
+from segwright.planning.settings import all_setting_fields
 from segwright.pretraining.plan import FIELDS as PRETRAINING_FIELDS
 
 PAGE = Path(__file__).parent / "reference" / "commands.md"
@@ -54,7 +54,7 @@ def reference() -> str:
     lines += ["", "## Settings of pretrain", "", "[Pre-training](../how-to/pretraining.md#settings) explains them.", ""]
     lines += settings(PRETRAINING_FIELDS, is_planned=True)
     lines += ["", "## Settings of predict", "", "[Prediction](prediction.md#settings) explains them.", ""]
-    return "\n".join([*lines, *settings(dict(setting_fields(Adjustments)), is_planned=False), ""])
+    return "\n".join([*lines, *settings(list_prediction_settings(), is_planned=False), ""])
 
 
 if __name__ == "__main__":

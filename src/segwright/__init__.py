@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from segwright.api.check import check
     from segwright.api.evaluate import evaluate
     from segwright.api.export import export
+    from segwright.api.load import load
     from segwright.api.predict import predict
     from segwright.api.pretrain import pretrain
     from segwright.api.train import train
     from segwright.engine.protocols import Plugin, Stop
     from segwright.engine.terms import Term
     from segwright.errors import InputError
-    from segwright.interop.loading import load
     from segwright.methods.protocols import Method
     from segwright.volumes.formats import read
     from segwright.volumes.volume import Volume
@@ -48,7 +48,7 @@ _HOMES = {
     "check": "api.check",
     "evaluate": "api.evaluate",
     "export": "api.export",
-    "load": "interop.loading",
+    "load": "api.load",
     "predict": "api.predict",
     "pretrain": "api.pretrain",
     "read": "volumes.formats",

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from segwright.api.evaluate import evaluate
-from segwright.api.predict import predict_files
+from segwright.api.load import load
+from segwright.predictions.command import predict_files
 from segwright.api.train import run_job
 from segwright.data.masks import read_mask
 from segwright.errors import require_extra
 from segwright.inference.options import Options
-from segwright.interop.loading import for_images, load
 from segwright.metrics.scores import Scores
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
@@ -35,7 +35,7 @@ def run_demo(job: Job, run: Path) -> DemoResult:
     """Writes the data to `job.data`, trains, and predicts a slab that neither training nor validation saw."""
     unseen = _write_slabs(job.data[0])
     run_job(job, run, quiet=False)
-    model = for_images(load(run, device=str(job.device)))
+    model = load(run, device=str(job.device))
     (mask,) = predict_files([model], [unseen], run / "predictions", Options(), overwrite=True)
     truth, picture = job.data[0] / "labelsTs" / unseen.name, run / "demo.png"
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}

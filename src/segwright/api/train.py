@@ -8,8 +8,7 @@ from typing import Any
 from segwright.engine.protocols import Plugin
 from segwright.evaluation.output import format_scores
 from segwright.inference.model import Model
-from segwright.inference.texts import TextModel
-from segwright.interop.loading import load
+from segwright.api.load import load
 from segwright.logs import show_log
 from segwright.methods.own_parts import Measure, UserParts
 from segwright.metrics.scores import Scores
@@ -44,7 +43,7 @@ def train(
     plugins: Sequence[Plugin] = (),
     device: str = "auto",
     quiet: bool = False,
-) -> Model | TextModel:
+) -> Model:
     """Train on one or more data folders, write the run's folder, and return the final model.
 
     Repeating the call resumes the run, and a larger budget continues a finished one.

@@ -49,11 +49,6 @@ def as_channels(volumes: Sequence[Volume], channels: int, reading: Reading, *, t
     return reading.in_channel_order(_join(volumes, names, trust_grid), names[0])
 
 
-def cleaned(volume: Volume, name: object, channels: int = 0, reading: Reading = LATEST) -> Volume:
-    """Return a volume from the user as `read_image` would give it."""
-    return reading.in_channel_order(_clean(volume, name, channels, reading), name)
-
-
 def without_opaque_alpha(array: Array) -> Array:
     """Return a channels-first picture without its alpha channel, if that is opaque everywhere."""
     is_alpha = len(array) in (2, 4) and array.dtype.kind == "u" and (array[-1] == np.iinfo(array.dtype).max).all()

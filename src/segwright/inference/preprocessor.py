@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from segwright.data.channel_files import in_named_order, named_order, warn_of_other_modalities
-from segwright.data.images import as_channels, cleaned, read_image, with_channels
+from segwright.data.images import as_channels, read_image, with_channels
 from segwright.data.reading import Reading
 from segwright.inference.inputs import Image, LoadedImage
 from segwright.inference.window_planning import WindowPlan, largest_window, plan_windows
@@ -18,10 +18,11 @@ from segwright.planning.appearance import appearance_of
 from segwright.planning.doubts import Doubt, report
 from segwright.planning.likeness import warn_of_unlike_appearance, warn_of_unlike_spacing
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.preprocessing import grids_of, preprocess
+from segwright.planning.preprocessing import grids_of
 from segwright.preprocessing.inverse import Grids, InverseTransform
 from segwright.preprocessing.normalisation import Normalisation
-from segwright.preprocessing.robust import content_of
+from segwright.preprocessing.pipeline import preprocess
+from segwright.preprocessing.robust import Measured, measure_image
 from segwright.preprocessing.tiles import BoxReader, array_reader
 from segwright.volumes.box import Shape
 from segwright.volumes.foreign import bare_array_error, from_foreign
@@ -62,12 +63,10 @@ class Preprocessor:
             paths = in_named_order(list(map(Path, parts)), *self.channel_namings)
             warn_of_other_modalities([paths], self.channel_namings[0] if self.channel_namings else ())
             return self.read(paths)
-        name = "The volume"
         volumes = list(map(_to_volume, parts))
-        if len(volumes) == 1:
-            return LoadedImage(cleaned(volumes[0], name, self.channels, self.reading), name)
-        volumes = [volumes[index] for index in named_order(list(map(_file_name, parts)), *self.channel_namings)]
-        return LoadedImage(as_channels(volumes, self.channels, self.reading, trust_grid=self.trust_grid), name)
+        if len(volumes) > 1:
+            volumes = [volumes[index] for index in named_order(list(map(_file_name, parts)), *self.channel_namings)]
+        return LoadedImage(as_channels(volumes, self.channels, self.reading, trust_grid=self.trust_grid), "The volume")
 
     def read(self, paths: Sequence[Path]) -> LoadedImage:
         """Read one case's files, which are in the order of the channels."""
@@ -116,12 +115,15 @@ class PlanPreprocessor(Preprocessor):
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
         volume = with_channels(image.volume, self.channels, image.name)
-        oriented = self.grids(volume, image.name).orientation.apply(volume)
-        self.warn_of_unusual_image(volume, array_reader(oriented.array), image.name)
-        return preprocess(volume, self.plan, self.data, image.name)
+        grids = self.grids(volume, image.name)
+        measured = self.check_image(volume, array_reader(grids.orientation.apply(volume).array), image.name)
+        return preprocess(volume, grids, self.plan, image.name, measured if self.plan.crop else None)
 
-    def warn_of_unusual_image(self, header: Volume, read_box: BoxReader, name: object) -> None:
-        """Warn if the image is unlike the training images. `read_box` reads it in the network's orientation."""
+    def check_image(self, header: Volume, read_box: BoxReader, name: object) -> Measured | None:
+        """Warn if the image is unlike the training images, and return what was measured inside its borders, if any.
+
+        `read_box` reads the image in the network's orientation.
+        """
         seen = self.data.seen
         grids = self.grids(header, name)
         states_spacing = self.reading.with_spacing(header, name).unit == self.data.unit == "mm"
@@ -129,10 +131,12 @@ class PlanPreprocessor(Preprocessor):
             report(Doubt(name, "%s states no voxel size. That of the training images is assumed."))
         if seen is None:
             warn_of_odd_spacing(min(grids.spacing), min(self.data.assumed_spacing), name)
-            return
+            return None
         warn_of_unlike_spacing(grids.spacing, seen, name)
-        appearance = appearance_of(*content_of(read_box, grids.orientation.shape, self.normalisation))
+        measured = measure_image(read_box, grids.orientation.shape, self.normalisation, crop=True)
+        appearance = appearance_of(measured.unpad(read_box), measured.crop)
         warn_of_unlike_appearance(appearance, seen, self.normalisation, name, states_spacing=states_spacing)
+        return measured
 
     def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
         return plan_windows(shape, self.plan, self.data, tta, device)

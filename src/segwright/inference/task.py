@@ -61,6 +61,8 @@ class TaskPrediction:
     """The folder that gets a CSV file of `case_table` for each case."""
     reads_class_folders: ClassVar[bool] = False
     """Whether its images may be sorted into a folder for each class."""
+    meaning: ClassVar[str] = ""
+    """How to read the outputs that the task's planning names, for the users of an export."""
     setting_sections: ClassVar[Mapping[str, type[Config]]] = {}
     """Its own sections of `predict --set`. Those that were given are in `options.settings.model_extra`."""
     output_settings: ClassVar[tuple[str, ...]] = ()
@@ -92,7 +94,7 @@ class TaskPrediction:
         labels = self.labels
         names = self.plan.planning.output_names(self.plan, self.data) if self.plan and self.data else []
         if names:
-            return OutputSpec(names=names, activate=self.activate)
+            return OutputSpec(names=names, activate=self.activate, meaning=self.meaning)
         by_channel = dict(zip(labels.structure_outputs(), self.class_names, strict=True))
         return OutputSpec(
             names=[by_channel.get(channel, "background") for channel in range(labels.outputs)],

@@ -64,12 +64,3 @@ class CasePreprocessor:
 
     def _estimate(self, paths: tuple[Path, ...]) -> tuple[Normalisation, ...]:
         return estimate_normalisation(self._open(paths), self._plan.normalisation)
-
-
-def preprocess(image: Volume, plan: Plan, data: DataProfile, name: object) -> tuple[Tensor, InverseTransform]:
-    """Return the image on the network's grid, and the inverse transform."""
-    return pipeline.preprocess(image, grids_of(image, plan, data, name), plan, name)
-
-
-CROP_MARGIN = pipeline.CROP_MARGIN
-normalised = pipeline.normalised

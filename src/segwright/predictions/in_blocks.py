@@ -62,7 +62,7 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
     has_pyramid = format_name(destination.mask) == "ome_zarr"
     spec = JobSpec(job.digests["model"], job.images, job.options, job.store, layout, has_pyramid)
     steps = find_steps(job.model.task)(job.model, spec)
-    steps.preprocessor.warn_of_unusual_image(steps.header, steps.files.reader(), job.images[0])
+    steps.preprocessor.check_image(steps.header, steps.files.reader(), job.images[0])
 
     scheduler = request.resources.scheduler
     if scheduler and request.resources.load_model:

@@ -5,13 +5,13 @@ the user's never.
 """
 
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 
 from segwright.data import label_record
 from segwright.data.label_record import LabelRecord
+from segwright.data.naming import strip_common_folder
 from segwright.errors import InputError, format_list
 from segwright.inference.task import list_task_types
 from segwright.predictions.destinations import OVERLAYS, Destination
@@ -230,8 +230,5 @@ class OverwriteCheck:
         return path in self.request.tables and read_rows(path)[:1] != [self.request.tables[path]]
 
 
-def _relative_names(listing: str) -> list[str]:
-    """Return the paths without the folder that they share, which changes when the data is moved."""
-    paths = listing.splitlines()
-    shared = os.path.commonprefix([PurePath(path).parent.parts for path in paths])  # noqa: RUF071 (of parts)
-    return [PurePath(*PurePath(path).parts[len(shared) :]).as_posix() for path in paths]
+def _relative_names(listing: str) -> list[PurePath]:
+    return strip_common_folder(list(map(PurePath, listing.splitlines())))  # which changes when the data is moved

@@ -71,12 +71,6 @@ def measure_image(read: BoxReader, shape: Shape, normalisations: Sequence[Normal
     return Measured(content=(box.start, box.stop), paddings=tuple(paddings), levels=tuple(levels))
 
 
-def content_of(read: BoxReader, shape: Shape, hows: Sequence[Normalisation]) -> tuple[BoxReader, Box]:
-    """Return a reader of the image without its padding, and the box inside its empty borders."""
-    measured = measure_image(read, shape, hows, crop=True)
-    return measured.unpad(read), measured.crop
-
-
 def _unpad(read: BoxReader, paddings: Sequence[Padding]) -> BoxReader:
     if not paddings:
         return read

@@ -13,7 +13,7 @@ from segwright.data.patients import patient_ids
 from segwright.data.splits import Split, fold_count, split
 from segwright.errors import Faults, InputError, format_list
 from segwright.inference.preprocessor import PlanPreprocessor
-from segwright.interop.nnunet.folder import Folder, find_folder
+from segwright.interop.nnunet.folder import ModelFolder, find_folder
 from segwright.logs import silence_log
 from segwright.planning.checksums import Checksums
 from segwright.planning.provenance import KnownImage, Provenance, voxel_checksum
@@ -39,7 +39,7 @@ def provenance_of_start(
     """
     if not isinstance(start, Start):
         return Provenance()
-    recipe = start.model.recipe
+    recipe = start.model.preprocessor
     recorded = recipe.data.provenance if isinstance(recipe, PlanPreprocessor) else None
     record = _record_beside(start.path)
     if record:
@@ -122,7 +122,7 @@ def _data_of(record: RunRecord) -> Dataset | None:
         return None
 
 
-def _from_nnunet(folder: Folder, start: Start, dataset: Dataset, checksums: Checksums) -> Provenance:
+def _from_nnunet(folder: ModelFolder, start: Start, dataset: Dataset, checksums: Checksums) -> Provenance:
     """nnU-Net names no cases. Data with as many as it had, and with the same classes, is taken to be its own."""
     described = read_json(folder.root / "dataset.json")
     classes = {structure.name: structure.values for structure in start.model.labels.structures}

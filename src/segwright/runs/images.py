@@ -12,7 +12,7 @@ from pathlib import Path
 from segwright.data.patients import found_patients
 from segwright.engine.hardware import can_compile
 from segwright.errors import InputError, TrainingError
-from segwright.interop.loading import for_images, load
+from segwright.interop.loading import load_model
 from segwright.logs import Recorded, record_log
 from segwright.methods.protocols import Setup
 from segwright.metrics.scores import Scores
@@ -187,7 +187,7 @@ class ImageExperiment(Experiment):
         for warning in self._loader.warnings:
             log.warning("%s", warning)
         self._write_architecture()
-        model = for_images(load(self.folder.root, device=str(self.job.device), network=self.job.own.network))
+        model = load_model([self.folder.root], self.job.device, network=self.job.own.network)
         scores = score_run(self.run, model, self._scoring)
         record_ending(self.run, [*self._loader.warnings, *self._diagnosis.warnings])
         return self._choose_postprocessing(scores)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import nn
 
 from segwright.data.description import name_key
@@ -12,7 +13,7 @@ from segwright.data.labels import LabelScheme
 from segwright.errors import InputError, format_list
 from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
-from segwright.interop.loading import for_images, load
+from segwright.interop.loading import load_model
 from segwright.networks.adapting import Change, load_adapted
 from segwright.networks.dendrites import Site
 from segwright.planning.fingerprint import Fingerprint
@@ -36,7 +37,7 @@ class Start:
 
     def plan(self, measured: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
         """It keeps the model's architecture, and its voxel size and CT window where they suit the data."""
-        config, recipe, data = self.model.ensemble.config, self.model.recipe, measured.data
+        config, recipe, data = self.model.ensemble.architecture.network, self.model.preprocessor, measured.data
         if len(config.divisor) != data.dims:
             raise InputError(
                 f"{self.path}: is a {len(config.divisor)}D model, but the data is {data.dims}D. Give another."
@@ -50,7 +51,7 @@ class Start:
             }
         if isinstance(recipe, PlanPreprocessor):
             kept |= _structure_of(recipe.plan)
-        kept |= {"custom.network": recipe.own_network} if recipe.own_network else {}
+        kept |= {"custom.network": recipe.plan.custom.network} if self.model.ensemble.architecture.is_custom else {}
         if clash := [key for key in kept if settings.get(key, kept[key]) != kept[key] and key != "network.dropout"]:
             raise InputError(f"--init keeps the model's architecture, so {clash[0]} cannot be set. Leave it out.")
         first = make_plan(measured, resources, kept | settings).plan
@@ -78,8 +79,8 @@ class Start:
 
     def load(self, network: nn.Module, data: DataProfile, plan: Plan) -> dict[str, list[str]]:
         """Of an ensemble, the first member's weights."""
-        ensemble, recipe = self.model.ensemble, self.model.recipe
-        rows = _continued(ensemble.labels, data.labels)
+        ensemble, recipe = self.model.ensemble, self.model.preprocessor
+        rows = _continued(self.model.labels, data.labels)
         outputs = dict(zip((s.name for s in data.labels.structures), data.labels.structure_outputs(), strict=True))
         before, names = (
             _named_rows(recipe.plan, recipe.data) if isinstance(recipe, PlanPreprocessor) else [],
@@ -88,7 +89,7 @@ class Start:
         if before or names:
             rows = [before.index(name) if name in before else None for name in names or [""] * len(rows)]
             outputs = {name: row for row, name in enumerate(names)} or outputs
-        change = Change(ensemble.channels, len(before) or ensemble.labels.outputs, len(data.channels), rows)
+        change = Change(ensemble.architecture.channels, len(before) or self.model.labels.outputs, len(data.channels), rows)
         found = load_adapted(network, ensemble.weights[0](), change)
         lists = (f"{kind}: {format_list(names, 6) or 'none'}" for kind, names in found.items() if kind != "loaded")
         fresh = [name for name, row in outputs.items() if rows[row] is None]
@@ -105,8 +106,10 @@ def start_of(job: Job) -> Start | PretrainedStart:
         raise InputError("search and --init cannot go together: the network that it finds trains from scratch.")
     if stored := pretrained_at(job.init):
         return PretrainedStart(job.init, stored)
-    model = for_images(load(job.init, device="cpu", network=job.own.network))
-    if model.ensemble.is_graph:
+    model = load_model([job.init], torch.device("cpu"), network=job.own.network)
+    if model.preprocessor.takes_texts:
+        raise InputError("That model classifies texts, and this needs one of images.")
+    if model.ensemble.is_onnx:
         raise InputError(f"{job.init}: an ONNX model cannot be trained. Give the run, or its .safetensors export.")
     return Start(job.init, model)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from segwright.data.task_labels import TaskLabels
 from segwright.evaluation.evaluator import Evaluator
+from segwright.inference.task import TaskPrediction
 from segwright.planning.task import TaskPlanning
 from segwright.plugins import load_plugin
 from segwright.training.base import Training
@@ -22,6 +23,8 @@ class Task:
     """Has the task's settings, its outputs and its rules for the planner."""
     training: type[Training]
     """Makes the targets and the loss."""
+    prediction: type[TaskPrediction]
+    """Decodes the network's outputs, and says which files they go to."""
     evaluation: type[Evaluator]
     """Scores the predictions, and lays the scores out."""
 

@@ -22,7 +22,7 @@ from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation
 from segwright.errors import InputError, format_list
-from segwright.inference.texts import TextModel, TextRecipe
+from segwright.inference.texts import build_text_model, TextRecord
 from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
 from segwright.methods.protocols import Setup
@@ -82,7 +82,7 @@ class TextExperiment(Experiment):
         self._start = _open_encoder(job)
         find_patients = not self.folder.has_begun or self._read_record().get("by_patient", False)
         self._data = read_texts(job, find_patients=find_patients)
-        self._recipe = TextRecipe(
+        self._recipe = TextRecord(
             transformer=self._start.pretraining.transformer,
             tokenizer=self._start.stored.record["tokenizer"],
             classes=tuple(sorted(set(self._data.classes.values()))),
@@ -145,7 +145,7 @@ class TextExperiment(Experiment):
         )
 
     def score(self) -> Scores:
-        return score_texts(self.folder, TextModel(read_checkpoint(self.folder.final), self.job.device), self._data)
+        return score_texts(self.folder, build_text_model(read_checkpoint(self.folder.final), self.job.device), self._data)
 
     def write_report(self, scores: Scores) -> None:
         report_texts(self.job, self.folder, self._data, scores, _DEFAULTS | self.job.settings)

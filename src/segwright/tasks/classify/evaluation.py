@@ -23,7 +23,7 @@ from segwright.predictions.tables import read_table_entry
 from segwright.reports import page
 from segwright.reports.annotated_slices import draw_titled
 from segwright.reports.palette import Legend
-from segwright.tasks.classify.prediction import PROBABILITY
+from segwright.tasks.classify.prediction import PROBABILITY_PREFIX
 from segwright.volumes.box import Array
 
 _MOST_CONFUSED_CLASSES = 30
@@ -47,11 +47,11 @@ class ClassEvaluator(TableEvaluator):
         for row, name in names.items():
             if not name:
                 raise InputError(f"{table.path}, row {row}: has no class. Fill it in, or remove the row.")
-        spellings = {column_name(PROBABILITY + name): name for name in names.values()}
+        spellings = {column_name(PROBABILITY_PREFIX + name): name for name in names.values()}
         columns = {
-            spellings.get(column, column.removeprefix(PROBABILITY)): read_column(table, column)
+            spellings.get(column, column.removeprefix(PROBABILITY_PREFIX)): read_column(table, column)
             for column in table.columns
-            if column.startswith(PROBABILITY)
+            if column.startswith(PROBABILITY_PREFIX)
         }
         return {
             case: {

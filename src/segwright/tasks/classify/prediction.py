@@ -1,9 +1,9 @@
 """Predict one class for a whole image."""
 
-from dataclasses import replace
 from typing import Any
 
-from segwright.inference.outputs import OutputSpec
+from torch import Tensor
+
 from segwright.inference.prediction import BlendedScores, Prediction
 from segwright.inference.task import TablePrediction
 
@@ -14,11 +14,15 @@ class ClassPrediction(TablePrediction):
     """Predicts the `class` of an image or a text, and the `probabilities` of all classes."""
 
     table = "classes.csv"
+    meaning = "The highest channel is the class."
     reads_class_folders = True
 
     @property
     def columns(self) -> list[str]:  # type: ignore[override]
         return ["class", *(PROBABILITY_PREFIX + name for name in self.class_names)]
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return logits.softmax(0)
 
     def decode(self, scores: BlendedScores) -> Prediction:
         means = scores.join().flatten(1).mean(1)[self.labels.structure_outputs()]

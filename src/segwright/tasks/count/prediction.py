@@ -1,6 +1,5 @@
 """Predict a density map, whose sum is the number of objects."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch

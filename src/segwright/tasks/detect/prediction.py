@@ -1,5 +1,6 @@
 """Predict a bounding box at each peak of a class's heat map."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,22 +27,17 @@ class BoxPrediction(TablePrediction):
 
     data: DataProfile
     table = "boxes.csv"
+    meaning = (
+        "A box lies at each peak of a class's channel. There, a size is the natural logarithm of its side in voxels, "
+        f"and its centre is offset * side / {OFFSET_GAIN} from the voxel's."
+    )
 
     @property
     def columns(self) -> list[str]:  # type: ignore[override]
         return ["class", "score", *_CORNERS[: 2 * self.data.dims]]
 
     def describe_outputs(self) -> OutputSpec:
-        geometry = [f"{what} along {axis}" for what in ("size", "offset") for axis in "zyx"[-self.data.dims :]]
-        return OutputSpec(
-            names=self.class_names + geometry,
-            activate=self.activate,
-            reorient=reorient_boxes,
-            meaning=(
-                "A box lies at each peak of a class's channel. There, a size is the natural logarithm of its side in "
-                f"voxels, and its centre is offset * side / {OFFSET_GAIN} from the voxel's."
-            ),
-        )
+        return replace(super().describe_outputs(), reorient=reorient_boxes)
 
     def activate(self, logits: Tensor) -> Tensor:
         classes = len(self.class_names)

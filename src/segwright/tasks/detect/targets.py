@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 
-from segwright.sampling.mark_targets import OFFSET_GAIN
 from segwright.sampling.targets import Placement
 from segwright.volumes.box import Array, Shape
+
+OFFSET_GAIN = 4.0
+"""The factor on an offset to a box's centre, which is in units of the box's size."""
 
 _RADIUS_IN_SIGMAS = 3
 _SIGMA_PER_SIZE = 0.1
