@@ -8,12 +8,12 @@ import numpy as np
 
 from segwright.api.evaluate import evaluate
 from segwright.api.load import load
-from segwright.predictions.command import predict_files
 from segwright.api.train import run_job
 from segwright.data.masks import read_mask
 from segwright.errors import require_extra
 from segwright.inference.options import Options
 from segwright.metrics.scores import Scores
+from segwright.predictions.command import predict_files
 from segwright.reports.palette import Legend
 from segwright.reports.picture import write_overlays
 from segwright.runs.job import Job

@@ -25,5 +25,10 @@ def load(
     `postprocessing` is that which was chosen for the model, if any. `network` is your own, if it was trained with one.
     """
     return load_model(
-        paths_of(model), find_device(device), checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network
+        paths_of(model),
+        find_device(device),
+        checkpoint=checkpoint,
+        folds=folds,
+        postprocessing=postprocessing,
+        network=network,
     )

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from segwright.api.load import load
 from segwright.engine.protocols import Plugin
 from segwright.evaluation.output import format_scores
 from segwright.inference.model import Model
-from segwright.api.load import load
 from segwright.logs import show_log
 from segwright.methods.own_parts import Measure, UserParts
 from segwright.metrics.scores import Scores

@@ -231,7 +231,9 @@ class Model:
     def has_confidence(self) -> bool:
         return self.task.outputs.classes is not None
 
-    def _preprocess(self, image: LoadedImage, options: Options, budget: MemoryBudget) -> tuple[Tensor, InverseTransform]:
+    def _preprocess(
+        self, image: LoadedImage, options: Options, budget: MemoryBudget
+    ) -> tuple[Tensor, InverseTransform]:
         if self.first_stage is None:
             return image.preprocessed or self.preprocessor.preprocess(image)
         mask = self.first_stage.predict_case(image, Options(tta=options.tta), budget).mask
@@ -248,7 +250,9 @@ class Model:
             ordered = LoadedImage(volume, image.name, None if index else image.preprocessed)
             prediction = replace(model, postprocessing=()).predict_case(ordered, with_probabilities, budget)
             mean += prediction.maps.pop("probabilities").array / len(self.submodels)
-        identity = InverseTransform(Orientation(shape, tuple(range(len(shape))), ()), Box.of(shape), Resize(shape, shape))
+        identity = InverseTransform(
+            Orientation(shape, tuple(range(len(shape))), ()), Box.of(shape), Resize(shape, shape)
+        )
         return BlendedScores(torch.from_numpy(mean).split(1, 1), identity, image.volume, options)
 
     def _list_transforms(self, shape: Shape, window: Shape, options: Options) -> list[Transform]:

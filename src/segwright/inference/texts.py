@@ -78,7 +78,9 @@ class TextPreprocessor(Preprocessor):
         return LoadedImage(Volume.from_spacing(windows), "The text")
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
-        inverse = InverseTransform(Orientation(_ONE_VOXEL, (0, 1), ()), Box.of(_ONE_VOXEL), Resize(_ONE_VOXEL, _ONE_VOXEL))
+        inverse = InverseTransform(
+            Orientation(_ONE_VOXEL, (0, 1), ()), Box.of(_ONE_VOXEL), Resize(_ONE_VOXEL, _ONE_VOXEL)
+        )
         return torch.tensor(image.volume.array), inverse
 
     def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:

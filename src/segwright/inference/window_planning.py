@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from segwright.inference.windows import HALF_OVERLAP, window_corners, window_starts
-from segwright.planning.plan import DataProfile, Plan
 from segwright.networks.architecture import round_up_shape
+from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Shape
 
 _QUICK_FLOPS = {"cpu": 3e11, "cuda": 3e14}  # a second or two on a laptop; seconds on a GPU

@@ -42,7 +42,11 @@ def is_table(path: Path, out: Path) -> bool:
 def is_auxiliary(path: Path) -> bool:
     """Return whether the name is one that a prediction gives to a file or a folder beside its masks."""
     name = path.name
-    return name.startswith((".", "earlier-")) or name.endswith(".unfinished") or name in (*list_result_folders(), *_DESCRIPTIONS)
+    return (
+        name.startswith((".", "earlier-"))
+        or name.endswith(".unfinished")
+        or name in (*list_result_folders(), *_DESCRIPTIONS)
+    )
 
 
 class Backup:
@@ -94,7 +98,10 @@ def _list_candidates(out: Path) -> list[Path]:
     paths = image_files(out) if out.is_dir() else []
     for name in list_result_folders():
         if (out / name).is_dir():
-            paths = [*paths, *(image_files(out / name) if name in image_folders else sorted((out / name).glob("[!.]*.csv")))]
+            paths = [
+                *paths,
+                *(image_files(out / name) if name in image_folders else sorted((out / name).glob("[!.]*.csv"))),
+            ]
     return paths + [out / name for name in list_table_names() if (out / name).is_file()]
 
 

@@ -105,7 +105,9 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
     options = request.options
     preprocessor = model.preprocessor
     if not model.task.supports_blocks:
-        raise InputError(f"Results of the task {model.task.name} are read from whole images, and cannot go with blocks.")
+        raise InputError(
+            f"Results of the task {model.task.name} are read from whole images, and cannot go with blocks."
+        )
     if model.submodels or not isinstance(preprocessor, PlanPreprocessor) or preprocessor.plan.preprocessing == "nnunet":
         raise InputError("Blocks need a model of Segwright's own preprocessing, or an ensemble with one plan.")
     shape = read(paths[0]).shape if all(map(is_read_by_box, paths)) else ()
@@ -137,7 +139,9 @@ def _plan_workers(request: Request, job: BlockJob) -> tuple[Layout, int]:
         wanted = resources.workers or len(request.models)
         limit = resources.memory or shared + _usable_memory()
     for count in range(wanted, 0, -1):
-        layout = job.earlier_layout() or sizer.choose_layout(2 if resources.scheduler else count, (limit - shared) / count)
+        layout = job.earlier_layout() or sizer.choose_layout(
+            2 if resources.scheduler else count, (limit - shared) / count
+        )
         needed = count * sizer.worker_bytes(layout)
         if shared + needed <= limit:
             if count < wanted:

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path

@@ -122,7 +122,11 @@ class OverwriteCheck:
     def _check_image_list(self) -> None:
         path = self._out / IMAGE_LIST
         text = self.request.descriptions.get(path)
-        if text is None or not path.exists() or _relative_names(read_text(path, _MAX_TEXT_BYTES)) == _relative_names(text):
+        if (
+            text is None
+            or not path.exists()
+            or _relative_names(read_text(path, _MAX_TEXT_BYTES)) == _relative_names(text)
+        ):
             return
         cause = "lists other images, so the numbers would clash."
         if not self.request.overwrite:
@@ -146,7 +150,10 @@ class OverwriteCheck:
                 self.stale_rows[path] = cases
 
     def _check_label_values(self) -> None:
-        if not self._writes_masks or LabelRecord.read(self._out).labels == self.request.model.task.label_record().labels:
+        if (
+            not self._writes_masks
+            or LabelRecord.read(self._out).labels == self.request.model.task.label_record().labels
+        ):
             return
         for path in filter(self._is_mask, self._earlier):
             if self._earlier[path].model != self.request.model_digest and not self._mark_stale(path, _OTHER_MODEL):
@@ -178,7 +185,9 @@ class OverwriteCheck:
             log.info("%s: checking that %d earlier result(s) are this model's.", self._out, len(unrecorded))
         for case, path in sorted(unrecorded.items()):
             if not self._reproduces(case, masks.get(case)):
-                raise overwrite_error(f"{path}: is a result of an unrecorded model, and not one that this command gives.")
+                raise overwrite_error(
+                    f"{path}: is a result of an unrecorded model, and not one that this command gives."
+                )
 
     def _warn_of_remaining_results(self) -> None:
         """Masks that were edited stay, and so do results of an unrecorded model and of other options."""

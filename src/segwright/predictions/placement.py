@@ -48,7 +48,9 @@ def require_safe_file(path: Path) -> None:
         folder = spelling.parent
         name = spelling.name.lower()
         is_label_table = name in _LABEL_TABLES and (_find_image_folder(folder) or _is_dataset_of_cases(folder))
-        is_result_table = spelling.suffix.lower() == ".csv" and name in list_table_names() and find_earlier_results(folder)
+        is_result_table = (
+            spelling.suffix.lower() == ".csv" and name in list_table_names() and find_earlier_results(folder)
+        )
         if ending(spelling) or name in _DESCRIPTIONS or is_label_table or is_result_table:
             raise InputError(
                 f"{path}: is named like a part of the data, and would be taken for it. Choose another name."
@@ -56,7 +58,9 @@ def require_safe_file(path: Path) -> None:
         part = _find_dataset_folder(folder)
         if part:
             raise InputError(f"{path}: lies in {part}, which belongs to a data set. Write it to another place.")
-        if (_is_run(folder) and _RUN_FILES.fullmatch(name)) or (folder.name == "checkpoints" and _is_run(folder.parent)):
+        if (_is_run(folder) and _RUN_FILES.fullmatch(name)) or (
+            folder.name == "checkpoints" and _is_run(folder.parent)
+        ):
             raise InputError(f"{path}: belongs to that run. Choose another name.")
     require_replaceable(path)
 

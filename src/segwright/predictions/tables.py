@@ -59,7 +59,9 @@ def write_result_table(
         origin = origin or Origin(inputs=dict.fromkeys(predictions, UNKNOWN))
         _add_rows(path, ["case", *task.columns], rows, origin, key=lambda row: row[0])
         index[task.table] = TableEntry(
-            cases=sorted({*earlier, *predictions}), target=model.preprocessor.target, field=model.preprocessor.text_field
+            cases=sorted({*earlier, *predictions}),
+            target=model.preprocessor.target,
+            field=model.preprocessor.text_field,
         )
         _write_index(out, index)
 
@@ -73,7 +75,8 @@ def write_confidence_table(out: Path, confidences: Mapping[str, float], origin: 
 def format_rows(task: TaskPrediction, case: str, prediction: Prediction) -> list[Row]:
     """Return one case's rows as the task's table holds them."""
     return [
-        [as_text(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)] for row in task.rows(prediction)
+        [as_text(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)]
+        for row in task.rows(prediction)
     ]
 
 
@@ -146,5 +149,7 @@ def _read_index(folder: Path) -> dict[str, TableEntry]:
 
 
 def _write_index(folder: Path, index: Mapping[str, TableEntry]) -> None:
-    tables = {name: entry.model_dump(exclude=None if entry.checksums else {"checksums"}) for name, entry in index.items()}
+    tables = {
+        name: entry.model_dump(exclude=None if entry.checksums else {"checksums"}) for name, entry in index.items()
+    }
     write_text(folder / INDEX_NAME, json.dumps({"format": _INDEX_FORMAT, "tables": tables}, indent=1) + "\n")

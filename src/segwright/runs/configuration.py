@@ -7,12 +7,12 @@ from typing import Any
 
 from segwright.data.task_guess import check_task_name
 from segwright.errors import InputError
-from segwright.inference.options import Adjustments
+from segwright.inference.options import list_prediction_settings
 from segwright.interop.pytc.files import Files
 from segwright.interop.pytc.keys import Keys
 from segwright.interop.pytc.prediction import Asked, translate_prediction
 from segwright.interop.pytc.training import translate_training
-from segwright.planning.settings import Fields, Settings, read_tree, setting_fields, validate_encoder, validate_settings
+from segwright.planning.settings import Fields, Settings, read_tree, validate_encoder, validate_settings
 from segwright.storage.paths import PathLike, paths_of
 
 Configs = PathLike | Sequence[PathLike] | None
@@ -43,7 +43,7 @@ def for_training(config: Configs, settings: Mapping[str, Any] | None, task: str 
 
 def for_prediction(config: Configs, settings: Mapping[str, Any] | None) -> tuple[Settings, Asked]:
     """Read and validate the configuration of `predict`. Return its settings, and the arguments in PyTC's keys."""
-    known = dict(setting_fields(Adjustments))
+    known = list_prediction_settings()
     native, keys = _read_sources(_config_paths(config), settings, known)
     translated, arguments = translate_prediction(keys)
     return validate_settings(translated, _FROM_PYTC, known=known) | native, arguments

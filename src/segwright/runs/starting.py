@@ -89,7 +89,9 @@ class Start:
         if before or names:
             rows = [before.index(name) if name in before else None for name in names or [""] * len(rows)]
             outputs = {name: row for row, name in enumerate(names)} or outputs
-        change = Change(ensemble.architecture.channels, len(before) or self.model.labels.outputs, len(data.channels), rows)
+        change = Change(
+            ensemble.architecture.channels, len(before) or self.model.labels.outputs, len(data.channels), rows
+        )
         found = load_adapted(network, ensemble.weights[0](), change)
         lists = (f"{kind}: {format_list(names, 6) or 'none'}" for kind, names in found.items() if kind != "loaded")
         fresh = [name for name, row in outputs.items() if rows[row] is None]

@@ -72,7 +72,11 @@ class BlockJob:
     def describe_conflict(self) -> str | None:
         """Return why the blocks in the folder are not this job's, if they are not."""
         record = self._read_record()
-        if record is None or not self._list_differences(record) or not any(map(Path.is_dir, self.store.folder.iterdir())):
+        if (
+            record is None
+            or not self._list_differences(record)
+            or not any(map(Path.is_dir, self.store.folder.iterdir()))
+        ):
             return None
         options = format_list((f"{key}={value}" for key, value in record.options.items()), 20) or "no options"
         return (

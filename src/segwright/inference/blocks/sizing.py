@@ -60,7 +60,11 @@ class BlockSizer:
 
         def layout() -> Layout:
             return Layout(
-                shape=shape, chunk=chunk, block=_even_out(shape, block, chunk), piece=_even_out(shape, piece, chunk), halo=halo
+                shape=shape,
+                chunk=chunk,
+                block=_even_out(shape, block, chunk),
+                piece=_even_out(shape, piece, chunk),
+                halo=halo,
             )
 
         while np.prod(piece) > max(_PIECE_VOXELS, math.prod(shape) / _MAX_PIECES):
@@ -105,7 +109,9 @@ class BlockSizer:
         output_layer = 2 * per_voxel * layout.chunk[0] * math.prod(layout.block[1:])
         window = 12 * np.prod(self._window) * model.preprocessor.channels
         batch = memory.batch_bytes(model, sliding_window, self._options)
-        return self._fixed_bytes() + batch + sums + output_layer + self._input_bytes(float(np.prod(input_layer))) + window
+        return (
+            self._fixed_bytes() + batch + sums + output_layer + self._input_bytes(float(np.prod(input_layer))) + window
+        )
 
     def _piece_bytes(self, layout: Layout) -> float:
         measuring = self._input_bytes(math.prod(layout.piece))

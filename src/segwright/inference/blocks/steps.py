@@ -22,10 +22,10 @@ from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.sources import file_source
 from segwright.inference.storing import quantise
 from segwright.inference.task import TaskPrediction
-from segwright.preprocessing.pipeline import CROP_MARGIN, normalised
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.preprocessing.normalisation import is_measured
+from segwright.preprocessing.pipeline import CROP_MARGIN, normalised
 from segwright.preprocessing.robust import Measured, measure_image
 from segwright.preprocessing.statistics import Statistics
 from segwright.volumes.blocks import Blocks

@@ -75,8 +75,21 @@ def export_package(model: Model, name: str, authors: Sequence[str], licence: str
         "cite": [_REFERENCE],
         "tags": ["segmentation", f"{len(interface.patch)}d"],
         "documentation": "README.md",
-        "inputs": [{"id": "image", "axes": _describe_axes(interface, is_input=True), "test_tensor": file("test_input.npy"), "preprocessing": steps}],
-        "outputs": [{"id": "probabilities", "axes": _describe_axes(interface, is_input=False), "test_tensor": file("test_output.npy")}],
+        "inputs": [
+            {
+                "id": "image",
+                "axes": _describe_axes(interface, is_input=True),
+                "test_tensor": file("test_input.npy"),
+                "preprocessing": steps,
+            }
+        ],
+        "outputs": [
+            {
+                "id": "probabilities",
+                "axes": _describe_axes(interface, is_input=False),
+                "test_tensor": file("test_output.npy"),
+            }
+        ],
         "weights": {
             "torchscript": file("weights.pt") | {"pytorch_version": torch.__version__.partition("+")[0]},
             "onnx": file("weights.onnx") | {"opset_version": OPSET, "parent": "torchscript"},
@@ -166,7 +179,9 @@ def _make_test_image(interface: Interface) -> Tensor:
     """Return noise in each channel's range, so that the package holds no training image."""
     rules = interface.normalisation
     noise = generator(0, "test image").normal(size=(1, len(rules), *interface.min_shape))
-    scaled = [noise[:, n] * (rule.std or 20) + (100 if rule.mean is None else rule.mean) for n, rule in enumerate(rules)]
+    scaled = [
+        noise[:, n] * (rule.std or 20) + (100 if rule.mean is None else rule.mean) for n, rule in enumerate(rules)
+    ]
     return torch.from_numpy(np.stack(scaled, 1)).float()
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor, nn
 
 from segwright.errors import InputError
@@ -84,5 +83,10 @@ def describe_interface(model: Model, form: str) -> Interface:
     plan = preprocessor.plan
     data = preprocessor.data
     return replace(
-        interface, patch=plan.patch, unit=data.unit, inputs=data.channels, preprocessing=plan.preprocessing, crops=plan.crop
+        interface,
+        patch=plan.patch,
+        unit=data.unit,
+        inputs=data.channels,
+        preprocessing=plan.preprocessing,
+        crops=plan.crop,
     )

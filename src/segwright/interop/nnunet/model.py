@@ -80,7 +80,9 @@ class NnUNetPreprocessor(Preprocessor):
             if how.clip and (min(found[1], how.clip[1]) - max(found[0], how.clip[0])) < np.ptp(how.clip) / 20:
                 warn_of_intensities(image.name, index if self.channels > 1 else None, found, how.clip)
         resamplers = self.configuration.resamplers
-        return preprocess_as_nnunet(volume, grids, self.normalisation, image.name, resamplers=resamplers, earlier=first_stage)
+        return preprocess_as_nnunet(
+            volume, grids, self.normalisation, image.name, resamplers=resamplers, earlier=first_stage
+        )
 
     def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
         extra = len(shape) - len(self.configuration.patch)  # a 2D model takes a volume slice by slice
@@ -168,7 +170,9 @@ def _assemble_model(
         averages_logits=True,
         is_second_stage=bool(configuration.previous_stage),
     )
-    steps = [partial(keep_largest_component, values=np.take(labels.values, step).tolist()) for step in record.postprocessing]
+    steps = [
+        partial(keep_largest_component, values=np.take(labels.values, step).tolist()) for step in record.postprocessing
+    ]
     return Model(NnUNetPreprocessor(record, labels), ensemble, task, steps)
 
 

@@ -134,7 +134,11 @@ def _resolve_inheritance(configurations: Mapping[str, Any], name: str, visited: 
             f"has no usable configuration '{name}', which the checkpoint needs. Copy the model's own plans."
         )
     keys = configurations[name]
-    return _resolve_inheritance(configurations, keys["inherits_from"], [*visited, name]) | keys if "inherits_from" in keys else keys
+    return (
+        _resolve_inheritance(configurations, keys["inherits_from"], [*visited, name]) | keys
+        if "inherits_from" in keys
+        else keys
+    )
 
 
 def _read_normalisation(name: str, masked: bool, found: Any) -> Normalisation:

@@ -22,7 +22,7 @@ from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation
 from segwright.errors import InputError, format_list
-from segwright.inference.texts import build_text_model, TextRecord
+from segwright.inference.texts import TextRecord, build_text_model
 from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
 from segwright.methods.protocols import Setup
@@ -145,7 +145,9 @@ class TextExperiment(Experiment):
         )
 
     def score(self) -> Scores:
-        return score_texts(self.folder, build_text_model(read_checkpoint(self.folder.final), self.job.device), self._data)
+        return score_texts(
+            self.folder, build_text_model(read_checkpoint(self.folder.final), self.job.device), self._data
+        )
 
     def write_report(self, scores: Scores) -> None:
         report_texts(self.job, self.folder, self._data, scores, _DEFAULTS | self.job.settings)

@@ -118,7 +118,9 @@ class PredictedMaps:
         weights[dims:] = 1 - weights[dims:]
         has_far = len(self._affinity_steps) > dims
         strides = [_MUTEX_STRIDE if has_far and is_fine else 1 for is_fine in self._fine_axes]
-        return mutex_watershed(weights, steps, dims, strides=strides, mask=self._foreground(thresholds)).astype(np.int32)
+        return mutex_watershed(weights, steps, dims, strides=strides, mask=self._foreground(thresholds)).astype(
+            np.int32
+        )
 
     def _decode_agglomeration(self, thresholds: _Thresholds) -> Array:
         fragments, edges = self._fragment_graph(thresholds)
@@ -185,7 +187,9 @@ class PredictedMaps:
         steps = []
         for channel, offset in self.maps.offsets.items():
             if max(offset) > 1:
-                offset = tuple(max(round(n * scale), 2) if n else 0 for n, scale in zip(offset, self.scale, strict=True))
+                offset = tuple(
+                    max(round(n * scale), 2) if n else 0 for n, scale in zip(offset, self.scale, strict=True)
+                )
             steps.append((channel, tuple(-n for n in offset)))
         return sorted(steps, key=lambda pair: -min(pair[1]))
 

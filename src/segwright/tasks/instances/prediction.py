@@ -78,7 +78,9 @@ class InstancePrediction(TaskPrediction):
         shape = (self.outputs.channels, *inverse.resize.old)
         probabilities = np.empty(shape, np.float32) if scores.options.probabilities else None
         ids = self._collect_maps(scores, probabilities).decode(self.choose_decoder(scores.options))
-        maps = {} if probabilities is None else {"probabilities": scores.image.holding(inverse.uncropped(probabilities))}
+        maps = (
+            {} if probabilities is None else {"probabilities": scores.image.holding(inverse.uncropped(probabilities))}
+        )
         return Prediction(mask=_to_mask(ids, scores), maps=maps)
 
     def wrap_maps(self, values: Array, inverse: InverseTransform) -> PredictedMaps:
@@ -122,7 +124,9 @@ class InstancePrediction(TaskPrediction):
         search_deadline = max(deadline - for_other_cases - time.decoding, monotonic() + time.search)
         decoder = tune_decoder(self.plan.decoder, samples, search_deadline)
         masks = {name: _to_mask(maps.decode(decoder), scores) for name, (maps, scores) in predicted.items()}
-        return {"decoder": decoder.model_dump(mode="json")}, {name: Prediction(mask=mask) for name, mask in masks.items()}
+        return {"decoder": decoder.model_dump(mode="json")}, {
+            name: Prediction(mask=mask) for name, mask in masks.items()
+        }
 
     def describe_tuning(self, cases: int) -> dict[str, Any]:
         tuned_on = 0 if self.decoder == self.plan.decoder else cases
