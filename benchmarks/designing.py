@@ -26,7 +26,7 @@ def measure(data: Path, work: Path, seconds: float, seed: int, *flags: object) -
     images = [data / "imagesTr" / f"{case}.nii.gz" for case in RunFolder(work).read_record().validation]
     segwright.predict(work, images, work / "masks", tta="none", quiet=True)
     dice, last = segwright.evaluate(work / "masks", data)["mean"]["dice"], log_of(work)[-1]
-    size = sum(parameter.numel() for parameter in segwright.load(work).ensemble.plain_network(0).parameters())
+    size = sum(parameter.numel() for parameter in segwright.load(work).ensemble.load_plain(0).parameters())
     step = f"{last['step']} steps, the last of {1000 * last['step_seconds']:.0f} ms"
     print(f"{work.name}: Dice {dice:.4f}; {size:,} parameters; {step}; {ran}", flush=True)
     return dice, size

@@ -136,10 +136,10 @@ def measure(data: Path, run: Path, steps: int, cases: int) -> bool:
         scores = []
         for image, clean in zip(images, masks, strict=True):
             changed = segwright.Volume(
-                disturb(image.array[: model.recipe.channels], pads), image.affine, unit=image.unit
+                disturb(image.array[: model.preprocessor.channels], pads), image.affine, unit=image.unit
             )
             mask = model.predict(changed, tta="none").array
-            scores.append(agreement(padded(clean, pads), mask, are_objects=bool(model.ensemble.maps)))
+            scores.append(agreement(padded(clean, pads), mask, are_objects=model.task.name == "instances"))
         print(f"{data.name}, {name}: mean {np.mean(scores):.3f}, lowest {min(scores):.3f}", flush=True)
         lowest = min(lowest, float(np.mean(scores)))
     return verdict(f"Dice {TARGET} for each", lowest >= TARGET)

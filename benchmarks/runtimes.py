@@ -19,15 +19,13 @@ from measuring import parser, workplace
 
 import segwright
 from segwright.engine.hardware import channels_last, find_device, keep_freed_memory
-from segwright.networks.frozen import frozen, outline
 
 
 def measure(folder: Path, file: Path) -> None:
     model = segwright.load(folder, device="cpu")
-    own, x = model.ensemble, torch.randn(1, 1, *model.recipe.configuration.patch)
-    plain, ours = (outline(own.config, own.channels, own.labels.outputs).eval() for _ in range(2))
-    plain.load_state_dict(own.weights[0](), assign=True)
-    frozen(ours, own.weights[0](), find_device("cpu"), "fp32")
+    x = torch.randn(1, 1, *model.preprocessor.configuration.patch)
+    plain = model.ensemble.load_plain(0)
+    ours = model.ensemble.architecture.load_for_prediction(model.ensemble.weights[0](), find_device("cpu"), "fp32")
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(plain, (x,), file, input_names=["x"], dynamo=False)
     settings = onnxruntime.SessionOptions()

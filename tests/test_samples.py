@@ -81,7 +81,7 @@ def test_each_kind_of_run_goes_on(kinds, name):
 def test_stored_cells_and_a_stored_encoder_serve_new_runs(kinds):
     settings = {"patch": 16, "network.widths": [4, 4, 4]}
     segwright.train("pictures", "again", steps=1, config="searched/architecture.json", settings=settings, quiet=True)
-    assert segwright.load("again").recipe.plan.cells == segwright.load("searched").recipe.plan.cells
+    assert segwright.load("again").preprocessor.plan.cells == segwright.load("searched").preprocessor.plan.cells
     with Path("stages.yaml").open("a") as file:
         file.write("- {name: more, data: cells}\n")
     before = json.loads(Path("encoder/stages.json").read_text())["after"]

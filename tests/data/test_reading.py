@@ -174,4 +174,4 @@ def test_a_run_takes_the_order_of_channels_from_the_model_that_it_starts_from(tm
     options = {"steps": 1, "fold": "all", "quiet": True}
     segwright.train(tmp_path / "first", tmp_path / "start", **options)
     model = segwright.train(tmp_path / "second", tmp_path / "run", init=tmp_path / "start", **options)
-    assert model.recipe.data.channels == ("DAPI", "GFP")
+    assert model.preprocessor.data.channels == ("DAPI", "GFP")

@@ -14,7 +14,7 @@ from segwright.engine.budget import by_steps
 from segwright.engine.hardware import channels_last, move_network
 from segwright.engine.loop import Loop
 from segwright.errors import TrainingError
-from segwright.inference import predictor
+from segwright.inference import sliding_window
 from segwright.methods.protocols import Setup
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.patches import Example
@@ -96,7 +96,7 @@ def test_a_gpu_learns_and_predicts_as_a_cpu_does_wherever_it_sums(toy_data, tmp_
     image = toy_data / "images" / "case0.nii.gz"
     expected = segwright.load(tmp_path, device="cpu").predict(image, tta="mirror").array
     assert (model.predict(image, tta="mirror").array == expected).mean() > 0.995
-    monkeypatch.setattr(predictor, "_fits", lambda size, device: False)
+    monkeypatch.setattr(sliding_window, "_fits_on_gpu", lambda size, device: False)
     assert (model.predict(image, tta="mirror").array == expected).mean() > 0.995
 
 

@@ -7,9 +7,7 @@ import segwright
 from segwright.data.case import Case
 from segwright.data.description import Description
 from segwright.data.labels import scheme_of
-from segwright.inference.plausibility import plausible_confidence
-from segwright.inference.preprocessor import PlanPreprocessor
-from segwright.planning.plan import DataProfile
+from segwright.inference.confidence import discount_confidence
 from segwright.planning.texture import texture_of
 from segwright.planning.typical import Typical
 
@@ -25,8 +23,7 @@ def confidence(labels, volume, predicted):
     """`labels` are the values of each training case, or None for a model that does not know them."""
     cases = {Case(str(n), (), None): values for n, values in enumerate(labels or ())}
     typical = labels and Typical.of(LABELS, cases, [texture_of(image(2, seed)) for seed in range(1, 9)])
-    data = DataProfile(channels=("0",), labels=LABELS, unit="voxel", assumed_spacing=(1, 1), typical=typical)
-    return plausible_confidence(0.9, volume, np.array(predicted), LABELS, PlanPreprocessor(None, data, None))
+    return discount_confidence(0.9, volume, np.array(predicted), LABELS, typical)
 
 
 COMPLETE = [{0, 1, 2}] * 10

@@ -11,10 +11,9 @@ import toy
 from PIL import Image
 
 import segwright
-from segwright.api import predict as prediction
-from segwright.inference.memory import Thrift, parse_size
-from segwright.inference.model import Allowance
-from segwright.inference.windows import widest_window, window_for
+from segwright.inference.budget import MemoryBudget
+from segwright.inference.memory import parse_size
+from segwright.inference.window_planning import largest_stretch, stretch_patch
 
 _PEAK = """
 import re, sys
@@ -51,8 +50,8 @@ def test_the_least_holds_where_thin_slices_become_thick_and_wide(tmp_path):
 
 
 def test_no_crop_gets_a_wider_window_than_is_budgeted():
-    widths = [window_for((size,), (128,), (8,))[0] for size in range(1, 301)]
-    assert [widest_window((size,), (128,), (8,))[0] for size in range(1, 301)] == list(np.maximum.accumulate(widths))
+    widths = [stretch_patch((size,), (128,), (8,))[0] for size in range(1, 301)]
+    assert [largest_stretch((size,), (128,), (8,))[0] for size in range(1, 301)] == list(np.maximum.accumulate(widths))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
@@ -86,7 +85,10 @@ def test_preparing_ahead_changes_no_mask_and_a_failed_write_loses_no_other(
     command, monkeypatch, toy_run, toy_data, tmp_path, overlap
 ):
     assert command("predict", toy_run, toy_data / "images", "-o", tmp_path / "plain").status == 0
-    monkeypatch.setattr(prediction, "plan_memory", lambda *_: Thrift(Allowance(), overlap, True, True))
+    monkeypatch.setattr(
+        "segwright.predictions.command.plan_memory",
+        lambda *_: MemoryBudget(overlaps_io=overlap, preprocesses_ahead=True),
+    )
     monkeypatch.setattr("segwright.predictions.overwriting.require_replaceable", lambda *_: None)
     (tmp_path / "ahead" / "case2.nii.gz").mkdir(parents=True)
     assert "1 of 6 cases failed" in command("predict", toy_run, toy_data / "images", "-o", tmp_path / "ahead").err

@@ -19,7 +19,7 @@ from torch import nn
 import segwright
 from segwright import InputError
 from segwright.interop.exports.normalising import Normalise
-from segwright.interop.exports.onnx_running import onnx_model
+from segwright.interop.exports.onnx_running import load_onnx
 from segwright.preprocessing.inverse import Grids
 from segwright.preprocessing.nnunet import preprocess_as_nnunet
 from segwright.preprocessing.normalisation import Normalisation
@@ -82,7 +82,7 @@ def test_what_onnx_lacks_is_refused(command, toy_run, toy_data, graph, tmp_path)
 
 def test_onnx_says_so_when_it_cannot_use_the_gpu(graph, caplog, monkeypatch):
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
-    assert onnx_model(graph, torch.device("cuda", 0), postprocessing=True).device.type == "cpu"
+    assert load_onnx(graph, torch.device("cuda", 0)).device.type == "cpu"
     assert "runs on the CPU" in caplog.text
 
 
@@ -131,7 +131,7 @@ def test_searched_and_grown_models_export(pictures, tmp_path, method, how):
     settings = SMALL | {"normalisation": [how], "validation.times": 6, "precision": "fp32"}
     settings |= {"search.share": 0, "search.nodes": 2} if method == "search" else {"dendrites.monitor": "loss"}
     segwright.train(pictures, run := tmp_path / "run", steps=60, methods=method, settings=settings, quiet=True)
-    assert segwright.load(run).recipe.plan.structure.cost > 1
+    assert segwright.load(run).preprocessor.plan.structure.cost > 1
     for ending in ("safetensors", "onnx"):
         file = segwright.export(run, tmp_path / f"model.{ending}", quiet=True)
         assert agreement(run, file, pictures / "images/case0.png") >= 0.999
@@ -160,7 +160,7 @@ def test_models_of_different_plans_export_only_as_safetensors(pictures, tmp_path
 def test_objects_keep_their_tuned_decoder(cell_run, tmp_path):
     for ending in ("safetensors", "onnx"):
         file = segwright.export(cell_run, tmp_path / f"model.{ending}", quiet=True)
-        assert segwright.load(file).recipe.decoder == segwright.load(cell_run).recipe.decoder
+        assert segwright.load(file).task.decoder == segwright.load(cell_run).task.decoder
         ours, theirs = (segwright.load(m).predict(cell_run.parent / "data/images/case0.png") for m in (file, cell_run))
         assert toy.dice(ours.array > 0, theirs.array > 0) > 0.99
 

@@ -22,8 +22,8 @@ from segwright.data.layout import find_dataset
 from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin
-from segwright.interop.nnunet.architecture import network_of
-from segwright.interop.nnunet.checkpoints import renamed
+from segwright.interop.nnunet.architecture import read_network
+from segwright.interop.nnunet.checkpoints import rename_weights
 from segwright.interop.nnunet.plans import read_labels
 from segwright.methods.protocols import Setup
 from segwright.planning import nnunet_sizing
@@ -104,7 +104,7 @@ def test_plans_equal_nnunets_on_real_data(command, their_plans, shared, tmp_path
     assert (ours.loss.dice == "batch") == theirs["batch_dice"]
     assert ours.normalisation[0].masked == theirs["use_mask_for_norm"][0] or ours.normalisation[0].clip
     per_axis = {key: tuple(map(turned, getattr(ours.network, key))) for key in ("kernels", "strides")}
-    assert ours.network.model_copy(update=per_axis | {"init": "uniform"}) == network_of(theirs)
+    assert ours.network.model_copy(update=per_axis | {"init": "uniform"}) == read_network(theirs)
 
 
 @pytest.mark.parametrize("preset", ["nnunet", "nnunet-resenc-l"])
@@ -121,7 +121,7 @@ def test_sizes_equal_nnunets_for_large_cases(their_plans, preset, spacing, shape
     planner, median = nnunet_sizing.PLANNERS[preset], theirs["median_image_size_in_voxels"]
     patch, network = nnunet_sizing.fit(planner, target, median, 3)
     assert patch == tuple(theirs["patch_size"])
-    assert network.model_copy(update={"init": "uniform"}) == network_of(theirs)
+    assert network.model_copy(update={"init": "uniform"}) == read_network(theirs)
     assert nnunet_sizing.batch_for(planner, network, patch, 3, 9 * median.prod()) == theirs["batch_size"]
     assert dims == 2 or nnunet_sizing.has_low_resolution(planner, target, median, 3) == ("3d_lowres" in plans)
 
@@ -163,7 +163,7 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
     vars(trainer).update(
         label_manager=manager.get_label_manager(dataset), initial_lr=0.01, weight_decay=3e-5, num_epochs=9
     )
-    trainer.network, trainer.loss = oracle.network_of(plans, "own", dataset), trainer._build_loss()
+    trainer.network, trainer.loss = oracle.read_network(plans, "own", dataset), trainer._build_loss()
     trainer.network.load_state_dict(weights)
     trainer.optimizer = trainer.configure_optimizers()[0]
     target = torch.cat([truth > 0, truth == 2], 1) if "regions_class_order" in labels else truth
@@ -173,7 +173,7 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
     ]
     expected = trainer.train_step({"data": image, "target": targets})["loss"].item()
 
-    scheme, config = read_labels(folder / "dataset.json"), network_of(own)
+    scheme, config = read_labels(folder / "dataset.json"), read_network(own)
     keys = {"network": config, "patch": (12, 24, 24), "loss": {"dice": "batch" if batch_dice else "sample"}}
     task = SemanticTraining(
         Plan.model_validate(preset_run["plan"] | keys),
@@ -184,7 +184,9 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
     setup = Setup(task.build_network([0.8, 0.1, 0.1]), task.compute_loss)
     setup = apply_methods(setup, task.plan.methods, has_classes=True)
     classes = truth.masked_fill(truth == 3, 255).to(torch.uint8)
-    before = {name: value for name, value in renamed(weights, config).items() if not name.startswith("side_head.1")}
+    before = {
+        name: value for name, value in rename_weights(weights, config).items() if not name.startswith("side_head.1")
+    }
     setup.network.load_state_dict(before)
     batch = Batch({"image": image}, ClassTargets(scheme, hard=True)(classes, lambda x: x))
     phase, gradients, losses = task.make_phases(setup, SimpleNamespace(batch=lambda *_: batch))[0], {}, []
@@ -196,8 +198,8 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
 
     assert losses == pytest.approx([expected], abs=1e-5)
     norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm().item()
-    theirs = renamed({name: p.grad for name, p in trainer.network.named_parameters()}, config)
-    after = renamed(trainer.network.state_dict(), config)
+    theirs = rename_weights({name: p.grad for name, p in trainer.network.named_parameters()}, config)
+    after = rename_weights(trainer.network.state_dict(), config)
     for name, value in setup.network.state_dict().items():
         torch.testing.assert_close(gradients[name] * min(12 / norm, 1), theirs[name], atol=2e-4, rtol=2e-3)
         torch.testing.assert_close(value - before[name], after[name] - before[name], atol=5e-6, rtol=2e-3)

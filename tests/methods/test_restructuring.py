@@ -243,7 +243,7 @@ def test_only_the_heads_dendrites_go_when_the_outputs_change(tmp_path):
     masks = toy.pictures(tmp_path / "masks", 3, (24, 24), values=(1, 2, 3))
     for data, kept in ((masks, ["encoder.0.0"]), (dots, ["head", "encoder.0.0"])):
         model = segwright.train(data, data / "run", steps=1, init=tmp_path / "count", quiet=True)
-        assert [site.name for site in model.recipe.plan.grown] == kept
+        assert [site.name for site in model.preprocessor.plan.grown] == kept
 
 
 @pytest.mark.parametrize(("methods", "cost"), [((), 1), (["search"], 5), (["dendrites"], 3)])

@@ -122,6 +122,6 @@ def test_cells_that_cannot_be_built_are_refused(toy_data, tmp_path, cells, words
 def test_a_heavy_cost_weight_finds_the_cheapest_candidates(tmp_path):
     settings = {"network.widths": [4, 4, 4], "patch": 16, "search.nodes": 1, "search.cost_weight": 100}
     model = segwright.train(toy.pictures(tmp_path), tmp_path / "run", steps=60, methods="search", settings=settings)
-    cells = model.recipe.plan.cells
+    cells = model.preprocessor.plan.cells
     assert {name for name, _ in cells.down[0]} <= {"average-pool", "max-pool"}
     assert cells.up[0][0] == ("identity", 0)

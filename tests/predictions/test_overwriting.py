@@ -12,12 +12,12 @@ from PIL import Image
 
 import segwright
 from segwright import InputError
-from segwright.api import predict as prediction
-from segwright.blocks.job import BlockJob
+from segwright.inference.blocks.job import BlockJob
 from segwright.predictions.earlier_results import clear_validation
-from segwright.predictions.model_labels import label_record
+from segwright.predictions.whole_cases import WholeCases
 from segwright.storage import digests
 from segwright.storage.origins import Origin, unedited_origin, write_recorded_text
+from segwright.tasks.semantic.prediction import SemanticPrediction
 
 KINDS = Path(__file__).parents[1] / "samples/kinds-1"
 FIRST = KINDS / "methods"
@@ -142,10 +142,12 @@ def test_a_corrected_result_is_never_replaced(name):
 
 
 def test_a_corrected_mask_keeps_its_label_values(monkeypatch):
+    label_record = SemanticPrediction.label_record
     for model, organ in ((FIRST, "liver"), (SECOND, "kidney")):
         monkeypatch.setattr(
-            "segwright.predictions.case_outputs.label_record",
-            lambda model, organ=organ: label_record(model).model_copy(update={"labels": {organ: 1}}),
+            SemanticPrediction,
+            "label_record",
+            lambda task, organ=organ: label_record(task).model_copy(update={"labels": {organ: 1}}),
         )
         if organ == "liver":
             predict(model, IMAGES)
@@ -165,7 +167,7 @@ def test_shares_run_at_once_and_keep_another_model_out(monkeypatch):
     predict(FIRST, IMAGES, "whole", confidence=True)
     for name in names("whole"):
         assert Path("out", name).read_bytes() == Path("whole", name).read_bytes()
-    monkeypatch.setattr(prediction, "predict_whole", lambda *_: predict(SECOND, IMAGES, "empty"))
+    monkeypatch.setattr(WholeCases, "predict", lambda *_: predict(SECOND, IMAGES, "empty"))
     with pytest.raises(InputError, match="another model is predicting"):
         predict(FIRST, IMAGES, "empty")
 

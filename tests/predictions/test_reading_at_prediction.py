@@ -10,6 +10,7 @@ import toy
 
 import segwright
 from segwright import InputError, Volume
+from segwright.inference.preprocessor import PlanPreprocessor
 
 STORED_RUN = Path(__file__).parents[1] / "samples" / "format-1" / "run"
 MASK = np.zeros((12, 32, 32), np.uint8)
@@ -65,8 +66,9 @@ def test_a_volume_keeps_its_channels_names(run, tmp_path):
 
 def test_a_model_with_a_stored_ones_rules_takes_a_movie_for_a_stack(run, tmp_path):
     model = segwright.load(run)
-    rules = segwright.load(STORED_RUN).recipe.reading
-    model.recipe = replace(model.recipe, data=model.recipe.data.model_copy(update={"reading": rules}))
+    rules = segwright.load(STORED_RUN).preprocessor.reading
+    data = model.preprocessor.data.model_copy(update={"reading": rules})
+    model = replace(model, preprocessor=PlanPreprocessor(model.preprocessor.plan, data))
     stack = model.details(stained(tmp_path / "a.ome.tif", ["DAPI", "GFP"]), tta="none")
     movie = model.details(stained(tmp_path / "b.ome.tif", ["DAPI", "GFP"], ["GFP", "DAPI"], "CTYX"), tta="none")
     np.testing.assert_array_equal(movie.probabilities.array, stack.probabilities.array)

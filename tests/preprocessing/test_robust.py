@@ -8,10 +8,12 @@ from PIL import Image
 from planning.test_planner import measured, plan_for
 
 from segwright import Volume
+from segwright.inference.inputs import LoadedImage
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.exports.normalising import Normalise
-from segwright.planning.preprocessing import preprocess
+from segwright.planning.preprocessing import grids_of
 from segwright.planning.settings import flatten_plan
+from segwright.preprocessing import pipeline
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.robust import measure_image
 from segwright.preprocessing.tiles import array_reader
@@ -19,6 +21,10 @@ from segwright.preprocessing.tiles import array_reader
 PLAIN = Normalisation(despeckle=True)
 NUCLEI = toy.cells((96, 112), 0)[0][None].astype(np.float32)
 VOLUME = toy.blobs((20, 40, 36), 0)[0][None]
+
+
+def preprocess(image, plan, data, name):
+    return pipeline.preprocess(image, grids_of(image, plan, data, name), plan, name)
 
 
 def rng():
@@ -215,8 +221,9 @@ def test_a_ct_is_named_for_its_scale_and_not_for_its_padding(caplog, change, is_
     body, label = (np.pad(array, [(0, 0), (14, 14), (14, 14)]) for array in toy.blobs((12, 24, 24), 0))
     image = np.where(body == 0, rng().normal(-1000, 8, body.shape), body)
     found = measured([(image, label)], channel_names=("CT",))
-    recipe = PlanPreprocessor(plan_for(found), found.data, torch.device("cpu"))
-    recipe.preprocess(Volume.from_spacing(change(image)[None]), "scan", None)
+    PlanPreprocessor(plan_for(found), found.data).preprocess(
+        LoadedImage(Volume.from_spacing(change(image)[None]), "scan")
+    )
     assert ["intensities" in message for message in caplog.messages] == [True] * is_named
 
 

@@ -12,7 +12,8 @@ from PIL import Image
 
 import segwright
 from segwright.planning.provenance import voxel_checksum
-from segwright.predictions.training_images import training_image_test
+from segwright.predictions.input_digests import InputDigests
+from segwright.predictions.listing import Listing
 from segwright.runs import preparation
 from segwright.runs.job import Job
 from segwright.runs.preparation import open_source, prepare
@@ -161,7 +162,8 @@ def test_new_images_of_a_trained_patient_are_not_held_out(tmp_path, caplog):
 def test_an_ensemble_knows_what_trained_any_of_its_networks(tmp_path):
     data = toy.pictures(tmp_path / "data", 2)
     model = segwright.train(data, tmp_path / "run", steps=1, fold="cv", settings=toy.TINY, quiet=True)
-    assert all(training_image_test(model)([path]) for path in data.glob("images/*"))
+    listing = Listing({path.name: (path,) for path in data.glob("images/*")})
+    assert all(map(InputDigests(model, listing).is_training_image, listing.cases))
 
 
 @pytest.mark.parametrize("as_table", [False, True])

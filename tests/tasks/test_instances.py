@@ -24,7 +24,7 @@ def test_separate_objects_are_inferred_learnt_and_reported(cell_run):
     assert (plan["task"], plan["decoder"]["name"], plan["decoder"]["distance"]) == ("instances", "watershed", None)
     assert scores["objects"]["accuracy_50"] > 0.8
     assert scores["tuned_on"] == 2
-    assert segwright.load(cell_run).recipe.decoder.distance == scores["decoder"]["distance"]
+    assert segwright.load(cell_run).task.decoder.distance == scores["decoder"]["distance"]
     page = (cell_run / "report.html").read_text()
     assert all(text in page for text in ("Accuracy at IoU 0.5", "wrong object", "Worst case", "also used for tuning"))
 
@@ -173,6 +173,6 @@ def test_synapses_keep_their_sides(tmp_path):
 def test_a_mask_that_outgrows_png_is_returned_and_replaces_the_old_one(cell_run, tmp_path, monkeypatch):
     image = cell_run.parent / "data/images/case0.png"
     segwright.predict(cell_run, image, tmp_path, quiet=True)
-    monkeypatch.setattr("segwright.inference.instances.id_type", lambda _: np.uint32)
+    monkeypatch.setattr("segwright.tasks.instances.prediction.id_type", lambda _: np.uint32)
     written = segwright.predict(cell_run, image, tmp_path, quiet=True)
     assert written == [*tmp_path.glob("case0.*")] == [tmp_path / "case0.tif"]

@@ -14,12 +14,12 @@ from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.engine.protocols import Phase
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term
-from segwright.inference.findings import boxes_in
-from segwright.inference.transforms import Transform
+from segwright.inference.outputs import Transform
 from segwright.reports.patch_sheets import predicted_alpha
 from segwright.sampling.targets import Placement
 from segwright.tasks.count.targets import draw_density, gaussian_kernel
 from segwright.tasks.count.training import count_error
+from segwright.tasks.detect.prediction import find_boxes, reorient_boxes
 from segwright.tasks.detect.targets import draw_box_maps
 
 POINTS = np.array([[0.5, 0.5], [9.5, 12.5], [15.5, 4.5]])
@@ -79,7 +79,7 @@ def maps_of(placement, patch=(20, 20)):
 def test_a_box_of_that_centre_and_size_has_those_corners():
     scores = torch.zeros(5, 30, 30)
     scores[:, 20, 10] = torch.tensor([1, np.log(6), np.log(4), -0.5 * 4 / 6, -0.5 * 4 / 4])
-    assert boxes_in(scores, 1)[2][0, :, ::-1] == pytest.approx(np.array([[8, 17], [12, 23]]), abs=1e-5)
+    assert find_boxes(scores, 1)[2][0, :, ::-1] == pytest.approx(np.array([[8, 17], [12, 23]]), abs=1e-5)
 
 
 @given(st.lists(st.floats(1, 8), min_size=4, max_size=4), st.sampled_from([(), (0,), (1,), (0, 1)]), st.booleans())
@@ -87,5 +87,5 @@ def test_a_box_comes_back_from_its_maps_under_any_transform(numbers, flips, swap
     low = np.array(numbers[:2])
     box, transform = [*low, *(low + numbers[2:] + 2)], Transform(flips, swaps)
     pose = np.diag([-1 if axis in flips else 1 for axis in range(2)])[:, :: -1 if swaps else 1]
-    scores = transform.with_boxes_turned(transform.undo(maps_of(placed([[0, *box]], pose))[None]))[0]
-    assert boxes_in(scores, 1)[2].ravel() == pytest.approx(box, abs=1e-4)
+    scores = reorient_boxes(transform.undo(maps_of(placed([[0, *box]], pose))[None]), transform)[0]
+    assert find_boxes(scores, 1)[2].ravel() == pytest.approx(box, abs=1e-4)

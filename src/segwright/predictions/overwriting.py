@@ -65,7 +65,7 @@ class OverwriteCheck:
     def __init__(
         self, request: Request, files: Mapping[str, Sequence[Path]], reproduces: Callable[[str, Path | None], bool]
     ) -> None:
-        """`files` are those that each case gets. `reproduces` tells whether a case's result equals a mask and its rows."""
+        """`files` has each case's. `reproduces` tells whether a case's result equals that mask and its old rows."""
         self.request = request
         self.targets = {*request.tables, *(path for paths in files.values() for path in paths)}
         self.stale_files: dict[Path, Origin] = {}

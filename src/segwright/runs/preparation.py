@@ -117,7 +117,7 @@ def _prepare(job: Job, source: Source) -> Prepared:
     reading = choose_reading(source.split.cases, description, faults, has_spacing=bool(settings.get("spacing")))
     faults.refuse()
     if isinstance(start, Start) and not description.channel_names:
-        reading = reading.in_the_order_of(start.model.recipe.reading)
+        reading = reading.in_the_order_of(start.model.preprocessor.reading)
     source.reader.read_as(reading)
 
     inherited = provenance_of_start(start, job.data[0], source, source.split, source.checksums)

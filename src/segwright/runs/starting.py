@@ -37,7 +37,7 @@ class Start:
 
     def plan(self, measured: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
         """It keeps the model's architecture, and its voxel size and CT window where they suit the data."""
-        config, recipe, data = self.model.ensemble.architecture.network, self.model.preprocessor, measured.data
+        config, recipe, data = vars(self.model.ensemble.architecture)["network"], self.model.preprocessor, measured.data
         if len(config.divisor) != data.dims:
             raise InputError(
                 f"{self.path}: is a {len(config.divisor)}D model, but the data is {data.dims}D. Give another."
@@ -51,7 +51,11 @@ class Start:
             }
         if isinstance(recipe, PlanPreprocessor):
             kept |= _structure_of(recipe.plan)
-        kept |= {"custom.network": recipe.plan.custom.network} if self.model.ensemble.architecture.is_custom else {}
+        kept |= (
+            {"custom.network": recipe.plan.custom.network}
+            if isinstance(recipe, PlanPreprocessor) and self.model.ensemble.architecture.is_custom
+            else {}
+        )
         if clash := [key for key in kept if settings.get(key, kept[key]) != kept[key] and key != "network.dropout"]:
             raise InputError(f"--init keeps the model's architecture, so {clash[0]} cannot be set. Leave it out.")
         first = make_plan(measured, resources, kept | settings).plan

@@ -30,7 +30,9 @@ def read_origin(predictions: Path) -> PredictionOrigin:
     if folder != run.masks or not run.record.exists():
         return PredictionOrigin(LabelRecord.read(folder), None, {})
     record = run.read_record()
-    given = {key: record.settings[key] for key in ("overlap", "partial_labels") if key in record.settings}
+    given: dict[str, object] = {
+        key: record.settings[key] for key in ("overlap", "partial_labels") if key in record.settings
+    }
     labels = build_task(record.plan, record.data).label_record().model_copy(update=given)
     scores = run.read_scores() if run.scores.exists() else {}
     facts = {key: scores[key] for key in ("same_image", "tuned") if key in scores}

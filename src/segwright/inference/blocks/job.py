@@ -109,7 +109,7 @@ class BlockJob:
             raise InputError(f"{self.store.folder}: another command is working here. Wait for it.") from error
 
     def run(self, steps: Steps, run_stage: Callable[[Stage], None]) -> None:
-        """Take every step that is not done. `run_stage` takes those of a stage with a grid, anywhere and in any order."""
+        """Take every step that is not done. `run_stage` takes the steps of a stage with a grid, in any order."""
         resumes = self.store.record.exists()
         if not resumes:
             record = JobRecord(marks=self.digests, layout=steps.layout, options=_list_given_options(self.options))

@@ -1,6 +1,7 @@
 """The stages of a prediction in blocks, and their steps. A step reads only the input and what earlier stages stored."""
 
 import math
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -273,10 +274,12 @@ class Steps:
 
     def _shrink(self, index: Shape, level: int) -> None:
         steps = [(1,) * len(index), *self.pyramid_steps]
-        factors = np.floor_divide(steps[level], steps[level - 1])
+        factors = list(map(operator.floordiv, steps[level], steps[level - 1]))
         box = self._pyramid_tiles(level).box(index)
         finer = self.store.volume("mask", level - 1)
-        source = Box(tuple((box.start * factors).tolist()), tuple((box.stop * factors).tolist())).clipped(finer.shape)
+        source = Box(tuple(map(operator.mul, box.start, factors)), tuple(map(operator.mul, box.stop, factors))).clipped(
+            finer.shape
+        )
         self.store.level("mask", level).put(box, finer.read(source)[:, *(slice(None, None, n) for n in factors)])
 
 

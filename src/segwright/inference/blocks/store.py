@@ -82,7 +82,7 @@ class Store:
         return sum(file.stat().st_size for file in files if file.exists())
 
     def step(self, stage: str, index: Shape = ()) -> Path:
-        """Return the file that holds a step's results once it is done. Folders are nested, so that none gets too many."""
+        """Return the file that holds a step's results once it is done. Nesting keeps each folder small."""
         return self.folder.joinpath("done", stage, *map(str, index[:-1]), f"{index[-1] if index else 0}.npz")
 
     def finish(self, stage: str, index: Shape, results: Mapping[str, Array]) -> None:

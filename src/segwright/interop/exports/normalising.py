@@ -49,7 +49,7 @@ def _rescale(x: Tensor, weight: Tensor, rule: Normalisation) -> Tensor:
 
 
 def _measure_robustly(x: Tensor, rule: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the channel without its hot and dead pixels, its blank, and each voxel's weight in the mean and the spread.
+    """Return the channel without its hot and dead pixels, its blank, and each voxel's weight in the statistics.
 
     Unlike `preprocessing.levels`, it slides its tiles, takes the range without trimming it, and knows no padding.
     """

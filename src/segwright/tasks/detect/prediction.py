@@ -23,7 +23,7 @@ _CORNERS = ("x0", "y0", "x1", "y1", "z0", "z1")
 
 
 class BoxPrediction(TablePrediction):
-    """Predicts an image's `boxes`. The outputs are a heat map for each class, then a size and an offset on each axis."""
+    """Predicts an image's `boxes`. The outputs are a heat map for each class, then the sizes and the offsets."""
 
     data: DataProfile
     table = "boxes.csv"

@@ -83,7 +83,9 @@ def _list_thresholds(decoder: Decoder, maps: Maps) -> list[str]:
         return ["affinity", "least_size", "foreground", "marker"]
     if NEEDS[decoder.name] == "affinity":
         return ["affinity", "least_size", "foreground"]
-    for_markers = [kind for kind in ("distance", "contour") if kind in maps.spans and decoder.name != "polarity"]
+    for_markers: list[str] = [
+        kind for kind in ("distance", "contour") if kind in maps.spans and decoder.name != "polarity"
+    ]
     if not for_markers and decoder.name != "watershed":
         return ["least_size", "foreground"]
     return [*(for_markers or ["marker"]), "least_size", "foreground", "least_marker"]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,11 +13,16 @@ from scipy.stats import spearmanr
 
 import segwright
 from segwright import InputError, Volume
-from segwright.api import predict as prediction
+from segwright.data.description import Description
+from segwright.data.labels import scheme_of
 from segwright.inference.options import Options
-from segwright.inference.transforms import Transform, over_passes, transform_set, uncertainty_maps
+from segwright.inference.outputs import OutputSpec, Transform
+from segwright.inference.tta import combine_passes, compute_uncertainty, list_transforms
 from segwright.metrics.intervals import rank_correlation
+from segwright.predictions.whole_cases import WholeCases
 
+SIGMOIDS = OutputSpec(names=["a"], activate=None)
+SOFTMAX = replace(SIGMOIDS, classes=scheme_of({0, 1}, Description()))
 FREE = {"augmentation.mirror_axes": [0, 1], "patch": 32, "tensorboard.enabled": False}
 
 
@@ -49,9 +55,9 @@ def image(noise=0):
 )
 def test_each_set_makes_distinct_passes_that_are_undone(tta, axes, count):
     window, seen = torch.rand(1, 1, 2, 3, 3), []
-    transforms = transform_set(tta, axes, (2, 3, 3), (5, 1, 1))
-    result = over_passes(
-        lambda x: seen.append(tuple(x.flatten().tolist())) or x, window, transforms, Options(repeats=3), sigmoid=True
+    transforms = list_transforms(tta, axes, (2, 3, 3), (5, 1, 1))
+    result = combine_passes(
+        lambda x: seen.append(tuple(x.flatten().tolist())) or x, window, transforms, Options(repeats=3), SIGMOIDS
     )
     assert (len(seen), len(set(seen))) == (3 * count, count)
     torch.testing.assert_close(result, window)
@@ -63,7 +69,7 @@ def test_each_set_makes_distinct_passes_that_are_undone(tta, axes, count):
 )
 def test_a_set_that_does_not_suit_the_model_is_refused(tta, axes, window, message):
     with pytest.raises(InputError, match=message):
-        transform_set(tta, axes, window, (1, 1))
+        list_transforms(tta, axes, window, (1, 1))
 
 
 @pytest.mark.parametrize(
@@ -72,8 +78,8 @@ def test_a_set_that_does_not_suit_the_model_is_refused(tta, axes, window, messag
 )
 def test_the_worked_combinations(values, combine, expected):
     output = torch.tensor(values).view(1, 1, 1, 2)
-    result = over_passes(
-        lambda _: output, output, [Transform(()), Transform((1,))], Options(combine=combine), sigmoid=True
+    result = combine_passes(
+        lambda _: output, output, [Transform(()), Transform((1,))], Options(combine=combine), SIGMOIDS
     )
     assert result.flatten().tolist() == pytest.approx([expected] * 2)
 
@@ -82,8 +88,10 @@ def test_the_worked_combinations(values, combine, expected):
 def test_the_worked_uncertainty(sigmoid):
     passes = iter(torch.tensor([p] if sigmoid else [p, 1 - p]).view(1, -1, 1, 1) for p in (0.2, 0.6))
     options = Options(repeats=2, uncertainty=True)
-    moments = over_passes(lambda _: next(passes), torch.zeros(1, 1, 1, 1), [Transform(())], options, sigmoid=sigmoid)
-    mean, *_, variance, entropy, information = uncertainty_maps(moments[0], sigmoid=sigmoid).flatten().tolist()
+    moments = combine_passes(
+        lambda _: next(passes), torch.zeros(1, 1, 1, 1), [Transform(())], options, SIGMOIDS if sigmoid else SOFTMAX
+    )
+    mean, *_, variance, entropy, information = compute_uncertainty(moments[0], sigmoid=sigmoid).flatten().tolist()
     assert [mean, variance, entropy, information] == pytest.approx([0.4, 0.04, 0.673012, 0.086305], abs=1e-6)
 
 
@@ -93,7 +101,7 @@ def test_dropout_varies_the_passes_repeatably_and_leaves_the_model_alone(run, to
     first, second = (model.details(image(), tta="none", repeats=4, uncertainty=True) for _ in range(2))
     np.testing.assert_array_equal(first.variance.array, second.variance.array)
     assert first.mutual_information.array.mean() > 1.5 * before.mutual_information.array.mean()
-    assert not any(module.training for module in model.ensemble.network(0).modules())
+    assert not any(module.training for module in model.ensemble.load(0).modules())
     np.testing.assert_array_equal(
         model.details(image(), tta="none", uncertainty=True).entropy.array, before.entropy.array
     )
@@ -221,9 +229,9 @@ def test_jobs_that_share_a_folder_keep_each_others_confidences(toy_run, toy_data
     def meanwhile(*arguments):
         monkeypatch.undo()
         segwright.predict(toy_run, toy_data / "images/case1.nii.gz", tmp_path, confidence=True, quiet=True)
-        prediction.predict_whole(*arguments)
+        WholeCases.predict(*arguments)
 
-    monkeypatch.setattr(prediction, "predict_whole", meanwhile)
+    monkeypatch.setattr(WholeCases, "predict", meanwhile)
     segwright.predict(toy_run, toy_data / "images/case0.nii.gz", tmp_path, confidence=True, quiet=True)
     assert sorted(line[:5] for line in (tmp_path / "confidence.csv").read_text("utf-8-sig").splitlines()[1:]) == [
         "case0",

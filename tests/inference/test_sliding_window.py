@@ -1,29 +1,41 @@
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segwright.inference import predictor
-from segwright.inference.predictor import SlidingWindow, WindowNetwork, mirrorings, predict_slabs
-from segwright.inference.windows import profile, starts, windows
+from segwright.inference import sliding_window
+from segwright.inference.budget import UNLIMITED, MemoryBudget
+from segwright.inference.sliding_window import SlidingWindow, WindowNetwork
+from segwright.inference.tta import list_flips
+from segwright.inference.windows import weight_profile, window_corners, window_starts
+from segwright.volumes.box import Box
 
 CPU = torch.device("cpu")
 
 
-def predict_scores(score, image, window, *, mirror_axes, device, members=1, **options):
-    cover = SlidingWindow(tuple(image.shape[1:]), window, tuple(mirror_axes), len(image), members, device)
-    slabs = predict_slabs(lambda index: WindowNetwork(score, lambda part: part * (index + 1)), image, cover, **options)
+def predict_scores(score, image, window, *, budget=UNLIMITED, members=1, **fields):
+    shape = tuple(image.shape[1:])
+    sliding = SlidingWindow(
+        shape=shape, region=Box.of(shape), window=window, channels=len(image), members=members, **fields
+    )
+    slabs = sliding.predict(lambda index: WindowNetwork(score, lambda part: part * (index + 1)), image, budget)
     return torch.cat(list(slabs), 1)
 
 
+def windows(shape, window):
+    return [Box.of(window, corner) for corner in product(*window_corners(shape, window))]
+
+
 def test_even_placement():
-    assert (starts(110, 64), starts(11, 4), starts(4, 4)) == ([0, 23, 46], [0, 2, 4, 5, 7], [0])
+    assert (window_starts(110, 64), window_starts(11, 4), window_starts(4, 4)) == ([0, 23, 46], [0, 2, 4, 5, 7], [0])
 
 
 def test_gaussian_weights():
     expected = [0.000335, 0.011109, 0.135335, 0.606531, 1, 0.606531, 0.135335, 0.011109]
-    assert profile(8).tolist() == pytest.approx(expected, abs=1e-6)
-    assert profile(64).min() ** 3 > 0
+    assert weight_profile(8).tolist() == pytest.approx(expected, abs=1e-6)
+    assert weight_profile(64).min() ** 3 > 0
 
 
 @given(st.lists(st.tuples(st.integers(1, 14), st.integers(1, 8)), min_size=2, max_size=3), st.booleans())
@@ -55,7 +67,7 @@ def test_mirroring_makes_distinct_passes_and_divides_by_their_number(axes, passe
 @pytest.mark.parametrize("axes", [(2,), (0, 0)])
 def test_an_impossible_mirror_axis_is_an_error(axes):
     with pytest.raises(ValueError, match="distinct"):
-        mirrorings(axes, 2)
+        list_flips(axes, 2)
 
 
 def test_the_mean_of_two_mirrored_passes():
@@ -68,13 +80,17 @@ def test_the_mean_of_two_mirrored_passes():
 
 @pytest.mark.parametrize("room", [0, 1e9])
 def test_windows_and_members_are_weighed_alike_in_memory_and_on_disk(monkeypatch, tmp_path, room):
-    monkeypatch.setitem(predictor._VALUES_A_SLAB, "cpu", 70)
-    monkeypatch.setitem(predictor._VOXELS_A_BATCH, "cpu", 100)
-    monkeypatch.setattr(predictor, "_VOXELS_A_TURN", 200)
+    monkeypatch.setitem(sliding_window._SLAB_VALUES, "cpu", 70)
+    monkeypatch.setitem(sliding_window._BATCH_VOXELS, "cpu", 100)
+    monkeypatch.setattr(sliding_window, "_ROUND_VOXELS", 200)
     image, window = torch.randn(2, 31, 11, generator=torch.Generator().manual_seed(0)), (8, 6)
-    total, weights, weight = torch.zeros_like(image), torch.zeros(31, 11), profile(8)[:, None] * profile(6)
+    total, weights, weight = (
+        torch.zeros_like(image),
+        torch.zeros(31, 11),
+        weight_profile(8)[:, None] * weight_profile(6),
+    )
     for box in windows((31, 11), window):
         total[:, *box.slices] += image[:, *box.slices].cumsum(1) * weight
         weights[box.slices] += weight
-    options = {"mirror_axes": (), "device": CPU, "members": 3, "room": room, "scratch": tmp_path}
+    options = {"mirror_axes": (), "device": CPU, "members": 3, "budget": MemoryBudget(sum_bytes=room, scratch=tmp_path)}
     torch.testing.assert_close(predict_scores(lambda x: x.cumsum(2), image, window, **options), 2 * total / weights)

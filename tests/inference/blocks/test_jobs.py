@@ -16,9 +16,10 @@ import zarr
 from PIL import Image
 
 import segwright
-from segwright.blocks.job import BlockJob
-from segwright.blocks.steps import Steps
+from segwright.inference.blocks.job import BlockJob
+from segwright.inference.blocks.steps import Steps
 from segwright.metrics.objects import Contingency
+from segwright.tasks.instances.blocks import InstanceSteps
 from segwright.volumes.box import Box
 from segwright.volumes.formats import read_label
 from segwright.volumes.formats.guards import FileVoxels
@@ -80,8 +81,8 @@ def agrees(whole, path):
 
 @pytest.fixture
 def taken(monkeypatch):
-    steps, take = [], Steps.take
-    monkeypatch.setattr(Steps, "take", lambda self, *step: (take(self, *step), steps.append(step[0].name)))
+    steps, take = [], Steps.run
+    monkeypatch.setattr(Steps, "run", lambda self, *step: (take(self, *step), steps.append(step[0].name)))
     return steps
 
 
@@ -249,7 +250,7 @@ def test_on_a_scheduler_a_killed_worker_costs_nothing(neuron_run, whole, tmp_pat
 def test_lost_scratch_files_are_made_again(neuron_run, whole, tmp_path, command, monkeypatch, taken):
     arguments = ("predict", neuron_run, saved(tmp_path, ".zarr"), "-o", tmp_path / "out")
     with monkeypatch.context() as patch:
-        patch.setattr(Steps, "_decode", lambda *_: (tmp_path / "absent").read_bytes())
+        patch.setattr(InstanceSteps, "_decode", lambda *_: (tmp_path / "absent").read_bytes())
         assert command(*arguments, *BLOCKS).status == 1
     folder = tmp_path / "out" / "a.unfinished"
     assert "--overlays" in command(*arguments, "--tta", "none", "--overlays").err

@@ -4,11 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segwright.blocks.agglomerating import merged
-from segwright.blocks.joining import Tree, faces
-from segwright.blocks.store import Store
-from segwright.inference.contacts import agglomerated, pooled
+from segwright.inference.blocks.store import Store
 from segwright.metrics.objects import Contingency
+from segwright.tasks.instances.agglomeration import agglomerate, agglomerate_subgraph, pool_edges
+from segwright.tasks.instances.stitching import Octree, read_faces
 from segwright.volumes.blocks import Blocks, chunk_box
 from segwright.volumes.box import Box
 from segwright.volumes.ids import components, moments
@@ -25,24 +24,24 @@ def test_the_grid_of_chunks():
 @given(st.integers(0, 999), st.integers(3, 9))
 def test_ids_are_joined_as_the_whole_would_have_them(tmp_path_factory, seed, side):
     mask = np.random.default_rng(seed).random((7, 29)) < 0.58
-    tree, parts = Tree(Store(tmp_path_factory.mktemp("job")), Blocks(mask.shape, (4, side))), {}
+    tree, parts = Octree(Store(tmp_path_factory.mktemp("job")), Blocks(mask.shape, (4, side))), {}
     for index, box in zip(tree.pieces, tree.pieces.boxes(), strict=True):
         seen = box.grown(1).clipped(mask.shape)
         ids, core = components(mask[seen.slices], corners=False), box.within(seen)
         parts[index] = ids[core.slices]
         results = {"moments": moments(parts[index], box.start), "edges": np.zeros((0, 4), np.int64)}
-        tree.store.finish("decode", index, results | faces(ids, core))
+        tree.store.finish("decode", index, results | read_faces(ids, core))
     for level, nodes in enumerate(tree.levels):
         for index in nodes:
-            tree.publish(level, index, results := tree.merge(level, index))
+            tree.save_tables(level, index, results := tree.merge(level, index))
             tree.store.finish(f"merge{level}", index, results)
-    total, joined = tree.count()["total"], np.zeros(mask.shape, int)
+    total, joined = tree.count_objects(), np.zeros(mask.shape, int)
     for index, ids in parts.items():
-        table = dict(zip(*tree.numbers(index), strict=True)) | {0: 0}
+        table = dict(zip(*tree.final_numbers(index), strict=True)) | {0: 0}
         joined[tree.pieces.box(index).slices] = np.vectorize(table.get)(ids)
     assert Contingency.of(components(mask, corners=False), joined).accuracy(1) == 1
     assert joined.max() == total
-    np.testing.assert_array_equal(np.concatenate(list(tree.whole_objects())), moments(joined)[1:])
+    np.testing.assert_array_equal(np.concatenate(list(tree.read_moments())), moments(joined)[1:])
 
 
 @given(st.integers(0, 999))
@@ -51,7 +50,7 @@ def test_agglomerating_a_part_first_changes_nothing(seed):
     pairs = [(nodes[y, x], nodes[y + dy, x + 1 - dy]) for y, x, dy in product(range(9), range(9), (0, 1))]
     counts = rng.integers(1000, 9000, len(pairs))
     edges = np.column_stack([pairs, (counts * rng.uniform(0, 255, len(pairs))).astype(int), counts])
-    groups, _ = merged(edges[edges[:, 1] < 60], np.arange(100) >= 50, 120)
-    later = agglomerated(groups.max() + 1, pooled(edges, groups), 120)[groups]
+    groups, _ = agglomerate_subgraph(edges[edges[:, 1] < 60], np.arange(100) >= 50, 120)
+    later = agglomerate(groups.max() + 1, pool_edges(edges, groups), 120)[groups]
     assert groups.max() < 95
-    assert Contingency.of(agglomerated(100, edges, 120).astype(int) + 1, later + 1).accuracy(1) == 1
+    assert Contingency.of(agglomerate(100, edges, 120).astype(int) + 1, later + 1).accuracy(1) == 1

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,17 +8,19 @@ import toy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segwright.inference.decoders import Decoding
-from segwright.inference.options import Options, adjustments
-from segwright.inference.sources import of_tensor, padded
-from segwright.inference.storing import as_bytes, as_saved
-from segwright.inference.transforms import Transform, over_passes, transform_set
-from segwright.inference.tuning import tuned
-from segwright.inference.windows import Blend, corners, windows
+from segwright.inference.options import Options, parse_settings
+from segwright.inference.outputs import OutputSpec, Transform
+from segwright.inference.sources import pad_source, tensor_source
+from segwright.inference.storing import encode_map, quantise
+from segwright.inference.tta import combine_passes, list_transforms
+from segwright.inference.windows import Blend, window_corners
 from segwright.metrics.objects import Contingency
 from segwright.planning.decoder import Decoder
 from segwright.sampling.maps import Map, Maps
+from segwright.tasks.instances.decoders import PredictedMaps
+from segwright.tasks.instances.prediction import reorient_affinities
 from segwright.tasks.instances.targets import make_target
+from segwright.tasks.instances.tuning import tune_decoder
 from segwright.volumes.box import Box
 from segwright.volumes.ids import components
 from segwright.volumes.volume import Volume
@@ -28,7 +31,7 @@ NO_LIMITS = {"least_marker": 0, "least_size": 0}
 def decoding(values, *kinds, **config):
     dims = values.ndim - 1
     maps = Maps(targets=[Map(kind=kind, **config).completed(dims) for kind in kinds])
-    return Decoding(as_bytes(torch.as_tensor(values).float()), maps, (1,) * dims, (1,) * dims)
+    return PredictedMaps(quantise(torch.as_tensor(values).float()), maps, (1,) * dims, (1,) * dims)
 
 
 def true_maps(ids, kind, **config):
@@ -38,8 +41,8 @@ def true_maps(ids, kind, **config):
 
 def test_a_contour_parts_what_components_join():
     values = np.array([[[0.95] * 7], [[0, 0, 0, 0.9, 0, 0, 0]]])
-    assert decoding(values[:1], "binary").objects(Decoder(name="components", **NO_LIMITS)).tolist() == [[1] * 7]
-    ids = decoding(values, "binary", "contour").objects(Decoder(marker=0.9, contour=0.8, foreground=0.85, **NO_LIMITS))
+    assert decoding(values[:1], "binary").decode(Decoder(name="components", **NO_LIMITS)).tolist() == [[1] * 7]
+    ids = decoding(values, "binary", "contour").decode(Decoder(marker=0.9, contour=0.8, foreground=0.85, **NO_LIMITS))
     assert sorted(set(ids[0])) == [1, 2]
 
 
@@ -47,7 +50,7 @@ def test_a_contour_parts_what_components_join():
 def test_true_affinities_give_the_connected_objects(seed, name):
     pieces = components(np.random.default_rng(seed).integers(0, 4, (4, 6, 7)), corners=False)
     pieces *= np.bincount(pieces.ravel())[pieces] > 1
-    ids = decoding(true_maps(pieces, "affinity"), "affinity").objects(Decoder(name=name, **NO_LIMITS))
+    ids = decoding(true_maps(pieces, "affinity"), "affinity").decode(Decoder(name=name, **NO_LIMITS))
     assert Contingency.of(pieces, ids).accuracy(1) == 1
 
 
@@ -55,7 +58,7 @@ def test_true_affinities_give_the_connected_objects(seed, name):
 def test_neurons_are_decoded_from_near_and_far_affinities(name):
     truth, offsets = toy.neurons((24, 30, 30), 0, 12)[1].astype(np.int64), [*np.eye(3, dtype=int).tolist(), [0, 0, 4]]
     maps = decoding(true_maps(truth, "affinity", offsets=offsets), "affinity", offsets=offsets)
-    ids = maps.objects(Decoder(name=name, foreground=0, marker=0.9, small="join"))
+    ids = maps.decode(Decoder(name=name, foreground=0, marker=0.9, small="join"))
     assert ids.all()
     assert Contingency.of(truth, ids).adapted_rand_error() < 0.05
 
@@ -64,20 +67,20 @@ def test_200_synapses_give_400_ids():
     truth = np.zeros((1, 200, 10), np.int32)
     truth[0, :, :2] = np.arange(1, 401).reshape(200, 2)
     truth = truth.reshape(1, 1, -1)
-    ids = decoding(true_maps(truth, "polarity"), "polarity").objects(Decoder(name="polarity", **NO_LIMITS))
+    ids = decoding(true_maps(truth, "polarity"), "polarity").decode(Decoder(name="polarity", **NO_LIMITS))
     np.testing.assert_array_equal(ids, truth)
 
 
 def test_tuning_finds_a_threshold_and_leaves_the_users_alone():
     truth = toy.cells((56, 64), 0)[1].astype(np.int32)
     maps = decoding(np.where(truth > 0, 0.95, 0.6)[None], "binary")
-    found = tuned(Decoder(name="components", least_size=3), [(maps, truth)], math.inf)
+    found = tune_decoder(Decoder(name="components", least_size=3), [(maps, truth)], math.inf)
     assert (found.foreground, found.least_size) == (0.65, 3)
-    assert tuned(Decoder(name="components"), [(maps, truth)], 0).foreground == 0.5
+    assert tune_decoder(Decoder(name="components"), [(maps, truth)], 0).foreground == 0.5
 
 
 def test_placement_by_stride():
-    assert corners((11,), (4,), (2,)) == [[0, 2, 4, 6, 7]]
+    assert window_corners((11,), (4,), (2,)) == [[0, 2, 4, 6, 7]]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +89,7 @@ def test_placement_by_stride():
 def test_pytcs_weights(kind, weights):
     """Of two windows that start two apart, at the voxel where one has its centre and the other its first weight."""
     blend = Blend(Box.of((7,)), (5,), [[0, 1, 2]], kind, torch.device("cpu"))
-    shares = [blend.share(box, Box((2,), (3,))).item() for box in windows((7,), (5,), (1,))]
+    shares = [blend.weights(Box.of((5,), (start,)), Box((2,), (3,))).item() for start in range(3)]
     assert [share * sum(weights) for share in shares] == pytest.approx(weights[::-1], abs=2e-6)
 
 
@@ -94,7 +97,12 @@ def test_an_affinity_is_shifted_after_a_flip():
     flip, labels = Transform((1,)), torch.tensor([1, 1, 2, 2.0]).view(1, 1, 1, 4)
     seen = true_maps(flip.apply(labels)[0, 0], "affinity")[None]
     assert flip.undo(seen)[0, 1, 0].tolist() == [1, 0, 1, 1]
-    assert flip.undo(seen, {0: (1, 0), 1: (0, 1)})[0, 1, 0].nan_to_num(9).tolist() == [9, 1, 0, 1]
+    assert reorient_affinities(flip.undo(seen), flip, {0: (1, 0), 1: (0, 1)})[0, 1, 0].nan_to_num(9).tolist() == [
+        9,
+        1,
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("combine", ["mean", "min", "max"])
@@ -106,28 +114,29 @@ def test_a_perfect_model_of_affinities_stays_perfect_under_each_set(tta, combine
     def model(batch):
         return true_maps(batch[0, 0], "affinity", offsets=offsets)[None]
 
-    transforms, options = transform_set(tta, (0, 1, 2), (6, 7, 7), (1, 1, 1)), Options(tta=tta, combine=combine)
-    found = over_passes(model, ids, transforms, options, sigmoid=True, offsets=dict(enumerate(map(tuple, offsets))))
+    transforms, options = list_transforms(tta, (0, 1, 2), (6, 7, 7), (1, 1, 1)), Options(tta=tta, combine=combine)
+    reorient = partial(reorient_affinities, offsets=dict(enumerate(map(tuple, offsets))))
+    found = combine_passes(model, ids, transforms, options, OutputSpec(names=[], activate=None, reorient=reorient))
     assert len(set(transforms)) == int(tta)
     torch.testing.assert_close(found[..., 3:, 3:, 3:], model(ids)[..., 3:, 3:, 3:])
 
 
 def test_storage_in_bytes():
-    assert as_bytes(torch.tensor([0.999, 1.01, -0.1, 0.5])).tolist() == [255, 255, 0, 128]
-    assert as_bytes(Maps(targets=[Map(kind="signed-distance")]).activate(torch.tensor([[-30.0, 30]]))).tolist() == [
+    assert quantise(torch.tensor([0.999, 1.01, -0.1, 0.5])).tolist() == [255, 255, 0, 128]
+    assert quantise(Maps(targets=[Map(kind="signed-distance")]).activate(torch.tensor([[-30.0, 30]]))).tolist() == [
         [0, 255]
     ]
 
 
 def test_output_scale_keeps_the_extent():
     image = Volume.from_spacing(np.zeros((1, 10, 100, 100), np.float32), (4, 1, 1))
-    options = Options(more=adjustments({"output_scale": [1, 0.5, 0.5], "pad": [2, 8, 8], "store": "uint8"}))
-    saved = as_saved(image, {"probabilities": image.array + 1}, options)["probabilities"]
+    settings = parse_settings({"output_scale": [1, 0.5, 0.5], "pad": [2, 8, 8], "store": "uint8"})
+    saved = encode_map("probabilities", image.holding(image.array + 1), settings)
     assert (saved.shape, saved.spacing, saved.array.min()) == ((10, 50, 50), (4, 2, 2), 255)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "symmetric", "constant"])
 def test_padding_is_numpys(mode):
     image, pads = torch.rand(1, 4, 5), [(1, 2), (6, 0)]
-    found = padded(of_tensor(image), (4, 5), pads, mode)(Box.of((7, 11)))
+    found = pad_source(tensor_source(image), (4, 5), pads, mode)(Box.of((7, 11)))
     np.testing.assert_array_equal(found, np.pad(image, [(0, 0), *pads], mode))
