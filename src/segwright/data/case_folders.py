@@ -89,9 +89,8 @@ def case_folders_in(root: Path) -> list[CaseFolder]:
         roles = folders[0].find_unnamed_masks()
         folders = [folder.move_to_masks(roles) for folder in folders]
     labelled = [folder for folder in folders if folder.images and folder.masks]
-    if any(map(_is_one_case, labelled)) and _share_channels(labelled):
-        return folders if any(map(_holds_an_image, labelled[:_FOLDERS_CHECKED])) else []
-    return []
+    are_cases = any(map(_is_one_case, labelled)) and _share_channels(labelled)
+    return folders if are_cases and any(map(_holds_an_image, labelled[:_FOLDERS_CHECKED])) else []
 
 
 def read_case_folders(
@@ -108,9 +107,8 @@ def read_case_folders(
             if unnamed_masks:
                 raise _several_masks_error(folder.move_to_masks(unnamed_masks))
             if name in cases:
-                raise InputError(
-                    f"{folder.path} and {cases[name].label.parent}: both are the case '{name}'. Rename one."
-                )
+                other = cases[name].label.parent
+                raise InputError(f"{folder.path} and {other}: both are the case '{name}'. Rename one.")
             cases[name] = Case(name, images, _select_label(folder))
     if cases:
         first = next(iter(cases.values()))

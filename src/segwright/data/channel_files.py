@@ -115,7 +115,6 @@ def _name_channels(paths: Files) -> tuple[str, ...]:
 
 
 def _are_numbered(paths: Sequence[Path]) -> bool:
-    """Return whether the names end in nnU-Net's `_0000`, `_0001`, ..."""
     return {split_channel(stem(path))[1] for path in paths} == set(range(len(paths)))
 
 

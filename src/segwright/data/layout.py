@@ -153,12 +153,12 @@ def _keep_listed(cases: dict[str, Case], description: Description) -> dict[str, 
         return cases
     if listed.isdisjoint(cases):
         raise InputError(f"{description.path}: none of the cases under 'training' exists. Correct or remove that list.")
-    for names, message in (
-        (listed - cases.keys(), "%s lists cases that have no files: %s. They are left out."),
-        (cases.keys() - listed, "%s does not list %s under 'training'. They are left out."),
-    ):
-        if names:
-            log.warning(message, description.path, format_list(sorted(names)))
+    absent = sorted(listed - cases.keys())
+    if absent:
+        log.warning("%s lists cases that have no files: %s. They are left out.", description.path, format_list(absent))
+    unlisted = sorted(cases.keys() - listed)
+    if unlisted:
+        log.warning("%s does not list %s under 'training'. They are left out.", description.path, format_list(unlisted))
     return {name: case for name, case in cases.items() if name in listed}
 
 

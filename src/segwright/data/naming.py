@@ -8,8 +8,7 @@ from pathlib import Path, PurePath
 from segwright.errors import InputError
 from segwright.volumes.formats.names import READABLE, image_files, innermost, stem, subfolders
 
-PART_OF_DATASET = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)
-"""The names of folders that are part of a data set's layout, and so are not cases."""
+PART_OF_DATASET = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)  # folders that are not cases
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
 
 

@@ -135,7 +135,6 @@ def _make_token(text: str, previous: str) -> _Token:
 
 
 def _drop_views(tokens: list[_Token]) -> list[_Token]:
-    """Return the tokens without the words for views, and without their numbers."""
     kept = []
     view = ""
     for token in tokens:

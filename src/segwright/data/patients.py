@@ -16,9 +16,7 @@ from segwright.data.table import Table, read_table
 from segwright.errors import format_list
 from segwright.volumes.formats.names import format_name, stem
 
-Patients = dict[str, str]
-"""The patient of each case, by the case's name."""
-
+Patients = dict[str, str]  # the patient of each case, by the case's name
 _PATIENT_COLUMN = re.compile(
     r"((patient|subject|participant|person|volunteer|donor|animal|mouse|pat|pt|u?subj)"
     r"[\W_]*(id|no|nr|num|number|name|code)?|pid|mrn|(medical_record|hospital|nhs)_(id|no|number))[\W_]*"

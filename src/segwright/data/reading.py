@@ -179,7 +179,6 @@ def _describe_mismatch(name: object, found: Sequence[str], wanted: Sequence[str]
 
 
 def _require_slices(header: ImageHeader, name: object) -> None:
-    """Refuse a movie, or another stack whose planes are not slices."""
     if header.stacked:
         raise InputError(
             f"{name}: its planes are {header.stacked}, not the slices of a volume. Save each as a 2D image of its own "

@@ -40,7 +40,6 @@ class Split:
 
     @property
     def cases(self) -> tuple[Case, ...]:
-        """The cases of both sides, each once."""
         return tuple(dict.fromkeys(self.train + self.validation))
 
 
@@ -135,7 +134,7 @@ def _split_groups(dataset: Dataset, fold: int) -> Split:
             held_out = {sorted(sorted(sizes), key=sizes.__getitem__)[fold]}
     else:
         how = f"fold {fold} by the groups in the table of cases" if dataset.groups else f"nnU-Net's fold {fold}"
-    return Split(*_partition(dataset, groups, held_out), how, is_ungrouped=not dataset.groups)
+    return replace(_hold_out(dataset, groups, held_out, how), is_ungrouped=not dataset.groups)
 
 
 def _hold_back_few(dataset: Dataset, cut_case: Callable[[Case, int], Split]) -> Split:
@@ -146,22 +145,19 @@ def _hold_back_few(dataset: Dataset, cut_case: Callable[[Case, int], Split]) -> 
         groups = {name: name for name in groups}
     names = sorted(set(groups.values()))
     count = min(max(len(names) // 10, 1), _VALIDATED_IN_FOLD_ALL)
-    train, validation = _partition(dataset, groups, {names[index] for index in _permute(len(names))[:count]})
-    return Split(train, validation, f"{len(validation)} case(s) held back to decide on growth; all others train")
+    held_out = {names[index] for index in _permute(len(names))[:count]}
+    size = sum(group in held_out for group in groups.values())
+    return _hold_out(dataset, groups, held_out, f"{size} case(s) held back to decide on growth; all others train")
 
 
-def _partition(
-    dataset: Dataset, groups: Mapping[str, str], held_out: Collection[str]
-) -> tuple[tuple[Case, ...], tuple[Case, ...]]:
+def _hold_out(dataset: Dataset, groups: Mapping[str, str], held_out: Collection[str], how: str) -> Split:
     train = tuple(case for name, case in dataset.cases.items() if groups[name] not in held_out)
-    validation = tuple(case for name, case in dataset.cases.items() if groups[name] in held_out)
-    return train, validation
+    return Split(train, tuple(case for name, case in dataset.cases.items() if groups[name] in held_out), how)
 
 
 def _select_cases(dataset: Dataset, train: Iterable[str], validation: Iterable[str], how: str) -> Split:
-    return Split(
-        tuple(filter(None, map(dataset.cases.get, train))), tuple(filter(None, map(dataset.cases.get, validation))), how
-    )
+    find_case = dataset.cases.get
+    return Split(tuple(filter(None, map(find_case, train))), tuple(filter(None, map(find_case, validation))), how)
 
 
 def _check_given_split(dataset: Dataset, train: Collection[str], validation: Collection[str], how: str) -> Split:
@@ -174,13 +170,8 @@ def _check_given_split(dataset: Dataset, train: Collection[str], validation: Col
     elif related:
         unit = "patient" if dataset.by_patient else "group"
         how += f", where {len(related)} validation case(s) have their {unit} in training, which flatters the scores"
-        log.warning(
-            "The given split holds out %s, but other cases of the same %s train, which flatters the scores. Put all "
-            "of a %s's cases on one side, or give no split.",
-            format_list(related),
-            unit,
-            unit,
-        )
+        message = "The given split holds out %s, but other cases of the same %s train, which flatters the scores. %s"
+        log.warning(message, format_list(related), unit, f"Put all of a {unit}'s cases on one side, or give no split.")
     return _select_cases(dataset, train, validation, how)
 
 
@@ -249,9 +240,8 @@ def _cut_by_foreground(case: Case, label: Volume, fold: int, ignore: int | None)
 
     def make_slab(low: int, high: int) -> Case:
         span = (length - high, length - low) if stored_axis in orientation.flipped else (low, high)
-        return replace(
-            case, name=f"{case.name}_{letter}{low}-{high}", box=Box.of(label.shape).along(stored_axis, *span)
-        )
+        box = Box.of(label.shape).along(stored_axis, *span)
+        return replace(case, name=f"{case.name}_{letter}{low}-{high}", box=box)
 
     train = tuple(make_slab(low, high) for low, high in ((0, start), (stop, length)) if low < high)
     how = f"one case, cut in space: {start} to {stop} along {letter} is held out"

@@ -52,7 +52,6 @@ class FeatureDistribution(Config):
         return float(widths + (_DEGREES_OF_FREEDOM + known.sum()) / 2 * (misfits[1] - misfits[0]))
 
     def standardise(self, features: Array) -> Array:
-        """Return the features' z-scores."""
         return (features - np.array(self.means, float)) / self.spreads
 
 

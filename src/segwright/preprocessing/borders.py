@@ -69,16 +69,15 @@ def _trim(read: BoxReader, box: Box, are_border: Callable[[Array], Array]) -> Bo
 
     A slice may become flat once a border across it is gone, so the sides are trimmed in turn until none changes.
     """
-    sides = _list_sides(box)
+    sides = cycle(_list_sides(box))
     unchanged = 0
-    for side in cycle(sides):
+    while unchanged < 2 * len(box.shape):
+        side = next(sides)
         depth = _measure_border(read, box, side, are_border)
         if depth == box.shape[side.axis]:
             return None
         box = side.slab(box, depth)
         unchanged = 1 if depth else unchanged + 1
-        if unchanged == len(sides):
-            break
     return box
 
 

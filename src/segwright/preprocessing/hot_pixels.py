@@ -13,7 +13,7 @@ _CHUNK_VOXELS = 2**16
 
 
 class IntensityRange(Config):
-    """The range of a channel's values, without its outliers."""
+    """The range of a channel's values, without its outliers, which lie below `floor` or above `ceiling`."""
 
     low: float
     median: float
@@ -23,12 +23,10 @@ class IntensityRange(Config):
 
     @property
     def floor(self) -> float:
-        """The value below which a voxel is an outlier."""
         return self.low - self.span / 2
 
     @property
     def ceiling(self) -> float:
-        """The value above which a voxel is an outlier."""
         return self.high + self.span / 2
 
 

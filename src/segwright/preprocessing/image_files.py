@@ -30,7 +30,6 @@ class ImageFiles:
 
     @property
     def shape(self) -> Shape:
-        """The spatial shape."""
         return self._volumes[0].shape
 
     def read(self, box: Box) -> Array:

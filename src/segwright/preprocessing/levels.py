@@ -13,15 +13,10 @@ from segwright.preprocessing.tiles import BoxReader, median_filtered, sample_til
 from segwright.volumes.box import Array, Box
 
 TILE = {2: (32, 32), 3: (16, 16, 16)}
-EMPTY = 0.05
-"""A tile's contrast, as a share of the span, below which it has no weight."""
-FULL = 0.15
-"""The contrast above which a tile has its full weight."""
-GLASS = 0.1
-"""The share of the range from the darkest to the whitest that counts as the glass of a slide."""
-FARTHEST_GLASS = 3
-"""How many standard deviations above the mean glass may lie. Beside dark tissue it would lie many."""
-
+EMPTY = 0.05  # a tile's contrast, as a share of the span, below which it has no weight
+FULL = 0.15  # and above which it has its full weight
+GLASS = 0.1  # the share of the range from the darkest to the whitest that counts as the glass of a slide
+FARTHEST_GLASS = 3  # standard deviations above the mean. Beside dark tissue, glass would lie many away
 _SAMPLED_VALUES = 2**20
 _MEASURED_VOXELS = 2**16
 _OUTLIER_SHARE = 0.001  # at each end; they do not widen the range
@@ -100,12 +95,12 @@ def blank_of(values: Array, corners: Array) -> float:
 
 
 def usual_range(
-    raw: Array, smooth: Array, background: float | None, outlier_share: float = _OUTLIER_SHARE
+    raw: Array, smooth: Array, background: float | None, outliers: float = _OUTLIER_SHARE
 ) -> IntensityRange:
-    """Return the range of some voxels without the outliers at either end. `smooth` has their median-filtered values."""
+    """Return the range of some voxels without a share of `outliers` at each end. `smooth` is `raw` median-filtered."""
     ordered = np.sort(smooth)
     noise = 1.5 * float(np.quantile(np.abs(raw[::7] - smooth[::7]), 0.7))
-    tail = int(outlier_share * len(ordered))
+    tail = int(outliers * len(ordered))
     first = max(tail, _count_past_gap(-ordered[::-1], noise))
     last = len(ordered) - 1 - max(tail, _count_past_gap(ordered, noise))
     low, median, high = ordered[[first, len(ordered) // 2, last]].tolist()
@@ -131,12 +126,7 @@ def _find_glass(smooth: Array) -> Array:
 
 
 def _measure_channel(
-    raw: Array,
-    smooth: Array,
-    corners: Array,
-    is_glass: Array | None,
-    normalisation: Normalisation,
-    outlier_share: float,
+    raw: Array, smooth: Array, corners: Array, is_glass: Array | None, normalisation: Normalisation, outliers: float
 ) -> Levels:
     """Return one channel's levels. `raw` and its median-filtered `smooth` are shaped (tiles, voxels)."""
     raw = normalisation.clip_values(raw)
@@ -153,13 +143,13 @@ def _measure_channel(
         if is_foreground.any():  # or else there are at most a few dots
             counted = is_foreground
 
-    usual = usual_range(raw[counted], smooth[counted], background, outlier_share)
+    usual = usual_range(raw[counted], smooth[counted], background, outliers)
     values = np.where(np.abs(raw - smooth) > usual.span / 2, smooth, raw)
     counted &= (usual.floor <= values) & (values <= usual.ceiling)
     span = usual.span
     if normalisation.glass and is_glass is not None and (counted & ~is_glass).any():
         counted &= ~is_glass
-        span = usual_range(raw[counted], smooth[counted], background, outlier_share).span
+        span = usual_range(raw[counted], smooth[counted], background, outliers).span
 
     weights = counted if normalisation.masked else counted * _weigh_tiles(smooth, counted, span)[:, None]
     shift, scale = _compute_shift_and_scale(values, weights, usual, normalisation)

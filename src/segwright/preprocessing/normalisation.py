@@ -34,12 +34,10 @@ class Normalisation(Config):
 
     @property
     def is_for_robust(self) -> bool:
-        """Whether it asks for something that only the robust preprocessing does."""
         return self.air is not None or self.glass or self.despeckle
 
     @property
     def limits(self) -> tuple[float | None, float | None]:
-        """The lowest and the highest value that are kept."""
         if self.clip is None:
             return self.air, None
         return self.clip[0] if self.air is None else max(self.air, self.clip[0]), self.clip[1]
