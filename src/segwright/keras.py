@@ -39,11 +39,11 @@ __all__ = ["CutMix", "GradientMonitor", "Mixup", "Pictures", "Plateau"]
 _Section = TypeVar("_Section", bound=Config)
 
 
-class _Mixed(keras.utils.PyDataset):
+class _MixedDataset(keras.utils.PyDataset):
     _method: type[mixing.Mixing]
 
     def __init__(self, batches: Sequence[Any], *, seed: int = 0, **settings: Any) -> None:
-        """`batches` gives (x, y) by index, as a list or a `PyDataset` does.
+        """Wrap `batches`, which gives (x, y) by index, as a list or a `PyDataset` does.
 
         Each set of labels gets a copy of the mixed inputs, and its share as a sample weight. So the loss must
         give a value for each sample, as cross-entropy does.
@@ -51,23 +51,26 @@ class _Mixed(keras.utils.PyDataset):
         if not hasattr(batches, "__getitem__"):
             raise InputError("The batches must be given by index: as a list, or a PyDataset. Try list(dataset).")
         super().__init__()
-        self._batches, self._config = batches, _section(self._method, settings, without=("loss", "previews"))
-        self._stream, self._epoch = mixing.MixedStream(self._config, seed, _Stream(batches)), 0
+        self._batches = batches
+        self._config = _validate(self._method, settings, excluded=("loss", "previews"))
+        stream = _Stream(batches)
+        self._stream = mixing.MixedStream(self._config, seed, stream) if self._config.alpha > 0 else stream
+        self._epoch = 0
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __getitem__(self, index: int) -> tuple[Array, Array, Array]:
-        config, stream = self._config, self._stream if self._config.alpha > 0 else self._stream.stream
-        batch = stream.batch(self._epoch * len(self) + index, 0, 1)
-        parts = list(batch.extras.get(config.name, ()))
-        if config.mode == "add" or not parts:
-            parts = [(1.0, batch), *((config.weight * share, part) for share, part in parts)]
+        batch = self._stream.batch(self._epoch * len(self) + index, 0, 1)
+        parts = list(batch.extras.get(self._config.name, ()))
+        if self._config.mode == "add" or not parts:
+            parts = [(1.0, batch), *((self._config.weight * share, part) for share, part in parts)]
         x = torch.cat([part.inputs["image"] for _, part in parts])
         y = torch.cat([part.targets["classes"].values for _, part in parts])
-        weights = np.repeat([share * len(parts) for share, _ in parts], len(x) // len(parts))  # Keras takes their mean
-        space, like = [1] * (x.ndim - 2) * (y.shape[2:].numel() > 1), batch.extras["shape"]
-        return _for_keras(x), _for_keras(y).reshape(-1, *like[1:]), weights.astype(np.float32).reshape(-1, *space)
+        shares = np.array([share * len(parts) for share, _ in parts], np.float32)  # Keras takes their mean
+        spatial_axes = x.ndim - 2 if y.shape[2:].numel() > 1 else 0
+        weights = shares.repeat(len(x) // len(parts)).reshape(-1, *[1] * spatial_axes)
+        return _to_keras(x), _to_keras(y).reshape(-1, *batch.extras["shape"][1:]), weights
 
     def on_epoch_end(self) -> None:
         self._epoch += 1
@@ -75,106 +78,121 @@ class _Mixed(keras.utils.PyDataset):
             self._batches.on_epoch_end()
 
 
-class Mixup(_Mixed):
+class Mixup(_MixedDataset):
+    """A data set that blends each sample with another of its batch."""
+
     _method = mixup.Mixup
 
 
-class CutMix(_Mixed):
+class CutMix(_MixedDataset):
+    """A data set that pastes a box from another sample of its batch into each."""
+
     _method = cutmix.CutMix
 
 
 class Plateau(keras.callbacks.Callback):
+    """Cuts the learning rate when `monitor` stalls. Patience counts epochs, and a metric needs a `mode`."""
+
     def __init__(self, monitor: str = "val_loss", mode: str | None = None, **settings: Any) -> None:
-        """Patience counts epochs. Anything but a loss needs a `mode`, `min` or `max`."""
         super().__init__()
         if mode is None and not monitor.endswith("loss"):
             raise InputError(f"Plateau cannot tell which way {monitor} is better. Give mode='min' or 'max'.")
-        self._config, self._monitor = _section(plateau.Plateau, settings | {"mode": mode}), monitor
+        self._config = _validate(plateau.Plateau, settings | {"mode": mode})
+        self._monitor = monitor
         self._state = self._config.fresh_state()
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         if self._monitor not in logs:
             raise InputError(f"Plateau: nothing is called {self._monitor}. Give one of {format_list(logs, 20)}.")
-        rate, sign = float(self.model.optimizer.learning_rate), -1 if self._config.mode == "max" else 1
-        if math.isfinite(value := sign * logs[self._monitor]) and self._config.cuts(self._state, value, rate):
+        rate = float(self.model.optimizer.learning_rate)
+        value = -logs[self._monitor] if self._config.mode == "max" else logs[self._monitor]
+        if math.isfinite(value) and self._config.cuts(self._state, value, rate):
             self.model.optimizer.learning_rate = self._config.scaled(rate, self._config.factor)
 
 
-class _Periodic(keras.callbacks.Callback):
-    _step = 0
+class _BatchCallback(keras.callbacks.Callback):
+    def __init__(self, x: Any, y: Any) -> None:
+        super().__init__()
+        self._x = x
+        self._y = y
+        self._step = 0
 
     @property
-    def _epoch(self) -> int:
+    def _steps_per_epoch(self) -> int:
         return self.params.get("steps") or 1
 
 
-class Pictures(_Periodic):
+class Pictures(_BatchCallback):
+    """Saves pictures of the first samples of `x`, with their masks and predictions: by default after each epoch."""
+
     def __init__(
         self, x: Any, y: Any, folder: str | os.PathLike[str], *, from_logits: bool = False, **settings: Any
     ) -> None:
-        """Of the first samples of `x` and their masks, by default after each epoch."""
-        super().__init__()
-        usual = {} if "every" in settings else {"every": 1, "unit": "epoch"}
-        self._config = _section(PicturesConfig, usual | settings, without=("notebook",))
+        super().__init__(x, y)
+        defaults = {} if "every" in settings else {"every": 1, "unit": "epoch"}
+        self._config = _validate(PicturesConfig, defaults | settings, excluded=("notebook",))
         if np.ndim(y) <= 2:
             raise InputError("Pictures are of masks, and these labels are classes of whole images.")
-        self._x, self._y, self._folder, self._from_logits = x, y, Path(folder), from_logits
+        self._folder = Path(folder)
+        self._from_logits = from_logits
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._step += 1
-        if not self._config.is_due(self._step, self._epoch):
+        if not self._config.is_due(self._step, self._steps_per_epoch):
             return
         count = Sheets(self._config, scheme_of({0, 1}, Description())).samples
-        x, y = (np.asarray(each)[np.arange(count) % len(each)] for each in (self._x, self._y))
-        scores, given = _for_torch(np.array(self.model(x, training=False), np.float32)), _batch(x, y)
+        x, y = (np.asarray(array)[np.arange(count) % len(array)] for array in (self._x, self._y))
+        scores = _to_torch(np.array(self.model(x, training=False), np.float32))
         if self._from_logits:
             scores = scores.sigmoid() if scores.shape[1] == 1 else scores.softmax(1)
-        truth = given.targets["classes"].values.float()
+        plain = _make_batch(x, y)
+        truth = plain.targets["classes"].values.float()
         if scores.shape[1] == 1:
-            scores, truth = (torch.cat([1 - each, each], 1) for each in (scores, truth))
+            scores = torch.cat([1 - scores, scores], 1)
+            truth = torch.cat([1 - truth, truth], 1)
         elif truth.shape[1] == 1:
             truth = torch.cat([truth == index for index in range(scores.shape[1])], 1).float()
         labels = scheme_of(range(scores.shape[1]), Description())
-        whole = Batch(given.inputs, {"classes": Target(truth, torch.ones_like(truth[:, :1]))})
+        one_hot = Batch(plain.inputs, {"classes": Target(truth, torch.ones_like(truth[:, :1]))})
         samples = [
-            Sample.of(whole.rows([n]), scores[[n]], labels.structure_outputs(), [1] * (x.ndim - 2), None)
+            Sample.of(one_hot.rows([n]), scores[[n]], labels.structure_outputs(), [1] * (x.ndim - 2), None)
             for n in range(count)
         ]
+        sheets = Sheets(self._config, labels)
         for kind in self._config.kinds:
-            save_picture(
-                self._folder / f"{kind}-{self._step:06d}.png", Sheets(self._config, labels).drawn(kind, samples)
-            )
+            save_picture(self._folder / f"{kind}-{self._step:06d}.png", sheets.drawn(kind, samples))
 
 
-class GradientMonitor(_Periodic):
+class GradientMonitor(_BatchCallback):
+    """Logs the mean gradient of the first and last layers, and keeps it in `history` by step.
+
+    Keras shows no callback its gradients, so they are taken on the batch `x`, `y`.
+    """
+
     def __init__(self, x: Any, y: Any, **settings: Any) -> None:
-        """Keras shows no callback its gradients, so they are taken on this batch. `history` keeps them, by step."""
-        super().__init__()
-        self._config = _section(gradient_monitor.GradientMonitor, settings, without=("histograms",))
-        self._x, self._y, self.history = x, y, dict[int, dict[str, float | None]]()
+        super().__init__(x, y)
+        self._config = _validate(gradient_monitor.GradientMonitor, settings, excluded=("histograms",))
+        self.history: dict[int, dict[str, float | None]] = {}
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._step += 1
-        if not self._config.looks(self._step - 1, self._epoch):
+        if not self._config.looks(self._step - 1, self._steps_per_epoch):
             return
-        before = [variable.numpy() for variable in self.model.non_trainable_variables + self.model.metrics_variables]
+        state = [(v, v.numpy()) for v in self.model.non_trainable_variables + self.model.metrics_variables]
         with tf.GradientTape() as tape:
             loss = self.model.compute_loss(self._x, self._y, self.model(self._x, training=True))
-        for variable, value in zip(
-            self.model.non_trainable_variables + self.model.metrics_variables, before, strict=False
-        ):
+        for variable, value in state:
             variable.assign(value)
         kernels = {w.path.split("/")[-2]: w for w in self.model.trainable_weights if len(w.shape) > 1}
-        if unknown := [name for name in self._config.layers if name not in kernels]:
-            raise InputError(
-                f"GradientMonitor: there is no layer {unknown[0]}. Give some of {format_list(kernels, 40)}."
-            )
-        names, ends = list(kernels), [name for name in getattr(self.model, "output_names", ()) if name in kernels]
-        found = tape.gradient(
-            loss, {name: kernels[name] for name in (names[0], *(ends or names[-1:]), *self._config.layers)}
-        )
+        for name in self._config.layers:
+            if name not in kernels:
+                raise InputError(f"GradientMonitor: there is no layer {name}. Give some of {format_list(kernels, 40)}.")
+        names = list(kernels)
+        heads = [name for name in getattr(self.model, "output_names", ()) if name in kernels] or names[-1:]
+        watched = {name: kernels[name] for name in (names[0], *heads, *self._config.layers)}
         gradients = {
-            name: None if g is None else torch.tensor(tf.convert_to_tensor(g).numpy()) for name, g in found.items()
+            name: None if gradient is None else torch.tensor(tf.convert_to_tensor(gradient).numpy())
+            for name, gradient in tape.gradient(loss, watched).items()
         }
         with show_log():
             self.history[self._step] = gradient_monitor.mean_sizes(gradients, self._step)
@@ -185,26 +203,27 @@ class _Stream:
     batches: Sequence[Any]
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        if len(pair := self.batches[step % len(self.batches)]) != 2:
+        pair = self.batches[step % len(self.batches)]
+        if len(pair) != 2:
             raise InputError("Each batch must be a pair of arrays, (x, y).")
-        return _batch(*map(np.asarray, pair))
+        return _make_batch(*map(np.asarray, pair))
 
 
-def _batch(x: Array, y: Array) -> Batch:
+def _make_batch(x: Array, y: Array) -> Batch:
     """Labels are dense or of whole images, and one-hot or sparse."""
-    image = _for_torch(x.astype(np.float32))
+    image = _to_torch(x.astype(np.float32))
     if y.ndim <= 2:
         values = torch.tensor(y).view(len(y), -1, *[1] * (x.ndim - 2))
     else:
-        values = _for_torch(y) if y.ndim == x.ndim else torch.tensor(y)[:, None]
+        values = _to_torch(y) if y.ndim == x.ndim else torch.tensor(y)[:, None]
     return Batch({"image": image}, {"classes": Target(values, torch.ones(values.shape))}, extras={"shape": y.shape})
 
 
-def _for_torch(array: Array) -> Tensor:
+def _to_torch(array: Array) -> Tensor:
     return torch.tensor(array).movedim(_channel_axis(), 1)
 
 
-def _for_keras(values: Tensor) -> Array:
+def _to_keras(values: Tensor) -> Array:
     return values.movedim(1, _channel_axis()).numpy()
 
 
@@ -212,9 +231,6 @@ def _channel_axis() -> int:
     return -1 if keras.config.image_data_format() == "channels_last" else 1
 
 
-def _section(kind: type[_Section], settings: dict[str, Any], without: Sequence[str] = ()) -> _Section:
-    return kind(
-        **validate_settings(
-            settings, "", known={key: field for key, field in setting_fields(kind) if key not in without}
-        )
-    )
+def _validate(section: type[_Section], settings: dict[str, Any], excluded: Sequence[str] = ()) -> _Section:
+    fields = {key: field for key, field in setting_fields(section) if key not in excluded}
+    return section(**validate_settings(settings, "", known=fields))
