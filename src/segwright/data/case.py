@@ -34,10 +34,6 @@ class Case:
         return (self.label,) if self.annotation is None else ()
 
     @property
-    def marks(self) -> "Annotations | None":  # TEMPORARY
-        return None if self.annotation is None else Annotations(self.class_names)
-
-    @property
     def class_names(self) -> tuple[str, ...]:
         """The class of each annotated object, or of the whole image."""
         if isinstance(self.annotation, Annotations):

@@ -7,8 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from segwright.config import Config
-from segwright.data.description import MAX_CLASSES as MAX_CLASSES  # TEMPORARY
-from segwright.data.description import Description, name_key
+from segwright.data.description import MAX_CLASSES, Description, name_key
 from segwright.data.masks import COLOUR, as_stored, index_type, looked_up, smallest_type, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array

@@ -88,16 +88,6 @@ class CaseReader:
         values = set(self._check_mask(case, mask))
         return {int(v != 0) for v in values - {self.description.ignore}} if self.labels.numbers_objects else values
 
-    def marks(self, case: Case) -> Any:  # TEMPORARY
-        from segwright.data.marks import Marks
-
-        image, label = self.read(case)
-        if isinstance(label, str):
-            return Marks.of_image(label).on(image)
-        crowds = getattr(label, "crowds", None)
-        crowds = crowds and Marks(crowds.names, crowds.corners)
-        return Marks(label.names, label.corners, difficult=getattr(label, "difficult", ()), crowds=crowds)
-
     def read_as(self, reading: Reading) -> None:
         """Set the rules by which images are read."""
         if reading != self.reading:
