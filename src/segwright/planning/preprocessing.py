@@ -1,6 +1,6 @@
 """Preprocess images as a plan says: choose each image's grids, and normalise chunks like their whole volumes."""
 
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,6 @@ from segwright.planning.plan import DataProfile, Plan
 from segwright.preprocessing import pipeline
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import Grids, InverseTransform, require_dims
-from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.robust import Measured, measure_image
 from segwright.preprocessing.statistics import estimate_normalisation
 from segwright.volumes.box import Box
@@ -42,25 +41,20 @@ class CasePreprocessor:
     def __init__(self, plan: Plan, data: DataProfile) -> None:
         self._plan = plan
         self._data = data
-        self._open = partial(ImageFiles, channels=len(data.channels), reading=data.reading)
-        self._measure_once = cache(self._measure)
-        self._estimate_once = cache(self._estimate)
+        self._measure_once = cache(self._measure_volume)
 
     def preprocess(self, image: Volume, case: Case) -> tuple[Tensor, InverseTransform]:
         """Return the case's image on the network's grid, shaped (channels, *space), and the inverse transform."""
-        plan = self._plan
-        grids = grids_of(image, plan, self._data, case.images[0])
-        measured = None
-        if case.is_chunk and plan.preprocessing == "robust":
+        grids = grids_of(image, self._plan, self._data, case.images[0])
+        plan, measured = self._measure_once(case.images) if case.is_chunk else (self._plan, None)
+        if measured:  # the volume's crop does not apply to a chunk
             whole = Box.of(grids.orientation.shape)
-            measured = self._measure_once(case.images).model_copy(update={"content": (whole.start, whole.stop)})
-        elif case.is_chunk:
-            plan = plan.model_copy(update={"normalisation": self._estimate_once(case.images)})
+            measured = measured.model_copy(update={"content": (whole.start, whole.stop)})
         return pipeline.preprocess(image, grids, plan, case.images[0], measured)
 
-    def _measure(self, paths: tuple[Path, ...]) -> Measured:
-        files = self._open(paths)
-        return measure_image(files.slab_reader(), files.shape, self._plan.normalisation, crop=self._plan.crop)
-
-    def _estimate(self, paths: tuple[Path, ...]) -> tuple[Normalisation, ...]:
-        return estimate_normalisation(self._open(paths), self._plan.normalisation)
+    def _measure_volume(self, paths: tuple[Path, ...]) -> tuple[Plan, Measured | None]:
+        plan = self._plan
+        files = ImageFiles(paths, len(self._data.channels), self._data.reading)
+        if plan.preprocessing == "robust":
+            return plan, measure_image(files.slab_reader(), files.shape, plan.normalisation, crop=plan.crop)
+        return plan.model_copy(update={"normalisation": estimate_normalisation(files, plan.normalisation)}), None

@@ -22,13 +22,12 @@ class Measured(Config):
     """An image's crop, its paddings and the levels of each channel, by which any box of it can be normalised."""
 
     content: tuple[Shape, Shape]
-    """The corners of `crop`."""
+    """The corners of the box inside the empty borders."""
     paddings: tuple[Padding, ...]
     levels: tuple[Levels, ...]
 
     @property
     def crop(self) -> Box:
-        """The box inside the empty borders."""
         return Box(*self.content)
 
     def unpad(self, read: BoxReader) -> BoxReader:
@@ -72,9 +71,7 @@ def measure_image(read: BoxReader, shape: Shape, normalisations: Sequence[Normal
 
 
 def _unpad(read: BoxReader, paddings: Sequence[Padding]) -> BoxReader:
-    if not paddings:
-        return read
-    return lambda box: replace_padding(read(box), paddings)
+    return (lambda box: replace_padding(read(box), paddings)) if paddings else read
 
 
 def _clip_to_air(read: BoxReader, normalisations: Sequence[Normalisation]) -> BoxReader:
