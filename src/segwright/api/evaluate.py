@@ -4,7 +4,6 @@ import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -82,22 +81,16 @@ def evaluate(
     given = {key: None if value == "none" else value for key, value in options.items() if value is not None}
     known, fold, facts = read_origin(Path(predictions))
     if compare:  # both are scored against the same truth
-        known = read_origin(Path(compare)).labels.model_copy(update=known.model_dump(exclude_defaults=True))
+        known = read_origin(Path(compare))[0].model_copy(update=known.model_dump(exclude_defaults=True))
+    rules = LabelRecord.model_validate(given)
     request = Request(
-        predictions=Path(predictions),
-        truth=Path(truth),
-        given=LabelRecord.model_validate(given),
-        known=known,
-        tolerance=tolerance,
-        target=target,
-        fold=fold,
-        images=Path(images) if images else None,
+        Path(predictions), Path(truth), rules, known, fold, tolerance, target, Path(images) if images else None
     )
     with show_log(quiet=True), record_log() as notes:
         evaluation = _score(request, task)
         scores = evaluation.scores | facts
         if compare:
-            scores |= _compare(scores, replace(request, predictions=Path(compare)))
+            scores |= _compare(scores, request._replace(predictions=Path(compare)))
         scores = add_caveats(scores)
     if csv:
         with write_with_origin(Path(csv), Origin()) as aside:
@@ -127,7 +120,7 @@ def evaluate(
 def _score(request: Request, task: str | None) -> Evaluation:
     found = find_table(request.predictions, task)
     evaluator, path = found or (find_evaluator(task or request.known.task), request.predictions)
-    return evaluator.score_files(replace(request, predictions=path))
+    return evaluator.score_files(request._replace(predictions=path))
 
 
 def _compare(scores: Scores, request: Request) -> Scores:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,26 +18,18 @@ from segwright.reports.palette import Legend
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
-DEFAULT_TASK = "semantic"
-"""The task of scores that name none."""
-
+DEFAULT_TASK = "semantic"  # of scores that name none
 FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
 
 
-@dataclass(frozen=True)
-class ScoringRules:
-    """What counts when a case is scored. All but the classes are for masks."""
+class ScoringRules(NamedTuple):
+    """What counts when a case is scored: the classes, and for masks the options of `metrics.scores.score_case`."""
 
     structures: Sequence[Structure] = ()
-    """The classes."""
     ignore: int | None = None
-    """The true value of voxels that do not count."""
     drawn: Collection[str] | None = None
-    """The classes that the case's label draws, if not all."""
     surfaces: bool = False
-    """Whether to measure surface distances, which is slow."""
     tolerance: float | None = None
-    """Surface Dice's tolerance, in the grid's unit. By default it is a voxel's size in plane."""
 
 
 class Pair(NamedTuple):
@@ -49,42 +40,25 @@ class Pair(NamedTuple):
     image: Volume | None = None
 
 
-LoadPair = Callable[[str], Pair | None]
-"""From a case's name to its pair with its image, or to None if its files are gone."""
-
-
-class Headline(NamedTuple):
-    """The one figure that stands for a set of scores."""
-
-    title: str
-    value: float | None
-    interval: Interval
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What `evaluate` is asked to score."""
+class Request(NamedTuple):
+    """What `evaluate` is asked to score, with its options."""
 
     predictions: Path
     truth: Path
-    given: LabelRecord
-    """How the user says to read the labels."""
-    known: LabelRecord
-    """How the model that made the predictions read them."""
+    given: LabelRecord  # how the user says to read the labels
+    known: LabelRecord  # how the model that made the predictions read them
+    fold: Collection[str] | None  # for a run's validation folder, the cases that it should hold
     tolerance: float | None
     target: str | None
-    """The column of the ground truth."""
-    fold: Collection[str] | None
-    """For a run's validation folder, the cases that it should hold."""
     images: Path | None
 
 
 class Evaluation(NamedTuple):
-    """The scores of some files, and what a report needs to draw their cases."""
+    """Some scores, and for their pictures a function from a case's name to its pair, or to None if that is gone."""
 
     scores: Scores
     legend: Legend
-    load_pair: LoadPair
+    load_pair: Callable[[str], Pair | None]
 
 
 class Evaluator(ABC):
@@ -134,8 +108,8 @@ class Evaluator(ABC):
         """Return the first scores less the other ones, which are of the same cases."""
 
     @abstractmethod
-    def headline(self, scores: Scores) -> Headline:
-        """Return the figure that a report begins with."""
+    def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
+        """Return the title, the value and the interval of the figure that a report begins with."""
 
     @abstractmethod
     def quality(self, scores: Scores, name: str) -> float | None:
@@ -153,7 +127,7 @@ class Evaluator(ABC):
 
     def fold_value(self, scores: Scores) -> float | None:
         """Return the figure that a cross-validation lists for each of its folds."""
-        return self.headline(scores).value
+        return self.headline(scores)[1]
 
     def filters_components(self, plan: Plan) -> bool:
         """Return whether a run with this plan tries keeping only each class's largest connected component."""
@@ -182,7 +156,7 @@ class Evaluator(ABC):
         """Return the title and the text of each cell in a case's row of the report. None may hold its name."""
 
     @abstractmethod
-    def picture_blocks(self, scores: Scores, load_pair: LoadPair, legend: Legend) -> list[Block]:
+    def picture_blocks(self, evaluation: Evaluation) -> list[Block]:
         """Return the report's pictures of a few cases."""
 
     @abstractmethod

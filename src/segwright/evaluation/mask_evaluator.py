@@ -22,8 +22,6 @@ from segwright.evaluation.evaluator import (
     DEFAULT_TASK,
     Evaluation,
     Evaluator,
-    Headline,
-    LoadPair,
     Pair,
     Request,
     ScoringRules,
@@ -34,6 +32,7 @@ from segwright.evaluation.mask_pairs import MaskPairs, open_pairs
 from segwright.evaluation.pairing import find_images
 from segwright.inference.prediction import Prediction
 from segwright.metrics import scores as metrics
+from segwright.metrics.intervals import Interval
 from segwright.metrics.scores import Scores
 from segwright.reports import page
 from segwright.reports.palette import Legend
@@ -51,6 +50,10 @@ log = logging.getLogger(__name__)
 
 class MaskEvaluator(Evaluator):
     """The evaluator of a task that predicts masks of classes. Both masks are volumes of label values on one grid."""
+
+    compare = staticmethod(metrics.compare)
+    format_cases = staticmethod(mask_tables.format_cases)
+    case_cells = staticmethod(mask_tables.case_cells)
 
     # Reading
 
@@ -118,7 +121,7 @@ class MaskEvaluator(Evaluator):
         def read_prediction(name: str, image: Volume) -> Volume | None:
             if name not in paths:
                 return None
-            mask = pack_channels(read(paths[name])) if labels.overlap else read_mask(paths[name])
+            mask = _pack_channels(read(paths[name])) if labels.overlap else read_mask(paths[name])
             return match_grid(mask, image, (paths[name], "its image"), trust_grid=None)
 
         return read_prediction
@@ -130,17 +133,14 @@ class MaskEvaluator(Evaluator):
     # Scoring
 
     def score_case(self, predicted: Volume, truth: Volume, rules: ScoringRules) -> Scores:
-        return metrics.score_case(predicted, truth, **vars(rules))
+        return metrics.score_case(predicted, truth, **rules._asdict())
 
     def summarise(self, cases: dict[str, Scores]) -> Scores:
         scores = metrics.summarise(cases)
         return scores if self.task == DEFAULT_TASK else {"format": scores["format"], "task": self.task} | scores
 
-    def compare(self, first: Scores, other: Scores) -> Scores:
-        return metrics.compare(first, other)
-
-    def headline(self, scores: Scores) -> Headline:
-        return Headline("Mean Dice", scores["mean"].get("dice"), scores.get("dice_interval"))
+    def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
+        return "Mean Dice", scores["mean"].get("dice"), scores.get("dice_interval")
 
     def quality(self, scores: Scores, name: str) -> float | None:
         return metrics.mean_dice(scores["cases"][name])
@@ -153,16 +153,13 @@ class MaskEvaluator(Evaluator):
 
     def count_as_failures(self, scores: Scores, missing: Sequence[str]) -> Scores:
         """Return the headline as it would be if each missing case had the worst score."""
-        headline = self.headline(scores)
-        return {"measure": headline.title, "value": scored_share(scores, missing) * (headline.value or 0)}
+        title, value, _ = self.headline(scores)
+        return {"measure": title, "value": scored_share(scores, missing) * (value or 0)}
 
     # Showing
 
     def format_summary(self, scores: Scores) -> str:
         return "\n\n".join([mask_tables.format_classes(scores), *mask_tables.format_comparison(scores)])
-
-    def format_cases(self, scores: Scores) -> str:
-        return mask_tables.format_cases(scores)
 
     def csv_rows(self, scores: Scores) -> list[list[Any]]:
         return mask_tables.csv_rows(scores)
@@ -170,14 +167,12 @@ class MaskEvaluator(Evaluator):
     def summary_sections(self, scores: Scores, legend: Legend) -> list[page.Section]:
         return [page.Section(mask_tables.class_blocks(scores, legend)), *mask_tables.comparison_sections(scores, self)]
 
-    def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
-        return mask_tables.case_cells(scores, name)
-
     def describe_case(self, scores: Scores, name: str) -> str:
         """Return the score that stands beside a case's pictures."""
         return f"Dice {format_number(self.quality(scores, name))}"
 
-    def picture_blocks(self, scores: Scores, load_pair: LoadPair, legend: Legend) -> list[page.Block]:
+    def picture_blocks(self, evaluation: Evaluation) -> list[page.Block]:
+        scores, legend, load_pair = evaluation
         cases = []
         for name, caption in choose_examples(self.rank_cases(scores) or list(scores["cases"])[:1]).items():
             pair = load_pair(name)
@@ -205,12 +200,11 @@ def scored_share(scores: Scores, missing: Sequence[str]) -> float:
     return scored / (scored + len(missing))
 
 
-def pack_channels(mask: Volume) -> Volume:
-    """Return a mask with a channel for each class as one with a bit for each."""
+def _pack_channels(mask: Volume) -> Volume:
     return mask.holding(np.tensordot(1 << np.arange(mask.channels), mask.array, 1)[None])
 
 
-def _pair_loader(masks: MaskPairs, request: Request) -> LoadPair:
+def _pair_loader(masks: MaskPairs, request: Request) -> Callable[[str], Pair | None]:
     images = cache(lambda: find_images(request.truth, masks.paths, request.images))
 
     def load_pair(name: str) -> Pair:

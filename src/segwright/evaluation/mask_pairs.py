@@ -37,19 +37,15 @@ log = logging.getLogger(__name__)
 class MaskPairs:
     """The files of predicted and true masks, and how to read them."""
 
-    paths: Mapping[str, tuple[Path, Path]]
-    """The prediction and the ground truth of each case."""
-    missing: Sequence[str]
-    """The true cases that have no prediction."""
+    paths: Mapping[str, tuple[Path, Path]]  # each case's prediction and ground truth
+    missing: Sequence[str]  # the true cases that have no prediction
     without_truth: Sequence[str]
     rules: LabelRecord
     description: Description
-    spacing: Sequence[float]
-    """The voxel size in mm, for files that state none."""
+    spacing: Sequence[float]  # in mm, for files that state none
     prediction_threshold: float | None
     truth_threshold: float | None
-    dicom_series: Mapping[Path, Path]
-    """For each mask that is a folder of slices, the series that puts them in order."""
+    dicom_series: Mapping[Path, Path]  # puts each mask that is a folder of slices in order
 
     @property
     def remedy(self) -> str | None:

@@ -113,10 +113,10 @@ def comparison_sections(scores: Scores, evaluator: Evaluator) -> list[page.Secti
     if "comparison" not in scores:
         return []
     comparison = scores["comparison"]
-    first = evaluator.headline(scores)
-    other = evaluator.headline(comparison["other"])
+    title, first, _ = evaluator.headline(scores)
+    _, other, _ = evaluator.headline(comparison["other"])
     text = page.bold(_verdict(comparison)) + (
-        f" {first.title} is {format_number(first.value)} for these, the first, and {format_number(other.value)} for "
+        f" {title} is {format_number(first)} for these, the first, and {format_number(other)} for "
         "the other. The differences below are taken only where the truth holds the class."
     )
     return [

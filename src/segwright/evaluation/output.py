@@ -43,21 +43,19 @@ def add_scores(page: Page, evaluation: Evaluation, outlook: Sequence[Section] = 
 
     `outlook` goes between the tables and the pictures. A private page gets no pictures, and numbers for case names.
     """
-    scores, legend, load_pair = evaluation
+    scores, legend, _ = evaluation
     evaluator = find_evaluator(scores.get("task"))
     ranked = evaluator.rank_cases(scores)
     caveats = find_caveats(scores)
     summary = [*_headline(evaluator, scores, len(ranked)), *page.summary]
     summary += [Text(caveat.text) for caveat in caveats if not caveat.is_warning]
     if len(ranked) < _FEW_CASES:
-        narrow = ", and its interval too narrow" if evaluator.headline(scores).interval else ""
+        narrow = ", and its interval too narrow" if evaluator.headline(scores)[2] else ""
         summary.append(Text(f"With so few cases the score is rough{narrow}."))
     if page.private:
         pictures = Section([Text("This page is private: it holds no case names, paths or images.", "faint")])
     else:
-        pictures = Section(
-            evaluator.picture_blocks(scores, load_pair, legend), "What it gets right and wrong", "pictures"
-        )
+        pictures = Section(evaluator.picture_blocks(evaluation), "What it gets right and wrong", "pictures")
     cases = _case_table(evaluator, scores, list(dict.fromkeys([*ranked, *scores["cases"]])), private=page.private)
     sections = [
         *evaluator.summary_sections(scores, legend),

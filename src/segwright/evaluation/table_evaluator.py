@@ -15,13 +15,12 @@ from segwright.data.description import class_spellings
 from segwright.data.images import read_image
 from segwright.data.labels import LabelScheme, Structure
 from segwright.data.table import Table
+from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.caveats import missing_facts, training_facts
 from segwright.evaluation.evaluator import (
     Evaluation,
     Evaluator,
-    Headline,
-    LoadPair,
     Pair,
     Request,
     ScoringRules,
@@ -31,7 +30,7 @@ from segwright.evaluation.evaluator import (
 )
 from segwright.evaluation.result_tables import open_table, read_column, rows_by_case
 from segwright.inference.prediction import Prediction
-from segwright.metrics.intervals import percentile_interval, resample
+from segwright.metrics.intervals import Interval, percentile_interval, resample
 from segwright.metrics.scores import FORMAT, Scores
 from segwright.plugins import list_plugins, load_plugin
 from segwright.predictions.tables import read_table_entry
@@ -56,9 +55,7 @@ class Pairing:
 
     pairs: dict[str, Pair]
     without_truth: dict[str, Any]
-    """The predictions that match no true case."""
-    missing: list[str]
-    """The true cases that have no prediction."""
+    missing: list[str]  # the true cases that have no prediction
     read_truth: Callable[[str], Any]
 
 
@@ -106,14 +103,10 @@ class TableEvaluator(Evaluator):
         target = request.target or (entry.target if entry else None)
         return load_plugin("tasks", self.task).labels.find_truth(request.truth, target, faults)
 
-    def find_images(self, place: Path) -> Mapping[str, Sequence[Path]]:
-        """Return the image files of each case in a folder, or beside the ground truth."""
-        return load_plugin("tasks", self.task).labels.find_images(place)
-
     def find_unlisted(self, found: CaseLabels, truth: Path) -> list[str]:
         """Return the images beside a table of points or boxes. As in training, one without a row holds nothing."""
         with Faults().noting():
-            return list(self.find_images(truth)) if found.table else []
+            return list(find_labels(self.task).find_images(truth)) if found.table else []
         return []
 
     def complete_pairs(self, pairing: Pairing, request: Request) -> None:
@@ -128,17 +121,13 @@ class TableEvaluator(Evaluator):
         """Return the names of the classes in the pairs, for a task that has classes."""
         return []
 
-    def add_maps(self, predicted: Any, table: Path, name: str, image: Volume) -> Any:
-        """Return a case's prediction with any files beside the table that its picture needs."""
-        return predicted
-
     def convert_prediction(self, prediction: Prediction) -> Any:
         return prediction.values[self.column]
 
     def open_predictions(self, folder: Path, labels: LabelScheme) -> Callable[[str, Volume], Any]:
         table = folder / self.table_name
-        read = cache(lambda: self.read_predictions(open_table(table)) if table.is_file() else {})
-        return lambda name, image: self.add_maps(read()[name], table, name, image) if name in read() else None
+        predictions = self.read_predictions(open_table(table)) if table.is_file() else {}
+        return lambda name, image: predictions.get(name)
 
     def score_files(self, request: Request) -> Evaluation:
         table = request.predictions
@@ -156,8 +145,8 @@ class TableEvaluator(Evaluator):
 
         def count_as_failures(missing: Sequence[str]) -> Scores:
             failed = {name: self.score_case(self.empty, pairing.read_truth(name), rules) for name in missing}
-            headline = self.headline(self.summarise(cases | failed))
-            return {"measure": headline.title, "value": headline.value or 0}
+            title, value, _ = self.headline(self.summarise(cases | failed))
+            return {"measure": title, "value": value or 0}
 
         scores = self.summarise(cases) | missing_facts(pairing.missing, request.fold, count_as_failures)
         if pairing.without_truth:
@@ -165,7 +154,17 @@ class TableEvaluator(Evaluator):
         scores |= training_facts(dict.fromkeys(cases, table))
         if was_edited(table):
             scores["edited_table"] = True
-        return Evaluation(scores, self.make_legend(rules.structures), self._pair_loader(pairs, request))
+        find_images = cache(lambda: find_labels(self.task).find_images(request.images or request.truth))
+        if request.images:
+            find_images()  # a fault in a folder that the user names is refused
+
+        def load_pair(name: str) -> Pair:
+            files = find_images().get(name) or find_images().get(f"{name}_0000")
+            if not files:
+                raise InputError("--images gives the folder of the images.")
+            return pairs[name]._replace(image=read_image(files))
+
+        return Evaluation(scores, self.make_legend(rules.structures), load_pair)
 
     def _pair_cases(self, request: Request) -> Pairing:
         if not request.truth.exists():
@@ -194,28 +193,6 @@ class TableEvaluator(Evaluator):
             else:
                 without_truth[name] = predicted
         return Pairing(pairs, without_truth, sorted(missing), read_truth)
-
-    def _pair_loader(self, pairs: Mapping[str, Pair], request: Request) -> LoadPair:
-        @cache
-        def find_images() -> Mapping[str, Sequence[Path]]:
-            return self.find_images(request.images or request.truth)
-
-        def load_pair(name: str) -> Pair | None:
-            try:
-                files = find_images().get(name) or find_images().get(f"{name}_0000")
-                if not files:
-                    raise InputError("--images gives their folder.")
-                image = read_image(files)
-                return Pair(
-                    self.add_maps(pairs[name].predicted, request.predictions, name, image), pairs[name].truth, image
-                )
-            except InputError as error:
-                log.warning("%s", f"The report lacks pictures. {error}")
-                return None
-
-        if request.images:
-            find_images()  # a fault in a folder that the user names is refused
-        return load_pair
 
     # Scoring
 
@@ -261,9 +238,9 @@ class TableEvaluator(Evaluator):
             means[key] = {"difference": _finite(gaps[0]), "interval": percentile_interval(gaps[1:])}
         return {"mean": means, "other": other}
 
-    def headline(self, scores: Scores) -> Headline:
+    def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
         key = scores["headline"]
-        return Headline(self.measures[key], scores["mean"][key], scores["intervals"][key])
+        return self.measures[key], scores["mean"][key], scores["intervals"][key]
 
     def quality(self, scores: Scores, name: str) -> float:
         value = scores["cases"][name][scores["headline"]]
@@ -290,9 +267,24 @@ class TableEvaluator(Evaluator):
         ]
         tables = [page.Table("overall", ["Measure", "Value", "95% interval"], rows)]
         if scores["classes"]:
-            tables.append(self._class_table(scores["classes"]))
+            first, *others = self.class_measures
+            rows = []
+            for name, row in scores["classes"].items():
+                cells = [name, str(row["true"]), format_number(row[first]), format_interval(row[f"{first}_interval"])]
+                rows.append([*cells, *(format_number(row[key]) for key in others)])
+            titles = list(self.class_measures.values())
+            tables.append(
+                page.Table("classes", ["Class", self.class_size, titles[0], "95% interval", *titles[1:]], rows)
+            )
         if "comparison" in scores:
-            tables.append(self._comparison_table(scores))
+            rows = []
+            for key, row in scores["comparison"]["mean"].items():
+                means = [format_number(side["mean"][key]) for side in (scores, scores["comparison"]["other"])]
+                gap = [format_number(row["difference"], "+.3f"), format_interval(row["interval"], "+.3f")]
+                rows.append([self.measures[key], *means, *gap])
+            tables.append(
+                page.Table("comparison", ["Measure", "First", "Other", "First - other", "95% interval"], rows)
+            )
         return tables
 
     def choose_pictures(self, scores: Scores) -> dict[str, str]:
@@ -333,36 +325,17 @@ class TableEvaluator(Evaluator):
         reading = page.Text("An interval shows how far the figure might move with other cases like these.", "faint")
         return [page.Section([page.Row(blocks), page.Text(" ".join(self._notes(scores))), reading])]
 
-    def picture_blocks(self, scores: Scores, load_pair: LoadPair, legend: Legend) -> list[page.Block]:
+    def picture_blocks(self, evaluation: Evaluation) -> list[page.Block]:
+        scores, legend, load_pair = evaluation
         figures = []
         for name, caption in self.choose_pictures(scores).items():
-            pair = load_pair(name)
-            if pair:
-                figures.append(page.Figure(caption, data_url(self.draw(pair, legend))))
+            try:
+                pair = load_pair(name)
+                if pair:
+                    figures.append(page.Figure(caption, data_url(self.draw(pair, legend))))
+            except InputError as error:
+                log.warning("The report lacks a picture. %s", error)
         return [page.Row(figures)] if figures else []
-
-    def _class_table(self, classes: Mapping[str, Scores]) -> page.Table:
-        first = next(iter(self.class_measures))
-        header = ["Class", self.class_size, *self.class_measures.values()]
-        header.insert(3, "95% interval")
-        rows = []
-        for name, row in classes.items():
-            rows.append([name, str(row["true"]), *(format_number(row[key]) for key in self.class_measures)])
-            rows[-1].insert(3, format_interval(row[f"{first}_interval"]))
-        return page.Table("classes", header, rows)
-
-    def _comparison_table(self, scores: Scores) -> page.Table:
-        rows = [
-            [
-                self.measures[key],
-                format_number(scores["mean"][key]),
-                format_number(scores["comparison"]["other"]["mean"][key]),
-                format_number(row["difference"], "+.3f"),
-                format_interval(row["interval"], "+.3f"),
-            ]
-            for key, row in scores["comparison"]["mean"].items()
-        ]
-        return page.Table("comparison", ["Measure", "First", "Other", "First - other", "95% interval"], rows)
 
     def _notes(self, scores: Scores) -> list[str]:
         if "comparison" not in scores:

@@ -6,6 +6,7 @@ plain text with `+`.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -118,16 +119,7 @@ def write_page(path: Path, page: Page) -> None:
         warnings=[without_folders(warning) for warning in page.warnings],
         facts={name: without_folders(text) for name, text in page.facts.items()},
     )
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("segwright.reports", "assets"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["kind"] = lambda block: type(block).__name__
-    environment.globals |= {"width": curves.WIDTH, "height": curves.HEIGHT, "chip": chip, "errors": ERRORS}
-    html = environment.get_template("page.html").render(page=page)
+    html = _template().render(page=page)
     html = html.encode(errors="replace").decode()  # a file's name may be no valid text
     if _read(path) != html:
         write_text(path, html)
@@ -166,6 +158,17 @@ def bar(span: Sequence[float] | None, tick: float | None = None) -> Markup:
     if tick is not None:
         parts += Markup('<b style="left: {:.1%}"></b>').format(tick)
     return Markup('<div class="scale">{}</div>').format(parts)
+
+
+@cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("segwright.reports", "assets")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["kind"] = lambda block: type(block).__name__
+    environment.globals |= {"width": curves.WIDTH, "height": curves.HEIGHT, "chip": chip, "errors": ERRORS}
+    return environment.get_template("page.html")
 
 
 def _read(path: Path) -> str:

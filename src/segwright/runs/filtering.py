@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
 
 from segwright.errors import InputError, format_list
@@ -42,7 +41,7 @@ def _find_helped_classes(folds: Sequence[tuple[ValidationCases, Scores]]) -> lis
         for name in scores["cases"]:
             predicted, truth, _ = _load(validation, name)
             for structure in validation.task.labels.structures:
-                rules = replace(validation.rules(name), structures=[structure])
+                rules = validation.rules(name)._replace(structures=[structure])
                 before = mean_dice(validation.evaluator.score_case(predicted, truth, rules))
                 class_gains = gains.setdefault(structure.name, [])
                 if before is not None:

@@ -66,7 +66,7 @@ class ValidationCases:
 
     def rules(self, name: str) -> ScoringRules:
         """Return what counts in a case's scores."""
-        return replace(self._rules, drawn=self.cases[name].drawn if self.run.plan.partial_labels else None)
+        return self._rules._replace(drawn=self.cases[name].drawn if self.run.plan.partial_labels else None)
 
     def save_and_score(self, name: str, prediction: Prediction, truth: Any) -> Scores:
         """Write a case's prediction into the run's folder, and return its scores."""

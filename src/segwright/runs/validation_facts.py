@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from segwright.data.label_record import LabelRecord
 from segwright.inference.task import build_task
@@ -12,23 +11,12 @@ from segwright.runs.run_folder import RunFolder
 from segwright.volumes.formats.names import container, is_collection
 
 
-class PredictionOrigin(NamedTuple):
-    """What is known of the model that made some predictions."""
-
-    labels: LabelRecord
-    """How it read its labels."""
-    fold: tuple[str, ...] | None
-    """For a run's validation folder, the cases that it should hold."""
-    facts: Scores
-    """How far those cases were held out."""
-
-
-def read_origin(predictions: Path) -> PredictionOrigin:
-    """Return what the folder of some predictions, or the run that it belongs to, says of their model."""
+def read_origin(predictions: Path) -> tuple[LabelRecord, tuple[str, ...] | None, Scores]:
+    """Return how the predictions' model read its labels, and for a run's validation folder its fold and its facts."""
     folder = (predictions if is_collection(predictions) else container(predictions).parent).resolve()
     run = RunFolder(folder.parent)
     if folder != run.masks or not run.record.exists():
-        return PredictionOrigin(LabelRecord.read(folder), None, {})
+        return LabelRecord.read(folder), None, {}
     record = run.read_record()
     given: dict[str, object] = {
         key: record.settings[key] for key in ("overlap", "partial_labels") if key in record.settings
@@ -36,7 +24,7 @@ def read_origin(predictions: Path) -> PredictionOrigin:
     labels = build_task(record.plan, record.data).label_record().model_copy(update=given)
     scores = run.read_scores() if run.scores.exists() else {}
     facts = {key: scores[key] for key in ("same_image", "tuned") if key in scores}
-    return PredictionOrigin(labels, record.validation, facts | {"held_out": record.is_held_out})
+    return labels, record.validation, facts | {"held_out": record.is_held_out}
 
 
 def validation_facts(run: Run, scores: Scores) -> Scores:

@@ -47,11 +47,9 @@ class Count:
     """The predicted or true number of objects in an image."""
 
     value: float
-    components: int | None = None
-    """The connected components of the mask that was predicted with it."""
-    density: Volume | None = None
-    points: Points = field(default_factory=Points)
-    """The true objects on the file's axes, if they are known."""
+    components: int | None = None  # of the mask that was predicted with it
+    density: Volume | Path | None = None
+    points: Points = field(default_factory=Points)  # the true objects on the file's axes, if they are known
 
 
 class CountEvaluator(TableEvaluator):
@@ -76,7 +74,9 @@ class CountEvaluator(TableEvaluator):
         for row, count in read_column(table, "count").items():
             if count < 0:
                 raise InputError(f"{table.path}, row {row}: its count is below 0. Correct it.")
-        return {name: Count(count) for name, count in super().read_predictions(table).items()}
+        folder = table.path.parent / "density"
+        maps = by_stem(image_files(folder), []) if table.path.name == self.table_name and folder.is_dir() else {}
+        return {name: Count(count, density=maps.get(name)) for name, count in super().read_predictions(table).items()}
 
     def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
         """Return the counts in a table of them, or else those of points, boxes or the objects in masks."""
@@ -100,15 +100,6 @@ class CountEvaluator(TableEvaluator):
                 predicted, truth, _ = pairing.pairs[name]
                 pieces = int(components(read(path).array[0] != 0).max())
                 pairing.pairs[name] = Pair(replace(predicted, components=pieces), truth)
-
-    def add_maps(self, predicted: Count, table: Path, name: str, image: Volume) -> Count:
-        folder = table.parent / "density"
-        paths = by_stem(image_files(folder), []) if table.name == self.table_name and folder.is_dir() else {}
-        if name not in paths:
-            return predicted
-        return replace(
-            predicted, density=match_grid(read(paths[name]), image, (paths[name], "its image"), trust_grid=None)
-        )
 
     def convert_prediction(self, prediction: Prediction) -> Count:
         return Count(prediction.values["count"], prediction.values["components"], prediction.maps.get("density"))
@@ -152,7 +143,10 @@ class CountEvaluator(TableEvaluator):
         assert image
         plane = whole_plane(image)
         points = place_annotations((truth or self.empty).points, image, plane)
-        density = whole_plane(predicted.density).image if predicted.density else None
+        density = predicted.density
+        if isinstance(density, Path):
+            density = match_grid(read(density), image, (density, "its image"), trust_grid=None)
+        density = whole_plane(density).image if density else None
         index = choose_slice(plane, [points], None if density is None else density[0].sum((1, 2)))
         picture = resize_smoothly(plane.picture(index), plane.size)
         dotted = Image.fromarray(picture)

@@ -12,10 +12,10 @@ from segwright.data.labels import Structure, structures_of
 from segwright.data.objects import FILLED, NOT_COUNTED, as_objects
 from segwright.data.smoothing import require_sharp
 from segwright.evaluation import mask_tables
-from segwright.evaluation.evaluator import Headline, Request, ScoringRules
+from segwright.evaluation.evaluator import Request, ScoringRules
 from segwright.evaluation.mask_evaluator import MaskEvaluator, scored_share
 from segwright.evaluation.mask_pairs import MaskPairs
-from segwright.metrics.intervals import bootstrap
+from segwright.metrics.intervals import Interval, bootstrap
 from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.metrics.scores import Scores, mean_dice
 from segwright.reports import page
@@ -63,7 +63,7 @@ class ObjectEvaluator(MaskEvaluator):
 
     def score_case(self, predicted: Volume, truth: Volume, rules: ScoringRules) -> Scores:
         foreground = Structure(name=rules.structures[-1].name, values=(1,))
-        rules = replace(rules, structures=[foreground], ignore=NOT_COUNTED, drawn=None)
+        rules = rules._replace(structures=[foreground], ignore=NOT_COUNTED, drawn=None)
         scores = super().score_case(_merge_objects(predicted), _merge_objects(truth), rules)
         return scores | {"objects": score_objects(Contingency.of(truth.array, np.maximum(predicted.array, 0)))}
 
@@ -85,10 +85,10 @@ class ObjectEvaluator(MaskEvaluator):
         measure = _TITLES[headline] if headline == "accuracy_50" else "Rand F-score"
         return super().compare(recast(first), recast(other)) | {"other": other, "measure": measure}
 
-    def headline(self, scores: Scores) -> Headline:
+    def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
         objects = scores["objects"]
         key = objects["headline"]
-        return Headline(_TITLES[key], objects[key], objects["intervals"][key])
+        return _TITLES[key], objects[key], objects["intervals"][key]
 
     def quality(self, scores: Scores, name: str) -> float | None:
         return _quality(scores["cases"][name]["objects"], scores["objects"]["headline"])
