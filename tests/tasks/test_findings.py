@@ -52,6 +52,7 @@ def test_predict_and_evaluate_give_the_runs_own_scores(run, command, tmp_path):
     files = ("--json", tmp_path / "s.json", "--report", tmp_path / "r.html", "--csv", tmp_path / "s.csv")
     said = command("evaluate", tmp_path / "out", run.parent / "data", "--compare", tmp_path / "out", *files)
     assert "tell the two apart" in said.out
+    assert "<b>" not in said.out
     ours, theirs = json.loads((tmp_path / "s.json").read_text())["cases"], scores_of(run)["cases"]
     for name, case in theirs.items():
         assert (ours[name]["true"], ours[name]["predicted"]) == pytest.approx(

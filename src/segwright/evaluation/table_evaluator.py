@@ -3,12 +3,12 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from segwright.data.annotation_layout import CaseLabels
 from segwright.data.annotation_tables import case_name
 from segwright.data.case_table import is_table
 from segwright.data.description import class_spellings
@@ -103,11 +103,11 @@ class TableEvaluator(Evaluator):
         target = request.target or (entry.target if entry else None)
         return load_plugin("tasks", self.task).labels.find_truth(request.truth, target, faults)
 
-    def find_unlisted(self, found: CaseLabels, truth: Path) -> list[str]:
-        """Return the images beside a table of points or boxes. As in training, one without a row holds nothing."""
-        with Faults().noting():
-            return list(find_labels(self.task).find_images(truth)) if found.table else []
-        return []
+    def find_images(self, truth: Path) -> Mapping[str, Sequence[Path]]:
+        """Return the files of each image beside the ground truth, where there need be none."""
+        with suppress(InputError):
+            return find_labels(self.task).find_images(truth)
+        return {}
 
     def complete_pairs(self, pairing: Pairing, request: Request) -> None:
         """Add what the table itself does not say to the pairs. By default, refuse predictions without a truth."""
@@ -154,9 +154,8 @@ class TableEvaluator(Evaluator):
         scores |= training_facts(dict.fromkeys(cases, table))
         if was_edited(table):
             scores["edited_table"] = True
-        find_images = cache(lambda: find_labels(self.task).find_images(request.images or request.truth))
-        if request.images:
-            find_images()  # a fault in a folder that the user names is refused
+        named = find_labels(self.task).find_images(request.images) if request.images else None
+        find_images = cache(lambda: named or self.find_images(request.truth))
 
         def load_pair(name: str) -> Pair:
             files = find_images().get(name) or find_images().get(f"{name}_0000")

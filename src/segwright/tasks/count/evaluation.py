@@ -88,7 +88,8 @@ class CountEvaluator(TableEvaluator):
             threshold = request.known.threshold if request.given.threshold is None else request.given.threshold
             return {name: partial(_count_in_mask, path, threshold) for name, path in _find_masks(truth).items()}
         counts = {name: _count_objects(objects) for name, objects in found.labels.items()}
-        return dict.fromkeys(self.find_unlisted(found, truth), self.empty) | counts
+        # As in training, an image without a row in the one table holds nothing.
+        return dict.fromkeys(self.find_images(truth) if found.table else (), self.empty) | counts
 
     def complete_pairs(self, pairing: Pairing, request: Request) -> None:
         """Also count the components of the masks that were predicted with the table."""

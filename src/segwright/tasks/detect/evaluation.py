@@ -55,7 +55,8 @@ class BoxEvaluator(TableEvaluator):
             raise InputError(
                 f"{request.truth}: holds no boxes. Give Pascal VOC files, a COCO file, or a table of boxes."
             )
-        return dict.fromkeys(self.find_unlisted(found, request.truth), self.empty) | dict(found.labels)
+        # As in training, an image without a row in the one table holds nothing.
+        return dict.fromkeys(self.find_images(request.truth) if found.table else (), self.empty) | dict(found.labels)
 
     def complete_pairs(self, pairing: Pairing, request: Request) -> None:
         """Take a case that one table of boxes does not list as empty there, unless that table says which it covers."""
