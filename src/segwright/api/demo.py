@@ -1,6 +1,5 @@
 """A first run on real data: grey and white matter in the MNI152 brain template, which nilearn's package carries."""
 
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,26 +24,20 @@ _DESCRIPTION = '{"channel_names": {"0": "T1"}, "labels": {"background": 0, "grey
 _SLABS = 8
 
 
-@dataclass(frozen=True)
-class DemoResult:
-    scores: Scores
-    picture: Path
-
-
-def run_demo(job: Job, run: Path) -> DemoResult:
-    """Writes the data to `job.data`, trains, and predicts a slab that neither training nor validation saw."""
+def run_demo(job: Job, run: Path) -> Scores:
+    """Write the data to `job.data` and train. Return the scores of an unseen slab, which `RUN/demo.png` shows."""
     unseen = _write_slabs(job.data[0])
     run_job(job, run, quiet=False)
     model = load(run, device=str(job.device))
     (mask,) = predict_files([model], [unseen], run / "predictions", Options(), overwrite=True)
-    truth, picture = job.data[0] / "labelsTs" / unseen.name, run / "demo.png"
+    truth = job.data[0] / "labelsTs" / unseen.name
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}
-    write_overlays(picture, read(unseen), masks, Legend.of(model.labels.structures))
-    return DemoResult(evaluate(mask, truth), picture)
+    write_overlays(run / "demo.png", read(unseen), masks, Legend.of(model.labels.structures))
+    return evaluate(mask, truth)
 
 
 def _write_slabs(folder: Path) -> Path:
-    """Cut across the axis from foot to head, since the template's left half mirrors its right. Returns the unseen."""
+    """Return the test slab's path. The cuts are axial, since the template's left half mirrors its right."""
     require_extra("demo", "The demo", "nilearn")
     package = find_spec("nilearn")  # found, not imported: that would take seconds
     assert package
@@ -55,14 +48,12 @@ def _write_slabs(folder: Path) -> Path:
     label = image.holding(np.argmax([1 - grey - white, grey, white], axis=0).astype(np.uint8)[None])
     brain = bounding_box(label.array[0] > 0) or Box.of(label.shape)
     cuts = np.linspace(brain.start[2], brain.stop[2], _SLABS + 1).astype(int).tolist()
-    files = {}
     for index in range(_SLABS):
-        part, slab = "Ts" if index == _SLABS // 2 else "Tr", brain.along(2, cuts[index], cuts[index + 1])
-        files[folder / f"images{part}" / f"slab_{index}.nii.gz"] = image.cropped(slab)
-        files[folder / f"labels{part}" / f"slab_{index}.nii.gz"] = label.cropped(slab)
-    for path, volume in files.items():
-        if not path.exists():
-            volume.save(path)
+        part = "Ts" if index == _SLABS // 2 else "Tr"
+        for name, volume in (("images", image), ("labels", label)):
+            path = folder / f"{name}{part}" / f"slab_{index}.nii.gz"
+            if not path.exists():
+                volume.cropped(brain.along(2, cuts[index], cuts[index + 1])).save(path)
     if not (folder / "dataset.json").exists():
         write_text(folder / "dataset.json", _DESCRIPTION)
     return folder / "imagesTs" / f"slab_{_SLABS // 2}.nii.gz"

@@ -5,13 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-from segwright.cli.json_file import require_json_file, write_json_file
 from segwright.cli.options import (
     Assignments,
     ConfigFile,
     Data,
     Task,
     read_assignments,
+    require_json_file,
+    write_json_file,
 )
 from segwright.errors import InputError
 

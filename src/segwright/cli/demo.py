@@ -5,10 +5,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from segwright.cli.options import (
-    Device,
-    make_job,
-)
+from segwright.cli.options import Device, make_job
 
 
 def demo(
@@ -21,6 +18,6 @@ def demo(
     from segwright.api.demo import run_demo
     from segwright.evaluation.output import format_scores
 
-    result = run_demo(make_job(context, run / "demo-data"), run)
-    print("Scores on the slab that it did not see:", format_scores(result.scores), sep="\n")
-    print(f"Model: {run}\nPicture: {result.picture}\nReport: {run / 'report.html'}")
+    scores = run_demo(make_job(context, run / "demo-data"), run)
+    print("Scores on the slab that it did not see:", format_scores(scores), sep="\n")
+    print(f"Model: {run}\nPicture: {run / 'demo.png'}\nReport: {run / 'report.html'}")

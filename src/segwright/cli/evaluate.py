@@ -5,10 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from segwright.cli.json_file import require_json_file, write_json_file
-from segwright.cli.options import (
-    Task,
-)
+from segwright.cli.options import Task, require_json_file, write_json_file
 from segwright.errors import InputError
 
 

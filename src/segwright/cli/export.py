@@ -5,10 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from segwright.cli.options import (
-    Chosen,
-    Folds,
-)
+from segwright.cli.options import Chosen, Folds
 
 
 def export(

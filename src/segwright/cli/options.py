@@ -1,9 +1,12 @@
-"""The arguments that several verbs take."""
+"""The options that several verbs take, and what is done with them."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
+
+from segwright.errors import InputError
 
 if TYPE_CHECKING:
     from segwright.runs.job import Job
@@ -63,3 +66,22 @@ def make_job(context: Context, data: Path | list[Path], settings: dict[str, Any]
     if context.command.name == "pretrain":  # its config lists its data, and has settings of its own kind
         del options["config"]
     return Job.of(data, settings=settings, began=context.obj, **options)
+
+
+def require_json_file(file: Path | None) -> None:
+    """Refuse a file that must not be written, before the work begins."""
+    from segwright.predictions.placement import require_safe_file
+
+    if file is None:
+        return
+    if file.suffix.lower() == ".csv":
+        raise InputError(f"--json {file}: is named like a part of the data. Give a name such as scores.json.")
+    require_safe_file(file)
+
+
+def write_json_file(file: Path | None, data: object) -> None:
+    """Write the data to the file, if one was given."""
+    from segwright.storage.origins import Origin, write_recorded_text
+
+    if file:
+        write_recorded_text(file, json.dumps(data, indent=1) + "\n", Origin())

@@ -5,40 +5,26 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from segwright.cli.options import (
-    Assignments,
-    ConfigFile,
-    Data,
-    Device,
-    Fold,
-    Init,
-    Methods,
-    Seed,
-    Steps,
-    Task,
-    Time,
-    make_job,
-    read_assignments,
-)
+from segwright.cli import options
 
 
 def plan(
     context: Context,
-    data: Data,
+    data: options.Data,
     file: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Where to write it.")] = Path("plan.yaml"),
-    duration: Time = None,
-    steps: Steps = None,
-    fold: Fold = "0",
-    task: Task = None,
-    seed: Seed = 0,
-    methods: Methods = None,
-    config: ConfigFile = None,
-    assignments: Assignments = None,
-    init: Init = None,
-    device: Device = "auto",
+    duration: options.Time = None,
+    steps: options.Steps = None,
+    fold: options.Fold = "0",
+    task: options.Task = None,
+    seed: options.Seed = 0,
+    methods: options.Methods = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+    init: options.Init = None,
+    device: options.Device = "auto",
 ) -> None:
     """Write the plan with its reasons, to edit and give to --config."""
     from segwright.runs.preparation import plan_to_file
 
-    plan_to_file(make_job(context, data, read_assignments(assignments)), file)
+    plan_to_file(options.make_job(context, data, options.read_assignments(assignments)), file)
     print(f"Plan: {file}")

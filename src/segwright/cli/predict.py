@@ -5,14 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from segwright.cli.options import (
-    Assignments,
-    Chosen,
-    ConfigFile,
-    Device,
-    Folds,
-    read_assignments,
-)
+from segwright.cli.options import Assignments, Chosen, ConfigFile, Device, Folds, read_assignments
 from segwright.errors import InputError
 
 

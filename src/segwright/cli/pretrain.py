@@ -5,15 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from segwright.cli.options import (
-    Assignments,
-    Device,
-    Methods,
-    Seed,
-    Time,
-    make_job,
-    read_assignments,
-)
+from segwright.cli.options import Assignments, Device, Methods, Seed, Time, make_job, read_assignments
 
 
 def pretrain(

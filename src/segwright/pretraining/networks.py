@@ -1,4 +1,4 @@
-"""An encoder with the decoder of its masked task. What goes on to the next stage is named `body`."""
+"""The masked autoencoders of pre-training. The part that is carried into the next stage is named `body`."""
 
 import math
 from collections.abc import Collection
@@ -24,36 +24,42 @@ from segwright.pretraining.plan import Pretraining
 from segwright.sampling.batch import Batch
 
 
-class Masked(nn.Module):
+class MaskedAutoencoder(nn.Module):
+    """An encoder, with a decoder that restores what a batch hides."""
+
     body: nn.Module
 
     def features(self, kind: Kind, batch: Batch) -> Tensor:
-        """Shape (samples, tokens, channels), of what the batch leaves visible."""
+        """Return the features of what the batch leaves visible, shaped (samples, tokens, channels)."""
         raise NotImplementedError
 
-    def summary(self, kind: Kind, batch: Batch) -> Tensor:
-        """A vector for each sample."""
+    def embed(self, kind: Kind, batch: Batch) -> Tensor:
+        """Return one vector of features for each sample."""
         return mean_token(self.features(kind, batch), batch.inputs.get("attended"))
 
-    def predicted(self, kind: Kind, batch: Batch) -> Tensor:
-        """All patches of each image, or the logits of the chosen words."""
+    def reconstruct(self, kind: Kind, batch: Batch) -> Tensor:
+        """Return all patches of each image, or the logits of the hidden words."""
         raise NotImplementedError
 
 
-class MaskedTransformer(Masked):
+class MaskedTransformer(MaskedAutoencoder):
+    """One transformer for all kinds of data, with BERT's head for words and MAE's decoder for images."""
+
     def __init__(self, plan: Pretraining, kinds: Collection[Kind]) -> None:
         super().__init__()
-        config, images = plan.transformer, [kind for kind in kinds if kind != "text"]
+        config = plan.transformer
+        images = [kind for kind in kinds if kind != "text"]
         decoder = config.model_copy(update={**plan.decoder.model_dump(), "stochastic_depth": 0.0, "gain": 1.0})
         self.body = Transformer(config, kinds)
         if "text" in kinds:
             self.words = nn.Sequential(dense(config.width, config.width), nn.GELU(), nn.LayerNorm(config.width))
             self.word_head = dense(config.width, config.vocabulary)
         if images:
-            self.narrow, self.mask_token = dense(config.width, decoder.width), learnt(decoder.width)
-            places = {kind: waves(decoder.width, config.grid(kind)).flatten(1).T[None] for kind in images}
+            self.narrow = dense(config.width, decoder.width)
+            self.mask_token = learnt(decoder.width)
+            tables = {kind: waves(decoder.width, config.grid(kind)).flatten(1).T[None] for kind in images}
             self.positions = nn.ParameterDict(
-                {kind: nn.functional.pad(own, (0, 0, 1, 0)) for kind, own in places.items()}
+                {kind: nn.functional.pad(table, (0, 0, 1, 0)) for kind, table in tables.items()}
             )
             self.blocks = nn.Sequential(*(Block(decoder) for _ in range(decoder.depth)), nn.LayerNorm(decoder.width))
             self.patch_head = nn.ModuleDict(
@@ -64,47 +70,45 @@ class MaskedTransformer(Masked):
         inputs = batch.inputs
         return self.body(kind, inputs["values"], kept=inputs.get("kept"), attended=inputs.get("attended"))[-1]
 
-    def predicted(self, kind: Kind, batch: Batch) -> Tensor:
+    def reconstruct(self, kind: Kind, batch: Batch) -> Tensor:
         features = self.features(kind, batch)
         if kind == "text":
             return self.word_head(self.words(features.flatten(0, 1)[batch.inputs["chosen"]]))
-        seen, positions = self.narrow(features).float(), self.positions[kind]
-        places = nn.functional.pad(batch.inputs["kept"] + 1, (1, 0))[..., None].expand_as(seen)
-        tokens = self.mask_token.expand(len(seen), positions.shape[1], -1).scatter(1, places, seen)
+        visible = self.narrow(features).float()
+        positions = self.positions[kind]
+        indices = nn.functional.pad(batch.inputs["kept"] + 1, (1, 0))[..., None].expand_as(visible)
+        tokens = self.mask_token.expand(len(visible), positions.shape[1], -1).scatter(1, indices, visible)
         return self.patch_head[kind](self.blocks(tokens + positions)[:, 1:])
 
 
-class MaskedUNet(Masked):
-    """It sees 0 in the hidden patches."""
+class MaskedUNet(MaskedAutoencoder):
+    """A U-Net that sees 0 in the hidden patches."""
 
     def __init__(self, plan: Pretraining, kinds: Collection[Kind]) -> None:
         super().__init__()
         (kind,) = kinds
-        config, self._token = plan.unet.config(len(plan.transformer.token(kind))), plan.transformer.token(kind)
-        self.body = unet = UNet(config, CHANNELS[kind], CHANNELS[kind])
+        self._token = plan.transformer.token(kind)
+        self.body = unet = UNet(plan.unet.config(len(self._token)), CHANNELS[kind], CHANNELS[kind])
         self.patch_head = unet.head
         del unet.head
 
     def features(self, kind: Kind, batch: Batch) -> Tensor:
-        return self._passed(batch)[1].flatten(2).transpose(1, 2)
+        return self._run_unet(batch)[1].flatten(2).transpose(1, 2)
 
-    def summary(self, kind: Kind, batch: Batch) -> Tensor:
-        return self._passed(batch)[0].float().flatten(2).mean(2)
+    def embed(self, kind: Kind, batch: Batch) -> Tensor:
+        return self._run_unet(batch)[0].float().flatten(2).mean(2)
 
-    def predicted(self, kind: Kind, batch: Batch) -> Tensor:
-        return patches_of(self.patch_head(self._passed(batch)[1]), self._token)
+    def reconstruct(self, kind: Kind, batch: Batch) -> Tensor:
+        return patches_of(self.patch_head(self._run_unet(batch)[1]), self._token)
 
-    def _passed(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The deepest features, and the finest."""
+    def _run_unet(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the deepest features, and the finest."""
         assert isinstance(self.body, UNet)
         images = batch.inputs["values"]
-        if (kept := batch.inputs.get("kept")) is not None:
+        kept = batch.inputs.get("kept")
+        if kept is not None:
             patches = patches_of(images, self._token)
             is_kept = torch.zeros(patches.shape[:2], device=kept.device).scatter_(1, kept, 1)
             images = images_of(patches * is_kept[..., None], self._token, tuple(images.shape[2:]))
         skips = self.body.encoder(channels_last(images))
         return skips[-1], self.body.decode(skips)[0]
-
-
-def masked_network(plan: Pretraining, kinds: Collection[Kind]) -> Masked:
-    return (MaskedUNet if plan.network == "unet" else MaskedTransformer)(plan, kinds)

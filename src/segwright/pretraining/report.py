@@ -104,7 +104,7 @@ def _show_examples(group: StageGroup, stage: int, weights: Mapping[str, Tensor])
     name = group.record.stages[stage].name
     kind = group.sources[stage].kind
     batch = group.sample_held_out(stage).batch(0, 0, 16 // _SHOWN + 1)
-    predicted = group.restore_decoder(stage, weights).predicted(kind, batch)
+    predicted = group.restore_decoder(stage, weights).reconstruct(kind, batch)
     if kind == "text":
         return Figure(name, texts=_show_guesses(group, batch, predicted))
     images = batch.inputs["values"]

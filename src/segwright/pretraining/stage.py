@@ -20,7 +20,7 @@ from segwright.methods.protocols import Setup
 from segwright.networks.transformer import Kind
 from segwright.pretraining import buffer
 from segwright.pretraining.losses import feature_loss, masked_loss
-from segwright.pretraining.networks import Masked, masked_network
+from segwright.pretraining.networks import MaskedAutoencoder, MaskedTransformer, MaskedUNet
 from segwright.pretraining.sources import Source
 from segwright.pretraining.store import Record, Store
 from segwright.pretraining.streams import Interleaved, MaskedStream
@@ -55,8 +55,8 @@ class StageGroup:
         teacher = copy.deepcopy(student).eval().requires_grad_(False) if self._distils else None
         distilled = {self.sources[stage].name for stage in self._buffers} if self._distils else set()
 
-        def forward(network: Masked, batch: Batch) -> list[Tensor]:
-            run = network.features if batch.source in distilled else network.predicted
+        def forward(network: MaskedAutoencoder, batch: Batch) -> list[Tensor]:
+            run = network.features if batch.source in distilled else network.reconstruct
             return [run(self._kinds[batch.source], batch)]
 
         def compute_loss(outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
@@ -97,7 +97,7 @@ class StageGroup:
 
     def compute_held_out_loss(self, network: Any, batch: Batch) -> dict[str, Term]:
         """Return the term `loss`: how well the network restores what is hidden in a batch."""
-        return {"loss": masked_loss(network.predicted(self._kinds[batch.source], batch), batch.targets["hidden"])}
+        return {"loss": masked_loss(network.reconstruct(self._kinds[batch.source], batch), batch.targets["hidden"])}
 
     def measure_losses(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
         """Return the held-out loss of each stage so far, with the encoder in `weights` and that stage's own decoder."""
@@ -110,7 +110,7 @@ class StageGroup:
             ].item()
         return losses
 
-    def restore_decoder(self, stage: int, weights: Mapping[str, Tensor]) -> Masked:
+    def restore_decoder(self, stage: int, weights: Mapping[str, Tensor]) -> MaskedAutoencoder:
         """Return a network with the encoder in `weights`, and the decoder that the stage ended with."""
         earlier = {} if stage in self.stages else read_checkpoint(self.store.final(range(stage + 1))).group("model")
         decoder = {name: value for name, value in earlier.items() if not name.startswith("body.")}
@@ -118,7 +118,7 @@ class StageGroup:
         network.load_state_dict({**weights, **decoder})
         return move_network(network.eval(), self.device)
 
-    def choose_buffer(self, student: Masked) -> dict[str, str | None]:
+    def choose_buffer(self, student: MaskedAutoencoder) -> dict[str, str | None]:
         """Return the samples that later stages rehearse, as a checksum of each by its id."""
         plan = self.record.plan
         stage = self.stages.start
@@ -131,7 +131,7 @@ class StageGroup:
             with Loop(student, []).observing(), autocast(self.device, plan.precision):
                 for first in range(0, len(ids), _SAMPLES_AT_ONCE):
                     batch = stream.read_unmasked(ids[first : first + _SAMPLES_AT_ONCE])
-                    features.append(student.summary(source.kind, batch).cpu().numpy())
+                    features.append(student.embed(source.kind, batch).cpu().numpy())
             chosen = buffer.nearest_to_centres(np.concatenate(features), size, buffer.cluster_count(len(ids)))
         else:
             chosen = generator(self.record.seed, "buffer", stage).permutation(len(ids))[:size].tolist()
@@ -160,7 +160,7 @@ class StageGroup:
         ids = sorted(self.sources[stage].samples)
         return [key for key in ids if key not in self.record.stages[stage].held_out] or ids  # a lone sample does both
 
-    def _build_student(self) -> Masked:
+    def _build_student(self) -> MaskedAutoencoder:
         """Return the stage before's encoder with a fresh decoder. The tokenizer for a new kind of data is fresh too."""
         plan = self.record.plan
         if self.stages.start:
@@ -172,9 +172,10 @@ class StageGroup:
         network.body.load_state_dict(network.body.state_dict() | encoder)
         return move_network(network, self.device)
 
-    def _build_network(self) -> Masked:
+    def _build_network(self) -> MaskedAutoencoder:
         with seed_weights(self.record.seed, self.stages.start):
-            return masked_network(self.record.plan, self.record.kinds(self.stages))
+            autoencoder = MaskedUNet if self.record.plan.network == "unet" else MaskedTransformer
+            return autoencoder(self.record.plan, self.record.kinds(self.stages))
 
     def _make_stream(self, stage: int, ids: Sequence[str], purpose: str) -> MaskedStream:
         return MaskedStream(

@@ -30,9 +30,8 @@ class Run:
 
         A report that was made private stays so until the user says otherwise.
         """
-        settings = (
-            changed_settings(self.record.plan, read_settings(self.folder.plan)) if self.folder.plan.exists() else {}
-        )
+        written = read_settings(self.folder.plan) if self.folder.plan.exists() else {}
+        settings = changed_settings(self.record.plan, written)
         if is_private(self.folder.report):
             settings["report.private"] = True
         return observed_by(self.record.plan, settings | self.job.settings)
@@ -41,7 +40,3 @@ class Run:
     def deadline(self) -> float:
         """When all work must be done, by `time.monotonic`."""
         return self.job.deadline - _SECONDS_TO_LEAVE
-
-    def elapsed(self) -> float:
-        """Return the seconds that this and earlier commands have spent on the run."""
-        return self.job.elapsed()

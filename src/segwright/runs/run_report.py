@@ -190,7 +190,7 @@ def _describe_ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
     device = f"{describe(run.job.device)}, {platform.system()} on {platform.machine()}"
     if run.job.ranks.world > 1:
         device = f"{run.job.ranks.world} ranks, each on {device}"
-    return {"seconds": run.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
+    return {"seconds": run.job.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
 
 
 def _read_cells(run: Run) -> Cells:
