@@ -1,6 +1,8 @@
+import gc
 import locale
 import os
 import runpy
+import shutil
 import signal
 import sys
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import toy
+from filelock import FileLock
 from hypothesis import settings
 
 import segwright
@@ -34,9 +37,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # with more threads than cores, PyTorch
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 
 _LOCALE = locale.setlocale(locale.LC_CTYPE)
+_THREE_LEVELS = {"network.widths": [8, 16, 32]}
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from searching the oracles' modules again and again: they live to the end."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -71,60 +86,81 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def toy_data(tmp_path_factory):
+def make_once(tmp_path_factory):
+    """Return a function that has `make(path)` write the folder of that name once for all of xdist's workers."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def make_folder(name, make):
+        path = root / name
+        done = root / f"{name.replace('/', '-')}.done"
+        with FileLock(done.with_suffix(".lock")):
+            if not done.exists():
+                shutil.rmtree(path, ignore_errors=True)  # another worker may have failed half-way
+                make(path)
+                done.touch()
+        return path
+
+    return make_folder
+
+
+@pytest.fixture(scope="session")
+def train_once(make_once):
+    """Return a function that gives a run, beside its `data`, which all workers share. Tests must change neither."""
+
+    def train(name, make_data, steps, settings=None):
+        data = make_once(f"{name}/data", make_data)
+        return make_once(
+            f"{name}/run", lambda run: segwright.train(data, run, steps=steps, settings=settings, quiet=True)
+        )
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def toy_data(make_once):
     """Six small volumes. Tests must not change them."""
-    return toy.volumes(tmp_path_factory.mktemp("toy") / "data")
+    return make_once("toy/data", toy.volumes)
 
 
 @pytest.fixture(scope="session")
-def toy_run(toy_data):
-    """150 steps on `toy_data` with no settings. Tests must not change it."""
-    run = toy_data.parent / "run"
-    segwright.train(toy_data, run, steps=150, quiet=True)
-    return run
+def toy_run(train_once):
+    """A run on `toy_data` with no settings."""
+    return train_once("toy", toy.volumes, toy.RUN_STEPS)
 
 
 @pytest.fixture(scope="session")
-def cell_run(tmp_path_factory):
-    """A 2D model of separate objects, beside its `data`. Tests must not change them."""
-    data = toy.cell_pictures(tmp_path_factory.mktemp("cells") / "data")
-    segwright.train(data, data.parent / "run", steps=120, settings=toy.TINY | {"patch": 32, "batch": 4}, quiet=True)
-    return data.parent / "run"
+def cell_run(train_once):
+    """A 2D model of separate objects."""
+    return train_once("cells", toy.cell_pictures, 120, toy.TINY | {"patch": 32, "batch": 4})
 
 
 @pytest.fixture(scope="session")
-def neuron_run(tmp_path_factory):
-    """A 3D model of objects that fill the volume, beside its `data`. Tests must not change them."""
-    data = tmp_path_factory.mktemp("neurons") / "data"
-    for folder, array in zip(("images", "labels"), toy.neurons((32, 40, 60), 0), strict=True):
-        (data / folder).mkdir(parents=True)
-        segwright.Volume.from_spacing(array[None]).save(data / folder / "a.h5")
-    segwright.train(data, data.parent / "run", steps=100, settings=toy.TINY, quiet=True)
-    return data.parent / "run"
+def neuron_run(train_once):
+    """A 3D model of objects that fill the volume."""
 
+    def write_volume(data):
+        for folder, array in zip(("images", "labels"), toy.neurons((32, 40, 60), 0), strict=True):
+            (data / folder).mkdir(parents=True)
+            segwright.Volume.from_spacing(array[None]).save(data / folder / "a.h5")
 
-def _trained(tmp_path_factory, make, steps, **settings):
-    data = make(tmp_path_factory.mktemp(make.__name__) / "data")
-    segwright.train(
-        data, data.parent / "run", steps=steps, settings={"network.widths": [8, 16, 32], **settings}, quiet=True
-    )
-    return data.parent / "run"
+    return train_once("neurons", write_volume, 100, toy.TINY)
 
 
 @pytest.fixture(scope="session")
-def count_run(tmp_path_factory):
-    """This and the next two lie beside their `data`. Tests must not change them."""
-    return _trained(tmp_path_factory, toy.dot_pictures, 150, patch=32)
+def count_run(train_once):
+    return train_once("dots", toy.dot_pictures, 150, _THREE_LEVELS | {"patch": 32})
 
 
 @pytest.fixture(scope="session")
-def detect_run(tmp_path_factory):
-    return _trained(tmp_path_factory, toy.box_pictures, 250, patch=32, batch=6)
+def detect_run(train_once):
+    return train_once("boxes", toy.box_pictures, 250, _THREE_LEVELS | {"patch": 32, "batch": 6})
 
 
 @pytest.fixture(scope="session")
-def classify_run(tmp_path_factory):
-    return _trained(tmp_path_factory, toy.class_folders, 50, batch=8)
+def classify_run(train_once):
+    return train_once("classes", toy.class_folders, 50, _THREE_LEVELS | {"batch": 8})
 
 
 @dataclass

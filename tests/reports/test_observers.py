@@ -126,7 +126,7 @@ def test_pictures_have_the_inputs_own_colours_and_the_users_palette(tmp_path):
 def test_tensorboard_holds_the_history_with_the_splits_apart(toy_run):
     lines = [json.loads(line) for line in (toy_run / "log.jsonl").read_text().splitlines()]
     assert lines[-1]["device_bytes"] > 1e6
-    assert (lines[-1]["seconds_left"], lines[-1]["epoch"]) == (0, 150)
+    assert (lines[-1]["seconds_left"], lines[-1]["epoch"]) == (0, toy.RUN_STEPS)
     training, validation = (events(toy_run / "tensorboard" / split) for split in ("train", "validation"))
     assert {"loss", "terms/dice", "lr", "data_seconds", "step_seconds", "device_bytes"} <= set(
         training.Tags()["scalars"]
@@ -162,7 +162,7 @@ def test_steps_that_are_made_again_appear_once_and_observers_may_change(tmp_path
 def test_progress_is_a_bar_or_ten_lines(command, tmp_path, monkeypatch, is_terminal):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
     monkeypatch.setenv("TERM", "xterm")
-    said = command("train", toy.pictures(tmp_path / "data"), "-o", tmp_path / "run", "--steps", 20).err
+    said = command("train", toy.pictures(tmp_path / "data"), "-o", tmp_path / "run", "--steps", 20, *toy.TINY_FLAGS).err
     assert ("━" in said) == ("\x1b" in said) == is_terminal
     assert is_terminal or said.count("  step ") == 10
 
@@ -189,7 +189,7 @@ def test_a_notebook_gets_one_bar_and_one_picture(tmp_path):
     assert "100%" in updates[-1]
 
 
-def test_tensorboard_does_not_load_tensorflow(toy_data, tmp_path):
+def test_tensorboard_does_not_load_tensorflow(tmp_path):
     code = "import segwright, sys; segwright.train(*sys.argv[1:], steps=1); sys.exit('tensorflow' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code, toy_data, tmp_path], check=True)
-    assert any((tmp_path / "tensorboard" / "train").iterdir())
+    subprocess.run([sys.executable, "-c", code, toy.pictures(tmp_path / "data", 2), tmp_path / "run"], check=True)
+    assert any((tmp_path / "run" / "tensorboard" / "train").iterdir())

@@ -26,9 +26,9 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def run(data):
-    train(data, data.parent / "run")
-    return data.parent / "run"
+def run(data, train_once):
+    """A finished run on `data`, which the test may change."""
+    return shutil.copytree(train_once("ten_steps", toy.pictures, 10, toy.TINY), data.parent / "run")
 
 
 def train(data, run, **options):
@@ -119,10 +119,13 @@ def test_repeating_a_finished_run_changes_nothing(data, run):
     assert contents(run) == before
 
 
-@pytest.mark.parametrize("budget", [{"steps": 15}, {"steps": None, "time": "6s"}])
+@pytest.mark.parametrize("budget", ["steps", "time"])
 def test_a_larger_budget_continues_and_keeps_the_earlier_model(data, run, budget):
     earlier = weights(run)
-    train(data, run, **budget)
+    if budget == "steps":
+        train(data, run, steps=15)
+    else:
+        train(data, run, steps=None, time=read_checkpoint(run / "checkpoints/latest.safetensors").record["seconds"] + 3)
     assert torch.equal(weights(run, "final-10"), earlier)
     assert not torch.equal(weights(run), earlier)
     assert logged_steps(run)[:10] == list(range(1, 11))
@@ -184,17 +187,16 @@ def test_a_run_whose_large_checkpoints_were_deleted_is_not_replaced(data, run):
     assert contents(run) == before
 
 
-def test_a_run_that_never_saved_says_why_and_can_begin_again_with_other_settings(data, tmp_path, monkeypatch):
+def test_a_run_that_never_saved_says_why_and_can_begin_again_with_other_settings(data, run, tmp_path, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
         patch.setattr(saving.Saver, "after_step", full)
         with pytest.raises(RuntimeError, match="smaller patch or batch"):
-            train(data, tmp_path / "run", settings={"target_spacing": 2})
-    train(data, tmp_path / "run")
-    train(data, tmp_path / "clean")
-    assert torch.equal(weights(tmp_path / "run"), weights(tmp_path / "clean"))
+            train(data, tmp_path / "failed", settings={"target_spacing": 2})
+    train(data, tmp_path / "failed")
+    assert torch.equal(weights(tmp_path / "failed"), weights(run))
 
 
 def cut(path):
@@ -236,10 +238,12 @@ def test_a_time_budget_resumes_with_what_is_left(data, tmp_path, crash_at_step_7
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on the size of files")
-def test_a_full_disk_is_named_and_the_same_command_resumes(command, data, tmp_path, monkeypatch):
+def test_a_full_disk_is_named_and_the_same_command_resumes(command, data, run, tmp_path, monkeypatch):
     import resource
 
-    run, limits, after_step = tmp_path / "run", resource.getrlimit(resource.RLIMIT_FSIZE), saving.Saver.after_step
+    whole = run.rename(tmp_path / "whole")
+    arguments = ("train", data, "-o", run, "--steps", 10, "--config", whole / "plan.yaml")
+    limits, after_step = resource.getrlimit(resource.RLIMIT_FSIZE), saving.Saver.after_step
 
     def filling(self, loop, report):
         if loop.step == 6:
@@ -252,13 +256,12 @@ def test_a_full_disk_is_named_and_the_same_command_resumes(command, data, tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr(saving, "interval", lambda *_: 0)
         patch.setattr(saving.Saver, "after_step", filling)
-        result = command("train", data, "-o", run, "--steps", 10)
+        result = command(*arguments)
     assert result.status == 1
     assert "Free some space" in result.err
     assert read_checkpoint(run / "checkpoints/latest.safetensors").record["step"] == 5
-    assert command("train", data, "-o", run, "--steps", 10).status == 0
-    train(data, tmp_path / "whole", settings=None)
-    assert torch.equal(weights(run), weights(tmp_path / "whole"))
+    assert command(*arguments).status == 0
+    assert torch.equal(weights(run), weights(whole))
 
 
 def test_a_damaged_checkpoint_never_displaces_the_whole_one(data, tmp_path, crash_at_step_7, monkeypatch):
@@ -317,4 +320,4 @@ def test_scores_and_history_of_a_newer_format_are_refused(toy_data, toy_run, tmp
     run = shutil.copytree(toy_run, tmp_path / "run")
     (run / name).write_text((run / name).read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(InputError, match="has format 2"):
-        segwright.train(toy_data, run, steps=150, quiet=True)
+        segwright.train(toy_data, run, steps=toy.RUN_STEPS, quiet=True)

@@ -35,13 +35,13 @@ def test_a_run_leaves_scores_masks_a_picture_and_a_log(toy_run, toy_data):
     assert scores["mean"]["dice"] == segwright.evaluate(toy_run / "validation", toy_data)["mean"]["dice"] > 0.9
     assert len(Image.open(toy_run / "validation.png").getcolors(10**6)) > 100
     lines = [json.loads(line) for line in (toy_run / "log.jsonl").read_text().splitlines()]
-    assert lines[-1]["step"] == 150
+    assert lines[-1]["step"] == toy.RUN_STEPS
     assert lines[-1]["validation"]["pseudo_dice"] > 0.9
     assert set(lines[0]["train"]["main"]["terms"]) == {"dice", "cross_entropy"}
 
 
 def test_jpeg_pictures_with_masks_of_0_and_255(data, tmp_path):
-    model = train(toy.pictures(data, ending=".jpg"))
+    model = train(toy.pictures(data, ending=".jpg"), 40, settings=toy.SMALL)
     image, label = toy.blobs((70, 33), 50, [255])
     mask = model.predict(toy.save(tmp_path / "new.jpg", image)).array[0]
     assert toy.dice(mask == 255, label == 255) > 0.85
@@ -53,7 +53,7 @@ def test_colour_pictures_with_colour_masks(data):
         image, label = toy.blobs((40, 40), index)
         toy.save(data / "images" / f"{index}.png", np.stack([image, 255 - image, image / 2], -1))
         toy.save(data / "labels" / f"{index}.png", palette[label])
-    mask = train(data).predict(data / "images" / "4.png").array
+    mask = train(data, 40, settings=toy.SMALL).predict(data / "images" / "4.png").array
     assert (np.moveaxis(mask, 0, -1) == palette[label]).all(-1).mean() > 0.97
 
 
@@ -89,7 +89,7 @@ def test_one_anisotropic_tiff_stack_is_split_in_space(data):
 
 
 def test_a_budget_too_short_to_start_in_still_gives_a_usable_model(data):
-    train(toy.volumes(data), None, time=0.01)
+    train(toy.volumes(data, shape=(16, 16, 8)), None, time=0.01)
     assert stored(data, "validation.json")["mean"]["dice"] > 0.6
 
 
@@ -126,13 +126,13 @@ def test_some_empty_masks_are_negatives_and_all_are_an_error(data, caplog):
     ],
 )
 def test_other_plans_learn_too(data, settings):
-    train(toy.pictures(data), 80, settings={"network.widths": [16, 32], **settings})
+    train(toy.pictures(data), 40, settings=toy.SMALL | settings)
     assert stored(data, "validation.json")["mean"]["dice"] > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "classes", "least"),
-    [pytest.param("hippocampus", ["Anterior", "Posterior"], 0.6, marks=pytest.mark.slow), ("cxr-lungs", ["255"], 0.75)],
+    ("name", "classes", "least"), [("hippocampus", ["Anterior", "Posterior"], 0.6), ("cxr-lungs", ["255"], 0.75)]
 )
 def test_real_data_is_learnt_in_100_steps(shared, tmp_path, name, classes, least):
     segwright.train(shared / name, tmp_path, steps=100, quiet=True)

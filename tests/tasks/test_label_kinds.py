@@ -14,8 +14,9 @@ from segwright.runs.job import Job
 from segwright.runs.preparation import open_source, prepare
 
 
-def train(data, run, steps=120, **settings):
-    model = segwright.train(data, run, steps=steps, settings={"tensorboard.enabled": False} | settings, quiet=True)
+def train(data, run, steps=60, **settings):
+    settings = toy.SMALL | {"tensorboard.enabled": False} | settings
+    model = segwright.train(data, run, steps=steps, settings=settings, quiet=True)
     return model, json.loads((run / "validation.json").read_text())
 
 
@@ -66,13 +67,14 @@ def test_overlap_is_kept_from_each_kind_of_label(command, tmp_path, kind):
             fields = {f"Segment{n}_{key}": value for n in range(3) for key, value in (("Name", f"s{n}"), ("Layer", n))}
             fields |= {"space directions": [[np.nan] * 3, *stores.LPS[:3, :3].T], "kinds": ["list", *["domain"] * 3]}
             stores.nrrd_file(folder / f"c{index}.seg.nrrd", np.moveaxis(masks, 0, -1), **fields)
-    model = train(tmp_path, tmp_path / "run", 2)[0]
+    model = train(tmp_path, tmp_path / "run", 2, **toy.TINY)[0]
     assert model.predict(tmp_path / "images/c0.nrrd").array.shape == (3, 16, 40, 8)
     (tmp_path / "out").mkdir()
     segwright.Volume(masks.transpose(0, 3, 2, 1), stores.RAS).save(tmp_path / "out/c1.nrrd")
     rows = segwright.evaluate(tmp_path / "out", tmp_path)["cases"]["c1"]["classes"].values()
     assert [(row["dice"], row["true_voxels"]) for row in rows] == [(1, mask.sum()) for mask in masks]
-    assert train(tmp_path, tmp_path / "flat", 1, overlap=False)[0].predict(tmp_path / "images/c0.nrrd").channels == 1
+    flat = train(tmp_path, tmp_path / "flat", 1, overlap=False, **toy.TINY)[0]
+    assert flat.predict(tmp_path / "images/c0.nrrd").channels == 1
 
 
 def test_one_hot_channels_are_plain_classes(tmp_path):

@@ -17,7 +17,8 @@ def findings(caplog):
 
 
 def test_a_run_that_learns_is_left_in_peace(tmp_path, caplog):
-    segwright.train(toy.pictures(tmp_path / "data", values=(1, 2)), tmp_path / "run", steps=110, quiet=True)
+    data = toy.pictures(tmp_path / "data", values=(1, 2))
+    segwright.train(data, tmp_path / "run", steps=110, settings=toy.SMALL, quiet=True)
     assert caplog.text == ""
 
 
@@ -70,7 +71,7 @@ def test_like_organs_on_two_sides_are_told_apart(tmp_path, names):
         toy.save(tmp_path / "images" / f"{index}.png", np.hstack([half, half[:, ::-1]]))
         toy.save(tmp_path / "labels" / f"{index}.png", np.hstack([mask, 2 * mask[:, ::-1]]))
     toy.describe(tmp_path, labels=names)
-    segwright.train(tmp_path, tmp_path / "run", steps=120, quiet=True)
+    segwright.train(tmp_path, tmp_path / "run", steps=60, quiet=True)
     assert 1 not in json.loads((tmp_path / "run/run.json").read_text())["plan"]["augmentation"]["mirror_axes"]
     assert "along x, " in (tmp_path / "run/plan.yaml").read_text()
     assert json.loads((tmp_path / "run/validation.json").read_text())["mean"]["dice"] > 0.8
