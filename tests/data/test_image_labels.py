@@ -8,9 +8,12 @@ import toy
 import segwright
 from segwright.data.image_labels import ImageLabels
 from segwright.errors import Faults
+from segwright.planning.cache import Cache
 from segwright.plugins import list_plugins
 from segwright.reports.checked import described
+from segwright.runs.job import Job
 from segwright.runs.opening import open_data
+from segwright.runs.preparation import open_source, prepare
 from segwright.tasks import classify
 
 TASK = replace(classify.task, labels=ImageLabels())
@@ -33,6 +36,14 @@ def test_a_number_is_read_from_its_column(ages):
     labels = {name: opened.reader.read(case)[1] for name, case in opened.dataset.cases.items()}
     assert labels == {f"case{n}": n / 2 for n in range(5)}
     assert TASK.labels.find_truth(ages, "age", Faults()) == labels
+
+
+def test_each_training_example_has_its_number(ages, tmp_path_factory):
+    job = Job.of(ages, steps=1, task="measure", settings={"target": "age"})
+    prepared = prepare(job, open_source(job))
+    source = prepared.source
+    cache = Cache(tmp_path_factory.mktemp("cache"), source.reader, prepared.planned.plan, prepared.fingerprint.data)
+    assert cache.example(source.dataset.cases["case3"]).annotations.tolist() == [[1.5]]
 
 
 def test_labels_without_classes_pass_the_checks(ages):

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import Self
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class Provenance(Config):
     def trained_checksums(self) -> set[str]:
         return {*self.trained_other_members, *(checksum for image in self.trained for checksum in image.checksums)}
 
-    def with_members(self, others: Iterable["Provenance | None"]) -> "Provenance":
+    def with_members(self, others: Iterable[Self | None]) -> Self:
         """Return the record of an ensemble of this model and the others."""
         checksums = self.trained_checksums.union(*(other.trained_checksums for other in others if other))
         return self.model_copy(update={"trained_other_members": tuple(sorted(checksums))})
