@@ -24,11 +24,11 @@ from segwright.engine.protocols import Plugin, Report
 from segwright.inference.building import build_model
 from segwright.methods.protocols import Setup
 from segwright.metrics.scores import score_case, summarise
+from segwright.networks.architecture import round_up_shape
 from segwright.networks.cost import cost_of
 from segwright.planning.cache import Cache
 from segwright.planning.plan import Plan
 from segwright.planning.speed import Speed
-from segwright.planning.topology import round_up_shape
 from segwright.runs.job import Job
 from segwright.runs.preparation import open_source, prepare
 from segwright.sampling.batch import Batch

@@ -2,10 +2,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from segwright.networks.architecture import Head
 from segwright.networks.blocks import ConvBlock, Style
 from segwright.networks.cost import cost_of
-from segwright.networks.frozen import frozen, outline
+from segwright.networks.frozen import freeze as freeze_network
 from segwright.networks.unet import UNet, UNetConfig
+from segwright.networks.unet_architecture import UNetArchitecture
 from segwright.networks.winograd import Winograd
 
 FLAT = {"kernels": [(3, 3)] * 3, "strides": [(1, 1), (2, 2), (2, 1)]}
@@ -35,9 +37,9 @@ def test_freezing_changes_no_output(config):
     torch.manual_seed(0)
     network, x = UNet(config, 1, 2), torch.randn(2, 1, *(8, 8, 12)[-len(config.divisor) :])
     network(3 * x + 1)  # moves the running statistics
-    quick, half = (
-        frozen(outline(config, 1, 2), network.state_dict(), torch.device("cpu"), kind) for kind in ("fp32", "bf16")
-    )
+    architecture = UNetArchitecture(network=config, channels=1, head=Head(2))
+    quick = architecture.load_for_prediction(network.state_dict(), torch.device("cpu"), "fp32")
+    half = architecture.load_for_prediction(network.state_dict(), torch.device("cpu"), "bf16")
     assert not any("running_mean" in name for name in quick.state_dict())
     expected = network.eval()(x)
     torch.testing.assert_close(quick(x), expected, atol=1e-4, rtol=0)
@@ -52,7 +54,7 @@ def test_instance_norm_stays_exact_on_a_large_flat_channels_last_patch(freeze):
     x[..., :20, :20, :20] += torch.randn(4, 20, 20, 20, generator=torch.Generator().manual_seed(0))
     shape = {"kernels": [(1, 1, 1)], "strides": [(1, 1, 1)], "encoder_blocks": [1], "decoder_blocks": []}
     network = UNet(UNetConfig(widths=[4], norm="instance", **shape), 1, 1)
-    network = frozen(network, network.state_dict(), torch.device("cpu"), "bf16") if freeze else network
+    network = freeze_network(network.eval().requires_grad_(False), torch.device("cpu"), "bf16") if freeze else network
     normal = network.encoder[0][0].norm(x.to(memory_format=torch.channels_last_3d)).double()
     assert (normal.mean().item(), normal.std().item()) == pytest.approx((0, 1), abs=0.01)
 

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.networks.on_transformer import Unetr
 from segwright.networks.transformer import Transformer, TransformerConfig, images_of, patches_of
+from segwright.networks.unet_rules import UNetSize
 from segwright.pretraining import buffer, masking
 from segwright.pretraining.losses import feature_loss, masked_loss
-from segwright.pretraining.plan import UNetSize, planned
+from segwright.pretraining.plan import planned
 from segwright.sampling.batch import Target
 
 PUBLISHED = planned({"preset": "published", "batch": 512}, ["text"], "fp32", 4, steps=1, flops=0)

@@ -15,10 +15,9 @@ from segwright.inference.storing import encode_map, quantise
 from segwright.inference.tta import combine_passes, list_transforms
 from segwright.inference.windows import Blend, window_corners
 from segwright.metrics.objects import Contingency
-from segwright.planning.decoder import Decoder
-from segwright.sampling.maps import Map, Maps
 from segwright.tasks.instances.decoders import PredictedMaps
 from segwright.tasks.instances.prediction import reorient_affinities
+from segwright.tasks.instances.settings import Decoder, Map, Maps
 from segwright.tasks.instances.targets import make_target
 from segwright.tasks.instances.tuning import tune_decoder
 from segwright.volumes.box import Box

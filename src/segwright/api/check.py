@@ -16,10 +16,10 @@ from segwright.data.reading import choose_reading
 from segwright.data.splits import split
 from segwright.errors import Faults
 from segwright.logs import record_log
-from segwright.planning.choices import per_axis
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile
+from segwright.planning.settings import per_axis
 from segwright.planning.survey import survey
 from segwright.runs.configuration import Given, for_training
 from segwright.runs.opening import open_data

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from segwright.config import Config
 from segwright.engine.protocols import Plugin
 from segwright.engine.terms import Term, ratio
-from segwright.networks.copies import copy_of
-from segwright.networks.custom_architecture import FROM_PYTHON, load_custom_part
-from segwright.networks.custom_architecture import Network as Network
+from segwright.networks.custom_architecture import FROM_PYTHON, Network, load_custom_part
 from segwright.plugins import load_plugin
 from segwright.sampling.batch import Target
 
@@ -49,15 +47,7 @@ class UserParts:
         if loss is None and custom.loss:
             loss = load_custom_part(custom.loss, "loss", "losses")
         metrics = {name: load_plugin("metrics", name) for name in custom.metrics} | dict(self.metrics)
-        network = self.network  # TRANSITIONAL
-        if network is None and custom.network:
-            network = load_custom_part(custom.network, "network", "networks")
-        return replace(self, loss=loss, metrics=metrics, network=network)
-
-
-def built(network: Network, channels: int, outputs: int) -> nn.Module:
-    """A module that was given is copied, so that the caller's stays as it was."""
-    return copy_of(network) if isinstance(network, nn.Module) else network(channels, outputs)
+        return replace(self, loss=loss, metrics=metrics)
 
 
 def takes_weight(measure: Measure) -> bool:

@@ -8,11 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from segwright.networks.blocks import EXPANSION
-from segwright.networks.transformer import TransformerConfig
 from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
-
-DECODERS = {"count": 2, "classify": 0}
 
 
 @dataclass(frozen=True)
@@ -103,9 +100,3 @@ def measure_cost(module: nn.Module, x: Tensor) -> Cost:
     for hook in hooks:
         hook.remove()
     return sum(costs, Cost())
-
-
-def with_transformer(cost: Cost, config: TransformerConfig, network: UNetConfig, patch: Shape) -> Cost:
-    tokens = math.prod(patch) // math.prod(network.divisor)
-    flops = tokens * (2 * config.block_weights + 4 * tokens * config.width * config.depth)
-    return cost + Cost(flops, 4 * tokens * config.width * config.depth, config.block_weights)

@@ -1,7 +1,6 @@
 """Rebuilds a trained network to predict quickly. It then gives the same outputs, but cannot be trained."""
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,27 +10,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from segwright.engine.hardware import TYPES, Precision, move_network
 from segwright.networks import winograd
 from segwright.networks.blocks import ConvBlock
-from segwright.networks.unet import UNet, UNetConfig
 
 _COLUMNS = 64
-
-
-def outline(config: UNetConfig, channels: int, outputs: int, make: Callable[..., nn.Module] = UNet) -> nn.Module:
-    """The network without any values, which costs no time or memory."""
-    with torch.device("meta"):
-        return make(config.model_copy(update={"init": "uniform"}), channels, outputs)
-
-
-def frozen(
-    network: nn.Module,
-    weights: Mapping[str, Tensor],
-    device: torch.device,
-    precision: Precision,
-    *,
-    measures: bool = False,
-) -> nn.Module:
-    network.load_state_dict(weights, assign=True)
-    return freeze(network.float().eval().requires_grad_(False), device, precision, batch_statistics=measures)
 
 
 def freeze(

@@ -1,6 +1,7 @@
 """A transformer with a decoder or a whole-image head, as an `Architecture`."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,9 +12,12 @@ from segwright.choices import flatten_section
 from segwright.engine.hardware import Precision
 from segwright.networks.cost import Cost
 from segwright.networks.on_transformer import ImageClassifier, Unetr
-from segwright.networks.transformer import TransformerConfig
+from segwright.networks.transformer import TransformerConfig, image_kind
 from segwright.networks.unet_architecture import UNetArchitecture
+from segwright.networks.unet_rules import isotropic_stages
 from segwright.volumes.box import Shape
+
+_WIDEST_WITH_LEAN_DECODER = 256
 
 
 class TransformerSection(TransformerConfig):
@@ -48,3 +52,15 @@ class TransformerArchitecture(UNetArchitecture):
 
     def kept_settings(self) -> dict[str, Any]:
         return super().kept_settings() | flatten_section("transformer", self.transformer)
+
+
+def fine_tuning_settings(config: TransformerConfig, dims: int, given: Collection[str]) -> dict[str, Any]:
+    """Return the default decoder and learning rates for a pre-trained transformer. `given` are the user's keys."""
+    levels = max(round(math.log2(config.token(image_kind(dims))[0])), 1)
+    widths = [16 * 2**level for level in range(levels)]
+    stages = {f"network.{key}": value for key, value in isotropic_stages([*widths, widths[-1]], dims).items()}
+    settings = {"optimizer.slow": ["transformer."], "optimizer.slow_share": 0.03}
+    if config.width > _WIDEST_WITH_LEAN_DECODER:
+        settings |= {"network.residual": True, "network.skips": "concatenate", "network.norm": "instance"}
+        settings["optimizer.slow_share"] = 0.02
+    return settings | stages if stages.keys().isdisjoint(given) else settings

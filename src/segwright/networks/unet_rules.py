@@ -1,13 +1,17 @@
 """The planner's rules for the U-Net: a patch that suits its pooling, and its stages for a patch and a model size."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from segwright.choices import Choices
+from segwright.config import Config
 from segwright.networks.architecture import round_up_shape
+from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Array, Shape
 
 _SMALLEST_TO_HALVE = 8
@@ -31,6 +35,26 @@ _BODIES = (
     _Body(32, 320, "residual"),
 )
 """One for each capacity that the planner can ask for."""
+
+
+class UNetSize(Config):
+    """The section `unet` of pre-training."""
+
+    widths: tuple[Annotated[int, Field(ge=1, le=2048)], ...] = Field(
+        default=(16, 32, 64, 128), min_length=2, max_length=8
+    )
+
+    def config(self, dims: int) -> UNetConfig:
+        """Return the planner's lean U-Net with these widths."""
+        deeper = len(self.widths) - 1
+        blocks = {"encoder_blocks": [1] + [2] * deeper, "decoder_blocks": [1] * deeper}
+        return UNetConfig.model_validate(isotropic_stages(self.widths, dims) | blocks)
+
+
+def isotropic_stages(widths: Sequence[int], dims: int) -> dict[str, Any]:
+    """Return the widths, kernels and strides of stages that each halve every axis."""
+    strides = [[1] * dims] + [[2] * dims] * (len(widths) - 1)
+    return {"widths": widths, "kernels": [[3] * dims] * len(widths), "strides": strides}
 
 
 def residual_blocks(stages: int) -> list[int]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PositiveFloat, TypeAdapter, model_validator
 from pydantic.fields import FieldInfo
-from torch import nn
 
 from segwright.config import Config, Share
 from segwright.data.chunks import Chunks
@@ -19,7 +18,7 @@ from segwright.engine.validation import ValidationConfig
 from segwright.methods.own_parts import Custom
 from segwright.methods.protocols import Method, clash
 from segwright.methods.registry import built_in_methods
-from segwright.networks.architecture import Architecture, Head
+from segwright.networks.architecture import Architecture
 from segwright.networks.custom_architecture import Network
 from segwright.networks.selection import NetworkSettings, architecture_key, check_network, select_architecture
 from segwright.networks.structure import Structure
@@ -34,7 +33,6 @@ from segwright.sampling.sections import Sections
 from segwright.volumes.volume import Unit
 
 Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"]
-ONLY_FOR: dict[str, Any] = {}
 
 
 class DataProfile(Config):
@@ -104,24 +102,6 @@ class Plan(Config):
 
         def __getattr__(self, section: str) -> Any: ...
 
-    else:  # TRANSITIONAL
-
-        def __getattr__(self, section):
-            try:
-                return super().__getattr__(section)
-            except AttributeError:
-                if section not in (
-                    "maps",
-                    "decoder",
-                    "count",
-                    "loss",
-                    "soft_labels",
-                    "postprocessing",
-                    "class_balance",
-                ):
-                    raise
-                return find_task_field(section).get_default(call_default_factory=True)
-
     @property
     def planning(self) -> Any:
         """The task's `TaskPlanning`."""
@@ -160,10 +140,6 @@ class Plan(Config):
     def outputs(self, data: DataProfile) -> int:
         """Return the number of the network's output channels."""
         return self.planning.head(self, data).outputs
-
-    def make_network(self, config: Any, channels: int, outputs: int) -> nn.Module:  # TRANSITIONAL
-        head = self.planning.head(self, None) if self.task == "count" else Head(outputs, int(self.task != "classify"))
-        return select_architecture(self.model_copy(update={"network": config}), channels, head, None).build()
 
     @property
     def _built_in_methods(self) -> dict[str, Method]:

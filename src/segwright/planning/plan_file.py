@@ -17,8 +17,7 @@ from segwright.storage.atomic import write_text
 _WIDTH = 120
 _HEADER = f"""\
 # A Segwright plan. Edit it and give it to `segwright train --config`: what you delete is planned afresh.
-# The manual's reference/settings.md has the settings that are not shown. Axes run (z, y, x) or (y, x).
-format: {FORMAT}
+format: {FORMAT}  # The manual's reference/settings.md has the other settings. Axes run (z, y, x) or (y, x).
 """
 
 
@@ -83,7 +82,7 @@ def _drop_defaults(value: Any) -> Any:
 def _format_entry(entry: _Entry, indent: str = "") -> list[str]:
     line = f"{indent}{entry.name}: {_format_value(entry.value)}"
     body = []
-    if entry.members and (len(line) > _WIDTH or any(member.reason for member in entry.members)):
+    if entry.members:
         line = f"{entry.name}:"
         body = [text for member in entry.members for text in _format_entry(member, "  ")]
     elif len(line) > _WIDTH and isinstance(entry.value, list):

@@ -12,8 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from segwright.choices import build_config
-from segwright.choices import nest_settings as nest_settings
+from segwright.choices import build_config, nest_settings
 from segwright.config import Config
 from segwright.errors import InputError
 from segwright.methods.protocols import Observer

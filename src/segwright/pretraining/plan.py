@@ -3,15 +3,15 @@
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
+from segwright.choices import build_config
 from segwright.config import Config, Share
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
 from segwright.networks.transformer import Kind, TransformerConfig
-from segwright.networks.unet import UNetConfig
-from segwright.planning.choices import contradiction
+from segwright.networks.unet_rules import UNetSize
 from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import Settings, setting_fields
 
@@ -24,25 +24,6 @@ class Decoder(Config):
     width: int = Field(default=96, ge=2, le=4096)
     depth: int = Field(default=1, ge=1, le=64)
     heads: int = Field(default=3, ge=1, le=64)
-
-
-class UNetSize(Config):
-    widths: tuple[Annotated[int, Field(ge=1, le=2048)], ...] = Field(
-        default=(16, 32, 64, 128), min_length=2, max_length=8
-    )
-
-    def config(self, dims: int) -> UNetConfig:
-        """The planner's lean U-Net."""
-        deeper = len(self.widths) - 1
-        return UNetConfig.model_validate(
-            {
-                "widths": self.widths,
-                "kernels": [[3] * dims] * (1 + deeper),
-                "strides": [[1] * dims, *[[2] * dims] * deeper],
-                "encoder_blocks": [1, *[2] * deeper],
-                "decoder_blocks": [1] * deeper,
-            }
-        )
 
 
 class Masking(Config):
@@ -179,10 +160,7 @@ def _at(preset: Preset, settings: Settings, precision: Precision, ranks: int) ->
     for key, value in (values | settings).items():
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
-    try:
-        return Pretraining.model_validate(tree)
-    except ValidationError as error:
-        raise contradiction(error) from error
+    return build_config(Pretraining, tree)
 
 
 def flat(plan: Pretraining) -> Settings:

@@ -10,13 +10,12 @@ from pydantic import Field, ValidationError
 from segwright.config import Config
 from segwright.engine.budget import Budget
 from segwright.errors import InputError
-from segwright.inference.saved import checkpoint_path
 from segwright.networks.transformer import Kind
 from segwright.planning.settings import Settings
 from segwright.pretraining.plan import Pretraining
 from segwright.runs.run_folder import RunFolder
 from segwright.storage.atomic import write_text
-from segwright.storage.checkpoint import Checkpoint, read_checkpoint, read_record
+from segwright.storage.checkpoint import read_record
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
 
@@ -129,16 +128,3 @@ class Store:
     def write(self, record: Record) -> None:
         """Write `pretraining.json`."""
         write_text(self.record, json.dumps({"format": FORMAT, **record.model_dump(mode="json")}, indent=1) + "\n")
-
-
-def pretrained_at(path: Path) -> Checkpoint | None:
-    """A run's last finished stage, or the stage with that folder or file. None for any other kind of model."""
-    if path.is_dir() and (record := Store(path).read()):
-        if not (finished := Store(path).finished(record)):
-            raise InputError(f"{path}: has no finished stage yet. Repeat its command.")
-        path = Store(path).final(finished[-1])
-    elif path.is_dir() and Store(path.resolve().parent.parent).record.exists():
-        path = checkpoint_path(path, "final")
-    if path.suffix != ".safetensors" or not path.is_file():
-        return None
-    return found if (found := read_checkpoint(path)).record.get("task") == "pretrain" else None

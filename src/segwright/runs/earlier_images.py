@@ -17,11 +17,11 @@ from segwright.interop.nnunet.folder import ModelFolder, find_folder
 from segwright.logs import silence_log
 from segwright.planning.checksums import Checksums
 from segwright.planning.provenance import KnownImage, Provenance, voxel_checksum
-from segwright.pretraining.fine_tuning import PretrainedStart
 from segwright.runs.leaks import known_image
 from segwright.runs.opening import Opened, open_data
 from segwright.runs.run_folder import RunFolder, RunRecord
-from segwright.runs.starting import Start
+from segwright.runs.starting import ModelStart
+from segwright.runs.warm_start import WarmStart
 from segwright.storage.text import read_json
 from segwright.volumes.formats import read
 
@@ -31,13 +31,13 @@ log = logging.getLogger(__name__)
 
 
 def provenance_of_start(
-    start: Start | PretrainedStart | None, data: Path, opened: Opened, planned: Split, checksums: Checksums
+    start: WarmStart | None, data: Path, opened: Opened, planned: Split, checksums: Checksums
 ) -> Provenance:
     """A model records its own. Failing that, it is worked out from the run or the nnU-Net folder that holds it.
 
     Pre-training sees no labels, so its images may be held out.
     """
-    if not isinstance(start, Start):
+    if not isinstance(start, ModelStart):
         return Provenance()
     recipe = start.model.preprocessor
     recorded = recipe.data.provenance if isinstance(recipe, PlanPreprocessor) else None
@@ -122,7 +122,7 @@ def _data_of(record: RunRecord) -> Dataset | None:
         return None
 
 
-def _from_nnunet(folder: ModelFolder, start: Start, dataset: Dataset, checksums: Checksums) -> Provenance:
+def _from_nnunet(folder: ModelFolder, start: ModelStart, dataset: Dataset, checksums: Checksums) -> Provenance:
     """nnU-Net names no cases. Data with as many as it had, and with the same classes, is taken to be its own."""
     described = read_json(folder.root / "dataset.json")
     classes = {structure.name: structure.values for structure in start.model.labels.structures}

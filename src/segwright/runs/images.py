@@ -224,7 +224,7 @@ class ImageExperiment(Experiment):
     def _prepare_network(self, setup: Setup, *, is_resumed: bool) -> None:
         """Load the weights of the model that a new run starts from, and compile the network if the plan asks to."""
         if self.job.init and not is_resumed:
-            tensors = start_of(self.job).load(setup.network, self.run.record.data, self.plan)
+            tensors = start_of(self.job).load(setup.network, self.plan, self.run.record.data)
             if self.job.ranks.writes:
                 write_text(self.folder.root / "init.json", json.dumps({"format": 1, **tensors}, indent=1) + "\n")
         if self.plan.compile and can_compile(self.job.device):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from segwright.choices import nest_settings
 from segwright.data.case import Dataset
 from segwright.data.channel_files import with_ordered_files
 from segwright.data.chunks import Chunks, in_chunks, is_large
@@ -17,9 +18,8 @@ from segwright.data.task_guess import guess_from_files, guess_from_masks
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
 from segwright.interop.pytc.files import Files
-from segwright.planning.choices import per_axis
 from segwright.planning.plan import DataProfile
-from segwright.planning.settings import Settings, nest_settings
+from segwright.planning.settings import Settings, per_axis
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def open_data(
     description = dataset.description
     cases = dataset.cases
     if not resumed or resumed.reading.version > 1:
-        cases = with_ordered_files(cases, description.channel_names)
+        cases = with_ordered_files(cases, description.channel_names or (resumed.reading.file_names if resumed else ()))
     sound, dims = check_headers(cases.values(), faults)
     require_true_stacks(sound, is_settled=bool(settings.get("spacing") or files or resumed))
     sound.sort(key=lambda case: case.name)

@@ -32,7 +32,7 @@ from segwright.runs.opening import Opened, open_data
 from segwright.runs.plan_checks import check_budget, check_methods, log_plan
 from segwright.runs.run_folder import RunRecord
 from segwright.runs.scoring_time import SHARE_OF_TIME
-from segwright.runs.starting import Start, start_of
+from segwright.runs.starting import start_of
 from segwright.storage.origins import Origin, write_with_origin
 
 _SHARE_FOR_READING = 0.15
@@ -116,8 +116,8 @@ def _prepare(job: Job, source: Source) -> Prepared:
     description = source.dataset.description
     reading = choose_reading(source.split.cases, description, faults, has_spacing=bool(settings.get("spacing")))
     faults.refuse()
-    if isinstance(start, Start) and not description.channel_names:
-        reading = reading.in_the_order_of(start.model.preprocessor.reading)
+    if start and not description.channel_names:
+        reading = start.order_channels(reading)
     source.reader.read_as(reading)
 
     inherited = provenance_of_start(start, job.data[0], source, source.split, source.checksums)

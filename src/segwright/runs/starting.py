@@ -1,7 +1,6 @@
-"""Starting a run from a trained model: ours, or nnU-Net's."""
+"""Opens what `--init` names, and starts a run from a trained model: Segwright's, or nnU-Net's."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,156 +9,142 @@ from torch import nn
 
 from segwright.data.description import name_key
 from segwright.data.labels import LabelScheme
+from segwright.data.reading import Reading
 from segwright.errors import InputError, format_list
 from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.loading import load_model
 from segwright.networks.adapting import Change, load_adapted
-from segwright.networks.dendrites import Site
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.planner import PlanResult, Resources, make_plan
 from segwright.planning.settings import Settings
-from segwright.pretraining.fine_tuning import PretrainedStart
-from segwright.pretraining.store import pretrained_at
 from segwright.runs.job import Job
+from segwright.runs.pretrained import find_pretrained
+from segwright.runs.warm_start import WarmStart, require_kept
 
-_GENTLER = 0.3
-_NEAR_SPACING = 2
+_FINE_TUNING_RATE = 0.3  # of the rate from scratch
+_MAX_SPACING_RATIO = 2
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Start:
-    path: Path
-    model: Model
+def start_of(job: Job) -> WarmStart:
+    """Return the weights that the job's `--init` names."""
+    assert job.init
+    if job.settings.get("search.enabled"):
+        raise InputError("search and --init cannot go together: the network that it finds trains from scratch.")
+    pretrained = find_pretrained(job.init)
+    return pretrained or ModelStart(job.init, load_model([job.init], torch.device("cpu"), network=job.own.network))
 
-    def plan(self, measured: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
-        """It keeps the model's architecture, and its voxel size and CT window where they suit the data."""
-        config, recipe, data = vars(self.model.ensemble.architecture)["network"], self.model.preprocessor, measured.data
-        if len(config.divisor) != data.dims:
+
+class ModelStart(WarmStart):
+    """A trained model. The run keeps its architecture, and its voxel size and CT window where they suit the data."""
+
+    def __init__(self, path: Path, model: Model) -> None:
+        if model.preprocessor.takes_texts:
+            raise InputError(f"{path}: classifies texts, and this needs a model of images. Give another.")
+        if model.ensemble.is_onnx:
+            raise InputError(f"{path}: an ONNX model cannot be trained. Give the run, or its .safetensors export.")
+        self.path = path
+        self.model = model
+        self.file_names = next((names for names in model.preprocessor.channel_namings if len(names) > 1), ())
+        self._architecture = model.ensemble.architecture
+        self._task = "semantic"
+        self._task_settings: Settings = {}
+        self._output_names: list[str] = []
+        if isinstance(model.preprocessor, PlanPreprocessor):
+            plan = model.preprocessor.plan
+            self._task = plan.task
+            self._task_settings = plan.planning.kept_settings(plan)
+            self._output_names = plan.planning.output_names(plan, model.preprocessor.data)
+
+    def order_channels(self, reading: Reading) -> Reading:
+        return reading.in_the_order_of(self.model.preprocessor.reading)
+
+    def plan(self, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
+        architecture = self._architecture
+        data = fingerprint.data
+        if architecture.dims != data.dims:
             raise InputError(
-                f"{self.path}: is a {len(config.divisor)}D model, but the data is {data.dims}D. Give another."
+                f"{self.path}: is a {architecture.dims}D model, but the data is {data.dims}D. Give another."
             )
-        if isinstance(recipe, PlanPreprocessor) and recipe.plan.task == measured.task == "count":
-            settings = {"count.attention": recipe.plan.count.attention} | settings
-        kept: Settings = {f"network.{key}": value for key, value in config.model_dump(mode="json").items()}
-        if isinstance(recipe, PlanPreprocessor) and recipe.plan.transformer.enabled:
-            kept |= {
-                f"transformer.{key}": value for key, value in recipe.plan.transformer.model_dump(mode="json").items()
-            }
-        if isinstance(recipe, PlanPreprocessor):
-            kept |= _structure_of(recipe.plan)
-        kept |= (
-            {"custom.network": recipe.plan.custom.network}
-            if isinstance(recipe, PlanPreprocessor) and self.model.ensemble.architecture.is_custom
-            else {}
-        )
-        if clash := [key for key in kept if settings.get(key, kept[key]) != kept[key] and key != "network.dropout"]:
-            raise InputError(f"--init keeps the model's architecture, so {clash[0]} cannot be set. Leave it out.")
-        first = make_plan(measured, resources, kept | settings).plan
-        if (
-            isinstance(recipe, PlanPreprocessor)
-            and recipe.plan.grown
-            and _gives(recipe.plan, recipe.data) != _gives(first, data)
-        ):
-            kept["grown"] = [site.model_dump() for site in _without_heads(recipe)]
-        is_near = (np.abs(np.log(np.divide(recipe.spacing, first.target_spacing))) < np.log(_NEAR_SPACING)).all()
-        if is_near and measured.task != "classify":
-            kept["target_spacing"] = list(recipe.spacing)
-        windows = recipe.normalisation
-        if len(windows) == len(data.channels) and all(w.clip and is_ct(measured, c) for c, w in enumerate(windows)):
-            pairs = zip(windows, first.normalisation, strict=True)
-            kept["normalisation"] = [window.model_dump(mode="json") | {"air": own.air} for window, own in pairs]
-        kept["optimizer.lr"] = float(f"{first.optimizer.lr * _GENTLER:.2g}")
-        planned = make_plan(measured, resources, kept | settings)
+        channels = list(map(name_key, data.channels))
+        expected = list(map(name_key, self.file_names))
+        if channels != expected and sorted(channels) == sorted(expected):
+            log.warning(
+                "%s was trained on the channels %s, but this data declares another order.",
+                self.path,
+                format_list(self.file_names),
+            )
+        layers = architecture.kept_settings()
+        require_kept(layers, settings, architecture.adjustable_settings)
+        kept = layers | (self._task_settings if fingerprint.task == self._task else {})
+        draft = make_plan(fingerprint, resources, kept | settings).plan
+        outputs = (draft.task, data.labels, draft.planning.output_names(draft, data))
+        if "grown" in kept and outputs != (self._task, self.model.labels, self._output_names):
+            sites = architecture.structure.grown
+            kept["grown"] = [site.model_dump() for site in sites if not architecture.is_output_layer(site)]
+        kept |= self._kept_preprocessing(draft, fingerprint)
+        kept["optimizer.lr"] = float(f"{draft.optimizer.lr * _FINE_TUNING_RATE:.2g}")
+
+        planned = make_plan(fingerprint, resources, kept | settings)
         for key in kept.keys() - settings.keys():
-            planned.reasons[key] = "" if key.startswith("network.") else "As in the model that it starts from."
-        planned.reasons["network"] = "That of the model that it starts from."
+            planned.reasons[key] = ""
+            # An architecture's section has one reason for all its settings.
+            planned.reasons[key.partition(".")[0] if key in layers else key] = "As in the model that it starts from."
         if "optimizer.lr" not in settings:
             planned.reasons["optimizer.lr"] = "Lower than from scratch, so that what was learnt is kept."
         return planned
 
-    def load(self, network: nn.Module, data: DataProfile, plan: Plan) -> dict[str, list[str]]:
-        """Of an ensemble, the first member's weights."""
-        ensemble, recipe = self.model.ensemble, self.model.preprocessor
-        rows = _continued(self.model.labels, data.labels)
-        outputs = dict(zip((s.name for s in data.labels.structures), data.labels.structure_outputs(), strict=True))
-        before, names = (
-            _named_rows(recipe.plan, recipe.data) if isinstance(recipe, PlanPreprocessor) else [],
-            _named_rows(plan, data),
-        )
-        if before or names:
-            rows = [before.index(name) if name in before else None for name in names or [""] * len(rows)]
-            outputs = {name: row for row, name in enumerate(names)} or outputs
-        change = Change(
-            ensemble.architecture.channels, len(before) or self.model.labels.outputs, len(data.channels), rows
-        )
-        found = load_adapted(network, ensemble.weights[0](), change)
-        lists = (f"{kind}: {format_list(names, 6) or 'none'}" for kind, names in found.items() if kind != "loaded")
-        fresh = [name for name, row in outputs.items() if rows[row] is None]
-        log.info(
-            "Starting from %s. Tensors loaded: %d; %s. New classes: %s.",
-            *(self.path, len(found["loaded"]), "; ".join(lists), format_list(fresh, 8) or "none"),
-        )
-        return found
+    def load(self, network: nn.Module, plan: Plan, data: DataProfile) -> dict[str, list[str]]:
+        """Load the weights of the model's first network."""
+        names = plan.planning.output_names(plan, data)
+        if names:
+            earlier = list(map(name_key, self._output_names)) if plan.task == self._task else []
+            sources = [earlier.index(key) if key in earlier else None for key in map(name_key, names)]
+            rows = {name: row for row, name in enumerate(names)}
+        else:
+            sources = (
+                [None] * data.labels.outputs if self._output_names else _match_classes(self.model.labels, data.labels)
+            )
+            rows = dict(zip((s.name for s in data.labels.structures), data.labels.structure_outputs(), strict=True))
+        old_outputs = len(self._output_names) or self.model.labels.outputs
+        change = Change(self._architecture.channels, old_outputs, len(data.channels), sources)
+        tensors = load_adapted(network, self.model.ensemble.weights[0](), change)
+        lists = [f"{kind}: {format_list(listed, 6) or 'none'}" for kind, listed in tensors.items() if kind != "loaded"]
+        new = format_list((name for name, row in rows.items() if sources[row] is None), 8) or "none"
+        message = "Starting from %s. Tensors loaded: %d; %s. New classes: %s."
+        log.info(message, self.path, len(tensors["loaded"]), "; ".join(lists), new)
+        return tensors
+
+    def _kept_preprocessing(self, draft: Plan, fingerprint: Fingerprint) -> Settings:
+        preprocessor = self.model.preprocessor
+        kept: Settings = {}
+        ratios = np.abs(np.log(np.divide(preprocessor.spacing, draft.target_spacing)))
+        if (ratios < np.log(_MAX_SPACING_RATIO)).all() and not draft.planning.whole_images:
+            kept["target_spacing"] = list(preprocessor.spacing)
+        windows = preprocessor.normalisation
+        has_same_channels = len(windows) == len(draft.normalisation)
+        if has_same_channels and all(window.clip and is_ct(fingerprint, c) for c, window in enumerate(windows)):
+            pairs = zip(windows, draft.normalisation, strict=True)
+            kept["normalisation"] = [window.model_dump(mode="json") | {"air": planned.air} for window, planned in pairs]
+        return kept
 
 
-def start_of(job: Job) -> Start | PretrainedStart:
-    assert job.init
-    if job.settings.get("search.enabled"):
-        raise InputError("search and --init cannot go together: the network that it finds trains from scratch.")
-    if stored := pretrained_at(job.init):
-        return PretrainedStart(job.init, stored)
-    model = load_model([job.init], torch.device("cpu"), network=job.own.network)
-    if model.preprocessor.takes_texts:
-        raise InputError("That model classifies texts, and this needs one of images.")
-    if model.ensemble.is_onnx:
-        raise InputError(f"{job.init}: an ONNX model cannot be trained. Give the run, or its .safetensors export.")
-    return Start(job.init, model)
-
-
-def _structure_of(plan: Plan) -> Settings:
-    """Its cells and dendrites."""
-    if plan.search.enabled and not plan.cells.down:
-        raise InputError("--init: that model is still being searched. Finish its run first.")
-    cells = {f"cells.{name}": nodes for name, nodes in plan.cells.model_dump(mode="json").items() if nodes}
-    return cells | ({"grown": [site.model_dump() for site in plan.grown]} if plan.grown else {})
-
-
-def _gives(plan: Plan, data: DataProfile) -> object:
-    return plan.task, data.labels, plan.maps.names
-
-
-def _without_heads(recipe: PlanPreprocessor) -> list[Site]:
-    """The dendrites that other outputs can keep. In the user's own network, any module of that width may be a head."""
-    plan = recipe.plan
-    if not plan.custom.network:
-        return [site for site in plan.grown if site.name.partition(".")[0] not in ("head", "side_head")]
-    return [site for site in plan.grown if site.channels != plan.outputs(recipe.data)]
-
-
-def _named_rows(plan: Plan, data: DataProfile) -> list[str]:
-    """The head's outputs, unless they are a mask's classes. They continue only those of the same name."""
-    names = [f"{name_key(structure.name)} ({plan.task})" for structure in data.labels.structures]
-    if plan.task == "detect":
-        return names + [f"{what} along {axis}" for what in ("size", "offset") for axis in "zyx"[-data.dims :]]
-    return names if plan.task == "classify" else list(plan.maps.names)
-
-
-def _continued(old: LabelScheme, new: LabelScheme) -> list[int | None]:
-    """Classes are matched by name, and one without a name by its value."""
-    rows: list[int | None] = [None] * new.outputs
-    if old.regions == new.regions:
-        rows[0] = None if new.regions else 0
-        for structure, row in zip(new.structures, new.structure_outputs(), strict=True):
-            for before, source in zip(old.structures, old.structure_outputs(), strict=True):
-                is_unnamed = structure.name.isdecimal() or before.name.isdecimal()
-                if (
-                    before.values == structure.values
-                    if is_unnamed
-                    else name_key(before.name) == name_key(structure.name)
-                ):
-                    rows[row] = source
-    return rows
+def _match_classes(old: LabelScheme, new: LabelScheme) -> list[int | None]:
+    """Return the old output that each new one continues. Classes match by name, and unnamed ones by value."""
+    sources: list[int | None] = [None] * new.outputs
+    if old.regions != new.regions:
+        return sources
+    if not new.regions:
+        sources[0] = 0  # the background
+    for structure, row in zip(new.structures, new.structure_outputs(), strict=True):
+        for earlier, source in zip(old.structures, old.structure_outputs(), strict=True):
+            if structure.name.isdecimal() or earlier.name.isdecimal():
+                matches = earlier.values == structure.values
+            else:
+                matches = name_key(earlier.name) == name_key(structure.name)
+            if matches:
+                sources[row] = source
+    return sources

@@ -27,15 +27,13 @@ from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
 from segwright.methods.protocols import Setup
 from segwright.metrics.scores import Scores
-from segwright.networks.adapting import Change
 from segwright.networks.on_transformer import TextClassifier
 from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import OBSERVING
-from segwright.pretraining.fine_tuning import PretrainedStart
-from segwright.pretraining.store import pretrained_at
 from segwright.runs.experiment import Components, Experiment
 from segwright.runs.job import Job
 from segwright.runs.methods import build_methods, list_general_methods, plan_validation
+from segwright.runs.pretrained import PretrainedStart, find_pretrained
 from segwright.runs.run_folder import START_AFRESH, RunFolder
 from segwright.runs.texts.dataset import TextStream, read_texts
 from segwright.runs.texts.scoring import report_texts, score_texts
@@ -83,8 +81,8 @@ class TextExperiment(Experiment):
         find_patients = not self.folder.has_begun or self._read_record().get("by_patient", False)
         self._data = read_texts(job, find_patients=find_patients)
         self._recipe = TextRecord(
-            transformer=self._start.pretraining.transformer,
-            tokenizer=self._start.stored.record["tokenizer"],
+            transformer=self._start.transformer,
+            tokenizer=self._start.checkpoint.record["tokenizer"],
             classes=tuple(sorted(set(self._data.classes.values()))),
             field=job.settings.get("field"),
             target=job.settings.get("target"),
@@ -116,7 +114,7 @@ class TextExperiment(Experiment):
         validation = plan_validation(job.settings, self._methods)
         with seed_weights(job.seed):
             network = TextClassifier(self._recipe.transformer, len(classes))
-            self._start.loaded(network, "text", Change(0, 0, 0, ()))
+            self._start.load_encoder(network, "text")
             setup = Setup(
                 network=network,
                 criterion=_compute_loss,
@@ -208,11 +206,10 @@ def _require_text_settings(job: Job) -> None:
 
 
 def _open_encoder(job: Job) -> PretrainedStart:
-    stored = pretrained_at(job.init) if job.init else None
-    if not job.init or not stored:
+    start = find_pretrained(job.init) if job.init else None
+    if not start:
         raise InputError(
             f"{job.data[0]}: texts need a pre-trained encoder. Run segwright pretrain, and give its folder to --init."
         )
-    start = PretrainedStart(job.init, stored)
     start.require("text")
     return start

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from segwright.inference.blocks.steps import Results, Stage, Steps
 from segwright.inference.storing import quantise
-from segwright.planning.decoder import Decoder
 from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS
 from segwright.tasks.instances.objects import id_type, join_sides, object_table
+from segwright.tasks.instances.settings import Decoder
 from segwright.tasks.instances.stitching import Octree, read_faces
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.ids import moments

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from segwright.planning.decoder import Decoder
-from segwright.sampling.maps import Maps
 from segwright.tasks.instances.agglomeration import agglomerate, find_edges, pool_edges
+from segwright.tasks.instances.settings import Decoder, Maps
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import components, sizes
 

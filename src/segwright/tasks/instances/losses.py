@@ -10,7 +10,7 @@ from segwright.engine.terms import Term, ratio
 from segwright.losses.basic import promote_to_float32, weighted_mean
 from segwright.losses.dice_ce import soft_dice
 from segwright.sampling.batch import Target
-from segwright.sampling.maps import Map, MapLoss, Maps
+from segwright.tasks.instances.settings import Map, MapLoss, Maps
 
 
 def compute_map_losses(logits: Tensor, targets: Mapping[str, Target], maps: Maps) -> dict[str, Term]:

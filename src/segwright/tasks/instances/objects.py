@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segwright.planning.decoder import Decoder
+from segwright.tasks.instances.settings import Decoder
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 

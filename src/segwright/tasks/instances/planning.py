@@ -3,29 +3,19 @@
 from typing import ClassVar
 
 import numpy as np
-from pydantic import Field
 
 from segwright.choices import Choices, build_config
-from segwright.config import Config
 from segwright.data.objects import FILLED
 from segwright.errors import format_list
-from segwright.planning.decoder import NEEDS, Decoder
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.task import TaskPlanning
-from segwright.sampling.maps import Map, MapLoss, Maps
+from segwright.tasks.instances.settings import NEEDS, InstanceSettings, Map, MapLoss, Maps
 from segwright.volumes.box import Array
 
 _SECTION_ANISOTROPY = 3  # voxels that are over so many times as deep as wide are serial sections
 _LONG_OFFSET = 5
-
-
-class InstanceSettings(Config):
-    """The settings that only instance segmentation has."""
-
-    maps: Maps = Field(default_factory=Maps)
-    decoder: Decoder = Field(default_factory=Decoder)
 
 
 class InstancePlanning(TaskPlanning):

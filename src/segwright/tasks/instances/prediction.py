@@ -16,12 +16,12 @@ from segwright.inference.outputs import OutputSpec, Transform
 from segwright.inference.prediction import BlendedScores, Prediction
 from segwright.inference.storing import quantise
 from segwright.inference.task import DECODER_LIBRARY_BYTES, DecodingMemory, TaskPrediction, TuningTime
-from segwright.planning.decoder import NEEDS, Decoder
 from segwright.planning.plan import Plan
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.tasks.instances.blocks import InstanceSteps
 from segwright.tasks.instances.decoders import PredictedMaps, decoder_bytes_per_voxel
 from segwright.tasks.instances.objects import id_type, join_sides, object_table
+from segwright.tasks.instances.settings import NEEDS, Decoder
 from segwright.tasks.instances.tuning import TUNING_VOXELS, crop_for_tuning, tune_decoder
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.ids import moments

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from segwright.sampling.batch import Target
-from segwright.sampling.maps import Map, Maps, Weighting
 from segwright.sampling.targets import Warp
 from segwright.sampling.transfer import to_device
 from segwright.tasks.instances.distances import gap_weights, instance_distance, signed_distance
+from segwright.tasks.instances.settings import Map, Maps, Weighting
 from segwright.volumes.box import Array, Shape
 
 _MIN_CLASS_SHARE = 0.05

@@ -11,9 +11,8 @@ import numpy as np
 
 from segwright.data.objects import FILLED
 from segwright.metrics.objects import THRESHOLDS, Contingency
-from segwright.planning.decoder import NEEDS, Decoder
-from segwright.sampling.maps import Maps
 from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS, PredictedMaps
+from segwright.tasks.instances.settings import NEEDS, Decoder, Maps
 from segwright.volumes.blocks import chunk_box, counts_for
 from segwright.volumes.box import Array, Box
 from segwright.volumes.ids import sizes

@@ -1,19 +1,19 @@
-"""Describes the maps that a network learns in place of classes, so that objects can be told apart."""
+"""The settings of instance segmentation: the maps that the network learns, and how they become objects."""
 
 from itertools import accumulate
 from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 from torch import Tensor
 
-from segwright.config import Config
+from segwright.config import Config, Share
 from segwright.volumes.box import Shape
 
 Kind = Literal["binary", "contour", "instance-distance", "signed-distance", "affinity", "polarity"]
 Weighting = Literal["none", "balance", "balance-dilated", "gaps"]
 _Reach = Annotated[int, Field(ge=0, le=64)]
-_NEEDS: dict[str, list[tuple[str, ...]]] = {
+_REGULARISED: dict[str, list[tuple[str, ...]]] = {
     "binary": [("binary",)],
     "foreground-distance": [("binary",), ("signed-distance", "instance-distance")],
     "contour-distance": [("contour",), ("signed-distance", "instance-distance")],
@@ -103,7 +103,7 @@ class Maps(Config):
         if len(set(kinds)) < len(kinds):
             raise ValueError("each kind of target can be given only once")
         for regulariser in self.regularisers:
-            lacking = [options for options in _NEEDS[regulariser.name] if not set(options) & set(kinds)]
+            lacking = [options for options in _REGULARISED[regulariser.name] if not set(options) & set(kinds)]
             if lacking:
                 raise ValueError(f"the regulariser {regulariser.name} needs the target {' or '.join(lacking[0])}")
         return self
@@ -142,3 +142,38 @@ class Maps(Config):
         return torch.stack(
             [(2 * row if signed else row).sigmoid() for row, signed in zip(logits, self.is_signed, strict=True)]
         )
+
+
+DecoderName = Literal["components", "watershed", "polarity", "affinity-components", "agglomeration", "mutex"]
+NEEDS = {"components": "binary", "watershed": "binary", "polarity": "polarity"} | dict.fromkeys(
+    ("affinity-components", "agglomeration", "mutex"), "affinity"
+)
+"""The target that each decoder reads."""
+
+
+class Decoder(Config):
+    """The section `decoder`. A threshold that is None is tuned on the validation cases."""
+
+    name: DecoderName = "watershed"
+    foreground: Share | None = None
+    """Above it, a voxel belongs to some object."""
+    marker: Share | None = None
+    """Above it, a voxel may start an object."""
+    contour: Share | None = None
+    """Below it, a voxel may start an object."""
+    distance: float | None = Field(default=None, ge=-1, le=1)
+    """Above it, a voxel may start an object."""
+    affinity: Share | None = None
+    """Above it, voxels or fragments are joined."""
+    least_marker: NonNegativeInt | None = None
+    least_size: NonNegativeInt | None = None
+    """The smallest object, in the network's voxels, as `least_marker` is."""
+    small: Literal["remove", "join"] = "remove"
+    """What becomes of an object under that size."""
+
+
+class InstanceSettings(Config):
+    """The settings that only instance segmentation has."""
+
+    maps: Maps = Field(default_factory=Maps)
+    decoder: Decoder = Field(default_factory=Decoder)

@@ -1,1 +1,0 @@
-from segwright.networks.architecture import round_up_shape as round_up_shape
