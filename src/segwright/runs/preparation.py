@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segwright.data.case import Case, NamedSplit
+from segwright.data.channel_files import usual_file_names, with_ordered_files
 from segwright.data.chunks import Chunks
 from segwright.data.overlap import OverlapFound
 from segwright.data.patients import found_patients, with_patients, with_stored_patients
-from segwright.data.reading import choose_reading
+from segwright.data.reading import Reading, choose_reading
 from segwright.data.splits import Split, split
 from segwright.engine.hardware import can_compile, fastest_precision
 from segwright.engine.probe import convolution_rate
@@ -33,6 +34,7 @@ from segwright.runs.plan_checks import check_budget, check_methods, log_plan
 from segwright.runs.run_folder import RunRecord
 from segwright.runs.scoring_time import SHARE_OF_TIME
 from segwright.runs.starting import start_of
+from segwright.runs.warm_start import WarmStart
 from segwright.storage.origins import Origin, write_with_origin
 
 _SHARE_FOR_READING = 0.15
@@ -117,7 +119,7 @@ def _prepare(job: Job, source: Source) -> Prepared:
     reading = choose_reading(source.split.cases, description, faults, has_spacing=bool(settings.get("spacing")))
     faults.refuse()
     if start and not description.channel_names:
-        reading = start.order_channels(reading)
+        source, reading = _order_channels(job, source, reading, start)
     source.reader.read_as(reading)
 
     inherited = provenance_of_start(start, job.data[0], source, source.split, source.checksums)
@@ -134,6 +136,17 @@ def _prepare(job: Job, source: Source) -> Prepared:
     check_methods(job, planned)
     check_budget(job, planned)
     return Prepared(source, fingerprint, planned, labels_misplaced)
+
+
+def _order_channels(job: Job, source: Source, reading: Reading, start: WarmStart) -> tuple[Source, Reading]:
+    """Put the channels in the order of the starting model's, both within a file and among a case's files."""
+    cases = with_ordered_files(source.dataset.cases, start.file_names) if start.file_names else source.dataset.cases
+    if cases != source.dataset.cases:
+        source = replace(source, dataset=replace(source.dataset, cases=cases))
+        source = replace(source, split=_split_cases(job, source))
+        file_names = usual_file_names(case.images for case in cases.values()) or start.file_names
+        reading = reading.model_copy(update={"file_names": file_names})
+    return source, start.order_channels(reading)
 
 
 def _split_cases(job: Job, opened: Opened) -> Split:
