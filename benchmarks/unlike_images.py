@@ -71,7 +71,7 @@ def measure(data: Path) -> None:
     together: Counter[str] = Counter()
     for fold in range(FOLDS):
         training = [image["ordinary"] for index, image in enumerate(images) if index % FOLDS != fold]
-        seen = Seen.of(np.ones((1, 2)), training, 1)
+        seen = Seen.fit(np.ones((1, 2)), training, 1)
         for kind in images[0]:
             held_out = [image[kind] for image in images[fold::FOLDS]]
             together[kind] += is_warned(held_out, seen, WORDS[kind], states_spacing=states_spacing)

@@ -140,9 +140,9 @@ def test_frames_with_a_step_in_depth_are_slices_and_so_are_a_labels(tmp_path, me
 
 def test_a_stored_model_takes_time_as_depth(tmp_path):
     movie = segwright.read(imagej_stack(tmp_path / "a.tif", finterval=30))
-    assert FIRST_VERSION.with_spacing(movie, "a.tif").spacing == pytest.approx((1e-3, 5e-4, 5e-4))
+    assert FIRST_VERSION.resolve_spacing(movie, "a.tif").spacing == pytest.approx((1e-3, 5e-4, 5e-4))
     with pytest.raises(InputError, match="time points"):
-        LATEST.with_spacing(movie, "a.tif")
+        LATEST.resolve_spacing(movie, "a.tif")
 
 
 @pytest.mark.parametrize(("turn", "width"), [(3, 16), (4, 16), (6, 16), (8, 12)])

@@ -56,7 +56,7 @@ def test_real_sections_and_thick_slices_pass(shared, name, tmp_path, caplog):
         volume = segwright.read(min(folder.glob("[!.]*"))).in_order("zyx").array[0]
         folder = write_stack(tmp_path / "a", volume / volume.max() * 255)
     assert len(list(folder.glob("*.png"))) > 5
-    require_true_stacks([Case("a", (folder,), tmp_path / "a.tif")], is_settled=False)
+    require_true_stacks([Case("a", (folder,), tmp_path / "a.tif")], trusted=False)
     assert "Warning" not in caplog.text.title()
 
 

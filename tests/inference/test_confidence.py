@@ -8,8 +8,7 @@ from segwright.data.case import Case
 from segwright.data.description import Description
 from segwright.data.labels import scheme_of
 from segwright.inference.confidence import discount_confidence
-from segwright.planning.texture import texture_of
-from segwright.planning.typical import Typical
+from segwright.planning.texture import Typical, texture_of
 
 LABELS = scheme_of({0, 1, 2}, Description())
 
@@ -22,7 +21,7 @@ def image(smoothing, seed=0):
 def confidence(labels, volume, predicted):
     """`labels` are the values of each training case, or None for a model that does not know them."""
     cases = {Case(str(n), (), None): values for n, values in enumerate(labels or ())}
-    typical = labels and Typical.of(LABELS, cases, [texture_of(image(2, seed)) for seed in range(1, 9)])
+    typical = labels and Typical.fit(LABELS, cases, [texture_of(image(2, seed)) for seed in range(1, 9)])
     return discount_confidence(0.9, volume, np.array(predicted), LABELS, typical)
 
 

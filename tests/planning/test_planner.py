@@ -123,7 +123,7 @@ def test_a_flat_border_is_cropped_and_comes_back():
     plan = plan_for(found)
     values, frame = preprocess(Volume.from_spacing(image[None]), plan, found.data, "a")
     assert values.numel() < image.size / 3
-    classes = torch.from_numpy(frame.classes(Volume.from_spacing(label[None].astype(np.uint8))))
+    classes = torch.from_numpy(frame.resize.classes(label.astype(np.uint8)[frame.crop.slices]))
     np.testing.assert_array_equal(frame.restore([classes[None].float()], lambda s: s[0].to(torch.uint8)), label)
 
 

@@ -40,7 +40,7 @@ def seen(image, how=PLAIN):
     """What the network gets."""
     hows = [how] * len(image)
     found = measure_image(array_reader(image), image.shape[1:], hows, crop=True)
-    return found.normalised(image[:, *found.crop.slices], hows).numpy()
+    return found.normalise(image[:, *found.crop.slices], hows).numpy()
 
 
 def padded(image, value, widths=(13, 40)):
@@ -262,5 +262,5 @@ def test_a_packages_normalisation_is_near_the_predictors(masked):
     image[0, 50, 50] = 65535
     how = Normalisation(despeckle=True, masked=masked)
     hows = [how]
-    ours = measure_image(array_reader(image), image.shape[1:], hows, crop=False).normalised(image, hows)
+    ours = measure_image(array_reader(image), image.shape[1:], hows, crop=False).normalise(image, hows)
     np.testing.assert_allclose(Normalise(hows, "robust")(torch.from_numpy(image)[None])[0], ours, rtol=0.1, atol=0.1)

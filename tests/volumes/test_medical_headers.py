@@ -81,7 +81,7 @@ def test_a_nifti_has_the_voxel_size_that_was_set(tmp_path, caplog, fields, unit,
 
 
 def test_a_model_of_the_first_release_keeps_to_the_sform(tmp_path):
-    image = FIRST_VERSION.with_spacing(read(nifti(tmp_path / "a.nii", sform=np.eye(4), qform=SIZES)), "a.nii")
+    image = FIRST_VERSION.resolve_spacing(read(nifti(tmp_path / "a.nii", sform=np.eye(4), qform=SIZES)), "a.nii")
     assert image.spacing == (1, 1, 1)
     image.save(tmp_path / "mask.nii")
     np.testing.assert_array_equal(nib.load(tmp_path / "mask.nii").get_qform(), SIZES)

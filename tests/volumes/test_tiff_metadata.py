@@ -50,7 +50,7 @@ def positions(heights):
 def test_the_planes_positions_give_the_step(tiff, axes):
     path = tiff(STACK, "a.ome.tif", metadata={"axes": axes, **PIXELS, **positions([9000, 7010, 5000, 2990, 1000])})
     assert read(path).spacing == pytest.approx((2e-3, 5e-4, 2.5e-4))
-    assert FIRST_VERSION.with_spacing(read(path), path).spacing == pytest.approx((2.5e-4, 5e-4, 2.5e-4))
+    assert FIRST_VERSION.resolve_spacing(read(path), path).spacing == pytest.approx((2.5e-4, 5e-4, 2.5e-4))
 
 
 @pytest.mark.parametrize(("planes", "said"), [({}, "no step along z"), (positions([0, 1, 2, 3, 9]), "PositionZ")])

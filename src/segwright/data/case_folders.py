@@ -35,7 +35,7 @@ class CaseFolder:
     masks: dict[Path, str]
 
     @staticmethod
-    def of(folder: Path) -> "CaseFolder":
+    def scan(folder: Path) -> "CaseFolder":
         """Sort a folder's files into images and masks, by their names alone."""
         roles = _find_roles(folder)
         masks = {path: role for path, role in roles.items() if _is_mask(path, role)}
@@ -128,7 +128,7 @@ def name_case_folders(folders: Sequence[Path]) -> list[str]:
 
 
 def _scan_subfolders(parent: Path) -> list[CaseFolder]:
-    return [folder for folder in map(CaseFolder.of, subfolders(parent)) if folder.images or folder.masks]
+    return [folder for folder in map(CaseFolder.scan, subfolders(parent)) if folder.images or folder.masks]
 
 
 def _find_roles(folder: Path) -> dict[Path, str]:

@@ -39,14 +39,14 @@ def read_image(
         _clean(_crop(volume, box, reading), path, channels, reading, in_place=True)
         for volume, path in zip(opened or list(map(read, paths)), paths, strict=True)
     ]
-    return reading.in_channel_order(_join(volumes, paths, trust_grid), paths[0])
+    return reading.order_channels(_join(volumes, paths, trust_grid), paths[0])
 
 
 def as_channels(volumes: Sequence[Volume], channels: int, reading: Reading, *, trust_grid: bool) -> Volume:
     """Return the image that `read_image` would give for the files of these volumes, which are left unchanged."""
     names = [f"Image {index} of the list" for index in range(len(volumes))] if len(volumes) > 1 else ["The volume"]
     volumes = [_clean(volume, name, channels, reading) for volume, name in zip(volumes, names, strict=True)]
-    return reading.in_channel_order(_join(volumes, names, trust_grid), names[0])
+    return reading.order_channels(_join(volumes, names, trust_grid), names[0])
 
 
 def without_opaque_alpha(array: Array) -> Array:

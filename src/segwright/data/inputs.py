@@ -3,7 +3,7 @@
 import glob
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from segwright.data.case_folders import CaseFolder, mask_folder, name_case_folders
@@ -11,7 +11,7 @@ from segwright.data.case_table import is_table, listed_images, lists_files
 from segwright.data.channel_files import Files, in_named_order, warn_of_other_modalities
 from segwright.data.description import name_key
 from segwright.data.layout import image_and_label_folders
-from segwright.data.mask_signs import drop_masks, is_named_like_image, says_only_mask
+from segwright.data.mask_signs import drop_masks, is_named_like_image, is_named_like_mask, says_only_mask
 from segwright.data.naming import (
     PART_OF_DATASET,
     by_stem,
@@ -21,15 +21,24 @@ from segwright.data.naming import (
     split_channel,
     without_case_name,
 )
-from segwright.data.passed_over import TABLE_REMEDY, walk_image_folders, warn_of_passed_over
 from segwright.errors import Faults, InputError, format_list
 from segwright.storage.origins import holds_predictions
 from segwright.storage.text import read_text
 from segwright.volumes.formats import read
-from segwright.volumes.formats.names import exists, headers_only, image_files, is_collection, stem, subfolders
+from segwright.volumes.formats.names import (
+    exists,
+    headers_only,
+    image_files,
+    innermost,
+    is_collection,
+    stem,
+    subfolders,
+)
 from segwright.volumes.formats.slices import is_stack
 
 Cases = dict[str, Files]
+_TABLE_REMEDY = "name each case's files in a CSV table with the column image, or for channels image_0, image_1, ..."
+_MAX_NAMED = 100
 _MAX_LIST_BYTES = 2**26
 log = logging.getLogger(__name__)
 
@@ -130,6 +139,37 @@ def in_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]
     return {name: (path,) for name, path in paths.items()}, {name: path.parent for name, path in paths.items()}
 
 
+def warn_of_passed_over(root: Path, images: Iterable[Path], out: Path | None, faults: Sequence[str]) -> None:
+    """Warn of each folder below `root` that holds images but none of the given `images`, unless a fault names it."""
+    used = {innermost(path) if is_collection(path) else path.parent for path in images}
+    skipped = [
+        folder.relative_to(root)
+        for folder in _walk_image_folders(root, out)
+        if folder not in used and not any(fault.startswith(f"{folder}:") for fault in faults)
+    ]
+    if skipped:
+        log.warning(
+            "%s: these %d folder(s) hold images, but are passed over, since they are not one case each directly in "
+            "it: %s. To predict them, %s",
+            root,
+            len(skipped),
+            format_list(skipped, _MAX_NAMED),
+            _TABLE_REMEDY,
+        )
+
+
+def _walk_image_folders(root: Path, out: Path | None, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the folders at any depth that hold images. Skip masks, predictions, `out`, and links that lead back up."""
+    ancestors |= {root.resolve()}
+    for folder in subfolders(root):
+        holds_masks = says_only_mask(folder.name.removesuffix("Tr").removesuffix("Ts"))
+        if holds_masks or folder.resolve() in (*ancestors, out and out.resolve()) or holds_predictions(folder):
+            continue
+        if not all(is_named_like_mask(stem(path)) for path in image_files(folder)):
+            yield folder
+        yield from _walk_image_folders(folder, out, ancestors)
+
+
 def _is_listed_in_table(folder: Path) -> bool:
     """Return whether its cases.csv lists the images, which lie in subfolders of several cases."""
     cases: Cases = {}
@@ -166,18 +206,18 @@ def _search_folder(
                     case_folders[path] = images
     if files or stacks or case_folders or len(faults) > earlier_faults:
         return files + stacks, case_folders
-    others = [path.relative_to(root) for path in walk_image_folders(root, out)]
+    others = [path.relative_to(root) for path in _walk_image_folders(root, out)]
     if not others or any(PART_OF_DATASET.fullmatch(path.parts[0]) for path in others):
         raise nothing_in(root)
     raise InputError(
         f"{root}: its images lie in folders that are not one case each directly in it: {format_list(others)}. If each "
-        f"file is a case, predict each such folder into a folder of its own. Or {TABLE_REMEDY}"
+        f"file is a case, predict each such folder into a folder of its own. Or {_TABLE_REMEDY}"
     )
 
 
 def _scan_folder(path: Path, namings: Sequence[Sequence[str]]) -> tuple[CaseFolder, Sequence[str]]:
     """Return the folder's files, and the list of channel names that it has files for, or else the first."""
-    folder = CaseFolder.of(path)
+    folder = CaseFolder.scan(path)
     return folder, next(filter(folder.find_channels, namings), namings[0])
 
 

@@ -80,18 +80,18 @@ def find_dataset(
 
 
 def with_valid_masks(
-    description: Description, root: Path, labels: Mapping[str, Path], *, are_all: bool = True
+    description: Description, root: Path, labels: Mapping[str, Path], *, strict: bool = True
 ) -> Description:
     """Return the description with the masks in `valid_masks/`. A case that has none there is valid everywhere.
 
-    If the labels `are_all` that the data set has, a valid mask without a label is an error.
+    If `strict`, a valid mask without a label is an error.
     """
     folder = root / "valid_masks"
     if not folder.is_dir():
         return description
     masks = by_stem(entries_in(folder))
     stray = sorted(masks.keys() - labels.keys())
-    if are_all and stray:
+    if strict and stray:
         raise InputError(f"{folder}: no case is called {format_list(stray)}. A valid mask has its case's name.")
     return description.with_valid_masks({labels[name]: path for name, path in masks.items() if name in labels})
 

@@ -46,13 +46,13 @@ class Reading(Config):
     aspect: tuple[PositiveFloat, ...] = ()
     """The sides of a voxel over its shortest, where the training files give sizes without a unit."""
 
-    def in_the_order_of(self, other: "Reading") -> "Reading":
+    def adopt_channel_order(self, other: "Reading") -> "Reading":
         """Return these rules with the other's order of channels, if both name the same ones."""
         if not are_same_channels(self.channel_names, other.channel_names):
             return self
         return self.model_copy(update={"channel_names": other.channel_names})
 
-    def in_channel_order(self, image: Volume, name: object) -> Volume:
+    def order_channels(self, image: Volume, name: object) -> Volume:
         """Return the image with its named channels in the network's order. Refuse one that names other channels."""
         found = telling_names(header_of(image).channel_names)
         if not len(found) == len(self.channel_names) == image.channels:
@@ -85,7 +85,7 @@ class Reading(Config):
             "other names, rename them in the file, or save it without names and in that order."
         )
 
-    def with_spacing(self, image: Volume, name: object) -> Volume:
+    def resolve_spacing(self, image: Volume, name: object) -> Volume:
         """Return the image with the voxel size that the model takes it to have. Refuse a movie."""
         header = header_of(image)
         if self.version > 1:

@@ -54,11 +54,11 @@ def split(
     read_label: Callable[[Case], Volume],
     chunks: Chunks | None = None,
     *,
-    holds_back: bool = False,
+    hold_back: bool = False,
 ) -> Split:
     """Return a fold's training and validation cases, cut into chunks if those are enabled.
 
-    `read_label` is called only if the data set is one case, which is then cut in space. If `holds_back`, even the
+    `read_label` is called only if the data set is one case, which is then cut in space. If `hold_back`, even the
     fold `all` keeps a few cases from training, for a method to decide by.
     """
 
@@ -67,11 +67,11 @@ def split(
             return _cut_by_shape(case, fold)
         return _cut_by_foreground(case, read_label(case), fold, dataset.description.ignore)
 
-    split = _hold_back_few(dataset, cut_case) if holds_back and fold == "all" else _split_cases(dataset, fold, cut_case)
+    split = _hold_back_few(dataset, cut_case) if hold_back and fold == "all" else _split_cases(dataset, fold, cut_case)
     if not (chunks and chunks.enabled):
         return split
     train = in_chunks(split.train, chunks, training=True)
-    if fold == "all" and not holds_back:
+    if fold == "all" and not hold_back:
         return replace(split, train=train, validation=_sample_cases(train))
     return replace(split, train=train, validation=in_chunks(split.validation, chunks, training=False))
 

@@ -33,17 +33,17 @@ _REMEDY = (
 log = logging.getLogger(__name__)
 
 
-def require_true_stacks(cases: Iterable[Case], *, is_settled: bool) -> None:
+def require_true_stacks(cases: Iterable[Case], *, trusted: bool) -> None:
     """Log which folders are read as stacks, and refuse stacks of unrelated pictures.
 
-    `is_settled` skips the check, where the user or an earlier run has established that they are slices.
+    `trusted` skips the check, where the user or an earlier run has established that they are slices.
     """
     stacks = [case for case in cases if is_picture_stack(case.images[0])]
     if not stacks:
         return
     folders = format_list((case.images[0] for case in stacks), 3)
     log.info("The pictures in each of %d folder(s) are stacked as the slices of one volume: %s.", len(stacks), folders)
-    if is_settled:
+    if trusted:
         return
     kinds = {}
     for case in stacks[:: math.ceil(len(stacks) / _STACKS_CHECKED)]:

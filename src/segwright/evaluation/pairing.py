@@ -119,7 +119,7 @@ def _find_true_masks(truth: Path, predicted: Collection[str], task: str | None) 
     folder = truth if is_collection(truth) else container(truth).parent
     folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links stay unresolved)
     description = read_description(folder if (folder / "dataset.json").exists() else folder.parent)
-    return masks, with_valid_masks(description, folder.parent, masks, are_all=False)
+    return masks, with_valid_masks(description, folder.parent, masks, strict=False)
 
 
 def _name_classes(description: Description, true: Collection[Path], predicted: Collection[Path]) -> Description:

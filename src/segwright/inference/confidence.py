@@ -6,8 +6,7 @@ from torch import Tensor
 
 from segwright.data.labels import LabelScheme
 from segwright.data.masks import unique_values
-from segwright.planning.texture import roughness, texture_of
-from segwright.planning.typical import Typical
+from segwright.planning.texture import Typical, roughness, texture_of
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
@@ -60,7 +59,7 @@ def discount_confidence(
     if roughness(texture) > max(_NOISE_ROUGHNESS, _ROUGHNESS_MARGIN * typical.roughness[1]):
         return 0.0
     if not found:
-        return confidence if typical.textures and typical.textures.holds(texture) else 0.0
+        return confidence if typical.textures and typical.textures.contains(texture) else 0.0
     missing = set(typical.classes) - found
     if missing:
         return _INCOMPLETE_FACTOR * confidence * len(found) / (len(found) + len(missing))

@@ -14,7 +14,7 @@ from segwright.inference.options import UNCERTAINTY_MAPS
 from segwright.inference.outputs import OutputSpec
 from segwright.inference.prediction import BlendedScores, Prediction
 from segwright.inference.tta import compute_uncertainty
-from segwright.planning.typical import Typical
+from segwright.planning.texture import Typical
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 

@@ -142,7 +142,7 @@ def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> Me
     files = [read(path) for path in paths]
     grids = model.preprocessor.grids(files[0], paths[0])
     shape = grids.orientation.shape
-    sliding_window = model.sliding_window(grids.resized(shape, paths[0]), options)
+    sliding_window = model.sliding_window(grids.network_shape(shape, paths[0]), options)
     voxels = math.prod(shape)
     resized = math.prod(sliding_window.shape)
     image, reading = _estimate_reading(files, voxels)

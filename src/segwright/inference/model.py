@@ -246,7 +246,7 @@ class Model:
         with_probabilities = replace(options, probabilities=True, confidence=False)
         mean = np.zeros((self.task.outputs.channels, *shape), np.float32)
         for index, model in enumerate(self.submodels):
-            volume = model.preprocessor.reading.in_channel_order(image.volume, image.name)
+            volume = model.preprocessor.reading.order_channels(image.volume, image.name)
             ordered = LoadedImage(volume, image.name, None if index else image.preprocessed)
             prediction = replace(model, postprocessing=()).predict_case(ordered, with_probabilities, budget)
             mean += prediction.maps.pop("probabilities").array / len(self.submodels)

@@ -126,7 +126,7 @@ class PlanPreprocessor(Preprocessor):
         """
         seen = self.data.seen
         grids = self.grids(header, name)
-        states_spacing = self.reading.with_spacing(header, name).unit == self.data.unit == "mm"
+        states_spacing = self.reading.resolve_spacing(header, name).unit == self.data.unit == "mm"
         if self.data.unit == "mm" and not states_spacing and not self.plan.spacing:
             report(Doubt(name, "%s states no voxel size. That of the training images is assumed."))
         if seen is None:

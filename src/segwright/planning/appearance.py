@@ -35,7 +35,7 @@ class Appearance:
     """The geometric mean of the content's height and width, in pixels."""
 
     @property
-    def lean(self) -> float:
+    def skew(self) -> float:
         """The skew of the values: -1 if the median is the top of the range, and 1 if it is the bottom."""
         return float(self.polarity[0])
 

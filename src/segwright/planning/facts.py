@@ -83,7 +83,7 @@ def _measure_content(image: Array, foreground: Array) -> Content:
             in_labels > _SPECKS_IN_LABELS and in_labels > _TIMES_CHANCE * speck_share(channel, anywhere, usual)
         )
     for padding in find_padding(*sample_of(read, box, len(image)), [Normalisation(despeckle=True)] * len(image)):
-        if len(foreground) and _is_labelled(padding.holds(image), foreground):
+        if len(foreground) and _is_labelled(padding.find_mask(image), foreground):
             has_labelled_specks[padding.channels[0]] = True
     return Content(
         box=box,

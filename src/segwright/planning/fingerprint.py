@@ -17,7 +17,7 @@ from segwright.planning.facts import CaseFacts
 from segwright.planning.likeness import Seen
 from segwright.planning.plan import DataProfile
 from segwright.planning.survey import Survey
-from segwright.planning.typical import Typical
+from segwright.planning.texture import Typical
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)
@@ -86,8 +86,8 @@ def compute_fingerprint(
     values = {**survey.unread, **{facts.case: facts.values for facts in cases}}
     _require_drawn_as_declared(dataset, data.labels, values)
     fingerprint = Fingerprint(reader.task, data, cases, list(survey.unread))
-    typical = Typical.of(data.labels, values, [facts.texture for facts in cases])
-    seen = Seen.of(fingerprint.spacings, [facts.content.appearance for facts in cases], len(data.channels))
+    typical = Typical.fit(data.labels, values, [facts.texture for facts in cases])
+    seen = Seen.fit(fingerprint.spacings, [facts.content.appearance for facts in cases], len(data.channels))
     return replace(fingerprint, data=data.model_copy(update={"seen": seen, "typical": typical}))
 
 

@@ -102,7 +102,7 @@ def _ct_window(fingerprint: Fingerprint, channel: int, is_robust: bool) -> dict[
 def _may_show_glass(fingerprint: Fingerprint) -> bool:
     """Return whether these are colour pictures without a dark ground, as stained sections are."""
     is_colour = len(fingerprint.data.channels) == 3 and fingerprint.data.dims == 2
-    return is_colour and bool(np.median([case.content.appearance.lean for case in fingerprint.cases]) < _DARK_GROUND)
+    return is_colour and bool(np.median([case.content.appearance.skew for case in fingerprint.cases]) < _DARK_GROUND)
 
 
 def is_ct(fingerprint: Fingerprint, channel: int) -> bool:

@@ -46,7 +46,7 @@ class Seen(Config):
     """Without it, neither inversion nor magnification is detected."""
 
     @staticmethod
-    def of(spacings: Array, images: Sequence[Appearance], channels: int) -> "Seen":
+    def fit(spacings: Array, images: Sequence[Appearance], channels: int) -> "Seen":
         """Fit it to the training images. `spacings` has shape (cases, axes)."""
         lows, highs = np.moveaxis(np.array([image.ranges[:channels] for image in images]), -1, 0)
         return Seen(

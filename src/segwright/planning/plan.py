@@ -25,7 +25,7 @@ from segwright.networks.structure import Structure
 from segwright.planning.likeness import Seen
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
 from segwright.planning.provenance import Provenance
-from segwright.planning.typical import Typical
+from segwright.planning.texture import Typical
 from segwright.plugins import list_plugins, load_plugin
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation

@@ -20,7 +20,7 @@ from segwright.volumes.volume import Volume
 
 def grids_of(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grids:
     """Return the orientation and the voxel sizes with which an image goes to the network. Only its header is read."""
-    image = data.reading.with_spacing(image, name)
+    image = data.reading.resolve_spacing(image, name)
     require_dims(image, data.dims, name)
     orientation = canonical(image, data.dims)
     spacing = data.assumed_spacing

@@ -1,16 +1,19 @@
-"""Describe an image's texture by a few numbers that separate kinds of image, whatever their scale and stored order.
+"""Summarise the training cases' classes and textures, by which a failed prediction is detected without ground truth.
 
-They detect failed predictions. The texture of an `Appearance` is another: it compares scales, to detect magnification.
+This texture separates kinds of image, whatever their scale and stored order. An `Appearance`'s compares magnifications.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from segwright.config import Config
+from segwright.data.case import Case
+from segwright.data.labels import LabelScheme
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
+_NEARLY_ALL = 0.9
 _SAMPLES = 4000
 _LAGS = (1, 4, 16)
 _PERCENTILES = (10, 25, 50, 75, 90)
@@ -68,9 +71,38 @@ class TextureEllipsoid(Config):
         radius = max(_MARGIN * _mahalanobis(centred, precision).max(), _MIN_RADIUS)
         return TextureEllipsoid(mean=mean.tolist(), precision=precision.tolist(), radius=radius)
 
-    def holds(self, texture: Array) -> bool:
+    def contains(self, texture: Array) -> bool:
         """Return whether a texture lies within the ellipsoid."""
         return bool(_mahalanobis(texture - self.mean, np.array(self.precision)) <= self.radius)
+
+
+class Typical(Config):
+    """The classes and the textures of the training cases."""
+
+    classes: tuple[str, ...]
+    """The classes that nearly every case holds, of the cases where they were drawn."""
+    roughness: tuple[float, float]
+    """The lowest and the highest roughness of an image."""
+    textures: TextureEllipsoid | None = None
+    """Kept where empty labels are common, to separate such negatives from images of another kind."""
+
+    @staticmethod
+    def fit(labels: LabelScheme, cases: Mapping[Case, Collection[int]], textures: Sequence[Array]) -> "Typical":
+        """Fit it to the values in each case's label, and to the images' textures."""
+        classes = []
+        for structure in labels.structures:
+            drawn = (values for case, values in cases.items() if case.drawn is None or structure.is_among(case.drawn))
+            is_present = [any(value in values for value in structure.values) for values in drawn]
+            if is_present and np.mean(is_present) >= _NEARLY_ALL:
+                classes.append(structure.name)
+        foreground = {value for structure in labels.structures for value in structure.values}
+        positive_share = np.mean([not foreground.isdisjoint(values) for values in cases.values()])
+        scores = list(map(roughness, textures))
+        return Typical(
+            classes=tuple(classes),
+            roughness=(min(scores), max(scores)),
+            textures=TextureEllipsoid.fit(textures) if positive_share < _NEARLY_ALL else None,
+        )
 
 
 def _mahalanobis(centred: Array, precision: Array) -> Array:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from segwright.data.case import require_plain
-from segwright.data.inputs import Cases, expanded, group_inputs, holds_classes, in_class_folders
-from segwright.data.passed_over import warn_of_passed_over
+from segwright.data.inputs import Cases, expanded, group_inputs, holds_classes, in_class_folders, warn_of_passed_over
 from segwright.errors import Faults, InputError
 from segwright.inference.inputs import LoadedImage
 from segwright.inference.model import Model

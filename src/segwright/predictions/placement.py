@@ -170,7 +170,7 @@ def _is_labelled_case(folder: Path) -> bool:
     try:
         if len(list(islice(folder.iterdir(), _MAX_FILES_IN_CASE))) == _MAX_FILES_IN_CASE:
             return False
-        case = CaseFolder.of(folder)
+        case = CaseFolder.scan(folder)
         if any(path.parent != folder and _is_paired(path, case.masks) for path in case.images):
             return False  # a data set of one image
         return bool(case.images) and any(path.is_file() or _holds_labels(path) for path in case.masks)

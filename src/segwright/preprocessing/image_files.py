@@ -39,7 +39,7 @@ class ImageFiles:
         )
         return with_channels(image, self.channels, self.paths[0]).array
 
-    def corner(self, box: Box) -> Array:
+    def read_corner(self, box: Box) -> Array:
         """Return the first voxel of the box, channels first."""
         return self.read(Box.of((1,) * len(box.start), box.start))
 

@@ -27,7 +27,7 @@ class Grids:
     fixed_shape: Shape | None = None
     """The shape that any crop is resized to, if the network takes whole images of one shape."""
 
-    def resized(self, shape: Shape, name: object, limit: float = MAX_VOXELS) -> Shape:
+    def network_shape(self, shape: Shape, name: object, limit: float = MAX_VOXELS) -> Shape:
         """Return the shape that a crop has on the network's grid. Refuse one of more than `limit` voxels."""
         new = tuple(max(round(a / b * n), 1) for n, a, b in zip(shape, self.spacing, self.target, strict=True))
         if math.prod(new) > limit:
@@ -52,11 +52,7 @@ class InverseTransform:
     scaling: Sequence[tuple[float, float]] = ()
     """For each channel: what was subtracted from it, and what it was then divided by."""
 
-    def classes(self, classes: Volume) -> Array:
-        """Return a volume of class indices on the network's grid, without its channel axis."""
-        return self.resize.classes(self.orientation.apply(classes).read(self.crop)[0])
-
-    def uncropped(self, values: Array) -> Array:
+    def uncrop(self, values: Array) -> Array:
         """Return channels-first values of the crop on the input's grid, with zeros round them."""
         if self.crop.shape != self.orientation.shape:
             after = np.subtract(self.orientation.shape, self.crop.stop)

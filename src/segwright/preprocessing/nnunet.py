@@ -72,7 +72,7 @@ def preprocess_as_nnunet(
     if is_masked or earlier is not None:
         inside = _fill_holes(inside)
 
-    shape = grids.resized(box.shape, name)
+    shape = grids.network_shape(box.shape, name)
     resize_labels = Resize(box.shape, shape, resamplers.labels.choose_filters(grids.spacing, grids.target))
     result = torch.empty(len(array) + (earlier is not None), *shape)
     if earlier is not None:  # the outside competes as a class of its own, and then counts as background

@@ -29,7 +29,7 @@ class Padding(Config):
     replacements: tuple[float, ...]
     """For each of the channels, the median of the voxels beside the padding."""
 
-    def holds(self, image: Array) -> Array:
+    def find_mask(self, image: Array) -> Array:
         """Return the mask of the padding in a channels-first image."""
         pairs = zip(self.channels, self.values, strict=True)
         return np.all([image[channel] == value for channel, value in pairs], axis=0)
@@ -39,7 +39,7 @@ def replace_padding(image: Array, paddings: Sequence[Padding]) -> Array:
     """Return a float32 copy of a channels-first image, with each padding replaced in turn."""
     result = image.astype(np.float32)
     for padding in paddings:
-        mask = padding.holds(result)
+        mask = padding.find_mask(result)
         for channel, replacement in zip(padding.channels, padding.replacements, strict=True):
             result[channel][mask] = replacement
     return result

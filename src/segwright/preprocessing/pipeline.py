@@ -52,7 +52,7 @@ def preprocess(
         crop = _find_crop(image) if plan.crop else Box.of(image.shape)
     cropped = image.read(crop)
 
-    resize = Resize(crop.shape, grids.resized(crop.shape, name))
+    resize = Resize(crop.shape, grids.network_shape(crop.shape, name))
     result = torch.empty(image.channels, *resize.new)
     scaling = []
     for index, normalisation in enumerate(plan.normalisation):  # one channel at a time, to save memory

@@ -34,9 +34,9 @@ class Measured(Config):
         """Return a reader of the image with its paddings replaced."""
         return _unpad(read, self.paddings)
 
-    def normalised(self, values: Array, hows: Sequence[Normalisation]) -> Tensor:
+    def normalise(self, values: Array, normalisations: Sequence[Normalisation]) -> Tensor:
         """Return a channels-first box of the image, normalised."""
-        return torch.stack([self.normalise_channel(values, index, each) for index, each in enumerate(hows)])
+        return torch.stack([self.normalise_channel(values, index, each) for index, each in enumerate(normalisations)])
 
     def normalise_channel(self, values: Array, index: int, normalisation: Normalisation) -> Tensor:
         """Return one channel of a channels-first box of the image, normalised."""

@@ -56,7 +56,7 @@ class Statistics(Config):
     """The corners of the box round the voxels that differ from the volume's first."""
 
     @staticmethod
-    def of(values: Array, box: Box, corner: Array, normalisations: Sequence[Normalisation]) -> "Statistics":
+    def measure(values: Array, box: Box, corner: Array, normalisations: Sequence[Normalisation]) -> "Statistics":
         """Measure the channels-first `values` in a box. `corner` is the volume's first voxel."""
         content = bounding_box((values != corner).any(0))
         content = content and content.moved(box.start)
@@ -70,7 +70,7 @@ class Statistics(Config):
             content = (tuple(map(min, *starts)), tuple(map(max, *stops)))
         return Statistics(channels=tuple(map(ChannelSums.__add__, self.channels, other.channels)), content=content)
 
-    def fixed(self, normalisations: Sequence[Normalisation]) -> tuple[Normalisation, ...]:
+    def fix(self, normalisations: Sequence[Normalisation]) -> tuple[Normalisation, ...]:
         """Return each channel's normalisation with nothing left to measure."""
         return tuple(map(ChannelSums.fix, self.channels, normalisations))
 
@@ -81,11 +81,11 @@ def estimate_normalisation(files: ImageFiles, normalisations: tuple[Normalisatio
         return normalisations
     box_shape = Blocks(files.shape, counts_for(files.shape, _BOX_VOXELS)).counts
     grid = Blocks(files.shape, box_shape)
-    corner = files.corner(Box.of(files.shape))
+    corner = files.read_corner(Box.of(files.shape))
     numbers = generator(0, "statistics").choice(len(grid), min(len(grid), _SAMPLED_BOXES), replace=False)
     boxes = map(grid.box, np.transpose(np.unravel_index(numbers, grid.counts)).tolist())
-    parts = (Statistics.of(files.read(box), box, corner, normalisations) for box in boxes)
-    fixed = reduce(Statistics.__add__, parts).fixed(normalisations)
+    parts = (Statistics.measure(files.read(box), box, corner, normalisations) for box in boxes)
+    fixed = reduce(Statistics.__add__, parts).fix(normalisations)
     return tuple(normalisation.model_copy(update={"masked": False}) for normalisation in fixed)
 
 

@@ -66,7 +66,7 @@ def open_data(
     if not resumed or resumed.reading.version > 1:
         cases = with_ordered_files(cases, description.channel_names or (resumed.reading.file_names if resumed else ()))
     sound, dims = check_headers(cases.values(), faults)
-    require_true_stacks(sound, is_settled=bool(settings.get("spacing") or files or resumed))
+    require_true_stacks(sound, trusted=bool(settings.get("spacing") or files or resumed))
     sound.sort(key=lambda case: case.name)
 
     chunk_settings = per_axis({key: value for key, value in settings.items() if key.startswith("chunks.")}, dims)

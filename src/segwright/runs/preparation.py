@@ -150,8 +150,8 @@ def _order_channels(job: Job, source: Source, reading: Reading, start: WarmStart
 
 
 def _split_cases(job: Job, opened: Opened) -> Split:
-    holds_back = bool(job.settings.get("dendrites.enabled")) and not opened.dataset.named_split
-    return split(opened.dataset, job.fold, opened.reader.read_mask, opened.chunks, holds_back=holds_back)
+    hold_back = bool(job.settings.get("dendrites.enabled")) and not opened.dataset.named_split
+    return split(opened.dataset, job.fold, opened.reader.read_mask, opened.chunks, hold_back=hold_back)
 
 
 def _change_split(job: Job, source: Source, named: NamedSplit | None) -> Source:

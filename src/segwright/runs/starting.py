@@ -60,7 +60,7 @@ class ModelStart(WarmStart):
             self._output_names = plan.planning.output_names(plan, model.preprocessor.data)
 
     def order_channels(self, reading: Reading) -> Reading:
-        return reading.in_the_order_of(self.model.preprocessor.reading)
+        return reading.adopt_channel_order(self.model.preprocessor.reading)
 
     def plan(self, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
         architecture = self._architecture

@@ -35,7 +35,9 @@ class BlockSizer:
         self._options = options
         self._files = [read(path) for path in images]
         self._shape = self._files[0].shape
-        self._resized = model.preprocessor.grids(self._files[0], images[0]).resized(self._shape, images[0], math.inf)
+        self._resized = model.preprocessor.grids(self._files[0], images[0]).network_shape(
+            self._shape, images[0], math.inf
+        )
         self._scale = np.divide(self._shape, self._resized)
         self._window = model.sliding_window(self._resized, options).window * self._scale
 

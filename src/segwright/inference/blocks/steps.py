@@ -159,7 +159,7 @@ class Steps:
         elif self.plan.crop and self._pooled.content:
             crop = Box(*self._pooled.content).grown(CROP_MARGIN).clipped(crop.shape)
         grids = self.preprocessor.grids(self.header, self.spec.images[0])
-        resize = Resize(crop.shape, grids.resized(crop.shape, self.spec.images[0], math.inf))
+        resize = Resize(crop.shape, grids.network_shape(crop.shape, self.spec.images[0], math.inf))
         return InverseTransform(grids.orientation, crop, resize)
 
     @cached_property
@@ -197,8 +197,8 @@ class Steps:
 
     def _measure(self, index: Shape) -> Results:
         box = self.layout.pieces.box(index)
-        corner = self.files.corner(Box.of(self.layout.shape))
-        statistics = Statistics.of(self.files.read(box), box, corner, self.plan.normalisation)
+        corner = self.files.read_corner(Box.of(self.layout.shape))
+        statistics = Statistics.measure(self.files.read(box), box, corner, self.plan.normalisation)
         return {"found": np.array(statistics.model_dump_json())}
 
     def _pool(self) -> Results:
@@ -221,9 +221,9 @@ class Steps:
         """Normalises any box of the image by what was measured in all of it."""
         rules = self.plan.normalisation
         if self.plan.preprocessing == "robust":
-            return partial(self._measured.normalised, hows=rules)
-        fixed = self._pooled.fixed(rules) if any(map(is_measured, rules)) else rules
-        corner = self.files.corner(self.inverse.crop).ravel()
+            return partial(self._measured.normalise, normalisations=rules)
+        fixed = self._pooled.fix(rules) if any(map(is_measured, rules)) else rules
+        corner = self.files.read_corner(self.inverse.crop).ravel()
         return lambda values: torch.stack([channel for channel, _ in map(normalised, values, fixed, corner)])
 
     def _begin(self) -> None:

@@ -39,7 +39,7 @@ class CountPrediction(TablePrediction):
         mask = inverse.restore([foreground], lambda tile: ((tile[0] > 0.5) & has_mask).byte())
         return Prediction(
             mask=scores.image.holding(self.labels.to_values(mask)[None]),
-            maps={"density": scores.image.holding(inverse.uncropped(density.numpy()))},
+            maps={"density": scores.image.holding(inverse.uncrop(density.numpy()))},
             values={"count": max(count, 0), "components": int(components(mask != 0).max()) if has_mask else None},
         )
 

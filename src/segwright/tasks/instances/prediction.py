@@ -78,9 +78,7 @@ class InstancePrediction(TaskPrediction):
         shape = (self.outputs.channels, *inverse.resize.old)
         probabilities = np.empty(shape, np.float32) if scores.options.probabilities else None
         ids = self._collect_maps(scores, probabilities).decode(self.choose_decoder(scores.options))
-        maps = (
-            {} if probabilities is None else {"probabilities": scores.image.holding(inverse.uncropped(probabilities))}
-        )
+        maps = {} if probabilities is None else {"probabilities": scores.image.holding(inverse.uncrop(probabilities))}
         return Prediction(mask=_to_mask(ids, scores), maps=maps)
 
     def wrap_maps(self, values: Array, inverse: InverseTransform) -> PredictedMaps:
@@ -161,4 +159,4 @@ def _swap_yx(offset: Shape) -> Shape:
 
 
 def _to_mask(ids: Array, scores: BlendedScores) -> Volume:
-    return scores.image.holding(scores.inverse.uncropped(ids[None]).astype(id_type(int(ids.max()))))
+    return scores.image.holding(scores.inverse.uncrop(ids[None]).astype(id_type(int(ids.max()))))
