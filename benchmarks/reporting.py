@@ -14,6 +14,7 @@ from data import public_set
 from measuring import parser, verdict, workplace
 
 import segwright
+from segwright.evaluation.mask_evaluator import MaskEvaluator
 from segwright.reports import board, history, patch_pictures, progress
 from segwright.runs import final_scores, images
 from segwright.training import diagnosis
@@ -52,7 +53,8 @@ def cost(data: Path, run: Path, seconds: int) -> bool:
             timed(plugin, hook, plugin.__name__)
     for owner, name in (
         (images, "report_finished"),
-        (final_scores, "write_overlays"),
+        (final_scores, "save_picture"),
+        (MaskEvaluator, "draw"),
         (final_scores, "write_cases"),
     ):
         timed(owner, name, "Page")

@@ -155,12 +155,12 @@ class Pictures(_BatchCallback):
         labels = scheme_of(range(scores.shape[1]), Description())
         one_hot = Batch(plain.inputs, {"classes": Target(truth, torch.ones_like(truth[:, :1]))})
         samples = [
-            Sample.of(one_hot.rows([n]), scores[[n]], labels.structure_outputs(), [1] * (x.ndim - 2), None)
+            Sample.from_batch(one_hot.rows([n]), scores[[n]], labels.structure_outputs(), [1] * (x.ndim - 2), None)
             for n in range(count)
         ]
         sheets = Sheets(self._config, labels)
         for kind in self._config.kinds:
-            save_picture(self._folder / f"{kind}-{self._step:06d}.png", sheets.drawn(kind, samples))
+            save_picture(self._folder / f"{kind}-{self._step:06d}.png", sheets.draw(kind, samples))
 
 
 class GradientMonitor(_BatchCallback):

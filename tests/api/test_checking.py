@@ -13,6 +13,7 @@ from scipy.ndimage import zoom
 
 import segwright
 from segwright.data import reader
+from segwright.runs.final_scores import score_run
 
 
 @pytest.fixture
@@ -130,9 +131,10 @@ def test_copies_in_one_group_are_no_leak(data):
 def test_train_decodes_each_file_once(data, tmp_path, monkeypatch):
     names, read_case = [], reader.read_case
     monkeypatch.setattr(reader, "read_case", lambda case, *a, **k: names.append(case.name) or read_case(case, *a, **k))
-    monkeypatch.setattr("segwright.runs.final_scores._score", lambda *_, **__: {"classes": {}})
+    before_scoring = []
+    monkeypatch.setattr("segwright.runs.images.score_run", lambda *a: before_scoring.extend(names) or score_run(*a))
     segwright.train(data, tmp_path / "run", steps=1, settings=toy.TINY)
-    assert sorted(names) == [f"case{index}" for index in range(6)]
+    assert sorted(before_scoring) == [f"case{index}" for index in range(6)]
 
 
 @pytest.mark.parametrize("how", ["resized", "jpeg"])

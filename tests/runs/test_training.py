@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import segwright
 from segwright import InputError, Volume
-from segwright.runs import final_scores
+from segwright.runs import final_scores, scoring_time
 
 
 def train(data, steps=60, **options):
@@ -157,17 +157,16 @@ def test_the_stored_order_of_a_single_volume_does_not_change_its_model(tmp_path)
 )
 def test_a_slow_first_case_does_not_cost_the_others_their_scores(tmp_path, monkeypatch, first, later, scored):
     """On a clock that only the cases move, with a second left."""
-    clock, score, score_run = [0.0], final_scores._score, final_scores.score_run
+    clock = [0.0]
+    score = final_scores.ValidationCases.save_and_score
 
-    def slowly(*arguments, picture):
-        clock[0] += first if picture else later
-        return score(*arguments, picture=picture)
+    def slowly(*arguments):
+        clock[0] += later if clock[0] else first
+        return score(*arguments)
 
-    monkeypatch.setattr(final_scores, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(final_scores, "_score", slowly)
-    monkeypatch.setattr(
-        "segwright.runs.images.score_run",
-        lambda run, model, _, found: score_run(run, model, final_scores.Scoring(1.0, overrun=1.0), found),
-    )
+    for module in (final_scores, scoring_time):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(final_scores.ValidationCases, "save_and_score", slowly)
+    monkeypatch.setattr("segwright.runs.images.plan_scoring", lambda *_: scoring_time.Scoring(1.0, overrun=1.0))
     segwright.train(toy.pictures(tmp_path), tmp_path / "run", steps=1, fold="all", settings=toy.TINY, quiet=True)
     assert len(json.loads((tmp_path / "run/validation.json").read_text())["cases"]) == scored

@@ -13,8 +13,9 @@ from segwright.errors import require_extra
 from segwright.inference.options import Options
 from segwright.metrics.scores import Scores
 from segwright.predictions.command import predict_files
+from segwright.reports.drawing import save_picture
 from segwright.reports.palette import Legend
-from segwright.reports.picture import write_overlays
+from segwright.reports.picture import draw_overlays
 from segwright.runs.job import Job
 from segwright.storage.atomic import write_text
 from segwright.volumes.box import Box, bounding_box
@@ -32,7 +33,7 @@ def run_demo(job: Job, run: Path) -> Scores:
     (mask,) = predict_files([model], [unseen], run / "predictions", Options(), overwrite=True)
     truth = job.data[0] / "labelsTs" / unseen.name
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}
-    write_overlays(run / "demo.png", read(unseen), masks, Legend.of(model.labels.structures))
+    save_picture(run / "demo.png", draw_overlays(read(unseen), masks, Legend.for_classes(model.labels.structures)))
     return evaluate(mask, truth)
 
 

@@ -171,7 +171,7 @@ class Evaluator(ABC):
         self, structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None
     ) -> Legend:
         """Return the colours in which to draw these classes."""
-        return Legend.of(structures, palette, ignore)
+        return Legend.for_classes(structures, palette, ignore)
 
 
 def find_evaluator(task: str | None) -> Evaluator:

@@ -367,6 +367,7 @@ def find_table(predictions: Path, task: str | None) -> tuple[TableEvaluator, Pat
             f"{path}: its header, row {table.header_row}, holds {format_list(table.columns, 12)}. "
             "It needs the column count, or class, or class, score, x0, y0, x1 and y1."
         )
+    suited.reverse()  # among equals, a built-in task comes first
     evaluator = max(suited, key=lambda each: (each.task == task, each.table_name == path.name))
     if task not in (None, evaluator.task):
         raise InputError(

@@ -24,7 +24,7 @@ class Contingency:
     predicted_ids: Array
 
     @staticmethod
-    def of(truth: Array, predicted: Array) -> "Contingency":
+    def from_masks(truth: Array, predicted: Array) -> "Contingency":
         """Return the table of two masks of ids. Voxels whose true id is negative are left out."""
         truth = truth.ravel()
         predicted = predicted.ravel()

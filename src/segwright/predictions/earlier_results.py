@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Collection, Mapping
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 
 from segwright.data import label_record
@@ -19,6 +19,7 @@ from segwright.volumes.saving import is_own
 
 CHANNELS = "probabilities/channels.json"
 IMAGE_LIST = "images.txt"
+BACKUP_PREFIX = "earlier-"
 _DESCRIPTIONS = (label_record.FILE_NAME, INDEX_NAME, CHANNELS, IMAGE_LIST)
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def is_auxiliary(path: Path) -> bool:
     """Return whether the name is one that a prediction gives to a file or a folder beside its masks."""
     name = path.name
     return (
-        name.startswith((".", "earlier-"))
+        name.startswith((".", BACKUP_PREFIX))
         or name.endswith(".unfinished")
         or name in (*list_result_folders(), *_DESCRIPTIONS)
     )
@@ -53,7 +54,7 @@ class Backup:
     """Moves results to `OUT/earlier-N`, where they cannot pass for new ones, with a copy of what describes them."""
 
     def __init__(self, out: Path, results: Mapping[Path, Origin]) -> None:
-        self._folder = next(out / f"earlier-{n}" for n in count(1) if not (out / f"earlier-{n}").exists())
+        self._folder = next(filterfalse(Path.exists, (out / f"{BACKUP_PREFIX}{n}" for n in count(1))))
         self._origins = results
         self._moved: dict[Path, list[Path]] = {}
         for name in _DESCRIPTIONS:

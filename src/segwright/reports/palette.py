@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from colorsys import hsv_to_rgb
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
 
 from segwright.data.labels import Structure
 from segwright.data.masks import COLOUR, index_type, value_name
-from segwright.data.objects import NOT_COUNTED
 from segwright.volumes.box import Array
 
 # Okabe and Ito's colours, then three of Paul Tol's: both sets were made for colour-blind readers.
@@ -36,12 +35,9 @@ class Legend:
     """Whether each value is an object, with a colour of its own."""
 
     @staticmethod
-    def of_objects(structures: Sequence[Structure]) -> "Legend":
-        """Return the legend for masks of object ids."""
-        return replace(Legend.of(structures, ignore=NOT_COUNTED), objects=True)
-
-    @staticmethod
-    def of(structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None) -> "Legend":
+    def for_classes(
+        structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None
+    ) -> "Legend":
         """Return a legend of classes, coloured by the user's palette, a colour mask's colours, or the defaults."""
         colours = {}
         for index, (structure, default) in enumerate(zip(structures, cycle(COLOURS), strict=False)):

@@ -64,7 +64,7 @@ class Pictures(Plugin):
         self._last_step = loop.step
         for split, stream in self._streams.items():
             samples = self._predict(loop, stream, loop.step if split == "train" else 0)
-            report.pictures |= {(split, kind): self._sheets.drawn(kind, samples) for kind in config.kinds}
+            report.pictures |= {(split, kind): self._sheets.draw(kind, samples) for kind in config.kinds}
         if config.enabled or config.every:
             for (split, kind), picture in report.pictures.items():
                 save_picture(self._folder / f"{split}-{kind}-{loop.step:06d}.png", picture)
@@ -83,5 +83,5 @@ class Pictures(Plugin):
             with loop.observing(), autocast(loop.device, loop.precision):
                 scores = self._scores(loop.model, batch)
             example = examples[batch.cases[0]]
-            samples.append(Sample.of(batch, scores, self._outputs, example.image.spacing, example.display))
+            samples.append(Sample.from_batch(batch, scores, self._outputs, example.image.spacing, example.display))
         return samples

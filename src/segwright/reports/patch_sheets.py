@@ -30,7 +30,7 @@ class Sample:
     """The values, channels first, and the weight."""
 
     @staticmethod
-    def of(
+    def from_batch(
         batch: Batch, scores: Tensor, outputs: Sequence[int], spacing: Sequence[float], display: Array | None
     ) -> "Sample":
         """Return a slice of the batch's first patch: across its thickest axis, where it has most foreground."""
@@ -62,9 +62,9 @@ class Sheets:
         self.samples = config.rows ** (2 if "grid" in config.kinds else 1)
         self._rows = config.rows
         self._labels = labels
-        self._legend = Legend.of(labels.structures, config.palette)
+        self._legend = Legend.for_classes(labels.structures, config.palette)
 
-    def drawn(self, kind: Kind, samples: list[Sample]) -> Array:
+    def draw(self, kind: Kind, samples: list[Sample]) -> Array:
         """Return one sheet of that kind."""
         rows = self._rows
         if kind == "grid":

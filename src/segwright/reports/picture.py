@@ -1,11 +1,10 @@
 """Draw masks over their image, for a quick look."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
-from segwright.reports.drawing import resize_picture, resize_smoothly, save_picture, sheet, tint_labels
+from segwright.reports.drawing import resize_picture, resize_smoothly, sheet, tint_labels
 from segwright.reports.palette import Legend
 from segwright.reports.planes import planes
 from segwright.volumes.box import Array
@@ -25,8 +24,3 @@ def draw_overlays(image: Volume, masks: Mapping[str, Volume], legend: Legend) ->
         shown |= set(np.flatnonzero(np.bincount(np.ravel(numbers))).tolist())
     key = {name: colour for row, (name, colour) in enumerate(legend.colours.items(), 1) if row in shown}
     return sheet(rows, ["image", *masks], None if legend.objects else key)
-
-
-def write_overlays(path: Path, image: Volume, masks: Mapping[str, Volume], legend: Legend) -> None:
-    """Write the picture of `draw_overlays` as a PNG file."""
-    save_picture(path, draw_overlays(image, masks, legend))

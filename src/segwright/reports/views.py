@@ -41,7 +41,7 @@ def views(image: Volume | None, truth: Volume, predicted: Volume, legend: Legend
 
 def match_ids(predicted: Volume, truth: Volume) -> Volume:
     """Return the predicted objects renumbered, each with the id of the true one that it matches, if any."""
-    table = Contingency.of(np.maximum(truth.array, 0), predicted.array)
+    table = Contingency.from_masks(np.maximum(truth.array, 0), predicted.array)
     return predicted.holding(table.partners().astype(np.int32)[np.searchsorted(table.predicted_ids, predicted.array)])
 
 

@@ -76,7 +76,7 @@ def whole(neuron_run):
 
 
 def agrees(whole, path):
-    return Contingency.of(whole.astype(np.int32), segwright.read(path).array).adapted_rand_error() < 0.02
+    return Contingency.from_masks(whole.astype(np.int32), segwright.read(path).array).adapted_rand_error() < 0.02
 
 
 @pytest.fixture

@@ -100,11 +100,16 @@ class NnUNetPreprocessor(Preprocessor):
         stated = header_spacing(image, reader)
         if states_spacing(image, name, reader):
             if stated and not np.allclose(stated, image.spacing, rtol=0.01):
-                message = "%s: its affine has voxels of %s mm, but nnU-Net reads %s from its header, and that is used."
-                log.warning(message, name, format_shape(image.spacing), format_shape(stated))
+                log.warning(
+                    "%s: its affine has voxels of %s mm, but nnU-Net reads %s from its header, and that is used.",
+                    name,
+                    format_shape(image.spacing),
+                    format_shape(stated),
+                )
         elif reader == "Tiff3DIO":
-            message = '%s has no CASE.json beside it, with {"spacing": [z, y, x]}. As in nnU-Net, 1 is assumed.'
-            log.warning(message, name)
+            log.warning(
+                '%s has no CASE.json beside it, with {"spacing": [z, y, x]}. As in nnU-Net, 1 is assumed.', name
+            )
         else:
             log.warning("%s states no voxel size. That of the model is assumed.", name)
 

@@ -41,7 +41,7 @@ def report_texts(job: Job, folder: RunFolder, data: Texts, scores: Scores, setti
         facts={"Command": job.command(private=private), "Versions": f"Segwright {__version__}"},
         private=private,
     )
-    legend = Legend.of(number_classes(sorted(set(data.classes.values()))))
+    legend = Legend.for_classes(number_classes(sorted(set(data.classes.values()))))
     write_run_report(
         folder,
         page,

@@ -65,7 +65,7 @@ class ObjectEvaluator(MaskEvaluator):
         foreground = Structure(name=rules.structures[-1].name, values=(1,))
         rules = rules._replace(structures=[foreground], ignore=NOT_COUNTED, drawn=None)
         scores = super().score_case(_merge_objects(predicted), _merge_objects(truth), rules)
-        return scores | {"objects": score_objects(Contingency.of(truth.array, np.maximum(predicted.array, 0)))}
+        return scores | {"objects": score_objects(Contingency.from_masks(truth.array, np.maximum(predicted.array, 0)))}
 
     def summarise(self, cases: dict[str, Scores]) -> Scores:
         return {"objects": _summarise_objects([case["objects"] for case in cases.values()])} | super().summarise(cases)
@@ -101,7 +101,7 @@ class ObjectEvaluator(MaskEvaluator):
     def make_legend(
         self, structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None
     ) -> Legend:
-        return replace(Legend.of(structures, ignore=NOT_COUNTED), objects=True)
+        return replace(Legend.for_classes(structures, ignore=NOT_COUNTED), objects=True)
 
     def format_summary(self, scores: Scores) -> str:
         objects = scores["objects"]

@@ -57,7 +57,9 @@ def tune_decoder(decoder: Decoder, cases: Sequence[tuple[PredictedMaps, Array]],
 
     @cache
     def score(trial: Decoder) -> float:
-        return fmean(_score_objects(Contingency.of(truth, maps.decode(trial)), is_dense) for maps, truth in cases)
+        return fmean(
+            _score_objects(Contingency.from_masks(truth, maps.decode(trial)), is_dense) for maps, truth in cases
+        )
 
     for key in keys * 2:
         higher = [value for value in candidates[key] if value > getattr(best, key)]
