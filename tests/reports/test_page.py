@@ -285,8 +285,13 @@ def test_a_volume_opens_at_its_errors_by_the_files_own_numbers():
 def test_no_warning_has_data_in_its_format():
     """A private report shows the formats of warnings, without their arguments."""
     for path in Path(segwright.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        assigned = [(ast.unparse(n.targets[0]), n.value) for n in nodes if isinstance(n, ast.Assign)]
+        variables = {name for name, value in assigned if not isinstance(value, ast.Constant)}
+        constants = {"first.message", *dict(assigned)} - variables  # the first is that of a `Doubt`
+        for node in nodes:
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "log.warning":
-                assert isinstance(node.args[0], ast.Constant) or path.name == "doubts.py", f"{path}:{node.lineno}"
+                form = node.args[0]
+                assert isinstance(form, ast.Constant) or ast.unparse(form) in constants, f"{path}:{node.lineno}"
             elif isinstance(node, ast.Call) and ast.unparse(node.func) == "Doubt":  # which `doubts.py` logs later
                 assert isinstance(node.args[1], ast.Constant | ast.Name), f"{path}:{node.lineno}"

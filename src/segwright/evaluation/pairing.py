@@ -17,6 +17,7 @@ from segwright.data.naming import by_stem, entries_in, split_channel
 from segwright.data.object_masks import with_object_masks
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
+from segwright.predictions.earlier_results import BACKUP_PREFIX
 from segwright.volumes.formats import read_label
 from segwright.volumes.formats.names import container, exists, image_files, is_collection, stem, subfolders
 from segwright.volumes.formats.slices import is_picture_stack, is_stack
@@ -98,7 +99,8 @@ def _has_position(mask: Path) -> bool:
 
 def _find_predicted_masks(folder: Path) -> list[Path]:
     """The results that `predict --overwrite` has moved aside are no cases."""
-    paths = image_files(folder) or [path for path in entries_in(folder) if not re.fullmatch(r"earlier-\d+", path.name)]
+    is_backup = re.compile(rf"{BACKUP_PREFIX}\d+").fullmatch
+    paths = image_files(folder) or [path for path in entries_in(folder) if not is_backup(path.name)]
     if not paths:
         raise InputError(f"{folder}: holds no masks but earlier ones. Predict again, or give the folder of those.")
     return paths
