@@ -141,9 +141,9 @@ def _align_pictures(volume: Volume, reference: Volume, names: Names, trust_grid:
         log.info("%s fits the rows of %s as they are stored, whatever the Orientation tag, and is paired so.", *names)
         return stored
     raise InputError(
-        f"{names[0]}: has the Orientation tag {header.turn}, and {names[1]} has {other.turn}. Some viewers rotate a "
-        f"picture by that tag and others do not, so it is unclear how the two align. Save both with the same "
-        f"tag{remedy}."
+        f"{names[0]}: has the Orientation tag {header.turn}, and {names[1]} has {other.turn}. "
+        "Some viewers rotate a picture by that tag and others do not, so it is unclear how the two align. "
+        f"Save both with the same tag{remedy}."
     )
 
 

@@ -181,7 +181,7 @@ def _describe_mismatch(name: object, found: Sequence[str], wanted: Sequence[str]
 def _require_slices(header: ImageHeader, name: object) -> None:
     if header.stacked:
         raise InputError(
-            f"{name}: its planes are {header.stacked}, not the slices of a volume. Save each as a 2D image of its own "
-            "(in Fiji: File > Save As > Image Sequence). If they are slices, name that axis z (in Fiji: Image > "
-            "Properties), or train with their voxel size: --set spacing=Z,Y,X."
+            f"{name}: its planes are {header.stacked}, not the slices of a volume. Save each as a 2D image of "
+            "its own (in Fiji: File > Save As > Image Sequence). If they are slices, name that axis z (in Fiji: "
+            "Image > Properties), or train with their voxel size: --set spacing=Z,Y,X."
         )
