@@ -24,6 +24,8 @@ from segwright.preprocessing.inverse import Grids
 from segwright.preprocessing.nnunet import preprocess_as_nnunet
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.pipeline import normalised
+from segwright.preprocessing.robust import measure_image
+from segwright.preprocessing.tiles import array_reader
 from segwright.volumes.orientation import canonical
 
 SMALL = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "tensorboard.enabled": False, "report.private": True}
@@ -98,6 +100,18 @@ def test_a_packages_masked_normalisation_is_the_predictors(is_nnunets):
         expected = torch.stack([normalised(channel, how, 0)[0] for channel in array])
     found = Normalise([how] * 2, "nnunet" if is_nnunets else "segwright")(torch.from_numpy(array)[None])[0]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("surround", [0, 900])
+def test_a_package_takes_what_fills_all_corners_for_the_background_though_holes_are_darker(surround):
+    image = np.full((1, 64, 64), surround, np.float32)
+    image[0, 12:52, 12:52] = np.random.default_rng(0).normal(300, 60, (40, 40))
+    image[0, 28:38, 28:38] = 0
+    rules = [Normalisation(masked=True)]
+    measured = measure_image(array_reader(image), (64, 64), rules, crop=False)
+    expected = measured.normalise_channel(image, 0, rules[0])
+    found = Normalise(rules, "robust")(torch.from_numpy(image)[None])[0, 0]
+    np.testing.assert_allclose(found, expected, rtol=0.1, atol=0.1)
 
 
 def test_a_portable_model_stands_alone_and_trains_on(command, toy_run, toy_data, tmp_path):

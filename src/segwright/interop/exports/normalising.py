@@ -58,13 +58,27 @@ def _measure_robustly(x: Tensor, rule: Normalisation) -> tuple[Tensor, Tensor, T
     low = smooth.amin(space, True)
     high = smooth.amax(space, True)
     span = (high - low).clamp_min(1e-8)
+    background = _find_background(x, smooth, low)
     if rule.despeckle:
         x = torch.where((x < low - span / 2) | (x > high + span / 2), smooth, x)
-    blank = x == torch.where((smooth == low).float().mean(space, True) > 0.01, low, _first_voxel(x))
+    blank = x == background
     if rule.masked:
         return x, blank, (~blank).float()
     contrast = _tile_maximum(smooth) + _tile_maximum(-smooth)
     return x, blank, ((contrast / span - EMPTY) / (FULL - EMPTY)).clamp(1e-6, 1.0)
+
+
+def _find_background(x: Tensor, smooth: Tensor, lowest: Tensor) -> Tensor:
+    """Follow the rule of `preprocessing.levels`: the lowest value if it is common, unless another fills the corners."""
+    space = _spatial_axes(x)
+    corners = x
+    for axis in space:
+        corners = torch.cat([corners.narrow(axis, 0, 1), corners.flip(axis).narrow(axis, 0, 1)], axis)
+    corner = _first_voxel(x)
+    surrounds = (corners.amin(space, True) == corners.amax(space, True)) & (
+        (smooth == corner).float().mean(space, True) > 0.1
+    )
+    return torch.where(((smooth == lowest).float().mean(space, True) > 0.01) & ~surrounds, lowest, corner)
 
 
 def _is_glass(image: Tensor) -> Tensor:
