@@ -106,7 +106,7 @@ def test_dropout_varies_the_passes_repeatably_and_leaves_the_model_alone(run, to
         model.details(image(), tta="none", uncertainty=True).entropy.array, before.entropy.array
     )
     with pytest.raises(InputError, match="no dropout"):
-        segwright.load(toy_run).require(Options(repeats=2))
+        segwright.load(toy_run).check_options(Options(repeats=2))
 
 
 def test_probabilities_are_those_behind_the_mask(run):
@@ -212,7 +212,7 @@ def test_cross_validation_scores_every_case_and_filters_what_it_should(command, 
 
 
 def test_python_refuses_what_the_command_refuses(toy_run, toy_data):
-    with pytest.raises(InputError, match="for a model of objects"):
+    with pytest.raises(InputError, match="decoder are not for a model of the task semantic"):
         segwright.load(toy_run).predict(toy_data / "images/case0.nii.gz", settings={"decoder.least_size": 3})
 
 

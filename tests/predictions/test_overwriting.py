@@ -223,9 +223,9 @@ def test_a_huge_input_is_known_by_samples_from_all_over_it(monkeypatch):
     files = [Path("a"), Path("b")]
     for file in files:
         file.write_bytes(bytes(2**16))
-    before = digests.input_digest(files)
+    before = digests.input_digest(files, None)
     files[1].write_bytes(bytes(2**16 - 300) + b"\1" * 200 + bytes(100))
-    assert digests.input_digest(files) != before
+    assert digests.input_digest(files, None) != before
 
 
 @pytest.fixture

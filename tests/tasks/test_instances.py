@@ -77,7 +77,7 @@ def test_predict_and_evaluate(cell_run, tmp_path, command):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--uncertainty", "this model gives objects"),
+        ("--uncertainty", "not for a model of the task instances"),
         ("--set decoder.name=mutex", "needs the target affinity"),
         ("--set stride=64", "would leave gaps"),
         ("--set blendng=bump", "Did you mean 'blending'"),

@@ -10,9 +10,9 @@ from segwright.api.load import load
 from segwright.api.train import run_job
 from segwright.data.masks import read_mask
 from segwright.errors import require_extra
-from segwright.inference.options import Options
 from segwright.metrics.scores import Scores
 from segwright.predictions.command import predict_files
+from segwright.predictions.request import Request
 from segwright.reports.drawing import save_picture
 from segwright.reports.palette import Legend
 from segwright.reports.picture import draw_overlays
@@ -30,7 +30,7 @@ def run_demo(job: Job, run: Path) -> Scores:
     unseen = _write_slabs(job.data[0])
     run_job(job, run, quiet=False)
     model = load(run, device=str(job.device))
-    (mask,) = predict_files([model], [unseen], run / "predictions", Options(), overwrite=True)
+    (mask,) = predict_files(Request(models=[model], inputs=[unseen], out=run / "predictions", overwrite=True))
     truth = job.data[0] / "labelsTs" / unseen.name
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}
     save_picture(run / "demo.png", draw_overlays(read(unseen), masks, Legend.for_classes(model.labels.structures)))

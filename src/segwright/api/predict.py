@@ -15,7 +15,7 @@ from segwright.inference.texts import NO_IMAGE_OPTIONS
 from segwright.logs import show_log
 from segwright.networks.custom_architecture import Network
 from segwright.predictions.command import predict_files
-from segwright.predictions.request import Resources
+from segwright.predictions.request import Request
 from segwright.runs.configuration import for_prediction
 from segwright.storage.paths import PathLike, paths_of
 
@@ -72,18 +72,20 @@ def predict(
         load_from = partial(load, checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network)
         # A scheduler's workers find their own devices, which this machine need not have.
         models = [load_from(model, device=str(each)) for each in find_devices("cpu" if scheduler else device)]
-        load_on_worker = partial(load_from, [path.resolve() for path in paths_of(model)], device=device)
         first = models[0]
         if first.preprocessor.takes_texts and (options != Options() or overlays or memory or workers or scheduler):
             raise InputError(NO_IMAGE_OPTIONS)
-        return predict_files(
-            models,
-            from_pytc.inputs(list(paths_of(inputs))),
-            Path(out),
-            options,
-            Resources(limit, workers, scheduler, load_on_worker),
+        request = Request(
+            models=models,
+            inputs=from_pytc.inputs(list(paths_of(inputs))),
+            out=Path(out),
+            options=options,
             draw_overlay=partial(draw_prediction, first.task.name, first.labels, first.palette) if overlays else None,
             overwrite=overwrite,
-            start=next(value for value in (start, from_pytc.start, 0) if value is not None),
-            step=next(value for value in (step, from_pytc.step, 1) if value is not None),
+            memory=limit,
+            workers=workers,
+            scheduler=scheduler,
+            load_on_worker=partial(load_from, [path.resolve() for path in paths_of(model)], device=device),
         )
+        start = from_pytc.start or 0 if start is None else start
+        return predict_files(request, start, next(value for value in (step, from_pytc.step, 1) if value is not None))

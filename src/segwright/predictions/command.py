@@ -1,7 +1,7 @@
 """Predict the cases in some files and folders, and write their results."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -9,92 +9,65 @@ import numpy as np
 
 from segwright.data.inputs import expanded
 from segwright.engine.hardware import describe, keep_freed_memory
-from segwright.errors import Faults, InputError, format_list
+from segwright.errors import InputError, format_list
 from segwright.inference.blocks.job import BlockJob
 from segwright.inference.budget import MemoryBudget
 from segwright.inference.memory import plan_memory
-from segwright.inference.model import Model
-from segwright.inference.options import Options
 from segwright.inference.prediction import Prediction
 from segwright.planning.doubts import gathering_doubts
 from segwright.predictions.destinations import Destination, find_destination, require_distinct
 from segwright.predictions.in_blocks import needs_blocks, predict_in_blocks
-from segwright.predictions.listing import list_cases
 from segwright.predictions.output_folder import hold_folder
 from segwright.predictions.overwriting import OverwriteCheck, find_corrected_cases, overwrite_error
 from segwright.predictions.placement import require_safe_folder
-from segwright.predictions.request import Request, Resources
+from segwright.predictions.request import Request
 from segwright.predictions.tables import Row, format_rows, read_rows, write_confidence_table, write_result_table
 from segwright.predictions.whole_cases import WholeCases
 from segwright.reports.sheets import as_text
-from segwright.volumes.box import Array
 from segwright.volumes.formats import read
-from segwright.volumes.volume import Volume
 
 _MAX_NAMED = 20
 log = logging.getLogger(__name__)
 
 
-def predict_files(
-    models: Sequence[Model],
-    inputs: Sequence[Path],
-    out: Path,
-    options: Options,
-    resources: Resources | None = None,
-    *,
-    draw_overlay: Callable[[Volume, Prediction], Array] | None = None,
-    overwrite: bool = False,
-    start: int = 0,
-    step: int = 1,
-) -> list[Path]:
-    """Predict every `step`th case from `start`, and return the masks' paths or the table's. See `Request`.
+def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]:
+    """Predict every `step`th case from `start`, and return the masks' paths or the table's.
 
     A bad file costs only its own result: the error comes after the others are written.
     """
-    model = models[0]
-    resources = resources or Resources()
-    _check_memory_limit(models, resources)
-    model.check_options(options)
-    faults = Faults()
-    listing = list_cases(model, inputs, options, out, faults)
-    request = Request(
-        models=models,
-        listing=listing,
-        out=out,
-        options=options,
-        resources=resources,
-        draw_overlay=draw_overlay,
-        overwrite=overwrite,
-    )
-
+    model = request.model
+    out = request.out
+    faults = request.faults
+    listing = request.listing
     selected = listing.select(start, step)
+    has_overlays = request.draw_overlay is not None
     destinations = {}
     for case in selected:
         with faults.noting():
             image = next(iter(listing.cases[case]), out)  # a text has no file, and no result that needs a format
-            destinations[case] = find_destination(out, case, image, model.task, options, overlay=bool(draw_overlay))
+            destinations[case] = find_destination(out, case, image, model.task, request.options, overlay=has_overlays)
     corrected = find_corrected_cases(request, destinations)
     pending = {case: destination for case, destination in destinations.items() if case not in corrected}
     total = len(pending) + len(faults)
-    whole, jobs = _divide_cases(request, pending, faults)
-    if not (jobs or whole or (overwrite and listing.cases and out.is_dir())):
+    whole, jobs = _divide_cases(request, pending)
+    if not (jobs or whole or (request.overwrite and listing.cases and out.is_dir())):
         faults.refuse()
-    _check_destinations(request, inputs, destinations, jobs)
+    _check_destinations(request, destinations, jobs)
 
     cases = {case: listing.cases[case] for case in whole}
-    budget = plan_memory(model, cases, options, resources.memory, out, resources.workers or len(models))
+    budget = plan_memory(model, cases, request.options, request.memory, out, request.workers or len(request.models))
     keep_freed_memory(budget.keeps_freed_memory)
     files = {case: pending[case].files if case in pending else [] for case in selected if case not in corrected}
     check = OverwriteCheck(request, files, _reproduction_test(request, pending, jobs, budget))
     held = WholeCases(request, whole, budget)
     with hold_folder(check) as written, gathering_doubts(enabled=total > 1):
-        devices = "the scheduler's" if resources.scheduler else format_list(describe(each.device) for each in models)
-        log.info("Device: %s. Predicting %d case(s).", devices, len(whole) + len(jobs))
+        devices = ["the scheduler's"] if request.scheduler else [describe(each.device) for each in request.models]
+        log.info("Device: %s. Predicting %d case(s).", format_list(devices), len(whole) + len(jobs))
         if corrected:
             kept = format_list((destinations[case].mask for case in corrected), _MAX_NAMED)
             log.warning("%d mask(s) were edited, so they are kept and not predicted again: %s.", len(corrected), kept)
         try:
-            held.predict(faults)
+            held.predict()
             for case, job in jobs.items():
                 with faults.noting():
                     predict_in_blocks(request, case, job, destinations[case])
@@ -118,24 +91,15 @@ def predict_files(
     return [held.masks.get(case) or destination.mask for case, destination in destinations.items() if destination.mask]
 
 
-def _check_memory_limit(models: Sequence[Model], resources: Resources) -> None:
-    if resources.memory is None:
-        return
-    if any(part.ensemble.is_onnx or part.ensemble.architecture.is_custom for part in models[0].parts):
-        raise InputError("--memory can be kept only with Segwright's or nnU-Net's networks, and not through ONNX.")
-    if len(models) > 1:
-        raise InputError("--memory can be kept only on one device.")
-
-
 def _divide_cases(
-    request: Request, destinations: Mapping[str, Destination], faults: Faults
+    request: Request, destinations: Mapping[str, Destination]
 ) -> tuple[dict[str, Destination], dict[str, BlockJob]]:
     """Return the cases that are held whole, and the jobs of those that go in blocks. A faulty case is in neither."""
     whole = {}
     jobs = {}
     for case, destination in destinations.items():
         paths = request.listing.cases[case]
-        with faults.noting():
+        with request.faults.noting():
             if needs_blocks(request, paths, destination):
                 jobs[case] = BlockJob(request.model, paths, request.options, destination.unfinished)
             else:
@@ -144,13 +108,13 @@ def _divide_cases(
 
 
 def _check_destinations(
-    request: Request, inputs: Sequence[Path], destinations: Mapping[str, Destination], jobs: Mapping[str, BlockJob]
+    request: Request, destinations: Mapping[str, Destination], jobs: Mapping[str, BlockJob]
 ) -> None:
     task = request.model.task
     require_distinct(destinations.values())
     require_safe_folder(
         request.out,
-        expanded(inputs),
+        expanded(request.inputs),
         [path for paths in request.listing.cases.values() for path in paths],
         writes_images=any(destination.files for destination in destinations.values()),
         classes=task.class_names if task.reads_class_folders else (),

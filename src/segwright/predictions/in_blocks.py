@@ -34,8 +34,7 @@ log = logging.getLogger(__name__)
 
 def needs_blocks(request: Request, paths: Sequence[Path], destination: Destination) -> bool:
     """Return whether a case goes in blocks: if that is asked for, or it would not fit. Refuse an impossible demand."""
-    resources = request.resources
-    is_demanded = resources.scheduler or request.options.settings.block or destination.unfinished.exists()
+    is_demanded = request.scheduler or request.options.settings.block or destination.unfinished.exists()
     try:
         _check_blocks(request, paths)
     except InputError:
@@ -43,7 +42,7 @@ def needs_blocks(request: Request, paths: Sequence[Path], destination: Destinati
             raise
         return False
     is_large = format_name(paths[0]) in _CHUNKED_FORMATS or math.prod(read(paths[0]).shape) > _SMALL_VOXELS
-    if is_demanded or (is_large and (resources.memory or resources.workers)):
+    if is_demanded or (is_large and (request.memory or request.workers)):
         return True
     try:
         return estimate_memory(request.model, paths, request.options).least > _usable_memory()
@@ -64,9 +63,9 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
     steps = find_steps(job.model.task)(job.model, spec)
     steps.preprocessor.check_image(steps.header, steps.files.reader(), job.images[0])
 
-    scheduler = request.resources.scheduler
-    if scheduler and request.resources.load_model:
-        pool = connect_cluster(spec, scheduler, request.resources.load_model)
+    scheduler = request.scheduler
+    if scheduler and request.load_on_worker:
+        pool = connect_cluster(spec, scheduler, request.load_on_worker)
     else:
         pool = start_threads(spec, request.models, count)
     name = job.images[0].name
@@ -129,18 +128,17 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
 
 def _plan_workers(request: Request, job: BlockJob) -> tuple[Layout, int]:
     """Return the layout, and as many of the workers as the memory holds."""
-    resources = request.resources
     sizer = BlockSizer(job.model, job.images, job.options)
     shared = psutil.Process().memory_info().rss + sizer.shared_bytes()
-    if resources.scheduler:
+    if request.scheduler:
         wanted = 1
-        limit = resources.memory or _REMOTE_WORKER_BYTES
+        limit = request.memory or _REMOTE_WORKER_BYTES
     else:
-        wanted = resources.workers or len(request.models)
-        limit = resources.memory or shared + _usable_memory()
+        wanted = request.workers or len(request.models)
+        limit = request.memory or shared + _usable_memory()
     for count in range(wanted, 0, -1):
         layout = job.earlier_layout() or sizer.choose_layout(
-            2 if resources.scheduler else count, (limit - shared) / count
+            2 if request.scheduler else count, (limit - shared) / count
         )
         needed = count * sizer.worker_bytes(layout)
         if shared + needed <= limit:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -46,7 +46,10 @@ class InputDigests:
         channels = []
         for path in self._listing.cases[case]:
             with naming_errors(path):
-                content = _array_digest(path) if format_name(path) == "hdf5" else input_digest(files_of(path))
+                hash_files = partial(self._checksums.of_files, [path])
+                content = (
+                    _array_digest(path) if format_name(path) == "hdf5" else input_digest(files_of(path), hash_files)
+                )
                 channels.append([content, path.relative_to(container(path)).as_posix()])
         return digest_of(channels)
 

@@ -54,7 +54,7 @@ def find_corrected_cases(request: Request, destinations: Mapping[str, Destinatio
         origin = last_origin(mask) or Origin()
         if request.overwrite or origin.model == request.model_digest:
             with suppress(InputError):  # it is another input, since that mask's could be read
-                if origin.inputs.get(case, UNKNOWN) in (UNKNOWN, request.inputs.digest(case)):
+                if origin.inputs.get(case, UNKNOWN) in (UNKNOWN, request.input_digests.digest(case)):
                     corrected.append(case)
     return corrected if len(corrected) < len(request.listing.cases) else []
 
@@ -219,7 +219,7 @@ class OverwriteCheck:
         if origin.inputs[case] == UNKNOWN:
             return self.request.overwrite
         try:
-            return origin.inputs[case] != self.request.inputs.digest(case)
+            return origin.inputs[case] != self.request.input_digests.digest(case)
         except InputError:  # the input could be read when that result was made; predicting it reports the damage
             return True
 

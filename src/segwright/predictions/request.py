@@ -2,50 +2,56 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from segwright.data import label_record
 from segwright.data.label_record import LabelRecord
+from segwright.errors import Faults, InputError
 from segwright.inference.identity import model_digest, options_digest
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.prediction import Prediction
 from segwright.predictions.earlier_results import CHANNELS, IMAGE_LIST
 from segwright.predictions.input_digests import InputDigests
-from segwright.predictions.listing import Listing
+from segwright.predictions.listing import Listing, list_cases
 from segwright.predictions.tables import CONFIDENCE_HEADER, CONFIDENCE_TABLE
 from segwright.storage.origins import Origin
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
 
-@dataclass(frozen=True)
-class Resources:
-    """The memory and the workers that a prediction may use."""
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What one command is asked to predict, and into which folder. See `segwright.predict` for the flags."""
 
+    models: Sequence[Model]
+    """The same model, on each of the devices that share the work."""
+    inputs: Sequence[Path]
+    out: Path
+    options: Options = field(default_factory=Options)
+    draw_overlay: Callable[[Volume, Prediction], Array] | None = None
+    overwrite: bool = False
     memory: float | None = None
     """The most bytes that the process may have resident, or with a scheduler, that each worker's thread needs."""
     workers: int | None = None
     scheduler: str | None = None
-    load_model: Callable[[], Model] | None = None
-    """For the scheduler's workers."""
+    load_on_worker: Callable[[], Model] | None = None
+    faults: Faults = field(default_factory=Faults)
+    """Gathers the errors that each cost one case its result."""
 
+    def __post_init__(self) -> None:
+        ensembles = [part.ensemble for part in self.model.parts]
+        if self.memory is not None and any(each.is_onnx or each.architecture.is_custom for each in ensembles):
+            raise InputError("--memory can be kept only with Segwright's or nnU-Net's networks, and not through ONNX.")
+        if self.memory is not None and len(self.models) > 1:
+            raise InputError("--memory can be kept only on one device.")
+        self.model.check_options(self.options)
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What one command is asked to predict, and into which folder."""
-
-    models: Sequence[Model]
-    """The same model, on each of the devices that share the work."""
-    listing: Listing
-    out: Path
-    options: Options
-    resources: Resources
-    draw_overlay: Callable[[Volume, Prediction], Array] | None
-    """Returns the picture of an image with its prediction, if overlays are asked for."""
-    overwrite: bool
+    @cached_property
+    def listing(self) -> Listing:
+        return list_cases(self.model, self.inputs, self.options, self.out, self.faults)
 
     @property
     def model(self) -> Model:
@@ -60,7 +66,7 @@ class Request:
         return options_digest(self.options)
 
     @cached_property
-    def inputs(self) -> InputDigests:
+    def input_digests(self) -> InputDigests:
         return InputDigests(self.model, self.listing)
 
     def origin(self, *cases: str) -> Origin:
@@ -68,8 +74,8 @@ class Request:
         return Origin(
             model=self.model_digest,
             options=self.options_digest,
-            inputs={case: self.inputs.digest(case) for case in cases},
-            trained_on=tuple(filter(self.inputs.is_training_image, cases)),
+            inputs={case: self.input_digests.digest(case) for case in cases},
+            trained_on=tuple(filter(self.input_digests.is_training_image, cases)),
         )
 
     @cached_property

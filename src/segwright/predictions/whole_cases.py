@@ -33,8 +33,9 @@ class WholeCases:
         """The prediction of each case that is written, without its mask and its maps."""
         self.masks: dict[str, Path | None] = {}
 
-    def predict(self, faults: Faults) -> None:
-        """Predict and write all the cases, and add to `faults` for each that fails. This thread is the first worker."""
+    def predict(self) -> None:
+        """Predict and write all the cases, and note a fault for each that fails. This thread is the first worker."""
+        faults = self._request.faults
         cases = list(self._destinations)
         count = self._budget.workers
         first, *others = assign_models(self._request.models, count)

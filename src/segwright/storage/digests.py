@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from segwright.storage.paths import walk_files
@@ -24,14 +24,14 @@ def file_digest(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def input_digest(files: Sequence[Path]) -> str:
-    """Return the digest of an input's files, whatever their names.
+def input_digest(files: Sequence[Path], hash_files: Callable[[], list[str]]) -> str:
+    """Return the digest of an input's files, whatever their names. `hash_files` returns each one's `file_digest`.
 
     Above 1 GiB, it covers only their sizes and 64 MiB of samples.
     """
     sizes = [file.stat().st_size for file in files]
     if sum(sizes) <= _MOST_INPUT_BYTES:
-        return digest_of([file_digest(file) for file in files])
+        return digest_of(hash_files())
     samples = hashlib.sha256()
     stride = sum(sizes) // _SAMPLES
     offset = 0

@@ -87,7 +87,8 @@ def find_folder(path: Path, folds: Sequence[int | str] | None, checkpoint: str |
 
 def _choose_folds(root: Path, chosen: Sequence[str], name: str) -> ModelFolder:
     """By default, as in nnU-Net, the numbered folds are used, or failing those the fold `all`."""
-    folds = sorted((m[1] for path in root.iterdir() if (m := _FOLD.fullmatch(path.name))), key=lambda f: (len(f), f))
+    matches = filter(None, (_FOLD.fullmatch(path.name) for path in root.iterdir()))
+    folds = sorted((match[1] for match in matches), key=lambda fold: (len(fold), fold))
     present = [fold for fold in folds if (root / f"fold_{fold}" / name).is_file()]
     if not present:
         others = format_list(sorted({path.name for path in root.glob("fold_*/*.pth")}))
