@@ -64,9 +64,13 @@ class Ensemble:
 
         def load_member(index: int) -> WindowNetwork:
             network = self.load(index, options.settings.batch_statistics, keep_others=budget.keeps_all_networks)
+
+            def predict_all_passes(windows: Tensor) -> Tensor:
+                with enable_dropout(network, generators[index]) if options.repeats > 1 else nullcontext():
+                    return combine_passes(partial(self._score, network), windows, transforms, options, self.outputs)
+
             if transforms:
-                body = partial(self._predict_all_passes, network, transforms, options, generators[index])
-                return WindowNetwork(body, lambda scores: scores)
+                return WindowNetwork(predict_all_passes, lambda scores: scores)
             return WindowNetwork(partial(self._compute_features, network), partial(self.apply_head, network))
 
         return sliding_window.predict(load_member, image, budget)
@@ -134,17 +138,6 @@ class Ensemble:
             features = features.reshape(len(x), -1, *[1] * (x.ndim - 2)).expand(-1, -1, *x.shape[2:])
         return features.unsqueeze(2) if is_slice else features
 
-    def _predict_all_passes(
-        self,
-        network: nn.Module,
-        transforms: Sequence[Transform],
-        options: Options,
-        generator: torch.Generator,
-        windows: Tensor,
-    ) -> Tensor:
-        def predict(batch: Tensor) -> Tensor:
-            scores = (self.apply_head(network, features) for features in self._compute_features(network, batch))
-            return torch.stack(list(map(self.outputs.activate, scores) if self.averages_logits else scores))
-
-        with enable_dropout(network, generator) if options.repeats > 1 else nullcontext():
-            return combine_passes(predict, windows, transforms, options, self.outputs)
+    def _score(self, network: nn.Module, windows: Tensor) -> Tensor:
+        scores = (self.apply_head(network, features) for features in self._compute_features(network, windows))
+        return torch.stack(list(map(self.outputs.activate, scores) if self.averages_logits else scores))

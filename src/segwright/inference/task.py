@@ -10,8 +10,7 @@ from segwright.config import Config
 from segwright.data.label_record import LabelRecord
 from segwright.data.labels import LabelScheme
 from segwright.errors import InputError
-from segwright.inference.decoding import activate, decide
-from segwright.inference.masks import decode_mask
+from segwright.inference.decoding import activate, decide, decode_mask
 from segwright.inference.options import Options
 from segwright.inference.outputs import OutputSpec
 from segwright.inference.prediction import BlendedScores, Prediction
