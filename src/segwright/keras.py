@@ -99,15 +99,15 @@ class Plateau(keras.callbacks.Callback):
             raise InputError(f"Plateau cannot tell which way {monitor} is better. Give mode='min' or 'max'.")
         self._config = _validate(plateau.Plateau, settings | {"mode": mode})
         self._monitor = monitor
-        self._state = self._config.fresh_state()
+        self._state = self._config.initial_state()
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         if self._monitor not in logs:
             raise InputError(f"Plateau: nothing is called {self._monitor}. Give one of {format_list(logs, 20)}.")
         rate = float(self.model.optimizer.learning_rate)
         value = -logs[self._monitor] if self._config.mode == "max" else logs[self._monitor]
-        if math.isfinite(value) and self._config.cuts(self._state, value, rate):
-            self.model.optimizer.learning_rate = self._config.scaled(rate, self._config.factor)
+        if math.isfinite(value) and self._config.update(self._state, value, rate):
+            self.model.optimizer.learning_rate = self._config.scale_rate(rate, self._config.factor)
 
 
 class _BatchCallback(keras.callbacks.Callback):
@@ -176,7 +176,7 @@ class GradientMonitor(_BatchCallback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._step += 1
-        if not self._config.looks(self._step - 1, self._steps_per_epoch):
+        if not self._config.is_reporting(self._step - 1, self._steps_per_epoch):
             return
         state = [(v, v.numpy()) for v in self.model.non_trainable_variables + self.model.metrics_variables]
         with tf.GradientTape() as tape:

@@ -44,7 +44,7 @@ def validated(loss, lr=1.0):
 
 @pytest.mark.parametrize(("drawn", "share"), [(0.05, 0.3), (0.5, 0.5), (0.9, 0.7)])
 def test_mixup_keeps_its_share_from_the_ends(drawn, share):
-    (own, mixed), (other, _) = Mixup().mixed(batch_of(1), batch_of(0), drawn, RNG)
+    (own, mixed), (other, _) = Mixup().mix(batch_of(1), batch_of(0), drawn, RNG)
     assert (own, other, mixed.inputs["image"].item()) == pytest.approx((share, 1 - share, share))
 
 
@@ -55,7 +55,7 @@ def test_the_worked_mixup_loss():
     setup = Mixup().applied(Setup(lambda _: torch.tensor([0.8, 0.2]).log().view(1, 2, 1, 1), criterion))
     batch = batch_of(0)
     terms = setup.terms(
-        Batch(batch.inputs, batch.targets, extras={"mixup": Mixup().mixed(batch, batch_of(1), 0.3, RNG)})
+        Batch(batch.inputs, batch.targets, extras={"mixup": Mixup().mix(batch, batch_of(1), 0.3, RNG)})
     )
     assert list(terms) == ["cross_entropy", "dice", "mixup_loss"]
     assert terms["mixup_loss"].value(terms["mixup_loss"].sums).item() == pytest.approx(1.193550, abs=1e-6)
@@ -64,7 +64,7 @@ def test_the_worked_mixup_loss():
 
 def test_cutmix_pastes_one_box_into_image_and_labels_and_leaves_the_batch_alone():
     own, corner = batch_of(0, (4, 8)), SimpleNamespace(integers=lambda top: 4 if top == 5 else 0)
-    ((_, mixed),) = CutMix().mixed(own, batch_of(1, (4, 8)), 0.75, corner)
+    ((_, mixed),) = CutMix().mix(own, batch_of(1, (4, 8)), 0.75, corner)
     assert mixed.inputs["image"].sum() == mixed.inputs["image"][0, 0, :2, 4:].sum() == 8
     assert torch.equal(mixed.targets["y"].values[:, 1:], mixed.inputs["image"])
     assert own.inputs["image"].sum() == own.targets["y"].values[:, 1].sum() == 0

@@ -2,12 +2,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from segwright.networks.architecture import Head
+from segwright.networks.architecture import Architecture, Head
 from segwright.networks.blocks import ConvBlock, Style
 from segwright.networks.cost import cost_of
 from segwright.networks.frozen import freeze as freeze_network
 from segwright.networks.unet import UNet, UNetConfig
-from segwright.networks.unet_architecture import UNetArchitecture
 from segwright.networks.winograd import Winograd
 
 FLAT = {"kernels": [(3, 3)] * 3, "strides": [(1, 1), (2, 2), (2, 1)]}
@@ -37,7 +36,7 @@ def test_freezing_changes_no_output(config):
     torch.manual_seed(0)
     network, x = UNet(config, 1, 2), torch.randn(2, 1, *(8, 8, 12)[-len(config.divisor) :])
     network(3 * x + 1)  # moves the running statistics
-    architecture = UNetArchitecture(network=config, channels=1, head=Head(2))
+    architecture = Architecture(network=config, channels=1, head=Head(2))
     quick = architecture.load_for_prediction(network.state_dict(), torch.device("cpu"), "fp32")
     half = architecture.load_for_prediction(network.state_dict(), torch.device("cpu"), "bf16")
     assert not any("running_mean" in name for name in quick.state_dict())

@@ -1,7 +1,6 @@
 """Auxiliary outputs: the same loss on each of the network's outputs, with weights that are not normalised."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from pydantic import NonNegativeFloat
 
@@ -16,7 +15,7 @@ _DEFAULT_WEIGHTS = {2: (1.0, 0.4), 3: (0.7, 0.2, 0.1)}
 class AuxiliaryOutputs(Method):
     """Weighs the outputs as the user says."""
 
-    apply_order: ClassVar[int] = 20
+    apply_order = 20
     weights: tuple[NonNegativeFloat, ...] = ()
     """The main output's first. Two or three outputs have usual ones."""
 
@@ -38,6 +37,3 @@ class AuxiliaryOutputs(Method):
                 "Give one for each, or leave the method out."
             )
         return weights
-
-
-method = AuxiliaryOutputs

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -15,8 +14,8 @@ from segwright.volumes.box import Box, Shape
 class CutMix(Mixing):
     """Pastes a box from its partner into each sample."""
 
-    apply_order: ClassVar[int] = 40
-    name: ClassVar[str] = "cutmix"
+    apply_order = 40
+    name = "cutmix"
 
     def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
         box = cut_box(tuple(batch.inputs["image"].shape[2:]), share, rng)
@@ -44,6 +43,3 @@ def cut_box(shape: Shape, share: float, rng: np.random.Generator) -> Box:
     """Return a random box that lies wholly inside the shape, and leaves at least that share of it outside."""
     sides = tuple(int(length * (1 - share) ** (1 / len(shape))) for length in shape)
     return Box.of(sides, tuple(int(rng.integers(length - side + 1)) for length, side in zip(shape, sides, strict=True)))
-
-
-method = CutMix

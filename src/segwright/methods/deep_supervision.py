@@ -1,7 +1,5 @@
 """Deep supervision: the decoder's coarser stages get heads, and the same loss against shrunken targets."""
 
-from typing import ClassVar
-
 from segwright.errors import InputError
 from segwright.methods.protocols import Method, Setup
 from segwright.methods.side_outputs import ROLE, supervise_outputs
@@ -11,7 +9,7 @@ from segwright.networks.unet import UNet
 class DeepSupervision(Method):
     """Weighs the outputs as nnU-Net does, halving from the finest."""
 
-    apply_order: ClassVar[int] = 10
+    apply_order = 10
 
     @property
     def role(self) -> str:
@@ -35,6 +33,3 @@ def level_weights(levels: int) -> list[float]:
     """Return weights that sum to 1: halving from the finest level, with 0 for the coarsest of several."""
     raw = [0.5**level for level in range(levels - 1)] + [0.0] if levels > 1 else [1.0]
     return [weight / sum(raw) for weight in raw]
-
-
-method = DeepSupervision

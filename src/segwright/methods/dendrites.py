@@ -29,10 +29,10 @@ _MOST_FAILURES = 2
 class Dendrites(Method, Watch):
     """Trains in cycles, each with one dendrite more. Patience, the longest cycle and smoothing count validations."""
 
-    apply_order: ClassVar[int] = 60
-    changes_network: ClassVar[bool] = True
-    validations: ClassVar[int] = 45
-    least_steps: ClassVar[int] = 60
+    apply_order = 60
+    changes_network = True
+    validations = 45
+    least_steps = 60
     excludes: ClassVar[Mapping[str, str]] = {
         "early_stopping": "both go back to the best weights, and end the run",
         "ema": "both choose the final weights",
@@ -217,6 +217,3 @@ class _GrowthPlugin(Plugin):
 
 def _count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-method = Dendrites

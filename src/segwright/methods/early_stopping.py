@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from typing import ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
@@ -17,8 +16,8 @@ log = logging.getLogger(__name__)
 class EarlyStopping(Method, Watch):
     """Stops once the monitored value has not improved by `delta` for `patience` validations."""
 
-    apply_order: ClassVar[int] = 80
-    validations: ClassVar[int] = 25
+    apply_order = 80
+    validations = 25
     patience: PositiveInt = 10
     delta: NonNegativeFloat = 1e-4
     restore: bool = True
@@ -60,6 +59,3 @@ class _EarlyStoppingPlugin(Plugin):
     def finish(self, loop: Loop) -> None:
         if self.state["stopped"] and self.tensors:
             loop.model.load_state_dict(self.tensors)
-
-
-method = EarlyStopping

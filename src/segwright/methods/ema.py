@@ -1,7 +1,6 @@
 """An exponential moving average of the weights, and of the norms' statistics."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 from pydantic import Field
 
@@ -14,7 +13,7 @@ from segwright.methods.protocols import Method, Setup
 class Ema(Method):
     """Makes the moving average the final model."""
 
-    apply_order: ClassVar[int] = 100
+    apply_order = 100
     decay: float = Field(default=0.999, gt=0, lt=1)
     """It is lower at first, so that the average covers about the last tenth of the steps."""
 
@@ -36,6 +35,3 @@ class _EmaPlugin(Averager):
     def after_step(self, loop: Loop, report: Report) -> None:
         steps = loop.step - self.state.get("restart", 0)
         self.merge(loop.model, 1 - min(self._decay, steps / (steps + 9)))
-
-
-method = Ema

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class GradientMonitor(Method, Observer, Frequency):
     """Reports at the first step, and then at its frequency."""
 
-    apply_order: ClassVar[int] = 110
+    apply_order = 110
     every: int | None = 100
     layers: tuple[str, ...] = ()
     """More layers to report, by their names in the network."""
@@ -36,7 +36,7 @@ class GradientMonitor(Method, Observer, Frequency):
             )
         return replace(setup, plugins=(*setup.plugins, Monitor(self, setup.epoch)))
 
-    def looks(self, step: int, epoch: int) -> bool:
+    def is_reporting(self, step: int, epoch: int) -> bool:
         """Return whether it reports at the step with that index."""
         return (step == 0 and (self.every is None or self.every > 0)) or self.is_due(step + 1, epoch)
 
@@ -66,7 +66,7 @@ class Monitor(Plugin):
         self._gradients: dict[str, Tensor] = {}
 
     def before_step(self, loop: Loop) -> None:
-        self._is_due = self._config.looks(loop.step, self._epoch)
+        self._is_due = self._config.is_reporting(loop.step, self._epoch)
         if not self._is_due:
             return
         layers = _trainable_layers(loop.model)
@@ -131,6 +131,3 @@ def _final_layers(outputs: dict[str, Any]) -> Sequence[str]:
         upstream |= earlier
         pending += earlier
     return [name for name, node in outputs.items() if node is not None and node not in upstream]
-
-
-method = GradientMonitor

@@ -20,7 +20,7 @@ Mixed = Sequence[tuple[float, Batch]]
 class Mixing(Method):
     """A method that trains on samples mixed with others of their batch."""
 
-    least_batch: ClassVar[int] = 2
+    least_batch = 2
     name: ClassVar[str]
     alpha: float = 1.0
     """The parameter of the beta distribution that the share is drawn from. 0 or less turns mixing off."""

@@ -1,7 +1,6 @@
 """Mixup: a blend of two samples, scored against the labels of both."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -14,13 +13,10 @@ _LEAST_SHARE = 0.3
 class Mixup(Mixing):
     """Blends each sample with its partner."""
 
-    apply_order: ClassVar[int] = 30
-    name: ClassVar[str] = "mixup"
+    apply_order = 30
+    name = "mixup"
 
     def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
         share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
         inputs = {name: partners.inputs[name].lerp(image, share) for name, image in batch.inputs.items()}
         return [(share, replace(batch, inputs=inputs)), (1 - share, replace(partners, inputs=inputs))]
-
-
-method = Mixup

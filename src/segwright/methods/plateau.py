@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 class Plateau(Method, Watch):
     """Multiplies the rate by `factor` at each plateau. Patience, cooldown and smoothing count validations."""
 
-    apply_order: ClassVar[int] = 70
-    validations: ClassVar[int] = 25
+    apply_order = 70
+    validations = 25
     factor: float = Field(default=0.5, gt=0, lt=1)
     patience: PositiveInt = 5
     delta: NonNegativeFloat = 1e-4
@@ -31,11 +31,11 @@ class Plateau(Method, Watch):
         return replace(setup, plugins=(*setup.plugins, _PlateauPlugin(self, setup)))
 
     @staticmethod
-    def fresh_state() -> dict[str, Any]:
+    def initial_state() -> dict[str, Any]:
         """Return the state before the first validation."""
         return {"recent": [], "best": None, "wait": 0, "cool": 0, "scale": 1.0}
 
-    def cuts(self, state: dict[str, Any], value: float, rate: float) -> bool:
+    def update(self, state: dict[str, Any], value: float, rate: float) -> bool:
         """Add a value, of which lower is better, to the state. Return whether that cut the state's `scale`."""
         state["recent"] = [*state["recent"], value][-self.smoothing :]
         if state["cool"]:
@@ -49,7 +49,7 @@ class Plateau(Method, Watch):
                 return True
         return False
 
-    def scaled(self, rate: float, scale: float) -> float:
+    def scale_rate(self, rate: float, scale: float) -> float:
         """Return the rate times the scale, but not below the floor."""
         return max(rate * scale, min(rate, self.floor))
 
@@ -59,23 +59,20 @@ class _PlateauPlugin(Plugin):
 
     def __init__(self, config: Plateau, setup: Setup) -> None:
         super().__init__()
-        self.state.update(config.fresh_state())
+        self.state.update(config.initial_state())
         self._config = config
         self._watcher = Watcher(config, self.name, setup.metrics, self.state)
 
     def restarted(self, loop: Loop, request: Restart) -> None:
-        self.state.update(self._config.fresh_state())
+        self.state.update(self._config.initial_state())
 
     def rate(self, loop: Loop, planned: float, base: float) -> float:
-        return self._config.scaled(planned, self.state["scale"])
+        return self._config.scale_rate(planned, self.state["scale"])
 
     def after_step(self, loop: Loop, report: Report) -> None:
         value = self._watcher.value(report)
         if value is None:
             return
-        if self._config.cuts(self.state, value, max(update.lr for update in report.updates.values())):
+        if self._config.update(self.state, value, max(update.lr for update in report.updates.values())):
             cut = f"the rate is cut to {self.state['scale']:.3g} of the schedule's"
             log.info("%s", f"Step {loop.step}: {self._config.monitor} has stalled, so {cut}.")
-
-
-method = Plateau

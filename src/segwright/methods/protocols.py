@@ -70,7 +70,7 @@ class Setup:
             terms |= more(self, batch)
         return terms
 
-    def wrapped(self, stream: Stream) -> Stream:
+    def wrap_stream(self, stream: Stream) -> Stream:
         """Return the training stream as the methods change it."""
         for wrap in self.streams:
             stream = wrap(stream)
@@ -79,14 +79,11 @@ class Setup:
 
 @dataclass(frozen=True)
 class CostFactors:
-    """How many times the plain network's cost a method makes a run have."""
+    """Multiples of the plain network's cost: an average step's time, the largest's memory, and the final network's."""
 
     time: float = 1
-    """For an average step."""
     memory: float = 1
-    """For the largest step."""
     final: float = 1
-    """For the network that the run may end with."""
 
 
 class Method(Config):

@@ -1,4 +1,4 @@
-"""Finds the built-in methods: each module in this package that has an attribute `method`."""
+"""Finds the built-in methods: each module in this package that defines a `Method` with an `apply_order`."""
 
 import pkgutil
 from functools import cache
@@ -14,6 +14,8 @@ def built_in_methods() -> dict[str, type[Method]]:
     methods = {}
     for found in pkgutil.iter_modules([str(Path(__file__).parent)]):
         module = import_module(f"segwright.methods.{found.name}")
-        if hasattr(module, "method"):
-            methods[found.name] = module.method
+        for value in vars(module).values():
+            is_method = isinstance(value, type) and issubclass(value, Method)
+            if is_method and value.apply_order and value.__module__ == module.__name__:
+                methods[found.name] = value
     return dict(sorted(methods.items(), key=lambda item: item[1].apply_order))

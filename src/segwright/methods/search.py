@@ -39,9 +39,9 @@ _FLOPS_PER_VALUE = 400  # of a pass over memory, such as a norm or a pool
 class Search(Method):
     """Spends the first part of the run on finding the cells."""
 
-    apply_order: ClassVar[int] = 50
-    changes_network: ClassVar[bool] = True
-    least_steps: ClassVar[int] = 60
+    apply_order = 50
+    changes_network = True
+    least_steps = 60
     excludes: ClassVar[Mapping[str, str]] = {
         "dendrites": "each restarts the run; search first, then give its architecture.json to --config",
         "early_stopping": "it could end the run before the found network trains",
@@ -97,7 +97,7 @@ class _SearchPlugin(Plugin):
 
         def half_phase(name: str, first: int) -> Phase:
             half = replace(stream, examples=shuffled[first::2], patch=self._small_patch, purpose=name)
-            return replace(main, name=name, stream=setup.wrapped(half), is_active=lambda: network.is_mixed)
+            return replace(main, name=name, stream=setup.wrap_stream(half), is_active=lambda: network.is_mixed)
 
         def penalised_objective(model: nn.Module, batch: Batch) -> dict[str, Term]:
             expected = sum(shares @ network.costs.get_buffer(key) for key, shares in network.shares().items())
@@ -205,6 +205,3 @@ def describe_cells(cells: Cells) -> str:
         f"{cell.capitalize()}: {'; '.join(' + '.join(f'{name}({source})' for name, source in node) for node in nodes)}."
         for cell, nodes in cells
     )
-
-
-method = Search

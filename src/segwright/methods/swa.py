@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
@@ -20,7 +19,7 @@ _FORWARD_SHARE = 0.5
 class Swa(Method):
     """Makes the mean of the late weights the final model."""
 
-    apply_order: ClassVar[int] = 90  # its rate goes over plateau's, and its mean over early stopping's weights
+    apply_order = 90  # its rate goes over plateau's, and its mean over early stopping's weights
     start: float = Field(default=0.75, ge=0, lt=1)
     """As a share of the run."""
     rate: NonNegativeFloat = 0.05
@@ -83,6 +82,3 @@ class _SwaPlugin(Averager):
                     self._setup.outputs(batch)
         for norm, momentum in momenta.items():
             norm.momentum = momentum
-
-
-method = Swa

@@ -1,131 +1,152 @@
-"""The interface through which the planner, training and inference use a network without knowing its layers."""
+"""The class through which the planner, training and inference use a network without knowing its layers."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from segwright.choices import flatten_section
 from segwright.engine.hardware import Precision
-from segwright.networks.cost import Cost
+from segwright.errors import format_list
+from segwright.networks.blocks import EXPANSION
+from segwright.networks.cost import Cost, cost_of
 from segwright.networks.dendrites import Site, grow
+from segwright.networks.frozen import freeze
 from segwright.networks.structure import Structure
-from segwright.networks.unet import UNet
+from segwright.networks.unet import Classifier, UNet, UNetConfig
 from segwright.volumes.box import Shape
+
+_FULL_SIZE_ACTIVATIONS = 5  # the skip, the upsampled features, both joined, and the result
 
 
 @dataclass(frozen=True)
 class Head:
-    """What a task asks a network to put out."""
+    """What a task asks of a network: that many output channels, from that many decoders."""
 
     outputs: int
-    """The number of output channels."""
     decoders: int = 1
     """With 0, the network gives one vector for its whole input."""
     build: Callable[[Callable[[int], UNet]], nn.Module] | None = field(default=None, compare=False)
     """Builds the task's own network from U-Nets. It is given a function from a number of outputs to a new U-Net."""
 
-    @property
-    def is_dense(self) -> bool:
-        """Whether the network gives a vector for each voxel."""
-        return self.decoders > 0
-
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture(ABC):
-    """A network's description, without weights: how to build it, what it costs, and which inputs it takes."""
+class Architecture:
+    """A network without weights: how to build it, what it costs, and which inputs it takes.
 
+    This class is the U-Net. Every other architecture has a U-Net's stages too, and overrides what differs.
+    """
+
+    network: UNetConfig
     channels: int
     head: Head
     structure: Structure = field(default_factory=Structure)
 
+    role: ClassVar[str] = ""
+    """What `plan.yaml` says that the section `network` describes, unless that is a U-Net."""
     is_custom: ClassVar[bool] = False
-    """Whether it is the user's own network, whose costs are only guesses."""
     has_fixed_window: ClassVar[bool] = False
     """Whether it must predict in windows of the training patch's size."""
     learns_positions: ClassVar[bool] = False
     """Whether it learns what lies where, so that mirroring an upright image would mislead it."""
-    adjustable_settings: ClassVar[tuple[str, ...]] = ()
+    adjustable_settings: ClassVar[tuple[str, ...]] = ("network.dropout",)
     """The keys of `kept_settings` that change no weight's shape, so that a run with `--init` may set them."""
 
     @property
-    @abstractmethod
     def divisor(self) -> Shape:
         """What the input's size must be a multiple of, along each axis."""
+        return self.network.divisor
 
     @property
     def dims(self) -> int:
-        """The number of spatial axes."""
         return len(self.divisor)
 
     @property
-    @abstractmethod
     def allows_wide_windows(self) -> bool:
-        """Whether a window larger than the training patch gives the same scores."""
+        return self.network.norm == "batch" and not self.has_fixed_window  # instance norm measures each window
 
     @property
-    @abstractmethod
     def activations_per_voxel(self) -> float:
         """The most values that prediction holds at once, for each voxel of a window."""
+        width = self.network.widths[0]
+        copies = _FULL_SIZE_ACTIVATIONS + 2 * max(self.head.decoders - 1, 0) + (EXPANSION if self.network.mobile else 0)
+        values: float = copies * width + 3 * self.channels
+        # A cell holds its nodes, a module its dendrites, and the head its whole output.
+        if self.structure != Structure():
+            values += 2 * self.structure.cost * (width + self.head.outputs)
+        return values
 
-    @abstractmethod
     def weight_bytes(self, device: torch.device, precision: Precision) -> int:
-        """Return the memory that the weights take in prediction."""
-
-    @abstractmethod
-    def describe(self) -> str:
-        """Return a few words on its size, for the log."""
-
-    @abstractmethod
-    def explain(self, budget_reason: str) -> str:
-        """Return the reason that `plan.yaml` gives for the section `network`, from the planner's own."""
-
-    @abstractmethod
-    def build_plain(self) -> nn.Module:
-        """Return a new network without dendrites."""
-
-    @abstractmethod
-    def plain_cost(self, patch: Shape) -> Cost:
-        """Return the cost of one forward pass over a patch, without cells or dendrites."""
+        """Return the memory that the weights take in prediction. Winograd's kernels are twice the size."""
+        uses_winograd = device.type == "cpu" and precision == "fp32" and self.dims == 3
+        return (8 if uses_winograd else 4) * self.cost(self.divisor).parameters
 
     def cost(self, patch: Shape) -> Cost:
         """Return the cost of one forward pass over a patch."""
-        return self.plain_cost(patch) * self.structure.cost
+        return self._plain_cost(patch) * self.structure.cost
+
+    def describe(self) -> str:
+        """Return a few words on the network, for the log."""
+        return f"widths {format_list(self.network.widths, 12)}"
 
     def build(self) -> nn.Module:
         """Return a new network with random weights."""
-        return grow(self.build_plain(), self.structure.grown)
+        return grow(self._build_plain(), self.structure.grown)
 
-    @abstractmethod
     def build_for_training(self, patch: Shape, prior: Tensor | None) -> nn.Module:
-        """Return a new network to train on such patches. Its outputs start near the logits `prior`, if it can."""
+        """Return a new network to train on such patches, whose outputs start near the logits `prior`."""
+        network = self.build()
+        if prior is not None and self.network.init == "uniform":
+            network.state_dict()["head.bias"].copy_(prior)
+        return network
 
-    def load_pretrained(self, network: nn.Module) -> None:  # noqa: B027
-        """Load published weights into a network that is about to train from scratch. Most architectures have none."""
+    def build_empty(self) -> nn.Module:
+        """Return the network without any values, which costs no time or memory."""
+        with torch.device("meta"):
+            return replace(self, network=self.network.model_copy(update={"init": "uniform"})).build()
 
-    @abstractmethod
+    def load_pretrained(self, network: nn.Module) -> None:
+        """Load published weights, if there are any, into a network that is about to train from scratch."""
+
     def load_plain(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """Return the trained network with its layers unchanged, on the CPU in single precision."""
+        network = self.build_empty()
+        used = {name: tensor for name, tensor in weights.items() if not name.startswith("side_head.")}
+        network.load_state_dict(used, assign=True)
+        return network.cpu().float().eval().requires_grad_(False)
 
-    @abstractmethod
     def load_for_prediction(
         self, weights: Mapping[str, Tensor], device: torch.device, precision: Precision, batch_statistics: bool = False
     ) -> nn.Module:
-        """Return the trained network in its fastest form, to run under autocast in that precision.
-
-        With `batch_statistics`, Segwright's batch norms take each window's own statistics.
-        """
+        """Return the trained network in its fastest form. `freeze` explains the arguments."""
+        return freeze(self.load_plain(weights), device, precision, batch_statistics=batch_statistics)
 
     def kept_settings(self) -> dict[str, Any]:
         """Return the settings that a run must have to start from this network's weights, by dotted key."""
         grown = [site.model_dump() for site in self.structure.grown]
-        return {"grown": grown} if grown else {}
+        return flatten_section("network", self.network) | ({"grown": grown} if grown else {})
 
     def is_output_layer(self, site: Site) -> bool:
         """Return whether a dendrite's site is a head, which a network with other outputs cannot take over."""
         return site.name.partition(".")[0] in ("head", "side_head")
+
+    def _build_plain(self) -> nn.Module:
+        """Return a new network without dendrites."""
+        if self.head.build:
+            return self.head.build(self._build_unet)
+        unet = self._build_unet(self.head.outputs)
+        if self.head.decoders:
+            return unet
+        return Classifier(unet.encoder, self.network.widths[-1], self.head.outputs, self.dims)
+
+    def _build_unet(self, outputs: int) -> UNet:
+        return UNet(self.network, self.channels, outputs)
+
+    def _plain_cost(self, patch: Shape) -> Cost:
+        """Return the cost without cells or dendrites."""
+        return cost_of(self.network, self.channels, self.head.outputs, patch, self.head.decoders)
 
 
 def round_up_shape(shape: Shape, divisor: Shape) -> Shape:

@@ -7,12 +7,12 @@ from torch import nn
 
 from segwright.choices import flatten_section
 from segwright.errors import InputError
+from segwright.networks.architecture import Architecture
 from segwright.networks.cells import CellNet
-from segwright.networks.unet_architecture import UNetArchitecture
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellArchitecture(UNetArchitecture):
+class CellArchitecture(Architecture):
     """A network of the cells in `structure`. Until a search has found them, it mixes every candidate operation."""
 
     nodes: int = 3
@@ -20,10 +20,9 @@ class CellArchitecture(UNetArchitecture):
     zero: bool = False
     """Whether the search may drop an edge."""
 
-    def explain(self, budget_reason: str) -> str:
-        return "The stages and widths of the network of cells."
+    role = "The stages and widths of the network of cells."
 
-    def build_plain(self) -> nn.Module:
+    def _build_plain(self) -> nn.Module:
         cells = self.structure.cells
         return CellNet(self.network, self.channels, self.head.outputs, cells, nodes=self.nodes, zero=self.zero)
 

@@ -14,14 +14,11 @@ from segwright.volumes.box import Shape
 
 @dataclass(frozen=True)
 class Cost:
-    """The work and size of a network's convolutions and linear layers, for one sample's forward pass."""
+    """One sample's forward pass: its operations (two for a multiply-add), its layers' output values, its weights."""
 
     flops: float = 0.0
-    """A multiply-add counts as two."""
     activations: float = 0.0
-    """The number of values that the layers put out."""
     parameters: int = 0
-    """The number of weights in their kernels."""
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.flops + other.flops, self.activations + other.activations, self.parameters + other.parameters)

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from segwright.engine.hardware import Precision, channels_last, move_network
 from segwright.errors import InputError, format_shape
+from segwright.networks.architecture import Architecture
 from segwright.networks.copies import copy_of
 from segwright.networks.dendrites import Site, grow
 from segwright.networks.outputs import as_output_list
-from segwright.networks.unet_architecture import UNetArchitecture
 from segwright.plugins import Group, load_plugin
 from segwright.volumes.box import Shape
 
@@ -31,7 +31,7 @@ def load_custom_part(name: str, argument: str, group: Group) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CustomArchitecture(UNetArchitecture):
+class CustomArchitecture(Architecture):
     """The user's own network. The planned U-Net is never built, and only stands in for it in estimates."""
 
     name: str
@@ -39,23 +39,21 @@ class CustomArchitecture(UNetArchitecture):
     source: Network | None = field(default=None, compare=False)
     """What the user passed in Python, which takes precedence over the name."""
 
-    is_custom: ClassVar[bool] = True
-    has_fixed_window: ClassVar[bool] = True
+    is_custom = True
+    has_fixed_window = True
+    role = "Not built, since the network is your own. It stands in for yours in the estimates."
 
     def describe(self) -> str:
         return "with your own network"
 
-    def explain(self, budget_reason: str) -> str:
-        return "Not built, since the network is your own. It stands in for yours in the estimates."
-
-    def build_plain(self) -> nn.Module:
+    def _build_plain(self) -> nn.Module:
         source = load_custom_part(self.name, "network", "networks") if self.source is None else self.source
         if isinstance(source, nn.Module):
             return copy_of(source)  # the caller's module stays as it was
         return source(self.channels, self.head.outputs)
 
     def build_for_training(self, patch: Shape, prior: Tensor | None) -> nn.Module:
-        network = self.build_plain()
+        network = self._build_plain()
         self._check_shapes(network, patch)
         return grow(network, self.structure.grown)
 
@@ -86,7 +84,7 @@ class CustomArchitecture(UNetArchitecture):
                 "Check its channels and axes, or set a patch that it can take."
             ) from error
         wanted = (1, self.head.outputs, *patch)
-        if not self.head.is_dense:
+        if not self.head.decoders:
             found = (1, math.prod(found))
             wanted = wanted[:2]
         if found != wanted:

@@ -1,6 +1,7 @@
 """Another package's encoder, with Segwright's decoder or whole-image head, as an `Architecture`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
@@ -12,11 +13,11 @@ from torch import Tensor, nn
 from segwright.choices import Choices, build_config, flatten_section
 from segwright.config import Config
 from segwright.errors import InputError
+from segwright.networks.architecture import Architecture
 from segwright.networks.blocks import ConvBlock
 from segwright.networks.cost import Cost, decoder_cost, layer_cost, stage_costs, stage_voxels
 from segwright.networks.encoder import Encoder, axis_strides
-from segwright.networks.unet import Classifier, UNet, build_stages
-from segwright.networks.unet_architecture import UNetArchitecture
+from segwright.networks.unet import Classifier, Stages, UNet, build_stages
 from segwright.plugins import load_plugin
 from segwright.volumes.box import Shape
 
@@ -58,22 +59,12 @@ def _stage_strides(totals: list[Shape]) -> list[list[int]]:
     return [[1] * len(first), *steps]
 
 
-class _Backbone(nn.Module):
-    """The encoder's module alone. A whole-image head needs no more."""
+class _AdaptedEncoder(nn.Module):
+    """Gives a feature map for each stage of a U-Net: the finest from a stem, the others projected from a backbone's."""
 
-    def __init__(self, backbone: nn.Module) -> None:
+    def __init__(self, backbone: nn.Module, stem: Stages, projections: Sequence[nn.Module]) -> None:
         super().__init__()
         self.backbone = backbone
-
-    def forward(self, x: Tensor) -> list[Tensor]:
-        return list(self.backbone(x))
-
-
-class _ProjectedBackbone(_Backbone):
-    """A feature map for each stage of a U-Net: the finest from a stem, and the others projected from the backbone."""
-
-    def __init__(self, backbone: nn.Module, stem: nn.Module, projections: list[ConvBlock]) -> None:
-        super().__init__(backbone)
         self.stem = stem
         self.projections = nn.ModuleList(projections)
 
@@ -83,11 +74,13 @@ class _ProjectedBackbone(_Backbone):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderArchitecture(UNetArchitecture):
+class EncoderArchitecture(Architecture):
     """An installed encoder. `network` describes the decoder, and the stem for resolutions that the encoder skips."""
 
     name: str
     encoder: Encoder
+
+    role = "The decoder on the encoder: the largest that the budget trains well."
 
     @property
     def allows_wide_windows(self) -> bool:
@@ -101,20 +94,20 @@ class EncoderArchitecture(UNetArchitecture):
     def describe(self) -> str:
         return f"with the encoder {self.name}"
 
-    def explain(self, budget_reason: str) -> str:
-        return "The decoder on the encoder: the largest that the budget trains well."
-
-    def build_unet(self, outputs: int) -> UNet:
+    def _build_unet(self, outputs: int) -> UNet:
         ones = self.network.strides[0]
         widths = zip(self.encoder.feature_channels(), self.network.widths[self._stem_stages :], strict=True)
         projections = [ConvBlock(inputs, width, ones, ones, self.network.style) for inputs, width in widths]
         stem = build_stages(self.network, self.channels, self._stem_stages)
-        encoder = _ProjectedBackbone(self.encoder.build(self.channels, self.dims), stem, projections)
+        encoder = _AdaptedEncoder(self.encoder.build(self.channels, self.dims), stem, projections)
         return UNet(self.network, self.channels, outputs, encoder)
 
-    def build_classifier(self) -> nn.Module:
-        encoder = _Backbone(self.encoder.build(self.channels, self.dims))
-        return Classifier(encoder, self.encoder.feature_channels()[-1], self.head.outputs, self.dims)
+    def _build_plain(self) -> nn.Module:
+        if self.head.decoders:
+            return super()._build_plain()
+        widths = self.encoder.feature_channels()
+        encoder = _AdaptedEncoder(self.encoder.build(self.channels, self.dims), Stages(), [nn.Identity()] * len(widths))
+        return Classifier(encoder, widths[-1], self.head.outputs, self.dims)
 
     def build_empty(self) -> nn.Module:
         return self.build()  # another package's module may hold tensors that are not stored with its weights
@@ -122,9 +115,9 @@ class EncoderArchitecture(UNetArchitecture):
     def load_pretrained(self, network: nn.Module) -> None:
         self.encoder.load_pretrained(network.get_submodule("encoder.backbone"))
 
-    def plain_cost(self, patch: Shape) -> Cost:
+    def _plain_cost(self, patch: Shape) -> Cost:
         cost = self.encoder.cost(self.channels, patch)
-        if not self.head.is_dense:
+        if not self.head.decoders:
             return cost
         cost = sum(islice(stage_costs(self.network, self.channels, patch), self._stem_stages), cost)
         voxels = stage_voxels(self.network, patch)

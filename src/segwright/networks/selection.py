@@ -12,7 +12,6 @@ from segwright.networks.encoder_architecture import EncoderArchitecture, Encoder
 from segwright.networks.structure import Structure
 from segwright.networks.transformer_architecture import TransformerArchitecture, TransformerSection
 from segwright.networks.unet import UNetConfig
-from segwright.networks.unet_architecture import UNetArchitecture
 from segwright.volumes.box import Shape
 
 
@@ -37,7 +36,7 @@ def select_architecture(plan: Any, channels: int, head: Head, source: Network | 
         return CellArchitecture(**shared)
     if plan.search.enabled:
         return CellArchitecture(nodes=plan.search.nodes, zero=plan.search.zero, **shared)
-    return UNetArchitecture(**shared)
+    return Architecture(**shared)
 
 
 def architecture_key(plan: Any) -> object:
@@ -49,7 +48,6 @@ def architecture_key(plan: Any) -> object:
 def check_network(plan: Any) -> None:
     """Raise a `ValueError` if a plan's network cannot be built, or cannot take its patches."""
     _check_patch(plan.network, plan.patch, plan.batch)
-    is_replaced = plan.custom.network or plan.transformer.enabled or plan.encoder.name
     if plan.transformer.enabled and (plan.custom.network or plan.preset or len(plan.network.widths) < 2):
         raise ValueError("the transformer needs a network of two widths or more, and not a preset's or your own")
     if plan.encoder.name and (plan.custom.network or plan.preset or plan.transformer.enabled):
@@ -59,7 +57,7 @@ def check_network(plan: Any) -> None:
     if plan.search.enabled and (plan.cells.down or plan.grown):
         raise ValueError("search designs a new network, so it cannot go with given cells or dendrites")
     name = "search" if plan.search.enabled else "cells"
-    if is_replaced or plan.network.mobile:
+    if plan.custom.network or plan.transformer.enabled or plan.encoder.name or plan.network.mobile:
         raise ValueError(f"{name} cannot go with your own network, an encoder, a transformer or network.mobile")
     if plan.deep_supervision.enabled or plan.auxiliary_outputs.enabled:
         raise ValueError(f"{name} cannot go with deep-supervision or auxiliary-outputs: it gives one output")

@@ -1,8 +1,7 @@
 """Shows the choices in a plan with their reasons: as `plan.yaml`, and as the rows of the report's table."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +20,10 @@ format: {FORMAT}  # The manual's reference/settings.md has the other settings. A
 """
 
 
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-    value: Any
-    reason: str
-    members: tuple["_Entry", ...] = ()
-    """The settings of a section."""
-
-
 def write_plan(path: Path, plan: Plan, reasons: Mapping[str, str]) -> None:
     """Write the settings file that reproduces a plan on its data, under any budget."""
-    lines = [line for entry in _list_choices(plan, reasons) for line in _format_entry(entry)]
+    choices = _list_choices(plan, reasons)
+    lines = [line for name, value in choices.items() for line in _format_lines(name, value, reasons)]
     write_text(path, _HEADER + "\n".join(lines) + "\n")
 
 
@@ -42,34 +33,32 @@ def plan_rows(plan: Plan, reasons: Mapping[str, str]) -> list[tuple[str, str, st
     A section's settings that have no reason of their own share its row.
     """
     rows = []
-    for entry in _list_choices(plan, reasons):
-        if not entry.members:
-            if entry.value not in (None, []):
-                rows.append((entry.name, _format_value(entry.value), entry.reason))
-        elif entry.value.get("enabled", True) and f"{entry.name}.{entry.members[0].name}" not in OBSERVING:
-            shared = [f"{member.name} {_format_value(member.value)}" for member in entry.members if not member.reason]
+    for name, value in _list_choices(plan, reasons).items():
+        if not isinstance(value, dict):
+            if value not in (None, []):
+                rows.append((name, _format_value(value), reasons.get(name, "")))
+        elif value.get("enabled", True) and OBSERVING.isdisjoint(f"{name}.{key}" for key in value):
+            explained = [key for key in value if reasons.get(f"{name}.{key}")]
+            shared = [f"{key} {_format_value(value[key])}" for key in value if key not in explained]
             if shared:
-                rows.append((entry.name, "; ".join(shared), entry.reason))
-            rows += [(f"{entry.name}.{m.name}", _format_value(m.value), m.reason) for m in entry.members if m.reason]
+                rows.append((name, "; ".join(shared), reasons.get(name, "")))
+            rows += [(f"{name}.{key}", _format_value(value[key]), reasons[f"{name}.{key}"]) for key in explained]
     return rows
 
 
-def _list_choices(plan: Plan, reasons: Mapping[str, str]) -> Iterator[_Entry]:
-    """Yield what was chosen or given, in that order, with all the settings of each part that was turned on."""
+def _list_choices(plan: Plan, reasons: Mapping[str, str]) -> dict[str, Any]:
+    """Return what was chosen or given, in that order, with all the settings of each part that was turned on."""
     values = flatten_plan(plan)
+    choices = {}
     for name in dict.fromkeys(key.partition(".")[0] for key in ["task", *reasons]):
         if name in values:
-            yield _Entry(name, _drop_defaults(getattr(plan, name)), reasons.get(name, ""))
+            choices[name] = _drop_defaults(getattr(plan, name))
             continue
         is_turned_on = values.get(f"{name}.enabled") and not default_value(f"{name}.enabled")
-        section = dict(plan.others.get(name) or getattr(plan, name, {}))
-        members = tuple(
-            _Entry(key, _drop_defaults(value), reasons.get(f"{name}.{key}", ""))
-            for key, value in section.items()
-            if is_turned_on or f"{name}.{key}" in reasons
-        )
-        if members:
-            yield _Entry(name, {member.name: member.value for member in members}, reasons.get(name, ""), members)
+        for key, value in dict(plan.others.get(name) or getattr(plan, name, {})).items():
+            if is_turned_on or f"{name}.{key}" in reasons:
+                choices.setdefault(name, {})[key] = _drop_defaults(value)
+    return choices
 
 
 def _drop_defaults(value: Any) -> Any:
@@ -79,16 +68,18 @@ def _drop_defaults(value: Any) -> Any:
     return [_drop_defaults(item) for item in value] if isinstance(value, tuple) else to_jsonable_python(value)
 
 
-def _format_entry(entry: _Entry, indent: str = "") -> list[str]:
-    line = f"{indent}{entry.name}: {_format_value(entry.value)}"
+def _format_lines(key: str, value: Any, reasons: Mapping[str, str]) -> list[str]:
+    section, _, name = key.rpartition(".")
+    indent = "  " if section else ""
+    line = f"{indent}{name}: {_format_value(value)}"
     body = []
-    if entry.members:
-        line = f"{entry.name}:"
-        body = [text for member in entry.members for text in _format_entry(member, "  ")]
-    elif len(line) > _WIDTH and isinstance(entry.value, list):
-        line = f"{indent}{entry.name}:"
-        body = [f"{indent}  - {_format_value(item)}" for item in entry.value]
-    reason = "".join(letter if letter.isprintable() else " " for letter in entry.reason)  # it may quote class names
+    if isinstance(value, dict) and not section:
+        line = f"{name}:"
+        body = [text for member in value for text in _format_lines(f"{key}.{member}", value[member], reasons)]
+    elif isinstance(value, list) and len(line) > _WIDTH:
+        line = f"{indent}{name}:"
+        body = [f"{indent}  - {_format_value(item)}" for item in value]
+    reason = "".join(x if x.isprintable() else " " for x in reasons.get(key, ""))  # it may quote class names
     if reason and len(f"{line}  # {reason}") <= _WIDTH:
         return [f"{line}  # {reason}", *body]
     comment = textwrap.wrap(reason, _WIDTH, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")

@@ -1,7 +1,7 @@
 """Makes a plan, with the reason for each choice, from the fingerprint, the device and the budget."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -60,14 +60,6 @@ class PlanResult:
     """Known only under a budget of time."""
 
 
-@dataclass(frozen=True)
-class _Estimate:
-    steps: int
-    memory_bytes: float
-    step_seconds: float
-    parameters: int
-
-
 def memory_of(device: torch.device) -> int:
     """Return the bytes that a training step may use. On a CPU, time runs out long before memory does."""
     return int(0.8 * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _CPU_MEMORY
@@ -106,12 +98,10 @@ def _plan_size(
     task.choose_settings(choices, fingerprint, spacing)
     network_name = choose_network(choices, size.capacity, patch, spacing)
 
-    draft = build_plan(choices.values)  # enough to know what a step costs
-    architecture = draft.architecture(fingerprint.data)
-    estimate = _estimate_run(draft, architecture, resources)
-    choices.reasons["network"] = architecture.explain(
-        f"{network_name} of {estimate.parameters / 1e6:.2g} million parameters: the largest that the budget trains "
-        f"well, with {'about ' if resources.speed else ''}{estimate.steps} steps."
+    draft, architecture = _draft_plan(choices, fingerprint, resources)
+    choices.reasons["network"] = architecture.role or (
+        f"{network_name} of {architecture.cost(patch).parameters / 1e6:.2g} million parameters: the largest that the "
+        f"budget trains well, with {'about ' if resources.speed else ''}{draft.steps} steps."
     )
     if task.allows_wide_windows and architecture.allows_wide_windows and "patch" not in choices.given:
         choices.choose("wide_windows", True, "Large images are predicted in windows of twice the patch.")
@@ -121,23 +111,21 @@ def _plan_size(
     directed = task.directed_axes(fingerprint)
     if architecture.learns_positions:
         directed = upright_axes(fingerprint) | directed
-    samples = estimate.steps * draft.batch * draft.accumulate
+    samples = draft.steps * draft.plan.batch * draft.plan.accumulate
     passes = samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
     choose_augmentation(choices, directed, spacing, patch, float(passes))
-    choose_optimization(choices, estimate.steps)
-    return _finish_plan(choices, draft, estimate, resources, resources.memory_bytes / estimate.memory_bytes)
+    choose_optimization(choices, draft.steps)
+    return _finish_plan(choices, draft, resources, resources.memory_bytes / draft.memory_bytes)
 
 
 def _plan_preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
     choices = _start_choices(fingerprint, resources, settings)
     choose_nnunet_plan(choices, fingerprint)
-    draft = build_plan(choices.values)
-    architecture = draft.architecture(fingerprint.data)
-    estimate = _estimate_run(draft, architecture, resources)
-    reason = f"nnU-Net's, of {estimate.parameters / 1e6:.3g} million parameters, whatever the budget."
-    choices.reasons["network"] = architecture.explain(reason)
-    choose_nnunet_validation(choices, estimate.steps)
-    return _finish_plan(choices, draft, estimate, resources, math.inf)
+    draft, architecture = _draft_plan(choices, fingerprint, resources)
+    size = f"{architecture.cost(draft.plan.patch).parameters / 1e6:.3g} million parameters"
+    choices.reasons["network"] = architecture.role or f"nnU-Net's, of {size}, whatever the budget."
+    choose_nnunet_validation(choices, draft.steps)
+    return _finish_plan(choices, draft, resources, math.inf)
 
 
 def _start_choices(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Choices:
@@ -159,10 +147,13 @@ def _start_choices(fingerprint: Fingerprint, resources: Resources, settings: Set
     return choices
 
 
-def _estimate_run(plan: Plan, architecture: Architecture, resources: Resources) -> _Estimate:
+def _draft_plan(choices: Choices, fingerprint: Fingerprint, resources: Resources) -> tuple[PlanResult, Architecture]:
+    """Return the plan so far, which is enough to estimate a run's steps and memory, and its architecture."""
+    plan = build_plan(choices.values)
+    architecture = plan.architecture(fingerprint.data)
     cost = architecture.cost(plan.patch)
     factors = [method.cost_factors() for method in plan.methods.values()]
-    scores = math.prod(plan.patch) * architecture.head.outputs if architecture.head.is_dense else 0
+    scores = math.prod(plan.patch) * architecture.head.outputs if architecture.head.decoders else 0
     steps = resources.steps or LEAST_STEPS
     seconds = 0.0
     if resources.speed:
@@ -172,21 +163,18 @@ def _estimate_run(plan: Plan, architecture: Architecture, resources: Resources) 
     activations = cost.activations * _COPIES_OF_AN_ACTIVATION * math.prod(factor.memory for factor in factors)
     sample_bytes = activations * (4 if plan.precision == "fp32" else 2) + scores * _BYTES_PER_SCORE
     memory = plan.batch / resources.ranks * sample_bytes + _BYTES_PER_PARAMETER * cost.parameters
-    return _Estimate(steps, memory, seconds, cost.parameters)
+    return PlanResult(plan, choices.reasons, steps, memory, seconds), architecture
 
 
-def _finish_plan(
-    choices: Choices, draft: Plan, estimate: _Estimate, resources: Resources, memory_headroom: float
-) -> PlanResult:
+def _finish_plan(choices: Choices, draft: PlanResult, resources: Resources, memory_headroom: float) -> PlanResult:
     """Let the methods make their choices, decide whether to compile, and return the plan."""
-    methods = draft.methods.values()
+    methods = draft.plan.methods.values()
     for method in methods:
         if method.validations > choices.values["validation.times"]:
             choices.choose("validation.times", method.validations, "Often, since a method follows the validation.")
     for method in methods:
-        method.choose_settings(choices, estimate.steps, memory_headroom)
+        method.choose_settings(choices, draft.steps, memory_headroom)
     is_long = resources.seconds > _SECONDS_TO_REPAY_COMPILING or (resources.steps or 0) > _STEPS_TO_REPAY_COMPILING
     compiles = resources.compiles and is_long and not any(method.changes_network for method in methods)
     choices.choose("compile", compiles, "Only on a GPU, and only a long run repays the start-up.")
-    plan = build_plan(choices.values)
-    return PlanResult(plan, choices.reasons, estimate.steps, estimate.memory_bytes, estimate.step_seconds)
+    return replace(draft, plan=build_plan(choices.values))

@@ -48,7 +48,7 @@ def apply_methods(setup: Setup, methods: Mapping[str, Method], *, has_classes: b
 def make_phase(setup: Setup, stream: Stream, plan: Hyperparameters) -> Phase:
     """Return the update that minimises the setup's loss on the stream's batches."""
     return Phase(
-        stream=setup.wrapped(stream),
+        stream=setup.wrap_stream(stream),
         objective=lambda _, batch: setup.terms(batch),
         optimizer=Optimizer(plan.optimizer),
         schedule=plan.schedule,

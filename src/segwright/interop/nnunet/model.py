@@ -28,9 +28,8 @@ from segwright.interop.nnunet.checkpoints import NnUNetCheckpoint, read_nnunet_c
 from segwright.interop.nnunet.folder import ModelFolder
 from segwright.interop.nnunet.plans import Configuration, read_configuration, read_labels, read_postprocessing
 from segwright.interop.nnunet.readers import compute_grids, header_spacing, states_spacing
-from segwright.networks.architecture import Head
+from segwright.networks.architecture import Architecture, Head
 from segwright.networks.unet import UNetConfig
-from segwright.networks.unet_architecture import UNetArchitecture
 from segwright.planning.likeness import value_ranges, warn_of_intensities
 from segwright.plugins import load_plugin
 from segwright.preprocessing.inverse import Grids, InverseTransform
@@ -181,9 +180,9 @@ def _assemble_model(
     return Model(NnUNetPreprocessor(record, labels), ensemble, task, steps)
 
 
-def _build_architecture(configuration: Configuration, labels: LabelScheme) -> UNetArchitecture:
+def _build_architecture(configuration: Configuration, labels: LabelScheme) -> Architecture:
     channels = len(configuration.normalisation) + (len(labels.values) - 1 if configuration.previous_stage else 0)
-    return UNetArchitecture(network=configuration.network, channels=channels, head=Head(labels.outputs))
+    return Architecture(network=configuration.network, channels=channels, head=Head(labels.outputs))
 
 
 def _load_weights(path: Path, network: UNetConfig) -> dict[str, Tensor]:

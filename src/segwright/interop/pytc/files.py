@@ -49,7 +49,7 @@ class Files:
 
 def translate_files(keys: Keys) -> Files | None:
     """Return the training data that a configuration names, if it names any."""
-    names = {key: joined for key in _KEYS if (joined := take_names(keys, key))}
+    names = {key: take_names(keys, key) for key in _KEYS if take_names(keys, key)}
     folder = keys.take("DATASET.INPUT_PATH", str)
     if names and folder:
         names["DATASET.INPUT_PATH"] = folder
