@@ -12,10 +12,10 @@ from segwright.networks.transformer import Transformer, TransformerConfig, image
 from segwright.networks.unet_rules import UNetSize
 from segwright.pretraining import buffer, masking
 from segwright.pretraining.losses import feature_loss, masked_loss
-from segwright.pretraining.plan import planned
+from segwright.pretraining.plan import choose_plan
 from segwright.sampling.batch import Target
 
-PUBLISHED = planned({"preset": "published", "batch": 512}, ["text"], "fp32", 4, steps=1, flops=0)
+PUBLISHED = choose_plan({"preset": "published", "batch": 512}, ["text"], "fp32", 4, steps=1, flops=0)
 
 
 def value(term):
@@ -153,6 +153,6 @@ def test_the_decoder_gives_logits_of_the_inputs_size():
             Unetr(PUBLISHED.transformer, UNetSize(widths=(16, 32, 64, 128, 128)).config(3), 1, 3),
             torch.zeros(1, 1, 64, 192, 192),
         )
-        assert network.grids(image)[-1].shape == (1, 768, 4, 12, 12)
+        assert network.feature_maps(image)[-1].shape == (1, 768, 4, 12, 12)
         assert network(image).shape == (1, 3, 64, 192, 192)
     assert [tap + 1 for tap in network.taps] == [4, 7, 10]

@@ -37,6 +37,8 @@ class TaskPlanning:
     shared_settings: ClassVar[set[str]] = {"chunks", "deep_supervision", "transformer", "search", "cells"}
     """Which it takes of `preset`, `target`, `ignore`, `chunks`, `sections`, `custom.loss`, `deep_supervision`,
     `transformer`, `search` and `cells`. Every other shared setting is for all tasks."""
+    ensemble_settings: ClassVar[tuple[str, ...]] = ()
+    """Its settings or sections that all folds of a cross-validation take from the first, to predict together."""
     whole_images: ClassVar[bool] = False
     """Whether each image is resized to one patch."""
     allows_wide_windows: ClassVar[bool] = False
@@ -133,6 +135,8 @@ class WholeImagePlanning(TaskPlanning):
     """Plans a task with one label for a whole image. The network gives one vector for each image."""
 
     shared_settings: ClassVar[set[str]] = {"target", "sections", "transformer"}
+    ensemble_settings: ClassVar[tuple[str, ...]] = ()
+    """Its settings or sections that all folds of a cross-validation take from the first, to predict together."""
     whole_images: ClassVar[bool] = True
 
     def choose_geometry(self, choices: Choices, fingerprint: Fingerprint, size: Size) -> Array:

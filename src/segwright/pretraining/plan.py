@@ -1,11 +1,13 @@
 """The settings of pre-training, and how they follow from the budget. `docs/how-to/pretraining.md` describes them."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self
+from functools import reduce
+from operator import getitem
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from segwright.choices import build_config
+from segwright.choices import build_config, nest_settings
 from segwright.config import Config, Share
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
@@ -16,32 +18,39 @@ from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import Settings, setting_fields
 
 Preset = Literal["tiny", "small", "medium", "large", "published"]
-_Part = Annotated[float, Field(gt=0, lt=1)]
+_OpenShare = Annotated[float, Field(gt=0, lt=1)]
 _SLOWER_THAN_CONVOLUTIONS = 2.5
 
 
 class Decoder(Config):
+    """The size of the transformer that restores hidden patches."""
+
     width: int = Field(default=96, ge=2, le=4096)
     depth: int = Field(default=1, ge=1, le=64)
     heads: int = Field(default=3, ge=1, le=64)
 
 
 class Masking(Config):
-    patches: _Part = 0.75
-    words: _Part = 0.15
+    """The shares of a sample that are hidden."""
+
+    patches: _OpenShare = 0.75
+    words: _OpenShare = 0.15
     normalise: bool = True
     """Whether each patch is standardised to be a target."""
 
 
 class Buffer(Config):
+    """Which samples of a finished stage are kept, and how later stages rehearse them."""
+
     share: Share = 0.05
     choice: Literal["k-means", "kmeans", "random"] = "k-means"
     loss: Literal["distillation", "replay"] = "distillation"
     mixup: bool = True
-    """For distillation."""
 
 
 class Pretraining(Config):
+    """The plan of a pre-training run."""
+
     preset: Preset = "small"
     network: Literal["transformer", "unet"] = "transformer"
     init: str | None = None
@@ -60,12 +69,13 @@ class Pretraining(Config):
     tensorboard: TensorBoardConfig = Field(default_factory=TensorBoardConfig)
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _check_parts(self) -> Self:
         if self.decoder.width % self.decoder.heads:
             raise ValueError("the decoder's heads must divide its width")
         if self.network == "unet" and self.init:
             raise ValueError("init is for the transformer")
-        sizes, step = (*self.transformer.size_2d, *self.transformer.size_3d), 2 ** (len(self.unet.widths) - 1)
+        sizes = (*self.transformer.size_2d, *self.transformer.size_3d)
+        step = 2 ** (len(self.unet.widths) - 1)
         if self.network == "unet" and any(size % step for size in sizes):
             raise ValueError(
                 f"with {len(self.unet.widths)} widths, transformer.size_2d and size_3d must be multiples of {step}"
@@ -73,96 +83,80 @@ class Pretraining(Config):
         return self
 
     def step_flops(self, kind: Kind) -> float:
-        """Roughly, for the transformer."""
-        tokens, is_text = self.transformer.tokens(kind), kind == "text"
-        encoder = self.transformer.block_weights * tokens * (1 if is_text else 1 - self.masking.patches)
-        return (
-            6
-            * self.batch
-            * self.accumulate
-            * (encoder + 12 * self.decoder.depth * self.decoder.width**2 * tokens * (not is_text))
-        )
+        """Return roughly the operations of one training step of the transformer."""
+        weights: float = self.transformer.block_weights
+        if kind != "text":  # the encoder sees only the visible patches, and the decoder all
+            weights = weights * (1 - self.masking.patches) + 12 * self.decoder.depth * self.decoder.width**2
+        return 6 * self.batch * self.accumulate * self.transformer.tokens(kind) * weights
 
 
 FIELDS = dict(setting_fields(Pretraining))
-_COLUMNS = (
-    *(
-        f"transformer.{name}"
-        for name in ("width", "depth", "heads", "token_2d", "size_2d", "token_3d", "size_3d", "words", "vocabulary")
+_PRESETS: tuple[Preset, ...] = get_args(Preset)
+_MIN_STEPS = (0, 400, 5000, 20000, 60000)
+_SIZES: dict[str, tuple[Any, ...]] = {  # a column for each preset
+    "transformer.width": (64, 128, 256, 384, 768),
+    "transformer.depth": (2, 4, 8, 12, 12),
+    "transformer.heads": (2, 4, 4, 6, 12),
+    "transformer.token_2d": (16, 16, 16, 16, 16),
+    "transformer.size_2d": ((96, 96), (128, 128), (160, 160), (224, 224), (224, 224)),
+    "transformer.token_3d": (8, 8, 8, 16, 16),
+    "transformer.size_3d": ((32, 32, 32), (32, 32, 32), (48, 48, 48), (16, 192, 192), (16, 192, 192)),
+    "transformer.words": (32, 64, 112, 112, 112),
+    "transformer.vocabulary": (1024, 2048, 8192, 16384, 28996),
+    "decoder.width": (64, 96, 192, 256, 512),
+    "decoder.depth": (1, 1, 2, 4, 8),
+    "decoder.heads": (2, 3, 3, 8, 16),
+    "unet.widths": (
+        (16, 32, 64),
+        (16, 32, 64, 128),
+        (16, 32, 64, 128, 192),
+        (32, 64, 128, 256, 256),
+        (32, 64, 128, 256, 320),
     ),
-    *("decoder.width", "decoder.depth", "decoder.heads", "unet.widths", "batch"),
-)
-_PRESETS: dict[Preset, tuple[int, tuple[Any, ...]]] = {
-    "tiny": (0, (64, 2, 2, 16, (96, 96), 8, (32, 32, 32), 32, 1024, 64, 1, 2, (16, 32, 64), 16)),
-    "small": (400, (128, 4, 4, 16, (128, 128), 8, (32, 32, 32), 64, 2048, 96, 1, 3, (16, 32, 64, 128), 24)),
-    "medium": (5000, (256, 8, 4, 16, (160, 160), 8, (48, 48, 48), 112, 8192, 192, 2, 3, (16, 32, 64, 128, 192), 64)),
-    "large": (
-        20000,
-        (384, 12, 6, 16, (224, 224), 16, (16, 192, 192), 112, 16384, 256, 4, 8, (32, 64, 128, 256, 256), 128),
-    ),
-    "published": (
-        60000,
-        (768, 12, 12, 16, (224, 224), 16, (16, 192, 192), 112, 28996, 512, 8, 16, (32, 64, 128, 256, 320), 128),
-    ),
+    "batch": (16, 24, 64, 128, 128),
 }
-"""The fewest steps that a stage must get, and the sizes."""
+_DEFAULTS = {"schedule.name": "late-cosine", "schedule.warmup": 0.05, "optimizer.lr": 0.005, "optimizer.clip_norm": 1.0}
+_ADAMW = {"optimizer.name": "adamw", "optimizer.square_decay": 0.95, "optimizer.decays_vectors": False}
+_PAPER = {"transformer.gain": 1e-3, "optimizer.clip_norm": None, "schedule.warmup": 40 / 300, "schedule.warmup_from": 0}
 
 
-def planned(
+def choose_plan(
     settings: Settings, kinds: Collection[Kind], precision: Precision, ranks: int, *, steps: int | None, flops: float
 ) -> Pretraining:
-    """The largest preset that each stage trains well, with those steps or else with that many operations."""
-    best = _at(settings.get("preset", "tiny"), settings, precision, ranks)
-    for preset, (least, _) in _PRESETS.items() if "preset" not in settings else ():
+    """Return the plan of the largest preset that each stage trains well, in those steps or else operations."""
+    best = _build_plan(settings.get("preset", "tiny"), settings, precision, ranks)
+    if "preset" in settings:
+        return best
+    for preset, min_steps in zip(_PRESETS, _MIN_STEPS, strict=True):
         try:
-            plan = _at(preset, settings, precision, ranks)
-        except ValueError:  # the user's sizes do not go with this one's
+            plan = _build_plan(preset, settings, precision, ranks)
+        except ValueError:  # the user's sizes do not go with this preset's
             continue
-        if (steps or flops / _SLOWER_THAN_CONVOLUTIONS / max(map(plan.step_flops, kinds))) < least:
+        if (steps or flops / _SLOWER_THAN_CONVOLUTIONS / max(map(plan.step_flops, kinds))) < min_steps:
             break
         best = plan
     return best
 
 
-def _at(preset: Preset, settings: Settings, precision: Precision, ranks: int) -> Pretraining:
-    values: Settings = dict(zip(_COLUMNS, _PRESETS[preset][1], strict=True)) | {
-        "preset": preset,
-        "precision": precision,
-    }
-    values |= {
-        "schedule.name": "late-cosine",
-        "schedule.warmup": 0.05,
-        "optimizer.lr": 0.005,
-        "optimizer.clip_norm": 1.0,
-    }
+def _build_plan(preset: Preset, settings: Settings, precision: Precision, ranks: int) -> Pretraining:
+    values: Settings = {key: row[_PRESETS.index(preset)] for key, row in _SIZES.items()}
+    values |= _DEFAULTS | {"preset": preset, "precision": precision}
     if preset in ("large", "published"):
         values |= {"batch": values["batch"] * ranks, "transformer.stochastic_depth": 0.1}
     if settings.get("network") == "unet":
         values["batch"] //= 4
     values["batch"] += -values["batch"] % ranks
     if settings.get("optimizer.name", "adamw" if preset == "published" or settings.get("init") else "muon") != "muon":
-        samples = settings.get("batch", values["batch"]) * settings.get("accumulate", 1)
-        rate = 1.5e-4 * samples / 256 if preset == "published" else 5e-5 if settings.get("init") else 1e-3
-        values |= {
-            "optimizer.name": "adamw",
-            "optimizer.lr": rate,
-            "optimizer.square_decay": 0.95,
-            "optimizer.decays_vectors": False,
-        }
+        rate = 5e-5 if settings.get("init") else 1e-3
+        if preset == "published":
+            rate = 1.5e-4 * (settings.get("batch", values["batch"]) * settings.get("accumulate", 1)) / 256
+        values |= _ADAMW | {"optimizer.lr": rate}
     if preset == "published":
-        values |= {
-            "transformer.gain": 1e-3,
-            "optimizer.clip_norm": None,
-            "schedule.warmup": 40 / 300,
-            "schedule.warmup_from": 0,
-        }
-    tree: dict[str, Any] = {}
-    for key, value in (values | settings).items():
-        section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
-    return build_config(Pretraining, tree)
+        values |= _PAPER
+    return build_config(Pretraining, nest_settings(values | settings))
 
 
-def flat(plan: Pretraining) -> Settings:
+def list_settings(plan: Pretraining) -> Settings:
+    """Return all of the plan's settings by dotted key."""
     tree = plan.model_dump(mode="json")
-    return {key: tree[key.partition(".")[0]][key.partition(".")[2]] if "." in key else tree[key] for key in FIELDS}
+    return {key: reduce(getitem, key.split("."), tree) for key in FIELDS}

@@ -10,7 +10,7 @@ from segwright.errors import Faults, InputError, format_list
 from segwright.interop.hub import fetched, vit_settings
 from segwright.planning.settings import OBSERVING
 from segwright.pretraining.config import StageConfig
-from segwright.pretraining.plan import FIELDS, Pretraining, flat, planned
+from segwright.pretraining.plan import FIELDS, Pretraining, choose_plan, list_settings
 from segwright.pretraining.sources import Source
 from segwright.pretraining.store import Record, Stage, Store
 from segwright.runs.job import Job
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, record: Record) -> None:
     """Refuse other settings or another seed than the run's, and a config that does not start with its stages."""
-    recorded = record.settings | flat(record.plan)
+    recorded = record.settings | list_settings(record.plan)
     changed = record.settings.keys() - job.settings.keys()
     for key, value in job.settings.items():
         if value not in (recorded.get(key), record.settings.get(key, recorded.get(key))):
@@ -98,7 +98,7 @@ def _plan(job: Job, sources: Sequence[Source]) -> Pretraining:
     if job.budget.seconds:
         flops = convolution_rate(job.device, precision) * job.ranks.world * job.budget.seconds / len(sources)
     kinds = {source.kind for source in sources}
-    return planned(inherited | settings, kinds, precision, job.ranks.world, steps=job.budget.steps, flops=flops)
+    return choose_plan(inherited | settings, kinds, precision, job.ranks.world, steps=job.budget.steps, flops=flops)
 
 
 def _require_same_data(job: Job, sources: Sequence[Source], store: Store, record: Record) -> None:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from torch import Tensor
 
 from segwright.networks.transformer import images_of, patches_of
-from segwright.pretraining.plan import flat
+from segwright.pretraining.plan import list_settings
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import FORMAT
 from segwright.reports.curves import Chart, Points, chart, logged_names, series
@@ -66,7 +66,7 @@ def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]
     ]
     weights = read_checkpoint(store.final(group.stages)).group("model")
     examples = [_show_examples(group, stage, weights) for stage in range(len(names))]
-    settings = [[key, without_folders(json.dumps(value))] for key, value in flat(group.record.plan).items()]
+    settings = [[key, without_folders(json.dumps(value))] for key, value in list_settings(group.record.plan).items()]
     left = ", ".join(stage.name for stage in stages[group.stages.stop :])
     page = Page(
         title=f"Segwright pre-training: {store.root.resolve().name}",

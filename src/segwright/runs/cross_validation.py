@@ -1,4 +1,4 @@
-"""Every fold in turn, with their scores pooled. The folder then predicts as their ensemble."""
+"""Train every fold in turn, and pool their scores. The folder then predicts as their ensemble."""
 
 import copy
 import logging
@@ -22,20 +22,8 @@ from segwright.runs.run_folder import RunFolder
 from segwright.runs.run_report import report_cross_validation, report_finished
 from segwright.runs.trainer import Trainer
 
-_SHARED = (
-    "task",
-    "maps",
-    "count",
-    "decoder.name",
-    "preprocessing",
-    "crop",
-    "target_spacing",
-    "normalisation",
-    "patch",
-    "wide_windows",
-    "network",
-    "augmentation.mirror_axes",
-)
+_GRID = ("preprocessing", "crop", "target_spacing", "normalisation", "patch", "wide_windows")
+_SHARED = ("task", *_GRID, "network", "augmentation.mirror_axes")
 """What the planner might choose otherwise for another fold, and the members of one ensemble must have alike."""
 _SHARE_FOR_POOLING = 0.02
 log = logging.getLogger(__name__)
@@ -72,15 +60,16 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
         if job.ranks.writes:
             runs.append(experiment.run)
         first_plan = RunFolder(path / "fold_0").read_record().plan
-        shared = {key: value for key, value in flatten_plan(first_plan).items() if key.startswith(_SHARED)}
+        prefixes = _SHARED + first_plan.planning.ensemble_settings
+        shared = {key: value for key, value in flatten_plan(first_plan).items() if key.startswith(prefixes)}
     return _pool(job, folder, runs, scores) if job.ranks.writes else {}
 
 
-def _pool(job: Job, folder: RunFolder, runs: list[Run], each: list[Scores]) -> Scores:
-    if any(map(needs_filters, runs, each)):
-        each = choose_filters(runs, each)
-        for run, scores in zip(runs, each, strict=True):
+def _pool(job: Job, folder: RunFolder, runs: list[Run], fold_scores: list[Scores]) -> Scores:
+    if any(map(needs_filters, runs, fold_scores)):
+        fold_scores = choose_filters(runs, fold_scores)
+        for run, scores in zip(runs, fold_scores, strict=True):
             report_finished(run, scores)
-    pooled = pool_scores(folder, runs, each)
+    pooled = pool_scores(folder, runs, fold_scores)
     report_cross_validation(job, folder, runs, pooled)
     return pooled

@@ -1,4 +1,4 @@
-"""Keeping out of a run's validation whatever its model has trained on, in this run or in the one it starts from."""
+"""Keep out of a run's validation whatever its model has trained on, in this run or in the one it starts from."""
 
 import logging
 from collections import defaultdict
@@ -15,14 +15,15 @@ from segwright.runs.job import Job
 log = logging.getLogger(__name__)
 
 
-def known_image(case: Case, checksums: Checksums, voxel_checksum: str | None = None) -> KnownImage:
+def identify_image(case: Case, checksums: Checksums, voxel_checksum: str | None = None) -> KnownImage:
+    """Return the checksums by which a model remembers a case's image, with its box if the case is a part of one."""
     box = (case.box.start, case.box.stop) if case.box else None
-    of_voxels = [voxel_checksum] if voxel_checksum and not case.box else []
-    return KnownImage(checksums=(checksums.of_image(case), *of_voxels), box=box)
+    voxel_checksums = [voxel_checksum] if voxel_checksum and not case.box else []
+    return KnownImage(checksums=(checksums.of_image(case), *voxel_checksums), box=box)
 
 
-def among(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]) -> set[Case]:
-    """The cases that share voxels with any of the other images."""
+def _find_shared(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]) -> set[Case]:
+    """Return the cases that share voxels with any of the other images."""
     by_checksum: dict[str, list[KnownImage]] = defaultdict(list)
     for other in others:
         for checksum in other.checksums:
@@ -34,8 +35,8 @@ def among(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]) -> se
     }
 
 
-def provenance_of(split: Split, images: Mapping[Case, KnownImage], start: Provenance) -> Provenance:
-    """That of the model which trains on the split, from a model with the provenance `start`."""
+def extend_provenance(split: Split, images: Mapping[Case, KnownImage], start: Provenance) -> Provenance:
+    """Return the provenance of a model that trains on the split, and starts from one with the provenance `start`."""
     return Provenance(
         trained=tuple(dict.fromkeys((*start.trained, *(images[case] for case in split.train)))),
         held_out=tuple(dict.fromkeys((*start.held_out, *(images[case] for case in split.validation)))),
@@ -43,8 +44,8 @@ def provenance_of(split: Split, images: Mapping[Case, KnownImage], start: Proven
     )
 
 
-def without_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSplit | None:
-    """The split without the training cases that are copies of a validation image. None if it has none.
+def exclude_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSplit | None:
+    """Return the split without the training cases that are copies of a validation image, or None if it has none.
 
     A copy in which other classes are drawn stays: it gives no answer away, and may be the only case of its own.
     """
@@ -53,7 +54,7 @@ def without_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSpli
     copies: set[Case] = set()
     for drawn in {case.drawn for case in split.validation}:
         sharing = {case: images[case] for case in split.train if _share_a_class(case.drawn, drawn)}
-        copies |= among(sharing, (images[case] for case in split.validation if case.drawn == drawn))
+        copies |= _find_shared(sharing, (images[case] for case in split.validation if case.drawn == drawn))
     if not copies:
         return None
     validation = tuple(case.name for case in split.validation)
@@ -71,16 +72,16 @@ def _share_a_class(drawn: Collection[str] | None, other: Collection[str] | None)
     return drawn is None or other is None or not set(map(name_key, drawn)).isdisjoint(map(name_key, other))
 
 
-def without_seen(
+def hold_out_new_patients(
     job: Job, dataset: Dataset, split: Split, images: Mapping[Case, KnownImage], start: Provenance
 ) -> NamedSplit | None:
-    """A split that holds out no patient who trained the starting model. None if the given one already does not.
+    """Return a split that holds out no patient who trained the starting model, or None if `split` is one already.
 
     It holds out what is left of the given fold, and what that model held out. A cross-validation divides the cases
     that are new to that model among its folds.
     """
-    seen_cases = among(images, start.trained)
-    if job.fold == "all" or not seen_cases:
+    trained_cases = _find_shared(images, start.trained)
+    if job.fold == "all" or not trained_cases:
         return None
     whole_name = _whole_names(dataset, split.cases)
     group_of = {name: dataset.groups.get(name, name) for name in sorted(set(whole_name.values()))}
@@ -93,15 +94,17 @@ def without_seen(
 
     everyone = set(group_of.values())
     planned = groups(split.validation)
-    unseen = everyone - groups(seen_cases)
+    new_groups = everyone - groups(trained_cases)
     is_cut_in_space = not planned.isdisjoint(groups(split.train)) and any(case.box for case in split.validation)
-    if seen_cases.isdisjoint(split.validation) if is_cut_in_space else planned <= unseen and not job.each_fold:
+    if is_cut_in_space and trained_cases.isdisjoint(split.validation):
+        return None
+    if not is_cut_in_space and planned <= new_groups and not job.each_fold:
         return None
     if job.each_fold:
         count = fold_count(dataset)
-        held_out = fold_of(unseen, job.fold, count) if len(unseen) >= count else set()
+        held_out = fold_of(new_groups, job.fold, count) if len(new_groups) >= count else set()
     else:
-        held_out = unseen & (planned | groups(among(images, start.held_out))) or fold_of(unseen, 0)
+        held_out = new_groups & (planned | groups(_find_shared(images, start.held_out))) or fold_of(new_groups, 0)
     if not held_out:
         log.warning(
             "The starting model has trained on these cases, so too few are left to hold out, and the scores flatter "
@@ -111,7 +114,7 @@ def without_seen(
         return NamedSplit(train=names(everyone), validation=names(planned), how=how)
     log.info(
         "The starting model has trained on %d of the %d cases, or on their patients. None of those is held out.",
-        len(names(everyone - unseen)),
+        len(names(everyone - new_groups)),
         len(group_of),
     )
     how = "cases that the starting model has not trained on"
@@ -119,6 +122,6 @@ def without_seen(
 
 
 def _whole_names(dataset: Dataset, cases: Iterable[Case]) -> dict[Case, str]:
-    """For each case, the name of the one that it is a part of, or else its own."""
+    """Return for each case the name of the one that it is a part of, or else its own."""
     by_files = {(case.images, case.label): name for name, case in dataset.cases.items()}
     return {case: by_files[case.images, case.label] if case.box else case.name for case in cases}

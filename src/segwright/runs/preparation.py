@@ -25,9 +25,9 @@ from segwright.planning.settings import Settings, per_axis
 from segwright.planning.speed import Speed
 from segwright.planning.survey import Survey, survey
 from segwright.predictions.placement import require_safe_file
-from segwright.runs.earlier_images import provenance_of_start
+from segwright.runs.earlier_images import find_provenance
 from segwright.runs.job import Job
-from segwright.runs.leaks import known_image, provenance_of, without_copies, without_seen
+from segwright.runs.leaks import exclude_copies, extend_provenance, hold_out_new_patients, identify_image
 from segwright.runs.loader import MIN_LOADING_SHARE, shuffle_cases
 from segwright.runs.opening import Opened, open_data
 from segwright.runs.plan_checks import check_budget, check_methods, log_plan
@@ -122,7 +122,7 @@ def _prepare(job: Job, source: Source) -> Prepared:
         source, reading = _order_channels(job, source, reading, start)
     source.reader.read_as(reading)
 
-    inherited = provenance_of_start(start, job.data[0], source, source.split, source.checksums)
+    inherited = find_provenance(start, job.data[0], source, source.split, source.checksums)
     source, surveyed, provenance = _survey_without_leaks(job, source, inherited)
     fingerprint = compute_fingerprint(source.dataset, source.reader, surveyed, settings.get("spacing"))
     fingerprint = replace(fingerprint, data=fingerprint.data.model_copy(update={"provenance": provenance}))
@@ -164,16 +164,16 @@ def _change_split(job: Job, source: Source, named: NamedSplit | None) -> Source:
 def _survey_without_leaks(job: Job, source: Source, inherited: Provenance) -> tuple[Source, Survey, Provenance]:
     """Read the cases, and change the split if the model would have trained on an image that it holds out."""
     surveyed, images = _survey(job, source)
-    unseen = without_seen(job, source.dataset, source.split, images, inherited)
+    unseen = hold_out_new_patients(job, source.dataset, source.split, images, inherited)
     source = _change_split(job, source, unseen)
     # The survey's sample and its chunks must be those of the new split.
     if unseen and (surveyed.unread or any(case.box for case in images)):
         surveyed, images = _survey(job, source)
-    source = _change_split(job, source, without_copies(source.split, images))
+    source = _change_split(job, source, exclude_copies(source.split, images))
     if not inherited.is_complete and job.fold != "all":
         how = f"{source.split.how}; the starting model may have trained on these patients"
         source = replace(source, split=replace(source.split, how=how))
-    return source, surveyed, provenance_of(source.split, images, inherited)
+    return source, surveyed, extend_provenance(source.split, images, inherited)
 
 
 def _survey(job: Job, source: Source) -> tuple[Survey, dict[Case, KnownImage]]:
@@ -186,7 +186,7 @@ def _survey(job: Job, source: Source) -> tuple[Survey, dict[Case, KnownImage]]:
     voxel_checksums = {facts.case: facts.checksum for facts in surveyed.facts}
     cases = source.split.cases
     source.checksums.of_files(case.images[0] for case in cases if not case.is_chunk)  # all at once, in threads
-    return surveyed, {case: known_image(case, source.checksums, voxel_checksums.get(case)) for case in cases}
+    return surveyed, {case: identify_image(case, source.checksums, voxel_checksums.get(case)) for case in cases}
 
 
 def _estimate_resources(job: Job, surveyed: Survey) -> Resources:

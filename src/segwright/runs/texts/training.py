@@ -80,7 +80,7 @@ class TextExperiment(Experiment):
         self._start = _open_encoder(job)
         find_patients = not self.folder.has_begun or self._read_record().get("by_patient", False)
         self._data = read_texts(job, find_patients=find_patients)
-        self._recipe = TextRecord(
+        self._classifier = TextRecord(
             transformer=self._start.transformer,
             tokenizer=self._start.checkpoint.record["tokenizer"],
             classes=tuple(sorted(set(self._data.classes.values()))),
@@ -108,12 +108,12 @@ class TextExperiment(Experiment):
         job = self.job
         plan = self.plan
         split = self._data.split
-        classes = self._recipe.classes
+        classes = self._classifier.classes
         log.info("Task: classify texts; classes: %s.", format_list(classes, 8))
         log.info("Cases: %d to train, %d to validate (%s).", len(split.train), len(split.validation), split.how)
         validation = plan_validation(job.settings, self._methods)
         with seed_weights(job.seed):
-            network = TextClassifier(self._recipe.transformer, len(classes))
+            network = TextClassifier(self._classifier.transformer, len(classes))
             self._start.load_encoder(network, "text")
             setup = Setup(
                 network=network,
@@ -138,14 +138,13 @@ class TextExperiment(Experiment):
             stream=stream,
             phases=[make_phase(setup, stream, plan)],
             plugins=[Validation(validation, self._sample_texts(split.validation, 0), validate, "pseudo_dice", classes)],
-            record={"task": "classify", "text": self._recipe.model_dump(mode="json")},
+            record={"task": "classify", "text": self._classifier.model_dump(mode="json")},
             deadline=job.deadline - _SECONDS_TO_CLOSE,
         )
 
     def score(self) -> Scores:
-        return score_texts(
-            self.folder, build_text_model(read_checkpoint(self.folder.final), self.job.device), self._data
-        )
+        model = build_text_model(read_checkpoint(self.folder.final), self.job.device)
+        return score_texts(self.folder, model, self._data)
 
     def write_report(self, scores: Scores) -> None:
         report_texts(self.job, self.folder, self._data, scores, _DEFAULTS | self.job.settings)
@@ -164,7 +163,7 @@ class TextExperiment(Experiment):
         data = self._data
         validation = [case.name for case in data.split.validation]
         content = json.dumps([sorted(data.texts.items()), sorted(data.classes.items()), validation])
-        encoder = self._recipe.model_dump_json(include={"transformer", "tokenizer"}, exclude_defaults=True)
+        encoder = self._classifier.model_dump_json(include={"transformer", "tokenizer"}, exclude_defaults=True)
         return {
             "data": hashlib.sha256(content.encode()).hexdigest(),
             "encoder": hashlib.sha256(encoder.encode()).hexdigest(),
@@ -175,17 +174,17 @@ class TextExperiment(Experiment):
 
     def _sample_texts(self, cases: Sequence[Case], class_balance: float) -> TextStream:
         names = [case.name for case in cases]
-        classes = self._recipe.classes
+        classes = self._classifier.classes
         labels = np.array([[self._data.classes[name] == other for other in classes] for name in names], np.float32)
         weights = (labels @ labels.sum(0)).astype(float) ** -class_balance
-        vocabulary = Vocabulary(self._recipe.tokenizer)
+        vocabulary = Vocabulary(self._classifier.tokenizer)
         return TextStream(
             names=names,
             encoded=[vocabulary.encoded(self._data.texts[name]) for name in names],
             labels=labels,
             probabilities=weights / weights.sum(),
             vocabulary=vocabulary,
-            length=self._recipe.transformer.words,
+            length=self._classifier.transformer.words,
             samples=self.plan.batch,
             seed=self.job.seed,
             device=self.job.device,

@@ -21,6 +21,7 @@ class CountPlanning(TaskPlanning):
     """Plans a network with two decoders: one for a mask's two logits, and one for a density."""
 
     settings = CountSettings
+    ensemble_settings = ("count",)
     shared_settings: ClassVar = {"chunks"}
 
     def head(self, plan: Plan, data: DataProfile) -> Head:

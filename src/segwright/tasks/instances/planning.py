@@ -22,6 +22,7 @@ class InstancePlanning(TaskPlanning):
     """Plans a network with one output for each channel of the maps."""
 
     settings = InstanceSettings
+    ensemble_settings = ("maps", "decoder.name")
     shared_settings: ClassVar = TaskPlanning.shared_settings | {"ignore", "sections"}
     allows_wide_windows = True
 
