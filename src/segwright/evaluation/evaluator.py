@@ -1,7 +1,7 @@
 """The part of a task that scores its predictions. `evaluate`, runs and cross-validations all go through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -125,10 +125,6 @@ class Evaluator(ABC):
         scored = {name: quality for name, quality in qualities.items() if quality is not None}
         return sorted(scored, key=scored.__getitem__)
 
-    def fold_value(self, scores: Scores) -> float | None:
-        """Return the figure that a cross-validation lists for each of its folds."""
-        return self.headline(scores)[1]
-
     def filters_components(self, plan: Plan) -> bool:
         """Return whether a run with this plan tries keeping only each class's largest connected component."""
         return False
@@ -163,6 +159,18 @@ class Evaluator(ABC):
     def draw(self, pair: Pair, legend: Legend) -> Array:
         """Return one picture of a case, as bytes of shape (height, width, 3). It has an image, but perhaps no truth."""
 
+    def choose_pictures(self, scores: Scores) -> dict[str, str]:
+        """Return a caption for each case that the report shows, by its name: the worst, the median and the best."""
+        ranked = self.rank_cases(scores) or list(scores["cases"])[:1]
+        last = len(ranked) - 1
+        roles = {last // 2: "Median", last: "Best", 0: "Worst" if last else "The one"}
+        return {ranked[index]: f"{role} case: {ranked[index]}" for index, role in sorted(roles.items())}
+
+    def case_rows(self, scores: Scores, names: Iterable[str]) -> list[list[str]]:
+        """Return a header, and for each of those cases a row of its name and its `case_cells`."""
+        rows = [[("Case", name), *self.case_cells(scores, name)] for name in names]
+        return [[title for title, _ in rows[0]], *([text for _, text in row] for row in rows)]
+
     def training_charts(self, history: History) -> list[Chart | None]:
         """Return charts of what the task's training adds to the log."""
         return []
@@ -187,14 +195,6 @@ def draw_prediction(
     evaluator = find_evaluator(task)
     pair = Pair(evaluator.convert_prediction(prediction), None, image)
     return evaluator.draw(pair, evaluator.make_legend(labels.structures, palette))
-
-
-def choose_examples(ranked: Sequence[str]) -> dict[str, str]:
-    """Return a caption for the worst, the median and the best of the ranked cases, by their names."""
-    if len(ranked) == 1:
-        return {ranked[0]: f"The one case: {ranked[0]}"}
-    roles = {(len(ranked) - 1) // 2: "Median", len(ranked) - 1: "Best", 0: "Worst"}
-    return {ranked[index]: f"{role} case: {ranked[index]}" for index, role in sorted(roles.items())}
 
 
 def judge_difference(cases: int, interval: Interval, *, lower_is_better: bool = False) -> str:

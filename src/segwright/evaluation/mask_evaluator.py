@@ -25,7 +25,6 @@ from segwright.evaluation.evaluator import (
     Pair,
     Request,
     ScoringRules,
-    choose_examples,
     find_evaluator,
 )
 from segwright.evaluation.mask_pairs import MaskPairs, open_pairs
@@ -121,7 +120,9 @@ class MaskEvaluator(Evaluator):
         def read_prediction(name: str, image: Volume) -> Volume | None:
             if name not in paths:
                 return None
-            mask = _pack_channels(read(paths[name])) if labels.overlap else read_mask(paths[name])
+            mask = read(paths[name]) if labels.overlap else read_mask(paths[name])
+            if labels.overlap:  # from a channel for each class to a bit for each
+                mask = mask.holding(np.tensordot(1 << np.arange(mask.channels), mask.array, 1)[None])
             return match_grid(mask, image, (paths[name], "its image"), trust_grid=None)
 
         return read_prediction
@@ -137,16 +138,13 @@ class MaskEvaluator(Evaluator):
 
     def summarise(self, cases: dict[str, Scores]) -> Scores:
         scores = metrics.summarise(cases)
-        return scores if self.task == DEFAULT_TASK else {"format": scores["format"], "task": self.task} | scores
+        return scores if self.task == DEFAULT_TASK else {"task": self.task} | scores
 
     def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
         return "Mean Dice", scores["mean"].get("dice"), scores.get("dice_interval")
 
     def quality(self, scores: Scores, name: str) -> float | None:
         return metrics.mean_dice(scores["cases"][name])
-
-    def fold_value(self, scores: Scores) -> float | None:
-        return scores["mean"]["dice"]
 
     def missed_classes(self, scores: Scores) -> list[str]:
         return [name for name, row in scores["classes"].items() if row["missed"] and row["missed"] == row["cases"]]
@@ -174,7 +172,7 @@ class MaskEvaluator(Evaluator):
     def picture_blocks(self, evaluation: Evaluation) -> list[page.Block]:
         scores, legend, load_pair = evaluation
         cases = []
-        for name, caption in choose_examples(self.rank_cases(scores) or list(scores["cases"])[:1]).items():
+        for name, caption in self.choose_pictures(scores).items():
             pair = load_pair(name)
             if not pair:
                 continue
@@ -198,10 +196,6 @@ def scored_share(scores: Scores, missing: Sequence[str]) -> float:
     """Return the share of the cases that have a score, among those and the missing ones."""
     scored = sum(metrics.mean_dice(case) is not None for case in scores["cases"].values())
     return scored / (scored + len(missing))
-
-
-def _pack_channels(mask: Volume) -> Volume:
-    return mask.holding(np.tensordot(1 << np.arange(mask.channels), mask.array, 1)[None])
 
 
 def _pair_loader(masks: MaskPairs, request: Request) -> Callable[[str], Pair | None]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from segwright.data.cropped_labels import uncropped_pair
 from segwright.data.description import Description, name_key
 from segwright.data.grids import is_cropped_to_content, match_grid
 from segwright.data.label_files import label_outline, read_label_file
-from segwright.data.label_record import LabelRecord
+from segwright.data.label_record import FILE_NAME, LabelRecord
 from segwright.data.masks import renumbered, unique_values
 from segwright.data.mattes import OPAQUE, read_matte
 from segwright.data.movies import require_no_movie
@@ -22,7 +23,6 @@ from segwright.data.smoothing import require_classes
 from segwright.data.task_guess import guess_from_masks
 from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Request
-from segwright.evaluation.label_rules import apply_rules, merge_rules
 from segwright.evaluation.pairing import find_slice_images, pair_masks
 from segwright.volumes.volume import Volume
 
@@ -30,6 +30,7 @@ _THRESHOLD = "--threshold VALUE"
 _SHOWN_RULES = {"ignore", "threshold", "soft_labels", "spacing", "trust_grid", "background"}
 _NO_CLASS_VALUE = 2  # under a lower threshold, a truth of 0 and 1 may just lack the classes above it
 _VoxelSize = Callable[[Path], tuple[float, ...]]
+_OF_VALID_MASKS = -1
 log = logging.getLogger(__name__)
 
 
@@ -116,7 +117,7 @@ def open_pairs(request: Request) -> tuple[MaskPairs, str | None]:
         request.predictions, request.truth, given.task or request.known.task
     )
     predictions, truths = zip(*paths.values(), strict=True)
-    rules = merge_rules(given, request.known, description)
+    rules = _merge_rules(given, request.known, description)
     voxel_size = cache(_voxel_size)
     spacing = rules.spacing or _infer_spacing(predictions, truths, voxel_size)
     if given.spacing or not spacing:
@@ -124,7 +125,7 @@ def open_pairs(request: Request) -> tuple[MaskPairs, str | None]:
     stated = rules.model_dump(exclude_defaults=True, include=_SHOWN_RULES - given.model_fields_set)
     if stated:
         log.info("As the model was trained: %s.", format_list((f"{key} {value}" for key, value in stated.items()), 8))
-    description = apply_rules(rules, description, request.predictions)
+    description = _apply_rules(rules, description, request.predictions)
     if not rules.overlap and not rules.soft_labels:
         for path in truths:
             require_no_movie(None, path, description)
@@ -199,3 +200,31 @@ def _require_one_unit(pairs: Collection[tuple[Path, Path]], spacing: Sequence[fl
             f"{predicted}: states no voxel size, but other masks do, and its truth {truth} states none either. "
             "Give one with --spacing."
         )
+
+
+def _merge_rules(given: LabelRecord, known: LabelRecord, truth: Description) -> LabelRecord:
+    """Return what the user has `given`, over those parts of what is `known` of the model that suit this truth."""
+    unsuited: dict[str, Any] = {}
+    if truth.ignore not in (None, _OF_VALID_MASKS) or known.ignore in truth.named.values():
+        unsuited["ignore"] = None
+    if truth.classes:
+        unsuited |= {"regions": {}, "regions_class_order": ()}
+    if given.threshold is not None and given.threshold != known.threshold:
+        unsuited |= {"task": None, "soft_labels": False, "regions": {}, "regions_class_order": (), "overlap": None}
+    return known.model_copy(update=unsuited | given.model_dump(exclude_unset=True))
+
+
+def _apply_rules(rules: LabelRecord, truth: Description, predictions: Path) -> Description:
+    """Return the truth's description with those rules applied, in the order in which training applies its settings."""
+    if rules.regions:
+        truth = replace(truth, path=predictions / FILE_NAME, classes=rules.regions, paint=rules.regions_class_order)
+    if rules.ignore is not None:
+        classes = {name: values for name, values in truth.classes.items() if values != (rules.ignore,)}
+        truth = replace(truth, ignore=rules.ignore, classes=classes)
+    if rules.overlap is not None:
+        truth = with_overlap(truth) if rules.overlap else replace(truth, overlap=False)
+    if not rules.partial_labels:
+        truth = replace(truth, drawn={})
+    if rules.threshold is not None or rules.soft_labels:
+        truth = replace(truth.with_one_class(), soft=rules.soft_labels)
+    return truth

@@ -52,16 +52,17 @@ def add_scores(page: Page, evaluation: Evaluation, outlook: Sequence[Section] = 
     if len(ranked) < _FEW_CASES:
         narrow = ", and its interval too narrow" if evaluator.headline(scores)[2] else ""
         summary.append(Text(f"With so few cases the score is rough{narrow}."))
+    header, *rows = evaluator.case_rows(scores, dict.fromkeys([*ranked, *scores["cases"]]))
     if page.private:
+        rows = [[f"case {number}", *row[1:]] for number, row in enumerate(rows, 1)]
         pictures = Section([Text("This page is private: it holds no case names, paths or images.", "faint")])
     else:
         pictures = Section(evaluator.picture_blocks(evaluation), "What it gets right and wrong", "pictures")
-    cases = _case_table(evaluator, scores, list(dict.fromkeys([*ranked, *scores["cases"]])), private=page.private)
     sections = [
         *evaluator.summary_sections(scores, legend),
         *outlook,
         pictures,
-        Section([cases], "Cases, the worst first"),
+        Section([Table("cases", header, rows, sortable=True)], "Cases, the worst first"),
         *page.sections,
     ]
     warnings = [*(caveat.text for caveat in caveats if caveat.is_warning), *page.warnings]
@@ -83,11 +84,3 @@ def _headline(evaluator: Evaluator, scores: Scores, scored: int) -> list[Block]:
             Text(f"In {len(scores['cases']) - scored} more, there was nothing to find, and nothing was found.")
         )
     return blocks
-
-
-def _case_table(evaluator: Evaluator, scores: Scores, names: Sequence[str], *, private: bool) -> Table:
-    rows = []
-    for number, name in enumerate(names, 1):
-        cells = evaluator.case_cells(scores, name)
-        rows.append([f"case {number}" if private else name, *(text for _, text in cells)])
-    return Table("cases", ["Case", *(title for title, _ in cells)], rows, sortable=True)

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def pair_masks(
     predictions: Path, truth: Path, task: str | None
 ) -> tuple[dict[str, tuple[Path, Path]], Description, list[str], list[str]]:
-    """Return each case's two files, the labels' description, the true cases left over, and the predictions left over."""
+    """Return each case's two files, the labels' description, the unpaired true cases and the unpaired predictions."""
     if not exists(truth):
         raise InputError(f"{truth}: does not exist. Give the true masks: a file, a folder or a data folder.")
     if not exists(predictions):

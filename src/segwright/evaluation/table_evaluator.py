@@ -2,19 +2,20 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from segwright.data.annotation_tables import case_name
+from segwright.data.annotation_tables import CASE_COLUMNS, case_name, first_column, read_numbers
 from segwright.data.case_table import is_table
 from segwright.data.description import class_spellings
 from segwright.data.images import read_image
 from segwright.data.labels import LabelScheme, Structure
-from segwright.data.table import Table
+from segwright.data.table import Table, read_table
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.caveats import missing_facts, training_facts
@@ -24,11 +25,9 @@ from segwright.evaluation.evaluator import (
     Pair,
     Request,
     ScoringRules,
-    choose_examples,
     find_evaluator,
     judge_difference,
 )
-from segwright.evaluation.result_tables import open_table, read_column, rows_by_case
 from segwright.inference.prediction import Prediction
 from segwright.metrics.intervals import Interval, percentile_interval, resample
 from segwright.metrics.scores import FORMAT, Scores
@@ -46,6 +45,7 @@ from segwright.volumes.volume import Volume
 Measures = dict[str | tuple[str, str], Array]
 """A value for each bootstrap sample, by the measure's key, or for a measure of one class by (class, key)."""
 
+_FORMULA_GUARD = re.compile(r"^'(?=\s*[=+@-])")
 log = logging.getLogger(__name__)
 
 
@@ -69,15 +69,10 @@ class TableEvaluator(Evaluator):
     measures: ClassVar[Mapping[str, str]]
     """The title of each measure, by its key. The first is the headline."""
     lower_is_better = False
-    """Whether the headline is an error."""
-    column = "value"
-    """The column of the table that holds the prediction."""
-    empty: Any = 0.0
-    """What a case with no prediction is taken to predict, when it is counted as a failure."""
-    class_measures: ClassVar[Mapping[str, str]] = {}
-    """The titles of the measures that each class has, by their keys."""
-    class_size = "Cases"
-    """The title of what `count_classes` counts."""
+    column = "value"  # of the table, that holds the prediction
+    empty: Any = 0.0  # what a case with no prediction is taken to predict, when it is counted as a failure
+    class_measures: ClassVar[Mapping[str, str]] = {}  # likewise, for the measures that each class has
+    class_size = "Cases"  # the title of what `count_classes` counts
     case_format = ".3f"
     summary_seconds = 0.8
 
@@ -85,7 +80,6 @@ class TableEvaluator(Evaluator):
 
     @property
     def table_name(self) -> str:
-        """The name of the file that `predict` writes."""
         return load_plugin("tasks", self.task).prediction.table
 
     def recognises(self, table: Table) -> bool:
@@ -167,9 +161,7 @@ class TableEvaluator(Evaluator):
 
     def _pair_cases(self, request: Request) -> Pairing:
         if not request.truth.exists():
-            raise InputError(
-                f"{request.truth}: does not exist. Give the true labels: a file, a folder or a data folder."
-            )
+            raise InputError(f"{request.truth}: does not exist. Give the true labels, or their data folder.")
         predictions = self.read_predictions(open_table(request.predictions))
         faults = Faults()
         found = self.read_truth(request, faults)
@@ -281,14 +273,9 @@ class TableEvaluator(Evaluator):
                 means = [format_number(side["mean"][key]) for side in (scores, scores["comparison"]["other"])]
                 gap = [format_number(row["difference"], "+.3f"), format_interval(row["interval"], "+.3f")]
                 rows.append([self.measures[key], *means, *gap])
-            tables.append(
-                page.Table("comparison", ["Measure", "First", "Other", "First - other", "95% interval"], rows)
-            )
+            header = ["Measure", "First", "Other", "First - other", "95% interval"]
+            tables.append(page.Table("comparison", header, rows))
         return tables
-
-    def choose_pictures(self, scores: Scores) -> dict[str, str]:
-        """Return the caption of each case that the report shows, by its name."""
-        return choose_examples(self.rank_cases(scores))
 
     def draw(self, pair: Pair, legend: Legend) -> Array:
         assert pair.image
@@ -300,10 +287,7 @@ class TableEvaluator(Evaluator):
         return "\n\n".join([*tables, "\n".join(self._notes(scores))]).rstrip()
 
     def format_cases(self, scores: Scores) -> str:
-        rows = {name: dict(self.case_cells(scores, name)) for name in scores["cases"]}
-        return aligned(
-            [["Case", *next(iter(rows.values()))], *([name, *row.values()] for name, row in rows.items())], 1
-        )
+        return aligned(self.case_rows(scores, scores["cases"]), 1)
 
     def csv_rows(self, scores: Scores) -> list[list[Any]]:
         rows = [{"case": name} | self.case_values(case) for name, case in scores["cases"].items()]
@@ -396,3 +380,32 @@ def merge_class_names(true: Collection[str], predicted: Collection[str], table: 
 
 def _finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
+
+
+def open_table(path: Path) -> Table:
+    """Return a table of predictions, without the quotes that keep a spreadsheet from running its cells."""
+    table = read_table(path, lambda name: name in CASE_COLUMNS)
+    if table is None:
+        raise InputError(f"{path}: has no column named case. Add one with the images' names.")
+    rows = {number: [_FORMULA_GUARD.sub("", cell) for cell in row] for number, row in table.rows.items()}
+    return replace(table, rows=rows)
+
+
+def read_column(table: Table, column: str) -> dict[int, float]:
+    """Return a column's numbers by their rows. Refuses an empty cell."""
+    numbers = read_numbers(table, column)
+    for number in table.rows:
+        if number not in numbers:
+            raise InputError(f"{table.path}, row {number}: has no {column}. Fill it in, or remove the row.")
+    return numbers
+
+
+def rows_by_case(table: Table) -> dict[str, int]:
+    """Return the number of each case's row. Refuses a case with two."""
+    rows: dict[str, int] = {}
+    for number, name in (first_column(table, CASE_COLUMNS) or {}).items():
+        if not name:
+            raise InputError(f"{table.path}, row {number}: has no case. Fill it in, or remove the row.")
+        if rows.setdefault(name, number) != number:
+            raise InputError(f"{table.path}: rows {rows[name]} and {number} are both for {name}. Keep one.")
+    return rows

@@ -1,6 +1,6 @@
 """Draw a searched network's cells: the inputs on the left, the nodes in a row, and an arc for each edge."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from segwright.networks.cells import Cells
 
@@ -11,15 +11,13 @@ _MIDDLE = 100
 _RISE = 22
 
 
-@dataclass(frozen=True)
-class Diagram:
+class Diagram(NamedTuple):
     """One cell, laid out for SVG."""
 
     title: str
     size: tuple[int, int]
     nodes: list[tuple[float, float, str]]
-    edges: list[tuple[str, float, float, str]]
-    """SVG's path, and the position and the text of its label."""
+    edges: list[tuple[str, float, float, str]]  # sVG's path, and the position and the text of its label
 
 
 def draw_cells(cells: Cells) -> list[Diagram]:

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,13 +23,11 @@ _FALL = 0.05
 _NOTHING_LEARNT = 0.1
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     """A line chart, laid out for SVG."""
 
     title: str
-    lines: list[tuple[str, str, str]]
-    """A name, a colour, and SVG's points."""
+    lines: list[tuple[str, str, str]]  # a name, a colour, and SVG's points
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
@@ -22,43 +23,37 @@ from segwright.storage.paths import without_folders
 _PRIVATE = '<meta name="privacy" content="no cases">'
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     """A paragraph. Its style is empty, `headline`, `faint` or `warning`."""
 
     content: str
     style: str = ""
 
 
-@dataclass(frozen=True)
-class Bullets:
+class Bullets(NamedTuple):
     """A list with a bullet before each item."""
 
     items: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """Rows of text under a header, which may be empty."""
 
     id: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     sortable: bool = False
-    style: str = "scroll"
-    """`scroll` limits the height, and `words` aligns all cells to the left."""
+    style: str = "scroll"  # `scroll` limits the height, and `words` aligns all cells to the left
 
 
-@dataclass(frozen=True)
-class Scatter:
+class Scatter(NamedTuple):
     """A plot of predicted against true values, with the diagonal on which they agree."""
 
     title: str
     points: Sequence[tuple[float, float]]
 
 
-@dataclass(frozen=True)
-class Figure:
+class Figure(NamedTuple):
     """A picture as a data URL, or some paragraphs, under a title."""
 
     title: str
@@ -66,18 +61,14 @@ class Figure:
     texts: Sequence[Text] = ()
 
 
-@dataclass(frozen=True)
-class MaskViewer:
+class MaskViewer(NamedTuple):
     """The slices of some cases, with true outlines, predicted outlines and errors that can be switched off."""
 
-    cases: Sequence[tuple[str, Sequence[View]]]
-    """The title of each case, and its views."""
-    noun: str
-    """What one colour stands for: `class` or `object`."""
+    cases: Sequence[tuple[str, Sequence[View]]]  # the title of each case, and its views
+    noun: str  # what one colour stands for: `class` or `object`
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """Blocks side by side, as far as they fit."""
 
     blocks: Sequence["Block"]
@@ -86,8 +77,7 @@ class Row:
 Block = Text | Bullets | Table | curves.Chart | Scatter | Diagram | Figure | MaskViewer | Row
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     """Blocks under a heading. A section without blocks is not shown."""
 
     blocks: Sequence[Block]

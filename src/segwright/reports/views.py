@@ -1,6 +1,6 @@
 """Make the mask viewer's pictures of one case: for each plane and slice, the image and three layers to lay over it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -20,14 +20,12 @@ _WHITE = np.array([[0, 0, 0], [255, 255, 255]], np.uint8)
 _ERROR_COLOURS = np.array([(0, 0, 0), *map(rgb, ERRORS.values())], np.uint8)
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """The slices of one plane, of which the viewer opens at `start`."""
 
     title: str
     size: tuple[int, ...]
-    slices: list[int]
-    """The slices' numbers, from 1."""
+    slices: list[int]  # the slices' numbers, from 1
     frames: list[list[str]]
     """For each slice, as data URLs: the image, the true outlines, the predicted outlines and the errors."""
     start: int

@@ -143,7 +143,7 @@ def pool_scores(folder: RunFolder, runs: Sequence[Run], folds: Sequence[Scores])
     evaluator = find_evaluator(runs[0].record.task)
     pooled = evaluator.summarise({name: case for scores in folds for name, case in scores["cases"].items()})
     pooled["split"] = f"cross-validation, {len(runs)} folds"
-    pooled["folds"] = list(map(evaluator.fold_value, folds))
+    pooled["folds"] = [next(iter(scores["mean"].values())) for scores in folds]  # the first measure, such as Dice
     folds = [scores | validation_facts(run, scores) for run, scores in zip(runs, folds, strict=True)]
     return save_scores(folder, pooled | pooled_facts(folds))
 

@@ -14,8 +14,7 @@ from segwright.data.table import Table, column_name
 from segwright.data.texts import names_of, read_records
 from segwright.errors import Faults, InputError
 from segwright.evaluation.evaluator import Pair, Request, ScoringRules
-from segwright.evaluation.result_tables import read_column, rows_by_case
-from segwright.evaluation.table_evaluator import Measures, TableEvaluator, merge_class_names
+from segwright.evaluation.table_evaluator import Measures, TableEvaluator, merge_class_names, read_column, rows_by_case
 from segwright.inference.prediction import Prediction
 from segwright.metrics.intervals import mean_of_finite
 from segwright.metrics.scores import Scores

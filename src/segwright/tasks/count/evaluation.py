@@ -22,8 +22,7 @@ from segwright.data.smoothing import require_sharp
 from segwright.data.table import Table, read_table
 from segwright.errors import Faults, InputError
 from segwright.evaluation.evaluator import Pair, Request, ScoringRules
-from segwright.evaluation.result_tables import open_table, read_column
-from segwright.evaluation.table_evaluator import Measures, Pairing, TableEvaluator
+from segwright.evaluation.table_evaluator import Measures, Pairing, TableEvaluator, open_table, read_column
 from segwright.inference.prediction import Prediction
 from segwright.metrics.scores import Scores
 from segwright.predictions.tables import read_table_entry
