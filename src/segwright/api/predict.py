@@ -11,13 +11,13 @@ from segwright.errors import InputError
 from segwright.evaluation.evaluator import draw_prediction
 from segwright.inference.memory import parse_size
 from segwright.inference.options import Options, parse_settings
-from segwright.inference.texts import NO_IMAGE_OPTIONS
 from segwright.logs import show_log
 from segwright.networks.custom_architecture import Network
 from segwright.predictions.command import predict_files
 from segwright.predictions.request import Request
 from segwright.runs.configuration import for_prediction
 from segwright.storage.paths import PathLike, paths_of
+from segwright.texts.model import NO_IMAGE_OPTIONS
 
 _MAX_WORKERS = 1024
 

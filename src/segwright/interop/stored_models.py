@@ -8,10 +8,10 @@ import torch
 
 from segwright.inference.building import build_model, member_groups
 from segwright.inference.model import Model
-from segwright.inference.texts import build_text_model
 from segwright.interop.nnunet.model import restore_nnunet_model
 from segwright.networks.custom_architecture import Network
 from segwright.storage.checkpoint import Checkpoint
+from segwright.texts.model import build_text_model
 
 
 def pack_model(model: Model) -> Checkpoint:

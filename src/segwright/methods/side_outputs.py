@@ -22,7 +22,7 @@ def supervise_outputs(setup: Setup, weights: Callable[[int], Sequence[float]]) -
             f"{name}_{level}" if level else name: replace(term, weight=share * term.weight)
             for level, (share, output) in enumerate(zip(weights(len(outputs)), outputs, strict=True))
             if share
-            for name, term in setup.criterion([output], batch.fitted_to(output) if level else batch).items()
+            for name, term in setup.criterion([output], batch.resize_targets(output) if level else batch).items()
         }
 
     return replace(setup, criterion=criterion)

@@ -11,7 +11,7 @@ from segwright.errors import Faults, InputError
 from segwright.inference.inputs import LoadedImage
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.inference.texts import TextPreprocessor
+from segwright.texts.model import TextPreprocessor
 from segwright.volumes.formats.names import image_files
 
 _TTA_SUFFIXES = {"4": "_xy", "8": "_txy", "16": "_txyz"}

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 
-from segwright.data.vocabulary import Vocabulary
 from segwright.engine.hardware import fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import Faults, InputError, format_list
@@ -17,6 +16,7 @@ from segwright.runs.job import Job
 from segwright.runs.run_folder import START_AFRESH
 from segwright.storage.checkpoint import read_record
 from segwright.storage.text import read_text
+from segwright.texts.vocabulary import Vocabulary
 from segwright.version import __version__
 
 _OUTPUTS = ("run.json", "stages", "stages.json", "report.html", "cache")
@@ -135,6 +135,6 @@ def _add_vocabulary(record: Record, source: Source) -> Record:
         vocabulary = Vocabulary(read_text(fetched(plan.tokenizer, "tokenizer.json")))
     else:
         ids = sorted(source.samples.keys() - set(source.held_out()) or source.samples)
-        vocabulary = Vocabulary.learnt([str(source.samples[key]) for key in ids], plan.transformer.vocabulary)
+        vocabulary = Vocabulary.learn([str(source.samples[key]) for key in ids], plan.transformer.vocabulary)
     plan = plan.model_copy(update={"transformer": plan.transformer.model_copy(update={"vocabulary": vocabulary.size})})
     return record.model_copy(update={"plan": plan, "tokenizer": vocabulary.stored})

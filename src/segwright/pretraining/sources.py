@@ -12,10 +12,10 @@ from pathlib import Path
 from segwright.data.case_folders import mask_folder
 from segwright.data.mask_signs import is_named_like_mask
 from segwright.data.naming import entries_in, without_case_name
-from segwright.data.texts import is_text_file, read_records
 from segwright.errors import Faults, InputError, format_list
 from segwright.networks.transformer import Kind
 from segwright.randomness import generator
+from segwright.texts.records import is_text_file, read_records
 from segwright.volumes.formats import read, sample_mark
 from segwright.volumes.formats.names import ending, exists, format_name, image_files, is_collection, subfolders
 from segwright.volumes.formats.slices import is_stack

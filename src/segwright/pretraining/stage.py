@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.data.vocabulary import Vocabulary
 from segwright.engine.hardware import autocast, move_network
 from segwright.engine.loop import Loop
 from segwright.engine.terms import Term
@@ -27,6 +26,7 @@ from segwright.pretraining.streams import Interleaved, MaskedStream
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch
 from segwright.storage.checkpoint import read_checkpoint, read_record
+from segwright.texts.vocabulary import Vocabulary
 from segwright.training.setup import seed_weights
 
 _HELD_OUT_DRAWS = 128

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.data.vocabulary import Vocabulary
 from segwright.errors import InputError
 from segwright.networks.transformer import patches_of
 from segwright.pretraining import masking
@@ -20,6 +19,7 @@ from segwright.pretraining.sources import Source
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Target
 from segwright.sampling.transfer import to_device
+from segwright.texts.vocabulary import Vocabulary
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class MaskedStream:
     def _read_window(self, key: str, rng: np.random.Generator | None) -> Array:
         assert self.vocabulary
         if key not in self._encoded:
-            self._encoded[key] = self.vocabulary.encoded(str(self.source.samples[key])).astype(np.int32)
+            self._encoded[key] = self.vocabulary.encode(str(self.source.samples[key])).astype(np.int32)
         length = self.plan.transformer.words
         start = int(rng.integers(max(self._encoded[key].shape[1] - length, 0) + 1)) if rng else 0
         return self.vocabulary.window(self._encoded[key], start, length)

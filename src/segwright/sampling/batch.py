@@ -49,7 +49,7 @@ class Batch:
         inputs = {name: values[indices] for name, values in self.inputs.items()}
         return Batch(inputs, targets, self.source, tuple(self.cases[i] for i in indices if self.cases))
 
-    def fitted_to(self, output: Tensor) -> "Batch":
+    def resize_targets(self, output: Tensor) -> "Batch":
         """Return the batch with its targets resized to that output, by nearest neighbour."""
 
         def resize(values: Tensor) -> Tensor:

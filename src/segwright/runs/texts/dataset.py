@@ -1,10 +1,7 @@
-"""Read labelled texts, split them, and draw batches of them."""
+"""Read a job's labelled texts, and split them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-
-import numpy as np
-import torch
 
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description, class_spellings, name_key
@@ -12,14 +9,9 @@ from segwright.data.image_labels import read_label_column
 from segwright.data.patients import grouped, patients_in
 from segwright.data.splits import Split, split
 from segwright.data.table import groups_in
-from segwright.data.texts import is_json_lines, names_of, read_records
-from segwright.data.vocabulary import Vocabulary
 from segwright.errors import Faults, InputError, format_list
-from segwright.randomness import generator
 from segwright.runs.job import Job
-from segwright.sampling.batch import Batch, Target
-from segwright.sampling.transfer import to_device
-from segwright.volumes.box import Array
+from segwright.texts.records import is_json_lines, name_rows, read_records
 from segwright.volumes.formats import read
 
 
@@ -42,7 +34,7 @@ def read_texts(job: Job, *, find_patients: bool) -> Texts:
     """Return the labelled texts in the job's file. With `find_patients`, a column of patients groups the split."""
     (path,) = job.data
     table, texts = read_records(path, job.settings.get("field"))
-    names = {row: name for row, name in names_of(table).items() if row in texts}
+    names = {row: name for row, name in name_rows(table).items() if row in texts}
     faults = Faults()
     labels = read_label_column(table, job.settings.get("target"), names, faults)
     faults.refuse()
@@ -62,36 +54,3 @@ def read_texts(job: Job, *, find_patients: bool) -> Texts:
         split=split(dataset, job.fold, lambda case: read(case.label)),
         by_patient=dataset.by_patient,
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextStream:
-    """Batches of random windows of `length` word pieces, from texts that are drawn with replacement."""
-
-    names: Sequence[str]
-    encoded: Sequence[Array]
-    labels: Array
-    """One-hot, shaped (texts, classes)."""
-    probabilities: Array
-    """Each text's chance of being drawn."""
-    vocabulary: Vocabulary
-    length: int
-    samples: int
-    seed: int
-    device: torch.device
-
-    def batch(self, step: int, rank: int, world: int) -> Batch:
-        """Return that rank's share of the step's batch, with the inputs `tokens` and `attended`."""
-        rng = generator(self.seed, "texts", step)
-        chosen = rng.choice(len(self.names), self.samples, p=self.probabilities)[rank::world]
-        windows = []
-        for index, position in zip(chosen, rng.random(self.samples)[rank::world], strict=True):
-            starts = max(self.encoded[index].shape[1] - self.length, 0) + 1
-            windows.append(self.vocabulary.window(self.encoded[index], int(position * starts), self.length))
-        tokens, words = to_device(np.stack(windows, 1), self.device)
-        values = to_device(self.labels[chosen][..., None], self.device)
-        return Batch(
-            inputs={"tokens": tokens, "attended": words >= 0},
-            targets={"classes": Target(values, torch.ones_like(values[:, :1]))},
-            cases=tuple(self.names[index] for index in chosen),
-        )

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from segwright.choices import build_config, nest_settings
 from segwright.config import Config
 from segwright.data.case import Case
-from segwright.data.vocabulary import Vocabulary
 from segwright.engine.budget import Budget
 from segwright.engine.hardware import Precision, fastest_precision
 from segwright.engine.optimizers import OptimizerConfig
@@ -22,7 +21,6 @@ from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation
 from segwright.errors import InputError, format_list
-from segwright.inference.texts import TextRecord, build_text_model
 from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
 from segwright.methods.protocols import Setup
@@ -35,13 +33,16 @@ from segwright.runs.job import Job
 from segwright.runs.methods import build_methods, list_general_methods, plan_validation
 from segwright.runs.pretrained import PretrainedStart, find_pretrained
 from segwright.runs.run_folder import START_AFRESH, RunFolder
-from segwright.runs.texts.dataset import TextStream, read_texts
+from segwright.runs.texts.dataset import read_texts
 from segwright.runs.texts.scoring import report_texts, score_texts
 from segwright.sampling.batch import Batch
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
+from segwright.texts.model import TextRecord, build_text_model
+from segwright.texts.stream import TextStream
+from segwright.texts.vocabulary import Vocabulary
 from segwright.training.setup import apply_methods, make_phase, seed_weights
 
 FORMAT = 1
@@ -180,7 +181,7 @@ class TextExperiment(Experiment):
         vocabulary = Vocabulary(self._classifier.tokenizer)
         return TextStream(
             names=names,
-            encoded=[vocabulary.encoded(self._data.texts[name]) for name in names],
+            encoded=[vocabulary.encode(self._data.texts[name]) for name in names],
             labels=labels,
             probabilities=weights / weights.sum(),
             vocabulary=vocabulary,

@@ -11,7 +11,6 @@ from segwright.data.annotation_tables import holds_boxes, parse_class
 from segwright.data.description import name_key
 from segwright.data.image_labels import read_label_column
 from segwright.data.table import Table, column_name
-from segwright.data.texts import names_of, read_records
 from segwright.errors import Faults, InputError
 from segwright.evaluation.evaluator import Pair, Request, ScoringRules
 from segwright.evaluation.table_evaluator import Measures, TableEvaluator, merge_class_names, read_column, rows_by_case
@@ -23,6 +22,7 @@ from segwright.reports import page
 from segwright.reports.annotated_slices import draw_titled
 from segwright.reports.palette import Legend
 from segwright.tasks.classify.prediction import PROBABILITY_PREFIX
+from segwright.texts.records import name_rows, read_records
 from segwright.volumes.box import Array
 
 _MOST_CONFUSED_CLASSES = 30
@@ -65,7 +65,7 @@ class ClassEvaluator(TableEvaluator):
         if not (entry and entry.field and request.truth.is_file()):
             return super().read_truth(request, faults)
         records, _ = read_records(request.truth, entry.field)
-        labels = read_label_column(records, request.target or entry.target, names_of(records), faults)
+        labels = read_label_column(records, request.target or entry.target, name_rows(records), faults)
         return {name: label.value for name, label in labels.items()}
 
     def find_classes(self, pairs: Collection[Pair], table: Path) -> list[str]:

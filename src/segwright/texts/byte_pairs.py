@@ -1,4 +1,4 @@
-"""Learning a byte-pair encoding (Sennrich et al. 2016) from texts. The tokenizers library can only apply one."""
+"""Learn a byte-pair encoding (Sennrich et al. 2016) from texts. The tokenizers library can only apply one."""
 
 import heapq
 import json
@@ -15,7 +15,7 @@ Pair = tuple[int, int]
 
 
 def learn_tokenizer(texts: Iterable[str], size: int) -> str:
-    """Returns a tokenizer.json with `size` pieces, or with as many as the texts' characters and words call for.
+    """Return a tokenizer.json with `size` pieces, or with as many as the texts' characters and words call for.
 
     It cleans and splits text as BERT does. It is in the format that every release of tokenizers reads.
     """
@@ -43,13 +43,13 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> str:
 
 
 def stands_alone(character: str) -> bool:
-    """Whether BERT takes a character for a whole word: it is punctuation or a Chinese ideograph."""
+    """Return whether BERT takes a character for a whole word: it is punctuation or a Chinese ideograph."""
     is_punctuation = character in string.punctuation or unicodedata.category(character).startswith("P")
     return is_punctuation or re.match(r"CJK \w+ IDEOGRAPH", unicodedata.name(character, "")) is not None
 
 
 def _word_counts(texts: Iterable[str]) -> Counter[str]:
-    """Returns how often each word occurs, in lower case and without accents or control characters."""
+    """Return how often each word occurs, in lower case and without accents or control characters."""
     counts: Counter[str] = Counter()
     for chunk, count in Counter(chunk for text in texts for chunk in text.split()).items():
         characters = unicodedata.normalize("NFD", chunk.replace("\N{REPLACEMENT CHARACTER}", ""))
@@ -61,16 +61,16 @@ def _word_counts(texts: Iterable[str]) -> Counter[str]:
 
 
 def _learn_merges(counts: Mapping[str, int], size: int) -> tuple[list[str], list[Pair]]:
-    """Returns the pieces, and the pairs of them that were merged. Of equally frequent pairs, the earliest wins."""
+    """Return the pieces, and the pairs of them that were merged. Of equally frequent pairs, the earliest wins."""
     pieces = [UNKNOWN, *sorted({character for word in counts for character in word})]
     ids = {piece: index for index, piece in enumerate(pieces)}
     spellings = {word: [ids[character] for character in word] for word in counts}
     frequencies: Counter[Pair] = Counter()
-    words_with: dict[Pair, set[str]] = defaultdict(set)
+    words_by_pair: dict[Pair, set[str]] = defaultdict(set)
     for word, spelling in spellings.items():
         for pair in pairwise(spelling):
             frequencies[pair] += counts[word]
-            words_with[pair].add(word)
+            words_by_pair[pair].add(word)
 
     queue = sorted((-frequency, pair) for pair, frequency in frequencies.items())
     merges: list[Pair] = []
@@ -84,13 +84,13 @@ def _learn_merges(counts: Mapping[str, int], size: int) -> tuple[list[str], list
             ids[piece] = len(pieces)
             pieces.append(piece)
         changes: Counter[Pair] = Counter()
-        for word in words_with.pop(best):
+        for word in words_by_pair.pop(best):
             for pair in pairwise(spellings[word]):
                 changes[pair] -= counts[word]
-            spellings[word] = _merged(spellings[word], best, ids[piece])
+            spellings[word] = _merge_pair(spellings[word], best, ids[piece])
             for pair in pairwise(spellings[word]):
                 changes[pair] += counts[word]
-                words_with[pair].add(word)
+                words_by_pair[pair].add(word)
         frequencies.update(changes)
         for pair, change in changes.items():
             if change and frequencies[pair]:
@@ -98,8 +98,8 @@ def _learn_merges(counts: Mapping[str, int], size: int) -> tuple[list[str], list
     return pieces, merges
 
 
-def _merged(spelling: list[int], pair: Pair, piece: int) -> list[int]:
-    """Returns the spelling with `piece` in place of each occurrence of `pair`, from left to right."""
+def _merge_pair(spelling: list[int], pair: Pair, piece: int) -> list[int]:
+    """Return the spelling with `piece` in place of each occurrence of `pair`, from left to right."""
     merged: list[int] = []
     for index in spelling:
         if merged and (merged[-1], index) == pair:

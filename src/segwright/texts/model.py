@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from segwright.config import Config
 from segwright.data.labels import LabelScheme, Structure
-from segwright.data.texts import names_of, read_records
-from segwright.data.vocabulary import Vocabulary
 from segwright.engine.hardware import move_network
 from segwright.errors import InputError
 from segwright.inference.ensemble import Ensemble
@@ -26,6 +24,8 @@ from segwright.networks.transformer import TransformerConfig
 from segwright.plugins import load_plugin
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.storage.checkpoint import Checkpoint
+from segwright.texts.records import name_rows, read_records
+from segwright.texts.vocabulary import Vocabulary
 from segwright.volumes.box import Box, Shape
 from segwright.volumes.orientation import Orientation
 from segwright.volumes.resampling import Resize
@@ -63,14 +63,14 @@ class TextPreprocessor(Preprocessor):
         for path in files:
             records, found = read_records(path, self.record.field)
             prefix = f"{path.stem}_" if len(files) > 1 else ""
-            texts.update({prefix + name: found[row] for row, name in names_of(records).items() if row in found})
+            texts.update({prefix + name: found[row] for row, name in name_rows(records).items() if row in found})
         return texts
 
     def open(self, source: Any) -> LoadedImage:
         """Return a text's windows, as an image shaped (2, windows, pieces): the ids, and the numbers of their words."""
         if isinstance(source, LoadedImage):
             return source
-        encoded = self._vocabulary.encoded(source)
+        encoded = self._vocabulary.encode(source)
         length = self.record.transformer.words
         count = min(-(-encoded.shape[1] // length), _MAX_WINDOWS)
         starts = np.linspace(0, max(encoded.shape[1] - length, 0), count).astype(int)

@@ -1,4 +1,4 @@
-"""The word pieces of texts."""
+"""Cut texts into word pieces, with a stored tokenizer or a learnt one."""
 
 import json
 import re
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.byte_pairs import UNKNOWN, learn_tokenizer, stands_alone
 from segwright.errors import InputError
+from segwright.texts.byte_pairs import UNKNOWN, learn_tokenizer, stands_alone
 from segwright.volumes.box import Array
 
 
@@ -31,12 +31,12 @@ class Vocabulary:
         self.size: int = max(self._tokenizer.get_vocab().values()) + 3
 
     @staticmethod
-    def learnt(texts: Iterable[str], size: int) -> "Vocabulary":
-        """Returns a byte-pair encoding of these texts, with `size` ids in all."""
+    def learn(texts: Iterable[str], size: int) -> "Vocabulary":
+        """Return a byte-pair encoding of these texts, with `size` ids in all."""
         return Vocabulary(learn_tokenizer(texts, size - 2))
 
-    def encoded(self, text: str) -> Array:
-        """Shape (2, pieces): the ids, and the number of each one's word."""
+    def encode(self, text: str) -> Array:
+        """Return the ids of the text's pieces and the number of each one's word, shaped (2, pieces)."""
         ids = self._ids(text)
         if not ids:
             return np.array([[self.size - 2], [0]], np.int64)
@@ -46,17 +46,18 @@ class Vocabulary:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def _word_numbers(self, text: str, ids: list[int]) -> Array:
-        """Returns the number of each piece's word. A word ends at a space, and on either side of punctuation."""
+        """Return the number of each piece's word. A word ends at a space, and on either side of punctuation."""
         word_ends = np.cumsum([len(self._ids(word)) for word in re.findall(r"\s*\S+", text)])
         is_alone = np.array([piece != UNKNOWN and stands_alone(piece[-1]) for piece in map(self.piece, ids)])
         starts_word = np.isin(np.arange(1, len(ids)), word_ends) | is_alone[1:] | is_alone[:-1]
         return np.concatenate([[0], starts_word.cumsum()])
 
     def piece(self, index: int) -> str:
+        """Return the letters of the piece with that id."""
         return self._tokenizer.id_to_token(index) or "_"
 
     def window(self, encoded: Array, start: int, length: int) -> Array:
-        """Padded to that length, where the words are numbered -1."""
+        """Return that stretch of an encoded text. In the padding at its end, the words are numbered -1."""
         window = np.repeat([[self.size - 2], [-1]], length, 1)
         part = encoded[:, start : start + length]
         window[:, : part.shape[1]] = part

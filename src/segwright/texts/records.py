@@ -1,4 +1,4 @@
-"""Texts from a text file, a table or JSON lines."""
+"""Read texts from a text file, a table or JSON lines."""
 
 import json
 import logging
@@ -8,57 +8,64 @@ from segwright.data.table import Table, column_name, read_table
 from segwright.errors import InputError, format_list
 from segwright.storage.text import read_text
 
-_LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
-_MOST_BYTES = 2**31
+_JSON_LINES = (".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv")
+_MAX_BYTES = 2**31
 log = logging.getLogger(__name__)
 
 
 def is_text_file(path: Path) -> bool:
-    return path.suffix.lower() in (".txt", *_LINES, *_TABLES)
+    """Return whether the file's ending is that of plain text, a table or JSON lines."""
+    return path.suffix.lower() in (".txt", *_JSON_LINES, *_TABLES)
 
 
 def is_json_lines(path: Path) -> bool:
-    return path.suffix.lower() in _LINES
+    """Return whether the file's ending is that of JSON lines."""
+    return path.suffix.lower() in _JSON_LINES
 
 
 def read_records(path: Path, field: str | None) -> tuple[Table, dict[int, str]]:
-    """The file as a table, and the text of each row that has one. In a text file, each line is a row."""
+    """Return the file as a table, and the text of each row that has one. In a text file, each line is a row."""
     wanted = column_name(field or "text")
     if path.suffix.lower() in _TABLES:
-        table = read_table(path, wanted.__eq__, _MOST_BYTES) or read_table(path, bool, _MOST_BYTES)
+        table = read_table(path, wanted.__eq__, _MAX_BYTES) or read_table(path, bool, _MAX_BYTES)
     elif is_json_lines(path):
-        table = json_lines(path)
+        table = read_json_lines(path)
     else:
-        lines = enumerate(read_text(path, _MOST_BYTES).split("\n"), 1)
+        lines = enumerate(read_text(path, _MAX_BYTES).split("\n"), 1)
         table = Table(path, [wanted], {number: [line.strip()] for number, line in lines if line.strip()})
     if table is None or not table.rows:
         raise InputError(f"{path}: holds no text. Check that it is the right file.")
-    if (cells := table.column(wanted)) is None:
+    cells = table.column(wanted)
+    if cells is None:
         lack = f"has no field {field}" if field else "does not say which field holds the text"
         raise InputError(f"{path}: {lack}. Give as the field one of {format_list(filter(None, table.columns), 20)}.")
-    if not (texts := {number: text for number, text in cells.items() if text}):
+    texts = {number: text for number, text in cells.items() if text}
+    if not texts:
         raise InputError(f"{path}: its field {wanted} is empty in every row. Give another.")
-    if blank := [number for number in cells if number not in texts]:
+    blank = [number for number in cells if number not in texts]
+    if blank:
         log.warning(
             "%s: the field %s is missing or empty in row(s) %s, which are left out.", path, wanted, format_list(blank)
         )
     return table, texts
 
 
-def json_lines(path: Path) -> Table:
+def read_json_lines(path: Path) -> Table:
+    """Return a file with one JSON object on each line as a table."""
     rows = {}
-    for number, line in enumerate(read_text(path, _MOST_BYTES).split("\n"), 1):
+    for number, line in enumerate(read_text(path, _MAX_BYTES).split("\n"), 1):
         try:
             if line.strip():
-                rows[number] = {column_name(key): _as_cell(value) for key, value in json.loads(line).items()}
+                rows[number] = {column_name(key): _format_cell(value) for key, value in json.loads(line).items()}
         except (ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path}, row {number}: is not one JSON object. Write one on each line.") from error
     columns = list(dict.fromkeys(key for row in rows.values() for key in row))
     return Table(path, columns, {number: [row.get(key, "") for key in columns] for number, row in rows.items()})
 
 
-def names_of(table: Table) -> dict[int, str]:
-    """From the column `case` or `id`, or else each row's number."""
+def name_rows(table: Table) -> dict[int, str]:
+    """Return each row's case name: from the column `case` or `id`, or else the row's number."""
     names = table.column("case") or table.column("id") or {number: str(number) for number in table.rows}
     rows: dict[str, int] = {}
     for number, name in names.items():
@@ -67,7 +74,7 @@ def names_of(table: Table) -> dict[int, str]:
     return names
 
 
-def _as_cell(value: object) -> str:
+def _format_cell(value: object) -> str:
     if isinstance(value, list):
-        return " ".join(map(_as_cell, value))
+        return " ".join(map(_format_cell, value))
     return "" if value is None else str(value).encode(errors="replace").decode().strip()
