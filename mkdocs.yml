@@ -30,6 +30,8 @@ nav:
       - how-to/multi-gpu.md
       - how-to/export.md
       - how-to/extending.md
+      - how-to/new-task.md
+      - how-to/new-encoder.md
       - how-to/keras.md
       - how-to/nnunet.md
       - how-to/pytc.md

@@ -84,6 +84,9 @@ class ImageLabels(TaskLabels):
     def to_mask(self, label: Any, image: Volume, description: Description) -> Volume:
         return image.holding(np.ones((1, *image.shape), np.uint8))
 
+    def measure(self, label: Any) -> Any:
+        return label
+
     def make_scheme(self, dataset: Dataset, cases: Sequence[LabelFacts]) -> LabelScheme:
         if dataset.description.classes:
             return super().make_scheme(dataset, cases)
