@@ -1,1 +1,1 @@
-"""All that is particular to texts: reading them, their word pieces, and their model."""
+"""What is particular to texts: their files, their word pieces, their batches, and a model that classifies them."""
