@@ -14,6 +14,7 @@ import segwright
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SHAPE = (16, 16, 8)
 ORGANS = ("LIVERS", "KIDNEYS", "SPLEENS")
 COPIES = dict.fromkeys(["DATA", *ORGANS], ".")
 COPIES |= dict.fromkeys(["IMAGES", "NEW_IMAGES", "SCANS", "xrays", "scans"], "images")
@@ -34,8 +35,16 @@ def shortened(line):
     words = [{"2GB": "20GB", "patch=32,96,96": "patch=16,16,16"}.get(word, word) for word in words]
     steps = 60 if {"search", "dendrites"} & {*words} else 2
     small = ["--set", "patch=16", "--set", "network.widths=4,4,4", "--set", "validation.times=3"] * (steps == 60)
+    if steps == 2 and not {"--init", "--config", "preset=nnunet"} & {*words}:
+        small = ["--set", "network.widths=4,4,4", "--set", "batch=2"]
     budget = {"train": ["--steps", steps, *small], "plan": ["--steps", 2], "pretrain": ["--steps", 2]}
     return [*words, *map(str, budget.get(words[0], []))]
+
+
+@pytest.fixture(scope="module")
+def toy_data(make_once):
+    """Smaller than the usual volumes, since no command here has to learn anything."""
+    return make_once("manual", lambda data: toy.volumes(data, shape=SHAPE))
 
 
 def lay_out(words, toy_data, toy_run):
@@ -43,7 +52,9 @@ def lay_out(words, toy_data, toy_run):
     for word in [*words, *(["xrays", "scans"] if "config.yaml" in words else [])]:
         if Path(word).exists():
             continue
-        if word in COPIES:
+        if word == "DATA" and "cv" in words:
+            toy.volumes(Path(word), 2, SHAPE)  # so two folds, not five
+        elif word in COPIES:
             shutil.copytree(toy_data / COPIES[word], word)
             if word in ORGANS:
                 toy.describe(Path(word), labels={word.lower(): 3, "tumour": 7})

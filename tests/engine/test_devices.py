@@ -22,10 +22,12 @@ from segwright.tasks.semantic.training import SemanticTraining
 from segwright.training.setup import seed_weights
 
 
-@pytest.fixture(scope="module", params=[{}, {"preset": "nnunet", "patch": 32}], ids=["own", "nnunet"])
-def record(request, toy_data, tmp_path_factory):
+@pytest.fixture(scope="module", params=[{}, {"preset": "nnunet", "patch": 16}], ids=["own", "nnunet"])
+def record(request, tmp_path_factory):
+    data = toy.volumes(tmp_path_factory.mktemp("data"), 2)
     run = tmp_path_factory.mktemp("run")
-    segwright.train(toy_data, run, steps=1, settings=request.param | {"precision": "fp32"}, device="cpu", quiet=True)
+    settings = request.param | {"precision": "fp32", "validation.batches": 1}
+    segwright.train(data, run, steps=1, settings=settings, device="cpu", quiet=True)
     return json.loads((run / "run.json").read_text())
 
 

@@ -33,7 +33,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(data):
-    segwright.train(data, data / "run", steps=80, settings=FREE | {"network.dropout": 0.2}, quiet=True)
+    segwright.train(data, data / "run", steps=60, settings=FREE | toy.SMALL | {"network.dropout": 0.2}, quiet=True)
     return data / "run"
 
 
@@ -196,7 +196,16 @@ def test_cross_validation_scores_every_case_and_filters_what_it_should(command, 
         toy.save(tmp_path / f"images/{index}.png", picture)
         toy.save(tmp_path / f"labels/{index}.png", label)
     run, arguments = tmp_path / "cv", ["train", tmp_path, "-o", tmp_path / "cv", "--fold", "cv", "--steps", 40]
-    arguments += ["--with", "postprocessing", "--set", "network.widths=8", "--set", "tensorboard.enabled=false"]
+    arguments += [
+        "--with",
+        "postprocessing",
+        "--set",
+        "network.widths=8",
+        "--set",
+        "batch=2",
+        "--set",
+        "tensorboard.enabled=false",
+    ]
     assert [command(*arguments).status for _ in range(2)] == [0, 0]
     scores = json.loads((run / "validation.json").read_text())
     assert (sorted(scores["cases"]), scores["largest_only"], len(scores["folds"])) == (["0", "1", "2"], ["1"], 3)

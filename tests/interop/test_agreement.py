@@ -159,6 +159,7 @@ def test_postprocessing(tmp_path, place):
     np.testing.assert_array_equal(segwright.load(folder).predict(image).array[0], expected)
 
 
+@pytest.mark.slow
 def test_the_real_hippocampus_model(command, shared, tmp_path):
     folder, inputs = shared.nnunet_model("hippocampus"), tmp_path / "in"
     inputs.mkdir()

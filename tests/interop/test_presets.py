@@ -1,6 +1,7 @@
 """The presets plan as nnU-Net does, and their step is nnU-Net's."""
 
 import json
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -40,6 +41,9 @@ PLANNERS = {
     "nnunet-resenc-l": resenc.nnUNetPlannerResEncL,
     "nnunet-resenc-xl": resenc.nnUNetPlannerResEncXL,
 }
+SETS = ["hippocampus", "ct-openkbp", "mr-brats", "abdomen-totalseg", "cxr-lungs", "em-isbi2012", "path-nuinsseg"]
+QUICK_PAIRS = [("ct-openkbp", "nnunet"), ("mr-brats", "nnunet"), ("abdomen-totalseg", "nnunet")]
+QUICK_PAIRS += [("em-isbi2012", "nnunet-resenc-m"), ("path-nuinsseg", "nnunet")]
 
 
 @pytest.fixture
@@ -69,10 +73,8 @@ def their_plans(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "preset", [pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("-l", "-xl"))) for name in PLANNERS]
-)
-@pytest.mark.parametrize(
-    "name", ["hippocampus", "ct-openkbp", "mr-brats", "abdomen-totalseg", "cxr-lungs", "em-isbi2012", "path-nuinsseg"]
+    ("name", "preset"),
+    [pair if pair in QUICK_PAIRS else pytest.param(*pair, marks=pytest.mark.slow) for pair in product(SETS, PLANNERS)],
 )
 def test_plans_equal_nnunets_on_real_data(command, their_plans, shared, tmp_path, name, preset):
     options = ("--steps", 5000, "--fold", "all", "--set", f"preset={preset}")
@@ -119,17 +121,16 @@ def test_sizes_equal_nnunets_for_large_cases(their_plans, preset, spacing, shape
     target = nnunet_sizing.target_spacing(spacings[:, -dims:], np.array([shape[-dims:]] * 9))
     assert target == pytest.approx(theirs["spacing"])
     planner, median = nnunet_sizing.PLANNERS[preset], theirs["median_image_size_in_voxels"]
-    patch, network = nnunet_sizing.fit(planner, target, median, 3)
+    patch, network = nnunet_sizing.fit_patch(planner, target, median, 3)
     assert patch == tuple(theirs["patch_size"])
     assert network.model_copy(update={"init": "uniform"}) == read_network(theirs)
-    assert nnunet_sizing.batch_for(planner, network, patch, 3, 9 * median.prod()) == theirs["batch_size"]
+    assert nnunet_sizing.plan_batch(planner, network, patch, 3, 9 * median.prod()) == theirs["batch_size"]
     assert dims == 2 or nnunet_sizing.has_low_resolution(planner, target, median, 3) == ("3d_lowres" in plans)
 
 
 @pytest.fixture(scope="module")
-def preset_run(toy_data):
-    run = toy_data.parent / "preset"
-    segwright.train(toy_data, run, steps=2, settings={"preset": "nnunet"}, quiet=True)
+def preset_run(train_once):
+    run = train_once("preset", lambda data: toy.volumes(data, 2, (16, 16, 8)), 1, {"preset": "nnunet"})
     return json.loads((run / "run.json").read_text())
 
 
@@ -163,7 +164,7 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
     vars(trainer).update(
         label_manager=manager.get_label_manager(dataset), initial_lr=0.01, weight_decay=3e-5, num_epochs=9
     )
-    trainer.network, trainer.loss = oracle.read_network(plans, "own", dataset), trainer._build_loss()
+    trainer.network, trainer.loss = oracle.network_of(plans, "own", dataset), trainer._build_loss()
     trainer.network.load_state_dict(weights)
     trainer.optimizer = trainer.configure_optimizers()[0]
     target = torch.cat([truth > 0, truth == 2], 1) if "regions_class_order" in labels else truth

@@ -62,9 +62,9 @@ def package(tmp_path, monkeypatch):
 
 def test_the_manuals_monai_example(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
-    toy.volumes(tmp_path / "DATA", 3)
+    toy.volumes(tmp_path / "DATA", 2)
     toy.save(tmp_path / "scan.nii.gz", toy.blobs((28, 24, 16), 9)[0])
-    exec(EXAMPLES[0].replace('time="10m"', "steps=3"), names := {})
+    exec(EXAMPLES[0].replace('time="10m"', "steps=2").replace('"patch": 32', '"patch": 16'), names := {})
     assert names["mask"].shape == (28, 24, 16)
     line = last_line(tmp_path / "RUN")
     assert list(line["train"]["main"]["terms"]) == ["custom"]
@@ -124,7 +124,9 @@ def test_a_plug_in_from_python_keeps_its_state_and_can_end_the_run(tmp_path):
             return segwright.Stop("enough") if self.state["steps"] == 5 else None
 
     for steps in (3, 50):
-        segwright.train(toy.pictures(tmp_path), tmp_path / "run", steps=steps, plugins=[Counter()], quiet=True)
+        segwright.train(
+            toy.pictures(tmp_path), tmp_path / "run", steps=steps, plugins=[Counter()], settings=toy.TINY, quiet=True
+        )
     assert last_line(tmp_path / "run")["step"] == 5
     assert (tmp_path / "run/validation.json").exists()
 
@@ -150,7 +152,13 @@ def test_each_fold_gets_a_fresh_plug_in_which_needs_no_name(tmp_path):
 
     for steps in (1, 2):
         segwright.train(
-            toy.pictures(tmp_path, 2), tmp_path / "run", steps=steps, fold="cv", plugins=[Counter()], quiet=True
+            toy.pictures(tmp_path, 2),
+            tmp_path / "run",
+            steps=steps,
+            fold="cv",
+            plugins=[Counter()],
+            settings=toy.TINY,
+            quiet=True,
         )
     assert [last_line(tmp_path / f"run/fold_{fold}")["counted"] for fold in (0, 1)] == [2, 2]
 

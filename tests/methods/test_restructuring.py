@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -83,9 +84,9 @@ def test_a_kill_before_at_and_after_the_change_resumes_to_the_same_bits(data, ru
     assert events(tmp_path) == events(run)
 
 
-def test_a_finished_run_can_be_given_more(data, name, tmp_path):
-    before = trained(data, tmp_path, name).record["structure"]
-    after = trained(data, tmp_path, name, steps=90).record
+def test_a_finished_run_can_be_given_more(data, run, name, tmp_path):
+    before = final(run).record["structure"]
+    after = trained(data, shutil.copytree(run, tmp_path / "run"), name, steps=90).record
     assert after["step"] > 60
     assert after["structure"].get("cells") == before.get("cells")
 

@@ -95,7 +95,7 @@ def test_any_task_starts_from_any_other(run, count_run, tmp_path):
 
 
 def test_cross_validation_pools_every_case_and_predicts_as_one(run, tmp_path):
-    settings = SMALL | {"patch": 16, "tensorboard.enabled": False}
+    settings = toy.TINY | {"tensorboard.enabled": False, "validation.times": 1, "validation.batches": 1}
     model = segwright.train(run.parent / "data", tmp_path / "cv", steps=2, fold="cv", settings=settings, quiet=True)
     images = list(images_of(run).rglob("*.png"))
     assert scores_of(tmp_path / "cv")["cases"].keys() == {path.stem for path in images}
@@ -104,7 +104,7 @@ def test_cross_validation_pools_every_case_and_predicts_as_one(run, tmp_path):
 
 def test_a_density_sums_to_its_count_on_any_grid(count_run, tmp_path):
     segwright.train(
-        count_run.parent / "data", tmp_path / "run", steps=60, settings=SMALL | {"input_scale": 0.7}, quiet=True
+        count_run.parent / "data", tmp_path / "run", steps=40, settings=toy.SMALL | {"input_scale": 0.7}, quiet=True
     )
     (table,) = segwright.predict(tmp_path / "run", images_of(count_run), tmp_path / "out", quiet=True)
     for row in rows(table):
@@ -131,7 +131,7 @@ def test_three_optimizers_resume_exactly_and_validation_steps_none(count_run, tm
         {"name": "density"},
         {"name": "count", "start": 0.25, "optimizer": {"name": "adam", "lr": 1e-5}},
     ]
-    settings = SMALL | {"count.optimizers": "separate", "count.attention": True, "count.objectives": goals}
+    settings = toy.TINY | {"count.optimizers": "separate", "count.attention": True, "count.objectives": goals}
     options = {"steps": 8, "settings": settings, "methods": "mixup", "quiet": True}
     segwright.train(count_run.parent / "data", tmp_path / "whole", **options)
     with pytest.raises(Exception, match="interrupted"):
@@ -196,8 +196,8 @@ def test_a_case_with_no_box_is_missed_in_anothers_table(detect_run, tmp_path):
 
 @pytest.mark.parametrize("methods", [["mixup"], ["cutmix"]])
 def test_volumes_are_classified_with_mixing(tmp_path, methods):
-    data = toy.class_folders(tmp_path / "data", 6, (12, 14, 16), ".nii")
-    segwright.train(data, tmp_path / "run", steps=50, methods=methods, settings=SMALL, quiet=True)
+    data = toy.class_folders(tmp_path / "data", 6, (8, 10, 12), ".nii")
+    segwright.train(data, tmp_path / "run", steps=30, methods=methods, settings=SMALL | {"batch": 6}, quiet=True)
     assert scores_of(tmp_path / "run")["mean"]["accuracy"] == 1
     assert read_history(tmp_path / "run" / "log.jsonl")[-1]["train"]["main"]["terms"][f"{methods[0]}_loss"] > 0
 
@@ -205,7 +205,7 @@ def test_volumes_are_classified_with_mixing(tmp_path, methods):
 def test_a_class_stays_text_in_the_table_and_the_page(classify_run, tmp_path):
     data = shutil.copytree(classify_run.parent / "data", tmp_path / "data")
     (data / "dark").rename(data / "=<i>Dark-1")
-    segwright.train(data, tmp_path / "run", steps=50, settings=SMALL, quiet=True)
+    segwright.train(data, tmp_path / "run", steps=30, settings=SMALL | {"batch": 6}, quiet=True)
     (table,) = segwright.predict(tmp_path / "run", data, tmp_path / "out", quiet=True)
     assert {row["class"] for row in rows(table)} == {"bright", "'=<i>Dark-1"}
     assert segwright.evaluate(table, data)["mean"]["auc"] == 1
@@ -229,7 +229,7 @@ def test_your_own_classifier_may_give_a_row_for_each_image(classify_run, tmp_pat
 @pytest.mark.parametrize(("power", "rare"), [(0, 2), (0.5, 6), (1, 18)])
 def test_rare_classes_are_drawn_more_often(power, rare):
     examples = [Example(str(n), None, None, (), annotations=np.array([[n < 2]])) for n in range(20)]
-    assert np.bincount([e.marks[0, 0] for e in balance_classes(examples, power)]).tolist() == [18, rare]
+    assert np.bincount([e.annotations[0, 0] for e in balance_classes(examples, power)]).tolist() == [18, rare]
 
 
 def test_a_matte_is_learnt_as_it_is(tmp_path):
@@ -253,7 +253,11 @@ def test_a_matte_is_learnt_as_it_is(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "settings", "task"),
-    [("cells-mbm", {}, "count"), ("blood-bccd", {}, "detect"), ("cxr-lungs", {"target": "view"}, "classify")],
+    [
+        ("cells-mbm", {}, "count"),
+        pytest.param("blood-bccd", {}, "detect", marks=pytest.mark.slow),
+        ("cxr-lungs", {"target": "view"}, "classify"),
+    ],
 )
 def test_the_public_sets_show_their_tasks(shared, name, settings, task):
     checked = segwright.check(shared / name, settings=settings)

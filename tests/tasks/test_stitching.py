@@ -1,6 +1,7 @@
 from itertools import product
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,10 +22,11 @@ def test_the_grid_of_chunks():
     assert chunk_box(Box.of((2, 2, 3)), (2, 2, 3), 7).start == (1, 0, 1)
 
 
-@given(st.integers(0, 999), st.integers(3, 9))
-def test_ids_are_joined_as_the_whole_would_have_them(tmp_path_factory, seed, side):
-    mask = np.random.default_rng(seed).random((7, 29)) < 0.58
-    tree, parts = Octree(Store(tmp_path_factory.mktemp("job")), Blocks(mask.shape, (4, side))), {}
+@pytest.mark.parametrize("side", range(3, 10))
+@pytest.mark.parametrize("seed", [0, 1])
+def test_ids_are_joined_as_the_whole_would_have_them(tmp_path, seed, side):
+    mask = np.random.default_rng([seed, side]).random((7, 29)) < 0.58
+    tree, parts = Octree(Store(tmp_path), Blocks(mask.shape, (4, side))), {}
     for index, box in zip(tree.pieces, tree.pieces.boxes(), strict=True):
         seen = box.grown(1).clipped(mask.shape)
         ids, core = components(mask[seen.slices], corners=False), box.within(seen)

@@ -70,9 +70,13 @@ def saved(folder, ending, array=IMAGE, name="a"):
     return folder / f"{name}{ending}"
 
 
+def predict_whole(run, array):
+    return segwright.load(run).predict(segwright.Volume.from_spacing(array[None]), tta="none").array
+
+
 @pytest.fixture(scope="module")
 def whole(neuron_run):
-    return segwright.load(neuron_run).predict(segwright.Volume.from_spacing(IMAGE[None]), tta="none").array
+    return predict_whole(neuron_run, IMAGE)
 
 
 def agrees(whole, path):
@@ -87,10 +91,12 @@ def taken(monkeypatch):
 
 
 @pytest.mark.parametrize("ending", WRITERS)
-def test_objects_in_blocks_are_those_of_the_whole(neuron_run, whole, tmp_path, ending):
-    image = saved(tmp_path, ending)
+def test_objects_in_blocks_are_those_of_the_whole(neuron_run, tmp_path, ending):
     box = Box((3, 15, 31), (9, 40, 66))
-    np.testing.assert_array_equal(segwright.read(image).read(box)[0], IMAGE[box.slices])
+    np.testing.assert_array_equal(segwright.read(saved(tmp_path / "all", ending)).read(box)[0], IMAGE[box.slices])
+    array = IMAGE if ending == ".zarr" else IMAGE[:, :32, :48]  # a format's reader and writer need only a few blocks
+    image = saved(tmp_path, ending, array)
+    whole = predict_whole(neuron_run, array)
     (path,) = segwright.predict(
         neuron_run, image, tmp_path / "out", tta="none", workers=2, settings={"block": [16, 32, 32]}
     )
@@ -148,12 +154,12 @@ def test_a_full_disk_keeps_the_finished_blocks_for_this_model_alone(
 
 
 @pytest.mark.parametrize(
-    ("ending", "part"), [(".zarr", "a.zarr/c/3/0/1"), (".json", ".a/29/1_2.png"), (".n5", "a.n5/raw/1/0/1")]
+    ("ending", "part"), [(".zarr", "a.zarr/c/3/0/1"), (".json", ".a/29/1_1.png"), (".n5", "a.n5/raw/1/0/1")]
 )
 def test_a_bad_part_is_named_and_a_finished_volume_is_not_done_again(
     neuron_run, tmp_path, command, taken, ending, part
 ):
-    images = [saved(tmp_path, ending), saved(tmp_path, ending, IMAGE[:16, :32, :32], "b")]
+    images = [saved(tmp_path, ending, IMAGE[:, :32, :32]), saved(tmp_path, ending, IMAGE[:16, :32, :32], "b")]
     sound = (tmp_path / part).read_bytes()
     (tmp_path / part).unlink() if ending == ".json" else (tmp_path / part).write_bytes(sound[:30])
     said = command("predict", neuron_run, *images, "-o", tmp_path / "out", *BLOCKS)
@@ -161,7 +167,7 @@ def test_a_bad_part_is_named_and_a_finished_volume_is_not_done_again(
     assert part.partition("/")[2] in said.err.replace("\\", "/")
     (tmp_path / part).write_bytes(sound)
     assert command("predict", neuron_run, *images, "-o", tmp_path / "out", *BLOCKS).status == 0
-    assert taken.count("predict") == 13
+    assert taken.count("predict") == 3
     assert not list((tmp_path / "out").glob("*.unfinished"))
 
 
@@ -190,9 +196,9 @@ def test_a_large_case_trains_from_chunks_and_is_never_read_whole(tmp_path, monke
     sizes, read = [], FileVoxels.__getitem__
     monkeypatch.setattr(FileVoxels, "__getitem__", lambda *given: (part := read(*given), sizes.append(part.size))[0])
     for name, value in (
-        ("datasets.chunks.LARGE", 50_000),
-        ("datasets.chunks._VOXELS", 20_000),
-        ("planning.statistics._SAMPLED_VOXELS", 5000),
+        ("data.chunks.LARGE", 50_000),
+        ("data.chunks._CHUNK_VOXELS", 20_000),
+        ("preprocessing.statistics._BOX_VOXELS", 5000),
     ):
         monkeypatch.setattr(f"segwright.{name}", value)
     for steps in (3, 5):
