@@ -82,7 +82,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
     torch.set_num_threads(1)
     keep_freed_memory()
     steps = STEPS[folder.name]
-    job = Job.of(
+    job = Job.create(
         folder, duration=None, steps=steps, fold=0, task=None, seed=seed, config=None, settings={}, device="cpu"
     )
     source = open_source(job)

@@ -39,7 +39,7 @@ def test_a_number_is_read_from_its_column(ages):
 
 
 def test_each_training_example_has_its_number(ages, tmp_path_factory):
-    job = Job.of(ages, steps=1, task="measure", settings={"target": "age"})
+    job = Job.create(ages, steps=1, task="measure", settings={"target": "age"})
     prepared = prepare(job, open_source(job))
     source = prepared.source
     cache = Cache(tmp_path_factory.mktemp("cache"), source.reader, prepared.planned.plan, prepared.fingerprint.data)

@@ -248,5 +248,5 @@ def test_only_the_heads_dendrites_go_when_the_outputs_change(tmp_path):
 
 @pytest.mark.parametrize(("methods", "cost"), [((), 1), (["search"], 5), (["dendrites"], 3)])
 def test_time_is_kept_to_score_the_network_that_the_run_may_end_with(data, methods, cost):
-    job = Job.of(data, duration="10m", methods=methods, settings=QUICK)
+    job = Job.create(data, duration="10m", methods=methods, settings=QUICK)
     assert prepare(job, open_source(job)).planned.plan.final_cost_factor == cost

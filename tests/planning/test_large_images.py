@@ -40,7 +40,7 @@ def test_a_volume_that_changes_between_two_runs_is_measured_again(tmp_path, prep
     image, label = toy.blobs((96, 96), 0, (1,))
     toy.save(tmp_path / "labels" / "a.tif", label)
     (tmp_path / "images").mkdir()
-    job = Job.of(tmp_path, steps=1, settings=toy.TINY | {"chunks.grid": [2, 2], "preprocessing": preprocessing})
+    job = Job.create(tmp_path, steps=1, settings=toy.TINY | {"chunks.grid": [2, 2], "preprocessing": preprocessing})
     normalised = []
     for gain in (1, 100):
         tifffile.imwrite(tmp_path / "images" / "a.tif", image.astype(np.uint16) * gain)

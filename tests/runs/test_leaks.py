@@ -21,7 +21,7 @@ from segwright.runs.texts.dataset import read_texts
 
 
 def planned_split(data, **options):
-    job = Job.of(data, steps=1, **options)
+    job = Job.create(data, steps=1, **options)
     split = prepare(job, open_source(job)).source.split
     return {case.name for case in split.train}, {case.name for case in split.validation}, split.how
 
@@ -69,7 +69,7 @@ def test_what_trained_an_earlier_model_stays_known_and_the_run_resumes(tmp_path,
 
 
 def test_a_cross_validation_divides_the_new_cases(tmp_path, start):
-    job = Job.of(toy.pictures(tmp_path, 20), steps=1, init=start, fold="cv")
+    job = Job.create(toy.pictures(tmp_path, 20), steps=1, init=start, fold="cv")
     folds = [Job(**vars(job) | {"fold": fold}) for fold in range(5)]
     held_out = [case.name for each in folds for case in prepare(each, open_source(each)).source.split.validation]
     assert sorted(held_out) == sorted({f"case{n}" for n in range(20)} - set(record(start)["train"]))
@@ -99,7 +99,7 @@ def test_a_model_that_records_no_cases_is_named_as_such():
 
 def test_an_nnunet_model_keeps_its_fold_of_its_own_data(shared):
     data = shared / "hippocampus"
-    expected = {case.name for case in open_source(Job.of(data)).split.validation}
+    expected = {case.name for case in open_source(Job.create(data)).split.validation}
     assert planned_split(data, init=shared.nnunet_model("hippocampus"), fold=1)[1] == expected
 
 
@@ -129,7 +129,7 @@ def test_arrays_of_one_name_in_one_file_are_no_copies(tmp_path):
 
 def test_a_short_survey_reads_cases_of_the_changed_validation(tmp_path, monkeypatch, start):
     monkeypatch.setattr(preparation, "_SECONDS_ALWAYS_FOR_READING", 0)
-    job = Job.of(toy.pictures(tmp_path, 11), duration=0.001, init=start, fold=3)
+    job = Job.create(toy.pictures(tmp_path, 11), duration=0.001, init=start, fold=3)
     prepared = prepare(job, open_source(job))
     assert prepared.fingerprint.unread
     assert {facts.case for facts in prepared.fingerprint.cases} & set(prepared.source.split.validation)
@@ -138,7 +138,7 @@ def test_a_short_survey_reads_cases_of_the_changed_validation(tmp_path, monkeypa
 def test_texts_are_split_by_their_column_of_patients(tmp_path):
     rows = [f"n{n},p{n // 4},Note {n},{'ab'[n % 2]}" for n in range(20)]
     (tmp_path / "notes.csv").write_text("\n".join(["case,patient_id,note,kind", *rows]))
-    job = Job.of(tmp_path / "notes.csv", settings={"field": "note", "target": "kind"})
+    job = Job.create(tmp_path / "notes.csv", settings={"field": "note", "target": "kind"})
     validation = read_texts(job, find_patients=True).split.validation
     assert (len(validation), len({int(case.name[1:]) // 4 for case in validation})) == (4, 1)
 

@@ -210,7 +210,7 @@ def half_drawn(tmp_path):
     image, label = toy.blobs((24, 24, 24), 0)
     toy.save(tmp_path / "images/a.nii", np.concatenate([np.full((40, 24, 24), 3000), image]).astype(np.int16))
     toy.save(tmp_path / "labels/a.nii", np.concatenate([np.full((40, 24, 24), 255), label]).astype(np.uint8))
-    job = Job.of(tmp_path, steps=1, settings={"ignore": 255})
+    job = Job.create(tmp_path, steps=1, settings={"ignore": 255})
     return prepare(job, open_source(job))
 
 
@@ -243,5 +243,5 @@ def test_merged_sets_hold_cases_back_though_only_one_has_groups(tmp_path):
     for data in sets:
         toy.describe(data, labels={data.name: 1})
     (sets[0] / "cases.csv").write_text(",case,group,status\n0,case0,p,patient\n1,case1,q,patient\n")  # as pandas saves
-    source = open_source(Job.of(sets, fold="all", methods="dendrites"))
+    source = open_source(Job.create(sets, fold="all", methods="dendrites"))
     assert (len(source.dataset.groups), len(source.split.train), len(source.split.validation)) == (2, 3, 1)

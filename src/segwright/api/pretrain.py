@@ -31,7 +31,7 @@ def pretrain(
     `steps`. With no new stage, a larger budget continues the last one. `methods` are the names that `--with` takes.
     """
     with show_log(quiet=quiet):
-        job = Job.of(config, duration=time, steps=steps, seed=seed, methods=methods, device=device)
+        job = Job.create(config, duration=time, steps=steps, seed=seed, methods=methods, device=device)
         return run_pretraining_job(job, Path(run), settings or {}, quiet=quiet)
 
 

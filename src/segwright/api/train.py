@@ -55,7 +55,7 @@ def train(
     `network`, `loss`, `metrics` and `plugins` are your own: see `docs/how-to/extending.md`.
     """
     with show_log(quiet=quiet):
-        job = Job.of(
+        job = Job.create(
             data,
             duration=time,
             steps=steps,

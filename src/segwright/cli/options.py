@@ -65,7 +65,7 @@ def make_job(context: Context, data: Path | list[Path], settings: dict[str, Any]
     options = {name: context.params[name] for name in names if context.params.get(name) is not None}
     if context.command.name == "pretrain":  # its config lists its data, and has settings of its own kind
         del options["config"]
-    return Job.of(data, settings=settings, began=context.obj, **options)
+    return Job.create(data, settings=settings, began=context.obj, **options)
 
 
 def require_json_file(file: Path | None) -> None:

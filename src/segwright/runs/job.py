@@ -53,7 +53,7 @@ class Job:
     ranks: Ranks = field(default_factory=Ranks)
 
     @staticmethod
-    def of(
+    def create(
         data: PathLike | Sequence[PathLike],
         *,
         duration: Duration | None = None,
