@@ -10,7 +10,7 @@ import toy
 import segwright
 from segwright import InputError
 from segwright.methods.protocols import Method
-from segwright.planning.plan import Plan
+from segwright.methods.registry import built_in_methods
 from segwright.runs import saving
 from segwright.storage.checkpoint import read_checkpoint
 
@@ -49,10 +49,14 @@ def trained(data, run, names, steps=12):
     return torch.cat([weights[key].flatten() for key in sorted(weights) if "side_head" not in key])
 
 
+def test_the_methods_apply_in_a_fixed_order():
+    order = "deep_supervision auxiliary_outputs mixup cutmix search dendrites plateau early_stopping swa ema"
+    assert list(built_in_methods()) == [*order.split(), "gradient_monitor"]
+
+
 def test_every_method_is_listed_here():
     """Those that change the network are in test_restructuring.py."""
-    kinds = {name: field.annotation for name, field in Plan.model_fields.items()}
-    assert {name for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Method)} == {
+    assert set(built_in_methods()) == {
         *EAGER,
         "search",
         "dendrites",

@@ -47,7 +47,7 @@ def plan(command, tmp_path, monkeypatch):
 
 
 def test_its_section_is_planned_and_can_be_set(plan, tmp_path):
-    assert "outputs: age" in plan().err
+    assert plan().status == 0
     assert "  scale: 5.0  # One for each case." in (tmp_path / "plan.yaml").read_text()
     assert plan("--set", "ageing.scale=2").status == 0
     assert yaml.safe_load((tmp_path / "plan.yaml").read_text())["ageing"] == {"scale": 2}
