@@ -22,10 +22,10 @@ from segwright.engine.hardware import keep_freed_memory, move_network
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
 from segwright.inference.building import build_model
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
 from segwright.metrics.scores import score_case, summarise
 from segwright.networks.architecture import round_up_shape
-from segwright.networks.cost import cost_of
+from segwright.networks.cost import unet_cost
 from segwright.planning.cache import Cache
 from segwright.planning.plan import Plan
 from segwright.planning.speed import Speed
@@ -91,7 +91,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
     plan = IDEAS[idea](default)
 
     def work_of(plan: Plan, patch: tuple[int, ...]) -> float:
-        cost = cost_of(plan.network, len(data.channels), data.labels.outputs, patch)
+        cost = unet_cost(plan.network, len(data.channels), data.labels.outputs, patch)
         return Speed(1.8e11).step_seconds(cost, plan.batch, data.labels.outputs * torch.Size(patch).numel())
 
     task = SemanticTraining(plan, data, seed, job.device)

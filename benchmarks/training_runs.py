@@ -10,7 +10,7 @@ from measuring import SEGWRIGHT, Ran, run
 
 import segwright
 from segwright.data.layout import find_dataset
-from segwright.networks.cost import cost_of
+from segwright.networks.cost import unet_cost
 from segwright.runs.run_folder import RunFolder
 
 OVERRUN = 1.1
@@ -45,5 +45,5 @@ def train_and_score(data: Path, work: Path, seconds: int, seed: int, *, backgrou
     else:
         scores = json.loads(folder.scores.read_text())
     plan, profile = record.plan, record.data
-    flops = 3 * plan.batch * cost_of(plan.network, len(profile.channels), profile.labels.outputs, plan.patch).flops
+    flops = 3 * plan.batch * unet_cost(plan.network, len(profile.channels), profile.labels.outputs, plan.patch).flops
     return Trained(ran, scores, log[-1]["step"], flops / median(line["step_seconds"] for line in log), images)

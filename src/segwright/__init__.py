@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from segwright.engine.protocols import Plugin, Stop
     from segwright.engine.terms import Term
     from segwright.errors import InputError
-    from segwright.methods.protocols import Method
+    from segwright.methods.base import Method
     from segwright.volumes.formats import read
     from segwright.volumes.volume import Volume
 
@@ -40,7 +40,7 @@ __all__ = [
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
     "InputError": "errors",
-    "Method": "methods.protocols",
+    "Method": "methods.base",
     "Plugin": "engine.protocols",
     "Stop": "engine.protocols",
     "Term": "engine.terms",

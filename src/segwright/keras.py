@@ -195,7 +195,7 @@ class GradientMonitor(_BatchCallback):
             for name, gradient in tape.gradient(loss, watched).items()
         }
         with show_log():
-            self.history[self._step] = gradient_monitor.mean_sizes(gradients, self._step)
+            self.history[self._step] = gradient_monitor.log_mean_gradients(gradients, self._step)
 
 
 @dataclass(frozen=True)

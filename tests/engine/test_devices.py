@@ -15,7 +15,7 @@ from segwright.engine.hardware import channels_last, move_network
 from segwright.engine.loop import Loop
 from segwright.errors import TrainingError
 from segwright.inference import sliding_window
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.patches import Example
 from segwright.tasks.semantic.training import SemanticTraining

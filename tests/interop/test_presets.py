@@ -26,7 +26,7 @@ from segwright.engine.protocols import Plugin
 from segwright.interop.nnunet.architecture import read_network
 from segwright.interop.nnunet.checkpoints import rename_weights
 from segwright.interop.nnunet.plans import read_labels
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
 from segwright.planning import nnunet_sizing
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.batch import Batch

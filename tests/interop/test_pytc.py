@@ -6,7 +6,7 @@ import pytest
 import toy
 
 import segwright
-from segwright.runs.configuration import for_prediction, for_training
+from segwright.runs.configuration import read_prediction_config, read_training_config
 
 BASE = """
 SYSTEM:
@@ -113,7 +113,7 @@ def test_batch_statistics_change_the_result_and_not_the_model(cell_run):
     ],
 )
 def test_targets(keys, expected):
-    assert expected.items() <= for_training(None, {"MODEL": keys}).settings.items()
+    assert expected.items() <= read_training_config(None, {"MODEL": keys}).settings.items()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_targets(keys, expected):
 )
 def test_what_makes_no_sense_is_refused(keys, cause):
     with pytest.raises(segwright.InputError, match=cause):
-        for_training(None, {"MODEL": keys})
+        read_training_config(None, {"MODEL": keys})
 
 
 def test_one_file_at_a_time(cell_run, tmp_path):
@@ -156,16 +156,16 @@ def test_one_file_at_a_time(cell_run, tmp_path):
 def test_a_name_is_first_looked_for_under_the_input_path(tmp_path):
     toy.touch(tmp_path, "im.h5", "train/im.h5")
     settings = {"INFERENCE.INPUT_PATH": "train", "INFERENCE.IMAGE_NAME": "im.h5", "INFERENCE.DO_SINGLY_STEP": 2}
-    asked = for_prediction(None, settings)[1]
+    asked = read_prediction_config(None, settings)[1]
     assert (asked.inputs([tmp_path]), asked.step) == ([tmp_path / "train" / "im.h5"], None)
 
 
 def test_a_rate_does_not_pass_to_another_optimizer(caplog):
-    assert not for_training(None, {"SOLVER.NAME": "RMSprop", "SOLVER.BASE_LR": 1e-4}).settings
+    assert not read_training_config(None, {"SOLVER.NAME": "RMSprop", "SOLVER.BASE_LR": 1e-4}).settings
     assert "BASE_LR" in caplog.text
 
 
 @pytest.mark.parametrize("codes", [["9-x"], ["0", "5-banana"]])
 def test_a_malformed_target_is_refused(codes):
     with pytest.raises(segwright.InputError, match="TARGET_OPT"):
-        for_training(None, {"MODEL.TARGET_OPT": codes})
+        read_training_config(None, {"MODEL.TARGET_OPT": codes})

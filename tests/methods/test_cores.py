@@ -16,12 +16,12 @@ from segwright.engine.protocols import Report
 from segwright.engine.terms import Term, ratio
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
 from segwright.methods.auxiliary_outputs import AuxiliaryOutputs
+from segwright.methods.base import Setup
 from segwright.methods.cutmix import CutMix, cut_box
 from segwright.methods.early_stopping import EarlyStopping
 from segwright.methods.ema import Ema
 from segwright.methods.mixup import Mixup
 from segwright.methods.plateau import Plateau
-from segwright.methods.protocols import Setup
 from segwright.methods.swa import Swa
 from segwright.sampling.batch import Batch, Target
 
@@ -54,9 +54,7 @@ def test_the_worked_mixup_loss():
 
     setup = Mixup().applied(Setup(lambda _: torch.tensor([0.8, 0.2]).log().view(1, 2, 1, 1), criterion))
     batch = batch_of(0)
-    terms = setup.terms(
-        Batch(batch.inputs, batch.targets, extras={"mixup": Mixup().mix(batch, batch_of(1), 0.3, RNG)})
-    )
+    terms = setup.terms(Batch(batch.inputs, batch.targets, extras={"mixup": Mixup().mix(batch, batch_of(1), 0.3, RNG)}))
     assert list(terms) == ["cross_entropy", "dice", "mixup_loss"]
     assert terms["mixup_loss"].value(terms["mixup_loss"].sums).item() == pytest.approx(1.193550, abs=1e-6)
     assert Mixup(alpha=0).applied(setup) is setup

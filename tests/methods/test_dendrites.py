@@ -8,13 +8,13 @@ from torch import nn
 from segwright import InputError, Plugin
 from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
+from segwright.methods.base import Setup
 from segwright.methods.dendrites import Dendrites, is_gain
-from segwright.methods.protocols import Setup
-from segwright.networks.candidates import operation
-from segwright.networks.cost import cost_of
-from segwright.networks.dendrite_sites import chosen_modules, sites_of
-from segwright.networks.dendrites import Site, grow
-from segwright.networks.structure import reshape
+from segwright.networks.candidates import build_operation
+from segwright.networks.cost import unet_cost
+from segwright.networks.dendrite_sites import find_sites, select_modules
+from segwright.networks.dendrites import Site, grow_dendrites
+from segwright.networks.structure import apply_structure
 from segwright.networks.unet import UNet, UNetConfig
 
 CONFIG = UNetConfig(
@@ -30,7 +30,7 @@ def test_growth_changes_no_output_and_only_the_gates_learn_at_first():
     network, x = UNet(CONFIG, 1, 2).eval(), torch.randn(2, 1, 8, 8)
     before = network(x)
     widths = {"encoder.0.0": 4, "encoder.1.1": 8, "up.0": 4, "head": 2}
-    after = grow(network, tuple(Site(name=n, channels=c, count=2) for n, c in widths.items())).eval()(x)
+    after = grow_dendrites(network, tuple(Site(name=n, channels=c, count=2) for n, c in widths.items())).eval()(x)
     after.square().sum().backward()
     assert after.equal(before)
     for name, parameter in network.dendrites.named_parameters():
@@ -41,7 +41,7 @@ def test_two_dendrites_by_hand():
     network = nn.Sequential(nn.Linear(1, 1))
     values = {"0.bias": 2, "branches.1.bias": 1, "gates.0": 0.5, "gates.1": -1, "links.1.0": 2}
     for count, wanted in ((1, 2.25), (2, 1.369203)):
-        grow(network, (Site(name="0", channels=1, axis=-1, count=count),))
+        grow_dendrites(network, (Site(name="0", channels=1, axis=-1, count=count),))
         for name, parameter in network.named_parameters():
             parameter.data.fill_(values.get(name.removeprefix("dendrites.on-0."), 0))
         assert network(torch.zeros(1, 1)).item() == pytest.approx(wanted, abs=1e-6)
@@ -49,7 +49,12 @@ def test_two_dendrites_by_hand():
 
 def test_what_each_dendrite_costs():
     network = nn.Sequential(nn.Conv2d(2, 4, 3))
-    assert [size(grow(network, (Site(name="0", channels=4, count=n),))) for n in (0, 1, 2, 0)] == [76, 156, 240, 76]
+    assert [size(grow_dendrites(network, (Site(name="0", channels=4, count=n),))) for n in (0, 1, 2, 0)] == [
+        76,
+        156,
+        240,
+        76,
+    ]
 
 
 def test_a_gain_needs_a_margin_whatever_the_sign():
@@ -76,7 +81,7 @@ class Scripted(Plugin):
 def scripted_run(scores, **settings):
     network, script = rig.network(), Scripted(scores)
     setup = Dendrites(patience=2, **settings).applied(Setup(network, None, validations=100))
-    loop = Loop(network, [rig.phase()], [script, *setup.plugins], reshape=reshape)
+    loop = Loop(network, [rig.phase()], [script, *setup.plugins], reshape=apply_structure)
     stop = loop.run(by_steps(100))
     loop.finish()
     return loop, script, stop
@@ -127,27 +132,27 @@ def test_the_control_restarts_without_growing():
 
 def test_modules_are_chosen_by_type_or_name_and_keep_their_norms():
     network = UNet(CONFIG.model_copy(update={"mobile": True}), 1, 2)
-    assert chosen_modules(network, ["InvertedResidual", "decoder", "up", "head"], []) == [
+    assert select_modules(network, ["InvertedResidual", "decoder", "up", "head"], []) == [
         *("encoder.1.0", "encoder.1.1", "up.0", "decoder.0.0", "head")
     ]
-    assert chosen_modules(network, ["conv2d"], ["encoder.1", "head"]) == ["encoder.0.0", "decoder.0.0"]
+    assert select_modules(network, ["conv2d"], ["encoder.1", "head"]) == ["encoder.0.0", "decoder.0.0"]
     with pytest.raises(InputError, match="no module stem"):
-        chosen_modules(network, [], ["stem"])
+        select_modules(network, [], ["stem"])
 
 
 def test_a_users_part_called_dendrites_is_not_replaced():
-    assert chosen_modules(nn.ModuleDict({"dendrites_head": nn.Conv2d(1, 2, 1)}), [], []) == ["dendrites_head"]
+    assert select_modules(nn.ModuleDict({"dendrites_head": nn.Conv2d(1, 2, 1)}), [], []) == ["dendrites_head"]
     with pytest.raises(InputError, match="Rename that part"):
-        chosen_modules(nn.ModuleDict({"dendrites": nn.Conv2d(1, 2, 1)}), [], [])
+        select_modules(nn.ModuleDict({"dendrites": nn.Conv2d(1, 2, 1)}), [], [])
 
 
 def test_a_gate_of_linear_layers_has_its_channels_first_and_a_perceptron_last():
-    network = nn.Sequential(operation("excitation", "normal", 8, (3, 3), (2, 2))[0], nn.Linear(5, 7))
-    sites = sites_of(network, ["0", "1"], lambda: network(torch.ones(2, 8, 6, 5)))
+    network = nn.Sequential(build_operation("excitation", "normal", 8, (3, 3), (2, 2))[0], nn.Linear(5, 7))
+    sites = find_sites(network, ["0", "1"], lambda: network(torch.ones(2, 8, 6, 5)))
     assert [(site.axis, site.channels) for site in sites] == [(1, 8), (-1, 7)]
 
 
 def test_the_mobile_networks_cost_is_counted():
     config = CONFIG.model_copy(update={"mobile": True})
     kernels = sum(p.numel() for p in UNet(config, 1, 2).parameters() if p.ndim > 1)
-    assert cost_of(config, 1, 2, (8, 8)).parameters == kernels
+    assert unet_cost(config, 1, 2, (8, 8)).parameters == kernels

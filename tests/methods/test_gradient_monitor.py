@@ -10,8 +10,8 @@ from segwright.engine.budget import by_steps
 from segwright.engine.gradients import LossScale
 from segwright.engine.loop import Loop
 from segwright.engine.terms import Term
+from segwright.methods.base import Setup
 from segwright.methods.gradient_monitor import GradientMonitor
-from segwright.methods.protocols import Setup
 from segwright.sampling.batch import Batch
 
 STREAM = SimpleNamespace(batch=lambda *_: Batch({"x": torch.tensor([1.0, -3.0])}, {}))

@@ -8,9 +8,9 @@ import toy
 
 import segwright
 from segwright.engine.hardware import autocast, channels_last, move_network
-from segwright.methods.search import Search, counted_cost, entropy
-from segwright.networks.candidates import CANDIDATES, operation
-from segwright.networks.cells import CellNet, Cells, discretised, edges, mixed
+from segwright.methods.search import Search, count_cost, entropy
+from segwright.networks.candidates import CANDIDATES, build_operation
+from segwright.networks.cells import CellNet, Cells, discretise, edges, weighted_sum
 from segwright.networks.unet import UNetConfig
 
 THIN = UNetConfig(
@@ -30,7 +30,7 @@ def even_shares(nodes, zero=False):
 def test_a_mixed_edge_and_its_first_step():
     alpha = torch.tensor([0, math.log(2), math.log(5)], dtype=torch.float64, requires_grad=True)
     before = alpha.detach().clone()
-    y = mixed(list(torch.tensor([0.0, 4, 8], dtype=torch.float64)), alpha.softmax(0))
+    y = weighted_sum(list(torch.tensor([0.0, 4, 8], dtype=torch.float64)), alpha.softmax(0))
     y.backward()
     assert y.item() == pytest.approx(6)
     assert alpha.grad.tolist() == pytest.approx([-0.75, -0.5, 1.25])
@@ -42,7 +42,7 @@ def test_a_mixed_edge_and_its_first_step():
 
 @pytest.mark.parametrize(("nodes", "count", "kept"), [(3, 9, 6), (4, 14, 8)])
 def test_each_node_keeps_two_edges_and_ties_go_to_the_lower_index(nodes, count, kept):
-    cells = discretised(even_shares(nodes), nodes, zero=False)
+    cells = discretise(even_shares(nodes), nodes, zero=False)
     assert (len(edges(nodes)), sum(map(len, cells.down)), sum(map(len, cells.up))) == (count, kept, kept)
     assert set(cells.up) == {(("identity", 0), ("conv", 1))}
 
@@ -53,12 +53,12 @@ def test_edges_compare_by_their_share_times_their_candidates():
         "down-3-from-1": [0.14, 0.14, 0.30, 0.14, 0.14, 0.14],
         "down-3-from-2": [0.165, 0.165, 0.34, 0.165, 0.165],
     }
-    assert discretised(shares, 2, zero=False).down[1] == (("max-pool", 0), ("conv", 1))
+    assert discretise(shares, 2, zero=False).down[1] == (("max-pool", 0), ("conv", 1))
 
 
 def test_zero_is_never_chosen():
     shares = even_shares(1, zero=True) | {"up-2-from-0": [0.1, 0.3, 0, 0, 0, 0.6]}
-    assert discretised(shares, 1, zero=True).up[0][0] == ("conv", 0)
+    assert discretise(shares, 1, zero=True).up[0][0] == ("conv", 0)
 
 
 def test_entropy_runs_from_one_to_zero():
@@ -78,7 +78,7 @@ def test_every_candidate_takes_thin_and_unequal_axes(precision):
 def test_counted_costs_rank_the_candidates():
     x = torch.ones(1, 32, 8, 8, 8)
     costs = {
-        name: counted_cost(operation(name, "normal", 32, (3, 3, 3), (2, 2, 2)), x) for name in CANDIDATES["normal"]
+        name: count_cost(build_operation(name, "normal", 32, (3, 3, 3), (2, 2, 2)), x) for name in CANDIDATES["normal"]
     }
     assert 0 == costs["identity"] < costs["separable"] < costs["conv"] == costs["dilated"] < costs["excitation"]
 

@@ -4,8 +4,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from segwright.networks.architecture import Architecture, Head
 from segwright.networks.blocks import ConvBlock, Style
-from segwright.networks.cost import cost_of
-from segwright.networks.frozen import freeze as freeze_network
+from segwright.networks.cost import unet_cost
+from segwright.networks.freezing import freeze as freeze_network
 from segwright.networks.unet import UNet, UNetConfig
 from segwright.networks.winograd import Winograd
 
@@ -27,7 +27,7 @@ def test_the_counted_cost_is_what_torch_counts(config):
     network, patch = UNet(config, 2, 3), (8, 8, 12)[-len(config.divisor) :]
     with FlopCounterMode(display=False) as counter:
         assert network(torch.zeros(1, 2, *patch)).shape == (1, 3, *patch)
-    cost = cost_of(config, 2, 3, patch)
+    cost = unet_cost(config, 2, 3, patch)
     assert cost.flops == counter.get_total_flops()
     assert cost.parameters == sum(p.numel() for p in network.parameters() if p.ndim > 1)
 

@@ -12,7 +12,7 @@ from segwright import InputError, Volume
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.reader import CaseReader
-from segwright.networks.cost import cost_of
+from segwright.networks.cost import unet_cost
 from segwright.planning.facts import measure_case
 from segwright.planning.fingerprint import compute_fingerprint
 from segwright.planning.plan import Plan
@@ -48,7 +48,7 @@ def plan_for(found, steps=500, memory=4 * GB, **settings):
 
 
 def parameters(plan):
-    return cost_of(plan.network, 1, 3, plan.patch).parameters
+    return unet_cost(plan.network, 1, 3, plan.patch).parameters
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 
 from segwright import InputError
 from segwright.planning.settings import all_setting_fields, parse_assignments
-from segwright.runs.configuration import for_training
+from segwright.runs.configuration import read_training_config
 
 EXPECTED = {"optimizer.lr": 0.001, "patch": [32, 64], "crop": False}
 
@@ -20,13 +20,13 @@ EXPECTED = {"optimizer.lr": 0.001, "patch": [32, 64], "crop": False}
 )
 def test_files_as_people_type_them(tmp_path, text):
     (tmp_path / "plan.yaml").write_text(text, encoding="utf-8", newline="")
-    assert for_training(tmp_path / "plan.yaml", None).settings == EXPECTED
+    assert read_training_config(tmp_path / "plan.yaml", None).settings == EXPECTED
 
 
 def test_assignments_go_over_the_file(tmp_path):
     (tmp_path / "plan.yaml").write_text("crop: true")
     assignments = parse_assignments(["optimizer.lr=1e-3", "patch=32,64", "crop=False"])
-    assert for_training(tmp_path / "plan.yaml", assignments).settings == EXPECTED
+    assert read_training_config(tmp_path / "plan.yaml", assignments).settings == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_assignments_go_over_the_file(tmp_path):
 def test_a_wrong_file_gets_one_clear_message(tmp_path, text, message):
     (tmp_path / "plan.yaml").write_text(text)
     with pytest.raises(InputError, match=rf"plan\.yaml.*{message}"):
-        for_training(tmp_path / "plan.yaml", None)
+        read_training_config(tmp_path / "plan.yaml", None)
 
 
 def test_the_manual_lists_exactly_the_settings():

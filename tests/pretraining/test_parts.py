@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
-from segwright.networks.on_transformer import Unetr
-from segwright.networks.transformer import Transformer, TransformerConfig, images_of, patches_of
+from segwright.networks.transformer import Transformer, TransformerConfig, patchify, unpatchify
+from segwright.networks.transformer_heads import Unetr
 from segwright.networks.unet_rules import UNetSize
 from segwright.pretraining import buffer, masking
 from segwright.pretraining.losses import feature_loss, masked_loss
@@ -63,8 +63,8 @@ def test_slow_parameters_take_their_share_of_the_rate():
 @pytest.mark.parametrize(("size", "token"), [((8, 12), (4, 4)), ((4, 6, 10), (2, 2, 2))])
 def test_patches_are_put_together_exactly(size, token):
     images = torch.rand(2, 3, *size)
-    patches = patches_of(images, token)
-    assert torch.equal(images_of(patches, token, size), images)
+    patches = patchify(images, token)
+    assert torch.equal(unpatchify(patches, token, size), images)
     assert torch.equal(
         patches[0, 1], images[0, :, *(slice(n) for n in token[:-1]), token[-1] : 2 * token[-1]].flatten()
     )

@@ -17,7 +17,7 @@ import yaml
 import segwright
 from segwright.engine.budget import by_steps
 from segwright.engine.loop import Loop
-from segwright.interop.hub import vit_settings, vit_weights
+from segwright.interop.hub import load_vit_weights, read_vit_settings
 from segwright.networks.transformer import Transformer, TransformerConfig
 from segwright.pretraining import sources
 from segwright.pretraining.config import open_sources, read_config
@@ -292,12 +292,12 @@ def test_the_u_net_is_pre_trained_too(data, tmp_path):
 
 def ours_and_theirs(name):
     transformers = pytest.importorskip("transformers")
-    settings = {key.removeprefix("transformer."): value for key, value in vit_settings(name).items()}
+    settings = {key.removeprefix("transformer."): value for key, value in read_vit_settings(name).items()}
     ours, images = (
         Transformer(config := TransformerConfig(**settings), ["2d"]).eval(),
         torch.randn(1, 3, *config.size_2d),
     )
-    ours.load_state_dict(vit_weights(name, config))
+    ours.load_state_dict(load_vit_weights(name, config))
     theirs = transformers.AutoModel.from_pretrained(name).eval()
     with torch.no_grad():
         return theirs.layernorm(ours("2d", images)[-1]), theirs(images).last_hidden_state
@@ -314,7 +314,7 @@ def test_a_vit_in_a_folder_gives_its_own_features_and_starts_a_run(data, tmp_pat
     torch.testing.assert_close(*ours_and_theirs(str(tmp_path / "vit")), atol=1e-4, rtol=1e-4)
     path = config(tmp_path, data, STAGES[1:2], init="vit", transformer={}, optimizer={"lr": 0})
     segwright.pretrain(path, tmp_path / "run", steps=1, quiet=True)
-    wanted = vit_weights(str(tmp_path / "vit"), Store(tmp_path / "run").read().plan.transformer)
+    wanted = load_vit_weights(str(tmp_path / "vit"), Store(tmp_path / "run").read().plan.transformer)
     torch.testing.assert_close(
         {name: final(tmp_path / "run", 1).tensors[f"model/body.{name}"] for name in wanted}, wanted
     )

@@ -29,13 +29,13 @@ NO_LIMITS = {"least_marker": 0, "least_size": 0}
 
 def decoding(values, *kinds, **config):
     dims = values.ndim - 1
-    maps = Maps(targets=[Map(kind=kind, **config).completed(dims) for kind in kinds])
+    maps = Maps(targets=[Map(kind=kind, **config).fill_defaults(dims) for kind in kinds])
     return PredictedMaps(quantise(torch.as_tensor(values).float()), maps, (1,) * dims, (1,) * dims)
 
 
 def true_maps(ids, kind, **config):
     ids = torch.as_tensor(ids).float()[None, None]
-    return make_target(Map(kind=kind, **config).completed(ids.ndim - 2), ids, (1,) * (ids.ndim - 2)).values[0]
+    return make_target(Map(kind=kind, **config).fill_defaults(ids.ndim - 2), ids, (1,) * (ids.ndim - 2)).values[0]
 
 
 def test_a_contour_parts_what_components_join():

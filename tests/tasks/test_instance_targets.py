@@ -23,7 +23,7 @@ def row(*values):
 
 
 def made(ids, **config):
-    return make_target(Map(**config).completed(2), row(*ids), (1, 1)).values[0, :, 0].tolist()
+    return make_target(Map(**config).fill_defaults(2), row(*ids), (1, 1)).values[0, :, 0].tolist()
 
 
 def total(terms):
@@ -87,7 +87,9 @@ def everything():
     targets = [Map(kind=kind, losses=losses) for kind in ("binary", "contour", "affinity", "polarity")]
     targets += [Map(kind="instance-distance"), Map(kind="signed-distance")]
     names = ("binary", "foreground-distance", "contour-distance", "polarity-overlap")
-    return Maps(targets=[target.completed(2) for target in targets], regularisers=[{"name": name} for name in names])
+    return Maps(
+        targets=[target.fill_defaults(2) for target in targets], regularisers=[{"name": name} for name in names]
+    )
 
 
 def test_outputs_outside_the_valid_mask_change_no_loss():
@@ -137,7 +139,7 @@ def stream(classes, **options):
     example = Example(
         "a", Volume.from_spacing((classes[None] > 0).astype(np.float16)), Volume.from_spacing(classes[None]), []
     )
-    targets = partial(make_map_targets, maps=Maps(targets=[Map(kind="binary").completed(3)]), spacing=(1, 1, 1))
+    targets = partial(make_map_targets, maps=Maps(targets=[Map(kind="binary").fill_defaults(3)]), spacing=(1, 1, 1))
     usual = {
         "examples": [example],
         "patch": (6, 16, 16),

@@ -19,9 +19,9 @@ from segwright.logs import record_log
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile
-from segwright.planning.settings import per_axis
+from segwright.planning.settings import expand_axes
 from segwright.planning.survey import survey
-from segwright.runs.configuration import Given, for_training
+from segwright.runs.configuration import Configuration, read_training_config
 from segwright.runs.opening import open_data
 from segwright.storage.paths import PathLike, paths_of
 
@@ -40,7 +40,7 @@ def check(
 
     Faults stop training, and warnings are likely mistakes. Neither is raised. The arguments are `train`'s.
     """
-    given = for_training(config, settings, task)
+    given = read_training_config(config, settings, task)
     faults = Faults()
     summary = None
     with record_log(instead=True) as notes, faults.noting():
@@ -57,12 +57,12 @@ def check(
     }
 
 
-def _read_all(data: Sequence[Path], given: Given, faults: Faults) -> dict[str, Any] | None:
+def _read_all(data: Sequence[Path], given: Configuration, faults: Faults) -> dict[str, Any] | None:
     opened = open_data(data, given.settings, faults, given.files, keep=False)
     dataset = with_patients(opened.dataset, data[0])
     reader = opened.reader
     cases = list(dataset.cases.values())
-    spacing = per_axis(given.settings, opened.dims).get("spacing")
+    spacing = expand_axes(given.settings, opened.dims).get("spacing")
     reader.read_as(choose_reading(cases, dataset.description, faults, has_spacing=bool(spacing)))
     if not faults:
         with faults.noting():

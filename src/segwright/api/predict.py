@@ -15,7 +15,7 @@ from segwright.logs import show_log
 from segwright.networks.custom_architecture import Network
 from segwright.predictions.command import predict_files
 from segwright.predictions.request import Request
-from segwright.runs.configuration import for_prediction
+from segwright.runs.configuration import read_prediction_config
 from segwright.storage.paths import PathLike, paths_of
 from segwright.texts.model import NO_IMAGE_OPTIONS
 
@@ -57,7 +57,7 @@ def predict(
     """
     with show_log(quiet=quiet):
         limit = None if memory is None else parse_size(str(memory))
-        given, from_pytc = for_prediction(config, settings)
+        given, from_pytc = read_prediction_config(config, settings)
         if workers is not None and (scheduler or not (isinstance(workers, int) and 1 <= workers <= _MAX_WORKERS)):
             raise InputError(f"workers is for one machine, without a scheduler, and takes 1 to {_MAX_WORKERS}.")
         options = Options(

@@ -10,7 +10,7 @@ from segwright.engine.protocols import Plugin
 from segwright.evaluation.output import format_scores
 from segwright.inference.model import Model
 from segwright.logs import show_log
-from segwright.methods.own_parts import Measure, UserParts
+from segwright.methods.user_parts import Measure, UserParts
 from segwright.metrics.scores import Scores
 from segwright.networks.custom_architecture import Network
 from segwright.runs.cross_validation import cross_validate

@@ -37,7 +37,7 @@ def build_model(checkpoint: Checkpoint, device: torch.device, network: Network |
 
 def assemble_model(record: Mapping[str, Any], device: torch.device, network: Network | None = None) -> Model:
     """Return the model that a checkpoint's record describes, still without weights."""
-    plan = Plan.model_validate(record["plan"]).restructured(record.get("structure", {}))
+    plan = Plan.model_validate(record["plan"]).restructure(record.get("structure", {}))
     data = DataProfile.model_validate(record["data"])
     task = build_task(plan, data, record)
     ensemble = Ensemble(

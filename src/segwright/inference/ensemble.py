@@ -18,7 +18,7 @@ from segwright.inference.sliding_window import SlidingWindow, WindowNetwork
 from segwright.inference.sources import Source
 from segwright.inference.tta import combine_passes, enable_dropout, find_dropouts
 from segwright.networks.architecture import Architecture
-from segwright.networks.outputs import as_output_list
+from segwright.networks.outputs import list_outputs
 from segwright.networks.structure import Structure
 from segwright.networks.unet import has_separable_head
 from segwright.randomness import torch_seed
@@ -112,7 +112,7 @@ class Ensemble:
 
     def apply_body(self, network: nn.Module, windows: Tensor) -> Tensor:
         """Return a batch's features, or its logits if the network's head cannot be applied apart."""
-        return network.features(windows)[0] if has_separable_head(network) else as_output_list(network(windows))[0]
+        return network.features(windows)[0] if has_separable_head(network) else list_outputs(network(windows))[0]
 
     def apply_head(self, network: nn.Module, features: Tensor) -> Tensor:
         """Return the scores for any part of one window's features, in single precision whatever the body's."""

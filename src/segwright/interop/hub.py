@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from segwright.errors import InputError
-from segwright.networks.transformer import TransformerConfig, on_grid
+from segwright.networks.transformer import TransformerConfig, resize_positions
 from segwright.planning.settings import Settings
 from segwright.storage.text import read_json
 
@@ -26,7 +26,7 @@ _PARTS = {
 _USUAL_SIDE = 224
 
 
-def fetched(name: str, file: str) -> Path:
+def fetch_file(name: str, file: str) -> Path:
     """Return the path of a model's file. `name` is that file, a folder with it, or a name on Hugging Face."""
     if Path(name).exists():
         path = Path(name) if Path(name).is_file() else Path(name, file)
@@ -46,7 +46,7 @@ def fetched(name: str, file: str) -> Path:
         ) from error
 
 
-def vit_settings(name: str) -> Settings:
+def read_vit_settings(name: str) -> Settings:
     """Return the settings of the section `transformer` that a public model's weights fix."""
     published = _read_config(name)
     token = published["patch_size"]
@@ -62,17 +62,17 @@ def vit_settings(name: str) -> Settings:
     return {f"transformer.{key}": value for key, value in settings.items()}
 
 
-def vit_weights(name: str, config: TransformerConfig) -> dict[str, Tensor]:
+def load_vit_weights(name: str, config: TransformerConfig) -> dict[str, Tensor]:
     """Return a public model's weights under the names that `Transformer` has, which lacks the last norm."""
     kind = _read_config(name)["model_type"]
-    path = fetched(name, "model.safetensors")
+    path = fetch_file(name, "model.safetensors")
     try:
         published = {key.removeprefix(f"{kind}."): value.float() for key, value in load_file(path).items()}
         positions = published["embeddings.position_embeddings"][0]
         side = round((len(positions) - 1) ** 0.5)
         weights = {
             "class_token": published["embeddings.cls_token"].flatten() + positions[0],
-            "tokenizers.2d.positions": on_grid(positions[1:].T.reshape(1, -1, side, side), config.grid("2d")),
+            "tokenizers.2d.positions": resize_positions(positions[1:].T.reshape(1, -1, side, side), config.grid("2d")),
             **{
                 f"tokenizers.2d.{end}": published[f"embeddings.patch_embeddings.projection.{end}"]
                 for end in ("weight", "bias")
@@ -97,7 +97,7 @@ def vit_weights(name: str, config: TransformerConfig) -> dict[str, Tensor]:
 
 
 def _read_config(name: str) -> dict[str, Any]:
-    config = read_json(fetched(name, "config.json"))
+    config = read_json(fetch_file(name, "config.json"))
     needed = {"hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size"}
     if not isinstance(config, dict) or config.get("model_type") not in _PARTS or needed - config.keys():
         raise InputError(f"{name}: is not a ViT or DINOv2 model. Give one, such as facebook/dinov2-small.")

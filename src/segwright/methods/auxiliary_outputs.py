@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic import NonNegativeFloat
 
 from segwright.errors import InputError
-from segwright.methods.protocols import Method, Setup
+from segwright.methods.base import Method, Setup
 from segwright.methods.side_outputs import ROLE, supervise_outputs
 from segwright.networks.unet import UNet
 

@@ -1,7 +1,7 @@
 """Deep supervision: the decoder's coarser stages get heads, and the same loss against shrunken targets."""
 
 from segwright.errors import InputError
-from segwright.methods.protocols import Method, Setup
+from segwright.methods.base import Method, Setup
 from segwright.methods.side_outputs import ROLE, supervise_outputs
 from segwright.networks.unet import UNet
 

@@ -15,10 +15,10 @@ from segwright.choices import Choices
 from segwright.engine.hardware import autocast
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report, Restart, Stop
-from segwright.methods.protocols import CostFactors, Method, Setup
-from segwright.methods.watching import Watch, Watcher
-from segwright.networks.dendrite_sites import chosen_modules, sites_of
-from segwright.networks.dendrites import MOST, Activation, Site
+from segwright.methods.base import CostFactors, Method, Setup
+from segwright.methods.monitoring import MetricMonitor, MonitorConfig
+from segwright.networks.dendrite_sites import find_sites, select_modules
+from segwright.networks.dendrites import MAX_DENDRITES, Activation, Site
 
 _MARGINS = (1e-3, 1e-4)
 _LEAST_GAIN = 1e-5
@@ -26,7 +26,7 @@ _PLANNED_CYCLES = 3
 _MOST_FAILURES = 2
 
 
-class Dendrites(Method, Watch):
+class Dendrites(Method, MonitorConfig):
     """Trains in cycles, each with one dendrite more. Patience, the longest cycle and smoothing count validations."""
 
     apply_order = 60
@@ -41,7 +41,7 @@ class Dendrites(Method, Watch):
     patience: PositiveInt = 10
     longest: PositiveInt = 250
     smoothing: float = Field(default=1, ge=1)
-    most: int = Field(default=MOST, ge=0, le=MOST)
+    most: int = Field(default=MAX_DENDRITES, ge=0, le=MAX_DENDRITES)
     """The dendrites that a module may gain."""
     most_parameters: PositiveInt | None = None
     modules: tuple[str, ...] = ()
@@ -62,7 +62,7 @@ class Dendrites(Method, Watch):
         longest = max(times // _PLANNED_CYCLES, 1)
         choices.choose("dendrites.longest", longest, f"So that the budget holds {_PLANNED_CYCLES} cycles.")
         if self.grow:
-            most = int(np.clip(_PLANNED_CYCLES * memory_headroom - 1, _PLANNED_CYCLES - 1, MOST))
+            most = int(np.clip(_PLANNED_CYCLES * memory_headroom - 1, _PLANNED_CYCLES - 1, MAX_DENDRITES))
             choices.choose("dendrites.most", most, "As many as the memory holds.")
 
     def applied(self, setup: Setup) -> Setup:
@@ -85,8 +85,8 @@ class _GrowthPlugin(Plugin):
         self.state.update(count=0, kept=0, best=None, failures=0, next="begin")
         self._config = config
         self._setup = setup
-        self._watcher = Watcher(config, self.name, setup.metrics, self.state)
-        self._names = chosen_modules(setup.network, config.modules, config.exclude)
+        self._watcher = MetricMonitor(config, self.name, setup.metrics, self.state)
+        self._names = select_modules(setup.network, config.modules, config.exclude)
         self._parameters = _count_parameters(setup.network)
         self._module_parameters = {name: _count_parameters(setup.network.get_submodule(name)) for name in self._names}
 
@@ -157,7 +157,7 @@ class _GrowthPlugin(Plugin):
         """Return the limit that forbids one dendrite more than `count`, if there is one."""
         config = self._config
         sites = self.state["sites"]
-        if count >= config.most or any(site["count"] + count >= MOST for site in sites):
+        if count >= config.most or any(site["count"] + count >= MAX_DENDRITES for site in sites):
             return "dendrites.most is reached"
         size = self._parameters + sum(
             self._module_parameters[site["name"]] + (site["count"] + k) * site["channels"]
@@ -180,7 +180,7 @@ class _GrowthPlugin(Plugin):
         """Return the modules that can grow, each with the dendrites that it had when the run began."""
         batch = loop.phases[0].stream.batch(0, loop.ranks.rank, loop.ranks.world)
         with loop.observing(), autocast(loop.device, loop.precision):
-            found = sites_of(loop.model, self._names, lambda: self._setup.outputs(batch))
+            found = find_sites(loop.model, self._names, lambda: self._setup.outputs(batch))
         earlier = {site.name: site for site in self._setup.grown}
         return [earlier.get(s.name, s.model_copy(update={"activation": self._config.activation})) for s in found]
 

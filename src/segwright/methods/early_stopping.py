@@ -7,13 +7,13 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report, Stop
-from segwright.methods.protocols import Method, Setup
-from segwright.methods.watching import Watch, Watcher
+from segwright.methods.base import Method, Setup
+from segwright.methods.monitoring import MetricMonitor, MonitorConfig
 
 log = logging.getLogger(__name__)
 
 
-class EarlyStopping(Method, Watch):
+class EarlyStopping(Method, MonitorConfig):
     """Stops once the monitored value has not improved by `delta` for `patience` validations."""
 
     apply_order = 80
@@ -33,7 +33,7 @@ class _EarlyStoppingPlugin(Plugin):
         super().__init__()
         self.state.update(best=None, wait=0, stopped=False)
         self._config = config
-        self._watcher = Watcher(config, self.name, setup.metrics, self.state)
+        self._watcher = MetricMonitor(config, self.name, setup.metrics, self.state)
 
     def before_step(self, loop: Loop) -> None:
         if self.state["stopped"]:  # a larger budget has been given

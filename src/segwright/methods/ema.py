@@ -7,7 +7,7 @@ from pydantic import Field
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report
 from segwright.methods.averaging import ROLE, Averager
-from segwright.methods.protocols import Method, Setup
+from segwright.methods.base import Method, Setup
 
 
 class Ema(Method):

@@ -12,7 +12,7 @@ from segwright.engine.frequency import Frequency
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report
 from segwright.errors import InputError, format_list
-from segwright.methods.protocols import Method, Observer, Setup
+from segwright.methods.base import Method, Observer, Setup
 
 _SAMPLES = 20000
 log = logging.getLogger(__name__)
@@ -34,14 +34,14 @@ class GradientMonitor(Method, Observer, Frequency):
             raise InputError(
                 f"gradient_monitor.layers: there is no layer {unknown[0]}. Give some of {format_list(known, 40)}."
             )
-        return replace(setup, plugins=(*setup.plugins, Monitor(self, setup.epoch)))
+        return replace(setup, plugins=(*setup.plugins, GradientMonitorPlugin(self, setup.epoch)))
 
     def is_reporting(self, step: int, epoch: int) -> bool:
         """Return whether it reports at the step with that index."""
         return (step == 0 and (self.every is None or self.every > 0)) or self.is_due(step + 1, epoch)
 
 
-def mean_sizes(gradients: Mapping[str, Tensor | None], step: int) -> dict[str, float | None]:
+def log_mean_gradients(gradients: Mapping[str, Tensor | None], step: int) -> dict[str, float | None]:
     """Log and return the mean size of each gradient, or None for one that is missing or has overflowed under fp16."""
     means = {n: g.abs().mean().item() if g is not None and g.isfinite().all() else None for n, g in gradients.items()}
     texts = (f"{name} {'missing' if mean is None else format(mean, '.2e')}" for name, mean in means.items())
@@ -49,7 +49,7 @@ def mean_sizes(gradients: Mapping[str, Tensor | None], step: int) -> dict[str, f
     return means
 
 
-class Monitor(Plugin):
+class GradientMonitorPlugin(Plugin):
     """Measures the gradients. It finds the first and last layers from the first forward pass that it sees."""
 
     name = "gradient_monitor"
@@ -96,7 +96,7 @@ class Monitor(Plugin):
     def after_step(self, loop: Loop, report: Report) -> None:
         if not self._is_due:
             return
-        means = mean_sizes({name: self._gradients.get(name) for name in self._watched}, loop.step)
+        means = log_mean_gradients({name: self._gradients.get(name) for name in self._watched}, loop.step)
         finite = {name: gradient for name, gradient in self._gradients.items() if means[name] is not None}
         report.measured["gradients"] = means
         self._gradients = {}

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt
 
 from segwright.engine.terms import Term, combined
-from segwright.methods.protocols import Method, Setup
+from segwright.methods.base import Method, Setup
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Stream
 

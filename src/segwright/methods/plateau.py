@@ -9,13 +9,13 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Plugin, Report, Restart
-from segwright.methods.protocols import Method, Setup
-from segwright.methods.watching import Watch, Watcher
+from segwright.methods.base import Method, Setup
+from segwright.methods.monitoring import MetricMonitor, MonitorConfig
 
 log = logging.getLogger(__name__)
 
 
-class Plateau(Method, Watch):
+class Plateau(Method, MonitorConfig):
     """Multiplies the rate by `factor` at each plateau. Patience, cooldown and smoothing count validations."""
 
     apply_order = 70
@@ -61,7 +61,7 @@ class _PlateauPlugin(Plugin):
         super().__init__()
         self.state.update(config.initial_state())
         self._config = config
-        self._watcher = Watcher(config, self.name, setup.metrics, self.state)
+        self._watcher = MetricMonitor(config, self.name, setup.metrics, self.state)
 
     def restarted(self, loop: Loop, request: Restart) -> None:
         self.state.update(self._config.initial_state())

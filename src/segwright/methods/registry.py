@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from segwright.methods.protocols import Method
+from segwright.methods.base import Method
 
 
 @cache

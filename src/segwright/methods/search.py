@@ -22,8 +22,8 @@ from segwright.engine.protocols import Phase, Plugin, Report, Restart
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term, ratio
 from segwright.errors import InputError
-from segwright.methods.protocols import CostFactors, Method, Setup
-from segwright.networks.cells import ARCHITECTURE, CELLS, MOST_NODES, CellNet, Cells, discretised
+from segwright.methods.base import CostFactors, Method, Setup
+from segwright.networks.cells import ALPHA_PREFIX, CELLS, MOST_NODES, CellNet, Cells, discretise
 from segwright.networks.structure import CELLS_COST
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch
@@ -109,10 +109,10 @@ class _SearchPlugin(Plugin):
             objective=penalised_objective if config.cost_weight else main.objective,
             optimizer=config.optimizer(),
             schedule=Schedule(name="constant", warmup=0),
-            trains=lambda name: name.startswith(ARCHITECTURE),
+            trains=lambda name: name.startswith(ALPHA_PREFIX),
             start=config.warmup * config.share,
         )
-        weights = replace(half_phase("search", 0), trains=lambda name: not name.startswith(ARCHITECTURE))
+        weights = replace(half_phase("search", 0), trains=lambda name: not name.startswith(ALPHA_PREFIX))
         return [replace(main, is_active=lambda: not network.is_mixed), architecture, weights]
 
     def restart(self, loop: Loop) -> Restart | None:
@@ -156,7 +156,7 @@ class _SearchPlugin(Plugin):
         return tuple(min(max(length // 2 // step, 2) * step, length) for length, step in pairs)
 
     def _choose(self, shares: Mapping[str, Sequence[float]]) -> Cells:
-        cells = discretised(shares, self._config.nodes, zero=self._config.zero)
+        cells = discretise(shares, self._config.nodes, zero=self._config.zero)
         self.state["cells"] = cells.model_dump(mode="json")
         return cells
 
@@ -164,7 +164,7 @@ class _SearchPlugin(Plugin):
         """Return the relative cost of each edge's candidates, summed over the cells, on a full patch."""
         costs = {key: torch.zeros(len(alpha)) for key, alpha in self._network.alphas.items()}
         known: dict[object, float] = {}
-        cost = partial(seconds_of, precision=loop.precision, tries=2) if self._is_timed else counted_cost
+        cost = partial(seconds_of, precision=loop.precision, tries=2) if self._is_timed else count_cost
         dtype = TYPES[loop.precision] if self._is_timed else torch.float32
         for key, shape, operations in self._network.mixed_edges(self._patch):
             for index, operation in enumerate(operations):
@@ -177,7 +177,7 @@ class _SearchPlugin(Plugin):
         return {f"costs.{key}": edge / total for key, edge in costs.items()}
 
 
-def counted_cost(operation: nn.Module, x: Tensor) -> float:
+def count_cost(operation: nn.Module, x: Tensor) -> float:
     """Return the operations of a module's convolutions, plus a price for each value that any layer puts out."""
     counts: list[float] = []
 

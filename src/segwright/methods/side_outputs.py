@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from segwright.engine.terms import Term
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
 from segwright.sampling.batch import Batch
 
 ROLE = "weigh the network's side outputs"

@@ -10,7 +10,7 @@ from segwright.engine.loop import Loop
 from segwright.engine.norms import batch_norms
 from segwright.engine.protocols import Report
 from segwright.methods.averaging import ROLE, Averager
-from segwright.methods.protocols import Method, Setup
+from segwright.methods.base import Method, Setup
 
 _STEPS_TO_SETTLE = 10
 _FORWARD_SHARE = 0.5

@@ -10,7 +10,7 @@ from segwright.errors import InputError
 
 
 @dataclass(frozen=True)
-class Change:
+class ShapeChange:
     """How a network's inputs and outputs differ from those that some weights were trained with."""
 
     old_channels: int
@@ -20,7 +20,9 @@ class Change:
     """For each new output, the old one that it continues, if any."""
 
 
-def load_adapted(network: nn.Module, weights: Mapping[str, Tensor], change: Change) -> dict[str, list[str]]:
+def load_matching_weights(
+    network: nn.Module, weights: Mapping[str, Tensor], change: ShapeChange
+) -> dict[str, list[str]]:
     """Load the weights that fit. Return the names that were `loaded`, `reshaped`, `missing` and `unexpected`."""
     state = network.state_dict()
     names: dict[str, list[str]] = {"loaded": [], "reshaped": [], "missing": []}
@@ -48,7 +50,7 @@ def load_adapted(network: nn.Module, weights: Mapping[str, Tensor], change: Chan
     return names | {"unexpected": [name for name in weights if name not in state]}
 
 
-def _find_head(weights: Mapping[str, Tensor], state: Mapping[str, Tensor], change: Change) -> str | None:
+def _find_head(weights: Mapping[str, Tensor], state: Mapping[str, Tensor], change: ShapeChange) -> str | None:
     """Return the output layer's name: `head`, or in the user's network the last kernel with a row for each output."""
     rows = (change.old_outputs, len(change.outputs))
     names = ["head.weight"] if "head.weight" in weights else reversed(list(weights))

@@ -11,9 +11,9 @@ from segwright.choices import flatten_section
 from segwright.engine.hardware import Precision
 from segwright.errors import format_list
 from segwright.networks.blocks import EXPANSION
-from segwright.networks.cost import Cost, cost_of
-from segwright.networks.dendrites import Site, grow
-from segwright.networks.frozen import freeze
+from segwright.networks.cost import Cost, unet_cost
+from segwright.networks.dendrites import Site, grow_dendrites
+from segwright.networks.freezing import freeze
 from segwright.networks.structure import Structure
 from segwright.networks.unet import Classifier, UNet, UNetConfig
 from segwright.volumes.box import Shape
@@ -93,7 +93,7 @@ class Architecture:
 
     def build(self) -> nn.Module:
         """Return a new network with random weights."""
-        return grow(self._build_plain(), self.structure.grown)
+        return grow_dendrites(self._build_plain(), self.structure.grown)
 
     def build_for_training(self, patch: Shape, prior: Tensor | None) -> nn.Module:
         """Return a new network to train on such patches, whose outputs start near the logits `prior`."""
@@ -146,7 +146,7 @@ class Architecture:
 
     def _plain_cost(self, patch: Shape) -> Cost:
         """Return the cost without cells or dendrites."""
-        return cost_of(self.network, self.channels, self.head.outputs, patch, self.head.decoders)
+        return unet_cost(self.network, self.channels, self.head.outputs, patch, self.head.decoders)
 
 
 def round_up_shape(shape: Shape, divisor: Shape) -> Shape:

@@ -24,7 +24,7 @@ def candidates(kind: EdgeKind, *, zero: bool) -> tuple[Operation, ...]:
     return (*CANDIDATES[kind], "zero") if zero else CANDIDATES[kind]
 
 
-def operation(name: Operation, kind: EdgeKind, width: int, kernel: Shape, stride: Shape) -> nn.Module:
+def build_operation(name: Operation, kind: EdgeKind, width: int, kernel: Shape, stride: Shape) -> nn.Module:
     """Build an operation. A `down` edge divides the size by the stride, and an `up` edge multiplies it."""
     ones = (1,) * len(kernel)
     is_up = kind == "up"

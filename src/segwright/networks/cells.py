@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from segwright.config import Config
 from segwright.networks.blocks import ConvBlock, conv_type
-from segwright.networks.candidates import CANDIDATES, STYLE, EdgeKind, Operation, candidates, operation
+from segwright.networks.candidates import CANDIDATES, STYLE, EdgeKind, Operation, build_operation, candidates
 from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
 
 CELLS = ("down", "up")
-ARCHITECTURE = "alphas."
+ALPHA_PREFIX = "alphas."
 """How the names of the mixing weights begin."""
 MOST_NODES = 6
 _KEPT_EDGES = 2
@@ -57,7 +57,7 @@ def edges(nodes: int) -> list[tuple[int, int]]:
     return [(node, source) for node in range(nodes) for source in range(node + 2)]
 
 
-def mixed(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
+def weighted_sum(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
     """Return the weighted sum of an edge's operations. A share that is left over is the zero operation's."""
     total = outputs[0] * shares[0]
     for output, share in zip(outputs[1:], shares[1:], strict=False):
@@ -65,7 +65,7 @@ def mixed(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
     return total
 
 
-def discretised(shares: Mapping[str, Sequence[float]], nodes: int, *, zero: bool) -> Cells:
+def discretise(shares: Mapping[str, Sequence[float]], nodes: int, *, zero: bool) -> Cells:
     """Return the found cells: each edge takes its likeliest operation but zero, and each node its two surest edges."""
 
     def choose_edges(cell: str, node: int) -> Node:
@@ -108,7 +108,9 @@ class Cell(nn.Module):
                 kind = edge_kind(cell, source)
                 kernel = config.kernels[level if kind == "normal" else coarser]
                 self.edges[_key(cell, index, source)] = nn.ModuleList(
-                    operation(name, kind, width, kernel, config.strides[coarser]) for name, s in node if s == source
+                    build_operation(name, kind, width, kernel, config.strides[coarser])
+                    for name, s in node
+                    if s == source
                 )
 
     def operations(self, key: str) -> list[nn.Module]:
@@ -122,7 +124,7 @@ class Cell(nn.Module):
             for source in sources:
                 key = _key(self.cell, node, source)
                 outputs = [each(states[source]) for each in self.operations(key)]
-                parts += [mixed(outputs, shares[key])] if shares else outputs
+                parts += [weighted_sum(outputs, shares[key])] if shares else outputs
             states.append(sum(parts[1:], parts[0]))
         return torch.cat(states[2:], 1)
 

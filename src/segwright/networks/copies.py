@@ -6,7 +6,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 
-def copy_of(module: nn.Module, *, forward_hooks: bool = True) -> nn.Module:
+def copy_module(module: nn.Module, *, forward_hooks: bool = True) -> nn.Module:
     """Return a deep copy, even of a module that holds a computed tensor, as one with `weight_norm` does."""
     memo: dict[int, object] = {}
     for part in module.modules():

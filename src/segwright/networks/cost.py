@@ -32,7 +32,7 @@ def layer_cost(weights: int, width: int, positions: float) -> Cost:
     return Cost(2 * weights * positions, width * positions, weights)
 
 
-def cost_of(config: UNetConfig, channels: int, outputs: int, patch: Shape, decoders: int = 1) -> Cost:
+def unet_cost(config: UNetConfig, channels: int, outputs: int, patch: Shape, decoders: int = 1) -> Cost:
     """Return the cost of a U-Net with that many decoders."""
     encoder = sum(stage_costs(config, channels, patch), Cost())
     return encoder + decoder_cost(config, outputs, patch, decoders)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from segwright.engine.hardware import Precision, channels_last, move_network
 from segwright.errors import InputError, format_shape
 from segwright.networks.architecture import Architecture
-from segwright.networks.copies import copy_of
-from segwright.networks.dendrites import Site, grow
-from segwright.networks.outputs import as_output_list
+from segwright.networks.copies import copy_module
+from segwright.networks.dendrites import Site, grow_dendrites
+from segwright.networks.outputs import list_outputs
 from segwright.plugins import Group, load_plugin
 from segwright.volumes.box import Shape
 
@@ -49,13 +49,13 @@ class CustomArchitecture(Architecture):
     def _build_plain(self) -> nn.Module:
         source = load_custom_part(self.name, "network", "networks") if self.source is None else self.source
         if isinstance(source, nn.Module):
-            return copy_of(source)  # the caller's module stays as it was
+            return copy_module(source)  # the caller's module stays as it was
         return source(self.channels, self.head.outputs)
 
     def build_for_training(self, patch: Shape, prior: Tensor | None) -> nn.Module:
         network = self._build_plain()
         self._check_shapes(network, patch)
-        return grow(network, self.structure.grown)
+        return grow_dendrites(network, self.structure.grown)
 
     def load_plain(self, weights: Mapping[str, Tensor]) -> nn.Module:
         network = self.build()
@@ -77,7 +77,7 @@ class CustomArchitecture(Architecture):
         inputs = channels_last(torch.zeros(1, self.channels, *patch))
         try:
             with torch.no_grad():
-                found = tuple(as_output_list(network.cpu().eval()(inputs))[0].shape)
+                found = tuple(list_outputs(network.cpu().eval()(inputs))[0].shape)
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"Your network cannot take an input of {format_shape(inputs.shape)} ({str(error).splitlines()[0]}). "

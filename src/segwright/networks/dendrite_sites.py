@@ -8,16 +8,20 @@ from torch import Tensor, nn
 
 from segwright.errors import InputError, format_list
 from segwright.networks.blocks import ConvBlock
-from segwright.networks.dendrites import HOME, Home, Site
+from segwright.networks.dendrites import CONTAINER_NAME, DendriteContainer, Site
 
 _LAYERS = (nn.modules.conv._ConvNd, nn.Linear)
 
 
-def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
+def select_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
     """Return the names of the outermost modules that match a name or a type. A container stands for its blocks."""
-    if hasattr(network, HOME) and not isinstance(getattr(network, HOME), Home):
-        raise InputError(f"dendrites: they are kept under the name {HOME}, which your network uses. Rename that part.")
-    modules = {name: module for name, module in network.named_modules() if name.partition(".")[0] not in ("", HOME)}
+    if hasattr(network, CONTAINER_NAME) and not isinstance(getattr(network, CONTAINER_NAME), DendriteContainer):
+        raise InputError(
+            f"dendrites: they are kept under the name {CONTAINER_NAME}, which your network uses. Rename that part."
+        )
+    modules = {
+        name: module for name, module in network.named_modules() if name.partition(".")[0] not in ("", CONTAINER_NAME)
+    }
 
     def matches(name: str, words: Sequence[str]) -> bool:
         return any(word.lower() in (name.lower(), type(modules[name]).__name__.lower()) for word in words)
@@ -54,7 +58,7 @@ def chosen_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence
     return list(walk("", not wanted))
 
 
-def sites_of(network: nn.Module, names: Sequence[str], run: Callable[[], object]) -> list[Site]:
+def find_sites(network: nn.Module, names: Sequence[str], run: Callable[[], object]) -> list[Site]:
     """Return a site for each named module that `run` calls, and that gives one tensor."""
     sites: dict[str, Site] = {}
     linear_axes: list[int] = []

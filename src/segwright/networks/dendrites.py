@@ -10,12 +10,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from segwright.config import Config
-from segwright.networks.copies import copy_of
+from segwright.networks.copies import copy_module
 
 Activation = Literal["sigmoid", "tanh", "relu"]
-HOME = "dendrites"
+CONTAINER_NAME = "dendrites"
 """The network's child that holds them all."""
-MOST = 100
+MAX_DENDRITES = 100
 _SPREAD = 0.01
 
 
@@ -26,7 +26,7 @@ class Site(Config):
     channels: int = Field(ge=1, le=2**16)
     axis: Literal[1, -1] = 1
     """The axis of its output's channels."""
-    count: int = Field(default=0, ge=0, le=MOST)
+    count: int = Field(default=0, ge=0, le=MAX_DENDRITES)
     activation: Activation = "sigmoid"
 
 
@@ -56,17 +56,17 @@ class Dendrites(nn.Module):
         return output
 
 
-class Home(nn.ModuleDict):
+class DendriteContainer(nn.ModuleDict):
     """Holds all the dendrites of a network."""
 
     def forward(self, x: Any) -> Any:
         return x  # a `Sequential` calls all its children
 
 
-def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
+def grow_dendrites(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
     """Replace a network's dendrites, in place, by new ones that change no output yet. Absent sites are skipped."""
-    if isinstance(getattr(network, HOME, None), Home):
-        delattr(network, HOME)
+    if isinstance(getattr(network, CONTAINER_NAME, None), DendriteContainer):
+        delattr(network, CONTAINER_NAME)
     modules = dict(network.named_modules())
     for module in modules.values():
         for key, hook in list(module._forward_hooks.items()):
@@ -75,7 +75,10 @@ def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
     grown = {site.name: Dendrites(modules[site.name], site) for site in sites if site.count and site.name in modules}
     if grown:
         # A key may hold no dot, and be no attribute of a dictionary.
-        network.add_module(HOME, Home({"on-" + name.replace(".", "-"): dendrites for name, dendrites in grown.items()}))
+        network.add_module(
+            CONTAINER_NAME,
+            DendriteContainer({"on-" + name.replace(".", "-"): dendrites for name, dendrites in grown.items()}),
+        )
     for name, dendrites in grown.items():
         modules[name].register_forward_hook(dendrites.hook, with_kwargs=True)
     return network
@@ -83,7 +86,7 @@ def grow(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
 
 def _random_copy(module: nn.Module) -> nn.Module:
     """Return a copy with small random parameters, and without the module's hooks."""
-    twin = copy_of(module, forward_hooks=False)
+    twin = copy_module(module, forward_hooks=False)
     for parameter in (each for each in twin.parameters() if not each.is_meta):
         parameter.data.copy_(_SPREAD * torch.randn(parameter.shape))
         parameter.requires_grad_().grad = None

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 
-def as_output_list(outputs: Any) -> list[Tensor]:
+def list_outputs(outputs: Any) -> list[Tensor]:
     """Return a tensor, a sequence or a mapping of tensors as a list, whose first is the main output."""
     if isinstance(outputs, Tensor):
         return [outputs]

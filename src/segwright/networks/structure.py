@@ -8,7 +8,7 @@ from torch import nn
 
 from segwright.config import Config
 from segwright.networks.cells import CellNet, Cells
-from segwright.networks.dendrites import Site, grow
+from segwright.networks.dendrites import Site, grow_dendrites
 
 CELLS_COST = 5
 """The cost of a network of cells, over that of the U-Net with its sizes. It varies with the operations."""
@@ -31,11 +31,11 @@ class Structure(Config):
         return self.model_dump(mode="json", exclude=None if self.cells.down else {"cells"})
 
 
-def reshape(network: nn.Module, changes: Mapping[str, Any]) -> None:
+def apply_structure(network: nn.Module, changes: Mapping[str, Any]) -> None:
     """Give a network other cells or dendrites, in place. The parts that change get new weights."""
     structure = Structure.model_validate(changes)
     if "cells" in changes:
         assert isinstance(network, CellNet)
         network.adopt(structure.cells)
     if "grown" in changes:
-        grow(network, structure.grown)
+        grow_dendrites(network, structure.grown)

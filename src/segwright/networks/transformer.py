@@ -80,7 +80,7 @@ def image_kind(dims: int) -> Kind:
     return "2d" if dims == 2 else "3d"
 
 
-def patches_of(images: Tensor, token: Shape) -> Tensor:
+def patchify(images: Tensor, token: Shape) -> Tensor:
     """Cut images (samples, channels, *size) into patches (samples, tokens, channels x voxels)."""
     dims = len(token)
     split = [n for length, side in zip(images.shape[2:], token, strict=True) for n in (length // side, side)]
@@ -88,7 +88,7 @@ def patches_of(images: Tensor, token: Shape) -> Tensor:
     return images.reshape(*images.shape[:2], *split).permute(order).flatten(dims + 1).flatten(1, dims)
 
 
-def images_of(patches: Tensor, token: Shape, size: Shape) -> Tensor:
+def unpatchify(patches: Tensor, token: Shape, size: Shape) -> Tensor:
     """Join patches (samples, tokens, channels x voxels) into images (samples, channels, *size)."""
     dims = len(token)
     grid = [length // side for length, side in zip(size, token, strict=True)]
@@ -96,18 +96,18 @@ def images_of(patches: Tensor, token: Shape, size: Shape) -> Tensor:
     return patches.reshape(len(patches), *grid, -1, *token).permute(order).reshape(len(patches), -1, *size)
 
 
-def taken(tokens: Tensor, kept: Tensor) -> Tensor:
+def gather_tokens(tokens: Tensor, kept: Tensor) -> Tensor:
     """Return each sample's tokens at the indices `kept`, which is shaped (samples, indices)."""
     return tokens.gather(1, kept[..., None].expand(-1, -1, tokens.shape[2]))
 
 
-def learnt(*shape: int) -> nn.Parameter:
+def random_parameter(*shape: int) -> nn.Parameter:
     """Return a parameter with small random values."""
     values = torch.empty(shape)
     return nn.Parameter(values if values.is_meta else values.normal_(0, _SPREAD))
 
 
-def waves(width: int, grid: Shape) -> Tensor:
+def sinusoidal_positions(width: int, grid: Shape) -> Tensor:
     """Return sinusoids (width, *grid) for learnt positions to start from. From noise, a short run never orders them."""
     empty = torch.empty(width, *grid)
     if empty.is_meta:  # arithmetic there would import the compiler
@@ -163,20 +163,20 @@ class ImageTokens(nn.Module):
         layer = dense(channels * math.prod(self.token), config.width)
         self.weight = nn.Parameter(layer.weight.detach().view(-1, channels, *self.token))
         self.bias = layer.bias
-        self.positions = nn.Parameter(waves(config.width, config.grid(kind))[None])
+        self.positions = nn.Parameter(sinusoidal_positions(config.width, config.grid(kind))[None])
         self.norm = nn.LayerNorm(config.width, config.eps) if config.token_norm else nn.Identity()
 
     def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
         grid = tuple(length // side for length, side in zip(images.shape[2:], self.token, strict=True))
-        patches = patches_of(images, self.token)
-        positions = on_grid(self.positions, grid).flatten(2).transpose(1, 2)
+        patches = patchify(images, self.token)
+        positions = resize_positions(self.positions, grid).flatten(2).transpose(1, 2)
         if kept is not None:
-            patches = taken(patches, kept)
-            positions = taken(positions.expand(len(kept), -1, -1), kept)
+            patches = gather_tokens(patches, kept)
+            positions = gather_tokens(positions.expand(len(kept), -1, -1), kept)
         return self.norm(linear(patches, self.weight.flatten(1), self.bias) + positions)
 
 
-def on_grid(positions: Tensor, grid: Shape) -> Tensor:
+def resize_positions(positions: Tensor, grid: Shape) -> Tensor:
     """Interpolate position embeddings (1, width, *tokens) to another grid of tokens."""
     if positions.shape[2:] == grid:
         return positions
@@ -188,9 +188,9 @@ class TextTokens(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.embedding = learnt(config.vocabulary, config.width)
-        self.positions = learnt(1, config.words, config.width)
-        self.bias = learnt(config.width)
+        self.embedding = random_parameter(config.vocabulary, config.width)
+        self.positions = random_parameter(1, config.words, config.width)
+        self.bias = random_parameter(config.width)
         self.norm = nn.LayerNorm(config.width, config.eps)
 
     def forward(self, tokens: Tensor, kept: None = None) -> Tensor:
@@ -206,7 +206,7 @@ class Transformer(nn.Module):
         self, config: TransformerConfig, kinds: Collection[Kind], channels: Mapping[str, int] = CHANNELS
     ) -> None:
         super().__init__()
-        self.class_token = learnt(config.width)
+        self.class_token = random_parameter(config.width)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.tokenizers = nn.ModuleDict(
             {

@@ -12,8 +12,8 @@ from segwright.choices import flatten_section
 from segwright.engine.hardware import Precision
 from segwright.networks.architecture import Architecture
 from segwright.networks.cost import Cost
-from segwright.networks.on_transformer import ImageClassifier, Unetr
 from segwright.networks.transformer import TransformerConfig, image_kind
+from segwright.networks.transformer_heads import ImageClassifier, Unetr
 from segwright.networks.unet_rules import isotropic_stages
 from segwright.volumes.box import Shape
 

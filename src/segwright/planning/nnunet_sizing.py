@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from segwright.networks.architecture import round_up_shape
-from segwright.networks.cost import cost_of, stage_voxels
+from segwright.networks.cost import stage_voxels, unet_cost
 from segwright.networks.unet import UNetConfig
 from segwright.networks.unet_rules import residual_blocks
 from segwright.volumes.box import Array, Shape
@@ -116,7 +116,7 @@ def has_low_resolution(planner: Planner, spacing: Array, shape: Array, labels: i
 
 def _count_activations(network: UNetConfig, patch: Shape, labels: int) -> float:
     """Count a sample's activations as nnU-Net does, which includes residual shortcuts that only pool."""
-    activations = cost_of(network, 1, labels, patch).activations
+    activations = unet_cost(network, 1, labels, patch).activations
     if network.residual:
         stages = zip(network.widths, network.widths[1:], stage_voxels(network, patch)[1:], strict=False)
         activations += sum(width * voxels for before, width, voxels in stages if width == before)

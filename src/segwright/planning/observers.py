@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from segwright.engine.frequency import Frequency
-from segwright.methods.protocols import Observer
+from segwright.methods.base import Observer
 
 Kind = Literal["probability", "tile", "segmentation", "matting", "grid"]
 

@@ -15,9 +15,9 @@ from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
-from segwright.methods.own_parts import Custom
-from segwright.methods.protocols import Method, clash
+from segwright.methods.base import Method, find_conflict
 from segwright.methods.registry import built_in_methods
+from segwright.methods.user_parts import Custom
 from segwright.networks.architecture import Architecture
 from segwright.networks.custom_architecture import Network
 from segwright.networks.selection import NetworkSettings, architecture_key, check_network, select_architecture
@@ -124,7 +124,7 @@ class Plan(Config):
         """How many times the cost of the plan's network the one may have that the run ends with."""
         return math.prod(method.cost_factors().final for method in self._built_in_methods.values())
 
-    def restructured(self, changes: Mapping[str, Any]) -> Self:
+    def restructure(self, changes: Mapping[str, Any]) -> Self:
         """Return the plan with the cells or dendrites that its run's methods gave the network."""
         structure = Structure.model_validate(changes)
         return self.model_copy(update={name: getattr(structure, name) for name in changes})
@@ -202,7 +202,7 @@ class Plan(Config):
                 raise ValueError(f"{name} needs a batch of at least {method.least_batch}")
             if self.compile and method.changes_network:
                 raise ValueError(f"compile cannot go with {name}, which changes the network")
-        conflict = clash(self._built_in_methods)
+        conflict = find_conflict(self._built_in_methods)
         if conflict:
             raise ValueError(conflict)
         check_network(self)
@@ -214,7 +214,7 @@ def find_planning(task: str) -> Any:
     return load_plugin("tasks", task).planning
 
 
-def each_planning() -> Iterator[tuple[str, Any]]:
+def iterate_plannings() -> Iterator[tuple[str, Any]]:
     """Yield each task's name and `TaskPlanning`. Other packages' come last, and are imported only when reached."""
     tasks = list_plugins("tasks")
     for name in sorted(tasks, key=lambda name: not tasks[name].module.startswith("segwright.")):
@@ -223,7 +223,7 @@ def each_planning() -> Iterator[tuple[str, Any]]:
 
 def find_task_field(name: str) -> FieldInfo | None:
     """Return the field of that name in the first task's settings that have one."""
-    fields = (planning.settings.model_fields.get(name) for _, planning in each_planning())
+    fields = (planning.settings.model_fields.get(name) for _, planning in iterate_plannings())
     return next(filter(None, fields), None)
 
 
@@ -234,5 +234,7 @@ def field_default(field: FieldInfo) -> Any:
 
 def describe_wrong_task(setting: str, task: str) -> str:
     """Return the message for a setting that the task does not take."""
-    takers = [name for name, part in each_planning() if setting in {*part.shared_settings, *part.settings.model_fields}]
+    takers = [
+        name for name, part in iterate_plannings() if setting in {*part.shared_settings, *part.settings.model_fields}
+    ]
     return f"{setting} is for the task {' or '.join(takers)}, and this is {task}"

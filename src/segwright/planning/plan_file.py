@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from segwright.config import Config
 from segwright.planning.plan import Plan
-from segwright.planning.settings import FORMAT, OBSERVING, default_value, flatten_plan
+from segwright.planning.settings import FORMAT, OBSERVER_KEYS, default_value, flatten_plan
 from segwright.storage.atomic import write_text
 
 _WIDTH = 120
@@ -37,7 +37,7 @@ def plan_rows(plan: Plan, reasons: Mapping[str, str]) -> list[tuple[str, str, st
         if not isinstance(value, dict):
             if value not in (None, []):
                 rows.append((name, _format_value(value), reasons.get(name, "")))
-        elif value.get("enabled", True) and OBSERVING.isdisjoint(f"{name}.{key}" for key in value):
+        elif value.get("enabled", True) and OBSERVER_KEYS.isdisjoint(f"{name}.{key}" for key in value):
             explained = [key for key in value if reasons.get(f"{name}.{key}")]
             shared = [f"{key} {_format_value(value[key])}" for key in value if key not in explained]
             if shared:

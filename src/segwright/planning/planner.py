@@ -18,7 +18,7 @@ from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import choose_normalisation
 from segwright.planning.nnunet_rules import choose_nnunet_plan, choose_nnunet_validation
 from segwright.planning.plan import Plan, describe_wrong_task, find_planning
-from segwright.planning.settings import Settings, build_plan, per_axis
+from segwright.planning.settings import Settings, build_plan, expand_axes
 from segwright.planning.sizes import SIZES, Size
 from segwright.planning.speed import Speed
 from segwright.planning.symmetry import upright_axes
@@ -60,7 +60,7 @@ class PlanResult:
     """Known only under a budget of time."""
 
 
-def memory_of(device: torch.device) -> int:
+def available_memory(device: torch.device) -> int:
     """Return the bytes that a training step may use. On a CPU, time runs out long before memory does."""
     return int(0.8 * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _CPU_MEMORY
 
@@ -130,7 +130,7 @@ def _plan_preset(fingerprint: Fingerprint, resources: Resources, settings: Setti
 
 def _start_choices(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> Choices:
     """Return the user's settings with the choices that follow from the labels and the device alone."""
-    choices = Choices(per_axis(settings, fingerprint.data.dims))
+    choices = Choices(expand_axes(settings, fingerprint.data.dims))
     labels = fingerprint.data.labels
     choices.choose("task", fingerprint.task, "As the labels show.")
     if labels.overlap:

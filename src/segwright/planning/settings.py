@@ -15,10 +15,10 @@ from pydantic_core import to_jsonable_python
 from segwright.choices import build_config, nest_settings
 from segwright.config import Config
 from segwright.errors import InputError
-from segwright.methods.protocols import Observer
+from segwright.methods.base import Observer
 from segwright.methods.registry import built_in_methods
 from segwright.networks.selection import NetworkSettings
-from segwright.planning.plan import Plan, each_planning, field_default
+from segwright.planning.plan import Plan, field_default, iterate_plannings
 from segwright.plugins import list_plugins, load_plugin
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_text
@@ -58,7 +58,7 @@ def _shared_fields() -> dict[str, FieldInfo]:
 def all_setting_fields() -> dict[str, FieldInfo]:
     """Return the settings of `train` and `plan`: the shared ones, the built-in methods' and every task's."""
     fields = dict(_shared_fields())
-    for _, planning in each_planning():
+    for _, planning in iterate_plannings():
         fields = fields | {key: field for key, field in setting_fields(planning.settings) if key not in fields}
     return fields
 
@@ -70,14 +70,14 @@ def _find_fields(key: str) -> Fields:
         return _shared_fields()
     if section in list_plugins("methods"):
         return dict(setting_fields(load_plugin("methods", section), f"{section}."))
-    for _, planning in each_planning():
+    for _, planning in iterate_plannings():
         if section in planning.settings.model_fields:
             return dict(setting_fields(planning.settings))
     return all_setting_fields()
 
 
 _SECTION_TYPES = {name: field.annotation for name, field in Plan.model_fields.items()} | built_in_methods()
-OBSERVING = {
+OBSERVER_KEYS = {
     key
     for name, section in _SECTION_TYPES.items()
     if isinstance(section, type) and issubclass(section, Observer)
@@ -114,7 +114,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return settings
 
 
-def turned_on(methods: Iterable[str]) -> Settings:
+def enable_methods(methods: Iterable[str]) -> Settings:
     """Return the settings that turn on the methods which `--with` names."""
     names = [name.strip().lower().replace("_", "-") for listed in methods for name in listed.split(",")]
     settings = {}
@@ -173,7 +173,7 @@ def validate_encoder(settings: Settings) -> Settings:
     return settings | validate_settings(values, "", known=fields)
 
 
-def per_axis(settings: Settings, dims: int) -> Settings:
+def expand_axes(settings: Settings, dims: int) -> Settings:
     """Return the settings with a number for each axis, where one number was given for all."""
     settings = dict(settings)
     for key in _PER_AXIS:
@@ -197,12 +197,12 @@ def build_plan(settings: Settings) -> Plan:
     return build_config(Plan, tree | {"others": others})
 
 
-def observed_by(plan: Plan, settings: Settings) -> Plan:
+def apply_observer_settings(plan: Plan, settings: Settings) -> Plan:
     """Return the plan with those of the settings applied that change no weight."""
-    return build_plan(flatten_plan(plan) | {key: settings[key] for key in OBSERVING & settings.keys()})
+    return build_plan(flatten_plan(plan) | {key: settings[key] for key in OBSERVER_KEYS & settings.keys()})
 
 
-def as_tree(plan: Plan) -> dict[str, Any]:
+def dump_plan(plan: Plan) -> dict[str, Any]:
     """Return all of a plan's settings, nested as in a settings file."""
     return plan.model_dump(mode="json", exclude={"others"}) | plan.others
 
@@ -210,7 +210,7 @@ def as_tree(plan: Plan) -> dict[str, Any]:
 def flatten_plan(plan: Plan) -> Settings:
     """Return all of a plan's settings by dotted key."""
     flat: Settings = {}
-    for name, value in as_tree(plan).items():
+    for name, value in dump_plan(plan).items():
         flat |= {f"{name}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {name: value}
     return flat
 

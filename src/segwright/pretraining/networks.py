@@ -13,11 +13,11 @@ from segwright.networks.transformer import (
     Kind,
     Transformer,
     dense,
-    images_of,
-    learnt,
     mean_token,
-    patches_of,
-    waves,
+    patchify,
+    random_parameter,
+    sinusoidal_positions,
+    unpatchify,
 )
 from segwright.networks.unet import UNet
 from segwright.pretraining.plan import Pretraining
@@ -56,8 +56,10 @@ class MaskedTransformer(MaskedAutoencoder):
             self.word_head = dense(config.width, config.vocabulary)
         if images:
             self.narrow = dense(config.width, decoder.width)
-            self.mask_token = learnt(decoder.width)
-            tables = {kind: waves(decoder.width, config.grid(kind)).flatten(1).T[None] for kind in images}
+            self.mask_token = random_parameter(decoder.width)
+            tables = {
+                kind: sinusoidal_positions(decoder.width, config.grid(kind)).flatten(1).T[None] for kind in images
+            }
             self.positions = nn.ParameterDict(
                 {kind: nn.functional.pad(table, (0, 0, 1, 0)) for kind, table in tables.items()}
             )
@@ -99,7 +101,7 @@ class MaskedUNet(MaskedAutoencoder):
         return self._run_unet(batch)[0].float().flatten(2).mean(2)
 
     def reconstruct(self, kind: Kind, batch: Batch) -> Tensor:
-        return patches_of(self.patch_head(self._run_unet(batch)[1]), self._token)
+        return patchify(self.patch_head(self._run_unet(batch)[1]), self._token)
 
     def _run_unet(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the deepest features, and the finest."""
@@ -107,8 +109,8 @@ class MaskedUNet(MaskedAutoencoder):
         images = batch.inputs["values"]
         kept = batch.inputs.get("kept")
         if kept is not None:
-            patches = patches_of(images, self._token)
+            patches = patchify(images, self._token)
             is_kept = torch.zeros(patches.shape[:2], device=kept.device).scatter_(1, kept, 1)
-            images = images_of(patches * is_kept[..., None], self._token, tuple(images.shape[2:]))
+            images = unpatchify(patches * is_kept[..., None], self._token, tuple(images.shape[2:]))
         skips = self.body.encoder(channels_last(images))
         return skips[-1], self.body.decode(skips)[0]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from segwright.engine.hardware import fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import Faults, InputError, format_list
-from segwright.interop.hub import fetched, vit_settings
-from segwright.planning.settings import OBSERVING
+from segwright.interop.hub import fetch_file, read_vit_settings
+from segwright.planning.settings import OBSERVER_KEYS
 from segwright.pretraining.config import StageConfig
 from segwright.pretraining.plan import FIELDS, Pretraining, choose_plan, list_settings
 from segwright.pretraining.sources import Source
@@ -30,7 +30,7 @@ def require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, rec
     for key, value in job.settings.items():
         if value not in (recorded.get(key), record.settings.get(key, recorded.get(key))):
             changed.add(key)
-    changed -= OBSERVING
+    changed -= OBSERVER_KEYS
     if changed or job.seed != record.seed:
         listed = format_list(f"{key}={recorded.get(key, 'unset')}" for key in sorted(changed))
         raise InputError(
@@ -89,7 +89,7 @@ def update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[So
 
 def _plan(job: Job, sources: Sequence[Source]) -> Pretraining:
     settings = {key: value for key, value in job.settings.items() if key in FIELDS}
-    inherited = vit_settings(settings["init"]) if settings.get("init") else {}
+    inherited = read_vit_settings(settings["init"]) if settings.get("init") else {}
     for key, value in inherited.items():
         if settings.get(key, value) != value and "size" not in key:
             raise InputError(f"init keeps the model's architecture, so {key} cannot be set. Leave it out.")
@@ -132,7 +132,7 @@ def _add_vocabulary(record: Record, source: Source) -> Record:
     """Return the record with the tokenizer that the plan names, or with one learnt from the source's training texts."""
     plan = record.plan
     if plan.tokenizer:
-        vocabulary = Vocabulary(read_text(fetched(plan.tokenizer, "tokenizer.json")))
+        vocabulary = Vocabulary(read_text(fetch_file(plan.tokenizer, "tokenizer.json")))
     else:
         ids = sorted(source.samples.keys() - set(source.held_out()) or source.samples)
         vocabulary = Vocabulary.learn([str(source.samples[key]) for key in ids], plan.transformer.vocabulary)

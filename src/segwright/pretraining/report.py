@@ -9,7 +9,7 @@ import torch
 from markupsafe import Markup
 from torch import Tensor
 
-from segwright.networks.transformer import images_of, patches_of
+from segwright.networks.transformer import patchify, unpatchify
 from segwright.pretraining.plan import list_settings
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import FORMAT
@@ -109,12 +109,12 @@ def _show_examples(group: StageGroup, stage: int, weights: Mapping[str, Tensor])
         return Figure(name, texts=_show_guesses(group, batch, predicted))
     images = batch.inputs["values"]
     token = group.record.plan.transformer.token(kind)
-    true = patches_of(images, token)
+    true = patchify(images, token)
     hidden = batch.targets["hidden"].weight
     if group.record.plan.masking.normalise:
         predicted = predicted * true.std(-1, keepdim=True) + true.mean(-1, keepdim=True)
     columns = [
-        images_of(each, token, tuple(images.shape[2:])).cpu().numpy()
+        unpatchify(each, token, tuple(images.shape[2:])).cpu().numpy()
         for each in (true, true * (1 - hidden), true.lerp(predicted, hidden))
     ]
     columns = [each if kind == "2d" else each[:, :, each.shape[2] // 2] for each in columns]

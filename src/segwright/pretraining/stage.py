@@ -14,8 +14,8 @@ from torch import Tensor
 from segwright.engine.hardware import autocast, move_network
 from segwright.engine.loop import Loop
 from segwright.engine.terms import Term
-from segwright.interop.hub import vit_weights
-from segwright.methods.protocols import Setup
+from segwright.interop.hub import load_vit_weights
+from segwright.methods.base import Setup
 from segwright.networks.transformer import Kind
 from segwright.pretraining import buffer
 from segwright.pretraining.losses import feature_loss, masked_loss
@@ -167,7 +167,7 @@ class StageGroup:
             weights = read_checkpoint(self.store.final(range(self.stages.start))).group("model")
             encoder = {name.removeprefix("body."): value for name, value in weights.items() if name.startswith("body.")}
         else:
-            encoder = vit_weights(plan.init, plan.transformer) if plan.init else {}
+            encoder = load_vit_weights(plan.init, plan.transformer) if plan.init else {}
         network = self._build_network()
         network.body.load_state_dict(network.body.state_dict() | encoder)
         return move_network(network, self.device)

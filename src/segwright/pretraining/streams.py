@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from segwright.errors import InputError
-from segwright.networks.transformer import patches_of
+from segwright.networks.transformer import patchify
 from segwright.pretraining import masking
 from segwright.pretraining.buffer import choose_source
 from segwright.pretraining.images import crop_image, load_image
@@ -92,7 +92,7 @@ class MaskedStream:
     def _mask_images(self, images: Tensor, noise: Array) -> tuple[dict[str, Tensor], Target]:
         images = images.to(self.device)
         kept = to_device(masking.keep_tokens(noise, self.plan.masking.patches), self.device)
-        patches = patches_of(images, self.plan.transformer.token(self.source.kind))
+        patches = patchify(images, self.plan.transformer.token(self.source.kind))
         hidden = torch.ones(patches.shape[:2], device=self.device).scatter_(1, kept, 0)[..., None]
         if self.plan.masking.normalise:
             patches = masking.standardise(patches)

@@ -8,9 +8,9 @@ from typing import Any
 from segwright.data.task_guess import check_task_name
 from segwright.errors import InputError
 from segwright.inference.options import list_prediction_settings
-from segwright.interop.pytc.files import Files
+from segwright.interop.pytc.files import DatasetFiles
 from segwright.interop.pytc.keys import Keys
-from segwright.interop.pytc.prediction import Asked, translate_prediction
+from segwright.interop.pytc.prediction import PredictArguments, translate_prediction
 from segwright.interop.pytc.training import translate_training
 from segwright.planning.settings import Fields, Settings, read_tree, validate_encoder, validate_settings
 from segwright.storage.paths import PathLike, paths_of
@@ -20,17 +20,17 @@ _FROM_PYTC = "From the keys of PyTorch Connectomics: "
 
 
 @dataclass(frozen=True)
-class Given:
+class Configuration:
     """What the configuration files at `paths` and the user's settings say of a training run."""
 
     paths: tuple[Path, ...]
     settings: Settings
     steps: int | None = None
     """The budget, unless the command gives one."""
-    files: Files | None = None
+    files: DatasetFiles | None = None
 
 
-def for_training(config: Configs, settings: Mapping[str, Any] | None, task: str | None = None) -> Given:
+def read_training_config(config: Configs, settings: Mapping[str, Any] | None, task: str | None = None) -> Configuration:
     """Read and validate the configuration of `train`, `plan` or `check`."""
     paths = _config_paths(config)
     native, keys = _read_sources(paths, settings, None)
@@ -38,10 +38,10 @@ def for_training(config: Configs, settings: Mapping[str, Any] | None, task: str 
     if task:
         native["task"] = task
     translated, steps, files = translate_training(keys)
-    return Given(paths, validate_settings(translated, _FROM_PYTC) | validate_encoder(native), steps, files)
+    return Configuration(paths, validate_settings(translated, _FROM_PYTC) | validate_encoder(native), steps, files)
 
 
-def for_prediction(config: Configs, settings: Mapping[str, Any] | None) -> tuple[Settings, Asked]:
+def read_prediction_config(config: Configs, settings: Mapping[str, Any] | None) -> tuple[Settings, PredictArguments]:
     """Read and validate the configuration of `predict`. Return its settings, and the arguments in PyTC's keys."""
     known = list_prediction_settings()
     native, keys = _read_sources(_config_paths(config), settings, known)

@@ -10,7 +10,7 @@ from torch import nn
 from segwright.engine.budget import Budget
 from segwright.engine.protocols import Phase, Plugin
 from segwright.errors import TrainingError
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.runs.job import Job
 from segwright.runs.run_folder import RunFolder

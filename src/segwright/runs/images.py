@@ -14,7 +14,7 @@ from segwright.engine.hardware import can_compile
 from segwright.errors import InputError, TrainingError
 from segwright.interop.loading import load_model
 from segwright.logs import Recorded, record_log
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.planning.cache import Cache
 from segwright.planning.plan import Plan
@@ -33,7 +33,7 @@ from segwright.runs.run import Run
 from segwright.runs.run_folder import FORMAT, RunFolder, RunRecord
 from segwright.runs.run_report import record_ending, report_finished, report_unfinished
 from segwright.runs.scoring_time import plan_scoring
-from segwright.runs.starting import start_of
+from segwright.runs.starting import open_warm_start
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_record
 from segwright.tasks import find_task
@@ -88,7 +88,7 @@ class ImageExperiment(Experiment):
 
         # Sample patches and augment them. The task makes their targets from their labels.
         training = find_task(plan.task).training(
-            plan, run.record.data, job.seed, job.device, job.own.resolved(plan.custom)
+            plan, run.record.data, job.seed, job.device, job.own.resolve(plan.custom)
         )
         stream = training.sample_patches(train_examples, "training", augment=True)
 
@@ -224,7 +224,7 @@ class ImageExperiment(Experiment):
     def _prepare_network(self, setup: Setup, *, is_resumed: bool) -> None:
         """Load the weights of the model that a new run starts from, and compile the network if the plan asks to."""
         if self.job.init and not is_resumed:
-            tensors = start_of(self.job).load(setup.network, self.plan, self.run.record.data)
+            tensors = open_warm_start(self.job).load(setup.network, self.plan, self.run.record.data)
             if self.job.ranks.writes:
                 write_text(self.folder.root / "init.json", json.dumps({"format": 1, **tensors}, indent=1) + "\n")
         if self.plan.compile and can_compile(self.job.device):
@@ -233,7 +233,7 @@ class ImageExperiment(Experiment):
             log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
 
     def _write_architecture(self) -> None:
-        cells = self.plan.restructured(read_record(self.folder.final)["structure"]).cells
+        cells = self.plan.restructure(read_record(self.folder.final)["structure"]).cells
         if cells.down:
             write_text(self.folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
             if self.plan.search.enabled:

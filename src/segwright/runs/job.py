@@ -20,9 +20,9 @@ from segwright.engine.joining import is_started_as_rank, joined, own_device
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
 from segwright.logs import silence_log
-from segwright.methods.own_parts import UserParts
-from segwright.planning.settings import Settings, turned_on
-from segwright.runs.configuration import Given, for_training
+from segwright.methods.user_parts import UserParts
+from segwright.planning.settings import Settings, enable_methods
+from segwright.runs.configuration import Configuration, read_training_config
 from segwright.storage.paths import PathLike, display_path, paths_of
 
 Duration = str | float | timedelta
@@ -40,7 +40,7 @@ class Job:
     each_fold: bool
     """Whether the job is a cross-validation."""
     seed: int
-    given: Given
+    given: Configuration
     settings: Settings
     """All settings, whether from a config, `--set`, `--with` or Python."""
     init: Path | None
@@ -77,7 +77,7 @@ class Job:
         if not fold.isdecimal() and fold not in ("all", "cv"):
             raise InputError(f"The fold is '{fold}'. Give a number from 0, all, or cv for each in turn.")
         own = own or UserParts()
-        given = for_training(config, settings, task)
+        given = read_training_config(config, settings, task)
         devices = find_devices(device)
         return Job(
             data=paths_of(data),
@@ -86,7 +86,7 @@ class Job:
             each_fold=fold == "cv",
             seed=seed,
             given=given,
-            settings=given.settings | turned_on([methods] if isinstance(methods, str) else methods) | own.settings,
+            settings=given.settings | enable_methods([methods] if isinstance(methods, str) else methods) | own.settings,
             init=None if init is None else Path(init),
             own=own,
             devices=devices,

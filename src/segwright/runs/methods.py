@@ -4,7 +4,7 @@ from typing import Any
 
 from segwright.engine.validation import ValidationConfig
 from segwright.errors import InputError
-from segwright.methods.protocols import Method, clash
+from segwright.methods.base import Method, find_conflict
 from segwright.methods.registry import built_in_methods
 from segwright.planning.settings import Settings
 from segwright.plugins import list_plugins, load_plugin
@@ -30,7 +30,7 @@ def build_methods(settings: Settings, purpose: str) -> dict[str, Method]:
     kinds = built_in_methods()  # in the order in which they apply
     kinds = kinds | {name: load_plugin("methods", name) for name in enabled if name in general and name not in kinds}
     methods = {name: kind(**read_section(settings, name)) for name, kind in kinds.items() if name in enabled}
-    conflict = clash(methods)
+    conflict = find_conflict(methods)
     if conflict:
         raise InputError(f"{conflict}.")
     return methods

@@ -17,9 +17,9 @@ from segwright.data.stacks import require_true_stacks
 from segwright.data.task_guess import guess_from_files, guess_from_masks
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
-from segwright.interop.pytc.files import Files
+from segwright.interop.pytc.files import DatasetFiles
 from segwright.planning.plan import DataProfile
-from segwright.planning.settings import Settings, per_axis
+from segwright.planning.settings import Settings, expand_axes
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def open_data(
     data: Sequence[Path],
     settings: Settings,
     faults: Faults,
-    files: Files | None = None,
+    files: DatasetFiles | None = None,
     *,
     keep: bool = True,
     resumed: DataProfile | None = None,
@@ -69,7 +69,7 @@ def open_data(
     require_true_stacks(sound, trusted=bool(settings.get("spacing") or files or resumed))
     sound.sort(key=lambda case: case.name)
 
-    chunk_settings = per_axis({key: value for key, value in settings.items() if key.startswith("chunks.")}, dims)
+    chunk_settings = expand_axes({key: value for key, value in settings.items() if key.startswith("chunks.")}, dims)
     chunk_settings = nest_settings(chunk_settings).get("chunks", {})
     needs_chunks = (not task or find_labels(task).can_be_chunked) and any(map(is_large, sound))
     chunks = Chunks(**{"enabled": bool(chunk_settings.get("grid") or needs_chunks)} | chunk_settings)
@@ -89,7 +89,7 @@ def open_data(
 
 
 def _find_masks(
-    data: Sequence[Path], settings: Settings, faults: Faults, files: Files | None, resumed: DataProfile | None
+    data: Sequence[Path], settings: Settings, faults: Faults, files: DatasetFiles | None, resumed: DataProfile | None
 ) -> Dataset:
     """Return the cases of one or more folders of masks as one data set, described as the settings say."""
     task = settings.get("task")

@@ -9,10 +9,10 @@ from segwright.data.splits import Split
 from segwright.engine.budget import LEAST_STEPS
 from segwright.engine.hardware import describe
 from segwright.errors import InputError, format_shape
-from segwright.methods.protocols import Method, clash
+from segwright.methods.base import Method, find_conflict
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.planner import PlanResult
-from segwright.planning.settings import as_tree
+from segwright.planning.settings import dump_plan
 from segwright.runs.job import Job
 
 _MIN_NNUNET_STEPS = 2000
@@ -35,7 +35,7 @@ def require_memory(job: Job, planned: PlanResult) -> None:
 def check_methods(job: Job, planned: PlanResult) -> None:
     """Refuse methods that conflict or need a larger budget, and warn of settings that will have no effect."""
     plan = planned.plan
-    conflict = clash(plan.methods)  # the plan itself checks only ours, so that a model needs no other package
+    conflict = find_conflict(plan.methods)  # the plan itself checks only ours, so that a model needs no other package
     if conflict:
         raise InputError(f"{conflict}.")
     for name, method in plan.methods.items():
@@ -81,7 +81,9 @@ def log_plan(job: Job, split: Split, plan: Plan, data: DataProfile) -> None:
         "mm" if data.unit == "mm" else "input voxels",
         plan.architecture(data).describe(),
     )
-    enabled = [name for name, section in as_tree(plan).items() if isinstance(section, dict) and section.get("enabled")]
+    enabled = [
+        name for name, section in dump_plan(plan).items() if isinstance(section, dict) and section.get("enabled")
+    ]
     names = [name.replace("_", "-") for name in enabled if name != "tensorboard"]
     if names:
         log.info("With: %s.", ", ".join(names))

@@ -19,9 +19,9 @@ from segwright.planning.checksums import Checksums
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan_file import write_plan
-from segwright.planning.planner import PlanResult, Resources, make_plan, memory_of
+from segwright.planning.planner import PlanResult, Resources, available_memory, make_plan
 from segwright.planning.provenance import KnownImage, Provenance
-from segwright.planning.settings import Settings, per_axis
+from segwright.planning.settings import Settings, expand_axes
 from segwright.planning.speed import Speed
 from segwright.planning.survey import Survey, survey
 from segwright.predictions.placement import require_safe_file
@@ -33,7 +33,7 @@ from segwright.runs.opening import Opened, open_data
 from segwright.runs.plan_checks import check_budget, check_methods, log_plan
 from segwright.runs.run_folder import RunRecord
 from segwright.runs.scoring_time import SHARE_OF_TIME
-from segwright.runs.starting import start_of
+from segwright.runs.starting import open_warm_start
 from segwright.runs.warm_start import WarmStart
 from segwright.storage.origins import Origin, write_with_origin
 
@@ -112,8 +112,8 @@ def plan_to_file(job: Job, path: Path) -> None:
 
 
 def _prepare(job: Job, source: Source) -> Prepared:
-    settings = per_axis(job.settings, source.dims)
-    start = start_of(job) if job.init else None
+    settings = expand_axes(job.settings, source.dims)
+    start = open_warm_start(job) if job.init else None
     faults = Faults()
     description = source.dataset.description
     reading = choose_reading(source.split.cases, description, faults, has_spacing=bool(settings.get("spacing")))
@@ -193,7 +193,7 @@ def _estimate_resources(job: Job, surveyed: Survey) -> Resources:
     precision = fastest_precision(job.device)
     compiles = job.device.type == "cuda" and can_compile(job.device)
     resources = Resources(
-        memory_of(job.device), precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world
+        available_memory(job.device), precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world
     )
     if not job.budget.seconds:
         return resources

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from segwright.choices import flatten_section
 from segwright.errors import InputError, format_list
 from segwright.inference.saved import checkpoint_path
-from segwright.networks.adapting import Change, load_adapted
+from segwright.networks.adapting import ShapeChange, load_matching_weights
 from segwright.networks.transformer import CHANNELS, Kind, TransformerConfig, image_kind
 from segwright.networks.transformer_architecture import TransformerArchitecture, fine_tuning_settings
 from segwright.networks.unet_rules import UNetSize
@@ -65,7 +65,9 @@ class PretrainedStart(WarmStart):
 
     def load_encoder(self, network: nn.Module, kind: Kind, channels: int = 0) -> dict[str, list[str]]:
         """Load the encoder into a network for that kind of data, and for images with that many channels."""
-        names = load_adapted(network, self._encoder_weights(kind), Change(CHANNELS.get(kind, 0), 0, channels, ()))
+        names = load_matching_weights(
+            network, self._encoder_weights(kind), ShapeChange(CHANNELS.get(kind, 0), 0, channels, ())
+        )
         counts = (len(names[key]) for key in ("loaded", "reshaped", "missing"))
         log.info("Starting from %s. Tensors loaded: %d; adapted to the channels: %d; new: %d.", self.path, *counts)
         return names

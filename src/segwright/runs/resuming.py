@@ -5,7 +5,14 @@ import shutil
 from pathlib import Path
 
 from segwright.errors import InputError, format_list
-from segwright.planning.settings import OBSERVING, Settings, changed_settings, flatten_plan, per_axis, read_settings
+from segwright.planning.settings import (
+    OBSERVER_KEYS,
+    Settings,
+    changed_settings,
+    expand_axes,
+    flatten_plan,
+    read_settings,
+)
 from segwright.runs.job import Job
 from segwright.runs.preparation import Source
 from segwright.runs.run_folder import FORMAT, START_AFRESH, RunFolder, RunRecord
@@ -20,7 +27,7 @@ def require_same_job(job: Job, folder: RunFolder, record: RunRecord) -> None:
     init_has_moved = record.init and not Path(record.init).exists()
     if job.init and record.init != str(job.init.resolve()) and not init_has_moved:
         raise InputError(f"{folder.root}: holds a run that started from {record.init or 'no model'}. {START_AFRESH}")
-    required = flatten_plan(record.plan).keys() - {*job.settings, *OBSERVING, "task"}
+    required = flatten_plan(record.plan).keys() - {*job.settings, *OBSERVER_KEYS, "task"}
     omitted = {key: value for key, value in record.settings.items() if key in required}
     differences = omitted | _find_differences(job.settings, record)
     if differences:
@@ -73,5 +80,5 @@ def migrate_record(source: Source, folder: RunFolder, record: RunRecord) -> None
 def _find_differences(settings: Settings, record: RunRecord) -> Settings:
     """Return the run's own values, where the settings ask for others. Those that only observe may differ."""
     planned = flatten_plan(record.plan)
-    changed = changed_settings(record.plan, per_axis(settings, record.data.dims))
-    return {key: planned.get(key) for key in changed if key not in OBSERVING}
+    changed = changed_settings(record.plan, expand_axes(settings, record.data.dims))
+    return {key: planned.get(key) for key in changed if key not in OBSERVER_KEYS}

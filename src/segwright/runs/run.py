@@ -6,7 +6,7 @@ from functools import cached_property
 from segwright.data.reader import CaseReader
 from segwright.data.splits import Split
 from segwright.planning.plan import Plan
-from segwright.planning.settings import changed_settings, observed_by, read_settings
+from segwright.planning.settings import apply_observer_settings, changed_settings, read_settings
 from segwright.reports.page import is_private
 from segwright.runs.job import Job
 from segwright.runs.run_folder import RunFolder, RunRecord
@@ -34,7 +34,7 @@ class Run:
         settings = changed_settings(self.record.plan, written)
         if is_private(self.folder.report):
             settings["report.private"] = True
-        return observed_by(self.record.plan, settings | self.job.settings)
+        return apply_observer_settings(self.record.plan, settings | self.job.settings)
 
     @property
     def deadline(self) -> float:

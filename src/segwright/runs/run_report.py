@@ -196,4 +196,4 @@ def _describe_ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
 def _read_cells(run: Run) -> Cells:
     paths = (checkpoint_path(run.folder.root, name) for name in ("final", "latest"))
     stored = next((read_record(path) for path in paths if is_whole(path)), {})
-    return run.plan.restructured(stored.get("structure", {})).cells
+    return run.plan.restructure(stored.get("structure", {})).cells

@@ -14,7 +14,7 @@ from segwright.errors import InputError, format_list
 from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.loading import load_model
-from segwright.networks.adapting import Change, load_adapted
+from segwright.networks.adapting import ShapeChange, load_matching_weights
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct
 from segwright.planning.plan import DataProfile, Plan
@@ -29,7 +29,7 @@ _MAX_SPACING_RATIO = 2
 log = logging.getLogger(__name__)
 
 
-def start_of(job: Job) -> WarmStart:
+def open_warm_start(job: Job) -> WarmStart:
     """Return the weights that the job's `--init` names."""
     assert job.init
     if job.settings.get("search.enabled"):
@@ -110,8 +110,8 @@ class ModelStart(WarmStart):
             )
             rows = dict(zip((s.name for s in data.labels.structures), data.labels.structure_outputs(), strict=True))
         old_outputs = len(self._output_names) or self.model.labels.outputs
-        change = Change(self._architecture.channels, old_outputs, len(data.channels), sources)
-        tensors = load_adapted(network, self.model.ensemble.weights[0](), change)
+        change = ShapeChange(self._architecture.channels, old_outputs, len(data.channels), sources)
+        tensors = load_matching_weights(network, self.model.ensemble.weights[0](), change)
         lists = [f"{kind}: {format_list(listed, 6) or 'none'}" for kind, listed in tensors.items() if kind != "loaded"]
         new = format_list((name for name, row in rows.items() if sources[row] is None), 8) or "none"
         message = "Starting from %s. Tensors loaded: %d; %s. New classes: %s."

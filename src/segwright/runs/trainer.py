@@ -17,7 +17,7 @@ from segwright.engine.ranks import Ranks
 from segwright.errors import InputError, TrainingError
 from segwright.inference.saved import checkpoint_path, read_latest
 from segwright.metrics.scores import Scores
-from segwright.networks.structure import reshape
+from segwright.networks.structure import apply_structure
 from segwright.reports.board import TensorBoard
 from segwright.reports.history import History
 from segwright.reports.progress import ProgressBar
@@ -155,7 +155,9 @@ class Trainer:
             plugins += [history, *self._displays, saver]
         plugins.append(self._interrupts)
         network = move_network(setup.network, job.device)
-        loop = Loop(network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=job.ranks, reshape=reshape)
+        loop = Loop(
+            network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=job.ranks, reshape=apply_structure
+        )
         if latest:
             loop.restore(latest)
             log.info("Resuming from step %d.", loop.step)

@@ -19,8 +19,8 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.preprocessor import Preprocessor
 from segwright.inference.window_planning import WindowPlan
-from segwright.networks.on_transformer import TextClassifier
 from segwright.networks.transformer import TransformerConfig
+from segwright.networks.transformer_heads import TextClassifier
 from segwright.plugins import load_plugin
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.storage.checkpoint import Checkpoint

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from segwright.data.labels import LabelScheme
 from segwright.engine.protocols import Phase, Plugin
 from segwright.engine.terms import Term
-from segwright.methods.own_parts import UserParts
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
+from segwright.methods.user_parts import UserParts
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch, Stream, Target

@@ -11,8 +11,8 @@ from segwright.engine.terms import Term
 from segwright.engine.validation import Metrics, Validation
 from segwright.inference.decoding import activate
 from segwright.losses.dice_ce import hard_counts, pseudo_dice
-from segwright.methods.own_parts import as_terms
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
+from segwright.methods.user_parts import compute_custom_terms
 from segwright.reports.patch_pictures import Pictures
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import Example, PatchStream
@@ -98,5 +98,5 @@ class Monitors:
         target = batch.targets.get("classes") or next(iter(batch.targets.values()))
         terms: dict[str, Term] = {}
         for name, metric in self.training.own.metrics.items():
-            terms |= as_terms(metric, name, prediction, target)
+            terms |= compute_custom_terms(metric, name, prediction, target)
         return terms

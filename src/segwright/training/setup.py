@@ -10,8 +10,8 @@ from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.engine.protocols import Phase
 from segwright.engine.schedules import Schedule
-from segwright.methods.protocols import Method, Setup
-from segwright.methods.watching import Watch
+from segwright.methods.base import Method, Setup
+from segwright.methods.monitoring import MonitorConfig
 from segwright.planning.observers import TensorBoardConfig
 from segwright.randomness import torch_seed
 from segwright.sampling.batch import Stream
@@ -39,7 +39,7 @@ def seed_weights(seed: int, *position: int) -> Iterator[None]:
 def apply_methods(setup: Setup, methods: Mapping[str, Method], *, has_classes: bool) -> Setup:
     """Return the setup as the methods change it. Without classes, they follow the loss in place of pseudo-Dice."""
     for method in methods.values():
-        if isinstance(method, Watch) and method.monitor == Watch().monitor and not has_classes:
+        if isinstance(method, MonitorConfig) and method.monitor == MonitorConfig().monitor and not has_classes:
             method = method.model_copy(update={"monitor": "loss", "mode": "min"})
         setup = method.applied(setup)
     return setup

@@ -9,7 +9,7 @@ from segwright.errors import InputError
 from segwright.inference.model import Model
 from segwright.inference.outputs import OutputSpec
 from segwright.inference.preprocessor import PlanPreprocessor
-from segwright.networks.outputs import as_output_list
+from segwright.networks.outputs import list_outputs
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Shape
 
@@ -24,7 +24,7 @@ class EnsembleModule(nn.Module):
         self.eval()
 
     def forward(self, image: Tensor) -> Tensor:
-        outputs = [as_output_list(member(image))[0] for member in self.members]
+        outputs = [list_outputs(member(image))[0] for member in self.members]
         if not self._ensemble.averages_logits:
             outputs = list(map(self.activate, outputs))
         return sum(outputs[1:], outputs[0]) / len(outputs)

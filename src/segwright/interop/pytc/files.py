@@ -17,7 +17,7 @@ _KEYS = [f"DATASET.{side}{role}" for side in ("", "VAL_") for role in _ROLES]
 
 
 @dataclass(frozen=True)
-class Files:
+class DatasetFiles:
     """The keys of a configuration that name its training data. Each holds names that are joined by `@`."""
 
     keys: dict[str, str]
@@ -47,13 +47,13 @@ class Files:
         return list(zip_longest(images, labels, masks))
 
 
-def translate_files(keys: Keys) -> Files | None:
+def translate_files(keys: Keys) -> DatasetFiles | None:
     """Return the training data that a configuration names, if it names any."""
     names = {key: take_names(keys, key) for key in _KEYS if take_names(keys, key)}
     folder = keys.take("DATASET.INPUT_PATH", str)
     if names and folder:
         names["DATASET.INPUT_PATH"] = folder
-    return Files(names) if names else None
+    return DatasetFiles(names) if names else None
 
 
 def take_names(keys: Keys, key: str) -> str:

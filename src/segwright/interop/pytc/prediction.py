@@ -12,7 +12,7 @@ from segwright.volumes.formats.names import stem
 
 
 @dataclass(frozen=True)
-class Asked:
+class PredictArguments:
     """The arguments of `predict` that a configuration gives, for where the command leaves them out."""
 
     tta: str | None
@@ -29,7 +29,7 @@ class Asked:
         return given
 
 
-def translate_prediction(keys: Keys) -> tuple[Settings, Asked]:
+def translate_prediction(keys: Keys) -> tuple[Settings, PredictArguments]:
     """Return the settings and the arguments that the section INFERENCE gives."""
 
     def take_inherited(name: str, section: str, kind: object) -> object:
@@ -59,7 +59,7 @@ def translate_prediction(keys: Keys) -> tuple[Settings, Asked]:
         "batch_statistics": keys.choose("INFERENCE.DO_EVAL", {False: True, True: False}),
         "name": stem(Path(name)) if is_singly else None,
     }
-    arguments = Asked(
+    arguments = PredictArguments(
         tta=keys.choose("INFERENCE.AUG_NUM", {count: count for count in ("4", "8", "16")}),
         combine=keys.choose("INFERENCE.AUG_MODE", {mode: mode for mode in ("mean", "min", "max")}),
         start=keys.take("INFERENCE.DO_SINGLY_START_INDEX", NonNegativeInt) if is_singly else None,

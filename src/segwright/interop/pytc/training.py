@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from segwright.config import Share
 from segwright.errors import format_shape
-from segwright.interop.pytc.files import Files, translate_files
+from segwright.interop.pytc.files import DatasetFiles, translate_files
 from segwright.interop.pytc.keys import SECTIONS, Keys
 from segwright.interop.pytc.targets import translate_targets
 from segwright.planning.settings import Settings
@@ -44,7 +44,7 @@ _DECLINED = {
 }
 
 
-def translate_training(keys: Keys) -> tuple[Settings, int | None, Files | None]:
+def translate_training(keys: Keys) -> tuple[Settings, int | None, DatasetFiles | None]:
     """Return the settings, the number of steps and the files, as far as the keys give them."""
     steps = keys.take("SOLVER.ITERATION_TOTAL", PositiveInt)
     files = translate_files(keys)

@@ -23,11 +23,11 @@ from segwright.engine.validation import Validation
 from segwright.errors import InputError, format_list
 from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
-from segwright.networks.on_transformer import TextClassifier
+from segwright.networks.transformer_heads import TextClassifier
 from segwright.planning.observers import TensorBoardConfig
-from segwright.planning.settings import OBSERVING
+from segwright.planning.settings import OBSERVER_KEYS
 from segwright.runs.experiment import Components, Experiment
 from segwright.runs.job import Job
 from segwright.runs.methods import build_methods, list_general_methods, plan_validation
@@ -169,7 +169,7 @@ class TextExperiment(Experiment):
             "data": hashlib.sha256(content.encode()).hexdigest(),
             "encoder": hashlib.sha256(encoder.encode()).hexdigest(),
             "seed": self.job.seed,
-            "settings": {key: value for key, value in self.job.settings.items() if key not in {"task", *OBSERVING}},
+            "settings": {key: value for key, value in self.job.settings.items() if key not in {"task", *OBSERVER_KEYS}},
             "by_patient": data.by_patient,
         }
 

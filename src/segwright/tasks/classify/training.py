@@ -14,7 +14,7 @@ from torch import Tensor
 from segwright.data.labels import LabelScheme
 from segwright.engine.terms import Term
 from segwright.losses.basic import cross_entropy, promote_to_float32
-from segwright.methods.own_parts import as_terms
+from segwright.methods.user_parts import compute_custom_terms
 from segwright.sampling.batch import Batch, Target
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import Warp
@@ -35,7 +35,9 @@ class ClassifyTraining(Training):
         logits = promote_to_float32(self.class_logits(outputs[0]))
         target = batch.targets["classes"]
         if self.own.loss:
-            return as_terms(self.own.loss, "custom", logits.flatten(1), target.map(lambda values: values.flatten(1)))
+            return compute_custom_terms(
+                self.own.loss, "custom", logits.flatten(1), target.map(lambda values: values.flatten(1))
+            )
         return {"cross_entropy": cross_entropy(logits, target)}
 
     def prior(self, shares: Sequence[float]) -> Tensor:

@@ -16,7 +16,7 @@ from segwright.engine.protocols import Phase, Plugin, Report
 from segwright.engine.terms import Term, combined
 from segwright.losses.basic import promote_to_float32, squared_error
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
-from segwright.methods.protocols import Setup
+from segwright.methods.base import Setup
 from segwright.sampling.batch import Batch, Stream, Target
 from segwright.sampling.patches import PatchStream
 from segwright.sampling.targets import ClassTargets, Warp

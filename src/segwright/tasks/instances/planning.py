@@ -11,7 +11,7 @@ from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.task import TaskPlanning
-from segwright.tasks.instances.settings import NEEDS, InstanceSettings, Map, MapLoss, Maps
+from segwright.tasks.instances.settings import DECODER_TARGETS, InstanceSettings, Map, MapLoss, Maps
 from segwright.volumes.box import Array
 
 _SECTION_ANISOTROPY = 3  # voxels that are over so many times as deep as wide are serial sections
@@ -31,21 +31,21 @@ class InstancePlanning(TaskPlanning):
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
         filled = float(np.median([case.details.filled for case in fingerprint.cases]))
-        kind = NEEDS.get(choices.given.get("decoder.name", ""), "affinity" if filled > FILLED else "binary")
+        kind = DECODER_TARGETS.get(choices.given.get("decoder.name", ""), "affinity" if filled > FILLED else "binary")
         targets = choices.choose("maps.targets", *_plan_targets(kind, filled, spacing))
         maps = build_config(Maps, {"targets": targets})
-        choices.values["maps.targets"] = [target.completed(len(spacing)).model_dump() for target in maps.targets]
+        choices.values["maps.targets"] = [target.fill_defaults(len(spacing)).model_dump() for target in maps.targets]
 
         decoder = "agglomeration" if "affinity" in maps.spans else "watershed"
         if "polarity" in maps.spans:
             decoder = "polarity"
         choices.choose_section("decoder", "Its thresholds are tuned on the validation cases.", name=decoder)
-        if NEEDS[choices.values["decoder.name"]] == "affinity" and filled > FILLED:
+        if DECODER_TARGETS[choices.values["decoder.name"]] == "affinity" and filled > FILLED:
             choices.choose("decoder.foreground", 0.0, "Every voxel belongs to some object.")
             choices.choose("decoder.small", "join")
 
     def check_plan(self, plan: Plan) -> None:
-        needed = NEEDS[plan.decoder.name]
+        needed = DECODER_TARGETS[plan.decoder.name]
         if needed not in plan.maps.spans:
             raise ValueError(f"the decoder {plan.decoder.name} needs the target {needed}")
         offsets = plan.maps.offsets.values()

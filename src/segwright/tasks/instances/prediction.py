@@ -21,7 +21,7 @@ from segwright.preprocessing.inverse import InverseTransform
 from segwright.tasks.instances.blocks import InstanceSteps
 from segwright.tasks.instances.decoders import PredictedMaps, decoder_bytes_per_voxel
 from segwright.tasks.instances.objects import id_type, join_sides, object_table
-from segwright.tasks.instances.settings import NEEDS, Decoder
+from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder
 from segwright.tasks.instances.tuning import TUNING_VOXELS, crop_for_tuning, tune_decoder
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.ids import moments
@@ -70,8 +70,10 @@ class InstancePrediction(TaskPrediction):
     def check_options(self, options: Options) -> None:
         super().check_options(options)
         name = self.choose_decoder(options).name
-        if NEEDS[name] not in self.plan.maps.spans:
-            raise InputError(f"The decoder {name} needs the target {NEEDS[name]}, which this model did not learn.")
+        if DECODER_TARGETS[name] not in self.plan.maps.spans:
+            raise InputError(
+                f"The decoder {name} needs the target {DECODER_TARGETS[name]}, which this model did not learn."
+            )
 
     def decode(self, scores: BlendedScores) -> Prediction:
         inverse = scores.inverse

@@ -75,7 +75,7 @@ class Map(Config):
             return [f"affinity {','.join(map(str, offset))}" for offset in self.offsets]
         return ["pre", "post", "synapse"] if self.kind == "polarity" else [self.kind]
 
-    def completed(self, dims: int) -> "Map":
+    def fill_defaults(self, dims: int) -> "Map":
         """Return the target with its default losses and offsets. Offsets for a volume lose z in a picture."""
         offsets = [offset[-dims:] for offset in self.offsets if any(offset[-dims:])]
         nearest = [tuple(int(axis == other) for other in range(dims)) for axis in range(dims)]
@@ -145,7 +145,7 @@ class Maps(Config):
 
 
 DecoderName = Literal["components", "watershed", "polarity", "affinity-components", "agglomeration", "mutex"]
-NEEDS = {"components": "binary", "watershed": "binary", "polarity": "polarity"} | dict.fromkeys(
+DECODER_TARGETS = {"components": "binary", "watershed": "binary", "polarity": "polarity"} | dict.fromkeys(
     ("affinity-components", "agglomeration", "mutex"), "affinity"
 )
 """The target that each decoder reads."""

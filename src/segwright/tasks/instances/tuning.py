@@ -12,7 +12,7 @@ import numpy as np
 from segwright.data.objects import FILLED
 from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS, PredictedMaps
-from segwright.tasks.instances.settings import NEEDS, Decoder, Maps
+from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder, Maps
 from segwright.volumes.blocks import chunk_box, counts_for
 from segwright.volumes.box import Array, Box
 from segwright.volumes.ids import sizes
@@ -82,7 +82,7 @@ def _list_thresholds(decoder: Decoder, maps: Maps) -> list[str]:
     """Return the settings that the decoder reads, the most telling first."""
     if decoder.name == "agglomeration":
         return ["affinity", "least_size", "foreground", "marker"]
-    if NEEDS[decoder.name] == "affinity":
+    if DECODER_TARGETS[decoder.name] == "affinity":
         return ["affinity", "least_size", "foreground"]
     for_markers: list[str] = [
         kind for kind in ("distance", "contour") if kind in maps.spans and decoder.name != "polarity"

@@ -12,7 +12,7 @@ from segwright.data.mattes import OPAQUE
 from segwright.engine.terms import Term
 from segwright.errors import InputError
 from segwright.losses.dice_ce import dice_and_cross_entropy
-from segwright.methods.own_parts import as_terms, takes_weight
+from segwright.methods.user_parts import compute_custom_terms, takes_weight
 from segwright.sampling.batch import Batch, Target
 from segwright.sampling.targets import ClassTargets, Warp
 from segwright.sampling.transfer import to_device
@@ -45,7 +45,7 @@ class SemanticTraining(Training):
     def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
         target = batch.targets["classes"]
         if self.own.loss:
-            return as_terms(self.own.loss, "custom", outputs[0].float(), target)
+            return compute_custom_terms(self.own.loss, "custom", outputs[0].float(), target)
         if target.undrawn is not None:
             return marginal_and_exclusion(outputs[0], target, self.plan.loss)
         return dice_and_cross_entropy(outputs[0], target, self.plan.loss, regions=self.classes.regions)

@@ -12,7 +12,7 @@ from segwright.engine.hardware import channels_last
 from segwright.engine.protocols import Phase, Plugin
 from segwright.engine.terms import Term
 from segwright.networks.dendrites import Site
-from segwright.networks.outputs import as_output_list
+from segwright.networks.outputs import list_outputs
 from segwright.sampling.batch import Batch, Stream
 from segwright.sampling.patches import PatchStream
 
@@ -22,7 +22,7 @@ Criterion = Callable[[Sequence[Tensor], Batch], dict[str, Term]]
 
 def _forward_image(network: nn.Module, batch: Batch) -> list[Tensor]:
     image = batch.inputs["image"]
-    outputs = as_output_list(network(channels_last(image)))
+    outputs = list_outputs(network(channels_last(image)))
     return list(outputs[0].unbind(1)) if outputs[0].ndim > image.ndim else outputs  # MONAI's DynUNet stacks them
 
 
@@ -119,7 +119,7 @@ class Method(Config):
         raise NotImplementedError
 
 
-def clash(methods: Mapping[str, Method]) -> str | None:
+def find_conflict(methods: Mapping[str, Method]) -> str | None:
     """Return the reason why these methods cannot share a run, if there is one."""
     roles: dict[str, str] = {}
     for name, method in methods.items():

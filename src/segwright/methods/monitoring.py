@@ -10,7 +10,7 @@ from segwright.errors import InputError, format_list
 _SCORE = "pseudo_dice"
 
 
-class Watch(Config):
+class MonitorConfig(Config):
     """The settings that say which value a method follows."""
 
     monitor: str = _SCORE
@@ -19,10 +19,10 @@ class Watch(Config):
     """Whether lower or higher is better. A metric of your own needs it."""
 
 
-class Watcher:
+class MetricMonitor:
     """Gives the value at each validation, with a sign that makes lower better. It accumulates in `state`."""
 
-    def __init__(self, config: Watch, owner: str, metrics: Collection[str], state: dict[str, Any]) -> None:
+    def __init__(self, config: MonitorConfig, owner: str, metrics: Collection[str], state: dict[str, Any]) -> None:
         split, _, name = config.monitor.lower().replace("-", "_").rpartition(".")
         self._is_training = split == "train"
         self._name = name

@@ -41,7 +41,7 @@ class UserParts:
         """The settings that record which parts came from Python."""
         return {f"custom.{name}": FROM_PYTHON for name in ("network", "loss") if getattr(self, name) is not None}
 
-    def resolved(self, custom: Custom) -> "UserParts":
+    def resolve(self, custom: Custom) -> "UserParts":
         """Return these parts with the installed loss and metrics that a plan names."""
         loss = self.loss
         if loss is None and custom.loss:
@@ -55,7 +55,7 @@ def takes_weight(measure: Measure) -> bool:
     return "weight" in inspect.signature(measure.forward if isinstance(measure, nn.Module) else measure).parameters
 
 
-def as_terms(measure: Measure, name: str, output: Tensor, target: Target) -> dict[str, Term]:
+def compute_custom_terms(measure: Measure, name: str, output: Tensor, target: Target) -> dict[str, Term]:
     """Call the user's loss or metric, and return named terms. It may give a mean, a `Term`, or a mapping of those."""
     if isinstance(measure, nn.Module):
         measure.to(output.device)
