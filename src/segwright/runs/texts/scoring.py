@@ -48,5 +48,5 @@ def report_texts(job: Job, folder: RunFolder, data: Texts, scores: Scores, setti
         Evaluation(scores, legend, lambda name: None),
         task=scores["task"],
         plan=[(key, str(value), "Set by you." if key in job.settings else "") for key, value in settings.items()],
-        on_training_cases=not scores["held_out"],
+        on_training_cases=not is_held_out(data.split),
     )
