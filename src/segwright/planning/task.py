@@ -23,7 +23,6 @@ _FEW_CASES = 0.1
 _FEW_LABELS = 0.02
 _FILLED = 0.9
 MOSTLY_IGNORED = 0.5
-_PLAIN_CROP_OBJECTION = "Without the robust preprocessing, only whole cases with hard classes are cropped."
 
 
 class TaskPlanning:
@@ -64,7 +63,8 @@ class TaskPlanning:
 
     def describe(self, plan: Plan, data: DataProfile) -> str:
         """Return a few words on what is learnt, for the log."""
-        return f"outputs: {format_list(self.output_names(plan, data), 8) or data.labels.describe()}"
+        classes = format_list((structure.name for structure in data.labels.structures), 8)
+        return f"classes: {classes}" if classes else f"outputs: {format_list(self.output_names(plan, data), 8)}"
 
     def passes_per_step(self, plan: Plan) -> int:
         """Return how many forward and backward passes a training step makes over each sample."""
@@ -106,7 +106,7 @@ class TaskPlanning:
     def crop_objection(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
         """Return the reason why the images' empty borders must not be cut off, if there is one."""
         if choices.values["preprocessing"] != "robust":
-            return _PLAIN_CROP_OBJECTION
+            return "Without the robust preprocessing, only whole cases with hard classes are cropped."
         return self.label_objection(fingerprint)
 
     def label_objection(self, fingerprint: Fingerprint) -> str | None:

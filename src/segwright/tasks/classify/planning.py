@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from segwright.choices import Choices
 from segwright.config import Config, Share
-from segwright.errors import format_list
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.task import WholeImagePlanning
@@ -28,6 +27,3 @@ class ClassifyPlanning(WholeImagePlanning):
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
         choices.choose("class_balance", 0.5, "Rare classes are drawn more often: at 0 not at all, and at 1 all alike.")
-
-    def describe(self, plan: Plan, data: DataProfile) -> str:
-        return f"classes: {format_list(self.output_names(plan, data), 8)}"

@@ -44,9 +44,6 @@ class CountPlanning(TaskPlanning):
             ]
             choices.choose("count.objectives", objectives, "Each has its own moments. The count's is a gentle Adam.")
 
-    def describe(self, plan: Plan, data: DataProfile) -> str:
-        return f"classes: {data.labels.structures[0].name}"
-
     def passes_per_step(self, plan: Plan) -> int:
         return 3 if plan.count.optimizers == "separate" else 1
 

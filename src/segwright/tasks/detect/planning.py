@@ -1,6 +1,5 @@
 """The outputs of a detection network."""
 
-from segwright.errors import format_list
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.task import TaskPlanning
 
@@ -11,6 +10,3 @@ class DetectPlanning(TaskPlanning):
     def output_names(self, plan: Plan, data: DataProfile) -> list[str]:
         geometry = [f"{quantity} along {axis}" for quantity in ("size", "offset") for axis in "zyx"[-data.dims :]]
         return [structure.name for structure in data.labels.structures] + geometry
-
-    def describe(self, plan: Plan, data: DataProfile) -> str:
-        return f"classes: {format_list((structure.name for structure in data.labels.structures), 8)}"
