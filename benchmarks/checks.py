@@ -22,8 +22,8 @@ from segwright.planning.alignment import Alignment, measure_alignment
 from segwright.planning.misplacement import warn_of_misplaced_labels
 from segwright.runs.opening import open_data
 from segwright.volumes.box import Array
-from segwright.volumes.ids import between_objects
-from segwright.volumes.orientation import canonical
+from segwright.volumes.ids import find_touching_voxels
+from segwright.volumes.orientation import canonical_orientation
 
 SUBSET_SIZES = (1, 2, 3, 5, 8, 16)
 SUBSETS_A_SIZE = 50
@@ -39,10 +39,10 @@ def pairs_in(data: Path) -> Iterator[Pair]:
     opened = open_data([data], {}, Faults(), keep=False)
     for case in opened.dataset.cases.values():
         image, label = opened.reader.read(case)
-        orientation = canonical(image, opened.dims)
+        orientation = canonical_orientation(image, opened.dims)
         mask = orientation.apply(label).array[0]
         if opened.reader.task == "instances":
-            mask = (mask > 0) & ~between_objects(mask)
+            mask = (mask > 0) & ~find_touching_voxels(mask)
         classes = mask > 0 if mask.max() == 255 else mask
         yield orientation.apply(image).array, classes.astype(np.uint8)
 

@@ -19,8 +19,8 @@ from data import public_set
 from measuring import parser, workplace
 
 from segwright.engine.hardware import keep_freed_memory, move_network
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report
 from segwright.inference.building import build_model
 from segwright.methods.base import Setup
 from segwright.metrics.scores import score_case, summarise

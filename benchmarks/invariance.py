@@ -18,7 +18,7 @@ from measuring import parser, verdict, workplace
 from PIL import Image
 
 import segwright
-from segwright.data.images import read_image
+from segwright.data.images.loading import read_image
 from segwright.volumes.box import Array
 
 TARGET = 0.98

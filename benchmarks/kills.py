@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from data import public_set
 
-from segwright.inference.saved import checkpoint_path, read_latest
+from segwright.inference.checkpoints import checkpoint_path, read_latest
 from segwright.storage.checkpoint import read_checkpoint
 
 

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 import segwright
-from segwright.engine.hardware import describe, fastest_precision, find_device
+from segwright.engine.hardware import describe_device, fastest_precision, find_device
 
 SEGWRIGHT = (sys.executable, "-m", "segwright")
 
@@ -86,7 +86,7 @@ def workplace(keep: Path | None, device: str = "cpu") -> Iterator[Path]:
         r"cpu family\s*: (\d+)\s+model\s*: (\d+)\s+model name\s*: (.*)", info.read_text() if info.exists() else ""
     )
     processor = f"{named[3]} (family {named[1]}, model {named[2]})" if named else platform.processor()
-    print(f"{processor}; {describe(found)}, {fastest_precision(found)}; ", end="")
+    print(f"{processor}; {describe_device(found)}, {fastest_precision(found)}; ", end="")
     print(f"torch {torch.__version__}; Segwright {segwright.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         (root := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)

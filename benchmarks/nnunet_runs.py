@@ -6,7 +6,7 @@ from pathlib import Path
 from measuring import Ran, run
 from nnunet_peer import DATASET
 
-from segwright.data.layout import find_dataset
+from segwright.data.layouts.datasets import find_dataset
 
 
 def train_nnunet(peers: Path, data: Path, work: Path, *options: object) -> tuple[Ran, dict]:

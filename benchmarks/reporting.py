@@ -15,7 +15,8 @@ from measuring import parser, verdict, workplace
 
 import segwright
 from segwright.evaluation.mask_evaluator import MaskEvaluator
-from segwright.reports import board, history, patch_pictures, progress
+from segwright.reports import history, patch_pictures, progress
+from segwright.reports import tensorboard_writer as board
 from segwright.runs import final_scores, images
 from segwright.training import diagnosis
 

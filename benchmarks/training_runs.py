@@ -9,7 +9,7 @@ from statistics import median
 from measuring import SEGWRIGHT, Ran, run
 
 import segwright
-from segwright.data.layout import find_dataset
+from segwright.data.layouts.datasets import find_dataset
 from segwright.networks.cost import unet_cost
 from segwright.runs.run_folder import RunFolder
 

@@ -17,16 +17,16 @@ from data import IMAGE_SETS, public_set
 from measuring import parser
 from torch.nn.functional import interpolate
 
-from segwright.data.images import is_grey, read_image
+from segwright.data.images.loading import is_grey, read_image
 from segwright.logs import record_log
-from segwright.planning.appearance import Appearance, appearance_of
-from segwright.planning.doubts import gathering_doubts
-from segwright.planning.likeness import Seen, warn_of_unlike_appearance
+from segwright.planning.distribution.appearance import Appearance, measure_appearance
+from segwright.planning.distribution.checks import TrainingDistribution, warn_of_unusual_appearance
+from segwright.planning.distribution.image_warnings import pool_warnings
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.robust import measure_image
 from segwright.preprocessing.tiles import array_reader
 from segwright.volumes.box import Array
-from segwright.volumes.orientation import canonical, extent_dims
+from segwright.volumes.orientation import canonical_orientation, count_dims
 
 FOLDS = 5
 MOST_IMAGES = 100
@@ -40,7 +40,7 @@ def resized(image: Array, factor: float) -> Array:
 
 def appearances(path: Path) -> dict[str, Appearance]:
     volume = read_image([path])
-    image = canonical(volume, extent_dims(volume)).apply(volume).array
+    image = canonical_orientation(volume, count_dims(volume)).apply(volume).array
     image = image[:1] if is_grey(image) else image
     versions = {"ordinary": image, "inverted": image.max() - image}
     if volume.unit != "mm" and image.ndim == 3:
@@ -50,14 +50,14 @@ def appearances(path: Path) -> dict[str, Appearance]:
     for kind, version in versions.items():
         read = array_reader(version)
         measured = measure_image(read, version.shape[1:], hows, crop=True)
-        appearances[kind] = appearance_of(measured.unpad(read), measured.crop)
+        appearances[kind] = measure_appearance(measured.unpad(read), measured.crop)
     return appearances
 
 
-def is_warned(images: Sequence[Appearance], seen: Seen, word: str, *, states_spacing: bool) -> bool:
-    with record_log(instead=True) as notes, gathering_doubts():
+def is_warned(images: Sequence[Appearance], seen: TrainingDistribution, word: str, *, states_spacing: bool) -> bool:
+    with record_log(instead=True) as notes, pool_warnings():
         for number, image in enumerate(images):
-            warn_of_unlike_appearance(image, seen, [], number, states_spacing=states_spacing)
+            warn_of_unusual_appearance(image, seen, [], number, states_spacing=states_spacing)
     return any(word in warning for warning in notes.warnings)
 
 
@@ -71,7 +71,7 @@ def measure(data: Path) -> None:
     together: Counter[str] = Counter()
     for fold in range(FOLDS):
         training = [image["ordinary"] for index, image in enumerate(images) if index % FOLDS != fold]
-        seen = Seen.fit(np.ones((1, 2)), training, 1)
+        seen = TrainingDistribution.fit(np.ones((1, 2)), training, 1)
         for kind in images[0]:
             held_out = [image[kind] for image in images[fold::FOLDS]]
             together[kind] += is_warned(held_out, seen, WORDS[kind], states_spacing=states_spacing)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from segwright.engine.loop import Loop
+from segwright.engine.loop import Loop, Plugin
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
-from segwright.engine.protocols import Phase, Plugin, Stop
+from segwright.engine.protocols import Phase, Stop
 from segwright.engine.schedules import Schedule
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
 from segwright.randomness import generator

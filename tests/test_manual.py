@@ -20,7 +20,7 @@ COPIES = dict.fromkeys(["DATA", *ORGANS], ".")
 COPIES |= dict.fromkeys(["IMAGES", "NEW_IMAGES", "SCANS", "xrays", "scans"], "images")
 COPIES |= dict.fromkeys(["TRUTH", "TRUE_MASKS", "NEW_MASKS", "OLD_MASKS"], "labels")
 NNUNET = ("NNUNET_MODEL_FOLDER", "Dataset004_Hippocampus/nnUNetTrainer__nnUNetPlans__3d_fullres")
-ELSEWHERE = ("--with freeze", ".onnx", ".zip", "segwright demo")
+ELSEWHERE = ("--with freeze", "--task regress", "=pyramid", ".onnx", ".zip", "segwright demo")
 """They need a package or take long, and other tests run them."""
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import segwright
-from segwright.engine.protocols import Plugin
+from segwright.engine.loop import Plugin
 
 
 class Drawn(Plugin):

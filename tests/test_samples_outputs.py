@@ -7,7 +7,7 @@ import pytest
 
 import segwright
 from segwright import InputError
-from segwright.volumes.saving import is_own
+from segwright.volumes.saving import is_unedited_output
 
 SAMPLES = Path(__file__).parent / "samples"
 KINDS = SAMPLES / "kinds-1"
@@ -27,12 +27,12 @@ def marked(tmp_path):
 def test_marked_files_are_known_until_they_are_edited(marked):
     texts = [*marked.rglob("*.csv"), marked / "plan.yaml", marked / "scores.json"]
     masks = [path for path in (marked / "formats").iterdir() if path.suffix != ".zraw"]
-    assert all(map(is_own, [*texts, *masks, *(KINDS / "exports").iterdir()]))
-    assert not is_own(KINDS / "methods/checkpoints/final.safetensors")
+    assert all(map(is_unedited_output, [*texts, *masks, *(KINDS / "exports").iterdir()]))
+    assert not is_unedited_output(KINDS / "methods/checkpoints/final.safetensors")
     for path in texts:
         path.write_text(path.read_text("utf-8").replace("\n", ",mine\n", 1), "utf-8")
     next(path for path in (marked / "formats/f9.zarr/0").rglob("0") if path.is_file()).unlink()
-    assert not any(map(is_own, [*texts, marked / "formats/f9.zarr"]))
+    assert not any(map(is_unedited_output, [*texts, marked / "formats/f9.zarr"]))
 
 
 @pytest.mark.parametrize("folder", JOBS)

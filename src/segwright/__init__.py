@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from segwright.api.predict import predict
     from segwright.api.pretrain import pretrain
     from segwright.api.train import train
-    from segwright.engine.protocols import Plugin, Stop
+    from segwright.engine.loop import Plugin
+    from segwright.engine.protocols import Stop
     from segwright.engine.terms import Term
     from segwright.errors import InputError
     from segwright.methods.base import Method
-    from segwright.volumes.formats import read
+    from segwright.volumes.reading import read
     from segwright.volumes.volume import Volume
 
 __all__ = [
@@ -41,7 +42,7 @@ __all__ = [
 _HOMES = {
     "InputError": "errors",
     "Method": "methods.base",
-    "Plugin": "engine.protocols",
+    "Plugin": "engine.loop",
     "Stop": "engine.protocols",
     "Term": "engine.terms",
     "Volume": "volumes.volume",
@@ -51,7 +52,7 @@ _HOMES = {
     "load": "api.load",
     "predict": "api.predict",
     "pretrain": "api.pretrain",
-    "read": "volumes.formats",
+    "read": "volumes.reading",
     "train": "api.train",
 }
 

@@ -25,7 +25,7 @@ class Faults(list[str]):
     """A list of what is wrong with an input, so that the user is told all of it at once."""
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def collect(self) -> Iterator[None]:
         """Add the message of an `InputError` in the block to the list, and continue after the block."""
         try:
             yield

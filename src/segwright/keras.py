@@ -16,7 +16,7 @@ from torch import Tensor
 
 from segwright.config import Config
 from segwright.data.description import Description
-from segwright.data.labels import scheme_of
+from segwright.data.labels.scheme import build_scheme
 from segwright.errors import InputError, format_list
 from segwright.logs import show_log
 from segwright.methods import cutmix, gradient_monitor, mixing, mixup, plateau
@@ -140,7 +140,7 @@ class Pictures(_BatchCallback):
         self._step += 1
         if not self._config.is_due(self._step, self._steps_per_epoch):
             return
-        count = Sheets(self._config, scheme_of({0, 1}, Description())).samples
+        count = Sheets(self._config, build_scheme({0, 1}, Description())).samples
         x, y = (np.asarray(array)[np.arange(count) % len(array)] for array in (self._x, self._y))
         scores = _to_torch(np.array(self.model(x, training=False), np.float32))
         if self._from_logits:
@@ -152,7 +152,7 @@ class Pictures(_BatchCallback):
             truth = torch.cat([1 - truth, truth], 1)
         elif truth.shape[1] == 1:
             truth = torch.cat([truth == index for index in range(scores.shape[1])], 1).float()
-        labels = scheme_of(range(scores.shape[1]), Description())
+        labels = build_scheme(range(scores.shape[1]), Description())
         one_hot = Batch(plain.inputs, {"classes": Target(truth, torch.ones_like(truth[:, :1]))})
         samples = [
             Sample.from_batch(one_hot.rows([n]), scores[[n]], labels.structure_outputs(), [1] * (x.ndim - 2), None)

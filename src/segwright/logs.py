@@ -35,7 +35,7 @@ class _Printer(logging.Handler):
         print(f"Warning: {text}" if record.levelno >= logging.WARNING else text, file=sys.stderr, flush=True)
 
 
-class Recorded(_Printer):
+class LogRecorder(_Printer):
     """A handler that keeps the warnings, and the other messages, in lists."""
 
     def __init__(self) -> None:
@@ -69,9 +69,9 @@ def show_log(*, quiet: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def record_log(*, instead: bool = False, into: Recorded | None = None) -> Iterator[Recorded]:
+def record_log(*, instead: bool = False, into: LogRecorder | None = None) -> Iterator[LogRecorder]:
     """Record the log's messages as well as showing them, or `instead` of that."""
-    recorded = into or Recorded()
+    recorded = into or LogRecorder()
     before = (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
     _LOGGER.handlers = [recorded, *(() if instead else _LOGGER.handlers)]
     if instead:

@@ -10,7 +10,7 @@ from segwright.data.image_labels import ImageLabels
 from segwright.errors import Faults
 from segwright.planning.cache import Cache
 from segwright.plugins import list_plugins
-from segwright.reports.checked import described
+from segwright.reports.check_summary import format_check
 from segwright.runs.job import Job
 from segwright.runs.opening import open_data
 from segwright.runs.preparation import open_source, prepare
@@ -49,7 +49,7 @@ def test_each_training_example_has_its_number(ages, tmp_path_factory):
 def test_labels_without_classes_pass_the_checks(ages):
     checked = segwright.check(ages, task="measure", settings={"target": "age"})
     assert (checked["faults"], checked["warnings"], checked["summary"]["classes"]) == ([], [], {})
-    assert described(checked).startswith("Task: measure\nCases: 5")
+    assert format_check(checked).startswith("Task: measure\nCases: 5")
 
 
 @pytest.mark.parametrize(

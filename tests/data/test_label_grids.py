@@ -8,7 +8,7 @@ from PIL import Image
 
 import segwright
 from segwright import InputError, read
-from segwright.data.layout import find_dataset
+from segwright.data.layouts.datasets import find_dataset
 from segwright.data.reader import check_headers, read_case
 from segwright.errors import Faults
 

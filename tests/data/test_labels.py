@@ -10,11 +10,11 @@ from scipy.ndimage import gaussian_filter
 from segwright import InputError
 from segwright.data.case import Case
 from segwright.data.description import Description
-from segwright.data.images import read_image
-from segwright.data.labels import scheme_of
-from segwright.data.masks import read_mask, unique_values
+from segwright.data.images.loading import read_image
+from segwright.data.labels.scheme import build_scheme
+from segwright.data.labels.smoothing import require_classes
+from segwright.data.labels.values import read_mask, unique_values
 from segwright.data.reader import read_case
-from segwright.data.smoothing import require_classes
 
 IMAGE, LABEL = toy.blobs((12, 10, 8), 0)
 
@@ -22,20 +22,20 @@ IMAGE, LABEL = toy.blobs((12, 10, 8), 0)
 @given(st.sets(st.integers(-500, 100_000), min_size=2, max_size=30))
 def test_the_users_values_come_back(values):
     mask = np.random.default_rng(0).permutation(np.repeat(sorted(values), 4)).reshape(1, 2, -1)
-    scheme = scheme_of(unique_values(mask), Description())
+    scheme = build_scheme(unique_values(mask), Description())
     assert set(scheme.values) == values
     np.testing.assert_array_equal(scheme.to_values(scheme.to_classes(mask)), mask)
 
 
 def test_the_ignore_label_is_no_class():
-    scheme = scheme_of({0, 1, 2}, Description(classes={"a": (1,)}, ignore=2))
+    scheme = build_scheme({0, 1, 2}, Description(classes={"a": (1,)}, ignore=2))
     assert scheme.to_classes(np.array([[0, 1, 2]])).tolist() == [[0, 1, 255]]
 
 
 def test_colours_are_labels_and_come_back_as_colours(tmp_path):
     colours = np.array([[(0, 0, 0), (255, 0, 0)], [(0, 128, 0), (255, 255, 255)]], np.uint8)
     mask = read_mask(toy.save(tmp_path / "a.png", colours)).array
-    scheme = scheme_of(unique_values(mask), Description())
+    scheme = build_scheme(unique_values(mask), Description())
     assert [structure.name for structure in scheme.structures] == ["255", "#008000", "#ff0000"]
     np.testing.assert_array_equal(scheme.to_stored(mask[0]), np.moveaxis(colours, -1, 0))
 

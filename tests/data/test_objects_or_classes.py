@@ -9,9 +9,9 @@ from scipy.spatial import KDTree
 
 import segwright
 from segwright import InputError, Volume
-from segwright.data.conventions import SampledLabel, sample_labels
 from segwright.data.description import Description
-from segwright.data.objects_or_classes import numbers_objects
+from segwright.data.labels.conventions import SampledLabel, sample_labels
+from segwright.data.labels.objects_or_classes import numbers_objects
 
 
 def are_objects(masks, spacing=None):

@@ -10,7 +10,7 @@ import toy
 
 import segwright
 from segwright.engine import loop as loop_module
-from segwright.engine.budget import by_steps
+from segwright.engine.budget import pace_by_steps
 from segwright.engine.hardware import channels_last, move_network
 from segwright.engine.loop import Loop
 from segwright.errors import TrainingError
@@ -53,7 +53,7 @@ def test_a_step_reads_no_value_from_the_device(record, monkeypatch):
 
     monkeypatch.setattr(loop_module, "Readback", Later)
     loop = loop_on(torch.device("meta"), record)
-    loop.run(by_steps(8))
+    loop.run(pace_by_steps(8))
     assert (loop.step, loop.runs_ahead) == (8, True)
 
 
@@ -61,7 +61,7 @@ def test_running_ahead_gives_the_same_weights():
     waiting, ahead = rig.loop(optimizer="muon"), rig.loop(optimizer="muon")
     ahead.runs_ahead = True
     for loop in (waiting, ahead):
-        loop.run(by_steps(5))
+        loop.run(pace_by_steps(5))
     assert torch.equal(rig.weights(ahead.model), rig.weights(waiting.model))
 
 
@@ -75,16 +75,16 @@ def test_running_ahead_names_the_step_of_a_nan_and_never_saves_it(steps, saves):
     loop = rig.loop(plugins=[Saver()], stream=rig.Noise(poisoned=5))
     loop.runs_ahead = True
     with pytest.raises(TrainingError, match=r"step 3 .*sample4, sample5"):
-        loop.run(by_steps(steps))
+        loop.run(pace_by_steps(steps))
 
 
 @pytest.mark.gpu
 def test_no_step_waits_for_the_gpu(record):
     loop = loop_on(torch.device("cuda", 0), record, "bf16")
-    loop.run(by_steps(3))
+    loop.run(pace_by_steps(3))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loop.run(by_steps(30))
+        loop.run(pace_by_steps(30))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loop.step == 30

@@ -5,11 +5,11 @@ import rig
 import torch
 from torch import nn
 
-from segwright.engine.budget import by_steps
+from segwright.engine.budget import pace_by_steps
 from segwright.engine.gradients import unscale_and_clip
 from segwright.engine.interrupts import Interrupts
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Stop
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Stop
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation, ValidationConfig
 from segwright.errors import TrainingError
@@ -34,7 +34,7 @@ def test_accumulating_two_batches_equals_one_of_both():
     joined = rig.loop(stream=rig.Noise(4), loss=mean_cross_entropy)
     parts = rig.loop(stream=rig.Noise(2), loss=mean_cross_entropy, accumulate=2)
     for loop in (joined, parts):
-        loop.run(by_steps(3))
+        loop.run(pace_by_steps(3))
     assert not torch.equal(rig.weights(joined.model), rig.weights(rig.network()))
     torch.testing.assert_close(rig.weights(parts.model), rig.weights(joined.model), atol=1e-6, rtol=0)
 
@@ -42,7 +42,7 @@ def test_accumulating_two_batches_equals_one_of_both():
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_every_precision_learns_through_the_same_step(precision):
     watch = rig.Watch()
-    rig.loop(plugins=[watch], precision=precision, optimizer="muon").run(by_steps(80))
+    rig.loop(plugins=[watch], precision=precision, optimizer="muon").run(pace_by_steps(80))
     last = watch.reports[-1].updates["main"]
     assert set(last.terms) == {"dice", "cross_entropy"}
     assert last.terms["dice"] < -0.75
@@ -51,7 +51,7 @@ def test_every_precision_learns_through_the_same_step(precision):
 def test_an_overflow_in_fp16_skips_the_update_and_lowers_the_scale():
     loop = rig.loop(precision="fp16")
     loop.loss_scales["main"].factor = 2.0**40
-    loop.run(by_steps(1))
+    loop.run(pace_by_steps(1))
     assert loop.loss_scales["main"].factor == 2.0**39
     assert torch.equal(rig.weights(loop.model), rig.weights(rig.network()))
 
@@ -59,7 +59,7 @@ def test_an_overflow_in_fp16_skips_the_update_and_lowers_the_scale():
 def test_a_nan_stops_at_once_and_names_step_term_and_cases():
     loop = rig.loop(stream=rig.Noise(poisoned=5))
     with pytest.raises(TrainingError, match=r"step 3 .*'cross_entropy' is nan.*sample4, sample5"):
-        loop.run(by_steps(10))
+        loop.run(pace_by_steps(10))
     assert rig.weights(loop.model).isfinite().all()
 
 
@@ -72,12 +72,12 @@ def test_clipping_by_value():
 
 def test_skipping_drops_the_update_and_its_statistics_and_gives_up_after_ten():
     loop = rig.loop(rig.network(nn.BatchNorm2d(8)), stream=rig.Noise(poisoned=0), non_finite="skip")
-    loop.run(by_steps(1))
+    loop.run(pace_by_steps(1))
     assert torch.equal(rig.weights(loop.model), rig.weights(rig.network(nn.BatchNorm2d(8))))
-    loop.run(by_steps(3))
+    loop.run(pace_by_steps(3))
     loop.model[0].bias.data.fill_(torch.nan)
     with pytest.raises(TrainingError, match="step 13 "):
-        loop.run(by_steps(20))
+        loop.run(pace_by_steps(20))
 
 
 def test_validation_terms_are_weighted_as_in_training():
@@ -93,11 +93,11 @@ def test_ten_updates_equal_four_a_resume_and_six(tmp_path, optimizer):
 
     watches = rig.Watch(), rig.Watch(stop_at=4), rig.Watch()
     whole, first, second = map(fresh, watches)
-    assert whole.run(by_steps(10)) is None
-    assert first.run(by_steps(10)) == Stop("asked")
+    assert whole.run(pace_by_steps(10)) is None
+    assert first.run(pace_by_steps(10)) == Stop("asked")
     first.snapshot().write(tmp_path / "state")
     second.restore(read_checkpoint(tmp_path / "state"))
-    second.run(by_steps(10))
+    second.run(pace_by_steps(10))
     rates = [[report.updates["main"].lr for report in watch.reports] for watch in watches]
     assert rates[0] == rates[1] + rates[2]
     assert torch.equal(rig.weights(second.model), rig.weights(whole.model))
@@ -106,7 +106,7 @@ def test_ten_updates_equal_four_a_resume_and_six(tmp_path, optimizer):
 def test_each_phase_changes_only_its_own_parameters():
     model, watch = rig.network(), rig.Watch()
     phases = [rig.phase(name=layer, trains=lambda name, layer=layer: name.startswith(layer)) for layer in "02"]
-    Loop(model, phases, [watch]).run(by_steps(2))
+    Loop(model, phases, [watch]).run(pace_by_steps(2))
     changed = [not torch.equal(rig.weights(a), rig.weights(b)) for a, b in zip(model, rig.network(), strict=True)]
     assert changed == [True, False, True]
     assert list(watch.reports[0].updates) == ["0", "2"]
@@ -120,7 +120,7 @@ def test_validation_is_periodic_and_changes_nothing():
     watch = rig.Watch()
     plain, validated = (rig.loop(rig.network(nn.BatchNorm2d(8)), plugins) for plugins in ([], [validation(), watch]))
     for loop in (plain, validated):
-        loop.run(by_steps(12))
+        loop.run(pace_by_steps(12))
     assert [step for step, report in enumerate(watch.reports, 1) if report.measured] == [3, 6, 9, 12]
     assert torch.equal(rig.weights(plain.model), rig.weights(validated.model))
 
@@ -152,6 +152,6 @@ def test_ctrl_c_lets_the_step_finish_and_arrives_afterwards():
     loop = rig.loop(plugins=[Press(), interrupts])
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(KeyboardInterrupt), interrupts:
-        ended.append(loop.run(by_steps(10)))
+        ended.append(loop.run(pace_by_steps(10)))
     signal.signal(signal.SIGINT, handler)
     assert (ended, loop.step) == ([Stop("SIGINT", finished=False)], 2)

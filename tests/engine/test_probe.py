@@ -18,7 +18,7 @@ def rate(monkeypatch, busy_for):
         return min(taken)
 
     monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr(probe, "seconds_of", seconds_of)
+    monkeypatch.setattr(probe, "time_layer", seconds_of)
     return probe.convolution_rate.__wrapped__(torch.device("cpu"), "fp32")
 
 

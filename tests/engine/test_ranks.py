@@ -11,7 +11,7 @@ import rig
 import torch
 from torch import distributed
 
-from segwright.engine.budget import by_steps
+from segwright.engine.budget import pace_by_steps
 from segwright.engine.ranks import Ranks
 from segwright.errors import TrainingError
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
@@ -21,7 +21,7 @@ from segwright.sampling.batch import Target
 def trained(ranks, kind):
     stream = rig.Noise(3, torch.float64)  # two samples on one rank, one on the other
     loop = rig.loop(rig.network().double(), ranks=ranks, stream=stream, loss=rig.objective(dice=kind))
-    loop.run(by_steps(3))
+    loop.run(pace_by_steps(3))
     return rig.weights(loop.model).tolist()
 
 
@@ -38,7 +38,7 @@ def worked_dice(ranks):
 def poisoned(ranks):
     loop = rig.loop(ranks=ranks, stream=rig.Noise(poisoned=1))
     try:
-        loop.run(by_steps(1))
+        loop.run(pace_by_steps(1))
     except TrainingError:
         return {"unchanged": torch.equal(rig.weights(loop.model), rig.weights(rig.network()))}
     return None
@@ -46,14 +46,14 @@ def poisoned(ranks):
 
 def skipping(ranks):
     loop = rig.loop(ranks=ranks, stream=rig.Noise(poisoned=1), non_finite="skip")
-    loop.run(by_steps(1))
+    loop.run(pace_by_steps(1))
     return torch.equal(rig.weights(loop.model), rig.weights(rig.network()))
 
 
 def steps_in_disagreement(ranks):
     clocks, stopping = rig.loop(ranks=ranks), rig.loop(ranks=ranks, plugins=[rig.Watch(stop_at=2 * ranks.rank)])
-    clocks.run(by_steps(3 + ranks.rank))
-    stopping.run(by_steps(9))
+    clocks.run(pace_by_steps(3 + ranks.rank))
+    stopping.run(pace_by_steps(9))
     return [clocks.step, stopping.step]
 
 

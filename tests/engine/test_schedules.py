@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from segwright import InputError
-from segwright.engine.budget import LEAST_STEPS, Budget, by_clock, parse_duration
+from segwright.engine.budget import MIN_STEPS, Budget, pace_by_clock, parse_duration
 from segwright.engine.schedules import Schedule
 
 
@@ -30,13 +30,13 @@ def test_trapezoid():
 
 def test_the_clock_paces_a_run_from_where_it_stood():
     moments = iter([10, 15, 20, 99])
-    pace = by_clock(20, progress=0.5, now=lambda: next(moments))
+    pace = pace_by_clock(20, progress=0.5, now=lambda: next(moments))
     assert [pace(step) for step in range(100, 104)] == [0.5, 0.75, 1, 1]
 
 
 def test_a_spent_budget_still_buys_a_whole_short_schedule():
-    pace = by_clock(5, now=lambda: 9)
-    assert [pace(step) for step in (0, LEAST_STEPS // 2, LEAST_STEPS)] == [0, 0.5, 1]
+    pace = pace_by_clock(5, now=lambda: 9)
+    assert [pace(step) for step in (0, MIN_STEPS // 2, MIN_STEPS)] == [0, 0.5, 1]
 
 
 @pytest.mark.parametrize("given", ["90s", "1.5m", "1m30s", " 1 min 30 sec", "0.025H", 90, timedelta(seconds=90)])

@@ -14,7 +14,7 @@ from segwright import Volume, evaluate
 from segwright.data.label_record import LabelRecord
 from segwright.evaluation.output import format_heading, format_scores
 from segwright.runs.scoring_time import reserved_seconds
-from segwright.storage.paths import display_path, without_folders
+from segwright.storage.paths import display_path, strip_folders
 
 SQUARE = np.zeros((20, 20), np.uint8)
 SQUARE[4:14, 4:14] = 1
@@ -97,7 +97,7 @@ def test_nothing_that_is_passed_on_holds_an_absolute_path(scribble_run, tmp_path
 )
 def test_paths_in_a_text_lose_their_folders(text, expected, monkeypatch):
     monkeypatch.setenv("HOME", "/home/kim")
-    assert without_folders(text) == expected
+    assert strip_folders(text) == expected
 
 
 def test_a_path_is_shown_from_the_working_folder_unless_it_names_the_user(tmp_path, monkeypatch):

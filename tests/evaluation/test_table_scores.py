@@ -7,7 +7,7 @@ from sklearn import metrics
 from segwright.data.annotations import BoundingBoxes
 from segwright.evaluation.evaluator import ScoringRules, find_evaluator
 from segwright.evaluation.table_evaluator import number_classes
-from segwright.metrics.boxes import non_maximum_suppression, overlaps
+from segwright.metrics.boxes import find_overlaps, non_maximum_suppression
 from segwright.tasks.count.evaluation import Count
 
 
@@ -56,7 +56,7 @@ def test_no_overlap_of_a_half_is_lost(seed, dims):
     shared = (np.minimum(ends[:, None, 1], ends[:, 1]) - np.maximum(ends[:, None, 0], ends[:, 0])).clip(0).prod(2)
     sizes = np.ptp(ends, axis=1).prod(1)
     iou = shared / (sizes[:, None] + sizes - shared)
-    for row, (others, found) in zip(iou, overlaps(ends, ends), strict=True):
+    for row, (others, found) in zip(iou, find_overlaps(ends, ends), strict=True):
         assert set(np.flatnonzero(row >= 0.5)) <= set(others)
         assert found == pytest.approx(row[others])
     kept = non_maximum_suppression(ends, 0.5)

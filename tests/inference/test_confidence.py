@@ -6,11 +6,11 @@ from scipy.ndimage import gaussian_filter
 import segwright
 from segwright.data.case import Case
 from segwright.data.description import Description
-from segwright.data.labels import scheme_of
+from segwright.data.labels.scheme import build_scheme
 from segwright.inference.confidence import discount_confidence
-from segwright.planning.texture import Typical, texture_of
+from segwright.planning.distribution.typical_case import TypicalCase, measure_texture
 
-LABELS = scheme_of({0, 1, 2}, Description())
+LABELS = build_scheme({0, 1, 2}, Description())
 
 
 def image(smoothing, seed=0):
@@ -21,7 +21,7 @@ def image(smoothing, seed=0):
 def confidence(labels, volume, predicted):
     """`labels` are the values of each training case, or None for a model that does not know them."""
     cases = {Case(str(n), (), None): values for n, values in enumerate(labels or ())}
-    typical = labels and Typical.fit(LABELS, cases, [texture_of(image(2, seed)) for seed in range(1, 9)])
+    typical = labels and TypicalCase.fit(LABELS, cases, [measure_texture(image(2, seed)) for seed in range(1, 9)])
     return discount_confidence(0.9, volume, np.array(predicted), LABELS, typical)
 
 

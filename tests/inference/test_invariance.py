@@ -7,7 +7,7 @@ from PIL import Image
 
 import segwright
 from segwright import Volume
-from segwright.volumes.formats import read_label
+from segwright.volumes.reading import read_label
 
 PADS = [(0, 0), (31, 9), (0, 50)]
 

@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 import segwright
 from segwright import InputError, Volume
 from segwright.data.description import Description
-from segwright.data.labels import scheme_of
+from segwright.data.labels.scheme import build_scheme
 from segwright.inference.options import Options
 from segwright.inference.outputs import OutputSpec, Transform
 from segwright.inference.tta import combine_passes, compute_uncertainty, list_transforms
@@ -22,7 +22,7 @@ from segwright.metrics.intervals import rank_correlation
 from segwright.predictions.whole_cases import WholeCases
 
 SIGMOIDS = OutputSpec(names=["a"], activate=None)
-SOFTMAX = replace(SIGMOIDS, classes=scheme_of({0, 1}, Description()))
+SOFTMAX = replace(SIGMOIDS, classes=build_scheme({0, 1}, Description()))
 FREE = {"augmentation.mirror_axes": [0, 1], "patch": 32, "tensorboard.enabled": False}
 
 

@@ -23,10 +23,10 @@ from segwright.interop.exports.onnx_running import load_onnx
 from segwright.preprocessing.inverse import Grids
 from segwright.preprocessing.nnunet import preprocess_as_nnunet
 from segwright.preprocessing.normalisation import Normalisation
-from segwright.preprocessing.pipeline import normalised
+from segwright.preprocessing.pipeline import normalise_channel
 from segwright.preprocessing.robust import measure_image
 from segwright.preprocessing.tiles import array_reader
-from segwright.volumes.orientation import canonical
+from segwright.volumes.orientation import canonical_orientation
 
 SMALL = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "tensorboard.enabled": False, "report.private": True}
 
@@ -95,9 +95,11 @@ def test_a_packages_masked_normalisation_is_the_predictors(is_nnunets):
     array[1, 4, 5] = 0  # in one channel only, so nnU-Net counts it
     image = segwright.Volume.from_spacing(array)
     if is_nnunets:
-        expected, _ = preprocess_as_nnunet(image, Grids(canonical(image, 2), (1, 1), (1, 1)), [how] * 2, "", crop=False)
+        expected, _ = preprocess_as_nnunet(
+            image, Grids(canonical_orientation(image, 2), (1, 1), (1, 1)), [how] * 2, "", crop=False
+        )
     else:
-        expected = torch.stack([normalised(channel, how, 0)[0] for channel in array])
+        expected = torch.stack([normalise_channel(channel, how, 0)[0] for channel in array])
     found = Normalise([how] * 2, "nnunet" if is_nnunets else "segwright")(torch.from_numpy(array)[None])[0]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 

@@ -19,10 +19,9 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 import segwright
-from segwright.data.layout import find_dataset
-from segwright.engine.budget import by_steps
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin
+from segwright.data.layouts.datasets import find_dataset
+from segwright.engine.budget import pace_by_steps
+from segwright.engine.loop import Loop, Plugin
 from segwright.interop.nnunet.architecture import read_network
 from segwright.interop.nnunet.checkpoints import rename_weights
 from segwright.interop.nnunet.plans import read_labels
@@ -33,7 +32,7 @@ from segwright.sampling.batch import Batch
 from segwright.sampling.targets import ClassTargets
 from segwright.tasks.semantic.training import SemanticTraining
 from segwright.training.setup import apply_methods
-from segwright.volumes.orientation import canonical
+from segwright.volumes.orientation import canonical_orientation
 
 PLANNERS = {
     "nnunet": ExperimentPlanner,
@@ -95,7 +94,7 @@ def test_plans_equal_nnunets_on_real_data(command, their_plans, shared, tmp_path
     plans = their_plans(preset, spacings, shapes, labels, channels, float(np.median([case[4] for case in facts])))
     theirs = plans["configurations"]["2d" if is_flat else "3d_fullres"]
 
-    stored = canonical(segwright.read(cases[0].images[0]), len(ours.patch)).order
+    stored = canonical_orientation(segwright.read(cases[0].images[0]), len(ours.patch)).order
     order = [0, 1] if is_flat else [stored.index(2 - axis) for axis in plans["transpose_forward"]]
 
     def turned(entry):
@@ -195,7 +194,7 @@ def test_one_step_has_nnunets_loss_gradient_and_update(preset_run, tmp_path, res
         parameter.register_hook(lambda gradient, name=name: gradients.update({name: gradient.clone()}))
     watch = Plugin()
     watch.after_step = lambda loop, report: losses.append(report.updates["main"].loss)
-    Loop(setup.network, [phase], [watch]).run(by_steps(1))
+    Loop(setup.network, [phase], [watch]).run(pace_by_steps(1))
 
     assert losses == pytest.approx([expected], abs=1e-5)
     norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm().item()

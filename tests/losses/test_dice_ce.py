@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from segwright.data.description import Description
-from segwright.data.labels import scheme_of
+from segwright.data.labels.scheme import build_scheme
 from segwright.inference.decoding import decide
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy, pseudo_dice
 from segwright.sampling.batch import Target
@@ -59,7 +59,7 @@ def test_half_precision_sums_do_not_overflow():
 
 def test_regions_encode_and_decode():
     regions = Description(classes={"whole": (1, 2, 3), "core": (2, 3), "enhancing": (3,)}, paint=(1, 2, 3))
-    scheme = scheme_of({0, 1, 2, 3}, regions)
+    scheme = build_scheme({0, 1, 2, 3}, regions)
     target = ClassTargets(scheme)(torch.arange(4, dtype=torch.uint8).view(1, 1, 4), lambda values: values)["classes"]
     assert target.values[0].tolist() == [[0, 1, 1, 1], [0, 0, 1, 1], [0, 0, 0, 1]]
     assert decide(target.values[0], scheme).tolist() == [0, 1, 2, 3]

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from segwright import InputError
-from segwright.engine.budget import by_steps
+from segwright.engine.budget import pace_by_steps
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report
 from segwright.engine.terms import Term, ratio
@@ -146,7 +146,7 @@ def test_swa_settles_on_its_own_rate_and_measures_batch_norm_anew():
         [rig.phase(SimpleNamespace(batch=batch))],
         [plugin_of(Swa(start=0.25, refresh_batches=2), network), watch],
     )
-    loop.run(by_steps(40))
+    loop.run(pace_by_steps(40))
     rates = [report.updates["main"].lr for report in watch.reports]
     assert rates[10] > rates[15] > rates[20]
     assert rates[20:] == pytest.approx([0.05 * 0.01] * 20)

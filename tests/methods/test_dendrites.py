@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from segwright import InputError, Plugin
-from segwright.engine.budget import by_steps
+from segwright.engine.budget import pace_by_steps
 from segwright.engine.loop import Loop
 from segwright.methods.base import Setup
 from segwright.methods.dendrites import Dendrites, is_gain
@@ -82,7 +82,7 @@ def scripted_run(scores, **settings):
     network, script = rig.network(), Scripted(scores)
     setup = Dendrites(patience=2, **settings).applied(Setup(network, None, validations=100))
     loop = Loop(network, [rig.phase()], [script, *setup.plugins], reshape=apply_structure)
-    stop = loop.run(by_steps(100))
+    stop = loop.run(pace_by_steps(100))
     loop.finish()
     return loop, script, stop
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from segwright import InputError
-from segwright.engine.budget import by_steps
+from segwright.engine.budget import pace_by_steps
 from segwright.engine.gradients import LossScale
 from segwright.engine.loop import Loop
 from segwright.engine.terms import Term
@@ -39,7 +39,7 @@ def watched(model, **config):
 def test_the_mean_gradient_is_the_true_one_at_any_loss_scale(scale):
     loop, reports = watched(nn.Sequential(nn.Linear(2, 1)))
     loop.loss_scales = {"main": scale} if scale else {}
-    loop.run(by_steps(1))
+    loop.run(pace_by_steps(1))
     assert reports[0].measured["gradients"] == {"0": 2.0}
     assert reports[0].histograms["gradients/0"].tolist() == [1, 3]
 
@@ -47,7 +47,7 @@ def test_the_mean_gradient_is_the_true_one_at_any_loss_scale(scale):
 def test_two_heads_give_three_entries_and_no_gradient_is_missing(caplog):
     caplog.set_level("INFO")
     loop, reports = watched(TwoHeads(), layers=["unused"])
-    loop.run(by_steps(1))
+    loop.run(pace_by_steps(1))
     found = reports[0].measured["gradients"]
     assert {name: mean is None for name, mean in found.items()} == {
         "stem": False,
@@ -60,9 +60,9 @@ def test_two_heads_give_three_entries_and_no_gradient_is_missing(caplog):
 
 def test_the_layers_are_found_again_when_the_model_changes():
     loop, reports = watched(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), every=1)
-    loop.run(by_steps(1))
+    loop.run(pace_by_steps(1))
     loop.model.append(nn.Linear(2, 1))
-    loop.run(by_steps(2))
+    loop.run(pace_by_steps(2))
     assert [list(report.measured["gradients"]) for report in reports] == [["0", "1"], ["0", "2"]]
 
 

@@ -5,7 +5,7 @@ from monai import metrics
 from scipy.ndimage import gaussian_filter
 
 from segwright import Volume
-from segwright.data.labels import Structure
+from segwright.data.labels.scheme import Structure
 from segwright.metrics.scores import score_case, summarise
 
 ONE = [Structure(name="a", values=(1,))]

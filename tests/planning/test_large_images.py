@@ -5,7 +5,7 @@ import pytest
 import tifffile
 import toy
 
-from segwright.data.reading import LATEST
+from segwright.data.images.rules import CURRENT_RULES
 from segwright.planning.cache import Cache
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.normalisation import Normalisation
@@ -25,7 +25,7 @@ def test_a_folder_of_slices_is_not_read_again_for_each_tile(tmp_path, monkeypatc
     read = picture.read
     monkeypatch.setattr(picture, "read", lambda path, label: opened.append(path) or read(path, label=label))
     hows = (Normalisation(),)
-    measured = measure_image(ImageFiles((tmp_path,), 1, LATEST).slab_reader(), image.shape, hows, crop=False)
+    measured = measure_image(ImageFiles((tmp_path,), 1, CURRENT_RULES).slab_reader(), image.shape, hows, crop=False)
     assert measured == measure_image(array_reader(image[None]), image.shape, hows, crop=False)
     assert len(opened) < 5 * len(image)
 

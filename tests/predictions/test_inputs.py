@@ -13,8 +13,8 @@ from PIL import Image
 
 import segwright
 from segwright import InputError, Volume
-from segwright.data.images import read_image
-from segwright.data.layout import find_dataset
+from segwright.data.images.loading import read_image
+from segwright.data.layouts.datasets import find_dataset
 from segwright.data.reader import read_case
 from segwright.storage.checkpoint import read_checkpoint
 

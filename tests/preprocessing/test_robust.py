@@ -11,7 +11,7 @@ from segwright import Volume
 from segwright.inference.inputs import LoadedImage
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.exports.normalising import Normalise
-from segwright.planning.preprocessing import grids_of
+from segwright.planning.preprocessing import choose_grids
 from segwright.planning.settings import flatten_plan
 from segwright.preprocessing import pipeline
 from segwright.preprocessing.normalisation import Normalisation
@@ -24,7 +24,7 @@ VOLUME = toy.blobs((20, 40, 36), 0)[0][None]
 
 
 def preprocess(image, plan, data, name):
-    return pipeline.preprocess(image, grids_of(image, plan, data, name), plan, name)
+    return pipeline.preprocess(image, choose_grids(image, plan, data, name), plan, name)
 
 
 def rng():

@@ -15,7 +15,7 @@ import toy
 import yaml
 
 import segwright
-from segwright.engine.budget import by_steps
+from segwright.engine.budget import pace_by_steps
 from segwright.engine.loop import Loop
 from segwright.interop.hub import load_vit_weights, read_vit_settings
 from segwright.networks.transformer import Transformer, TransformerConfig
@@ -172,7 +172,7 @@ def test_the_teacher_stays_and_a_buffer_trains_no_decoder(group):
         return term.value(term.sums)
 
     assert distance(student.eval()) == 0
-    Loop(student, [phase]).run(by_steps(5))
+    Loop(student, [phase]).run(pace_by_steps(5))
     student.zero_grad()
     (moved := distance(student.eval())).backward()
     assert moved > 0

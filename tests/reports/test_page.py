@@ -18,7 +18,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import segwright
-from segwright.data.labels import Structure
+from segwright.data.labels.scheme import Structure
 from segwright.evaluation.evaluator import Evaluation, Pair
 from segwright.evaluation.output import add_scores
 from segwright.reports import page

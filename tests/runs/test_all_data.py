@@ -9,7 +9,8 @@ import pytest
 import toy
 
 import segwright
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.loop import Plugin
+from segwright.engine.protocols import Report
 from segwright.errors import InputError
 from segwright.planning import checksums
 from segwright.runs import preparation

@@ -11,7 +11,7 @@ import toy
 from PIL import Image
 
 import segwright
-from segwright.planning.provenance import voxel_checksum
+from segwright.planning.training_images import voxel_checksum
 from segwright.predictions.input_digests import InputDigests
 from segwright.predictions.listing import Listing
 from segwright.runs import preparation

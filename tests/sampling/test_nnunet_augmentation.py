@@ -4,7 +4,7 @@ import torch
 from scipy.ndimage import gaussian_filter
 
 from segwright.data.description import Description
-from segwright.data.labels import scheme_of
+from segwright.data.labels.scheme import build_scheme
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
 from segwright.sampling.nnunet_augmentation import adjust_contrast, adjust_gamma, gaussian_blur, lower_resolution
 from segwright.sampling.targets import ClassTargets
@@ -41,7 +41,7 @@ def test_each_change_keeps_what_it_should():
 def test_hard_targets_take_the_largest_share_and_count_padding_as_background():
     mixing = torch.tensor([[0.6, 0.4, 0], [0.3, 0.7, 0], [0, 0.4, 0.6], [0.2, 0, 0]])
     classes = torch.tensor([[[1, 2, 255]]], dtype=torch.uint8)
-    target = ClassTargets(scheme_of({0, 1, 2}, Description()), hard=True)(classes, lambda x: x @ mixing.T)["classes"]
+    target = ClassTargets(build_scheme({0, 1, 2}, Description()), hard=True)(classes, lambda x: x @ mixing.T)["classes"]
     assert target.values[0].T.tolist() == [[0, 1, 0], [0, 0, 1], [0, 0, 0], [1, 0, 0]]
     assert target.weight.flatten().tolist() == [1, 1, 0, 1]
 

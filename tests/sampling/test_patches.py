@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from segwright import Volume
 from segwright.data.description import Description
-from segwright.data.labels import scheme_of
+from segwright.data.labels.scheme import build_scheme
 from segwright.sampling.augmentation import Augmentation, draw_pose
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import ClassTargets
@@ -26,7 +26,7 @@ def stream(classes, patch, image=None, **options):
     return PatchStream(
         examples=[Example("a", *volumes, [np.argwhere(classes == 1)] * bool((classes == 1).any()))],
         patch=patch,
-        targets=ClassTargets(scheme_of({0, 1, 2}, Description())),
+        targets=ClassTargets(build_scheme({0, 1, 2}, Description())),
         device=torch.device("cpu"),
         **defaults | options,
     )

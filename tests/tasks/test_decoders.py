@@ -21,7 +21,7 @@ from segwright.tasks.instances.settings import Decoder, Map, Maps
 from segwright.tasks.instances.targets import make_target
 from segwright.tasks.instances.tuning import tune_decoder
 from segwright.volumes.box import Box
-from segwright.volumes.ids import components
+from segwright.volumes.ids import label_components
 from segwright.volumes.volume import Volume
 
 NO_LIMITS = {"least_marker": 0, "least_size": 0}
@@ -47,7 +47,7 @@ def test_a_contour_parts_what_components_join():
 
 @given(st.integers(0, 999), st.sampled_from(["affinity-components", "mutex"]))
 def test_true_affinities_give_the_connected_objects(seed, name):
-    pieces = components(np.random.default_rng(seed).integers(0, 4, (4, 6, 7)), corners=False)
+    pieces = label_components(np.random.default_rng(seed).integers(0, 4, (4, 6, 7)), corners=False)
     pieces *= np.bincount(pieces.ravel())[pieces] > 1
     ids = decoding(true_maps(pieces, "affinity"), "affinity").decode(Decoder(name=name, **NO_LIMITS))
     assert Contingency.from_masks(pieces, ids).accuracy(1) == 1

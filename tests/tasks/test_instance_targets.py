@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segwright.data.objects import as_objects
+from segwright.data.labels.objects import renumber_objects
 from segwright.sampling import sections
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Target
@@ -56,7 +56,7 @@ def test_distances():
 
 def test_polarity_survives_renumbering_and_ids_that_no_float_holds():
     assert made((0, 1, 2, 3), kind="polarity") == [[0, 1, 0, 1], [0, 0, 1, 0], [0, 1, 1, 1]]
-    ids = as_objects(np.array([[0, 2**60 + 1, 2**60 + 2, 2**60 + 3]], np.uint64), None)
+    ids = renumber_objects(np.array([[0, 2**60 + 1, 2**60 + 2, 2**60 + 3]], np.uint64), None)
     assert made(ids[0].tolist(), kind="polarity")[:2] == [[0, 1, 0, 1], [0, 0, 1, 0]]
     assert made(ids[0].tolist(), kind="affinity")[1] == [0, 0, 0, 0]
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import segwright
 from segwright.data.description import Description
-from segwright.data.labels import scheme_of
+from segwright.data.labels.scheme import build_scheme
 from segwright.inference.decoding import decide
 from segwright.sampling.targets import ClassTargets, Warp
 from segwright.volumes.resampling import Resize
@@ -21,7 +21,7 @@ PARCELS = np.kron(np.arange(1, 301).reshape(15, 20), np.ones((4, 4), int))
 @pytest.mark.parametrize("count", [254, 255, 256, 300])
 def test_each_class_reaches_its_target_and_comes_back(count):
     values = np.arange(count + 1) * 3
-    scheme = scheme_of(values.tolist(), Description(ignore=-1))
+    scheme = build_scheme(values.tolist(), Description(ignore=-1))
     classes = scheme.to_classes(np.append(values, -1)[None])
     assert np.array_equal(Resize(classes.shape, (2, classes.size)).classes(classes)[1], classes[0])
     grid = torch.nn.functional.affine_grid(torch.eye(2, 3)[None], [1, 1, *classes.shape], align_corners=False)

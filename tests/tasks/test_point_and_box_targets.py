@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from segwright.engine.budget import by_steps
+from segwright.engine.budget import pace_by_steps
 from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.engine.protocols import Phase
@@ -63,7 +63,7 @@ def test_each_objective_steps_from_where_the_last_ended(goals, end):
         )
         for own in goals
     ]
-    Loop(model, phases).run(by_steps(1))
+    Loop(model, phases).run(pace_by_steps(1))
     assert model["theta"].item() == pytest.approx(end)
 
 

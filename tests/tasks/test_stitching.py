@@ -11,7 +11,7 @@ from segwright.tasks.instances.agglomeration import agglomerate, agglomerate_sub
 from segwright.tasks.instances.stitching import Octree, read_faces
 from segwright.volumes.blocks import Blocks, chunk_box
 from segwright.volumes.box import Box
-from segwright.volumes.ids import components, moments
+from segwright.volumes.ids import compute_moments, label_components
 
 
 def test_the_grid_of_chunks():
@@ -29,9 +29,9 @@ def test_ids_are_joined_as_the_whole_would_have_them(tmp_path, seed, side):
     tree, parts = Octree(Store(tmp_path), Blocks(mask.shape, (4, side))), {}
     for index, box in zip(tree.pieces, tree.pieces.boxes(), strict=True):
         seen = box.grown(1).clipped(mask.shape)
-        ids, core = components(mask[seen.slices], corners=False), box.within(seen)
+        ids, core = label_components(mask[seen.slices], corners=False), box.within(seen)
         parts[index] = ids[core.slices]
-        results = {"moments": moments(parts[index], box.start), "edges": np.zeros((0, 4), np.int64)}
+        results = {"moments": compute_moments(parts[index], box.start), "edges": np.zeros((0, 4), np.int64)}
         tree.store.finish("decode", index, results | read_faces(ids, core))
     for level, nodes in enumerate(tree.levels):
         for index in nodes:
@@ -41,9 +41,9 @@ def test_ids_are_joined_as_the_whole_would_have_them(tmp_path, seed, side):
     for index, ids in parts.items():
         table = dict(zip(*tree.final_numbers(index), strict=True)) | {0: 0}
         joined[tree.pieces.box(index).slices] = np.vectorize(table.get)(ids)
-    assert Contingency.from_masks(components(mask, corners=False), joined).accuracy(1) == 1
+    assert Contingency.from_masks(label_components(mask, corners=False), joined).accuracy(1) == 1
     assert joined.max() == total
-    np.testing.assert_array_equal(np.concatenate(list(tree.read_moments())), moments(joined)[1:])
+    np.testing.assert_array_equal(np.concatenate(list(tree.read_moments())), compute_moments(joined)[1:])
 
 
 @given(st.integers(0, 999))

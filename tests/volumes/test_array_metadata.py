@@ -10,9 +10,9 @@ import stores
 import zarr
 
 from segwright import InputError, read
-from segwright.data.grids import match_grid
-from segwright.data.images import read_image
-from segwright.volumes.formats import read_label
+from segwright.data.images.grids import match_grid
+from segwright.data.images.loading import read_image
+from segwright.volumes.reading import read_label
 
 STACK = np.random.default_rng(0).integers(1, 250, (5, 6, 8)).astype(np.uint8)
 

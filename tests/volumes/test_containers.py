@@ -20,7 +20,8 @@ from scipy.spatial.transform import Rotation
 
 from segwright import InputError, Volume, read
 from segwright.volumes.box import Box
-from segwright.volumes.formats import files_of, mask_ending, read_label
+from segwright.volumes.formats import list_source_files, mask_ending
+from segwright.volumes.reading import read_label
 
 ARRAY = np.random.default_rng(0).integers(0, 250, (12, 9, 7)).astype(np.int16)
 
@@ -44,13 +45,13 @@ def test_each_format_gives_the_values_and_takes_a_mask_on_its_grid(tmp_path, kin
     np.testing.assert_array_equal(zyx(read(target)), (ARRAY > 99) * 300)
     np.testing.assert_allclose(read(target).affine, image.affine, atol=1e-6)
     files = {file for file in target.parent.rglob("*") if file.is_file() and file.parent.name != ".segwright"}
-    assert files == set(files_of(target))
+    assert files == set(list_source_files(target))
 
 
 @pytest.mark.parametrize("kind", stores.WRITERS)
 def test_a_file_that_is_cut_short_is_named(tmp_path, kind):
     path = stores.store(tmp_path, "broken", kind, ARRAY)
-    largest = max(files_of(path), key=os.path.getsize)
+    largest = max(list_source_files(path), key=os.path.getsize)
     largest.write_bytes(largest.read_bytes()[: largest.stat().st_size * 9 // 10 - 20])
     with pytest.raises(InputError, match="broken"):
         _ = read(path).array

@@ -13,7 +13,7 @@ from pydicom.encaps import encapsulate
 from stores import dicom_file
 
 from segwright import InputError, read
-from segwright.volumes.formats.dicom import patient_id
+from segwright.volumes.formats.dicom import read_patient_id
 
 AXIAL = [1, 0, 0, 0, 1, 0]
 PIXELS = np.random.default_rng(0).integers(0, 2000, (6, 8)).astype(np.uint16)
@@ -99,7 +99,7 @@ def test_localisers_a_dose_and_exact_copies_beside_a_series_are_passed_over(tmp_
     shutil.copy(tmp_path / "ct1.dcm", tmp_path / "ct1 (copy).dcm")
     assert read(tmp_path).array[0, 0, 0].tolist() == [0, 1, 2]
     assert "scout0.dcm" in caplog.text
-    assert (patient_id(tmp_path), patient_id(tmp_path / "dose.dcm")) == ("P7", None)
+    assert (read_patient_id(tmp_path), read_patient_id(tmp_path / "dose.dcm")) == ("P7", None)
 
 
 @pytest.mark.parametrize("kept", [150, 400, -10])

@@ -14,20 +14,20 @@ from PIL import Image
 
 import segwright
 from segwright import InputError, read
-from segwright.volumes.foreign import from_foreign
-from segwright.volumes.orientation import canonical, extent_dims
+from segwright.volumes.foreign import convert_image
+from segwright.volumes.orientation import canonical_orientation, count_dims
 
 VALUES = np.random.default_rng(0).integers(0, 200, (4, 5, 6, 3)).astype(np.uint8)
 
 
 def assert_alike(image, path):
-    ours = from_foreign(image)
+    ours = convert_image(image)
     theirs = read(path)
     if len(ours.shape) < len(theirs.shape):  # NIfTI gives a plane of vectors a third axis
         ours = replace(ours, voxels=ours.array[..., None])
     np.testing.assert_array_equal(ours.array, theirs.array)
     dims = len(ours.shape)
-    assert canonical(ours, extent_dims(ours)) == canonical(theirs, extent_dims(theirs))
+    assert canonical_orientation(ours, count_dims(ours)) == canonical_orientation(theirs, count_dims(theirs))
     assert (ours.unit, ours.placed, ours.order) == (theirs.unit, theirs.placed, theirs.order)
     np.testing.assert_allclose(ours.affine[:, [*range(dims), 3]], theirs.affine[:, [*range(dims), 3]], atol=1e-5)
 
@@ -63,16 +63,16 @@ def test_a_nibabel_image_is_read_as_its_file_and_is_left_unchanged(tmp_path, val
     image.affine[0, 3] += 7
     assert_alike(image, nib.save(image, tmp_path / "a.nii.gz") or tmp_path / "a.nii.gz")
     assert_alike(nib.load(tmp_path / "a.nii.gz"), tmp_path / "a.nii.gz")
-    from_foreign(image).save(tmp_path / "b.nii")
+    convert_image(image).save(tmp_path / "b.nii")
     np.testing.assert_array_equal(nib.load(tmp_path / "b.nii").affine, nib.load(tmp_path / "a.nii.gz").affine)
     assert not hasattr(image.header, "affines")
 
 
 def test_other_objects_are_not_taken_and_complex_values_are_refused():
-    assert from_foreign(VALUES) is None
-    np.testing.assert_allclose(from_foreign(nib.MGHImage(VALUES[..., 0], stores.RAS)).affine, stores.RAS)
+    assert convert_image(VALUES) is None
+    np.testing.assert_allclose(convert_image(nib.MGHImage(VALUES[..., 0], stores.RAS)).affine, stores.RAS)
     with pytest.raises(InputError, match="complex"):
-        from_foreign(sitk.Image([4, 4], sitk.sitkComplexFloat32))
+        convert_image(sitk.Image([4, 4], sitk.sitkComplexFloat32))
 
 
 def test_a_model_gives_these_images_the_mask_of_their_file(tmp_path):

@@ -8,7 +8,7 @@ from torch.nn.functional import interpolate
 
 from segwright import InputError, Volume
 from segwright.volumes.box import Box, bounding_box
-from segwright.volumes.orientation import canonical
+from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.resampling import Resize
 
 lengths = st.integers(1, 230)
@@ -21,7 +21,7 @@ def test_the_stored_order_never_reaches_the_network(order, signs, angle):
     affine[:2, :2] = [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]] @ affine[:2, :2]
     change = np.array([order, signs]).T
     stored = Volume(apply_orientation(array, change)[None], affine @ inv_ornt_aff(change, array.shape))
-    orientation = canonical(stored, 3)
+    orientation = canonical_orientation(stored, 3)
     seen = orientation.apply(stored)
     np.testing.assert_array_equal(seen.array[0], array.T)
     np.testing.assert_allclose(seen.affine, affine[:, [2, 1, 0, 3]], atol=1e-9)
@@ -31,7 +31,7 @@ def test_the_stored_order_never_reaches_the_network(order, signs, angle):
 @pytest.mark.parametrize("shape", [(1, 4, 5), (4, 1, 5), (4, 5, 1)])
 def test_a_single_slice_is_a_picture(shape):
     volume = Volume(np.arange(20).reshape(1, *shape), np.eye(4))
-    orientation = canonical(volume, 2)
+    orientation = canonical_orientation(volume, 2)
     assert orientation.apply(volume).shape == (5, 4)
     np.testing.assert_array_equal(orientation.undo(orientation.apply(volume).array), volume.array)
 

@@ -13,8 +13,8 @@ import stores
 from PIL import Image
 
 from segwright import InputError, Volume, read
-from segwright.data.reading import FIRST_VERSION
-from segwright.volumes.formats import files_of
+from segwright.data.images.rules import VERSION_1_RULES
+from segwright.volumes.formats import list_source_files
 
 ARRAY = np.random.default_rng(0).integers(0, 200, (4, 5, 6)).astype(np.uint8)
 """With axes (i, j, k)."""
@@ -81,7 +81,7 @@ def test_a_nifti_has_the_voxel_size_that_was_set(tmp_path, caplog, fields, unit,
 
 
 def test_a_model_of_the_first_release_keeps_to_the_sform(tmp_path):
-    image = FIRST_VERSION.resolve_spacing(read(nifti(tmp_path / "a.nii", sform=np.eye(4), qform=SIZES)), "a.nii")
+    image = VERSION_1_RULES.resolve_spacing(read(nifti(tmp_path / "a.nii", sform=np.eye(4), qform=SIZES)), "a.nii")
     assert image.spacing == (1, 1, 1)
     image.save(tmp_path / "mask.nii")
     np.testing.assert_array_equal(nib.load(tmp_path / "mask.nii").get_qform(), SIZES)
@@ -117,7 +117,7 @@ def test_odd_but_sound_ways_to_store_voxels_are_read(tmp_path):
     ]
     for path in paths:
         np.testing.assert_array_equal(read(path).array[0], ARRAY, path.name)
-    assert len(files_of(paths[-1])) == 7
+    assert len(list_source_files(paths[-1])) == 7
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_a_mask_takes_no_text_or_intent_from_a_nifti_or_analyze_header(tmp_path,
     ending = kind.valid_exts[0]
     nib.save(image, tmp_path / f"a{ending}")
     mask = saved_mask(read(tmp_path / f"a{ending}"), tmp_path / f"mask{ending}")
-    assert not any(b"Doe" in file.read_bytes() for file in files_of(mask))
+    assert not any(b"Doe" in file.read_bytes() for file in list_source_files(mask))
     header = nib.load(mask).header
     assert [header.get(name, 0) for name in ("intent_code", "toffset", "slice_duration")] == [0, 0, 0]
     assert header["pixdim"][4] == 1
@@ -230,7 +230,7 @@ def test_slices_that_are_named_as_time_points_or_differ_in_scale_are_pointed_out
 def test_nibabel_is_silent_about_pixdim_only_while_a_file_is_read(tmp_path, caplog):
     path = nifti(tmp_path / "a.nii", sform=SIZES, pixdim=[0] * 8)
     read(path).save(tmp_path / "b.nii")
-    files_of(tmp_path / "b.nii")
+    list_source_files(tmp_path / "b.nii")
     assert "pixdim" not in caplog.text
     nib.load(path)
     assert "pixdim" in caplog.text

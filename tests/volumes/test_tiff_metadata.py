@@ -11,10 +11,11 @@ import tifffile
 from PIL import Image, ImageOps
 
 from segwright import InputError, read
-from segwright.data.images import read_image
-from segwright.data.reading import FIRST_VERSION
+from segwright.data.images.loading import read_image
+from segwright.data.images.rules import VERSION_1_RULES
 from segwright.volumes.box import Box
-from segwright.volumes.formats import files_of, is_read_by_box, read_label
+from segwright.volumes.formats import is_read_by_box, list_source_files
+from segwright.volumes.reading import read_label
 
 STACK = np.random.default_rng(0).integers(0, 250, (5, 6, 8)).astype(np.uint8)
 PLANE = STACK[0]
@@ -50,7 +51,7 @@ def positions(heights):
 def test_the_planes_positions_give_the_step(tiff, axes):
     path = tiff(STACK, "a.ome.tif", metadata={"axes": axes, **PIXELS, **positions([9000, 7010, 5000, 2990, 1000])})
     assert read(path).spacing == pytest.approx((2e-3, 5e-4, 2.5e-4))
-    assert FIRST_VERSION.resolve_spacing(read(path), path).spacing == pytest.approx((2.5e-4, 5e-4, 2.5e-4))
+    assert VERSION_1_RULES.resolve_spacing(read(path), path).spacing == pytest.approx((2.5e-4, 5e-4, 2.5e-4))
 
 
 @pytest.mark.parametrize(("planes", "said"), [({}, "no step along z"), (positions([0, 1, 2, 3, 9]), "PositionZ")])
@@ -103,7 +104,7 @@ def test_an_image_in_several_files_with_a_companion(tiff, tmp_path):
         np.testing.assert_array_equal(read(tmp_path / name).array[0], STACK[:2])
         np.testing.assert_array_equal(read(tmp_path / name).read(Box((0, 1, 2), (2, 3, 4)))[0], STACK[:2, 1:3, 2:4])
         assert read(tmp_path / name).spacing == pytest.approx((3e-3, 2e-3, 2e-3))
-        assert set(files_of(tmp_path / name)) == set(tmp_path.iterdir())
+        assert set(list_source_files(tmp_path / name)) == set(tmp_path.iterdir())
     (tmp_path / names[1]).unlink()
     with pytest.raises(InputError, match=r"lie in b\.ome\.tif"):
         read(tmp_path / names[0])
@@ -139,7 +140,7 @@ def test_an_orientation_tag_turns_an_image_and_its_mask_has_the_same(tmp_path, e
     image = read(tmp_path / f"a{ending}")
     np.testing.assert_array_equal(image.read(Box((1, 2), (4, 3)))[0], upright[1:4, 2:3])
     np.testing.assert_array_equal(image.array[0], upright)
-    np.testing.assert_array_equal(read_image([tmp_path / f"a{ending}"], reading=FIRST_VERSION).array[0], PLANE)
+    np.testing.assert_array_equal(read_image([tmp_path / f"a{ending}"], reading=VERSION_1_RULES).array[0], PLANE)
     mask = tmp_path / f"mask{ending}"
     for volume in (image.holding(image.array), image):  # held, and read by box
         volume.save(mask)
@@ -176,7 +177,7 @@ def test_an_image_has_the_values_that_it_shows_and_a_label_those_that_it_stores(
     path = tiff(stored, **options)
     np.testing.assert_array_equal(read_image([path]).array, shown)
     np.testing.assert_array_equal(read_label(path).array[0], stored)
-    np.testing.assert_array_equal(read_image([path], reading=FIRST_VERSION).array[0], stored)
+    np.testing.assert_array_equal(read_image([path], reading=VERSION_1_RULES).array[0], stored)
 
 
 def test_imagejs_signed_values_are_signed_in_an_image_and_in_a_label(tiff):

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.chunks import in_chunks
-from segwright.data.masks import value_name
-from segwright.data.overlap import OverlapFound
-from segwright.data.patients import with_patients
-from segwright.data.reading import choose_reading
-from segwright.data.splits import split
+from segwright.data.images.rules import choose_reading_rules
+from segwright.data.labels.overlap import OverlapFound
+from segwright.data.labels.values import value_name
+from segwright.data.splits.chunks import cut_into_chunks
+from segwright.data.splits.folds import split_dataset
+from segwright.data.splits.patients import group_by_patient
 from segwright.errors import Faults
 from segwright.logs import record_log
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile
 from segwright.planning.settings import expand_axes
-from segwright.planning.survey import survey
+from segwright.planning.survey import survey_cases
 from segwright.runs.configuration import Configuration, read_training_config
 from segwright.runs.opening import open_data
-from segwright.storage.paths import PathLike, paths_of
+from segwright.storage.paths import PathLike, parse_paths
 
 FORMAT = 1
 log = logging.getLogger(__name__)
@@ -43,11 +43,11 @@ def check(
     given = read_training_config(config, settings, task)
     faults = Faults()
     summary = None
-    with record_log(instead=True) as notes, faults.noting():
+    with record_log(instead=True) as notes, faults.collect():
         try:
-            summary = _read_all(paths_of(data), given, faults)
+            summary = _read_all(parse_paths(data), given, faults)
         except OverlapFound:
-            summary = _read_all(paths_of(data), replace(given, settings=given.settings | {"overlap": True}), faults)
+            summary = _read_all(parse_paths(data), replace(given, settings=given.settings | {"overlap": True}), faults)
     return {
         "format": FORMAT,
         "summary": summary,
@@ -59,18 +59,18 @@ def check(
 
 def _read_all(data: Sequence[Path], given: Configuration, faults: Faults) -> dict[str, Any] | None:
     opened = open_data(data, given.settings, faults, given.files, keep=False)
-    dataset = with_patients(opened.dataset, data[0])
+    dataset = group_by_patient(opened.dataset, data[0])
     reader = opened.reader
     cases = list(dataset.cases.values())
     spacing = expand_axes(given.settings, opened.dims).get("spacing")
-    reader.read_as(choose_reading(cases, dataset.description, faults, has_spacing=bool(spacing)))
+    reader.set_reading(choose_reading_rules(cases, dataset.description, faults, has_spacing=bool(spacing)))
     if not faults:
-        with faults.noting():
-            split(dataset, 0 if len(cases) > 1 else "all", reader.read_mask, opened.chunks)
+        with faults.collect():
+            split_dataset(dataset, 0 if len(cases) > 1 else "all", reader.read_mask, opened.chunks)
     if opened.chunks.enabled:
-        cases = list(in_chunks(cases, opened.chunks, training=False))
+        cases = list(cut_into_chunks(cases, opened.chunks, training=False))
         log.info("Large cases are read in chunks, and %d of those are checked, each as a case.", len(cases))
-    surveyed = survey(cases, reader, opened.dims, faults)
+    surveyed = survey_cases(cases, reader, opened.dims, faults)
     if not surveyed.facts:
         return None
     fingerprint = compute_fingerprint(dataset, reader, surveyed, spacing)

@@ -8,18 +8,18 @@ import numpy as np
 from segwright.api.evaluate import evaluate
 from segwright.api.load import load
 from segwright.api.train import run_job
-from segwright.data.masks import read_mask
+from segwright.data.labels.values import read_mask
 from segwright.errors import require_extra
 from segwright.metrics.scores import Scores
 from segwright.predictions.command import predict_files
 from segwright.predictions.request import Request
 from segwright.reports.drawing import save_picture
+from segwright.reports.overlays import draw_overlays
 from segwright.reports.palette import Legend
-from segwright.reports.picture import draw_overlays
 from segwright.runs.job import Job
 from segwright.storage.atomic import write_text
 from segwright.volumes.box import Box, bounding_box
-from segwright.volumes.formats import read
+from segwright.volumes.reading import read
 
 _DESCRIPTION = '{"channel_names": {"0": "T1"}, "labels": {"background": 0, "grey matter": 1, "white matter": 2}}\n'
 _SLABS = 8

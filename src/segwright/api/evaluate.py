@@ -20,7 +20,7 @@ from segwright.predictions.placement import require_safe_file
 from segwright.reports.page import Page, Text, write_page
 from segwright.runs.validation_facts import read_origin
 from segwright.storage.origins import Origin, write_with_origin
-from segwright.storage.paths import PathLike, display_path, without_folders
+from segwright.storage.paths import PathLike, display_path, strip_folders
 from segwright.version import __version__
 from segwright.volumes.formats.names import exists
 
@@ -103,7 +103,7 @@ def evaluate(
             basis += f" The other predictions are {shown[2]}."
         page = Page(
             title="Segwright evaluation",
-            summary=[Text(without_folders(basis))],
+            summary=[Text(strip_folders(basis))],
             warnings=list(dict.fromkeys(notes.blanked if private else notes.warnings)),
             facts={
                 "Command": _format_command(shown, options | {"tolerance": tolerance, "target": target}),

@@ -6,7 +6,7 @@ from segwright.engine.hardware import find_device
 from segwright.inference.model import Model
 from segwright.interop.loading import load_model
 from segwright.networks.custom_architecture import Network
-from segwright.storage.paths import PathLike, paths_of
+from segwright.storage.paths import PathLike, parse_paths
 
 
 def load(
@@ -25,7 +25,7 @@ def load(
     `postprocessing` is that which was chosen for the model, if any. `network` is your own, if it was trained with one.
     """
     return load_model(
-        paths_of(model),
+        parse_paths(model),
         find_device(device),
         checkpoint=checkpoint,
         folds=folds,

@@ -16,7 +16,7 @@ from segwright.networks.custom_architecture import Network
 from segwright.predictions.command import predict_files
 from segwright.predictions.request import Request
 from segwright.runs.configuration import read_prediction_config
-from segwright.storage.paths import PathLike, paths_of
+from segwright.storage.paths import PathLike, parse_paths
 from segwright.texts.model import NO_IMAGE_OPTIONS
 
 _MAX_WORKERS = 1024
@@ -77,7 +77,7 @@ def predict(
             raise InputError(NO_IMAGE_OPTIONS)
         request = Request(
             models=models,
-            inputs=from_pytc.inputs(list(paths_of(inputs))),
+            inputs=from_pytc.inputs(list(parse_paths(inputs))),
             out=Path(out),
             options=options,
             draw_overlay=partial(draw_prediction, first.task.name, first.labels, first.palette) if overlays else None,
@@ -85,7 +85,7 @@ def predict(
             memory=limit,
             workers=workers,
             scheduler=scheduler,
-            load_on_worker=partial(load_from, [path.resolve() for path in paths_of(model)], device=device),
+            load_on_worker=partial(load_from, [path.resolve() for path in parse_paths(model)], device=device),
         )
         start = from_pytc.start or 0 if start is None else start
         return predict_files(request, start, next(value for value in (step, from_pytc.step, 1) if value is not None))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from segwright.api.load import load
-from segwright.engine.protocols import Plugin
+from segwright.engine.loop import Plugin
 from segwright.evaluation.output import format_scores
 from segwright.inference.model import Model
 from segwright.logs import show_log

@@ -26,12 +26,12 @@ def check(
 ) -> None:
     """Read every case, summarise the data, and list all faults and likely mistakes."""
     from segwright.api import check as checking
-    from segwright.reports.checked import described
+    from segwright.reports.check_summary import format_check
 
     require_json_file(json_file)
     checked = checking.check(data, task=task, config=config, settings=read_assignments(assignments))
     write_json_file(json_file, checked)
-    text = described(checked)
+    text = format_check(checked)
     if text:
         print(text, end="\n\n", flush=True)
     faults = checked["faults"]

@@ -8,8 +8,8 @@ import numpy as np
 
 from segwright.errors import InputError, format_shape
 from segwright.volumes.box import Array, Box
-from segwright.volumes.ids import compact, components, moments, sizes
-from segwright.volumes.orientation import canonical, extent_dims
+from segwright.volumes.ids import compact_ids, compute_moments, count_voxels, label_components
+from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.volume import Volume
 
 _OVERHANG_VOXELS = 1.5
@@ -160,17 +160,17 @@ def _select(items: tuple[Any, ...], keep: Array) -> tuple[Any, ...]:
 
 def to_file_axes(corners: Array, image: Volume) -> Array:
     """Return positions on the image's array in the order (z, y, x), without the axis of a lone slice."""
-    corners = corners[..., sorted(canonical(image, extent_dims(image)).order)]
+    corners = corners[..., sorted(canonical_orientation(image, count_dims(image)).order)]
     return corners if image.order == "zyx" else corners[..., ::-1]
 
 
 def find_points(mask: Array) -> Points:
     """Return each object's centroid, or for a dot image each set voxel, since two dots may touch."""
-    values, indices = compact(mask)
-    pieces = components(indices)
-    if not pieces.any() or are_single_voxels(sizes(pieces)[1:]):
+    values, indices = compact_ids(mask)
+    pieces = label_components(indices)
+    if not pieces.any() or are_single_voxels(count_voxels(pieces)[1:]):
         return Points.at(np.argwhere(mask) + 0.5)
-    sums = moments(pieces if len(values) < np.sqrt(pieces.max()) + 2 else indices)[1:]  # few values are not ids
+    sums = compute_moments(pieces if len(values) < np.sqrt(pieces.max()) + 2 else indices)[1:]  # few values are not ids
     return Points.at(sums[:, 1:] / sums[:, :1] + 0.5, mask)
 
 

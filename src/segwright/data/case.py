@@ -79,7 +79,7 @@ class Dataset:
     """A split that takes the place of any fold."""
 
 
-def require_plain(name: str, where: object) -> None:
+def require_plain_name(name: str, where: object) -> None:
     """Refuse a case name that cannot become the name of its mask's file."""
     if not name or name.startswith(".") or set(name) & set("/\\") or not name.isprintable() or len(name.encode()) > 200:
         raise InputError(f"{where}: the case {name[:60]!r} needs a plain name, such as a file could have.")

@@ -83,15 +83,15 @@ class Description:
         values = {name_key(name): values[0] for name, values in self.classes.items()}
         return [values.get(name_key(name), 1) for name in names]
 
-    def with_valid_masks(self, valid: dict[Path, Path]) -> "Description":
+    def add_valid_masks(self, valid: dict[Path, Path]) -> "Description":
         """Return the description with these valid masks. What they leave out gets the ignore label."""
         return replace(self, valid=valid, ignore=-1 if valid and self.ignore is None else self.ignore)
 
-    def of_objects(self) -> "Description":
+    def merge_objects(self) -> "Description":
         """Return the description of labels that number objects, and so have one class."""
-        return replace(self.with_one_class(), ignore=None if self.ignore is None else -1)
+        return replace(self.merge_classes(), ignore=None if self.ignore is None else -1)
 
-    def with_one_class(self) -> "Description":
+    def merge_classes(self) -> "Description":
         """Return the description of labels that hold only 0 and 1."""
         name = next(iter(self.classes)) if len(self.classes) == 1 else "foreground"
         return replace(self, classes={name: (1,)}, paint=None, drawn={}, overlap=False, predicted={})
@@ -121,7 +121,7 @@ def class_spellings(names: Iterable[str], where: Path) -> dict[str, str]:
 
 def read_description(folder: Path) -> Description:
     """Return what a data folder's `dataset.json` and `annotated.json` declare. Neither has to exist."""
-    description = read_keys(folder / "dataset.json")
+    description = read_dataset_json(folder / "dataset.json")
     path = folder / "annotated.json"
     try:
         listed = TypeAdapter(dict[str, list[str | int]]).validate_python(read_json(path)) if path.exists() else {}
@@ -132,7 +132,7 @@ def read_description(folder: Path) -> Description:
     return replace(description, drawn={stem(Path(case)): tuple(map(str, names)) for case, names in listed.items()})
 
 
-def read_keys(path: Path) -> Description:
+def read_dataset_json(path: Path) -> Description:
     """Return what a `dataset.json` declares, or an empty description if there is none."""
     if not path.exists():
         return Description()

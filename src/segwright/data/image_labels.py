@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.annotation_layout import CaseLabels, Images, build_dataset, find_images
-from segwright.data.annotation_tables import CASE_COLUMNS, MISSING_CELLS, case_name, first_column, parse_class
 from segwright.data.annotations import ImageLabel
 from segwright.data.case import Case, Dataset
-from segwright.data.case_table import listed_images, lists_files, names_by_row
 from segwright.data.description import Description, name_key
-from segwright.data.labels import LabelScheme
-from segwright.data.splits import Split
+from segwright.data.labels.scheme import LabelScheme
+from segwright.data.layouts.annotation_files import CaseLabels, Images, build_dataset, find_images
+from segwright.data.layouts.annotation_tables import CASE_COLUMNS, MISSING_CELLS, case_name, first_column, parse_class
+from segwright.data.layouts.case_table import has_image_column, read_case_names, read_table_images
+from segwright.data.splits.folds import Split
 from segwright.data.table import Table, column_name, read_table
 from segwright.data.task_labels import LabelFacts, TaskLabels
 from segwright.errors import Faults, InputError, format_list
@@ -113,7 +113,9 @@ def open_case_table(data: Path) -> tuple[Table, dict[int, str]]:
     table = read_table(path, lambda name: name in CASE_COLUMNS)
     if table is None:
         raise InputError(f"{path}: has no column named case. Add one with the images' names.")
-    return table, names_by_row(path) if read_listed_images(path, Faults()) else first_column(table, CASE_COLUMNS) or {}
+    return table, read_case_names(path) if read_listed_images(path, Faults()) else first_column(
+        table, CASE_COLUMNS
+    ) or {}
 
 
 def read_label_column(
@@ -140,7 +142,7 @@ def read_label_column(
     first_rows: dict[str, int] = {}
     for number, name in names.items():
         where = f"{table.path}, row {number}"
-        with faults.noting():
+        with faults.collect():
             if not name or cells[number].lower() in MISSING_CELLS:
                 lack = f"the case {name} has no {column}" if name else "has no case"
                 raise InputError(f"{where}: {lack}. Fill it in, or remove the row.")
@@ -157,4 +159,4 @@ def read_label_column(
 
 def read_listed_images(path: Path, faults: Faults) -> Images:
     """Return the images that the table gives by their paths. A column of bare names gives none, and no fault."""
-    return listed_images(path, faults) if lists_files(path) and listed_images(path, Faults()) else {}
+    return read_table_images(path, faults) if has_image_column(path) and read_table_images(path, Faults()) else {}

@@ -6,31 +6,31 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 
 from segwright.errors import InputError
-from segwright.volumes.formats.names import READABLE, image_files, innermost, stem, subfolders
+from segwright.volumes.formats.names import READABLE, image_files, innermost_folder, stem, subfolders
 
-PART_OF_DATASET = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)  # folders that are not cases
+LAYOUT_FOLDER = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)  # folders that are not cases
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
 
 
-def entries_in(folder: Path) -> list[Path]:
+def list_entries(folder: Path) -> list[Path]:
     """Return a folder's image files, and its subfolders that hold some: stacks, series, or a mask for each organ."""
     if not folder.is_dir():
         raise InputError(f"{folder}: is not a folder. Check the path.")
-    inner = [path for path in subfolders(folder) if not PART_OF_DATASET.fullmatch(path.name)]
-    entries = image_files(folder) + [path for path in inner if image_files(innermost(path))]
+    inner = [path for path in subfolders(folder) if not LAYOUT_FOLDER.fullmatch(path.name)]
+    entries = image_files(folder) + [path for path in inner if image_files(innermost_folder(path))]
     if not entries:
-        raise nothing_in(folder)
+        raise no_images_error(folder)
     return entries
 
 
-def nothing_in(folder: Path) -> InputError:
+def no_images_error(folder: Path) -> InputError:
     """Return the error for a folder that holds no image."""
     images = [path for path in subfolders(folder) if path.name.lower().startswith("images")]
     remedy = f"Did you mean {images[0]}?" if images else "Put the files directly in it."
     return InputError(f"{folder}: holds no {READABLE} file. {remedy}")
 
 
-def by_stem(paths: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:
+def index_by_stem(paths: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:
     """Return the paths by their names without endings. Two of one name are an error, or go to `faults` if given."""
     named: dict[str, Path] = {}
     clashes: dict[str, Path] = {}
@@ -52,7 +52,7 @@ def split_channel(name: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (name, None)
 
 
-def in_channel_order(case: str, numbered: dict[int, Path]) -> tuple[Path, ...]:
+def order_numbered_channels(case: str, numbered: dict[int, Path]) -> tuple[Path, ...]:
     """Return a case's files in the order of their channel numbers, which must have no gap."""
     for index in range(len(numbered)):
         if index not in numbered:
@@ -63,14 +63,14 @@ def in_channel_order(case: str, numbered: dict[int, Path]) -> tuple[Path, ...]:
     return tuple(numbered[index] for index in sorted(numbered))
 
 
-def words_of(name: str) -> list[str]:
+def split_words(name: str) -> list[str]:
     """Return the parts of a file's name between its separators."""
     return re.findall(r"[^-_ .]+", name)
 
 
-def without_case_name(name: str, case: str) -> str:
+def strip_case_name(name: str, case: str) -> str:
     """Return a file's name without that of its case: `t1` for `P003_t1` in the case `P003`."""
-    pattern = r"[-_ .]*".join(map(re.escape, words_of(case)))
+    pattern = r"[-_ .]*".join(map(re.escape, split_words(case)))
     before = "^" if case.isdecimal() else "(^|[-_ .]+)"  # `rib_1` keeps its number in the case `1`
     rest = re.sub(rf"{before}{pattern}([-_ .]+|$)", "_", name, count=1, flags=re.IGNORECASE)
     return name if rest == name else rest.strip("_")
@@ -82,6 +82,6 @@ def strip_common_folder(paths: Sequence[PurePath]) -> list[PurePath]:
     return [PurePath(*path.parts[depth:]) for path in paths]
 
 
-def natural_order(name: str) -> str:
+def natural_sort_key(name: str) -> str:
     """Return a key that sorts `rib_2` before `rib_10`."""
     return re.sub(r"\d+", lambda match: match[0].zfill(9), name)

@@ -8,29 +8,29 @@ import numpy as np
 
 from segwright.data.annotations import Annotations
 from segwright.data.case import Case, Dataset
-from segwright.data.cropped_labels import may_be_cropped, uncropped
 from segwright.data.description import Description
-from segwright.data.grids import (
+from segwright.data.images.grids import (
     can_resample,
-    is_cropped_to_content,
+    is_slicer_segmentation,
     match_grid,
     require_same_shape,
-    resampled,
+    resample_to_grid,
     same_grid,
 )
-from segwright.data.images import TRUST_GRID, read_image
-from segwright.data.label_files import label_outline, read_label_file
-from segwright.data.masks import renumbered, unique_values
-from segwright.data.mattes import OPAQUE, read_matte
-from segwright.data.movies import require_no_movie
-from segwright.data.reading import LATEST, Reading
-from segwright.data.slice_masks import on_dicom_slices, require_same_slices
-from segwright.data.smoothing import require_sharp
+from segwright.data.images.loading import TRUST_GRID, read_image
+from segwright.data.images.rules import CURRENT_RULES, ReadingRules
+from segwright.data.labels.cropping import may_be_cropped, uncrop_label
+from segwright.data.labels.files import read_label_file, read_label_header
+from segwright.data.labels.mattes import OPAQUE, read_matte
+from segwright.data.labels.movies import require_no_movie
+from segwright.data.labels.slice_masks import order_by_dicom_slices, require_same_slices
+from segwright.data.labels.smoothing import require_sharp
+from segwright.data.labels.undrawn import require_no_void, warn_of_undrawn_slices
+from segwright.data.labels.values import renumber_values, unique_values
 from segwright.data.task_labels import find_labels
-from segwright.data.undrawn import require_no_void, warn_of_undrawn_slices
 from segwright.errors import Faults, format_list
-from segwright.volumes.formats import read
-from segwright.volumes.orientation import extent_dims
+from segwright.volumes.orientation import count_dims
+from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class CaseReader:
         self.labels = find_labels(task)
         self.description = dataset.description
         self.ignore = self.labels.describe(dataset).ignore
-        self.reading = LATEST
+        self.reading = CURRENT_RULES
         self._threshold = threshold
         self._trust_grid = trust_grid
         self._kept: dict[Case, tuple[Volume, Volume | None]] = {}
@@ -88,13 +88,13 @@ class CaseReader:
         values = set(self._check_mask(case, mask))
         return {int(v != 0) for v in values - {self.description.ignore}} if self.labels.numbers_objects else values
 
-    def read_as(self, reading: Reading) -> None:
+    def set_reading(self, reading: ReadingRules) -> None:
         """Set the rules by which images are read."""
         if reading != self.reading:
-            self.forget()
+            self.free_memory()
         self.reading = reading
 
-    def forget(self) -> None:
+    def free_memory(self) -> None:
         self._kept.clear()
 
     def _binarise_matte(self, mask: Volume) -> Volume:
@@ -115,7 +115,12 @@ class CaseReader:
 
 
 def read_case(
-    case: Case, description: Description, *, threshold: float | None, trust_grid: bool, reading: Reading = LATEST
+    case: Case,
+    description: Description,
+    *,
+    threshold: float | None,
+    trust_grid: bool,
+    reading: ReadingRules = CURRENT_RULES,
 ) -> tuple[Volume, Volume | None]:
     """Return the case's image, and its mask on the same grid. The mask is None if the label is an annotation."""
     image = read_image(case.images, trust_grid=trust_grid, box=case.box if case.is_chunk else None, reading=reading)
@@ -126,11 +131,11 @@ def read_case(
     mask = _read_case_mask(case, description, threshold)
     names = (case.label, case.images[0])
     remedy = None if trust_grid else TRUST_GRID
-    mask = on_dicom_slices(mask, *names, trust_grid=remedy)
-    mask = uncropped(mask, image, names)
+    mask = order_by_dicom_slices(mask, *names, trust_grid=remedy)
+    mask = uncrop_label(mask, image, names)
     if not (trust_grid and mask.shape == image.shape) and _needs_resampling(case, mask, image):
         log.info("%s is on a grid of its own, and is brought to that of %s by their headers.", *names)
-        mask = resampled(mask, image, names, labels=True)
+        mask = resample_to_grid(mask, image, names, labels=True)
     else:
         mask = match_grid(mask, image, names, trust_grid=remedy)
     return image.cropped(box), mask.cropped(box)
@@ -144,7 +149,7 @@ def _read_case_mask(case: Case, description: Description, threshold: float | Non
     if case.origin is None:
         return read_label_file(case.label, description, threshold=threshold, box=box)
     mask = read_label_file(case.label, case.origin.description, threshold=threshold, box=box)
-    return mask.holding(renumbered(mask.array, case.origin.values, case.label))
+    return mask.holding(renumber_values(mask.array, case.origin.values, case.label))
 
 
 def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], int]:
@@ -155,11 +160,11 @@ def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
     for case in cases:
         headers: list[Volume] = []
         for index, path in enumerate((*case.images, *case.masks)):
-            with faults.noting():
-                headers.append(read(path) if index < len(case.images) else label_outline(path, *headers[:1]))
+            with faults.collect():
+                headers.append(read(path) if index < len(case.images) else read_label_header(path, *headers[:1]))
         if len(headers) < len(case.images) + len(case.masks):
             continue
-        with faults.noting():
+        with faults.collect():
             image, *channels = headers[: len(case.images)]
             for channel, path in zip(channels, case.images[1:], strict=True):
                 if not can_resample(channel, image):
@@ -171,7 +176,7 @@ def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
             if len(image.shape) == 2:
                 pictures.append(case)
             else:
-                (volumes if extent_dims(image) == 3 else lone_slices).append(case)
+                (volumes if count_dims(image) == 3 else lone_slices).append(case)
     if pictures and volumes:
         few, many = sorted((pictures, volumes), key=len)
         kinds = ("2D", "3D") if few is pictures else ("3D", "2D")
@@ -197,4 +202,4 @@ def _needs_resampling(case: Case, label: Volume, image: Volume) -> bool:
     if not can_resample(label, image) or same_grid(label, image):
         return False
     others = (read(path) for path in case.images[1:])
-    return is_cropped_to_content(label) or any(can_resample(label, v) and same_grid(label, v) for v in others)
+    return is_slicer_segmentation(label) or any(can_resample(label, v) and same_grid(label, v) for v in others)

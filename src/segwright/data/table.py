@@ -86,10 +86,10 @@ def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
     if cells is None:
         raise InputError(f"{path}: has a group column but no column named case. Add one with the cases' names.")
     names = {number: cell if cell in cases else stem(Path(cell)) for number, cell in cells.items() if cell}
-    return groups_in(table, names, cases)
+    return read_group_column(table, names, cases)
 
 
-def groups_in(table: Table, names: dict[int, str], cases: Collection[str]) -> dict[str, str]:
+def read_group_column(table: Table, names: dict[int, str], cases: Collection[str]) -> dict[str, str]:
     """Return the `group` of each case, or nothing without that column. `names` has the case of each row."""
     cells = table.column("group")
     if cells is None:

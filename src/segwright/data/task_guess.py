@@ -5,25 +5,25 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.data.annotation_layout import (
+from segwright.data.annotations import are_single_voxels
+from segwright.data.case import Dataset
+from segwright.data.description import Description
+from segwright.data.labels.conventions import SampledLabel, detect_foreground, detect_palettes, sample_labels
+from segwright.data.labels.objects_or_classes import may_number_objects, numbers_objects
+from segwright.data.labels.undrawn import require_no_scribbles, require_no_void
+from segwright.data.layouts.annotation_files import (
     build_dataset,
     find_annotations,
     find_images,
     lists_masks,
     number_classes,
 )
-from segwright.data.annotations import are_single_voxels
-from segwright.data.case import Dataset
-from segwright.data.class_folders import find_class_folders, require_meant_as_classes
-from segwright.data.conventions import SampledLabel, sample_labels, with_one_foreground, with_palettes
-from segwright.data.description import Description
-from segwright.data.objects_or_classes import may_number_objects, numbers_objects
+from segwright.data.layouts.class_folders import find_class_folders, require_meant_as_classes
 from segwright.data.task_labels import find_labels
-from segwright.data.undrawn import require_no_scribbles, require_no_void
 from segwright.errors import Faults, InputError
 from segwright.plugins import list_plugins
 from segwright.volumes.box import Box
-from segwright.volumes.ids import components, sizes
+from segwright.volumes.ids import count_voxels, label_components
 
 _MOST_DOT_SHARE = 0.02
 _LEAST_LONE_DOT_SHARE = 0.8
@@ -67,9 +67,9 @@ def guess_from_masks(
     Masks that seem to leave parts undrawn without saying so are refused. `predictions` are masks that will be scored
     against them, and so must be read alike. With those, the task is never to count.
     """
-    description = with_palettes(description, [*(path for path, _ in labels), *predictions])
+    description = detect_palettes(description, [*(path for path, _ in labels), *predictions])
     sample = sample_labels(labels, description)
-    description = with_one_foreground(description, sample)
+    description = detect_foreground(description, sample)
     if task is None and not predictions and _are_dot_images(sample, description):
         return description, "count"
     if task is None or not find_labels(task).numbers_objects:
@@ -87,5 +87,5 @@ def _are_dot_images(sample: Sequence[SampledLabel], description: Description) ->
     masks = [label.volume.array[0] for label in sample]
     if not masks or any(np.count_nonzero(mask) > _MOST_DOT_SHARE * mask.size for mask in masks):
         return False
-    voxels = np.concatenate([sizes(components(mask != 0))[1:] for mask in masks])
+    voxels = np.concatenate([count_voxels(label_components(mask != 0))[1:] for mask in masks])
     return len(voxels) >= _FEWEST_DOTS and np.mean(voxels == 1) > _LEAST_LONE_DOT_SHARE and are_single_voxels(voxels)

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from segwright.data.annotation_layout import Images, find_images, require_no_coco_outlines
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
-from segwright.data.labels import LabelScheme, scheme_of
-from segwright.data.smoothing import require_few
-from segwright.data.splits import Split
+from segwright.data.labels.scheme import LabelScheme, build_scheme
+from segwright.data.labels.smoothing import require_few_values
+from segwright.data.layouts.annotation_files import Images, find_images, require_no_coco_outlines
+from segwright.data.splits.folds import Split
 from segwright.errors import Faults, InputError, format_list
 from segwright.plugins import load_plugin
 from segwright.volumes.box import Array
@@ -94,7 +94,7 @@ class TaskLabels:
         """Return the classes that the network learns. Refuse labels from which nothing can be learnt."""
         description = dataset.description
         found = collect_values(cases) - {description.ignore}
-        require_few(dataset.root, found)
+        require_few_values(dataset.root, found)
         if len(found) < 2:
             raise InputError(
                 f"{cases[0].case.label.parent}: every label is empty (all voxels are "
@@ -106,7 +106,7 @@ class TaskLabels:
             log.info("%d case(s) have an empty label, and count as negatives: %s.", len(empty), format_list(empty))
         if not description.overlap:
             _warn_of_undeclared_values(found, description)
-        return scheme_of(found, description)
+        return build_scheme(found, description)
 
     def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
         """Refuse a split whose training cases teach nothing, and warn of classes that only validate."""

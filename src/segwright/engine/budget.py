@@ -12,7 +12,7 @@ from segwright.config import Config
 from segwright.errors import InputError
 
 DEFAULT_SECONDS = 600.0
-LEAST_STEPS = 40
+MIN_STEPS = 40
 """A budget that start-up has used up still gets this many steps, since fewer give no usable model."""
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -61,12 +61,12 @@ def parse_duration(duration: str | float | timedelta) -> float:
     return max(round(seconds, 3), 0.001)  # so that it survives being written out
 
 
-def by_steps(steps: int) -> Pace:
+def pace_by_steps(steps: int) -> Pace:
     """Return the pace of a run of that many steps."""
     return lambda step: step / steps
 
 
-def by_clock(
+def pace_by_clock(
     deadline: float, *, progress: float = 0.0, spare_steps: float = 0, now: Callable[[], float] = time.monotonic
 ) -> Pace:
     """Return a pace that runs from `progress`, at its first call, to 1 at the deadline, less `spare_steps`."""
@@ -80,7 +80,7 @@ def by_clock(
             began = moment
             first_step = step
         share = (moment - began) / (deadline - began) if deadline > began else 1.0
-        share *= 1 + spare_steps / max(step - first_step, LEAST_STEPS)
-        return min(progress + (1 - progress) * share, step / LEAST_STEPS, 1.0)
+        share *= 1 + spare_steps / max(step - first_step, MIN_STEPS)
+        return min(progress + (1 - progress) * share, step / MIN_STEPS, 1.0)
 
     return pace

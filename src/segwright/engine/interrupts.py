@@ -4,8 +4,8 @@ import signal
 import threading
 from typing import Any, Self
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report, Stop
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report, Stop
 
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # the third is not on Windows, and the fourth only there
 

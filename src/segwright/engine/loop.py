@@ -1,4 +1,4 @@
-"""The one training loop. Nothing else calls backward, steps an optimizer or starts a collective."""
+"""The one training loop, and its plug-ins. Nothing else calls backward, steps an optimizer or starts a collective."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from segwright.engine.budget import Pace
 from segwright.engine.gradients import LossScale, unscale_and_clip
 from segwright.engine.hardware import Precision, autocast, move_network
 from segwright.engine.norms import pool_batch_norms
-from segwright.engine.protocols import Phase, Plugin, Report, Stop, Update
+from segwright.engine.protocols import Phase, Report, Restart, Stop, Update
 from segwright.engine.ranks import Ranks
 from segwright.engine.readback import Readback
 from segwright.engine.terms import Objective, Term
@@ -24,6 +24,49 @@ from segwright.sampling.batch import Batch, Stream
 from segwright.storage.checkpoint import Checkpoint
 
 _MOST_SKIPS = 10
+
+
+class Plugin:
+    """The base class of plug-ins, which read the loop, and return a request to change its course.
+
+    Every rank has its own, and they must all decide alike. Only rank 0's state is saved.
+    """
+
+    name: str = "Plugin"
+    """The key under which its state is saved. By default, the name of its class."""
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    def __init__(self) -> None:
+        self.state: dict[str, Any] = {}
+        """Plain data that is saved in each checkpoint and restored on resuming."""
+        self.tensors: dict[str, Tensor] = {}
+        """Saved and restored likewise. They come back on the CPU."""
+
+    def restart(self, loop: "Loop") -> Restart | None:
+        """Return a request to restart, or None. Called before each step, and before `finish` at progress 1."""
+        return None
+
+    def restarted(self, loop: "Loop", request: Restart) -> None:
+        """Called after any plug-in's restart, which may have changed the weights or the learning rate."""
+
+    def before_step(self, loop: "Loop") -> None:
+        """Called before each step, which `loop.step` does not count yet."""
+
+    def before_update(self, loop: "Loop", scale: float) -> None:
+        """Called when a phase's gradients are pooled and not yet clipped. They are `scale` times the true ones."""
+
+    def rate(self, loop: "Loop", planned: float, base: float) -> float:
+        """Return an update's learning rate, given that of the schedule and earlier plug-ins, and the optimizer's."""
+        return planned
+
+    def finish(self, loop: "Loop") -> None:
+        """Called at the end, after the last checkpoint is saved. It may change the weights of the final model."""
+
+    def after_step(self, loop: "Loop", report: Report) -> Stop | None:
+        """Return a request to stop, or None. `loop.step` and `loop.progress`, 1 at the end, count this step."""
+        return None
 
 
 @final

@@ -19,15 +19,15 @@ def convolution_rate(device: torch.device, precision: Precision) -> float:
     with torch.random.fork_rng([]):
         layer = move_network(nn.Conv3d(width, width, 3, padding=1, bias=False), device)
         x = channels_last(torch.ones(2, width, side, side, side, device=device))
-        fastest = seconds_of(layer, x, precision, 5)
+        fastest = time_layer(layer, x, precision, 5)
         until = time.perf_counter() + _PROBE_SECONDS
         while time.perf_counter() < until:
-            fastest = min(fastest, seconds_of(layer, x, precision, 1))
+            fastest = min(fastest, time_layer(layer, x, precision, 1))
         return 3 * 2 * layer.weight.numel() * 2 * side**3 / fastest
 
 
 @torch.enable_grad()
-def seconds_of(layer: nn.Module, x: torch.Tensor, precision: Precision, tries: int) -> float:
+def time_layer(layer: nn.Module, x: torch.Tensor, precision: Precision, tries: int) -> float:
     """Return the seconds of the fastest of `tries` forward and backward passes. No gradient is kept."""
     x.requires_grad_()
     fastest = math.inf

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -12,9 +12,6 @@ from segwright.engine.readback import Readback
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Objective
 from segwright.sampling.batch import Stream
-
-if TYPE_CHECKING:
-    from segwright.engine.loop import Loop
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +82,7 @@ class Report:
     histograms: dict[str, Tensor] = field(default_factory=dict)
     """Samples of values, by name."""
 
-    def tell(self, text: str) -> None:
+    def log_event(self, text: str) -> None:
         """Report an event in the run's course to the terminal, the history and the report."""
         log.info("%s", text)
         self.measured.setdefault("events", []).append(text)
@@ -112,46 +109,3 @@ class Restart:
     """The progress at which the restarted schedules end."""
     afresh: bool = False
     """Whether nothing that was learnt is kept, so that earlier scores are void."""
-
-
-class Plugin:
-    """The base class of plug-ins, which read the loop, and return a request to change its course.
-
-    Every rank has its own, and they must all decide alike. Only rank 0's state is saved.
-    """
-
-    name: str = "Plugin"
-    """The key under which its state is saved. By default, the name of its class."""
-
-    def __init_subclass__(cls) -> None:
-        cls.name = vars(cls).get("name", cls.__name__)
-
-    def __init__(self) -> None:
-        self.state: dict[str, Any] = {}
-        """Plain data that is saved in each checkpoint and restored on resuming."""
-        self.tensors: dict[str, Tensor] = {}
-        """Saved and restored likewise. They come back on the CPU."""
-
-    def restart(self, loop: "Loop") -> Restart | None:
-        """Return a request to restart, or None. Called before each step, and before `finish` at progress 1."""
-        return None
-
-    def restarted(self, loop: "Loop", request: Restart) -> None:
-        """Called after any plug-in's restart, which may have changed the weights or the learning rate."""
-
-    def before_step(self, loop: "Loop") -> None:
-        """Called before each step, which `loop.step` does not count yet."""
-
-    def before_update(self, loop: "Loop", scale: float) -> None:
-        """Called when a phase's gradients are pooled and not yet clipped. They are `scale` times the true ones."""
-
-    def rate(self, loop: "Loop", planned: float, base: float) -> float:
-        """Return an update's learning rate, given that of the schedule and earlier plug-ins, and the optimizer's."""
-        return planned
-
-    def finish(self, loop: "Loop") -> None:
-        """Called at the end, after the last checkpoint is saved. It may change the weights of the final model."""
-
-    def after_step(self, loop: "Loop", report: Report) -> Stop | None:
-        """Return a request to stop, or None. `loop.step` and `loop.progress`, 1 at the end, count this step."""
-        return None

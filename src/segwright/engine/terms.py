@@ -29,7 +29,7 @@ def ratio(sums: Tensor) -> Tensor:
     return sums[0] / sums[1].clamp_min(1e-8)
 
 
-def combined(terms: Sequence[Term], weight: float = 1.0) -> Term:
+def combine_terms(terms: Sequence[Term], weight: float = 1.0) -> Term:
     """Return one term whose value is the weighted sum of several scalar terms."""
 
     def value(sums: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import Field
 
 from segwright.config import Config
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report, Restart
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report, Restart
 from segwright.engine.terms import Objective
 from segwright.sampling.batch import Stream
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from segwright.data.case_table import is_table
+from segwright.data.layouts.case_table import is_table
 from segwright.errors import format_list
 from segwright.metrics.scores import Scores
 from segwright.planning.task import MOSTLY_IGNORED

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from segwright.data.label_record import LabelRecord
-from segwright.data.labels import LabelScheme, Structure
+from segwright.data.labels.scheme import LabelScheme, Structure
 from segwright.inference.prediction import Prediction
 from segwright.metrics.intervals import Interval
 from segwright.metrics.scores import Scores

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.grids import match_grid
-from segwright.data.images import read_image
-from segwright.data.labels import BACKGROUND, LabelScheme, Structure, structures_of
-from segwright.data.masks import read_mask, unique_values
-from segwright.data.naming import by_stem
-from segwright.data.overlap import OverlapFound, with_overlap
+from segwright.data.images.grids import match_grid
+from segwright.data.images.loading import read_image
+from segwright.data.labels.overlap import OverlapFound, enable_overlap
+from segwright.data.labels.scheme import BACKGROUND, LabelScheme, Structure, list_structures
+from segwright.data.labels.values import read_mask, unique_values
+from segwright.data.naming import index_by_stem
 from segwright.errors import InputError, format_list
 from segwright.evaluation import mask_tables
 from segwright.evaluation.caveats import missing_facts, training_facts
@@ -34,13 +34,13 @@ from segwright.metrics import scores as metrics
 from segwright.metrics.intervals import Interval
 from segwright.metrics.scores import Scores
 from segwright.reports import page
+from segwright.reports.overlays import draw_overlays
 from segwright.reports.palette import Legend
-from segwright.reports.picture import draw_overlays
 from segwright.reports.tables import format_number
 from segwright.reports.views import match_ids, views
 from segwright.volumes.box import Array
-from segwright.volumes.formats import read
 from segwright.volumes.formats.names import image_files
+from segwright.volumes.reading import read
 from segwright.volumes.saving import was_edited
 from segwright.volumes.volume import Volume
 
@@ -66,7 +66,7 @@ class MaskEvaluator(Evaluator):
             masks = evaluator.adapt_reading(masks, request)
             cases, structures = evaluator.score_pairs(masks, request.tolerance)
         except OverlapFound:
-            masks = replace(masks, description=with_overlap(masks.description))
+            masks = replace(masks, description=enable_overlap(masks.description))
             cases, structures = evaluator.score_pairs(masks, request.tolerance)
         scores = evaluator.summarise(cases)
         scores |= missing_facts(masks.missing, request.fold, partial(evaluator.count_as_failures, scores))
@@ -95,14 +95,14 @@ class MaskEvaluator(Evaluator):
             predicted, truth = masks.read(name)
             in_prediction = set(unique_values(predicted.array))
             in_truth = set(unique_values(truth.array))
-            structures = [*background, *structures_of(in_prediction | in_truth, description)]
+            structures = [*background, *list_structures(in_prediction | in_truth, description)]
             rules = ScoringRules(structures, description.ignore, description.drawn.get(name), True, tolerance)
             cases[name] = self.score_case(predicted, truth, rules)
             predicted_values |= in_prediction
             true_values |= in_truth
-        structures = [*background, *structures_of(predicted_values | true_values, description)]
+        structures = [*background, *list_structures(predicted_values | true_values, description)]
         for case in cases.values():
-            case["classes"] = {s.name: case["classes"].get(s.name) or metrics.absent() for s in structures}
+            case["classes"] = {s.name: case["classes"].get(s.name) or metrics.absent_class_scores() for s in structures}
         predicted_values -= {0, description.ignore}
         true_values -= {0, description.ignore}
         if predicted_values and true_values and predicted_values.isdisjoint(true_values):
@@ -115,7 +115,7 @@ class MaskEvaluator(Evaluator):
         return cases, structures
 
     def open_predictions(self, folder: Path, labels: LabelScheme) -> Callable[[str, Volume], Any]:
-        paths = by_stem(image_files(folder), []) if folder.is_dir() else {}
+        paths = index_by_stem(image_files(folder), []) if folder.is_dir() else {}
 
         def read_prediction(name: str, image: Volume) -> Volume | None:
             if name not in paths:

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.cropped_labels import uncropped_pair
 from segwright.data.description import Description, name_key
-from segwright.data.grids import is_cropped_to_content, match_grid
-from segwright.data.label_files import label_outline, read_label_file
+from segwright.data.images.grids import is_slicer_segmentation, match_grid
 from segwright.data.label_record import FILE_NAME, LabelRecord
-from segwright.data.masks import renumbered, unique_values
-from segwright.data.mattes import OPAQUE, read_matte
-from segwright.data.movies import require_no_movie
-from segwright.data.overlap import OverlapFound, with_overlap
-from segwright.data.slice_masks import on_dicom_slices
-from segwright.data.smoothing import require_classes
+from segwright.data.labels.cropping import uncrop_pair
+from segwright.data.labels.files import read_label_file, read_label_header
+from segwright.data.labels.mattes import OPAQUE, read_matte
+from segwright.data.labels.movies import require_no_movie
+from segwright.data.labels.overlap import OverlapFound, enable_overlap
+from segwright.data.labels.slice_masks import order_by_dicom_slices
+from segwright.data.labels.smoothing import require_classes
+from segwright.data.labels.values import renumber_values, unique_values
 from segwright.data.task_guess import guess_from_masks
 from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Request
@@ -58,10 +58,12 @@ class MaskPairs:
         paths = predicted_path, truth_path = self.paths[name]
         predicted, truth = self.read_values(*paths)
         remedy = self.remedy
-        predicted = on_dicom_slices(predicted, predicted_path, self.dicom_series.get(predicted_path), trust_grid=remedy)
-        truth = on_dicom_slices(truth, truth_path, self.dicom_series.get(truth_path), trust_grid=remedy)
+        predicted = order_by_dicom_slices(
+            predicted, predicted_path, self.dicom_series.get(predicted_path), trust_grid=remedy
+        )
+        truth = order_by_dicom_slices(truth, truth_path, self.dicom_series.get(truth_path), trust_grid=remedy)
         if remedy or predicted.shape != truth.shape:
-            predicted, truth = uncropped_pair(predicted, truth, paths)
+            predicted, truth = uncrop_pair(predicted, truth, paths)
         if truth.unit != "mm" and predicted.unit == "mm":
             truth = match_grid(truth, predicted, (truth_path, predicted_path), trust_grid=remedy)
         if self.spacing and truth.unit != "mm":
@@ -73,7 +75,7 @@ class MaskPairs:
 
     def read_values(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
         """Return both masks in the ground truth's label values, each on its own grid. Refuses smoothed masks."""
-        if self.description.predicted and not is_cropped_to_content(label_outline(predicted_path)):
+        if self.description.predicted and not is_slicer_segmentation(read_label_header(predicted_path)):
             predicted = self._read_by_class_names(predicted_path)
         else:
             predicted = self.read_prediction(predicted_path)
@@ -107,7 +109,7 @@ class MaskPairs:
         if truth.overlap:
             bits = [1 << sorted(truth.values).index(table[value]) if table[value] else 0 for value in sorted(table)]
             table = {v: sum({bit for n, bit in enumerate(bits) if v >> n & 1}) for v in unique_values(mask.array)}
-        return mask.holding(renumbered(mask.array, table | {0: 0}, path))
+        return mask.holding(renumber_values(mask.array, table | {0: 0}, path))
 
 
 def open_pairs(request: Request) -> tuple[MaskPairs, str | None]:
@@ -135,7 +137,7 @@ def open_pairs(request: Request) -> tuple[MaskPairs, str | None]:
             labels = [(path, None) for path in truths]
             description, task = guess_from_masks(labels, description, task, predictions=predictions)
         except OverlapFound:
-            description = with_overlap(description)
+            description = enable_overlap(description)
             task = None
     masks = MaskPairs(
         paths=paths,
@@ -168,12 +170,12 @@ def _truth_threshold(paths: Iterable[Path], threshold: float | None, known: Labe
 
 
 def _are_binary(paths: Iterable[Path]) -> bool:
-    return all(np.isin(label_outline(path).array, (0, 1)).all() for path in paths)
+    return all(np.isin(read_label_header(path).array, (0, 1)).all() for path in paths)
 
 
 def _voxel_size(path: Path) -> tuple[float, ...]:
     """Return the (z, y, x) size in mm, or nothing if the file states none."""
-    outline = label_outline(path)
+    outline = read_label_header(path)
     return tuple(outline.spacing[:: 1 if outline.order == "zyx" else -1]) if outline.unit == "mm" else ()
 
 
@@ -222,9 +224,9 @@ def _apply_rules(rules: LabelRecord, truth: Description, predictions: Path) -> D
         classes = {name: values for name, values in truth.classes.items() if values != (rules.ignore,)}
         truth = replace(truth, ignore=rules.ignore, classes=classes)
     if rules.overlap is not None:
-        truth = with_overlap(truth) if rules.overlap else replace(truth, overlap=False)
+        truth = enable_overlap(truth) if rules.overlap else replace(truth, overlap=False)
     if not rules.partial_labels:
         truth = replace(truth, drawn={})
     if rules.threshold is not None or rules.soft_labels:
-        truth = replace(truth.with_one_class(), soft=rules.soft_labels)
+        truth = replace(truth.merge_classes(), soft=rules.soft_labels)
     return truth

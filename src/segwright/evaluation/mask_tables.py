@@ -6,10 +6,10 @@ from typing import Any
 
 from segwright.errors import format_list
 from segwright.evaluation.evaluator import Evaluator, judge_difference
-from segwright.metrics.scores import Scores, absent, mean_dice
+from segwright.metrics.scores import Scores, absent_class_scores, mean_dice
 from segwright.reports import page
 from segwright.reports.palette import Legend
-from segwright.reports.tables import aligned, format_interval, format_number
+from segwright.reports.tables import format_interval, format_number, format_table
 
 _SIDES = ("true", "predicted")
 _MOST_CLASS_COLUMNS = 10
@@ -39,7 +39,7 @@ def format_classes(scores: Scores) -> str:
         rows.append([name, str(row["cases"]), *_cells(row, scores, ".4f"), format_interval(row.get("dice_interval"))])
     if not mean["dice_interval"]:
         rows = [row[:-1] for row in rows]
-    return "\n".join([aligned(rows, 1), *_notes(scores)])
+    return "\n".join([format_table(rows, 1), *_notes(scores)])
 
 
 def format_cases(scores: Scores) -> str:
@@ -50,7 +50,7 @@ def format_cases(scores: Scores) -> str:
         for class_name, row in case["classes"].items()
         if row["dice"] is not None
     ]
-    return aligned([["Case", "Class", *_titles(scores)], *rows], 2)
+    return format_table([["Case", "Class", *_titles(scores)], *rows], 2)
 
 
 def format_comparison(scores: Scores) -> list[str]:
@@ -58,7 +58,7 @@ def format_comparison(scores: Scores) -> list[str]:
     if "comparison" not in scores:
         return []
     table = _comparison_table(scores["comparison"])
-    return [f"{aligned([table.header, *table.rows], 1)}\n{_verdict(scores['comparison'])}"]
+    return [f"{format_table([table.header, *table.rows], 1)}\n{_verdict(scores['comparison'])}"]
 
 
 def csv_rows(scores: Scores, more: Callable[[Scores], Scores] = lambda case: {}) -> list[list[Any]]:
@@ -66,7 +66,7 @@ def csv_rows(scores: Scores, more: Callable[[Scores], Scores] = lambda case: {})
 
     def cells(name: str, class_name: str) -> Scores:
         case = scores["cases"][name]
-        row = case["classes"].get(class_name) or absent()
+        row = case["classes"].get(class_name) or absent_class_scores()
         cells = {"case": name, "class": class_name}
         for metric in scores["mean"] or ("dice", "iou"):
             cells[f"hd95_{scores['unit']}" if metric == "hd95" else metric] = row[metric]

@@ -7,8 +7,8 @@ from pathlib import Path
 from segwright.evaluation.caveats import find_caveats, format_scope
 from segwright.evaluation.evaluator import Evaluation, Evaluator, find_evaluator
 from segwright.metrics.scores import Scores
+from segwright.reports.csv_files import write_csv
 from segwright.reports.page import Block, Page, Section, Table, Text, bold
-from segwright.reports.sheets import write_csv
 from segwright.reports.tables import format_interval, format_number
 
 _FEW_CASES = 10

@@ -7,20 +7,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from segwright.data.case_folders import case_folders_in
-from segwright.data.case_table import is_table, lists_cases, lists_files
 from segwright.data.description import Description, name_key, read_description
+from segwright.data.images.slice_folders import is_picture_stack, is_stack
 from segwright.data.label_record import LabelRecord
-from segwright.data.layout import find_dataset, image_and_label_folders, labels_in, with_valid_masks
-from segwright.data.named_masks import with_named_classes
-from segwright.data.naming import by_stem, entries_in, split_channel
-from segwright.data.object_masks import with_object_masks
+from segwright.data.labels.named_masks import number_named_classes
+from segwright.data.labels.object_masks import detect_object_masks
+from segwright.data.layouts.case_folders import find_case_folders
+from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table
+from segwright.data.layouts.datasets import add_valid_masks, find_dataset, find_image_and_label_folders, list_labels
+from segwright.data.naming import index_by_stem, list_entries, split_channel
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
 from segwright.predictions.earlier_results import BACKUP_PREFIX
-from segwright.volumes.formats import read_label
 from segwright.volumes.formats.names import container, exists, image_files, is_collection, stem, subfolders
-from segwright.volumes.formats.slices import is_picture_stack, is_stack
+from segwright.volumes.reading import read_label
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ def pair_masks(
     if not exists(predictions):
         raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
     is_many = is_collection(predictions)
-    predicted = by_stem(_find_predicted_masks(predictions) if is_many else [predictions])
+    predicted = index_by_stem(_find_predicted_masks(predictions) if is_many else [predictions])
     true, description = _find_true_masks(truth, predicted, task)
     if task is None or find_labels(task).numbers_objects:
-        description = with_object_masks(
+        description = detect_object_masks(
             description, {true[name]: predicted[name] for name in predicted if name in true}
         )
     description = _name_classes(description, true.values(), predicted.values())
@@ -64,8 +64,8 @@ def pair_masks(
 def find_images(truth: Path, cases: Collection[str], images: Path | None) -> dict[str, tuple[Path, ...]]:
     """Return the image files of those cases that have some: in `images`, or else in the ground truth's data set."""
     if images is None:
-        if is_table(truth) or (is_collection(truth) and (image_and_label_folders(truth) or _is_dataset(truth))):
-            with Faults().noting():
+        if is_table(truth) or (is_collection(truth) and (find_image_and_label_folders(truth) or _is_dataset(truth))):
+            with Faults().collect():
                 return {name: case.images for name, case in find_dataset(truth, Faults()).cases.items()}
         labels = (truth if is_collection(truth) else container(truth).parent).absolute()
         wanted = re.sub("^(labels|masks)", "images", labels.name.lower())
@@ -75,7 +75,7 @@ def find_images(truth: Path, cases: Collection[str], images: Path | None) -> dic
         images = beside[0]
     if not is_collection(images):
         return dict.fromkeys(cases, (images,)) if len(cases) == 1 else {}
-    found = by_stem(entries_in(images), [])
+    found = index_by_stem(list_entries(images), [])
     return {name: (found[key],) for name in cases for key in (f"{name}_0000", name) if key in found}
 
 
@@ -100,7 +100,7 @@ def _has_position(mask: Path) -> bool:
 def _find_predicted_masks(folder: Path) -> list[Path]:
     """The results that `predict --overwrite` has moved aside are no cases."""
     is_backup = re.compile(rf"{BACKUP_PREFIX}\d+").fullmatch
-    paths = image_files(folder) or [path for path in entries_in(folder) if not is_backup(path.name)]
+    paths = image_files(folder) or [path for path in list_entries(folder) if not is_backup(path.name)]
     if not paths:
         raise InputError(f"{folder}: holds no masks but earlier ones. Predict again, or give the folder of those.")
     return paths
@@ -108,31 +108,31 @@ def _find_predicted_masks(folder: Path) -> list[Path]:
 
 def _find_true_masks(truth: Path, predicted: Collection[str], task: str | None) -> tuple[dict[str, Path], Description]:
     """The names of the classes come from a `dataset.json` in the labels' folder or beside it."""
-    folders = is_collection(truth) and not lists_cases(truth / "cases.csv") and image_and_label_folders(truth)
+    folders = is_collection(truth) and not has_label_paths(truth / "cases.csv") and find_image_and_label_folders(truth)
     if folders:
         truth = folders[1]
     elif is_table(truth) or (is_collection(truth) and _is_dataset(truth)):
         dataset = find_dataset(truth, object_masks=not task or find_labels(task).numbers_objects)
         masks = {name: case.label for name, case in dataset.cases.items()}
-        return masks, read_description(dataset.root).with_valid_masks(dataset.description.valid)
-    masks = labels_in(truth) if is_collection(truth) else {stem(truth): truth}
+        return masks, read_description(dataset.root).add_valid_masks(dataset.description.valid)
+    masks = list_labels(truth) if is_collection(truth) else {stem(truth): truth}
     if stem(truth) in predicted and stem(truth) not in masks and is_stack(truth):
         masks = {stem(truth): truth}
     folder = truth if is_collection(truth) else container(truth).parent
     folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links stay unresolved)
     description = read_description(folder if (folder / "dataset.json").exists() else folder.parent)
-    return masks, with_valid_masks(description, folder.parent, masks, strict=False)
+    return masks, add_valid_masks(description, folder.parent, masks, strict=False)
 
 
 def _name_classes(description: Description, true: Collection[Path], predicted: Collection[Path]) -> Description:
     """Where the ground truth names its classes, they are matched by name with those that the predictions state."""
     faults = Faults()
-    description = with_named_classes(description, true, faults)
+    description = number_named_classes(description, true, faults)
     faults.refuse()
     stated = LabelRecord.read(container(next(iter(predicted))).parent).labels
     if description.paint is None and not {*map(name_key, description.classes)}.isdisjoint(map(name_key, stated)):
         description = replace(description, predicted={name: (value,) for name, value in stated.items()})
-    description = with_named_classes(description, predicted, faults)
+    description = number_named_classes(description, predicted, faults)
     faults.refuse()
     if description.named:
         named = (f"{name} is {value}" for name, value in description.named.items())
@@ -143,5 +143,5 @@ def _name_classes(description: Description, true: Collection[Path], predicted: C
 def _is_dataset(folder: Path) -> bool:
     if image_files(folder):
         return False
-    is_listed = lists_files(folder / "cases.csv") or read_description(folder).files
-    return bool(is_listed or case_folders_in(folder))
+    is_listed = has_image_column(folder / "cases.csv") or read_description(folder).files
+    return bool(is_listed or find_case_folders(folder))

@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from segwright.data.annotation_tables import CASE_COLUMNS, case_name, first_column, read_numbers
-from segwright.data.case_table import is_table
 from segwright.data.description import class_spellings
-from segwright.data.images import read_image
-from segwright.data.labels import LabelScheme, Structure
+from segwright.data.images.loading import read_image
+from segwright.data.labels.scheme import LabelScheme, Structure
+from segwright.data.layouts.annotation_tables import CASE_COLUMNS, case_name, first_column, read_numbers
+from segwright.data.layouts.case_table import is_table
 from segwright.data.table import Table, read_table
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
@@ -37,7 +37,7 @@ from segwright.reports import page
 from segwright.reports.annotated_slices import draw_titled
 from segwright.reports.drawing import data_url
 from segwright.reports.palette import Legend
-from segwright.reports.tables import aligned, format_interval, format_number
+from segwright.reports.tables import format_interval, format_number, format_table
 from segwright.volumes.box import Array
 from segwright.volumes.saving import was_edited
 from segwright.volumes.volume import Volume
@@ -283,11 +283,11 @@ class TableEvaluator(Evaluator):
         return draw_titled(pair.image, f"{pair.predicted:.4g}{truth}")
 
     def format_summary(self, scores: Scores) -> str:
-        tables = [aligned([table.header, *table.rows], 1) for table in self.summary_tables(scores)]
+        tables = [format_table([table.header, *table.rows], 1) for table in self.summary_tables(scores)]
         return "\n\n".join([*tables, "\n".join(self._notes(scores))]).rstrip()
 
     def format_cases(self, scores: Scores) -> str:
-        return aligned(self.case_rows(scores, scores["cases"]), 1)
+        return format_table(self.case_rows(scores, scores["cases"]), 1)
 
     def csv_rows(self, scores: Scores) -> list[list[Any]]:
         rows = [{"case": name} | self.case_values(case) for name, case in scores["cases"].items()]

@@ -48,7 +48,7 @@ def _pool_networks(models: Sequence[Model]) -> Model:
     first = models[0].preprocessor
     assert isinstance(first, PlanPreprocessor)
     provenance, *others = (model.task.data.provenance for model in ordered if model.task.data)
-    data = first.data.model_copy(update={"provenance": provenance and provenance.with_members(others)})
+    data = first.data.model_copy(update={"provenance": provenance and provenance.add_members(others)})
     preprocessor = PlanPreprocessor(first.plan.restructure(structures[0].changes), data)
     return replace(models[0], preprocessor=preprocessor, ensemble=pooled)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.volumes.box import Array, bounding_box
 
 

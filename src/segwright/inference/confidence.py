@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.data.labels import LabelScheme
-from segwright.data.masks import unique_values
-from segwright.planning.texture import Typical, roughness, texture_of
+from segwright.data.labels.scheme import LabelScheme
+from segwright.data.labels.values import unique_values
+from segwright.planning.distribution.typical_case import TypicalCase, compute_roughness, measure_texture
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
@@ -42,7 +42,7 @@ class Confidence:
 
 
 def discount_confidence(
-    confidence: float, image: Volume, mask: Array, labels: LabelScheme, typical: Typical | None
+    confidence: float, image: Volume, mask: Array, labels: LabelScheme, typical: TypicalCase | None
 ) -> float:
     """Return the confidence, lowered for a mask that lacks usual classes, and 0 where the prediction has failed.
 
@@ -55,8 +55,8 @@ def discount_confidence(
         return 0.0
     if typical is None:
         return confidence if found else 0.0
-    texture = texture_of(image)
-    if roughness(texture) > max(_NOISE_ROUGHNESS, _ROUGHNESS_MARGIN * typical.roughness[1]):
+    texture = measure_texture(image)
+    if compute_roughness(texture) > max(_NOISE_ROUGHNESS, _ROUGHNESS_MARGIN * typical.roughness[1]):
         return 0.0
     if not found:
         return confidence if typical.textures and typical.textures.contains(texture) else 0.0

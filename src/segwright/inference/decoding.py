@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.inference.confidence import Confidence, discount_confidence
 from segwright.inference.options import UNCERTAINTY_MAPS
 from segwright.inference.outputs import OutputSpec
 from segwright.inference.prediction import BlendedScores, Prediction
 from segwright.inference.tta import compute_uncertainty
-from segwright.planning.texture import Typical
+from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
@@ -49,7 +49,7 @@ def decode_mask(
     outputs: OutputSpec,
     labels: LabelScheme,
     decide_tile: Callable[[Tensor], Tensor],
-    typical: Typical | None,
+    typical: TypicalCase | None,
 ) -> Prediction:
     """Return the mask on the image's grid, with the maps and the confidence that the options ask for.
 

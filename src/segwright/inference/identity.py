@@ -7,7 +7,7 @@ from torch import Tensor
 
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.storage.digests import digest_of
+from segwright.storage.digests import data_digest
 
 _NOT_SHAPING_MASKS = {"name", "store", "output_scale", "block", "halo"}
 
@@ -15,9 +15,9 @@ _NOT_SHAPING_MASKS = {"name", "store", "output_scale", "block", "halo"}
 def model_digest(model: Model) -> str:
     """Return the digest of the weights and the classes. An export has its run's, and a later checkpoint has not."""
     if model.preprocessor.takes_texts:
-        return digest_of([*network_digests(model), model.task.class_names])
+        return data_digest([*network_digests(model), model.task.class_names])
     classes = [(structure.name, structure.values) for structure in model.labels.structures]
-    return digest_of([network_digests(model), classes])
+    return data_digest([network_digests(model), classes])
 
 
 def network_digests(model: Model) -> list[str]:
@@ -31,7 +31,7 @@ def network_digests(model: Model) -> list[str]:
 def options_digest(options: Options) -> str:
     """Return the digest of the options that shape a mask."""
     settings = options.settings.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_SHAPING_MASKS)
-    return digest_of([options.tta, options.combine, options.repeats, settings])
+    return data_digest([options.tta, options.combine, options.repeats, settings])
 
 
 def serialise_weights(weights: Mapping[str, Tensor]) -> Iterator[bytes]:

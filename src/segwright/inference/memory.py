@@ -11,16 +11,16 @@ import numpy as np
 import psutil
 import torch
 
-from segwright.data.grids import can_resample, same_grid
-from segwright.data.labels import LabelScheme
+from segwright.data.images.grids import can_resample, same_grid
+from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError
 from segwright.inference.budget import UNLIMITED, MemoryBudget
 from segwright.inference.model import Model
 from segwright.inference.options import UNCERTAINTY_MAPS, Options
 from segwright.inference.sliding_window import SlidingWindow
-from segwright.volumes.formats import read
-from segwright.volumes.formats.header import header_of
+from segwright.volumes.formats.header import get_header
 from segwright.volumes.formats.picture import PictureHeader
+from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 SLABS_HELD = 5  # the one in use, those that wait to be resized, and a window's share of one
@@ -189,7 +189,7 @@ def _estimate_reading(files: Sequence[Volume], voxels: int) -> tuple[float, floa
     """Return the bytes of the image, and the most that reading it takes."""
     resampled = [file for file in files if can_resample(file, files[0]) and not same_grid(file, files[0])]
     itemsize = max(4 if resampled else 0, *(file.voxels.dtype.itemsize for file in files))
-    has_palette = header_of(files[0]).palette is not None
+    has_palette = get_header(files[0]).palette is not None
     image = voxels * itemsize * (3 if has_palette else sum(file.channels for file in files))
     peak = image * (max(map(_copies_in_decoding, files)) + (len(files) > 1))
     if has_palette:
@@ -203,7 +203,7 @@ def _copies_in_decoding(file: Volume) -> float:
     dtype = file.voxels.dtype
     if isinstance(file.header, PictureHeader):
         return 4  # Pillow's own, upright and as bytes
-    if header_of(file).encoding not in ("plain", "palette", "white-is-zero"):
+    if get_header(file).encoding not in ("plain", "palette", "white-is-zero"):
         return 1 + 16 / dtype.itemsize  # it is decoded as floats
     is_direct = hasattr(file.header, "get_data_dtype") and file.header.get_data_dtype() == dtype
     finite_masks = 2 / dtype.itemsize if dtype.kind == "f" else 0

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError, format_shape
 from segwright.inference.budget import UNLIMITED, MemoryBudget
 from segwright.inference.ensemble import Ensemble

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 
 
 @dataclass(frozen=True)

@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segwright.data.channel_files import in_named_order, named_order, warn_of_other_modalities
-from segwright.data.images import as_channels, read_image, with_channels
-from segwright.data.reading import Reading
+from segwright.data.images.channel_files import find_file_order, order_channel_files, warn_of_other_modalities
+from segwright.data.images.loading import join_volumes, match_channel_count, read_image
+from segwright.data.images.rules import ReadingRules
 from segwright.inference.inputs import Image, LoadedImage
 from segwright.inference.window_planning import WindowPlan, largest_window, plan_windows
 from segwright.networks.structure import Structure
-from segwright.planning.appearance import appearance_of
-from segwright.planning.doubts import Doubt, report
-from segwright.planning.likeness import warn_of_unlike_appearance, warn_of_unlike_spacing
+from segwright.planning.distribution.appearance import measure_appearance
+from segwright.planning.distribution.checks import warn_of_unusual_appearance, warn_of_unusual_spacing
+from segwright.planning.distribution.image_warnings import ImageWarning, emit_warning
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.preprocessing import grids_of
+from segwright.planning.preprocessing import choose_grids
 from segwright.preprocessing.inverse import Grids, InverseTransform
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.pipeline import preprocess
-from segwright.preprocessing.robust import Measured, measure_image
+from segwright.preprocessing.robust import ImageMeasurements, measure_image
 from segwright.preprocessing.tiles import BoxReader, array_reader
 from segwright.volumes.box import Shape
-from segwright.volumes.foreign import bare_array_error, from_foreign
+from segwright.volumes.foreign import bare_array_error, convert_image
 from segwright.volumes.volume import Volume
 
 _MAX_SPACING_RATIO = 8
@@ -38,7 +38,7 @@ class Preprocessor:
     spacing: tuple[float, ...]
     """The voxel size that the network works at."""
     normalisation: Sequence[Normalisation]
-    reading: Reading
+    reading: ReadingRules
     trust_grid: bool
     takes_volumes: bool
     channel_namings: Sequence[tuple[str, ...]] = ()
@@ -60,13 +60,13 @@ class Preprocessor:
             return source
         parts: list[Any] = list(source) if isinstance(source, list | tuple) and source else [source]
         if all(isinstance(part, str | os.PathLike) for part in parts):
-            paths = in_named_order(list(map(Path, parts)), *self.channel_namings)
+            paths = order_channel_files(list(map(Path, parts)), *self.channel_namings)
             warn_of_other_modalities([paths], self.channel_namings[0] if self.channel_namings else ())
             return self.read(paths)
         volumes = list(map(_to_volume, parts))
         if len(volumes) > 1:
-            volumes = [volumes[index] for index in named_order(list(map(_file_name, parts)), *self.channel_namings)]
-        return LoadedImage(as_channels(volumes, self.channels, self.reading, trust_grid=self.trust_grid), "The volume")
+            volumes = [volumes[index] for index in find_file_order(list(map(_file_name, parts)), *self.channel_namings)]
+        return LoadedImage(join_volumes(volumes, self.channels, self.reading, trust_grid=self.trust_grid), "The volume")
 
     def read(self, paths: Sequence[Path]) -> LoadedImage:
         """Read one case's files, which are in the order of the channels."""
@@ -111,15 +111,15 @@ class PlanPreprocessor(Preprocessor):
         self.target = plan.target
 
     def grids(self, image: Volume, name: object) -> Grids:
-        return grids_of(image, self.plan, self.data, name)
+        return choose_grids(image, self.plan, self.data, name)
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
-        volume = with_channels(image.volume, self.channels, image.name)
+        volume = match_channel_count(image.volume, self.channels, image.name)
         grids = self.grids(volume, image.name)
         measured = self.check_image(volume, array_reader(grids.orientation.apply(volume).array), image.name)
         return preprocess(volume, grids, self.plan, image.name, measured if self.plan.crop else None)
 
-    def check_image(self, header: Volume, read_box: BoxReader, name: object) -> Measured | None:
+    def check_image(self, header: Volume, read_box: BoxReader, name: object) -> ImageMeasurements | None:
         """Warn if the image is unlike the training images, and return what was measured inside its borders, if any.
 
         `read_box` reads the image in the network's orientation.
@@ -128,14 +128,14 @@ class PlanPreprocessor(Preprocessor):
         grids = self.grids(header, name)
         states_spacing = self.reading.resolve_spacing(header, name).unit == self.data.unit == "mm"
         if self.data.unit == "mm" and not states_spacing and not self.plan.spacing:
-            report(Doubt(name, "%s states no voxel size. That of the training images is assumed."))
+            emit_warning(ImageWarning(name, "%s states no voxel size. That of the training images is assumed."))
         if seen is None:
             warn_of_odd_spacing(min(grids.spacing), min(self.data.assumed_spacing), name)
             return None
-        warn_of_unlike_spacing(grids.spacing, seen, name)
+        warn_of_unusual_spacing(grids.spacing, seen, name)
         measured = measure_image(read_box, grids.orientation.shape, self.normalisation, crop=True)
-        appearance = appearance_of(measured.unpad(read_box), measured.crop)
-        warn_of_unlike_appearance(appearance, seen, self.normalisation, name, states_spacing=states_spacing)
+        appearance = measure_appearance(measured.unpad(read_box), measured.crop)
+        warn_of_unusual_appearance(appearance, seen, self.normalisation, name, states_spacing=states_spacing)
         return measured
 
     def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
@@ -156,7 +156,7 @@ def warn_of_odd_spacing(found: float, trained: float, name: object) -> None:
     """Warn if an image's finest voxel size, in mm, is many times larger or smaller than in training."""
     if max(found, trained) > _MAX_SPACING_RATIO * min(found, trained):
         message = "%s has voxels of %.3g mm, and the training images had %.3g. Check its header."
-        report(Doubt(name, message, (found, trained)))
+        emit_warning(ImageWarning(name, message, (found, trained)))
 
 
 def _list_channel_namings(data: DataProfile) -> list[tuple[str, ...]]:
@@ -169,7 +169,7 @@ def _list_channel_namings(data: DataProfile) -> list[tuple[str, ...]]:
 
 
 def _to_volume(image: object) -> Volume:
-    volume = from_foreign(image) or image
+    volume = convert_image(image) or image
     if not isinstance(volume, Volume):
         raise bare_array_error(image)
     return volume

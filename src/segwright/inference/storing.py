@@ -9,7 +9,7 @@ from torch import Tensor
 
 from segwright.inference.options import PredictionSettings
 from segwright.volumes.box import Array
-from segwright.volumes.orientation import canonical
+from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
@@ -30,7 +30,7 @@ def encode_map(name: str, volume: Volume, settings: PredictionSettings) -> Volum
 
 
 def _rescale(volume: Volume, factors: tuple[float, ...]) -> Volume:
-    order = canonical(volume, len(volume.shape)).order
+    order = canonical_orientation(volume, len(volume.shape)).order
     shape = tuple(math.ceil(round(n * factors[order.index(axis)], 6)) for axis, n in enumerate(volume.shape))
     steps = np.ones(4)
     steps[: len(shape)] = np.divide(volume.shape, shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from segwright.config import Config
 from segwright.data.label_record import LabelRecord
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError
 from segwright.inference.decoding import activate, decide, decode_mask
 from segwright.inference.options import Options

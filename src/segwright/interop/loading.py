@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from segwright.errors import InputError, format_list
 from segwright.inference.averaging import average_models
+from segwright.inference.checkpoints import read_model
 from segwright.inference.model import Model
-from segwright.inference.saved import read_model
 from segwright.interop.exports.onnx_running import load_onnx
 from segwright.interop.nnunet.folder import find_folder
 from segwright.interop.nnunet.model import import_model

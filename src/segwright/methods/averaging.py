@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Restart
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Restart
 
 ROLE = "make the final model an average of weights"
 

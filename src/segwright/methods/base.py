@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from segwright.choices import Choices
 from segwright.config import Config
 from segwright.engine.hardware import channels_last
-from segwright.engine.protocols import Phase, Plugin
+from segwright.engine.loop import Plugin
+from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
 from segwright.networks.dendrites import Site
 from segwright.networks.outputs import list_outputs

@@ -13,8 +13,8 @@ from torch import nn
 
 from segwright.choices import Choices
 from segwright.engine.hardware import autocast
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report, Restart, Stop
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report, Restart, Stop
 from segwright.methods.base import CostFactors, Method, Setup
 from segwright.methods.monitoring import MetricMonitor, MonitorConfig
 from segwright.networks.dendrite_sites import find_sites, select_modules
@@ -124,7 +124,7 @@ class _GrowthPlugin(Plugin):
         reason = self._stop_reason(loop)
         state["next"] = "end" if reason else "grow"
         outlook = self._describe_end(reason) if reason else self._describe_restart()
-        report.tell(f"Step {loop.step}: {self._describe_cycle()} {outlook}")
+        report.log_event(f"Step {loop.step}: {self._describe_cycle()} {outlook}")
         return Stop(reason) if reason and loop.progress < 1 else None
 
     def finish(self, loop: Loop) -> None:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report, Stop
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report, Stop
 from segwright.methods.base import Method, Setup
 from segwright.methods.monitoring import MetricMonitor, MonitorConfig
 

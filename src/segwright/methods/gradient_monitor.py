@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from segwright.engine.frequency import Frequency
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report
 from segwright.errors import InputError, format_list
 from segwright.methods.base import Method, Observer, Setup
 

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from segwright.engine.terms import Term, combined
+from segwright.engine.terms import Term, combine_terms
 from segwright.methods.base import Method, Setup
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Stream
@@ -59,11 +59,11 @@ class Mixing(Method):
             for share, part in mixed
         ]
         if self.mode == "replace":
-            return {name: combined([terms[name] for terms in losses]) for name in losses[0]}
+            return {name: combine_terms([terms[name] for terms in losses]) for name in losses[0]}
         names = [name for name in losses[0] if self.loss == "all" or name.startswith("cross_entropy")] or list(
             losses[0]
         )
-        return {f"{self.name}_loss": combined([terms[name] for terms in losses for name in names], self.weight)}
+        return {f"{self.name}_loss": combine_terms([terms[name] for terms in losses for name in names], self.weight)}
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report, Restart
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report, Restart
 from segwright.methods.base import Method, Setup
 from segwright.methods.monitoring import MetricMonitor, MonitorConfig
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from segwright.choices import Choices
 from segwright.engine.hardware import TYPES, channels_last
-from segwright.engine.loop import Loop
+from segwright.engine.loop import Loop, Plugin
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
-from segwright.engine.probe import seconds_of
-from segwright.engine.protocols import Phase, Plugin, Report, Restart
+from segwright.engine.probe import time_layer
+from segwright.engine.protocols import Phase, Report, Restart
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term, ratio
 from segwright.errors import InputError
@@ -131,7 +131,7 @@ class _SearchPlugin(Plugin):
         config = self._config
         if not config.share and loop.step == 1:
             drawn = describe_cells(Cells(**self.state["cells"]))
-            report.tell(f"Nothing is searched, and the cells are random. {drawn}")
+            report.log_event(f"Nothing is searched, and the cells are random. {drawn}")
         if not self._network.is_mixed:
             return
         stretch = math.floor(_LOGGED_TIMES * loop.progress / config.share)
@@ -143,7 +143,7 @@ class _SearchPlugin(Plugin):
         report.measured["search"] = {"entropy": entropies}
         if stretch >= _LOGGED_TIMES:
             found = describe_cells(self._choose(shares))
-            report.tell(f"Step {loop.step}: the search is over, and its network trains from scratch. {found}")
+            report.log_event(f"Step {loop.step}: the search is over, and its network trains from scratch. {found}")
 
     def finish(self, loop: Loop) -> None:
         if self._network.is_mixed:
@@ -164,7 +164,7 @@ class _SearchPlugin(Plugin):
         """Return the relative cost of each edge's candidates, summed over the cells, on a full patch."""
         costs = {key: torch.zeros(len(alpha)) for key, alpha in self._network.alphas.items()}
         known: dict[object, float] = {}
-        cost = partial(seconds_of, precision=loop.precision, tries=2) if self._is_timed else count_cost
+        cost = partial(time_layer, precision=loop.precision, tries=2) if self._is_timed else count_cost
         dtype = TYPES[loop.precision] if self._is_timed else torch.float32
         for key, shape, operations in self._network.mixed_edges(self._patch):
             for index, operation in enumerate(operations):

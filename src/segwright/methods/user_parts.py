@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from segwright.config import Config
-from segwright.engine.protocols import Plugin
+from segwright.engine.loop import Plugin
 from segwright.engine.terms import Term, ratio
 from segwright.networks.custom_architecture import FROM_PYTHON, Network, load_custom_part
 from segwright.plugins import load_plugin

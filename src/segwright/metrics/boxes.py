@@ -6,7 +6,7 @@ from segwright.metrics.objects import THRESHOLDS
 from segwright.volumes.box import Array
 
 
-def overlaps(first: Array, second: Array) -> list[tuple[Array, Array]]:
+def find_overlaps(first: Array, second: Array) -> list[tuple[Array, Array]]:
     """Return for each box of `first` the indices and IoUs of nearby boxes of `second`, among them all that reach 0.5.
 
     Both have the shape (boxes, 2, axes).
@@ -30,20 +30,20 @@ def overlaps(first: Array, second: Array) -> list[tuple[Array, Array]]:
 def non_maximum_suppression(ends: Array, limit: float) -> Array:
     """Return which boxes, in order of falling score, overlap no better one by an IoU of more than `limit`."""
     kept = np.ones(len(ends), bool)
-    for index, (others, iou) in enumerate(overlaps(ends, ends)):
+    for index, (others, iou) in enumerate(find_overlaps(ends, ends)):
         if kept[index]:
             kept[others[(others > index) & (iou > limit)]] = False
     return kept
 
 
-def hits(predicted: Array, truth: Array) -> Array:
+def match_boxes(predicted: Array, truth: Array) -> Array:
     """Return whether each predicted box matches a true one, with the shape (predicted, thresholds).
 
     The predicted boxes are in order of falling score, and each takes the best true box that is still free.
     """
     found = np.zeros((len(predicted), len(THRESHOLDS)), bool)
     taken = np.zeros((len(truth), len(THRESHOLDS)), bool)
-    for index, (others, iou) in enumerate(overlaps(predicted, truth)):
+    for index, (others, iou) in enumerate(find_overlaps(predicted, truth)):
         for best in np.argsort(-iou)[: np.count_nonzero(iou >= THRESHOLDS[0] - 1e-9)]:
             takes = (iou[best] + 1e-9 >= THRESHOLDS) & ~taken[others[best]] & ~found[index]
             found[index] |= takes
@@ -51,12 +51,12 @@ def hits(predicted: Array, truth: Array) -> Array:
     return found
 
 
-def excused(predicted: Array, difficult: Array, crowds: Array) -> Array:
+def find_ignored_boxes(predicted: Array, difficult: Array, crowds: Array) -> Array:
     """Return whether each box, if it matches nothing, is no false positive either. Shape (predicted, thresholds).
 
     That is so if it matches a difficult object, as in Pascal VOC, or lies within a crowd, as in COCO.
     """
-    best = np.array([iou.max(initial=0) for _, iou in overlaps(predicted, difficult)])
+    best = np.array([iou.max(initial=0) for _, iou in find_overlaps(predicted, difficult)])
     if len(predicted) and len(crowds):
         shared = _intersection(predicted[:, None], crowds).max(1)
         best = np.maximum(best, shared / np.maximum(np.ptp(predicted, axis=1).prod(1), 1e-12))

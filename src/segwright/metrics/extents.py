@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from segwright.data.labels import Structure
+from segwright.data.labels.scheme import Structure
 from segwright.volumes.box import Array
-from segwright.volumes.ids import compact
+from segwright.volumes.ids import compact_ids
 
 Extent = tuple[slice, ...]
 _FEW_CLASSES = 8  # searching for these costs less than finding their boxes
@@ -27,7 +27,7 @@ def find_extents(structures: Sequence[Structure], masks: Sequence[Array]) -> lis
 def _boxes(mask: Array) -> dict[int, Extent]:
     from scipy.ndimage import find_objects  # SciPy is slow to import
 
-    values, indices = compact(mask)
+    values, indices = compact_ids(mask)
     return dict(zip(values[1:].tolist(), find_objects(indices), strict=True))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.labels import Structure
+from segwright.data.labels.scheme import Structure
 from segwright.metrics.extents import find_extents
 from segwright.metrics.intervals import Interval, bootstrap, rank_correlation
 from segwright.metrics.overlap import Overlap
@@ -74,7 +74,7 @@ def in_plane_size(volume: Volume) -> float:
     return sides[0] if is_cut_across_slices else sides[-1]
 
 
-def absent() -> Scores:
+def absent_class_scores() -> Scores:
     """Return the scores of a class that is in neither mask."""
     return dict.fromkeys(METRICS) | {"true_voxels": 0, "predicted_voxels": 0}
 

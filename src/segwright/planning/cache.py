@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from segwright.data.case import Case
-from segwright.data.images import with_channels
-from segwright.data.labels import LabelScheme
-from segwright.data.masks import unique_values
+from segwright.data.images.loading import match_channel_count
+from segwright.data.labels.scheme import LabelScheme
+from segwright.data.labels.values import unique_values
 from segwright.data.reader import CaseReader
 from segwright.errors import InputError
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.preprocessing import CasePreprocessor
-from segwright.planning.survey import each
+from segwright.planning.survey import map_in_threads
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import atomic_write
@@ -61,7 +61,7 @@ class Cache:
 
     def examples(self, cases: Sequence[Case]) -> list[Example]:
         """Return the cases as examples, preprocessing any that are not cached."""
-        return list(each(self.example, cases))
+        return list(map_in_threads(self.example, cases))
 
     def example(self, case: Case) -> Example:
         """Return the case as an example, preprocessing it if it is not cached."""
@@ -88,7 +88,7 @@ class Cache:
         reader = self._reader
         scheme = self._data.labels
         image, label = reader.read(case)
-        image = with_channels(image, len(self._data.channels), case.images[0])
+        image = match_channel_count(image, len(self._data.channels), case.images[0])
         values, transform = self._preprocessor.preprocess(image, case)
         half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
 

@@ -8,15 +8,16 @@ from functools import cache
 from pathlib import Path
 
 from segwright.data.annotations import ImageLabel
-from segwright.data.box_formats import read_voc
 from segwright.data.case import Case, Dataset
-from segwright.data.splits import Split
+from segwright.data.layouts.box_formats import read_voc
+from segwright.data.splits.folds import Split
 from segwright.planning.plan import Plan
-from segwright.planning.provenance import CHECKSUM_LENGTH
-from segwright.planning.survey import each
+from segwright.planning.survey import map_in_threads
+from segwright.planning.training_images import CHECKSUM_LENGTH
 from segwright.storage.digests import file_digest
-from segwright.volumes.formats import files_of, read, read_label, sample_mark
+from segwright.volumes.formats import list_source_files, sample_checksum
 from segwright.volumes.formats.names import container, format_name
+from segwright.volumes.reading import read, read_label
 
 _MOST_BYTES = 2**32
 """The largest file that is read whole only to identify it. Of a larger one, a sample or the run's chunks count."""
@@ -27,27 +28,27 @@ class Checksums:
 
     def __init__(self) -> None:
         self._file_digests: dict[Path, str] = {}
-        self._files_of = cache(files_of)
+        self._files_of = cache(list_source_files)
         self._is_too_large = cache(lambda path: sum(file.stat().st_size for file in self._files_of(path)) > _MOST_BYTES)
-        self._sample_mark = cache(sample_mark)
+        self._sample_mark = cache(sample_checksum)
 
-    def of_files(self, paths: Iterable[Path]) -> list[str]:
+    def hash_files(self, paths: Iterable[Path]) -> list[str]:
         """Return the SHA-256 of each file that those images or labels lie in."""
         return self._digests(file for path in paths for file in self._files_of(path))
 
     def _digests(self, listed: Iterable[Path]) -> list[str]:
         files = list(dict.fromkeys(listed))
         new = [file for file in files if file not in self._file_digests]
-        self._file_digests.update(zip(new, each(file_digest, new), strict=True))
+        self._file_digests.update(zip(new, map_in_threads(file_digest, new), strict=True))
         return [self._file_digests[file] for file in files]
 
-    def of_image(self, case: Case) -> str:
+    def hash_image(self, case: Case) -> str:
         """Return a checksum of the files of the case's first channel, whatever they are called."""
         path = case.images[0]
-        parts = [self._sample_mark(path)] if self._is_too_large(path) else self.of_files([path])
+        parts = [self._sample_mark(path)] if self._is_too_large(path) else self.hash_files([path])
         return _digest([*parts, _name_in_container(path)])[:CHECKSUM_LENGTH]
 
-    def of_data(self, dataset: Dataset, split: Split, plan: Plan) -> str:
+    def hash_data(self, dataset: Dataset, split: Split, plan: Plan) -> str:
         """Return a checksum of the cases' names, the split, what the labels mean, and all that the run reads."""
         parts = [sorted(dataset.cases), *_metadata(dataset, split, split.cases, plan)]
         whole: dict[Path, None] = {}
@@ -59,9 +60,9 @@ class Checksums:
                 else:
                     whole[path] = None
         parts += filter(None, map(_name_in_container, whole))
-        return _digest([*parts, *self.of_files(whole)])
+        return _digest([*parts, *self.hash_files(whole)])
 
-    def of_data_in_format_1(self, dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
+    def hash_data_in_format_1(self, dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
         """Return the checksum of `run.json`'s format 1: of the used cases, samples of chunks and VOC's own corners."""
         cases = [_reread_voc_corners(case) for case in (*split.train, *split.validation) if case.name in used]
         chunked = dict.fromkeys(
@@ -72,7 +73,7 @@ class Checksums:
         )
         whole = dict.fromkeys(path for case in cases if not case.is_chunk for path in _paths(dataset, case))
         parts = _metadata(dataset, split, cases, plan)
-        parts += [sample_mark(path, is_label) for path, is_label in chunked]
+        parts += [sample_checksum(path, is_label) for path, is_label in chunked]
         parts += [path.name for path in whole if container(path) != path]
         # An OME-TIFF counted alone, without the other files that it names.
         files = (file for path in whole for file in ([path] if format_name(path) == "tiff" else self._files_of(path)))

@@ -9,26 +9,27 @@ import torch
 from torch.nn.functional import interpolate
 
 from segwright.data.case import Case
-from segwright.data.images import is_grey
-from segwright.data.masks import looked_up, unique_values
+from segwright.data.images.loading import is_grey
+from segwright.data.labels.smoothing import measure_chords
+from segwright.data.labels.values import map_values, unique_values
 from segwright.data.reader import CaseReader
-from segwright.data.smoothing import chords
 from segwright.data.task_labels import LabelFacts, ValueFacts
 from segwright.planning.alignment import Alignment, measure_alignment
-from segwright.planning.appearance import Appearance, appearance_of
-from segwright.planning.likeness import value_ranges
-from segwright.planning.provenance import voxel_checksum
-from segwright.planning.texture import texture_of
-from segwright.preprocessing.borders import content_box
-from segwright.preprocessing.hot_pixels import speck_share
-from segwright.preprocessing.levels import blank_of, sample_of, usual_range
-from segwright.preprocessing.nnunet import non_zero
+from segwright.planning.distribution.appearance import Appearance, measure_appearance
+from segwright.planning.distribution.checks import measure_value_ranges
+from segwright.planning.distribution.typical_case import measure_texture
+from segwright.planning.training_images import voxel_checksum
+from segwright.preprocessing.borders import find_content_box
+from segwright.preprocessing.hot_pixels import measure_hot_pixel_share
+from segwright.preprocessing.levels import find_background, measure_range, read_sample
+from segwright.preprocessing.nnunet import find_non_zero
 from segwright.preprocessing.normalisation import Normalisation
-from segwright.preprocessing.padding import corner_values, find_padding
-from segwright.preprocessing.tiles import array_reader, median_filtered, sample_tiles
+from segwright.preprocessing.padding import find_padding, read_corners
+from segwright.preprocessing.tiles import array_reader, median_filter, sample_tiles
+from segwright.volumes.base import Unit
 from segwright.volumes.box import Array, Box, Shape, bounding_box
-from segwright.volumes.orientation import canonical
-from segwright.volumes.volume import Unit, Volume
+from segwright.volumes.orientation import canonical_orientation
+from segwright.volumes.volume import Volume
 
 _TILES = 64
 _SAMPLED_VOXELS = 20_000
@@ -62,7 +63,7 @@ class Content:
 def _measure_content(image: Array, foreground: Array) -> Content:
     """Return the measurements of a channels-first image. `foreground` has the flat indices of its labelled voxels."""
     read = array_reader(image)
-    box = content_box(read, Box.of(image.shape[1:]))
+    box = find_content_box(read, Box.of(image.shape[1:]))
     rng = np.random.default_rng(0)
     labelled_sample = foreground if len(foreground) <= _SAMPLED_VOXELS else rng.choice(foreground, _SAMPLED_VOXELS)
     anywhere = rng.integers(image[0].size, size=_SAMPLED_VOXELS // 4)
@@ -74,15 +75,16 @@ def _measure_content(image: Array, foreground: Array) -> Content:
     tiles = sample_tiles(read, box, (2, 16, 16)[-len(box.shape) :], _TILES)
     blank_shares = []
     has_labelled_specks = []
-    for channel, sample, corners in zip(image, tiles.astype(np.float32), corner_values(read, box), strict=True):
-        raw, smooth = median_filtered(sample)
-        blank_shares.append(float(np.mean(raw == blank_of(smooth, corners))))
-        usual = usual_range(raw.ravel(), smooth.ravel(), None)
-        in_labels = speck_share(channel, labelled_sample, usual)
+    for channel, sample, corners in zip(image, tiles.astype(np.float32), read_corners(read, box), strict=True):
+        raw, smooth = median_filter(sample)
+        blank_shares.append(float(np.mean(raw == find_background(smooth, corners))))
+        usual = measure_range(raw.ravel(), smooth.ravel(), None)
+        in_labels = measure_hot_pixel_share(channel, labelled_sample, usual)
         has_labelled_specks.append(
-            in_labels > _SPECKS_IN_LABELS and in_labels > _TIMES_CHANCE * speck_share(channel, anywhere, usual)
+            in_labels > _SPECKS_IN_LABELS
+            and in_labels > _TIMES_CHANCE * measure_hot_pixel_share(channel, anywhere, usual)
         )
-    for padding in find_padding(*sample_of(read, box, len(image)), [Normalisation(despeckle=True)] * len(image)):
+    for padding in find_padding(*read_sample(read, box, len(image)), [Normalisation(despeckle=True)] * len(image)):
         if len(foreground) and _is_labelled(padding.find_mask(image), foreground):
             has_labelled_specks[padding.channels[0]] = True
     return Content(
@@ -91,7 +93,7 @@ def _measure_content(image: Array, foreground: Array) -> Content:
         labelled=inside * len(foreground) / np.prod(box.shape),
         blank_shares=tuple(blank_shares),
         has_labelled_specks=tuple(has_labelled_specks),
-        appearance=appearance_of(read, box),
+        appearance=measure_appearance(read, box),
     )
 
 
@@ -141,12 +143,12 @@ def measure_case(
     With `align`, it also measures how well the label lies on the image, which costs as much as the rest.
     """
     classes = reader.labels.to_classes(reader.labels.to_mask(label, stored_image, reader.description))
-    orientation = canonical(stored_image, dims)
+    orientation = canonical_orientation(stored_image, dims)
     image = orientation.apply(stored_image)
     mask = orientation.apply(classes).array[0]
 
     values = sorted(unique_values(mask), key=lambda value: (value != 0, value))
-    indices = looked_up(mask, {value: index for index, value in enumerate(values)})
+    indices = map_values(mask, {value: index for index, value in enumerate(values)})
     marked = np.flatnonzero(indices)  # all but the first value, which is usually most of the image
     ignored = values.index(reader.ignore) if reader.ignore in values else None
     foreground = marked if ignored is None else marked[indices.ravel()[marked] != ignored]
@@ -165,17 +167,17 @@ def measure_case(
         details=reader.labels.measure(label),
         shape=image.shape,
         content=_measure_content(image.array, foreground),
-        non_zero_shape=(bounding_box(non_zero(image.array)) or Box.of(image.shape)).shape,
+        non_zero_shape=(bounding_box(find_non_zero(image.array)) or Box.of(image.shape)).shape,
         spacing=image.spacing,
         unit=image.unit,
         channels=image.channels,
         is_grey=is_grey(image.array),
         intensities=intensities,
         foreground_intensities=sample_intensities(rng.choice(foreground, foreground_samples)),
-        ranges=value_ranges(stored_image),
+        ranges=measure_value_ranges(stored_image),
         constant=tuple(c for c, x in enumerate(intensities) if x.min() == x.max() and np.ptp(image.array[c]) == 0),
         alignment=measure_alignment(image.array, indices, ignored) if align and reader.labels.is_dense else None,
-        texture=texture_of(image),
+        texture=measure_texture(image),
         thumbnail=_make_thumbnail(image.array[:1]),
         checksum=voxel_checksum(stored_image, dims),
     )
@@ -192,7 +194,7 @@ def _measure_values(indices: Array, marked: Array, count: int) -> list[ValueFact
         sums = np.bincount(owners, position + 0.5, count)
         sums[0] = indices.size * length / 2 - sums.sum()
         centres.append(sums / voxels / length)
-    return list(map(ValueFacts, voxels.tolist(), chords(indices, voxels), np.transpose(centres)))
+    return list(map(ValueFacts, voxels.tolist(), measure_chords(indices, voxels), np.transpose(centres)))
 
 
 def _make_thumbnail(channel: Array) -> Array:

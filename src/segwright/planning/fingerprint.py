@@ -8,16 +8,16 @@ import numpy as np
 
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
-from segwright.data.labels import LabelScheme, structures_of
+from segwright.data.images.rules import ReadingRules
+from segwright.data.labels.scheme import LabelScheme, list_structures
 from segwright.data.reader import CaseReader
-from segwright.data.reading import Reading
 from segwright.data.task_labels import class_shares
 from segwright.errors import Faults, InputError, format_list
+from segwright.planning.distribution.checks import TrainingDistribution
+from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.planning.facts import CaseFacts
-from segwright.planning.likeness import Seen
 from segwright.planning.plan import DataProfile
 from segwright.planning.survey import Survey
-from segwright.planning.texture import Typical
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)
@@ -37,14 +37,14 @@ class Fingerprint:
     def all_cases(self) -> list[Case]:
         return [*(facts.case for facts in self.cases), *self.unread]
 
-    def spacing_of(self, case: CaseFacts) -> Array:
+    def case_spacing(self, case: CaseFacts) -> Array:
         """Return the case's voxel size, or the assumed one if its file states none."""
         return np.array(case.spacing if case.unit == self.data.unit == "mm" else self.data.assumed_spacing)
 
     @property
     def spacings(self) -> Array:
         """The voxel sizes, shaped (cases, axes)."""
-        return np.array([self.spacing_of(case) for case in self.cases])
+        return np.array([self.case_spacing(case) for case in self.cases])
 
     @property
     def shares(self) -> Array:
@@ -57,7 +57,7 @@ class Fingerprint:
 
     def chords(self, value: int) -> list[Array]:
         """Return the value's mean run length along each axis, in the data's unit, for each case that holds it."""
-        return [case.values[value].chords * self.spacing_of(case) for case in self.cases if value in case.values]
+        return [case.values[value].chords * self.case_spacing(case) for case in self.cases if value in case.values]
 
 
 def compute_fingerprint(
@@ -86,12 +86,14 @@ def compute_fingerprint(
     values = {**survey.unread, **{facts.case: facts.values for facts in cases}}
     _require_drawn_as_declared(dataset, data.labels, values)
     fingerprint = Fingerprint(reader.task, data, cases, list(survey.unread))
-    typical = Typical.fit(data.labels, values, [facts.texture for facts in cases])
-    seen = Seen.fit(fingerprint.spacings, [facts.content.appearance for facts in cases], len(data.channels))
+    typical = TypicalCase.fit(data.labels, values, [facts.texture for facts in cases])
+    seen = TrainingDistribution.fit(
+        fingerprint.spacings, [facts.content.appearance for facts in cases], len(data.channels)
+    )
     return replace(fingerprint, data=data.model_copy(update={"seen": seen, "typical": typical}))
 
 
-def _name_channels(survey: Survey, description: Description, reading: Reading) -> tuple[str, ...]:
+def _name_channels(survey: Survey, description: Description, reading: ReadingRules) -> tuple[str, ...]:
     count = survey.channels
     names = description.channel_names
     if len(names) == count:
@@ -105,7 +107,7 @@ def _name_channels(survey: Survey, description: Description, reading: Reading) -
 def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, values: Mapping[Case, Collection[int]]) -> None:
     path = dataset.root / "annotated.json"
     faults = Faults()
-    known = structures_of(labels.values, dataset.description)
+    known = list_structures(labels.values, dataset.description)
     for name in dict.fromkeys(name for case in values for name in case.drawn or ()):
         if name.lower() != "background" and not any(structure.is_among([name]) for structure in known):
             faults.append(f"{path}: '{name}' is not a class. Give some of {format_list((s.name for s in known), 12)}.")

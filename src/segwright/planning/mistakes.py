@@ -11,10 +11,10 @@ import numpy as np
 from segwright.data.case import Dataset
 from segwright.data.task_labels import find_labels
 from segwright.errors import format_list, format_shape
+from segwright.planning.distribution.checks import is_outside_range
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct
-from segwright.planning.likeness import is_unlike
 from segwright.planning.misplacement import warn_of_misplaced_labels
 from segwright.volumes.box import Array
 
@@ -113,7 +113,7 @@ def _warn_of_odd_intensities(fingerprint: Fingerprint) -> None:
         names = [
             f"{facts.case.images[0]} ({found[0]:.4g} to {found[1]:.4g})"
             for facts, found in compress(zip(cases, ranges, strict=True), np.asarray(odd))
-            if is_unlike(found, usual.tolist(), (spread, spread))
+            if is_outside_range(found, usual.tolist(), (spread, spread))
         ]
         if names:
             log.warning(

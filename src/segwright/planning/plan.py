@@ -8,9 +8,9 @@ from pydantic import ConfigDict, Field, PositiveFloat, TypeAdapter, model_valida
 from pydantic.fields import FieldInfo
 
 from segwright.config import Config, Share
-from segwright.data.chunks import Chunks
-from segwright.data.labels import LabelScheme
-from segwright.data.reading import FIRST_VERSION, Reading
+from segwright.data.images.rules import VERSION_1_RULES, ReadingRules
+from segwright.data.labels.scheme import LabelScheme
+from segwright.data.splits.chunks import Chunks
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
@@ -22,15 +22,15 @@ from segwright.networks.architecture import Architecture
 from segwright.networks.custom_architecture import Network
 from segwright.networks.selection import NetworkSettings, architecture_key, check_network, select_architecture
 from segwright.networks.structure import Structure
-from segwright.planning.likeness import Seen
+from segwright.planning.distribution.checks import TrainingDistribution
+from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
-from segwright.planning.provenance import Provenance
-from segwright.planning.texture import Typical
+from segwright.planning.training_images import TrainingImages
 from segwright.plugins import list_plugins, load_plugin
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.sections import Sections
-from segwright.volumes.volume import Unit
+from segwright.volumes.base import Unit
 
 Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"]
 
@@ -43,10 +43,10 @@ class DataProfile(Config):
     unit: Unit
     assumed_spacing: tuple[PositiveFloat, ...]
     """For images that state no voxel size, and for all images if `unit` is voxels."""
-    seen: Seen | None = None
-    reading: Reading = FIRST_VERSION
-    provenance: Provenance | None = None
-    typical: Typical | None = None
+    seen: TrainingDistribution | None = None
+    reading: ReadingRules = VERSION_1_RULES
+    provenance: TrainingImages | None = None
+    typical: TypicalCase | None = None
 
     @property
     def dims(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from segwright.choices import Choices
-from segwright.engine.budget import LEAST_STEPS
+from segwright.engine.budget import MIN_STEPS
 from segwright.engine.hardware import Precision
 from segwright.errors import InputError
 from segwright.networks.architecture import Architecture
@@ -21,7 +21,7 @@ from segwright.planning.plan import Plan, describe_wrong_task, find_planning
 from segwright.planning.settings import Settings, build_plan, expand_axes
 from segwright.planning.sizes import SIZES, Size
 from segwright.planning.speed import Speed
-from segwright.planning.symmetry import upright_axes
+from segwright.planning.symmetry import find_upright_axes
 from segwright.planning.task import TaskPlanning
 from segwright.planning.training_rules import choose_augmentation, choose_optimization
 
@@ -110,7 +110,7 @@ def _plan_size(
 
     directed = task.directed_axes(fingerprint)
     if architecture.learns_positions:
-        directed = upright_axes(fingerprint) | directed
+        directed = find_upright_axes(fingerprint) | directed
     samples = draft.steps * draft.plan.batch * draft.plan.accumulate
     passes = samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
     choose_augmentation(choices, directed, spacing, patch, float(passes))
@@ -154,7 +154,7 @@ def _draft_plan(choices: Choices, fingerprint: Fingerprint, resources: Resources
     cost = architecture.cost(plan.patch)
     factors = [method.cost_factors() for method in plan.methods.values()]
     scores = math.prod(plan.patch) * architecture.head.outputs if architecture.head.decoders else 0
-    steps = resources.steps or LEAST_STEPS
+    steps = resources.steps or MIN_STEPS
     seconds = 0.0
     if resources.speed:
         samples = plan.batch * plan.accumulate * plan.planning.passes_per_step(plan)

@@ -11,18 +11,18 @@ from segwright.planning.plan import DataProfile, Plan
 from segwright.preprocessing import pipeline
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import Grids, InverseTransform, require_dims
-from segwright.preprocessing.robust import Measured, measure_image
+from segwright.preprocessing.robust import ImageMeasurements, measure_image
 from segwright.preprocessing.statistics import estimate_normalisation
 from segwright.volumes.box import Box
-from segwright.volumes.orientation import canonical
+from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
 
 
-def grids_of(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grids:
+def choose_grids(image: Volume, plan: Plan, data: DataProfile, name: object) -> Grids:
     """Return the orientation and the voxel sizes with which an image goes to the network. Only its header is read."""
     image = data.reading.resolve_spacing(image, name)
     require_dims(image, data.dims, name)
-    orientation = canonical(image, data.dims)
+    orientation = canonical_orientation(image, data.dims)
     spacing = data.assumed_spacing
     if image.unit == data.unit == "mm":
         spacing = tuple(image.spacing[axis] for axis in orientation.order)
@@ -45,14 +45,14 @@ class CasePreprocessor:
 
     def preprocess(self, image: Volume, case: Case) -> tuple[Tensor, InverseTransform]:
         """Return the case's image on the network's grid, shaped (channels, *space), and the inverse transform."""
-        grids = grids_of(image, self._plan, self._data, case.images[0])
+        grids = choose_grids(image, self._plan, self._data, case.images[0])
         plan, measured = self._measure_once(case.images) if case.is_chunk else (self._plan, None)
         if measured:  # the volume's crop does not apply to a chunk
             whole = Box.of(grids.orientation.shape)
             measured = measured.model_copy(update={"content": (whole.start, whole.stop)})
         return pipeline.preprocess(image, grids, plan, case.images[0], measured)
 
-    def _measure_volume(self, paths: tuple[Path, ...]) -> tuple[Plan, Measured | None]:
+    def _measure_volume(self, paths: tuple[Path, ...]) -> tuple[Plan, ImageMeasurements | None]:
         plan = self._plan
         files = ImageFiles(paths, len(self._data.channels), self._data.reading)
         if plan.preprocessing == "robust":

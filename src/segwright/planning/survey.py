@@ -34,10 +34,10 @@ class Survey:
     unread: dict[Case, set[int]]
     """The label values of each other case."""
     channels: int
-    seconds_a_case: float
+    seconds_per_case: float
 
 
-def survey(
+def survey_cases(
     cases: Sequence[Case],
     reader: CaseReader,
     dims: int,
@@ -57,7 +57,7 @@ def survey(
     def measure(case: Case) -> None:
         align = case in always_aligned or time.monotonic() - began < _TIME_SHARE_FOR_ALIGNING * seconds
         measured[case] = None
-        with faults.noting():
+        with faults.collect():
             image, label = reader.read(case, keep=True)
             measured[case] = measure_case(case, image, label, reader, dims, len(cases), align=align)
 
@@ -68,20 +68,20 @@ def survey(
             measure(cases[index])
 
     def read_values(case: Case) -> set[int]:
-        with faults.noting():
+        with faults.collect():
             return reader.label_values(case)
         return set()
 
-    list(each(measure_if_in_time, range(len(cases))))
-    seconds_a_case = (time.monotonic() - began) / max(len(measured), 1)
+    list(map_in_threads(measure_if_in_time, range(len(cases))))
+    seconds_per_case = (time.monotonic() - began) / max(len(measured), 1)
     rest = [case for case in cases if case not in measured]
-    unread = dict(zip(rest, each(read_values, rest), strict=True))
-    list(each(measure, _cover_rare_classes(filter(None, measured.values()), unread, set(training))))
+    unread = dict(zip(rest, map_in_threads(read_values, rest), strict=True))
+    list(map_in_threads(measure, _cover_rare_classes(filter(None, measured.values()), unread, set(training))))
 
     facts = list(filter(None, map(measured.get, cases)))
     facts, channels = _keep_usual_channels(facts, faults)
     unread = {case: values for case, values in unread.items() if case not in measured}
-    return Survey(facts, unread, channels, seconds_a_case)
+    return Survey(facts, unread, channels, seconds_per_case)
 
 
 def _cover_rare_classes(measured: Iterable[CaseFacts], unread: dict[Case, set[int]], training: set[Case]) -> list[Case]:
@@ -111,7 +111,7 @@ def _keep_usual_channels(cases: list[CaseFacts], faults: Faults) -> tuple[list[C
     return list(usual.values()), count
 
 
-def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Yield `work` of each item, in threads once they prove slow. Quick ones mostly hold the GIL, and lose by it."""
     began = time.monotonic()
     for done, item in enumerate(items, 1):

@@ -14,7 +14,7 @@ _STANDARD_ERRORS = 4
 _SIDED = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])", re.IGNORECASE)
 
 
-def directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
+def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
     """Return the axes along which position says something about the class, each with the evidence."""
     structures = fingerprint.data.labels.structures
     centres = np.full((len(fingerprint.cases), len(structures), fingerprint.data.dims), np.nan)
@@ -42,7 +42,7 @@ def directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
     return directed
 
 
-def upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
+def find_upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
     """Return the axes along which whole images all differ from their mirror images in one way, with the evidence."""
     thumbnails = np.array([case.thumbnail for case in fingerprint.cases])
     found = {}

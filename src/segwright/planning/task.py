@@ -16,7 +16,7 @@ from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import choose_spacing
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.sizes import Size
-from segwright.planning.symmetry import directed_axes, upright_axes
+from segwright.planning.symmetry import find_directed_axes, find_upright_axes
 from segwright.volumes.box import Array
 
 _FEW_CASES = 0.1
@@ -128,7 +128,7 @@ class TaskPlanning:
 
     def directed_axes(self, fingerprint: Fingerprint) -> dict[int, str]:
         """Return the axes that must not be mirrored, each with the evidence."""
-        return directed_axes(fingerprint)
+        return find_directed_axes(fingerprint)
 
 
 class WholeImagePlanning(TaskPlanning):
@@ -167,4 +167,4 @@ class WholeImagePlanning(TaskPlanning):
         return None
 
     def directed_axes(self, fingerprint: Fingerprint) -> dict[int, str]:
-        return upright_axes(fingerprint)
+        return find_upright_axes(fingerprint)

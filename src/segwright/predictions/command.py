@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.data.inputs import expanded
-from segwright.engine.hardware import describe, keep_freed_memory
+from segwright.data.layouts.inputs import expand_inputs
+from segwright.engine.hardware import describe_device, keep_freed_memory
 from segwright.errors import InputError, format_list
 from segwright.inference.blocks.job import BlockJob
 from segwright.inference.budget import MemoryBudget
 from segwright.inference.memory import plan_memory
 from segwright.inference.prediction import Prediction
-from segwright.planning.doubts import gathering_doubts
+from segwright.planning.distribution.image_warnings import pool_warnings
 from segwright.predictions.destinations import Destination, find_destination, require_distinct
 from segwright.predictions.in_blocks import needs_blocks, predict_in_blocks
 from segwright.predictions.output_folder import hold_folder
@@ -23,8 +23,8 @@ from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.request import Request
 from segwright.predictions.tables import Row, format_rows, read_rows, write_confidence_table, write_result_table
 from segwright.predictions.whole_cases import WholeCases
-from segwright.reports.sheets import as_text
-from segwright.volumes.formats import read
+from segwright.reports.csv_files import escape_formula
+from segwright.volumes.reading import read
 
 _MAX_NAMED = 20
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]
     has_overlays = request.draw_overlay is not None
     destinations = {}
     for case in selected:
-        with faults.noting():
+        with faults.collect():
             image = next(iter(listing.cases[case]), out)  # a text has no file, and no result that needs a format
             destinations[case] = find_destination(out, case, image, model.task, request.options, overlay=has_overlays)
     corrected = find_corrected_cases(request, destinations)
@@ -60,8 +60,10 @@ def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]
     files = {case: pending[case].files if case in pending else [] for case in selected if case not in corrected}
     check = OverwriteCheck(request, files, _reproduction_test(request, pending, jobs, budget))
     held = WholeCases(request, whole, budget)
-    with hold_folder(check) as written, gathering_doubts(enabled=total > 1):
-        devices = ["the scheduler's"] if request.scheduler else [describe(each.device) for each in request.models]
+    with hold_folder(check) as written, pool_warnings(enabled=total > 1):
+        devices = (
+            ["the scheduler's"] if request.scheduler else [describe_device(each.device) for each in request.models]
+        )
         log.info("Device: %s. Predicting %d case(s).", format_list(devices), len(whole) + len(jobs))
         if corrected:
             kept = format_list((destinations[case].mask for case in corrected), _MAX_NAMED)
@@ -69,7 +71,7 @@ def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]
         try:
             held.predict()
             for case, job in jobs.items():
-                with faults.noting():
+                with faults.collect():
                     predict_in_blocks(request, case, job, destinations[case])
                     written.add(case)
         except OSError:  # such as a full disk, which ends the command
@@ -99,7 +101,7 @@ def _divide_cases(
     jobs = {}
     for case, destination in destinations.items():
         paths = request.listing.cases[case]
-        with request.faults.noting():
+        with request.faults.collect():
             if needs_blocks(request, paths, destination):
                 jobs[case] = BlockJob(request.model, paths, request.options, destination.unfinished)
             else:
@@ -114,7 +116,7 @@ def _check_destinations(
     require_distinct(destinations.values())
     require_safe_folder(
         request.out,
-        expanded(request.inputs),
+        expand_inputs(request.inputs),
         [path for paths in request.listing.cases.values() for path in paths],
         writes_images=any(destination.files for destination in destinations.values()),
         classes=task.class_names if task.reads_class_folders else (),
@@ -147,7 +149,9 @@ def _reproduction_test(
             prediction = model.predict_case(request.listing.read(model, case), request.options, budget)
         except InputError:  # the case fails, so no result is the earlier one's equal
             return False
-        if task.table and read_earlier_rows(task.table).get(as_text(case), []) != format_rows(task, case, prediction):
+        if task.table and read_earlier_rows(task.table).get(escape_formula(case), []) != format_rows(
+            task, case, prediction
+        ):
             return False
         if mask is None or prediction.mask is None:
             return True

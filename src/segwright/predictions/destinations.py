@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError
 from segwright.inference.options import UNCERTAINTY_MAPS, Options
 from segwright.inference.task import TaskPrediction, list_task_types

@@ -12,10 +12,10 @@ from segwright.predictions.destinations import OVERLAYS, list_map_folders, list_
 from segwright.predictions.tables import INDEX_NAME, table_origin
 from segwright.storage.atomic import make_folder
 from segwright.storage.origins import UNKNOWN, Origin, delete, last_origin, move_record, recorded_parts
-from segwright.volumes import legacy_marks
-from segwright.volumes.formats import files_of
+from segwright.volumes import release_0_1
+from segwright.volumes.formats import list_source_files
 from segwright.volumes.formats.names import ending, image_files, stem
-from segwright.volumes.saving import is_own
+from segwright.volumes.saving import is_unedited_output
 
 CHANNELS = "probabilities/channels.json"
 IMAGE_LIST = "images.txt"
@@ -85,7 +85,7 @@ def clear_validation(folder: Path) -> None:
     results = find_earlier_results(folder)
     others = {}
     for path in _list_candidates(folder):
-        if path in results and results[path].model == UNKNOWN and is_own(path):
+        if path in results and results[path].model == UNKNOWN and is_unedited_output(path):
             for part in _list_parts(path):
                 delete(part)
         else:
@@ -108,9 +108,9 @@ def _list_candidates(out: Path) -> list[Path]:
 
 def _legacy_origin(path: Path, out: Path) -> Origin | None:
     if is_table(path, out):
-        return table_origin(path) if legacy_marks.is_unedited(path) else None
+        return table_origin(path) if release_0_1.is_unedited(path) else None
     is_volume = path.parent == out or path.parent.name in list_map_folders()
-    is_marked = legacy_marks.is_mask(path) if is_volume else legacy_marks.is_unedited(path)
+    is_marked = release_0_1.is_mask(path) if is_volume else release_0_1.is_unedited(path)
     return Origin() if is_marked else None
 
 
@@ -120,6 +120,6 @@ def _case_name(path: Path) -> str:
 
 def _list_parts(path: Path) -> list[Path]:
     """Return the file, and any that hold its header's voxels."""
-    if last_origin(path) is None and legacy_marks.is_mask(path) and path.is_file():
-        return files_of(path)
+    if last_origin(path) is None and release_0_1.is_mask(path) and path.is_file():
+        return list_source_files(path)
     return [part for part in recorded_parts(path) if part.exists()]

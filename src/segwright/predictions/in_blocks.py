@@ -19,10 +19,11 @@ from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.predictions.destinations import Destination
 from segwright.predictions.request import Request
 from segwright.predictions.tables import write_rows
-from segwright.reports.progress import follow
+from segwright.reports.progress import track_count
 from segwright.storage.atomic import NO_ROOM
-from segwright.volumes.formats import is_read_by_box, read
+from segwright.volumes.formats import is_read_by_box
 from segwright.volumes.formats.names import format_name
+from segwright.volumes.reading import read
 
 _SMALL_VOXELS = 2**21  # a single file with no more is simply held
 _CHUNKED_FORMATS = ("ome_zarr", "n5", "tiles")
@@ -74,7 +75,7 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
     log.info("%s: %s voxels, in %s, on %s.", name, format_shape(layout.shape), blocks, where)
 
     def run_stage(stage: Stage) -> None:
-        follow(workers.run(stage), f"{name}, {stage.title}", len(stage.grid or ()))
+        track_count(workers.run(stage), f"{name}, {stage.title}", len(stage.grid or ()))
 
     try:
         with pool as workers, job.lock():

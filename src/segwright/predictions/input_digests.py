@@ -11,11 +11,12 @@ from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.planning.checksums import Checksums
 from segwright.predictions.listing import Listing
-from segwright.storage.digests import digest_of, input_digest
+from segwright.storage.digests import data_digest, input_digest
 from segwright.volumes.blocks import Blocks
-from segwright.volumes.formats import files_of, read
-from segwright.volumes.formats.guards import naming_errors
+from segwright.volumes.formats import list_source_files
+from segwright.volumes.formats.guards import wrap_errors
 from segwright.volumes.formats.names import container, format_name
+from segwright.volumes.reading import read
 
 _BOX_SIDES = {2: 1024, 3: 100}
 _MAX_BOXES = 1024
@@ -38,20 +39,22 @@ class InputDigests:
         if not self._training_checksums:
             return False
         paths = self._listing.cases[case]
-        return self._checksums.of_image(Case("", paths, paths[0])) in self._training_checksums
+        return self._checksums.hash_image(Case("", paths, paths[0])) in self._training_checksums
 
     def _compute_digest(self, case: str) -> str:
         if case in self._listing.texts:
-            return digest_of(self._listing.texts[case])
+            return data_digest(self._listing.texts[case])
         channels = []
         for path in self._listing.cases[case]:
-            with naming_errors(path):
-                hash_files = partial(self._checksums.of_files, [path])
+            with wrap_errors(path):
+                hash_files = partial(self._checksums.hash_files, [path])
                 content = (
-                    _array_digest(path) if format_name(path) == "hdf5" else input_digest(files_of(path), hash_files)
+                    _array_digest(path)
+                    if format_name(path) == "hdf5"
+                    else input_digest(list_source_files(path), hash_files)
                 )
                 channels.append([content, path.relative_to(container(path)).as_posix()])
-        return digest_of(channels)
+        return data_digest(channels)
 
 
 def _array_digest(path: Path) -> str:

@@ -5,8 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from segwright.data.case import require_plain
-from segwright.data.inputs import Cases, expanded, group_inputs, holds_classes, in_class_folders, warn_of_passed_over
+from segwright.data.case import require_plain_name
+from segwright.data.layouts.inputs import (
+    Cases,
+    expand_inputs,
+    group_inputs,
+    has_class_folders,
+    list_class_folders,
+    warn_of_skipped_folders,
+)
 from segwright.errors import Faults, InputError
 from segwright.inference.inputs import LoadedImage
 from segwright.inference.model import Model
@@ -52,9 +59,9 @@ def list_cases(model: Model, inputs: Sequence[Path], options: Options, out: Path
         texts = model.preprocessor.read_texts(inputs)
         return Listing(dict.fromkeys(texts, ()), texts)
     name = options.settings.name
-    found = _find_cases(model, expanded(inputs), out, faults, is_numbered=bool(name))
+    found = _find_cases(model, expand_inputs(inputs), out, faults, is_numbered=bool(name))
     if name:
-        require_plain(name, "name")
+        require_plain_name(name, "name")
         faults.refuse()  # one case less would shift the numbers
         digits = len(str(len(found)))
         suffix = _TTA_SUFFIXES.get(options.tta, "")
@@ -72,7 +79,9 @@ def _find_cases(
     volumes = model.preprocessor.takes_volumes
     if model.task.table:  # a data folder stands for its images
         paths = [path / "images" if (path / "images").is_dir() and not image_files(path) else path for path in paths]
-    class_roots = [path for path in paths if model.task.reads_class_folders and holds_classes(path, volumes=volumes)]
+    class_roots = [
+        path for path in paths if model.task.reads_class_folders and has_class_folders(path, volumes=volumes)
+    ]
     paths = [path for path in paths if path not in class_roots]
     groups = [[path] for path in paths] if is_numbered and channels == 1 else [paths]  # their names may be alike
     found: list[tuple[str, tuple[Path, ...]]] = []
@@ -80,8 +89,8 @@ def _find_cases(
         namings = model.preprocessor.channel_namings
         found += group_inputs(group, channels, faults, volumes=volumes, out=out, namings=namings).items()
     for root in class_roots:
-        cases, _ = in_class_folders(root, faults)
-        warn_of_passed_over(root, (files[0] for files in cases.values()), out, faults)
+        cases, _ = list_class_folders(root, faults)
+        warn_of_skipped_folders(root, (files[0] for files in cases.values()), out, faults)
         found += cases.items()
     positions = {path: position for position, path in reversed(list(enumerate(paths)))}
 

@@ -12,8 +12,8 @@ from segwright.predictions.earlier_results import CHANNELS, Backup
 from segwright.predictions.overwriting import OverwriteCheck, has_text
 from segwright.predictions.request import Request
 from segwright.predictions.tables import remove_cases
-from segwright.storage.origins import RECORDS, delete, locked, write_recorded_text
-from segwright.volumes.saving import is_own
+from segwright.storage.origins import RECORDS, delete, lock_folder, write_recorded_text
+from segwright.volumes.saving import is_unedited_output
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def hold_folder(check: OverwriteCheck) -> Iterator[set[str]]:
     out = check.request.out
     written: set[str] = set()
     with ExitStack() as stack:
-        with _remove_lock_on_refusal(out), locked(out):
+        with _remove_lock_on_refusal(out), lock_folder(out):
             _require_no_other_model(check.request)
             check.run()
             stack.enter_context(_announce_model(check.request))
@@ -53,7 +53,7 @@ def _update_remaining_files(check: OverwriteCheck) -> None:
 
 def _holds_only_records(folder: Path) -> bool:
     others = [path for path in folder.iterdir() if path.name not in (RECORDS, ".checksums")]
-    return all(path.name == Path(CHANNELS).name and is_own(path) for path in others)
+    return all(path.name == Path(CHANNELS).name and is_unedited_output(path) for path in others)
 
 
 def _lock_prefix(request: Request) -> str:

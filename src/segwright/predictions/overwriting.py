@@ -21,7 +21,7 @@ from segwright.predictions.tables import read_rows, read_table_entry
 from segwright.storage.origins import UNKNOWN, Origin, last_origin
 from segwright.storage.text import read_text
 from segwright.volumes.formats.names import image_files, stem
-from segwright.volumes.saving import is_own, require_replaceable, was_edited
+from segwright.volumes.saving import is_unedited_output, require_replaceable, was_edited
 
 _OTHER_MODEL = "is a result of another model, or of another checkpoint of this one."
 _MAX_TEXT_BYTES = 2**30
@@ -104,7 +104,7 @@ class OverwriteCheck:
             return
         for path in image_files(self._out):
             files = self._files.get(stem(path))
-            if files and not files[0].exists() and not is_own(path):
+            if files and not files[0].exists() and not is_unedited_output(path):
                 raise InputError(
                     f"{path}: was edited, or Segwright did not write it, and {files[0].name} would be a second "
                     "file of its case. Move it, or give another folder to -o."
@@ -144,7 +144,7 @@ class OverwriteCheck:
             result = f"the result of another input that is also called '{min(cases)}'."
             if not is_table(path, self._out):
                 self._mark_stale(path, f"is {result}")
-            elif is_own(path):
+            elif is_unedited_output(path):
                 if not self.request.overwrite:
                     raise overwrite_error(f"{path}: holds {result}")
                 self.stale_rows[path] = cases
@@ -208,7 +208,7 @@ class OverwriteCheck:
 
     def _mark_stale(self, path: Path, cause: str) -> bool:
         """Return whether the result makes way. One that was edited stays where it is."""
-        if path not in self.stale_files and not is_own(path):
+        if path not in self.stale_files and not is_unedited_output(path):
             return False
         if not self.request.overwrite:
             raise overwrite_error(f"{path}: {cause}")

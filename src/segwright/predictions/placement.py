@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.data.case_folders import MASK_FOLDERS, CaseFolder
+from segwright.data.layouts.case_folders import MASK_FOLDERS, CaseFolder
 from segwright.errors import Faults, InputError
 from segwright.predictions.destinations import list_result_folders, list_table_names
 from segwright.predictions.earlier_results import find_earlier_results, is_auxiliary
 from segwright.storage.origins import holds_predictions
 from segwright.volumes.box import Box
-from segwright.volumes.formats import read
-from segwright.volumes.formats.names import container, ending, image_files, innermost, stem
-from segwright.volumes.saving import is_own, require_replaceable
+from segwright.volumes.formats.names import container, ending, image_files, innermost_folder, stem
+from segwright.volumes.reading import read
+from segwright.volumes.saving import is_unedited_output, require_replaceable
 
 _IMAGES = re.compile("images(tr|ts|val)?|jpegimages", re.IGNORECASE)
 _LABELS = re.compile("(labels|masks)(tr|ts|val)?|annotations", re.IGNORECASE)
@@ -145,7 +145,7 @@ def _has_labels(root: Path) -> bool:
         return False
     tables = [root / name for name in _LABEL_TABLES if (root / name).is_file()]
     folders = [path for path in _list_folders(root) if _LABELS.fullmatch(path.name)]
-    return not all(map(is_own, tables)) or any(map(_holds_labels, folders))
+    return not all(map(is_unedited_output, tables)) or any(map(_holds_labels, folders))
 
 
 def _holds_labels(folder: Path) -> bool:
@@ -156,7 +156,9 @@ def _holds_labels(folder: Path) -> bool:
     if not results:
         return any(not is_auxiliary(path) for path in folder.iterdir())
     is_named_labels = folder.name.lower() in _TRAINING_LABEL_FOLDERS
-    return any(path not in results or (is_named_labels and not is_own(path)) for path in image_files(folder))
+    return any(
+        path not in results or (is_named_labels and not is_unedited_output(path)) for path in image_files(folder)
+    )
 
 
 def _is_dataset_of_cases(root: Path) -> bool:
@@ -203,7 +205,7 @@ def _find_input_nearby(out: Path, inputs: Iterable[Path], images: Sequence[Path]
     """Return an input that the results would lie beside, or within."""
     written = {out, *(out / name for name in list_result_folders())}
     for path in filter(Path.is_dir, inputs):
-        if out in (path.resolve(), innermost(path).resolve()):
+        if out in (path.resolve(), innermost_folder(path).resolve()):
             return next((image for image in images if image.is_relative_to(path)), path)
     for image in map(container, images):
         if image.is_dir() and out.is_relative_to(image.resolve()):
@@ -218,7 +220,7 @@ def _find_user_image(out: Path) -> Path | None:
     files = image_files(out) if out.is_dir() and not holds_predictions(out) else []
     if len(files) < 2 or 2 * len(files) <= len(list(out.glob("[!.]*"))):
         return None
-    with Faults().noting():  # a file that cannot be read says nothing about the folder
+    with Faults().collect():  # a file that cannot be read says nothing about the folder
         volume = read(files[0])
         corner = tuple(max(length - _SAMPLE_SIDE, 0) // 2 for length in volume.shape)
         sample = volume.read(Box.of((_SAMPLE_SIDE,) * len(corner), corner).clipped(volume.shape)).squeeze()

@@ -17,12 +17,12 @@ from segwright.errors import InputError
 from segwright.inference.model import Model
 from segwright.inference.prediction import Prediction
 from segwright.inference.task import TaskPrediction
-from segwright.reports.sheets import as_text
+from segwright.reports.csv_files import escape_formula
 from segwright.storage.atomic import write_text
 from segwright.storage.formats import require_format
-from segwright.storage.origins import UNKNOWN, Origin, locked, unedited_origin, write_with_origin
+from segwright.storage.origins import UNKNOWN, Origin, lock_folder, unedited_origin, write_with_origin
 from segwright.storage.text import read_json, read_text
-from segwright.volumes import legacy_marks
+from segwright.volumes import release_0_1
 from segwright.volumes.saving import require_replaceable
 
 Row = list[str]
@@ -53,7 +53,7 @@ def write_result_table(
         return
     path = out / task.table
     rows = [row for case, prediction in predictions.items() for row in format_rows(task, case, prediction)]
-    with locked(out):
+    with lock_folder(out):
         index = _read_index(out)
         earlier = index[task.table].cases if task.table in index and path.exists() else []
         origin = origin or Origin(inputs=dict.fromkeys(predictions, UNKNOWN))
@@ -68,14 +68,14 @@ def write_result_table(
 
 def write_confidence_table(out: Path, confidences: Mapping[str, float], origin: Origin) -> None:
     """Add the cases' confidences to their table, which lists the least confident first."""
-    rows = [[as_text(case), f"{value:.4f}"] for case, value in confidences.items()]
+    rows = [[escape_formula(case), f"{value:.4f}"] for case, value in confidences.items()]
     _add_rows(out / CONFIDENCE_TABLE, CONFIDENCE_HEADER, rows, origin, lambda row: (float(row[1]), row[0]), "utf-8-sig")
 
 
 def format_rows(task: TaskPrediction, case: str, prediction: Prediction) -> list[Row]:
     """Return one case's rows as the task's table holds them."""
     return [
-        [as_text(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)]
+        [escape_formula(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)]
         for row in task.rows(prediction)
     ]
 
@@ -102,12 +102,12 @@ def read_table_entry(table: Path) -> TableEntry | None:
 
 def table_origin(path: Path) -> Origin:
     """Return the origin of a table that Segwright wrote and nobody has edited."""
-    return unedited_origin(path) or Origin(inputs=dict.fromkeys(legacy_marks.cases_of(path), UNKNOWN))
+    return unedited_origin(path) or Origin(inputs=dict.fromkeys(release_0_1.read_cases(path), UNKNOWN))
 
 
 def remove_cases(path: Path, cases: Collection[str]) -> None:
     """Take those cases out of an unedited table of Segwright's, and out of its entry."""
-    with locked(path.parent):
+    with lock_folder(path.parent):
         index = _read_index(path.parent)
         if path.name in index:
             index[path.name].cases = sorted(set(index[path.name].cases) - set(cases))
@@ -122,7 +122,7 @@ def remove_cases(path: Path, cases: Collection[str]) -> None:
 def _add_rows(
     path: Path, header: Row, rows: Sequence[Row], origin: Origin, key: Callable[[Row], Any], encoding: str = "utf-8"
 ) -> None:
-    with locked(path.parent):
+    with lock_folder(path.parent):
         require_replaceable(path)
         stored = read_rows(path)
         earlier = table_origin(path) if stored else Origin()
@@ -132,7 +132,7 @@ def _add_rows(
 
 
 def _drop_cases(rows: Sequence[Row], cases: Collection[str]) -> list[Row]:
-    names = set(map(as_text, cases))
+    names = set(map(escape_formula, cases))
     return [row for row in rows if row[0] not in names]
 
 

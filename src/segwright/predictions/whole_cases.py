@@ -15,7 +15,7 @@ from segwright.predictions.destinations import Destination
 from segwright.predictions.request import Request
 from segwright.predictions.writing import write_prediction
 from segwright.reports.drawing import save_picture
-from segwright.reports.progress import counted
+from segwright.reports.progress import track_items
 from segwright.storage.origins import Origin, write_with_origin
 from segwright.volumes.saving import require_replaceable
 from segwright.volumes.volume import Volume
@@ -45,7 +45,7 @@ class WholeCases:
                 for number, model in enumerate(others, 1)
             ]
             try:
-                faults.extend(self._predict_share(first, cases[::count], counted))
+                faults.extend(self._predict_share(first, cases[::count], track_items))
                 for future in futures:
                     future.result()
             finally:
@@ -90,7 +90,7 @@ class WholeCases:
         request = self._request
         destination = self._destinations[case]
         faults = Faults()
-        with faults.noting():
+        with faults.collect():
             mask = write_prediction(request.model.task, prediction, destination, request.options, origin)
             if destination.overlay and request.draw_overlay:
                 require_replaceable(destination.overlay)

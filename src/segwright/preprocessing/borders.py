@@ -46,7 +46,7 @@ class _Side:
         return slices[:, ::-1] if self.is_upper else slices
 
 
-def content_box(read: BoxReader, whole: Box) -> Box:
+def find_content_box(read: BoxReader, whole: Box) -> Box:
     """Return the box without flat borders, and in 2D without noisy ones that end in a straight edge.
 
     An image that is flat all through is kept whole.

@@ -45,7 +45,7 @@ def repair_hot_pixels(channel: Array, usual: IntensityRange, background: float |
         flat[indices] = np.sort(neighbours)[:, neighbours.shape[1] // 2]
 
 
-def speck_share(channel: Array, indices: Array, usual: IntensityRange) -> float:
+def measure_hot_pixel_share(channel: Array, indices: Array, usual: IntensityRange) -> float:
     """Return the share of hot and dead pixels among the voxels at those flat indices."""
     is_candidate = _are_extreme(channel.flat[indices].astype(np.float32), usual)
     if not is_candidate.any():

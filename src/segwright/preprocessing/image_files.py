@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from segwright.data.images import read_image, with_channels
-from segwright.data.reading import Reading
+from segwright.data.images.loading import match_channel_count, read_image
+from segwright.data.images.rules import ReadingRules
 from segwright.preprocessing.tiles import BoxReader, array_reader
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats import read
+from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 _MAX_HELD_VALUES = 2**21
@@ -22,7 +22,7 @@ class ImageFiles:
 
     paths: tuple[Path, ...]
     channels: int
-    reading: Reading
+    reading: ReadingRules
 
     @cached_property
     def _volumes(self) -> list[Volume]:
@@ -37,7 +37,7 @@ class ImageFiles:
         image = read_image(
             self.paths, trust_grid=True, channels=self.channels, box=box, reading=self.reading, opened=self._volumes
         )
-        return with_channels(image, self.channels, self.paths[0]).array
+        return match_channel_count(image, self.channels, self.paths[0]).array
 
     def read_corner(self, box: Box) -> Array:
         """Return the first voxel of the box, channels first."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from segwright.errors import InputError, format_shape
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.filters import Filter
-from segwright.volumes.orientation import Orientation, extent_dims
+from segwright.volumes.orientation import Orientation, count_dims
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
@@ -97,7 +97,7 @@ class InverseTransform:
 
 def require_dims(image: Volume, dims: int, name: object) -> None:
     """Refuse an image that a model of `dims` dimensions cannot take. Axes of length 1 may be dropped."""
-    if not extent_dims(image) <= dims <= len(image.shape):
+    if not count_dims(image) <= dims <= len(image.shape):
         raise InputError(
             f"{name}: has shape {format_shape(image.shape)}, but the model is {dims}D. Give {dims}D images."
         )

@@ -7,16 +7,16 @@ import numpy as np
 
 from segwright.config import Config
 from segwright.preprocessing.hot_pixels import IntensityRange, repair_hot_pixels
-from segwright.preprocessing.normalisation import FARTHEST_BLANK, Normalisation, is_measured
-from segwright.preprocessing.padding import corner_values
-from segwright.preprocessing.tiles import BoxReader, median_filtered, sample_tiles
+from segwright.preprocessing.normalisation import MAX_BACKGROUND_STDS, Normalisation, is_per_image
+from segwright.preprocessing.padding import read_corners
+from segwright.preprocessing.tiles import BoxReader, median_filter, sample_tiles
 from segwright.volumes.box import Array, Box
 
-TILE = {2: (32, 32), 3: (16, 16, 16)}
-EMPTY = 0.05  # a tile's contrast, as a share of the span, below which it has no weight
-FULL = 0.15  # and above which it has its full weight
-GLASS = 0.1  # the share of the range from the darkest to the whitest that counts as the glass of a slide
-FARTHEST_GLASS = 3  # standard deviations above the mean. Beside dark tissue, glass would lie many away
+TILE_SHAPE = {2: (32, 32), 3: (16, 16, 16)}
+EMPTY_CONTRAST = 0.05  # a tile's contrast, as a share of the span, below which it has no weight
+FULL_CONTRAST = 0.15  # and above which it has its full weight
+GLASS_SHARE = 0.1  # the share of the range from the darkest to the whitest that counts as the glass of a slide
+MAX_GLASS_STDS = 3  # standard deviations above the mean. Beside dark tissue, glass would lie many away
 _SAMPLED_VALUES = 2**20
 _MEASURED_VOXELS = 2**16
 _OUTLIER_SHARE = 0.001  # at each end; they do not widen the range
@@ -39,24 +39,24 @@ class Levels(Config):
     """The value that replaces that background."""
 
 
-def sample_of(read: BoxReader, box: Box, channels: int) -> tuple[Array, Array]:
+def read_sample(read: BoxReader, box: Box, channels: int) -> tuple[Array, Array]:
     """Return the tiles that levels are measured on, shaped (channels, tiles, ...), and the box's corner values."""
-    tile = TILE[len(box.shape)]
+    tile = TILE_SHAPE[len(box.shape)]
     tiles = sample_tiles(read, box, tile, _SAMPLED_VALUES // int(np.prod(tile)) // min(channels, 4))
-    return tiles, corner_values(read, box)
+    return tiles, read_corners(read, box)
 
 
 def find_fixed_levels(normalisation: Normalisation) -> Levels | None:
     """Return the levels of a normalisation that measures nothing in an image, or else None."""
-    if is_measured(normalisation) or normalisation.masked:
+    if is_per_image(normalisation) or normalisation.masked:
         return None
     return Levels(shift=normalisation.mean or 0.0, scale=normalisation.std or 1.0)
 
 
 def measure_levels(tiles: Array, corners: Array, normalisations: Sequence[Normalisation]) -> list[Levels]:
-    """Return the levels of each channel, from the result of `sample_of`."""
+    """Return the levels of each channel, from the result of `read_sample`."""
     step = tiles[0].size // _MEASURED_VOXELS | 1
-    raw, smooth = median_filtered(tiles)
+    raw, smooth = median_filter(tiles)
     raw = raw.reshape(*tiles.shape[:2], -1)[..., ::step]
     smooth = smooth.reshape(*tiles.shape[:2], -1)[..., ::step]
     is_glass = _find_glass(smooth) if any(each.glass for each in normalisations) else None
@@ -83,10 +83,10 @@ def apply_levels(channel: Array, normalisation: Normalisation, levels: Levels) -
         chunk -= levels.shift
         chunk /= levels.scale
         if normalisation.glass:
-            chunk.clip(max=FARTHEST_GLASS, out=chunk)
+            chunk.clip(max=MAX_GLASS_STDS, out=chunk)
 
 
-def blank_of(values: Array, corners: Array) -> float:
+def find_background(values: Array, corners: Array) -> float:
     """Return a channel's flat background: its lowest value if many voxels have it, unless another fills the corners."""
     lowest = float(values.min())
     corner = float(Counter(corners.tolist()).most_common(1)[0][0])
@@ -94,7 +94,7 @@ def blank_of(values: Array, corners: Array) -> float:
     return lowest if np.mean(values == lowest) > 0.01 and not surrounds else corner
 
 
-def usual_range(
+def measure_range(
     raw: Array, smooth: Array, background: float | None, outliers: float = _OUTLIER_SHARE
 ) -> IntensityRange:
     """Return the range of some voxels without a share of `outliers` at each end. `smooth` is `raw` median-filtered."""
@@ -118,11 +118,11 @@ def _find_glass(smooth: Array) -> Array:
     """
     whiteness = smooth.min(axis=0).astype(np.float32)
     darkest, whitest = np.percentile(whiteness, [0.1, 99.9])
-    width = GLASS * (whitest - darkest)
+    width = GLASS_SHARE * (whitest - darkest)
     next_whitest = np.percentile(whiteness[whiteness <= whitest - width], 99.9)
     if next_whitest < whitest - 1.5 * width:
         whitest = next_whitest
-    return whiteness > whitest - GLASS * (whitest - darkest)
+    return whiteness > whitest - GLASS_SHARE * (whitest - darkest)
 
 
 def _measure_channel(
@@ -134,27 +134,27 @@ def _measure_channel(
     background = None
     counted = np.ones(smooth.shape, bool)
     if normalisation.masked:
-        background = blank_of(smooth, normalisation.clip_values(corners))
+        background = find_background(smooth, normalisation.clip_values(corners))
         if (raw == background).all():
             # A background is darker than its objects, whose mean is 0. The range compresses any that the sample missed.
             usual = IntensityRange(low=background, median=background, high=background, span=1.0)
-            return Levels(shift=background + FARTHEST_BLANK / 2, scale=0.5, usual=usual)
+            return Levels(shift=background + MAX_BACKGROUND_STDS / 2, scale=0.5, usual=usual)
         is_foreground = (smooth != background) & (raw != background)
         if is_foreground.any():  # or else there are at most a few dots
             counted = is_foreground
 
-    usual = usual_range(raw[counted], smooth[counted], background, outliers)
+    usual = measure_range(raw[counted], smooth[counted], background, outliers)
     values = np.where(np.abs(raw - smooth) > usual.span / 2, smooth, raw)
     counted &= (usual.floor <= values) & (values <= usual.ceiling)
     span = usual.span
     if normalisation.glass and is_glass is not None and (counted & ~is_glass).any():
         counted &= ~is_glass
-        span = usual_range(raw[counted], smooth[counted], background, outliers).span
+        span = measure_range(raw[counted], smooth[counted], background, outliers).span
 
     weights = counted if normalisation.masked else counted * _weigh_tiles(smooth, counted, span)[:, None]
     shift, scale = _compute_shift_and_scale(values, weights, usual, normalisation)
-    scale = scale or usual.span / FARTHEST_BLANK
-    reach = FARTHEST_BLANK * scale
+    scale = scale or usual.span / MAX_BACKGROUND_STDS
+    reach = MAX_BACKGROUND_STDS * scale
     fill = 0.0 if background is None else np.clip(background, shift - reach, shift + reach)
     return Levels(shift=shift, scale=scale, usual=usual, blank=background, fill=fill)
 
@@ -175,7 +175,7 @@ def _count_past_gap(ordered: Array, noise: float) -> int:
 def _weigh_tiles(smooth: Array, counted: Array, span: float) -> Array:
     """Return weights from 0 for an empty tile to 1, so that the amount of empty background changes no statistic."""
     contrast = np.where(counted, smooth, -np.inf).max(axis=1) - np.where(counted, smooth, np.inf).min(axis=1)
-    weights = np.clip((contrast / span - EMPTY) / (FULL - EMPTY), 0, 1)
+    weights = np.clip((contrast / span - EMPTY_CONTRAST) / (FULL_CONTRAST - EMPTY_CONTRAST), 0, 1)
     return weights if weights.any() else np.ones_like(weights)
 
 

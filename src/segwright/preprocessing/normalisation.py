@@ -9,7 +9,7 @@ from torch import Tensor
 from segwright.config import Config
 from segwright.volumes.box import Array
 
-FARTHEST_BLANK = 4
+MAX_BACKGROUND_STDS = 4
 """How many standard deviations from the mean a masked background may lie. Round an even object it would be hundreds."""
 
 _CHUNK_VOXELS = 2**20
@@ -48,7 +48,7 @@ class Normalisation(Config):
         return values if self.limits == (None, None) else np.clip(values, self.limits[0], self.limits[1])
 
 
-def is_measured(normalisation: Normalisation) -> bool:
+def is_per_image(normalisation: Normalisation) -> bool:
     """Return whether each image is scaled by its own values."""
     return normalisation.unit_range or normalisation.mean is None or normalisation.std is None
 

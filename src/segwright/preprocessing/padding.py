@@ -9,8 +9,8 @@ from itertools import product
 import numpy as np
 
 from segwright.config import Config
-from segwright.preprocessing.normalisation import Normalisation, is_measured
-from segwright.preprocessing.tiles import BoxReader, median_filtered
+from segwright.preprocessing.normalisation import Normalisation, is_per_image
+from segwright.preprocessing.tiles import BoxReader, median_filter
 from segwright.volumes.box import Array, Box
 
 _MIN_VOXELS = 8
@@ -55,7 +55,7 @@ def find_padding(tiles: Array, corners: Array, normalisations: Sequence[Normalis
         return [_describe(tiles, is_black, range(len(tiles)))] if _is_black_padding(tiles, is_black) else []
     paddings = []
     for index, (values, normalisation) in enumerate(zip(tiles, normalisations, strict=True)):
-        if not is_measured(normalisation):
+        if not is_per_image(normalisation):
             continue
         for value, is_padding in ((values.max(), _is_bright_padding), (values.min(), _is_dark_padding)):
             region = values == value
@@ -66,7 +66,7 @@ def find_padding(tiles: Array, corners: Array, normalisations: Sequence[Normalis
     return paddings
 
 
-def corner_values(read: BoxReader, box: Box) -> Array:
+def read_corners(read: BoxReader, box: Box) -> Array:
     """Return the values at the corners of a box, shaped (channels, corners)."""
     ends = [(start, stop - 1) for start, stop in zip(box.start, box.stop, strict=True)]
     return np.stack([read(Box.of((1,) * len(ends), corner)).ravel() for corner in product(*ends)], axis=1)
@@ -74,7 +74,7 @@ def corner_values(read: BoxReader, box: Box) -> Array:
 
 def _is_region(mask: Array) -> bool:
     """Return whether a mask is less than all, and more than dots and thin lines, which their neighbours repair."""
-    return bool(_MIN_VOXELS <= np.count_nonzero(mask) < mask.size and median_filtered(mask)[1].sum() >= _MIN_VOXELS)
+    return bool(_MIN_VOXELS <= np.count_nonzero(mask) < mask.size and median_filter(mask)[1].sum() >= _MIN_VOXELS)
 
 
 def _is_black_padding(tiles: Array, is_black: Array) -> bool:

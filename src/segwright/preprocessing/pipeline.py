@@ -9,8 +9,8 @@ from torch import Tensor
 
 from segwright.preprocessing.inverse import Grids, InverseTransform
 from segwright.preprocessing.nnunet import preprocess_as_nnunet
-from segwright.preprocessing.normalisation import FARTHEST_BLANK, Normalisation, normalise_in_place
-from segwright.preprocessing.robust import Measured, measure_image
+from segwright.preprocessing.normalisation import MAX_BACKGROUND_STDS, Normalisation, normalise_in_place
+from segwright.preprocessing.robust import ImageMeasurements, measure_image
 from segwright.preprocessing.tiles import array_reader
 from segwright.volumes.box import Array, Box, bounding_box
 from segwright.volumes.resampling import Resize
@@ -34,7 +34,7 @@ class PreprocessingSettings(Protocol):
 
 
 def preprocess(
-    image: Volume, grids: Grids, plan: PreprocessingSettings, name: object, measured: Measured | None = None
+    image: Volume, grids: Grids, plan: PreprocessingSettings, name: object, measured: ImageMeasurements | None = None
 ) -> tuple[Tensor, InverseTransform]:
     """Return the normalised image on the network's grid, shaped (channels, *space), and the inverse transform.
 
@@ -60,13 +60,15 @@ def preprocess(
             channel = measured.normalise_channel(cropped, index, normalisation)
             scaling.append((measured.levels[index].shift, measured.levels[index].scale))
         else:
-            channel, shift_and_scale = normalised(cropped[index], normalisation, cropped[index].flat[0])
+            channel, shift_and_scale = normalise_channel(cropped[index], normalisation, cropped[index].flat[0])
             scaling.append(shift_and_scale)
         result[index] = resize.values(channel[None])[0]
     return result, InverseTransform(grids.orientation, crop, resize, scaling=scaling)
 
 
-def normalised(channel: Array, normalisation: Normalisation, corner: float) -> tuple[Tensor, tuple[float, float]]:
+def normalise_channel(
+    channel: Array, normalisation: Normalisation, corner: float
+) -> tuple[Tensor, tuple[float, float]]:
     """Return a channel as the `segwright` preprocessing normalises it, and the shift and scale that were used.
 
     `corner` is the image's first voxel, whose value is the background of a masked channel.
@@ -79,7 +81,7 @@ def normalised(channel: Array, normalisation: Normalisation, corner: float) -> t
     is_background = values == background if normalisation.masked else None
     shift, scale = normalise_in_place(values, normalisation, is_background)
     if is_background is not None:
-        fill = ((background - shift) / scale).clamp(-FARTHEST_BLANK, FARTHEST_BLANK)
+        fill = ((background - shift) / scale).clamp(-MAX_BACKGROUND_STDS, MAX_BACKGROUND_STDS)
         values.masked_fill_(is_background, fill.item())
     return values, (shift, scale)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from segwright.config import Config
-from segwright.preprocessing.borders import content_box
-from segwright.preprocessing.levels import Levels, apply_levels, find_fixed_levels, measure_levels, sample_of
+from segwright.preprocessing.borders import find_content_box
+from segwright.preprocessing.levels import Levels, apply_levels, find_fixed_levels, measure_levels, read_sample
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.padding import Padding, find_padding, replace_padding
 from segwright.preprocessing.tiles import BoxReader
@@ -18,7 +18,7 @@ _MAX_PADDINGS = 2  # in one channel, such as a white scale bar and a black field
 _ROWS_AT_ONCE = 8
 
 
-class Measured(Config):
+class ImageMeasurements(Config):
     """An image's crop, its paddings and the levels of each channel, by which any box of it can be normalised."""
 
     content: tuple[Shape, Shape]
@@ -49,25 +49,27 @@ class Measured(Config):
         return torch.from_numpy(channel)
 
 
-def measure_image(read: BoxReader, shape: Shape, normalisations: Sequence[Normalisation], *, crop: bool) -> Measured:
+def measure_image(
+    read: BoxReader, shape: Shape, normalisations: Sequence[Normalisation], *, crop: bool
+) -> ImageMeasurements:
     """Return an image's paddings and levels, and if `crop`, the box inside its empty borders."""
     box = Box.of(shape)
     if crop:
-        box = content_box(_clip_to_air(read, normalisations), box)
+        box = find_content_box(_clip_to_air(read, normalisations), box)
     paddings: list[Padding] = []
     levels = list(filter(None, map(find_fixed_levels, normalisations)))
     if len(levels) < len(normalisations):
-        tiles, corners = sample_of(read, box, len(normalisations))
+        tiles, corners = read_sample(read, box, len(normalisations))
         for _ in range(_MAX_PADDINGS):
             found = find_padding(tiles, corners, normalisations)
             if not found:
                 break
             paddings += found
             if crop:
-                box = content_box(_unpad(read, paddings), box)
-            tiles, corners = sample_of(_unpad(read, paddings), box, len(normalisations))
+                box = find_content_box(_unpad(read, paddings), box)
+            tiles, corners = read_sample(_unpad(read, paddings), box, len(normalisations))
         levels = measure_levels(tiles, corners, normalisations)
-    return Measured(content=(box.start, box.stop), paddings=tuple(paddings), levels=tuple(levels))
+    return ImageMeasurements(content=(box.start, box.stop), paddings=tuple(paddings), levels=tuple(levels))
 
 
 def _unpad(read: BoxReader, paddings: Sequence[Padding]) -> BoxReader:

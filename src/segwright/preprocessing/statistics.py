@@ -8,9 +8,9 @@ import numpy as np
 
 from segwright.config import Config
 from segwright.preprocessing.image_files import ImageFiles
-from segwright.preprocessing.normalisation import Normalisation, is_measured
+from segwright.preprocessing.normalisation import Normalisation, is_per_image
 from segwright.randomness import generator
-from segwright.volumes.blocks import Blocks, counts_for
+from segwright.volumes.blocks import Blocks, count_chunks
 from segwright.volumes.box import Array, Box, Shape, bounding_box
 
 _SAMPLED_BOXES = 32
@@ -48,7 +48,7 @@ class ChannelSums(Config):
         return normalisation.model_copy(update={"mean": shift, "std": scale or 1.0, "unit_range": False})
 
 
-class Statistics(Config):
+class BoxStatistics(Config):
     """The statistics of a box of a volume. Those of two boxes add up to those of both."""
 
     channels: tuple[ChannelSums, ...]
@@ -56,19 +56,19 @@ class Statistics(Config):
     """The corners of the box round the voxels that differ from the volume's first."""
 
     @staticmethod
-    def measure(values: Array, box: Box, corner: Array, normalisations: Sequence[Normalisation]) -> "Statistics":
+    def measure(values: Array, box: Box, corner: Array, normalisations: Sequence[Normalisation]) -> "BoxStatistics":
         """Measure the channels-first `values` in a box. `corner` is the volume's first voxel."""
         content = bounding_box((values != corner).any(0))
         content = content and content.moved(box.start)
         channels = tuple(map(_sum_channel, values, corner, normalisations))
-        return Statistics(channels=channels, content=(content.start, content.stop) if content else None)
+        return BoxStatistics(channels=channels, content=(content.start, content.stop) if content else None)
 
-    def __add__(self, other: "Statistics") -> "Statistics":
+    def __add__(self, other: "BoxStatistics") -> "BoxStatistics":
         content = self.content or other.content
         if self.content and other.content:
             starts, stops = zip(self.content, other.content, strict=True)
             content = (tuple(map(min, *starts)), tuple(map(max, *stops)))
-        return Statistics(channels=tuple(map(ChannelSums.__add__, self.channels, other.channels)), content=content)
+        return BoxStatistics(channels=tuple(map(ChannelSums.__add__, self.channels, other.channels)), content=content)
 
     def fix(self, normalisations: Sequence[Normalisation]) -> tuple[Normalisation, ...]:
         """Return each channel's normalisation with nothing left to measure."""
@@ -77,15 +77,15 @@ class Statistics(Config):
 
 def estimate_normalisation(files: ImageFiles, normalisations: tuple[Normalisation, ...]) -> tuple[Normalisation, ...]:
     """Return fixed normalisations for the chunks of a volume, estimated from a few of its boxes."""
-    if not any(map(is_measured, normalisations)):
+    if not any(map(is_per_image, normalisations)):
         return normalisations
-    box_shape = Blocks(files.shape, counts_for(files.shape, _BOX_VOXELS)).counts
+    box_shape = Blocks(files.shape, count_chunks(files.shape, _BOX_VOXELS)).counts
     grid = Blocks(files.shape, box_shape)
     corner = files.read_corner(Box.of(files.shape))
     numbers = generator(0, "statistics").choice(len(grid), min(len(grid), _SAMPLED_BOXES), replace=False)
     boxes = map(grid.box, np.transpose(np.unravel_index(numbers, grid.counts)).tolist())
-    parts = (Statistics.measure(files.read(box), box, corner, normalisations) for box in boxes)
-    fixed = reduce(Statistics.__add__, parts).fix(normalisations)
+    parts = (BoxStatistics.measure(files.read(box), box, corner, normalisations) for box in boxes)
+    fixed = reduce(BoxStatistics.__add__, parts).fix(normalisations)
     return tuple(normalisation.model_copy(update={"masked": False}) for normalisation in fixed)
 
 

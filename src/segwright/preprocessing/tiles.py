@@ -36,7 +36,7 @@ def sample_tiles(read: BoxReader, box: Box, tile: Shape, limit: int) -> Array:
     return np.stack([read(Box.of(tile, tuple(start))) for start in starts.tolist()], axis=1)
 
 
-def median_filtered(tiles: Array) -> tuple[Array, Array]:
+def median_filter(tiles: Array) -> tuple[Array, Array]:
     """Return the tiles without their outermost rows and columns, and those voxels as medians of 3 along y, then x."""
     filtered = tiles
     for axis in (-2, -1):

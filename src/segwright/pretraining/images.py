@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from segwright.data.images import is_grey, read_image
+from segwright.data.images.loading import is_grey, read_image
 from segwright.networks.transformer import CHANNELS, Kind
 from segwright.storage.atomic import atomic_write
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.orientation import canonical
+from segwright.volumes.orientation import canonical_orientation
 
 _MIN_CROP_AREA = 0.2
 _MAX_ASPECT = 4 / 3
@@ -32,7 +32,7 @@ def load_image(path: Path, size: Shape, cache: Path) -> Array:
 
 def _preprocess(path: Path, size: Shape) -> Tensor:
     image = read_image([path])
-    image = canonical(image, len(size)).apply(image)
+    image = canonical_orientation(image, len(size)).apply(image)
     values = torch.from_numpy(image.array[: 1 if is_grey(image.array) else None].astype(np.float32, order="C"))
     if len(size) == 2:
         scale = min(max(np.divide(size, image.shape)) / math.sqrt(_MIN_CROP_AREA), 1)

@@ -21,7 +21,7 @@ from segwright.reports.training_sections import curve_section
 from segwright.sampling.batch import Batch
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_checkpoint, read_record
-from segwright.storage.paths import without_folders
+from segwright.storage.paths import strip_folders
 
 _SHOWN = 3
 _SIDE = 112
@@ -66,7 +66,7 @@ def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]
     ]
     weights = read_checkpoint(store.final(group.stages)).group("model")
     examples = [_show_examples(group, stage, weights) for stage in range(len(names))]
-    settings = [[key, without_folders(json.dumps(value))] for key, value in list_settings(group.record.plan).items()]
+    settings = [[key, strip_folders(json.dumps(value))] for key, value in list_settings(group.record.plan).items()]
     left = ", ".join(stage.name for stage in stages[group.stages.stop :])
     page = Page(
         title=f"Segwright pre-training: {store.root.resolve().name}",

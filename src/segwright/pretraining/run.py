@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from segwright.engine.budget import Budget
-from segwright.engine.hardware import describe
+from segwright.engine.hardware import describe_device
 from segwright.engine.validation import Validation
 from segwright.errors import format_list
-from segwright.inference.saved import checkpoint_path
+from segwright.inference.checkpoints import checkpoint_path
 from segwright.metrics.scores import Scores
 from segwright.planning.observers import TensorBoardConfig
 from segwright.pretraining.config import StageConfig, open_sources
@@ -29,7 +29,7 @@ from segwright.runs.methods import build_methods, plan_validation, read_section
 from segwright.runs.run_folder import RunFolder
 from segwright.runs.trainer import Trainer, hold_folder
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint, read_record
-from segwright.storage.paths import without_folders
+from segwright.storage.paths import strip_folders
 from segwright.storage.text import read_json
 from segwright.training.setup import apply_methods, make_phase, seed_weights
 from segwright.version import __version__
@@ -61,9 +61,9 @@ def run_pretraining(job: Job, stages: Sequence[StageConfig], path: Path, *, quie
         assert record
         plan = record.plan
         log.info("Plan: the %s %s, %d samples a step.", plan.preset, plan.network, plan.batch)
-        log.info("Device: %s, %s.", describe(job.device), plan.precision)
+        log.info("Device: %s, %s.", describe_device(job.device), plan.precision)
         facts = {
-            "Command": without_folders(job.command(private=False)),
+            "Command": strip_folders(job.command(private=False)),
             "Versions": f"Segwright {__version__}, PyTorch {torch.__version__}",
         }
         pending = store.find_pending(record, job.budget)
@@ -131,7 +131,7 @@ class StageExperiment(Experiment):
         if methods or self.job.own.plugins or read_section(self.job.settings, "validation"):  # none else would use it
             plugins.append(Validation(validation, group.sample_validation(), group.compute_held_out_loss, None, ()))
         plan = record.plan.model_dump(mode="json")
-        plan |= {key: without_folders(plan[key]) for key in ("init", "tokenizer") if plan[key]}
+        plan |= {key: strip_folders(plan[key]) for key in ("init", "tokenizer") if plan[key]}
         kinds = record.kinds(group.stages)
         return Components(
             setup=setup,

@@ -9,17 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from segwright.data.case_folders import mask_folder
-from segwright.data.mask_signs import is_named_like_mask
-from segwright.data.naming import entries_in, without_case_name
+from segwright.data.images.slice_folders import is_stack
+from segwright.data.layouts.case_folders import find_mask_folder
+from segwright.data.layouts.mask_detection import is_named_like_mask
+from segwright.data.naming import list_entries, strip_case_name
 from segwright.errors import Faults, InputError, format_list
 from segwright.networks.transformer import Kind
 from segwright.randomness import generator
 from segwright.texts.records import is_text_file, read_records
-from segwright.volumes.formats import read, sample_mark
+from segwright.volumes.formats import sample_checksum
 from segwright.volumes.formats.names import ending, exists, format_name, image_files, is_collection, subfolders
-from segwright.volumes.formats.slices import is_stack
-from segwright.volumes.orientation import extent_dims
+from segwright.volumes.orientation import count_dims
+from segwright.volumes.reading import read
 
 _HELD_OUT_SHARE = 0.1
 _MAX_HELD_OUT = 64
@@ -104,8 +105,8 @@ def open_source(name: str, path: Path, field: str | None, dims: int | None = Non
     faults = Faults()
     by_dims = defaultdict(list)
     for file in images.values():
-        with faults.noting():
-            by_dims[extent_dims(read(file))].append(file.name)
+        with faults.collect():
+            by_dims[count_dims(read(file))].append(file.name)
     faults.refuse()
     if len(by_dims) > 1:
         raise InputError(
@@ -126,16 +127,16 @@ def _find_images(path: Path, *, stacks: bool) -> dict[str, Path]:
     def search(entry: Path) -> list[Path]:
         if not is_collection(entry) or (stacks and is_stack(entry)):
             return [entry]
-        folders = [folder for folder in subfolders(entry) if folder != mask_folder(entry)]
+        folders = [folder for folder in subfolders(entry) if folder != find_mask_folder(entry)]
         return image_files(entry) + [file for folder in folders for file in search(folder)]
 
-    return {file.relative_to(root).as_posix(): file for entry in entries_in(root) for file in search(entry)}
+    return {file.relative_to(root).as_posix(): file for entry in list_entries(root) for file in search(entry)}
 
 
 def _find_masks(files: Mapping[str, Path]) -> dict[str, Path]:
     """Return the files that are named like masks, and lie beside one that is not."""
     masks = {
-        key: file for key, file in files.items() if is_named_like_mask(without_case_name(file.name, file.parent.name))
+        key: file for key, file in files.items() if is_named_like_mask(strip_case_name(file.name, file.parent.name))
     }
     folders_with_images = {file.parent for key, file in files.items() if key not in masks}
     return {key: file for key, file in masks.items() if file.parent in folders_with_images}
@@ -143,7 +144,7 @@ def _find_masks(files: Mapping[str, Path]) -> dict[str, Path]:
 
 def _checksum(path: Path) -> str:
     try:
-        return sample_mark(path)
+        return sample_checksum(path)
     except InputError:
         return "damaged"
 

@@ -9,7 +9,7 @@ from segwright.preprocessing.inverse import InverseTransform
 from segwright.reports.drawing import resize_smoothly, sheet
 from segwright.reports.planes import Plane, planes
 from segwright.volumes.box import Array, Box
-from segwright.volumes.orientation import canonical, extent_dims
+from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
@@ -33,7 +33,7 @@ def place_annotations(annotations: Annotations, image: Volume, plane: Plane) -> 
     """Return the corners of points or boxes as (slice, row, column) of the plane, with the shape (objects, 2, 3)."""
     if not annotations:
         return np.zeros((0, 2, 3))
-    orientation = canonical(image, extent_dims(image))
+    orientation = canonical_orientation(image, count_dims(image))
     shape = orientation.shape
     transform = InverseTransform(orientation, Box.of(shape), Resize(shape, (*shape[:-2], *plane.size)))
     corners = transform.to_network(annotations.align_to(image, check=False).corners)

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 import torch
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report
 from segwright.storage.atomic import write_text
 from segwright.storage.formats import require_format
 

@@ -18,7 +18,7 @@ from segwright.reports.cell_diagrams import Diagram
 from segwright.reports.palette import ERRORS
 from segwright.reports.views import View
 from segwright.storage.atomic import write_text
-from segwright.storage.paths import without_folders
+from segwright.storage.paths import strip_folders
 
 _PRIVATE = '<meta name="privacy" content="no cases">'
 
@@ -106,8 +106,8 @@ def write_page(path: Path, page: Page) -> None:
     """
     page = replace(
         page,
-        warnings=[without_folders(warning) for warning in page.warnings],
-        facts={name: without_folders(text) for name, text in page.facts.items()},
+        warnings=[strip_folders(warning) for warning in page.warnings],
+        facts={name: strip_folders(text) for name, text in page.facts.items()},
     )
     html = _template().render(page=page)
     html = html.encode(errors="replace").decode()  # a file's name may be no valid text

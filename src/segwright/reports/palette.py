@@ -7,8 +7,8 @@ from itertools import cycle
 
 import numpy as np
 
-from segwright.data.labels import Structure
-from segwright.data.masks import COLOUR, index_type, value_name
+from segwright.data.labels.scheme import Structure
+from segwright.data.labels.values import COLOUR, index_type, value_name
 from segwright.volumes.box import Array
 
 # Okabe and Ito's colours, then three of Paul Tol's: both sets were made for colour-blind readers.

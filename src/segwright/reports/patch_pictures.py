@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.hardware import autocast
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report
 from segwright.planning.observers import PicturesConfig
 from segwright.reports.drawing import data_url, save_picture, sheet
 from segwright.reports.notebook import Output, in_notebook

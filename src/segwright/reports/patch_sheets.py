@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 from torch import Tensor
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.planning.observers import Kind, PicturesConfig
 from segwright.reports.drawing import cut_out, display_size, resize_picture, sheet, to_bytes
 from segwright.reports.palette import Legend

@@ -7,7 +7,7 @@ import numpy as np
 
 from segwright.reports.drawing import display_size, to_bytes
 from segwright.volumes.box import Array, Box, bounding_box
-from segwright.volumes.orientation import canonical, extent_dims
+from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.volume import Volume
 
 _MARGIN = 0.2  # of the labelled region's longest side
@@ -51,7 +51,7 @@ def planes(image: Volume | None, masks: Sequence[Volume], side: int, ignore: int
 
     Anatomy is shown as radiologists see it: the patient's right, or front, on the left.
     """
-    orientation = canonical(masks[0], extent_dims(masks[0]))
+    orientation = canonical_orientation(masks[0], count_dims(masks[0]))
     spacing = np.array([masks[0].spacing[axis] for axis in orientation.order])
     labels = [orientation.apply(mask).array[0] for mask in masks]
     labelled = np.logical_or.reduce([(label != 0) & (label != ignore) for label in labels])

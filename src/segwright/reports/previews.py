@@ -5,8 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin
+from segwright.engine.loop import Loop, Plugin
 from segwright.reports.drawing import display_size, resize_picture, save_picture, sheet, to_bytes
 from segwright.sampling.patches import Example
 from segwright.volumes.box import Array

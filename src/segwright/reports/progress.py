@@ -10,21 +10,21 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, track
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report
 from segwright.reports.notebook import Output, in_notebook
 
 _REDRAW_SECONDS = 0.5
 _SECONDS_A_LINE = 60
 
 
-def counted(items: Sequence[str]) -> Iterable[str]:
+def track_items(items: Sequence[str]) -> Iterable[str]:
     """Return an iterable of the items that shows a bar, if there is a terminal."""
     console = Console(stderr=True)
     return track(items, "", console=console, transient=True) if console.is_terminal else items
 
 
-def follow(counts: Iterable[int], title: str, total: int) -> None:
+def track_count(counts: Iterable[int], title: str, total: int) -> None:
     """Consume a rising count, and show it as a bar, or without a terminal as a line a minute."""
     console = Console(stderr=True, highlight=False)
     if console.is_terminal:

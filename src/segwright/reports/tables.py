@@ -15,7 +15,7 @@ def format_interval(ends: Sequence[float] | None, form: str = ".3f") -> str:
     return f"{ends[0]:{form}} to {ends[1]:{form}}" if ends else "-"
 
 
-def aligned(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     """Return the rows as lines of text, with the first `text_columns` aligned left and the others right."""
     rows = [[cell.striptags() if isinstance(cell, Markup) else cell for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -7,7 +7,7 @@ from segwright.reports import curves
 from segwright.reports.cell_diagrams import draw_cells
 from segwright.reports.history import seconds_by_part
 from segwright.reports.page import Block, Bullets, Row, Section, Table, Text, bar, bold, code
-from segwright.storage.paths import without_folders
+from segwright.storage.paths import strip_folders
 
 
 def outlook_section(history: curves.History, note: str, *, on_training_cases: bool) -> Section:
@@ -39,7 +39,7 @@ def curve_section(charts: Iterable[curves.Chart | None]) -> Section:
 
 def plan_section(rows: Iterable[tuple[str, str, str]]) -> Section:
     """Return the table of each setting, its value and its reason."""
-    cells = [[key, code(without_folders(value)), without_folders(reason)] for key, value, reason in rows]
+    cells = [[key, code(strip_folders(value)), strip_folders(reason)] for key, value, reason in rows]
     return Section([Table("", ["Setting", "Value", "Reason"], cells, style="words")], "The plan, and why", "plan")
 
 

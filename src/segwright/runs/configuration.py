@@ -13,7 +13,7 @@ from segwright.interop.pytc.keys import Keys
 from segwright.interop.pytc.prediction import PredictArguments, translate_prediction
 from segwright.interop.pytc.training import translate_training
 from segwright.planning.settings import Fields, Settings, read_tree, validate_encoder, validate_settings
-from segwright.storage.paths import PathLike, paths_of
+from segwright.storage.paths import PathLike, parse_paths
 
 Configs = PathLike | Sequence[PathLike] | None
 _FROM_PYTC = "From the keys of PyTorch Connectomics: "
@@ -52,7 +52,7 @@ def read_prediction_config(config: Configs, settings: Mapping[str, Any] | None) 
 def _config_paths(config: Configs) -> tuple[Path, ...]:
     if isinstance(config, Mapping):
         raise InputError("config is the path of a file. Give a dictionary to settings instead.")
-    return paths_of(config) if config else ()
+    return parse_paths(config) if config else ()
 
 
 def _read_sources(

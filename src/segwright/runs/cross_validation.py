@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from segwright.data.splits import fold_count
+from segwright.data.splits.folds import count_folds
 from segwright.engine.budget import Budget
 from segwright.errors import InputError
 from segwright.logs import silence_log
@@ -40,7 +40,7 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
     if job.ranks.writes and not (path / "fold_0").exists():
         folder.require_free(job.given.paths)
     with silence_log(True):
-        count = fold_count(open_source(job, patients=folder.read_fold_patients()).dataset)
+        count = count_folds(open_source(job, patients=folder.read_fold_patients()).dataset)
     budget = Budget(seconds=job.budget.seconds * (1 - _SHARE_FOR_POOLING) / count) if job.budget.seconds else job.budget
     shared: Settings = {}
     runs = []

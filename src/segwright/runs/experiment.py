@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from segwright.engine.budget import Budget
-from segwright.engine.protocols import Phase, Plugin
+from segwright.engine.loop import Plugin
+from segwright.engine.protocols import Phase
 from segwright.errors import TrainingError
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Pair, find_evaluator
+from segwright.inference.checkpoints import checkpoint_path
 from segwright.inference.components import keep_largest
 from segwright.inference.prediction import Prediction
-from segwright.inference.saved import checkpoint_path
 from segwright.metrics.scores import Scores, mean_dice
 from segwright.runs.final_scores import ValidationCases, save_scores
 from segwright.runs.run import Run

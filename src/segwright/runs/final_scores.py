@@ -11,16 +11,16 @@ from functools import cached_property
 from typing import Any
 
 from segwright.data.case import Case
-from segwright.data.labels import BACKGROUND
+from segwright.data.labels.scheme import BACKGROUND
 from segwright.errors import InputError, format_list
 from segwright.evaluation.caveats import add_caveats
 from segwright.evaluation.evaluator import Pair, ScoringRules, find_evaluator
 from segwright.evaluation.output import write_cases
+from segwright.inference.checkpoints import checkpoint_path
 from segwright.inference.inputs import LoadedImage
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.prediction import Prediction
-from segwright.inference.saved import checkpoint_path
 from segwright.inference.task import build_task
 from segwright.inference.tuning import tune_model
 from segwright.metrics.scores import Scores
@@ -35,7 +35,7 @@ from segwright.runs.run_folder import RunFolder
 from segwright.runs.scoring_time import Scoring
 from segwright.runs.validation_facts import pooled_facts, validation_facts
 from segwright.storage.atomic import make_folder, write_text
-from segwright.volumes.orientation import canonical
+from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class ValidationCases:
         image, label = self.run.reader.read(self.cases[name])
         if image.unit != "mm" and self.run.plan.spacing and isinstance(label, Volume):
             affine = image.affine.copy()
-            affine[:, list(canonical(image, self.run.record.data.dims).order)] *= self.run.plan.spacing
+            affine[:, list(canonical_orientation(image, self.run.record.data.dims).order)] *= self.run.plan.spacing
             image = replace(image, affine=affine, unit="mm")
             label = replace(label, affine=affine, unit="mm")
         return image, self.evaluator.convert_label(label, image)

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from segwright.data.patients import found_patients
+from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.hardware import can_compile
 from segwright.errors import InputError, TrainingError
 from segwright.interop.loading import load_model
-from segwright.logs import Recorded, record_log
+from segwright.logs import LogRecorder, record_log
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.planning.cache import Cache
@@ -50,7 +50,7 @@ class ImageExperiment(Experiment):
 
     def __init__(self, job: Job, path: Path) -> None:
         super().__init__(job, RunFolder(path))
-        self._notes = Recorded()
+        self._notes = LogRecorder()
         self._source: Source | None = None
         self._labels_misplaced = False
         if job.ranks.writes:  # before the run's folder is made, which might lie among the data
@@ -64,7 +64,7 @@ class ImageExperiment(Experiment):
         """The run's record, with its cases split and read as when it began."""
         record = self.folder.read_record()
         source = self._source or self._open_source(record)
-        source.reader.read_as(record.data.reading)
+        source.reader.set_reading(record.data.reading)
         return Run(self.job, self.folder, record, replace(source.split, how=record.split), source.reader)
 
     @property
@@ -83,7 +83,7 @@ class ImageExperiment(Experiment):
         train_cases, validation_cases, later_cases = divide_cases(run, cache)
         train_examples = cache.examples(train_cases)
         validation_examples = cache.examples(validation_cases)
-        run.reader.forget()
+        run.reader.free_memory()
         self._loader = Loader(train_examples, later_cases, cache.example, run.deadline)
 
         # Sample patches and augment them. The task makes their targets from their labels.
@@ -152,12 +152,12 @@ class ImageExperiment(Experiment):
             release=__version__,
             task=plan.task,
             data_folder=str(job.data[0].resolve()),
-            data_digest=source.checksums.of_data(source.dataset, source.split, plan),
+            data_digest=source.checksums.hash_data(source.dataset, source.split, plan),
             fold=job.fold,
             split=source.split.how,
             train=tuple(case.name for case in source.split.train),
             validation=tuple(case.name for case in source.split.validation),
-            patients=found_patients(source.dataset),
+            patients=list_patient_groups(source.dataset),
             named_split=source.dataset.named_split,
             read_first=tuple(facts.case.name for facts in fingerprint.cases) if fingerprint.unread else None,
             seed=job.seed,

@@ -13,17 +13,17 @@ from typing import Any, Literal
 
 import torch
 
-from segwright.data.splits import Fold
+from segwright.data.splits.folds import Fold
 from segwright.engine.budget import Budget
 from segwright.engine.hardware import find_devices
-from segwright.engine.joining import is_started_as_rank, joined, own_device
+from segwright.engine.launch import is_started_as_rank, join_process_group, select_device
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
 from segwright.logs import silence_log
 from segwright.methods.user_parts import UserParts
 from segwright.planning.settings import Settings, enable_methods
 from segwright.runs.configuration import Configuration, read_training_config
-from segwright.storage.paths import PathLike, display_path, paths_of
+from segwright.storage.paths import PathLike, display_path, parse_paths
 
 Duration = str | float | timedelta
 
@@ -80,7 +80,7 @@ class Job:
         given = read_training_config(config, settings, task)
         devices = find_devices(device)
         return Job(
-            data=paths_of(data),
+            data=parse_paths(data),
             budget=Budget.of(duration, given.steps if duration is None and steps is None else steps),
             fold="all" if fold == "all" else int(fold.replace("cv", "0")),
             each_fold=fold == "cv",
@@ -90,7 +90,7 @@ class Job:
             init=None if init is None else Path(init),
             own=own,
             devices=devices,
-            device=own_device(devices, is_given=":" in device),
+            device=select_device(devices, is_given=":" in device),
             began=began,
         )
 
@@ -137,6 +137,6 @@ def join_ranks(job: Job, path: Path) -> Iterator[Job]:
         if job.own.settings or job.own.metrics or job.own.plugins:
             raise InputError("What is given in Python cannot reach other processes. Start your script with torchrun.")
         arguments = job.arguments(str(path.resolve()), lambda file: str(file.resolve()))
-    with joined(job.device, len(job.devices), arguments) as ranks, silence_log(not ranks.writes):
+    with join_process_group(job.device, len(job.devices), arguments) as ranks, silence_log(not ranks.writes):
         yield replace(job, ranks=ranks)
         ranks.wait()  # no rank returns before the run's folder is complete

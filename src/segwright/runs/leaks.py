@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 from segwright.data.case import Case, Dataset, NamedSplit
 from segwright.data.description import name_key
-from segwright.data.splits import Split, fold_count, fold_of
+from segwright.data.splits.folds import Split, count_folds, select_fold
 from segwright.errors import format_list
 from segwright.planning.checksums import Checksums
-from segwright.planning.provenance import KnownImage, Provenance
+from segwright.planning.training_images import KnownImage, TrainingImages
 from segwright.runs.job import Job
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def identify_image(case: Case, checksums: Checksums, voxel_checksum: str | None 
     """Return the checksums by which a model remembers a case's image, with its box if the case is a part of one."""
     box = (case.box.start, case.box.stop) if case.box else None
     voxel_checksums = [voxel_checksum] if voxel_checksum and not case.box else []
-    return KnownImage(checksums=(checksums.of_image(case), *voxel_checksums), box=box)
+    return KnownImage(checksums=(checksums.hash_image(case), *voxel_checksums), box=box)
 
 
 def _find_shared(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]) -> set[Case]:
@@ -35,9 +35,9 @@ def _find_shared(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]
     }
 
 
-def extend_provenance(split: Split, images: Mapping[Case, KnownImage], start: Provenance) -> Provenance:
+def extend_provenance(split: Split, images: Mapping[Case, KnownImage], start: TrainingImages) -> TrainingImages:
     """Return the provenance of a model that trains on the split, and starts from one with the provenance `start`."""
-    return Provenance(
+    return TrainingImages(
         trained=tuple(dict.fromkeys((*start.trained, *(images[case] for case in split.train)))),
         held_out=tuple(dict.fromkeys((*start.held_out, *(images[case] for case in split.validation)))),
         is_complete=start.is_complete,
@@ -73,7 +73,7 @@ def _share_a_class(drawn: Collection[str] | None, other: Collection[str] | None)
 
 
 def hold_out_new_patients(
-    job: Job, dataset: Dataset, split: Split, images: Mapping[Case, KnownImage], start: Provenance
+    job: Job, dataset: Dataset, split: Split, images: Mapping[Case, KnownImage], start: TrainingImages
 ) -> NamedSplit | None:
     """Return a split that holds out no patient who trained the starting model, or None if `split` is one already.
 
@@ -101,10 +101,10 @@ def hold_out_new_patients(
     if not is_cut_in_space and planned <= new_groups and not job.each_fold:
         return None
     if job.each_fold:
-        count = fold_count(dataset)
-        held_out = fold_of(new_groups, job.fold, count) if len(new_groups) >= count else set()
+        count = count_folds(dataset)
+        held_out = select_fold(new_groups, job.fold, count) if len(new_groups) >= count else set()
     else:
-        held_out = new_groups & (planned | groups(_find_shared(images, start.held_out))) or fold_of(new_groups, 0)
+        held_out = new_groups & (planned | groups(_find_shared(images, start.held_out))) or select_fold(new_groups, 0)
     if not held_out:
         log.warning(
             "The starting model has trained on these cases, so too few are left to hold out, and the scores flatter "

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from segwright.data.case import Case
-from segwright.data.splits import Split
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
+from segwright.data.splits.folds import Split
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report
 from segwright.errors import InputError
 from segwright.planning.cache import Cache
 from segwright.randomness import generator
@@ -93,7 +93,7 @@ class Loader(Plugin):
             self._examples.extend(self._arrived)
             self._arrived.clear()
         if not self._waiting:
-            report.tell(f"All {len(self._examples)} training cases are in use.")
+            report.log_event(f"All {len(self._examples)} training cases are in use.")
 
     def _choose_share(self) -> float:
         needed = len(self._waiting) * self._seconds / max(self._count, 1)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from segwright.choices import nest_settings
 from segwright.data.case import Dataset
-from segwright.data.channel_files import with_ordered_files
-from segwright.data.chunks import Chunks, in_chunks, is_large
-from segwright.data.layout import find_dataset
-from segwright.data.merging import merged
-from segwright.data.overlap import with_overlap
+from segwright.data.images.channel_files import order_files_of_cases
+from segwright.data.images.stacks import check_stacks
+from segwright.data.labels.overlap import enable_overlap
+from segwright.data.layouts.datasets import find_dataset
+from segwright.data.layouts.merging import merge_datasets
 from segwright.data.reader import CaseReader, check_headers
-from segwright.data.stacks import require_true_stacks
+from segwright.data.splits.chunks import Chunks, cut_into_chunks, is_large
 from segwright.data.task_guess import guess_from_files, guess_from_masks
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
@@ -23,7 +23,7 @@ from segwright.planning.settings import Settings, expand_axes
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenData:
     """A data set that is ready to be read."""
 
     dataset: Dataset
@@ -41,7 +41,7 @@ def open_data(
     *,
     keep: bool = True,
     resumed: DataProfile | None = None,
-) -> Opened:
+) -> OpenData:
     """Return the cases in these folders, with a reader for them. What is wrong with single cases goes to `faults`.
 
     `files` are those that a configuration names, in place of the folder's own layout. With `keep`, the reader may keep
@@ -64,9 +64,11 @@ def open_data(
     description = dataset.description
     cases = dataset.cases
     if not resumed or resumed.reading.version > 1:
-        cases = with_ordered_files(cases, description.channel_names or (resumed.reading.file_names if resumed else ()))
+        cases = order_files_of_cases(
+            cases, description.channel_names or (resumed.reading.file_names if resumed else ())
+        )
     sound, dims = check_headers(cases.values(), faults)
-    require_true_stacks(sound, trusted=bool(settings.get("spacing") or files or resumed))
+    check_stacks(sound, trusted=bool(settings.get("spacing") or files or resumed))
     sound.sort(key=lambda case: case.name)
 
     chunk_settings = expand_axes({key: value for key, value in settings.items() if key.startswith("chunks.")}, dims)
@@ -78,14 +80,14 @@ def open_data(
         raise InputError(f"{dataset.root}: has an ignore label or valid masks, which soft_labels cannot go with.")
     # Merged sets name all their values, so nothing is guessed for them.
     if all(case.masks for case in sound) and not dataset.parts and threshold is None and not description.soft:
-        parts = in_chunks(sound, chunks, training=False) if chunks.enabled else sound
+        parts = cut_into_chunks(sound, chunks, training=False) if chunks.enabled else sound
         description = replace(description, learnt=frozenset(resumed.labels.values if resumed else ()))
         description, task = guess_from_masks([(part.label, part.box) for part in parts], description, task)
 
     dataset = replace(dataset, cases={case.name: case for case in sound}, description=description)
     trust_grid = settings.get("trust_grid", False)
     reader = CaseReader(task or "semantic", dataset, threshold=threshold, trust_grid=trust_grid, can_keep=keep)
-    return Opened(replace(dataset, description=reader.labels.describe(dataset)), dims, reader, chunks)
+    return OpenData(replace(dataset, description=reader.labels.describe(dataset)), dims, reader, chunks)
 
 
 def _find_masks(
@@ -103,7 +105,7 @@ def _find_masks(
                 f"{key} cannot be set for several data sets. Their masks cannot overlap, "
                 "and each names its ignore label in its dataset.json."
             )
-    dataset = merged(parts) if len(parts) > 1 else parts[0]
+    dataset = merge_datasets(parts) if len(parts) > 1 else parts[0]
 
     description = dataset.description
     ignore = settings.get("ignore")
@@ -114,13 +116,13 @@ def _find_masks(
     if are_objects and (overlap or description.paint):
         raise InputError("Objects cannot overlap, or form regions. Give labels with one id for each object.")
     if overlap:
-        description = with_overlap(description)
+        description = enable_overlap(description)
     elif are_objects or overlap is False:
         description = replace(description, overlap=False)
     is_soft = settings.get("soft_labels", False)
     is_binary = is_soft or settings.get("threshold") is not None
     if is_binary:
-        description = replace(description.with_one_class(), soft=is_soft)
+        description = replace(description.merge_classes(), soft=is_soft)
     if is_binary or are_objects or settings.get("partial_labels") is False:
         dataset = _treat_as_fully_drawn(dataset)
     return replace(dataset, description=description)

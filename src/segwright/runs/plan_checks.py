@@ -5,9 +5,9 @@ import math
 
 import psutil
 
-from segwright.data.splits import Split
-from segwright.engine.budget import LEAST_STEPS
-from segwright.engine.hardware import describe
+from segwright.data.splits.folds import Split
+from segwright.engine.budget import MIN_STEPS
+from segwright.engine.hardware import describe_device
 from segwright.errors import InputError, format_shape
 from segwright.methods.base import Method, find_conflict
 from segwright.planning.plan import DataProfile, Plan
@@ -57,10 +57,10 @@ def check_budget(job: Job, planned: PlanResult) -> None:
     steps = planned.steps
     if plan.preset and steps < _MIN_NNUNET_STEPS:
         log.warning("nnU-Net's recipe is made for 250000 steps, and gets about %d here. Expect a weak model.", steps)
-    seconds = LEAST_STEPS * planned.step_seconds
+    seconds = MIN_STEPS * planned.step_seconds
     if seconds > (job.budget.seconds or 0) + _TOLERATED_OVERRUN_SECONDS:
         log.warning(
-            "A run makes at least %d steps. Here those take about %.0f s, not %s.", LEAST_STEPS, seconds, job.budget
+            "A run makes at least %d steps. Here those take about %.0f s, not %s.", MIN_STEPS, seconds, job.budget
         )
     if min(plan.validation.times, steps) * plan.validation.batches > max(3 * steps, 20):
         log.warning("Validation will take longer than training. Delete it from the settings, so that it is planned.")
@@ -94,4 +94,4 @@ def log_plan(job: Job, split: Split, plan: Plan, data: DataProfile) -> None:
     if plan.partial_labels:
         log.info("Some labels leave classes out. Each case is trained and scored on those that were drawn.")
     ranks = f" on each of {job.ranks.world} ranks" if job.ranks.world > 1 else ""
-    log.info("Device: %s%s, %s. Budget: %s.", describe(job.device), ranks, plan.precision, job.budget)
+    log.info("Device: %s%s, %s. Budget: %s.", describe_device(job.device), ranks, plan.precision, job.budget)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segwright.data.case import Case, NamedSplit
-from segwright.data.channel_files import usual_file_names, with_ordered_files
-from segwright.data.chunks import Chunks
-from segwright.data.overlap import OverlapFound
-from segwright.data.patients import found_patients, with_patients, with_stored_patients
-from segwright.data.reading import Reading, choose_reading
-from segwright.data.splits import Split, split
+from segwright.data.images.channel_files import find_common_file_names, order_files_of_cases
+from segwright.data.images.rules import ReadingRules, choose_reading_rules
+from segwright.data.labels.overlap import OverlapFound
+from segwright.data.splits.chunks import Chunks
+from segwright.data.splits.folds import Split, split_dataset
+from segwright.data.splits.patients import group_by_patient, list_patient_groups, restore_patient_groups
 from segwright.engine.hardware import can_compile, fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import Faults
@@ -20,16 +20,16 @@ from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan_file import write_plan
 from segwright.planning.planner import PlanResult, Resources, available_memory, make_plan
-from segwright.planning.provenance import KnownImage, Provenance
 from segwright.planning.settings import Settings, expand_axes
 from segwright.planning.speed import Speed
-from segwright.planning.survey import Survey, survey
+from segwright.planning.survey import Survey, survey_cases
+from segwright.planning.training_images import KnownImage, TrainingImages
 from segwright.predictions.placement import require_safe_file
 from segwright.runs.earlier_images import find_provenance
 from segwright.runs.job import Job
 from segwright.runs.leaks import exclude_copies, extend_provenance, hold_out_new_patients, identify_image
 from segwright.runs.loader import MIN_LOADING_SHARE, shuffle_cases
-from segwright.runs.opening import Opened, open_data
+from segwright.runs.opening import OpenData, open_data
 from segwright.runs.plan_checks import check_budget, check_methods, log_plan
 from segwright.runs.run_folder import RunRecord
 from segwright.runs.scoring_time import SHARE_OF_TIME
@@ -45,7 +45,7 @@ _STEPS_PER_CHUNK = 50
 
 
 @dataclass(frozen=True)
-class Source(Opened):
+class Source(OpenData):
     """An opened data set with its split into training and validation cases."""
 
     split: Split
@@ -83,9 +83,9 @@ def open_source(
         opened = open_data(job.data, settings, faults, job.given.files, resumed=record.data if record else None)
         faults.refuse()
         if patients is None:
-            dataset = with_patients(opened.dataset, job.data[0])
+            dataset = group_by_patient(opened.dataset, job.data[0])
         else:
-            dataset = with_stored_patients(opened.dataset, patients)
+            dataset = restore_patient_groups(opened.dataset, patients)
         if record and record.named_split:
             dataset = replace(dataset, named_split=record.named_split)
         opened = replace(opened, dataset=dataset)
@@ -99,7 +99,7 @@ def prepare(job: Job, source: Source) -> Prepared:
     try:
         return _prepare(job, source)
     except OverlapFound:  # masks are first read here
-        return _prepare(job, open_source(job, patients=found_patients(source.dataset), overlap=True))
+        return _prepare(job, open_source(job, patients=list_patient_groups(source.dataset), overlap=True))
 
 
 def plan_to_file(job: Job, path: Path) -> None:
@@ -116,11 +116,11 @@ def _prepare(job: Job, source: Source) -> Prepared:
     start = open_warm_start(job) if job.init else None
     faults = Faults()
     description = source.dataset.description
-    reading = choose_reading(source.split.cases, description, faults, has_spacing=bool(settings.get("spacing")))
+    reading = choose_reading_rules(source.split.cases, description, faults, has_spacing=bool(settings.get("spacing")))
     faults.refuse()
     if start and not description.channel_names:
         source, reading = _order_channels(job, source, reading, start)
-    source.reader.read_as(reading)
+    source.reader.set_reading(reading)
 
     inherited = find_provenance(start, job.data[0], source, source.split, source.checksums)
     source, surveyed, provenance = _survey_without_leaks(job, source, inherited)
@@ -138,20 +138,20 @@ def _prepare(job: Job, source: Source) -> Prepared:
     return Prepared(source, fingerprint, planned, labels_misplaced)
 
 
-def _order_channels(job: Job, source: Source, reading: Reading, start: WarmStart) -> tuple[Source, Reading]:
+def _order_channels(job: Job, source: Source, reading: ReadingRules, start: WarmStart) -> tuple[Source, ReadingRules]:
     """Put the channels in the order of the starting model's, both within a file and among a case's files."""
-    cases = with_ordered_files(source.dataset.cases, start.file_names) if start.file_names else source.dataset.cases
+    cases = order_files_of_cases(source.dataset.cases, start.file_names) if start.file_names else source.dataset.cases
     if cases != source.dataset.cases:
         source = replace(source, dataset=replace(source.dataset, cases=cases))
         source = replace(source, split=_split_cases(job, source))
-        file_names = usual_file_names(case.images for case in cases.values()) or start.file_names
+        file_names = find_common_file_names(case.images for case in cases.values()) or start.file_names
         reading = reading.model_copy(update={"file_names": file_names})
     return source, start.order_channels(reading)
 
 
-def _split_cases(job: Job, opened: Opened) -> Split:
+def _split_cases(job: Job, opened: OpenData) -> Split:
     hold_back = bool(job.settings.get("dendrites.enabled")) and not opened.dataset.named_split
-    return split(opened.dataset, job.fold, opened.reader.read_mask, opened.chunks, hold_back=hold_back)
+    return split_dataset(opened.dataset, job.fold, opened.reader.read_mask, opened.chunks, hold_back=hold_back)
 
 
 def _change_split(job: Job, source: Source, named: NamedSplit | None) -> Source:
@@ -161,7 +161,7 @@ def _change_split(job: Job, source: Source, named: NamedSplit | None) -> Source:
     return replace(source, split=_split_cases(job, source))
 
 
-def _survey_without_leaks(job: Job, source: Source, inherited: Provenance) -> tuple[Source, Survey, Provenance]:
+def _survey_without_leaks(job: Job, source: Source, inherited: TrainingImages) -> tuple[Source, Survey, TrainingImages]:
     """Read the cases, and change the split if the model would have trained on an image that it holds out."""
     surveyed, images = _survey(job, source)
     unseen = hold_out_new_patients(job, source.dataset, source.split, images, inherited)
@@ -181,11 +181,11 @@ def _survey(job: Job, source: Source) -> tuple[Survey, dict[Case, KnownImage]]:
     faults = Faults()
     seconds = max(_SHARE_FOR_READING * (job.deadline - time.monotonic()), _SECONDS_ALWAYS_FOR_READING)
     order = shuffle_cases(source.split)
-    surveyed = survey(order, source.reader, source.dims, faults, seconds=seconds, training=source.split.train)
+    surveyed = survey_cases(order, source.reader, source.dims, faults, seconds=seconds, training=source.split.train)
     faults.refuse()
     voxel_checksums = {facts.case: facts.checksum for facts in surveyed.facts}
     cases = source.split.cases
-    source.checksums.of_files(case.images[0] for case in cases if not case.is_chunk)  # all at once, in threads
+    source.checksums.hash_files(case.images[0] for case in cases if not case.is_chunk)  # all at once, in threads
     return surveyed, {case: identify_image(case, source.checksums, voxel_checksums.get(case)) for case in cases}
 
 
@@ -199,6 +199,6 @@ def _estimate_resources(job: Job, surveyed: Survey) -> Resources:
         return resources
     speed = Speed(convolution_rate(job.device, job.settings.get("precision", precision)) * job.ranks.world)
     # Preprocessing a case that has been read takes about half as long as measuring it did.
-    seconds = job.deadline - time.monotonic() - surveyed.seconds_a_case * len(surveyed.facts) / 2
-    seconds -= min(surveyed.seconds_a_case * len(surveyed.unread), MIN_LOADING_SHARE * seconds)
+    seconds = job.deadline - time.monotonic() - surveyed.seconds_per_case * len(surveyed.facts) / 2
+    seconds -= min(surveyed.seconds_per_case * len(surveyed.unread), MIN_LOADING_SHARE * seconds)
     return replace(resources, seconds=seconds * (1 - SHARE_OF_TIME), speed=speed)

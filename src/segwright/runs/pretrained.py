@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from segwright.choices import flatten_section
 from segwright.errors import InputError, format_list
-from segwright.inference.saved import checkpoint_path
+from segwright.inference.checkpoints import checkpoint_path
 from segwright.networks.adapting import ShapeChange, load_matching_weights
 from segwright.networks.transformer import CHANNELS, Kind, TransformerConfig, image_kind
 from segwright.networks.transformer_architecture import TransformerArchitecture, fine_tuning_settings

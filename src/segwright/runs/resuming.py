@@ -51,10 +51,10 @@ def require_unedited_plan(folder: RunFolder, record: RunRecord) -> None:
 def require_same_data(source: Source, folder: RunFolder, record: RunRecord) -> None:
     """Refuse other cases, files or a split than the run began with."""
     if record.format == FORMAT:
-        digest = source.checksums.of_data(source.dataset, source.split, record.plan)
+        digest = source.checksums.hash_data(source.dataset, source.split, record.plan)
     else:  # format 1 lists only the cases that there was time to read
         listed = {*record.train, *record.validation}
-        digest = source.checksums.of_data_in_format_1(source.dataset, source.split, listed, record.plan)
+        digest = source.checksums.hash_data_in_format_1(source.dataset, source.split, listed, record.plan)
     if digest != record.data_digest:
         raise InputError(
             f"{folder.root}: holds a run on other data: the cases, their split or their files differ from those in "
@@ -67,7 +67,7 @@ def migrate_record(source: Source, folder: RunFolder, record: RunRecord) -> None
     listed = {*record.train, *record.validation}
     changes = {
         "format": FORMAT,
-        "data_digest": source.checksums.of_data(source.dataset, source.split, record.plan),
+        "data_digest": source.checksums.hash_data(source.dataset, source.split, record.plan),
         "train": tuple(case.name for case in source.split.train),
         "validation": tuple(case.name for case in source.split.validation),
         "read_first": tuple(sorted(listed)) if len(listed) < len(source.split.cases) else None,

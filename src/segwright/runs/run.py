@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from segwright.data.reader import CaseReader
-from segwright.data.splits import Split
+from segwright.data.splits.folds import Split
 from segwright.planning.plan import Plan
 from segwright.planning.settings import apply_observer_settings, changed_settings, read_settings
 from segwright.reports.page import is_private

@@ -11,9 +11,9 @@ from pydantic import Field, ValidationError
 
 from segwright.config import Config
 from segwright.data.case import NamedSplit
-from segwright.data.splits import Fold, Split
+from segwright.data.splits.folds import Fold, Split
 from segwright.errors import InputError, format_list
-from segwright.inference.saved import checkpoint_path
+from segwright.inference.checkpoints import checkpoint_path
 from segwright.metrics.scores import FORMAT as SCORES_FORMAT
 from segwright.metrics.scores import Scores
 from segwright.planning.plan import DataProfile, Plan

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from segwright.engine.hardware import describe
+from segwright.engine.hardware import describe_device
 from segwright.errors import InputError, TrainingError, format_list
 from segwright.evaluation.evaluator import Evaluation, Pair, find_evaluator
 from segwright.evaluation.output import add_scores
-from segwright.inference.saved import checkpoint_path
+from segwright.inference.checkpoints import checkpoint_path
 from segwright.metrics.scores import Scores
 from segwright.networks.cells import Cells
 from segwright.planning.plan_file import plan_rows
@@ -28,9 +28,9 @@ from segwright.runs.run import Run
 from segwright.runs.run_folder import RunFolder, is_held_out
 from segwright.runs.validation_facts import validation_facts
 from segwright.storage.atomic import write_text
-from segwright.storage.checkpoint import is_whole, read_record
+from segwright.storage.checkpoint import is_complete_file, read_record
 from segwright.storage.formats import require_format
-from segwright.storage.paths import without_folders
+from segwright.storage.paths import strip_folders
 from segwright.storage.text import read_json
 from segwright.version import __version__
 
@@ -141,7 +141,7 @@ def _report_images(run: Run, scores: Scores, basis: str, ending: Mapping[str, An
         )
     page = Page(
         title="Segwright report" if private else f"Segwright report: {run.folder.root.resolve().name}",
-        summary=[Text(without_folders(basis))],
+        summary=[Text(strip_folders(basis))],
         warnings=[*_data_warnings([run], private), *ending["warnings"]],
         facts={**facts, "Seed": str(run.record.seed), **ending["facts"]},
         private=private,
@@ -187,7 +187,7 @@ def _describe_scoring(scores: Scores) -> str:
 
 def _describe_ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
     versions = f"Segwright {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}"
-    device = f"{describe(run.job.device)}, {platform.system()} on {platform.machine()}"
+    device = f"{describe_device(run.job.device)}, {platform.system()} on {platform.machine()}"
     if run.job.ranks.world > 1:
         device = f"{run.job.ranks.world} ranks, each on {device}"
     return {"seconds": run.job.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
@@ -195,5 +195,5 @@ def _describe_ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
 
 def _read_cells(run: Run) -> Cells:
     paths = (checkpoint_path(run.folder.root, name) for name in ("final", "latest"))
-    stored = next((read_record(path) for path in paths if is_whole(path)), {})
+    stored = next((read_record(path) for path in paths if is_complete_file(path)), {})
     return run.plan.restructure(stored.get("structure", {})).cells

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report
-from segwright.inference.saved import checkpoint_path
-from segwright.storage.checkpoint import Checkpoint, is_whole
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report
+from segwright.inference.checkpoints import checkpoint_path
+from segwright.storage.checkpoint import Checkpoint, is_complete_file
 
 _MIN_SECONDS = 3.0
 _USUAL_SECONDS = 20.0
@@ -48,7 +48,7 @@ class Saver(Plugin):
         state = loop.snapshot()
         checkpoint = Checkpoint({**self._record, **state.record, "seconds": self._elapsed()}, state.tensors)
         latest = checkpoint_path(self._run, "latest")
-        checkpoint.write(latest, keep_as=checkpoint_path(self._run, "previous") if is_whole(latest) else None)
+        checkpoint.write(latest, keep_as=checkpoint_path(self._run, "previous") if is_complete_file(latest) else None)
         self._due = began + interval(began - self._began, time.monotonic() - began)
 
     def save_model(self, loop: Loop, name: str, **details: Any) -> None:

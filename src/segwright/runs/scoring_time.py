@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from segwright.data.splits import FOLDS
+from segwright.data.splits.folds import FOLDS
 from segwright.engine.probe import convolution_rate
 from segwright.evaluation.evaluator import find_evaluator
 from segwright.inference.task import TuningTime, build_task

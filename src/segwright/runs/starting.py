@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from segwright.data.description import name_key
-from segwright.data.labels import LabelScheme
-from segwright.data.reading import Reading
+from segwright.data.images.rules import ReadingRules
+from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError, format_list
 from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
@@ -59,7 +59,7 @@ class ModelStart(WarmStart):
             self._task_settings = plan.planning.kept_settings(plan)
             self._output_names = plan.planning.output_names(plan, model.preprocessor.data)
 
-    def order_channels(self, reading: Reading) -> Reading:
+    def order_channels(self, reading: ReadingRules) -> ReadingRules:
         return reading.adopt_channel_order(self.model.preprocessor.reading)
 
     def plan(self, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:

@@ -8,25 +8,25 @@ from typing import Any
 
 import torch
 
-from segwright.engine.budget import Pace, by_clock, by_steps
+from segwright.engine.budget import Pace, pace_by_clock, pace_by_steps
 from segwright.engine.hardware import keep_freed_memory, move_network
 from segwright.engine.interrupts import Interrupts
-from segwright.engine.joining import all_cores
+from segwright.engine.launch import use_all_cores
 from segwright.engine.loop import Loop
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError, TrainingError
-from segwright.inference.saved import checkpoint_path, read_latest
+from segwright.inference.checkpoints import checkpoint_path, read_latest
 from segwright.metrics.scores import Scores
 from segwright.networks.structure import apply_structure
-from segwright.reports.board import TensorBoard
 from segwright.reports.history import History
 from segwright.reports.progress import ProgressBar
+from segwright.reports.tensorboard_writer import TensorBoard
 from segwright.runs.experiment import Components, Experiment
 from segwright.runs.job import Job
 from segwright.runs.run_folder import START_AFRESH, RunFolder
 from segwright.runs.saving import Saver
 from segwright.storage.atomic import NO_ROOM
-from segwright.storage.checkpoint import Checkpoint, DamagedError, is_whole, read_record
+from segwright.storage.checkpoint import Checkpoint, DamagedError, is_complete_file, read_record
 from segwright.version import __version__
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Trainer:
                 latest = self._read_latest()
                 is_extended = latest is not None and self._check_extension(latest)
                 is_trained = latest is not None and latest.record["progress"] >= 1 and not is_extended
-                is_finished = is_trained and self._folder.scores.exists() and is_whole(self._folder.final)
+                is_finished = is_trained and self._folder.scores.exists() and is_complete_file(self._folder.final)
                 if latest:  # the time of earlier commands counts against the budget
                     experiment.job = replace(experiment.job, began=experiment.job.began - latest.record["seconds"])
                 if ranks.writes and latest:
@@ -83,7 +83,7 @@ class Trainer:
 
                 scores = {}
                 if ranks.writes:
-                    with all_cores(ranks):
+                    with use_all_cores(ranks):
                         saver.save_model(loop, "final", **experiment.describe_final(loop.model))
                         scores = experiment.score()
 
@@ -170,7 +170,7 @@ class Trainer:
         folder = self._folder
         for path in (folder.scores, folder.sheet, folder.picture, folder.ending):
             path.unlink(missing_ok=True)
-        if keep_model and is_whole(folder.final):
+        if keep_model and is_complete_file(folder.final):
             kept = folder.final.replace(checkpoint_path(folder.root, f"final-{read_record(folder.final)['step']}"))
             log.info("The earlier model is kept as %s.", kept)
         self._experiment.write_unfinished_report()
@@ -179,9 +179,9 @@ class Trainer:
         """Return the progress by steps or by the clock. A larger budget sets it back from the `extended` checkpoint."""
         job = self._experiment.job
         if job.budget.steps:
-            return by_steps(job.budget.steps)
+            return pace_by_steps(job.budget.steps)
         progress = extended.record["seconds"] / job.budget.amount if extended else loop.progress
-        return by_clock(components.deadline, progress=progress, spare_steps=components.setup.closing_steps)
+        return pace_by_clock(components.deadline, progress=progress, spare_steps=components.setup.closing_steps)
 
     def _run_loop(self, loop: Loop, pace: Pace, saver: Saver) -> None:
         """Step until the budget is spent, and save. An interrupted run is saved too, and then raises."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from segwright.data.reading import Reading
+from segwright.data.images.rules import ReadingRules
 from segwright.errors import InputError
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
@@ -29,7 +29,7 @@ class WarmStart(ABC):
     def load(self, network: nn.Module, plan: Plan, data: DataProfile) -> dict[str, list[str]]:
         """Load the weights. Return the names of the tensors that were loaded, reshaped, missing and unexpected."""
 
-    def order_channels(self, reading: Reading) -> Reading:
+    def order_channels(self, reading: ReadingRules) -> ReadingRules:
         """Return the reading rules with the channels within a file in the order that the weights expect."""
         return reading
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.sampling.batch import Target
 from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array, Shape

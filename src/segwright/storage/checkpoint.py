@@ -61,7 +61,7 @@ def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
     return Checkpoint(record, tensors)
 
 
-def is_whole(path: Path) -> bool:
+def is_complete_file(path: Path) -> bool:
     """Return whether a safetensors file exists, and is as long as its header declares."""
     try:
         with safe_open(path, "pt"):

@@ -13,7 +13,7 @@ _SAMPLES = 1024
 _SAMPLE_BYTES = 2**16
 
 
-def digest_of(value: object) -> str:
+def data_digest(value: object) -> str:
     """Return the digest of a value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
@@ -31,7 +31,7 @@ def input_digest(files: Sequence[Path], hash_files: Callable[[], list[str]]) -> 
     """
     sizes = [file.stat().st_size for file in files]
     if sum(sizes) <= _MOST_INPUT_BYTES:
-        return digest_of(hash_files())
+        return data_digest(hash_files())
     samples = hashlib.sha256()
     stride = sum(sizes) // _SAMPLES
     offset = 0
@@ -42,7 +42,7 @@ def input_digest(files: Sequence[Path], hash_files: Callable[[], list[str]]) -> 
                 samples.update(stream.read(_SAMPLE_BYTES))
             offset += stride
         offset -= size
-    return digest_of([sizes, samples.hexdigest()])
+    return data_digest([sizes, samples.hexdigest()])
 
 
 def output_digest(parts: Sequence[Path]) -> str:
@@ -54,8 +54,8 @@ def output_digest(parts: Sequence[Path]) -> str:
     stats = [file.stat() for _, file in files]
     names = [name for name, _ in files]
     if sum(stat.st_size for stat in stats) > _MOST_OUTPUT_BYTES:
-        return digest_of([names, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
-    return digest_of([names, [file_digest(file) for _, file in files]])
+        return data_digest([names, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
+    return data_digest([names, [file_digest(file) for _, file in files]])
 
 
 def _sort_files(part: Path) -> list[Path]:

@@ -68,14 +68,14 @@ def write_with_origin(path: Path, origin: Origin, *, several_files: bool = False
         yield temporary
         companions = sorted(set(temporary.parent.iterdir()) - {temporary}) if several_files else []
         digest = output_digest([temporary, *companions])
-        until_renamed.enter_context(locked(path.parent))
+        until_renamed.enter_context(lock_folder(path.parent))
         _add_version(path, Version(digest=digest, origin=origin, companions=[part.name for part in companions]))
 
 
 def move_recorded(source: Path, path: Path, origin: Origin) -> None:
     """Rename a finished folder to `path`, and record it. It stays at `source` while its digest is computed."""
     digest = output_digest([source])
-    with locked(path.parent):
+    with lock_folder(path.parent):
         _add_version(path, Version(digest=digest, origin=origin))
         with atomic_write_files(path) as temporary:
             source.rename(temporary)
@@ -130,7 +130,7 @@ def delete(path: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Keep other threads and commands from replacing the folder's recorded files. A thread may nest it."""
     make_folder(folder / RECORDS)
     with FileLock(folder.resolve() / RECORDS / "lock", is_singleton=True):

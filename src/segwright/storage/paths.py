@@ -13,7 +13,7 @@ _FOLDER = r"(?:[^\s/\\]+|[^/\\.,:;\n]*[^\s/\\.,:;])[/\\]+"  # with spaces only i
 _FOLDERS = re.compile(rf"""(?<![^\s"'(\[=,])(?:[A-Za-z]:[/\\]+|[/\\]+)(?=\S)({_FOLDER})+""")
 
 
-def paths_of(paths: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
+def parse_paths(paths: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
     """Return one path or several as a tuple without repeats."""
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
@@ -37,7 +37,7 @@ def display_path(path: PathLike) -> str:
     return "~" if absolute.name == user else absolute.name
 
 
-def without_folders(text: str) -> str:
+def strip_folders(text: str) -> str:
     """Return the text with each absolute path cut down to its file and, unless that names the user, its folder."""
 
     def last_folder(match: re.Match[str]) -> str:

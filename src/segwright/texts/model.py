@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from segwright.config import Config
-from segwright.data.labels import LabelScheme, Structure
+from segwright.data.labels.scheme import LabelScheme, Structure
 from segwright.engine.hardware import move_network
 from segwright.errors import InputError
 from segwright.inference.ensemble import Ensemble

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from segwright.data.labels import LabelScheme
-from segwright.engine.protocols import Phase, Plugin
+from segwright.data.labels.scheme import LabelScheme
+from segwright.engine.loop import Plugin
+from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
 from segwright.methods.base import Setup
 from segwright.methods.user_parts import UserParts

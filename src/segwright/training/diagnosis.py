@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segwright.engine.loop import Loop
-from segwright.engine.protocols import Plugin, Report, Restart
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Report, Restart
 from segwright.engine.terms import Objective
 from segwright.errors import format_list
 from segwright.sampling.batch import Stream

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from segwright.engine.protocols import Plugin
+from segwright.engine.loop import Plugin
 from segwright.engine.terms import Term
 from segwright.engine.validation import Metrics, Validation
 from segwright.inference.decoding import activate

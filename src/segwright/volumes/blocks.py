@@ -57,7 +57,7 @@ def chunk_box(within: Box, counts: Shape, number: int, span: int = 1) -> Box:
     return Box(*zip(*ends, strict=True))
 
 
-def counts_for(shape: Shape, voxels: int) -> Shape:
+def count_chunks(shape: Shape, voxels: int) -> Shape:
     """Return how many chunks along each axis make them nearly cubes of at most that many voxels."""
     sides = list(shape)
     while math.prod(sides) > voxels:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from segwright.errors import InputError
-from segwright.volumes.formats.guards import FileVoxels, naming_errors
+from segwright.volumes.formats.guards import FileVoxels, wrap_errors
 from segwright.volumes.itk_images import channels_first, ras_affine
 from segwright.volumes.volume import Volume
 
@@ -40,12 +40,12 @@ def bare_array_error(image: object) -> InputError:
     )
 
 
-def from_foreign(image: object) -> Volume | None:
+def convert_image(image: object) -> Volume | None:
     """Return the volume of a SimpleITK or nibabel image, or None for anything else."""
     sitk = sys.modules.get("SimpleITK")  # whoever holds such an image has imported its library
     nibabel = sys.modules.get("nibabel")
     name = Path(f"The {type(image).__name__}")
-    with naming_errors(name):
+    with wrap_errors(name):
         if sitk and isinstance(image, sitk.Image):
             volume = _from_simpleitk(image, sitk.GetArrayFromImage(image))
         elif nibabel and isinstance(image, nibabel.spatialimages.SpatialImage):

@@ -7,7 +7,7 @@ from segwright.volumes.box import Array, Shape
 _CHUNK_VOXELS = 2**20
 
 
-def compact(mask: Array) -> tuple[Array, Array]:
+def compact_ids(mask: Array) -> tuple[Array, Array]:
     """Return a mask's ids, 0 first and the others rising, and each voxel's index among them."""
     flat = np.ascontiguousarray(mask).ravel()
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
@@ -17,14 +17,14 @@ def compact(mask: Array) -> tuple[Array, Array]:
     return np.insert(others, 0, 0), np.repeat(indices, np.diff(starts, append=len(flat))).reshape(mask.shape)
 
 
-def components(mask: Array, *, corners: bool = True) -> Array:
+def label_components(mask: Array, *, corners: bool = True) -> Array:
     """Return a mask that numbers each connected component of one value. Without `corners`, only faces connect."""
     from bioimage_cpp.segmentation import label
 
     return label(mask, connectivity=mask.ndim if corners else 1).astype(np.int32)
 
 
-def sizes(numbers: Array, count: int = 0) -> Array:
+def count_voxels(numbers: Array, count: int = 0) -> Array:
     """Return how many voxels have each number, from 0 to the largest or to `count`."""
     flat = numbers.ravel()
     length = max(count, int(numbers.max())) + 1
@@ -32,7 +32,7 @@ def sizes(numbers: Array, count: int = 0) -> Array:
     return np.sum([np.bincount(flat[i : i + step], minlength=length) for i in range(0, flat.size, step)], axis=0)
 
 
-def moments(numbers: Array, origin: Shape | None = None) -> Array:
+def compute_moments(numbers: Array, origin: Shape | None = None) -> Array:
     """Return a row for each number from 0: its voxel count, then the sum of its voxels' indices on each axis.
 
     The rows of a mask's parts add up to those of the whole.
@@ -48,7 +48,7 @@ def moments(numbers: Array, origin: Shape | None = None) -> Array:
     return result
 
 
-def between_objects(ids: Array) -> Array:
+def find_touching_voxels(ids: Array) -> Array:
     """Return a mask of the voxels that share a face with another object."""
     touching = np.zeros(ids.shape, bool)
     for axis in range(ids.ndim):

@@ -50,12 +50,12 @@ class Orientation:
         return np.flip(array, tuple(axis + 1 for axis in self.flipped))
 
 
-def extent_dims(volume: BaseVolume) -> int:
+def count_dims(volume: BaseVolume) -> int:
     """Return 2 for a picture or a single slice, and otherwise 3."""
     return 3 if len(volume.shape) == 3 and min(volume.shape) > 1 else 2
 
 
-def canonical(volume: BaseVolume, dims: int) -> Orientation:
+def canonical_orientation(volume: BaseVolume, dims: int) -> Orientation:
     """Return the orientation that brings the volume nearest to (z, y, x). A single slice can be taken as 2D."""
     axes = list(range(len(volume.shape)))
     if dims < len(axes):
@@ -67,7 +67,7 @@ def canonical(volume: BaseVolume, dims: int) -> Orientation:
     return Orientation(volume.shape, tuple(axis for _, axis in pairs), flipped)
 
 
-def towards(volume: BaseVolume, like: BaseVolume) -> Orientation:
+def matching_orientation(volume: BaseVolume, like: BaseVolume) -> Orientation:
     """Return the orientation that brings the volume's axes nearest to those of another with as many axes."""
     axes = list(range(len(volume.shape)))
     steps = np.linalg.solve(like.affine[:3, :3], volume.affine[:3, :3])

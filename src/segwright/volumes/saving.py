@@ -8,13 +8,13 @@ from pathlib import Path
 
 from segwright.errors import InputError
 from segwright.storage.origins import Origin, Version, match_version, read_versions, unedited_origin
-from segwright.volumes import legacy_marks
+from segwright.volumes import release_0_1
 from segwright.volumes.base import BaseVolume
-from segwright.volumes.formats import HOLDING_MANY_ARRAYS, write
+from segwright.volumes.formats import CONTAINER_FORMATS, write
 from segwright.volumes.formats.names import container, format_name
 
 
-def is_own(path: Path) -> bool:
+def is_unedited_output(path: Path) -> bool:
     """Return whether a Segwright command wrote the file, and nobody has edited it since."""
     return _is_unedited(path, read_versions(path))
 
@@ -22,14 +22,14 @@ def is_own(path: Path) -> bool:
 def was_edited(path: Path) -> bool:
     """Return whether a Segwright command wrote the file, and it has been changed since."""
     versions = read_versions(path)
-    was_output = not versions[0].origin.saved_by_user if versions else legacy_marks.is_mask(path)
+    was_output = not versions[0].origin.saved_by_user if versions else release_0_1.is_mask(path)
     return was_output and not _is_unedited(path, versions)
 
 
 def require_replaceable(path: Path, kind: str = "a file") -> None:
     """Refuse a path where writing would lose a file of the user's. `kind` names what belongs there."""
     is_empty = path.is_file() and not path.stat().st_size
-    if not path.exists() or is_empty or is_own(path):
+    if not path.exists() or is_empty or is_unedited_output(path):
         return
     cause = "was edited" if was_edited(path) else f"is not {kind} that Segwright wrote, or was edited"
     raise InputError(
@@ -49,16 +49,16 @@ def save_for_user(volume: BaseVolume, path: Path) -> None:
 
     A file that can hold several arrays is recorded, so that it can be saved again while it has gained none.
     """
-    if format_name(path) not in HOLDING_MANY_ARRAYS or container(path) != path:
+    if format_name(path) not in CONTAINER_FORMATS or container(path) != path:
         write(volume, path)
         return
-    if path.exists() and not (unedited_origin(path) or is_own(path)):
+    if path.exists() and not (unedited_origin(path) or is_unedited_output(path)):
         raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
     write(volume, path, Origin(saved_by_user=True))
 
 
 def _is_unedited(path: Path, versions: list[Version]) -> bool:
     if not versions:
-        return legacy_marks.is_unedited(path)
+        return release_0_1.is_unedited(path)
     version = match_version(path, versions)
     return version is not None and not version.origin.saved_by_user

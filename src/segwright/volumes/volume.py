@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from segwright.volumes.base import BaseVolume
-from segwright.volumes.base import Unit as Unit
 from segwright.volumes.saving import save_for_user
 
 

@@ -21,9 +21,9 @@ from segwright.inference.blocks.steps import Steps
 from segwright.metrics.objects import Contingency
 from segwright.tasks.instances.blocks import InstanceSteps
 from segwright.volumes.box import Box
-from segwright.volumes.formats import read_label
 from segwright.volumes.formats.guards import FileVoxels
 from segwright.volumes.formats.ome_zarr import Level
+from segwright.volumes.reading import read_label
 
 IMAGE, LABEL = toy.neurons((30, 44, 70), 1)
 BLOCKS = ("--set", "block=16,32,32", "--tta", "none")

@@ -19,13 +19,14 @@ from segwright.inference.identity import serialise_weights
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.storage.atomic import make_folder, write_text
-from segwright.storage.digests import digest_of
+from segwright.storage.digests import data_digest
 from segwright.storage.formats import require_format
 from segwright.storage.origins import Origin, last_origin, move_recorded
 from segwright.storage.text import read_json
-from segwright.volumes import legacy_marks
-from segwright.volumes.formats import read, sample_mark
+from segwright.volumes import release_0_1
+from segwright.volumes.formats import sample_checksum
 from segwright.volumes.formats.names import format_name
+from segwright.volumes.reading import read
 from segwright.volumes.saving import require_replaceable, save_result
 
 _PREDICTION_SETTINGS = {"spacing", "crop", "target_spacing", "normalisation", "patch"}
@@ -58,10 +59,10 @@ class BlockJob:
         self.store = Store(folder.resolve())
         self.digests = {
             "model": job_model_digest(model),
-            "options": digest_of(_list_given_options(options))[:_DIGEST_LENGTH],
-            "input": digest_of(list(map(sample_mark, images)))[:_DIGEST_LENGTH],
+            "options": data_digest(_list_given_options(options))[:_DIGEST_LENGTH],
+            "input": data_digest(list(map(sample_checksum, images)))[:_DIGEST_LENGTH],
         }
-        self._digest = digest_of(self.digests)[:_DIGEST_LENGTH]
+        self._digest = data_digest(self.digests)[:_DIGEST_LENGTH]
         self._read_record()  # refuses a folder that is in the way
 
     def earlier_layout(self) -> Layout | None:
@@ -96,7 +97,7 @@ class BlockJob:
         if not path.exists():
             return False
         origin = last_origin(path)
-        return (origin.job if origin else legacy_marks.job_of(path)) == self._digest
+        return (origin.job if origin else release_0_1.read_job(path)) == self._digest
 
     @contextmanager
     def lock(self) -> Iterator[None]:

@@ -12,8 +12,8 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats import read
 from segwright.volumes.formats.axes import CHUNK_SIDE
+from segwright.volumes.reading import read
 
 _MAX_WINDOWS_ACROSS = 6
 _MIN_WINDOWS_ACROSS = 2

@@ -25,13 +25,14 @@ from segwright.inference.storing import quantise
 from segwright.inference.task import TaskPrediction
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import InverseTransform
-from segwright.preprocessing.normalisation import is_measured
-from segwright.preprocessing.pipeline import CROP_MARGIN, normalised
-from segwright.preprocessing.robust import Measured, measure_image
-from segwright.preprocessing.statistics import Statistics
+from segwright.preprocessing.normalisation import is_per_image
+from segwright.preprocessing.pipeline import CROP_MARGIN, normalise_channel
+from segwright.preprocessing.robust import ImageMeasurements, measure_image
+from segwright.preprocessing.statistics import BoxStatistics
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats import ome_zarr, read
+from segwright.volumes.formats import ome_zarr
+from segwright.volumes.reading import read
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
@@ -118,7 +119,7 @@ class Steps:
         """Yield all the stages, in order."""
         if self.plan.preprocessing == "robust":
             yield Stage("sample")
-        elif self.plan.crop or any(map(is_measured, self.plan.normalisation)):
+        elif self.plan.crop or any(map(is_per_image, self.plan.normalisation)):
             yield Stage("measure", self.layout.pieces, "measuring")
             yield Stage("pool")
         yield Stage("begin", images=(*self.first_images, *self._map_images()))
@@ -198,23 +199,23 @@ class Steps:
     def _measure(self, index: Shape) -> Results:
         box = self.layout.pieces.box(index)
         corner = self.files.read_corner(Box.of(self.layout.shape))
-        statistics = Statistics.measure(self.files.read(box), box, corner, self.plan.normalisation)
+        statistics = BoxStatistics.measure(self.files.read(box), box, corner, self.plan.normalisation)
         return {"found": np.array(statistics.model_dump_json())}
 
     def _pool(self) -> Results:
-        parts = (Statistics.model_validate_json(self._read_json("measure", index)) for index in self.layout.pieces)
-        return {"found": np.array(reduce(Statistics.__add__, parts).model_dump_json())}
+        parts = (BoxStatistics.model_validate_json(self._read_json("measure", index)) for index in self.layout.pieces)
+        return {"found": np.array(reduce(BoxStatistics.__add__, parts).model_dump_json())}
 
     def _read_json(self, stage: str, index: Shape = ()) -> str:
         return self.store.results(stage, index, "found")[0].item()
 
     @cached_property
-    def _measured(self) -> Measured:
-        return Measured.model_validate_json(self._read_json("sample"))
+    def _measured(self) -> ImageMeasurements:
+        return ImageMeasurements.model_validate_json(self._read_json("sample"))
 
     @cached_property
-    def _pooled(self) -> Statistics:
-        return Statistics.model_validate_json(self._read_json("pool"))
+    def _pooled(self) -> BoxStatistics:
+        return BoxStatistics.model_validate_json(self._read_json("pool"))
 
     @cached_property
     def _normalise(self) -> Callable[[Array], Tensor]:
@@ -222,9 +223,9 @@ class Steps:
         rules = self.plan.normalisation
         if self.plan.preprocessing == "robust":
             return partial(self._measured.normalise, normalisations=rules)
-        fixed = self._pooled.fix(rules) if any(map(is_measured, rules)) else rules
+        fixed = self._pooled.fix(rules) if any(map(is_per_image, rules)) else rules
         corner = self.files.read_corner(self.inverse.crop).ravel()
-        return lambda values: torch.stack([channel for channel, _ in map(normalised, values, fixed, corner)])
+        return lambda values: torch.stack([channel for channel, _ in map(normalise_channel, values, fixed, corner)])
 
     def _begin(self) -> None:
         for name in self._map_images():

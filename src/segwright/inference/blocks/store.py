@@ -12,8 +12,8 @@ from segwright.config import Config
 from segwright.storage.atomic import atomic_write
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats import read
-from segwright.volumes.formats.ome_zarr import Level, level_of
+from segwright.volumes.formats.ome_zarr import Level, open_level
+from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 FORMAT = 1
@@ -74,7 +74,7 @@ class Store:
 
     def level(self, name: str, level: int = 0) -> Level:
         """Open one level of an image's pyramid for writing."""
-        return level_of(self.image(name) / str(level))
+        return open_level(self.image(name) / str(level))
 
     def stored_bytes(self, name: str, level: int, box: Box) -> int:
         """Return the size of the files that hold that box."""

@@ -21,7 +21,7 @@ from segwright.inference.model import Model
 from segwright.interop.exports.graph import EnsembleModule, Interface, describe_interface
 from segwright.interop.exports.normalising import Normalise
 from segwright.interop.exports.onnx_files import OPSET, translate_to_onnx
-from segwright.preprocessing.normalisation import is_measured
+from segwright.preprocessing.normalisation import is_per_image
 from segwright.randomness import generator
 
 _REFERENCE = {"text": "Ronneberger, Fischer and Brox. U-Net. MICCAI 2015.", "doi": "10.1007/978-3-319-24574-4_28"}
@@ -121,7 +121,7 @@ def _describe_preprocessing(interface: Interface) -> list[dict[str, Any]]:
     kinds = {(rule.limits, rule.masked, rule.unit_range, rule.mean is None, rule.std is None) for rule in rules}
     if len(kinds) > 1 or first.masked or (first.mean is None) != (first.std is None):
         return []
-    if interface.preprocessing == "robust" and (is_measured(first) or first.limits.count(None) == 1):
+    if interface.preprocessing == "robust" and (is_per_image(first) or first.limits.count(None) == 1):
         return []
     clip = [{"id": "clip", "kwargs": {"min": first.limits[0], "max": first.limits[1]}}] if first.clip else []
     if first.unit_range or first.mean is None:

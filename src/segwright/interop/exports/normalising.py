@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, max_pool3d
 
-from segwright.preprocessing.levels import EMPTY, FARTHEST_GLASS, FULL, GLASS, TILE
-from segwright.preprocessing.normalisation import FARTHEST_BLANK, Normalisation, is_measured
+from segwright.preprocessing.levels import EMPTY_CONTRAST, FULL_CONTRAST, GLASS_SHARE, MAX_GLASS_STDS, TILE_SHAPE
+from segwright.preprocessing.normalisation import MAX_BACKGROUND_STDS, Normalisation, is_per_image
 
 
 class Normalise(nn.Module):
@@ -23,7 +23,7 @@ class Normalise(nn.Module):
         for index, rule in enumerate(self._rules):
             x = image[:, index : index + 1]
             x = x if rule.limits == (None, None) else x.clamp(*rule.limits)
-            if self._preprocessing == "robust" and (is_measured(rule) or rule.masked):
+            if self._preprocessing == "robust" and (is_per_image(rule) or rule.masked):
                 x, blank, weight = _measure_robustly(x, rule)
                 weight = weight * ~_is_glass(image) if rule.glass else weight
             else:  # nnU-Net would also fill the holes in its blank
@@ -31,7 +31,7 @@ class Normalise(nn.Module):
                 weight = (~blank).float() if rule.masked else torch.ones_like(x)
             x = _rescale(x, weight, rule)
             if rule.masked:
-                farthest = 0 if self._preprocessing == "nnunet" else FARTHEST_BLANK
+                farthest = 0 if self._preprocessing == "nnunet" else MAX_BACKGROUND_STDS
                 x = torch.where(blank, x.clamp(-farthest, farthest), x)
             channels.append(x)
         return torch.cat(channels, 1)
@@ -45,7 +45,7 @@ def _rescale(x: Tensor, weight: Tensor, rule: Normalisation) -> Tensor:
     weight = weight / weight.sum(space, True).clamp_min(1)
     x = x - ((x * weight).sum(space, True) if rule.mean is None else rule.mean)
     x = x / (rule.std or (x * x * weight).sum(space, True).sqrt().clamp_min(1e-8))
-    return x.clamp_max(FARTHEST_GLASS) if rule.glass else x
+    return x.clamp_max(MAX_GLASS_STDS) if rule.glass else x
 
 
 def _measure_robustly(x: Tensor, rule: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,7 +65,7 @@ def _measure_robustly(x: Tensor, rule: Normalisation) -> tuple[Tensor, Tensor, T
     if rule.masked:
         return x, blank, (~blank).float()
     contrast = _tile_maximum(smooth) + _tile_maximum(-smooth)
-    return x, blank, ((contrast / span - EMPTY) / (FULL - EMPTY)).clamp(1e-6, 1.0)
+    return x, blank, ((contrast / span - EMPTY_CONTRAST) / (FULL_CONTRAST - EMPTY_CONTRAST)).clamp(1e-6, 1.0)
 
 
 def _find_background(x: Tensor, smooth: Tensor, lowest: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _find_background(x: Tensor, smooth: Tensor, lowest: Tensor) -> Tensor:
 def _is_glass(image: Tensor) -> Tensor:
     whiteness = _median_of_three(_median_of_three(image.amin(1, True), -2), -1)
     whitest = whiteness.amax(_spatial_axes(image), True)
-    return whiteness > whitest - GLASS * (whitest - whiteness.amin(_spatial_axes(image), True))
+    return whiteness > whitest - GLASS_SHARE * (whitest - whiteness.amin(_spatial_axes(image), True))
 
 
 def _median_of_three(x: Tensor, dim: int) -> Tensor:
@@ -99,7 +99,7 @@ def _median_of_three(x: Tensor, dim: int) -> Tensor:
 def _tile_maximum(x: Tensor) -> Tensor:
     """Return the maximum over a tile round each voxel."""
     dims = x.ndim - 2
-    for axis, side in enumerate(TILE[dims]):
+    for axis, side in enumerate(TILE_SHAPE[dims]):
         reach = [side // 2 - 1 if other == axis else 0 for other in range(dims)]
         x = (max_pool2d if dims == 2 else max_pool3d)(x, [2 * half + 1 for half in reach], [1] * dims, reach)
     return x

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from segwright.config import Config
-from segwright.data.images import with_channels
-from segwright.data.labels import LabelScheme
-from segwright.data.reading import FIRST_VERSION
+from segwright.data.images.loading import match_channel_count
+from segwright.data.images.rules import VERSION_1_RULES
+from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.hardware import fastest_precision
 from segwright.errors import InputError, format_list, format_shape
 from segwright.inference.building import drop_side_heads
@@ -30,7 +30,7 @@ from segwright.interop.nnunet.plans import Configuration, read_configuration, re
 from segwright.interop.nnunet.readers import compute_grids, header_spacing, states_spacing
 from segwright.networks.architecture import Architecture, Head
 from segwright.networks.unet import UNetConfig
-from segwright.planning.likeness import value_ranges, warn_of_intensities
+from segwright.planning.distribution.checks import measure_value_ranges, warn_of_intensities
 from segwright.plugins import load_plugin
 from segwright.preprocessing.inverse import Grids, InverseTransform
 from segwright.preprocessing.nnunet import preprocess_as_nnunet
@@ -54,7 +54,7 @@ class NnUNetPreprocessor(Preprocessor):
     """Reads and preprocesses images as nnU-Net does."""
 
     trust_grid = True  # nnU-Net pairs channels by index
-    reading = FIRST_VERSION  # nnU-Net takes values and rows as they are stored
+    reading = VERSION_1_RULES  # nnU-Net takes values and rows as they are stored
 
     def __init__(self, record: NnUNetRecord, labels: LabelScheme) -> None:
         self.record = record
@@ -70,11 +70,11 @@ class NnUNetPreprocessor(Preprocessor):
         return compute_grids(image, name, self.configuration)
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
-        volume = with_channels(image.volume, self.channels, image.name)
+        volume = match_channel_count(image.volume, self.channels, image.name)
         grids = self.grids(volume, image.name)
         self._warn_of_spacing(volume, image.name)
         warn_of_odd_spacing(min(grids.spacing), min(grids.target), image.name)
-        for index, (found, how) in enumerate(zip(value_ranges(volume), self.normalisation, strict=True)):
+        for index, (found, how) in enumerate(zip(measure_value_ranges(volume), self.normalisation, strict=True)):
             # Of the training images, the plans keep only the range inside the labels, and only for CT.
             if how.clip and (min(found[1], how.clip[1]) - max(found[0], how.clip[0])) < np.ptp(how.clip) / 20:
                 warn_of_intensities(image.name, index if self.channels > 1 else None, found, how.clip)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from segwright.data.description import MAX_CLASSES
-from segwright.data.labels import LabelScheme, Structure
+from segwright.data.labels.scheme import LabelScheme, Structure
 from segwright.errors import InputError, format_list, format_shape
 from segwright.interop.nnunet.architecture import read_network, require_supported
 from segwright.networks.unet import UNetConfig

@@ -11,7 +11,7 @@ from segwright.preprocessing.inverse import Grids, require_dims
 from segwright.storage.text import read_json
 from segwright.volumes.formats.names import stem
 from segwright.volumes.formats.nifti_grid import mm_per_unit
-from segwright.volumes.orientation import Orientation, canonical
+from segwright.volumes.orientation import Orientation, canonical_orientation
 from segwright.volumes.volume import Volume
 
 
@@ -24,7 +24,7 @@ def compute_grids(image: Volume, name: object, configuration: Configuration) -> 
     if dims == 2 or reader == "NaturalImage2DIO":
         require_dims(image, len(target), name)
     if reader.endswith("WithReorient"):
-        read = canonical(image, dims)
+        read = canonical_orientation(image, dims)
     else:  # NIfTI's axes run from the fastest, and nnU-Net's from the slowest
         axes = range(dims)
         read = Orientation(image.shape, tuple(reversed(axes) if image.order == "ijk" else axes), ())

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from segwright.data.case import Case, Dataset, require_plain
+from segwright.data.case import Case, Dataset, require_plain_name
 from segwright.data.description import Description
-from segwright.data.inputs import expanded
+from segwright.data.layouts.inputs import expand_inputs
 from segwright.errors import InputError
 from segwright.interop.pytc.keys import Keys
 from segwright.volumes.formats.names import exists, stem
@@ -32,10 +32,10 @@ class DatasetFiles:
         cases = {}
         for number, (image, label, _) in enumerate(rows):
             name = stem(image) if counts[stem(image)] == 1 else f"{stem(image)}_{number}"
-            require_plain(name, image)
+            require_plain_name(name, image)
             cases[name] = Case(name, (image,), label)
         valid = {label: mask for _, label, mask in rows if mask}
-        return Dataset(root, cases, Description().with_valid_masks(valid), {}, held_out=tuple(cases)[len(training) :])
+        return Dataset(root, cases, Description().add_valid_masks(valid), {}, held_out=tuple(cases)[len(training) :])
 
     def _rows(self, root: Path, side: str) -> list[tuple[Path, Path, Path | None]]:
         keys = [f"DATASET.{side}{role}" for role in _ROLES]
@@ -71,5 +71,5 @@ def find_files(root: Path, subfolder: str, names: str, key: str) -> list[Path]:
         path = next(filter(exists, paths), None)
         if path is None:
             raise InputError(f"{paths[-1]}: does not exist, but {key} names it. Give the folder that holds it.")
-        found += expanded([path])
+        found += expand_inputs([path])
     return found

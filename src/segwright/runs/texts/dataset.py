@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description, class_spellings, name_key
 from segwright.data.image_labels import read_label_column
-from segwright.data.patients import grouped, patients_in
-from segwright.data.splits import Split, split
-from segwright.data.table import groups_in
+from segwright.data.splits.folds import Split, split_dataset
+from segwright.data.splits.patients import group_cases, read_patient_column
+from segwright.data.table import read_group_column
 from segwright.errors import Faults, InputError, format_list
 from segwright.runs.job import Job
 from segwright.texts.records import is_json_lines, name_rows, read_records
-from segwright.volumes.formats import read
+from segwright.volumes.reading import read
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ def read_texts(job: Job, *, find_patients: bool) -> Texts:
             f"{path}: all texts are of the class {format_list(spellings.values())}, so there is nothing to tell apart."
         )
     cases = {name: Case(name, (), path) for name in sorted(labels)}
-    dataset = Dataset(path.parent, cases, Description(), groups_in(table, names, cases))
+    dataset = Dataset(path.parent, cases, Description(), read_group_column(table, names, cases))
     if find_patients and not dataset.groups:
         labelled = {row: name for row, name in names.items() if name in cases}
-        dataset = grouped(dataset, {"the table": patients_in(table, labelled)})
+        dataset = group_cases(dataset, {"the table": read_patient_column(table, labelled)})
     return Texts(
         texts={name: texts[row] for row, name in names.items()},
         classes={name: spellings[name_key(label.value)] for name, label in labels.items()},
-        split=split(dataset, job.fold, lambda case: read(case.label)),
+        split=split_dataset(dataset, job.fold, lambda case: read(case.label)),
         by_patient=dataset.by_patient,
     )

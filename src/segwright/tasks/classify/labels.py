@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.annotation_layout import CaseLabels, Images, number_classes
-from segwright.data.annotation_tables import parse_class
 from segwright.data.case import Dataset
-from segwright.data.class_folders import find_class_folders, image_root, read_class_folders
 from segwright.data.description import Description
 from segwright.data.image_labels import ImageLabels, case_table_path, open_case_table, read_listed_images
-from segwright.data.inputs import holds_classes
-from segwright.data.labels import LabelScheme
-from segwright.data.masks import smallest_type
-from segwright.data.splits import Split
+from segwright.data.labels.scheme import LabelScheme
+from segwright.data.labels.values import smallest_type
+from segwright.data.layouts.annotation_files import CaseLabels, Images, number_classes
+from segwright.data.layouts.annotation_tables import parse_class
+from segwright.data.layouts.class_folders import find_class_folders, image_root, read_class_folders
+from segwright.data.layouts.inputs import has_class_folders
+from segwright.data.splits.folds import Split
 from segwright.data.task_labels import LabelFacts, collect_values
 from segwright.errors import Faults, InputError, format_list
-from segwright.reports.tables import aligned
+from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
@@ -68,7 +68,7 @@ class ClassLabels(ImageLabels):
     def find_images(self, place: Path) -> Images:
         root = place if place.is_dir() else place.parent
         is_listed = read_listed_images(case_table_path(place), Faults())
-        if not is_listed and holds_classes(image_root(root), volumes=not find_class_folders(root)):
+        if not is_listed and has_class_folders(image_root(root), volumes=not find_class_folders(root)):
             return read_class_folders(root, Faults())[0]
         return super().find_images(place)
 
@@ -91,4 +91,4 @@ class ClassLabels(ImageLabels):
 
     def format_summary(self, summary: dict[str, Any]) -> str:
         rows = [[name, f"{row['cases']} of {summary['cases']}"] for name, row in summary["classes"].items()]
-        return aligned([["Class", "Cases"], *rows], 1)
+        return format_table([["Class", "Cases"], *rows], 1)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.terms import Term
 from segwright.losses.basic import cross_entropy, promote_to_float32
 from segwright.methods.user_parts import compute_custom_terms

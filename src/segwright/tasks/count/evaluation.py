@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image, ImageDraw
 
-from segwright.data.annotation_layout import find_annotations
-from segwright.data.annotation_tables import holds_boxes
 from segwright.data.annotations import Annotations, Points, find_points
-from segwright.data.case_table import is_table, lists_cases
 from segwright.data.description import Description
-from segwright.data.grids import match_grid
-from segwright.data.label_files import read_label_file
-from segwright.data.layout import find_dataset, image_and_label_folders
-from segwright.data.naming import by_stem, entries_in
-from segwright.data.smoothing import require_sharp
+from segwright.data.images.grids import match_grid
+from segwright.data.labels.files import read_label_file
+from segwright.data.labels.smoothing import require_sharp
+from segwright.data.layouts.annotation_files import find_annotations
+from segwright.data.layouts.annotation_tables import holds_boxes
+from segwright.data.layouts.case_table import has_label_paths, is_table
+from segwright.data.layouts.datasets import find_dataset, find_image_and_label_folders
+from segwright.data.naming import index_by_stem, list_entries
 from segwright.data.table import Table, read_table
 from segwright.errors import Faults, InputError
 from segwright.evaluation.evaluator import Pair, Request, ScoringRules
@@ -31,10 +31,10 @@ from segwright.reports.curves import Chart, History, chart, series
 from segwright.reports.drawing import resize_smoothly, sheet
 from segwright.reports.palette import Legend
 from segwright.volumes.box import Array
-from segwright.volumes.formats import read
 from segwright.volumes.formats.names import image_files, is_collection, stem
-from segwright.volumes.ids import components
-from segwright.volumes.saving import is_own
+from segwright.volumes.ids import label_components
+from segwright.volumes.reading import read
+from segwright.volumes.saving import is_unedited_output
 from segwright.volumes.volume import Volume
 
 _GREEN = (40, 255, 90)
@@ -74,7 +74,7 @@ class CountEvaluator(TableEvaluator):
             if count < 0:
                 raise InputError(f"{table.path}, row {row}: its count is below 0. Correct it.")
         folder = table.path.parent / "density"
-        maps = by_stem(image_files(folder), []) if table.path.name == self.table_name and folder.is_dir() else {}
+        maps = index_by_stem(image_files(folder), []) if table.path.name == self.table_name and folder.is_dir() else {}
         return {name: Count(count, density=maps.get(name)) for name, count in super().read_predictions(table).items()}
 
     def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
@@ -95,10 +95,10 @@ class CountEvaluator(TableEvaluator):
         super().complete_pairs(pairing, request)
         if not read_table_entry(request.predictions):
             return
-        for name, path in by_stem(image_files(request.predictions.parent), []).items():
-            if name in pairing.pairs and is_own(path):
+        for name, path in index_by_stem(image_files(request.predictions.parent), []).items():
+            if name in pairing.pairs and is_unedited_output(path):
                 predicted, truth, _ = pairing.pairs[name]
-                pieces = int(components(read(path).array[0] != 0).max())
+                pieces = int(label_components(read(path).array[0] != 0).max())
                 pairing.pairs[name] = Pair(replace(predicted, components=pieces), truth)
 
     def convert_prediction(self, prediction: Prediction) -> Count:
@@ -172,9 +172,9 @@ def _count_in_mask(path: Path, threshold: float | None) -> Count:
 
 
 def _find_masks(truth: Path) -> dict[str, Path]:
-    if is_table(truth) or (truth.is_dir() and lists_cases(truth / "cases.csv")):
+    if is_table(truth) or (truth.is_dir() and has_label_paths(truth / "cases.csv")):
         return {name: case.label for name, case in find_dataset(truth).cases.items()}
     if not is_collection(truth):
         return {stem(truth): truth}
-    folders = image_and_label_folders(truth)
-    return by_stem(entries_in(folders[1] if folders else truth))
+    folders = find_image_and_label_folders(truth)
+    return index_by_stem(list_entries(folders[1] if folders else truth))

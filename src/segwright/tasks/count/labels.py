@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.data.annotation_layout import build_dataset, find_annotations, find_images
 from segwright.data.annotations import Annotations, Points, find_points
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
+from segwright.data.layouts.annotation_files import build_dataset, find_annotations, find_images
 from segwright.errors import Faults, InputError
 from segwright.tasks.detect.labels import BoxLabels
 from segwright.volumes.box import Array
@@ -39,7 +39,7 @@ class PointLabels(BoxLabels):
     def describe(self, dataset: Dataset) -> Description:
         if dataset.description.ignore is not None:
             raise InputError(f"{dataset.root}: has an ignore label or valid masks, and a count is of whole images.")
-        return replace(dataset.description.with_one_class(), classes={"objects": (1,)})
+        return replace(dataset.description.merge_classes(), classes={"objects": (1,)})
 
     def read(self, case: Case, mask: Volume | None, description: Description) -> Annotations:
         return super().read(case, mask, description) if mask is None else find_points(mask.array[0])

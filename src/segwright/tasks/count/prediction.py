@@ -9,7 +9,7 @@ from segwright.inference.outputs import OutputSpec
 from segwright.inference.prediction import BlendedScores, Prediction
 from segwright.inference.task import TablePrediction
 from segwright.planning.plan import Plan
-from segwright.volumes.ids import components
+from segwright.volumes.ids import label_components
 from segwright.volumes.resampling import Resize
 
 
@@ -40,7 +40,7 @@ class CountPrediction(TablePrediction):
         return Prediction(
             mask=scores.image.holding(self.labels.to_values(mask)[None]),
             maps={"density": scores.image.holding(inverse.uncrop(density.numpy()))},
-            values={"count": max(count, 0), "components": int(components(mask != 0).max()) if has_mask else None},
+            values={"count": max(count, 0), "components": int(label_components(mask != 0).max()) if has_mask else None},
         )
 
     def result(self, prediction: Prediction) -> dict[str, Any]:

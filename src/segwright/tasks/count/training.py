@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from segwright.data.labels import LabelScheme
-from segwright.engine.loop import Loop
+from segwright.data.labels.scheme import LabelScheme
+from segwright.engine.loop import Loop, Plugin
 from segwright.engine.optimizers import Optimizer
-from segwright.engine.protocols import Phase, Plugin, Report
-from segwright.engine.terms import Term, combined
+from segwright.engine.protocols import Phase, Report
+from segwright.engine.terms import Term, combine_terms
 from segwright.losses.basic import promote_to_float32, squared_error
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
 from segwright.methods.base import Setup
@@ -44,7 +44,7 @@ class CountTraining(Training):
     def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
         mask = dice_and_cross_entropy(outputs[0][:, :2], batch.targets["classes"], LossConfig(), regions=False)
         terms = {
-            "segmentation": combined(list(mask.values())),
+            "segmentation": combine_terms(list(mask.values())),
             "density": squared_error(outputs[0][:, 2:], batch.targets["density"]),
             "count": count_error(self._count(outputs[0], batch)),
         }

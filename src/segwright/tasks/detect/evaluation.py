@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image, ImageDraw
 
-from segwright.data.annotation_layout import find_annotations
-from segwright.data.annotation_tables import holds_boxes, read_annotations
 from segwright.data.annotations import BoundingBoxes
 from segwright.data.description import name_key
+from segwright.data.layouts.annotation_files import find_annotations
+from segwright.data.layouts.annotation_tables import holds_boxes, read_annotations
 from segwright.data.table import Table
 from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.evaluator import Pair, Request, ScoringRules
 from segwright.evaluation.table_evaluator import Measures, Pairing, TableEvaluator, merge_class_names
-from segwright.metrics.boxes import average_precision, excused, hits
+from segwright.metrics.boxes import average_precision, find_ignored_boxes, match_boxes
 from segwright.metrics.intervals import mean_of_finite
 from segwright.metrics.objects import THRESHOLDS
 from segwright.metrics.scores import Scores
@@ -147,15 +147,15 @@ def _select_class(boxes: BoundingBoxes, name: str) -> BoundingBoxes:
 
 
 def _match_class(predicted: BoundingBoxes, truth: BoundingBoxes, name: str) -> Scores:
-    """Each predicted box, the best first, gets a bit for each threshold: in `hits`, and in `excused` if any has one."""
+    """Return the predicted boxes of one class, the best first, with a bit for each threshold at which one matches."""
     found = _select_class(predicted, name)
     order = np.argsort(np.negative(found.scores), kind="stable")
     corners = found.corners[order]
     true = _select_class(truth, name)
     is_difficult = np.array(true.difficult or [False] * len(true), bool)
     crowds = _select_class(truth.crowds or BoundingBoxes(), name)
-    is_hit = hits(corners, true.corners[~is_difficult])
-    is_excused = excused(corners, true.corners[is_difficult], crowds.corners) & ~is_hit
+    is_hit = match_boxes(corners, true.corners[~is_difficult])
+    is_excused = find_ignored_boxes(corners, true.corners[is_difficult], crowds.corners) & ~is_hit
     bits = 1 << np.arange(len(THRESHOLDS))
     scores = [found.scores[index] for index in order]
     row = {"true": int(np.count_nonzero(~is_difficult)), "scores": scores, "hits": (is_hit @ bits).tolist()}

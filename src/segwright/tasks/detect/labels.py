@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.annotation_layout import build_dataset, find_annotations, find_images, number_classes
 from segwright.data.annotations import Annotations
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
-from segwright.data.labels import LabelScheme
-from segwright.data.masks import smallest_type
+from segwright.data.labels.scheme import LabelScheme
+from segwright.data.labels.values import smallest_type
+from segwright.data.layouts.annotation_files import build_dataset, find_annotations, find_images, number_classes
 from segwright.data.task_labels import LabelFacts, TaskLabels
 from segwright.errors import Faults, InputError
-from segwright.reports.tables import aligned
+from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
-from segwright.volumes.formats import read
+from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 
@@ -78,5 +78,5 @@ class BoxLabels(TaskLabels):
             for name, row in summary["classes"].items()
         ]
         least, median, most = summary["marks"]["a_case"]
-        table = aligned([["Class", "Cases", self.heading], *rows], 1)
+        table = format_table([["Class", "Cases", self.heading], *rows], 1)
         return f"{table}\nA case has {least} to {most}, and {median} in the median."

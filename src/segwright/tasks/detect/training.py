@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from segwright.data.labels import LabelScheme
+from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.terms import Term
 from segwright.losses.basic import promote_to_float32
 from segwright.sampling.batch import Batch, Target

@@ -15,7 +15,7 @@ from segwright.tasks.instances.objects import id_type, join_sides, object_table
 from segwright.tasks.instances.settings import Decoder
 from segwright.tasks.instances.stitching import Octree, read_faces
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.ids import moments
+from segwright.volumes.ids import compute_moments
 
 
 class InstanceSteps(Steps):
@@ -72,7 +72,7 @@ class InstanceSteps(Steps):
             ids = maps.decode(self.decoder)
         self.store.level("parts").put(piece, ids[None, *core.slices])
         objects = join_sides(ids, self.decoder)
-        return {"moments": moments(objects[core.slices], piece.start), **read_faces(objects, core), **results}
+        return {"moments": compute_moments(objects[core.slices], piece.start), **read_faces(objects, core), **results}
 
     def _merge(self, index: Shape, level: int) -> Results:
         results = self.octree.merge(level, index)

@@ -10,7 +10,7 @@ import numpy as np
 from segwright.tasks.instances.agglomeration import agglomerate, find_edges, pool_edges
 from segwright.tasks.instances.settings import Decoder, Maps
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.ids import components, sizes
+from segwright.volumes.ids import count_voxels, label_components
 
 DEFAULT_THRESHOLDS = {
     "foreground": 0.5,
@@ -73,7 +73,7 @@ class PredictedMaps:
     def _decode_components(self, thresholds: _Thresholds) -> Array:
         mask = self._foreground(thresholds)
         if not {"contour", "distance"} & self.maps.spans.keys():
-            return components(mask)
+            return label_components(mask)
         markers = self._find_markers(thresholds, mask)
         return self._flood(markers, mask & _dilate(markers > 0))
 
@@ -86,8 +86,10 @@ class PredictedMaps:
         threshold = 255 * thresholds["foreground"]
         is_synapse = either > threshold
         sides = [(pre > threshold) & (pre >= post), (post > threshold) & (post > pre)]
-        is_pre, is_post = [_remove_small(components(side & is_synapse), thresholds["least_size"]) > 0 for side in sides]
-        synapses = _remove_small(components(_dilate(is_synapse), corners=False) * (is_pre | is_post), 1)
+        is_pre, is_post = [
+            _remove_small(label_components(side & is_synapse), thresholds["least_size"]) > 0 for side in sides
+        ]
+        synapses = _remove_small(label_components(_dilate(is_synapse), corners=False) * (is_pre | is_post), 1)
         return 2 * synapses - is_pre
 
     def _decode_affinity_components(self, thresholds: _Thresholds) -> Array:
@@ -148,7 +150,7 @@ class PredictedMaps:
             cores &= self._channels("contour")[0] <= 255 * thresholds["contour"]
         if "distance" in self.maps.spans:
             cores &= self._channels("distance")[0] >= 127.5 * (thresholds["distance"] + 1)
-        return _remove_small(components(cores), thresholds["least_marker"])
+        return _remove_small(label_components(cores), thresholds["least_marker"])
 
     @cached_property
     def _height(self) -> Array:
@@ -169,7 +171,7 @@ class PredictedMaps:
         ids = self._flood(markers, mask)
         unreached = mask & (ids == 0)
         if unreached.any():
-            ids[unreached] = components(unreached)[unreached] + ids.max()
+            ids[unreached] = label_components(unreached)[unreached] + ids.max()
         return ids
 
     def _fill_mask(self, ids: Array, mask: Array) -> Array:
@@ -233,7 +235,7 @@ class PredictedMaps:
         np.minimum(depth, _MAX_DEPTH * min(self.scale), out=depth)
         peaks = inside & (depth == maximum_filter(depth, [3 if is_fine else 1 for is_fine in self._fine_axes]))
         del inside, depth
-        return self._flood_all(components(peaks), mask)
+        return self._flood_all(label_components(peaks), mask)
 
 
 def _dilate(mask: Array) -> Array:
@@ -244,6 +246,6 @@ def _dilate(mask: Array) -> Array:
 
 def _remove_small(ids: Array, min_size: float) -> Array:
     """Return the objects of at least so many voxels, numbered anew."""
-    kept = sizes(ids) >= max(min_size, 1)
+    kept = count_voxels(ids) >= max(min_size, 1)
     kept[0] = False
     return (np.cumsum(kept, dtype=np.int32) * kept)[ids]

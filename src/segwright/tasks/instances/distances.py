@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from segwright.volumes.box import Array, Box
-from segwright.volumes.ids import components, sizes
+from segwright.volumes.ids import count_voxels, label_components
 
 _MIN_HOLE_VOXELS = 16
 _MAX_SCALED_DISTANCE = 5.0
@@ -39,7 +39,7 @@ def signed_distance(ids: Array, spacing: Sequence[float], inside: float, outside
 
 def gap_weights(ids: Array) -> Array:
     """Return the first U-Net's weights for a 2D section, which are highest in the narrow gaps between objects."""
-    objects = components(np.maximum(ids, 0))
+    objects = label_components(np.maximum(ids, 0))
     nearest, second = np.full((2, *ids.shape), np.inf, np.float32)
     for number, box in _find_boxes(objects, _GAP_REACH):
         distance = _distance_transform(objects[box] != number, (1, 1))
@@ -64,13 +64,13 @@ def _find_boxes(objects: Array, margin: int) -> list[tuple[int, tuple[slice, ...
 
 def _fill_small_holes(ids: Array) -> Array:
     """Return the connected objects, with the small holes that lie within one filled."""
-    objects = components(np.maximum(ids, 0))
-    gaps = components(ids == 0, corners=False)
-    is_small = sizes(gaps) < _MIN_HOLE_VOXELS
+    objects = label_components(np.maximum(ids, 0))
+    gaps = label_components(ids == 0, corners=False)
+    is_small = count_voxels(gaps) < _MIN_HOLE_VOXELS
     if not is_small[1:].any():
         return objects
     holes = is_small[gaps] & (gaps > 0)
-    for _, box in _find_boxes(components(holes, corners=False), 1):
+    for _, box in _find_boxes(label_components(holes, corners=False), 1):
         hole = holes[box]
         neighbours = np.unique(objects[box][~hole])
         is_enclosed = not any(hole.take([0, -1], axis).any() for axis in range(ids.ndim))

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.labels import Structure, structures_of
-from segwright.data.objects import FILLED, NOT_COUNTED, as_objects
-from segwright.data.smoothing import require_sharp
+from segwright.data.labels.objects import FILLED_SHARE, IGNORED_ID, renumber_objects
+from segwright.data.labels.scheme import Structure, list_structures
+from segwright.data.labels.smoothing import require_sharp
 from segwright.evaluation import mask_tables
 from segwright.evaluation.evaluator import Request, ScoringRules
 from segwright.evaluation.mask_evaluator import MaskEvaluator, scored_share
@@ -20,7 +20,7 @@ from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.metrics.scores import Scores, mean_dice
 from segwright.reports import page
 from segwright.reports.palette import Legend
-from segwright.reports.tables import aligned, format_interval, format_number
+from segwright.reports.tables import format_interval, format_number, format_table
 from segwright.volumes.volume import Volume
 
 _TITLES = {
@@ -44,8 +44,8 @@ class _ObjectPairs(MaskPairs):
         predicted = self.read_prediction(predicted_path)
         truth = self.read_truth(truth_path)
         require_sharp(truth.array[0], self.description.values, truth_path)
-        true_ids = as_objects(truth.array[0], self.description.ignore)
-        return predicted.holding(as_objects(predicted.array[0], None)[None]), truth.holding(true_ids[None])
+        true_ids = renumber_objects(truth.array[0], self.description.ignore)
+        return predicted.holding(renumber_objects(predicted.array[0], None)[None]), truth.holding(true_ids[None])
 
 
 class ObjectEvaluator(MaskEvaluator):
@@ -58,12 +58,14 @@ class ObjectEvaluator(MaskEvaluator):
         return _ObjectPairs(**vars(masks))
 
     def score_pairs(self, masks: MaskPairs, tolerance: float | None) -> tuple[dict[str, Scores], Sequence[Structure]]:
-        rules = ScoringRules(structures_of({1}, masks.description.of_objects()), surfaces=True, tolerance=tolerance)
+        rules = ScoringRules(
+            list_structures({1}, masks.description.merge_objects()), surfaces=True, tolerance=tolerance
+        )
         return {name: self.score_case(*masks.read(name), rules) for name in masks.paths}, rules.structures
 
     def score_case(self, predicted: Volume, truth: Volume, rules: ScoringRules) -> Scores:
         foreground = Structure(name=rules.structures[-1].name, values=(1,))
-        rules = rules._replace(structures=[foreground], ignore=NOT_COUNTED, drawn=None)
+        rules = rules._replace(structures=[foreground], ignore=IGNORED_ID, drawn=None)
         scores = super().score_case(_merge_objects(predicted), _merge_objects(truth), rules)
         return scores | {"objects": score_objects(Contingency.from_masks(truth.array, np.maximum(predicted.array, 0)))}
 
@@ -101,12 +103,12 @@ class ObjectEvaluator(MaskEvaluator):
     def make_legend(
         self, structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None
     ) -> Legend:
-        return replace(Legend.for_classes(structures, ignore=NOT_COUNTED), objects=True)
+        return replace(Legend.for_classes(structures, ignore=IGNORED_ID), objects=True)
 
     def format_summary(self, scores: Scores) -> str:
         objects = scores["objects"]
         rows = [[mask_tables.mark_drawn("Objects", scores), "Mean", "95% interval"], *_mean_rows(objects, ".4f")]
-        table = aligned(rows if any(objects["intervals"].values()) else [row[:2] for row in rows], 1)
+        table = format_table(rows if any(objects["intervals"].values()) else [row[:2] for row in rows], 1)
         text = f"{table}\n{_describe_matches(objects)} Accuracy is TP / (TP + FP + FN)."
         return "\n\n".join([mask_tables.format_classes(scores), text, *mask_tables.format_comparison(scores)])
 
@@ -116,7 +118,7 @@ class ObjectEvaluator(MaskEvaluator):
         for name, case in scores["cases"].items():
             row = case["objects"]
             rows.append([name, str(row["true"]), str(row["predicted"]), *(format_number(row[k], ".4f") for k in keys)])
-        return aligned(rows, 1)
+        return format_table(rows, 1)
 
     def csv_rows(self, scores: Scores) -> list[list[Any]]:
         columns = {"true_objects": "true", "predicted_objects": "predicted"} | {key: key for key in _TITLES}
@@ -170,7 +172,9 @@ def _summarise_objects(rows: Collection[Scores]) -> Scores:
     table = np.array([[row[key] for key in _TITLES] for row in rows], float)
     means = (float(np.nanmean(column)) if np.isfinite(column).any() else None for column in table.T)
     return {
-        "headline": "adapted_rand_error" if np.median([row["filled"] for row in rows]) > FILLED else "accuracy_50",
+        "headline": "adapted_rand_error"
+        if np.median([row["filled"] for row in rows]) > FILLED_SHARE
+        else "accuracy_50",
         **dict(zip(_TITLES, means, strict=True)),
         "intervals": dict(zip(_TITLES, bootstrap(table)[0], strict=True)),
         "true": sum(row["true"] for row in rows),

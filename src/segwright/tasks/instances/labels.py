@@ -8,11 +8,11 @@ import numpy as np
 
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
-from segwright.data.labels import LabelScheme
-from segwright.data.objects import as_objects
+from segwright.data.labels.objects import renumber_objects
+from segwright.data.labels.scheme import LabelScheme
 from segwright.data.task_labels import LabelFacts, Resample, TaskLabels
 from segwright.volumes.box import Array
-from segwright.volumes.ids import between_objects, sizes
+from segwright.volumes.ids import count_voxels, find_touching_voxels
 from segwright.volumes.volume import Volume
 
 
@@ -30,22 +30,22 @@ class ObjectMasks(TaskLabels):
     numbers_objects = True
 
     def describe(self, dataset: Dataset) -> Description:
-        return dataset.description.of_objects()
+        return dataset.description.merge_objects()
 
     def read(self, case: Case, mask: Volume, description: Description) -> Volume:
-        return mask.holding(as_objects(mask.array[0], description.ignore, cut=bool(case.box))[None])
+        return mask.holding(renumber_objects(mask.array[0], description.ignore, cut=bool(case.box))[None])
 
     def to_classes(self, mask: Volume) -> Volume:
         """Return one class without the voxels where two objects meet, so that it has their outlines and thickness."""
         ids = mask.array[0]
-        classes = np.sign(ids).astype(np.int8) * ~between_objects(ids)
+        classes = np.sign(ids).astype(np.int8) * ~find_touching_voxels(ids)
         if ids.max() > 0 and not (classes > 0).any():  # objects of one voxel
             classes.flat[np.argmax(ids)] = 1
         return mask.holding(classes[None])
 
     def measure(self, label: Volume) -> ObjectFacts:
         ids = label.array[0]
-        voxels = sizes(np.maximum(ids, 0))[1:]
+        voxels = count_voxels(np.maximum(ids, 0))[1:]
         return ObjectFacts(voxels[voxels > 0], voxels.sum() / max(np.count_nonzero(ids >= 0), 1))
 
     def encode_mask(self, mask: Volume, scheme: LabelScheme, resample: Resample) -> tuple[Array, Array]:

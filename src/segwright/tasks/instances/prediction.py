@@ -24,7 +24,7 @@ from segwright.tasks.instances.objects import id_type, join_sides, object_table
 from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder
 from segwright.tasks.instances.tuning import TUNING_VOXELS, crop_for_tuning, tune_decoder
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.ids import moments
+from segwright.volumes.ids import compute_moments
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
@@ -93,7 +93,7 @@ class InstancePrediction(TaskPrediction):
 
     def case_table(self, mask: Volume, options: Options) -> Iterable[list[Any]]:
         mask = mask.in_order("zyx")
-        return object_table([moments(join_sides(mask.array[0], self.choose_decoder(options)))[1:]], mask)
+        return object_table([compute_moments(join_sides(mask.array[0], self.choose_decoder(options)))[1:]], mask)
 
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
         peak = voxels * decoder_bytes_per_voxel(self.choose_decoder(options), self.plan.maps)

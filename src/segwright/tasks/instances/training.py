@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from segwright.data.labels import LabelScheme, Structure
-from segwright.data.objects import NOT_COUNTED
+from segwright.data.labels.objects import IGNORED_ID
+from segwright.data.labels.scheme import LabelScheme, Structure
 from segwright.engine.terms import Term
 from segwright.sampling.batch import Batch, Target
 from segwright.sampling.targets import Warp
@@ -48,7 +48,7 @@ class InstancesTraining(Training):
 
     @property
     def outside(self) -> int:
-        return NOT_COUNTED
+        return IGNORED_ID
 
     @property
     def _monitored_map(self) -> tuple[str, int]:

@@ -9,13 +9,13 @@ from statistics import fmean
 
 import numpy as np
 
-from segwright.data.objects import FILLED
+from segwright.data.labels.objects import FILLED_SHARE
 from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS, PredictedMaps
 from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder, Maps
-from segwright.volumes.blocks import chunk_box, counts_for
+from segwright.volumes.blocks import chunk_box, count_chunks
 from segwright.volumes.box import Array, Box
-from segwright.volumes.ids import sizes
+from segwright.volumes.ids import count_voxels
 
 TUNING_VOXELS = 2**22
 """About as many as a decoder is tuned on."""
@@ -36,7 +36,7 @@ def crop_for_tuning(maps: PredictedMaps, truth: Array) -> tuple[PredictedMaps, A
     """Return a small case whole, and of a large one the box with the most foreground."""
     if truth.size <= TUNING_VOXELS:
         return maps, truth
-    counts = counts_for(truth.shape, TUNING_VOXELS)
+    counts = count_chunks(truth.shape, TUNING_VOXELS)
     boxes = (chunk_box(Box.of(truth.shape), counts, number) for number in range(math.prod(counts)))
     box = max(boxes, key=lambda box: np.count_nonzero(truth[box.slices] > 0))
     return replace(maps, values=maps.values[:, *box.slices].copy()), truth[box.slices]
@@ -45,8 +45,10 @@ def crop_for_tuning(maps: PredictedMaps, truth: Array) -> tuple[PredictedMaps, A
 def tune_decoder(decoder: Decoder, cases: Sequence[tuple[PredictedMaps, Array]], deadline: float) -> Decoder:
     """Return the decoder with its unset thresholds tuned on maps and true ids. The search ends at the deadline."""
     filled = [np.count_nonzero(truth > 0) / max(int((truth >= 0).sum()), 1) for _, truth in cases]
-    is_dense = bool(np.median(filled) > FILLED)
-    object_sizes = np.concatenate([sizes(np.maximum(truth, 0))[1:] / np.prod(maps.scale) for maps, truth in cases])
+    is_dense = bool(np.median(filled) > FILLED_SHARE)
+    object_sizes = np.concatenate(
+        [count_voxels(np.maximum(truth, 0))[1:] / np.prod(maps.scale) for maps, truth in cases]
+    )
     if not object_sizes.any():
         return decoder
     median_size = np.percentile(object_sizes[object_sizes > 0], 50)

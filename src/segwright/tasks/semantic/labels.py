@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from segwright.data.case import Dataset
-from segwright.data.labels import LabelScheme
-from segwright.data.masks import value_name
+from segwright.data.labels.scheme import LabelScheme
+from segwright.data.labels.values import value_name
 from segwright.data.task_labels import LabelFacts, TaskLabels, class_shares
 from segwright.errors import format_list
-from segwright.reports.tables import aligned
+from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 
 _FEW_CLASSES = 15
@@ -41,7 +41,7 @@ class ClassMasks(TaskLabels):
             [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
             for name, row in summary["classes"].items()
         ]
-        return aligned([["Class", "Value", "Cases", "Share"], *rows], 2)
+        return format_table([["Class", "Value", "Cases", "Share"], *rows], 2)
 
 
 def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:

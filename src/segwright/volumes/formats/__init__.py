@@ -7,14 +7,12 @@ A format's module has:
 - `companions(path)`, which returns the other files that a header names, if the format has any.
 """
 
-import os
 import zlib
 from collections.abc import Collection
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from segwright.errors import InputError
 from segwright.storage.atomic import atomic_write, atomic_write_files
@@ -22,15 +20,20 @@ from segwright.storage.origins import Origin, write_with_origin
 from segwright.storage.paths import walk_files
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Box
-from segwright.volumes.formats.guards import FileVoxels, describe_error, naming_errors
-from segwright.volumes.formats.names import READABLE, container, ending, exists, format_name, image_files, innermost
-
-if TYPE_CHECKING:
-    from segwright.volumes.volume import Volume
+from segwright.volumes.formats.guards import FileVoxels, describe_error, wrap_errors
+from segwright.volumes.formats.names import (
+    READABLE,
+    container,
+    ending,
+    exists,
+    format_name,
+    image_files,
+    innermost_folder,
+)
 
 _OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
-HOLDING_MANY_ARRAYS = ("hdf5", "ome_zarr", "n5")
-_READ_BY_BOX = (*HOLDING_MANY_ARRAYS, "tiff", "tiles", "slices")
+CONTAINER_FORMATS = ("hdf5", "ome_zarr", "n5")
+_READ_BY_BOX = (*CONTAINER_FORMATS, "tiff", "tiles", "slices")
 _SAMPLES = 5
 _SAMPLE_SIDE = 32
 
@@ -40,7 +43,7 @@ def read_file(path: Path, *, label: bool = False) -> BaseVolume:
     if not exists(path):
         raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
     module = _import_format(path)
-    with naming_errors(path):
+    with wrap_errors(path):
         volume = module.read(path, label=label)
         return replace(volume, voxels=FileVoxels(path, volume.voxels))
 
@@ -90,18 +93,18 @@ def mask_ending(image: Path, values: Collection[int]) -> str:
     return ending(image) if ending(image).lower() == ".png" else ".png"
 
 
-def files_of(path: Path) -> list[Path]:
+def list_source_files(path: Path) -> list[Path]:
     """Return every file that a volume's voxels or geometry come from."""
     if format_name(path) in ("ome_zarr", "n5"):
         return sorted(walk_files(path))
     if path.is_dir():
-        return [file for part in image_files(innermost(path)) for file in files_of(part)]
+        return [file for part in image_files(innermost_folder(path)) for file in list_source_files(part)]
     module = _import_format(path)
     companions = module.companions(path) if hasattr(module, "companions") else ()
     return [container(path), *filter(Path.is_file, companions)]
 
 
-def sample_mark(path: Path, label: bool = False) -> str:
+def sample_checksum(path: Path, label: bool = False) -> str:
     """Return a checksum of the shape and of a few small boxes, for a volume that is too large to read through."""
     volume = read_file(path, label=label)
     total = zlib.crc32(repr((volume.channels, volume.shape)).encode())
@@ -114,15 +117,3 @@ def sample_mark(path: Path, label: bool = False) -> str:
 
 def _import_format(path: Path) -> ModuleType:
     return import_module(f"{__name__}.{format_name(path)}")
-
-
-def read(path: str | os.PathLike[str]) -> "Volume":
-    from segwright.volumes import reading
-
-    return reading.read(path)
-
-
-def read_label(path: Path) -> "Volume":
-    from segwright.volumes import reading
-
-    return reading.read_label(path)

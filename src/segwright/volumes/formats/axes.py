@@ -78,7 +78,7 @@ class ChannelsFirst:
         return self.axes[self.spatial[0]] if len(self.spatial) == 3 else "Z"
 
     @property
-    def stacked(self) -> str:
+    def plane_kind(self) -> str:
         """What the planes are, if the axes' names say that they are not slices."""
         return _NOT_SLICES.get(self.depth, "")
 

@@ -9,7 +9,7 @@ from segwright.volumes.formats.header import ImageHeader
 _RGB_FROM_YCBCR = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]], np.float32)  # ITU-R BT.601
 
 
-def decoded(array: Array, header: ImageHeader, name: object) -> Array:
+def decode_colours(array: Array, header: ImageHeader, name: object) -> Array:
     """Return a channels-first array with the header's encoding undone."""
     if header.palette is not None:
         is_grey = header.encoding == "palette" and bool((header.palette == header.palette[:, :1]).all())

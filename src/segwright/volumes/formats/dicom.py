@@ -16,9 +16,9 @@ from segwright.volumes.base import BaseVolume, DecodedOnce, Unit
 from segwright.volumes.box import Array
 from segwright.volumes.formats.dicom_frames import Frame
 from segwright.volumes.formats.dicom_pixels import decode_frames
-from segwright.volumes.formats.dicom_series import compute_step, list_dicom_files, ordered_frames, stack_positions
+from segwright.volumes.formats.dicom_series import compute_step, list_dicom_files, read_series, stack_positions
 from segwright.volumes.formats.dicom_tags import ignore_pydicom_warnings, read_dataset
-from segwright.volumes.formats.guards import naming_errors
+from segwright.volumes.formats.guards import wrap_errors
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.orientation import LPS_TO_RAS, affine_from_steps
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the volume of a DICOM file or of a series' folder."""
-    channels = ordered_frames(path)
+    channels = read_series(path)
     slices = channels[0]
     first = slices[0]
     rows, columns, colours = first.shape
@@ -49,12 +49,12 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 
 @ignore_pydicom_warnings()
-def patient_id(path: Path) -> str | None:
+def read_patient_id(path: Path) -> str | None:
     """Return the PatientID of a DICOM file or series, or None if it has none or is no DICOM."""
     if format_name(path) != "dicom":
         return None
     file = list_dicom_files(path)[0]
-    with naming_errors(file):
+    with wrap_errors(file):
         return str(read_dataset(file, pixels=False).get("PatientID") or "").strip() or None
 
 
@@ -92,7 +92,7 @@ def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
         for depth, frame in enumerate(slices):
             targets[frame.path][frame.index] = (channel, depth)
     for file, wanted in targets.items():
-        with naming_errors(file):
+        with wrap_errors(file):
             for index, (values, padding) in enumerate(decode_frames(file)):
                 if index not in wanted:
                     continue

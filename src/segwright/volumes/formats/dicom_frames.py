@@ -21,7 +21,7 @@ from segwright.volumes.formats.dicom_tags import (
     ignore_pydicom_warnings,
     read_dataset,
 )
-from segwright.volumes.formats.guards import naming_errors
+from segwright.volumes.formats.guards import wrap_errors
 
 _SEGMENTATION = (
     "is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, or import it in 3D Slicer and save a "
@@ -98,7 +98,7 @@ class Frame:
 def read_frames(path: Path) -> tuple[Frame, ...]:
     """Return the frames of a file, in their stored order. Raises `NoImageError` if it is no image."""
     status = path.stat()
-    with naming_errors(path):
+    with wrap_errors(path):
         frames = _parse_file(path, (status.st_ino, status.st_size, status.st_mtime_ns))
     if isinstance(frames, str):
         raise NoImageError(f"{path}: {frames}")

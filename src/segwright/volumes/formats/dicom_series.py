@@ -12,7 +12,7 @@ import numpy as np
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
 from segwright.volumes.formats.dicom_frames import Contrast, Frame, NoImageError, read_frames
-from segwright.volumes.formats.names import format_name, image_files, innermost
+from segwright.volumes.formats.names import format_name, image_files, innermost_folder
 
 _RADIOGRAPHS = ("CR", "DX", "MG")
 _SAME_POSITION_MM = 1e-3
@@ -22,10 +22,14 @@ log = logging.getLogger(__name__)
 
 def list_dicom_files(path: Path) -> list[Path]:
     """Return the DICOM files of a series' folder, or the file itself."""
-    return [file for file in image_files(innermost(path)) if format_name(file) == "dicom"] if path.is_dir() else [path]
+    return (
+        [file for file in image_files(innermost_folder(path)) if format_name(file) == "dicom"]
+        if path.is_dir()
+        else [path]
+    )
 
 
-def ordered_frames(path: Path) -> list[list[Frame]]:
+def read_series(path: Path) -> list[list[Frame]]:
     """Return the slices of each channel, in order. Echoes and other contrasts of the same slices are channels."""
     frames = _choose_main_stack(path, _read_all_frames(path))
     if frames[0].position is None:

@@ -29,7 +29,7 @@ _MANY_VALUES = 2**28
 
 
 @contextmanager
-def naming_errors(path: Path) -> Iterator[None]:
+def wrap_errors(path: Path) -> Iterator[None]:
     """Turn any failure in the block into an `InputError` that begins with the path."""
     try:
         yield
@@ -134,7 +134,7 @@ class FileVoxels:
         part = [len(range(n)[span]) for n, span in zip(self.shape, key, strict=True)]
         values = math.prod(self.shape if isinstance(self.voxels, DecodedOnce) else part)
         limit = min(MAX_VALUES, psutil.virtual_memory().total // self.dtype.itemsize) if values > 2**27 else MAX_VALUES
-        with naming_errors(self.path):
+        with wrap_errors(self.path):
             if values > limit:
                 raise InputError(
                     f"declares {format_shape(self.shape[1:])} voxels in {self.shape[0]} channel(s), and the limit "

@@ -54,7 +54,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         former = tuple(size / 1e3 for size in microns) if len(microns) == dims and min(microns) > 0 else ()
         scales = _find_scales(file, name, voxels, path)
         header = Hdf5Header(
-            name, voxels.axes, voxels.depth, stacked=voxels.stacked, scales=scales, former_spacing=former
+            name, voxels.axes, voxels.depth, plane_kind=voxels.plane_kind, scales=scales, former_spacing=former
         )
         return make_volume(voxels, add_channels_and_calibration(header, array.attrs), path, label=label)
 

@@ -19,15 +19,15 @@ class ImageHeader:
 
     channel_names: tuple[str, ...] = ()
     """A name for each channel, or none."""
-    stacked: str = ""
+    plane_kind: str = ""
     """What the planes of a stack are, if the file says that they are not slices: `time points`, for one."""
     scales: tuple[Scale, ...] = ()
     """A scale for each spatial axis, or none. The volume has a voxel size only if all are in a known unit."""
     former_spacing: tuple[float, ...] | None = None
     """The voxel size in mm by version 1 of `Reading`, where that is another. Empty if that version finds none."""
-    turn: int = 1
+    orientation: int = 1
     """The value of the Orientation tag by which the voxels were turned upright."""
-    turn_is_disputed: bool = True
+    viewers_ignore_orientation: bool = True
     """Whether many viewers ignore that tag in this format, so that a label may be drawn on the stored rows."""
     encoding: Encoding = "plain"
     """How the stored values give an image's intensities. A label's values are the stored ones."""
@@ -39,7 +39,7 @@ class ImageHeader:
     @property
     def aspect(self) -> tuple[float, ...]:
         """The sides of a voxel over its shortest, if they differ and the file gives them without a unit."""
-        if self.stacked or not all(scale.is_stated and not scale.mm for scale in self.scales):
+        if self.plane_kind or not all(scale.is_stated and not scale.mm for scale in self.scales):
             return ()
         sizes = [abs(scale.size) for scale in self.scales]
         return tuple(size / min(sizes) for size in sizes) if len(set(sizes)) > 1 else ()
@@ -48,9 +48,9 @@ class ImageHeader:
 def make_volume(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool) -> BaseVolume:
     """Return a volume with the header, and with a voxel size if the header states one for every axis."""
     sizes = [scale.mm for scale in header.scales]
-    is_sized = bool(sizes) and all(sizes) and not header.stacked
-    if header.stacked and not label:
-        log.info("%s: its planes are %s, so it has no voxel size.", path, header.stacked)
+    is_sized = bool(sizes) and all(sizes) and not header.plane_kind
+    if header.plane_kind and not label:
+        log.info("%s: its planes are %s, so it has no voxel size.", path, header.plane_kind)
     elif any(sizes) and not is_sized and not label:
         axis = "zyx"[sizes.index(0) - len(sizes)]
         log.info("%s states no step along %s, and so no voxel size. --set spacing gives one in mm.", path, axis)
@@ -59,6 +59,6 @@ def make_volume(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool)
     return replace(BaseVolume.from_spacing(voxels, sizes if is_sized else None), header=header)
 
 
-def header_of(volume: BaseVolume) -> ImageHeader:
+def get_header(volume: BaseVolume) -> ImageHeader:
     """Return the volume's header, or for another format one that states nothing."""
     return volume.header if isinstance(volume.header, ImageHeader) else ImageHeader()

@@ -17,7 +17,7 @@ from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.attributes import parse_numbers, parse_texts, read_scales
 from segwright.volumes.formats.axes import ArrayWriter, ChannelsFirst, choose_array, choose_layout, find_axes
 from segwright.volumes.formats.guards import chunk_sizes, require_chunks
-from segwright.volumes.formats.header import ImageHeader, header_of, make_volume
+from segwright.volumes.formats.header import ImageHeader, get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE, container
 
 ORDER = "zyx"
@@ -52,7 +52,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     sizes = tuple(scale.mm for scale in scales)
     name = array.relative_to(container(path)).as_posix()
     former = sizes if had_size and all(sizes) else ()
-    header = N5Header(name, stacked=voxels.stacked, scales=scales, former_spacing=former)
+    header = N5Header(name, plane_kind=voxels.plane_kind, scales=scales, former_spacing=former)
     return make_volume(voxels, header, path, label=label)
 
 
@@ -73,8 +73,8 @@ def write(volume: BaseVolume, path: Path) -> None:
     if volume.unit == "mm":
         metadata["resolution"] = [size * 1e6 for size in volume.spacing[::-1]] + [1] * other_axes
         metadata["units"] = ["nm"] * dims + [""] * other_axes
-    elif header_of(volume).aspect:
-        metadata["resolution"] = [scale.size for scale in header_of(volume).scales[::-1]] + [1] * other_axes
+    elif get_header(volume).aspect:
+        metadata["resolution"] = [scale.size for scale in get_header(volume).scales[::-1]] + [1] * other_axes
     try:
         ArrayWriter(_open(path / name, metadata), letters, spatial).copy_from(volume)
     except InputError:

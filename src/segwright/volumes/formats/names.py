@@ -80,7 +80,7 @@ def format_name(path: Path) -> str:
         return "ome_zarr"
     suffix = ending(path).lower()
     if path.is_dir() and _FORMATS.get(suffix) not in ("ome_zarr", "n5"):
-        return "dicom" if any(map(_is_dicom, image_files(innermost(path)))) else "slices"
+        return "dicom" if any(map(_is_dicom, image_files(innermost_folder(path)))) else "slices"
     if suffix in _REFUSED:
         raise InputError(f"{path}: Segwright does not read this format. It {_REFUSED[suffix]}")
     if not suffix and not _is_dicom(path):
@@ -101,7 +101,7 @@ def is_collection(path: Path) -> bool:
 def image_files(folder: Path) -> list[Path]:
     """Return the images directly in a folder, sorted, without hidden files such as macOS's `._a.tif`."""
     paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not is_collection(path))
-    found = headers_only([path for path in paths if _parse_ending(path) or path.is_dir() or _is_dicom(path)])
+    found = drop_voxel_files([path for path in paths if _parse_ending(path) or path.is_dir() or _is_dicom(path)])
     converted = {stem(path) for path in found if ending(path).lower() not in _REFUSED}
     return [path for path in found if ending(path).lower() not in _REFUSED or stem(path) not in converted]
 
@@ -111,14 +111,14 @@ def subfolders(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.iterdir()) if is_collection(path) and not path.name.startswith((".", "__"))]
 
 
-def innermost(folder: Path) -> Path:
+def innermost_folder(folder: Path) -> Path:
     """Return the folder at the end of a chain of single subfolders, as archives export patient/study/series."""
     while len(inner := subfolders(folder)) == 1 and not inner[0].is_symlink() and not image_files(folder):
         folder = inner[0]
     return folder
 
 
-def headers_only(paths: list[Path]) -> list[Path]:
+def drop_voxel_files(paths: list[Path]) -> list[Path]:
     """Return the paths without the files that hold the voxels of a header among them."""
     headers = {(path.parent, stem(path)) for path in paths if ending(path).lower().startswith(".hdr")}
     detached = any(ending(path).lower().endswith((".nhdr", ".mhd", ".mha")) for path in paths)

@@ -65,7 +65,12 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         scales = read_scales(array.attrs, voxels, path)
     axes = image.axes | dict(zip(letters, scales, strict=False))
     header = ZarrHeader(
-        array.metadata.zarr_format, axes, voxels.depth, stacked=voxels.stacked, scales=scales, former_spacing=former
+        array.metadata.zarr_format,
+        axes,
+        voxels.depth,
+        plane_kind=voxels.plane_kind,
+        scales=scales,
+        former_spacing=former,
     )
     header = add_channels_and_calibration(header, array.attrs)
     if image.channel_names:
@@ -76,7 +81,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 def write(volume: BaseVolume, path: Path) -> None:
     """Write the volume as an image of one level."""
     create(path, volume, volume.channels, volume.voxels.dtype)
-    level_of(path / "0").put(Box.of(volume.shape), volume.array)
+    open_level(path / "0").put(Box.of(volume.shape), volume.array)
     zarr.open_group(path, mode="r+").attrs["software"] = SOFTWARE
 
 
@@ -125,7 +130,7 @@ def create(
     group.attrs["spatial_axes"] = spatial
 
 
-def level_of(path: Path) -> Level:
+def open_level(path: Path) -> Level:
     """Open a level of an image from `create` for writing."""
     spatial = str(zarr.open_group(path.parent, mode="r").attrs["spatial_axes"])
     return Level(zarr.open_array(path, mode="r+"), "".join(find_image(path, label=False).axes), spatial)

@@ -14,9 +14,9 @@ from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
 from segwright.volumes.formats.colours import require_label_values
 from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, require_file_size
-from segwright.volumes.formats.header import ImageHeader, header_of
+from segwright.volumes.formats.header import ImageHeader, get_header
 from segwright.volumes.formats.names import SOFTWARE
-from segwright.volumes.formats.upright import ORIENTATIONS, inverse, orient_array, swaps_axes
+from segwright.volumes.formats.orientation_tag import ORIENTATIONS, invert_orientation, orient_array, swaps_axes
 
 ORDER = "zyx"
 _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
@@ -56,7 +56,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         is_deep = picture.mode.startswith("I")
         deep_channels = _CHANNELS_OF_DEEP_PNG.get(start[_PNG_DEPTH_AND_KIND]) if picture.format == "PNG" else None
         is_keyed = label and not deep_channels and _has_colour_key(picture)
-    if header.turn != 1:
+    if header.orientation != 1:
         log.info("%s is turned upright by its EXIF tag. A label must be drawn on the upright picture.", path)
     if label:
         require_label_values(header)
@@ -72,10 +72,10 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         if is_keyed:
             array[array[..., 3] == 0] = 0
         array = np.moveaxis(np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array), -1, 0)
-        return array if header.turn == 1 else orient_array(array, header.turn).copy()
+        return array if header.orientation == 1 else orient_array(array, header.orientation).copy()
 
     dtype = np.dtype(np.uint16 if is_deep or deep_channels else np.uint8)
-    sides = (width, height) if swaps_axes(header.turn) else (height, width)
+    sides = (width, height) if swaps_axes(header.orientation) else (height, width)
     volume = BaseVolume.from_spacing(DecodedOnce((4 if is_keyed else deep_channels or channels, *sides), dtype, decode))
     return replace(volume, header=header)
 
@@ -90,11 +90,11 @@ def write(volume: BaseVolume, path: Path) -> None:
         or array.dtype not in (np.uint8, np.uint16)
     ):
         raise InputError(f"This mask cannot be kept without loss in a {path.suffix} file. Use .tif or .nii.gz.")
-    header = header_of(volume)
+    header = get_header(volume)
     exif = Image.Exif()
-    if header.turn != 1 and header.turn_is_disputed:  # as its image is, so that they fit in any viewer
-        exif[ExifTags.Base.Orientation] = header.turn
-        array = orient_array(array, inverse(header.turn))
+    if header.orientation != 1 and header.viewers_ignore_orientation:  # as its image is, so that they fit in any viewer
+        exif[ExifTags.Base.Orientation] = header.orientation
+        array = orient_array(array, invert_orientation(header.orientation))
     array = np.moveaxis(array, 0, -1)
     notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", SOFTWARE)
@@ -104,12 +104,12 @@ def write(volume: BaseVolume, path: Path) -> None:
 def _read_header(picture: Image.Image) -> PictureHeader:
     is_png = picture.format == "PNG"
     has_exif = not is_png or "exif" in picture.info  # for a PNG without, Pillow would decode the pixels to look behind
-    turn = picture.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+    orientation = picture.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
     return PictureHeader(
         palette=_read_palette(picture) if picture.mode == "P" else None,
         encoding="CMYK" if picture.mode == "CMYK" else "plain",
-        turn=int(turn) if turn in ORIENTATIONS else 1,
-        turn_is_disputed=is_png,
+        orientation=int(orientation) if orientation in ORIENTATIONS else 1,
+        viewers_ignore_orientation=is_png,
     )
 
 

@@ -4,7 +4,6 @@ import logging
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -17,37 +16,17 @@ from segwright.errors import InputError, format_list, format_shape
 from segwright.volumes.base import BaseVolume, LazyVoxels
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats import read_file
-from segwright.volumes.formats.header import header_of
-from segwright.volumes.formats.names import READABLE, format_name, image_files, innermost, is_collection, stem
+from segwright.volumes.formats.header import get_header
+from segwright.volumes.formats.names import READABLE, format_name, image_files, innermost_folder, is_collection, stem
 
 _NOT_DEPTH = dict.fromkeys(["t", "tp", "time", "timepoint"], "time points") | {"ch": "channels", "channel": "channels"}
 _COUNTER = re.compile(r"([a-z]*)[ _-]?(\d+)")
 log = logging.getLogger(__name__)
 
 
-def is_stack(path: Path) -> bool:
-    """Return whether the path is a folder of single DICOM slices, or of 2D files that are named as slices are."""
-    files = image_files(innermost(path)) if is_collection(path) else []
-    if not files:
-        return False
-    is_series = format_name(path) == "dicom"
-    if not is_series and not _is_numbered(files) and not _is_named_after_series(path, files):
-        return False
-    shapes = []
-    for file in dict.fromkeys((*files[:2], files[len(files) // 2], files[-1])):
-        with suppress(InputError):  # it is reported when the stack is read
-            shapes.append(read_file(file).shape)
-    return any(min(shape) == 1 for shape in shapes) if is_series else {len(shape) for shape in shapes} == {2}
-
-
-def is_picture_stack(path: Path) -> bool:
-    """Return whether the path is a stack of slices that is no DICOM series, so that only names give its order."""
-    return is_collection(path) and format_name(path) == "slices" and is_stack(path)
-
-
 def slice_files(path: Path) -> list[Path]:
     """Return a folder's files, in the order in which they are stacked."""
-    return sorted(image_files(innermost(path)), key=numbers_in)
+    return sorted(image_files(innermost_folder(path)), key=parse_name_numbers)
 
 
 def slice_numbers(path: Path) -> list[int]:
@@ -57,7 +36,7 @@ def slice_numbers(path: Path) -> list[int]:
     return _parse_slice_numbers(slice_files(path))
 
 
-def numbers_in(file: Path) -> list[int]:
+def parse_name_numbers(file: Path) -> list[int]:
     """Return the numbers in a file's name."""
     return [int(number) for number in re.findall(r"\d+", stem(file))]
 
@@ -88,7 +67,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
             )
         if not np.array_equal(palette, palettes[longest][: len(palette) or None]):
             raise InputError(f"{file.name} and {files[longest].name} have different palettes. Save them all alike.")
-    if not label and len({(header.encoding, header.coefficients) for header in map(header_of, slices)}) > 1:
+    if not label and len({(header.encoding, header.coefficients) for header in map(get_header, slices)}) > 1:
         raise InputError("its slices store their values in different ways, such as white-is-zero. Save them all alike.")
     if first.unit == "mm" and not label:
         log.info("%s: its slices state a pixel size, but not their distance, so it has no voxel size.", path)
@@ -96,7 +75,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     plane = first.shape if first.order == "zyx" else first.shape[::-1]
     shape = (first.channels, len(files), *plane)
     voxels = LazyVoxels(shape, dtype, partial(_read_box, files, label, shape, dtype), math.prod(first.voxels.shape))
-    header = replace(header_of(slices[longest]), scales=(), former_spacing=None)  # a slice's are not the stack's
+    header = replace(get_header(slices[longest]), scales=(), former_spacing=None)  # a slice's are not the stack's
     return replace(BaseVolume.from_spacing(voxels), header=header)
 
 
@@ -108,7 +87,7 @@ def _read_box(files: list[Path], label: bool, shape: Shape, dtype: np.dtype[Any]
 
 
 def _flat_palette(volume: BaseVolume) -> Array:
-    palette = header_of(volume).palette
+    palette = get_header(volume).palette
     return np.ravel(() if palette is None else palette)
 
 
@@ -124,30 +103,20 @@ def _warn_of_names(path: Path, files: Sequence[Path]) -> None:
         log.warning("%s: its files seem to be %s by their names, but are stacked as slices.", path, _NOT_DEPTH[counter])
 
 
-def _is_numbered(files: Sequence[Path]) -> bool:
+def is_numbered(files: Sequence[Path]) -> bool:
+    """Return whether the files' names differ only in their numbers."""
     patterns = {re.sub(r"\d+", "0", stem(file).lower()) for file in files}
     return len(patterns) == 1 and "0" in patterns.pop()
 
 
-def _is_named_after_series(folder: Path, files: Sequence[Path]) -> bool:
-    """Return whether a folder in `labels/` holds pictures with the names of its case's DICOM files in `images/`."""
-    if format_name(files[0]) not in ("picture", "tiff"):
-        return False
-    root = folder.absolute().parent.parent
-    series = (root / images / folder.name for images in ("images", "imagesTr", "imagesTs", "Images"))
-    dicom = next((path for path in series if is_collection(path) and format_name(path) == "dicom"), None)
-    names = [stem(file) for file in image_files(innermost(dicom))] if dicom else []
-    return len(names) > 1 and any(name in stem(files[0]) for name in names)
-
-
 def _parse_slice_numbers(files: Sequence[Path]) -> list[int]:
     """Return the one number that differs between the names of sorted files."""
-    if not _is_numbered(files):
+    if not is_numbered(files):
         raise InputError(
             f"{files[0].parent}: is not one volume: it holds {format_list(file.name for file in files)}. "
             "Slices have names that differ only in their numbers."
         )
-    varying = [column for column in zip(*map(numbers_in, files), strict=True) if len(set(column)) > 1]
+    varying = [column for column in zip(*map(parse_name_numbers, files), strict=True) if len(set(column)) > 1]
     if len(varying) > 1:
         raise InputError(
             f"{files[0].parent}: the names of its slices differ in several numbers ({files[0].name}, "
@@ -156,6 +125,6 @@ def _parse_slice_numbers(files: Sequence[Path]) -> list[int]:
             "series in images/ beside labels/."
         )
     for first, second in pairwise(files):
-        if numbers_in(first) == numbers_in(second):
+        if parse_name_numbers(first) == parse_name_numbers(second):
             raise InputError(f"{first.parent}: {first.name} and {second.name} have one number. Remove one.")
     return list(varying[0]) if varying else [0]

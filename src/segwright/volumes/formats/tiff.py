@@ -19,15 +19,15 @@ from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.axes import ChannelsFirst, arrange_axes
 from segwright.volumes.formats.colours import require_label_values
-from segwright.volumes.formats.guards import capture_log, naming_errors
-from segwright.volumes.formats.header import header_of, make_volume
+from segwright.volumes.formats.guards import capture_log, wrap_errors
+from segwright.volumes.formats.header import get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE
+from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
 from segwright.volumes.formats.scales import Scale
 from segwright.volumes.formats.tiff_header import ORIENTATION_TAG, TiffHeader, read_header
 from segwright.volumes.formats.tiff_imagej import SIGNED_OFFSET, escape_unit
 from segwright.volumes.formats.tiff_ome import find_ome_image
 from segwright.volumes.formats.tiff_series import ImageSummary, choose_main_image, require_pages
-from segwright.volumes.formats.upright import inverse, turned_volume
 
 ORDER = "zyx"
 _IMAGEJ_TYPES = (np.uint8, np.uint16, np.float32)
@@ -102,17 +102,17 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         series, voxels = _choose_series(file, opener, path)
         header = read_header(file, series, ome, voxels, path)
         lacks_spacing = header.is_imagej and len(voxels.spatial) == 3 and "spacing" not in (file.imagej_metadata or {})
-    if lacks_spacing and not header.stacked and not label:
+    if lacks_spacing and not header.plane_kind and not label:
         log.info("%s states no spacing along z, which in ImageJ means a step of 1 %s.", path, header.scales[0].unit)
-    if header.turn != 1:
+    if header.orientation != 1:
         log.info("%s is turned upright by its Orientation tag.", path)
-    volume = turned_volume(make_volume(voxels, header, path, label=label), header.turn)
+    volume = orient_volume(make_volume(voxels, header, path, label=label), header.orientation)
     return _sign_label(volume) if label else volume
 
 
 def companions(path: Path) -> list[Path]:
     """Return the other files that hold planes of an OME-TIFF's image, or its XML."""
-    with naming_errors(path), tifffile.TiffFile(path) as file:
+    with wrap_errors(path), tifffile.TiffFile(path) as file:
         ome = find_ome_image(path, file.ome_metadata)
     return ome.files if ome else []
 
@@ -173,9 +173,9 @@ def write(volume: BaseVolume, path: Path) -> None:
     Its rows are stored and tagged as its image's are, so that they fit in viewers that ignore the tag too.
     """
     header = volume.header if isinstance(volume.header, TiffHeader) else TiffHeader()
-    volume = turned_volume(volume, inverse(header.turn))
-    spatial = ("TYX" if header.stacked == "time points" else "ZYX")[-len(volume.shape) :]
-    stated = volume.spacing if volume.unit == "mm" else [scale.mm for scale in header_of(volume).scales]
+    volume = orient_volume(volume, invert_orientation(header.orientation))
+    spatial = ("TYX" if header.plane_kind == "time points" else "ZYX")[-len(volume.shape) :]
+    stated = volume.spacing if volume.unit == "mm" else [scale.mm for scale in get_header(volume).scales]
     sizes = {axis: size for axis, size in zip(spatial, stated, strict=False) if size and axis != "T"}
     lacks_a_size = 0 < len(sizes) < len(spatial.strip("T"))  # which ImageJ would take for 1
     in_memory = isinstance(volume.voxels, np.ndarray)
@@ -186,8 +186,8 @@ def write(volume: BaseVolume, path: Path) -> None:
     is_large = array.nbytes > _MOST_IMAGEJ_BYTES
     metadata: dict[str, Any] = {"axes": axes.replace("C", "S") if is_rgb else axes}
     options: dict[str, Any] = {"software": SOFTWARE, "photometric": "rgb" if is_rgb else "minisblack"}
-    if header.turn != 1:
-        options["extratags"] = [(ORIENTATION_TAG, "H", 1, header.turn, False)]
+    if header.orientation != 1:
+        options["extratags"] = [(ORIENTATION_TAG, "H", 1, header.orientation, False)]
     if ".ome." in path.name.lower() or lacks_a_size or is_large or array.dtype not in _IMAGEJ_TYPES:
         options |= {"ome": True, "bigtiff": is_large}
         metadata |= {f"PhysicalSize{axis}": size * 1e3 for axis, size in sizes.items()}

@@ -12,9 +12,9 @@ from segwright.volumes.box import Array
 from segwright.volumes.formats import tiff_imagej
 from segwright.volumes.formats.axes import ChannelsFirst
 from segwright.volumes.formats.header import ImageHeader
+from segwright.volumes.formats.orientation_tag import ORIENTATIONS
 from segwright.volumes.formats.scales import Scale, former_spacing
 from segwright.volumes.formats.tiff_ome import OmeImage
-from segwright.volumes.formats.upright import ORIENTATIONS
 
 ORIENTATION_TAG = 274
 _MM_BY_RESOLUTION_UNIT = {RESUNIT.INCH: 25.4, RESUNIT.CENTIMETER: 10, RESUNIT.MILLIMETER: 1, RESUNIT.MICROMETER: 1e-3}
@@ -46,12 +46,12 @@ def read_header(file: Any, series: Any, ome: OmeImage | None, voxels: ChannelsFi
     """Return the header of a series. Its scales are those of the stored rows and columns."""
     page = series.keyframe
     is_unnamed = series.kind == "shaped" and "axes" not in (file.shaped_metadata or [{}])[0]
-    turn = page.tags.valueof(ORIENTATION_TAG, 1)
+    orientation = page.tags.valueof(ORIENTATION_TAG, 1)
     header = TiffHeader(
         may_be_slices=is_unnamed and voxels.axes == "SYX",
         in_colour="S" in voxels.axes,
-        stacked=voxels.stacked,
-        turn=int(turn) if turn in ORIENTATIONS else 1,
+        plane_kind=voxels.plane_kind,
+        orientation=int(orientation) if orientation in ORIENTATIONS else 1,
     )
     imagej = file.imagej_metadata or {}
     if ome:
@@ -72,7 +72,7 @@ def _add_ome(header: TiffHeader, ome: OmeImage, voxels: ChannelsFirst, path: Pat
     return replace(
         header,
         scales=(depth if depth.mm or not step.mm else step, down, across),
-        stacked="" if step.mm else header.stacked,
+        plane_kind="" if step.mm else header.plane_kind,
         former_spacing=former_spacing((depth, down, across)),
         channel_names=ome.channel_names,
     )
@@ -82,7 +82,7 @@ def _add_imagej(header: TiffHeader, metadata: dict[str, Any], page: Any, voxels:
     header = replace(header, channel_names=tiff_imagej.channel_names(metadata, voxels.shape[0]))
     scales = tiff_imagej.scales(metadata, page.resolution)
     if tiff_imagej.frames_are_slices(metadata, scales):
-        header = replace(header, stacked="")
+        header = replace(header, plane_kind="")
     if scales[2].mm:
         former = tuple(scale.mm or scale.size * Scale(1, scales[2].unit).mm for scale in scales)
         return replace(header, scales=scales, is_imagej=True, former_spacing=former)

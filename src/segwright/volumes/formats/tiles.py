@@ -16,8 +16,8 @@ from segwright.volumes.base import BaseVolume
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import read_file
-from segwright.volumes.formats.colours import decoded
-from segwright.volumes.formats.header import header_of
+from segwright.volumes.formats.colours import decode_colours
+from segwright.volumes.formats.header import get_header
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.resampling import Resize
 
@@ -92,7 +92,7 @@ class _Tiles:
         volume = None if format_name(file) == "tiles" else read_file(file, label=self.label)
         if volume is None or len(volume.shape) != 2:
             raise InputError(f"its tile {file} is not a 2D picture. List one for each tile of each section.")
-        array = volume.array if self.label else decoded(volume.array, header_of(volume), file)
+        array = volume.array if self.label else decode_colours(volume.array, get_header(volume), file)
         tile = array[0]
         if len(array) >= 3 and self.label:
             tile = np.tensordot([65536, 256, 1], array[:3], 1)

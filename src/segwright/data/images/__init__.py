@@ -1,0 +1,1 @@
+"""Reading a case's image: its files, its channels and its grid."""

@@ -1,0 +1,126 @@
+"""Read a case's image: decode its files, drop what carries no information, and join them as channels."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from segwright.data.images.grids import can_resample, match_grid, resample_to_grid, same_grid
+from segwright.data.images.rules import CURRENT_RULES, ReadingRules, join_channel_names
+from segwright.errors import InputError
+from segwright.volumes.box import Array, Box
+from segwright.volumes.formats.colours import decode_colours
+from segwright.volumes.formats.header import ImageHeader, get_header
+from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
+from segwright.volumes.reading import read
+from segwright.volumes.volume import Volume
+
+TRUST_GRID = "train with --set trust_grid=true"
+log = logging.getLogger(__name__)
+
+
+def read_image(
+    paths: Sequence[Path],
+    *,
+    trust_grid: bool = False,
+    channels: int = 0,
+    box: Box | None = None,
+    reading: ReadingRules = CURRENT_RULES,
+    opened: Sequence[Volume] = (),
+) -> Volume:
+    """Return the image in a case's files, with one or more channels from each, on the grid of the first.
+
+    `channels` is the number that a model takes, if the image is for one. `box` needs files of one shape.
+    To read many boxes, give the files `opened`, so that their headers are parsed once.
+    """
+    volumes = [
+        _clean(_crop(volume, box, reading), path, channels, reading, in_place=True)
+        for volume, path in zip(opened or list(map(read, paths)), paths, strict=True)
+    ]
+    return reading.order_channels(_join(volumes, paths, trust_grid), paths[0])
+
+
+def join_volumes(volumes: Sequence[Volume], channels: int, reading: ReadingRules, *, trust_grid: bool) -> Volume:
+    """Return the image that `read_image` would give for the files of these volumes, which are left unchanged."""
+    names = [f"Image {index} of the list" for index in range(len(volumes))] if len(volumes) > 1 else ["The volume"]
+    volumes = [_clean(volume, name, channels, reading) for volume, name in zip(volumes, names, strict=True)]
+    return reading.order_channels(_join(volumes, names, trust_grid), names[0])
+
+
+def drop_opaque_alpha(array: Array) -> Array:
+    """Return a channels-first picture without its alpha channel, if that is opaque everywhere."""
+    is_alpha = len(array) in (2, 4) and array.dtype.kind == "u" and (array[-1] == np.iinfo(array.dtype).max).all()
+    return array[:-1] if is_alpha else array
+
+
+def is_grey(array: Array) -> bool:
+    """Return whether a channels-first array is a grey picture that was saved in colour."""
+    return len(array) == 3 and np.array_equal(array[0], array[1]) and np.array_equal(array[0], array[2])
+
+
+def match_channel_count(image: Volume, channels: int, name: object) -> Volume:
+    """Return the image with the number of channels that a model takes. Only a grey picture in colour can change."""
+    if channels == 1 and is_grey(image.array):
+        return image.holding(image.array[:1])
+    if image.channels != channels:
+        raise InputError(
+            f"{name}: has {image.channels} channel(s), but the model takes {channels}. Give the same channels as in "
+            "training, in one file or as NAME_0000, NAME_0001, ..."
+        )
+    return image
+
+
+def _crop(volume: Volume, box: Box | None, reading: ReadingRules) -> Volume:
+    header = get_header(volume)
+    if reading.version > 1 or box is not None or header.orientation == 1 or not header.viewers_ignore_orientation:
+        return volume.cropped(box)
+    stored = orient_volume(
+        volume, invert_orientation(header.orientation)
+    )  # version 1 ignores a whole TIFF's or PNG's Orientation tag
+    return replace(stored, header=replace(stored.header, orientation=1))
+
+
+def _clean(volume: Volume, name: object, channels: int, reading: ReadingRules, *, in_place: bool = False) -> Volume:
+    """Return the volume decoded, with finite values, and without an opaque alpha unless that makes up `channels`."""
+    header = get_header(volume)
+    array = volume.array
+    if header.encoding != "plain" or header.palette is not None:
+        if reading.version > 1 or header.encoding == "plain":
+            array = decode_colours(array, header, name)
+        else:
+            message = "%s is a %s image. This model was trained on values as files store them, and is given those."
+            log.warning(message, name, header.encoding)
+        volume = replace(volume, voxels=array, header=replace(header, encoding="plain", palette=None))
+    if len(array) != channels and len(drop_opaque_alpha(array)) < len(array):
+        log.info("%s has an opaque alpha channel, which is dropped.", name)
+        array = array[:-1]
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        log.warning("%s holds NaN or infinite values. They are read as the lowest value of their channel.", name)
+        if not (in_place and array.flags.writeable):
+            array = array.copy()
+        for channel in array:
+            is_finite = np.isfinite(channel)
+            lowest = channel.min(where=is_finite, initial=np.inf) if is_finite.any() else 0
+            np.copyto(channel, lowest, where=~is_finite)
+    return volume.holding(array)
+
+
+def _join(volumes: Sequence[Volume], names: Sequence[object], trust_grid: bool) -> Volume:
+    first = volumes[0]
+    if len(volumes) == 1:
+        return first
+    arrays = [first.array]
+    for volume, name in zip(volumes[1:], names[1:], strict=True):
+        differs = can_resample(volume, first) and not same_grid(volume, first)
+        if differs and not (trust_grid and volume.shape == first.shape):
+            log.warning("%s is on another grid than %s, and is resampled to it by their headers.", name, names[0])
+            arrays.append(resample_to_grid(volume, first, (name, names[0]), labels=False).array)
+            continue
+        if differs:
+            log.warning("The channel files of %s have different headers. They are paired voxel by voxel.", names[0])
+        arrays.append(match_grid(volume, first, (name, names[0]), trust_grid=None).array)
+    if isinstance(first.header, ImageHeader):
+        first = replace(first, header=replace(first.header, channel_names=join_channel_names(volumes)))
+    return first.holding(np.concatenate(arrays))

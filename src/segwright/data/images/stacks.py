@@ -1,0 +1,106 @@
+"""Check that the pictures in a case's folder are the slices of one volume, and not separate images."""
+
+import logging
+import math
+from collections.abc import Iterable
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from segwright.data.case import Case
+from segwright.data.images.slice_folders import is_picture_stack
+from segwright.errors import Faults, InputError, format_list
+from segwright.volumes.box import Array
+from segwright.volumes.formats.slices import slice_files
+from segwright.volumes.reading import read, read_label
+
+_STACKS_CHECKED = 5
+_SLICES_CHECKED = 8
+_THUMBNAIL_PIXELS = 64
+_SHADING_SIGMA = 6  # in a thumbnail's pixels; anything wider may be uneven illumination
+_MIN_SIDE_TO_REFUSE = 96  # a narrower crop of serial sections may share nothing with the next
+# Correlations. Neighbouring serial sections have 0.12 to 0.55, thick MR slices 0.5, and separate micrographs 0.
+_UNRELATED = 0.07
+_STRUCTURED = 0.3
+_RELATED_MASKS = 0.3
+_NEARLY_EQUAL = 0.9
+_REMEDY = (
+    "If they are separate 2D images, put them directly in images/ and labels/ under names that differ, or give a CSV "
+    "table with the columns image and label and a row for each picture. If they are slices, give their voxel size: "
+    "--set spacing=Z,Y,X."
+)
+log = logging.getLogger(__name__)
+
+
+def check_stacks(cases: Iterable[Case], *, trusted: bool) -> None:
+    """Log which folders are read as stacks, and refuse stacks of unrelated pictures.
+
+    `trusted` skips the check, where the user or an earlier run has established that they are slices.
+    """
+    stacks = [case for case in cases if is_picture_stack(case.images[0])]
+    if not stacks:
+        return
+    folders = format_list((case.images[0] for case in stacks), 3)
+    log.info("The pictures in each of %d folder(s) are stacked as the slices of one volume: %s.", len(stacks), folders)
+    if trusted:
+        return
+    kinds = {}
+    for case in stacks[:: math.ceil(len(stacks) / _STACKS_CHECKED)]:
+        with Faults().collect():  # a damaged file is reported when its case is read
+            kinds[case.images[0]] = _classify_stack(case)
+    unrelated = [folder for folder, kind in kinds.items() if kind == "unrelated"]
+    suspect = [folder for folder, kind in kinds.items() if kind != "slices"]
+    if 2 * len(unrelated) > len(kinds):
+        raise InputError(
+            f"{unrelated[0]}: its pictures would be stacked as the slices of one volume, but each is unrelated to the "
+            f"next. {_REMEDY}"
+        )
+    if 2 * len(suspect) > len(kinds):
+        message = "%s: its pictures are stacked as slices, but do not seem to follow each other. %s"
+        log.warning(message, suspect[0], _REMEDY)
+
+
+def _classify_stack(case: Case) -> Literal["slices", "unclear", "unrelated"]:
+    files = _list_middle_slices(case.images[0])
+    pictures = _make_thumbnails(read(path).array for path in files)
+    if len(pictures) < 2 or _correlate((picture[1:], picture[:-1]) for picture in pictures) < _STRUCTURED:
+        return "slices"  # noise says nothing either way
+    mask_files = _list_middle_slices(case.label) if case.masks and is_picture_stack(case.label) else []
+    masks = _make_thumbnails(read_label(path).array != 0 for path in mask_files)
+    neighbours = _correlate(pairwise(pictures))
+    neighbouring_masks = _correlate(pairwise(masks))
+    if max(neighbours, neighbouring_masks) > _NEARLY_EQUAL:
+        return "slices"
+    if neighbours < _UNRELATED and neighbouring_masks < _RELATED_MASKS:
+        return "unrelated" if min(read(files[0]).shape) >= _MIN_SIDE_TO_REFUSE else "unclear"
+    # Pictures of one anatomy are alike, but no more so for being neighbours.
+    distant = _correlate(zip(pictures, pictures[len(pictures) // 2 :], strict=False))
+    return "unclear" if len(pictures) > 3 and neighbours > _UNRELATED and distant > 0.8 * neighbours else "slices"
+
+
+def _list_middle_slices(folder: Path) -> list[Path]:
+    files = slice_files(folder)
+    return files[max(len(files) - _SLICES_CHECKED, 0) // 2 :][:_SLICES_CHECKED]
+
+
+def _make_thumbnails(pictures: Iterable[Array]) -> list[Array]:
+    """Return a high-pass filtered thumbnail of each channels-first picture that is not blank."""
+    from scipy.ndimage import gaussian_filter  # SciPy is slow to import
+
+    thumbnails = []
+    for picture in pictures:
+        grey = np.nan_to_num(picture.mean(axis=0, dtype=np.float32))
+        step = max(min(grey.shape) // _THUMBNAIL_PIXELS, 1)
+        rows, columns = np.floor_divide(grey.shape, step)
+        small = grey[: rows * step, : columns * step].reshape(rows, step, columns, step).mean(axis=(1, 3))
+        if small.min() < small.max():
+            thumbnails.append(small - gaussian_filter(small, _SHADING_SIGMA))
+    return thumbnails
+
+
+def _correlate(pairs: Iterable[tuple[Array, Array]]) -> float:
+    """Return the median correlation of pairs of arrays whose means are about 0, or 0 without any pair."""
+    values = [np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b) or 1) for a, b in pairs if a.shape == b.shape]
+    return float(np.median(values or 0))

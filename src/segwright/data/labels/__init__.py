@@ -1,0 +1,1 @@
+"""Read masks of every kind, check them, and map their values to classes."""

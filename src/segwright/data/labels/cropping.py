@@ -1,0 +1,145 @@
+"""Pad labels that were cropped to what was drawn back to their image's grid. What they leave out is background."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from segwright.data.images.grids import (
+    can_resample,
+    check_share_outside,
+    is_slicer_segmentation,
+    resample_to_grid,
+    same_grid,
+)
+from segwright.volumes.box import Box, bounding_box
+from segwright.volumes.orientation import corner_offsets, matching_orientation
+from segwright.volumes.volume import Volume
+
+_TOLERANCE_VOXELS = 0.1
+log = logging.getLogger(__name__)
+
+
+def may_be_cropped(label: Volume, image: Volume) -> bool:
+    """Return whether the label may be a crop of the image's grid. It is decoded only if the headers cannot tell."""
+    if _is_one_voxel(label):
+        return _is_placeholder(label)
+    return _cropped_box(label, image) is not None and not _may_have_lost_its_origin(label, image)
+
+
+def uncrop_label(label: Volume, image: Volume, names: tuple[object, object]) -> Volume:
+    """Return a cropped label, or a placeholder for an empty one, on the image's grid. Any other is unchanged."""
+    if _is_placeholder(label):
+        return _make_blank(image, label)
+    label = _adopt_affine(label, image)
+    box = _cropped_box(label, image)
+    if box is None or _may_have_lost_its_origin(label, image):
+        return label
+    result = paste_on_grid(label, image)
+    if box.clipped(image.shape) != box:
+        marked = np.count_nonzero(label.array)
+        check_share_outside(1 - np.count_nonzero(result.array) / marked if marked else 0, names)
+    log.info("%s has another extent than %s, on the same voxels. What it leaves out is background.", *names)
+    return result
+
+
+def uncrop_pair(predicted: Volume, truth: Volume, names: tuple[object, object]) -> tuple[Volume, Volume]:
+    """Return a prediction and its truth on a grid that holds both, if either is cropped. Nothing marked is left out."""
+    if _is_placeholder(truth) or _is_placeholder(predicted):
+        grid = predicted if _is_placeholder(truth) else truth
+        return paste_on_grid(predicted, grid), paste_on_grid(truth, grid)
+    truth = _adopt_affine(truth, predicted)
+    small, large = sorted((truth, predicted), key=lambda mask: np.prod(mask.shape))
+    if _cropped_box(small, large) is not None and not _may_have_lost_its_origin(small, large):
+        grid = enclosing_grid([large, small])
+        if predicted is small and not is_slicer_segmentation(predicted):
+            log.warning("%s covers only a part of %s. The rest is scored as predicted background.", *names)
+        return paste_on_grid(predicted, grid), paste_on_grid(truth, grid)
+    if is_slicer_segmentation(truth) and can_resample(truth, predicted) and not same_grid(truth, predicted):
+        return predicted, resample_to_grid(truth, predicted, (names[1], names[0]), labels=True)
+    return predicted, truth
+
+
+def enclosing_grid(masks: Sequence[Volume]) -> Volume:
+    """Return the first mask's grid, grown to hold the others that are crops of one grid. Its voxels mean nothing."""
+    first, *others = [mask for mask in masks if not _is_one_voxel(mask)] or masks
+    boxes = [Box.of(first.shape), *filter(None, (_cropped_box(mask, first) for mask in others))]
+    if len(boxes) > 1:  # then a mask of the first one's shape may be a crop too
+        boxes += filter(None, (_lattice_box(mask, first) for mask in others))
+    start = np.min([box.start for box in boxes], axis=0)
+    shape = tuple((np.max([box.stop for box in boxes], axis=0) - start).tolist())
+    if shape == first.shape:
+        return first
+    shift = np.eye(4)
+    shift[: len(start), 3] = start
+    return replace(first, voxels=np.broadcast_to(np.uint8(0), (1, *shape)), affine=first.affine @ shift)
+
+
+def paste_on_grid(mask: Volume, grid: Volume) -> Volume:
+    """Return a cropped mask or a placeholder on the grid, padded with 0. Any other mask is unchanged."""
+    if _is_placeholder(mask):
+        return _make_blank(grid, mask)
+    box = _cropped_box(mask, grid)
+    if box is None:
+        return mask
+    result = _make_blank(grid, mask)
+    inside = box & Box.of(grid.shape)
+    result.array[:, *inside.slices] = matching_orientation(mask, grid).apply(mask).array[:, *inside.within(box).slices]
+    return result
+
+
+def _cropped_box(label: Volume, image: Volume) -> Box | None:
+    """Return the label's box in the image. One of the image's own shape is misplaced rather than cropped."""
+    box = _lattice_box(label, image)
+    return None if box is None or box.shape == image.shape else box
+
+
+def _lattice_box(label: Volume, image: Volume) -> Box | None:
+    """Return the label's box in the image's indices, if each of its voxels falls on one of the image's."""
+    if not can_resample(label, image):
+        return None
+    orientation = matching_orientation(label, image)
+    in_indices = np.linalg.solve(image.affine, orientation.affine(label))
+    start = np.rint(in_indices[: len(image.shape), 3]).astype(int)
+    shift = np.eye(4)
+    shift[: len(start), 3] = start
+    exact = Volume(np.broadcast_to(0, (1, *orientation.shape)), shift)
+    if np.abs(corner_offsets(in_indices, exact)).max() > _TOLERANCE_VOXELS:
+        return None
+    return Box.of(orientation.shape, tuple(start.tolist()))
+
+
+def _may_have_lost_its_origin(label: Volume, image: Volume) -> bool:
+    """Return whether the label has the image's very affine, and was not cut where its drawing ends.
+
+    Such a header may be a default, or a copy of the image's, on the label of another case or of another crop.
+    """
+    if is_slicer_segmentation(label) or not np.allclose(label.affine, image.affine, rtol=1e-4, atol=1e-4):
+        return False
+    drawn = bounding_box(np.asarray(label.array.any(0)))
+    if drawn is None:
+        return True
+    ends = zip(drawn.stop, label.shape, image.shape, strict=True)
+    return not all(length == whole or end == length < whole for end, length, whole in ends)
+
+
+def _adopt_affine(label: Volume, image: Volume) -> Volume:
+    """Return the label with the image's affine, if it was made by a tool that read the image's header another way."""
+    readings = getattr(image.header, "affines", ())
+    if label.shape == image.shape and any(np.allclose(label.affine, affine, atol=1e-3) for affine in readings):
+        return label if same_grid(label, image) else replace(label, affine=image.affine, unit=image.unit)
+    return label
+
+
+def _is_one_voxel(label: Volume) -> bool:
+    return max(label.shape) == 1
+
+
+def _is_placeholder(label: Volume) -> bool:
+    """3D Slicer saves a segmentation with nothing in it as one voxel, wherever the image may be."""
+    return _is_one_voxel(label) and not label.array.any()
+
+
+def _make_blank(grid: Volume, like: Volume) -> Volume:
+    return replace(grid, voxels=np.zeros((like.channels, *grid.shape), like.array.dtype))

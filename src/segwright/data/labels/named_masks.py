@@ -1,0 +1,116 @@
+"""Number the classes of labels that name them: a folder with a mask for each, or a 3D Slicer segmentation.
+
+They are matched by name from case to case, since Slicer numbers the segments in the order that they were drawn.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from segwright.data.description import Description, name_key, spelling_key
+from segwright.data.images.slice_folders import is_stack
+from segwright.data.naming import natural_sort_key, strip_case_name
+from segwright.errors import Faults, InputError, format_list
+from segwright.volumes.formats.names import ending, image_files, innermost_folder, is_collection, stem
+from segwright.volumes.reading import read
+
+log = logging.getLogger(__name__)
+
+
+def number_named_classes(
+    description: Description, labels: Iterable[Path], faults: Faults, learnt: Collection[str] = ()
+) -> Description:
+    """Return the description with a label value for each class that the labels name.
+
+    A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one. Two
+    spellings of a name are one class, unless that file or a resumed run's `learnt` classes have both.
+    """
+    if description.object_masks:
+        return description
+    declared = {spelling_key(name): values[0] for name, values in description.classes.items() if len(values) == 1}
+    declared["background"] = 0
+    if description.ignore is not None:
+        declared["ignore"] = description.ignore
+    first_spellings = {name_key(key): key for key in reversed(declared)}
+    kept_apart = {*declared, *map(spelling_key, learnt)}
+    synonyms: dict[str, str] = {}
+    stored_values: dict[str, set[int]] = defaultdict(set)
+    names: dict[str, str] = {}
+    unnamed_labels = []
+    for path in labels:
+        with suppress(InputError):  # a damaged file is reported when it is read
+            segments = read_class_names(path)
+            if not segments and not _is_empty_segmentation(path):
+                unnamed_labels.append(path)
+            for name, value in segments:
+                key = spelling_key(name)
+                first = first_spellings.setdefault(name_key(name), key)
+                if first != key and key not in kept_apart:
+                    synonyms[key] = first
+                    key = first
+                stored_values[key].add(value)
+                names.setdefault(key, name)
+
+    named = {key: declared[key] for key in names if key in declared}
+    for key, (value, *others) in stored_values.items():
+        if key not in named and not others and value not in (0, *named.values()):
+            named[key] = value
+            owners = [name for name in declared if declared[name] == value]
+            if owners:
+                log.warning("The segment %s has the value of %s, and is taken for that.", names[key], owners[0])
+    unnumbered = [key for key in names if key not in named]
+    if unnamed_labels and unnumbered:
+        faults.append(
+            f"{unnamed_labels[0]}: has label values, but other labels have names, and nothing says which value is "
+            f"{format_list(map(names.get, unnumbered))}. Give the values in dataset.json."
+        )
+    known = {0, description.ignore, *description.values}
+    taken = {*known, *named.values()}
+    free = (value for value in count(1) if value not in taken)
+    named |= {key: next(free) for key in sorted(unnumbered, key=natural_sort_key)}
+
+    added = {names[key]: (named[key],) for key in sorted(named, key=named.__getitem__) if named[key] not in known}
+    if added and description.paint:
+        faults.append(
+            f"{description.path}: has regions, and none for the mask {format_list(added)}. Give each mask's name a "
+            "region of one value there, or save the labels as values."
+        )
+        added = {}
+    for spelling, key in synonyms.items():
+        log.info("The masks named '%s' and '%s' are taken for one class.", spelling, key)
+        named[spelling] = named[key]
+    return replace(description, classes=description.classes | added, named=description.named | named)
+
+
+def list_class_files(path: Path) -> list[Path]:
+    """Return the masks in a label that is a folder with a mask for each class, or else nothing."""
+    return image_files(innermost_folder(path)) if is_collection(path) and not is_stack(path) else []
+
+
+def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
+    """Return the name of each mask in a case's folder, without the case's name if they all carry that."""
+    if not files:
+        return {}
+    for folder in files[0].parents[:2]:
+        names = {file: strip_case_name(stem(file), folder.name) for file in files}
+        if all(name not in ("", stem(file)) for file, name in names.items()):
+            return names
+    return {file: stem(file) for file in files}
+
+
+def _is_empty_segmentation(path: Path) -> bool:
+    if not ending(path).lower().endswith((".nrrd", ".nhdr")):
+        return False
+    label = read(path)
+    return label.header.is_segmentation and not label.array.any()
+
+
+def read_class_names(path: Path) -> list[tuple[str, int]]:
+    """Return the classes that a label names, each with its value in the file, or 0 if it has a file of its own."""
+    if ending(path).lower().endswith((".nrrd", ".nhdr")):
+        return [(segment.name, segment.value) for segment in read(path).header.segments]
+    return [(name, 0) for name in name_class_files(list_class_files(path)).values()]

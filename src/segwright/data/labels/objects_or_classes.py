@@ -1,0 +1,336 @@
+"""Decide whether the values in masks number objects or name classes.
+
+Classes keep their values and their places from case to case. Objects are whole, alike, and numbered afresh in each.
+Where one label is all there is, only its own look and its voxel size can tell.
+"""
+
+import logging
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+from typing import Literal
+
+import numpy as np
+
+from segwright.data.description import MAX_CLASSES, Description
+from segwright.data.labels.conventions import SampledLabel
+from segwright.data.labels.objects import FILLED_SHARE
+from segwright.data.labels.values import COLOUR
+from segwright.errors import InputError
+from segwright.volumes.box import Array
+from segwright.volumes.ids import compact_ids, compute_moments, count_voxels, label_components
+from segwright.volumes.volume import Volume
+
+_MOST_IN_A_ROW = 52
+"""The teeth of both dentitions."""
+
+_MOST_VOXELS = 2**23
+_SMALLEST_ANATOMY_MM = 0.05
+_QUARTILE_RATIO = 4
+_LARGEST_OVER_MEDIAN = 12
+_PACKED = 0.3
+_APART = 0.02
+_ROW_WIDTH = 0.3
+_FEWEST_FOR_A_FIT = 8
+_FITTING = 0.8
+_CORRELATED = 0.7
+_STANDARD_ERRORS = 2.7
+_FEWEST_VALUES = 4
+_SEVERAL = 8
+_MANY = 20
+_WHOLE = 0.8
+log = logging.getLogger(__name__)
+
+_Verdict = tuple[Literal["objects", "classes", "unclear"], str]
+"""A decision, and its reason for the user."""
+
+
+@dataclass(frozen=True)
+class Regions:
+    """The measurements of a mask's regions, with a row for each value but 0."""
+
+    values: Array
+    centres: Array
+    """Shape (values, axes), in the label's unit."""
+    voxels: Array
+    is_cut: Array
+    """Whether each reaches the image's border."""
+    whole: float
+    """The share of them that are one piece, but for specks."""
+    filled: float
+    """Their share of the voxels that count."""
+    contact: float
+    """The share of their outlines that lies on another region."""
+    largest_body: float
+    """The share of their voxels in the largest clump."""
+    is_anatomy: bool
+    """Whether the file states voxels of a size that scanners have, and microscopes do not."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def are_packed(self) -> bool:
+        """Whether they divide up one or two bodies, as parcels do a brain."""
+        may_be_cortex = self.is_anatomy and len(self) > _FEWEST_FOR_A_FIT  # whose parcels meet only by their rims
+        return self.contact > (_APART if may_be_cortex else _PACKED) and self.largest_body > 0.4
+
+    @property
+    def are_apart(self) -> bool:
+        return self.contact < _APART
+
+    @property
+    def are_alike(self) -> bool:
+        """Whether they are of similar size. Those that the border cuts are left out, if enough others remain."""
+        voxels = self.voxels if np.count_nonzero(~self.is_cut) < 4 else self.voxels[~self.is_cut]
+        lower, median, upper = np.percentile(voxels, [25, 50, 75])
+        return bool(upper < _QUARTILE_RATIO * lower and self.voxels.max() < _LARGEST_OVER_MEDIAN * median)
+
+    @property
+    def largest_id(self) -> int:
+        """The largest value that is no colour."""
+        is_colour = (self.values >= COLOUR) & (self.values < 2 * COLOUR)
+        return int(self.values[~is_colour].max(initial=0))
+
+    @property
+    def are_in_order(self) -> bool:
+        """Whether most lie next to the region of the next value, as teeth, ribs and vertebrae do."""
+        if len(self) > _MOST_IN_A_ROW:
+            return False
+        distances = np.linalg.norm(self.centres[:, None] - self.centres, axis=-1)
+        nearest = np.sort(distances, axis=1)[:, 1]
+        return bool(np.mean(np.diagonal(distances, 1) < 1.6 * np.maximum(nearest[1:], nearest[:-1])) >= 0.7)
+
+    @property
+    def are_a_row(self) -> bool:
+        """Whether they follow each other at even steps along a line or an arch."""
+        if not self.are_in_order:
+            return False
+        steps = np.linalg.norm(np.diff(self.centres, axis=0), axis=1)
+        if np.mean(np.abs(steps - np.median(steps)) < 0.5 * np.median(steps)) < 0.7:
+            return False
+        left, lengths, _ = np.linalg.svd(self.centres - self.centres.mean(0), full_matrices=False)
+        # A few points fit some parabola by chance, so they must lie on a line.
+        degree = 2 if len(self) >= 2 * _FEWEST_FOR_A_FIT else 1
+        width = _ROW_WIDTH if len(self) >= _FEWEST_FOR_A_FIT else _ROW_WIDTH / 2
+        points = left * lengths
+        for along in left.T[:degree]:
+            curve = np.vander(along, degree + 1)
+            if np.linalg.norm(points - curve @ np.linalg.lstsq(curve, points)[0]) < width * np.linalg.norm(lengths):
+                return True
+        return False
+
+
+def _measure_regions(label: Volume, ignore: int | None) -> Regions:
+    """A large mask is thinned first."""
+    mask = label.array[0]
+    step = math.ceil((mask.size / _MOST_VOXELS) ** (1 / mask.ndim))
+    mask = mask[(slice(None, None, step),) * mask.ndim].squeeze()
+    spacing = [size for size, length in zip(label.spacing, label.shape, strict=True) if length > step]
+    counted = mask.size
+    if ignore is not None:
+        counted -= int(np.count_nonzero(mask == ignore))
+        mask = np.where(mask == ignore, 0, mask)
+    values, indices = compact_ids(mask)
+    sums = compute_moments(indices)[1:]
+    voxels = sums[:, 0]
+    bodies = count_voxels(label_components(indices != 0))[1:]
+    border = np.concatenate([indices.take([0, -1], axis).ravel() for axis in range(indices.ndim)])
+    return Regions(
+        values=values[1:],
+        centres=sums[:, 1:] / voxels[:, None] * spacing,
+        voxels=voxels,
+        is_cut=np.isin(np.arange(1, len(values)), border),
+        whole=np.count_nonzero(_largest_pieces(indices)[1:] > 0.9 * voxels) / max(len(voxels), 1),
+        filled=voxels.sum() / max(counted, 1),
+        contact=_contact(indices),
+        largest_body=bodies.max(initial=0) / max(bodies.sum(), 1),
+        is_anatomy=label.unit == "mm" and min(label.spacing) >= _SMALLEST_ANATOMY_MM,
+    )
+
+
+def _are_consecutive(values: Collection[int]) -> bool:
+    return int(max(values)) - int(min(values)) + 1 <= 1.1 * len(values)
+
+
+def _keep_their_places(labels: Sequence[Regions]) -> bool:
+    """Return whether a value is found in the same place, or with the same size, from label to label.
+
+    Agreement along one axis is not enough: objects that are numbered row by row have that too.
+    """
+    from scipy.linalg import subspace_angles  # SciPy is slow to import
+
+    labels = [regions for regions in labels if regions.centres.shape[1] == labels[0].centres.shape[1]]
+    # Many regions: an affine map must fit, whatever the orientation and the field of view.
+    pairs = [_shared_features(first, second) for first, second in pairwise(labels)]
+    fits = [
+        np.cos(subspace_angles(first[:, 1:], second[:, 1:]).max(initial=0))
+        for first, second in pairs
+        if len(first) >= _FEWEST_FOR_A_FIT
+    ]
+    if fits and np.median(fits) > _FITTING:
+        return True
+    # Few regions: two features must correlate, over all pairs of labels together.
+    pairs = [_shared_features(first, second) for first, second in combinations(labels, 2)]
+    freedom = sum(max(len(first) - 1, 0) for first, _ in pairs)
+    if freedom < _FEWEST_FOR_A_FIT:
+        return False
+    firsts, seconds = np.concatenate(pairs, axis=1)
+    scales = np.linalg.norm(firsts, axis=0) * np.linalg.norm(seconds, axis=0)
+    least = max(_CORRELATED, _STANDARD_ERRORS / math.sqrt(freedom))
+    return bool(np.count_nonzero((firsts * seconds).sum(0) > least * scales) >= 2)
+
+
+def _shared_features(first: Regions, second: Regions) -> tuple[Array, Array]:
+    """Return for each the log size and the centre of the values that both have, less their mean."""
+    _, first_rows, second_rows = np.intersect1d(first.values, second.values, return_indices=True)
+
+    def features(regions: Regions, rows: Array) -> Array:
+        table = np.column_stack([np.log(regions.voxels[rows]), regions.centres[rows]])
+        return table - table.sum(0) / max(len(rows), 1)
+
+    return features(first, first_rows), features(second, second_rows)
+
+
+def _largest_pieces(indices: Array) -> Array:
+    pieces = label_components(indices)
+    owners = np.zeros(pieces.max() + 1, np.int32)
+    owners[pieces] = indices
+    largest = np.zeros(indices.max() + 1, np.int64)
+    np.maximum.at(largest, owners, count_voxels(pieces))
+    return largest
+
+
+def _contact(indices: Array) -> float:
+    between = 0
+    outer = 0
+    for axis in range(indices.ndim):
+        lines = np.moveaxis(indices, axis, 0)
+        changes = lines[1:] != lines[:-1]
+        inner = int(np.count_nonzero(changes & (lines[1:] != 0) & (lines[:-1] != 0)))
+        between += 2 * inner
+        outer += int(np.count_nonzero(changes)) - inner
+    return between / max(between + outer, 1)
+
+
+def may_number_objects(description: Description) -> bool:
+    """Return whether the values may be ids of objects. Where several have names, they are classes."""
+    return not (len(description.classes) > 1 or description.named or description.drawn or description.overlap)
+
+
+def numbers_objects(sample: Sequence[SampledLabel], description: Description) -> bool:
+    """Return whether the labels number objects, and log why. Labels that may be either are refused."""
+    if description.object_masks or not may_number_objects(description):
+        return description.object_masks
+    ignore = description.ignore
+    value_sets = [label.values - {0, ignore} for label in sample]
+    count = max(map(len, value_sets), default=0)
+    measured = [_measure_regions(s.volume, ignore) for s in sample if len(s.values - {0, ignore}) >= _FEWEST_VALUES]
+    labels = [regions for regions in measured if len(regions) >= _FEWEST_VALUES]
+    if not labels:
+        return False
+    kind, reason = _judge(labels, [values for values in value_sets if values])
+    if kind == "unclear":
+        path = max(sample, key=lambda label: len(label.values)).path
+        raise InputError(
+            f"{path}: its {count} values may be classes or numbered objects: {reason}. Give --task semantic if a value "
+            "means the same in every image, and otherwise --task instances."
+        )
+    if kind == "objects":
+        log.info("The labels' values are taken for objects: %s. If they are classes, give --task semantic.", reason)
+    elif count >= _SEVERAL:
+        log.info("The labels' values are taken for classes: %s. If they number objects, give --task instances.", reason)
+    return kind == "objects"
+
+
+def _judge(labels: Sequence[Regions], value_sets: Sequence[frozenset[int]]) -> _Verdict:
+    fullest = max(labels, key=len)
+    whole = np.average([regions.whole for regions in labels], weights=list(map(len, labels)))
+    if whole < (0.5 if fullest.filled > FILLED_SHARE or len(fullest) > _MOST_IN_A_ROW else _WHOLE):
+        return "classes", "many lie in several pieces"
+    if len(fullest) > MAX_CLASSES:
+        return "objects", "there are thousands"
+    if 2 * sum(regions.are_a_row for regions in labels) > len(labels):
+        return "classes", "they follow each other in a row, as teeth and vertebrae do"
+    if len(value_sets) == 1:
+        return _judge_one_label(fullest)
+    are_the_same = min(map(len, value_sets)) >= 0.95 * len(frozenset().union(*value_sets))
+    if _keep_their_places(labels):
+        return _judge_recurring(fullest, are_the_same=are_the_same)
+    if are_the_same:
+        return _judge_same_values(fullest, len(value_sets))
+    return _judge_changing_values(labels, value_sets)
+
+
+def _judge_one_label(regions: Regions) -> _Verdict:
+    count = len(regions)
+    is_counted = _are_consecutive(regions.values)
+    if count >= _MANY and regions.largest_id > 2**16 and (regions.filled > FILLED_SHARE or not regions.are_packed):
+        return "objects", "they are many, with very large ids"
+    if count >= _MANY and regions.are_packed:
+        if regions.is_anatomy:
+            return "classes", "they divide up one body, at the voxel size of a scan"
+        if regions.filled > FILLED_SHARE or regions.largest_body < 0.9:
+            return "objects", "many lie side by side all over the image"
+        return "unclear", "they divide up one body, as an atlas's parcels and a colony's cells both do"
+    is_volume = regions.centres.shape[1] == 3
+    if (regions.is_anatomy and count < _MANY) or (is_volume and count < _SEVERAL):
+        return "classes", "they are few for a scan or a volume"
+    if regions.is_anatomy and is_volume and regions.are_alike and count > _MOST_IN_A_ROW:
+        return "unclear", "they are alike and apart, as cells are, but at the voxel size of a scan"
+    if regions.are_alike and count > _FEWEST_VALUES and not regions.are_packed and (is_counted or count >= _MANY):
+        return "objects", "they are alike, and each is one piece"
+    if count >= _SEVERAL and regions.are_apart and (is_counted or count >= _MANY):
+        return "objects", "they lie apart, and each is one piece"
+    if not regions.is_anatomy and ((count >= _MANY and is_counted) or (count >= _SEVERAL and regions.largest_id > 255)):
+        return "objects", "they are many, and each is one piece"
+    if regions.are_alike and count >= _SEVERAL and not regions.are_packed:
+        return "unclear", "they are alike, as cells are, but skip values, as the organs in one slice do"
+    return "classes", "they differ in size or skip values, as organs do"
+
+
+def _judge_recurring(fullest: Regions, *, are_the_same: bool) -> _Verdict:
+    """Judge regions that keep their places, as do the cells that were tracked through frames or sections."""
+    may_be_cells = not fullest.is_anatomy and len(fullest) >= _MANY
+    if may_be_cells and fullest.filled > FILLED_SHARE and not (are_the_same and _are_consecutive(fullest.values)):
+        return "objects", "many fill each image, as the cells in serial sections do"
+    is_scattered = fullest.are_alike and not fullest.are_packed and not fullest.are_in_order
+    if may_be_cells and is_scattered and (_are_consecutive(fullest.values) or len(fullest) > _MOST_IN_A_ROW):
+        if are_the_same:
+            return "unclear", "they look like cells, but each keeps its place in every image"
+        return "objects", "they are many, alike and apart, as tracked cells are"
+    return "classes", "each keeps its place from case to case"
+
+
+def _judge_same_values(fullest: Regions, cases: int) -> _Verdict:
+    if cases == 2 and _judge_one_label(fullest)[0] == "objects":  # two images may well hold as many objects
+        return "objects", "they are alike, and lie elsewhere in each case"
+    if len(fullest) < _SEVERAL or (not fullest.are_alike and len(fullest) < _MANY):
+        return "classes", "every case has the same few"
+    if (
+        fullest.is_anatomy
+        and fullest.largest_id <= 2**16
+        and (fullest.are_packed or not (fullest.are_alike or fullest.are_apart))
+    ):
+        return "unclear", "every case has the same values, but in other places"
+    return "objects", "each is one piece, and lies elsewhere in each case"
+
+
+def _judge_changing_values(labels: Sequence[Regions], value_sets: Sequence[frozenset[int]]) -> _Verdict:
+    """Judge cases that differ in their values: objects that are counted afresh, or classes not all in view."""
+    fullest = max(labels, key=len)
+    are_alike = 2 * sum(regions.are_alike and not regions.are_packed for regions in labels) >= len(labels)
+    are_counted_afresh = np.mean([min(values) <= 2 and _are_consecutive(values) for values in value_sets]) > 0.8
+    is_enough = len(fullest) >= _MANY if fullest.is_anatomy and not fullest.are_apart else len(fullest) >= _SEVERAL
+    if are_counted_afresh and (is_enough or (are_alike and (len(labels) > 2 or not fullest.is_anatomy))):
+        return "objects", "each is one piece, and each case counts its own"
+    are_unique = len(frozenset().union(*value_sets)) > 0.9 * sum(map(len, value_sets))
+    if are_alike and len(value_sets) > 2 and len(fullest) >= (_SEVERAL if are_unique else _MANY):
+        return "objects", "they are alike, and lie elsewhere in each case"
+    kinds = [_judge_one_label(regions)[0] for regions in labels]
+    if 2 * kinds.count("objects") >= len(kinds):
+        return "objects", "each is one piece, and they differ from case to case"
+    if 2 * kinds.count("classes") < len(kinds):
+        return "unclear", "they are alike, as cells are, but no case counts them from 1"
+    return "classes", "they differ in size or skip values, as organs do"

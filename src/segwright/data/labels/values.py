@@ -1,0 +1,128 @@
+"""Read a mask as one whole number a voxel, whether it was saved as integers, floats or colours."""
+
+from pathlib import Path
+
+import numpy as np
+
+from segwright.data.images.grids import NAME_THE_AXES
+from segwright.data.images.loading import drop_opaque_alpha
+from segwright.errors import InputError
+from segwright.volumes.box import Array
+from segwright.volumes.reading import read_label
+from segwright.volumes.volume import Volume
+
+COLOUR = 1 << 24
+"""A colour is the value COLOUR + 0xRRGGBB. A grey keeps its level, so it is the same label in either kind of file."""
+
+BINARY_VALUES = frozenset({1, 255, 65535})
+"""What programs write for "true" in a binary mask."""
+
+THRESHOLD = "--set threshold=VALUE"
+_BLOCK_VOXELS = 1 << 22
+
+
+def read_mask(
+    path: Path,
+    *,
+    threshold: float | None = None,
+    ignore: int | None = None,
+    remedy: str = THRESHOLD,
+    opened: Volume | None = None,
+) -> Volume:
+    """Return the mask as one channel of integers. `opened` is its file, if that is open already.
+
+    With `threshold`, values become 1 above it and 0 elsewhere, but `ignore` stays. `remedy` says how to set one.
+    """
+    volume = opened or read_label(path)
+    if getattr(volume.header, "may_be_slices", False):
+        raise InputError(f"{path}: its {volume.channels} planes may be slices or colours. {NAME_THE_AXES}")
+    array = drop_opaque_alpha(volume.array)
+    if len(array) == 4 and array.dtype == np.uint8:  # drawn on a transparent layer
+        array = array[:3] * (array[3] > 0) if array[:3].any() else array[3:]
+    if len(array) == 3 and array.dtype == np.uint8:
+        array = _pack_colours(array) if threshold is None else array.max(0, keepdims=True)
+    if len(array) != 1:
+        slices = f" If they are slices: {NAME_THE_AXES}" if len(volume.shape) == 2 else ""
+        raise InputError(f"{path}: has {len(array)} channels. Save the mask as one channel of label values.{slices}")
+    if threshold is not None:
+        above = (array > threshold).view(np.uint8)
+        return volume.holding(above if ignore is None else np.where(array == ignore, np.int32(ignore), above))
+    if array.dtype.kind == "f":
+        array = np.nan_to_num(array, posinf=0, neginf=0)
+        whole = np.rint(array)
+        error = np.abs(array - whole)
+        if error.max() > 0.01:  # scaled integers are a little off
+            raise InputError(
+                f"{path}: holds values that are not whole numbers, such as {array.flat[error.argmax()]:.4g}. "
+                f"If it is one class, make all above a value foreground: {remedy}."
+            )
+        array = whole.astype(smallest_type(int(whole.min()), int(whole.max())))
+    return volume.holding(array)
+
+
+def add_channel_axis(values: Array, *, colours: bool) -> Array:
+    """Return a mask with the channel axis that its file has: one channel, or three for colours."""
+    if not colours:
+        return values[None]
+    parts = [np.where(values >= COLOUR, values >> shift, values) for shift in (16, 8, 0)]
+    return np.stack(parts).astype(np.uint8)
+
+
+def value_name(value: int) -> str:
+    """Return a label value as the user knows it: a number, or a colour such as `#ff0000`."""
+    return f"#{value - COLOUR:06x}" if COLOUR <= value < 2 * COLOUR else str(value)
+
+
+def smallest_type(low: int, high: int) -> np.dtype[np.integer]:
+    """Return the smallest integer type that holds both values."""
+    kinds = (np.uint8, np.uint16, np.int16, np.int32)
+    return np.dtype(next((k for k in kinds if np.iinfo(k).min <= low and high <= np.iinfo(k).max), np.int64))
+
+
+def unique_values(mask: Array) -> list[int]:
+    """Return the values in a mask, in order. Every value starts a run, so only those voxels need sorting."""
+    flat = mask.ravel("K")
+    found = {int(flat[0])}
+    for start in range(0, len(flat), _BLOCK_VOXELS):
+        part = flat[start : start + _BLOCK_VOXELS + 1]
+        found.update(np.unique(part[1:][part[1:] != part[:-1]]).tolist())
+    return sorted(found)
+
+
+def index_type(count: int) -> np.dtype[np.integer]:
+    """Return the smallest type that PyTorch supports for `count` indices, with its largest value left free."""
+    return np.dtype(next(kind for kind in (np.uint8, np.int16, np.int32) if count <= np.iinfo(kind).max))
+
+
+def map_values(mask: Array, table: dict[int, int], dtype: np.dtype[np.integer] | None = None) -> Array:
+    """Return the mask with each value replaced by its index in the table, which must have them all."""
+    dtype = dtype or index_type(len(table))
+    if all(key == value for key, value in table.items()):
+        return np.ascontiguousarray(mask, dtype)
+    keys = np.array(sorted(table))
+    values = np.array([table[key] for key in keys], dtype)
+    result = np.empty(mask.shape, dtype)
+    rows = max(_BLOCK_VOXELS // mask[0].size, 1)
+    for start in range(0, len(mask), rows):
+        result[start : start + rows] = values[np.searchsorted(keys, mask[start : start + rows])]
+    return result
+
+
+def palette_values(palette: Array) -> Array:
+    """Return the label value of each colour in a palette of shape (entries, 3)."""
+    return _pack_colours(palette[:, :3].T)[0]
+
+
+def _pack_colours(rgb: Array) -> Array:
+    red, green, blue = rgb.astype(np.int32)
+    grey = (red == green) & (red == blue)
+    return rgb[:1] if grey.all() else np.where(grey, red, COLOUR + (red << 16) + (green << 8) + blue)[None]
+
+
+def renumber_values(mask: Array, values: dict[int, int], path: Path) -> Array:
+    """Return the mask with each value replaced by its new one. A value that has none is refused."""
+    unnamed = [value for value in unique_values(mask) if value not in values]
+    if unnamed:
+        raise InputError(f"{path}: holds the value {unnamed[0]}, which has no name. Give it one in dataset.json.")
+    table = np.array(list(values.values()), smallest_type(min(values.values()), max(values.values())))
+    return table[map_values(mask, {value: index for index, value in enumerate(values)})]

@@ -1,0 +1,1 @@
+"""Finding the cases in a data folder, in each layout that Segwright knows."""

@@ -1,0 +1,148 @@
+"""Read a folder of images for each class, and tell such folders from patients' folders or images with their masks."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+from segwright.data.annotations import ImageLabel
+from segwright.data.layouts.annotation_files import IMAGE_FOLDERS, LABEL_FOLDERS, CaseLabels, Images, find_subfolder
+from segwright.data.layouts.case_folders import find_mask_folder
+from segwright.data.layouts.datasets import find_image_and_label_folders
+from segwright.data.layouts.inputs import list_class_folders
+from segwright.data.layouts.mask_detection import (
+    find_masks_beside_images,
+    find_name_additions,
+    is_named_like_mask,
+    looks_like_mask,
+)
+from segwright.data.naming import strip_case_name
+from segwright.errors import Faults, InputError, format_list
+from segwright.volumes.formats.names import format_name, image_files, is_collection, stem, subfolders
+from segwright.volumes.reading import read
+
+_NOT_A_CLASS = re.compile(
+    r"(images?|labels?|masks?|seg(mentations?)?|gt|raw|train(ing)?|val(id(ation)?)?|test(ing)?)(tr|ts)?", re.IGNORECASE
+)
+_CLASS_WORD = re.compile(r"class|categor|grade|stage|type|level|score|label|rads|gleason", re.IGNORECASE)
+_CHANNEL = re.compile(r"t[12].*|[a-z_ -]+|.*_000\d", re.IGNORECASE)
+_DIGITS_OF_AN_ID = 3
+_MOST_NUMBERED_CLASSES = 10
+_FEW = 4
+_FOLDERS_OPENED = 3
+log = logging.getLogger(__name__)
+
+
+def image_root(data: Path) -> Path:
+    """Return the data folder's `images`, or the folder itself if it has none."""
+    return find_subfolder(data, IMAGE_FOLDERS) or data
+
+
+def find_class_folders(data: Path) -> list[Path]:
+    """Return the folders of images, if there are several with several images each, and none is named like masks."""
+    if not data.is_dir() or find_image_and_label_folders(data) or find_subfolder(data, LABEL_FOLDERS):
+        return []
+    folders = [path for path in subfolders(image_root(data)) if image_files(path)]
+    if len(folders) < 2 or any(
+        _NOT_A_CLASS.fullmatch(folder.name) or find_mask_folder(folder) or len(image_files(folder)) < 2
+        for folder in folders
+    ):
+        return []
+    return folders
+
+
+def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
+    """Return the images in the class folders, and the name of each one's folder as its label."""
+    root = image_root(data)
+    for path in subfolders(root):
+        if _NOT_A_CLASS.fullmatch(path.name):
+            raise InputError(
+                f"{path}: is not named like a class. "
+                "Give a folder that holds one for each class, or a cases.csv with --set target=COLUMN."
+            )
+    images, folders = list_class_folders(root, faults)
+    if not images:
+        raise InputError(f"{data}: needs a folder of images for each class, or a cases.csv with a column of classes.")
+    stacks = [paths[0] for paths in images.values() if is_collection(paths[0])]
+    if stacks:
+        log.info("Each folder within a class's is taken as the slices of one volume: %s.", format_list(stacks, 2))
+    labels = {name: ImageLabel(folder.name, str(folder)) for name, folder in folders.items()}
+    return images, CaseLabels(ImageLabel, labels, folders)
+
+
+def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
+    """Refuse folders that may be anything but classes, where the user has not named the task."""
+    files = {folder: image_files(folder) for folder in folders}
+    mask = _find_mask(files)
+    if mask:
+        raise InputError(
+            f"{mask}: is a mask, so the folders of {root} are not taken for classes. To segment, put the images in "
+            "images/ and their masks in labels/ under the same names, or pair them in a table of cases with the "
+            "columns image and label. To learn each image's folder as its class, give --task classify."
+        )
+    names = [folder.name for folder in folders]
+    sign = _sign_of_patients(files)
+    if sign:
+        raise InputError(
+            f"{root}: its folders ({format_list(names, 3)}) {sign}, so they seem to be cases "
+            "and not classes, and no label is found in them. To segment, put each case's mask in its folder, with seg, "
+            "mask or label in its name. If they are classes, give --task classify."
+        )
+    log.info("Each folder is taken for a class, and the task is to classify: %s.", format_list(names))
+
+
+def _find_mask(files: dict[Path, list[Path]]) -> Path | None:
+    """Return a file that holds a mask. Only a few are opened: one of each pattern of names, in a few folders."""
+    for paths in files.values():
+        beside = find_masks_beside_images(paths)
+        if beside:
+            return beside[0]
+    for paths in list(files.values())[:_FOLDERS_OPENED]:
+        stems = {stem(path) for path in paths}
+        by_pattern = {re.sub(r"\d+", "0", path.name): path for path in reversed(paths)}
+        suspects = [path for path in paths if is_named_like_mask(stem(path)) or find_name_additions(stem(path), stems)]
+        for path in dict.fromkeys([*suspects[:_FEW], *list(by_pattern.values())[:_FEW]]):
+            if looks_like_mask(path):
+                return path
+    return None
+
+
+def _sign_of_patients(files: dict[Path, list[Path]]) -> str | None:
+    if _are_numbered_like_cases([folder.name for folder in files]):
+        return "are numbered"
+    roles = {
+        frozenset(strip_case_name(stem(path), folder.name).lower() for path in paths) for folder, paths in files.items()
+    }
+    if len(roles) == 1 and all(_CHANNEL.fullmatch(role) for role in min(roles)) and len(min(roles)) <= 2 * _FEW:
+        return f"each hold {format_list(sorted(min(roles)))}"
+    if len(files) > _FEW >= median(map(len, files.values())):
+        return "are many, with few images in each"
+    if _is_one_series(next(iter(files))):
+        return "hold DICOM series"
+    return None
+
+
+def _are_numbered_like_cases(names: Sequence[str]) -> bool:
+    """Return true for `P003` or `TCGA-A7-A13E`, and false for `grade_2`, `01_tumour`, or the classes 0 to 4."""
+    if all(map(_CLASS_WORD.search, names)):
+        return False
+    counted = [set(map(str, range(first, first + len(names)))) for first in (0, 1)]
+    if len(names) <= _MOST_NUMBERED_CLASSES and set(names) in counted:
+        return False
+    patterns = [re.sub(r"\d+", "0", name.lower()) for name in names]
+    numbered = [
+        name
+        for name, pattern in zip(names, patterns, strict=True)
+        if sum(map(str.isdigit, name)) >= _DIGITS_OF_AN_ID or ("0" in pattern and patterns.count(pattern) > 1)
+    ]
+    return 3 * len(numbered) > 2 * len(names)
+
+
+def _is_one_series(folder: Path) -> bool:
+    if format_name(folder) != "dicom":
+        return False
+    try:
+        return min(read(folder).shape) > 1
+    except InputError:  # separate pictures do not join into a volume
+        return False

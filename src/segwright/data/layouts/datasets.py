@@ -1,0 +1,199 @@
+"""Find a data set's cases: in `images/` and `labels/`, the Decathlon's or nnU-Net's layout, case folders or a table."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from segwright.data.case import Case, Dataset, require_plain_name
+from segwright.data.description import Description, read_description
+from segwright.data.labels.named_masks import number_named_classes
+from segwright.data.labels.object_masks import detect_object_masks
+from segwright.data.layouts.case_folders import find_case_folders, read_case_folders
+from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table, read_table_cases
+from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
+from segwright.data.table import read_groups
+from segwright.errors import Faults, InputError, format_list
+from segwright.volumes.formats import CONTAINER_FORMATS
+from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, stem
+
+_FOLDER_PAIRS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "masks"))
+_LABEL_WORD = re.compile("(label|mask|seg|segmentation|gt)s?", re.IGNORECASE)
+log = logging.getLogger(__name__)
+
+
+def find_dataset(
+    data: Path, faults: Faults | None = None, *, object_masks: bool = True, learnt: Collection[str] = ()
+) -> Dataset:
+    """Return the data set in a folder or a table. If `faults` is given, faulty cases go there and are left out.
+
+    `object_masks` allows a case's folder of masks to hold one file for each object, and not for each class.
+    `learnt` are the classes of a run that is resumed.
+    """
+    if not (is_table(data) or data.is_dir()):
+        raise InputError(f"{data}: is not a folder or a table. Give a folder that holds images/ and labels/.")
+    root = data if data.is_dir() else data.parent
+    errors = Faults() if faults is None else faults
+    description = Description()
+    with errors.collect():
+        description = read_description(root)
+
+    groups = None
+    table = root / "cases.csv"
+    folders = find_image_and_label_folders(root) if data.is_dir() else None
+    if is_table(data):
+        cases, groups = read_table_cases(data, errors)
+    elif description.files:
+        cases = _read_described_cases(root, description, errors)
+    elif folders and not has_label_paths(table):
+        cases = _keep_listed(_pair_folders(*folders, errors), description)
+    elif has_image_column(table):
+        cases, groups = read_table_cases(table, errors)
+    else:
+        case_folders = find_case_folders(root)
+        if not case_folders:
+            raise _unknown_layout_error(root)
+        cases, description = read_case_folders(case_folders, description, errors)
+
+    unknown = sorted(description.drawn.keys() - cases.keys())
+    if unknown:
+        log.warning("%s lists cases that have no files: %s.", root / "annotated.json", format_list(unknown))
+    cases = {name: replace(cases[name], drawn=description.drawn.get(name)) for name in sorted(cases)}
+    _check_label_paths(cases, errors)
+    if groups is None:
+        with errors.collect():
+            groups = read_groups(table, cases)
+
+    labels = {name: case.label for name, case in cases.items()}
+    if object_masks:
+        with errors.collect():
+            description = detect_object_masks(description, {case.label: case.images[0] for case in cases.values()})
+    description = number_named_classes(description, list(labels.values()), errors, learnt)
+    with errors.collect():
+        description = add_valid_masks(description, root, labels)
+    if faults is None or not cases:
+        errors.refuse()
+    return Dataset(root, cases, description, groups or {})
+
+
+def add_valid_masks(
+    description: Description, root: Path, labels: Mapping[str, Path], *, strict: bool = True
+) -> Description:
+    """Return the description with the masks in `valid_masks/`. A case that has none there is valid everywhere.
+
+    If `strict`, a valid mask without a label is an error.
+    """
+    folder = root / "valid_masks"
+    if not folder.is_dir():
+        return description
+    masks = index_by_stem(list_entries(folder))
+    stray = sorted(masks.keys() - labels.keys())
+    if strict and stray:
+        raise InputError(f"{folder}: no case is called {format_list(stray)}. A valid mask has its case's name.")
+    return description.add_valid_masks({labels[name]: path for name, path in masks.items() if name in labels})
+
+
+def find_image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
+    """Return `images/` and `labels/`, or their equivalents in another layout, if the folder has both."""
+    folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
+    return next(((folders[a], folders[b]) for a, b in _FOLDER_PAIRS if a in folders and b in folders), None)
+
+
+def list_labels(folder: Path, faults: Faults | None = None) -> dict[str, Path]:
+    """Return each case's label in a folder of labels: a file, or a folder of slices or of masks."""
+    labels = index_by_stem(list_entries(folder), faults)
+    for name, path in labels.items():
+        file = _find_only_file(path)
+        if name in stem(file) or _LABEL_WORD.fullmatch(stem(file)):  # or else the mask is named after its class
+            labels[name] = file
+    return labels
+
+
+def _find_only_file(path: Path) -> Path:
+    """Return the image in a folder that holds exactly one, or else the path itself."""
+    files = image_files(path) if is_collection(path) else []
+    return files[0] if len(files) == 1 else path
+
+
+def _pair_folders(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str, Case]:
+    images = index_by_stem(list_entries(image_folder), faults)
+    labels = list_labels(label_folder, faults)
+    channels: dict[str, dict[int, Path]] = defaultdict(dict)
+    unlabelled = []
+    for name, entry in images.items():
+        path = _find_only_file(entry)
+        case, index = split_channel(name)
+        if name in labels:
+            channels[name][0] = path
+        elif index is not None and case in labels and case not in images:
+            channels[case][index] = path
+        else:
+            unlabelled.append(path.name)
+    unpaired = {"label": unlabelled, "image": [path.name for name, path in labels.items() if name not in channels]}
+    missing = "; ".join(f"no {kind} for {format_list(names, 20)}" for kind, names in unpaired.items() if names)
+    if missing:
+        faults.append(
+            f"{image_folder.parent}: {missing}. An image and its label share a name (channels may add _0000, "
+            "_0001, ...). Add, rename or move these files, or pair them in a table of cases."
+        )
+    cases = {}
+    for name, numbered in channels.items():
+        with faults.collect():
+            cases[name] = Case(name, order_numbered_channels(name, numbered), labels[name])
+    return cases
+
+
+def _keep_listed(cases: dict[str, Case], description: Description) -> dict[str, Case]:
+    """Return the cases under `training` in the Decathlon's `dataset.json`, or all if there is no such list."""
+    listed = {stem(Path(label)) for label in description.listed_labels}
+    if not listed or not cases:
+        return cases
+    if listed.isdisjoint(cases):
+        raise InputError(f"{description.path}: none of the cases under 'training' exists. Correct or remove that list.")
+    absent = sorted(listed - cases.keys())
+    if absent:
+        log.warning("%s lists cases that have no files: %s. They are left out.", description.path, format_list(absent))
+    unlisted = sorted(cases.keys() - listed)
+    if unlisted:
+        log.warning("%s does not list %s under 'training'. They are left out.", description.path, format_list(unlisted))
+    return {name: case for name, case in cases.items() if name in listed}
+
+
+def _read_described_cases(root: Path, description: Description, faults: Faults) -> dict[str, Case]:
+    """Return the cases whose files nnU-Net's `dataset.json` lists."""
+    cases = {}
+    for name, (images, label) in description.files.items():
+        with faults.collect():
+            require_plain_name(name, description.path)
+            if not images:
+                raise InputError(f"{description.path}: the case '{name}' needs at least one image.")
+            paths = [root / os.path.expandvars(path) for path in (*images, label)]
+            for path in paths:
+                if not exists(path):
+                    raise InputError(f"{path}: does not exist, but {description.path} lists it. Correct the path.")
+            cases[name] = Case(name, tuple(paths[:-1]), paths[-1])
+    return cases
+
+
+def _check_label_paths(cases: Mapping[str, Case], faults: Faults) -> None:
+    by_label = defaultdict(list)
+    for case in cases.values():
+        by_label[case.label].append(case.name)
+        if case.label in case.images and format_name(case.label) not in CONTAINER_FORMATS:
+            faults.append(f"{case.label}: is given as both image and label. Give the mask's path.")
+    for label, names in by_label.items():
+        if len(names) > 1:
+            log.warning("%s is the label of several cases: %s. Check that each has its own.", label, format_list(names))
+
+
+def _unknown_layout_error(root: Path) -> InputError:
+    found = format_list(sorted(path.name for path in root.iterdir() if not path.name.startswith("."))) or "nothing"
+    return InputError(
+        f"{root}: needs the folders images/ and labels/, or imagesTr/ and labelsTr/, or a folder for each case with "
+        f"its images and one mask. It holds {found}. For another layout, give a table of cases, with the columns image "
+        "and label. To classify, give --set target=COLUMN for a cases.csv, or --task classify and the folder that "
+        "holds one for each class."
+    )

@@ -1,0 +1,291 @@
+"""Find the cases among the files, folders and tables that are given to `predict`."""
+
+import glob
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from segwright.data.description import name_key
+from segwright.data.images.channel_files import Files, order_channel_files, warn_of_other_modalities
+from segwright.data.images.slice_folders import is_stack
+from segwright.data.layouts.case_folders import CaseFolder, find_mask_folder, name_case_folders
+from segwright.data.layouts.case_table import has_image_column, is_table, read_table_images
+from segwright.data.layouts.datasets import find_image_and_label_folders
+from segwright.data.layouts.mask_detection import drop_masks, is_mask_word, is_named_like_image, is_named_like_mask
+from segwright.data.naming import (
+    LAYOUT_FOLDER,
+    index_by_stem,
+    list_entries,
+    no_images_error,
+    order_numbered_channels,
+    split_channel,
+    strip_case_name,
+)
+from segwright.errors import Faults, InputError, format_list
+from segwright.storage.origins import holds_predictions
+from segwright.storage.text import read_text
+from segwright.volumes.formats.names import (
+    drop_voxel_files,
+    exists,
+    image_files,
+    innermost_folder,
+    is_collection,
+    stem,
+    subfolders,
+)
+from segwright.volumes.reading import read
+
+Cases = dict[str, Files]
+_TABLE_REMEDY = "name each case's files in a CSV table with the column image, or for channels image_0, image_1, ..."
+_MAX_NAMED = 100
+_MAX_LIST_BYTES = 2**26
+log = logging.getLogger(__name__)
+
+
+def expand_inputs(inputs: Iterable[Path]) -> list[Path]:
+    """Return the paths that the inputs stand for: a text file's lines, a pattern's matches, names joined by `@`."""
+    paths = []
+    for path in inputs:
+        if path.suffix.lower() == ".txt" and path.is_file():
+            lines = [line.strip().strip('"') for line in read_text(path, _MAX_LIST_BYTES).splitlines() if line.strip()]
+            if not lines:
+                raise InputError(f"{path}: lists no image. Give one path on each line.")
+            paths += [path.parent / line if exists(path.parent / line) else Path(line) for line in lines]
+        elif exists(path):
+            paths.append(path)
+        elif "@" in str(path):
+            first, *others = map(Path, filter(None, str(path).split("@")))
+            paths += [first, *(other if exists(other) else first.parent / other for other in others)]
+        else:
+            paths += map(Path, sorted(glob.glob(str(path))) or [str(path)])  # noqa: PTH207
+    return paths
+
+
+def group_inputs(
+    inputs: Iterable[Path],
+    channels: int,
+    faults: Faults,
+    *,
+    volumes: bool = False,
+    out: Path | None = None,
+    namings: Sequence[Sequence[str]] = (),
+) -> Cases:
+    """Return the image files of each case, for a model of that many channels. What spoils one case goes to `faults`.
+
+    If the model takes `volumes`, a folder of slices is one case, and otherwise many. `namings` are the lists of names
+    that it knows its channels by. Neither `out` nor another folder of predictions within an input is a case.
+    """
+    namings = namings or [[str(index) for index in range(channels)]]
+    searched = []
+    files = []
+    case_folders: dict[Path, Files] = {}
+    found: list[tuple[str, Files]] = []
+    for path in drop_voxel_files(list(inputs)):
+        with faults.collect():
+            if not exists(path):
+                raise InputError(f"{path}: does not exist. Check the path.")
+            if is_table(path):
+                found += read_table_images(path, faults).items()
+            elif not is_collection(path):
+                files.append(path)
+            elif _is_listed_in_table(path):
+                log.info("%s: its cases are those in cases.csv.", path)
+                found += read_table_images(path / "cases.csv", faults).items()
+            elif volumes and image_files(path) and is_stack(path):
+                log.info("%s: its %d files are taken as the slices of one volume.", path, len(image_files(path)))
+                files.append(path)
+                searched.append(path)
+            else:
+                entries, folders = _search_folder(path, volumes, out, namings, faults)
+                files += entries
+                case_folders |= folders
+                searched.append(path)
+    found += zip(name_case_folders(list(case_folders)), case_folders.values(), strict=True)
+    found += _group_channels(index_by_stem(files), channels, faults).items()
+
+    cases: Cases = {}
+    for name, images in found:
+        if cases.setdefault(name, images) != images:
+            raise InputError(f"{cases[name][0]} and {images[0]}: both are the case '{name}'. Rename or remove one.")
+    for folder in searched:
+        warn_of_skipped_folders(folder, (path for images in cases.values() for path in images), out, faults)
+    warn_of_other_modalities(cases.values(), namings[0])
+    return {name: order_channel_files(images, *namings) for name, images in sorted(cases.items())}
+
+
+def has_class_folders(root: Path, *, volumes: bool) -> bool:
+    """Return whether all of a folder's images lie in subfolders of several cases. With `volumes`, a stack is one."""
+    folders = subfolders(root) if is_collection(root) and not image_files(root) else []
+    if any(LAYOUT_FOLDER.fullmatch(folder.name) for folder in folders):
+        return False
+    return any(
+        len(image_files(folder)) + len(subfolders(folder)) > 1 and not (volumes and is_stack(folder))
+        for folder in folders
+    )
+
+
+def list_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]]:
+    """Return the cases in the subfolders, and the subfolder of each. If names recur, they begin with their folder's."""
+    found = [
+        (name, path)
+        for folder in subfolders(root)
+        if image_files(folder) or subfolders(folder)
+        for name, path in index_by_stem(drop_masks(list_entries(folder)), faults).items()
+    ]
+    paths = dict(found)
+    if len(paths) < len(found):
+        paths = {f"{path.parent.name}_{name}": path for name, path in found}
+    return {name: (path,) for name, path in paths.items()}, {name: path.parent for name, path in paths.items()}
+
+
+def warn_of_skipped_folders(root: Path, images: Iterable[Path], out: Path | None, faults: Sequence[str]) -> None:
+    """Warn of each folder below `root` that holds images but none of the given `images`, unless a fault names it."""
+    used = {innermost_folder(path) if is_collection(path) else path.parent for path in images}
+    skipped = [
+        folder.relative_to(root)
+        for folder in _walk_image_folders(root, out)
+        if folder not in used and not any(fault.startswith(f"{folder}:") for fault in faults)
+    ]
+    if skipped:
+        log.warning(
+            "%s: these %d folder(s) hold images, but are passed over, since they are not one case each directly in "
+            "it: %s. To predict them, %s",
+            root,
+            len(skipped),
+            format_list(skipped, _MAX_NAMED),
+            _TABLE_REMEDY,
+        )
+
+
+def _walk_image_folders(root: Path, out: Path | None, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the folders at any depth that hold images. Skip masks, predictions, `out`, and links that lead back up."""
+    ancestors |= {root.resolve()}
+    for folder in subfolders(root):
+        holds_masks = is_mask_word(folder.name.removesuffix("Tr").removesuffix("Ts"))
+        if holds_masks or folder.resolve() in (*ancestors, out and out.resolve()) or holds_predictions(folder):
+            continue
+        if not all(is_named_like_mask(stem(path)) for path in image_files(folder)):
+            yield folder
+        yield from _walk_image_folders(folder, out, ancestors)
+
+
+def _is_listed_in_table(folder: Path) -> bool:
+    """Return whether its cases.csv lists the images, which lie in subfolders of several cases."""
+    cases: Cases = {}
+    with Faults().collect():  # a table that cannot be read is not needed
+        if not image_files(folder) and has_image_column(folder / "cases.csv"):
+            cases = read_table_images(folder / "cases.csv", Faults())
+    return len({images[0].parent for images in cases.values()}) < len(cases)
+
+
+def _search_folder(
+    root: Path, volumes: bool, out: Path | None, namings: Sequence[Sequence[str]], faults: Faults
+) -> tuple[list[Path], dict[Path, Files]]:
+    """Return a folder's files and stacks, and the images in each case folder, which may be the folder itself."""
+    files = image_files(root)
+    if len(files) == 1 and find_mask_folder(root) and not find_image_and_label_folders(root):
+        return [], {root: tuple(files)}
+    folder, names = _scan_folder(root, namings)
+    images = _select_images(folder, names) if _is_one_case(folder, names) else ()
+    if images:
+        return [], {root: images}
+
+    stacks = []
+    case_folders = {}
+    earlier_faults = len(faults)
+    for path in subfolders(root):
+        if (out and path.resolve() == out.resolve()) or LAYOUT_FOLDER.fullmatch(path.name) or holds_predictions(path):
+            continue
+        if volumes and is_stack(path):
+            stacks.append(path)
+        elif not files:
+            with faults.collect():
+                images = _select_images(*_scan_folder(path, namings))
+                if images:
+                    case_folders[path] = images
+    if files or stacks or case_folders or len(faults) > earlier_faults:
+        return files + stacks, case_folders
+    others = [path.relative_to(root) for path in _walk_image_folders(root, out)]
+    if not others or any(LAYOUT_FOLDER.fullmatch(path.parts[0]) for path in others):
+        raise no_images_error(root)
+    raise InputError(
+        f"{root}: its images lie in folders that are not one case each directly in it: {format_list(others)}. If each "
+        f"file is a case, predict each such folder into a folder of its own. Or {_TABLE_REMEDY}"
+    )
+
+
+def _scan_folder(path: Path, namings: Sequence[Sequence[str]]) -> tuple[CaseFolder, Sequence[str]]:
+    """Return the folder's files, and the list of channel names that it has files for, or else the first."""
+    folder = CaseFolder.scan(path)
+    return folder, next(filter(folder.find_channels, namings), namings[0])
+
+
+def _is_one_case(folder: CaseFolder, names: Sequence[str]) -> bool:
+    if len(names) > 1 and (folder.find_channels(names) or _has_some_channels(folder, names)):
+        return not all(map(str.isdecimal, names))
+    masks = [strip_case_name(stem(mask), folder.path.name) for mask in folder.masks if mask.is_file()]
+    are_channels = len(folder.images) == 1 or all(map(is_named_like_image, folder.images.values()))
+    return bool(folder.images) and are_channels and len(masks) == 1 and is_mask_word(masks[0])
+
+
+def _has_some_channels(folder: CaseFolder, names: Sequence[str]) -> bool:
+    keys = {name_key(name) for name in names if not name.isdecimal()}
+    return len(names) > 1 and not keys.isdisjoint(map(name_key, folder.images.values()))
+
+
+def _select_images(folder: CaseFolder, names: Sequence[str]) -> Files:
+    """Return a case folder's files in a model's order of channels, or nothing if it is no case's folder."""
+    if not folder.images:
+        files = image_files(folder.path)
+        return tuple(files) if len(files) == 1 else ()  # a lone file is an image, whatever its name
+    are_numbers = all(map(str.isdecimal, names))
+    named = folder.find_channels(names)
+    if named and (len(names) > 1 or not are_numbers):
+        unused = [path.name for path in folder.images if path not in named]
+        if unused:
+            log.info("%s: the model has no channel for %s.", folder.path, format_list(unused))
+        return named
+    if len(folder.images) == 2 and len(names) == 1:
+        folder = folder.move_to_masks(folder.find_unnamed_masks())
+    is_incomplete = _has_some_channels(folder, names)
+    if len(folder.images) < 2 and not is_incomplete:
+        return tuple(folder.images)
+    numbered = folder.find_channels([f"{index:04d}" for index in range(len(folder.images))])
+    if numbered or not (is_incomplete or folder.masks):
+        return numbered
+    if len(names) == 1 or are_numbers:
+        wanted = f"the model takes {len(names)} channel(s), and nothing says which files those are. Give"
+    else:
+        wanted = f"the model's channels are {format_list(names, 12)}. Name a file after each, or give"
+    raise InputError(
+        f"{folder.path}: holds {format_list(path.name for path in folder.images)}, but {wanted} a table of cases with "
+        "the column image, or image_0, image_1, ... in the order of training."
+    )
+
+
+def _group_channels(files: dict[str, Path], channels: int, faults: Faults) -> Cases:
+    """Return the files as cases, with those that end in `_0000`, `_0001`, ... joined as channels."""
+    cases: Cases = {}
+    by_case: dict[str, dict[int, Path]] = defaultdict(dict)
+    for name, path in files.items():
+        case, index = split_channel(name)
+        if index is None or case in files:
+            cases[name] = (path,)
+        else:
+            by_case[case][index] = path
+    for case, numbered in by_case.items():
+        with faults.collect():
+            if list(numbered) == [0] or (channels > 1 and 0 in numbered and _are_partial(numbered.values(), channels)):
+                cases[case] = order_numbered_channels(case, numbered)
+            else:  # serial numbers, not channels
+                cases |= {stem(path): (path,) for path in numbered.values()}
+    return cases
+
+
+def _are_partial(paths: Iterable[Path], channels: int) -> bool:
+    """Return whether the first readable file has fewer channels than the model."""
+    for path in paths:
+        with Faults().collect():  # a damaged file is reported when its case is read
+            return read(path).channels < channels
+    return True

@@ -1,0 +1,106 @@
+"""Recognise a mask among images, by its name or by its values."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from segwright.data.images.loading import drop_opaque_alpha
+from segwright.errors import InputError
+from segwright.volumes.box import Array
+from segwright.volumes.formats.names import stem
+from segwright.volumes.reading import read
+
+_MASK_WORD = re.compile(r"[a-z]*(masks?|seg|segm|segs|segmentations?)|label(s|map)?|lbl|gt|(ground)?truth|annotations?")
+_IMAGE_WORD = re.compile(
+    r"imag(e|es|ing)|img|raw|scan|vol(ume)?|ct|pet|suv|mri?|t[12][a-z]*|flair|adc|dwi", re.IGNORECASE
+)
+_LETTER_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # splits camel case
+_FEW_VALUES = 16
+_MAX_VOXELS = 2**28
+_SAMPLED_VOXELS = 2**22
+_FLAT_SHARE = 0.7  # of the voxels, which equal their neighbour
+_JPEG_RINGING = 0.1  # of the range
+_BINARY_SHARE = 0.97  # of the voxels, which lie within that ringing of either end
+log = logging.getLogger(__name__)
+
+
+def is_named_like_mask(name: str) -> bool:
+    """Return whether a word of the name is `seg`, `mask`, `label`, `gt` or the like."""
+    return any(map(is_mask_word, _LETTER_RUN.findall(name)))
+
+
+def is_mask_word(name: str) -> bool:
+    """Return whether the whole name is `seg`, `mask`, `label`, `gt` or the like."""
+    return bool(_MASK_WORD.fullmatch(name.lower()))
+
+
+def is_named_like_image(name: str) -> bool:
+    """Return whether the name is `image`, or that of a modality."""
+    return bool(_IMAGE_WORD.fullmatch(name))
+
+
+def is_blank(path: Path) -> bool:
+    """Return whether a file holds one value, as the mask of an absent organ does."""
+    rows = _sample_rows(path)
+    return rows is not None and rows.min() == rows.max()
+
+
+def looks_like_mask(path: Path) -> bool:
+    """Return whether a file holds flat regions: a few values, numbered objects, or a mask that was saved as JPEG.
+
+    A file of one value may be either, and is taken for an image.
+    """
+    rows = _sample_rows(path)
+    if rows is None:
+        return False
+    values = np.unique(rows)
+    if len(values) <= 2:
+        return len(values) == 2
+    is_flat = rows[:, 1:] == rows[:, :-1]
+    if len(values) <= _FEW_VALUES:  # the noise of a dark picture has few values too
+        return bool(is_flat.mean() > _FLAT_SHARE)
+    foreground = rows[:, 1:] != 0
+    if values[0] == 0 and foreground.mean() < 0.95 and is_flat[foreground].sum() > _FLAT_SHARE * foreground.sum():
+        return True
+    levels = (rows.astype(np.float32) - float(values[0])) / (float(values[-1]) - float(values[0]))
+    low = np.mean(levels < _JPEG_RINGING)
+    high = np.mean(levels > 1 - _JPEG_RINGING)
+    return bool(low + high > _BINARY_SHARE and min(low, high) > 3 * (1 - low - high))
+
+
+def _sample_rows(path: Path) -> Array | None:
+    """Return rows from all over a file. None if it is huge, or unreadable, which is reported when its case is read."""
+    try:
+        volume = read(path)
+        if np.prod(volume.shape) > _MAX_VOXELS:
+            return None
+        array = drop_opaque_alpha(volume.array)
+    except InputError:
+        return None
+    rows = array.reshape(-1, array.shape[-1])
+    return rows[:: 1 + rows.size // _SAMPLED_VOXELS]
+
+
+def drop_masks(files: Sequence[Path]) -> list[Path]:
+    """Return a class's images, without any masks that lie beside them."""
+    masks = set(find_masks_beside_images(files))
+    if masks:
+        log.info("%s: its %d masks, such as %s, are left out.", files[0].parent, len(masks), min(masks).name)
+    return [path for path in files if path not in masks]
+
+
+def find_masks_beside_images(files: Sequence[Path]) -> list[Path]:
+    """Return the files that are named as the mask of another, such as `x_mask.png` beside `x.png`."""
+    stems = {stem(path) for path in files}
+    return [path for path in files if any(map(is_named_like_mask, find_name_additions(stem(path), stems)))]
+
+
+def find_name_additions(name: str, others: set[str]) -> list[str]:
+    """Return what the name adds to each of the others that begins or ends it."""
+    cuts = [match.start() for match in re.finditer(r"[-_ .]", name)]
+    endings = [name[cut + 1 :] for cut in cuts if name[:cut] in others]
+    beginnings = [name[:cut] for cut in cuts if name[cut + 1 :] in others]
+    return endings + beginnings

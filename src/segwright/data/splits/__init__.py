@@ -1,0 +1,1 @@
+"""Splitting the cases into training and validation, by patient."""

@@ -1,0 +1,74 @@
+"""Log warnings about the images given to a model. Those of one command are pooled, into one for each cause."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from segwright.errors import format_list
+
+_MIN_IMAGES_TO_POOL = 3
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ImageWarning:
+    """A warning about one image, which is logged only if its evidence suffices. By default it does."""
+
+    name: object
+    message: str
+    """A logging format whose first field is the image's name."""
+    fields: tuple[object, ...] = ()
+    evidence: float = math.inf
+    threshold: float = 0.0
+    """The evidence above which a single image is named."""
+    pooled_threshold: float = 0.0
+    """The median evidence above which images are named together."""
+    penalty: float = 0.0
+    """Among n images the threshold rises by this times log n, or chance would name some."""
+
+
+_pools: list[list[ImageWarning]] = []  # not a context variable, since the workers' threads add to it
+
+
+def emit_warning(warning: ImageWarning) -> None:
+    """Log the warning if its evidence suffices: at once, or at the end of `pool_warnings`."""
+    if _pools:
+        _pools[-1].append(warning)
+    else:
+        _log_together([warning])
+
+
+@contextmanager
+def pool_warnings(*, enabled: bool = True) -> Iterator[None]:
+    """Hold back the warnings within the context, and then log one for each cause."""
+    if not enabled:
+        yield
+        return
+    pool: list[ImageWarning] = []
+    _pools.append(pool)
+    try:
+        yield
+    finally:
+        _pools[:] = [other for other in _pools if other is not pool]
+        by_cause: dict[str, dict[str, ImageWarning]] = defaultdict(dict)
+        for warning in sorted(pool, key=lambda warning: str(warning.name)):
+            by_cause[warning.message].setdefault(str(warning.name), warning)  # each model of an ensemble emits it
+        for by_image in by_cause.values():
+            _log_together(list(by_image.values()))
+
+
+def _log_together(warnings: Sequence[ImageWarning]) -> None:
+    count = len(warnings)
+    if count >= _MIN_IMAGES_TO_POOL and median(each.evidence for each in warnings) > warnings[0].pooled_threshold:
+        named = [each for each in warnings if each.evidence > 0]  # weak evidence counts if most images give it
+    else:
+        named = [each for each in warnings if each.evidence > each.threshold + each.penalty * math.log(count)]
+    if named:
+        first, *others = named
+        examples = f" (like {format_list((Path(str(other.name)).name for other in others), 3)})" if others else ""
+        log.warning(first.message, f"{first.name}{examples}", *first.fields)

@@ -1,0 +1,72 @@
+"""The Orientation tag of TIFF and EXIF, which says how stored rows and columns are turned for display."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from segwright.volumes.base import AnyVolume, LazyVoxels, Voxels
+from segwright.volumes.box import Array
+from segwright.volumes.formats.header import get_header
+
+ORIENTATIONS = range(2, 9)
+"""The tag's values that turn or mirror a picture."""
+
+_REVERSES_ROWS = (3, 4, 6, 7)
+_REVERSES_COLUMNS = (2, 3, 7, 8)
+_INVERSE = {6: 8, 8: 6}
+
+
+def swaps_axes(orientation: int) -> bool:
+    """Return whether the tag's value exchanges rows and columns."""
+    return orientation >= 5
+
+
+def invert_orientation(orientation: int) -> int:
+    """Return the tag's value that takes an upright picture back to its stored order."""
+    return _INVERSE.get(orientation, orientation)
+
+
+def orient_array(array: Array, orientation: int) -> Array:
+    """Return a view with the last two axes turned."""
+    if orientation in _REVERSES_ROWS:
+        array = array[..., ::-1, :]
+    if orientation in _REVERSES_COLUMNS:
+        array = array[..., ::-1]
+    return array.swapaxes(-1, -2) if swaps_axes(orientation) else array
+
+
+def _read_oriented(stored: Voxels, orientation: int, key: tuple[slice, ...]) -> Array:
+    rows, columns = _swap_last_two(key)[-2:] if swaps_axes(orientation) else key[-2:]
+    if orientation in _REVERSES_ROWS:
+        rows = _reverse_span(rows, stored.shape[-2])
+    if orientation in _REVERSES_COLUMNS:
+        columns = _reverse_span(columns, stored.shape[-1])
+    return np.ascontiguousarray(orient_array(stored[(*key[:-2], rows, columns)], orientation))
+
+
+def orient_volume(volume: AnyVolume, orientation: int) -> AnyVolume:
+    """Return a volume of (z,) y and x with its planes turned, and the sides of its pixels with them."""
+    if orientation not in ORIENTATIONS:
+        return volume
+    stored = volume.voxels
+    shape = _swap_last_two(stored.shape) if swaps_axes(orientation) else stored.shape
+    lazy = LazyVoxels(shape, stored.dtype, partial(_read_oriented, stored, orientation), getattr(stored, "grain", 1))
+    voxels = orient_array(stored, orientation) if isinstance(stored, np.ndarray) else lazy
+    if not swaps_axes(orientation):
+        return replace(volume, voxels=voxels)
+    header = get_header(volume)
+    former = header.former_spacing and _swap_last_two(header.former_spacing)
+    header = replace(header, scales=_swap_last_two(header.scales), former_spacing=former)
+    spacing = _swap_last_two(volume.spacing) if volume.unit == "mm" else None
+    return replace(volume.from_spacing(voxels, spacing), header=header)
+
+
+def _swap_last_two(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*values[:-2], *values[:-3:-1])
+
+
+def _reverse_span(span: slice, length: int) -> slice:
+    start, stop, _ = span.indices(length)
+    return slice(length - stop, length - start)
