@@ -88,6 +88,13 @@ def test_names_and_signatures():
         assert broken_calls(pkgutil.resolve_name(f"segwright:{name}"), promised) == [], name
 
 
+def test_names_for_tasks_and_encoders():
+    """`test_extending.py` runs the manual's examples, which holds their arguments and fields."""
+    for name, members in PROMISED["extending"].items():
+        found = pkgutil.resolve_name(f"segwright.extending:{name}")
+        assert [member for member in members.split() if not hasattr(found, member)] == [], name
+
+
 def test_each_public_name_is_in_the_manual():
     page = (ROOT / "docs/reference/python.md").read_text("utf-8")
     assert [name for name in segwright.__all__ if f"`{name}" not in page] == []
