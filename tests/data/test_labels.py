@@ -12,7 +12,7 @@ from segwright.data.case import Case
 from segwright.data.description import Description
 from segwright.data.images.loading import read_image
 from segwright.data.labels.scheme import build_scheme
-from segwright.data.labels.smoothing import require_classes
+from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.values import read_mask, unique_values
 from segwright.data.reader import read_case
 
@@ -59,10 +59,10 @@ def test_smoothed_masks_are_told_from_many_classes(tmp_path):
     jpeg = read_mask(toy.save(tmp_path / "a.jpg", disc)).array[0]
     for mask in (gaussian_filter(disc, 1), jpeg):
         with pytest.raises(InputError, match=r"smoothed.*threshold=127"):
-            require_classes(mask, (), "a")
-    require_classes(np.arange(100).reshape(10, 10).repeat(5, 0).repeat(5, 1), (), "a")
+            require_sharp(mask, (), "a", are_classes=True)
+    require_sharp(np.arange(100).reshape(10, 10).repeat(5, 0).repeat(5, 1), (), "a", are_classes=True)
     with pytest.raises(InputError, match="4900 different label values"):
-        require_classes(np.arange(4900).reshape(70, 70), (), "a")
+        require_sharp(np.arange(4900).reshape(70, 70), (), "a", are_classes=True)
 
 
 def test_values_without_information_are_dropped_or_filled(tmp_path, caplog):

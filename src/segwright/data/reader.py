@@ -22,7 +22,7 @@ from segwright.data.images.rules import CURRENT_RULES, ReadingRules
 from segwright.data.labels.cropping import may_be_cropped, uncrop_label
 from segwright.data.labels.files import read_label_file, read_label_header
 from segwright.data.labels.mattes import OPAQUE, read_matte
-from segwright.data.labels.movies import require_no_movie
+from segwright.data.labels.overlap import require_no_movie
 from segwright.data.labels.slice_masks import order_by_dicom_slices, require_same_slices
 from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.undrawn import require_no_void, warn_of_undrawn_slices

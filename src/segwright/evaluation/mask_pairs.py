@@ -15,10 +15,9 @@ from segwright.data.label_record import FILE_NAME, LabelRecord
 from segwright.data.labels.cropping import uncrop_pair
 from segwright.data.labels.files import read_label_file, read_label_header
 from segwright.data.labels.mattes import OPAQUE, read_matte
-from segwright.data.labels.movies import require_no_movie
-from segwright.data.labels.overlap import OverlapFound, enable_overlap
+from segwright.data.labels.overlap import OverlapFound, enable_overlap, require_no_movie
 from segwright.data.labels.slice_masks import order_by_dicom_slices
-from segwright.data.labels.smoothing import require_classes
+from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.values import renumber_values, unique_values
 from segwright.data.task_guess import guess_from_masks
 from segwright.errors import InputError, format_list
@@ -82,11 +81,11 @@ class MaskPairs:
         truth = self.read_truth(truth_path)
         true_values = unique_values(truth.array)
         known = true_values if self.description.overlap else self.description.values
-        require_classes(truth.array[0], known, truth_path, remedy=_THRESHOLD)
+        require_sharp(truth.array[0], known, truth_path, remedy=_THRESHOLD, are_classes=True)
         # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
         values = unique_values(predicted.array)
         declared = known if len(true_values) == 2 and values[-1] == true_values[-1] else values
-        require_classes(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD)
+        require_sharp(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD, are_classes=True)
         return predicted, truth
 
     def read_prediction(self, path: Path) -> Volume:

@@ -10,8 +10,7 @@ from pathlib import Path
 from segwright.data.description import Description, name_key, read_description
 from segwright.data.images.slice_folders import is_picture_stack, is_stack
 from segwright.data.label_record import LabelRecord
-from segwright.data.labels.named_masks import number_named_classes
-from segwright.data.labels.object_masks import detect_object_masks
+from segwright.data.labels.named_masks import detect_object_masks, number_named_classes
 from segwright.data.layouts.case_folders import find_case_folders
 from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table
 from segwright.data.layouts.datasets import add_valid_masks, find_dataset, find_image_and_label_folders, list_labels

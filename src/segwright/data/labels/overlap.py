@@ -1,8 +1,9 @@
-"""Join several masks of one case into one label: by value if they keep apart, or by bits if they overlap."""
+"""Join a case's mask files or channels into one label: by value if they keep apart, or by bits if they overlap."""
 
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from segwright.data.images.grids import NAME_THE_AXES
 from segwright.data.labels.values import smallest_type
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array, Shape
+from segwright.volumes.formats.names import format_name
+from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
 MAX_OVERLAPPING = 24
@@ -19,6 +22,9 @@ IGNORED_BITS = -1
 """The ignore label's value where the others are bits."""
 
 _SLIGHT = 0.02  # of the smaller mask: neighbours that were drawn apart share some of their rims
+_FORMATS_WITH_A_FOURTH_AXIS = ("nifti", "nrrd", "metaimage")
+_FEWEST_FRAMES = 4
+_ALIKE_DICE = 0.5
 log = logging.getLogger(__name__)
 
 
@@ -119,3 +125,32 @@ def enable_overlap(description: Description) -> Description:
     """Return the description by which masks keep their overlap, each as one bit."""
     named = description.named | ({} if description.ignore is None else {"ignore": description.ignore})
     return replace(description, overlap=True, named=named, ignore=None if description.ignore is None else IGNORED_BITS)
+
+
+def require_no_movie(image: Volume | None, path: Path, description: Description) -> None:
+    """Refuse the label at `path` if its fourth axis holds the frames of the image, and not classes."""
+    if (image and image.channels == 1) or format_name(path) not in _FORMATS_WITH_A_FOURTH_AXIS:
+        return
+    label = read_label(path)
+    image = image or label
+    is_declared = len(description.values) in (label.channels, label.channels - 1)
+    is_in_colour = getattr(label.header, "in_colour", False) or getattr(label.header, "segments", ())
+    if not 1 < label.channels == image.channels or is_declared or is_in_colour:
+        return
+    if (np.count_nonzero(label.array, axis=0) == 1).all():  # one-hot
+        return
+    is_stated = any(getattr(volume.header, "channels_are_time", False) for volume in (image, label))
+    if is_stated or _are_frames_alike(label):
+        raise InputError(
+            f"{path}: its fourth axis {'is' if is_stated else 'seems to be'} time, with a mask for each of the image's "
+            f"{label.channels} frames. Save each frame as an image and a label of its own, as fslsplit does. If the "
+            "masks are classes, name those in dataset.json."
+        )
+
+
+def _are_frames_alike(label: Volume) -> bool:
+    """Return whether each mask that is drawn lies where the one before it does, as no list of classes would."""
+    drawn = [frame != 0 for frame in label.array if frame.any()]
+    if label.channels < _FEWEST_FRAMES or len(drawn) < 2:
+        return False
+    return all(2 * np.sum(a & b) > _ALIKE_DICE * (np.sum(a) + np.sum(b)) for a, b in pairwise(drawn))

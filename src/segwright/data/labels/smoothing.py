@@ -16,11 +16,6 @@ _LEVELS_OF_A_BYTE = 256
 _BULK = 20  # a smoothed mask keeps most of its voxels at its two ends. Tiny objects have no such ends
 
 
-def require_classes(mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD) -> None:
-    """Refuse a mask of classes that has too many values, or that was smoothed."""
-    require_sharp(mask, declared, where, remedy=remedy, are_classes=True)
-
-
 def require_sharp(
     mask: Array,
     declared: Collection[int],

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from segwright.data.case import Case, Dataset, require_plain_name
 from segwright.data.description import Description, read_description
-from segwright.data.labels.named_masks import number_named_classes
-from segwright.data.labels.object_masks import detect_object_masks
+from segwright.data.labels.named_masks import detect_object_masks, number_named_classes
 from segwright.data.layouts.case_folders import find_case_folders, read_case_folders
 from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table, read_table_cases
 from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
