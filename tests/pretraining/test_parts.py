@@ -10,8 +10,8 @@ from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.networks.transformer import Transformer, TransformerConfig, patchify, unpatchify
 from segwright.networks.transformer_heads import Unetr
 from segwright.networks.unet_rules import UNetSize
-from segwright.pretraining import buffer, masking
-from segwright.pretraining.losses import feature_loss, masked_loss
+from segwright.pretraining import buffer, streams
+from segwright.pretraining.networks import feature_loss, masked_loss
 from segwright.pretraining.plan import choose_plan
 from segwright.sampling.batch import Target
 
@@ -85,13 +85,13 @@ def test_a_text_sees_its_later_words_but_no_padding_and_no_other_text():
 
 def test_the_tokens_that_are_kept():
     assert [
-        len(masking.keep_tokens(np.zeros(n), share)) for n, share in ((196, 0.75), (144, 0.75), (10, 0.9), (2, 0.01))
+        len(streams.keep_tokens(np.zeros(n), share)) for n, share in ((196, 0.75), (144, 0.75), (10, 0.9), (2, 0.01))
     ] == [49, 36, 1, 1]
-    assert masking.keep_tokens(np.array([0.9, 0.1, 0.5, 0.3]), 0.5).tolist() == [1, 3]
+    assert streams.keep_tokens(np.array([0.9, 0.1, 0.5, 0.3]), 0.5).tolist() == [1, 3]
 
 
 def test_only_hidden_patches_cost():
-    target = masking.standardise(torch.tensor([[[1.0, 2, 3, 4], [5, 0, 0, 0]]]))
+    target = streams.standardise(torch.tensor([[[1.0, 2, 3, 4], [5, 0, 0, 0]]]))
     assert target[0, 0].tolist() == pytest.approx([-1.161895, -0.387298, 0.387298, 1.161895], abs=1e-6)
     hidden = Target(target, torch.tensor([[[1.0], [0]]]))
     assert value(masked_loss(torch.zeros(1, 2, 4), hidden)) == pytest.approx(0.75, abs=1e-6)
@@ -105,14 +105,14 @@ def test_no_chosen_word_costs_nothing():
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=40), st.integers(0, 99))
 def test_whole_words_are_chosen_and_never_padding(lengths, seed):
     words = np.r_[np.repeat(np.arange(len(lengths)), lengths), -1, -1]
-    chosen = masking.choose_words(words, 0.15, np.random.default_rng(seed))
+    chosen = streams.choose_words(words, 0.15, np.random.default_rng(seed))
     assert set(words[chosen]).isdisjoint(words[~chosen])
     assert not chosen[-1]
     assert 0 <= chosen.sum() - 0.15 * sum(lengths) < 4
 
 
 def test_chosen_words_are_mostly_masked():
-    shown = masking.corrupt_tokens(np.full(20000, 7), np.arange(20000) < 10000, 1000, np.random.default_rng(0))
+    shown = streams.corrupt_tokens(np.full(20000, 7), np.arange(20000) < 10000, 1000, np.random.default_rng(0))
     assert (shown[10000:] == 7).all()
     assert [np.mean(shown[:10000] == index) for index in (999, 998, 7)] == pytest.approx([0.8, 0, 0.1], abs=0.01)
 

@@ -5,8 +5,15 @@ from scipy.ndimage import gaussian_filter
 
 from segwright.data.description import Description
 from segwright.data.labels.scheme import build_scheme
-from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
-from segwright.sampling.nnunet_augmentation import adjust_contrast, adjust_gamma, gaussian_blur, lower_resolution
+from segwright.sampling.augmentation import (
+    Augmentation,
+    adjust_contrast,
+    adjust_gamma,
+    draw_pose,
+    gaussian_blur,
+    lower_resolution,
+    vary_intensity,
+)
 from segwright.sampling.targets import ClassTargets
 
 X = torch.randn(6, 10, 12, generator=torch.Generator().manual_seed(0))

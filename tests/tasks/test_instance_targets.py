@@ -12,9 +12,9 @@ from segwright.sampling import sections
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Target
 from segwright.sampling.patches import Example, PatchStream
-from segwright.tasks.instances.losses import compute_map_losses
 from segwright.tasks.instances.settings import Map, Maps
 from segwright.tasks.instances.targets import make_map_targets, make_target, weight_map
+from segwright.tasks.instances.training import compute_map_losses
 from segwright.volumes.volume import Volume
 
 

@@ -3,7 +3,7 @@ import torch
 
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
 from segwright.sampling.batch import Target
-from segwright.tasks.semantic.losses import marginal_and_exclusion
+from segwright.tasks.semantic.training import marginal_and_exclusion
 
 SCORES = torch.tensor([[0.1, 0.2, 0.3, 0.4], [0.5, 0.1, 0.2, 0.2]], dtype=torch.float64)
 

@@ -17,8 +17,7 @@ from segwright.engine.terms import Term
 from segwright.inference.outputs import Transform
 from segwright.reports.patch_sheets import predicted_alpha
 from segwright.sampling.targets import Placement
-from segwright.tasks.count.targets import draw_density, gaussian_kernel
-from segwright.tasks.count.training import count_error
+from segwright.tasks.count.training import count_error, draw_density, gaussian_kernel
 from segwright.tasks.detect.prediction import find_boxes, reorient_boxes
 from segwright.tasks.detect.targets import draw_box_maps
 

@@ -9,8 +9,8 @@ from segwright.logs import show_log
 from segwright.pretraining.config import read_config
 from segwright.pretraining.run import run_pretraining
 from segwright.runs.job import Duration, Job, join_ranks
-from segwright.runs.methods import build_methods
 from segwright.storage.paths import PathLike
+from segwright.training.setup import build_methods
 
 
 def pretrain(

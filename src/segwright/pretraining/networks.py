@@ -1,12 +1,15 @@
-"""The masked autoencoders of pre-training. The part that is carried into the next stage is named `body`."""
+"""The masked autoencoders of pre-training, and their losses. The part that the next stage keeps is named `body`."""
 
 import math
 from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from segwright.engine.hardware import channels_last
+from segwright.engine.terms import Term
+from segwright.losses.basic import weighted_mean
 from segwright.networks.transformer import (
     CHANNELS,
     Block,
@@ -21,7 +24,7 @@ from segwright.networks.transformer import (
 )
 from segwright.networks.unet import UNet
 from segwright.pretraining.plan import Pretraining
-from segwright.sampling.batch import Batch
+from segwright.sampling.batch import Batch, Target
 
 
 class MaskedAutoencoder(nn.Module):
@@ -114,3 +117,16 @@ class MaskedUNet(MaskedAutoencoder):
             images = unpatchify(patches * is_kept[..., None], self._token, tuple(images.shape[2:]))
         skips = self.body.encoder(channels_last(images))
         return skips[-1], self.body.decode(skips)[0]
+
+
+def masked_loss(predicted: Tensor, hidden: Target) -> Term:
+    """Return the squared error of the hidden patches, or the cross-entropy of the hidden words."""
+    if hidden.values.is_floating_point():
+        return weighted_mean(((predicted.float() - hidden.values) ** 2).mean(-1, keepdim=True), hidden.weight)
+    return weighted_mean(cross_entropy(predicted.float(), hidden.values, reduction="none"), hidden.weight)
+
+
+def feature_loss(student: Tensor, teacher: Tensor, attended: Tensor | None) -> Term:
+    """Return the squared distance between features shaped (samples, tokens, channels), over the attended tokens."""
+    errors = ((student.float() - teacher.detach().float()) ** 2).mean(-1)
+    return weighted_mean(errors, torch.ones_like(errors) if attended is None else attended.float())

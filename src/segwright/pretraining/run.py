@@ -11,30 +11,40 @@ from typing import Any
 import torch
 
 from segwright.engine.budget import Budget
-from segwright.engine.hardware import describe_device
+from segwright.engine.hardware import describe_device, fastest_precision
+from segwright.engine.probe import convolution_rate
 from segwright.engine.validation import Validation
-from segwright.errors import format_list
+from segwright.errors import Faults, InputError, format_list
 from segwright.inference.checkpoints import checkpoint_path
+from segwright.interop.hub import fetch_file, read_vit_settings
 from segwright.metrics.scores import Scores
 from segwright.planning.observers import TensorBoardConfig
+from segwright.planning.settings import OBSERVER_KEYS
 from segwright.pretraining.config import StageConfig, open_sources
-from segwright.pretraining.plan import Pretraining
-from segwright.pretraining.recording import require_same_job, update_record
+from segwright.pretraining.plan import FIELDS, Pretraining, choose_plan, list_settings
 from segwright.pretraining.report import write_results
+from segwright.pretraining.sources import Source
 from segwright.pretraining.stage import StageGroup
-from segwright.pretraining.store import Record, Store
-from segwright.runs.experiment import Components, Experiment
+from segwright.pretraining.store import Record, Stage, Store
 from segwright.runs.job import Job
-from segwright.runs.methods import build_methods, plan_validation, read_section
-from segwright.runs.run_folder import RunFolder
-from segwright.runs.trainer import Trainer, hold_folder
+from segwright.runs.run_folder import START_AFRESH, RunFolder
+from segwright.runs.trainer import Components, Experiment, Trainer, hold_folder
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint, read_record
 from segwright.storage.paths import strip_folders
-from segwright.storage.text import read_json
-from segwright.training.setup import apply_methods, make_phase, seed_weights
+from segwright.storage.text import read_json, read_text
+from segwright.texts.vocabulary import Vocabulary
+from segwright.training.setup import (
+    apply_methods,
+    build_methods,
+    make_phase,
+    plan_validation,
+    read_section,
+    seed_weights,
+)
 from segwright.version import __version__
 
 _SECONDS_TO_CLOSE = 1.5  # saving a stage, and the report
+_OUTPUTS = ("run.json", "stages", "stages.json", "report.html", "cache")
 log = logging.getLogger(__name__)
 
 
@@ -171,3 +181,120 @@ class StageExperiment(Experiment):
         final = read_checkpoint(self.folder.final)
         state = {"progress": 1.0, "skipped": {}, "plugins": {}}
         Checkpoint({**final.record, **state}, final.tensors).write(checkpoint_path(self.folder.root, "latest"))
+
+
+def require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, record: Record) -> None:
+    """Refuse other settings or another seed than the run's, and a config that does not start with its stages."""
+    recorded = record.settings | list_settings(record.plan)
+    changed = record.settings.keys() - job.settings.keys()
+    for key, value in job.settings.items():
+        if value not in (recorded.get(key), record.settings.get(key, recorded.get(key))):
+            changed.add(key)
+    changed -= OBSERVER_KEYS
+    if changed or job.seed != record.seed:
+        listed = format_list(f"{key}={recorded.get(key, 'unset')}" for key in sorted(changed))
+        raise InputError(
+            f"{store.root}: holds a run with {listed or f'the seed {record.seed}'}. "
+            f"To continue it, give the same. {START_AFRESH}"
+        )
+    begun = [stage.name for stage in record.stages[: store.count_begun(record)]]
+    names = [config.name for config in configs]
+    if begun != (names if record.plan.joint else names[: len(begun)]):
+        rule = "A joint run takes no others" if record.plan.joint else "They must come first, in that order"
+        raise InputError(f"{store.root}: holds the stages {format_list(begun, 12)}. {rule}. {START_AFRESH}")
+
+
+def update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[Source], store: Store) -> Record:
+    """Return the run's record, with the config's stages after those that have begun."""
+    record = store.read()
+    existing = [name for name in _OUTPUTS if (store.root / name).exists()]
+    if record is None and existing:
+        raise InputError(
+            f"{store.root}: is no pre-training run, and holds {format_list(existing)}. Give another folder."
+        )
+    begun = store.count_begun(record) if record else 0
+    if record is None or not begun:
+        record = Record(release=__version__, seed=job.seed, settings=job.settings, plan=_plan(job, sources), stages=())
+    finished = sum(map(len, store.finished(record)))
+    # New stages share the time of a round that is under way, and otherwise begin one.
+    round_number = finished
+    if finished < len(record.stages) and (finished < begun or record.stages[finished].budget == job.budget):
+        round_number = record.stages[finished].round
+    stages = list(record.stages[:begun])
+    for config, source in zip(configs[begun:], sources[begun:], strict=True):
+        if len(source.samples) == 1:
+            log.warning("The stage %s has one sample, so its loss is measured on what it trains on.", config.name)
+        stage = Stage(
+            name=config.name,
+            kind=source.kind,
+            data=str(config.data.resolve()),
+            field=config.field,
+            samples=len(source.samples),
+            digest=source.digest(),
+            held_out=source.checksums(source.held_out()),
+            round=round_number,
+            budget=job.budget,
+        )
+        stages.append(stage)
+        if record.plan.network == "unet" and (stage.kind == "text" or stage.kind != stages[0].kind):
+            raise InputError(
+                f"The stage {stage.name}: a U-Net takes either 2D or 3D images, and no text. "
+                "Leave it out, or use the transformer."
+            )
+    record = record.model_copy(update={"stages": tuple(stages)})
+    _require_same_data(job, sources, store, record)
+    first_text = next((index for index, stage in enumerate(stages) if stage.kind == "text"), -1)
+    return _add_vocabulary(record, sources[first_text]) if first_text >= begun else record
+
+
+def _plan(job: Job, sources: Sequence[Source]) -> Pretraining:
+    settings = {key: value for key, value in job.settings.items() if key in FIELDS}
+    inherited = read_vit_settings(settings["init"]) if settings.get("init") else {}
+    for key, value in inherited.items():
+        if settings.get(key, value) != value and "size" not in key:
+            raise InputError(f"init keeps the model's architecture, so {key} cannot be set. Leave it out.")
+    precision = settings.get("precision", fastest_precision(job.device))
+    flops = 0.0
+    if job.budget.seconds:
+        flops = convolution_rate(job.device, precision) * job.ranks.world * job.budget.seconds / len(sources)
+    kinds = {source.kind for source in sources}
+    return choose_plan(inherited | settings, kinds, precision, job.ranks.world, steps=job.budget.steps, flops=flops)
+
+
+def _require_same_data(job: Job, sources: Sequence[Source], store: Store, record: Record) -> None:
+    """A stage that will train on needs all its samples, and a finished one its buffer and its held-out samples."""
+    faults = Faults()
+    pending = store.find_pending(record, job.budget)
+    for group in record.groups:
+        folder = store.folder(group)
+        for index in group if folder.has_begun else ():
+            stage = record.stages[index]
+            source = sources[index]
+            where = f"The stage {stage.name}: {source.path}:"
+            if group not in pending:
+                needed = stage.held_out | read_record(folder.final)["buffer"]
+                lost = [key for key, checksum in source.checksums(list(needed)).items() if checksum != needed[key]]
+                if lost:
+                    what = f"{len(lost)} text(s)" if source.kind == "text" else format_list(lost)
+                    faults.append(
+                        f"{where} has lost or changed {what}, of its buffer and held-out samples. "
+                        "Put them back, or give their new place."
+                    )
+            elif not source.has_digest(stage.digest):
+                faults.append(
+                    f"{where} holds other samples than when the stage began. Put them back. "
+                    f"To begin only this stage again, delete {folder.root}."
+                )
+    faults.refuse()
+
+
+def _add_vocabulary(record: Record, source: Source) -> Record:
+    """Return the record with the tokenizer that the plan names, or with one learnt from the source's training texts."""
+    plan = record.plan
+    if plan.tokenizer:
+        vocabulary = Vocabulary(read_text(fetch_file(plan.tokenizer, "tokenizer.json")))
+    else:
+        ids = sorted(source.samples.keys() - set(source.held_out()) or source.samples)
+        vocabulary = Vocabulary.learn([str(source.samples[key]) for key in ids], plan.transformer.vocabulary)
+    plan = plan.model_copy(update={"transformer": plan.transformer.model_copy(update={"vocabulary": vocabulary.size})})
+    return record.model_copy(update={"plan": plan, "tokenizer": vocabulary.stored})

@@ -18,8 +18,7 @@ from segwright.interop.hub import load_vit_weights
 from segwright.methods.base import Setup
 from segwright.networks.transformer import Kind
 from segwright.pretraining import buffer
-from segwright.pretraining.losses import feature_loss, masked_loss
-from segwright.pretraining.networks import MaskedAutoencoder, MaskedTransformer, MaskedUNet
+from segwright.pretraining.networks import MaskedAutoencoder, MaskedTransformer, MaskedUNet, feature_loss, masked_loss
 from segwright.pretraining.sources import Source
 from segwright.pretraining.store import Record, Store
 from segwright.pretraining.streams import Interleaved, MaskedStream

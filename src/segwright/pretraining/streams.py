@@ -1,6 +1,7 @@
-"""Draw batches of masked samples. Each batch is of one stage's data."""
+"""Draw batches of samples in which some patches or words are hidden. Each batch is of one stage's data."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,17 +12,17 @@ from torch import Tensor
 
 from segwright.errors import InputError
 from segwright.networks.transformer import patchify
-from segwright.pretraining import masking
 from segwright.pretraining.buffer import choose_source
 from segwright.pretraining.images import crop_image, load_image
 from segwright.pretraining.plan import Pretraining
 from segwright.pretraining.sources import Source
 from segwright.randomness import generator
-from segwright.sampling.batch import Batch, Target
-from segwright.sampling.transfer import to_device
+from segwright.sampling.batch import Batch, Target, to_device
 from segwright.texts.vocabulary import Vocabulary
 from segwright.volumes.box import Array
 
+_MASKED_SHARE = 0.8
+_SWAPPED_SHARE = 0.1
 log = logging.getLogger(__name__)
 
 
@@ -91,11 +92,11 @@ class MaskedStream:
 
     def _mask_images(self, images: Tensor, noise: Array) -> tuple[dict[str, Tensor], Target]:
         images = images.to(self.device)
-        kept = to_device(masking.keep_tokens(noise, self.plan.masking.patches), self.device)
+        kept = to_device(keep_tokens(noise, self.plan.masking.patches), self.device)
         patches = patchify(images, self.plan.transformer.token(self.source.kind))
         hidden = torch.ones(patches.shape[:2], device=self.device).scatter_(1, kept, 0)[..., None]
         if self.plan.masking.normalise:
-            patches = masking.standardise(patches)
+            patches = standardise(patches)
         return {"values": images, "kept": kept}, Target(patches, hidden)
 
     def _read_window(self, key: str, rng: np.random.Generator | None) -> Array:
@@ -109,8 +110,8 @@ class MaskedStream:
     def _mask_text(self, key: str, rng: np.random.Generator) -> Array:
         """Return four rows: the tokens shown, whether each is attended to, whether it is hidden, and the true ones."""
         tokens, words = self._read_window(key, rng)
-        chosen = masking.choose_words(words, self.plan.masking.words, rng)
-        shown = masking.corrupt_tokens(tokens, chosen, self.plan.transformer.vocabulary, rng)
+        chosen = choose_words(words, self.plan.masking.words, rng)
+        shown = corrupt_tokens(tokens, chosen, self.plan.transformer.vocabulary, rng)
         return np.stack([shown, words >= 0, chosen, tokens])
 
     def _collate_texts(self, rows: Array) -> tuple[dict[str, Tensor], Target]:
@@ -132,3 +133,29 @@ class Interleaved:
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
         return self.streams[choose_source(step // self.accumulate, self.batches, self.seed)].batch(step, rank, world)
+
+
+def keep_tokens(noise: Array, hidden_share: float) -> Array:
+    """Return the indices of the least noise along the last axis. At least one token is kept, and one hidden."""
+    count = min(max(math.floor(noise.shape[-1] * (1 - hidden_share) + 1e-9), 1), noise.shape[-1] - 1)
+    return np.argsort(noise, kind="stable")[..., :count]
+
+
+def standardise(patches: Tensor) -> Tensor:
+    """Return the patches, shaped (..., values), each with a mean of 0 and a variance of 1."""
+    return (patches - patches.mean(-1, keepdim=True)) / (patches.var(-1, keepdim=True) + 1e-6).sqrt()
+
+
+def choose_words(words: Array, share: float, rng: np.random.Generator) -> Array:
+    """Return a mask of whole words that cover that share of the tokens. `words` has each token's word, or -1."""
+    numbers, lengths = np.unique(words[words >= 0], return_counts=True)
+    order = rng.permutation(len(numbers))
+    return np.isin(words, numbers[order[: np.searchsorted(lengths[order].cumsum(), share * lengths.sum()) + 1]])
+
+
+def corrupt_tokens(tokens: Array, chosen: Array, vocabulary: int, rng: np.random.Generator) -> Array:
+    """Return the tokens with the chosen ones masked, swapped or kept, as BERT does. The last two ids are special."""
+    draws = rng.random(len(tokens))
+    swaps = rng.integers(vocabulary - 2, size=len(tokens))
+    conditions = [chosen & (draws < _MASKED_SHARE), chosen & (draws < _MASKED_SHARE + _SWAPPED_SHARE)]
+    return np.select(conditions, [vocabulary - 1, swaps], tokens)

@@ -17,8 +17,7 @@ from segwright.runs.final_scores import pool_scores
 from segwright.runs.images import ImageExperiment
 from segwright.runs.job import Job
 from segwright.runs.preparation import open_source
-from segwright.runs.run import Run
-from segwright.runs.run_folder import RunFolder
+from segwright.runs.run_folder import Run, RunFolder
 from segwright.runs.run_report import report_cross_validation, report_finished
 from segwright.runs.trainer import Trainer
 

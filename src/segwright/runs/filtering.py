@@ -11,7 +11,7 @@ from segwright.inference.components import keep_largest
 from segwright.inference.prediction import Prediction
 from segwright.metrics.scores import Scores, mean_dice
 from segwright.runs.final_scores import ValidationCases, save_scores
-from segwright.runs.run import Run
+from segwright.runs.run_folder import Run
 from segwright.runs.validation_facts import validation_facts
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.volumes.volume import Volume

@@ -30,8 +30,7 @@ from segwright.predictions.tables import write_result_table
 from segwright.predictions.writing import write_prediction
 from segwright.randomness import generator
 from segwright.reports.drawing import save_picture
-from segwright.runs.run import Run
-from segwright.runs.run_folder import RunFolder
+from segwright.runs.run_folder import Run, RunFolder
 from segwright.runs.scoring_time import Scoring
 from segwright.runs.validation_facts import pooled_facts, validation_facts
 from segwright.storage.atomic import make_folder, write_text

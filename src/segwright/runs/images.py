@@ -21,19 +21,17 @@ from segwright.planning.plan import Plan
 from segwright.planning.plan_file import write_plan
 from segwright.predictions.placement import require_outside_data
 from segwright.reports.previews import Previews
-from segwright.runs.experiment import Components, Experiment
 from segwright.runs.filtering import choose_filters, needs_filters
 from segwright.runs.final_scores import score_run
 from segwright.runs.job import Job
 from segwright.runs.loader import Loader, divide_cases
-from segwright.runs.plan_checks import log_plan, require_memory
-from segwright.runs.preparation import Source, open_source, prepare
+from segwright.runs.preparation import Source, log_plan, open_source, prepare, require_memory
 from segwright.runs.resuming import migrate_record, require_same_data, require_same_job, require_unedited_plan
-from segwright.runs.run import Run
-from segwright.runs.run_folder import FORMAT, RunFolder, RunRecord
+from segwright.runs.run_folder import FORMAT, Run, RunFolder, RunRecord
 from segwright.runs.run_report import record_ending, report_finished, report_unfinished
 from segwright.runs.scoring_time import plan_scoring
 from segwright.runs.starting import open_warm_start
+from segwright.runs.trainer import Components, Experiment
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_record
 from segwright.tasks import find_task

@@ -13,7 +13,7 @@ from segwright.engine.protocols import Report
 from segwright.errors import InputError
 from segwright.planning.cache import Cache
 from segwright.randomness import generator
-from segwright.runs.run import Run
+from segwright.runs.run_folder import Run
 from segwright.sampling.patches import Example
 
 MIN_LOADING_SHARE = 0.25

@@ -1,8 +1,10 @@
-"""A run on disk: where its files lie, who may write to it, and the record of a run on images."""
+"""A run on disk: where its files lie, who may write to it, and what a run on images holds once it has begun."""
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,16 @@ from pydantic import Field, ValidationError
 
 from segwright.config import Config
 from segwright.data.case import NamedSplit
+from segwright.data.reader import CaseReader
 from segwright.data.splits.folds import Fold, Split
 from segwright.errors import InputError, format_list
 from segwright.inference.checkpoints import checkpoint_path
 from segwright.metrics.scores import FORMAT as SCORES_FORMAT
 from segwright.metrics.scores import Scores
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.settings import Settings
+from segwright.planning.settings import Settings, apply_observer_settings, changed_settings, read_settings
+from segwright.reports.page import is_private
+from segwright.runs.job import Job
 from segwright.storage.atomic import make_folder, remove_leftovers, write_text
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
@@ -30,6 +35,7 @@ _OTHER_RUNS = {
     "pretraining.json": "a pre-training run. Give it to --init, and another folder to -o.",
     "fold_0": f"a cross-validation. To continue it, give --fold cv. {START_AFRESH}",
 }
+_SECONDS_TO_LEAVE = 0.6  # for the interpreter to unload torch
 
 
 class RunRecord(Config):
@@ -176,3 +182,31 @@ class RunFolder:
         """Return the groups of cases that this folder's cross-validation began with, if it has begun."""
         first = RunFolder(self.root / "fold_0")
         return first.read_record().patients if first.has_begun else None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run on images that has begun, with the job that works on it and a reader for its cases."""
+
+    job: Job
+    folder: RunFolder
+    record: RunRecord
+    split: Split
+    reader: CaseReader
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The run's plan, with the settings that change no weight taken from this job or from an edited `plan.yaml`.
+
+        A report that was made private stays so until the user says otherwise.
+        """
+        written = read_settings(self.folder.plan) if self.folder.plan.exists() else {}
+        settings = changed_settings(self.record.plan, written)
+        if is_private(self.folder.report):
+            settings["report.private"] = True
+        return apply_observer_settings(self.record.plan, settings | self.job.settings)
+
+    @property
+    def deadline(self) -> float:
+        """When all work must be done, by `time.monotonic`."""
+        return self.job.deadline - _SECONDS_TO_LEAVE

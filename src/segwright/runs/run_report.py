@@ -24,8 +24,7 @@ from segwright.reports.history import read_history
 from segwright.reports.page import Page, Text, write_page
 from segwright.runs.final_scores import ValidationCases, describe_missed_classes
 from segwright.runs.job import Job
-from segwright.runs.run import Run
-from segwright.runs.run_folder import RunFolder, is_held_out
+from segwright.runs.run_folder import Run, RunFolder, is_held_out
 from segwright.runs.validation_facts import validation_facts
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import is_complete_file, read_record

@@ -14,7 +14,7 @@ from segwright.inference.task import TuningTime, build_task
 from segwright.inference.window_planning import plan_windows
 from segwright.metrics.intervals import FEWEST_CASES
 from segwright.planning.speed import Speed
-from segwright.runs.run import Run
+from segwright.runs.run_folder import Run
 from segwright.sampling.patches import Example
 
 SHARE_OF_TIME = 0.08

@@ -1,35 +1,106 @@
 """The life cycle of every run: lock its folder, begin or resume, train, save, score and report."""
 
 import logging
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
-from segwright.engine.budget import Pace, pace_by_clock, pace_by_steps
+from segwright.engine.budget import Budget, Pace, pace_by_clock, pace_by_steps
 from segwright.engine.hardware import keep_freed_memory, move_network
 from segwright.engine.interrupts import Interrupts
 from segwright.engine.launch import use_all_cores
-from segwright.engine.loop import Loop
+from segwright.engine.loop import Loop, Plugin
+from segwright.engine.protocols import Phase
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError, TrainingError
 from segwright.inference.checkpoints import checkpoint_path, read_latest
+from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.networks.structure import apply_structure
 from segwright.reports.history import History
 from segwright.reports.progress import ProgressBar
 from segwright.reports.tensorboard_writer import TensorBoard
-from segwright.runs.experiment import Components, Experiment
 from segwright.runs.job import Job
 from segwright.runs.run_folder import START_AFRESH, RunFolder
 from segwright.runs.saving import Saver
 from segwright.storage.atomic import NO_ROOM
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_complete_file, read_record
+from segwright.training.setup import Hyperparameters
 from segwright.version import __version__
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Components:
+    """The network, data and loss of a run, ready for the loop."""
+
+    setup: Setup
+    """The network and the loss, with the methods applied."""
+    stream: Any
+    """The training batches, before the methods change them."""
+    phases: Sequence[Phase]
+    plugins: Sequence[Plugin]
+    """Validation and the like, which run before the methods' plug-ins."""
+    record: Mapping[str, Any]
+    """What each checkpoint holds besides tensors, so that it is a model on its own."""
+    deadline: float
+    """When training must end, by `time.monotonic`, to leave time for scoring. Infinite under a budget of steps."""
+    has_ignore_label: bool = False
+
+
+class Experiment(ABC):
+    """The parts of a run that depend on its kind of data. Only the first rank calls the methods that write."""
+
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.job = job
+        self.folder = folder
+
+    @property
+    @abstractmethod
+    def plan(self) -> Hyperparameters:
+        """The settings to train with. They are read only once the run has begun."""
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Plan a new run, and write its record."""
+
+    @abstractmethod
+    def check_resumable(self, *, is_finished: bool) -> None:
+        """Refuse the job unless it has the data and the settings that the run began with."""
+
+    @abstractmethod
+    def build(self, *, is_resumed: bool) -> Components:
+        """Return the network, data and loss. A resumed run's weights are loaded afterwards."""
+
+    @abstractmethod
+    def score(self) -> Scores:
+        """Score the saved final model on the validation data, and save and return the scores."""
+
+    @abstractmethod
+    def write_report(self, scores: Scores) -> None:
+        """Write the report of the finished run."""
+
+    def write_unfinished_report(self, error: TrainingError | None = None) -> None:
+        """Replace the report of a run that is resumed, is interrupted or has failed. By default, remove it."""
+        self.folder.report.unlink(missing_ok=True)
+
+    def describe_final(self, network: nn.Module) -> Mapping[str, Any]:
+        """Return what the final checkpoint's record holds besides that of every checkpoint."""
+        return {}
+
+    def read_scores(self) -> Scores:
+        """Return the scores of a run that an earlier command finished."""
+        return self.folder.read_scores()
+
+    def read_budget(self, checkpoint: Checkpoint) -> Budget:
+        """Return the budget that a checkpoint was trained under."""
+        return Budget.model_validate(checkpoint.record["budget"])
 
 
 class Trainer:

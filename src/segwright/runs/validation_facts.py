@@ -6,8 +6,7 @@ from pathlib import Path
 from segwright.data.label_record import LabelRecord
 from segwright.inference.task import build_task
 from segwright.metrics.scores import Scores
-from segwright.runs.run import Run
-from segwright.runs.run_folder import RunFolder
+from segwright.runs.run_folder import Run, RunFolder
 from segwright.volumes.formats.names import container, is_collection
 
 

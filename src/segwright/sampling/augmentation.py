@@ -1,4 +1,4 @@
-"""Random changes of pose and intensity. Parameters are drawn first and applied afterwards."""
+"""Random changes of pose and intensity, by Segwright's recipe or with nnU-Net's chances and ranges."""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from segwright.config import Axis, Config, Share
-from segwright.sampling import nnunet_augmentation
-from segwright.sampling.transfer import noise_like, to_device
+from segwright.sampling.batch import noise_like, to_device
 from segwright.volumes.box import Array
 
 
@@ -49,10 +49,10 @@ def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Gen
     pose = np.eye(dims)
     if config.recipe == "nnunet":  # it turns the voxels as if they were cubes
         spacing = [1.0] * dims
-        angles, zoom = nnunet_augmentation.draw_warp(config.rotation_degrees, rng)
+        angles = rng.uniform(-1, 1, 3) * math.radians(config.rotation_degrees) * (rng.random() < 0.2)
         for plane, angle in zip(combinations(config.warp_axes, 2), angles, strict=False):
             pose = pose @ _rotation(dims, plane, angle)
-        pose[:, list(config.warp_axes)] *= zoom
+        pose[:, list(config.warp_axes)] *= rng.uniform(0.7, 1.4) if rng.random() < 0.2 else 1.0
     warped = rng.random() < config.warp_share
     if warped:
         spread = math.radians(config.rotation_degrees)
@@ -72,7 +72,7 @@ def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Gen
 def vary_intensity(config: Augmentation, image: Tensor, rng: np.random.Generator) -> Tensor:
     """Return a normalised sample, shaped (channels, *patch), with random gamma, contrast, brightness and noise."""
     if config.recipe == "nnunet":
-        return nnunet_augmentation.vary_intensity(image, config.warp_axes, rng)
+        return _vary_intensity_as_nnunet(image, config.warp_axes, rng)
 
     def per_channel(spread: float) -> Tensor:
         draws = rng.normal(0, spread, (len(image), *[1] * (image.ndim - 1)))
@@ -94,3 +94,59 @@ def _rotation(dims: int, plane: Sequence[int], angle: float) -> Array:
     matrix = np.eye(dims)
     matrix[np.ix_(plane, plane)] = [[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]]
     return matrix
+
+
+def _vary_intensity_as_nnunet(image: Tensor, warp_axes: Sequence[int], rng: np.random.Generator) -> Tensor:
+    """Return a normalised sample, shaped (channels, *patch), with random noise, blur, contrast and gamma."""
+
+    def factor(low: float, high: float) -> float:
+        return rng.uniform(low, 1) if rng.random() < 0.5 else rng.uniform(1, high)
+
+    if rng.random() < 0.1:
+        image = image + noise_like(image, rng) * rng.uniform(0, 0.1)
+    channels = list(image)
+    if rng.random() < 0.2:
+        channels = [gaussian_blur(x, rng.uniform(0.5, 1, x.ndim)) if rng.random() < 0.5 else x for x in channels]
+    if rng.random() < 0.15:
+        channels = [x * factor(0.75, 1.25) for x in channels]
+    if rng.random() < 0.15:
+        channels = [adjust_contrast(x, factor(0.75, 1.25)) for x in channels]
+    if rng.random() < 0.25:
+        channels = [lower_resolution(x, rng.uniform(0.5, 1), warp_axes) if rng.random() < 0.5 else x for x in channels]
+    if rng.random() < 0.1:
+        channels = [-adjust_gamma(-x, factor(0.7, 1.5)) for x in channels]
+    if rng.random() < 0.3:
+        channels = [adjust_gamma(x, factor(0.7, 1.5)) for x in channels]
+    return torch.stack(channels)
+
+
+def gaussian_blur(x: Tensor, sigmas: Array) -> Tensor:
+    """Return one channel blurred with a sigma for each axis, cut at three sigmas and reflected at the edges."""
+    for axis, (length, sigma) in enumerate(zip(x.shape, sigmas, strict=True)):
+        offsets = np.arange(-round(3 * sigma), round(3 * sigma) + 1)
+        taps = np.exp(-(offsets**2) / (2 * sigma**2))
+        matrix = np.zeros((length, length), np.float32)
+        sources = np.pad(np.arange(length), offsets[-1], "reflect")
+        for shift, tap in enumerate(taps / taps.sum()):
+            matrix[sources[shift : shift + length], np.arange(length)] += tap
+        x = (x.movedim(axis, -1) @ to_device(matrix, x.device)).movedim(-1, axis)
+    return x
+
+
+def adjust_contrast(x: Tensor, factor: float) -> Tensor:
+    """Return one channel scaled about its mean, within the range that it had."""
+    return torch.lerp(x.mean(), x, factor).clamp(*x.aminmax())
+
+
+def lower_resolution(x: Tensor, factor: float, axes: Sequence[int]) -> Tensor:
+    """Return one channel shrunk by a factor along those axes, and enlarged again."""
+    small = [max(round(n * factor), 1) if axis in axes else n for axis, n in enumerate(x.shape)]
+    coarse = interpolate(x[None, None], small, mode="nearest-exact")
+    return interpolate(coarse, x.shape, mode="trilinear" if x.ndim == 3 else "bilinear")[0, 0]
+
+
+def adjust_gamma(x: Tensor, gamma: float) -> Tensor:
+    """Return one channel raised to a power, with the mean and the standard deviation that it had."""
+    low, high = x.aminmax()
+    bent = ((x - low) / (high - low).clamp_min(1e-7)) ** gamma
+    return (bent - bent.mean()) * (x.std() / bent.std().clamp_min(1e-7)) + x.mean()

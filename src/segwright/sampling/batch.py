@@ -1,11 +1,15 @@
-"""Batches, with their weighted targets, and the streams that make them."""
+"""Batches with their weighted targets, the streams that make them, and their way to the training device."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
+
+from segwright.volumes.box import Array
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,15 @@ class Stream(Protocol):
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
         """Return that rank's share of the step's batch, on the training device."""
+
+
+def to_device(array: Array, device: torch.device) -> Tensor:
+    """Return the array as a tensor on the device. A copy to a GPU is only queued, which needs pinned memory."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def noise_like(image: Tensor, rng: np.random.Generator) -> Tensor:
+    """Return standard normal noise with the image's shape and device. Only its seed is drawn on the host."""
+    source = torch.Generator(image.device if image.is_cuda else "cpu").manual_seed(int(rng.integers(2**63)))
+    return torch.randn(image.shape, generator=source, device=image.device)

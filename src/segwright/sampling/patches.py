@@ -9,10 +9,9 @@ from torch import Tensor
 
 from segwright.randomness import generator
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
-from segwright.sampling.batch import Batch, Target
+from segwright.sampling.batch import Batch, Target, to_device
 from segwright.sampling.sections import Sections, Stacking, add_section_artefacts, draw_stacking
 from segwright.sampling.targets import Placement, Warp
-from segwright.sampling.transfer import to_device
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 from segwright.config import Config, Share
-from segwright.sampling.transfer import to_device
+from segwright.sampling.batch import to_device
 from segwright.volumes.box import Array, Box, Shape
 
 _MIN_SECTIONS = 3

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from segwright.data.labels.scheme import LabelScheme
-from segwright.sampling.batch import Target
-from segwright.sampling.transfer import to_device
+from segwright.sampling.batch import Target, to_device
 from segwright.volumes.box import Array, Shape
 
 _CLASSES_AT_ONCE = 8

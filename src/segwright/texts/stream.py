@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from segwright.randomness import generator
-from segwright.sampling.batch import Batch, Target
-from segwright.sampling.transfer import to_device
+from segwright.sampling.batch import Batch, Target, to_device
 from segwright.texts.vocabulary import Vocabulary
 from segwright.volumes.box import Array
 

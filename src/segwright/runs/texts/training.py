@@ -28,13 +28,12 @@ from segwright.metrics.scores import Scores
 from segwright.networks.transformer_heads import TextClassifier
 from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import OBSERVER_KEYS
-from segwright.runs.experiment import Components, Experiment
 from segwright.runs.job import Job
-from segwright.runs.methods import build_methods, list_general_methods, plan_validation
 from segwright.runs.pretrained import PretrainedStart, find_pretrained
 from segwright.runs.run_folder import START_AFRESH, RunFolder
 from segwright.runs.texts.dataset import read_texts
 from segwright.runs.texts.scoring import report_texts, score_texts
+from segwright.runs.trainer import Components, Experiment
 from segwright.sampling.batch import Batch
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
@@ -43,7 +42,14 @@ from segwright.storage.text import read_json
 from segwright.texts.model import TextRecord, build_text_model
 from segwright.texts.stream import TextStream
 from segwright.texts.vocabulary import Vocabulary
-from segwright.training.setup import apply_methods, make_phase, seed_weights
+from segwright.training.setup import (
+    apply_methods,
+    build_methods,
+    list_general_methods,
+    make_phase,
+    plan_validation,
+    seed_weights,
+)
 
 FORMAT = 1
 _DEFAULTS = {

@@ -15,10 +15,9 @@ from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.terms import Term
 from segwright.losses.basic import cross_entropy, promote_to_float32
 from segwright.methods.user_parts import compute_custom_terms
-from segwright.sampling.batch import Batch, Target
+from segwright.sampling.batch import Batch, Target, to_device
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import Warp
-from segwright.sampling.transfer import to_device
 from segwright.training.base import Training
 
 

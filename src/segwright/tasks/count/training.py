@@ -17,14 +17,14 @@ from segwright.engine.terms import Term, combine_terms
 from segwright.losses.basic import promote_to_float32, squared_error
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
 from segwright.methods.base import Setup
-from segwright.sampling.batch import Batch, Stream, Target
+from segwright.sampling.batch import Batch, Stream, Target, to_device
 from segwright.sampling.patches import PatchStream
-from segwright.sampling.targets import ClassTargets, Warp
-from segwright.sampling.transfer import to_device
-from segwright.tasks.count.targets import draw_density
+from segwright.sampling.targets import ClassTargets, Placement, Warp
 from segwright.training.base import Training
+from segwright.volumes.box import Array, Shape
 
 _DENSITY_AT_TWO_SIGMAS = math.exp(-2)
+_RADIUS_IN_SIGMAS = 3
 
 
 class CountTraining(Training):
@@ -127,3 +127,27 @@ class _CountLogger(Plugin):
             predicted, true = loop.measure(self._stream, gather_counts, 1)["counts"].tolist()
             report.measured["counts"] = {"predicted": predicted, "true": true}
             report.measured["validation"]["counts"] = {"predicted": sum(predicted), "true": sum(true)}
+
+
+def gaussian_kernel(sigmas: Sequence[float], radius: int | None = None) -> tuple[Array, Array]:
+    """Return a Gaussian's offsets, shaped (voxels, axes), and its weights there, which sum to 1."""
+    radii = np.array([math.ceil(_RADIUS_IN_SIGMAS * sigma) if radius is None else radius for sigma in sigmas])
+    offsets = np.argwhere(np.ones(2 * radii + 1)) - radii
+    weights = np.exp(-((offsets / sigmas) ** 2).sum(1) / 2)
+    return offsets, weights / weights.sum()
+
+
+def draw_density(placement: Placement, patch: Shape, sigmas: Sequence[float]) -> Array:
+    """Return the patch's density map. Each object sums to 1 within its image, and a patch may hold a part of that.
+
+    The points move with the patch before they are drawn, so augmentation does not blur the map.
+    """
+    offsets, weights = gaussian_kernel(sigmas)
+    points = np.floor(placement.transform_boxes(patch)[1] + 0.5).astype(int)
+    reaches_patch = ((points >= offsets[0]) & (points < patch + offsets[-1])).all(1)
+    voxels = points[reaches_patch, None] + offsets
+    weights = weights * placement.is_in_image(voxels, patch)
+    weights /= np.maximum(weights.sum(1, keepdims=True), 1e-12)
+    inside = ((voxels >= 0) & (voxels < patch)).all(2)
+    flat = np.ravel_multi_index(tuple(voxels[inside].T), patch)
+    return np.bincount(flat, weights[inside], math.prod(patch)).reshape(patch)

@@ -11,9 +11,8 @@ from torch.nn.functional import logsigmoid
 from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.terms import Term
 from segwright.losses.basic import promote_to_float32
-from segwright.sampling.batch import Batch, Target
+from segwright.sampling.batch import Batch, Target, to_device
 from segwright.sampling.targets import Warp
-from segwright.sampling.transfer import to_device
 from segwright.tasks.detect.targets import draw_box_maps
 from segwright.training.base import Training
 
