@@ -11,6 +11,8 @@ AFFINE = np.array([[-1.0, 0, 0, 30], [0, 1.0, 0, -12], [0, 0, 2.0, 7], [0, 0, 0,
 TINY = {"network.widths": [8, 16], "patch": 16, "batch": 2}
 """Settings for tests that need a run, not a good model."""
 TINY_FLAGS = ("--set", "network.widths=8,16", "--set", "patch=16", "--set", "batch=2")
+BARE = TINY | {"validation.times": 1, "validation.batches": 1, "tensorboard.enabled": False, "report.private": True}
+"""The settings of `TINY`, with one validation and no pictures."""
 SMALL = {"network.widths": [8, 16], "patch": 32, "batch": 4}
 """Settings for tests that need a good model of `pictures`, but not the planner's."""
 RUN_STEPS = 50

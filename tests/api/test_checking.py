@@ -118,7 +118,7 @@ def test_check_and_train_name_a_likely_mistake(data, tmp_path, caplog, harm, wor
     found = segwright.check(data)
     (warning,) = (warning for warning in found["warnings"] if all(word in warning for word in words))
     assert (found["faults"], caplog.text) == ([], "")
-    segwright.train(data, tmp_path / "run", steps=2, settings=toy.TINY)
+    segwright.train(data, tmp_path / "run", steps=1, settings=toy.BARE)
     assert warning in caplog.text
 
 

@@ -13,7 +13,7 @@ from segwright.methods.registry import built_in_methods
 from segwright.runs import saving
 from segwright.storage.checkpoint import read_checkpoint
 
-QUICK = {"network.widths": [4, 8, 8, 8], "patch": 32, "batch": 3, "validation.times": 12, "validation.batches": 1}
+QUICK = {"network.widths": [4, 8, 8, 8], "patch": 16, "batch": 3, "validation.times": 12, "validation.batches": 1}
 QUICK |= {"tensorboard.enabled": False, "report.private": True}
 EAGER = {
     "deep_supervision": {},

@@ -34,7 +34,7 @@ def stored(root, images=".nii.gz", labels=".nii.gz"):
 
 
 def trained(data, run, **settings):
-    segwright.train(data, run, steps=4, settings=toy.TINY | settings, quiet=True)
+    segwright.train(data, run, steps=4, settings=toy.BARE | settings, quiet=True)
     tensors = read_checkpoint(run / "checkpoints" / "final.safetensors").tensors
     return np.concatenate([tensors[key].flatten() for key in sorted(tensors)])
 
@@ -63,6 +63,7 @@ def clean(tmp_path_factory):
 def test_the_format_changes_no_result(command, clean, tmp_path, images, labels):
     data = stored(tmp_path / "data", images, labels)
     settings = {"spacing": stores.SPACING} if images == "-slices" else {}
+    settings["report.private"] = False  # its pictures read the images again
     np.testing.assert_array_equal(trained(data, tmp_path / "run", **settings), clean[1])
     for _ in range(2):
         assert command("predict", tmp_path / "run", data / "images", "-o", tmp_path / "out").status == 0

@@ -71,6 +71,6 @@ def test_an_nnunet_model_can_be_started_from(shared, tmp_path):
 
 
 def test_a_run_is_not_given_another_start(toy_data, toy_run, tmp_path):
-    segwright.train(toy_data, tmp_path, steps=1, quiet=True)
+    segwright.train(toy_data, tmp_path, steps=1, settings=toy.BARE, quiet=True)
     with pytest.raises(segwright.InputError, match="started from no model"):
-        segwright.train(toy_data, tmp_path, steps=2, init=toy_run, quiet=True)
+        segwright.train(toy_data, tmp_path, steps=2, init=toy_run, settings=toy.BARE, quiet=True)

@@ -154,7 +154,7 @@ def test_synapses_keep_their_sides(tmp_path):
         segwright.Volume.from_spacing(array[None].astype(np.uint16), (5, 1, 1)).save(
             tmp_path / "data" / folder / "a.tif"
         )
-    settings = toy.TINY | {"decoder.name": "polarity", "patch": [8, 16, 16]}
+    settings = toy.BARE | {"decoder.name": "polarity", "patch": [8, 16, 16]}
     model = segwright.train(
         tmp_path / "data", tmp_path / "run", task="instances", steps=80, settings=settings, quiet=True
     )
@@ -163,7 +163,7 @@ def test_synapses_keep_their_sides(tmp_path):
     assert both.sum() > 0.7 * (label > 0).sum()
     assert (whole % 2 == label % 2)[both].mean() > 0.9
     (path,) = segwright.predict(
-        tmp_path / "run", tmp_path / "data" / "images", tmp_path / "out", settings={"block": 16}, quiet=True
+        tmp_path / "run", tmp_path / "data" / "images", tmp_path / "out", settings={"block": [16, 24, 24]}, quiet=True
     )
     in_blocks = segwright.read(path).array[0]
     assert (in_blocks % 2 == whole % 2).mean() > 0.999
