@@ -51,12 +51,8 @@ class Annotations:
 
     def select(self, keep: Array) -> Self:
         """Return the objects that a boolean array or an array of indices picks."""
-        return replace(
-            self,
-            names=_select(self.names, keep),
-            corners=self.corners[keep],
-            sources=_select(self.sources, keep),
-        )
+        corners = self.corners[keep]
+        return replace(self, names=_select(self.names, keep), corners=corners, sources=_select(self.sources, keep))
 
     def crop(self, box: Box) -> Self:
         """Return the objects whose centres lie in the box, with positions relative to its corner."""
@@ -64,10 +60,7 @@ class Annotations:
         return replace(inside, corners=(inside.corners - box.start).clip(0, box.shape))
 
     def align_to(self, image: Volume, *, check: bool = True) -> Self:
-        """Return the objects on the axes of the image's array, clipped to its edges.
-
-        With `check`, an object that lies outside the image is refused.
-        """
+        """Return the objects on the axes of the image's array, clipped to it. With `check`, refuse any outside it."""
         direction = 1 if image.order == "zyx" else -1
         shape = np.array(image.shape[::direction])
         corners = np.zeros((len(self), 2, len(shape)))
@@ -93,11 +86,8 @@ class Annotations:
     def _require_inside(self, shape: Array) -> None:
         size = format_shape(shape[::-1].tolist())
         areas = np.ptp(self.corners, axis=1).prod(1)
-        is_outside = np.where(
-            areas > 0,
-            np.ptp(self.corners.clip(0, shape), axis=1).prod(1) < _LEAST_SHARE_INSIDE * areas,
-            ((self.centres < -0.5) | (self.centres >= shape)).any(1),
-        )
+        is_box_outside = np.ptp(self.corners.clip(0, shape), axis=1).prod(1) < _LEAST_SHARE_INSIDE * areas
+        is_outside = np.where(areas > 0, is_box_outside, ((self.centres < -0.5) | (self.centres >= shape)).any(1))
         if is_outside.any():
             first = is_outside.argmax()
             more = f" So do {is_outside.sum() - 1} more." if is_outside.sum() > 1 else ""

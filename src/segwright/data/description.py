@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -17,13 +18,12 @@ from segwright.volumes.formats.names import stem
 MAX_CLASSES = 4096
 
 
-class _Files(BaseModel, defer_build=True):
-    images: list[str]
-    label: str
-
-
 class _Pair(BaseModel, defer_build=True):
     label: str
+
+
+class _Files(_Pair):
+    images: list[str]
 
 
 class _Keys(BaseModel, defer_build=True):
@@ -119,29 +119,27 @@ def class_spellings(names: Iterable[str], where: Path) -> dict[str, str]:
     return spellings
 
 
+def read_json_as(path: Path, kind: Any, remedy: str) -> Any:
+    """Return a JSON file's content as that type. The error for any other content names the entry, and the remedy."""
+    try:
+        return TypeAdapter(kind).validate_python(read_json(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in first["loc"][:3])
+        raise InputError(f"{path}: {where or 'the file'}: {first['msg']}. {remedy}") from error
+
+
 def read_description(folder: Path) -> Description:
     """Return what a data folder's `dataset.json` and `annotated.json` declare. Neither has to exist."""
-    description = read_dataset_json(folder / "dataset.json")
+    description = _read_dataset_json(folder / "dataset.json") if (folder / "dataset.json").exists() else Description()
     path = folder / "annotated.json"
-    try:
-        listed = TypeAdapter(dict[str, list[str | int]]).validate_python(read_json(path)) if path.exists() else {}
-    except ValidationError as error:
-        raise InputError(
-            f'{path}: must give the classes drawn in each case: {{"case": ["liver", "spleen"]}}.'
-        ) from error
+    remedy = 'It must give the classes drawn in each case: {"case": ["liver", "spleen"]}.'
+    listed = read_json_as(path, dict[str, list[str | int]], remedy) if path.exists() else {}
     return replace(description, drawn={stem(Path(case)): tuple(map(str, names)) for case, names in listed.items()})
 
 
-def read_dataset_json(path: Path) -> Description:
-    """Return what a `dataset.json` declares, or an empty description if there is none."""
-    if not path.exists():
-        return Description()
-    try:
-        keys = _Keys.model_validate(read_json(path))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"][:2])) or "the file"
-        raise InputError(f"{path}: {where}: {first['msg']}. Use nnU-Net's or the Decathlon's keys.") from error
+def _read_dataset_json(path: Path) -> Description:
+    keys: _Keys = read_json_as(path, _Keys, "Use nnU-Net's or the Decathlon's keys.")
     named: dict[str, tuple[int, ...]] = {}
     for key, value in keys.labels.items():
         name, values = _parse_label_entry(path, key, value)
@@ -179,13 +177,10 @@ def _require_paintable(path: Path, regions: dict[str, tuple[int, ...]], paint: t
 
 def _parse_label_entry(path: Path, key: str, value: int | list[int] | str) -> tuple[str, tuple[int, ...]]:
     """nnU-Net writes name: value, and the Decathlon value: name."""
-    if isinstance(value, int):
-        return key, (value,)
-    if isinstance(value, list):
-        if value:
-            return key, tuple(value)
-    elif key.isdecimal():
+    if isinstance(value, str) and key.isdecimal():
         return value, (int(key),)
-    elif value.isdecimal():
+    if isinstance(value, list) and value:
+        return key, tuple(value)
+    if isinstance(value, int) or (isinstance(value, str) and value.isdecimal()):
         return key, (int(value),)
     raise InputError(f"{path}: labels.{key} is {value!r}. Give a label value, or a list of them for a region.")

@@ -1,7 +1,6 @@
 """Labels that give one value to a whole image, from a column of `cases.csv`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,12 @@ from segwright.data.layouts.annotation_tables import CASE_COLUMNS, MISSING_CELLS
 from segwright.data.layouts.case_table import has_image_column, read_case_names, read_table_images
 from segwright.data.splits.folds import Split
 from segwright.data.table import Table, column_name, read_table
-from segwright.data.task_labels import LabelFacts, TaskLabels
+from segwright.data.task_labels import LabelFacts, MapCorners, TaskLabels
 from segwright.errors import Faults, InputError, format_list
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
-_DEFAULT_COLUMNS = ("class", "label")
+LABEL_COLUMNS = ("class", "label")  # tried if `target` is not set
 
 
 class ImageLabels(TaskLabels):
@@ -34,8 +33,6 @@ class ImageLabels(TaskLabels):
 
     is_dense = False
     can_be_chunked = False
-    columns: tuple[str, ...] = _DEFAULT_COLUMNS
-    """The columns that are tried if `target` is not set."""
 
     def parse(self, cell: str) -> Any:
         """Return the label that a cell gives. A `ValueError` is reported with the cell's file and row."""
@@ -44,34 +41,20 @@ class ImageLabels(TaskLabels):
             raise ValueError("it is not a finite number")
         return number
 
-    def stratum(self, label: Any) -> str | None:
-        """Return the category over which a sample of the cases is spread evenly, if there is one."""
-        return None
-
     def find(self, data: Path, target: str | None, faults: Faults) -> Dataset:
-        images, found = self.find_cases(data, target, faults)
-        dataset = build_dataset(data, images, found, faults)
-        cases = {
-            name: replace(case, stratum=self.stratum(self.read(case, None, dataset.description)))
-            for name, case in dataset.cases.items()
-        }
-        return replace(dataset, cases=cases)
-
-    def find_cases(self, data: Path, target: str | None, faults: Faults) -> tuple[Images, CaseLabels]:
-        """Return the images and the labels in a data folder, before they are paired."""
         table, names = open_case_table(data)
         images = read_listed_images(table.path, faults) or find_images(data, faults)
         faults_before = len(faults)
-        labels = read_label_column(table, target, names, faults, self.parse, self.columns)
+        labels = read_label_column(table, target, names, faults, self.parse)
         if len(faults) > faults_before:  # the image of a faulty row is not reported again
             faulty = set(map(case_name, names.values())) - set(map(case_name, labels))
             images = {name: paths for name, paths in images.items() if name not in faulty}
-        return images, CaseLabels(ImageLabel, labels, dict.fromkeys(labels, table.path))
+        return build_dataset(data, CaseLabels(ImageLabel, labels, dict.fromkeys(labels, table.path)), faults, images)
 
     def find_truth(self, truth: Path, target: str | None, faults: Faults) -> dict[str, Any]:
         """Return the label of each case in a table or a data folder, for evaluation. It needs no images."""
         table, names = open_case_table(truth)
-        labels = read_label_column(table, target, names, faults, self.parse, self.columns)
+        labels = read_label_column(table, target, names, faults, self.parse)
         return {name: label.value for name, label in labels.items()}
 
     def find_images(self, place: Path) -> Images:
@@ -96,7 +79,7 @@ class ImageLabels(TaskLabels):
         if scheme.structures:
             super().check_split(split, scheme, cases)
 
-    def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: Callable[[Array], Array]) -> Array:
+    def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: MapCorners) -> Array:
         return np.array(label, float).reshape(1, -1)
 
 
@@ -113,31 +96,21 @@ def open_case_table(data: Path) -> tuple[Table, dict[int, str]]:
     table = read_table(path, lambda name: name in CASE_COLUMNS)
     if table is None:
         raise InputError(f"{path}: has no column named case. Add one with the images' names.")
-    return table, read_case_names(path) if read_listed_images(path, Faults()) else first_column(
-        table, CASE_COLUMNS
-    ) or {}
+    if read_listed_images(path, Faults()):
+        return table, read_case_names(path)
+    return table, first_column(table, CASE_COLUMNS) or {}
 
 
 def read_label_column(
-    table: Table,
-    target: str | None,
-    names: Mapping[int, str],
-    faults: Faults,
-    parse: Callable[[str], Any] = parse_class,
-    columns: Sequence[str] = _DEFAULT_COLUMNS,
+    table: Table, target: str | None, names: dict[int, str], faults: Faults, parse: Callable[[str], Any] = parse_class
 ) -> dict[str, ImageLabel]:
-    """Return each case's label from the column `target`, or else from the first of `columns` that the table has.
-
-    `names` gives the case of each row.
-    """
-    column = column_name(target) if target else next((name for name in columns if name in table.columns), "")
+    """Return each case's label from the column `target`, or else `class` or `label`. `names` has each row's case."""
+    column = column_name(target) if target else next((name for name in LABEL_COLUMNS if name in table.columns), "")
     cells = table.column(column) if column else None
     if cells is None:
         lack = f"has no column {target}" if target else "does not say which column holds the label"
-        raise InputError(
-            f"{table.path}: its header, row {table.header_row}, {lack}. "
-            f"Give --set target= one of {format_list(filter(None, table.columns), 20)}."
-        )
+        columns = format_list(filter(None, table.columns), 20)
+        raise InputError(f"{table.where} {lack}. Give --set target= one of {columns}.")
     labels = {}
     first_rows: dict[str, int] = {}
     for number, name in names.items():

@@ -9,7 +9,6 @@ from segwright.errors import InputError
 from segwright.volumes.formats.names import READABLE, image_files, innermost_folder, stem, subfolders
 
 LAYOUT_FOLDER = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)  # folders that are not cases
-_CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
 
 
 def list_entries(folder: Path) -> list[Path]:
@@ -33,22 +32,20 @@ def no_images_error(folder: Path) -> InputError:
 def index_by_stem(paths: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:
     """Return the paths by their names without endings. Two of one name are an error, or go to `faults` if given."""
     named: dict[str, Path] = {}
-    clashes: dict[str, Path] = {}
     for path in paths:
         name = stem(path)
-        if named.setdefault(name, path) != path:
-            clashes.setdefault(name, path)
-    for name, path in clashes.items():
-        fault = f"{named[name]} and {path}: both are the case '{name}'. Rename one, or name them in a table of cases."
-        if faults is None:
-            raise InputError(fault)
-        faults.append(fault)
+        first = named.setdefault(name, path)
+        if first != path:
+            fault = f"{first} and {path}: both are the case '{name}'. Rename one, or name them in a table of cases."
+            if faults is None:
+                raise InputError(fault)
+            faults.append(fault)
     return named
 
 
 def split_channel(name: str) -> tuple[str, int | None]:
     """Return the case and the channel that a name gives: `("ct", 1)` for `ct_0001`, and `("ct", None)` for `ct`."""
-    match = _CHANNEL_SUFFIX.fullmatch(name)
+    match = re.fullmatch(r"(.+)_(\d{4})", name)
     return (match[1], int(match[2])) if match else (name, None)
 
 
@@ -56,10 +53,8 @@ def order_numbered_channels(case: str, numbered: dict[int, Path]) -> tuple[Path,
     """Return a case's files in the order of their channel numbers, which must have no gap."""
     for index in range(len(numbered)):
         if index not in numbered:
-            raise InputError(
-                f"{numbered[max(numbered)]}: its case lacks the channel file {case}_{index:04d}. "
-                "Number the channels from _0000, with no gap."
-            )
+            last = numbered[max(numbered)]
+            raise InputError(f"{last}: its case lacks the channel file {case}_{index:04d}. Number them from _0000 on.")
     return tuple(numbered[index] for index in sorted(numbered))
 
 

@@ -9,14 +9,7 @@ import numpy as np
 from segwright.data.annotations import Annotations
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
-from segwright.data.images.grids import (
-    can_resample,
-    is_slicer_segmentation,
-    match_grid,
-    require_same_shape,
-    resample_to_grid,
-    same_grid,
-)
+from segwright.data.images import grids
 from segwright.data.images.loading import TRUST_GRID, read_image
 from segwright.data.images.rules import CURRENT_RULES, ReadingRules
 from segwright.data.labels.cropping import may_be_cropped, uncrop_label
@@ -135,9 +128,9 @@ def read_case(
     mask = uncrop_label(mask, image, names)
     if not (trust_grid and mask.shape == image.shape) and _needs_resampling(case, mask, image):
         log.info("%s is on a grid of its own, and is brought to that of %s by their headers.", *names)
-        mask = resample_to_grid(mask, image, names, labels=True)
+        mask = grids.resample_to_grid(mask, image, names, labels=True)
     else:
-        mask = match_grid(mask, image, names, trust_grid=remedy)
+        mask = grids.match_grid(mask, image, names, trust_grid=remedy)
     return image.cropped(box), mask.cropped(box)
 
 
@@ -165,18 +158,11 @@ def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
         if len(headers) < len(case.images) + len(case.masks):
             continue
         with faults.collect():
-            image, *channels = headers[: len(case.images)]
-            for channel, path in zip(channels, case.images[1:], strict=True):
-                if not can_resample(channel, image):
-                    require_same_shape(channel, image, (path, case.images[0]))
-            if case.masks:
-                _require_fitting_label(case, headers[-1], image)
-            elif isinstance(case.annotation, Annotations):
-                case.annotation.align_to(image)
-            if len(image.shape) == 2:
+            _require_fitting_headers(case, *headers)
+            if len(headers[0].shape) == 2:
                 pictures.append(case)
             else:
-                (volumes if count_dims(image) == 3 else lone_slices).append(case)
+                (volumes if count_dims(headers[0]) == 3 else lone_slices).append(case)
     if pictures and volumes:
         few, many = sorted((pictures, volumes), key=len)
         kinds = ("2D", "3D") if few is pictures else ("3D", "2D")
@@ -190,16 +176,22 @@ def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
     return pictures + lone_slices + volumes, 3 if volumes else 2
 
 
-def _require_fitting_label(case: Case, label: Volume, image: Volume) -> None:
-    if len(label.shape) == 3:
-        require_same_slices(case.label, case.images[0])
-    if not may_be_cropped(label, image) and not _needs_resampling(case, label, image):
-        require_same_shape(label, image, (case.label, case.images[0]))
+def _require_fitting_headers(case: Case, image: Volume, *others: Volume) -> None:
+    for channel, path in zip(others, case.images[1:], strict=False):
+        if not grids.can_resample(channel, image):
+            grids.require_same_shape(channel, image, (path, case.images[0]))
+    if isinstance(case.annotation, Annotations):
+        case.annotation.align_to(image)
+    for label in others[len(case.images) - 1 :]:
+        if len(label.shape) == 3:
+            require_same_slices(case.label, case.images[0])
+        if not may_be_cropped(label, image) and not _needs_resampling(case, label, image):
+            grids.require_same_shape(label, image, (case.label, case.images[0]))
 
 
 def _needs_resampling(case: Case, label: Volume, image: Volume) -> bool:
     """A label may have other voxels than its image only if Slicer saved it, or it was drawn on a later channel."""
-    if not can_resample(label, image) or same_grid(label, image):
+    if not grids.can_resample(label, image) or grids.same_grid(label, image):
         return False
-    others = (read(path) for path in case.images[1:])
-    return is_slicer_segmentation(label) or any(can_resample(label, v) and same_grid(label, v) for v in others)
+    channels = (channel for channel in map(read, case.images[1:]) if grids.can_resample(label, channel))
+    return grids.is_slicer_segmentation(label) or any(grids.same_grid(label, channel) for channel in channels)

@@ -26,6 +26,11 @@ class Table:
     """The rows that are not empty, by their number in a spreadsheet."""
     header_row: int = 1
 
+    @property
+    def where(self) -> str:
+        """The file and the row of its header, as the subject of a message."""
+        return f"{self.path}: its header, row {self.header_row},"
+
     def column(self, *names: str) -> dict[int, str] | None:
         """Return the cells, by row number, of the one column that has any of those names. None if there is none."""
         found = [name for name in self.columns if name in names]
@@ -43,15 +48,12 @@ def column_name(cell: str) -> str:
 
 
 def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYTES) -> Table | None:
-    """Return the table whose header has a column for which `is_key` holds, or None if no row is such a header.
-
-    The separator is found by trial, and a title may stand above the header. `limit` is the file's most bytes.
-    """
+    """Return the table whose header has a column for which `is_key` holds, or None. `limit` is in bytes."""
     text = read_text(path, limit)
     if not text.strip():
         raise InputError(f"{path}: is empty. Save the table again, or remove it.")
     candidates = []
-    for delimiter in ",;\t|":
+    for delimiter in ",;\t|":  # the separator is found by trial, and a title may stand above the header
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
             rows = [[unicodedata.normalize("NFC", cell.strip()) for cell in row] for row in reader]
@@ -68,9 +70,7 @@ def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYT
     body = {}
     for number, row in enumerate(rows[header_row:], header_row + 1):
         if any(row[len(header) :]):
-            raise InputError(
-                f"{path}: row {number} has more cells than the header. Quote cells that hold the separator."
-            )
+            raise InputError(f"{path}: row {number} has more cells than the header. Quote any that hold a separator.")
         padded = row + [""] * len(header)
         if any(row) and padded[: len(header)] != rows[header_row - 1]:  # joined tables repeat their header
             body[number] = padded
@@ -102,7 +102,5 @@ def read_group_column(table: Table, names: dict[int, str], cases: Collection[str
             raise InputError(f"{table.path}: the case {name} is in the groups {groups[name]} and {group}. Keep one.")
     missing = [name for name in cases if name not in groups]
     if missing:
-        raise InputError(
-            f"{table.path}: gives no group for {format_list(missing)}. Give each case a row, with its name and group."
-        )
+        raise InputError(f"{table.path}: gives no group for {format_list(missing)}. Give each case its group in a row.")
     return groups

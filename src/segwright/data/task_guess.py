@@ -8,21 +8,20 @@ import numpy as np
 from segwright.data.annotations import are_single_voxels
 from segwright.data.case import Dataset
 from segwright.data.description import Description
-from segwright.data.labels.conventions import SampledLabel, detect_foreground, detect_palettes, sample_labels
+from segwright.data.labels.conventions import (
+    LabelParts,
+    SampledLabel,
+    detect_foreground,
+    detect_palettes,
+    sample_labels,
+)
 from segwright.data.labels.objects_or_classes import may_number_objects, numbers_objects
 from segwright.data.labels.undrawn import require_no_scribbles, require_no_void
-from segwright.data.layouts.annotation_files import (
-    build_dataset,
-    find_annotations,
-    find_images,
-    lists_masks,
-    number_classes,
-)
+from segwright.data.layouts.annotation_files import build_dataset, find_annotations, lists_masks, number_classes
 from segwright.data.layouts.class_folders import find_class_folders, require_meant_as_classes
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
 from segwright.plugins import list_plugins
-from segwright.volumes.box import Box
 from segwright.volumes.ids import count_voxels, label_components
 
 _MOST_DOT_SHARE = 0.02
@@ -46,7 +45,7 @@ def guess_from_files(data: Path, target: str | None, faults: Faults) -> tuple[Da
     if not target:
         found = find_annotations(data, faults, refuse_outlines=True)
         if found:
-            dataset = build_dataset(data, find_images(data, faults), found, faults)
+            dataset = build_dataset(data, found, faults)
             return (number_classes(dataset, data), "detect") if found.are_boxes else (dataset, "count")
         folders = find_class_folders(data)
         if not folders or lists_masks(data):
@@ -56,11 +55,7 @@ def guess_from_files(data: Path, target: str | None, faults: Faults) -> tuple[Da
 
 
 def guess_from_masks(
-    labels: Sequence[tuple[Path, Box | None]],
-    description: Description,
-    task: str | None,
-    *,
-    predictions: Sequence[Path] = (),
+    labels: LabelParts, description: Description, task: str | None, *, predictions: Sequence[Path] = ()
 ) -> tuple[Description, str]:
     """Return the description by which to read these masks, or boxes in them, and the task if none is given.
 

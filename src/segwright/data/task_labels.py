@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 Resample = Callable[[Volume, Literal["classes", "nearest", "linear"]], Array]
 """Brings a mask from the image's grid to the network's, by that interpolation. The result has no channel axis."""
+MapCorners = Callable[[Array], Array]
+"""Brings corners, shaped (objects, 2, axes), from the image's grid to the network's."""
 
 
 @dataclass(frozen=True)
@@ -104,25 +106,26 @@ class TaskLabels:
         empty = [facts.case.name for facts in cases if set(facts.values) == {0}]
         if empty:
             log.info("%d case(s) have an empty label, and count as negatives: %s.", len(empty), format_list(empty))
-        if not description.overlap:
-            _warn_of_undeclared_values(found, description)
+        unnamed = sorted(found - description.values - {0})
+        if unnamed and description.values and description.paint is None and not description.overlap:
+            message = "%s does not name the label value(s) %s. Each is a class."
+            log.warning(message, description.path, format_list(unnamed))
+        unused = [name for name, values in description.classes.items() if found.isdisjoint(values)]
+        if unused and not description.overlap:
+            log.warning("No label holds the class(es) %s, so they will not be predicted.", format_list(unused))
         return build_scheme(found, description)
 
     def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
         """Refuse a split whose training cases teach nothing, and warn of classes that only validate."""
         trained = collect_values(cases, split.train)
         if len(trained - {scheme.ignore}) < 2:
-            raise InputError(
-                f"{split.train[0].label.parent}: every label that would train is "
-                f"{'of one class' if split.train[0].stratum else 'empty'} ({split.how}). "
-                "Choose another fold, or --fold all."
-            )
+            first = split.train[0]
+            cause = f"every label that would train is {'of one class' if first.stratum else 'empty'} ({split.how})"
+            raise InputError(f"{first.label.parent}: {cause}. Choose another fold, or --fold all.")
         found = collect_values(cases)
         unseen = [s.name for s in scheme.structures if found & set(s.values) and not trained & set(s.values)]
         if unseen:
-            log.warning(
-                "Only the validation cases hold %s, so this fold cannot learn it. --fold all can.", format_list(unseen)
-            )
+            log.warning("Only the validation cases hold %s, so only --fold all can learn it.", format_list(unseen))
 
     def warn_of_mistakes(self, dataset: Dataset, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
         """Log a warning for each sign that the labels are not what the user meant."""
@@ -132,11 +135,8 @@ class TaskLabels:
         classes = resample(mask.holding(scheme.to_classes(mask.array)), "classes")
         return classes, classes
 
-    def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: Callable[[Array], Array]) -> Array | None:
-        """Return a training example's `annotations`: a table of numbers, for what a mask cannot hold.
-
-        `to_network` brings corners, shaped (objects, 2, axes), from the image's grid to the network's.
-        """
+    def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: MapCorners) -> Array | None:
+        """Return a training example's `annotations`: a table of numbers, for what a mask cannot hold."""
         return None
 
     def summarise(self, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> dict[str, Any]:
@@ -167,12 +167,3 @@ def class_shares(scheme: LabelScheme, cases: Sequence[LabelFacts]) -> Array:
     """Return the share of all counted voxels that each of the scheme's values has."""
     counts = np.array([sum(facts.values[v].voxels for facts in cases if v in facts.values) for v in scheme.values])
     return counts / counts.sum()
-
-
-def _warn_of_undeclared_values(found: set[int], description: Description) -> None:
-    unnamed = sorted(found - description.values - {0})
-    if unnamed and description.values and description.paint is None:
-        log.warning("%s does not name the label value(s) %s. Each is a class.", description.path, format_list(unnamed))
-    unused = [name for name, values in description.classes.items() if found.isdisjoint(values)]
-    if unused:
-        log.warning("No label holds the class(es) %s, so they will not be predicted.", format_list(unused))

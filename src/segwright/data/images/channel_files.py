@@ -37,17 +37,14 @@ log = logging.getLogger(__name__)
 
 
 def order_channel_files(paths: Sequence[Path], *name_lists: Sequence[str]) -> Files:
-    """Return a case's files in the order of the first list of channel names that their own names match.
-
-    Files that are numbered `_0000`, or whose names say nothing, keep their order.
-    """
+    """Return a case's files in the order that `find_file_order` gives."""
     return tuple(paths[index] for index in find_file_order(paths, *name_lists))
 
 
 def find_file_order(paths: Sequence[Path], *name_lists: Sequence[str]) -> list[int]:
     """Return the index of each channel's file, by the first list of channel names that the files' names match."""
     unchanged = list(range(len(paths)))
-    if len(paths) < 2 or _are_numbered(paths):
+    if len(paths) < 2 or _are_numbered(paths):  # `_0000` outranks any name
         return unchanged
     ambiguous: Sequence[str] = ()
     for names in name_lists:
@@ -76,9 +73,8 @@ def order_files_of_cases(cases: Mapping[str, Case], declared: Sequence[str]) -> 
         if is_certain:
             common = tuple(common[index] for index in order)
     warn_of_other_modalities([case.images for case in cases.values()], common)
-    return {
-        name: replace(case, images=order_channel_files(case.images, common, declared)) for name, case in cases.items()
-    }
+    ordered = {name: order_channel_files(case.images, common, declared) for name, case in cases.items()}
+    return {name: replace(case, images=ordered[name]) for name, case in cases.items()}
 
 
 def find_common_file_names(cases: Iterable[Files]) -> tuple[str, ...]:
@@ -178,10 +174,8 @@ def find_informative_names(names: Sequence[str]) -> tuple[str, ...]:
     """
     names = _strip_title(names)
     keys = list(map(channel_key, names))
-    informative = tuple(
-        name if keys.count(key) == 1 and not _GENERIC.fullmatch(key) else ""
-        for name, key in zip(names, keys, strict=True)
-    )
+    says_nothing = [keys.count(key) > 1 or _GENERIC.fullmatch(key) for key in keys]
+    informative = tuple("" if is_empty else name for name, is_empty in zip(names, says_nothing, strict=True))
     return informative if any(informative) else ()
 
 
@@ -198,7 +192,8 @@ def match_channels(found: Sequence[str], wanted: Sequence[str]) -> list[int] | N
         if key and key in found_keys:
             order.append(found_keys.index(key))
             continue
-        compatible = [index for index in spare if _may_be_same(found_keys[index], key)]
+        is_colour = key in _COLOURS  # a display colour may stand for any stain
+        compatible = [i for i in spare if not key or not found_keys[i] or (found_keys[i] in _COLOURS) != is_colour]
         if not compatible:
             return None
         spare.remove(compatible[0])
@@ -225,11 +220,6 @@ def format_channels(names: Sequence[str]) -> str:
 def channel_key(name: str) -> str:
     """Return the name without letter case, spaces and punctuation."""
     return "".join(_WORD.findall(name)).casefold()
-
-
-def _may_be_same(first_key: str, second_key: str) -> bool:
-    """Return whether two different keys may name one channel. A display colour may stand for any stain."""
-    return not first_key or not second_key or (first_key in _COLOURS) != (second_key in _COLOURS)
 
 
 def _strip_title(names: Sequence[str]) -> list[str]:

@@ -90,7 +90,10 @@ def resample_to_grid(volume: Volume, reference: Volume, names: Names, *, labels:
         affine_transform(source, matrix, output=target, order=0 if labels else 1, mode="nearest")
         target[covered == 0] = 0 if labels else channel.min()
     if labels:
-        check_share_outside(_measure_share_outside(volume, reference), names)
+        drawn = np.argwhere(volume.array[0])
+        back = np.linalg.solve(reference.affine, volume.affine)[np.ix_(axes[:-1], axes)]
+        positions = drawn[:: len(drawn) // 10**5 + 1] @ back[:, :-1].T + back[:, -1]
+        check_share_outside(((positions < -0.75) | (positions > np.array(shape) - 0.25)).any(1).mean(), names)
     return replace(reference, voxels=result)
 
 
@@ -100,16 +103,6 @@ def check_share_outside(share: float, names: Names) -> None:
         raise InputError(f"{names[0]}: lies mostly outside {names[1]}. Check that it was drawn on that image.")
     if share:
         log.warning("%s: %.2g%% of what it marks lies outside %s, and is left out.", names[0], 100 * share, names[1])
-
-
-def _measure_share_outside(label: Volume, image: Volume) -> float:
-    foreground = np.argwhere(label.array[0])
-    if not len(foreground):
-        return 0.0
-    matrix = np.linalg.solve(image.affine, label.affine)
-    dims = len(image.shape)
-    positions = foreground[:: len(foreground) // 10**5 + 1] @ matrix[:dims, :dims].T + matrix[:dims, 3]
-    return float(((positions < -0.75) | (positions > np.array(image.shape) - 0.25)).any(1).mean())
 
 
 def _align_pictures(volume: Volume, reference: Volume, names: Names, trust_grid: str | None) -> Volume:
@@ -122,13 +115,10 @@ def _align_pictures(volume: Volume, reference: Volume, names: Names, trust_grid:
     other = get_header(reference)
     distance = _measure_origin_distance(header, other)
     if distance > _ORIGIN_TOLERANCE_VOXELS and trust_grid is not None and volume.shape == reference.shape:
-        raise InputError(
-            f"{names[0]}: lies {distance:,.0f} voxels away from {names[1]}, by their translations or offsets. "
-            f"Save both on the same grid{remedy}."
-        )
-    if header.orientation == other.orientation or not any(
-        each.orientation != 1 and each.viewers_ignore_orientation for each in (header, other)
-    ):
+        cause = f"lies {distance:,.0f} voxels away from {names[1]}, by their translations or offsets"
+        raise InputError(f"{names[0]}: {cause}. Save both on the same grid{remedy}.")
+    is_ambiguous = any(each.orientation != 1 and each.viewers_ignore_orientation for each in (header, other))
+    if header.orientation == other.orientation or not is_ambiguous:
         return volume
     stored = orient_volume(orient_volume(volume, invert_orientation(header.orientation)), other.orientation)
     if stored.shape != reference.shape:
@@ -179,15 +169,11 @@ def _offset_error(volume: Volume, reference: Volume, names: Names, trust_grid: s
     affine = orientation.affine(volume) if orientation.shape == reference.shape else volume.affine
     distance_mm = np.linalg.norm(corner_offsets(affine, reference), axis=0).max()
     remedy = f", or, if only its header is wrong, pair the voxels by index: {trust_grid}" if trust_grid else ""
-    return InputError(
-        f"{names[0]}: lies up to {distance_mm:.3g} mm away from {names[1]}. Resample it to that grid{remedy}."
-    )
+    return InputError(f"{names[0]}: lies up to {distance_mm:.3g} mm away from {names[1]}. Resample it to that{remedy}.")
 
 
 def _shape_error(volume: Volume, reference: Volume, names: Names) -> InputError:
     is_one_slice = volume.shape == reference.shape[1:] and not reference.placed
     remedy = NAME_THE_AXES if is_one_slice else "Save both on the same grid."
-    return InputError(
-        f"{names[0]}: has shape {format_shape(volume.shape)}, but {names[1]} has {format_shape(reference.shape)}. "
-        f"{remedy}"
-    )
+    shapes = f"has shape {format_shape(volume.shape)}, but {names[1]} has {format_shape(reference.shape)}"
+    return InputError(f"{names[0]}: {shapes}. {remedy}")

@@ -76,9 +76,8 @@ def _crop(volume: Volume, box: Box | None, reading: ReadingRules) -> Volume:
     header = get_header(volume)
     if reading.version > 1 or box is not None or header.orientation == 1 or not header.viewers_ignore_orientation:
         return volume.cropped(box)
-    stored = orient_volume(
-        volume, invert_orientation(header.orientation)
-    )  # version 1 ignores a whole TIFF's or PNG's Orientation tag
+    # Version 1 ignores a whole TIFF's or PNG's Orientation tag.
+    stored = orient_volume(volume, invert_orientation(header.orientation))
     return replace(stored, header=replace(stored.header, orientation=1))
 
 

@@ -29,6 +29,7 @@ from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 _FORMATS_WITH_NAMED_AXES = ("tiff", "ome_zarr", "hdf5", "n5")
+_RETRAIN = "Train it again to use the true voxel size."
 log = logging.getLogger(__name__)
 
 
@@ -73,12 +74,8 @@ class ReadingRules(Config):
         if order and len(renamed) == 1:
             trained = self.channel_names[order.index(found.index(renamed[0]))]
             if len(found) == 1 or not are_different_stains(renamed[0], trained):
-                log.warning(
-                    "%s names its channel %s, and the training images name theirs %s. They are taken to be the same.",
-                    name,
-                    renamed[0],
-                    trained,
-                )
+                message = "%s names its channel %s, and the training images name theirs %s. They count as the same."
+                log.warning(message, name, renamed[0], trained)
                 return order
         raise InputError(
             f"{_describe_mismatch(name, found, self.channel_names)} Give an image of those. If they are the same under "
@@ -94,23 +91,15 @@ class ReadingRules(Config):
             return image
         former_affine = getattr(image.header, "former_affine", None)
         if former_affine is not None:
-            log.warning(
-                "%s: this model is from a release that believes a NIfTI header's sform alone, and keeps to that. "
-                "Train it again to use the true voxel size.",
-                name,
-            )
+            message = "%s: this model is from a release that believes NIfTI's sform alone, and keeps to that. %s"
+            log.warning(message, name, _RETRAIN)
             return replace(image, affine=former_affine, unit="mm")
         if header.former_spacing is None:
             return image
         former = Volume.from_spacing(image.voxels, header.former_spacing or None)
         if former.unit == image.unit == "mm" and not np.allclose(former.spacing, image.spacing, atol=0):
-            log.warning(
-                "%s has voxels of %s mm, but this model is from a release that reads them as %s mm, and keeps to that. "
-                "Train it again to use the true size.",
-                name,
-                format_shape(image.spacing),
-                format_shape(former.spacing),
-            )
+            message = "%s has voxels of %s mm, but this model is from a release that reads them as %s mm. %s"
+            log.warning(message, name, format_shape(image.spacing), format_shape(former.spacing), _RETRAIN)
         return replace(image, affine=former.affine, unit=former.unit)
 
 
@@ -159,14 +148,10 @@ def _choose_channel_names(
         path for path, found in names.items() if len(found) == len(common) and not match_channels(found, common)
     ]
     if mismatched and len(common) in (1, len(declared)):
-        log.log(
-            logging.INFO if declared else logging.WARNING,
-            "%s names its channel(s) %s, and %s names them %s. They are taken to be the same, in their stored order.",
-            mismatched[0],
-            format_channels(names[mismatched[0]]),
-            next(path for path in names if names[path] == common),
-            format_channels(common),
-        )
+        usual = next(path for path in names if names[path] == common)
+        message = "%s names its channel(s) %s, and %s names them %s. They are taken to be the same, in that order."
+        level = logging.INFO if declared else logging.WARNING
+        log.log(level, message, mismatched[0], format_channels(names[mismatched[0]]), usual, format_channels(common))
         return ()
     faults.extend(
         f"{_describe_mismatch(path, names[path], common)} If they are the same under other names, rename them in the "

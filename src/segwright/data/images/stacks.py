@@ -35,10 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def check_stacks(cases: Iterable[Case], *, trusted: bool) -> None:
-    """Log which folders are read as stacks, and refuse stacks of unrelated pictures.
-
-    `trusted` skips the check, where the user or an earlier run has established that they are slices.
-    """
+    """Log which folders are read as stacks. Refuse stacks of unrelated pictures, unless they are `trusted`."""
     stacks = [case for case in cases if is_picture_stack(case.images[0])]
     if not stacks:
         return
@@ -53,10 +50,8 @@ def check_stacks(cases: Iterable[Case], *, trusted: bool) -> None:
     unrelated = [folder for folder, kind in kinds.items() if kind == "unrelated"]
     suspect = [folder for folder, kind in kinds.items() if kind != "slices"]
     if 2 * len(unrelated) > len(kinds):
-        raise InputError(
-            f"{unrelated[0]}: its pictures would be stacked as the slices of one volume, but each is unrelated to the "
-            f"next. {_REMEDY}"
-        )
+        cause = "its pictures would be stacked as the slices of one volume, but each is unrelated to the next"
+        raise InputError(f"{unrelated[0]}: {cause}. {_REMEDY}")
     if 2 * len(suspect) > len(kinds):
         message = "%s: its pictures are stacked as slices, but do not seem to follow each other. %s"
         log.warning(message, suspect[0], _REMEDY)

@@ -23,9 +23,9 @@ _FEWEST_LABELS = 3
 _MOST_LABELS = 12
 _ENOUGH_VOXELS = 2**24
 _MAY_HAVE_A_PALETTE = (".png", ".gif", ".bmp", ".tif", ".tiff")
-_FILES_OPENED = 12
 _MANY_VALUES = 8
 log = logging.getLogger(__name__)
+LabelParts = Sequence[tuple[Path, Box | None]]  # each label's path, and a box in it unless all is meant
 
 
 @dataclass(frozen=True)
@@ -37,25 +37,20 @@ class SampledLabel:
     values: frozenset[int]
 
 
-def sample_labels(labels: Sequence[tuple[Path, Box | None]], description: Description) -> list[SampledLabel]:
-    """Return up to twelve of the labels, or of those boxes in them, and fewer if they are large.
-
-    One that cannot be read, or was smoothed, is passed over: it is reported when all are read.
-    """
+def sample_labels(labels: LabelParts, description: Description) -> list[SampledLabel]:
+    """Return up to twelve of the labels, and fewer if they are large."""
     sample: list[SampledLabel] = []
     voxels = 0
     for index in np.random.default_rng(0).permutation(len(labels))[:_MOST_LABELS]:
         if len(sample) >= _FEWEST_LABELS and voxels >= _ENOUGH_VOXELS:
             break
         path, box = labels[index]
-        try:
+        with suppress(InputError):  # a damaged or smoothed label is reported when all are read
             volume = read_label_file(path, description, threshold=None, box=box)
             values = unique_values(volume.array)
             require_sharp(volume.array[0], description.values, path, values=values)
-        except InputError:
-            continue
-        sample.append(SampledLabel(path, volume, frozenset(values)))
-        voxels += volume.array.size
+            sample.append(SampledLabel(path, volume, frozenset(values)))
+            voxels += volume.array.size
     return sample
 
 
@@ -64,14 +59,8 @@ def detect_foreground(description: Description, sample: Sequence[SampledLabel]) 
     value_sets = [label.values - {0, description.ignore} for label in sample]
     counts = Counter(value for values in value_sets for value in values)
     declared = description.values | (description.learnt - {0})
-    if (
-        not counts
-        or any(len(values) > 1 for values in value_sets)
-        or not {*counts, *declared} <= BINARY_VALUES
-        or len(declared) > 1
-        or description.named
-        or description.overlap
-    ):
+    is_binary = counts and all(len(values) <= 1 for values in value_sets) and {*counts, *declared} <= BINARY_VALUES
+    if not is_binary or len(declared) > 1 or description.named or description.overlap:
         return description
     return replace(description, foreground=min(declared) if declared else max(sorted(counts), key=counts.__getitem__))
 
@@ -95,12 +84,12 @@ def detect_palettes(description: Description, labels: Sequence[Path]) -> Descrip
     if not by_palette or (len(by_palette) == 1 and not plain):
         return description
     colours = {}
-    for path, palette in list(by_palette.values())[:_FILES_OPENED]:
+    for path, palette in list(by_palette.values())[:_MOST_LABELS]:
         with suppress(InputError):
             indices = unique_values(read(path).array)
             colours[path] = dict(zip(indices, palette_values(palette).take(indices, mode="clip").tolist(), strict=True))
     plain_values: set[int] = set()
-    for path in plain[:_FILES_OPENED]:
+    for path in plain[:_MOST_LABELS]:
         with suppress(InputError):
             plain_values.update(unique_values(read_mask(path).array))
     if not _are_meant_as_colours(colours, plain_values, description):
@@ -116,9 +105,8 @@ def _are_meant_as_colours(colours: dict[Path, dict[int, int]], plain: set[int], 
     shown = {colour for _, colour in pairs}
     if description.values and description.values <= indices:
         return False
-    is_reordered = len(shown) < min(len(pairs), len(indices) + 1) and not any(
-        len(set(table.values())) < len(table) for table in colours.values()
-    )
+    are_distinct = all(len(set(table.values())) == len(table) for table in colours.values())
+    is_reordered = are_distinct and len(shown) < min(len(pairs), len(indices) + 1)
     if is_reordered or len(plain & shown) > len(plain & indices):
         return True
     if len(pairs) == len(indices) or len(indices) > _MANY_VALUES or description.classes:

@@ -6,13 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from segwright.data.images.grids import (
-    can_resample,
-    check_share_outside,
-    is_slicer_segmentation,
-    resample_to_grid,
-    same_grid,
-)
+from segwright.data.images import grids
 from segwright.volumes.box import Box, bounding_box
 from segwright.volumes.orientation import corner_offsets, matching_orientation
 from segwright.volumes.volume import Volume
@@ -28,7 +22,7 @@ def may_be_cropped(label: Volume, image: Volume) -> bool:
     return _cropped_box(label, image) is not None and not _may_have_lost_its_origin(label, image)
 
 
-def uncrop_label(label: Volume, image: Volume, names: tuple[object, object]) -> Volume:
+def uncrop_label(label: Volume, image: Volume, names: grids.Names) -> Volume:
     """Return a cropped label, or a placeholder for an empty one, on the image's grid. Any other is unchanged."""
     if _is_placeholder(label):
         return _make_blank(image, label)
@@ -39,12 +33,12 @@ def uncrop_label(label: Volume, image: Volume, names: tuple[object, object]) -> 
     result = paste_on_grid(label, image)
     if box.clipped(image.shape) != box:
         marked = np.count_nonzero(label.array)
-        check_share_outside(1 - np.count_nonzero(result.array) / marked if marked else 0, names)
+        grids.check_share_outside(1 - np.count_nonzero(result.array) / marked if marked else 0, names)
     log.info("%s has another extent than %s, on the same voxels. What it leaves out is background.", *names)
     return result
 
 
-def uncrop_pair(predicted: Volume, truth: Volume, names: tuple[object, object]) -> tuple[Volume, Volume]:
+def uncrop_pair(predicted: Volume, truth: Volume, names: grids.Names) -> tuple[Volume, Volume]:
     """Return a prediction and its truth on a grid that holds both, if either is cropped. Nothing marked is left out."""
     if _is_placeholder(truth) or _is_placeholder(predicted):
         grid = predicted if _is_placeholder(truth) else truth
@@ -53,11 +47,12 @@ def uncrop_pair(predicted: Volume, truth: Volume, names: tuple[object, object]) 
     small, large = sorted((truth, predicted), key=lambda mask: np.prod(mask.shape))
     if _cropped_box(small, large) is not None and not _may_have_lost_its_origin(small, large):
         grid = enclosing_grid([large, small])
-        if predicted is small and not is_slicer_segmentation(predicted):
+        if predicted is small and not grids.is_slicer_segmentation(predicted):
             log.warning("%s covers only a part of %s. The rest is scored as predicted background.", *names)
         return paste_on_grid(predicted, grid), paste_on_grid(truth, grid)
-    if is_slicer_segmentation(truth) and can_resample(truth, predicted) and not same_grid(truth, predicted):
-        return predicted, resample_to_grid(truth, predicted, (names[1], names[0]), labels=True)
+    is_elsewhere = grids.can_resample(truth, predicted) and not grids.same_grid(truth, predicted)
+    if is_elsewhere and grids.is_slicer_segmentation(truth):
+        return predicted, grids.resample_to_grid(truth, predicted, (names[1], names[0]), labels=True)
     return predicted, truth
 
 
@@ -97,7 +92,7 @@ def _cropped_box(label: Volume, image: Volume) -> Box | None:
 
 def _lattice_box(label: Volume, image: Volume) -> Box | None:
     """Return the label's box in the image's indices, if each of its voxels falls on one of the image's."""
-    if not can_resample(label, image):
+    if not grids.can_resample(label, image):
         return None
     orientation = matching_orientation(label, image)
     in_indices = np.linalg.solve(image.affine, orientation.affine(label))
@@ -115,7 +110,7 @@ def _may_have_lost_its_origin(label: Volume, image: Volume) -> bool:
 
     Such a header may be a default, or a copy of the image's, on the label of another case or of another crop.
     """
-    if is_slicer_segmentation(label) or not np.allclose(label.affine, image.affine, rtol=1e-4, atol=1e-4):
+    if grids.is_slicer_segmentation(label) or not np.allclose(label.affine, image.affine, rtol=1e-4, atol=1e-4):
         return False
     drawn = bounding_box(np.asarray(label.array.any(0)))
     if drawn is None:
@@ -128,7 +123,7 @@ def _adopt_affine(label: Volume, image: Volume) -> Volume:
     """Return the label with the image's affine, if it was made by a tool that read the image's header another way."""
     readings = getattr(image.header, "affines", ())
     if label.shape == image.shape and any(np.allclose(label.affine, affine, atol=1e-3) for affine in readings):
-        return label if same_grid(label, image) else replace(label, affine=image.affine, unit=image.unit)
+        return label if grids.same_grid(label, image) else replace(label, affine=image.affine, unit=image.unit)
     return label
 
 

@@ -1,7 +1,7 @@
 """Read a mask of any kind: values, channels, a mask for each class, or Slicer's segments."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
@@ -10,11 +10,12 @@ import numpy as np
 from segwright.data.description import Description, spelling_key
 from segwright.data.images.grids import match_grid
 from segwright.data.labels.cropping import enclosing_grid, paste_on_grid
-from segwright.data.labels.named_masks import list_class_files, name_class_files, read_class_names
-from segwright.data.labels.overlap import has_mask_channels, join_masks, read_mask_channels
+from segwright.data.labels.named_masks import list_mask_files, name_class_files, read_class_names
+from segwright.data.labels.overlap import ValuedMasks, has_mask_channels, join_masks, read_mask_channels
 from segwright.data.labels.values import (
     BINARY_VALUES,
     THRESHOLD,
+    decode_mask,
     palette_values,
     read_mask,
     smallest_type,
@@ -22,17 +23,16 @@ from segwright.data.labels.values import (
 )
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array, Box
-from segwright.volumes.formats.names import image_files, innermost_folder, is_collection
 from segwright.volumes.reading import read, read_label
 from segwright.volumes.volume import Volume
 
+_NamedMasks = Iterator[tuple[str, Array]]
 log = logging.getLogger(__name__)
 
 
 def read_label_header(path: Path, image: Volume | None = None) -> Volume:
     """Return the label's header. For a 2D `image`, a folder of numbered pictures holds masks, and not slices."""
-    is_flat = image is not None and len(image.shape) == 2 and is_collection(path)
-    files = image_files(innermost_folder(path)) if is_flat else list_class_files(path)
+    files = list_mask_files(path, even_slices=image is not None and len(image.shape) == 2)
     return read(files[0]) if files else read_label(path)
 
 
@@ -47,7 +47,7 @@ def read_label_file(
     valid = description.valid.get(path)
     if valid is None:
         return label
-    counted = read_mask(valid, threshold=0, opened=read_label(valid).cropped(box))
+    counted = decode_mask(read_label(valid).cropped(box), valid, 0, None, remedy)
     counted = match_grid(counted, label, (valid, path), trust_grid="")
     assert description.ignore is not None
     kind = np.result_type(label.array.dtype, smallest_type(description.ignore, description.ignore))
@@ -57,12 +57,8 @@ def read_label_file(
 
 
 def _read_values(path: Path, description: Description, threshold: float | None, remedy: str, box: Box | None) -> Volume:
-    masks: Iterable[tuple[int, Array]]
-    files = (
-        image_files(innermost_folder(path))
-        if description.object_masks and is_collection(path)
-        else list_class_files(path)
-    )
+    masks: ValuedMasks
+    files = list_mask_files(path, even_slices=description.object_masks)
     if files:
         grid = enclosing_grid([read(file) for file in files])
         ids = (value for value in count(1) if value != description.ignore)
@@ -81,7 +77,7 @@ def _read_values(path: Path, description: Description, threshold: float | None, 
             palette = getattr(grid.header, "palette", None)
             if description.by_colour and palette is not None:
                 grid = grid.holding(palette_values(palette).take(grid.array, mode="clip"))
-            grid = read_mask(path, threshold=threshold, ignore=description.ignore, remedy=remedy, opened=grid)
+            grid = decode_mask(grid, path, threshold, description.ignore, remedy)
             if not description.overlap:
                 return grid if threshold is not None else _unify_foreground(grid, description, path)
             masks = ((value, grid.array[0] == value) for value in unique_values(grid.array))
@@ -106,9 +102,7 @@ def _unify_foreground(label: Volume, description: Description, path: Path) -> Vo
     return label.holding(array)
 
 
-def _read_mask_files(
-    files: list[Path], grid: Volume, threshold: float | None, remedy: str
-) -> Iterator[tuple[str, Array]]:
+def _read_mask_files(files: list[Path], grid: Volume, threshold: float | None, remedy: str) -> _NamedMasks:
     for file, name in name_class_files(files).items():
         mask = paste_on_grid(read_mask(file, threshold=threshold, remedy=remedy), grid)
         mask = match_grid(mask, grid, (file, files[0]), trust_grid="")
@@ -121,7 +115,7 @@ def _read_mask_files(
         yield name, mask.array[0] != 0
 
 
-def _read_segments(path: Path, file: Volume) -> Iterator[tuple[str, Array]]:
+def _read_segments(path: Path, file: Volume) -> _NamedMasks:
     for layer, values in enumerate(file.array):
         segments = [segment for segment in file.header.segments if segment.layer == layer]
         stray = set(unique_values(values)) - {0, *(segment.value for segment in segments)}

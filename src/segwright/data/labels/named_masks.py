@@ -22,13 +22,12 @@ from segwright.volumes.ids import count_voxels, label_components
 from segwright.volumes.orientation import count_dims
 from segwright.volumes.reading import read
 
+_NRRD_ENDINGS = (".nrrd", ".nhdr")
 _RANDOM = re.compile(r"(?=.*\d)[0-9a-f-]{8,}|(?=(.*\d[a-z]){2})[0-9a-z]{8,}", re.IGNORECASE)
 _NUMBERED = re.compile(r"(\D*)(\d+)")
 _OBJECT_WORD = re.compile(r".*(object|obj|instance|inst|cell|nucleus|nuclei|neuron|lesion|nodule|particle)s?(mask)?")
 _PLAIN_WORD = re.compile(r"|masks?|roi")
 _CLASS_WORD = re.compile(r".*(class|label|channel)s?")
-_FILES_OPENED = 8
-_IN_ONE_PIECE = 0.9
 log = logging.getLogger(__name__)
 
 
@@ -97,15 +96,13 @@ def number_named_classes(
     return replace(description, classes=description.classes | added, named=description.named | named)
 
 
-def list_class_files(path: Path) -> list[Path]:
-    """Return the masks in a label that is a folder with a mask for each class, or else nothing."""
-    return image_files(innermost_folder(path)) if is_collection(path) and not is_stack(path) else []
+def list_mask_files(path: Path, *, even_slices: bool = False) -> list[Path]:
+    """Return the files in a label that is a folder of masks, but none that are named like slices, unless asked."""
+    return image_files(innermost_folder(path)) if is_collection(path) and (even_slices or not is_stack(path)) else []
 
 
 def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
     """Return the name of each mask in a case's folder, without the case's name if they all carry that."""
-    if not files:
-        return {}
     for folder in files[0].parents[:2]:
         names = {file: strip_case_name(stem(file), folder.name) for file in files}
         if all(name not in ("", stem(file)) for file, name in names.items()):
@@ -114,17 +111,16 @@ def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def _is_empty_segmentation(path: Path) -> bool:
-    if not ending(path).lower().endswith((".nrrd", ".nhdr")):
-        return False
-    label = read(path)
-    return label.header.is_segmentation and not label.array.any()
+    is_segmentation = ending(path).lower().endswith(_NRRD_ENDINGS) and read(path).header.is_segmentation
+    return is_segmentation and not read(path).array.any()
 
 
 def read_class_names(path: Path) -> list[tuple[str, int]]:
     """Return the classes that a label names, each with its value in the file, or 0 if it has a file of its own."""
-    if ending(path).lower().endswith((".nrrd", ".nhdr")):
+    if ending(path).lower().endswith(_NRRD_ENDINGS):
         return [(segment.name, segment.value) for segment in read(path).header.segments]
-    return [(name, 0) for name in name_class_files(list_class_files(path)).values()]
+    files = list_mask_files(path)
+    return [(name, 0) for name in name_class_files(files).values()] if files else []
 
 
 def detect_object_masks(description: Description, images: Mapping[Path, Path]) -> Description:
@@ -132,26 +128,23 @@ def detect_object_masks(description: Description, images: Mapping[Path, Path]) -
 
     `images` gives, for each label, its image or its prediction. That tells numbered masks from the slices of a volume.
     """
-    folders = [label for label in images if is_collection(label) and image_files(innermost_folder(label))]
+    files = {label: list_mask_files(label, even_slices=True) for label in images}
+    folders = [label for label in images if files[label]]
     if not folders or len(description.classes) > 1 or description.drawn:
         return description
-    names = [list(name_class_files(image_files(innermost_folder(folder))).values()) for folder in folders]
+    names = [list(name_class_files(files[folder]).values()) for folder in folders]
     if not all(_RANDOM.fullmatch(name) or _NUMBERED.fullmatch(name) for name in chain(*names)):
         return description
     stack = next(filter(is_stack, folders), None)
-    if stack and count_dims(read(images[stack])) == 3:
+    if (stack and count_dims(read(images[stack])) == 3) or not _are_objects(folders[0], names, stack):
         return description
-    if not _are_objects(folders, names, stack):
-        return description
-    log.info(
-        "Each file in a folder of masks is taken for one object: %s. If they are classes, name each after its class.",
-        format_list(names[0], 3),
-    )
+    message = "Each file in a folder of masks is taken for one object: %s. If they are classes, name them as such."
+    log.info(message, format_list(names[0], 3))
     return replace(description, object_masks=True, overlap=False)
 
 
-def _are_objects(folders: Sequence[Path], names: Sequence[Sequence[str]], stack: Path | None) -> bool:
-    """`stack` is one of the folders if they hold numbered 2D files, which cannot name classes."""
+def _are_objects(first: Path, names: Sequence[Sequence[str]], stack: Path | None) -> bool:
+    """`first` is the first case's folder. `stack` is one that holds numbered 2D files, which cannot name classes."""
     all_names = list(chain(*names))
     if all(map(_RANDOM.fullmatch, all_names)):
         return len(set(all_names)) == len(all_names) and len(all_names) > len(names)
@@ -165,8 +158,9 @@ def _are_objects(folders: Sequence[Path], names: Sequence[Sequence[str]], stack:
     if stack is None:
         counts = set(map(len, names))
         are_counted = len(set(all_names)) == max(counts) and (len(counts) > 1 or len(names) == 1)
-        return bool(_PLAIN_WORD.fullmatch(word)) and are_counted and _are_single_pieces(folders[0])
-    if _CLASS_WORD.fullmatch(word) or _skips_numbers(names[0]) or not _are_single_pieces(stack):
+        return bool(_PLAIN_WORD.fullmatch(word)) and are_counted and _are_single_pieces(first)
+    skips_numbers = max(int(re.sub(r"\D", "", name)) for name in names[0]) > 1.2 * len(names[0]) + 1  # as teeth do
+    if _CLASS_WORD.fullmatch(word) or skips_numbers or not _are_single_pieces(stack):
         raise InputError(
             f"{stack}: holds numbered masks for one 2D image, which may be classes or objects. Name each after its "
             "class (liver.png), or call the objects object_1.png, object_2.png, ..."
@@ -174,15 +168,10 @@ def _are_objects(folders: Sequence[Path], names: Sequence[Sequence[str]], stack:
     return True
 
 
-def _skips_numbers(names: Sequence[str]) -> bool:
-    """Return whether many numbers are left out, as among those of teeth."""
-    return max(int(re.sub(r"\D", "", name)) for name in names) > 1.2 * len(names) + 1
-
-
 def _are_single_pieces(folder: Path) -> bool:
     """Return whether most of the first masks in it are one piece each, but for specks."""
     whole = []
-    for file in image_files(innermost_folder(folder))[:_FILES_OPENED]:
+    for file in image_files(innermost_folder(folder))[:8]:
         pieces = count_voxels(label_components(read_mask(file, threshold=0).array[0]))[1:]
-        whole.append(pieces.max(initial=0) >= _IN_ONE_PIECE * pieces.sum())
+        whole.append(pieces.max(initial=0) >= 0.9 * pieces.sum())
     return 4 * sum(whole) >= 3 * len(whole)

@@ -22,28 +22,19 @@ from segwright.volumes.box import Array
 from segwright.volumes.ids import compact_ids, compute_moments, count_voxels, label_components
 from segwright.volumes.volume import Volume
 
-_MOST_IN_A_ROW = 52
-"""The teeth of both dentitions."""
-
+_MOST_IN_A_ROW = 52  # the teeth of both dentitions
 _MOST_VOXELS = 2**23
 _SMALLEST_ANATOMY_MM = 0.05
-_QUARTILE_RATIO = 4
-_LARGEST_OVER_MEDIAN = 12
 _PACKED = 0.3
 _APART = 0.02
 _ROW_WIDTH = 0.3
 _FEWEST_FOR_A_FIT = 8
-_FITTING = 0.8
-_CORRELATED = 0.7
 _STANDARD_ERRORS = 2.7
 _FEWEST_VALUES = 4
 _SEVERAL = 8
 _MANY = 20
-_WHOLE = 0.8
 log = logging.getLogger(__name__)
-
-_Verdict = tuple[Literal["objects", "classes", "unclear"], str]
-"""A decision, and its reason for the user."""
+_Verdict = tuple[Literal["objects", "classes", "unclear"], str]  # with its reason, for the user
 
 
 @dataclass(frozen=True)
@@ -85,7 +76,7 @@ class Regions:
         """Whether they are of similar size. Those that the border cuts are left out, if enough others remain."""
         voxels = self.voxels if np.count_nonzero(~self.is_cut) < 4 else self.voxels[~self.is_cut]
         lower, median, upper = np.percentile(voxels, [25, 50, 75])
-        return bool(upper < _QUARTILE_RATIO * lower and self.voxels.max() < _LARGEST_OVER_MEDIAN * median)
+        return bool(upper < 4 * lower and self.voxels.max() < 12 * median)
 
     @property
     def largest_id(self) -> int:
@@ -123,9 +114,8 @@ class Regions:
 
 
 def _measure_regions(label: Volume, ignore: int | None) -> Regions:
-    """A large mask is thinned first."""
     mask = label.array[0]
-    step = math.ceil((mask.size / _MOST_VOXELS) ** (1 / mask.ndim))
+    step = math.ceil((mask.size / _MOST_VOXELS) ** (1 / mask.ndim))  # a large mask is thinned
     mask = mask[(slice(None, None, step),) * mask.ndim].squeeze()
     spacing = [size for size, length in zip(label.spacing, label.shape, strict=True) if length > step]
     counted = mask.size
@@ -136,13 +126,18 @@ def _measure_regions(label: Volume, ignore: int | None) -> Regions:
     sums = compute_moments(indices)[1:]
     voxels = sums[:, 0]
     bodies = count_voxels(label_components(indices != 0))[1:]
+    pieces = label_components(indices)
+    owners = np.zeros(pieces.max() + 1, np.int32)
+    owners[pieces] = indices
+    largest_pieces = np.zeros(len(values), np.int64)
+    np.maximum.at(largest_pieces, owners, count_voxels(pieces))
     border = np.concatenate([indices.take([0, -1], axis).ravel() for axis in range(indices.ndim)])
     return Regions(
         values=values[1:],
         centres=sums[:, 1:] / voxels[:, None] * spacing,
         voxels=voxels,
         is_cut=np.isin(np.arange(1, len(values)), border),
-        whole=np.count_nonzero(_largest_pieces(indices)[1:] > 0.9 * voxels) / max(len(voxels), 1),
+        whole=np.count_nonzero(largest_pieces[1:] > 0.9 * voxels) / max(len(voxels), 1),
         filled=voxels.sum() / max(counted, 1),
         contact=_contact(indices),
         largest_body=bodies.max(initial=0) / max(bodies.sum(), 1),
@@ -163,43 +158,29 @@ def _keep_their_places(labels: Sequence[Regions]) -> bool:
 
     labels = [regions for regions in labels if regions.centres.shape[1] == labels[0].centres.shape[1]]
     # Many regions: an affine map must fit, whatever the orientation and the field of view.
-    pairs = [_shared_features(first, second) for first, second in pairwise(labels)]
+    pairs = [(_shared_features(a, b), _shared_features(b, a)) for a, b in pairwise(labels)]
     fits = [
         np.cos(subspace_angles(first[:, 1:], second[:, 1:]).max(initial=0))
         for first, second in pairs
         if len(first) >= _FEWEST_FOR_A_FIT
     ]
-    if fits and np.median(fits) > _FITTING:
+    if fits and np.median(fits) > 0.8:
         return True
     # Few regions: two features must correlate, over all pairs of labels together.
-    pairs = [_shared_features(first, second) for first, second in combinations(labels, 2)]
+    pairs = [(_shared_features(a, b), _shared_features(b, a)) for a, b in combinations(labels, 2)]
     freedom = sum(max(len(first) - 1, 0) for first, _ in pairs)
     if freedom < _FEWEST_FOR_A_FIT:
         return False
     firsts, seconds = np.concatenate(pairs, axis=1)
     scales = np.linalg.norm(firsts, axis=0) * np.linalg.norm(seconds, axis=0)
-    least = max(_CORRELATED, _STANDARD_ERRORS / math.sqrt(freedom))
+    least = max(0.7, _STANDARD_ERRORS / math.sqrt(freedom))
     return bool(np.count_nonzero((firsts * seconds).sum(0) > least * scales) >= 2)
 
 
-def _shared_features(first: Regions, second: Regions) -> tuple[Array, Array]:
-    """Return for each the log size and the centre of the values that both have, less their mean."""
-    _, first_rows, second_rows = np.intersect1d(first.values, second.values, return_indices=True)
-
-    def features(regions: Regions, rows: Array) -> Array:
-        table = np.column_stack([np.log(regions.voxels[rows]), regions.centres[rows]])
-        return table - table.sum(0) / max(len(rows), 1)
-
-    return features(first, first_rows), features(second, second_rows)
-
-
-def _largest_pieces(indices: Array) -> Array:
-    pieces = label_components(indices)
-    owners = np.zeros(pieces.max() + 1, np.int32)
-    owners[pieces] = indices
-    largest = np.zeros(indices.max() + 1, np.int64)
-    np.maximum.at(largest, owners, count_voxels(pieces))
-    return largest
+def _shared_features(regions: Regions, other: Regions) -> Array:
+    """Return the log size and the centre of the regions whose values the other has too, less their mean."""
+    table = np.column_stack([np.log(regions.voxels), regions.centres])[np.isin(regions.values, other.values)]
+    return table - table.sum(0) / max(len(table), 1)
 
 
 def _contact(indices: Array) -> float:
@@ -223,10 +204,10 @@ def numbers_objects(sample: Sequence[SampledLabel], description: Description) ->
     """Return whether the labels number objects, and log why. Labels that may be either are refused."""
     if description.object_masks or not may_number_objects(description):
         return description.object_masks
-    ignore = description.ignore
-    value_sets = [label.values - {0, ignore} for label in sample]
+    value_sets = [label.values - {0, description.ignore} for label in sample]
     count = max(map(len, value_sets), default=0)
-    measured = [_measure_regions(s.volume, ignore) for s in sample if len(s.values - {0, ignore}) >= _FEWEST_VALUES]
+    varied = [label for label, values in zip(sample, value_sets, strict=True) if len(values) >= _FEWEST_VALUES]
+    measured = [_measure_regions(label.volume, description.ignore) for label in varied]
     labels = [regions for regions in measured if len(regions) >= _FEWEST_VALUES]
     if not labels:
         return False
@@ -247,7 +228,7 @@ def numbers_objects(sample: Sequence[SampledLabel], description: Description) ->
 def _judge(labels: Sequence[Regions], value_sets: Sequence[frozenset[int]]) -> _Verdict:
     fullest = max(labels, key=len)
     whole = np.average([regions.whole for regions in labels], weights=list(map(len, labels)))
-    if whole < (0.5 if fullest.filled > FILLED_SHARE or len(fullest) > _MOST_IN_A_ROW else _WHOLE):
+    if whole < (0.5 if fullest.filled > FILLED_SHARE or len(fullest) > _MOST_IN_A_ROW else 0.8):
         return "classes", "many lie in several pieces"
     if len(fullest) > MAX_CLASSES:
         return "objects", "there are thousands"
@@ -308,11 +289,8 @@ def _judge_same_values(fullest: Regions, cases: int) -> _Verdict:
         return "objects", "they are alike, and lie elsewhere in each case"
     if len(fullest) < _SEVERAL or (not fullest.are_alike and len(fullest) < _MANY):
         return "classes", "every case has the same few"
-    if (
-        fullest.is_anatomy
-        and fullest.largest_id <= 2**16
-        and (fullest.are_packed or not (fullest.are_alike or fullest.are_apart))
-    ):
+    may_be_organs = fullest.are_packed or not (fullest.are_alike or fullest.are_apart)
+    if fullest.is_anatomy and fullest.largest_id <= 2**16 and may_be_organs:
         return "unclear", "every case has the same values, but in other places"
     return "objects", "each is one piece, and lies elsewhere in each case"
 

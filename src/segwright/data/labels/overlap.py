@@ -1,7 +1,7 @@
 """Join a case's mask files or channels into one label: by value if they keep apart, or by bits if they overlap."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +21,7 @@ MAX_OVERLAPPING = 24
 IGNORED_BITS = -1
 """The ignore label's value where the others are bits."""
 
+ValuedMasks = Iterable[tuple[int, Array]]  # each class's label value, with its boolean mask
 _SLIGHT = 0.02  # of the smaller mask: neighbours that were drawn apart share some of their rims
 _FORMATS_WITH_A_FOURTH_AXIS = ("nifti", "nrrd", "metaimage")
 _FEWEST_FRAMES = 4
@@ -39,52 +40,40 @@ def has_mask_channels(label: Volume) -> bool:
     return hasattr(label.header, "in_colour") or not label.looks_like_colours
 
 
-def read_mask_channels(
-    path: Path, label: Volume, description: Description, threshold: float | None
-) -> Iterator[tuple[int, Array]]:
-    """Yield each channel as a class's value and its mask. The channels are in the order of those values.
-
-    A first channel that marks all that the others leave is the background.
-    """
+def read_mask_channels(path: Path, label: Volume, description: Description, threshold: float | None) -> ValuedMasks:
+    """Return a mask for each class, in order. A first channel that marks all that the others leave is background."""
     masks = label.array > (threshold or 0)
     for index, channel in enumerate(label.array):
         if threshold is None and len(np.unique(channel[masks[index]])) > 1:
             slices = f" If they are slices: {NAME_THE_AXES}" if len(label.shape) == 2 else ""
             raise InputError(
                 f"{path}: has {label.channels} channels, and channel {index} holds the values "
-                f"{format_list(np.unique(channel))}. Each channel of a label is one mask, of 0 and one other "
-                f"value.{slices}"
+                f"{format_list(np.unique(channel))}. Each channel is one mask, of 0 and one other value.{slices}"
             )
     values = sorted(description.values)
     is_one_hot = len(masks) != len(values) and np.array_equal(masks[0], ~masks[1:].any(0))
+    first_files = description.one_hot
     if not values:
-        _require_alike(path, is_one_hot, description.one_hot)
-    masks = masks[int(is_one_hot) :]
-    if values and len(masks) != len(values) and threshold is None:
-        raise InputError(
-            f"{path}: has {len(masks)} channels, but there are {len(values)} classes. Give each a channel."
-        )
-    return zip(values if len(values) == len(masks) else range(1, len(masks) + 1), masks, strict=True)
-
-
-def _require_alike(path: Path, is_one_hot: bool, first_files: dict[tuple[Path, bool], Path]) -> None:
-    """Otherwise one channel would be another class from case to case."""
-    first_files.setdefault((path.parent, is_one_hot), path)
-    if (path.parent, not is_one_hot) in first_files:
+        first_files.setdefault((path.parent, is_one_hot), path)
+    if not values and (path.parent, not is_one_hot) in first_files:  # a channel would change its class between cases
         raise InputError(
             f"{first_files[path.parent, True]}: its first channel is all that the others leave, as a background is, "
             f"but not so in {first_files[path.parent, False]}. Name the classes in dataset.json."
         )
+    masks = masks[int(is_one_hot) :]
+    if values and len(masks) != len(values) and threshold is None:
+        raise InputError(f"{path}: has {len(masks)} channels, but there are {len(values)} classes. Give each one.")
+    return zip(values if len(values) == len(masks) else range(1, len(masks) + 1), masks, strict=True)
 
 
-def join_masks(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:
+def join_masks(path: Path, masks: ValuedMasks, description: Description, shape: Shape) -> Array:
     """Return one array of label values, from each class's value and its mask."""
     marked = ((value, mask) for value, mask in masks if value)
     result = (_join_as_bits if description.overlap else _join_as_values)(path, marked, description, shape)
     return result.astype(smallest_type(int(result.min()), int(result.max())))
 
 
-def _join_as_bits(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:
+def _join_as_bits(path: Path, masks: ValuedMasks, description: Description, shape: Shape) -> Array:
     result = np.zeros(shape, np.int32)
     values = sorted(description.values) or range(1, MAX_OVERLAPPING + 1)
     for value, mask in masks:
@@ -100,7 +89,7 @@ def _join_as_bits(path: Path, masks: Iterable[tuple[int, Array]], description: D
     return result
 
 
-def _join_as_values(path: Path, masks: Iterable[tuple[int, Array]], description: Description, shape: Shape) -> Array:
+def _join_as_values(path: Path, masks: ValuedMasks, description: Description, shape: Shape) -> Array:
     """Where masks overlap the smaller wins, so that a lesion is not lost in its organ."""
     result = np.zeros(shape, np.int32)
     sizes = {}
@@ -140,17 +129,12 @@ def require_no_movie(image: Volume | None, path: Path, description: Description)
     if (np.count_nonzero(label.array, axis=0) == 1).all():  # one-hot
         return
     is_stated = any(getattr(volume.header, "channels_are_time", False) for volume in (image, label))
-    if is_stated or _are_frames_alike(label):
+    # In a movie each mask that is drawn lies where the one before it does, as in no list of classes.
+    drawn = [frame != 0 for frame in label.array if frame.any()]
+    are_alike = all(2 * np.sum(a & b) > _ALIKE_DICE * (np.sum(a) + np.sum(b)) for a, b in pairwise(drawn))
+    if is_stated or (are_alike and label.channels >= _FEWEST_FRAMES and len(drawn) > 1):
         raise InputError(
             f"{path}: its fourth axis {'is' if is_stated else 'seems to be'} time, with a mask for each of the image's "
             f"{label.channels} frames. Save each frame as an image and a label of its own, as fslsplit does. If the "
             "masks are classes, name those in dataset.json."
         )
-
-
-def _are_frames_alike(label: Volume) -> bool:
-    """Return whether each mask that is drawn lies where the one before it does, as no list of classes would."""
-    drawn = [frame != 0 for frame in label.array if frame.any()]
-    if label.channels < _FEWEST_FRAMES or len(drawn) < 2:
-        return False
-    return all(2 * np.sum(a & b) > _ALIKE_DICE * (np.sum(a) + np.sum(b)) for a, b in pairwise(drawn))

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from segwright.config import Config
 from segwright.data.description import MAX_CLASSES, Description, name_key
-from segwright.data.labels.values import COLOUR, add_channel_axis, index_type, map_values, smallest_type, value_name
+from segwright.data.labels.values import COLOUR, index_type, map_values, smallest_type, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
 
@@ -121,7 +121,9 @@ class LabelScheme(Config):
         """Return a mask as a file holds it: channels first, in colour or with a channel a class as in training."""
         if self.overlap:
             return np.stack([structure.within(values) for structure in self.structures]).view(np.uint8)
-        return add_channel_axis(values, colours=self.in_colour)
+        if not self.in_colour:
+            return values[None]
+        return np.stack([np.where(values >= COLOUR, values >> shift, values) for shift in (16, 8, 0)]).astype(np.uint8)
 
     def describe(self) -> str:
         if self.overlap:
@@ -135,19 +137,13 @@ def list_structures(found: Collection[int], description: Description) -> tuple[S
     if description.overlap:
         names = [name for name, _ in sorted(description.classes.items(), key=lambda item: item[1])]
         names += [str(bit + 1) for bit in range(len(names), max(0, *found).bit_length())]
-        return tuple(
-            Structure(
-                name=name, values=tuple(v for v in sorted(found) if v > 0 and v >> bit & 1) or (1 << bit,), bit=bit
-            )
-            for bit, name in enumerate(names)
-        )
+        values = [tuple(v for v in sorted(found) if v > 0 and v >> bit & 1) or (1 << bit,) for bit in range(len(names))]
+        return tuple(Structure(name=name, values=values[bit], bit=bit) for bit, name in enumerate(names))
     declared = [Structure(name=name, values=values) for name, values in description.classes.items()]
     known = {0, description.ignore, *(value for structure in declared for value in structure.values)}
     others = sorted(set(found) - known)
     if others and description.paint is not None:
-        raise InputError(
-            f"{description.path}: no region holds the label value(s) {format_list(others)}. Add them to one."
-        )
+        raise InputError(f"{description.path}: no region holds the label value(s) {format_list(others)}. Add them.")
     return (*declared, *(Structure(name=value_name(value), values=(value,)) for value in others))
 
 

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +15,6 @@ from segwright.volumes.formats.names import format_name, stem
 from segwright.volumes.formats.slices import parse_name_numbers, slice_files, slice_numbers
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
-
-if TYPE_CHECKING:
-    from segwright.volumes.formats.dicom_frames import Frame
 
 _NAME_THEM = "Give each mask the name of its DICOM file"
 log = logging.getLogger(__name__)
@@ -40,13 +36,8 @@ def require_same_slices(label: Path, image: Path) -> None:
         odd = format_list(sorted(set(mask_numbers) ^ set(image_numbers)))
         raise InputError(f"{label}: its slices are not those of {image}: see {odd}. Add the missing ones.")
     if mask_numbers[0] != image_numbers[0]:
-        log.warning(
-            "%s counts its slices from %d, and %s from %d. They are paired in order, so check that none is shifted.",
-            label,
-            mask_numbers[0],
-            image,
-            image_numbers[0],
-        )
+        message = "%s counts its slices from %d, and %s from %d. They are paired in order: check that none is shifted."
+        log.warning(message, label, mask_numbers[0], image, image_numbers[0])
 
 
 def order_by_dicom_slices(mask: Volume, label: Path, image: Path | None, *, trust_grid: str | None) -> Volume:
@@ -69,7 +60,8 @@ def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
 
     frames = read_series(image)[0]
     masks = slice_files(label)
-    by_name = _match_by_name(masks, frames)
+    paths = [frame.path for frame in frames]
+    by_name = _match_by_name(masks, paths, [frame.instance for frame in frames])
     if by_name and len(by_name) == len(masks):
         missing = [frame.name for index, frame in enumerate(frames) if index not in by_name]
         if missing:
@@ -79,14 +71,11 @@ def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
             )
         return [by_name[index] for index in range(len(frames))]
     if len(masks) != len(frames):
-        raise InputError(
-            f"{label}: holds {len(masks)} masks, but the DICOM series {image} has {len(frames)} slices. {_NAME_THEM}, "
-            "and give each slice one."
-        )
+        cause = f"holds {len(masks)} masks, but the DICOM series {image} has {len(frames)} slices"
+        raise InputError(f"{label}: {cause}. {_NAME_THEM}, and give each slice one.")
     by_position = list(range(len(frames)))
-    numbers = slice_numbers(label)
     by_instance = _ranks([(frame.number or 0, frame.index) for frame in frames])
-    by_file_number = _ranks_by_file_number(frames, numbers)
+    by_file_number = _ranks_by_file_number(paths, slice_numbers(label))
     orders = {tuple(order) for order in (by_instance, by_file_number) if order}
     if trust_grid is None or orders <= {tuple(by_position)}:
         return by_position
@@ -99,16 +88,16 @@ def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
     )
 
 
-def _match_by_name(masks: Sequence[Path], frames: Sequence["Frame"]) -> dict[int, int]:
+def _match_by_name(masks: Sequence[Path], paths: Sequence[Path], uids: Sequence[str]) -> dict[int, int]:
     """Return the masks that carry the name or the UID of one slice's file, by the index of that slice."""
-    if len({frame.path for frame in frames}) < len(frames):
+    if len(set(paths)) < len(paths):
         return {}
-    for names in ([stem(frame.path) for frame in frames], [frame.instance for frame in frames]):
+    for names in (map(stem, paths), uids):
         slices = {name.lower(): index for index, name in enumerate(names) if name}
         found = {}
         for index, mask in enumerate(masks):
             matches = [part for part in _word_runs(stem(mask).lower()) if part in slices]
-            if matches and len(slices) == len(frames):
+            if matches and len(slices) == len(paths):
                 found[slices[max(matches, key=len)]] = index
         if len(found) == len(masks):
             return found
@@ -124,9 +113,9 @@ def _word_runs(name: str) -> list[str]:
     return [name, *(run for run in runs if not run.isdecimal())]
 
 
-def _ranks_by_file_number(frames: Sequence["Frame"], numbers: Sequence[int]) -> list[int] | None:
+def _ranks_by_file_number(paths: Sequence[Path], numbers: Sequence[int]) -> list[int] | None:
     """Return the rank of each slice among the files, if their names count as the masks' do."""
-    in_names = [parse_name_numbers(frame.path) for frame in frames]
+    in_names = list(map(parse_name_numbers, paths))
     if len(set(map(len, in_names))) > 1:
         return None
     counters = [column for column in zip(*in_names, strict=True) if len(set(column)) > 1]

@@ -12,7 +12,6 @@ from segwright.volumes.ids import compact_ids, count_voxels
 
 _SMOOTHED_VALUES = 6
 _SMOOTHED_CHORD = 2.0
-_LEVELS_OF_A_BYTE = 256
 _BULK = 20  # a smoothed mask keeps most of its voxels at its two ends. Tiny objects have no such ends
 
 
@@ -38,7 +37,7 @@ def require_sharp(
     ids, indices = compact_ids(mask.squeeze())
     voxels = count_voxels(indices)
     thin = (measure_chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _SMOOTHED_CHORD).sum()
-    has_bulk = len(values) < _LEVELS_OF_A_BYTE or np.sort(voxels)[-2] > _BULK * np.median(voxels)
+    has_bulk = len(values) < 256 or np.sort(voxels)[-2] > _BULK * np.median(voxels)
     if (are_classes or has_bulk) and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
         raise InputError(
             f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values up to "

@@ -16,20 +16,16 @@ from segwright.data.labels.conventions import SampledLabel
 from segwright.data.labels.values import value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
-from segwright.volumes.ids import count_voxels, label_components
+from segwright.volumes.ids import label_components
 from segwright.volumes.volume import Volume
 
 _VOID = 255
 _UNDRAWN_NAME = re.compile("(un|not|non)(label+ed|annotated|drawn)|ignored|void")
 _LARGEST_PLAIN_CLASS = 25  # larger values are grey levels, among which 255 is one more
 _MOSTLY = 0.8
-_SLICES_MEASURED = 8
 _STROKE_SHAPE = 30  # the squared outline over the area. A disc has 20, and a bar five times as long as wide 29
 _STROKE_WIDTH = 0.04  # of the image's side
 _PEN_WIDTH = 3
-_SPIKE = 3
-_FLAT = 4
-_FEWEST_VOXELS = 30
 log = logging.getLogger(__name__)
 
 
@@ -39,29 +35,23 @@ def require_no_scribbles(sample: Sequence[SampledLabel], description: Descriptio
     found = frozenset().union(*(label.values for label in drawn))
     if description.ignore in found or description.named or description.overlap or len(found) < 3:
         return
-    commonest = _commonest_value(drawn[0].volume.array)
+    first = drawn[0].volume.array
+    values, counts = np.unique(first.ravel("K")[:: 1 + first.size // 100_003], return_counts=True)
+    commonest = int(values[counts.argmax()])
     shares = [np.mean(label.volume.array == commonest) for label in drawn]
     if commonest in _known_classes(description) or np.median(shares) < _MOSTLY:
         return
     stacks = [_fullest_slices(label.volume.array[0], commonest) for label in drawn]
     if not all(_are_strokes(stacks, value) for value in found - {commonest}):
         return
-    path = drawn[0].path
-    evidence = (
-        f"the value {value_name(commonest)} fills {math.floor(100 * np.median(shares))}% of the labels, and "
-        f"{format_list(map(value_name, sorted(found - {commonest})))} are thin strokes"
-    )
+    share = math.floor(100 * np.median(shares))
+    strokes = format_list(map(value_name, sorted(found - {commonest})))
+    evidence = f"the value {value_name(commonest)} fills {share}% of the labels, and {strokes} are thin strokes"
     if commonest != 0 and 0 in found:
-        raise InputError(f"{path}: {evidence}, as in scribbles. {_remedy(commonest)}")
+        raise InputError(f"{drawn[0].path}: {evidence}, as in scribbles. {_remedy(commonest)}")
     if not _touch(stacks, commonest):
-        log.warning(
-            "%s: %s that never meet. If they are scribbles, with one value drawn on the background, give --set "
-            "ignore=%d. Otherwise all that was not drawn is learnt as %s.",
-            path,
-            evidence,
-            commonest,
-            "background" if commonest == 0 else "a class",
-        )
+        message = "%s: %s that never meet. If they are scribbles, give --set ignore=%d, or the rest is learnt as %s."
+        log.warning(message, drawn[0].path, evidence, commonest, "background" if commonest == 0 else "a class")
 
 
 def require_no_void(values: Collection[int], description: Description, path: Path, *, of_classes: bool) -> None:
@@ -77,10 +67,8 @@ def require_no_void(values: Collection[int], description: Description, path: Pat
         void = _VOID
     else:
         return
-    raise InputError(
-        f"{path}: holds {void} beside {format_list(sorted(set(values) - {void}))}, and that often marks what is "
-        f"unlabelled. {_remedy(void)}"
-    )
+    beside = format_list(sorted(set(values) - {void}))
+    raise InputError(f"{path}: holds {void} beside {beside}, and that often marks what is unlabelled. {_remedy(void)}")
 
 
 def warn_of_undrawn_slices(label: Volume, ignore: int | None, path: Path) -> None:
@@ -92,14 +80,10 @@ def warn_of_undrawn_slices(label: Volume, ignore: int | None, path: Path) -> Non
     planes = [_lone_slices(drawn, axis, label.spacing) for axis in range(3)]
     in_planes = sum(int(np.count_nonzero(np.moveaxis(drawn, axis, 0)[spikes])) for axis, spikes in enumerate(planes))
     if in_planes and in_planes >= _MOSTLY * np.count_nonzero(drawn):
-        void = _VOID if ignore is None else ignore
         log.warning(
-            "%s: seems to be drawn on only some slices (%s), and the others are learnt as background. If nobody drew "
-            "them, fill them with a value such as %d and give --set ignore=%d, or give a valid mask.",
-            path,
-            format_list(np.concatenate(planes).tolist()),
-            void,
-            void,
+            "%(path)s: seems to be drawn on only some slices (%(slices)s), and the others are learnt as background. If "
+            "nobody drew them, fill them with %(void)d and give --set ignore=%(void)d, or give a valid mask.",
+            {"path": path, "slices": format_list(np.concatenate(planes)), "void": _VOID if ignore is None else ignore},
         )
     elif ignore is None and _largest_value_fills_slices(mask):
         filler = int(mask.max())
@@ -119,11 +103,6 @@ def _remedy(value: int) -> str:
     )
 
 
-def _commonest_value(mask: Array) -> int:
-    values, counts = np.unique(mask.ravel("K")[:: 1 + mask.size // 100_003], return_counts=True)
-    return int(values[counts.argmax()])
-
-
 def _fullest_slices(mask: Array, blank: int) -> Array:
     """Return the slices in which most is drawn, across the axis along which it changes most. Shape (slices, y, x)."""
     if mask.ndim == 2:
@@ -131,23 +110,18 @@ def _fullest_slices(mask: Array, blank: int) -> Array:
     drawn = mask != blank
     changes = [np.count_nonzero(np.diff(drawn, axis=axis)) for axis in range(3)]
     axis = mask.shape.index(1) if 1 in mask.shape else int(np.argmax(changes))
-    fullest = np.argsort(-np.moveaxis(drawn, axis, 0).sum((1, 2)))[:_SLICES_MEASURED]
+    fullest = np.argsort(-np.moveaxis(drawn, axis, 0).sum((1, 2)))[:8]
     return np.moveaxis(mask, axis, 0)[fullest]
 
 
 def _are_strokes(stacks: Sequence[Array], value: int) -> bool:
     """Return whether the value's pieces are, on the whole, as thin as a pen, or narrow and long."""
-    area = 0
-    outline = 0
-    pieces = 0
-    for stack in stacks:
-        for plane in stack == value:
-            padded = np.pad(plane, 1)
-            area += int(np.count_nonzero(plane))
-            outline += sum(int(np.count_nonzero(np.diff(padded, axis=axis))) for axis in (0, 1))
-            pieces += len(count_voxels(label_components(plane))) - 1
+    planes = [plane for stack in stacks for plane in stack == value]
+    area = sum(int(np.count_nonzero(plane)) for plane in planes)
     if not area:
         return True
+    outline = sum(int(np.count_nonzero(np.diff(np.pad(plane, 1), axis=axis))) for plane in planes for axis in (0, 1))
+    pieces = sum(int(label_components(plane).max()) for plane in planes)
     width = 2 * area / outline
     side = np.median([max(stack.shape[1:]) for stack in stacks])
     is_long = outline**2 / (area * pieces) > _STROKE_SHAPE
@@ -170,17 +144,15 @@ def _lone_slices(drawn: Array, axis: int, spacing: Sequence[float]) -> Array:
     slices = np.moveaxis(drawn, axis, 0)
     areas = slices.sum((1, 2), dtype=np.uint32).astype(np.int64)
     beside = np.pad(areas, 1)
-    spikes = np.flatnonzero((areas > _SPIKE * np.maximum(beside[:-2], beside[2:])) & (areas >= _FEWEST_VOXELS))
-    if not len(spikes):
-        return spikes
-    if len(spikes) > 3 and len(set(np.diff(spikes))) == 1:
-        return spikes
+    spikes = np.flatnonzero((areas > 3 * np.maximum(beside[:-2], beside[2:])) & (areas >= 30))
+    if not len(spikes) or (len(spikes) > 3 and len(set(np.diff(spikes))) == 1):
+        return spikes  # none, or evenly spaced
     lone = slices[spikes]
     if len(spikes) > 2 and np.count_nonzero(lone[1:] & lone[:-1]) > 0.3 * np.count_nonzero(lone[1:]):
         return spikes  # one structure continues from each to the next
     runs = np.count_nonzero(np.diff(lone, axis=2, prepend=False) & lone)
     width = np.count_nonzero(lone) / runs * np.delete(spacing, axis)[1]
-    return spikes if width >= _FLAT * spacing[axis] else spikes[:0]
+    return spikes if width >= 4 * spacing[axis] else spikes[:0]
 
 
 def _largest_value_fills_slices(mask: Array) -> bool:

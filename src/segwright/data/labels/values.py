@@ -21,19 +21,13 @@ THRESHOLD = "--set threshold=VALUE"
 _BLOCK_VOXELS = 1 << 22
 
 
-def read_mask(
-    path: Path,
-    *,
-    threshold: float | None = None,
-    ignore: int | None = None,
-    remedy: str = THRESHOLD,
-    opened: Volume | None = None,
-) -> Volume:
-    """Return the mask as one channel of integers. `opened` is its file, if that is open already.
+def read_mask(path: Path, *, threshold: float | None = None, remedy: str = THRESHOLD) -> Volume:
+    """Return the mask in a file as one channel of integers, which are 1 above any `threshold` and 0 elsewhere."""
+    return decode_mask(read_label(path), path, threshold, None, remedy)
 
-    With `threshold`, values become 1 above it and 0 elsewhere, but `ignore` stays. `remedy` says how to set one.
-    """
-    volume = opened or read_label(path)
+
+def decode_mask(volume: Volume, path: Path, threshold: float | None, ignore: int | None, remedy: str) -> Volume:
+    """Return a mask as one channel of integers. A threshold spares `ignore`, and `remedy` says how to set one."""
     if getattr(volume.header, "may_be_slices", False):
         raise InputError(f"{path}: its {volume.channels} planes may be slices or colours. {NAME_THE_AXES}")
     array = drop_opaque_alpha(volume.array)
@@ -58,14 +52,6 @@ def read_mask(
             )
         array = whole.astype(smallest_type(int(whole.min()), int(whole.max())))
     return volume.holding(array)
-
-
-def add_channel_axis(values: Array, *, colours: bool) -> Array:
-    """Return a mask with the channel axis that its file has: one channel, or three for colours."""
-    if not colours:
-        return values[None]
-    parts = [np.where(values >= COLOUR, values >> shift, values) for shift in (16, 8, 0)]
-    return np.stack(parts).astype(np.uint8)
 
 
 def value_name(value: int) -> str:
@@ -95,7 +81,7 @@ def index_type(count: int) -> np.dtype[np.integer]:
 
 
 def map_values(mask: Array, table: dict[int, int], dtype: np.dtype[np.integer] | None = None) -> Array:
-    """Return the mask with each value replaced by its index in the table, which must have them all."""
+    """Return the mask with each value replaced by its entry in the table, which must have them all."""
     dtype = dtype or index_type(len(table))
     if all(key == value for key, value in table.items()):
         return np.ascontiguousarray(mask, dtype)
@@ -124,5 +110,4 @@ def renumber_values(mask: Array, values: dict[int, int], path: Path) -> Array:
     unnamed = [value for value in unique_values(mask) if value not in values]
     if unnamed:
         raise InputError(f"{path}: holds the value {unnamed[0]}, which has no name. Give it one in dataset.json.")
-    table = np.array(list(values.values()), smallest_type(min(values.values()), max(values.values())))
-    return table[map_values(mask, {value: index for index, value in enumerate(values)})]
+    return map_values(mask, values, smallest_type(min(values.values()), max(values.values())))

@@ -54,8 +54,7 @@ def find_annotations(place: Path, faults: Faults, *, refuse_outlines: bool = Fal
         return _read_file(place, faults, refuse_outlines)
     if _has_mask_folder(place):
         return None
-    label_folders = _label_folders(place)
-    for folder in [*label_folders, place]:
+    for folder in [*_label_folders(place), place]:
         files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
         files = [path for path in files if path.name != "boxes.csv" or not (folder / "predicted.json").exists()]
         lists = [path for path in files if path.name.lower() in _TABLES or _is_coco(path)]
@@ -92,8 +91,9 @@ def find_subfolder(root: Path, names: Collection[str]) -> Path | None:
     return next((path for path in subfolders(root) if path.name.lower() in names), None)
 
 
-def build_dataset(data: Path, images: Images, found: CaseLabels, faults: Faults) -> Dataset:
-    """Return the cases that have both an image and a label, as a data set that has no classes yet."""
+def build_dataset(data: Path, found: CaseLabels, faults: Faults, images: Images | None = None) -> Dataset:
+    """Return the cases with both a label and an image, by default one in `data`, as a data set with no classes yet."""
+    images = find_images(data, faults) if images is None else images
     if not any(found.labels.values()) and not faults:
         what = "label" if found.kind is ImageLabel else "point or box"
         raise InputError(f"{found.table or data}: gives no {what} at all. Fill it in.")
@@ -175,9 +175,7 @@ def _read_case_files(files: Collection[Path], faults: Faults, refuse_outlines: b
                 kinds[BoundingBoxes if holds_boxes(table) else Points] = path
                 labels |= read_annotations(table, case=name)
     if len(kinds) > 1:
-        raise InputError(
-            f"{kinds[Points]}: holds points, but {kinds[BoundingBoxes].name} boxes. Give all cases one kind."
-        )
+        raise InputError(f"{kinds[Points]}: holds points, but {kinds[BoundingBoxes].name} boxes. Keep to one kind.")
     _require_pixels(labels)
     return CaseLabels(next(iter(kinds), BoundingBoxes), labels, paths)
 
@@ -185,10 +183,7 @@ def _read_case_files(files: Collection[Path], faults: Faults, refuse_outlines: b
 def _require_pixels(labels: Mapping[str, Points | BoundingBoxes]) -> None:
     filled = list(filter(len, labels.values()))
     if all(label.corners.max() <= 1 for label in filled) and any((label.corners % 1).any() for label in filled):
-        raise InputError(
-            f"{filled[0].sources[0]}: all positions lie between 0 and 1. Give them in pixels, not as shares of the "
-            "image."
-        )
+        raise InputError(f"{filled[0].sources[0]}: all positions lie between 0 and 1. Give them in pixels.")
 
 
 def _pair(images: Images, found: CaseLabels, faults: Faults) -> dict[str, Case]:
@@ -209,11 +204,8 @@ def _pair(images: Images, found: CaseLabels, faults: Faults) -> dict[str, Case]:
 
     unlabelled = [name for name in images if name not in listed]
     if unlabelled and found.table:
-        log.warning(
-            "%s has no row for %s. They count as holding nothing. A row with only a case's name says so.",
-            found.table,
-            format_list(unlabelled),
-        )
+        message = "%s has no row for %s. They count as holding nothing. A row with only a case's name says so."
+        log.warning(message, found.table, format_list(unlabelled))
         empty = BoundingBoxes() if found.are_boxes else Points()
         cases |= {name: Case(name, images[name], found.table, annotation=empty) for name in unlabelled}
     elif unlabelled and found.are_boxes and len(set(found.files.values())) == 1 < len(listed):  # a COCO file

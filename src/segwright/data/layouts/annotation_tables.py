@@ -20,7 +20,6 @@ CASE_COLUMNS = ("case", "image", "filename", "file", "image_id")
 MISSING_CELLS = ("", "na", "n/a", "nan", "null", "#n/a", "?")
 _CLASS_COLUMNS = ("class", "label", "name", "category", "class_name", "type")
 _SCORE_COLUMNS = ("score", "confidence", "conf")
-_SIZE_COLUMNS = {"width", "w", "vertex_index"}
 _KEY_COLUMN = re.compile(r"[xy](_?min|_?max|[012])?(_?\(\w+\))?|axis_\d|case|image|filename")
 log = logging.getLogger(__name__)
 
@@ -64,16 +63,14 @@ def holds_boxes(table: Table) -> bool:
 def read_annotations(table: Table, *, case: str | None = None) -> dict[str, Points | BoundingBoxes]:
     """Return the points or boxes of each case. A table that serves one `case` needs no column for it."""
     are_boxes = holds_boxes(table)
-    if not are_boxes:
-        _require_no_sizes(table)
+    sizes = {"width", "w", "vertex_index"}.intersection(table.columns)
+    if not are_boxes and sizes and ("height" in table.columns or sizes != {"width"}):
+        raise InputError(f"{table.where} holds {min(sizes)}. Remove it, or give boxes by their corners, x0 to y1.")
     low_columns, high_columns = _find_corner_columns(table)
     positions = {column: read_numbers(table, column) for column in low_columns + high_columns}
     cases = first_column(table, CASE_COLUMNS)
     if cases is None and case is None:
-        raise InputError(
-            f"{table.path}: has no column named case. "
-            f"Its header, row {table.header_row}, holds {format_list(table.columns, 12)}."
-        )
+        raise InputError(f"{table.where} holds {format_list(table.columns, 12)}, but no column named case. Add one.")
     classes = first_column(table, _CLASS_COLUMNS) if are_boxes else None
     _check_other_columns(table, positions, lacks_classes=are_boxes and classes is None)
     scores = read_numbers(table, next((name for name in _SCORE_COLUMNS if name in table.columns), "score"))
@@ -115,15 +112,18 @@ def read_numbers(table: Table, column: str) -> dict[int, float]:
     is_decimal = any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
     numbers = {}
     for number, cell in cells.items():
-        try:
-            numbers[number] = float(cell.replace(",", ".") if is_decimal else cell)
-        except ValueError:
-            numbers[number] = math.nan
+        numbers[number] = parse_number(cell.replace(",", ".") if is_decimal else cell)
         if not math.isfinite(numbers[number]):
-            raise InputError(
-                f"{table.path}, row {number}: {column} is {cell[:40]!r}. Write a plain number, such as 1250.5."
-            )
+            raise InputError(f"{table.path}, row {number}: {column} is {cell[:40]!r}. Write a plain number: 1250.5.")
     return numbers
+
+
+def parse_number(text: str) -> float:
+    """Return the number that the text gives, or NaN."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 def make_boxes(rows: Sequence[Row]) -> BoundingBoxes:
@@ -154,24 +154,13 @@ def _stack_corners(rows: Sequence[Row]) -> Array:
     return np.array([(row.low, row.high) for row in rows], float)
 
 
-def _require_no_sizes(table: Table) -> None:
-    sizes = _SIZE_COLUMNS.intersection(table.columns)
-    if sizes and ("height" in table.columns or sizes != {"width"}):
-        raise InputError(
-            f"{table.path}: its header, row {table.header_row}, holds {min(sizes)}, so its rows do not seem to be "
-            "points. Give boxes by their corners, x0, y0, x1 and y1, or remove that column."
-        )
-
-
 def _check_other_columns(table: Table, positions: Collection[str], *, lacks_classes: bool) -> None:
     known = {"", "index", *positions, *CASE_COLUMNS, *_CLASS_COLUMNS, *_SCORE_COLUMNS}
     others = [name for name in table.columns if name not in known]
     where = f"{table.path}, row {table.header_row}"
     for name in others:
         if lacks_classes and any(cell[:1].isalpha() for cell in (table.column(name) or {}).values()):
-            raise InputError(
-                f"{where}: the column {name} is not known. If it holds the classes, name it class; otherwise remove it."
-            )
+            raise InputError(f"{where}: the column {name} is not known. Name it class if it holds those, or remove it.")
     if others:
         log.warning("%s: these columns are not known, and are passed over: %s.", where, format_list(others))
 
@@ -194,8 +183,5 @@ def _find_corner_columns(table: Table) -> tuple[list[str], list[str]]:
         high = find("1", "max", "_max")
     if len(low) != len(high) or [name[0] for name in low[-2:]] not in (["y", "x"], ["a", "a"]):
         wanted = "x0, y0, x1 and y1" if holds_boxes(table) else "x and y, in pixels"
-        raise InputError(
-            f"{table.path}: its header, row {table.header_row}, holds {format_list(table.columns, 12)}. "
-            f"It needs the columns {wanted}."
-        )
+        raise InputError(f"{table.where} holds {format_list(table.columns, 12)}. It needs the columns {wanted}.")
     return low, high

@@ -1,19 +1,18 @@
 """Read bounding boxes from Pascal VOC and COCO files."""
 
 import logging
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from pydantic import BaseModel, FiniteFloat, ValidationError
+from pydantic import BaseModel, FiniteFloat
 
 from segwright.data.annotations import BoundingBoxes
-from segwright.data.layouts.annotation_tables import Row, case_name, make_boxes
+from segwright.data.description import read_json_as
+from segwright.data.layouts.annotation_tables import Row, case_name, make_boxes, parse_number
 from segwright.errors import InputError
-from segwright.storage.text import read_json
 
 _MOST_XML_BYTES = 2**26
 _SAVE_AS_MASKS = "To segment, draw them into masks, and put those in labels/."
@@ -33,8 +32,8 @@ def read_voc(path: Path, *, refuse_outlines: bool, as_written: bool = False) -> 
         if refuse_outlines and item.find("polygon") is not None:
             raise _outline_error(where, "a polygon")
         name = (item.findtext("name") or "").strip()
-        first = _voc_corner(item, "min")
-        last = _voc_corner(item, "max")
+        first = [parse_number(item.findtext(f"bndbox/{axis}min") or "") for axis in "yx"]
+        last = [parse_number(item.findtext(f"bndbox/{axis}max") or "") for axis in "yx"]
         if not name or not np.isfinite([first, last]).all():
             raise InputError(f"{where}: needs a name, and numbers for xmin, ymin, xmax and ymax. Correct it.")
         if (item.findtext("difficult") or "").strip().lower() in ("1", "true"):
@@ -63,13 +62,6 @@ def _parse_voc(path: Path) -> ElementTree.Element:
     return root
 
 
-def _voc_corner(item: ElementTree.Element, end: str) -> list[float]:
-    try:
-        return [float(item.findtext(f"bndbox/{axis}{end}") or "nan") for axis in "yx"]
-    except ValueError:
-        return [math.nan, math.nan]
-
-
 class _Image(BaseModel, defer_build=True):
     id: int | str
     file_name: str
@@ -89,15 +81,6 @@ class _Annotation(BaseModel, defer_build=True):
     iscrowd: bool | None = False
     segmentation: Any = None
 
-    @property
-    def outline(self) -> str | None:
-        """What it gives beyond its box. Many programs write the box once more as a polygon."""
-        if self.iscrowd or not self.segmentation:
-            return None
-        if isinstance(self.segmentation, dict):
-            return "a run-length mask"
-        return None if _is_at_most_a_box(self.segmentation) else "a polygon"
-
 
 class _Coco(BaseModel, defer_build=True):
     images: list[_Image]
@@ -107,7 +90,7 @@ class _Coco(BaseModel, defer_build=True):
 
 def read_coco(path: Path, *, refuse_outlines: bool) -> dict[str, BoundingBoxes]:
     """Return the boxes of each image. With `refuse_outlines`, a file that also outlines its objects is refused."""
-    coco = _parse_coco(path)
+    coco: _Coco = read_json_as(path, _Coco, "Use COCO's keys.")
     names = {str(image.id): case_name(image.file_name) for image in coco.images}
     classes = {str(category.id): category.name for category in coco.categories}
     if len(set(names.values())) < len(coco.images):
@@ -122,8 +105,8 @@ def read_coco(path: Path, *, refuse_outlines: bool) -> dict[str, BoundingBoxes]:
             raise InputError(f"{where}: its image_id or its category_id is not listed. Correct it.")
         if not item.bbox:
             raise InputError(f"{where}: has no bbox, and only boxes are read from COCO. Add it. {_SAVE_AS_MASKS}")
-        if refuse_outlines and item.outline:
-            raise _outline_error(where, item.outline)
+        if refuse_outlines and not item.iscrowd and item.segmentation and not _is_at_most_a_box(item.segmentation):
+            raise _outline_error(where, "a run-length mask" if isinstance(item.segmentation, dict) else "a polygon")
         if item.iscrowd:
             log.info("%s: is a crowd. It does not train, and what is predicted within it is not scored.", where)
         x, y, width, height = item.bbox
@@ -136,20 +119,11 @@ def read_coco(path: Path, *, refuse_outlines: bool) -> dict[str, BoundingBoxes]:
     }
 
 
-def _parse_coco(path: Path) -> _Coco:
-    try:
-        return _Coco.model_validate(read_json(path))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in first["loc"][:3])
-        raise InputError(f"{path}: {where}: {first['msg']}. Use COCO's keys.") from error
-
-
 def _is_at_most_a_box(polygons: Any) -> bool:
-    """Return whether a list of polygons, each x, y, x, y, ..., is empty or one upright rectangle."""
+    """Return whether polygons, each x, y, x, y, ..., are none or one upright rectangle, as many programs write."""
     try:
         points = np.array(polygons, float).reshape(-1, 2)
-    except (TypeError, ValueError):  # several polygons, of different lengths
+    except (TypeError, ValueError):  # a run-length mask, or several polygons of different lengths
         return False
     corners = np.unique(points, axis=0)
     return len(corners) != 3 and all(len(np.unique(along)) <= 2 for along in corners.T)

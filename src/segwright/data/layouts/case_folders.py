@@ -75,12 +75,9 @@ def find_mask_folder(folder: Path) -> Path | None:
 
 
 def find_case_folders(root: Path) -> list[CaseFolder]:
-    """Return the folders in `root` as cases, or nothing unless they hold images with one label each.
-
-    The cases may be sorted into cohorts, such as BraTS's HGG and LGG.
-    """
+    """Return the folders in `root` as cases, or nothing unless they hold images with one label each."""
     folders = _scan_subfolders(root)
-    if not folders:
+    if not folders:  # the cases may be sorted into cohorts, such as BraTS's HGG and LGG
         cohorts = [path for path in subfolders(root) if not LAYOUT_FOLDER.fullmatch(path.name)]
         folders = [folder for cohort in cohorts for folder in _scan_subfolders(cohort)]
     if any(_SPLIT_FOLDER.fullmatch(name) for folder in folders for name in folder.path.relative_to(root).parts):
@@ -109,7 +106,11 @@ def read_case_folders(
             if name in cases:
                 other = cases[name].label.parent
                 raise InputError(f"{folder.path} and {other}: both are the case '{name}'. Rename one.")
-            cases[name] = Case(name, images, _select_label(folder))
+            if not folder.masks:
+                raise InputError(f"{folder.path}: holds no label. Add it, with seg, mask or label in its name.")
+            if len(folder.masks) > 1:
+                raise _several_masks_error(folder)
+            cases[name] = Case(name, images, next(iter(folder.masks)))
     if cases:
         first = next(iter(cases.values()))
         message = "Each folder is one case. In %s, the label is %s, and the channels are, in this order: %s."
@@ -134,26 +135,20 @@ def _scan_subfolders(parent: Path) -> list[CaseFolder]:
 def _find_roles(folder: Path) -> dict[Path, str]:
     """Return each file's name without the folder's, and without a case number that all the names share."""
     files = image_files(folder)
-    volumes = _find_volumes_among_slices(files)
-    if not volumes and all(_is_mask(path, strip_case_name(stem(path), folder.name)) for path in files):
+    slices = [path for path in files if path.is_file() and ending(path).lower() in _DICOM_ENDINGS]
+    volumes = [path for path in files if ending(path).lower().endswith(_VOLUME_ENDINGS)]
+    if volumes and len(slices) >= _MIN_SLICES and not any(is_named_like_image(stem(path)) for path in slices):
+        # Files such as `seg.nii.gz` lie among the slices of a DICOM series, which is then the image.
+        return {folder: "image"} | {path: strip_case_name(stem(path), folder.name) for path in volumes}
+    if all(_is_mask(path, strip_case_name(stem(path), folder.name)) for path in files):
         files += _find_nested_images(folder)
-    roles = {path: strip_case_name(stem(path), folder.name) for path in volumes or files}
-    if volumes:
-        return {folder: "image"} | roles
+    roles = {path: strip_case_name(stem(path), folder.name) for path in files}
     if len(roles) < 2:
         return roles
     shared = set.intersection(*(set(split_words(role)) for role in roles.values()))
     if not any(map(str.isdigit, "".join(shared))):
         return roles
     return {path: "_".join(word for word in split_words(role) if word not in shared) for path, role in roles.items()}
-
-
-def _find_volumes_among_slices(paths: Sequence[Path]) -> list[Path]:
-    """Return the files such as `seg.nii.gz` that lie among the slices of a DICOM series, which is then the image."""
-    slices = [path for path in paths if path.is_file() and ending(path).lower() in _DICOM_ENDINGS]
-    if len(slices) < _MIN_SLICES or any(is_named_like_image(stem(path)) for path in slices):
-        return []
-    return [path for path in paths if ending(path).lower().endswith(_VOLUME_ENDINGS)]
 
 
 def _find_nested_images(folder: Path) -> list[Path]:
@@ -231,17 +226,6 @@ def _select_images(folder: CaseFolder, channels: Sequence[str]) -> tuple[Path, .
             f"files, or {_TABLE_REMEDY}."
         )
     return images
-
-
-def _select_label(folder: CaseFolder) -> Path:
-    if not folder.masks:
-        raise InputError(
-            f"{folder.path}: holds no label, as the other cases' folders do. Add it, with seg, mask or label in its "
-            "name, or move this folder away."
-        )
-    if len(folder.masks) > 1:
-        raise _several_masks_error(folder)
-    return next(iter(folder.masks))
 
 
 def _several_masks_error(folder: CaseFolder) -> InputError:

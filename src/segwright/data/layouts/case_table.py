@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from segwright.data.case import Case, require_plain_name
@@ -29,11 +30,10 @@ def has_image_column(path: Path) -> bool:
 
 def has_label_paths(path: Path) -> bool:
     """Return whether a table lists images and label files. Beside `images/`, a column `label` may mean anything."""
-    with Faults().collect():
-        if has_image_column(path):
-            table = _open(path)
-            cells = (_find_label_column(table) or {}).values()
-            return any(0 < len(cell) < _MAX_PATH_LENGTH and exists(_resolve(table, cell)) for cell in cells)
+    with suppress(InputError):
+        table = _open(path)
+        cells = (_find_label_column(table) or {}).values()
+        return any(0 < len(cell) < _MAX_PATH_LENGTH and exists(_resolve(table, cell)) for cell in cells)
     return False
 
 
@@ -106,10 +106,8 @@ def _find_file(table: Table, number: int, cell: str, column: str) -> Path:
     if not cell:
         raise InputError(f"{table.path}: row {number} has no {column}. Fill it in, or remove the row.")
     if not cell.isprintable() or len(cell) > _MAX_PATH_LENGTH or not exists(_resolve(table, cell)):
-        raise InputError(
-            f"{table.path}: row {number} names {cell[:200]!r}, which does not exist. "
-            "Give a whole path, or one from the table's folder."
-        )
+        remedy = "Give a whole path, or one from the table's folder."
+        raise InputError(f"{table.path}: row {number} names {cell[:200]!r}, which does not exist. {remedy}")
     return _resolve(table, cell)
 
 

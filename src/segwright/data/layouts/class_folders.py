@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
@@ -11,12 +12,7 @@ from segwright.data.layouts.annotation_files import IMAGE_FOLDERS, LABEL_FOLDERS
 from segwright.data.layouts.case_folders import find_mask_folder
 from segwright.data.layouts.datasets import find_image_and_label_folders
 from segwright.data.layouts.inputs import list_class_folders
-from segwright.data.layouts.mask_detection import (
-    find_masks_beside_images,
-    find_name_additions,
-    is_named_like_mask,
-    looks_like_mask,
-)
+from segwright.data.layouts.mask_detection import find_mask_among
 from segwright.data.naming import strip_case_name
 from segwright.errors import Faults, InputError, format_list
 from segwright.volumes.formats.names import format_name, image_files, is_collection, stem, subfolders
@@ -30,7 +26,6 @@ _CHANNEL = re.compile(r"t[12].*|[a-z_ -]+|.*_000\d", re.IGNORECASE)
 _DIGITS_OF_AN_ID = 3
 _MOST_NUMBERED_CLASSES = 10
 _FEW = 4
-_FOLDERS_OPENED = 3
 log = logging.getLogger(__name__)
 
 
@@ -57,10 +52,7 @@ def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
     root = image_root(data)
     for path in subfolders(root):
         if _NOT_A_CLASS.fullmatch(path.name):
-            raise InputError(
-                f"{path}: is not named like a class. "
-                "Give a folder that holds one for each class, or a cases.csv with --set target=COLUMN."
-            )
+            raise InputError(f"{path}: is not named like a class. Give class folders, or --set target=COLUMN.")
     images, folders = list_class_folders(root, faults)
     if not images:
         raise InputError(f"{data}: needs a folder of images for each class, or a cases.csv with a column of classes.")
@@ -74,7 +66,7 @@ def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
 def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
     """Refuse folders that may be anything but classes, where the user has not named the task."""
     files = {folder: image_files(folder) for folder in folders}
-    mask = _find_mask(files)
+    mask = find_mask_among(list(files.values()))
     if mask:
         raise InputError(
             f"{mask}: is a mask, so the folders of {root} are not taken for classes. To segment, put the images in "
@@ -92,22 +84,6 @@ def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
     log.info("Each folder is taken for a class, and the task is to classify: %s.", format_list(names))
 
 
-def _find_mask(files: dict[Path, list[Path]]) -> Path | None:
-    """Return a file that holds a mask. Only a few are opened: one of each pattern of names, in a few folders."""
-    for paths in files.values():
-        beside = find_masks_beside_images(paths)
-        if beside:
-            return beside[0]
-    for paths in list(files.values())[:_FOLDERS_OPENED]:
-        stems = {stem(path) for path in paths}
-        by_pattern = {re.sub(r"\d+", "0", path.name): path for path in reversed(paths)}
-        suspects = [path for path in paths if is_named_like_mask(stem(path)) or find_name_additions(stem(path), stems)]
-        for path in dict.fromkeys([*suspects[:_FEW], *list(by_pattern.values())[:_FEW]]):
-            if looks_like_mask(path):
-                return path
-    return None
-
-
 def _sign_of_patients(files: dict[Path, list[Path]]) -> str | None:
     if _are_numbered_like_cases([folder.name for folder in files]):
         return "are numbered"
@@ -118,8 +94,10 @@ def _sign_of_patients(files: dict[Path, list[Path]]) -> str | None:
         return f"each hold {format_list(sorted(min(roles)))}"
     if len(files) > _FEW >= median(map(len, files.values())):
         return "are many, with few images in each"
-    if _is_one_series(next(iter(files))):
-        return "hold DICOM series"
+    first = next(iter(files))
+    with suppress(InputError):  # separate pictures do not join into a volume
+        if format_name(first) == "dicom" and min(read(first).shape) > 1:
+            return "hold DICOM series"
     return None
 
 
@@ -137,12 +115,3 @@ def _are_numbered_like_cases(names: Sequence[str]) -> bool:
         if sum(map(str.isdigit, name)) >= _DIGITS_OF_AN_ID or ("0" in pattern and patterns.count(pattern) > 1)
     ]
     return 3 * len(numbered) > 2 * len(names)
-
-
-def _is_one_series(folder: Path) -> bool:
-    if format_name(folder) != "dicom":
-        return False
-    try:
-        return min(read(folder).shape) > 1
-    except InputError:  # separate pictures do not join into a volume
-        return False

@@ -81,10 +81,7 @@ def find_dataset(
 def add_valid_masks(
     description: Description, root: Path, labels: Mapping[str, Path], *, strict: bool = True
 ) -> Description:
-    """Return the description with the masks in `valid_masks/`. A case that has none there is valid everywhere.
-
-    If `strict`, a valid mask without a label is an error.
-    """
+    """Return the description with the masks in `valid_masks/`. If `strict`, one without a label is an error."""
     folder = root / "valid_masks"
     if not folder.is_dir():
         return description

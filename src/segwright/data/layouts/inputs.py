@@ -4,23 +4,21 @@ import glob
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from segwright.data import naming
 from segwright.data.description import name_key
 from segwright.data.images.channel_files import Files, order_channel_files, warn_of_other_modalities
 from segwright.data.images.slice_folders import is_stack
 from segwright.data.layouts.case_folders import CaseFolder, find_mask_folder, name_case_folders
 from segwright.data.layouts.case_table import has_image_column, is_table, read_table_images
 from segwright.data.layouts.datasets import find_image_and_label_folders
-from segwright.data.layouts.mask_detection import drop_masks, is_mask_word, is_named_like_image, is_named_like_mask
-from segwright.data.naming import (
-    LAYOUT_FOLDER,
-    index_by_stem,
-    list_entries,
-    no_images_error,
-    order_numbered_channels,
-    split_channel,
-    strip_case_name,
+from segwright.data.layouts.mask_detection import (
+    find_paired_masks,
+    is_mask_word,
+    is_named_like_image,
+    is_named_like_mask,
 )
 from segwright.errors import Faults, InputError, format_list
 from segwright.storage.origins import holds_predictions
@@ -38,7 +36,6 @@ from segwright.volumes.reading import read
 
 Cases = dict[str, Files]
 _TABLE_REMEDY = "name each case's files in a CSV table with the column image, or for channels image_0, image_1, ..."
-_MAX_NAMED = 100
 _MAX_LIST_BYTES = 2**26
 log = logging.getLogger(__name__)
 
@@ -102,7 +99,7 @@ def group_inputs(
                 case_folders |= folders
                 searched.append(path)
     found += zip(name_case_folders(list(case_folders)), case_folders.values(), strict=True)
-    found += _group_channels(index_by_stem(files), channels, faults).items()
+    found += _group_channels(naming.index_by_stem(files), channels, faults).items()
 
     cases: Cases = {}
     for name, images in found:
@@ -117,7 +114,7 @@ def group_inputs(
 def has_class_folders(root: Path, *, volumes: bool) -> bool:
     """Return whether all of a folder's images lie in subfolders of several cases. With `volumes`, a stack is one."""
     folders = subfolders(root) if is_collection(root) and not image_files(root) else []
-    if any(LAYOUT_FOLDER.fullmatch(folder.name) for folder in folders):
+    if any(naming.LAYOUT_FOLDER.fullmatch(folder.name) for folder in folders):
         return False
     return any(
         len(image_files(folder)) + len(subfolders(folder)) > 1 and not (volumes and is_stack(folder))
@@ -127,12 +124,13 @@ def has_class_folders(root: Path, *, volumes: bool) -> bool:
 
 def list_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]]:
     """Return the cases in the subfolders, and the subfolder of each. If names recur, they begin with their folder's."""
-    found = [
-        (name, path)
-        for folder in subfolders(root)
-        if image_files(folder) or subfolders(folder)
-        for name, path in index_by_stem(drop_masks(list_entries(folder)), faults).items()
-    ]
+    found: list[tuple[str, Path]] = []
+    for folder in subfolders(root):
+        entries = naming.list_entries(folder) if image_files(folder) or subfolders(folder) else []
+        masks = set(find_paired_masks(entries))
+        if masks:
+            log.info("%s: its %d masks, such as %s, are left out.", folder, len(masks), min(masks).name)
+        found += naming.index_by_stem((path for path in entries if path not in masks), faults).items()
     paths = dict(found)
     if len(paths) < len(found):
         paths = {f"{path.parent.name}_{name}": path for name, path in found}
@@ -148,14 +146,8 @@ def warn_of_skipped_folders(root: Path, images: Iterable[Path], out: Path | None
         if folder not in used and not any(fault.startswith(f"{folder}:") for fault in faults)
     ]
     if skipped:
-        log.warning(
-            "%s: these %d folder(s) hold images, but are passed over, since they are not one case each directly in "
-            "it: %s. To predict them, %s",
-            root,
-            len(skipped),
-            format_list(skipped, _MAX_NAMED),
-            _TABLE_REMEDY,
-        )
+        message = "%s: %d folder(s) of images are not one case each, and are passed over: %s. To predict them, %s"
+        log.warning(message, root, len(skipped), format_list(skipped, 100), _TABLE_REMEDY)
 
 
 def _walk_image_folders(root: Path, out: Path | None, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -173,7 +165,7 @@ def _walk_image_folders(root: Path, out: Path | None, ancestors: frozenset[Path]
 def _is_listed_in_table(folder: Path) -> bool:
     """Return whether its cases.csv lists the images, which lie in subfolders of several cases."""
     cases: Cases = {}
-    with Faults().collect():  # a table that cannot be read is not needed
+    with suppress(InputError):  # a table that cannot be read is not needed
         if not image_files(folder) and has_image_column(folder / "cases.csv"):
             cases = read_table_images(folder / "cases.csv", Faults())
     return len({images[0].parent for images in cases.values()}) < len(cases)
@@ -195,7 +187,11 @@ def _search_folder(
     case_folders = {}
     earlier_faults = len(faults)
     for path in subfolders(root):
-        if (out and path.resolve() == out.resolve()) or LAYOUT_FOLDER.fullmatch(path.name) or holds_predictions(path):
+        if (
+            (out and path.resolve() == out.resolve())
+            or naming.LAYOUT_FOLDER.fullmatch(path.name)
+            or holds_predictions(path)
+        ):
             continue
         if volumes and is_stack(path):
             stacks.append(path)
@@ -207,8 +203,8 @@ def _search_folder(
     if files or stacks or case_folders or len(faults) > earlier_faults:
         return files + stacks, case_folders
     others = [path.relative_to(root) for path in _walk_image_folders(root, out)]
-    if not others or any(LAYOUT_FOLDER.fullmatch(path.parts[0]) for path in others):
-        raise no_images_error(root)
+    if not others or any(naming.LAYOUT_FOLDER.fullmatch(path.parts[0]) for path in others):
+        raise naming.no_images_error(root)
     raise InputError(
         f"{root}: its images lie in folders that are not one case each directly in it: {format_list(others)}. If each "
         f"file is a case, predict each such folder into a folder of its own. Or {_TABLE_REMEDY}"
@@ -224,7 +220,7 @@ def _scan_folder(path: Path, namings: Sequence[Sequence[str]]) -> tuple[CaseFold
 def _is_one_case(folder: CaseFolder, names: Sequence[str]) -> bool:
     if len(names) > 1 and (folder.find_channels(names) or _has_some_channels(folder, names)):
         return not all(map(str.isdecimal, names))
-    masks = [strip_case_name(stem(mask), folder.path.name) for mask in folder.masks if mask.is_file()]
+    masks = [naming.strip_case_name(stem(mask), folder.path.name) for mask in folder.masks if mask.is_file()]
     are_channels = len(folder.images) == 1 or all(map(is_named_like_image, folder.images.values()))
     return bool(folder.images) and are_channels and len(masks) == 1 and is_mask_word(masks[0])
 
@@ -269,7 +265,7 @@ def _group_channels(files: dict[str, Path], channels: int, faults: Faults) -> Ca
     cases: Cases = {}
     by_case: dict[str, dict[int, Path]] = defaultdict(dict)
     for name, path in files.items():
-        case, index = split_channel(name)
+        case, index = naming.split_channel(name)
         if index is None or case in files:
             cases[name] = (path,)
         else:
@@ -277,7 +273,7 @@ def _group_channels(files: dict[str, Path], channels: int, faults: Faults) -> Ca
     for case, numbered in by_case.items():
         with faults.collect():
             if list(numbered) == [0] or (channels > 1 and 0 in numbered and _are_partial(numbered.values(), channels)):
-                cases[case] = order_numbered_channels(case, numbered)
+                cases[case] = naming.order_numbered_channels(case, numbered)
             else:  # serial numbers, not channels
                 cases |= {stem(path): (path,) for path in numbered.values()}
     return cases
@@ -286,6 +282,6 @@ def _group_channels(files: dict[str, Path], channels: int, faults: Faults) -> Ca
 def _are_partial(paths: Iterable[Path], channels: int) -> bool:
     """Return whether the first readable file has fewer channels than the model."""
     for path in paths:
-        with Faults().collect():  # a damaged file is reported when its case is read
+        with suppress(InputError):  # a damaged file is reported when its case is read
             return read(path).channels < channels
     return True

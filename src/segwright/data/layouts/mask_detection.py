@@ -1,6 +1,5 @@
 """Recognise a mask among images, by its name or by its values."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +23,6 @@ _SAMPLED_VOXELS = 2**22
 _FLAT_SHARE = 0.7  # of the voxels, which equal their neighbour
 _JPEG_RINGING = 0.1  # of the range
 _BINARY_SHARE = 0.97  # of the voxels, which lie within that ringing of either end
-log = logging.getLogger(__name__)
 
 
 def is_named_like_mask(name: str) -> bool:
@@ -84,21 +82,28 @@ def _sample_rows(path: Path) -> Array | None:
     return rows[:: 1 + rows.size // _SAMPLED_VOXELS]
 
 
-def drop_masks(files: Sequence[Path]) -> list[Path]:
-    """Return a class's images, without any masks that lie beside them."""
-    masks = set(find_masks_beside_images(files))
-    if masks:
-        log.info("%s: its %d masks, such as %s, are left out.", files[0].parent, len(masks), min(masks).name)
-    return [path for path in files if path not in masks]
-
-
-def find_masks_beside_images(files: Sequence[Path]) -> list[Path]:
+def find_paired_masks(files: Sequence[Path]) -> list[Path]:
     """Return the files that are named as the mask of another, such as `x_mask.png` beside `x.png`."""
     stems = {stem(path) for path in files}
-    return [path for path in files if any(map(is_named_like_mask, find_name_additions(stem(path), stems)))]
+    return [path for path in files if any(map(is_named_like_mask, _find_name_additions(stem(path), stems)))]
 
 
-def find_name_additions(name: str, others: set[str]) -> list[str]:
+def find_mask_among(folders: Sequence[Sequence[Path]]) -> Path | None:
+    """Return a mask among some folders' files. Few are opened: one of each pattern of names, in three folders."""
+    paired = next(filter(None, map(find_paired_masks, folders)), None)
+    if paired:
+        return paired[0]
+    for paths in folders[:3]:
+        stems = {stem(path) for path in paths}
+        by_pattern = {re.sub(r"\d+", "0", path.name): path for path in reversed(paths)}
+        suspects = [path for path in paths if is_named_like_mask(stem(path)) or _find_name_additions(stem(path), stems)]
+        for path in dict.fromkeys([*suspects[:4], *list(by_pattern.values())[:4]]):
+            if looks_like_mask(path):
+                return path
+    return None
+
+
+def _find_name_additions(name: str, others: set[str]) -> list[str]:
     """Return what the name adds to each of the others that begins or ends it."""
     cuts = [match.start() for match in re.finditer(r"[-_ .]", name)]
     endings = [name[cut + 1 :] for cut in cuts if name[:cut] in others]

@@ -11,10 +11,7 @@ _IGNORE = -1
 
 
 def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
-    """Return the data sets as one, with each case's name prefixed by its set's.
-
-    A class keeps its value in the first set that has it, unless that value is taken.
-    """
+    """Return the data sets as one, with each case's name prefixed by its set's."""
     titles = [part.root.resolve().name for part in parts]
     prefixes = [f"{title}_" if titles.count(title) == 1 else f"{title}{n}_" for n, title in enumerate(titles, 1)]
     named = [part for part in parts if part.description.channel_names]
@@ -52,7 +49,7 @@ def _renumber(part: Dataset, prefix: str, classes: dict[str, tuple[str, int]]) -
     names = {}
     for name, (value,) in description.classes.items():
         taken = {value for _, value in classes.values()}
-        free = next(v for v in (value, *range(1, len(taken) + 2)) if v not in taken)
+        free = next(v for v in (value, *range(1, len(taken) + 2)) if v not in taken)  # its own value, if possible
         _, values[value] = classes.setdefault(name_key(name), (name, free))
         names[value] = name
     if description.ignore is not None:

@@ -88,8 +88,6 @@ def _cut(case: Case, config: Chunks, training: bool) -> list[Case]:
 
 def _scale_grid(grid: Shape, part: Box, whole: Box) -> Shape:
     if len(grid) != len(whole.shape) or np.greater(grid, whole.shape).any():
-        raise InputError(
-            f"chunks.grid is {format_shape(grid)}, which does not fit a case of {format_shape(whole.shape)}. "
-            "Correct it."
-        )
+        shape = format_shape(whole.shape)
+        raise InputError(f"chunks.grid is {format_shape(grid)}, which does not fit a case of {shape}. Correct it.")
     return tuple(np.rint(np.multiply(grid, part.shape) / whole.shape).clip(1).astype(int).tolist())

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel
 
 from segwright.data.case import Case, Dataset
+from segwright.data.description import read_json_as
 from segwright.data.labels.values import unique_values
 from segwright.data.splits.chunks import Chunks, cut_into_chunks, cut_slab
 from segwright.errors import InputError, format_list
@@ -19,6 +20,7 @@ from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.volume import Volume
 
 Fold = int | Literal["all"]
+_ReadLabel = Callable[[Case], Volume]
 FOLDS = 5
 _SPLITS_FILE = "splits_final.json"
 _NNUNET_SEED = 12345
@@ -49,12 +51,7 @@ class _StoredFold(BaseModel, defer_build=True):
 
 
 def split_dataset(
-    dataset: Dataset,
-    fold: Fold,
-    read_label: Callable[[Case], Volume],
-    chunks: Chunks | None = None,
-    *,
-    hold_back: bool = False,
+    dataset: Dataset, fold: Fold, read_label: _ReadLabel, chunks: Chunks | None = None, *, hold_back: bool = False
 ) -> Split:
     """Return a fold's training and validation cases, cut into chunks if those are enabled.
 
@@ -63,9 +60,11 @@ def split_dataset(
     """
 
     def cut_case(case: Case, fold: int) -> Split:
-        if chunks and chunks.enabled:
-            return _cut_by_shape(case, fold)
-        return _cut_by_foreground(case, read_label(case), fold, dataset.description.ignore)
+        if not (chunks and chunks.enabled):
+            return _cut_by_foreground(case, read_label(case), fold, dataset.description.ignore)
+        (held_out,) = cut_slab(case, fold / FOLDS, (fold + 1) / FOLDS)  # it is too large to read whole
+        train = (*cut_slab(case, 0, fold / FOLDS), *cut_slab(case, (fold + 1) / FOLDS, 1))
+        return Split(train, (held_out,), f"one case, cut in space: {held_out.name.rpartition('_')[2]} is held out")
 
     split = _hold_back_few(dataset, cut_case) if hold_back and fold == "all" else _split_cases(dataset, fold, cut_case)
     if not (chunks and chunks.enabled):
@@ -177,10 +176,7 @@ def _check_given_split(dataset: Dataset, train: Collection[str], validation: Col
 
 def _read_fold(dataset: Dataset, fold: int) -> Split:
     path = dataset.root / _SPLITS_FILE
-    try:
-        folds = TypeAdapter(list[_StoredFold]).validate_python(read_json(path))
-    except ValidationError as error:
-        raise InputError(f'{path}: must be a list of {{"train": [names], "val": [names]}}.') from error
+    folds = read_json_as(path, list[_StoredFold], 'It must be a list of {"train": [names], "val": [names]}.')
     _require_fold(fold, len(folds), f"folds in {path}")
     train = sorted({dataset.prefix + name for name in folds[fold].train})
     validation = sorted({dataset.prefix + name for name in folds[fold].val})
@@ -203,15 +199,6 @@ def _permute(count: int) -> list[int]:
 def _require_fold(fold: int, count: int, what: str) -> None:
     if not 0 <= fold < count:
         raise InputError(f"There is no fold {fold} among the {count} {what}. Give 0 to {count - 1}, or all.")
-
-
-def _cut_by_shape(case: Case, fold: int) -> Split:
-    """Hold out a fifth of one case that is too large to read whole."""
-    start = fold / FOLDS
-    stop = (fold + 1) / FOLDS
-    (held_out,) = cut_slab(case, start, stop)
-    how = f"one case, cut in space: {held_out.name.rpartition('_')[2]} is held out"
-    return Split((*cut_slab(case, 0, start), *cut_slab(case, stop, 1)), (held_out,), how)
 
 
 def _cut_by_foreground(case: Case, label: Volume, fold: int, ignore: int | None) -> Split:

@@ -109,9 +109,8 @@ def _find_random_codes(names: Collection[str]) -> set[str]:
     """Return the hashes and random codes, whose digits mean nothing alone. Unlike `s01e02`, each has its own form."""
     forms = {word: re.sub(r"\d+", "#", word) for name in names for word in _split_words(name)}
     counts = Counter(forms.values())
-    return {
-        word for word, form in forms.items() if _HASH.fullmatch(word) or (form.count("#") > 1 and counts[form] == 1)
-    }
+    unique = {word for word, form in forms.items() if form.count("#") > 1 and counts[form] == 1}
+    return unique | set(filter(_HASH.fullmatch, forms))
 
 
 def _tokenise(name: str, codes: Collection[str]) -> list[_Token]:

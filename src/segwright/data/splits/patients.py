@@ -72,14 +72,10 @@ def group_cases(dataset: Dataset, sources: Mapping[str, Patients]) -> Dataset:
     if len(members) == 1:
         log.warning("By %s, all cases are of one patient. The scores then say nothing of other patients.", evidence)
         return dataset
-    log.info(
-        "Patients: %d in %d cases, by %s; for instance, %s are one. To group them otherwise, give a cases.csv with the "
-        "columns case and group.",
-        len(members),
-        len(groups),
-        evidence,
-        format_list(next(names for names in members.values() if len(names) > 1), 3),
-    )
+    example = format_list(next(names for names in members.values() if len(names) > 1), 3)
+    remedy = "To group them otherwise, give a cases.csv with the columns case and group."
+    message = "Patients: %d in %d cases, by %s; for instance, %s are one. %s"
+    log.info(message, len(members), len(groups), evidence, example, remedy)
     return replace(dataset, groups=groups, by_patient=True)
 
 

@@ -1,7 +1,8 @@
 """One class for each image, from a column of `cases.csv` or from the folder that the image lies in."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,15 @@ import numpy as np
 
 from segwright.data.case import Dataset
 from segwright.data.description import Description
-from segwright.data.image_labels import ImageLabels, case_table_path, open_case_table, read_listed_images
+from segwright.data.image_labels import LABEL_COLUMNS, ImageLabels, case_table_path, open_case_table, read_listed_images
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.values import smallest_type
-from segwright.data.layouts.annotation_files import CaseLabels, Images, number_classes
+from segwright.data.layouts.annotation_files import Images, build_dataset, number_classes
 from segwright.data.layouts.annotation_tables import parse_class
 from segwright.data.layouts.class_folders import find_class_folders, image_root, read_class_folders
 from segwright.data.layouts.inputs import has_class_folders
 from segwright.data.splits.folds import Split
-from segwright.data.task_labels import LabelFacts, collect_values
+from segwright.data.task_labels import LabelFacts, MapCorners, collect_values
 from segwright.errors import Faults, InputError, format_list
 from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
@@ -33,34 +34,29 @@ class ClassLabels(ImageLabels):
     def parse(self, cell: str) -> str:
         return parse_class(cell)
 
-    def stratum(self, label: str) -> str:
-        return label
-
     def find(self, data: Path, target: str | None, faults: Faults) -> Dataset:
-        dataset = number_classes(super().find(data, target, faults), data)
+        if target or (case_table_path(data).exists() and not find_class_folders(data)):
+            dataset = super().find(data, target, faults)
+        else:
+            images, found = read_class_folders(data, faults)
+            dataset = build_dataset(data, found, faults, images)
+        cases = {
+            name: replace(case, stratum=self.read(case, None, dataset.description))
+            for name, case in dataset.cases.items()
+        }
+        dataset = number_classes(replace(dataset, cases=cases), data)
         classes = dataset.description.classes
         if len(classes) < 2:
-            raise InputError(
-                f"{data}: all cases are of the class {format_list(classes)}, so there is nothing to tell apart."
-            )
-        if len(classes) > max(len(dataset.cases) / 2, _FEW_CLASSES):
-            log.warning(
-                "%s: its %d cases have %d classes, too many to learn. Measurements need to be grouped first.",
-                data,
-                len(dataset.cases),
-                len(classes),
-            )
+            raise InputError(f"{data}: all cases are of the class {format_list(classes)}. Add cases of another.")
+        if len(classes) > max(len(cases) / 2, _FEW_CLASSES):
+            message = "%s: its %d cases have %d classes, too many to learn. Measurements need to be grouped first."
+            log.warning(message, data, len(cases), len(classes))
         return dataset
-
-    def find_cases(self, data: Path, target: str | None, faults: Faults) -> tuple[Images, CaseLabels]:
-        if target or (case_table_path(data).exists() and not find_class_folders(data)):
-            return super().find_cases(data, target, faults)
-        return read_class_folders(data, faults)
 
     def find_truth(self, truth: Path, target: str | None, faults: Faults) -> dict[str, Any]:
         if case_table_path(truth).exists():
             table, _ = open_case_table(truth)
-            if target or truth.is_file() or set(self.columns) & set(table.columns):
+            if target or truth.is_file() or set(LABEL_COLUMNS) & set(table.columns):
                 return super().find_truth(truth, target, faults)
         _, found = read_class_folders(truth, faults)
         return {name: label.value for name, label in found.labels.items()}
@@ -81,12 +77,10 @@ class ClassLabels(ImageLabels):
         held_out = collect_values(cases, set(split.validation) - set(split.train))
         untested = [structure.name for structure in scheme.structures if held_out.isdisjoint(structure.values)]
         if held_out and untested:
-            log.warning(
-                "No validation case is of the class %s, so the scores say nothing of it. --fold cv scores all.",
-                format_list(untested),
-            )
+            message = "No validation case is of the class %s, so the scores say nothing of it. --fold cv scores all."
+            log.warning(message, format_list(untested))
 
-    def encode_annotations(self, label: str, scheme: LabelScheme, to_network: Callable[[Array], Array]) -> Array:
+    def encode_annotations(self, label: str, scheme: LabelScheme, to_network: MapCorners) -> Array:
         return np.array([scheme.structure_indices([label])], float)
 
     def format_summary(self, summary: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from segwright.data.annotations import Annotations, Points, find_points
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
-from segwright.data.layouts.annotation_files import build_dataset, find_annotations, find_images
+from segwright.data.layouts.annotation_files import build_dataset, find_annotations
 from segwright.errors import Faults, InputError
 from segwright.tasks.detect.labels import BoxLabels
 from segwright.volumes.box import Array
@@ -34,7 +34,7 @@ class PointLabels(BoxLabels):
 
     def find(self, data: Path, target: str | None, faults: Faults) -> Dataset | None:
         found = find_annotations(data, faults)
-        return build_dataset(data, find_images(data, faults), found, faults) if found else None
+        return build_dataset(data, found, faults) if found else None
 
     def describe(self, dataset: Dataset) -> Description:
         if dataset.description.ignore is not None:

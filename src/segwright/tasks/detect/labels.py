@@ -1,7 +1,7 @@
 """A bounding box and a class for each object, from Pascal VOC, COCO or a table."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.values import smallest_type
-from segwright.data.layouts.annotation_files import build_dataset, find_annotations, find_images, number_classes
-from segwright.data.task_labels import LabelFacts, TaskLabels
+from segwright.data.layouts.annotation_files import build_dataset, find_annotations, number_classes
+from segwright.data.task_labels import LabelFacts, MapCorners, TaskLabels
 from segwright.errors import Faults, InputError
 from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
@@ -37,7 +37,7 @@ class BoxLabels(TaskLabels):
         if not found.are_boxes:
             file = next(iter(found.files.values()), data)
             raise InputError(f"{file}: holds points, and detect needs boxes. Give --task count.")
-        return number_classes(build_dataset(data, find_images(data, faults), found, faults), data)
+        return number_classes(build_dataset(data, found, faults), data)
 
     def read(self, case: Case, mask: Volume | None, description: Description) -> Annotations:
         assert isinstance(case.annotation, Annotations)
@@ -56,21 +56,16 @@ class BoxLabels(TaskLabels):
     def measure(self, label: Annotations) -> Any:
         return label
 
-    def encode_annotations(
-        self, label: Annotations, scheme: LabelScheme, to_network: Callable[[Array], Array]
-    ) -> Array:
+    def encode_annotations(self, label: Annotations, scheme: LabelScheme, to_network: MapCorners) -> Array:
         corners = to_network(label.corners)
         return np.column_stack([scheme.structure_indices(label.names), corners[:, 0], corners[:, 1]])
 
     def summarise(self, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> dict[str, Any]:
         names = [facts.details.names for facts in cases]
         counts = Counter(index for in_case in names for index in scheme.structure_indices(in_case))
-        return {
-            "marks": {
-                "a_case": np.percentile(list(map(len, names)), [0, 50, 100], method="lower").tolist(),
-                "classes": {structure.name: counts[index] for index, structure in enumerate(scheme.structures)},
-            }
-        }
+        spread = np.percentile(list(map(len, names)), [0, 50, 100], method="lower").tolist()
+        classes = {structure.name: counts[index] for index, structure in enumerate(scheme.structures)}
+        return {"marks": {"a_case": spread, "classes": classes}}
 
     def format_summary(self, summary: dict[str, Any]) -> str:
         rows = [

@@ -58,12 +58,8 @@ def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:
     count_from_one = np.mean([max(values) < _MOST_GAPS * len(values) for values in value_sets]) > _MOSTLY
     if not count_from_one and np.median(list(occurrences.values())) != 1:
         return False
-    log.warning(
-        "The labels hold %d values, most of them in few cases, as if they numbered objects. Each is a class. "
-        "If they do, give --task instances. %s",
-        len(occurrences),
-        remedy,
-    )
+    message = "The labels hold %d values, most in few cases. If they number objects, give --task instances. %s"
+    log.warning(message, len(occurrences), remedy)
     return True
 
 
@@ -95,31 +91,24 @@ def _warn_of_missing_background(scheme: LabelScheme, shares: Array) -> None:
             value_name(values[int(shares.argmax())]),
         )
     elif len(values) == 2 and shares[1] > _MOSTLY:
-        log.info(
-            "The value %d fills %.0f%% of the labels. If it is the background, note that only 0 is taken as such.",
-            values[1],
-            100 * shares[1],
-        )
+        message = "The value %d fills %.0f%% of the labels. If it is the background, note that only 0 is taken as such."
+        log.info(message, values[1], 100 * shares[1])
 
 
 def _warn_of_inverted_labels(cases: Sequence[LabelFacts], background: int) -> None:
     cases = [facts for facts in cases if background in facts.values and len(facts.values) > 1]
     if len(cases) < 3:
         return
-    marked = np.array(
-        [1 - facts.values[background].voxels / sum(v.voxels for v in facts.values.values()) for facts in cases]
-    )
+    totals = np.array([sum(value.voxels for value in facts.values.values()) for facts in cases])
+    marked = 1 - np.array([facts.values[background].voxels for facts in cases]) / totals
     # A large lesion may fill most of its image too, but it leaves the rim unmarked, as the other labels do.
     rims = np.array([facts.rim_share for facts in cases])
     inverted = _are_complements(marked) & _are_complements(rims)
     between = ~inverted & (np.abs(rims - np.median(rims)) > _FAR_FROM_MEDIAN)  # tiles of a large region hold any share
     if inverted.sum() > between.sum():
-        log.warning(
-            "%s: the label may be inverted. It marks %.0f%% of its image, where the median marks %.0f%%.",
-            format_list(facts.case.label for facts in compress(cases, inverted)),
-            100 * marked[inverted][0],
-            100 * np.median(marked),
-        )
+        labels = format_list(facts.case.label for facts in compress(cases, inverted))
+        message = "%s: the label may be inverted. It marks %.0f%% of its image, where the median marks %.0f%%."
+        log.warning(message, labels, 100 * marked[inverted][0], 100 * np.median(marked))
 
 
 def _are_complements(shares: Array) -> Array:
