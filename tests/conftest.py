@@ -34,6 +34,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # with more threads than cores, PyTorch
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+os.fsync = lambda _: None  # it guards against a power cut, which no test makes
+
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 
 _LOCALE = locale.setlocale(locale.LC_CTYPE)

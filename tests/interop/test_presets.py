@@ -41,8 +41,7 @@ PLANNERS = {
     "nnunet-resenc-xl": resenc.nnUNetPlannerResEncXL,
 }
 SETS = ["hippocampus", "ct-openkbp", "mr-brats", "abdomen-totalseg", "cxr-lungs", "em-isbi2012", "path-nuinsseg"]
-QUICK_PAIRS = [("ct-openkbp", "nnunet"), ("mr-brats", "nnunet"), ("abdomen-totalseg", "nnunet")]
-QUICK_PAIRS += [("em-isbi2012", "nnunet-resenc-m"), ("path-nuinsseg", "nnunet")]
+QUICK_PAIRS = [("mr-brats", "nnunet"), ("abdomen-totalseg", "nnunet"), ("em-isbi2012", "nnunet-resenc-m")]
 
 
 @pytest.fixture

@@ -25,8 +25,8 @@ CHANGES_AT = {"search": 18, "dendrites": 20}
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    return toy.pictures(tmp_path_factory.mktemp("data"), 5, (24, 24))
+def data(make_once):
+    return make_once("restructuring/data", lambda path: toy.pictures(path, 5, (24, 24)))
 
 
 @pytest.fixture(scope="module", params=OWN)
@@ -35,9 +35,8 @@ def name(request):
 
 
 @pytest.fixture(scope="module")
-def run(data, name):
-    trained(data, data / name, name)
-    return data / name
+def run(make_once, data, name):
+    return make_once(f"restructuring/{name}", lambda path: trained(data, path, name))
 
 
 def trained(data, run, name, *more, steps=60, settings=(), **options):

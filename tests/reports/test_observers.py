@@ -92,8 +92,8 @@ def test_the_bootstrap_agrees_with_theory_and_leaves_absent_classes_out():
 
 
 @pytest.mark.parametrize("kind", ["volumes", "regions", "one batch an epoch"])
-def test_observers_change_no_weight(toy_data, tmp_path, kind):
-    data = toy_data if kind == "volumes" else toy.pictures(tmp_path / "data", 3, values=(1, 2))
+def test_observers_change_no_weight(tmp_path, kind):
+    data = (toy.volumes if kind == "volumes" else toy.pictures)(tmp_path / "data", 3, values=(1, 2))
     if kind == "regions":
         toy.describe(data, labels={"all": [1, 2], "core": 2}, regions_class_order=[1, 2])
     plain = train(data, tmp_path / "plain", **{"tensorboard.enabled": False})

@@ -95,7 +95,7 @@ def test_any_task_starts_from_any_other(run, count_run, tmp_path):
 
 
 def test_cross_validation_pools_every_case_and_predicts_as_one(run, tmp_path):
-    settings = toy.TINY | {"tensorboard.enabled": False, "validation.times": 1, "validation.batches": 1}
+    settings = toy.BARE | {"report.private": False}
     model = segwright.train(run.parent / "data", tmp_path / "cv", steps=2, fold="cv", settings=settings, quiet=True)
     images = list(images_of(run).rglob("*.png"))
     assert scores_of(tmp_path / "cv")["cases"].keys() == {path.stem for path in images}
@@ -251,13 +251,10 @@ def test_a_matte_is_learnt_as_it_is(tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "task"),
-    [
-        ("cells-mbm", {}, "count"),
-        pytest.param("blood-bccd", {}, "detect", marks=pytest.mark.slow),
-        ("cxr-lungs", {"target": "view"}, "classify"),
-    ],
+    [("cells-mbm", {}, "count"), ("blood-bccd", {}, "detect"), ("cxr-lungs", {"target": "view"}, "classify")],
 )
 def test_the_public_sets_show_their_tasks(shared, name, settings, task):
     checked = segwright.check(shared / name, settings=settings)

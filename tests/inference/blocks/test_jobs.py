@@ -189,7 +189,7 @@ def test_tiles_worked_checks(tmp_path):
     ) == (128, 0)
 
 
-@pytest.mark.parametrize("ending", [".zarr", ".json"])
+@pytest.mark.parametrize("ending", [".zarr", pytest.param(".json", marks=pytest.mark.slow)])
 def test_a_large_case_trains_from_chunks_and_is_never_read_whole(tmp_path, monkeypatch, ending):
     saved(tmp_path / "data" / "images", ending)
     saved(tmp_path / "data" / "labels", ending, LABEL)
