@@ -26,7 +26,7 @@ from segwright.interop.nnunet.architecture import read_network
 from segwright.interop.nnunet.checkpoints import rename_weights
 from segwright.interop.nnunet.plans import read_labels
 from segwright.methods.base import Setup
-from segwright.planning import nnunet_sizing
+from segwright.planning import nnunet_rules
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.batch import Batch
 from segwright.sampling.targets import ClassTargets
@@ -116,14 +116,14 @@ def test_sizes_equal_nnunets_for_large_cases(their_plans, preset, spacing, shape
     spacings = np.array([spacing] * 9) * np.linspace((0.6, 1, 1), (1.4, 1, 1), 9)
     plans = their_plans(preset, spacings.tolist(), [shape] * 9, 3)["configurations"]
     theirs, dims = (plans["2d"], 2) if shape[0] == 1 else (plans["3d_fullres"], 3)
-    target = nnunet_sizing.target_spacing(spacings[:, -dims:], np.array([shape[-dims:]] * 9))
+    target = nnunet_rules.target_spacing(spacings[:, -dims:], np.array([shape[-dims:]] * 9))
     assert target == pytest.approx(theirs["spacing"])
-    planner, median = nnunet_sizing.PLANNERS[preset], theirs["median_image_size_in_voxels"]
-    patch, network = nnunet_sizing.fit_patch(planner, target, median, 3)
+    planner, median = nnunet_rules.PLANNERS[preset], theirs["median_image_size_in_voxels"]
+    patch, network = nnunet_rules.fit_patch(planner, target, median, 3)
     assert patch == tuple(theirs["patch_size"])
     assert network.model_copy(update={"init": "uniform"}) == read_network(theirs)
-    assert nnunet_sizing.plan_batch(planner, network, patch, 3, 9 * median.prod()) == theirs["batch_size"]
-    assert dims == 2 or nnunet_sizing.has_low_resolution(planner, target, median, 3) == ("3d_lowres" in plans)
+    assert nnunet_rules.plan_batch(planner, network, patch, 3, 9 * median.prod()) == theirs["batch_size"]
+    assert dims == 2 or nnunet_rules.has_low_resolution(planner, target, median, 3) == ("3d_lowres" in plans)
 
 
 @pytest.fixture(scope="module")

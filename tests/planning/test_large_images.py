@@ -24,8 +24,9 @@ def test_a_folder_of_slices_is_not_read_again_for_each_tile(tmp_path, monkeypatc
     opened = []
     read = picture.read
     monkeypatch.setattr(picture, "read", lambda path, label: opened.append(path) or read(path, label=label))
+    monkeypatch.setattr("segwright.preprocessing.image_files._MAX_HELD_VALUES", 0)
     hows = (Normalisation(),)
-    measured = measure_image(ImageFiles((tmp_path,), 1, CURRENT_RULES).slab_reader(), image.shape, hows, crop=False)
+    measured = measure_image(ImageFiles((tmp_path,), 1, CURRENT_RULES).reader(), image.shape, hows, crop=False)
     assert measured == measure_image(array_reader(image[None]), image.shape, hows, crop=False)
     assert len(opened) < 5 * len(image)
 

@@ -13,7 +13,6 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.reader import CaseReader
 from segwright.networks.cost import unet_cost
-from segwright.planning.facts import measure_case
 from segwright.planning.fingerprint import compute_fingerprint
 from segwright.planning.plan import Plan
 from segwright.planning.plan_file import plan_rows, write_plan
@@ -21,7 +20,7 @@ from segwright.planning.planner import Resources, make_plan
 from segwright.planning.preprocessing import choose_grids
 from segwright.planning.settings import changed_settings, flatten_plan, read_settings, validate_settings
 from segwright.planning.speed import Speed
-from segwright.planning.survey import Survey
+from segwright.planning.survey import Survey, measure_case
 from segwright.preprocessing import pipeline
 
 GB = 2**30

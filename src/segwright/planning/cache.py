@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,22 @@ import torch
 
 from segwright.data.case import Case
 from segwright.data.images.loading import match_channel_count
-from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.values import unique_values
 from segwright.data.reader import CaseReader
 from segwright.errors import InputError
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.preprocessing import CasePreprocessor
+from segwright.planning.preprocessing import choose_grids
 from segwright.planning.survey import map_in_threads
+from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import InverseTransform
+from segwright.preprocessing.pipeline import preprocess
+from segwright.preprocessing.robust import ImageMeasurements, measure_image
+from segwright.preprocessing.statistics import estimate_normalisation
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import atomic_write
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
 
-_VOXELS_PER_CLASS = 1000
 _HALF_PRECISION_LIMIT = 6e4
 
 
@@ -54,7 +56,7 @@ class Cache:
         self._reader = reader
         self._plan = plan
         self._data = data
-        self._preprocessor = CasePreprocessor(plan, data)
+        self._measure_once = cache(self._measure_volume)  # the files do not change during a command
 
     def holds(self, case: Case) -> bool:
         return self._path(case).exists()
@@ -69,7 +71,10 @@ class Cache:
         try:
             arrays = _map_arrays(path)
         except (OSError, ValueError):  # absent, or cut short
-            _write_arrays(path, self.preprocess_case(case))
+            preprocessed = self._preprocess(case)
+            with atomic_write(path) as temporary, temporary.open("wb") as file:
+                for array in preprocessed:
+                    np.lib.format.write_array(file, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
             arrays = _map_arrays(path)
         image, label, foreground, display, annotations = arrays
         table = foreground.load()
@@ -83,18 +88,28 @@ class Cache:
             annotations=annotations.load(),
         )
 
-    def preprocess_case(self, case: Case) -> list[Array]:
+    def _preprocess(self, case: Case) -> list[Array]:
         """Read a case, bring it to the network's grid, and return the five arrays that its file holds."""
         reader = self._reader
         scheme = self._data.labels
         image, label = reader.read(case)
         image = match_channel_count(image, len(self._data.channels), case.images[0])
-        values, transform = self._preprocessor.preprocess(image, case)
+        grids = choose_grids(image, self._plan, self._data, case.images[0])
+        plan, measured = self._measure_once(case.images) if case.is_chunk else (self._plan, None)
+        if measured:  # the volume's crop does not apply to a chunk
+            whole = Box.of(grids.orientation.shape)
+            measured = measured.model_copy(update={"content": (whole.start, whole.stop)})
+        values, transform = preprocess(image, grids, plan, case.images[0], measured)
         half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
 
         mask = reader.labels.to_mask(label, image, reader.description)
-        if not reader.labels.numbers_objects:
-            _require_known_values(case, mask, scheme)
+        known = {*scheme.values, scheme.ignore}
+        unknown = set() if reader.labels.numbers_objects else set(unique_values(mask.array)) - known
+        if unknown:  # a run with a `run.json` of format 1 was planned without the labels that it had no time to read
+            raise InputError(
+                f"{case.label}: holds the value {min(unknown)}, for which this run's network has no output. "
+                "To learn it, train in another folder."
+            )
         target, classes = reader.labels.encode_mask(mask, scheme, partial(_resample, transform))
         if reader.description.soft:
             _, matte = reader.read_files(case)
@@ -106,6 +121,14 @@ class Cache:
         display = _display_range(half, transform, image.array.dtype)
         return [half, target[None], _sample_foreground(classes), display, annotations]
 
+    def _measure_volume(self, paths: tuple[Path, ...]) -> tuple[Plan, ImageMeasurements | None]:
+        """Return the plan and the measurements by which a chunk is normalised as its whole volume would be."""
+        plan = self._plan
+        files = ImageFiles(paths, len(self._data.channels), self._data.reading)
+        if plan.preprocessing == "robust":
+            return plan, measure_image(files.reader(), files.shape, plan.normalisation, crop=plan.crop)
+        return plan.model_copy(update={"normalisation": estimate_normalisation(files, plan.normalisation)}), None
+
     def _path(self, case: Case) -> Path:
         return self._folder / f"{case.name}.arrays"
 
@@ -115,16 +138,6 @@ def _resample(transform: InverseTransform, mask: Volume, interpolation: str) -> 
     if interpolation == "linear":
         return transform.resize.values(torch.from_numpy(cropped.astype(np.float32)))[0].numpy()
     return transform.resize.nearest(cropped[0]) if interpolation == "nearest" else transform.resize.classes(cropped[0])
-
-
-def _require_known_values(case: Case, mask: Volume, scheme: LabelScheme) -> None:
-    """A run with a `run.json` of format 1 was planned without the labels that it had no time to read."""
-    unknown = set(unique_values(mask.array)) - {*scheme.values, scheme.ignore}
-    if unknown:
-        raise InputError(
-            f"{case.label}: holds the value {min(unknown)}, for which this run's network has no output. "
-            "To learn it, train in another folder."
-        )
 
 
 def _display_range(values: Array, transform: InverseTransform, stored: np.dtype[Any]) -> Array:
@@ -147,15 +160,9 @@ def _sample_foreground(classes: Array) -> Array:
     marked = np.flatnonzero(drawn & (flat > 0) if drawn.mean() > 0.5 else drawn)
     owners = flat[marked]
     rng = np.random.default_rng(0)
-    chosen = [rng.choice(marked[owners == index], _VOXELS_PER_CLASS) for index in np.flatnonzero(np.bincount(owners))]
+    chosen = [rng.choice(marked[owners == index], size=1000) for index in np.flatnonzero(np.bincount(owners))]
     voxels = np.concatenate([marked[:0], *chosen])
     return np.stack([flat[voxels], *np.unravel_index(voxels, classes.shape)], axis=1).astype(np.int32)
-
-
-def _write_arrays(path: Path, arrays: Sequence[Array]) -> None:
-    with atomic_write(path) as temporary, temporary.open("wb") as file:
-        for array in arrays:
-            np.lib.format.write_array(file, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
 
 
 def _map_arrays(path: Path) -> list[_MappedArray]:

@@ -30,7 +30,7 @@ class Checksums:
         self._file_digests: dict[Path, str] = {}
         self._files_of = cache(list_source_files)
         self._is_too_large = cache(lambda path: sum(file.stat().st_size for file in self._files_of(path)) > _MOST_BYTES)
-        self._sample_mark = cache(sample_checksum)
+        self._sample_checksum = cache(sample_checksum)
 
     def hash_files(self, paths: Iterable[Path]) -> list[str]:
         """Return the SHA-256 of each file that those images or labels lie in."""
@@ -45,7 +45,7 @@ class Checksums:
     def hash_image(self, case: Case) -> str:
         """Return a checksum of the files of the case's first channel, whatever they are called."""
         path = case.images[0]
-        parts = [self._sample_mark(path)] if self._is_too_large(path) else self.hash_files([path])
+        parts = [self._sample_checksum(path)] if self._is_too_large(path) else self.hash_files([path])
         return _digest([*parts, _name_in_container(path)])[:CHECKSUM_LENGTH]
 
     def hash_data(self, dataset: Dataset, split: Split, plan: Plan) -> str:
@@ -64,7 +64,10 @@ class Checksums:
 
     def hash_data_in_format_1(self, dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
         """Return the checksum of `run.json`'s format 1: of the used cases, samples of chunks and VOC's own corners."""
-        cases = [_reread_voc_corners(case) for case in (*split.train, *split.validation) if case.name in used]
+        cases = [case for case in (*split.train, *split.validation) if case.name in used]
+        for index, case in enumerate(cases):
+            if case.label.suffix.lower() == ".xml":
+                cases[index] = replace(case, annotation=read_voc(case.label, refuse_outlines=False, as_written=True))
         chunked = dict.fromkeys(
             (path, number >= len(case.images))
             for case in cases
@@ -78,12 +81,6 @@ class Checksums:
         # An OME-TIFF counted alone, without the other files that it names.
         files = (file for path in whole for file in ([path] if format_name(path) == "tiff" else self._files_of(path)))
         return _digest([*parts, *self._digests(files)])
-
-
-def _reread_voc_corners(case: Case) -> Case:
-    if case.label.suffix.lower() != ".xml":
-        return case
-    return replace(case, annotation=read_voc(case.label, refuse_outlines=False, as_written=True))
 
 
 def _paths(dataset: Dataset, case: Case) -> list[Path]:

@@ -15,9 +15,8 @@ from segwright.data.task_labels import class_shares
 from segwright.errors import Faults, InputError, format_list
 from segwright.planning.distribution.checks import TrainingDistribution
 from segwright.planning.distribution.typical_case import TypicalCase
-from segwright.planning.facts import CaseFacts
 from segwright.planning.plan import DataProfile
-from segwright.planning.survey import Survey
+from segwright.planning.survey import CaseFacts, Survey
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)
@@ -87,9 +86,8 @@ def compute_fingerprint(
     _require_drawn_as_declared(dataset, data.labels, values)
     fingerprint = Fingerprint(reader.task, data, cases, list(survey.unread))
     typical = TypicalCase.fit(data.labels, values, [facts.texture for facts in cases])
-    seen = TrainingDistribution.fit(
-        fingerprint.spacings, [facts.content.appearance for facts in cases], len(data.channels)
-    )
+    appearances = [facts.content.appearance for facts in cases]
+    seen = TrainingDistribution.fit(fingerprint.spacings, appearances, len(data.channels))
     return replace(fingerprint, data=data.model_copy(update={"seen": seen, "typical": typical}))
 
 
@@ -120,7 +118,5 @@ def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, values: Ma
     lists = {case.drawn for case in (*values, *dataset.cases.values())}
     never = [structure.name for structure in known if not any(map(structure.is_among, lists))]
     if never:
-        faults.append(
-            f"{path}: no case has {format_list(never)} drawn, so it cannot be learnt. Remove it from dataset.json."
-        )
+        faults.append(f"{path}: no case has {format_list(never)} drawn. Draw it, or remove it from dataset.json.")
     faults.refuse()

@@ -1,22 +1,75 @@
-"""The planner's rules for what the network sees: voxel size and normalisation."""
+"""The planner's rules for what the network sees: the sizes to try, the crop, the voxel size and the normalisation."""
 
 import math
-from collections.abc import Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from segwright.choices import Choices
 from segwright.errors import InputError, format_shape
-from segwright.planning.crop_rules import has_flat_ground
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.sizes import Size
+from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Array
 
 _VOXELS_ACROSS = 8  # what a thin class keeps of its thickness when the grid is made coarser
-_AIR_HU = (-3100, -900)
-_PURE_AIR_HU = -1000
-_DARK_GROUND = 0.5  # the lean of stained sections is near 0, and of fluorescence near 1
+
+
+@dataclass(frozen=True)
+class Size:
+    """A size of patch, batch and network that the planner tries. The dictionaries go by the number of axes."""
+
+    least_steps: int
+    """With fewer steps than this, a smaller size ends better."""
+    side: dict[int, int]
+    """The side of the cube or square whose volume a patch may have, in voxels."""
+    batch: dict[int, int]
+    capacity: int
+    """How large a network to ask the architecture for, from 0 to 5."""
+    max_coarsening: float
+    """How much coarser than the data the network's grid may be."""
+    max_batch_growth: int = 1
+    """How many times larger the batch may be, where the images are smaller than the patch could be."""
+
+
+# Small patches come four at a time: with two, batch norm and Dice see too little, and Dice fell by over 0.1.
+SIZES = (
+    Size(0, {2: 64, 3: 20}, {2: 4, 3: 4}, 0, 4),
+    Size(250, {2: 96, 3: 26}, {2: 4, 3: 4}, 1, 4),
+    Size(300, {2: 128, 3: 46}, {2: 4, 3: 2}, 1, 4),
+    Size(3000, {2: 192, 3: 64}, {2: 6, 3: 2}, 2, 3),
+    Size(6000, {2: 256, 3: 80}, {2: 8, 3: 2}, 3, 2),
+    Size(15000, {2: 384, 3: 112}, {2: 12, 3: 2}, 4, 1.5, 4),
+    Size(40000, {2: 512, 3: 128}, {2: 12, 3: 2}, 5, 1, 4),
+    Size(100000, {2: 640, 3: 176}, {2: 16, 3: 2}, 5, 1, 4),
+)
+
+
+def choose_preprocessing(choices: Choices) -> None:
+    """Choose the robust preprocessing, unless the user gave a normalisation that is meant for the plain one."""
+    given = [Normalisation.model_validate(channel) for channel in choices.given.get("normalisation", ())]
+    if given and not any(each.air is not None or each.glass or each.despeckle for each in given):
+        choices.choose("preprocessing", "segwright", "It follows the given normalisation exactly.")
+    else:
+        choices.choose("preprocessing", "robust", "Hot pixels, empty borders, padding and bit depth change no mask.")
+
+
+def choose_crop(choices: Choices, fingerprint: Fingerprint, objection: str | None) -> Array:
+    """Crop, unless the task has an `objection` or too little would be left. Return the shapes, as (cases, axes)."""
+    cases = fingerprint.cases
+    if np.median([case.content_share < 1 and max(case.content.box.shape) < 16 for case in cases]):
+        objection = "Too little would be left of the images without their flat ground."
+    crop = choices.choose("crop", objection is None, objection or "Empty borders are cut off, and are background.")
+    return np.array([case.content.box.shape if crop and not case.case.is_chunk else case.shape for case in cases])
+
+
+def has_flat_ground(fingerprint: Fingerprint, channel: int, *, cropped: bool) -> bool:
+    """Return whether much of what the network sees has one value, as round a skull-stripped brain."""
+    shares = [
+        1 - (1 - case.content.blank_shares[channel]) * (1 if cropped else case.content_share)
+        for case in fingerprint.cases
+    ]
+    return bool(np.median(shares) > 0.15)
 
 
 def choose_spacing(
@@ -58,6 +111,9 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
     schemes = []
     reasons = []
     is_robust = choices.values["preprocessing"] == "robust"
+    is_colour = len(fingerprint.data.channels) == 3 and fingerprint.data.dims == 2
+    skew = float(np.median([case.content.appearance.polarity[0] for case in fingerprint.cases]))
+    may_show_glass = is_colour and skew < 0.5  # it is near 0 for stained sections, and near 1 for fluorescence
     for channel, name in enumerate(fingerprint.data.channels):
         scheme: dict[str, Any] = {}
         if is_ct(fingerprint, channel):
@@ -75,12 +131,12 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
         if is_robust and "mean" not in scheme:
             has_specks = np.mean([case.content.has_labelled_specks[channel] for case in fingerprint.cases]) > 0.1
             scheme["despeckle"] = not has_specks
-            scheme["glass"] = "masked" not in scheme and _may_show_glass(fingerprint)
+            scheme["glass"] = "masked" not in scheme and may_show_glass
             if has_specks:
                 reasons.append("Where despeckle is off, the labels mark what looks like hot pixels.")
         schemes.append(scheme)
     reason = " ".join(["One entry a channel.", *dict.fromkeys(reasons)])
-    check_channel_count(choices.choose("normalisation", schemes, reason), fingerprint)
+    choose_schemes(choices, schemes, reason)
 
 
 def _ct_window(fingerprint: Fingerprint, channel: int, is_robust: bool) -> dict[str, Any]:
@@ -95,30 +151,24 @@ def _ct_window(fingerprint: Fingerprint, channel: int, is_robust: bool) -> dict[
     window = {"clip": clip, "mean": round(mean, 1), "std": round(std, 1)}
     if is_robust:  # air is the lowest value apart from padding: -1000 in Hounsfield units, and 0 in some offset ones
         lowest = min(low, *(case.content.appearance.ranges[channel, 0] for case in fingerprint.cases))
-        window["air"] = round(float(max(lowest, _PURE_AIR_HU)), 1)
+        window["air"] = round(float(max(lowest, -1000)), 1)
     return window
 
 
-def _may_show_glass(fingerprint: Fingerprint) -> bool:
-    """Return whether these are colour pictures without a dark ground, as stained sections are."""
-    is_colour = len(fingerprint.data.channels) == 3 and fingerprint.data.dims == 2
-    return is_colour and bool(np.median([case.content.appearance.skew for case in fingerprint.cases]) < _DARK_GROUND)
-
-
 def is_ct(fingerprint: Fingerprint, channel: int) -> bool:
-    """Return whether a channel is a CT, by its name or else by its air, whose value is rare in other images."""
+    """Return whether a channel is a CT, by its name or else by its air: other images rarely go so far below 0."""
     name = fingerprint.data.channels[channel]
     if not name.isdecimal():
         return name.lower() == "ct"
     samples = (case.intensities[channel] for case in fingerprint.cases)
-    return bool(np.mean([np.mean((_AIR_HU[0] < x) & (x < _AIR_HU[1])) > 0.03 and x.max() > 0 for x in samples]) > 0.8)
+    return bool(np.mean([np.mean((x > -3100) & (x < -900)) > 0.03 and x.max() > 0 for x in samples]) > 0.8)
 
 
-def check_channel_count(normalisation: Sized, fingerprint: Fingerprint) -> None:
-    """Refuse a normalisation that does not have one entry for each channel."""
-    channels = len(fingerprint.data.channels)
-    if len(normalisation) != channels:
-        raise InputError(f"normalisation has {len(normalisation)} entries, but the images have {channels} channel(s).")
+def choose_schemes(choices: Choices, schemes: list[dict[str, Any]], reason: str) -> None:
+    """Choose a normalisation for each channel. Refuse the user's if it has another number of entries."""
+    entries = len(choices.choose("normalisation", schemes, reason))
+    if entries != len(schemes):
+        raise InputError(f"normalisation has {entries} entries, but the images have {len(schemes)} channel(s).")
 
 
 def check_spacing(fingerprint: Fingerprint, spacing: Array, shape: Array) -> None:

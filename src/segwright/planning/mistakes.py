@@ -11,18 +11,13 @@ import numpy as np
 from segwright.data.case import Dataset
 from segwright.data.task_labels import find_labels
 from segwright.errors import format_list, format_shape
+from segwright.planning.alignment import warn_of_misplaced_labels
 from segwright.planning.distribution.checks import is_outside_range
-from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct
-from segwright.planning.misplacement import warn_of_misplaced_labels
+from segwright.planning.survey import CaseFacts
 from segwright.volumes.box import Array
 
-_MOST_OUTLIER_SHARE = 0.2
-_ODD_SPACING = 1.9
-_ODD_EXTENT = 1.6
-_ODD_THICKNESS = 2.9
-_ABSURD_SPACING = 8
 _AIR_HU = -1024
 _LOWEST_PADDING_HU = -3100  # scanners fill the corners, beyond their field of view, with values below air
 _DEVIATIONS = 5 * 1.48  # five standard deviations, in median deviations
@@ -44,10 +39,9 @@ def warn_of_mistakes(dataset: Dataset, fingerprint: Fingerprint) -> bool:
 
 
 def _warn_of_duplicates(cases: Sequence[CaseFacts], groups: dict[str, str]) -> None:
-    copies: dict[str, list[str]] = defaultdict(list)
+    copies = defaultdict(list)
     for facts in cases:
-        if facts.checksum:
-            copies[facts.checksum].append(facts.case.name)
+        copies[facts.checksum or facts.case.name].append(facts.case.name)
     ungrouped = [" = ".join(names) for names in copies.values() if len({groups.get(n, n) for n in names}) > 1]
     if ungrouped:
         log.warning(
@@ -66,9 +60,7 @@ def _warn_of_constant_images(cases: Sequence[CaseFacts]) -> None:
         elif set(facts.constant) - always_constant:
             names.append(f"{facts.case.images[0]} (channel {format_list(facts.constant)})")
     if names:
-        log.warning(
-            "%s: holds one constant value, so it shows nothing. Export it again, or remove it.", format_list(names)
-        )
+        log.warning("%s: holds one constant value. Export it again, or remove it.", format_list(names))
 
 
 def _warn_of_odd_spacings(cases: Sequence[CaseFacts]) -> None:
@@ -79,10 +71,10 @@ def _warn_of_odd_spacings(cases: Sequence[CaseFacts]) -> None:
     extents = sizes + np.log([facts.shape for facts in cases])
     size_errors = sizes - np.median(sizes, axis=0)
     extent_errors = extents - np.median(extents, axis=0)
-    is_odd = _find_outliers(sizes, np.log(_ODD_SPACING)) & _find_outliers(extents, np.log(_ODD_EXTENT))
+    is_odd = _find_outliers(sizes, least=np.log(1.9)) & _find_outliers(extents, least=np.log(1.6))
     # Twice the slice thickness is common, even with the same number of slices. A wrong pixel size spoils two axes.
-    is_odd &= (is_odd.sum(1, keepdims=True) > 1) | (np.abs(size_errors) > np.log(_ODD_THICKNESS))
-    is_absurd = np.minimum(np.abs(size_errors), np.abs(extent_errors)) > np.log(_ABSURD_SPACING)
+    is_odd &= (is_odd.sum(1, keepdims=True) > 1) | (np.abs(size_errors) > np.log(2.9))
+    is_absurd = np.minimum(np.abs(size_errors), np.abs(extent_errors)) > np.log(8)
     odd = ((is_odd | is_absurd) & (size_errors * extent_errors > 0)).any(1)
     if odd.any():
         log.warning(
@@ -129,4 +121,4 @@ def _find_outliers(values: Array, least: float) -> Array:
     """Return which values, shaped (cases, measures), lie over `least` and far more than most from the median."""
     distances = np.abs(values - np.median(values, axis=0))
     odd = distances > np.maximum(least, _DEVIATIONS * np.median(distances, axis=0))
-    return odd & (odd.sum(0) <= max(_MOST_OUTLIER_SHARE * len(values), 1))
+    return odd & (odd.sum(0) <= max(0.2 * len(values), 1))

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PositiveFloat, TypeAdapter, model_validator
-from pydantic.fields import FieldInfo
 
 from segwright.config import Config, Share
 from segwright.data.images.rules import VERSION_1_RULES, ReadingRules
@@ -31,8 +30,6 @@ from segwright.preprocessing.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.sections import Sections
 from segwright.volumes.base import Unit
-
-Preset = Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"]
 
 
 class DataProfile(Config):
@@ -66,7 +63,7 @@ class Plan(Config):
     task: str = "semantic"
     target: str | None = None
     field: str | None = None
-    preset: Preset | None = None
+    preset: Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"] | None = None
     spacing: tuple[PositiveFloat, ...] | None = None
     threshold: float | None = None
     trust_grid: bool = False
@@ -116,7 +113,6 @@ class Plan(Config):
 
     @property
     def structure(self) -> Structure:
-        """The network's cells and dendrites."""
         return Structure(cells=self.cells, grown=self.grown)
 
     @property
@@ -162,10 +158,12 @@ class Plan(Config):
                 if isinstance(config, Config):
                     config.model_rebuild()  # builds its deferred serialiser, which pydantic needs for an extra field
         for name in sorted(values.keys() - sections.keys() - cls.model_fields.keys()):
-            field = find_task_field(name)
+            fields = (planning.settings.model_fields.get(name) for _, planning in iterate_plannings())
+            field = next(filter(None, fields), None)
             if field is None:
                 raise ValueError(f"{name} is not a setting")
-            if TypeAdapter(field.annotation).validate_python(values[name]) != field_default(field):
+            default = field.get_default(call_default_factory=True)
+            if TypeAdapter(field.annotation).validate_python(values[name]) != default:
                 raise ValueError(describe_wrong_task(name, task))
         return {name: value for name, value in values.items() if name in cls.model_fields} | sections
 
@@ -219,17 +217,6 @@ def iterate_plannings() -> Iterator[tuple[str, Any]]:
     tasks = list_plugins("tasks")
     for name in sorted(tasks, key=lambda name: not tasks[name].module.startswith("segwright.")):
         yield name, find_planning(name)
-
-
-def find_task_field(name: str) -> FieldInfo | None:
-    """Return the field of that name in the first task's settings that have one."""
-    fields = (planning.settings.model_fields.get(name) for _, planning in iterate_plannings())
-    return next(filter(None, fields), None)
-
-
-def field_default(field: FieldInfo) -> Any:
-    """Return a field's default value."""
-    return field.get_default(call_default_factory=True)
 
 
 def describe_wrong_task(setting: str, task: str) -> str:

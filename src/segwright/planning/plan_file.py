@@ -28,10 +28,7 @@ def write_plan(path: Path, plan: Plan, reasons: Mapping[str, str]) -> None:
 
 
 def plan_rows(plan: Plan, reasons: Mapping[str, str]) -> list[tuple[str, str, str]]:
-    """Return the key, value and reason of each choice that shapes the weights.
-
-    A section's settings that have no reason of their own share its row.
-    """
+    """Return the key, value and reason of each choice that shapes the weights."""
     rows = []
     for name, value in _list_choices(plan, reasons).items():
         if not isinstance(value, dict):
@@ -40,7 +37,7 @@ def plan_rows(plan: Plan, reasons: Mapping[str, str]) -> list[tuple[str, str, st
         elif value.get("enabled", True) and OBSERVER_KEYS.isdisjoint(f"{name}.{key}" for key in value):
             explained = [key for key in value if reasons.get(f"{name}.{key}")]
             shared = [f"{key} {_format_value(value[key])}" for key in value if key not in explained]
-            if shared:
+            if shared:  # the settings with no reason of their own share the section's row
                 rows.append((name, "; ".join(shared), reasons.get(name, "")))
             rows += [(f"{name}.{key}", _format_value(value[key]), reasons[f"{name}.{key}"]) for key in explained]
     return rows

@@ -13,24 +13,18 @@ from segwright.errors import InputError
 from segwright.networks.architecture import Architecture
 from segwright.networks.encoder_architecture import choose_encoder
 from segwright.networks.unet_rules import choose_network
-from segwright.planning.crop_rules import choose_preprocessing
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.grid_rules import choose_normalisation
+from segwright.planning.grid_rules import SIZES, Size, choose_normalisation, choose_preprocessing
 from segwright.planning.nnunet_rules import choose_nnunet_plan, choose_nnunet_validation
 from segwright.planning.plan import Plan, describe_wrong_task, find_planning
 from segwright.planning.settings import Settings, build_plan, expand_axes
-from segwright.planning.sizes import SIZES, Size
 from segwright.planning.speed import Speed
-from segwright.planning.symmetry import find_upright_axes
 from segwright.planning.task import TaskPlanning
-from segwright.planning.training_rules import choose_augmentation, choose_optimization
+from segwright.planning.training_rules import choose_augmentation, choose_optimization, find_upright_axes
 
-_CPU_MEMORY = 4 * 2**30
 _COPIES_OF_AN_ACTIVATION = 4  # the convolution's output, the norm's, a concatenation and a gradient
 _BYTES_PER_SCORE = 32
 _BYTES_PER_PARAMETER = 16
-_SECONDS_TO_REPAY_COMPILING = 900
-_STEPS_TO_REPAY_COMPILING = 10000
 
 
 @dataclass(frozen=True)
@@ -62,28 +56,24 @@ class PlanResult:
 
 def available_memory(device: torch.device) -> int:
     """Return the bytes that a training step may use. On a CPU, time runs out long before memory does."""
-    return int(0.8 * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _CPU_MEMORY
+    return int(0.8 * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else 4 * 2**30
 
 
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
     """Return the plan of the largest size that the resources train well, or a preset's. `settings` override it."""
-    task = find_planning(fingerprint.task)
     if settings.get("preset"):
-        if "preset" not in task.shared_settings:
-            raise InputError(f"nnU-Net's {describe_wrong_task('preset', fingerprint.task)}. Leave it out.")
         return _plan_preset(fingerprint, resources, settings)
-    best = _plan_size(SIZES[0], task, fingerprint, resources, settings)
+    best = _plan_size(SIZES[0], fingerprint, resources, settings)
     for size in SIZES[1:]:
-        planned = _plan_size(size, task, fingerprint, resources, settings)
+        planned = _plan_size(size, fingerprint, resources, settings)
         if planned.steps < size.least_steps or planned.memory_bytes > resources.memory_bytes:
             break
         best = planned
     return best
 
 
-def _plan_size(
-    size: Size, task: TaskPlanning, fingerprint: Fingerprint, resources: Resources, settings: Settings
-) -> PlanResult:
+def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
+    task: TaskPlanning = find_planning(fingerprint.task)
     choices = _start_choices(fingerprint, resources, settings)
     choose_preprocessing(choices)
     choose_encoder(choices, fingerprint.data.dims)
@@ -113,12 +103,14 @@ def _plan_size(
         directed = find_upright_axes(fingerprint) | directed
     samples = draft.steps * draft.plan.batch * draft.plan.accumulate
     passes = samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
-    choose_augmentation(choices, directed, spacing, patch, float(passes))
+    choose_augmentation(choices, directed, float(passes))
     choose_optimization(choices, draft.steps)
     return _finish_plan(choices, draft, resources, resources.memory_bytes / draft.memory_bytes)
 
 
 def _plan_preset(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
+    if "preset" not in find_planning(fingerprint.task).shared_settings:
+        raise InputError(f"nnU-Net's {describe_wrong_task('preset', fingerprint.task)}. Leave it out.")
     choices = _start_choices(fingerprint, resources, settings)
     choose_nnunet_plan(choices, fingerprint)
     draft, architecture = _draft_plan(choices, fingerprint, resources)
@@ -137,13 +129,11 @@ def _start_choices(fingerprint: Fingerprint, resources: Resources, settings: Set
         choices.choose("overlap", True, "The masks overlap, so each gets a sigmoid output.")
     partial = sum(labels.undrawn(case.drawn).any() for case in fingerprint.all_cases)
     if partial:
-        choices.choose(
-            "partial_labels", True, f"{partial} labels leave classes out. Those may lie in their background."
-        )
-    if resources.precision == "fp32":
-        choices.choose("precision", "fp32", "This device has no fast 16-bit arithmetic.")
-    else:
-        choices.choose("precision", resources.precision, "The fastest on this device.")
+        reason = f"{partial} labels leave classes out. Those may lie in their background."
+        choices.choose("partial_labels", True, reason)
+    is_slow = resources.precision == "fp32"
+    reason = "This device has no fast 16-bit arithmetic." if is_slow else "The fastest on this device."
+    choices.choose("precision", resources.precision, reason)
     return choices
 
 
@@ -174,7 +164,7 @@ def _finish_plan(choices: Choices, draft: PlanResult, resources: Resources, memo
             choices.choose("validation.times", method.validations, "Often, since a method follows the validation.")
     for method in methods:
         method.choose_settings(choices, draft.steps, memory_headroom)
-    is_long = resources.seconds > _SECONDS_TO_REPAY_COMPILING or (resources.steps or 0) > _STEPS_TO_REPAY_COMPILING
+    is_long = resources.seconds > 900 or (resources.steps or 0) > 10_000
     compiles = resources.compiles and is_long and not any(method.changes_network for method in methods)
     choices.choose("compile", compiles, "Only on a GPU, and only a long run repays the start-up.")
     return replace(draft, plan=build_plan(choices.values))

@@ -18,16 +18,12 @@ from segwright.errors import InputError
 from segwright.methods.base import Observer
 from segwright.methods.registry import built_in_methods
 from segwright.networks.selection import NetworkSettings
-from segwright.planning.plan import Plan, field_default, iterate_plannings
+from segwright.planning.plan import Plan, iterate_plannings
 from segwright.plugins import list_plugins, load_plugin
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_text
 
 FORMAT = 1
-_SYNONYMS = {"warmup-cosine": "cosine", "warm-up-cosine": "cosine"}
-_PER_AXIS = ("spacing", "target_spacing", "input_scale", "patch", "chunks.grid")
-_REFERENCE = "The manual's page reference/settings.md lists them all."
-MAX_BYTES = 200_000
 MAX_VALUES = 50_000
 MAX_DEPTH = 16
 
@@ -59,7 +55,7 @@ def all_setting_fields() -> dict[str, FieldInfo]:
     """Return the settings of `train` and `plan`: the shared ones, the built-in methods' and every task's."""
     fields = dict(_shared_fields())
     for _, planning in iterate_plannings():
-        fields = fields | {key: field for key, field in setting_fields(planning.settings) if key not in fields}
+        fields |= {key: field for key, field in setting_fields(planning.settings) if key not in fields}
     return fields
 
 
@@ -93,7 +89,7 @@ def read_settings(path: Path) -> Settings:
 
 def read_tree(path: Path) -> dict[Any, Any]:
     """Return the nested keys and values of a settings file, still unvalidated."""
-    tree = _parse_yaml(read_text(path, MAX_BYTES), str(path)) or {}
+    tree = _parse_yaml(read_text(path, limit=200_000), str(path)) or {}
     if not isinstance(tree, dict):
         raise InputError(f"{path}: must hold lines of the form `key: value`. `segwright plan` writes an example.")
     require_format(path, tree.pop("format", FORMAT), FORMAT)
@@ -147,10 +143,9 @@ def validate_settings(tree: Mapping[Any, Any], where: str, prefix: str = "", kno
         elif members:
             raise InputError(f"{where}'{key}' is a group of settings. Set one of {', '.join(members)}.")
         else:
-            near = get_close_matches(key, fields, 1) or [
-                field for field in known or all_setting_fields() if key in field
-            ]
-            listed = f"Give one of {', '.join(known)}." if known else _REFERENCE
+            containing = [field for field in known or all_setting_fields() if key in field]
+            near = get_close_matches(key, fields, 1) or containing
+            listed = f"Give one of {', '.join(known)}." if known else "The manual's reference/settings.md lists them."
             remedy = f"Did you mean '{near[0]}'?" if near else listed
             raise InputError(f"{where}'{key}' is not a setting. {remedy}")
         repeated = settings.keys() & new.keys()
@@ -176,7 +171,7 @@ def validate_encoder(settings: Settings) -> Settings:
 def expand_axes(settings: Settings, dims: int) -> Settings:
     """Return the settings with a number for each axis, where one number was given for all."""
     settings = dict(settings)
-    for key in _PER_AXIS:
+    for key in ("spacing", "target_spacing", "input_scale", "patch", "chunks.grid"):
         value = settings.get(key)
         if value is None:
             continue
@@ -218,15 +213,15 @@ def flatten_plan(plan: Plan) -> Settings:
 def default_value(key: str) -> Any:
     """Return a setting's default as a plain value, or None if it has none."""
     field = _find_fields(key).get(key)
-    return None if field is None or field.is_required() else to_jsonable_python(field_default(field))
+    if field is None or field.is_required():
+        return None
+    return to_jsonable_python(field.get_default(call_default_factory=True))
 
 
 def changed_settings(plan: Plan, settings: Settings) -> Settings:
     """Return the settings that ask for another value than the plan has. What it lacks counts as its default."""
     values = flatten_plan(plan)
-    return {
-        key: value for key, value in settings.items() if value != (values[key] if key in values else default_value(key))
-    }
+    return {key: value for key, value in settings.items() if value != values.get(key, default_value(key))}
 
 
 def _validate_value(key: str, field: FieldInfo, value: Any, where: str) -> Any:
@@ -240,7 +235,7 @@ def _validate_value(key: str, field: FieldInfo, value: Any, where: str) -> Any:
         value = None
     elif isinstance(value, str) and "Literal" in str(field.annotation):
         value = value.lower().replace("_", "-")
-        value = _SYNONYMS.get(value, value)
+        value = "cosine" if value in ("warmup-cosine", "warm-up-cosine") else value
     elif isinstance(value, int | float) and "tuple[" in str(field.annotation):
         value = [value]
     try:

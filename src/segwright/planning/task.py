@@ -10,18 +10,14 @@ from segwright.config import Config
 from segwright.errors import format_list, format_shape
 from segwright.networks.architecture import Head
 from segwright.networks.unet_rules import fit_patch, fixed_divisor
-from segwright.planning.crop_rules import choose_crop, content_share, has_flat_ground
-from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.grid_rules import choose_spacing
+from segwright.planning.grid_rules import Size, choose_crop, choose_spacing, has_flat_ground
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.sizes import Size
-from segwright.planning.symmetry import find_directed_axes, find_upright_axes
+from segwright.planning.survey import CaseFacts
+from segwright.planning.training_rules import find_directed_axes, find_upright_axes
 from segwright.volumes.box import Array
 
 _FEW_CASES = 0.1
-_FEW_LABELS = 0.02
-_FILLED = 0.9
 MOSTLY_IGNORED = 0.5
 
 
@@ -91,9 +87,8 @@ class TaskPlanning:
     def choose_sampling(self, choices: Choices, fingerprint: Fingerprint) -> None:
         """Choose `foreground_share`."""
         ignore = fingerprint.data.labels.ignore
-        ignored = np.mean(
-            [c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in fingerprint.cases]
-        )
+        cases = fingerprint.cases
+        ignored = np.mean([c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in cases])
         if ignored > MOSTLY_IGNORED:
             reason = f"{ignored:.0%} of the voxels are ignored, so each patch lies on drawn ones."
             choices.choose("foreground_share", 1.0, reason)
@@ -112,7 +107,7 @@ class TaskPlanning:
     def label_objection(self, fingerprint: Fingerprint) -> str | None:
         """Return the reason why the labels forbid cropping, if there is one."""
         cases = fingerprint.cases
-        if np.mean([case.content.lost_labels > _FEW_LABELS for case in cases]) > _FEW_CASES:
+        if np.mean([case.content.lost_labels > 0.02 for case in cases]) > _FEW_CASES:
             return "The images have a flat border, but some labels lie in it."
         if np.mean([self.is_one_object(case) for case in cases]) > _FEW_CASES:
             return "Without their flat ground, the images would show no background."
@@ -120,7 +115,7 @@ class TaskPlanning:
 
     def is_one_object(self, case: CaseFacts) -> bool:
         """Return whether cropping would leave of a case only one labelled object."""
-        return content_share(case) < 1 and case.content.labelled > _FILLED
+        return case.content_share < 1 and case.content.labelled > 0.9
 
     def thickness(self, fingerprint: Fingerprint) -> Array:
         """Return the thickness along each axis, in the data's unit, that a coarser grid must still resolve."""
@@ -135,9 +130,7 @@ class WholeImagePlanning(TaskPlanning):
     """Plans a task with one label for a whole image. The network gives one vector for each image."""
 
     shared_settings: ClassVar[set[str]] = {"target", "sections", "transformer"}
-    ensemble_settings: ClassVar[tuple[str, ...]] = ()
-    """Its settings or sections that all folds of a cross-validation take from the first, to predict together."""
-    whole_images: ClassVar[bool] = True
+    whole_images = True
 
     def choose_geometry(self, choices: Choices, fingerprint: Fingerprint, size: Size) -> Array:
         dims = fingerprint.data.dims
@@ -161,7 +154,7 @@ class WholeImagePlanning(TaskPlanning):
         choices.choose("foreground_share", 0.0, "Each patch is a whole image.")
 
     def label_objection(self, fingerprint: Fingerprint) -> str | None:
-        has_borders = np.median([content_share(case) for case in fingerprint.cases]) < 1
+        has_borders = np.median([case.content_share for case in fingerprint.cases]) < 1
         if has_borders and has_flat_ground(fingerprint, 0, cropped=True):
             return "The images show objects on a flat ground, whose size and position may matter."
         return None

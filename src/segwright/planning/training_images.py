@@ -13,8 +13,6 @@ from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
 
 CHECKSUM_LENGTH = 16
-_SAMPLES_AN_AXIS = 48
-_NEARLY_CONSTANT = 0.99
 
 
 class KnownImage(Config):
@@ -58,10 +56,10 @@ def voxel_checksum(image: Volume, dims: int) -> str | None:
     """Return a checksum that is the same in any format, type and stored order, or None for a constant image."""
     array = canonical_orientation(image, dims).apply(image).array
     array = array[:1] if is_grey(array) else array
-    steps = [slice(None, None, length // _SAMPLES_AN_AXIS + 1) for length in array.shape[1:]]
+    steps = [slice(None, None, length // 48 + 1) for length in array.shape[1:]]
     sample = np.ascontiguousarray(array[:, *steps], np.float32)
     total = array.sum(dtype=np.float64)
-    if np.mean(sample == sample.flat[0]) > _NEARLY_CONSTANT:  # the sample may miss all that the image shows
+    if np.mean(sample == sample.flat[0]) > 0.99:  # the sample may miss all that the image shows
         sample = np.ascontiguousarray(array, np.float32)
     if sample.min() == sample.max():
         return None

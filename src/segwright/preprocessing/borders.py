@@ -1,29 +1,28 @@
-"""Find an image's content inside its empty borders: padding, a black frame, or the glass round a piece of tissue.
+"""Find what is no part of an image's scene: its empty borders, and its paddings.
 
-No margin is kept, so an image with a border added gives the same box of voxels as without it.
+A border is flat, or is a noisy frame or the glass round a piece of tissue. No margin of it is kept, so that adding one
+changes nothing. A padding has any shape and one extreme value: round a field of view, a scale bar, saturated columns.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 
 import numpy as np
 
-from segwright.preprocessing.tiles import BoxReader, sample_tiles
+from segwright.config import Config
+from segwright.preprocessing.normalisation import Normalisation, is_per_image
+from segwright.preprocessing.tiles import BoxReader, median_filter, sample_tiles
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box
 
-_FACE_TILE_SIDE = {2: 8192, 3: 128}  # by dimensions: how much of a face is read at once
-_MAX_SLICES_READ = 64
-_BORDER_TOLERANCE = 0.2  # how much a noisy border may vary, as a share of the image's range
-_MIN_CONTENT_PIXELS = 32  # anything narrower on a noisy background is an object
 _FAINT_STRUCTURE = 0.02  # what JPEG may leave in a border, as a share of the range
-_MAX_DUST_PIXELS = 12  # in one line
 _JPEG_BLOCK = 8  # how far an edge rings
-_EDGE_STEP = 1.5  # times a border's noise
-_EDGE_SHARE = 0.75  # of a line, which must step
-_GLASS_EDGE_SHARE = 0.1  # less, since tissue has gaps that are glass too
+_MIN_VOXELS = 8
+_RIM_VOXELS = 4
+_MAX_NEAR_VOXELS = 0.005  # for each voxel of a region. A saturated object has more near its value, on its rim
+_MIN_SCENE_IN_NOISES = 12
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,10 @@ class _Side:
         return slices[:, ::-1] if self.is_upper else slices
 
 
+def _list_sides(box: Box) -> list[_Side]:
+    return [_Side(axis, is_upper) for axis in range(len(box.shape)) for is_upper in (False, True)]
+
+
 def find_content_box(read: BoxReader, whole: Box) -> Box:
     """Return the box without flat borders, and in 2D without noisy ones that end in a straight edge.
 
@@ -55,13 +58,7 @@ def find_content_box(read: BoxReader, whole: Box) -> Box:
     if box is None:
         return whole
     inner = _trim_noisy_border(read, box) if len(whole.shape) == 2 else None
-    if inner is None:
-        return box
-    return _trim(read, inner, _are_flat) or inner
-
-
-def _list_sides(box: Box) -> list[_Side]:
-    return [_Side(axis, is_upper) for axis in range(len(box.shape)) for is_upper in (False, True)]
+    return box if inner is None else _trim(read, inner, _are_flat) or inner
 
 
 def _trim(read: BoxReader, box: Box, are_border: Callable[[Array], Array]) -> Box | None:
@@ -84,12 +81,12 @@ def _trim(read: BoxReader, box: Box, are_border: Callable[[Array], Array]) -> Bo
 def _measure_border(read: BoxReader, box: Box, side: _Side, are_border: Callable[[Array], Array]) -> int:
     """Return the number of border slices on one side. `are_border` judges slices shaped (channels, depth, ...)."""
     length = depth = box.shape[side.axis]
-    tile = [_FACE_TILE_SIDE[len(box.shape)]] * len(box.shape)
+    tile = [8192] * 2 if len(box.shape) == 2 else [128] * 3  # how much of a face is read at once
     tile[side.axis] = length
     for column in Blocks(box.shape, tuple(tile)).boxes():
         done = 0
         while done < depth:
-            count = min(max(4 * done, 1), _MAX_SLICES_READ, depth - done)
+            count = min(max(4 * done, 1), 64, depth - done)
             slab = side.slab(column.moved(box.start), done, min(done + count + 1, length))
             is_border = are_border(side.face_inwards(read(slab)))[:count]
             if not is_border.all():
@@ -115,9 +112,9 @@ def _are_flat(slices: Array) -> Array:
 
 
 def _are_near(lines: Array, level: float, tolerance: float) -> Array:
-    """Return whether each line's brightness stays near the level, but for some dust."""
+    """Return whether each line's brightness stays near the level, but for a few pixels of dust."""
     is_far = np.abs(lines.mean(axis=0, dtype=np.float32) - level) > tolerance
-    return np.count_nonzero(is_far, axis=1) <= _MAX_DUST_PIXELS
+    return np.count_nonzero(is_far, axis=1) <= 12
 
 
 def _trim_noisy_border(read: BoxReader, box: Box) -> Box | None:
@@ -126,7 +123,7 @@ def _trim_noisy_border(read: BoxReader, box: Box) -> Box | None:
     The dark background of a fluorescence image is quiet too, but no straight edge ends it, so it stays.
     """
     low, high = _measure_range(read, box)
-    tolerance = _BORDER_TOLERANCE * (high - low)
+    tolerance = 0.2 * (high - low)  # how much a noisy border may vary
     outermost_lines = [_read_lines(read, box, side, 1)[0] for side in _list_sides(box)]
     levels: list[float] = []
     for line in sorted(outermost_lines, key=np.std):
@@ -135,10 +132,10 @@ def _trim_noisy_border(read: BoxReader, box: Box) -> Box | None:
             continue
         levels.append(level)
         content = _trim(read, box, partial(_are_near, level=level, tolerance=tolerance))
-        if content is None or min(content.shape) < _MIN_CONTENT_PIXELS:
+        if content is None or min(content.shape) < 32:  # anything narrower on a noisy background is an object
             continue
         is_glass = len(read(Box.of((1, 1), box.start))) == 3 and level > high - tolerance
-        share = _GLASS_EDGE_SHARE if is_glass else _EDGE_SHARE
+        share = 0.1 if is_glass else 0.75  # tissue has gaps that are glass too
         inner, noise = _cut_at_edges(read, box, content, share, _FAINT_STRUCTURE * (high - low))
         if inner != box and np.ptp(_measure_range(read, inner)) > 3 * noise:  # or else it is one large, even object
             return inner
@@ -160,7 +157,7 @@ def _cut_at_edges(read: BoxReader, box: Box, content: Box, share: float, faint: 
         lines = _read_lines(read, content.along(axis, box.start[axis], box.stop[axis]), side, border + _JPEG_BLOCK)
         distances = np.sort(np.abs(lines - np.median(lines[0])))
         noise = np.maximum.accumulate(distances[:-1, int(0.95 * lines.shape[1])])
-        excess = distances[1:, int((1 - share) * lines.shape[1])] - _EDGE_STEP * noise
+        excess = distances[1:, int((1 - share) * lines.shape[1])] - 1.5 * noise
         edge = int(excess.argmax())
         if excess[edge] > 0 and (edge < _JPEG_BLOCK or _is_featureless(lines[: edge + 1 - _JPEG_BLOCK], faint)):
             inner = side.slab(inner, edge + 1)
@@ -189,3 +186,102 @@ def _measure_range(read: BoxReader, box: Box) -> tuple[float, float]:
     values = np.sort(sample_tiles(read, box, (16, 16), limit=100).mean(axis=0, dtype=np.float32), axis=None)
     tail = len(values) // 500
     return float(values[tail]), float(values[-1 - tail])
+
+
+class Padding(Config):
+    """The voxels that have these values in these channels."""
+
+    channels: tuple[int, ...]
+    values: tuple[float, ...]
+    replacements: tuple[float, ...]
+    """For each of the channels, the median of the voxels beside the padding."""
+
+    def find_mask(self, image: Array) -> Array:
+        """Return the mask of the padding in a channels-first image."""
+        pairs = zip(self.channels, self.values, strict=True)
+        return np.all([image[channel] == value for channel, value in pairs], axis=0)
+
+
+def replace_padding(image: Array, paddings: Sequence[Padding]) -> Array:
+    """Return a float32 copy of a channels-first image, with each padding replaced in turn."""
+    result = image.astype(np.float32)
+    for padding in paddings:
+        mask = padding.find_mask(result)
+        for channel, replacement in zip(padding.channels, padding.replacements, strict=True):
+            result[channel][mask] = replacement
+    return result
+
+
+def find_padding(tiles: Array, corners: Array, normalisations: Sequence[Normalisation]) -> list[Padding]:
+    """Return at most one padding for each channel of a sample shaped (channels, tiles, ...)."""
+    if all(normalisation.glass for normalisation in normalisations):  # the colours of a slide count as one channel
+        is_black = np.asarray(~tiles.any(axis=0))
+        if not _is_region(is_black):
+            return []
+        low, high = np.percentile(_subsample(tiles.max(axis=0)[~is_black]), [2, 98])
+        return [_describe(tiles, is_black, range(len(tiles)))] if low > (high - low) / 8 else []
+    paddings = []
+    for index, (values, normalisation) in enumerate(zip(tiles, normalisations, strict=True)):
+        if not is_per_image(normalisation):
+            continue
+        for value, is_padding in ((values.max(), _is_bright_padding), (values.min(), _is_dark_padding)):
+            region = values == value
+            fills_corners = bool(np.mean(corners[index] == value) >= 0.75)
+            if _is_region(region) and is_padding(values, region, normalisation, fills_corners):
+                paddings.append(_describe(tiles, region, [index]))
+                break
+    return paddings
+
+
+def _is_region(mask: Array) -> bool:
+    """Return whether a mask is less than all, and more than dots and thin lines, which their neighbours repair."""
+    return bool(_MIN_VOXELS <= np.count_nonzero(mask) < mask.size and median_filter(mask)[1].sum() >= _MIN_VOXELS)
+
+
+def _is_bright_padding(values: Array, region: Array, normalisation: Normalisation, fills_corners: bool) -> bool:
+    """Return whether the highest value lies past a gap.
+
+    Unless it fills the corners, the rest must show more than noise. Otherwise the region is the objects.
+    """
+    if normalisation.masked and region.mean() > 0.05:
+        return False
+    value = float(values.max())
+    bottom, low, high, top = np.percentile(_subsample(values[~region]), [0.1, 2, 98, 99.9])
+    if fills_corners and value > high + (high - low):
+        return True
+    count = np.count_nonzero(region)
+    near = np.count_nonzero(values > value - 0.2 * (value - float(values.min()))) - count
+    if not normalisation.despeckle or near > _MAX_NEAR_VOXELS * count:
+        return False
+    steps = np.diff(values.astype(np.float32))[~(region[..., 1:] | region[..., :-1])]
+    noise = float(np.quantile(np.abs(_subsample(steps)), 0.52)) if len(steps) else 0.0
+    return top - bottom > _MIN_SCENE_IN_NOISES * noise
+
+
+def _is_dark_padding(values: Array, region: Array, normalisation: Normalisation, fills_corners: bool) -> bool:
+    """Return whether the lowest value is negative and fills the corners, or lies well below a dark background."""
+    value = float(values.min())
+    low, median, high, top = np.percentile(_subsample(values[~region]), [2, 50, 98, 99.8])
+    if fills_corners and value < min(low - (high - low) / 4, 0):
+        return low == 0 or not normalisation.masked
+    is_below_background = 2 * (median - low) < low - value and top - median > 3 * (median - low) > 0
+    return normalisation.despeckle and not normalisation.masked and is_below_background
+
+
+def _describe(tiles: Array, region: Array, channels: Sequence[int]) -> Padding:
+    rim = np.zeros_like(region)
+    for axis in (-2, -1):
+        rim.swapaxes(0, axis)[_RIM_VOXELS:] |= region.swapaxes(0, axis)[:-_RIM_VOXELS]
+        rim.swapaxes(0, axis)[:-_RIM_VOXELS] |= region.swapaxes(0, axis)[_RIM_VOXELS:]
+    rim &= ~region
+    if not rim.any():
+        rim = ~region
+    return Padding(
+        channels=tuple(channels),
+        values=tuple(float(np.float32(tiles[channel][region][0])) for channel in channels),
+        replacements=tuple(float(np.median(_subsample(tiles[channel][rim]))) for channel in channels),
+    )
+
+
+def _subsample(values: Array) -> Array:
+    return values[:: len(values) // 2**14 | 1].astype(np.float32)

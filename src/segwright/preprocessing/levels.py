@@ -1,17 +1,18 @@
-"""The robust normalisation: a z-score over the parts of an image that show something, after outliers are compressed."""
+"""The robust normalisation: repair hot pixels, compress outliers, and z-score the parts that show something."""
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
 from segwright.config import Config
-from segwright.preprocessing.hot_pixels import IntensityRange, repair_hot_pixels
 from segwright.preprocessing.normalisation import MAX_BACKGROUND_STDS, Normalisation, is_per_image
-from segwright.preprocessing.padding import read_corners
-from segwright.preprocessing.tiles import BoxReader, median_filter, sample_tiles
+from segwright.preprocessing.tiles import BoxReader, median_filter, read_corners, sample_tiles
 from segwright.volumes.box import Array, Box
 
+_SIMILAR_SHARE = 0.25  # of a voxel's distance from the median, which a neighbour in the same object reaches
+_CANDIDATES_AT_ONCE = 2**16
 TILE_SHAPE = {2: (32, 32), 3: (16, 16, 16)}
 EMPTY_CONTRAST = 0.05  # a tile's contrast, as a share of the span, below which it has no weight
 FULL_CONTRAST = 0.15  # and above which it has its full weight
@@ -20,10 +21,80 @@ MAX_GLASS_STDS = 3  # standard deviations above the mean. Beside dark tissue, gl
 _SAMPLED_VALUES = 2**20
 _MEASURED_VOXELS = 2**16
 _OUTLIER_SHARE = 0.001  # at each end; they do not widen the range
-_MAX_SHARE_PAST_GAP = 0.02
-_GAP_SPANS = 4  # of the values before the gap
 _MIN_SPAN_IN_NOISES = 12  # so that an image of noise has no outliers
 _CHUNK_VOXELS = 2**18
+
+
+class IntensityRange(Config):
+    """The range of a channel's values, without its outliers, which lie below `floor` or above `ceiling`."""
+
+    low: float
+    median: float
+    high: float
+    span: float
+    """From low to high, or more in an image that is mostly noise. Never 0."""
+
+    @property
+    def floor(self) -> float:
+        return self.low - self.span / 2
+
+    @property
+    def ceiling(self) -> float:
+        return self.high + self.span / 2
+
+
+def repair_hot_pixels(channel: Array, usual: IntensityRange, background: float | None) -> None:
+    """Replace each hot or dead pixel, a lone outlier, of a contiguous channel by its neighbours' median, in place."""
+    flat = channel.reshape(-1)
+    repairs = []
+    for start in range(0, len(flat), _CANDIDATES_AT_ONCE):
+        chunk = flat[start : start + _CANDIDATES_AT_ONCE]
+        is_candidate = _are_extreme(chunk, usual)
+        if background is not None:
+            is_candidate &= chunk != background
+        if is_candidate.any():
+            repairs.append(_find_isolated(channel, start + np.flatnonzero(is_candidate), usual))
+    for indices, neighbours in repairs:
+        flat[indices] = np.sort(neighbours)[:, neighbours.shape[1] // 2]
+
+
+def measure_hot_pixel_share(channel: Array, indices: Array, usual: IntensityRange) -> float:
+    """Return the share of hot and dead pixels among the voxels at those flat indices."""
+    is_candidate = _are_extreme(channel.flat[indices].astype(np.float32), usual)
+    return len(_find_isolated(channel, indices[is_candidate], usual)[0]) / max(len(indices), 1)
+
+
+def _are_extreme(values: Array, usual: IntensityRange) -> Array:
+    is_hot = values > max(usual.high, usual.median + usual.span / 2)
+    is_dead = values < min(usual.low, usual.median - usual.span / 2)
+    return is_hot | is_dead
+
+
+def _find_isolated(channel: Array, indices: Array, usual: IntensityRange) -> tuple[Array, Array]:
+    """Return the flat indices of the voxels that have no similar neighbour, and their neighbours' values.
+
+    An outlier may have two, as in a sensor's bad column. A far outlier may be part of a cluster two voxels wide,
+    unless the image shows nothing else but noise.
+    """
+    values = channel.flat[indices].astype(np.float32)
+    neighbours = _gather_neighbours(channel, indices)
+    similar = np.count_nonzero((neighbours - usual.median) / (values[:, None] - usual.median) > _SIMILAR_SHARE, axis=1)
+    allowed = np.where((values < usual.floor) | (values > usual.ceiling), 2, 0)
+    if usual.span == usual.high - usual.low:
+        allowed[np.abs(values - usual.median) > 5 * usual.span] = 3 if neighbours.shape[1] <= 8 else 7
+    is_isolated = similar <= allowed
+    return indices[is_isolated], neighbours[is_isolated]
+
+
+def _gather_neighbours(channel: Array, indices: Array) -> Array:
+    """Return the values round each flat index, shaped (indices, neighbours). The image is mirrored at its ends."""
+    choices = [(-1, 0, 1) if length > 1 else (0,) for length in channel.shape]
+    steps = np.array([step for step in product(*choices) if any(step)] or [(0,) * channel.ndim])
+    positions = []
+    for axis, position in enumerate(np.unravel_index(indices, channel.shape)):
+        last = channel.shape[axis] - 1
+        positions.append(last - np.abs(last - np.abs(position[:, None] + steps[:, axis])))
+    return channel[*positions].astype(np.float32)
 
 
 class Levels(Config):
@@ -152,7 +223,18 @@ def _measure_channel(
         span = measure_range(raw[counted], smooth[counted], background, outliers).span
 
     weights = counted if normalisation.masked else counted * _weigh_tiles(smooth, counted, span)[:, None]
-    shift, scale = _compute_shift_and_scale(values, weights, usual, normalisation)
+    if normalisation.unit_range:
+        shift = usual.low
+        scale = usual.high - usual.low
+    else:
+        total = weights.sum(dtype=np.float64) or 1.0
+        centred = (values - np.float32(usual.median)) / np.float32(usual.span)  # so that no square overflows
+        offset = (weights * centred).sum(dtype=np.float64) / total
+        if normalisation.mean is not None:
+            offset = (normalisation.mean - usual.median) / usual.span
+        variance = (weights * np.square(centred - np.float32(offset))).sum(dtype=np.float64) / total
+        shift = float(usual.median + offset * usual.span)
+        scale = normalisation.std or float(np.sqrt(variance) * usual.span)
     scale = scale or usual.span / MAX_BACKGROUND_STDS
     reach = MAX_BACKGROUND_STDS * scale
     fill = 0.0 if background is None else np.clip(background, shift - reach, shift + reach)
@@ -164,11 +246,11 @@ def _count_past_gap(ordered: Array, noise: float) -> int:
 
     It is 0 unless the values below the gap show more than noise: otherwise the bright ones are the objects.
     """
-    limit = int(_MAX_SHARE_PAST_GAP * len(ordered))
+    limit = int(0.02 * len(ordered))
     highest = ordered[-1 - limit :]
     spans = highest[:-1] - ordered[limit]
     shows_structure = highest[0] - ordered[limit] > _MIN_SPAN_IN_NOISES * noise
-    gaps = np.flatnonzero((np.diff(highest) > _GAP_SPANS * spans) & shows_structure)
+    gaps = np.flatnonzero((np.diff(highest) > 4 * spans) & shows_structure)
     return limit - int(gaps[0]) if len(gaps) else 0
 
 
@@ -177,20 +259,6 @@ def _weigh_tiles(smooth: Array, counted: Array, span: float) -> Array:
     contrast = np.where(counted, smooth, -np.inf).max(axis=1) - np.where(counted, smooth, np.inf).min(axis=1)
     weights = np.clip((contrast / span - EMPTY_CONTRAST) / (FULL_CONTRAST - EMPTY_CONTRAST), 0, 1)
     return weights if weights.any() else np.ones_like(weights)
-
-
-def _compute_shift_and_scale(
-    values: Array, weights: Array, usual: IntensityRange, normalisation: Normalisation
-) -> tuple[float, float]:
-    if normalisation.unit_range:
-        return usual.low, usual.high - usual.low
-    total = weights.sum(dtype=np.float64) or 1.0
-    centred = (values - np.float32(usual.median)) / np.float32(usual.span)  # so that no square overflows
-    offset = (weights * centred).sum(dtype=np.float64) / total
-    if normalisation.mean is not None:
-        offset = (normalisation.mean - usual.median) / usual.span
-    variance = (weights * np.square(centred - np.float32(offset))).sum(dtype=np.float64) / total
-    return float(usual.median + offset * usual.span), normalisation.std or float(np.sqrt(variance) * usual.span)
 
 
 def _compress_outliers(values: Array, usual: IntensityRange) -> None:

@@ -65,7 +65,7 @@ def preprocess_as_nnunet(
     `earlier` holds the classes from a cascade's first stage. They become a last channel, still as indices.
     """
     array = grids.orientation.apply(image).array
-    inside = find_non_zero(array)
+    inside = np.asarray(array.any(axis=0))
     box = (crop and bounding_box(inside)) or Box.of(inside.shape)
     inside = inside[box.slices]
     is_masked = any(normalisation.masked for normalisation in normalisations)
@@ -94,14 +94,6 @@ def preprocess_as_nnunet(
         result[index] = _resample(channel[None], shape, resamplers.images, grids)[0]
     score_filters = resamplers.scores.choose_filters(grids.target, grids.spacing)
     return result, InverseTransform(grids.orientation, box, resize_labels, score_filters, scaling)
-
-
-def find_non_zero(array: Array) -> Array:
-    """Return the mask of the voxels where any channel of a channels-first array is not 0."""
-    mask = array[0] != 0
-    for channel in array[1:]:
-        mask |= channel != 0
-    return mask
 
 
 def _fill_holes(mask: Array) -> Array:

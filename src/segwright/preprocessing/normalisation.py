@@ -1,6 +1,6 @@
 """The settings that bring a channel's values to the range that a network expects, and the plain z-score."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 from pydantic import PositiveFloat
@@ -33,10 +33,6 @@ class Normalisation(Config):
     """For the robust preprocessing: whether hot and dead pixels, and regions of one such value, are repaired."""
 
     @property
-    def is_for_robust(self) -> bool:
-        return self.air is not None or self.glass or self.despeckle
-
-    @property
     def limits(self) -> tuple[float | None, float | None]:
         if self.clip is None:
             return self.air, None
@@ -60,23 +56,19 @@ def normalise_in_place(values: Tensor, normalisation: Normalisation, ignored: Te
     """
     shift = values.min().item() if normalisation.unit_range else normalisation.mean
     if shift is None:
-        shift = _average(_split(values, ignored))
+        shift = _average(values, ignored)
     values.sub_(shift)
     scale = values.max().item() if normalisation.unit_range else normalisation.std
     if scale is None:
-        scale = _average(chunk.square() for chunk in _split(values, ignored)) ** 0.5
+        scale = _average(values, ignored, squares=True) ** 0.5
     values.div_(scale or 1)
     return shift, scale or 1
 
 
-def _split(values: Tensor, ignored: Tensor | None) -> Iterator[Tensor]:
-    """Return the values that count in chunks, so that no second copy is held."""
-    chunks = values.view(-1).split(_CHUNK_VOXELS)
-    if ignored is None or ignored.all():
-        return iter(chunks)
-    return (chunk[~mask] for chunk, mask in zip(chunks, ignored.view(-1).split(_CHUNK_VOXELS), strict=True))
-
-
-def _average(chunks: Iterable[Tensor]) -> float:
-    totals, counts = zip(*((chunk.sum().item(), len(chunk)) for chunk in chunks), strict=True)
-    return sum(totals) / sum(counts)
+def _average(values: Tensor, ignored: Tensor | None, *, squares: bool = False) -> float:
+    """Return the mean of the values that count, or of their squares. It goes by chunks, to hold no second copy."""
+    chunks: Iterable[Tensor] = values.view(-1).split(_CHUNK_VOXELS)
+    if ignored is not None and not ignored.all():
+        chunks = (chunk[~mask] for chunk, mask in zip(chunks, ignored.view(-1).split(_CHUNK_VOXELS), strict=True))
+    sums = [((chunk.square() if squares else chunk).sum().item(), len(chunk)) for chunk in chunks]
+    return sum(total for total, _ in sums) / sum(count for _, count in sums)

@@ -1,7 +1,7 @@
 """Turn an image into a network's input: reorient, crop, normalise and resample."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from functools import reduce
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -23,14 +23,9 @@ CROP_MARGIN = 4
 class PreprocessingSettings(Protocol):
     """The settings of a plan that say how images are cropped and normalised."""
 
-    @property
-    def preprocessing(self) -> str: ...
-
-    @property
-    def normalisation(self) -> Sequence[Normalisation]: ...
-
-    @property
-    def crop(self) -> bool: ...
+    preprocessing: Literal["robust", "segwright", "nnunet"]
+    normalisation: tuple[Normalisation, ...]
+    crop: bool
 
 
 def preprocess(
@@ -49,7 +44,10 @@ def preprocess(
         crop = measured.crop
     else:
         measured = None
-        crop = _find_crop(image) if plan.crop else Box.of(image.shape)
+        crop = Box.of(image.shape)
+        if plan.crop:  # leave out a flat border, like that round a skull-stripped brain
+            differs = reduce(np.logical_or, (channel != channel.flat[0] for channel in image.array))
+            crop = (bounding_box(differs) or crop).grown(CROP_MARGIN).clipped(image.shape)
     cropped = image.read(crop)
 
     resize = Resize(crop.shape, grids.network_shape(crop.shape, name))
@@ -84,12 +82,3 @@ def normalise_channel(
         fill = ((background - shift) / scale).clamp(-MAX_BACKGROUND_STDS, MAX_BACKGROUND_STDS)
         values.masked_fill_(is_background, fill.item())
     return values, (shift, scale)
-
-
-def _find_crop(image: Volume) -> Box:
-    """Return the box that leaves out a flat border, like that round a skull-stripped brain."""
-    differs = np.zeros(image.shape, bool)
-    for channel in image.array:
-        differs |= channel != channel.flat[0]
-    box = bounding_box(differs) or Box.of(image.shape)
-    return box.grown(CROP_MARGIN).clipped(image.shape)

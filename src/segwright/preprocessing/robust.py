@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from segwright.config import Config
-from segwright.preprocessing.borders import find_content_box
+from segwright.preprocessing.borders import Padding, find_content_box, find_padding, replace_padding
 from segwright.preprocessing.levels import Levels, apply_levels, find_fixed_levels, measure_levels, read_sample
 from segwright.preprocessing.normalisation import Normalisation
-from segwright.preprocessing.padding import Padding, find_padding, replace_padding
 from segwright.preprocessing.tiles import BoxReader
 from segwright.volumes.box import Array, Box, Shape
 
-_MAX_PADDINGS = 2  # in one channel, such as a white scale bar and a black field stop
 _ROWS_AT_ONCE = 8
 
 
@@ -54,13 +52,16 @@ def measure_image(
 ) -> ImageMeasurements:
     """Return an image's paddings and levels, and if `crop`, the box inside its empty borders."""
     box = Box.of(shape)
-    if crop:
-        box = find_content_box(_clip_to_air(read, normalisations), box)
+    if crop and any(each.air is not None for each in normalisations):  # a CT's padding and its flat air are one border
+        air = np.array([-np.inf if each.air is None else each.air for each in normalisations], np.float32)
+        box = find_content_box(lambda part: np.maximum(read(part), air.reshape(-1, *[1] * len(shape))), box)
+    elif crop:
+        box = find_content_box(read, box)
     paddings: list[Padding] = []
     levels = list(filter(None, map(find_fixed_levels, normalisations)))
     if len(levels) < len(normalisations):
         tiles, corners = read_sample(read, box, len(normalisations))
-        for _ in range(_MAX_PADDINGS):
+        for _ in range(2):  # a channel may have both a white scale bar and a black field stop
             found = find_padding(tiles, corners, normalisations)
             if not found:
                 break
@@ -74,11 +75,3 @@ def measure_image(
 
 def _unpad(read: BoxReader, paddings: Sequence[Padding]) -> BoxReader:
     return (lambda box: replace_padding(read(box), paddings)) if paddings else read
-
-
-def _clip_to_air(read: BoxReader, normalisations: Sequence[Normalisation]) -> BoxReader:
-    """Return a reader for which a CT's padding and its flat air are one border."""
-    if all(each.air is None for each in normalisations):
-        return read
-    air = np.array([-np.inf if each.air is None else each.air for each in normalisations], np.float32)
-    return lambda box: np.maximum(read(box), air.reshape(-1, *[1] * len(box.shape)))

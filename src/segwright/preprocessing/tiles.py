@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 
@@ -19,11 +20,8 @@ def array_reader(array: Array) -> BoxReader:
 
 
 def sample_tiles(read: BoxReader, box: Box, tile: Shape, limit: int) -> Array:
-    """Return tiles that cover the box, or `limit` that are spread over it, shaped (channels, tiles, *tile).
-
-    A tile is cut down to the box where that is smaller.
-    """
-    tile = tuple(map(min, tile, box.shape))
+    """Return tiles that cover the box, or `limit` that are spread over it, shaped (channels, tiles, *tile)."""
+    tile = tuple(map(min, tile, box.shape))  # cut down to a smaller box
     counts = Blocks(box.shape, tile).counts
     total = math.prod(counts)
     numbers = np.arange(min(total, limit))
@@ -34,6 +32,12 @@ def sample_tiles(read: BoxReader, box: Box, tile: Shape, limit: int) -> Array:
     steps = np.subtract(box.shape, tile) / np.maximum(np.subtract(counts, 1), 1)
     starts = np.rint(box.start + indices * steps).astype(np.int64)
     return np.stack([read(Box.of(tile, tuple(start))) for start in starts.tolist()], axis=1)
+
+
+def read_corners(read: BoxReader, box: Box) -> Array:
+    """Return the values at the corners of a box, shaped (channels, corners)."""
+    ends = [(start, stop - 1) for start, stop in zip(box.start, box.stop, strict=True)]
+    return np.stack([read(Box.of((1,) * len(ends), corner)).ravel() for corner in product(*ends)], axis=1)
 
 
 def median_filter(tiles: Array) -> tuple[Array, Array]:

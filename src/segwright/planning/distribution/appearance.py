@@ -1,22 +1,30 @@
-"""Describe an image's content by a few numbers: its range, its texture at each scale, and its coarse layout.
+"""Describe an image by a few numbers, and weigh the evidence that it is inverted or at another magnification.
 
-Only the range depends on the scale of the values. Borders and hot pixels change none.
+Of those numbers, only the range depends on the scale of the values. Borders and hot pixels change none.
+Evidence is a log likelihood ratio: above 0, the image is more like the training images once the fault is undone.
+An image that is merely unusual gives little either way.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
+from pydantic import PositiveFloat
 
+from segwright.config import Config
 from segwright.preprocessing.tiles import BoxReader, sample_tiles
 from segwright.volumes.box import Array, Box
 
-_SCALES = 6  # each has half the pixels of the one before, along y and x
-_TILE_SHAPE = (1, 128, 128)
-_TILES = 12
-_CELLS_PER_AXIS = {2: 8, 3: 4}
-_CELL_SHAPE = (4, 32, 32)
 _BELOW_AIR_HU = -1100
+_PRIOR_STD = 0.1  # of a feature, while the cases are few
+_PRIOR_CASES = 2
+_MIN_STD = 0.03
+_DEGREES_OF_FREEDOM = 8  # of a Student's t, whose tails keep one odd image from being decisive
+_SAME_LAYOUT_CORRELATION = 0.5
+_LAYOUT_EVIDENCE = 4.0
+_THRESHOLD = 4.0
+_SMOOTH_GROWTH = 0.52  # the logarithm of how the gradient grows as pixels double: 0.69 for a ramp, below 0 for noise
 
 
 @dataclass(frozen=True)
@@ -26,34 +34,22 @@ class Appearance:
     ranges: Array
     """Shape (channels, 2): the 0.5th and 99.5th percentiles, without a CT's padding."""
     polarity: Array
-    """Numbers that change sign when bright and dark swap. NaN where the image is too small or too flat for one."""
-    texture: Array
-    """Shape (scales, 3): the logarithm of the mean gradient, how sparse the gradients are, and the Laplacian's skew."""
+    """Numbers that change sign when bright and dark swap. NaN where the image is too small or too flat for one.
+    The first is the skew of the values: -1 if the median is the top of the range, and 1 if it is the bottom."""
+    fine_texture: Array
+    """Features of all scales but the coarsest, which do not depend on the contrast."""
+    coarse_texture: Array
+    """The same features, each one scale coarser. They are the fine ones of the image at half the magnification."""
     layout: Array
     """The brightness of 64 cells, with mean 0 and length 1."""
     side: float
     """The geometric mean of the content's height and width, in pixels."""
 
-    @property
-    def skew(self) -> float:
-        """The skew of the values: -1 if the median is the top of the range, and 1 if it is the bottom."""
-        return float(self.polarity[0])
-
-    @property
-    def fine_texture(self) -> Array:
-        """Features of all scales but the coarsest, which do not depend on the contrast."""
-        return _flatten_scales(self.texture[:-1])
-
-    @property
-    def coarse_texture(self) -> Array:
-        """The same features, each one scale coarser. They are the fine ones of the image at half the magnification."""
-        return _flatten_scales(self.texture[1:])
-
 
 def measure_appearance(read: BoxReader, content: Box) -> Appearance:
     """Return the appearance of the part of an image that lies in the box `content`."""
     dims = len(content.shape)
-    tiles = sample_tiles(read, content, _TILE_SHAPE[-dims:], _TILES).astype(np.float32)
+    tiles = sample_tiles(read, content, (1, 128, 128)[-dims:], limit=12).astype(np.float32)
     tiles = tiles.reshape(len(tiles), -1, *tiles.shape[-2:])
     bottom, low, median, high, top = np.transpose(list(map(_compute_percentiles, tiles)))
     spans = np.where(top > bottom, top - bottom, 1)
@@ -72,7 +68,8 @@ def measure_appearance(read: BoxReader, content: Box) -> Appearance:
     return Appearance(
         ranges=np.column_stack([low, high]),
         polarity=np.concatenate([[skew], tint, texture[:4, 2]]),
-        texture=texture,
+        fine_texture=_flatten_scales(texture[:-1]),
+        coarse_texture=_flatten_scales(texture[1:]),
         layout=layout / (np.linalg.norm(layout) or 1),
         side=float(np.sqrt(np.prod(content.shape[-2:]))),
     )
@@ -86,7 +83,8 @@ def _compute_percentiles(channel: Array) -> Array:
 
 
 def _measure_scales(tiles: Array) -> Array:
-    rows = np.full((_SCALES, 3), np.nan)
+    """Return for each scale the log of the mean gradient, how sparse the gradients are, and the Laplacian's skew."""
+    rows = np.full((6, 3), np.nan)  # each scale has half the pixels of the one before, along y and x
     for row in rows:
         if min(tiles.shape[1:]) < 3:
             break
@@ -110,10 +108,102 @@ def _flatten_scales(texture: Array) -> Array:
 def _list_cells(content: Box) -> list[Box]:
     """Return a small box in the middle of each cell of a grid over the content."""
     dims = len(content.shape)
-    count = _CELLS_PER_AXIS[dims]
-    sides = np.clip(np.array(content.shape) // count, 1, _CELL_SHAPE[-dims:]).tolist()
+    count = 8 if dims == 2 else 4
+    sides = np.clip(np.array(content.shape) // count, 1, (4, 32, 32)[-dims:]).tolist()
     starts = [
         [int(start + (index + 0.5) * length / count - side / 2 + 0.5) for index in range(count)]
         for start, length, side in zip(content.start, content.shape, sides, strict=True)
     ]
     return [Box.of(sides, corner) for corner in product(*starts)]
+
+
+class FeatureDistribution(Config):
+    """The mean and the standard deviation of some features. A mean is None where no image has that feature."""
+
+    means: tuple[float | None, ...]
+    spreads: tuple[PositiveFloat, ...]
+
+    @staticmethod
+    def fit(rows: Sequence[Array]) -> "FeatureDistribution":
+        """Fit it to one row of features for each image, with NaN for what is missing."""
+        known = np.ma.masked_invalid(np.array(rows))
+        counts = known.count(axis=0)
+        variances = (counts * known.var(axis=0).filled(0) + _PRIOR_CASES * _PRIOR_STD**2) / (counts + _PRIOR_CASES)
+        spreads = np.sqrt(variances + _MIN_STD**2)
+        return FeatureDistribution(means=known.mean(axis=0).round(4).tolist(), spreads=spreads.round(4).tolist())
+
+    def compare(self, features: Array, other: "FeatureDistribution", other_features: Array) -> float:
+        """Return the log likelihood of `features` under this distribution, less that of the others under `other`."""
+        scores = self.standardise(features)
+        other_scores = other.standardise(other_features)
+        known = np.isfinite(scores + other_scores)
+        misfits = [np.log1p(np.square(each[known]).sum() / _DEGREES_OF_FREEDOM) for each in (scores, other_scores)]
+        widths = np.log(np.divide(other.spreads, self.spreads))[known].sum()
+        return float(widths + (_DEGREES_OF_FREEDOM + known.sum()) / 2 * (misfits[1] - misfits[0]))
+
+    def standardise(self, features: Array) -> Array:
+        return (features - np.array(self.means, float)) / self.spreads
+
+
+class AppearanceModel(Config):
+    """The distribution of each part of the training images' `Appearance`."""
+
+    polarity: FeatureDistribution
+    fine: FeatureDistribution
+    coarse: FeatureDistribution
+    layout: tuple[float, ...] | None
+    """The mean layout, if the images share one, as chest X-rays do."""
+    sides: tuple[float, float]
+    """The range of nearly all images' sides, in pixels."""
+    needed: tuple[float, float, float] = (_THRESHOLD, _THRESHOLD, _THRESHOLD)
+    """The threshold for each kind of evidence in one image: more than nearly all training images give."""
+    needed_by_most: float = _THRESHOLD / 2
+    """The threshold for the median of a folder's images."""
+
+    @staticmethod
+    def fit(images: Sequence[Appearance]) -> "AppearanceModel":
+        """Fit it to the training images, and set its thresholds by the evidence that they give themselves."""
+        layout = np.mean([image.layout for image in images], axis=0)
+        length = np.linalg.norm(layout)  # the images' mean correlation with it
+        has_layout = len(images) >= 8 and length > 0.6
+        model = AppearanceModel(
+            polarity=FeatureDistribution.fit([image.polarity for image in images]),
+            fine=FeatureDistribution.fit([image.fine_texture for image in images]),
+            coarse=FeatureDistribution.fit([image.coarse_texture for image in images]),
+            layout=(layout / length).round(3).tolist() if has_layout else None,
+            sides=np.percentile([image.side for image in images], [5, 95]).round(1).tolist(),
+        )
+        highest = np.percentile(list(map(model.weigh_evidence, images)), 99.5, axis=0, method="higher")
+        for_size = _THRESHOLD * (1 + 20 / len(images))  # a few images show little of how sizes vary
+        needed = np.maximum(highest + 1, [_THRESHOLD, for_size, for_size]).round(1).tolist()
+        needed_by_most = round(_THRESHOLD / 2 + (for_size - _THRESHOLD) / 3, 1)
+        return model.model_copy(update={"needed": tuple(needed), "needed_by_most": needed_by_most})
+
+    def weigh_evidence(self, image: Appearance) -> tuple[float, float, float]:
+        """Return the evidence that the image is inverted, that it has twice the magnification, and that it has half."""
+        correlation = float(np.dot(self.layout, image.layout)) if self.layout else 0.0
+        inverted = self.polarity.compare(-image.polarity, self.polarity, image.polarity)
+        if abs(correlation) > _SAME_LAYOUT_CORRELATION:
+            inverted -= np.sign(correlation) * _LAYOUT_EVIDENCE
+        if self.sides[0] < 32:  # smaller images have too few scales to compare
+            return inverted, 0.0, 0.0
+
+        fine = image.fine_texture
+        coarse = image.coarse_texture
+        magnified = self.fine.compare(coarse, self.coarse, coarse)
+        reduced = self.coarse.compare(fine, self.fine, fine)
+        smoothness = self.fine.standardise(fine)[0]
+        if fine[0] > _SMOOTH_GROWTH and smoothness > 0:
+            # An enlarged image leaves the finest scale empty. Blur does too, so this evidence is capped.
+            magnified += min(smoothness**2 / 2, _THRESHOLD)
+        if correlation >= _SAME_LAYOUT_CORRELATION:
+            # The usual layout shows the usual field of view, so the image's size gives its magnification.
+            magnified = _add_size_evidence(magnified, image.side / self.sides[1])
+            reduced = _add_size_evidence(reduced, self.sides[0] / image.side)
+        return inverted, magnified, reduced
+
+
+def _add_size_evidence(evidence: float, size_ratio: float) -> float:
+    if size_ratio > 1.4:
+        return max(evidence, 0) + 2 * _LAYOUT_EVIDENCE
+    return evidence - _LAYOUT_EVIDENCE if size_ratio <= 1 else evidence

@@ -7,8 +7,7 @@ import numpy as np
 
 from segwright.config import Config
 from segwright.errors import format_shape
-from segwright.planning.distribution.appearance import Appearance
-from segwright.planning.distribution.appearance_model import AppearanceModel
+from segwright.planning.distribution.appearance import Appearance, AppearanceModel
 from segwright.planning.distribution.image_warnings import ImageWarning, emit_warning
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Array
@@ -23,14 +22,12 @@ _INVERTED = (
     "%s looks inverted: bright where the training images are dark. Its mask is then wrong. "
     "Invert it, or train on images like it."
 )
-_MAGNIFIED = (
-    "%s looks as if it had about twice the magnification of the training images, or more. If so, its mask is poor. "
-    "Shrink it to their pixel size, or train on images like it."
+_RESCALED = (
+    "%s looks as if it had about {} the magnification of the training images, or {}. If so, its mask is poor. "
+    "{} it to their pixel size, or train on images like it."
 )
-_REDUCED = (
-    "%s looks as if it had about half the magnification of the training images, or less. If so, its mask is poor. "
-    "Enlarge it to their pixel size, or train on images like it."
-)
+_MAGNIFIED = _RESCALED.format("twice", "more", "Shrink")
+_REDUCED = _RESCALED.format("half", "less", "Enlarge")
 
 
 class TrainingDistribution(Config):

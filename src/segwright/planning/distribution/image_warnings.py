@@ -11,7 +11,6 @@ from statistics import median
 
 from segwright.errors import format_list
 
-_MIN_IMAGES_TO_POOL = 3
 log = logging.getLogger(__name__)
 
 
@@ -64,7 +63,7 @@ def pool_warnings(*, enabled: bool = True) -> Iterator[None]:
 
 def _log_together(warnings: Sequence[ImageWarning]) -> None:
     count = len(warnings)
-    if count >= _MIN_IMAGES_TO_POOL and median(each.evidence for each in warnings) > warnings[0].pooled_threshold:
+    if count >= 3 and median(each.evidence for each in warnings) > warnings[0].pooled_threshold:
         named = [each for each in warnings if each.evidence > 0]  # weak evidence counts if most images give it
     else:
         named = [each for each in warnings if each.evidence > each.threshold + each.penalty * math.log(count)]

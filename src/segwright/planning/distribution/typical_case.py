@@ -14,14 +14,10 @@ from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
 _NEARLY_ALL = 0.9
-_SAMPLES = 4000
 _LAGS = (1, 4, 16)
-_PERCENTILES = (10, 25, 50, 75, 90)
 _FLOOR = 0.01  # keeps a blank image's logarithms finite
 _SAMPLING_ERROR = 0.03
 _SHRINKAGE_CASES = 4  # the weight of a diagonal prior on the covariance
-_MIN_RADIUS = 5.0
-_MARGIN = 1.25
 
 
 def measure_texture(image: Volume) -> Array:
@@ -30,7 +26,7 @@ def measure_texture(image: Volume) -> Array:
     The differences are logarithms, relative to those between any two voxels. All is measured on the channels' mean.
     """
     rng = np.random.default_rng(0)
-    positions = np.array([rng.integers(length, size=_SAMPLES) for length in image.shape])
+    positions = np.array([rng.integers(length, size=4000) for length in image.shape])
     values = image.array[:, *positions].mean(0, dtype=np.float64)
     low, high = np.percentile(values, [0.5, 99.5])  # so that hot pixels do not count
     values = values.clip(low, high)
@@ -43,7 +39,7 @@ def measure_texture(image: Volume) -> Array:
             others = image.array[:, *shifted].mean(0, dtype=np.float64).clip(low, high)
             ratios[axis, column] = np.abs(values - others).mean() / mean_difference if length > 1 else 1
     smoothest = ratios[np.argsort(ratios[:, 0])[:2]]
-    percentiles = (np.percentile(values, _PERCENTILES) - low) / (high - low or 1)
+    percentiles = (np.percentile(values, (10, 25, 50, 75, 90)) - low) / (high - low or 1)
     return np.concatenate([np.log(smoothest.ravel() + _FLOOR), percentiles])
 
 
@@ -68,7 +64,7 @@ class TextureEllipsoid(Config):
         covariance = centred.T @ centred / len(textures)
         covariance += np.diag(np.diag(covariance) * _SHRINKAGE_CASES / len(textures) + _SAMPLING_ERROR**2)
         precision = np.linalg.inv(covariance)
-        radius = max(_MARGIN * _mahalanobis(centred, precision).max(), _MIN_RADIUS)
+        radius = max(1.25 * _mahalanobis(centred, precision).max(), 5.0)
         return TextureEllipsoid(mean=mean.tolist(), precision=precision.tolist(), radius=radius)
 
     def contains(self, texture: Array) -> bool:

@@ -1,20 +1,77 @@
-"""The planning rules of counting."""
+"""The settings and planning rules of counting."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from segwright.choices import Choices
+from segwright.config import Config
+from segwright.engine.optimizers import OptimizerConfig
+from segwright.engine.schedules import Schedule
 from segwright.networks.architecture import Head
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.task import TaskPlanning
 from segwright.tasks.count.network import TwoDecoders
-from segwright.tasks.count.settings import CountSettings
 from segwright.volumes.box import Array
 
-_SIGMAS_ACROSS = 4
+_LEAST_SIGMA = 0.3
+
+
+class Objective(Config):
+    """One of the three losses of counting. Its optimizer, schedule and start need `optimizers: separate`."""
+
+    name: Literal["segmentation", "density", "count"]
+    weight: NonNegativeFloat = 1.0
+    optimizer: OptimizerConfig | None = None
+    schedule: Schedule | None = None
+    """The plan's optimizer and schedule apply where these are unset."""
+    start: float = Field(default=0.0, ge=0, lt=1)
+    """As a share of the run."""
+
+
+class Counting(Config):
+    """The section `count` of a plan."""
+
+    sigma: float = Field(default=1.0, ge=_LEAST_SIGMA, le=16)
+    """The spread of each object's Gaussian, in the network's finest voxels."""
+    dots: bool = True
+    """Whether the mask to learn is a ball round each point, and not the label's own."""
+    attention: bool = False
+    optimizers: Literal["one", "separate"] = "one"
+    objectives: tuple[Objective, ...] = (
+        Objective(name="segmentation"),
+        Objective(name="density"),
+        Objective(name="count", weight=0.002),
+    )
+
+    def sigmas(self, spacing: Sequence[float]) -> list[float]:
+        """Return the Gaussian's spread along each axis, in that axis's voxels."""
+        return [max(self.sigma * min(spacing) / size, _LEAST_SIGMA) for size in spacing]
+
+    def gain(self, spacing: Sequence[float]) -> float:
+        """Return the factor by which the network's target exceeds the density, so that each peak is near 1."""
+        return math.prod(math.sqrt(2 * math.pi) * sigma for sigma in self.sigmas(spacing))
+
+    @model_validator(mode="after")
+    def _check_objectives(self) -> Self:
+        names = [objective.name for objective in self.objectives]
+        all_start_late = all(objective.start for objective in self.objectives)
+        if len(set(names)) < len(names) or "density" not in names or all_start_late:
+            raise ValueError("the objectives must differ and hold density, and one must start at 0")
+        if self.optimizers == "one" and any(each.optimizer or each.schedule or each.start for each in self.objectives):
+            raise ValueError("an objective's own optimizer, schedule and start need count.optimizers=separate")
+        return self
+
+
+class CountSettings(Config):
+    """The settings that only counting has."""
+
+    count: Counting = Field(default_factory=Counting)
 
 
 class CountPlanning(TaskPlanning):
@@ -32,7 +89,7 @@ class CountPlanning(TaskPlanning):
         choices.choose_section(
             "count",
             f"The objects are about {across:.0f} of the network's voxels across. Each is a Gaussian that sums to 1.",
-            sigma=round(float(np.clip(across / _SIGMAS_ACROSS, 1, 4)), 1),
+            sigma=round(float(np.clip(across / 4, 1, 4)), 1),
             dots=not any(case.details.is_outlined for case in fingerprint.cases),
         )
         if choices.given.get("count.optimizers") == "separate":

@@ -7,15 +7,12 @@ import numpy as np
 from segwright.choices import Choices, build_config
 from segwright.data.labels.objects import FILLED_SHARE
 from segwright.errors import format_list
-from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.survey import CaseFacts
 from segwright.planning.task import TaskPlanning
 from segwright.tasks.instances.settings import DECODER_TARGETS, InstanceSettings, Map, MapLoss, Maps
 from segwright.volumes.box import Array
-
-_SECTION_ANISOTROPY = 3  # voxels that are over so many times as deep as wide are serial sections
-_LONG_OFFSET = 5
 
 
 class InstancePlanning(TaskPlanning):
@@ -31,9 +28,8 @@ class InstancePlanning(TaskPlanning):
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
         filled = float(np.median([case.details.filled for case in fingerprint.cases]))
-        kind = DECODER_TARGETS.get(
-            choices.given.get("decoder.name", ""), "affinity" if filled > FILLED_SHARE else "binary"
-        )
+        usual_kind = "affinity" if filled > FILLED_SHARE else "binary"
+        kind = DECODER_TARGETS.get(choices.given.get("decoder.name", ""), usual_kind)
         targets = choices.choose("maps.targets", *_plan_targets(kind, filled, spacing))
         maps = build_config(Maps, {"targets": targets})
         choices.values["maps.targets"] = [target.fill_defaults(len(spacing)).model_dump() for target in maps.targets]
@@ -53,9 +49,7 @@ class InstancePlanning(TaskPlanning):
         offsets = plan.maps.offsets.values()
         dims = len(plan.patch)
         if offsets and (any(len(offset) != dims for offset in offsets) or sum(max(o) == 1 for o in offsets) < dims):
-            raise ValueError(
-                f"the affinities need {dims} numbers in each offset, and the nearest neighbour on each axis"
-            )
+            raise ValueError(f"the affinities need {dims} numbers in each offset, and each axis's nearest neighbour")
 
     def describe(self, plan: Plan, data: DataProfile) -> str:
         return f"targets: {format_list(target.kind for target in plan.maps.targets)}; decoder: {plan.decoder.name}"
@@ -70,12 +64,12 @@ class InstancePlanning(TaskPlanning):
 
 def _plan_targets(kind: str, filled: float, spacing: Array) -> tuple[list[Map], str]:
     """Return the maps to learn for a decoder that reads that kind, and the reason."""
-    by_section = bool(len(spacing) == 3 and spacing[0] > _SECTION_ANISOTROPY * spacing.min())
+    by_section = bool(len(spacing) == 3 and spacing[0] > 3 * spacing.min())  # voxels so deep are serial sections
     if kind == "polarity":
         return [Map(kind="polarity")], "The two sides of each synapse, and both together."
     if kind == "affinity":
-        reach = np.rint(_LONG_OFFSET * spacing.min() / spacing).astype(int)
-        offsets = [*np.eye(len(spacing), dtype=int).tolist(), *(row for row in np.diag(reach).tolist() if max(row) > 1)]
+        far = np.rint(5 * spacing.min() / spacing).astype(int)
+        offsets = [*np.eye(len(spacing), dtype=int).tolist(), *(row for row in np.diag(far).tolist() if max(row) > 1)]
         targets = [Map(kind="affinity", offsets=tuple(map(tuple, offsets)), by_section=by_section)]
         if filled <= FILLED_SHARE:
             targets.append(Map(kind="binary"))

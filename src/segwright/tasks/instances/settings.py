@@ -65,12 +65,10 @@ class Map(Config):
 
     @property
     def channels(self) -> int:
-        """The number of its channels."""
         return len(self.names)
 
     @property
     def names(self) -> list[str]:
-        """The name of each of its channels."""
         if self.kind == "affinity":
             return [f"affinity {','.join(map(str, offset))}" for offset in self.offsets]
         return ["pre", "post", "synapse"] if self.kind == "polarity" else [self.kind]
@@ -110,8 +108,7 @@ class Maps(Config):
 
     @property
     def channels(self) -> int:
-        """The number of the network's outputs."""
-        return sum(target.channels for target in self.targets)
+        return len(self.names)
 
     @property
     def spans(self) -> dict[str, slice]:
@@ -129,19 +126,17 @@ class Maps(Config):
 
     @property
     def names(self) -> list[str]:
-        """The name of each channel."""
         return [name for target in self.targets for name in target.names]
 
     @property
     def is_signed(self) -> list[bool]:
         """For each channel, whether it is a distance."""
-        return [target.is_distance for target in self.targets for _ in range(target.channels)]
+        return [target.is_distance for target in self.targets for _ in target.names]
 
     def activate(self, logits: Tensor) -> Tensor:
         """Map logits (channels, ...) to values from 0 to 1. A distance d becomes (d + 1) / 2, to blend alike."""
-        return torch.stack(
-            [(2 * row if signed else row).sigmoid() for row, signed in zip(logits, self.is_signed, strict=True)]
-        )
+        rows = [2 * row if signed else row for row, signed in zip(logits, self.is_signed, strict=True)]
+        return torch.stack([row.sigmoid() for row in rows])
 
 
 DecoderName = Literal["components", "watershed", "polarity", "affinity-components", "agglomeration", "mutex"]

@@ -8,7 +8,6 @@ from pydantic import Field
 from segwright.choices import Choices
 from segwright.config import Config
 from segwright.losses.dice_ce import LossConfig
-from segwright.planning.crop_rules import content_share
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.task import TaskPlanning
@@ -63,6 +62,6 @@ class SemanticPlanning(TaskPlanning):
         has_chunks = any(case.case.is_chunk for case in cases)
         if choices.values["preprocessing"] == "robust" or choices.given.get("soft_labels") or has_chunks:
             return super().crop_objection(choices, fingerprint)
-        if np.median([content_share(case) for case in cases]) > 0.75:  # the plain preprocessing crops only to save time
+        if np.median([case.content_share for case in cases]) > 0.75:  # the plain preprocessing crops only to save time
             return "The images have little or no flat border."
         return self.label_objection(fingerprint)
