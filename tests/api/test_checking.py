@@ -129,8 +129,8 @@ def test_copies_in_one_group_are_no_leak(data):
 
 
 def test_train_decodes_each_file_once(data, tmp_path, monkeypatch):
-    names, read_case = [], reader.read_case
-    monkeypatch.setattr(reader, "read_case", lambda case, *a, **k: names.append(case.name) or read_case(case, *a, **k))
+    names, decode = [], reader.CaseReader._decode
+    monkeypatch.setattr(reader.CaseReader, "_decode", lambda self, case: names.append(case.name) or decode(self, case))
     before_scoring = []
     monkeypatch.setattr("segwright.runs.images.score_run", lambda *a: before_scoring.extend(names) or score_run(*a))
     segwright.train(data, tmp_path / "run", steps=1, settings=toy.TINY)

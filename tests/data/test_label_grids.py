@@ -9,7 +9,7 @@ from PIL import Image
 import segwright
 from segwright import InputError, read
 from segwright.data.layouts.datasets import find_dataset
-from segwright.data.reader import check_headers, read_case
+from segwright.data.reader import CaseReader, check_headers
 from segwright.errors import Faults
 
 MASK = np.zeros((10, 12, 8), np.uint8)
@@ -29,7 +29,8 @@ def labels_of(root, *, trust_grid=False):
     faults = Faults()
     cases, _ = check_headers(dataset.cases.values(), faults)
     faults.refuse()
-    return [read_case(case, dataset.description, threshold=None, trust_grid=trust_grid)[1].array[0] for case in cases]
+    reader = CaseReader("semantic", dataset, threshold=None, trust_grid=trust_grid)
+    return [reader.read_files(case)[1].array[0] for case in cases]
 
 
 def dice(predictions, truth):

@@ -8,13 +8,13 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from segwright import InputError
-from segwright.data.case import Case
+from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.images.loading import read_image
 from segwright.data.labels.scheme import build_scheme
 from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.values import read_mask, unique_values
-from segwright.data.reader import read_case
+from segwright.data.reader import CaseReader
 
 IMAGE, LABEL = toy.blobs((12, 10, 8), 0)
 
@@ -77,7 +77,9 @@ def test_values_without_information_are_dropped_or_filled(tmp_path, caplog):
 
 def pair(folder, label, affine, **options):
     case = Case("a", (toy.save(folder / "image.nii", IMAGE),), toy.save(folder / "label.nii", label, affine))
-    return read_case(case, Description(), **{"threshold": None, "trust_grid": False} | options)[1].array[0]
+    dataset = Dataset(folder, {"a": case}, Description(), {})
+    reader = CaseReader("semantic", dataset, **{"threshold": None, "trust_grid": False} | options)
+    return reader.read_files(case)[1].array[0]
 
 
 def test_a_label_in_another_stored_order_or_with_a_rounded_header_is_the_same_label(tmp_path):

@@ -8,8 +8,8 @@ import toy
 
 import segwright
 from segwright import Volume
+from segwright.data.labels.conventions import warn_of_undrawn_slices
 from segwright.data.labels.scheme import LabelScheme
-from segwright.data.labels.undrawn import warn_of_undrawn_slices
 from segwright.errors import Faults
 from segwright.planning.plan import DataProfile
 from segwright.runs.opening import open_data

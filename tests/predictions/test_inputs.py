@@ -15,7 +15,7 @@ import segwright
 from segwright import InputError, Volume
 from segwright.data.images.loading import read_image
 from segwright.data.layouts.datasets import find_dataset
-from segwright.data.reader import read_case
+from segwright.data.reader import CaseReader
 from segwright.storage.checkpoint import read_checkpoint
 
 SHAPE = (14, 20, 20)  # square slices, so that a transposed label would fit too
@@ -39,12 +39,14 @@ def trained(data, run, **settings):
     return np.concatenate([tensors[key].flatten() for key in sorted(tensors)])
 
 
+def read_case(dataset, name, *, trust_grid=False):
+    return CaseReader("semantic", dataset, threshold=None, trust_grid=trust_grid).read_files(dataset.cases[name])
+
+
 def labels_of(data):
     dataset = find_dataset(data)
-    pairs = (
-        read_case(case, replace(dataset.description, overlap=False), threshold=None, trust_grid=False)
-        for case in dataset.cases.values()
-    )
+    dataset = replace(dataset, description=replace(dataset.description, overlap=False))
+    pairs = (read_case(dataset, name) for name in dataset.cases)
     return dataset.description.classes, [label.in_order("zyx").array[0] for _, label in pairs]
 
 
@@ -209,7 +211,7 @@ def test_channels_on_other_grids_are_resampled_and_the_label_may_follow_either(t
     toy.save(tmp_path / "images/a_0001.nii", 2 * ramp - 2, coarse)
     toy.save(tmp_path / "labels/a.nii", (ramp == 3).astype(np.uint8), coarse)
     dataset = find_dataset(tmp_path)
-    image, label = read_case(dataset.cases["a"], dataset.description, threshold=None, trust_grid=False)
+    image, label = read_case(dataset, "a")
     np.testing.assert_allclose(image.array, [ramp, ramp])
     assert set(np.nonzero(label.array[0])[0]) == {3, 4}
     assert "a_0001.nii is on another grid" in caplog.text
@@ -297,7 +299,7 @@ def test_trusting_the_grid_leaves_sound_headers_alone(tmp_path):
     toy.save(tmp_path / "images/a_0001.nii", image[::-1], flipped)
     toy.save(tmp_path / "labels/a.nii", label[::-1], flipped)
     dataset = find_dataset(tmp_path)
-    volumes = read_case(dataset.cases["a"], dataset.description, threshold=None, trust_grid=True)
+    volumes = read_case(dataset, "a", trust_grid=True)
     np.testing.assert_array_equal(np.concatenate([volume.array for volume in volumes]), [image, image, label])
 
 

@@ -13,7 +13,6 @@ from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.volume import Volume
 
 _OVERHANG_VOXELS = 1.5
-_LEAST_SHARE_INSIDE = 0.5
 _MOST_TOUCHING_DOTS = 4
 log = logging.getLogger(__name__)
 
@@ -23,23 +22,19 @@ class ImageLabel:
     """The label of a whole image, such as a class name or a number."""
 
     value: Any
-    source: str
-    """The row or the folder that gives it, for messages."""
+    source: str  # the row or the folder that gives it, for messages
 
 
 @dataclass(frozen=True, eq=False)
 class Annotations:
-    """The objects in one image, each with a class and a position in voxels. Voxel i spans i to i + 1.
+    """The objects in one image, each with a class and two corners in voxels. Voxel i spans i to i + 1.
 
     Files give the axes in the order (z, y, x). `align_to` puts them in the order of an image's array.
     """
 
-    names: tuple[str, ...] = ()
-    """The class of each object."""
-    corners: Array = field(default_factory=lambda: np.zeros((0, 2, 2)))
-    """Shape (objects, 2, axes): the low and the high corner, which are equal for a point."""
-    sources: tuple[str, ...] = ()
-    """The file and row of each object, for messages."""
+    names: tuple[str, ...] = ()  # of their classes
+    corners: Array = field(default_factory=lambda: np.zeros((0, 2, 2)))  # (objects, low and high, axes)
+    sources: tuple[str, ...] = ()  # the file and row of each object, for messages
 
     def __len__(self) -> int:
         return len(self.names)
@@ -86,7 +81,7 @@ class Annotations:
     def _require_inside(self, shape: Array) -> None:
         size = format_shape(shape[::-1].tolist())
         areas = np.ptp(self.corners, axis=1).prod(1)
-        is_box_outside = np.ptp(self.corners.clip(0, shape), axis=1).prod(1) < _LEAST_SHARE_INSIDE * areas
+        is_box_outside = np.ptp(self.corners.clip(0, shape), axis=1).prod(1) < 0.5 * areas
         is_outside = np.where(areas > 0, is_box_outside, ((self.centres < -0.5) | (self.centres >= shape)).any(1))
         if is_outside.any():
             first = is_outside.argmax()
@@ -103,10 +98,9 @@ class Annotations:
 
 @dataclass(frozen=True, eq=False)
 class Points(Annotations):
-    """One point for each object in an image. Their class names are empty."""
+    """One point for each object in an image. Its two corners are equal, and its class name is empty."""
 
-    mask: Array | None = None
-    """The mask that outlines the objects, if the points are their centroids."""
+    mask: Array | None = None  # the mask that outlines the objects, if the points are their centroids
 
     @staticmethod
     def at(coordinates: Array, mask: Array | None = None) -> "Points":
@@ -118,14 +112,10 @@ class Points(Annotations):
 class BoundingBoxes(Annotations):
     """One axis-aligned box for each object in an image."""
 
-    scores: tuple[float, ...] = ()
-    """The confidence of each predicted box."""
-    difficult: tuple[bool, ...] = ()
-    """Pascal VOC's flag for each box. Such a box trains, but a score counts it neither as found nor as missed."""
-    crowds: "BoundingBoxes | None" = None
-    """COCO's boxes round many objects at once, on the file's axes. A prediction within one is not scored."""
-    image_size: tuple[int, ...] = ()
-    """The width and height of the image, if the file states them."""
+    scores: tuple[float, ...] = ()  # the confidence of each predicted box
+    difficult: tuple[bool, ...] = ()  # Pascal VOC's flag: such a box trains, but is neither found nor missed
+    crowds: "BoundingBoxes | None" = None  # COCO's, on the file's axes. A prediction within one is not scored
+    image_size: tuple[int, ...] = ()  # the width and height of the image, if the file states them
 
     def select(self, keep: Array) -> Self:
         return replace(super().select(keep), scores=_select(self.scores, keep), difficult=_select(self.difficult, keep))
@@ -137,10 +127,8 @@ class BoundingBoxes(Annotations):
     def _require_inside(self, shape: Array) -> None:
         size = tuple(shape[::-1].tolist())
         if all(self.image_size) and self.image_size not in ((), size):
-            raise InputError(
-                f"{self.sources[0]}: is for an image of {format_shape(self.image_size)}, but that has "
-                f"{format_shape(size)}. Give the image that was labelled, or correct the file."
-            )
+            sizes = f"is for an image of {format_shape(self.image_size)}, but that has {format_shape(size)}"
+            raise InputError(f"{self.sources[0]}: {sizes}. Give the image that was labelled, or correct the file.")
         super()._require_inside(shape)
 
 

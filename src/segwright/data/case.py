@@ -17,17 +17,12 @@ class Case:
     name: str
     images: tuple[Path, ...]
     label: Path
-    box: Box | None = None
-    """The part of the files that the case covers, on the first image's grid, if not all."""
-    drawn: tuple[str, ...] | None = None
-    """The classes that its label draws, if not all."""
+    box: Box | None = None  # the part of the files that the case covers, on the first image's grid, if not all
+    drawn: tuple[str, ...] | None = None  # the classes that its label draws, if not all
     origin: "Origin | None" = field(default=None, compare=False)
-    is_chunk: bool = False
-    """Whether its box is read alone, since the files may be larger than the memory."""
-    annotation: Annotations | ImageLabel | None = field(default=None, compare=False)
-    """The label, if it is not a mask. `label` is then the file or folder that gave it."""
-    stratum: str | None = field(default=None, compare=False)
-    """The category of the whole case, such as a classifier's class. A sample of cases is spread over these."""
+    is_chunk: bool = False  # whether its box is read alone, since the files may be larger than the memory
+    annotation: Annotations | ImageLabel | None = field(default=None, compare=False)  # if `label` gives no mask
+    stratum: str | None = field(default=None, compare=False)  # its category, over which samples of cases are spread
 
     @property
     def masks(self) -> tuple[Path, ...]:
@@ -46,8 +41,7 @@ class Origin:
     """The data set that a case came from, where several were merged."""
 
     description: Description
-    values: dict[int, int]
-    """The merged set's label value for each of this set's."""
+    values: dict[int, int]  # the merged set's label value for each of this set's
 
 
 class NamedSplit(Config):
@@ -65,18 +59,12 @@ class Dataset:
     root: Path
     cases: dict[str, Case]
     description: Description
-    groups: dict[str, str]
-    """The group of each case, such as its patient. A group is held out whole."""
-    parts: tuple["Dataset", ...] = ()
-    """The data sets that it was merged from. Each is split on its own."""
-    prefix: str = ""
-    """What merging has put before its cases' names."""
-    held_out: tuple[str, ...] = ()
-    """The cases that validate, where the user has named them."""
-    by_patient: bool = False
-    """Whether the groups are patients that were found, and not the user's own."""
-    named_split: NamedSplit | None = None
-    """A split that takes the place of any fold."""
+    groups: dict[str, str]  # the group of each case, such as its patient, which is held out whole
+    parts: tuple["Dataset", ...] = ()  # the data sets that it was merged from, each split on its own
+    prefix: str = ""  # what merging has put before its cases' names
+    held_out: tuple[str, ...] = ()  # the cases that validate, where the user has named them
+    by_patient: bool = False  # whether the groups are patients that were found, and not the user's own
+    named_split: NamedSplit | None = None  # a split that takes the place of any fold
 
 
 def require_plain_name(name: str, where: object) -> None:

@@ -41,37 +41,23 @@ class Description:
 
     path: Path | None = None
     channel_names: tuple[str, ...] = ()
-    classes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """Each named class or region with its label values, in the file's order. The background is not among them."""
-    paint: tuple[int, ...] | None = None
-    """For regions: the value that each one writes into a prediction."""
+    classes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # values of each class or region but 0
+    paint: tuple[int, ...] | None = None  # for regions: the value that each one writes into a prediction
     ignore: int | None = None
-    files: dict[str, tuple[list[str], str]] = field(default_factory=dict)
-    """nnU-Net's explicit list: the images and the label of each case."""
-    listed_labels: tuple[str, ...] = ()
-    """The Decathlon's list of training labels."""
-    named: dict[str, int] = field(default_factory=dict)
-    """The value of each class that labels name themselves, by file or by segment, under each `spelling_key`."""
-    drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """From `annotated.json`: the classes that were drawn in a case. One that is not listed has them all."""
-    overlap: bool | None = None
-    """Whether masks keep their overlap, each as one bit of a label's value. None until the data has shown it."""
-    predicted: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """For evaluation: the classes as the predictions state them, which may be numbered otherwise."""
-    valid: dict[Path, Path] = field(default_factory=dict)
-    """For some label files, a mask that is 0 where they do not count."""
-    soft: bool = False
-    """Whether the labels are alpha mattes."""
-    object_masks: bool = False
-    """Whether each file in a folder of masks is one object, and not one class."""
-    foreground: int | None = None
-    """For binary masks: the value that stands for their one class, whether a file holds 1 or 255."""
-    by_colour: bool = False
-    """Whether a label with a palette is read as its colours, and not as its indices."""
-    learnt: frozenset[int] = frozenset()
-    """The label values of a run that is resumed. They stay classes, whatever they look like."""
+    files: dict[str, tuple[list[str], str]] = field(default_factory=dict)  # nnU-Net's images and label a case
+    listed_labels: tuple[str, ...] = ()  # the Decathlon's list of training labels
+    named: dict[str, int] = field(default_factory=dict)  # the value of each mask's name, by its `spelling_key`
+    drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by case. Others have all classes
+    overlap: bool | None = None  # whether masks keep their overlap, as bits. None until the data has shown it
+    predicted: dict[str, tuple[int, ...]] = field(default_factory=dict)  # `classes`, as predictions number them
+    valid: dict[Path, Path] = field(default_factory=dict)  # by label: a mask that is 0 where it does not count
+    soft: bool = False  # whether the labels are alpha mattes
+    object_masks: bool = False  # whether each file in a folder of masks is one object, and not one class
+    foreground: int | None = None  # the value for the one class of binary masks, whether a file holds 1 or 255
+    by_colour: bool = False  # whether a label with a palette is read as its colours, and not as its indices
+    learnt: frozenset[int] = frozenset()  # a resumed run's values, which stay classes whatever they look like
+    # Filled as labels with unnamed channels are read: by folder, the first that was one-hot, and the first not.
     one_hot: dict[tuple[Path, bool], Path] = field(default_factory=dict, compare=False)
-    """Filled as labels with unnamed channels are read: by folder, the first that was one-hot, and the first not."""
 
     @property
     def values(self) -> set[int]:
@@ -98,10 +84,8 @@ class Description:
 
 
 def name_key(name: str) -> str:
-    """Return the key by which classes are matched: `Brainstem`, `Brain_Stem` and `brain-stem` have one.
-
-    A separator counts between two digits (`rib_1_1` is not `rib_11`), and so does a sign (`CD4-` is not `CD4`).
-    """
+    """Return the key by which classes are matched: `Brainstem`, `Brain_Stem` and `brain-stem` have one."""
+    # A separator counts between two digits (`rib_1_1` is not `rib_11`), and so does a sign (`CD4-` is not `CD4`).
     spaced = re.sub(r"(?<=[^\W_])-(?=[^\W_])| - |(?<=[^\W\d])\.|\.(?!\d)", " ", spelling_key(name))
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(unicodedata.normalize("NFC", spaced).split()))
 
@@ -146,9 +130,8 @@ def _read_dataset_json(path: Path) -> Description:
         named[name if name not in named else f"{name} ({values[0]})"] = values
     ignore = next((named.pop(name)[0] for name in list(named) if name.lower() == "ignore"), None)
     classes = {name: values for name, values in named.items() if values != (0,)}
-    paint = None
-    if any(len(values) > 1 for values in classes.values()):
-        paint = tuple(keys.regions_class_order or ())
+    paint = tuple(keys.regions_class_order or ()) if any(len(values) > 1 for values in classes.values()) else None
+    if paint is not None:
         _require_paintable(path, classes, paint)
     channels = keys.channel_names or keys.modality
     return Description(

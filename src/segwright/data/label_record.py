@@ -20,8 +20,7 @@ class LabelRecord(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     task: str | None = None
-    labels: dict[str, int] = {}
-    """The value, or the channel from 1, of each class, where the training labels named their classes."""
+    labels: dict[str, int] = {}  # the value, or the channel from 1, of each class that the training labels named
     regions: dict[str, tuple[int, ...]] = {}
     regions_class_order: tuple[int, ...] = ()
     ignore: int | None = None
@@ -30,10 +29,8 @@ class LabelRecord(BaseModel):
     spacing: tuple[PositiveFloat, ...] = ()
     trust_grid: bool = False
     overlap: bool | None = None
-    partial_labels: bool = True
-    """Whether `annotated.json` is followed."""
-    background: bool = False
-    """Whether the value 0 is scored as a class."""
+    partial_labels: bool = True  # whether `annotated.json` is followed
+    background: bool = False  # whether the value 0 is scored as a class
 
     @staticmethod
     def read(folder: Path) -> "LabelRecord":

@@ -8,17 +8,16 @@ import numpy as np
 
 from segwright.data.annotations import Annotations
 from segwright.data.case import Case, Dataset
-from segwright.data.description import Description
 from segwright.data.images import grids
-from segwright.data.images.loading import TRUST_GRID, read_image
+from segwright.data.images.loading import read_image
 from segwright.data.images.rules import CURRENT_RULES, ReadingRules
+from segwright.data.labels.conventions import require_no_void, warn_of_undrawn_slices
 from segwright.data.labels.cropping import may_be_cropped, uncrop_label
 from segwright.data.labels.files import read_label_file, read_label_header
 from segwright.data.labels.mattes import OPAQUE, read_matte
 from segwright.data.labels.overlap import require_no_movie
 from segwright.data.labels.slice_masks import order_by_dicom_slices, require_same_slices
 from segwright.data.labels.smoothing import require_sharp
-from segwright.data.labels.undrawn import require_no_void, warn_of_undrawn_slices
 from segwright.data.labels.values import renumber_values, unique_values
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, format_list
@@ -62,11 +61,8 @@ class CaseReader:
         return self.labels.to_mask(label, image, self.description)
 
     def read_files(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume | None]:
-        """Return the case's image, and its mask with the values that were saved, unchecked."""
-        kept = self._kept.pop(case, None)
-        image, mask = kept or read_case(
-            case, self.description, threshold=self._threshold, trust_grid=self._trust_grid, reading=self.reading
-        )
+        """Return the case's image, and any mask on the same grid, with the values that were saved, unchecked."""
+        image, mask = self._kept.pop(case) if case in self._kept else self._decode(case)
         size = image.array.nbytes + (mask.array.nbytes if mask else 0)
         if keep and size <= self._free_bytes:
             self._free_bytes -= size
@@ -77,7 +73,7 @@ class CaseReader:
         """Return the values of the classes in the case's label, without decoding its image. Objects count as 1."""
         if not case.masks:
             return set(self.description.class_values(case.class_names))
-        mask = self._binarise_matte(_read_case_mask(case, self.description, self._threshold))
+        mask = self._binarise_matte(self._decode_mask(case))
         values = set(self._check_mask(case, mask))
         return {int(v != 0) for v in values - {self.description.ignore}} if self.labels.numbers_objects else values
 
@@ -90,6 +86,34 @@ class CaseReader:
     def free_memory(self) -> None:
         self._kept.clear()
 
+    def _decode(self, case: Case) -> tuple[Volume, Volume | None]:
+        chunk = case.box if case.is_chunk else None
+        image = read_image(case.images, trust_grid=self._trust_grid, box=chunk, reading=self.reading)
+        box = None if case.is_chunk else case.box
+        if not case.masks:
+            return image.cropped(box), None
+        require_no_movie(image, case.label, case.origin.description if case.origin else self.description)
+        names = (case.label, case.images[0])
+        remedy = None if self._trust_grid else "train with --set trust_grid=true"
+        mask = order_by_dicom_slices(self._decode_mask(case), *names, trust_grid=remedy)
+        mask = uncrop_label(mask, image, names)
+        if not (self._trust_grid and mask.shape == image.shape) and _needs_resampling(case, mask, image):
+            log.info("%s is on a grid of its own, and is brought to that of %s by their headers.", *names)
+            mask = grids.resample_to_grid(mask, image, names, labels=True)
+        else:
+            mask = grids.match_grid(mask, image, names, trust_grid=remedy)
+        return image.cropped(box), mask.cropped(box)
+
+    def _decode_mask(self, case: Case) -> Volume:
+        """Return the case's mask on the grid of its file, with the label values of the whole data set."""
+        box = case.box if case.is_chunk else None
+        if self.description.soft:
+            return read_matte(case.label, box)
+        if case.origin is None:
+            return read_label_file(case.label, self.description, threshold=self._threshold, box=box)
+        mask = read_label_file(case.label, case.origin.description, threshold=self._threshold, box=box)
+        return mask.holding(renumber_values(mask.array, case.origin.values, case.label))
+
     def _binarise_matte(self, mask: Volume) -> Volume:
         return mask.holding((mask.array > OPAQUE / 2).view(np.uint8)) if self.description.soft else mask
 
@@ -99,50 +123,12 @@ class CaseReader:
         description = self.description
         are_classes = not self.labels.numbers_objects
         if not (description.overlap or description.soft):
-            require_sharp(mask.array[0], description.values, case.label, are_classes=are_classes, values=values)
+            require_sharp(mask.array[0], description.values, case.label, are_classes=are_classes)
             if self.labels.is_dense:
                 require_no_void(values, description, case.label, of_classes=are_classes)
                 warn_of_undrawn_slices(mask, description.ignore, case.label)
         self._checked.add(case)
         return values
-
-
-def read_case(
-    case: Case,
-    description: Description,
-    *,
-    threshold: float | None,
-    trust_grid: bool,
-    reading: ReadingRules = CURRENT_RULES,
-) -> tuple[Volume, Volume | None]:
-    """Return the case's image, and its mask on the same grid. The mask is None if the label is an annotation."""
-    image = read_image(case.images, trust_grid=trust_grid, box=case.box if case.is_chunk else None, reading=reading)
-    box = None if case.is_chunk else case.box
-    if not case.masks:
-        return image.cropped(box), None
-    require_no_movie(image, case.label, case.origin.description if case.origin else description)
-    mask = _read_case_mask(case, description, threshold)
-    names = (case.label, case.images[0])
-    remedy = None if trust_grid else TRUST_GRID
-    mask = order_by_dicom_slices(mask, *names, trust_grid=remedy)
-    mask = uncrop_label(mask, image, names)
-    if not (trust_grid and mask.shape == image.shape) and _needs_resampling(case, mask, image):
-        log.info("%s is on a grid of its own, and is brought to that of %s by their headers.", *names)
-        mask = grids.resample_to_grid(mask, image, names, labels=True)
-    else:
-        mask = grids.match_grid(mask, image, names, trust_grid=remedy)
-    return image.cropped(box), mask.cropped(box)
-
-
-def _read_case_mask(case: Case, description: Description, threshold: float | None) -> Volume:
-    """Return the case's mask on the grid of its file, with the label values of the whole data set."""
-    box = case.box if case.is_chunk else None
-    if description.soft:
-        return read_matte(case.label, box)
-    if case.origin is None:
-        return read_label_file(case.label, description, threshold=threshold, box=box)
-    mask = read_label_file(case.label, case.origin.description, threshold=threshold, box=box)
-    return mask.holding(renumber_values(mask.array, case.origin.values, case.label))
 
 
 def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], int]:
@@ -166,10 +152,8 @@ def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
     if pictures and volumes:
         few, many = sorted((pictures, volumes), key=len)
         kinds = ("2D", "3D") if few is pictures else ("3D", "2D")
-        faults.append(
-            f"{format_list(case.images[0] for case in few)}: is {kinds[0]}, but {many[0].images[0]} is {kinds[1]}. "
-            "Train a model for each kind."
-        )
+        names = format_list(case.images[0] for case in few)
+        faults.append(f"{names}: is {kinds[0]}, but {many[0].images[0]} is {kinds[1]}. Train a model for each kind.")
         few.clear()
     if lone_slices and not volumes:
         log.info("%d image(s) have an axis of length 1, which is dropped: the data is 2D.", len(lone_slices))

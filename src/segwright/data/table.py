@@ -20,10 +20,8 @@ class Table:
     """The header and the rows of a CSV file."""
 
     path: Path
-    columns: list[str]
-    """The names of the columns, in lower case, with `_` between words."""
-    rows: dict[int, list[str]]
-    """The rows that are not empty, by their number in a spreadsheet."""
+    columns: list[str]  # the names of the columns, in lower case, with `_` between words
+    rows: dict[int, list[str]]  # the rows that are not empty, by their number in a spreadsheet
     header_row: int = 1
 
     @property

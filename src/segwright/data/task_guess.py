@@ -8,15 +8,8 @@ import numpy as np
 from segwright.data.annotations import are_single_voxels
 from segwright.data.case import Dataset
 from segwright.data.description import Description
-from segwright.data.labels.conventions import (
-    LabelParts,
-    SampledLabel,
-    detect_foreground,
-    detect_palettes,
-    sample_labels,
-)
+from segwright.data.labels import conventions
 from segwright.data.labels.objects_or_classes import may_number_objects, numbers_objects
-from segwright.data.labels.undrawn import require_no_scribbles, require_no_void
 from segwright.data.layouts.annotation_files import build_dataset, find_annotations, lists_masks, number_classes
 from segwright.data.layouts.class_folders import find_class_folders, require_meant_as_classes
 from segwright.data.task_labels import find_labels
@@ -55,28 +48,29 @@ def guess_from_files(data: Path, target: str | None, faults: Faults) -> tuple[Da
 
 
 def guess_from_masks(
-    labels: LabelParts, description: Description, task: str | None, *, predictions: Sequence[Path] = ()
+    labels: conventions.LabelParts, description: Description, task: str | None, *, predictions: Sequence[Path] = ()
 ) -> tuple[Description, str]:
     """Return the description by which to read these masks, or boxes in them, and the task if none is given.
 
     Masks that seem to leave parts undrawn without saying so are refused. `predictions` are masks that will be scored
     against them, and so must be read alike. With those, the task is never to count.
     """
-    description = detect_palettes(description, [*(path for path, _ in labels), *predictions])
-    sample = sample_labels(labels, description)
-    description = detect_foreground(description, sample)
+    description = conventions.detect_palettes(description, [*(path for path, _ in labels), *predictions])
+    sample = conventions.sample_labels(labels, description)
+    description = conventions.detect_foreground(description, sample)
     if task is None and not predictions and _are_dot_images(sample, description):
         return description, "count"
     if task is None or not find_labels(task).numbers_objects:
-        require_no_scribbles(sample, description)
+        conventions.require_no_scribbles(sample, description)
     if task is None:
         task = "instances" if numbers_objects(sample, description) else "semantic"
+    are_classes = not find_labels(task).numbers_objects
     for label in sample:
-        require_no_void(label.values, description, label.path, of_classes=not find_labels(task).numbers_objects)
+        conventions.require_no_void(label.values, description, label.path, of_classes=are_classes)
     return description, task
 
 
-def _are_dot_images(sample: Sequence[SampledLabel], description: Description) -> bool:
+def _are_dot_images(sample: Sequence[conventions.SampledLabel], description: Description) -> bool:
     if description.ignore is not None or description.classes or not may_number_objects(description):
         return False
     masks = [label.volume.array[0] for label in sample]

@@ -167,11 +167,7 @@ def _list_phrases(title: str) -> set[str]:
 
 
 def find_informative_names(names: Sequence[str]) -> tuple[str, ...]:
-    """Return the names with "" for each that says nothing of its channel, or () if none says anything.
-
-    `Channel:0:1` and `C2` only count. What all names share at either end is the image's title, and is left out:
-    `well3_DAPI.tif` and `well3_GFP.tif` give `DAPI` and `GFP`.
-    """
+    """Return the names with "" for each that says nothing, as `Channel:0:1` and `C2` do, or () if all do."""
     names = _strip_title(names)
     keys = list(map(channel_key, names))
     says_nothing = [keys.count(key) > 1 or _GENERIC.fullmatch(key) for key in keys]
@@ -180,10 +176,7 @@ def find_informative_names(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def match_channels(found: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
-    """Return the index in `found` of each wanted channel, or None if the two name different channels.
-
-    Both come from `find_informative_names`, and have one length. Unnamed channels fill the remaining positions.
-    """
+    """Return the index in `found` of each wanted channel, or None if they differ. Unnamed ones fill the gaps."""
     found_keys = list(map(channel_key, found))
     wanted_keys = list(map(channel_key, wanted))
     spare = [index for index, key in enumerate(found_keys) if not key or key not in wanted_keys]
@@ -223,6 +216,7 @@ def channel_key(name: str) -> str:
 
 
 def _strip_title(names: Sequence[str]) -> list[str]:
+    """Leave out what all names share at either end: `well3_DAPI.tif` and `well3_GFP.tif` give `DAPI` and `GFP`."""
     if len(names) > 1:
         words = list(map(_WORD.findall, names))
         prefix = os.path.commonprefix(words)  # noqa: RUF071 (of whole words)

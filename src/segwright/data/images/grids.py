@@ -1,7 +1,4 @@
-"""Bring one volume to the grid of another: by reordering its axes where the grids are one, or else by resampling.
-
-`names` is always what messages call the two: the volume, and the reference whose grid it must take.
-"""
+"""Bring one volume to the grid of another: by reordering its axes where the grids are one, or else by resampling."""
 
 import logging
 from dataclasses import replace
@@ -16,11 +13,10 @@ from segwright.volumes.formats.orientation_tag import invert_orientation, orient
 from segwright.volumes.orientation import corner_offsets, matching_orientation
 from segwright.volumes.volume import Volume
 
-Names = tuple[object, object]
+Names = tuple[object, object]  # what messages call a volume, and the reference whose grid it must take
 NAME_THE_AXES = "Save each stack as ImageJ TIFF or OME-TIFF, with its axes named: ZYX for slices, CYX for channels."
 _GRID_TOLERANCE_VOXELS = 0.25
 _ORIGIN_TOLERANCE_VOXELS = 1.01  # writers differ over whether an origin is a voxel's centre or its corner
-_MAX_SHARE_OUTSIDE = 0.5
 _CLEAR_FIT = 0.25  # of the variance explained
 _CLEAR_LEAD = 3  # times the other fit
 log = logging.getLogger(__name__)
@@ -63,7 +59,13 @@ def match_grid(volume: Volume, reference: Volume, names: Names, *, trust_grid: s
     if can_resample(volume, reference) and same_grid(volume, reference):
         volume = matching_orientation(volume, reference).apply(volume)
     elif can_resample(volume, reference) and trust_grid is not None:
-        raise _offset_error(volume, reference, names, trust_grid)
+        orientation = matching_orientation(volume, reference)
+        if reference.shape not in (orientation.shape, volume.shape):
+            raise _shape_error(volume, reference, names)
+        affine = orientation.affine(volume) if orientation.shape == reference.shape else volume.affine
+        mm = np.linalg.norm(corner_offsets(affine, reference), axis=0).max()
+        remedy = f", or, if only its header is wrong, pair the voxels by index: {trust_grid}" if trust_grid else ""
+        raise InputError(f"{names[0]}: lies up to {mm:.3g} mm away from {names[1]}. Resample it to that grid{remedy}.")
     elif _squeeze_shape(volume.in_order(reference.order)) == _squeeze_shape(reference):  # as viewers pair them
         volume = volume.in_order(reference.order)
     elif _squeeze_shape(volume) != _squeeze_shape(reference):
@@ -99,17 +101,14 @@ def resample_to_grid(volume: Volume, reference: Volume, names: Names, *, labels:
 
 def check_share_outside(share: float, names: Names) -> None:
     """Warn of the share of a label's foreground that lies outside its image, and refuse the label if most does."""
-    if share > _MAX_SHARE_OUTSIDE:
+    if share > 0.5:
         raise InputError(f"{names[0]}: lies mostly outside {names[1]}. Check that it was drawn on that image.")
     if share:
         log.warning("%s: %.2g%% of what it marks lies outside %s, and is left out.", names[0], 100 * share, names[1])
 
 
 def _align_pictures(volume: Volume, reference: Volume, names: Names, trust_grid: str | None) -> Volume:
-    """Return a volume without a position in the patient, rotated as it was drawn on the reference.
-
-    Refuse it if their origins lie apart, or if their Orientation tags differ and the content does not decide.
-    """
+    """Return a volume without a position, rotated as it was drawn on the reference. Refuse one that fits unclearly."""
     remedy = f", or pair the voxels as they are stored: {trust_grid}" if trust_grid else ""
     header = get_header(volume)
     other = get_header(reference)
@@ -153,23 +152,11 @@ def _measure_fit(label: Array, image: Array) -> float:
     step = label[0].size // 2**20 + 1
     foreground = (label != 0).any(0).ravel()[::step]
     brightness = image.reshape(len(image), -1)[:, ::step].mean(0)
-    if not foreground.std() or not brightness.std():
-        return 0
-    return np.corrcoef(foreground, brightness)[0, 1] ** 2
+    return np.corrcoef(foreground, brightness)[0, 1] ** 2 if foreground.std() and brightness.std() else 0
 
 
 def _squeeze_shape(volume: Volume) -> list[int]:
     return [length for length in volume.shape if length > 1]
-
-
-def _offset_error(volume: Volume, reference: Volume, names: Names, trust_grid: str) -> InputError:
-    orientation = matching_orientation(volume, reference)
-    if reference.shape not in (orientation.shape, volume.shape):
-        return _shape_error(volume, reference, names)
-    affine = orientation.affine(volume) if orientation.shape == reference.shape else volume.affine
-    distance_mm = np.linalg.norm(corner_offsets(affine, reference), axis=0).max()
-    remedy = f", or, if only its header is wrong, pair the voxels by index: {trust_grid}" if trust_grid else ""
-    return InputError(f"{names[0]}: lies up to {distance_mm:.3g} mm away from {names[1]}. Resample it to that{remedy}.")
 
 
 def _shape_error(volume: Volume, reference: Volume, names: Names) -> InputError:

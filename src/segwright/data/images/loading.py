@@ -17,7 +17,6 @@ from segwright.volumes.formats.orientation_tag import invert_orientation, orient
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
-TRUST_GRID = "train with --set trust_grid=true"
 log = logging.getLogger(__name__)
 
 
@@ -32,13 +31,10 @@ def read_image(
 ) -> Volume:
     """Return the image in a case's files, with one or more channels from each, on the grid of the first.
 
-    `channels` is the number that a model takes, if the image is for one. `box` needs files of one shape.
-    To read many boxes, give the files `opened`, so that their headers are parsed once.
+    `channels` is a model's number, if any. `box` needs files of one shape, and `opened` spares parsing them again.
     """
-    volumes = [
-        _clean(_crop(volume, box, reading), path, channels, reading, in_place=True)
-        for volume, path in zip(opened or list(map(read, paths)), paths, strict=True)
-    ]
+    crops = (_crop(volume, box, reading) for volume in opened or list(map(read, paths)))
+    volumes = [_clean(crop, path, channels, reading, in_place=True) for crop, path in zip(crops, paths, strict=True)]
     return reading.order_channels(_join(volumes, paths, trust_grid), paths[0])
 
 
@@ -65,10 +61,8 @@ def match_channel_count(image: Volume, channels: int, name: object) -> Volume:
     if channels == 1 and is_grey(image.array):
         return image.holding(image.array[:1])
     if image.channels != channels:
-        raise InputError(
-            f"{name}: has {image.channels} channel(s), but the model takes {channels}. Give the same channels as in "
-            "training, in one file or as NAME_0000, NAME_0001, ..."
-        )
+        remedy = "Give the same channels as in training, in one file or as NAME_0000, NAME_0001, ..."
+        raise InputError(f"{name}: has {image.channels} channel(s), but the model takes {channels}. {remedy}")
     return image
 
 

@@ -144,9 +144,8 @@ def _choose_channel_names(
     if not counts:
         return ()
     common = max(counts, key=lambda found: (all(found), counts[found]))
-    mismatched = [
-        path for path, found in names.items() if len(found) == len(common) and not match_channels(found, common)
-    ]
+    comparable = [path for path in names if len(names[path]) == len(common)]
+    mismatched = [path for path in comparable if not match_channels(names[path], common)]
     if mismatched and len(common) in (1, len(declared)):
         usual = next(path for path in names if names[path] == common)
         message = "%s names its channel(s) %s, and %s names them %s. They are taken to be the same, in that order."

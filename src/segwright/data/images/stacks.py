@@ -16,7 +16,6 @@ from segwright.volumes.box import Array
 from segwright.volumes.formats.slices import slice_files
 from segwright.volumes.reading import read, read_label
 
-_STACKS_CHECKED = 5
 _SLICES_CHECKED = 8
 _THUMBNAIL_PIXELS = 64
 _SHADING_SIGMA = 6  # in a thumbnail's pixels; anything wider may be uneven illumination
@@ -44,7 +43,7 @@ def check_stacks(cases: Iterable[Case], *, trusted: bool) -> None:
     if trusted:
         return
     kinds = {}
-    for case in stacks[:: math.ceil(len(stacks) / _STACKS_CHECKED)]:
+    for case in stacks[:: math.ceil(len(stacks) / 5)]:
         with Faults().collect():  # a damaged file is reported when its case is read
             kinds[case.images[0]] = _classify_stack(case)
     unrelated = [folder for folder, kind in kinds.items() if kind == "unrelated"]

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def may_be_cropped(label: Volume, image: Volume) -> bool:
     """Return whether the label may be a crop of the image's grid. It is decoded only if the headers cannot tell."""
-    if _is_one_voxel(label):
+    if max(label.shape) == 1:
         return _is_placeholder(label)
     return _cropped_box(label, image) is not None and not _may_have_lost_its_origin(label, image)
 
@@ -58,7 +58,7 @@ def uncrop_pair(predicted: Volume, truth: Volume, names: grids.Names) -> tuple[V
 
 def enclosing_grid(masks: Sequence[Volume]) -> Volume:
     """Return the first mask's grid, grown to hold the others that are crops of one grid. Its voxels mean nothing."""
-    first, *others = [mask for mask in masks if not _is_one_voxel(mask)] or masks
+    first, *others = [mask for mask in masks if max(mask.shape) > 1] or masks
     boxes = [Box.of(first.shape), *filter(None, (_cropped_box(mask, first) for mask in others))]
     if len(boxes) > 1:  # then a mask of the first one's shape may be a crop too
         boxes += filter(None, (_lattice_box(mask, first) for mask in others))
@@ -106,10 +106,8 @@ def _lattice_box(label: Volume, image: Volume) -> Box | None:
 
 
 def _may_have_lost_its_origin(label: Volume, image: Volume) -> bool:
-    """Return whether the label has the image's very affine, and was not cut where its drawing ends.
-
-    Such a header may be a default, or a copy of the image's, on the label of another case or of another crop.
-    """
+    """Return whether the label has the image's very affine, and was not cut where its drawing ends."""
+    # Such a header may be a default, or a copy of the image's, on the label of another case or of another crop.
     if grids.is_slicer_segmentation(label) or not np.allclose(label.affine, image.affine, rtol=1e-4, atol=1e-4):
         return False
     drawn = bounding_box(np.asarray(label.array.any(0)))
@@ -127,13 +125,9 @@ def _adopt_affine(label: Volume, image: Volume) -> Volume:
     return label
 
 
-def _is_one_voxel(label: Volume) -> bool:
-    return max(label.shape) == 1
-
-
 def _is_placeholder(label: Volume) -> bool:
     """3D Slicer saves a segmentation with nothing in it as one voxel, wherever the image may be."""
-    return _is_one_voxel(label) and not label.array.any()
+    return max(label.shape) == 1 and not label.array.any()
 
 
 def _make_blank(grid: Volume, like: Volume) -> Volume:

@@ -12,20 +12,13 @@ from segwright.data.images.grids import match_grid
 from segwright.data.labels.cropping import enclosing_grid, paste_on_grid
 from segwright.data.labels.named_masks import list_mask_files, name_class_files, read_class_names
 from segwright.data.labels.overlap import ValuedMasks, has_mask_channels, join_masks, read_mask_channels
-from segwright.data.labels.values import (
-    BINARY_VALUES,
-    THRESHOLD,
-    decode_mask,
-    palette_values,
-    read_mask,
-    smallest_type,
-    unique_values,
-)
+from segwright.data.labels.values import THRESHOLD, decode_mask, palette_values, read_mask, smallest_type, unique_values
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array, Box
 from segwright.volumes.reading import read, read_label
 from segwright.volumes.volume import Volume
 
+BINARY_VALUES = frozenset({1, 255, 65535})  # what programs write for "true" in a binary mask
 _NamedMasks = Iterator[tuple[str, Array]]
 log = logging.getLogger(__name__)
 
@@ -39,10 +32,7 @@ def read_label_header(path: Path, image: Volume | None = None) -> Volume:
 def read_label_file(
     path: Path, description: Description, *, threshold: float | None, remedy: str = THRESHOLD, box: Box | None = None
 ) -> Volume:
-    """Return the mask as one channel of integers, with the ignore label outside its valid mask.
-
-    It raises `OverlapFound` if its classes overlap and the description has not yet decided on that.
-    """
+    """Return the mask as one channel of integers, ignored outside its valid mask. It may raise `OverlapFound`."""
     label = _read_values(path, description, threshold, remedy, box)
     valid = description.valid.get(path)
     if valid is None:

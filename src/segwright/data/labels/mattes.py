@@ -10,8 +10,7 @@ from segwright.volumes.box import Box
 from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
-OPAQUE = 254
-"""The level of a voxel that is all foreground. 255 stays free for what counts for nothing."""
+OPAQUE = 254  # a soft label's level where all is foreground. 255 stays free for what counts for nothing
 
 
 def read_matte(path: Path, box: Box | None = None) -> Volume:
@@ -22,7 +21,5 @@ def read_matte(path: Path, box: Box | None = None) -> Volume:
         raise InputError(f"{path}: is in colour, with no alpha channel. Save the matte in grey.")
     alpha = array[-1:] / np.float32(np.iinfo(array.dtype).max if array.dtype.kind == "u" and array.max() > 1 else 1)
     if not -0.01 <= alpha.min() <= alpha.max() <= 1.01:
-        raise InputError(
-            f"{path}: holds {array.min():g} to {array.max():g}. Save a matte as 0 to 1, or in 8 or 16 unsigned bits."
-        )
+        raise InputError(f"{path}: holds {array.min():g} to {array.max():g}. Save a matte as 0 to 1, uint8 or uint16.")
     return volume.holding(np.rint(alpha.clip(0, 1) * OPAQUE).astype(np.uint8))

@@ -1,7 +1,4 @@
-"""Read the names in a folder of masks or a 3D Slicer segmentation: number its classes, or find that they are objects.
-
-Classes are matched by name from case to case, since Slicer numbers the segments in the order that they were drawn.
-"""
+"""Read the names in a folder of masks or a Slicer segmentation: number its classes, or find them to be objects."""
 
 import logging
 import re
@@ -34,7 +31,7 @@ log = logging.getLogger(__name__)
 def number_named_classes(
     description: Description, labels: Iterable[Path], faults: Faults, learnt: Collection[str] = ()
 ) -> Description:
-    """Return the description with a label value for each class that the labels name.
+    """Return the description with a value for each class that the labels name, since Slicer's own vary by case.
 
     A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one. Two
     spellings of a name are one class, unless that file or a resumed run's `learnt` classes have both.
@@ -124,10 +121,7 @@ def read_class_names(path: Path) -> list[tuple[str, int]]:
 
 
 def detect_object_masks(description: Description, images: Mapping[Path, Path]) -> Description:
-    """Return the description with `object_masks` set, if the files in the labels' folders are objects.
-
-    `images` gives, for each label, its image or its prediction. That tells numbered masks from the slices of a volume.
-    """
+    """Return the description, noting if each file in a label's folder is an object. `images` has each label's image."""
     files = {label: list_mask_files(label, even_slices=True) for label in images}
     folders = [label for label in images if files[label]]
     if not folders or len(description.classes) > 1 or description.drawn:
@@ -136,6 +130,7 @@ def detect_object_masks(description: Description, images: Mapping[Path, Path]) -
     if not all(_RANDOM.fullmatch(name) or _NUMBERED.fullmatch(name) for name in chain(*names)):
         return description
     stack = next(filter(is_stack, folders), None)
+    # Beside a 3D image, numbered masks are its slices.
     if (stack and count_dims(read(images[stack])) == 3) or not _are_objects(folders[0], names, stack):
         return description
     message = "Each file in a folder of masks is taken for one object: %s. If they are classes, name them as such."

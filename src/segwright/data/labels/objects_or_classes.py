@@ -23,7 +23,6 @@ from segwright.volumes.ids import compact_ids, compute_moments, count_voxels, la
 from segwright.volumes.volume import Volume
 
 _MOST_IN_A_ROW = 52  # the teeth of both dentitions
-_MOST_VOXELS = 2**23
 _SMALLEST_ANATOMY_MM = 0.05
 _PACKED = 0.3
 _APART = 0.02
@@ -42,21 +41,15 @@ class Regions:
     """The measurements of a mask's regions, with a row for each value but 0."""
 
     values: Array
-    centres: Array
-    """Shape (values, axes), in the label's unit."""
+    centres: Array  # shape (values, axes), in the label's unit
     voxels: Array
-    is_cut: Array
-    """Whether each reaches the image's border."""
-    whole: float
-    """The share of them that are one piece, but for specks."""
-    filled: float
-    """Their share of the voxels that count."""
-    contact: float
-    """The share of their outlines that lies on another region."""
-    largest_body: float
-    """The share of their voxels in the largest clump."""
-    is_anatomy: bool
-    """Whether the file states voxels of a size that scanners have, and microscopes do not."""
+    is_cut: Array  # whether each reaches the image's border
+    whole: float  # the share of them that are one piece, but for specks
+    filled: float  # their share of the voxels that count
+    contact: float  # the share of their outlines that lies on another region
+    largest_body: float  # the share of their voxels in the largest clump
+    largest_id: int  # the largest value that is no colour
+    is_anatomy: bool  # whether the file states voxels of a size that scanners have, and microscopes do not
 
     def __len__(self) -> int:
         return len(self.values)
@@ -79,12 +72,6 @@ class Regions:
         return bool(upper < 4 * lower and self.voxels.max() < 12 * median)
 
     @property
-    def largest_id(self) -> int:
-        """The largest value that is no colour."""
-        is_colour = (self.values >= COLOUR) & (self.values < 2 * COLOUR)
-        return int(self.values[~is_colour].max(initial=0))
-
-    @property
     def are_in_order(self) -> bool:
         """Whether most lie next to the region of the next value, as teeth, ribs and vertebrae do."""
         if len(self) > _MOST_IN_A_ROW:
@@ -96,26 +83,22 @@ class Regions:
     @property
     def are_a_row(self) -> bool:
         """Whether they follow each other at even steps along a line or an arch."""
-        if not self.are_in_order:
-            return False
         steps = np.linalg.norm(np.diff(self.centres, axis=0), axis=1)
-        if np.mean(np.abs(steps - np.median(steps)) < 0.5 * np.median(steps)) < 0.7:
+        if not self.are_in_order or np.mean(np.abs(steps - np.median(steps)) < 0.5 * np.median(steps)) < 0.7:
             return False
         left, lengths, _ = np.linalg.svd(self.centres - self.centres.mean(0), full_matrices=False)
         # A few points fit some parabola by chance, so they must lie on a line.
         degree = 2 if len(self) >= 2 * _FEWEST_FOR_A_FIT else 1
         width = _ROW_WIDTH if len(self) >= _FEWEST_FOR_A_FIT else _ROW_WIDTH / 2
         points = left * lengths
-        for along in left.T[:degree]:
-            curve = np.vander(along, degree + 1)
-            if np.linalg.norm(points - curve @ np.linalg.lstsq(curve, points)[0]) < width * np.linalg.norm(lengths):
-                return True
-        return False
+        curves = [np.vander(along, degree + 1) for along in left.T[:degree]]
+        misfit = min(np.linalg.norm(points - curve @ np.linalg.lstsq(curve, points)[0]) for curve in curves)
+        return bool(misfit < width * np.linalg.norm(lengths))
 
 
 def _measure_regions(label: Volume, ignore: int | None) -> Regions:
     mask = label.array[0]
-    step = math.ceil((mask.size / _MOST_VOXELS) ** (1 / mask.ndim))  # a large mask is thinned
+    step = math.ceil((mask.size / 2**23) ** (1 / mask.ndim))  # a large mask is thinned
     mask = mask[(slice(None, None, step),) * mask.ndim].squeeze()
     spacing = [size for size, length in zip(label.spacing, label.shape, strict=True) if length > step]
     counted = mask.size
@@ -141,6 +124,7 @@ def _measure_regions(label: Volume, ignore: int | None) -> Regions:
         filled=voxels.sum() / max(counted, 1),
         contact=_contact(indices),
         largest_body=bodies.max(initial=0) / max(bodies.sum(), 1),
+        largest_id=int(values[(values < COLOUR) | (values >= 2 * COLOUR)].max()),
         is_anatomy=label.unit == "mm" and min(label.spacing) >= _SMALLEST_ANATOMY_MM,
     )
 
@@ -150,23 +134,16 @@ def _are_consecutive(values: Collection[int]) -> bool:
 
 
 def _keep_their_places(labels: Sequence[Regions]) -> bool:
-    """Return whether a value is found in the same place, or with the same size, from label to label.
-
-    Agreement along one axis is not enough: objects that are numbered row by row have that too.
-    """
+    """Return whether a value is found in the same place, or with the same size, from label to label."""
     from scipy.linalg import subspace_angles  # SciPy is slow to import
 
     labels = [regions for regions in labels if regions.centres.shape[1] == labels[0].centres.shape[1]]
     # Many regions: an affine map must fit, whatever the orientation and the field of view.
     pairs = [(_shared_features(a, b), _shared_features(b, a)) for a, b in pairwise(labels)]
-    fits = [
-        np.cos(subspace_angles(first[:, 1:], second[:, 1:]).max(initial=0))
-        for first, second in pairs
-        if len(first) >= _FEWEST_FOR_A_FIT
-    ]
-    if fits and np.median(fits) > 0.8:
+    angles = [subspace_angles(a[:, 1:], b[:, 1:]).max(initial=0) for a, b in pairs if len(a) >= _FEWEST_FOR_A_FIT]
+    if angles and np.median(np.cos(angles)) > 0.8:
         return True
-    # Few regions: two features must correlate, over all pairs of labels together.
+    # Few regions: two features must correlate over all pairs. One would in objects that are numbered row by row.
     pairs = [(_shared_features(a, b), _shared_features(b, a)) for a, b in combinations(labels, 2)]
     freedom = sum(max(len(first) - 1, 0) for first, _ in pairs)
     if freedom < _FEWEST_FOR_A_FIT:

@@ -18,19 +18,16 @@ from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
 MAX_OVERLAPPING = 24
-IGNORED_BITS = -1
-"""The ignore label's value where the others are bits."""
-
+IGNORED_BITS = -1  # the ignore label's value where the others are bits
 ValuedMasks = Iterable[tuple[int, Array]]  # each class's label value, with its boolean mask
 _SLIGHT = 0.02  # of the smaller mask: neighbours that were drawn apart share some of their rims
 _FORMATS_WITH_A_FOURTH_AXIS = ("nifti", "nrrd", "metaimage")
-_FEWEST_FRAMES = 4
 _ALIKE_DICE = 0.5
 log = logging.getLogger(__name__)
 
 
 class OverlapFound(Exception):
-    """The labels have to be read again, with `Description.overlap` set."""
+    """Masks overlap, and `Description.overlap` is undecided. They have to be read again, with it set."""
 
 
 def has_mask_channels(label: Volume) -> bool:
@@ -132,7 +129,7 @@ def require_no_movie(image: Volume | None, path: Path, description: Description)
     # In a movie each mask that is drawn lies where the one before it does, as in no list of classes.
     drawn = [frame != 0 for frame in label.array if frame.any()]
     are_alike = all(2 * np.sum(a & b) > _ALIKE_DICE * (np.sum(a) + np.sum(b)) for a, b in pairwise(drawn))
-    if is_stated or (are_alike and label.channels >= _FEWEST_FRAMES and len(drawn) > 1):
+    if is_stated or (are_alike and label.channels >= 4 and len(drawn) > 1):
         raise InputError(
             f"{path}: its fourth axis {'is' if is_stated else 'seems to be'} time, with a mask for each of the image's "
             f"{label.channels} frames. Save each frame as an image and a label of its own, as fslsplit does. If the "

@@ -18,8 +18,7 @@ class Structure(Config):
 
     name: str
     values: tuple[int, ...]
-    bit: int | None = None
-    """Where masks overlap freely: its own bit in a label's value."""
+    bit: int | None = None  # where masks overlap freely: its own bit in a label's value
 
     def within(self, mask: Array) -> Array:
         """Return where a mask of label values holds this structure."""
@@ -39,15 +38,11 @@ BACKGROUND = Structure(name="0", values=(0,))
 class LabelScheme(Config):
     """The classes or regions that a model learns, with the user's label values for them."""
 
-    values: tuple[int, ...] = Field(min_length=1, max_length=MAX_CLASSES + 1)
-    """The user's value for each class index. Index 0 is the background."""
-    structures: tuple[Structure, ...]
-    """What is scored. With regions, also the network's sigmoid outputs."""
-    paint: tuple[int, ...] | None = None
-    """With regions: the value that each writes, later ones over earlier ones."""
+    values: tuple[int, ...] = Field(min_length=1, max_length=MAX_CLASSES + 1)  # by class index. 0 is the background
+    structures: tuple[Structure, ...]  # what is scored. With regions, also the network's sigmoid outputs
+    paint: tuple[int, ...] | None = None  # with regions: the value that each writes, later ones over earlier ones
     ignore: int | None = None
-    by_name: bool = False
-    """Whether the labels named their classes, so that Segwright chose the values."""
+    by_name: bool = False  # whether the labels named their classes, so that Segwright chose the values
 
     @model_validator(mode="after")
     def _regions_paint_known_values(self) -> Self:

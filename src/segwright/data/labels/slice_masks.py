@@ -41,10 +41,7 @@ def require_same_slices(label: Path, image: Path) -> None:
 
 
 def order_by_dicom_slices(mask: Volume, label: Path, image: Path | None, *, trust_grid: str | None) -> Volume:
-    """Return a mask from a folder of pictures on the grid of its DICOM image. Any other mask is unchanged.
-
-    `trust_grid` is how the user can ask for the order of the slices' positions, or None if they have done so.
-    """
+    """Return slice masks on their DICOM image's grid, and any other mask as it is. `trust_grid` is `match_grid`'s."""
     if len(mask.shape) < 3 or not is_picture_stack(label):
         return mask
     if image is None or format_name(image) != "dicom":
@@ -65,10 +62,8 @@ def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
     if by_name and len(by_name) == len(masks):
         missing = [frame.name for index, frame in enumerate(frames) if index not in by_name]
         if missing:
-            raise InputError(
-                f"{label}: has no mask for the DICOM slice(s) {format_list(missing)} of {image}. Add one of that name "
-                "for each, all black where there is nothing to mark."
-            )
+            remedy = "Add one of that name for each, all black where there is nothing to mark."
+            raise InputError(f"{label}: has no mask for the DICOM slice(s) {format_list(missing)} of {image}. {remedy}")
         return [by_name[index] for index in range(len(frames))]
     if len(masks) != len(frames):
         cause = f"holds {len(masks)} masks, but the DICOM series {image} has {len(frames)} slices"
@@ -119,9 +114,8 @@ def _ranks_by_file_number(paths: Sequence[Path], numbers: Sequence[int]) -> list
     if len(set(map(len, in_names))) > 1:
         return None
     counters = [column for column in zip(*in_names, strict=True) if len(set(column)) > 1]
-    if len(counters) != 1 or np.diff(sorted(counters[0])).tolist() != np.diff(numbers).tolist():
-        return None
-    return _ranks([(number,) for number in counters[0]])
+    is_alike = len(counters) == 1 and np.array_equal(np.diff(sorted(counters[0])), np.diff(numbers))
+    return _ranks([(number,) for number in counters[0]]) if is_alike else None
 
 
 def _ranks(keys: Sequence[tuple[float, ...]]) -> list[int] | None:

@@ -1,6 +1,6 @@
 """Refuse masks that were smoothed or compressed, or that hold too many values to be classes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 
@@ -12,23 +12,13 @@ from segwright.volumes.ids import compact_ids, count_voxels
 
 _SMOOTHED_VALUES = 6
 _SMOOTHED_CHORD = 2.0
-_BULK = 20  # a smoothed mask keeps most of its voxels at its two ends. Tiny objects have no such ends
 
 
 def require_sharp(
-    mask: Array,
-    declared: Collection[int],
-    where: object,
-    *,
-    remedy: str = THRESHOLD,
-    are_classes: bool = False,
-    values: Sequence[int] = (),
+    mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD, are_classes: bool = False
 ) -> None:
-    """Refuse a mask that was interpolated or saved as JPEG, which leaves many values in specks and thin lines.
-
-    Values that `are_classes` must also be few, and unlike objects may not be tiny. `values` spares finding them again.
-    """
-    values = values or unique_values(mask)
+    """Refuse a mask that was interpolated or saved as JPEG, which leaves many values in specks and thin lines."""
+    values = unique_values(mask)
     if are_classes:
         require_few_values(where, values, remedy=remedy)
     between = [value for value in values[1:-1] if value not in declared and value]
@@ -37,13 +27,13 @@ def require_sharp(
     ids, indices = compact_ids(mask.squeeze())
     voxels = count_voxels(indices)
     thin = (measure_chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _SMOOTHED_CHORD).sum()
-    has_bulk = len(values) < 256 or np.sort(voxels)[-2] > _BULK * np.median(voxels)
+    # A smoothed mask keeps most of its voxels at its two ends. Tiny objects do not, and classes may not be tiny.
+    has_bulk = len(values) < 256 or np.sort(voxels)[-2] > 20 * np.median(voxels)
     if (are_classes or has_bulk) and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
         raise InputError(
             f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values up to "
-            f"{value_name(values[-1])}, most of them in thin traces. If it is one class, make all above a value "
-            f"foreground: {remedy.replace('VALUE', str(min(values[-1], 255) // 2))}. Or name the classes in "
-            "dataset.json."
+            f"{value_name(values[-1])}, most in thin traces. Name the classes in dataset.json, or if it is one class, "
+            f"make all above a value foreground: {remedy.replace('VALUE', str(min(values[-1], 255) // 2))}."
         )
 
 

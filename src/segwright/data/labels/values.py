@@ -11,12 +11,7 @@ from segwright.volumes.box import Array
 from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
-COLOUR = 1 << 24
-"""A colour is the value COLOUR + 0xRRGGBB. A grey keeps its level, so it is the same label in either kind of file."""
-
-BINARY_VALUES = frozenset({1, 255, 65535})
-"""What programs write for "true" in a binary mask."""
-
+COLOUR = 1 << 24  # a colour is COLOUR + 0xRRGGBB. A grey keeps its level, and so is the same label in any file
 THRESHOLD = "--set threshold=VALUE"
 _BLOCK_VOXELS = 1 << 22
 

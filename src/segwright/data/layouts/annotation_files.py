@@ -25,9 +25,7 @@ IMAGE_FOLDERS = ("images", "imagestr", "jpegimages")
 LABEL_FOLDERS = ("labels", "labelstr", "annotations")
 _TABLES = ("points.csv", "boxes.csv", "points.tsv", "boxes.tsv", "annotations.csv", "labels.csv")
 log = logging.getLogger(__name__)
-
-Images = dict[str, tuple[Path, ...]]
-"""The files of each case's channels, by the case's name."""
+Images = dict[str, tuple[Path, ...]]  # the files of each case's channels, by the case's name
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,7 @@ class CaseLabels:
     kind: type[Points | BoundingBoxes | ImageLabel]
     labels: Mapping[str, Any]
     files: Mapping[str, Path]
-    table: Path | None = None
-    """The one table that lists all points or boxes. A case without a row in it has no objects."""
+    table: Path | None = None  # if one table lists all objects. A case without a row in it has none
 
     @property
     def are_boxes(self) -> bool:
@@ -46,10 +43,7 @@ class CaseLabels:
 
 
 def find_annotations(place: Path, faults: Faults, *, refuse_outlines: bool = False) -> CaseLabels | None:
-    """Return the points or boxes in a file, a folder of labels or a data folder, or None if there are none.
-
-    With `refuse_outlines`, files that also outline their objects are refused, since the outlines would be lost.
-    """
+    """Return any points or boxes in a file, a folder of labels or a data folder. Outlines are lost, or refused."""
     if place.is_file():
         return _read_file(place, faults, refuse_outlines)
     if _has_mask_folder(place):
@@ -59,10 +53,9 @@ def find_annotations(place: Path, faults: Faults, *, refuse_outlines: bool = Fal
         files = [path for path in files if path.name != "boxes.csv" or not (folder / "predicted.json").exists()]
         lists = [path for path in files if path.name.lower() in _TABLES or _is_coco(path)]
         per_case = [path for path in files if path.suffix.lower() == ".xml"]
-        if len(lists) > 1:
-            raise InputError(f"{lists[0]} and {lists[1].name}: both hold labels. Give one of them as DATA.")
-        if lists and per_case:
-            raise InputError(f"{lists[0]} and {per_case[0].name}: both hold labels. Move one kind away.")
+        if lists and (len(lists) > 1 or per_case):
+            other = [*lists, *per_case][1]
+            raise InputError(f"{lists[0]} and {other.name}: both hold labels. Give one as DATA, or move one away.")
         for path in lists:
             is_named = path.name.lower().startswith(("points.", "boxes.")) and is_table(path)
             found = _read_table(path) if is_named else _read_file(path, faults, refuse_outlines)

@@ -20,10 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def read_voc(path: Path, *, refuse_outlines: bool, as_written: bool = False) -> BoundingBoxes:
-    """Return the boxes of one image. VOC counts pixels from 1, and includes both ends: 11 to 14 is our 10 to 14.
-
-    With `refuse_outlines`, a file that also outlines its objects is refused. With `as_written`, no corner is moved.
-    """
+    """Return the boxes of one image, with no corner moved if `as_written`. Outlines are lost, or refused."""
     root = _parse_voc(path)
     rows: list[Row] = []
     difficult = set()
@@ -38,16 +35,14 @@ def read_voc(path: Path, *, refuse_outlines: bool, as_written: bool = False) -> 
             raise InputError(f"{where}: needs a name, and numbers for xmin, ymin, xmax and ymax. Correct it.")
         if (item.findtext("difficult") or "").strip().lower() in ("1", "true"):
             difficult.add(where)
+        # VOC counts pixels from 1, and includes both ends: 11 to 14 is our 10 to 14.
         is_click = first == last  # which is left out, as having no area
         low = first if is_click or as_written else [edge - 1 if edge >= 1 else edge for edge in first]
         rows.append(Row(name, low, last, where))
     boxes = make_boxes(rows)
     sides = [(root.findtext(f"size/{side}") or "").strip() for side in ("width", "height")]
-    return replace(
-        boxes,
-        image_size=tuple(int(side) if side.isdecimal() else 0 for side in sides),
-        difficult=tuple(source in difficult for source in boxes.sources),
-    )
+    size = tuple(int(side) if side.isdecimal() else 0 for side in sides)
+    return replace(boxes, image_size=size, difficult=tuple(source in difficult for source in boxes.sources))
 
 
 def _parse_voc(path: Path) -> ElementTree.Element:

@@ -19,9 +19,7 @@ _SPLIT_FOLDER = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORE
 _NUMBERED_CHANNEL = re.compile(r"t[12]w?|(c|ch|channel|echo|b|w|mod|modality|phase)\d+|(im(g|age))?000\d")
 _VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 _DICOM_ENDINGS = ("", ".dcm", ".dicom", ".ima")
-_MIN_SLICES = 3
 _FOLDERS_CHECKED = 3
-_MAX_CHANNELS = 100
 _TABLE_REMEDY = "name each case's files in a table of cases, with the columns image (or image_0, image_1) and label"
 log = logging.getLogger(__name__)
 
@@ -137,7 +135,7 @@ def _find_roles(folder: Path) -> dict[Path, str]:
     files = image_files(folder)
     slices = [path for path in files if path.is_file() and ending(path).lower() in _DICOM_ENDINGS]
     volumes = [path for path in files if ending(path).lower().endswith(_VOLUME_ENDINGS)]
-    if volumes and len(slices) >= _MIN_SLICES and not any(is_named_like_image(stem(path)) for path in slices):
+    if volumes and len(slices) >= 3 and not any(is_named_like_image(stem(path)) for path in slices):
         # Files such as `seg.nii.gz` lie among the slices of a DICOM series, which is then the image.
         return {folder: "image"} | {path: strip_case_name(stem(path), folder.name) for path in volumes}
     if all(_is_mask(path, strip_case_name(stem(path), folder.name)) for path in files):
@@ -169,10 +167,8 @@ def _is_mask(path: Path, role: str) -> bool:
 
 def _holds_an_image(folder: CaseFolder) -> bool:
     """Return False if all its files are masks, as in a folder with one for each organ."""
-    return any(
-        is_named_like_image(role) or not (looks_like_mask(path) or is_blank(path))
-        for path, role in folder.images.items()
-    )
+    images = folder.images.items()
+    return any(is_named_like_image(role) or not (looks_like_mask(path) or is_blank(path)) for path, role in images)
 
 
 def _is_one_case(folder: CaseFolder) -> bool:
@@ -195,7 +191,7 @@ def _share_channels(folders: Sequence[CaseFolder]) -> bool:
     patterns = {re.sub(r"\d+", "0", key) for key in keys}
     are_serial = len(patterns) == 1 and not all(map(_NUMBERED_CHANNEL.fullmatch, keys))
     matching = sum(folder.channel_keys == keys for folder in folders)
-    return len(keys) <= _MAX_CHANNELS and 2 * matching >= len(folders) and not are_serial
+    return len(keys) <= 100 and 2 * matching >= len(folders) and not are_serial
 
 
 def _name_channels(folders: Sequence[CaseFolder], description: Description) -> list[str]:

@@ -39,12 +39,9 @@ def find_class_folders(data: Path) -> list[Path]:
     if not data.is_dir() or find_image_and_label_folders(data) or find_subfolder(data, LABEL_FOLDERS):
         return []
     folders = [path for path in subfolders(image_root(data)) if image_files(path)]
-    if len(folders) < 2 or any(
-        _NOT_A_CLASS.fullmatch(folder.name) or find_mask_folder(folder) or len(image_files(folder)) < 2
-        for folder in folders
-    ):
+    if any(_NOT_A_CLASS.fullmatch(folder.name) or find_mask_folder(folder) for folder in folders):
         return []
-    return folders
+    return folders if len(folders) > 1 and all(len(image_files(folder)) > 1 for folder in folders) else []
 
 
 def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
@@ -87,9 +84,7 @@ def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
 def _sign_of_patients(files: dict[Path, list[Path]]) -> str | None:
     if _are_numbered_like_cases([folder.name for folder in files]):
         return "are numbered"
-    roles = {
-        frozenset(strip_case_name(stem(path), folder.name).lower() for path in paths) for folder, paths in files.items()
-    }
+    roles = {frozenset(strip_case_name(stem(path), folder.name).lower() for path in files[folder]) for folder in files}
     if len(roles) == 1 and all(_CHANNEL.fullmatch(role) for role in min(roles)) and len(min(roles)) <= 2 * _FEW:
         return f"each hold {format_list(sorted(min(roles)))}"
     if len(files) > _FEW >= median(map(len, files.values())):
@@ -109,9 +104,7 @@ def _are_numbered_like_cases(names: Sequence[str]) -> bool:
     if len(names) <= _MOST_NUMBERED_CLASSES and set(names) in counted:
         return False
     patterns = [re.sub(r"\d+", "0", name.lower()) for name in names]
-    numbered = [
-        name
-        for name, pattern in zip(names, patterns, strict=True)
-        if sum(map(str.isdigit, name)) >= _DIGITS_OF_AN_ID or ("0" in pattern and patterns.count(pattern) > 1)
-    ]
-    return 3 * len(numbered) > 2 * len(names)
+    recurring = {pattern for pattern in patterns if "0" in pattern and patterns.count(pattern) > 1}
+    digits = [sum(map(str.isdigit, name)) for name in names]
+    numbered = sum(n >= _DIGITS_OF_AN_ID or pattern in recurring for n, pattern in zip(digits, patterns, strict=True))
+    return 3 * numbered > 2 * len(names)

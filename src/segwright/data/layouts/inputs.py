@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from segwright.data import naming
 from segwright.data.description import name_key
 from segwright.data.images.channel_files import Files, order_channel_files, warn_of_other_modalities
 from segwright.data.images.slice_folders import is_stack
@@ -19,6 +18,15 @@ from segwright.data.layouts.mask_detection import (
     is_mask_word,
     is_named_like_image,
     is_named_like_mask,
+)
+from segwright.data.naming import (
+    LAYOUT_FOLDER,
+    index_by_stem,
+    list_entries,
+    no_images_error,
+    order_numbered_channels,
+    split_channel,
+    strip_case_name,
 )
 from segwright.errors import Faults, InputError, format_list
 from segwright.storage.origins import holds_predictions
@@ -35,8 +43,8 @@ from segwright.volumes.formats.names import (
 from segwright.volumes.reading import read
 
 Cases = dict[str, Files]
+Namings = Sequence[Sequence[str]]  # the lists of names that a model knows its channels by
 _TABLE_REMEDY = "name each case's files in a CSV table with the column image, or for channels image_0, image_1, ..."
-_MAX_LIST_BYTES = 2**26
 log = logging.getLogger(__name__)
 
 
@@ -45,7 +53,7 @@ def expand_inputs(inputs: Iterable[Path]) -> list[Path]:
     paths = []
     for path in inputs:
         if path.suffix.lower() == ".txt" and path.is_file():
-            lines = [line.strip().strip('"') for line in read_text(path, _MAX_LIST_BYTES).splitlines() if line.strip()]
+            lines = [line.strip().strip('"') for line in read_text(path, 2**26).splitlines() if line.strip()]
             if not lines:
                 raise InputError(f"{path}: lists no image. Give one path on each line.")
             paths += [path.parent / line if exists(path.parent / line) else Path(line) for line in lines]
@@ -66,12 +74,11 @@ def group_inputs(
     *,
     volumes: bool = False,
     out: Path | None = None,
-    namings: Sequence[Sequence[str]] = (),
+    namings: Namings = (),
 ) -> Cases:
     """Return the image files of each case, for a model of that many channels. What spoils one case goes to `faults`.
 
-    If the model takes `volumes`, a folder of slices is one case, and otherwise many. `namings` are the lists of names
-    that it knows its channels by. Neither `out` nor another folder of predictions within an input is a case.
+    If the model takes `volumes`, a folder of slices is one case, and otherwise many. `out` holds no cases.
     """
     namings = namings or [[str(index) for index in range(channels)]]
     searched = []
@@ -99,7 +106,7 @@ def group_inputs(
                 case_folders |= folders
                 searched.append(path)
     found += zip(name_case_folders(list(case_folders)), case_folders.values(), strict=True)
-    found += _group_channels(naming.index_by_stem(files), channels, faults).items()
+    found += _group_channels(index_by_stem(files), channels, faults).items()
 
     cases: Cases = {}
     for name, images in found:
@@ -114,23 +121,21 @@ def group_inputs(
 def has_class_folders(root: Path, *, volumes: bool) -> bool:
     """Return whether all of a folder's images lie in subfolders of several cases. With `volumes`, a stack is one."""
     folders = subfolders(root) if is_collection(root) and not image_files(root) else []
-    if any(naming.LAYOUT_FOLDER.fullmatch(folder.name) for folder in folders):
+    if any(LAYOUT_FOLDER.fullmatch(folder.name) for folder in folders):
         return False
-    return any(
-        len(image_files(folder)) + len(subfolders(folder)) > 1 and not (volumes and is_stack(folder))
-        for folder in folders
-    )
+    full = (folder for folder in folders if len(image_files(folder)) + len(subfolders(folder)) > 1)
+    return any(not (volumes and is_stack(folder)) for folder in full)
 
 
 def list_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]]:
     """Return the cases in the subfolders, and the subfolder of each. If names recur, they begin with their folder's."""
     found: list[tuple[str, Path]] = []
     for folder in subfolders(root):
-        entries = naming.list_entries(folder) if image_files(folder) or subfolders(folder) else []
+        entries = list_entries(folder) if image_files(folder) or subfolders(folder) else []
         masks = set(find_paired_masks(entries))
         if masks:
             log.info("%s: its %d masks, such as %s, are left out.", folder, len(masks), min(masks).name)
-        found += naming.index_by_stem((path for path in entries if path not in masks), faults).items()
+        found += index_by_stem((path for path in entries if path not in masks), faults).items()
     paths = dict(found)
     if len(paths) < len(found):
         paths = {f"{path.parent.name}_{name}": path for name, path in found}
@@ -140,11 +145,8 @@ def list_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Pat
 def warn_of_skipped_folders(root: Path, images: Iterable[Path], out: Path | None, faults: Sequence[str]) -> None:
     """Warn of each folder below `root` that holds images but none of the given `images`, unless a fault names it."""
     used = {innermost_folder(path) if is_collection(path) else path.parent for path in images}
-    skipped = [
-        folder.relative_to(root)
-        for folder in _walk_image_folders(root, out)
-        if folder not in used and not any(fault.startswith(f"{folder}:") for fault in faults)
-    ]
+    unused = [folder for folder in _walk_image_folders(root, out) if folder not in used]
+    skipped = [path.relative_to(root) for path in unused if not any(fault.startswith(f"{path}:") for fault in faults)]
     if skipped:
         message = "%s: %d folder(s) of images are not one case each, and are passed over: %s. To predict them, %s"
         log.warning(message, root, len(skipped), format_list(skipped, 100), _TABLE_REMEDY)
@@ -172,7 +174,7 @@ def _is_listed_in_table(folder: Path) -> bool:
 
 
 def _search_folder(
-    root: Path, volumes: bool, out: Path | None, namings: Sequence[Sequence[str]], faults: Faults
+    root: Path, volumes: bool, out: Path | None, namings: Namings, faults: Faults
 ) -> tuple[list[Path], dict[Path, Files]]:
     """Return a folder's files and stacks, and the images in each case folder, which may be the folder itself."""
     files = image_files(root)
@@ -187,11 +189,7 @@ def _search_folder(
     case_folders = {}
     earlier_faults = len(faults)
     for path in subfolders(root):
-        if (
-            (out and path.resolve() == out.resolve())
-            or naming.LAYOUT_FOLDER.fullmatch(path.name)
-            or holds_predictions(path)
-        ):
+        if (out and path.resolve() == out.resolve()) or LAYOUT_FOLDER.fullmatch(path.name) or holds_predictions(path):
             continue
         if volumes and is_stack(path):
             stacks.append(path)
@@ -203,15 +201,15 @@ def _search_folder(
     if files or stacks or case_folders or len(faults) > earlier_faults:
         return files + stacks, case_folders
     others = [path.relative_to(root) for path in _walk_image_folders(root, out)]
-    if not others or any(naming.LAYOUT_FOLDER.fullmatch(path.parts[0]) for path in others):
-        raise naming.no_images_error(root)
+    if not others or any(LAYOUT_FOLDER.fullmatch(path.parts[0]) for path in others):
+        raise no_images_error(root)
     raise InputError(
         f"{root}: its images lie in folders that are not one case each directly in it: {format_list(others)}. If each "
         f"file is a case, predict each such folder into a folder of its own. Or {_TABLE_REMEDY}"
     )
 
 
-def _scan_folder(path: Path, namings: Sequence[Sequence[str]]) -> tuple[CaseFolder, Sequence[str]]:
+def _scan_folder(path: Path, namings: Namings) -> tuple[CaseFolder, Sequence[str]]:
     """Return the folder's files, and the list of channel names that it has files for, or else the first."""
     folder = CaseFolder.scan(path)
     return folder, next(filter(folder.find_channels, namings), namings[0])
@@ -220,7 +218,7 @@ def _scan_folder(path: Path, namings: Sequence[Sequence[str]]) -> tuple[CaseFold
 def _is_one_case(folder: CaseFolder, names: Sequence[str]) -> bool:
     if len(names) > 1 and (folder.find_channels(names) or _has_some_channels(folder, names)):
         return not all(map(str.isdecimal, names))
-    masks = [naming.strip_case_name(stem(mask), folder.path.name) for mask in folder.masks if mask.is_file()]
+    masks = [strip_case_name(stem(mask), folder.path.name) for mask in folder.masks if mask.is_file()]
     are_channels = len(folder.images) == 1 or all(map(is_named_like_image, folder.images.values()))
     return bool(folder.images) and are_channels and len(masks) == 1 and is_mask_word(masks[0])
 
@@ -265,7 +263,7 @@ def _group_channels(files: dict[str, Path], channels: int, faults: Faults) -> Ca
     cases: Cases = {}
     by_case: dict[str, dict[int, Path]] = defaultdict(dict)
     for name, path in files.items():
-        case, index = naming.split_channel(name)
+        case, index = split_channel(name)
         if index is None or case in files:
             cases[name] = (path,)
         else:
@@ -273,7 +271,7 @@ def _group_channels(files: dict[str, Path], channels: int, faults: Faults) -> Ca
     for case, numbered in by_case.items():
         with faults.collect():
             if list(numbered) == [0] or (channels > 1 and 0 in numbered and _are_partial(numbered.values(), channels)):
-                cases[case] = naming.order_numbered_channels(case, numbered)
+                cases[case] = order_numbered_channels(case, numbered)
             else:  # serial numbers, not channels
                 cases |= {stem(path): (path,) for path in numbered.values()}
     return cases

@@ -13,13 +13,9 @@ from segwright.volumes.formats.names import stem
 from segwright.volumes.reading import read
 
 _MASK_WORD = re.compile(r"[a-z]*(masks?|seg|segm|segs|segmentations?)|label(s|map)?|lbl|gt|(ground)?truth|annotations?")
-_IMAGE_WORD = re.compile(
-    r"imag(e|es|ing)|img|raw|scan|vol(ume)?|ct|pet|suv|mri?|t[12][a-z]*|flair|adc|dwi", re.IGNORECASE
-)
+_IMAGE_WORD = re.compile(r"imag(e|es|ing)|img|raw|scan|vol(ume)?|ct|pet|suv|mri?|t[12][a-z]*|flair|adc|dwi")
 _LETTER_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # splits camel case
 _FEW_VALUES = 16
-_MAX_VOXELS = 2**28
-_SAMPLED_VOXELS = 2**22
 _FLAT_SHARE = 0.7  # of the voxels, which equal their neighbour
 _JPEG_RINGING = 0.1  # of the range
 _BINARY_SHARE = 0.97  # of the voxels, which lie within that ringing of either end
@@ -37,7 +33,7 @@ def is_mask_word(name: str) -> bool:
 
 def is_named_like_image(name: str) -> bool:
     """Return whether the name is `image`, or that of a modality."""
-    return bool(_IMAGE_WORD.fullmatch(name))
+    return bool(_IMAGE_WORD.fullmatch(name.lower()))
 
 
 def is_blank(path: Path) -> bool:
@@ -47,16 +43,13 @@ def is_blank(path: Path) -> bool:
 
 
 def looks_like_mask(path: Path) -> bool:
-    """Return whether a file holds flat regions: a few values, numbered objects, or a mask that was saved as JPEG.
-
-    A file of one value may be either, and is taken for an image.
-    """
+    """Return whether a file holds flat regions: a few values, numbered objects, or a mask that was saved as JPEG."""
     rows = _sample_rows(path)
     if rows is None:
         return False
     values = np.unique(rows)
     if len(values) <= 2:
-        return len(values) == 2
+        return len(values) == 2  # a file of one value may be either, and is taken for an image
     is_flat = rows[:, 1:] == rows[:, :-1]
     if len(values) <= _FEW_VALUES:  # the noise of a dark picture has few values too
         return bool(is_flat.mean() > _FLAT_SHARE)
@@ -73,13 +66,13 @@ def _sample_rows(path: Path) -> Array | None:
     """Return rows from all over a file. None if it is huge, or unreadable, which is reported when its case is read."""
     try:
         volume = read(path)
-        if np.prod(volume.shape) > _MAX_VOXELS:
+        if np.prod(volume.shape) > 2**28:
             return None
         array = drop_opaque_alpha(volume.array)
     except InputError:
         return None
     rows = array.reshape(-1, array.shape[-1])
-    return rows[:: 1 + rows.size // _SAMPLED_VOXELS]
+    return rows[:: 1 + rows.size // 2**22]
 
 
 def find_paired_masks(files: Sequence[Path]) -> list[Path]:

@@ -18,9 +18,7 @@ from segwright.volumes.formats import is_read_by_box
 from segwright.volumes.formats.names import is_collection
 from segwright.volumes.reading import read
 
-LARGE = 2**26
-"""The voxels above which a case is read in chunks, unless the settings say otherwise."""
-
+LARGE = 2**26  # the voxels above which a case is read in chunks, unless the settings say otherwise
 _CHUNK_VOXELS = 2**22
 
 

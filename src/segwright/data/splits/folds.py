@@ -35,10 +35,8 @@ class Split:
 
     train: tuple[Case, ...]
     validation: tuple[Case, ...]
-    how: str
-    """How they were chosen, in words for the user."""
-    is_ungrouped: bool = False
-    """Whether each case counts as a patient of its own, because nothing shows otherwise."""
+    how: str  # how they were chosen, in words for the user
+    is_ungrouped: bool = False  # whether each case counts as a patient of its own, because nothing shows otherwise
 
     @property
     def cases(self) -> tuple[Case, ...]:
@@ -55,8 +53,7 @@ def split_dataset(
 ) -> Split:
     """Return a fold's training and validation cases, cut into chunks if those are enabled.
 
-    `read_label` is called only if the data set is one case, which is then cut in space. If `hold_back`, even the
-    fold `all` keeps a few cases from training, for a method to decide by.
+    `read_label` serves to cut a lone case in space. With `hold_back`, even the fold `all` keeps a few from training.
     """
 
     def cut_case(case: Case, fold: int) -> Split:

@@ -31,8 +31,6 @@ _COORDINATE_IN_A_WORD = re.compile(r"(?<=[\d ])[xyzt]\d+")
 _YEAR = re.compile(r"(19[89]|20[0-4])\d")
 _WORD = re.compile(r"\d+(?:\.\d+){4,}|[^\W_]+")  # a DICOM UID is one word
 _HASH = re.compile(r"(?=.*\d)(?=.*[a-f])[0-9a-f]{8,}|[\d.]{16,}")
-_SERIAL_DIGITS = 3
-_ID_DIGITS = 5
 _RECORD_NUMBER_DIGITS = 6
 # How many groups it takes to believe in a grouping. Fewer may well be classes, sites or magnifications.
 _MIN_GROUPS_IF_CERTAIN = 2
@@ -45,10 +43,8 @@ class _Token:
     """A word or a number in a name."""
 
     text: str
-    digits: int = 0
-    """The length of a number as it is written. 0 for a word."""
-    is_id: bool = False
-    """Whether the number plainly identifies someone: by the word before it, or by its length."""
+    digits: int = 0  # the length of a number as it is written, and 0 for a word
+    is_id: bool = False  # whether the number plainly identifies someone: by the word before it, or by its length
 
 
 def parse_patient_id(text: str) -> str | None:
@@ -128,9 +124,9 @@ def _tokenise(name: str, codes: Collection[str]) -> list[_Token]:
 
 
 def _make_token(text: str, previous: str) -> _Token:
-    if not text.isdecimal() or (_COHORT_WORDS.fullmatch(previous) and len(text) < _SERIAL_DIGITS):
+    if not text.isdecimal() or (_COHORT_WORDS.fullmatch(previous) and len(text) < 3):
         return _Token(text)
-    return _Token(text.lstrip("0") or "0", len(text), len(text) >= _ID_DIGITS or bool(_ID_WORDS.fullmatch(previous)))
+    return _Token(text.lstrip("0") or "0", len(text), len(text) >= 5 or bool(_ID_WORDS.fullmatch(previous)))
 
 
 def _drop_views(tokens: list[_Token]) -> list[_Token]:

@@ -27,11 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def group_by_patient(dataset: Dataset, data: Path) -> Dataset:
-    """Return the data set with its cases grouped by patient, unless the user has grouped them.
-
-    `data` is the folder or table that the user gave. A column of patients that covers all cases decides alone.
-    Otherwise DICOM's headers, the cases' names and their folders count too.
-    """
+    """Return the data set with its cases grouped by patient, unless the folder or table `data` has grouped them."""
     if dataset.parts:
         parts = tuple(group_by_patient(part, part.root) for part in dataset.parts)
         groups = {name: group for part in parts for name, group in part.groups.items()}
@@ -45,7 +41,7 @@ def group_by_patient(dataset: Dataset, data: Path) -> Dataset:
         log.info("The column group parts a patient's cases, as a study's arms may. The patients decide the split.")
         dataset = replace(dataset, groups={})
     sources = {"the table of cases": listed}
-    if listed.keys() != dataset.cases.keys():
+    if listed.keys() != dataset.cases.keys():  # a column of patients that covers all cases decides alone
         stated = _parse_stated_patients(dataset)
         names = {name: name.removeprefix(dataset.prefix) for name in dataset.cases}
         sources["their DICOM headers"] = _read_dicom_patients(dataset)
@@ -124,11 +120,9 @@ def _read_table_patients(dataset: Dataset, data: Path) -> Patients:
     columns += [{number: stem(Path(cell)) for number, cell in column.items()} for column in columns]
     if has_image_column(path):
         columns.append(read_case_names(path))
-    candidates = [
-        {number: dataset.prefix + name for number, name in column.items() if dataset.prefix + name in dataset.cases}
-        for column in columns
-    ]
-    return read_patient_column(table, max(candidates, key=lambda names: len(set(names.values()))))
+    names = {name.removeprefix(dataset.prefix): name for name in dataset.cases}
+    candidates = [{number: names[cell] for number, cell in column.items() if cell in names} for column in columns]
+    return read_patient_column(table, max(candidates, key=lambda found: len(set(found.values()))))
 
 
 def _read_dicom_patients(dataset: Dataset) -> Patients:
@@ -153,10 +147,8 @@ def _parse_stated_patients(dataset: Dataset) -> Patients:
 def _describe_folders(dataset: Dataset) -> dict[str, str]:
     """Return the folder of each case's image, below the one that they all share. A date is a visit."""
     paths = strip_common_folder([case.images[0].absolute() for case in dataset.cases.values()])
-    return {
-        name: "/".join("visit" if is_date(part) else part for part in path.parent.parts)
-        for name, path in zip(dataset.cases, paths, strict=True)
-    }
+    folders = ["/".join("visit" if is_date(part) else part for part in path.parent.parts) for path in paths]
+    return dict(zip(dataset.cases, folders, strict=True))
 
 
 def _infer_other_patients(texts: Mapping[str, str], stated: Patients, dataset: Dataset) -> Patients:

@@ -24,7 +24,6 @@ from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
-_FEW_CLASSES = 4
 log = logging.getLogger(__name__)
 
 
@@ -40,15 +39,14 @@ class ClassLabels(ImageLabels):
         else:
             images, found = read_class_folders(data, faults)
             dataset = build_dataset(data, found, faults, images)
-        cases = {
-            name: replace(case, stratum=self.read(case, None, dataset.description))
-            for name, case in dataset.cases.items()
-        }
+        cases = dict(dataset.cases)
+        for name, case in cases.items():
+            cases[name] = replace(case, stratum=self.read(case, None, dataset.description))
         dataset = number_classes(replace(dataset, cases=cases), data)
         classes = dataset.description.classes
         if len(classes) < 2:
             raise InputError(f"{data}: all cases are of the class {format_list(classes)}. Add cases of another.")
-        if len(classes) > max(len(cases) / 2, _FEW_CLASSES):
+        if len(classes) > max(len(cases) / 2, 4):
             message = "%s: its %d cases have %d classes, too many to learn. Measurements need to be grouped first."
             log.warning(message, data, len(cases), len(classes))
         return dataset

@@ -22,10 +22,7 @@ from segwright.volumes.volume import Volume
 
 
 class BoxLabels(TaskLabels):
-    """The label is `BoundingBoxes`, on the axes of the image's array.
-
-    A training example's `annotations` have a row for each: its class's index, its low corner and its high corner.
-    """
+    """The label is `BoundingBoxes`, on the axes of the image's array."""
 
     is_dense = False
     heading = "Boxes"
@@ -57,6 +54,7 @@ class BoxLabels(TaskLabels):
         return label
 
     def encode_annotations(self, label: Annotations, scheme: LabelScheme, to_network: MapCorners) -> Array:
+        """Return a row for each object: its class's index, its low corner and its high corner."""
         corners = to_network(label.corners)
         return np.column_stack([scheme.structure_indices(label.names), corners[:, 0], corners[:, 1]])
 

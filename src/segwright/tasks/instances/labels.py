@@ -59,7 +59,5 @@ class ObjectMasks(TaskLabels):
 
     def format_summary(self, summary: dict[str, Any]) -> str:
         least, median, most = summary["objects"]["voxels"]
-        return (
-            f"Objects: {summary['objects']['count']}, of {least} to {most} voxels, and {median} in the median. "
-            "If the values are classes, give --task semantic."
-        )
+        sizes = f"of {least} to {most} voxels, and {median} in the median"
+        return f"Objects: {summary['objects']['count']}, {sizes}. If the values are classes, give --task semantic."
