@@ -31,9 +31,7 @@ try:
     import keras
     import tensorflow as tf
 except ImportError as error:
-    raise ImportError(
-        "segwright.keras needs Keras 3 and TensorFlow. Install them: pip install 'segwright[keras]'"
-    ) from error
+    raise ImportError("segwright.keras needs Keras 3 and TensorFlow: pip install 'segwright[keras]'") from error
 
 __all__ = ["CutMix", "GradientMonitor", "Mixup", "Pictures", "Plateau"]
 _Section = TypeVar("_Section", bound=Config)
@@ -117,10 +115,6 @@ class _BatchCallback(keras.callbacks.Callback):
         self._y = y
         self._step = 0
 
-    @property
-    def _steps_per_epoch(self) -> int:
-        return self.params.get("steps") or 1
-
 
 class Pictures(_BatchCallback):
     """Saves pictures of the first samples of `x`, with their masks and predictions: by default after each epoch."""
@@ -138,7 +132,7 @@ class Pictures(_BatchCallback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._step += 1
-        if not self._config.is_due(self._step, self._steps_per_epoch):
+        if not self._config.is_due(self._step, self.params.get("steps") or 1):
             return
         count = Sheets(self._config, build_scheme({0, 1}, Description())).samples
         x, y = (np.asarray(array)[np.arange(count) % len(array)] for array in (self._x, self._y))
@@ -176,7 +170,7 @@ class GradientMonitor(_BatchCallback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._step += 1
-        if not self._config.is_reporting(self._step - 1, self._steps_per_epoch):
+        if not self._config.is_reporting(self._step - 1, self.params.get("steps") or 1):
             return
         state = [(v, v.numpy()) for v in self.model.non_trainable_variables + self.model.metrics_variables]
         with tf.GradientTape() as tape:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 _MOST_OF_A_KIND = {logging.INFO: 2, logging.WARNING: 10}
 _LOGGER = logging.getLogger("segwright")
@@ -84,8 +84,6 @@ def record_log(*, instead: bool = False, into: LogRecorder | None = None) -> Ite
         _LOGGER.setLevel(before[2])
 
 
-@contextmanager
-def silence_log(is_silent: bool) -> Iterator[None]:
-    """Hide the log if `is_silent`, as on ranks that would only repeat the first."""
-    with record_log(instead=True) if is_silent else nullcontext():
-        yield
+def silence_log(is_silent: bool) -> AbstractContextManager[object]:
+    """Return a context that hides the log if `is_silent`, as on ranks that would only repeat the first."""
+    return record_log(instead=True) if is_silent else nullcontext()

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from segwright.engine.budget import pace_by_steps
-from segwright.engine.gradients import unscale_and_clip
 from segwright.engine.interrupts import Interrupts
 from segwright.engine.loop import Loop, Plugin
+from segwright.engine.optimizers import unscale_and_clip
 from segwright.engine.protocols import Stop
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation, ValidationConfig

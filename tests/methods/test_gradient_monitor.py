@@ -7,8 +7,8 @@ from torch import nn
 
 from segwright import InputError
 from segwright.engine.budget import pace_by_steps
-from segwright.engine.gradients import LossScale
 from segwright.engine.loop import Loop
+from segwright.engine.optimizers import LossScale
 from segwright.engine.terms import Term
 from segwright.methods.base import Setup
 from segwright.methods.gradient_monitor import GradientMonitor

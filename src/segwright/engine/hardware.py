@@ -86,22 +86,15 @@ def move_network(network: Network, device: torch.device) -> Network:
         if parameter.ndim in (4, 5):
             parameter.data = channels_last(parameter.data)
     for layer in network.modules():
-        if device.type == "cpu" and _fails_channels_last(layer):
+        if device.type != "cpu" or not isinstance(layer, nn.Conv2d | nn.Conv3d):
+            continue
+        # Here oneDNN's channels-last gradient overruns its buffer: https://github.com/uxlfoundation/oneDNN/issues/6035
+        if max(layer.kernel_size) == 1 < max(layer.stride) and layer.in_channels < _WIDEST_VECTOR:
             for parameter in layer.parameters():
                 parameter.data = parameter.data.to(memory_format=torch.contiguous_format, copy=True)
             if _channels_first not in layer._forward_pre_hooks.values():
                 layer.register_forward_pre_hook(_channels_first)
     return network
-
-
-def _fails_channels_last(layer: nn.Module) -> bool:
-    """Return whether oneDNN's gradient overruns its buffer: for a strided 1x1 kernel on few channels.
-
-    See https://github.com/uxlfoundation/oneDNN/issues/6035.
-    """
-    if not isinstance(layer, nn.Conv2d | nn.Conv3d):
-        return False
-    return max(layer.kernel_size) == 1 < max(layer.stride) and layer.in_channels < _WIDEST_VECTOR
 
 
 def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -40,10 +40,7 @@ def select_device(devices: Sequence[torch.device], *, is_given: bool) -> torch.d
 
 @contextmanager
 def join_process_group(device: torch.device, wanted: int, arguments: Sequence[str]) -> Iterator[Ranks]:
-    """Yield this process's `Ranks`. If several are `wanted` and it is no rank yet, it launches the others.
-
-    They run the command line `arguments`.
-    """
+    """Yield this process's `Ranks`. If it is no rank yet, launch any others that are `wanted`, with `arguments`."""
     if not is_started_as_rank() and wanted == 1:
         yield Ranks()
         return
@@ -103,18 +100,11 @@ def _count_cores() -> int:
 @contextmanager
 def _launch_ranks(world: int, arguments: Sequence[str]) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory() as folder:
-        shared = {
-            "WORLD_SIZE": str(world),
-            "LOCAL_WORLD_SIZE": str(world),
-            _RENDEZVOUS: Path(folder, "meet").as_uri(),
-        }
-        others = [
-            subprocess.Popen(
-                [sys.executable, "-m", "segwright", *arguments],
-                env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-            )
-            for rank in range(1, world)
-        ]
+        shared = dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world))
+        shared[_RENDEZVOUS] = Path(folder, "meet").as_uri()
+        command = [sys.executable, "-m", "segwright", *arguments]
+        environments = [os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(1, world)]
+        others = [subprocess.Popen(command, env=environment) for environment in environments]
         try:
             yield shared | {"RANK": "0"}
         finally:

@@ -11,12 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from segwright.engine.budget import Pace
-from segwright.engine.gradients import LossScale, unscale_and_clip
 from segwright.engine.hardware import Precision, autocast, move_network
-from segwright.engine.norms import pool_batch_norms
-from segwright.engine.protocols import Phase, Report, Restart, Stop, Update
-from segwright.engine.ranks import Ranks
-from segwright.engine.readback import Readback
+from segwright.engine.optimizers import LossScale, unscale_and_clip
+from segwright.engine.protocols import Phase, Readback, Report, Restart, Stop, Update
+from segwright.engine.ranks import Ranks, pool_batch_norms
 from segwright.engine.terms import Objective, Term
 from segwright.errors import InputError, TrainingError, format_list
 from segwright.randomness import torch_seed
@@ -88,9 +86,8 @@ class Loop:
         reshape: Callable[[nn.Module, Mapping[str, Any]], object] | None = None,
     ) -> None:
         if len({plugin.name for plugin in plugins}) < len(plugins):
-            raise InputError(
-                f"Two plug-ins have one name, among {format_list((p.name for p in plugins), 20)}. Rename yours."
-            )
+            names = format_list((plugin.name for plugin in plugins), 20)
+            raise InputError(f"Two plug-ins have one name, among {names}. Rename yours.")
         self.model = model
         self.phases = phases
         self.plugins = plugins
@@ -126,11 +123,13 @@ class Loop:
         self.ranks.take_first(self.model.state_dict().values())
         self.progress = self.ranks.highest(pace(self.step))
         self.span = (min(self.span[0], self.progress), self.span[1])  # a larger budget sets the progress back
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), torch.enable_grad():
+        is_cuda = self.device.type == "cuda"
+        generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
+        with torch.random.fork_rng([self.device] if is_cuda else []), torch.enable_grad():
             while self.progress < 1:
                 began = time.monotonic()
                 self._apply_restarts()
-                self._seed_layers()
+                generator.manual_seed(torch_seed(self.seed, "layers", self.step, self.ranks.rank))  # for dropout
                 for plugin in self.plugins:
                     plugin.before_step(self)
                 updates = {phase.name: self._update(phase) for phase in self.active_phases()}
@@ -276,12 +275,6 @@ class Loop:
     def _forward(self, objective: Objective, batch: Batch) -> Mapping[str, Term]:
         with autocast(self.device, self.precision):
             return objective(self.model, batch)
-
-    def _seed_layers(self) -> None:
-        """Seed torch's own generator by the step, for dropout and the like."""
-        seed = torch_seed(self.seed, "layers", self.step, self.ranks.rank)
-        cuda = self.device.type == "cuda"
-        (torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator).manual_seed(seed)
 
     def snapshot(self) -> Checkpoint:
         """Return all that is needed to resume exactly as if there had been no break. The tensors are not copied."""

@@ -1,11 +1,12 @@
-"""Optimizers whose state is keyed by parameter name, so that it survives changes to the network.
+"""Gradient clipping, loss scaling, and optimizers whose state is keyed by name, to survive changes to the network.
 
 They are written on torch's fused list operations rather than `torch.optim`, whose first use imports the compiler:
 over two seconds of a budget that may be a minute.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from segwright.config import Config
 
-_SQUARE_DECAY = {"muon": 0.95, "adamw": 0.999, "adam": 0.999}
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for Muon
 _NEWTON_SCHULZ_STEPS = 5
+_GROW_AFTER = 2000
 
 
 class OptimizerConfig(Config):
@@ -42,10 +43,7 @@ class OptimizerConfig(Config):
 
 
 class Optimizer:
-    """Muon, or PyTorch's Adam, AdamW or SGD with Nesterov momentum.
-
-    Muon orthogonalises the updates of the hidden kernels, and uses Adam without decay for the rest.
-    """
+    """PyTorch's Adam, AdamW or SGD with Nesterov momentum; or Muon for hidden kernels, and plain Adam for the rest."""
 
     def __init__(self, config: OptimizerConfig) -> None:
         self.config = config
@@ -55,43 +53,40 @@ class Optimizer:
     @torch.no_grad()
     def step(self, parameters: Mapping[str, Tensor], rate: float) -> None:
         """Update the parameters that have a gradient. The gradients are overwritten."""
-        active = {name: p for name, p in parameters.items() if p.grad is not None}
-        slow = {name: active.pop(name) for name in list(active) if name.startswith(self.config.slow)}
-        self._step(active, rate)
-        self._step(slow, rate * self.config.slow_share)
+        groups: dict[tuple[str, bool], dict[str, Tensor]] = defaultdict(dict)
+        for name, parameter in parameters.items():
+            if parameter.grad is not None:
+                groups[self._choose_rule(name, parameter), name.startswith(self.config.slow)][name] = parameter
+        for (rule, is_slow), group in groups.items():
+            group_rate = rate * self.config.slow_share if is_slow else rate
+            if rule == "sgd":
+                self._sgd(group, group_rate)
+            elif rule == "muon":
+                self._muon(group, group_rate)
+            else:
+                self._adam(group, group_rate, rule)
 
-    def _step(self, active: Mapping[str, Tensor], rate: float) -> None:
-        config = self.config
-        if config.name == "sgd":
-            self._sgd(active, rate)
-        elif config.name == "adam":
-            for weight, gradient in zip(*_weights_and_gradients(active), strict=True):
-                gradient.add_(weight, alpha=config.weight_decay)
-            self._adam(active, rate, 0)
-        elif config.name == "adamw":
-            undecayed = {name: p for name, p in active.items() if p.ndim < 2 and not config.decays_vectors}
-            self._adam({name: p for name, p in active.items() if name not in undecayed}, rate, config.weight_decay)
-            self._adam(undecayed, rate, 0)
-        else:
+    def _choose_rule(self, name: str, parameter: Tensor) -> str:
+        """Return the name of the optimizer that updates a parameter, or `undecayed` for Adam without decay."""
+        if self.config.name == "muon":
+            is_head = any(part.endswith(("head", "embedding")) for part in name.split("."))
             # A first layer or a head has too few channels on one side to be worth seeing as a matrix.
-            kernels = {
-                name: p for name, p in active.items() if p.ndim > 1 and min(p.shape[:2]) > 3 and not _is_head(name)
-            }
-            self._muon(kernels, rate)
-            self._adam({name: p for name, p in active.items() if name not in kernels}, rate, 0)
+            return "muon" if parameter.ndim > 1 and min(parameter.shape[:2]) > 3 and not is_head else "undecayed"
+        if self.config.name == "adamw" and parameter.ndim < 2 and not self.config.decays_vectors:
+            return "undecayed"
+        return self.config.name
 
     def _slots(self, slot: str, parameters: Mapping[str, Tensor]) -> list[Tensor]:
         for name, parameter in parameters.items():
             key = f"{slot}/{name}"
-            if key not in self.state:
+            stored = self.state.get(key)
+            if stored is None:
                 self.state[key] = torch.zeros(()) if slot == "count" else torch.zeros_like(parameter)
-            elif slot != "count" and _layout(self.state[key]) != _layout(parameter):  # just read from a checkpoint
-                self.state[key] = torch.empty_like(parameter).copy_(self.state[key])
+            elif slot != "count" and (stored.device != parameter.device or stored.stride() != parameter.stride()):
+                self.state[key] = torch.empty_like(parameter).copy_(stored)  # it was just read from a checkpoint
         return [self.state[f"{slot}/{name}"] for name in parameters]
 
     def _sgd(self, parameters: Mapping[str, Tensor], rate: float) -> None:
-        if not parameters:
-            return
         weights, gradients = _weights_and_gradients(parameters)
         velocity = self._slots("momentum", parameters)
         torch._foreach_add_(gradients, weights, alpha=self.config.weight_decay)
@@ -100,15 +95,17 @@ class Optimizer:
         torch._foreach_add_(gradients, velocity, alpha=self.config.momentum)
         torch._foreach_add_(weights, gradients, alpha=-rate)
 
-    def _adam(self, parameters: Mapping[str, Tensor], rate: float, decay: float) -> None:
-        if not parameters:
-            return
+    def _adam(self, parameters: Mapping[str, Tensor], rate: float, rule: str) -> None:
         weights, gradients = _weights_and_gradients(parameters)
+        if rule == "adam":
+            for weight, gradient in zip(weights, gradients, strict=True):
+                gradient.add_(weight, alpha=self.config.weight_decay)
         momenta = self._slots("momentum", parameters)
         squares = self._slots("square", parameters)
         counts = self._slots("count", parameters)
         beta1 = self.config.momentum
-        beta2 = _SQUARE_DECAY[self.config.name] if self.config.square_decay is None else self.config.square_decay
+        usual_beta2 = 0.95 if self.config.name == "muon" else 0.999
+        beta2 = usual_beta2 if self.config.square_decay is None else self.config.square_decay
         torch._foreach_add_(counts, 1)
         steps = [count.item() for count in counts]
         torch._foreach_lerp_(momenta, gradients, 1 - beta1)
@@ -117,13 +114,11 @@ class Optimizer:
         scales = torch._foreach_sqrt(squares)
         torch._foreach_div_(scales, [(1 - beta2**t) ** 0.5 for t in steps])
         torch._foreach_add_(scales, 1e-8)
-        if decay:
-            torch._foreach_mul_(weights, 1 - rate * decay)
+        if rule == "adamw":
+            torch._foreach_mul_(weights, 1 - rate * self.config.weight_decay)
         torch._foreach_addcdiv_(weights, momenta, scales, [-rate / (1 - beta1**t) for t in steps])
 
     def _muon(self, parameters: Mapping[str, Tensor], rate: float) -> None:
-        if not parameters:
-            return
         weights, gradients = _weights_and_gradients(parameters)
         momenta = self._slots("momentum", parameters)
         torch._foreach_lerp_(momenta, gradients, 1 - self.config.momentum)
@@ -162,13 +157,40 @@ def newton_schulz(grams: Tensor) -> Tensor:
     return result
 
 
-def _is_head(name: str) -> bool:
-    return any(part.endswith(("head", "embedding")) for part in name.split("."))
-
-
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.device, tensor.stride()
-
-
 def _weights_and_gradients(parameters: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     return list(parameters.values()), [p.grad for p in parameters.values() if p.grad is not None]
+
+
+@dataclass
+class LossScale:
+    """The factor that enlarges the loss so that fp16 gradients do not underflow."""
+
+    factor: float = 65536.0
+    good_steps: int = 0
+
+    def update(self, *, finite: bool) -> None:
+        """Halve the factor after an overflow, and double it after many steps without one."""
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if not finite:
+            self.factor /= 2
+        elif self.good_steps == _GROW_AFTER:
+            self.factor *= 2
+            self.good_steps = 0
+
+
+def unscale_and_clip(
+    parameters: Iterable[Tensor], *, scale: float, limit: float | None, each: float | None = None
+) -> Tensor:
+    """Divide the gradients by `scale`, and clip their joint L2 norm and `each` entry. Return the unclipped norm."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    if not gradients:
+        return torch.zeros(())
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale
+    if limit is not None:
+        torch._foreach_mul_(gradients, (limit / norm).clamp_max(1) / scale)
+    elif scale != 1:
+        torch._foreach_div_(gradients, scale)
+    if each is not None:
+        torch._foreach_clamp_min_(gradients, -each)
+        torch._foreach_clamp_max_(gradients, each)
+    return norm

@@ -5,15 +5,29 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from segwright.engine.optimizers import Optimizer
-from segwright.engine.readback import Readback
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Objective
 from segwright.sampling.batch import Stream
 
 log = logging.getLogger(__name__)
+
+
+class Readback:
+    """A copy of a tensor to the host that runs in the background."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values.detach().to("cpu", non_blocking=True)
+        self._arrival = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    def wait(self) -> list[float]:
+        """Return the values, once they have arrived."""
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._values.tolist()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +73,6 @@ class Update:
 
     @property
     def samples(self) -> int:
-        """The number of samples that were trained on."""
         return 0 if self.dropped else len(self.cases)
 
     @property

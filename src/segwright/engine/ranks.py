@@ -1,12 +1,14 @@
-"""Collective operations over the ranks of a distributed run. With one process they do nothing."""
+"""Collective operations over a run's ranks, and batch norm over their samples. With one process they do nothing."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from segwright.errors import TrainingError
 
@@ -57,9 +59,8 @@ class Ranks:
         """Sum the gradients over the ranks, each of which differentiated the pooled loss through its own samples."""
         if self.world == 1:
             return
-        used = _all_reduce(
-            torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32), group=self.control
-        )
+        has_gradient = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)
+        used = _all_reduce(has_gradient, group=self.control)
         gradients = []
         for parameter in compress(parameters, used.tolist()):  # a branch may have run on only some ranks, or on none
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -67,7 +68,7 @@ class Ranks:
         torch._foreach_copy_(gradients, _sum_all(gradients))
 
 
-class SumOverRanks(torch.autograd.Function):
+class _SumOverRanks(torch.autograd.Function):
     """A total that each rank then uses in its own way, so that its gradient is a total too."""
 
     @staticmethod
@@ -80,9 +81,8 @@ class SumOverRanks(torch.autograd.Function):
 
 
 def _sum_all(tensors: list[Tensor]) -> list[Tensor]:
-    parts = _all_reduce(torch.cat([tensor.flatten() for tensor in tensors])).split(
-        [tensor.numel() for tensor in tensors]
-    )
+    totals = _all_reduce(torch.cat([tensor.flatten() for tensor in tensors]))
+    parts = totals.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
@@ -92,7 +92,38 @@ def _all_reduce(values: Tensor, **options: Any) -> Tensor:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise TrainingError(
-            "Another rank has ended, or cannot be reached. The last checkpoint is intact, and the same command resumes."
-        ) from error
+        remedy = "The last checkpoint is intact, and the same command resumes."
+        raise TrainingError(f"Another rank has ended, or cannot be reached. {remedy}") from error
     return values
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    """Return the model's batch norm layers."""
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def pool_batch_norms(model: nn.Module, ranks: Ranks) -> None:
+    """Make the batch norms use the statistics of all ranks, as PyTorch's own does only on GPUs. Their names stay."""
+    if ranks.world > 1:
+        for norm in batch_norms(model):
+            norm.forward = partial(_pooled_forward, norm)  # type: ignore[method-assign]
+
+
+def _pooled_forward(norm: _BatchNorm, x: Tensor) -> Tensor:
+    if not norm.training:
+        return type(norm).forward(norm, x)
+    exact = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = map(Tensor.double, torch.var_mean(exact, (0, *range(2, x.ndim)), correction=0))
+    moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+    count, total, squares = _SumOverRanks.apply(x[:, 0].numel() * moments)
+    mean = total / count
+    variance = (squares / count - (total / count) ** 2).clamp_min(0)
+    if norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None:
+        with torch.no_grad():
+            batches = norm.num_batches_tracked.add_(1)
+            for stored, new in ((norm.running_mean, mean), (norm.running_var, variance * count / (count - 1))):
+                stored.add_((new - stored) * (1 / batches if norm.momentum is None else norm.momentum))
+    scale = (variance + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+    shift = (norm.bias if norm.affine else 0) - mean * scale
+    shape = (-1, *[1] * (x.ndim - 2))
+    return torch.addcmul(shift.to(exact.dtype).view(shape), exact, scale.to(exact.dtype).view(shape)).to(x.dtype)

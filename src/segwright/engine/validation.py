@@ -56,10 +56,8 @@ class Validation(Plugin):
         values = loop.measure(self.stream, self.objective, self.config.batches)
         scores = values.pop(self.metric).flatten() if self.metric else None
         loss = sum(value.item() for value in values.values())
-        result: dict[str, Any] = {
-            "loss": _finite(loss),
-            "terms": {name: _finite(value.item()) for name, value in values.items()},
-        }
+        terms = {name: _finite(value.item()) for name, value in values.items()}
+        result: dict[str, Any] = {"loss": _finite(loss), "terms": terms}
         score = -loss
         if scores is not None:
             score = scores.nanmean().item()

@@ -7,8 +7,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from segwright.engine.hardware import autocast
 from segwright.engine.loop import Loop
-from segwright.engine.norms import batch_norms
 from segwright.engine.protocols import Report
+from segwright.engine.ranks import batch_norms
 from segwright.methods.averaging import ROLE, Averager
 from segwright.methods.base import Method, Setup
 

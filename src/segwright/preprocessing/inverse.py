@@ -9,9 +9,8 @@ from torch import Tensor
 
 from segwright.errors import InputError, format_shape
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.filters import Filter
 from segwright.volumes.orientation import Orientation, count_dims
-from segwright.volumes.resampling import Resize
+from segwright.volumes.resampling import Filter, Resize
 from segwright.volumes.volume import Volume
 
 MAX_VOXELS = 2**31

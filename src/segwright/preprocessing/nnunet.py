@@ -10,8 +10,7 @@ from torch import Tensor
 from segwright.preprocessing.inverse import Grids, InverseTransform
 from segwright.preprocessing.normalisation import Normalisation, normalise_in_place
 from segwright.volumes.box import Array, Box, Shape, bounding_box
-from segwright.volumes.filters import Filter
-from segwright.volumes.resampling import Resize
+from segwright.volumes.resampling import Filter, Resize
 from segwright.volumes.volume import Volume
 
 

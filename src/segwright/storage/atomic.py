@@ -47,10 +47,7 @@ def atomic_write(path: Path, *, sync: bool = False, keep_as: Path | None = None)
 
 @contextmanager
 def atomic_write_files(path: Path) -> Iterator[Path]:
-    """Yield a temporary path for a folder, or for a header with files beside it, and move them all into place.
-
-    The header appears last.
-    """
+    """Yield a temporary path for a folder, or a header with files beside it. All move into place, the header last."""
     make_folder(path.parent)
     with tempfile.TemporaryDirectory(prefix=f".{os.getpid()}.", dir=path.parent) as scratch:
         new = Path(scratch, "new")

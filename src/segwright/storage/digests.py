@@ -50,13 +50,13 @@ def output_digest(parts: Sequence[Path]) -> str:
 
     A sample could miss an edit, so above 16 GiB it takes the files' sizes and times, and a copy counts as edited.
     """
-    files = [(file.relative_to(part).as_posix(), file) for part in parts for file in _sort_files(part)]
-    stats = [file.stat() for _, file in files]
-    names = [name for name, _ in files]
+    names = []
+    files = []
+    for part in parts:
+        inside = [part] if part.is_file() else sorted(walk_files(part), key=Path.as_posix)
+        names += [file.relative_to(part).as_posix() for file in inside]
+        files += inside
+    stats = [file.stat() for file in files]
     if sum(stat.st_size for stat in stats) > _MOST_OUTPUT_BYTES:
         return data_digest([names, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
-    return data_digest([names, [file_digest(file) for _, file in files]])
-
-
-def _sort_files(part: Path) -> list[Path]:
-    return [part] if part.is_file() else sorted(walk_files(part), key=Path.as_posix)
+    return data_digest([names, [file_digest(file) for file in files]])

@@ -22,10 +22,7 @@ from segwright.storage.text import read_json
 
 FORMAT = 1
 RECORDS = ".segwright"
-UNKNOWN = ""
-"""The digest of an input or a model that was not recorded."""
-
-_MOST_RECORD_BYTES = 2**31
+UNKNOWN = ""  # the digest of an input or a model that was not recorded
 
 
 class Origin(BaseModel, frozen=True, defer_build=True):
@@ -89,13 +86,13 @@ def write_recorded_text(path: Path, text: str, origin: Origin) -> None:
 
 def last_origin(path: Path) -> Origin | None:
     """Return the origin of what was last written at the path, which may have been edited since."""
-    versions = read_versions(path)
+    versions = _read_versions(path)
     return versions[0].origin if versions else None
 
 
 def unedited_origin(path: Path) -> Origin | None:
     """Return the origin of the file, if it is recorded and has not changed by a byte."""
-    version = match_version(path, read_versions(path))
+    version = _match_version(path)
     return version.origin if version else None
 
 
@@ -108,7 +105,7 @@ def holds_predictions(folder: Path) -> bool:
 
 def recorded_parts(path: Path) -> list[Path]:
     """Return the file, and the files that were written with it."""
-    versions = read_versions(path)
+    versions = _read_versions(path)
     return list(versions[0].parts(path)) if versions else [path]
 
 
@@ -137,12 +134,12 @@ def lock_folder(folder: Path) -> Iterator[None]:
         yield
 
 
-def read_versions(path: Path) -> list[Version]:
+def _read_versions(path: Path) -> list[Version]:
     """Return the versions in the file's record, newest first. The list is empty if it has no record."""
     record = _record_path(path)
     if not record.exists():
         return []
-    stored = read_json(record, _MOST_RECORD_BYTES)
+    stored = read_json(record, limit=2**31)
     try:
         require_format(record, stored["format"], FORMAT)
         return [Version.model_validate(version) for version in stored["versions"]]
@@ -150,17 +147,15 @@ def read_versions(path: Path) -> list[Version]:
         raise InputError(f"{record}: is damaged. Delete it. {path.name} then counts as a file of yours.") from error
 
 
-def match_version(path: Path, versions: list[Version]) -> Version | None:
-    """Return the version whose digest the file has."""
+def _match_version(path: Path) -> Version | None:
     compute_digest = cache(output_digest)
-    return next((version for version in versions if compute_digest(version.parts(path)) == version.digest), None)
+    return next((each for each in _read_versions(path) if compute_digest(each.parts(path)) == each.digest), None)
 
 
 def _add_version(path: Path, new: Version) -> None:
     versions = [new]
     if path.exists():
-        current = match_version(path, read_versions(path))
-        versions.append(current or Version(digest=output_digest([path]), origin=Origin()))
+        versions.append(_match_version(path) or Version(digest=output_digest([path]), origin=Origin()))
     record = {"format": FORMAT, "versions": [version.model_dump(exclude_defaults=True) for version in versions]}
     write_text(_record_path(path), json.dumps(record) + "\n")
 

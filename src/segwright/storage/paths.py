@@ -39,14 +39,10 @@ def display_path(path: PathLike) -> str:
 
 def strip_folders(text: str) -> str:
     """Return the text with each absolute path cut down to its file and, unless that names the user, its folder."""
-
-    def last_folder(match: re.Match[str]) -> str:
-        folder = match[1]
-        return "" if folder.rstrip("/\\") == _home().name else folder
-
-    if _home().name:
-        text = re.sub(rf"{re.escape(str(_home()))}(?![\w/\\-])", "~", text)
-    return _FOLDERS.sub(last_folder, text)
+    home = _home()
+    if home.name:
+        text = re.sub(rf"{re.escape(str(home))}(?![\w/\\-])", "~", text)
+    return _FOLDERS.sub(lambda match: "" if match[1].rstrip("/\\") == home.name else match[1], text)
 
 
 def _home() -> Path:

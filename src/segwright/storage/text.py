@@ -14,9 +14,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         size = path.stat().st_size
         if size > limit:
-            raise InputError(
-                f"{path}: has {size:,} bytes, and the limit is {limit:,}. Check that it is the right file."
-            )
+            raise InputError(f"{path}: has {size:,} bytes, and the limit is {limit:,}. Check that it is the right one.")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: is not UTF-8 text. Save it again with the UTF-8 encoding.") from error

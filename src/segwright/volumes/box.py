@@ -24,6 +24,12 @@ class Box:
         start = at or (0,) * len(shape)
         return Box(start, tuple(a + n for a, n in zip(start, shape, strict=True)))
 
+    @staticmethod
+    def from_key(key: tuple[slice, ...], shape: Shape) -> "Box":
+        """Return the box that slices without a step select in an array of that shape."""
+        starts, stops, _ = zip(*map(slice.indices, key, shape), strict=True)
+        return Box(starts, stops)
+
     @property
     def shape(self) -> Shape:
         return tuple(b - a for a, b in zip(self.start, self.stop, strict=True))
@@ -60,9 +66,8 @@ class Box:
 
     def along(self, axis: int, start: int, stop: int) -> "Box":
         """Return the box with another range on one axis."""
-        return Box(
-            (*self.start[:axis], start, *self.start[axis + 1 :]), (*self.stop[:axis], stop, *self.stop[axis + 1 :])
-        )
+        after = axis + 1
+        return Box((*self.start[:axis], start, *self.start[after:]), (*self.stop[:axis], stop, *self.stop[after:]))
 
 
 def bounding_box(mask: Array) -> Box | None:

@@ -8,14 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from segwright.errors import InputError
-from segwright.volumes.formats.guards import FileVoxels, wrap_errors
-from segwright.volumes.itk_images import channels_first, ras_affine
+from segwright.volumes.formats.guards import guard_voxels, wrap_errors
+from segwright.volumes.orientation import channels_first, ras_affine
 from segwright.volumes.volume import Volume
 
 _KEYS_OF_PLACED_FILES = {"qform_code", "ITK_InputFilterName", "0020|0037"}
-_KEY_OF_ANY_FILE = "ITK_original_spacing"
-_KEY_OF_DICOM = "0028|0010"
-_KEYS_OF_PIXEL_SIZE = {"0028|0030", "0018|1164"}
 
 
 class _SimpleItkImage(Protocol):
@@ -47,23 +44,22 @@ def convert_image(image: object) -> Volume | None:
     name = Path(f"The {type(image).__name__}")
     with wrap_errors(name):
         if sitk and isinstance(image, sitk.Image):
-            volume = _from_simpleitk(image, sitk.GetArrayFromImage(image))
+            volume = _from_simpleitk(image, channels_first(sitk.GetArrayFromImage(image), image.GetSize()))
         elif nibabel and isinstance(image, nibabel.spatialimages.SpatialImage):
             from segwright.volumes.formats.nifti import from_nibabel
 
             volume = Volume.from_base(from_nibabel(image, name))
         else:
             return None
-        return replace(volume, voxels=FileVoxels(name, volume.voxels))
+        return replace(volume, voxels=guard_voxels(name, volume.voxels))
 
 
-def _from_simpleitk(image: Any, values: Any) -> Volume:
-    array = channels_first(values, image.GetSize())
+def _from_simpleitk(image: Any, array: Any) -> Volume:
     if _is_placed(image):
         return Volume(array, ras_affine(image, image.GetSpacing()))
     keys = set(image.GetMetaDataKeys())
-    if _KEY_OF_DICOM in keys:
-        has_size = not keys.isdisjoint(_KEYS_OF_PIXEL_SIZE)
+    if "0028|0010" in keys:  # DICOM's Rows
+        has_size = "0028|0030" in keys or "0018|1164" in keys  # PixelSpacing or ImagerPixelSpacing
         affine = np.diag([*[*image.GetSpacing(), 1][:3], 1])
         return Volume(array, affine, unit="mm" if has_size else "voxel", placed=False)
     # What ITK reads from a picture as its spacing is a resolution for printing. Only the user can have set a depth.
@@ -78,6 +74,6 @@ def _is_placed(image: Any) -> bool:
     keys = set(image.GetMetaDataKeys())
     if any(image.GetOrigin()) or not np.allclose(image.GetDirection(), np.eye(dims).ravel()):
         return True
-    if _KEY_OF_ANY_FILE in keys:
+    if "ITK_original_spacing" in keys:  # it was read from a file
         return not keys.isdisjoint(_KEYS_OF_PLACED_FILES)
     return dims > 2 or not np.allclose(image.GetSpacing(), 1)

@@ -30,8 +30,6 @@ _SCORE_HEADER = re.compile(
     rb"|true,predicted,(error,components|matched,f1|probability_of_true))\r?\n"
 )
 _BY_BOX = "box-"
-_BOX_SIDES = {2: 2048, 3: 128}
-_MOST_METADATA = 2**20
 
 
 def is_unedited(path: Path) -> bool:
@@ -71,8 +69,7 @@ def _is_unedited_image(path: Path) -> bool:
     mask = read_file(path)
     if not words[0].startswith(_BY_BOX):
         return words[0] == _checksum(part for channel in mask.in_order("zyx").array for part in channel)
-    dims = len(mask.shape)
-    boxes = Blocks(mask.shape, (_BOX_SIDES[dims],) * dims).boxes()
+    boxes = Blocks(mask.shape, (2048, 2048) if len(mask.shape) == 2 else (128, 128, 128)).boxes()
     return words[0] == _BY_BOX + _checksum(map(mask.read, boxes))
 
 
@@ -139,7 +136,7 @@ def _is_unedited_file(path: Path) -> bool:
 
             return read_record(path).get("origin") == _EXPORT.decode()
         case ".onnx":
-            return _EXPORT in path.read_bytes()[-_MOST_METADATA:]
+            return _EXPORT in path.read_bytes()[-(2**20) :]  # the metadata come last
         case ".zip":
             with zipfile.ZipFile(path) as archive:
                 return archive.comment == _EXPORT

@@ -3,22 +3,73 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import repeat
+from functools import cached_property, lru_cache, reduce
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segwright.volumes.box import Array, Box, Shape, bounding_box
-from segwright.volumes.filters import AxisFilter, Filter, compute_weights
 
+Filter = Literal["smooth", "linear", "cubic", "nearest"]
+"""`smooth` is `linear`, widened when the grid gets coarser so that nothing aliases. `cubic` is the B-spline."""
+
+_POLE = math.sqrt(3) - 2  # a voxel's pull on a cubic spline falls by this factor with each step
+_CUBIC_REACH = 14  # where it has fallen below single precision
 _BAND = 64  # rows of the weight matrix used at once: the matrix is banded, so whole it would be mostly zeros
 _TILE_VALUES = 2**20  # what stays in the processor's cache between resizing and use
 _TILE_VALUES_ON_A_GPU = 2**26
-_DEFAULT: Filter = "smooth"
 _FEW_CLASSES = 32  # looking for each in turn is quicker than listing those that occur
 _TIE = np.float32(1e-4)
+
+
+@dataclass(frozen=True)
+class AxisFilter:
+    """The interpolation of an axis from `old` to `new` voxels. Output i lies at input (i + 0.5) * old / new - 0.5."""
+
+    old: int
+    new: int
+    name: Filter
+
+    def support(self, start: int, stop: int) -> tuple[int, int]:
+        """Return the input range that a range of the output depends on."""
+        if self.old == self.new:
+            return start, stop
+        low, high = self.unclipped_support(start, stop)
+        return max(low, 0), min(high, self.old)
+
+    def unclipped_support(self, start: int, stop: int) -> tuple[int, int]:
+        """Return the input range that a range of the output depends on, even past the input's edges."""
+        ratio = self.old / self.new
+        reach = {"smooth": max(ratio, 1), "cubic": _CUBIC_REACH}.get(self.name, 1)
+        return math.floor((start + 0.5) * ratio - 0.5 - reach) + 1, math.ceil((stop - 0.5) * ratio - 0.5 + reach)
+
+
+@lru_cache(1024)
+def compute_weights(axis: AxisFilter, start: int, stop: int) -> Array:
+    """Return the weights of an output range, of shape (range, its support). They are cached: do not change them."""
+    ratio = axis.old / axis.new
+    low, high = axis.support(start, stop)
+    centres = ((np.arange(start, stop) + 0.5) * ratio - 0.5)[:, None]
+    if axis.name == "nearest":
+        taps = (np.arange(low, high) == np.floor(centres + 0.5).clip(0, axis.old - 1)).astype(float)
+    elif axis.name == "cubic":
+        positions = np.arange(*axis.unclipped_support(start, stop))
+        taps = np.zeros((stop - start, high - low))
+        np.add.at(taps.T, positions.clip(low, high - 1) - low, _spline(centres - positions).T)  # edges repeat
+    else:
+        width = max(ratio, 1) if axis.name == "smooth" else 1
+        taps = np.maximum(1 - np.abs(np.arange(low, high) - centres) / width, 0)
+    return (taps / taps.sum(1, keepdims=True)).astype(np.float32)
+
+
+def _spline(offsets: Array) -> Array:
+    """Evaluate the cubic spline that is 1 at 0, and 0 at every other whole number."""
+    knots = np.floor(offsets)[..., None] + np.arange(-1, 3)
+    gaps = np.abs(offsets[..., None] - knots)
+    basis = (np.maximum(2 - gaps, 0) ** 3 - 4 * np.maximum(1 - gaps, 0) ** 3) / 6
+    return math.sqrt(3) * (_POLE ** np.abs(knots) * basis).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -32,12 +83,13 @@ class Resize:
 
     @cached_property
     def _axes(self) -> list[AxisFilter]:
-        return list(map(AxisFilter, self.old, self.new, self.filters or repeat(_DEFAULT)))
+        filters: tuple[Filter, ...] = self.filters or ("smooth",) * len(self.old)
+        return list(map(AxisFilter, self.old, self.new, filters))
 
     def source(self, box: Box) -> Box:
         """Return the input box that a box of the output depends on."""
-        ranges = list(map(AxisFilter.support, self._axes, box.start, box.stop))
-        return Box(tuple(low for low, _ in ranges), tuple(high for _, high in ranges))
+        starts, stops = zip(*map(AxisFilter.support, self._axes, box.start, box.stop), strict=True)
+        return Box(starts, stops)
 
     def piece(self, values: Tensor, box: Box) -> Tensor:
         """Return a box of the output, from the channels-first float `values` in `source(box)`."""

@@ -1,13 +1,9 @@
-"""Saving results without overwriting a file of the user's.
-
-Whether Segwright wrote a file is decided here, by its record in `storage.origins`. Only a file without a record is
-checked for the signature of release 0.1.
-"""
+"""Saving results without overwriting a user's file. Segwright's have a record, or else release 0.1's signature."""
 
 from pathlib import Path
 
 from segwright.errors import InputError
-from segwright.storage.origins import Origin, Version, match_version, read_versions, unedited_origin
+from segwright.storage.origins import Origin, last_origin, unedited_origin
 from segwright.volumes import release_0_1
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.formats import CONTAINER_FORMATS, write
@@ -16,14 +12,17 @@ from segwright.volumes.formats.names import container, format_name
 
 def is_unedited_output(path: Path) -> bool:
     """Return whether a Segwright command wrote the file, and nobody has edited it since."""
-    return _is_unedited(path, read_versions(path))
+    if last_origin(path) is None:
+        return release_0_1.is_unedited(path)
+    origin = unedited_origin(path)
+    return origin is not None and not origin.saved_by_user
 
 
 def was_edited(path: Path) -> bool:
     """Return whether a Segwright command wrote the file, and it has been changed since."""
-    versions = read_versions(path)
-    was_output = not versions[0].origin.saved_by_user if versions else release_0_1.is_mask(path)
-    return was_output and not _is_unedited(path, versions)
+    origin = last_origin(path)
+    was_output = not origin.saved_by_user if origin else release_0_1.is_mask(path)
+    return was_output and not is_unedited_output(path)
 
 
 def require_replaceable(path: Path, kind: str = "a file") -> None:
@@ -32,10 +31,8 @@ def require_replaceable(path: Path, kind: str = "a file") -> None:
     if not path.exists() or is_empty or is_unedited_output(path):
         return
     cause = "was edited" if was_edited(path) else f"is not {kind} that Segwright wrote, or was edited"
-    raise InputError(
-        f"{path}: {cause}. This command would overwrite it, and its content would be lost. "
-        "Move it, or write to another path."
-    )
+    remedy = "Move it, or write to another path."
+    raise InputError(f"{path}: {cause}. This command would overwrite it, and its content would be lost. {remedy}")
 
 
 def save_result(volume: BaseVolume, path: Path, origin: Origin) -> None:
@@ -45,20 +42,10 @@ def save_result(volume: BaseVolume, path: Path, origin: Origin) -> None:
 
 
 def save_for_user(volume: BaseVolume, path: Path) -> None:
-    """Write a volume for `Volume.save`. It may be a label or a correction, so no command will replace it.
-
-    A file that can hold several arrays is recorded, so that it can be saved again while it has gained none.
-    """
+    """Write a volume for `Volume.save`. It may be a label or a correction, so no command will replace it."""
     if format_name(path) not in CONTAINER_FORMATS or container(path) != path:
         write(volume, path)
         return
     if path.exists() and not (unedited_origin(path) or is_unedited_output(path)):
         raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
-    write(volume, path, Origin(saved_by_user=True))
-
-
-def _is_unedited(path: Path, versions: list[Version]) -> bool:
-    if not versions:
-        return release_0_1.is_unedited(path)
-    version = match_version(path, versions)
-    return version is not None and not version.origin.saved_by_user
+    write(volume, path, Origin(saved_by_user=True))  # recorded, so that it can be saved again while it gains no array

@@ -1,6 +1,7 @@
 """The image or mask that users and all other packages work with."""
 
 import os
+from dataclasses import fields
 from pathlib import Path
 
 from segwright.volumes.base import BaseVolume
@@ -13,9 +14,7 @@ class Volume(BaseVolume):
     @staticmethod
     def from_base(base: BaseVolume) -> "Volume":
         """Return what a file format has read as a `Volume`."""
-        return Volume(
-            base.voxels, base.affine, unit=base.unit, placed=base.placed, order=base.order, header=base.header
-        )
+        return Volume(**{field.name: getattr(base, field.name) for field in fields(base)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the volume in the format that the path's ending names."""

@@ -21,7 +21,7 @@ from segwright.inference.blocks.steps import Steps
 from segwright.metrics.objects import Contingency
 from segwright.tasks.instances.blocks import InstanceSteps
 from segwright.volumes.box import Box
-from segwright.volumes.formats.guards import FileVoxels
+from segwright.volumes.formats import guards
 from segwright.volumes.formats.ome_zarr import Level
 from segwright.volumes.reading import read_label
 
@@ -193,8 +193,8 @@ def test_tiles_worked_checks(tmp_path):
 def test_a_large_case_trains_from_chunks_and_is_never_read_whole(tmp_path, monkeypatch, ending):
     saved(tmp_path / "data" / "images", ending)
     saved(tmp_path / "data" / "labels", ending, LABEL)
-    sizes, read = [], FileVoxels.__getitem__
-    monkeypatch.setattr(FileVoxels, "__getitem__", lambda *given: (part := read(*given), sizes.append(part.size))[0])
+    sizes, read = [], guards._read_guarded
+    monkeypatch.setattr(guards, "_read_guarded", lambda *given: (part := read(*given), sizes.append(part.size))[0])
     for name, value in (
         ("data.chunks.LARGE", 50_000),
         ("data.chunks._CHUNK_VOXELS", 20_000),

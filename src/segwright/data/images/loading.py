@@ -11,8 +11,7 @@ from segwright.data.images.grids import can_resample, match_grid, resample_to_gr
 from segwright.data.images.rules import CURRENT_RULES, ReadingRules, join_channel_names
 from segwright.errors import InputError
 from segwright.volumes.box import Array, Box
-from segwright.volumes.formats.colours import decode_colours
-from segwright.volumes.formats.header import ImageHeader, get_header
+from segwright.volumes.formats.header import ImageHeader, decode_colours, get_header
 from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume

@@ -53,7 +53,7 @@ def order_by_dicom_slices(mask: Volume, label: Path, image: Path | None, *, trus
 
 def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
     """Return, for each slice of the image, the index of its mask among the label's files."""
-    from segwright.volumes.formats.dicom_series import read_series  # pydicom is slow to import
+    from segwright.volumes.formats.dicom import read_series  # pydicom is slow to import
 
     frames = read_series(image)[0]
     masks = slice_files(label)

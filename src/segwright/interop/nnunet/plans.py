@@ -17,7 +17,7 @@ from segwright.preprocessing.nnunet import Resampler, Resamplers
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.storage.text import read_json
 from segwright.volumes.box import Shape
-from segwright.volumes.filters import Filter
+from segwright.volumes.resampling import Filter
 
 READERS = (
     "SimpleITKIO",

@@ -10,7 +10,7 @@ from segwright.interop.nnunet.plans import Configuration, blame_file
 from segwright.preprocessing.inverse import Grids, require_dims
 from segwright.storage.text import read_json
 from segwright.volumes.formats.names import stem
-from segwright.volumes.formats.nifti_grid import mm_per_unit
+from segwright.volumes.formats.nifti import mm_per_unit
 from segwright.volumes.orientation import Orientation, canonical_orientation
 from segwright.volumes.volume import Volume
 

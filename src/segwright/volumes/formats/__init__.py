@@ -20,37 +20,26 @@ from segwright.storage.origins import Origin, write_with_origin
 from segwright.storage.paths import walk_files
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Box
-from segwright.volumes.formats.guards import FileVoxels, describe_error, wrap_errors
-from segwright.volumes.formats.names import (
-    READABLE,
-    container,
-    ending,
-    exists,
-    format_name,
-    image_files,
-    innermost_folder,
-)
+from segwright.volumes.formats.guards import describe_error, guard_voxels, wrap_errors
+from segwright.volumes.formats.names import READABLE, container, ending, format_name, image_files, innermost_folder
 
-_OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
 CONTAINER_FORMATS = ("hdf5", "ome_zarr", "n5")
-_READ_BY_BOX = (*CONTAINER_FORMATS, "tiff", "tiles", "slices")
-_SAMPLES = 5
-_SAMPLE_SIDE = 32
+_OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
 
 
 def read_file(path: Path, *, label: bool = False) -> BaseVolume:
     """Return the lazy volume at a path, in any format. Errors name the file, also when the voxels are read later."""
-    if not exists(path):
+    if not container(path).exists():
         raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
     module = _import_format(path)
     with wrap_errors(path):
         volume = module.read(path, label=label)
-        return replace(volume, voxels=FileVoxels(path, volume.voxels))
+        return replace(volume, voxels=guard_voxels(path, volume.voxels))
 
 
 def is_read_by_box(path: Path) -> bool:
     """Return whether a part can be read without the rest. Such a volume's axes run (z, y, x)."""
-    return format_name(path) in _READ_BY_BOX
+    return format_name(path) in (*CONTAINER_FORMATS, "tiff", "tiles", "slices")
 
 
 def write(volume: BaseVolume, path: Path, origin: Origin | None = None) -> None:
@@ -65,12 +54,12 @@ def write(volume: BaseVolume, path: Path, origin: Origin | None = None) -> None:
         writing = atomic_write_files(path) if several_files else atomic_write(path)
     with writing as temporary:
         try:
+            if "%" in path.name and path.suffix.lower() in (".nhdr", ".mhd"):
+                raise RuntimeError("other programs take the % in its voxel file's name for a pattern")
             module.write(volume.in_order(module.ORDER), temporary)
-        except RuntimeError as error:  # from ITK or HDF5
-            raise InputError(
-                f"{path}: could not be written ({describe_error(error)}). "
-                "Check the free space there, or choose another name."
-            ) from error
+        except RuntimeError as error:  # also from ITK or HDF5
+            remedy = "Check the free space there, or choose another name."
+            raise InputError(f"{path}: could not be written ({describe_error(error)}). {remedy}") from error
 
 
 def mask_ending(image: Path, values: Collection[int]) -> str:
@@ -108,9 +97,9 @@ def sample_checksum(path: Path, label: bool = False) -> str:
     """Return a checksum of the shape and of a few small boxes, for a volume that is too large to read through."""
     volume = read_file(path, label=label)
     total = zlib.crc32(repr((volume.channels, volume.shape)).encode())
-    for share in range(1, 2 * _SAMPLES, 2):
-        corner = tuple(length * share // (2 * _SAMPLES) for length in volume.shape)
-        values = volume.read(Box.of((_SAMPLE_SIDE,) * len(corner), corner).clipped(volume.shape))
+    for tenths in (1, 3, 5, 7, 9):
+        corner = tuple(length * tenths // 10 for length in volume.shape)
+        values = volume.read(Box.of((32,) * len(corner), corner).clipped(volume.shape))
         total = zlib.crc32(values.tobytes(), total)
     return f"{total:08x}"
 

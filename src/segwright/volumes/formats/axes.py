@@ -1,39 +1,28 @@
 """Stored arrays whose axes are named by letter, as in TIFF, HDF5, Zarr and N5."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from segwright.errors import InputError, format_list, format_shape
+from segwright.errors import InputError, format_shape
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.guards import describe_error
 
-CHUNK_SIDE = {2: 512, 3: 64}
-"""The side of the chunks that are written, by the number of spatial axes."""
-
-MOST_COLOURS = 4
-"""The longest unnamed axis that is taken for colours."""
-
-_IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "main")
-_LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt")
-_LETTERS = {
-    word: letter
-    for letter, words in {
-        "X": "width col cols column columns",
-        "Y": "height row rows",
-        "Z": "depth slice slices plane planes section sections",
-        "C": "band bands",
-        "T": "frame frames",
-    }.items()
-    for word in words.split()
+CHUNK_SIDE = {2: 512, 3: 64}  # of the chunks that are written, by the number of spatial axes
+MOST_COLOURS = 4  # the longest unnamed axis that is taken for colours
+_NAMES_BY_LETTER = {
+    "X": ("width", "col", "cols", "column", "columns"),
+    "Y": ("height", "row", "rows"),
+    "Z": ("depth", "slice", "slices", "plane", "planes", "section", "sections"),
+    "C": ("band", "bands"),
+    "T": ("frame", "frames"),
 }
-"""The letter of each axis name that does not begin with it."""
-_NOT_SLICES = {
+_NOT_SLICES = {  # by tifffile's letter for the axis
     "T": "time points",
     "R": "stage positions",
     "M": "tiles of a mosaic",
@@ -41,30 +30,23 @@ _NOT_SLICES = {
     "E": "wavelengths",
     "H": "lifetime bins",
 }
-"""What lies along an axis, by tifffile's letter for it."""
 
 
 @dataclass(frozen=True)
 class ChannelsFirst:
-    """A stored array with a letter for each axis, seen as (channel, y, x) or (channel, z, y, x).
-
-    `C` and `S` are channels. One other axis beside `Y` and `X` may be longer than 1, and is the depth.
-    """
+    """A stored array with a letter for each axis, seen as (channel, [z,] y, x). The letters C and S are channels."""
 
     stored: Any
     axes: str
     chunks: Shape | None
     name_chunk: Callable[[Shape], str] | None = None
-    """Returns the file of the chunk with an index, for messages."""
 
     def __post_init__(self) -> None:
         if len(self.spatial) > 3:
             is_series = {"T", "Z"} <= {self.axes[i] for i in self.spatial}
             cause = "it is a time series of volumes" if is_series else "its depth is ambiguous"
-            raise InputError(
-                f"has axes {self.axes} of {format_shape(self.stored.shape)}, so {cause}. "
-                "Save one time point a file, as ImageJ TIFF, OME-TIFF or OME-Zarr, which name their axes."
-            )
+            remedy = "Save one time point a file, as ImageJ TIFF, OME-TIFF or OME-Zarr, which name their axes."
+            raise InputError(f"has axes {self.axes} of {format_shape(self.stored.shape)}, so {cause}. {remedy}")
 
     @property
     def spatial(self) -> list[int]:
@@ -96,36 +78,28 @@ class ChannelsFirst:
         stored = tuple(spans.get(i, slice(None)) for i in range(len(self.axes)))
         try:
             part = np.asarray(self.stored[stored])
-        except (InputError, MemoryError, ImportError):
-            raise
-        except Exception:
-            self._find_damaged_chunk(stored)
+        except Exception as error:
+            if self.chunks and not isinstance(error, InputError | MemoryError | ImportError):
+                self._find_damaged_chunk(Blocks(tuple(self.stored.shape), tuple(self.chunks)), stored)
             raise
         part = np.moveaxis(part, self.spatial, range(-len(spans), 0))
         return part.reshape(self.shape[0], *part.shape[-len(spans) :])[key[0]].astype(self.dtype, copy=False)
 
     @property
     def grain(self) -> int:
-        """How many values are decoded to read one."""
         return math.prod(self.chunks or ())
 
-    def _find_damaged_chunk(self, key: tuple[slice, ...]) -> None:
+    def _find_damaged_chunk(self, grid: Blocks, key: tuple[slice, ...]) -> None:
         """Raise an error that names the first unreadable chunk, since the libraries do not say which it is."""
-        if not self.chunks:
-            return
-        grid = Blocks(tuple(self.stored.shape), tuple(self.chunks))
-        spans = [span.indices(length)[:2] for span, length in zip(key, grid.shape, strict=True)]
-        for index in grid.touching(Box(*zip(*spans, strict=True))):
+        for index in grid.touching(Box.from_key(key, grid.shape)):
             box = grid.box(index)
             try:
                 self.stored[box.slices]
             except Exception as error:
                 name = self.name_chunk(index) if self.name_chunk else "/".join(map(str, index))
                 where = ", ".join(f"{self.axes[i].lower()} {box.start[i]} to {box.stop[i]}" for i in self.spatial)
-                raise InputError(
-                    f"its chunk {name} ({where}) cannot be read ({describe_error(error)}). "
-                    "Copy or export that part again."
-                ) from error
+                cause = f"its chunk {name} ({where}) cannot be read ({describe_error(error)})"
+                raise InputError(f"{cause}. Copy or export that part again.") from error
 
 
 @dataclass(frozen=True)
@@ -136,11 +110,14 @@ class ArrayWriter:
     letters: str
     spatial: str
 
+    def make_key(self, box: Box) -> tuple[slice, ...]:
+        """Return the slices that select a box in the stored array."""
+        spans = dict(zip(self.spatial, box.slices, strict=True))
+        return tuple(spans.get(letter, slice(None)) for letter in self.letters)
+
     def put(self, box: Box, values: Array) -> None:
         """Write the channels-first values of a box."""
-        spans = dict(zip(self.spatial, box.slices, strict=True))
-        key = tuple(spans.get(letter, slice(None)) for letter in self.letters)
-        self.array[key] = arrange_axes(values, self.letters, self.spatial)[0]
+        self.array[self.make_key(box)] = arrange_axes(values, self.letters, self.spatial)[0]
 
     def copy_from(self, volume: BaseVolume) -> None:
         """Write a volume box by box, so that it need not fit in memory."""
@@ -150,10 +127,7 @@ class ArrayWriter:
 
 
 def arrange_axes(array: Array, axes: str, spatial: str) -> tuple[Array, str]:
-    """Return a channels-first array with the given axes, and their letters. If they cannot hold it, it keeps its own.
-
-    `spatial` holds the letters of its (z,) y and x axes.
-    """
+    """Return a (channel, *spatial) array with the given axes, or its own if those do not fit, and their letters."""
     letters = "C" + spatial
     if len(array) == 1 and "C" not in axes:
         array = array[0]
@@ -173,21 +147,11 @@ def choose_layout(volume: BaseVolume, axes: str, spatial: str) -> tuple[Shape, s
 
 
 def find_axes(shape: Shape, *stated: Iterable[object]) -> str:
-    """Return the letters of the first list of axis names that fits the shape, or else a guess."""
+    """Return the letters of the first list of axis names that fits the shape, or else a guess by its lengths."""
     for names in stated:
         letters = "".join(map(axis_letter, names))
         if len(letters) == len(set(letters)) == len(shape) and {"Y", "X"} <= set(letters):
             return letters
-    return _guess_axes(shape)
-
-
-def axis_letter(name: object) -> str:
-    """Return the letter for an axis's name: `T` for `time`, `Y` for `row`."""
-    return _LETTERS.get(str(name).lower(), str(name)[:1].upper())
-
-
-def _guess_axes(shape: Shape) -> str:
-    """Take as channels the shorter end of four axes, or a last axis of up to four."""
     if len(shape) == 3:
         return "YXC" if shape[2] <= MOST_COLOURS < min(shape[:2]) else "ZYX"
     if len(shape) == 4:
@@ -197,17 +161,7 @@ def _guess_axes(shape: Shape) -> str:
     return "TCZYX"[-len(shape) :]
 
 
-def choose_array(names: Collection[str], file: str, *, label: bool) -> str:
-    """Return the only array in a file, or the only one whose name says that it is an image, or a label."""
-    if not names:
-        raise InputError("holds no array with 2 to 5 axes. Export the image again.")
-    if len(names) == 1:
-        return min(names)
-    labels = [name for name in names if set(name.lower().split("/")) & set(_LABEL_NAMES)]
-    images = [name for name in names if name.lower().split("/")[-1] in _IMAGE_NAMES and name not in labels]
-    candidates = labels if label else images
-    if len(candidates) != 1:
-        raise InputError(
-            f"holds the arrays {format_list(sorted(names), 10)}. Name one in the path, as in {file}/{min(names)}."
-        )
-    return candidates[0]
+def axis_letter(name: object) -> str:
+    """Return the letter for an axis's name: `T` for `time`, `Y` for `row`."""
+    word = str(name).lower()
+    return next((letter for letter, names in _NAMES_BY_LETTER.items() if word in names), word[:1].upper())

@@ -1,28 +1,47 @@
-"""DICOM files and series, with axes (column, row, slice).
+"""DICOM files and series, with axes (column, row, slice). Each frame's position counts, so a tilted gantry shears."""
 
-The grid comes from each frame's own position, so a tilted gantry gives a sheared one.
-"""
-
+import filecmp
 import logging
+import re
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import groupby, pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from segwright.errors import InputError, format_list
 from segwright.volumes.base import BaseVolume, DecodedOnce, Unit
 from segwright.volumes.box import Array
-from segwright.volumes.formats.dicom_frames import Frame
+from segwright.volumes.formats.dicom_frames import Frame, read_frames
 from segwright.volumes.formats.dicom_pixels import decode_frames
-from segwright.volumes.formats.dicom_series import compute_step, list_dicom_files, read_series, stack_positions
-from segwright.volumes.formats.dicom_tags import ignore_pydicom_warnings, read_dataset
+from segwright.volumes.formats.dicom_tags import read_dataset
 from segwright.volumes.formats.guards import wrap_errors
-from segwright.volumes.formats.names import format_name
+from segwright.volumes.formats.names import format_name, image_files, innermost_folder
 from segwright.volumes.orientation import LPS_TO_RAS, affine_from_steps
 
+_RADIOGRAPHS = ("CR", "DX", "MG")
+_SAME_POSITION_MM = 1e-3
+_TOLERANCE_SLICES = 0.25
+_WARNING_FILTER = ("ignore", None, UserWarning, re.compile(r"pydicom\."), 0)
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _ignore_warnings() -> Iterator[None]:
+    """Ignore pydicom's warnings of each breach of the standard. Unlike `warnings.catch_warnings`, it is thread-safe."""
+    filters: Any = warnings.filters
+    filters.insert(0, _WARNING_FILTER)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the program may have reset its filters meanwhile
+            filters.remove(_WARNING_FILTER)
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:
@@ -40,26 +59,22 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         affine, unit = _unplaced_grid(path, slices)
         return BaseVolume(voxels, affine, unit=unit, placed=False)
     if len(slices) > 1:
-        step = compute_step(slices, stack_positions(slices))
+        step = _compute_step(slices, _stack_positions(slices))
     else:
         normal = np.cross(*first.steps.T)
-        step = normal / np.linalg.norm(normal) * _single_slice_depth(first)
+        step = normal / np.linalg.norm(normal) * first.thickness
     affine = LPS_TO_RAS @ affine_from_steps(np.column_stack([first.steps, step]), first.position)
     return BaseVolume(voxels, affine, unit="mm" if first.has_size else "voxel")
 
 
-@ignore_pydicom_warnings()
+@_ignore_warnings()
 def read_patient_id(path: Path) -> str | None:
     """Return the PatientID of a DICOM file or series, or None if it has none or is no DICOM."""
     if format_name(path) != "dicom":
         return None
-    file = list_dicom_files(path)[0]
+    file = _list_dicom_files(path)[0]
     with wrap_errors(file):
         return str(read_dataset(file, pixels=False).get("PatientID") or "").strip() or None
-
-
-def _single_slice_depth(frame: Frame) -> float:
-    return frame.thickness if frame.thickness and frame.has_size else float(np.linalg.norm(frame.steps[:, 0]))
 
 
 def _unplaced_grid(path: Path, slices: Sequence[Frame]) -> tuple[Array, Unit]:
@@ -68,12 +83,12 @@ def _unplaced_grid(path: Path, slices: Sequence[Frame]) -> tuple[Array, Unit]:
     width, height = np.diag(first.steps)
     depth = first.distance
     if len(slices) == 1:
-        depth = _single_slice_depth(first)
+        depth = first.thickness
     elif first.is_movie:
         log.warning("%s is a movie. Its frames are time points, but are read as slices, with no voxel size.", path)
         depth = None
     elif len({frame.location for frame in slices} - {None}) == len(slices):
-        depth = abs(compute_step(slices, np.array([[frame.location] for frame in slices]))[0])
+        depth = abs(_compute_step(slices, np.array([[frame.location] for frame in slices]))[0])
     elif first.has_size and depth is None:
         log.warning("%s states no distance between its slices, so it is read with no voxel size.", path)
     if first.has_size and depth:
@@ -82,7 +97,7 @@ def _unplaced_grid(path: Path, slices: Sequence[Frame]) -> tuple[Array, Unit]:
     return np.diag([width / shorter, height / shorter, 1, 1]), "voxel"
 
 
-@ignore_pydicom_warnings()
+@_ignore_warnings()
 def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
     rows, columns, colours = channels[0][0].shape
     array = np.empty((len(channels), colours, len(channels[0]), rows, columns), dtype)
@@ -99,14 +114,153 @@ def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
                 channel, depth = wanted[index]
                 array[channel, :, depth] = np.moveaxis(values, -1, 0)
                 is_padding[channel, 0, depth] = padding
-    _darken_bright_padding(array, is_padding)
+    if is_padding.any() and not is_padding.all():
+        darkest_padding = array.min(where=is_padding, initial=array.max())
+        if darkest_padding > array.max(where=~is_padding, initial=array.min()):  # padding should look empty
+            np.copyto(array, array.min(), where=is_padding)
     return array.reshape(-1, *array.shape[2:]).transpose(0, 3, 2, 1)
 
 
-def _darken_bright_padding(array: Array, is_padding: Array) -> None:
-    """Give padding that is brighter than the whole image the image's lowest value, so that it looks empty."""
-    if not is_padding.any() or is_padding.all():
-        return
-    is_image = ~is_padding
-    if array.min(where=is_padding, initial=array.max()) > array.max(where=is_image, initial=array.min()):
-        np.copyto(array, array.min(), where=is_padding)
+def _list_dicom_files(path: Path) -> list[Path]:
+    """Return the DICOM files of a series' folder, or the file itself."""
+    if not path.is_dir():
+        return [path]
+    return [file for file in image_files(innermost_folder(path)) if format_name(file) == "dicom"]
+
+
+@_ignore_warnings()
+def read_series(path: Path) -> list[list[Frame]]:
+    """Return the slices of each channel, in order. Echoes and other contrasts of the same slices are channels."""
+    frames = _choose_main_stack(path, _read_all_frames(path))
+    if frames[0].position is None:
+        return [_sort_by_number(frames)]
+    frames = _sort_by_position(frames)
+    if _find_repeat(frames) is None:
+        return [frames]
+    channels = _split_by_contrast(frames)
+    log.info("%s holds %d echoes or contrasts of each slice, which are read as channels.", path, len(channels))
+    return channels
+
+
+def _compute_step(frames: Sequence[Frame], positions: Array) -> Array:
+    """Return the step from each slice to the next, which must be the same throughout."""
+    step = (positions[-1] - positions[0]) / (len(frames) - 1)
+    drift = np.linalg.norm(positions - positions[0] - np.arange(len(frames))[:, None] * step, axis=1)
+    if drift.max() > _TOLERANCE_SLICES * np.linalg.norm(step):
+        gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
+        widest = int(gaps.argmax())
+        raise InputError(
+            f"its slices are not evenly spaced: {frames[widest].name} and {frames[widest + 1].name} lie "
+            f"{gaps.max():.3g} mm apart, and others {gaps.min():.3g} mm. Add any missing slice, or resample the "
+            "series with dcm2niix or 3D Slicer."
+        )
+    return step
+
+
+def _stack_positions(frames: Sequence[Frame]) -> Array:
+    return np.array([frame.position for frame in frames])
+
+
+def _read_all_frames(path: Path) -> list[Frame]:
+    """Return the frames, leaving out objects that are no images and exact copies of a file."""
+    frames: list[Frame] = []
+    refusals = []
+    first_copies: dict[str, Path] = {}
+    for file in _list_dicom_files(path):
+        file_frames = read_frames(file)
+        if isinstance(file_frames, str):
+            refusals.append(f"{file}: {file_frames}")
+            continue
+        first = first_copies.setdefault(file_frames[0].instance, file)
+        if first == file or not filecmp.cmp(first, file, shallow=False):
+            frames += file_frames
+    if not frames:
+        raise InputError(refusals[0])
+    return frames
+
+
+def _choose_main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
+    """Return the frames of the scan, without localisers, doses, screenshots and lone images beside it."""
+    files = {frame.path for frame in frames}
+    is_renamed = len({frame.series for frame in frames}) == len(files)  # as some anonymisers leave a series
+    loose = files - {frame.path for frame in frames if frame.index} if is_renamed else set()
+    groups: list[list[Frame]] = []
+    for frame in frames:
+        of_its_series = (g for g in groups if g[0].series == frame.series or {g[0].path, frame.path} <= loose)
+        group = next((group for group in of_its_series if _are_parallel(group[0], frame)), None)
+        if group is None:
+            groups.append([frame])
+        else:
+            group.append(frame)
+    best = max(map(_rank, groups))
+    stacks = [group for group in groups if _rank(group) == best]
+    if len(stacks) > 1:
+        found = format_list(f"{group[0].description or group[0].name} ({len(group)} image(s))" for group in stacks)
+        remedy = "Give each a folder of its own, or split them with dcm2niix."
+        raise InputError(f"holds several DICOM series, or stacks on different grids: {found}. {remedy}")
+    others = [frame.name for group in groups if group is not stacks[0] for frame in group]
+    if others:
+        log.warning("%s: these images are no part of its series, and are passed over: %s.", path, format_list(others))
+    return stacks[0]
+
+
+def _are_parallel(first: Frame, second: Frame) -> bool:
+    """Return whether two frames can be slices of one grid."""
+    is_alike = first.shape == second.shape and (first.position is None) == (second.position is None)
+    return is_alike and bool(np.abs(first.steps - second.steps).max() <= 0.01 * np.abs(first.steps).max())
+
+
+def _rank(group: Sequence[Frame]) -> tuple[bool, bool, bool]:
+    """Return a key that is highest for the group that is most like a scan."""
+    is_auxiliary = group[0].modality == "RTDOSE" or "LOCALIZER" in group[0].image_type
+    return not is_auxiliary, len(group) > 1, group[0].position is not None
+
+
+def _sort_by_number(frames: Sequence[Frame]) -> list[Frame]:
+    """Sort frames that have no position by instance number, unless their slice locations contradict it."""
+    if len({frame.path for frame in frames}) == 1:
+        return list(frames)
+    if any(frame.index for frame in frames) or frames[0].modality in _RADIOGRAPHS:
+        raise InputError("its DICOM files are separate pictures or movies, not slices. Give each file as a case.")
+    is_numbered = len({frame.number for frame in frames} - {None}) == len(frames)
+    is_located = len({frame.location for frame in frames} - {None}) == len(frames)
+    if not is_numbered and not is_located:
+        raise InputError("its DICOM files have no positions or numbers to order them by. Give each as a case.")
+    by_number = sorted(frames, key=lambda frame: frame.number or 0)
+    by_location = sorted(frames, key=lambda frame: frame.location or 0)
+    return by_location if is_located and not (is_numbered and by_number == by_location[::-1]) else by_number
+
+
+def _sort_by_position(frames: Sequence[Frame]) -> list[Frame]:
+    """Sort frames along their normal. One file that runs against it keeps its order, as other readers show it."""
+    heights = _stack_positions(frames) @ np.cross(*frames[0].steps.T)
+    is_one_file = len({frame.path for frame in frames}) == 1
+    if is_one_file and (np.diff(heights) < 0).all():
+        return list(frames)
+    return [frames[index] for index in np.argsort(heights, kind="stable")]
+
+
+def _find_repeat(frames: Sequence[Frame]) -> tuple[Frame, Frame] | None:
+    """Return two of the sorted frames that lie at one position."""
+    gaps = np.linalg.norm(np.diff(_stack_positions(frames), axis=0), axis=1)
+    return next((pair for pair, gap in zip(pairwise(frames), gaps, strict=True) if gap < _SAME_POSITION_MM), None)
+
+
+def _split_by_contrast(frames: Sequence[Frame]) -> list[list[Frame]]:
+    """Split sorted frames into channels that each hold every position once."""
+    contrast = attrgetter("image_type", "timings")
+    channels = [list(channel) for _, channel in groupby(sorted(frames, key=contrast), contrast)]
+    for channel in channels:
+        repeat = _find_repeat(channel)
+        if repeat:
+            raise InputError(
+                f"{repeat[0].name} and {repeat[1].name} lie at one position, as the time points of a cine or dynamic "
+                "scan do, or repeated images. Give each time point a folder, or split the series with dcm2niix."
+            )
+        is_whole = len(channel) == len(channels[0])
+        if not is_whole or not np.allclose(_stack_positions(channel), _stack_positions(channels[0]), rtol=0, atol=0.05):
+            raise InputError(
+                "several of its images lie at one position, as echoes or other contrasts do, but not each of those "
+                "has the same slices. Add the missing files, or split the series with dcm2niix."
+            )
+    return channels

@@ -12,56 +12,27 @@ from pydicom.uid import UID
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.dicom_pixels import choose_dtype, count_colours
-from segwright.volumes.formats.dicom_tags import (
-    FrameTags,
-    count_frames,
-    get_numbers,
-    get_values,
-    ignore_pydicom_warnings,
-    read_dataset,
-)
+from segwright.volumes.formats.dicom_pixels import choose_dtype, has_palette
+from segwright.volumes.formats.dicom_tags import FrameTags, count_frames, get_numbers, get_values, read_dataset
 from segwright.volumes.formats.guards import wrap_errors
 
-_SEGMENTATION = (
-    "is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, or import it in 3D Slicer and save a "
-    ".seg.nrrd."
-)
+_SLICER = "or import it in 3D Slicer and save a .seg.nrrd."
+_SEGMENTATION = f"is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, {_SLICER}"
 _NO_IMAGE = "is a DICOM object that holds no image. Give the folder of the series."
 _NO_IMAGE_BY_CLASS = {
     "1.2.840.10008.5.1.4.1.1.481.3": "is an RTSTRUCT, which holds contours. Turn them into one mask for each organ, "
-    "with dcmrtstruct2nii or plastimatch convert, or import it in 3D Slicer and save a .seg.nrrd.",
+    f"with dcmrtstruct2nii or plastimatch convert, {_SLICER}",
     "1.2.840.10008.5.1.4.1.1.66.4": _SEGMENTATION,
     "1.2.840.10008.5.1.4.1.1.66.7": _SEGMENTATION,  # as a label map
     "1.2.840.10008.5.1.4.1.1.4.2": _NO_IMAGE,  # MR spectra
 }
 _MEASURES = "PixelMeasuresSequence"
-_SPACING_KEYWORDS = (
-    ("PixelSpacing", _MEASURES),
-    ("ImagerPixelSpacing", "FramePixelDataPropertiesSequence"),
-    ("NominalScannedPixelSpacing", ""),
-    ("ImagePlanePixelSpacing", ""),
-)
+_SPACING_MACROS = {"PixelSpacing": _MEASURES, "ImagerPixelSpacing": "FramePixelDataPropertiesSequence"}
 _SPATIAL_POINTERS = {"SliceVector", "SliceLocationVector", "GridFrameOffsetVector"}
 _TIME_POINTERS = {"FrameTime", "FrameTimeVector", "TimeSlotVector", "TimeSliceVector"}
 _TISSUE_REGION = 1  # the codes of an ultrasound region
 _CENTIMETRES = 3
 _MOST_FRAMES = 2**17
-
-
-class NoImageError(InputError):
-    """The file is a DICOM object of another kind, such as a report or a plan."""
-
-
-@dataclass(frozen=True, order=True)
-class Contrast:
-    """The attributes that differ between the images that one MR series holds of the same slice."""
-
-    image_type: tuple[str, ...]
-    echo_time: tuple[float, ...]
-    echo_number: tuple[float, ...]
-    inversion_time: tuple[float, ...]
-    b_value: tuple[float, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,45 +41,35 @@ class Frame:
 
     path: Path
     index: int
-    name: str
-    """What messages call it."""
-    shape: Shape
-    """(Rows, columns, colours)."""
+    name: str  # for messages
+    shape: Shape  # (rows, columns, colours)
     dtype: np.dtype[Any]
-    steps: Array
-    """The vectors from a pixel to the next column and to the next row, of shape (3, 2)."""
-    has_size: bool
-    """Whether the steps are in mm, or give only the pixel's shape."""
-    position: Array | None
-    """The position of the first pixel. None unless the frame states an orientation too."""
-    location: float | None
-    """The position along the stack, for a frame without a `position`."""
-    thickness: float | None
-    distance: float | None
-    """The distance to the next slice, if the header states it."""
+    steps: Array  # the vectors from a pixel to the next column and to the next row, of shape (3, 2)
+    has_size: bool  # whether the steps are in mm, or give only the pixel's shape
+    position: Array | None  # of the first pixel, if the frame states an orientation too
+    location: float | None  # along the stack, for a frame without a position
+    thickness: float  # as stated, or else the pixel's width
+    distance: float | None  # to the next slice, if the header states it
     is_movie: bool
     series: str
     instance: str
     number: float | None
     description: str
     modality: str
-    contrast: Contrast
+    image_type: tuple[str, ...]
+    timings: tuple[list[float], ...]  # with the type, they tell apart the images that an MR series has of one slice
 
 
-def read_frames(path: Path) -> tuple[Frame, ...]:
-    """Return the frames of a file, in their stored order. Raises `NoImageError` if it is no image."""
+def read_frames(path: Path) -> tuple[Frame, ...] | str:
+    """Return the frames of a file in their stored order, or for another kind of object, a message that says so."""
     status = path.stat()
     with wrap_errors(path):
-        frames = _parse_file(path, (status.st_ino, status.st_size, status.st_mtime_ns))
-    if isinstance(frames, str):
-        raise NoImageError(f"{path}: {frames}")
-    return frames
+        return _parse_file(path, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 @lru_cache(2**15)
-@ignore_pydicom_warnings()
 def _parse_file(path: Path, version: object) -> tuple[Frame, ...] | str:
-    """Return the frames, or why there are none. A series is opened often; `version` changes with the file."""
+    """Cached, since a series is opened often. `version` changes with the file."""
     dataset = read_dataset(path, pixels=False)
     kind = UID(str(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or ""))
     if kind in _NO_IMAGE_BY_CLASS:
@@ -136,20 +97,24 @@ def _parse_frame(path: Path, tags: FrameTags) -> Frame:
     normal = np.cross(*directions.T)
     position = _position(tags, normal) if normal.any() else None
     spacing = _pixel_spacing(tags)
-    height, width = spacing or _pixel_shape(tags)
-    thickness = abs(sum(tags.numbers("SliceThickness", _MEASURES))) or None
+    ratio = tags.numbers("PixelAspectRatio")
+    aspect = [side / min(ratio) for side in ratio] if len(ratio) == 2 and min(ratio) > 0 else [1.0, 1.0]
+    height, width = spacing or aspect
+    steps = (np.eye(3, 2) if position is None else directions) * [width, height]
+    thickness = abs(sum(tags.numbers("SliceThickness", _MEASURES)))
+    image_type = tags.texts("FrameType", "MRImageFrameTypeSequence") or tags.texts("ImageType")
     locations = tags.numbers("SliceLocationVector" if count > 1 else "SliceLocation")
     return Frame(
         path=path,
         index=tags.index,
         name=f"frame {tags.index + 1} of {path.name}" if count > 1 else path.name,
-        shape=(dataset.Rows, dataset.Columns, count_colours(dataset)),
+        shape=(dataset.Rows, dataset.Columns, 3 if has_palette(dataset) else int(dataset.get("SamplesPerPixel") or 1)),
         dtype=choose_dtype(tags),
-        steps=(np.eye(3, 2) if position is None else directions) * [width, height],
+        steps=steps,
         has_size=spacing is not None,
         position=position,
         location=locations[tags.index] if len(locations) == count else None,
-        thickness=thickness,
+        thickness=thickness if thickness and spacing else float(np.linalg.norm(steps[:, 0])),
         distance=abs(_slice_distance(tags)) or None,
         is_movie=count > 1 and position is None and _is_movie(dataset),
         series=str(dataset.get("SeriesInstanceUID") or ""),
@@ -157,7 +122,13 @@ def _parse_frame(path: Path, tags: FrameTags) -> Frame:
         number=next(iter(tags.numbers("InstanceNumber")), None),
         description=str(dataset.get("SeriesDescription") or ""),
         modality=str(dataset.get("Modality") or ""),
-        contrast=_contrast(tags),
+        image_type=(*image_type, *tags.texts("ComplexImageComponent", "MRImageFrameTypeSequence")),
+        timings=(
+            tags.numbers("EffectiveEchoTime", "MREchoSequence") or tags.numbers("EchoTime"),
+            tags.numbers("EchoNumbers"),
+            tags.numbers("InversionTimes", "MRModifierSequence") or tags.numbers("InversionTime"),
+            tags.numbers("DiffusionBValue", "MRDiffusionSequence"),
+        ),
     )
 
 
@@ -205,8 +176,8 @@ def _is_movie(dataset: Dataset) -> bool:
 
 def _pixel_spacing(tags: FrameTags) -> list[float] | None:
     """Return the distances between rows and between columns, from the most exact attribute that states them."""
-    for keyword, macro in _SPACING_KEYWORDS:
-        spacing = tags.numbers(keyword, macro)
+    for keyword in ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "ImagePlanePixelSpacing"):
+        spacing = tags.numbers(keyword, _SPACING_MACROS.get(keyword, ""))
         if spacing and min(spacing) > 0:
             return [spacing[0], spacing[-1]]
     spacings = [
@@ -218,20 +189,3 @@ def _pixel_spacing(tags: FrameTags) -> list[float] | None:
     if spacings and min(spacings[0]) > 0 and np.allclose(spacings, spacings[0], rtol=0.01, atol=0):
         return spacings[0]
     return None
-
-
-def _pixel_shape(tags: FrameTags) -> list[float]:
-    """Return the height and width of a pixel of no stated size, the shorter being 1."""
-    ratio = tags.numbers("PixelAspectRatio")
-    return [side / min(ratio) for side in ratio] if len(ratio) == 2 and min(ratio) > 0 else [1.0, 1.0]
-
-
-def _contrast(tags: FrameTags) -> Contrast:
-    image_type = tags.texts("FrameType", "MRImageFrameTypeSequence") or tags.texts("ImageType")
-    return Contrast(
-        image_type=(*image_type, *tags.texts("ComplexImageComponent", "MRImageFrameTypeSequence")),
-        echo_time=tuple(tags.numbers("EffectiveEchoTime", "MREchoSequence") or tags.numbers("EchoTime")),
-        echo_number=tuple(tags.numbers("EchoNumbers")),
-        inversion_time=tuple(tags.numbers("InversionTimes", "MRModifierSequence") or tags.numbers("InversionTime")),
-        b_value=tuple(tags.numbers("DiffusionBValue", "MRDiffusionSequence")),
-    )

@@ -1,32 +1,34 @@
-"""Decoding a DICOM file's frames: rescaled frame by frame, with high values bright and colours as RGB."""
+"""Decoding a DICOM file's frames: rescaled frame by frame, with high values bright and colours as RGB.
+
+This module is also a pydicom decoder plug-in. pydicom's own for JPEG need further packages, one of them under the GPL.
+"""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydicom import uid
 from pydicom.dataset import Dataset
+from pydicom.pixels.decoders.base import Decoder, DecodeRunner, get_decoder
 from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 from pydicom.pixels.utils import as_pixel_options
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array
-from segwright.volumes.formats.dicom_codecs import find_decoder
 from segwright.volumes.formats.dicom_tags import FrameTags, count_frames, get_numbers, read_dataset
 
-_PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _RESCALE = "PixelValueTransformationSequence"
-
-
-def count_colours(dataset: Dataset) -> int:
-    """Return the number of values in a pixel, once a palette is applied."""
-    return 3 if _has_palette(dataset) else int(dataset.get("SamplesPerPixel") or 1)
+_JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
+_SYNTAXES = (*_JPEG, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes)
+DECODER_DEPENDENCIES = dict.fromkeys(_SYNTAXES, ("imagecodecs",))
 
 
 def choose_dtype(tags: FrameTags) -> np.dtype[Any]:
     """Return the smallest type that holds any value which the frame's header allows."""
     dataset = tags.dataset
-    if _has_palette(dataset):
+    if has_palette(dataset):
         return np.dtype(np.uint8)
     if "BitsStored" not in dataset and "PixelRepresentation" not in dataset:  # floating-point pixel data
         return np.dtype(np.float32)
@@ -48,15 +50,15 @@ def decode_frames(path: Path) -> Iterator[tuple[Array, Array | bool]]:
     limits = get_numbers(dataset, "PixelPaddingValue") + get_numbers(dataset, "PixelPaddingRangeLimit")
     for index, stored in enumerate(_decode_stored_values(dataset)):
         tags = FrameTags(dataset, index)
-        values = _apply_palette(stored, dataset) if _has_palette(dataset) else _rescale(stored, tags)
+        values = _apply_palette(stored, dataset) if has_palette(dataset) else _rescale(stored, tags)
         is_padding = (min(limits) <= stored) & (stored <= max(limits)) if limits and stored.ndim == 2 else False
         yield np.atleast_3d(values), is_padding
 
 
 def _decode_stored_values(dataset: Dataset) -> Array:
-    if not any(dataset.get(keyword) for keyword in _PIXEL_KEYWORDS):
+    if not any(dataset.get(keyword) for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise InputError("ends before its pixels do. Copy or export it again.")
-    decoder = find_decoder(dataset.file_meta.TransferSyntaxUID)
+    decoder = _find_decoder(dataset.file_meta.TransferSyntaxUID)
     options = as_pixel_options(dataset)
     unused_low_bits = 0
     if "PixelData" in dataset:
@@ -71,10 +73,9 @@ def _decode_stored_values(dataset: Dataset) -> Array:
     options["photometric_interpretation"] = dataset.get("PhotometricInterpretation") or "MONOCHROME2"
     stored, properties = decoder.as_array(dataset, **options)
     count = count_frames(dataset)
-    if properties["number_of_frames"] != count:
-        raise InputError(
-            f"holds {properties['number_of_frames']} frames, but its header says {count}. Export it again."
-        )
+    found = properties["number_of_frames"]
+    if found != count:
+        raise InputError(f"holds {found} frames, but its header says {count}. Export it again.")
     if unused_low_bits and not (stored % 2**unused_low_bits).any():  # else the HighBit is wrong, as it often is
         stored = stored >> unused_low_bits
     return stored if count > 1 else stored[None]
@@ -102,12 +103,12 @@ def _apply_palette(indices: Array, dataset: Dataset) -> Array:
     return colours >> 8 if whole_palette.max() > 255 else colours  # some writers put bytes in entries of 16 bits
 
 
-def _has_palette(dataset: Dataset) -> bool:
+def has_palette(dataset: Dataset) -> bool:
+    """Return whether the pixels are indices into a table of colours."""
     return dataset.get("PhotometricInterpretation") == "PALETTE COLOR"
 
 
 def _modality_table(tags: FrameTags) -> Dataset | None:
-    """Return the item that holds the frame's Modality LUT, if it has one."""
     item = tags.find_item("ModalityLUTSequence", _RESCALE)
     return item if item.get("ModalityLUTSequence") else None
 
@@ -127,3 +128,36 @@ def _stored_range(dataset: Dataset) -> tuple[int, int]:
     levels = 2 ** _bits_stored(dataset)
     lowest = -levels // 2 if dataset.get("PixelRepresentation") else 0
     return lowest, lowest + levels - 1
+
+
+@cache
+def _find_decoder(syntax: uid.UID) -> Decoder:
+    """Return the decoder of a transfer syntax. pydicom's shared decoders are left as they are."""
+    if not is_available(syntax):
+        return get_decoder(syntax)
+    decoder = Decoder(syntax)
+    decoder.add_plugin("imagecodecs", (__name__, "decode_jpeg"))
+    return decoder
+
+
+def is_available(syntax: str) -> bool:
+    """Return whether this plug-in decodes a transfer syntax. pydicom calls it by this name."""
+    return syntax in DECODER_DEPENDENCIES
+
+
+def decode_jpeg(encoded: bytes, runner: DecodeRunner) -> bytes:
+    """Return one frame's stored values, with the colours of a pixel side by side."""
+    import imagecodecs
+
+    if runner.transfer_syntax in _JPEG:
+        if b"\xff\xd9" not in encoded:  # the end marker, without which libjpeg would fill in the rest
+            raise ValueError("a frame is cut short")
+        space = "RGB" if runner.samples_per_pixel == 3 else None  # the same on both sides: pydicom converts colours
+        frame = imagecodecs.jpeg8_decode(encoded, colorspace=space, outcolorspace=space)
+    elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
+        frame = imagecodecs.jpegls_decode(encoded)
+    else:
+        frame = imagecodecs.jpeg2k_decode(encoded)
+    if runner.samples_per_pixel > 1:
+        runner.set_option("planar_configuration", 0)
+    return frame.astype(runner.pixel_dtype).tobytes()

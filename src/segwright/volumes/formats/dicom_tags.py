@@ -1,9 +1,5 @@
 """Reading DICOM attributes: from a frame's functional groups, from the shared ones, or from the top level."""
 
-import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,24 +7,6 @@ from typing import Any
 import pydicom
 from pydicom.dataset import Dataset
 from pydicom.multival import MultiValue
-
-_WARNING_FILTER = ("ignore", None, UserWarning, re.compile(r"pydicom\."), 0)
-
-
-@contextmanager
-def ignore_pydicom_warnings() -> Iterator[None]:
-    """Ignore pydicom's warnings within the block. Unlike `warnings.catch_warnings`, it is safe among threads.
-
-    pydicom warns of per_frame breach of the standard, such as a UID that is too long, and would repeat that for every
-    slice. What bears on geometry or values is checked where it is used.
-    """
-    filters: Any = warnings.filters
-    filters.insert(0, _WARNING_FILTER)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # the program may have reset its filters meanwhile
-            filters.remove(_WARNING_FILTER)
 
 
 @dataclass(frozen=True)

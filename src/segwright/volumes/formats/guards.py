@@ -7,25 +7,23 @@ import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 
 from segwright.errors import InputError, format_shape
-from segwright.volumes.base import DecodedOnce, Voxels
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.base import DecodedOnce, LazyVoxels, Voxels
+from segwright.volumes.box import Array, Box, Shape
 
 MAX_CHANNELS = 4096
-MAX_VALUES = 2**33
-"""The most values that are read at once, over all channels."""
-
+MAX_VALUES = 2**33  # read at once, over all channels
 BEST_DEFLATION = 1100  # gzip cannot pack more than 1032 bytes into one
 BEST_LZW = 3000  # a code of 12 bits stands for 4,096 bytes at most
 BEST_PACKING = 100_000  # by any codec. Zstandard packs about 32,000 zeros into a byte
 _MANY_VALUES = 2**28
+CUT_SHORT = "It is cut short, or its header is damaged. Copy or export it again."
 
 
 @contextmanager
@@ -70,22 +68,13 @@ def describe_error(error: Exception) -> str:
 
 
 def require_file_size(shape: Shape, needed: float, size: int, packing: float) -> None:
-    """Refuse a file of `size` bytes that cannot hold `needed` bytes even if they are compressed `packing` times.
-
-    A decoder would fill the memory that the header asks for, and only then find the file too short.
-    """
+    """Refuse `size` bytes that cannot hold `needed` bytes packed `packing` times, before a decoder fills the memory."""
     if needed > size * packing:
-        raise InputError(
-            f"declares {format_shape(shape)} voxels, but its {size:,} bytes cannot hold them. It is cut short, or its "
-            "header is damaged. Copy or export it again."
-        )
+        raise InputError(f"declares {format_shape(shape)} voxels, but its {size:,} bytes cannot hold them. {CUT_SHORT}")
 
 
 def require_chunks(array: Any, chunks: Shape | None, sizes: Iterable[int], *, label: bool) -> None:
-    """Refuse a large array whose stored parts, of these sizes in bytes, cannot hold even one of its chunks.
-
-    Chunks that were never written read as a fill value, so a label may have none.
-    """
+    """Refuse a large array whose stored parts, of these sizes in bytes, cannot hold even one of its chunks."""
     if math.prod(array.shape) <= _MANY_VALUES:
         return
     needed = math.prod(map(min, chunks or array.shape, array.shape)) * array.dtype.itemsize
@@ -94,7 +83,7 @@ def require_chunks(array: Any, chunks: Shape | None, sizes: Iterable[int], *, la
         stored += size
         if stored * BEST_PACKING >= needed:
             return
-    if stored or not label:
+    if stored or not label:  # chunks that were never written read as a fill value, so a label may have none
         require_file_size(array.shape, needed, stored, BEST_PACKING)
 
 
@@ -104,41 +93,23 @@ def chunk_sizes(folder: Path) -> Iterator[int]:
         yield from (Path(root, name).stat().st_size for name in names if name[-1].isdecimal())
 
 
-@dataclass(frozen=True)
-class FileVoxels:
-    """A file's voxels, in native byte order. Damage that shows only as they are decoded is reported with the path."""
+def guard_voxels(path: Path, voxels: Voxels) -> LazyVoxels:
+    """Return a file's voxels in native byte order. Damage that shows as they are decoded is reported with the path."""
+    if voxels.shape[0] > MAX_CHANNELS:
+        raise InputError(f"declares {voxels.shape[0]:,} channels, and the limit is {MAX_CHANNELS}. Check its axes.")
+    dtype = voxels.dtype.newbyteorder("=")
+    if dtype.kind not in "buif":
+        raise InputError(f"holds {dtype} values. Export it with one real number a voxel and channel.")
+    return LazyVoxels(voxels.shape, dtype, partial(_read_guarded, path, voxels), getattr(voxels, "grain", 1))
 
-    path: Path
-    voxels: Voxels
 
-    def __post_init__(self) -> None:
-        if self.shape[0] > MAX_CHANNELS:
-            raise InputError(f"declares {self.shape[0]:,} channels, and the limit is {MAX_CHANNELS}. Check its axes.")
-        if self.dtype.kind not in "buif":
-            raise InputError(f"holds {self.dtype} values. Export it with one real number a voxel and channel.")
-
-    @property
-    def shape(self) -> Shape:
-        return self.voxels.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.voxels.dtype.newbyteorder("=")
-
-    @property
-    def grain(self) -> int:
-        """How many values are decoded to read one, in a format that is read by box."""
-        return getattr(self.voxels, "grain", 1)
-
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        part = [len(range(n)[span]) for n, span in zip(self.shape, key, strict=True)]
-        values = math.prod(self.shape if isinstance(self.voxels, DecodedOnce) else part)
-        limit = min(MAX_VALUES, psutil.virtual_memory().total // self.dtype.itemsize) if values > 2**27 else MAX_VALUES
-        with wrap_errors(self.path):
-            if values > limit:
-                raise InputError(
-                    f"declares {format_shape(self.shape[1:])} voxels in {self.shape[0]} channel(s), and the limit "
-                    f"here is {limit:,} values. Check its header, or cut it in parts."
-                )
-            array = self.voxels[key]
-            return array.astype(array.dtype.newbyteorder("="), copy=False)
+def _read_guarded(path: Path, voxels: Voxels, key: tuple[slice, ...]) -> Array:
+    values = math.prod(voxels.shape if isinstance(voxels, DecodedOnce) else Box.from_key(key, voxels.shape).shape)
+    limit = min(MAX_VALUES, psutil.virtual_memory().total // voxels.dtype.itemsize) if values > 2**27 else MAX_VALUES
+    with wrap_errors(path):
+        if values > limit:
+            size = f"{format_shape(voxels.shape[1:])} voxels in {voxels.shape[0]} channel(s)"
+            remedy = "Check its header, or cut it in parts."
+            raise InputError(f"declares {size}, and the limit here is {limit:,} values. {remedy}")
+        array = voxels[key]
+        return array.astype(array.dtype.newbyteorder("="), copy=False)

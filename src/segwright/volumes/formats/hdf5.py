@@ -13,12 +13,11 @@ import numpy as np
 from segwright.errors import InputError, format_list
 from segwright.volumes.base import BaseVolume, LazyVoxels
 from segwright.volumes.box import Array
-from segwright.volumes.formats.attributes import add_channels_and_calibration, parse_numbers, parse_texts, read_scales
-from segwright.volumes.formats.axes import ArrayWriter, ChannelsFirst, choose_array, choose_layout, find_axes
+from segwright.volumes.formats.axes import ArrayWriter, ChannelsFirst, choose_layout, find_axes
+from segwright.volumes.formats.containers import choose_array, complete_header, parse_numbers, parse_texts, read_scales
 from segwright.volumes.formats.guards import require_chunks
-from segwright.volumes.formats.header import ImageHeader, make_volume
+from segwright.volumes.formats.header import ImageHeader, Scale, make_volume
 from segwright.volumes.formats.names import BIO_FORMATS, SOFTWARE, container
-from segwright.volumes.formats.scales import Scale
 
 ORDER = "zyx"
 _PYRAMIDS = {
@@ -32,15 +31,15 @@ _PYRAMIDS = {
 class Hdf5Header(ImageHeader):
     """The name and the axes of an image's array, which its mask takes too."""
 
-    name: str
-    axes: str
+    name: str = "main"
+    axes: str = ""
     depth: str = "Z"
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the array that the path names, or else the file's image or label."""
     source = container(path)
-    with _open(source) as file:
+    with h5py.File(source, "r", locking=False) as file:  # clusters' file systems often have no locks
         name = _choose_array(file, source, label=label) if source == path else path.relative_to(source).as_posix()
         array = file.get(name)
         if not isinstance(array, h5py.Dataset):
@@ -53,15 +52,13 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         microns = parse_numbers(array.attrs.get("element_size_um"))[-dims:]
         former = tuple(size / 1e3 for size in microns) if len(microns) == dims and min(microns) > 0 else ()
         scales = _find_scales(file, name, voxels, path)
-        header = Hdf5Header(
-            name, voxels.axes, voxels.depth, plane_kind=voxels.plane_kind, scales=scales, former_spacing=former
-        )
-        return make_volume(voxels, add_channels_and_calibration(header, array.attrs), path, label=label)
+        header = Hdf5Header(name, voxels.axes, voxels.depth, scales=scales, former_spacing=former)
+        return make_volume(voxels, complete_header(header, voxels, array.attrs), path, label=label)
 
 
 def write(volume: BaseVolume, path: Path) -> None:
     """Write the volume as one array, with the name and the axes of its image."""
-    header = volume.header if isinstance(volume.header, Hdf5Header) else Hdf5Header("main", "")
+    header = volume.header if isinstance(volume.header, Hdf5Header) else Hdf5Header()
     spatial = f"{header.depth}YX"[-len(volume.shape) :]
     wanted = header.axes if volume.channels > 1 else header.axes.replace("C", "")
     shape, axes, chunks = choose_layout(volume, wanted, spatial)
@@ -79,12 +76,8 @@ def write(volume: BaseVolume, path: Path) -> None:
             stored.attrs["offset"] = [by_axis.get(axis, Scale(1)).origin for axis in axes]
 
 
-def _open(path: Path) -> h5py.File:
-    return h5py.File(path, "r", locking=False)  # clusters' file systems often have no locks
-
-
 def _read_box(path: Path, name: str, key: tuple[slice, ...]) -> Array:
-    with _open(path) as file:  # anew for each box, so that no file stays open
+    with h5py.File(path, "r", locking=False) as file:  # anew for each box, so that no file stays open
         return file[name][key]
 
 

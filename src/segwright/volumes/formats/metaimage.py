@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,10 @@ import SimpleITK as sitk
 from segwright.errors import InputError
 from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
+from segwright.volumes.formats.header import MM
 from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.raw_data import TextHeader, list_data_files, read_values
-from segwright.volumes.formats.scales import MM
-from segwright.volumes.itk_images import channels_first, ras_affine
-from segwright.volumes.orientation import LPS_TO_RAS
+from segwright.volumes.orientation import LPS_TO_RAS, channels_first, ras_affine
 
 ORDER = "ijk"
 _MOST_HEADER_BYTES = 2**22
@@ -59,19 +59,13 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         has_size = False
     affine = ras_affine(reader, np.where(has_size & (spacing != 0), spacing, 1))
     affine[:3] *= MM[header.unit] if has_size else 1
-    return BaseVolume(
-        DecodedOnce(shape, np.dtype(np.float32) if is_scaled else stored_type, decode),
-        affine,
-        unit="mm" if has_size else "voxel",
-        placed=any(key in text.fields for key in _POSITION_FIELDS),
-        header=header,
-    )
+    voxels = DecodedOnce(shape, np.dtype(np.float32) if is_scaled else stored_type, decode)
+    placed = any(key in text.fields for key in _POSITION_FIELDS)
+    return BaseVolume(voxels, affine, unit="mm" if has_size else "voxel", placed=placed, header=header)
 
 
 def write(volume: BaseVolume, path: Path) -> None:
     """Write the volume compressed, and check that it reads back."""
-    if "%" in path.name and path.suffix.lower() == ".mhd":
-        raise RuntimeError("other programs take the % in its voxel file's name for a pattern")
     unit = volume.header.unit if isinstance(volume.header, MetaImageHeader) and volume.unit == "mm" else "mm"
     affine = (LPS_TO_RAS @ volume.affine)[:3] / MM[unit]
     array = volume.array.T
@@ -88,8 +82,7 @@ def write(volume: BaseVolume, path: Path) -> None:
     sitk.WriteImage(image, str(path), useCompression=True, imageIO="MetaImageIO")
     del image
     _correct_header(path, volume, unit)
-    # ITK says nothing if the disk fills in its last write.
-    try:
+    try:  # ITK says nothing if the disk fills in its last write
         read(path, label=False).array  # noqa: B018 (the voxels are decoded on first use)
     except InputError as error:
         raise RuntimeError("it does not read back as it was written") from error
@@ -103,13 +96,12 @@ def companions(path: Path) -> list[Path]:
 def _read_header(path: Path) -> TextHeader:
     fields = {}
     with path.open("rb") as file:
-        while "ElementDataFile" not in fields and file.tell() < _MOST_HEADER_BYTES:
-            line = file.readline(_MOST_HEADER_BYTES).decode(errors="replace")
-            if not line:
-                break
-            field = re.match(r"\s*(\w+)\s*[=:](.*)", line)
+        for line in iter(partial(file.readline, _MOST_HEADER_BYTES), b""):
+            field = re.match(r"\s*(\w+)\s*[=:](.*)", line.decode(errors="replace"))
             if field:
                 fields[field[1]] = field[2].strip()
+            if "ElementDataFile" in fields or file.tell() >= _MOST_HEADER_BYTES:
+                break
         length = file.tell()
         name = fields.get("ElementDataFile", "LOCAL")
         later_lines = file.read(_MOST_HEADER_BYTES).decode().splitlines() if name.startswith("LIST") else []

@@ -13,9 +13,9 @@ import tensorstore
 from segwright.errors import InputError
 from segwright.storage.text import read_json
 from segwright.volumes.base import BaseVolume, LazyVoxels
-from segwright.volumes.box import Array, Shape
-from segwright.volumes.formats.attributes import parse_numbers, parse_texts, read_scales
-from segwright.volumes.formats.axes import ArrayWriter, ChannelsFirst, choose_array, choose_layout, find_axes
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats.axes import ArrayWriter, ChannelsFirst, choose_layout, find_axes
+from segwright.volumes.formats.containers import choose_array, parse_numbers, parse_texts, read_scales
 from segwright.volumes.formats.guards import chunk_sizes, require_chunks
 from segwright.volumes.formats.header import ImageHeader, get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE, container
@@ -94,8 +94,7 @@ def _open(path: Path, metadata: dict[str, Any] | None = None) -> Any:
 
 
 def _read_box(store: Any, key: tuple[slice, ...]) -> Array:
-    spans = (slice(*span.indices(length)) for span, length in zip(key, store.shape, strict=True))
-    return store[tuple(spans)].read().result()
+    return store[Box.from_key(key, store.shape).slices].read().result()
 
 
 def _name_chunk(index: Shape) -> str:

@@ -1,6 +1,5 @@
 """The format and the case name of a path. An array inside a file is addressed as `FILE.h5/NAME`."""
 
-import re
 import unicodedata
 from functools import lru_cache
 from pathlib import Path
@@ -8,8 +7,7 @@ from pathlib import Path
 from segwright.errors import InputError
 from segwright.storage.text import MAX_BYTES
 
-SOFTWARE = "Segwright"
-"""The writer's name in the files that are written."""
+SOFTWARE = "Segwright"  # the writer's name in the files that are written
 READABLE = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, Zarr or N5"
 _ENDINGS = {
     "nifti": ".nii.gz .nii .hdr.gz .hdr .img.gz .img",
@@ -24,27 +22,22 @@ _ENDINGS = {
     "tiles": ".json",
 }
 BIO_FORMATS = "Convert it to OME-TIFF: with Bio-Formats' bfconvert, or in Fiji by Plugins > Bio-Formats > Exporter."
-_REFUSED = {
-    ".czi": f"is a Zeiss CZI file. {BIO_FORMATS}",
-    ".lsm": f"is a Zeiss LSM file. {BIO_FORMATS}",
-    ".nd2": f"is a Nikon ND2 file. {BIO_FORMATS}",
-    ".lif": f"is a Leica LIF file. {BIO_FORMATS}",
-    ".ims": f"is an Imaris file. {BIO_FORMATS}",
-    **dict.fromkeys([".oib", ".oir", ".vsi"], f"is an Olympus file. {BIO_FORMATS}"),
-    **dict.fromkeys([".dm3", ".dm4"], f"is a Gatan DigitalMicrograph file. {BIO_FORMATS}"),
-    **dict.fromkeys(
-        [".mrc", ".mrc.gz", ".mrcs", ".rec"], f"is an MRC file. {BIO_FORMATS} IMOD's mrc2tif -s also does."
-    ),
-    **dict.fromkeys([".svs", ".ndpi", ".mrxs"], "is a whole slide. Export regions of it as OME-TIFF, as QuPath can."),
-    **dict.fromkeys([".mgz", ".mgh", ".mnc"], "is a FreeSurfer or MINC file. Convert it: nib-convert FILE NEW.nii.gz"),
-    ".npy": "is a bare NumPy array, with no axes or voxel size. Save it as TIFF, with tifffile.imwrite.",
-    ".webp": "is a WebP picture. Save it as PNG.",
+_UNREAD = {
+    ".czi": f"a Zeiss CZI file. {BIO_FORMATS}",
+    ".lsm": f"a Zeiss LSM file. {BIO_FORMATS}",
+    ".nd2": f"a Nikon ND2 file. {BIO_FORMATS}",
+    ".lif": f"a Leica LIF file. {BIO_FORMATS}",
+    ".ims": f"an Imaris file. {BIO_FORMATS}",
+    ".oib .oir .vsi": f"an Olympus file. {BIO_FORMATS}",
+    ".dm3 .dm4": f"a Gatan DigitalMicrograph file. {BIO_FORMATS}",
+    ".mrc .mrc.gz .mrcs .rec": f"an MRC file. {BIO_FORMATS} IMOD's mrc2tif -s also does.",
+    ".svs .ndpi .mrxs": "a whole slide. Export regions of it as OME-TIFF, as QuPath can.",
+    ".mgz .mgh .mnc": "a FreeSurfer or MINC file. Convert it: nib-convert FILE NEW.nii.gz",
+    ".npy": "a bare NumPy array, with no axes or voxel size. Save it as TIFF, with tifffile.imwrite.",
+    ".webp": "a WebP picture. Save it as PNG.",
 }
+_REFUSED = {end: advice for ends, advice in _UNREAD.items() for end in ends.split()}
 _FORMATS = {end: name for name, ends in _ENDINGS.items() for end in ends.split()} | dict.fromkeys(_REFUSED, "refused")
-
-_VOXEL_FILE = re.compile(r".*\.(z?raw|raw\.gz)", re.IGNORECASE)
-_ZARR_FILES = ("zarr.json", ".zgroup", ".zarray")
-_DICOM_MAGIC = slice(128, 132)
 
 
 def container(path: Path) -> Path:
@@ -82,7 +75,7 @@ def format_name(path: Path) -> str:
     if path.is_dir() and _FORMATS.get(suffix) not in ("ome_zarr", "n5"):
         return "dicom" if any(map(_is_dicom, image_files(innermost_folder(path)))) else "slices"
     if suffix in _REFUSED:
-        raise InputError(f"{path}: Segwright does not read this format. It {_REFUSED[suffix]}")
+        raise InputError(f"{path}: Segwright does not read this format. It is {_REFUSED[suffix]}")
     if not suffix and not _is_dicom(path):
         raise InputError(f"{path}: has an ending that Segwright does not read. Convert it to {READABLE}.")
     return _FORMATS.get(suffix, "dicom")
@@ -90,7 +83,7 @@ def format_name(path: Path) -> str:
 
 def is_zarr(path: Path) -> bool:
     """Return whether the path is a Zarr group or array."""
-    return path.is_dir() and any((path / mark).is_file() for mark in _ZARR_FILES)
+    return path.is_dir() and any((path / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
 
 
 def is_collection(path: Path) -> bool:
@@ -126,13 +119,16 @@ def drop_voxel_files(paths: list[Path]) -> list[Path]:
         path
         for path in paths
         if not (ending(path).lower().startswith(".img") and (path.parent, stem(path)) in headers)
-        and not (detached and _VOXEL_FILE.fullmatch(path.name))
+        and not (detached and path.name.lower().endswith((".raw", ".zraw", ".raw.gz")))
     ]
 
 
 def _parse_ending(path: Path) -> str:
     found = _match_ending(path.name)
-    return "" if found.lower() == ".json" and not _lists_tiles(path) else found
+    if found.lower() != ".json":
+        return found
+    lists_tiles = path.is_file() and path.stat().st_size <= MAX_BYTES and b'"tile_size"' in path.read_bytes()
+    return found if lists_tiles else ""  # other JSON files lie beside images too
 
 
 @lru_cache(2**16)  # it is asked some eighty times for each file
@@ -145,11 +141,6 @@ def _is_n5(path: Path) -> bool:
     return path.name.lower().endswith(".n5") and path.is_dir()
 
 
-def _lists_tiles(path: Path) -> bool:
-    """Return whether a JSON file is a list of tiles. Other JSON files lie beside images too."""
-    return path.is_file() and path.stat().st_size <= MAX_BYTES and b'"tile_size"' in path.read_bytes()
-
-
 def _is_dicom(path: Path) -> bool:
     """Return whether it is a DICOM file, by its content if it has no ending, as scanners' files have none."""
     known = _parse_ending(path)
@@ -157,8 +148,7 @@ def _is_dicom(path: Path) -> bool:
         return _FORMATS.get(known.lower()) == "dicom"
     try:
         with path.open("rb") as file:
-            return file.read(_DICOM_MAGIC.stop)[_DICOM_MAGIC] == b"DICM"
+            return file.read(132)[128:] == b"DICM"  # after a preamble
     except OSError as error:
-        raise InputError(
-            f"{path}: cannot be opened ({error.strerror}), and may be a DICOM slice. Make it readable, or move it."
-        ) from error
+        remedy = "Make it readable, or move it."
+        raise InputError(f"{path}: cannot be opened ({error.strerror}), and may be a DICOM slice. {remedy}") from error

@@ -3,6 +3,8 @@
 import gzip
 import logging
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,12 @@ from nibabel.arrayproxy import ArrayProxy
 from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_structured
 
 from segwright.errors import InputError, format_shape
-from segwright.volumes.base import BaseVolume, LazyVoxels
+from segwright.volumes.base import BaseVolume, LazyVoxels, Unit, is_invertible
 from segwright.volumes.box import Array
 from segwright.volumes.formats.guards import BEST_DEFLATION, capture_log, require_file_size
+from segwright.volumes.formats.header import MM
 from segwright.volumes.formats.names import SOFTWARE
-from segwright.volumes.formats.nifti_grid import is_placed, mm_per_unit, read_grid
+from segwright.volumes.orientation import affine_from_steps
 
 ORDER = "ijk"
 _NIFTI_1 = (nib.Nifti1Image, nib.Nifti1Pair)
@@ -27,10 +30,11 @@ _ANALYZE_TYPES = (np.uint8, np.int16, np.float32, _RGB)
 _PACKING = {".nii": 1, ".img": 1, ".gz": BEST_DEFLATION}
 _COLOUR_INTENTS = (2003, 2004)  # NIFTI_INTENT_RGB_VECTOR and _RGBA_VECTOR
 _TIME_UNIT_CODES = (8, 16, 24)  # seconds, milliseconds and microseconds
-_DEFAULT_TIME_STEPS = (0, 1, 1000)
+_DEFAULT_TIME_STEPS = (0, 1, 1000)  # writers leave a time unit and such a step on channels too
 _QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z")
-_SFORM_FIELDS = ("sform_code", "srow_x", "srow_y", "srow_z")
-_ANALYZE_FIELDS = ("orient", "origin", "vox_units")
+_UNIT_BY_CODE = {1: "m", 3: "um"}  # millimetres and "unknown" are both read as mm
+_SUBJECT_SPACES = (1, 2)  # the scanner's, or aligned to another scan; an affine to a template scales on purpose
+_SAME_SIZE = 0.02
 log = logging.getLogger(__name__)
 
 
@@ -42,7 +46,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 def load_image(path: Path) -> Any:
     """Return nibabel's image of a file."""
-    # nibabel would say for each case that it fixes pixdim. `read_grid` judges the stored values itself.
+    # nibabel would say for each case that it fixes pixdim. `_read_grid` judges the stored values itself.
     with capture_log(nib.imageglobals.logger, "pixdim"):
         return nib.load(path, mmap=False)
 
@@ -59,26 +63,27 @@ def from_nibabel(image: Any, name: object) -> BaseVolume:
 
 
 def _make_volume(image: Any, name: object, stored_sizes: Array) -> BaseVolume:
-    """Return the volume of a NIfTI or Analyze image. `stored_sizes` is its pixdim before nibabel fixed that."""
+    """Return the volume of a nibabel image. `stored_sizes` is its pixdim before nibabel fixed that."""
     header = image.header.copy()
     if sum(n > 1 for n in image.shape[3:]) > 1:
-        raise InputError(
-            f"has shape {format_shape(image.shape)}: both time points and channels. Save one time point a file."
-        )
+        shape = format_shape(image.shape)
+        raise InputError(f"has shape {shape}: both time points and channels. Save one time point a file.")
     if image.shape[3:] and max(image.shape[3:]) == 1:
         log.info("%s has a fourth axis of length 1, which is dropped.", name)
     header.stored_sizes = stored_sizes
     stated = header.get_best_affine() if image.affine is None else image.affine
-    grid = read_grid(header, stated, header.stored_sizes)
-    if grid.warning:
-        log.warning("%s: %s.", name, grid.warning)
-    header.affines = (grid.affine, *grid.other_affines)
-    header.former_affine = grid.former_affine
+    affine, unit, other_affines = _read_grid(header, stated, name)
+    header.affines = (affine, *other_affines)  # other programs may read any of them, and write it into the label
+    former = other_affines[0] if other_affines else affine  # version 1 of `Reading` takes nibabel's, in mm
+    is_same = unit == "mm" and np.array_equal(former, affine)
+    header.former_affine = None if is_same or not is_invertible(former) else former
     header.in_colour = bool(image.dataobj.dtype.names) or header.get("intent_code", 0) in _COLOUR_INTENTS
-    header.channels_are_time = _states_time_step(header)
+    has_time_unit = int(header.get("xyzt_units", 0)) & 0x38 in _TIME_UNIT_CODES and math.prod(image.shape[3:4]) != 1
+    header.channels_are_time = has_time_unit and float(header["pixdim"][4]) not in _DEFAULT_TIME_STEPS
     if header.channels_are_time:
         log.info("%s: its header calls the fourth axis time. The %d frames are read as channels.", name, image.shape[3])
-    return BaseVolume(_lazy_voxels(image.dataobj), grid.affine, unit=grid.unit, placed=is_placed(header), header=header)
+    placed = bool(header.get("qform_code", 0) or (header.get("sform_code", 0) and header.get_sform()[:3, :2].any()))
+    return BaseVolume(_lazy_voxels(image.dataobj), affine, unit=unit, placed=placed, header=header)
 
 
 def write(volume: BaseVolume, path: Path) -> None:
@@ -91,13 +96,13 @@ def write(volume: BaseVolume, path: Path) -> None:
     image: Any
     if is_whole_grid and isinstance(source, nib.Nifti1Header):
         image = kinds[is_pair](array, None, dtype=array.dtype)  # given no affine, nibabel leaves the forms alone
-        _copy_geometry(source, image.header, (*_QFORM_FIELDS, *_SFORM_FIELDS))
+        _copy_geometry(source, image.header, (*_QFORM_FIELDS, "sform_code", "srow_x", "srow_y", "srow_z"))
         image.header["xyzt_units"] = source["xyzt_units"] % 8
     elif is_whole_grid and is_pair:
         array = array if array.dtype in _ANALYZE_TYPES else array.astype(np.int32)
         in_own_unit = np.diag([*[1 / mm_per_unit(source)] * 3, 1]) @ volume.affine
         image = nib.Spm2AnalyzeImage(array, in_own_unit, dtype=array.dtype)
-        _copy_geometry(source, image.header, _ANALYZE_FIELDS)
+        _copy_geometry(source, image.header, ("orient", "origin", "vox_units"))
         image.header["pixdim"] = np.abs(image.header["pixdim"])
     else:
         image = kinds[is_pair](array, volume.affine, dtype=array.dtype)
@@ -113,8 +118,7 @@ def write(volume: BaseVolume, path: Path) -> None:
 
 def companions(path: Path) -> list[Path]:
     """Return the other files of a header and image pair."""
-    files = [Path(part.filename) for part in load_image(path).file_map.values()]
-    return [file for file in files if file != path]
+    return [Path(part.filename) for part in load_image(path).file_map.values() if Path(part.filename) != path]
 
 
 def _lazy_voxels(stored: Any) -> LazyVoxels:
@@ -129,10 +133,8 @@ def _lazy_voxels(stored: Any) -> LazyVoxels:
 def _read_box(stored: Any, scaling: tuple[float, float], key: tuple[slice, ...]) -> Array:
     is_in_file = isinstance(getattr(stored, "file_like", None), str)
     array = _read_from_file(stored, scaling, key[1:]) if is_in_file else np.asarray(stored[key[1:]])
-    spatial = array.shape[: len(key) - 1]
-    if array.dtype.names:
-        array = structured_to_unstructured(array)
-    return np.moveaxis(array.reshape(*spatial, -1), -1, 0)[key[0]]
+    values = structured_to_unstructured(array) if array.dtype.names else array
+    return np.moveaxis(values.reshape(*array.shape[: len(key) - 1], -1), -1, 0)[key[0]]
 
 
 def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice, ...]) -> Array:
@@ -146,7 +148,12 @@ def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice
         return ArrayProxy(str(file), layout, mmap=False)[spans]
     with gzip.open(file) as stream:
         array = ArrayProxy(stream, layout, mmap=False)[spans]
-        _verify_checksum(stream)
+        try:
+            while stream.read(2**20):  # nibabel stops at the last voxel, but gzip compares its checksum at the end
+                pass
+        except gzip.BadGzipFile as error:
+            if not str(error).startswith("Not a gzipped file"):  # other bytes after a sound stream do no harm
+                raise
     return array
 
 
@@ -165,25 +172,63 @@ def _copy_geometry(source: Any, target: Any, fields: tuple[str, ...]) -> None:
             target[field] = source[field]
 
 
-def _states_time_step(header: Any) -> bool:
-    """Return whether the fourth axis is time. Writers leave a time unit and a default step on channels too."""
-    if "xyzt_units" not in header or math.prod(header.get_data_shape()[3:4]) == 1:
-        return False
-    has_time_unit = int(header["xyzt_units"]) & 0x38 in _TIME_UNIT_CODES
-    return has_time_unit and float(header["pixdim"][4]) not in _DEFAULT_TIME_STEPS
-
-
-def _verify_checksum(stream: gzip.GzipFile) -> None:
-    """Read to the end, where gzip compares its checksum. nibabel stops at the last voxel."""
-    try:
-        while stream.read(2**20):
-            pass
-    except gzip.BadGzipFile as error:
-        if not str(error).startswith("Not a gzipped file"):  # other bytes after a sound stream do no harm
-            raise
-
-
 def _read_raw_header(image: Any) -> Any:
     """Return the header as the file stores it, without nibabel's fixes."""
     with image.file_map.get("header", image.file_map["image"]).get_prepare_fileobj("rb") as file:
         return image.header_class(file.read(image.header_class.sizeof_hdr), check=False)
+
+
+def _read_grid(header: Any, affine: Array, name: object) -> tuple[Array, Unit, tuple[Array, ...]]:
+    """Return the affine that the sform, qform and pixdim state, its unit, and the stated affines, nibabel's first."""
+    is_long = np.array([*header.get_data_shape(), 1, 1][:3]) > 1
+    scale = np.diag([*[mm_per_unit(header)] * 3, 1])
+    affine = scale @ affine
+    sizes = np.abs(header.stored_sizes[1:4].astype(float)) * mm_per_unit(header)
+    has_sizes = bool((np.isfinite(sizes) & (sizes > 0))[is_long].all())
+    qform = _qform(header)
+    forms = (affine,) if qform is None else (affine, scale @ qform)
+    if header.get("sform_code", 0):
+        if not is_long[2] and not affine[:3, 2].any():
+            affine = affine_from_steps(affine[:3, :2], affine[:3, 3])
+        if is_invertible(affine):
+            sizes = sizes if has_sizes else np.full(3, mm_per_unit(header))
+            return _check_sform(header, affine, forms, sizes, is_long, name), "mm", forms
+        affine = scale @ (header.get_base_affine() if qform is None else qform)
+    if has_sizes:
+        return affine, "mm", ()
+    if sizes.any():
+        log.warning("%s: its pixdim is %s, so it is read with no voxel size.", name, format_shape(sizes.tolist()))
+    return affine / [*np.linalg.norm(affine[:3, :3], axis=0), 1], "voxel", forms
+
+
+def mm_per_unit(header: Any) -> float:
+    """Return the length of the header's spatial unit in mm."""
+    if "xyzt_units" in header:
+        return MM[_UNIT_BY_CODE.get(int(header["xyzt_units"]) % 8, "mm")]
+    unit = header["vox_units"].item().strip(b" .\0").lower()
+    return MM[unit.decode()] if unit in (b"m", b"cm", b"um") else 1.0
+
+
+def _check_sform(
+    header: Any, sform: Array, forms: Sequence[Array], sizes: Array, is_long: Array, name: object
+) -> Array:
+    """Return the sform, unless it was left at unit scale beside a real voxel size."""
+    steps = np.linalg.norm(sform[:3, :3], axis=0)
+    unit = mm_per_unit(header)
+    sizes = np.where(is_long, sizes, steps)
+    agree = np.allclose(steps, sizes, rtol=_SAME_SIZE, atol=0)
+    if agree or header["sform_code"] not in _SUBJECT_SPACES or np.allclose(sizes[is_long] / unit, 1):
+        return sform
+    stated = f"sform has voxels of {format_shape(steps.tolist())} mm, but its pixdim {format_shape(sizes.tolist())} mm"
+    if not np.allclose(steps / unit, 1, atol=1e-4):
+        log.warning("%s: its %s. The sform is taken.", name, stated)
+        return sform
+    log.warning("%s: its %s. As the sform seems unset, pixdim is taken.", name, stated)
+    return forms[1] if len(forms) > 1 else sform * [*sizes / steps, 1]
+
+
+def _qform(header: Any) -> Array | None:
+    with suppress(ValueError):  # its quaternion is no rotation, which does no harm beside an sform
+        if header.get("qform_code", 0) and is_invertible(header.get_qform()):
+            return header.get_qform()
+    return None

@@ -1,5 +1,6 @@
 """OME-Zarr 0.1 to 0.5 (the finest level of the first image) and plain Zarr, with axes (y, x) or (z, y, x)."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,32 +11,29 @@ from typing import Any
 import numpy as np
 import zarr
 
-from segwright.errors import InputError
+from segwright.errors import InputError, format_list
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Box, Shape
-from segwright.volumes.formats.attributes import add_channels_and_calibration, read_scales
-from segwright.volumes.formats.axes import CHUNK_SIDE, ArrayWriter, ChannelsFirst, arrange_axes
+from segwright.volumes.formats.axes import CHUNK_SIDE, ArrayWriter, ChannelsFirst, arrange_axes, axis_letter, find_axes
+from segwright.volumes.formats.containers import choose_array, complete_header, read_scales
 from segwright.volumes.formats.guards import chunk_sizes, require_chunks
-from segwright.volumes.formats.header import ImageHeader, make_volume
-from segwright.volumes.formats.names import SOFTWARE
-from segwright.volumes.formats.scales import MM, Scale, former_spacing
-from segwright.volumes.formats.zarr_images import AXIS_TYPES, find_image
+from segwright.volumes.formats.header import MM, ImageHeader, Scale, former_spacing, make_volume
+from segwright.volumes.formats.names import SOFTWARE, is_zarr
 
 ORDER = "zyx"
-_LENGTH_UNITS = {
-    MM[unit]: unit for unit in ("meter", "centimeter", "millimeter", "micrometer", "nanometer", "angstrom", "picometer")
-}
+_LENGTH_UNITS = ("meter", "centimeter", "millimeter", "micrometer", "nanometer", "angstrom", "picometer")
 _TIME_UNITS = re.compile(r"(milli|micro|nano|pico|femto)?second|minute|hour|day")
+_AXIS_TYPES = {"T": "time", "C": "channel"}
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ZarrHeader(ImageHeader):
-    """The Zarr version and the axes of an image, which its mask takes too."""
+    """An image's Zarr version and its axes' scales, by letter in the stored order, which its mask takes too."""
 
     zarr_format: Any = 2
     axes: dict[str, Scale] = field(default_factory=dict)
-    """Each axis's scale, by letter, in the stored order. They are empty for an array without OME's metadata."""
     depth: str = "Z"
 
 
@@ -44,15 +42,13 @@ class Level(ArrayWriter):
 
     def chunk_files(self, box: Box) -> Iterator[str]:
         """Yield the paths, within the level, of the chunks that a box touches. An empty chunk has no file."""
-        spans = dict(zip(self.spatial, zip(box.start, box.stop, strict=True), strict=True))
-        ends = (spans.get(letter, (0, length)) for letter, length in zip(self.letters, self.array.shape, strict=True))
-        indices = Blocks(self.array.shape, self.array.chunks).touching(Box(*zip(*ends, strict=True)))
-        return map(self.array.metadata.encode_chunk_key, indices)
+        stored = Box.from_key(self.make_key(box), self.array.shape)
+        return map(self.array.metadata.encode_chunk_key, Blocks(self.array.shape, self.array.chunks).touching(stored))
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the array at the path, or else the finest level of the group's image or label."""
-    image = find_image(path, label=label)
+    image = _find_image(path, label=label)
     array = image.array
     if any("pickle" in repr(codec).lower() for codec in (*array.filters, *array.compressors)):
         raise InputError("is stored with pickle, which can execute code. Save it with another codec.")
@@ -64,18 +60,9 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     if not any(scale.is_stated for scale in scales):
         scales = read_scales(array.attrs, voxels, path)
     axes = image.axes | dict(zip(letters, scales, strict=False))
-    header = ZarrHeader(
-        array.metadata.zarr_format,
-        axes,
-        voxels.depth,
-        plane_kind=voxels.plane_kind,
-        scales=scales,
-        former_spacing=former,
-    )
-    header = add_channels_and_calibration(header, array.attrs)
-    if image.channel_names:
-        header = replace(header, channel_names=image.channel_names)
-    return make_volume(voxels, header, path, label=label)
+    header = ZarrHeader(array.metadata.zarr_format, axes, voxels.depth, scales=scales, former_spacing=former)
+    header = replace(header, channel_names=image.channel_names)
+    return make_volume(voxels, complete_header(header, voxels, array.attrs), path, label=label)
 
 
 def write(volume: BaseVolume, path: Path) -> None:
@@ -109,10 +96,7 @@ def create(
 
     steps = [(1,) * dims, *steps]
     image: dict[str, Any] = {
-        "axes": [
-            {"name": letter.lower(), "type": AXIS_TYPES.get(letter, "space")} | _unit_entry(axis)
-            for letter, axis in axes.items()
-        ],
+        "axes": [_describe_axis(letter, axis) for letter, axis in axes.items()],
         "datasets": [{"path": str(n), "coordinateTransformations": transforms(step)} for n, step in enumerate(steps)],
     }
     options: dict[str, Any]
@@ -133,18 +117,127 @@ def create(
 def open_level(path: Path) -> Level:
     """Open a level of an image from `create` for writing."""
     spatial = str(zarr.open_group(path.parent, mode="r").attrs["spatial_axes"])
-    return Level(zarr.open_array(path, mode="r+"), "".join(find_image(path, label=False).axes), spatial)
+    return Level(zarr.open_array(path, mode="r+"), "".join(_find_image(path, label=False).axes), spatial)
 
 
-def _unit_entry(axis: Scale) -> dict[str, str]:
-    """Return the axis's entry `unit` in OME's spelling. Other text from an image is not copied to its mask."""
+def _describe_axis(letter: str, axis: Scale) -> dict[str, str]:
+    """Return OME's entry for an axis. Text from an image that is no known unit is not copied to its mask."""
+    entry = {"name": letter.lower(), "type": _AXIS_TYPES.get(letter, "space")}
     length = MM.get(axis.unit.strip().lower())
     if length:
-        return {"unit": _LENGTH_UNITS[length]}
-    return {"unit": axis.unit} if _TIME_UNITS.fullmatch(axis.unit) else {}
+        return entry | {"unit": next(unit for unit in _LENGTH_UNITS if MM[unit] == length)}
+    return entry | {"unit": axis.unit} if _TIME_UNITS.fullmatch(axis.unit) else entry
 
 
 def _name_chunk(array: Any, index: Shape) -> str:
     sizes = zip(index, array.chunks, array.shards or array.chunks, strict=True)
     key = array.metadata.encode_chunk_key(tuple(i * size // shard for i, size, shard in sizes))
     return f"{array.path}/{key}".lstrip("/")
+
+
+@dataclass(frozen=True)
+class _ZarrImage:
+    """One array, which for a pyramid is one level. `axes` holds each axis's scale, by letter, in the stored order."""
+
+    folder: Path
+    array: Any
+    axes: dict[str, Scale]
+    channel_names: tuple[str, ...] = ()
+    is_mask: bool = False
+    """Whether Segwright made it, in which case it has no chunks where it is empty."""
+
+
+def _find_image(path: Path, *, label: bool) -> _ZarrImage:
+    """Return the array at the path, or in a group the finest level of its image or of that image's label."""
+    node: Any = zarr.open(path, mode="r")
+    if isinstance(node, zarr.Array):
+        return _array_image(path, node)
+    metadata = _metadata(node)
+    labels = _metadata(node["labels"]).get("labels") if label and "labels" in node else None
+    if labels:
+        return _find_image(
+            path / choose_array([f"labels/{name}" for name in labels], path.name, label=True), label=True
+        )
+    if metadata.get("multiscales"):
+        first, *others = metadata["multiscales"]
+        finest = first["datasets"][0]
+        _warn_of_others(path, sorted({image["datasets"][0]["path"] for image in others} - {finest["path"]}))
+        return _level_image(path, node, first, finest)
+    if "plate" in metadata or "well" in metadata:
+        fields = _list_fields(path, metadata)
+        if len(fields) != 1:
+            remedy = f"Give each as a case, as {path.name}/{min(fields, default='A/1/0')}, in a table of cases."
+            raise InputError(f"is a plate or a well with {len(fields)} fields of view: {format_list(fields)}. {remedy}")
+        return _find_image(path / fields[0], label=label)
+    if "bioformats2raw.layout" in metadata:
+        _warn_of_others(path, sorted(name for name in node if name.isdecimal() and name != "0"))
+        return _find_image(path / "0", label=label)
+    names = [name for name, item in node.members(max_depth=3) if 2 <= getattr(item, "ndim", 0) <= 5]
+    return _find_image(path / choose_array(names, path.name, label=label), label=label)
+
+
+def _array_image(path: Path, array: Any) -> _ZarrImage:
+    """Return the array as a level of the pyramid that lists it, or else as a plain array."""
+    for parent in filter(is_zarr, path.parents[:2]):
+        group = zarr.open(parent, mode="r")
+        for image in _metadata(group).get("multiscales", []):
+            for level in image["datasets"]:
+                if parent / level["path"] == path:
+                    return _level_image(parent, group, image, level)
+    names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS") or ()
+    axes = dict.fromkeys(find_axes(array.shape, names, array.attrs.get("axis_names") or ()), Scale())
+    return _ZarrImage(path, _detect_nested_chunks(path, array), axes)
+
+
+def _level_image(path: Path, group: Any, image: dict[str, Any], level: dict[str, Any]) -> _ZarrImage:
+    folder = path / level["path"]
+    array = _detect_nested_chunks(folder, group[level["path"]])
+    channels = (_metadata(group).get("omero") or {}).get("channels") or ()
+    names = tuple(str(channel.get("label") or "") for channel in channels)
+    return _ZarrImage(folder, array, _ome_axes(image, level, array.ndim), names, "spatial_axes" in group.attrs)
+
+
+def _detect_nested_chunks(folder: Path, array: Any) -> Any:
+    """Return the array reading its chunks from folders, if they lie so. From OME-Zarr 0.2 that need not be stated."""
+    if array.metadata.zarr_format != 2 or array.metadata.dimension_separator == "/":
+        return array
+    first = next((part for part in folder.iterdir() if part.name[0].isdecimal()), None)
+    if first is None or not first.is_dir():
+        return array
+    return zarr.Array(zarr.AsyncArray(replace(array.metadata, dimension_separator="/"), array.store_path))
+
+
+def _list_fields(path: Path, metadata: dict[str, Any]) -> list[str]:
+    if "well" in metadata:
+        return [image["path"] for image in metadata["well"]["images"]]
+    wells = {well["path"]: _metadata(zarr.open(path / well["path"], mode="r")) for well in metadata["plate"]["wells"]}
+    return [f"{well}/{name}" for well, keys in wells.items() for name in _list_fields(path, keys)]
+
+
+def _warn_of_others(path: Path, others: list[str]) -> None:
+    if others:
+        message = "%s holds %d more image(s). Only the first is read. A path names another, as in %s/%s."
+        log.warning(message, path, len(others), path.name, others[0])
+
+
+def _metadata(node: Any) -> dict[str, Any]:
+    return dict(node.attrs.get("ome", node.attrs))
+
+
+def _ome_axes(image: dict[str, Any], level: dict[str, Any], count: int) -> dict[str, Scale]:
+    """Return each axis's scale: that of the level, then that of the whole pyramid."""
+    axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx"[-count:])]
+    by_type = {kind: letter for letter, kind in _AXIS_TYPES.items()}
+    letters = [by_type.get(axis.get("type", ""), axis_letter(axis["name"])) for axis in axes]
+    if len(set(letters)) != count or len(letters) != count or not {"Y", "X"} <= set(letters) <= set("TCZYX"):
+        names = ", ".join(axis["name"] for axis in axes)
+        raise InputError(f"names the axes {names} for an array of {count}. Name each t, c, z, y or x.")
+    scale = np.ones(count)
+    shift = np.zeros(count)
+    for step in (*level.get("coordinateTransformations", ()), *image.get("coordinateTransformations", ())):
+        if "path" in step or step.get("type") not in ("scale", "translation", "identity", None):
+            raise InputError("has a transformation other than a listed scale or translation. Export it without that.")
+        scale = scale * step.get("scale", 1)
+        shift = shift * step.get("scale", 1) + step.get("translation", 0)
+    units = [str(axis.get("unit") or "") for axis in axes]
+    return dict(zip(letters, map(Scale, scale.tolist(), units, shift.tolist()), strict=True))

@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from segwright.volumes.base import AnyVolume, LazyVoxels, Voxels
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Box
 from segwright.volumes.formats.header import get_header
 
-ORIENTATIONS = range(2, 9)
-"""The tag's values that turn or mirror a picture."""
-
+ORIENTATIONS = range(2, 9)  # the tag's values that turn or mirror a picture
 _REVERSES_ROWS = (3, 4, 6, 7)
 _REVERSES_COLUMNS = (2, 3, 7, 8)
-_INVERSE = {6: 8, 8: 6}
 
 
 def swaps_axes(orientation: int) -> bool:
@@ -25,7 +22,7 @@ def swaps_axes(orientation: int) -> bool:
 
 def invert_orientation(orientation: int) -> int:
     """Return the tag's value that takes an upright picture back to its stored order."""
-    return _INVERSE.get(orientation, orientation)
+    return {6: 8, 8: 6}.get(orientation, orientation)
 
 
 def orient_array(array: Array, orientation: int) -> Array:
@@ -38,12 +35,12 @@ def orient_array(array: Array, orientation: int) -> Array:
 
 
 def _read_oriented(stored: Voxels, orientation: int, key: tuple[slice, ...]) -> Array:
-    rows, columns = _swap_last_two(key)[-2:] if swaps_axes(orientation) else key[-2:]
-    if orientation in _REVERSES_ROWS:
-        rows = _reverse_span(rows, stored.shape[-2])
-    if orientation in _REVERSES_COLUMNS:
-        columns = _reverse_span(columns, stored.shape[-1])
-    return np.ascontiguousarray(orient_array(stored[(*key[:-2], rows, columns)], orientation))
+    """Return a box of the turned planes, reading only the stored box that it comes from."""
+    box = Box.from_key(_swap_last_two(key) if swaps_axes(orientation) else key, stored.shape)
+    for axis, reversing in enumerate((_REVERSES_ROWS, _REVERSES_COLUMNS), start=len(key) - 2):
+        if orientation in reversing:
+            box = box.along(axis, stored.shape[axis] - box.stop[axis], stored.shape[axis] - box.start[axis])
+    return np.ascontiguousarray(orient_array(stored[box.slices], orientation))
 
 
 def orient_volume(volume: AnyVolume, orientation: int) -> AnyVolume:
@@ -65,8 +62,3 @@ def orient_volume(volume: AnyVolume, orientation: int) -> AnyVolume:
 
 def _swap_last_two(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*values[:-2], *values[:-3:-1])
-
-
-def _reverse_span(span: slice, length: int) -> slice:
-    start, stop, _ = span.indices(length)
-    return slice(length - stop, length - start)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,8 @@ from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin
 from segwright.errors import InputError
 from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
-from segwright.volumes.formats.colours import require_label_values
 from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, require_file_size
-from segwright.volumes.formats.header import ImageHeader, get_header
+from segwright.volumes.formats.header import ImageHeader, get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.orientation_tag import ORIENTATIONS, invert_orientation, orient_array, swaps_axes
 
@@ -27,8 +26,7 @@ _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
 }
 _PNG_DEPTH_AND_KIND = slice(24, 26)
 _CHANNELS_OF_DEEP_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # Pillow would cut these to 8 bits
-_SAMPLES_OF_PNG = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
-"""The samples in a pixel, by the colour type."""
+_SAMPLES_BY_PNG_KIND = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 log = logging.getLogger(__name__)
 
 
@@ -43,23 +41,23 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the picture, turned upright by its EXIF tag."""
     with path.open("rb") as file:
         start = file.read(_PNG_DEPTH_AND_KIND.stop)
-    with _open(path) as picture:
+    open_picture = _DECODERS.get(start[:2])  # not `Image.open`, whose limit on pixels is below a large micrograph's
+    if open_picture is None:
+        raise InputError("cannot be read: it is no PNG, JPEG, BMP or GIF picture. Copy or export it again.")
+    with open_picture(path) as picture:
         _require_pixels(picture, start, path)
         if getattr(picture, "is_animated", False):
-            raise InputError(
-                "is an animation: its frames are time points. Save each as a picture of its own, or if they are "
-                "slices, all as a TIFF stack."
-            )
+            raise InputError("is an animation: its frames are time points. Save each alone, or slices as a TIFF stack.")
         header = _read_header(picture)
         width, height = picture.size
         channels = len(picture.getbands())
         is_deep = picture.mode.startswith("I")
         deep_channels = _CHANNELS_OF_DEEP_PNG.get(start[_PNG_DEPTH_AND_KIND]) if picture.format == "PNG" else None
-        is_keyed = label and not deep_channels and _has_colour_key(picture)
+        # A PNG may name a colour other than black as transparent. In a label, that is the background.
+        has_key = picture.format == "PNG" and picture.mode in ("L", "RGB") and np.any(picture.info.get("transparency"))
+        is_keyed = label and not deep_channels and has_key
     if header.orientation != 1:
         log.info("%s is turned upright by its EXIF tag. A label must be drawn on the upright picture.", path)
-    if label:
-        require_label_values(header)
 
     def decode() -> Array:
         if deep_channels:
@@ -67,7 +65,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
             array = png_decode(path.read_bytes())[..., :deep_channels]
         else:
-            with _open(path) as picture:
+            with open_picture(path) as picture:
                 array = np.array(picture.convert("RGBA") if is_keyed else picture)
         if is_keyed:
             array[array[..., 3] == 0] = 0
@@ -76,19 +74,15 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
     dtype = np.dtype(np.uint16 if is_deep or deep_channels else np.uint8)
     sides = (width, height) if swaps_axes(header.orientation) else (height, width)
-    volume = BaseVolume.from_spacing(DecodedOnce((4 if is_keyed else deep_channels or channels, *sides), dtype, decode))
-    return replace(volume, header=header)
+    voxels = DecodedOnce((4 if is_keyed else deep_channels or channels, *sides), dtype, decode)
+    return make_volume(voxels, header, path, label=label)
 
 
 def write(volume: BaseVolume, path: Path) -> None:
     """Write a grey or RGB mask as PNG. The other picture formats would lose values."""
     array = volume.array[:, 0] if volume.shape[:-2] == (1,) else volume.array
-    if (
-        path.suffix.lower() != ".png"
-        or array.ndim != 3
-        or len(array) != (3 if volume.looks_like_colours else 1)
-        or array.dtype not in (np.uint8, np.uint16)
-    ):
+    is_plane = array.ndim == 3 and len(array) == (3 if volume.looks_like_colours else 1)
+    if path.suffix.lower() != ".png" or not is_plane or array.dtype not in (np.uint8, np.uint16):
         raise InputError(f"This mask cannot be kept without loss in a {path.suffix} file. Use .tif or .nii.gz.")
     header = get_header(volume)
     exif = Image.Exif()
@@ -113,17 +107,11 @@ def _read_header(picture: Image.Image) -> PictureHeader:
     )
 
 
-def _has_colour_key(picture: Image.Image) -> bool:
-    """Return whether a PNG names a colour other than black as transparent. In a label, that is the background."""
-    return picture.format == "PNG" and picture.mode in ("L", "RGB") and bool(np.any(picture.info.get("transparency")))
-
-
 def _require_pixels(picture: Image.Image, start: bytes, path: Path) -> None:
-    """Refuse a header that declares more pixels than the file can hold."""
     bits = 1 if picture.format == "BMP" else 8
     if picture.format == "PNG":
         depth, kind = start[_PNG_DEPTH_AND_KIND]
-        bits = depth * _SAMPLES_OF_PNG[kind]
+        bits = depth * _SAMPLES_BY_PNG_KIND[kind]
     packing = BEST_LZW if picture.format == "GIF" else BEST_DEFLATION
     if picture.format == "BMP" and all(tile[0] == "raw" for tile in getattr(picture, "tile", ())):
         packing = 1
@@ -135,12 +123,3 @@ def _read_palette(picture: Image.Image) -> Array:
     pixel = Image.new("P", (1, 1))
     pixel.putpalette(picture.palette or [0, 0, 0])
     return np.array(pixel.getpalette(), np.uint8).reshape(-1, 3)
-
-
-def _open(path: Path) -> Image.Image:
-    """Open a picture without `Image.open`, whose limit on pixels is below a large micrograph's."""
-    with path.open("rb") as file:
-        decoder = _DECODERS.get(file.read(2))
-    if decoder is None:
-        raise InputError("cannot be read: it is no PNG, JPEG, BMP or GIF picture. Copy or export it again.")
-    return decoder(path)

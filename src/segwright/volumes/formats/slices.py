@@ -14,7 +14,7 @@ import numpy as np
 
 from segwright.errors import InputError, format_list, format_shape
 from segwright.volumes.base import BaseVolume, LazyVoxels
-from segwright.volumes.box import Array, Shape
+from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import read_file
 from segwright.volumes.formats.header import get_header
 from segwright.volumes.formats.names import READABLE, format_name, image_files, innermost_folder, is_collection, stem
@@ -31,9 +31,7 @@ def slice_files(path: Path) -> list[Path]:
 
 def slice_numbers(path: Path) -> list[int]:
     """Return the numbers that order a folder of slices, rising. For anything else, the list is empty."""
-    if not is_collection(path) or format_name(path) != "slices":
-        return []
-    return _parse_slice_numbers(slice_files(path))
+    return _parse_slice_numbers(slice_files(path)) if is_collection(path) and format_name(path) == "slices" else []
 
 
 def parse_name_numbers(file: Path) -> list[int]:
@@ -50,7 +48,8 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         _warn_of_names(path, files)
     slices = [read_file(file, label=label) for file in files]
     first = slices[0]
-    palettes = [_flat_palette(volume) for volume in slices]
+    headers = [get_header(volume) for volume in slices]
+    palettes = [np.ravel(() if header.palette is None else header.palette) for header in headers]
     longest = max(range(len(files)), key=lambda index: len(palettes[index]))
     for file, volume, palette in zip(files, slices, palettes, strict=True):
         if len(volume.shape) != 2 or volume.voxels.shape != first.voxels.shape or volume.order != first.order:
@@ -62,12 +61,11 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         if volume.unit == first.unit == "mm" and not np.allclose(volume.spacing, first.spacing, 0.02, 0):
             raise InputError(
                 f"is not a stack of like 2D slices: {file.name} has pixels of {format_shape(volume.spacing)} mm and "
-                f"{files[0].name} of {format_shape(first.spacing)} mm. If they are separate pictures, they need a 2D "
-                "model."
+                f"{files[0].name} of {format_shape(first.spacing)} mm. Separate pictures need a 2D model."
             )
         if not np.array_equal(palette, palettes[longest][: len(palette) or None]):
             raise InputError(f"{file.name} and {files[longest].name} have different palettes. Save them all alike.")
-    if not label and len({(header.encoding, header.coefficients) for header in map(get_header, slices)}) > 1:
+    if not label and len({(header.encoding, header.coefficients) for header in headers}) > 1:
         raise InputError("its slices store their values in different ways, such as white-is-zero. Save them all alike.")
     if first.unit == "mm" and not label:
         log.info("%s: its slices state a pixel size, but not their distance, so it has no voxel size.", path)
@@ -75,20 +73,15 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     plane = first.shape if first.order == "zyx" else first.shape[::-1]
     shape = (first.channels, len(files), *plane)
     voxels = LazyVoxels(shape, dtype, partial(_read_box, files, label, shape, dtype), math.prod(first.voxels.shape))
-    header = replace(get_header(slices[longest]), scales=(), former_spacing=None)  # a slice's are not the stack's
+    header = replace(headers[longest], scales=(), former_spacing=None)  # a slice's are not the stack's
     return replace(BaseVolume.from_spacing(voxels), header=header)
 
 
 def _read_box(files: list[Path], label: bool, shape: Shape, dtype: np.dtype[Any], key: tuple[slice, ...]) -> Array:
-    result = np.empty([len(range(n)[span]) for n, span in zip(shape, key, strict=True)], dtype)
+    result = np.empty(Box.from_key(key, shape).shape, dtype)
     for index, file in enumerate(files[key[1]]):
         result[:, index] = read_file(file, label=label).in_order("zyx").array[key[0], *key[2:]]
     return result
-
-
-def _flat_palette(volume: BaseVolume) -> Array:
-    palette = get_header(volume).palette
-    return np.ravel(() if palette is None else palette)
 
 
 def _warn_of_names(path: Path, files: Sequence[Path]) -> None:
@@ -112,10 +105,8 @@ def is_numbered(files: Sequence[Path]) -> bool:
 def _parse_slice_numbers(files: Sequence[Path]) -> list[int]:
     """Return the one number that differs between the names of sorted files."""
     if not is_numbered(files):
-        raise InputError(
-            f"{files[0].parent}: is not one volume: it holds {format_list(file.name for file in files)}. "
-            "Slices have names that differ only in their numbers."
-        )
+        cause = f"is not one volume: it holds {format_list(file.name for file in files)}"
+        raise InputError(f"{files[0].parent}: {cause}. Slices have names that differ only in their numbers.")
     varying = [column for column in zip(*map(parse_name_numbers, files), strict=True) if len(set(column)) > 1]
     if len(varying) > 1:
         raise InputError(

@@ -5,7 +5,7 @@ import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,19 @@ import numpy as np
 import tifffile
 
 from segwright.errors import InputError
-from segwright.volumes.base import BaseVolume, DecodedOnce
+from segwright.volumes.base import BaseVolume, DecodedOnce, LazyVoxels
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.axes import ChannelsFirst, arrange_axes
-from segwright.volumes.formats.colours import require_label_values
 from segwright.volumes.formats.guards import capture_log, wrap_errors
-from segwright.volumes.formats.header import get_header, make_volume
+from segwright.volumes.formats.header import Scale, get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
-from segwright.volumes.formats.scales import Scale
-from segwright.volumes.formats.tiff_header import ORIENTATION_TAG, TiffHeader, read_header
-from segwright.volumes.formats.tiff_imagej import SIGNED_OFFSET, escape_unit
-from segwright.volumes.formats.tiff_ome import find_ome_image
-from segwright.volumes.formats.tiff_series import ImageSummary, choose_main_image, require_pages
+from segwright.volumes.formats.tiff_header import ORIENTATION_TAG, SIGNED_OFFSET, TiffHeader, read_header
+from segwright.volumes.formats.tiff_ome import ImageSummary, choose_main_image, find_ome_image, require_pages
 
 ORDER = "zyx"
+_Opener = Callable[[], tifffile.TiffFile]
 _IMAGEJ_TYPES = (np.uint8, np.uint16, np.float32)
 _MOST_IMAGEJ_BYTES = 2**32 - 2**26
 _TILE = 256
@@ -49,34 +46,24 @@ def _require_all_pages() -> Iterator[None]:
         raise InputError("is cut short, or lacks some of its pages. Copy or export it again, as one file.")
 
 
-@dataclass(frozen=True)
-class _Series:
-    """The stored array of one series. A box costs only the tiles or strips that it touches."""
+@_require_all_pages()
+def _read_box(opener: _Opener, index: int, pages: list[list[int]], shape: Shape, key: tuple[slice, ...]) -> Array:
+    """Read only the tiles or strips that a box touches: of one series, or of the slices that `pages` lists."""
+    with opener() as file:
+        if pages:
+            slices = (np.array([file.pages[page].asarray() for page in of_slice]) for of_slice in pages[key[0]])
+            return np.stack([values.reshape(shape[1:])[key[1:]] for values in slices])
+        series = file.series[index]
+        if Box.from_key(key, shape) == Box.of(shape):
+            return series.asarray().reshape(shape)
+        if series.dataoffset is not None:  # stored as it is, perhaps as one strip a plane
+            holder = series.keyframe.parent
+            dtype = series.dtype.newbyteorder(holder.byteorder)
+            return _copy_mapped(np.memmap(holder.filehandle.path, dtype, "r", series.dataoffset, shape), key)
+        with series.aszarr(level=0) as store:
+            import zarr
 
-    open: Callable[[], tifffile.TiffFile]
-    index: int
-    pages: list[list[int]]
-    """Where several series make up one stack: the pages of each of its slices."""
-    shape: Shape
-    dtype: np.dtype[Any]
-
-    @_require_all_pages()
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        with self.open() as file:
-            if self.pages:
-                slices = (np.array([file.pages[page].asarray() for page in pages]) for pages in self.pages[key[0]])
-                return np.stack([values.reshape(self.shape[1:])[key[1:]] for values in slices])
-            series = file.series[self.index]
-            if all(len(range(n)[span]) == n for n, span in zip(self.shape, key, strict=True)):
-                return series.asarray().reshape(self.shape)
-            if series.dataoffset is not None:  # stored as it is, perhaps as one strip a plane
-                holder = series.keyframe.parent
-                dtype = self.dtype.newbyteorder(holder.byteorder)
-                return _copy_mapped(np.memmap(holder.filehandle.path, dtype, "r", series.dataoffset, self.shape), key)
-            with series.aszarr(level=0) as store:
-                import zarr
-
-                return np.asarray(zarr.open_array(store, mode="r")[key])
+            return np.asarray(zarr.open_array(store, mode="r")[key])
 
 
 def _copy_mapped(mapped: Any, key: tuple[slice, ...]) -> Array:
@@ -107,7 +94,10 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     if header.orientation != 1:
         log.info("%s is turned upright by its Orientation tag.", path)
     volume = orient_volume(make_volume(voxels, header, path, label=label), header.orientation)
-    return _sign_label(volume) if label else volume
+    if label and header.coefficients == SIGNED_OFFSET and volume.voxels.dtype == np.uint16:  # a label is not calibrated
+        signed = DecodedOnce(volume.voxels.shape, np.dtype(np.int16), lambda: (volume.array ^ 0x8000).view(np.int16))
+        return replace(volume, voxels=signed)
+    return volume
 
 
 def companions(path: Path) -> list[Path]:
@@ -117,9 +107,7 @@ def companions(path: Path) -> list[Path]:
     return ome.files if ome else []
 
 
-def _choose_series(
-    file: tifffile.TiffFile, opener: Callable[[], tifffile.TiffFile], path: Path
-) -> tuple[Any, ChannelsFirst]:
+def _choose_series(file: Any, opener: _Opener, path: Path) -> tuple[Any, ChannelsFirst]:
     """Return the series that holds the image, and the image's voxels."""
     pages = _find_split_stack(file.series)
     index = 0 if pages else choose_main_image([_summarise(series) for series in file.series], path)
@@ -128,8 +116,11 @@ def _choose_series(
     layout = series.keyframe if pages and series.kind == "generic" else series
     axes = "Z" + layout.axes if pages else layout.axes
     shape = (len(pages), *layout.shape) if pages else layout.shape
-    stored = _Series(opener, index, pages, shape, series.dtype)
-    return series, ChannelsFirst(stored, axes, _chunk_shape(series.keyframe, axes, shape))
+    page = series.keyframe
+    tile = dict(zip("YX", page.tile[-2:] if page.tile else (page.rowsperstrip, page.imagewidth), strict=True))
+    chunks = tuple(min(tile.get(axis, n if axis == "S" else 1) or n, n) for axis, n in zip(axes, shape, strict=True))
+    stored = LazyVoxels(shape, series.dtype, partial(_read_box, opener, index, pages, shape))
+    return series, ChannelsFirst(stored, axes, chunks)
 
 
 def _summarise(series: Any) -> ImageSummary:
@@ -138,10 +129,7 @@ def _summarise(series: Any) -> ImageSummary:
 
 
 def _find_split_stack(all_series: Sequence[Any]) -> list[list[int]]:
-    """Return the pages of each slice, if tifffile has split one stack into several series.
-
-    That is so where slices were appended one by one, or differ in their compression.
-    """
+    """Return each slice's pages if tifffile split a stack, as when slices were appended or differ in compression."""
     first = all_series[0]
     if len(all_series) == 1 or any(series.dtype != first.dtype or series.keyframe.is_subifd for series in all_series):
         return []
@@ -152,26 +140,9 @@ def _find_split_stack(all_series: Sequence[Any]) -> list[list[int]]:
     return []
 
 
-def _chunk_shape(page: Any, axes: str, shape: Shape) -> Shape:
-    """Return the shape of a tile or strip."""
-    piece = dict(zip("YX", page.tile[-2:] if page.tile else (page.rowsperstrip, page.imagewidth), strict=True))
-    return tuple(min(piece.get(axis, n if axis == "S" else 1) or n, n) for axis, n in zip(axes, shape, strict=True))
-
-
-def _sign_label(volume: BaseVolume) -> BaseVolume:
-    """Return a label's stored values, but with ImageJ's signed 16-bit values signed."""
-    require_label_values(volume.header)
-    if volume.header.coefficients != SIGNED_OFFSET or volume.voxels.dtype != np.uint16:
-        return volume
-    signed = DecodedOnce(volume.voxels.shape, np.dtype(np.int16), lambda: (volume.array ^ 0x8000).view(np.int16))
-    return replace(volume, voxels=signed)
-
-
 def write(volume: BaseVolume, path: Path) -> None:
-    """Write an ImageJ TIFF, or an OME-TIFF if the name asks for one or ImageJ's format cannot hold the volume.
-
-    Its rows are stored and tagged as its image's are, so that they fit in viewers that ignore the tag too.
-    """
+    """Write an ImageJ TIFF, or an OME-TIFF if the name asks for one or ImageJ's format cannot hold the volume."""
+    # Its rows are stored and tagged as its image's are, so that they fit in viewers that ignore the tag too.
     header = volume.header if isinstance(volume.header, TiffHeader) else TiffHeader()
     volume = orient_volume(volume, invert_orientation(header.orientation))
     spatial = ("TYX" if header.plane_kind == "time points" else "ZYX")[-len(volume.shape) :]
@@ -197,7 +168,7 @@ def write(volume: BaseVolume, path: Path) -> None:
             unit = header.scales[-1].unit if header.is_imagej else "um"
             unit_mm = Scale(1, unit).mm
             options["resolution"] = (unit_mm / sizes["X"], unit_mm / sizes["Y"])
-            metadata["unit"] = escape_unit(unit)
+            metadata["unit"] = "".join(letter if letter.isascii() else f"\\u{ord(letter):04X}" for letter in unit)
             if "Z" in sizes:
                 metadata["spacing"] = sizes["Z"] / unit_mm
     if not in_memory:

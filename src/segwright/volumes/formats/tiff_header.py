@@ -1,33 +1,32 @@
 """Building a TIFF's header from its tags and from ImageJ's or OME's metadata."""
 
 import logging
+import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
 from segwright.volumes.box import Array
-from segwright.volumes.formats import tiff_imagej
 from segwright.volumes.formats.axes import ChannelsFirst
-from segwright.volumes.formats.header import ImageHeader
+from segwright.volumes.formats.header import ImageHeader, Scale, former_spacing
 from segwright.volumes.formats.orientation_tag import ORIENTATIONS
-from segwright.volumes.formats.scales import Scale, former_spacing
 from segwright.volumes.formats.tiff_ome import OmeImage
 
 ORIENTATION_TAG = 274
 _MM_BY_RESOLUTION_UNIT = {RESUNIT.INCH: 25.4, RESUNIT.CENTIMETER: 10, RESUNIT.MILLIMETER: 1, RESUNIT.MICROMETER: 1e-3}
 _FINEST_PRINT_MM = 0.01  # a little finer than 2400 dots an inch
-_DECODED_TO_RGB = (
-    COMPRESSION.JPEG,
-    COMPRESSION.OJPEG,
-    COMPRESSION.JPEG_LOSSY,
-    COMPRESSION.ALT_JPEG,
-    COMPRESSION.JPEG2000,
-)
+_DECODED_TO_RGB = {COMPRESSION[name] for name in ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG", "JPEG2000")}
 _LAB = (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB, PHOTOMETRIC.ITULAB)
 _SMOOTH_LUT = 8  # the mean step of a colour from entry to entry, of 255
+SIGNED_OFFSET = (-32768.0, 1.0)  # the calibration by which ImageJ keeps signed 16-bit values as unsigned ones
+_POLYNOMIALS = range(4)  # ImageJ's numbers for a straight line, and for degrees 2 to 4
+_COUNTER = re.compile(r"\b[czt]:\d+")  # Bio-Formats labels a plane "c:1/3 z:1/20 - TITLE"
+_ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
 log = logging.getLogger(__name__)
 
 
@@ -67,21 +66,45 @@ def read_header(file: Any, series: Any, ome: OmeImage | None, voxels: ChannelsFi
 
 
 def _add_ome(header: TiffHeader, ome: OmeImage, voxels: ChannelsFirst, path: Path) -> TiffHeader:
-    depth, down, across = map(ome.physical_size, "ZYX")
-    step = ome.measure_step(voxels.depth, path) if len(voxels.spatial) == 3 else Scale()
-    return replace(
-        header,
-        scales=(depth if depth.mm or not step.mm else step, down, across),
-        plane_kind="" if step.mm else header.plane_kind,
-        former_spacing=former_spacing((depth, down, across)),
-        channel_names=ome.channel_names,
+    stated = tuple(
+        Scale(float(ome.pixels.get(f"PhysicalSize{axis}") or 0), ome.pixels.get(f"PhysicalSize{axis}Unit", "um"))
+        for axis in "ZYX"
     )
+    names = tuple(channel.get("Name", "") for channel in ome.pixels.findall("{*}Channel"))
+    header = replace(header, scales=stated, former_spacing=former_spacing(stated), channel_names=names)
+    step = _measure_step(ome.pixels, voxels.depth, path) if len(voxels.spatial) == 3 else Scale()
+    if not step.mm:
+        return header
+    return replace(header, scales=stated if stated[0].mm else (step, *stated[1:]), plane_kind="")
+
+
+def _measure_step(pixels: Element, axis: str, path: Path) -> Scale:
+    """Return the step between the PositionZ of OME's planes along Z or T, if they have one."""
+    heights: dict[int, float] = {}
+    for plane in pixels.findall("{*}Plane"):
+        unit = Scale(1, plane.get("PositionZUnit", "")).mm
+        height = unit * float(plane.get("PositionZ") or "nan")
+        if unit and math.isfinite(height):
+            heights.setdefault(int(plane.get(f"The{axis}", 0)), height)
+    if axis != "Z" and (len(heights) < 4 or float(pixels.get("TimeIncrement") or 0)):  # a drifting focus
+        return Scale()
+    indices = sorted(heights)
+    steps = np.diff([heights[index] for index in indices]) / np.diff(indices)
+    usual = np.median(steps) if len(steps) else 0
+    if usual and np.abs(steps / usual - 1).max() <= 0.5:  # a stage is a little off at each plane
+        return Scale(abs(float(steps.mean())), "mm")
+    if usual and axis == "Z":
+        message = "%s: by their PositionZ, its planes lie from %.3g to %.3g um apart. They are stacked evenly."
+        log.warning(message, path, 1e3 * np.abs(steps).min(), 1e3 * np.abs(steps).max())
+    return Scale()
 
 
 def _add_imagej(header: TiffHeader, metadata: dict[str, Any], page: Any, voxels: ChannelsFirst) -> TiffHeader:
-    header = replace(header, channel_names=tiff_imagej.channel_names(metadata, voxels.shape[0]))
-    scales = tiff_imagej.scales(metadata, page.resolution)
-    if tiff_imagej.frames_are_slices(metadata, scales):
+    header = replace(header, channel_names=_imagej_channel_names(metadata, voxels.shape[0]))
+    scales = _imagej_scales(metadata, page.resolution)
+    # Frames are slices if they have a step in depth and none in time. Set Scale copies the pixel's width to that step.
+    has_step = metadata.get("spacing", 1) != 1 and not math.isclose(scales[0].size, scales[2].size, rel_tol=1e-3)
+    if has_step and not (metadata.get("finterval") or metadata.get("fps")):
         header = replace(header, plane_kind="")
     if scales[2].mm:
         former = tuple(scale.mm or scale.size * Scale(1, scales[2].unit).mm for scale in scales)
@@ -103,11 +126,12 @@ def _add_resolution(header: TiffHeader, page: Any) -> TiffHeader:
 
 
 def _add_encoding(header: TiffHeader, page: Any, imagej: dict[str, Any], path: Path) -> TiffHeader:
-    calibration = tiff_imagej.calibration(imagej, page.dtype)
-    if calibration:
-        return replace(header, encoding="calibrated", coefficients=calibration)
-    if imagej.get("cf", 0) not in tiff_imagej.POLYNOMIALS:  # such as optical density
+    if imagej.get("cf", 0) not in _POLYNOMIALS:  # such as optical density
         log.info("%s has an ImageJ calibration that is no polynomial. Its raw values are read.", path)
+    elif "cf" in imagej and page.dtype.kind == "u":
+        coefficients = tuple(float(imagej.get(f"c{power}", 0)) for power in range(imagej["cf"] + 2))
+        if any(coefficients[1:]) and coefficients != (0, 1):
+            return replace(header, encoding="calibrated", coefficients=coefficients)
     if page.photometric == PHOTOMETRIC.MINISWHITE and "PhotometricInterpretation" in page.tags:
         white = {"b": 1, "u": 2**page.bitspersample - 1, "i": -1, "f": 1}.get(page.dtype.kind, 0)
         return replace(header, encoding="white-is-zero", coefficients=(white, -1))
@@ -134,3 +158,25 @@ def _is_display_lut(palette: Array, *, is_imagej: bool) -> bool:
     if len(colours) >= 256 and np.abs(colours - ramp).max() <= 1.5:
         return True
     return is_imagej and bool(np.abs(np.diff(colours, axis=0)).mean() < _SMOOTH_LUT)
+
+
+def _imagej_scales(metadata: dict[str, Any], resolution: tuple[float, float]) -> tuple[Scale, ...]:
+    """Return the scales along z, y and x. ImageJ leaves out a `spacing` of 1, and escapes letters outside ASCII."""
+    across, down = (1 / count if count else 0.0 for count in resolution)
+    step = metadata.get("spacing") or 1
+    depth = abs(step) if isinstance(step, int | float) else 0
+    escaped = (str(metadata.get(key, metadata.get("unit", ""))) for key in ("zunit", "yunit", "unit"))
+    units = (_ESCAPE.sub(lambda match: chr(int(match[1], 16)), unit) for unit in escaped)
+    return tuple(map(Scale, (depth, down, across), units))
+
+
+def _imagej_channel_names(metadata: dict[str, Any], channels: int) -> tuple[str, ...]:
+    """Return the planes' labels, if each of several channels has one label on all its planes."""
+    labels = metadata.get("Labels")
+    if channels < 2 or not isinstance(labels, list) or len(labels) % channels:
+        return ()
+    titles = [label.partition("\n")[0] for label in labels]
+    names = [set(filter(None, titles[channel::channels])) for channel in range(channels)]
+    if any(len(each) > 1 for each in names) or any(map(_COUNTER.search, titles)):
+        return ()
+    return tuple(min(each, default="") for each in names)

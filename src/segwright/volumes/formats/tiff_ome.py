@@ -1,22 +1,69 @@
-"""Parsing an OME-TIFF's XML for the image that the file holds."""
+"""Choosing a TIFF's image, among its series or by its OME-XML, and checking that the file can hold it."""
 
 import logging
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-import numpy as np
 import tifffile
 
 from segwright.errors import InputError
-from segwright.volumes.formats.scales import Scale
-from segwright.volumes.formats.tiff_series import ImageSummary, choose_main_image
+from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, BEST_PACKING, CUT_SHORT, require_file_size
 
+_PREVIEW = re.compile("thumbnail|preview|overview|macro|label", re.IGNORECASE)
+_PACKING = {1: 1, 5: BEST_LZW, 8: BEST_DEFLATION, 32773: 64, 32946: BEST_DEFLATION}
+"""The most bytes that one can stand for, by the Compression tag: none, LZW, deflate, PackBits and deflate again."""
 _LEAST_BYTES_A_PLANE = 16  # a TIFF directory takes more
-_UNEVEN = 0.5  # of the usual step. A stage is a little off at each plane
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ImageSummary:
+    """The size and name of one of a file's images. `is_preview` if it is marked as a reduced copy or a mask."""
+
+    height: int
+    width: int
+    name: str = ""
+    is_preview: bool = False
+
+    def is_preview_of(self, other: "ImageSummary") -> bool:
+        """Return whether it is a thumbnail of the other, a level of its pyramid, or a picture of its slide."""
+        if self.is_preview and not other.is_preview:
+            return True
+        if 2 * self.height * self.width > other.height * other.width:
+            return False
+        is_alike = abs(self.height - self.width * other.height / other.width) <= 1.5
+        return is_alike or bool(_PREVIEW.search(self.name))
+
+
+def choose_main_image(summaries: Sequence[ImageSummary], path: Path) -> int:
+    """Return the index of the first image that is no preview. Warns of any further ones."""
+    largest = max(summaries, key=lambda summary: (not summary.is_preview, summary.height * summary.width))
+    images = [index for index, summary in enumerate(summaries) if not summary.is_preview_of(largest)]
+    if len(images) > 1:
+        message = "%s holds %d more image(s), such as other positions. Only the first is read. Save each as a file of "
+        log.warning(message + "its own, as `bfconvert FILE NEW_%%s.ome.tif` does.", path, len(images) - 1)
+    return images[0]
+
+
+def require_pages(series: Any, path: Path) -> None:
+    """Refuse a series that declares more than the file can hold. Tiles that are left out or shared take no room."""
+    page = series.keyframe
+    segments = zip(page.dataoffsets, page.databytecounts, strict=False)
+    written = {offset for offset, count in segments if offset and count}
+    spared = len(page.dataoffsets) - len(written)
+    share = 1 - spared / max(math.prod(page.chunked), len(page.dataoffsets), 1)
+    planes = math.prod(series.shape) // page.size
+    if series.is_multifile or len(series.parent.pages) >= planes:
+        planes = 1
+    bits = min(page.bitspersample) if isinstance(page.bitspersample, tuple) else page.bitspersample
+    needed = planes * page.size * share * bits / 8
+    require_file_size(series.shape, needed, path.stat().st_size, _PACKING.get(page.compression, BEST_PACKING))
 
 
 @dataclass(frozen=True)
@@ -28,39 +75,6 @@ class OmeImage:
     pixels: Element
     files: list[Path]
     """The other files that hold its planes or its XML."""
-
-    @property
-    def channel_names(self) -> tuple[str, ...]:
-        return tuple(channel.get("Name", "") for channel in self.pixels.findall("{*}Channel"))
-
-    def physical_size(self, axis: str) -> Scale:
-        """Return the scale along `X`, `Y` or `Z`."""
-        size = float(self.pixels.get(f"PhysicalSize{axis}") or 0)
-        return Scale(size, self.pixels.get(f"PhysicalSize{axis}Unit", "um"))
-
-    def measure_step(self, axis: str, name: object) -> Scale:
-        """Return the step between the PositionZ of the planes along Z or T, if they have one."""
-        heights: dict[int, float] = {}
-        for plane in self.pixels.findall("{*}Plane"):
-            unit = Scale(1, plane.get("PositionZUnit", "")).mm
-            height = unit * float(plane.get("PositionZ") or "nan")
-            if unit and math.isfinite(height):
-                heights.setdefault(int(plane.get(f"The{axis}", 0)), height)
-        if axis != "Z" and (len(heights) < 4 or float(self.pixels.get("TimeIncrement") or 0)):  # a drifting focus
-            return Scale()
-        indices = sorted(heights)
-        steps = np.diff([heights[index] for index in indices]) / np.diff(indices)
-        usual = np.median(steps) if len(steps) else 0
-        if usual and np.abs(steps / usual - 1).max() <= _UNEVEN:
-            return Scale(abs(float(steps.mean())), "mm")
-        if usual and axis == "Z":
-            log.warning(
-                "%s: by their PositionZ, its planes lie from %.3g to %.3g um apart. They are stacked evenly.",
-                name,
-                1e3 * np.abs(steps).min(),
-                1e3 * np.abs(steps).max(),
-            )
-        return Scale()
 
 
 def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
@@ -74,11 +88,8 @@ def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
     if pointer is not None:
         files.append(path.parent / pointer.get("MetadataFile", ""))
         if not files[0].is_file():
-            log.warning(
-                "%s keeps its axes and voxel size in %s, which is missing. Its pages are read as slices.",
-                path,
-                files[0].name,
-            )
+            message = "%s keeps its axes and voxel size in %s, which is missing. Its pages are read as slices."
+            log.warning(message, path, files[0].name)
             return None
         root = ElementTree.fromstring(_read_xml(files[0]))
     images = [image for image in root.findall("{*}Image") if image.find("{*}Pixels/{*}TiffData") is not None]
@@ -127,12 +138,8 @@ def _require_planes(pixels: Element, files: list[Path]) -> None:
     for file in files:
         if not file.is_file():
             raise InputError(f"lacks some of its pages, which lie in {file.name}. Put that file beside it.")
-    counts = [math.prod(int(pixels.get(f"Size{axis}", 1)) for axis in "ZCT")]
-    for data in pixels.findall("{*}TiffData"):
-        counts.append(int(data.get("PlaneCount", data.get("NumPlanes", 0))))
+    counts = [int(data.get("PlaneCount", data.get("NumPlanes", 0))) for data in pixels.findall("{*}TiffData")]
+    counts.append(math.prod(int(pixels.get(f"Size{axis}", 1)) for axis in "ZCT"))
     size = sum(file.stat().st_size for file in files)
     if max(counts) * _LEAST_BYTES_A_PLANE > size:
-        raise InputError(
-            f"declares {max(counts):,} planes, but its {size:,} bytes cannot hold them. It is cut short, or its "
-            "header is damaged. Copy or export it again."
-        )
+        raise InputError(f"declares {max(counts):,} planes, but its {size:,} bytes cannot hold them. {CUT_SHORT}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,12 +12,11 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from segwright.errors import InputError, format_shape
 from segwright.storage.text import read_json
-from segwright.volumes.base import BaseVolume
+from segwright.volumes.base import BaseVolume, LazyVoxels
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import read_file
-from segwright.volumes.formats.colours import decode_colours
-from segwright.volumes.formats.header import get_header
+from segwright.volumes.formats.header import decode_colours, get_header
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.resampling import Resize
 
@@ -43,23 +42,10 @@ class _Tiles:
     listing: _Listing
     label: bool
 
-    @property
-    def shape(self) -> Shape:
-        return (1, self.listing.depth, self.listing.height, self.listing.width)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.listing.dtype)
-
-    @property
-    def grain(self) -> int:
-        return 4 * math.prod(self.grid(0).block)
-
     def grid(self, section: int) -> Blocks:
-        if "{row}" not in self.listing.image[section]:
-            return Blocks(self.shape[2:], self.shape[2:])
-        size = self.listing.tile_size
-        return Blocks(self.shape[2:], (size, size) if isinstance(size, int) else size)
+        plane = (self.listing.height, self.listing.width)
+        size = self.listing.tile_size if "{row}" in self.listing.image[section] else plane
+        return Blocks(plane, (size, size) if isinstance(size, int) else size)
 
     def file(self, section: int, index: Shape) -> Path:
         """Return a tile's path. A relative one starts beside the list."""
@@ -67,10 +53,10 @@ class _Tiles:
         column = str(index[1] + self.listing.tile_st[1])
         return self.folder / self.listing.image[section].replace("{row}", row).replace("{column}", column)
 
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        sections, *spans = (range(n)[span] for n, span in zip(self.shape[1:], key[1:], strict=True))
-        wanted = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
-        result = np.zeros((1, len(sections), *wanted.shape), self.dtype)  # takes no memory until a tile fits
+    def read_box(self, key: tuple[slice, ...]) -> Array:
+        sections = range(self.listing.depth)[key[1]]
+        wanted = Box.from_key(key[2:], (self.listing.height, self.listing.width))
+        result = np.zeros((1, len(sections), *wanted.shape), self.listing.dtype)  # takes no memory until a tile fits
         for plane, section in zip(result[0], sections, strict=True):
             grid = self.grid(section)
             for index in grid.touching(wanted):
@@ -98,31 +84,33 @@ class _Tiles:
             tile = np.tensordot([65536, 256, 1], array[:3], 1)
         elif len(array) >= 3 and (array[1:3] != tile).any():
             raise InputError(f"its tile {file} is in colour. Save the image's tiles in grey.")
-        if self.dtype.kind != "f" and tile.max() > np.iinfo(self.dtype).max:
-            raise InputError(f"its tile {file} holds {tile.max()}, which is past its dtype, {self.dtype}. Widen that.")
+        dtype = np.dtype(self.listing.dtype)
+        if dtype.kind != "f" and tile.max() > np.iinfo(dtype).max:
+            raise InputError(f"its tile {file} holds {tile.max()}, which is past its dtype, {dtype}. Widen that.")
         shape = tuple(np.rint(np.multiply(tile.shape, self.listing.tile_ratio)).astype(int).tolist())
         if shape != tile.shape:
             resize = Resize(tile.shape, shape)
             tile = resize.nearest(tile) if self.label else resize.values(torch.tensor(tile[None]).float())[0].numpy()
-            tile = tile.round() if self.dtype.kind != "f" else tile
+            tile = tile.round() if dtype.kind != "f" else tile
         is_too_large = len(grid) > 1 and any(n > size for n, size in zip(tile.shape, grid.block, strict=True))
         if is_too_large or any(n < needed for n, needed in zip(tile.shape, box.shape, strict=True)):
-            raise InputError(
-                f"its tile {file} gives {format_shape(tile.shape)} pixels, where {format_shape(box.shape)} belong. "
-                "Check tile_size, tile_ratio, height and width."
-            )
+            cause = f"its tile {file} gives {format_shape(tile.shape)} pixels, where {format_shape(box.shape)} belong"
+            raise InputError(f"{cause}. Check tile_size, tile_ratio, height and width.")
         return tile
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the volume that a list of tiles describes."""
-    return BaseVolume.from_spacing(_read_listing(path, label=label))
+    tiles = _read_listing(path, label=label)
+    shape = (1, tiles.listing.depth, *tiles.grid(0).shape)
+    grain = 4 * math.prod(tiles.grid(0).block)
+    return BaseVolume.from_spacing(LazyVoxels(shape, np.dtype(tiles.listing.dtype), tiles.read_box, grain))
 
 
 def companions(path: Path) -> Iterator[Path]:
     """Return the tiles that the list names."""
     tiles = _read_listing(path, label=False)
-    return (tiles.file(section, index) for section in range(tiles.shape[1]) for index in tiles.grid(section))
+    return (tiles.file(section, index) for section in range(tiles.listing.depth) for index in tiles.grid(section))
 
 
 def _read_listing(path: Path, *, label: bool) -> _Tiles:
@@ -140,7 +128,6 @@ def _read_listing(path: Path, *, label: bool) -> _Tiles:
     grid = tiles.grid(0)
     last = tiles.file(0, tuple(count - 1 for count in grid.counts))
     if len(grid) > _MANY_TILES and not listing.allow_missing and not last.is_file():
-        raise InputError(
-            f"declares {len(grid):,} tiles a section, but the last, {last}, is missing. Check height and width."
-        )
+        cause = f"declares {len(grid):,} tiles a section, but the last, {last}, is missing"
+        raise InputError(f"{cause}. Check height and width.")
     return tiles

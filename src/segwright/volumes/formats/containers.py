@@ -1,23 +1,35 @@
-"""The attributes by which HDF5, N5 and plain Zarr arrays state their voxel size, channels and calibration.
-
-These formats define none, so the conventions are those of Fiji, CREMI, the N5 tools and netCDF.
-"""
+"""Choosing an array in HDF5, N5 or Zarr, and reading its attributes as Fiji, CREMI, N5 tools and netCDF write them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from segwright.errors import InputError, format_list
 from segwright.volumes.formats.axes import ChannelsFirst
-from segwright.volumes.formats.header import ImageHeader
-from segwright.volumes.formats.scales import Scale
+from segwright.volumes.formats.header import ImageHeader, Scale
 
+_IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "main")
+_LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt")
 _SIZE_NAMES = ("resolution", "voxel_size")
-_AMBIGUOUS_NAMES = ("spacing", "voxel_spacing", "pixel_spacing", "pixel_size")
-Header = TypeVar("Header", bound=ImageHeader)
 log = logging.getLogger(__name__)
+
+
+def choose_array(names: Collection[str], file: str, *, label: bool) -> str:
+    """Return the only array in a file, or the only one whose name says that it is an image, or a label."""
+    if not names:
+        raise InputError("holds no array with 2 to 5 axes. Export the image again.")
+    if len(names) == 1:
+        return min(names)
+    labels = [name for name in names if set(name.lower().split("/")) & set(_LABEL_NAMES)]
+    images = [name for name in names if name.lower().split("/")[-1] in _IMAGE_NAMES and name not in labels]
+    candidates = labels if label else images
+    if len(candidates) != 1:
+        listed = format_list(sorted(names), 10)
+        raise InputError(f"holds the arrays {listed}. Name one in the path, as in {file}/{min(names)}.")
+    return candidates[0]
 
 
 def read_scales(attributes: Mapping[str, Any], voxels: ChannelsFirst, name: object) -> tuple[Scale, ...]:
@@ -33,15 +45,16 @@ def read_scales(attributes: Mapping[str, Any], voxels: ChannelsFirst, name: obje
             units = units * dims if len(units) == 1 else _select_spatial(units, voxels) or [""] * dims
             origins = _select_spatial(parse_numbers(attributes.get("offset")), voxels) or [0.0] * dims
             return tuple(map(Scale, sizes, units, origins))
-    for key in (*_SIZE_NAMES, *_AMBIGUOUS_NAMES):
+    for key in (*_SIZE_NAMES, "spacing", "voxel_spacing", "pixel_spacing", "pixel_size"):
         if key in attributes:
             log.info("%s has an attribute %s, whose axes are not clear. If it matters, --set spacing=Z,Y,X.", name, key)
     return ()
 
 
-def add_channels_and_calibration(header: Header, attributes: Mapping[str, Any]) -> Header:
-    """Return the header with `channel_names`, and with netCDF's `scale_factor` and `add_offset`."""
-    header = replace(header, channel_names=tuple(parse_texts(attributes.get("channel_names"))))
+def complete_header(header: ImageHeader, voxels: ChannelsFirst, attributes: Mapping[str, Any]) -> ImageHeader:
+    """Return the header with its kind of planes, `channel_names`, and netCDF's `scale_factor` and `add_offset`."""
+    names = header.channel_names or tuple(parse_texts(attributes.get("channel_names")))
+    header = replace(header, plane_kind=voxels.plane_kind, channel_names=names)
     offset = parse_numbers(attributes.get("add_offset")) or [0.0]
     factor = parse_numbers(attributes.get("scale_factor")) or [1.0]
     if "add_offset" in attributes and len(offset) == len(factor) == 1:  # alone, scale_factor may be a pyramid's
