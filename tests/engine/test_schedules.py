@@ -1,4 +1,6 @@
+import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,14 +30,15 @@ def test_trapezoid():
     assert [Schedule().factor(p) for p in (0, 0.04, 0.3, 0.65, 1)] == pytest.approx([0.1, 1, 1, 0.5, 0])
 
 
-def test_the_clock_paces_a_run_from_where_it_stood():
+def test_the_clock_paces_a_run_from_where_it_stood(monkeypatch):
     moments = iter([10, 15, 20, 99])
-    pace = pace_by_clock(20, progress=0.5, now=lambda: next(moments))
+    monkeypatch.setattr("segwright.engine.budget.time", SimpleNamespace(monotonic=lambda: next(moments)))
+    pace = pace_by_clock(20, progress=0.5)
     assert [pace(step) for step in range(100, 104)] == [0.5, 0.75, 1, 1]
 
 
 def test_a_spent_budget_still_buys_a_whole_short_schedule():
-    pace = pace_by_clock(5, now=lambda: 9)
+    pace = pace_by_clock(time.monotonic() - 4)
     assert [pace(step) for step in (0, MIN_STEPS // 2, MIN_STEPS)] == [0, 0.5, 1]
 
 

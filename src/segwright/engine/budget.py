@@ -66,16 +66,14 @@ def pace_by_steps(steps: int) -> Pace:
     return lambda step: step / steps
 
 
-def pace_by_clock(
-    deadline: float, *, progress: float = 0.0, spare_steps: float = 0, now: Callable[[], float] = time.monotonic
-) -> Pace:
+def pace_by_clock(deadline: float, *, progress: float = 0.0, spare_steps: float = 0) -> Pace:
     """Return a pace that runs from `progress`, at its first call, to 1 at the deadline, less `spare_steps`."""
     began: float | None = None
     first_step = 0
 
     def pace(step: int) -> float:
         nonlocal began, first_step
-        moment = now()
+        moment = time.monotonic()
         if began is None:
             began = moment
             first_step = step

@@ -102,10 +102,7 @@ def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, .
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """Make glibc keep the memory of freed tensors, since faulting it back in can take a third of a step.
-
-    With `keep` false, it returns all but the small ones, so that resident memory follows what is in use.
-    """
+    """Make glibc keep freed memory, which can take a third of a step to fault in, or return it to stay small."""
     libc = ctypes.CDLL(None) if platform.system() == "Linux" else None
     if libc and hasattr(libc, "mallopt"):
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):

@@ -69,10 +69,7 @@ class Plugin:
 
 @final
 class Loop:
-    """Trains a model through phases of updates, and calls plug-ins between the steps.
-
-    `reshape` gives the model, in place, the structure that a `Restart` describes.
-    """
+    """Trains a model through phases of updates, with plug-ins. `reshape` gives it a `Restart`'s structure, in place."""
 
     def __init__(
         self,

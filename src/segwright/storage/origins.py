@@ -45,8 +45,7 @@ class Version(BaseModel, defer_build=True):
 
     digest: str
     origin: Origin
-    companions: list[str] = Field(default_factory=list)
-    """The names of the files that hold a header's voxels."""
+    companions: list[str] = Field(default_factory=list)  # the names of the files that hold a header's voxels
 
     def parts(self, path: Path) -> tuple[Path, ...]:
         """Return the file and its companions."""

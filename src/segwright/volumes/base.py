@@ -32,8 +32,7 @@ class LazyVoxels:
     shape: Shape
     dtype: np.dtype[Any]
     read: Callable[[tuple[slice, ...]], Array]
-    grain: int = 1
-    """How many values are decoded to read one."""
+    grain: int = 1  # how many values are decoded to read one
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         return self.read(key)
@@ -85,10 +84,8 @@ class BaseVolume:
         """Return the volume of an array with axes (channel, [z,] y, x), whose `spacing` is in mm along ([z,] y, x)."""
         dims = len(array.shape) - 1
         if dims not in (2, 3) or (spacing is not None and len(spacing) != dims):
-            raise InputError(
-                f"Shape {array.shape} and spacing {spacing} do not fit: the array needs a channel axis first, "
-                "then 2 or 3 spatial axes, and the spacing needs one number for each of those."
-            )
+            remedy = "the array needs a channel axis first, then 2 or 3 spatial axes, and the spacing a number for each"
+            raise InputError(f"Shape {array.shape} and spacing {spacing} do not fit: {remedy}.")
         affine = np.eye(4)
         affine[:dims, :dims] = np.diag(np.ones(dims) if spacing is None else spacing)[::-1]
         return cls(array, affine, unit="voxel" if spacing is None else "mm", placed=False, order="zyx")
@@ -103,7 +100,6 @@ class BaseVolume:
 
     @property
     def channels(self) -> int:
-        """The number of channels."""
         return self.voxels.shape[0]
 
     @property

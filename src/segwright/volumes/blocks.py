@@ -35,7 +35,6 @@ class Blocks:
         return Box.of(self.block, corner).clipped(self.shape)
 
     def boxes(self) -> Iterator[Box]:
-        """Yield each block's box."""
         return map(self.box, self)
 
     def touching(self, box: Box) -> Iterator[Shape]:
@@ -45,10 +44,7 @@ class Blocks:
 
 
 def chunk_box(within: Box, counts: Shape, number: int, span: int = 1) -> Box:
-    """Return one of `counts` nearly equal chunks of a box, numbered with the first axis slowest.
-
-    With a `span` of 2, neighbouring chunks overlap by half.
-    """
+    """Return one of `counts` nearly equal chunks of a box, the first axis slowest. A `span` of 2 overlaps by half."""
     index = map(int, np.unravel_index(number, counts))
     ends = [
         (origin + length * i // (n + span - 1), origin + length * (i + span) // (n + span - 1))

@@ -40,11 +40,9 @@ class Box:
 
     def clipped(self, shape: Shape) -> "Box":
         """Return the part of the box that lies in an array of that shape. It may be empty."""
-
-        def clip(corner: Shape) -> Shape:
-            return tuple(min(max(i, 0), n) for i, n in zip(corner, shape, strict=True))
-
-        return Box(clip(self.start), clip(self.stop))
+        start = tuple(min(max(i, 0), n) for i, n in zip(self.start, shape, strict=True))
+        stop = tuple(min(max(i, 0), n) for i, n in zip(self.stop, shape, strict=True))
+        return Box(start, stop)
 
     def grown(self, margin: int | Shape) -> "Box":
         """Return the box with a margin on every side."""

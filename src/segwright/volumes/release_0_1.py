@@ -21,9 +21,7 @@ from segwright.volumes.formats.guards import wrap_errors
 from segwright.volumes.formats.names import ending, format_name
 
 _MASK = "Segwright mask"
-_PICTURE = "Segwright picture"
 _EXPORT = b"made by segwright export"
-_REPORT = b'<meta name="generator" content="Segwright">'
 _PLAN_SEAL = "# Checksum {:08x}: once edited, this file is never overwritten.\n"
 _SCORE_HEADER = re.compile(
     rb"case,(class,dice,iou,[a-z0-9_,]*_ml(,true_objects,[a-z0-9_,]*,voi_merge)?(,other_dice)?"
@@ -62,7 +60,7 @@ def read_cases(table: Path) -> list[str]:
 def _is_unedited_image(path: Path) -> bool:
     signature = _read_signature(path)
     if not signature.startswith(_MASK):
-        return signature == _PICTURE
+        return signature == "Segwright picture"
     words = signature.removeprefix(_MASK).split()
     if not words:
         return True
@@ -130,7 +128,7 @@ def _is_unedited_file(path: Path) -> bool:
             text = read_text(path)
             return text.startswith('{\n "format": ') and text == json.dumps(read_json(path), indent=1) + "\n"
         case ".html":
-            return _REPORT in _read_start(path)
+            return b'<meta name="generator" content="Segwright">' in _read_start(path)
         case ".safetensors":
             from segwright.storage.checkpoint import read_record
 

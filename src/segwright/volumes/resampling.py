@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
+from itertools import repeat
 from typing import Literal
 
 import numpy as np
@@ -83,8 +84,8 @@ class Resize:
 
     @cached_property
     def _axes(self) -> list[AxisFilter]:
-        filters: tuple[Filter, ...] = self.filters or ("smooth",) * len(self.old)
-        return list(map(AxisFilter, self.old, self.new, filters))
+        default: Filter = "smooth"
+        return list(map(AxisFilter, self.old, self.new, self.filters or repeat(default)))
 
     def source(self, box: Box) -> Box:
         """Return the input box that a box of the output depends on."""

@@ -1,7 +1,6 @@
 """The file formats. Each is a module, imported on first use, that `names.format_name` picks for a path.
 
 A format's module has:
-
 - `read(path, *, label)`, which returns a lazy volume. With `label`, the file is read as a label.
 - `write(volume, path)` and `ORDER`, the axis order that it is given, if masks can be saved in the format.
 - `companions(path)`, which returns the other files that a header names, if the format has any.
@@ -48,11 +47,8 @@ def write(volume: BaseVolume, path: Path, origin: Origin | None = None) -> None:
     if not hasattr(module, "write") or container(path) != path:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
     several_files = path.name.lower().endswith(_OF_SEVERAL_FILES)
-    if origin:
-        writing = write_with_origin(path, origin, several_files=several_files)
-    else:
-        writing = atomic_write_files(path) if several_files else atomic_write(path)
-    with writing as temporary:
+    atomic = atomic_write_files if several_files else atomic_write
+    with write_with_origin(path, origin, several_files=several_files) if origin else atomic(path) as temporary:
         try:
             if "%" in path.name and path.suffix.lower() in (".nhdr", ".mhd"):
                 raise RuntimeError("other programs take the % in its voxel file's name for a pattern")

@@ -4,7 +4,6 @@ import filecmp
 import logging
 import re
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -25,7 +24,6 @@ from segwright.volumes.formats.guards import wrap_errors
 from segwright.volumes.formats.names import format_name, image_files, innermost_folder
 from segwright.volumes.orientation import LPS_TO_RAS, affine_from_steps
 
-_RADIOGRAPHS = ("CR", "DX", "MG")
 _SAME_POSITION_MM = 1e-3
 _TOLERANCE_SLICES = 0.25
 _WARNING_FILTER = ("ignore", None, UserWarning, re.compile(r"pydicom\."), 0)
@@ -102,18 +100,16 @@ def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
     rows, columns, colours = channels[0][0].shape
     array = np.empty((len(channels), colours, len(channels[0]), rows, columns), dtype)
     is_padding = np.zeros((len(channels), 1, *array.shape[2:]), bool)
-    targets: dict[Path, dict[int, tuple[int, int]]] = defaultdict(dict)
+    targets: dict[tuple[Path, int], tuple[int, int]] = {}
     for channel, slices in enumerate(channels):
-        for depth, frame in enumerate(slices):
-            targets[frame.path][frame.index] = (channel, depth)
-    for file, wanted in targets.items():
+        targets |= {(frame.path, frame.index): (channel, depth) for depth, frame in enumerate(slices)}
+    for file in dict.fromkeys(path for path, _ in targets):
         with wrap_errors(file):
             for index, (values, padding) in enumerate(decode_frames(file)):
-                if index not in wanted:
-                    continue
-                channel, depth = wanted[index]
-                array[channel, :, depth] = np.moveaxis(values, -1, 0)
-                is_padding[channel, 0, depth] = padding
+                if (file, index) in targets:
+                    channel, depth = targets[file, index]
+                    array[channel, :, depth] = np.moveaxis(values, -1, 0)
+                    is_padding[channel, 0, depth] = padding
     if is_padding.any() and not is_padding.all():
         darkest_padding = array.min(where=is_padding, initial=array.max())
         if darkest_padding > array.max(where=~is_padding, initial=array.min()):  # padding should look empty
@@ -122,7 +118,6 @@ def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
 
 
 def _list_dicom_files(path: Path) -> list[Path]:
-    """Return the DICOM files of a series' folder, or the file itself."""
     if not path.is_dir():
         return [path]
     return [file for file in image_files(innermost_folder(path)) if format_name(file) == "dicom"]
@@ -187,7 +182,7 @@ def _choose_main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
     groups: list[list[Frame]] = []
     for frame in frames:
         of_its_series = (g for g in groups if g[0].series == frame.series or {g[0].path, frame.path} <= loose)
-        group = next((group for group in of_its_series if _are_parallel(group[0], frame)), None)
+        group = next((group for group in of_its_series if _share_grid(group[0], frame)), None)
         if group is None:
             groups.append([frame])
         else:
@@ -204,8 +199,7 @@ def _choose_main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
     return stacks[0]
 
 
-def _are_parallel(first: Frame, second: Frame) -> bool:
-    """Return whether two frames can be slices of one grid."""
+def _share_grid(first: Frame, second: Frame) -> bool:
     is_alike = first.shape == second.shape and (first.position is None) == (second.position is None)
     return is_alike and bool(np.abs(first.steps - second.steps).max() <= 0.01 * np.abs(first.steps).max())
 
@@ -220,7 +214,7 @@ def _sort_by_number(frames: Sequence[Frame]) -> list[Frame]:
     """Sort frames that have no position by instance number, unless their slice locations contradict it."""
     if len({frame.path for frame in frames}) == 1:
         return list(frames)
-    if any(frame.index for frame in frames) or frames[0].modality in _RADIOGRAPHS:
+    if any(frame.index for frame in frames) or frames[0].modality in ("CR", "DX", "MG"):  # radiographs
         raise InputError("its DICOM files are separate pictures or movies, not slices. Give each file as a case.")
     is_numbered = len({frame.number for frame in frames} - {None}) == len(frames)
     is_located = len({frame.location for frame in frames} - {None}) == len(frames)
@@ -259,8 +253,6 @@ def _split_by_contrast(frames: Sequence[Frame]) -> list[list[Frame]]:
             )
         is_whole = len(channel) == len(channels[0])
         if not is_whole or not np.allclose(_stack_positions(channel), _stack_positions(channels[0]), rtol=0, atol=0.05):
-            raise InputError(
-                "several of its images lie at one position, as echoes or other contrasts do, but not each of those "
-                "has the same slices. Add the missing files, or split the series with dcm2niix."
-            )
+            cause = "several of its images lie at one position, as echoes do, but not each contrast has the same slices"
+            raise InputError(f"{cause}. Add the missing files, or split the series with dcm2niix.")
     return channels

@@ -90,7 +90,6 @@ def _choose_array(file: h5py.File, path: Path, *, label: bool) -> str:
 
 
 def _list_arrays(file: h5py.File) -> list[str]:
-    """Return the names of the arrays that may be images."""
     found: list[str] = []
     file.visititems(lambda name, item: found.append(name) if 2 <= getattr(item, "ndim", 0) <= 5 else None)
     return found

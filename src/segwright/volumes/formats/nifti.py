@@ -3,7 +3,6 @@
 import gzip
 import logging
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -34,7 +33,6 @@ _DEFAULT_TIME_STEPS = (0, 1, 1000)  # writers leave a time unit and such a step 
 _QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z")
 _UNIT_BY_CODE = {1: "m", 3: "um"}  # millimetres and "unknown" are both read as mm
 _SUBJECT_SPACES = (1, 2)  # the scanner's, or aligned to another scan; an affine to a template scales on purpose
-_SAME_SIZE = 0.02
 log = logging.getLogger(__name__)
 
 
@@ -178,24 +176,26 @@ def _read_raw_header(image: Any) -> Any:
         return image.header_class(file.read(image.header_class.sizeof_hdr), check=False)
 
 
-def _read_grid(header: Any, affine: Array, name: object) -> tuple[Array, Unit, tuple[Array, ...]]:
+def _read_grid(header: Any, affine: Array, name: object) -> tuple[Array, Unit, list[Array]]:
     """Return the affine that the sform, qform and pixdim state, its unit, and the stated affines, nibabel's first."""
     is_long = np.array([*header.get_data_shape(), 1, 1][:3]) > 1
     scale = np.diag([*[mm_per_unit(header)] * 3, 1])
     affine = scale @ affine
     sizes = np.abs(header.stored_sizes[1:4].astype(float)) * mm_per_unit(header)
     has_sizes = bool((np.isfinite(sizes) & (sizes > 0))[is_long].all())
-    qform = _qform(header)
-    forms = (affine,) if qform is None else (affine, scale @ qform)
+    forms = [affine]
+    with suppress(ValueError):  # a quaternion that is no rotation does no harm beside an sform
+        if header.get("qform_code", 0) and is_invertible(header.get_qform()):
+            forms.append(scale @ header.get_qform())
     if header.get("sform_code", 0):
         if not is_long[2] and not affine[:3, 2].any():
             affine = affine_from_steps(affine[:3, :2], affine[:3, 3])
         if is_invertible(affine):
             sizes = sizes if has_sizes else np.full(3, mm_per_unit(header))
-            return _check_sform(header, affine, forms, sizes, is_long, name), "mm", forms
-        affine = scale @ (header.get_base_affine() if qform is None else qform)
+            return _fix_sform(header, affine, forms, sizes, is_long, name), "mm", forms
+        affine = forms[1] if len(forms) > 1 else scale @ header.get_base_affine()
     if has_sizes:
-        return affine, "mm", ()
+        return affine, "mm", []
     if sizes.any():
         log.warning("%s: its pixdim is %s, so it is read with no voxel size.", name, format_shape(sizes.tolist()))
     return affine / [*np.linalg.norm(affine[:3, :3], axis=0), 1], "voxel", forms
@@ -209,14 +209,12 @@ def mm_per_unit(header: Any) -> float:
     return MM[unit.decode()] if unit in (b"m", b"cm", b"um") else 1.0
 
 
-def _check_sform(
-    header: Any, sform: Array, forms: Sequence[Array], sizes: Array, is_long: Array, name: object
-) -> Array:
+def _fix_sform(header: Any, sform: Array, forms: list[Array], sizes: Array, is_long: Array, name: object) -> Array:
     """Return the sform, unless it was left at unit scale beside a real voxel size."""
     steps = np.linalg.norm(sform[:3, :3], axis=0)
     unit = mm_per_unit(header)
     sizes = np.where(is_long, sizes, steps)
-    agree = np.allclose(steps, sizes, rtol=_SAME_SIZE, atol=0)
+    agree = np.allclose(steps, sizes, rtol=0.02, atol=0)
     if agree or header["sform_code"] not in _SUBJECT_SPACES or np.allclose(sizes[is_long] / unit, 1):
         return sform
     stated = f"sform has voxels of {format_shape(steps.tolist())} mm, but its pixdim {format_shape(sizes.tolist())} mm"
@@ -225,10 +223,3 @@ def _check_sform(
         return sform
     log.warning("%s: its %s. As the sform seems unset, pixdim is taken.", name, stated)
     return forms[1] if len(forms) > 1 else sform * [*sizes / steps, 1]
-
-
-def _qform(header: Any) -> Array | None:
-    with suppress(ValueError):  # its quaternion is no rotation, which does no harm beside an sform
-        if header.get("qform_code", 0) and is_invertible(header.get_qform()):
-            return header.get_qform()
-    return None

@@ -83,7 +83,9 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     grid = _placed_grid(text.fields, kinds) if placed else _unplaced_grid(path, text.fields, kinds)
     others = [axis for axis in range(len(sizes)) if axis not in grid.axes]
     shape = (math.prod(sizes[axis] for axis in others), *(sizes[axis] for axis in grid.axes))
-    dtype = _value_type(text.fields)
+    value_type = {"type": text.fields["type"].lower(), "endian": text.fields.get("endian", "little").lower()}
+    one_value = value_type | {"dimension": 1, "sizes": np.array([1]), "encoding": "raw"}
+    dtype = nrrd.read_data(one_value, io.BytesIO(bytes(8))).dtype  # pynrrd gives the type only with values
 
     def decode() -> Array:
         stored = _read_voxels(path, text, dtype, math.prod(sizes)).reshape(sizes, order="F")
@@ -142,13 +144,6 @@ def _read_header(path: Path) -> tuple[TextHeader, dict[str, str]]:
         else:
             field_lines[key] = f"{key}:" + re.sub(r"\([^)]*\)", lambda vector: vector[0].replace(" ", ""), value)
     return TextHeader(nrrd.read_header([lines[0], *field_lines.values()]), files, length), pairs
-
-
-def _value_type(fields: dict[str, Any]) -> np.dtype[Any]:
-    """Return the voxels' type. pynrrd gives it only with the values, so one value is read."""
-    one_value = {"dimension": 1, "sizes": np.array([1]), "encoding": "raw"}
-    one_value |= {"type": fields["type"].lower(), "endian": fields.get("endian", "little").lower()}
-    return nrrd.read_data(one_value, io.BytesIO(bytes(8))).dtype
 
 
 def _read_voxels(path: Path, text: TextHeader, dtype: np.dtype[Any], count: int) -> Array:

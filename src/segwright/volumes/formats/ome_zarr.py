@@ -143,8 +143,7 @@ class _ZarrImage:
     array: Any
     axes: dict[str, Scale]
     channel_names: tuple[str, ...] = ()
-    is_mask: bool = False
-    """Whether Segwright made it, in which case it has no chunks where it is empty."""
+    is_mask: bool = False  # Segwright's masks have no chunks where they are empty
 
 
 def _find_image(path: Path, *, label: bool) -> _ZarrImage:

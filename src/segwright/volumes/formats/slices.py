@@ -21,6 +21,7 @@ from segwright.volumes.formats.names import READABLE, format_name, image_files, 
 
 _NOT_DEPTH = dict.fromkeys(["t", "tp", "time", "timepoint"], "time points") | {"ch": "channels", "channel": "channels"}
 _COUNTER = re.compile(r"([a-z]*)[ _-]?(\d+)")
+_SEPARATE = "If they are separate pictures, they need a 2D model."
 log = logging.getLogger(__name__)
 
 
@@ -52,17 +53,13 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     palettes = [np.ravel(() if header.palette is None else header.palette) for header in headers]
     longest = max(range(len(files)), key=lambda index: len(palettes[index]))
     for file, volume, palette in zip(files, slices, palettes, strict=True):
+        unlike = f"is not a stack of like 2D slices: {file.name} has"
         if len(volume.shape) != 2 or volume.voxels.shape != first.voxels.shape or volume.order != first.order:
-            raise InputError(
-                f"is not a stack of like 2D slices: {file.name} has shape {format_shape(volume.voxels.shape)} and "
-                f"{files[0].name} {format_shape(first.voxels.shape)}, channels first. Give one file, or fix that "
-                "slice. If they are separate pictures, they need a 2D model."
-            )
+            shapes = f"{format_shape(volume.voxels.shape)} and {files[0].name} {format_shape(first.voxels.shape)}"
+            raise InputError(f"{unlike} shape {shapes}, channels first. Give one file, or fix that slice. {_SEPARATE}")
         if volume.unit == first.unit == "mm" and not np.allclose(volume.spacing, first.spacing, 0.02, 0):
-            raise InputError(
-                f"is not a stack of like 2D slices: {file.name} has pixels of {format_shape(volume.spacing)} mm and "
-                f"{files[0].name} of {format_shape(first.spacing)} mm. Separate pictures need a 2D model."
-            )
+            sizes = f"{format_shape(volume.spacing)} mm and {files[0].name} of {format_shape(first.spacing)} mm"
+            raise InputError(f"{unlike} pixels of {sizes}. {_SEPARATE}")
         if not np.array_equal(palette, palettes[longest][: len(palette) or None]):
             raise InputError(f"{file.name} and {files[longest].name} have different palettes. Save them all alike.")
     if not label and len({(header.encoding, header.coefficients) for header in headers}) > 1:

@@ -23,7 +23,7 @@ from segwright.volumes.formats.header import Scale, get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
 from segwright.volumes.formats.tiff_header import ORIENTATION_TAG, SIGNED_OFFSET, TiffHeader, read_header
-from segwright.volumes.formats.tiff_ome import ImageSummary, choose_main_image, find_ome_image, require_pages
+from segwright.volumes.formats.tiff_images import ImageSummary, choose_main_image, find_ome_image, require_pages
 
 ORDER = "zyx"
 _Opener = Callable[[], tifffile.TiffFile]

@@ -15,7 +15,7 @@ from segwright.volumes.box import Array
 from segwright.volumes.formats.axes import ChannelsFirst
 from segwright.volumes.formats.header import ImageHeader, Scale, former_spacing
 from segwright.volumes.formats.orientation_tag import ORIENTATIONS
-from segwright.volumes.formats.tiff_ome import OmeImage
+from segwright.volumes.formats.tiff_images import OmeImage
 
 ORIENTATION_TAG = 274
 _MM_BY_RESOLUTION_UNIT = {RESUNIT.INCH: 25.4, RESUNIT.CENTIMETER: 10, RESUNIT.MILLIMETER: 1, RESUNIT.MICROMETER: 1e-3}

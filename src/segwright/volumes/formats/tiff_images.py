@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, fromstring, tostring
 
 import tifffile
 
@@ -70,18 +69,16 @@ def require_pages(series: Any, path: Path) -> None:
 class OmeImage:
     """One Image element."""
 
-    xml: str
-    """A document with this image alone, so that tifffile opens no file of another."""
+    xml: str  # a document with this image alone, so that tifffile opens no file of another
     pixels: Element
-    files: list[Path]
-    """The other files that hold its planes or its XML."""
+    files: list[Path]  # the others that hold its planes or its XML
 
 
 def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
     """Return the image whose planes lie in this file. Each file of an acquisition may describe all its images."""
     if not xml:
         return None
-    root = ElementTree.fromstring(xml)
+    root = fromstring(xml)
     uuid = root.get("UUID")
     files = []
     pointer = root.find("{*}BinaryOnly")
@@ -91,24 +88,23 @@ def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
             message = "%s keeps its axes and voxel size in %s, which is missing. Its pages are read as slices."
             log.warning(message, path, files[0].name)
             return None
-        root = ElementTree.fromstring(_read_xml(files[0]))
-    images = [image for image in root.findall("{*}Image") if image.find("{*}Pixels/{*}TiffData") is not None]
+        root = fromstring(_read_xml(files[0]))
     _unlink_local_planes(root, path, uuid)
-    local = [image for image in images if any(data.find("{*}UUID") is None for data in image.findall(".//{*}TiffData"))]
-    if not local:
-        if images:
-            raise InputError("its OME metadata describe only other files. Give it back its name, or export it again.")
-        local = root.findall("{*}Image")
-    local = [image for image in local if image.find("{*}Pixels") is not None]
-    if not local:
+    images = root.findall("{*}Image[{*}Pixels]")
+    stored = [image for image in images if image.find("{*}Pixels/{*}TiffData") is not None]
+    local = [image for image in stored if any(data.find("{*}UUID") is None for data in image.findall(".//{*}TiffData"))]
+    if stored and not local:
+        raise InputError("its OME metadata describe only other files. Give it back its name, or export it again.")
+    if not images:
         return None
+    local = local or images
     chosen = local[choose_main_image([_summarise(image) for image in local], path)]
     root[:] = [part for part in root if part is chosen or part.tag.endswith("StructuredAnnotations")]
     root.set("UUID", uuid or "this file")
     pixels = chosen.findall("{*}Pixels")[0]
     files += sorted({path.parent / link.get("FileName", "") for link in pixels.findall("{*}TiffData/{*}UUID")})
     _require_planes(pixels, [path, *files])
-    return OmeImage(ElementTree.tostring(root, "unicode"), pixels, files)
+    return OmeImage(tostring(root, "unicode"), pixels, files)
 
 
 def _read_xml(file: Path) -> str | bytes:
