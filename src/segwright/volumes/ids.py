@@ -24,10 +24,10 @@ def label_components(mask: Array, *, corners: bool = True) -> Array:
     return label(mask, connectivity=mask.ndim if corners else 1).astype(np.int32)
 
 
-def count_voxels(numbers: Array, count: int = 0) -> Array:
-    """Return how many voxels have each number, from 0 to the largest or to `count`."""
+def count_voxels(numbers: Array) -> Array:
+    """Return how many voxels have each number, from 0 to the largest."""
     flat = numbers.ravel()
-    length = max(count, int(numbers.max())) + 1
+    length = int(numbers.max()) + 1
     step = 8 * _CHUNK_VOXELS
     return np.sum([np.bincount(flat[i : i + step], minlength=length) for i in range(0, flat.size, step)], axis=0)
 

@@ -49,7 +49,7 @@ class Level(ArrayWriter):
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the array at the path, or else the finest level of the group's image or label."""
     image = _find_image(path, label=label)
-    array = image.array
+    array = _detect_nested_chunks(image.folder, image.array)
     if any("pickle" in repr(codec).lower() for codec in (*array.filters, *array.compressors)):
         raise InputError("is stored with pickle, which can execute code. Save it with another codec.")
     require_chunks(array, array.chunks, chunk_sizes(image.folder), label=label or image.is_mask)
@@ -185,12 +185,12 @@ def _array_image(path: Path, array: Any) -> _ZarrImage:
                     return _level_image(parent, group, image, level)
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS") or ()
     axes = dict.fromkeys(find_axes(array.shape, names, array.attrs.get("axis_names") or ()), Scale())
-    return _ZarrImage(path, _detect_nested_chunks(path, array), axes)
+    return _ZarrImage(path, array, axes)
 
 
 def _level_image(path: Path, group: Any, image: dict[str, Any], level: dict[str, Any]) -> _ZarrImage:
     folder = path / level["path"]
-    array = _detect_nested_chunks(folder, group[level["path"]])
+    array = group[level["path"]]
     channels = (_metadata(group).get("omero") or {}).get("channels") or ()
     names = tuple(str(channel.get("label") or "") for channel in channels)
     return _ZarrImage(folder, array, _ome_axes(image, level, array.ndim), names, "spatial_axes" in group.attrs)
@@ -198,12 +198,11 @@ def _level_image(path: Path, group: Any, image: dict[str, Any], level: dict[str,
 
 def _detect_nested_chunks(folder: Path, array: Any) -> Any:
     """Return the array reading its chunks from folders, if they lie so. From OME-Zarr 0.2 that need not be stated."""
-    if array.metadata.zarr_format != 2 or array.metadata.dimension_separator == "/":
-        return array
-    first = next((part for part in folder.iterdir() if part.name[0].isdecimal()), None)
-    if first is None or not first.is_dir():
-        return array
-    return zarr.Array(zarr.AsyncArray(replace(array.metadata, dimension_separator="/"), array.store_path))
+    if array.metadata.zarr_format == 2 and array.metadata.dimension_separator != "/":
+        first = next((part for part in folder.iterdir() if part.name[0].isdecimal()), None)
+        if first and first.is_dir():
+            return zarr.Array(zarr.AsyncArray(replace(array.metadata, dimension_separator="/"), array.store_path))
+    return array
 
 
 def _list_fields(path: Path, metadata: dict[str, Any]) -> list[str]:
