@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -11,9 +12,9 @@ import toy
 from PIL import Image
 
 import segwright
-from segwright.inference.budget import MemoryBudget
 from segwright.inference.memory import parse_size
-from segwright.inference.window_planning import largest_stretch, stretch_patch
+from segwright.inference.options import MemoryBudget
+from segwright.inference.window_planning import largest_window, stretch_patch
 
 _PEAK = """
 import re, sys
@@ -51,7 +52,8 @@ def test_the_least_holds_where_thin_slices_become_thick_and_wide(tmp_path):
 
 def test_no_crop_gets_a_wider_window_than_is_budgeted():
     widths = [stretch_patch((size,), (128,), (8,))[0] for size in range(1, 301)]
-    assert [largest_stretch((size,), (128,), (8,))[0] for size in range(1, 301)] == list(np.maximum.accumulate(widths))
+    plan = SimpleNamespace(patch=(128,), crop=True, wide_windows=False)
+    assert [largest_window((size,), plan, (8,))[0] for size in range(1, 301)] == list(np.maximum.accumulate(widths))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")

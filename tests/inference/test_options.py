@@ -16,10 +16,10 @@ from segwright import InputError, Volume
 from segwright.data.description import Description
 from segwright.data.labels.scheme import build_scheme
 from segwright.inference.options import Options
-from segwright.inference.outputs import OutputSpec, Transform
+from segwright.inference.prediction import OutputSpec, Transform
 from segwright.inference.tta import combine_passes, compute_uncertainty, list_transforms
 from segwright.metrics.intervals import rank_correlation
-from segwright.predictions.whole_cases import WholeCases
+from segwright.predictions.command import Workload
 
 SIGMOIDS = OutputSpec(names=["a"], activate=None)
 SOFTMAX = replace(SIGMOIDS, classes=build_scheme({0, 1}, Description()))
@@ -238,9 +238,9 @@ def test_jobs_that_share_a_folder_keep_each_others_confidences(toy_run, toy_data
     def meanwhile(*arguments):
         monkeypatch.undo()
         segwright.predict(toy_run, toy_data / "images/case1.nii.gz", tmp_path, confidence=True, quiet=True)
-        WholeCases.predict(*arguments)
+        Workload.run(*arguments)
 
-    monkeypatch.setattr(WholeCases, "predict", meanwhile)
+    monkeypatch.setattr(Workload, "run", meanwhile)
     segwright.predict(toy_run, toy_data / "images/case0.nii.gz", tmp_path, confidence=True, quiet=True)
     assert sorted(line[:5] for line in (tmp_path / "confidence.csv").read_text("utf-8-sig").splitlines()[1:]) == [
         "case0",

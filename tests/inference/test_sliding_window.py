@@ -6,21 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright.inference import sliding_window
-from segwright.inference.budget import UNLIMITED, MemoryBudget
-from segwright.inference.sliding_window import SlidingWindow, WindowNetwork
+from segwright.inference.options import MemoryBudget
+from segwright.inference.sliding_window import SlidingWindow, weight_profile
 from segwright.inference.tta import list_flips
-from segwright.inference.windows import weight_profile, window_corners, window_starts
+from segwright.inference.window_planning import window_corners, window_starts
 from segwright.volumes.box import Box
 
 CPU = torch.device("cpu")
 
 
-def predict_scores(score, image, window, *, budget=UNLIMITED, members=1, **fields):
+def predict_scores(score, image, window, *, budget=None, members=1, **fields):
     shape = tuple(image.shape[1:])
     sliding = SlidingWindow(
         shape=shape, region=Box.of(shape), window=window, channels=len(image), members=members, **fields
     )
-    slabs = sliding.predict(lambda index: WindowNetwork(score, lambda part: part * (index + 1)), image, budget)
+    slabs = sliding.predict(lambda index: (score, lambda part: part * (index + 1)), image, budget or MemoryBudget())
     return torch.cat(list(slabs), 1)
 
 

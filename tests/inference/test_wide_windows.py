@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 import segwright
 from segwright.inference.options import Options
-from segwright.inference.window_planning import plan_wide_windows
-from segwright.inference.windows import window_corners
+from segwright.inference.window_planning import plan_wide_windows, window_corners
 
 
 @given(st.integers(1, 900), st.sampled_from([(7, 1), (16, 4), (24, 8), (96, 16)]))

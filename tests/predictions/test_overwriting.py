@@ -13,8 +13,8 @@ from PIL import Image
 import segwright
 from segwright import InputError
 from segwright.inference.blocks.job import BlockJob
+from segwright.predictions.command import Workload
 from segwright.predictions.earlier_results import clear_validation
-from segwright.predictions.whole_cases import WholeCases
 from segwright.storage import digests
 from segwright.storage.origins import Origin, unedited_origin, write_recorded_text
 from segwright.tasks.semantic.prediction import SemanticPrediction
@@ -167,7 +167,7 @@ def test_shares_run_at_once_and_keep_another_model_out(monkeypatch):
     predict(FIRST, IMAGES, "whole", confidence=True)
     for name in names("whole"):
         assert Path("out", name).read_bytes() == Path("whole", name).read_bytes()
-    monkeypatch.setattr(WholeCases, "predict", lambda *_: predict(SECOND, IMAGES, "empty"))
+    monkeypatch.setattr(Workload, "run", lambda *_: predict(SECOND, IMAGES, "empty"))
     with pytest.raises(InputError, match="another model is predicting"):
         predict(FIRST, IMAGES, "empty")
 

@@ -8,8 +8,7 @@ from PIL import Image
 from planning.test_planner import measured, plan_for
 
 from segwright import Volume
-from segwright.inference.inputs import LoadedImage
-from segwright.inference.preprocessor import PlanPreprocessor
+from segwright.inference.preprocessor import LoadedImage, PlanPreprocessor
 from segwright.interop.exports.normalising import Normalise
 from segwright.planning.preprocessing import choose_grids
 from segwright.planning.settings import flatten_plan

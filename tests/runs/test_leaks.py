@@ -12,8 +12,7 @@ from PIL import Image
 
 import segwright
 from segwright.planning.training_images import voxel_checksum
-from segwright.predictions.input_digests import InputDigests
-from segwright.predictions.listing import Listing
+from segwright.predictions.request import Request
 from segwright.runs import preparation
 from segwright.runs.job import Job
 from segwright.runs.preparation import open_source, prepare
@@ -162,8 +161,8 @@ def test_new_images_of_a_trained_patient_are_not_held_out(tmp_path, caplog):
 def test_an_ensemble_knows_what_trained_any_of_its_networks(tmp_path):
     data = toy.pictures(tmp_path / "data", 2)
     model = segwright.train(data, tmp_path / "run", steps=1, fold="cv", settings=toy.TINY, quiet=True)
-    listing = Listing({path.name: (path,) for path in data.glob("images/*")})
-    assert all(map(InputDigests(model, listing).is_training_image, listing.cases))
+    request = Request(models=[model], inputs=[data / "images"], out=tmp_path / "out")
+    assert [request.is_training_image(case) for case in request.cases] == [True, True]
 
 
 @pytest.mark.parametrize("as_table", [False, True])

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright.inference.options import Options, parse_settings
-from segwright.inference.outputs import OutputSpec, Transform
+from segwright.inference.prediction import OutputSpec, Transform, encode_map, quantise
+from segwright.inference.sliding_window import Blend, SlidingWindow
 from segwright.inference.sources import pad_source, tensor_source
-from segwright.inference.storing import encode_map, quantise
 from segwright.inference.tta import combine_passes, list_transforms
-from segwright.inference.windows import Blend, window_corners
+from segwright.inference.window_planning import window_corners
 from segwright.metrics.objects import Contingency
 from segwright.tasks.instances.decoders import PredictedMaps
 from segwright.tasks.instances.prediction import reorient_affinities
@@ -87,7 +87,8 @@ def test_placement_by_stride():
 )
 def test_pytcs_weights(kind, weights):
     """Of two windows that start two apart, at the voxel where one has its centre and the other its first weight."""
-    blend = Blend(Box.of((7,)), (5,), [[0, 1, 2]], kind, torch.device("cpu"))
+    sizes = {"shape": (7,), "region": Box.of((7,)), "window": (5,), "stride": (1,), "channels": 1, "members": 1}
+    blend = Blend(SlidingWindow(**sizes, blending=kind, device=torch.device("cpu")))
     shares = [blend.weights(Box.of((5,), (start,)), Box((2,), (3,))).item() for start in range(3)]
     assert [share * sum(weights) for share in shares] == pytest.approx(weights[::-1], abs=2e-6)
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segwright.inference.blocks.store import Store
+from segwright.inference.blocks.job import Store
 from segwright.metrics.objects import Contingency
 from segwright.tasks.instances.agglomeration import agglomerate, agglomerate_subgraph, pool_edges
 from segwright.tasks.instances.stitching import Octree, read_faces
@@ -35,8 +35,7 @@ def test_ids_are_joined_as_the_whole_would_have_them(tmp_path, seed, side):
         tree.store.finish("decode", index, results | read_faces(ids, core))
     for level, nodes in enumerate(tree.levels):
         for index in nodes:
-            tree.save_tables(level, index, results := tree.merge(level, index))
-            tree.store.finish(f"merge{level}", index, results)
+            tree.store.finish(f"merge{level}", index, tree.merge(level, index))
     total, joined = tree.count_objects(), np.zeros(mask.shape, int)
     for index, ids in parts.items():
         table = dict(zip(*tree.final_numbers(index), strict=True)) | {0: 0}

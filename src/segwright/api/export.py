@@ -6,7 +6,6 @@ from pathlib import Path
 
 from segwright.api.load import load
 from segwright.errors import InputError
-from segwright.inference.identity import network_digests
 from segwright.interop.exports.bioimageio import export_package
 from segwright.interop.exports.onnx_files import export_onnx
 from segwright.interop.stored_models import pack_model
@@ -58,7 +57,7 @@ def export(
             stored = pack_model(loaded)
             _write(path, Checkpoint({**about, **stored.record}, stored.tensors))
         elif ending == ".onnx":
-            _write(path, export_onnx(loaded, {**about, "networks": network_digests(loaded)}))
+            _write(path, export_onnx(loaded, {**about, "networks": loaded.network_digests()}))
         else:
             _write(path, export_package(loaded, path.stem, [authors] if isinstance(authors, str) else authors, license))
     return path

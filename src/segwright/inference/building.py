@@ -1,23 +1,29 @@
-"""Build a model from one of Segwright's checkpoints."""
+"""Build a model from one of Segwright's checkpoints, from several models, or by tuning one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from segwright.data.description import name_key
 from segwright.engine.hardware import fastest_precision
-from segwright.errors import InputError
+from segwright.errors import InputError, format_list
 from segwright.inference.ensemble import Ensemble, WeightLoader
 from segwright.inference.model import Model
-from segwright.inference.preprocessor import PlanPreprocessor
-from segwright.inference.task import build_task
+from segwright.inference.options import Options
+from segwright.inference.prediction import BlendedScores, Prediction
+from segwright.inference.preprocessor import LoadedImage, PlanPreprocessor
+from segwright.inference.task import TuningTime, build_task
 from segwright.networks.custom_architecture import Network
 from segwright.networks.structure import Structure
 from segwright.planning.plan import DataProfile, Plan
-from segwright.storage.checkpoint import Checkpoint
+from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 
+_LabelledImages = Iterable[tuple[str, LoadedImage, Any]]
 _MAX_MEMBERS = 1000
+_SHARED_SETTINGS = {"task", "spacing", "preprocessing", "crop", "target_spacing", "normalisation", "patch"}
 
 
 def build_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:
@@ -29,8 +35,7 @@ def build_model(checkpoint: Checkpoint, device: torch.device, network: Network |
     model = assemble_model(checkpoint.record, device, network)
     if not model.ensemble.architecture.is_custom:
         members = list(map(drop_side_heads, members))
-    weights: Sequence[WeightLoader] = [member.copy for member in members]
-    ensemble = replace(model.ensemble, weights=weights, structures=structures)
+    ensemble = replace(model.ensemble, weights=[member.copy for member in members], structures=structures)
     ensemble.check_weights()
     return replace(model, ensemble=ensemble)
 
@@ -40,13 +45,9 @@ def assemble_model(record: Mapping[str, Any], device: torch.device, network: Net
     plan = Plan.model_validate(record["plan"]).restructure(record.get("structure", {}))
     data = DataProfile.model_validate(record["data"])
     task = build_task(plan, data, record)
-    ensemble = Ensemble(
-        architecture=plan.architecture(data, network),
-        weights=[],
-        outputs=task.outputs,
-        device=device,
-        precision="fp32" if plan.precision == "fp32" else fastest_precision(device),
-    )
+    architecture = plan.architecture(data, network)
+    precision = "fp32" if plan.precision == "fp32" else fastest_precision(device)
+    ensemble = Ensemble(architecture=architecture, weights=[], outputs=task.outputs, device=device, precision=precision)
     return Model(PlanPreprocessor(plan, data), ensemble, task, task.postprocessing())
 
 
@@ -60,3 +61,82 @@ def member_groups(count: int) -> list[str]:
 def drop_side_heads(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Return the weights without those of deep supervision, which prediction does not use."""
     return {name: tensor for name, tensor in weights.items() if not name.startswith("side_head.")}
+
+
+def average_models(models: Sequence[Model], names: Sequence[object]) -> Model:
+    """Return the model whose probabilities are the mean of theirs. It has the first one's postprocessing."""
+    first = models[0]
+    for model, name in zip(models, names, strict=True):
+        if _describe_interface(model) != _describe_interface(first):
+            raise InputError(
+                f"{name}: takes {model.preprocessor.channels} channel(s) and gives {model.labels.describe()}, but "
+                f"{names[0]} takes {first.preprocessor.channels} and gives {first.labels.describe()}. "
+                "An ensemble's models must agree."
+            )
+    windows = _describe_windows(first)
+    if windows and all(_describe_windows(model) == windows for model in models):
+        return _pool_networks(models)
+    if not all(model.task.outputs.classes for model in models):
+        raise InputError(f"{format_list(names)}: models of this task can be averaged only if they have one plan.")
+    return replace(first, submodels=models)
+
+
+def _pool_networks(models: Sequence[Model]) -> Model:
+    # The costliest network goes first, since time and memory are planned for the first.
+    ordered = sorted(models, key=lambda model: -model.ensemble.architecture.structure.cost)
+    weights: list[WeightLoader] = []
+    structures: list[Structure] = []
+    for ensemble in (model.ensemble for model in ordered):
+        weights += ensemble.weights
+        structures += ensemble.structures or [ensemble.architecture.structure] * len(ensemble.weights)
+    pooled = replace(ordered[0].ensemble, weights=weights, structures=structures if len(set(structures)) > 1 else ())
+    first = models[0].preprocessor
+    assert isinstance(first, PlanPreprocessor)
+    provenance, *others = (model.task.data.provenance for model in ordered if model.task.data)
+    data = first.data.model_copy(update={"provenance": provenance and provenance.add_members(others)})
+    preprocessor = PlanPreprocessor(first.plan.restructure(structures[0].changes), data)
+    return replace(models[0], preprocessor=preprocessor, ensemble=pooled)
+
+
+def _describe_interface(model: Model) -> object:
+    labels = model.labels
+    classes = sorted(zip(labels.structure_outputs(), map(name_key, model.task.class_names), strict=True))
+    return model.preprocessor.channels, classes, labels.paint, labels.overlap or labels.values
+
+
+def _describe_windows(model: Model) -> object:
+    """Return a value that is equal for models that can share their preprocessing and their windows, or None."""
+    if model.submodels or model.ensemble.is_onnx or not isinstance(model.preprocessor, PlanPreprocessor):
+        return None
+    plan = model.preprocessor.plan
+    data = model.preprocessor.data
+    settings = plan.model_dump(include={*_SHARED_SETTINGS, *model.task.output_settings})
+    unit = "mm" if data.unit == "mm" else data.assumed_spacing
+    return settings, plan.network_settings(), plan.augmentation.mirror_axes, unit, data.reading
+
+
+def tune_model(
+    model: Model, checkpoint: Path, cases: _LabelledImages, total: int, deadline: float, time: TuningTime
+) -> tuple[Model, dict[str, Prediction]]:
+    """Return the tuned model and the predictions that tuning has made, and update the model's checkpoint.
+
+    `cases` yields names, images and labels. A task with nothing to tune reads none. See `TaskPrediction.tune`.
+    """
+    settings, predictions = model.task.tune(_predict_scores(model, cases), total, deadline, time)
+    if not settings:
+        return model, predictions
+    stored = read_checkpoint(checkpoint)
+    Checkpoint({**stored.record, **settings}, stored.tensors).write(checkpoint)
+    task = replace(model.task, tuned={**model.task.tuned, **settings})
+    return replace(model, task=task, postprocessing=task.postprocessing()), predictions
+
+
+def _predict_scores(model: Model, cases: _LabelledImages) -> Iterator[tuple[str, BlendedScores, Any]]:
+    options = Options()
+    for name, image, label in cases:
+        try:
+            values, inverse = model.preprocessor.preprocess(image)
+        except InputError:  # it is reported when the case is scored
+            continue
+        slabs = model.predict_slabs(values, inverse.resize.new, options)
+        yield name, BlendedScores(slabs, inverse, image.volume, options), label

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import numpy as np
+import scipy
 
 from segwright.data.labels.scheme import LabelScheme
 from segwright.volumes.box import Array, bounding_box
@@ -23,15 +24,13 @@ def keep_largest(mask: Array, labels: LabelScheme, names: Collection[str]) -> No
 
 def keep_largest_component(mask: Array, values: Collection[int], background: int = 0) -> None:
     """Remove all but the largest component of those values taken together, in place."""
-    from scipy.ndimage import label
-
     inside = np.zeros(mask.shape, bool)
     for value in values:
         inside |= mask == value
     box = bounding_box(inside)
     if box is None:
         return
-    ids, count = label(inside[box.slices], np.ones((3,) * mask.ndim))
+    ids, count = scipy.ndimage.label(inside[box.slices], np.ones((3,) * mask.ndim))
     sizes = np.zeros(count + 1, np.int64)
     for layer in ids:  # all at once, the ids would be copied as 64-bit integers
         sizes += np.bincount(layer.ravel(), minlength=count + 1)

@@ -1,5 +1,6 @@
 """The networks of a model: one, or one for each fold."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,9 +12,8 @@ from torch import Tensor, nn
 
 from segwright.engine.hardware import Precision, autocast, channels_last
 from segwright.errors import InputError
-from segwright.inference.budget import MemoryBudget
 from segwright.inference.options import Options
-from segwright.inference.outputs import OutputSpec, Transform
+from segwright.inference.prediction import OutputSpec
 from segwright.inference.sliding_window import SlidingWindow, WindowNetwork
 from segwright.inference.sources import Source
 from segwright.inference.tta import combine_passes, enable_dropout, find_dropouts
@@ -46,43 +46,31 @@ class Ensemble:
     is_onnx: ClassVar[bool] = False
     _loaded: dict[tuple[int, bool], nn.Module] = field(default_factory=dict, init=False)
 
-    def predict(
-        self,
-        image: Tensor | Source,
-        sliding_window: SlidingWindow,
-        transforms: Sequence[Transform],
-        options: Options,
-        budget: MemoryBudget,
-        purpose: str,
-    ) -> Iterator[Tensor]:
-        """Yield the mean scores of a preprocessed image in slabs. `purpose` seeds Monte-Carlo dropout.
-
-        Without `transforms`, the sliding window mirrors the windows itself, and adds each pass to its sums.
-        """
+    def predict(self, image: Tensor | Source, windows: SlidingWindow, options: Options, seed: str) -> Iterator[Tensor]:
+        """Yield the mean scores of a preprocessed image in slabs. The seed is that of Monte-Carlo dropout."""
         members = range(len(self.weights))
-        generators = [torch.Generator(self.device).manual_seed(torch_seed(0, purpose, index)) for index in members]
+        generators = [torch.Generator(self.device).manual_seed(torch_seed(0, seed, index)) for index in members]
 
         def load_member(index: int) -> WindowNetwork:
-            network = self.load(index, options.settings.batch_statistics, keep_others=budget.keeps_all_networks)
+            network = self.load(index, options.settings.batch_statistics, keep_others=options.budget.keeps_all_networks)
 
-            def predict_all_passes(windows: Tensor) -> Tensor:
+            def predict_all_passes(batch: Tensor) -> Tensor:
+                score = partial(self._score, network)
                 with enable_dropout(network, generators[index]) if options.repeats > 1 else nullcontext():
-                    return combine_passes(partial(self._score, network), windows, transforms, options, self.outputs)
+                    return combine_passes(score, batch, windows.transforms, options, self.outputs)
 
-            if transforms:
-                return WindowNetwork(predict_all_passes, lambda scores: scores)
-            return WindowNetwork(partial(self._compute_features, network), partial(self.apply_head, network))
+            if windows.transforms:
+                return predict_all_passes, lambda scores: scores
+            return partial(self._compute_features, network), partial(self.apply_head, network)
 
-        return sliding_window.predict(load_member, image, budget)
+        return windows.predict(load_member, image, options.budget)
 
     def check_options(self, options: Options) -> None:
         """Raise an `InputError` for options that these networks cannot follow."""
         if options.settings.batch_statistics and self.architecture.is_custom:
             raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
         if options.repeats > 1 and not find_dropouts(self.load(0, options.settings.batch_statistics)):
-            raise InputError(
-                "This model has no dropout, so repeats would all be alike. Train with network.dropout=0.2."
-            )
+            raise InputError("This model has no dropout, so repeats would be alike. Train with network.dropout=0.2.")
 
     def check_weights(self) -> None:
         """Load the first network, so that a damaged model is refused at once."""
@@ -98,9 +86,8 @@ class Ensemble:
         if key not in self._loaded:
             if not keep_others or (index, not batch_statistics) in self._loaded:
                 self.unload()
-            self._loaded[key] = self._member_architecture(index).load_for_prediction(
-                self.weights[index](), self.device, self.precision, batch_statistics
-            )
+            load = self._member_architecture(index).load_for_prediction
+            self._loaded[key] = load(self.weights[index](), self.device, self.precision, batch_statistics)
         return self._loaded[key]
 
     def load_plain(self, index: int) -> nn.Module:
@@ -141,3 +128,12 @@ class Ensemble:
     def _score(self, network: nn.Module, windows: Tensor) -> Tensor:
         scores = (self.apply_head(network, features) for features in self._compute_features(network, windows))
         return torch.stack(list(map(self.outputs.activate, scores) if self.averages_logits else scores))
+
+
+def hash_weights(networks: Sequence[WeightLoader], prefix: bytes = b"") -> str:
+    """Return the SHA-256 of the prefix and the networks' tensors, in single precision and the order of their names."""
+    total = hashlib.sha256(prefix)
+    for load in networks:
+        for _, tensor in sorted(load().items()):
+            total.update(tensor.detach().float().cpu().contiguous().numpy().tobytes())
+    return total.hexdigest()

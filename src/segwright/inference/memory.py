@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -14,9 +15,8 @@ import torch
 from segwright.data.images.grids import can_resample, same_grid
 from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError
-from segwright.inference.budget import UNLIMITED, MemoryBudget
 from segwright.inference.model import Model
-from segwright.inference.options import UNCERTAINTY_MAPS, Options
+from segwright.inference.options import UNCERTAINTY_MAPS, MemoryBudget, Options
 from segwright.inference.sliding_window import SlidingWindow
 from segwright.volumes.formats.header import get_header
 from segwright.volumes.formats.picture import PictureHeader
@@ -24,7 +24,7 @@ from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 SLABS_HELD = 5  # the one in use, those that wait to be resized, and a window's share of one
-_UNIT_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
+DECODER_LIBRARY_BYTES = 50e6
 _LIBRARY_BYTES = {"cpu": 110e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
 _THREAD_BYTES = 6e6
 _ROOM_TO_KEEP_FREED = 3  # freed memory that is kept is not always reused
@@ -33,8 +33,7 @@ _COPIES_IN_WRITING = 4
 _DRIFT_BYTES = 15e6  # between two runs of one command
 
 
-@dataclass(frozen=True)
-class MemoryNeeds:
+class MemoryNeeds(NamedTuple):
     """The bytes that predicting one case needs, and those that each way of making it faster adds."""
 
     least: float
@@ -50,24 +49,19 @@ def parse_size(text: str) -> float:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([kmgt])(i?)b?", text.strip().lower())
     if not match:
         raise InputError(f"--memory {text}: is not understood. Give a size and a unit: 800MB or 2GB.")
-    return float(match[1]) * (1024 if match[3] else 1000) ** _UNIT_POWERS[match[2]]
+    return float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1)
 
 
 def plan_memory(
-    model: Model,
-    cases: Mapping[str, Sequence[Path]],
-    options: Options,
-    limit: float | None,
-    scratch: Path,
-    workers: int = 1,
+    model: Model, cases: Sequence[Sequence[Path]], options: Options, limit: float | None, scratch: Path, workers: int
 ) -> MemoryBudget:
     """Return the fastest budget that stays under the limit. Without one, free memory guides, and nothing is refused."""
     estimates = {}
-    for paths in filter(None, cases.values()):
+    for paths in filter(None, cases):
         with suppress(InputError):  # it is met again, and reported, when the case is predicted
             estimates[paths[0]] = estimate_memory(model, paths, options)
     if not estimates:
-        return UNLIMITED
+        return MemoryBudget()
     path, largest = max(estimates.items(), key=lambda item: item[1].least)
     most = _maximum(list(estimates.values()))
     resident = psutil.Process().memory_info().rss
@@ -95,10 +89,8 @@ def plan_memory(
 
 def memory_limit_error(limit: float, least: float, name: object) -> InputError:
     """Return the error for a limit that is too low, which names one that would do. Both sizes are in bytes."""
-    return InputError(
-        f"--memory {limit / 1e6:.0f}MB is too little for {name}. "
-        f"The least that would do is {10 * math.ceil((least + _DRIFT_BYTES) / 1e7)}MB."
-    )
+    enough = 10 * math.ceil((least + _DRIFT_BYTES) / 1e7)
+    return InputError(f"--memory {limit / 1e6:.0f}MB is too little for {name}. The least that would do is {enough}MB.")
 
 
 def library_bytes(model: Model) -> float:
@@ -111,14 +103,12 @@ def weight_bytes(model: Model) -> int:
     return model.ensemble.architecture.weight_bytes(model.device, model.ensemble.precision)
 
 
-def batch_bytes(model: Model, sliding_window: SlidingWindow, options: Options) -> float:
+def batch_bytes(model: Model, sliding_window: SlidingWindow) -> float:
     """Return the host's memory that one batch of windows takes."""
-    voxels = max(
-        sliding_window.batch_size * math.prod(sliding_window.window),
-        math.prod(model.preprocessor.largest_window(sliding_window.shape)),
-    )
+    largest = model.preprocessor.largest_window(sliding_window.shape)
+    voxels = max(sliding_window.batch_size * math.prod(sliding_window.window), math.prod(largest))
     activations = model.ensemble.architecture.activations_per_voxel if model.device.type == "cpu" else 0
-    scores = 0 if model.sums_passes(options) else sliding_window.channels * _COPIES_OF_WINDOW_SCORES
+    scores = sliding_window.channels * _COPIES_OF_WINDOW_SCORES if sliding_window.transforms else 0
     return 4 * voxels * (activations + scores)
 
 
@@ -128,13 +118,13 @@ def estimate_memory(model: Model, paths: Sequence[Path], options: Options) -> Me
         each = [estimate_memory(part, paths, replace(options, probabilities=True)) for part in model.submodels]
         mean_and_addend = 8 * model.task.outputs.channels * math.prod(read(paths[0]).shape)
         networks = sum(needs.other_networks for needs in each) + sum(map(weight_bytes, model.submodels))
-        return replace(_maximum(each), least=_maximum(each).least + mean_and_addend, other_networks=networks)
+        return _maximum(each)._replace(least=_maximum(each).least + mean_and_addend, other_networks=networks)
     needs = _estimate_stage(model, paths, options)
     if model.first_stage is None:
         return needs
     first = estimate_memory(model.first_stage, paths, Options(tta=options.tta))
     networks = first.other_networks + needs.other_networks + max(weight_bytes(model), weight_bytes(model.first_stage))
-    return replace(_maximum([first, needs]), other_networks=networks)
+    return _maximum([first, needs])._replace(other_networks=networks)
 
 
 def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> MemoryNeeds:
@@ -157,7 +147,7 @@ def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> Me
 
     decoding = model.task.decoding_memory(voxels, resized, options)
     components = 8 * voxels if model.preprocessor.finds_components or model.postprocessing else 0
-    finishing = max(decoding.peak + decoding.libraries, components)
+    finishing = max(decoding.peak + DECODER_LIBRARY_BYTES if decoding.peak else 0, components)
     held = image + 2 * voxels + 4 * resized * model.preprocessor.channels + maps + decoding.held
     if model.labels.overlap:
         held += 4 * voxels
@@ -172,17 +162,14 @@ def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> Me
     if options.confidence or options.uncertainty:
         slab_count += 3
     weights = weight_bytes(model)
-    network = max(batch_bytes(model, sliding_window, options) + weights / 4, 1.5 * weights)  # loading copies them
+    network = max(batch_bytes(model, sliding_window) + weights / 4, 1.5 * weights)  # loading copies them
     predicting = 4 * math.prod(sliding_window.slab_shape) * slab_count + network
 
     writing = image + voxels * (1 + _mask_bytes_per_voxel(model.labels)) + finishing + _COPIES_IN_WRITING * saved_maps
     ahead = max(reading, held + max(resizing, finishing)) if model.device.type == "cuda" else reading
-    return MemoryNeeds(
-        least=max(reading, held + max(resizing, finishing, predicting), writing) + weights + library_bytes(model),
-        sums=sliding_window.sum_bytes,
-        other_networks=weights * (sliding_window.members - 1),
-        other_cases=ahead + writing,
-    )
+    least = max(reading, held + max(resizing, finishing, predicting), writing) + weights + library_bytes(model)
+    other_networks = weights * (sliding_window.members - 1)
+    return MemoryNeeds(least, sliding_window.sum_bytes, other_networks, other_cases=ahead + writing)
 
 
 def _estimate_reading(files: Sequence[Volume], voxels: int) -> tuple[float, float]:
@@ -217,4 +204,4 @@ def _mask_bytes_per_voxel(labels: LabelScheme) -> int:
 
 
 def _maximum(needs: Sequence[MemoryNeeds]) -> MemoryNeeds:
-    return MemoryNeeds(*np.max([list(vars(each).values()) for each in needs], 0).tolist())
+    return MemoryNeeds(*np.max(needs, 0).tolist())

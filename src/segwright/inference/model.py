@@ -12,23 +12,17 @@ from torch import Tensor
 
 from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError, format_shape
-from segwright.inference.budget import UNLIMITED, MemoryBudget
-from segwright.inference.ensemble import Ensemble
-from segwright.inference.inputs import Image, LoadedImage
+from segwright.inference.ensemble import Ensemble, hash_weights
 from segwright.inference.options import Options, parse_settings
-from segwright.inference.outputs import Transform
-from segwright.inference.prediction import BlendedScores, Prediction
-from segwright.inference.preprocessor import Preprocessor
+from segwright.inference.prediction import BlendedScores, Prediction, encode_map, identity_transform
+from segwright.inference.preprocessor import Image, LoadedImage, Preprocessor
 from segwright.inference.sliding_window import SlidingWindow
 from segwright.inference.sources import Source, pad_source, tensor_source
-from segwright.inference.storing import encode_map
 from segwright.inference.task import TaskPrediction
 from segwright.inference.tta import list_transforms
 from segwright.networks.architecture import round_up_shape
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.orientation import Orientation
-from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
 
@@ -92,42 +86,31 @@ class Model:
         settings: Mapping[str, Any] | None = None,
     ) -> Details:
         """Return the mask that `predict` gives, with its probabilities, its confidence and, if asked, uncertainty."""
-        options = Options(
-            tta=str(tta),
-            combine=combine,
-            repeats=repeats,
-            probabilities=True,
-            uncertainty=uncertainty,
-            confidence=self.has_confidence,
-            settings=parse_settings(settings),
-        )
+        options = Options(tta=str(tta), combine=combine, repeats=repeats, settings=parse_settings(settings))
+        options = replace(options, probabilities=True, uncertainty=uncertainty, confidence=self.has_confidence)
         self.check_options(options)
         prediction = self.predict_case(image, options)
         assert prediction.mask
-        return Details(
-            mask=self.task.encode_mask(prediction.mask),
-            confidence=math.nan if prediction.confidence is None else prediction.confidence,
-            **{name: encode_map(name, volume, options.settings) for name, volume in prediction.maps.items()},
-        )
+        confidence = math.nan if prediction.confidence is None else prediction.confidence
+        maps = {name: encode_map(name, volume, options.settings) for name, volume in prediction.maps.items()}
+        return Details(self.task.encode_mask(prediction.mask), confidence=confidence, **maps)
 
-    def predict_case(
-        self, source: Image | LoadedImage, options: Options | None = None, budget: MemoryBudget = UNLIMITED
-    ) -> Prediction:
+    def predict_case(self, source: Image | LoadedImage, options: Options | None = None) -> Prediction:
         """Take one case from its files to its prediction. The options must have passed `check_options`."""
         options = options or Options()
         image = self.preprocessor.open(source)
 
         if self.submodels:
-            scores = self._average_submodels(image, options, budget)
+            scores = self._average_submodels(image, options)
         else:
-            values, inverse = self._preprocess(image, options, budget)
-            slabs = self.predict_slabs(values, inverse.resize.new, options, budget)
+            values, inverse = self._preprocess(image, options)
+            slabs = self.predict_slabs(values, inverse.resize.new, options)
             are_logits = self.ensemble.averages_logits and options.is_additive
             scores = BlendedScores(slabs, inverse, image.volume, options, are_logits)
 
         # The sliding window runs as the task reads its slabs, takes them back to the image's grid, and decodes them.
         prediction = self.task.decode(scores)
-        if not budget.keeps_all_networks:
+        if not options.budget.keeps_all_networks:
             self.ensemble.unload()
 
         for step in self.postprocessing:
@@ -136,44 +119,41 @@ class Model:
         return prediction
 
     def predict_slabs(
-        self,
-        image: Tensor | Source,
-        shape: Shape,
-        options: Options,
-        budget: MemoryBudget = UNLIMITED,
-        region: Box | None = None,
+        self, image: Tensor | Source, shape: Shape, options: Options, region: Box | None = None
     ) -> Iterator[Tensor]:
         """Yield the ensemble's scores for a preprocessed image of that shape, or for a region of it, in slabs."""
-        sliding_window = self.sliding_window(shape, options, region)
-        if sliding_window.shape != shape:
+        windows = self.sliding_window(shape, options, region)
+        if windows.shape != shape:
             source = tensor_source(image) if isinstance(image, Tensor) else image
             image = pad_source(source, shape, options.settings.pads(len(shape)), options.settings.pad_mode)
-        transforms = self._list_transforms(shape, sliding_window.window, options)
-        purpose = "dropout" if region is None else f"dropout at {region.start}"
-        return self.ensemble.predict(image, sliding_window, transforms, options, budget, purpose)
+        return self.ensemble.predict(image, windows, options, f"dropout at {region.start}" if region else "dropout")
 
     def sliding_window(self, shape: Shape, options: Options, region: Box | None = None) -> SlidingWindow:
         """Return the windows for an image of that shape on the network's grid, or for a region of it."""
         dims = len(shape)
+        outputs = self.task.outputs
         planned = self.preprocessor.plan_windows(shape, options.tta, self.device)
         window = options.settings.per_axis("window", dims)
         stride = options.settings.per_axis("stride", dims) or (None if window else planned.stride)
         window = round_up_shape(window, (1, *self.ensemble.architecture.divisor)[-dims:]) if window else planned.window
         if stride and any(map(operator.gt, stride, window)):
-            raise InputError(
-                f"The stride, {format_shape(stride)}, would leave gaps between windows of {format_shape(window)}. "
-                "Lower it."
-            )
+            cause = f"The stride, {format_shape(stride)}, would leave gaps between windows of {format_shape(window)}."
+            raise InputError(f"{cause} Lower it.")
+        transforms = []
+        if outputs.reorient or not options.is_additive:
+            transforms = list_transforms(options.tta, planned.mirror_axes, window, self.preprocessor.spacing)
+            if transforms[-1].swaps and not outputs.can_swap_yx:
+                raise InputError(f"tta {options.tta} swaps y and x, along which this model's outputs differ. Give 4.")
         pads = options.settings.pads(dims)
-        channels = self.task.outputs.channels
         return SlidingWindow(
             shape=tuple(length + sum(pad) for length, pad in zip(shape, pads, strict=True)),
             region=(region or Box.of(shape)).moved(tuple(before for before, _ in pads)),
             window=window,
             stride=stride,
-            mirror_axes=planned.mirror_axes if self.sums_passes(options) else (),
+            mirror_axes=() if transforms else planned.mirror_axes,
+            transforms=transforms,
             blending=options.settings.blending,
-            channels=2 * channels + 1 if options.uncertainty else channels,
+            channels=2 * outputs.channels + 1 if options.uncertainty else outputs.channels,
             members=len(self.ensemble.weights),
             device=self.device,
         )
@@ -185,8 +165,7 @@ class Model:
         for model in self.submodels or [self]:
             model.task.check_options(options)
             model.ensemble.check_options(options)
-            shape = (1,) * len(model.preprocessor.spacing)
-            model._list_transforms(shape, model.sliding_window(shape, options).window, options)
+            model.sliding_window((1,) * len(model.preprocessor.spacing), options)
 
     def preprocess_ahead(self, image: LoadedImage) -> LoadedImage:
         """Return the image together with the input of the first network that will see it."""
@@ -194,18 +173,18 @@ class Model:
             return self.first_stage.preprocess_ahead(image)
         return replace(image, preprocessed=self.preprocessor.preprocess(image))
 
-    def sums_passes(self, options: Options) -> bool:
-        """Return whether each mirrored pass goes straight into the sums, so that no window's scores are held whole."""
-        return options.is_additive and not self.task.outputs.reorient
+    def network_digests(self) -> list[str]:
+        """Return a digest of each network's weights, sorted. An export has its run's."""
+        digests: list[str] = []
+        for part in self.parts:
+            digests += part.ensemble.source_digests or [hash_weights([load])[:24] for load in part.ensemble.weights]
+        return sorted(digests)
 
     def clone(self) -> "Model":
         """Return a copy that loads networks of its own, for another thread."""
-        return replace(
-            self,
-            ensemble=replace(self.ensemble),
-            first_stage=self.first_stage and self.first_stage.clone(),
-            submodels=[model.clone() for model in self.submodels],
-        )
+        first_stage = self.first_stage and self.first_stage.clone()
+        submodels = [model.clone() for model in self.submodels]
+        return replace(self, ensemble=replace(self.ensemble), first_stage=first_stage, submodels=submodels)
 
     @property
     def parts(self) -> list["Model"]:
@@ -231,16 +210,14 @@ class Model:
     def has_confidence(self) -> bool:
         return self.task.outputs.classes is not None
 
-    def _preprocess(
-        self, image: LoadedImage, options: Options, budget: MemoryBudget
-    ) -> tuple[Tensor, InverseTransform]:
+    def _preprocess(self, image: LoadedImage, options: Options) -> tuple[Tensor, InverseTransform]:
         if self.first_stage is None:
             return image.preprocessed or self.preprocessor.preprocess(image)
-        mask = self.first_stage.predict_case(image, Options(tta=options.tta), budget).mask
+        mask = self.first_stage.predict_case(image, Options(tta=options.tta, budget=options.budget)).mask
         assert mask
         return self.preprocessor.preprocess(image, mask.holding(self.labels.to_classes(mask.array)))
 
-    def _average_submodels(self, image: LoadedImage, options: Options, budget: MemoryBudget) -> BlendedScores:
+    def _average_submodels(self, image: LoadedImage, options: Options) -> BlendedScores:
         """Return the mean of the submodels' probabilities, which meet on the image's own grid."""
         shape = image.volume.shape
         with_probabilities = replace(options, probabilities=True, confidence=False)
@@ -248,19 +225,6 @@ class Model:
         for index, model in enumerate(self.submodels):
             volume = model.preprocessor.reading.order_channels(image.volume, image.name)
             ordered = LoadedImage(volume, image.name, None if index else image.preprocessed)
-            prediction = replace(model, postprocessing=()).predict_case(ordered, with_probabilities, budget)
+            prediction = replace(model, postprocessing=()).predict_case(ordered, with_probabilities)
             mean += prediction.maps.pop("probabilities").array / len(self.submodels)
-        identity = InverseTransform(
-            Orientation(shape, tuple(range(len(shape))), ()), Box.of(shape), Resize(shape, shape)
-        )
-        return BlendedScores(torch.from_numpy(mean).split(1, 1), identity, image.volume, options)
-
-    def _list_transforms(self, shape: Shape, window: Shape, options: Options) -> list[Transform]:
-        """Return the test-time augmentations that the sliding window cannot make itself."""
-        if self.sums_passes(options):
-            return []
-        axes = self.preprocessor.plan_windows(shape, options.tta, self.device).mirror_axes
-        transforms = list_transforms(options.tta, axes, window, self.preprocessor.spacing)
-        if transforms[-1].swaps and not self.task.outputs.can_swap_yx:
-            raise InputError(f"tta {options.tta} swaps y and x, along which this model's outputs differ. Give 4.")
-        return transforms
+        return BlendedScores(torch.from_numpy(mean).split(1, 1), identity_transform(shape), image.volume, options)

@@ -1,7 +1,9 @@
-"""The options of a prediction."""
+"""The options of a prediction, and how it trades memory for speed."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, PositiveInt
@@ -10,10 +12,10 @@ from pydantic.fields import FieldInfo
 from segwright.config import Config
 from segwright.errors import InputError
 from segwright.inference.sources import PadMode
-from segwright.inference.windows import Blending
 from segwright.planning.settings import setting_fields, validate_settings
 from segwright.plugins import list_plugins, load_plugin
 
+Blending = Literal["gaussian", "narrow", "bump", "constant"]
 TTA = ("auto", "none", "mirror", "4", "8", "16")
 COMBINE = ("mean", "min", "max")
 UNCERTAINTY_MAPS = ("variance", "entropy", "mutual_information")
@@ -63,6 +65,23 @@ class PredictionSettings(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MemoryBudget:
+    """What a prediction may hold in memory beyond the least that it needs. No budget changes a result."""
+
+    sum_bytes: float = math.inf
+    """For the scores that windows are still being added to. If they need more, they go to a file in `scratch`."""
+    scratch: Path | None = None
+    keeps_all_networks: bool = True
+    """Whether an ensemble's networks all stay loaded, or only the one in use."""
+    overlaps_io: bool = False
+    """Whether the next case is read, and the last one written, while the network runs."""
+    preprocesses_ahead: bool = False
+    """Whether the next case is preprocessed too. On a CPU that would only take cores from the network."""
+    keeps_freed_memory: bool = False
+    workers: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """How to predict, and which outputs to compute besides the task's own."""
 
@@ -74,6 +93,7 @@ class Options:
     uncertainty: bool = False
     confidence: bool = False
     settings: PredictionSettings = field(default_factory=PredictionSettings)
+    budget: MemoryBudget = field(default_factory=MemoryBudget)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tta", str(self.tta).lower())
@@ -109,6 +129,10 @@ def parse_settings(settings: Mapping[str, Any] | None) -> PredictionSettings:
     return PredictionSettings(**flat)
 
 
+def list_task_types() -> list[Any]:
+    """Return the `TaskPrediction` class of every built-in and installed task."""
+    return [load_plugin("tasks", name).prediction for name in list_plugins("tasks")]
+
+
 def _task_sections() -> dict[str, type[Config]]:
-    parts = (load_plugin("tasks", name).prediction for name in list_plugins("tasks"))
-    return {name: section for part in parts for name, section in part.setting_sections.items()}
+    return {name: section for task in list_task_types() for name, section in task.setting_sections.items()}

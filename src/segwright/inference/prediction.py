@@ -1,15 +1,76 @@
-"""What the networks put out for one case, and what a task makes of it."""
+"""What the networks put out for one case, what a task makes of it, and how its maps are saved."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.inference.options import Options
+from segwright.data.labels.scheme import LabelScheme
+from segwright.inference.options import Options, PredictionSettings
 from segwright.preprocessing.inverse import InverseTransform
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.orientation import Orientation, canonical_orientation
+from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
+
+
+@dataclass(frozen=True)
+class Transform:
+    """One test-time augmentation of a batch shaped (batch, channels, *spatial): flips, then a swap of y and x."""
+
+    flips: tuple[int, ...]
+    swaps: bool = False
+
+    def apply(self, batch: Tensor) -> Tensor:
+        batch = batch.flip([axis + 2 for axis in self.flips])
+        return batch.transpose(-1, -2) if self.swaps else batch
+
+    def undo(self, batch: Tensor) -> Tensor:
+        batch = batch.transpose(-1, -2) if self.swaps else batch
+        return batch.flip([axis + 2 for axis in self.flips])
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSpec:
+    """What a network's output channels are: all that windows, augmentation, blocks and exports know of a task."""
+
+    names: Sequence[str]
+    activate: Callable[[Tensor], Tensor]
+    """Turns channels-first logits into the scores that are averaged."""
+    meaning: str = ""
+    """How to read the scores, for the users of an export."""
+    classes: LabelScheme | None = None
+    """Set if the scores are each voxel's probabilities of these classes. Confidence and uncertainty need that."""
+    value_ranges: Sequence[tuple[int, int]] = ()
+    """What the scores 0 and 1 stand for in each channel, if that is not a probability."""
+    reorient: Callable[[Tensor, Transform], Tensor] | None = None
+    """Corrects the channels that depend on direction, such as offsets, in a batch whose transform was undone.
+
+    It may work in place, and gives NaN where a transform leaves a channel without a value.
+    """
+    can_swap_yx: bool = True
+    """Whether each channel that depends on y has a counterpart for x."""
+    is_whole_image: bool = False
+    """Whether each image is resized to one window."""
+
+    @property
+    def channels(self) -> int:
+        return len(self.names)
+
+    @property
+    def is_sigmoid(self) -> bool:
+        """Whether the channels are independent of each other, so that none stands for the background."""
+        return self.classes is None or self.classes.regions
+
+    def background(self, dims: int) -> Tensor:
+        """Return the scores of a voxel that was cropped away, shaped (channels, 1, ...)."""
+        scores = torch.zeros(self.channels, *[1] * dims)
+        scores[0] = not self.is_sigmoid
+        return scores
 
 
 @dataclass(frozen=True)
@@ -41,3 +102,34 @@ class Prediction:
     values: dict[str, Any] = field(default_factory=dict)
     """What is said of the image as a whole, such as its `count`, its `class` or its `boxes`."""
     confidence: float | None = None
+
+
+def identity_transform(shape: Shape) -> InverseTransform:
+    """Return the way back for scores that already lie on the image's grid."""
+    return InverseTransform(Orientation(shape, tuple(range(len(shape))), ()), Box.of(shape), Resize(shape, shape))
+
+
+def quantise(values: Tensor) -> Array:
+    """Return values from 0 to 1 as bytes from 0 to 255."""
+    return values.clamp(0, 1).mul_(255).round_().to("cpu", torch.uint8).numpy()
+
+
+def encode_map(name: str, volume: Volume, settings: PredictionSettings) -> Volume:
+    """Return a map as it is saved. Only probabilities can become bytes, since the other maps have no bound."""
+    factors = settings.per_axis("output_scale", len(volume.shape))
+    if factors and set(factors) != {1}:
+        volume = _rescale(volume, factors)
+    if name == "probabilities" and settings.store == "uint8":
+        return volume.holding(quantise(torch.from_numpy(volume.array.copy())))
+    return volume
+
+
+def _rescale(volume: Volume, factors: tuple[float, ...]) -> Volume:
+    order = canonical_orientation(volume, len(volume.shape)).order
+    shape = tuple(math.ceil(round(n * factors[order.index(axis)], 6)) for axis, n in enumerate(volume.shape))
+    steps = np.ones(4)
+    steps[: len(shape)] = np.divide(volume.shape, shape)
+    change = np.diag(steps)
+    change[:3, 3] = (steps[:3] - 1) / 2
+    values = Resize(volume.shape, shape).values(torch.from_numpy(volume.array.copy())).numpy()
+    return replace(volume, voxels=values, affine=volume.affine @ change, header=None)

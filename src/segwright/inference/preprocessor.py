@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor
 from segwright.data.images.channel_files import find_file_order, order_channel_files, warn_of_other_modalities
 from segwright.data.images.loading import join_volumes, match_channel_count, read_image
 from segwright.data.images.rules import ReadingRules
-from segwright.inference.inputs import Image, LoadedImage
 from segwright.inference.window_planning import WindowPlan, largest_window, plan_windows
 from segwright.networks.structure import Structure
 from segwright.planning.distribution.appearance import measure_appearance
@@ -24,11 +24,25 @@ from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.pipeline import preprocess
 from segwright.preprocessing.robust import ImageMeasurements, measure_image
 from segwright.preprocessing.tiles import BoxReader, array_reader
+from segwright.storage.paths import PathLike
 from segwright.volumes.box import Shape
-from segwright.volumes.foreign import bare_array_error, convert_image
+from segwright.volumes.foreign import ForeignImage, bare_array_error, convert_image
 from segwright.volumes.volume import Volume
 
+Image = PathLike | Volume | ForeignImage | Sequence[PathLike] | Sequence[Volume | ForeignImage]
+"""A file, a volume, a SimpleITK or nibabel image, or a list with one for each channel."""
 _MAX_SPACING_RATIO = 8
+
+
+@dataclass(frozen=True)
+class LoadedImage:
+    """An image that has been read and cleaned, with its channels in the network's order."""
+
+    volume: Volume
+    name: object
+    """Its first file, or what else to call it in a message."""
+    preprocessed: tuple[Tensor, InverseTransform] | None = None
+    """The input of the model's first network, if that was computed ahead."""
 
 
 class Preprocessor:
@@ -65,7 +79,9 @@ class Preprocessor:
             return self.read(paths)
         volumes = list(map(_to_volume, parts))
         if len(volumes) > 1:
-            volumes = [volumes[index] for index in find_file_order(list(map(_file_name, parts)), *self.channel_namings)]
+            names = [part.get_filename() if hasattr(part, "get_filename") else None for part in parts]
+            order = find_file_order([Path(name or "image") for name in names], *self.channel_namings)
+            volumes = [volumes[index] for index in order]
         return LoadedImage(join_volumes(volumes, self.channels, self.reading, trust_grid=self.trust_grid), "The volume")
 
     def read(self, paths: Sequence[Path]) -> LoadedImage:
@@ -145,11 +161,9 @@ class PlanPreprocessor(Preprocessor):
         return largest_window(shape, self.plan, self.plan.architecture(self.data).divisor)
 
     def to_record(self) -> dict[str, Any]:
-        return {
-            "plan": self.plan.model_copy(update=dict(Structure())).model_dump(mode="json"),
-            "structure": self.plan.structure.model_dump(mode="json"),
-            "data": self.data.model_dump(mode="json"),
-        }
+        plan = self.plan.model_copy(update=dict(Structure()))
+        parts = {"plan": plan, "structure": self.plan.structure, "data": self.data}
+        return {name: part.model_dump(mode="json") for name, part in parts.items()}
 
 
 def warn_of_odd_spacing(found: float, trained: float, name: object) -> None:
@@ -173,7 +187,3 @@ def _to_volume(image: object) -> Volume:
     if not isinstance(volume, Volume):
         raise bare_array_error(image)
     return volume
-
-
-def _file_name(image: Any) -> Path:
-    return Path(image.get_filename() or "image") if hasattr(image, "get_filename") else Path("image")

@@ -1,20 +1,24 @@
 """Sliding-window inference: windows are batched, mirrored and blended, and their scores come out slab by slab."""
 
 import math
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import product
+from typing import IO
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.inference.budget import UNLIMITED, MemoryBudget
+from segwright.inference.options import Blending, MemoryBudget
+from segwright.inference.prediction import Transform
 from segwright.inference.sources import Source, tensor_source
-from segwright.inference.sums import Sums, SumsOnDisk
 from segwright.inference.tta import list_flips
-from segwright.inference.windows import Blend, Blending, window_corners
+from segwright.inference.window_planning import window_corners
 from segwright.volumes.box import Box, Shape
 
 _BATCH_VOXELS = {"cpu": 2**17, "cuda": 2**22}
@@ -23,16 +27,9 @@ _SLAB_VALUES = {"cpu": 2**21, "cuda": 2**26}
 
 Pass = tuple[Box, tuple[int, ...]]
 """A window, and the axes along which it is mirrored."""
-
-
-@dataclass(frozen=True)
-class WindowNetwork:
-    """A network in two parts, so that no window's scores need ever be held whole."""
-
-    body: Callable[[Tensor], Tensor]
-    """Maps a batch of windows to features of the same size."""
-    head: Callable[[Tensor], Tensor]
-    """Maps any part of one window's features to scores, voxel by voxel."""
+WindowNetwork = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
+"""A body, which maps a batch of windows to features of the same size, and a head, which maps any part of one window's
+features to scores. So no window's scores need ever be held whole."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +41,10 @@ class SlidingWindow:
     """The part of the image to score. It gets the windows that it has in the whole, and so the same scores."""
     window: Shape
     stride: Shape | None = None
-    mirror_axes: tuple[int, ...]
+    mirror_axes: tuple[int, ...] = ()
+    """Each mirrored pass goes straight into the sums."""
+    transforms: Sequence[Transform] = ()
+    """In place of `mirror_axes`, the passes that the ensemble must combine itself, window by window."""
     blending: Blending = "gaussian"
     channels: int
     """The number of scores for each voxel."""
@@ -85,17 +85,17 @@ class SlidingWindow:
 
     @torch.inference_mode()
     def predict(
-        self, load_member: Callable[[int], WindowNetwork], image: Tensor | Source, budget: MemoryBudget = UNLIMITED
+        self, load_member: Callable[[int], WindowNetwork], image: Tensor | Source, budget: MemoryBudget
     ) -> Iterator[Tensor]:
         """Yield the mean scores of a preprocessed image, channels first, in consecutive slabs across its first axis."""
         if isinstance(image, Tensor):
             image = tensor_source(image.to(self.device) if _fits_on_gpu(image.nbytes, self.device) else image)
-        blend = Blend(self.region, self.window, self.corners, self.blending, self.device)
+        blend = Blend(self)
         rows = self.slab_shape[1]
         depth = self.region.shape[0]
         next_starts = [passes[0][0].start[0] - self.region.start[0] for passes in self.rounds[1:]]
         done = 0
-        with closing(self._open_sums(budget)) as sums:
+        with self._open_sums(budget) as sums:
             for passes, next_start in zip(self.rounds, [*next_starts, math.inf], strict=True):
                 for index in range(self.members):
                     network = load_member(index)
@@ -103,22 +103,25 @@ class SlidingWindow:
                         self._add_batch(network, image, passes[first : first + self.batch_size], blend, sums)
                     del network  # before the next is loaded
                 while done < depth and done + rows <= next_start:
-                    yield sums.take(done // rows)[:, : depth - done]
+                    yield sums.pop(done // rows)[:, : depth - done]
                     done += rows
 
-    def _open_sums(self, budget: MemoryBudget) -> Sums:
-        if _fits_on_gpu(self.sum_bytes, self.device):
-            return Sums(self.slab_shape, self.device)
-        if self.sum_bytes > budget.sum_bytes:
-            return SumsOnDisk(self.slab_shape, budget.scratch)
-        return Sums(self.slab_shape, torch.device("cpu"))
+    @contextmanager
+    def _open_sums(self, budget: MemoryBudget) -> Iterator["_Sums"]:
+        device = self.device if _fits_on_gpu(self.sum_bytes, self.device) else torch.device("cpu")
+        if device.type == "cpu" and self.sum_bytes > budget.sum_bytes:
+            with tempfile.TemporaryFile(dir=budget.scratch) as file:
+                yield _SumsOnDisk(file, self.slab_shape, self.sum_bytes)
+        else:
+            yield defaultdict(lambda: torch.zeros(self.slab_shape, device=device))
 
     def _add_batch(
-        self, network: WindowNetwork, image: Source, passes: Sequence[Pass], blend: Blend, sums: Sums
+        self, network: WindowNetwork, image: Source, passes: Sequence[Pass], blend: "Blend", sums: "_Sums"
     ) -> None:
+        body, head = network
         rows = self.slab_shape[1]
         weight = 1 / (self.members * 2 ** len(self.mirror_axes))
-        outputs = network.body(torch.stack([_flip(image(box).to(self.device), axes) for box, axes in passes]))
+        outputs = body(torch.stack([_flip(image(box).to(self.device), axes) for box, axes in passes]))
         for output, (box, axes) in zip(outputs, passes, strict=True):
             features = _flip(output, axes)
             inside = (box & self.region).within(self.region)
@@ -126,9 +129,33 @@ class SlidingWindow:
                 slab = inside.along(0, index * rows, (index + 1) * rows)
                 part = inside & slab
                 piece = part.moved(self.region.start)
-                scores = network.head(features[:, *piece.within(box).slices])
-                target = sums.slab(index)[:, part.within(slab).slices[0], *part.slices[1:]]
-                target.addcmul_(scores.to(sums.device), blend.weights(box, piece).to(sums.device), value=weight)
+                scores = head(features[:, *piece.within(box).slices])
+                target = sums[index][:, part.within(slab).slices[0], *part.slices[1:]]
+                target.addcmul_(scores.to(target.device), blend.weights(box, piece).to(target.device), value=weight)
+
+
+class _SumsOnDisk:
+    """The unfinished slabs, which take the places of a file in turn. Only the slab in use is mapped, and resident."""
+
+    def __init__(self, file: IO[bytes], shape: Shape, size: int) -> None:
+        self._file = file
+        self._shape = shape
+        self._offsets = range(0, size, 4 * math.prod(shape))
+        for _ in self._offsets:
+            file.write(bytes(self._offsets.step))  # a full disk raises here. Through the map it would kill the process
+        file.flush()
+
+    def __getitem__(self, index: int) -> Tensor:
+        offset = self._offsets[index % len(self._offsets)]
+        return torch.from_numpy(np.memmap(self._file, np.float32, "r+", offset, self._shape))
+
+    def pop(self, index: int) -> Tensor:
+        slab = self[index].clone()
+        self[index].zero_()
+        return slab
+
+
+_Sums = dict[int, Tensor] | _SumsOnDisk
 
 
 def _flip(values: Tensor, axes: Sequence[int]) -> Tensor:
@@ -140,3 +167,56 @@ def _fits_on_gpu(size: int, device: torch.device) -> bool:
         return False
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return size < (torch.cuda.mem_get_info(device)[0] + cached) / 3  # the network needs room to work
+
+
+def weight_profile(size: int, kind: Blending = "gaussian") -> Tensor:
+    """Return a window's weights along one axis. Its weights in space are their product, plus any floor."""
+    index = torch.arange(size)
+    if kind == "gaussian":
+        return torch.exp(-((index - size // 2) ** 2) / (2 * (size / 8) ** 2))
+    if kind == "constant" or size == 1:
+        return torch.ones(size)
+    if kind == "narrow":
+        return torch.exp(-((2 * index / (size - 1) - 1) ** 2) / (2 * 0.2**2))
+    height = -(((index + 1) / (size + 1) * (size - index) / (size + 1)) ** -1.5)
+    return torch.exp(height - height.max())
+
+
+class Blend:
+    """The weights of overlapping windows, normalised to add up to 1 at each voxel of a region.
+
+    The windows form a grid, so the sum of their weights is a product over the axes, and is never held whole.
+    """
+
+    def __init__(self, windows: SlidingWindow) -> None:
+        self._region = windows.region
+        self._corners = windows.corners
+        self._floor = 1e-4 if windows.blending in ("narrow", "bump") else 0
+        self._profiles = [weight_profile(size, windows.blending).to(windows.device) for size in windows.window]
+        self._totals = [self._sum_along(axis, profile) for axis, profile in enumerate(self._profiles)]
+        self._counts = [self._sum_along(axis, torch.ones_like(profile)) for axis, profile in enumerate(self._profiles)]
+
+    def weights(self, window: Box, piece: Box) -> Tensor:
+        """Return the window's weights over a piece of it that lies in the region."""
+        profiles = _slice_axes(self._profiles, piece.within(window))
+        totals = _slice_axes(self._totals, piece.within(self._region))
+        if not self._floor:  # dividing axis by axis cannot underflow
+            return _outer(list(map(torch.div, profiles, totals)))
+        counts = _slice_axes(self._counts, piece.within(self._region))
+        return (_outer(profiles) + self._floor) / (_outer(totals) + self._floor * _outer(counts))
+
+    def _sum_along(self, axis: int, profile: Tensor) -> Tensor:
+        line = Box((self._region.start[axis],), (self._region.stop[axis],))
+        total = profile.new_zeros(line.shape)
+        for corner in self._corners[axis]:
+            window = Box.of((len(profile),), (corner,))
+            total[(window & line).within(line).slices] += profile[(window & line).within(window).slices]
+        return total
+
+
+def _slice_axes(lines: Sequence[Tensor], box: Box) -> list[Tensor]:
+    return [line[span] for line, span in zip(lines, box.slices, strict=True)]
+
+
+def _outer(lines: Sequence[Tensor]) -> Tensor:
+    return reduce(lambda result, line: result[..., None] * line, lines)

@@ -1,7 +1,8 @@
 """A task's part in prediction: what its outputs are, how they are decoded, and which files they go to."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -10,16 +11,14 @@ from segwright.config import Config
 from segwright.data.label_record import LabelRecord
 from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError
-from segwright.inference.decoding import activate, decide, decode_mask
+from segwright.inference.decoding import Confidence, activate, allocate_maps, decide, split_maps
 from segwright.inference.options import Options
-from segwright.inference.outputs import OutputSpec
-from segwright.inference.prediction import BlendedScores, Prediction
+from segwright.inference.prediction import BlendedScores, OutputSpec, Prediction
+from segwright.inference.tta import compute_uncertainty
 from segwright.planning.plan import DataProfile, Plan
-from segwright.plugins import list_plugins, load_plugin
+from segwright.plugins import load_plugin
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
-
-DECODER_LIBRARY_BYTES = 50e6
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,6 @@ class DecodingMemory:
     """While the network runs."""
     peak: float = 0
     """In addition, once it has ended."""
-    libraries: float = 0
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class TuningTime:
     """For decoding the validation cases once the search has ended."""
 
 
+@dataclass(eq=False)
 class TaskPrediction:
     """Turns a network's scores into a mask. Subclass `TablePrediction` for a result that is a table.
 
@@ -49,10 +48,18 @@ class TaskPrediction:
     `decode` if a voxel's class depends on more than its own scores.
     """
 
+    name: str
+    labels: LabelScheme
+    plan: Plan | None = None
+    """Only nnU-Net's models and classifiers of texts lack `plan` and `data`."""
+    data: DataProfile | None = None
+    tuned: Mapping[str, Any] = field(default_factory=dict)
+    """What the model's file holds under the `tuned_keys`."""
+
     writes_masks: ClassVar[bool] = True
     table: ClassVar[str | None] = None
     """The name of the CSV file that gets each case's `rows`."""
-    columns: Sequence[str] = ()
+    columns: ClassVar[Sequence[str]] = ()
     """The table's columns, after `case`."""
     maps: ClassVar[tuple[str, ...]] = ()
     """The names of the one-channel maps that every prediction has."""
@@ -71,21 +78,8 @@ class TaskPrediction:
     block_steps: ClassVar[type | None] = None
     """A subclass of `blocks.steps.Steps`. With one, a task that overrides `decode` can still predict in blocks."""
 
-    def __init__(
-        self,
-        name: str,
-        labels: LabelScheme,
-        plan: Plan | None = None,
-        data: DataProfile | None = None,
-        record: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Only nnU-Net's models and classifiers of texts lack `plan` and `data`. `record` is the model file's."""
-        self.name = name
-        self.labels = labels
-        self.plan = plan
-        self.data = data
-        self.tuned = {key: value for key, value in (record or {}).items() if key in self.tuned_keys}
-        self.class_names = [structure.name for structure in labels.structures]
+    def __post_init__(self) -> None:
+        self.class_names = [structure.name for structure in self.labels.structures]
         self.outputs = self.describe_outputs()
 
     def describe_outputs(self) -> OutputSpec:
@@ -95,12 +89,9 @@ class TaskPrediction:
         if names:
             return OutputSpec(names=names, activate=self.activate, meaning=self.meaning)
         by_channel = dict(zip(labels.structure_outputs(), self.class_names, strict=True))
-        return OutputSpec(
-            names=[by_channel.get(channel, "background") for channel in range(labels.outputs)],
-            activate=lambda logits: activate(logits, labels),
-            meaning="Each channel is a mask above 0.5." if labels.regions else "The highest channel is the class.",
-            classes=labels,
-        )
+        names = [by_channel.get(channel, "background") for channel in range(labels.outputs)]
+        meaning = "Each channel is a mask above 0.5." if labels.regions else "The highest channel is the class."
+        return OutputSpec(names=names, activate=partial(activate, scheme=labels), meaning=meaning, classes=labels)
 
     def activate(self, logits: Tensor) -> Tensor:
         """Return the scores to average, from channels-first logits of the outputs that the task's planning names."""
@@ -111,8 +102,26 @@ class TaskPrediction:
         return decide(scores, self.labels)
 
     def decode(self, scores: BlendedScores) -> Prediction:
-        """Return the prediction for one image, on the image's own grid."""
-        return decode_mask(scores, self.outputs, self.labels, self.decide, self.data.typical if self.data else None)
+        """Return the prediction for one image, on its own grid. The scores are held whole only for the maps."""
+        options = scores.options
+        outputs = self.outputs
+        confidence = Confidence(self.labels)
+        decide_tile = partial(decide, scheme=self.labels, logits=True) if scores.are_logits else self.decide
+
+        def measure(slab: Tensor) -> Tensor:
+            if options.confidence:
+                confidence.add(outputs.activate(slab) if scores.are_logits else slab[: outputs.channels])
+            return compute_uncertainty(slab, sigmoid=outputs.is_sigmoid) if options.uncertainty else slab
+
+        maps = allocate_maps(scores, outputs) if options.probabilities or options.uncertainty else None
+        slabs = map(measure, scores.slabs)
+        mask = self.labels.to_values(scores.inverse.restore(slabs, lambda x: decide_tile(x[: outputs.channels]), maps))
+        typical = self.data.typical if self.data else None
+        return Prediction(
+            mask=scores.image.holding(mask[None]),
+            maps={} if maps is None else split_maps(maps, scores, outputs),
+            confidence=confidence.estimate(scores.image, mask, typical) if options.confidence else None,
+        )
 
     def postprocessing(self) -> list[Callable[[Array], None]]:
         """Return the steps that change a mask's array in place, unless `--no-postprocessing` is given."""
@@ -156,14 +165,10 @@ class TaskPrediction:
         )
         if self.plan is None:
             return record
-        settings = {
-            # For objects and overlapping masks, the labels hold a value of ours in place of the user's.
-            "ignore": labels.ignore if self.plan.ignore is None else self.plan.ignore,
-            "threshold": self.plan.threshold,
-            "spacing": self.plan.spacing or (),
-            "trust_grid": self.plan.trust_grid,
-        }
-        return record.model_copy(update=settings)
+        # For objects and overlapping masks, the labels hold a value of ours in place of the user's.
+        ignore = labels.ignore if self.plan.ignore is None else self.plan.ignore
+        reading = {"threshold": self.plan.threshold, "trust_grid": self.plan.trust_grid}
+        return record.model_copy(update={"ignore": ignore, "spacing": self.plan.spacing or (), **reading})
 
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
         """Return what `decode` needs for an image with so many voxels, on its own grid and on the network's."""
@@ -183,14 +188,13 @@ class TaskPrediction:
         """
         return {}, {}
 
+    def describe_decoding(self) -> object:
+        """Return the settings that `block_steps` decode by, as plain data. A job resumes only if they are the same."""
+        return None
+
     def describe_tuning(self, cases: int) -> dict[str, Any]:
         """Return what a run's `validation.json` says of the settings that were tuned on so many cases."""
         return {}
-
-    @property
-    def supports_blocks(self) -> bool:
-        """Whether a volume can be decoded one block at a time."""
-        return self.block_steps is not None or type(self).decode is TaskPrediction.decode
 
     def _refusal(self, subject: str) -> InputError:
         return InputError(f"{subject} not for a model of the task {self.name}. Leave that out.")
@@ -230,14 +234,11 @@ class TablePrediction(TaskPrediction):
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
         scores = 4 * network_voxels * self.outputs.channels
         resized_maps = 8 * voxels * len(self.maps)
-        return DecodingMemory(scores, 3 * (scores + resized_maps), DECODER_LIBRARY_BYTES)
+        return DecodingMemory(scores, 3 * (scores + resized_maps))
 
 
 def build_task(plan: Plan, data: DataProfile, record: Mapping[str, Any] | None = None) -> TaskPrediction:
     """Return the prediction part of the plan's task, with what a model file's `record` says was tuned."""
-    return load_plugin("tasks", plan.task).prediction(plan.task, data.labels, plan, data, record)
-
-
-def list_task_types() -> list[type[TaskPrediction]]:
-    """Return the prediction part of every built-in and installed task."""
-    return [load_plugin("tasks", name).prediction for name in list_plugins("tasks")]
+    task = load_plugin("tasks", plan.task).prediction
+    tuned = {key: value for key, value in (record or {}).items() if key in task.tuned_keys}
+    return task(plan.task, data.labels, plan, data, tuned)

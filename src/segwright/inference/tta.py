@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from segwright.errors import InputError, format_shape
 from segwright.inference.options import Options
-from segwright.inference.outputs import OutputSpec, Transform
+from segwright.inference.prediction import OutputSpec, Transform
 from segwright.volumes.box import Shape
 
 _CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)

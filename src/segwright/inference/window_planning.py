@@ -1,19 +1,19 @@
-"""Choose an image's window size and mirroring by their cost. No timing enters, so masks are repeatable."""
+"""Choose an image's windows and mirroring by their cost. No timing enters, so masks are repeatable."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 
-from segwright.inference.windows import HALF_OVERLAP, window_corners, window_starts
 from segwright.networks.architecture import round_up_shape
 from segwright.planning.plan import DataProfile, Plan
-from segwright.volumes.box import Shape
+from segwright.volumes.box import Box, Shape
 
 _QUICK_FLOPS = {"cpu": 3e11, "cuda": 3e14}  # a second or two on a laptop; seconds on a GPU
 _MANY_WINDOWS = 64  # fewer cost little, and their average gains a little
 _MAX_STRETCH = 1.35
 _MAX_WIDENING = 2.0
+_STEP = 0.5
 _WIDE_STEP = 0.75
 _MAX_WIDE_VOXELS = 2**19
 
@@ -28,6 +28,32 @@ class WindowPlan:
     """None if the windows overlap by half."""
     flops: float = 0
     """For one network and the whole image."""
+
+
+def window_starts(length: int, window: int, step: float = _STEP) -> list[int]:
+    """Return where windows start on one axis: evenly spread from end to end, at most `step` of a window apart."""
+    count = math.ceil((length - window) / max(step * window, 1)) + 1
+    return [round(i * (length - window) / (count - 1)) for i in range(count)] if count > 1 else [0]
+
+
+def window_corners(
+    shape: Shape, window: Shape, stride: Shape | None = None, region: Box | None = None
+) -> list[list[int]]:
+    """Return, for each axis, the starts of the windows that touch the region.
+
+    A window sticks out on both sides of a smaller image. With a stride, the last window ends with the image.
+    """
+    region = region or Box.of(shape)
+    corners = []
+    for axis, (length, size) in enumerate(zip(shape, window, strict=True)):
+        if length < size:
+            starts = [-((size - length) // 2)]
+        elif stride:
+            starts = [*range(0, length - size, stride[axis]), length - size]
+        else:
+            starts = window_starts(length, size)
+        corners.append([start for start in starts if region.start[axis] - size < start < region.stop[axis]])
+    return corners
 
 
 def plan_windows(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.device) -> WindowPlan:
@@ -48,7 +74,8 @@ def plan_windows(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: 
 
 def largest_window(shape: Shape, plan: Plan, divisor: Shape) -> Shape:
     """Return the largest window that an image of that shape can get, once it is cropped."""
-    window = (largest_stretch if plan.crop else stretch_patch)(shape, plan.patch, divisor)
+    limits = [int(_MAX_STRETCH * size) // step * step for size, step in zip(plan.patch, divisor, strict=True)]
+    window = stretch_patch(tuple(map(min, shape, limits)) if plan.crop else shape, plan.patch, divisor)
     if _uses_wide_windows(shape, plan):
         return tuple(map(max, window, _widest_window(plan.patch, divisor)))
     return window
@@ -60,12 +87,6 @@ def stretch_patch(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
     return tuple(n if size < n <= _MAX_STRETCH * size else size for n, size in zip(whole, patch, strict=True))
 
 
-def largest_stretch(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
-    """Return the most that `stretch_patch` gives for any crop of the shape."""
-    limits = (int(_MAX_STRETCH * size) // step * step for size, step in zip(patch, divisor, strict=True))
-    return stretch_patch(tuple(map(min, shape, limits)), patch, divisor)
-
-
 def plan_wide_windows(shape: Shape, patch: Shape, divisor: Shape) -> tuple[Shape, Shape]:
     """Return the size and the stride of the fewest wide windows that cover the shape, and overlap by a quarter.
 
@@ -74,7 +95,7 @@ def plan_wide_windows(shape: Shape, patch: Shape, divisor: Shape) -> tuple[Shape
     window = []
     stride = []
     for length, size, widest, step in zip(shape, patch, _widest_window(patch, divisor), divisor, strict=True):
-        spread = _WIDE_STEP if widest > _MAX_STRETCH * size else HALF_OVERLAP
+        spread = _WIDE_STEP if widest > _MAX_STRETCH * size else _STEP
         count = len(window_starts(length, widest, spread))
         needed = length / (1 + spread * (count - 1))
         window.append(max(math.ceil(needed / step) * step, size))

@@ -10,7 +10,7 @@ import torch
 from pydantic import ValidationError
 
 from segwright.errors import InputError, format_list
-from segwright.inference.averaging import average_models
+from segwright.inference.building import average_models
 from segwright.inference.checkpoints import read_model
 from segwright.inference.model import Model
 from segwright.interop.exports.onnx_running import load_onnx

@@ -1,32 +1,39 @@
 """Predict the cases in some files and folders, and write their results."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 
 from segwright.data.layouts.inputs import expand_inputs
 from segwright.engine.hardware import describe_device, keep_freed_memory
-from segwright.errors import InputError, format_list
+from segwright.errors import Faults, InputError, format_list
 from segwright.inference.blocks.job import BlockJob
-from segwright.inference.budget import MemoryBudget
+from segwright.inference.blocks.workers import assign_models, share_cores
 from segwright.inference.memory import plan_memory
+from segwright.inference.model import Model
 from segwright.inference.prediction import Prediction
+from segwright.inference.preprocessor import LoadedImage
 from segwright.planning.distribution.image_warnings import pool_warnings
-from segwright.predictions.destinations import Destination, find_destination, require_distinct
+from segwright.predictions.destinations import Destination, require_distinct
 from segwright.predictions.in_blocks import needs_blocks, predict_in_blocks
-from segwright.predictions.output_folder import hold_folder
-from segwright.predictions.overwriting import OverwriteCheck, find_corrected_cases, overwrite_error
+from segwright.predictions.overwriting import OutputFolder, find_corrected_cases, overwrite_error
 from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.request import Request
-from segwright.predictions.tables import Row, format_rows, read_rows, write_confidence_table, write_result_table
-from segwright.predictions.whole_cases import WholeCases
+from segwright.predictions.tables import format_rows, read_rows, write_confidence_table, write_result_table
 from segwright.reports.csv_files import escape_formula
+from segwright.reports.drawing import save_picture
+from segwright.reports.progress import track_items
+from segwright.storage.origins import Origin, write_with_origin
 from segwright.volumes.reading import read
+from segwright.volumes.saving import require_replaceable
+from segwright.volumes.volume import Volume
 
-_MAX_NAMED = 20
 log = logging.getLogger(__name__)
 
 
@@ -35,135 +42,185 @@ def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]
 
     A bad file costs only its own result: the error comes after the others are written.
     """
-    model = request.model
-    out = request.out
+    task = request.model.task
     faults = request.faults
-    listing = request.listing
-    selected = listing.select(start, step)
-    has_overlays = request.draw_overlay is not None
+    selected = request.select(start, step)
     destinations = {}
     for case in selected:
         with faults.collect():
-            image = next(iter(listing.cases[case]), out)  # a text has no file, and no result that needs a format
-            destinations[case] = find_destination(out, case, image, model.task, request.options, overlay=has_overlays)
+            image = next(iter(request.cases[case]), request.out)  # a text has no file, and needs no format
+            has_overlay = request.draw_overlay is not None
+            destinations[case] = Destination(request.out, case, image, task, request.options, has_overlay)
     corrected = find_corrected_cases(request, destinations)
     pending = {case: destination for case, destination in destinations.items() if case not in corrected}
     total = len(pending) + len(faults)
-    whole, jobs = _divide_cases(request, pending)
-    if not (jobs or whole or (request.overwrite and listing.cases and out.is_dir())):
-        faults.refuse()
-    _check_destinations(request, destinations, jobs)
+    work = Workload(request, pending)
+    _check_destinations(request, destinations.values(), work.jobs.values())
+    work.plan_memory()
 
-    cases = {case: listing.cases[case] for case in whole}
-    budget = plan_memory(model, cases, request.options, request.memory, out, request.workers or len(request.models))
-    keep_freed_memory(budget.keeps_freed_memory)
     files = {case: pending[case].files if case in pending else [] for case in selected if case not in corrected}
-    check = OverwriteCheck(request, files, _reproduction_test(request, pending, jobs, budget))
-    held = WholeCases(request, whole, budget)
-    with hold_folder(check) as written, pool_warnings(enabled=total > 1):
-        devices = (
-            ["the scheduler's"] if request.scheduler else [describe_device(each.device) for each in request.models]
-        )
-        log.info("Device: %s. Predicting %d case(s).", format_list(devices), len(whole) + len(jobs))
+    with OutputFolder(request, files, work.reproduces).hold(work.written), pool_warnings(enabled=total > 1):
+        devices = format_list(describe_device(model.device) for model in request.models)
+        count = len(work.whole) + len(work.jobs)
+        log.info("Device: %s. Predicting %d case(s).", "the scheduler's" if request.scheduler else devices, count)
         if corrected:
-            kept = format_list((destinations[case].mask for case in corrected), _MAX_NAMED)
+            kept = format_list((destinations[case].mask for case in corrected), 20)
             log.warning("%d mask(s) were edited, so they are kept and not predicted again: %s.", len(corrected), kept)
-        try:
-            held.predict()
-            for case, job in jobs.items():
-                with faults.collect():
-                    predict_in_blocks(request, case, job, destinations[case])
-                    written.add(case)
-        except OSError:  # such as a full disk, which ends the command
-            for fault in faults:
-                log.warning("%s", fault)
-            raise
-        finally:
-            _write_tables(request, held.summaries)
-            written.update(held.summaries)
-    if written >= pending.keys() - whole.keys():
-        for job in jobs.values():
+        work.run()
+    if work.written >= pending.keys() - work.whole:
+        for job in work.jobs.values():
             job.clear()
 
-    noun = "result" if model.task.table else "mask"
+    noun = "result" if task.table else "mask"
     summary = f"{len(faults)} of {total} cases failed; {total - len(faults)} {noun}(s) were written."
     faults.refuse(summary if total > 1 else "")
-    if model.task.table:
-        return [out / model.task.table]
-    return [held.masks.get(case) or destination.mask for case, destination in destinations.items() if destination.mask]
+    return [request.out / task.table] if task.table else [each.mask for each in destinations.values() if each.mask]
 
 
-def _divide_cases(
-    request: Request, destinations: Mapping[str, Destination]
-) -> tuple[dict[str, Destination], dict[str, BlockJob]]:
-    """Return the cases that are held whole, and the jobs of those that go in blocks. A faulty case is in neither."""
-    whole = {}
-    jobs = {}
-    for case, destination in destinations.items():
-        paths = request.listing.cases[case]
-        with request.faults.collect():
-            if needs_blocks(request, paths, destination):
-                jobs[case] = BlockJob(request.model, paths, request.options, destination.unfinished)
-            else:
-                whole[case] = destination
-    return whole, jobs
-
-
-def _check_destinations(
-    request: Request, destinations: Mapping[str, Destination], jobs: Mapping[str, BlockJob]
-) -> None:
+def _check_destinations(request: Request, destinations: Collection[Destination], jobs: Iterable[BlockJob]) -> None:
     task = request.model.task
-    require_distinct(destinations.values())
-    require_safe_folder(
-        request.out,
-        expand_inputs(request.inputs),
-        [path for paths in request.listing.cases.values() for path in paths],
-        writes_images=any(destination.files for destination in destinations.values()),
-        classes=task.class_names if task.reads_class_folders else (),
-    )
-    conflict = next(filter(None, map(BlockJob.describe_conflict, jobs.values())), None)
+    require_distinct(destinations)
+    images = [path for paths in request.cases.values() for path in paths]
+    classes = task.class_names if task.reads_class_folders else ()
+    has_files = any(destination.files for destination in destinations)
+    require_safe_folder(request.out, expand_inputs(request.inputs), images, writes_images=has_files, classes=classes)
+    conflict = next(filter(None, map(BlockJob.describe_conflict, jobs)), None)
     if conflict and not request.overwrite:
         raise overwrite_error(conflict)
 
 
-def _reproduction_test(
-    request: Request, destinations: Mapping[str, Destination], jobs: Mapping[str, BlockJob], budget: MemoryBudget
-) -> Callable[[str, Path | None], bool]:
-    """Return a function that tells whether the model gives a case the mask and the rows that the folder holds."""
-    model = request.model
-    task = model.task
+class Workload:
+    """A command's cases: those that are held `whole`, and the `jobs` of those in blocks. A faulty one is in neither."""
 
-    @cache
-    def read_earlier_rows(table: str) -> dict[str, list[Row]]:
-        by_case: dict[str, list[Row]] = {}
-        for row in read_rows(request.out / table)[1:]:
-            by_case.setdefault(row[0], []).append(row)
-        return by_case
+    def __init__(self, request: Request, destinations: Mapping[str, Destination]) -> None:
+        self._request = request
+        self._destinations = destinations
+        self._options = request.options
+        self._ended = Event()
+        self._summaries: dict[str, Prediction] = {}
+        self._read_earlier_rows = cache(read_rows)
+        self.whole: list[str] = []
+        self.jobs: dict[str, BlockJob] = {}
+        self.written: set[str] = set()
+        for case, destination in destinations.items():
+            paths = request.cases[case]
+            with request.faults.collect():
+                if needs_blocks(request, paths, destination):
+                    self.jobs[case] = BlockJob(request.model, paths, request.options, destination.unfinished)
+                else:
+                    self.whole.append(case)
+        if not (self.jobs or self.whole or (request.overwrite and request.cases and request.out.is_dir())):
+            request.faults.refuse()
 
-    def reproduces(case: str, mask: Path | None) -> bool:
-        if case in jobs:
-            return jobs[case].earlier_layout() is not None or (mask is not None and jobs[case].has_written(mask))
-        if case not in destinations or (task.writes_masks and mask is None):
+    def plan_memory(self) -> None:
+        """Choose the memory budget of the whole cases, or refuse a limit that is too low."""
+        request = self._request
+        cases = [request.cases[case] for case in self.whole]
+        workers = request.workers or len(request.models)
+        budget = plan_memory(request.model, cases, request.options, request.memory, request.out, workers)
+        keep_freed_memory(budget.keeps_freed_memory)
+        self._options = replace(request.options, budget=budget)
+
+    def reproduces(self, case: str, mask: Path | None) -> bool:
+        """Return whether the model gives a case that mask, and the rows that the folder holds."""
+        request = self._request
+        task = request.model.task
+        job = self.jobs.get(case)
+        if job:
+            return job.earlier_layout() is not None or (mask is not None and job.has_written(mask))
+        if case not in self._destinations or (task.writes_masks and mask is None):
             return False
         try:
-            prediction = model.predict_case(request.listing.read(model, case), request.options, budget)
+            prediction = request.model.predict_case(request.read(case), self._options)
         except InputError:  # the case fails, so no result is the earlier one's equal
             return False
-        if task.table and read_earlier_rows(task.table).get(escape_formula(case), []) != format_rows(
-            task, case, prediction
-        ):
-            return False
+        if task.table:
+            rows = self._read_earlier_rows(request.out / task.table)[1:]
+            if [row for row in rows if row[0] == escape_formula(case)] != format_rows(task, case, prediction):
+                return False
         if mask is None or prediction.mask is None:
             return True
         new = task.encode_mask(prediction.mask).in_order("zyx").array
         return np.array_equal(new.squeeze(), read(mask).in_order("zyx").array.squeeze())
 
-    return reproduces
+    def run(self) -> None:
+        """Predict and write the cases, and note a fault for each that fails. The tables are written in any event."""
+        request = self._request
+        try:
+            self._predict_whole_cases()
+            for case, job in self.jobs.items():
+                with request.faults.collect():
+                    predict_in_blocks(request, case, job, self._destinations[case])
+                    self.written.add(case)
+        except OSError:  # such as a full disk, which ends the command
+            for fault in request.faults:
+                log.warning("%s", fault)
+            raise
+        finally:
+            origin = request.origin(*self._summaries)
+            write_result_table(request.out, request.model, self._summaries, origin)
+            write_confidence_table(request.out, self._summaries, origin)
+            self.written.update(self._summaries)
 
+    def _predict_whole_cases(self) -> None:
+        """This thread is the first worker."""
+        faults = self._request.faults
+        count = self._options.budget.workers
+        first, *others = assign_models(self._request.models, count)
+        with share_cores(count if first.device.type == "cpu" else 1), ThreadPoolExecutor(count) as pool:
+            shares = [self._predict_share(model, self.whole[number::count]) for number, model in enumerate(others, 1)]
+            futures = [pool.submit(faults.extend, share) for share in shares]
+            try:
+                faults.extend(self._predict_share(first, self.whole[::count], track_items))
+                for future in futures:
+                    future.result()
+            finally:
+                self._ended.set()
 
-def _write_tables(request: Request, predictions: Mapping[str, Prediction]) -> None:
-    origin = request.origin(*predictions)
-    write_result_table(request.out, request.model, predictions, origin)
-    confidences = {case: each.confidence for case, each in predictions.items() if each.confidence is not None}
-    if confidences:
-        write_confidence_table(request.out, confidences, origin)
+    def _predict_share(
+        self, model: Model, cases: Sequence[str], show_progress: Callable[[Sequence[str]], Iterable[str]] = iter
+    ) -> Iterator[str]:
+        """Yield the faults. If memory allows, the next case is read and the last is written while the network runs."""
+        next_read: Future[tuple[LoadedImage, Origin]] | None = None
+        last_write: Future[list[str]] | None = None
+        with ThreadPoolExecutor(2) as pool:
+            for index, case in enumerate(show_progress(cases)):
+                if self._ended.is_set():
+                    return
+                overlaps = self._options.budget.overlaps_io and index + 1 < len(cases)
+                reading = next_read or pool.submit(self._read, model, case)
+                wait([reading])
+                next_read = pool.submit(self._read, model, cases[index + 1]) if overlaps else None
+                try:
+                    image, origin = reading.result()
+                    prediction = model.predict_case(image, self._options)
+                except InputError as error:
+                    yield str(error)
+                else:
+                    if last_write:
+                        yield from last_write.result()
+                    last_write = pool.submit(self._write, case, image.volume, prediction, origin)
+                    del prediction
+                reading = image = None  # type: ignore[assignment]  # before the next is read
+                if last_write and not overlaps:
+                    yield from last_write.result()
+                    last_write = None
+
+    def _read(self, model: Model, case: str) -> tuple[LoadedImage, Origin]:
+        image = self._request.read(case)
+        if self._options.budget.preprocesses_ahead:
+            image = model.preprocess_ahead(image)
+        return image, self._request.origin(case)
+
+    def _write(self, case: str, image: Volume, prediction: Prediction, origin: Origin) -> list[str]:
+        request = self._request
+        destination = self._destinations[case]
+        faults = Faults()
+        with faults.collect():
+            destination.write(prediction, origin)
+            if destination.overlay and request.draw_overlay:
+                require_replaceable(destination.overlay)
+                with write_with_origin(destination.overlay, origin) as aside:
+                    save_picture(aside, request.draw_overlay(image, prediction))
+            self._summaries[case] = Prediction(values=prediction.values, confidence=prediction.confidence)
+        return faults

@@ -1,68 +1,65 @@
-"""Where a prediction's files go."""
+"""Where a prediction's files go, and the writing of one case's."""
 
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
 
-from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError
-from segwright.inference.options import UNCERTAINTY_MAPS, Options
-from segwright.inference.task import TaskPrediction, list_task_types
-from segwright.predictions.tables import CONFIDENCE_TABLE
+from segwright.inference.options import UNCERTAINTY_MAPS, Options, list_task_types
+from segwright.inference.prediction import Prediction, encode_map
+from segwright.inference.task import TaskPrediction
+from segwright.predictions.tables import CONFIDENCE_TABLE, write_rows
+from segwright.storage.origins import Origin, delete
 from segwright.volumes.formats import mask_ending
+from segwright.volumes.saving import require_replaceable, save_result
 
 OVERLAYS = "overlays"
 _BEYOND_PICTURES = [-1]  # values that only a format for volumes can hold
 _IGNORES_CASE = sys.platform != "linux"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Destination:
-    """The paths of one case's results."""
+    """The paths of one case's results, in formats that suit its image's file and can hold the labels."""
 
-    unfinished: Path
-    """The folder in which blocks gather."""
-    mask: Path | None = None
-    maps: Mapping[str, Path] = field(default_factory=dict)
-    overlay: Path | None = None
-    case_table: Path | None = None
+    def __init__(
+        self, out: Path, case: str, image: Path, task: TaskPrediction, options: Options, overlay: bool = False
+    ) -> None:
+        self._task = task
+        self._options = options
+        values = [0] if task.labels.in_colour else task.labels.values
+        ending = mask_ending(image, _BEYOND_PICTURES if task.labels.overlap else values) if task.writes_masks else None
+        self.mask = None if ending is None else out / (case + ending)
+        maps = list(task.maps)
+        if options.probabilities:
+            maps.append("probabilities")
+        if options.uncertainty:
+            maps += UNCERTAINTY_MAPS
+        self.maps = {name: out / name / (case + mask_ending(image, _BEYOND_PICTURES)) for name in maps}
+        self.overlay = out / OVERLAYS / f"{case}.png" if overlay else None
+        self.case_table = out / task.case_table_folder / f"{case}.csv" if task.case_table_folder else None
+        self.unfinished = out / f"{case}.unfinished"
+        """The folder in which blocks gather."""
 
     @property
     def files(self) -> list[Path]:
         """All that are written for the case, the mask first."""
         return [path for path in (self.mask, *self.maps.values(), self.overlay, self.case_table) if path]
 
-
-def find_destination(
-    out: Path,
-    case: str,
-    image: Path,
-    task: TaskPrediction,
-    options: Options | None = None,
-    *,
-    overlay: bool = False,
-    validation: bool = False,
-) -> Destination:
-    """Return where a case's results go, in formats that suit its image's file. Validation cases get no table each."""
-    maps = list(task.maps)
-    if options and options.probabilities:
-        maps.append("probabilities")
-    if options and options.uncertainty:
-        maps += UNCERTAINTY_MAPS
-    return Destination(
-        unfinished=out / f"{case}.unfinished",
-        mask=mask_path(out, case, image, task.labels) if task.writes_masks else None,
-        maps={name: out / name / (case + mask_ending(image, _BEYOND_PICTURES)) for name in maps},
-        overlay=out / OVERLAYS / f"{case}.png" if overlay else None,
-        case_table=out / task.case_table_folder / f"{case}.csv" if task.case_table_folder and not validation else None,
-    )
-
-
-def mask_path(out: Path, case: str, image: Path, labels: LabelScheme) -> Path:
-    """Return the path of a case's mask, in its image's format if that can hold the labels."""
-    values = [0] if labels.in_colour else labels.values
-    return out / (case + mask_ending(image, _BEYOND_PICTURES if labels.overlap else values))
+    def write(self, prediction: Prediction, origin: Origin) -> None:
+        """Write the mask, the maps and the case's own table. A mask with more ids than a PNG holds becomes a TIFF."""
+        if self.mask and prediction.mask:
+            mask = self._task.encode_mask(prediction.mask)
+            planned = self.mask
+            if planned.suffix.lower() == ".png" and mask.voxels.dtype.itemsize > 2:
+                self.mask = planned.with_suffix(".tif")
+            save_result(mask, self.mask, origin)
+            if self.mask != planned:
+                require_replaceable(planned)
+                delete(planned)  # an earlier mask of ours would pass for this case's
+        for name, path in self.maps.items():
+            save_result(encode_map(name, prediction.maps[name], self._options.settings), path, origin)
+        if self.case_table and prediction.mask:
+            write_rows(self.case_table, self._task.case_table(prediction.mask, self._options), origin)
 
 
 def list_table_names() -> list[str]:

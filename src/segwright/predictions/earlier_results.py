@@ -43,11 +43,8 @@ def is_table(path: Path, out: Path) -> bool:
 def is_auxiliary(path: Path) -> bool:
     """Return whether the name is one that a prediction gives to a file or a folder beside its masks."""
     name = path.name
-    return (
-        name.startswith((".", BACKUP_PREFIX))
-        or name.endswith(".unfinished")
-        or name in (*list_result_folders(), *_DESCRIPTIONS)
-    )
+    is_temporary = name.startswith((".", BACKUP_PREFIX)) or name.endswith(".unfinished")
+    return is_temporary or name in (*list_result_folders(), *_DESCRIPTIONS)
 
 
 class Backup:
@@ -96,13 +93,10 @@ def clear_validation(folder: Path) -> None:
 
 def _list_candidates(out: Path) -> list[Path]:
     image_folders = [*list_map_folders(), OVERLAYS]
-    paths = image_files(out) if out.is_dir() else []
+    paths = list(image_files(out)) if out.is_dir() else []
     for name in list_result_folders():
         if (out / name).is_dir():
-            paths = [
-                *paths,
-                *(image_files(out / name) if name in image_folders else sorted((out / name).glob("[!.]*.csv"))),
-            ]
+            paths += image_files(out / name) if name in image_folders else sorted((out / name).glob("[!.]*.csv"))
     return paths + [out / name for name in list_table_names() if (out / name).is_file()]
 
 

@@ -1,41 +1,38 @@
-"""Decide which earlier results a prediction may replace.
+"""Hold a prediction's folder, and decide which earlier results there it may replace.
 
 Its own model's results for the same input are replaced freely, other results only with `--overwrite`, and files of
 the user's never.
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePath
+
+from filelock import FileLock, Timeout
 
 from segwright.data import label_record
 from segwright.data.label_record import LabelRecord
 from segwright.data.naming import strip_common_folder
 from segwright.errors import InputError, format_list
-from segwright.inference.task import list_task_types
+from segwright.inference.options import list_task_types
 from segwright.predictions.destinations import OVERLAYS, Destination
-from segwright.predictions.earlier_results import CHANNELS, IMAGE_LIST, find_earlier_results, is_table
+from segwright.predictions.earlier_results import CHANNELS, IMAGE_LIST, Backup, find_earlier_results, is_table
 from segwright.predictions.request import Request
-from segwright.predictions.tables import read_rows, read_table_entry
-from segwright.storage.origins import UNKNOWN, Origin, last_origin
+from segwright.predictions.tables import read_rows, read_table_entry, remove_cases
+from segwright.storage.origins import RECORDS, UNKNOWN, Origin, delete, last_origin, lock_folder, write_recorded_text
 from segwright.storage.text import read_text
 from segwright.volumes.formats.names import image_files, stem
 from segwright.volumes.saving import is_unedited_output, require_replaceable, was_edited
 
 _OTHER_MODEL = "is a result of another model, or of another checkpoint of this one."
-_MAX_TEXT_BYTES = 2**30
 log = logging.getLogger(__name__)
 
 
 def overwrite_error(cause: str) -> InputError:
     """Return the error for a conflict that `--overwrite` would settle."""
     return InputError(f"{cause} Give another folder to -o, or add --overwrite to replace it.")
-
-
-def has_text(path: Path, text: str) -> bool:
-    """Return whether the file holds those lines. An absent file holds none."""
-    return (read_text(path, _MAX_TEXT_BYTES) if path.exists() else "").splitlines() == text.splitlines()
 
 
 def find_corrected_cases(request: Request, destinations: Mapping[str, Destination]) -> list[str]:
@@ -54,33 +51,50 @@ def find_corrected_cases(request: Request, destinations: Mapping[str, Destinatio
         origin = last_origin(mask) or Origin()
         if request.overwrite or origin.model == request.model_digest:
             with suppress(InputError):  # it is another input, since that mask's could be read
-                if origin.inputs.get(case, UNKNOWN) in (UNKNOWN, request.input_digests.digest(case)):
+                if origin.inputs.get(case, UNKNOWN) in (UNKNOWN, request.input_digest(case)):
                     corrected.append(case)
-    return corrected if len(corrected) < len(request.listing.cases) else []
+    return corrected if len(corrected) < len(request.cases) else []
 
 
-class OverwriteCheck:
-    """Compares what a command will write with what its folder holds. It changes no file."""
+class OutputFolder:
+    """Compares what a command will write with what its folder holds, and clears the way."""
 
     def __init__(
         self, request: Request, files: Mapping[str, Sequence[Path]], reproduces: Callable[[str, Path | None], bool]
     ) -> None:
         """`files` has each case's. `reproduces` tells whether a case's result equals that mask and its old rows."""
         self.request = request
-        self.targets = {*request.tables, *(path for paths in files.values() for path in paths)}
-        self.stale_files: dict[Path, Origin] = {}
-        """The results that must make way."""
-        self.stale_rows: dict[Path, set[str]] = {}
-        """The cases to take out of each table."""
+        self._targets = {*request.tables, *(path for paths in files.values() for path in paths)}
         self._files = files
         self._reproduces = reproduces
         self._out = request.out
         self._writes_masks = request.model.task.writes_masks
         self._maskless_tables = {task.table for task in list_task_types() if not task.writes_masks}
         self._earlier: dict[Path, Origin] = {}
+        self._stale_files: dict[Path, Origin] = {}
+        self._stale_rows: dict[Path, set[str]] = {}
 
-    def run(self) -> None:
-        """Fill in `stale_files` and `stale_rows`, or raise an `InputError`."""
+    def hold(self, written: Collection[str]) -> ExitStack:
+        """Move earlier results aside, or refuse. Return a context, in which no other model can write here.
+
+        When it ends, the earlier results are deleted for the cases that are then among the `written`.
+        """
+        records = self._out / RECORDS
+        try:
+            with lock_folder(self._out), ExitStack() as stack:
+                stack.enter_context(_exclude_other_models(self.request))
+                self._check()
+                if self._stale_files:
+                    stack.callback(Backup(self._out, self._stale_files).discard, written)
+                self._update_remaining_files()
+                return stack.pop_all()
+        except InputError:
+            if records.is_dir() and all(path.name == "lock" for path in records.iterdir()):
+                delete(records)
+            raise
+
+    def _check(self) -> None:
+        """Find the stale files and rows, or raise an `InputError`. No file is changed."""
         self._earlier = find_earlier_results(self._out)
         self._check_user_files()
         self._check_other_models()
@@ -92,11 +106,27 @@ class OverwriteCheck:
             self._check_unrecorded_results()
         self._warn_of_remaining_results()
 
+    def _update_remaining_files(self) -> None:
+        for table, cases in self._stale_rows.items():
+            if table not in self._stale_files:
+                remove_cases(table, cases)
+        in_use = {self._out, *(path.parent for path in self._targets)}
+        for folder in {path.parent for path in self._stale_files} - in_use:
+            others = [path for path in folder.iterdir() if path.name not in (RECORDS, ".checksums")]
+            is_emptied = all(path.name == Path(CHANNELS).name and is_unedited_output(path) for path in others)
+            if is_emptied and not folder.is_symlink():
+                delete(folder)
+        for path, text in self.request.descriptions.items():
+            if not text:
+                delete(path)
+            elif not _has_text(path, text):
+                write_recorded_text(path, text, self.request.origin())
+
     def _check_user_files(self) -> None:
-        for path in sorted(self.targets):
+        for path in sorted(self._targets):
             require_replaceable(path, "a mask" if self._is_mask(path) else "a file")
         for path, text in self.request.descriptions.items():
-            if not has_text(path, text):
+            if not _has_text(path, text):
                 require_replaceable(path)
         for table in self.request.tables:
             read_table_entry(table)  # refuses a `predicted.json` that is not ours
@@ -114,7 +144,7 @@ class OverwriteCheck:
         """A model's results go together. Those of an unrecorded model stay, unless they are seen to be another's."""
         rivals = {origin.model for path, origin in self._earlier.items() if self._would_mix_with(path)}
         for path, origin in self._earlier.items():
-            if origin.model == self.request.model_digest or not (origin.model in rivals or path in self.targets):
+            if origin.model == self.request.model_digest or not (origin.model in rivals or path in self._targets):
                 continue
             if origin.model != UNKNOWN or self.request.overwrite or self._has_other_columns(path):
                 self._mark_stale(path, _OTHER_MODEL)
@@ -122,11 +152,7 @@ class OverwriteCheck:
     def _check_image_list(self) -> None:
         path = self._out / IMAGE_LIST
         text = self.request.descriptions.get(path)
-        if (
-            text is None
-            or not path.exists()
-            or _relative_names(read_text(path, _MAX_TEXT_BYTES)) == _relative_names(text)
-        ):
+        if text is None or not path.exists() or _relative_names(_read_text(path)) == _relative_names(text):
             return
         cause = "lists other images, so the numbers would clash."
         if not self.request.overwrite:
@@ -147,13 +173,11 @@ class OverwriteCheck:
             elif is_unedited_output(path):
                 if not self.request.overwrite:
                     raise overwrite_error(f"{path}: holds {result}")
-                self.stale_rows[path] = cases
+                self._stale_rows[path] = cases
 
     def _check_label_values(self) -> None:
-        if (
-            not self._writes_masks
-            or LabelRecord.read(self._out).labels == self.request.model.task.label_record().labels
-        ):
+        task = self.request.model.task
+        if not task.writes_masks or LabelRecord.read(self._out).labels == task.label_record().labels:
             return
         for path in filter(self._is_mask, self._earlier):
             if self._earlier[path].model != self.request.model_digest and not self._mark_stale(path, _OTHER_MODEL):
@@ -165,9 +189,9 @@ class OverwriteCheck:
     def _check_channels(self) -> None:
         channels = self._out / CHANNELS
         text = self.request.descriptions.get(channels)
-        if text is None or not channels.exists() or has_text(channels, text):
+        if text is None or not channels.exists() or _has_text(channels, text):
             return
-        for path in sorted(self._earlier.keys() - self.targets):
+        for path in sorted(self._earlier.keys() - self._targets):
             if path.parent == channels.parent:
                 self._mark_stale(path, f"is stored in another way than these maps, and {channels.name} describes all.")
 
@@ -177,7 +201,7 @@ class OverwriteCheck:
         unrecorded = {
             case: path
             for path, origin in reversed(self._earlier.items())
-            if path in self.targets or self._is_mask(path)
+            if path in self._targets or self._is_mask(path)
             for case in self._shared_cases(origin)
             if origin.inputs[case] == UNKNOWN
         }
@@ -185,19 +209,17 @@ class OverwriteCheck:
             log.info("%s: checking that %d earlier result(s) are this model's.", self._out, len(unrecorded))
         for case, path in sorted(unrecorded.items()):
             if not self._reproduces(case, masks.get(case)):
-                raise overwrite_error(
-                    f"{path}: is a result of an unrecorded model, and not one that this command gives."
-                )
+                raise overwrite_error(f"{path}: is a result of an unrecorded model, and differs from this command's.")
 
     def _warn_of_remaining_results(self) -> None:
         """Masks that were edited stay, and so do results of an unrecorded model and of other options."""
         foreign_cases: set[str] = set()
         outdated = set()
-        for path in filter(self._would_mix_with, self._earlier.keys() - self.stale_files.keys()):
+        for path in filter(self._would_mix_with, self._earlier.keys() - self._stale_files.keys()):
             origin = self._earlier[path]
             if origin.model != self.request.model_digest:
                 foreign_cases |= origin.inputs.keys() - self._files.keys()
-            is_rewritten = path in self.targets or self._is_mask(path)
+            is_rewritten = path in self._targets or self._is_mask(path)
             if not is_rewritten and self._shared_cases(origin) and origin.options != self.request.options_digest:
                 outdated.add(path if is_table(path, self._out) else path.parent)
         if foreign_cases:
@@ -208,18 +230,18 @@ class OverwriteCheck:
 
     def _mark_stale(self, path: Path, cause: str) -> bool:
         """Return whether the result makes way. One that was edited stays where it is."""
-        if path not in self.stale_files and not is_unedited_output(path):
+        if path not in self._stale_files and not is_unedited_output(path):
             return False
         if not self.request.overwrite:
             raise overwrite_error(f"{path}: {cause}")
-        self.stale_files[path] = self._earlier[path]
+        self._stale_files[path] = self._earlier[path]
         return True
 
     def _has_other_input(self, case: str, origin: Origin) -> bool:
         if origin.inputs[case] == UNKNOWN:
             return self.request.overwrite
         try:
-            return origin.inputs[case] != self.request.input_digests.digest(case)
+            return origin.inputs[case] != self.request.input_digest(case)
         except InputError:  # the input could be read when that result was made; predicting it reports the damage
             return True
 
@@ -239,5 +261,38 @@ class OverwriteCheck:
         return path in self.request.tables and read_rows(path)[:1] != [self.request.tables[path]]
 
 
+def _read_text(path: Path) -> str:
+    return read_text(path, 2**30) if path.exists() else ""
+
+
+def _has_text(path: Path, text: str) -> bool:
+    return _read_text(path).splitlines() == text.splitlines()
+
+
 def _relative_names(listing: str) -> list[PurePath]:
     return strip_common_folder(list(map(PurePath, listing.splitlines())))  # which changes when the data is moved
+
+
+@contextmanager
+def _exclude_other_models(request: Request) -> Iterator[None]:
+    """Hold a lock whose name tells other commands which model is at work, or refuse if another model holds one."""
+    task = request.model.task
+    prefix = "running-" + (Path(task.table).stem if task.table and not task.writes_masks else "masks")
+    for path in (request.out / RECORDS).glob(f"{prefix}-*"):
+        if path.suffix == ".json":
+            continue
+        try:
+            with FileLock(path, timeout=0):
+                pass
+        except Timeout:
+            if request.model_digest not in path.name:
+                message = f"{request.out}: another model is predicting into it. Give another folder to -o."
+                raise InputError(message) from None
+        else:  # its command was killed
+            path.unlink(missing_ok=True)
+    path = request.out / RECORDS / f"{prefix}-{request.model_digest}-{uuid.uuid4().hex}"
+    try:
+        with FileLock(path):
+            yield
+    finally:
+        path.unlink(missing_ok=True)

@@ -22,14 +22,7 @@ _IMAGES = re.compile("images(tr|ts|val)?|jpegimages", re.IGNORECASE)
 _LABELS = re.compile("(labels|masks)(tr|ts|val)?|annotations", re.IGNORECASE)
 _TRAINING_LABEL_FOLDERS = ("labels", "labelstr", "valid_masks")
 _LABEL_TABLES = ("cases.csv", "points.csv", "boxes.csv", "annotations.csv", "labels.csv")
-_DESCRIPTIONS = (
-    "dataset.json",
-    "splits_final.json",
-    "predicted.json",
-    "annotated.json",
-    "run.json",
-    "label_values.json",
-)
+_DESCRIPTIONS = re.compile(r"(dataset|splits_final|predicted|annotated|run|label_values)\.json")
 _RUN_FILES = re.compile(
     r"report\.html|plan\.yaml|log\.jsonl|validation\.\w+|(ending|init|texts|architecture|stages|pretraining)\.json"
 )
@@ -48,19 +41,14 @@ def require_safe_file(path: Path) -> None:
         folder = spelling.parent
         name = spelling.name.lower()
         is_label_table = name in _LABEL_TABLES and (_find_image_folder(folder) or _is_dataset_of_cases(folder))
-        is_result_table = (
-            spelling.suffix.lower() == ".csv" and name in list_table_names() and find_earlier_results(folder)
-        )
-        if ending(spelling) or name in _DESCRIPTIONS or is_label_table or is_result_table:
-            raise InputError(
-                f"{path}: is named like a part of the data, and would be taken for it. Choose another name."
-            )
+        is_result_table = name.endswith(".csv") and name in list_table_names() and find_earlier_results(folder)
+        if ending(spelling) or _DESCRIPTIONS.fullmatch(name) or is_label_table or is_result_table:
+            raise InputError(f"{path}: is named like a part of the data, and would pass for it. Choose another name.")
         part = _find_dataset_folder(folder)
         if part:
             raise InputError(f"{path}: lies in {part}, which belongs to a data set. Write it to another place.")
-        if (_is_run(folder) and _RUN_FILES.fullmatch(name)) or (
-            folder.name == "checkpoints" and _is_run(folder.parent)
-        ):
+        is_checkpoint = folder.name == "checkpoints" and _is_run(folder.parent)
+        if is_checkpoint or (_is_run(folder) and _RUN_FILES.fullmatch(name)):
             raise InputError(f"{path}: belongs to that run. Choose another name.")
     require_replaceable(path)
 
@@ -75,7 +63,8 @@ def require_safe_folder(
     if not out.is_dir() and ending(out):
         raise InputError(f"-o {out}: is named like a file. Give a folder: each mask takes its image's name.")
     require_outside_data(out, classes)
-    if (writes_images or not classes) and any(map(_is_dataset, _spellings(out))):
+    is_dataset = (_has_labels(root) or _is_dataset_of_cases(root) for root in _spellings(out))
+    if (writes_images or not classes) and any(is_dataset):
         raise InputError(f"-o {out}: is a data set, where results would be taken for the data. {_REMEDY}")
     if not writes_images:
         return
@@ -131,10 +120,6 @@ def _find_parent_of_cases(path: Path) -> Path | None:
     return next((folder for folder in (parent, root) if _is_dataset_of_cases(folder)), None)
 
 
-def _is_dataset(root: Path) -> bool:
-    return _has_labels(root) or _is_dataset_of_cases(root)
-
-
 def _find_image_folder(root: Path) -> Path | None:
     return next((path for path in _list_folders(root) if _IMAGES.fullmatch(path.name)), None)
 
@@ -156,9 +141,8 @@ def _holds_labels(folder: Path) -> bool:
     if not results:
         return any(not is_auxiliary(path) for path in folder.iterdir())
     is_named_labels = folder.name.lower() in _TRAINING_LABEL_FOLDERS
-    return any(
-        path not in results or (is_named_labels and not is_unedited_output(path)) for path in image_files(folder)
-    )
+    files = image_files(folder)
+    return any(path not in results or (is_named_labels and not is_unedited_output(path)) for path in files)
 
 
 def _is_dataset_of_cases(root: Path) -> bool:
@@ -173,16 +157,12 @@ def _is_labelled_case(folder: Path) -> bool:
         if len(list(islice(folder.iterdir(), _MAX_FILES_IN_CASE))) == _MAX_FILES_IN_CASE:
             return False
         case = CaseFolder.scan(folder)
-        if any(path.parent != folder and _is_paired(path, case.masks) for path in case.images):
+        labels = {stem(label) for masks in case.masks if masks.is_dir() for label in image_files(masks)}
+        if any(path.parent != folder and stem(path) in labels for path in case.images):
             return False  # a data set of one image
         return bool(case.images) and any(path.is_file() or _holds_labels(path) for path in case.masks)
     except PermissionError:  # someone else's folder, beside the user's own
         return False
-
-
-def _is_paired(image: Path, masks: Iterable[Path]) -> bool:
-    """Return whether a folder of labels among the masks holds one with the image's name."""
-    return any(stem(label) == stem(image) for folder in masks if folder.is_dir() for label in image_files(folder))
 
 
 def _find_class_root(path: Path, classes: Collection[str]) -> Path | None:

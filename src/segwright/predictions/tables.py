@@ -30,7 +30,6 @@ INDEX_NAME = "predicted.json"
 CONFIDENCE_TABLE = "confidence.csv"
 CONFIDENCE_HEADER = ["case", "confidence"]
 _INDEX_FORMAT = 1
-_MAX_BYTES = 2**30
 
 
 class TableEntry(BaseModel, defer_build=True):
@@ -58,31 +57,30 @@ def write_result_table(
         earlier = index[task.table].cases if task.table in index and path.exists() else []
         origin = origin or Origin(inputs=dict.fromkeys(predictions, UNKNOWN))
         _add_rows(path, ["case", *task.columns], rows, origin, key=lambda row: row[0])
-        index[task.table] = TableEntry(
-            cases=sorted({*earlier, *predictions}),
-            target=model.preprocessor.target,
-            field=model.preprocessor.text_field,
-        )
+        preprocessor = model.preprocessor
+        cases = sorted({*earlier, *predictions})
+        index[task.table] = TableEntry(cases=cases, target=preprocessor.target, field=preprocessor.text_field)
         _write_index(out, index)
 
 
-def write_confidence_table(out: Path, confidences: Mapping[str, float], origin: Origin) -> None:
+def write_confidence_table(out: Path, predictions: Mapping[str, Prediction], origin: Origin) -> None:
     """Add the cases' confidences to their table, which lists the least confident first."""
-    rows = [[escape_formula(case), f"{value:.4f}"] for case, value in confidences.items()]
-    _add_rows(out / CONFIDENCE_TABLE, CONFIDENCE_HEADER, rows, origin, lambda row: (float(row[1]), row[0]), "utf-8-sig")
+    values = {case: each.confidence for case, each in predictions.items() if each.confidence is not None}
+    rows = [[escape_formula(case), f"{value:.4f}"] for case, value in values.items()]
+    if rows:
+        path = out / CONFIDENCE_TABLE
+        _add_rows(path, CONFIDENCE_HEADER, rows, origin, lambda row: (float(row[1]), row[0]), "utf-8-sig")
 
 
 def format_rows(task: TaskPrediction, case: str, prediction: Prediction) -> list[Row]:
     """Return one case's rows as the task's table holds them."""
-    return [
-        [escape_formula(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)]
-        for row in task.rows(prediction)
-    ]
+    rows = task.rows(prediction)
+    return [[escape_formula(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)] for row in rows]
 
 
 def read_rows(path: Path) -> list[Row]:
     """Return a table's header and rows, or nothing if there is no such file."""
-    return list(csv.reader(io.StringIO(read_text(path, _MAX_BYTES)))) if path.exists() else []
+    return list(csv.reader(io.StringIO(read_text(path, 2**30)))) if path.exists() else []
 
 
 def write_rows(path: Path, rows: Iterable[Sequence[Any]], origin: Origin, encoding: str = "utf-8") -> None:

@@ -16,24 +16,24 @@ from segwright.errors import InputError, format_list
 from segwright.evaluation.caveats import add_caveats
 from segwright.evaluation.evaluator import Pair, ScoringRules, find_evaluator
 from segwright.evaluation.output import write_cases
+from segwright.inference.building import tune_model
 from segwright.inference.checkpoints import checkpoint_path
-from segwright.inference.inputs import LoadedImage
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.prediction import Prediction
+from segwright.inference.preprocessor import LoadedImage
 from segwright.inference.task import build_task
-from segwright.inference.tuning import tune_model
 from segwright.metrics.scores import Scores
-from segwright.predictions.destinations import find_destination
+from segwright.predictions.destinations import Destination
 from segwright.predictions.earlier_results import clear_validation
 from segwright.predictions.tables import write_result_table
-from segwright.predictions.writing import write_prediction
 from segwright.randomness import generator
 from segwright.reports.drawing import save_picture
 from segwright.runs.run_folder import Run, RunFolder
 from segwright.runs.scoring_time import Scoring
 from segwright.runs.validation_facts import pooled_facts, validation_facts
 from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.origins import Origin
 from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
 
@@ -69,10 +69,9 @@ class ValidationCases:
 
     def save_and_score(self, name: str, prediction: Prediction, truth: Any) -> Scores:
         """Write a case's prediction into the run's folder, and return its scores."""
-        destination = find_destination(
-            self.run.folder.masks, name, self.cases[name].images[0], self.task, validation=True
-        )
-        write_prediction(self.task, prediction, destination)
+        destination = Destination(self.run.folder.masks, name, self.cases[name].images[0], self.task, Options())
+        destination.case_table = None
+        destination.write(prediction, Origin())
         scores = self.evaluator.score_case(self.evaluator.convert_prediction(prediction), truth, self.rules(name))
         return scores if prediction.confidence is None else scores | {"confidence": prediction.confidence}
 

@@ -14,10 +14,10 @@ from segwright.data.labels.scheme import LabelScheme, Structure
 from segwright.engine.hardware import move_network
 from segwright.errors import InputError
 from segwright.inference.ensemble import Ensemble
-from segwright.inference.inputs import LoadedImage
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.inference.preprocessor import Preprocessor
+from segwright.inference.prediction import identity_transform
+from segwright.inference.preprocessor import LoadedImage, Preprocessor
 from segwright.inference.window_planning import WindowPlan
 from segwright.networks.transformer import TransformerConfig
 from segwright.networks.transformer_heads import TextClassifier
@@ -26,9 +26,7 @@ from segwright.preprocessing.inverse import InverseTransform
 from segwright.storage.checkpoint import Checkpoint
 from segwright.texts.records import name_rows, read_records
 from segwright.texts.vocabulary import Vocabulary
-from segwright.volumes.box import Box, Shape
-from segwright.volumes.orientation import Orientation
-from segwright.volumes.resampling import Resize
+from segwright.volumes.box import Shape
 from segwright.volumes.volume import Volume
 
 NO_IMAGE_OPTIONS = "That model classifies texts, and takes none of the options for images."
@@ -78,10 +76,7 @@ class TextPreprocessor(Preprocessor):
         return LoadedImage(Volume.from_spacing(windows), "The text")
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
-        inverse = InverseTransform(
-            Orientation(_ONE_VOXEL, (0, 1), ()), Box.of(_ONE_VOXEL), Resize(_ONE_VOXEL, _ONE_VOXEL)
-        )
-        return torch.tensor(image.volume.array), inverse
+        return torch.tensor(image.volume.array), identity_transform(_ONE_VOXEL)
 
     def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
         return WindowPlan(shape)

@@ -19,7 +19,7 @@ import segwright
 from segwright.inference.blocks.job import BlockJob
 from segwright.inference.blocks.steps import Steps
 from segwright.metrics.objects import Contingency
-from segwright.tasks.instances.blocks import InstanceSteps
+from segwright.tasks.instances.stitching import InstanceSteps
 from segwright.volumes.box import Box
 from segwright.volumes.formats import guards
 from segwright.volumes.formats.ome_zarr import Level

@@ -1,59 +1,126 @@
-"""One volume's prediction in blocks: begun or resumed, run stage by stage, and moved among the results."""
+"""The folder of one volume's unfinished prediction, which holds all that workers share and that resuming needs."""
 
-import hashlib
 import json
-import logging
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
+from segwright.config import Config
 from segwright.errors import InputError, format_list
-from segwright.inference.blocks.steps import Stage, Steps, find_steps
-from segwright.inference.blocks.store import FORMAT, JobRecord, Layout, Store
-from segwright.inference.identity import serialise_weights
+from segwright.inference.ensemble import hash_weights
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.atomic import atomic_write, make_folder, write_text
 from segwright.storage.digests import data_digest
 from segwright.storage.formats import require_format
 from segwright.storage.origins import Origin, last_origin, move_recorded
 from segwright.storage.text import read_json
 from segwright.volumes import release_0_1
+from segwright.volumes.blocks import Blocks
+from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import sample_checksum
 from segwright.volumes.formats.names import format_name
+from segwright.volumes.formats.ome_zarr import Level, open_level
 from segwright.volumes.reading import read
 from segwright.volumes.saving import require_replaceable, save_result
+from segwright.volumes.volume import Volume
 
+FORMAT = 1
 _PREDICTION_SETTINGS = {"spacing", "crop", "target_spacing", "normalisation", "patch"}
 _DIFFERENCES = {"model": "another model", "options": "other options", "input": "another image"}
 _DIGEST_LENGTH = 16
-log = logging.getLogger(__name__)
+
+
+class Layout(Config):
+    """How a volume is divided, in its own voxels. Blocks and pieces are whole numbers of chunks."""
+
+    shape: Shape
+    chunk: Shape
+    """The part that is stored as one file."""
+    block: Shape
+    """The part that the network predicts in one step."""
+    piece: Shape
+    """The part that is measured or decoded in one step, which needs more memory for each voxel."""
+    halo: Shape
+    """The margin that a decoder sees round its piece."""
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.shape, self.block)
+
+    @property
+    def pieces(self) -> Blocks:
+        return Blocks(self.shape, self.piece)
+
+
+class JobRecord(Config):
+    """The content of `job.json`."""
+
+    digests: dict[str, str] = Field(alias="marks")
+    """Of the model, the options and the input."""
+    layout: Layout
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The options that were given, for messages."""
+
+
+@dataclass(frozen=True)
+class Store:
+    """A job's Zarr images, and a file for each step that is done."""
+
+    folder: Path
+
+    @property
+    def record(self) -> Path:
+        return self.folder / "job.json"
+
+    def image(self, name: str) -> Path:
+        return self.folder / f"{name}.zarr"
+
+    def volume(self, name: str, level: int = 0) -> Volume:
+        """Open one level of an image's pyramid for reading."""
+        return read(self.image(name) / str(level))
+
+    def level(self, name: str, level: int = 0) -> Level:
+        """Open one level of an image's pyramid for writing."""
+        return open_level(self.image(name) / str(level))
+
+    def stored_bytes(self, name: str, level: int, box: Box) -> int:
+        """Return the size of the files that hold that box."""
+        files = (self.image(name) / str(level) / key for key in self.level(name, level).chunk_files(box))
+        return sum(file.stat().st_size for file in files if file.exists())
+
+    def step(self, stage: str, index: Shape = ()) -> Path:
+        """Return the file that holds a step's results once it is done. Nesting keeps each folder small."""
+        return self.folder.joinpath("done", stage, *map(str, index[:-1]), f"{index[-1] if index else 0}.npz")
+
+    def finish(self, stage: str, index: Shape, results: Mapping[str, Array]) -> None:
+        with atomic_write(self.step(stage, index)) as aside:
+            np.savez_compressed(aside, allow_pickle=False, **results)
+
+    def results(self, stage: str, index: Shape, *names: str) -> list[Array]:
+        with np.load(self.step(stage, index), allow_pickle=False) as stored:
+            return [stored[name] for name in names]
 
 
 def job_model_digest(model: Model) -> str:
     """Return the digest of all in a model that shapes a block."""
     assert model.task.plan
-    settings = (
-        model.task.plan.model_dump(include=_PREDICTION_SETTINGS, exclude_defaults=True),  # later releases may add some
-        model.labels.values,
-        find_steps(model.task).describe_decoding(model.task),
-    )
-    total = hashlib.sha256(json.dumps(settings).encode())
-    for content in chain.from_iterable(serialise_weights(load()) for load in model.ensemble.weights):
-        total.update(content)
-    return total.hexdigest()[:_DIGEST_LENGTH]
+    plan = model.task.plan.model_dump(include=_PREDICTION_SETTINGS, exclude_defaults=True)  # later releases add some
+    settings = json.dumps([plan, model.labels.values, model.task.describe_decoding()])
+    return hash_weights(model.ensemble.weights, settings.encode())[:_DIGEST_LENGTH]
 
 
 class BlockJob:
     """The prediction of one volume, whose blocks gather in a folder. The same job resumes from what it finds there."""
 
     def __init__(self, model: Model, images: Sequence[Path], options: Options, folder: Path) -> None:
-        self.model = model
         self.images = tuple(path.resolve() for path in images)
         self.options = options
         self.store = Store(folder.resolve())
@@ -68,21 +135,18 @@ class BlockJob:
     def earlier_layout(self) -> Layout | None:
         """Return this job's layout, if an earlier command began it."""
         record = self._read_record()
-        return record.layout if record and not self._list_differences(record) else None
+        return record.layout if record and record.digests == self.digests else None
 
     def describe_conflict(self) -> str | None:
         """Return why the blocks in the folder are not this job's, if they are not."""
         record = self._read_record()
-        if (
-            record is None
-            or not self._list_differences(record)
-            or not any(map(Path.is_dir, self.store.folder.iterdir()))
-        ):
+        if record is None or record.digests == self.digests or not any(map(Path.is_dir, self.store.folder.iterdir())):
             return None
+        differences = [text for name, text in _DIFFERENCES.items() if record.digests.get(name) != self.digests[name]]
         options = format_list((f"{key}={value}" for key, value in record.options.items()), 20) or "no options"
         return (
-            f"{self.store.folder}: holds blocks from {' and '.join(self._list_differences(record))}, which cannot be "
-            f"mixed with these. It began with {options}, and the command that began it resumes it."
+            f"{self.store.folder}: holds blocks from {' and '.join(differences)}, which cannot be mixed with these. "
+            f"It began with {options}, and the command that began it resumes it."
         )
 
     def discard_other_job(self) -> None:
@@ -109,22 +173,12 @@ class BlockJob:
         except Timeout as error:
             raise InputError(f"{self.store.folder}: another command is working here. Wait for it.") from error
 
-    def run(self, steps: Steps, run_stage: Callable[[Stage], None]) -> None:
-        """Take every step that is not done. `run_stage` takes the steps of a stage with a grid, in any order."""
-        resumes = self.store.record.exists()
-        if not resumes:
-            record = JobRecord(marks=self.digests, layout=steps.layout, options=_list_given_options(self.options))
-            stored = {"format": FORMAT, **record.model_dump(mode="json", by_alias=True)}
+    def begin(self, layout: Layout) -> None:
+        """Write the record by which a later command knows the job, unless it is there."""
+        record = JobRecord(marks=self.digests, layout=layout, options=_list_given_options(self.options))
+        stored = {"format": FORMAT, **record.model_dump(mode="json", by_alias=True)}
+        if not self.store.record.exists():
             write_text(self.store.record, json.dumps(stored) + "\n")
-        for stage in steps.stages():
-            damaged = steps.forget_damaged(stage) if resumes else 0
-            if damaged:
-                message = "%s: the files of %d finished step(s) are lost or damaged. Those are done again."
-                log.warning(message, self.store.folder, damaged)
-            if stage.grid:
-                run_stage(stage)
-            elif not self.store.step(stage.key).exists():
-                steps.run(stage)
 
     def count_finished_blocks(self, layout: Layout) -> int:
         return sum(self.store.step("predict", index).exists() for index in layout.blocks)
@@ -163,9 +217,6 @@ class BlockJob:
             return JobRecord.model_validate(stored)
         except ValidationError as error:
             raise InputError(f"{path}: was changed. Delete {folder} to start afresh.") from error
-
-    def _list_differences(self, record: JobRecord) -> list[str]:
-        return [text for name, text in _DIFFERENCES.items() if record.digests.get(name) != self.digests[name]]
 
 
 def _list_given_options(options: Options) -> dict[str, object]:

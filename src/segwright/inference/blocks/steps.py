@@ -1,5 +1,6 @@
 """The stages of a prediction in blocks, and their steps. A step reads only the input and what earlier stages stored."""
 
+import logging
 import math
 import operator
 import zlib
@@ -8,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from itertools import chain
-from pathlib import Path
 from typing import Any, ClassVar
 from zipfile import BadZipFile
 
@@ -16,13 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.inference.blocks.store import Layout, Store
+from segwright.inference.blocks.job import BlockJob, Layout
 from segwright.inference.model import Model
-from segwright.inference.options import Options
+from segwright.inference.prediction import quantise
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.sources import file_source
-from segwright.inference.storing import quantise
-from segwright.inference.task import TaskPrediction
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.preprocessing.normalisation import is_per_image
@@ -38,6 +36,7 @@ from segwright.volumes.volume import Volume
 
 Results = dict[str, Array]
 _COARSEST_SIDE = 64
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,6 @@ class Stage:
     grid: Blocks | None = None
     """A step for each of these blocks, or None for one step, which the command takes itself."""
     title: str = ""
-    """For the progress bar."""
     images: tuple[str, ...] = ()
     """The images that it creates or writes to."""
     level: int | None = None
@@ -58,40 +56,23 @@ class Stage:
         return self.name if self.level is None else f"{self.name}{self.level}"
 
 
-@dataclass(frozen=True)
-class JobSpec:
-    """All that a worker must be told of a job, except for where the model lies."""
-
-    model_digest: str
-    images: tuple[Path, ...]
-    options: Options
-    store: Store
-    layout: Layout
-    has_pyramid: bool
-
-
 class Steps:
     """Predicts a mask whose voxels are decided one by one. A task that decodes in another way has a subclass."""
 
     first_images: ClassVar[tuple[str, ...]] = ("mask",)
     """The images that are created before the network runs. The first gets what `encode` makes of its scores."""
 
-    def __init__(self, model: Model, spec: JobSpec) -> None:
+    def __init__(self, job: BlockJob, layout: Layout, has_pyramid: bool, model: Model) -> None:
         assert isinstance(model.preprocessor, PlanPreprocessor)
         self.model = model
-        self.spec = spec
         self.task = model.task
-        self.preprocessor = model.preprocessor
         self.plan = model.preprocessor.plan
-        self.options = spec.options
-        self.store = spec.store
-        self.layout = spec.layout
-        self.files = ImageFiles(spec.images, model.preprocessor.channels, model.preprocessor.reading)
-
-    @staticmethod
-    def describe_decoding(task: TaskPrediction) -> object:
-        """Return the model's settings that shape its blocks' decoding, as plain data."""
-        return None
+        self.options = job.options
+        self.store = job.store
+        self.layout = layout
+        self.has_pyramid = has_pyramid
+        self.path = job.images[0]
+        self.files = ImageFiles(job.images, model.preprocessor.channels, model.preprocessor.reading)
 
     def create_first_images(self) -> None:
         sample = self.encode_background(1)
@@ -134,15 +115,19 @@ class Steps:
         results = getattr(self, f"_{stage.name}")(*arguments) or {}
         self.store.finish(stage.key, index, results | self._measure_files(stage, index))
 
-    def forget_damaged(self, stage: Stage) -> int:
-        """Mark as undone the steps whose files were lost or cut short, and count them. A lost chunk would read as 0."""
-        damaged = 0
-        for index in stage.grid or [()]:
-            step = self.store.step(stage.key, index)
-            if step.exists() and not self._is_intact(stage, index):
-                step.unlink()
-                damaged += 1
-        return damaged
+    def run_all(self, run_stage: Callable[[Stage], None]) -> None:
+        """Take every step that is not done. `run_stage` takes the steps of a stage with a grid, in any order."""
+        for stage in self.stages():
+            damaged = [index for index in stage.grid or [()] if self._is_damaged(stage, index)]
+            for index in damaged:
+                self.store.step(stage.key, index).unlink()
+            if damaged:
+                message = "%s: the files of %d finished step(s) are lost or damaged. Those are done again."
+                log.warning(message, self.store.folder, len(damaged))
+            if stage.grid:
+                run_stage(stage)
+            elif not self.store.step(stage.key).exists():
+                self.run(stage)
 
     def create_image(self, name: str, channels: int, dtype: np.dtype[np.generic], steps: Sequence[Shape] = ()) -> None:
         """Create an empty image on the input's grid, with a level of its pyramid for each of the steps."""
@@ -150,17 +135,18 @@ class Steps:
 
     @cached_property
     def header(self) -> Volume:
-        return read(self.spec.images[0])
+        return read(self.path)
 
     @cached_property
     def inverse(self) -> InverseTransform:
         crop = Box.of(self.layout.shape)
         if self.plan.preprocessing == "robust":
-            crop = self._measured.crop
-        elif self.plan.crop and self._pooled.content:
-            crop = Box(*self._pooled.content).grown(CROP_MARGIN).clipped(crop.shape)
-        grids = self.preprocessor.grids(self.header, self.spec.images[0])
-        resize = Resize(crop.shape, grids.network_shape(crop.shape, self.spec.images[0], math.inf))
+            crop = self._load(ImageMeasurements, "sample").crop
+        elif self.plan.crop:
+            content = self._load(BoxStatistics, "pool").content
+            crop = Box(*content).grown(CROP_MARGIN).clipped(crop.shape) if content else crop
+        grids = self.model.preprocessor.grids(self.header, self.path)
+        resize = Resize(crop.shape, grids.network_shape(crop.shape, self.path, math.inf))
         return InverseTransform(grids.orientation, crop, resize)
 
     @cached_property
@@ -168,7 +154,7 @@ class Steps:
         """Every how many voxels each coarser level takes. Thick axes are halved last, and none down to one voxel."""
         shape = np.array(self.layout.shape)
         steps = [np.ones_like(shape)]
-        while self.spec.has_pyramid and (len(steps) == 1 or (shape / steps[-1]).max() > _COARSEST_SIDE):
+        while self.has_pyramid and (len(steps) == 1 or (shape / steps[-1]).max() > _COARSEST_SIDE):
             sizes = np.where(shape > 2 * steps[-1], self.header.spacing * steps[-1], np.inf)
             if np.isinf(sizes).all():
                 break
@@ -176,14 +162,18 @@ class Steps:
         return [tuple(step.tolist()) for step in steps[1:]]
 
     def _map_images(self) -> list[str]:
-        return ["probabilities"] if self.options.probabilities and not self.store.is_moved("probabilities") else []
+        is_moved = self.store.step("moving-probabilities").exists() and not self.store.image("probabilities").exists()
+        return ["probabilities"] if self.options.probabilities and not is_moved else []
 
-    def _is_intact(self, stage: Stage, index: Shape) -> bool:
+    def _is_damaged(self, stage: Stage, index: Shape) -> bool:
+        """Return whether a finished step's files were lost or cut short. A lost chunk would read as 0."""
+        if not self.store.step(stage.key, index).exists():
+            return False
         with suppress(EOFError, BadZipFile, KeyError, ValueError, zlib.error):
             sizes = self._measure_files(stage, index)
             has_sizes = self.store.results(stage.key, index, *sizes) == list(sizes.values())
-            return has_sizes and all(self.store.image(name).exists() for name in stage.images)
-        return False
+            return not has_sizes or not all(self.store.image(name).exists() for name in stage.images)
+        return True
 
     def _measure_files(self, stage: Stage, index: Shape) -> Results:
         """Return the size of the chunks that the step wrote, to its first image and to the probabilities."""
@@ -203,27 +193,19 @@ class Steps:
         return {"found": np.array(statistics.model_dump_json())}
 
     def _pool(self) -> Results:
-        parts = (BoxStatistics.model_validate_json(self._read_json("measure", index)) for index in self.layout.pieces)
+        parts = (self._load(BoxStatistics, "measure", index) for index in self.layout.pieces)
         return {"found": np.array(reduce(BoxStatistics.__add__, parts).model_dump_json())}
 
-    def _read_json(self, stage: str, index: Shape = ()) -> str:
-        return self.store.results(stage, index, "found")[0].item()
-
-    @cached_property
-    def _measured(self) -> ImageMeasurements:
-        return ImageMeasurements.model_validate_json(self._read_json("sample"))
-
-    @cached_property
-    def _pooled(self) -> BoxStatistics:
-        return BoxStatistics.model_validate_json(self._read_json("pool"))
+    def _load(self, kind: Any, stage: str, index: Shape = ()) -> Any:
+        return kind.model_validate_json(self.store.results(stage, index, "found")[0].item())
 
     @cached_property
     def _normalise(self) -> Callable[[Array], Tensor]:
         """Normalises any box of the image by what was measured in all of it."""
         rules = self.plan.normalisation
         if self.plan.preprocessing == "robust":
-            return partial(self._measured.normalise, normalisations=rules)
-        fixed = self._pooled.fix(rules) if any(map(is_per_image, rules)) else rules
+            return partial(self._load(ImageMeasurements, "sample").normalise, normalisations=rules)
+        fixed = self._load(BoxStatistics, "pool").fix(rules) if any(map(is_per_image, rules)) else rules
         corner = self.files.read_corner(self.inverse.crop).ravel()
         return lambda values: torch.stack([channel for channel, _ in map(normalise_channel, values, fixed, corner)])
 
@@ -278,15 +260,9 @@ class Steps:
         factors = list(map(operator.floordiv, steps[level], steps[level - 1]))
         box = self._pyramid_tiles(level).box(index)
         finer = self.store.volume("mask", level - 1)
-        source = Box(tuple(map(operator.mul, box.start, factors)), tuple(map(operator.mul, box.stop, factors))).clipped(
-            finer.shape
-        )
-        self.store.level("mask", level).put(box, finer.read(source)[:, *(slice(None, None, n) for n in factors)])
-
-
-def find_steps(task: TaskPrediction) -> type[Steps]:
-    """Return the class that predicts that task in blocks."""
-    return task.block_steps or Steps
+        source = Box(tuple(map(operator.mul, box.start, factors)), tuple(map(operator.mul, box.stop, factors)))
+        values = finer.read(source.clipped(finer.shape))
+        self.store.level("mask", level).put(box, values[:, *(slice(None, None, n) for n in factors)])
 
 
 def _take_layer(

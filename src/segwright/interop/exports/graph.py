@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from segwright.errors import InputError
 from segwright.inference.model import Model
-from segwright.inference.outputs import OutputSpec
+from segwright.inference.prediction import OutputSpec
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.networks.outputs import list_outputs
 from segwright.preprocessing.normalisation import Normalisation

@@ -20,9 +20,8 @@ from segwright.errors import InputError, format_list, format_shape
 from segwright.inference.building import drop_side_heads
 from segwright.inference.components import keep_largest_component
 from segwright.inference.ensemble import Ensemble, WeightLoader
-from segwright.inference.inputs import LoadedImage
 from segwright.inference.model import Model
-from segwright.inference.preprocessor import Preprocessor, warn_of_odd_spacing
+from segwright.inference.preprocessor import LoadedImage, Preprocessor, warn_of_odd_spacing
 from segwright.inference.window_planning import WindowPlan
 from segwright.interop.nnunet.checkpoints import NnUNetCheckpoint, read_nnunet_checkpoint, rename_weights
 from segwright.interop.nnunet.folder import ModelFolder

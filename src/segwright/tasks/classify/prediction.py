@@ -27,9 +27,8 @@ class ClassPrediction(TablePrediction):
     def decode(self, scores: BlendedScores) -> Prediction:
         means = scores.join().flatten(1).mean(1)[self.labels.structure_outputs()]
         probabilities = dict(zip(self.class_names, means.tolist(), strict=True))
-        return Prediction(
-            values={"class": max(probabilities, key=probabilities.__getitem__), "probabilities": probabilities}
-        )
+        likeliest = max(probabilities, key=probabilities.__getitem__)
+        return Prediction(values={"class": likeliest, "probabilities": probabilities})
 
     def rows(self, prediction: Prediction) -> list[list[Any]]:
         probabilities = prediction.values["probabilities"].values()

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segwright.inference.outputs import OutputSpec
-from segwright.inference.prediction import BlendedScores, Prediction
+from segwright.inference.prediction import BlendedScores, OutputSpec, Prediction
 from segwright.inference.task import TablePrediction
 from segwright.planning.plan import Plan
 from segwright.volumes.ids import label_components

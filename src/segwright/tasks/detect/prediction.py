@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d, max_pool3d
 
 from segwright.data.annotations import BoundingBoxes, to_file_axes
-from segwright.inference.outputs import OutputSpec, Transform
-from segwright.inference.prediction import BlendedScores, Prediction
+from segwright.inference.prediction import BlendedScores, OutputSpec, Prediction, Transform
 from segwright.inference.task import TablePrediction
 from segwright.metrics.boxes import non_maximum_suppression
 from segwright.planning.plan import DataProfile

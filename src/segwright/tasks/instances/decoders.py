@@ -1,16 +1,19 @@
-"""Decode predicted maps into objects. The inner loops are bioimage-cpp's and SciPy's."""
+"""Decode predicted maps into objects, and list those. The inner loops are bioimage-cpp's and SciPy's."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy
 
 from segwright.tasks.instances.agglomeration import agglomerate, find_edges, pool_edges
 from segwright.tasks.instances.settings import Decoder, Maps
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import count_voxels, label_components
+from segwright.volumes.volume import Volume
 
 DEFAULT_THRESHOLDS = {
     "foreground": 0.5,
@@ -26,12 +29,7 @@ _MUTEX_STRIDE = 2
 _MAX_DEPTH = 8  # voxels. Past it all are alike, so that a fragment does not depend on what lies far away
 
 _Thresholds = dict[str, Any]
-
-
-def decoder_bytes_per_voxel(decoder: Decoder, maps: Maps) -> int:
-    """Return the most memory that decoding holds for each voxel, the maps included."""
-    graphs = {"mutex": 200 + 30 * maps.channels, "affinity-components": 130, "agglomeration": 36 + 4 * maps.channels}
-    return maps.channels + graphs.get(decoder.name, 44)
+_MIN_SPACING_IN_MM = 0.02
 
 
 @dataclass(frozen=True)
@@ -85,17 +83,13 @@ class PredictedMaps:
         pre, post, either = self._channels("polarity")
         threshold = 255 * thresholds["foreground"]
         is_synapse = either > threshold
-        sides = [(pre > threshold) & (pre >= post), (post > threshold) & (post > pre)]
-        is_pre, is_post = [
-            _remove_small(label_components(side & is_synapse), thresholds["least_size"]) > 0 for side in sides
-        ]
+        least_size = thresholds["least_size"]
+        is_pre = _remove_small(label_components(is_synapse & (pre > threshold) & (pre >= post)), least_size) > 0
+        is_post = _remove_small(label_components(is_synapse & (post > threshold) & (post > pre)), least_size) > 0
         synapses = _remove_small(label_components(_dilate(is_synapse), corners=False) * (is_pre | is_post), 1)
         return 2 * synapses - is_pre
 
     def _decode_affinity_components(self, thresholds: _Thresholds) -> Array:
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
         mask = self._foreground(thresholds)
         voxels = np.arange(mask.size, dtype=np.int32).reshape(mask.shape)
         pairs = []
@@ -106,8 +100,9 @@ class PredictedMaps:
             joined &= inside[1:] & inside[:-1]
             pairs.append(np.stack([nodes[1:][joined], nodes[:-1][joined]]))
         edges = np.concatenate(pairs, 1)
-        graph = coo_array((np.ones(edges.shape[1], bool), edges), (mask.size, mask.size))
-        return _remove_small((connected_components(graph, directed=False)[1].reshape(mask.shape) + 1) * mask, 2)
+        graph = scipy.sparse.coo_array((np.ones(edges.shape[1], bool), edges), (mask.size, mask.size))
+        _, groups = scipy.sparse.csgraph.connected_components(graph, directed=False)
+        return _remove_small((groups.reshape(mask.shape) + 1) * mask, 2)
 
     def _decode_mutex(self, thresholds: _Thresholds) -> Array:
         """The nearest neighbours attract, and every affinity repels by what it lacks. Far ones are thinned out."""
@@ -119,9 +114,8 @@ class PredictedMaps:
         weights[dims:] = 1 - weights[dims:]
         has_far = len(self._affinity_steps) > dims
         strides = [_MUTEX_STRIDE if has_far and is_fine else 1 for is_fine in self._fine_axes]
-        return mutex_watershed(weights, steps, dims, strides=strides, mask=self._foreground(thresholds)).astype(
-            np.int32
-        )
+        mask = self._foreground(thresholds)
+        return mutex_watershed(weights, steps, dims, strides=strides, mask=mask).astype(np.int32)
 
     def _decode_agglomeration(self, thresholds: _Thresholds) -> Array:
         fragments, edges = self._fragment_graph(thresholds)
@@ -187,11 +181,8 @@ class PredictedMaps:
         """Each affinity's channel, and the step to its other voxel on this grid. The nearest neighbours come first."""
         steps = []
         for channel, offset in self.maps.offsets.items():
-            if max(offset) > 1:
-                offset = tuple(
-                    max(round(n * scale), 2) if n else 0 for n, scale in zip(offset, self.scale, strict=True)
-                )
-            steps.append((channel, tuple(-n for n in offset)))
+            scaled = [max(round(n * scale), 2) if n else 0 for n, scale in zip(offset, self.scale, strict=True)]
+            steps.append((channel, tuple(-n for n in (scaled if max(offset) > 1 else offset))))
         return sorted(steps, key=lambda pair: -min(pair[1]))
 
     def _reduce_affinities(self, reduce: np.ufunc) -> Array:
@@ -227,21 +218,18 @@ class PredictedMaps:
     def _find_fragments(self, thresholds: _Thresholds) -> Array:
         """Return a watershed from the points deepest within the boundaries, so that a gap in one merges nothing."""
         from bioimage_cpp.distance import distance_transform
-        from scipy.ndimage import maximum_filter
 
         mask = self._foreground(thresholds)
         inside = mask & (self._height < -255 * thresholds["marker"])
         depth = distance_transform(inside, np.divide(self.spacing, min(self.spacing)).tolist())
         np.minimum(depth, _MAX_DEPTH * min(self.scale), out=depth)
-        peaks = inside & (depth == maximum_filter(depth, [3 if is_fine else 1 for is_fine in self._fine_axes]))
+        peaks = inside & (depth == scipy.ndimage.maximum_filter(depth, np.where(self._fine_axes, 3, 1)))
         del inside, depth
         return self._flood_all(label_components(peaks), mask)
 
 
 def _dilate(mask: Array) -> Array:
-    from scipy.ndimage import maximum_filter
-
-    return maximum_filter(mask, 2 * _DILATION + 1, axes=(-2, -1))
+    return scipy.ndimage.maximum_filter(mask, 2 * _DILATION + 1, axes=(-2, -1))
 
 
 def _remove_small(ids: Array, min_size: float) -> Array:
@@ -249,3 +237,27 @@ def _remove_small(ids: Array, min_size: float) -> Array:
     kept = count_voxels(ids) >= max(min_size, 1)
     kept[0] = False
     return (np.cumsum(kept, dtype=np.int32) * kept)[ids]
+
+
+def id_type(largest: int) -> np.dtype[np.unsignedinteger]:
+    """Return the type of a mask with ids up to that one."""
+    return np.promote_types(np.min_scalar_type(largest), np.uint16)
+
+
+def join_sides(ids: Array, decoder: Decoder) -> Array:
+    """Return the ids with the two sides of each synapse as one object, if the decoder tells sides apart."""
+    return ids - ids // 2 if decoder.name == "polarity" else ids
+
+
+def object_table(moments: Iterable[Array], grid: Volume) -> Iterator[list[Any]]:
+    """Yield a header, then each object's id, size and centre.
+
+    `moments` are those of the objects 1, 2 and so on, in any number of parts. The grid's axes run (z, y, x).
+    """
+    dims = len(grid.shape)
+    unit, scale = ("mm", 1) if min(grid.spacing) > _MIN_SPACING_IN_MM else ("um", 1000)
+    voxel_sizes = {f"size_{unit}{dims}": math.prod(grid.spacing) * scale**dims} if grid.unit == "mm" else {}
+    yield ["id", "voxels", *voxel_sizes, *"zyx"[-dims:]]
+    for number, (voxels, *totals) in enumerate((row for part in moments for row in part.tolist()), 1):
+        sizes = (f"{voxels * size:.6g}" for size in voxel_sizes.values())
+        yield [number, int(voxels), *sizes, *(f"{total / voxels:.2f}" for total in totals)]

@@ -12,16 +12,13 @@ from torch import Tensor
 
 from segwright.errors import InputError
 from segwright.inference.options import Options
-from segwright.inference.outputs import OutputSpec, Transform
-from segwright.inference.prediction import BlendedScores, Prediction
-from segwright.inference.storing import quantise
-from segwright.inference.task import DECODER_LIBRARY_BYTES, DecodingMemory, TaskPrediction, TuningTime
+from segwright.inference.prediction import BlendedScores, OutputSpec, Prediction, Transform, quantise
+from segwright.inference.task import DecodingMemory, TaskPrediction, TuningTime
 from segwright.planning.plan import Plan
 from segwright.preprocessing.inverse import InverseTransform
-from segwright.tasks.instances.blocks import InstanceSteps
-from segwright.tasks.instances.decoders import PredictedMaps, decoder_bytes_per_voxel
-from segwright.tasks.instances.objects import id_type, join_sides, object_table
+from segwright.tasks.instances.decoders import PredictedMaps, id_type, join_sides, object_table
 from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder
+from segwright.tasks.instances.stitching import InstanceSteps
 from segwright.tasks.instances.tuning import TUNING_VOXELS, crop_for_tuning, tune_decoder
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.ids import compute_moments
@@ -44,8 +41,8 @@ class InstancePrediction(TaskPrediction):
     tuned_keys = ("decoder",)
     block_steps = InstanceSteps
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.decoder = Decoder.model_validate(self.tuned.get("decoder", self.plan.decoder))
 
     def describe_outputs(self) -> OutputSpec:
@@ -70,10 +67,9 @@ class InstancePrediction(TaskPrediction):
     def check_options(self, options: Options) -> None:
         super().check_options(options)
         name = self.choose_decoder(options).name
-        if DECODER_TARGETS[name] not in self.plan.maps.spans:
-            raise InputError(
-                f"The decoder {name} needs the target {DECODER_TARGETS[name]}, which this model did not learn."
-            )
+        target = DECODER_TARGETS[name]
+        if target not in self.plan.maps.spans:
+            raise InputError(f"The decoder {name} needs the target {target}, which this model did not learn.")
 
     def decode(self, scores: BlendedScores) -> Prediction:
         inverse = scores.inverse
@@ -96,8 +92,10 @@ class InstancePrediction(TaskPrediction):
         return object_table([compute_moments(join_sides(mask.array[0], self.choose_decoder(options)))[1:]], mask)
 
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
-        peak = voxels * decoder_bytes_per_voxel(self.choose_decoder(options), self.plan.maps)
-        return DecodingMemory(voxels * self.outputs.channels, peak, DECODER_LIBRARY_BYTES)
+        channels = self.outputs.channels
+        graphs = {"mutex": 200 + 30 * channels, "affinity-components": 130, "agglomeration": 36 + 4 * channels}
+        bytes_per_voxel = channels + graphs.get(self.choose_decoder(options).name, 44)
+        return DecodingMemory(voxels * channels, voxels * bytes_per_voxel)
 
     def estimate_tuning(self, cases: int, voxels: float, budget: float) -> TuningTime:
         search = _TRIALS * _SECONDS_PER_VOXEL * min(cases * voxels, TUNING_VOXELS)
@@ -108,12 +106,12 @@ class InstancePrediction(TaskPrediction):
         self, cases: Iterable[tuple[str, BlendedScores, Any]], total: int, deadline: float, time: TuningTime
     ) -> tuple[dict[str, Any], dict[str, Prediction]]:
         began = monotonic()
-        predicted = {}
+        predicted = []
         samples = []
         voxels = 0
         for name, scores, truth in cases:
             maps = self._collect_maps(scores)
-            predicted[name] = maps, scores
+            predicted.append((name, maps, scores))
             samples.append(crop_for_tuning(maps, scores.inverse.orientation.apply(truth).read(scores.inverse.crop)[0]))
             voxels += math.prod(scores.image.shape)
             if voxels >= TUNING_VOXELS or monotonic() > (began + deadline) / 2:
@@ -123,10 +121,11 @@ class InstancePrediction(TaskPrediction):
         for_other_cases = (monotonic() - began) * (total / len(samples) - 1)
         search_deadline = max(deadline - for_other_cases - time.decoding, monotonic() + time.search)
         decoder = tune_decoder(self.plan.decoder, samples, search_deadline)
-        masks = {name: _to_mask(maps.decode(decoder), scores) for name, (maps, scores) in predicted.items()}
-        return {"decoder": decoder.model_dump(mode="json")}, {
-            name: Prediction(mask=mask) for name, mask in masks.items()
-        }
+        final = {name: Prediction(mask=_to_mask(maps.decode(decoder), scores)) for name, maps, scores in predicted}
+        return {"decoder": decoder.model_dump(mode="json")}, final
+
+    def describe_decoding(self) -> object:
+        return dict(self.decoder)
 
     def describe_tuning(self, cases: int) -> dict[str, Any]:
         tuned_on = 0 if self.decoder == self.plan.decoder else cases

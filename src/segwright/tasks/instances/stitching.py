@@ -1,4 +1,4 @@
-"""Give one id to the parts of an object that lie in different pieces of a volume, without a table of them all.
+"""Decode a large volume in pieces, and give one id to the parts of each object, without a table of them all.
 
 Pieces are merged as in an octree. A node joins what crosses between its children, numbers the objects that are then
 whole, and hands up only those that reach its surface. So its work grows with a surface, and not with a volume.
@@ -6,19 +6,27 @@ whole, and hands up only those that reach its surface. So its work grows with a 
 A part's key is its piece's number, shifted, plus its id in the piece.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import scipy
+from torch import Tensor
 
-from segwright.inference.blocks.store import Store
+from segwright.inference.blocks.job import Store
+from segwright.inference.blocks.steps import Results, Stage, Steps
+from segwright.inference.prediction import quantise
 from segwright.storage.atomic import atomic_write
 from segwright.tasks.instances.agglomeration import agglomerate_subgraph, find_edges, pool_edges
+from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS, id_type, join_sides, object_table
+from segwright.tasks.instances.settings import Decoder
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.ids import compute_moments
 
 _ID_BITS = 28
 _FIRST_MAPPED_LEVEL = 3
@@ -60,9 +68,6 @@ class Octree:
         `links` are the edges that leave the node, and `holders` the object at the inner end of each. `edges` lie
         among the objects that it hands up.
         """
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
         keys, sums, links, holders, edges = self._read_children(level, index) if level else self._read_leaf(index)
         rows = np.searchsorted(keys, holders)
         far_nodes = np.transpose(np.unravel_index(links[:, 1] >> _ID_BITS, self.pieces.counts)) >> level
@@ -71,8 +76,8 @@ class Octree:
         order = np.lexsort(np.sort(links[is_inner, :2], 1).T)
         inner = np.hstack([rows[is_inner][order].reshape(-1, 2), links[is_inner][order[::2], 2:]])
         is_same = inner[:, 3] == _SAME_OBJECT
-        graph = coo_array((np.ones(is_same.sum(), bool), inner[is_same, :2].T), (len(keys), len(keys)))
-        count, groups = connected_components(graph, directed=False)
+        graph = scipy.sparse.coo_array((np.ones(is_same.sum(), bool), inner[is_same, :2].T), (len(keys), len(keys)))
+        count, groups = scipy.sparse.csgraph.connected_components(graph, directed=False)
         edges = np.vstack([np.hstack([np.searchsorted(keys, edges[:, :2]), edges[:, 2:]]), inner[~is_same]])
         on_surface = rows[~is_inner]
         if self.threshold is not None:
@@ -84,7 +89,7 @@ class Octree:
         totals = np.zeros((count, sums.shape[1]))
         np.add.at(totals, groups, sums)
         is_open = np.isin(np.arange(count), np.union1d(groups[on_surface], edges[:, :2]))
-        return {
+        results = {
             "keys": keys,
             "objects": group_keys[groups],
             "numbers": np.where(is_open, _UNNUMBERED, np.cumsum(~is_open))[groups],
@@ -96,13 +101,11 @@ class Octree:
             "holders": group_keys[groups[on_surface]],
             "edges": np.hstack([group_keys[edges[:, :2]], edges[:, 2:]]),
         }
-
-    def save_tables(self, level: int, index: Shape, results: dict[str, Array]) -> None:
-        """Save a high node's tables uncompressed. Very many pieces consult them, and each maps only a few pages."""
-        if level >= _FIRST_MAPPED_LEVEL:
+        if level >= _FIRST_MAPPED_LEVEL:  # very many pieces consult a high node, and each maps only a few pages of it
             for name in _TABLES:
                 with atomic_write(self._table_path(level, index, name)) as aside:
                     np.save(aside, results[name])
+        return results
 
     def count_objects(self) -> int:
         """Return the number of objects, and save for each node how many come before its own."""
@@ -189,3 +192,78 @@ def _match_faces(before: Array, after: Array) -> Array:
     pairs, indices = np.unique(np.abs(before) << _ID_BITS | np.abs(after), return_inverse=True)
     agreeing = np.bincount(indices, (before > 0) & (after > 0), len(pairs))
     return pairs[2 * agreeing > np.bincount(indices, minlength=len(pairs))]
+
+
+class InstanceSteps(Steps):
+    """Stores the network's `maps`, decodes each piece into `parts`, and numbers the whole objects in `mask`."""
+
+    task: Any
+    first_images = ("maps", "parts")
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return self.task.choose_decoder(self.options)
+
+    @cached_property
+    def octree(self) -> Octree:
+        affinity = DEFAULT_THRESHOLDS["affinity"] if self.decoder.affinity is None else self.decoder.affinity
+        return Octree(self.store, self.layout.pieces, 255 * affinity if self.decoder.name == "agglomeration" else None)
+
+    def create_first_images(self) -> None:
+        self.create_image("maps", self.task.outputs.channels, np.dtype(np.uint8))
+        self.create_image("parts", 1, np.dtype(np.int32))
+
+    def encode(self, scores: Tensor) -> Array:
+        return quantise(scores)
+
+    def encode_background(self, dims: int) -> Array:
+        return quantise(self.task.outputs.background(dims))
+
+    def decoding_stages(self) -> Iterator[Stage]:
+        yield Stage("decode", self.layout.pieces, "decoding", ("parts",))
+        for level, nodes in enumerate(self.octree.levels):
+            yield Stage("merge", nodes, "joining", level=level)
+        yield Stage("count", images=("mask",))
+        yield Stage("number", self.layout.pieces, "numbering", ("mask",))
+
+    def case_table(self) -> Iterable[list[Any]]:
+        return object_table(self.octree.read_moments(), self.header)
+
+    def _decode(self, index: Shape) -> Results:
+        piece = self.layout.pieces.box(index)
+        context = piece.grown(self.layout.halo).clipped(self.layout.shape)
+        core = piece.within(context)
+        maps = self.task.wrap_maps(self.store.volume("maps").read(context), self.inverse)
+        maps = replace(maps, content=(context & self.inverse.crop).within(context))
+        results = {"edges": np.zeros((0, 4), np.int64)}
+        if self.decoder.name == "agglomeration":
+            ids, results["edges"] = maps.decode_fragments(self.decoder, core)
+            for axis, first in enumerate(core.start):
+                results[f"affinity{axis}"] = maps.nearest_affinity(axis)[core.along(axis, first, first + 1).slices]
+        else:
+            ids = maps.decode(self.decoder)
+        self.store.level("parts").put(piece, ids[None, *core.slices])
+        objects = join_sides(ids, self.decoder)
+        return {"moments": compute_moments(objects[core.slices], piece.start), **read_faces(objects, core), **results}
+
+    def _merge(self, index: Shape, level: int) -> Results:
+        return self.octree.merge(level, index)
+
+    def _count(self) -> Results:
+        total = self.octree.count_objects()
+        largest = 2 * total if self.decoder.name == "polarity" else total
+        self.create_image("mask", 1, id_type(largest), self.pyramid_steps)
+        return {"total": np.array(total)}
+
+    def _number(self, index: Shape) -> None:
+        piece = self.layout.pieces.box(index)
+        ids, numbers = self.octree.final_numbers(index)
+        mask = self.store.level("mask")
+        parts = self.store.volume("parts").read(piece)
+        table = np.zeros(int(parts.max()) + 2, mask.array.dtype)
+        if self.decoder.name == "polarity":
+            table[2 * ids - 1] = 2 * numbers - 1
+            table[2 * ids] = 2 * numbers
+        else:
+            table[ids] = numbers
+        mask.put(piece, table[parts])

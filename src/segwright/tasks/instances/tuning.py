@@ -46,12 +46,10 @@ def tune_decoder(decoder: Decoder, cases: Sequence[tuple[PredictedMaps, Array]],
     """Return the decoder with its unset thresholds tuned on maps and true ids. The search ends at the deadline."""
     filled = [np.count_nonzero(truth > 0) / max(int((truth >= 0).sum()), 1) for _, truth in cases]
     is_dense = bool(np.median(filled) > FILLED_SHARE)
-    object_sizes = np.concatenate(
-        [count_voxels(np.maximum(truth, 0))[1:] / np.prod(maps.scale) for maps, truth in cases]
-    )
-    if not object_sizes.any():
+    sizes = np.concatenate([count_voxels(np.maximum(truth, 0))[1:] / np.prod(maps.scale) for maps, truth in cases])
+    if not sizes.any():
         return decoder
-    median_size = np.percentile(object_sizes[object_sizes > 0], 50)
+    median_size = np.percentile(sizes[sizes > 0], 50)
     candidates = _CANDIDATES | {"least_size": sorted({round(median_size * 2.0**-power) for power in range(1, 9)} | {0})}
     starts = DEFAULT_THRESHOLDS | {"least_size": round(median_size / 16)}
     keys = [key for key in _list_thresholds(decoder, cases[0][0].maps) if getattr(decoder, key) is None]
@@ -59,9 +57,7 @@ def tune_decoder(decoder: Decoder, cases: Sequence[tuple[PredictedMaps, Array]],
 
     @cache
     def score(trial: Decoder) -> float:
-        return fmean(
-            _score_objects(Contingency.from_masks(truth, maps.decode(trial)), is_dense) for maps, truth in cases
-        )
+        return fmean(_score_objects(truth, maps.decode(trial), is_dense) for maps, truth in cases)
 
     for key in keys * 2:
         higher = [value for value in candidates[key] if value > getattr(best, key)]
@@ -86,15 +82,14 @@ def _list_thresholds(decoder: Decoder, maps: Maps) -> list[str]:
         return ["affinity", "least_size", "foreground", "marker"]
     if DECODER_TARGETS[decoder.name] == "affinity":
         return ["affinity", "least_size", "foreground"]
-    for_markers: list[str] = [
-        kind for kind in ("distance", "contour") if kind in maps.spans and decoder.name != "polarity"
-    ]
-    if not for_markers and decoder.name != "watershed":
+    for_markers: list[str] = [kind for kind in ("distance", "contour") if kind in maps.spans]
+    if decoder.name == "polarity" or (decoder.name == "components" and not for_markers):
         return ["least_size", "foreground"]
     return [*(for_markers or ["marker"]), "least_size", "foreground", "least_marker"]
 
 
-def _score_objects(table: Contingency, is_dense: bool) -> float:
+def _score_objects(truth: Array, ids: Array, is_dense: bool) -> float:
+    table = Contingency.from_masks(truth, ids)
     if is_dense:
         return -sum(part or 0 for part in table.variation_of_information())
     accuracies = map(table.accuracy, THRESHOLDS[:6])
