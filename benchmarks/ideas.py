@@ -25,7 +25,7 @@ from segwright.inference.building import build_model
 from segwright.methods.base import Setup
 from segwright.metrics.scores import score_case, summarise
 from segwright.networks.architecture import round_up_shape
-from segwright.networks.cost import unet_cost
+from segwright.networks.unet import unet_cost
 from segwright.planning.cache import Cache
 from segwright.planning.plan import Plan
 from segwright.planning.speed import Speed

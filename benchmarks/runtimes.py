@@ -19,13 +19,14 @@ from measuring import parser, workplace
 
 import segwright
 from segwright.engine.hardware import channels_last, find_device, keep_freed_memory
+from segwright.networks.freezing import freeze
 
 
 def measure(folder: Path, file: Path) -> None:
     model = segwright.load(folder, device="cpu")
     x = torch.randn(1, 1, *model.preprocessor.configuration.patch)
     plain = model.ensemble.load_plain(0)
-    ours = model.ensemble.architecture.load_for_prediction(model.ensemble.weights[0](), find_device("cpu"), "fp32")
+    ours = freeze(model.ensemble.load_plain(0), find_device("cpu"), "fp32")
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(plain, (x,), file, input_names=["x"], dynamo=False)
     settings = onnxruntime.SessionOptions()

@@ -10,7 +10,7 @@ from measuring import SEGWRIGHT, Ran, run
 
 import segwright
 from segwright.data.layouts.datasets import find_dataset
-from segwright.networks.cost import unet_cost
+from segwright.networks.unet import unet_cost
 from segwright.runs.run_folder import RunFolder
 
 OVERRUN = 1.1

@@ -8,9 +8,7 @@ from PIL import Image
 
 import segwright
 import segwright.keras as ours
-from segwright.methods.cutmix import CutMix
-from segwright.methods.mixing import MixedStream
-from segwright.methods.mixup import Mixup
+from segwright.methods.mixing import Cutmix, MixedStream, Mixup
 from segwright.sampling.batch import Batch, Target
 
 X = np.random.default_rng(0).random((6, 8, 12, 3), np.float32)
@@ -37,7 +35,7 @@ class Ours:
         return Batch({"image": x}, {"classes": Target(y, torch.ones_like(y))})
 
 
-@pytest.mark.parametrize(("adapter", "method"), [(ours.Mixup, Mixup), (ours.CutMix, CutMix)])
+@pytest.mark.parametrize(("adapter", "method"), [(ours.Mixup, Mixup), (ours.CutMix, Cutmix)])
 def test_the_same_draws_give_the_same_batch_in_both_layouts(adapter, method):
     parts = MixedStream(method(), 5, Ours()).batch(0, 0, 1).extras[method.name]
     wanted = [

@@ -9,7 +9,7 @@ import toy
 
 import segwright
 from segwright import InputError
-from segwright.methods.registry import built_in_methods
+from segwright.methods.base import built_in_methods
 from segwright.runs import saving
 from segwright.storage.checkpoint import read_checkpoint
 

@@ -15,14 +15,11 @@ from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report
 from segwright.engine.terms import Term, ratio
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
-from segwright.methods.auxiliary_outputs import AuxiliaryOutputs
+from segwright.methods.averaging import Ema, Swa
 from segwright.methods.base import Setup
-from segwright.methods.cutmix import CutMix, cut_box
-from segwright.methods.early_stopping import EarlyStopping
-from segwright.methods.ema import Ema
-from segwright.methods.mixup import Mixup
-from segwright.methods.plateau import Plateau
-from segwright.methods.swa import Swa
+from segwright.methods.mixing import Cutmix, Mixup, cut_box
+from segwright.methods.monitoring import EarlyStopping, Plateau
+from segwright.methods.side_outputs import AuxiliaryOutputs
 from segwright.sampling.batch import Batch, Target
 
 RNG = np.random.default_rng(0)
@@ -62,7 +59,7 @@ def test_the_worked_mixup_loss():
 
 def test_cutmix_pastes_one_box_into_image_and_labels_and_leaves_the_batch_alone():
     own, corner = batch_of(0, (4, 8)), SimpleNamespace(integers=lambda top: 4 if top == 5 else 0)
-    ((_, mixed),) = CutMix().mix(own, batch_of(1, (4, 8)), 0.75, corner)
+    ((_, mixed),) = Cutmix().mix(own, batch_of(1, (4, 8)), 0.75, corner)
     assert mixed.inputs["image"].sum() == mixed.inputs["image"][0, 0, :2, 4:].sum() == 8
     assert torch.equal(mixed.targets["y"].values[:, 1:], mixed.inputs["image"])
     assert own.inputs["image"].sum() == own.targets["y"].values[:, 1].sum() == 0

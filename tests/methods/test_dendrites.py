@@ -10,12 +10,10 @@ from segwright.engine.budget import pace_by_steps
 from segwright.engine.loop import Loop
 from segwright.methods.base import Setup
 from segwright.methods.dendrites import Dendrites, is_gain
-from segwright.networks.candidates import build_operation
-from segwright.networks.cost import unet_cost
-from segwright.networks.dendrite_sites import find_sites, select_modules
-from segwright.networks.dendrites import Site, grow_dendrites
+from segwright.networks.cells import build_operation
+from segwright.networks.dendrites import Site, find_sites, grow_dendrites, select_modules
 from segwright.networks.structure import apply_structure
-from segwright.networks.unet import UNet, UNetConfig
+from segwright.networks.unet import UNet, UNetConfig, unet_cost
 
 CONFIG = UNetConfig(
     widths=(4, 8), kernels=((3, 3),) * 2, strides=((1, 1), (2, 2)), encoder_blocks=(1, 2), decoder_blocks=(1,)

@@ -9,8 +9,9 @@ import toy
 import segwright
 from segwright.engine.hardware import autocast, channels_last, move_network
 from segwright.methods.search import Search, count_cost, entropy
-from segwright.networks.candidates import CANDIDATES, build_operation
-from segwright.networks.cells import CellNet, Cells, discretise, edges, weighted_sum
+from segwright.networks.architecture import Head
+from segwright.networks.cells import CellArchitecture, build_operation, discretise, weighted_sum
+from segwright.networks.structure import CANDIDATES
 from segwright.networks.unet import UNetConfig
 
 THIN = UNetConfig(
@@ -23,7 +24,7 @@ THIN = UNetConfig(
 
 
 def even_shares(nodes, zero=False):
-    network = CellNet(THIN, 1, 2, Cells(), nodes=nodes, zero=zero)
+    network = CellArchitecture(network=THIN, channels=1, head=Head(2), nodes=nodes, zero=zero).build()
     return {key: own.tolist() for key, own in network.shares().items()}
 
 
@@ -42,8 +43,8 @@ def test_a_mixed_edge_and_its_first_step():
 
 @pytest.mark.parametrize(("nodes", "count", "kept"), [(3, 9, 6), (4, 14, 8)])
 def test_each_node_keeps_two_edges_and_ties_go_to_the_lower_index(nodes, count, kept):
-    cells = discretise(even_shares(nodes), nodes, zero=False)
-    assert (len(edges(nodes)), sum(map(len, cells.down)), sum(map(len, cells.up))) == (count, kept, kept)
+    cells = discretise(even_shares(nodes), nodes)
+    assert (len(even_shares(nodes)) / 2, sum(map(len, cells.down)), sum(map(len, cells.up))) == (count, kept, kept)
     assert set(cells.up) == {(("identity", 0), ("conv", 1))}
 
 
@@ -53,12 +54,12 @@ def test_edges_compare_by_their_share_times_their_candidates():
         "down-3-from-1": [0.14, 0.14, 0.30, 0.14, 0.14, 0.14],
         "down-3-from-2": [0.165, 0.165, 0.34, 0.165, 0.165],
     }
-    assert discretise(shares, 2, zero=False).down[1] == (("max-pool", 0), ("conv", 1))
+    assert discretise(shares, 2).down[1] == (("max-pool", 0), ("conv", 1))
 
 
 def test_zero_is_never_chosen():
     shares = even_shares(1, zero=True) | {"up-2-from-0": [0.1, 0.3, 0, 0, 0, 0.6]}
-    assert discretise(shares, 1, zero=True).up[0][0] == ("conv", 0)
+    assert discretise(shares, 1).up[0][0] == ("conv", 0)
 
 
 def test_entropy_runs_from_one_to_zero():
@@ -67,7 +68,8 @@ def test_entropy_runs_from_one_to_zero():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_every_candidate_takes_thin_and_unequal_axes(precision):
-    network = move_network(CellNet(THIN, 2, 3, Cells(), zero=True), torch.device("cpu"))
+    network = CellArchitecture(network=THIN, channels=2, head=Head(3), zero=True).build()
+    network = move_network(network, torch.device("cpu"))
     with autocast(torch.device("cpu"), precision):
         output = network(channels_last(torch.randn(1, 2, 4, 16, 8)))
     output.float().square().mean().backward()

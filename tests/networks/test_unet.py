@@ -4,10 +4,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from segwright.networks.architecture import Architecture, Head
 from segwright.networks.blocks import ConvBlock, Style
-from segwright.networks.cost import unet_cost
+from segwright.networks.freezing import Winograd
 from segwright.networks.freezing import freeze as freeze_network
-from segwright.networks.unet import UNet, UNetConfig
-from segwright.networks.winograd import Winograd
+from segwright.networks.unet import UNet, UNetConfig, unet_cost
 
 FLAT = {"kernels": [(3, 3)] * 3, "strides": [(1, 1), (2, 2), (2, 1)]}
 THICK = {"kernels": [(1, 3, 3), (3, 3, 3), (3, 3, 3)], "strides": [(1, 1, 1), (1, 2, 2), (2, 2, 2)]}
@@ -37,8 +36,8 @@ def test_freezing_changes_no_output(config):
     network, x = UNet(config, 1, 2), torch.randn(2, 1, *(8, 8, 12)[-len(config.divisor) :])
     network(3 * x + 1)  # moves the running statistics
     architecture = Architecture(network=config, channels=1, head=Head(2))
-    quick = architecture.load_for_prediction(network.state_dict(), torch.device("cpu"), "fp32")
-    half = architecture.load_for_prediction(network.state_dict(), torch.device("cpu"), "bf16")
+    quick = freeze_network(architecture.load(network.state_dict()), torch.device("cpu"), "fp32")
+    half = freeze_network(architecture.load(network.state_dict()), torch.device("cpu"), "bf16")
     assert not any("running_mean" in name for name in quick.state_dict())
     expected = network.eval()(x)
     torch.testing.assert_close(quick(x), expected, atol=1e-4, rtol=0)

@@ -12,7 +12,7 @@ from segwright import InputError, Volume
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.reader import CaseReader
-from segwright.networks.cost import unet_cost
+from segwright.networks.unet import unet_cost
 from segwright.planning.fingerprint import compute_fingerprint
 from segwright.planning.plan import Plan
 from segwright.planning.plan_file import plan_rows, write_plan

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
-from segwright.networks.transformer import Transformer, TransformerConfig, patchify, unpatchify
-from segwright.networks.transformer_heads import Unetr
+from segwright.networks.transformer import Transformer, TransformerConfig, Unetr, patchify, unpatchify
 from segwright.networks.unet_rules import UNetSize
 from segwright.pretraining import buffer, streams
 from segwright.pretraining.networks import feature_loss, masked_loss

@@ -18,7 +18,8 @@ from segwright.inference.sliding_window import SlidingWindow, WindowNetwork
 from segwright.inference.sources import Source
 from segwright.inference.tta import combine_passes, enable_dropout, find_dropouts
 from segwright.networks.architecture import Architecture
-from segwright.networks.outputs import list_outputs
+from segwright.networks.freezing import freeze
+from segwright.networks.modules import list_outputs
 from segwright.networks.structure import Structure
 from segwright.networks.unet import has_separable_head
 from segwright.randomness import torch_seed
@@ -86,13 +87,12 @@ class Ensemble:
         if key not in self._loaded:
             if not keep_others or (index, not batch_statistics) in self._loaded:
                 self.unload()
-            load = self._member_architecture(index).load_for_prediction
-            self._loaded[key] = load(self.weights[index](), self.device, self.precision, batch_statistics)
+            self._loaded[key] = freeze(self.load_plain(index), self.device, self.precision, batch_statistics)
         return self._loaded[key]
 
     def load_plain(self, index: int) -> nn.Module:
         """Return that member's network as it was trained, on the CPU in single precision."""
-        return self._member_architecture(index).load_plain(self.weights[index]())
+        return self._member_architecture(index).load(self.weights[index]())
 
     def unload(self) -> None:
         self._loaded.clear()

@@ -14,15 +14,12 @@ from segwright.networks.transformer import TransformerConfig, resize_positions
 from segwright.planning.settings import Settings
 from segwright.storage.text import read_json
 
-_PARTS = {
-    "vit": {
-        "norms.0": "layernorm_before",
-        "norms.1": "layernorm_after",
-        "mlp.0": "intermediate.dense",
-        "mlp.2": "output.dense",
-    },
-    "dinov2": {"norms.0": "norm1", "norms.1": "norm2", "mlp.0": "mlp.fc1", "mlp.2": "mlp.fc2"},
+_PARTS = ("out", "norms.0", "norms.1", "mlp.0", "mlp.2")
+_PUBLISHED_PARTS = {
+    "vit": ("attention.output.dense", "layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"),
+    "dinov2": ("attention.output.dense", "norm1", "norm2", "mlp.fc1", "mlp.fc2"),
 }
+_SUPPORTED = {"hidden_act": "gelu", "use_swiglu_ffn": False, "num_channels": 3, "mlp_ratio": 4, "qkv_bias": True}
 _USUAL_SIDE = 224
 
 
@@ -73,42 +70,30 @@ def load_vit_weights(name: str, config: TransformerConfig) -> dict[str, Tensor]:
         weights = {
             "class_token": published["embeddings.cls_token"].flatten() + positions[0],
             "tokenizers.2d.positions": resize_positions(positions[1:].T.reshape(1, -1, side, side), config.grid("2d")),
-            **{
-                f"tokenizers.2d.{end}": published[f"embeddings.patch_embeddings.projection.{end}"]
-                for end in ("weight", "bias")
-            },
+            "tokenizers.2d.weight": published["embeddings.patch_embeddings.projection.weight"],
+            "tokenizers.2d.bias": published["embeddings.patch_embeddings.projection.bias"],
         }
         for n in range(config.depth):
             layer = f"encoder.layer.{n}"
             for end in ("weight", "bias"):
                 parts = [published[f"{layer}.attention.attention.{part}.{end}"] for part in ("query", "key", "value")]
                 weights[f"blocks.{n}.projections.{end}"] = torch.cat(parts)
-                for target, source in (_PARTS[kind] | {"out": "attention.output.dense"}).items():
+                for target, source in zip(_PARTS, _PUBLISHED_PARTS[kind], strict=True):
                     weights[f"blocks.{n}.{target}.{end}"] = published[f"{layer}.{source}.{end}"]
             for branch in range(2):
-                weights[f"blocks.{n}.gains.{branch}"] = published.get(
-                    f"{layer}.layer_scale{branch + 1}.lambda1", torch.ones(config.width)
-                )
+                gains = published.get(f"{layer}.layer_scale{branch + 1}.lambda1", torch.ones(config.width))
+                weights[f"blocks.{n}.gains.{branch}"] = gains
     except (SafetensorError, KeyError) as error:
-        raise InputError(
-            f"{path}: is damaged, or lacks a tensor of its kind of model ({error}). Download it again."
-        ) from error
+        raise InputError(f"{path}: is damaged, or lacks a tensor ({error}). Download it again.") from error
     return weights
 
 
 def _read_config(name: str) -> dict[str, Any]:
     config = read_json(fetch_file(name, "config.json"))
     needed = {"hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size"}
-    if not isinstance(config, dict) or config.get("model_type") not in _PARTS or needed - config.keys():
+    if not isinstance(config, dict) or config.get("model_type") not in _PUBLISHED_PARTS or needed - config.keys():
         raise InputError(f"{name}: is not a ViT or DINOv2 model. Give one, such as facebook/dinov2-small.")
-    supported = {
-        "hidden_act": "gelu",
-        "use_swiglu_ffn": False,
-        "num_channels": 3,
-        "mlp_ratio": 4,
-        "qkv_bias": True,
-        "intermediate_size": 4 * config["hidden_size"],
-    }
+    supported = _SUPPORTED | {"intermediate_size": 4 * config["hidden_size"]}
     for key, value in supported.items():
         if config.get(key, value) != value:
             raise InputError(f"{name}: has {key} {config[key]}, but Segwright's transformer has {value}. Give another.")

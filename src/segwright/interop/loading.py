@@ -1,8 +1,7 @@
 """Open a model of any kind: a run, a cross-validation, an export, or nnU-Net's."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,8 +12,8 @@ from segwright.errors import InputError, format_list
 from segwright.inference.building import average_models
 from segwright.inference.checkpoints import read_model
 from segwright.inference.model import Model
-from segwright.interop.exports.onnx_running import load_onnx
-from segwright.interop.nnunet.folder import find_folder
+from segwright.interop.exports.onnx_files import load_onnx
+from segwright.interop.nnunet.folder import Folds, find_folder
 from segwright.interop.nnunet.model import import_model
 from segwright.interop.stored_models import unpack_model
 from segwright.networks.custom_architecture import Network
@@ -29,7 +28,7 @@ def load_model(
     device: torch.device,
     *,
     checkpoint: str | None = None,
-    folds: Sequence[int | str] | None = None,
+    folds: Folds = None,
     postprocessing: bool = True,
     network: Network | None = None,
 ) -> Model:
@@ -39,7 +38,10 @@ def load_model(
     for given in paths:
         fold_runs = _find_fold_runs(given, folds)
         for path in fold_runs or [given]:
-            model = _load_one(path, device, checkpoint, None if fold_runs else folds, postprocessing, network)
+            try:
+                model = _load_one(path, device, checkpoint, None if fold_runs else folds, postprocessing, network)
+            except (KeyError, TypeError, ValidationError) as error:
+                raise InputError(f"{path}: its plan is damaged, or from a later release. Upgrade Segwright.") from error
             if model.preprocessor.takes_texts and len(paths) > 1:
                 raise InputError(f"{path}: classifies texts, and cannot be part of an ensemble. Give it alone.")
             models.append(model if postprocessing else replace(model, postprocessing=()))
@@ -49,11 +51,10 @@ def load_model(
     return average_models(models, names) if len(models) > 1 else models[0]
 
 
-def _find_fold_runs(path: Path, folds: Sequence[int | str] | None) -> list[Path]:
+def _find_fold_runs(path: Path, folds: Folds) -> list[Path]:
     """Return the chosen runs of a cross-validation, or none for any other model."""
-    runs = {
-        run.name.removeprefix("fold_"): run for run in sorted(path.glob("fold_*")) if any(run.glob("checkpoints/[!.]*"))
-    }
+    trained = [run for run in sorted(path.glob("fold_*")) if any(run.glob("checkpoints/[!.]*"))]
+    runs = {run.name.removeprefix("fold_"): run for run in trained}
     if not runs:
         return []
     chosen = list(map(str, folds or runs))
@@ -66,12 +67,7 @@ def _find_fold_runs(path: Path, folds: Sequence[int | str] | None) -> list[Path]
 
 
 def _load_one(
-    path: Path,
-    device: torch.device,
-    checkpoint: str | None,
-    folds: Sequence[int | str] | None,
-    postprocessing: bool,
-    network: Network | None,
+    path: Path, device: torch.device, checkpoint: str | None, folds: Folds, postprocess: bool, network: Network | None
 ) -> Model:
     ending = path.suffix.lower() if path.is_file() else ""
     if (path / "pretraining.json").exists():
@@ -81,11 +77,10 @@ def _load_one(
     if ending == ".onnx":
         if checkpoint or folds:
             raise InputError(f"{path}: is one model, so no checkpoint or folds can be chosen. Leave them out.")
-        with _explain_damaged_record(path):
-            return load_onnx(path, device)
+        return load_onnx(path, device)
     nnunet_folder = find_folder(path, folds, checkpoint)
     if nnunet_folder:
-        return import_model(nnunet_folder, device, postprocessing=postprocessing)
+        return import_model(nnunet_folder, device, postprocessing=postprocess)
     stored = read_model(path, checkpoint)
     task = stored.record.get("task")
     if folds:
@@ -97,13 +92,4 @@ def _load_one(
             f"{path}: is a model for the task {task}, which this release lacks. "
             "Upgrade Segwright, or install the package that offers the task."
         )
-    with _explain_damaged_record(path):
-        return unpack_model(stored, device, network)
-
-
-@contextmanager
-def _explain_damaged_record(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, ValidationError) as error:
-        raise InputError(f"{path}: its plan is damaged, or is from a later release. Upgrade Segwright.") from error
+    return unpack_model(stored, device, network)

@@ -52,8 +52,6 @@ def unpack_model(stored: Checkpoint, device: torch.device, network: Network | No
         return build_model(stored, device, network)
     model = restore_nnunet_model(record, [stored.group(name).copy for name in member_groups(record["members"])], device)
     model.ensemble.check_weights()
-    return (
-        replace(model, first_stage=unpack_part(record["first_stage"], "first-stage"))
-        if "first_stage" in record
-        else model
-    )
+    if "first_stage" in record:
+        return replace(model, first_stage=unpack_part(record["first_stage"], "first-stage"))
+    return model

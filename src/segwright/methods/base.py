@@ -1,19 +1,24 @@
-"""The base class of methods, and the `Setup` that they change before the loop starts."""
+"""The base class of methods, the `Setup` that they change before the loop starts, and the list of built-in ones."""
 
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar
 
+from pydantic.alias_generators import to_snake
 from torch import Tensor, nn
 
 from segwright.choices import Choices
 from segwright.config import Config
 from segwright.engine.hardware import channels_last
-from segwright.engine.loop import Plugin
+from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
 from segwright.networks.dendrites import Site
-from segwright.networks.outputs import list_outputs
+from segwright.networks.modules import list_outputs
 from segwright.sampling.batch import Batch, Stream
 from segwright.sampling.patches import PatchStream
 
@@ -92,7 +97,7 @@ class Method(Config):
 
     enabled: bool = False
     apply_order: ClassVar[int] = 0
-    """Built-in methods apply from the lowest to the highest, and then other packages'."""
+    """Built-in methods apply from the lowest, and then other packages'. Their name is their class's, in snake case."""
     changes_network: ClassVar[bool] = False
     """Whether it rebuilds the network during a run, which then cannot be compiled."""
     validations: ClassVar[int] = 0
@@ -102,11 +107,8 @@ class Method(Config):
     """A budget that buys fewer steps is refused."""
     excludes: ClassVar[Mapping[str, str]] = {}
     """The sections of the plan that it cannot go with, and why."""
-
-    @property
-    def role(self) -> str | None:
-        """What it does that only one method of a run can do."""
-        return None
+    role: ClassVar[str] = ""
+    """What it does that only one method of a run can do."""
 
     def cost_factors(self) -> CostFactors:
         """Return what the method adds to the network's cost, for the planner."""
@@ -118,6 +120,20 @@ class Method(Config):
     def applied(self, setup: Setup) -> Setup:
         """Return the setup as the method changes it."""
         raise NotImplementedError
+
+
+class MethodPlugin(Plugin):
+    """A built-in method's plug-in, whose state is saved under the method's name."""
+
+    def __init__(self, config: Any, setup: Setup) -> None:
+        super().__init__()
+        self.name = to_snake(type(config).__name__)
+        self.config = config
+        self.setup = setup
+
+    def finish(self, loop: Loop) -> None:
+        if self.tensors:  # they are the weights of the final model
+            loop.model.load_state_dict(self.tensors)
 
 
 def find_conflict(methods: Mapping[str, Method]) -> str | None:
@@ -136,3 +152,12 @@ def find_conflict(methods: Mapping[str, Method]) -> str | None:
 
 class Observer(Config):
     """A section of the plan that changes no weight, and so may differ when a run resumes."""
+
+
+@cache
+def built_in_methods() -> dict[str, type[Method]]:
+    """Return each built-in method by name, in the order in which they apply: each here with an `apply_order`."""
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    values = [value for module in modules for value in vars(import_module(f"{__package__}.{module.name}")).values()]
+    methods = [value for value in values if isinstance(value, type) and issubclass(value, Method) and value.apply_order]
+    return {to_snake(method.__name__): method for method in sorted(methods, key=lambda method: method.apply_order)}

@@ -9,21 +9,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveInt
-from torch import nn
 
 from segwright.choices import Choices
 from segwright.engine.hardware import autocast
-from segwright.engine.loop import Loop, Plugin
+from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report, Restart, Stop
 from segwright.methods.base import CostFactors, Method, Setup
-from segwright.methods.monitoring import MetricMonitor, MonitorConfig
-from segwright.networks.dendrite_sites import find_sites, select_modules
-from segwright.networks.dendrites import MAX_DENDRITES, Activation, Site
+from segwright.methods.monitoring import SCORE, MonitorConfig, MonitoringPlugin
+from segwright.networks.dendrites import MAX_DENDRITES, Activation, Site, find_sites, select_modules
+from segwright.networks.modules import count_parameters
 
 _MARGINS = (1e-3, 1e-4)
 _LEAST_GAIN = 1e-5
 _PLANNED_CYCLES = 3
-_MOST_FAILURES = 2
 
 
 class Dendrites(Method, MonitorConfig):
@@ -75,20 +73,16 @@ def is_gain(score: float, best: float | None, dendrites: int) -> bool:
     return best is None or score - best > max(_LEAST_GAIN, margin * abs(score))
 
 
-class _GrowthPlugin(Plugin):
+class _GrowthPlugin(MonitoringPlugin):
     """`tensors` are the best weights so far. In `state`, `count` is the dendrites gained, and `kept` the best's."""
 
-    name = "dendrites"
-
     def __init__(self, config: Dendrites, setup: Setup) -> None:
-        super().__init__()
+        super().__init__(config, setup)
         self.state.update(count=0, kept=0, best=None, failures=0, next="begin")
-        self._config = config
-        self._setup = setup
-        self._watcher = MetricMonitor(config, self.name, setup.metrics, self.state)
-        self._names = select_modules(setup.network, config.modules, config.exclude)
-        self._parameters = _count_parameters(setup.network)
-        self._module_parameters = {name: _count_parameters(setup.network.get_submodule(name)) for name in self._names}
+        self._cycle = min(config.longest / setup.validations, 1)  # the longest, as a share of the run
+        names = select_modules(setup.network, config.modules, config.exclude)
+        self._parameters = count_parameters(setup.network)
+        self._module_parameters = {name: count_parameters(setup.network.get_submodule(name)) for name in names}
 
     def restart(self, loop: Loop) -> Restart | None:
         state = self.state
@@ -101,35 +95,32 @@ class _GrowthPlugin(Plugin):
             state["sites"] = [site.model_dump() for site in self._find_sites(loop)]
         elif action == "end":  # a larger budget has been given
             state["failures"] = 0
-        count = 0 if action == "begin" else state["kept"] + (not self._limit(self.state["kept"]))
+        count = 0 if action == "begin" else state["kept"] + (not self._limit(state["kept"]))
         state.update(next=None, count=count, running=None, cycle_best=None, wait=0, has_won=False)
         state["until"] = self._end_of_cycle(loop)
         return replace(self._restart_from_best(count) if action != "begin" else Restart(), until=state["until"])
 
     def after_step(self, loop: Loop, report: Report) -> Stop | None:
         state = self.state
-        value = self._watcher.value(report)
+        value = self.read_value(report)
         if "validation" not in report.measured:
             return None
-        report.measured["parameters"] = _count_parameters(loop.model)
+        report.measured["parameters"] = count_parameters(loop.model)
         self._record_score(loop, None if value is None else -value)
-        if state["best"] == 0 and self._watcher.is_score:  # there is nothing yet to stall or to fail
+        if state["best"] == 0 and self.monitored == SCORE:  # nothing is learnt yet, so nothing can stall or fail
             state.update(wait=0, has_won=True)
             self._keep_weights(loop)
         has_time = loop.progress < 1 - self._cycle / 2
-        has_stalled = has_time and state["wait"] >= self._config.patience
+        has_stalled = has_time and state["wait"] >= self.config.patience
         if not has_stalled and loop.progress < state["until"] - 1e-9:
             return None
         state["failures"] = 0 if state["has_won"] else state["failures"] + 1
-        reason = self._stop_reason(loop)
+        reason = self._limit(state["kept"]) or ("the budget is spent" if loop.progress >= 1 else None)
+        if state["failures"] >= 2:
+            reason = "two cycles in a row brought no gain"
         state["next"] = "end" if reason else "grow"
-        outlook = self._describe_end(reason) if reason else self._describe_restart()
-        report.log_event(f"Step {loop.step}: {self._describe_cycle()} {outlook}")
+        report.log_event(f"Step {loop.step}: {self._describe_cycle()} {self._describe_outlook(reason)}")
         return Stop(reason) if reason and loop.progress < 1 else None
-
-    def finish(self, loop: Loop) -> None:
-        if self.tensors:
-            loop.model.load_state_dict(self.tensors)
 
     def _record_score(self, loop: Loop, score: float | None) -> None:
         """Take in a score, of which higher is better. The first validation is the best so far, even without one."""
@@ -137,7 +128,7 @@ class _GrowthPlugin(Plugin):
         state["wait"] += 1
         if score is not None:
             before = score if state["running"] is None else state["running"]
-            score = state["running"] = before + (score - before) / self._config.smoothing
+            score = state["running"] = before + (score - before) / self.config.smoothing
             if is_gain(score, state["cycle_best"], state["count"]):
                 state.update(cycle_best=score, wait=0)
         if not self.tensors or (score is not None and is_gain(score, state["best"], state["count"])):
@@ -148,72 +139,58 @@ class _GrowthPlugin(Plugin):
         self.state.update(kept=self.state["count"], step=loop.step)
         self.tensors = {name: x.to("cpu", copy=True) for name, x in loop.model.state_dict().items()}
 
-    def _stop_reason(self, loop: Loop) -> str | None:
-        if self.state["failures"] >= _MOST_FAILURES:
-            return "two cycles in a row brought no gain"
-        return self._limit(self.state["kept"]) or ("the budget is spent" if loop.progress >= 1 else None)
-
     def _limit(self, count: int) -> str | None:
         """Return the limit that forbids one dendrite more than `count`, if there is one."""
-        config = self._config
         sites = self.state["sites"]
-        if count >= config.most or any(site["count"] + count >= MAX_DENDRITES for site in sites):
+        if count >= self.config.most or any(site["count"] + count >= MAX_DENDRITES for site in sites):
             return "dendrites.most is reached"
         size = self._parameters + sum(
             self._module_parameters[site["name"]] + (site["count"] + k) * site["channels"]
             for site in sites
             for k in range(1, count + 2)
         )
-        return "dendrites.most_parameters is reached" if size > (config.most_parameters or size) else None
-
-    @property
-    def _cycle(self) -> float:
-        """The longest cycle, as a share of the run."""
-        return min(self._config.longest / self._setup.validations, 1)
+        return "dendrites.most_parameters is reached" if size > (self.config.most_parameters or size) else None
 
     def _end_of_cycle(self, loop: Loop) -> float:
         """Return the progress of the cycle's last validation. The last cycle takes what is too little for another."""
-        end = int(loop.progress * self._setup.validations + 1e-9) / self._setup.validations + self._cycle
+        end = int(loop.progress * self.setup.validations + 1e-9) / self.setup.validations + self._cycle
         return 1.0 if end > 1 - self._cycle / 2 or self._limit(self.state["count"]) else end
 
     def _find_sites(self, loop: Loop) -> list[Site]:
         """Return the modules that can grow, each with the dendrites that it had when the run began."""
         batch = loop.phases[0].stream.batch(0, loop.ranks.rank, loop.ranks.world)
         with loop.observing(), autocast(loop.device, loop.precision):
-            found = find_sites(loop.model, self._names, lambda: self._setup.outputs(batch))
-        earlier = {site.name: site for site in self._setup.grown}
-        return [earlier.get(s.name, s.model_copy(update={"activation": self._config.activation})) for s in found]
+            found = find_sites(loop.model, list(self._module_parameters), lambda: self.setup.outputs(batch))
+        earlier = {site.name: site for site in self.setup.grown}
+        return [earlier.get(s.name, s.model_copy(update={"activation": self.config.activation})) for s in found]
 
     def _restart_from_best(self, count: int) -> Restart:
         """Return a restart from the best weights, with that many dendrites. Those that the weights lack are new."""
         self.state["count"] = count
-        grown: dict[str, Any] = {site.name: site.model_dump() for site in self._setup.grown}
+        grown: dict[str, Any] = {site.name: site.model_dump() for site in self.setup.grown}
         grown |= {site["name"]: site | {"count": site["count"] + count} for site in self.state["sites"]}
-        return Restart(structure={"grown": list(grown.values())} if self._config.grow else {}, weights=self.tensors)
+        return Restart(structure={"grown": list(grown.values())} if self.config.grow else {}, weights=self.tensors)
 
     def _describe_cycle(self) -> str:
         state = self.state
-        monitor = self._config.monitor
-        cycle = f"the cycle with {state['count']} {'dendrite' if self._config.grow else 'restart'}(s)"
-        ended = "has stalled" if state["wait"] >= self._config.patience else "is over"
-        best = self._watcher.format(state["best"] and -state["best"])
+        cycle = f"the cycle with {state['count']} {'dendrite' if self.config.grow else 'restart'}(s)"
+        ended = "has stalled" if state["wait"] >= self.config.patience else "is over"
+        best = self._format(state["best"])
         if state["has_won"]:
-            return f"{cycle} {ended}, and has the best {monitor} so far, {best}."
-        latest = self._watcher.format(state["cycle_best"] and -state["cycle_best"])
-        return f"{cycle} {ended}. Its {monitor} of {latest} is no gain on {best}, so it is undone."
+            return f"{cycle} {ended}, and has the best {self.config.monitor} so far, {best}."
+        latest = self._format(state["cycle_best"])
+        return f"{cycle} {ended}. Its {self.config.monitor} of {latest} is no gain on {best}, so it is undone."
 
-    def _describe_restart(self) -> str:
-        growth = f"and {len(self.state['sites'])} modules grow a dendrite" if self._config.grow else "with no growth"
-        return f"The run restarts from the weights of step {self.state['step']}, {growth}."
+    def _format(self, score: float | None) -> str:
+        return "none" if score is None else f"{-self.sign * score:z.4f}"
 
-    def _describe_end(self, reason: str) -> str:
+    def _describe_outlook(self, reason: str | None) -> str:
         state = self.state
+        if not reason:
+            growth = f"and {len(state['sites'])} modules grow a dendrite" if self.config.grow else "with no growth"
+            return f"The run restarts from the weights of step {state['step']}, {growth}."
         result = f"{state['kept']} new dendrite(s) on each of {len(state['sites'])} modules"
-        if not (state["kept"] and self._config.grow):
+        if not (state["kept"] and self.config.grow):
             cause = "no growth did better" if state["count"] else "none was tried"
-            result = f"no new dendrite, since {cause if self._config.grow else 'dendrites.grow is false'}"
+            result = f"no new dendrite, since {cause if self.config.grow else 'dendrites.grow is false'}"
         return f"The run ends, as {reason}. The model is that of step {state['step']}, with {result}."
-
-
-def _count_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from segwright.engine.frequency import Frequency
-from segwright.engine.loop import Loop, Plugin
+from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report
 from segwright.errors import InputError, format_list
-from segwright.methods.base import Method, Observer, Setup
+from segwright.methods.base import Method, MethodPlugin, Observer, Setup
 
 _SAMPLES = 20000
 log = logging.getLogger(__name__)
@@ -29,12 +29,11 @@ class GradientMonitor(Method, Observer, Frequency):
 
     def applied(self, setup: Setup) -> Setup:
         known = _trainable_layers(setup.network)
-        unknown = [name for name in self.layers if name not in known]
-        if unknown:
-            raise InputError(
-                f"gradient_monitor.layers: there is no layer {unknown[0]}. Give some of {format_list(known, 40)}."
-            )
-        return replace(setup, plugins=(*setup.plugins, GradientMonitorPlugin(self, setup.epoch)))
+        for name in self.layers:
+            if name not in known:
+                choice = format_list(known, 40)
+                raise InputError(f"gradient_monitor.layers: there is no layer {name}. Give some of {choice}.")
+        return replace(setup, plugins=(*setup.plugins, _GradientPlugin(self, setup)))
 
     def is_reporting(self, step: int, epoch: int) -> bool:
         """Return whether it reports at the step with that index."""
@@ -49,15 +48,11 @@ def log_mean_gradients(gradients: Mapping[str, Tensor | None], step: int) -> dic
     return means
 
 
-class GradientMonitorPlugin(Plugin):
+class _GradientPlugin(MethodPlugin):
     """Measures the gradients. It finds the first and last layers from the first forward pass that it sees."""
 
-    name = "gradient_monitor"
-
-    def __init__(self, config: GradientMonitor, epoch: int) -> None:
-        super().__init__()
-        self._config = config
-        self._epoch = epoch
+    def __init__(self, config: GradientMonitor, setup: Setup) -> None:
+        super().__init__(config, setup)
         self._is_due = False
         self._layers: dict[str, nn.Module] = {}
         self._watched: list[str] = []
@@ -66,16 +61,14 @@ class GradientMonitorPlugin(Plugin):
         self._gradients: dict[str, Tensor] = {}
 
     def before_step(self, loop: Loop) -> None:
-        self._is_due = self._config.is_reporting(loop.step, self._epoch)
+        self._is_due = self.config.is_reporting(loop.step, self.setup.epoch)
         if not self._is_due:
             return
         layers = _trainable_layers(loop.model)
         if layers != self._layers:  # the network is new, or has changed
             self._layers = layers
             self._watched = []
-            self._hooks = [
-                layer.register_forward_hook(partial(self._record_output, name)) for name, layer in layers.items()
-            ]
+            self._hooks = [layers[name].register_forward_hook(partial(self._record_output, name)) for name in layers]
 
     def before_update(self, loop: Loop, scale: float) -> None:
         if not self._is_due:
@@ -85,7 +78,7 @@ class GradientMonitorPlugin(Plugin):
                 hook.remove()
             order = list(self._output_nodes or self._layers)  # a compiled network calls no hooks
             last = _final_layers(self._output_nodes) or order[-1:]
-            named = [name for name in self._config.layers if name in self._layers]  # a search drops most of its layers
+            named = [name for name in self.config.layers if name in self._layers]  # a search drops most of its layers
             self._watched = list(dict.fromkeys([order[0], *last, *named]))
             self._output_nodes = {}
         for name in self._watched:
@@ -97,29 +90,27 @@ class GradientMonitorPlugin(Plugin):
         if not self._is_due:
             return
         means = log_mean_gradients({name: self._gradients.get(name) for name in self._watched}, loop.step)
-        finite = {name: gradient for name, gradient in self._gradients.items() if means[name] is not None}
         report.measured["gradients"] = means
-        self._gradients = {}
-        if not self._config.histograms:
-            return
         for name in self._watched:
-            weight = self._layers[name].get_parameter("weight").detach().abs()
-            for kind, values in (("weights", weight), ("gradients", finite.get(name))):
-                if values is not None:
-                    report.histograms[f"{kind}/{name}"] = values.flatten()[:: values.numel() // _SAMPLES + 1].cpu()
+            gradient = self._gradients.pop(name, None)
+            if self.config.histograms:
+                report.histograms[f"weights/{name}"] = _sample(self._layers[name].get_parameter("weight"))
+                if gradient is not None and means[name] is not None:
+                    report.histograms[f"gradients/{name}"] = _sample(gradient)
 
     def _record_output(self, name: str, layer: nn.Module, inputs: object, output: Any) -> None:
         self._output_nodes[name] = getattr(output, "grad_fn", None)
 
 
+def _sample(values: Tensor) -> Tensor:
+    return values.detach().flatten()[:: values.numel() // _SAMPLES + 1].abs().cpu()
+
+
 def _trainable_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules with a trainable kernel or matrix, by name."""
-    layers = {}
-    for name, module in model.named_modules():
-        weight = dict(module.named_parameters(recurse=False)).get("weight")
-        if weight is not None and weight.ndim > 1 and weight.requires_grad:
-            layers[name] = module
-    return layers
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    kernels = {name for name, weight in weights.items() if weight.ndim > 1 and weight.requires_grad}
+    return {name: module for name, module in model.named_modules() if f"{name}.weight".lstrip(".") in kernels}
 
 
 def _final_layers(outputs: dict[str, Any]) -> Sequence[str]:

@@ -15,20 +15,20 @@ from torch import Tensor, nn
 
 from segwright.choices import Choices
 from segwright.engine.hardware import TYPES, channels_last
-from segwright.engine.loop import Loop, Plugin
+from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.engine.probe import time_layer
 from segwright.engine.protocols import Phase, Report, Restart
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term, ratio
 from segwright.errors import InputError
-from segwright.methods.base import CostFactors, Method, Setup
-from segwright.networks.cells import ALPHA_PREFIX, CELLS, MOST_NODES, CellNet, Cells, discretise
-from segwright.networks.structure import CELLS_COST
+from segwright.methods.base import CostFactors, Method, MethodPlugin, Setup
+from segwright.networks.cells import CELLS, CellNet, discretise
+from segwright.networks.modules import count_flops, record_calls
+from segwright.networks.structure import CELLS_COST, MOST_NODES
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
-from segwright.volumes.box import Shape
 
 log = logging.getLogger(__name__)
 _LOGGED_TIMES = 50
@@ -74,51 +74,50 @@ class Search(Method):
         return replace(setup, plugins=(*setup.plugins, plugin), phases=(*setup.phases, plugin.phases))
 
 
-class _SearchPlugin(Plugin):
-    name = "search"
+class _SearchPlugin(MethodPlugin):
+    config: Search
 
     def __init__(self, config: Search, setup: Setup) -> None:
-        super().__init__()
+        super().__init__(config, setup)
         assert isinstance(setup.network, CellNet)
-        self._config = config
         self._network = setup.network
-        self._is_timed = setup.is_timed
         self._prior = {"head.bias": self._network.state_dict()["head.bias"].clone()}
 
     def phases(self, setup: Setup, phases: Sequence[Phase], stream: PatchStream) -> list[Phase]:
         """Add the search's phases: a step trains the mixing weights on half the cases, then the rest on the others."""
         (main,) = phases
         network = self._network
-        config = self._config
-        if len(stream.examples) < 2 and config.share:
+        if len(stream.examples) < 2 and self.config.share:
             raise InputError("search splits the training cases in two, and there is one. Give more, or leave it out.")
         self._patch = stream.patch
+        # Half the side, since a step runs every candidate twice. The deepest stage keeps two voxels.
+        axes = zip(stream.patch, network.architecture.divisor, strict=True)
+        small_patch = tuple(min(max(length // 2 // step, 2) * step, length) for length, step in axes)
         shuffled = [stream.examples[n] for n in generator(setup.seed, "halves").permutation(len(stream.examples))]
 
         def half_phase(name: str, first: int) -> Phase:
-            half = replace(stream, examples=shuffled[first::2], patch=self._small_patch, purpose=name)
+            half = replace(stream, examples=shuffled[first::2], patch=small_patch, purpose=name)
             return replace(main, name=name, stream=setup.wrap_stream(half), is_active=lambda: network.is_mixed)
 
         def penalised_objective(model: nn.Module, batch: Batch) -> dict[str, Term]:
             expected = sum(shares @ network.costs.get_buffer(key) for key, shares in network.shares().items())
             sums = torch.stack([expected.float(), torch.ones((), device=expected.device)])  # type: ignore[union-attr]
-            return {**main.objective(model, batch), "cost": Term(sums, ratio, config.cost_weight)}
+            return {**main.objective(model, batch), "cost": Term(sums, ratio, self.config.cost_weight)}
 
         architecture = replace(
             half_phase("architecture", 1),
-            objective=penalised_objective if config.cost_weight else main.objective,
-            optimizer=config.optimizer(),
+            objective=penalised_objective if self.config.cost_weight else main.objective,
+            optimizer=self.config.optimizer(),
             schedule=Schedule(name="constant", warmup=0),
-            trains=lambda name: name.startswith(ALPHA_PREFIX),
-            start=config.warmup * config.share,
+            trains=lambda name: name.startswith("alphas."),
+            start=self.config.warmup * self.config.share,
         )
-        weights = replace(half_phase("search", 0), trains=lambda name: not name.startswith(ALPHA_PREFIX))
+        weights = replace(half_phase("search", 0), trains=lambda name: not name.startswith("alphas."))
         return [replace(main, is_active=lambda: not network.is_mixed), architecture, weights]
 
     def restart(self, loop: Loop) -> Restart | None:
-        config = self._config
-        if not loop.step and config.share:
-            return Restart(weights=self._costs(loop) if config.cost_weight else {}, until=config.share)
+        if not loop.step and self.config.share:
+            return Restart(weights=self._costs(loop) if self.config.cost_weight else {}, until=self.config.share)
         if not loop.step:
             rng = generator(loop.seed, "cells")
             alphas = self._network.alphas
@@ -128,13 +127,11 @@ class _SearchPlugin(Plugin):
         return None
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        config = self._config
-        if not config.share and loop.step == 1:
-            drawn = describe_cells(Cells(**self.state["cells"]))
-            report.log_event(f"Nothing is searched, and the cells are random. {drawn}")
+        if not self.config.share and loop.step == 1:
+            report.log_event(f"Nothing is searched, and the cells are random. {self._describe_cells()}")
         if not self._network.is_mixed:
             return
-        stretch = math.floor(_LOGGED_TIMES * loop.progress / config.share)
+        stretch = math.floor(_LOGGED_TIMES * loop.progress / self.config.share)
         if stretch == self.state.get("stretch"):
             return
         self.state["stretch"] = stretch
@@ -142,30 +139,30 @@ class _SearchPlugin(Plugin):
         entropies = {cell: fmean(entropy(shares[key]) for key in shares if key.startswith(cell)) for cell in CELLS}
         report.measured["search"] = {"entropy": entropies}
         if stretch >= _LOGGED_TIMES:
-            found = describe_cells(self._choose(shares))
+            self._choose(shares)
+            found = self._describe_cells()
             report.log_event(f"Step {loop.step}: the search is over, and its network trains from scratch. {found}")
 
     def finish(self, loop: Loop) -> None:
         if self._network.is_mixed:
             log.warning("The run ended before the search did, so its model still mixes every operation.")
 
-    @property
-    def _small_patch(self) -> Shape:
-        """A patch of half the side, since a step runs every candidate twice. The deepest stage keeps two voxels."""
-        pairs = zip(self._patch, self._network.config.divisor, strict=True)
-        return tuple(min(max(length // 2 // step, 2) * step, length) for length, step in pairs)
+    def _choose(self, shares: Mapping[str, Sequence[float]]) -> None:
+        self.state["cells"] = discretise(shares, self.config.nodes).model_dump(mode="json")
 
-    def _choose(self, shares: Mapping[str, Sequence[float]]) -> Cells:
-        cells = discretise(shares, self._config.nodes, zero=self._config.zero)
-        self.state["cells"] = cells.model_dump(mode="json")
-        return cells
+    def _describe_cells(self) -> str:
+        sentences = []
+        for cell in CELLS:
+            nodes = (" + ".join(f"{name}({source})" for name, source in node) for node in self.state["cells"][cell])
+            sentences.append(f"{cell.capitalize()}: {'; '.join(nodes)}.")
+        return " ".join(sentences)
 
     def _costs(self, loop: Loop) -> dict[str, Tensor]:
         """Return the relative cost of each edge's candidates, summed over the cells, on a full patch."""
         costs = {key: torch.zeros(len(alpha)) for key, alpha in self._network.alphas.items()}
         known: dict[object, float] = {}
-        cost = partial(time_layer, precision=loop.precision, tries=2) if self._is_timed else count_cost
-        dtype = TYPES[loop.precision] if self._is_timed else torch.float32
+        cost = partial(time_layer, precision=loop.precision, tries=2) if self.setup.is_timed else count_cost
+        dtype = TYPES[loop.precision] if self.setup.is_timed else torch.float32
         for key, shape, operations in self._network.mixed_edges(self._patch):
             for index, operation in enumerate(operations):
                 signature = (shape, repr(operation), index)
@@ -179,29 +176,13 @@ class _SearchPlugin(Plugin):
 
 def count_cost(operation: nn.Module, x: Tensor) -> float:
     """Return the operations of a module's convolutions, plus a price for each value that any layer puts out."""
-    counts: list[float] = []
-
-    def count(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        counts.append(_FLOPS_PER_VALUE * output.numel() * (output is not inputs[0]))
-        if isinstance(layer, nn.modules.conv._ConvNd):
-            counts.append(2 * layer.weight.numel() * (inputs[0] if layer.transposed else output)[0, 0].numel())
-
-    hooks = [layer.register_forward_hook(count) for layer in operation.modules() if not any(layer.children())]
-    with torch.no_grad():
-        operation(x)
-    for hook in hooks:
-        hook.remove()
-    return sum(counts)
+    layers = [layer for layer in operation.modules() if not any(layer.children())]
+    calls = record_calls(layers, lambda: operation(x))
+    values = sum(output.numel() for _, inputs, output in calls if output is not inputs[0])
+    flops = sum(count_flops(*call) for call in calls if isinstance(call[0], nn.modules.conv._ConvNd))
+    return flops + _FLOPS_PER_VALUE * values
 
 
 def entropy(shares: Sequence[float]) -> float:
     """Return the entropy of a distribution, from 0 to 1."""
     return -sum(share * math.log(share, len(shares)) for share in shares if share)
-
-
-def describe_cells(cells: Cells) -> str:
-    """Return the cells as one line of text."""
-    return " ".join(
-        f"{cell.capitalize()}: {'; '.join(' + '.join(f'{name}({source})' for name, source in node) for node in nodes)}."
-        for cell, nodes in cells
-    )

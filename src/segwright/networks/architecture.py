@@ -11,14 +11,11 @@ from segwright.choices import flatten_section
 from segwright.engine.hardware import Precision
 from segwright.errors import format_list
 from segwright.networks.blocks import EXPANSION
-from segwright.networks.cost import Cost, unet_cost
 from segwright.networks.dendrites import Site, grow_dendrites
-from segwright.networks.freezing import freeze
+from segwright.networks.modules import Cost
 from segwright.networks.structure import Structure
-from segwright.networks.unet import Classifier, UNet, UNetConfig
+from segwright.networks.unet import Classifier, UNet, UNetConfig, unet_cost
 from segwright.volumes.box import Shape
-
-_FULL_SIZE_ACTIVATIONS = 5  # the skip, the upsampled features, both joined, and the result
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,8 @@ class Head:
 class Architecture:
     """A network without weights: how to build it, what it costs, and which inputs it takes.
 
-    This class is the U-Net. Every other architecture has a U-Net's stages too, and overrides what differs.
+    This class is the U-Net. Every other architecture has a U-Net's stages too, and overrides what differs, chiefly
+    `_build_plain` and `_plain_cost`, which leave out dendrites.
     """
 
     network: UNetConfig
@@ -51,8 +49,6 @@ class Architecture:
     """Whether it must predict in windows of the training patch's size."""
     learns_positions: ClassVar[bool] = False
     """Whether it learns what lies where, so that mirroring an upright image would mislead it."""
-    adjustable_settings: ClassVar[tuple[str, ...]] = ("network.dropout",)
-    """The keys of `kept_settings` that change no weight's shape, so that a run with `--init` may set them."""
 
     @property
     def divisor(self) -> Shape:
@@ -71,10 +67,10 @@ class Architecture:
     def activations_per_voxel(self) -> float:
         """The most values that prediction holds at once, for each voxel of a window."""
         width = self.network.widths[0]
-        copies = _FULL_SIZE_ACTIVATIONS + 2 * max(self.head.decoders - 1, 0) + (EXPANSION if self.network.mobile else 0)
+        # Five are the skip, the upsampled features, both joined, and the result.
+        copies = 5 + 2 * max(self.head.decoders - 1, 0) + (EXPANSION if self.network.mobile else 0)
         values: float = copies * width + 3 * self.channels
-        # A cell holds its nodes, a module its dendrites, and the head its whole output.
-        if self.structure != Structure():
+        if self.structure != Structure():  # a cell holds its nodes, a module its dendrites, the head its whole output
             values += 2 * self.structure.cost * (width + self.head.outputs)
         return values
 
@@ -110,18 +106,11 @@ class Architecture:
     def load_pretrained(self, network: nn.Module) -> None:
         """Load published weights, if there are any, into a network that is about to train from scratch."""
 
-    def load_plain(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        """Return the trained network with its layers unchanged, on the CPU in single precision."""
+    def load(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        """Return the trained network, on the CPU in single precision. The weights must hold no side heads."""
         network = self.build_empty()
-        used = {name: tensor for name, tensor in weights.items() if not name.startswith("side_head.")}
-        network.load_state_dict(used, assign=True)
+        network.load_state_dict(weights, assign=not self.is_custom)  # the user's parameters may be tied
         return network.cpu().float().eval().requires_grad_(False)
-
-    def load_for_prediction(
-        self, weights: Mapping[str, Tensor], device: torch.device, precision: Precision, batch_statistics: bool = False
-    ) -> nn.Module:
-        """Return the trained network in its fastest form. `freeze` explains the arguments."""
-        return freeze(self.load_plain(weights), device, precision, batch_statistics=batch_statistics)
 
     def kept_settings(self) -> dict[str, Any]:
         """Return the settings that a run must have to start from this network's weights, by dotted key."""
@@ -133,7 +122,6 @@ class Architecture:
         return site.name.partition(".")[0] in ("head", "side_head")
 
     def _build_plain(self) -> nn.Module:
-        """Return a new network without dendrites."""
         if self.head.build:
             return self.head.build(self._build_unet)
         unet = self._build_unet(self.head.outputs)
@@ -145,7 +133,6 @@ class Architecture:
         return UNet(self.network, self.channels, outputs)
 
     def _plain_cost(self, patch: Shape) -> Cost:
-        """Return the cost without cells or dendrites."""
         return unet_cost(self.network, self.channels, self.head.outputs, patch, self.head.decoders)
 
 

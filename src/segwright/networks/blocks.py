@@ -22,14 +22,9 @@ class Style:
     bias: bool = False
 
 
-def conv_type(dims: int) -> Any:
-    """Return the class of a convolution with that many axes."""
-    return nn.Conv2d if dims == 2 else nn.Conv3d
-
-
-def transposed_conv_type(dims: int) -> Any:
-    """Return the class of a transposed convolution with that many axes."""
-    return nn.ConvTranspose2d if dims == 2 else nn.ConvTranspose3d
+def layer_type(name: str, dims: int) -> Any:
+    """Return PyTorch's class for that many axes, such as `nn.Conv3d` for `Conv` and 3."""
+    return getattr(nn, f"{name}{dims}d")
 
 
 class ConvBlock(nn.Module):
@@ -50,7 +45,7 @@ class ConvBlock(nn.Module):
     ) -> None:
         super().__init__()
         dims = len(kernel)
-        layer = transposed_conv_type(dims) if transposed else conv_type(dims)
+        layer = layer_type("ConvTranspose" if transposed else "Conv", dims)
         options = {"output_padding": tuple(step - 1 for step in stride)} if transposed else {}
         padding = tuple(dilation * (k // 2) for k in kernel)
         self.conv = layer(
@@ -58,9 +53,9 @@ class ConvBlock(nn.Module):
         )
         self.norm: nn.Module = nn.Identity()
         if style.norm == "batch":
-            self.norm = (nn.BatchNorm2d if dims == 2 else nn.BatchNorm3d)(width)
+            self.norm = layer_type("BatchNorm", dims)(width)
         elif style.norm == "instance":  # not GroupNorm: channels-last, it loses precision on large, flat patches
-            self.norm = (nn.InstanceNorm2d if dims == 2 else nn.InstanceNorm3d)(width, affine=True)
+            self.norm = layer_type("InstanceNorm", dims)(width, affine=True)
         elif style.norm == "group":
             self.norm = nn.GroupNorm(1 if width % _CHANNELS_PER_GROUP else width // _CHANNELS_PER_GROUP, width)
         self.leak = style.leak if act else None
@@ -80,7 +75,7 @@ class ResidualBlock(nn.Module):
         self.second = ConvBlock(width, width, kernel, ones, style, act=False)
         self.shortcut = nn.Sequential()
         if stride != ones:
-            self.shortcut.append((nn.AvgPool2d if len(kernel) == 2 else nn.AvgPool3d)(stride))  # type: ignore[arg-type]
+            self.shortcut.append(layer_type("AvgPool", len(kernel))(stride))
         if channels != width:
             self.shortcut.append(ConvBlock(channels, width, ones, ones, replace(style, bias=False), act=False))
         self.leak = style.leak

@@ -1,60 +1,43 @@
 """A U-Net of cells. While it is searched, each edge is a weighted mix of operations; afterwards, one operation."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
-from typing import Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
-from pydantic import NonNegativeInt, model_validator
 from torch import Tensor, nn
+from torch.nn import functional
 
-from segwright.config import Config
-from segwright.networks.blocks import ConvBlock, conv_type
-from segwright.networks.candidates import CANDIDATES, STYLE, EdgeKind, Operation, build_operation, candidates
-from segwright.networks.unet import UNetConfig
+from segwright.choices import flatten_section
+from segwright.errors import InputError
+from segwright.networks.architecture import Architecture
+from segwright.networks.blocks import ConvBlock, Style, layer_type
+from segwright.networks.structure import CANDIDATES, Cells, EdgeKind, Node, Operation, edge_kind
+from segwright.networks.unet import Stages, UNetConfig
 from segwright.volumes.box import Shape
 
 CELLS = ("down", "up")
-ALPHA_PREFIX = "alphas."
-"""How the names of the mixing weights begin."""
-MOST_NODES = 6
-_KEPT_EDGES = 2
-
-Node = tuple[tuple[Operation, NonNegativeInt], ...]
-"""The operation and the source of each edge that it sums. Sources 0 and 1 are the inputs, and 2 is the first node."""
+_STYLE = Style("group")
 
 
-class Cells(Config):
-    """The section `cells`. Its nodes, if any, replace the U-Net's blocks, and `network` gives only the sizes."""
+@dataclass(frozen=True, kw_only=True)
+class CellArchitecture(Architecture):
+    """A network of the cells in `structure`. Until a search with these settings has found them, it mixes all."""
 
-    down: tuple[Node, ...] = ()
-    up: tuple[Node, ...] = ()
+    nodes: int = 3
+    zero: bool = False
 
-    @model_validator(mode="after")
-    def _check_edges(self) -> Self:
-        if len(self.down) != len(self.up) or len(self.down) > MOST_NODES:
-            raise ValueError(f"down and up need the same number of nodes, at most {MOST_NODES}")
-        for cell, nodes in self:
-            for index, node in enumerate(nodes):
-                if not 0 < len(node) <= index + 2 or any(source > index + 1 for _, source in node):
-                    raise ValueError(f"node {index + 2} of {cell} needs edges, from the sources 0 to {index + 1}")
-                for name, source in node:
-                    known = CANDIDATES[edge_kind(cell, source)]
-                    if name not in known:
-                        raise ValueError(f"in {cell}, an edge from {source} is one of {', '.join(known)}, not {name}")
-        return self
+    role = "The stages and widths of the network of cells."
 
+    def _build_plain(self) -> nn.Module:
+        return CellNet(self)
 
-def edge_kind(cell: str, source: int) -> EdgeKind:
-    """Return how an edge resizes. Both inputs of a down cell are finer, and the second of an up cell is coarser."""
-    if cell == "down":
-        return "down" if source < 2 else "normal"
-    return "up" if source == 1 else "normal"
-
-
-def edges(nodes: int) -> list[tuple[int, int]]:
-    """Return the node and the source of every possible edge."""
-    return [(node, source) for node in range(nodes) for source in range(node + 2)]
+    def kept_settings(self) -> dict[str, Any]:
+        if not self.structure.cells.down:
+            raise InputError("--init: that model is still being searched. Finish its run first.")
+        return super().kept_settings() | flatten_section("cells", self.structure.cells)
 
 
 def weighted_sum(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
@@ -65,18 +48,19 @@ def weighted_sum(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
     return total
 
 
-def discretise(shares: Mapping[str, Sequence[float]], nodes: int, *, zero: bool) -> Cells:
+def discretise(shares: Mapping[str, Sequence[float]], nodes: int) -> Cells:
     """Return the found cells: each edge takes its likeliest operation but zero, and each node its two surest edges."""
 
     def choose_edges(cell: str, node: int) -> Node:
         options = []
         for source in range(node + 2):
             edge = shares[_key(cell, node, source)]
-            names = candidates(edge_kind(cell, source), zero=zero)
-            best = max(range(len(names) - zero), key=edge.__getitem__)
+            names = CANDIDATES[edge_kind(cell, source)]
+            best = max(range(len(names)), key=edge.__getitem__)
             # Times their number, so that lists of different lengths compare. Rounded, so that equal ones tie.
-            options.append((-round(edge[best] * len(names), 6), source, names[best]))
-        return tuple((name, source) for _, source, name in sorted(sorted(options)[:_KEPT_EDGES], key=lambda o: o[1]))
+            options.append((-round(edge[best] * len(edge), 6), source, names[best]))
+        surest = sorted(options)[:2]
+        return tuple((name, source) for _, source, name in sorted(surest, key=lambda option: option[1]))
 
     return Cells(**{cell: tuple(choose_edges(cell, node) for node in range(nodes)) for cell in CELLS})
 
@@ -89,33 +73,26 @@ class Cell(nn.Module):
     """A down or up cell at the stage `level`. Several edges of a node from one source are mixed."""
 
     def __init__(
-        self, cell: str, nodes: Sequence[Node], sources: tuple[int, int], width: int, config: UNetConfig, level: int
+        self, cell: str, nodes: Sequence[Node], channels: tuple[int, int], width: int, config: UNetConfig, level: int
     ) -> None:
         super().__init__()
         self.cell = cell
-        self.level = level
         self.width = width
         ones = config.strides[0]
         coarser = level + (cell == "up")
-        older = config.strides[level - 1] if cell == "down" else ones
-        self.inputs = nn.ModuleList(
-            ConvBlock(source, width, ones, stride, STYLE) for source, stride in zip(sources, (older, ones), strict=True)
-        )
+        inputs = zip(channels, (config.strides[level - 1] if cell == "down" else ones, ones), strict=True)
+        self.inputs = nn.ModuleList(ConvBlock(n, width, ones, stride, _STYLE) for n, stride in inputs)
         self.edges = nn.ModuleDict()
+        self.input_levels: dict[str, int] = {}
         self._sources = [list(dict.fromkeys(source for _, source in node)) for node in nodes]
         for index, node in enumerate(nodes):
             for source in self._sources[index]:
                 kind = edge_kind(cell, source)
                 kernel = config.kernels[level if kind == "normal" else coarser]
-                self.edges[_key(cell, index, source)] = nn.ModuleList(
-                    build_operation(name, kind, width, kernel, config.strides[coarser])
-                    for name, s in node
-                    if s == source
-                )
-
-    def operations(self, key: str) -> list[nn.Module]:
-        """Return the operations on an edge."""
-        return list(self.edges[key].children())
+                names = [name for name, start in node if start == source]
+                operations = [build_operation(name, kind, width, kernel, config.strides[coarser]) for name in names]
+                self.edges[_key(cell, index, source)] = nn.ModuleList(operations)
+                self.input_levels[_key(cell, index, source)] = level + {"normal": 0, "down": -1, "up": 1}[kind]
 
     def forward(self, first: Tensor, second: Tensor, shares: Mapping[str, Tensor]) -> Tensor:
         states = [block(x) for block, x in zip(self.inputs, (first, second), strict=True)]
@@ -123,7 +100,7 @@ class Cell(nn.Module):
             parts: list[Tensor] = []
             for source in sources:
                 key = _key(self.cell, node, source)
-                outputs = [each(states[source]) for each in self.operations(key)]
+                outputs = [each(states[source]) for each in self.edges[key].children()]
                 parts += [weighted_sum(outputs, shares[key])] if shares else outputs
             states.append(sum(parts[1:], parts[0]))
         return torch.cat(states[2:], 1)
@@ -132,19 +109,13 @@ class Cell(nn.Module):
 class CellNet(nn.Module):
     """Two stems, a down cell for each deeper stage, and an up cell for each but the deepest.
 
-    Without `cells` it holds every candidate, with weights that all down cells share, and others for all up cells.
+    Without cells it holds every candidate, with weights `alphas` that all down cells share, as do all up cells.
     """
 
-    def __init__(
-        self, config: UNetConfig, channels: int, outputs: int, cells: Cells, *, nodes: int = 3, zero: bool = False
-    ) -> None:
+    def __init__(self, architecture: CellArchitecture) -> None:
         super().__init__()
-        self.config = config
-        self._channels = channels
-        self._outputs = outputs
-        self._nodes = nodes
-        self._zero = zero
-        self.adopt(cells)
+        self.architecture = architecture
+        self.adopt(architecture.structure.cells)
 
     @property
     def is_mixed(self) -> bool:
@@ -153,23 +124,19 @@ class CellNet(nn.Module):
 
     def adopt(self, cells: Cells) -> None:
         """Rebuild every layer from these cells, with new weights."""
-        config = self.config
-        count = len(cells.down) or self._nodes
+        config = self.architecture.network
+        count = len(cells.down) or self.architecture.nodes
         nodes = dict(cells)
         self.alphas = nn.ParameterDict()
         self.costs = nn.Module()
         if not cells.down:
-            nodes = {cell: _all_candidates(cell, count) for cell in CELLS}
-            for cell, (node, source) in product(CELLS, edges(count)):
-                size = len(candidates(edge_kind(cell, source), zero=self._zero))
-                self.alphas[_key(cell, node, source)] = nn.Parameter(torch.zeros(size))
-                self.costs.register_buffer(_key(cell, node, source), torch.zeros(size))
+            nodes = {cell: [self._add_mixed_node(cell, node) for node in range(count)] for cell in CELLS}
 
         inner = [max(width // 4, min(width, 8)) for width in config.widths]
         widths = [*config.widths[:2], *(count * width for width in inner[2:])]
-        self.stems = nn.ModuleList(
-            ConvBlock(source, widths[level], config.kernels[level], config.strides[level], STYLE)
-            for level, source in enumerate((self._channels, widths[0]))
+        self.stems = Stages(
+            ConvBlock(source, widths[level], config.kernels[level], config.strides[level], _STYLE)
+            for level, source in enumerate((self.architecture.channels, widths[0]))
         )
         self.down = nn.ModuleList(
             Cell("down", nodes["down"], (widths[level - 2], widths[level - 1]), inner[level], config, level)
@@ -181,29 +148,33 @@ class CellNet(nn.Module):
         for level in reversed(range(len(widths) - 1)):
             self.up.append(Cell("up", nodes["up"], (widths[level], coarser), inner[level], config, level))
             coarser = count * inner[level]
-        self.head = conv_type(len(config.divisor))(coarser, self._outputs, 1)
+        self.head = layer_type("Conv", len(config.divisor))(coarser, self.architecture.head.outputs, 1)
+
+    def _add_mixed_node(self, cell: str, node: int) -> Node:
+        """Give each edge of a node its mixing weights and costs, and return the node with every candidate."""
+        edges: list[tuple[Operation, int]] = []
+        for source in range(node + 2):
+            names = CANDIDATES[edge_kind(cell, source)]
+            edges += [(name, source) for name in names]
+            size = len(names) + self.architecture.zero  # zero comes last, and has no module
+            self.alphas[_key(cell, node, source)] = nn.Parameter(torch.zeros(size))
+            self.costs.register_buffer(_key(cell, node, source), torch.zeros(size))
+        return tuple(edges)
 
     def shares(self) -> dict[str, Tensor]:
         """Return the weights of each edge's candidates, which sum to 1."""
         return {key: alpha.softmax(0) for key, alpha in self.alphas.items()}
 
-    def mixed_edges(self, patch: Shape) -> Iterator[tuple[str, Shape, list[nn.Module]]]:
+    def mixed_edges(self, patch: Shape) -> Iterator[tuple[str, Shape, Iterable[nn.Module]]]:
         """Yield each edge of each cell: its key, its input's shape (channels, *size), and its candidates."""
-        sizes = [patch]
-        for stride in self.config.strides[1:]:
-            sizes.append(tuple(length // step for length, step in zip(sizes[-1], stride, strict=True)))
+        sizes = patch // np.cumprod(self.architecture.network.strides, axis=0)
         for cell in (module for module in self.modules() if isinstance(module, Cell)):
-            for node, source in edges(self._nodes):
-                level = cell.level + {"normal": 0, "down": -1, "up": 1}[edge_kind(cell.cell, source)]
-                key = _key(cell.cell, node, source)
-                yield key, (cell.width, *sizes[level]), cell.operations(key)
+            for key, edge in cell.edges.items():
+                yield key, (cell.width, *sizes[cell.input_levels[key]].tolist()), edge.children()
 
     def forward(self, x: Tensor) -> Tensor:
         shares = self.shares()
-        skips = []
-        for stem in self.stems:
-            x = stem(x)
-            skips.append(x)
+        skips = self.stems(x)
         for cell in self.down:
             skips.append(self.dropout(cell(*skips[-2:], shares)))
         x = skips.pop()
@@ -212,8 +183,39 @@ class CellNet(nn.Module):
         return self.head(x)
 
 
-def _all_candidates(cell: str, nodes: int) -> list[Node]:
-    return [
-        tuple((name, source) for source in range(node + 2) for name in CANDIDATES[edge_kind(cell, source)])
-        for node in range(nodes)
-    ]
+def build_operation(name: Operation, kind: EdgeKind, width: int, kernel: Shape, stride: Shape) -> nn.Module:
+    """Build an operation. A `down` edge divides the size by the stride, and an `up` edge multiplies it."""
+    ones = (1,) * len(kernel)
+    convolve = partial(ConvBlock, width, width, kernel, ones if kind == "normal" else stride, transposed=kind == "up")
+    match name:
+        case "conv" | "dilated":
+            return convolve(_STYLE, dilation=2 if name == "dilated" else 1)
+        case "separable":
+            depthwise = convolve(Style("none"), act=False, groups=width)
+            return nn.Sequential(depthwise, ConvBlock(width, width, ones, ones, _STYLE))
+        case "excitation":
+            return nn.Sequential(_Excitation(width), convolve(_STYLE))
+        case "average-pool" | "max-pool":
+            return _Pool("max" if name == "max-pool" else "avg", stride)
+    return nn.Identity()
+
+
+class _Excitation(nn.Module):
+    """Weighs each channel by the means of all."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        narrow = max(width // 4, 1)
+        self.gate = nn.Sequential(nn.Linear(width, narrow), nn.ReLU(), nn.Linear(narrow, width), nn.Sigmoid())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gate(x.mean(list(range(2, x.ndim))))[(..., *[None] * (x.ndim - 2))]
+
+
+class _Pool(nn.Module):
+    def __init__(self, kind: str, stride: Shape) -> None:
+        super().__init__()
+        self._pool = partial(getattr(functional, f"{kind}_pool{len(stride)}d"), kernel_size=stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._pool(x.float()).to(x.dtype)  # PyTorch cannot average 16-bit volumes on a CPU

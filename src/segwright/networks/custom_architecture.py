@@ -1,19 +1,18 @@
 """The user's own network as an `Architecture`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from segwright.engine.hardware import Precision, channels_last, move_network
+from segwright.engine.hardware import channels_last
 from segwright.errors import InputError, format_shape
 from segwright.networks.architecture import Architecture
-from segwright.networks.copies import copy_module
 from segwright.networks.dendrites import Site, grow_dendrites
-from segwright.networks.outputs import list_outputs
+from segwright.networks.modules import copy_module, list_outputs
 from segwright.plugins import Group, load_plugin
 from segwright.volumes.box import Shape
 
@@ -54,26 +53,6 @@ class CustomArchitecture(Architecture):
 
     def build_for_training(self, patch: Shape, prior: Tensor | None) -> nn.Module:
         network = self._build_plain()
-        self._check_shapes(network, patch)
-        return grow_dendrites(network, self.structure.grown)
-
-    def load_plain(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        network = self.build()
-        network.load_state_dict(weights)
-        return network.cpu().float().eval().requires_grad_(False)
-
-    def load_for_prediction(
-        self, weights: Mapping[str, Tensor], device: torch.device, precision: Precision, batch_statistics: bool = False
-    ) -> nn.Module:
-        return move_network(self.load_plain(weights), device)
-
-    def kept_settings(self) -> dict[str, Any]:
-        return super().kept_settings() | {"custom.network": self.name}
-
-    def is_output_layer(self, site: Site) -> bool:
-        return site.channels == self.head.outputs  # any module of that width may be a head
-
-    def _check_shapes(self, network: nn.Module, patch: Shape) -> None:
         inputs = channels_last(torch.zeros(1, self.channels, *patch))
         try:
             with torch.no_grad():
@@ -88,7 +67,15 @@ class CustomArchitecture(Architecture):
             found = (1, math.prod(found))
             wanted = wanted[:2]
         if found != wanted:
-            raise InputError(
-                f"Your network's first output is {format_shape(found)}, "
-                f"but this data needs logits of {format_shape(wanted)}."
-            )
+            needed = f"this data needs logits of {format_shape(wanted)}"
+            raise InputError(f"Your network's first output is {format_shape(found)}, but {needed}.")
+        return grow_dendrites(network, self.structure.grown)
+
+    def build_empty(self) -> nn.Module:
+        return self.build()
+
+    def kept_settings(self) -> dict[str, Any]:
+        return super().kept_settings() | {"custom.network": self.name}
+
+    def is_output_layer(self, site: Site) -> bool:
+        return site.channels == self.head.outputs  # any module of that width may be a head

@@ -6,13 +6,16 @@ from pydantic import Field
 
 from segwright.errors import format_shape
 from segwright.networks.architecture import Architecture, Head, round_up_shape
-from segwright.networks.cell_architecture import CellArchitecture
+from segwright.networks.cells import CellArchitecture
 from segwright.networks.custom_architecture import CustomArchitecture, Network
-from segwright.networks.encoder_architecture import EncoderArchitecture, EncoderSection
+from segwright.networks.encoder import EncoderArchitecture, EncoderSection
 from segwright.networks.structure import Structure
-from segwright.networks.transformer_architecture import TransformerArchitecture, TransformerSection
+from segwright.networks.transformer import TransformerArchitecture, TransformerSection
 from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
+
+ADJUSTABLE_SETTINGS = ("network.dropout", "transformer.stochastic_depth")
+"""The settings of a network that change no weight's shape, so that a run with `--init` may set them."""
 
 
 class NetworkSettings(Structure):

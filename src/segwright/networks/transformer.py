@@ -1,15 +1,23 @@
-"""One transformer for text, pictures and volumes. Each kind has its own tokenizer, and all share the blocks."""
+"""One transformer for text, pictures and volumes, each with its own tokenizer, and the networks that fine-tune it."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Annotated, Literal, Self
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, linear, scaled_dot_product_attention
+from torch.nn.functional import embedding, interpolate, linear, scaled_dot_product_attention
 
+from segwright.choices import flatten_section
 from segwright.config import Config
+from segwright.engine.hardware import Precision
+from segwright.networks.architecture import Architecture
+from segwright.networks.blocks import ConvBlock, ResidualBlock, layer_type
+from segwright.networks.modules import Cost
+from segwright.networks.unet import UNetConfig
+from segwright.networks.unet_rules import isotropic_stages
 from segwright.volumes.box import Shape
 
 Kind = Literal["text", "2d", "3d"]
@@ -17,7 +25,7 @@ CHANNELS = {"2d": 3, "3d": 1}
 """The channels of each kind of image in pre-training. Grey pictures are repeated."""
 
 _Length = Annotated[int, Field(ge=1, le=1024)]
-_SPREAD = 0.02
+_SKIP_DEPTHS = (4 / 12, 7 / 12, 10 / 12)  # the blocks that feed the decoder, as shares of the depth
 
 
 class TransformerConfig(Config):
@@ -96,15 +104,10 @@ def unpatchify(patches: Tensor, token: Shape, size: Shape) -> Tensor:
     return patches.reshape(len(patches), *grid, -1, *token).permute(order).reshape(len(patches), -1, *size)
 
 
-def gather_tokens(tokens: Tensor, kept: Tensor) -> Tensor:
-    """Return each sample's tokens at the indices `kept`, which is shaped (samples, indices)."""
-    return tokens.gather(1, kept[..., None].expand(-1, -1, tokens.shape[2]))
-
-
 def random_parameter(*shape: int) -> nn.Parameter:
     """Return a parameter with small random values."""
     values = torch.empty(shape)
-    return nn.Parameter(values if values.is_meta else values.normal_(0, _SPREAD))
+    return nn.Parameter(values if values.is_meta else values.normal_(0, 0.02))
 
 
 def sinusoidal_positions(width: int, grid: Shape) -> Tensor:
@@ -157,8 +160,9 @@ class Block(nn.Module):
 class ImageTokens(nn.Module):
     """Embeds an image's patches, or only those `kept`, with their positions."""
 
-    def __init__(self, config: TransformerConfig, kind: Kind, channels: int) -> None:
+    def __init__(self, config: TransformerConfig, kind: Kind, channels: int | None) -> None:
         super().__init__()
+        channels = channels or CHANNELS[kind]
         self.token = config.token(kind)
         layer = dense(channels * math.prod(self.token), config.width)
         self.weight = nn.Parameter(layer.weight.detach().view(-1, channels, *self.token))
@@ -171,8 +175,8 @@ class ImageTokens(nn.Module):
         patches = patchify(images, self.token)
         positions = resize_positions(self.positions, grid).flatten(2).transpose(1, 2)
         if kept is not None:
-            patches = gather_tokens(patches, kept)
-            positions = gather_tokens(positions.expand(len(kept), -1, -1), kept)
+            patches = patches.take_along_dim(kept[..., None], 1)
+            positions = positions.take_along_dim(kept[..., None], 1)
         return self.norm(linear(patches, self.weight.flatten(1), self.bias) + positions)
 
 
@@ -194,26 +198,19 @@ class TextTokens(nn.Module):
         self.norm = nn.LayerNorm(config.width, config.eps)
 
     def forward(self, tokens: Tensor, kept: None = None) -> Tensor:
-        return self.norm(
-            nn.functional.embedding(tokens, self.embedding) + self.positions[:, : tokens.shape[1]] + self.bias
-        )
+        return self.norm(embedding(tokens, self.embedding) + self.positions[:, : tokens.shape[1]] + self.bias)
 
 
 class Transformer(nn.Module):
-    """A tokenizer for each of the `kinds`, and the blocks that they share."""
+    """A tokenizer for each of the `kinds`, and the blocks that they share. By default, images have `CHANNELS`."""
 
-    def __init__(
-        self, config: TransformerConfig, kinds: Collection[Kind], channels: Mapping[str, int] = CHANNELS
-    ) -> None:
+    def __init__(self, config: TransformerConfig, kinds: Collection[Kind], channels: int | None = None) -> None:
         super().__init__()
         self.class_token = random_parameter(config.width)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
-        self.tokenizers = nn.ModuleDict(
-            {
-                kind: TextTokens(config) if kind == "text" else ImageTokens(config, kind, channels[kind])
-                for kind in kinds
-            }
-        )
+        self.tokenizers = nn.ModuleDict()
+        for kind in kinds:
+            self.tokenizers[kind] = TextTokens(config) if kind == "text" else ImageTokens(config, kind, channels)
 
     def forward(
         self, kind: Kind, values: Tensor, *, kept: Tensor | None = None, attended: Tensor | None = None
@@ -234,3 +231,129 @@ def mean_token(tokens: Tensor, attended: Tensor | None) -> Tensor:
     if attended is None:
         return tokens.float().mean(1)
     return (tokens.float() * attended[..., None]).sum(1) / attended.sum(1, keepdim=True).clamp_min(1)
+
+
+class _ImageTransformer(nn.Module):
+    def __init__(self, config: TransformerConfig, network: UNetConfig, channels: int) -> None:
+        super().__init__()
+        self._divisor = network.divisor
+        self._kind = image_kind(len(network.divisor))
+        self._token = config.token(self._kind)
+        self.transformer = Transformer(config, [self._kind], channels)
+
+    def feature_maps(self, x: Tensor) -> list[Tensor]:
+        """Return each block's output, channels first. If a token's size is not the strides', the image is resized."""
+        grid = tuple(length // step for length, step in zip(x.shape[2:], self._divisor, strict=True))
+        if self._token != self._divisor:
+            size = [count * side for count, side in zip(grid, self._token, strict=True)]
+            x = interpolate(x, size, mode="bilinear" if self._kind == "2d" else "trilinear")
+        return [tokens[:, 1:].unflatten(1, grid).movedim(-1, 1) for tokens in self.transformer(self._kind, x)]
+
+
+class Unetr(_ImageTransformer):
+    """A transformer with a convolutional decoder, whose skip connections are upsampled from its blocks' tokens."""
+
+    def __init__(self, config: TransformerConfig, network: UNetConfig, channels: int, outputs: int) -> None:
+        super().__init__(config, network, channels)
+        widths = (*network.widths[:-1], config.width)
+        strides = network.strides
+        levels = len(widths) - 1
+        up = layer_type("ConvTranspose", len(network.divisor))
+        depths = (_SKIP_DEPTHS[0],) * levels + _SKIP_DEPTHS
+        self.taps = [max(math.ceil(config.depth * share - 1e-9), 1) - 1 for share in depths[1 - levels :]]
+        self.stem = ConvBlock(channels, widths[0], network.kernels[0], strides[0], network.style)
+        self.skips = nn.ModuleList()
+        for level in range(1, levels):
+            layers = [
+                up(config.width if deeper == levels else widths[level], widths[level], strides[deeper], strides[deeper])
+                for deeper in range(levels, level, -1)
+            ]
+            self.skips.append(nn.Sequential(*layers))
+        self.up = nn.ModuleList(
+            up(widths[n + 1], widths[n], strides[n + 1], strides[n + 1], bias=False) for n in range(levels)
+        )
+        self._adds = network.skips == "add"
+        block = ResidualBlock if network.residual else ConvBlock
+        self.decoder = nn.ModuleList(
+            block(width if self._adds else 2 * width, width, kernel, strides[0], network.style)
+            for width, kernel in zip(widths[:-1], network.kernels, strict=False)
+        )
+        self.head = layer_type("Conv", len(network.divisor))(widths[0], outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = self.feature_maps(x)
+        skips = [self.stem(x), *(skip(maps[tap]) for skip, tap in zip(self.skips, self.taps, strict=False))]
+        x = maps[-1]
+        for up, block in zip(reversed(self.up), reversed(self.decoder), strict=True):
+            x = block(up(x) + skips.pop() if self._adds else torch.cat([up(x), skips.pop()], 1))
+        return self.head(x)
+
+
+class ImageClassifier(_ImageTransformer):
+    """Maps images to logits (samples, classes), from the mean of the last block's tokens."""
+
+    def __init__(self, config: TransformerConfig, network: UNetConfig, channels: int, classes: int) -> None:
+        super().__init__(config, network, channels)
+        self.norm = nn.LayerNorm(config.width)
+        self.head = dense(config.width, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.norm(self.feature_maps(x)[-1].float().flatten(2).mean(2)))
+
+
+class TextClassifier(nn.Module):
+    """Maps tokens (samples, words) to logits (samples, classes). `attended` is false for padding."""
+
+    def __init__(self, config: TransformerConfig, classes: int) -> None:
+        super().__init__()
+        self.transformer = Transformer(config, ["text"])
+        self.hidden = nn.Sequential(dense(config.width, config.width), nn.LayerNorm(config.width), nn.GELU())
+        self.head = dense(config.width, classes)
+
+    def forward(self, tokens: Tensor, attended: Tensor) -> Tensor:
+        return self.head(self.hidden(mean_token(self.transformer("text", tokens, attended=attended)[-1], attended)))
+
+
+class TransformerSection(TransformerConfig):
+    """The section `transformer` of a plan."""
+
+    enabled: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerArchitecture(Architecture):
+    """A transformer as the encoder. `network` describes the decoder, and a token is a voxel of its deepest stage."""
+
+    transformer: TransformerSection
+
+    has_fixed_window = True
+    learns_positions = True
+
+    def weight_bytes(self, device: torch.device, precision: Precision) -> int:
+        return super().weight_bytes(device, precision) + 4 * self.transformer.block_weights  # what upsamples the tokens
+
+    def _build_plain(self) -> nn.Module:
+        network_type = Unetr if self.head.decoders else ImageClassifier
+        return network_type(self.transformer, self.network, self.channels, self.head.outputs)
+
+    def _plain_cost(self, patch: Shape) -> Cost:
+        """Return a rough cost, in which the U-Net's encoder stands in for the layers that upsample the tokens."""
+        tokens = math.prod(patch) // math.prod(self.divisor)
+        weights = self.transformer.block_weights
+        activations = 4 * tokens * self.transformer.width * self.transformer.depth
+        return super()._plain_cost(patch) + Cost(tokens * (2 * weights + activations), activations, weights)
+
+    def kept_settings(self) -> dict[str, Any]:
+        return super().kept_settings() | flatten_section("transformer", self.transformer)
+
+
+def fine_tuning_settings(config: TransformerConfig, dims: int, given: Collection[str]) -> dict[str, Any]:
+    """Return the default decoder and learning rates for a pre-trained transformer. `given` are the user's keys."""
+    levels = max(round(math.log2(config.token(image_kind(dims))[0])), 1)
+    widths = [16 * 2**level for level in range(levels)]
+    stages = {f"network.{key}": value for key, value in isotropic_stages([*widths, widths[-1]], dims).items()}
+    settings = {"optimizer.slow": ["transformer."], "optimizer.slow_share": 0.03}
+    if config.width > 256:  # too wide for the lean decoder
+        settings |= {"network.residual": True, "network.skips": "concatenate", "network.norm": "instance"}
+        settings["optimizer.slow_share"] = 0.02
+    return settings | stages if stages.keys().isdisjoint(given) else settings

@@ -1,22 +1,25 @@
-"""One U-Net, from a narrow one for a minute on a laptop to a residual encoder for hours on a GPU."""
+"""One U-Net and its cost, from a narrow one for a minute on a laptop to a residual encoder for hours on a GPU."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self, TypeGuard
 
 from pydantic import Field, model_validator
 from torch import Tensor, autocast, cat, nn
 
 from segwright.config import Config
-from segwright.networks.blocks import ConvBlock, InvertedResidual, ResidualBlock, Style, conv_type, transposed_conv_type
+from segwright.networks.blocks import EXPANSION, ConvBlock, InvertedResidual, ResidualBlock, Style, layer_type
+from segwright.networks.modules import Cost, layer_cost
 from segwright.volumes.box import Shape
 
+Width = Annotated[int, Field(ge=1, le=2048)]
 _Count = Annotated[int, Field(ge=1, le=32)]
 
 
 class UNetConfig(Config):
     """The section `network`. Each list has an entry for each stage, the finest first. The deepest has no decoder."""
 
-    widths: tuple[Annotated[int, Field(ge=1, le=2048)], ...] = Field(min_length=1, max_length=12)
+    widths: tuple[Width, ...] = Field(min_length=1, max_length=12)
     kernels: tuple[tuple[Literal[1, 3, 5, 7], ...], ...]
     strides: tuple[tuple[Annotated[int, Field(ge=1, le=16)], ...], ...]
     encoder_blocks: tuple[_Count, ...]
@@ -55,7 +58,6 @@ class UNetConfig(Config):
 
     @property
     def style(self) -> Style:
-        """The norm, activation and bias of its blocks."""
         return Style(self.norm, self.leak, self.bias)
 
 
@@ -101,7 +103,7 @@ class UNet(nn.Module):
 
     def __init__(self, config: UNetConfig, channels: int, outputs: int, encoder: nn.Module | None = None) -> None:
         super().__init__()
-        dims = len(config.divisor)
+        upsample = layer_type("ConvTranspose", len(config.divisor))
         self.config = config
         self.encoder = build_stages(config, channels, len(config.widths)) if encoder is None else encoder
         self.up = nn.ModuleList()
@@ -109,12 +111,11 @@ class UNet(nn.Module):
         for stage, count in enumerate(config.decoder_blocks):
             width = config.widths[stage]
             stride = config.strides[stage + 1]
-            up = transposed_conv_type(dims)(config.widths[stage + 1], width, stride, stride, bias=config.bias)
-            self.up.append(up)
+            self.up.append(upsample(config.widths[stage + 1], width, stride, stride, bias=config.bias))
             inputs = [width if config.skips == "add" else 2 * width] + [width] * (count - 1)
             blocks = [ConvBlock(n, width, config.kernels[stage], config.strides[0], config.style) for n in inputs]
             self.decoder.append(nn.Sequential(*blocks))
-        self.head: nn.Conv2d | nn.Conv3d = conv_type(dims)(config.widths[0], outputs, 1)
+        self.head: nn.Conv2d | nn.Conv3d = layer_type("Conv", len(config.divisor))(config.widths[0], outputs, 1)
         self.side_head = nn.ModuleList()
         self._initialise(self)
 
@@ -170,9 +171,56 @@ class Classifier(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.dropout = nn.Dropout(0.2)
-        self.head = conv_type(dims)(width, outputs, 1)
+        self.head = layer_type("Conv", dims)(width, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         pooled = self.encoder(x)[-1].float().mean(list(range(2, x.ndim)), keepdim=True)
         with autocast(x.device.type, enabled=False):
             return self.head(self.dropout(pooled))
+
+
+def unet_cost(config: UNetConfig, channels: int, outputs: int, patch: Shape, decoders: int = 1) -> Cost:
+    """Return the cost of a U-Net with that many decoders."""
+    return sum(stage_costs(config, channels, patch), decoder_cost(config, outputs, patch, decoders))
+
+
+def stage_voxels(config: UNetConfig, patch: Shape) -> list[float]:
+    """Return the number of voxels in each stage's feature map."""
+    voxels = [float(math.prod(patch))]
+    for stride in config.strides[1:]:
+        voxels.append(voxels[-1] / math.prod(stride))
+    return voxels
+
+
+def stage_costs(config: UNetConfig, channels: int, patch: Shape) -> Iterator[Cost]:
+    """Yield the cost of each stage of the U-Net's encoder."""
+    for stage, voxels in enumerate(stage_voxels(config, patch)):
+        width = config.widths[stage]
+        taps = math.prod(config.kernels[stage])
+        blocks = config.encoder_blocks[stage]
+        cost = Cost()
+        if config.residual and stage and channels != width:  # the shortcut
+            cost += layer_cost(channels * width, width, voxels)
+        if config.mobile and stage:
+            for index, inputs in enumerate([channels] + [width] * (blocks - 1)):
+                wide = EXPANSION * inputs
+                cost += layer_cost(inputs * wide, wide, voxels * (1 if index else math.prod(config.strides[stage])))
+                cost += layer_cost(wide * taps, wide, voxels) + layer_cost(wide * width, width, voxels)
+        else:
+            convolutions = 2 * blocks + (stage == 0) if config.residual else blocks
+            cost += layer_cost((channels + width * (convolutions - 1)) * width * taps, width * convolutions, voxels)
+        yield cost
+        channels = width
+
+
+def decoder_cost(config: UNetConfig, outputs: int, patch: Shape, decoders: int) -> Cost:
+    """Return the cost of the U-Net's decoders and its head."""
+    voxels = stage_voxels(config, patch)
+    cost = Cost()
+    for stage, blocks in enumerate(config.decoder_blocks):
+        width = config.widths[stage]
+        upsampled = width * math.prod(config.strides[stage + 1])
+        cost += layer_cost(config.widths[stage + 1] * upsampled, upsampled, voxels[stage + 1])
+        inputs = width * (blocks if config.skips == "add" else blocks + 1)
+        cost += layer_cost(inputs * width * math.prod(config.kernels[stage]), width * blocks, voxels[stage])
+    return cost * decoders + layer_cost(config.widths[0] * outputs, outputs, voxels[0])

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -11,38 +10,28 @@ from pydantic import Field
 from segwright.choices import Choices
 from segwright.config import Config
 from segwright.networks.architecture import round_up_shape
-from segwright.networks.unet import UNetConfig
+from segwright.networks.unet import UNetConfig, Width
 from segwright.volumes.box import Array, Shape
 
 _SMALLEST_TO_HALVE = 8
-_RESIDUAL_BLOCKS = (1, 3, 4, 6)
-
-
-@dataclass(frozen=True)
-class _Body:
-    width: int
-    max_width: int
-    kind: Literal["lean", "plain", "residual"]
-    """`lean` has added skips and one convolution each way at full resolution, where the cost lies."""
-
-
 _BODIES = (
-    _Body(16, 64, "lean"),
-    _Body(16, 128, "lean"),
-    _Body(16, 192, "lean"),
-    _Body(32, 256, "lean"),
-    _Body(32, 320, "plain"),
-    _Body(32, 320, "residual"),
+    ("lean", 16, 64),
+    ("lean", 16, 128),
+    ("lean", 16, 192),
+    ("lean", 32, 256),
+    ("plain", 32, 320),
+    ("residual", 32, 320),
 )
-"""One for each capacity that the planner can ask for."""
+"""For each capacity that the planner can ask for: the kind of U-Net, its first width and its largest.
+
+A lean one has added skips and one convolution each way at full resolution, where the cost lies.
+"""
 
 
 class UNetSize(Config):
     """The section `unet` of pre-training."""
 
-    widths: tuple[Annotated[int, Field(ge=1, le=2048)], ...] = Field(
-        default=(16, 32, 64, 128), min_length=2, max_length=8
-    )
+    widths: tuple[Width, ...] = Field(default=(16, 32, 64, 128), min_length=2, max_length=8)
 
     def config(self, dims: int) -> UNetConfig:
         """Return the planner's lean U-Net with these widths."""
@@ -59,7 +48,7 @@ def isotropic_stages(widths: Sequence[int], dims: int) -> dict[str, Any]:
 
 def residual_blocks(stages: int) -> list[int]:
     """Return the number of blocks in each stage of a residual encoder, as nnU-Net has them."""
-    return [_RESIDUAL_BLOCKS[min(stage, 3)] for stage in range(stages)]
+    return [(1, 3, 4, 6)[min(stage, 3)] for stage in range(stages)]
 
 
 def fixed_divisor(choices: Choices, dims: int) -> Shape | None:
@@ -85,7 +74,7 @@ def fit_patch(choices: Choices, capacity: int, shape: Array, spacing: Array, vox
 
 def choose_network(choices: Choices, capacity: int, patch: Shape, spacing: Array) -> str:
     """Choose the section `network`, and return what to call such a network."""
-    body = _BODIES[capacity]
+    kind, width, max_width = _BODIES[capacity]
     fixed_stages = _fixed_stages(choices)
     kernels, strides = _plan_pooling(patch, spacing, fixed_stages or _most_stages(capacity, len(patch)), exact=True)
     while len(kernels) < fixed_stages:
@@ -96,9 +85,9 @@ def choose_network(choices: Choices, capacity: int, patch: Shape, spacing: Array
     else:
         choices.choose("network.strides", strides)
     stages = len(kernels)
-    widths = [body.width]
+    widths = [width]
     for stride in strides[1:]:
-        widths.append(min(widths[-1] * (2 if math.prod(stride) > 2 else 1), body.max_width))
+        widths.append(min(widths[-1] * (2 if math.prod(stride) > 2 else 1), max_width))
     encoder_blocks = {
         "lean": [1] + [2] * (stages - 1) if stages > 1 else [2],
         "plain": [2] * stages,
@@ -109,13 +98,13 @@ def choose_network(choices: Choices, capacity: int, patch: Shape, spacing: Array
         "",
         widths=widths,
         kernels=kernels,
-        encoder_blocks=encoder_blocks[body.kind],
-        decoder_blocks=[2 if body.kind == "plain" else 1] * (stages - 1),
-        residual=body.kind == "residual",
-        skips="add" if body.kind == "lean" else "concatenate",
-        norm="batch" if body.kind == "lean" else "instance",
+        encoder_blocks=encoder_blocks[kind],
+        decoder_blocks=[2 if kind == "plain" else 1] * (stages - 1),
+        residual=kind == "residual",
+        skips="add" if kind == "lean" else "concatenate",
+        norm="batch" if kind == "lean" else "instance",
     )
-    return f"A {body.kind} U-Net"
+    return f"A {kind} U-Net"
 
 
 def _fixed_stages(choices: Choices) -> int:
@@ -124,9 +113,9 @@ def _fixed_stages(choices: Choices) -> int:
 
 
 def _most_stages(capacity: int, dims: int) -> int:
-    body = _BODIES[capacity]
-    stages = 5 if body.max_width <= 128 else 6
-    return stages + 1 if dims == 2 and body.kind != "lean" else stages
+    kind, _, max_width = _BODIES[capacity]
+    stages = 5 if max_width <= 128 else 6
+    return stages + 1 if dims == 2 and kind != "lean" else stages
 
 
 def _plan_pooling(patch: Shape, spacing: Array, stages: int, *, exact: bool = False) -> tuple[list[Shape], list[Shape]]:

@@ -13,8 +13,7 @@ import numpy as np
 from segwright.choices import Choices
 from segwright.errors import format_shape
 from segwright.networks.architecture import round_up_shape
-from segwright.networks.cost import stage_voxels, unet_cost
-from segwright.networks.unet import UNetConfig
+from segwright.networks.unet import UNetConfig, stage_voxels, unet_cost
 from segwright.networks.unet_rules import residual_blocks
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import check_spacing, choose_schemes, is_ct

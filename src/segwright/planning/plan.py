@@ -14,8 +14,7 @@ from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
-from segwright.methods.base import Method, find_conflict
-from segwright.methods.registry import built_in_methods
+from segwright.methods.base import Method, built_in_methods, find_conflict
 from segwright.methods.user_parts import Custom
 from segwright.networks.architecture import Architecture
 from segwright.networks.custom_architecture import Network

@@ -11,7 +11,7 @@ from segwright.engine.budget import MIN_STEPS
 from segwright.engine.hardware import Precision
 from segwright.errors import InputError
 from segwright.networks.architecture import Architecture
-from segwright.networks.encoder_architecture import choose_encoder
+from segwright.networks.encoder import choose_encoder
 from segwright.networks.unet_rules import choose_network
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import SIZES, Size, choose_normalisation, choose_preprocessing

@@ -15,8 +15,7 @@ from pydantic_core import to_jsonable_python
 from segwright.choices import build_config, nest_settings
 from segwright.config import Config
 from segwright.errors import InputError
-from segwright.methods.base import Observer
-from segwright.methods.registry import built_in_methods
+from segwright.methods.base import Observer, built_in_methods
 from segwright.networks.selection import NetworkSettings
 from segwright.planning.plan import Plan, iterate_plannings
 from segwright.plugins import list_plugins, load_plugin

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from segwright.networks.cost import Cost
+from segwright.networks.modules import Cost
 
 # What the rest of a step costs, in operations of a convolution. Fitted to 17 shapes timed on two CPU cores, to about
 # 15%. They only choose a size: the schedule follows the clock itself.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from segwright.networks.cells import Cells
+from segwright.networks.structure import Cells
 
 _INPUTS = {"down": ("older", "previous"), "up": ("skip", "coarser")}
 _GAP = 130  # pixels

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from segwright.networks.cells import Cells
+from segwright.networks.structure import Cells
 from segwright.reports import curves
 from segwright.reports.cell_diagrams import draw_cells
 from segwright.reports.history import seconds_by_part

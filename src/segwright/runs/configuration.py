@@ -10,8 +10,7 @@ from segwright.errors import InputError
 from segwright.inference.options import list_prediction_settings
 from segwright.interop.pytc.files import DatasetFiles
 from segwright.interop.pytc.keys import Keys
-from segwright.interop.pytc.prediction import PredictArguments, translate_prediction
-from segwright.interop.pytc.training import translate_training
+from segwright.interop.pytc.translation import PredictArguments, translate_prediction, translate_training
 from segwright.planning.settings import Fields, Settings, read_tree, validate_encoder, validate_settings
 from segwright.storage.paths import PathLike, parse_paths
 

@@ -22,8 +22,7 @@ from segwright.planning.training_images import KnownImage, TrainingImages, voxel
 from segwright.runs.job import Job
 from segwright.runs.opening import OpenData, open_data
 from segwright.runs.run_folder import RunFolder, RunRecord
-from segwright.runs.starting import ModelStart
-from segwright.runs.warm_start import WarmStart
+from segwright.runs.starting import ModelStart, WarmStart
 from segwright.storage.text import read_json
 from segwright.volumes.reading import read
 

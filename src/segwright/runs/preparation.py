@@ -44,8 +44,7 @@ from segwright.runs.loader import MIN_LOADING_SHARE, shuffle_cases
 from segwright.runs.opening import OpenData, open_data
 from segwright.runs.run_folder import RunRecord
 from segwright.runs.scoring_time import SHARE_OF_TIME
-from segwright.runs.starting import open_warm_start
-from segwright.runs.warm_start import WarmStart
+from segwright.runs.starting import WarmStart, open_warm_start
 from segwright.storage.origins import Origin, write_with_origin
 
 _SHARE_FOR_READING = 0.15

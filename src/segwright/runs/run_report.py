@@ -16,7 +16,7 @@ from segwright.evaluation.evaluator import Evaluation, Pair, find_evaluator
 from segwright.evaluation.output import add_scores
 from segwright.inference.checkpoints import checkpoint_path
 from segwright.metrics.scores import Scores
-from segwright.networks.cells import Cells
+from segwright.networks.structure import Cells
 from segwright.planning.plan_file import plan_rows
 from segwright.reports import training_sections as sections
 from segwright.reports.curves import dice_charts, training_charts

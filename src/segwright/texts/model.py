@@ -19,8 +19,7 @@ from segwright.inference.options import Options
 from segwright.inference.prediction import identity_transform
 from segwright.inference.preprocessor import LoadedImage, Preprocessor
 from segwright.inference.window_planning import WindowPlan
-from segwright.networks.transformer import TransformerConfig
-from segwright.networks.transformer_heads import TextClassifier
+from segwright.networks.transformer import TextClassifier, TransformerConfig
 from segwright.plugins import load_plugin
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.storage.checkpoint import Checkpoint

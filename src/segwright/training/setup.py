@@ -12,9 +12,8 @@ from segwright.engine.protocols import Phase
 from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
 from segwright.errors import InputError
-from segwright.methods.base import Method, Setup, find_conflict
+from segwright.methods.base import Method, Setup, built_in_methods, find_conflict
 from segwright.methods.monitoring import MonitorConfig
-from segwright.methods.registry import built_in_methods
 from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import Settings
 from segwright.plugins import list_plugins, load_plugin

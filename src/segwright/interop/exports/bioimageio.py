@@ -18,28 +18,15 @@ from torch import Tensor, nn
 
 from segwright.errors import InputError, format_shape, require_extra
 from segwright.inference.model import Model
-from segwright.interop.exports.graph import EnsembleModule, Interface, describe_interface
 from segwright.interop.exports.normalising import Normalise
-from segwright.interop.exports.onnx_files import OPSET, translate_to_onnx
-from segwright.preprocessing.normalisation import is_per_image
+from segwright.interop.exports.onnx_files import OPSET, EnsembleModule, Interface, translate_to_onnx
+from segwright.preprocessing.normalisation import Normalisation, is_per_image
 from segwright.randomness import generator
+from segwright.volumes.box import Shape
 
 _REFERENCE = {"text": "Ronneberger, Fischer and Brox. U-Net. MICCAI 2015.", "doi": "10.1007/978-3-319-24574-4_28"}
 _VALIDATION = "## Validation\n\nCompare its masks with your own on a few images. It is not a medical device.\n"
 log = logging.getLogger(__name__)
-
-
-class _Probabilities(nn.Module):
-    def __init__(self, model: Model, normalise: nn.Module) -> None:
-        super().__init__()
-        self.normalise = normalise
-        self.scores = EnsembleModule(model)
-        self._has_logits = model.ensemble.averages_logits
-        self.eval()
-
-    def forward(self, image: Tensor) -> Tensor:
-        scores = self.scores(self.normalise(image))
-        return self.scores.activate(scores) if self._has_logits else scores
 
 
 def export_package(model: Model, name: str, authors: Sequence[str], licence: str | None) -> bytes:
@@ -48,11 +35,12 @@ def export_package(model: Model, name: str, authors: Sequence[str], licence: str
         raise InputError("bioimage.io's programs show maps, and this model gives a table. Export it as .onnx.")
     require_extra("onnx", "A bioimage.io package", "onnx", "onnxscript")
     licence = licence and _spdx_name(licence)
-    interface = describe_interface(model, "a bioimage.io package")
-    normalise = Normalise(interface.normalisation, interface.preprocessing)
-    steps = _describe_preprocessing(interface)
-    module = _Probabilities(model, nn.Identity() if steps else normalise)
-    image = _make_test_image(interface)
+    interface = Interface(model, "a bioimage.io package")
+    rules = model.preprocessor.normalisation
+    normalise = Normalise(rules, interface.preprocessing)
+    steps = _describe_preprocessing(rules, interface)
+    module = nn.Sequential(nn.Identity() if steps else normalise, EnsembleModule(model, probabilities=True)).eval()
+    image = _make_test_image(rules, interface.min_shape)
     notes = _list_user_steps(model, interface, is_normalised_inside=not steps)
     files = {
         "weights.onnx": translate_to_onnx(module, interface, "probabilities", {}),
@@ -65,31 +53,19 @@ def export_package(model: Model, name: str, authors: Sequence[str], licence: str
     def file(name: str) -> dict[str, str]:
         return {"source": name, "sha256": hashlib.sha256(files[name]).hexdigest()}
 
+    input_axes, output_axes = _describe_axes(model, interface)
     description = {
         "format_version": "0.5.3",
         "type": "model",
         "name": f"{re.sub(r'[^A-Za-z0-9_+ ()-]', '_', name)[:50]} (Segwright)",
-        "description": f"Gives a map for each of: {', '.join(interface.outputs.names)}"[:500],
+        "description": f"Gives a map for each of: {', '.join(model.task.outputs.names)}"[:500],
         "authors": [{"name": author} for author in authors or ["Not stated"]],
         **({"license": licence} if licence else {}),
         "cite": [_REFERENCE],
         "tags": ["segmentation", f"{len(interface.patch)}d"],
         "documentation": "README.md",
-        "inputs": [
-            {
-                "id": "image",
-                "axes": _describe_axes(interface, is_input=True),
-                "test_tensor": file("test_input.npy"),
-                "preprocessing": steps,
-            }
-        ],
-        "outputs": [
-            {
-                "id": "probabilities",
-                "axes": _describe_axes(interface, is_input=False),
-                "test_tensor": file("test_output.npy"),
-            }
-        ],
+        "inputs": [{"id": "image", "axes": input_axes, "test_tensor": file("test_input.npy"), "preprocessing": steps}],
+        "outputs": [{"id": "probabilities", "axes": output_axes, "test_tensor": file("test_output.npy")}],
         "weights": {
             "torchscript": file("weights.pt") | {"pytorch_version": torch.__version__.partition("+")[0]},
             "onnx": file("weights.onnx") | {"opset_version": OPSET, "parent": "torchscript"},
@@ -114,9 +90,8 @@ def _spdx_name(licence: str) -> str:
     raise InputError(f"The licence '{licence}' is not one name from SPDX's list. Give one such as CC-BY-4.0 or MIT.")
 
 
-def _describe_preprocessing(interface: Interface) -> list[dict[str, Any]]:
+def _describe_preprocessing(rules: Sequence[Normalisation], interface: Interface) -> list[dict[str, Any]]:
     """Return the normalisation as the format's own steps, or none if they cannot express it."""
-    rules = interface.normalisation
     first = rules[0]
     kinds = {(rule.limits, rule.masked, rule.unit_range, rule.mean is None, rule.std is None) for rule in rules}
     if len(kinds) > 1 or first.masked or (first.mean is None) != (first.std is None):
@@ -131,32 +106,33 @@ def _describe_preprocessing(interface: Interface) -> list[dict[str, Any]]:
     return [*clip, {"id": "fixed_zero_mean_unit_variance", "kwargs": fixed}]
 
 
-def _describe_axes(interface: Interface, *, is_input: bool) -> list[dict[str, Any]]:
-    names = interface.inputs if is_input else interface.outputs.names
-    identifiers = [f"c{index}_{re.sub(r'[^A-Za-z0-9]+', '_', name)}" for index, name in enumerate(names)]
-    axes: list[dict[str, Any]] = [{"type": "batch"}, {"type": "channel", "channel_names": identifiers}]
+def _describe_axes(model: Model, interface: Interface) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Return the axes of the input, and those of the output."""
+
+    def leading_axes(channels: Sequence[str]) -> list[dict[str, Any]]:
+        identifiers = [f"c{index}_{re.sub(r'[^A-Za-z0-9]+', '_', name)}" for index, name in enumerate(channels)]
+        return [{"type": "batch"}, {"type": "channel", "channel_names": identifiers}]
+
+    inputs = leading_axes(interface.inputs)
+    outputs = leading_axes(model.task.outputs.names)
     for index, (name, size) in enumerate(zip(interface.axes, interface.min_shape, strict=True)):
         axis: dict[str, Any] = {"type": "space", "id": name}
         if interface.unit == "mm":
-            axis |= {"unit": "millimeter", "scale": interface.spacing[index]}
-        if is_input:
-            axis["size"] = {"min": size, "step": interface.step[index]} if interface.step else size
-        else:
-            axis["size"] = {"tensor_id": "image", "axis_id": name}
-        axes.append(axis)
-    return axes
+            axis |= {"unit": "millimeter", "scale": model.preprocessor.spacing[index]}
+        inputs.append(axis | {"size": {"min": size, "step": interface.step[index]} if interface.step else size})
+        outputs.append(axis | {"size": {"tensor_id": "image", "axis_id": name}})
+    return inputs, outputs
 
 
 def _list_user_steps(model: Model, interface: Interface, *, is_normalised_inside: bool) -> list[str]:
     unit = "mm" if interface.unit == "mm" else "times those of the training images"
-    measures_image = any(rule.masked or rule.mean is None for rule in interface.normalisation) and is_normalised_inside
-    tiles = (
-        "Give the whole image as one tile, since the network itself measures its normalisation on what it gets."
-        if measures_image
-        else f"Use tiles of about {format_shape(interface.patch)} that overlap."
-    )
+    spacing = format_shape(model.preprocessor.spacing)
+    measures_image = is_normalised_inside and any(r.masked or r.mean is None for r in model.preprocessor.normalisation)
+    tiles = f"Use tiles of about {format_shape(interface.patch)} that overlap."
+    if measures_image:
+        tiles = "Give the whole image as one tile, since the network itself measures its normalisation on what it gets."
     notes = [
-        f"Resample the image to voxels of {format_shape(interface.spacing)} {unit}, along {', '.join(interface.axes)}.",
+        f"Resample the image to voxels of {spacing} {unit}, along {', '.join(interface.axes)}.",
         f"{tiles} `segwright predict` would also blend windows and mirror them.",
     ]
     if len(interface.patch) == 3:
@@ -169,20 +145,19 @@ def _list_user_steps(model: Model, interface: Interface, *, is_normalised_inside
             "The network's normalisation leaves out empty regions and hot pixels. Unlike `segwright predict`, it does "
             "not tame larger outliers or the padding round a field of view, so its masks can differ slightly."
         )
-    notes.append(f"{interface.outputs.meaning} The channels are, in order: {', '.join(interface.outputs.names)}.")
+    notes.append(f"{model.task.outputs.meaning} The channels are, in order: {', '.join(model.task.outputs.names)}.")
     if model.postprocessing:
         notes.append("The model's postprocessing, which keeps the largest part of some classes, is not applied.")
     return notes
 
 
-def _make_test_image(interface: Interface) -> Tensor:
+def _make_test_image(rules: Sequence[Normalisation], shape: Shape) -> Tensor:
     """Return noise in each channel's range, so that the package holds no training image."""
-    rules = interface.normalisation
-    noise = generator(0, "test image").normal(size=(1, len(rules), *interface.min_shape))
-    scaled = [
-        noise[:, n] * (rule.std or 20) + (100 if rule.mean is None else rule.mean) for n, rule in enumerate(rules)
-    ]
-    return torch.from_numpy(np.stack(scaled, 1)).float()
+    noise = generator(0, "test image").normal(size=(1, len(rules), *shape))
+    for channel, rule in zip(noise[0], rules, strict=True):
+        channel *= rule.std or 20
+        channel += 100 if rule.mean is None else rule.mean
+    return torch.from_numpy(noise).float()
 
 
 def _translate_to_torchscript(module: nn.Module, image: Tensor) -> bytes:

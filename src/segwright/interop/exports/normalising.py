@@ -75,9 +75,8 @@ def _find_background(x: Tensor, smooth: Tensor, lowest: Tensor) -> Tensor:
     for axis in space:
         corners = torch.cat([corners.narrow(axis, 0, 1), corners.flip(axis).narrow(axis, 0, 1)], axis)
     corner = _first_voxel(x)
-    surrounds = (corners.amin(space, True) == corners.amax(space, True)) & (
-        (smooth == corner).float().mean(space, True) > 0.1
-    )
+    has_equal_corners = corners.amin(space, True) == corners.amax(space, True)
+    surrounds = has_equal_corners & ((smooth == corner).float().mean(space, True) > 0.1)
     return torch.where(((smooth == lowest).float().mean(space, True) > 0.01) & ~surrounds, lowest, corner)
 
 

@@ -1,39 +1,97 @@
-"""Write a model as ONNX. The graph is the networks; the rest of the model is in its metadata."""
+"""Write a model as ONNX, and run that file. The graph is the networks; the rest of the model is in its metadata."""
 
 import json
 import logging
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from segwright.errors import InputError, require_extra
+from segwright.errors import InputError, format_shape, require_extra
+from segwright.inference.building import assemble_model
+from segwright.inference.ensemble import Ensemble
 from segwright.inference.model import Model
-from segwright.interop.exports.graph import EnsembleModule, Interface, describe_interface
+from segwright.inference.options import Options
+from segwright.inference.preprocessor import PlanPreprocessor
+from segwright.interop.nnunet.model import restore_nnunet_model
 from segwright.interop.stored_models import describe_model
+from segwright.networks.modules import list_outputs
 from segwright.storage.checkpoint import FORMAT
+from segwright.storage.formats import require_format
 
 OPSET = 18
 _MAX_BYTES = 2**31 - 2**24  # of one protobuf message
 log = logging.getLogger(__name__)
 
 
+class EnsembleModule(nn.Module):
+    """Maps normalised windows to the mean of the networks' scores. nnU-Net's give logits, unless `probabilities`."""
+
+    def __init__(self, model: Model, *, probabilities: bool = False) -> None:
+        super().__init__()
+        self._ensemble = model.ensemble
+        self._probabilities = probabilities
+        self.members = nn.ModuleList(map(model.ensemble.load_plain, range(len(model.ensemble.weights))))
+        self.eval()
+
+    def forward(self, image: Tensor) -> Tensor:
+        outputs = [list_outputs(member(image))[0] for member in self.members]
+        if not self._ensemble.averages_logits:
+            outputs = list(map(self._activate, outputs))
+        mean = sum(outputs[1:], outputs[0]) / len(outputs)
+        return self._activate(mean) if self._ensemble.averages_logits and self._probabilities else mean
+
+    def _activate(self, logits: Tensor) -> Tensor:
+        return self._ensemble.outputs.activate(logits.transpose(0, 1)).transpose(0, 1)
+
+
+class Interface:
+    """The inputs and the outputs of a model's graph in that `form`. Sizes are in voxels, along `axes`."""
+
+    def __init__(self, model: Model, form: str) -> None:
+        if model.submodels or model.first_stage:
+            what = "A cascade" if model.first_stage else "An ensemble of models with different plans or networks"
+            raise InputError(f"{what} cannot be expressed in {form}. Export it as .safetensors, or give one part.")
+        preprocessor = model.preprocessor
+        architecture = model.ensemble.architecture
+        if isinstance(preprocessor, PlanPreprocessor):
+            self.patch = preprocessor.plan.patch
+            self.unit = preprocessor.data.unit
+            self.inputs = preprocessor.data.channels
+            self.preprocessing = preprocessor.plan.preprocessing
+            self.crops = preprocessor.plan.crop
+        else:
+            self.patch = preprocessor.largest_window(architecture.divisor)
+            self.unit = "mm" if preprocessor.takes_volumes else "voxel"
+            self.inputs = tuple(map(str, range(preprocessor.channels)))
+            self.preprocessing = "nnunet"
+            self.crops = True
+        self.axes = "zyx"[-len(self.patch) :]
+        self.step = None if architecture.has_fixed_window else architecture.divisor
+        """What any other size must be a multiple of, or None if the graph takes no other."""
+        self.min_shape = tuple(max(2, -(-16 // step)) * step for step in self.step) if self.step else self.patch
+        """A small size that leaves each stage more than one voxel."""
+        self.label_values = {s.name: list(s.values) if s.bit is None else [s.bit + 1] for s in model.labels.structures}
+
+
 def export_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
     """Return the content of an ONNX file. `about` is added to Segwright's own record in its metadata."""
-    interface = describe_interface(model, "ONNX")
-    outputs = interface.outputs
+    interface = Interface(model, "ONNX")
+    outputs = model.task.outputs
     gives_logits = model.ensemble.averages_logits
     preprocessing = {
         "axes": interface.axes,
         "method": interface.preprocessing,
         "crop": interface.crops,
-        "spacing": None if outputs.is_whole_image else interface.spacing,
+        "spacing": None if outputs.is_whole_image else model.preprocessor.spacing,
         "resize_to": interface.patch if outputs.is_whole_image else None,
         "unit": interface.unit,
         "channels": interface.inputs,
-        "normalisation": [rule.model_dump(mode="json") for rule in interface.normalisation],
+        "normalisation": [rule.model_dump(mode="json") for rule in model.preprocessor.normalisation],
         "patch": interface.patch,
         "multiple_of": None if outputs.is_whole_image else interface.step,
     }
@@ -83,3 +141,69 @@ def translate_to_onnx(module: nn.Module, interface: Interface, output: str, meta
         node.metadata_props.clear()  # stack traces, which hold local paths
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     return program.model_proto.SerializeToString()
+
+
+@dataclass(kw_only=True)
+class _OnnxEnsemble(Ensemble):
+    """A graph that averages its networks itself, and gives their scores."""
+
+    is_onnx: ClassVar[bool] = True
+    session: Any
+
+    def check_options(self, options: Options) -> None:
+        if options.settings.batch_statistics:
+            raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
+        if options.repeats > 1:
+            raise InputError("An ONNX model has no dropout to repeat. Give the run, or its .safetensors export.")
+
+    def load(self, index: int, batch_statistics: bool = False, *, keep_others: bool = True) -> nn.Module:
+        return nn.Identity()
+
+    def apply_body(self, network: nn.Module, windows: Tensor) -> Tensor:
+        wanted = self.session.get_inputs()[0].shape[2:]
+        if any(isinstance(size, int) and size != given for size, given in zip(wanted, windows.shape[2:], strict=True)):
+            raise InputError(f"This ONNX model takes only windows of {format_shape(wanted)}. Leave the window out.")
+        (scores,) = self.session.run(None, {"image": windows.contiguous().cpu().numpy()})
+        return torch.from_numpy(scores).to(windows.device)
+
+    def apply_head(self, network: nn.Module, features: Tensor) -> Tensor:
+        return features
+
+
+def load_onnx(path: Path, device: torch.device) -> Model:
+    """Return the model in an ONNX file that `segwright export` wrote."""
+    require_extra("onnx", "Running ONNX", "onnxruntime")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # fatal errors only
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch runs between the windows
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index}))
+    elif device.type == "cuda":
+        log.warning("%s runs on the CPU, since this ONNX Runtime has no CUDA. Install onnxruntime-gpu for that.", path)
+        device = torch.device("cpu")
+    content = path.read_bytes()
+    try:
+        session = onnxruntime.InferenceSession(content, options, providers)
+        record = json.loads(session.get_modelmeta().custom_metadata_map["segwright"])
+    except Exception as error:  # its errors have no other base
+        raise InputError(f"{path}: is damaged, or `segwright export` did not write it. Export it again.") from error
+    require_format(path, record.get("format"), FORMAT)
+
+    model = restore_nnunet_model(record, [], device) if "nnunet" in record else assemble_model(record, device)
+    weights = {"graph": torch.frombuffer(bytearray(content), dtype=torch.uint8)}  # by which blocks know a model
+    ensemble = _OnnxEnsemble(
+        session=session,
+        architecture=model.ensemble.architecture,
+        weights=[weights.copy],
+        outputs=model.ensemble.outputs,
+        device=device,
+        precision="fp32",
+        averages_logits=model.ensemble.averages_logits,
+        source_digests=record.get("networks", ()),
+    )
+    return replace(model, ensemble=ensemble)

@@ -1,6 +1,7 @@
 """Run an nnU-Net model folder as a `Model`."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,17 +24,19 @@ from segwright.inference.ensemble import Ensemble, WeightLoader
 from segwright.inference.model import Model
 from segwright.inference.preprocessor import LoadedImage, Preprocessor, warn_of_odd_spacing
 from segwright.inference.window_planning import WindowPlan
-from segwright.interop.nnunet.checkpoints import NnUNetCheckpoint, read_nnunet_checkpoint, rename_weights
-from segwright.interop.nnunet.folder import ModelFolder
-from segwright.interop.nnunet.plans import Configuration, read_configuration, read_labels, read_postprocessing
-from segwright.interop.nnunet.readers import compute_grids, header_spacing, states_spacing
+from segwright.interop.nnunet import plans
+from segwright.interop.nnunet.folder import ModelFolder, NnUNetCheckpoint, read_nnunet_checkpoint, rename_weights
 from segwright.networks.architecture import Architecture, Head
 from segwright.networks.unet import UNetConfig
 from segwright.planning.distribution.checks import measure_value_ranges, warn_of_intensities
 from segwright.plugins import load_plugin
-from segwright.preprocessing.inverse import Grids, InverseTransform
+from segwright.preprocessing.inverse import Grids, InverseTransform, require_dims
 from segwright.preprocessing.nnunet import preprocess_as_nnunet
+from segwright.storage.text import read_json
 from segwright.volumes.box import Shape
+from segwright.volumes.formats.names import stem
+from segwright.volumes.formats.nifti import mm_per_unit
+from segwright.volumes.orientation import Orientation, canonical_orientation
 from segwright.volumes.volume import Volume
 
 _FLOPS_WORTH_16_BITS = 2e9  # a smaller window takes no time either way, and fp32 agrees best
@@ -43,7 +46,7 @@ log = logging.getLogger(__name__)
 class NnUNetRecord(Config):
     """What Segwright's export of an nnU-Net model holds under `nnunet`."""
 
-    configuration: Configuration
+    configuration: plans.Configuration
     mirror_axes: tuple[int, ...]
     postprocessing: Sequence[Sequence[int]]
     """For each step, the class indices of which together only the largest component is kept."""
@@ -66,7 +69,35 @@ class NnUNetPreprocessor(Preprocessor):
         self.finds_components = any(how.masked for how in self.normalisation) or bool(self.configuration.previous_stage)
 
     def grids(self, image: Volume, name: object) -> Grids:
-        return compute_grids(image, name, self.configuration)
+        """Return the orientation and the voxel sizes with which nnU-Net would read and resample the image."""
+        reader = self.configuration.reader
+        target = self.spacing
+        dims = len(image.shape)
+        sidecar = _find_sidecar(name) if reader == "Tiff3DIO" else None
+        if dims == 2 or reader == "NaturalImage2DIO":
+            require_dims(image, len(target), name)
+        if reader.endswith("WithReorient"):
+            read = canonical_orientation(image, dims)
+        else:  # NIfTI's axes run from the fastest, and nnU-Net's from the slowest
+            axes = range(dims)
+            read = Orientation(image.shape, tuple(reversed(axes) if image.order == "ijk" else axes), ())
+        order = tuple(read.order[axis] for axis in self.configuration.transpose) if dims == 3 else read.order
+
+        if reader == "NaturalImage2DIO":
+            spacing = (1.0,) * dims
+        elif sidecar:
+            sizes = read_json(sidecar)
+            with plans.blame_file(sidecar):
+                spacing = tuple(float(sizes["spacing"][axis]) for axis in self.configuration.transpose)
+                if dims != 3 or not all(0 < size < np.inf for size in spacing):
+                    raise InputError("its spacing must be three sizes above 0, for a volume.")
+        elif self._states_spacing(image, name):
+            spacing = tuple((self._header_spacing(image) or image.spacing)[axis] for axis in order)
+        else:
+            spacing = (1.0,) * dims if reader == "Tiff3DIO" else (max(target), *target)[-dims:]
+        # A 2D model leaves the slices of a volume where they are.
+        resampled = (*spacing[: dims - len(target)], *target)
+        return Grids(Orientation(image.shape, order, read.flipped), spacing, resampled)
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
         volume = match_channel_count(image.volume, self.channels, image.name)
@@ -77,9 +108,8 @@ class NnUNetPreprocessor(Preprocessor):
             # Of the training images, the plans keep only the range inside the labels, and only for CT.
             if how.clip and (min(found[1], how.clip[1]) - max(found[0], how.clip[0])) < np.ptp(how.clip) / 20:
                 warn_of_intensities(image.name, index if self.channels > 1 else None, found, how.clip)
-        resamplers = self.configuration.resamplers
         return preprocess_as_nnunet(
-            volume, grids, self.normalisation, image.name, resamplers=resamplers, earlier=first_stage
+            volume, grids, self.normalisation, image.name, resamplers=self.configuration.resamplers, earlier=first_stage
         )
 
     def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
@@ -93,56 +123,65 @@ class NnUNetPreprocessor(Preprocessor):
     def to_record(self) -> dict[str, Any]:
         return {"nnunet": self.record.model_dump(mode="json"), "labels": self.labels.model_dump(mode="json")}
 
+    def _states_spacing(self, image: Volume, name: object) -> bool:
+        """Return whether the reader finds a voxel size. The TIFF reader looks only beside a file, never in it."""
+        if self.configuration.reader == "Tiff3DIO" and isinstance(name, Path):
+            return _find_sidecar(name) is not None
+        return image.unit == "mm" or not self.takes_volumes
+
+    def _header_spacing(self, image: Volume) -> tuple[float, ...]:
+        """Return a NIfTI header's voxel size, which the readers prefer to the affine's. Nibabel's ignore its unit."""
+        if not hasattr(image.header, "get_zooms"):
+            return ()
+        scale = 1.0 if self.configuration.reader.startswith("Nibabel") else mm_per_unit(image.header)
+        return tuple(float(size) * scale for size in image.header.get_zooms()[: len(image.shape)])
+
     def _warn_of_spacing(self, image: Volume, name: object) -> None:
-        reader = self.configuration.reader
-        stated = header_spacing(image, reader)
-        if states_spacing(image, name, reader):
+        stated = self._header_spacing(image)
+        if self._states_spacing(image, name):
             if stated and not np.allclose(stated, image.spacing, rtol=0.01):
-                log.warning(
-                    "%s: its affine has voxels of %s mm, but nnU-Net reads %s from its header, and that is used.",
-                    name,
-                    format_shape(image.spacing),
-                    format_shape(stated),
-                )
-        elif reader == "Tiff3DIO":
-            log.warning(
-                '%s has no CASE.json beside it, with {"spacing": [z, y, x]}. As in nnU-Net, 1 is assumed.', name
-            )
+                message = "%s: its affine has voxels of %s mm, but nnU-Net reads %s from its header, and that is used."
+                log.warning(message, name, format_shape(image.spacing), format_shape(stated))
+        elif self.configuration.reader == "Tiff3DIO":
+            log.warning('%s has no CASE.json beside it, with {"spacing": [z, y, x]}. nnU-Net then assumes 1.', name)
         else:
             log.warning("%s states no voxel size. That of the model is assumed.", name)
+
+
+def _find_sidecar(name: object) -> Path | None:
+    if not isinstance(name, Path):
+        return None
+    path = name.with_name(re.sub(r"_\d{4}$", "", stem(name)) + ".json")
+    return path if path.is_file() else None
 
 
 def import_model(
     folder: ModelFolder, device: torch.device, *, postprocessing: bool, later_stages: Sequence[str] = ()
 ) -> Model:
     """Return the model in an nnU-Net folder. `later_stages` are the configurations of a cascade that lead here."""
-    plans = folder.root / "plans.json"
+    plans_file = folder.root / "plans.json"
     first = read_nnunet_checkpoint(folder.checkpoints[0])
-    configuration = read_configuration(plans, first.configuration)
-    labels = read_labels(folder.root / "dataset.json")
+    configuration = plans.read_configuration(plans_file, first.configuration)
+    labels = plans.read_labels(folder.root / "dataset.json")
     if any(name.endswith("running_mean") for name in first.weights):  # nnUNetTrainerBN overrides its plans
         configuration = replace(configuration, network=configuration.network.model_copy(update={"norm": "batch"}))
-    architecture = _build_architecture(configuration, labels)
-    shapes = {name: tensor.shape for name, tensor in architecture.build_empty().state_dict().items()}
-    for index, path in enumerate(folder.checkpoints):
-        _check_weights(path, read_nnunet_checkpoint(path) if index else first, configuration.network, shapes)
-    if not set(first.mirror_axes) <= set(range(architecture.dims)):
+    if not set(first.mirror_axes) <= set(range(len(configuration.patch))):
         raise InputError(f"{folder.checkpoints[0]}: asks to mirror the axes {first.mirror_axes}, which it lacks.")
     stage = configuration.previous_stage
     later_stages = [*later_stages, first.configuration]
     if stage in later_stages:
-        raise InputError(f"{plans}: its stages lead back to {stage}. Copy the model's own plans.")
+        raise InputError(f"{plans_file}: its stages lead back to {stage}. Copy the model's own plans.")
 
     log.info("nnU-Net model: %s, %s, fold(s) %s.", first.configuration, first.trainer, format_list(folder.folds, 10))
     steps_file = folder.find_postprocessing() if postprocessing else None
-    steps = read_postprocessing(steps_file, labels) if steps_file else []
+    steps = plans.read_postprocessing(steps_file, labels) if steps_file else []
     if steps:
         log.info("Applying %s, which nnUNetv2_predict does not. --no-postprocessing leaves it out.", steps_file)
-    record = NnUNetRecord(
-        configuration=configuration, mirror_axes=tuple(sorted(set(first.mirror_axes))), postprocessing=steps
-    )
+    record = {"configuration": configuration, "mirror_axes": sorted(set(first.mirror_axes)), "postprocessing": steps}
     weights = [partial(_load_weights, path, configuration.network) for path in folder.checkpoints]
-    model = _assemble_model(record, labels, weights, device)
+    model = restore_nnunet_model({"nnunet": record, "labels": labels}, weights, device)
+    for index, path in enumerate(folder.checkpoints):
+        _check_weights(path, read_nnunet_checkpoint(path) if index else first, model.ensemble.architecture)
     if not stage:
         return model
     first_stage = import_model(folder.find_first_stage(stage), device, postprocessing=False, later_stages=later_stages)
@@ -151,17 +190,13 @@ def import_model(
     return replace(model, first_stage=first_stage)
 
 
-def restore_nnunet_model(record: Mapping[str, Any], weights: Sequence[WeightLoader], device: torch.device) -> Model:
-    """Return the nnU-Net model that one of Segwright's exports describes, without any first stage."""
-    labels = LabelScheme.model_validate(record["labels"])
-    return _assemble_model(NnUNetRecord.model_validate(record["nnunet"]), labels, weights, device)
-
-
-def _assemble_model(
-    record: NnUNetRecord, labels: LabelScheme, weights: Sequence[WeightLoader], device: torch.device
-) -> Model:
+def restore_nnunet_model(stored: Mapping[str, Any], weights: Sequence[WeightLoader], device: torch.device) -> Model:
+    """Return the nnU-Net model that a record from `to_record` describes, without any first stage."""
+    record = NnUNetRecord.model_validate(stored["nnunet"])
+    labels = LabelScheme.model_validate(stored["labels"])
     configuration = record.configuration
-    architecture = _build_architecture(configuration, labels)
+    channels = len(configuration.normalisation) + (len(labels.values) - 1 if configuration.previous_stage else 0)
+    architecture = Architecture(network=configuration.network, channels=channels, head=Head(labels.outputs))
     task = load_plugin("tasks", "semantic").prediction("semantic", labels)
     fastest = "fp16" if device.type == "cuda" else fastest_precision(device)  # on a GPU, as it was trained
     ensemble = Ensemble(
@@ -173,15 +208,9 @@ def _assemble_model(
         averages_logits=True,
         is_second_stage=bool(configuration.previous_stage),
     )
-    steps = [
-        partial(keep_largest_component, values=np.take(labels.values, step).tolist()) for step in record.postprocessing
-    ]
+    values = [np.take(labels.values, step).tolist() for step in record.postprocessing]
+    steps = [partial(keep_largest_component, values=each) for each in values]
     return Model(NnUNetPreprocessor(record, labels), ensemble, task, steps)
-
-
-def _build_architecture(configuration: Configuration, labels: LabelScheme) -> Architecture:
-    channels = len(configuration.normalisation) + (len(labels.values) - 1 if configuration.previous_stage else 0)
-    return Architecture(network=configuration.network, channels=channels, head=Head(labels.outputs))
 
 
 def _load_weights(path: Path, network: UNetConfig) -> dict[str, Tensor]:
@@ -189,16 +218,15 @@ def _load_weights(path: Path, network: UNetConfig) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in weights.items()}  # so that the file's memory map can go
 
 
-def _check_weights(path: Path, stored: NnUNetCheckpoint, network: UNetConfig, shapes: dict[str, torch.Size]) -> None:
-    weights = drop_side_heads(rename_weights(stored.weights, network))
+def _check_weights(path: Path, stored: NnUNetCheckpoint, architecture: Architecture) -> None:
+    shapes = {name: tensor.shape for name, tensor in architecture.build_empty().state_dict().items()}
+    weights = drop_side_heads(rename_weights(stored.weights, architecture.network))
     found = {name: getattr(value, "shape", ()) for name, value in weights.items()}
     faults = [f"it also holds {name}" for name in found if name not in shapes]
     faults += [f"it lacks {name}" for name in shapes if name not in found]
-    faults += [
-        f"{name} is {format_shape(shape)}, not {format_shape(shapes[name])}"
-        for name, shape in found.items()
-        if shape != shapes.get(name, shape)
-    ]
+    for name, shape in found.items():
+        if shape != shapes.get(name, shape):
+            faults.append(f"{name} is {format_shape(shape)}, not {format_shape(shapes[name])}")
     if faults:
         raise InputError(
             f"{path}: is not the network that plans.json and dataset.json describe ({faults[0]}). "

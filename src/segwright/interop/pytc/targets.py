@@ -24,7 +24,6 @@ _REGULARISERS = {
     "ContourDT": "contour-distance",
     "Nonoverlap": "polarity-overlap",
 }
-_CHANNELS = {"1": 3, "2": 3}
 
 
 def translate_targets(keys: Keys) -> Settings:
@@ -53,9 +52,7 @@ def translate_targets(keys: Keys) -> Settings:
             terms = []
         targets[target["kind"]] = target | {"losses": terms, "erosion": erosion or 0, "dilation": dilation or 0}
     if targets.keys().isdisjoint(("binary", "polarity", "affinity")):
-        raise keys.error(
-            _TARGETS, f"is {codes}, from which no objects can be decoded here. Give one of 0, 1 and 2 too."
-        )
+        raise keys.error(_TARGETS, f"is {codes}, from which no objects can be decoded. Give one of 0, 1 and 2 too.")
     _check_planes(keys, codes, all_kept=len(targets) == len(codes))
     return {"task": "instances", "maps.targets": list(targets.values()), "maps.regularisers": _regularisers(keys)}
 
@@ -74,12 +71,8 @@ def _target(keys: Keys, kind: str, *parts: str) -> dict[str, Any] | None:
             further = [offset for offset in ([z, 0, 0], [0, y, 0], [0, 0, x]) if max(offset) > 1]
             return {"kind": "affinity", "offsets": nearest + further, "by_section": True}
         case "4", (thickness, with_background):
-            return {
-                "kind": "contour",
-                "thickness": int(thickness),
-                "between": not int(with_background),
-                "by_section": True,
-            }
+            between = not int(with_background)
+            return {"kind": "contour", "thickness": int(thickness), "between": between, "by_section": True}
         case "5", _:
             mode, padded, quantised, *_ = (*parts, *("2d", "0", "0")[len(parts) :])
             if int(quantised):
@@ -93,8 +86,8 @@ def _target(keys: Keys, kind: str, *parts: str) -> dict[str, Any] | None:
 
 def _check_planes(keys: Keys, codes: list[str], *, all_kept: bool) -> None:
     planes = keys.take("MODEL.OUT_PLANES", int)
-    is_flat = keys.take("DATASET.DO_2D", bool)
-    total = sum(_CHANNELS.get(code[0], 1) - (code[0] == "2" and bool(is_flat)) for code in codes)
+    channels = {"1": 3, "2": 2 if keys.take("DATASET.DO_2D", bool) else 3}
+    total = sum(channels.get(code[0], 1) for code in codes)
     if planes and all_kept and planes not in (total, total + 10 * any(code[0] == "5" for code in codes)):
         raise keys.error("MODEL.OUT_PLANES", f"is {planes}, but the targets {codes} have {total} channels. Correct it.")
 

@@ -25,12 +25,12 @@ from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
-from segwright.networks.transformer_heads import TextClassifier
+from segwright.networks.transformer import TextClassifier
 from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import OBSERVER_KEYS
 from segwright.runs.job import Job
-from segwright.runs.pretrained import PretrainedStart, find_pretrained
 from segwright.runs.run_folder import START_AFRESH, RunFolder
+from segwright.runs.starting import PretrainedStart, find_pretrained
 from segwright.runs.texts.dataset import read_texts
 from segwright.runs.texts.scoring import report_texts, score_texts
 from segwright.runs.trainer import Components, Experiment

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, autocast, cat, nn
 from torch.nn.functional import leaky_relu
 
-from segwright.networks.blocks import conv_type
+from segwright.networks.blocks import layer_type
 from segwright.networks.unet import UNet
 
 
@@ -14,10 +14,10 @@ class ChannelAttention(nn.Module):
 
     def __init__(self, width: int, dims: int) -> None:
         super().__init__()
-        self.projections = conv_type(dims)(width, 3 * width, 1)
-        self.out = conv_type(dims)(width, width, 1)
+        self.projections = layer_type("Conv", dims)(width, 3 * width, 1)
+        self.out = layer_type("Conv", dims)(width, width, 1)
         self.dropout = nn.Dropout(0.5)
-        self.norm = (nn.BatchNorm2d if dims == 2 else nn.BatchNorm3d)(width)
+        self.norm = layer_type("BatchNorm", dims)(width)
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.projections(x).flatten(2).chunk(3, 1)

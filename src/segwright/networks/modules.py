@@ -1,0 +1,71 @@
+"""Lists the outputs of any module, including the user's, copies it, and counts what it costs."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LAYERS = (nn.modules.conv._ConvNd, nn.Linear)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One sample's forward pass: its operations (two for a multiply-add), its layers' output values, its weights."""
+
+    flops: float = 0.0
+    activations: float = 0.0
+    parameters: int = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.flops + other.flops, self.activations + other.activations, self.parameters + other.parameters)
+
+    def __mul__(self, factor: float) -> "Cost":
+        return Cost(self.flops * factor, self.activations * factor, round(self.parameters * factor))
+
+
+def layer_cost(weights: int, width: int, positions: float) -> Cost:
+    """Return the cost of a layer with that many weights and output channels, applied at that many positions."""
+    return Cost(2 * weights * positions, width * positions, weights)
+
+
+def list_outputs(outputs: Any) -> list[Tensor]:
+    """Return a tensor, a sequence or a mapping of tensors as a list, whose first is the main output."""
+    if isinstance(outputs, Tensor):
+        return [outputs]
+    return list(outputs.values() if isinstance(outputs, Mapping) else outputs)
+
+
+def copy_module(module: nn.Module, *, forward_hooks: bool = True) -> nn.Module:
+    """Return a deep copy, even of a module that holds a computed tensor, as one with `weight_norm` does."""
+    memo: dict[int, object] = {}
+    for part in module.modules():
+        memo |= {id(x): x.detach().clone() for x in vars(part).values() if isinstance(x, Tensor) and not x.is_leaf}
+        if not forward_hooks:
+            memo[id(part._forward_hooks)] = OrderedDict()
+    return copy.deepcopy(module, memo)
+
+
+def record_calls(modules: Iterable[nn.Module], run: Callable[[], object]) -> list[tuple[Any, Any, Any]]:
+    """Call `run` without gradients. Return each call of one of the modules as (module, inputs, output), as they end."""
+    calls = []
+    hooks = [module.register_forward_hook(lambda *call: calls.append(call)) for module in modules]
+    with torch.no_grad():
+        run()
+    for hook in hooks:
+        hook.remove()
+    return calls
+
+
+def count_flops(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> float:
+    """Return the operations, two for a multiply-add, in a recorded call of one of the `LAYERS`."""
+    source = inputs[0] if getattr(layer, "transposed", False) else output
+    return 2 * layer.weight.numel() * source.numel() / len(layer.weight)
+
+
+def count_parameters(module: nn.Module) -> int:
+    """Return the number of values that a module learns."""
+    return sum(parameter.numel() for parameter in module.parameters())
