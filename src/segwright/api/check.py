@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from segwright.data.images.rules import choose_reading_rules
-from segwright.data.labels.overlap import OverlapFound
+from segwright.data.labels.files import OverlapFound
 from segwright.data.labels.values import value_name
 from segwright.data.splits.chunks import cut_into_chunks
 from segwright.data.splits.folds import split_dataset

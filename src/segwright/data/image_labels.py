@@ -11,7 +11,7 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import Description, name_key
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.layouts.annotation_files import CaseLabels, Images, build_dataset, find_images
-from segwright.data.layouts.annotation_tables import CASE_COLUMNS, MISSING_CELLS, case_name, first_column, parse_class
+from segwright.data.layouts.annotation_formats import CASE_COLUMNS, MISSING_CELLS, case_name, first_column, parse_class
 from segwright.data.layouts.case_table import has_image_column, read_case_names, read_table_images
 from segwright.data.splits.folds import Split
 from segwright.data.table import Table, column_name, read_table

@@ -13,12 +13,10 @@ from segwright.data.images.loading import read_image
 from segwright.data.images.rules import CURRENT_RULES, ReadingRules
 from segwright.data.labels.conventions import require_no_void, warn_of_undrawn_slices
 from segwright.data.labels.cropping import may_be_cropped, uncrop_label
-from segwright.data.labels.files import read_label_file, read_label_header
-from segwright.data.labels.mattes import OPAQUE, read_matte
-from segwright.data.labels.overlap import require_no_movie
+from segwright.data.labels.files import read_label_file, read_label_header, require_no_movie
 from segwright.data.labels.slice_masks import order_by_dicom_slices, require_same_slices
 from segwright.data.labels.smoothing import require_sharp
-from segwright.data.labels.values import renumber_values, unique_values
+from segwright.data.labels.values import OPAQUE, read_matte, renumber_values, unique_values
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, format_list
 from segwright.volumes.orientation import count_dims
@@ -166,7 +164,8 @@ def _require_fitting_headers(case: Case, image: Volume, *others: Volume) -> None
             grids.require_same_shape(channel, image, (path, case.images[0]))
     if isinstance(case.annotation, Annotations):
         case.annotation.align_to(image)
-    for label in others[len(case.images) - 1 :]:
+    if case.masks:
+        label = others[-1]
         if len(label.shape) == 3:
             require_same_slices(case.label, case.images[0])
         if not may_be_cropped(label, image) and not _needs_resampling(case, label, image):

@@ -19,7 +19,6 @@ from segwright.volumes.ids import count_voxels, label_components
 
 _MOST_DOT_SHARE = 0.02
 _LEAST_LONE_DOT_SHARE = 0.8
-_FEWEST_DOTS = 5
 
 
 def check_task_name(task: str | None) -> str | None:
@@ -77,4 +76,4 @@ def _are_dot_images(sample: Sequence[conventions.SampledLabel], description: Des
     if not masks or any(np.count_nonzero(mask) > _MOST_DOT_SHARE * mask.size for mask in masks):
         return False
     voxels = np.concatenate([count_voxels(label_components(mask != 0))[1:] for mask in masks])
-    return len(voxels) >= _FEWEST_DOTS and np.mean(voxels == 1) > _LEAST_LONE_DOT_SHARE and are_single_voxels(voxels)
+    return len(voxels) >= 5 and np.mean(voxels == 1) > _LEAST_LONE_DOT_SHARE and are_single_voxels(voxels)

@@ -11,7 +11,7 @@ import numpy as np
 
 from segwright.data.images.grids import match_grid
 from segwright.data.images.loading import read_image
-from segwright.data.labels.overlap import OverlapFound, enable_overlap
+from segwright.data.labels.files import OverlapFound, enable_overlap
 from segwright.data.labels.scheme import BACKGROUND, LabelScheme, Structure, list_structures
 from segwright.data.labels.values import read_mask, unique_values
 from segwright.data.naming import index_by_stem

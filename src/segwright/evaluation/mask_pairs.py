@@ -13,12 +13,16 @@ from segwright.data.description import Description, name_key
 from segwright.data.images.grids import is_slicer_segmentation, match_grid
 from segwright.data.label_record import FILE_NAME, LabelRecord
 from segwright.data.labels.cropping import uncrop_pair
-from segwright.data.labels.files import read_label_file, read_label_header
-from segwright.data.labels.mattes import OPAQUE, read_matte
-from segwright.data.labels.overlap import OverlapFound, enable_overlap, require_no_movie
+from segwright.data.labels.files import (
+    OverlapFound,
+    enable_overlap,
+    read_label_file,
+    read_label_header,
+    require_no_movie,
+)
 from segwright.data.labels.slice_masks import order_by_dicom_slices
 from segwright.data.labels.smoothing import require_sharp
-from segwright.data.labels.values import renumber_values, unique_values
+from segwright.data.labels.values import OPAQUE, read_matte, renumber_values, unique_values
 from segwright.data.task_guess import guess_from_masks
 from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Request

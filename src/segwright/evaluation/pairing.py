@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from segwright.data.description import Description, name_key, read_description
-from segwright.data.images.slice_folders import is_picture_stack, is_stack
+from segwright.data.images.stacks import is_picture_stack, is_stack
 from segwright.data.label_record import LabelRecord
 from segwright.data.labels.named_masks import detect_object_masks, number_named_classes
 from segwright.data.layouts.case_folders import find_case_folders

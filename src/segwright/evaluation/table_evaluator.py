@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from segwright.data.description import class_spellings
 from segwright.data.images.loading import read_image
 from segwright.data.labels.scheme import LabelScheme, Structure
-from segwright.data.layouts.annotation_tables import CASE_COLUMNS, case_name, first_column, read_numbers
+from segwright.data.layouts.annotation_formats import CASE_COLUMNS, case_name, first_column, read_numbers
 from segwright.data.layouts.case_table import is_table
 from segwright.data.table import Table, read_table
 from segwright.data.task_labels import find_labels

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from segwright.data.annotations import ImageLabel
 from segwright.data.case import Case, Dataset
-from segwright.data.layouts.box_formats import read_voc
+from segwright.data.layouts.annotation_formats import read_voc
 from segwright.data.splits.folds import Split
 from segwright.planning.plan import Plan
 from segwright.planning.survey import map_in_threads

@@ -13,14 +13,8 @@ from pathlib import Path
 from segwright.data import label_record
 from segwright.data.case import Case, require_plain_name
 from segwright.data.label_record import LabelRecord
-from segwright.data.layouts.inputs import (
-    Cases,
-    expand_inputs,
-    group_inputs,
-    has_class_folders,
-    list_class_folders,
-    warn_of_skipped_folders,
-)
+from segwright.data.layouts.class_folders import has_class_folders, list_class_folders
+from segwright.data.layouts.inputs import Cases, expand_inputs, group_inputs, warn_of_skipped_folders
 from segwright.errors import Faults, InputError
 from segwright.inference.model import Model
 from segwright.inference.options import Options

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from segwright.data.images.slice_folders import is_stack
+from segwright.data.images.stacks import is_stack
 from segwright.data.layouts.case_folders import find_mask_folder
 from segwright.data.layouts.mask_detection import is_named_like_mask
 from segwright.data.naming import list_entries, strip_case_name

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from segwright.choices import nest_settings
 from segwright.data.case import Dataset
-from segwright.data.images.channel_files import order_files_of_cases
+from segwright.data.images.channels import order_files_of_cases
 from segwright.data.images.stacks import check_stacks
-from segwright.data.labels.overlap import enable_overlap
+from segwright.data.labels.files import enable_overlap
 from segwright.data.layouts.datasets import find_dataset
 from segwright.data.layouts.merging import merge_datasets
 from segwright.data.reader import CaseReader, check_headers

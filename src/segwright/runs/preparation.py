@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from segwright.data.case import Case, NamedSplit
-from segwright.data.images.channel_files import find_common_file_names, order_files_of_cases
+from segwright.data.images.channels import find_common_file_names, order_files_of_cases
 from segwright.data.images.rules import ReadingRules, choose_reading_rules
-from segwright.data.labels.overlap import OverlapFound
+from segwright.data.labels.files import OverlapFound
 from segwright.data.splits.chunks import Chunks
 from segwright.data.splits.folds import Split, split_dataset
 from segwright.data.splits.patients import group_by_patient, list_patient_groups, restore_patient_groups

@@ -13,7 +13,7 @@ from pydantic import PositiveFloat
 from segwright.config import Config
 from segwright.data.case import Case
 from segwright.data.description import Description
-from segwright.data.images.channel_files import (
+from segwright.data.images.channels import (
     are_different_stains,
     are_same_channels,
     channel_key,

@@ -1,8 +1,9 @@
-"""Check that the pictures in a case's folder are the slices of one volume, and not separate images."""
+"""Tell a folder of one volume's slices from a folder of separate images, by their names and their content."""
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
@@ -10,10 +11,11 @@ from typing import Literal
 import numpy as np
 
 from segwright.data.case import Case
-from segwright.data.images.slice_folders import is_picture_stack
 from segwright.errors import Faults, InputError, format_list
 from segwright.volumes.box import Array
-from segwright.volumes.formats.slices import slice_files
+from segwright.volumes.formats import read_file
+from segwright.volumes.formats.names import format_name, image_files, innermost_folder, is_collection, stem
+from segwright.volumes.formats.slices import is_numbered, slice_files
 from segwright.volumes.reading import read, read_label
 
 _SLICES_CHECKED = 8
@@ -30,7 +32,39 @@ _REMEDY = (
     "table with the columns image and label and a row for each picture. If they are slices, give their voxel size: "
     "--set spacing=Z,Y,X."
 )
+
 log = logging.getLogger(__name__)
+
+
+def is_stack(path: Path) -> bool:
+    """Return whether the path is a folder of single DICOM slices, or of 2D files that are named as slices are."""
+    files = image_files(innermost_folder(path)) if is_collection(path) else []
+    if not files:
+        return False
+    is_series = format_name(path) == "dicom"
+    if not is_series and not is_numbered(files) and not _is_named_after_series(path, files):
+        return False
+    shapes = []
+    for file in dict.fromkeys((*files[:2], files[len(files) // 2], files[-1])):
+        with suppress(InputError):  # it is reported when the stack is read
+            shapes.append(read_file(file).shape)
+    return any(min(shape) == 1 for shape in shapes) if is_series else {len(shape) for shape in shapes} == {2}
+
+
+def is_picture_stack(path: Path) -> bool:
+    """Return whether the path is a stack of slices that is no DICOM series, so that only names give its order."""
+    return is_collection(path) and format_name(path) == "slices" and is_stack(path)
+
+
+def _is_named_after_series(folder: Path, files: Sequence[Path]) -> bool:
+    """Return whether a folder in `labels/` holds pictures with the names of its case's DICOM files in `images/`."""
+    if format_name(files[0]) not in ("picture", "tiff"):
+        return False
+    root = folder.absolute().parent.parent
+    series = (root / images / folder.name for images in ("images", "imagesTr", "imagesTs", "Images"))
+    dicom = next((path for path in series if is_collection(path) and format_name(path) == "dicom"), None)
+    names = [stem(file) for file in image_files(innermost_folder(dicom))] if dicom else []
+    return len(names) > 1 and any(name in stem(files[0]) for name in names)
 
 
 def check_stacks(cases: Iterable[Case], *, trusted: bool) -> None:

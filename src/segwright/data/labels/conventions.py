@@ -23,7 +23,6 @@ from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 _MOST_LABELS = 12
-_ENOUGH_VOXELS = 2**24
 LabelParts = Sequence[tuple[Path, Box | None]]  # each label's path, and a box in it unless all is meant
 _VOID = 255
 _UNDRAWN_NAME = re.compile("(un|not|non)(label+ed|annotated|drawn)|ignored|void")
@@ -49,7 +48,7 @@ def sample_labels(labels: LabelParts, description: Description) -> list[SampledL
     sample: list[SampledLabel] = []
     voxels = 0
     for index in np.random.default_rng(0).permutation(len(labels))[:_MOST_LABELS]:
-        if len(sample) >= 3 and voxels >= _ENOUGH_VOXELS:
+        if len(sample) >= 3 and voxels >= 2**24:
             break
         path, box = labels[index]
         with suppress(InputError):  # a damaged or smoothed label is reported when all are read

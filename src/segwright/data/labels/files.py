@@ -1,25 +1,30 @@
-"""Read a mask of any kind: values, channels, a mask for each class, or Slicer's segments."""
+"""Read a mask of any kind as one label: values, a channel or a file for each class, or Slicer's segments."""
 
 import logging
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count, pairwise
 from pathlib import Path
 
 import numpy as np
 
 from segwright.data.description import Description, spelling_key
-from segwright.data.images.grids import match_grid
+from segwright.data.images.grids import NAME_THE_AXES, match_grid
 from segwright.data.labels.cropping import enclosing_grid, paste_on_grid
 from segwright.data.labels.named_masks import list_mask_files, name_class_files, read_class_names
-from segwright.data.labels.overlap import ValuedMasks, has_mask_channels, join_masks, read_mask_channels
 from segwright.data.labels.values import THRESHOLD, decode_mask, palette_values, read_mask, smallest_type, unique_values
 from segwright.errors import InputError, format_list
-from segwright.volumes.box import Array, Box
+from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats.names import format_name
 from segwright.volumes.reading import read, read_label
 from segwright.volumes.volume import Volume
 
 BINARY_VALUES = frozenset({1, 255, 65535})  # what programs write for "true" in a binary mask
-_NamedMasks = Iterator[tuple[str, Array]]
+_MAX_OVERLAPPING = 24
+_IGNORED_BITS = -1  # the ignore label's value where the others are bits
+_Masks = Iterable[tuple[int, Array]]  # each class's label value, with its boolean mask
+_SLIGHT = 0.02  # of the smaller mask: neighbours that were drawn apart share some of their rims
+_ALIKE_DICE = 0.5
 log = logging.getLogger(__name__)
 
 
@@ -40,29 +45,21 @@ def read_label_file(
     counted = decode_mask(read_label(valid).cropped(box), valid, 0, None, remedy)
     counted = match_grid(counted, label, (valid, path), trust_grid="")
     assert description.ignore is not None
-    kind = np.result_type(label.array.dtype, smallest_type(description.ignore, description.ignore))
-    result = label.array.astype(np.int64 if kind.kind == "f" else kind)
-    result[counted.array == 0] = description.ignore
-    return label.holding(result)
+    return _fill(label, counted.array == 0, description.ignore)
 
 
 def _read_values(path: Path, description: Description, threshold: float | None, remedy: str, box: Box | None) -> Volume:
-    masks: ValuedMasks
     files = list_mask_files(path, even_slices=description.object_masks)
     if files:
         grid = enclosing_grid([read(file) for file in files])
-        ids = (value for value in count(1) if value != description.ignore)
-        masks = (
-            (next(ids) if description.object_masks else description.named[spelling_key(name)], mask)
-            for name, mask in _read_mask_files(files, grid, threshold, remedy)
-        )
+        masks = _read_mask_files(files, grid, description, threshold, remedy)
     elif read_class_names(path):
         grid = read(path)
-        masks = ((description.named[spelling_key(name)], mask) for name, mask in _read_segments(path, grid))
+        masks = _read_segments(path, grid, description)
     else:
         grid = read_label(path).cropped(box)
-        if has_mask_channels(grid):
-            masks = read_mask_channels(path, grid, description, threshold)
+        if grid.channels > 1 and not getattr(grid.header, "in_colour", grid.looks_like_colours):
+            masks = _read_channels(path, grid, description, threshold)
         else:
             palette = getattr(grid.header, "palette", None)
             if description.by_colour and palette is not None:
@@ -73,7 +70,9 @@ def _read_values(path: Path, description: Description, threshold: float | None, 
             masks = ((value, grid.array[0] == value) for value in unique_values(grid.array))
     if threshold is not None:
         masks = ((value if value in (0, description.ignore) else 1, mask) for value, mask in masks)
-    label = grid.holding(join_masks(path, masks, description, grid.shape)[None])
+    join = _join_as_bits if description.overlap else _join_as_values
+    joined = join(path, ((value, mask) for value, mask in masks if value), description, grid.shape)
+    label = grid.holding(joined.astype(smallest_type(int(joined.min()), int(joined.max())))[None])
     return label.cropped(box) if description.object_masks else label
 
 
@@ -87,12 +86,20 @@ def _unify_foreground(label: Volume, description: Description, path: Path) -> Vo
         return label
     value = values.pop()
     log.info("%s marks its class with %d, which is read as the other masks' %d.", path, value, shared)
-    array = label.array.astype(np.result_type(label.array.dtype, smallest_type(0, shared)))
-    array[label.array == value] = shared
+    return _fill(label, label.array == value, shared)
+
+
+def _fill(label: Volume, where: Array, value: int) -> Volume:
+    kind = np.result_type(label.array.dtype, smallest_type(value, value))
+    array = label.array.astype(np.int64 if kind.kind == "f" else kind)
+    array[where] = value
     return label.holding(array)
 
 
-def _read_mask_files(files: list[Path], grid: Volume, threshold: float | None, remedy: str) -> _NamedMasks:
+def _read_mask_files(
+    files: list[Path], grid: Volume, description: Description, threshold: float | None, remedy: str
+) -> _Masks:
+    ids = (value for value in count(1) if value != description.ignore)
     for file, name in name_class_files(files).items():
         mask = paste_on_grid(read_mask(file, threshold=threshold, remedy=remedy), grid)
         mask = match_grid(mask, grid, (file, files[0]), trust_grid="")
@@ -102,13 +109,110 @@ def _read_mask_files(files: list[Path], grid: Volume, threshold: float | None, r
                 f"{file}: holds the values {format_list(sorted(values))}, but each file in a folder of masks is one "
                 "class. Save it with 0 and one other value, or name it after its case and put it beside the others."
             )
-        yield name, mask.array[0] != 0
+        yield next(ids) if description.object_masks else description.named[spelling_key(name)], mask.array[0] != 0
 
 
-def _read_segments(path: Path, file: Volume) -> _NamedMasks:
+def _read_segments(path: Path, file: Volume, description: Description) -> _Masks:
     for layer, values in enumerate(file.array):
         segments = [segment for segment in file.header.segments if segment.layer == layer]
         stray = set(unique_values(values)) - {0, *(segment.value for segment in segments)}
         if stray:
             raise InputError(f"{path}: holds the value {min(stray)}, which none of its segments has. Export it again.")
-        yield from ((segment.name, values == segment.value) for segment in segments)
+        yield from ((description.named[spelling_key(segment.name)], values == segment.value) for segment in segments)
+
+
+class OverlapFound(Exception):
+    """Masks overlap, and `Description.overlap` is undecided. They have to be read again, with it set."""
+
+
+def _read_channels(path: Path, label: Volume, description: Description, threshold: float | None) -> _Masks:
+    """Return a mask for each class, in order. A first channel that marks all that the others leave is background."""
+    masks = label.array > (threshold or 0)
+    for index, channel in enumerate(label.array):
+        if threshold is None and len(np.unique(channel[masks[index]])) > 1:
+            slices = f" If they are slices: {NAME_THE_AXES}" if len(label.shape) == 2 else ""
+            raise InputError(
+                f"{path}: has {label.channels} channels, and channel {index} holds the values "
+                f"{format_list(np.unique(channel))}. Each channel is one mask, of 0 and one other value.{slices}"
+            )
+    values = sorted(description.values)
+    is_one_hot = len(masks) != len(values) and np.array_equal(masks[0], ~masks[1:].any(0))
+    if not values:  # a channel must not change its class between cases
+        first_files = description.one_hot
+        first_files.setdefault((path.parent, is_one_hot), path)
+        if (path.parent, not is_one_hot) in first_files:
+            raise InputError(
+                f"{first_files[path.parent, True]}: its first channel is all that the others leave, as a background "
+                f"is, but not so in {first_files[path.parent, False]}. Name the classes in dataset.json."
+            )
+    masks = masks[int(is_one_hot) :]
+    if values and len(masks) != len(values) and threshold is None:
+        raise InputError(f"{path}: has {len(masks)} channels, but there are {len(values)} classes. Give each one.")
+    return zip(values if len(values) == len(masks) else range(1, len(masks) + 1), masks, strict=True)
+
+
+def _join_as_bits(path: Path, masks: _Masks, description: Description, shape: Shape) -> Array:
+    result = np.zeros(shape, np.int32)
+    values = sorted(description.values) or range(1, _MAX_OVERLAPPING + 1)
+    for value, mask in masks:
+        if value == description.ignore or description.named.get("ignore") == value:
+            result[mask] = _IGNORED_BITS  # all bits, so that no later mask changes it
+        elif value not in values[:_MAX_OVERLAPPING]:
+            raise InputError(
+                f"{path}: the class {value} has no name, or is past the limit of {_MAX_OVERLAPPING} masks that may "
+                "overlap. Name the classes in dataset.json, or give --set overlap=false, so that the smaller mask wins."
+            )
+        else:
+            result[mask] |= 1 << values.index(value)
+    return result
+
+
+def _join_as_values(path: Path, masks: _Masks, description: Description, shape: Shape) -> Array:
+    """Where masks overlap the smaller wins, so that a lesion is not lost in its organ."""
+    result = np.zeros(shape, np.int32)
+    sizes = {}
+    names = {values[0]: name for name, values in description.classes.items()}
+    for value, mask in masks:
+        sizes[value] = int(np.count_nonzero(mask))
+        under = result[mask]
+        new = np.full_like(under, value)
+        for other, shared in zip(*np.unique(under[(under != 0) & (under != value)], return_counts=True), strict=True):
+            small, large = sorted((value, int(other)), key=lambda v: (v != description.ignore, sizes[v]))
+            new[under == other] = small
+            if shared > _SLIGHT * sizes[small] and small != description.ignore:
+                if description.overlap is None and description.paint is None and len(names) <= _MAX_OVERLAPPING:
+                    raise OverlapFound
+                pair = (names.get(small, small), names.get(large, large))
+                log.warning("%s: %s overlaps %s. A voxel has one class here, so the smaller takes those.", path, *pair)
+        result[mask] = new
+    return result
+
+
+def enable_overlap(description: Description) -> Description:
+    """Return the description by which masks keep their overlap, each as one bit."""
+    named = description.named | ({} if description.ignore is None else {"ignore": description.ignore})
+    return replace(description, overlap=True, named=named, ignore=None if description.ignore is None else _IGNORED_BITS)
+
+
+def require_no_movie(image: Volume | None, path: Path, description: Description) -> None:
+    """Refuse the label at `path` if its fourth axis holds the frames of the image, and not classes."""
+    if (image and image.channels == 1) or format_name(path) not in ("nifti", "nrrd", "metaimage"):
+        return
+    label = read_label(path)
+    image = image or label
+    is_declared = len(description.values) in (label.channels, label.channels - 1)
+    is_in_colour = getattr(label.header, "in_colour", False) or getattr(label.header, "segments", ())
+    if not 1 < label.channels == image.channels or is_declared or is_in_colour:
+        return
+    if (np.count_nonzero(label.array, axis=0) == 1).all():  # one-hot
+        return
+    is_stated = any(getattr(volume.header, "channels_are_time", False) for volume in (image, label))
+    # In a movie each mask that is drawn lies where the one before it does, as in no list of classes.
+    drawn = [frame != 0 for frame in label.array if frame.any()]
+    are_alike = all(2 * np.sum(a & b) > _ALIKE_DICE * (np.sum(a) + np.sum(b)) for a, b in pairwise(drawn))
+    if is_stated or (are_alike and label.channels >= 4 and len(drawn) > 1):
+        raise InputError(
+            f"{path}: its fourth axis {'is' if is_stated else 'seems to be'} time, with a mask for each of the image's "
+            f"{label.channels} frames. Save each frame as an image and a label of its own, as fslsplit does. If the "
+            "masks are classes, name those in dataset.json."
+        )

@@ -10,7 +10,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from segwright.data.description import Description, name_key, spelling_key
-from segwright.data.images.slice_folders import is_stack
+from segwright.data.images.stacks import is_stack
 from segwright.data.labels.values import read_mask
 from segwright.data.naming import natural_sort_key, strip_case_name
 from segwright.errors import Faults, InputError, format_list

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from segwright.data.images.grids import match_grid
-from segwright.data.images.slice_folders import is_picture_stack
+from segwright.data.images.stacks import is_picture_stack
 from segwright.errors import InputError, format_list
 from segwright.volumes.formats.names import format_name, stem
 from segwright.volumes.formats.slices import parse_name_numbers, slice_files, slice_numbers

@@ -1,19 +1,23 @@
-"""Read a mask as one whole number a voxel, whether it was saved as integers, floats or colours."""
+"""Read and renumber a mask's values: classes, colours, the ids of objects, or the levels of a soft label."""
 
 from pathlib import Path
 
 import numpy as np
 
 from segwright.data.images.grids import NAME_THE_AXES
-from segwright.data.images.loading import drop_opaque_alpha
+from segwright.data.images.loading import drop_opaque_alpha, is_grey
 from segwright.errors import InputError
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Box
+from segwright.volumes.ids import compact_ids, label_components
 from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
 COLOUR = 1 << 24  # a colour is COLOUR + 0xRRGGBB. A grey keeps its level, and so is the same label in any file
 THRESHOLD = "--set threshold=VALUE"
 _BLOCK_VOXELS = 1 << 22
+OPAQUE = 254  # a soft label's level where all is foreground. 255 stays free for what counts for nothing
+IGNORED_ID = -1  # the id of voxels that count for nothing: the ignore label, and padding
+FILLED_SHARE = 0.9  # objects that hold more than this share of an image fill it, as neurons do
 
 
 def read_mask(path: Path, *, threshold: float | None = None, remedy: str = THRESHOLD) -> Volume:
@@ -106,3 +110,31 @@ def renumber_values(mask: Array, values: dict[int, int], path: Path) -> Array:
     if unnamed:
         raise InputError(f"{path}: holds the value {unnamed[0]}, which has no name. Give it one in dataset.json.")
     return map_values(mask, values, smallest_type(min(values.values()), max(values.values())))
+
+
+def read_matte(path: Path, box: Box | None = None) -> Volume:
+    """Return a grey image or an alpha channel as levels up to `OPAQUE`. Integers span their type, floats 0 to 1."""
+    volume = read_label(path).cropped(box)
+    array = drop_opaque_alpha(volume.array)
+    if len(array) not in (1, 2, 4) and not is_grey(array):
+        raise InputError(f"{path}: is in colour, with no alpha channel. Save the matte in grey.")
+    alpha = array[-1:] / np.float32(np.iinfo(array.dtype).max if array.dtype.kind == "u" and array.max() > 1 else 1)
+    if not -0.01 <= alpha.min() <= alpha.max() <= 1.01:
+        raise InputError(f"{path}: holds {array.min():g} to {array.max():g}. Save a matte as 0 to 1, uint8 or uint16.")
+    return volume.holding(np.rint(alpha.clip(0, 1) * OPAQUE).astype(np.uint8))
+
+
+def renumber_objects(mask: Array, ignore: int | None, *, cut: bool = False) -> Array:
+    """Return the mask with small ids, each odd or even as the user's was, which gives a synapse its sides."""
+    values, indices = compact_ids(mask)
+    skipped = (values == ignore) & (values != 0)
+    is_odd = (values % 2).astype(np.int32)
+    # A mask of one value, or one that was cut from a larger volume, has an object for each connected piece.
+    if cut or np.count_nonzero(~skipped) == 2:
+        pieces = label_components(indices)
+        ids = 2 * pieces - is_odd[indices]
+    else:
+        ids = (2 * np.arange(len(values), dtype=np.int32) - is_odd)[indices]
+    if ignore is not None:
+        ids[mask == ignore] = IGNORED_ID
+    return ids

@@ -10,8 +10,14 @@ from typing import Any
 from segwright.data.annotations import BoundingBoxes, ImageLabel, Points
 from segwright.data.case import Case, Dataset
 from segwright.data.description import class_spellings, read_description
-from segwright.data.layouts.annotation_tables import case_name, holds_boxes, open_annotation_table, read_annotations
-from segwright.data.layouts.box_formats import read_coco, read_voc
+from segwright.data.layouts.annotation_formats import (
+    case_name,
+    holds_boxes,
+    open_annotation_table,
+    read_annotations,
+    read_coco,
+    read_voc,
+)
 from segwright.data.layouts.case_folders import find_case_folders
 from segwright.data.layouts.case_table import has_label_paths, is_table
 from segwright.data.layouts.datasets import find_image_and_label_folders

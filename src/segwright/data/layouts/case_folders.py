@@ -9,7 +9,7 @@ from pathlib import Path
 
 from segwright.data.case import Case
 from segwright.data.description import Description, name_key
-from segwright.data.layouts.mask_detection import is_blank, is_named_like_image, is_named_like_mask, looks_like_mask
+from segwright.data.layouts.mask_detection import is_named_like_image, is_named_like_mask, looks_like_mask
 from segwright.data.naming import LAYOUT_FOLDER, natural_sort_key, split_words, strip_case_name
 from segwright.errors import Faults, InputError, format_list
 from segwright.volumes.formats.names import ending, format_name, image_files, stem, subfolders
@@ -19,7 +19,6 @@ _SPLIT_FOLDER = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORE
 _NUMBERED_CHANNEL = re.compile(r"t[12]w?|(c|ch|channel|echo|b|w|mod|modality|phase)\d+|(im(g|age))?000\d")
 _VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 _DICOM_ENDINGS = ("", ".dcm", ".dicom", ".ima")
-_FOLDERS_CHECKED = 3
 _TABLE_REMEDY = "name each case's files in a table of cases, with the columns image (or image_0, image_1) and label"
 log = logging.getLogger(__name__)
 
@@ -85,7 +84,7 @@ def find_case_folders(root: Path) -> list[CaseFolder]:
         folders = [folder.move_to_masks(roles) for folder in folders]
     labelled = [folder for folder in folders if folder.images and folder.masks]
     are_cases = any(map(_is_one_case, labelled)) and _share_channels(labelled)
-    return folders if are_cases and any(map(_holds_an_image, labelled[:_FOLDERS_CHECKED])) else []
+    return folders if are_cases and any(map(_holds_an_image, labelled[:3])) else []
 
 
 def read_case_folders(
@@ -168,7 +167,7 @@ def _is_mask(path: Path, role: str) -> bool:
 def _holds_an_image(folder: CaseFolder) -> bool:
     """Return False if all its files are masks, as in a folder with one for each organ."""
     images = folder.images.items()
-    return any(is_named_like_image(role) or not (looks_like_mask(path) or is_blank(path)) for path, role in images)
+    return any(is_named_like_image(role) or not looks_like_mask(path, if_blank=True) for path, role in images)
 
 
 def _is_one_case(folder: CaseFolder) -> bool:

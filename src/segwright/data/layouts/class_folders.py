@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import median
 
 from segwright.data.annotations import ImageLabel
+from segwright.data.images.stacks import is_stack
 from segwright.data.layouts.annotation_files import IMAGE_FOLDERS, LABEL_FOLDERS, CaseLabels, Images, find_subfolder
 from segwright.data.layouts.case_folders import find_mask_folder
 from segwright.data.layouts.datasets import find_image_and_label_folders
-from segwright.data.layouts.inputs import list_class_folders
-from segwright.data.layouts.mask_detection import find_mask_among
-from segwright.data.naming import strip_case_name
+from segwright.data.layouts.mask_detection import find_mask_among, find_paired_masks
+from segwright.data.naming import LAYOUT_FOLDER, index_by_stem, list_entries, strip_case_name
 from segwright.errors import Faults, InputError, format_list
 from segwright.volumes.formats.names import format_name, image_files, is_collection, stem, subfolders
 from segwright.volumes.reading import read
@@ -24,7 +24,6 @@ _NOT_A_CLASS = re.compile(
 _CLASS_WORD = re.compile(r"class|categor|grade|stage|type|level|score|label|rads|gleason", re.IGNORECASE)
 _CHANNEL = re.compile(r"t[12].*|[a-z_ -]+|.*_000\d", re.IGNORECASE)
 _DIGITS_OF_AN_ID = 3
-_MOST_NUMBERED_CLASSES = 10
 _FEW = 4
 log = logging.getLogger(__name__)
 
@@ -42,6 +41,30 @@ def find_class_folders(data: Path) -> list[Path]:
     if any(_NOT_A_CLASS.fullmatch(folder.name) or find_mask_folder(folder) for folder in folders):
         return []
     return folders if len(folders) > 1 and all(len(image_files(folder)) > 1 for folder in folders) else []
+
+
+def has_class_folders(root: Path, *, volumes: bool) -> bool:
+    """Return whether all of a folder's images lie in subfolders of several cases. With `volumes`, a stack is one."""
+    folders = subfolders(root) if is_collection(root) and not image_files(root) else []
+    if any(LAYOUT_FOLDER.fullmatch(folder.name) for folder in folders):
+        return False
+    full = (folder for folder in folders if len(image_files(folder)) + len(subfolders(folder)) > 1)
+    return any(not (volumes and is_stack(folder)) for folder in full)
+
+
+def list_class_folders(root: Path, faults: Faults) -> tuple[Images, dict[str, Path]]:
+    """Return the cases in the subfolders, and the subfolder of each. If names recur, they begin with their folder's."""
+    found: list[tuple[str, Path]] = []
+    for folder in subfolders(root):
+        entries = list_entries(folder) if image_files(folder) or subfolders(folder) else []
+        masks = set(find_paired_masks(entries))
+        if masks:
+            log.info("%s: its %d masks, such as %s, are left out.", folder, len(masks), min(masks).name)
+        found += index_by_stem((path for path in entries if path not in masks), faults).items()
+    paths = dict(found)
+    if len(paths) < len(found):
+        paths = {f"{path.parent.name}_{name}": path for name, path in found}
+    return {name: (path,) for name, path in paths.items()}, {name: path.parent for name, path in paths.items()}
 
 
 def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
@@ -101,7 +124,7 @@ def _are_numbered_like_cases(names: Sequence[str]) -> bool:
     if all(map(_CLASS_WORD.search, names)):
         return False
     counted = [set(map(str, range(first, first + len(names)))) for first in (0, 1)]
-    if len(names) <= _MOST_NUMBERED_CLASSES and set(names) in counted:
+    if len(names) <= 10 and set(names) in counted:
         return False
     patterns = [re.sub(r"\d+", "0", name.lower()) for name in names]
     recurring = {pattern for pattern in patterns if "0" in pattern and patterns.count(pattern) > 1}

@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from segwright.data.description import name_key
-from segwright.data.images.channel_files import Files, order_channel_files, warn_of_other_modalities
-from segwright.data.images.slice_folders import is_stack
+from segwright.data.images.channels import Files, order_channel_files, warn_of_other_modalities
+from segwright.data.images.stacks import is_stack
 from segwright.data.layouts.case_folders import CaseFolder, find_mask_folder, name_case_folders
 from segwright.data.layouts.case_table import has_image_column, is_table, read_table_images
 from segwright.data.layouts.datasets import find_image_and_label_folders
 from segwright.data.layouts.mask_detection import (
-    find_paired_masks,
     is_mask_word,
     is_named_like_image,
     is_named_like_mask,
@@ -22,7 +21,6 @@ from segwright.data.layouts.mask_detection import (
 from segwright.data.naming import (
     LAYOUT_FOLDER,
     index_by_stem,
-    list_entries,
     no_images_error,
     order_numbered_channels,
     split_channel,
@@ -116,30 +114,6 @@ def group_inputs(
         warn_of_skipped_folders(folder, (path for images in cases.values() for path in images), out, faults)
     warn_of_other_modalities(cases.values(), namings[0])
     return {name: order_channel_files(images, *namings) for name, images in sorted(cases.items())}
-
-
-def has_class_folders(root: Path, *, volumes: bool) -> bool:
-    """Return whether all of a folder's images lie in subfolders of several cases. With `volumes`, a stack is one."""
-    folders = subfolders(root) if is_collection(root) and not image_files(root) else []
-    if any(LAYOUT_FOLDER.fullmatch(folder.name) for folder in folders):
-        return False
-    full = (folder for folder in folders if len(image_files(folder)) + len(subfolders(folder)) > 1)
-    return any(not (volumes and is_stack(folder)) for folder in full)
-
-
-def list_class_folders(root: Path, faults: Faults) -> tuple[Cases, dict[str, Path]]:
-    """Return the cases in the subfolders, and the subfolder of each. If names recur, they begin with their folder's."""
-    found: list[tuple[str, Path]] = []
-    for folder in subfolders(root):
-        entries = list_entries(folder) if image_files(folder) or subfolders(folder) else []
-        masks = set(find_paired_masks(entries))
-        if masks:
-            log.info("%s: its %d masks, such as %s, are left out.", folder, len(masks), min(masks).name)
-        found += index_by_stem((path for path in entries if path not in masks), faults).items()
-    paths = dict(found)
-    if len(paths) < len(found):
-        paths = {f"{path.parent.name}_{name}": path for name, path in found}
-    return {name: (path,) for name, path in paths.items()}, {name: path.parent for name, path in paths.items()}
 
 
 def warn_of_skipped_folders(root: Path, images: Iterable[Path], out: Path | None, faults: Sequence[str]) -> None:

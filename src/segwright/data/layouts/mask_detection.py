@@ -8,7 +8,6 @@ import numpy as np
 
 from segwright.data.images.loading import drop_opaque_alpha
 from segwright.errors import InputError
-from segwright.volumes.box import Array
 from segwright.volumes.formats.names import stem
 from segwright.volumes.reading import read
 
@@ -36,20 +35,19 @@ def is_named_like_image(name: str) -> bool:
     return bool(_IMAGE_WORD.fullmatch(name.lower()))
 
 
-def is_blank(path: Path) -> bool:
-    """Return whether a file holds one value, as the mask of an absent organ does."""
-    rows = _sample_rows(path)
-    return rows is not None and rows.min() == rows.max()
-
-
-def looks_like_mask(path: Path) -> bool:
+def looks_like_mask(path: Path, *, if_blank: bool = False) -> bool:
     """Return whether a file holds flat regions: a few values, numbered objects, or a mask that was saved as JPEG."""
-    rows = _sample_rows(path)
-    if rows is None:
+    try:
+        volume = read(path)
+        if np.prod(volume.shape) > 2**28:  # too large to decode for a guess
+            return False
+        array = drop_opaque_alpha(volume.array)
+    except InputError:  # it is reported when its case is read
         return False
+    rows = array.reshape(-1, array.shape[-1])[:: 1 + array.size // 2**22]
     values = np.unique(rows)
     if len(values) <= 2:
-        return len(values) == 2  # a file of one value may be either, and is taken for an image
+        return len(values) == 2 or if_blank  # one value may be an image, or the mask of an absent organ
     is_flat = rows[:, 1:] == rows[:, :-1]
     if len(values) <= _FEW_VALUES:  # the noise of a dark picture has few values too
         return bool(is_flat.mean() > _FLAT_SHARE)
@@ -60,19 +58,6 @@ def looks_like_mask(path: Path) -> bool:
     low = np.mean(levels < _JPEG_RINGING)
     high = np.mean(levels > 1 - _JPEG_RINGING)
     return bool(low + high > _BINARY_SHARE and min(low, high) > 3 * (1 - low - high))
-
-
-def _sample_rows(path: Path) -> Array | None:
-    """Return rows from all over a file. None if it is huge, or unreadable, which is reported when its case is read."""
-    try:
-        volume = read(path)
-        if np.prod(volume.shape) > 2**28:
-            return None
-        array = drop_opaque_alpha(volume.array)
-    except InputError:
-        return None
-    rows = array.reshape(-1, array.shape[-1])
-    return rows[:: 1 + rows.size // 2**22]
 
 
 def find_paired_masks(files: Sequence[Path]) -> list[Path]:

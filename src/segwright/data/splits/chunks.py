@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from segwright.config import Config
 from segwright.data.case import Case
-from segwright.data.images.slice_folders import is_stack
+from segwright.data.images.stacks import is_stack
 from segwright.errors import InputError, format_shape
 from segwright.randomness import generator
 from segwright.volumes.blocks import chunk_box, count_chunks

@@ -9,7 +9,7 @@ import numpy as np
 
 from segwright.data.description import name_key
 from segwright.data.image_labels import read_label_column
-from segwright.data.layouts.annotation_tables import holds_boxes, parse_class
+from segwright.data.layouts.annotation_formats import holds_boxes, parse_class
 from segwright.data.table import Table, column_name
 from segwright.errors import Faults, InputError
 from segwright.evaluation.evaluator import Pair, Request, ScoringRules

@@ -14,9 +14,8 @@ from segwright.data.image_labels import LABEL_COLUMNS, ImageLabels, case_table_p
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.values import smallest_type
 from segwright.data.layouts.annotation_files import Images, build_dataset, number_classes
-from segwright.data.layouts.annotation_tables import parse_class
-from segwright.data.layouts.class_folders import find_class_folders, image_root, read_class_folders
-from segwright.data.layouts.inputs import has_class_folders
+from segwright.data.layouts.annotation_formats import parse_class
+from segwright.data.layouts.class_folders import find_class_folders, has_class_folders, image_root, read_class_folders
 from segwright.data.splits.folds import Split
 from segwright.data.task_labels import LabelFacts, MapCorners, collect_values
 from segwright.errors import Faults, InputError, format_list

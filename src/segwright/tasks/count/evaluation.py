@@ -15,7 +15,7 @@ from segwright.data.images.grids import match_grid
 from segwright.data.labels.files import read_label_file
 from segwright.data.labels.smoothing import require_sharp
 from segwright.data.layouts.annotation_files import find_annotations
-from segwright.data.layouts.annotation_tables import holds_boxes
+from segwright.data.layouts.annotation_formats import holds_boxes
 from segwright.data.layouts.case_table import has_label_paths, is_table
 from segwright.data.layouts.datasets import find_dataset, find_image_and_label_folders
 from segwright.data.naming import index_by_stem, list_entries

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from segwright.data.annotations import BoundingBoxes
 from segwright.data.description import name_key
 from segwright.data.layouts.annotation_files import find_annotations
-from segwright.data.layouts.annotation_tables import holds_boxes, read_annotations
+from segwright.data.layouts.annotation_formats import holds_boxes, read_annotations
 from segwright.data.table import Table
 from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.evaluator import Pair, Request, ScoringRules

@@ -17,7 +17,6 @@ from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 
 _FEW_CLASSES = 15
-_MOST_GAPS = 1.25
 _OFTEN_MISSING = 0.3
 _MOSTLY = 0.6
 _FAR_FROM_MEDIAN = 0.25
@@ -55,7 +54,7 @@ def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:
     if len(occurrences) <= max(_FEW_CLASSES, 2 * np.median(counts)):
         return False
     # Partial views of an atlas neither count from 1 nor have values that occur once.
-    count_from_one = np.mean([max(values) < _MOST_GAPS * len(values) for values in value_sets]) > _MOSTLY
+    count_from_one = np.mean([max(values) < 1.25 * len(values) for values in value_sets]) > _MOSTLY
     if not count_from_one and np.median(list(occurrences.values())) != 1:
         return False
     message = "The labels hold %d values, most in few cases. If they number objects, give --task instances. %s"
