@@ -13,7 +13,6 @@ from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.volume import Volume
 
 _OVERHANG_VOXELS = 1.5
-_MOST_TOUCHING_DOTS = 4
 log = logging.getLogger(__name__)
 
 
@@ -154,4 +153,4 @@ def find_points(mask: Array) -> Points:
 
 def are_single_voxels(piece_sizes: Array) -> bool:
     """Return whether a mask's pieces are dots. A few dots may touch, but specks beside true objects are not dots."""
-    return bool(np.median(piece_sizes) == 1 and piece_sizes.max() <= _MOST_TOUCHING_DOTS)
+    return bool(np.median(piece_sizes) == 1 and piece_sizes.max() <= 4)

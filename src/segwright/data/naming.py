@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 
-from segwright.errors import InputError
+from segwright.errors import Faults, InputError
 from segwright.volumes.formats.names import READABLE, image_files, innermost_folder, stem, subfolders
+from segwright.volumes.reading import read
 
 LAYOUT_FOLDER = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)  # folders that are not cases
 
@@ -56,6 +59,33 @@ def order_numbered_channels(case: str, numbered: dict[int, Path]) -> tuple[Path,
             last = numbered[max(numbered)]
             raise InputError(f"{last}: its case lacks the channel file {case}_{index:04d}. Number them from _0000 on.")
     return tuple(numbered[index] for index in sorted(numbered))
+
+
+def group_channels(files: dict[str, Path], channels: int, faults: Faults) -> dict[str, tuple[Path, ...]]:
+    """Return the files as cases, joining `_0000`, `_0001`, ... if each file has fewer than a model's `channels`."""
+    cases: dict[str, tuple[Path, ...]] = {}
+    by_case: dict[str, dict[int, Path]] = defaultdict(dict)
+    for name, path in files.items():
+        case, index = split_channel(name)
+        if index is None or case in files:
+            cases[name] = (path,)
+        else:
+            by_case[case][index] = path
+    for case, numbered in by_case.items():
+        with faults.collect():
+            if list(numbered) == [0] or (channels > 1 and 0 in numbered and _are_partial(numbered.values(), channels)):
+                cases[case] = order_numbered_channels(case, numbered)
+            else:  # serial numbers, not channels
+                cases |= {stem(path): (path,) for path in numbered.values()}
+    return cases
+
+
+def _are_partial(paths: Iterable[Path], channels: int) -> bool:
+    """Return whether the first readable file has fewer channels than the model."""
+    for path in paths:
+        with suppress(InputError):  # a damaged file is reported when its case is read
+            return read(path).channels < channels
+    return True
 
 
 def split_words(name: str) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.labels.scheme import LabelScheme, build_scheme
-from segwright.data.labels.smoothing import require_few_values
+from segwright.data.labels.values import require_few_values
 from segwright.data.layouts.annotation_files import Images, find_images, require_no_coco_outlines
 from segwright.data.splits.folds import Split
 from segwright.errors import Faults, InputError, format_list
@@ -32,10 +32,8 @@ class ValueFacts:
     """The measurements of one label value in one case."""
 
     voxels: int
-    chords: Array
-    """The mean length of its runs along each axis, in voxels: how thick it is."""
-    centre: Array
-    """Its centroid along each axis, from 0 to 1."""
+    chords: Array  # the mean length of its runs along each axis, in voxels: how thick it is
+    centre: Array  # its centroid along each axis, from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -44,10 +42,8 @@ class LabelFacts:
 
     case: Case
     values: dict[int, ValueFacts]
-    rim_share: float
-    """The share of the image's rim, in plane, that is not background."""
-    details: Any
-    """What the task's `measure` returned."""
+    rim_share: float  # the share of the image's rim, in plane, that is not background
+    details: Any  # what the task's `measure` returned
 
 
 class TaskLabels:
@@ -99,9 +95,8 @@ class TaskLabels:
         require_few_values(dataset.root, found)
         if len(found) < 2:
             raise InputError(
-                f"{cases[0].case.label.parent}: every label is empty (all voxels are "
-                f"{format_list(found) or 'ignored'}), so there is nothing to learn. Check how the masks were "
-                "exported, and the threshold if you set one."
+                f"{cases[0].case.label.parent}: every label is empty (all {format_list(found) or 'ignored'}), "
+                "so there is nothing to learn. Check how the masks were exported, and the threshold if you set one."
             )
         empty = [facts.case.name for facts in cases if set(facts.values) == {0}]
         if empty:

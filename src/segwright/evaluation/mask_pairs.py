@@ -21,8 +21,7 @@ from segwright.data.labels.files import (
     require_no_movie,
 )
 from segwright.data.labels.slice_masks import order_by_dicom_slices
-from segwright.data.labels.smoothing import require_sharp
-from segwright.data.labels.values import OPAQUE, read_matte, renumber_values, unique_values
+from segwright.data.labels.values import OPAQUE, read_matte, renumber_values, require_sharp, unique_values
 from segwright.data.task_guess import guess_from_masks
 from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Request

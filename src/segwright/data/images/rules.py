@@ -36,16 +36,11 @@ log = logging.getLogger(__name__)
 class ReadingRules(Config):
     """How the images of one model are read. The rules are stored with the model."""
 
-    version: Literal[1, 2] = 2
-    """Version 1 takes a TIFF's values and rows as they are stored and time as depth, and fills in a missing z step."""
-    channel_names: tuple[str, ...] = ()
-    """The names in the training files' headers, in the network's order. An uninformative name is ""."""
-    file_names: tuple[str, ...] = ()
-    """What the names of each training case's files share with the other cases', such as FLAIR and T1c."""
-    stacks_planes: bool = False
-    """Whether time points and the like are taken as slices, because the user gave a step between them."""
-    aspect: tuple[PositiveFloat, ...] = ()
-    """The sides of a voxel over its shortest, where the training files give sizes without a unit."""
+    version: Literal[1, 2] = 2  # 1 takes a TIFF's values and rows as stored and time as depth, and guesses a z step
+    channel_names: tuple[str, ...] = ()  # from the training files' headers, in the network's order, or ""
+    file_names: tuple[str, ...] = ()  # what the training cases' files share in their names, such as FLAIR and T1c
+    stacks_planes: bool = False  # whether time points and the like are slices, since the user gave their step
+    aspect: tuple[PositiveFloat, ...] = ()  # a voxel's sides over its shortest, where the files state no unit
 
     def adopt_channel_order(self, other: "ReadingRules") -> "ReadingRules":
         """Return these rules with the other's order of channels, if both name the same ones."""

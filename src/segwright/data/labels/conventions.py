@@ -13,8 +13,7 @@ import numpy as np
 
 from segwright.data.description import Description, name_key
 from segwright.data.labels.files import BINARY_VALUES, read_label_file
-from segwright.data.labels.smoothing import require_sharp
-from segwright.data.labels.values import palette_values, read_mask, unique_values, value_name
+from segwright.data.labels.values import palette_values, read_mask, require_sharp, unique_values, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array, Box
 from segwright.volumes.formats.names import ending
@@ -183,9 +182,7 @@ def warn_of_undrawn_slices(label: Volume, ignore: int | None, path: Path) -> Non
         filler = int(mask.max())
         is_filled = mask == filler
         if any(np.array_equal(is_filled.any(plane), is_filled.all(plane)) for plane in ((1, 2), (0, 2), (0, 1))):
-            log.warning(
-                "%s: its slices either hold only the value %d, or none of it. %s", path, filler, _remedy(filler)
-            )
+            log.warning("%s: its slices either hold only the value %d, or none. %s", path, filler, _remedy(filler))
 
 
 def _known_classes(description: Description) -> set[int]:
@@ -229,13 +226,10 @@ def _are_strokes(stacks: Sequence[Array], value: int) -> bool:
 
 def _touch(stacks: Sequence[Array], blank: int) -> bool:
     """Return whether the drawn values meet, as arteries and veins do where they cross."""
-    meetings = 0
-    edges = 0
-    for stack in stacks:
-        changes = stack[..., 1:] != stack[..., :-1]
-        meetings += int(np.count_nonzero(changes & (stack[..., 1:] != blank) & (stack[..., :-1] != blank)))
-        edges += int(np.count_nonzero(changes))
-    return meetings > 0.002 * edges
+    left = np.concatenate([stack[..., :-1].ravel() for stack in stacks])
+    right = np.concatenate([stack[..., 1:].ravel() for stack in stacks])
+    edges = left != right
+    return bool(np.count_nonzero(edges & (left != blank) & (right != blank)) > 0.002 * np.count_nonzero(edges))
 
 
 def _lone_slices(drawn: Array, axis: int, spacing: Sequence[float]) -> Array:

@@ -10,14 +10,7 @@ from typing import Any
 from segwright.data.annotations import BoundingBoxes, ImageLabel, Points
 from segwright.data.case import Case, Dataset
 from segwright.data.description import class_spellings, read_description
-from segwright.data.layouts.annotation_formats import (
-    case_name,
-    holds_boxes,
-    open_annotation_table,
-    read_annotations,
-    read_coco,
-    read_voc,
-)
+from segwright.data.layouts import annotation_formats as formats
 from segwright.data.layouts.case_folders import find_case_folders
 from segwright.data.layouts.case_table import has_label_paths, is_table
 from segwright.data.layouts.datasets import find_image_and_label_folders
@@ -127,7 +120,7 @@ def require_no_coco_outlines(data: Path) -> None:
     files = [path for folder in [data, *_label_folders(data)] for path in sorted(folder.glob("[!.]*.json"))]
     if files and not _has_mask_folder(data) and not lists_masks(data):
         for path in filter(_is_coco, files):
-            read_coco(path, refuse_outlines=True)
+            formats.read_coco(path, refuse_outlines=True)
 
 
 def _label_folders(data: Path) -> list[Path]:
@@ -145,7 +138,7 @@ def _is_coco(path: Path) -> bool:
 
 def _read_file(path: Path, faults: Faults, refuse_outlines: bool) -> CaseLabels | None:
     if path.suffix.lower() == ".json":
-        boxes = read_coco(path, refuse_outlines=refuse_outlines)
+        boxes = formats.read_coco(path, refuse_outlines=refuse_outlines)
         return CaseLabels(BoundingBoxes, boxes, dict.fromkeys(boxes, path))
     if path.suffix.lower() == ".xml":
         return _read_case_files([path], faults, refuse_outlines)
@@ -154,10 +147,11 @@ def _read_file(path: Path, faults: Faults, refuse_outlines: bool) -> CaseLabels 
 
 
 def _read_table(path: Path) -> CaseLabels:
-    table = open_annotation_table(path)
-    labels = read_annotations(table)
+    table = formats.open_annotation_table(path)
+    labels = formats.read_annotations(table)
     _require_pixels(labels)
-    return CaseLabels(BoundingBoxes if holds_boxes(table) else Points, labels, dict.fromkeys(labels, path), path)
+    kind = BoundingBoxes if formats.holds_boxes(table) else Points
+    return CaseLabels(kind, labels, dict.fromkeys(labels, path), path)
 
 
 def _read_case_files(files: Collection[Path], faults: Faults, refuse_outlines: bool) -> CaseLabels:
@@ -167,12 +161,12 @@ def _read_case_files(files: Collection[Path], faults: Faults, refuse_outlines: b
     for name, path in paths.items():
         with faults.collect():
             if path.suffix.lower() == ".xml":
-                labels[name] = read_voc(path, refuse_outlines=refuse_outlines)
+                labels[name] = formats.read_voc(path, refuse_outlines=refuse_outlines)
                 kinds[BoundingBoxes] = path
             else:
-                table = open_annotation_table(path)
-                kinds[BoundingBoxes if holds_boxes(table) else Points] = path
-                labels |= read_annotations(table, case=name)
+                table = formats.open_annotation_table(path)
+                kinds[BoundingBoxes if formats.holds_boxes(table) else Points] = path
+                labels |= formats.read_annotations(table, case=name)
     if len(kinds) > 1:
         raise InputError(f"{kinds[Points]}: holds points, but {kinds[BoundingBoxes].name} boxes. Keep to one kind.")
     _require_pixels(labels)
@@ -186,7 +180,7 @@ def _require_pixels(labels: Mapping[str, Points | BoundingBoxes]) -> None:
 
 
 def _pair(images: Images, found: CaseLabels, faults: Faults) -> dict[str, Case]:
-    listed = {name if name in images else case_name(name): name for name in found.labels}
+    listed = {name if name in images else formats.case_name(name): name for name in found.labels}
     first_file = next(iter(found.files.values()), None)
     if len(listed) < len(found.labels):
         raise InputError(f"{first_file}: spells one case in two ways. Give each one name.")

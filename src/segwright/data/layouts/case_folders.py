@@ -73,10 +73,8 @@ def find_mask_folder(folder: Path) -> Path | None:
 
 def find_case_folders(root: Path) -> list[CaseFolder]:
     """Return the folders in `root` as cases, or nothing unless they hold images with one label each."""
-    folders = _scan_subfolders(root)
-    if not folders:  # the cases may be sorted into cohorts, such as BraTS's HGG and LGG
-        cohorts = [path for path in subfolders(root) if not LAYOUT_FOLDER.fullmatch(path.name)]
-        folders = [folder for cohort in cohorts for folder in _scan_subfolders(cohort)]
+    cohorts = [path for path in subfolders(root) if not LAYOUT_FOLDER.fullmatch(path.name)]  # as BraTS's HGG and LGG
+    folders = _scan_subfolders(root) or [folder for cohort in cohorts for folder in _scan_subfolders(cohort)]
     if any(_SPLIT_FOLDER.fullmatch(name) for folder in folders for name in folder.path.relative_to(root).parts):
         return []
     if folders and not any(folder.masks for folder in folders) and _share_channels(folders):
@@ -104,7 +102,7 @@ def read_case_folders(
                 other = cases[name].label.parent
                 raise InputError(f"{folder.path} and {other}: both are the case '{name}'. Rename one.")
             if not folder.masks:
-                raise InputError(f"{folder.path}: holds no label. Add it, with seg, mask or label in its name.")
+                raise InputError(f"{folder.path}: holds no label. Add one, named seg or mask, or move the folder away.")
             if len(folder.masks) > 1:
                 raise _several_masks_error(folder)
             cases[name] = Case(name, images, next(iter(folder.masks)))

@@ -124,10 +124,8 @@ def _name_rows(table: Table, faults: Faults) -> dict[int, str]:
         with faults.collect():
             require_plain_name(name, f"{table.path}, row {number}")
             if rows.setdefault(name, number) != number:
-                raise InputError(
-                    f"{table.path}: rows {rows[name]} and {number} are both the case '{name}'. If they are two, give "
-                    "each row a name of its own in a column called case. Otherwise keep one."
-                )
+                clash = f"rows {rows[name]} and {number} are both the case '{name}'"
+                raise InputError(f"{table.path}: {clash}. Keep one, or give each its own name in a column called case.")
     return {number: name for name, number in rows.items()}
 
 

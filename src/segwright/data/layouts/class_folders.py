@@ -97,9 +97,8 @@ def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
     sign = _sign_of_patients(files)
     if sign:
         raise InputError(
-            f"{root}: its folders ({format_list(names, 3)}) {sign}, so they seem to be cases "
-            "and not classes, and no label is found in them. To segment, put each case's mask in its folder, with seg, "
-            "mask or label in its name. If they are classes, give --task classify."
+            f"{root}: its folders ({format_list(names, 3)}) {sign}, so they seem to be cases, without labels. Put a "
+            "mask in each, with seg, mask or label in its name. If they are classes, give --task classify."
         )
     log.info("Each folder is taken for a class, and the task is to classify: %s.", format_list(names))
 

@@ -109,7 +109,6 @@ def list_labels(folder: Path, faults: Faults | None = None) -> dict[str, Path]:
 
 
 def _find_only_file(path: Path) -> Path:
-    """Return the image in a folder that holds exactly one, or else the path itself."""
     files = image_files(path) if is_collection(path) else []
     return files[0] if len(files) == 1 else path
 

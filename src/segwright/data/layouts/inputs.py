@@ -2,7 +2,6 @@
 
 import glob
 import logging
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,21 +10,10 @@ from segwright.data.description import name_key
 from segwright.data.images.channels import Files, order_channel_files, warn_of_other_modalities
 from segwright.data.images.stacks import is_stack
 from segwright.data.layouts.case_folders import CaseFolder, find_mask_folder, name_case_folders
-from segwright.data.layouts.case_table import has_image_column, is_table, read_table_images
+from segwright.data.layouts.case_table import is_table, read_table_images
 from segwright.data.layouts.datasets import find_image_and_label_folders
-from segwright.data.layouts.mask_detection import (
-    is_mask_word,
-    is_named_like_image,
-    is_named_like_mask,
-)
-from segwright.data.naming import (
-    LAYOUT_FOLDER,
-    index_by_stem,
-    no_images_error,
-    order_numbered_channels,
-    split_channel,
-    strip_case_name,
-)
+from segwright.data.layouts.mask_detection import is_mask_word, is_named_like_image, is_named_like_mask
+from segwright.data.naming import LAYOUT_FOLDER, group_channels, index_by_stem, no_images_error, strip_case_name
 from segwright.errors import Faults, InputError, format_list
 from segwright.storage.origins import holds_predictions
 from segwright.storage.text import read_text
@@ -38,7 +26,6 @@ from segwright.volumes.formats.names import (
     stem,
     subfolders,
 )
-from segwright.volumes.reading import read
 
 Cases = dict[str, Files]
 Namings = Sequence[Sequence[str]]  # the lists of names that a model knows its channels by
@@ -94,17 +81,13 @@ def group_inputs(
             elif _is_listed_in_table(path):
                 log.info("%s: its cases are those in cases.csv.", path)
                 found += read_table_images(path / "cases.csv", faults).items()
-            elif volumes and image_files(path) and is_stack(path):
-                log.info("%s: its %d files are taken as the slices of one volume.", path, len(image_files(path)))
-                files.append(path)
-                searched.append(path)
             else:
                 entries, folders = _search_folder(path, volumes, out, namings, faults)
                 files += entries
                 case_folders |= folders
                 searched.append(path)
     found += zip(name_case_folders(list(case_folders)), case_folders.values(), strict=True)
-    found += _group_channels(index_by_stem(files), channels, faults).items()
+    found += group_channels(index_by_stem(files), channels, faults).items()
 
     cases: Cases = {}
     for name, images in found:
@@ -141,8 +124,8 @@ def _walk_image_folders(root: Path, out: Path | None, ancestors: frozenset[Path]
 def _is_listed_in_table(folder: Path) -> bool:
     """Return whether its cases.csv lists the images, which lie in subfolders of several cases."""
     cases: Cases = {}
-    with suppress(InputError):  # a table that cannot be read is not needed
-        if not image_files(folder) and has_image_column(folder / "cases.csv"):
+    with suppress(InputError):  # a table that is missing or cannot be read is not needed
+        if not image_files(folder):
             cases = read_table_images(folder / "cases.csv", Faults())
     return len({images[0].parent for images in cases.values()}) < len(cases)
 
@@ -152,6 +135,9 @@ def _search_folder(
 ) -> tuple[list[Path], dict[Path, Files]]:
     """Return a folder's files and stacks, and the images in each case folder, which may be the folder itself."""
     files = image_files(root)
+    if volumes and files and is_stack(root):
+        log.info("%s: its %d files are taken as the slices of one volume.", root, len(files))
+        return [root], {}
     if len(files) == 1 and find_mask_folder(root) and not find_image_and_label_folders(root):
         return [], {root: tuple(files)}
     folder, names = _scan_folder(root, namings)
@@ -230,30 +216,3 @@ def _select_images(folder: CaseFolder, names: Sequence[str]) -> Files:
         f"{folder.path}: holds {format_list(path.name for path in folder.images)}, but {wanted} a table of cases with "
         "the column image, or image_0, image_1, ... in the order of training."
     )
-
-
-def _group_channels(files: dict[str, Path], channels: int, faults: Faults) -> Cases:
-    """Return the files as cases, with those that end in `_0000`, `_0001`, ... joined as channels."""
-    cases: Cases = {}
-    by_case: dict[str, dict[int, Path]] = defaultdict(dict)
-    for name, path in files.items():
-        case, index = split_channel(name)
-        if index is None or case in files:
-            cases[name] = (path,)
-        else:
-            by_case[case][index] = path
-    for case, numbered in by_case.items():
-        with faults.collect():
-            if list(numbered) == [0] or (channels > 1 and 0 in numbered and _are_partial(numbered.values(), channels)):
-                cases[case] = order_numbered_channels(case, numbered)
-            else:  # serial numbers, not channels
-                cases |= {stem(path): (path,) for path in numbered.values()}
-    return cases
-
-
-def _are_partial(paths: Iterable[Path], channels: int) -> bool:
-    """Return whether the first readable file has fewer channels than the model."""
-    for path in paths:
-        with suppress(InputError):  # a damaged file is reported when its case is read
-            return read(path).channels < channels
-    return True

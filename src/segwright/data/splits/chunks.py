@@ -65,10 +65,8 @@ def _cut(case: Case, config: Chunks, training: bool) -> list[Case]:
     whole = Box.of(read(case.images[0]).shape)
     stays_whole = not config.grid and math.prod(whole.shape) <= LARGE
     if (case.is_chunk or not stays_whole) and not _is_divisible(case):
-        raise InputError(
-            f"{case.images[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles can be read in chunks. "
-            "Convert this case, or set chunks.enabled=false."
-        )
+        formats = "only HDF5, Zarr, N5, TIFF, slices and tiles can be read in chunks"
+        raise InputError(f"{case.images[0]}: {formats}. Convert this case, or set chunks.enabled=false.")
     if stays_whole:
         return [case]
     part = case.box or whole

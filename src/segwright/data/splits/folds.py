@@ -25,7 +25,6 @@ FOLDS = 5
 _SPLITS_FILE = "splits_final.json"
 _NNUNET_SEED = 12345
 _VALIDATED_IN_FOLD_ALL = 5
-_MAX_CLASSES_LOCATED = 255
 log = logging.getLogger(__name__)
 
 
@@ -206,7 +205,7 @@ def _cut_by_foreground(case: Case, label: Volume, fold: int, ignore: int | None)
     foreground = mask != (0 if 0 in values else values[0])
     if ignore is not None:
         foreground &= mask != ignore
-    class_boxes = [bounding_box(mask == value) for value in values if len(values) <= _MAX_CLASSES_LOCATED]
+    class_boxes = [bounding_box(mask == value) for value in values if len(values) <= 255]
     candidates = []
     for axis, length in enumerate(mask.shape):
         cumulative = foreground.sum(tuple(other for other in range(mask.ndim) if other != axis)).cumsum()

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from segwright.data.labels.scheme import Structure, list_structures
-from segwright.data.labels.smoothing import require_sharp
-from segwright.data.labels.values import FILLED_SHARE, IGNORED_ID, renumber_objects
+from segwright.data.labels.values import FILLED_SHARE, IGNORED_ID, renumber_objects, require_sharp
 from segwright.evaluation import mask_tables
 from segwright.evaluation.evaluator import Request, ScoringRules
 from segwright.evaluation.mask_evaluator import MaskEvaluator, scored_share
