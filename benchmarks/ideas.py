@@ -30,7 +30,8 @@ from segwright.planning.cache import Cache
 from segwright.planning.plan import Plan
 from segwright.planning.speed import Speed
 from segwright.runs.job import Job
-from segwright.runs.preparation import open_source, prepare
+from segwright.runs.opening import open_source
+from segwright.runs.preparation import prepare
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
 from segwright.storage.checkpoint import Checkpoint
@@ -86,7 +87,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
         folder, duration=None, steps=steps, fold=0, task=None, seed=seed, config=None, settings={}, device="cpu"
     )
     source = open_source(job)
-    prepared = prepare(job, source)
+    prepared = prepare(source)
     default, data = prepared.planned.plan, prepared.fingerprint.data
     plan = IDEAS[idea](default)
 
@@ -113,7 +114,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
     def dice(weights: dict[str, torch.Tensor]) -> float:
         record = {"plan": plan.model_dump(), "data": data.model_dump()}
         model, cases = build_model(Checkpoint(record, {f"model/{k}": v for k, v in weights.items()}), job.device), {}
-        for case in prepared.split.validation:
+        for case in prepared.source.split.validation:
             image, truth = source.reader.read(case)
             cases[case.name] = score_case(model.predict(image), truth, data.labels.structures, surfaces=False)
         return summarise(cases)["mean"]["dice"]

@@ -12,8 +12,8 @@ from segwright.planning.cache import Cache
 from segwright.plugins import list_plugins
 from segwright.reports.check_summary import format_check
 from segwright.runs.job import Job
-from segwright.runs.opening import open_data
-from segwright.runs.preparation import open_source, prepare
+from segwright.runs.opening import open_data, open_source
+from segwright.runs.preparation import prepare
 from segwright.tasks import classify
 
 TASK = replace(classify.task, labels=ImageLabels())
@@ -40,7 +40,7 @@ def test_a_number_is_read_from_its_column(ages):
 
 def test_each_training_example_has_its_number(ages, tmp_path_factory):
     job = Job.create(ages, steps=1, task="measure", settings={"target": "age"})
-    prepared = prepare(job, open_source(job))
+    prepared = prepare(open_source(job))
     source = prepared.source
     cache = Cache(tmp_path_factory.mktemp("cache"), source.reader, prepared.planned.plan, prepared.fingerprint.data)
     assert cache.example(source.dataset.cases["case3"]).annotations.tolist() == [[1.5]]

@@ -15,7 +15,8 @@ import segwright
 from segwright import InputError
 from segwright.runs import saving
 from segwright.runs.job import Job
-from segwright.runs.preparation import open_source, prepare
+from segwright.runs.opening import open_source
+from segwright.runs.preparation import prepare
 from segwright.storage.checkpoint import read_checkpoint
 
 QUICK = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "validation.times": 6, "validation.batches": 2}
@@ -248,4 +249,4 @@ def test_only_the_heads_dendrites_go_when_the_outputs_change(tmp_path):
 @pytest.mark.parametrize(("methods", "cost"), [((), 1), (["search"], 5), (["dendrites"], 3)])
 def test_time_is_kept_to_score_the_network_that_the_run_may_end_with(data, methods, cost):
     job = Job.create(data, duration="10m", methods=methods, settings=QUICK)
-    assert prepare(job, open_source(job)).planned.plan.final_cost_factor == cost
+    assert prepare(open_source(job)).planned.plan.final_cost_factor == cost

@@ -12,7 +12,8 @@ from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.robust import measure_image
 from segwright.preprocessing.tiles import array_reader, sample_tiles
 from segwright.runs.job import Job
-from segwright.runs.preparation import open_source, prepare
+from segwright.runs.opening import open_source
+from segwright.runs.preparation import prepare
 from segwright.volumes.box import Box
 from segwright.volumes.formats import picture
 
@@ -45,7 +46,7 @@ def test_a_volume_that_changes_between_two_runs_is_measured_again(tmp_path, prep
     normalised = []
     for gain in (1, 100):
         tifffile.imwrite(tmp_path / "images" / "a.tif", image.astype(np.uint16) * gain)
-        prepared = prepare(job, open_source(job))
+        prepared = prepare(open_source(job))
         source = prepared.source
         cache = Cache(tmp_path / f"cache{gain}", source.reader, prepared.planned.plan, prepared.fingerprint.data)
         normalised.append(cache.example(source.split.train[0]).image.array)

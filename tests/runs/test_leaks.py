@@ -15,13 +15,14 @@ from segwright.planning.training_images import voxel_checksum
 from segwright.predictions.request import Request
 from segwright.runs import preparation
 from segwright.runs.job import Job
-from segwright.runs.preparation import open_source, prepare
+from segwright.runs.opening import open_source
+from segwright.runs.preparation import prepare
 from segwright.runs.texts.dataset import read_texts
 
 
 def planned_split(data, **options):
     job = Job.create(data, steps=1, **options)
-    split = prepare(job, open_source(job)).source.split
+    split = prepare(open_source(job)).source.split
     return {case.name for case in split.train}, {case.name for case in split.validation}, split.how
 
 
@@ -70,7 +71,7 @@ def test_what_trained_an_earlier_model_stays_known_and_the_run_resumes(tmp_path,
 def test_a_cross_validation_divides_the_new_cases(tmp_path, start):
     job = Job.create(toy.pictures(tmp_path, 20), steps=1, init=start, fold="cv")
     folds = [Job(**vars(job) | {"fold": fold}) for fold in range(5)]
-    held_out = [case.name for each in folds for case in prepare(each, open_source(each)).source.split.validation]
+    held_out = [case.name for each in folds for case in prepare(open_source(each)).source.split.validation]
     assert sorted(held_out) == sorted({f"case{n}" for n in range(20)} - set(record(start)["train"]))
 
 
@@ -129,7 +130,7 @@ def test_arrays_of_one_name_in_one_file_are_no_copies(tmp_path):
 def test_a_short_survey_reads_cases_of_the_changed_validation(tmp_path, monkeypatch, start):
     monkeypatch.setattr(preparation, "_SECONDS_ALWAYS_FOR_READING", 0)
     job = Job.create(toy.pictures(tmp_path, 11), duration=0.001, init=start, fold=3)
-    prepared = prepare(job, open_source(job))
+    prepared = prepare(open_source(job))
     assert prepared.fingerprint.unread
     assert {facts.case for facts in prepared.fingerprint.cases} & set(prepared.source.split.validation)
 

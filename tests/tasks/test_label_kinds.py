@@ -11,7 +11,8 @@ import toy
 import segwright
 from segwright import InputError
 from segwright.runs.job import Job
-from segwright.runs.preparation import open_source, prepare
+from segwright.runs.opening import open_source
+from segwright.runs.preparation import prepare
 
 
 def train(data, run, steps=60, **settings):
@@ -211,7 +212,7 @@ def half_drawn(tmp_path):
     toy.save(tmp_path / "images/a.nii", np.concatenate([np.full((40, 24, 24), 3000), image]).astype(np.int16))
     toy.save(tmp_path / "labels/a.nii", np.concatenate([np.full((40, 24, 24), 255), label]).astype(np.uint8))
     job = Job.create(tmp_path, steps=1, settings={"ignore": 255})
-    return prepare(job, open_source(job))
+    return prepare(open_source(job))
 
 
 def test_one_half_drawn_case_is_validated_on_what_was_drawn(half_drawn):

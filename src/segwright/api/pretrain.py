@@ -1,16 +1,13 @@
 """Pre-train an encoder on unlabelled texts, pictures and volumes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from segwright.logs import show_log
-from segwright.pretraining.config import read_config
 from segwright.pretraining.run import run_pretraining
-from segwright.runs.job import Duration, Job, join_ranks
+from segwright.runs.job import Duration, Job
 from segwright.storage.paths import PathLike
-from segwright.training.setup import build_methods
 
 
 def pretrain(
@@ -32,13 +29,4 @@ def pretrain(
     """
     with show_log(quiet=quiet):
         job = Job.create(config, duration=time, steps=steps, seed=seed, methods=methods, device=device)
-        return run_pretraining_job(job, Path(run), settings or {}, quiet=quiet)
-
-
-def run_pretraining_job(job: Job, path: Path, settings: Mapping[str, Any], *, quiet: bool) -> dict[str, Any]:
-    """Pre-train as the config in `job.data` says, with `settings` over its own. Ranks but the first return nothing."""
-    stages, settings = read_config(job.data[0], settings)
-    job = replace(job, verb="pretrain", settings=settings | job.settings)
-    build_methods(job.settings, "pre-training")  # so that a refusal comes before any data is read
-    with join_ranks(job, path) as job:
-        return run_pretraining(job, stages, path, quiet=quiet)
+        return run_pretraining(job, Path(run), settings or {}, quiet=quiet)

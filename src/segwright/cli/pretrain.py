@@ -20,11 +20,11 @@ def pretrain(
     device: Device = "auto",
 ) -> None:
     """Train one encoder on unlabelled text, pictures and volumes in turn. The same command resumes it."""
-    from segwright.api.pretrain import run_pretraining_job
     from segwright.pretraining.report import loss_rows
+    from segwright.pretraining.run import run_pretraining
     from segwright.reports.tables import format_table
 
-    results = run_pretraining_job(make_job(context, config), run, read_assignments(assignments), quiet=False)
+    results = run_pretraining(make_job(context, config), run, read_assignments(assignments), quiet=False)
     if results:  # only the first rank has them
         print("Loss on held-out samples:", format_table(loss_rows(results["after"]), 1), sep="\n")
         print(f"Encoder: {run}\nReport: {run / 'report.html'}")

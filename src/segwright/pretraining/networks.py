@@ -10,42 +10,14 @@ from torch.nn.functional import cross_entropy
 from segwright.engine.hardware import channels_last
 from segwright.engine.terms import Term
 from segwright.losses.basic import weighted_mean
-from segwright.networks.transformer import (
-    CHANNELS,
-    Block,
-    Kind,
-    Transformer,
-    dense,
-    mean_token,
-    patchify,
-    random_parameter,
-    sinusoidal_positions,
-    unpatchify,
-)
+from segwright.networks import transformer
+from segwright.networks.transformer import CHANNELS, Block, Kind, Transformer, dense, patchify, unpatchify
 from segwright.networks.unet import UNet
 from segwright.pretraining.plan import Pretraining
 from segwright.sampling.batch import Batch, Target
 
 
-class MaskedAutoencoder(nn.Module):
-    """An encoder, with a decoder that restores what a batch hides."""
-
-    body: nn.Module
-
-    def features(self, kind: Kind, batch: Batch) -> Tensor:
-        """Return the features of what the batch leaves visible, shaped (samples, tokens, channels)."""
-        raise NotImplementedError
-
-    def embed(self, kind: Kind, batch: Batch) -> Tensor:
-        """Return one vector of features for each sample."""
-        return mean_token(self.features(kind, batch), batch.inputs.get("attended"))
-
-    def reconstruct(self, kind: Kind, batch: Batch) -> Tensor:
-        """Return all patches of each image, or the logits of the hidden words."""
-        raise NotImplementedError
-
-
-class MaskedTransformer(MaskedAutoencoder):
+class MaskedTransformer(nn.Module):
     """One transformer for all kinds of data, with BERT's head for words and MAE's decoder for images."""
 
     def __init__(self, plan: Pretraining, kinds: Collection[Kind]) -> None:
@@ -59,23 +31,27 @@ class MaskedTransformer(MaskedAutoencoder):
             self.word_head = dense(config.width, config.vocabulary)
         if images:
             self.narrow = dense(config.width, decoder.width)
-            self.mask_token = random_parameter(decoder.width)
-            tables = {
-                kind: sinusoidal_positions(decoder.width, config.grid(kind)).flatten(1).T[None] for kind in images
-            }
-            self.positions = nn.ParameterDict(
-                {kind: nn.functional.pad(table, (0, 0, 1, 0)) for kind, table in tables.items()}
-            )
+            self.mask_token = transformer.random_parameter(decoder.width)
+            self.positions = nn.ParameterDict()
+            for kind in sorted(images):
+                table = transformer.sinusoidal_positions(decoder.width, config.grid(kind)).flatten(1).T[None]
+                self.positions[kind] = nn.functional.pad(table, (0, 0, 1, 0))
             self.blocks = nn.Sequential(*(Block(decoder) for _ in range(decoder.depth)), nn.LayerNorm(decoder.width))
             self.patch_head = nn.ModuleDict(
                 {k: dense(decoder.width, CHANNELS[k] * math.prod(config.token(k))) for k in images}
             )
 
     def features(self, kind: Kind, batch: Batch) -> Tensor:
+        """Return the features of what the batch leaves visible, shaped (samples, tokens, channels)."""
         inputs = batch.inputs
         return self.body(kind, inputs["values"], kept=inputs.get("kept"), attended=inputs.get("attended"))[-1]
 
+    def embed(self, kind: Kind, batch: Batch) -> Tensor:
+        """Return one vector of features for each sample."""
+        return transformer.mean_token(self.features(kind, batch), batch.inputs.get("attended"))
+
     def reconstruct(self, kind: Kind, batch: Batch) -> Tensor:
+        """Return all patches of each image, or the logits of the hidden words."""
         features = self.features(kind, batch)
         if kind == "text":
             return self.word_head(self.words(features.flatten(0, 1)[batch.inputs["chosen"]]))
@@ -86,8 +62,8 @@ class MaskedTransformer(MaskedAutoencoder):
         return self.patch_head[kind](self.blocks(tokens + positions)[:, 1:])
 
 
-class MaskedUNet(MaskedAutoencoder):
-    """A U-Net that sees 0 in the hidden patches."""
+class MaskedUNet(nn.Module):
+    """A U-Net that sees 0 in the hidden patches. Its methods return what the transformer's do."""
 
     def __init__(self, plan: Pretraining, kinds: Collection[Kind]) -> None:
         super().__init__()
@@ -108,7 +84,6 @@ class MaskedUNet(MaskedAutoencoder):
 
     def _run_unet(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the deepest features, and the finest."""
-        assert isinstance(self.body, UNet)
         images = batch.inputs["values"]
         kept = batch.inputs.get("kept")
         if kept is not None:
@@ -117,6 +92,9 @@ class MaskedUNet(MaskedAutoencoder):
             images = unpatchify(patches * is_kept[..., None], self._token, tuple(images.shape[2:]))
         skips = self.body.encoder(channels_last(images))
         return skips[-1], self.body.decode(skips)[0]
+
+
+MaskedAutoencoder = MaskedTransformer | MaskedUNet
 
 
 def masked_loss(predicted: Tensor, hidden: Target) -> Term:

@@ -1,4 +1,4 @@
-"""Run pre-training: train each stage that is not finished, and continue the last one under a larger budget."""
+"""Run pre-training: plan and check its stages, and train those that are not finished or have a larger budget."""
 
 import logging
 import shutil
@@ -10,89 +10,85 @@ from typing import Any
 
 import torch
 
-from segwright.engine.budget import Budget
 from segwright.engine.hardware import describe_device, fastest_precision
 from segwright.engine.probe import convolution_rate
-from segwright.engine.validation import Validation
 from segwright.errors import Faults, InputError, format_list
-from segwright.inference.checkpoints import checkpoint_path
 from segwright.interop.hub import fetch_file, read_vit_settings
-from segwright.metrics.scores import Scores
-from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import OBSERVER_KEYS
-from segwright.pretraining.config import StageConfig, open_sources
+from segwright.pretraining.config import StageConfig, open_sources, read_config
 from segwright.pretraining.plan import FIELDS, Pretraining, choose_plan, list_settings
 from segwright.pretraining.report import write_results
 from segwright.pretraining.sources import Source
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import Record, Stage, Store
-from segwright.runs.job import Job
+from segwright.runs.job import Job, join_ranks
 from segwright.runs.run_folder import START_AFRESH, RunFolder
-from segwright.runs.trainer import Components, Experiment, Trainer, hold_folder
-from segwright.storage.checkpoint import Checkpoint, read_checkpoint, read_record
+from segwright.runs.trainer import Trainer, hold_folder
+from segwright.storage.checkpoint import read_record
 from segwright.storage.paths import strip_folders
 from segwright.storage.text import read_json, read_text
 from segwright.texts.vocabulary import Vocabulary
 from segwright.training.setup import (
-    apply_methods,
     build_methods,
-    make_phase,
-    plan_validation,
-    read_section,
-    seed_weights,
 )
 from segwright.version import __version__
 
-_SECONDS_TO_CLOSE = 1.5  # saving a stage, and the report
 _OUTPUTS = ("run.json", "stages", "stages.json", "report.html", "cache")
 log = logging.getLogger(__name__)
 
 
-def run_pretraining(job: Job, stages: Sequence[StageConfig], path: Path, *, quiet: bool) -> dict[str, Any]:
-    """Train the stages in turn, and return what `stages.json` holds. On ranks but the first, that is empty."""
-    store = Store(path)
+def run_pretraining(job: Job, path: Path, settings: Mapping[str, Any], *, quiet: bool) -> dict[str, Any]:
+    """Train the stages of the config in `job.data`, with `settings` over its own. Return what `stages.json` holds.
+
+    On ranks but the first, that is empty.
+    """
+    stages, settings = read_config(job.data[0], settings)
+    job = replace(job, verb="pretrain", settings=settings | job.settings)
+    build_methods(job.settings, "pre-training")  # so that a refusal comes before any data is read
+    with join_ranks(job, path) as job:
+        _train_stages(job, stages, Store(path), quiet=quiet)
+        return read_json(Store(path).losses) if job.ranks.writes else {}
+
+
+def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quiet: bool) -> None:
     ranks = job.ranks
     record = store.read()
     if record and store.count_begun(record):
-        require_same_job(job, stages, store, record)
+        _require_same_job(job, stages, store, record)
         if _is_finished(job, stages, store, record):
-            log.info("%s is finished already. A larger budget or another stage would continue it.", path)
-            return read_json(store.losses) if ranks.writes else {}
+            log.info("%s is finished already. A larger budget or another stage would continue it.", store.root)
+            return
     sources = open_sources(stages)
     if record:
         for index in range(store.count_begun(record)):
             sources[index] = sources[index].restore_samples(record.stages[index].digest)
     ranks.wait()  # all have read the folder before the first changes it
-    with hold_folder(job, RunFolder(path, store.record)):
+    with hold_folder(job, RunFolder(store.root, store.record)):
         if ranks.writes:
-            store.write(update_record(job, stages, sources, store))
+            store.write(_update_record(job, stages, sources, store))
         ranks.wait()
         record = store.read()
         assert record
         plan = record.plan
         log.info("Plan: the %s %s, %d samples a step.", plan.preset, plan.network, plan.batch)
         log.info("Device: %s, %s.", describe_device(job.device), plan.precision)
-        facts = {
-            "Command": strip_folders(job.command(private=False)),
-            "Versions": f"Segwright {__version__}, PyTorch {torch.__version__}",
-        }
+        versions = f"Segwright {__version__}, PyTorch {torch.__version__}"
+        facts = {"Command": strip_folders(job.command(private=False)), "Versions": versions}
         pending = store.find_pending(record, job.budget)
-        for indices in pending:
-            stage_job = replace(
-                job,
-                budget=store.share_budget(record, indices, job.budget),
-                seed=record.seed + indices.start,
-                began=job.began if indices == pending[0] else time.monotonic(),
-            )
-            group = StageGroup(store, record, sources, indices, job.device)
-            Trainer(StageExperiment(stage_job, group, facts), quiet=quiet).train()
+        began = job.began
+        for indices in pending or record.groups[-1:]:  # with none pending, only the report is missing
+            budget = store.share_budget(record, indices, job.budget)
+            stage_job = replace(job, budget=budget, seed=record.seed + indices.start, began=began)
+            group = StageGroup(stage_job, store, record, sources, indices)
+            if pending:
+                group.make_resumable()
+                Trainer(group, quiet=quiet).train()
+            if ranks.writes:
+                write_results(group, facts)
             ranks.wait()
-        if not ranks.writes:
-            return {}
-        if not pending:
-            write_results(StageGroup(store, record, sources, record.groups[-1], job.device), facts)
-        shutil.rmtree(store.cache, ignore_errors=True)
-        return read_json(store.losses)
+            began = time.monotonic()
+        if ranks.writes:
+            shutil.rmtree(store.cache, ignore_errors=True)
 
 
 def _is_finished(job: Job, stages: Sequence[StageConfig], store: Store, record: Record) -> bool:
@@ -105,85 +101,7 @@ def _is_finished(job: Job, stages: Sequence[StageConfig], store: Store, record: 
     return store.losses.exists() and report.exists() and report.stat().st_mtime >= finished
 
 
-class StageExperiment(Experiment):
-    """One stage of pre-training, or in joint training all of them. `facts` go into the report."""
-
-    def __init__(self, job: Job, group: StageGroup, facts: Mapping[str, str]) -> None:
-        super().__init__(job, group.store.folder(group.stages))
-        self._group = group
-        self._facts = facts
-        if job.ranks.writes and self.folder.final.exists() and not checkpoint_path(self.folder.root, "latest").exists():
-            self._make_final_resumable()
-
-    @property
-    def plan(self) -> Pretraining:
-        tensorboard = TensorBoardConfig(**read_section(self.job.settings, "tensorboard"))
-        return self._group.record.plan.model_copy(update={"tensorboard": tensorboard})
-
-    def begin(self) -> None:
-        """Do nothing, since all stages are planned and recorded together."""
-
-    def check_resumable(self, *, is_finished: bool) -> None:
-        """Do nothing, since all stages are checked together, before any trains."""
-
-    def build(self, *, is_resumed: bool) -> Components:
-        group = self._group
-        record = group.record
-        stages = (record.stages[index] for index in group.stages)
-        log.info("%s", f"Stage {format_list((f'{s.name} ({s.kind}, {s.samples} samples)' for s in stages), 12)}:")
-        methods = build_methods(self.job.settings, "pre-training")
-        validation = plan_validation(self.job.settings, methods)
-        with seed_weights(self.job.seed):
-            setup = replace(group.make_setup(), seed=self.job.seed, validations=validation.times)
-            setup = apply_methods(replace(setup, is_timed=bool(self.job.budget.seconds)), methods, has_classes=False)
-        stream = group.sample_training()
-        plugins = []
-        if methods or self.job.own.plugins or read_section(self.job.settings, "validation"):  # none else would use it
-            plugins.append(Validation(validation, group.sample_validation(), group.compute_held_out_loss, None, ()))
-        plan = record.plan.model_dump(mode="json")
-        plan |= {key: strip_folders(plan[key]) for key in ("init", "tokenizer") if plan[key]}
-        kinds = record.kinds(group.stages)
-        return Components(
-            setup=setup,
-            stream=stream,
-            phases=[make_phase(setup, stream, record.plan)],
-            plugins=plugins,
-            record={
-                "task": "pretrain",
-                "plan": plan,
-                "kinds": kinds,
-                "tokenizer": record.tokenizer if "text" in kinds else None,
-            },
-            deadline=self.job.deadline - _SECONDS_TO_CLOSE,
-        )
-
-    def describe_final(self, network: Any) -> Mapping[str, Any]:
-        return {
-            "losses": self._group.measure_losses(network.state_dict()),
-            "buffer": self._group.choose_buffer(network),
-            "seconds": self.job.elapsed(),
-        }
-
-    def score(self) -> Scores:
-        checkpoint_path(self.folder.root, "previous").unlink(missing_ok=True)
-        if self._group.stages != self._group.record.groups[-1]:  # only the last stage can be continued
-            checkpoint_path(self.folder.root, "latest").unlink(missing_ok=True)
-        return dict(read_record(self.folder.final)["losses"])
-
-    def write_report(self, scores: Scores) -> None:
-        write_results(self._group, self._facts)
-
-    def read_budget(self, checkpoint: Checkpoint) -> Budget:
-        return self._group.store.read_budget(self._group.record, self._group.stages, checkpoint.record)
-
-    def _make_final_resumable(self) -> None:
-        """Let a stage that kept only its final weights continue from them, with a fresh optimizer."""
-        final = read_checkpoint(self.folder.final)
-        state = {"progress": 1.0, "skipped": {}, "plugins": {}}
-        Checkpoint({**final.record, **state}, final.tensors).write(checkpoint_path(self.folder.root, "latest"))
-
-
-def require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, record: Record) -> None:
+def _require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, record: Record) -> None:
     """Refuse other settings or another seed than the run's, and a config that does not start with its stages."""
     recorded = record.settings | list_settings(record.plan)
     changed = record.settings.keys() - job.settings.keys()
@@ -193,10 +111,8 @@ def require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, rec
     changed -= OBSERVER_KEYS
     if changed or job.seed != record.seed:
         listed = format_list(f"{key}={recorded.get(key, 'unset')}" for key in sorted(changed))
-        raise InputError(
-            f"{store.root}: holds a run with {listed or f'the seed {record.seed}'}. "
-            f"To continue it, give the same. {START_AFRESH}"
-        )
+        listed = listed or f"the seed {record.seed}"
+        raise InputError(f"{store.root}: holds a run with {listed}. To continue it, give the same. {START_AFRESH}")
     begun = [stage.name for stage in record.stages[: store.count_begun(record)]]
     names = [config.name for config in configs]
     if begun != (names if record.plan.joint else names[: len(begun)]):
@@ -204,14 +120,12 @@ def require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, rec
         raise InputError(f"{store.root}: holds the stages {format_list(begun, 12)}. {rule}. {START_AFRESH}")
 
 
-def update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[Source], store: Store) -> Record:
+def _update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[Source], store: Store) -> Record:
     """Return the run's record, with the config's stages after those that have begun."""
     record = store.read()
     existing = [name for name in _OUTPUTS if (store.root / name).exists()]
     if record is None and existing:
-        raise InputError(
-            f"{store.root}: is no pre-training run, and holds {format_list(existing)}. Give another folder."
-        )
+        raise InputError(f"{store.root}: is no pre-training run, and holds {format_list(existing)}. {START_AFRESH}")
     begun = store.count_begun(record) if record else 0
     if record is None or not begun:
         record = Record(release=__version__, seed=job.seed, settings=job.settings, plan=_plan(job, sources), stages=())
@@ -238,8 +152,7 @@ def update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[So
         stages.append(stage)
         if record.plan.network == "unet" and (stage.kind == "text" or stage.kind != stages[0].kind):
             raise InputError(
-                f"The stage {stage.name}: a U-Net takes either 2D or 3D images, and no text. "
-                "Leave it out, or use the transformer."
+                f"The stage {stage.name}: a U-Net takes either 2D or 3D images, and no text. Leave it out."
             )
     record = record.model_copy(update={"stages": tuple(stages)})
     _require_same_data(job, sources, store, record)

@@ -1,55 +1,124 @@
 """The network, batches and loss of a pre-training stage, and what is measured and kept after it."""
 
 import copy
+import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from segwright.engine.budget import Budget
 from segwright.engine.hardware import autocast, move_network
 from segwright.engine.loop import Loop
 from segwright.engine.terms import Term
+from segwright.engine.validation import Validation
+from segwright.errors import format_list
+from segwright.inference.checkpoints import checkpoint_path
 from segwright.interop.hub import load_vit_weights
 from segwright.methods.base import Setup
-from segwright.networks.transformer import Kind
+from segwright.metrics.scores import Scores
+from segwright.planning.observers import TensorBoardConfig
 from segwright.pretraining import buffer
 from segwright.pretraining.networks import MaskedAutoencoder, MaskedTransformer, MaskedUNet, feature_loss, masked_loss
+from segwright.pretraining.plan import Pretraining
 from segwright.pretraining.sources import Source
 from segwright.pretraining.store import Record, Store
 from segwright.pretraining.streams import Interleaved, MaskedStream
 from segwright.randomness import generator
+from segwright.runs.job import Job
+from segwright.runs.trainer import Components, Experiment
 from segwright.sampling.batch import Batch
-from segwright.storage.checkpoint import read_checkpoint, read_record
+from segwright.storage.checkpoint import Checkpoint, read_checkpoint, read_record
+from segwright.storage.paths import strip_folders
 from segwright.texts.vocabulary import Vocabulary
-from segwright.training.setup import seed_weights
+from segwright.training.setup import (
+    apply_methods,
+    build_methods,
+    make_phase,
+    plan_validation,
+    read_section,
+    seed_weights,
+)
 
 _HELD_OUT_DRAWS = 128
 _SAMPLES_AT_ONCE = 16
+_SECONDS_TO_CLOSE = 1.5  # saving a stage, and the report
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class StageGroup:
+class StageGroup(Experiment):
     """The stages that train together: one, or in joint training all of them. `stages` holds their indices."""
 
-    store: Store
-    record: Record
-    sources: Sequence[Source]
-    stages: range
-    device: torch.device
+    plan: Pretraining
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary | None:
-        """The run's word pieces, if it has a stage of text."""
-        return Vocabulary(self.record.tokenizer) if self.record.tokenizer else None
+    def __init__(self, job: Job, store: Store, record: Record, sources: Sequence[Source], stages: range) -> None:
+        self.job = job
+        self.store = store
+        self.record = record
+        self.sources = sources
+        self.stages = stages
+        self.folder = store.folder(stages)
+        tensorboard = TensorBoardConfig(**read_section(job.settings, "tensorboard"))
+        self.plan = plan = record.plan.model_copy(update={"tensorboard": tensorboard})
+        self.vocabulary = Vocabulary(record.tokenizer) if record.tokenizer else None
+        self._kinds = {source.name: source.kind for source in sources}
+        finals = (read_record(store.final(range(stage + 1))) for stage in range(stages.start))
+        self._buffers = {stage: list(final["buffer"]) for stage, final in enumerate(finals) if final["buffer"]}
+        self._distils = bool(self._buffers) and plan.buffer.loss == "distillation"
+        self._clusters = bool(plan.buffer.share) and plan.buffer.choice != "random" and not plan.joint
+
+    def make_resumable(self) -> None:
+        """Let a stage that kept only its final weights continue from them, with a fresh optimizer."""
+        latest = checkpoint_path(self.folder.root, "latest")
+        if self.job.ranks.writes and self.folder.final.exists() and not latest.exists():
+            final = read_checkpoint(self.folder.final)
+            Checkpoint({**final.record, "progress": 1.0, "skipped": {}, "plugins": {}}, final.tensors).write(latest)
+
+    def build(self, *, is_resumed: bool) -> Components:
+        job = self.job
+        stages = (self.record.stages[index] for index in self.stages)
+        log.info("%s", f"Stage {format_list((f'{s.name} ({s.kind}, {s.samples} samples)' for s in stages), 12)}:")
+        methods = build_methods(job.settings, "pre-training")
+        validation = plan_validation(job.settings, methods)
+        with seed_weights(job.seed):
+            setup = replace(self.make_setup(), validations=validation.times)
+            setup = apply_methods(setup, methods, has_classes=False)
+        stream = self.sample_training()
+        plugins = []
+        if methods or job.own.plugins or read_section(job.settings, "validation"):  # none else would use it
+            held_out = Interleaved(list(map(self.sample_held_out, self.stages)), [1] * len(self.stages), 0, 1)
+            plugins.append(Validation(validation, held_out, self._compute_held_out_loss, None, ()))
+        plan = self.record.plan.model_dump(mode="json")
+        plan |= {key: strip_folders(plan[key]) for key in ("init", "tokenizer") if plan[key]}
+        kinds = self.record.kinds(self.stages)
+        tokenizer = self.record.tokenizer if "text" in kinds else None
+        return Components(
+            setup=setup,
+            stream=stream,
+            phases=[make_phase(setup, stream, self.plan)],
+            plugins=plugins,
+            record={"task": "pretrain", "plan": plan, "kinds": kinds, "tokenizer": tokenizer},
+            deadline=job.deadline - _SECONDS_TO_CLOSE,
+        )
+
+    def describe_final(self, network: MaskedAutoencoder) -> Mapping[str, Any]:
+        losses = self._measure_losses(network.state_dict())
+        return {"losses": losses, "buffer": self._choose_buffer(network), "seconds": self.job.elapsed()}
+
+    def score(self) -> Scores:
+        checkpoint_path(self.folder.root, "previous").unlink(missing_ok=True)
+        if self.stages != self.record.groups[-1]:  # only the last stage can be continued
+            checkpoint_path(self.folder.root, "latest").unlink(missing_ok=True)
+        return {}  # the final checkpoint holds the losses
+
+    def read_budget(self, checkpoint: Checkpoint) -> Budget:
+        return self.store.read_budget(self.record, self.stages, checkpoint.record)
 
     def make_setup(self) -> Setup:
         """Return the student and its loss. On a buffer's samples, it is held to a frozen copy of its start."""
-        plan = self.record.plan
         student = self._build_student()
         teacher = copy.deepcopy(student).eval().requires_grad_(False) if self._distils else None
         distilled = {self.sources[stage].name for stage in self._buffers} if self._distils else set()
@@ -63,7 +132,7 @@ class StageGroup:
                 return {batch.source: masked_loss(outputs[0], batch.targets["hidden"])}
             return {"distillation": feature_loss(outputs[0], forward(teacher, batch)[0], batch.inputs.get("attended"))}
 
-        samples_per_step = plan.batch * plan.accumulate
+        samples_per_step = self.plan.batch * self.plan.accumulate
         samples = len(self._training_ids(self.stages.start))
         closing_samples = _HELD_OUT_DRAWS * self.stages.stop / 2 + (samples if self._clusters else 0)
         return Setup(
@@ -72,41 +141,37 @@ class StageGroup:
             forward=forward,
             epoch=max(samples // samples_per_step, 1),
             closing_steps=closing_samples / samples_per_step,
+            seed=self.job.seed,
+            is_timed=bool(self.job.budget.seconds),
         )
 
     def sample_training(self) -> Interleaved:
         """Return the batches of these stages, with those of the earlier stages' buffers among them."""
-        plan = self.record.plan
         streams = [self._make_stream(stage, self._training_ids(stage), "training") for stage in self.stages]
+        mixup = self._distils and self.plan.buffer.mixup
         for stage, ids in self._buffers.items():
-            streams.append(
-                replace(self._make_stream(stage, ids, "rehearsal"), mixup=self._distils and plan.buffer.mixup)
-            )
-        batches = buffer.batches_per_epoch(len(streams[0].ids), list(map(len, self._buffers.values())), plan.batch)
+            streams.append(replace(self._make_stream(stage, ids, "rehearsal"), mixup=mixup))
+        sizes = list(map(len, self._buffers.values()))
+        batches = buffer.batches_per_epoch(len(streams[0].ids), sizes, self.plan.batch)
+        plan = self.plan
         return Interleaved(streams, [1] * len(streams) if plan.joint else batches, self.record.seed, plan.accumulate)
-
-    def sample_validation(self) -> Interleaved:
-        """Return batches of these stages' held-out samples."""
-        return Interleaved([self.sample_held_out(stage) for stage in self.stages], [1] * len(self.stages), 0, 1)
 
     def sample_held_out(self, stage: int) -> MaskedStream:
         """Return a stage's held-out samples, with the same crops and masks whatever the seed and the later stages."""
         stream = self._make_stream(stage, list(self.record.stages[stage].held_out), "")
         return replace(stream, seed=0, purpose="held out", samples=_SAMPLES_AT_ONCE, in_order=True)
 
-    def compute_held_out_loss(self, network: Any, batch: Batch) -> dict[str, Term]:
-        """Return the term `loss`: how well the network restores what is hidden in a batch."""
+    def _compute_held_out_loss(self, network: Any, batch: Batch) -> dict[str, Term]:
         return {"loss": masked_loss(network.reconstruct(self._kinds[batch.source], batch), batch.targets["hidden"])}
 
-    def measure_losses(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
+    def _measure_losses(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
         """Return the held-out loss of each stage so far, with the encoder in `weights` and that stage's own decoder."""
         batches = math.ceil(_HELD_OUT_DRAWS / _SAMPLES_AT_ONCE)
         losses = {}
         for stage, source in enumerate(self.sources[: self.stages.stop]):
-            loop = Loop(self.restore_decoder(stage, weights), [], precision=self.record.plan.precision)
-            losses[source.name] = loop.measure(self.sample_held_out(stage), self.compute_held_out_loss, batches)[
-                "loss"
-            ].item()
+            loop = Loop(self.restore_decoder(stage, weights), [], precision=self.plan.precision)
+            measured = loop.measure(self.sample_held_out(stage), self._compute_held_out_loss, batches)
+            losses[source.name] = measured["loss"].item()
         return losses
 
     def restore_decoder(self, stage: int, weights: Mapping[str, Tensor]) -> MaskedAutoencoder:
@@ -115,19 +180,18 @@ class StageGroup:
         decoder = {name: value for name, value in earlier.items() if not name.startswith("body.")}
         network = self._build_network()
         network.load_state_dict({**weights, **decoder})
-        return move_network(network.eval(), self.device)
+        return move_network(network.eval(), self.job.device)
 
-    def choose_buffer(self, student: MaskedAutoencoder) -> dict[str, str | None]:
+    def _choose_buffer(self, student: MaskedAutoencoder) -> dict[str, str | None]:
         """Return the samples that later stages rehearse, as a checksum of each by its id."""
-        plan = self.record.plan
         stage = self.stages.start
         source = self.sources[stage]
         ids = self._training_ids(stage)
-        size = 0 if plan.joint else buffer.buffer_size(len(ids), plan.buffer.share)
+        size = 0 if self.plan.joint else buffer.buffer_size(len(ids), self.plan.buffer.share)
         if self._clusters:
             stream = self._make_stream(stage, ids, "")
             features = []
-            with Loop(student, []).observing(), autocast(self.device, plan.precision):
+            with Loop(student, []).observing(), autocast(self.job.device, self.plan.precision):
                 for first in range(0, len(ids), _SAMPLES_AT_ONCE):
                     batch = stream.read_unmasked(ids[first : first + _SAMPLES_AT_ONCE])
                     features.append(student.embed(source.kind, batch).cpu().numpy())
@@ -136,55 +200,35 @@ class StageGroup:
             chosen = generator(self.record.seed, "buffer", stage).permutation(len(ids))[:size].tolist()
         return source.checksums([ids[index] for index in chosen])
 
-    @cached_property
-    def _kinds(self) -> dict[str, Kind]:
-        return {source.name: source.kind for source in self.sources}
-
-    @cached_property
-    def _buffers(self) -> dict[int, list[str]]:
-        """The ids in each earlier stage's buffer, unless it is empty."""
-        finals = (read_record(self.store.final(range(stage + 1))) for stage in range(self.stages.start))
-        return {stage: list(final["buffer"]) for stage, final in enumerate(finals) if final["buffer"]}
-
-    @property
-    def _distils(self) -> bool:
-        return bool(self._buffers) and self.record.plan.buffer.loss == "distillation"
-
-    @property
-    def _clusters(self) -> bool:
-        plan = self.record.plan
-        return bool(plan.buffer.share) and plan.buffer.choice != "random" and not plan.joint
-
     def _training_ids(self, stage: int) -> list[str]:
         ids = sorted(self.sources[stage].samples)
         return [key for key in ids if key not in self.record.stages[stage].held_out] or ids  # a lone sample does both
 
     def _build_student(self) -> MaskedAutoencoder:
         """Return the stage before's encoder with a fresh decoder. The tokenizer for a new kind of data is fresh too."""
-        plan = self.record.plan
         if self.stages.start:
             weights = read_checkpoint(self.store.final(range(self.stages.start))).group("model")
             encoder = {name.removeprefix("body."): value for name, value in weights.items() if name.startswith("body.")}
         else:
-            encoder = load_vit_weights(plan.init, plan.transformer) if plan.init else {}
+            encoder = load_vit_weights(self.plan.init, self.plan.transformer) if self.plan.init else {}
         network = self._build_network()
         network.body.load_state_dict(network.body.state_dict() | encoder)
-        return move_network(network, self.device)
+        return move_network(network, self.job.device)
 
     def _build_network(self) -> MaskedAutoencoder:
         with seed_weights(self.record.seed, self.stages.start):
-            autoencoder = MaskedUNet if self.record.plan.network == "unet" else MaskedTransformer
-            return autoencoder(self.record.plan, self.record.kinds(self.stages))
+            autoencoder = MaskedUNet if self.plan.network == "unet" else MaskedTransformer
+            return autoencoder(self.plan, self.record.kinds(self.stages))
 
     def _make_stream(self, stage: int, ids: Sequence[str], purpose: str) -> MaskedStream:
         return MaskedStream(
             source=self.sources[stage],
             ids=ids,
-            plan=self.record.plan,
+            plan=self.plan,
             vocabulary=self.vocabulary,
             cache=self.store.cache,
-            device=self.device,
+            device=self.job.device,
             seed=self.record.seed,
             purpose=f"{purpose} of {stage} in {self.stages.start}",
-            samples=self.record.plan.batch,
+            samples=self.plan.batch,
         )

@@ -31,8 +31,7 @@ class Configuration:
 
 def read_training_config(config: Configs, settings: Mapping[str, Any] | None, task: str | None = None) -> Configuration:
     """Read and validate the configuration of `train`, `plan` or `check`."""
-    paths = _config_paths(config)
-    native, keys = _read_sources(paths, settings, None)
+    paths, native, keys = _read_sources(config, settings, None)
     task = check_task_name(task or native.get("task"))
     if task:
         native["task"] = task
@@ -43,27 +42,22 @@ def read_training_config(config: Configs, settings: Mapping[str, Any] | None, ta
 def read_prediction_config(config: Configs, settings: Mapping[str, Any] | None) -> tuple[Settings, PredictArguments]:
     """Read and validate the configuration of `predict`. Return its settings, and the arguments in PyTC's keys."""
     known = list_prediction_settings()
-    native, keys = _read_sources(_config_paths(config), settings, known)
+    _, native, keys = _read_sources(config, settings, known)
     translated, arguments = translate_prediction(keys)
     return validate_settings(translated, _FROM_PYTC, known=known) | native, arguments
 
 
-def _config_paths(config: Configs) -> tuple[Path, ...]:
+def _read_sources(
+    config: Configs, settings: Mapping[str, Any] | None, known: Fields | None
+) -> tuple[tuple[Path, ...], Settings, Keys]:
+    """Return the files' paths, Segwright's settings, validated, and PyTC's keys."""
     if isinstance(config, Mapping):
         raise InputError("config is the path of a file. Give a dictionary to settings instead.")
-    return parse_paths(config) if config else ()
-
-
-def _read_sources(
-    paths: Sequence[Path], settings: Mapping[str, Any] | None, known: Fields | None
-) -> tuple[Settings, Keys]:
-    """Return Segwright's settings, validated, and PyTC's keys."""
+    paths = parse_paths(config) if config else ()
     native: Settings = {}
     keys = Keys()
     for path in paths:
         if path.is_dir():
-            raise InputError(
-                f"{path}: is a folder. Give a file of settings, such as a run's plan.yaml or architecture.json."
-            )
+            raise InputError(f"{path}: is a folder. Give a file, such as a run's plan.yaml or architecture.json.")
         native |= validate_settings(keys.extract(read_tree(path), f"{path}: "), f"{path}: ", known=known)
-    return native | validate_settings(keys.extract(settings or {}, ""), "", known=known), keys
+    return paths, native | validate_settings(keys.extract(settings or {}, ""), "", known=known), keys

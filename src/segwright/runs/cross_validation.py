@@ -16,7 +16,7 @@ from segwright.runs.filtering import choose_filters, needs_filters
 from segwright.runs.final_scores import pool_scores
 from segwright.runs.images import ImageExperiment
 from segwright.runs.job import Job
-from segwright.runs.preparation import open_source
+from segwright.runs.opening import open_source
 from segwright.runs.run_folder import Run, RunFolder
 from segwright.runs.run_report import report_cross_validation, report_finished
 from segwright.runs.trainer import Trainer
@@ -37,7 +37,7 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
     if folder.record.exists():
         raise InputError(f"{path}: holds a single run. Give another folder for a cross-validation.")
     if job.ranks.writes and not (path / "fold_0").exists():
-        folder.require_free(job.given.paths)
+        folder.require_free(job.config.paths)
     with silence_log(True):
         count = count_folds(open_source(job, patients=folder.read_fold_patients()).dataset)
     budget = Budget(seconds=job.budget.seconds * (1 - _SHARE_FOR_POOLING) / count) if job.budget.seconds else job.budget

@@ -25,9 +25,10 @@ from segwright.runs.filtering import choose_filters, needs_filters
 from segwright.runs.final_scores import score_run
 from segwright.runs.job import Job
 from segwright.runs.loader import Loader, divide_cases
-from segwright.runs.preparation import Source, log_plan, open_source, prepare, require_memory
-from segwright.runs.resuming import migrate_record, require_same_data, require_same_job, require_unedited_plan
-from segwright.runs.run_folder import FORMAT, Run, RunFolder, RunRecord
+from segwright.runs.opening import Source, open_source
+from segwright.runs.preparation import log_plan, prepare, require_memory
+from segwright.runs.resuming import require_same_data, require_same_job, require_unedited_plan
+from segwright.runs.run_folder import Run, RunFolder, RunRecord
 from segwright.runs.run_report import record_ending, report_finished, report_unfinished
 from segwright.runs.scoring_time import plan_scoring
 from segwright.runs.starting import open_warm_start
@@ -47,26 +48,22 @@ class ImageExperiment(Experiment):
     """One fold of any task on images."""
 
     def __init__(self, job: Job, path: Path) -> None:
-        super().__init__(job, RunFolder(path))
+        self.job = job
+        self.folder = RunFolder(path)
         self._notes = LogRecorder()
-        self._source: Source | None = None
         self._labels_misplaced = False
-        if job.ranks.writes:  # before the run's folder is made, which might lie among the data
-            with record_log(into=self._notes):
-                self._source = self._open_source(self.folder.read_record() if self.folder.has_begun else None)
-            if not self.folder.record.exists():
-                self._require_outside_data(self._source)
+        if job.ranks.writes and not self.folder.record.exists():
+            self._require_outside_data()  # before the run's folder is made
 
     @cached_property
     def run(self) -> Run:
         """The run's record, with its cases split and read as when it began."""
         record = self.folder.read_record()
-        source = self._source or self._open_source(record)
-        source.reader.set_reading(record.data.reading)
-        return Run(self.job, self.folder, record, replace(source.split, how=record.split), source.reader)
+        self._source.reader.set_reading(record.data.reading)
+        return Run(self.job, self.folder, record, replace(self._source.split, how=record.split), self._source.reader)
 
-    @property
-    def plan(self) -> Plan:
+    @cached_property
+    def plan(self) -> Plan:  # type: ignore[override]
         return self.run.plan
 
     def build(self, *, is_resumed: bool) -> Components:
@@ -74,10 +71,11 @@ class ImageExperiment(Experiment):
         run = self.run
         job = self.job
         plan = run.plan
-        log_plan(job, run.split, run.record.plan, run.record.data)
+        data = run.record.data
+        log_plan(job, run.split, run.record.plan, data)
 
         # Read each case, preprocess it and cache it. Under a short budget, the loader does so for some between steps.
-        cache = Cache(self.folder.cache, run.reader, plan, run.record.data)
+        cache = Cache(self.folder.cache, run.reader, plan, data)
         train_cases, validation_cases, later_cases = divide_cases(run, cache)
         train_examples = cache.examples(train_cases)
         validation_examples = cache.examples(validation_cases)
@@ -85,16 +83,14 @@ class ImageExperiment(Experiment):
         self._loader = Loader(train_examples, later_cases, cache.example, run.deadline)
 
         # Sample patches and augment them. The task makes their targets from their labels.
-        training = find_task(plan.task).training(
-            plan, run.record.data, job.seed, job.device, job.own.resolve(plan.custom)
-        )
+        training = find_task(plan.task).training(plan, data, job.seed, job.device, job.own.resolve(plan.custom))
         stream = training.sample_patches(train_examples, "training", augment=True)
 
         # Build the network, and pair it with the task's loss. Methods may change both.
         with seed_weights(job.seed):
             network = training.build_network(run.record.class_shares)
             if not is_resumed and not job.init:
-                plan.architecture(run.record.data, job.own.network).load_pretrained(network)
+                plan.architecture(data, job.own.network).load_pretrained(network)
             setup = Setup(
                 network=network,
                 criterion=training.compute_loss,
@@ -126,19 +122,18 @@ class ImageExperiment(Experiment):
             plugins=plugins,
             record=run.record.model_dump(mode="json", include={"release", "task", "plan", "data"}),
             deadline=self._scoring.deadline - self._scoring.seconds - _SECONDS_TO_SAVE,
-            has_ignore_label=run.record.data.labels.ignore is not None,
+            has_ignore_label=data.labels.ignore is not None,
         )
 
     def begin(self) -> None:
         job = self.job
         folder = self.folder
-        folder.require_free(job.given.paths)
-        plan_is_config = folder.is_plan_among(job.given.paths)
+        folder.require_free(job.config.paths)
+        plan_is_config = folder.is_plan_among(job.config.paths)
         if folder.record.exists() and not plan_is_config:
             require_unedited_plan(folder, folder.read_record())
-        assert self._source
         with record_log(into=self._notes):
-            prepared = prepare(job, self._source)
+            prepared = prepare(self._source)
         require_memory(job, prepared.planned)
         self._source = source = prepared.source
         self._labels_misplaced = prepared.labels_misplaced
@@ -174,49 +169,52 @@ class ImageExperiment(Experiment):
             write_plan(folder.plan, plan, record.reasons)
 
     def check_resumable(self, *, is_finished: bool) -> None:
-        assert self._source
         record = self.folder.read_record()
         require_same_job(self.job, self.folder, record)
-        require_same_data(self._source, self.folder, record)
-        if record.format < FORMAT and not is_finished:
-            migrate_record(self._source, self.folder, record)
+        require_same_data(self._source, self.folder, record, migrate=not is_finished)
 
     def score(self) -> Scores:
         for warning in self._loader.warnings:
             log.warning("%s", warning)
-        self._write_architecture()
+        cells = self.plan.restructure(read_record(self.folder.final)["structure"]).cells
+        if cells.down:
+            write_text(self.folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
+            if self.plan.search.enabled:
+                log.info("%s", f"To train these cells on other data, give --config {self.folder.architecture}")
         model = load_model([self.folder.root], self.job.device, network=self.job.own.network)
         scores = score_run(self.run, model, self._scoring)
         record_ending(self.run, [*self._loader.warnings, *self._diagnosis.warnings])
-        return self._choose_postprocessing(scores)
+        return scores
 
-    def read_scores(self) -> Scores:
-        return self._choose_postprocessing(super().read_scores())  # an earlier command may have been killed before it
-
-    def write_report(self, scores: Scores) -> None:
+    def report(self, scores: Scores) -> Scores:
+        if needs_filters(self.run, scores) and not self.job.each_fold:  # a cross-validation chooses for all its folds
+            (scores,) = choose_filters([self.run], [scores])
         report_finished(self.run, scores)
+        return scores
 
-    def write_unfinished_report(self, error: TrainingError | None = None) -> None:
+    def report_unfinished(self, error: TrainingError | None = None) -> None:
         report_unfinished(self.run, self._diagnosis.warnings, error)
 
-    def _open_source(self, record: RunRecord | None) -> Source:
-        if record:
-            return open_source(self.job, record)
+    @cached_property
+    def _source(self) -> Source:
+        if self.folder.has_begun or not self.job.ranks.writes:
+            return open_source(self.job, self.folder.read_record())
         # All folds of a cross-validation share their groups.
         patients = RunFolder(self.folder.root.parent).read_fold_patients() if self.job.each_fold else None
         return open_source(self.job, patients=patients)
 
-    def _require_outside_data(self, source: Source) -> None:
+    def _require_outside_data(self) -> None:
         """Refuse a folder where the run's pictures and masks would later be taken for cases or classes."""
         root = self.folder.root.parent if self.job.each_fold else self.folder.root
-        classes = {case.stratum for case in source.dataset.cases.values() if case.stratum}
+        with record_log(into=self._notes):
+            cases = self._source.dataset.cases.values()
+        classes = {case.stratum for case in cases if case.stratum}
         require_outside_data(root, classes)
         require_outside_data(self.folder.root if self.job.each_fold else self.folder.masks, classes)
-        folders = {file.parent for case in source.dataset.cases.values() for file in (*case.images, *case.masks)}
+        folders = {file.parent for case in cases for file in (*case.images, *case.masks)}
         if root.resolve() in {folder.resolve() for folder in folders}:
             raise InputError(
-                f"-o {root}: holds the data's files, among which the run's would be taken for cases. "
-                "Give another folder to -o."
+                f"-o {root}: holds the data's files, and the run's would be taken for cases. Give another."
             )
 
     def _prepare_network(self, setup: Setup, *, is_resumed: bool) -> None:
@@ -229,16 +227,3 @@ class ImageExperiment(Experiment):
             setup.network.compile(dynamic=False)
         elif self.plan.compile:
             log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
-
-    def _write_architecture(self) -> None:
-        cells = self.plan.restructure(read_record(self.folder.final)["structure"]).cells
-        if cells.down:
-            write_text(self.folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
-            if self.plan.search.enabled:
-                log.info("%s", f"To train these cells on other data, give --config {self.folder.architecture}")
-
-    def _choose_postprocessing(self, scores: Scores) -> Scores:
-        """Choose the filters, unless a cross-validation will do so for all its folds at once."""
-        if needs_filters(self.run, scores) and not self.job.each_fold:
-            (scores,) = choose_filters([self.run], [scores])
-        return scores

@@ -22,7 +22,7 @@ from segwright.errors import InputError
 from segwright.logs import silence_log
 from segwright.methods.user_parts import UserParts
 from segwright.planning.settings import Settings, enable_methods
-from segwright.runs.configuration import Configuration, read_training_config
+from segwright.runs.configuration import Configs, Configuration, read_training_config
 from segwright.storage.paths import PathLike, display_path, parse_paths
 
 Duration = str | float | timedelta
@@ -37,17 +37,14 @@ class Job:
     """The data sets, or for pre-training the config that lists them."""
     budget: Budget
     fold: Fold
-    each_fold: bool
-    """Whether the job is a cross-validation."""
+    each_fold: bool  # a cross-validation
     seed: int
-    given: Configuration
-    settings: Settings
-    """All settings, whether from a config, `--set`, `--with` or Python."""
+    config: Configuration
+    settings: Settings  # all of them, whether from a config, `--set`, `--with` or Python
     init: Path | None
     own: UserParts
     devices: tuple[torch.device, ...]
-    device: torch.device
-    """This process's device."""
+    device: torch.device  # this process's
     began: float
     """When the budget began to run, by `time.monotonic`."""
     ranks: Ranks = field(default_factory=Ranks)
@@ -62,7 +59,7 @@ class Job:
         task: str | None = None,
         seed: int = 0,
         methods: str | Sequence[str] = (),
-        config: PathLike | Sequence[PathLike] | None = None,
+        config: Configs = None,
         settings: Mapping[str, Any] | None = None,
         init: PathLike | None = None,
         own: UserParts | None = None,
@@ -77,16 +74,18 @@ class Job:
         if not fold.isdecimal() and fold not in ("all", "cv"):
             raise InputError(f"The fold is '{fold}'. Give a number from 0, all, or cv for each in turn.")
         own = own or UserParts()
-        given = read_training_config(config, settings, task)
+        parsed = read_training_config(config, settings, task)
         devices = find_devices(device)
         return Job(
             data=parse_paths(data),
-            budget=Budget.of(duration, given.steps if duration is None and steps is None else steps),
+            budget=Budget.of(duration, parsed.steps if duration is None and steps is None else steps),
             fold="all" if fold == "all" else int(fold.replace("cv", "0")),
             each_fold=fold == "cv",
             seed=seed,
-            given=given,
-            settings=given.settings | enable_methods([methods] if isinstance(methods, str) else methods) | own.settings,
+            config=parsed,
+            settings=parsed.settings
+            | enable_methods([methods] if isinstance(methods, str) else methods)
+            | own.settings,
             init=None if init is None else Path(init),
             own=own,
             devices=devices,
@@ -105,15 +104,13 @@ class Job:
 
     def command(self, *, private: bool) -> str:
         """Return the command that repeats this job, for a report: with no absolute path, and if `private` with none."""
-        words = self.arguments("NEW_RUN", None if private else display_path)
-        return shlex.join(["segwright", *words])
+        return shlex.join(["segwright", *self.arguments("NEW_RUN", None if private else display_path)])
 
     def arguments(self, run: str, format_path: Callable[[Path], str] | None) -> list[str]:
         """Return the command line of this job. Without `format_path`, placeholders stand for the paths."""
         words = [self.verb, *(format_path(path) if format_path else "DATA" for path in self.data), "-o", run]
-        words += (
-            ["--steps", str(self.budget.steps)] if self.budget.steps else ["--time", f"{self.budget.seconds:.12g}s"]
-        )
+        steps = self.budget.steps
+        words += ["--steps", str(steps)] if steps else ["--time", f"{self.budget.seconds:.12g}s"]
         if self.verb == "train":
             words += ["--fold", "cv" if self.each_fold else str(self.fold)]
         indices = ",".join(str(n if device.index is None else device.index) for n, device in enumerate(self.devices))
@@ -121,8 +118,8 @@ class Job:
         words += ["--seed", str(self.seed), "--device", device]
         if self.init:
             words += ["--init", format_path(self.init) if format_path else "MODEL"]
-        if self.given.files:
-            for key, value in self.given.files.keys.items():
+        if self.config.files:
+            for key, value in self.config.files.keys.items():
                 words += ["--set", f"{key}={json.dumps(value) if format_path else 'FILES'}"]
         for key, value in self.settings.items():  # the config file's too, so that the command stands alone
             words += ["--set", f"{key}={json.dumps(value)}"]

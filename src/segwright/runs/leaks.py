@@ -14,12 +14,10 @@ from segwright.data.splits.folds import Split, count_folds, select_fold, split_d
 from segwright.data.splits.patients import find_patient_ids, parse_patient_id
 from segwright.errors import Faults, InputError, format_list
 from segwright.inference.preprocessor import PlanPreprocessor
-from segwright.interop.nnunet.folder import ModelFolder, find_folder
+from segwright.interop.nnunet.folder import find_folder
 from segwright.logs import silence_log
-from segwright.planning.checksums import Checksums
 from segwright.planning.training_images import KnownImage, TrainingImages, voxel_checksum
-from segwright.runs.job import Job
-from segwright.runs.opening import OpenData, open_data
+from segwright.runs.opening import Source, open_data
 from segwright.runs.run_folder import RunFolder, RunRecord
 from segwright.runs.starting import ModelStart, WarmStart
 from segwright.storage.text import read_json
@@ -28,13 +26,6 @@ from segwright.volumes.reading import read
 _UNKNOWN = TrainingImages(is_complete=False)
 _BOX_IN_A_NAME = re.compile(r"(_[zyx]\d+-\d+)+$")
 log = logging.getLogger(__name__)
-
-
-def identify_image(case: Case, checksums: Checksums, voxel_checksum: str | None = None) -> KnownImage:
-    """Return the checksums by which a model remembers a case's image, with its box if the case is a part of one."""
-    box = (case.box.start, case.box.stop) if case.box else None
-    voxel_checksums = [voxel_checksum] if voxel_checksum and not case.box else []
-    return KnownImage(checksums=(checksums.hash_image(case), *voxel_checksums), box=box)
 
 
 def _find_shared(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]) -> set[Case]:
@@ -48,15 +39,6 @@ def _find_shared(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]
         for case, image in images.items()
         if any(image.overlaps(other) for checksum in image.checksums for other in by_checksum[checksum])
     }
-
-
-def extend_provenance(split: Split, images: Mapping[Case, KnownImage], start: TrainingImages) -> TrainingImages:
-    """Return the provenance of a model that trains on the split, and starts from one with the provenance `start`."""
-    return TrainingImages(
-        trained=tuple(dict.fromkeys((*start.trained, *(images[case] for case in split.train)))),
-        held_out=tuple(dict.fromkeys((*start.held_out, *(images[case] for case in split.validation)))),
-        is_complete=start.is_complete,
-    )
 
 
 def exclude_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSplit | None:
@@ -76,9 +58,8 @@ def exclude_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSpli
     if 2 * len(copies) > len(split.train):
         how = f"{split.how}; most training images are copies of the validation images, so the scores flatter the model"
         return NamedSplit(train=tuple(case.name for case in split.cases), validation=validation, how=how)
-    log.info(
-        "%s: is a copy of a validation image, and so does not train.", format_list(sorted(case.name for case in copies))
-    )
+    names = sorted(case.name for case in copies)
+    log.info("%s: is a copy of a validation image, and so does not train.", format_list(names))
     train = tuple(case.name for case in split.train if case not in copies)
     return NamedSplit(train=train, validation=validation, how=split.how)
 
@@ -88,18 +69,21 @@ def _share_a_class(drawn: Collection[str] | None, other: Collection[str] | None)
 
 
 def hold_out_new_patients(
-    job: Job, dataset: Dataset, split: Split, images: Mapping[Case, KnownImage], start: TrainingImages
+    source: Source, images: Mapping[Case, KnownImage], start: TrainingImages
 ) -> NamedSplit | None:
     """Return a split that holds out no patient who trained the starting model, or None if `split` is one already.
 
     It holds out what is left of the given fold, and what that model held out. A cross-validation divides the cases
     that are new to that model among its folds.
     """
+    job = source.job
+    split = source.split
     trained_cases = _find_shared(images, start.trained)
     if job.fold == "all" or not trained_cases:
         return None
-    whole_name = _whole_names(dataset, split.cases)
-    group_of = {name: dataset.groups.get(name, name) for name in sorted(set(whole_name.values()))}
+    by_files = {(case.images, case.label): name for name, case in source.dataset.cases.items()}
+    whole_name = {case: by_files[case.images, case.label] if case.box else case.name for case in split.cases}
+    group_of = {name: source.dataset.groups.get(name, name) for name in sorted(set(whole_name.values()))}
 
     def groups(cases: Iterable[Case]) -> set[str]:
         return {group_of[whole_name[case]] for case in cases}
@@ -116,7 +100,7 @@ def hold_out_new_patients(
     if not is_cut_in_space and planned <= new_groups and not job.each_fold:
         return None
     if job.each_fold:
-        count = count_folds(dataset)
+        count = count_folds(source.dataset)
         held_out = select_fold(new_groups, job.fold, count) if len(new_groups) >= count else set()
     else:
         held_out = new_groups & (planned | groups(_find_shared(images, start.held_out))) or select_fold(new_groups, 0)
@@ -127,24 +111,13 @@ def hold_out_new_patients(
         )
         how = "the starting model has trained on the scored cases, so the scores flatter the model"
         return NamedSplit(train=names(everyone), validation=names(planned), how=how)
-    log.info(
-        "The starting model has trained on %d of the %d cases, or on their patients. None of those is held out.",
-        len(names(everyone - new_groups)),
-        len(group_of),
-    )
+    trained = f"{len(names(everyone - new_groups))} of the {len(group_of)} cases"
+    log.info("The starting model has trained on %s, or on their patients. None of those is held out.", trained)
     how = "cases that the starting model has not trained on"
     return NamedSplit(train=names(everyone - held_out), validation=names(held_out), how=how)
 
 
-def _whole_names(dataset: Dataset, cases: Iterable[Case]) -> dict[Case, str]:
-    """Return for each case the name of the one that it is a part of, or else its own."""
-    by_files = {(case.images, case.label): name for name, case in dataset.cases.items()}
-    return {case: by_files[case.images, case.label] if case.box else case.name for case in cases}
-
-
-def find_provenance(
-    start: WarmStart | None, data: Path, opened: OpenData, current_split: Split, checksums: Checksums
-) -> TrainingImages:
+def find_provenance(start: WarmStart | None, source: Source) -> TrainingImages:
     """Return the images that the starting model trained on and held out.
 
     A model records them. Failing that, they are worked out from the run or the nnU-Net folder that holds it.
@@ -154,44 +127,34 @@ def find_provenance(
         return TrainingImages()
     preprocessor = start.model.preprocessor
     recorded = preprocessor.data.provenance if isinstance(preprocessor, PlanPreprocessor) else None
-    record = _find_run_record(start.path)
-    if record:
-        earlier = _open_earlier_data(record)
-        provenance = recorded or _infer_from_names(
-            record, earlier.cases if earlier else {}, opened, current_split, checksums
-        )
-        return _add_same_patients(provenance, _trained_patients(record, earlier), data, opened.dataset, checksums)
-    if recorded:
-        return recorded
-    nnunet = find_folder(start.path, None, None)
-    return _infer_from_nnunet(nnunet, start, opened.dataset, checksums) if nnunet else _UNKNOWN
-
-
-def _find_run_record(path: Path) -> RunRecord | None:
-    """Look in a model's folder, in its first fold, or in the folder above its checkpoints."""
-    folders = [path.parent.parent] if path.parent.name == "checkpoints" else [path, path / "fold_0"]
-    return next((folder.read_record() for folder in map(RunFolder, folders) if folder.record.is_file()), None)
-
-
-def _trained_patients(record: RunRecord, earlier: Dataset | None) -> set[str]:
-    """Return the stated patients of a run's training cases. No model holds them, since they may identify people."""
-    if earlier is None:
-        return {f"patient {patient}" for patient in map(parse_patient_id, record.train) if patient}
-    patients = find_patient_ids(earlier, Path(record.data_folder))
-    return {patients[name] for name in record.train if name in patients}
+    path = start.path
+    for root in [path.parent.parent] if path.parent.name == "checkpoints" else [path, path / "fold_0"]:
+        if RunFolder(root).record.is_file():
+            record = RunFolder(root).read_record()
+            earlier = _open_earlier_data(record)
+            provenance = recorded or _infer_from_names(record, earlier.cases if earlier else {}, source)
+            return _add_same_patients(provenance, record, earlier, source)
+    return recorded or _infer_from_nnunet(start, source)
 
 
 def _add_same_patients(
-    provenance: TrainingImages, trained: Collection[str], data: Path, dataset: Dataset, checksums: Checksums
+    provenance: TrainingImages, record: RunRecord, earlier: Dataset | None, source: Source
 ) -> TrainingImages:
-    """Count other images of the trained patients as trained, unless that leaves none to hold out.
+    """Count other images of that run's training patients as trained, unless that leaves none to hold out.
 
+    No model holds its patients' names, since they may identify people.
     Two studies may both call their patients 1, 2 and 3, so a match of all patients is no proof.
     """
-    patients = find_patient_ids(dataset, data)
+    if earlier is None:
+        trained = {f"patient {patient}" for patient in map(parse_patient_id, record.train) if patient}
+    else:
+        stated = find_patient_ids(earlier, Path(record.data_folder))
+        trained = {stated[name] for name in record.train if name in stated}
+    dataset = source.dataset
+    patients = find_patient_ids(dataset, source.job.data[0])
     namesakes = {name for name, patient in patients.items() if patient in trained}
     known = provenance.trained_checksums
-    proven = {patients[name] for name in namesakes if checksums.hash_image(dataset.cases[name]) in known}
+    proven = {patients[name] for name in namesakes if source.checksums.hash_image(dataset.cases[name]) in known}
     suspected = sorted(name for name in namesakes if patients[name] not in proven)
     if suspected and len(namesakes) == len(dataset.cases):
         log.warning(
@@ -200,16 +163,15 @@ def _add_same_patients(
             format_list(suspected),
         )
         return provenance.model_copy(update={"is_complete": False})
-    images = (identify_image(dataset.cases[name], checksums) for name in suspected)
+    images = (source.identify(dataset.cases[name]) for name in suspected)
     return provenance.model_copy(update={"trained": (*provenance.trained, *images)})
 
 
-def _infer_from_names(
-    record: RunRecord, earlier: Mapping[str, Case], opened: OpenData, current_split: Split, checksums: Checksums
-) -> TrainingImages:
+def _infer_from_names(record: RunRecord, earlier: Mapping[str, Case], source: Source) -> TrainingImages:
     """Look each name up in that run's data. Where that is gone, a case of the same name is taken to be the same."""
-    current = opened.dataset.cases
-    boxes = {case.name: case.box for case in current_split.cases}
+    current = source.dataset.cases
+    boxes = {case.name: case.box for case in source.split.cases}
+    hash_image = source.checksums.hash_image
 
     def identify(names: tuple[str, ...]) -> tuple[KnownImage, ...]:
         found = []
@@ -219,11 +181,9 @@ def _infer_from_names(
             if case is None:
                 continue
             voxels = None
-            if name in current and checksums.hash_image(case) != checksums.hash_image(
-                current[name]
-            ):  # perhaps converted
+            if name in current and hash_image(case) != hash_image(current[name]):  # perhaps converted
                 voxels = voxel_checksum(read_image(case.images, trust_grid=True), record.data.dims)
-            found.append(identify_image(replace(case, box=boxes.get(name)), checksums, voxels))
+            found.append(source.identify(replace(case, box=boxes.get(name)), voxels))
         return tuple(found)
 
     return TrainingImages(
@@ -241,10 +201,12 @@ def _open_earlier_data(record: RunRecord) -> Dataset | None:
         return None
 
 
-def _infer_from_nnunet(
-    folder: ModelFolder, start: ModelStart, dataset: Dataset, checksums: Checksums
-) -> TrainingImages:
+def _infer_from_nnunet(start: ModelStart, source: Source) -> TrainingImages:
     """nnU-Net names no cases. Data with as many as it had, and with the same classes, is taken to be its own."""
+    folder = find_folder(start.path, None, None)
+    if not folder:
+        return _UNKNOWN
+    dataset = source.dataset
     described = read_json(folder.root / "dataset.json")
     classes = {structure.name: structure.values for structure in start.model.labels.structures}
     if described.get("numTraining") != len(dataset.cases) or classes != dataset.description.classes:
@@ -254,7 +216,5 @@ def _infer_from_nnunet(
     held_out: tuple[Case, ...] = ()
     if fold != "all" and int(fold) < count_folds(ungrouped) and len(dataset.cases) > 1:
         held_out = split_dataset(ungrouped, int(fold), lambda case: read(case.label)).validation
-    return TrainingImages(
-        trained=tuple(identify_image(case, checksums) for case in dataset.cases.values() if case not in held_out),
-        held_out=tuple(identify_image(case, checksums) for case in held_out),
-    )
+    trained = [case for case in dataset.cases.values() if case not in held_out]
+    return TrainingImages(trained=tuple(map(source.identify, trained)), held_out=tuple(map(source.identify, held_out)))

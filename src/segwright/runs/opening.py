@@ -1,36 +1,97 @@
-"""Open a data set: find its cases, check their headers, and settle the task and how the cases are read."""
+"""Open a data set: find its cases, check their headers, settle the task and how they are read, and split them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from segwright.choices import nest_settings
-from segwright.data.case import Dataset
+from segwright.data.case import Case, Dataset
 from segwright.data.images.channels import order_files_of_cases
 from segwright.data.images.stacks import check_stacks
-from segwright.data.labels.files import enable_overlap
+from segwright.data.labels.files import OverlapFound, enable_overlap
 from segwright.data.layouts.datasets import find_dataset
 from segwright.data.layouts.merging import merge_datasets
 from segwright.data.reader import CaseReader, check_headers
 from segwright.data.splits.chunks import Chunks, cut_into_chunks, is_large
+from segwright.data.splits.folds import Split, split_dataset
+from segwright.data.splits.patients import group_by_patient, restore_patient_groups
 from segwright.data.task_guess import guess_from_files, guess_from_masks
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
 from segwright.interop.pytc.files import DatasetFiles
+from segwright.planning.checksums import Checksums
 from segwright.planning.plan import DataProfile
 from segwright.planning.settings import Settings, expand_axes
+from segwright.planning.training_images import KnownImage
+from segwright.runs.job import Job
+from segwright.runs.run_folder import RunRecord
+
+_MIN_CHUNKS = 4
+_SECONDS_PER_CHUNK = 10
+_STEPS_PER_CHUNK = 50
 
 
-@dataclass(frozen=True)
+@dataclass
 class OpenData:
-    """A data set that is ready to be read."""
+    """The cases whose names and headers are in order, ready to be read."""
 
     dataset: Dataset
-    """The cases whose names and headers are in order."""
     dims: int
     reader: CaseReader
     chunks: Chunks
+
+
+@dataclass
+class Source(OpenData):
+    """A job's opened data, with its split into training and validation cases."""
+
+    job: Job
+    split: Split = field(init=False)
+    checksums: Checksums = field(default_factory=Checksums)
+
+    def resplit(self, **changes: Any) -> None:
+        """Make those changes to the data set, and split its cases."""
+        self.dataset = replace(self.dataset, **changes)
+        hold_back = bool(self.job.settings.get("dendrites.enabled")) and not self.dataset.named_split
+        self.split = split_dataset(self.dataset, self.job.fold, self.reader.read_mask, self.chunks, hold_back=hold_back)
+
+    def identify(self, case: Case, voxel_checksum: str | None = None) -> KnownImage:
+        """Return the checksums by which a model remembers a case's image, with its box if the case is a part of one."""
+        box = (case.box.start, case.box.stop) if case.box else None
+        voxel_checksums = [voxel_checksum] if voxel_checksum and not case.box else []
+        return KnownImage(checksums=(self.checksums.hash_image(case), *voxel_checksums), box=box)
+
+
+def open_source(
+    job: Job, record: RunRecord | None = None, *, patients: Mapping[str, str] | None = None, overlap: bool = False
+) -> Source:
+    """Find the job's cases and split them, or refuse with all the faults that their names and headers show.
+
+    With the `record` of a run, they are read and split as when it began. `patients` are groups that were found before.
+    """
+    affordable = job.budget.amount / (_STEPS_PER_CHUNK if job.budget.steps else _SECONDS_PER_CHUNK)
+    settings: Settings = {"chunks.most": min(max(round(affordable), _MIN_CHUNKS), Chunks().most)}
+    settings |= {key: value for key, value in job.settings.items() if value is not None}
+    if record:
+        settings |= record.reading
+        patients = record.patients
+    if overlap:
+        settings["overlap"] = True
+    try:
+        faults = Faults()
+        opened = open_data(job.data, settings, faults, job.config.files, resumed=record.data if record else None)
+        faults.refuse()
+        if patients is None:
+            dataset = group_by_patient(opened.dataset, job.data[0])
+        else:
+            dataset = restore_patient_groups(opened.dataset, patients)
+        source = Source(dataset, opened.dims, opened.reader, opened.chunks, job)
+        source.resplit(named_split=record.named_split if record and record.named_split else dataset.named_split)
+        return source
+    except OverlapFound:
+        return open_source(job, record, patients=patients, overlap=True)
 
 
 def open_data(
@@ -64,9 +125,8 @@ def open_data(
     description = dataset.description
     cases = dataset.cases
     if not resumed or resumed.reading.version > 1:
-        cases = order_files_of_cases(
-            cases, description.channel_names or (resumed.reading.file_names if resumed else ())
-        )
+        file_names = resumed.reading.file_names if resumed else ()
+        cases = order_files_of_cases(cases, description.channel_names or file_names)
     sound, dims = check_headers(cases.values(), faults)
     check_stacks(sound, trusted=bool(settings.get("spacing") or files or resumed))
     sound.sort(key=lambda case: case.name)

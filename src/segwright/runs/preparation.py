@@ -1,33 +1,30 @@
-"""Go from a data folder to a plan: find, check, split and measure the cases. `plan` and `train` share this."""
+"""Go from opened data to a plan: measure the cases, plan, and check the plan. `plan` and `train` share this."""
 
 import logging
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from segwright.data.case import Case, NamedSplit
+from segwright.data.case import Case
 from segwright.data.images.channels import find_common_file_names, order_files_of_cases
 from segwright.data.images.rules import ReadingRules, choose_reading_rules
 from segwright.data.labels.files import OverlapFound
-from segwright.data.splits.chunks import Chunks
-from segwright.data.splits.folds import Split, split_dataset
-from segwright.data.splits.patients import group_by_patient, list_patient_groups, restore_patient_groups
+from segwright.data.splits.folds import Split
+from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.budget import MIN_STEPS
 from segwright.engine.hardware import can_compile, describe_device, fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import Faults, InputError, format_shape
 from segwright.methods.base import Method, find_conflict
-from segwright.planning.checksums import Checksums
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import write_plan
 from segwright.planning.planner import PlanResult, Resources, available_memory, make_plan
-from segwright.planning.settings import Settings, dump_plan, expand_axes
+from segwright.planning.settings import dump_plan, expand_axes
 from segwright.planning.speed import Speed
 from segwright.planning.survey import Survey, survey_cases
 from segwright.planning.training_images import KnownImage, TrainingImages
@@ -35,35 +32,21 @@ from segwright.predictions.placement import require_safe_file
 from segwright.runs.job import Job
 from segwright.runs.leaks import (
     exclude_copies,
-    extend_provenance,
     find_provenance,
     hold_out_new_patients,
-    identify_image,
 )
 from segwright.runs.loader import MIN_LOADING_SHARE, shuffle_cases
-from segwright.runs.opening import OpenData, open_data
-from segwright.runs.run_folder import RunRecord
+from segwright.runs.opening import Source, open_source
 from segwright.runs.scoring_time import SHARE_OF_TIME
 from segwright.runs.starting import WarmStart, open_warm_start
 from segwright.storage.origins import Origin, write_with_origin
 
 _SHARE_FOR_READING = 0.15
 _SECONDS_ALWAYS_FOR_READING = 2.0
-_MIN_CHUNKS = 4
-_SECONDS_PER_CHUNK = 10
-_STEPS_PER_CHUNK = 50
 _MIN_NNUNET_STEPS = 2000
 _TIME_MARGIN = 1.5  # for the final scores, and for a machine that is slower next time
 _TOLERATED_OVERRUN_SECONDS = 15
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Source(OpenData):
-    """An opened data set with its split into training and validation cases."""
-
-    split: Split
-    checksums: Checksums
 
 
 @dataclass(frozen=True)
@@ -73,71 +56,32 @@ class Prepared:
     source: Source
     fingerprint: Fingerprint
     planned: PlanResult
-    labels_misplaced: bool
-    """Whether some labels do not seem to lie on their images."""
+    labels_misplaced: bool  # some labels do not seem to lie on their images
 
 
-def open_source(
-    job: Job, record: RunRecord | None = None, *, patients: Mapping[str, str] | None = None, overlap: bool = False
-) -> Source:
-    """Find the job's cases and split them, or refuse with all the faults that their names and headers show.
-
-    With the `record` of a run, they are read and split as when it began. `patients` are groups that were found before.
-    """
-    affordable = job.budget.amount / (_STEPS_PER_CHUNK if job.budget.steps else _SECONDS_PER_CHUNK)
-    settings: Settings = {"chunks.most": min(max(round(affordable), _MIN_CHUNKS), Chunks().most)}
-    settings |= {key: value for key, value in job.settings.items() if value is not None}
-    if record:
-        settings |= record.reading
-        patients = record.patients
-    if overlap:
-        settings["overlap"] = True
-    try:
-        faults = Faults()
-        opened = open_data(job.data, settings, faults, job.given.files, resumed=record.data if record else None)
-        faults.refuse()
-        if patients is None:
-            dataset = group_by_patient(opened.dataset, job.data[0])
-        else:
-            dataset = restore_patient_groups(opened.dataset, patients)
-        if record and record.named_split:
-            dataset = replace(dataset, named_split=record.named_split)
-        opened = replace(opened, dataset=dataset)
-        return Source(**vars(opened), split=_split_cases(job, opened), checksums=Checksums())
-    except OverlapFound:
-        return open_source(job, record, patients=patients, overlap=True)
-
-
-def prepare(job: Job, source: Source) -> Prepared:
+def prepare(source: Source) -> Prepared:
     """Read and measure the cases, keep the validation cases free of leaks, and plan the run."""
     try:
-        return _prepare(job, source)
+        return _prepare(source)
     except OverlapFound:  # masks are first read here
-        return _prepare(job, open_source(job, patients=list_patient_groups(source.dataset), overlap=True))
+        return _prepare(open_source(source.job, patients=list_patient_groups(source.dataset), overlap=True))
 
 
 def plan_to_file(job: Job, path: Path) -> None:
     """Plan the job, and write the plan with its reasons."""
     require_safe_file(path)
-    prepared = prepare(job, open_source(job))
+    prepared = prepare(open_source(job))
     log_plan(job, prepared.source.split, prepared.planned.plan, prepared.fingerprint.data)
     with write_with_origin(path, Origin()) as aside:
         write_plan(aside, prepared.planned.plan, prepared.planned.reasons)
 
 
-def _prepare(job: Job, source: Source) -> Prepared:
+def _prepare(source: Source) -> Prepared:
+    job = source.job
     settings = expand_axes(job.settings, source.dims)
     start = open_warm_start(job) if job.init else None
-    faults = Faults()
-    description = source.dataset.description
-    reading = choose_reading_rules(source.split.cases, description, faults, has_spacing=bool(settings.get("spacing")))
-    faults.refuse()
-    if start and not description.channel_names:
-        source, reading = _order_channels(job, source, reading, start)
-    source.reader.set_reading(reading)
-
-    inherited = find_provenance(start, job.data[0], source, source.split, source.checksums)
-    source, surveyed, provenance = _survey_without_leaks(job, source, inherited)
+    source.reader.set_reading(_choose_reading(source, start, has_spacing=bool(settings.get("spacing"))))
+    surveyed, provenance = _survey_without_leaks(source, find_provenance(start, source))
     fingerprint = compute_fingerprint(source.dataset, source.reader, surveyed, settings.get("spacing"))
     fingerprint = replace(fingerprint, data=fingerprint.data.model_copy(update={"provenance": provenance}))
     source.reader.labels.check_split(source.split, fingerprint.data.labels, fingerprint.cases)
@@ -147,68 +91,69 @@ def _prepare(job: Job, source: Source) -> Prepared:
     resources = _estimate_resources(job, surveyed)
     planned = (start.plan if start else make_plan)(fingerprint, resources, chunks | settings)
     planned.reasons.update(dict.fromkeys(chunks.keys() - settings.keys(), ""))
-    check_methods(job, planned)
-    check_budget(job, planned)
+    _check_methods(job, planned)
+    _check_budget(job, planned)
     return Prepared(source, fingerprint, planned, labels_misplaced)
 
 
-def _order_channels(job: Job, source: Source, reading: ReadingRules, start: WarmStart) -> tuple[Source, ReadingRules]:
-    """Put the channels in the order of the starting model's, both within a file and among a case's files."""
-    cases = order_files_of_cases(source.dataset.cases, start.file_names) if start.file_names else source.dataset.cases
-    if cases != source.dataset.cases:
-        source = replace(source, dataset=replace(source.dataset, cases=cases))
-        source = replace(source, split=_split_cases(job, source))
+def _choose_reading(source: Source, start: WarmStart | None, *, has_spacing: bool) -> ReadingRules:
+    """Unnamed channels take the order of the starting model's, both within a file and among a case's files."""
+    faults = Faults()
+    dataset = source.dataset
+    reading = choose_reading_rules(source.split.cases, dataset.description, faults, has_spacing=has_spacing)
+    faults.refuse()
+    if not start or dataset.description.channel_names:
+        return reading
+    cases = order_files_of_cases(dataset.cases, start.file_names) if start.file_names else dataset.cases
+    if cases != dataset.cases:
+        source.resplit(cases=cases)
         file_names = find_common_file_names(case.images for case in cases.values()) or start.file_names
         reading = reading.model_copy(update={"file_names": file_names})
-    return source, start.order_channels(reading)
+    return start.order_channels(reading)
 
 
-def _split_cases(job: Job, opened: OpenData) -> Split:
-    hold_back = bool(job.settings.get("dendrites.enabled")) and not opened.dataset.named_split
-    return split_dataset(opened.dataset, job.fold, opened.reader.read_mask, opened.chunks, hold_back=hold_back)
+def _survey_without_leaks(source: Source, inherited: TrainingImages) -> tuple[Survey, TrainingImages]:
+    """Read the cases, and change the split if the model would have trained on an image that it holds out.
+
+    Return the measurements, and what the model will have trained on and held out.
+    """
+    surveyed, images = _survey(source)
+    unseen = hold_out_new_patients(source, images, inherited)
+    if unseen:
+        source.resplit(named_split=unseen)
+        if surveyed.unread or any(case.box for case in images):  # the sample and the chunks must be the new split's
+            surveyed, images = _survey(source)
+    distinct = exclude_copies(source.split, images)
+    if distinct:
+        source.resplit(named_split=distinct)
+    split = source.split
+    if not inherited.is_complete and source.job.fold != "all":
+        source.split = replace(split, how=f"{split.how}; the starting model may have trained on these patients")
+    return surveyed, TrainingImages(
+        trained=tuple(dict.fromkeys((*inherited.trained, *(images[case] for case in split.train)))),
+        held_out=tuple(dict.fromkeys((*inherited.held_out, *(images[case] for case in split.validation)))),
+        is_complete=inherited.is_complete,
+    )
 
 
-def _change_split(job: Job, source: Source, named: NamedSplit | None) -> Source:
-    if named is None:
-        return source
-    source = replace(source, dataset=replace(source.dataset, named_split=named))
-    return replace(source, split=_split_cases(job, source))
-
-
-def _survey_without_leaks(job: Job, source: Source, inherited: TrainingImages) -> tuple[Source, Survey, TrainingImages]:
-    """Read the cases, and change the split if the model would have trained on an image that it holds out."""
-    surveyed, images = _survey(job, source)
-    unseen = hold_out_new_patients(job, source.dataset, source.split, images, inherited)
-    source = _change_split(job, source, unseen)
-    # The survey's sample and its chunks must be those of the new split.
-    if unseen and (surveyed.unread or any(case.box for case in images)):
-        surveyed, images = _survey(job, source)
-    source = _change_split(job, source, exclude_copies(source.split, images))
-    if not inherited.is_complete and job.fold != "all":
-        how = f"{source.split.how}; the starting model may have trained on these patients"
-        source = replace(source, split=replace(source.split, how=how))
-    return source, surveyed, extend_provenance(source.split, images, inherited)
-
-
-def _survey(job: Job, source: Source) -> tuple[Survey, dict[Case, KnownImage]]:
+def _survey(source: Source) -> tuple[Survey, dict[Case, KnownImage]]:
     """Return the measurements of as many cases as the time allows, and the checksums of all images."""
     faults = Faults()
-    seconds = max(_SHARE_FOR_READING * (job.deadline - time.monotonic()), _SECONDS_ALWAYS_FOR_READING)
+    seconds = max(_SHARE_FOR_READING * (source.job.deadline - time.monotonic()), _SECONDS_ALWAYS_FOR_READING)
     order = shuffle_cases(source.split)
     surveyed = survey_cases(order, source.reader, source.dims, faults, seconds=seconds, training=source.split.train)
     faults.refuse()
     voxel_checksums = {facts.case: facts.checksum for facts in surveyed.facts}
     cases = source.split.cases
     source.checksums.hash_files(case.images[0] for case in cases if not case.is_chunk)  # all at once, in threads
-    return surveyed, {case: identify_image(case, source.checksums, voxel_checksums.get(case)) for case in cases}
+    return surveyed, {case: source.identify(case, voxel_checksums.get(case)) for case in cases}
 
 
 def _estimate_resources(job: Job, surveyed: Survey) -> Resources:
     precision = fastest_precision(job.device)
     compiles = job.device.type == "cuda" and can_compile(job.device)
-    resources = Resources(
-        available_memory(job.device), precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world
-    )
+    memory = available_memory(job.device)
+    resources = Resources(memory, precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world)
     if not job.budget.seconds:
         return resources
     speed = Speed(convolution_rate(job.device, job.settings.get("precision", precision)) * job.ranks.world)
@@ -229,7 +174,7 @@ def require_memory(job: Job, planned: PlanResult) -> None:
         )
 
 
-def check_methods(job: Job, planned: PlanResult) -> None:
+def _check_methods(job: Job, planned: PlanResult) -> None:
     """Refuse methods that conflict or need a larger budget, and warn of settings that will have no effect."""
     plan = planned.plan
     conflict = find_conflict(plan.methods)  # the plan itself checks only ours, so that a model needs no other package
@@ -248,7 +193,7 @@ def check_methods(job: Job, planned: PlanResult) -> None:
             log.warning("%s has settings, but is not turned on. Add --with %s.", name, name.replace("_", "-"))
 
 
-def check_budget(job: Job, planned: PlanResult) -> None:
+def _check_budget(job: Job, planned: PlanResult) -> None:
     """Warn where the budget does not suit the parts of the plan that did not follow from it."""
     plan = planned.plan
     steps = planned.steps
@@ -256,9 +201,7 @@ def check_budget(job: Job, planned: PlanResult) -> None:
         log.warning("nnU-Net's recipe is made for 250000 steps, and gets about %d here. Expect a weak model.", steps)
     seconds = MIN_STEPS * planned.step_seconds
     if seconds > (job.budget.seconds or 0) + _TOLERATED_OVERRUN_SECONDS:
-        log.warning(
-            "A run makes at least %d steps. Here those take about %.0f s, not %s.", MIN_STEPS, seconds, job.budget
-        )
+        log.warning("A run makes at least %d steps, which take about %.0f s, not %s.", MIN_STEPS, seconds, job.budget)
     if min(plan.validation.times, steps) * plan.validation.batches > max(3 * steps, 20):
         log.warning("Validation will take longer than training. Delete it from the settings, so that it is planned.")
 
@@ -270,18 +213,11 @@ def log_plan(job: Job, split: Split, plan: Plan, data: DataProfile) -> None:
     log.info("%s", f"Cases: {len(split.train)} to train, {len(split.validation)} to validate ({split.how}).")
     if split.is_ungrouped:
         log.info("No two cases show the same patient. If some are of one, give a cases.csv with case and patient.")
-    log.info(
-        "Plan: %d patches of %s a step, at a spacing of %s %s, %s.",
-        plan.batch,
-        format_shape(plan.patch),
-        format_shape(plan.target_spacing),
-        "mm" if data.unit == "mm" else "input voxels",
-        plan.architecture(data).describe(),
-    )
-    enabled = [
-        name for name, section in dump_plan(plan).items() if isinstance(section, dict) and section.get("enabled")
-    ]
-    names = [name.replace("_", "-") for name in enabled if name != "tensorboard"]
+    spacing = f"{format_shape(plan.target_spacing)} {'mm' if data.unit == 'mm' else 'input voxels'}"
+    patches = f"{plan.batch} patches of {format_shape(plan.patch)}"
+    log.info("Plan: %s a step, at a spacing of %s, %s.", patches, spacing, plan.architecture(data).describe())
+    sections = {name: values for name, values in dump_plan(plan).items() if isinstance(values, dict)}
+    names = [name.replace("_", "-") for name in sections if sections[name].get("enabled") and name != "tensorboard"]
     if names:
         log.info("With: %s.", ", ".join(names))
     if plan.cells.down:

@@ -14,7 +14,7 @@ from segwright.planning.settings import (
     read_settings,
 )
 from segwright.runs.job import Job
-from segwright.runs.preparation import Source
+from segwright.runs.opening import Source
 from segwright.runs.run_folder import FORMAT, START_AFRESH, RunFolder, RunRecord
 
 
@@ -32,10 +32,7 @@ def require_same_job(job: Job, folder: RunFolder, record: RunRecord) -> None:
     differences = omitted | _find_differences(job.settings, record)
     if differences:
         listed = format_list(f"{key}={json.dumps(value)}" for key, value in differences.items())
-        raise InputError(
-            f"{folder.root}: holds a run with other settings: {listed}. "
-            f"To continue it, give the same ones. {START_AFRESH}"
-        )
+        raise InputError(f"{folder.root}: holds a run with other settings: {listed}. Give the same. {START_AFRESH}")
 
 
 def require_unedited_plan(folder: RunFolder, record: RunRecord) -> None:
@@ -48,33 +45,30 @@ def require_unedited_plan(folder: RunFolder, record: RunRecord) -> None:
         )
 
 
-def require_same_data(source: Source, folder: RunFolder, record: RunRecord) -> None:
-    """Refuse other cases, files or a split than the run began with."""
+def require_same_data(source: Source, folder: RunFolder, record: RunRecord, *, migrate: bool) -> None:
+    """Refuse other cases, files or a split than the run began with. With `migrate`, rewrite a record of format 1."""
+    split = source.split
+    listed = {*record.train, *record.validation}  # in format 1, only the cases that there was time to read
     if record.format == FORMAT:
-        digest = source.checksums.hash_data(source.dataset, source.split, record.plan)
-    else:  # format 1 lists only the cases that there was time to read
-        listed = {*record.train, *record.validation}
-        digest = source.checksums.hash_data_in_format_1(source.dataset, source.split, listed, record.plan)
+        digest = source.checksums.hash_data(source.dataset, split, record.plan)
+    else:
+        digest = source.checksums.hash_data_in_format_1(source.dataset, split, listed, record.plan)
     if digest != record.data_digest:
         raise InputError(
             f"{folder.root}: holds a run on other data: the cases, their split or their files differ from those in "
             f"{record.data_folder} when it began. {START_AFRESH}"
         )
-
-
-def migrate_record(source: Source, folder: RunFolder, record: RunRecord) -> None:
-    """Rewrite a record of format 1 in the present format, which lists all cases."""
-    listed = {*record.train, *record.validation}
-    changes = {
-        "format": FORMAT,
-        "data_digest": source.checksums.hash_data(source.dataset, source.split, record.plan),
-        "train": tuple(case.name for case in source.split.train),
-        "validation": tuple(case.name for case in source.split.validation),
-        "read_first": tuple(sorted(listed)) if len(listed) < len(source.split.cases) else None,
-    }
-    if folder.cache.exists():  # it may hold VOC's boxes a pixel too small
-        shutil.rmtree(folder.cache)
-    folder.write_record(record.model_copy(update=changes))
+    if migrate and record.format < FORMAT:
+        changes = {
+            "format": FORMAT,
+            "data_digest": source.checksums.hash_data(source.dataset, split, record.plan),
+            "train": tuple(case.name for case in split.train),
+            "validation": tuple(case.name for case in split.validation),
+            "read_first": tuple(sorted(listed)) if len(listed) < len(split.cases) else None,
+        }
+        if folder.cache.exists():  # it may hold VOC's boxes a pixel too small
+            shutil.rmtree(folder.cache)
+        folder.write_record(record.model_copy(update=changes))
 
 
 def _find_differences(settings: Settings, record: RunRecord) -> Settings:

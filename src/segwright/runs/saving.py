@@ -1,14 +1,16 @@
 """Write a run's checkpoints while it trains."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report
 from segwright.inference.checkpoints import checkpoint_path
+from segwright.runs.job import Job
 from segwright.storage.checkpoint import Checkpoint, is_complete_file
+from segwright.version import __version__
 
 _MIN_SECONDS = 3.0
 _USUAL_SECONDS = 20.0
@@ -28,11 +30,11 @@ class Saver(Plugin):
 
     name = "saver"
 
-    def __init__(self, run: Path, record: Mapping[str, Any], elapsed: Callable[[], float]) -> None:
+    def __init__(self, job: Job, run: Path, record: Mapping[str, Any]) -> None:
         super().__init__()
         self._run = run
-        self._record = record
-        self._elapsed = elapsed
+        self._record = {"release": __version__, **record, "budget": job.budget.model_dump()}
+        self._elapsed = job.elapsed
         self._began = time.monotonic()
         self._due = self._began + interval(0, 0)
 

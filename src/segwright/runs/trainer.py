@@ -1,14 +1,12 @@
 """The life cycle of every run: lock its folder, begin or resume, train, save, score and report."""
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from segwright.engine.budget import Budget, Pace, pace_by_clock, pace_by_steps
 from segwright.engine.hardware import keep_freed_memory, move_network
@@ -31,17 +29,15 @@ from segwright.runs.saving import Saver
 from segwright.storage.atomic import NO_ROOM
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_complete_file, read_record
 from segwright.training.setup import Hyperparameters
-from segwright.version import __version__
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Components:
-    """The network, data and loss of a run, ready for the loop."""
+    """The network, data and loss of a run, ready for the loop. The methods have been applied to `setup`."""
 
     setup: Setup
-    """The network and the loss, with the methods applied."""
     stream: Any
     """The training batches, before the methods change them."""
     phases: Sequence[Phase]
@@ -54,49 +50,38 @@ class Components:
     has_ignore_label: bool = False
 
 
-class Experiment(ABC):
-    """The parts of a run that depend on its kind of data. Only the first rank calls the methods that write."""
+class Experiment:
+    """The parts of a run that depend on its data: images, texts or a pre-training stage. Only the first rank writes."""
 
-    def __init__(self, job: Job, folder: RunFolder) -> None:
-        self.job = job
-        self.folder = folder
+    job: Job
+    folder: RunFolder
+    plan: Hyperparameters
 
-    @property
-    @abstractmethod
-    def plan(self) -> Hyperparameters:
-        """The settings to train with. They are read only once the run has begun."""
-
-    @abstractmethod
     def begin(self) -> None:
         """Plan a new run, and write its record."""
 
-    @abstractmethod
     def check_resumable(self, *, is_finished: bool) -> None:
         """Refuse the job unless it has the data and the settings that the run began with."""
 
-    @abstractmethod
     def build(self, *, is_resumed: bool) -> Components:
         """Return the network, data and loss. A resumed run's weights are loaded afterwards."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def score(self) -> Scores:
-        """Score the saved final model on the validation data, and save and return the scores."""
-
-    @abstractmethod
-    def write_report(self, scores: Scores) -> None:
-        """Write the report of the finished run."""
-
-    def write_unfinished_report(self, error: TrainingError | None = None) -> None:
-        """Replace the report of a run that is resumed, is interrupted or has failed. By default, remove it."""
-        self.folder.report.unlink(missing_ok=True)
-
-    def describe_final(self, network: nn.Module) -> Mapping[str, Any]:
+    def describe_final(self, network: Any) -> Mapping[str, Any]:
         """Return what the final checkpoint's record holds besides that of every checkpoint."""
         return {}
 
-    def read_scores(self) -> Scores:
-        """Return the scores of a run that an earlier command finished."""
-        return self.folder.read_scores()
+    def score(self) -> Scores:
+        """Score the saved final model on the validation data, and save and return the scores."""
+        raise NotImplementedError
+
+    def report(self, scores: Scores) -> Scores:
+        """Write the report of the finished run, and return the scores that it shows."""
+        return scores
+
+    def report_unfinished(self, error: TrainingError | None = None) -> None:
+        """Replace the report of a run that is resumed, is interrupted or has failed. By default, remove it."""
+        self.folder.report.unlink(missing_ok=True)
 
     def read_budget(self, checkpoint: Checkpoint) -> Budget:
         """Return the budget that a checkpoint was trained under."""
@@ -115,7 +100,7 @@ class Trainer:
         self._ranks = experiment.job.ranks
         self._quiet = quiet
         self._interrupts = Interrupts()
-        self._displays: list[Any] = []
+        self._displays: list[TensorBoard | ProgressBar] = []
 
     def train(self) -> Scores:
         """Begin, resume or extend the run, and return its final scores. On ranks but the first, they are empty."""
@@ -137,47 +122,46 @@ class Trainer:
 
             if is_finished:
                 log.info("%s is finished already. A larger budget would continue it.", self._folder.root)
-                scores = experiment.read_scores() if ranks.writes else {}
-            else:
-                # Build the network, data and loss, and put the loop where the checkpoint left it.
-                with _first_rank_first(ranks):
-                    self._check_batch()
-                    components = experiment.build(is_resumed=latest is not None)
-                    saver = self._make_saver(components)
-                    loop = self._make_loop(components, saver, latest)
-                    if latest and ranks.writes:
-                        self._set_results_aside(keep_model=is_extended)
+                return experiment.report(self._folder.read_scores()) if ranks.writes else {}
 
-                if not is_trained:
-                    self._run_loop(loop, self._make_pace(components, loop, latest if is_extended else None), saver)
-                loop.finish()  # methods may now change the weights, to their average for instance
+            # Build the network, data and loss, and put the loop where the checkpoint left it.
+            with _first_rank_first(ranks):
+                batch = experiment.plan.batch
+                if batch < ranks.world:
+                    raise InputError(
+                        f"A batch of {batch} cannot be shared among {ranks.world} ranks. Start fewer, or raise it."
+                    )
+                components = experiment.build(is_resumed=latest is not None)
+                saver = Saver(experiment.job, self._folder.root, components.record)
+                loop = self._make_loop(components, saver, latest)
+                if latest and ranks.writes:
+                    self._set_results_aside(keep_model=is_extended)
 
-                scores = {}
-                if ranks.writes:
-                    with use_all_cores(ranks):
-                        saver.save_model(loop, "final", **experiment.describe_final(loop.model))
-                        scores = experiment.score()
-
-            if ranks.writes:
-                experiment.write_report(scores)
-        return scores
+            # Train, save, score and report.
+            if not is_trained:
+                self._run_loop(loop, self._make_pace(components, loop, latest if is_extended else None), saver)
+            loop.finish()  # methods may now change the weights, to their average for instance
+            if not ranks.writes:
+                return {}
+            with use_all_cores(ranks):
+                saver.save_model(loop, "final", **experiment.describe_final(loop.model))
+                return experiment.report(experiment.score())
 
     def _read_latest(self) -> Checkpoint | None:
         """Return the checkpoint to resume from, or None if the run may begin. A finished model is never replaced."""
         if not self._folder.record.exists():
             return None
-        has_model = any(self._folder.root.glob("checkpoints/final*"))
+        root = self._folder.root
+        has_model = any(root.glob("checkpoints/final*"))
         try:
-            latest = read_latest(self._folder.root)
+            latest = read_latest(root)
         except DamagedError as error:
             if has_model:
                 raise InputError(f"{error} Its finished model can still predict. {START_AFRESH}") from error
             log.warning("%s No checkpoint before it is whole, so the run begins again.", error)
             return None
         if latest is None and has_model:
-            raise InputError(
-                f"{self._folder.root}: holds a finished model, but no latest checkpoint to resume from. {START_AFRESH}"
-            )
+            raise InputError(f"{root}: holds a finished model, but no latest checkpoint to resume from. {START_AFRESH}")
         return latest
 
     def _check_extension(self, latest: Checkpoint) -> bool:
@@ -196,18 +180,6 @@ class Trainer:
                 f"To continue it, give a larger budget. {START_AFRESH}"
             )
         return True
-
-    def _check_batch(self) -> None:
-        batch = self._experiment.plan.batch
-        if batch < self._ranks.world:
-            raise InputError(
-                f"A batch of {batch} cannot be shared among {self._ranks.world} ranks. Start fewer, or raise it."
-            )
-
-    def _make_saver(self, components: Components) -> Saver:
-        job = self._experiment.job
-        record = {"release": __version__, **components.record, "budget": job.budget.model_dump()}
-        return Saver(self._folder.root, record, job.elapsed)
 
     def _make_loop(self, components: Components, saver: Saver, latest: Checkpoint | None) -> Loop:
         job = self._experiment.job
@@ -244,7 +216,7 @@ class Trainer:
         if keep_model and is_complete_file(folder.final):
             kept = folder.final.replace(checkpoint_path(folder.root, f"final-{read_record(folder.final)['step']}"))
             log.info("The earlier model is kept as %s.", kept)
-        self._experiment.write_unfinished_report()
+        self._experiment.report_unfinished()
 
     def _make_pace(self, components: Components, loop: Loop, extended: Checkpoint | None) -> Pace:
         """Return the progress by steps or by the clock. A larger budget sets it back from the `extended` checkpoint."""
@@ -266,12 +238,12 @@ class Trainer:
                     saver.save_state(loop)
             except TrainingError as error:
                 if self._ranks.writes:
-                    self._experiment.write_unfinished_report(error)
+                    self._experiment.report_unfinished(error)
                 raise
             if loop.progress < 1 and self._ranks.writes:
                 log.warning("Stopped at step %d: the same command resumes.", loop.step)
                 log.warning("The model so far can be used: %s", checkpoint_path(self._folder.root, "latest"))
-                self._experiment.write_unfinished_report()
+                self._experiment.report_unfinished()
         if loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
             raise TrainingError("Training was interrupted.")
 

@@ -4,16 +4,13 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from segwright.choices import build_config, nest_settings
 from segwright.config import Config
-from segwright.data.case import Case
 from segwright.engine.budget import Budget
 from segwright.engine.hardware import Precision, fastest_precision
 from segwright.engine.optimizers import OptimizerConfig
@@ -30,8 +27,8 @@ from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import OBSERVER_KEYS
 from segwright.runs.job import Job
 from segwright.runs.run_folder import START_AFRESH, RunFolder
-from segwright.runs.starting import PretrainedStart, find_pretrained
-from segwright.runs.texts.dataset import read_texts
+from segwright.runs.starting import find_pretrained
+from segwright.runs.texts.dataset import TextStream, read_texts
 from segwright.runs.texts.scoring import report_texts, score_texts
 from segwright.runs.trainer import Components, Experiment
 from segwright.sampling.batch import Batch
@@ -40,8 +37,6 @@ from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
 from segwright.texts.model import TextRecord, build_text_model
-from segwright.texts.stream import TextStream
-from segwright.texts.vocabulary import Vocabulary
 from segwright.training.setup import (
     apply_methods,
     build_methods,
@@ -80,28 +75,34 @@ class TextPlan(Config):
 class TextExperiment(Experiment):
     """One fold of classifying texts. `texts.json` is its record."""
 
+    plan: TextPlan
+
     def __init__(self, job: Job, path: Path) -> None:
-        super().__init__(job, RunFolder(path, path / "texts.json"))
+        self.job = job
+        self.folder = RunFolder(path, path / "texts.json")
         self._methods = build_methods(job.settings, "classifying texts")
         _require_text_settings(job)
-        self._start = _open_encoder(job)
+        tree = nest_settings({"precision": fastest_precision(job.device)} | _DEFAULTS | job.settings)
+        self.plan = build_config(TextPlan, {name: tree[name] for name in TextPlan.model_fields if name in tree})
+        start = find_pretrained(job.init) if job.init else None
+        if not start:
+            raise InputError(
+                f"{job.data[0]}: texts need a pre-trained encoder. Give --init a run of segwright pretrain."
+            )
+        start.require("text")
+        self._start = start
         find_patients = not self.folder.has_begun or self._read_record().get("by_patient", False)
         self._data = read_texts(job, find_patients=find_patients)
         self._classifier = TextRecord(
-            transformer=self._start.transformer,
-            tokenizer=self._start.checkpoint.record["tokenizer"],
+            transformer=start.transformer,
+            tokenizer=start.checkpoint.record["tokenizer"],
             classes=tuple(sorted(set(self._data.classes.values()))),
             field=job.settings.get("field"),
             target=job.settings.get("target"),
         )
 
-    @property
-    def plan(self) -> TextPlan:
-        tree = nest_settings({"precision": fastest_precision(self.job.device)} | _DEFAULTS | self.job.settings)
-        return build_config(TextPlan, {name: tree[name] for name in TextPlan.model_fields if name in tree})
-
     def begin(self) -> None:
-        self.folder.require_free(self.job.given.paths)
+        self.folder.require_free(self.job.config.paths)
         record = {"format": FORMAT, **self._identify(), "budget": self.job.budget.model_dump()}
         write_text(self.folder.record, json.dumps(record, indent=1) + "\n")
 
@@ -124,7 +125,7 @@ class TextExperiment(Experiment):
             self._start.load_encoder(network, "text")
             setup = Setup(
                 network=network,
-                criterion=_compute_loss,
+                criterion=lambda outputs, batch: {"cross_entropy": cross_entropy(outputs[0], batch.targets["classes"])},
                 forward=lambda network, batch: [network(**batch.inputs)[..., None]],
                 epoch=math.ceil(len(split.train) / (plan.batch * plan.accumulate)),
                 seed=job.seed,
@@ -139,12 +140,13 @@ class TextExperiment(Experiment):
             dice = pseudo_dice(outputs[0], batch.targets["classes"], range(len(classes)), regions=False)
             return setup.criterion(outputs, batch) | {"pseudo_dice": dice}
 
-        stream = self._sample_texts(split.train, plan.class_balance)
+        stream = TextStream(job, self._data, self._classifier, split.train, plan.batch, plan.class_balance)
+        held_out = TextStream(job, self._data, self._classifier, split.validation, plan.batch)
         return Components(
             setup=setup,
             stream=stream,
             phases=[make_phase(setup, stream, plan)],
-            plugins=[Validation(validation, self._sample_texts(split.validation, 0), validate, "pseudo_dice", classes)],
+            plugins=[Validation(validation, held_out, validate, "pseudo_dice", classes)],
             record={"task": "classify", "text": self._classifier.model_dump(mode="json")},
             deadline=job.deadline - _SECONDS_TO_CLOSE,
         )
@@ -153,8 +155,9 @@ class TextExperiment(Experiment):
         model = build_text_model(read_checkpoint(self.folder.final), self.job.device)
         return score_texts(self.folder, model, self._data)
 
-    def write_report(self, scores: Scores) -> None:
+    def report(self, scores: Scores) -> Scores:
         report_texts(self.job, self.folder, self._data, scores, _DEFAULTS | self.job.settings)
+        return scores
 
     def read_budget(self, checkpoint: Checkpoint) -> Budget:
         # An earlier release's checkpoint does not say, and was trained under the budget that the run began with.
@@ -179,28 +182,6 @@ class TextExperiment(Experiment):
             "by_patient": data.by_patient,
         }
 
-    def _sample_texts(self, cases: Sequence[Case], class_balance: float) -> TextStream:
-        names = [case.name for case in cases]
-        classes = self._classifier.classes
-        labels = np.array([[self._data.classes[name] == other for other in classes] for name in names], np.float32)
-        weights = (labels @ labels.sum(0)).astype(float) ** -class_balance
-        vocabulary = Vocabulary(self._classifier.tokenizer)
-        return TextStream(
-            names=names,
-            encoded=[vocabulary.encode(self._data.texts[name]) for name in names],
-            labels=labels,
-            probabilities=weights / weights.sum(),
-            vocabulary=vocabulary,
-            length=self._classifier.transformer.words,
-            samples=self.plan.batch,
-            seed=self.job.seed,
-            device=self.job.device,
-        )
-
-
-def _compute_loss(outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
-    return {"cross_entropy": cross_entropy(outputs[0], batch.targets["classes"])}
-
 
 def _require_text_settings(job: Job) -> None:
     sections = ["field", "target", *TextPlan.model_fields, "validation", "report", *list_general_methods()]
@@ -209,13 +190,3 @@ def _require_text_settings(job: Job) -> None:
             raise InputError(f"{key} is not for classifying texts. That takes {', '.join(sections)}.")
     if job.each_fold or len(job.data) > 1 or job.own.metrics:
         raise InputError("Texts train from one file and on one fold at a time, with no metrics of your own.")
-
-
-def _open_encoder(job: Job) -> PretrainedStart:
-    start = find_pretrained(job.init) if job.init else None
-    if not start:
-        raise InputError(
-            f"{job.data[0]}: texts need a pre-trained encoder. Run segwright pretrain, and give its folder to --init."
-        )
-    start.require("text")
-    return start
