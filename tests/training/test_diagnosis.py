@@ -49,7 +49,9 @@ def test_a_class_that_is_never_predicted_is_named_alone(tmp_path, caplog):
 def test_labels_are_blamed_only_if_the_checks_doubt_them(caplog, labels_misplaced):
     never_predicted = torch.tensor([[0], [0], [100], [1000]])
     loop = SimpleNamespace(step=50, progress=0.5, measure=lambda *_: {"counts": never_predicted})
-    diagnosis = Diagnosis(None, None, None, ["brainstem"], 1, labels_misplaced=labels_misplaced)
+    diagnosis = Diagnosis(
+        {"train": None, "validation": None}, None, ["brainstem"], 1, labels_misplaced=labels_misplaced
+    )
     diagnosis.after_step(loop, SimpleNamespace(seconds=0, updates={}))
     assert "class brainstem is never predicted" in caplog.text
     assert ("shuffled" in caplog.text) == labels_misplaced
@@ -57,7 +59,7 @@ def test_labels_are_blamed_only_if_the_checks_doubt_them(caplog, labels_misplace
 
 @pytest.mark.parametrize(("waited", "warnings"), [(0.2, 0), (0.7, 1)])
 def test_waiting_for_data_is_named_once(caplog, waited, warnings):
-    diagnosis = Diagnosis(None, None, None, ["a"], 1)
+    diagnosis = Diagnosis({}, None, ["a"], 1, labels_misplaced=False)
     report = SimpleNamespace(seconds=1.0, updates={"main": SimpleNamespace(data_seconds=waited)})
     for step in range(20):
         diagnosis.after_step(SimpleNamespace(step=step, progress=0.01), report)

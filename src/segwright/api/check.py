@@ -18,7 +18,6 @@ from segwright.errors import Faults
 from segwright.logs import record_log
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
-from segwright.planning.plan import DataProfile
 from segwright.planning.settings import expand_axes
 from segwright.planning.survey import survey_cases
 from segwright.runs.configuration import Configuration, read_training_config
@@ -40,29 +39,26 @@ def check(
 
     Faults stop training, and warnings are likely mistakes. Neither is raised. The arguments are `train`'s.
     """
-    given = read_training_config(config, settings, task)
+    parsed = read_training_config(config, settings, task)
     faults = Faults()
     summary = None
     with record_log(instead=True) as notes, faults.collect():
         try:
-            summary = _read_all(parse_paths(data), given, faults)
+            summary = _read_all(parse_paths(data), parsed, faults)
         except OverlapFound:
-            summary = _read_all(parse_paths(data), replace(given, settings=given.settings | {"overlap": True}), faults)
-    return {
-        "format": FORMAT,
-        "summary": summary,
-        "faults": sorted(faults),
-        "warnings": notes.warnings,
-        "notes": notes.others,
-    }
+            summary = _read_all(
+                parse_paths(data), replace(parsed, settings=parsed.settings | {"overlap": True}), faults
+            )
+    messages = {"faults": sorted(faults), "warnings": notes.warnings, "notes": notes.others}
+    return {"format": FORMAT, "summary": summary, **messages}
 
 
-def _read_all(data: Sequence[Path], given: Configuration, faults: Faults) -> dict[str, Any] | None:
-    opened = open_data(data, given.settings, faults, given.files, keep=False)
+def _read_all(data: Sequence[Path], parsed: Configuration, faults: Faults) -> dict[str, Any] | None:
+    opened = open_data(data, parsed.settings, faults, parsed.files, keep=False)
     dataset = group_by_patient(opened.dataset, data[0])
     reader = opened.reader
     cases = list(dataset.cases.values())
-    spacing = expand_axes(given.settings, opened.dims).get("spacing")
+    spacing = expand_axes(parsed.settings, opened.dims).get("spacing")
     reader.set_reading(choose_reading_rules(cases, dataset.description, faults, has_spacing=bool(spacing)))
     if not faults:
         with faults.collect():
@@ -87,6 +83,16 @@ def _summarise(fingerprint: Fingerprint) -> dict[str, Any]:
     data = fingerprint.data
     cases = fingerprint.cases
     shares = dict(zip(data.labels.values, fingerprint.shares.tolist(), strict=True))
+    classes = {}
+    for structure in data.labels.structures:
+        values = structure.values
+        classes[structure.name] = {
+            "values": list(map(value_name, values)) if structure.bit is None else [f"channel {structure.bit}"],
+            "cases": sum(not set(values).isdisjoint(facts.values) for facts in cases),
+            "share": sum(shares.get(value, 0) for value in values),
+        }
+    namings = (data.channels, data.reading.channel_names, data.reading.file_names)  # dataset.json's come first
+    usable = [names for names in namings if len(names) == len(data.channels) and not all(map(str.isdecimal, names))]
     return {
         "cases": len(cases),
         "dims": data.dims,
@@ -95,29 +101,12 @@ def _summarise(fingerprint: Fingerprint) -> dict[str, Any]:
         "spacing": _spread(fingerprint.spacings),
         "channels": [
             {"name": name, "range": np.median([facts.ranges[index] for facts in cases], axis=0).tolist()}
-            for index, name in enumerate(_channel_names(data))
+            for index, name in enumerate(usable[0] if usable else data.channels)
         ],
-        "classes": {
-            structure.name: {
-                "values": list(map(value_name, structure.values))
-                if structure.bit is None
-                else [f"channel {structure.bit}"],
-                "cases": sum(not set(structure.values).isdisjoint(facts.values) for facts in cases),
-                "share": sum(shares.get(value, 0) for value in structure.values),
-            }
-            for structure in data.labels.structures
-        },
+        "classes": classes,
     }
 
 
 def _spread(rows: Any) -> dict[str, list[float]]:
     least, median, most = np.percentile(rows, [0, 50, 100], 0, method="lower").tolist()
     return {"least": least, "median": median, "most": most}
-
-
-def _channel_names(data: DataProfile) -> Sequence[str]:
-    """Return the names in dataset.json, or else those that the files state or are called by."""
-    for names in (data.channels, data.reading.channel_names, data.reading.file_names):
-        if len(names) == len(data.channels) and not all(map(str.isdecimal, names)):
-            return names
-    return data.channels

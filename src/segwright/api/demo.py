@@ -42,8 +42,7 @@ def _write_slabs(folder: Path) -> Path:
     require_extra("demo", "The demo", "nilearn")
     package = find_spec("nilearn")  # found, not imported: that would take seconds
     assert package
-    assert package.origin
-    source = Path(package.origin).parent / "datasets" / "data"
+    source = Path(str(package.origin)).parent / "datasets" / "data"
     image, *maps = (read(source / f"mni_icbm152_{n}_tal_nlin_sym_09a_converted.nii.gz") for n in ("t1", "gm", "wm"))
     grey, white = (tissue.array[0] / np.float32(tissue.array.max()) for tissue in maps)
     label = image.holding(np.argmax([1 - grey - white, grey, white], axis=0).astype(np.uint8)[None])

@@ -55,17 +55,13 @@ def export(
             if not takes_texts and any(part.ensemble.architecture.is_custom for part in loaded.parts):
                 log.warning("The file holds no code, so it loads only where your own network is given. ONNX holds it.")
             stored = pack_model(loaded)
-            _write(path, Checkpoint({**about, **stored.record}, stored.tensors))
-        elif ending == ".onnx":
-            _write(path, export_onnx(loaded, {**about, "networks": loaded.network_digests()}))
+            with write_with_origin(path, Origin()) as temporary:
+                Checkpoint({**about, **stored.record}, stored.tensors).write(temporary)
+            return path
+        if ending == ".onnx":
+            content = export_onnx(loaded, {**about, "networks": loaded.network_digests()})
         else:
-            _write(path, export_package(loaded, path.stem, [authors] if isinstance(authors, str) else authors, license))
+            content = export_package(loaded, path.stem, [authors] if isinstance(authors, str) else authors, license)
+        with write_with_origin(path, Origin()) as temporary:
+            temporary.write_bytes(content)
     return path
-
-
-def _write(path: Path, content: Checkpoint | bytes) -> None:
-    with write_with_origin(path, Origin()) as aside:
-        if isinstance(content, Checkpoint):
-            content.write(aside)
-        else:
-            aside.write_bytes(content)

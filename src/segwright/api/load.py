@@ -24,11 +24,7 @@ def load(
     `checkpoint` is `final`, `best` or `latest`. By default it is the final one, or the latest of an unfinished run.
     `postprocessing` is that which was chosen for the model, if any. `network` is your own, if it was trained with one.
     """
+    paths = parse_paths(model)
     return load_model(
-        parse_paths(model),
-        find_device(device),
-        checkpoint=checkpoint,
-        folds=folds,
-        postprocessing=postprocessing,
-        network=network,
+        paths, find_device(device), checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network
     )

@@ -51,24 +51,11 @@ def train(
     `steps`, which is repeatable bit for bit on one CPU. `methods` are the names that `--with` takes. `settings` are
     parts of the plan, by dotted key, and go over those in the `config` file. `init` is a model to start from.
     `task` is `semantic`, `instances`, `count`, `detect`, `classify` or another package's. By default it follows from
-    the labels.
-    `network`, `loss`, `metrics` and `plugins` are your own: see `docs/how-to/extending.md`.
+    the labels. `network`, `loss`, `metrics` and `plugins` are your own: see `docs/how-to/extending.md`.
     """
     with show_log(quiet=quiet):
-        job = Job.create(
-            data,
-            duration=time,
-            steps=steps,
-            fold=fold,
-            task=task,
-            seed=seed,
-            methods=methods,
-            config=config,
-            settings=settings,
-            init=init,
-            own=UserParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins),
-            device=device,
-        )
+        own = UserParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins)
+        job = Job.create(data, time, steps, fold, task, seed, methods, config, settings, init, own, device)
         scores = run_job(job, Path(run), quiet=quiet)
         if scores:
             log.info("%s", f"{format_scores(scores)}\nReport: {Path(run) / 'report.html'}")

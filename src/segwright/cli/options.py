@@ -1,15 +1,11 @@
-"""The options that several verbs take, and what is done with them."""
+"""The options that several verbs take, and their way to the Python API."""
 
-import json
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
-
-from segwright.errors import InputError
-
-if TYPE_CHECKING:
-    from segwright.runs.job import Job
 
 Data = Annotated[
     list[Path],
@@ -26,8 +22,7 @@ Fold = Annotated[
 Task = Annotated[
     str | None,
     Option(
-        metavar="T",
-        help="semantic, instances, count, detect, classify or a plug-in.  [default: as the labels show]",
+        metavar="T", help="semantic, instances, count, detect, classify or a plug-in.  [default: as the labels show]"
     ),
 ]
 Seed = Annotated[int, Option(metavar="S", help="For the weights, the patches and the augmentation.")]
@@ -57,31 +52,8 @@ def read_assignments(assignments: list[str] | None) -> dict[str, Any]:
     return parse_assignments(assignments or ())
 
 
-def make_job(context: Context, data: Path | list[Path], settings: dict[str, Any] | None = None) -> "Job":
-    """Return the job that a verb's options describe. Its budget counts from the start of the process."""
-    from segwright.runs.job import Job
-
-    names = ("duration", "steps", "fold", "task", "seed", "methods", "config", "init", "device")
-    options = {name: context.params[name] for name in names if context.params.get(name) is not None}
-    if context.command.name == "pretrain":  # its config lists its data, and has settings of its own kind
-        del options["config"]
-    return Job.create(data, settings=settings, began=context.obj, **options)
-
-
-def require_json_file(file: Path | None) -> None:
-    """Refuse a file that must not be written, before the work begins."""
-    from segwright.predictions.placement import require_safe_file
-
-    if file is None:
-        return
-    if file.suffix.lower() == ".csv":
-        raise InputError(f"--json {file}: is named like a part of the data. Give a name such as scores.json.")
-    require_safe_file(file)
-
-
-def write_json_file(file: Path | None, data: object) -> None:
-    """Write the data to the file, if one was given."""
-    from segwright.storage.origins import Origin, write_recorded_text
-
-    if file:
-        write_recorded_text(file, json.dumps(data, indent=1) + "\n", Origin())
+def call_with_options(function: Callable[..., Any], context: Context, **arguments: Any) -> Any:
+    """Call a function with those arguments, and with the verb's options that are named like its other parameters."""
+    parameters = inspect.signature(function).parameters
+    options = {name: value for name, value in context.params.items() if name in parameters and value is not None}
+    return function(**options | arguments)

@@ -151,9 +151,7 @@ def _update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[S
         )
         stages.append(stage)
         if record.plan.network == "unet" and (stage.kind == "text" or stage.kind != stages[0].kind):
-            raise InputError(
-                f"The stage {stage.name}: a U-Net takes either 2D or 3D images, and no text. Leave it out."
-            )
+            raise InputError(f"The stage {stage.name}: a U-Net takes only 2D or only 3D images. Use the transformer.")
     record = record.model_copy(update={"stages": tuple(stages)})
     _require_same_data(job, sources, store, record)
     first_text = next((index for index, stage in enumerate(stages) if stage.kind == "text"), -1)

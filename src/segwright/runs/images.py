@@ -108,7 +108,7 @@ class ImageExperiment(Experiment):
         phases = training.make_phases(setup, stream)
 
         # Follow the training on fixed patches, and keep time for scoring whole cases.
-        monitors = Monitors(training, setup, tuple(train_examples), validation_examples)
+        monitors = Monitors(training, setup, train_examples, validation_examples)
         self._diagnosis = monitors.make_diagnosis(labels_misplaced=self._labels_misplaced)
         plugins = [self._loader, *monitors.make_validation(), self._diagnosis]
         if job.ranks.writes:

@@ -52,7 +52,6 @@ class Job:
     @staticmethod
     def create(
         data: PathLike | Sequence[PathLike],
-        *,
         duration: Duration | None = None,
         steps: int | None = None,
         fold: int | str = 0,

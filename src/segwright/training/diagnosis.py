@@ -1,7 +1,7 @@
 """Warn that a run is not learning, and say why, early enough for the user to stop it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -35,18 +35,10 @@ class Diagnosis(Plugin):
     name = "diagnosis"
 
     def __init__(
-        self,
-        training: Stream,
-        validation: Stream,
-        counts: Objective,
-        classes: Sequence[str],
-        batches: int,
-        *,
-        labels_misplaced: bool = False,
+        self, streams: Mapping[str, Stream], counts: Objective, classes: list[str], batches: int, labels_misplaced: bool
     ) -> None:
         super().__init__()
-        self._training = training
-        self._validation = validation
+        self._streams = streams  # `train` and `validation`
         self._counts = counts
         self._classes = np.array(classes)
         self._batches = max(batches, _MIN_BATCHES)
@@ -73,7 +65,7 @@ class Diagnosis(Plugin):
         if is_due and self._classes.size and "unlearnt" not in self.state:
             self.state["unlearnt"] = self._find_unlearnt_classes(loop)
         elif loop.progress >= 1 and self.state.get("unlearnt"):
-            learnt = self._classes[_kappa(self._measure(loop, self._validation)) > _LEARNT_KAPPA]
+            learnt = self._classes[_kappa(self._measure(loop, "validation")) > _LEARNT_KAPPA]
             recovered = [name for name in self.state["unlearnt"] if name in learnt]
             if recovered:
                 log.info("Since that warning, the model has begun to learn %s.", _format_classes(recovered))
@@ -94,11 +86,11 @@ class Diagnosis(Plugin):
             )
 
     def _find_unlearnt_classes(self, loop: Loop) -> list[str]:
-        validation = self._measure(loop, self._validation)
+        validation = self._measure(loop, "validation")
         unlearnt = (validation[2] >= _MIN_VOXELS) & (_kappa(validation) < _LEARNT_KAPPA)
         if not unlearnt.any():
             return []
-        training = self._measure(loop, self._training)
+        training = self._measure(loop, "train")
         never_predicted = unlearnt & (validation[1] + training[1] == 0)
         memorised = unlearnt & (_kappa(training) > _MEMORISED_KAPPA)
         near_chance = unlearnt & ~never_predicted & ~memorised
@@ -121,8 +113,8 @@ class Diagnosis(Plugin):
                 self._warn(f"After {loop.step} steps, {_format_classes(classes)} {symptom}. {remedy}", classes)
         return self._classes[unlearnt].tolist()
 
-    def _measure(self, loop: Loop, stream: Stream) -> Array:
-        return loop.measure(stream, self._counts, self._batches)["counts"].cpu().double().numpy()
+    def _measure(self, loop: Loop, split: str) -> Array:
+        return loop.measure(self._streams[split], self._counts, self._batches)["counts"].cpu().double().numpy()
 
     def _warn(self, text: str, classes: Sequence[str] = ()) -> None:
         log.warning("%s", text)

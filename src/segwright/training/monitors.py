@@ -1,8 +1,9 @@
 """Build the plug-ins that measure and draw a network on fixed patches while it trains."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,83 +21,75 @@ from segwright.training.base import Training
 from segwright.training.diagnosis import Diagnosis
 
 
-@dataclass(frozen=True)
 class Monitors:
-    """Makes a run's validation, diagnosis and pictures. The examples must not change, so that the patches do not."""
+    """Makes a run's validation, diagnosis and pictures, all on patches that stay the same throughout the run."""
 
-    training: Training
-    setup: Setup
-    train_examples: Sequence[Example]
-    validation_examples: Sequence[Example]
+    def __init__(
+        self, training: Training, setup: Setup, train: Sequence[Example], validation: Sequence[Example]
+    ) -> None:
+        self._training = training
+        self._setup = setup
+        self._examples = {"train": tuple(train), "validation": validation}  # a copy, since that list may grow
+        self._classes = training.classes
+        self._class_names = [structure.name for structure in self._classes.structures] if self._classes else []
 
     def make_validation(self) -> list[Plugin]:
         """Return the plug-ins that report the validation loss, pseudo-Dice, and the user's and the task's metrics."""
-        config = self.training.plan.validation
+        config = self._training.plan.validation
         streams = self._sample_patches("validation")
-        metric = "pseudo_dice" if self.training.classes else None
+        metric = "pseudo_dice" if self._classes else None
         plugins: list[Plugin] = [Validation(config, streams["validation"], self._validate, metric, self._class_names)]
-        if self.training.own.metrics:
+        if self._training.own.metrics:
             plugins.append(Metrics(streams, self._compute_metrics, config.batches))
-        return plugins + self.training.make_plugins(self.setup, streams["validation"])
+        return plugins + self._training.make_plugins(self._setup, streams["validation"])
 
     def make_diagnosis(self, *, labels_misplaced: bool) -> Diagnosis:
         """Return the plug-in that warns of classes that are not learnt, and of slow data."""
-        streams = [replace(stream, foreground_share=1) for stream in self._sample_patches("diagnosis").values()]
-        batches = self.training.plan.validation.batches
-        return Diagnosis(
-            streams[0], streams[1], self._count_voxels, self._class_names, batches, labels_misplaced=labels_misplaced
-        )
+        streams = self._sample_patches("diagnosis", foreground_share=1)
+        batches = self._training.plan.validation.batches
+        return Diagnosis(streams, self._count_voxels, self._class_names, batches, labels_misplaced)
 
     def make_pictures(self, folder: Path) -> list[Plugin]:
         """Return the plug-in that draws patches with their predictions, if the plan asks for any pictures."""
-        config = self.training.plan.pictures
-        is_wanted = self.training.plan.tensorboard.enabled or config.enabled or config.every or config.notebook
-        if not is_wanted or not self.training.classes:
+        config = self._training.plan.pictures
+        is_wanted = self._training.plan.tensorboard.enabled or config.enabled or config.every or config.notebook
+        if not is_wanted or not self._classes:
             return []
-        streams = {
-            "train": self.training.sample_patches(self.train_examples, "pictures", augment=True),
-            "validation": replace(self._sample_patches("pictures")["validation"], foreground_share=1),
-        }
-        return [Pictures(config, streams, self._predict, self.training.classes, epoch=self.setup.epoch, folder=folder)]
+        streams = self._sample_patches("pictures", foreground_share=1)
+        streams["train"] = self._training.sample_patches(self._examples["train"], "pictures", augment=True)
+        return [Pictures(config, streams, self._predict, self._classes, epoch=self._setup.epoch, folder=folder)]
 
-    @property
-    def _class_names(self) -> list[str]:
-        classes = self.training.classes
-        return [structure.name for structure in classes.structures] if classes else []
-
-    def _sample_patches(self, purpose: str) -> dict[str, PatchStream]:
+    def _sample_patches(self, purpose: str, **changes: Any) -> dict[str, PatchStream]:
         return {
-            "train": self.training.sample_patches(self.train_examples, purpose, augment=False),
-            "validation": self.training.sample_patches(self.validation_examples, purpose, augment=False),
+            split: replace(self._training.sample_patches(examples, purpose, augment=False), **changes)
+            for split, examples in self._examples.items()
         }
 
     def _validate(self, _: nn.Module, batch: Batch) -> dict[str, Term]:
-        outputs = self.setup.outputs(batch)
-        terms = self.setup.criterion(outputs, batch)
-        classes = self.training.classes
-        if not classes:
+        outputs = self._setup.outputs(batch)
+        terms = self._setup.criterion(outputs, batch)
+        if not self._classes:
             return terms
-        logits = self.training.class_logits(outputs[0])
+        logits = self._training.class_logits(outputs[0])
+        classes = self._classes
         dice = pseudo_dice(logits, batch.targets["classes"], classes.structure_outputs(), regions=classes.regions)
         return terms | {"pseudo_dice": dice}
 
     def _count_voxels(self, _: nn.Module, batch: Batch) -> dict[str, Term]:
-        classes = self.training.classes
-        assert classes
-        logits = self.training.class_logits(self.setup.outputs(batch)[0])
-        counts = hard_counts(logits, batch.targets["classes"], regions=classes.regions)
-        return {"counts": Term(counts[:, classes.structure_outputs()], lambda sums: sums)}
+        assert self._classes
+        logits = self._training.class_logits(self._setup.outputs(batch)[0])
+        counts = hard_counts(logits, batch.targets["classes"], regions=self._classes.regions)
+        return {"counts": Term(counts[:, self._classes.structure_outputs()], lambda sums: sums)}
 
     def _predict(self, _: nn.Module, batch: Batch) -> Tensor:
         """Return the classes' probabilities, or without classes the network's main output."""
-        output = self.training.class_logits(self.setup.outputs(batch)[0]).float()
-        classes = self.training.classes
-        return activate(output.movedim(1, 0), classes).movedim(0, 1) if classes else output
+        output = self._training.class_logits(self._setup.outputs(batch)[0]).float()
+        return activate(output.movedim(1, 0), self._classes).movedim(0, 1) if self._classes else output
 
     def _compute_metrics(self, network: nn.Module, batch: Batch) -> dict[str, Term]:
         prediction = self._predict(network, batch)
         target = batch.targets.get("classes") or next(iter(batch.targets.values()))
         terms: dict[str, Term] = {}
-        for name, metric in self.training.own.metrics.items():
+        for name, metric in self._training.own.metrics.items():
             terms |= compute_custom_terms(metric, name, prediction, target)
         return terms

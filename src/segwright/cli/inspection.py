@@ -1,15 +1,40 @@
-"""`segwright evaluate`: score predictions against the ground truth."""
+"""The verbs that inspect data and predictions, and can write what they find as JSON: `check` and `evaluate`."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from segwright.cli.options import Task, require_json_file, write_json_file
+from segwright.cli.options import Assignments, ConfigFile, Data, Task, call_with_options, read_assignments
 from segwright.errors import InputError
 
 
+def check(
+    data: Data,
+    task: Task = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the summary there.")] = None,
+) -> None:
+    """Read every case, summarise the data, and list all faults and likely mistakes."""
+    from segwright.api import check as checking
+    from segwright.reports.check_summary import format_check
+
+    _require_json_file(json_file)
+    checked = checking.check(data, task=task, config=config, settings=read_assignments(assignments))
+    _write_json_file(json_file, checked)
+    text = format_check(checked)
+    if text:
+        print(text, end="\n\n", flush=True)
+    faults = checked["faults"]
+    if faults:
+        raise InputError("\n- ".join([f"{len(faults)} fault(s) to fix before training:", *faults]))
+    print("No fault: this data can be trained on.")
+
+
 def evaluate(
+    context: Context,
     predictions: Annotated[Path, Argument(help="A predicted mask or table, or the folder that predict wrote.")],
     truth: Annotated[Path, Argument(help="The true label, a folder of them, or a data folder.")],
     task: Task = None,
@@ -43,7 +68,7 @@ def evaluate(
     from segwright.api import evaluate as evaluation
     from segwright.evaluation.output import format_cases, format_scores
 
-    require_json_file(json_file)
+    _require_json_file(json_file)
     try:
         sizes = [float(size) for size in spacing.strip("[]() ").replace(",", " ").split()]
     except ValueError as error:
@@ -55,24 +80,26 @@ def evaluate(
     ignore: Any = settings.get("ignore")
     if ignore is not None:
         ignore = int(ignore) if ignore.removeprefix("-").isdecimal() else ignore.lower().replace("null", "none")
-    scores = evaluation.evaluate(
-        predictions,
-        truth,
-        task=task,
-        tolerance=tolerance,
-        spacing=sizes,
-        threshold=threshold,
-        background=background,
-        trust_grid=trust_grid,
-        compare=compare,
-        csv=csv,
-        report=report,
-        images=images,
-        private=private,
-        target=settings.get("target"),
-        ignore=ignore,
-    )
-    write_json_file(json_file, scores)
+    target = settings.get("target")
+    scores = call_with_options(evaluation.evaluate, context, spacing=sizes, target=target, ignore=ignore)
+    _write_json_file(json_file, scores)
     print(format_cases(scores), format_scores(scores), sep="\n\n")
     if report:
         print(f"\nReport: {report}")
+
+
+def _require_json_file(file: Path | None) -> None:
+    """Refuse a file that must not be written, before the work begins."""
+    from segwright.predictions.placement import require_safe_file
+
+    if file and file.suffix.lower() == ".csv":
+        raise InputError(f"--json {file}: is named like a part of the data. Give a name such as scores.json.")
+    if file:
+        require_safe_file(file)
+
+
+def _write_json_file(file: Path | None, data: object) -> None:
+    from segwright.storage.origins import Origin, write_recorded_text
+
+    if file:
+        write_recorded_text(file, json.dumps(data, indent=1) + "\n", Origin())

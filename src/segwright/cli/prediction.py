@@ -1,15 +1,16 @@
-"""`segwright predict`: write masks or a table of results for images."""
+"""The verbs that use a model: `predict` and `export`."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from segwright.cli.options import Assignments, Chosen, ConfigFile, Device, Folds, read_assignments
+from segwright.cli.options import Assignments, Chosen, ConfigFile, Device, Folds, call_with_options, read_assignments
 from segwright.errors import InputError
 
 
 def predict(
+    context: Context,
     model: Annotated[Path, Argument(help="A run's folder, a .safetensors or .onnx file, or an nnU-Net model folder.")],
     inputs: Annotated[list[Path], Argument(help="Images, folders of them, a CSV of cases, or a list in a .txt file.")],
     out: Annotated[Path, Option("-o", "--output", metavar="OUT", help="The folder for the masks.")],
@@ -60,30 +61,28 @@ def predict(
     stray = [path.name for path in inputs if path.name.isdecimal() and not path.exists()]
     if chosen and stray:
         raise InputError(f"Join the folds with commas: --folds {','.join(chosen + stray)}")
-    written = prediction.predict(
-        [model, *(ensemble or ())],
-        inputs,
-        out,
-        tta=tta,
-        combine=combine,
-        repeats=repeats,
-        probabilities=probabilities,
-        uncertainty=uncertainty,
-        confidence=confidence,
-        overlays=overlays,
-        overwrite=overwrite,
-        memory=memory,
-        workers=workers,
-        scheduler=scheduler,
-        start=start,
-        step=step,
-        config=config,
-        settings=read_assignments(assignments),
-        checkpoint=checkpoint,
-        folds=chosen,
-        postprocessing=postprocessing,
-        device=device,
-    )
-    print(
-        f"Table: {written[0]}" if [path.suffix for path in written] == [".csv"] else f"{len(written)} mask(s) in {out}"
-    )
+    models = [model, *(ensemble or ())]
+    settings = read_assignments(assignments)
+    written = call_with_options(prediction.predict, context, model=models, folds=chosen, settings=settings)
+    is_table = [path.suffix for path in written] == [".csv"]
+    print(f"Table: {written[0]}" if is_table else f"{len(written)} mask(s) in {out}")
+
+
+def export(
+    model: Annotated[Path, Argument(help="A run's folder, a .safetensors file, or an nnU-Net model folder.")],
+    file: Annotated[
+        Path, Option("-o", "--output", metavar="FILE", help="Ending in .safetensors, .onnx, or .zip for bioimage.io.")
+    ],
+    checkpoint: Chosen = None,
+    folds: Folds = "",
+    authors: Annotated[
+        list[str] | None, Option("--author", metavar="NAME", help="For a .zip. May be repeated.")
+    ] = None,
+    license: Annotated[str | None, Option(metavar="SPDX", help="For a .zip, such as CC-BY-4.0.")] = None,
+) -> None:
+    """Write a model as one file: portable, for ONNX Runtime, or for Fiji, ilastik and QuPath."""
+    from segwright.api import export as exporting
+
+    chosen = folds.replace(",", " ").split()
+    exporting.export(model, file, checkpoint=checkpoint, folds=chosen, authors=authors or (), license=license)
+    print(f"Model: {file}")
