@@ -1,5 +1,7 @@
 """The worked checks of the method."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -118,7 +120,8 @@ def test_chosen_words_are_mostly_masked():
 
 def test_the_batches_of_an_epoch():
     assert buffer.batches_per_epoch(1000, [50, 10], 16) == [62, 3, 1]
-    assert np.bincount([buffer.choose_source(step, [62, 3], 0) for step in range(65, 130)]).tolist() == [62, 3]
+    mixed = streams.Interleaved([SimpleNamespace(batch=lambda *_, n=n: n) for n in range(2)], [62, 3], 0, 1)
+    assert np.bincount([mixed.batch(step, 0, 1) for step in range(65, 130)]).tolist() == [62, 3]
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,7 @@ class LossConfig(Config):
 
 
 def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *, regions: bool) -> dict[str, Term]:
-    """Return the terms `cross_entropy` and `dice` for logits shaped (samples, outputs, ...).
-
-    `dice` is minus the mean Dice, so the total can fall to -1.
-    """
+    """Return the terms `cross_entropy` and `dice`, minus the mean Dice. Logits are (samples, outputs, ...)."""
     logits = promote_to_float32(logits).flatten(2)
     truth = target.values.flatten(2)
     weight = target.weight.flatten(2)

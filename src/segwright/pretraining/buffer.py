@@ -5,7 +5,6 @@ import warnings
 
 import numpy as np
 
-from segwright.randomness import generator
 from segwright.volumes.box import Array
 
 _SAMPLES_PER_CLUSTER = 100
@@ -38,10 +37,3 @@ def nearest_to_centres(features: Array, size: int, clusters: int) -> list[int]:
 def batches_per_epoch(samples: int, buffers: list[int], batch: int) -> list[int]:
     """Return how many batches an epoch takes from the current data, and from each of the buffers with those sizes."""
     return [max(samples // batch, _MIN_BATCHES), *(max(size // batch, 1) for size in buffers)]
-
-
-def choose_source(step: int, batches: list[int], seed: int) -> int:
-    """Return the index of the source that a step's batch comes from. Each epoch shuffles all its batches together."""
-    epoch, position = divmod(step, sum(batches))
-    order = generator(seed, "sources", epoch).permutation(sum(batches))
-    return int(np.searchsorted(np.cumsum(batches), order[position], "right"))

@@ -25,7 +25,7 @@ class StageConfig:
     name: str
     data: Path
     field: str | None
-    dims: int | None = None
+    dims: int | None
 
 
 def read_config(path: Path, overrides: Mapping[str, Any]) -> tuple[list[StageConfig], Settings]:
@@ -33,9 +33,7 @@ def read_config(path: Path, overrides: Mapping[str, Any]) -> tuple[list[StageCon
     tree = _lower_keys(read_tree(path))
     entries = tree.pop("stages", None)
     if not isinstance(entries, list) or not 0 < len(entries) <= _MAX_STAGES:
-        raise InputError(
-            f"{path}: needs a list of 1 to {_MAX_STAGES} stages: `stages: [{{name: xray, data: FOLDER}}]`."
-        )
+        raise InputError(f"{path}: needs a list of 1 to {_MAX_STAGES} stages: `stages: [{{name: ct, data: FOLDER}}]`.")
     stages = [_read_stage(path, number, entry) for number, entry in enumerate(entries, 1)]
     names = [stage.name.casefold() for stage in stages]
     for name in names:

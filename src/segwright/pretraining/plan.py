@@ -77,9 +77,7 @@ class Pretraining(Config):
         sizes = (*self.transformer.size_2d, *self.transformer.size_3d)
         step = 2 ** (len(self.unet.widths) - 1)
         if self.network == "unet" and any(size % step for size in sizes):
-            raise ValueError(
-                f"with {len(self.unet.widths)} widths, transformer.size_2d and size_3d must be multiples of {step}"
-            )
+            raise ValueError(f"with these unet.widths, transformer.size_2d and size_3d must be multiples of {step}")
         return self
 
     def step_flops(self, kind: Kind) -> float:

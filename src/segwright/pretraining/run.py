@@ -28,9 +28,7 @@ from segwright.storage.checkpoint import read_record
 from segwright.storage.paths import strip_folders
 from segwright.storage.text import read_json, read_text
 from segwright.texts.vocabulary import Vocabulary
-from segwright.training.setup import (
-    build_methods,
-)
+from segwright.training.setup import build_methods
 from segwright.version import __version__
 
 _OUTPUTS = ("run.json", "stages", "stages.json", "report.html", "cache")
@@ -38,10 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def run_pretraining(job: Job, path: Path, settings: Mapping[str, Any], *, quiet: bool) -> dict[str, Any]:
-    """Train the stages of the config in `job.data`, with `settings` over its own. Return what `stages.json` holds.
-
-    On ranks but the first, that is empty.
-    """
+    """Train the stages of the config in `job.data`, with `settings` over its own. The first rank returns results."""
     stages, settings = read_config(job.data[0], settings)
     job = replace(job, verb="pretrain", settings=settings | job.settings)
     build_methods(job.settings, "pre-training")  # so that a refusal comes before any data is read
@@ -187,15 +182,11 @@ def _require_same_data(job: Job, sources: Sequence[Source], store: Store, record
                 lost = [key for key, checksum in source.checksums(list(needed)).items() if checksum != needed[key]]
                 if lost:
                     what = f"{len(lost)} text(s)" if source.kind == "text" else format_list(lost)
-                    faults.append(
-                        f"{where} has lost or changed {what}, of its buffer and held-out samples. "
-                        "Put them back, or give their new place."
-                    )
+                    remedy = "Put them back, or give their new place."
+                    faults.append(f"{where} has lost or changed {what}, of its buffer and held-out samples. {remedy}")
             elif not source.has_digest(stage.digest):
-                faults.append(
-                    f"{where} holds other samples than when the stage began. Put them back. "
-                    f"To begin only this stage again, delete {folder.root}."
-                )
+                remedy = f"Put them back. To begin only this stage again, delete {folder.root}."
+                faults.append(f"{where} holds other samples than when the stage began. {remedy}")
     faults.refuse()
 
 

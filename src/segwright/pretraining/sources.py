@@ -109,10 +109,8 @@ def open_source(name: str, path: Path, field: str | None, dims: int | None = Non
             by_dims[count_dims(read(file))].append(file.name)
     faults.refuse()
     if len(by_dims) > 1:
-        raise InputError(
-            f"{path}: mixes 2D images ({format_list(by_dims[2])}) with 3D ({format_list(by_dims[3])}). "
-            "Give each kind a stage."
-        )
+        kinds = f"2D images ({format_list(by_dims[2])}) with 3D ({format_list(by_dims[3])})"
+        raise InputError(f"{path}: mixes {kinds}. Give each kind a stage.")
     if dims and dims not in by_dims:
         raise InputError(f"{path}: holds no {dims}D images. Correct dims, or leave it out.")
     return Source(name, "2d" if 2 in by_dims else "3d", path, images, masks)

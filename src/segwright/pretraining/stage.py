@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from segwright.choices import nest_settings
 from segwright.engine.budget import Budget
 from segwright.engine.hardware import autocast, move_network
 from segwright.engine.loop import Loop
@@ -34,14 +35,7 @@ from segwright.sampling.batch import Batch
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint, read_record
 from segwright.storage.paths import strip_folders
 from segwright.texts.vocabulary import Vocabulary
-from segwright.training.setup import (
-    apply_methods,
-    build_methods,
-    make_phase,
-    plan_validation,
-    read_section,
-    seed_weights,
-)
+from segwright.training.setup import apply_methods, build_methods, plan_validation, seed_weights
 
 _HELD_OUT_DRAWS = 128
 _SAMPLES_AT_ONCE = 16
@@ -61,7 +55,7 @@ class StageGroup(Experiment):
         self.sources = sources
         self.stages = stages
         self.folder = store.folder(stages)
-        tensorboard = TensorBoardConfig(**read_section(job.settings, "tensorboard"))
+        tensorboard = TensorBoardConfig(**nest_settings(job.settings).get("tensorboard", {}))
         self.plan = plan = record.plan.model_copy(update={"tensorboard": tensorboard})
         self.vocabulary = Vocabulary(record.tokenizer) if record.tokenizer else None
         self._kinds = {source.name: source.kind for source in sources}
@@ -88,7 +82,7 @@ class StageGroup(Experiment):
             setup = apply_methods(setup, methods, has_classes=False)
         stream = self.sample_training()
         plugins = []
-        if methods or job.own.plugins or read_section(job.settings, "validation"):  # none else would use it
+        if methods or job.own.plugins or "validation" in nest_settings(job.settings):  # none else would use it
             held_out = Interleaved(list(map(self.sample_held_out, self.stages)), [1] * len(self.stages), 0, 1)
             plugins.append(Validation(validation, held_out, self._compute_held_out_loss, None, ()))
         plan = self.record.plan.model_dump(mode="json")
@@ -98,7 +92,6 @@ class StageGroup(Experiment):
         return Components(
             setup=setup,
             stream=stream,
-            phases=[make_phase(setup, stream, self.plan)],
             plugins=plugins,
             record={"task": "pretrain", "plan": plan, "kinds": kinds, "tokenizer": tokenizer},
             deadline=job.deadline - _SECONDS_TO_CLOSE,

@@ -33,12 +33,9 @@ class Stage(Config):
     field: str | None
     samples: int
     digest: str
-    held_out: dict[str, str | None]
-    """A checksum of each held-out sample, by its id."""
-    round: int
-    """Stages that one command added have the same number, and share that command's time."""
-    budget: Budget
-    """The budget of the command that began it."""
+    held_out: dict[str, str | None]  # a checksum of each sample, by its id
+    round: int  # stages that one command added have the same number, and share that command's time
+    budget: Budget  # of the command that began it
 
 
 class Record(Config):
@@ -88,14 +85,11 @@ class Store:
         return max((group.stop for group in record.groups if self.folder(group).has_begun), default=0)
 
     def find_pending(self, record: Record, budget: Budget) -> list[range]:
-        """Return the groups of stages that are not finished or, if all are, the last one if its budget has changed.
-
-        An earlier stage is never continued, since the later ones were built on it.
-        """
+        """Return the groups of stages that are not finished or, if all are, the last one if its budget has changed."""
         finished = self.finished(record)
         if finished != record.groups:
             return [group for group in record.groups if group not in finished]
-        last = finished[-1]
+        last = finished[-1]  # an earlier stage is never continued, since the later ones were built on it
         earlier = self.read_budget(record, last, read_record(self.final(last)))
         return [] if earlier == self.share_budget(record, last, budget) else [last]
 

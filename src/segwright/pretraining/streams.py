@@ -1,5 +1,6 @@
-"""Draw batches of samples in which some patches or words are hidden. Each batch is of one stage's data."""
+"""Draw batches of random crops and texts, with some patches or words hidden. Each batch is of one stage's data."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Sequence
@@ -9,20 +10,25 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate, pad
 
+from segwright.data.images.loading import is_grey, read_image
 from segwright.errors import InputError
-from segwright.networks.transformer import patchify
-from segwright.pretraining.buffer import choose_source
-from segwright.pretraining.images import crop_image, load_image
+from segwright.networks.transformer import CHANNELS, Kind, patchify
 from segwright.pretraining.plan import Pretraining
 from segwright.pretraining.sources import Source
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Target, to_device
+from segwright.storage.atomic import atomic_write
 from segwright.texts.vocabulary import Vocabulary
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Shape
+from segwright.volumes.orientation import canonical_orientation
 
 _MASKED_SHARE = 0.8
 _SWAPPED_SHARE = 0.1
+_MIN_CROP_AREA = 0.2
+_MAX_ASPECT = 4 / 3
+_CROPS_ACROSS_A_VOLUME = 3
 log = logging.getLogger(__name__)
 
 
@@ -40,8 +46,7 @@ class MaskedStream:
     purpose: str
     samples: int
     mixup: bool = False
-    in_order: bool = False
-    """Whether the samples are dealt in their order, and not drawn with replacement."""
+    in_order: bool = False  # otherwise the samples are drawn with replacement
     _encoded: dict[str, Array] = field(default_factory=dict)
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
@@ -81,14 +86,14 @@ class MaskedStream:
         path = Path(self.source.samples[key])
         size = self.plan.transformer.size(self.source.kind)
         try:
-            image = load_image(path, size, self.cache)
+            image = _load_image(path, size, self.cache)
         except InputError as error:  # damage shows only here, and the stage could not resume once the file was fixed
             if not path.exists():
                 raise
             substitute = self.source.find_substitute(key)
-            image = load_image(Path(self.source.samples[substitute]), size, self.cache)
+            image = _load_image(Path(self.source.samples[substitute]), size, self.cache)
             log.warning("%s", f"{error} In this run, {substitute} takes its place.")
-        return crop_image(image, self.source.kind, size, rng)
+        return _crop_image(image, self.source.kind, size, rng)
 
     def _mask_images(self, images: Tensor, noise: Array) -> tuple[dict[str, Tensor], Target]:
         images = images.to(self.device)
@@ -124,7 +129,7 @@ class MaskedStream:
 
 @dataclass(frozen=True)
 class Interleaved:
-    """Several streams in one, with that many `batches` of each in an epoch. An update's batches share a stream."""
+    """Several streams in one, which shuffles that many `batches` of each in an epoch. An update has one stream."""
 
     streams: Sequence[MaskedStream]
     batches: list[int]
@@ -132,7 +137,9 @@ class Interleaved:
     accumulate: int
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        return self.streams[choose_source(step // self.accumulate, self.batches, self.seed)].batch(step, rank, world)
+        epoch, position = divmod(step // self.accumulate, sum(self.batches))
+        order = generator(self.seed, "sources", epoch).permutation(sum(self.batches))
+        return self.streams[np.searchsorted(np.cumsum(self.batches), order[position], "right")].batch(step, rank, world)
 
 
 def keep_tokens(noise: Array, hidden_share: float) -> Array:
@@ -159,3 +166,51 @@ def corrupt_tokens(tokens: Array, chosen: Array, vocabulary: int, rng: np.random
     swaps = rng.integers(vocabulary - 2, size=len(tokens))
     conditions = [chosen & (draws < _MASKED_SHARE), chosen & (draws < _MASKED_SHARE + _SWAPPED_SHARE)]
     return np.select(conditions, [vocabulary - 1, swaps], tokens)
+
+
+def _load_image(path: Path, size: Shape, cache: Path) -> Array:
+    """Return an image standardised, and no finer than crops of that size need. It is cached when first asked for."""
+    key = (str(path.resolve()), size, path.stat().st_mtime_ns if path.exists() else 0)
+    file = cache / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.npy"
+    if not file.exists():
+        with atomic_write(file) as aside:
+            np.save(aside, _shrink_and_standardise(path, size).clamp(-1e4, 1e4).half().numpy())
+    return np.load(file, mmap_mode="r")
+
+
+def _shrink_and_standardise(path: Path, size: Shape) -> Tensor:
+    image = read_image([path])
+    image = canonical_orientation(image, len(size)).apply(image)
+    values = torch.from_numpy(image.array[: 1 if is_grey(image.array) else None].astype(np.float32, order="C"))
+    if len(size) == 2:
+        scale = min(max(np.divide(size, image.shape)) / math.sqrt(_MIN_CROP_AREA), 1)
+        shape = [max(round(length * scale), 1) for length in image.shape]
+    else:
+        extent = np.multiply(image.shape, image.spacing)
+        spacing = (extent / size).max() / _CROPS_ACROSS_A_VOLUME
+        shape = np.rint(extent / np.maximum(image.spacing, spacing)).clip(1).astype(int).tolist()
+    values = interpolate(values[None], shape, mode="area")[0]
+    axes = tuple(range(1, values.ndim))
+    return (values - values.mean(axes, keepdim=True)) / values.std(axes, correction=0, keepdim=True).clamp_min(1e-6)
+
+
+def _crop_image(image: Array, kind: Kind, size: Shape, rng: np.random.Generator | None) -> Tensor:
+    """Return a random crop and flip, as (channels, *size), or without `rng` a whole picture or a volume's middle."""
+    if len(image) != CHANNELS[kind]:  # then one channel stands for all
+        channel = int(rng.integers(len(image))) if rng else 0
+        image = image[channel : channel + 1]
+    shape = np.array(image.shape[1:])
+    sides = np.minimum(shape, size) if kind == "3d" else shape
+    if rng and kind == "2d":
+        aspect = _MAX_ASPECT ** rng.uniform(-1, 1)
+        area = rng.uniform(_MIN_CROP_AREA, 1) * shape.prod()
+        sides = np.rint(np.sqrt(area * np.array([aspect, 1 / aspect]))).clip(1, shape).astype(int)
+    starts = rng.integers(shape - sides + 1) if rng else (shape - sides) // 2
+    values = torch.from_numpy(np.array(image[:, *map(slice, starts, starts + sides)])).float()
+    if kind == "2d":
+        values = interpolate(values[None], size, mode="bicubic", antialias=True)[0]
+    else:
+        values = pad(values, [n for lack in (size - sides)[::-1].tolist() for n in (lack // 2, lack - lack // 2)])
+    if rng and rng.random() < 0.5:
+        values = values.flip([2] if kind == "2d" else [axis for axis in (1, 2, 3) if rng.random() < 0.5])
+    return values.expand(CHANNELS[kind], *size)

@@ -1,4 +1,4 @@
-"""A run on images. `ImageExperiment.build` follows the files to the loss."""
+"""A run on images: how it begins, resumes and ends. `ImageExperiment.build` follows the files to the loss."""
 
 import json
 import logging
@@ -8,10 +8,11 @@ import shutil
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.hardware import can_compile
-from segwright.errors import InputError, TrainingError
+from segwright.errors import InputError, TrainingError, format_list
 from segwright.interop.loading import load_model
 from segwright.logs import LogRecorder, record_log
 from segwright.methods.base import Setup
@@ -19,6 +20,7 @@ from segwright.metrics.scores import Scores
 from segwright.planning.cache import Cache
 from segwright.planning.plan import Plan
 from segwright.planning.plan_file import write_plan
+from segwright.planning.settings import OBSERVER_KEYS, changed_settings, expand_axes, flatten_plan, read_settings
 from segwright.predictions.placement import require_outside_data
 from segwright.reports.previews import Previews
 from segwright.runs.filtering import choose_filters, needs_filters
@@ -27,8 +29,7 @@ from segwright.runs.job import Job
 from segwright.runs.loader import Loader, divide_cases
 from segwright.runs.opening import Source, open_source
 from segwright.runs.preparation import log_plan, prepare, require_memory
-from segwright.runs.resuming import require_same_data, require_same_job, require_unedited_plan
-from segwright.runs.run_folder import Run, RunFolder, RunRecord
+from segwright.runs.run_folder import FORMAT, START_AFRESH, Run, RunFolder, RunRecord
 from segwright.runs.run_report import record_ending, report_finished, report_unfinished
 from segwright.runs.scoring_time import plan_scoring
 from segwright.runs.starting import open_warm_start
@@ -41,6 +42,7 @@ from segwright.training.setup import apply_methods, seed_weights
 from segwright.version import __version__
 
 _SECONDS_TO_SAVE = 0.3
+
 log = logging.getLogger(__name__)
 
 
@@ -131,7 +133,7 @@ class ImageExperiment(Experiment):
         folder.require_free(job.config.paths)
         plan_is_config = folder.is_plan_among(job.config.paths)
         if folder.record.exists() and not plan_is_config:
-            require_unedited_plan(folder, folder.read_record())
+            self._require_unedited_plan(folder.read_record())
         with record_log(into=self._notes):
             prepared = prepare(self._source)
         require_memory(job, prepared.planned)
@@ -145,11 +147,9 @@ class ImageExperiment(Experiment):
             release=__version__,
             task=plan.task,
             data_folder=str(job.data[0].resolve()),
-            data_digest=source.checksums.hash_data(source.dataset, source.split, plan),
+            **self._list_data(plan),
             fold=job.fold,
             split=source.split.how,
-            train=tuple(case.name for case in source.split.train),
-            validation=tuple(case.name for case in source.split.validation),
             patients=list_patient_groups(source.dataset),
             named_split=source.dataset.named_split,
             read_first=tuple(facts.case.name for facts in fingerprint.cases) if fingerprint.unread else None,
@@ -162,16 +162,28 @@ class ImageExperiment(Experiment):
             reasons=prepared.planned.reasons,
             warnings=tuple(zip(warnings, self._notes.blanked, strict=True)),
         )
-        if folder.cache.exists():
-            shutil.rmtree(folder.cache)
-        folder.write_record(record)
+        self._write_record(record)
         if not plan_is_config:
             write_plan(folder.plan, plan, record.reasons)
 
     def check_resumable(self, *, is_finished: bool) -> None:
+        job = self.job
+        root = self.folder.root
         record = self.folder.read_record()
-        require_same_job(self.job, self.folder, record)
-        require_same_data(self._source, self.folder, record, migrate=not is_finished)
+        self._require_unedited_plan(record)
+        for name, recorded, requested in (("fold", record.fold, job.fold), ("seed", record.seed, job.seed)):
+            if recorded != requested:
+                raise InputError(f"{root}: holds a run with {name} {recorded}, not {requested}. {START_AFRESH}")
+        init_has_moved = record.init and not Path(record.init).exists()
+        if job.init and record.init != str(job.init.resolve()) and not init_has_moved:
+            raise InputError(f"{root}: holds a run that started from {record.init or 'no model'}. {START_AFRESH}")
+        required = flatten_plan(record.plan).keys() - {*job.settings, *OBSERVER_KEYS, "task"}
+        omitted = {key: value for key, value in record.settings.items() if key in required}
+        differences = omitted | _find_differences(job.settings, record)
+        if differences:
+            listed = format_list(f"{key}={json.dumps(value)}" for key, value in differences.items())
+            raise InputError(f"{root}: holds a run with other settings: {listed}. Give the same. {START_AFRESH}")
+        self._require_same_data(record, migrate=not is_finished)
 
     def score(self) -> Scores:
         for warning in self._loader.warnings:
@@ -213,9 +225,47 @@ class ImageExperiment(Experiment):
         require_outside_data(self.folder.root if self.job.each_fold else self.folder.masks, classes)
         folders = {file.parent for case in cases for file in (*case.images, *case.masks)}
         if root.resolve() in {folder.resolve() for folder in folders}:
+            raise InputError(f"-o {root}: holds the data's files, which the run's would join. Give another folder.")
+
+    def _require_unedited_plan(self, record: RunRecord) -> None:
+        """Refuse a `plan.yaml` that the user has edited, since the edits would be ignored or overwritten."""
+        edited = _find_differences(read_settings(self.folder.plan), record) if self.folder.plan.exists() else {}
+        if edited:
             raise InputError(
-                f"-o {root}: holds the data's files, and the run's would be taken for cases. Give another."
+                f"{self.folder.plan}: was edited ({format_list(sorted(edited))}), but a run keeps the plan that it "
+                "began with. To train with it, give it to --config, with another folder."
             )
+
+    def _require_same_data(self, record: RunRecord, *, migrate: bool) -> None:
+        """Refuse other cases, files or a split than the run began with. With `migrate`, update a record of format 1."""
+        source = self._source
+        listed = {*record.train, *record.validation}  # in format 1, only the cases that there was time to read
+        if record.format == FORMAT:
+            digest = source.checksums.hash_data(source.dataset, source.split, record.plan)
+        else:
+            digest = source.checksums.hash_data_in_format_1(source.dataset, source.split, listed, record.plan)
+        if digest != record.data_digest:
+            raise InputError(
+                f"{self.folder.root}: holds a run on other data: the cases, their split or their files differ from "
+                f"those in {record.data_folder} when it began. {START_AFRESH}"
+            )
+        if migrate and record.format < FORMAT:
+            read_first = tuple(sorted(listed)) if len(listed) < len(source.split.cases) else None
+            self._write_record(record.model_copy(update={**self._list_data(record.plan), "read_first": read_first}))
+
+    def _list_data(self, plan: Plan) -> dict[str, Any]:
+        split = self._source.split
+        return {
+            "format": FORMAT,
+            "data_digest": self._source.checksums.hash_data(self._source.dataset, split, plan),
+            "train": tuple(case.name for case in split.train),
+            "validation": tuple(case.name for case in split.validation),
+        }
+
+    def _write_record(self, record: RunRecord) -> None:
+        if self.folder.cache.exists():  # it is of another plan, or of format 1, with VOC's boxes a pixel too small
+            shutil.rmtree(self.folder.cache)
+        write_text(self.folder.record, json.dumps(record.model_dump(mode="json"), indent=1) + "\n")
 
     def _prepare_network(self, setup: Setup, *, is_resumed: bool) -> None:
         """Load the weights of the model that a new run starts from, and compile the network if the plan asks to."""
@@ -227,3 +277,10 @@ class ImageExperiment(Experiment):
             setup.network.compile(dynamic=False)
         elif self.plan.compile:
             log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
+
+
+def _find_differences(settings: dict[str, Any], record: RunRecord) -> dict[str, Any]:
+    """Return the run's own values, where the settings ask for others. Those that only observe may differ."""
+    planned = flatten_plan(record.plan)
+    changed = changed_settings(record.plan, expand_axes(settings, record.data.dims))
+    return {key: planned.get(key) for key in changed if key not in OBSERVER_KEYS}

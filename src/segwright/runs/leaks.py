@@ -42,13 +42,11 @@ def _find_shared(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]
 
 
 def exclude_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSplit | None:
-    """Return the split without the training cases that are copies of a validation image, or None if it has none.
-
-    A copy in which other classes are drawn stays: it gives no answer away, and may be the only case of its own.
-    """
+    """Return the split without the training cases that are copies of a validation image, or None if it has none."""
     if any(case.box for case in split.cases) or not set(split.train).isdisjoint(split.validation):
         return None
     copies: set[Case] = set()
+    # A copy in which other classes are drawn stays: it gives no answer away, and may be the only case of its own.
     for drawn in {case.drawn for case in split.validation}:
         sharing = {case: images[case] for case in split.train if _share_a_class(case.drawn, drawn)}
         copies |= _find_shared(sharing, (images[case] for case in split.validation if case.drawn == drawn))

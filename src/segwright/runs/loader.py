@@ -16,8 +16,7 @@ from segwright.randomness import generator
 from segwright.runs.run_folder import Run
 from segwright.sampling.patches import Example
 
-MIN_LOADING_SHARE = 0.25
-"""The share of the time that reading takes while cases wait."""
+MIN_LOADING_SHARE = 0.25  # of the time, for reading while cases wait
 _MAX_LOADING_SHARE = 0.5  # taken only if all cases then join
 _USEFUL_SHARE = 0.8  # of the time that is left: a case that joins later would hardly be drawn
 _SECONDS_WORTH_A_THREAD = 0.02
@@ -71,10 +70,9 @@ class Loader(Plugin):
     def warnings(self) -> list[str]:
         """The warnings for the report, about cases that did not train. They name no file."""
         warnings = []
-        if self._faulty:
-            warnings.append(
-                f"{len(self._faulty)} case(s) have a fault, and were left out. `segwright check` lists them."
-            )
+        count = len(self._faulty)
+        if count:
+            warnings.append(f"{count} case(s) have a fault, and were left out. `segwright check` lists them.")
         if self._waiting:
             warnings.append(
                 f"The time allowed training on {len(self._examples)} of the {self._total} training cases, drawn at "
@@ -85,7 +83,10 @@ class Loader(Plugin):
     def after_step(self, loop: Loop, report: Report) -> None:
         if not self._waiting:
             return
-        share = self._choose_share()
+        needed = len(self._waiting) * self._seconds / max(self._count, 1)
+        available = _USEFUL_SHARE * (self._deadline - time.monotonic())
+        is_worth_more = MIN_LOADING_SHARE * available / 2 < needed < _MAX_LOADING_SHARE * available
+        share = _MAX_LOADING_SHARE if is_worth_more else MIN_LOADING_SHARE
         self._credit += report.seconds * share / (1 - share)
         while self._waiting and self._credit > 0 and loop.progress < 1:
             self._load_next()
@@ -94,13 +95,6 @@ class Loader(Plugin):
             self._arrived.clear()
         if not self._waiting:
             report.log_event(f"All {len(self._examples)} training cases are in use.")
-
-    def _choose_share(self) -> float:
-        needed = len(self._waiting) * self._seconds / max(self._count, 1)
-        available = _USEFUL_SHARE * (self._deadline - time.monotonic())
-        if MIN_LOADING_SHARE * available / 2 < needed < _MAX_LOADING_SHARE * available:
-            return _MAX_LOADING_SHARE
-        return MIN_LOADING_SHARE
 
     def _load_next(self) -> None:
         began = time.monotonic()

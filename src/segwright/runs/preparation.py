@@ -30,11 +30,7 @@ from segwright.planning.survey import Survey, survey_cases
 from segwright.planning.training_images import KnownImage, TrainingImages
 from segwright.predictions.placement import require_safe_file
 from segwright.runs.job import Job
-from segwright.runs.leaks import (
-    exclude_copies,
-    find_provenance,
-    hold_out_new_patients,
-)
+from segwright.runs.leaks import exclude_copies, find_provenance, hold_out_new_patients
 from segwright.runs.loader import MIN_LOADING_SHARE, shuffle_cases
 from segwright.runs.opening import Source, open_source
 from segwright.runs.scoring_time import SHARE_OF_TIME
@@ -113,10 +109,7 @@ def _choose_reading(source: Source, start: WarmStart | None, *, has_spacing: boo
 
 
 def _survey_without_leaks(source: Source, inherited: TrainingImages) -> tuple[Survey, TrainingImages]:
-    """Read the cases, and change the split if the model would have trained on an image that it holds out.
-
-    Return the measurements, and what the model will have trained on and held out.
-    """
+    """Return the measurements and the model's provenance. The split changes if a held-out image would have trained."""
     surveyed, images = _survey(source)
     unseen = hold_out_new_patients(source, images, inherited)
     if unseen:

@@ -1,6 +1,5 @@
 """A run on disk: where its files lie, who may write to it, and what a run on images holds once it has begun."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.settings import Settings, apply_observer_settings, changed_settings, read_settings
 from segwright.reports.page import is_private
 from segwright.runs.job import Job
-from segwright.storage.atomic import make_folder, remove_leftovers, write_text
+from segwright.storage.atomic import make_folder, remove_leftovers
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
 
@@ -134,11 +133,8 @@ class RunFolder:
                     self.root.rmdir()
 
     def require_free(self, configs: Sequence[Path] = ()) -> None:
-        """Refuse to begin a run where it would overwrite another kind of run, or files that are no run's.
-
-        A run of the same kind that died before its first checkpoint may be replaced.
-        """
-        if self.record.exists():
+        """Refuse to begin a run where it would overwrite another kind of run, or files that are no run's."""
+        if self.record.exists():  # a run of this kind that died before its first checkpoint may be replaced
             return
         for name, description in _OTHER_RUNS.items():
             if (self.root / name).exists():
@@ -147,11 +143,9 @@ class RunFolder:
         outputs += [self.sheet, self.report, self.ending]
         if not self.is_plan_among(configs):
             outputs.append(self.plan)
-        existing = [path.name for path in outputs if path.exists()]
+        existing = format_list(path.name for path in outputs if path.exists())
         if existing:
-            raise InputError(
-                f"{self.root}: is not a run, and training would overwrite {format_list(existing)}. {START_AFRESH}"
-            )
+            raise InputError(f"{self.root}: is not a run, and training would overwrite {existing}. {START_AFRESH}")
 
     def is_plan_among(self, configs: Sequence[Path]) -> bool:
         """Return whether the folder's `plan.yaml` is one of the user's config files."""
@@ -167,10 +161,6 @@ class RunFolder:
             return RunRecord.model_validate(stored)
         except ValidationError as error:
             raise InputError(f"{self.record}: was changed, or is from a later release. {START_AFRESH}") from error
-
-    def write_record(self, record: RunRecord) -> None:
-        """Write `run.json`."""
-        write_text(self.record, json.dumps(record.model_dump(mode="json"), indent=1) + "\n")
 
     def read_scores(self) -> Scores:
         """Return `validation.json`."""
@@ -196,13 +186,10 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        """The run's plan, with the settings that change no weight taken from this job or from an edited `plan.yaml`.
-
-        A report that was made private stays so until the user says otherwise.
-        """
+        """The run's plan, with the settings that change no weight taken from this job or an edited `plan.yaml`."""
         written = read_settings(self.folder.plan) if self.folder.plan.exists() else {}
         settings = changed_settings(self.record.plan, written)
-        if is_private(self.folder.report):
+        if is_private(self.folder.report):  # it stays so until the user says otherwise
             settings["report.private"] = True
         return apply_observer_settings(self.record.plan, settings | self.job.settings)
 

@@ -28,7 +28,7 @@ from segwright.runs.run_folder import START_AFRESH, RunFolder
 from segwright.runs.saving import Saver
 from segwright.storage.atomic import NO_ROOM
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_complete_file, read_record
-from segwright.training.setup import Hyperparameters
+from segwright.training.setup import Hyperparameters, make_phase
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +40,13 @@ class Components:
     setup: Setup
     stream: Any
     """The training batches, before the methods change them."""
-    phases: Sequence[Phase]
     plugins: Sequence[Plugin]
     """Validation and the like, which run before the methods' plug-ins."""
     record: Mapping[str, Any]
     """What each checkpoint holds besides tensors, so that it is a model on its own."""
     deadline: float
     """When training must end, by `time.monotonic`, to leave time for scoring. Infinite under a budget of steps."""
+    phases: Sequence[Phase] = ()  # by default, one that minimises all terms
     has_ignore_label: bool = False
 
 
@@ -89,10 +89,7 @@ class Experiment:
 
 
 class Trainer:
-    """Takes an experiment from its folder's present state to a final model with scores and a report.
-
-    Every rank calls `train`. The first prepares, writes and scores, and the others only share the steps.
-    """
+    """Takes an experiment from its folder's present state to a final model. Ranks but the first only share steps."""
 
     def __init__(self, experiment: Experiment, *, quiet: bool = False) -> None:
         self._experiment = experiment
@@ -103,7 +100,7 @@ class Trainer:
         self._displays: list[TensorBoard | ProgressBar] = []
 
     def train(self) -> Scores:
-        """Begin, resume or extend the run, and return its final scores. On ranks but the first, they are empty."""
+        """Begin, resume or extend the run, and return its final scores. All ranks call it, and only the first gets any."""
         experiment = self._experiment
         ranks = self._ranks
         with hold_folder(experiment.job, self._folder):
@@ -128,9 +125,7 @@ class Trainer:
             with _first_rank_first(ranks):
                 batch = experiment.plan.batch
                 if batch < ranks.world:
-                    raise InputError(
-                        f"A batch of {batch} cannot be shared among {ranks.world} ranks. Start fewer, or raise it."
-                    )
+                    raise InputError(f"A batch of {batch} cannot be shared among {ranks.world} ranks. Start fewer.")
                 components = experiment.build(is_resumed=latest is not None)
                 saver = Saver(experiment.job, self._folder.root, components.record)
                 loop = self._make_loop(components, saver, latest)
@@ -185,7 +180,7 @@ class Trainer:
         job = self._experiment.job
         plan = self._experiment.plan
         setup = components.setup
-        phases = components.phases
+        phases = components.phases or [make_phase(setup, components.stream, plan)]
         for change in setup.phases:
             phases = change(setup, phases, components.stream)
         history = History(self._folder.log, job.elapsed, setup.epoch)
@@ -259,9 +254,7 @@ def hold_folder(job: Job, folder: RunFolder) -> Iterator[None]:
             yield
         except torch.OutOfMemoryError as error:
             smaller = f"patch or batch than in {folder.plan}" if folder.plan.exists() else "batch, and accumulate"
-            raise TrainingError(
-                f"{job.device} ran out of memory. Free it of other programs, or set a smaller {smaller}."
-            ) from error
+            raise TrainingError(f"{job.device} ran out of memory. Free it, or set a smaller {smaller}.") from error
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise

@@ -107,14 +107,12 @@ class PatchStream:
         return _Draw(example, placement, stacking, rng)
 
     def _find_crops(self, draws: Sequence[_Draw]) -> list[Box]:
-        """Return for each patch a box with every voxel of the image that it can touch.
-
-        The boxes have one size, so that they go through one call, which the CPU kernel needs to use several threads.
-        """
+        """Return for each patch a box with every voxel of the image that it can touch."""
         half = (np.array(self.patch) - 1) / 2
         reaches = [np.abs(d.placement.pose) @ (d.stacking.reach(self.patch) if d.stacking else half) for d in draws]
         reach = np.max(reaches, axis=0)
         shapes = np.array([draw.placement.shape for draw in draws])
+        # The boxes have one size, so that they go through one call, which the CPU kernel needs to use several threads.
         size = np.minimum(np.ceil(2 * reach).astype(int) + 2, shapes.max(0))
         centres = np.array([draw.placement.centre for draw in draws])
         starts = np.clip(np.floor(centres - reach), 0, np.maximum(shapes - size, 0)).astype(int)

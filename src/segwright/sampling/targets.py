@@ -28,14 +28,12 @@ class Placement:
     undrawn: Array | None = None
 
     def transform_boxes(self, patch: Shape) -> tuple[Array, Array, Array]:
-        """Return the class indices, centres and sizes of the boxes or points, in the patch's voxels.
-
-        A box turns as the ellipse within it would.
-        """
+        """Return the class indices, centres and sizes of the boxes or points, in the patch's voxels."""
         low, high = np.split(self.annotations[:, 1:], 2, 1)
         inverse = np.linalg.inv(self.pose).T
         centres = ((low + high) / 2 - 0.5 - self.centre) @ inverse + (np.array(patch) - 1) / 2
-        return self.annotations[:, 0].astype(int), centres, np.sqrt((high - low) ** 2 @ inverse**2)
+        sizes = np.sqrt((high - low) ** 2 @ inverse**2)  # a box turns as the ellipse within it would
+        return self.annotations[:, 0].astype(int), centres, sizes
 
     def is_in_image(self, indices: Array, patch: Shape) -> Array:
         """Return whether each voxel of the patch or its surroundings, indexed as (..., axes), lies in the image."""

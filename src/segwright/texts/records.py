@@ -30,7 +30,7 @@ def read_records(path: Path, field: str | None) -> tuple[Table, dict[int, str]]:
     if path.suffix.lower() in _TABLES:
         table = read_table(path, wanted.__eq__, _MAX_BYTES) or read_table(path, bool, _MAX_BYTES)
     elif is_json_lines(path):
-        table = read_json_lines(path)
+        table = _read_json_lines(path)
     else:
         lines = enumerate(read_text(path, _MAX_BYTES).split("\n"), 1)
         table = Table(path, [wanted], {number: [line.strip()] for number, line in lines if line.strip()})
@@ -43,16 +43,13 @@ def read_records(path: Path, field: str | None) -> tuple[Table, dict[int, str]]:
     texts = {number: text for number, text in cells.items() if text}
     if not texts:
         raise InputError(f"{path}: its field {wanted} is empty in every row. Give another.")
-    blank = [number for number in cells if number not in texts]
+    blank = format_list(number for number in cells if number not in texts)
     if blank:
-        log.warning(
-            "%s: the field %s is missing or empty in row(s) %s, which are left out.", path, wanted, format_list(blank)
-        )
+        log.warning("%s: the field %s is missing or empty in row(s) %s, which are left out.", path, wanted, blank)
     return table, texts
 
 
-def read_json_lines(path: Path) -> Table:
-    """Return a file with one JSON object on each line as a table."""
+def _read_json_lines(path: Path) -> Table:
     rows = {}
     for number, line in enumerate(read_text(path, _MAX_BYTES).split("\n"), 1):
         try:

@@ -40,8 +40,23 @@ class Vocabulary:
 
     @staticmethod
     def learn(texts: Iterable[str], size: int) -> "Vocabulary":
-        """Return a byte-pair encoding of these texts, with `size` ids in all."""
-        return Vocabulary(learn_tokenizer(texts, size - 2))
+        """Return a byte-pair encoding with `size` ids, or as many as the texts call for. It splits text like BERT."""
+        pieces, merges = _learn_merges(_word_counts(texts), size - 2)  # the tokenizers library can only apply one
+        flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+        cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
+        tokenizer = {  # in the format that every release of tokenizers reads
+            "version": "1.0",
+            "added_tokens": [{"id": 0, "content": UNKNOWN, **flags}],
+            "normalizer": {"type": "BertNormalizer", **cleaning},
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "model": {
+                "type": "BPE",
+                "unk_token": UNKNOWN,
+                "vocab": {piece: index for index, piece in enumerate(pieces)},
+                "merges": [[pieces[left], pieces[right]] for left, right in merges],
+            },
+        }
+        return Vocabulary(json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")))
 
     def encode(self, text: str) -> Array:
         """Return the ids of the text's pieces and the number of each one's word, shaped (2, pieces)."""
@@ -56,7 +71,7 @@ class Vocabulary:
     def _word_numbers(self, text: str, ids: list[int]) -> Array:
         """Return the number of each piece's word. A word ends at a space, and on either side of punctuation."""
         word_ends = np.cumsum([len(self._ids(word)) for word in re.findall(r"\s*\S+", text)])
-        is_alone = np.array([piece != UNKNOWN and stands_alone(piece[-1]) for piece in map(self.piece, ids)])
+        is_alone = np.array([piece != UNKNOWN and _stands_alone(piece[-1]) for piece in map(self.piece, ids)])
         starts_word = np.isin(np.arange(1, len(ids)), word_ends) | is_alone[1:] | is_alone[:-1]
         return np.concatenate([[0], starts_word.cumsum()])
 
@@ -72,35 +87,7 @@ class Vocabulary:
         return window
 
 
-def learn_tokenizer(texts: Iterable[str], size: int) -> str:
-    """Return a tokenizer.json with `size` pieces, or with as many as the texts' characters and words call for.
-
-    It cleans and splits text as BERT does. The tokenizers library can only apply one, and every release reads this.
-    """
-    pieces, merges = _learn_merges(_word_counts(texts), size)
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [{"id": 0, "content": UNKNOWN, **flags}],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": True,
-            "strip_accents": None,
-            "lowercase": True,
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "model": {
-            "type": "BPE",
-            "unk_token": UNKNOWN,
-            "vocab": {piece: index for index, piece in enumerate(pieces)},
-            "merges": [[pieces[left], pieces[right]] for left, right in merges],
-        },
-    }
-    return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
-
-
-def stands_alone(character: str) -> bool:
+def _stands_alone(character: str) -> bool:
     """Return whether BERT takes a character for a whole word: it is punctuation or a Chinese ideograph."""
     is_punctuation = character in string.punctuation or unicodedata.category(character).startswith("P")
     return is_punctuation or re.match(r"CJK \w+ IDEOGRAPH", unicodedata.name(character, "")) is not None
@@ -112,7 +99,7 @@ def _word_counts(texts: Iterable[str]) -> Counter[str]:
     for chunk, count in Counter(chunk for text in texts for chunk in text.split()).items():
         characters = unicodedata.normalize("NFD", chunk.replace("\N{REPLACEMENT CHARACTER}", ""))
         kept = (c for c in characters if unicodedata.category(c) not in ("Mn", "Cc", "Cf", "Co", "Cs"))
-        spaced = "".join(f" {c} " if stands_alone(c) else c.lower() for c in kept)
+        spaced = "".join(f" {c} " if _stands_alone(c) else c.lower() for c in kept)
         for word in spaced.split():
             counts[word] += count
     return counts

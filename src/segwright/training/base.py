@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch, Stream, Target
 from segwright.sampling.patches import Example, PatchStream
+from segwright.sampling.sections import Sections
 from segwright.sampling.targets import Warp
 from segwright.training.setup import make_phase
 
@@ -30,7 +31,6 @@ class Training(ABC):
     seed: int
     device: torch.device
     own: UserParts = field(default_factory=UserParts)
-    """The user's own network, loss and metrics."""
 
     @abstractmethod
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
@@ -46,19 +46,12 @@ class Training(ABC):
         """Return the named terms of the loss, which add up. `outputs` are the network's, the main one first."""
 
     def prior(self, shares: Sequence[float]) -> Tensor | None:
-        """Return the logits that the network starts with, given the share of the images that each class fills.
-
-        Starting from them saves a short run many steps.
-        """
+        """Return the logits to start with, which save a short run many steps, from each class's share of the data."""
         return None
 
     @property
     def classes(self) -> LabelScheme | None:
-        """The classes of the target `classes`, if the task makes one.
-
-        Pseudo-Dice, the diagnosis and the pictures of patches follow them. A run without classes follows its
-        validation loss.
-        """
+        """The classes of the target `classes`, which pseudo-Dice, the diagnosis and pictures follow, if there is one."""
         return None
 
     def class_logits(self, output: Tensor) -> Tensor:
@@ -76,21 +69,20 @@ class Training(ABC):
 
     def sample_patches(self, examples: Sequence[Example], purpose: str, *, augment: bool) -> PatchStream:
         """Return batches of patches with their targets. Each `purpose` draws other ones."""
-        stream = PatchStream(
+        return PatchStream(
             examples=examples,
             patch=self.plan.patch,
             samples=self.plan.batch,
             foreground_share=self.plan.foreground_share,
             augmentation=self.plan.augmentation if augment else Augmentation(),
+            sections=self.plan.sections if augment else Sections(),
+            steps_per_example=self.plan.chunks.steps if augment else None,
             targets=self.make_targets,
             outside=self.outside,
             seed=self.seed,
             purpose=purpose,
             device=self.device,
         )
-        if augment:
-            return replace(stream, sections=self.plan.sections, steps_per_example=self.plan.chunks.steps)
-        return stream
 
     def build_network(self, shares: Sequence[float]) -> nn.Module:
         """Return the planned network, or the user's own, with fresh weights."""

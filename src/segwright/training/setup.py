@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
+from segwright.choices import nest_settings
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.engine.protocols import Phase
@@ -73,13 +74,11 @@ def build_methods(settings: Settings, purpose: str) -> dict[str, Method]:
     enabled = [key.removesuffix(".enabled") for key, value in settings.items() if key.endswith(".enabled") and value]
     for name in enabled:
         if name not in (*general, "tensorboard"):
-            raise InputError(
-                f"{name} cannot be used for {purpose}, since it needs labelled images. "
-                f"Leave it out. These can be used: {', '.join(general)}, tensorboard.".replace("_", "-")
-            )
+            refusal = f"{name} cannot be used for {purpose}, since it needs labelled images. Leave it out."
+            raise InputError(f"{refusal} These can be used: {', '.join(general)}, tensorboard.".replace("_", "-"))
     kinds = built_in_methods()  # in the order in which they apply
     kinds = kinds | {name: load_plugin("methods", name) for name in enabled if name in general and name not in kinds}
-    methods = {name: kind(**read_section(settings, name)) for name, kind in kinds.items() if name in enabled}
+    methods = {name: kind(**nest_settings(settings)[name]) for name, kind in kinds.items() if name in enabled}
     conflict = find_conflict(methods)
     if conflict:
         raise InputError(f"{conflict}.")
@@ -89,9 +88,4 @@ def build_methods(settings: Settings, purpose: str) -> dict[str, Method]:
 def plan_validation(settings: Settings, methods: dict[str, Method]) -> ValidationConfig:
     """Return the settings of validation. Unless they say otherwise, it is as frequent as the methods need."""
     times = max([ValidationConfig().times, *(method.validations for method in methods.values())])
-    return ValidationConfig(**{"times": times, "batches": 4} | read_section(settings, "validation"))
-
-
-def read_section(settings: Settings, name: str) -> dict[str, Any]:
-    """Return the settings `NAME.*`, without that prefix."""
-    return {key.removeprefix(f"{name}."): value for key, value in settings.items() if key.startswith(f"{name}.")}
+    return ValidationConfig(**{"times": times, "batches": 4} | nest_settings(settings).get("validation", {}))

@@ -37,14 +37,7 @@ from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_json
 from segwright.texts.model import TextRecord, build_text_model
-from segwright.training.setup import (
-    apply_methods,
-    build_methods,
-    list_general_methods,
-    make_phase,
-    plan_validation,
-    seed_weights,
-)
+from segwright.training.setup import apply_methods, build_methods, list_general_methods, plan_validation, seed_weights
 
 FORMAT = 1
 _DEFAULTS = {
@@ -86,9 +79,7 @@ class TextExperiment(Experiment):
         self.plan = build_config(TextPlan, {name: tree[name] for name in TextPlan.model_fields if name in tree})
         start = find_pretrained(job.init) if job.init else None
         if not start:
-            raise InputError(
-                f"{job.data[0]}: texts need a pre-trained encoder. Give --init a run of segwright pretrain."
-            )
+            raise InputError(f"{job.data[0]}: texts need a pre-trained encoder. Give --init a pretrain run's folder.")
         start.require("text")
         self._start = start
         find_patients = not self.folder.has_begun or self._read_record().get("by_patient", False)
@@ -145,7 +136,6 @@ class TextExperiment(Experiment):
         return Components(
             setup=setup,
             stream=stream,
-            phases=[make_phase(setup, stream, plan)],
             plugins=[Validation(validation, held_out, validate, "pseudo_dice", classes)],
             record={"task": "classify", "text": self._classifier.model_dump(mode="json")},
             deadline=job.deadline - _SECONDS_TO_CLOSE,

@@ -34,9 +34,8 @@ class ClassifyTraining(Training):
         logits = promote_to_float32(self.class_logits(outputs[0]))
         target = batch.targets["classes"]
         if self.own.loss:
-            return compute_custom_terms(
-                self.own.loss, "custom", logits.flatten(1), target.map(lambda values: values.flatten(1))
-            )
+            flat = target.map(lambda values: values.flatten(1))
+            return compute_custom_terms(self.own.loss, "custom", logits.flatten(1), flat)
         return {"cross_entropy": cross_entropy(logits, target)}
 
     def prior(self, shares: Sequence[float]) -> Tensor:

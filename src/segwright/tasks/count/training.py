@@ -32,8 +32,9 @@ class CountTraining(Training):
 
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
         sigmas = self.plan.count.sigmas(self.plan.target_spacing)
+        gain = self.plan.count.gain(self.plan.target_spacing)
         maps = np.stack([draw_density(placement, warp.patch, sigmas) for placement in warp.placements])
-        density = to_device((maps[:, None] * self._gain).astype(np.float32), labels.device)
+        density = to_device((maps[:, None] * gain).astype(np.float32), labels.device)
         if self.plan.count.dots:
             balls = (density > _DENSITY_AT_TWO_SIGMAS).float()
             classes = Target(torch.cat([1 - balls, balls], 1), self.valid_voxels(labels, warp))
@@ -61,16 +62,13 @@ class CountTraining(Training):
         return output[:, :2]
 
     def make_phases(self, setup: Setup, stream: Stream) -> list[Phase]:
-        """Return one update, or one for each objective.
-
-        Terms that methods add go with the first objective that takes part from the start.
-        """
+        """Return one update, or one for each objective."""
         (whole,) = super().make_phases(setup, stream)
         if self.plan.count.optimizers == "one":
             return [whole]
         goals = self.plan.count.objectives
         names = {goal.name for goal in goals}
-        first = next(goal.name for goal in goals if not goal.start)
+        first = next(goal.name for goal in goals if not goal.start)  # it takes the terms that methods add
 
         def objective(name: str, _: nn.Module, batch: Batch) -> dict[str, Term]:
             terms = setup.terms(batch)
@@ -91,15 +89,12 @@ class CountTraining(Training):
     def make_plugins(self, setup: Setup, validation: PatchStream) -> list[Plugin]:
         return [_CountLogger(validation, lambda batch: self._count(setup.outputs(batch)[0], batch))]
 
-    @property
-    def _gain(self) -> float:
-        return self.plan.count.gain(self.plan.target_spacing)
-
     def _count(self, output: Tensor, batch: Batch) -> Tensor:
         """Return the predicted and the true count of each patch, shaped (2, samples)."""
         target = batch.targets["density"]
+        gain = self.plan.count.gain(self.plan.target_spacing)
         densities = (promote_to_float32(output[:, 2:]), target.values)
-        return torch.stack([(density * (target.weight > 0.5)).flatten(1).sum(1) for density in densities]) / self._gain
+        return torch.stack([(density * (target.weight > 0.5)).flatten(1).sum(1) for density in densities]) / gain
 
 
 def count_error(counts: Tensor) -> Term:
@@ -138,12 +133,9 @@ def gaussian_kernel(sigmas: Sequence[float], radius: int | None = None) -> tuple
 
 
 def draw_density(placement: Placement, patch: Shape, sigmas: Sequence[float]) -> Array:
-    """Return the patch's density map. Each object sums to 1 within its image, and a patch may hold a part of that.
-
-    The points move with the patch before they are drawn, so augmentation does not blur the map.
-    """
+    """Return the patch's density map. Each object sums to 1 within its image, and a patch may hold a part of that."""
     offsets, weights = gaussian_kernel(sigmas)
-    points = np.floor(placement.transform_boxes(patch)[1] + 0.5).astype(int)
+    points = np.floor(placement.transform_boxes(patch)[1] + 0.5).astype(int)  # warping a finished map would blur it
     reaches_patch = ((points >= offsets[0]) & (points < patch + offsets[-1])).all(1)
     voxels = points[reaches_patch, None] + offsets
     weights = weights * placement.is_in_image(voxels, patch)

@@ -23,6 +23,8 @@ _PRIORS = {"contour": -2.0, "affinity": 1.0}
 class InstancesTraining(Training):
     """Learns the plan's maps. The target `classes` is the foreground or, if that is not learnt, the boundaries."""
 
+    outside = IGNORED_ID
+
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
         targets = make_map_targets(labels, warp, self.plan.maps, self.plan.target_spacing)
         kind, channel = self._monitored_map
@@ -48,10 +50,6 @@ class InstancesTraining(Training):
         kind, channel = self._monitored_map
         logits = output[:, self.plan.maps.spans[kind].start + channel]
         return torch.stack([torch.zeros_like(logits), -logits if kind == "affinity" else logits], 1)
-
-    @property
-    def outside(self) -> int:
-        return IGNORED_ID
 
     @property
     def _monitored_map(self) -> tuple[str, int]:

@@ -82,10 +82,7 @@ def _make_matte_target(levels: Tensor, warp: Warp) -> Target:
 
 
 def marginal_and_exclusion(logits: Tensor, target: Target, config: LossConfig) -> dict[str, Term]:
-    """Return the loss terms for labels in which 0 is the background or any undrawn class (Shi et al. 2021).
-
-    A sample in which every class is drawn gets plain Dice and cross-entropy.
-    """
+    """Return the loss terms for labels whose 0 may hide undrawn classes (Shi et al. 2021). Others get plain ones."""
     assert target.undrawn is not None
     log_scores = promote_to_float32(logits).flatten(2).log_softmax(1)
     scores = log_scores.exp()
