@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.networks.transformer import Transformer, TransformerConfig, Unetr, patchify, unpatchify
 from segwright.networks.unet_rules import UNetSize
-from segwright.pretraining import buffer, streams
+from segwright.pretraining import stage, streams
 from segwright.pretraining.networks import feature_loss, masked_loss
 from segwright.pretraining.plan import choose_plan
 from segwright.sampling.batch import Target
@@ -119,7 +119,7 @@ def test_chosen_words_are_mostly_masked():
 
 
 def test_the_batches_of_an_epoch():
-    assert buffer.batches_per_epoch(1000, [50, 10], 16) == [62, 3, 1]
+    assert stage.batches_per_epoch(1000, [50, 10], 16) == [62, 3, 1]
     mixed = streams.Interleaved([SimpleNamespace(batch=lambda *_, n=n: n) for n in range(2)], [62, 3], 0, 1)
     assert np.bincount([mixed.batch(step, 0, 1) for step in range(65, 130)]).tolist() == [62, 3]
 
@@ -128,7 +128,7 @@ def test_the_batches_of_an_epoch():
     ("samples", "clusters", "size"), [(1000, 10, 50), (125_000, 1250, 6250), (40, 1, 2), (3, 1, 1)]
 )
 def test_the_size_of_a_buffer(samples, clusters, size):
-    assert (buffer.cluster_count(samples), buffer.buffer_size(samples, 0.05), buffer.buffer_size(samples, 0)) == (
+    assert (stage.cluster_count(samples), stage.buffer_size(samples, 0.05), stage.buffer_size(samples, 0)) == (
         clusters,
         size,
         0,
@@ -137,12 +137,12 @@ def test_the_size_of_a_buffer(samples, clusters, size):
 
 def test_a_buffer_takes_those_nearest_each_centre():
     features = np.array([0, 1, 2, 10, 11, 15])
-    assert [set(features[buffer.nearest_to_centres(features[:, None], size, 2)]) for size in (2, 4)] == [
+    assert [set(features[stage.nearest_to_centres(features[:, None], size, 2)]) for size in (2, 4)] == [
         {1, 11},
         {1, 0, 11, 10},
     ]
-    assert sorted(buffer.nearest_to_centres(np.array([[0], [1], [2], [3], [99]]), 4, 2)) == [0, 1, 2, 4]
-    assert buffer.nearest_to_centres(np.zeros((9, 2)), 2, 3) == [0, 1]
+    assert sorted(stage.nearest_to_centres(np.array([[0], [1], [2], [3], [99]]), 4, 2)) == [0, 1, 2, 4]
+    assert stage.nearest_to_centres(np.zeros((9, 2)), 2, 3) == [0, 1]
 
 
 def test_the_distance_of_features():

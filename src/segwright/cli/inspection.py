@@ -2,27 +2,27 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from typer import Argument, Context, Option
 
-from segwright.cli.options import Assignments, ConfigFile, Data, Task, call_with_options, read_assignments
+from segwright.cli import options
 from segwright.errors import InputError
 
 
 def check(
-    data: Data,
-    task: Task = None,
-    config: ConfigFile = None,
-    assignments: Assignments = None,
-    json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the summary there.")] = None,
+    data: list[Path] = options.DATA,
+    task: str | None = options.TASK,
+    config: list[Path] | None = options.CONFIG,
+    assignments: list[str] | None = options.ASSIGNMENTS,
+    json_file: Path | None = Option(None, "--json", metavar="FILE", help="Also write the summary there."),
 ) -> None:
     """Read every case, summarise the data, and list all faults and likely mistakes."""
     from segwright.api import check as checking
     from segwright.reports.check_summary import format_check
 
     _require_json_file(json_file)
-    checked = checking.check(data, task=task, config=config, settings=read_assignments(assignments))
+    checked = checking.check(data, task=task, config=config, settings=options.read_assignments(assignments))
     _write_json_file(json_file, checked)
     text = format_check(checked)
     if text:
@@ -35,34 +35,23 @@ def check(
 
 def evaluate(
     context: Context,
-    predictions: Annotated[Path, Argument(help="A predicted mask or table, or the folder that predict wrote.")],
-    truth: Annotated[Path, Argument(help="The true label, a folder of them, or a data folder.")],
-    task: Task = None,
-    json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Also write all scores there.")] = None,
-    report: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a page with scores and pictures: report.html.")
-    ] = None,
-    csv: Annotated[Path | None, Option(metavar="FILE", help="Write each case's scores and volumes in mL.")] = None,
-    compare: Annotated[Path | None, Option(metavar="OTHER", help="Other predictions of the same cases.")] = None,
-    images: Annotated[
-        Path | None, Option(metavar="FOLDER", help="For the report.  [default: beside the truth]")
-    ] = None,
-    private: Annotated[bool, Option("--private", help="Leave case names and images out of the report.")] = False,
-    tolerance: Annotated[
-        float | None, Option(metavar="MM", help="Of surface Dice.  [default: a voxel in plane]")
-    ] = None,
-    spacing: Annotated[str, Option(metavar="Z,Y,X", help="The voxel size in mm, for files that state none.")] = "",
-    threshold: Annotated[float | None, Option(metavar="VALUE", help="All values above it are one class.")] = None,
-    background: Annotated[bool, Option("--background", help="Score the value 0 as a class too.")] = False,
-    trust_grid: Annotated[
-        bool, Option("--trust-grid", help="Pair voxels by index where the headers disagree.")
-    ] = False,
-    assignments: Annotated[
-        list[str] | None,
-        Option(
-            "--set", metavar="KEY=VALUE", help="ignore=VALUE, or none; or target=COLUMN, that holds the true classes."
-        ),
-    ] = None,
+    predictions: Path = Argument(help="A predicted mask or table, or the folder that predict wrote."),
+    truth: Path = Argument(help="The true label, a folder of them, or a data folder."),
+    task: str | None = options.TASK,
+    json_file: Path | None = Option(None, "--json", metavar="FILE", help="Also write all scores there."),
+    report: Path | None = Option(None, metavar="FILE", help="Write a page with scores and pictures: report.html."),
+    csv: Path | None = Option(None, metavar="FILE", help="Write each case's scores and volumes in mL."),
+    compare: Path | None = Option(None, metavar="OTHER", help="Other predictions of the same cases."),
+    images: Path | None = Option(None, metavar="FOLDER", help="For the report.  [default: beside the truth]"),
+    private: bool = Option(False, "--private", help="Leave case names and images out of the report."),
+    tolerance: float | None = Option(None, metavar="MM", help="Of surface Dice.  [default: a voxel in plane]"),
+    spacing: str = Option("", metavar="Z,Y,X", help="The voxel size in mm, for files that state none."),
+    threshold: float | None = Option(None, metavar="VALUE", help="All values above it are one class."),
+    background: bool = Option(False, "--background", help="Score the value 0 as a class too."),
+    trust_grid: bool = Option(False, "--trust-grid", help="Pair voxels by index where the headers disagree."),
+    assignments: list[str] | None = Option(
+        None, "--set", metavar="KEY=VALUE", help="ignore=VALUE, or none; or target=COLUMN, that holds the true classes."
+    ),
 ) -> None:
     """Score masks, objects, counts, boxes or classes, for each case and in all."""
     from segwright.api import evaluate as evaluation
@@ -81,7 +70,7 @@ def evaluate(
     if ignore is not None:
         ignore = int(ignore) if ignore.removeprefix("-").isdecimal() else ignore.lower().replace("null", "none")
     target = settings.get("target")
-    scores = call_with_options(evaluation.evaluate, context, spacing=sizes, target=target, ignore=ignore)
+    scores = options.call_with_options(evaluation.evaluate, context, spacing=sizes, target=target, ignore=ignore)
     _write_json_file(json_file, scores)
     print(format_cases(scores), format_scores(scores), sep="\n\n")
     if report:

@@ -4,7 +4,6 @@ import io
 import sys
 import time
 from collections.abc import Sequence
-from typing import Annotated
 
 import typer
 
@@ -37,7 +36,7 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def segwright(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
 ) -> None:
     """Segment biomedical images, in the time that you can wait."""
 

@@ -1,7 +1,7 @@
 """The verbs that plan and train: `train`, `plan`, `pretrain` and `demo`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from typer import Argument, Context, Option
 
@@ -10,18 +10,18 @@ from segwright.cli import options
 
 def train(
     context: Context,
-    data: options.Data,
-    run: Annotated[Path, Option("-o", "--output", metavar="RUN", help="The run's folder.")],
-    duration: options.Time = None,
-    steps: options.Steps = None,
-    fold: options.Fold = "0",
-    task: options.Task = None,
-    seed: options.Seed = 0,
-    methods: options.Methods = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
-    init: options.Init = None,
-    device: options.Device = "auto",
+    data: list[Path] = options.DATA,
+    run: Path = Option(..., "-o", "--output", metavar="RUN", help="The run's folder."),
+    duration: str | None = options.TIME,
+    steps: int | None = options.STEPS,
+    fold: str = options.FOLD,
+    task: str | None = options.TASK,
+    seed: int = options.SEED,
+    methods: list[str] | None = options.METHODS,
+    config: list[Path] | None = options.CONFIG,
+    assignments: list[str] | None = options.ASSIGNMENTS,
+    init: Path | None = options.INIT,
+    device: str = options.DEVICE,
 ) -> None:
     """Plan, train and validate a model. The same command resumes it."""
     from segwright.api.train import run_job
@@ -35,18 +35,18 @@ def train(
 
 def plan(
     context: Context,
-    data: options.Data,
-    file: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Where to write it.")] = Path("plan.yaml"),
-    duration: options.Time = None,
-    steps: options.Steps = None,
-    fold: options.Fold = "0",
-    task: options.Task = None,
-    seed: options.Seed = 0,
-    methods: options.Methods = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
-    init: options.Init = None,
-    device: options.Device = "auto",
+    data: list[Path] = options.DATA,
+    file: Path = Option(Path("plan.yaml"), "-o", "--output", metavar="FILE", help="Where to write it."),
+    duration: str | None = options.TIME,
+    steps: int | None = options.STEPS,
+    fold: str = options.FOLD,
+    task: str | None = options.TASK,
+    seed: int = options.SEED,
+    methods: list[str] | None = options.METHODS,
+    config: list[Path] | None = options.CONFIG,
+    assignments: list[str] | None = options.ASSIGNMENTS,
+    init: Path | None = options.INIT,
+    device: str = options.DEVICE,
 ) -> None:
     """Write the plan with its reasons, to edit and give to --config."""
     from segwright.runs.preparation import plan_to_file
@@ -57,14 +57,14 @@ def plan(
 
 def pretrain(
     context: Context,
-    config: Annotated[Path, Argument(help="YAML with `stages: [{name, data, field}]`, and any settings.")],
-    run: Annotated[Path, Option("-o", "--output", metavar="RUN", help="The run's folder, for train --init.")],
-    duration: options.Time = None,
-    steps: Annotated[int | None, Option(metavar="N", help="A number of steps for each stage instead.")] = None,
-    seed: options.Seed = 0,
-    methods: options.Methods = None,
-    assignments: options.Assignments = None,
-    device: options.Device = "auto",
+    config: Path = Argument(help="YAML with `stages: [{name, data, field}]`, and any settings."),
+    run: Path = Option(..., "-o", "--output", metavar="RUN", help="The run's folder, for train --init."),
+    duration: str | None = options.TIME,
+    steps: int | None = Option(None, metavar="N", help="A number of steps for each stage instead."),
+    seed: int = options.SEED,
+    methods: list[str] | None = options.METHODS,
+    assignments: list[str] | None = options.ASSIGNMENTS,
+    device: str = options.DEVICE,
 ) -> None:
     """Train one encoder on unlabelled text, pictures and volumes in turn. The same command resumes it."""
     from segwright.pretraining.report import loss_rows
@@ -80,9 +80,9 @@ def pretrain(
 
 def demo(
     context: Context,
-    run: Annotated[Path, Option("-o", "--output", metavar="RUN", help="The run's folder.")] = Path("segwright-demo"),
-    duration: Annotated[str, Option("--time", metavar="TIME", help="For the data and the training.")] = "45s",
-    device: options.Device = "auto",
+    run: Path = Option(Path("segwright-demo"), "-o", "--output", metavar="RUN", help="The run's folder."),
+    duration: str = Option("45s", "--time", metavar="TIME", help="For the data and the training."),
+    device: str = options.DEVICE,
 ) -> None:
     """Train on slabs of a brain MRI, and predict one that it did not see."""
     from segwright.api.demo import run_demo

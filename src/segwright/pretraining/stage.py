@@ -1,8 +1,9 @@
-"""The network, batches and loss of a pre-training stage, and what is measured and kept after it."""
+"""A pre-training stage: its network, batches and loss, what is measured after it, and the samples that it keeps."""
 
 import copy
 import logging
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,6 @@ from segwright.interop.hub import load_vit_weights
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.planning.observers import TensorBoardConfig
-from segwright.pretraining import buffer
 from segwright.pretraining.networks import MaskedAutoencoder, MaskedTransformer, MaskedUNet, feature_loss, masked_loss
 from segwright.pretraining.plan import Pretraining
 from segwright.pretraining.sources import Source
@@ -36,10 +36,13 @@ from segwright.storage.checkpoint import Checkpoint, read_checkpoint, read_recor
 from segwright.storage.paths import strip_folders
 from segwright.texts.vocabulary import Vocabulary
 from segwright.training.setup import apply_methods, build_methods, plan_validation, seed_weights
+from segwright.volumes.box import Array
 
 _HELD_OUT_DRAWS = 128
 _SAMPLES_AT_ONCE = 16
 _SECONDS_TO_CLOSE = 1.5  # saving a stage, and the report
+_SAMPLES_PER_CLUSTER = 100
+_MIN_BATCHES = 12  # of the current data in an epoch: a small stage would otherwise spend most steps on the buffers
 log = logging.getLogger(__name__)
 
 
@@ -145,7 +148,7 @@ class StageGroup(Experiment):
         for stage, ids in self._buffers.items():
             streams.append(replace(self._make_stream(stage, ids, "rehearsal"), mixup=mixup))
         sizes = list(map(len, self._buffers.values()))
-        batches = buffer.batches_per_epoch(len(streams[0].ids), sizes, self.plan.batch)
+        batches = batches_per_epoch(len(streams[0].ids), sizes, self.plan.batch)
         plan = self.plan
         return Interleaved(streams, [1] * len(streams) if plan.joint else batches, self.record.seed, plan.accumulate)
 
@@ -180,7 +183,7 @@ class StageGroup(Experiment):
         stage = self.stages.start
         source = self.sources[stage]
         ids = self._training_ids(stage)
-        size = 0 if self.plan.joint else buffer.buffer_size(len(ids), self.plan.buffer.share)
+        size = 0 if self.plan.joint else buffer_size(len(ids), self.plan.buffer.share)
         if self._clusters:
             stream = self._make_stream(stage, ids, "")
             features = []
@@ -188,7 +191,7 @@ class StageGroup(Experiment):
                 for first in range(0, len(ids), _SAMPLES_AT_ONCE):
                     batch = stream.read_unmasked(ids[first : first + _SAMPLES_AT_ONCE])
                     features.append(student.embed(source.kind, batch).cpu().numpy())
-            chosen = buffer.nearest_to_centres(np.concatenate(features), size, buffer.cluster_count(len(ids)))
+            chosen = nearest_to_centres(np.concatenate(features), size, cluster_count(len(ids)))
         else:
             chosen = generator(self.record.seed, "buffer", stage).permutation(len(ids))[:size].tolist()
         return source.checksums([ids[index] for index in chosen])
@@ -225,3 +228,31 @@ class StageGroup(Experiment):
             purpose=f"{purpose} of {stage} in {self.stages.start}",
             samples=self.plan.batch,
         )
+
+
+def buffer_size(samples: int, share: float) -> int:
+    """Return how many of a stage's samples its buffer keeps."""
+    return max(math.floor(share * samples + 1e-9), 1) if share else 0
+
+
+def cluster_count(samples: int) -> int:
+    """Return the number of clusters that a buffer is drawn from."""
+    return max(samples // _SAMPLES_PER_CLUSTER, 1)
+
+
+def nearest_to_centres(features: Array, size: int, clusters: int) -> list[int]:
+    """Return the indices of `size` rows: as many from each k-means cluster, and then the nearest of the rest."""
+    from scipy.cluster.vq import kmeans2  # SciPy is slow to import
+
+    features = features.astype(float)
+    clusters = min(clusters, len(np.unique(features, axis=0)))
+    with warnings.catch_warnings(action="ignore"):  # of an empty cluster
+        centres, owners = kmeans2(features, clusters, 30, minit="++", seed=0)
+    order = np.argsort(np.linalg.norm(features - centres[owners], axis=1), kind="stable")
+    nearest = [order[owners[order] == cluster][: size // clusters] for cluster in range(clusters)]
+    return list(dict.fromkeys(np.concatenate([*nearest, order]).tolist()))[:size]
+
+
+def batches_per_epoch(samples: int, buffers: list[int], batch: int) -> list[int]:
+    """Return how many batches an epoch takes from the current data, and from each of the buffers with those sizes."""
+    return [max(samples // batch, _MIN_BATCHES), *(max(size // batch, 1) for size in buffers)]

@@ -225,7 +225,7 @@ class ImageExperiment(Experiment):
         require_outside_data(self.folder.root if self.job.each_fold else self.folder.masks, classes)
         folders = {file.parent for case in cases for file in (*case.images, *case.masks)}
         if root.resolve() in {folder.resolve() for folder in folders}:
-            raise InputError(f"-o {root}: holds the data's files, which the run's would join. Give another folder.")
+            raise InputError(f"-o {root}: holds the data, so the run's files would be taken for cases. Give another.")
 
     def _require_unedited_plan(self, record: RunRecord) -> None:
         """Refuse a `plan.yaml` that the user has edited, since the edits would be ignored or overwritten."""

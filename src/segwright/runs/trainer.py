@@ -100,7 +100,7 @@ class Trainer:
         self._displays: list[TensorBoard | ProgressBar] = []
 
     def train(self) -> Scores:
-        """Begin, resume or extend the run, and return its final scores. All ranks call it, and only the first gets any."""
+        """Begin, resume or extend the run, and return its final scores. Only the first rank gets any."""
         experiment = self._experiment
         ranks = self._ranks
         with hold_folder(experiment.job, self._folder):
@@ -125,7 +125,9 @@ class Trainer:
             with _first_rank_first(ranks):
                 batch = experiment.plan.batch
                 if batch < ranks.world:
-                    raise InputError(f"A batch of {batch} cannot be shared among {ranks.world} ranks. Start fewer.")
+                    raise InputError(
+                        f"A batch of {batch} cannot be shared among {ranks.world} ranks. Start fewer, or raise it."
+                    )
                 components = experiment.build(is_resumed=latest is not None)
                 saver = Saver(experiment.job, self._folder.root, components.record)
                 loop = self._make_loop(components, saver, latest)

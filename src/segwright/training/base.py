@@ -46,12 +46,12 @@ class Training(ABC):
         """Return the named terms of the loss, which add up. `outputs` are the network's, the main one first."""
 
     def prior(self, shares: Sequence[float]) -> Tensor | None:
-        """Return the logits to start with, which save a short run many steps, from each class's share of the data."""
+        """Return the logits to start with, from each class's share of the data. They speed a short run up."""
         return None
 
     @property
     def classes(self) -> LabelScheme | None:
-        """The classes of the target `classes`, which pseudo-Dice, the diagnosis and pictures follow, if there is one."""
+        """Return the logits to start with, given the share of the images that each class fills, to save steps."""
         return None
 
     def class_logits(self, output: Tensor) -> Tensor:
