@@ -24,6 +24,7 @@ from segwright.pretraining.config import open_sources, read_config
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import Store
 from segwright.reports.history import History, read_history
+from segwright.runs.job import Job
 from segwright.storage.checkpoint import read_checkpoint
 from segwright.training.setup import make_phase
 
@@ -151,13 +152,9 @@ def test_two_ranks_give_the_weights_of_one(data, tmp_path):
 
 @pytest.fixture
 def group(data, whole):
-    return StageGroup(
-        Store(whole),
-        Store(whole).read(),
-        open_sources(read_config(data / "config.yaml", {})[0]),
-        range(2, 3),
-        torch.device("cpu"),
-    )
+    job = Job.create(data / "config.yaml", steps=1, device="cpu")
+    opened = open_sources(read_config(data / "config.yaml", {})[0])
+    return StageGroup(job, Store(whole), Store(whole).read(), opened, range(2, 3))
 
 
 def test_the_teacher_stays_and_a_buffer_trains_no_decoder(group):

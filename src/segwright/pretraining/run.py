@@ -22,7 +22,7 @@ from segwright.pretraining.sources import Source
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import Record, Stage, Store
 from segwright.runs.job import Job, join_ranks
-from segwright.runs.run_folder import START_AFRESH, RunFolder
+from segwright.runs.run_folder import START_AFRESH
 from segwright.runs.trainer import Trainer, hold_folder
 from segwright.storage.checkpoint import read_record
 from segwright.storage.paths import strip_folders
@@ -58,7 +58,7 @@ def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quie
         for index in range(store.count_begun(record)):
             sources[index] = sources[index].restore_samples(record.stages[index].digest)
     ranks.wait()  # all have read the folder before the first changes it
-    with hold_folder(job, RunFolder(store.root, store.record)):
+    with hold_folder(job, store.run):
         if ranks.writes:
             store.write(_update_record(job, stages, sources, store))
         ranks.wait()
@@ -83,7 +83,7 @@ def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quie
             ranks.wait()
             began = time.monotonic()
         if ranks.writes:
-            shutil.rmtree(store.cache, ignore_errors=True)
+            shutil.rmtree(store.run.cache, ignore_errors=True)
 
 
 def _is_finished(job: Job, stages: Sequence[StageConfig], store: Store, record: Record) -> bool:
@@ -91,9 +91,8 @@ def _is_finished(job: Job, stages: Sequence[StageConfig], store: Store, record: 
     sources = [(str(stage.data.resolve()), stage.field) for stage in stages]
     if sources != [(stage.data, stage.field) for stage in record.stages] or store.find_pending(record, job.budget):
         return False
-    report = RunFolder(store.root).report
     finished = store.final(record.groups[-1]).stat().st_mtime
-    return store.losses.exists() and report.exists() and report.stat().st_mtime >= finished
+    return store.losses.exists() and store.run.report.exists() and store.run.report.stat().st_mtime >= finished
 
 
 def _require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, record: Record) -> None:
@@ -173,7 +172,9 @@ def _require_same_data(job: Job, sources: Sequence[Source], store: Store, record
     pending = store.find_pending(record, job.budget)
     for group in record.groups:
         folder = store.folder(group)
-        for index in group if folder.has_begun else ():
+        if not folder.has_begun:
+            continue
+        for index in group:
             stage = record.stages[index]
             source = sources[index]
             where = f"The stage {stage.name}: {source.path}:"

@@ -147,10 +147,9 @@ class StageGroup(Experiment):
         mixup = self._distils and self.plan.buffer.mixup
         for stage, ids in self._buffers.items():
             streams.append(replace(self._make_stream(stage, ids, "rehearsal"), mixup=mixup))
-        sizes = list(map(len, self._buffers.values()))
-        batches = batches_per_epoch(len(streams[0].ids), sizes, self.plan.batch)
-        plan = self.plan
-        return Interleaved(streams, [1] * len(streams) if plan.joint else batches, self.record.seed, plan.accumulate)
+        samples, *sizes = (len(stream.ids) for stream in streams)
+        batches = [1] * len(streams) if self.plan.joint else batches_per_epoch(samples, sizes, self.plan.batch)
+        return Interleaved(streams, batches, self.record.seed, self.plan.accumulate)
 
     def sample_held_out(self, stage: int) -> MaskedStream:
         """Return a stage's held-out samples, with the same crops and masks whatever the seed and the later stages."""
@@ -162,7 +161,7 @@ class StageGroup(Experiment):
 
     def _measure_losses(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
         """Return the held-out loss of each stage so far, with the encoder in `weights` and that stage's own decoder."""
-        batches = math.ceil(_HELD_OUT_DRAWS / _SAMPLES_AT_ONCE)
+        batches = _HELD_OUT_DRAWS // _SAMPLES_AT_ONCE
         losses = {}
         for stage, source in enumerate(self.sources[: self.stages.stop]):
             loop = Loop(self.restore_decoder(stage, weights), [], precision=self.plan.precision)
@@ -222,7 +221,7 @@ class StageGroup(Experiment):
             ids=ids,
             plan=self.plan,
             vocabulary=self.vocabulary,
-            cache=self.store.cache,
+            cache=self.store.run.cache,
             device=self.job.device,
             seed=self.record.seed,
             purpose=f"{purpose} of {stage} in {self.stages.start}",

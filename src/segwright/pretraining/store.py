@@ -66,7 +66,7 @@ class Store:
         self.root = root
         self.record = root / "pretraining.json"
         self.losses = root / "stages.json"
-        self.cache = root / "cache"
+        self.run = RunFolder(root, self.record)
 
     def folder(self, group: range) -> RunFolder:
         """Return the folder of the stages with those indices."""

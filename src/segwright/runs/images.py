@@ -42,7 +42,6 @@ from segwright.training.setup import apply_methods, seed_weights
 from segwright.version import __version__
 
 _SECONDS_TO_SAVE = 0.3
-
 log = logging.getLogger(__name__)
 
 

@@ -184,9 +184,8 @@ def _infer_from_names(record: RunRecord, earlier: Mapping[str, Case], source: So
             found.append(source.identify(replace(case, box=boxes.get(name)), voxels))
         return tuple(found)
 
-    return TrainingImages(
-        trained=identify(record.train), held_out=identify(record.validation), is_complete=not record.init
-    )
+    trained = identify(record.train)
+    return TrainingImages(trained=trained, held_out=identify(record.validation), is_complete=not record.init)
 
 
 def _open_earlier_data(record: RunRecord) -> Dataset | None:

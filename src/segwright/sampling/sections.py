@@ -96,12 +96,8 @@ def widest_angle(side: int, displacement: int) -> float:
 def add_section_artefacts(config: Sections, image: Tensor, rng: np.random.Generator) -> Tensor:
     """Return a sample, shaped (channels, z, y, x), with random blur, noise and folds. Its labels stay as they are."""
     image = image.clone()
-    for chance, artefact in (
-        (config.motion_blur, motion_blur),
-        (config.cut_blur, cut_blur),
-        (config.cut_noise, cut_noise),
-        (config.missing_parts, missing_parts),
-    ):
+    chances = (config.motion_blur, config.cut_blur, config.cut_noise, config.missing_parts)
+    for chance, artefact in zip(chances, (motion_blur, cut_blur, cut_noise, missing_parts), strict=True):
         if rng.random() < chance:
             artefact(image, rng)
     return image

@@ -51,7 +51,7 @@ class Training(ABC):
 
     @property
     def classes(self) -> LabelScheme | None:
-        """Return the logits to start with, given the share of the images that each class fills, to save steps."""
+        """The classes of the target `classes`, if there is one. Pseudo-Dice, the diagnosis and pictures follow them."""
         return None
 
     def class_logits(self, output: Tensor) -> Tensor:
