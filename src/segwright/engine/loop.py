@@ -314,7 +314,5 @@ class Loop:
 
 
 def _divergence_error(step: int, fault: str, cases: Sequence[str]) -> TrainingError:
-    return TrainingError(
-        f"At step {step + 1} {fault}, on the cases {format_list(dict.fromkeys(cases))}. "
-        "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
-    )
+    remedy = "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
+    return TrainingError(f"At step {step + 1} {fault}, on the cases {format_list(dict.fromkeys(cases))}. {remedy}")

@@ -43,10 +43,8 @@ class Ranks:
         if self.world == 1:
             return dict(sums)
         totals = _sum_all([value.detach().double() for value in sums.values()])
-        return {
-            name: total.to(local.dtype) + (local - local.detach())
-            for (name, local), total in zip(sums.items(), totals, strict=True)
-        }
+        pairs = zip(sums.items(), totals, strict=True)
+        return {name: total.to(local.dtype) + (local - local.detach()) for (name, local), total in pairs}
 
     @torch.no_grad()
     def take_first(self, tensors: Collection[Tensor]) -> None:

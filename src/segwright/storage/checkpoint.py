@@ -23,11 +23,10 @@ class DamagedError(InputError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A JSON record and named tensors."""
+    """A JSON record, and tensors named `group/name`. The weights are the group `model`."""
 
     record: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
-    """Named `group/name`: the weights are the group `model`."""
 
     def group(self, name: str) -> dict[str, Tensor]:
         """Return the tensors named `name/...`, without that prefix."""

@@ -134,7 +134,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 def _read_versions(path: Path) -> list[Version]:
-    """Return the versions in the file's record, newest first. The list is empty if it has no record."""
+    """Return the versions in the file's record, newest first."""
     record = _record_path(path)
     if not record.exists():
         return []

@@ -75,12 +75,11 @@ def _spline(offsets: Array) -> Array:
 
 @dataclass(frozen=True)
 class Resize:
-    """The resampling from one shape to another that covers the same extent."""
+    """The resampling from one shape to another that covers the same extent, with a filter for each axis or `smooth`."""
 
     old: Shape
     new: Shape
     filters: tuple[Filter, ...] = ()
-    """One for each axis. By default all are `smooth`."""
 
     @cached_property
     def _axes(self) -> list[AxisFilter]:

@@ -4,7 +4,6 @@ This module is also a pydicom decoder plug-in. pydicom's own for JPEG need furth
 """
 
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,12 @@ def decode_frames(path: Path) -> Iterator[tuple[Array, Array | bool]]:
 def _decode_stored_values(dataset: Dataset) -> Array:
     if not any(dataset.get(keyword) for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise InputError("ends before its pixels do. Copy or export it again.")
-    decoder = _find_decoder(dataset.file_meta.TransferSyntaxUID)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if is_available(syntax):
+        decoder = Decoder(syntax)  # a new one, so that pydicom's shared decoders are left as they are
+        decoder.add_plugin("imagecodecs", (__name__, "decode_jpeg"))
+    else:
+        decoder = get_decoder(syntax)
     options = as_pixel_options(dataset)
     unused_low_bits = 0
     if "PixelData" in dataset:
@@ -128,16 +132,6 @@ def _stored_range(dataset: Dataset) -> tuple[int, int]:
     levels = 2 ** _bits_stored(dataset)
     lowest = -levels // 2 if dataset.get("PixelRepresentation") else 0
     return lowest, lowest + levels - 1
-
-
-@cache
-def _find_decoder(syntax: uid.UID) -> Decoder:
-    """Return the decoder of a transfer syntax. pydicom's shared decoders are left as they are."""
-    if not is_available(syntax):
-        return get_decoder(syntax)
-    decoder = Decoder(syntax)
-    decoder.add_plugin("imagecodecs", (__name__, "decode_jpeg"))
-    return decoder
 
 
 def is_available(syntax: str) -> bool:

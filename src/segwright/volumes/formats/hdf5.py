@@ -40,7 +40,13 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the array that the path names, or else the file's image or label."""
     source = container(path)
     with h5py.File(source, "r", locking=False) as file:  # clusters' file systems often have no locks
-        name = _choose_array(file, source, label=label) if source == path else path.relative_to(source).as_posix()
+        name = path.relative_to(source).as_posix()
+        if source == path:
+            arrays = _list_arrays(file)
+            for kind, pattern in _PYRAMIDS.items():
+                if any(map(pattern.fullmatch, arrays)):
+                    raise InputError(f"is {kind}, which Segwright does not read. {BIO_FORMATS}")
+            name = choose_array(arrays, path.name, label=label)
         array = file.get(name)
         if not isinstance(array, h5py.Dataset):
             names = format_list(_list_arrays(file), 10)
@@ -79,14 +85,6 @@ def write(volume: BaseVolume, path: Path) -> None:
 def _read_box(path: Path, name: str, key: tuple[slice, ...]) -> Array:
     with h5py.File(path, "r", locking=False) as file:  # anew for each box, so that no file stays open
         return file[name][key]
-
-
-def _choose_array(file: h5py.File, path: Path, *, label: bool) -> str:
-    names = _list_arrays(file)
-    for kind, pattern in _PYRAMIDS.items():
-        if any(map(pattern.fullmatch, names)):
-            raise InputError(f"is {kind}, which Segwright does not read. {BIO_FORMATS}")
-    return choose_array(names, path.name, label=label)
 
 
 def _list_arrays(file: h5py.File) -> list[str]:

@@ -37,7 +37,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         raise InputError("is not an array in that N5 folder. Check the name.")
     names = {name.removesuffix("/s0"): name for name in _list_arrays(path, path)}
     array = path / names[choose_array(names, path.name, label=label)]
-    store = _open(array)
+    store: Any = tensorstore.open(_make_spec(array), read=True).result().T  # with its slowest axis first
     stored = LazyVoxels(store.shape, store.dtype.numpy_dtype, partial(_read_box, store))
     chunks = store.chunk_layout.read_chunk.shape
     require_chunks(stored, chunks, chunk_sizes(array), label=label)
@@ -76,7 +76,8 @@ def write(volume: BaseVolume, path: Path) -> None:
     elif get_header(volume).aspect:
         metadata["resolution"] = [scale.size for scale in get_header(volume).scales[::-1]] + [1] * other_axes
     try:
-        ArrayWriter(_open(path / name, metadata), letters, spatial).copy_from(volume)
+        store = tensorstore.open(_make_spec(path / name) | {"metadata": metadata}, create=True).result().T
+        ArrayWriter(store, letters, spatial).copy_from(volume)
     except InputError:
         raise
     except ValueError as error:  # what tensorstore raises for a full disk
@@ -85,12 +86,8 @@ def write(volume: BaseVolume, path: Path) -> None:
     (path / "attributes.json").write_text(json.dumps(attributes), encoding="utf-8")
 
 
-def _open(path: Path, metadata: dict[str, Any] | None = None) -> Any:
-    """Return the array with its slowest axis first. With `metadata`, it is created."""
-    spec = {"driver": "n5", "kvstore": {"driver": "file", "path": f"{path.resolve()}/"}}
-    if metadata is None:
-        return tensorstore.open(spec, read=True).result().T
-    return tensorstore.open(spec | {"metadata": metadata}, create=True).result().T
+def _make_spec(path: Path) -> dict[str, Any]:
+    return {"driver": "n5", "kvstore": {"driver": "file", "path": f"{path.resolve()}/"}}
 
 
 def _read_box(store: Any, key: tuple[slice, ...]) -> Array:

@@ -86,7 +86,11 @@ def _make_volume(image: Any, name: object, stored_sizes: Array) -> BaseVolume:
 
 def write(volume: BaseVolume, path: Path) -> None:
     """Write the volume with only the geometry of the header that it was read with, whose text may name a patient."""
-    array = _to_stored_array(volume)
+    array = volume.array[0]
+    if volume.looks_like_colours:
+        array = unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
+    elif volume.channels > 1:
+        array = np.moveaxis(volume.array.reshape(volume.channels, *(*volume.shape, 1)[:3]), 0, -1)
     source = volume.header
     is_pair = ".nii" not in path.name.lower()[-7:]
     is_whole_grid = any(np.allclose(affine, volume.affine, atol=1e-12) for affine in getattr(source, "affines", ()))
@@ -153,14 +157,6 @@ def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice
             if not str(error).startswith("Not a gzipped file"):  # other bytes after a sound stream do no harm
                 raise
     return array
-
-
-def _to_stored_array(volume: BaseVolume) -> Array:
-    if volume.looks_like_colours:
-        return unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
-    if volume.channels > 1:
-        return np.moveaxis(volume.array.reshape(volume.channels, *(*volume.shape, 1)[:3]), 0, -1)
-    return volume.array[0]
 
 
 def _copy_geometry(source: Any, target: Any, fields: tuple[str, ...]) -> None:

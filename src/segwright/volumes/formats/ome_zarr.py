@@ -35,6 +35,7 @@ class ZarrHeader(ImageHeader):
     zarr_format: Any = 2
     axes: dict[str, Scale] = field(default_factory=dict)
     depth: str = "Z"
+    is_mask: bool = False  # Segwright's masks have no chunks where they are empty
 
 
 class Level(ArrayWriter):
@@ -48,20 +49,19 @@ class Level(ArrayWriter):
 
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the array at the path, or else the finest level of the group's image or label."""
-    image = _find_image(path, label=label)
-    array = _detect_nested_chunks(image.folder, image.array)
+    folder, array, header = _find_image(path, label=label)
+    array = _detect_nested_chunks(folder, array)
     if any("pickle" in repr(codec).lower() for codec in (*array.filters, *array.compressors)):
         raise InputError("is stored with pickle, which can execute code. Save it with another codec.")
-    require_chunks(array, array.chunks, chunk_sizes(image.folder), label=label or image.is_mask)
-    voxels = ChannelsFirst(array, "".join(image.axes), array.chunks, partial(_name_chunk, array))
+    require_chunks(array, array.chunks, chunk_sizes(folder), label=label or header.is_mask)
+    voxels = ChannelsFirst(array, "".join(header.axes), array.chunks, partial(_name_chunk, array))
     letters = [voxels.axes[index] for index in voxels.spatial]
-    scales = tuple(image.axes[letter] for letter in letters)
+    scales = tuple(header.axes[letter] for letter in letters)
     former = former_spacing(scales) if scales[-2].mm else ()
     if not any(scale.is_stated for scale in scales):
         scales = read_scales(array.attrs, voxels, path)
-    axes = image.axes | dict(zip(letters, scales, strict=False))
-    header = ZarrHeader(array.metadata.zarr_format, axes, voxels.depth, scales=scales, former_spacing=former)
-    header = replace(header, channel_names=image.channel_names)
+    axes = header.axes | dict(zip(letters, scales, strict=False))
+    header = replace(header, axes=axes, depth=voxels.depth, scales=scales, former_spacing=former)
     return make_volume(voxels, complete_header(header, voxels, array.attrs), path, label=label)
 
 
@@ -117,7 +117,8 @@ def create(
 def open_level(path: Path) -> Level:
     """Open a level of an image from `create` for writing."""
     spatial = str(zarr.open_group(path.parent, mode="r").attrs["spatial_axes"])
-    return Level(zarr.open_array(path, mode="r+"), "".join(_find_image(path, label=False).axes), spatial)
+    _, _, header = _find_image(path, label=False)
+    return Level(zarr.open_array(path, mode="r+"), "".join(header.axes), spatial)
 
 
 def _describe_axis(letter: str, axis: Scale) -> dict[str, str]:
@@ -135,19 +136,8 @@ def _name_chunk(array: Any, index: Shape) -> str:
     return f"{array.path}/{key}".lstrip("/")
 
 
-@dataclass(frozen=True)
-class _ZarrImage:
-    """One array, which for a pyramid is one level. `axes` holds each axis's scale, by letter, in the stored order."""
-
-    folder: Path
-    array: Any
-    axes: dict[str, Scale]
-    channel_names: tuple[str, ...] = ()
-    is_mask: bool = False  # Segwright's masks have no chunks where they are empty
-
-
-def _find_image(path: Path, *, label: bool) -> _ZarrImage:
-    """Return the array at the path, or in a group the finest level of its image or of that image's label."""
+def _find_image(path: Path, *, label: bool) -> tuple[Path, Any, ZarrHeader]:
+    """Return the folder, array and header at the path: in a group, the finest level of its image or of its label."""
     node: Any = zarr.open(path, mode="r")
     if isinstance(node, zarr.Array):
         return _array_image(path, node)
@@ -175,7 +165,7 @@ def _find_image(path: Path, *, label: bool) -> _ZarrImage:
     return _find_image(path / choose_array(names, path.name, label=label), label=label)
 
 
-def _array_image(path: Path, array: Any) -> _ZarrImage:
+def _array_image(path: Path, array: Any) -> tuple[Path, Any, ZarrHeader]:
     """Return the array as a level of the pyramid that lists it, or else as a plain array."""
     for parent in filter(is_zarr, path.parents[:2]):
         group = zarr.open(parent, mode="r")
@@ -185,15 +175,16 @@ def _array_image(path: Path, array: Any) -> _ZarrImage:
                     return _level_image(parent, group, image, level)
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS") or ()
     axes = dict.fromkeys(find_axes(array.shape, names, array.attrs.get("axis_names") or ()), Scale())
-    return _ZarrImage(path, array, axes)
+    return path, array, ZarrHeader(array.metadata.zarr_format, axes)
 
 
-def _level_image(path: Path, group: Any, image: dict[str, Any], level: dict[str, Any]) -> _ZarrImage:
-    folder = path / level["path"]
+def _level_image(path: Path, group: Any, image: dict[str, Any], level: dict[str, Any]) -> tuple[Path, Any, ZarrHeader]:
     array = group[level["path"]]
     channels = (_metadata(group).get("omero") or {}).get("channels") or ()
     names = tuple(str(channel.get("label") or "") for channel in channels)
-    return _ZarrImage(folder, array, _ome_axes(image, level, array.ndim), names, "spatial_axes" in group.attrs)
+    axes = _ome_axes(image, level, array.ndim)
+    header = ZarrHeader(array.metadata.zarr_format, axes, is_mask="spatial_axes" in group.attrs, channel_names=names)
+    return path / level["path"], array, header
 
 
 def _detect_nested_chunks(folder: Path, array: Any) -> Any:

@@ -11,13 +11,9 @@ from segwright.volumes.box import Array, Box
 from segwright.volumes.formats.header import get_header
 
 ORIENTATIONS = range(2, 9)  # the tag's values that turn or mirror a picture
+SWAPS_AXES = (5, 6, 7, 8)
 _REVERSES_ROWS = (3, 4, 6, 7)
 _REVERSES_COLUMNS = (2, 3, 7, 8)
-
-
-def swaps_axes(orientation: int) -> bool:
-    """Return whether the tag's value exchanges rows and columns."""
-    return orientation >= 5
 
 
 def invert_orientation(orientation: int) -> int:
@@ -31,12 +27,12 @@ def orient_array(array: Array, orientation: int) -> Array:
         array = array[..., ::-1, :]
     if orientation in _REVERSES_COLUMNS:
         array = array[..., ::-1]
-    return array.swapaxes(-1, -2) if swaps_axes(orientation) else array
+    return array.swapaxes(-1, -2) if orientation in SWAPS_AXES else array
 
 
 def _read_oriented(stored: Voxels, orientation: int, key: tuple[slice, ...]) -> Array:
     """Return a box of the turned planes, reading only the stored box that it comes from."""
-    box = Box.from_key(_swap_last_two(key) if swaps_axes(orientation) else key, stored.shape)
+    box = Box.from_key(_swap_last_two(key) if orientation in SWAPS_AXES else key, stored.shape)
     for axis, reversing in enumerate((_REVERSES_ROWS, _REVERSES_COLUMNS), start=len(key) - 2):
         if orientation in reversing:
             box = box.along(axis, stored.shape[axis] - box.stop[axis], stored.shape[axis] - box.start[axis])
@@ -48,10 +44,10 @@ def orient_volume(volume: AnyVolume, orientation: int) -> AnyVolume:
     if orientation not in ORIENTATIONS:
         return volume
     stored = volume.voxels
-    shape = _swap_last_two(stored.shape) if swaps_axes(orientation) else stored.shape
+    shape = _swap_last_two(stored.shape) if orientation in SWAPS_AXES else stored.shape
     lazy = LazyVoxels(shape, stored.dtype, partial(_read_oriented, stored, orientation), getattr(stored, "grain", 1))
     voxels = orient_array(stored, orientation) if isinstance(stored, np.ndarray) else lazy
-    if not swaps_axes(orientation):
+    if orientation not in SWAPS_AXES:
         return replace(volume, voxels=voxels)
     header = get_header(volume)
     former = header.former_spacing and _swap_last_two(header.former_spacing)

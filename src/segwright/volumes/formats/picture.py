@@ -15,7 +15,7 @@ from segwright.volumes.box import Array
 from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, require_file_size
 from segwright.volumes.formats.header import ImageHeader, get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE
-from segwright.volumes.formats.orientation_tag import ORIENTATIONS, invert_orientation, orient_array, swaps_axes
+from segwright.volumes.formats.orientation_tag import ORIENTATIONS, SWAPS_AXES, invert_orientation, orient_array
 
 ORDER = "zyx"
 _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
@@ -73,7 +73,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         return array if header.orientation == 1 else orient_array(array, header.orientation).copy()
 
     dtype = np.dtype(np.uint16 if is_deep or deep_channels else np.uint8)
-    sides = (width, height) if swaps_axes(header.orientation) else (height, width)
+    sides = (width, height) if header.orientation in SWAPS_AXES else (height, width)
     voxels = DecodedOnce((4 if is_keyed else deep_channels or channels, *sides), dtype, decode)
     return make_volume(voxels, header, path, label=label)
 

@@ -108,7 +108,6 @@ def companions(path: Path) -> list[Path]:
 
 
 def _choose_series(file: Any, opener: _Opener, path: Path) -> tuple[Any, ChannelsFirst]:
-    """Return the series that holds the image, and the image's voxels."""
     pages = _find_split_stack(file.series)
     index = 0 if pages else choose_main_image([_summarise(series) for series in file.series], path)
     series = file.series[index]

@@ -88,7 +88,11 @@ def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
             message = "%s keeps its axes and voxel size in %s, which is missing. Its pages are read as slices."
             log.warning(message, path, files[0].name)
             return None
-        root = fromstring(_read_xml(files[0]))
+        if files[0].suffix.lower() in (".ome", ".xml"):
+            root = fromstring(files[0].read_bytes())
+        else:
+            with tifffile.TiffFile(files[0]) as tiff:
+                root = fromstring(tiff.ome_metadata or "")
     _unlink_local_planes(root, path, uuid)
     images = root.findall("{*}Image[{*}Pixels]")
     stored = [image for image in images if image.find("{*}Pixels/{*}TiffData") is not None]
@@ -105,13 +109,6 @@ def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
     files += sorted({path.parent / link.get("FileName", "") for link in pixels.findall("{*}TiffData/{*}UUID")})
     _require_planes(pixels, [path, *files])
     return OmeImage(tostring(root, "unicode"), pixels, files)
-
-
-def _read_xml(file: Path) -> str | bytes:
-    if file.suffix.lower() in (".ome", ".xml"):
-        return file.read_bytes()
-    with tifffile.TiffFile(file) as tiff:
-        return tiff.ome_metadata or ""
 
 
 def _unlink_local_planes(root: Element, path: Path, uuid: str | None) -> None:
