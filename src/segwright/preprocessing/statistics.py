@@ -13,6 +13,8 @@ from segwright.randomness import generator
 from segwright.volumes.blocks import Blocks, count_chunks
 from segwright.volumes.box import Array, Box, Shape, bounding_box
 
+_BOX_VOXELS = 2**18
+
 
 class ChannelSums(Config):
     """The sums and the range of one channel's clipped values. The sums leave out a masked background."""
@@ -76,7 +78,7 @@ def estimate_normalisation(files: ImageFiles, normalisations: tuple[Normalisatio
     """Return fixed normalisations for the chunks of a volume, estimated from a few of its boxes."""
     if not any(map(is_per_image, normalisations)):
         return normalisations
-    box_shape = Blocks(files.shape, count_chunks(files.shape, 2**18)).counts
+    box_shape = Blocks(files.shape, count_chunks(files.shape, _BOX_VOXELS)).counts
     grid = Blocks(files.shape, box_shape)
     corner = files.read_corner(Box.of(files.shape))
     numbers = generator(0, "statistics").choice(len(grid), min(len(grid), 32), replace=False)

@@ -6,10 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import interpolate
-
-from segwright.volumes.box import Array
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Stream(Protocol):
         """Return that rank's share of the step's batch, on the training device."""
 
 
-def to_device(array: Array, device: torch.device) -> Tensor:
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Return the array as a tensor on the device. A copy to a GPU is only queued, which needs pinned memory."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
