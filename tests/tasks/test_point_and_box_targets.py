@@ -19,7 +19,7 @@ from segwright.reports.patch_sheets import predicted_alpha
 from segwright.sampling.targets import Placement
 from segwright.tasks.count.training import count_error, draw_density, gaussian_kernel
 from segwright.tasks.detect.prediction import find_boxes, reorient_boxes
-from segwright.tasks.detect.targets import draw_box_maps
+from segwright.tasks.detect.training import draw_box_maps
 
 POINTS = np.array([[0.5, 0.5], [9.5, 12.5], [15.5, 4.5]])
 

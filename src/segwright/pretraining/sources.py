@@ -54,9 +54,15 @@ class Source:
         return ids[bisect(ids, key) % len(ids)]
 
     def checksums(self, ids: Sequence[str]) -> dict[str, str | None]:
-        """Return a checksum of each of those samples, or None for one that is missing."""
-        samples = {key: self.samples.get(key) for key in ids}
-        return {key: _checksum(value) if isinstance(value, Path) else value and key for key, value in samples.items()}
+        """Return a checksum of each of those samples, or None for one that is missing. A text's is its id."""
+        checksums: dict[str, str | None] = {}
+        for key in ids:
+            sample = self.samples.get(key)
+            try:
+                checksums[key] = sample_checksum(sample) if isinstance(sample, Path) else sample and key
+            except InputError:
+                checksums[key] = "damaged"
+        return checksums
 
     def digest(self) -> str:
         """Return a digest of all samples: of their ids, and of each file's size and some of its bytes."""
@@ -138,13 +144,6 @@ def _find_masks(files: Mapping[str, Path]) -> dict[str, Path]:
     }
     folders_with_images = {file.parent for key, file in files.items() if key not in masks}
     return {key: file for key, file in masks.items() if file.parent in folders_with_images}
-
-
-def _checksum(path: Path) -> str:
-    try:
-        return sample_checksum(path)
-    except InputError:
-        return "damaged"
 
 
 def _sample_bytes(path: Path) -> bytes:

@@ -74,6 +74,7 @@ class Job:
             raise InputError(f"The fold is '{fold}'. Give a number from 0, all, or cv for each in turn.")
         own = own or UserParts()
         parsed = read_training_config(config, settings, task)
+        enabled = enable_methods([methods] if isinstance(methods, str) else methods)
         devices = find_devices(device)
         return Job(
             data=parse_paths(data),
@@ -82,9 +83,7 @@ class Job:
             each_fold=fold == "cv",
             seed=seed,
             config=parsed,
-            settings=parsed.settings
-            | enable_methods([methods] if isinstance(methods, str) else methods)
-            | own.settings,
+            settings=parsed.settings | enabled | own.settings,
             init=None if init is None else Path(init),
             own=own,
             devices=devices,

@@ -13,10 +13,9 @@ from torch.nn.functional import interpolate
 
 @dataclass(frozen=True)
 class Target:
-    """What an output should be, and how much each voxel counts."""
+    """What an output should be, shaped (samples, channels, ...), and how much each voxel counts."""
 
     values: Tensor
-    """Shape (samples, channels, ...)."""
     weight: Tensor
     """Broadcasts to `values`. Padding and ignored voxels have weight 0."""
     undrawn: Tensor | None = None

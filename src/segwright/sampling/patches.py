@@ -47,8 +47,7 @@ class _Draw:
 class PatchStream:
     """Batches of randomly placed and augmented patches. A batch depends only on the seed, the purpose and the step."""
 
-    examples: Sequence[Example]
-    """The sequence may grow from step to step."""
+    examples: Sequence[Example]  # may grow from step to step
     patch: Shape
     samples: int
     foreground_share: float

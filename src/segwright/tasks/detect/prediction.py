@@ -13,7 +13,7 @@ from segwright.inference.prediction import BlendedScores, OutputSpec, Prediction
 from segwright.inference.task import TablePrediction
 from segwright.metrics.boxes import non_maximum_suppression
 from segwright.planning.plan import DataProfile
-from segwright.tasks.detect.targets import OFFSET_GAIN
+from segwright.tasks.detect.training import OFFSET_GAIN
 from segwright.volumes.box import Array
 
 _MIN_SCORE = 0.01

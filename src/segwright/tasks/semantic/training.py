@@ -59,15 +59,11 @@ class SemanticTraining(Training):
 
     @property
     def outside(self) -> int:
-        return 0 if self._has_hard_targets or self._loss_lacks_weight else super().outside
+        return 0 if self.plan.augmentation.recipe == "nnunet" or self._loss_lacks_weight else super().outside
 
     @cached_property
     def _class_targets(self) -> ClassTargets:
-        return ClassTargets(self.classes, hard=self._has_hard_targets)
-
-    @property
-    def _has_hard_targets(self) -> bool:
-        return self.plan.augmentation.recipe == "nnunet"
+        return ClassTargets(self.classes, hard=self.plan.augmentation.recipe == "nnunet")
 
     @property
     def _loss_lacks_weight(self) -> bool:
