@@ -126,7 +126,7 @@ class Cache:
         plan = self._plan
         files = ImageFiles(paths, len(self._data.channels), self._data.reading)
         if plan.preprocessing == "robust":
-            return plan, measure_image(files.reader(), files.shape, plan.normalisation, crop=plan.crop)
+            return plan, measure_image(files.slab_reader(), files.shape, plan.normalisation, crop=plan.crop)
         return plan.model_copy(update={"normalisation": estimate_normalisation(files, plan.normalisation)}), None
 
     def _path(self, case: Case) -> Path:

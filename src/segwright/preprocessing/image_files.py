@@ -44,12 +44,13 @@ class ImageFiles:
         return self.read(Box.of((1,) * len(box.start), box.start))
 
     def reader(self) -> BoxReader:
-        """Return a function that reads many small boxes quickly.
-
-        It holds a small image whole, and of a format that decodes whole planes, the last box's planes.
-        """
+        """Return a function that reads many small boxes quickly. It holds a small image whole."""
         if self.channels * math.prod(self.shape) <= _MAX_HELD_VALUES:
             return array_reader(self.read(Box.of(self.shape)))
+        return self.slab_reader()
+
+    def slab_reader(self) -> BoxReader:
+        """Return a function that reads boxes, and holds only the last one's planes, if the format decodes planes."""
         first = self._volumes[0]
         plane = math.prod(self.shape[1:])
         if len(self.shape) < 3 or getattr(first.voxels, "grain", 1) not in (plane, first.channels * plane):
