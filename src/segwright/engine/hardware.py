@@ -5,7 +5,8 @@ import logging
 import os
 import platform
 import shutil
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any, Literal, TypeVar
 
@@ -99,6 +100,17 @@ def move_network(network: Network, device: torch.device) -> Network:
 
 def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs) if torch.is_grad_enabled() else inputs
+
+
+@contextmanager
+def share_cores(count: int) -> Iterator[None]:
+    """Divide PyTorch's threads among so many workers."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before // count, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def keep_freed_memory(keep: bool = True) -> None:

@@ -1,8 +1,7 @@
-"""Build a model from one of Segwright's checkpoints, from several models, or by tuning one."""
+"""Build a model from one of Segwright's checkpoints, or as the ensemble of several models."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,16 +11,13 @@ from segwright.engine.hardware import fastest_precision
 from segwright.errors import InputError, format_list
 from segwright.inference.ensemble import Ensemble, WeightLoader
 from segwright.inference.model import Model
-from segwright.inference.options import Options
-from segwright.inference.prediction import BlendedScores, Prediction
-from segwright.inference.preprocessor import LoadedImage, PlanPreprocessor
-from segwright.inference.task import TuningTime, build_task
+from segwright.inference.preprocessor import PlanPreprocessor
+from segwright.inference.task import build_task
 from segwright.networks.custom_architecture import Network
 from segwright.networks.structure import Structure
 from segwright.planning.plan import DataProfile, Plan
-from segwright.storage.checkpoint import Checkpoint, read_checkpoint
+from segwright.storage.checkpoint import Checkpoint
 
-_LabelledImages = Iterable[tuple[str, LoadedImage, Any]]
 _MAX_MEMBERS = 1000
 _SHARED_SETTINGS = {"task", "spacing", "preprocessing", "crop", "target_spacing", "normalisation", "patch"}
 
@@ -113,30 +109,3 @@ def _describe_windows(model: Model) -> object:
     settings = plan.model_dump(include={*_SHARED_SETTINGS, *model.task.output_settings})
     unit = "mm" if data.unit == "mm" else data.assumed_spacing
     return settings, plan.network_settings(), plan.augmentation.mirror_axes, unit, data.reading
-
-
-def tune_model(
-    model: Model, checkpoint: Path, cases: _LabelledImages, total: int, deadline: float, time: TuningTime
-) -> tuple[Model, dict[str, Prediction]]:
-    """Return the tuned model and the predictions that tuning has made, and update the model's checkpoint.
-
-    `cases` yields names, images and labels. A task with nothing to tune reads none. See `TaskPrediction.tune`.
-    """
-    settings, predictions = model.task.tune(_predict_scores(model, cases), total, deadline, time)
-    if not settings:
-        return model, predictions
-    stored = read_checkpoint(checkpoint)
-    Checkpoint({**stored.record, **settings}, stored.tensors).write(checkpoint)
-    task = replace(model.task, tuned={**model.task.tuned, **settings})
-    return replace(model, task=task, postprocessing=task.postprocessing()), predictions
-
-
-def _predict_scores(model: Model, cases: _LabelledImages) -> Iterator[tuple[str, BlendedScores, Any]]:
-    options = Options()
-    for name, image, label in cases:
-        try:
-            values, inverse = model.preprocessor.preprocess(image)
-        except InputError:  # it is reported when the case is scored
-            continue
-        slabs = model.predict_slabs(values, inverse.resize.new, options)
-        yield name, BlendedScores(slabs, inverse, image.volume, options), label

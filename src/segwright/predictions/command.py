@@ -11,17 +11,17 @@ from threading import Event
 import numpy as np
 
 from segwright.data.layouts.inputs import expand_inputs
-from segwright.engine.hardware import describe_device, keep_freed_memory
+from segwright.engine.hardware import describe_device, keep_freed_memory, share_cores
 from segwright.errors import Faults, InputError, format_list
 from segwright.inference.blocks.job import BlockJob
-from segwright.inference.blocks.workers import assign_models, share_cores
 from segwright.inference.memory import plan_memory
 from segwright.inference.model import Model
 from segwright.inference.prediction import Prediction
 from segwright.inference.preprocessor import LoadedImage
 from segwright.planning.distribution.image_warnings import pool_warnings
+from segwright.predictions.block_planning import needs_blocks
 from segwright.predictions.destinations import Destination, require_distinct
-from segwright.predictions.in_blocks import needs_blocks, predict_in_blocks
+from segwright.predictions.in_blocks import predict_in_blocks
 from segwright.predictions.overwriting import OutputFolder, find_corrected_cases, overwrite_error
 from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.request import Request
@@ -166,7 +166,7 @@ class Workload:
         """This thread is the first worker."""
         faults = self._request.faults
         count = self._options.budget.workers
-        first, *others = assign_models(self._request.models, count)
+        first, *others = self._request.assign_models(count)
         with share_cores(count if first.device.type == "cpu" else 1), ThreadPoolExecutor(count) as pool:
             shares = [self._predict_share(model, self.whole[number::count]) for number, model in enumerate(others, 1)]
             futures = [pool.submit(faults.extend, share) for share in shares]

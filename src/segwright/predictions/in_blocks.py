@@ -1,71 +1,34 @@
-"""Decide which volumes are predicted block by block, size their blocks by the memory, and run their jobs."""
+"""Run a volume's prediction in blocks, on threads of this process or on the workers of a Dask scheduler."""
 
 import logging
-import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from queue import SimpleQueue
 
-import numpy as np
-import psutil
-
-from segwright.engine.hardware import keep_freed_memory
-from segwright.errors import InputError, format_shape
-from segwright.inference import memory
-from segwright.inference.blocks.job import BlockJob, Layout
+from segwright.engine.hardware import share_cores
+from segwright.errors import InputError, format_shape, require_extra
+from segwright.inference.blocks.job import BlockJob, job_model_digest
 from segwright.inference.blocks.steps import Stage, Steps
-from segwright.inference.blocks.workers import assign_models, connect_cluster, start_threads
 from segwright.inference.model import Model
-from segwright.inference.options import Options
 from segwright.inference.preprocessor import PlanPreprocessor
-from segwright.inference.task import TaskPrediction
+from segwright.predictions.block_planning import plan_workers
 from segwright.predictions.destinations import Destination
 from segwright.predictions.request import Request
 from segwright.predictions.tables import write_rows
 from segwright.reports.progress import track_count
 from segwright.storage.atomic import NO_ROOM
-from segwright.volumes.blocks import Blocks
-from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats import is_read_by_box
-from segwright.volumes.formats.axes import CHUNK_SIDE
+from segwright.volumes.box import Shape
 from segwright.volumes.formats.names import format_name
-from segwright.volumes.reading import read
 
-_SMALL_VOXELS = 2**21  # a single file with no more is simply held
-_CHUNKED_FORMATS = ("ome_zarr", "n5", "tiles")
-_SHARE_OF_FREE_MEMORY = 0.8
-_ROOM_TO_KEEP_FREED = 2.5  # freed memory that is kept is not always reused
-_REMOTE_WORKER_BYTES = 4e9
-_MAX_WINDOWS_ACROSS = 6
-_MIN_WINDOWS_ACROSS = 2
-_BLOCK_VOXELS = {"cpu": 2**24, "cuda": 2**28}  # a minute of work, or so
-_BLOCKS_PER_WORKER = 2
-_PIECE_VOXELS = 2**21
-_MAX_PIECES = 2**20  # each is a file
-_MAX_CHUNKS = 2**23  # so is each of these
-_HALO = 24  # of the network's finest voxels
-_CHUNKS_IN_FLIGHT = 12
-_COPIES = 3  # of the input: as read, cleaned and joined
-_STORAGE_LIBRARY_BYTES = 60e6
+_StepsBuilder = Callable[[Model], Steps]
+_Submit = Callable[..., Future[None]]
+_MAX_SUBMITTED_TO_DASK = 4000  # enough to keep a large cluster busy, and to make an adaptive one grow
+_SECONDS_TO_CONNECT = 20
+_worker_state = threading.local()
 log = logging.getLogger(__name__)
-
-
-def needs_blocks(request: Request, paths: Sequence[Path], destination: Destination) -> bool:
-    """Return whether a case goes in blocks: if that is asked for, or it would not fit. Refuse an impossible demand."""
-    is_demanded = request.scheduler or request.options.settings.block or destination.unfinished.exists()
-    try:
-        _check_blocks(request, paths)
-    except InputError:
-        if is_demanded:
-            raise
-        return False
-    is_large = format_name(paths[0]) in _CHUNKED_FORMATS or math.prod(read(paths[0]).shape) > _SMALL_VOXELS
-    if is_demanded or (is_large and (request.memory or request.workers)):
-        return True
-    try:
-        return memory.estimate_memory(request.model, paths, request.options).least > _usable_memory()
-    except InputError:  # past the limit for an image that is held whole
-        return is_large
 
 
 def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: Destination) -> None:
@@ -75,7 +38,7 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
         return
     origin = request.origin(case)
     job.discard_other_job()
-    layout, count = _plan_workers(request, job)
+    layout, count = plan_workers(request, job)
     has_pyramid = format_name(destination.mask) == "ome_zarr"
     build_steps = partial(request.model.task.block_steps or Steps, job, layout, has_pyramid)
     steps = build_steps(request.model)
@@ -83,20 +46,18 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
     request.model.preprocessor.check_image(steps.header, steps.files.reader(), steps.path)
 
     scheduler = request.scheduler
-    if scheduler and request.load_on_worker:
-        pool = connect_cluster(job, build_steps, request.load_on_worker, scheduler)
-    else:
-        pool = start_threads(job, build_steps, assign_models(request.models, count))
+    pool = _connect_cluster(request, job, build_steps) if scheduler else _start_threads(request, count, build_steps)
+    max_submitted = _MAX_SUBMITTED_TO_DASK if scheduler else 2 * count
     name = job.images[0].name
     blocks = f"{len(layout.blocks):,} block(s) of {format_shape(layout.block)}"
     where = f"the workers of {scheduler}" if scheduler else f"{count} worker(s)"
     log.info("%s: %s voxels, in %s, on %s.", name, format_shape(layout.shape), blocks, where)
 
     def run_stage(stage: Stage) -> None:
-        track_count(run_steps(stage), f"{name}, {stage.title}", len(stage.grid or ()))
+        track_count(_run_stage(job, stage, submit, max_submitted), f"{name}, {stage.title}", len(stage.grid or ()))
 
     try:
-        with pool as run_steps, job.lock():
+        with pool as submit, job.lock():
             finished = job.count_finished_blocks(layout)
             if finished:
                 log.info("Resuming: %s block(s) are finished.", f"{finished:,}")
@@ -119,138 +80,70 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
         ) from error
 
 
-def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
-    model = request.model
-    task = model.task
-    options = request.options
-    preprocessor = model.preprocessor
-    if not task.block_steps and type(task).decode is not TaskPrediction.decode:
-        raise InputError(f"Results of the task {task.name} are read from whole images, and cannot go with blocks.")
-    if model.submodels or not isinstance(preprocessor, PlanPreprocessor) or preprocessor.plan.preprocessing == "nnunet":
-        raise InputError("Blocks need a model of Segwright's own preprocessing, or an ensemble with one plan.")
-    shape = read(paths[0]).shape if all(map(is_read_by_box, paths)) else ()
-    if len(shape) != len(preprocessor.spacing) or 1 in shape:
-        raise InputError(
-            f"{paths[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles are read in blocks, "
-            "and only with the model's number of axes. Convert it."
-        )
-    for what, is_asked in (
-        ("--uncertainty", options.uncertainty),
-        ("--confidence", options.confidence),
-        ("--overlays", request.draw_overlay),
-        ("output_scale", set(options.settings.output_scale or ()) - {1}),
-        ("Keeping the largest part, which --no-postprocessing turns off,", model.postprocessing),
-    ):
-        if is_asked:
-            raise InputError(f"{what} needs the whole volume, and cannot go with blocks. Leave it out.")
+@contextmanager
+def _start_threads(request: Request, count: int, build_steps: _StepsBuilder) -> Iterator[_Submit]:
+    idle: SimpleQueue[Steps] = SimpleQueue()
+    for model in request.assign_models(count):
+        idle.put(build_steps(model))
+
+    def run_step(stage: Stage, index: Shape) -> None:
+        steps = idle.get()
+        try:
+            steps.run(stage, index)
+        finally:
+            idle.put(steps)
+
+    with share_cores(count), ThreadPoolExecutor(count) as pool:
+        yield lambda *step: pool.submit(run_step, *step)
 
 
-def _plan_workers(request: Request, job: BlockJob) -> tuple[Layout, int]:
-    """Return the layout, and as many of the workers as the memory holds."""
-    sizer = BlockSizer(request.model, job.images, job.options)
-    shared = psutil.Process().memory_info().rss + sizer.shared_bytes
-    if request.scheduler:
-        wanted = 1
-        limit = request.memory or _REMOTE_WORKER_BYTES
-    else:
-        wanted = request.workers or len(request.models)
-        limit = request.memory or shared + _usable_memory()
-    for count in range(wanted, 0, -1):
-        room = (limit - shared) / count
-        layout = job.earlier_layout() or sizer.choose_layout(2 if request.scheduler else count, room)
-        needed = count * max(sizer.block_bytes(layout), sizer.piece_bytes(layout))
-        if shared + needed <= limit:
-            if count < wanted:
-                log.warning("The memory holds only %d of the %d workers.", count, wanted)
-            keep_freed_memory(shared + _ROOM_TO_KEEP_FREED * needed <= limit)
-            return layout, count
-    raise memory.memory_limit_error(limit, shared + needed, job.images[0])
+@contextmanager
+def _connect_cluster(request: Request, job: BlockJob, build_steps: _StepsBuilder) -> Iterator[_Submit]:
+    """Connect to a Dask scheduler, which gives a lost worker's steps to another."""
+    address = request.scheduler
+    require_extra("dask", "--scheduler", "distributed")
+    from distributed import Client, KilledWorker
+
+    try:
+        client = Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--scheduler {address}: no Dask scheduler answers there ({error}). Check it.") from error
+    with client:
+        if not client.nthreads():
+            log.warning("The scheduler at %s has no workers yet. The blocks wait for some.", address)
+        executor = client.get_executor(pure=False)
+        try:
+            yield partial(executor.submit, _run_remote_step, job, build_steps, request.load_on_worker)
+        except KilledWorker as error:
+            message = "Several workers died on one block, most likely for lack of memory. Give each thread more."
+            raise OSError(message) from error
 
 
-def _usable_memory() -> float:
-    return _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+def _run_stage(job: BlockJob, stage: Stage, submit: _Submit, max_submitted: int) -> Iterator[int]:
+    """Take the stage's steps that are not done, and yield how many are. The first that fails ends the stage."""
+    assert stage.grid
+    running: set[Future[None]] = set()
+    try:
+        for started, index in enumerate(stage.grid, 1):
+            if not job.store.step(stage.key, index).exists():
+                running.add(submit(stage, index))
+            while running and (len(running) == max_submitted or started == len(stage.grid)):
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    running.remove(future)
+                    future.result()
+                yield started - len(running)
+    finally:
+        wait([future for future in running if not future.cancel()])
 
 
-class BlockSizer:
-    """Sizes the blocks of one volume for one model, from the volume's headers."""
-
-    def __init__(self, model: Model, images: Sequence[Path], options: Options) -> None:
-        self._model = model
-        self._options = options
-        self._files = [read(path) for path in images]
-        self._shape = self._files[0].shape
-        grids = model.preprocessor.grids(self._files[0], images[0])
-        self._resized = grids.network_shape(self._shape, images[0], math.inf)
-        self._scale = np.divide(self._shape, self._resized)
-        self._window = model.sliding_window(self._resized, options).window * self._scale
-        weights = memory.weight_bytes(model) * (len(model.ensemble.weights) + 1.5)
-        grain = max(getattr(file.voxels, "grain", 1) * file.voxels.dtype.itemsize for file in self._files)
-        self._fixed_bytes = weights + grain * (_CHUNKS_IN_FLIGHT if grain < 2**24 else 3)
-        self._input_bytes_per_voxel = _COPIES * sum(file.channels * file.voxels.dtype.itemsize for file in self._files)
-        self._decoding = model.task.decoding_memory(1, 1, options)
-        libraries = _STORAGE_LIBRARY_BYTES + (memory.DECODER_LIBRARY_BYTES if self._decoding.peak else 0)
-        self.shared_bytes = memory.library_bytes(model) + libraries
-        """What a process needs once, beyond what it holds already."""
-
-    def choose_layout(self, workers: int, room: float) -> Layout:
-        """Return the largest layout that lets each worker keep within `room` bytes, or failing that the smallest."""
-        shape = self._shape
-        dims = len(shape)
-        given = self._options.settings.per_axis("block", dims)
-        side = CHUNK_SIDE[dims]
-        while math.prod(Blocks(shape, (side,) * dims).counts) > _MAX_CHUNKS:
-            side *= 2
-        chunk = tuple(map(min, shape, given or shape, (side,) * dims))
-        spacing = np.array(self._model.preprocessor.spacing)
-        halo = np.ceil(self._options.settings.halo or np.maximum(_HALO * spacing.min() / spacing, 2) * self._scale)
-        halo = tuple(np.broadcast_to(halo, dims).astype(int).tolist())
-        if given:
-            sides = tuple((np.ceil(np.divide(given, chunk)).astype(int) * chunk).tolist())
-            return Layout(shape=shape, chunk=chunk, block=sides, piece=sides, halo=halo)
-
-        block = np.minimum(_MAX_WINDOWS_ACROSS * self._window, shape)
-        piece = np.array(shape, float)
-
-        def layout() -> Layout:
-            even_block = _even_out(shape, block, chunk)
-            return Layout(shape=shape, chunk=chunk, block=even_block, piece=_even_out(shape, piece, chunk), halo=halo)
-
-        while np.prod(piece) > max(_PIECE_VOXELS, math.prod(shape) / _MAX_PIECES):
-            piece[np.argmax(piece / np.maximum(halo, 1))] *= 0.98
-        max_voxels = _BLOCK_VOXELS[self._model.device.type]
-        while np.prod(block) > max_voxels or len(layout().blocks) < _BLOCKS_PER_WORKER * workers:
-            if (block / self._window).max() <= _MIN_WINDOWS_ACROSS:
-                break
-            block[np.argmax(block / self._window)] *= 0.95
-        while self.block_bytes(layout()) > room and (block[1:] > chunk[1:]).any():
-            block[1:] *= 0.9
-        while self.piece_bytes(layout()) > room and (piece > chunk).any():
-            piece[np.argmax(piece / chunk)] *= 0.9
-        return layout()
-
-    def block_bytes(self, layout: Layout) -> float:
-        model = self._model
-        region = Box.of(tuple(np.minimum(np.ceil(layout.block / self._scale) + 4, self._resized).astype(int).tolist()))
-        sliding_window = model.sliding_window(self._resized, self._options, region)
-        sums = sliding_window.sum_bytes + 4 * memory.SLABS_HELD * math.prod(sliding_window.slab_shape)
-        input_layer = np.minimum([2 * self._window[0], *(layout.block + 2 * self._window)[1:]], self._shape)
-        per_voxel = 4 + self._decoding.held
-        per_voxel += model.task.outputs.channels * (model.labels.overlap + 4 * self._options.probabilities)
-        output_layer = 2 * per_voxel * layout.chunk[0] * math.prod(layout.block[1:])
-        window = 12 * np.prod(self._window) * model.preprocessor.channels
-        inputs = self._input_bytes_per_voxel * float(np.prod(input_layer))
-        return self._fixed_bytes + memory.batch_bytes(model, sliding_window) + sums + output_layer + inputs + window
-
-    def piece_bytes(self, layout: Layout) -> float:
-        measuring = self._input_bytes_per_voxel * math.prod(layout.piece)
-        shrinking = 10 * 4 ** len(layout.chunk) * math.prod(layout.chunk) / 4
-        with_halo = int(np.prod(np.minimum(np.add(layout.piece, np.multiply(layout.halo, 2)), self._shape)))
-        decoding = self._model.task.decoding_memory(with_halo, with_halo, self._options).peak
-        return self._fixed_bytes + max(measuring, shrinking, decoding)
-
-
-def _even_out(shape: Shape, sides: Array, chunk: Shape) -> Shape:
-    """Return the sides in whole chunks, and no longer than it takes to cover the shape with as many blocks."""
-    chunks = Blocks(shape, chunk).counts
-    counts = Blocks(chunks, tuple(np.maximum(np.rint(sides / chunk + 0.2), 1).astype(int).tolist())).counts
-    return tuple(n * side for n, side in zip(Blocks(chunks, counts).counts, chunk, strict=True))
+def _run_remote_step(
+    job: BlockJob, build: _StepsBuilder, load: Callable[[], Model], stage: Stage, index: Shape
+) -> None:
+    if not job.store.record.exists():
+        raise InputError(f"{job.store.folder}: a worker cannot see it. All must share one file system, at one path.")
+    if getattr(_worker_state, "digest", None) != job.digests["model"]:
+        _worker_state.model = load()
+        _worker_state.digest = job_model_digest(_worker_state.model)
+    if _worker_state.digest != job.digests["model"]:
+        raise InputError("The model's files have changed since this command began, so a worker read another model.")
+    build(_worker_state.model).run(stage, index)

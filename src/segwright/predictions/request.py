@@ -91,6 +91,11 @@ class Request:
                 raise InputError(f"Two inputs are the case '{case}'. Predict them into two folders.")
         return dict(found)
 
+    def assign_models(self, count: int) -> list[Model]:
+        """Return a model for each of so many threads: the devices' own, and then copies of them in turn."""
+        models = self.models
+        return [models[n] if n < len(models) else models[n % len(models)].clone() for n in range(count)]
+
     def select(self, start: int, step: int) -> list[str]:
         """Return the cases from `start` on, `step` apart. A negative step takes the same cases, backwards."""
         total = len(self.cases)

@@ -147,7 +147,5 @@ def _read_index(folder: Path) -> dict[str, TableEntry]:
 
 
 def _write_index(folder: Path, index: Mapping[str, TableEntry]) -> None:
-    tables = {
-        name: entry.model_dump(exclude=None if entry.checksums else {"checksums"}) for name, entry in index.items()
-    }
+    tables = {name: each.model_dump(exclude=None if each.checksums else {"checksums"}) for name, each in index.items()}
     write_text(folder / INDEX_NAME, json.dumps({"format": _INDEX_FORMAT, "tables": tables}, indent=1) + "\n")

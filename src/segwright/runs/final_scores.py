@@ -16,11 +16,10 @@ from segwright.errors import InputError, format_list
 from segwright.evaluation.caveats import add_caveats
 from segwright.evaluation.evaluator import Pair, ScoringRules, find_evaluator
 from segwright.evaluation.output import write_cases
-from segwright.inference.building import tune_model
 from segwright.inference.checkpoints import checkpoint_path
 from segwright.inference.model import Model
 from segwright.inference.options import Options
-from segwright.inference.prediction import Prediction
+from segwright.inference.prediction import BlendedScores, Prediction
 from segwright.inference.preprocessor import LoadedImage
 from segwright.inference.task import build_task
 from segwright.metrics.scores import Scores
@@ -33,6 +32,7 @@ from segwright.runs.run_folder import Run, RunFolder
 from segwright.runs.scoring_time import Scoring
 from segwright.runs.validation_facts import pooled_facts, validation_facts
 from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.storage.origins import Origin
 from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
@@ -94,10 +94,10 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
     validation = ValidationCases(run)
     order = _scoring_order(run.split.validation)
     scoring = scoring.restart()
-    final = checkpoint_path(run.folder.root, "final")
-    model, predicted = tune_model(
-        model, final, _read_each(validation, order), len(order), scoring.deadline, scoring.tuning
-    )
+    tuning_cases = _predict_scores(model, validation, order)
+    tuned, predicted = model.task.tune(tuning_cases, len(order), scoring.deadline, scoring.tuning)
+    if tuned:
+        model = _save_tuning(run, model, tuned)
     tuned_on = set(predicted)
     facts: Scores = {"split": run.split.how, "tta": Options().tta, **model.task.describe_tuning(len(predicted))}
     clear_validation(run.folder.masks)
@@ -172,8 +172,21 @@ def _scoring_order(cases: Sequence[Case]) -> list[str]:
     return sorted(positions, key=positions.__getitem__)
 
 
-def _read_each(validation: ValidationCases, names: Sequence[str]) -> Iterator[tuple[str, LoadedImage, Any]]:
+def _predict_scores(
+    model: Model, validation: ValidationCases, names: Sequence[str]
+) -> Iterator[tuple[str, BlendedScores, Any]]:
     for name in names:
         with suppress(InputError):  # it is reported when the case is scored
             image, truth = validation.read(name)
-            yield name, LoadedImage(image, validation.cases[name].images[0]), truth
+            values, inverse = model.preprocessor.preprocess(LoadedImage(image, validation.cases[name].images[0]))
+            slabs = model.predict_slabs(values, inverse.resize.new, Options())
+            yield name, BlendedScores(slabs, inverse, image, Options()), truth
+
+
+def _save_tuning(run: Run, model: Model, tuned: dict[str, Any]) -> Model:
+    """Add what was tuned to the final checkpoint, and return the model with it."""
+    path = checkpoint_path(run.folder.root, "final")
+    stored = read_checkpoint(path)
+    Checkpoint({**stored.record, **tuned}, stored.tensors).write(path)
+    task = replace(model.task, tuned={**model.task.tuned, **tuned})
+    return replace(model, task=task, postprocessing=task.postprocessing())
