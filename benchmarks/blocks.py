@@ -36,7 +36,7 @@ def measure(data: Path, work: Path, memory: str) -> bool:
     print(f"{data.name}: whole {whole}; in blocks {one}; ten times the voxels {ten}")
     ours, theirs = (segwright.read(work / out / "one.zarr").array for out in ("blocks", "whole"))
     if (work / "whole" / "objects").exists():
-        score = 1 - Contingency.from_masks(theirs.astype(np.int64), ours).adapted_rand_error()
+        score = 1 - Contingency(theirs.astype(np.int64), ours).adapted_rand_error()
         agrees = verdict(f"Rand F-score {score:.4f}, of 0.98", score >= 0.98)
     else:
         agrees = verdict(

@@ -23,7 +23,7 @@ from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report
 from segwright.inference.building import build_model
 from segwright.methods.base import Setup
-from segwright.metrics.scores import score_case, summarise
+from segwright.metrics.scores import ScoringRules, score_case, summarise
 from segwright.networks.architecture import round_up_shape
 from segwright.networks.unet import unet_cost
 from segwright.planning.cache import Cache
@@ -116,7 +116,7 @@ def trial(folder: Path, work: Path, idea: str, seed: int) -> dict[str, float]:
         model, cases = build_model(Checkpoint(record, {f"model/{k}": v for k, v in weights.items()}), job.device), {}
         for case in prepared.source.split.validation:
             image, truth = source.reader.read(case)
-            cases[case.name] = score_case(model.predict(image), truth, data.labels.structures, surfaces=False)
+            cases[case.name] = score_case(model.predict(image), truth, ScoringRules(data.labels.structures))
         return summarise(cases)["mean"]["dice"]
 
     return {idea: dice(loop.model.state_dict())} | ({"averaged": dice(average.weights)} if idea == "default" else {})

@@ -52,7 +52,7 @@ def raw_watershed(unseen: Path) -> tuple[float, float]:
         smooth = gaussian_filter(image.astype(float), sigma).round().astype(np.uint8)
         for height in (5, 10, 20, 30):
             ids = watershed(255 - smooth, label(h_maxima(smooth, height)))
-            tables.append(Contingency.from_masks(truth.astype(np.int64), ids))
+            tables.append(Contingency(truth.astype(np.int64), ids))
     return min(t.adapted_rand_error() for t in tables), min(sum(t.variation_of_information()) for t in tables)
 
 

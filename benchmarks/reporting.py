@@ -16,7 +16,6 @@ from measuring import parser, verdict, workplace
 import segwright
 from segwright.evaluation.mask_evaluator import MaskEvaluator
 from segwright.reports import history, patch_pictures, progress
-from segwright.reports import tensorboard_writer as board
 from segwright.runs import final_scores, images
 from segwright.training import diagnosis
 
@@ -44,7 +43,7 @@ def cost(data: Path, run: Path, seconds: int) -> bool:
     spent["TensorBoard"] = time.perf_counter() - began
     timed(RecordWriter, "write", "TensorBoard")
     for plugin in (
-        board.TensorBoard,
+        history.TensorBoard,
         history.History,
         patch_pictures.Pictures,
         progress.ProgressBar,

@@ -23,7 +23,7 @@ from segwright.methods import gradient_monitor, mixing, monitoring
 from segwright.planning.observers import PicturesConfig
 from segwright.planning.settings import setting_fields, validate_settings
 from segwright.reports.drawing import save_picture
-from segwright.reports.patch_sheets import Sample, Sheets
+from segwright.reports.patch_pictures import Sheets
 from segwright.sampling.batch import Batch, Target
 from segwright.volumes.box import Array
 
@@ -148,11 +148,8 @@ class Pictures(_BatchCallback):
             truth = torch.cat([truth == index for index in range(scores.shape[1])], 1).float()
         labels = build_scheme(range(scores.shape[1]), Description())
         one_hot = Batch(plain.inputs, {"classes": Target(truth, torch.ones_like(truth[:, :1]))})
-        samples = [
-            Sample.from_batch(one_hot.rows([n]), scores[[n]], labels.structure_outputs(), [1] * (x.ndim - 2), None)
-            for n in range(count)
-        ]
         sheets = Sheets(self._config, labels)
+        samples = [sheets.slice_patch(one_hot.rows([n]), scores[[n]], [1] * (x.ndim - 2), None) for n in range(count)]
         for kind in self._config.kinds:
             save_picture(self._folder / f"{kind}-{self._step:06d}.png", sheets.draw(kind, samples))
 

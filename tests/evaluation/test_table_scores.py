@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from segwright.data.annotations import BoundingBoxes
-from segwright.evaluation.evaluator import ScoringRules, find_evaluator
+from segwright.evaluation.evaluator import find_evaluator
 from segwright.evaluation.table_evaluator import number_classes
 from segwright.metrics.boxes import find_overlaps, non_maximum_suppression
+from segwright.metrics.scores import ScoringRules
 from segwright.tasks.count.evaluation import Count
 
 

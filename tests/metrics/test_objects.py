@@ -10,7 +10,7 @@ from segwright.tasks.instances.evaluation import score_objects
 
 
 def table(truth, predicted):
-    return Contingency.from_masks(np.array(truth), np.array(predicted))
+    return Contingency(np.array(truth), np.array(predicted))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_against_scikit_image(seed):
     """It counts pairs of different voxels, which tends to our sums of squares as the objects grow."""
     rng = np.random.default_rng(seed)
     truth, predicted = (rng.integers(low, 6, (12, 12)).repeat(30, 0).repeat(30, 1) for low in (0, 1))
-    found = Contingency.from_masks(truth * 2**40, predicted)
+    found = Contingency(truth * 2**40, predicted)
     assert found.adapted_rand_error() == pytest.approx(metrics.adapted_rand_error(truth, predicted)[0], abs=2e-4)
     theirs = metrics.variation_of_information(truth[truth > 0], predicted[truth > 0])
     assert found.variation_of_information() == pytest.approx(tuple(theirs))

@@ -6,14 +6,14 @@ from scipy.ndimage import gaussian_filter
 
 from segwright import Volume
 from segwright.data.labels.scheme import Structure
-from segwright.metrics.scores import score_case, summarise
+from segwright.metrics.scores import ScoringRules, score_case, summarise
 
 ONE = [Structure(name="a", values=(1,))]
 
 
 def score(predicted, truth, spacing=None, **options):
     masks = (Volume.from_spacing(np.asarray(mask, np.uint8)[None], spacing) for mask in (predicted, truth))
-    return score_case(*masks, ONE, **options)
+    return score_case(*masks, ScoringRules(ONE, surfaces=True, **options))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -17,10 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import segwright
 from segwright.engine.frequency import Frequency
 from segwright.metrics.intervals import bootstrap
-from segwright.reports.drawing import cut_out, to_bytes
-from segwright.reports.palette import COLOURS, ERRORS, rgb
+from segwright.reports.drawing import COLOURS, ERRORS, cut_out, rgb, to_bytes
+from segwright.reports.overlays import errors
 from segwright.reports.planes import planes
-from segwright.reports.views import errors
 from segwright.runs import saving
 from segwright.storage.checkpoint import read_checkpoint
 

@@ -22,9 +22,9 @@ from segwright.data.labels.scheme import Structure
 from segwright.evaluation.evaluator import Evaluation, Pair
 from segwright.evaluation.output import add_scores
 from segwright.reports import page
-from segwright.reports.curves import outlook
-from segwright.reports.palette import Legend
-from segwright.reports.views import views
+from segwright.reports.drawing import Legend
+from segwright.reports.overlays import draw_views
+from segwright.reports.training_sections import outlook
 from segwright.runs import saving
 from segwright.storage.checkpoint import read_checkpoint
 
@@ -174,9 +174,11 @@ def test_the_page_for_1000_noisy_cases_of_100_classes_is_small(masks, toy_data, 
     )
     scores["cases"] = {f"patient {n}": case for n in range(1000)}
     volumes = [segwright.Volume.from_spacing(rng.integers(0, top, (1, 120, 120, 120), np.uint8)) for top in (255, 9, 9)]
-    legend = Legend.for_classes([Structure(name=name, values=(n + 1,)) for n, name in enumerate(names)])
+    legend = Legend([Structure(name=name, values=(n + 1,)) for n, name in enumerate(names)])
     evaluation = Evaluation(scores, legend, lambda _: Pair(*volumes[::-1]))
-    page.write_page(tmp_path / "r.html", add_scores(page.Page(title="", summary=[], facts={}), evaluation))
+    report = page.Page(title="", summary=[], facts={})
+    add_scores(report, evaluation)
+    page.write_page(tmp_path / "r.html", report)
     assert 3e6 < (tmp_path / "r.html").stat().st_size < 10e6
 
 
@@ -266,7 +268,7 @@ def test_the_layers_show_each_speck_on_its_own_side():
     truth, predicted = np.zeros((2, 1, 2080, 2080), np.uint8)
     truth[0, 13:1000:100, 13] = predicted[0, 1013::100, 2001] = 1
     masks = map(segwright.Volume.from_spacing, (truth, predicted))
-    ((_, *layers),) = views(None, *masks, Legend.for_classes([Structure(name="a", values=(1,))]))[0].frames
+    ((_, *layers),) = draw_views(None, *masks, Legend([Structure(name="a", values=(1,))]))[0].frames
     true, ours, wrong = map(decoded, layers)
     assert (true[:, 3].sum(), true.sum(), ours[:, 500].sum(), ours.sum()) == (10, 10, 11, 11)
     np.testing.assert_array_equal(wrong, true + 2 * ours)
@@ -278,7 +280,7 @@ def test_a_volume_opens_at_its_errors_by_the_files_own_numbers():
     predicted = truth % 9
     predicted[..., 101] = 0
     masks = (segwright.Volume(mask, np.diag([-1, -1, -1, 1])) for mask in (truth, predicted))
-    axial = views(None, *masks, Legend.for_classes([Structure(name="a", values=(1,))], ignore=9))[0]
+    axial = draw_views(None, *masks, Legend([Structure(name="a", values=(1,))], ignore=9))[0]
     assert (axial.slices[axial.start], axial.slices[0], axial.slices[-1]) == (102, 1, 150)
 
 

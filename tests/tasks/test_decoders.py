@@ -50,7 +50,7 @@ def test_true_affinities_give_the_connected_objects(seed, name):
     pieces = label_components(np.random.default_rng(seed).integers(0, 4, (4, 6, 7)), corners=False)
     pieces *= np.bincount(pieces.ravel())[pieces] > 1
     ids = decoding(true_maps(pieces, "affinity"), "affinity").decode(Decoder(name=name, **NO_LIMITS))
-    assert Contingency.from_masks(pieces, ids).accuracy(1) == 1
+    assert Contingency(pieces, ids).accuracy(1) == 1
 
 
 @pytest.mark.parametrize("name", ["agglomeration", "mutex"])
@@ -59,7 +59,7 @@ def test_neurons_are_decoded_from_near_and_far_affinities(name):
     maps = decoding(true_maps(truth, "affinity", offsets=offsets), "affinity", offsets=offsets)
     ids = maps.decode(Decoder(name=name, foreground=0, marker=0.9, small="join"))
     assert ids.all()
-    assert Contingency.from_masks(truth, ids).adapted_rand_error() < 0.05
+    assert Contingency(truth, ids).adapted_rand_error() < 0.05
 
 
 def test_200_synapses_give_400_ids():

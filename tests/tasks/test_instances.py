@@ -95,7 +95,7 @@ def test_padding_blending_and_transforms_keep_the_objects(cell_run):
     model, image = segwright.load(cell_run), cell_run.parent / "data" / "images" / "case0.png"
     plain = model.predict(image).array.astype(np.int32)
     other = model.predict(image, tta=8, settings={"pad": [1, 2, 3, 0], "blending": "bump", "stride": 8}).array
-    assert Contingency.from_masks(plain, other).accuracy(0.75) > 0.75
+    assert Contingency(plain, other).accuracy(0.75) > 0.75
     assert model.predict(image, settings={"decoder.least_size": 10**6}).array.max() == 0
 
 
@@ -167,7 +167,7 @@ def test_synapses_keep_their_sides(tmp_path):
     )
     in_blocks = segwright.read(path).array[0]
     assert (in_blocks % 2 == whole % 2).mean() > 0.999
-    assert Contingency.from_masks(whole.astype(np.int32), in_blocks).adapted_rand_error() < 0.02
+    assert Contingency(whole.astype(np.int32), in_blocks).adapted_rand_error() < 0.02
 
 
 def test_a_mask_that_outgrows_png_is_returned_and_replaces_the_old_one(cell_run, tmp_path, monkeypatch):

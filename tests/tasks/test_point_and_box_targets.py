@@ -15,7 +15,7 @@ from segwright.engine.protocols import Phase
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term
 from segwright.inference.prediction import Transform
-from segwright.reports.patch_sheets import predicted_alpha
+from segwright.reports.patch_pictures import predicted_alpha
 from segwright.sampling.targets import Placement
 from segwright.tasks.count.training import count_error, draw_density, gaussian_kernel
 from segwright.tasks.detect.prediction import find_boxes, reorient_boxes

@@ -40,7 +40,7 @@ def test_ids_are_joined_as_the_whole_would_have_them(tmp_path, seed, side):
     for index, ids in parts.items():
         table = dict(zip(*tree.final_numbers(index), strict=True)) | {0: 0}
         joined[tree.pieces.box(index).slices] = np.vectorize(table.get)(ids)
-    assert Contingency.from_masks(label_components(mask, corners=False), joined).accuracy(1) == 1
+    assert Contingency(label_components(mask, corners=False), joined).accuracy(1) == 1
     assert joined.max() == total
     np.testing.assert_array_equal(np.concatenate(list(tree.read_moments())), compute_moments(joined)[1:])
 
@@ -54,4 +54,4 @@ def test_agglomerating_a_part_first_changes_nothing(seed):
     groups, _ = agglomerate_subgraph(edges[edges[:, 1] < 60], np.arange(100) >= 50, 120)
     later = agglomerate(groups.max() + 1, pool_edges(edges, groups), 120)[groups]
     assert groups.max() < 95
-    assert Contingency.from_masks(agglomerate(100, edges, 120).astype(int) + 1, later + 1).accuracy(1) == 1
+    assert Contingency(agglomerate(100, edges, 120).astype(int) + 1, later + 1).accuracy(1) == 1

@@ -13,9 +13,8 @@ from segwright.errors import require_extra
 from segwright.metrics.scores import Scores
 from segwright.predictions.command import predict_files
 from segwright.predictions.request import Request
-from segwright.reports.drawing import save_picture
+from segwright.reports.drawing import Legend, save_picture
 from segwright.reports.overlays import draw_overlays
-from segwright.reports.palette import Legend
 from segwright.runs.job import Job
 from segwright.storage.atomic import write_text
 from segwright.volumes.box import Box, bounding_box
@@ -33,7 +32,7 @@ def run_demo(job: Job, run: Path) -> Scores:
     (mask,) = predict_files(Request(models=[model], inputs=[unseen], out=run / "predictions", overwrite=True))
     truth = job.data[0] / "labelsTs" / unseen.name
     masks = {"truth": read_mask(truth), "prediction": read_mask(mask)}
-    save_picture(run / "demo.png", draw_overlays(read(unseen), masks, Legend.for_classes(model.labels.structures)))
+    save_picture(run / "demo.png", draw_overlays(read(unseen), masks, Legend(model.labels.structures)))
     return evaluate(mask, truth)
 
 

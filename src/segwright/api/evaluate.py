@@ -10,19 +10,19 @@ from typing import Any, Literal
 from segwright.data.label_record import LabelRecord
 from segwright.data.task_guess import check_task_name
 from segwright.errors import InputError, format_list, format_shape
-from segwright.evaluation.caveats import add_caveats
 from segwright.evaluation.evaluator import Evaluation, Request, find_evaluator
-from segwright.evaluation.output import add_scores, write_cases
+from segwright.evaluation.output import add_caveats, add_scores, write_cases
 from segwright.evaluation.table_evaluator import find_table
+from segwright.inference.task import build_task
 from segwright.logs import record_log, show_log
 from segwright.metrics.scores import Scores
 from segwright.predictions.placement import require_safe_file
 from segwright.reports.page import Page, Text, write_page
-from segwright.runs.validation_facts import read_origin
+from segwright.runs.run_folder import RunFolder
 from segwright.storage.origins import Origin, write_with_origin
 from segwright.storage.paths import PathLike, display_path, strip_folders
 from segwright.version import __version__
-from segwright.volumes.formats.names import exists
+from segwright.volumes.formats.names import container, exists, is_collection
 
 
 def evaluate(
@@ -70,8 +70,10 @@ def evaluate(
     if not report and (images or private):
         raise InputError("--images and --private are for the report. Give --report FILE too.")
     for path, ending in ((csv, ".csv"), (report, ".html")):
+        if path and (Path(path).suffix.lower() != ending or Path(path).is_dir()):
+            raise InputError(f"{path}: give the name of a file that ends in {ending}.")
         if path:
-            _require_writable(Path(path), ending)
+            require_safe_file(Path(path))
     if not isinstance(ignore, int | None) and ignore != "none":
         raise InputError(f"ignore is {ignore!r}. Give a label value, or none.")
 
@@ -79,13 +81,12 @@ def evaluate(
     options = {"task": task, "spacing": sizes or None, "threshold": threshold, "ignore": ignore}
     options |= {"background": background or None, "trust_grid": trust_grid or None}
     given = {key: None if value == "none" else value for key, value in options.items() if value is not None}
-    known, fold, facts = read_origin(Path(predictions))
+    known, fold, facts = _read_origin(Path(predictions))
     if compare:  # both are scored against the same truth
-        known = read_origin(Path(compare))[0].model_copy(update=known.model_dump(exclude_defaults=True))
+        known = _read_origin(Path(compare))[0].model_copy(update=known.model_dump(exclude_defaults=True))
     rules = LabelRecord.model_validate(given)
-    request = Request(
-        Path(predictions), Path(truth), rules, known, fold, tolerance, target, Path(images) if images else None
-    )
+    image_folder = Path(images) if images else None
+    request = Request(Path(predictions), Path(truth), rules, known, fold, tolerance, target, image_folder)
     with show_log(quiet=True), record_log() as notes:
         evaluation = _score(request, task)
         scores = evaluation.scores | facts
@@ -101,20 +102,32 @@ def evaluate(
         basis = f"The predictions in {shown[0]} against the truth in {shown[1]}."
         if compare:
             basis += f" The other predictions are {shown[2]}."
+        command = _format_command(shown, options | {"tolerance": tolerance, "target": target})
         page = Page(
             title="Segwright evaluation",
             summary=[Text(strip_folders(basis))],
             warnings=list(dict.fromkeys(notes.blanked if private else notes.warnings)),
-            facts={
-                "Command": _format_command(shown, options | {"tolerance": tolerance, "target": target}),
-                "Versions": f"Segwright {__version__}",
-            },
+            facts={"Command": command, "Versions": f"Segwright {__version__}"},
             private=private,
         )
-        page = add_scores(page, evaluation._replace(scores=scores))
+        add_scores(page, evaluation._replace(scores=scores))
         with write_with_origin(Path(report), Origin()) as aside:
             write_page(aside, page)
     return scores
+
+
+def _read_origin(predictions: Path) -> tuple[LabelRecord, tuple[str, ...] | None, Scores]:
+    """Return how the predictions' model read its labels, and for a run's validation folder its fold and its facts."""
+    folder = (predictions if is_collection(predictions) else container(predictions).parent).resolve()
+    run = RunFolder(folder.parent)
+    if folder != run.masks or not run.record.exists():
+        return LabelRecord.read(folder), None, {}
+    record = run.read_record()
+    given = {key: value for key, value in record.settings.items() if key in ("overlap", "partial_labels")}
+    labels = build_task(record.plan, record.data).label_record().model_copy(update=given)
+    scores = run.read_scores() if run.scores.exists() else {}
+    facts = {key: scores[key] for key in ("same_image", "tuned") if key in scores}
+    return labels, record.validation, facts | {"held_out": record.is_held_out}
 
 
 def _score(request: Request, task: str | None) -> Evaluation:
@@ -129,10 +142,8 @@ def _compare(scores: Scores, request: Request) -> Scores:
     other = _score(request, evaluator.task).scores
     apart = sorted(scores["cases"].keys() ^ other["cases"].keys())
     if apart:
-        raise InputError(
-            f"{request.predictions}: only one of the two has a prediction for {format_list(apart)}. "
-            "Predict the same cases with both."
-        )
+        cause = f"only one of the two has a prediction for {format_list(apart)}"
+        raise InputError(f"{request.predictions}: {cause}. Predict the same cases with both.")
     keys: Scores = {"comparison": evaluator.compare(scores, other)}
     if other.get("edited") or other.get("edited_table"):
         keys["other_edited"] = other.get("edited") or list(other["cases"])
@@ -150,9 +161,3 @@ def _format_command(paths: Sequence[str], options: Mapping[str, Any]) -> str:
         elif value is not None:
             words.append(f"{flag}={','.join(map(str, value)) if isinstance(value, list) else value}")
     return shlex.join(words)
-
-
-def _require_writable(path: Path, ending: str) -> None:
-    if path.suffix.lower() != ending or path.is_dir():
-        raise InputError(f"{path}: give the name of a file that ends in {ending}.")
-    require_safe_file(path)

@@ -55,7 +55,8 @@ def evaluate(
 ) -> None:
     """Score masks, objects, counts, boxes or classes, for each case and in all."""
     from segwright.api import evaluate as evaluation
-    from segwright.evaluation.output import format_cases, format_scores
+    from segwright.evaluation.evaluator import find_evaluator
+    from segwright.evaluation.output import format_scores
 
     _require_json_file(json_file)
     try:
@@ -72,7 +73,7 @@ def evaluate(
     target = settings.get("target")
     scores = options.call_with_options(evaluation.evaluate, context, spacing=sizes, target=target, ignore=ignore)
     _write_json_file(json_file, scores)
-    print(format_cases(scores), format_scores(scores), sep="\n\n")
+    print(find_evaluator(scores.get("task")).format_cases(scores), format_scores(scores), sep="\n\n")
     if report:
         print(f"\nReport: {report}")
 

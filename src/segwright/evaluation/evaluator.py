@@ -9,27 +9,18 @@ from segwright.data.label_record import LabelRecord
 from segwright.data.labels.scheme import LabelScheme, Structure
 from segwright.inference.prediction import Prediction
 from segwright.metrics.intervals import Interval
-from segwright.metrics.scores import Scores
+from segwright.metrics.scores import Scores, ScoringRules
 from segwright.planning.plan import Plan
 from segwright.plugins import load_plugin
 from segwright.reports.curves import Chart, History
-from segwright.reports.page import Block, Section
-from segwright.reports.palette import Legend
+from segwright.reports.drawing import Legend, data_url
+from segwright.reports.overlays import View
+from segwright.reports.page import Figure, Section
+from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
 DEFAULT_TASK = "semantic"  # of scores that name none
-FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
-
-
-class ScoringRules(NamedTuple):
-    """What counts when a case is scored: the classes, and for masks the options of `metrics.scores.score_case`."""
-
-    structures: Sequence[Structure] = ()
-    ignore: int | None = None
-    drawn: Collection[str] | None = None
-    surfaces: bool = False
-    tolerance: float | None = None
 
 
 class Pair(NamedTuple):
@@ -54,11 +45,11 @@ class Request(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """Some scores, and for their pictures a function from a case's name to its pair, or to None if that is gone."""
+    """Some scores, and what their pictures need."""
 
     scores: Scores
     legend: Legend
-    load_pair: Callable[[str], Pair | None]
+    load_pair: Callable[[str], Pair | None]  # from a case's name. None if there is nothing to show
 
 
 class Evaluator(ABC):
@@ -69,13 +60,10 @@ class Evaluator(ABC):
 
     pseudo_dice = "Dice on a few fixed patches. It follows the training, but is not the Dice of whole cases"
     """What the report says that the validation curve shows."""
-    summary_seconds = 0.0
-    """The time that a run keeps for `summarise`."""
+    summary_seconds = 0.0  # that a run keeps for `summarise`
 
     def __init__(self, task: str) -> None:
         self.task = task
-
-    # Reading
 
     @abstractmethod
     def score_files(self, request: Request) -> Evaluation:
@@ -92,8 +80,6 @@ class Evaluator(ABC):
     def convert_label(self, label: Any, image: Volume) -> Any:
         """Return a label, as the task's `labels` part reads it, in the form that `score_case` takes."""
         return label
-
-    # Scoring
 
     @abstractmethod
     def score_case(self, predicted: Any, truth: Any, rules: ScoringRules) -> Scores:
@@ -119,29 +105,21 @@ class Evaluator(ABC):
     def missed_classes(self, scores: Scores) -> list[str]:
         """Return the true classes that were never predicted."""
 
-    def rank_cases(self, scores: Scores) -> list[str]:
-        """Return the names of the cases that have a score, the worst first."""
-        qualities = {name: self.quality(scores, name) for name in scores["cases"]}
-        scored = {name: quality for name, quality in qualities.items() if quality is not None}
-        return sorted(scored, key=scored.__getitem__)
-
     def filters_components(self, plan: Plan) -> bool:
         """Return whether a run with this plan tries keeping only each class's largest connected component."""
         return False
-
-    # Showing
 
     @abstractmethod
     def format_summary(self, scores: Scores) -> str:
         """Return the means, and any comparison, as text for the terminal."""
 
-    @abstractmethod
     def format_cases(self, scores: Scores) -> str:
         """Return each case's scores as text for the terminal."""
+        return format_table(self.case_rows(scores, scores["cases"]), 1)
 
     @abstractmethod
-    def csv_rows(self, scores: Scores) -> list[list[Any]]:
-        """Return the rows of the CSV file, the header first."""
+    def csv_rows(self, scores: Scores) -> list[dict[str, Any]]:
+        """Return the rows of the CSV file, each by its columns."""
 
     @abstractmethod
     def summary_sections(self, scores: Scores, legend: Legend) -> list[Section]:
@@ -149,15 +127,21 @@ class Evaluator(ABC):
 
     @abstractmethod
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
-        """Return the title and the text of each cell in a case's row of the report. None may hold its name."""
-
-    @abstractmethod
-    def picture_blocks(self, evaluation: Evaluation) -> list[Block]:
-        """Return the report's pictures of a few cases."""
+        """Return the title and the text of each cell in a case's row of the report. They must not hold its name."""
 
     @abstractmethod
     def draw(self, pair: Pair, legend: Legend) -> Array:
         """Return one picture of a case, as bytes of shape (height, width, 3). It has an image, but perhaps no truth."""
+
+    def show_case(self, evaluation: Evaluation, name: str, caption: str, pair: Pair) -> Figure | tuple[str, list[View]]:
+        """Return the report's picture of a case: a figure, or a title and views for the viewer of masks."""
+        return Figure(caption, data_url(self.draw(pair, evaluation.legend)))
+
+    def rank_cases(self, scores: Scores) -> list[str]:
+        """Return the names of the cases that have a score, the worst first."""
+        qualities = {name: self.quality(scores, name) for name in scores["cases"]}
+        scored = {name: quality for name, quality in qualities.items() if quality is not None}
+        return sorted(scored, key=scored.__getitem__)
 
     def choose_pictures(self, scores: Scores) -> dict[str, str]:
         """Return a caption for each case that the report shows, by its name: the worst, the median and the best."""
@@ -171,15 +155,13 @@ class Evaluator(ABC):
         rows = [[("Case", name), *self.case_cells(scores, name)] for name in names]
         return [[title for title, _ in rows[0]], *([text for _, text in row] for row in rows)]
 
+    def make_legend(self, classes: Sequence[Structure], palette: Sequence[str], ignore: int | None) -> Legend:
+        """Return the colours in which to draw these classes."""
+        return Legend(classes, palette, ignore)
+
     def training_charts(self, history: History) -> list[Chart | None]:
         """Return charts of what the task's training adds to the log."""
         return []
-
-    def make_legend(
-        self, structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None
-    ) -> Legend:
-        """Return the colours in which to draw these classes."""
-        return Legend.for_classes(structures, palette, ignore)
 
 
 def find_evaluator(task: str | None) -> Evaluator:
@@ -194,13 +176,4 @@ def draw_prediction(
     """Return the picture of a prediction over its image, as `predict --overlays` saves it."""
     evaluator = find_evaluator(task)
     pair = Pair(evaluator.convert_prediction(prediction), None, image)
-    return evaluator.draw(pair, evaluator.make_legend(labels.structures, palette))
-
-
-def judge_difference(cases: int, interval: Interval, *, lower_is_better: bool = False) -> str:
-    """Return a sentence that says which predictions are better, from the interval of the first less the other."""
-    if cases < FEWEST_TO_COMPARE or not interval:
-        return f"{cases} case(s) are too few to tell the two apart."
-    if interval[0] <= 0 <= interval[1]:
-        return "These cases do not tell the two apart: the interval holds 0."
-    return f"The {'first' if (interval[0] > 0) != lower_is_better else 'other'} predictions are better on these cases."
+    return evaluator.draw(pair, evaluator.make_legend(labels.structures, palette, None))

@@ -1,108 +1,100 @@
-"""Score predictions that are masks, by the overlap and the surface distances of each class."""
+"""Score predictions that are masks, by the overlap and the surface distances of each class, and tabulate that."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from segwright.data.images.grids import match_grid
-from segwright.data.images.loading import read_image
 from segwright.data.labels.files import OverlapFound, enable_overlap
 from segwright.data.labels.scheme import BACKGROUND, LabelScheme, Structure, list_structures
 from segwright.data.labels.values import read_mask, unique_values
 from segwright.data.naming import index_by_stem
 from segwright.errors import InputError, format_list
-from segwright.evaluation import mask_tables
-from segwright.evaluation.caveats import missing_facts, training_facts
-from segwright.evaluation.evaluator import (
-    DEFAULT_TASK,
-    Evaluation,
-    Evaluator,
-    Pair,
-    Request,
-    ScoringRules,
-    find_evaluator,
-)
-from segwright.evaluation.mask_pairs import MaskPairs, open_pairs
-from segwright.evaluation.pairing import find_images
+from segwright.evaluation.evaluator import DEFAULT_TASK, Evaluation, Evaluator, Pair, Request, find_evaluator
+from segwright.evaluation.mask_pairs import MaskPairs
+from segwright.evaluation.output import find_caveat_facts
 from segwright.inference.prediction import Prediction
 from segwright.metrics import scores as metrics
-from segwright.metrics.intervals import Interval
-from segwright.metrics.scores import Scores
+from segwright.metrics.intervals import Interval, judge_difference
+from segwright.metrics.scores import ABSENT_CLASS, Scores, ScoringRules, mean_dice
 from segwright.reports import page
-from segwright.reports.overlays import draw_overlays
-from segwright.reports.palette import Legend
-from segwright.reports.tables import format_number
-from segwright.reports.views import match_ids, views
+from segwright.reports.drawing import Legend
+from segwright.reports.overlays import View, draw_overlays, draw_views, match_ids
+from segwright.reports.tables import format_interval, format_number, format_table
 from segwright.volumes.box import Array
 from segwright.volumes.formats.names import image_files
 from segwright.volumes.reading import read
 from segwright.volumes.saving import was_edited
 from segwright.volumes.volume import Volume
 
+_SIDES = ("true", "predicted")
+_MOST_CLASS_COLUMNS = 10
+_LEAST_VOXEL_ML = 1e-7  # volumes of smaller voxels are given in cubic micrometres
+_HOW_TO_READ = (
+    "Dice is the overlap of prediction and truth: 1 is perfect, and 0 is none. "
+    "The interval shows how far the mean might move with other cases like these."
+)
 log = logging.getLogger(__name__)
 
 
 class MaskEvaluator(Evaluator):
     """The evaluator of a task that predicts masks of classes. Both masks are volumes of label values on one grid."""
 
+    score_case = staticmethod(metrics.score_case)
     compare = staticmethod(metrics.compare)
-    format_cases = staticmethod(mask_tables.format_cases)
-    case_cells = staticmethod(mask_tables.case_cells)
-
-    # Reading
 
     def score_files(self, request: Request) -> Evaluation:
         if request.target:
             raise InputError(f"{request.predictions}: holds no classes.csv, which target is for. Leave it out.")
-        masks, task = open_pairs(request)
-        evaluator = find_evaluator(task)  # the masks themselves may show what they are for
+        masks = MaskPairs(request)
+        evaluator = find_evaluator(masks.task)  # the masks themselves may show what they are for
         assert isinstance(evaluator, MaskEvaluator)
         try:
-            masks = evaluator.adapt_reading(masks, request)
-            cases, structures = evaluator.score_pairs(masks, request.tolerance)
+            cases, structures = evaluator.score_pairs(masks)
         except OverlapFound:
-            masks = replace(masks, description=enable_overlap(masks.description))
-            cases, structures = evaluator.score_pairs(masks, request.tolerance)
+            masks.description = enable_overlap(masks.description)
+            cases, structures = evaluator.score_pairs(masks)
         scores = evaluator.summarise(cases)
-        scores |= missing_facts(masks.missing, request.fold, partial(evaluator.count_as_failures, scores))
-        scores |= training_facts({name: predicted for name, (predicted, _) in masks.paths.items()})
+        files = {name: predicted for name, (predicted, _) in masks.paths.items()}
+        scores |= find_caveat_facts(request, files, masks.missing, partial(evaluator.count_as_failures, scores))
         facts = {
-            "edited": [name for name, (predicted, _) in masks.paths.items() if was_edited(predicted)],
+            "edited": [name for name, path in files.items() if was_edited(path)],
             "without_truth": masks.without_truth,
             "settings": masks.rules.model_dump(mode="json", exclude_defaults=True, exclude={"labels"}),
         }
         scores |= {key: value for key, value in facts.items() if value}
-        legend = evaluator.make_legend([s for s in structures if any(s.values)], ignore=masks.description.ignore)
-        return Evaluation(scores, legend, _pair_loader(masks, request))
+        legend = evaluator.make_legend([s for s in structures if any(s.values)], (), masks.description.ignore)
+        return Evaluation(scores, legend, lambda name: masks.add_image(name, *evaluator.read_pair(masks, name)))
 
-    def adapt_reading(self, masks: MaskPairs, request: Request) -> MaskPairs:
-        """Return the pairs as this task reads them."""
-        return masks
+    def read_pair(self, masks: MaskPairs, name: str) -> tuple[Volume, Volume]:
+        """Return a case's predicted and true mask, on one grid."""
+        return masks.read_classes(name)
 
-    def score_pairs(self, masks: MaskPairs, tolerance: float | None) -> tuple[dict[str, Scores], Sequence[Structure]]:
+    def score_pairs(self, masks: MaskPairs) -> tuple[dict[str, Scores], Sequence[Structure]]:
         """Return the scores of each pair of files, and the classes that any of them holds."""
         description = masks.description
         background = [BACKGROUND] if masks.rules.background else []
+        rules = ScoringRules(ignore=description.ignore, surfaces=True, tolerance=masks.request.tolerance)
         cases = {}
         predicted_values: set[int] = set()
         true_values: set[int] = set()
         for name in masks.paths:
-            predicted, truth = masks.read(name)
+            predicted, truth = self.read_pair(masks, name)
             in_prediction = set(unique_values(predicted.array))
             in_truth = set(unique_values(truth.array))
             structures = [*background, *list_structures(in_prediction | in_truth, description)]
-            rules = ScoringRules(structures, description.ignore, description.drawn.get(name), True, tolerance)
-            cases[name] = self.score_case(predicted, truth, rules)
+            drawn = description.drawn.get(name)
+            cases[name] = self.score_case(predicted, truth, rules._replace(structures=structures, drawn=drawn))
             predicted_values |= in_prediction
             true_values |= in_truth
         structures = [*background, *list_structures(predicted_values | true_values, description)]
         for case in cases.values():
-            case["classes"] = {s.name: case["classes"].get(s.name) or metrics.absent_class_scores() for s in structures}
+            case["classes"] = {s.name: case["classes"].get(s.name) or dict(ABSENT_CLASS) for s in structures}
         predicted_values -= {0, description.ignore}
         true_values -= {0, description.ignore}
         if predicted_values and true_values and predicted_values.isdisjoint(true_values):
@@ -131,11 +123,6 @@ class MaskEvaluator(Evaluator):
         assert prediction.mask
         return prediction.mask
 
-    # Scoring
-
-    def score_case(self, predicted: Volume, truth: Volume, rules: ScoringRules) -> Scores:
-        return metrics.score_case(predicted, truth, **rules._asdict())
-
     def summarise(self, cases: dict[str, Scores]) -> Scores:
         scores = metrics.summarise(cases)
         return scores if self.task == DEFAULT_TASK else {"task": self.task} | scores
@@ -144,45 +131,126 @@ class MaskEvaluator(Evaluator):
         return "Mean Dice", scores["mean"].get("dice"), scores.get("dice_interval")
 
     def quality(self, scores: Scores, name: str) -> float | None:
-        return metrics.mean_dice(scores["cases"][name])
+        return mean_dice(scores["cases"][name])
 
     def missed_classes(self, scores: Scores) -> list[str]:
         return [name for name, row in scores["classes"].items() if row["missed"] and row["missed"] == row["cases"]]
 
+    def is_error(self, scores: Scores) -> bool:
+        """Return whether the headline is an error, for which 0 is perfect and 1 is worst."""
+        return False
+
     def count_as_failures(self, scores: Scores, missing: Sequence[str]) -> Scores:
         """Return the headline as it would be if each missing case had the worst score."""
         title, value, _ = self.headline(scores)
-        return {"measure": title, "value": scored_share(scores, missing) * (value or 0)}
+        scored = sum(mean_dice(case) is not None for case in scores["cases"].values())
+        share = scored / (scored + len(missing))
+        if self.is_error(scores):
+            return {"measure": title, "value": 1.0 if value is None else 1 - share * (1 - value)}
+        return {"measure": title, "value": share * (value or 0)}
 
-    # Showing
+    def format_means(self, scores: Scores) -> str:
+        """Return a table with a row for each class and for their mean, and notes on what the means leave out."""
+        rows = [["Class", "Cases", *_titles(scores).values(), "Dice, 95% interval"]]
+        mean = scores["mean"] | {"cases": "", "dice_interval": scores.get("dice_interval")}
+        for name, row in [*scores["classes"].items(), ("mean", mean)]:
+            rows.append([name, str(row["cases"]), *_cells(row, scores), format_interval(row.get("dice_interval"))])
+        table = format_table(rows if mean["dice_interval"] else [row[:-1] for row in rows], 1)
+        return "\n".join([table, *_notes(scores)])
 
     def format_summary(self, scores: Scores) -> str:
-        return "\n\n".join([mask_tables.format_classes(scores), *mask_tables.format_comparison(scores)])
+        if "comparison" not in scores:
+            return self.format_means(scores)
+        table, verdict = _tabulate_comparison(scores["comparison"])
+        return f"{self.format_means(scores)}\n\n{format_table([table.header, *table.rows], 1)}\n{verdict}"
 
-    def csv_rows(self, scores: Scores) -> list[list[Any]]:
-        return mask_tables.csv_rows(scores)
+    def format_cases(self, scores: Scores) -> str:
+        rows = [["Case", "Class", *_titles(scores).values()]]
+        for name, case in scores["cases"].items():
+            scored = {key: row for key, row in case["classes"].items() if row["dice"] is not None}
+            rows += [[name, key, *_cells(row, scores)] for key, row in scored.items()]
+        return format_table(rows, 2)
+
+    def csv_cells(self, case: Scores) -> dict[str, Any]:
+        """Return further columns for each of a case's rows in the CSV file."""
+        return {}
+
+    def csv_rows(self, scores: Scores) -> list[dict[str, Any]]:
+        return [self._csv_row(scores, name, key) for name, case in scores["cases"].items() for key in case["classes"]]
+
+    def _csv_row(self, scores: Scores, name: str, class_name: str) -> dict[str, Any]:
+        case = scores["cases"][name]
+        row = case["classes"][class_name]
+        cells = {"case": name, "class": class_name}
+        cells |= {f"hd95_{scores['unit']}" if metric == "hd95" else metric: row[metric] for metric in scores["mean"]}
+        cells |= {f"{side}_voxels": row[f"{side}_voxels"] for side in _SIDES}
+        # Volumes are blank for 2D images and unknown voxel sizes.
+        cells |= {f"{side}_ml": case.get("voxel_ml") and row[f"{side}_voxels"] * case["voxel_ml"] for side in _SIDES}
+        cells |= self.csv_cells(case)
+        if "comparison" in scores:
+            other = scores["comparison"]["other"]["cases"][name]
+            cells["other_dice"] = other["classes"].get(class_name, ABSENT_CLASS)["dice"]
+        if "tolerance" in scores:
+            cells[f"tolerance_{scores['unit']}"] = case["tolerance"]
+        if "drawn_share" in scores:
+            cells["drawn_share"] = case.get("drawn_share", 1)
+        return cells
 
     def summary_sections(self, scores: Scores, legend: Legend) -> list[page.Section]:
-        return [page.Section(mask_tables.class_blocks(scores, legend)), *mask_tables.comparison_sections(scores, self)]
+        header = ["Class", "Cases", mark_drawn("Dice", scores), "95% interval", "0 to 1"]
+        header += list(_titles(scores).values())[1:]
+        rows = []
+        for name, row in sorted(scores["classes"].items(), key=lambda item: not item[1]["cases"]):
+            dice, *others = _cells(row, scores, ".3f")
+            interval = row.get("dice_interval")
+            title = page.chip(legend.colours.get(name, "#000")) + name
+            scale = page.bar(interval, row["dice"])
+            rows.append([title, str(row["cases"]), page.bold(dice), format_interval(interval), scale, *others])
+        table = page.Table("classes", header, rows, sortable=True)
+        sections = [page.Section([table, page.Text(" ".join([_HOW_TO_READ, *_notes(scores)]), "faint")])]
+        if "comparison" in scores:
+            table, verdict = _tabulate_comparison(scores["comparison"])
+            title, first, _ = self.headline(scores)
+            _, other, _ = self.headline(scores["comparison"]["other"])
+            text = page.bold(verdict) + (
+                f" {title} is {format_number(first)} for these, the first, and {format_number(other)} for "
+                "the other. The differences below are taken only where the truth holds the class."
+            )
+            sections.append(page.Section([page.Text(text), table], "Against the other predictions", "comparison"))
+        return sections
+
+    def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
+        case = scores["cases"][name]
+        classes = case["classes"]
+        scored = {key: row for key, row in classes.items() if row["dice"] is not None}
+        titles = _titles(scores)
+        cells = [(mark_drawn("Dice", scores), format_number(mean_dice(case))), *difference_cells(scores, name)]
+        if len(scores["classes"]) > _MOST_CLASS_COLUMNS:
+            weakest = min(scored, key=lambda key: scored[key]["dice"], default="")
+            cells += [("Weakest class", weakest), ("Its Dice", format_number(scored.get(weakest, {}).get("dice")))]
+        elif len(scores["classes"]) > 1:
+            cells += [(key, format_number(classes[key]["dice"])) for key in scores["classes"]]
+        if "hd95" in titles:
+            distances = [row["hd95"] for row in scored.values()]
+            mean = fmean(distances) if distances and None not in distances else None
+            cells.append((titles["hd95"], format_number(mean, ".3g")))
+        if len(scores["classes"]) == 1:
+            (row,) = classes.values()
+            cells += [_size_cell(scores, case, side, row[f"{side}_voxels"]) for side in _SIDES]
+        return cells
 
     def describe_case(self, scores: Scores, name: str) -> str:
         """Return the score that stands beside a case's pictures."""
         return f"Dice {format_number(self.quality(scores, name))}"
 
-    def picture_blocks(self, evaluation: Evaluation) -> list[page.Block]:
-        scores, legend, load_pair = evaluation
-        cases = []
-        for name, caption in self.choose_pictures(scores).items():
-            pair = load_pair(name)
-            if not pair:
-                continue
-            note = self.describe_case(scores, name)
-            if "drawn_share" in scores:
-                note += " on drawn voxels"
-            if pair.image and pair.image.channels not in (1, 3):
-                note += f"; the first of its {pair.image.channels} channels is shown"
-            cases.append((f"{caption} " + page.faint(note), views(pair.image, pair.truth, pair.predicted, legend)))
-        return [page.MaskViewer(cases, "object" if legend.objects else "class")] if cases else []
+    def show_case(self, evaluation: Evaluation, name: str, caption: str, pair: Pair) -> tuple[str, list[View]]:
+        scores, legend, _ = evaluation
+        note = self.describe_case(scores, name)
+        if "drawn_share" in scores:
+            note += " on drawn voxels"
+        if pair.image and pair.image.channels not in (1, 3):
+            note += f"; the first of its {pair.image.channels} channels is shown"
+        return f"{caption} " + page.faint(note), draw_views(pair.image, pair.truth, pair.predicted, legend)
 
     def draw(self, pair: Pair, legend: Legend) -> Array:
         assert pair.image
@@ -192,25 +260,65 @@ class MaskEvaluator(Evaluator):
         return draw_overlays(pair.image, {"truth": pair.truth, "prediction": predicted}, legend)
 
 
-def scored_share(scores: Scores, missing: Sequence[str]) -> float:
-    """Return the share of the cases that have a score, among those and the missing ones."""
-    scored = sum(metrics.mean_dice(case) is not None for case in scores["cases"].values())
-    return scored / (scored + len(missing))
+def mark_drawn(title: str, scores: Scores) -> str:
+    """Return the title, with a note if only the drawn voxels are scored."""
+    return f"{title} (drawn voxels)" if "drawn_share" in scores else title
 
 
-def _pair_loader(masks: MaskPairs, request: Request) -> Callable[[str], Pair | None]:
-    images = cache(lambda: find_images(request.truth, masks.paths, request.images))
+def difference_cells(scores: Scores, name: str) -> list[tuple[str, str]]:
+    """Return the cell of a case's difference from the other predictions, or nothing if there are none."""
+    if "comparison" not in scores:
+        return []
+    return [("Difference from the other", format_number(scores["comparison"]["cases"][name], "+.3f"))]
 
-    def load_pair(name: str) -> Pair:
-        predicted, truth = masks.read(name)
-        files = images().get(name)
-        try:
-            if not files:
-                raise InputError("--images gives their folder.")
-            image = match_grid(read_image(files), truth, (files[0], masks.paths[name][1]), trust_grid=masks.remedy)
-        except InputError as error:
-            log.warning("%s", f"The report shows masks without their image. {error}")
-            image = None
-        return Pair(predicted, truth, image)
 
-    return load_pair
+def _size_cell(scores: Scores, case: Scores, side: str, voxels: int) -> tuple[str, str]:
+    cases = scores["cases"].values()
+    if not all(each.get("voxel_ml") for each in cases):
+        return f"{side.capitalize()} (voxels)", str(voxels)
+    unit, per_ml = ("mL", 1) if next(iter(cases))["voxel_ml"] > _LEAST_VOXEL_ML else ("\u00b5m\u00b3", 1e12)
+    return f"{side.capitalize()} ({unit})", f"{voxels * case['voxel_ml'] * per_ml:.4g}"
+
+
+def _tabulate_comparison(comparison: Scores) -> tuple[page.Table, str]:
+    """Return the table of differences, and a verdict."""
+    difference = f"{comparison.get('measure', 'Dice')}, first - other"
+    rows = []
+    for name, row in [*comparison["classes"].items(), ("mean", comparison["mean"])]:
+        gap = [format_number(row["difference"], "+.4f"), format_interval(row["interval"], "+.4f")]
+        rows.append([name, str(row["cases"]), *gap, str(row["better"]), str(row["worse"])])
+    verdict = judge_difference(comparison["mean"]["cases"], comparison["mean"]["interval"])
+    first, other = comparison["invented"]
+    if first or other:
+        verdict += f" Apart from that, the first invent a class {first} time(s), and the other {other}."
+    return page.Table("", ["Class", "Cases", difference, "95% interval", "Better", "Worse"], rows), verdict
+
+
+def _notes(scores: Scores) -> list[str]:
+    notes = []
+    if any(row["cases"] < len(scores["cases"]) for row in scores["classes"].values()):
+        notes.append("Where a class is in neither the truth nor the prediction, that case is left out of its mean.")
+    if any("drawn" in row for case in scores["cases"].values() for row in case["classes"].values()):
+        notes.append("Each case is scored only on the classes that were drawn in it.")
+    also = ", and HD95 leaves them out" if "hd95" in scores["mean"] else ""
+    for kind in ("missed", "invented"):
+        counts = [f"{name} (in {row[kind]} of {row['cases']})" for name, row in scores["classes"].items() if row[kind]]
+        if counts:
+            notes.append(f"Wholly {kind}: {format_list(counts)}. Those cases count as Dice 0{also}.")
+    if "tolerance" in scores:
+        notes.append("Surface Dice's tolerance is in its title. It is a voxel's size in plane, or --tolerance.")
+    if scores["unit"] == "voxel":
+        notes.append("Distances are in voxels where the files state no voxel size. --spacing gives one.")
+    return notes
+
+
+def _titles(scores: Scores) -> dict[str, str]:
+    """Return the title of each metric that was computed, with its unit, its tolerance, or the voxels that it covers."""
+    tolerance = " to ".join(dict.fromkeys(f"{end:.3g}" for end in scores.get("tolerance", ())))
+    titles = {"dice": mark_drawn("Dice", scores), "iou": "IoU"}
+    titles |= {"surface_dice": f"Surface Dice ({tolerance} {scores['unit']})", "hd95": f"HD95 ({scores['unit']})"}
+    return {metric: titles[metric] for metric in scores["mean"]}
+
+
+def _cells(row: Scores, scores: Scores, form: str = ".4f") -> list[str]:
+    return [format_number(row[metric], ".3g" if metric == "hd95" else form) for metric in scores["mean"]]

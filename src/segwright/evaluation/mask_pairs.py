@@ -1,16 +1,20 @@
-"""Read predicted and true masks in pairs, onto one grid."""
+"""Pair predicted and true masks by name, find their images, and read each pair onto one grid."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from segwright.data.description import Description, name_key
+from segwright.data.description import Description, name_key, read_description
 from segwright.data.images.grids import is_slicer_segmentation, match_grid
+from segwright.data.images.loading import read_image
+from segwright.data.images.stacks import is_picture_stack, is_stack
 from segwright.data.label_record import FILE_NAME, LabelRecord
 from segwright.data.labels.cropping import uncrop_pair
 from segwright.data.labels.files import (
@@ -20,50 +24,75 @@ from segwright.data.labels.files import (
     read_label_header,
     require_no_movie,
 )
+from segwright.data.labels.named_masks import detect_object_masks, number_named_classes
 from segwright.data.labels.slice_masks import order_by_dicom_slices
 from segwright.data.labels.values import OPAQUE, read_matte, renumber_values, require_sharp, unique_values
+from segwright.data.layouts.case_folders import find_case_folders
+from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table
+from segwright.data.layouts.datasets import add_valid_masks, find_dataset, find_image_and_label_folders, list_labels
+from segwright.data.naming import index_by_stem, list_entries, split_channel
 from segwright.data.task_guess import guess_from_masks
-from segwright.errors import InputError, format_list
-from segwright.evaluation.evaluator import Request
-from segwright.evaluation.pairing import find_slice_images, pair_masks
+from segwright.data.task_labels import find_labels
+from segwright.errors import Faults, InputError, format_list
+from segwright.evaluation.evaluator import Pair, Request
+from segwright.predictions.earlier_results import BACKUP_PREFIX
+from segwright.volumes.formats.names import container, exists, image_files, is_collection, stem, subfolders
+from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
 _THRESHOLD = "--threshold VALUE"
 _SHOWN_RULES = {"ignore", "threshold", "soft_labels", "spacing", "trust_grid", "background"}
 _NO_CLASS_VALUE = 2  # under a lower threshold, a truth of 0 and 1 may just lack the classes above it
-_VoxelSize = Callable[[Path], tuple[float, ...]]
 _OF_VALID_MASKS = -1
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
 class MaskPairs:
     """The files of predicted and true masks, and how to read them."""
 
-    paths: Mapping[str, tuple[Path, Path]]  # each case's prediction and ground truth
-    missing: Sequence[str]  # the true cases that have no prediction
-    without_truth: Sequence[str]
-    rules: LabelRecord
-    description: Description
-    spacing: Sequence[float]  # in mm, for files that state none
-    prediction_threshold: float | None
-    truth_threshold: float | None
-    dicom_series: Mapping[Path, Path]  # puts each mask that is a folder of slices in order
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        given = request.given
+        known = request.known
+        self.paths, description, self.missing, self.without_truth = _pair_masks(request)
+        predictions, truths = zip(*self.paths.values(), strict=True)
+        self.rules = rules = _merge_rules(given, known, description)
+        self.remedy = None if rules.trust_grid else "--trust-grid"  # for grids that differ
+        self.spacing = _find_spacing(self.paths.values(), rules.spacing, is_given=bool(given.spacing))
+        stated = rules.model_dump(exclude_defaults=True, include=_SHOWN_RULES - given.model_fields_set)
+        if stated:
+            log.info("As the model was trained: %s.", format_list((f"{key} {stated[key]}" for key in stated), 8))
+        self.description = _apply_rules(rules, description, request.predictions)
+        if not rules.overlap and not rules.soft_labels:
+            for path in truths:
+                require_no_movie(None, path, self.description)
+        self.task = rules.task  # or else the one that the masks show
+        if rules.threshold is None and not rules.soft_labels:
+            try:
+                labels = [(path, None) for path in truths]
+                guess = guess_from_masks(labels, self.description, self.task, predictions=predictions)
+                self.description, self.task = guess
+            except OverlapFound:
+                self.description = enable_overlap(self.description)
+                self.task = None
+        threshold = rules.threshold or 0  # which must not erase masks of 0 and 1
+        self.prediction_threshold = self.truth_threshold = rules.threshold
+        if threshold >= 1 and _are_binary(predictions):
+            if known.threshold is None:
+                log.warning("The predictions hold only 0 and 1, so their 1 is taken as the class above the threshold.")
+            self.prediction_threshold = 0
+        if threshold == known.threshold and threshold >= _NO_CLASS_VALUE and _are_binary(truths):
+            log.info("The true masks hold only 0 and 1, so they need no threshold.")
+            self.truth_threshold = 0
+        self._dicom_series = _find_slice_images(self.paths, request.truth)  # put folders of slices in order
 
-    @property
-    def remedy(self) -> str | None:
-        """How the user can have grids that differ accepted, or None if they have asked for that."""
-        return None if self.rules.trust_grid else "--trust-grid"
-
-    def read(self, name: str) -> tuple[Volume, Volume]:
+    def align(self, name: str, predicted: Volume, truth: Volume) -> tuple[Volume, Volume]:
         """Return a case's predicted and true mask on one grid."""
         paths = predicted_path, truth_path = self.paths[name]
-        predicted, truth = self.read_values(*paths)
         remedy = self.remedy
-        predicted = order_by_dicom_slices(
-            predicted, predicted_path, self.dicom_series.get(predicted_path), trust_grid=remedy
-        )
-        truth = order_by_dicom_slices(truth, truth_path, self.dicom_series.get(truth_path), trust_grid=remedy)
+        series = self._dicom_series
+        predicted = order_by_dicom_slices(predicted, predicted_path, series.get(predicted_path), trust_grid=remedy)
+        truth = order_by_dicom_slices(truth, truth_path, series.get(truth_path), trust_grid=remedy)
         if remedy or predicted.shape != truth.shape:
             predicted, truth = uncrop_pair(predicted, truth, paths)
         if truth.unit != "mm" and predicted.unit == "mm":
@@ -75,8 +104,9 @@ class MaskPairs:
             truth = Volume.from_spacing(truth.in_order("zyx").array, list(self.spacing) * (dims // len(self.spacing)))
         return match_grid(predicted, truth, paths, trust_grid=remedy), truth
 
-    def read_values(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
-        """Return both masks in the ground truth's label values, each on its own grid. Refuses smoothed masks."""
+    def read_classes(self, name: str) -> tuple[Volume, Volume]:
+        """Return a case's two masks in the ground truth's label values, on one grid. Refuses smoothed masks."""
+        predicted_path, truth_path = self.paths[name]
         if self.description.predicted and not is_slicer_segmentation(read_label_header(predicted_path)):
             predicted = self._read_by_class_names(predicted_path)
         else:
@@ -89,7 +119,7 @@ class MaskPairs:
         values = unique_values(predicted.array)
         declared = known if len(true_values) == 2 and values[-1] == true_values[-1] else values
         require_sharp(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD, are_classes=True)
-        return predicted, truth
+        return self.align(name, predicted, truth)
 
     def read_prediction(self, path: Path) -> Volume:
         """Return a predicted mask, after any threshold."""
@@ -101,6 +131,22 @@ class MaskPairs:
             matte = read_matte(path)
             return matte.holding((matte.array > OPAQUE / 2).view(np.uint8))
         return read_label_file(path, self.description, threshold=self.truth_threshold, remedy=_THRESHOLD)
+
+    def add_image(self, name: str, predicted: Volume, truth: Volume) -> Pair:
+        """Return a case's masks with its image on their grid, or without if that cannot be had."""
+        files = self._images.get(name)
+        try:
+            if not files:
+                raise InputError("--images gives their folder.")
+            image = match_grid(read_image(files), truth, (files[0], self.paths[name][1]), trust_grid=self.remedy)
+        except InputError as error:
+            log.warning("%s", f"The report shows masks without their image. {error}")
+            image = None
+        return Pair(predicted, truth, image)
+
+    @cached_property
+    def _images(self) -> dict[str, tuple[Path, ...]]:
+        return _find_images(self.request.truth, self.paths, self.request.images)
 
     def _read_by_class_names(self, path: Path) -> Volume:
         """A class that the ground truth does not name was not drawn there, and is left out."""
@@ -114,96 +160,37 @@ class MaskPairs:
         return mask.holding(renumber_values(mask.array, table | {0: 0}, path))
 
 
-def open_pairs(request: Request) -> tuple[MaskPairs, str | None]:
-    """Return the paired files, and the task that is given, that their model recorded, or that the masks show."""
-    given = request.given
-    paths, description, missing, without_truth = pair_masks(
-        request.predictions, request.truth, given.task or request.known.task
-    )
-    predictions, truths = zip(*paths.values(), strict=True)
-    rules = _merge_rules(given, request.known, description)
-    voxel_size = cache(_voxel_size)
-    spacing = rules.spacing or _infer_spacing(predictions, truths, voxel_size)
-    if given.spacing or not spacing:
-        _require_one_unit(paths.values(), given.spacing, voxel_size)
-    stated = rules.model_dump(exclude_defaults=True, include=_SHOWN_RULES - given.model_fields_set)
-    if stated:
-        log.info("As the model was trained: %s.", format_list((f"{key} {value}" for key, value in stated.items()), 8))
-    description = _apply_rules(rules, description, request.predictions)
-    if not rules.overlap and not rules.soft_labels:
-        for path in truths:
-            require_no_movie(None, path, description)
-    task = rules.task
-    if rules.threshold is None and not rules.soft_labels:
-        try:
-            labels = [(path, None) for path in truths]
-            description, task = guess_from_masks(labels, description, task, predictions=predictions)
-        except OverlapFound:
-            description = enable_overlap(description)
-            task = None
-    masks = MaskPairs(
-        paths=paths,
-        missing=missing,
-        without_truth=without_truth,
-        rules=rules,
-        description=description,
-        spacing=spacing,
-        prediction_threshold=_prediction_threshold(predictions, rules.threshold, request.known),
-        truth_threshold=_truth_threshold(truths, rules.threshold, request.known),
-        dicom_series=find_slice_images(paths, request.truth),
-    )
-    return masks, task
-
-
-def _prediction_threshold(paths: Iterable[Path], threshold: float | None, known: LabelRecord) -> float | None:
-    """A threshold must not erase masks of 0 and 1."""
-    if threshold is None or threshold < 1 or not _are_binary(paths):
-        return threshold
-    if known.threshold is None:
-        log.warning("The predictions hold only 0 and 1, so their 1 is taken as the class above the threshold.")
-    return 0
-
-
-def _truth_threshold(paths: Iterable[Path], threshold: float | None, known: LabelRecord) -> float | None:
-    if threshold and threshold == known.threshold and threshold >= _NO_CLASS_VALUE and _are_binary(paths):
-        log.info("The true masks hold only 0 and 1, so they need no threshold.")
-        return 0
-    return threshold
-
-
 def _are_binary(paths: Iterable[Path]) -> bool:
     return all(np.isin(read_label_header(path).array, (0, 1)).all() for path in paths)
 
 
-def _voxel_size(path: Path) -> tuple[float, ...]:
-    """Return the (z, y, x) size in mm, or nothing if the file states none."""
-    outline = read_label_header(path)
-    return tuple(outline.spacing[:: 1 if outline.order == "zyx" else -1]) if outline.unit == "mm" else ()
-
-
-def _infer_spacing(predictions: Sequence[Path], truths: Sequence[Path], voxel_size: _VoxelSize) -> tuple[float, ...]:
-    """Return the one voxel size of the predictions, where an editor has dropped it from some and no truth has any."""
-    if any(map(voxel_size, truths)):
-        return ()
-    stated = set(filter(None, map(voxel_size, predictions)))
-    silent = [path for path in predictions if not voxel_size(path)]
-    if not silent or len(stated) != 1:
-        return ()
-    log.warning("No voxel size is stated for %s. That of the other predictions is assumed.", format_list(silent))
-    return stated.pop()
-
-
-def _require_one_unit(pairs: Collection[tuple[Path, Path]], spacing: Sequence[float], voxel_size: _VoxelSize) -> None:
-    silent = [pair for pair in pairs if not any(map(voxel_size, pair))]
+def _find_spacing(pairs: Collection[tuple[Path, Path]], spacing: Sequence[float], *, is_given: bool) -> Sequence[float]:
+    """Return the voxel size in mm for files that state none. Refuses masks that would be scored in different units."""
+    if spacing and not is_given:
+        return spacing
+    sizes = {path: _read_voxel_size(path) for pair in pairs for path in pair}
+    predictions, truths = zip(*pairs, strict=True)
+    silent = [(predicted, truth) for predicted, truth in pairs if not (sizes[predicted] or sizes[truth])]
     if spacing and not silent:
-        _, truth = next(iter(pairs))
-        raise InputError(f"{truth}: has a voxel size already, as all these masks do. Leave the spacing out.")
-    if not spacing and 0 < len(silent) < len(pairs):
+        raise InputError(f"{truths[0]}: has a voxel size already, as all these masks do. Leave the spacing out.")
+    if spacing or len(silent) in (0, len(pairs)):
+        return spacing
+    stated = {sizes[path] for path in predictions if sizes[path]}
+    if len(stated) != 1 or any(sizes[path] for path in truths):
         predicted, truth = silent[0]
         raise InputError(
             f"{predicted}: states no voxel size, but other masks do, and its truth {truth} states none either. "
             "Give one with --spacing."
         )
+    names = format_list(predicted for predicted, _ in silent)  # an editor may have dropped it
+    log.warning("No voxel size is stated for %s. That of the other predictions is assumed.", names)
+    return stated.pop()
+
+
+def _read_voxel_size(path: Path) -> tuple[float, ...]:
+    """Return the (z, y, x) size in mm, or nothing if the file states none."""
+    header = read_label_header(path)
+    return tuple(header.spacing[:: 1 if header.order == "zyx" else -1]) if header.unit == "mm" else ()
 
 
 def _merge_rules(given: LabelRecord, known: LabelRecord, truth: Description) -> LabelRecord:
@@ -232,3 +219,117 @@ def _apply_rules(rules: LabelRecord, truth: Description, predictions: Path) -> D
     if rules.threshold is not None or rules.soft_labels:
         truth = replace(truth.merge_classes(), soft=rules.soft_labels)
     return truth
+
+
+def _pair_masks(request: Request) -> tuple[dict[str, tuple[Path, Path]], Description, list[str], list[str]]:
+    """Return each case's two files, the labels' description, the unpaired true cases and the unpaired predictions."""
+    predictions = request.predictions
+    truth = request.truth
+    task = request.given.task or request.known.task
+    if not exists(truth):
+        raise InputError(f"{truth}: does not exist. Give the true masks: a file, a folder or a data folder.")
+    if not exists(predictions):
+        raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
+    is_many = is_collection(predictions)
+    files = [predictions]
+    if is_many:
+        is_backup = re.compile(rf"{BACKUP_PREFIX}\d+").fullmatch  # that `predict --overwrite` has moved aside
+        files = image_files(predictions) or [path for path in list_entries(predictions) if not is_backup(path.name)]
+    if not files:
+        raise InputError(f"{predictions}: holds no masks but earlier ones. Predict again, or give the folder of those.")
+    predicted = index_by_stem(files)
+    may_be_objects = task is None or find_labels(task).numbers_objects
+    true, description = _find_true_masks(truth, predicted, may_be_objects)
+    if may_be_objects:
+        description = detect_object_masks(description, {true[key]: predicted[key] for key in predicted if key in true})
+    description = _name_classes(description, true.values(), predicted.values())
+    is_one_truth = list(true.values()) == [truth]
+    if is_one_truth and not is_many:
+        return {stem(truth): (predictions, truth)}, description, [], []
+    pairs = {}
+    without_truth = []
+    for name, path in predicted.items():
+        base, channel = split_channel(name)  # either side may carry the suffix of a first channel
+        others = [other for other in (f"{name}_0000", base if channel == 0 else "") if other not in predicted]
+        match = next((other for other in (name, *others) if other in true), None)
+        if match:
+            pairs[match] = (path, true[match])
+        else:
+            without_truth.append(path.name)
+    if not pairs or (without_truth and not is_one_truth):
+        names = format_list(without_truth)
+        raise InputError(f"{truth}: holds no true mask for {names}. A prediction and its truth share a name.")
+    return pairs, description, [name for name in true if is_many and name not in pairs], without_truth
+
+
+def _find_images(truth: Path, cases: Collection[str], images: Path | None) -> dict[str, tuple[Path, ...]]:
+    """Return the image files of those cases that have some: in `images`, or else in the ground truth's data set."""
+    if images is None:
+        if is_table(truth) or (is_collection(truth) and (find_image_and_label_folders(truth) or _is_dataset(truth))):
+            with Faults().collect():
+                return {name: case.images for name, case in find_dataset(truth, Faults()).cases.items()}
+        labels = (truth if is_collection(truth) else container(truth).parent).absolute()
+        wanted = re.sub("^(labels|masks)", "images", labels.name.lower())
+        beside = [path for path in subfolders(labels.parent) if path.name.lower() == wanted and path != labels]
+        if not beside:
+            return {}
+        images = beside[0]
+    if not is_collection(images):
+        return dict.fromkeys(cases, (images,)) if len(cases) == 1 else {}
+    found = index_by_stem(list_entries(images), [])
+    return {name: (found[key],) for name in cases for key in (f"{name}_0000", name) if key in found}
+
+
+def _find_slice_images(pairs: Mapping[str, tuple[Path, Path]], truth: Path) -> dict[Path, Path]:
+    """Return the image of each predicted or true mask that is a folder of pictures, where the data set shows it."""
+    stacks = {path: name for name, pair in pairs.items() for path in pair if is_picture_stack(path)}
+    images = _find_images(truth, set(stacks.values()), None) if stacks else {}
+    lone = {path: pairs[name] for path, name in stacks.items() if name not in images}
+    unknown = [path for path in lone if any(not mask.is_dir() and read_label(mask).placed for mask in lone[path])]
+    if unknown:
+        log.warning(
+            "%s: no image lies beside these slice masks, so they are taken to run in the order of the volume's slices. "
+            "If they are for a DICOM series, which may run in another order, give its data folder as the truth.",
+            format_list(unknown),
+        )
+    return {path: images[name][0] for path, name in stacks.items() if name in images}
+
+
+def _find_true_masks(truth: Path, predicted: Collection[str], objects: bool) -> tuple[dict[str, Path], Description]:
+    """The names of the classes come from a `dataset.json` in the labels' folder or beside it."""
+    folders = is_collection(truth) and not has_label_paths(truth / "cases.csv") and find_image_and_label_folders(truth)
+    if folders:
+        truth = folders[1]
+    elif is_table(truth) or (is_collection(truth) and _is_dataset(truth)):
+        dataset = find_dataset(truth, object_masks=objects)
+        masks = {name: case.label for name, case in dataset.cases.items()}
+        return masks, read_description(dataset.root).add_valid_masks(dataset.description.valid)
+    masks = list_labels(truth) if is_collection(truth) else {stem(truth): truth}
+    if stem(truth) in predicted and stem(truth) not in masks and is_stack(truth):
+        masks = {stem(truth): truth}
+    folder = truth if is_collection(truth) else container(truth).parent
+    folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links stay unresolved)
+    description = read_description(folder if (folder / "dataset.json").exists() else folder.parent)
+    return masks, add_valid_masks(description, folder.parent, masks, strict=False)
+
+
+def _name_classes(description: Description, true: Collection[Path], predicted: Collection[Path]) -> Description:
+    """Where the ground truth names its classes, they are matched by name with those that the predictions state."""
+    faults = Faults()
+    description = number_named_classes(description, true, faults)
+    faults.refuse()
+    stated = LabelRecord.read(container(next(iter(predicted))).parent).labels
+    if description.paint is None and not {*map(name_key, description.classes)}.isdisjoint(map(name_key, stated)):
+        description = replace(description, predicted={name: (value,) for name, value in stated.items()})
+    description = number_named_classes(description, predicted, faults)
+    faults.refuse()
+    if description.named:
+        named = (f"{name} is {value}" for name, value in description.named.items())
+        log.info("Classes by name: %s.", format_list(named, 8))
+    return description
+
+
+def _is_dataset(folder: Path) -> bool:
+    return not image_files(folder) and bool(
+        has_image_column(folder / "cases.csv") or read_description(folder).files or find_case_folders(folder)
+    )

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,45 +18,23 @@ from segwright.data.layouts.case_table import is_table
 from segwright.data.table import Table, read_table
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
-from segwright.evaluation.caveats import missing_facts, training_facts
-from segwright.evaluation.evaluator import (
-    Evaluation,
-    Evaluator,
-    Pair,
-    Request,
-    ScoringRules,
-    find_evaluator,
-    judge_difference,
-)
+from segwright.evaluation.evaluator import Evaluation, Evaluator, Pair, Request, find_evaluator
+from segwright.evaluation.output import find_caveat_facts
 from segwright.inference.prediction import Prediction
-from segwright.metrics.intervals import Interval, percentile_interval, resample
-from segwright.metrics.scores import FORMAT, Scores
+from segwright.metrics.intervals import Interval, Measures, judge_difference, percentile_interval, resample
+from segwright.metrics.scores import FORMAT, Scores, ScoringRules
 from segwright.plugins import list_plugins, load_plugin
 from segwright.predictions.tables import read_table_entry
 from segwright.reports import page
-from segwright.reports.annotated_slices import draw_titled
-from segwright.reports.drawing import data_url
-from segwright.reports.palette import Legend
+from segwright.reports.drawing import Legend
+from segwright.reports.planes import draw_titled
 from segwright.reports.tables import format_interval, format_number, format_table
 from segwright.volumes.box import Array
 from segwright.volumes.saving import was_edited
 from segwright.volumes.volume import Volume
 
-Measures = dict[str | tuple[str, str], Array]
-"""A value for each bootstrap sample, by the measure's key, or for a measure of one class by (class, key)."""
-
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[=+@-])")
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Pairing:
-    """The cases of a table, matched by name with those of the ground truth."""
-
-    pairs: dict[str, Pair]
-    without_truth: dict[str, Any]
-    missing: list[str]  # the true cases that have no prediction
-    read_truth: Callable[[str], Any]
 
 
 class TableEvaluator(Evaluator):
@@ -66,8 +44,7 @@ class TableEvaluator(Evaluator):
     returns `true`, `predicted`, and a value under the key of each measure, of which the mean over the cases is taken.
     """
 
-    measures: ClassVar[Mapping[str, str]]
-    """The title of each measure, by its key. The first is the headline."""
+    measures: ClassVar[Mapping[str, str]]  # the title of each, by its key. The first is the headline
     lower_is_better = False
     column = "value"  # of the table, that holds the prediction
     empty: Any = 0.0  # what a case with no prediction is taken to predict, when it is counted as a failure
@@ -75,8 +52,6 @@ class TableEvaluator(Evaluator):
     class_size = "Cases"  # the title of what `count_classes` counts
     case_format = ".3f"
     summary_seconds = 0.8
-
-    # Reading
 
     @property
     def table_name(self) -> str:
@@ -103,13 +78,8 @@ class TableEvaluator(Evaluator):
             return find_labels(self.task).find_images(truth)
         return {}
 
-    def complete_pairs(self, pairing: Pairing, request: Request) -> None:
-        """Add what the table itself does not say to the pairs. By default, refuse predictions without a truth."""
-        if pairing.without_truth:
-            raise InputError(
-                f"{request.truth}: holds no truth for {format_list(pairing.without_truth)}. "
-                "A prediction and its truth share a name."
-            )
+    def add_empty_cases(self, predictions: dict[str, Any], truths: dict[str, Any], request: Request) -> None:
+        """Add the cases that either side leaves out because they hold nothing, for a task whose tables do that."""
 
     def find_classes(self, pairs: Collection[Pair], table: Path) -> list[str]:
         """Return the names of the classes in the pairs, for a task that has classes."""
@@ -126,26 +96,32 @@ class TableEvaluator(Evaluator):
     def score_files(self, request: Request) -> Evaluation:
         table = request.predictions
         if request.tolerance is not None or request.given.model_fields_set - {"task", "threshold"}:
-            raise InputError(
-                "The tolerance, the spacing, the background, ignore and the grid are for masks. Leave them out."
-            )
-        pairing = self._pair_cases(request)
-        self.complete_pairs(pairing, request)
-        pairs = pairing.pairs
+            raise InputError("The tolerance, spacing, background, ignore and grid are for masks. Leave them out.")
+        if not request.truth.exists():
+            raise InputError(f"{request.truth}: does not exist. Give the true labels, or their data folder.")
+        predictions = self.read_predictions(open_table(table))
+        truths = self._match_truths(request, predictions)
+        without_truth = [name for name in predictions if name not in truths]
+        self.add_empty_cases(predictions, truths, request)
+        if predictions.keys() - truths.keys():
+            names = format_list(without_truth)
+            raise InputError(f"{request.truth}: holds no truth for {names}. A prediction and its truth share a name.")
+        pairs = {name: Pair(predicted, _load(truths[name])) for name, predicted in predictions.items()}
         if not pairs:
             raise InputError(f"{table}: has no rows, so there is nothing to score.")
         rules = ScoringRules(number_classes(self.find_classes(pairs.values(), table)))
         cases = {name: self.score_case(pairs[name].predicted, pairs[name].truth, rules) for name in sorted(pairs)}
 
         def count_as_failures(missing: Sequence[str]) -> Scores:
-            failed = {name: self.score_case(self.empty, pairing.read_truth(name), rules) for name in missing}
+            failed = {name: self.score_case(self.empty, _load(truths[name]), rules) for name in missing}
             title, value, _ = self.headline(self.summarise(cases | failed))
             return {"measure": title, "value": value or 0}
 
-        scores = self.summarise(cases) | missing_facts(pairing.missing, request.fold, count_as_failures)
-        if pairing.without_truth:
-            scores["without_truth"] = list(pairing.without_truth)
-        scores |= training_facts(dict.fromkeys(cases, table))
+        missing = sorted(truths.keys() - pairs.keys())
+        scores = self.summarise(cases)
+        scores |= find_caveat_facts(request, dict.fromkeys(cases, table), missing, count_as_failures)
+        if without_truth:
+            scores["without_truth"] = without_truth
         if was_edited(table):
             scores["edited_table"] = True
         named = find_labels(self.task).find_images(request.images) if request.images else None
@@ -157,35 +133,24 @@ class TableEvaluator(Evaluator):
                 raise InputError("--images gives the folder of the images.")
             return pairs[name]._replace(image=read_image(files))
 
-        return Evaluation(scores, self.make_legend(rules.structures), load_pair)
+        return Evaluation(scores, Legend(rules.structures), load_pair)
 
-    def _pair_cases(self, request: Request) -> Pairing:
-        if not request.truth.exists():
-            raise InputError(f"{request.truth}: does not exist. Give the true labels, or their data folder.")
-        predictions = self.read_predictions(open_table(request.predictions))
+    def _match_truths(self, request: Request, predicted: Collection[str]) -> dict[str, Any]:
+        """Return each ground truth by the name of its prediction, or by its own if it has none."""
         faults = Faults()
         found = self.read_truth(request, faults)
         faults.refuse()
         truths = {case_name(name): truth for name, truth in found.items()}
-        truths |= {name: found[name] for name in predictions if name in found}
-
-        def read_truth(name: str) -> Any:
-            return truths[name]() if callable(truths[name]) else truths[name]
-
-        pairs = {}
-        without_truth = {}
+        truths |= {name: found[name] for name in predicted if name in found}
+        matched = {}
         missing = set(truths)
-        for name, predicted in predictions.items():
+        for name in predicted:
             spellings = (name, case_name(name), f"{name}_0000", name.removesuffix("_0000"))
             match = next(filter(truths.__contains__, spellings), None)
             if match:
-                pairs[name] = Pair(predicted, read_truth(match))
+                matched[name] = truths[match]
                 missing -= {match, case_name(match)}
-            else:
-                without_truth[name] = predicted
-        return Pairing(pairs, without_truth, sorted(missing), read_truth)
-
-    # Scoring
+        return matched | {name: truths[name] for name in missing}
 
     def compute_measures(self, cases: Sequence[Scores], weights: Array) -> Measures:
         """Return the measures of each bootstrap sample. By default each is the mean of the cases' own values.
@@ -210,15 +175,8 @@ class TableEvaluator(Evaluator):
             else:
                 name, measure = key
                 classes[name] |= {measure: _finite(values[0]), f"{measure}_interval": percentile_interval(values[1:])}
-        return {
-            "format": FORMAT,
-            "task": self.task,
-            "headline": next(iter(self.measures)),
-            "mean": means,
-            "intervals": intervals,
-            "classes": classes,
-            "cases": cases,
-        }
+        header = {"format": FORMAT, "task": self.task, "headline": next(iter(self.measures))}
+        return header | {"mean": means, "intervals": intervals, "classes": classes, "cases": cases}
 
     def compare(self, first: Scores, other: Scores) -> Scores:
         minuends = resample(self.compute_measures, list(first["cases"].values()))
@@ -240,22 +198,18 @@ class TableEvaluator(Evaluator):
     def missed_classes(self, scores: Scores) -> list[str]:
         return [name for name, row in scores["classes"].items() if row[next(iter(self.class_measures))] == 0]
 
-    # Showing
-
     def case_values(self, case: Scores) -> dict[str, Any]:
         """Return a case's row in the tables of cases, by its columns. By default that is all of its scores."""
         return case
 
-    def describe(self, scores: Scores) -> list[str]:
-        """Return sentences that help to read the measures."""
-        return []
+    def describe(self, scores: Scores) -> str:
+        """Return a sentence or two that help to read the measures."""
+        return ""
 
     def summary_tables(self, scores: Scores) -> list[page.Table]:
         """Return the tables of means, for both the terminal and the page."""
-        rows = [
-            [self.measures[key], format_number(value), format_interval(scores["intervals"][key])]
-            for key, value in scores["mean"].items()
-        ]
+        intervals = {key: format_interval(ends) for key, ends in scores["intervals"].items()}
+        rows = [[self.measures[key], format_number(value), intervals[key]] for key, value in scores["mean"].items()]
         tables = [page.Table("overall", ["Measure", "Value", "95% interval"], rows)]
         if scores["classes"]:
             first, *others = self.class_measures
@@ -264,9 +218,8 @@ class TableEvaluator(Evaluator):
                 cells = [name, str(row["true"]), format_number(row[first]), format_interval(row[f"{first}_interval"])]
                 rows.append([*cells, *(format_number(row[key]) for key in others)])
             titles = list(self.class_measures.values())
-            tables.append(
-                page.Table("classes", ["Class", self.class_size, titles[0], "95% interval", *titles[1:]], rows)
-            )
+            header = ["Class", self.class_size, titles[0], "95% interval", *titles[1:]]
+            tables.append(page.Table("classes", header, rows))
         if "comparison" in scores:
             rows = []
             for key, row in scores["comparison"]["mean"].items():
@@ -286,12 +239,8 @@ class TableEvaluator(Evaluator):
         tables = [format_table([table.header, *table.rows], 1) for table in self.summary_tables(scores)]
         return "\n\n".join([*tables, "\n".join(self._notes(scores))]).rstrip()
 
-    def format_cases(self, scores: Scores) -> str:
-        return format_table(self.case_rows(scores, scores["cases"]), 1)
-
-    def csv_rows(self, scores: Scores) -> list[list[Any]]:
-        rows = [{"case": name} | self.case_values(case) for name, case in scores["cases"].items()]
-        return [list(rows[0]), *(list(row.values()) for row in rows)]
+    def csv_rows(self, scores: Scores) -> list[dict[str, Any]]:
+        return [{"case": name} | self.case_values(case) for name, case in scores["cases"].items()]
 
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
         cells = []
@@ -304,28 +253,16 @@ class TableEvaluator(Evaluator):
         blocks: list[page.Block] = [*self.summary_tables(scores)]
         points = [(case.get("true"), case.get("predicted")) for case in scores["cases"].values()]
         if not scores["classes"] and all(isinstance(value, int | float) for point in points for value in point):
-            blocks.append(page.Scatter("Predicted against true values", points))
+            blocks.append(page.Scatter(points))
         reading = page.Text("An interval shows how far the figure might move with other cases like these.", "faint")
         return [page.Section([page.Row(blocks), page.Text(" ".join(self._notes(scores))), reading])]
 
-    def picture_blocks(self, evaluation: Evaluation) -> list[page.Block]:
-        scores, legend, load_pair = evaluation
-        figures = []
-        for name, caption in self.choose_pictures(scores).items():
-            try:
-                pair = load_pair(name)
-                if pair:
-                    figures.append(page.Figure(caption, data_url(self.draw(pair, legend))))
-            except InputError as error:
-                log.warning("The report lacks a picture. %s", error)
-        return [page.Row(figures)] if figures else []
-
     def _notes(self, scores: Scores) -> list[str]:
-        if "comparison" not in scores:
-            return self.describe(scores)
-        interval = scores["comparison"]["mean"][scores["headline"]]["interval"]
-        verdict = judge_difference(len(scores["cases"]), interval, lower_is_better=self.lower_is_better)
-        return [*self.describe(scores), verdict]
+        notes = [self.describe(scores)]
+        if "comparison" in scores:
+            interval = scores["comparison"]["mean"][scores["headline"]]["interval"]
+            notes.append(judge_difference(len(scores["cases"]), interval, lower_is_better=self.lower_is_better))
+        return list(filter(None, notes))
 
 
 def find_table(predictions: Path, task: str | None) -> tuple[TableEvaluator, Path] | None:
@@ -354,9 +291,7 @@ def find_table(predictions: Path, task: str | None) -> tuple[TableEvaluator, Pat
     suited.reverse()  # among equals, a built-in task comes first
     evaluator = max(suited, key=lambda each: (each.task == task, each.table_name == path.name))
     if task not in (None, evaluator.task):
-        raise InputError(
-            f"{path}: has the columns of the task {evaluator.task}, not those of {task}. Leave --task out."
-        )
+        raise InputError(f"{path}: has the columns of the task {evaluator.task}, not of {task}. Leave --task out.")
     return evaluator, path
 
 
@@ -370,12 +305,13 @@ def merge_class_names(true: Collection[str], predicted: Collection[str], table: 
     true_names = class_spellings(true, table)
     predicted_names = class_spellings(predicted, table)
     if true_names and predicted_names and true_names.keys().isdisjoint(predicted_names):
-        log.warning(
-            "The predictions name %s and the truth %s, so nothing matches.",
-            format_list(predicted_names.values()),
-            format_list(true_names.values()),
-        )
+        sides = [format_list(names.values()) for names in (predicted_names, true_names)]
+        log.warning("The predictions name %s and the truth %s, so nothing matches.", *sides)
     return sorted((predicted_names | true_names).values())
+
+
+def _load(truth: Any) -> Any:
+    return truth() if callable(truth) else truth
 
 
 def _finite(value: float) -> float | None:

@@ -1,4 +1,4 @@
-"""Boxes: their overlap, the suppression of doubles, matching, and average precision."""
+"""Compute the overlaps of boxes, suppress doubles, and match predicted boxes with true ones."""
 
 import numpy as np
 
@@ -61,18 +61,6 @@ def find_ignored_boxes(predicted: Array, difficult: Array, crowds: Array) -> Arr
         shared = _intersection(predicted[:, None], crowds).max(1)
         best = np.maximum(best, shared / np.maximum(np.ptp(predicted, axis=1).prod(1), 1e-12))
     return best[:, None] + 1e-9 >= THRESHOLDS
-
-
-def average_precision(is_hit: Array, weights: Array, counted: Array, true: Array) -> Array:
-    """Return the area under the precision's envelope for each bootstrap sample, or NaN where it has no true box.
-
-    Boxes are in order of falling score. `weights` is (samples, boxes), and `counted` is the running sum of the weights
-    of the boxes that count. `true` is each sample's number of true boxes.
-    """
-    hit_weights = weights[:, is_hit]
-    precision = hit_weights.cumsum(1) / np.maximum(counted[:, is_hit], 1)
-    envelope = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
-    return (envelope * hit_weights).sum(1) / np.where(true > 0, true, np.nan)
 
 
 def _intersection(first: Array, second: Array) -> Array:

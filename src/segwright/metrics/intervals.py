@@ -1,20 +1,20 @@
 """Bootstrap intervals over cases. They show the luck of the cases, not that of training."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from segwright.volumes.box import Array
 
 Interval = list[float] | None
-FEWEST_CASES = 5
-"""With fewer, an interval or a correlation would only mislead."""
-
+Measures = dict[str | tuple[str, str], Array]
+"""A value for each bootstrap sample, by the measure's key, or for a measure of one class by (class, key)."""
+FEWEST_CASES = 5  # with fewer, an interval or a correlation would only mislead
+_FEWEST_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
 _SAMPLES = 2000
 _BATCHES = 10  # for measures that are no means, which cost more time and memory
 _SAMPLES_A_BATCH = 50
-_Key = TypeVar("_Key")
 
 
 def _draw_weights(rng: np.random.Generator, cases: int, samples: int) -> Array:
@@ -45,9 +45,7 @@ def bootstrap(scores: Array) -> tuple[list[Interval], Interval]:
     return list(map(interval, means.T, known.sum(0))), interval(overall, known.any(1).sum())
 
 
-def resample(
-    measure: Callable[[Sequence[Any], Array], Mapping[_Key, Array]], cases: Sequence[Any]
-) -> dict[_Key, Array]:
+def resample(measure: Callable[[Sequence[Any], Array], Measures], cases: Sequence[Any]) -> Measures:
     """Return each measure for the cases as they are, followed by its value in each bootstrap sample.
 
     `measure` takes the cases and weights of shape (samples, cases). Too few cases get no samples. Any two sets of
@@ -72,3 +70,12 @@ def rank_correlation(pairs: Array) -> float | None:
     """Return Spearman's correlation of two columns, or None for too few rows or a column of one value."""
     ranks = [(np.searchsorted(np.sort(c), c) + np.searchsorted(np.sort(c), c, "right")) / 2 for c in pairs.T]
     return float(np.corrcoef(ranks)[0, 1]) if len(pairs) >= FEWEST_CASES and min(map(np.ptp, ranks)) > 0 else None
+
+
+def judge_difference(cases: int, interval: Interval, *, lower_is_better: bool = False) -> str:
+    """Return a sentence that says which predictions are better, from the interval of the first less the other."""
+    if cases < _FEWEST_TO_COMPARE or not interval:
+        return f"{cases} case(s) are too few to tell the two apart."
+    if interval[0] <= 0 <= interval[1]:
+        return "These cases do not tell the two apart: the interval holds 0."
+    return f"The {'first' if (interval[0] > 0) != lower_is_better else 'other'} predictions are better on these cases."

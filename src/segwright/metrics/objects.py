@@ -1,7 +1,4 @@
-"""How well predicted objects agree with true ones. Every score follows from one sparse table of their overlaps."""
-
-from dataclasses import dataclass
-from functools import cached_property
+"""Score predicted objects against true ones. Every score follows from one sparse table of their overlaps."""
 
 import numpy as np
 
@@ -13,48 +10,28 @@ THRESHOLDS = tuple(np.arange(10, 20) / 20)
 _RECALLS = np.arange(101) / 100
 
 
-@dataclass(frozen=True)
 class Contingency:
     """A table with a row for each true and predicted object that share voxels. Objects count from 1, and 0 is none."""
 
-    true: Array
-    predicted: Array
-    voxels: Array
-    true_ids: Array
-    predicted_ids: Array
-
-    @staticmethod
-    def from_masks(truth: Array, predicted: Array) -> "Contingency":
-        """Return the table of two masks of ids. Voxels whose true id is negative are left out."""
+    def __init__(self, truth: Array, predicted: Array) -> None:
+        """Take two masks of ids. Voxels whose true id is negative are left out."""
         truth = truth.ravel()
         predicted = predicted.ravel()
         starts = np.flatnonzero(np.concatenate([[True], (predicted[1:] != predicted[:-1]) | (truth[1:] != truth[:-1])]))
         is_counted = truth[starts] >= 0
         lengths = np.diff(starts, append=len(truth))[is_counted]
         starts = starts[is_counted]
-        true_ids, rows = np.unique(np.insert(truth[starts], 0, 0), return_inverse=True)
-        predicted_ids, columns = np.unique(np.insert(predicted[starts], 0, 0), return_inverse=True)
-        pairs, indices = np.unique(rows[1:].astype(np.int64) * len(predicted_ids) + columns[1:], return_inverse=True)
-        voxels = np.bincount(indices, lengths, len(pairs))
-        return Contingency(*np.divmod(pairs, len(predicted_ids)), voxels, true_ids, predicted_ids)
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        """The number of true objects, and that of predicted ones."""
-        return len(self.true_ids) - 1, len(self.predicted_ids) - 1
-
-    @cached_property
-    def true_sizes(self) -> Array:
-        return np.bincount(self.true, self.voxels, len(self.true_ids))
-
-    @cached_property
-    def predicted_sizes(self) -> Array:
-        return np.bincount(self.predicted, self.voxels, len(self.predicted_ids))
-
-    @cached_property
-    def iou(self) -> Array:
+        self.true_ids, rows = np.unique(np.insert(truth[starts], 0, 0), return_inverse=True)
+        self.predicted_ids, columns = np.unique(np.insert(predicted[starts], 0, 0), return_inverse=True)
+        width = len(self.predicted_ids)
+        pairs, indices = np.unique(rows[1:].astype(np.int64) * width + columns[1:], return_inverse=True)
+        self.true, self.predicted = np.divmod(pairs, width)
+        self.voxels = np.bincount(indices, lengths, len(pairs))
+        self.counts = (len(self.true_ids) - 1, width - 1)  # of the true objects, and of the predicted ones
+        self.true_sizes = np.bincount(self.true, self.voxels, len(self.true_ids))
+        self.predicted_sizes = np.bincount(self.predicted, self.voxels, width)
         union = self.true_sizes[self.true] + self.predicted_sizes[self.predicted] - self.voxels
-        return self.voxels / union * ((self.true > 0) & (self.predicted > 0))
+        self.iou = self.voxels / union * ((self.true > 0) & (self.predicted > 0))
 
     def matches(self, threshold: float) -> int:
         """Return the number of one-to-one matches at an IoU of 0.5 or more.

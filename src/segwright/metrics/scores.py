@@ -2,81 +2,118 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from segwright.data.labels.scheme import Structure
-from segwright.metrics.extents import find_extents
 from segwright.metrics.intervals import Interval, bootstrap, rank_correlation
-from segwright.metrics.overlap import Overlap
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, bounding_box
+from segwright.volumes.ids import compact_ids
 from segwright.volumes.volume import Volume
 
 FORMAT = 1
 METRICS = ("dice", "iou", "surface_dice", "hd95")
+ABSENT_CLASS = dict.fromkeys(METRICS) | {"true_voxels": 0, "predicted_voxels": 0}  # of a class in neither mask
+_FEW_CLASSES = 8  # searching the whole masks for these costs less than finding their boxes
 _THICK = 1.5  # times the other side
 
 Scores = dict[str, Any]
 """Plain data, as written to JSON. `docs/reference/evaluation.md` gives the keys."""
 
 
-def score_case(
-    predicted: Volume,
-    truth: Volume,
-    structures: Sequence[Structure],
-    *,
-    ignore: int | None = None,
-    surfaces: bool = True,
-    tolerance: float | None = None,
-    drawn: Collection[str] | None = None,
-) -> Scores:
-    """Return each class's overlap, and with `surfaces` its surface distances, for two masks on one grid.
+class ScoringRules(NamedTuple):
+    """What counts when a case is scored. All but the classes are for masks."""
 
-    The tolerance is in the grid's unit; by default it is a voxel's size in plane. Voxels whose true value is `ignore`
-    do not count, and a class that is not among those `drawn` has no scores.
-    """
-    if tolerance is None:
-        tolerance = in_plane_size(truth)
+    structures: Sequence[Structure] = ()
+    ignore: int | None = None  # voxels with this true value do not count
+    drawn: Collection[str] | None = None  # any other class has no scores
+    surfaces: bool = False
+    tolerance: float | None = None  # in the grid's unit. By default, a voxel's size in plane
+
+
+def score_case(predicted: Volume, truth: Volume, rules: ScoringRules) -> Scores:
+    """Return each class's overlap, and any surface distances, for two masks on one grid."""
+    tolerance = _in_plane_size(truth) if rules.tolerance is None else rules.tolerance
     flat = tuple(axis for axis, length in enumerate(truth.shape) if length == 1)  # a lone slice has no top or bottom
     affine = np.delete(truth.affine, flat, axis=1)
     masks = [volume.array[0].squeeze(flat) for volume in (predicted, truth)]
-    valid = None if ignore is None else masks[1] != ignore
+    valid = None if rules.ignore is None else masks[1] != rules.ignore
     classes = {}
-    for structure, extent in zip(structures, find_extents(structures, masks), strict=True):
+    for structure, extent in zip(rules.structures, _find_extents(rules.structures, masks), strict=True):
         in_prediction = structure.within(masks[0][extent])
         in_truth = structure.within(masks[1][extent])
         if valid is not None:
             in_prediction &= valid[extent]
-        overlap = Overlap(in_prediction, in_truth)
-        row = {"dice": overlap.dice, "iou": overlap.iou}
-        if surfaces:
-            from segwright.metrics.surface import SurfaceDistances  # SciPy is slow to import
-
-            distances = SurfaceDistances(in_prediction, in_truth, affine)
-            row |= {"surface_dice": distances.dice(tolerance), "hd95": distances.hausdorff(95)}
-        row = row if structure.is_among(drawn) else dict.fromkeys(row) | {"drawn": False}
-        classes[structure.name] = row | {"true_voxels": overlap.truth, "predicted_voxels": overlap.predicted}
+        true_voxels = int(np.count_nonzero(in_truth))
+        total = true_voxels + int(np.count_nonzero(in_prediction))
+        shared = int(np.count_nonzero(in_prediction & in_truth))
+        row = {"dice": 2 * shared / total if total else None, "iou": shared / (total - shared) if total else None}
+        if rules.surfaces:
+            row |= _score_surfaces(in_prediction, in_truth, affine, tolerance)
+        row = row if structure.is_among(rules.drawn) else dict.fromkeys(row) | {"drawn": False}
+        classes[structure.name] = row | {"true_voxels": true_voxels, "predicted_voxels": total - true_voxels}
     has_volume = truth.unit == "mm" and len(truth.shape) == 3
     voxel_ml = abs(float(np.linalg.det(truth.affine[:3, :3]))) / 1000 if has_volume else None
-    scores: Scores = {"unit": truth.unit, "tolerance": tolerance} if surfaces else {}
+    scores: Scores = {"unit": truth.unit, "tolerance": tolerance} if rules.surfaces else {}
     if valid is not None and not valid.all():
         scores["drawn_share"] = np.count_nonzero(valid) / valid.size
     return scores | {"voxel_ml": voxel_ml, "classes": classes}
 
 
-def in_plane_size(volume: Volume) -> float:
+def _find_extents(structures: Sequence[Structure], masks: Sequence[Array]) -> list[tuple[slice, ...]]:
+    """Return a box round each structure in all the masks, so that an atlas is not searched whole for each parcel."""
+    if len(structures) <= _FEW_CLASSES or any(structure.bit is not None for structure in structures):
+        return [()] * len(structures)
+    from scipy.ndimage import find_objects  # SciPy is slow to import
+
+    boxes = []
+    for values, indices in map(compact_ids, masks):
+        boxes.append(dict(zip(values[1:].tolist(), find_objects(indices), strict=True)))
+    extents = []
+    for structure in structures:
+        parts = [by_value[value] for by_value in boxes for value in structure.values if value in by_value]
+        axes = zip(*parts or [(slice(0, 1),) * masks[0].ndim], strict=True)
+        union = tuple(slice(min(span.start for span in spans), max(span.stop for span in spans)) for spans in axes)
+        extents.append(() if 0 in structure.values else union)
+    return extents
+
+
+def _score_surfaces(predicted: Array, truth: Array, affine: Array, tolerance: float) -> Scores:
+    """Return surface Dice and HD95, from each surface voxel's distance to the nearest of the other mask."""
+    from scipy.spatial import KDTree  # SciPy is slow to import
+
+    surfaces = [_find_surface(mask) @ affine[:3, : mask.ndim].T for mask in (predicted, truth)]
+    if not all(map(len, surfaces)):
+        return {"surface_dice": 0.0 if any(map(len, surfaces)) else None, "hd95": None}
+    distances = [
+        KDTree(others).query(points, workers=-1 if len(points) > 50_000 else 1)[0]
+        for points, others in (surfaces, surfaces[::-1])
+    ]
+    # A distance of exactly the tolerance is common on a grid, and headers are rounded to single precision.
+    is_near = np.concatenate(distances) <= tolerance * (1 + 1e-5)
+    return {"surface_dice": float(is_near.mean()), "hd95": float(max(np.percentile(each, 95) for each in distances))}
+
+
+def _find_surface(mask: Array) -> Array:
+    """Return the indices of the voxels that have a face outside the mask."""
+    box = bounding_box(mask)
+    if box is None:
+        return np.zeros((0, mask.ndim))
+    padded = np.pad(mask[box.slices], 1)
+    inner = padded.copy()
+    for axis in range(mask.ndim):
+        inner &= np.roll(padded, 1, axis) & np.roll(padded, -1, axis)
+    return np.argwhere(padded & ~inner) + np.array(box.start) - 1
+
+
+def _in_plane_size(volume: Volume) -> float:
     """Return a voxel's longer side within the slices, whichever axis they are stacked along."""
     sides = sorted(size for size, length in zip(volume.spacing, volume.shape, strict=True) if length > 1)
     if len(sides) == 3:
         return sides[1]
     is_cut_across_slices = sides[-1] > _THICK * sides[0]
     return sides[0] if is_cut_across_slices else sides[-1]
-
-
-def absent_class_scores() -> Scores:
-    """Return the scores of a class that is in neither mask."""
-    return dict.fromkeys(METRICS) | {"true_voxels": 0, "predicted_voxels": 0}
 
 
 def summarise(cases: dict[str, Scores]) -> Scores:
@@ -103,10 +140,10 @@ def summarise(cases: dict[str, Scores]) -> Scores:
         scores["drawn_share"] = fmean(shares)
     scores["mean"] = {metric: _mean(row[metric] for row in classes.values()) for metric in metrics}
     scores["dice_interval"] = overall
-    rated = [case for case in cases.values() if "confidence" in case and mean_dice(case) is not None]
+    rated = [(case["confidence"], mean_dice(case)) for case in cases.values() if "confidence" in case]
+    rated = [(confidence, dice) for confidence, dice in rated if dice is not None]
     if rated:
-        pairs = [(case["confidence"], mean_dice(case)) for case in rated]
-        scores["confidence_correlation"] = rank_correlation(np.array(pairs))
+        scores["confidence_correlation"] = rank_correlation(np.array(rated))
     return scores | {"classes": classes, "cases": cases}
 
 
@@ -127,13 +164,8 @@ def compare(first: Scores, other: Scores) -> Scores:
     each = [_mean(values[np.isfinite(values)].tolist()) for values in gaps]
     mean = row(np.array(each, float), overall) | {"difference": _mean(r["difference"] for r in classes.values())}
     invented = [sum(row["invented"] for row in side["classes"].values()) for side in (first, other)]
-    return {
-        "mean": mean,
-        "classes": classes,
-        "invented": invented,
-        "cases": dict(zip(first["cases"], each, strict=True)),
-        "other": other,
-    }
+    by_case = dict(zip(first["cases"], each, strict=True))
+    return {"mean": mean, "classes": classes, "invented": invented, "cases": by_case, "other": other}
 
 
 def mean_dice(case: Scores) -> float | None:

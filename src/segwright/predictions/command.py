@@ -26,9 +26,9 @@ from segwright.predictions.overwriting import OutputFolder, find_corrected_cases
 from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.request import Request
 from segwright.predictions.tables import format_rows, read_rows, write_confidence_table, write_result_table
-from segwright.reports.csv_files import escape_formula
 from segwright.reports.drawing import save_picture
 from segwright.reports.progress import track_items
+from segwright.reports.tables import escape_formula
 from segwright.storage.origins import Origin, write_with_origin
 from segwright.volumes.reading import read
 from segwright.volumes.saving import require_replaceable

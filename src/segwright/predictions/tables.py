@@ -17,7 +17,7 @@ from segwright.errors import InputError
 from segwright.inference.model import Model
 from segwright.inference.prediction import Prediction
 from segwright.inference.task import TaskPrediction
-from segwright.reports.csv_files import escape_formula
+from segwright.reports.tables import escape_formula
 from segwright.storage.atomic import write_text
 from segwright.storage.formats import require_format
 from segwright.storage.origins import UNKNOWN, Origin, lock_folder, unedited_origin, write_with_origin

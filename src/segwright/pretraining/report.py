@@ -53,17 +53,14 @@ def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]
         history = read_history(store.folder(done).log)
         title = "joint" if group.record.plan.joint else names[done.start]
         for term in logged_names(history, "train", "main", "terms"):
-            charts.append(
-                chart(f"Stage {title}: loss of {term}", {term: series(history, "train", "main", "terms", term)})
-            )
+            losses = series(history, "train", "main", "terms", term)
+            charts.append(chart(f"Stage {title}: loss of {term}", {term: losses}))
         for stage in stages[done.start : done.stop]:
             counts = (stage.samples, len(stage.held_out), len(final["buffer"]), final["step"], round(final["seconds"]))
             rows.append([stage.name, stage.kind, *map(str, counts)])
-    header, *losses = loss_rows(after)
-    tables = [
-        Table("losses", header, losses),
-        Table("stages", ["Stage", "Kind", "Samples", "Held out", "Buffer", "Steps", "Seconds"], rows),
-    ]
+    header, *after_stages = loss_rows(after)
+    stage_header = ["Stage", "Kind", "Samples", "Held out", "Buffer", "Steps", "Seconds"]
+    tables = [Table("losses", header, after_stages), Table("stages", stage_header, rows)]
     weights = read_checkpoint(store.final(group.stages)).group("model")
     examples = [_show_examples(group, stage, weights) for stage in range(len(names))]
     settings = [[key, strip_folders(json.dumps(value))] for key, value in list_settings(group.record.plan).items()]

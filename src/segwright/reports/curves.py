@@ -1,26 +1,26 @@
-"""Draw a run's history as line charts, and judge from it whether more time would help."""
+"""Lay out line charts of a run's history, and diagrams of a searched network's cells, for SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from segwright.reports.palette import COLOURS
+from segwright.networks.structure import Cells
+from segwright.reports.drawing import COLOURS
 
 History = Sequence[Mapping[str, Any]]
 Points = list[tuple[float, float]]
 WIDTH = 280
 HEIGHT = 140
 _LINE_COLOURS = [colour for colour in dict.fromkeys(("#0072b2", "#d55e00", *COLOURS)) if colour != "#f0e442"]
-_MOST_CLASSES = 8
 _MOST_POINTS = 400
-_LARGE_GAIN = 0.03  # of pseudo-Dice
-_SMALL_GAIN = 0.005
-_FALL = 0.05
-_NOTHING_LEARNT = 0.1
+_INPUTS = {"down": ("older", "previous"), "up": ("skip", "coarser")}
+_GAP = 130  # pixels
+_LEFT = 40
+_MIDDLE = 100
+_RISE = 22
 
 
 class Chart(NamedTuple):
@@ -41,84 +41,6 @@ def series(history: History, *keys: str) -> Points:
 def logged_names(history: History, *keys: str) -> list[str]:
     """Return the names that any line of the log has under those nested keys."""
     return list(dict.fromkeys(name for line in history for name in _look_up(line, keys) or ()))
-
-
-def dice_charts(history: History, colours: Mapping[str, str], *, on_drawn_voxels: bool) -> list[Chart | None]:
-    """Return the charts of pseudo-Dice: its mean, and that of each class, whose colours are given."""
-    title = "Pseudo-Dice (drawn voxels)" if on_drawn_voxels else "Pseudo-Dice"
-    charts = [chart(f"{title} on validation patches", {"mean": series(history, "validation", "pseudo_dice")})]
-    classes = {name: series(history, "validation", "pseudo_dice_by_class", name) for name in colours}
-    weakest = sorted(filter(classes.get, classes), key=lambda name: classes[name][-1][1])
-    lines = {name: classes[name] for name in weakest[:_MOST_CLASSES]}
-    if len(classes) > _MOST_CLASSES:
-        charts.append(chart(f"{title} by class: the weakest {_MOST_CLASSES}", lines))
-    elif len(classes) > 1:
-        charts.append(chart(f"{title} by class", lines, colours))
-    return charts
-
-
-def training_charts(history: History) -> list[Chart | None]:
-    """Return the charts of the losses, the user's metrics, the learning rate, and what methods have logged."""
-    names = partial(logged_names, history)
-    phases = names("train")
-    terms = dict.fromkeys(term for phase in phases for term in names("train", phase, "terms"))
-
-    def losses(*keys: str) -> dict[str, Points]:
-        lines = {
-            f"training ({p})" if len(phases) > 1 else "training": series(history, "train", p, *keys) for p in phases
-        }
-        if f"{keys[-1]}_1" in terms:  # training weighs several outputs, and validation one, so they do not compare
-            return lines
-        return lines | {"validation": series(history, "validation", *keys)}
-
-    return [
-        chart("Loss", losses("loss")),
-        *(chart(f"Loss term: {term}", losses("terms", term)) for term in terms),
-        *(
-            chart(f"Metric: {name}", {split: series(history, "metrics", split, name) for split in names("metrics")})
-            for name in names("metrics", "train")
-        ),
-        chart(
-            "Entropy of the search's choices, from 1 (undecided) to 0",
-            {f"{cell} cell": series(history, "search", "entropy", cell) for cell in names("search", "entropy")},
-        ),
-        chart("Parameters", {"parameters": series(history, "parameters")}),
-        chart("Learning rate", {phase: series(history, "train", phase, "lr") for phase in phases}),
-        chart("Mean size of the gradient", {name: series(history, "gradients", name) for name in names("gradients")}),
-    ]
-
-
-def outlook(history: History) -> tuple[str, str]:
-    """Return whether more time would help: the answer, and its grounds."""
-    scores = series(history, "validation", "pseudo_dice")
-    losses = series(history, "validation", "loss")
-    if len(scores) < 3:
-        return "It is too early to tell.", "The run was validated fewer than three times."
-    end, last = scores[-1]
-    halfway = float(np.interp(end / 2, *np.transpose(scores)))
-    peak = max(score for _, score in scores)
-    course = f"Over the second half of the run, pseudo-Dice went from {halfway:.3f} to {last:.3f}."
-    gain = last - halfway
-    if peak < _NOTHING_LEARNT:
-        advice = "Hardly anything was learnt. If the labels are right, try far longer."
-        return "Check the data first.", f"{course} {advice}"
-    if peak - last >= _FALL:
-        trained = [value for phase in history[-1]["train"] for _, value in series(history, "train", phase, "loss")]
-        earlier, later = np.array_split(trained[len(trained) // 2 :], 2)
-        fell = f"Pseudo-Dice fell from {peak:.3f} to {last:.3f}"
-        if len(later) and later.mean() > earlier.mean():
-            return "No: the training was unstable.", f"{fell}, and the training loss rose. Try a lower optimizer.lr."
-        return "No: more cases would.", f"{fell} while the training loss went on falling."
-    if losses:  # the steadier of the two. It holds Dice and cross-entropy, so it moves about twice as far
-        before = float(np.interp(end / 2, *np.transpose(losses)))
-        course = f"{course[:-1]}, and the validation loss from {before:.3f} to {losses[-1][1]:.3f}."
-        gain = max(gain, (before - losses[-1][1]) / 2)
-    gain = min(gain, 1 - last)
-    if gain >= _LARGE_GAIN:
-        return "Yes, probably.", f"{course} It was still improving: try a new run with three times the budget."
-    if gain >= _SMALL_GAIN:
-        return "A little.", f"{course} It is levelling off, and part of that gain comes from the falling learning rate."
-    return "Probably not much.", f"{course} More cases or better labels are likelier to help."
 
 
 def chart(title: str, lines: Mapping[str, Points], colours: Mapping[str, str] | None = None) -> Chart | None:
@@ -156,3 +78,34 @@ def _ticks(low: float, high: float) -> list[float]:
     gap = min(gap for gap in 10.0 ** math.floor(math.log10(rough)) * np.array([1, 2, 5, 10]) if gap >= rough)
     first = math.floor(low / gap)
     return [float(count * gap) for count in range(first, max(math.ceil(high / gap), first + 1) + 1)]
+
+
+class Diagram(NamedTuple):
+    """One cell, laid out for SVG."""
+
+    title: str
+    size: tuple[int, int]
+    nodes: list[tuple[float, float, str]]
+    edges: list[tuple[str, float, float, str]]  # SVG's path, and the position and the text of its label
+
+
+def draw_cells(cells: Cells) -> list[Diagram]:
+    """Return a diagram of each cell that has nodes: inputs on the left, nodes in a row, and an arc for each edge."""
+    diagrams = []
+    for cell, inputs in cells:
+        if not inputs:
+            continue
+        first, second = _INPUTS[cell]
+        nodes: list[tuple[float, float, str]] = [(_LEFT, _MIDDLE - 40, first), (_LEFT, _MIDDLE + 40, second)]
+        edges = []
+        for index, node in enumerate(inputs, 1):
+            x1 = _LEFT + _GAP * index
+            nodes.append((x1, _MIDDLE, str(index + 1)))
+            for name, source in node:
+                x0, y0, _ = nodes[source]
+                bend = (1 if source % 2 else -1) * _RISE * min((x1 - x0) / _GAP - 1, 3)  # past the nodes between
+                x = (x0 + x1) / 2
+                y = (y0 + _MIDDLE) / 2
+                edges.append((f"M{x0} {y0}Q{x} {y + 2 * bend} {x1} {_MIDDLE}", x, y + bend - 5, name))
+        diagrams.append(Diagram(f"{cell.capitalize()} cell", (x1 + _LEFT, 2 * _MIDDLE), nodes, edges))
+    return diagrams

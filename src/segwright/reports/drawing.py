@@ -1,17 +1,20 @@
-"""Draw pictures as arrays of (height, width, 3) bytes, and arrange them in sheets."""
+"""Draw pictures as arrays of (height, width, 3) bytes, in the colours of classes, and arrange them in sheets."""
 
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from functools import cache
-from itertools import accumulate
+from colorsys import hsv_to_rgb
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate, cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from segwright.reports.palette import rgb
+from segwright.data.labels.scheme import Structure
+from segwright.data.labels.values import COLOUR, index_type, value_name
 from segwright.storage.atomic import atomic_write
 from segwright.volumes.box import Array
 
@@ -20,6 +23,11 @@ _PAPER = "#dfe4ea"  # not white, which a weight of 1 is
 _LINE = 18  # pixels
 _GAP = 3
 _KEY_ROWS = 6
+# Okabe and Ito's colours, then three of Paul Tol's: both sets were made for colour-blind readers.
+COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#d55e00", "#cc79a7", "#0072b2", "#882255", "#332288", "#117733")
+ERRORS = {"missed": "#3d7eff", "extra": "#f0381e", "wrong class": "#fff59d"}
+_HUES = 251
+_GOLDEN = 0.618034
 
 
 def to_bytes(image: Array, ends: Array | None = None) -> Array:
@@ -41,23 +49,6 @@ def to_bytes(image: Array, ends: Array | None = None) -> Array:
 def cut_out(picture: Array, share: Array) -> Array:
     """Return the picture where `share` is 1, fading to grey where it is 0."""
     return np.rint(share[..., None] * picture + (1 - share[..., None]) * _BACKDROP).astype(np.uint8)
-
-
-def tint_labels(picture: Array, numbers: Array, table: Array) -> Array:
-    """Return the picture with a wash and a rim of each number's colour in the table. 0 stays as it is."""
-    strength = np.where(outline(numbers), 1, 0.3 * (numbers > 0))[..., None]
-    return (picture * (1 - strength) + table[numbers] * strength).astype(np.uint8)
-
-
-def outline(numbers: Array, width: int = 1) -> Array:
-    """Return the pixels of each number but 0 that lie within `width` of another number."""
-    found = np.zeros(numbers.shape, bool)
-    for lines, edges in ((numbers, found), (numbers.T, found.T)):
-        for step in range(1, width + 1):
-            differs = lines[step:] != lines[:-step]
-            edges[step:] |= differs
-            edges[:-step] |= differs
-    return found & (numbers > 0)
 
 
 def resize_picture(plane: Array, size: Sequence[int]) -> Array:
@@ -131,3 +122,47 @@ def save_picture(path: Path, picture: Array) -> None:
 def font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     """Return the font of all text in pictures."""
     return ImageFont.load_default(13)
+
+
+def rgb(colour: str) -> tuple[int, ...]:
+    """Return the red, green and blue of a colour written as #rrggbb."""
+    return tuple(bytes.fromhex(colour[1:]))
+
+
+@dataclass(frozen=True)
+class Legend:
+    """The colours in which the classes, or the objects, of a mask are drawn."""
+
+    structures: Sequence[Structure]
+    palette: Sequence[str] = ()  # the user's
+    ignore: int | None = None
+    objects: bool = False  # whether each value is an object, with a colour of its own
+
+    @cached_property
+    def colours(self) -> dict[str, str]:
+        """Each class's colour by its name: from the palette, or else from a colour mask, or else from the defaults."""
+        colours = {}
+        for index, (structure, default) in enumerate(zip(self.structures, cycle(COLOURS), strict=False)):
+            colour = value_name(structure.values[0]) if COLOUR <= structure.values[0] < 2 * COLOUR else default
+            colours[structure.name] = self.palette[index] if index < len(self.palette) else colour
+        return colours
+
+    @property
+    def table(self) -> Array:
+        """The colours as bytes of shape (1 + structures, 3), with black first."""
+        if self.objects:
+            hues = (hsv_to_rgb(n * _GOLDEN % 1, 0.9 - 0.35 * (n % 3 == 0), 255 - 55 * (n % 2)) for n in range(_HUES))
+            return np.array([(0, 0, 0), *hues], np.uint8)
+        return np.array([(0, 0, 0), *map(rgb, self.colours.values())], np.uint8)
+
+    def table_rows(self, values: Array) -> Array:
+        """Return each label value's row in `table`. Of nested regions, the later is shown."""
+        if self.objects:
+            return ((values % _HUES + 1) * (values > 0)).astype(np.uint8)
+        if any(structure.bit is not None for structure in self.structures):
+            return np.max([s.within(values) * np.uint8(row) for row, s in enumerate(self.structures, 1)], axis=0)
+        rows = {value: row for row, structure in enumerate(self.structures, 1) for value in structure.values if value}
+        keys = np.array(sorted(rows) or [0])
+        indices = np.searchsorted(keys, values).clip(max=len(keys) - 1)
+        numbers = np.array([rows.get(key, 0) for key in keys.tolist()], index_type(len(self.structures)))
+        return numbers[indices] * (keys[indices] == values)

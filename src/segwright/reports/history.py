@@ -1,14 +1,15 @@
-"""Write and read `log.jsonl`, which holds the course of a run as one JSON object a line."""
+"""Record the course of a run: in `log.jsonl`, as one JSON object a line, and for TensorBoard."""
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from statistics import fmean
+from types import ModuleType
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
@@ -19,6 +20,8 @@ from segwright.storage.formats import require_format
 
 FORMAT = 1
 _LINES = 200
+_OTHER_SCALARS = ("step_seconds", "device_bytes", "gradients", "search", "parameters")
+_NO_TENSORFLOW = "tensorboard.compat.notf"
 
 
 def read_history(path: Path) -> list[dict[str, Any]]:
@@ -32,30 +35,6 @@ def read_history(path: Path) -> list[dict[str, Any]]:
     if lines:
         require_format(path, lines[-1].get("format"), FORMAT)
     return lines
-
-
-def seconds_by_part(history: Sequence[Mapping[str, Any]], total: float) -> dict[str, float]:
-    """Return the seconds that each part of a run took. For a run that is not finished, give a `total` of 0."""
-    if not history:
-        return {}
-    steps = np.diff([line["step"] for line in history], prepend=0)
-    stepping = steps * [line["step_seconds"] for line in history]
-    data = steps @ [sum(phase["data_seconds"] for phase in line["train"].values()) for line in history]
-    start = history[0]["elapsed_seconds"] - stepping[0]
-    parts = {
-        "Starting, reading and planning": start,
-        "Training steps": stepping.sum() - data,
-        "Cutting and augmenting patches": data,
-        "Validation, logs, saving and any restarts": history[-1]["elapsed_seconds"] - start - stepping.sum(),
-    }
-    if total:
-        parts["Scoring whole cases"] = total - history[-1]["elapsed_seconds"]
-    return {name: max(seconds, 0) for name, seconds in parts.items()}
-
-
-def _memory(device: torch.device) -> int:
-    """Return a GPU's peak use in bytes, or on a CPU what the process has resident."""
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
 class History(Plugin):
@@ -89,6 +68,8 @@ class History(Plugin):
         stretch = int(loop.progress * _LINES)
         if stretch == self._stretch and not report.measured:
             return
+        is_gpu = loop.device.type == "cuda"
+        memory = torch.cuda.max_memory_allocated(loop.device) if is_gpu else psutil.Process().memory_info().rss
         line: dict[str, Any] = {
             "format": FORMAT,
             "step": loop.step,
@@ -97,7 +78,7 @@ class History(Plugin):
             "elapsed_seconds": self._elapsed(),
             "step_seconds": fmean(r.seconds for r in self._reports),
             "seconds_left": self._seconds / max(loop.progress - self._first_progress, 1e-9) * max(1 - loop.progress, 0),
-            "device_bytes": _memory(loop.device),
+            "device_bytes": memory,
             "train": {name: self._means(name) for name in report.updates},
             **report.measured,
         }
@@ -123,3 +104,49 @@ class History(Plugin):
             "skipped": len(updates) - len(norms),
             "data_seconds": fmean(update.data_seconds for update in updates),
         }
+
+
+class TensorBoard(Plugin, AbstractContextManager["TensorBoard"]):
+    """Writes training and validation as two runs with the same tags, so that their curves share a chart."""
+
+    name = "tensorboard"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._writers: dict[str, Any] = {}
+
+    def __exit__(self, *_: object) -> None:
+        for writer in self._writers.values():
+            writer.close()
+
+    def before_step(self, loop: Loop) -> None:
+        if not self._writers:  # what an earlier command wrote past its checkpoint is purged
+            if "tensorflow" not in sys.modules:  # otherwise TensorBoard loads it, if it is installed, for seconds
+                sys.modules.setdefault(_NO_TENSORFLOW, ModuleType(_NO_TENSORFLOW))
+            from torch.utils.tensorboard import SummaryWriter
+
+            options: Any = {"purge_step": loop.step + 1, "flush_secs": 5, "max_queue": 1000}
+            self._writers = {name: SummaryWriter(self._folder / name, **options) for name in ("train", "validation")}
+
+    def after_step(self, loop: Loop, report: Report) -> None:
+        line = report.logged
+        if line:
+            phases = line["train"]
+            training = next(iter(phases.values())) if len(phases) == 1 else phases
+            training = training | {key: line[key] for key in _OTHER_SCALARS if key in line}
+            for split, values in (("train", training), ("validation", line.get("validation", {}))):
+                for tag, value in _scalars(values | {"metrics": line.get("metrics", {}).get(split)}):
+                    self._writers[split].add_scalar(tag, value, loop.step)
+        for (split, kind), picture in report.pictures.items():
+            self._writers[split].add_image(kind, picture, loop.step, dataformats="HWC")
+        for tag, values in report.histograms.items():
+            self._writers["train"].add_histogram(tag, values.float().numpy(), loop.step, bins=40)
+
+
+def _scalars(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _scalars(value, f"{prefix}{name}/")
+        elif value is not None and not isinstance(value, bool):
+            yield prefix + name, value

@@ -1,26 +1,127 @@
-"""Draw masks over their image, for a quick look."""
+"""Draw masks over their image: on a sheet for a quick look, and in layers for the report's viewer."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from segwright.reports.drawing import resize_picture, resize_smoothly, sheet, tint_labels
-from segwright.reports.palette import Legend
-from segwright.reports.planes import planes
+from segwright.metrics.objects import Contingency
+from segwright.reports.drawing import ERRORS, Legend, data_url, resize_picture, rgb, sheet
+from segwright.reports.planes import Plane, planes
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
-_SIDE = 420
+_SHEET_SIDE = 420
+_VIEW_SIDE = {2: 520, 3: 340}
+_MOST_SLICES = 21
+_PALETTE_SIZE = 256
+_BYTES_A_PLANE = 600_000  # three cases of three planes then leave the page far below 10 MB
+_WHITE = np.array([[0, 0, 0], [255, 255, 255]], np.uint8)
+_ERROR_COLOURS = np.array([(0, 0, 0), *map(rgb, ERRORS.values())], np.uint8)
+
+
+class View(NamedTuple):
+    """The slices of one plane, of which the viewer opens at `start`."""
+
+    title: str
+    size: tuple[int, ...]
+    slices: list[int]  # the slices' numbers, from 1
+    frames: list[list[str]]  # each slice's image, true outlines, predicted outlines and errors, as data URLs
+    start: int
 
 
 def draw_overlays(image: Volume, masks: Mapping[str, Volume], legend: Legend) -> Array:
     """Return the image beside each named mask over it. A volume gets a row for each plane, at its fullest slice."""
     rows = []
     shown = set()
-    for plane in planes(image, list(masks.values()), _SIDE, legend.ignore):
-        picture = resize_smoothly(plane.picture(plane.fullest), plane.size)
+    for plane in planes(image, list(masks.values()), _SHEET_SIDE, legend.ignore):
+        picture = plane.enlarge(plane.fullest)
         numbers = [resize_picture(legend.table_rows(mask[plane.fullest]), plane.size) for mask in plane.masks]
-        rows.append([picture, *(tint_labels(picture, each, legend.table) for each in numbers)])
+        rows.append([picture, *(_tint(picture, each, legend.table) for each in numbers)])
         shown |= set(np.flatnonzero(np.bincount(np.ravel(numbers))).tolist())
     key = {name: colour for row, (name, colour) in enumerate(legend.colours.items(), 1) if row in shown}
     return sheet(rows, ["image", *masks], None if legend.objects else key)
+
+
+def draw_views(image: Volume | None, truth: Volume, predicted: Volume, legend: Legend) -> list[View]:
+    """Return a view of each plane of a case, whose image and masks lie on one grid."""
+    predicted = match_ids(predicted, truth) if legend.objects else predicted
+    side = _VIEW_SIDE[len(truth.shape)]
+    return [_view(plane, legend) for plane in planes(image, [truth, predicted], side, legend.ignore)]
+
+
+def match_ids(predicted: Volume, truth: Volume) -> Volume:
+    """Return the predicted objects renumbered, each with the id of the true one that it matches, if any."""
+    table = Contingency(np.maximum(truth.array, 0), predicted.array)
+    return predicted.holding(table.partners().astype(np.int32)[np.searchsorted(table.predicted_ids, predicted.array)])
+
+
+def errors(truth: Array, predicted: Array) -> Array:
+    """Return 0 where the two masks agree, and otherwise the kind of error as its position in `ERRORS`, from 1."""
+    return np.select([truth == predicted, predicted == 0, truth == 0], [0, 1, 2], 3).astype(np.uint8)
+
+
+def _tint(picture: Array, numbers: Array, table: Array) -> Array:
+    """Return the picture with a wash and a rim of each number's colour in the table. 0 stays as it is."""
+    strength = np.where(_outline(numbers), 1, 0.3 * (numbers > 0))[..., None]
+    return (picture * (1 - strength) + table[numbers] * strength).astype(np.uint8)
+
+
+def _outline(numbers: Array, width: int = 1) -> Array:
+    """Return the pixels of each number but 0 that lie within `width` of another number."""
+    found = np.zeros(numbers.shape, bool)
+    for lines, edges in ((numbers, found), (numbers.T, found.T)):
+        for step in range(1, width + 1):
+            differs = lines[step:] != lines[:-step]
+            edges[step:] |= differs
+            edges[:-step] |= differs
+    return found & (numbers > 0)
+
+
+def _view(plane: Plane, legend: Legend) -> View:
+    """Return a view that opens at the slice with most errors, with as many others as fit its share of the page."""
+    truth, predicted = plane.masks
+    wrong = [np.count_nonzero((a != b) & (a != legend.ignore)) for a, b in zip(truth, predicted, strict=True)]
+    start = int(np.argmax(wrong)) if any(wrong) else plane.fullest
+    frames = {index: _frame(plane, index, legend) for index in {start, plane.fullest}}
+    count = min(_BYTES_A_PLANE // max(sum(map(len, frame)) for frame in frames.values()), _MOST_SLICES) - len(frames)
+    labelled = np.flatnonzero(plane.labelled) if plane.labelled.any() else [0, len(plane.labelled) - 1]
+    for index in np.linspace(labelled[0], labelled[-1], max(count, 0)).round().astype(int).tolist():
+        frames[index] = frames.get(index) or _frame(plane, index, legend)
+    order = sorted(frames, key=plane.numbers.__getitem__)
+    numbers = [plane.numbers[index] for index in order]
+    return View(plane.title, plane.size, numbers, [frames[index] for index in order], order.index(start))
+
+
+def _frame(plane: Plane, index: int, legend: Legend) -> list[str]:
+    labels = [mask[index] for mask in plane.masks]
+    numbers = [legend.table_rows(label) for label in labels]
+    share_colours = legend.objects or any(structure.bit is not None for structure in legend.structures)
+    wrong = errors(*(labels if share_colours else numbers))
+    wrong[labels[0] == legend.ignore] = 0
+    truth, predicted, wrong = (_resize_keeping_specks(each, plane.size) for each in (*numbers, wrong))
+    picture = Image.fromarray(plane.picture(index))
+    picture = picture.resize((min(picture.width, plane.size[1]), min(picture.height, plane.size[0])))
+    is_coarse = picture.width * picture.height < 6400  # JPEG's blocks would show when it is enlarged
+    return [
+        data_url(picture, "png") if is_coarse else data_url(picture, quality=82),
+        _layer(truth * _outline(truth, 2), legend.table),
+        _layer(_outline(predicted).view(np.uint8), _WHITE),
+        _layer(wrong, _ERROR_COLOURS),
+    ]
+
+
+def _resize_keeping_specks(numbers: Array, size: tuple[int, ...]) -> Array:
+    for axis, length in enumerate(size):
+        if length < numbers.shape[axis]:
+            numbers = np.maximum.reduceat(numbers, np.arange(length) * numbers.shape[axis] // length, axis)
+    return resize_picture(numbers, size)
+
+
+def _layer(numbers: Array, table: Array) -> str:
+    if len(table) > _PALETTE_SIZE:
+        return data_url(np.dstack([table[numbers], (numbers > 0) * np.uint8(255)]), "png")
+    layer = Image.fromarray(np.ascontiguousarray(numbers, np.uint8))
+    layer.putpalette(table.tobytes())
+    return data_url(layer, "png", transparency=0)

@@ -5,8 +5,7 @@ plain text with `+`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,26 +13,29 @@ import jinja2
 from markupsafe import Markup
 
 from segwright.reports import curves
-from segwright.reports.cell_diagrams import Diagram
-from segwright.reports.palette import ERRORS
-from segwright.reports.views import View
+from segwright.reports.drawing import ERRORS
+from segwright.reports.overlays import View
 from segwright.storage.atomic import write_text
 from segwright.storage.paths import strip_folders
 
 _PRIVATE = '<meta name="privacy" content="no cases">'
+bold = Markup("<b>{}</b>").format
+code = Markup("<code>{}</code>").format
+faint = Markup('<span class="faint">{}</span>').format
+chip = Markup('<i class="chip" style="background: {}"></i>').format  # a small square of a CSS colour
+_LOADER = jinja2.PackageLoader("segwright.reports", "assets")
+_TEMPLATES = jinja2.Environment(
+    loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.filters["kind"] = lambda block: type(block).__name__
+_TEMPLATES.globals |= {"width": curves.WIDTH, "height": curves.HEIGHT, "chip": chip, "errors": ERRORS}
 
 
 class Text(NamedTuple):
-    """A paragraph. Its style is empty, `headline`, `faint` or `warning`."""
+    """A paragraph. Its style is empty, `headline` or `faint`."""
 
     content: str
     style: str = ""
-
-
-class Bullets(NamedTuple):
-    """A list with a bullet before each item."""
-
-    items: Sequence[str]
 
 
 class Table(NamedTuple):
@@ -49,7 +51,6 @@ class Table(NamedTuple):
 class Scatter(NamedTuple):
     """A plot of predicted against true values, with the diagonal on which they agree."""
 
-    title: str
     points: Sequence[tuple[float, float]]
 
 
@@ -74,7 +75,7 @@ class Row(NamedTuple):
     blocks: Sequence["Block"]
 
 
-Block = Text | Bullets | Table | curves.Chart | Scatter | Diagram | Figure | MaskViewer | Row
+Block = Text | Table | curves.Chart | Scatter | curves.Diagram | Figure | MaskViewer | Row
 
 
 class Section(NamedTuple):
@@ -85,31 +86,23 @@ class Section(NamedTuple):
     id: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Page:
     """All that a report shows, from top to bottom."""
 
     title: str
-    summary: Sequence[Block]
-    warnings: Sequence[str] = ()
-    sections: Sequence[Section] = ()
-    facts: Mapping[str, str]
-    """What it takes to repeat the result, such as the command and the versions."""
-    private: bool = False
-    """Marks the file as holding no case names or pictures. Whoever supplies the sections leaves those out."""
+    summary: list[Block]
+    warnings: list[str] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    facts: Mapping[str, str]  # what it takes to repeat the result, such as the command and the versions
+    private: bool = False  # marks the file as holding no case names or pictures, which its author must leave out
 
 
 def write_page(path: Path, page: Page) -> None:
-    """Write the page, unless the file already holds it.
-
-    A report is passed on, so paths in its warnings and facts lose their folders.
-    """
-    page = replace(
-        page,
-        warnings=[strip_folders(warning) for warning in page.warnings],
-        facts={name: strip_folders(text) for name, text in page.facts.items()},
-    )
-    html = _template().render(page=page)
+    """Write the page, unless the file holds it. A report is passed on, so its warnings and facts lose any folders."""
+    facts = {name: strip_folders(text) for name, text in page.facts.items()}
+    page = replace(page, warnings=list(map(strip_folders, page.warnings)), facts=facts)
+    html = _TEMPLATES.get_template("page.html").render(page=page)
     html = html.encode(errors="replace").decode()  # a file's name may be no valid text
     if _read(path) != html:
         write_text(path, html)
@@ -120,26 +113,6 @@ def is_private(path: Path) -> bool:
     return _PRIVATE in _read(path)[:1000]
 
 
-def bold(text: str) -> Markup:
-    """Return the text in bold type."""
-    return Markup("<b>{}</b>").format(text)
-
-
-def code(text: str) -> Markup:
-    """Return the text in fixed-width type."""
-    return Markup("<code>{}</code>").format(text)
-
-
-def faint(text: str) -> Markup:
-    """Return the text in small grey type."""
-    return Markup('<span class="faint">{}</span>').format(text)
-
-
-def chip(colour: str) -> Markup:
-    """Return a small square of a CSS colour."""
-    return Markup('<i class="chip" style="background: {}"></i>').format(colour)
-
-
 def bar(span: Sequence[float] | None, tick: float | None = None) -> Markup:
     """Return a scale from 0 to 1, with a shaded span and a tick."""
     parts = Markup()
@@ -148,17 +121,6 @@ def bar(span: Sequence[float] | None, tick: float | None = None) -> Markup:
     if tick is not None:
         parts += Markup('<b style="left: {:.1%}"></b>').format(tick)
     return Markup('<div class="scale">{}</div>').format(parts)
-
-
-@cache
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader("segwright.reports", "assets")
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["kind"] = lambda block: type(block).__name__
-    environment.globals |= {"width": curves.WIDTH, "height": curves.HEIGHT, "chip": chip, "errors": ERRORS}
-    return environment.get_template("page.html")
 
 
 def _read(path: Path) -> str:

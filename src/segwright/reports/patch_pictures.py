@@ -1,58 +1,157 @@
-"""The plug-in that draws patches with the model's outputs while it trains."""
+"""Draw patches while a model trains: beside their targets and its outputs, and as methods have mixed them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.hardware import autocast
 from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report
-from segwright.planning.observers import PicturesConfig
-from segwright.reports.drawing import data_url, save_picture, sheet
-from segwright.reports.notebook import Output, in_notebook
-from segwright.reports.patch_sheets import Sample, Sheets
+from segwright.planning.observers import Kind, PicturesConfig
+from segwright.reports.drawing import (
+    Legend,
+    cut_out,
+    data_url,
+    display_size,
+    resize_picture,
+    save_picture,
+    sheet,
+    to_bytes,
+)
+from segwright.reports.progress import Output, in_notebook
 from segwright.sampling.batch import Batch
-from segwright.sampling.patches import PatchStream
+from segwright.sampling.patches import Example, PatchStream
+from segwright.volumes.box import Array
 
+_SIDE = 112
+_MOST_TARGET_CHANNELS = 4
+_UNIT = np.array([[0, 1]])
+_Predict = Callable[[nn.Module, Batch], Tensor]  # gives the probability of each of the labels' outputs
 _TIMES_A_RUN = 4
 _LEAST_GAP = 50  # steps
+_PREVIEW_SIDE = 128
+_PREVIEW_ROWS = 4
+
+
+class Sample(NamedTuple):
+    """One slice of a patch, at the size that it is shown at. Truth and scores are (structures, height, width)."""
+
+    picture: Array
+    truth: Array
+    scores: Array
+    targets: Mapping[str, tuple[Array, Array]]  # the values, channels first, and the weight
+
+
+def predicted_alpha(foreground: Array) -> Array:
+    """Return the probability where the foreground wins, and 0 elsewhere."""
+    return foreground * (foreground > 0.5)
+
+
+class Sheets:
+    """Draws the kinds of sheet that the settings ask for, each from `samples` samples."""
+
+    def __init__(self, config: PicturesConfig, labels: LabelScheme) -> None:
+        self.samples = config.rows ** (2 if "grid" in config.kinds else 1)
+        self.config = config
+        self._labels = labels
+        self._legend = Legend(labels.structures, config.palette)
+
+    def slice_patch(self, batch: Batch, scores: Tensor, spacing: Sequence[float], display: Array | None) -> Sample:
+        """Return a slice of the batch's first patch: across its thickest axis, where it has most foreground."""
+        outputs = self._labels.structure_outputs()
+        image = batch.inputs["image"]
+        truth = batch.targets["classes"].values[:, outputs]
+        axis = int(np.argmax(np.round(spacing, 6))) if len(spacing) == 3 else None
+        size = display_size(np.delete(np.multiply(image.shape[2:], spacing), () if axis is None else axis), _SIDE)
+        amounts = truth[0].sum(0).expand(image.shape[2:]).movedim(axis or 0, 0).flatten(1).sum(1)
+        index = int(amounts.argmax()) if amounts.max() > amounts.min() else len(amounts) // 2
+
+        def shown(values: Tensor) -> Array:
+            whole = values[0].expand(-1, *image.shape[2:])
+            planes = whole if axis is None else whole.select(axis + 1, index)
+            return np.moveaxis(resize_picture(planes.float().movedim(0, -1).cpu().numpy(), size), -1, 0)
+
+        targets = {name: (shown(t.values), shown(t.weight)) for name, t in batch.targets.items()}
+        return Sample(to_bytes(shown(image), display), shown(truth), shown(scores[:, outputs]), targets)
+
+    def draw(self, kind: Kind, samples: list[Sample]) -> Array:
+        """Return one sheet of that kind."""
+        rows = self.config.rows
+        if kind == "grid":
+            outputs = [self._colour(sample.scores) for sample in samples]
+            grid = [outputs[first : first + rows] for first in range(0, rows * rows, rows)]
+            return sheet(grid, (), self._key(samples))
+        columns = [self._columns(kind, sample) for sample in samples[:rows]]
+        return sheet([list(row.values()) for row in columns], list(columns[0]), self._key(samples[:rows]))
+
+    def _columns(self, kind: Kind, sample: Sample) -> dict[str, Array]:
+        columns = {"input": sample.picture}
+        if kind == "probability":
+            foreground = sample.scores.max(0) if self._labels.regions else sample.scores.sum(0)
+            return columns | {"label": self._colour(sample.truth), "probability": to_bytes(foreground[None], _UNIT)}
+        if kind == "tile":
+            for name, (values, weight) in sample.targets.items():
+                if name == "classes":
+                    columns["target"] = self._blend(sample.truth)
+                else:
+                    columns |= {f"{name} {i}": to_bytes(v[None]) for i, v in enumerate(values[:_MOST_TARGET_CHANNELS])}
+                columns[f"weight of {name}" if len(sample.targets) > 1 else "weight"] = to_bytes(weight[:1], _UNIT)
+            return columns | {"output": self._blend(sample.scores)}
+        if kind == "matting":
+            true = sample.truth.max(0)
+            predicted = predicted_alpha(sample.scores.max(0))
+            return columns | {
+                "true alpha": to_bytes(true[None], _UNIT),
+                "predicted alpha": to_bytes(predicted[None], _UNIT),
+                "true cut-out": cut_out(sample.picture, true),
+                "predicted cut-out": cut_out(sample.picture, predicted),
+            }
+        if len(sample.truth) == 1:
+            columns["truth"] = cut_out(sample.picture, sample.truth[0])
+            return columns | {"prediction": cut_out(sample.picture, sample.scores[0].round())}
+        return columns | {"label": self._colour(sample.truth), "prediction": self._colour(sample.scores)}
+
+    def _colour(self, shares: Array) -> Array:
+        if self._labels.regions:
+            return self._legend.table[((shares > 0.5) * np.arange(1, len(shares) + 1)[:, None, None]).max(0)]
+        return self._legend.table[np.concatenate([1 - shares.sum(0, keepdims=True), shares]).argmax(0)]
+
+    def _blend(self, shares: Array) -> Array:
+        if self._labels.regions:  # a later region covers those before it
+            shares = shares * np.cumprod(np.concatenate([np.ones_like(shares[:1]), 1 - shares[:0:-1]]), 0)[::-1]
+        return np.einsum("chw,ck->hwk", shares, self._legend.table[1:]).clip(0, 255).astype(np.uint8)
+
+    def _key(self, samples: list[Sample]) -> dict[str, str]:
+        present = np.max([np.maximum(s.truth, s.scores).max((1, 2)) for s in samples], axis=0) > 0.3
+        return dict(compress(self._legend.colours.items(), present))
 
 
 class Pictures(Plugin):
-    """Adds pictures to a step's report, and saves or shows them if asked. Validation shows the same patches each time.
-
-    `scores` gives the probabilities of a batch, with a channel for each of the labels' outputs.
-    """
+    """Adds pictures to a step's report, and saves or shows them if asked. Validation always shows the same patches."""
 
     name = "pictures"
 
     def __init__(
-        self,
-        config: PicturesConfig,
-        streams: Mapping[str, PatchStream],
-        scores: Callable[[nn.Module, Batch], Tensor],
-        labels: LabelScheme,
-        *,
-        epoch: int,
-        folder: Path,
+        self, sheets: Sheets, streams: Mapping[str, PatchStream], predict: _Predict, *, epoch: int, folder: Path
     ) -> None:
         super().__init__()
-        self._config = config
+        self._sheets = sheets
         self._streams = streams
-        self._scores = scores
-        self._outputs = labels.structure_outputs()
+        self._predict = predict
         self._epoch = epoch
         self._folder = folder
         self._cell = Output()
-        self._sheets = Sheets(config, labels)
         self._last_stretch = 0
         self._last_step = 0
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        config = self._config
+        config = self._sheets.config
         stretch = int(loop.progress * _TIMES_A_RUN)
         if config.every is not None:
             is_due = config.is_due(loop.step, self._epoch)
@@ -63,7 +162,7 @@ class Pictures(Plugin):
         self._last_stretch = stretch
         self._last_step = loop.step
         for split, stream in self._streams.items():
-            samples = self._predict(loop, stream, loop.step if split == "train" else 0)
+            samples = self._sample(loop, stream, loop.step if split == "train" else 0)
             report.pictures |= {(split, kind): self._sheets.draw(kind, samples) for kind in config.kinds}
         if config.enabled or config.every:
             for (split, kind), picture in report.pictures.items():
@@ -73,7 +172,7 @@ class Pictures(Plugin):
             encoded = data_url(sheet(rows, list(self._streams)), "png").partition(",")[2]
             self._cell.show({"image/png": encoded, "text/plain": f"Step {loop.step}"})
 
-    def _predict(self, loop: Loop, stream: PatchStream, step: int) -> list[Sample]:
+    def _sample(self, loop: Loop, stream: PatchStream, step: int) -> list[Sample]:
         """Predict one patch at a time, so that they need no more memory than training does."""
         stream = replace(stream, samples=self._sheets.samples)
         examples = {example.name: example for example in stream.examples}
@@ -81,7 +180,37 @@ class Pictures(Plugin):
         for slot in range(stream.samples):
             batch = stream.batch(step, slot, stream.samples)
             with loop.observing(), autocast(loop.device, loop.precision):
-                scores = self._scores(loop.model, batch)
+                scores = self._predict(loop.model, batch)
             example = examples[batch.cases[0]]
-            samples.append(Sample.from_batch(batch, scores, self._outputs, example.image.spacing, example.display))
+            samples.append(self._sheets.slice_patch(batch, scores, example.image.spacing, example.display))
         return samples
+
+
+class Previews(Plugin):
+    """Saves the first batch of an epoch beside its mixed form. `epochs` says how often, for each mixing method."""
+
+    name = "previews"
+
+    def __init__(self, epochs: Mapping[str, int], epoch: int, examples: Sequence[Example], folder: Path) -> None:
+        super().__init__()
+        self._epochs = epochs
+        self._epoch = epoch
+        self._examples = examples
+        self._folder = folder
+
+    def before_step(self, loop: Loop) -> None:
+        for name, count in self._epochs.items():
+            if loop.step % self._epoch or loop.step >= count * self._epoch:
+                continue
+            phase = loop.active_phases()[-1]
+            batch = phase.stream.batch(loop.step * phase.accumulate, 0, 1)
+            mixed = batch.extras[name][0][1].inputs["image"]
+            windows = {example.name: example.display for example in self._examples}
+            rows = []
+            for index, case in enumerate(batch.cases[:_PREVIEW_ROWS]):
+                pair = np.stack([images[index].float().cpu().numpy() for images in (batch.inputs["image"], mixed)])
+                if pair.ndim == 5:  # the slice that changed most
+                    pair = pair[:, :, np.abs(pair[0] - pair[1]).sum((0, 2, 3)).argmax()]
+                size = display_size(pair.shape[2:], _PREVIEW_SIDE)
+                rows.append([resize_picture(to_bytes(image, windows[case]), size) for image in pair])
+            save_picture(self._folder / f"{name}-{loop.step:06d}.png", sheet(rows, ["input", name]))

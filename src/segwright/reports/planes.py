@@ -1,13 +1,16 @@
-"""Cut a case into slices as a viewer shows it: upright, in up to three planes, and in true proportions."""
+"""Cut a case into slices as a viewer shows it, upright and in true proportions, and place objects on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from segwright.reports.drawing import display_size, to_bytes
+from segwright.data.annotations import Annotations
+from segwright.preprocessing.inverse import InverseTransform
+from segwright.reports.drawing import display_size, resize_smoothly, sheet, to_bytes
 from segwright.volumes.box import Array, Box, bounding_box
 from segwright.volumes.orientation import canonical_orientation, count_dims
+from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
 _MARGIN = 0.2  # of the labelled region's longest side
@@ -16,6 +19,7 @@ _LEAST_SLICES = 4
 _SAMPLES = 30000
 _CT_AIR = -900
 _CT_WINDOW = 400
+_NEAR_SLICES = 2  # within which a point is drawn
 
 
 @dataclass(frozen=True)
@@ -25,20 +29,20 @@ class Plane:
     title: str
     image: Array | None
     masks: Sequence[Array]
-    window: Array | None
-    """The values that are shown as black and white."""
-    size: tuple[int, ...]
-    """The height and width to show it at."""
-    labelled: Array
-    """For each slice, the number of voxels that any mask labels."""
-    numbers: Sequence[int]
-    """Each slice's position in the file, from 1."""
+    window: Array | None  # the values that are shown as black and white
+    size: tuple[int, ...]  # the height and width to show it at
+    labelled: Array  # for each slice, the number of voxels that any mask labels
+    numbers: Sequence[int]  # each slice's position in the file, from 1
 
     def picture(self, index: int) -> Array:
         """Return one slice of the image as a picture, which is dark grey if there is no image."""
         if self.image is None:
             return np.full((*self.masks[0].shape[1:], 3), 30, np.uint8)
         return to_bytes(self.image[:, index], self.window)
+
+    def enlarge(self, index: int) -> Array:
+        """Return that picture at the size to show it at."""
+        return resize_smoothly(self.picture(index), self.size)
 
     @property
     def fullest(self) -> int:
@@ -107,3 +111,43 @@ def _window(values: Array, labelled: Array) -> Array:
         half = max(last - first, _CT_WINDOW) * 0.6
         return (first + last) / 2 + np.array([[-half, half]])
     return np.array([[low, high] if low < high else [values.min(), values.max()]])
+
+
+def whole_plane(image: Volume, side: int = 520) -> Plane:
+    """Return the slices of the whole image across its first upright axis."""
+    return planes(image, [image.holding(np.ones((1, *image.shape), np.uint8))], side)[0]
+
+
+def draw_titled(image: Volume, title: str) -> Array:
+    """Return a small picture of the image's middle slice under a title."""
+    plane = whole_plane(image, side=256)
+    return sheet([[plane.enlarge(len(plane.labelled) // 2)]], [title])
+
+
+def place_annotations(annotations: Annotations, image: Volume, plane: Plane) -> Array:
+    """Return the corners of points or boxes as (slice, row, column) of the plane, with the shape (objects, 2, 3)."""
+    if not annotations:
+        return np.zeros((0, 2, 3))
+    orientation = canonical_orientation(image, count_dims(image))
+    shape = orientation.shape
+    transform = InverseTransform(orientation, Box.of(shape), Resize(shape, (*shape[:-2], *plane.size)))
+    corners = transform.to_network(annotations.align_to(image, check=False).corners)
+    if image.placed:
+        corners[..., -2:] = plane.size - corners[:, ::-1, -2:]
+    return corners if len(shape) == 3 else np.insert(corners, 0, [0, 1], axis=2)
+
+
+def choose_slice(plane: Plane, corners: Sequence[Array], amounts: Array | None = None) -> int:
+    """Return the slice that shows most objects, or else that with the largest amount, or else the middle one."""
+    slices = np.arange(len(plane.labelled))
+    objects = np.count_nonzero(is_in_slice(np.concatenate(corners), slices[:, None]), 1)
+    for each in (objects, amounts):
+        if each is not None and each.any():
+            return int(each.argmax())
+    return len(slices) // 2
+
+
+def is_in_slice(corners: Array, index: Array | int) -> Array:
+    """Return whether each box crosses the slice, or each point lies near it."""
+    reach = _NEAR_SLICES * (corners[:, 0, 0] == corners[:, 1, 0])
+    return (corners[:, 0, 0] - reach <= index + 0.5) & (index + 0.5 <= corners[:, 1, 0] + reach)

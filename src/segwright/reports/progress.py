@@ -1,10 +1,11 @@
-"""The progress bar. In a notebook it is one output that is replaced, and in a file a line for each tenth of the run."""
+"""Show progress as a bar. In a notebook it is one output that is replaced, and in a file a line now and then."""
 
 import math
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.markup import escape
@@ -12,7 +13,6 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, t
 
 from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report
-from segwright.reports.notebook import Output, in_notebook
 
 _REDRAW_SECONDS = 0.5
 _SECONDS_A_LINE = 60
@@ -106,3 +106,21 @@ class ProgressBar(Plugin):
         else:
             left = self._end - now
         return f"{timedelta(seconds=round(left))} left" if progress < 1 else "trained"
+
+
+def in_notebook() -> bool:
+    """Return whether this is a notebook's kernel, without importing IPython, which a kernel has done already."""
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+class Output:
+    """One output of a cell, which each call of `show` replaces."""
+
+    _handle: Any = None
+
+    def show(self, forms: dict[str, Any]) -> None:
+        """Display some content, given in one or more forms by their MIME type."""
+        if self._handle is None:
+            self._handle = sys.modules["IPython.display"].display(forms, raw=True, display_id=True)
+        else:
+            self._handle.update(forms, raw=True)

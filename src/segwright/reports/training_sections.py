@@ -1,29 +1,106 @@
-"""The sections of a report that tell how a run trained."""
+"""Make the sections of a report that show how a run trained, and judge whether more time would help."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import numpy as np
 
 from segwright.networks.structure import Cells
-from segwright.reports import curves
-from segwright.reports.cell_diagrams import draw_cells
-from segwright.reports.history import seconds_by_part
-from segwright.reports.page import Block, Bullets, Row, Section, Table, Text, bar, bold, code
+from segwright.reports.curves import Chart, History, Points, chart, draw_cells, logged_names, series
+from segwright.reports.page import Block, Row, Section, Table, Text, bar, bold, code
 from segwright.storage.paths import strip_folders
 
+_MOST_CLASSES = 8
+_LARGE_GAIN = 0.03  # of pseudo-Dice
+_SMALL_GAIN = 0.005
+_FALL = 0.05
+_NOTHING_LEARNT = 0.1
 
-def outlook_section(history: curves.History, note: str, *, on_training_cases: bool) -> Section:
+
+def dice_charts(history: History, colours: Mapping[str, str], *, on_drawn_voxels: bool) -> list[Chart | None]:
+    """Return the charts of pseudo-Dice: its mean, and that of each class, whose colours are given."""
+    title = "Pseudo-Dice (drawn voxels)" if on_drawn_voxels else "Pseudo-Dice"
+    charts = [chart(f"{title} on validation patches", {"mean": series(history, "validation", "pseudo_dice")})]
+    classes = {name: series(history, "validation", "pseudo_dice_by_class", name) for name in colours}
+    weakest = sorted(filter(classes.get, classes), key=lambda name: classes[name][-1][1])
+    lines = {name: classes[name] for name in weakest[:_MOST_CLASSES]}
+    if len(classes) > _MOST_CLASSES:
+        charts.append(chart(f"{title} by class: the weakest {_MOST_CLASSES}", lines))
+    elif len(classes) > 1:
+        charts.append(chart(f"{title} by class", lines, colours))
+    return charts
+
+
+def training_charts(history: History) -> list[Chart | None]:
+    """Return the charts of the losses, the user's metrics, the learning rate, and what methods have logged."""
+    names = partial(logged_names, history)
+    phases = names("train")
+    terms = dict.fromkeys(term for phase in phases for term in names("train", phase, "terms"))
+
+    def losses(*keys: str) -> dict[str, Points]:
+        title = "training ({})" if len(phases) > 1 else "training"
+        lines = {title.format(phase): series(history, "train", phase, *keys) for phase in phases}
+        if f"{keys[-1]}_1" in terms:  # training weighs several outputs, and validation one, so they do not compare
+            return lines
+        return lines | {"validation": series(history, "validation", *keys)}
+
+    charts = [chart("Loss", losses("loss")), *(chart(f"Loss term: {term}", losses("terms", term)) for term in terms)]
+    for name in names("metrics", "train"):
+        splits = {split: series(history, "metrics", split, name) for split in names("metrics")}
+        charts.append(chart(f"Metric: {name}", splits))
+    entropies = {f"{cell} cell": series(history, "search", "entropy", cell) for cell in names("search", "entropy")}
+    charts.append(chart("Entropy of the search's choices, from 1 (undecided) to 0", entropies))
+    charts.append(chart("Parameters", {"parameters": series(history, "parameters")}))
+    charts.append(chart("Learning rate", {phase: series(history, "train", phase, "lr") for phase in phases}))
+    gradients = {name: series(history, "gradients", name) for name in names("gradients")}
+    return [*charts, chart("Mean size of the gradient", gradients)]
+
+
+def outlook_section(history: History, note: str, *, held_out: bool) -> Section:
     """Return the section on whether more time would help. `note` says what the validation curve shows."""
-    if curves.series(history, "validation", "loss") and not curves.series(history, "validation", "pseudo_dice"):
+    if series(history, "validation", "loss") and not series(history, "validation", "pseudo_dice"):
         return Section([])  # a task without classes has no curve of a known scale
-    answer, grounds = curves.outlook(history)
-    if on_training_cases:
+    answer, grounds = outlook(history)
+    if not held_out:
         grounds += " That curve comes from training cases, so it cannot show overfitting."
     return Section([Text(bold(answer) + f" {grounds}"), Text(note, "faint")], "Would more time help?", "outlook")
 
 
-def structure_section(history: curves.History, cells: Cells) -> Section:
+def outlook(history: History) -> tuple[str, str]:
+    """Return whether more time would help: the answer, and its grounds."""
+    scores = series(history, "validation", "pseudo_dice")
+    losses = series(history, "validation", "loss")
+    if len(scores) < 3:
+        return "It is too early to tell.", "The run was validated fewer than three times."
+    end, last = scores[-1]
+    halfway = float(np.interp(end / 2, *np.transpose(scores)))
+    peak = max(score for _, score in scores)
+    course = f"Over the second half of the run, pseudo-Dice went from {halfway:.3f} to {last:.3f}."
+    gain = last - halfway
+    if peak < _NOTHING_LEARNT:
+        return "Check the data first.", f"{course} Hardly anything was learnt. If the labels are right, try far longer."
+    if peak - last >= _FALL:
+        trained = [value for phase in history[-1]["train"] for _, value in series(history, "train", phase, "loss")]
+        earlier, later = np.array_split(trained[len(trained) // 2 :], 2)
+        fell = f"Pseudo-Dice fell from {peak:.3f} to {last:.3f}"
+        if len(later) and later.mean() > earlier.mean():
+            return "No: the training was unstable.", f"{fell}, and the training loss rose. Try a lower optimizer.lr."
+        return "No: more cases would.", f"{fell} while the training loss went on falling."
+    if losses:  # the steadier of the two. It holds Dice and cross-entropy, so it moves about twice as far
+        before = float(np.interp(end / 2, *np.transpose(losses)))
+        course = f"{course[:-1]}, and the validation loss from {before:.3f} to {losses[-1][1]:.3f}."
+        gain = max(gain, (before - losses[-1][1]) / 2)
+    gain = min(gain, 1 - last)
+    if gain >= _LARGE_GAIN:
+        return "Yes, probably.", f"{course} It was still improving: try a new run with three times the budget."
+    if gain >= _SMALL_GAIN:
+        return "A little.", f"{course} It is levelling off, and part of that gain comes from the falling learning rate."
+    return "Probably not much.", f"{course} More cases or better labels are likelier to help."
+
+
+def structure_section(history: History, cells: Cells) -> Section:
     """Return the section on how the network grew, or on the cells that a search found."""
-    events = [text for line in history for text in line.get("events", ())]
-    blocks: list[Block] = [Bullets(events)] if events else []
+    blocks: list[Block] = [Text(event) for line in history for event in line.get("events", ())]
     diagrams = draw_cells(cells)
     if diagrams:
         note = "Each numbered node sums the edges that reach it from the left. A cell puts out all, side by side."
@@ -31,7 +108,7 @@ def structure_section(history: curves.History, cells: Cells) -> Section:
     return Section(blocks, "How the network changed", "structure")
 
 
-def curve_section(charts: Iterable[curves.Chart | None]) -> Section:
+def curve_section(charts: Iterable[Chart | None]) -> Section:
     """Return the section that shows those of the charts that have lines."""
     drawn = list(filter(None, charts))
     return Section([Row(drawn)] if drawn else [], "Curves, by step", "curves")
@@ -43,9 +120,23 @@ def plan_section(rows: Iterable[tuple[str, str, str]]) -> Section:
     return Section([Table("", ["Setting", "Value", "Reason"], cells, style="words")], "The plan, and why", "plan")
 
 
-def time_section(history: curves.History, total: float) -> Section:
+def time_section(history: History, total: float) -> Section:
     """Return the table of where a run's seconds went. For a run that is not finished, give a `total` of 0."""
-    parts = seconds_by_part(history, total)
+    if not history:
+        return Section([])
+    steps = np.diff([line["step"] for line in history], prepend=0)
+    stepping = steps * [line["step_seconds"] for line in history]
+    data = steps @ [sum(phase["data_seconds"] for phase in line["train"].values()) for line in history]
+    start = history[0]["elapsed_seconds"] - stepping[0]
+    parts = {
+        "Starting, reading and planning": start,
+        "Training steps": stepping.sum() - data,
+        "Cutting and augmenting patches": data,
+        "Validation, logs, saving and any restarts": history[-1]["elapsed_seconds"] - start - stepping.sum(),
+    }
+    if total:
+        parts["Scoring whole cases"] = total - history[-1]["elapsed_seconds"]
+    parts = {name: max(seconds, 0) for name, seconds in parts.items()}
     whole = sum(parts.values()) or 1
     rows = [[name, f"{part:,.1f} s", f"{part / whole:.0%}", bar((0, part / whole))] for name, part in parts.items()]
-    return Section([Table("", [], rows)] if rows else [], "Where the time went", "time")
+    return Section([Table("", [], rows)], "Where the time went", "time")

@@ -3,21 +3,23 @@
 import copy
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from segwright.data.splits.folds import count_folds
 from segwright.engine.budget import Budget
 from segwright.errors import InputError
+from segwright.evaluation.evaluator import find_evaluator
 from segwright.logs import silence_log
 from segwright.metrics.scores import Scores
 from segwright.planning.settings import Settings, flatten_plan
 from segwright.runs.filtering import choose_filters, needs_filters
-from segwright.runs.final_scores import pool_scores
+from segwright.runs.final_scores import add_validation_facts, save_scores
 from segwright.runs.images import ImageExperiment
 from segwright.runs.job import Job
 from segwright.runs.opening import open_source
-from segwright.runs.run_folder import Run, RunFolder
+from segwright.runs.run_folder import RunFolder
 from segwright.runs.run_report import report_cross_validation, report_finished
 from segwright.runs.trainer import Trainer
 
@@ -61,14 +63,31 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
         first_plan = RunFolder(path / "fold_0").read_record().plan
         prefixes = _SHARED + first_plan.planning.ensemble_settings
         shared = {key: value for key, value in flatten_plan(first_plan).items() if key.startswith(prefixes)}
-    return _pool(job, folder, runs, scores) if job.ranks.writes else {}
-
-
-def _pool(job: Job, folder: RunFolder, runs: list[Run], fold_scores: list[Scores]) -> Scores:
-    if any(map(needs_filters, runs, fold_scores)):
-        fold_scores = choose_filters(runs, fold_scores)
-        for run, scores in zip(runs, fold_scores, strict=True):
-            report_finished(run, scores)
-    pooled = pool_scores(folder, runs, fold_scores)
+    if not job.ranks.writes:
+        return {}
+    if any(map(needs_filters, runs, scores)):
+        scores = choose_filters(runs, scores)
+        for run, filtered in zip(runs, scores, strict=True):
+            report_finished(run, filtered)
+    pooled = save_scores(folder, _pool(runs[0].record.task, list(map(add_validation_facts, runs, scores))))
     report_cross_validation(job, folder, runs, pooled)
+    return pooled
+
+
+def _pool(task: str, folds: Sequence[Scores]) -> Scores:
+    pooled = find_evaluator(task).summarise({name: case for fold in folds for name, case in fold["cases"].items()})
+    pooled["split"] = f"cross-validation, {len(folds)} folds"
+    pooled["folds"] = [next(iter(fold["mean"].values())) for fold in folds]  # the first measure, such as Dice
+    pooled["held_out"] = all(fold["held_out"] for fold in folds)
+    for key in ("missing", "unreadable", "tuned"):
+        items = dict.fromkeys(item for fold in folds for item in fold.get(key, ()))
+        if items:
+            pooled[key] = list(items)
+    for key in ("sampled", "same_image"):
+        if any(key in fold for fold in folds):
+            pooled[key] = any(fold.get(key) for fold in folds)
+    if "largest_only" in folds[0]:
+        pooled["largest_only"] = folds[0]["largest_only"]
+    if "tuned_on" in folds[0]:
+        pooled["tuned_on"] = sum(fold["tuned_on"] for fold in folds)
     return pooled

@@ -6,13 +6,11 @@ from statistics import fmean
 
 from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Pair, find_evaluator
-from segwright.inference.checkpoints import checkpoint_path
 from segwright.inference.components import keep_largest
 from segwright.inference.prediction import Prediction
 from segwright.metrics.scores import Scores, mean_dice
-from segwright.runs.final_scores import ValidationCases, save_scores
+from segwright.runs.final_scores import ValidationCases, add_validation_facts, save_scores
 from segwright.runs.run_folder import Run
-from segwright.runs.validation_facts import validation_facts
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.volumes.volume import Volume
 
@@ -21,14 +19,14 @@ log = logging.getLogger(__name__)
 
 
 def needs_filters(run: Run, scores: Scores) -> bool:
-    """Return whether the run's plan asks for the choice, and it has not been made."""
+    """Return whether the run's plan asks for `choose_filters`, which has not been done."""
     return find_evaluator(run.record.task).filters_components(run.plan) and "largest_only" not in scores
 
 
 def choose_filters(runs: Sequence[Run], scores: Sequence[Scores]) -> list[Scores]:
-    """Make one choice for all the runs, store it in their final models, and return their filtered masks' scores."""
+    """Choose the classes of which all the runs' models keep only the largest component, and return the new scores."""
     folds = list(zip(map(ValidationCases, runs), scores, strict=True))
-    chosen = read_checkpoint(checkpoint_path(runs[0].folder.root, "final")).record.get("largest_only")
+    chosen = read_checkpoint(runs[0].folder.final).record.get("largest_only")
     if chosen is None:  # otherwise a command was killed after its choice, and some masks are filtered already
         chosen = _find_helped_classes(folds)
     log.info("Keeping only the largest part helps the validation cases for: %s.", format_list(chosen, 8) or "no class")
@@ -46,26 +44,23 @@ def _find_helped_classes(folds: Sequence[tuple[ValidationCases, Scores]]) -> lis
                 class_gains = gains.setdefault(structure.name, [])
                 if before is not None:
                     filtered = _filter(validation, predicted, [structure.name])
-                    class_gains.append(
-                        (mean_dice(validation.evaluator.score_case(filtered, truth, rules)) or 0) - before
-                    )
+                    after = mean_dice(validation.evaluator.score_case(filtered, truth, rules))
+                    class_gains.append((after or 0) - before)
     return [name for name, class_gains in gains.items() if class_gains and fmean(class_gains) > _LEAST_GAIN]
 
 
 def _apply(validation: ValidationCases, scores: Scores, chosen: list[str]) -> Scores:
     run = validation.run
-    path = checkpoint_path(run.folder.root, "final")
-    final = read_checkpoint(path)
-    Checkpoint({**final.record, "largest_only": chosen}, final.tensors).write(path)
+    final = read_checkpoint(run.folder.final)
+    Checkpoint({**final.record, "largest_only": chosen}, final.tensors).write(run.folder.final)
     cases = dict(scores["cases"])
     if chosen:
         for name, case in cases.items():
             predicted, truth, _ = _load(validation, name)
-            cases[name] = case | validation.save_and_score(
-                name, Prediction(mask=_filter(validation, predicted, chosen)), truth
-            )
+            filtered = Prediction(mask=_filter(validation, predicted, chosen))
+            cases[name] = case | validation.save_and_score(name, filtered, truth)
     scores = scores | validation.evaluator.summarise(cases) | {"largest_only": chosen}
-    return save_scores(run.folder, scores | validation_facts(run, scores))
+    return save_scores(run.folder, add_validation_facts(run, scores))
 
 
 def _load(validation: ValidationCases, name: str) -> Pair:

@@ -13,16 +13,14 @@ from typing import Any
 from segwright.data.case import Case
 from segwright.data.labels.scheme import BACKGROUND
 from segwright.errors import InputError, format_list
-from segwright.evaluation.caveats import add_caveats
-from segwright.evaluation.evaluator import Pair, ScoringRules, find_evaluator
-from segwright.evaluation.output import write_cases
-from segwright.inference.checkpoints import checkpoint_path
+from segwright.evaluation.evaluator import Pair, find_evaluator
+from segwright.evaluation.output import add_caveats, write_cases
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.prediction import BlendedScores, Prediction
 from segwright.inference.preprocessor import LoadedImage
 from segwright.inference.task import build_task
-from segwright.metrics.scores import Scores
+from segwright.metrics.scores import Scores, ScoringRules
 from segwright.predictions.destinations import Destination
 from segwright.predictions.earlier_results import clear_validation
 from segwright.predictions.tables import write_result_table
@@ -30,7 +28,6 @@ from segwright.randomness import generator
 from segwright.reports.drawing import save_picture
 from segwright.runs.run_folder import Run, RunFolder
 from segwright.runs.scoring_time import Scoring
-from segwright.runs.validation_facts import pooled_facts, validation_facts
 from segwright.storage.atomic import make_folder, write_text
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.storage.origins import Origin
@@ -87,10 +84,7 @@ class ValidationCases:
 
 
 def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
-    """Tune the model if its task does that, and score it. Write the predictions, the scores and a picture.
-
-    Only a very short budget leaves cases out.
-    """
+    """Tune the model if its task does that, and score it. Write the predictions, the scores and a picture."""
     validation = ValidationCases(run)
     order = _scoring_order(run.split.validation)
     scoring = scoring.restart()
@@ -109,7 +103,7 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
     for name in order:
         prediction = predicted.pop(name, None)
         if cases and not prediction and not scoring.has_time(len(cases), len(order) - len(cases), durations):
-            break
+            break  # only under a very short budget
         began = time.monotonic()
         try:
             image, truth = validation.read(name)
@@ -133,17 +127,26 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
     scores = validation.evaluator.summarise({name: cases[name] for name in validation.cases if name in cases}) | facts
     for warning in describe_missed_classes(scores):
         log.warning("%s", warning)
-    return save_scores(run.folder, scores | validation_facts(run, scores))
+    return save_scores(run.folder, add_validation_facts(run, scores))
 
 
-def pool_scores(folder: RunFolder, runs: Sequence[Run], folds: Sequence[Scores]) -> Scores:
-    """Write and return the scores of all folds of a cross-validation together."""
-    evaluator = find_evaluator(runs[0].record.task)
-    pooled = evaluator.summarise({name: case for scores in folds for name, case in scores["cases"].items()})
-    pooled["split"] = f"cross-validation, {len(runs)} folds"
-    pooled["folds"] = [next(iter(scores["mean"].values())) for scores in folds]  # the first measure, such as Dice
-    folds = [scores | validation_facts(run, scores) for run, scores in zip(runs, folds, strict=True)]
-    return save_scores(folder, pooled | pooled_facts(folds))
+def add_validation_facts(run: Run, scores: Scores) -> Scores:
+    """Return the scores with keys for the cases that they leave out, and for all that training learnt from theirs."""
+    facts: Scores = {"held_out": run.record.is_held_out}
+    missing = [name for name in run.record.validation if name not in scores["cases"]]
+    if missing:
+        facts |= {"missing": missing, "sampled": len(missing) > len(scores.get("unreadable", ()))}
+    if not {case.images for case in run.split.train if case.box}.isdisjoint(c.images for c in run.split.validation):
+        facts["same_image"] = True
+    choices = {
+        "the decoder's thresholds": scores.get("tuned_on"),
+        "the classes of which only the largest part is kept": scores.get("largest_only"),
+        "the network's growth": run.plan.dendrites.enabled,
+        "when training stopped": run.plan.early_stopping.enabled,
+    }
+    if any(choices.values()):
+        facts["tuned"] = [choice for choice, is_made in choices.items() if is_made]
+    return scores | facts
 
 
 def save_scores(folder: RunFolder, scores: Scores) -> Scores:
@@ -157,10 +160,8 @@ def save_scores(folder: RunFolder, scores: Scores) -> Scores:
 def describe_missed_classes(scores: Scores) -> list[str]:
     """Return a warning about the classes that were never predicted, or nothing."""
     missed = find_evaluator(scores.get("task")).missed_classes(scores)
-    advice = "Give a larger budget, or more cases with it."
-    return (
-        [f"The final model never predicts {format_list(missed, 8)} in the validation cases. {advice}"] if missed else []
-    )
+    warning = f"The final model never predicts {format_list(missed, 8)} in the validation cases."
+    return [f"{warning} Give a larger budget, or more cases with it."] if missed else []
 
 
 def _scoring_order(cases: Sequence[Case]) -> list[str]:
@@ -185,8 +186,7 @@ def _predict_scores(
 
 def _save_tuning(run: Run, model: Model, tuned: dict[str, Any]) -> Model:
     """Add what was tuned to the final checkpoint, and return the model with it."""
-    path = checkpoint_path(run.folder.root, "final")
-    stored = read_checkpoint(path)
-    Checkpoint({**stored.record, **tuned}, stored.tensors).write(path)
+    stored = read_checkpoint(run.folder.final)
+    Checkpoint({**stored.record, **tuned}, stored.tensors).write(run.folder.final)
     task = replace(model.task, tuned={**model.task.tuned, **tuned})
     return replace(model, task=task, postprocessing=task.postprocessing())

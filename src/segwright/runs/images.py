@@ -22,7 +22,7 @@ from segwright.planning.plan import Plan
 from segwright.planning.plan_file import write_plan
 from segwright.planning.settings import OBSERVER_KEYS, changed_settings, expand_axes, flatten_plan, read_settings
 from segwright.predictions.placement import require_outside_data
-from segwright.reports.previews import Previews
+from segwright.reports.patch_pictures import Previews
 from segwright.runs.filtering import choose_filters, needs_filters
 from segwright.runs.final_scores import score_run
 from segwright.runs.job import Job

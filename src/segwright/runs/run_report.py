@@ -1,31 +1,26 @@
 """Write the report of a run or a cross-validation from its folder, so that a finished run can get another."""
 
 import json
-import logging
 import platform
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from segwright.engine.hardware import describe_device
-from segwright.errors import InputError, TrainingError, format_list
-from segwright.evaluation.evaluator import Evaluation, Pair, find_evaluator
+from segwright.errors import TrainingError, format_list
+from segwright.evaluation.evaluator import Evaluation, find_evaluator
 from segwright.evaluation.output import add_scores
 from segwright.inference.checkpoints import checkpoint_path
 from segwright.metrics.scores import Scores
-from segwright.networks.structure import Cells
 from segwright.planning.plan_file import plan_rows
 from segwright.reports import training_sections as sections
-from segwright.reports.curves import dice_charts, training_charts
+from segwright.reports.curves import History
 from segwright.reports.history import read_history
 from segwright.reports.page import Page, Text, write_page
-from segwright.runs.final_scores import ValidationCases, describe_missed_classes
+from segwright.runs.final_scores import ValidationCases, add_validation_facts, describe_missed_classes
 from segwright.runs.job import Job
 from segwright.runs.run_folder import Run, RunFolder, is_held_out
-from segwright.runs.validation_facts import validation_facts
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import is_complete_file, read_record
 from segwright.storage.formats import require_format
@@ -34,7 +29,6 @@ from segwright.storage.text import read_json
 from segwright.version import __version__
 
 FORMAT = 1
-log = logging.getLogger(__name__)
 
 
 def record_ending(run: Run, warnings: Sequence[str]) -> None:
@@ -48,7 +42,7 @@ def report_finished(run: Run, scores: Scores) -> None:
     if run.folder.ending.exists():
         ending = read_json(run.folder.ending)
         require_format(run.folder.ending, ending.get("format"), FORMAT)
-    scores = scores | validation_facts(run, scores)  # an earlier release's scores lack them
+    scores = add_validation_facts(run, scores)  # an earlier release's scores lack them
     trained = len(run.record.train)
     if run.record.fold == "all" and not run.plan.dendrites.enabled:
         basis = f"All {trained} case(s) were trained on, and none was held out."
@@ -84,47 +78,27 @@ def report_cross_validation(job: Job, folder: RunFolder, runs: Sequence[Run], po
         facts={"Command": job.command(private=private), "Versions": f"Segwright {__version__}"},
         private=private,
     )
-    write_page(folder.report, add_scores(page, Evaluation(pooled, folds[0].legend, partial(_load_pair, folds))))
-
-
-def write_run_report(
-    folder: RunFolder,
-    page: Page,
-    evaluation: Evaluation,
-    *,
-    task: str,
-    plan: Iterable[tuple[str, str, str]],
-    seconds: float = 0,
-    on_training_cases: bool,
-    on_drawn_voxels: bool = False,
-    cells: Cells | None = None,
-) -> None:
-    """Add a run's scores, if it has any, its curves and its plan to the page, and write it.
-
-    `plan` gives each setting, its value and its reason. `seconds` is the whole run's time, if that is known.
-    """
-    evaluator = find_evaluator(task)
-    history = read_history(folder.log)
-    note = f"Pseudo-Dice is {evaluator.pseudo_dice}." + (" Only drawn voxels count." if on_drawn_voxels else "")
-    outlook = sections.outlook_section(history, note, on_training_cases=on_training_cases)
-    charts = [
-        *dice_charts(history, evaluation.legend.colours, on_drawn_voxels=on_drawn_voxels),
-        *evaluator.training_charts(history),
-        *training_charts(history),
-    ]
-    training = [
-        sections.structure_section(history, cells or Cells()),
-        sections.curve_section(charts),
-        sections.plan_section(plan),
-        sections.time_section(history, seconds),
-    ]
-    if evaluation.scores:
-        page = add_scores(replace(page, sections=training), evaluation, [outlook])
-    else:
-        page = replace(page, sections=[outlook, *training])
-    if not page.warnings:
-        page = replace(page, summary=[*page.summary, Text("There are no warnings.")])
+    by_case = {name: fold for fold in folds for name in fold.cases}
+    add_scores(page, Evaluation(pooled, folds[0].legend, lambda name: by_case[name].load_pair(name)))
     write_page(folder.report, page)
+
+
+def add_training(
+    page: Page, history: History, evaluation: Evaluation, task: str, *, held_out: bool, has_ignore: bool = False
+) -> None:
+    """Add a run's scores, if it has any, whether more time would help, and its curves."""
+    evaluator = find_evaluator(task)
+    note = f"Pseudo-Dice is {evaluator.pseudo_dice}." + (" Only drawn voxels count." if has_ignore else "")
+    outlook = sections.outlook_section(history, note, held_out=held_out)
+    dice = sections.dice_charts(history, evaluation.legend.colours, on_drawn_voxels=has_ignore)
+    charts = [*dice, *evaluator.training_charts(history), *sections.training_charts(history)]
+    page.sections.append(sections.curve_section(charts))
+    if evaluation.scores:
+        add_scores(page, evaluation, [outlook])
+    else:
+        page.sections.insert(0, outlook)
+    if not page.warnings:
+        page.summary.append(Text("There are no warnings."))
 
 
 def _report_images(run: Run, scores: Scores, basis: str, ending: Mapping[str, Any]) -> None:
@@ -135,36 +109,26 @@ def _report_images(run: Run, scores: Scores, basis: str, ending: Mapping[str, An
     suffixes = (path.stem.removeprefix("final-") for path in run.folder.root.glob("checkpoints/final-*"))
     steps = sorted(map(int, filter(str.isdecimal, suffixes)))
     if steps:
-        facts["Continued"] = (
-            f"It ended at step {format_list(steps)}, and was given more. To repeat it, give those budgets in turn."
-        )
+        ends = format_list(steps)
+        facts["Continued"] = f"It ended at step {ends}, and was given more. To repeat it, give those budgets in turn."
+    history = read_history(run.folder.log)
+    checkpoints = filter(is_complete_file, (run.folder.final, checkpoint_path(run.folder.root, "latest")))
+    stored: Mapping[str, Any] = next(map(read_record, checkpoints), {})
     page = Page(
         title="Segwright report" if private else f"Segwright report: {run.folder.root.resolve().name}",
         summary=[Text(strip_folders(basis))],
         warnings=[*_data_warnings([run], private), *ending["warnings"]],
+        sections=[sections.structure_section(history, run.plan.restructure(stored.get("structure", {})).cells)],
         facts={**facts, "Seed": str(run.record.seed), **ending["facts"]},
         private=private,
     )
     validation = ValidationCases(run)
-    write_run_report(
-        run.folder,
-        page,
-        Evaluation(scores, validation.legend, partial(_load_pair, [validation])),
-        task=run.record.task,
-        plan=plan_rows(run.record.plan, run.record.reasons),
-        seconds=ending["seconds"],
-        on_training_cases=not is_held_out(run.record),
-        on_drawn_voxels=run.record.data.labels.ignore is not None,
-        cells=_read_cells(run),
-    )
-
-
-def _load_pair(folds: Sequence[ValidationCases], name: str) -> Pair | None:
-    try:
-        return next(fold for fold in folds if name in fold.cases).load_pair(name)
-    except InputError as error:  # the user may have changed the files
-        log.warning("The report lacks a picture. %s", error)
-        return None
+    evaluation = Evaluation(scores, validation.legend, validation.load_pair)
+    has_ignore = run.record.data.labels.ignore is not None
+    add_training(page, history, evaluation, run.record.task, held_out=is_held_out(run.record), has_ignore=has_ignore)
+    page.sections.append(sections.plan_section(plan_rows(run.record.plan, run.record.reasons)))
+    page.sections.append(sections.time_section(history, ending["seconds"]))
+    write_page(run.folder.report, page)
 
 
 def _data_warnings(runs: Sequence[Run], private: bool) -> list[str]:
@@ -177,10 +141,9 @@ def _describe_scoring(scores: Scores) -> str:
         notes += " To save time, some were not mirrored, so predictions may be a little better."
     if scores.get("largest_only"):
         notes += f" Only the largest part of {format_list(scores['largest_only'], 8)} is kept."
-    if scores.get("confidence_correlation") is not None:
-        notes += (
-            f" The model's confidence has a rank correlation of {scores['confidence_correlation']:.2f} with Dice here."
-        )
+    correlation = scores.get("confidence_correlation")
+    if correlation is not None:
+        notes += f" The model's confidence has a rank correlation of {correlation:.2f} with Dice here."
     return notes
 
 
@@ -190,9 +153,3 @@ def _describe_ending(run: Run, warnings: Sequence[str]) -> dict[str, Any]:
     if run.job.ranks.world > 1:
         device = f"{run.job.ranks.world} ranks, each on {device}"
     return {"seconds": run.job.elapsed(), "warnings": list(warnings), "facts": {"Versions": versions, "Device": device}}
-
-
-def _read_cells(run: Run) -> Cells:
-    paths = (checkpoint_path(run.folder.root, name) for name in ("final", "latest"))
-    stored = next((read_record(path) for path in paths if is_complete_file(path)), {})
-    return run.plan.restructure(stored.get("structure", {})).cells

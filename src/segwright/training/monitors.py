@@ -14,7 +14,7 @@ from segwright.inference.decoding import activate
 from segwright.losses.dice_ce import hard_counts, pseudo_dice
 from segwright.methods.base import Setup
 from segwright.methods.user_parts import compute_custom_terms
-from segwright.reports.patch_pictures import Pictures
+from segwright.reports.patch_pictures import Pictures, Sheets
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import Example, PatchStream
 from segwright.training.base import Training
@@ -57,7 +57,8 @@ class Monitors:
             return []
         streams = self._sample_patches("pictures", foreground_share=1)
         streams["train"] = self._training.sample_patches(self._examples["train"], "pictures", augment=True)
-        return [Pictures(config, streams, self._predict, self._classes, epoch=self._setup.epoch, folder=folder)]
+        sheets = Sheets(config, self._classes)
+        return [Pictures(sheets, streams, self._predict, epoch=self._setup.epoch, folder=folder)]
 
     def _sample_patches(self, purpose: str, **changes: Any) -> dict[str, PatchStream]:
         return {

@@ -80,7 +80,7 @@ def whole(neuron_run):
 
 
 def agrees(whole, path):
-    return Contingency.from_masks(whole.astype(np.int32), segwright.read(path).array).adapted_rand_error() < 0.02
+    return Contingency(whole.astype(np.int32), segwright.read(path).array).adapted_rand_error() < 0.02
 
 
 @pytest.fixture

@@ -1,17 +1,20 @@
 """Score a model of texts on its validation cases, and write the run's report."""
 
-from segwright.evaluation.evaluator import Evaluation, ScoringRules, find_evaluator
+from segwright.evaluation.evaluator import Evaluation, find_evaluator
 from segwright.evaluation.table_evaluator import number_classes
 from segwright.inference.model import Model
-from segwright.metrics.scores import Scores
+from segwright.metrics.scores import Scores, ScoringRules
+from segwright.networks.structure import Cells
 from segwright.planning.settings import Settings
 from segwright.predictions.tables import write_result_table
-from segwright.reports.page import Page, Text
-from segwright.reports.palette import Legend
+from segwright.reports.drawing import Legend
+from segwright.reports.history import read_history
+from segwright.reports.page import Page, Text, write_page
+from segwright.reports.training_sections import plan_section, structure_section, time_section
 from segwright.runs.final_scores import save_scores
 from segwright.runs.job import Job
 from segwright.runs.run_folder import RunFolder, is_held_out
-from segwright.runs.run_report import write_run_report
+from segwright.runs.run_report import add_training
 from segwright.runs.texts.dataset import Texts
 from segwright.storage.atomic import make_folder
 from segwright.version import __version__
@@ -41,12 +44,10 @@ def report_texts(job: Job, folder: RunFolder, data: Texts, scores: Scores, setti
         facts={"Command": job.command(private=private), "Versions": f"Segwright {__version__}"},
         private=private,
     )
-    legend = Legend.for_classes(number_classes(sorted(set(data.classes.values()))))
-    write_run_report(
-        folder,
-        page,
-        Evaluation(scores, legend, lambda name: None),
-        task=scores["task"],
-        plan=[(key, str(value), "Set by you." if key in job.settings else "") for key, value in settings.items()],
-        on_training_cases=not is_held_out(data.split),
-    )
+    history = read_history(folder.log)
+    page.sections.append(structure_section(history, Cells()))
+    evaluation = Evaluation(scores, Legend(number_classes(sorted(set(data.classes.values())))), lambda name: None)
+    add_training(page, history, evaluation, scores["task"], held_out=is_held_out(data.split))
+    plan = [(key, str(value), "Set by you." if key in job.settings else "") for key, value in settings.items()]
+    page.sections += [plan_section(plan), time_section(history, 0)]
+    write_page(folder.report, page)

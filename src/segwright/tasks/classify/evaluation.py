@@ -12,15 +12,15 @@ from segwright.data.image_labels import read_label_column
 from segwright.data.layouts.annotation_formats import holds_boxes, parse_class
 from segwright.data.table import Table, column_name
 from segwright.errors import Faults, InputError
-from segwright.evaluation.evaluator import Pair, Request, ScoringRules
-from segwright.evaluation.table_evaluator import Measures, TableEvaluator, merge_class_names, read_column, rows_by_case
+from segwright.evaluation.evaluator import Pair, Request
+from segwright.evaluation.table_evaluator import TableEvaluator, merge_class_names, read_column, rows_by_case
 from segwright.inference.prediction import Prediction
-from segwright.metrics.intervals import mean_of_finite
-from segwright.metrics.scores import Scores
+from segwright.metrics.intervals import Measures, mean_of_finite
+from segwright.metrics.scores import Scores, ScoringRules
 from segwright.predictions.tables import read_table_entry
 from segwright.reports import page
-from segwright.reports.annotated_slices import draw_titled
-from segwright.reports.palette import Legend
+from segwright.reports.drawing import Legend
+from segwright.reports.planes import draw_titled
 from segwright.tasks.classify.prediction import PROBABILITY_PREFIX
 from segwright.texts.records import name_rows, read_records
 from segwright.volumes.box import Array
@@ -52,13 +52,11 @@ class ClassEvaluator(TableEvaluator):
             for column in table.columns
             if column.startswith(PROBABILITY_PREFIX)
         }
-        return {
-            case: {
-                "class": parse_class(names[row]),
-                "probabilities": {name: cells[row] for name, cells in columns.items()},
-            }
-            for case, row in rows_by_case(table).items()
-        }
+        predictions = {}
+        for case, row in rows_by_case(table).items():
+            probabilities = {name: cells[row] for name, cells in columns.items()}
+            predictions[case] = {"class": parse_class(names[row]), "probabilities": probabilities}
+        return predictions
 
     def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
         entry = read_table_entry(request.predictions)
@@ -119,8 +117,8 @@ class ClassEvaluator(TableEvaluator):
         probability = case["probabilities"].get(case["true"])
         return {"true": case["true"], "predicted": case["predicted"], "probability_of_true": probability}
 
-    def describe(self, scores: Scores) -> list[str]:
-        return [f"Guessing their commonest class would have an accuracy of {scores['commonest']:.3f}."]
+    def describe(self, scores: Scores) -> str:
+        return f"Guessing their commonest class would have an accuracy of {scores['commonest']:.3f}."
 
     def summary_tables(self, scores: Scores) -> list[page.Table]:
         tables = super().summary_tables(scores)
@@ -144,9 +142,8 @@ class ClassEvaluator(TableEvaluator):
     def draw(self, pair: Pair, legend: Legend) -> Array:
         assert pair.image
         probabilities = pair.predicted["probabilities"].values()
-        return draw_titled(
-            pair.image, pair.predicted["class"] + (f" {max(probabilities):.2f}" if probabilities else "")
-        )
+        certainty = f" {max(probabilities):.2f}" if probabilities else ""
+        return draw_titled(pair.image, pair.predicted["class"] + certainty)
 
 
 def _compute_auc(scores: Array, is_positive: Array, weights: Array) -> Array:

@@ -1,7 +1,7 @@
 """Score predicted counts by their errors, and draw the density beside the true points."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,15 +21,15 @@ from segwright.data.layouts.datasets import find_dataset, find_image_and_label_f
 from segwright.data.naming import index_by_stem, list_entries
 from segwright.data.table import Table, read_table
 from segwright.errors import Faults, InputError
-from segwright.evaluation.evaluator import Pair, Request, ScoringRules
-from segwright.evaluation.table_evaluator import Measures, Pairing, TableEvaluator, open_table, read_column
+from segwright.evaluation.evaluator import Pair, Request
+from segwright.evaluation.table_evaluator import TableEvaluator, open_table, read_column
 from segwright.inference.prediction import Prediction
-from segwright.metrics.scores import Scores
+from segwright.metrics.intervals import Measures
+from segwright.metrics.scores import Scores, ScoringRules
 from segwright.predictions.tables import read_table_entry
-from segwright.reports.annotated_slices import choose_slice, is_in_slice, place_annotations, whole_plane
 from segwright.reports.curves import Chart, History, chart, series
-from segwright.reports.drawing import resize_smoothly, sheet
-from segwright.reports.palette import Legend
+from segwright.reports.drawing import Legend, resize_smoothly, sheet
+from segwright.reports.planes import choose_slice, is_in_slice, place_annotations, whole_plane
 from segwright.volumes.box import Array
 from segwright.volumes.formats.names import image_files, is_collection, stem
 from segwright.volumes.ids import label_components
@@ -46,7 +46,7 @@ class Count:
     """The predicted or true number of objects in an image."""
 
     value: float
-    components: int | None = None  # of the mask that was predicted with it
+    components: int | Path | None = None  # of the mask that was predicted with it, or that mask's file
     density: Volume | Path | None = None
     points: Points = field(default_factory=Points)  # the true objects on the file's axes, if they are known
 
@@ -75,7 +75,9 @@ class CountEvaluator(TableEvaluator):
                 raise InputError(f"{table.path}, row {row}: its count is below 0. Correct it.")
         folder = table.path.parent / "density"
         maps = index_by_stem(image_files(folder), []) if table.path.name == self.table_name and folder.is_dir() else {}
-        return {name: Count(count, density=maps.get(name)) for name, count in super().read_predictions(table).items()}
+        masks = index_by_stem(image_files(table.path.parent), []) if read_table_entry(table.path) else {}
+        counts = super().read_predictions(table)
+        return {name: Count(count, masks.get(name), maps.get(name)) for name, count in counts.items()}
 
     def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
         """Return the counts in a table of them, or else those of points, boxes or the objects in masks."""
@@ -90,17 +92,6 @@ class CountEvaluator(TableEvaluator):
         # As in training, an image without a row in the one table holds nothing.
         return dict.fromkeys(self.find_images(truth) if found.table else (), self.empty) | counts
 
-    def complete_pairs(self, pairing: Pairing, request: Request) -> None:
-        """Also count the components of the masks that were predicted with the table."""
-        super().complete_pairs(pairing, request)
-        if not read_table_entry(request.predictions):
-            return
-        for name, path in index_by_stem(image_files(request.predictions.parent), []).items():
-            if name in pairing.pairs and is_unedited_output(path):
-                predicted, truth, _ = pairing.pairs[name]
-                pieces = int(label_components(read(path).array[0] != 0).max())
-                pairing.pairs[name] = Pair(replace(predicted, components=pieces), truth)
-
     def convert_prediction(self, prediction: Prediction) -> Count:
         return Count(prediction.values["count"], prediction.values["components"], prediction.maps.get("density"))
 
@@ -108,7 +99,10 @@ class CountEvaluator(TableEvaluator):
         return _count_objects(label.to_file_axes(image))
 
     def score_case(self, predicted: Count, truth: Count, rules: ScoringRules) -> Scores:
-        return {"true": truth.value, "predicted": predicted.value, "components": predicted.components}
+        pieces = predicted.components
+        if isinstance(pieces, Path):
+            pieces = int(label_components(read(pieces).array[0] != 0).max()) if is_unedited_output(pieces) else None
+        return {"true": truth.value, "predicted": predicted.value, "components": pieces}
 
     def compute_measures(self, cases: Sequence[Scores], weights: Array) -> Measures:
         table = [[case["true"], case["predicted"], case["components"]] for case in cases]
@@ -129,10 +123,8 @@ class CountEvaluator(TableEvaluator):
         error = case["predicted"] - case["true"]
         return {"true": case["true"], "predicted": case["predicted"], "error": error, "components": case["components"]}
 
-    def describe(self, scores: Scores) -> list[str]:
-        return [
-            f"An image holds {np.mean([case['true'] for case in scores['cases'].values()]):.4g} objects on average."
-        ]
+    def describe(self, scores: Scores) -> str:
+        return f"An image holds {np.mean([case['true'] for case in scores['cases'].values()]):.4g} objects on average."
 
     def training_charts(self, history: History) -> list[Chart | None]:
         lines = {side: series(history, "validation", "counts", side) for side in ("predicted", "true")}
@@ -148,7 +140,7 @@ class CountEvaluator(TableEvaluator):
             density = match_grid(read(density), image, (density, "its image"), trust_grid=None)
         density = whole_plane(density).image if density else None
         index = choose_slice(plane, [points], None if density is None else density[0].sum((1, 2)))
-        picture = resize_smoothly(plane.picture(index), plane.size)
+        picture = plane.enlarge(index)
         dotted = Image.fromarray(picture)
         for _, row, column in points[is_in_slice(points, index), 0].tolist():
             box = (column - _DOT_RADIUS, row - _DOT_RADIUS, column + _DOT_RADIUS, row + _DOT_RADIUS)

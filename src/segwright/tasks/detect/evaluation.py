@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,16 +15,15 @@ from segwright.data.layouts.annotation_files import find_annotations
 from segwright.data.layouts.annotation_formats import holds_boxes, read_annotations
 from segwright.data.table import Table
 from segwright.errors import Faults, InputError, format_list
-from segwright.evaluation.evaluator import Pair, Request, ScoringRules
-from segwright.evaluation.table_evaluator import Measures, Pairing, TableEvaluator, merge_class_names
-from segwright.metrics.boxes import average_precision, find_ignored_boxes, match_boxes
-from segwright.metrics.intervals import mean_of_finite
+from segwright.evaluation.evaluator import Pair, Request
+from segwright.evaluation.table_evaluator import TableEvaluator, merge_class_names
+from segwright.metrics.boxes import find_ignored_boxes, match_boxes
+from segwright.metrics.intervals import Measures, mean_of_finite
 from segwright.metrics.objects import THRESHOLDS
-from segwright.metrics.scores import Scores
+from segwright.metrics.scores import Scores, ScoringRules
 from segwright.predictions.tables import read_table_entry
-from segwright.reports.annotated_slices import choose_slice, is_in_slice, place_annotations, whole_plane
-from segwright.reports.drawing import font, resize_smoothly, sheet
-from segwright.reports.palette import COLOURS, Legend, rgb
+from segwright.reports.drawing import COLOURS, Legend, font, sheet
+from segwright.reports.planes import choose_slice, is_in_slice, place_annotations, whole_plane
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
@@ -52,27 +52,25 @@ class BoxEvaluator(TableEvaluator):
     def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
         found = find_annotations(request.truth, faults)
         if not found or not found.are_boxes:
-            raise InputError(
-                f"{request.truth}: holds no boxes. Give Pascal VOC files, a COCO file, or a table of boxes."
-            )
+            raise InputError(f"{request.truth}: holds no boxes. Give Pascal VOC files, a COCO file or a table of them.")
         # As in training, an image without a row in the one table holds nothing.
         return dict.fromkeys(self.find_images(request.truth) if found.table else (), self.empty) | dict(found.labels)
 
-    def complete_pairs(self, pairing: Pairing, request: Request) -> None:
+    def add_empty_cases(self, predictions: dict[str, Any], truths: dict[str, Any], request: Request) -> None:
         """Take a case that one table of boxes does not list as empty there, unless that table says which it covers."""
-        lists_its_cases = read_table_entry(request.predictions)
-        if pairing.without_truth:
+        without_truth = [name for name in predictions if name not in truths]
+        missing = sorted(truths.keys() - predictions.keys())
+        if not read_table_entry(request.predictions):
+            if missing and not without_truth:
+                names = format_list(missing)
+                log.warning("%s has no row for %s. Their boxes count as missed.", request.predictions, names)
+                predictions |= dict.fromkeys(missing, self.empty)
+        elif 0 < len(without_truth) < len(predictions):
             found = find_annotations(request.truth, Faults())
-            if not (lists_its_cases and found and found.table and pairing.pairs):
-                super().complete_pairs(pairing, request)
-            names = format_list(pairing.without_truth)
-            log.warning("%s has no row for %s. They count as holding nothing.", request.truth, names)
-            pairing.pairs |= {name: Pair(boxes, self.empty) for name, boxes in pairing.without_truth.items()}
-        if pairing.missing and not lists_its_cases:
-            names = format_list(pairing.missing)
-            log.warning("%s has no row for %s. Their boxes count as missed.", request.predictions, names)
-            pairing.pairs |= {name: Pair(self.empty, pairing.read_truth(name)) for name in pairing.missing}
-            pairing.missing = []
+            if found and found.table:
+                names = format_list(without_truth)
+                log.warning("%s has no row for %s. They count as holding nothing.", request.truth, names)
+                truths |= dict.fromkeys(without_truth, self.empty)
 
     def find_classes(self, pairs: Collection[Pair], table: Path) -> list[str]:
         if len({boxes.corners.shape[2] for pair in pairs for boxes in (pair.predicted, pair.truth) if boxes}) > 1:
@@ -87,12 +85,10 @@ class BoxEvaluator(TableEvaluator):
 
     def score_case(self, predicted: BoundingBoxes, truth: BoundingBoxes, rules: ScoringRules) -> Scores:
         classes = {structure.name: _match_class(predicted, truth, structure.name) for structure in rules.structures}
-        matches = [
-            bits & 1
-            for row in classes.values()
-            for score, bits, left_out in zip(row["scores"], row["hits"], _excused_bits(row), strict=True)
-            if score >= _SHOWN_SCORE and not left_out & 1
-        ]
+        matches = []
+        for row in classes.values():
+            boxes = zip(row["scores"], row["hits"], _excused_bits(row), strict=True)
+            matches += [hits & 1 for score, hits, excused in boxes if score >= _SHOWN_SCORE and not excused & 1]
         true = len(truth) - sum(truth.difficult)
         total = len(matches) + true
         f1 = 2 * sum(matches) / total if total else None
@@ -120,26 +116,24 @@ class BoxEvaluator(TableEvaluator):
     def case_values(self, case: Scores) -> dict[str, Any]:
         return {key: case[key] for key in ("true", "predicted", "matched", "f1")}
 
-    def describe(self, scores: Scores) -> list[str]:
-        return [
+    def describe(self, scores: Scores) -> str:
+        return (
             "AP50 is the average precision of boxes that match at an IoU of 0.5: 1 is perfect. AP50-95 is its mean "
             f"over stricter matches. A case's own figures take the boxes that score {_SHOWN_SCORE} or more."
-        ]
+        )
 
     def draw(self, pair: Pair, legend: Legend) -> Array:
         predicted, truth, image = pair
         assert image
         plane = whole_plane(image)
         shown = predicted.select(np.array(predicted.scores) >= _SHOWN_SCORE)
-        true_boxes = truth or self.empty
-        true_corners = place_annotations(true_boxes, image, plane)
-        corners = place_annotations(shown, image, plane)
-        index = choose_slice(plane, [true_corners, corners])
-        picture = resize_smoothly(plane.picture(index), plane.size)
-        left = _draw_boxes(picture, true_corners, index, true_boxes.names, (), legend)
-        right = _draw_boxes(picture, corners, index, shown.names, shown.scores, legend)
+        sides = [replace(truth or self.empty, scores=()), shown]
+        corners = [place_annotations(boxes, image, plane) for boxes in sides]
+        index = choose_slice(plane, corners)
+        picture = plane.enlarge(index)
+        panels = [_draw_boxes(picture, boxes, ends, index, legend) for boxes, ends in zip(sides, corners, strict=True)]
         titles = ["image" if truth is None else "true boxes", f"predicted, from {_SHOWN_SCORE}"]
-        return sheet([[left, right]], titles, legend.colours)
+        return sheet([panels], titles, legend.colours)
 
 
 def _select_class(boxes: BoundingBoxes, name: str) -> BoundingBoxes:
@@ -171,7 +165,7 @@ def _class_rows(cases: Sequence[Scores], name: str) -> list[Scores]:
 
 
 def _average_precisions(rows: Sequence[Scores], weights: Array) -> list[Array]:
-    """Return for each IoU threshold one class's average precision in each bootstrap sample."""
+    """Return for each IoU threshold one class's average precision in each sample, or NaN if that has no true box."""
     order = np.argsort([-score for row in rows for score in row["scores"]], kind="stable")
     hit_bits = np.array([bits for row in rows for bits in row["hits"]], int)[order]
     left_out = np.array([bits for row in rows for bits in _excused_bits(row)], int)[order]
@@ -181,19 +175,22 @@ def _average_precisions(rows: Sequence[Scores], weights: Array) -> list[Array]:
     precisions = []
     for bit in range(len(THRESHOLDS)):
         counted = (box_weights * (~left_out >> bit & 1)).cumsum(1) if left_out.any() else running
-        precisions.append(average_precision((hit_bits >> bit & 1) > 0, box_weights, counted, true))
+        is_hit = (hit_bits >> bit & 1) > 0
+        precision = box_weights[:, is_hit].cumsum(1) / np.maximum(counted[:, is_hit], 1)
+        envelope = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
+        precisions.append((envelope * box_weights[:, is_hit]).sum(1) / np.where(true > 0, true, np.nan))
     return precisions
 
 
-def _draw_boxes(
-    picture: Array, corners: Array, index: int, names: Sequence[str], scores: Sequence[float], legend: Legend
-) -> Array:
+def _draw_boxes(picture: Array, boxes: BoundingBoxes, corners: Array, index: int, legend: Legend) -> Array:
     colours = {name_key(name): colour for name, colour in legend.colours.items()}
     canvas = Image.fromarray(picture)
     pen = ImageDraw.Draw(canvas)
     for n in np.flatnonzero(is_in_slice(corners, index)).tolist():
         (_, top, left), (_, bottom, right) = corners[n].tolist()
-        pen.rectangle((left, top, right, bottom), outline=rgb(colours.get(name_key(names[n]), COLOURS[-1])), width=2)
-        if scores and right - left > _ROOM_FOR_A_SCORE:
-            pen.text((left + 3, top + 1), f"{scores[n]:.2f}", "white", font(), stroke_width=1, stroke_fill="black")
+        colour = colours.get(name_key(boxes.names[n]), COLOURS[-1])
+        pen.rectangle((left, top, right, bottom), outline=colour, width=2)
+        if boxes.scores and right - left > _ROOM_FOR_A_SCORE:
+            text = f"{boxes.scores[n]:.2f}"
+            pen.text((left + 3, top + 1), text, "white", font(), stroke_width=1, stroke_fill="black")
     return np.asarray(canvas)

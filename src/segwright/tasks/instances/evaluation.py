@@ -1,8 +1,7 @@
 """Score masks of object ids: by matching their objects, and as one class."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -10,15 +9,13 @@ import numpy as np
 
 from segwright.data.labels.scheme import Structure, list_structures
 from segwright.data.labels.values import FILLED_SHARE, IGNORED_ID, renumber_objects, require_sharp
-from segwright.evaluation import mask_tables
-from segwright.evaluation.evaluator import Request, ScoringRules
-from segwright.evaluation.mask_evaluator import MaskEvaluator, scored_share
+from segwright.evaluation.mask_evaluator import MaskEvaluator, difference_cells, mark_drawn
 from segwright.evaluation.mask_pairs import MaskPairs
 from segwright.metrics.intervals import Interval, bootstrap
 from segwright.metrics.objects import THRESHOLDS, Contingency
-from segwright.metrics.scores import Scores, mean_dice
+from segwright.metrics.scores import Scores, ScoringRules, mean_dice
 from segwright.reports import page
-from segwright.reports.palette import Legend
+from segwright.reports.drawing import Legend
 from segwright.reports.tables import format_interval, format_number, format_table
 from segwright.volumes.volume import Volume
 
@@ -38,52 +35,58 @@ _HOW_TO_READ = (
 )
 
 
-class _ObjectPairs(MaskPairs):
-    def read_values(self, predicted_path: Path, truth_path: Path) -> tuple[Volume, Volume]:
-        predicted = self.read_prediction(predicted_path)
-        truth = self.read_truth(truth_path)
-        require_sharp(truth.array[0], self.description.values, truth_path)
-        true_ids = renumber_objects(truth.array[0], self.description.ignore)
-        return predicted.holding(renumber_objects(predicted.array[0], None)[None]), truth.holding(true_ids[None])
-
-
 class ObjectEvaluator(MaskEvaluator):
     """Scores masks of object ids, in which negative true ids do not count. The objects' scores lie under `objects`."""
 
-    def adapt_reading(self, masks: MaskPairs, request: Request) -> MaskPairs:
-        masks = replace(masks, description=replace(masks.description, overlap=False))
-        if request.known.threshold is not None:  # the model's threshold was for its labels, and would erase ids
-            masks = replace(masks, prediction_threshold=None)
-        return _ObjectPairs(**vars(masks))
+    def read_pair(self, masks: MaskPairs, name: str) -> tuple[Volume, Volume]:
+        predicted_path, truth_path = masks.paths[name]
+        predicted = masks.read_prediction(predicted_path)
+        truth = masks.read_truth(truth_path)
+        require_sharp(truth.array[0], masks.description.values, truth_path)
+        truth = truth.holding(renumber_objects(truth.array[0], masks.description.ignore)[None])
+        return masks.align(name, predicted.holding(renumber_objects(predicted.array[0], None)[None]), truth)
 
-    def score_pairs(self, masks: MaskPairs, tolerance: float | None) -> tuple[dict[str, Scores], Sequence[Structure]]:
-        rules = ScoringRules(
-            list_structures({1}, masks.description.merge_objects()), surfaces=True, tolerance=tolerance
-        )
-        return {name: self.score_case(*masks.read(name), rules) for name in masks.paths}, rules.structures
+    def score_pairs(self, masks: MaskPairs) -> tuple[dict[str, Scores], Sequence[Structure]]:
+        masks.description = replace(masks.description, overlap=False)
+        if masks.request.known.threshold is not None:  # the model's threshold was for its labels, and would erase ids
+            masks.prediction_threshold = None
+        structures = list_structures({1}, masks.description.merge_objects())
+        rules = ScoringRules(structures, surfaces=True, tolerance=masks.request.tolerance)
+        return {name: self.score_case(*self.read_pair(masks, name), rules) for name in masks.paths}, structures
 
     def score_case(self, predicted: Volume, truth: Volume, rules: ScoringRules) -> Scores:
         foreground = Structure(name=rules.structures[-1].name, values=(1,))
         rules = rules._replace(structures=[foreground], ignore=IGNORED_ID, drawn=None)
-        scores = super().score_case(_merge_objects(predicted), _merge_objects(truth), rules)
-        return scores | {"objects": score_objects(Contingency.from_masks(truth.array, np.maximum(predicted.array, 0)))}
+        merged = [ids.holding(np.sign(ids.array).astype(np.int8)) for ids in (predicted, truth)]
+        scores = super().score_case(merged[0], merged[1], rules)
+        return scores | {"objects": score_objects(Contingency(truth.array, np.maximum(predicted.array, 0)))}
 
     def summarise(self, cases: dict[str, Scores]) -> Scores:
-        return {"objects": _summarise_objects([case["objects"] for case in cases.values()])} | super().summarise(cases)
+        """Take means over the cases that have a score. `headline` names the one that suits these objects."""
+        rows = [case["objects"] for case in cases.values()]
+        table = np.array([[row[key] for key in _TITLES] for row in rows], float)
+        is_filled = np.median([row["filled"] for row in rows]) > FILLED_SHARE
+        objects: Scores = {"headline": "adapted_rand_error" if is_filled else "accuracy_50"}
+        for key, column in zip(_TITLES, table.T, strict=True):
+            objects[key] = float(np.nanmean(column)) if np.isfinite(column).any() else None
+        objects["intervals"] = dict(zip(_TITLES, bootstrap(table)[0], strict=True))
+        objects |= {side: sum(row[side] for row in rows) for side in ("true", "predicted")}
+        objects["matched"] = {key: sum(row["matched"][key] for row in rows) for key in rows[0]["matched"]}
+        return {"objects": objects} | super().summarise(cases)
 
     def compare(self, first: Scores, other: Scores) -> Scores:
         """Compare the headline, as if it were the Dice of one class."""
-        headline = first["objects"]["headline"]
 
         def recast(scores: Scores) -> Scores:
+            judged = scores | {"objects": first["objects"]}  # both by the first's headline
             cases = {}
             for name, case in scores["cases"].items():
                 (row,) = case["classes"].values()
-                cases[name] = {"classes": {"objects": row | {"dice": _quality(case["objects"], headline)}}}
+                cases[name] = {"classes": {"objects": row | {"dice": self.quality(judged, name)}}}
             (row,) = scores["classes"].values()
             return {"classes": {"objects": row}, "cases": cases}
 
-        measure = _TITLES[headline] if headline == "accuracy_50" else "Rand F-score"
+        measure = "Rand F-score" if self.is_error(first) else _TITLES["accuracy_50"]
         return super().compare(recast(first), recast(other)) | {"other": other, "measure": measure}
 
     def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
@@ -92,24 +95,21 @@ class ObjectEvaluator(MaskEvaluator):
         return _TITLES[key], objects[key], objects["intervals"][key]
 
     def quality(self, scores: Scores, name: str) -> float | None:
-        return _quality(scores["cases"][name]["objects"], scores["objects"]["headline"])
+        value = scores["cases"][name]["objects"][scores["objects"]["headline"]]
+        return 1 - value if value is not None and self.is_error(scores) else value
 
-    def count_as_failures(self, scores: Scores, missing: Sequence[str]) -> Scores:
-        key = scores["objects"]["headline"]
-        value = scored_share(scores, missing) * (_quality(scores["objects"], key) or 0)
-        return {"measure": _TITLES[key], "value": value if key == "accuracy_50" else 1 - value}
+    def is_error(self, scores: Scores) -> bool:
+        return scores["objects"]["headline"] == "adapted_rand_error"
 
-    def make_legend(
-        self, structures: Sequence[Structure], palette: Sequence[str] = (), ignore: int | None = None
-    ) -> Legend:
-        return replace(Legend.for_classes(structures, ignore=IGNORED_ID), objects=True)
+    def make_legend(self, classes: Sequence[Structure], palette: Sequence[str], ignore: int | None) -> Legend:
+        return Legend(classes, ignore=IGNORED_ID, objects=True)
 
-    def format_summary(self, scores: Scores) -> str:
+    def format_means(self, scores: Scores) -> str:
         objects = scores["objects"]
-        rows = [[mask_tables.mark_drawn("Objects", scores), "Mean", "95% interval"], *_mean_rows(objects, ".4f")]
+        rows = [[mark_drawn("Objects", scores), "Mean", "95% interval"], *_mean_rows(objects, ".4f")]
         table = format_table(rows if any(objects["intervals"].values()) else [row[:2] for row in rows], 1)
-        text = f"{table}\n{_describe_matches(objects)} Accuracy is TP / (TP + FP + FN)."
-        return "\n\n".join([mask_tables.format_classes(scores), text, *mask_tables.format_comparison(scores)])
+        text = f"{_describe_matches(objects)} Accuracy is TP / (TP + FP + FN)."
+        return f"{super().format_means(scores)}\n\n{table}\n{text}"
 
     def format_cases(self, scores: Scores) -> str:
         keys = ("accuracy_50", "ap75", "adapted_rand_error", "voi_split", "voi_merge")
@@ -119,11 +119,9 @@ class ObjectEvaluator(MaskEvaluator):
             rows.append([name, str(row["true"]), str(row["predicted"]), *(format_number(row[k], ".4f") for k in keys)])
         return format_table(rows, 1)
 
-    def csv_rows(self, scores: Scores) -> list[list[Any]]:
-        columns = {"true_objects": "true", "predicted_objects": "predicted"} | {key: key for key in _TITLES}
-        return mask_tables.csv_rows(
-            scores, lambda case: {title: case["objects"][key] for title, key in columns.items()}
-        )
+    def csv_cells(self, case: Scores) -> dict[str, Any]:
+        row = case["objects"]
+        return {"true_objects": row["true"], "predicted_objects": row["predicted"]} | {key: row[key] for key in _TITLES}
 
     def summary_sections(self, scores: Scores, legend: Legend) -> list[page.Section]:
         objects = scores["objects"]
@@ -134,13 +132,9 @@ class ObjectEvaluator(MaskEvaluator):
 
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
         case = scores["cases"][name]
-        return [
-            ("True objects", str(case["objects"]["true"])),
-            ("Predicted", str(case["objects"]["predicted"])),
-            *((title, format_number(case["objects"][key])) for key, title in _TITLES.items()),
-            ("Dice", format_number(mean_dice(case))),
-            *mask_tables.difference_cells(scores, name),
-        ]
+        cells = [("True objects", str(case["objects"]["true"])), ("Predicted", str(case["objects"]["predicted"]))]
+        cells += [(title, format_number(case["objects"][key])) for key, title in _TITLES.items()]
+        return [*cells, ("Dice", format_number(mean_dice(case))), *difference_cells(scores, name)]
 
     def describe_case(self, scores: Scores, name: str) -> str:
         key = scores["objects"]["headline"]
@@ -166,35 +160,9 @@ def score_objects(table: Contingency) -> Scores:
     }
 
 
-def _summarise_objects(rows: Collection[Scores]) -> Scores:
-    """Take means over the cases that have a score. `headline` names the one that suits these objects."""
-    table = np.array([[row[key] for key in _TITLES] for row in rows], float)
-    means = (float(np.nanmean(column)) if np.isfinite(column).any() else None for column in table.T)
-    return {
-        "headline": "adapted_rand_error"
-        if np.median([row["filled"] for row in rows]) > FILLED_SHARE
-        else "accuracy_50",
-        **dict(zip(_TITLES, means, strict=True)),
-        "intervals": dict(zip(_TITLES, bootstrap(table)[0], strict=True)),
-        "true": sum(row["true"] for row in rows),
-        "predicted": sum(row["predicted"] for row in rows),
-        "matched": {key: sum(row["matched"][key] for row in rows) for key in next(iter(rows))["matched"]},
-    }
-
-
-def _merge_objects(ids: Volume) -> Volume:
-    return ids.holding(np.sign(ids.array).astype(np.int8))
-
-
-def _quality(row: Scores, headline: str) -> float | None:
-    return row[headline] if row[headline] is None or headline == "accuracy_50" else 1 - row[headline]
-
-
 def _mean_rows(objects: Scores, form: str) -> list[list[str]]:
-    return [
-        [title, format_number(objects[key], form), format_interval(objects["intervals"][key])]
-        for key, title in _TITLES.items()
-    ]
+    intervals = objects["intervals"]
+    return [[_TITLES[key], format_number(objects[key], form), format_interval(intervals[key])] for key in _TITLES]
 
 
 def _describe_matches(objects: Scores) -> str:

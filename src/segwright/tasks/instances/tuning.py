@@ -89,7 +89,7 @@ def _list_thresholds(decoder: Decoder, maps: Maps) -> list[str]:
 
 
 def _score_objects(truth: Array, ids: Array, is_dense: bool) -> float:
-    table = Contingency.from_masks(truth, ids)
+    table = Contingency(truth, ids)
     if is_dense:
         return -sum(part or 0 for part in table.variation_of_information())
     accuracies = map(table.accuracy, THRESHOLDS[:6])
