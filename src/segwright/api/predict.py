@@ -75,12 +75,13 @@ def predict(
         first = models[0]
         if first.preprocessor.takes_texts and (options != Options() or overlays or memory or workers or scheduler):
             raise InputError(NO_IMAGE_OPTIONS)
+        palette = first.task.plan.pictures.palette if first.task.plan else ()
         request = Request(
             models=models,
             inputs=from_pytc.inputs(list(parse_paths(inputs))),
             out=Path(out),
             options=options,
-            draw_overlay=partial(draw_prediction, first.task.name, first.labels, first.palette) if overlays else None,
+            draw_overlay=partial(draw_prediction, first.task.name, first.labels, palette) if overlays else None,
             overwrite=overwrite,
             memory=limit,
             workers=workers,

@@ -202,11 +202,6 @@ class Model:
         return self.ensemble.device
 
     @property
-    def palette(self) -> Sequence[str]:
-        """The colours that the run's settings gave the classes."""
-        return self.task.plan.pictures.palette if self.task.plan else ()
-
-    @property
     def has_confidence(self) -> bool:
         return self.task.outputs.classes is not None
 

@@ -146,7 +146,8 @@ class OutputFolder:
         for path, origin in self._earlier.items():
             if origin.model == self.request.model_digest or not (origin.model in rivals or path in self._targets):
                 continue
-            if origin.model != UNKNOWN or self.request.overwrite or self._has_other_columns(path):
+            header = self.request.tables.get(path)
+            if origin.model != UNKNOWN or self.request.overwrite or (header and read_rows(path)[:1] != [header]):
                 self._mark_stale(path, _OTHER_MODEL)
 
     def _check_image_list(self) -> None:
@@ -256,9 +257,6 @@ class OutputFolder:
         """Masks and all that goes with them are one model's. A table of a task without masks may lie beside them."""
         stands_alone = path.parent == self._out / OVERLAYS or path.name in self._maskless_tables
         return path in self.request.tables or (self._writes_masks and not stands_alone)
-
-    def _has_other_columns(self, path: Path) -> bool:
-        return path in self.request.tables and read_rows(path)[:1] != [self.request.tables[path]]
 
 
 def _read_text(path: Path) -> str:
