@@ -17,7 +17,6 @@ from segwright.planning.fingerprint import compute_fingerprint
 from segwright.planning.plan import Plan
 from segwright.planning.plan_file import plan_rows, write_plan
 from segwright.planning.planner import Resources, make_plan
-from segwright.planning.preprocessing import choose_grids
 from segwright.planning.settings import changed_settings, flatten_plan, read_settings, validate_settings
 from segwright.planning.speed import Speed
 from segwright.planning.survey import Survey, measure_case
@@ -27,7 +26,7 @@ GB = 2**30
 
 
 def preprocess(image, plan, data, name):
-    return pipeline.preprocess(image, choose_grids(image, plan, data, name), plan, name)
+    return pipeline.preprocess(image, plan.grids(image, data, name), plan, name)
 
 
 def measured(pairs, spacing=None, **description):

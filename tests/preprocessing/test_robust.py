@@ -10,7 +10,6 @@ from planning.test_planner import measured, plan_for
 from segwright import Volume
 from segwright.inference.preprocessor import LoadedImage, PlanPreprocessor
 from segwright.interop.exports.normalising import Normalise
-from segwright.planning.preprocessing import choose_grids
 from segwright.planning.settings import flatten_plan
 from segwright.preprocessing import pipeline
 from segwright.preprocessing.normalisation import Normalisation
@@ -23,7 +22,7 @@ VOLUME = toy.blobs((20, 40, 36), 0)[0][None]
 
 
 def preprocess(image, plan, data, name):
-    return pipeline.preprocess(image, choose_grids(image, plan, data, name), plan, name)
+    return pipeline.preprocess(image, plan.grids(image, data, name), plan, name)
 
 
 def rng():

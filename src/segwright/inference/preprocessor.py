@@ -18,7 +18,6 @@ from segwright.planning.distribution.appearance import measure_appearance
 from segwright.planning.distribution.checks import warn_of_unusual_appearance, warn_of_unusual_spacing
 from segwright.planning.distribution.image_warnings import ImageWarning, emit_warning
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.preprocessing import choose_grids
 from segwright.preprocessing.inverse import Grids, InverseTransform
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.pipeline import preprocess
@@ -127,7 +126,7 @@ class PlanPreprocessor(Preprocessor):
         self.target = plan.target
 
     def grids(self, image: Volume, name: object) -> Grids:
-        return choose_grids(image, self.plan, self.data, name)
+        return self.plan.grids(image, self.data, name)
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
         volume = match_channel_count(image.volume, self.channels, image.name)

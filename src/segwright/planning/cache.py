@@ -15,7 +15,6 @@ from segwright.data.labels.values import unique_values
 from segwright.data.reader import CaseReader
 from segwright.errors import InputError
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.preprocessing import choose_grids
 from segwright.planning.survey import map_in_threads
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import InverseTransform
@@ -94,7 +93,7 @@ class Cache:
         scheme = self._data.labels
         image, label = reader.read(case)
         image = match_channel_count(image, len(self._data.channels), case.images[0])
-        grids = choose_grids(image, self._plan, self._data, case.images[0])
+        grids = self._plan.grids(image, self._data, case.images[0])
         plan, measured = self._measure_once(case.images) if case.is_chunk else (self._plan, None)
         if measured:  # the volume's crop does not apply to a chunk
             whole = Box.of(grids.orientation.shape)

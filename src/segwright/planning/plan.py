@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import ConfigDict, Field, PositiveFloat, TypeAdapter, model_validator
 
 from segwright.config import Config, Share
@@ -25,10 +26,13 @@ from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
 from segwright.planning.training_images import TrainingImages
 from segwright.plugins import list_plugins, load_plugin
+from segwright.preprocessing.inverse import Grids, require_dims
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.sections import Sections
 from segwright.volumes.base import Unit
+from segwright.volumes.orientation import canonical_orientation
+from segwright.volumes.volume import Volume
 
 
 class DataProfile(Config):
@@ -124,6 +128,19 @@ class Plan(Config):
         structure = Structure.model_validate(changes)
         return self.model_copy(update={name: getattr(structure, name) for name in changes})
 
+    def grids(self, image: Volume, data: DataProfile, name: object) -> Grids:
+        """Return the orientation and voxel sizes with which an image goes to the network. Only its header is read."""
+        image = data.reading.resolve_spacing(image, name)
+        require_dims(image, data.dims, name)
+        orientation = canonical_orientation(image, data.dims)
+        spacing = data.assumed_spacing
+        if image.unit == data.unit == "mm":
+            spacing = tuple(image.spacing[axis] for axis in orientation.order)
+        if not self.planning.whole_images:
+            return Grids(orientation, spacing, self.target_spacing)
+        target = tuple(np.multiply(spacing, orientation.shape) / self.patch)
+        return Grids(orientation, spacing, target, self.patch if self.preprocessing == "robust" else None)
+
     def architecture(self, data: DataProfile, network: Network | None = None) -> Architecture:
         """Return the plan's architecture for that data. `network` is the user's own, if it was given in Python."""
         return select_architecture(self, len(data.channels), self.planning.head(self, data), network)
@@ -131,10 +148,6 @@ class Plan(Config):
     def network_settings(self) -> object:
         """Return a value that is equal for plans whose networks can be members of one ensemble."""
         return architecture_key(self)
-
-    def outputs(self, data: DataProfile) -> int:
-        """Return the number of the network's output channels."""
-        return self.planning.head(self, data).outputs
 
     @property
     def _built_in_methods(self) -> dict[str, Method]:

@@ -80,7 +80,7 @@ def plan_scoring(run: Run, examples: Sequence[Example]) -> Scoring:
     speed = Speed(convolution_rate(device, plan.precision))
     flops = fmean(plan_windows(example.image.shape, plan, data, "auto", device).flops for example in examples)
     evaluator = find_evaluator(plan.task)
-    passes = (plan.outputs(data) + 2) * (3 if evaluator.filters_components(plan) else 1)
+    passes = (plan.planning.head(plan, data).outputs + 2) * (3 if evaluator.filters_components(plan) else 1)
     each = _SECONDS_A_CASE + speed.forward_seconds(flops * plan.final_cost_factor) + _SECONDS_A_SCORE * voxels * passes
     seconds, overrun = reserved_seconds(each * _MARGIN, cases, budget, FOLDS if run.job.each_fold else 1)
     late = cases * each - seconds
