@@ -87,7 +87,8 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
     """Tune the model if its task does that, and score it. Write the predictions, the scores and a picture."""
     validation = ValidationCases(run)
     order = _scoring_order(run.split.validation)
-    scoring = scoring.restart()
+    # Training may have used some of the seconds that were kept.
+    scoring = replace(scoring, deadline=max(scoring.deadline, time.monotonic() + scoring.seconds))
     tuning_cases = _predict_scores(model, validation, order)
     tuned, predicted = model.task.tune(tuning_cases, len(order), scoring.deadline, scoring.tuning)
     if tuned:

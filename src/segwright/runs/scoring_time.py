@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from segwright.data.splits.folds import FOLDS
@@ -17,9 +17,7 @@ from segwright.planning.speed import Speed
 from segwright.runs.run_folder import Run
 from segwright.sampling.patches import Example
 
-SHARE_OF_TIME = 0.08
-"""The share of a time budget that scoring takes, as a rule."""
-
+SHARE_OF_TIME = 0.08  # of a time budget, that scoring takes as a rule
 _SHORT_BUDGET = 280  # seconds, for all folds together. Under a longer one, every case is scored whatever that takes
 _SHORTEST_BUDGET = 45  # seconds: here each step counts for much
 _MOST_SHARE = 0.3
@@ -42,18 +40,10 @@ log = logging.getLogger(__name__)
 class Scoring:
     """The time that a run has for its final scores."""
 
-    deadline: float
-    """By `time.monotonic`."""
-    seconds: float = 0.0
-    """The seconds that training must leave before the deadline."""
-    overrun: float = math.inf
-    """The seconds past the deadline that scoring every case is worth. If that needs more, a sample is scored."""
-    tuning: TuningTime = field(default_factory=TuningTime)
-    """The part of the kept seconds that is for tuning the model's decoder."""
-
-    def restart(self) -> "Scoring":
-        """Return it with a later deadline if training has used some of the kept seconds."""
-        return replace(self, deadline=max(self.deadline, time.monotonic() + self.seconds))
+    deadline: float  # by `time.monotonic`
+    seconds: float = 0.0  # that training must leave before the deadline
+    overrun: float = math.inf  # the seconds past the deadline that scoring every case, and not a sample, is worth
+    tuning: TuningTime = field(default_factory=TuningTime)  # the part of `seconds` that is for tuning the decoder
 
     def has_time(self, scored: int, left: int, durations: Sequence[float]) -> bool:
         """Return whether to score another case, given the seconds that each took so far."""
