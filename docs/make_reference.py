@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from segwright.cli.main import app
 from segwright.inference.options import list_prediction_settings
 from segwright.planning.settings import all_setting_fields
+from segwright.plugins import list_plugins
 from segwright.pretraining.plan import FIELDS as PRETRAINING_FIELDS
 
 PAGE = Path(__file__).parent / "reference" / "commands.md"
@@ -34,7 +35,8 @@ def settings(fields: dict, *, is_planned: bool) -> list[str]:
         default = field.get_default(call_default_factory=True)
         text = "" if field.is_required() else json.dumps(adapter.dump_python(default, mode="json"))
         shown = f"`{text}`" if 0 < len(text) < 40 else ""
-        lines.append(f"| `{key}` | {' '.join([accepted(adapter.json_schema()), *limits])} | {shown} |")
+        schema = {"enum": list(list_plugins("tasks"))} if key == "task" else adapter.json_schema()
+        lines.append(f"| `{key}` | {' '.join([accepted(schema), *limits])} | {shown} |")
     return lines
 
 

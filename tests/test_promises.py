@@ -356,7 +356,7 @@ def test_pretraining_and_texts(tmp_path):
 
     settings = {"field": "text", "target": "kind"}
     model = segwright.train(notes, tmp_path / "run", steps=2, init=tmp_path / "encoder", settings=settings, quiet=True)
-    assert broken_calls(model.predict, "text") == []
+    assert model.predict(text="some words") == model.predict("some words")
     assert {"class", "probabilities"} <= model.predict("some words").keys()
     segwright.predict(tmp_path / "run", notes, tmp_path / "out", quiet=True)
     assert missing_outputs(tmp_path, "texts") == []

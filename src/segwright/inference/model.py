@@ -54,8 +54,9 @@ class Model:
 
     def predict(
         self,
-        image: Image,
+        image: Image = (),
         *,
+        text: str | None = None,
         tta: str | int = "auto",
         combine: str = "mean",
         repeats: int = 1,
@@ -69,11 +70,11 @@ class Model:
         `repeats` above 1 is Monte-Carlo dropout. `settings` are those of `predict --set`.
 
         A model that counts, detects or classifies returns a dictionary instead: see `docs/how-to/tasks.md`. A model
-        of texts takes a text.
+        of texts takes a string, by position or as `text`.
         """
         options = Options(tta=str(tta), combine=combine, repeats=repeats, settings=parse_settings(settings))
         self.check_options(options)
-        return self.task.result(self.predict_case(image, options))
+        return self.task.result(self.predict_case(image if text is None else text, options))
 
     def details(
         self,

@@ -71,7 +71,8 @@ def read_annotations(table: Table, *, case: str | None = None) -> dict[str, Poin
     are_boxes = holds_boxes(table)
     sizes = {"width", "w", "vertex_index"}.intersection(table.columns)
     if not are_boxes and sizes and ("height" in table.columns or sizes != {"width"}):
-        raise InputError(f"{table.where} holds {min(sizes)}. Remove it, or give boxes by their corners, x0 to y1.")
+        remedy = "Give boxes by their corners, x0, y0, x1 and y1, or remove that column."
+        raise InputError(f"{table.where} holds {min(sizes)}, so its rows do not seem to be points. {remedy}")
     low_columns, high_columns = _find_corner_columns(table)
     positions = {column: read_numbers(table, column) for column in low_columns + high_columns}
     cases = first_column(table, CASE_COLUMNS)

@@ -102,7 +102,8 @@ def read_case_folders(
                 other = cases[name].label.parent
                 raise InputError(f"{folder.path} and {other}: both are the case '{name}'. Rename one.")
             if not folder.masks:
-                raise InputError(f"{folder.path}: holds no label. Add one, named seg or mask, or move the folder away.")
+                remedy = "Add it, with seg, mask or label in its name, or move this folder away."
+                raise InputError(f"{folder.path}: holds no label, unlike the other cases' folders. {remedy}")
             if len(folder.masks) > 1:
                 raise _several_masks_error(folder)
             cases[name] = Case(name, images, next(iter(folder.masks)))

@@ -72,7 +72,8 @@ def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
     root = image_root(data)
     for path in subfolders(root):
         if _NOT_A_CLASS.fullmatch(path.name):
-            raise InputError(f"{path}: is not named like a class. Give class folders, or --set target=COLUMN.")
+            remedy = "Give a folder that holds one for each class, or a cases.csv with --set target=COLUMN."
+            raise InputError(f"{path}: is not named like a class. {remedy}")
     images, folders = list_class_folders(root, faults)
     if not images:
         raise InputError(f"{data}: needs a folder of images for each class, or a cases.csv with a column of classes.")

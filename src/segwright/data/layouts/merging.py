@@ -41,7 +41,8 @@ def _renumber(part: Dataset, prefix: str, classes: dict[str, tuple[str, int]]) -
     """Return one set with prefixed names and merged values. Its new classes join `classes`, by their `name_key`."""
     description = part.description
     if not description.classes or description.paint is not None:
-        raise InputError(f"{part.root}: to be merged, it must name each class in a dataset.json, and have no regions.")
+        remedy = 'Give it a dataset.json such as {"labels": {"liver": 1}}.'
+        raise InputError(f"{part.root}: to be merged, it must name each class, and have no regions. {remedy}")
     values = {0: 0}
     names = {}
     for name, (value,) in description.classes.items():

@@ -57,7 +57,7 @@ def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:
     count_from_one = np.mean([max(values) < 1.25 * len(values) for values in value_sets]) > _MOSTLY
     if not count_from_one and np.median(list(occurrences.values())) != 1:
         return False
-    message = "The labels hold %d values, most in few cases. If they number objects, give --task instances. %s"
+    message = "The labels hold %d values, most in few cases, like numbered objects. If so, give --task instances. %s"
     log.warning(message, len(occurrences), remedy)
     return True
 

@@ -47,7 +47,8 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     with open_picture(path) as picture:
         _require_pixels(picture, start, path)
         if getattr(picture, "is_animated", False):
-            raise InputError("is an animation: its frames are time points. Save each alone, or slices as a TIFF stack.")
+            remedy = "Save each as a picture of its own, or if they are slices, all as a TIFF stack."
+            raise InputError(f"is an animation: its frames are time points. {remedy}")
         header = _read_header(picture)
         width, height = picture.size
         channels = len(picture.getbands())
