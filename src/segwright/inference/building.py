@@ -14,6 +14,7 @@ from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.task import build_task
 from segwright.networks.custom_architecture import Network
+from segwright.networks.selection import architecture_key
 from segwright.networks.structure import Structure
 from segwright.planning.plan import DataProfile, Plan
 from segwright.storage.checkpoint import Checkpoint
@@ -108,4 +109,4 @@ def _describe_windows(model: Model) -> object:
     data = model.preprocessor.data
     settings = plan.model_dump(include={*_SHARED_SETTINGS, *model.task.output_settings})
     unit = "mm" if data.unit == "mm" else data.assumed_spacing
-    return settings, plan.network_settings(), plan.augmentation.mirror_axes, unit, data.reading
+    return settings, architecture_key(plan), plan.augmentation.mirror_axes, unit, data.reading

@@ -84,8 +84,9 @@ def choose_spacing(
     spacing = np.median(spacings, axis=0)
     reason = f"The median voxel size, in {'mm' if fingerprint.data.unit == 'mm' else 'voxels'}."
     thick = spacing.argmax()
-    if spacing[thick] > 3 * np.delete(spacing, thick).max() and spacings[:, thick].std() > 0:
-        spacing[thick] = max(np.percentile(spacings[:, thick], 10), np.delete(spacing, thick).max())
+    in_plane = np.delete(spacing, thick).max()
+    if spacing[thick] > 3 * in_plane and spacings[:, thick].std() > 0:
+        spacing[thick] = max(np.percentile(spacings[:, thick], 10), in_plane)
         reason += " Across thick slices it is the 10th percentile, so that the thinner ones lose little."
 
     limit = min(np.maximum(thickness / _VOXELS_ACROSS, spacing).min(), spacing.min() * size.max_coarsening)
@@ -146,9 +147,9 @@ def _ct_window(fingerprint: Fingerprint, channel: int, is_robust: bool) -> dict[
     # With no margin, the surroundings of an even organ would be clipped to the organ's own value.
     margin = max(0.1 * (high - low), 50.0)
     clip = [round(low - margin, 1), round(high + margin, 1)]
-    std = max(float(np.clip(sample, *clip).std()) if len(sample) else 0, (clip[1] - clip[0]) / 6)
-    mean = float(np.clip(sample, *clip).mean()) if len(sample) else sum(clip) / 2
-    window = {"clip": clip, "mean": round(mean, 1), "std": round(std, 1)}
+    clipped = np.clip(sample, *clip) if len(sample) else np.array(sum(clip) / 2)
+    std = max(float(clipped.std()), (clip[1] - clip[0]) / 6)
+    window = {"clip": clip, "mean": round(float(clipped.mean()), 1), "std": round(std, 1)}
     if is_robust:  # air is the lowest value apart from padding: -1000 in Hounsfield units, and 0 in some offset ones
         lowest = min(low, *(case.content.appearance.ranges[channel, 0] for case in fingerprint.cases))
         window["air"] = round(float(max(lowest, -1000)), 1)

@@ -19,7 +19,7 @@ from segwright.methods.base import Method, built_in_methods, find_conflict
 from segwright.methods.user_parts import Custom
 from segwright.networks.architecture import Architecture
 from segwright.networks.custom_architecture import Network
-from segwright.networks.selection import NetworkSettings, architecture_key, check_network, select_architecture
+from segwright.networks.selection import NetworkSettings, check_network, select_architecture
 from segwright.networks.structure import Structure
 from segwright.planning.distribution.checks import TrainingDistribution
 from segwright.planning.distribution.typical_case import TypicalCase
@@ -144,10 +144,6 @@ class Plan(Config):
     def architecture(self, data: DataProfile, network: Network | None = None) -> Architecture:
         """Return the plan's architecture for that data. `network` is the user's own, if it was given in Python."""
         return select_architecture(self, len(data.channels), self.planning.head(self, data), network)
-
-    def network_settings(self) -> object:
-        """Return a value that is equal for plans whose networks can be members of one ensemble."""
-        return architecture_key(self)
 
     @property
     def _built_in_methods(self) -> dict[str, Method]:
