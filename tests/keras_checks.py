@@ -8,7 +8,9 @@ from PIL import Image
 
 import segwright
 import segwright.keras as ours
-from segwright.methods.mixing import Cutmix, MixedStream, Mixup
+from segwright.methods.cutmix import Cutmix
+from segwright.methods.mixing import MixedStream
+from segwright.methods.mixup import Mixup
 from segwright.sampling.batch import Batch, Target
 
 X = np.random.default_rng(0).random((6, 8, 12, 3), np.float32)

@@ -19,7 +19,7 @@ from segwright.data.description import Description
 from segwright.data.labels.scheme import build_scheme
 from segwright.errors import InputError, format_list
 from segwright.logs import show_log
-from segwright.methods import gradient_monitor, mixing, monitoring
+from segwright.methods import cutmix, gradient_monitor, mixing, mixup, plateau
 from segwright.planning.observers import PicturesConfig
 from segwright.planning.settings import setting_fields, validate_settings
 from segwright.reports.drawing import save_picture
@@ -79,13 +79,13 @@ class _MixedDataset(keras.utils.PyDataset):
 class Mixup(_MixedDataset):
     """A data set that blends each sample with another of its batch."""
 
-    _method = mixing.Mixup
+    _method = mixup.Mixup
 
 
 class CutMix(_MixedDataset):
     """A data set that pastes a box from another sample of its batch into each."""
 
-    _method = mixing.Cutmix
+    _method = cutmix.Cutmix
 
 
 class Plateau(keras.callbacks.Callback):
@@ -95,7 +95,7 @@ class Plateau(keras.callbacks.Callback):
         super().__init__()
         if mode is None and not monitor.endswith("loss"):
             raise InputError(f"Plateau cannot tell which way {monitor} is better. Give mode='min' or 'max'.")
-        self._config = _validate(monitoring.Plateau, settings | {"mode": mode})
+        self._config = _validate(plateau.Plateau, settings | {"mode": mode})
         self._monitor = monitor
         self._state = self._config.initial_state()
 

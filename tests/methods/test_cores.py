@@ -15,11 +15,14 @@ from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report
 from segwright.engine.terms import Term, ratio
 from segwright.losses.dice_ce import LossConfig, dice_and_cross_entropy
-from segwright.methods.averaging import Ema, Swa
+from segwright.methods.auxiliary_outputs import AuxiliaryOutputs
 from segwright.methods.base import Setup
-from segwright.methods.mixing import Cutmix, Mixup, cut_box
-from segwright.methods.monitoring import EarlyStopping, Plateau
-from segwright.methods.side_outputs import AuxiliaryOutputs
+from segwright.methods.cutmix import Cutmix, cut_box
+from segwright.methods.early_stopping import EarlyStopping
+from segwright.methods.ema import Ema
+from segwright.methods.mixup import Mixup
+from segwright.methods.plateau import Plateau
+from segwright.methods.swa import Swa
 from segwright.sampling.batch import Batch, Target
 
 RNG = np.random.default_rng(0)

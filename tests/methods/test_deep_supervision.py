@@ -4,7 +4,7 @@ import pytest
 import toy
 
 import segwright
-from segwright.methods.side_outputs import level_weights
+from segwright.methods.deep_supervision import level_weights
 
 
 def test_the_weights_of_the_levels():

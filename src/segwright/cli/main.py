@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from segwright.cli import inspection, prediction, training
+from segwright.cli import check, demo, evaluate, export, plan, predict, pretrain, train
 from segwright.errors import InputError, TrainingError
 from segwright.logs import show_log
 from segwright.version import __version__
@@ -18,14 +18,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(short_help="Summarise the data, and list its faults.")(inspection.check)
-app.command()(training.train)
-app.command()(training.plan)
-app.command(short_help="Train an encoder on unlabelled data.")(training.pretrain)
-app.command(short_help="Write masks, or a table of results, for images.")(prediction.predict)
-app.command(short_help="Score predictions against the ground truth.")(inspection.evaluate)
-app.command(short_help="Write a model as one file.")(prediction.export)
-app.command(short_help="Train on a brain MRI, for a first look.")(training.demo)
+app.command(short_help="Summarise the data, and list its faults.")(check.check)
+app.command()(train.train)
+app.command()(plan.plan)
+app.command(short_help="Train an encoder on unlabelled data.")(pretrain.pretrain)
+app.command(short_help="Write masks, or a table of results, for images.")(predict.predict)
+app.command(short_help="Score predictions against the ground truth.")(evaluate.evaluate)
+app.command(short_help="Write a model as one file.")(export.export)
+app.command(short_help="Train on a brain MRI, for a first look.")(demo.demo)
 
 
 def _print_version(is_asked: bool) -> None:

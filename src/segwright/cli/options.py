@@ -1,10 +1,14 @@
 """The options that several verbs take, and their way to the Python API."""
 
 import inspect
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from typer import Argument, Context, Option
+
+from segwright.errors import InputError
 
 DATA = Argument(help="A folder with images/ and labels/, an nnU-Net data set, or a CSV of cases. Several are merged.")
 TIME = Option(None, "--time", metavar="TIME", help="The wall clock of the whole command: 60s, 10m, 2h.  [default: 10m]")
@@ -37,3 +41,28 @@ def call_with_options(function: Callable[..., Any], context: Context, **argument
     parameters = inspect.signature(function).parameters
     options = {name: value for name, value in context.params.items() if name in parameters and value is not None}
     return function(**options | arguments)
+
+
+def make_job(context: Context, **arguments: Any) -> Any:
+    """Return the `Job` that a verb's options describe. Its budget counts from the start of the process."""
+    from segwright.runs.job import Job
+
+    return call_with_options(Job.create, context, began=context.obj, **arguments)
+
+
+def require_json_file(file: Path | None) -> None:
+    """Refuse a file that must not be written, before the work begins."""
+    from segwright.predictions.placement import require_safe_file
+
+    if file and file.suffix.lower() == ".csv":
+        raise InputError(f"--json {file}: is named like a part of the data. Give a name such as scores.json.")
+    if file:
+        require_safe_file(file)
+
+
+def write_json_file(file: Path | None, data: object) -> None:
+    """Write the data to the file of `--json`, if one is given."""
+    from segwright.storage.origins import Origin, write_recorded_text
+
+    if file:
+        write_recorded_text(file, json.dumps(data, indent=1) + "\n", Origin())

@@ -1,1 +1,1 @@
-"""One module for each plug-in. They never import each other."""
+"""One module for each method. They never import each other: what several share has a module of its own."""

@@ -1,6 +1,5 @@
-"""Mixup and CutMix: each sample is mixed with a partner from its batch, and the mixed batch has a loss."""
+"""What mixup and CutMix share: a partner for each sample, and the loss on the mixed batch."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,17 +7,14 @@ from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt
-from torch import Tensor
 
 from segwright.engine.terms import Term, combine_terms
 from segwright.methods.base import Method, Setup
 from segwright.randomness import generator
-from segwright.sampling.batch import Batch, Stream, Target
-from segwright.volumes.box import Box, Shape
+from segwright.sampling.batch import Batch, Stream
 
 Mixed = Sequence[tuple[float, Batch]]
 """The mixed inputs with each set of targets that they are scored against, and its share of the loss."""
-_LEAST_SHARE = 0.3
 
 
 class Mixing(Method):
@@ -84,49 +80,3 @@ class MixedStream:
         partners = whole.rows(rng.permutation(len(whole.inputs["image"]))[rank::world].tolist())
         mixed = self.method.mix(batch, partners, float(rng.beta(self.method.alpha, self.method.alpha)), rng)
         return replace(batch, extras={**batch.extras, self.method.name: mixed})
-
-
-class Mixup(Mixing):
-    """Blends each sample with its partner, and scores the blend against the labels of both."""
-
-    apply_order = 30
-    name = "mixup"
-
-    def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
-        share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
-        inputs = {name: partners.inputs[name].lerp(image, share) for name, image in batch.inputs.items()}
-        return [(share, replace(batch, inputs=inputs)), (1 - share, replace(partners, inputs=inputs))]
-
-
-class Cutmix(Mixing):
-    """Pastes a box from its partner into each sample, and into its dense targets alike."""
-
-    apply_order = 40
-    name = "cutmix"
-
-    def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
-        box = cut_box(tuple(batch.inputs["image"].shape[2:]), share, rng)
-
-        def paste(base: Tensor, partner: Tensor) -> Tensor:
-            result = base.clone()
-            result[:, :, *box.slices] = partner[:, :, *box.slices]
-            return result
-
-        inputs = {name: paste(base, partners.inputs[name]) for name, base in batch.inputs.items()}
-        if all(base.values.shape[2:].numel() == 1 for base in batch.targets.values()):  # labels of whole images
-            kept = 1 - math.prod(box.shape) / batch.inputs["image"].shape[2:].numel()
-            return [(kept, replace(batch, inputs=inputs)), (1 - kept, replace(partners, inputs=inputs))]
-        targets = {}
-        for name, base in batch.targets.items():
-            partner = partners.targets[name]
-            undrawn = None
-            if base.undrawn is not None and partner.undrawn is not None:
-                undrawn = paste(base.undrawn.expand_as(base.values), partner.undrawn.expand_as(base.values))
-            targets[name] = Target(paste(base.values, partner.values), paste(base.weight, partner.weight), undrawn)
-        return [(1.0, replace(batch, inputs=inputs, targets=targets))]
-
-
-def cut_box(shape: Shape, share: float, rng: np.random.Generator) -> Box:
-    """Return a random box that lies wholly inside the shape, and leaves at least that share of it outside."""
-    sides = tuple(int(length * (1 - share) ** (1 / len(shape))) for length in shape)
-    return Box.of(sides, tuple(int(rng.integers(length - side + 1)) for length, side in zip(shape, sides, strict=True)))

@@ -1,6 +1,5 @@
-"""The verbs that inspect data and predictions, and can write what they find as JSON: `check` and `evaluate`."""
+"""`segwright evaluate`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,29 +7,6 @@ from typer import Argument, Context, Option
 
 from segwright.cli import options
 from segwright.errors import InputError
-
-
-def check(
-    data: list[Path] = options.DATA,
-    task: str | None = options.TASK,
-    config: list[Path] | None = options.CONFIG,
-    assignments: list[str] | None = options.ASSIGNMENTS,
-    json_file: Path | None = Option(None, "--json", metavar="FILE", help="Also write the summary there."),
-) -> None:
-    """Read every case, summarise the data, and list all faults and likely mistakes."""
-    from segwright.api import check as checking
-    from segwright.reports.check_summary import format_check
-
-    _require_json_file(json_file)
-    checked = checking.check(data, task=task, config=config, settings=options.read_assignments(assignments))
-    _write_json_file(json_file, checked)
-    text = format_check(checked)
-    if text:
-        print(text, end="\n\n", flush=True)
-    faults = checked["faults"]
-    if faults:
-        raise InputError("\n- ".join([f"{len(faults)} fault(s) to fix before training:", *faults]))
-    print("No fault: this data can be trained on.")
 
 
 def evaluate(
@@ -58,7 +34,7 @@ def evaluate(
     from segwright.evaluation.evaluator import find_evaluator
     from segwright.evaluation.output import format_scores
 
-    _require_json_file(json_file)
+    options.require_json_file(json_file)
     try:
         sizes = [float(size) for size in spacing.strip("[]() ").replace(",", " ").split()]
     except ValueError as error:
@@ -72,24 +48,7 @@ def evaluate(
         ignore = int(ignore) if ignore.removeprefix("-").isdecimal() else ignore.lower().replace("null", "none")
     target = settings.get("target")
     scores = options.call_with_options(evaluation.evaluate, context, spacing=sizes, target=target, ignore=ignore)
-    _write_json_file(json_file, scores)
+    options.write_json_file(json_file, scores)
     print(find_evaluator(scores.get("task")).format_cases(scores), format_scores(scores), sep="\n\n")
     if report:
         print(f"\nReport: {report}")
-
-
-def _require_json_file(file: Path | None) -> None:
-    """Refuse a file that must not be written, before the work begins."""
-    from segwright.predictions.placement import require_safe_file
-
-    if file and file.suffix.lower() == ".csv":
-        raise InputError(f"--json {file}: is named like a part of the data. Give a name such as scores.json.")
-    if file:
-        require_safe_file(file)
-
-
-def _write_json_file(file: Path | None, data: object) -> None:
-    from segwright.storage.origins import Origin, write_recorded_text
-
-    if file:
-        write_recorded_text(file, json.dumps(data, indent=1) + "\n", Origin())
