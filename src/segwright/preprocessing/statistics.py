@@ -89,7 +89,7 @@ def estimate_normalisation(files: ImageFiles, normalisations: tuple[Normalisatio
 
 
 def _sum_channel(values: Array, corner: Array, normalisation: Normalisation) -> ChannelSums:
-    limits = normalisation.clip or (None, None)
+    limits = normalisation.clip or (-np.inf, np.inf)
     background = corner.astype(np.float32).clip(*limits).item()
     sums = np.zeros(3)
     for plane in values.reshape(-1, *values.shape[-2:]):  # so that no float64 copy of the box is held
