@@ -7,12 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel
 
 from segwright.errors import InputError
-from segwright.storage.text import read_json
+from segwright.storage.text import read_json_as
 from segwright.volumes.formats.names import stem
 
 MAX_CLASSES = 4096
@@ -103,27 +102,10 @@ def class_spellings(names: Iterable[str], where: Path) -> dict[str, str]:
     return spellings
 
 
-def read_json_as(path: Path, kind: Any, remedy: str) -> Any:
-    """Return a JSON file's content as that type. The error for any other content names the entry, and the remedy."""
-    try:
-        return TypeAdapter(kind).validate_python(read_json(path))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in first["loc"][:3])
-        raise InputError(f"{path}: {where or 'the file'}: {first['msg']}. {remedy}") from error
-
-
 def read_description(folder: Path) -> Description:
     """Return what a data folder's `dataset.json` and `annotated.json` declare. Neither has to exist."""
-    description = _read_dataset_json(folder / "dataset.json") if (folder / "dataset.json").exists() else Description()
-    path = folder / "annotated.json"
-    remedy = 'It must give the classes drawn in each case: {"case": ["liver", "spleen"]}.'
-    listed = read_json_as(path, dict[str, list[str | int]], remedy) if path.exists() else {}
-    return replace(description, drawn={stem(Path(case)): tuple(map(str, names)) for case, names in listed.items()})
-
-
-def _read_dataset_json(path: Path) -> Description:
-    keys: _Keys = read_json_as(path, _Keys, "Use nnU-Net's or the Decathlon's keys.")
+    path = folder / "dataset.json"
+    keys: _Keys = read_json_as(path, _Keys, "Use nnU-Net's or the Decathlon's keys.") if path.exists() else _Keys()
     named: dict[str, tuple[int, ...]] = {}
     for key, value in keys.labels.items():
         name, values = _parse_label_entry(path, key, value)
@@ -134,8 +116,12 @@ def _read_dataset_json(path: Path) -> Description:
     if paint is not None:
         _require_paintable(path, classes, paint)
     channels = keys.channel_names or keys.modality
+    annotated = folder / "annotated.json"
+    remedy = 'It must give the classes drawn in each case: {"case": ["liver", "spleen"]}.'
+    drawn = read_json_as(annotated, dict[str, list[str | int]], remedy) if annotated.exists() else {}
     return Description(
-        path=path,
+        path=path if path.exists() else None,
+        drawn={stem(Path(case)): tuple(map(str, names)) for case, names in drawn.items()},
         channel_names=tuple(channels[index].strip() for index in sorted(channels)),
         classes=classes,
         paint=paint,

@@ -294,13 +294,10 @@ def _common_flip(cases: Mapping[Path, Alignment]) -> dict[Path, str]:
 
 def _common_shift(cases: Mapping[Path, Alignment]) -> dict[Path, str]:
     shift = np.median([case.shift for case in cases.values()], axis=0).round().astype(int)
-    agreeing = {
-        label: case
-        for label, case in cases.items()
-        if case.is_shifted and np.abs(case.shift - shift).max() <= case.shift_precision + 1
-    }
-    shifted_fits = [case.shifted_fit for case in agreeing.values()]
-    fits = [case.fit for case in agreeing.values()]
+    near = [label for label, case in cases.items() if np.abs(case.shift - shift).max() <= case.shift_precision + 1]
+    agreeing = [label for label in near if cases[label].is_shifted]
+    shifted_fits = [cases[label].shifted_fit for label in agreeing]
+    fits = [cases[label].fit for label in agreeing]
     if 2 * len(agreeing) > len(cases) and _is_better(shifted_fits, fits, _SEARCHED_FIT[len(shift)]):
         return dict.fromkeys(agreeing, _describe_shift(shift.tolist()))
     return {}
@@ -314,18 +311,12 @@ def _describe_shift(shift: Sequence[int]) -> str:
 def _best_other_images(cases: Mapping[Path, Alignment]) -> dict[Path, tuple[float, Path]]:
     """Return, for some labels whose fit may be chance, the best fit on another such case's image, and that case."""
     sketches = {label: case.sketch for label, case in cases.items() if case.sketch}
-    worst = sorted(sketches, key=lambda label: cases[label].fit)[
-        :100
-    ]  # at most so many images, and 16 labels, are tried
+    worst = sorted(sketches, key=lambda label: cases[label].fit)[:100]
     best = {}
-    for label, sketch in islice(sketches.items(), 16):
-        fits = [
-            (sketch.fit(sketches[other].edges), other)
-            for other in worst
-            if other != label and sketches[other].edges.shape == sketch.edges.shape
-        ]
-        if fits:
-            best[label] = max(fits)
+    for label, sketch in islice(sketches.items(), 16):  # a few labels on the worst images are enough
+        others = [other for other in worst if other != label and sketches[other].edges.shape == sketch.edges.shape]
+        if others:
+            best[label] = max((sketch.fit(sketches[other].edges), other) for other in others)
     return best
 
 

@@ -1,13 +1,11 @@
 """Keep preprocessed cases on disk, memory-mapped, so that the data may exceed the memory. Any file can be deleted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from segwright.data.case import Case
 from segwright.data.images.loading import match_channel_count
@@ -23,28 +21,11 @@ from segwright.preprocessing.robust import ImageMeasurements, measure_image
 from segwright.preprocessing.statistics import estimate_normalisation
 from segwright.sampling.patches import Example
 from segwright.storage.atomic import atomic_write
+from segwright.volumes.base import LazyVoxels
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
 
 _HALF_PRECISION_LIMIT = 6e4
-
-
-@dataclass(frozen=True)
-class _MappedArray:
-    """Mapped anew for each read: thousands of cases would otherwise use up the file handles."""
-
-    path: Path
-    shape: Shape
-    dtype: np.dtype[Any]
-    offset: int
-
-    def __getitem__(self, key: tuple[slice, ...]) -> Array:
-        if 0 in self.shape:  # nothing can be mapped
-            return np.zeros(self.shape, self.dtype)[key]
-        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[key]
-
-    def load(self) -> Array:
-        return self[(slice(None),)].copy()
 
 
 class Cache:
@@ -68,23 +49,22 @@ class Cache:
         """Return the case as an example, preprocessing it if it is not cached."""
         path = self._path(case)
         try:
-            arrays = _map_arrays(path)
+            arrays = _open_arrays(path)
         except (OSError, ValueError):  # absent, or cut short
             preprocessed = self._preprocess(case)
             with atomic_write(path) as temporary, temporary.open("wb") as file:
                 for array in preprocessed:
                     np.lib.format.write_array(file, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
-            arrays = _map_arrays(path)
-        image, label, foreground, display, annotations = arrays
-        table = foreground.load()
+            arrays = _open_arrays(path)
+        image, label, table, display, annotations = arrays
         return Example(
             name=case.name,
             image=Volume.from_spacing(image, self._plan.target_spacing),
             label=Volume.from_spacing(label, self._plan.target_spacing),
             foreground=[table[table[:, 0] == index, 1:] for index in np.unique(table[:, 0])],
-            display=display.load(),
+            display=display,
             undrawn=self._data.labels.undrawn(case.drawn) if self._plan.partial_labels else None,
-            annotations=annotations.load(),
+            annotations=annotations,
         )
 
     def _preprocess(self, case: Case) -> list[Array]:
@@ -109,11 +89,11 @@ class Cache:
                 f"{case.label}: holds the value {min(unknown)}, for which this run's network has no output. "
                 "To learn it, train in another folder."
             )
-        target, classes = reader.labels.encode_mask(mask, scheme, partial(_resample, transform))
+        target, classes = reader.labels.encode_mask(mask, scheme, transform.resample_mask)
         if reader.description.soft:
             _, matte = reader.read_files(case)
             assert matte
-            target = _resample(transform, matte, "linear").round().astype(np.uint8)
+            target = transform.resample_mask(matte, "linear").round().astype(np.uint8)
         annotations = reader.labels.encode_annotations(label, scheme, transform.to_network)
         if annotations is None:
             annotations = np.zeros((0, 1 + 2 * self._data.dims))
@@ -130,13 +110,6 @@ class Cache:
 
     def _path(self, case: Case) -> Path:
         return self._folder / f"{case.name}.arrays"
-
-
-def _resample(transform: InverseTransform, mask: Volume, interpolation: str) -> Array:
-    cropped = transform.orientation.apply(mask).read(transform.crop)
-    if interpolation == "linear":
-        return transform.resize.values(torch.from_numpy(cropped.astype(np.float32)))[0].numpy()
-    return transform.resize.nearest(cropped[0]) if interpolation == "nearest" else transform.resize.classes(cropped[0])
 
 
 def _display_range(values: Array, transform: InverseTransform, stored: np.dtype[Any]) -> Array:
@@ -164,15 +137,21 @@ def _sample_foreground(classes: Array) -> Array:
     return np.stack([flat[voxels], *np.unravel_index(voxels, classes.shape)], axis=1).astype(np.int32)
 
 
-def _map_arrays(path: Path) -> list[_MappedArray]:
-    """The file is five NumPy arrays, one after another."""
-    arrays = []
+def _open_arrays(path: Path) -> list[Any]:
+    """The file is five NumPy arrays, one after another: the image and the label, which are mapped, and three tables."""
+    arrays: list[Any] = []
     with path.open("rb") as file:
-        for _ in range(5):
+        for _ in range(2):
             np.lib.format.read_magic(file)
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-            arrays.append(_MappedArray(path, shape, dtype, file.tell()))
+            arrays.append(LazyVoxels(shape, dtype, partial(_read_mapped, path, shape, dtype, file.tell())))
             file.seek(int(np.prod(shape)) * dtype.itemsize, 1)
-        if file.tell() != path.stat().st_size or any(array.dtype.hasobject for array in arrays):
+        arrays += [np.lib.format.read_array(file) for _ in range(3)]
+        if file.read(1) or any(array.dtype.hasobject for array in arrays):
             raise ValueError("not a whole cache file")
     return arrays
+
+
+def _read_mapped(path: Path, shape: Shape, dtype: np.dtype[Any], offset: int, key: tuple[slice, ...]) -> Array:
+    """Map the array anew for each read: thousands of cases would otherwise use up the file handles."""
+    return np.memmap(path, dtype, "r", offset, shape)[key]

@@ -27,7 +27,7 @@ class Checksums:
     """Computes checksums, reading each file once. It serves one command, during which the data does not change."""
 
     def __init__(self) -> None:
-        self._file_digests: dict[Path, str] = {}
+        self._file_digest = cache(file_digest)
         self._files_of = cache(list_source_files)
         self._is_too_large = cache(lambda path: sum(file.stat().st_size for file in self._files_of(path)) > _MOST_BYTES)
         self._sample_checksum = cache(sample_checksum)
@@ -36,11 +36,8 @@ class Checksums:
         """Return the SHA-256 of each file that those images or labels lie in."""
         return self._digests(file for path in paths for file in self._files_of(path))
 
-    def _digests(self, listed: Iterable[Path]) -> list[str]:
-        files = list(dict.fromkeys(listed))
-        new = [file for file in files if file not in self._file_digests]
-        self._file_digests.update(zip(new, map_in_threads(file_digest, new), strict=True))
-        return [self._file_digests[file] for file in files]
+    def _digests(self, files: Iterable[Path]) -> list[str]:
+        return list(map_in_threads(self._file_digest, list(dict.fromkeys(files))))
 
     def hash_image(self, case: Case) -> str:
         """Return a checksum of the files of the case's first channel, whatever they are called."""

@@ -28,6 +28,7 @@ from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.tiles import array_reader, median_filter, read_corners, sample_tiles
 from segwright.volumes.base import Unit
 from segwright.volumes.box import Array, Box, Shape, bounding_box
+from segwright.volumes.ids import compute_moments
 from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
 
@@ -152,7 +153,7 @@ def measure_case(
     foreground_samples = max(_FOREGROUND_SAMPLES // case_count, _INTENSITY_SAMPLES) if len(foreground) else 0
     return CaseFacts(
         case=case,
-        values=dict(zip(values, _measure_values(indices, marked, len(values)), strict=True)),
+        values=dict(zip(values, _measure_values(indices), strict=True)),
         rim_share=float((rim != 0).mean()),
         details=reader.labels.measure(label),
         shape=image.shape,
@@ -173,18 +174,13 @@ def measure_case(
     )
 
 
-def _measure_values(indices: Array, marked: Array, count: int) -> list[ValueFacts]:
-    """Return the measurements of each index. `marked` has the flat positions of all but index 0."""
-    owners = indices.ravel()[marked]
-    voxels = np.bincount(owners, minlength=count)
-    voxels[0] = indices.size - len(marked)
-    centres = []
-    for axis, length in enumerate(indices.shape):
-        position = marked // math.prod(indices.shape[axis + 1 :]) % length
-        sums = np.bincount(owners, position + 0.5, count)
-        sums[0] = indices.size * length / 2 - sums.sum()
-        centres.append(sums / voxels / length)
-    return list(map(ValueFacts, voxels.tolist(), measure_chords(indices, voxels), np.transpose(centres)))
+def _measure_values(indices: Array) -> list[ValueFacts]:
+    moments = compute_moments(indices)
+    whole = indices.size * np.array([1, *(np.subtract(indices.shape, 1) / 2)])
+    moments[0] = whole - moments.sum(0)  # index 0 has all that the others leave
+    voxels = moments[:, 0].astype(int)
+    centres = (moments[:, 1:] + moments[:, :1] / 2) / moments[:, :1] / indices.shape
+    return list(map(ValueFacts, voxels.tolist(), measure_chords(indices, voxels), centres))
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,10 @@ class InverseTransform:
             values = np.pad(values, [(0, 0), *zip(self.crop.start, after, strict=True)])
         return self.orientation.undo(values)
 
+    def resample_mask(self, mask: Volume, interpolation: str) -> Array:
+        """Return a mask on the network's grid, without its channel axis. See `Resize.resample`."""
+        return self.resize.resample(self.orientation.apply(mask).read(self.crop)[0], interpolation)
+
     def to_network(self, corners: Array) -> Array:
         """Map corners, shaped (boxes, 2, axes), from the input's array to the network's. Voxel i spans i to i + 1."""
         return (self._flip(corners)[..., self.orientation.order] - self.crop.start) * self._scale

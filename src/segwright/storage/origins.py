@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from segwright.errors import InputError
 from segwright.storage.atomic import atomic_write, atomic_write_files, make_folder, write_text
@@ -30,7 +30,7 @@ class Origin(BaseModel, frozen=True, defer_build=True):
 
     model: str = UNKNOWN
     options: str = UNKNOWN
-    inputs: dict[str, str] = Field(default_factory=dict)
+    inputs: dict[str, str] = {}
     """Each case's digest: one for a mask, and many for a table."""
     trained_on: tuple[str, ...] = ()
     """The cases whose images trained the model."""
@@ -45,7 +45,7 @@ class Version(BaseModel, defer_build=True):
 
     digest: str
     origin: Origin
-    companions: list[str] = Field(default_factory=list)  # the names of the files that hold a header's voxels
+    companions: list[str] = []  # the names of the files that hold a header's voxels
 
     def parts(self, path: Path) -> tuple[Path, ...]:
         """Return the file and its companions."""

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from segwright.errors import InputError
 
 MAX_BYTES = 64 * 10**6
@@ -31,3 +33,13 @@ def read_json(path: Path, limit: int = MAX_BYTES) -> Any:
         raise InputError(f"{path}: is nested too deeply. Check that it is the right file.") from error
     except ValueError as error:
         raise InputError(f"{path}: is not valid JSON ({error}). Correct that line.") from error
+
+
+def read_json_as(path: Path, kind: Any, remedy: str) -> Any:
+    """Return a JSON file's content as that type. The error for any other content names the entry, and the remedy."""
+    try:
+        return TypeAdapter(kind).validate_python(read_json(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ", ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in first["loc"][:3])
+        raise InputError(f"{path}: {where or 'the file'}: {first['msg']}. {remedy}") from error

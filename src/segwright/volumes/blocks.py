@@ -45,12 +45,9 @@ class Blocks:
 
 def chunk_box(within: Box, counts: Shape, number: int, span: int = 1) -> Box:
     """Return one of `counts` nearly equal chunks of a box, the first axis slowest. A `span` of 2 overlaps by half."""
-    index = map(int, np.unravel_index(number, counts))
-    ends = [
-        (origin + length * i // (n + span - 1), origin + length * (i + span) // (n + span - 1))
-        for origin, length, n, i in zip(within.start, within.shape, counts, index, strict=True)
-    ]
-    return Box(*zip(*ends, strict=True))
+    index = np.array(np.unravel_index(number, counts))
+    corners = within.start + np.array([index, index + span]) * within.shape // np.add(counts, span - 1)
+    return Box(*map(tuple, corners.tolist()))
 
 
 def count_chunks(shape: Shape, voxels: int) -> Shape:

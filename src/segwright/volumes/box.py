@@ -32,7 +32,7 @@ class Box:
 
     @property
     def shape(self) -> Shape:
-        return tuple(b - a for a, b in zip(self.start, self.stop, strict=True))
+        return tuple(map(operator.sub, self.stop, self.start))
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -60,7 +60,7 @@ class Box:
 
     def within(self, outer: "Box") -> "Box":
         """Return the box in coordinates that start at the corner of `outer`."""
-        return Box.of(self.shape, tuple(a - o for a, o in zip(self.start, outer.start, strict=True)))
+        return Box.of(self.shape, tuple(map(operator.sub, self.start, outer.start)))
 
     def along(self, axis: int, start: int, stop: int) -> "Box":
         """Return the box with another range on one axis."""

@@ -135,6 +135,12 @@ class Resize:
                     yield tile, self.piece(_crop_slabs(held, origin, needed), tile)
                 done = layer.stop[0]
 
+    def resample(self, array: Array, interpolation: str) -> Array:
+        """Return an array without a channel axis, resized as `classes`, by the `nearest` voxel, or else linearly."""
+        if interpolation == "linear":
+            return self.values(torch.from_numpy(array[None].astype(np.float32)))[0].numpy()
+        return self.nearest(array) if interpolation == "nearest" else self.classes(array)
+
     def nearest(self, ids: Array) -> Array:
         """Return an instance mask resized by nearest neighbour, since objects are too many to resize one by one."""
         steps = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(self.old, self.new, strict=True))

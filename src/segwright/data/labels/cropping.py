@@ -25,7 +25,7 @@ def may_be_cropped(label: Volume, image: Volume) -> bool:
 def uncrop_label(label: Volume, image: Volume, names: grids.Names) -> Volume:
     """Return a cropped label, or a placeholder for an empty one, on the image's grid. Any other is unchanged."""
     if _is_placeholder(label):
-        return _make_blank(image, label)
+        return paste_on_grid(label, image)
     label = _adopt_affine(label, image)
     box = _cropped_box(label, image)
     if box is None or _may_have_lost_its_origin(label, image):
@@ -73,12 +73,12 @@ def enclosing_grid(masks: Sequence[Volume]) -> Volume:
 
 def paste_on_grid(mask: Volume, grid: Volume) -> Volume:
     """Return a cropped mask or a placeholder on the grid, padded with 0. Any other mask is unchanged."""
-    if _is_placeholder(mask):
-        return _make_blank(grid, mask)
     box = _cropped_box(mask, grid)
-    if box is None:
+    if box is None and not _is_placeholder(mask):
         return mask
-    result = _make_blank(grid, mask)
+    result = replace(grid, voxels=np.zeros((mask.channels, *grid.shape), mask.array.dtype))
+    if box is None:
+        return result
     inside = box & Box.of(grid.shape)
     result.array[:, *inside.slices] = matching_orientation(mask, grid).apply(mask).array[:, *inside.within(box).slices]
     return result
@@ -128,7 +128,3 @@ def _adopt_affine(label: Volume, image: Volume) -> Volume:
 def _is_placeholder(label: Volume) -> bool:
     """3D Slicer saves a segmentation with nothing in it as one voxel, wherever the image may be."""
     return max(label.shape) == 1 and not label.array.any()
-
-
-def _make_blank(grid: Volume, like: Volume) -> Volume:
-    return replace(grid, voxels=np.zeros((like.channels, *grid.shape), like.array.dtype))

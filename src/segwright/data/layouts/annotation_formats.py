@@ -13,10 +13,9 @@ import numpy as np
 from pydantic import BaseModel, FiniteFloat
 
 from segwright.data.annotations import BoundingBoxes, Points
-from segwright.data.description import read_json_as
 from segwright.data.table import Table, read_table
 from segwright.errors import InputError, format_list
-from segwright.storage.text import read_text
+from segwright.storage.text import read_json_as, read_text
 from segwright.volumes.box import Array
 from segwright.volumes.formats.names import stem
 

@@ -10,11 +10,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from segwright.data.case import Case, Dataset
-from segwright.data.description import read_json_as
 from segwright.data.labels.values import unique_values
 from segwright.data.splits.chunks import Chunks, cut_into_chunks, cut_slab
 from segwright.errors import InputError, format_list
-from segwright.storage.text import read_json
+from segwright.storage.text import read_json, read_json_as
 from segwright.volumes.box import Box, bounding_box
 from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.volume import Volume

@@ -109,12 +109,10 @@ def _list_cells(content: Box) -> list[Box]:
     """Return a small box in the middle of each cell of a grid over the content."""
     dims = len(content.shape)
     count = 8 if dims == 2 else 4
-    sides = np.clip(np.array(content.shape) // count, 1, (4, 32, 32)[-dims:]).tolist()
-    starts = [
-        [int(start + (index + 0.5) * length / count - side / 2 + 0.5) for index in range(count)]
-        for start, length, side in zip(content.start, content.shape, sides, strict=True)
-    ]
-    return [Box.of(sides, corner) for corner in product(*starts)]
+    sides = np.clip(np.array(content.shape) // count, 1, (4, 32, 32)[-dims:])
+    centres = content.start + (np.arange(count)[:, None] + 0.5) * content.shape / count
+    starts = (centres - sides / 2 + 0.5).astype(int)
+    return [Box.of(sides.tolist(), corner) for corner in product(*starts.T.tolist())]
 
 
 class FeatureDistribution(Config):

@@ -45,11 +45,9 @@ def emit_warning(warning: ImageWarning) -> None:
 @contextmanager
 def pool_warnings(*, enabled: bool = True) -> Iterator[None]:
     """Hold back the warnings within the context, and then log one for each cause."""
-    if not enabled:
-        yield
-        return
     pool: list[ImageWarning] = []
-    _pools.append(pool)
+    if enabled:
+        _pools.append(pool)
     try:
         yield
     finally:

@@ -144,9 +144,8 @@ def _find_image(path: Path, *, label: bool) -> tuple[Path, Any, ZarrHeader]:
     metadata = _metadata(node)
     labels = _metadata(node["labels"]).get("labels") if label and "labels" in node else None
     if labels:
-        return _find_image(
-            path / choose_array([f"labels/{name}" for name in labels], path.name, label=True), label=True
-        )
+        chosen = choose_array([f"labels/{name}" for name in labels], path.name, label=True)
+        return _find_image(path / chosen, label=True)
     if metadata.get("multiscales"):
         first, *others = metadata["multiscales"]
         finest = first["datasets"][0]

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import torch
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from segwright.errors import InputError, format_shape
-from segwright.storage.text import read_json
+from segwright.storage.text import read_json_as
 from segwright.volumes.base import BaseVolume, LazyVoxels
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
@@ -82,10 +81,7 @@ class _Tiles(BaseModel):
             raise InputError(f"its tile {file} holds {tile.max()}, which is past its dtype, {dtype}. Widen that.")
         shape = tuple(np.rint(np.multiply(tile.shape, self.tile_ratio)).astype(int).tolist())
         if shape != tile.shape:
-            resize = Resize(tile.shape, shape)
-            tile = (
-                resize.nearest(tile) if self._is_label else resize.values(torch.tensor(tile[None]).float())[0].numpy()
-            )
+            tile = Resize(tile.shape, shape).resample(tile, "nearest" if self._is_label else "linear")
             tile = tile.round() if dtype.kind != "f" else tile
         is_too_large = len(grid) > 1 and any(n > size for n, size in zip(tile.shape, grid.block, strict=True))
         if is_too_large or any(n < needed for n, needed in zip(tile.shape, box.shape, strict=True)):
@@ -109,11 +105,7 @@ def companions(path: Path) -> Iterator[Path]:
 
 
 def _read_listing(path: Path, *, label: bool) -> _Tiles:
-    try:
-        tiles = _Tiles.model_validate(read_json(path))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{''.join(map(str, first['loc'][:1]))}: {first['msg']}. Correct that key.") from error
+    tiles: _Tiles = read_json_as(path, _Tiles, "Correct that key.")
     if len(tiles.image) != tiles.depth:
         raise InputError(f"lists {len(tiles.image)} sections, but its depth is {tiles.depth}. Correct one of them.")
     for name in tiles.image:
