@@ -68,7 +68,7 @@ class Ensemble:
 
     def check_options(self, options: Options) -> None:
         """Raise an `InputError` for options that these networks cannot follow."""
-        if options.settings.batch_statistics and self.architecture.is_custom:
+        if options.settings.batch_statistics and (self.is_onnx or self.architecture.is_custom):
             raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
         if options.repeats > 1 and not find_dropouts(self.load(0, options.settings.batch_statistics)):
             raise InputError("This model has no dropout, so repeats would be alike. Train with network.dropout=0.2.")
@@ -92,7 +92,8 @@ class Ensemble:
 
     def load_plain(self, index: int) -> nn.Module:
         """Return that member's network as it was trained, on the CPU in single precision."""
-        return self._member_architecture(index).load(self.weights[index]())
+        structure = self.structures[index] if self.structures else self.architecture.structure
+        return replace(self.architecture, structure=structure).load(self.weights[index]())
 
     def unload(self) -> None:
         self._loaded.clear()
@@ -108,9 +109,6 @@ class Ensemble:
         table = features.movedim(0, -1).reshape(-1, len(features)).float()
         logits = torch.addmm(network.head.get_parameter("bias")[:, None], network.head.weight.flatten(1), table.T)
         return (logits if self.averages_logits else self.outputs.activate(logits)).view(-1, *features.shape[1:])
-
-    def _member_architecture(self, index: int) -> Architecture:
-        return replace(self.architecture, structure=self.structures[index]) if self.structures else self.architecture
 
     def _compute_features(self, network: nn.Module, windows: Tensor) -> Tensor:
         if self.is_second_stage:

@@ -183,35 +183,31 @@ def weight_profile(size: int, kind: Blending = "gaussian") -> Tensor:
 
 
 class Blend:
-    """The weights of overlapping windows, normalised to add up to 1 at each voxel of a region.
+    """The weights of overlapping windows, normalised to add up to 1 at each voxel of their region.
 
     The windows form a grid, so the sum of their weights is a product over the axes, and is never held whole.
     """
 
     def __init__(self, windows: SlidingWindow) -> None:
-        self._region = windows.region
-        self._corners = windows.corners
         self._floor = 1e-4 if windows.blending in ("narrow", "bump") else 0
         self._profiles = [weight_profile(size, windows.blending).to(windows.device) for size in windows.window]
-        self._totals = [self._sum_along(axis, profile) for axis, profile in enumerate(self._profiles)]
-        self._counts = [self._sum_along(axis, torch.ones_like(profile)) for axis, profile in enumerate(self._profiles)]
+        self._totals = [torch.zeros(length, device=windows.device) for length in windows.shape]
+        self._counts = list(map(torch.zeros_like, self._totals))
+        for axis, profile in enumerate(self._profiles):
+            for corner in windows.corners[axis]:
+                window = Box.of(profile.shape, (corner,))
+                inside = window.clipped(self._totals[axis].shape)
+                self._totals[axis][inside.slices] += profile[inside.within(window).slices]
+                self._counts[axis][inside.slices] += 1
 
     def weights(self, window: Box, piece: Box) -> Tensor:
         """Return the window's weights over a piece of it that lies in the region."""
         profiles = _slice_axes(self._profiles, piece.within(window))
-        totals = _slice_axes(self._totals, piece.within(self._region))
+        totals = _slice_axes(self._totals, piece)
         if not self._floor:  # dividing axis by axis cannot underflow
             return _outer(list(map(torch.div, profiles, totals)))
-        counts = _slice_axes(self._counts, piece.within(self._region))
+        counts = _slice_axes(self._counts, piece)
         return (_outer(profiles) + self._floor) / (_outer(totals) + self._floor * _outer(counts))
-
-    def _sum_along(self, axis: int, profile: Tensor) -> Tensor:
-        line = Box((self._region.start[axis],), (self._region.stop[axis],))
-        total = profile.new_zeros(line.shape)
-        for corner in self._corners[axis]:
-            window = Box.of((len(profile),), (corner,))
-            total[(window & line).within(line).slices] += profile[(window & line).within(window).slices]
-        return total
 
 
 def _slice_axes(lines: Sequence[Tensor], box: Box) -> list[Tensor]:

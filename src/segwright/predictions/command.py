@@ -1,7 +1,7 @@
 """Predict the cases in some files and folders, and write their results."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cache
@@ -12,7 +12,7 @@ import numpy as np
 
 from segwright.data.layouts.inputs import expand_inputs
 from segwright.engine.hardware import describe_device, keep_freed_memory, share_cores
-from segwright.errors import Faults, InputError, format_list
+from segwright.errors import InputError, format_list
 from segwright.inference.blocks.job import BlockJob
 from segwright.inference.memory import plan_memory
 from segwright.inference.model import Model
@@ -22,7 +22,7 @@ from segwright.planning.distribution.image_warnings import pool_warnings
 from segwright.predictions.block_planning import needs_blocks
 from segwright.predictions.destinations import Destination, require_distinct
 from segwright.predictions.in_blocks import predict_in_blocks
-from segwright.predictions.overwriting import OutputFolder, find_corrected_cases, overwrite_error
+from segwright.predictions.overwriting import OutputFolder, find_corrected_cases, require_overwrite
 from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.request import Request
 from segwright.predictions.tables import format_rows, read_rows, write_confidence_table, write_result_table
@@ -84,9 +84,8 @@ def _check_destinations(request: Request, destinations: Collection[Destination],
     classes = task.class_names if task.reads_class_folders else ()
     has_files = any(destination.files for destination in destinations)
     require_safe_folder(request.out, expand_inputs(request.inputs), images, writes_images=has_files, classes=classes)
-    conflict = next(filter(None, map(BlockJob.describe_conflict, jobs)), None)
-    if conflict and not request.overwrite:
-        raise overwrite_error(conflict)
+    for conflict in filter(None, map(BlockJob.describe_conflict, jobs)):
+        require_overwrite(request, conflict)
 
 
 class Workload:
@@ -164,25 +163,23 @@ class Workload:
 
     def _predict_whole_cases(self) -> None:
         """This thread is the first worker."""
-        faults = self._request.faults
         count = self._options.budget.workers
         first, *others = self._request.assign_models(count)
         with share_cores(count if first.device.type == "cpu" else 1), ThreadPoolExecutor(count) as pool:
-            shares = [self._predict_share(model, self.whole[number::count]) for number, model in enumerate(others, 1)]
-            futures = [pool.submit(faults.extend, share) for share in shares]
+            shares = [self.whole[number::count] for number in range(count)]
+            others_done = pool.map(self._predict_share, others, shares[1:])
             try:
-                faults.extend(self._predict_share(first, self.whole[::count], track_items))
-                for future in futures:
-                    future.result()
+                self._predict_share(first, shares[0], track_items)
+                list(others_done)  # raises what ended another worker
             finally:
                 self._ended.set()
 
     def _predict_share(
         self, model: Model, cases: Sequence[str], show_progress: Callable[[Sequence[str]], Iterable[str]] = iter
-    ) -> Iterator[str]:
-        """Yield the faults. If memory allows, the next case is read and the last is written while the network runs."""
+    ) -> None:
+        """Note the faults. If memory allows, the next case is read and the last is written while the network runs."""
         next_read: Future[tuple[LoadedImage, Origin]] | None = None
-        last_write: Future[list[str]] | None = None
+        last_write: Future[None] | None = None
         with ThreadPoolExecutor(2) as pool:
             for index, case in enumerate(show_progress(cases)):
                 if self._ended.is_set():
@@ -195,15 +192,15 @@ class Workload:
                     image, origin = reading.result()
                     prediction = model.predict_case(image, self._options)
                 except InputError as error:
-                    yield str(error)
+                    self._request.faults.append(str(error))
                 else:
                     if last_write:
-                        yield from last_write.result()
+                        last_write.result()
                     last_write = pool.submit(self._write, case, image.volume, prediction, origin)
                     del prediction
                 reading = image = None  # type: ignore[assignment]  # before the next is read
                 if last_write and not overlaps:
-                    yield from last_write.result()
+                    last_write.result()
                     last_write = None
 
     def _read(self, model: Model, case: str) -> tuple[LoadedImage, Origin]:
@@ -212,15 +209,15 @@ class Workload:
             image = model.preprocess_ahead(image)
         return image, self._request.origin(case)
 
-    def _write(self, case: str, image: Volume, prediction: Prediction, origin: Origin) -> list[str]:
+    def _write(self, case: str, image: Volume, prediction: Prediction, origin: Origin) -> None:
         request = self._request
         destination = self._destinations[case]
-        faults = Faults()
-        with faults.collect():
+        try:
             destination.write(prediction, origin)
             if destination.overlay and request.draw_overlay:
                 require_replaceable(destination.overlay)
                 with write_with_origin(destination.overlay, origin) as aside:
                     save_picture(aside, request.draw_overlay(image, prediction))
             self._summaries[case] = Prediction(values=prediction.values, confidence=prediction.confidence)
-        return faults
+        except InputError as error:
+            request.faults.append(str(error))

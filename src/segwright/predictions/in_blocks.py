@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
-from queue import SimpleQueue
 
 from segwright.engine.hardware import share_cores
 from segwright.errors import InputError, format_shape, require_extra
@@ -82,19 +81,13 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
 
 @contextmanager
 def _start_threads(request: Request, count: int, build_steps: _StepsBuilder) -> Iterator[_Submit]:
-    idle: SimpleQueue[Steps] = SimpleQueue()
-    for model in request.assign_models(count):
-        idle.put(build_steps(model))
+    unclaimed = list(map(build_steps, request.assign_models(count)))
 
-    def run_step(stage: Stage, index: Shape) -> None:
-        steps = idle.get()
-        try:
-            steps.run(stage, index)
-        finally:
-            idle.put(steps)
+    def claim_steps() -> None:
+        _worker_state.steps = unclaimed.pop(0)
 
-    with share_cores(count), ThreadPoolExecutor(count) as pool:
-        yield lambda *step: pool.submit(run_step, *step)
+    with share_cores(count), ThreadPoolExecutor(count, initializer=claim_steps) as pool:
+        yield lambda *step: pool.submit(lambda: _worker_state.steps.run(*step))
 
 
 @contextmanager

@@ -30,9 +30,10 @@ _OTHER_MODEL = "is a result of another model, or of another checkpoint of this o
 log = logging.getLogger(__name__)
 
 
-def overwrite_error(cause: str) -> InputError:
-    """Return the error for a conflict that `--overwrite` would settle."""
-    return InputError(f"{cause} Give another folder to -o, or add --overwrite to replace it.")
+def require_overwrite(request: Request, conflict: str) -> None:
+    """Refuse a conflict that `--overwrite` would settle, unless that was given."""
+    if not request.overwrite:
+        raise InputError(f"{conflict} Give another folder to -o, or add --overwrite to replace it.")
 
 
 def find_corrected_cases(request: Request, destinations: Mapping[str, Destination]) -> list[str]:
@@ -156,8 +157,7 @@ class OutputFolder:
         if text is None or not path.exists() or _relative_names(_read_text(path)) == _relative_names(text):
             return
         cause = "lists other images, so the numbers would clash."
-        if not self.request.overwrite:
-            raise overwrite_error(f"{path}: {cause}")
+        require_overwrite(self.request, f"{path}: {cause}")
         for result in filter(self._would_mix_with, self._earlier):
             self._mark_stale(result, cause)
 
@@ -172,8 +172,7 @@ class OutputFolder:
             if not is_table(path, self._out):
                 self._mark_stale(path, f"is {result}")
             elif is_unedited_output(path):
-                if not self.request.overwrite:
-                    raise overwrite_error(f"{path}: holds {result}")
+                require_overwrite(self.request, f"{path}: holds {result}")
                 self._stale_rows[path] = cases
 
     def _check_label_values(self) -> None:
@@ -210,7 +209,8 @@ class OutputFolder:
             log.info("%s: checking that %d earlier result(s) are this model's.", self._out, len(unrecorded))
         for case, path in sorted(unrecorded.items()):
             if not self._reproduces(case, masks.get(case)):
-                raise overwrite_error(f"{path}: is a result of an unrecorded model, and differs from this command's.")
+                cause = "is a result of an unrecorded model, and differs from this command's."
+                require_overwrite(self.request, f"{path}: {cause}")
 
     def _warn_of_remaining_results(self) -> None:
         """Masks that were edited stay, and so do results of an unrecorded model and of other options."""
@@ -233,8 +233,7 @@ class OutputFolder:
         """Return whether the result makes way. One that was edited stays where it is."""
         if path not in self._stale_files and not is_unedited_output(path):
             return False
-        if not self.request.overwrite:
-            raise overwrite_error(f"{path}: {cause}")
+        require_overwrite(self.request, f"{path}: {cause}")
         self._stale_files[path] = self._earlier[path]
         return True
 

@@ -4,7 +4,7 @@ import logging
 import math
 import operator
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
@@ -60,7 +60,7 @@ class Steps:
     """Predicts a mask whose voxels are decided one by one. A task that decodes in another way has a subclass."""
 
     first_images: ClassVar[tuple[str, ...]] = ("mask",)
-    """The images that are created before the network runs. The first gets what `encode` makes of its scores."""
+    """The images that `_begin` creates. The first gets what `encode` makes of the network's scores."""
 
     def __init__(self, job: BlockJob, layout: Layout, has_pyramid: bool, model: Model) -> None:
         assert isinstance(model.preprocessor, PlanPreprocessor)
@@ -74,19 +74,15 @@ class Steps:
         self.path = job.images[0]
         self.files = ImageFiles(job.images, model.preprocessor.channels, model.preprocessor.reading)
 
-    def create_first_images(self) -> None:
-        sample = self.encode_background(1)
-        self.create_image("mask", len(sample), sample.dtype, self.pyramid_steps)
-
     def encode(self, scores: Tensor) -> Array:
         """Return what is stored for a tile of scores, channels first."""
         labels = self.task.labels
         return labels.to_stored(labels.to_values(self.task.decide(scores).cpu().numpy()))
 
-    def encode_background(self, dims: int) -> Array:
+    def encode_background(self) -> Array:
         """Return what is stored for a voxel that was cropped away, shaped (channels, 1, ...)."""
         labels = self.task.labels
-        return labels.to_stored(labels.to_values(np.zeros((1,) * dims, np.int32)))
+        return labels.to_stored(labels.to_values(np.zeros((1,) * len(self.layout.shape), np.int32)))
 
     def decoding_stages(self) -> Iterator[Stage]:
         """Yield the stages that make the image `mask` from what the network's stage has stored."""
@@ -129,8 +125,9 @@ class Steps:
             elif not self.store.step(stage.key).exists():
                 self.run(stage)
 
-    def create_image(self, name: str, channels: int, dtype: np.dtype[np.generic], steps: Sequence[Shape] = ()) -> None:
-        """Create an empty image on the input's grid, with a level of its pyramid for each of the steps."""
+    def create_image(self, name: str, channels: int, dtype: np.dtype[np.generic]) -> None:
+        """Create an empty image on the input's grid. The mask gets a level for each of the `pyramid_steps`."""
+        steps = self.pyramid_steps if name == "mask" else ()
         ome_zarr.create(self.store.image(name), self.header, channels, dtype, self.layout.chunk, steps)
 
     @cached_property
@@ -209,19 +206,20 @@ class Steps:
         corner = self.files.read_corner(self.inverse.crop).ravel()
         return lambda values: torch.stack([channel for channel, _ in map(normalise_channel, values, fixed, corner)])
 
+    def _backgrounds(self) -> dict[str, Array]:
+        """Return, for each image that the network's stage writes, its value where the input was cropped away."""
+        probabilities = self._encode_probabilities(self.task.outputs.background(len(self.layout.shape)))
+        return {self.first_images[0]: self.encode_background()} | dict.fromkeys(self._map_images(), probabilities)
+
     def _begin(self) -> None:
-        for name in self._map_images():
-            self.create_image(name, self.task.outputs.channels, np.dtype(self.options.settings.store))
-        self.create_first_images()
+        for name, background in self._backgrounds().items():
+            self.create_image(name, len(background), background.dtype)
 
     def _predict(self, index: Shape) -> None:
         block = self.layout.blocks.box(index)
-        encoders = {self.first_images[0]: self.encode}
-        backgrounds = {self.first_images[0]: self.encode_background(len(index))}
-        for name in self._map_images():
-            encoders[name] = self._encode_probabilities
-            backgrounds[name] = self._encode_probabilities(self.task.outputs.background(len(index)))
-        levels = {name: self.store.level(name) for name in encoders}
+        backgrounds = self._backgrounds()
+        encoders = {self.first_images[0]: self.encode, "probabilities": self._encode_probabilities}
+        levels = {name: self.store.level(name) for name in backgrounds}
         tiles = self._predict_tiles(block)
         waiting: list[tuple[Box, Tensor]] = []
         depth = self.layout.chunk[0]
@@ -229,8 +227,8 @@ class Steps:
             layer = block.along(0, first, min(first + depth, block.stop[0]))
             arrays = {name: np.full((len(values), *layer.shape), values) for name, values in backgrounds.items()}
             for box, scores in _take_layer(layer, waiting, tiles):
-                for name, encode in encoders.items():
-                    arrays[name][:, *box.within(layer).slices] = encode(scores)
+                for name in arrays:
+                    arrays[name][:, *box.within(layer).slices] = encoders[name](scores)
             for name, level in levels.items():
                 level.put(layer, arrays.pop(name))
 

@@ -151,10 +151,9 @@ class _OnnxEnsemble(Ensemble):
     session: Any
 
     def check_options(self, options: Options) -> None:
-        if options.settings.batch_statistics:
-            raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
         if options.repeats > 1:
             raise InputError("An ONNX model has no dropout to repeat. Give the run, or its .safetensors export.")
+        super().check_options(options)
 
     def load(self, index: int, batch_statistics: bool = False, *, keep_others: bool = True) -> nn.Module:
         return nn.Identity()

@@ -126,7 +126,10 @@ class Octree:
             if not waiting.size:
                 break
             node = tuple(i >> level for i in index)
-            node_keys, objects, numbers = self._read_tables(level, node)
+            if level < _FIRST_MAPPED_LEVEL:
+                node_keys, objects, numbers = self._read(level, node, *_TABLES)
+            else:
+                node_keys, objects, numbers = (np.load(self._table_path(level, node, name), "r") for name in _TABLES)
             rows = np.searchsorted(node_keys, current[waiting])
             before = np.load(self.store.folder / f"before{level}.npy", "r")[node]
             current[waiting] = objects[rows]
@@ -139,11 +142,6 @@ class Octree:
 
     def _table_path(self, level: int, index: Shape, name: str) -> Path:
         return self.store.step(f"merge{level}", index).with_suffix(f".{name}.npy")
-
-    def _read_tables(self, level: int, index: Shape) -> list[Array]:
-        if level < _FIRST_MAPPED_LEVEL:
-            return self._read(level, index, *_TABLES)
-        return [np.load(self._table_path(level, index, name), "r") for name in _TABLES]
 
     def _read(self, level: int, index: Shape, *names: str) -> list[Array]:
         return self.store.results(f"merge{level}", index, *names)
@@ -209,15 +207,11 @@ class InstanceSteps(Steps):
         affinity = DEFAULT_THRESHOLDS["affinity"] if self.decoder.affinity is None else self.decoder.affinity
         return Octree(self.store, self.layout.pieces, 255 * affinity if self.decoder.name == "agglomeration" else None)
 
-    def create_first_images(self) -> None:
-        self.create_image("maps", self.task.outputs.channels, np.dtype(np.uint8))
-        self.create_image("parts", 1, np.dtype(np.int32))
-
     def encode(self, scores: Tensor) -> Array:
         return quantise(scores)
 
-    def encode_background(self, dims: int) -> Array:
-        return quantise(self.task.outputs.background(dims))
+    def encode_background(self) -> Array:
+        return quantise(self.task.outputs.background(len(self.layout.shape)))
 
     def decoding_stages(self) -> Iterator[Stage]:
         yield Stage("decode", self.layout.pieces, "decoding", ("parts",))
@@ -228,6 +222,10 @@ class InstanceSteps(Steps):
 
     def case_table(self) -> Iterable[list[Any]]:
         return object_table(self.octree.read_moments(), self.header)
+
+    def _begin(self) -> None:
+        super()._begin()
+        self.create_image("parts", 1, np.dtype(np.int32))
 
     def _decode(self, index: Shape) -> Results:
         piece = self.layout.pieces.box(index)
@@ -252,7 +250,7 @@ class InstanceSteps(Steps):
     def _count(self) -> Results:
         total = self.octree.count_objects()
         largest = 2 * total if self.decoder.name == "polarity" else total
-        self.create_image("mask", 1, id_type(largest), self.pyramid_steps)
+        self.create_image("mask", 1, id_type(largest))
         return {"total": np.array(total)}
 
     def _number(self, index: Shape) -> None:
