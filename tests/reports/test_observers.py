@@ -11,13 +11,14 @@ import torch
 import toy
 from jupyter_client.manager import start_new_kernel
 from PIL import Image
+from PIL.ImageColor import getrgb
 from skimage.color import deltaE_cie76, rgb2lab
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import segwright
 from segwright.engine.frequency import Frequency
 from segwright.metrics.intervals import bootstrap
-from segwright.reports.drawing import COLOURS, ERRORS, cut_out, rgb, to_bytes
+from segwright.reports.drawing import COLOURS, ERRORS, cut_out, to_bytes
 from segwright.reports.overlays import errors
 from segwright.reports.planes import planes
 from segwright.runs import saving
@@ -65,7 +66,7 @@ def test_errors_are_told_apart():
 @pytest.mark.parametrize("matrix", BLINDNESS.values(), ids=list(BLINDNESS))
 @pytest.mark.parametrize(("colours", "least"), [(COLOURS, 9), (ERRORS.values(), 30)])
 def test_the_palette_suits_colour_blind_readers(matrix, colours, least):
-    seen = ((np.array([rgb(colour) for colour in colours]) / 255) ** 2.2 @ np.transpose(matrix)).clip(0, 1) ** (1 / 2.2)
+    seen = ((np.array(list(map(getrgb, colours))) / 255) ** 2.2 @ np.transpose(matrix)).clip(0, 1) ** (1 / 2.2)
     assert min(deltaE_cie76(a, b) for a, b in combinations(rgb2lab(seen), 2)) > least
 
 

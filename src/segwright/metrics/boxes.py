@@ -1,6 +1,7 @@
 """Compute the overlaps of boxes, suppress doubles, and match predicted boxes with true ones."""
 
 import numpy as np
+import scipy
 
 from segwright.metrics.objects import THRESHOLDS
 from segwright.volumes.box import Array
@@ -11,12 +12,11 @@ def find_overlaps(first: Array, second: Array) -> list[tuple[Array, Array]]:
 
     Both have the shape (boxes, 2, axes).
     """
-    from scipy.spatial import KDTree  # SciPy is slow to import
-
     if not (len(first) and len(second)):
         return [(np.zeros(0, int), np.zeros(0))] * len(first)
     # At an IoU of 0.5, each box holds the other's centre.
-    near = KDTree(second.mean(1)).query_ball_point(first.mean(1), np.ptp(first, axis=1).max(1) / 2 + 1e-6, np.inf)
+    reach = np.ptp(first, axis=1).max(1) / 2 + 1e-6
+    near = scipy.spatial.KDTree(second.mean(1)).query_ball_point(first.mean(1), reach, np.inf)
     lengths = list(map(len, near))
     indices = np.fromiter((index for some in near for index in some), int)
     boxes = first.repeat(lengths, 0)

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from segwright.data.labels.scheme import Structure
 from segwright.metrics.intervals import Interval, bootstrap, rank_correlation
@@ -65,11 +66,9 @@ def _find_extents(structures: Sequence[Structure], masks: Sequence[Array]) -> li
     """Return a box round each structure in all the masks, so that an atlas is not searched whole for each parcel."""
     if len(structures) <= _FEW_CLASSES or any(structure.bit is not None for structure in structures):
         return [()] * len(structures)
-    from scipy.ndimage import find_objects  # SciPy is slow to import
-
     boxes = []
     for values, indices in map(compact_ids, masks):
-        boxes.append(dict(zip(values[1:].tolist(), find_objects(indices), strict=True)))
+        boxes.append(dict(zip(values[1:].tolist(), scipy.ndimage.find_objects(indices), strict=True)))
     extents = []
     for structure in structures:
         parts = [by_value[value] for by_value in boxes for value in structure.values if value in by_value]
@@ -81,13 +80,11 @@ def _find_extents(structures: Sequence[Structure], masks: Sequence[Array]) -> li
 
 def _score_surfaces(predicted: Array, truth: Array, affine: Array, tolerance: float) -> Scores:
     """Return surface Dice and HD95, from each surface voxel's distance to the nearest of the other mask."""
-    from scipy.spatial import KDTree  # SciPy is slow to import
-
     surfaces = [_find_surface(mask) @ affine[:3, : mask.ndim].T for mask in (predicted, truth)]
     if not all(map(len, surfaces)):
         return {"surface_dice": 0.0 if any(map(len, surfaces)) else None, "hd95": None}
     distances = [
-        KDTree(others).query(points, workers=-1 if len(points) > 50_000 else 1)[0]
+        scipy.spatial.KDTree(others).query(points, workers=-1 if len(points) > 50_000 else 1)[0]
         for points, others in (surfaces, surfaces[::-1])
     ]
     # A distance of exactly the tolerance is common on a grid, and headers are rounded to single precision.
@@ -100,11 +97,8 @@ def _find_surface(mask: Array) -> Array:
     box = bounding_box(mask)
     if box is None:
         return np.zeros((0, mask.ndim))
-    padded = np.pad(mask[box.slices], 1)
-    inner = padded.copy()
-    for axis in range(mask.ndim):
-        inner &= np.roll(padded, 1, axis) & np.roll(padded, -1, axis)
-    return np.argwhere(padded & ~inner) + np.array(box.start) - 1
+    inside = mask[box.slices]
+    return np.argwhere(inside & ~scipy.ndimage.binary_erosion(inside)) + box.start
 
 
 def _in_plane_size(volume: Volume) -> float:

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+from PIL.ImageColor import getrgb
 
 from segwright.data.labels.scheme import Structure
 from segwright.data.labels.values import COLOUR, index_type, value_name
 from segwright.storage.atomic import atomic_write
 from segwright.volumes.box import Array
+from segwright.volumes.ids import compact_ids
 
 _BACKDROP = 120
 _PAPER = "#dfe4ea"  # not white, which a weight of 1 is
@@ -85,7 +87,7 @@ def sheet(rows: Sequence[Sequence[Array]], titles: Sequence[str] = (), key: Mapp
         for left, picture in zip(lefts, row, strict=True):
             result.paste(Image.fromarray(picture), (left, top))
     for x, y, name, colour in entries:
-        pen.rectangle((x + 2, bottom + y + 3, x + 13, bottom + y + 14), rgb(colour))
+        pen.rectangle((x + 2, bottom + y + 3, x + 13, bottom + y + 14), colour)
         pen.text((x + 17, bottom + y + 1), name, "black", font())
     return np.asarray(result)
 
@@ -124,11 +126,6 @@ def font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(13)
 
 
-def rgb(colour: str) -> tuple[int, ...]:
-    """Return the red, green and blue of a colour written as #rrggbb."""
-    return tuple(bytes.fromhex(colour[1:]))
-
-
 @dataclass(frozen=True)
 class Legend:
     """The colours in which the classes, or the objects, of a mask are drawn."""
@@ -153,16 +150,14 @@ class Legend:
         if self.objects:
             hues = (hsv_to_rgb(n * _GOLDEN % 1, 0.9 - 0.35 * (n % 3 == 0), 255 - 55 * (n % 2)) for n in range(_HUES))
             return np.array([(0, 0, 0), *hues], np.uint8)
-        return np.array([(0, 0, 0), *map(rgb, self.colours.values())], np.uint8)
+        return np.array([(0, 0, 0), *map(getrgb, self.colours.values())], np.uint8)
 
     def table_rows(self, values: Array) -> Array:
         """Return each label value's row in `table`. Of nested regions, the later is shown."""
         if self.objects:
             return ((values % _HUES + 1) * (values > 0)).astype(np.uint8)
-        if any(structure.bit is not None for structure in self.structures):
-            return np.max([s.within(values) * np.uint8(row) for row, s in enumerate(self.structures, 1)], axis=0)
-        rows = {value: row for row, structure in enumerate(self.structures, 1) for value in structure.values if value}
-        keys = np.array(sorted(rows) or [0])
-        indices = np.searchsorted(keys, values).clip(max=len(keys) - 1)
-        numbers = np.array([rows.get(key, 0) for key in keys.tolist()], index_type(len(self.structures)))
-        return numbers[indices] * (keys[indices] == values)
+        found, indices = compact_ids(values)
+        rows = np.zeros(len(found), index_type(len(self.structures)))
+        for row, structure in enumerate(self.structures, 1):
+            rows[structure.within(found) & (found != 0)] = row
+        return rows[indices]

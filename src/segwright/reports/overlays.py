@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from PIL.ImageColor import getrgb
 
 from segwright.metrics.objects import Contingency
-from segwright.reports.drawing import ERRORS, Legend, data_url, resize_picture, rgb, sheet
+from segwright.reports.drawing import ERRORS, Legend, data_url, resize_picture, sheet
 from segwright.reports.planes import Plane, planes
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
@@ -18,7 +19,7 @@ _MOST_SLICES = 21
 _PALETTE_SIZE = 256
 _BYTES_A_PLANE = 600_000  # three cases of three planes then leave the page far below 10 MB
 _WHITE = np.array([[0, 0, 0], [255, 255, 255]], np.uint8)
-_ERROR_COLOURS = np.array([(0, 0, 0), *map(rgb, ERRORS.values())], np.uint8)
+_ERROR_COLOURS = np.array([(0, 0, 0), *map(getrgb, ERRORS.values())], np.uint8)
 
 
 class View(NamedTuple):

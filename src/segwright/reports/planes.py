@@ -19,6 +19,7 @@ _LEAST_SLICES = 4
 _SAMPLES = 30000
 _CT_AIR = -900
 _CT_WINDOW = 400
+_DARK_GREY = np.uint8(30)
 _NEAR_SLICES = 2  # within which a point is drawn
 
 
@@ -27,17 +28,15 @@ class Plane:
     """The slices across one axis. The image is (channels, slices, height, width), and masks lack the channels."""
 
     title: str
-    image: Array | None
+    image: Array
     masks: Sequence[Array]
-    window: Array | None  # the values that are shown as black and white
+    window: Array  # the values that are shown as black and white
     size: tuple[int, ...]  # the height and width to show it at
     labelled: Array  # for each slice, the number of voxels that any mask labels
     numbers: Sequence[int]  # each slice's position in the file, from 1
 
     def picture(self, index: int) -> Array:
-        """Return one slice of the image as a picture, which is dark grey if there is no image."""
-        if self.image is None:
-            return np.full((*self.masks[0].shape[1:], 3), 30, np.uint8)
+        """Return one slice of the image as a picture."""
         return to_bytes(self.image[:, index], self.window)
 
     def enlarge(self, index: int) -> Array:
@@ -53,7 +52,7 @@ class Plane:
 def planes(image: Volume | None, masks: Sequence[Volume], side: int, ignore: int | None = None) -> list[Plane]:
     """Return the planes of an image and its masks, which lie on one grid. A volume is cropped round the labels.
 
-    Anatomy is shown as radiologists see it: the patient's right, or front, on the left.
+    Anatomy is shown as radiologists see it: the patient's right, or front, on the left. A missing image is dark grey.
     """
     orientation = canonical_orientation(masks[0], count_dims(masks[0]))
     spacing = np.array([masks[0].spacing[axis] for axis in orientation.order])
@@ -61,8 +60,8 @@ def planes(image: Volume | None, masks: Sequence[Volume], side: int, ignore: int
     labelled = np.logical_or.reduce([(label != 0) & (label != ignore) for label in labels])
     is_volume = labelled.ndim == 3
     box = _surroundings(labelled, spacing)
-    values = None if image is None else orientation.apply(image).read(box)
-    window = None if values is None else _window(values, labelled[box.slices])
+    values = np.broadcast_to(_DARK_GREY, (3, *box.shape)) if image is None else orientation.apply(image).read(box)
+    window = _window(values, labelled[box.slices])
     extent = spacing * box.shape
     direction = slice(None, None, -1 if masks[0].placed else 1)
 
@@ -78,7 +77,7 @@ def planes(image: Volume | None, masks: Sequence[Volume], side: int, ignore: int
     return [
         Plane(
             titles[axis] if is_volume else "",
-            None if values is None else across(values, axis),
+            across(values, axis),
             [across(label[box.slices], axis) for label in labels],
             window,
             display_size(np.delete(extent, axis) if is_volume else extent, side, extent.max()),

@@ -65,8 +65,7 @@ class ProgressBar(Plugin):
         self._score = ""
 
     def __enter__(self) -> Self:
-        if self._is_live:
-            self._bar.start()
+        self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
