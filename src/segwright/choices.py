@@ -49,9 +49,17 @@ def nest_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
+def flatten_settings(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn settings, and sections of them, into dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= {f"{name}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
+
+
 def flatten_section(name: str, section: Config) -> dict[str, Any]:
     """Return a section's settings as plain values by dotted key."""
-    return {f"{name}.{key}": value for key, value in section.model_dump(mode="json").items()}
+    return flatten_settings({name: section.model_dump(mode="json")})
 
 
 def build_config(config: type[C], tree: Mapping[str, Any]) -> C:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +45,8 @@ def check(
         try:
             summary = _read_all(parse_paths(data), parsed, faults)
         except OverlapFound:
-            summary = _read_all(
-                parse_paths(data), replace(parsed, settings=parsed.settings | {"overlap": True}), faults
-            )
+            parsed.settings["overlap"] = True
+            summary = _read_all(parse_paths(data), parsed, faults)
     messages = {"faults": sorted(faults), "warnings": notes.warnings, "notes": notes.others}
     return {"format": FORMAT, "summary": summary, **messages}
 

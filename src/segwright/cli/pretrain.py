@@ -23,9 +23,8 @@ def pretrain(
     from segwright.pretraining.run import run_pretraining
     from segwright.reports.tables import format_table
 
-    job = options.make_job(
-        context, data=config, config=None
-    )  # its config lists its data, and has settings of its own kind
+    # Its config lists its data, and has settings of its own kind.
+    job = options.make_job(context, data=config, config=None)
     results = run_pretraining(job, run, options.read_assignments(assignments), quiet=False)
     if results:  # only the first rank has them
         print("Loss on held-out samples:", format_table(loss_rows(results["after"]), 1), sep="\n")

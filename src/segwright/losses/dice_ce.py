@@ -68,12 +68,10 @@ def soft_dice(overlaps: Tensor) -> Tensor:
 
 
 def pseudo_dice(logits: Tensor, target: Target, outputs: Sequence[int], *, regions: bool) -> Term:
-    """Return the hard Dice of each output, pooled over all patches. It is NaN for one neither present nor predicted."""
-    return Term(hard_counts(logits, target, regions=regions)[:, list(outputs)], lambda n: 2 * n[0] / (n[1] + n[2]))
+    """Return the hard Dice of each output, pooled over all patches. It is NaN for one neither present nor predicted.
 
-
-def hard_counts(logits: Tensor, target: Target, *, regions: bool) -> Tensor:
-    """Return the numbers of shared, predicted, true and valid voxels, shaped (4, outputs)."""
+    The term's sums are the numbers of shared, predicted, true and valid voxels, shaped (4, outputs).
+    """
     logits = logits.flatten(2)
     if regions:
         predicted = logits > 0
@@ -82,4 +80,5 @@ def hard_counts(logits: Tensor, target: Target, *, regions: bool) -> Tensor:
     valid = target.counted.flatten(2) > 0.5
     predicted = predicted & valid
     truth = (target.values.flatten(2) > 0.5) & valid
-    return torch.stack([mask.sum((0, 2)) for mask in (predicted & truth, predicted, truth, valid.expand_as(truth))])
+    counts = torch.stack([mask.sum((0, 2)) for mask in (predicted & truth, predicted, truth, valid.expand_as(truth))])
+    return Term(counts[:, list(outputs)], lambda n: 2 * n[0] / (n[1] + n[2]))

@@ -17,6 +17,7 @@ from segwright.engine.hardware import channels_last
 from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
+from segwright.errors import InputError
 from segwright.networks.dendrites import Site
 from segwright.networks.modules import list_outputs
 from segwright.sampling.batch import Batch, Stream
@@ -136,18 +137,17 @@ class MethodPlugin(Plugin):
             loop.model.load_state_dict(self.tensors)
 
 
-def find_conflict(methods: Mapping[str, Method]) -> str | None:
-    """Return the reason why these methods cannot share a run, if there is one."""
+def require_compatible(methods: Mapping[str, Method]) -> None:
+    """Refuse methods that cannot share a run."""
     roles: dict[str, str] = {}
     for name, method in methods.items():
         first = roles.setdefault(method.role, name) if method.role else name
         if first != name:
             pair = f"{first} and {name}".replace("_", "-")
-            return f"{pair} both {method.role}; leave one out, or set {first}.enabled=false"
+            raise InputError(f"{pair} both {method.role}; leave one out, or set {first}.enabled=false.")
         for other, why in method.excludes.items():
             if other in methods:
-                return f"{name} and {other} cannot go together".replace("_", "-") + f": {why}"
-    return None
+                raise InputError(f"{name} and {other} cannot go together".replace("_", "-") + f": {why}.")
 
 
 class Observer(Config):

@@ -15,7 +15,7 @@ from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
 from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
-from segwright.methods.base import Method, built_in_methods, find_conflict
+from segwright.methods.base import Method, built_in_methods, require_compatible
 from segwright.methods.user_parts import Custom
 from segwright.networks.architecture import Architecture
 from segwright.networks.custom_architecture import Network
@@ -208,9 +208,7 @@ class Plan(Config):
                 raise ValueError(f"{name} needs a batch of at least {method.least_batch}")
             if self.compile and method.changes_network:
                 raise ValueError(f"compile cannot go with {name}, which changes the network")
-        conflict = find_conflict(self._built_in_methods)
-        if conflict:
-            raise ValueError(conflict)
+        require_compatible(self._built_in_methods)
         check_network(self)
         return self
 

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from segwright.choices import build_config, nest_settings
+from segwright.choices import build_config, flatten_settings, nest_settings
 from segwright.config import Config
 from segwright.errors import InputError
 from segwright.methods.base import Observer, built_in_methods
@@ -123,6 +123,11 @@ def enable_methods(methods: Iterable[str]) -> Settings:
     return settings
 
 
+def list_enabled(settings: Settings) -> list[str]:
+    """Return the names of the sections that the settings turn on."""
+    return [key.removesuffix(".enabled") for key, value in settings.items() if key.endswith(".enabled") and value]
+
+
 def validate_settings(tree: Mapping[Any, Any], where: str, prefix: str = "", known: Fields | None = None) -> Settings:
     """Return nested or dotted settings as validated values by dotted key. `where` begins each message.
 
@@ -203,10 +208,7 @@ def dump_plan(plan: Plan) -> dict[str, Any]:
 
 def flatten_plan(plan: Plan) -> Settings:
     """Return all of a plan's settings by dotted key."""
-    flat: Settings = {}
-    for name, value in dump_plan(plan).items():
-        flat |= {f"{name}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {name: value}
-    return flat
+    return flatten_settings(dump_plan(plan))
 
 
 def default_value(key: str) -> Any:

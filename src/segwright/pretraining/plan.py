@@ -1,8 +1,6 @@
 """The settings of pre-training, and how they follow from the budget. `docs/how-to/pretraining.md` describes them."""
 
 from collections.abc import Collection
-from functools import reduce
-from operator import getitem
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -10,12 +8,10 @@ from pydantic import Field, model_validator
 from segwright.choices import build_config, nest_settings
 from segwright.config import Config, Share
 from segwright.engine.hardware import Precision
-from segwright.engine.optimizers import OptimizerConfig
-from segwright.engine.schedules import Schedule
 from segwright.networks.transformer import Kind, TransformerConfig
 from segwright.networks.unet_rules import UNetSize
-from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import Settings, setting_fields
+from segwright.training.setup import Hyperparameters
 
 Preset = Literal["tiny", "small", "medium", "large", "published"]
 _OpenShare = Annotated[float, Field(gt=0, lt=1)]
@@ -48,7 +44,7 @@ class Buffer(Config):
     mixup: bool = True
 
 
-class Pretraining(Config):
+class Pretraining(Hyperparameters):
     """The plan of a pre-training run."""
 
     preset: Preset = "small"
@@ -61,12 +57,6 @@ class Pretraining(Config):
     unet: UNetSize = Field(default_factory=UNetSize)
     masking: Masking = Field(default_factory=Masking)
     buffer: Buffer = Field(default_factory=Buffer)
-    batch: int = Field(default=32, ge=1, le=4096)
-    accumulate: int = Field(default=1, ge=1, le=4096)
-    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
-    schedule: Schedule = Field(default_factory=Schedule)
-    precision: Precision = "fp32"
-    tensorboard: TensorBoardConfig = Field(default_factory=TensorBoardConfig)
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
@@ -152,9 +142,3 @@ def _build_plan(preset: Preset, settings: Settings, precision: Precision, ranks:
     if preset == "published":
         values |= _PAPER
     return build_config(Pretraining, nest_settings(values | settings))
-
-
-def list_settings(plan: Pretraining) -> Settings:
-    """Return all of the plan's settings by dotted key."""
-    tree = plan.model_dump(mode="json")
-    return {key: reduce(getitem, key.split("."), tree) for key in FIELDS}

@@ -9,8 +9,8 @@ import torch
 from markupsafe import Markup
 from torch import Tensor
 
+from segwright.choices import flatten_settings
 from segwright.networks.transformer import patchify, unpatchify
-from segwright.pretraining.plan import list_settings
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import FORMAT
 from segwright.reports.curves import Chart, Points, chart, logged_names, series
@@ -19,8 +19,8 @@ from segwright.reports.history import read_history
 from segwright.reports.page import Figure, Page, Row, Section, Table, Text, bold, write_page
 from segwright.reports.training_sections import curve_section
 from segwright.sampling.batch import Batch
-from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_checkpoint, read_record
+from segwright.storage.formats import write_json
 from segwright.storage.paths import strip_folders
 
 _SHOWN = 3
@@ -44,7 +44,7 @@ def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]
     finals = {done: read_record(store.final(done)) for done in store.finished(group.record)}
     after = {stages[done.stop - 1].name: final["losses"] for done, final in finals.items()}
     results = {"format": FORMAT, "after": after}
-    write_text(store.losses, json.dumps(results, indent=1) + "\n")
+    write_json(store.losses, results)
 
     names = [stage.name for stage in stages[: group.stages.stop]]
     charts = [_forgetting_chart(names, after)]
@@ -63,7 +63,8 @@ def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]
     tables = [Table("losses", header, after_stages), Table("stages", stage_header, rows)]
     weights = read_checkpoint(store.final(group.stages)).group("model")
     examples = [_show_examples(group, stage, weights) for stage in range(len(names))]
-    settings = [[key, strip_folders(json.dumps(value))] for key, value in list_settings(group.record.plan).items()]
+    plan = flatten_settings(group.record.plan.model_dump(mode="json"))
+    settings = [[key, strip_folders(json.dumps(value))] for key, value in plan.items()]
     left = ", ".join(stage.name for stage in stages[group.stages.stop :])
     page = Page(
         title=f"Segwright pre-training: {store.root.resolve().name}",

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from segwright.choices import flatten_settings
 from segwright.engine.hardware import describe_device, fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import Faults, InputError, format_list
 from segwright.interop.hub import fetch_file, read_vit_settings
 from segwright.planning.settings import OBSERVER_KEYS
 from segwright.pretraining.config import StageConfig, open_sources, read_config
-from segwright.pretraining.plan import FIELDS, Pretraining, choose_plan, list_settings
+from segwright.pretraining.plan import FIELDS, Pretraining, choose_plan
 from segwright.pretraining.report import write_results
 from segwright.pretraining.sources import Source
 from segwright.pretraining.stage import StageGroup
@@ -25,7 +26,6 @@ from segwright.runs.job import Job, join_ranks
 from segwright.runs.run_folder import START_AFRESH
 from segwright.runs.trainer import Trainer, hold_folder
 from segwright.storage.checkpoint import read_record
-from segwright.storage.paths import strip_folders
 from segwright.storage.text import read_json, read_text
 from segwright.texts.vocabulary import Vocabulary
 from segwright.training.setup import build_methods
@@ -68,7 +68,7 @@ def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quie
         log.info("Plan: the %s %s, %d samples a step.", plan.preset, plan.network, plan.batch)
         log.info("Device: %s, %s.", describe_device(job.device), plan.precision)
         versions = f"Segwright {__version__}, PyTorch {torch.__version__}"
-        facts = {"Command": strip_folders(job.command(private=False)), "Versions": versions}
+        facts = {"Command": job.command(private=False), "Versions": versions}
         pending = store.find_pending(record, job.budget)
         began = job.began
         for indices in pending or record.groups[-1:]:  # with none pending, only the report is missing
@@ -97,7 +97,7 @@ def _is_finished(job: Job, stages: Sequence[StageConfig], store: Store, record: 
 
 def _require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, record: Record) -> None:
     """Refuse other settings or another seed than the run's, and a config that does not start with its stages."""
-    recorded = record.settings | list_settings(record.plan)
+    recorded = record.settings | flatten_settings(record.plan.model_dump(mode="json"))
     changed = record.settings.keys() - job.settings.keys()
     for key, value in job.settings.items():
         if value not in (recorded.get(key), record.settings.get(key, recorded.get(key))):

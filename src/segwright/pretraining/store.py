@@ -1,6 +1,5 @@
 """A pre-training run on disk: `pretraining.json`, and a folder for each stage."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,8 @@ from segwright.networks.transformer import Kind
 from segwright.planning.settings import Settings
 from segwright.pretraining.plan import Pretraining
 from segwright.runs.run_folder import RunFolder
-from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_record
-from segwright.storage.formats import require_format
-from segwright.storage.text import read_json
+from segwright.storage.formats import read_versioned, write_json
 
 FORMAT = 1
 STAGE_NAME = r"\w[\w .+-]{0,63}"
@@ -41,6 +38,7 @@ class Stage(Config):
 class Record(Config):
     """`pretraining.json`, which says what a pre-training run is."""
 
+    format: int = FORMAT
     release: str
     seed: int
     settings: Settings
@@ -112,13 +110,11 @@ class Store:
         """Return `pretraining.json`, or None if there is none."""
         if not self.record.exists():
             return None
-        stored = read_json(self.record)
         try:
-            require_format(self.record, stored.pop("format", None), FORMAT)
-            return Record.model_validate(stored)
-        except (ValidationError, AttributeError, TypeError) as error:
+            return Record.model_validate(read_versioned(self.record, FORMAT))
+        except (ValidationError, AttributeError) as error:
             raise InputError(f"{self.record}: was changed, or is from a later release. Give another folder.") from error
 
     def write(self, record: Record) -> None:
         """Write `pretraining.json`."""
-        write_text(self.record, json.dumps({"format": FORMAT, **record.model_dump(mode="json")}, indent=1) + "\n")
+        write_json(self.record, record.model_dump(mode="json"))

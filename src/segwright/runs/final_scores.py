@@ -1,6 +1,5 @@
 """Score a run's validation cases as `predict` and `evaluate` would: whole, and on their own grids."""
 
-import json
 import logging
 import time
 from collections import defaultdict
@@ -28,8 +27,9 @@ from segwright.randomness import generator
 from segwright.reports.drawing import save_picture
 from segwright.runs.run_folder import Run, RunFolder
 from segwright.runs.scoring_time import Scoring
-from segwright.storage.atomic import make_folder, write_text
+from segwright.storage.atomic import make_folder
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
+from segwright.storage.formats import write_json
 from segwright.storage.origins import Origin
 from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
@@ -154,7 +154,7 @@ def save_scores(folder: RunFolder, scores: Scores) -> Scores:
     """Write `validation.csv` and `validation.json`, and return the scores with their caveats."""
     scores = add_caveats(scores)
     write_cases(folder.sheet, scores)
-    write_text(folder.scores, json.dumps(scores, indent=1) + "\n")
+    write_json(folder.scores, scores)
     return scores
 
 

@@ -36,6 +36,7 @@ from segwright.runs.starting import open_warm_start
 from segwright.runs.trainer import Components, Experiment
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_record
+from segwright.storage.formats import write_json
 from segwright.tasks import find_task
 from segwright.training.monitors import Monitors
 from segwright.training.setup import apply_methods, seed_weights
@@ -264,14 +265,14 @@ class ImageExperiment(Experiment):
     def _write_record(self, record: RunRecord) -> None:
         if self.folder.cache.exists():  # it is of another plan, or of format 1, with VOC's boxes a pixel too small
             shutil.rmtree(self.folder.cache)
-        write_text(self.folder.record, json.dumps(record.model_dump(mode="json"), indent=1) + "\n")
+        write_json(self.folder.record, record.model_dump(mode="json"))
 
     def _prepare_network(self, setup: Setup, *, is_resumed: bool) -> None:
         """Load the weights of the model that a new run starts from, and compile the network if the plan asks to."""
         if self.job.init and not is_resumed:
             tensors = open_warm_start(self.job).load(setup.network, self.plan, self.run.record.data)
             if self.job.ranks.writes:
-                write_text(self.folder.root / "init.json", json.dumps({"format": 1, **tensors}, indent=1) + "\n")
+                write_json(self.folder.root / "init.json", {"format": 1, **tensors})
         if self.plan.compile and can_compile(self.job.device):
             setup.network.compile(dynamic=False)
         elif self.plan.compile:

@@ -18,13 +18,13 @@ from segwright.engine.budget import MIN_STEPS
 from segwright.engine.hardware import can_compile, describe_device, fastest_precision
 from segwright.engine.probe import convolution_rate
 from segwright.errors import Faults, InputError, format_shape
-from segwright.methods.base import Method, find_conflict
+from segwright.methods.base import Method, require_compatible
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import write_plan
 from segwright.planning.planner import PlanResult, Resources, available_memory, make_plan
-from segwright.planning.settings import dump_plan, expand_axes
+from segwright.planning.settings import expand_axes, flatten_plan, list_enabled
 from segwright.planning.speed import Speed
 from segwright.planning.survey import Survey, survey_cases
 from segwright.planning.training_images import KnownImage, TrainingImages
@@ -34,7 +34,7 @@ from segwright.runs.leaks import exclude_copies, find_provenance, hold_out_new_p
 from segwright.runs.loader import MIN_LOADING_SHARE, shuffle_cases
 from segwright.runs.opening import Source, open_source
 from segwright.runs.scoring_time import SHARE_OF_TIME
-from segwright.runs.starting import WarmStart, open_warm_start
+from segwright.runs.starting import ModelStart, WarmStart, open_warm_start
 from segwright.storage.origins import Origin, write_with_origin
 
 _SHARE_FOR_READING = 0.15
@@ -98,14 +98,14 @@ def _choose_reading(source: Source, start: WarmStart | None, *, has_spacing: boo
     dataset = source.dataset
     reading = choose_reading_rules(source.split.cases, dataset.description, faults, has_spacing=has_spacing)
     faults.refuse()
-    if not start or dataset.description.channel_names:
+    if not isinstance(start, ModelStart) or dataset.description.channel_names:
         return reading
     cases = order_files_of_cases(dataset.cases, start.file_names) if start.file_names else dataset.cases
     if cases != dataset.cases:
         source.resplit(cases=cases)
         file_names = find_common_file_names(case.images for case in cases.values()) or start.file_names
         reading = reading.model_copy(update={"file_names": file_names})
-    return start.order_channels(reading)
+    return reading.adopt_channel_order(start.model.preprocessor.reading)
 
 
 def _survey_without_leaks(source: Source, inherited: TrainingImages) -> tuple[Survey, TrainingImages]:
@@ -170,9 +170,7 @@ def require_memory(job: Job, planned: PlanResult) -> None:
 def _check_methods(job: Job, planned: PlanResult) -> None:
     """Refuse methods that conflict or need a larger budget, and warn of settings that will have no effect."""
     plan = planned.plan
-    conflict = find_conflict(plan.methods)  # the plan itself checks only ours, so that a model needs no other package
-    if conflict:
-        raise InputError(f"{conflict}.")
+    require_compatible(plan.methods)  # the plan itself checks only ours, so that a model needs no other package
     for name, method in plan.methods.items():
         if method.least_steps and planned.steps < method.least_steps:
             seconds = (job.elapsed() + method.least_steps * planned.step_seconds) * _TIME_MARGIN
@@ -209,8 +207,7 @@ def log_plan(job: Job, split: Split, plan: Plan, data: DataProfile) -> None:
     spacing = f"{format_shape(plan.target_spacing)} {'mm' if data.unit == 'mm' else 'input voxels'}"
     patches = f"{plan.batch} patches of {format_shape(plan.patch)}"
     log.info("Plan: %s a step, at a spacing of %s, %s.", patches, spacing, plan.architecture(data).describe())
-    sections = {name: values for name, values in dump_plan(plan).items() if isinstance(values, dict)}
-    names = [name.replace("_", "-") for name in sections if sections[name].get("enabled") and name != "tensorboard"]
+    names = [name.replace("_", "-") for name in list_enabled(flatten_plan(plan)) if name != "tensorboard"]
     if names:
         log.info("With: %s.", ", ".join(names))
     if plan.cells.down:

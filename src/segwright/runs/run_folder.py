@@ -23,7 +23,7 @@ from segwright.planning.settings import Settings, apply_observer_settings, chang
 from segwright.reports.page import is_private
 from segwright.runs.job import Job
 from segwright.storage.atomic import make_folder, remove_leftovers
-from segwright.storage.formats import require_format
+from segwright.storage.formats import read_versioned, require_format
 from segwright.storage.text import read_json
 
 FORMAT = 2
@@ -164,9 +164,7 @@ class RunFolder:
 
     def read_scores(self) -> Scores:
         """Return `validation.json`."""
-        stored = read_json(self.scores)
-        require_format(self.scores, stored.get("format"), SCORES_FORMAT)
-        return stored
+        return read_versioned(self.scores, SCORES_FORMAT)
 
     def read_fold_patients(self) -> dict[str, str] | None:
         """Return the groups of cases that this folder's cross-validation began with, if it has begun."""

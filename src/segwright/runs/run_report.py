@@ -1,6 +1,5 @@
 """Write the report of a run or a cross-validation from its folder, so that a finished run can get another."""
 
-import json
 import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,11 +20,9 @@ from segwright.reports.page import Page, Text, write_page
 from segwright.runs.final_scores import ValidationCases, add_validation_facts, describe_missed_classes
 from segwright.runs.job import Job
 from segwright.runs.run_folder import Run, RunFolder, is_held_out
-from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import is_complete_file, read_record
-from segwright.storage.formats import require_format
+from segwright.storage.formats import read_versioned, write_json
 from segwright.storage.paths import strip_folders
-from segwright.storage.text import read_json
 from segwright.version import __version__
 
 FORMAT = 1
@@ -33,15 +30,14 @@ FORMAT = 1
 
 def record_ending(run: Run, warnings: Sequence[str]) -> None:
     """Write `ending.json`, which holds what the report needs to know of the command that finished the run."""
-    write_text(run.folder.ending, json.dumps({"format": FORMAT, **_describe_ending(run, warnings)}, indent=1) + "\n")
+    write_json(run.folder.ending, {"format": FORMAT, **_describe_ending(run, warnings)})
 
 
 def report_finished(run: Run, scores: Scores) -> None:
     """Write the report of a run that has its scores."""
     ending: dict[str, Any] = {"seconds": 0, "warnings": [], "facts": {"Versions": f"Segwright {run.record.release}"}}
     if run.folder.ending.exists():
-        ending = read_json(run.folder.ending)
-        require_format(run.folder.ending, ending.get("format"), FORMAT)
+        ending = read_versioned(run.folder.ending, FORMAT)
     scores = add_validation_facts(run, scores)  # an earlier release's scores lack them
     trained = len(run.record.train)
     if run.record.fold == "all" and not run.plan.dendrites.enabled:

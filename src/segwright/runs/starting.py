@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from segwright.choices import flatten_section
 from segwright.data.description import name_key
-from segwright.data.images.rules import ReadingRules
 from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError, format_list
 from segwright.inference.checkpoints import checkpoint_path
@@ -54,10 +53,6 @@ class ModelStart:
             self._task = plan.task
             self._task_settings = plan.planning.kept_settings(plan)
             self._output_names = plan.planning.output_names(plan, model.preprocessor.data)
-
-    def order_channels(self, reading: ReadingRules) -> ReadingRules:
-        """Return the reading rules with the channels within a file in the order that the weights expect."""
-        return reading.adopt_channel_order(self.model.preprocessor.reading)
 
     def plan(self, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
         """Return a plan whose network these weights fit."""
@@ -128,8 +123,6 @@ class ModelStart:
 class PretrainedStart:
     """The final checkpoint of a stage of pre-training."""
 
-    file_names: tuple[str, ...] = ()
-
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
         self.path = path
         self.checkpoint = checkpoint
@@ -143,9 +136,6 @@ class PretrainedStart:
         if kind not in kinds:
             known = format_list(kinds)
             raise InputError(f"{self.path}: was pre-trained on {known}, but this data is {kind}. Add such a stage.")
-
-    def order_channels(self, reading: ReadingRules) -> ReadingRules:
-        return reading
 
     def plan(self, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
         dims = fingerprint.data.dims

@@ -20,6 +20,7 @@ from segwright.inference.checkpoints import checkpoint_path, read_latest
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.networks.structure import apply_structure
+from segwright.planning.plan import Plan
 from segwright.reports.history import History, TensorBoard
 from segwright.reports.progress import ProgressBar
 from segwright.runs.job import Job
@@ -54,7 +55,7 @@ class Experiment:
 
     job: Job
     folder: RunFolder
-    plan: Hyperparameters
+    plan: Plan | Hyperparameters
 
     def begin(self) -> None:
         """Plan a new run, and write its record."""

@@ -28,7 +28,7 @@ class Diagnosis(Plugin):
     """Warns of classes that are not learnt, and of time spent waiting for data. It changes no weight.
 
     Classes are checked at 30% of the run or after 3,000 steps, and again at the end if any was not learnt.
-    `counts` gives one term, with the `hard_counts` of each class. Correct labels too can be slow to learn, so the
+    `counts` gives one term, with the sums of `pseudo_dice`. Correct labels too can be slow to learn, so the
     labels are named as a cause only with `labels_misplaced`, which says that the checks of the data suspect them.
     """
 

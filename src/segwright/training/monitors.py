@@ -11,7 +11,7 @@ from segwright.engine.loop import Plugin
 from segwright.engine.terms import Term
 from segwright.engine.validation import Metrics, Validation
 from segwright.inference.decoding import activate
-from segwright.losses.dice_ce import hard_counts, pseudo_dice
+from segwright.losses.dice_ce import pseudo_dice
 from segwright.methods.base import Setup
 from segwright.methods.user_parts import compute_custom_terms
 from segwright.reports.patch_pictures import Pictures, Sheets
@@ -69,18 +69,16 @@ class Monitors:
     def _validate(self, _: nn.Module, batch: Batch) -> dict[str, Term]:
         outputs = self._setup.outputs(batch)
         terms = self._setup.criterion(outputs, batch)
-        if not self._classes:
-            return terms
-        logits = self._training.class_logits(outputs[0])
-        classes = self._classes
-        dice = pseudo_dice(logits, batch.targets["classes"], classes.structure_outputs(), regions=classes.regions)
-        return terms | {"pseudo_dice": dice}
+        return terms | {"pseudo_dice": self._pseudo_dice(outputs[0], batch)} if self._classes else terms
 
     def _count_voxels(self, _: nn.Module, batch: Batch) -> dict[str, Term]:
-        assert self._classes
-        logits = self._training.class_logits(self._setup.outputs(batch)[0])
-        counts = hard_counts(logits, batch.targets["classes"], regions=self._classes.regions)
-        return {"counts": Term(counts[:, self._classes.structure_outputs()], lambda sums: sums)}
+        return {"counts": Term(self._pseudo_dice(self._setup.outputs(batch)[0], batch).sums, lambda sums: sums)}
+
+    def _pseudo_dice(self, output: Tensor, batch: Batch) -> Term:
+        classes = self._classes
+        assert classes
+        logits = self._training.class_logits(output)
+        return pseudo_dice(logits, batch.targets["classes"], classes.structure_outputs(), regions=classes.regions)
 
     def _predict(self, _: nn.Module, batch: Batch) -> Tensor:
         """Return the classes' probabilities, or without classes the network's main output."""

@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Protocol
 
 import torch
+from pydantic import Field
 
 from segwright.choices import nest_settings
+from segwright.config import Config
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.engine.protocols import Phase
 from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
 from segwright.errors import InputError
-from segwright.methods.base import Method, Setup, built_in_methods, find_conflict
-from segwright.methods.monitoring import MonitorConfig
+from segwright.methods.base import Method, Setup, built_in_methods, require_compatible
+from segwright.methods.monitoring import SCORE, MonitorConfig
 from segwright.planning.observers import TensorBoardConfig
-from segwright.planning.settings import Settings
+from segwright.planning.plan import Plan
+from segwright.planning.settings import Settings, list_enabled
 from segwright.plugins import list_plugins, load_plugin
 from segwright.randomness import torch_seed
 from segwright.sampling.batch import Stream
@@ -24,15 +26,15 @@ from segwright.sampling.batch import Stream
 _GENERAL_METHODS = ("plateau", "early_stopping", "swa", "ema", "gradient_monitor")
 
 
-class Hyperparameters(Protocol):
-    """The settings that the plan of every kind of run has."""
+class Hyperparameters(Config):
+    """The settings of the loop, for texts and pre-training. A `Plan` of images has the same."""
 
-    batch: int
-    accumulate: int
-    optimizer: OptimizerConfig
-    schedule: Schedule
-    precision: Precision
-    tensorboard: TensorBoardConfig
+    batch: int = Field(default=32, ge=1, le=4096)
+    accumulate: int = Field(default=1, ge=1, le=4096)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    schedule: Schedule = Field(default_factory=Schedule)
+    precision: Precision = "fp32"
+    tensorboard: TensorBoardConfig = Field(default_factory=TensorBoardConfig)
 
 
 @contextmanager
@@ -46,13 +48,13 @@ def seed_weights(seed: int, *position: int) -> Iterator[None]:
 def apply_methods(setup: Setup, methods: Mapping[str, Method], *, has_classes: bool) -> Setup:
     """Return the setup as the methods change it. Without classes, they follow the loss in place of pseudo-Dice."""
     for method in methods.values():
-        if isinstance(method, MonitorConfig) and method.monitor == MonitorConfig().monitor and not has_classes:
+        if isinstance(method, MonitorConfig) and method.monitor == SCORE and not has_classes:
             method = method.model_copy(update={"monitor": "loss", "mode": "min"})
         setup = method.applied(setup)
     return setup
 
 
-def make_phase(setup: Setup, stream: Stream, plan: Hyperparameters) -> Phase:
+def make_phase(setup: Setup, stream: Stream, plan: Plan | Hyperparameters) -> Phase:
     """Return the update that minimises the setup's loss on the stream's batches."""
     return Phase(
         stream=setup.wrap_stream(stream),
@@ -71,7 +73,7 @@ def list_general_methods() -> list[str]:
 def build_methods(settings: Settings, purpose: str) -> dict[str, Method]:
     """Return the methods that the settings turn on. One that needs labelled images is refused for that `purpose`."""
     general = list_general_methods()
-    enabled = [key.removesuffix(".enabled") for key, value in settings.items() if key.endswith(".enabled") and value]
+    enabled = list_enabled(settings)
     for name in enabled:
         if name not in (*general, "tensorboard"):
             refusal = f"{name} cannot be used for {purpose}, since it needs labelled images. Leave it out."
@@ -79,9 +81,7 @@ def build_methods(settings: Settings, purpose: str) -> dict[str, Method]:
     kinds = built_in_methods()  # in the order in which they apply
     kinds = kinds | {name: load_plugin("methods", name) for name in enabled if name in general and name not in kinds}
     methods = {name: kind(**nest_settings(settings)[name]) for name, kind in kinds.items() if name in enabled}
-    conflict = find_conflict(methods)
-    if conflict:
-        raise InputError(f"{conflict}.")
+    require_compatible(methods)
     return methods
 
 

@@ -10,11 +10,8 @@ from typing import Any
 from torch import nn
 
 from segwright.choices import build_config, nest_settings
-from segwright.config import Config
 from segwright.engine.budget import Budget
-from segwright.engine.hardware import Precision, fastest_precision
-from segwright.engine.optimizers import OptimizerConfig
-from segwright.engine.schedules import Schedule
+from segwright.engine.hardware import fastest_precision
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation
 from segwright.errors import InputError, format_list
@@ -23,7 +20,6 @@ from segwright.losses.dice_ce import pseudo_dice
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.networks.transformer import TextClassifier
-from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.settings import OBSERVER_KEYS
 from segwright.runs.job import Job
 from segwright.runs.run_folder import START_AFRESH, RunFolder
@@ -32,12 +28,17 @@ from segwright.runs.texts.dataset import TextStream, read_texts
 from segwright.runs.texts.scoring import report_texts, score_texts
 from segwright.runs.trainer import Components, Experiment
 from segwright.sampling.batch import Batch
-from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
-from segwright.storage.formats import require_format
-from segwright.storage.text import read_json
+from segwright.storage.formats import read_versioned, write_json
 from segwright.texts.model import TextRecord, build_text_model
-from segwright.training.setup import apply_methods, build_methods, list_general_methods, plan_validation, seed_weights
+from segwright.training.setup import (
+    Hyperparameters,
+    apply_methods,
+    build_methods,
+    list_general_methods,
+    plan_validation,
+    seed_weights,
+)
 
 FORMAT = 1
 _DEFAULTS = {
@@ -53,16 +54,10 @@ _STEPS_TO_SCORE_A_CASE = 0.1
 log = logging.getLogger(__name__)
 
 
-class TextPlan(Config):
+class TextPlan(Hyperparameters):
     """The settings that texts train with."""
 
-    batch: int
-    accumulate: int = 1
     class_balance: float
-    optimizer: OptimizerConfig
-    schedule: Schedule
-    precision: Precision
-    tensorboard: TensorBoardConfig = TensorBoardConfig()
 
 
 class TextExperiment(Experiment):
@@ -82,8 +77,8 @@ class TextExperiment(Experiment):
             raise InputError(f"{job.data[0]}: texts need a pre-trained encoder. Give --init a pretrain run's folder.")
         start.require("text")
         self._start = start
-        find_patients = not self.folder.has_begun or self._read_record().get("by_patient", False)
-        self._data = read_texts(job, find_patients=find_patients)
+        self._record = read_versioned(self.folder.record, FORMAT) if self.folder.has_begun else {}
+        self._data = read_texts(job, find_patients=not self._record or self._record.get("by_patient", False))
         self._classifier = TextRecord(
             transformer=start.transformer,
             tokenizer=start.checkpoint.record["tokenizer"],
@@ -94,13 +89,11 @@ class TextExperiment(Experiment):
 
     def begin(self) -> None:
         self.folder.require_free(self.job.config.paths)
-        record = {"format": FORMAT, **self._identify(), "budget": self.job.budget.model_dump()}
-        write_text(self.folder.record, json.dumps(record, indent=1) + "\n")
+        write_json(self.folder.record, {"format": FORMAT, **self._identify(), "budget": self.job.budget.model_dump()})
 
     def check_resumable(self, *, is_finished: bool) -> None:
-        record = self._read_record()
         for key, value in self._identify().items():
-            if value != record.get(key, False):
+            if value != self._record.get(key, False):
                 raise InputError(f"{self.folder.root}: holds a run that differs in its {key}. {START_AFRESH}")
 
     def build(self, *, is_resumed: bool) -> Components:
@@ -151,12 +144,7 @@ class TextExperiment(Experiment):
 
     def read_budget(self, checkpoint: Checkpoint) -> Budget:
         # An earlier release's checkpoint does not say, and was trained under the budget that the run began with.
-        return Budget.model_validate(checkpoint.record.get("budget") or self._read_record()["budget"])
-
-    def _read_record(self) -> dict[str, Any]:
-        record = read_json(self.folder.record)
-        require_format(self.folder.record, record.get("format"), FORMAT)
-        return record
+        return Budget.model_validate(checkpoint.record.get("budget") or self._record["budget"])
 
     def _identify(self) -> dict[str, Any]:
         """Return what a job must share with a run to resume it."""

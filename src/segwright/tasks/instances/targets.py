@@ -159,7 +159,7 @@ def _distance_transform(mask: Array, spacing: Sequence[float]) -> Array:
 def _find_boxes(objects: Array, margin: int) -> list[tuple[int, tuple[slice, ...]]]:
     from scipy.ndimage import find_objects
 
-    boxes = (Box(*zip(*((s.start, s.stop) for s in spans), strict=True)) for spans in find_objects(objects))
+    boxes = (Box.from_key(spans, objects.shape) for spans in find_objects(objects))
     return list(enumerate((box.grown(margin).clipped(objects.shape).slices for box in boxes), 1))
 
 
