@@ -12,7 +12,8 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.images.loading import read_image
 from segwright.data.labels.scheme import build_scheme
-from segwright.data.labels.values import read_mask, require_sharp, unique_values
+from segwright.data.labels.smoothing import require_sharp
+from segwright.data.labels.values import read_mask, unique_values
 from segwright.data.reader import CaseReader
 
 IMAGE, LABEL = toy.blobs((12, 10, 8), 0)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segwright.data.labels.values import renumber_objects
+from segwright.data.labels.objects import renumber_objects
 from segwright.sampling import sections
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Target

@@ -14,8 +14,10 @@ from segwright.data.images.rules import CURRENT_RULES, ReadingRules
 from segwright.data.labels.conventions import require_no_void, warn_of_undrawn_slices
 from segwright.data.labels.cropping import may_be_cropped, uncrop_label
 from segwright.data.labels.files import read_label_file, read_label_header, require_no_movie
+from segwright.data.labels.mattes import OPAQUE, read_matte
 from segwright.data.labels.slice_masks import order_by_dicom_slices, require_same_slices
-from segwright.data.labels.values import OPAQUE, read_matte, renumber_values, require_sharp, unique_values
+from segwright.data.labels.smoothing import require_sharp
+from segwright.data.labels.values import renumber_values, unique_values
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, format_list
 from segwright.volumes.orientation import count_dims

@@ -11,7 +11,7 @@ import numpy as np
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.labels.scheme import LabelScheme, build_scheme
-from segwright.data.labels.values import require_few_values
+from segwright.data.labels.smoothing import require_few_values
 from segwright.data.layouts.annotation_files import Images, find_images, require_no_coco_outlines
 from segwright.data.splits.folds import Split
 from segwright.errors import Faults, InputError, format_list

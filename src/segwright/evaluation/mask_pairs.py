@@ -24,9 +24,11 @@ from segwright.data.labels.files import (
     read_label_header,
     require_no_movie,
 )
+from segwright.data.labels.mattes import OPAQUE, read_matte
 from segwright.data.labels.named_masks import detect_object_masks, number_named_classes
 from segwright.data.labels.slice_masks import order_by_dicom_slices
-from segwright.data.labels.values import OPAQUE, read_matte, renumber_values, require_sharp, unique_values
+from segwright.data.labels.smoothing import require_sharp
+from segwright.data.labels.values import renumber_values, unique_values
 from segwright.data.layouts.case_folders import find_case_folders
 from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table
 from segwright.data.layouts.datasets import add_valid_masks, find_dataset, find_image_and_label_folders, list_labels

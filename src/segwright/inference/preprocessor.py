@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segwright.data.images.channels import find_file_order, order_channel_files, warn_of_other_modalities
+from segwright.data.images.channel_files import find_file_order, order_channel_files, warn_of_other_modalities
 from segwright.data.images.loading import join_volumes, match_channel_count, read_image
 from segwright.data.images.rules import ReadingRules
 from segwright.inference.window_planning import WindowPlan, largest_window, plan_windows

@@ -13,7 +13,8 @@ import numpy as np
 
 from segwright.data.case import Case
 from segwright.data.images.loading import is_grey
-from segwright.data.labels.values import map_values, measure_chords, unique_values
+from segwright.data.labels.smoothing import measure_chords
+from segwright.data.labels.values import map_values, unique_values
 from segwright.data.reader import CaseReader
 from segwright.data.task_labels import LabelFacts, ValueFacts
 from segwright.errors import Faults

@@ -11,7 +11,8 @@ from segwright.data.case import Case, Dataset, NamedSplit
 from segwright.data.description import name_key
 from segwright.data.images.loading import read_image
 from segwright.data.splits.folds import Split, count_folds, select_fold, split_dataset
-from segwright.data.splits.patients import find_patient_ids, parse_patient_id
+from segwright.data.splits.patient_names import parse_patient_id
+from segwright.data.splits.patients import find_patient_ids
 from segwright.errors import Faults, InputError, format_list
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.nnunet.folder import find_folder

@@ -8,7 +8,7 @@ from typing import Any
 
 from segwright.choices import nest_settings
 from segwright.data.case import Case, Dataset
-from segwright.data.images.channels import order_files_of_cases
+from segwright.data.images.channel_files import order_files_of_cases
 from segwright.data.images.stacks import check_stacks
 from segwright.data.labels.files import OverlapFound, enable_overlap
 from segwright.data.layouts.datasets import find_dataset

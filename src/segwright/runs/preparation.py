@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from segwright.data.case import Case
-from segwright.data.images.channels import find_common_file_names, order_files_of_cases
+from segwright.data.images.channel_files import find_common_file_names, order_files_of_cases
 from segwright.data.images.rules import ReadingRules, choose_reading_rules
 from segwright.data.labels.files import OverlapFound
 from segwright.data.splits.folds import Split

@@ -8,7 +8,7 @@ from PIL import Image
 
 import segwright
 from segwright.data.case import Case
-from segwright.data.images.channels import find_common_file_names, order_channel_files, order_files_of_cases
+from segwright.data.images.channel_files import find_common_file_names, order_channel_files, order_files_of_cases
 from segwright.data.layouts.inputs import group_inputs
 from segwright.data.layouts.mask_detection import looks_like_mask
 from segwright.errors import Faults, InputError

@@ -10,7 +10,7 @@ import zarr
 
 import segwright
 from segwright import InputError
-from segwright.data.images.channels import find_informative_names, match_channels
+from segwright.data.images.channel_names import find_informative_names, match_channels
 from segwright.data.images.grids import match_grid
 from segwright.data.images.loading import read_image
 from segwright.data.images.rules import CURRENT_RULES, VERSION_1_RULES, ReadingRules

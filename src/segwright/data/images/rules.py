@@ -13,11 +13,11 @@ from pydantic import PositiveFloat
 from segwright.config import Config
 from segwright.data.case import Case
 from segwright.data.description import Description
-from segwright.data.images.channels import (
+from segwright.data.images.channel_files import find_common_file_names
+from segwright.data.images.channel_names import (
     are_different_stains,
     are_same_channels,
     channel_key,
-    find_common_file_names,
     find_informative_names,
     format_channels,
     match_channels,

@@ -13,7 +13,8 @@ import numpy as np
 
 from segwright.data.description import Description, name_key
 from segwright.data.labels.files import BINARY_VALUES, read_label_file
-from segwright.data.labels.values import palette_values, read_mask, require_sharp, unique_values, value_name
+from segwright.data.labels.smoothing import require_sharp
+from segwright.data.labels.values import palette_values, read_mask, unique_values, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array, Box
 from segwright.volumes.formats.names import ending

@@ -15,7 +15,8 @@ import numpy as np
 
 from segwright.data.description import MAX_CLASSES, Description
 from segwright.data.labels.conventions import SampledLabel
-from segwright.data.labels.values import COLOUR, FILLED_SHARE
+from segwright.data.labels.objects import FILLED_SHARE
+from segwright.data.labels.values import COLOUR
 from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.ids import compact_ids, compute_moments, count_voxels, label_components

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from segwright.data.description import name_key
-from segwright.data.images.channels import Files, order_channel_files, warn_of_other_modalities
+from segwright.data.images.channel_files import Files, order_channel_files, warn_of_other_modalities
 from segwright.data.images.stacks import is_stack
 from segwright.data.layouts.case_folders import CaseFolder, find_mask_folder, name_case_folders
 from segwright.data.layouts.case_table import is_table, read_table_images

@@ -13,7 +13,7 @@ from segwright.data.annotations import Annotations, Points, find_points
 from segwright.data.description import Description
 from segwright.data.images.grids import match_grid
 from segwright.data.labels.files import read_label_file
-from segwright.data.labels.values import require_sharp
+from segwright.data.labels.smoothing import require_sharp
 from segwright.data.layouts.annotation_files import find_annotations
 from segwright.data.layouts.annotation_formats import holds_boxes
 from segwright.data.layouts.case_table import has_label_paths, is_table

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from segwright.data.labels.objects import FILLED_SHARE, IGNORED_ID, renumber_objects
 from segwright.data.labels.scheme import Structure, list_structures
-from segwright.data.labels.values import FILLED_SHARE, IGNORED_ID, renumber_objects, require_sharp
+from segwright.data.labels.smoothing import require_sharp
 from segwright.evaluation.mask_evaluator import MaskEvaluator, difference_cells, mark_drawn
 from segwright.evaluation.mask_pairs import MaskPairs
 from segwright.metrics.intervals import Interval, bootstrap

@@ -8,8 +8,8 @@ import numpy as np
 
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
+from segwright.data.labels.objects import renumber_objects
 from segwright.data.labels.scheme import LabelScheme
-from segwright.data.labels.values import renumber_objects
 from segwright.data.task_labels import LabelFacts, Resample, TaskLabels
 from segwright.volumes.box import Array
 from segwright.volumes.ids import count_voxels, find_touching_voxels

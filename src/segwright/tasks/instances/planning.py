@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from segwright.choices import Choices, build_config
-from segwright.data.labels.values import FILLED_SHARE
+from segwright.data.labels.objects import FILLED_SHARE
 from segwright.errors import format_list
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan

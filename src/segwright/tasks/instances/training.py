@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
+from segwright.data.labels.objects import IGNORED_ID
 from segwright.data.labels.scheme import LabelScheme, Structure
-from segwright.data.labels.values import IGNORED_ID
 from segwright.engine.terms import Term, ratio
 from segwright.losses.basic import promote_to_float32, weighted_mean
 from segwright.losses.dice_ce import soft_dice

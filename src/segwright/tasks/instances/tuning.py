@@ -9,7 +9,7 @@ from statistics import fmean
 
 import numpy as np
 
-from segwright.data.labels.values import FILLED_SHARE
+from segwright.data.labels.objects import FILLED_SHARE
 from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS, PredictedMaps
 from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder, Maps

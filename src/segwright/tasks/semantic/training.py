@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from segwright.data.labels.mattes import OPAQUE
 from segwright.data.labels.scheme import LabelScheme
-from segwright.data.labels.values import OPAQUE
 from segwright.engine.terms import Term
 from segwright.errors import InputError
 from segwright.losses.basic import promote_to_float32, weighted_mean

@@ -1,7 +1,6 @@
-"""Match channels by their names, which an image's header or the names of a case's files give."""
+"""Put a case's files in channel order, by their names."""
 
 import logging
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from segwright.data.case import Case
+from segwright.data.images.channel_names import channel_key, find_informative_names, format_channels
 from segwright.data.naming import split_channel, strip_case_name, strip_common_folder
 from segwright.errors import format_list
 from segwright.volumes.formats.names import container, stem
@@ -23,16 +23,6 @@ _COUNTER = re.compile(r"[a-z]?|(c|ch|channel|w|im|img|image|scan|seq|s|se|ser|se
 _MODALITY = re.compile(r"t[12](c|ce|gd)?|flair|adc|dwi|ct|pet|dapi|[cgry]fp|mcherry|brightfield")
 _MODALITY_SYNONYMS = {"t1w": "t1", "t1n": "t1", "t2w": "t2", "t1ce": "t1c", "t1gd": "t1c"}
 _EXACT_MATCH = 3
-_GENERIC = re.compile(r"(c|ch|chn|chan|channel|w|band|image|series|slice)?\d{0,2}|channel\d+|none|unknown|default")
-_COLOURS = {"red", "green", "blue", "cyan", "magenta", "yellow", "gray", "grey", "grays", "r", "g", "b"}
-_STAINS_BY_COLOUR = (
-    "dapi|hoechst|bfp|405",
-    "gfp|fitc|488",
-    "rfp|cherry|tritc|tomato|cy3|555|561|568|594",
-    "cy5|633|640|647",
-    "^(bf|dic|phase|brightfield)$",
-)
-_WORD = re.compile(r"[^\W_]+")
 log = logging.getLogger(__name__)
 
 
@@ -164,66 +154,3 @@ def _list_phrases(title: str) -> set[str]:
     """Return the key of each run of consecutive words."""
     words = list(map(channel_key, _WORD_BREAK.split(title)))
     return {"".join(words[start:stop]) for start, stop in combinations(range(len(words) + 1), 2)}
-
-
-def find_informative_names(names: Sequence[str]) -> tuple[str, ...]:
-    """Return the names with "" for each that says nothing, as `Channel:0:1` and `C2` do, or () if all do."""
-    names = _strip_title(names)
-    keys = list(map(channel_key, names))
-    says_nothing = [keys.count(key) > 1 or _GENERIC.fullmatch(key) for key in keys]
-    informative = tuple("" if is_empty else name for name, is_empty in zip(names, says_nothing, strict=True))
-    return informative if any(informative) else ()
-
-
-def match_channels(found: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
-    """Return the index in `found` of each wanted channel, or None if they differ. Unnamed ones fill the gaps."""
-    found_keys = list(map(channel_key, found))
-    wanted_keys = list(map(channel_key, wanted))
-    spare = [index for index, key in enumerate(found_keys) if not key or key not in wanted_keys]
-    order = []
-    for key in wanted_keys:
-        if key and key in found_keys:
-            order.append(found_keys.index(key))
-            continue
-        is_colour = key in _COLOURS  # a display colour may stand for any stain
-        compatible = [i for i in spare if not key or not found_keys[i] or (found_keys[i] in _COLOURS) != is_colour]
-        if not compatible:
-            return None
-        spare.remove(compatible[0])
-        order.append(compatible[0])
-    return order
-
-
-def are_same_channels(first: Sequence[str], second: Sequence[str]) -> bool:
-    """Return whether two lists name the same channels, in any order."""
-    return sorted(map(channel_key, first)) == sorted(map(channel_key, second))
-
-
-def are_different_stains(first: str, second: str) -> bool:
-    """Return whether both are well-known stains of different colours: GFP and RFP, but not DAPI and Hoechst."""
-    colours = [{each for each in _STAINS_BY_COLOUR if re.search(each, channel_key(name))} for name in (first, second)]
-    return all(colours) and set.isdisjoint(*colours)
-
-
-def format_channels(names: Sequence[str]) -> str:
-    """Return the channels' names for a message."""
-    return ", ".join(name or "(unnamed)" for name in names)
-
-
-def channel_key(name: str) -> str:
-    """Return the name without letter case, spaces and punctuation."""
-    return "".join(_WORD.findall(name)).casefold()
-
-
-def _strip_title(names: Sequence[str]) -> list[str]:
-    """Leave out what all names share at either end: `well3_DAPI.tif` and `well3_GFP.tif` give `DAPI` and `GFP`."""
-    if len(names) > 1:
-        words = list(map(_WORD.findall, names))
-        prefix = os.path.commonprefix(words)  # noqa: RUF071 (of whole words)
-        suffix = os.path.commonprefix([each[len(prefix) :][::-1] for each in words])  # noqa: RUF071
-        rest = [" ".join(each[len(prefix) : len(each) - len(suffix)]) for each in words]
-        title = "".join([*prefix, *reversed(suffix)])
-        is_dye_family = title.isalpha() and all(map(str.isdecimal, rest)) and not _GENERIC.fullmatch(title.casefold())
-        if title and all(rest) and not is_dye_family:  # such as Alexa 488 and Alexa 594
-            return rest
-    return [name.strip() for name in names]
