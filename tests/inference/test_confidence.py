@@ -7,7 +7,7 @@ import segwright
 from segwright.data.case import Case
 from segwright.data.description import Description
 from segwright.data.labels.scheme import build_scheme
-from segwright.inference.decoding import discount_confidence
+from segwright.inference.confidence import discount_confidence
 from segwright.planning.distribution.typical_case import TypicalCase, measure_texture
 
 LABELS = build_scheme({0, 1, 2}, Description())

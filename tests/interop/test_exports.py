@@ -19,7 +19,7 @@ from torch import nn
 import segwright
 from segwright import InputError
 from segwright.interop.exports.normalising import Normalise
-from segwright.interop.exports.onnx_files import load_onnx
+from segwright.interop.exports.onnx_running import load_onnx
 from segwright.preprocessing.inverse import Grids
 from segwright.preprocessing.nnunet import preprocess_as_nnunet
 from segwright.preprocessing.normalisation import Normalisation

@@ -22,7 +22,7 @@ import segwright
 from segwright.data.layouts.datasets import find_dataset
 from segwright.engine.budget import pace_by_steps
 from segwright.engine.loop import Loop, Plugin
-from segwright.interop.nnunet.folder import rename_weights
+from segwright.interop.nnunet.checkpoints import rename_weights
 from segwright.interop.nnunet.plans import read_labels, read_network
 from segwright.methods.base import Setup
 from segwright.planning import nnunet_rules

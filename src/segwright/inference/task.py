@@ -11,7 +11,8 @@ from segwright.config import Config
 from segwright.data.label_record import LabelRecord
 from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import InputError
-from segwright.inference.decoding import Confidence, activate, allocate_maps, decide, split_maps
+from segwright.inference.confidence import Confidence
+from segwright.inference.decoding import activate, allocate_maps, decide, split_maps
 from segwright.inference.options import Options
 from segwright.inference.prediction import BlendedScores, OutputSpec, Prediction
 from segwright.inference.tta import compute_uncertainty

@@ -12,7 +12,7 @@ from segwright.errors import InputError, format_list
 from segwright.inference.building import average_models
 from segwright.inference.checkpoints import read_model
 from segwright.inference.model import Model
-from segwright.interop.exports.onnx_files import load_onnx
+from segwright.interop.exports.onnx_running import load_onnx
 from segwright.interop.nnunet.folder import Folds, find_folder
 from segwright.interop.nnunet.model import import_model
 from segwright.interop.stored_models import unpack_model

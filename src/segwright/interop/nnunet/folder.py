@@ -1,30 +1,17 @@
-"""Find the parts of an nnU-Net model in its folder, and read its checkpoints without executing them."""
+"""Find the folds, checkpoints and postprocessing of an nnU-Net model in its folder."""
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
 
 from segwright.errors import InputError, format_list
-from segwright.networks.unet import UNetConfig
 
 Folds = Sequence[int | str] | None
 _FOLD = re.compile(r"fold_(\d+|all)")
 _CHECKPOINTS = ("final", "best", "latest")
 log = logging.getLogger(__name__)
-_SCALAR = np.float32(0).__reduce__()[0]
-_ARRAY = np.zeros(0).__reduce__()[0]
-_NUMBERS = (np.float16, np.float32, np.float64, np.int32, np.int64, np.bool_)
-# The training log holds NumPy's numbers. NumPy 1 wrote them under another name.
-_HARMLESS: list[Any] = [_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar"), np.dtype]
-_HARMLESS += [_ARRAY, (_ARRAY, "numpy.core.multiarray._reconstruct"), np.ndarray]
-_HARMLESS += [type(np.dtype(kind)) for kind in _NUMBERS]
 
 
 @dataclass(frozen=True)
@@ -115,62 +102,3 @@ def _choose_folds(root: Path, chosen: Sequence[str], name: str) -> ModelFolder:
         log.warning("%s: the fold(s) %s have no %s, and are left out.", root, format_list(unfinished), name)
     used = dict.fromkeys(chosen) or [fold for fold in present if fold != "all"] or present
     return ModelFolder(root, tuple(root / f"fold_{fold}" / name for fold in used))
-
-
-@dataclass(frozen=True)
-class NnUNetCheckpoint:
-    """What prediction needs from one of nnU-Net's `.pth` files."""
-
-    trainer: str
-    configuration: str
-    mirror_axes: tuple[int, ...]
-    weights: Mapping[str, Tensor]
-    """Under nnU-Net's names. They are mapped from the file, and take memory only when they are read."""
-
-
-def read_nnunet_checkpoint(path: Path) -> NnUNetCheckpoint:
-    """Read a `.pth` file, and refuse one that asks to run code."""
-    try:
-        with torch.serialization.safe_globals(_HARMLESS):
-            stored = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return NnUNetCheckpoint(
-            str(stored.get("trainer_name", "unknown")),
-            str(stored["init_args"]["configuration"]),
-            tuple(map(int, stored.get("inference_allowed_mirroring_axes") or ())),
-            dict(stored["network_weights"]),
-        )
-    except MemoryError:
-        raise
-    except Exception as error:  # damage shows in many ways
-        refused = re.search(r"GLOBAL ([\w.]+)", str(error))
-        if refused:
-            raise InputError(
-                f"{path}: asks to run {refused[1]}, and loading a model never executes code. "
-                "If you trust the file, save it again with tensors and plain values only."
-            ) from error
-        raise InputError(f"{path}: is damaged, or is not a checkpoint of nnU-Net v2. Copy it again.") from error
-
-
-def rename_weights(weights: Mapping[str, Tensor], config: UNetConfig) -> dict[str, Tensor]:
-    """Return the weights under Segwright's names, without aliases. Unknown names stay, so that loading them fails."""
-    deepest = len(config.decoder_blocks) - 1  # nnU-Net counts its decoder from there
-    rules: list[tuple[str, Any]] = [
-        (r"^encoder\.stem\.convs\.0\.", "encoder.0.0."),
-        (r"^encoder\.stages\.(\d+)\.0\.convs\.", r"encoder.\1."),
-        (r"^encoder\.stages\.(\d+)\.blocks\.(\d+)", lambda m: f"encoder.{m[1]}.{int(m[2]) + (m[1] == '0')}"),
-        (r"^decoder\.stages\.(\d+)\.convs", lambda m: f"decoder.{deepest - int(m[1])}"),
-        (r"^decoder\.transpconvs\.(\d+)", lambda m: f"up.{deepest - int(m[1])}"),
-        (r"^decoder\.seg_layers\.(\d+)", lambda m: f"side_head.{deepest - int(m[1]) - 1}"),
-        (r"^side_head\.-1\.", "head."),
-        (r"\.conv1\.", ".first."),
-        (r"\.conv2\.", ".second."),
-        (r"\.skip\.", ".shortcut."),
-    ]
-    result = {}
-    for name, tensor in weights.items():
-        name = re.sub(r"^(module\.|_orig_mod\.)+", "", name)
-        if not name.startswith("decoder.encoder.") and ".all_modules." not in name:
-            for pattern, replacement in rules:
-                name = re.sub(pattern, replacement, name)
-            result[name] = tensor
-    return result

@@ -25,7 +25,8 @@ from segwright.inference.model import Model
 from segwright.inference.preprocessor import LoadedImage, Preprocessor, warn_of_odd_spacing
 from segwright.inference.window_planning import WindowPlan
 from segwright.interop.nnunet import plans
-from segwright.interop.nnunet.folder import ModelFolder, NnUNetCheckpoint, read_nnunet_checkpoint, rename_weights
+from segwright.interop.nnunet.checkpoints import NnUNetCheckpoint, read_nnunet_checkpoint, rename_weights
+from segwright.interop.nnunet.folder import ModelFolder
 from segwright.networks.architecture import Architecture, Head
 from segwright.networks.unet import UNetConfig
 from segwright.planning.distribution.checks import measure_value_ranges, warn_of_intensities
