@@ -18,7 +18,8 @@ from measuring import parser, verdict
 import segwright
 from segwright.errors import Faults
 from segwright.logs import record_log, silence_log
-from segwright.planning.alignment import Alignment, measure_alignment, warn_of_misplaced_labels
+from segwright.planning.alignment import Alignment, measure_alignment
+from segwright.planning.misplacement import warn_of_misplaced_labels
 from segwright.runs.opening import open_data
 from segwright.volumes.box import Array
 from segwright.volumes.ids import find_touching_voxels

@@ -8,8 +8,8 @@ import toy
 from PIL import Image
 
 import segwright
-from segwright.planning import survey
-from segwright.planning.alignment import measure_alignment, warn_of_misplaced_labels
+from segwright.planning.alignment import measure_alignment
+from segwright.planning.misplacement import warn_of_misplaced_labels
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_large_lesion_is_not_an_inverted_label(tmp_path):
 
 
 def test_an_inverted_label_is_found_without_time_to_align_it(monkeypatch, tmp_path):
-    monkeypatch.setattr(survey, "measure_alignment", lambda *_: None)
+    monkeypatch.setattr("segwright.planning.facts.measure_alignment", lambda *_: None)
     path = toy.pictures(tmp_path, 6, (64, 64)) / "labels/case1.png"
     toy.save(path, 255 - np.array(Image.open(path)))
     (warning,) = segwright.check(tmp_path)["warnings"]

@@ -13,13 +13,14 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.reader import CaseReader
 from segwright.networks.unet import unet_cost
+from segwright.planning.facts import measure_case
 from segwright.planning.fingerprint import compute_fingerprint
 from segwright.planning.plan import Plan
 from segwright.planning.plan_file import plan_rows, write_plan
 from segwright.planning.planner import Resources, make_plan
 from segwright.planning.settings import changed_settings, flatten_plan, read_settings, validate_settings
 from segwright.planning.speed import Speed
-from segwright.planning.survey import Survey, measure_case
+from segwright.planning.survey import Survey
 from segwright.preprocessing import pipeline
 
 GB = 2**30

@@ -15,8 +15,9 @@ from segwright.data.task_labels import class_shares
 from segwright.errors import Faults, InputError, format_list
 from segwright.planning.distribution.checks import TrainingDistribution
 from segwright.planning.distribution.typical_case import TypicalCase
+from segwright.planning.facts import CaseFacts
 from segwright.planning.plan import DataProfile
-from segwright.planning.survey import CaseFacts, Survey
+from segwright.planning.survey import Survey
 from segwright.volumes.box import Array
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ import numpy as np
 from segwright.data.case import Dataset
 from segwright.data.task_labels import find_labels
 from segwright.errors import format_list, format_shape
-from segwright.planning.alignment import warn_of_misplaced_labels
 from segwright.planning.distribution.checks import is_outside_range
+from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import is_ct
-from segwright.planning.survey import CaseFacts
+from segwright.planning.misplacement import warn_of_misplaced_labels
 from segwright.volumes.box import Array
 
 _AIR_HU = -1024

@@ -10,10 +10,10 @@ from segwright.config import Config
 from segwright.errors import format_list, format_shape
 from segwright.networks.architecture import Head
 from segwright.networks.unet_rules import fit_patch, fixed_divisor
+from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import Size, choose_crop, choose_spacing, has_flat_ground
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.survey import CaseFacts
 from segwright.planning.training_rules import find_directed_axes, find_upright_axes
 from segwright.volumes.box import Array
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from segwright.config import Config
-from segwright.preprocessing.borders import Padding, find_content_box, find_padding, replace_padding
+from segwright.preprocessing.borders import find_content_box
 from segwright.preprocessing.levels import Levels, apply_levels, find_fixed_levels, measure_levels, read_sample
 from segwright.preprocessing.normalisation import Normalisation
+from segwright.preprocessing.padding import Padding, find_padding, replace_padding
 from segwright.preprocessing.tiles import BoxReader
 from segwright.volumes.box import Array, Box, Shape
 

@@ -7,9 +7,9 @@ import numpy as np
 from segwright.choices import Choices, build_config
 from segwright.data.labels.objects import FILLED_SHARE
 from segwright.errors import format_list
+from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.survey import CaseFacts
 from segwright.planning.task import TaskPlanning
 from segwright.tasks.instances.settings import DECODER_TARGETS, InstanceSettings, Map, MapLoss, Maps
 from segwright.volumes.box import Array
