@@ -15,7 +15,7 @@ from measuring import parser, verdict, workplace
 
 import segwright
 from segwright.evaluation.mask_evaluator import MaskEvaluator
-from segwright.reports import history, patch_pictures, progress
+from segwright.reports import history, patch_pictures, progress, tensorboard_writer
 from segwright.runs import final_scores, images
 from segwright.training import diagnosis
 
@@ -43,7 +43,7 @@ def cost(data: Path, run: Path, seconds: int) -> bool:
     spent["TensorBoard"] = time.perf_counter() - began
     timed(RecordWriter, "write", "TensorBoard")
     for plugin in (
-        history.TensorBoard,
+        tensorboard_writer.TensorBoard,
         history.History,
         patch_pictures.Pictures,
         progress.ProgressBar,

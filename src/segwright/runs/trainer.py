@@ -21,8 +21,9 @@ from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.networks.structure import apply_structure
 from segwright.planning.plan import Plan
-from segwright.reports.history import History, TensorBoard
+from segwright.reports.history import History
 from segwright.reports.progress import ProgressBar
+from segwright.reports.tensorboard_writer import TensorBoard
 from segwright.runs.job import Job
 from segwright.runs.run_folder import START_AFRESH, RunFolder
 from segwright.runs.saving import Saver
