@@ -43,3 +43,9 @@ def test_the_files_and_functions_that_a_page_names_exist(page):
     for name, path in re.findall(r"`([\w.]+)` in `([a-z_/]+\.py)`", text):
         for part in name.split("."):
             assert re.search(rf"(def|class) {part}\b", (SOURCE / path).read_text("utf-8")), (name, path)
+
+
+def test_few_files_outside_networks_know_the_u_net():
+    words = r'UNet(Config)?\b|\.(widths|strides|kernels)|network\.(norm|mobile|init|dropout|residual|skips)|"network\.'
+    others = [path for path in SOURCE.rglob("*.py") if not path.is_relative_to(SOURCE / "networks")]
+    assert sum(bool(re.search(words, path.read_text("utf-8"))) for path in others) < 10

@@ -71,7 +71,7 @@ class Ensemble:
         if options.settings.batch_statistics and (self.is_onnx or self.architecture.is_custom):
             raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
         if options.repeats > 1 and not find_dropouts(self.load(0, options.settings.batch_statistics)):
-            raise InputError("This model has no dropout, so repeats would be alike. Train with network.dropout=0.2.")
+            raise InputError(f"This model has no dropout, so repeats are alike. {self.architecture.dropout_remedy}")
 
     def check_weights(self) -> None:
         """Load the first network, so that a damaged model is refused at once."""

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat
 from segwright.errors import InputError
 from segwright.methods.base import Method, Setup
 from segwright.methods.side_outputs import ROLE, supervise_outputs
-from segwright.networks.unet import UNet
+from segwright.networks.modules import MultiScaleNetwork
 
 _DEFAULT_WEIGHTS = {2: (1.0, 0.4), 3: (0.7, 0.2, 0.1)}
 
@@ -21,9 +21,8 @@ class AuxiliaryOutputs(Method):
     """The main output's first. Two or three outputs have usual ones."""
 
     def applied(self, setup: Setup) -> Setup:
-        if isinstance(setup.network, UNet):
-            stages = len(setup.network.config.widths)
-            setup.network.add_side_heads(min(len(self.weights) or 3, stages) - 1)
+        if isinstance(setup.network, MultiScaleNetwork):
+            setup.network.add_side_heads(min(len(self.weights) or 3, setup.network.levels) - 1)
         return supervise_outputs(setup, self._output_weights)
 
     def _output_weights(self, count: int) -> Sequence[float]:

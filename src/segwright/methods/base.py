@@ -29,8 +29,7 @@ Criterion = Callable[[Sequence[Tensor], Batch], dict[str, Term]]
 
 def _forward_image(network: nn.Module, batch: Batch) -> list[Tensor]:
     image = batch.inputs["image"]
-    outputs = list_outputs(network(channels_last(image)))
-    return list(outputs[0].unbind(1)) if outputs[0].ndim > image.ndim else outputs  # MONAI's DynUNet stacks them
+    return list_outputs(network(channels_last(image)), image)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from segwright.errors import InputError
 from segwright.methods.base import Method, Setup
 from segwright.methods.side_outputs import ROLE, supervise_outputs
-from segwright.networks.unet import UNet
+from segwright.networks.modules import MultiScaleNetwork
 
 
 class DeepSupervision(Method):
@@ -15,9 +15,9 @@ class DeepSupervision(Method):
     role = ROLE
 
     def applied(self, setup: Setup) -> Setup:
-        if not isinstance(setup.network, UNet):
+        if not isinstance(setup.network, MultiScaleNetwork):
             return supervise_outputs(setup, self._output_weights)
-        shares = [share for share in level_weights(len(setup.network.decoder)) if share]
+        shares = [share for share in level_weights(setup.network.levels - 1) if share]
         setup.network.add_side_heads(len(shares) - 1)
         return supervise_outputs(setup, lambda _: shares)
 

@@ -44,6 +44,7 @@ class Architecture:
 
     role: ClassVar[str] = ""
     """What `plan.yaml` says that the section `network` describes, unless that is a U-Net."""
+    dropout_remedy: ClassVar[str] = "Train with network.dropout=0.2."
     is_custom: ClassVar[bool] = False
     has_fixed_window: ClassVar[bool] = False
     """Whether it must predict in windows of the training patch's size."""

@@ -40,6 +40,7 @@ class CustomArchitecture(Architecture):
 
     is_custom = True
     has_fixed_window = True
+    dropout_remedy = "Add dropout layers to your network, and train it again."
     role = "Not built, since the network is your own. It stands in for yours in the estimates."
 
     def describe(self) -> str:

@@ -27,16 +27,24 @@ class Cost:
         return Cost(self.flops * factor, self.activations * factor, round(self.parameters * factor))
 
 
+class MultiScaleNetwork(nn.Module):
+    """A network that can be asked for outputs at up to `levels` resolutions."""
+
+    levels: int
+    add_side_heads: Callable[[int], None]  # to that many levels after the finest
+
+
 def layer_cost(weights: int, width: int, positions: float) -> Cost:
     """Return the cost of a layer with that many weights and output channels, applied at that many positions."""
     return Cost(2 * weights * positions, width * positions, weights)
 
 
-def list_outputs(outputs: Any) -> list[Tensor]:
+def list_outputs(outputs: Any, image: Tensor | None = None) -> list[Tensor]:
     """Return a tensor, a sequence or a mapping of tensors as a list, whose first is the main output."""
-    if isinstance(outputs, Tensor):
-        return [outputs]
-    return list(outputs.values() if isinstance(outputs, Mapping) else outputs)
+    outputs = outputs.values() if isinstance(outputs, Mapping) else outputs
+    tensors = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    is_stacked = image is not None and tensors[0].ndim > image.ndim  # as MONAI's DynUNet returns them in training
+    return list(tensors[0].unbind(1)) if is_stacked else tensors
 
 
 def copy_module(module: nn.Module, *, forward_hooks: bool = True) -> nn.Module:

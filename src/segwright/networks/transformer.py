@@ -326,6 +326,7 @@ class TransformerArchitecture(Architecture):
 
     transformer: TransformerSection
 
+    dropout_remedy = "Leave the repeats out."
     has_fixed_window = True
     learns_positions = True
 

@@ -9,7 +9,7 @@ from torch import Tensor, autocast, cat, nn
 
 from segwright.config import Config
 from segwright.networks.blocks import EXPANSION, ConvBlock, InvertedResidual, ResidualBlock, Style, layer_type
-from segwright.networks.modules import Cost, layer_cost
+from segwright.networks.modules import Cost, MultiScaleNetwork, layer_cost
 from segwright.volumes.box import Shape
 
 Width = Annotated[int, Field(ge=1, le=2048)]
@@ -94,7 +94,7 @@ def build_stages(config: UNetConfig, channels: int, count: int) -> Stages:
     return stages
 
 
-class UNet(nn.Module):
+class UNet(MultiScaleNetwork):
     """Maps (samples, channels, *size) to logits (samples, outputs, *size).
 
     With side heads, and in training, it returns a list: the logits at each resolution, the finest first. An `encoder`
@@ -105,6 +105,7 @@ class UNet(nn.Module):
         super().__init__()
         upsample = layer_type("ConvTranspose", len(config.divisor))
         self.config = config
+        self.levels = len(config.widths)
         self.encoder = build_stages(config, channels, len(config.widths)) if encoder is None else encoder
         self.up = nn.ModuleList()
         self.decoder = nn.ModuleList()
@@ -120,7 +121,6 @@ class UNet(nn.Module):
         self._initialise(self)
 
     def add_side_heads(self, count: int) -> None:
-        """Add heads to the `count` stages of the decoder that follow the finest."""
         for width in self.config.widths[1 : count + 1]:
             self.side_head.append(type(self.head)(width, self.head.out_channels, 1))
         self._initialise(self.side_head)

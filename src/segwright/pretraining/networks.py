@@ -95,6 +95,7 @@ class MaskedUNet(nn.Module):
 
 
 MaskedAutoencoder = MaskedTransformer | MaskedUNet
+AUTOENCODERS: dict[str, type[MaskedAutoencoder]] = {"transformer": MaskedTransformer, "unet": MaskedUNet}
 
 
 def masked_loss(predicted: Tensor, hidden: Target) -> Term:

@@ -23,7 +23,7 @@ from segwright.interop.hub import load_vit_weights
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.planning.observers import TensorBoardConfig
-from segwright.pretraining.networks import MaskedAutoencoder, MaskedTransformer, MaskedUNet, feature_loss, masked_loss
+from segwright.pretraining.networks import AUTOENCODERS, MaskedAutoencoder, feature_loss, masked_loss
 from segwright.pretraining.plan import Pretraining
 from segwright.pretraining.sources import Source
 from segwright.pretraining.store import Record, Store
@@ -212,8 +212,7 @@ class StageGroup(Experiment):
 
     def _build_network(self) -> MaskedAutoencoder:
         with seed_weights(self.record.seed, self.stages.start):
-            autoencoder = MaskedUNet if self.plan.network == "unet" else MaskedTransformer
-            return autoencoder(self.plan, self.record.kinds(self.stages))
+            return AUTOENCODERS[self.plan.network](self.plan, self.record.kinds(self.stages))
 
     def _make_stream(self, stage: int, ids: Sequence[str], purpose: str) -> MaskedStream:
         return MaskedStream(
