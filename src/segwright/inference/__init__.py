@@ -1,1 +1,1 @@
-"""Predict with a trained model. `Model.predict_case` is the way from a file to its result."""
+"""Predict with a trained model. `Model.predict_case` takes one case from its files to its prediction."""

@@ -24,11 +24,11 @@ _SHARED_SETTINGS = {"task", "spacing", "preprocessing", "crop", "target_spacing"
 
 
 def build_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:
-    """Return the checkpoint's model. `network` is the user's own, if the model was trained with one."""
+    """Return the checkpoint's model. `network` is the custom network that it was trained with, if any."""
     members = [checkpoint.group(name) for name in member_groups(checkpoint.record.get("members", 1))]
     structures = [Structure.model_validate(structure) for structure in checkpoint.record.get("structures", ())]
     if len(structures) not in (0, len(members)):
-        raise InputError("The model describes another number of networks than it holds. Copy it again.")
+        raise InputError("The model's metadata does not match its number of networks. Copy it again.")
     model = assemble_model(checkpoint.record, device, network)
     if not model.ensemble.architecture.is_custom:
         members = list(map(drop_side_heads, members))
@@ -49,29 +49,29 @@ def assemble_model(record: Mapping[str, Any], device: torch.device, network: Net
 
 
 def member_groups(count: int) -> list[str]:
-    """Return the names under which a file keeps the weights of an ensemble's networks."""
+    """Return the tensor group names under which a file stores an ensemble's networks."""
     if not 1 <= count <= _MAX_MEMBERS:
         raise InputError(f"The model claims {count} networks, and the limit is {_MAX_MEMBERS}. Copy it again.")
     return ["model", *(f"model-{index}" for index in range(1, count))]
 
 
 def drop_side_heads(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Return the weights without those of deep supervision, which prediction does not use."""
+    """Return the weights without the deep supervision heads, which prediction does not use."""
     return {name: tensor for name, tensor in weights.items() if not name.startswith("side_head.")}
 
 
 def average_models(models: Sequence[Model], names: Sequence[object]) -> Model:
-    """Return the model whose probabilities are the mean of theirs. It has the first one's postprocessing."""
+    """Return an ensemble that averages the models' probabilities, and uses the first model's postprocessing."""
     first = models[0]
     for model, name in zip(models, names, strict=True):
-        if _describe_interface(model) != _describe_interface(first):
+        if _interface_signature(model) != _interface_signature(first):
             raise InputError(
                 f"{name}: takes {model.preprocessor.channels} channel(s) and gives {model.labels.describe()}, but "
                 f"{names[0]} takes {first.preprocessor.channels} and gives {first.labels.describe()}. "
                 "An ensemble's models must agree."
             )
-    windows = _describe_windows(first)
-    if windows and all(_describe_windows(model) == windows for model in models):
+    windows = _window_signature(first)
+    if windows and all(_window_signature(model) == windows for model in models):
         return _pool_networks(models)
     if not all(model.task.outputs.classes for model in models):
         raise InputError(f"{format_list(names)}: models of this task can be averaged only if they have one plan.")
@@ -95,13 +95,13 @@ def _pool_networks(models: Sequence[Model]) -> Model:
     return replace(models[0], preprocessor=preprocessor, ensemble=pooled)
 
 
-def _describe_interface(model: Model) -> object:
+def _interface_signature(model: Model) -> object:
     labels = model.labels
     classes = sorted(zip(labels.structure_outputs(), map(name_key, model.task.class_names), strict=True))
     return model.preprocessor.channels, classes, labels.paint, labels.overlap or labels.values
 
 
-def _describe_windows(model: Model) -> object:
+def _window_signature(model: Model) -> object:
     """Return a value that is equal for models that can share their preprocessing and their windows, or None."""
     if model.submodels or model.ensemble.is_onnx or not isinstance(model.preprocessor, PlanPreprocessor):
         return None

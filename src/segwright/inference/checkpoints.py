@@ -1,4 +1,4 @@
-"""Find and read a run's checkpoints. Each is one file, and a complete model."""
+"""Find and read a run's checkpoints. Each checkpoint is a single file that contains a complete model."""
 
 import logging
 from pathlib import Path
@@ -30,7 +30,7 @@ def read_latest(run: Path) -> Checkpoint | None:
 
 
 def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
-    """Read a model file, or a run's checkpoint: by default its final one, or failing that its latest."""
+    """Read a model file, or a run's checkpoint: by default the final checkpoint, or else the latest."""
     if checkpoint not in (None, *CHOICES) and not checkpoint_path(path, str(checkpoint)).is_file():
         raise InputError(f"There is no checkpoint called '{checkpoint}'. Give one of {', '.join(CHOICES)}.")
     if path.is_file():

@@ -1,4 +1,4 @@
-"""Keep only the largest connected component of a class. Voxels that share a corner are connected, and ties all stay."""
+"""Keep only the largest connected component of a class. Voxels that share a corner are connected, and ties are kept."""
 
 from collections.abc import Collection
 
@@ -23,7 +23,7 @@ def keep_largest(mask: Array, labels: LabelScheme, names: Collection[str]) -> No
 
 
 def keep_largest_component(mask: Array, values: Collection[int], background: int = 0) -> None:
-    """Remove all but the largest component of those values taken together, in place."""
+    """Remove all but the largest component of the union of those values, in place."""
     inside = np.zeros(mask.shape, bool)
     for value in values:
         inside |= mask == value

@@ -27,7 +27,7 @@ def decide(scores: Tensor, scheme: LabelScheme, *, logits: bool = False) -> Tens
         return ((scores > threshold) * bits).sum(0, dtype=torch.int32)
     index_type = getattr(torch, scheme.index_type.name)
     if scheme.paint is None:
-        # PyTorch's argmax along the first axis is not vectorised on a CPU. These passes are, and take a fifth as long.
+        # PyTorch's argmax along the first axis is not vectorised on a CPU. These operations are, and run 5x faster.
         ranks = torch.arange(len(scores), 0, -1, device=scores.device).to(scores).view(per_channel)
         first = torch.eq(scores, scores.amax(0), out=torch.empty_like(scores)).mul_(ranks).amax(0)
         return (len(scores) - first).to(index_type) % len(scores)  # NaN equals nothing, and gives the background
@@ -38,7 +38,7 @@ def decide(scores: Tensor, scheme: LabelScheme, *, logits: bool = False) -> Tens
 
 
 def allocate_maps(scores: BlendedScores, outputs: OutputSpec) -> Array:
-    """Return room for all the maps' channels, filled as for what the crop leaves out: certain background."""
+    """Return an array for all the maps' channels, prefilled with certain background for the cropped-away part."""
     channels = outputs.channels + (len(UNCERTAINTY_MAPS) if scores.options.uncertainty else 0)
     fill = _IMPOSSIBLE_LOGIT if scores.are_logits else 0
     stacked = np.full((channels, *scores.inverse.orientation.shape), fill, np.float32)
@@ -48,7 +48,7 @@ def allocate_maps(scores: BlendedScores, outputs: OutputSpec) -> Array:
 
 
 def split_maps(stacked: Array, scores: BlendedScores, outputs: OutputSpec) -> dict[str, Volume]:
-    """Return the maps that the options ask for, by name, once the room from `allocate_maps` is filled."""
+    """Return the requested maps by name, once the array from `allocate_maps` has been filled."""
     if scores.are_logits:
         for plane in stacked.swapaxes(0, 1):
             plane[:] = outputs.activate(torch.from_numpy(plane)).numpy()

@@ -23,25 +23,25 @@ from segwright.volumes.formats.picture import PictureHeader
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
-SLABS_HELD = 5  # the one in use, those that wait to be resized, and a window's share of one
+SLABS_HELD = 5  # the slab in use, the slabs that wait to be resized, and one window's part of a slab
 DECODER_LIBRARY_BYTES = 50e6
 _LIBRARY_BYTES = {"cpu": 110e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
 _THREAD_BYTES = 6e6
-_ROOM_TO_KEEP_FREED = 3  # freed memory that is kept is not always reused
+_HEADROOM_TO_KEEP_FREED_MEMORY = 3  # freed memory that is kept is not always reused
 _COPIES_OF_WINDOW_SCORES = 6
 _COPIES_IN_WRITING = 4
-_DRIFT_BYTES = 15e6  # between two runs of one command
+_RUN_TO_RUN_VARIATION_BYTES = 15e6
 
 
 class MemoryNeeds(NamedTuple):
-    """The bytes that predicting one case needs, and those that each way of making it faster adds."""
+    """The minimum bytes needed to predict one case, and the extra bytes that each speed-up needs."""
 
     least: float
-    """With the sums on disk, one network at a time and one case at a time."""
+    """The minimum: with the sums on disk, one network at a time and one case at a time."""
     sums: float
     other_networks: float
     other_cases: float
-    """For one that is being read, and one that is being written."""
+    """For reading the next case and writing the previous case."""
 
 
 def parse_size(text: str) -> float:
@@ -55,56 +55,56 @@ def parse_size(text: str) -> float:
 def plan_memory(
     model: Model, cases: Sequence[Sequence[Path]], options: Options, limit: float | None, scratch: Path, workers: int
 ) -> MemoryBudget:
-    """Return the fastest budget that stays under the limit. Without one, free memory guides, and nothing is refused."""
+    """Return the fastest budget within the limit. With no limit, plan for the free memory and refuse nothing."""
     estimates = {}
     for paths in filter(None, cases):
-        with suppress(InputError):  # it is met again, and reported, when the case is predicted
+        with suppress(InputError):  # the error is raised again, and reported, when the case is predicted
             estimates[paths[0]] = estimate_memory(model, paths, options)
     if not estimates:
         return MemoryBudget()
     path, largest = max(estimates.items(), key=lambda item: item[1].least)
-    most = _maximum(list(estimates.values()))
+    max_needs = _maximum(list(estimates.values()))
     resident = psutil.Process().memory_info().rss
     if limit is not None and limit < resident + largest.least:
         raise memory_limit_error(limit, resident + largest.least, path)
     free = psutil.virtual_memory().available if limit is None else limit - resident
     workers = max(min(workers, len(cases), int(free // largest.least)), 1)
-    room = free / workers - largest.least
+    spare = free / workers - largest.least
     granted = []
-    for wanted in (most.other_networks, most.sums, most.other_cases):
-        granted.append(wanted <= room)
-        room -= wanted if granted[-1] else 0
+    for wanted in (max_needs.other_networks, max_needs.sums, max_needs.other_cases):
+        granted.append(wanted <= spare)
+        spare -= wanted if granted[-1] else 0
     has_networks, has_sums, has_cases = granted
     in_use = largest.least + largest.sums + largest.other_cases
     return MemoryBudget(
-        sum_bytes=room + most.sums if has_sums else room,
+        sum_bytes=spare + max_needs.sums if has_sums else spare,
         scratch=scratch,
         keeps_all_networks=has_networks,
         overlaps_io=has_cases and has_sums,
         preprocesses_ahead=model.device.type == "cuda",
-        keeps_freed_memory=all(granted) and room > (_ROOM_TO_KEEP_FREED - 1) * in_use,
+        keeps_freed_memory=all(granted) and spare > (_HEADROOM_TO_KEEP_FREED_MEMORY - 1) * in_use,
         workers=workers,
     )
 
 
 def memory_limit_error(limit: float, least: float, name: object) -> InputError:
-    """Return the error for a limit that is too low, which names one that would do. Both sizes are in bytes."""
-    enough = 10 * math.ceil((least + _DRIFT_BYTES) / 1e7)
-    return InputError(f"--memory {limit / 1e6:.0f}MB is too little for {name}. The least that would do is {enough}MB.")
+    """Return the error for a limit that is too low, which suggests a sufficient limit. Sizes are in bytes."""
+    min_mb = 10 * math.ceil((least + _RUN_TO_RUN_VARIATION_BYTES) / 1e7)
+    return InputError(f"--memory {limit / 1e6:.0f}MB is too little for {name}. The least that would do is {min_mb}MB.")
 
 
 def library_bytes(model: Model) -> float:
-    """Return what PyTorch adds to the process once a network runs."""
+    """Return the bytes that PyTorch adds to the process once a network runs."""
     return _LIBRARY_BYTES[model.device.type] + _THREAD_BYTES * torch.get_num_threads()
 
 
 def weight_bytes(model: Model) -> int:
-    """Return what one of the model's networks takes once it is loaded."""
+    """Return the bytes that one of the model's networks takes once it is loaded."""
     return model.ensemble.architecture.weight_bytes(model.device, model.ensemble.precision)
 
 
 def batch_bytes(model: Model, sliding_window: SlidingWindow) -> float:
-    """Return the host's memory that one batch of windows takes."""
+    """Return the bytes of host memory that one batch of windows takes."""
     largest = model.preprocessor.largest_window(sliding_window.shape)
     voxels = max(sliding_window.batch_size * math.prod(sliding_window.window), math.prod(largest))
     activations = model.ensemble.architecture.activations_per_voxel if model.device.type == "cpu" else 0
@@ -113,12 +113,12 @@ def batch_bytes(model: Model, sliding_window: SlidingWindow) -> float:
 
 
 def estimate_memory(model: Model, paths: Sequence[Path], options: Options) -> MemoryNeeds:
-    """Return what one case needs, if nothing of it is cropped."""
+    """Return the memory that one case needs, assuming that nothing is cropped."""
     if model.submodels:
-        each = [estimate_memory(part, paths, replace(options, probabilities=True)) for part in model.submodels]
+        parts = [estimate_memory(part, paths, replace(options, probabilities=True)) for part in model.submodels]
         mean_and_addend = 8 * model.task.outputs.channels * math.prod(read(paths[0]).shape)
-        networks = sum(needs.other_networks for needs in each) + sum(map(weight_bytes, model.submodels))
-        return _maximum(each)._replace(least=_maximum(each).least + mean_and_addend, other_networks=networks)
+        networks = sum(needs.other_networks for needs in parts) + sum(map(weight_bytes, model.submodels))
+        return _maximum(parts)._replace(least=_maximum(parts).least + mean_and_addend, other_networks=networks)
     needs = _estimate_stage(model, paths, options)
     if model.first_stage is None:
         return needs
@@ -148,14 +148,14 @@ def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> Me
     decoding = model.task.decoding_memory(voxels, resized, options)
     components = 8 * voxels if model.preprocessor.finds_components or model.postprocessing else 0
     finishing = max(decoding.peak + DECODER_LIBRARY_BYTES if decoding.peak else 0, components)
-    held = image + 2 * voxels + 4 * resized * model.preprocessor.channels + maps + decoding.held
+    retained = image + 2 * voxels + 4 * resized * model.preprocessor.channels + maps + decoding.held
     if model.labels.overlap:
-        held += 4 * voxels
+        retained += 4 * voxels
 
     one_axis_resized = voxels * min(np.divide(sliding_window.shape, shape))
     resizing = 4 * voxels + 8 * max(one_axis_resized, resized)
     if model.ensemble.is_second_stage:
-        held += 4 * resized
+        retained += 4 * resized
         resizing += 4 * voxels + 20 * resized
 
     slab_count = SLABS_HELD + 2 * sliding_window.shape[0] / shape[0] / sliding_window.slab_shape[1]
@@ -166,14 +166,14 @@ def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> Me
     predicting = 4 * math.prod(sliding_window.slab_shape) * slab_count + network
 
     writing = image + voxels * (1 + _mask_bytes_per_voxel(model.labels)) + finishing + _COPIES_IN_WRITING * saved_maps
-    ahead = max(reading, held + max(resizing, finishing)) if model.device.type == "cuda" else reading
-    least = max(reading, held + max(resizing, finishing, predicting), writing) + weights + library_bytes(model)
+    ahead = max(reading, retained + max(resizing, finishing)) if model.device.type == "cuda" else reading
+    least = max(reading, retained + max(resizing, finishing, predicting), writing) + weights + library_bytes(model)
     other_networks = weights * (sliding_window.members - 1)
     return MemoryNeeds(least, sliding_window.sum_bytes, other_networks, other_cases=ahead + writing)
 
 
 def _estimate_reading(files: Sequence[Volume], voxels: int) -> tuple[float, float]:
-    """Return the bytes of the image, and the most that reading it takes."""
+    """Return the bytes of the image, and the peak bytes while it is read."""
     resampled = [file for file in files if can_resample(file, files[0]) and not same_grid(file, files[0])]
     itemsize = max(4 if resampled else 0, *(file.voxels.dtype.itemsize for file in files))
     has_palette = get_header(files[0]).palette is not None
@@ -189,7 +189,7 @@ def _estimate_reading(files: Sequence[Volume], voxels: int) -> tuple[float, floa
 def _copies_in_decoding(file: Volume) -> float:
     dtype = file.voxels.dtype
     if isinstance(file.header, PictureHeader):
-        return 4  # Pillow's own, upright and as bytes
+        return 4  # Pillow's copies: decoded, rotated upright, and converted to bytes
     if get_header(file).encoding not in ("plain", "palette", "white-is-zero"):
         return 1 + 16 / dtype.itemsize  # it is decoded as floats
     is_direct = hasattr(file.header, "get_data_dtype") and file.header.get_data_dtype() == dtype

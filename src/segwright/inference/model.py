@@ -1,4 +1,4 @@
-"""A trained model: from an image to its prediction, on the image's own grid."""
+"""The trained model, which turns an image into a prediction on the image's grid."""
 
 import math
 import operator
@@ -48,9 +48,9 @@ class Model:
     postprocessing: Sequence[Callable[[Array], None]] = ()
     """Steps that change a mask's array in place."""
     first_stage: "Model | None" = None
-    """For a cascade, the model whose mask is a further input."""
+    """For a cascade, the model whose mask is an additional input."""
     submodels: Sequence["Model"] = ()
-    """For an ensemble of models that cannot share their windows, all of them. The other fields are the first's."""
+    """An ensemble's models, if they cannot share windows. The other fields are then those of the first model."""
 
     def predict(
         self,
@@ -65,12 +65,12 @@ class Model:
         """Return the mask of a file, a volume, a SimpleITK or nibabel image, or a list with one for each channel.
 
         It is a `Volume` on the image's grid, with the training labels' values or an id for each object. `tta` is
-        `none`, `mirror` (over the axes mirrored in training), `auto`, which mirrors where that is quick, or for an
-        nnU-Net model where nnU-Net would, or 4, 8 or 16. The passes are combined by their `mean`, `min` or `max`.
+        `none`, `mirror` (over the axes mirrored in training), `auto`, which mirrors if that is fast (an nnU-Net
+        model mirrors as in nnU-Net), or 4, 8 or 16. `combine` takes the `mean`, `min` or `max` of the passes.
         `repeats` above 1 is Monte-Carlo dropout. `settings` are those of `predict --set`.
 
-        A model that counts, detects or classifies returns a dictionary instead: see `docs/how-to/tasks.md`. A model
-        of texts takes a string, by position or as `text`.
+        A model that counts, detects or classifies returns a dictionary instead: see `docs/how-to/tasks.md`. A text
+        classifier takes a string, by position or as `text`.
         """
         options = Options(tta=str(tta), combine=combine, repeats=repeats, settings=parse_settings(settings))
         self.check_options(options)
@@ -86,7 +86,7 @@ class Model:
         uncertainty: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> Details:
-        """Return the mask that `predict` gives, with its probabilities, its confidence and, if asked, uncertainty."""
+        """Return the same mask as `predict`, with its probabilities, its confidence and optional uncertainty maps."""
         options = Options(tta=str(tta), combine=combine, repeats=repeats, settings=parse_settings(settings))
         options = replace(options, probabilities=True, uncertainty=uncertainty, confidence=self.has_confidence)
         self.check_options(options)
@@ -97,7 +97,7 @@ class Model:
         return Details(self.task.encode_mask(prediction.mask), confidence=confidence, **maps)
 
     def predict_case(self, source: Image | LoadedImage, options: Options | None = None) -> Prediction:
-        """Take one case from its files to its prediction. The options must have passed `check_options`."""
+        """Read, preprocess, predict and decode one case. The options must have passed `check_options`."""
         options = options or Options()
         image = self.preprocessor.open(source)
 
@@ -109,7 +109,7 @@ class Model:
             are_logits = self.ensemble.averages_logits and options.is_additive
             scores = BlendedScores(slabs, inverse, image.volume, options, are_logits)
 
-        # The sliding window runs as the task reads its slabs, takes them back to the image's grid, and decodes them.
+        # The sliding window runs lazily, as the task reads each slab, resamples it to the image's grid and decodes it.
         prediction = self.task.decode(scores)
         if not options.budget.keeps_all_networks:
             self.ensemble.unload()
@@ -160,7 +160,7 @@ class Model:
         )
 
     def check_options(self, options: Options) -> None:
-        """Raise an `InputError` for options that this model cannot follow, whatever the image."""
+        """Raise an `InputError` for options that this model does not support for any image."""
         if self.submodels and options.uncertainty:
             raise InputError("Maps of uncertainty need models of one plan, as a cross-validation's are. These differ.")
         for model in self.submodels or [self]:
@@ -169,27 +169,27 @@ class Model:
             model.sliding_window((1,) * len(model.preprocessor.spacing), options)
 
     def preprocess_ahead(self, image: LoadedImage) -> LoadedImage:
-        """Return the image together with the input of the first network that will see it."""
+        """Return the image with its preprocessed input for the model's first network attached."""
         if self.first_stage:
             return self.first_stage.preprocess_ahead(image)
         return replace(image, preprocessed=self.preprocessor.preprocess(image))
 
     def network_digests(self) -> list[str]:
-        """Return a digest of each network's weights, sorted. An export has its run's."""
+        """Return a digest of each network's weights, sorted. An export has the same digests as its run."""
         digests: list[str] = []
         for part in self.parts:
             digests += part.ensemble.source_digests or [hash_weights([load])[:24] for load in part.ensemble.weights]
         return sorted(digests)
 
     def clone(self) -> "Model":
-        """Return a copy that loads networks of its own, for another thread."""
+        """Return a copy that loads separate networks, for use in another thread."""
         first_stage = self.first_stage and self.first_stage.clone()
         submodels = [model.clone() for model in self.submodels]
         return replace(self, ensemble=replace(self.ensemble), first_stage=first_stage, submodels=submodels)
 
     @property
     def parts(self) -> list["Model"]:
-        """Every model in this one that has a preprocessor and an ensemble of its own."""
+        """The single-stage models that make up this model: itself and its first stage, or those of its submodels."""
         if self.submodels:
             return [part for model in self.submodels for part in model.parts]
         return [self, self.first_stage] if self.first_stage else [self]
@@ -214,7 +214,7 @@ class Model:
         return self.preprocessor.preprocess(image, mask.holding(self.labels.to_classes(mask.array)))
 
     def _average_submodels(self, image: LoadedImage, options: Options) -> BlendedScores:
-        """Return the mean of the submodels' probabilities, which meet on the image's own grid."""
+        """Return the mean of the submodels' probabilities, averaged on the image's grid."""
         shape = image.volume.shape
         with_probabilities = replace(options, probabilities=True, confidence=False)
         mean = np.zeros((self.task.outputs.channels, *shape), np.float32)

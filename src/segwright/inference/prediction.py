@@ -1,4 +1,4 @@
-"""What the networks put out for one case, what a task makes of it, and how its maps are saved."""
+"""The networks' outputs for one case, the prediction decoded from them, and how its maps are saved."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -36,7 +36,7 @@ class Transform:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSpec:
-    """What a network's output channels are: all that windows, augmentation, blocks and exports know of a task."""
+    """Describes a network's output channels to the sliding window, augmentation, blocks and exports."""
 
     names: Sequence[str]
     activate: Callable[[Tensor], Tensor]
@@ -44,13 +44,13 @@ class OutputSpec:
     meaning: str = ""
     """How to read the scores, for the users of an export."""
     classes: LabelScheme | None = None
-    """Set if the scores are each voxel's probabilities of these classes. Confidence and uncertainty need that."""
+    """Set if the scores are each voxel's probabilities of these classes. Confidence and uncertainty need it."""
     value_ranges: Sequence[tuple[int, int]] = ()
-    """What the scores 0 and 1 stand for in each channel, if that is not a probability."""
+    """For each channel, the values that the scores 0 and 1 represent, if the scores are not probabilities."""
     reorient: Callable[[Tensor, Transform], Tensor] | None = None
     """Corrects the channels that depend on direction, such as offsets, in a batch whose transform was undone.
 
-    It may work in place, and gives NaN where a transform leaves a channel without a value.
+    It may work in place, and returns NaN where a transform leaves a channel without a value.
     """
     can_swap_yx: bool = True
     """Whether each channel that depends on y has a counterpart for x."""
@@ -78,9 +78,9 @@ class BlendedScores:
     """One image's scores on the network's grid, averaged over windows, test-time augmentation and the ensemble."""
 
     slabs: Iterable[Tensor]
-    """Consecutive slabs across the first spatial axis, channels first. They are computed as they are read, once."""
+    """Consecutive slabs across the first spatial axis, channels first. They are computed lazily and read once."""
     inverse: InverseTransform
-    """The way back to the image's grid."""
+    """The transform back to the image's grid."""
     image: Volume
     options: Options
     are_logits: bool = False
@@ -98,14 +98,14 @@ class Prediction:
     mask: Volume | None = None
     """One channel on the image's grid: label values, object ids, or a bit for each of several overlapping masks."""
     maps: dict[str, Volume] = field(default_factory=dict)
-    """Continuous outputs on the image's grid, such as `probabilities`, by the name of the folder that they go in."""
+    """Continuous outputs on the image's grid, such as `probabilities`, by the name of their output folder."""
     values: dict[str, Any] = field(default_factory=dict)
-    """What is said of the image as a whole, such as its `count`, its `class` or its `boxes`."""
+    """Image-level results, such as the `count`, the `class` or the `boxes`."""
     confidence: float | None = None
 
 
 def identity_transform(shape: Shape) -> InverseTransform:
-    """Return the way back for scores that already lie on the image's grid."""
+    """Return the inverse transform for scores that already lie on the image's grid."""
     return InverseTransform(Orientation(shape, tuple(range(len(shape))), ()), Box.of(shape), Resize(shape, shape))
 
 

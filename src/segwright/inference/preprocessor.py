@@ -1,4 +1,4 @@
-"""Read an input and bring it to the network's grid. Segwright's way is here, and nnU-Net's in `interop`."""
+"""Read an input and preprocess it onto the network's grid. nnU-Net's preprocessor is in `interop`."""
 
 import os
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class LoadedImage:
 
     volume: Volume
     name: object
-    """Its first file, or what else to call it in a message."""
+    """The image's name in messages: usually the path of its first file."""
     preprocessed: tuple[Tensor, InverseTransform] | None = None
     """The input of the model's first network, if that was computed ahead."""
 
@@ -57,18 +57,18 @@ class Preprocessor:
     channel_namings: Sequence[tuple[str, ...]] = ()
     """The lists of names by which files are put in the order of the channels."""
     finds_components: bool = False
-    """Whether it labels connected components at the input's resolution, which takes memory."""
+    """Whether preprocessing labels connected components at the input's resolution, which needs extra memory."""
     target: str | None = None
-    """The column or the field that held the training labels, if they came from a table."""
+    """The column or the field that contained the training labels, if they came from a table."""
     text_field: str | None = None
-    """For a model of texts, the field that holds them."""
+    """For a text classifier, the field that contains the text."""
 
     @property
     def takes_texts(self) -> bool:
         return self.text_field is not None
 
     def open(self, source: Image | LoadedImage) -> LoadedImage:
-        """Return the image that Python code has given, with its channels in the network's order."""
+        """Return the image passed from Python code, with its channels in the network's order."""
         if isinstance(source, LoadedImage):
             return source
         parts: list[Any] = list(source) if isinstance(source, list | tuple) and source else [source]
@@ -93,7 +93,7 @@ class Preprocessor:
         raise NotImplementedError
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
-        """Return the network's input, channels first, and the way back. A cascade gives its first stage's classes."""
+        """Return the channels-first input and its inverse transform. `first_stage` is a cascade's class indices."""
         raise NotImplementedError
 
     def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:
@@ -101,11 +101,11 @@ class Preprocessor:
         raise NotImplementedError
 
     def largest_window(self, shape: Shape) -> Shape:
-        """Return the largest window that any crop of such an image can get."""
+        """Return the largest window that any crop of an image of that shape can get."""
         raise NotImplementedError
 
     def to_record(self) -> dict[str, Any]:
-        """Return what a model file must hold to rebuild it."""
+        """Return the plain data from which a model file can rebuild this preprocessor."""
         raise NotImplementedError
 
 
@@ -122,7 +122,7 @@ class PlanPreprocessor(Preprocessor):
         self.trust_grid = plan.trust_grid
         self.takes_volumes = data.dims == 3
         self.channel_namings = _list_channel_namings(data)
-        self.finds_components = plan.preprocessing == "nnunet" and any(how.masked for how in plan.normalisation)
+        self.finds_components = plan.preprocessing == "nnunet" and any(rule.masked for rule in plan.normalisation)
         self.target = plan.target
 
     def grids(self, image: Volume, name: object) -> Grids:
@@ -135,7 +135,7 @@ class PlanPreprocessor(Preprocessor):
         return preprocess(volume, grids, self.plan, image.name, measured if self.plan.crop else None)
 
     def check_image(self, header: Volume, read_box: BoxReader, name: object) -> ImageMeasurements | None:
-        """Warn if the image is unlike the training images, and return what was measured inside its borders, if any.
+        """Warn if the image is unlike the training images, and return its measurements, if any were taken.
 
         `read_box` reads the image in the network's orientation.
         """
@@ -165,18 +165,18 @@ class PlanPreprocessor(Preprocessor):
         return {name: part.model_dump(mode="json") for name, part in parts.items()}
 
 
-def warn_of_odd_spacing(found: float, trained: float, name: object) -> None:
+def warn_of_odd_spacing(finest: float, trained: float, name: object) -> None:
     """Warn if an image's finest voxel size, in mm, is many times larger or smaller than in training."""
-    if max(found, trained) > _MAX_SPACING_RATIO * min(found, trained):
+    if max(finest, trained) > _MAX_SPACING_RATIO * min(finest, trained):
         message = "%s has voxels of %.3g mm, and the training images had %.3g. Check its header."
-        emit_warning(ImageWarning(name, message, (found, trained)))
+        emit_warning(ImageWarning(name, message, (finest, trained)))
 
 
 def _list_channel_namings(data: DataProfile) -> list[tuple[str, ...]]:
     file_names = data.reading.file_names
     if len(data.channels) == 1:
         namings = [file_names, data.channels]
-    else:  # a lone file's name is not that of a channel
+    else:  # the name of a single multi-channel file is not a channel name
         namings = [data.channels, file_names if len(file_names) > 1 else ()]
     return [names for names in namings if not all(map(str.isdecimal, names))]
 

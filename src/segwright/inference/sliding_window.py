@@ -22,27 +22,27 @@ from segwright.inference.window_planning import window_corners
 from segwright.volumes.box import Box, Shape
 
 _BATCH_VOXELS = {"cpu": 2**17, "cuda": 2**22}
-_ROUND_VOXELS = 2**22  # enough for loading a network anew in each round to cost little
+_ROUND_VOXELS = 2**22  # large enough that reloading a network in each round costs little
 _SLAB_VALUES = {"cpu": 2**21, "cuda": 2**26}
 
 Pass = tuple[Box, tuple[int, ...]]
 """A window, and the axes along which it is mirrored."""
 WindowNetwork = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
 """A body, which maps a batch of windows to features of the same size, and a head, which maps any part of one window's
-features to scores. So no window's scores need ever be held whole."""
+features to scores. This avoids keeping a whole window's scores in memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlidingWindow:
-    """The windows of an image, and the order of their sums. Memory does not enter, so a limit changes no result."""
+    """An image's windows and their order of summation. Neither depends on the memory limit, so results do not."""
 
     shape: Shape
     region: Box
-    """The part of the image to score. It gets the windows that it has in the whole, and so the same scores."""
+    """The part of the image to predict. It uses the same windows as the whole image, so the scores are the same."""
     window: Shape
     stride: Shape | None = None
     mirror_axes: tuple[int, ...] = ()
-    """Each mirrored pass goes straight into the sums."""
+    """The axes to mirror. Each mirrored pass is added directly to the sums."""
     transforms: Sequence[Transform] = ()
     """In place of `mirror_axes`, the passes that the ensemble must combine itself, window by window."""
     blending: Blending = "gaussian"
@@ -77,7 +77,7 @@ class SlidingWindow:
 
     @property
     def sum_bytes(self) -> int:
-        """The most memory that the unfinished slabs take."""
+        """The peak memory of the unfinished slabs."""
         rows = self.slab_shape[1]
         depth = max(passes[-1][0].stop[0] - passes[0][0].start[0] for passes in self.rounds)
         slabs = min(math.ceil(depth / rows) + 1, math.ceil(self.region.shape[0] / rows))
@@ -135,14 +135,14 @@ class SlidingWindow:
 
 
 class _SumsOnDisk:
-    """The unfinished slabs, which take the places of a file in turn. Only the slab in use is mapped, and resident."""
+    """The unfinished slabs, in a file that is used as a ring buffer. Only the slab in use is memory-mapped."""
 
     def __init__(self, file: IO[bytes], shape: Shape, size: int) -> None:
         self._file = file
         self._shape = shape
         self._offsets = range(0, size, 4 * math.prod(shape))
         for _ in self._offsets:
-            file.write(bytes(self._offsets.step))  # a full disk raises here. Through the map it would kill the process
+            file.write(bytes(self._offsets.step))  # a full disk raises here; a mapped write would kill the process
         file.flush()
 
     def __getitem__(self, index: int) -> Tensor:
@@ -170,7 +170,7 @@ def _fits_on_gpu(size: int, device: torch.device) -> bool:
 
 
 def weight_profile(size: int, kind: Blending = "gaussian") -> Tensor:
-    """Return a window's weights along one axis. Its weights in space are their product, plus any floor."""
+    """Return a window's weights along one axis. The full weights are the outer product, plus any floor."""
     index = torch.arange(size)
     if kind == "gaussian":
         return torch.exp(-((index - size // 2) ** 2) / (2 * (size / 8) ** 2))
@@ -185,7 +185,7 @@ def weight_profile(size: int, kind: Blending = "gaussian") -> Tensor:
 class Blend:
     """The weights of overlapping windows, normalised to add up to 1 at each voxel of their region.
 
-    The windows form a grid, so the sum of their weights is a product over the axes, and is never held whole.
+    The windows form a grid, so the sum of their weights is a product over the axes, and is never stored in full.
     """
 
     def __init__(self, windows: SlidingWindow) -> None:

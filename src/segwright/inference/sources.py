@@ -1,4 +1,4 @@
-"""Where the sliding window reads its windows from: a tensor, or files that are read by box. Either may be padded."""
+"""Sources of windows for the sliding window: a tensor, or files that are read box by box. Either may be padded."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -23,16 +23,16 @@ def tensor_source(image: Tensor) -> Source:
 
 
 def pad_source(source: Source, shape: Shape, pads: Sequence[tuple[int, int]], mode: PadMode) -> Source:
-    """Return the source of the same image, with so many voxels added before and after it on each axis."""
+    """Return a padded source. `pads` has the number of voxels to add before and after each axis."""
     if mode == "constant":
         return lambda box: source(box.moved(tuple(-before for before, _ in pads)))
     axes = [np.pad(np.arange(length), pad, mode) for length, pad in zip(shape, pads, strict=True)]
 
     def read(box: Box) -> Tensor:
-        wanted = [indices[span] for indices, span in zip(axes, box.slices, strict=True)]
-        around = Box(tuple(int(i.min()) for i in wanted), tuple(int(i.max()) + 1 for i in wanted))
-        values = source(around)
-        for dim, (indices, first) in enumerate(zip(wanted, around.start, strict=True), 1):
+        padded_indices = [indices[span] for indices, span in zip(axes, box.slices, strict=True)]
+        bounds = Box(tuple(int(i.min()) for i in padded_indices), tuple(int(i.max()) + 1 for i in padded_indices))
+        values = source(bounds)
+        for dim, (indices, first) in enumerate(zip(padded_indices, bounds.start, strict=True), 1):
             values = values.index_select(dim, torch.from_numpy(indices - first).to(values.device))
         return values
 
@@ -42,9 +42,9 @@ def pad_source(source: Source, shape: Shape, pads: Sequence[tuple[int, int]], mo
 def file_source(
     files: ImageFiles, inverse: InverseTransform, normalise: Callable[[Array], Tensor], region: Box
 ) -> Source:
-    """Return a source for windows that lie in the region and are read in order. It holds only a few of their layers.
+    """Return a source for windows that lie in the region and are read in order. It caches only a few layers at a time.
 
-    `normalise` gets one voxel more on each side than a window needs, since a hot pixel is known by its neighbours.
+    `normalise` gets one voxel more on each side than a window needs, since a hot pixel is detected from its neighbours.
     """
     resize = inverse.resize
     crop = inverse.crop

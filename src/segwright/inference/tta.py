@@ -29,7 +29,7 @@ def list_flips(axes: Sequence[int], dims: int) -> list[tuple[int, ...]]:
 
 
 def list_transforms(tta: str, axes: Sequence[int], window: Shape, spacing: Sequence[float]) -> list[Transform]:
-    """Return the transforms that `tta` names, the identity first. `axes` are those that may be mirrored."""
+    """Return the transforms that `tta` names, the identity first. Only the `axes` may be mirrored."""
     dims = len(window)
     if not tta.isdecimal():
         return [Transform(flips) for flips in list_flips(axes, dims)]
@@ -68,7 +68,7 @@ def combine_passes(
         scores = transform.undo(predict(transform.apply(windows)))
         if outputs.reorient:
             scores = outputs.reorient(scores, transform)
-        votes = votes + (~scores.isnan() if outputs.reorient else 1)  # the identity gives every voxel a vote
+        votes = votes + (~scores.isnan() if outputs.reorient else 1)  # at least 1, from the identity
         if options.uncertainty:
             entropy = _entropy(scores.movedim(1, 0), sigmoid=outputs.is_sigmoid)
             scores = torch.cat([scores, scores**2, entropy[:, None]], 1)
@@ -86,19 +86,19 @@ def compute_uncertainty(moments: Tensor, *, sigmoid: bool) -> Tensor:
 
 
 def _entropy(scores: Tensor, *, sigmoid: bool) -> Tensor:
-    """Return the entropy in nats of channels-first probabilities. That of sigmoid outputs is the sum of their own."""
+    """Return the entropy in nats of channels-first probabilities. Sigmoid outputs sum their binary entropies."""
     scores = scores.clamp(0, 1)
     return (torch.special.entr(scores) + (torch.special.entr(1 - scores) if sigmoid else 0)).sum(0)
 
 
 def find_dropouts(network: nn.Module) -> list[nn.Module]:
-    """Return the network's dropout layers that drop anything."""
+    """Return the network's dropout layers with a rate above 0."""
     return [layer for layer in network.modules() if isinstance(layer, (nn.Dropout, *_CHANNEL_DROPOUTS)) and layer.p > 0]
 
 
 @contextmanager
 def enable_dropout(network: nn.Module, generator: torch.Generator) -> Iterator[None]:
-    """Make dropout act, with draws from the generator, while every layer stays in evaluation mode."""
+    """Enable dropout, using the generator's random numbers, while every layer stays in evaluation mode."""
 
     def drop(layer: nn.Module, _: object, x: Tensor) -> Tensor:
         shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if isinstance(layer, _CHANNEL_DROPOUTS) else x.shape

@@ -1,4 +1,4 @@
-"""Choose an image's windows and mirroring by their cost. No timing enters, so masks are repeatable."""
+"""Choose an image's windows and mirroring from FLOP counts. Timings are not used, so masks are reproducible."""
 
 import math
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from segwright.networks.architecture import round_up_shape
 from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Box, Shape
 
-_QUICK_FLOPS = {"cpu": 3e11, "cuda": 3e14}  # a second or two on a laptop; seconds on a GPU
-_MANY_WINDOWS = 64  # fewer cost little, and their average gains a little
+_MAX_AUTO_TTA_FLOPS = {"cpu": 3e11, "cuda": 3e14}  # a second or two on a laptop; seconds on a GPU
+_MAX_NARROW_WINDOWS = 64  # up to this many patch-sized windows are cheap, and slightly more accurate
 _MAX_STRETCH = 1.35
 _MAX_WIDENING = 2.0
 _STEP = 0.5
@@ -27,7 +27,7 @@ class WindowPlan:
     stride: Shape | None = None
     """None if the windows overlap by half."""
     flops: float = 0
-    """For one network and the whole image."""
+    """The cost of one network on the whole image."""
 
 
 def window_starts(length: int, window: int, step: float = _STEP) -> list[int]:
@@ -57,16 +57,16 @@ def window_corners(
 
 
 def plan_windows(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: torch.device) -> WindowPlan:
-    """Return the windows for that shape on the network's grid. `auto` mirrors as many axes as stay quick, x first."""
+    """Return the windows for that shape on the network's grid. `auto` mirrors as many axes as is fast, x first."""
     architecture = plan.architecture(data)
     is_fixed = architecture.has_fixed_window or tta.isdecimal()
     window = plan.patch if is_fixed else stretch_patch(shape, plan.patch, architecture.divisor)
     stride = None
     flops = _count_windows(shape, window) * architecture.cost(window).flops
     axes = () if tta == "none" else tuple(sorted(plan.augmentation.mirror_axes))
-    while tta == "auto" and axes and flops * 2 ** len(axes) > _QUICK_FLOPS[device.type]:
+    while tta == "auto" and axes and flops * 2 ** len(axes) > _MAX_AUTO_TTA_FLOPS[device.type]:
         axes = axes[1:]
-    if not is_fixed and _uses_wide_windows(shape, plan):  # after mirroring is chosen, which would spend the saving
+    if not is_fixed and _uses_wide_windows(shape, plan):  # after mirroring is chosen, or it would use up the saving
         window, stride = plan_wide_windows(shape, plan.patch, architecture.divisor)
         flops = _count_windows(shape, window, stride) * architecture.cost(window).flops
     return WindowPlan(window, axes, stride, flops * 2 ** len(axes))
@@ -82,7 +82,7 @@ def largest_window(shape: Shape, plan: Plan, divisor: Shape) -> Shape:
 
 
 def stretch_patch(shape: Shape, patch: Shape, divisor: Shape) -> Shape:
-    """Return the training patch, stretched along each axis where that saves a second window which would add little."""
+    """Return the training patch, stretched along each axis where that avoids a second, mostly overlapping window."""
     whole = round_up_shape(shape, divisor)
     return tuple(n if size < n <= _MAX_STRETCH * size else size for n, size in zip(whole, patch, strict=True))
 
@@ -109,7 +109,7 @@ def _widest_window(patch: Shape, divisor: Shape) -> Shape:
 
 
 def _uses_wide_windows(shape: Shape, plan: Plan) -> bool:
-    return plan.wide_windows and _count_windows(shape, plan.patch) > _MANY_WINDOWS
+    return plan.wide_windows and _count_windows(shape, plan.patch) > _MAX_NARROW_WINDOWS
 
 
 def _count_windows(shape: Shape, window: Shape, stride: Shape | None = None) -> int:

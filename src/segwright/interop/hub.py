@@ -20,7 +20,7 @@ _PUBLISHED_PARTS = {
     "dinov2": ("attention.output.dense", "norm1", "norm2", "mlp.fc1", "mlp.fc2"),
 }
 _SUPPORTED = {"hidden_act": "gelu", "use_swiglu_ffn": False, "num_channels": 3, "mlp_ratio": 4, "qkv_bias": True}
-_USUAL_SIDE = 224
+_DEFAULT_IMAGE_SIDE = 224
 
 
 def fetch_file(name: str, file: str) -> Path:
@@ -36,7 +36,7 @@ def fetch_file(name: str, file: str) -> Path:
 
     try:
         return Path(hf_hub_download(name, file))
-    except Exception as error:  # the kinds depend on its HTTP library
+    except Exception as error:  # the exception types depend on the hub's HTTP library
         raise InputError(
             f"{name}: is no folder here, and Hugging Face gave no {file} by that name ({type(error).__name__}). "
             "Check the name, or download the model and give its folder."
@@ -44,7 +44,7 @@ def fetch_file(name: str, file: str) -> Path:
 
 
 def read_vit_settings(name: str) -> Settings:
-    """Return the settings of the section `transformer` that a public model's weights fix."""
+    """Return the `transformer` settings that a public model's weights determine."""
     published = _read_config(name)
     token = published["patch_size"]
     settings = {
@@ -54,13 +54,13 @@ def read_vit_settings(name: str) -> Settings:
         "token_2d": token,
         "token_norm": False,
         "eps": published.get("layer_norm_eps", 1e-12),
-        "size_2d": [min(published.get("image_size", _USUAL_SIDE), _USUAL_SIDE) // token * token] * 2,
+        "size_2d": [min(published.get("image_size", _DEFAULT_IMAGE_SIDE), _DEFAULT_IMAGE_SIDE) // token * token] * 2,
     }
     return {f"transformer.{key}": value for key, value in settings.items()}
 
 
 def load_vit_weights(name: str, config: TransformerConfig) -> dict[str, Tensor]:
-    """Return a public model's weights under the names that `Transformer` has, which lacks the last norm."""
+    """Return a public model's weights, renamed for `Transformer`. The final norm has no counterpart and is dropped."""
     kind = _read_config(name)["model_type"]
     path = fetch_file(name, "model.safetensors")
     try:

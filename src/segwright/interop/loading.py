@@ -1,4 +1,4 @@
-"""Open a model of any kind: a run, a cross-validation, an export, or nnU-Net's."""
+"""Open a model of any kind: a run, a cross-validation, an export, or an nnU-Net model."""
 
 import logging
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from segwright.interop.stored_models import unpack_model
 from segwright.networks.custom_architecture import Network
 from segwright.plugins import list_plugins
 
-_PRETRAINED = "is a pre-trained encoder, which predicts nothing yet. Give it to train --init."
+_PRETRAINED_MESSAGE = "is a pre-trained encoder, which predicts nothing yet. Give it to train --init."
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +32,7 @@ def load_model(
     postprocessing: bool = True,
     network: Network | None = None,
 ) -> Model:
-    """Return the model at a path, or the ensemble of those at several. The options are those of `segwright.load`."""
+    """Return the model at a path, or an ensemble if there are several paths. See `segwright.load` for the options."""
     models = []
     names = []
     for given in paths:
@@ -52,7 +52,7 @@ def load_model(
 
 
 def _find_fold_runs(path: Path, folds: Folds) -> list[Path]:
-    """Return the chosen runs of a cross-validation, or none for any other model."""
+    """Return the chosen runs of a cross-validation, or an empty list for any other model."""
     trained = [run for run in sorted(path.glob("fold_*")) if any(run.glob("checkpoints/[!.]*"))]
     runs = {run.name.removeprefix("fold_"): run for run in trained}
     if not runs:
@@ -69,12 +69,12 @@ def _find_fold_runs(path: Path, folds: Folds) -> list[Path]:
 def _load_one(
     path: Path, device: torch.device, checkpoint: str | None, folds: Folds, postprocess: bool, network: Network | None
 ) -> Model:
-    ending = path.suffix.lower() if path.is_file() else ""
+    extension = path.suffix.lower() if path.is_file() else ""
     if (path / "pretraining.json").exists():
-        raise InputError(f"{path}: {_PRETRAINED}")
-    if ending == ".zip":
+        raise InputError(f"{path}: {_PRETRAINED_MESSAGE}")
+    if extension == ".zip":
         raise InputError(f"{path}: a .zip is for other programs. Give a run, a .safetensors or an .onnx file.")
-    if ending == ".onnx":
+    if extension == ".onnx":
         if checkpoint or folds:
             raise InputError(f"{path}: is one model, so no checkpoint or folds can be chosen. Leave them out.")
         return load_onnx(path, device)
@@ -86,7 +86,7 @@ def _load_one(
     if folds:
         raise InputError(f"{path}: is one model, so no folds can be chosen. Those are for cross-validations.")
     if task == "pretrain":
-        raise InputError(f"{path}: {_PRETRAINED}")
+        raise InputError(f"{path}: {_PRETRAINED_MESSAGE}")
     if not isinstance(task, str) or task not in list_plugins("tasks"):
         raise InputError(
             f"{path}: is a model for the task {task}, which this release lacks. "

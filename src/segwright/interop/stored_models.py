@@ -15,7 +15,7 @@ from segwright.texts.model import build_text_model
 
 
 def pack_model(model: Model) -> Checkpoint:
-    """Return a checkpoint that holds all of the model."""
+    """Return a checkpoint that contains the whole model."""
     if model.submodels:
         parts = {f"part-{index}": pack_model(submodel) for index, submodel in enumerate(model.submodels)}
         record: dict[str, Any] = {"task": model.task.name, "committee": [part.record for part in parts.values()]}
@@ -32,12 +32,12 @@ def pack_model(model: Model) -> Checkpoint:
 
 
 def describe_model(model: Model) -> dict[str, Any]:
-    """Return all that rebuilds a model of one stage, except for its weights, as plain data."""
+    """Return the plain data that rebuilds a single-stage model, except for its weights."""
     return {"task": model.task.name, **model.preprocessor.to_record(), **model.task.tuned}
 
 
 def unpack_model(stored: Checkpoint, device: torch.device, network: Network | None) -> Model:
-    """Return the model in a checkpoint from `pack_model` or from a run. `network` is the user's own, if it has one."""
+    """Return the model in a checkpoint from `pack_model` or from a run. `network` is its custom network, if any."""
     record = stored.record
 
     def unpack_part(part: Mapping[str, Any], group: str) -> Model:

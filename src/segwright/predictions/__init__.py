@@ -1,1 +1,1 @@
-"""The parts of the command `predict`: which cases it takes, where their results go, and what they may replace."""
+"""The parts of the command `predict`: which cases it predicts, where their results go, and what they may replace."""

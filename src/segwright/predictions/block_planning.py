@@ -25,40 +25,40 @@ from segwright.volumes.formats.axes import CHUNK_SIDE
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.reading import read
 
-_SMALL_VOXELS = 2**21  # a single file with no more is simply held
+_MAX_SMALL_FILE_VOXELS = 2**21  # a small unchunked file is loaded whole
 _CHUNKED_FORMATS = ("ome_zarr", "n5", "tiles")
-_SHARE_OF_FREE_MEMORY = 0.8
-_ROOM_TO_KEEP_FREED = 2.5  # freed memory that is kept is not always reused
+_USABLE_MEMORY_FRACTION = 0.8
+_HEADROOM_TO_KEEP_FREED_MEMORY = 2.5  # freed memory that is kept is not always reused
 _REMOTE_WORKER_BYTES = 4e9
 _MAX_WINDOWS_ACROSS = 6
 _MIN_WINDOWS_ACROSS = 2
 _BLOCK_VOXELS = {"cpu": 2**24, "cuda": 2**28}  # a minute of work, or so
 _BLOCKS_PER_WORKER = 2
 _PIECE_VOXELS = 2**21
-_MAX_PIECES = 2**20  # each is a file
-_MAX_CHUNKS = 2**23  # so is each of these
-_HALO = 24  # of the network's finest voxels
+_MAX_PIECES = 2**20  # each piece is a file
+_MAX_CHUNKS = 2**23  # each chunk is a file
+_HALO = 24  # voxels along the finest axis of the network's grid
 _CHUNKS_IN_FLIGHT = 12
-_COPIES = 3  # of the input: as read, cleaned and joined
+_COPIES = 3  # copies of the input: as read, cleaned and joined
 _STORAGE_LIBRARY_BYTES = 60e6
 log = logging.getLogger(__name__)
 
 
 def needs_blocks(request: Request, paths: Sequence[Path], destination: Destination) -> bool:
-    """Return whether a case goes in blocks: if that is asked for, or it would not fit. Refuse an impossible demand."""
-    is_demanded = request.scheduler or request.options.settings.block or destination.unfinished.exists()
+    """Return whether to predict a case in blocks: on request, or if it is too large. Refuse impossible requests."""
+    is_required = request.scheduler or request.options.settings.block or destination.unfinished.exists()
     try:
         _check_blocks(request, paths)
     except InputError:
-        if is_demanded:
+        if is_required:
             raise
         return False
-    is_large = format_name(paths[0]) in _CHUNKED_FORMATS or math.prod(read(paths[0]).shape) > _SMALL_VOXELS
-    if is_demanded or (is_large and (request.memory or request.workers)):
+    is_large = format_name(paths[0]) in _CHUNKED_FORMATS or math.prod(read(paths[0]).shape) > _MAX_SMALL_FILE_VOXELS
+    if is_required or (is_large and (request.memory or request.workers)):
         return True
     try:
         return memory.estimate_memory(request.model, paths, request.options).least > _usable_memory()
-    except InputError:  # past the limit for an image that is held whole
+    except InputError:  # the image exceeds the size limit for loading it whole
         return is_large
 
 
@@ -77,19 +77,19 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
             f"{paths[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles are read in blocks, "
             "and only with the model's number of axes. Convert it."
         )
-    for what, is_asked in (
+    for feature, is_requested in (
         ("--uncertainty", options.uncertainty),
         ("--confidence", options.confidence),
         ("--overlays", request.draw_overlay),
         ("output_scale", set(options.settings.output_scale or ()) - {1}),
         ("Keeping the largest part, which --no-postprocessing turns off,", model.postprocessing),
     ):
-        if is_asked:
-            raise InputError(f"{what} needs the whole volume, and cannot go with blocks. Leave it out.")
+        if is_requested:
+            raise InputError(f"{feature} needs the whole volume, and cannot go with blocks. Leave it out.")
 
 
 def plan_workers(request: Request, job: BlockJob) -> tuple[Layout, int]:
-    """Return the layout, and as many of the workers as the memory holds."""
+    """Return the block layout, and the number of workers that fit in memory."""
     sizer = _BlockSizer(request.model, job.images, job.options)
     shared = psutil.Process().memory_info().rss + sizer.shared_bytes
     if request.scheduler:
@@ -99,19 +99,19 @@ def plan_workers(request: Request, job: BlockJob) -> tuple[Layout, int]:
         wanted = request.workers or len(request.models)
         limit = request.memory or shared + _usable_memory()
     for count in range(wanted, 0, -1):
-        room = (limit - shared) / count
-        layout = job.earlier_layout() or sizer.choose_layout(2 if request.scheduler else count, room)
+        worker_bytes = (limit - shared) / count
+        layout = job.earlier_layout() or sizer.choose_layout(2 if request.scheduler else count, worker_bytes)
         needed = count * max(sizer.block_bytes(layout), sizer.piece_bytes(layout))
         if shared + needed <= limit:
             if count < wanted:
                 log.warning("The memory holds only %d of the %d workers.", count, wanted)
-            keep_freed_memory(shared + _ROOM_TO_KEEP_FREED * needed <= limit)
+            keep_freed_memory(shared + _HEADROOM_TO_KEEP_FREED_MEMORY * needed <= limit)
             return layout, count
     raise memory.memory_limit_error(limit, shared + needed, job.images[0])
 
 
 def _usable_memory() -> float:
-    return _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+    return _USABLE_MEMORY_FRACTION * psutil.virtual_memory().available
 
 
 class _BlockSizer:
@@ -133,22 +133,22 @@ class _BlockSizer:
         self._decoding = model.task.decoding_memory(1, 1, options)
         libraries = _STORAGE_LIBRARY_BYTES + (memory.DECODER_LIBRARY_BYTES if self._decoding.peak else 0)
         self.shared_bytes = memory.library_bytes(model) + libraries
-        """What a process needs once, beyond what it holds already."""
+        """The bytes that all workers of a process share, beyond its current resident memory."""
 
-    def choose_layout(self, workers: int, room: float) -> Layout:
-        """Return the largest layout that lets each worker keep within `room` bytes, or failing that the smallest."""
+    def choose_layout(self, workers: int, worker_bytes: float) -> Layout:
+        """Return the largest layout that needs at most `worker_bytes` for each worker, or else the smallest layout."""
         shape = self._shape
         dims = len(shape)
-        given = self._options.settings.per_axis("block", dims)
+        requested_block = self._options.settings.per_axis("block", dims)
         side = CHUNK_SIDE[dims]
         while math.prod(Blocks(shape, (side,) * dims).counts) > _MAX_CHUNKS:
             side *= 2
-        chunk = tuple(map(min, shape, given or shape, (side,) * dims))
+        chunk = tuple(map(min, shape, requested_block or shape, (side,) * dims))
         spacing = np.array(self._model.preprocessor.spacing)
         halo = np.ceil(self._options.settings.halo or np.maximum(_HALO * spacing.min() / spacing, 2) * self._scale)
         halo = tuple(np.broadcast_to(halo, dims).astype(int).tolist())
-        if given:
-            sides = tuple((np.ceil(np.divide(given, chunk)).astype(int) * chunk).tolist())
+        if requested_block:
+            sides = tuple((np.ceil(np.divide(requested_block, chunk)).astype(int) * chunk).tolist())
             return Layout(shape=shape, chunk=chunk, block=sides, piece=sides, halo=halo)
 
         block = np.minimum(_MAX_WINDOWS_ACROSS * self._window, shape)
@@ -165,9 +165,9 @@ class _BlockSizer:
             if (block / self._window).max() <= _MIN_WINDOWS_ACROSS:
                 break
             block[np.argmax(block / self._window)] *= 0.95
-        while self.block_bytes(layout()) > room and (block[1:] > chunk[1:]).any():
+        while self.block_bytes(layout()) > worker_bytes and (block[1:] > chunk[1:]).any():
             block[1:] *= 0.9
-        while self.piece_bytes(layout()) > room and (piece > chunk).any():
+        while self.piece_bytes(layout()) > worker_bytes and (piece > chunk).any():
             piece[np.argmax(piece / chunk)] *= 0.9
         return layout()
 
@@ -193,7 +193,7 @@ class _BlockSizer:
 
 
 def _even_out(shape: Shape, sides: Array, chunk: Shape) -> Shape:
-    """Return the sides in whole chunks, and no longer than it takes to cover the shape with as many blocks."""
+    """Return the sides rounded to whole chunks, and shrunk as far as possible without needing more blocks."""
     chunks = Blocks(shape, chunk).counts
     counts = Blocks(chunks, tuple(np.maximum(np.rint(sides / chunk + 0.2), 1).astype(int).tolist())).counts
     return tuple(n * side for n, side in zip(Blocks(chunks, counts).counts, chunk, strict=True))

@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]:
     """Predict every `step`th case from `start`, and return the masks' paths or the table's.
 
-    A bad file costs only its own result: the error comes after the others are written.
+    A bad file does not stop the other cases: its error is raised after their results are written.
     """
     task = request.model.task
     faults = request.faults
@@ -89,13 +89,13 @@ def _check_destinations(request: Request, destinations: Collection[Destination],
 
 
 class Workload:
-    """A command's cases: those that are held `whole`, and the `jobs` of those in blocks. A faulty one is in neither."""
+    """A command's cases: `whole` cases fit in memory, and `jobs` run in blocks. Invalid cases are in neither."""
 
     def __init__(self, request: Request, destinations: Mapping[str, Destination]) -> None:
         self._request = request
         self._destinations = destinations
         self._options = request.options
-        self._ended = Event()
+        self._stop_event = Event()
         self._summaries: dict[str, Prediction] = {}
         self._read_earlier_rows = cache(read_rows)
         self.whole: list[str] = []
@@ -112,7 +112,7 @@ class Workload:
             request.faults.refuse()
 
     def plan_memory(self) -> None:
-        """Choose the memory budget of the whole cases, or refuse a limit that is too low."""
+        """Choose the memory budget for the cases that are loaded whole, or refuse a limit that is too low."""
         request = self._request
         cases = [request.cases[case] for case in self.whole]
         workers = request.workers or len(request.models)
@@ -121,7 +121,7 @@ class Workload:
         self._options = replace(request.options, budget=budget)
 
     def reproduces(self, case: str, mask: Path | None) -> bool:
-        """Return whether the model gives a case that mask, and the rows that the folder holds."""
+        """Return whether predicting the case reproduces the mask, and its rows in the existing table."""
         request = self._request
         task = request.model.task
         job = self.jobs.get(case)
@@ -131,7 +131,7 @@ class Workload:
             return False
         try:
             prediction = request.model.predict_case(request.read(case), self._options)
-        except InputError:  # the case fails, so no result is the earlier one's equal
+        except InputError:  # the case fails, so it cannot reproduce the earlier result
             return False
         if task.table:
             rows = self._read_earlier_rows(request.out / task.table)[1:]
@@ -143,7 +143,7 @@ class Workload:
         return np.array_equal(new.squeeze(), read(mask).in_order("zyx").array.squeeze())
 
     def run(self) -> None:
-        """Predict and write the cases, and note a fault for each that fails. The tables are written in any event."""
+        """Predict and write the cases, and record an error for each failure. The tables are always written."""
         request = self._request
         try:
             self._predict_whole_cases()
@@ -152,8 +152,8 @@ class Workload:
                     predict_in_blocks(request, case, job, self._destinations[case])
                     self.written.add(case)
         except OSError:  # such as a full disk, which ends the command
-            for fault in request.faults:
-                log.warning("%s", fault)
+            for message in request.faults:
+                log.warning("%s", message)
             raise
         finally:
             origin = request.origin(*self._summaries)
@@ -162,27 +162,27 @@ class Workload:
             self.written.update(self._summaries)
 
     def _predict_whole_cases(self) -> None:
-        """This thread is the first worker."""
+        """Divide the whole cases among the worker threads. The calling thread is the first worker."""
         count = self._options.budget.workers
         first, *others = self._request.assign_models(count)
         with share_cores(count if first.device.type == "cpu" else 1), ThreadPoolExecutor(count) as pool:
-            shares = [self.whole[number::count] for number in range(count)]
-            others_done = pool.map(self._predict_share, others, shares[1:])
+            shards = [self.whole[number::count] for number in range(count)]
+            others_done = pool.map(self._predict_shard, others, shards[1:])
             try:
-                self._predict_share(first, shares[0], track_items)
-                list(others_done)  # raises what ended another worker
+                self._predict_shard(first, shards[0], track_items)
+                list(others_done)  # re-raises any other worker's exception
             finally:
-                self._ended.set()
+                self._stop_event.set()
 
-    def _predict_share(
+    def _predict_shard(
         self, model: Model, cases: Sequence[str], show_progress: Callable[[Sequence[str]], Iterable[str]] = iter
     ) -> None:
-        """Note the faults. If memory allows, the next case is read and the last is written while the network runs."""
+        """Predict one worker's cases, recording errors. If memory allows, reads and writes overlap with the network."""
         next_read: Future[tuple[LoadedImage, Origin]] | None = None
         last_write: Future[None] | None = None
         with ThreadPoolExecutor(2) as pool:
             for index, case in enumerate(show_progress(cases)):
-                if self._ended.is_set():
+                if self._stop_event.is_set():
                     return
                 overlaps = self._options.budget.overlaps_io and index + 1 < len(cases)
                 reading = next_read or pool.submit(self._read, model, case)
@@ -198,7 +198,7 @@ class Workload:
                         last_write.result()
                     last_write = pool.submit(self._write, case, image.volume, prediction, origin)
                     del prediction
-                reading = image = None  # type: ignore[assignment]  # before the next is read
+                reading = image = None  # type: ignore[assignment]  # free it before the next is read
                 if last_write and not overlaps:
                     last_write.result()
                     last_write = None

@@ -1,4 +1,4 @@
-"""Where a prediction's files go, and the writing of one case's."""
+"""Choose the output paths of each case's results, and write the results."""
 
 import sys
 from collections.abc import Iterable
@@ -14,12 +14,12 @@ from segwright.volumes.formats import mask_ending
 from segwright.volumes.saving import require_replaceable, save_result
 
 OVERLAYS = "overlays"
-_BEYOND_PICTURES = [-1]  # values that only a format for volumes can hold
+_VOLUME_ONLY = [-1]  # label values that no 2D image format can store, to force a volume format
 _IGNORES_CASE = sys.platform != "linux"
 
 
 class Destination:
-    """The paths of one case's results, in formats that suit its image's file and can hold the labels."""
+    """The paths of one case's results, in formats that suit its image's file and can store the label values."""
 
     def __init__(
         self, out: Path, case: str, image: Path, task: TaskPrediction, options: Options, overlay: bool = False
@@ -27,26 +27,26 @@ class Destination:
         self._task = task
         self._options = options
         values = [0] if task.labels.in_colour else task.labels.values
-        ending = mask_ending(image, _BEYOND_PICTURES if task.labels.overlap else values) if task.writes_masks else None
-        self.mask = None if ending is None else out / (case + ending)
+        suffix = mask_ending(image, _VOLUME_ONLY if task.labels.overlap else values) if task.writes_masks else None
+        self.mask = None if suffix is None else out / (case + suffix)
         maps = list(task.maps)
         if options.probabilities:
             maps.append("probabilities")
         if options.uncertainty:
             maps += UNCERTAINTY_MAPS
-        self.maps = {name: out / name / (case + mask_ending(image, _BEYOND_PICTURES)) for name in maps}
+        self.maps = {name: out / name / (case + mask_ending(image, _VOLUME_ONLY)) for name in maps}
         self.overlay = out / OVERLAYS / f"{case}.png" if overlay else None
         self.case_table = out / task.case_table_folder / f"{case}.csv" if task.case_table_folder else None
         self.unfinished = out / f"{case}.unfinished"
-        """The folder in which blocks gather."""
+        """The working folder of a prediction in blocks."""
 
     @property
     def files(self) -> list[Path]:
-        """All that are written for the case, the mask first."""
+        """All the files that are written for the case, the mask first."""
         return [path for path in (self.mask, *self.maps.values(), self.overlay, self.case_table) if path]
 
     def write(self, prediction: Prediction, origin: Origin) -> None:
-        """Write the mask, the maps and the case's own table. A mask with more ids than a PNG holds becomes a TIFF."""
+        """Write the mask, the maps and the per-case table. A mask with too many ids for a PNG becomes a TIFF."""
         if self.mask and prediction.mask:
             mask = self._task.encode_mask(prediction.mask)
             planned = self.mask
@@ -55,7 +55,7 @@ class Destination:
             save_result(mask, self.mask, origin)
             if self.mask != planned:
                 require_replaceable(planned)
-                delete(planned)  # an earlier mask of ours would pass for this case's
+                delete(planned)  # an earlier PNG would be mistaken for this case's mask
         for name, path in self.maps.items():
             save_result(encode_map(name, prediction.maps[name], self._options.settings), path, origin)
         if self.case_table and prediction.mask:
@@ -63,7 +63,7 @@ class Destination:
 
 
 def list_table_names() -> list[str]:
-    """Return the name of every table of all cases that a prediction of any task can write."""
+    """Return the name of every multi-case table that a prediction of any task can write."""
     return [*dict.fromkeys(task.table for task in list_task_types() if task.table), CONFIDENCE_TABLE]
 
 
@@ -73,12 +73,12 @@ def list_map_folders() -> list[str]:
 
 
 def list_result_folders() -> list[str]:
-    """Return the name of every folder that a prediction of any task can write: maps, overlays and cases' tables."""
+    """Return the name of every folder that a prediction of any task can write: maps, overlays and per-case tables."""
     return [*list_map_folders(), OVERLAYS, *filter(None, (task.case_table_folder for task in list_task_types()))]
 
 
 def require_distinct(destinations: Iterable[Destination]) -> None:
-    """Refuse names that differ only in their letter case, on a system that takes them for one."""
+    """Refuse names that differ only in their letter case, on a case-insensitive system."""
     if not _IGNORES_CASE:
         return
     spellings: dict[str, Path] = {}

@@ -1,4 +1,4 @@
-"""Find the results that a folder holds already, and move them out of the way."""
+"""Find the existing results in an output folder, and move them to a backup folder."""
 
 import logging
 import shutil
@@ -36,19 +36,19 @@ def find_earlier_results(out: Path) -> dict[Path, Origin]:
 
 
 def is_table(path: Path, out: Path) -> bool:
-    """Return whether a result has rows for many cases. Every other result is of one case."""
+    """Return whether a result is a table of many cases. Every other result belongs to one case."""
     return path.parent == out and not ending(path) and path.name in list_table_names()
 
 
 def is_auxiliary(path: Path) -> bool:
-    """Return whether the name is one that a prediction gives to a file or a folder beside its masks."""
+    """Return whether the path is named like a file or folder that a prediction writes beside its masks."""
     name = path.name
     is_temporary = name.startswith((".", BACKUP_PREFIX)) or name.endswith(".unfinished")
     return is_temporary or name in (*list_result_folders(), *_DESCRIPTIONS)
 
 
 class Backup:
-    """Moves results to `OUT/earlier-N`, where they cannot pass for new ones, with a copy of what describes them."""
+    """Moves results to `OUT/earlier-N`, so they are not mistaken for new results, and copies their metadata files."""
 
     def __init__(self, out: Path, results: Mapping[Path, Origin]) -> None:
         self._folder = next(filterfalse(Path.exists, (out / f"{BACKUP_PREFIX}{n}" for n in count(1))))
@@ -65,7 +65,7 @@ class Backup:
             move_record(path, target)
 
     def discard(self, replaced: Collection[str]) -> None:
-        """Delete the results of those cases, and say where the others are kept."""
+        """Delete the backups of the replaced cases, and log where the remaining backups are."""
         kept = [path for path, origin in self._origins.items() if any(case not in replaced for case in origin.inputs)]
         if not kept:
             shutil.rmtree(self._folder, ignore_errors=not self._folder.exists())
@@ -78,7 +78,7 @@ class Backup:
 
 
 def clear_validation(folder: Path) -> None:
-    """Empty a run's `validation/` for a new model's results. What the run did not leave there is only moved."""
+    """Empty a run's `validation/` for a new model's results. Files that the run did not write are only moved."""
     results = find_earlier_results(folder)
     others = {}
     for path in _list_candidates(folder):
@@ -113,7 +113,7 @@ def _case_name(path: Path) -> str:
 
 
 def _list_parts(path: Path) -> list[Path]:
-    """Return the file, and any that hold its header's voxels."""
+    """Return the result's files: the file itself, and any data files that its header refers to."""
     if last_origin(path) is None and release_0_1.is_mask(path) and path.is_file():
         return list_source_files(path)
     return [part for part in recorded_parts(path) if part.exists()]

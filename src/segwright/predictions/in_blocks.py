@@ -92,7 +92,7 @@ def _start_threads(request: Request, count: int, build_steps: _StepsBuilder) -> 
 
 @contextmanager
 def _connect_cluster(request: Request, job: BlockJob, build_steps: _StepsBuilder) -> Iterator[_Submit]:
-    """Connect to a Dask scheduler, which gives a lost worker's steps to another."""
+    """Connect to a Dask scheduler, which reassigns a lost worker's steps."""
     address = request.scheduler
     require_extra("dask", "--scheduler", "distributed")
     from distributed import Client, KilledWorker
@@ -113,7 +113,7 @@ def _connect_cluster(request: Request, job: BlockJob, build_steps: _StepsBuilder
 
 
 def _run_stage(job: BlockJob, stage: Stage, submit: _Submit, max_submitted: int) -> Iterator[int]:
-    """Take the stage's steps that are not done, and yield how many are. The first that fails ends the stage."""
+    """Run the stage's unfinished steps, and yield the number finished so far. The first error ends the stage."""
     assert stage.grid
     running: set[Future[None]] = set()
     try:

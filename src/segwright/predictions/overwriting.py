@@ -1,7 +1,7 @@
-"""Hold a prediction's folder, and decide which earlier results there it may replace.
+"""Lock an output folder, and decide which of its earlier results a prediction may replace.
 
-Its own model's results for the same input are replaced freely, other results only with `--overwrite`, and files of
-the user's never.
+Results of the same model for the same input are always replaced. Other results are replaced only with `--overwrite`.
+A user's files are never replaced.
 """
 
 import logging
@@ -31,13 +31,13 @@ log = logging.getLogger(__name__)
 
 
 def require_overwrite(request: Request, conflict: str) -> None:
-    """Refuse a conflict that `--overwrite` would settle, unless that was given."""
+    """Refuse a conflict that `--overwrite` would resolve, unless the flag was given."""
     if not request.overwrite:
         raise InputError(f"{conflict} Give another folder to -o, or add --overwrite to replace it.")
 
 
 def find_corrected_cases(request: Request, destinations: Mapping[str, Destination]) -> list[str]:
-    """Return the cases whose mask the user has edited since it was predicted from the same input. Those are kept.
+    """Return the cases whose mask the user has edited since it was predicted from the same input. These masks are kept.
 
     Without `overwrite`, this model must have predicted the mask. No case is returned if that would leave nothing to
     do, or a table without the case's rows: the command is then refused.
@@ -51,19 +51,19 @@ def find_corrected_cases(request: Request, destinations: Mapping[str, Destinatio
             continue
         origin = last_origin(mask) or Origin()
         if request.overwrite or origin.model == request.model_digest:
-            with suppress(InputError):  # it is another input, since that mask's could be read
+            with suppress(InputError):  # the mask's input was readable, so this is a different input
                 if origin.inputs.get(case, UNKNOWN) in (UNKNOWN, request.input_digest(case)):
                     corrected.append(case)
     return corrected if len(corrected) < len(request.cases) else []
 
 
 class OutputFolder:
-    """Compares what a command will write with what its folder holds, and clears the way."""
+    """Compares a command's outputs with the contents of its folder, and moves stale results aside."""
 
     def __init__(
         self, request: Request, files: Mapping[str, Sequence[Path]], reproduces: Callable[[str, Path | None], bool]
     ) -> None:
-        """`files` has each case's. `reproduces` tells whether a case's result equals that mask and its old rows."""
+        """`files` lists each case's outputs. `reproduces` checks a new prediction against an earlier mask and rows."""
         self.request = request
         self._targets = {*request.tables, *(path for paths in files.values() for path in paths)}
         self._files = files
@@ -76,9 +76,9 @@ class OutputFolder:
         self._stale_rows: dict[Path, set[str]] = {}
 
     def hold(self, written: Collection[str]) -> ExitStack:
-        """Move earlier results aside, or refuse. Return a context, in which no other model can write here.
+        """Move earlier results aside, or refuse. Return a context in which no other model can write here.
 
-        When it ends, the earlier results are deleted for the cases that are then among the `written`.
+        On exit, the earlier results are deleted for the cases that are in `written` by then.
         """
         records = self._out / RECORDS
         try:
@@ -130,7 +130,7 @@ class OutputFolder:
             if not _has_text(path, text):
                 require_replaceable(path)
         for table in self.request.tables:
-            read_table_entry(table)  # refuses a `predicted.json` that is not ours
+            read_table_entry(table)  # refuses a `predicted.json` that Segwright did not write
         if not self._writes_masks:
             return
         for path in image_files(self._out):
@@ -142,10 +142,10 @@ class OutputFolder:
                 )
 
     def _check_other_models(self) -> None:
-        """A model's results go together. Those of an unrecorded model stay, unless they are seen to be another's."""
-        rivals = {origin.model for path, origin in self._earlier.items() if self._would_mix_with(path)}
+        """Mark all results of a conflicting model as stale. An unrecorded model's stay, unless they clearly differ."""
+        conflicts = {origin.model for path, origin in self._earlier.items() if self._would_mix_with(path)}
         for path, origin in self._earlier.items():
-            if origin.model == self.request.model_digest or not (origin.model in rivals or path in self._targets):
+            if origin.model == self.request.model_digest or not (origin.model in conflicts or path in self._targets):
                 continue
             header = self.request.tables.get(path)
             if origin.model != UNKNOWN or self.request.overwrite or (header and read_rows(path)[:1] != [header]):
@@ -193,10 +193,10 @@ class OutputFolder:
             return
         for path in sorted(self._earlier.keys() - self._targets):
             if path.parent == channels.parent:
-                self._mark_stale(path, f"is stored in another way than these maps, and {channels.name} describes all.")
+                self._mark_stale(path, f"is stored differently from the new maps, but shares {channels.name}.")
 
     def _check_unrecorded_results(self) -> None:
-        """A result of an unrecorded model is replaced only by its equal."""
+        """A result of an unrecorded model is replaced only by an identical result."""
         masks = {case: path for path in filter(self._is_mask, self._earlier) for case in self._earlier[path].inputs}
         unrecorded = {
             case: path
@@ -213,7 +213,7 @@ class OutputFolder:
                 require_overwrite(self.request, f"{path}: {cause}")
 
     def _warn_of_remaining_results(self) -> None:
-        """Masks that were edited stay, and so do results of an unrecorded model and of other options."""
+        """Warn of the earlier results that remain: edited masks, and results of unrecorded models or other options."""
         foreign_cases: set[str] = set()
         outdated = set()
         for path in filter(self._would_mix_with, self._earlier.keys() - self._stale_files.keys()):
@@ -230,7 +230,7 @@ class OutputFolder:
             log.warning("%s is from an earlier command, and may not fit the new masks.", path)
 
     def _mark_stale(self, path: Path, cause: str) -> bool:
-        """Return whether the result makes way. One that was edited stays where it is."""
+        """Mark the result to be moved aside, and return True. Return False for an edited result, which stays."""
         if path not in self._stale_files and not is_unedited_output(path):
             return False
         require_overwrite(self.request, f"{path}: {cause}")
@@ -253,7 +253,7 @@ class OutputFolder:
         return self._writes_masks and path.parent == self._out and not is_table(path, self._out)
 
     def _would_mix_with(self, path: Path) -> bool:
-        """Masks and all that goes with them are one model's. A table of a task without masks may lie beside them."""
+        """Return whether a result may not mix with another model's. Overlays and maskless tasks' tables may."""
         stands_alone = path.parent == self._out / OVERLAYS or path.name in self._maskless_tables
         return path in self.request.tables or (self._writes_masks and not stands_alone)
 
@@ -267,12 +267,12 @@ def _has_text(path: Path, text: str) -> bool:
 
 
 def _relative_names(listing: str) -> list[PurePath]:
-    return strip_common_folder(list(map(PurePath, listing.splitlines())))  # which changes when the data is moved
+    return strip_common_folder(list(map(PurePath, listing.splitlines())))  # the data may have been moved
 
 
 @contextmanager
 def _exclude_other_models(request: Request) -> Iterator[None]:
-    """Hold a lock whose name tells other commands which model is at work, or refuse if another model holds one."""
+    """Hold a lock that is named after the model, or refuse if a different model is predicting into the folder."""
     task = request.model.task
     prefix = "running-" + (Path(task.table).stem if task.table and not task.writes_masks else "masks")
     for path in (request.out / RECORDS).glob(f"{prefix}-*"):

@@ -1,4 +1,4 @@
-"""Refuse to write where a later `train` or `predict` would take the outputs for data."""
+"""Refuse to write where a later `train` or `predict` would mistake the outputs for data."""
 
 import os
 import re
@@ -27,22 +27,22 @@ _RUN_FILES = re.compile(
     r"report\.html|plan\.yaml|log\.jsonl|validation\.\w+|(ending|init|texts|architecture|stages|pretraining)\.json"
 )
 _RUN_RECORDS = ("run.json", "texts.json", "pretraining.json", "fold_0")
-_CASES_SAMPLED = 8
+_MAX_SAMPLED_CASES = 8
 _MAX_FILES_IN_CASE = 100
 _SAMPLE_SIDE = 64
 _REMEDY = "Give another folder to -o."
 
 
 def require_safe_file(path: Path) -> None:
-    """Refuse a report, a table, a plan or an export that would spoil a data set, a run, or a file of the user's."""
+    """Refuse a report, a table, a plan or an export that would corrupt a data set, a run or a user's file."""
     if path.is_dir():
         raise InputError(f"{path}: is a folder. Give the name of a file to write.")
-    for spelling in _spellings(path):
-        folder = spelling.parent
-        name = spelling.name.lower()
+    for variant in _path_variants(path):
+        folder = variant.parent
+        name = variant.name.lower()
         is_label_table = name in _LABEL_TABLES and (_find_image_folder(folder) or _is_dataset_of_cases(folder))
         is_result_table = name.endswith(".csv") and name in list_table_names() and find_earlier_results(folder)
-        if ending(spelling) or _DESCRIPTIONS.fullmatch(name) or is_label_table or is_result_table:
+        if ending(variant) or _DESCRIPTIONS.fullmatch(name) or is_label_table or is_result_table:
             raise InputError(f"{path}: is named like a part of the data, and would pass for it. Choose another name.")
         part = _find_dataset_folder(folder)
         if part:
@@ -56,14 +56,14 @@ def require_safe_file(path: Path) -> None:
 def require_safe_folder(
     out: Path, inputs: Iterable[Path], images: Sequence[Path], *, writes_images: bool, classes: Collection[str] = ()
 ) -> None:
-    """Refuse a folder for predictions that holds data, or lies in a data set.
+    """Refuse a folder for predictions that contains data, or lies in a data set.
 
-    `inputs` are the command's, and `images` the files or folders of their cases. `classes` are a classifier's.
+    `inputs` are the command's input paths, `images` the cases' files or folders, and `classes` a classifier's classes.
     """
     if not out.is_dir() and ending(out):
         raise InputError(f"-o {out}: is named like a file. Give a folder: each mask takes its image's name.")
     require_outside_data(out, classes)
-    is_dataset = (_has_labels(root) or _is_dataset_of_cases(root) for root in _spellings(out))
+    is_dataset = (_has_labels(root) or _is_dataset_of_cases(root) for root in _path_variants(out))
     if (writes_images or not classes) and any(is_dataset):
         raise InputError(f"-o {out}: is a data set, where results would be taken for the data. {_REMEDY}")
     if not writes_images:
@@ -78,8 +78,8 @@ def require_safe_folder(
 
 def require_outside_data(out: Path, classes: Collection[str] = ()) -> None:
     """Refuse a folder among any data set's images, labels or cases, or among the folders of those classes."""
-    for spelling in _spellings(out):
-        part = _find_dataset_folder(spelling) or _find_parent_of_cases(spelling) or _find_class_root(spelling, classes)
+    for variant in _path_variants(out):
+        part = _find_dataset_folder(variant) or _find_parent_of_cases(variant) or _find_class_root(variant, classes)
         if part:
             raise InputError(
                 f"-o {out}: {part} belongs to a data set, where a result could overwrite a file, "
@@ -87,7 +87,7 @@ def require_outside_data(out: Path, classes: Collection[str] = ()) -> None:
             )
 
 
-def _spellings(path: Path) -> list[Path]:
+def _path_variants(path: Path) -> list[Path]:
     """Return the path as it was given, and with its links followed."""
     return list(dict.fromkeys([Path(os.path.abspath(path)), path.resolve()]))  # noqa: PTH100 (links stay)
 
@@ -104,7 +104,7 @@ def _find_dataset_folder(path: Path) -> Path | None:
             return folder
         if _IMAGES.fullmatch(folder.name) and _has_labels(root):
             return folder
-        if _LABELS.fullmatch(folder.name) and _find_image_folder(root) and _holds_labels(folder):
+        if _LABELS.fullmatch(folder.name) and _find_image_folder(root) and _contains_labels(folder):
             return folder
         if folder.name.lower() in _TRAINING_LABEL_FOLDERS and _has_labels(root):
             return folder
@@ -125,16 +125,16 @@ def _find_image_folder(root: Path) -> Path | None:
 
 
 def _has_labels(root: Path) -> bool:
-    """Return whether the folder has images, and beside them labels that are not our predictions."""
+    """Return whether the folder has images, and beside them labels that are not Segwright's predictions."""
     if not _find_image_folder(root):
         return False
     tables = [root / name for name in _LABEL_TABLES if (root / name).is_file()]
     folders = [path for path in _list_folders(root) if _LABELS.fullmatch(path.name)]
-    return not all(map(is_unedited_output, tables)) or any(map(_holds_labels, folders))
+    return not all(map(is_unedited_output, tables)) or any(map(_contains_labels, folders))
 
 
-def _holds_labels(folder: Path) -> bool:
-    """Return whether it holds ground truth. Corrected predictions count only in a folder that `train` would read."""
+def _contains_labels(folder: Path) -> bool:
+    """Return whether the folder contains ground truth. Edited predictions count only where `train` would read them."""
     if not folder.is_dir():
         return False
     results = find_earlier_results(folder)
@@ -146,8 +146,8 @@ def _holds_labels(folder: Path) -> bool:
 
 
 def _is_dataset_of_cases(root: Path) -> bool:
-    """Return whether most of its folders each hold a case with its label."""
-    folders = _list_folders(root)[:_CASES_SAMPLED]
+    """Return whether most of the subfolders each contain a case with its label."""
+    folders = _list_folders(root)[:_MAX_SAMPLED_CASES]
     cases = [folder for folder in folders if _is_labelled_case(folder)]
     return len(cases) > max(len(folders) / 2, 1)
 
@@ -160,7 +160,7 @@ def _is_labelled_case(folder: Path) -> bool:
         labels = {stem(label) for masks in case.masks if masks.is_dir() for label in image_files(masks)}
         if any(path.parent != folder and stem(path) in labels for path in case.images):
             return False  # a data set of one image
-        return bool(case.images) and any(path.is_file() or _holds_labels(path) for path in case.masks)
+        return bool(case.images) and any(path.is_file() or _contains_labels(path) for path in case.masks)
     except PermissionError:  # someone else's folder, beside the user's own
         return False
 
@@ -174,7 +174,7 @@ def _find_class_root(path: Path, classes: Collection[str]) -> Path | None:
 
 
 def _list_folders(folder: Path) -> list[Path]:
-    """Return the visible folders in it: none if it is absent or private, as those above a user's own often are."""
+    """Return the visible subfolders: none if the folder is missing or unreadable, as parent folders often are."""
     if not folder.is_dir() or not os.access(folder, os.R_OK | os.X_OK):
         return []
     with os.scandir(folder) as entries:
@@ -196,7 +196,7 @@ def _find_input_nearby(out: Path, inputs: Iterable[Path], images: Sequence[Path]
 
 
 def _find_user_image(out: Path) -> Path | None:
-    """Return one of the folder's images, if it holds little but images, and no results."""
+    """Return one of the folder's images, if it contains mostly images and no predictions."""
     files = image_files(out) if out.is_dir() and not holds_predictions(out) else []
     if len(files) < 2 or 2 * len(files) <= len(list(out.glob("[!.]*"))):
         return None

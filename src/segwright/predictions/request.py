@@ -1,4 +1,4 @@
-"""One command's prediction: its model and its options, the cases in its inputs, and the results that they determine."""
+"""The request of one `predict` command: its model, options and input cases, and the metadata of its results."""
 
 import hashlib
 import json
@@ -52,12 +52,12 @@ class Request:
     draw_overlay: Callable[[Volume, Prediction], Array] | None = None
     overwrite: bool = False
     memory: float | None = None
-    """The most bytes that the process may have resident, or with a scheduler, that each worker's thread needs."""
+    """The limit in bytes on the process's resident memory, or with a scheduler, on each worker thread's memory."""
     workers: int | None = None
     scheduler: str | None = None
     load_on_worker: Callable[[], Model] | None = None
     faults: Faults = field(default_factory=Faults)
-    """Gathers the errors that each cost one case its result."""
+    """Collects per-case errors, so that the other cases can still be predicted."""
     _checksums: Checksums = field(default_factory=Checksums, init=False)
     _digests: dict[str, str] = field(default_factory=dict, init=False)
 
@@ -82,7 +82,7 @@ class Request:
         found = _find_cases(self.model, expand_inputs(self.inputs), self.out, self.faults, is_numbered=bool(name))
         if name:
             require_plain_name(name, "name")
-            self.faults.refuse()  # one case less would shift the numbers
+            self.faults.refuse()  # a skipped case would shift the numbers
             digits = len(str(len(found)))
             suffix = _TTA_SUFFIXES.get(self.options.tta, "")
             return {f"{name}_{n:0{digits}}{suffix}": files for n, (_, files) in enumerate(found)}
@@ -92,7 +92,7 @@ class Request:
         return dict(found)
 
     def assign_models(self, count: int) -> list[Model]:
-        """Return a model for each of so many threads: the devices' own, and then copies of them in turn."""
+        """Return a model for each of `count` threads: one for each device, and then copies, device by device."""
         models = self.models
         return [models[n] if n < len(models) else models[n % len(models)].clone() for n in range(count)]
 
@@ -132,9 +132,9 @@ class Request:
 
     @cached_property
     def options_digest(self) -> str:
-        """The digest of the options that shape a mask."""
-        others = {"name", "store", "output_scale", "block", "halo"}
-        settings = self.options.settings.model_dump(mode="json", exclude_defaults=True, exclude=others)
+        """The digest of the options that affect a mask."""
+        excluded = {"name", "store", "output_scale", "block", "halo"}
+        settings = self.options.settings.model_dump(mode="json", exclude_defaults=True, exclude=excluded)
         return data_digest([self.options.tta, self.options.combine, self.options.repeats, settings])
 
     def origin(self, *cases: str) -> Origin:
@@ -145,7 +145,7 @@ class Request:
 
     @cached_property
     def tables(self) -> dict[Path, list[str]]:
-        """The tables that it adds to, with their headers."""
+        """The tables that the command adds rows to, with their headers."""
         task = self.model.task
         tables = {self.out / task.table: ["case", *task.columns]} if task.table else {}
         if self.options.confidence:
@@ -154,7 +154,7 @@ class Request:
 
     @cached_property
     def descriptions(self) -> dict[Path, str]:
-        """The files that describe the results, with their text. One whose text is empty must not exist."""
+        """The files that describe the results, with their text. An empty text means that the file must not exist."""
         texts = {}
         if self.options.settings.name:  # which image each number stands for
             texts[IMAGE_LIST] = "".join(f"{files[0].resolve()}\n" for files in self.cases.values())
@@ -203,7 +203,7 @@ def _find_cases(model: Model, paths: Sequence[Path], out: Path, faults: Faults, 
         paths = [path / "images" if (path / "images").is_dir() and not image_files(path) else path for path in paths]
     roots = [path for path in paths if model.task.reads_class_folders and has_class_folders(path, volumes=volumes)]
     paths = [path for path in paths if path not in roots]
-    groups = [[path] for path in paths] if is_numbered and channels == 1 else [paths]  # their names may be alike
+    groups = [[path] for path in paths] if is_numbered and channels == 1 else [paths]  # names may repeat
     found: _FoundCases = []
     for group in groups:
         namings = model.preprocessor.channel_namings
@@ -221,7 +221,7 @@ def _find_cases(model: Model, paths: Sequence[Path], out: Path, faults: Faults, 
 
 
 def _array_digest(path: Path) -> str:
-    """Return the digest of one array, in a file that may hold and gain others. A large one is sampled in boxes."""
+    """Return the digest of one array, ignoring any others in its file. A large array is sampled in boxes."""
     volume = read(path)
     dims = len(volume.shape)
     blocks = Blocks(volume.shape, (_BOX_SIDES[dims],) * dims)

@@ -33,20 +33,20 @@ _INDEX_FORMAT = 1
 
 
 class TableEntry(BaseModel, defer_build=True):
-    """What `predicted.json` says of one table."""
+    """One table's entry in `predicted.json`."""
 
     cases: list[str] = []
     target: str | None = None
     field: str | None = None
-    """For a model of texts, the field that held them."""
+    """For a text classifier, the field that contained the text."""
     checksums: list[str] | None = None
-    """Those by which release 0.1 knew the table. They are kept until it is written again."""
+    """The checksums by which release 0.1 recognised the table. They are kept until the table is rewritten."""
 
 
 def write_result_table(
     out: Path, model: Model, predictions: Mapping[str, Prediction], origin: Origin | None = None
 ) -> None:
-    """Add the cases' rows to the task's table, if it has one, in place of any rows that they had."""
+    """Add the cases' rows to the task's table, if the task has one, replacing their earlier rows."""
     task = model.task
     if not (task.table and predictions):
         return
@@ -73,18 +73,18 @@ def write_confidence_table(out: Path, predictions: Mapping[str, Prediction], ori
 
 
 def format_rows(task: TaskPrediction, case: str, prediction: Prediction) -> list[Row]:
-    """Return one case's rows as the task's table holds them."""
+    """Return one case's rows as they are written to the task's table."""
     rows = task.rows(prediction)
     return [[escape_formula(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)] for row in rows]
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Return a table's header and rows, or nothing if there is no such file."""
+    """Return a table's header and rows, or an empty list if the file does not exist."""
     return list(csv.reader(io.StringIO(read_text(path, 2**30)))) if path.exists() else []
 
 
 def write_rows(path: Path, rows: Iterable[Sequence[Any]], origin: Origin, encoding: str = "utf-8") -> None:
-    """Write a table, unless that would replace a file of the user's."""
+    """Write a table, unless that would replace a user's file."""
     require_replaceable(path)
     with (
         write_with_origin(path, origin) as aside,
@@ -94,7 +94,7 @@ def write_rows(path: Path, rows: Iterable[Sequence[Any]], origin: Origin, encodi
 
 
 def read_table_entry(table: Path) -> TableEntry | None:
-    """Return what the `predicted.json` beside a table says of it."""
+    """Return the table's entry in the `predicted.json` beside it, if any."""
     return _read_index(table.parent).get(table.name)
 
 
@@ -104,7 +104,7 @@ def table_origin(path: Path) -> Origin:
 
 
 def remove_cases(path: Path, cases: Collection[str]) -> None:
-    """Take those cases out of an unedited table of Segwright's, and out of its entry."""
+    """Remove the cases from an unedited table that Segwright wrote, and from its entry in `predicted.json`."""
     with lock_folder(path.parent):
         index = _read_index(path.parent)
         if path.name in index:

@@ -1,4 +1,4 @@
-"""The folder of one volume's unfinished prediction, which holds all that workers share and that resuming needs."""
+"""The folder of one volume's unfinished prediction, through which workers share results and a job resumes."""
 
 import json
 import shutil
@@ -49,7 +49,7 @@ class Layout(Config):
     piece: Shape
     """The part that is measured or decoded in one step, which needs more memory for each voxel."""
     halo: Shape
-    """The margin that a decoder sees round its piece."""
+    """The margin that a decoder sees around its piece."""
 
     @property
     def blocks(self) -> Blocks:
@@ -64,7 +64,7 @@ class JobRecord(Config):
     """The content of `job.json`."""
 
     digests: dict[str, str] = Field(alias="marks")
-    """Of the model, the options and the input."""
+    """The digests of the model, the options and the input."""
     layout: Layout
     options: dict[str, Any] = Field(default_factory=dict)
     """The options that were given, for messages."""
@@ -92,12 +92,12 @@ class Store:
         return open_level(self.image(name) / str(level))
 
     def stored_bytes(self, name: str, level: int, box: Box) -> int:
-        """Return the size of the files that hold that box."""
+        """Return the size of the chunk files that store that box."""
         files = (self.image(name) / str(level) / key for key in self.level(name, level).chunk_files(box))
         return sum(file.stat().st_size for file in files if file.exists())
 
     def step(self, stage: str, index: Shape = ()) -> Path:
-        """Return the file that holds a step's results once it is done. Nesting keeps each folder small."""
+        """Return the file that stores a step's results once it is done. Nesting keeps each folder small."""
         return self.folder.joinpath("done", stage, *map(str, index[:-1]), f"{index[-1] if index else 0}.npz")
 
     def finish(self, stage: str, index: Shape, results: Mapping[str, Array]) -> None:
@@ -110,15 +110,15 @@ class Store:
 
 
 def job_model_digest(model: Model) -> str:
-    """Return the digest of all in a model that shapes a block."""
+    """Return a digest of everything in the model that affects a block's result."""
     assert model.task.plan
-    plan = model.task.plan.model_dump(include=_PREDICTION_SETTINGS, exclude_defaults=True)  # later releases add some
+    plan = model.task.plan.model_dump(include=_PREDICTION_SETTINGS, exclude_defaults=True)  # later releases add keys
     settings = json.dumps([plan, model.labels.values, model.task.describe_decoding()])
     return hash_weights(model.ensemble.weights, settings.encode())[:_DIGEST_LENGTH]
 
 
 class BlockJob:
-    """The prediction of one volume, whose blocks gather in a folder. The same job resumes from what it finds there."""
+    """The prediction of one volume, whose blocks are saved in a folder. An identical job resumes from them."""
 
     def __init__(self, model: Model, images: Sequence[Path], options: Options, folder: Path) -> None:
         self.images = tuple(path.resolve() for path in images)
@@ -130,7 +130,7 @@ class BlockJob:
             "input": data_digest(list(map(sample_checksum, images)))[:_DIGEST_LENGTH],
         }
         self._digest = data_digest(self.digests)[:_DIGEST_LENGTH]
-        self._read_record()  # refuses a folder that is in the way
+        self._read_record()  # raises if the folder contains unrelated files
 
     def earlier_layout(self) -> Layout | None:
         """Return this job's layout, if an earlier command began it."""
@@ -138,7 +138,7 @@ class BlockJob:
         return record.layout if record and record.digests == self.digests else None
 
     def describe_conflict(self) -> str | None:
-        """Return why the blocks in the folder are not this job's, if they are not."""
+        """Return a message if the folder contains another job's blocks, or else None."""
         record = self._read_record()
         if record is None or record.digests == self.digests or not any(map(Path.is_dir, self.store.folder.iterdir())):
             return None
@@ -174,7 +174,7 @@ class BlockJob:
             raise InputError(f"{self.store.folder}: another command is working here. Wait for it.") from error
 
     def begin(self, layout: Layout) -> None:
-        """Write the record by which a later command knows the job, unless it is there."""
+        """Write `job.json`, which identifies the job to later commands, unless it exists."""
         record = JobRecord(marks=self.digests, layout=layout, options=_list_given_options(self.options))
         stored = {"format": FORMAT, **record.model_dump(mode="json", by_alias=True)}
         if not self.store.record.exists():
@@ -184,7 +184,7 @@ class BlockJob:
         return sum(self.store.step("predict", index).exists() for index in layout.blocks)
 
     def deliver(self, name: str, path: Path, origin: Origin) -> None:
-        """Put that image among the results. A Zarr is only renamed, and any other format is written box by box."""
+        """Move the named image to its output path. A Zarr is only renamed; other formats are written box by box."""
         image = self.store.image(name)
         if not image.exists() and self.has_written(path):
             return
@@ -198,7 +198,7 @@ class BlockJob:
         move_recorded(image, path, origin)
 
     def clear(self, *, keep_record: bool = False) -> None:
-        """Delete the job's folder. A record that is kept says that this volume is done while others are not."""
+        """Delete the job's folder. A kept record marks this volume as done while other volumes are pending."""
         for part in filter(Path.is_dir, sorted(self.store.folder.iterdir(), key=lambda path: path.name != "done")):
             shutil.rmtree(part)
         if not keep_record:

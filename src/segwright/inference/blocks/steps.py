@@ -35,7 +35,7 @@ from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
 Results = dict[str, Array]
-_COARSEST_SIDE = 64
+_MAX_COARSEST_LEVEL_SIDE = 64
 log = logging.getLogger(__name__)
 
 
@@ -45,10 +45,10 @@ class Stage:
 
     name: str
     grid: Blocks | None = None
-    """A step for each of these blocks, or None for one step, which the command takes itself."""
+    """The blocks that each get a step, or None for a single step that runs in the main process."""
     title: str = ""
     images: tuple[str, ...] = ()
-    """The images that it creates or writes to."""
+    """The images that the stage creates or writes to."""
     level: int | None = None
 
     @property
@@ -57,10 +57,10 @@ class Stage:
 
 
 class Steps:
-    """Predicts a mask whose voxels are decided one by one. A task that decodes in another way has a subclass."""
+    """Predicts a mask whose voxels are decided one by one. A task that decodes differently subclasses it."""
 
     first_images: ClassVar[tuple[str, ...]] = ("mask",)
-    """The images that `_begin` creates. The first gets what `encode` makes of the network's scores."""
+    """The images that `_begin` creates. The first stores the network's scores after `encode`."""
 
     def __init__(self, job: BlockJob, layout: Layout, has_pyramid: bool, model: Model) -> None:
         assert isinstance(model.preprocessor, PlanPreprocessor)
@@ -85,11 +85,11 @@ class Steps:
         return labels.to_stored(labels.to_values(np.zeros((1,) * len(self.layout.shape), np.int32)))
 
     def decoding_stages(self) -> Iterator[Stage]:
-        """Yield the stages that make the image `mask` from what the network's stage has stored."""
+        """Yield the stages that compute the image `mask` from the output of the `predict` stage."""
         yield from ()
 
     def case_table(self) -> Iterable[list[Any]]:
-        """Return what the task's `case_table` would for the whole mask."""
+        """Return the same rows as the task's `case_table` would for the whole mask."""
         raise NotImplementedError
 
     def stages(self) -> Iterator[Stage]:
@@ -106,13 +106,13 @@ class Steps:
             yield Stage("shrink", self._pyramid_tiles(level), "making the pyramid", ("mask",), level)
 
     def run(self, stage: Stage, index: Shape = ()) -> None:
-        """Take one step, and record it as done."""
+        """Run one step, and record it as done."""
         arguments = [argument for argument in (index or None, stage.level) if argument is not None]
         results = getattr(self, f"_{stage.name}")(*arguments) or {}
-        self.store.finish(stage.key, index, results | self._measure_files(stage, index))
+        self.store.finish(stage.key, index, results | self._stored_sizes(stage, index))
 
     def run_all(self, run_stage: Callable[[Stage], None]) -> None:
-        """Take every step that is not done. `run_stage` takes the steps of a stage with a grid, in any order."""
+        """Run every unfinished step. `run_stage` runs the steps of a stage that has a grid, in any order."""
         for stage in self.stages():
             damaged = [index for index in stage.grid or [()] if self._is_damaged(stage, index)]
             for index in damaged:
@@ -148,10 +148,10 @@ class Steps:
 
     @cached_property
     def pyramid_steps(self) -> list[Shape]:
-        """Every how many voxels each coarser level takes. Thick axes are halved last, and none down to one voxel."""
+        """The downsampling factors of each coarser level. Thick axes are halved last, and never to one voxel."""
         shape = np.array(self.layout.shape)
         steps = [np.ones_like(shape)]
-        while self.has_pyramid and (len(steps) == 1 or (shape / steps[-1]).max() > _COARSEST_SIDE):
+        while self.has_pyramid and (len(steps) == 1 or (shape / steps[-1]).max() > _MAX_COARSEST_LEVEL_SIDE):
             sizes = np.where(shape > 2 * steps[-1], self.header.spacing * steps[-1], np.inf)
             if np.isinf(sizes).all():
                 break
@@ -167,12 +167,12 @@ class Steps:
         if not self.store.step(stage.key, index).exists():
             return False
         with suppress(EOFError, BadZipFile, KeyError, ValueError, zlib.error):
-            sizes = self._measure_files(stage, index)
+            sizes = self._stored_sizes(stage, index)
             has_sizes = self.store.results(stage.key, index, *sizes) == list(sizes.values())
             return not has_sizes or not all(self.store.image(name).exists() for name in stage.images)
         return True
 
-    def _measure_files(self, stage: Stage, index: Shape) -> Results:
+    def _stored_sizes(self, stage: Stage, index: Shape) -> Results:
         """Return the size of the chunks that the step wrote, to its first image and to the probabilities."""
         if not stage.grid or not stage.images:
             return {"bytes": np.array(0)}
@@ -198,7 +198,7 @@ class Steps:
 
     @cached_property
     def _normalise(self) -> Callable[[Array], Tensor]:
-        """Normalises any box of the image by what was measured in all of it."""
+        """A function that normalises any box of the image with the statistics of the whole image."""
         rules = self.plan.normalisation
         if self.plan.preprocessing == "robust":
             return partial(self._load(ImageMeasurements, "sample").normalise, normalisations=rules)
@@ -207,7 +207,7 @@ class Steps:
         return lambda values: torch.stack([channel for channel, _ in map(normalise_channel, values, fixed, corner)])
 
     def _backgrounds(self) -> dict[str, Array]:
-        """Return, for each image that the network's stage writes, its value where the input was cropped away."""
+        """Return, for each image that the `predict` stage writes, its value where the input was cropped away."""
         probabilities = self._encode_probabilities(self.task.outputs.background(len(self.layout.shape)))
         return {self.first_images[0]: self.encode_background()} | dict.fromkeys(self._map_images(), probabilities)
 
@@ -266,7 +266,7 @@ class Steps:
 def _take_layer(
     layer: Box, waiting: list[tuple[Box, Tensor]], tiles: Iterable[tuple[Box, Tensor]]
 ) -> Iterator[tuple[Box, Tensor]]:
-    """Yield the parts of the tiles that lie in the layer. Tiles that reach past it stay in `waiting`, for the next."""
+    """Yield the parts of the tiles that lie in the layer. Tiles that reach past it are kept in `waiting`."""
     earlier = waiting.copy()
     waiting.clear()
     for box, scores in chain(earlier, tiles):

@@ -91,7 +91,7 @@ def _spdx_name(licence: str) -> str:
 
 
 def _describe_preprocessing(rules: Sequence[Normalisation], interface: Interface) -> list[dict[str, Any]]:
-    """Return the normalisation as the format's own steps, or none if they cannot express it."""
+    """Return the normalisation as bioimage.io preprocessing steps, or an empty list if they cannot express it."""
     first = rules[0]
     kinds = {(rule.limits, rule.masked, rule.unit_range, rule.mean is None, rule.std is None) for rule in rules}
     if len(kinds) > 1 or first.masked or (first.mean is None) != (first.std is None):
@@ -152,7 +152,7 @@ def _list_user_steps(model: Model, interface: Interface, *, is_normalised_inside
 
 
 def _make_test_image(rules: Sequence[Normalisation], shape: Shape) -> Tensor:
-    """Return noise in each channel's range, so that the package holds no training image."""
+    """Return noise in each channel's range, so that the package contains no training image."""
     noise = generator(0, "test image").normal(size=(1, len(rules), *shape))
     for channel, rule in zip(noise[0], rules, strict=True):
         channel *= rule.std or 20
@@ -163,11 +163,11 @@ def _make_test_image(rules: Sequence[Normalisation], shape: Shape) -> Tensor:
 def _translate_to_torchscript(module: nn.Module, image: Tensor) -> bytes:
     traced = io.BytesIO()
     file = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # it is deprecated, but is what Fiji and QuPath run
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but Fiji and QuPath run it
         torch.jit.save(torch.jit.trace(module, image), traced)
     with zipfile.ZipFile(traced) as source, zipfile.ZipFile(file, "w") as archive:
         for name in source.namelist():
-            if not name.endswith(".debug_pkl"):  # stack traces, which hold local paths
+            if not name.endswith(".debug_pkl"):  # stack traces, which contain local paths
                 archive.writestr(name, source.read(name))
     return file.getvalue()
 

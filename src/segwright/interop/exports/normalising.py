@@ -1,4 +1,4 @@
-"""A model's normalisation as layers of its network, for formats whose own preprocessing cannot express it."""
+"""A model's normalisation as layers of its network, for formats whose built-in preprocessing cannot express it."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from segwright.preprocessing.normalisation import MAX_BACKGROUND_STDS, Normalisa
 
 
 class Normalise(nn.Module):
-    """Normalises each channel by its own rule, measured on whatever it is given. `preprocessing` is as in a plan."""
+    """Normalises each channel by its rule, with statistics of the given input. `preprocessing` is the plan's."""
 
     def __init__(self, rules: Sequence[Normalisation], preprocessing: str) -> None:
         super().__init__()
@@ -26,13 +26,13 @@ class Normalise(nn.Module):
             if self._preprocessing == "robust" and (is_per_image(rule) or rule.masked):
                 x, blank, weight = _measure_robustly(x, rule)
                 weight = weight * ~_is_glass(image) if rule.glass else weight
-            else:  # nnU-Net would also fill the holes in its blank
+            else:  # nnU-Net would also fill the holes in its non-zero mask
                 blank = image.abs().sum(1, True) == 0 if self._preprocessing == "nnunet" else x == _first_voxel(x)
                 weight = (~blank).float() if rule.masked else torch.ones_like(x)
             x = _rescale(x, weight, rule)
             if rule.masked:
-                farthest = 0 if self._preprocessing == "nnunet" else MAX_BACKGROUND_STDS
-                x = torch.where(blank, x.clamp(-farthest, farthest), x)
+                limit = 0 if self._preprocessing == "nnunet" else MAX_BACKGROUND_STDS
+                x = torch.where(blank, x.clamp(-limit, limit), x)
             channels.append(x)
         return torch.cat(channels, 1)
 
@@ -49,9 +49,9 @@ def _rescale(x: Tensor, weight: Tensor, rule: Normalisation) -> Tensor:
 
 
 def _measure_robustly(x: Tensor, rule: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the channel without its hot and dead pixels, its blank, and each voxel's weight in the statistics.
+    """Return the channel without hot and dead pixels, its background mask, and each voxel's weight in the statistics.
 
-    Unlike `preprocessing.levels`, it slides its tiles, takes the range without trimming it, and knows no padding.
+    Unlike `preprocessing.levels`, it slides its tiles, takes the range without trimming it, and ignores padding.
     """
     space = _spatial_axes(x)
     smooth = _median_of_three(_median_of_three(x, -2), -1)
@@ -69,7 +69,7 @@ def _measure_robustly(x: Tensor, rule: Normalisation) -> tuple[Tensor, Tensor, T
 
 
 def _find_background(x: Tensor, smooth: Tensor, lowest: Tensor) -> Tensor:
-    """Follow the rule of `preprocessing.levels`: the lowest value if it is common, unless another fills the corners."""
+    """Return the background value as in `preprocessing.levels`: the lowest value if common, or else the corner's."""
     space = _spatial_axes(x)
     corners = x
     for axis in space:
@@ -96,7 +96,7 @@ def _median_of_three(x: Tensor, dim: int) -> Tensor:
 
 
 def _tile_maximum(x: Tensor) -> Tensor:
-    """Return the maximum over a tile round each voxel."""
+    """Return the maximum over a tile around each voxel."""
     dims = x.ndim - 2
     for axis, side in enumerate(TILE_SHAPE[dims]):
         reach = [side // 2 - 1 if other == axis else 0 for other in range(dims)]

@@ -17,12 +17,12 @@ from segwright.networks.modules import list_outputs
 from segwright.storage.checkpoint import FORMAT
 
 OPSET = 18
-_MAX_BYTES = 2**31 - 2**24  # of one protobuf message
+_MAX_PROTOBUF_BYTES = 2**31 - 2**24
 log = logging.getLogger(__name__)
 
 
 class EnsembleModule(nn.Module):
-    """Maps normalised windows to the mean of the networks' scores. nnU-Net's give logits, unless `probabilities`."""
+    """Maps normalised windows to the networks' mean scores. nnU-Net models return logits, unless `probabilities`."""
 
     def __init__(self, model: Model, *, probabilities: bool = False) -> None:
         super().__init__()
@@ -43,12 +43,12 @@ class EnsembleModule(nn.Module):
 
 
 class Interface:
-    """The inputs and the outputs of a model's graph in that `form`. Sizes are in voxels, along `axes`."""
+    """The inputs and outputs of a model's exported graph. `form` names the format. Sizes are voxels along `axes`."""
 
     def __init__(self, model: Model, form: str) -> None:
         if model.submodels or model.first_stage:
-            what = "A cascade" if model.first_stage else "An ensemble of models with different plans or networks"
-            raise InputError(f"{what} cannot be expressed in {form}. Export it as .safetensors, or give one part.")
+            kind = "A cascade" if model.first_stage else "An ensemble of models with different plans or networks"
+            raise InputError(f"{kind} cannot be expressed in {form}. Export it as .safetensors, or give one part.")
         preprocessor = model.preprocessor
         architecture = model.ensemble.architecture
         if isinstance(preprocessor, PlanPreprocessor):
@@ -65,17 +65,17 @@ class Interface:
             self.crops = True
         self.axes = "zyx"[-len(self.patch) :]
         self.step = None if architecture.has_fixed_window else architecture.divisor
-        """What any other size must be a multiple of, or None if the graph takes no other."""
+        """The divisor of every valid input size, or None if the graph accepts only `patch`."""
         self.min_shape = tuple(max(2, -(-16 // step)) * step for step in self.step) if self.step else self.patch
         """A small size that leaves each stage more than one voxel."""
         self.label_values = {s.name: list(s.values) if s.bit is None else [s.bit + 1] for s in model.labels.structures}
 
 
 def export_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
-    """Return the content of an ONNX file. `about` is added to Segwright's own record in its metadata."""
+    """Return the content of an ONNX file. `about` is added to the `segwright` entry of its metadata."""
     interface = Interface(model, "ONNX")
     outputs = model.task.outputs
-    gives_logits = model.ensemble.averages_logits
+    outputs_logits = model.ensemble.averages_logits
     preprocessing = {
         "axes": interface.axes,
         "method": interface.preprocessing,
@@ -93,9 +93,9 @@ def export_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
         "preprocessing": preprocessing,
         "labels": interface.label_values,
         "outputs": outputs.names,
-        "meaning": f"Logits, before the softmax or sigmoid. {outputs.meaning}" if gives_logits else outputs.meaning,
+        "meaning": f"Logits, before the softmax or sigmoid. {outputs.meaning}" if outputs_logits else outputs.meaning,
     }
-    graph = translate_to_onnx(EnsembleModule(model), interface, "logits" if gives_logits else "scores", metadata)
+    graph = translate_to_onnx(EnsembleModule(model), interface, "logits" if outputs_logits else "scores", metadata)
     log.info(
         "The graph takes normalised windows. Resampling, normalisation and postprocessing are only described in its "
         "metadata, which `segwright predict` follows. Dropout is off, and folds are averaged inside it."
@@ -104,9 +104,9 @@ def export_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
 
 
 def translate_to_onnx(module: nn.Module, interface: Interface, output: str, metadata: Mapping[str, Any]) -> bytes:
-    """Return the module as an ONNX file, whose output has that name. The metadata's values are stored as JSON."""
+    """Return the module as an ONNX file, whose output is named `output`. Metadata values are stored as JSON."""
     require_extra("onnx", "Writing ONNX", "onnx", "onnxscript")
-    if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MAX_BYTES:
+    if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MAX_PROTOBUF_BYTES:
         raise InputError("One ONNX file holds at most 2 GB. Export fewer folds, or as .safetensors.")
     log.info("Translating to ONNX. That can take half a minute for each network.")
     example = torch.zeros(2, len(interface.inputs), *interface.min_shape)
@@ -131,6 +131,6 @@ def translate_to_onnx(module: nn.Module, interface: Interface, output: str, meta
         raise InputError(f"ONNX cannot express this network ({cause}). Export it as .safetensors.") from error
     assert program
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, which hold local paths
+        node.metadata_props.clear()  # stack traces, which contain local paths
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     return program.model_proto.SerializeToString()

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class _OnnxEnsemble(Ensemble):
-    """A graph that averages its networks itself, and gives their scores."""
+    """An ONNX graph, which averages its networks internally and returns their scores."""
 
     is_onnx: ClassVar[bool] = True
     session: Any
@@ -37,9 +37,9 @@ class _OnnxEnsemble(Ensemble):
         return nn.Identity()
 
     def apply_body(self, network: nn.Module, windows: Tensor) -> Tensor:
-        wanted = self.session.get_inputs()[0].shape[2:]
-        if any(isinstance(size, int) and size != given for size, given in zip(wanted, windows.shape[2:], strict=True)):
-            raise InputError(f"This ONNX model takes only windows of {format_shape(wanted)}. Leave the window out.")
+        shape = self.session.get_inputs()[0].shape[2:]
+        if any(isinstance(size, int) and size != given for size, given in zip(shape, windows.shape[2:], strict=True)):
+            raise InputError(f"This ONNX model takes only windows of {format_shape(shape)}. Leave the window out.")
         (scores,) = self.session.run(None, {"image": windows.contiguous().cpu().numpy()})
         return torch.from_numpy(scores).to(windows.device)
 
@@ -67,12 +67,12 @@ def load_onnx(path: Path, device: torch.device) -> Model:
     try:
         session = onnxruntime.InferenceSession(content, options, providers)
         record = json.loads(session.get_modelmeta().custom_metadata_map["segwright"])
-    except Exception as error:  # its errors have no other base
+    except Exception as error:  # ONNX Runtime's errors have no common base class
         raise InputError(f"{path}: is damaged, or `segwright export` did not write it. Export it again.") from error
     require_format(path, record.get("format"), FORMAT)
 
     model = restore_nnunet_model(record, [], device) if "nnunet" in record else assemble_model(record, device)
-    weights = {"graph": torch.frombuffer(bytearray(content), dtype=torch.uint8)}  # by which blocks know a model
+    weights = {"graph": torch.frombuffer(bytearray(content), dtype=torch.uint8)}  # hashed to identify the model
     ensemble = _OnnxEnsemble(
         session=session,
         architecture=model.ensemble.architecture,

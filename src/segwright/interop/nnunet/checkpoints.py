@@ -15,11 +15,11 @@ from segwright.networks.unet import UNetConfig
 
 _SCALAR = np.float32(0).__reduce__()[0]
 _ARRAY = np.zeros(0).__reduce__()[0]
-_NUMBERS = (np.float16, np.float32, np.float64, np.int32, np.int64, np.bool_)
-# The training log holds NumPy's numbers. NumPy 1 wrote them under another name.
-_HARMLESS: list[Any] = [_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar"), np.dtype]
-_HARMLESS += [_ARRAY, (_ARRAY, "numpy.core.multiarray._reconstruct"), np.ndarray]
-_HARMLESS += [type(np.dtype(kind)) for kind in _NUMBERS]
+_NUMBER_TYPES = (np.float16, np.float32, np.float64, np.int32, np.int64, np.bool_)
+# The training log contains NumPy scalars and arrays, which NumPy 1 pickled under another module name.
+_SAFE_GLOBALS: list[Any] = [_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar"), np.dtype]
+_SAFE_GLOBALS += [_ARRAY, (_ARRAY, "numpy.core.multiarray._reconstruct"), np.ndarray]
+_SAFE_GLOBALS += [type(np.dtype(kind)) for kind in _NUMBER_TYPES]
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class NnUNetCheckpoint:
     configuration: str
     mirror_axes: tuple[int, ...]
     weights: Mapping[str, Tensor]
-    """Under nnU-Net's names. They are mapped from the file, and take memory only when they are read."""
+    """The weights under nnU-Net's names. They are memory-mapped, and take memory only when they are read."""
 
 
 def read_nnunet_checkpoint(path: Path) -> NnUNetCheckpoint:
-    """Read a `.pth` file, and refuse one that asks to run code."""
+    """Read a `.pth` file. Refuse a file whose loading would execute code."""
     try:
-        with torch.serialization.safe_globals(_HARMLESS):
+        with torch.serialization.safe_globals(_SAFE_GLOBALS):
             stored = torch.load(path, "cpu", weights_only=True, mmap=True)
         return NnUNetCheckpoint(
             str(stored.get("trainer_name", "unknown")),
@@ -46,7 +46,7 @@ def read_nnunet_checkpoint(path: Path) -> NnUNetCheckpoint:
         )
     except MemoryError:
         raise
-    except Exception as error:  # damage shows in many ways
+    except Exception as error:  # a damaged file can raise many types of error
         refused = re.search(r"GLOBAL ([\w.]+)", str(error))
         if refused:
             raise InputError(
@@ -58,7 +58,7 @@ def read_nnunet_checkpoint(path: Path) -> NnUNetCheckpoint:
 
 def rename_weights(weights: Mapping[str, Tensor], config: UNetConfig) -> dict[str, Tensor]:
     """Return the weights under Segwright's names, without aliases. Unknown names stay, so that loading them fails."""
-    deepest = len(config.decoder_blocks) - 1  # nnU-Net counts its decoder from there
+    deepest = len(config.decoder_blocks) - 1  # nnU-Net numbers its decoder stages from the deepest
     rules: list[tuple[str, Any]] = [
         (r"^encoder\.stem\.convs\.0\.", "encoder.0.0."),
         (r"^encoder\.stages\.(\d+)\.0\.convs\.", r"encoder.\1."),

@@ -20,29 +20,29 @@ class ModelFolder:
 
     root: Path
     checkpoints: tuple[Path, ...]
-    """One for each fold that is used."""
+    """One checkpoint for each fold that is used."""
 
     @property
     def folds(self) -> list[str]:
         return [path.parent.name.removeprefix("fold_") for path in self.checkpoints]
 
     def find_first_stage(self, configuration: str) -> "ModelFolder":
-        """Return the model of that configuration beside this one, with the same folds if it has them."""
+        """Return the sibling model folder of that configuration, with the same folds if it has them."""
         root = self.root.resolve()
         expected = root.with_name(f"{root.name.rpartition('__')[0]}__{configuration}")
-        beside = [path for path in root.parent.iterdir() if path.name.split("__")[-1] == configuration]
-        found = [expected] if expected in beside else beside
+        siblings = [path for path in root.parent.iterdir() if path.name.split("__")[-1] == configuration]
+        found = [expected] if expected in siblings else siblings
         if len(found) != 1 or expected == root:
             raise InputError(
                 f"{self.root}: is the second stage of a cascade, and needs one {configuration} model beside it, "
                 f"not {len(found)}. Put it in a folder whose name ends in __{configuration}."
             )
         name = self.checkpoints[0].name
-        same = all((found[0] / f"fold_{fold}" / name).is_file() for fold in self.folds)
-        return _choose_folds(found[0], self.folds if same else (), name)
+        has_same_folds = all((found[0] / f"fold_{fold}" / name).is_file() for fold in self.folds)
+        return _choose_folds(found[0], self.folds if has_same_folds else (), name)
 
     def find_postprocessing(self) -> Path | None:
-        """Return `postprocessing.json`, from the folder or where nnU-Net's search for the best one leaves it."""
+        """Return `postprocessing.json`, from the folder or from nnU-Net's cross-validation results in it."""
         folders = [self.root, self.root / f"crossval_results_folds_{'_'.join(self.folds)}"]
         folders += sorted(self.root.glob("crossval_results_folds_*"), key=lambda path: (-len(path.name), path.name))
         found = next(filter(Path.is_file, (folder / "postprocessing.json" for folder in folders)), None)
@@ -53,7 +53,7 @@ class ModelFolder:
 
 
 def find_folder(path: Path, folds: Folds, checkpoint: str | None) -> ModelFolder | None:
-    """Return the model at a folder, a fold, a checkpoint or a folder above it, or None if it is not nnU-Net's."""
+    """Return the nnU-Net model for a model folder, a fold, a checkpoint or a parent folder, or else None."""
     given = [folds] if isinstance(folds, int | str) else folds or ()
     chosen = [str(fold).lower().removeprefix("fold_") for fold in given]
     name = f"checkpoint_{checkpoint}.pth" if checkpoint in _CHECKPOINTS else checkpoint or "checkpoint_final.pth"
@@ -75,18 +75,18 @@ def find_folder(path: Path, folds: Folds, checkpoint: str | None) -> ModelFolder
     if (path / "plans.pkl").exists():
         raise InputError(f"{path}: is a model of nnU-Net v1, whose plans are a pickle. Only v2's models can be run.")
     if not (path / "plans.json").exists() and not any(path.glob("fold_*/*.pth")):
-        below = [plans.parent for depth in ("*", "*/*") for plans in sorted(path.glob(f"{depth}/plans.json"))]
-        below = [folder for folder in below if any(folder.glob("fold_*"))]
-        if len(below) > 1:
-            raise InputError(f"{path}: holds several nnU-Net models. Give one of {format_list(below)}.")
-        if not below:
+        nested = [plans.parent for depth in ("*", "*/*") for plans in sorted(path.glob(f"{depth}/plans.json"))]
+        nested = [folder for folder in nested if any(folder.glob("fold_*"))]
+        if len(nested) > 1:
+            raise InputError(f"{path}: holds several nnU-Net models. Give one of {format_list(nested)}.")
+        if not nested:
             return None
-        path = below[0]
+        path = nested[0]
     return _choose_folds(path, chosen, name)
 
 
 def _choose_folds(root: Path, chosen: Sequence[str], name: str) -> ModelFolder:
-    """By default, as in nnU-Net, the numbered folds are used, or failing those the fold `all`."""
+    """Select the folds. The default is nnU-Net's: the numbered folds, or else the fold `all`."""
     matches = filter(None, (_FOLD.fullmatch(path.name) for path in root.iterdir()))
     folds = sorted((match[1] for match in matches), key=lambda fold: (len(fold), fold))
     present = [fold for fold in folds if (root / f"fold_{fold}" / name).is_file()]

@@ -40,17 +40,17 @@ from segwright.volumes.formats.nifti import mm_per_unit
 from segwright.volumes.orientation import Orientation, canonical_orientation
 from segwright.volumes.volume import Volume
 
-_FLOPS_WORTH_16_BITS = 2e9  # a smaller window takes no time either way, and fp32 agrees best
+_MIN_HALF_PRECISION_FLOPS = 2e9  # a cheaper window is fast anyway, and fp32 matches nnU-Net best
 log = logging.getLogger(__name__)
 
 
 class NnUNetRecord(Config):
-    """What Segwright's export of an nnU-Net model holds under `nnunet`."""
+    """The `nnunet` entry in Segwright's export of an nnU-Net model."""
 
     configuration: plans.Configuration
     mirror_axes: tuple[int, ...]
     postprocessing: Sequence[Sequence[int]]
-    """For each step, the class indices of which together only the largest component is kept."""
+    """For each step, the class indices whose union is reduced to its largest component."""
 
 
 class NnUNetPreprocessor(Preprocessor):
@@ -67,7 +67,7 @@ class NnUNetPreprocessor(Preprocessor):
         self.normalisation = self.configuration.normalisation
         self.channels = len(self.normalisation)
         self.takes_volumes = self.configuration.reader != "NaturalImage2DIO"
-        self.finds_components = any(how.masked for how in self.normalisation) or bool(self.configuration.previous_stage)
+        self.finds_components = any(r.masked for r in self.normalisation) or bool(self.configuration.previous_stage)
 
     def grids(self, image: Volume, name: object) -> Grids:
         """Return the orientation and the voxel sizes with which nnU-Net would read and resample the image."""
@@ -92,7 +92,7 @@ class NnUNetPreprocessor(Preprocessor):
                 spacing = tuple(float(sizes["spacing"][axis]) for axis in self.configuration.transpose)
                 if dims != 3 or not all(0 < size < np.inf for size in spacing):
                     raise InputError("its spacing must be three sizes above 0, for a volume.")
-        elif self._states_spacing(image, name):
+        elif self._has_spacing(image, name):
             spacing = tuple((self._header_spacing(image) or image.spacing)[axis] for axis in order)
         else:
             spacing = (1.0,) * dims if reader == "Tiff3DIO" else (max(target), *target)[-dims:]
@@ -105,10 +105,10 @@ class NnUNetPreprocessor(Preprocessor):
         grids = self.grids(volume, image.name)
         self._warn_of_spacing(volume, image.name)
         warn_of_odd_spacing(min(grids.spacing), min(grids.target), image.name)
-        for index, (found, how) in enumerate(zip(measure_value_ranges(volume), self.normalisation, strict=True)):
+        for index, (found, rule) in enumerate(zip(measure_value_ranges(volume), self.normalisation, strict=True)):
             # Of the training images, the plans keep only the range inside the labels, and only for CT.
-            if how.clip and (min(found[1], how.clip[1]) - max(found[0], how.clip[0])) < np.ptp(how.clip) / 20:
-                warn_of_intensities(image.name, index if self.channels > 1 else None, found, how.clip)
+            if rule.clip and (min(found[1], rule.clip[1]) - max(found[0], rule.clip[0])) < np.ptp(rule.clip) / 20:
+                warn_of_intensities(image.name, index if self.channels > 1 else None, found, rule.clip)
         return preprocess_as_nnunet(
             volume, grids, self.normalisation, image.name, resamplers=self.configuration.resamplers, earlier=first_stage
         )
@@ -124,25 +124,25 @@ class NnUNetPreprocessor(Preprocessor):
     def to_record(self) -> dict[str, Any]:
         return {"nnunet": self.record.model_dump(mode="json"), "labels": self.labels.model_dump(mode="json")}
 
-    def _states_spacing(self, image: Volume, name: object) -> bool:
+    def _has_spacing(self, image: Volume, name: object) -> bool:
         """Return whether the reader finds a voxel size. The TIFF reader looks only beside a file, never in it."""
         if self.configuration.reader == "Tiff3DIO" and isinstance(name, Path):
             return _find_sidecar(name) is not None
         return image.unit == "mm" or not self.takes_volumes
 
     def _header_spacing(self, image: Volume) -> tuple[float, ...]:
-        """Return a NIfTI header's voxel size, which the readers prefer to the affine's. Nibabel's ignore its unit."""
+        """Return a NIfTI header's voxel size, which readers prefer to the affine's. Nibabel readers ignore units."""
         if not hasattr(image.header, "get_zooms"):
             return ()
         scale = 1.0 if self.configuration.reader.startswith("Nibabel") else mm_per_unit(image.header)
         return tuple(float(size) * scale for size in image.header.get_zooms()[: len(image.shape)])
 
     def _warn_of_spacing(self, image: Volume, name: object) -> None:
-        stated = self._header_spacing(image)
-        if self._states_spacing(image, name):
-            if stated and not np.allclose(stated, image.spacing, rtol=0.01):
+        header_spacing = self._header_spacing(image)
+        if self._has_spacing(image, name):
+            if header_spacing and not np.allclose(header_spacing, image.spacing, rtol=0.01):
                 message = "%s: its affine has voxels of %s mm, but nnU-Net reads %s from its header, and that is used."
-                log.warning(message, name, format_shape(image.spacing), format_shape(stated))
+                log.warning(message, name, format_shape(image.spacing), format_shape(header_spacing))
         elif self.configuration.reader == "Tiff3DIO":
             log.warning('%s has no CASE.json beside it, with {"spacing": [z, y, x]}. nnU-Net then assumes 1.', name)
         else:
@@ -159,7 +159,7 @@ def _find_sidecar(name: object) -> Path | None:
 def import_model(
     folder: ModelFolder, device: torch.device, *, postprocessing: bool, later_stages: Sequence[str] = ()
 ) -> Model:
-    """Return the model in an nnU-Net folder. `later_stages` are the configurations of a cascade that lead here."""
+    """Return the model in an nnU-Net folder. `later_stages` names the cascade stages that depend on it."""
     plans_file = folder.root / "plans.json"
     first = read_nnunet_checkpoint(folder.checkpoints[0])
     configuration = plans.read_configuration(plans_file, first.configuration)
@@ -205,7 +205,7 @@ def restore_nnunet_model(stored: Mapping[str, Any], weights: Sequence[WeightLoad
         weights=weights,
         outputs=task.outputs,
         device=device,
-        precision=fastest if architecture.cost(configuration.patch).flops > _FLOPS_WORTH_16_BITS else "fp32",
+        precision=fastest if architecture.cost(configuration.patch).flops > _MIN_HALF_PRECISION_FLOPS else "fp32",
         averages_logits=True,
         is_second_stage=bool(configuration.previous_stage),
     )
@@ -216,20 +216,20 @@ def restore_nnunet_model(stored: Mapping[str, Any], weights: Sequence[WeightLoad
 
 def _load_weights(path: Path, network: UNetConfig) -> dict[str, Tensor]:
     weights = drop_side_heads(rename_weights(read_nnunet_checkpoint(path).weights, network))
-    return {name: tensor.clone() for name, tensor in weights.items()}  # so that the file's memory map can go
+    return {name: tensor.clone() for name, tensor in weights.items()}  # so that the file's memory map can be closed
 
 
 def _check_weights(path: Path, stored: NnUNetCheckpoint, architecture: Architecture) -> None:
     shapes = {name: tensor.shape for name, tensor in architecture.build_empty().state_dict().items()}
     weights = drop_side_heads(rename_weights(stored.weights, architecture.network))
     found = {name: getattr(value, "shape", ()) for name, value in weights.items()}
-    faults = [f"it also holds {name}" for name in found if name not in shapes]
-    faults += [f"it lacks {name}" for name in shapes if name not in found]
+    mismatches = [f"it also holds {name}" for name in found if name not in shapes]
+    mismatches += [f"it lacks {name}" for name in shapes if name not in found]
     for name, shape in found.items():
         if shape != shapes.get(name, shape):
-            faults.append(f"{name} is {format_shape(shape)}, not {format_shape(shapes[name])}")
-    if faults:
+            mismatches.append(f"{name} is {format_shape(shape)}, not {format_shape(shapes[name])}")
+    if mismatches:
         raise InputError(
-            f"{path}: is not the network that plans.json and dataset.json describe ({faults[0]}). "
+            f"{path}: is not the network that plans.json and dataset.json describe ({mismatches[0]}). "
             f"If its trainer, {stored.trainer}, builds a network of its own, run it with nnU-Net."
         )

@@ -1,4 +1,4 @@
-"""Read `plans.json`, `dataset.json` and `postprocessing.json`, old or new, and refuse what cannot be followed."""
+"""Read `plans.json`, `dataset.json` and `postprocessing.json`, old or new, and refuse what is unsupported."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -49,7 +49,7 @@ class Configuration:
 
 @contextmanager
 def blame_file(path: Path) -> Iterator[None]:
-    """Turn any error in making sense of a file's content into an `InputError` that names the file."""
+    """Turn any error in parsing a file's content into an `InputError` that names the file."""
     try:
         yield
     except InputError as error:
@@ -112,7 +112,7 @@ def read_labels(path: Path) -> LabelScheme:
 
 
 def read_postprocessing(path: Path, labels: LabelScheme) -> list[tuple[int, ...]]:
-    """Return, for each step in `postprocessing.json`, the class indices of which the largest component is kept."""
+    """Return, for each step in `postprocessing.json`, the class indices whose union keeps its largest component."""
     keys = read_json(path)
     steps = []
     with blame_file(path):
@@ -151,7 +151,7 @@ def _read_normalisation(name: str, masked: bool, found: Any) -> Normalisation:
 
 def _read_resampler(keys: Mapping[str, Any], kind: str) -> Resampler:
     if kind == "seg" and "previous_stage" not in keys:
-        return Resampler("linear")  # only a cascade resamples labels as it predicts
+        return Resampler("linear")  # only a cascade resamples labels during prediction
     known = _RESAMPLING_FUNCTIONS[:1] if kind == "seg" else _RESAMPLING_FUNCTIONS
     function = _require_supported("resampling function", keys[f"resampling_fn_{kind}"], known)
     options = keys[f"resampling_fn_{kind}_kwargs"]
@@ -170,7 +170,7 @@ def _read_resampler(keys: Mapping[str, Any], kind: str) -> Resampler:
 
 
 def _require_supported(what: str, name: object, known: Sequence[str]) -> str:
-    """Return the last part of a dotted name, which must be known. Its modules vary between nnU-Net's releases."""
+    """Return the last part of a dotted name, which must be in `known`. Module paths vary between nnU-Net's releases."""
     last = str(name).rpartition(".")[2]
     if last not in known:
         raise InputError(f"the {what} {name} is not supported, only {', '.join(known)}. Run this model with nnU-Net.")
@@ -191,7 +191,7 @@ def read_network(configuration: Mapping[str, Any]) -> UNetConfig:
     tracks_statistics = norm.get("track_running_stats", is_batch)
     if norm.get("eps", 1e-5) != 1e-5 or not norm.get("affine", is_batch) or tracks_statistics != is_batch:
         raise InputError(f"norm_op_kwargs of {norm} are not supported. Run this model with nnU-Net.")
-    leaks = _require_supported("activation", options["nonlin"], ["LeakyReLU", "ReLU"]) == "LeakyReLU"
+    is_leaky = _require_supported("activation", options["nonlin"], ["LeakyReLU", "ReLU"]) == "LeakyReLU"
 
     def repeat(value: Any, count: int) -> Any:
         return [value] * count if isinstance(value, int) else value
@@ -201,11 +201,11 @@ def read_network(configuration: Mapping[str, Any]) -> UNetConfig:
         kernels=tuple(repeat(kernel, dims) for kernel in repeat(options["kernel_sizes"], stages)),
         strides=tuple(repeat(stride, dims) for stride in repeat(options["strides"], stages)),
         encoder_blocks=repeat(options["n_blocks_per_stage" if residual else "n_conv_per_stage"], stages),
-        decoder_blocks=repeat(options["n_conv_per_stage_decoder"], stages - 1)[::-1],  # it lists the deepest first
+        decoder_blocks=repeat(options["n_conv_per_stage_decoder"], stages - 1)[::-1],  # nnU-Net lists deepest first
         residual=residual,
         skips="concatenate",
         norm="batch" if is_batch else "instance",
-        leak=(options.get("nonlin_kwargs") or {}).get("negative_slope", 0.01) if leaks else 0,
+        leak=(options.get("nonlin_kwargs") or {}).get("negative_slope", 0.01) if is_leaky else 0,
         bias=options.get("conv_bias", False),
     )
 

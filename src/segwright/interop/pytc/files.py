@@ -13,17 +13,17 @@ from segwright.interop.pytc.keys import Keys
 from segwright.volumes.formats.names import exists, stem
 
 _ROLES = ("IMAGE_NAME", "LABEL_NAME", "VALID_MASK_NAME")
-_KEYS = [f"DATASET.{side}{role}" for side in ("", "VAL_") for role in _ROLES]
+_KEYS = [f"DATASET.{prefix}{role}" for prefix in ("", "VAL_") for role in _ROLES]
 
 
 @dataclass(frozen=True)
 class DatasetFiles:
-    """The keys of a configuration that name its training data. Each holds names that are joined by `@`."""
+    """The keys of a configuration that name its training data. Each value is file names joined by `@`."""
 
     keys: dict[str, str]
 
     def dataset(self, root: Path) -> Dataset:
-        """Return the named cases. They are looked for in `root`, which stands for INPUT_PATH, or holds it."""
+        """Return the named cases. `root` is the folder that replaces INPUT_PATH, or that contains it."""
         training = self._rows(root, "")
         rows = training + self._rows(root, "VAL_")
         if not training:
@@ -37,8 +37,8 @@ class DatasetFiles:
         valid = {label: mask for _, label, mask in rows if mask}
         return Dataset(root, cases, Description().add_valid_masks(valid), {}, held_out=tuple(cases)[len(training) :])
 
-    def _rows(self, root: Path, side: str) -> list[tuple[Path, Path, Path | None]]:
-        keys = [f"DATASET.{side}{role}" for role in _ROLES]
+    def _rows(self, root: Path, prefix: str) -> list[tuple[Path, Path, Path | None]]:
+        keys = [f"DATASET.{prefix}{role}" for role in _ROLES]
         subfolder = self.keys.get("DATASET.INPUT_PATH", "")
         images, labels, masks = [find_files(root, subfolder, self.keys.get(key, ""), key) for key in keys]
         for key, found in ((keys[1], labels), (keys[2], masks or images)):

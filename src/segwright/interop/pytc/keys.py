@@ -1,4 +1,4 @@
-"""Holds a PyTC configuration's keys, and keeps account of which were honoured."""
+"""Stores a PyTC configuration's keys, and tracks which of them were honoured."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -57,7 +57,7 @@ class Keys:
         return table.get(str(value).lower())
 
     def accept(self, *keys: str) -> None:
-        """Count keys as honoured that need nothing done."""
+        """Mark keys as honoured that need no translation."""
         self._taken.update(keys)
 
     def decline(self, key: str, reason: str) -> None:

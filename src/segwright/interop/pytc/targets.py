@@ -32,7 +32,7 @@ def translate_targets(keys: Keys) -> Settings:
     if not codes:
         return {}
     keys.accept("MODEL.OUTPUT_ACT", "MODEL.REGU_TARGET")  # they follow from the kinds of target
-    losses = _losses(keys, len(codes))
+    losses = _translate_losses(keys, len(codes))
     if len(codes) == 1 and (codes[0] == "0" or re.fullmatch(r"9-\d+", codes[0])):
         keys.accept("MODEL.OUT_PLANES")
         return {"task": "semantic"} | ({"threshold": 0} if codes[0] == "0" else {}) | _class_losses(keys, losses[0])
@@ -41,7 +41,7 @@ def translate_targets(keys: Keys) -> Settings:
     dilations = _take_per_target(keys, "MODEL.LABEL_DILATION", len(codes))
     for code, terms, erosion, dilation in zip(codes, losses, erosions, dilations, strict=True):
         try:
-            target = _target(keys, *code.lower().split("-"))
+            target = _translate_target(keys, *code.lower().split("-"))
         except (TypeError, ValueError) as error:
             raise keys.error(_TARGETS, f"holds '{code}', which is not a target's code.") from error
         if target is None or target["kind"] in targets:
@@ -57,7 +57,7 @@ def translate_targets(keys: Keys) -> Settings:
     return {"task": "instances", "maps.targets": list(targets.values()), "maps.regularisers": _regularisers(keys)}
 
 
-def _target(keys: Keys, kind: str, *parts: str) -> dict[str, Any] | None:
+def _translate_target(keys: Keys, kind: str, *parts: str) -> dict[str, Any] | None:
     if kind in ("5", "6") and parts[:1] not in ((), ("2d",), ("3d",)):
         raise ValueError(parts[0])
     match kind, parts:
@@ -99,7 +99,7 @@ def _take_per_target(keys: Keys, key: str, count: int) -> list[int | None]:
     return values if isinstance(values, list) else [values] * count
 
 
-def _losses(keys: Keys, count: int) -> list[list[dict[str, Any]]]:
+def _translate_losses(keys: Keys, count: int) -> list[list[dict[str, Any]]]:
     names = keys.take("MODEL.LOSS_OPTION", list[list[str]])
     if not names:
         return [[]] * count

@@ -13,7 +13,7 @@ from segwright.interop.pytc.targets import translate_targets
 from segwright.planning.settings import Settings
 from segwright.volumes.formats.names import stem
 
-_DEFAULT_STEPS = 40_000  # PyTC's, where a file gives none
+_DEFAULT_STEPS = 40_000  # PyTC's default for SOLVER.ITERATION_TOTAL
 _SCHEDULES = {
     "MultiStepLR": "multistep",
     "WarmupMultiStepLR": "multistep",
@@ -34,23 +34,23 @@ _IF_DISABLED: dict[str, Settings] = {
     "RESCALE": {"scale": 0},
     "GRAYSCALE": {"contrast": 0, "brightness": 0, "gamma": 0},
 }
-_DECLINED = {
+_KEYS_BY_DECLINE_REASON = {
     "--device chooses the hardware": ("SYSTEM.NUM_GPUS", "SYSTEM.NUM_CPUS", "SYSTEM.DISTRIBUTED", "SYSTEM.PARALLEL"),
     "-o names the run's folder": ("DATASET.OUTPUT_PATH",),
     "--init takes no model of PyTC's": ("MODEL.PRE_MODEL", "MODEL.PRE_MODEL_ITER", "SOLVER.ITERATION_RESTART"),
     "this follows from the voxel size, which --set spacing gives": ("MODEL.ISOTROPY", "DATASET.IS_ISOTROPIC"),
     "each image is standardised by its own mean and spread": ("DATASET.MEAN", "DATASET.STD", "DATASET.NORMALIZE_RANGE"),
-    "checkpoints, curves and pictures go by the clock": ("SOLVER.ITERATION_SAVE", "MONITOR.ITERATION_NUM"),
+    "checkpoints, curves and previews are saved by time": ("SOLVER.ITERATION_SAVE", "MONITOR.ITERATION_NUM"),
 }
 
 
 def translate_training(keys: Keys) -> tuple[Settings, int | None, DatasetFiles | None]:
-    """Return the settings, the number of steps and the files, as far as the keys give them."""
+    """Return the settings, the number of steps and the files, as far as the keys specify them."""
     steps = keys.take("SOLVER.ITERATION_TOTAL", PositiveInt)
     files = translate_files(keys)
     settings = _model(keys) | _dataset(keys) | _optimizer(keys) | _schedule(keys, steps or _DEFAULT_STEPS)
     settings |= _augmentor(keys) | translate_targets(keys)
-    for reason, names in _DECLINED.items():
+    for reason, names in _KEYS_BY_DECLINE_REASON.items():
         for name in names:
             keys.decline(name, reason)
     keys.report(set(SECTIONS) - {"INFERENCE"})
@@ -85,7 +85,7 @@ def _dataset(keys: Keys) -> Settings:
     keys.accept("DATASET.IS_ABSOLUTE_PATH", "DATASET.PAD_SIZE", "DATASET.PAD_MODE")  # the last two are for prediction
     for key in ("DATASET.DO_2D", "DATASET.LOAD_2D"):
         if keys.take(key, bool):
-            keys.decline(key, "pictures give a 2D model, and volumes a 3D one")
+            keys.decline(key, "the model is 2D for 2D images, and 3D for volumes")
     settings = {
         "input_scale": keys.take("DATASET.DATA_SCALE", list[PositiveFloat]),
         "threshold": 0 if keys.take("DATASET.LABEL_BINARY", bool) else None,
@@ -109,7 +109,7 @@ def _optimizer(keys: Keys) -> Settings:
     rates = [f"SOLVER.{key}" for key in ("BASE_LR", "MOMENTUM", "WEIGHT_DECAY")]
     if "SOLVER.NAME" in keys and not name:
         for key in rates:
-            keys.decline(key, "the planned optimizer takes its own")
+            keys.decline(key, "the planned optimizer uses its own defaults")
     elif name or any(key in keys for key in rates):
         settings |= {  # a rate means something only with the optimizer that it was chosen for
             "optimizer.name": name or "sgd",
@@ -124,30 +124,30 @@ def _optimizer(keys: Keys) -> Settings:
 
 
 def _schedule(keys: Keys, total: int) -> Settings:
-    """Translate the schedule, with steps as shares of the run so that they hold under any budget."""
+    """Translate the schedule, with steps as fractions of the run so that they apply to any budget."""
 
-    def share(key: str, default: int) -> float:
+    def fraction(key: str, default: int) -> float:
         return min(keys.take(key, NonNegativeInt, default) / total, 0.99)
 
     every = keys.take("SOLVER.ITERATION_VAL", PositiveInt)
     settings: Settings = {"validation.times": every and max(total // every, 1)}
     name = keys.choose("SOLVER.LR_SCHEDULER_NAME", _SCHEDULES)
     if name:
-        warms = keys.take("SOLVER.LR_SCHEDULER_NAME", str).lower().startswith("warmup")
-        warmup = share("SOLVER.WARMUP_ITERS", 1000)
+        has_warmup = keys.take("SOLVER.LR_SCHEDULER_NAME", str).lower().startswith("warmup")
+        warmup = fraction("SOLVER.WARMUP_ITERS", 1000)
         settings |= {
             "schedule.name": name,
-            "schedule.warmup": warmup if warms else 0.0,
+            "schedule.warmup": warmup if has_warmup else 0.0,
             "schedule.warmup_from": keys.take("SOLVER.WARMUP_FACTOR", Share, 0.001),
             "plateau.enabled": name == "constant" or None,
         }
-    cuts = keys.take("SOLVER.STEPS", list[NonNegativeInt]) if name == "multistep" else None
-    if cuts:
-        settings["schedule.milestones"] = [cut / total for cut in cuts if cut <= total]
+    milestones = keys.take("SOLVER.STEPS", list[NonNegativeInt]) if name == "multistep" else None
+    if milestones:
+        settings["schedule.milestones"] = [step / total for step in milestones if step <= total]
     if keys.take("SOLVER.SWA.ENABLED", bool):
         settings |= {
             "swa.enabled": True,
-            "swa.start": share("SOLVER.SWA.START_ITER", 0) or None,
+            "swa.start": fraction("SOLVER.SWA.START_ITER", 0) or None,
             "swa.rate": keys.take("SOLVER.SWA.LR_FACTOR", NonNegativeFloat),
             "swa.period": keys.take("SOLVER.SWA.MERGE_ITER", PositiveInt),
             "swa.refresh_batches": keys.take("SOLVER.SWA.BN_UPDATE_ITER", PositiveInt),
@@ -162,9 +162,9 @@ def _augmentor(keys: Keys) -> Settings:
             settings |= {f"augmentation.{key}": value for key, value in disabled.items()}
     for name, setting in _SECTION_DEFECTS.items():
         is_on = keys.take(f"AUGMENTOR.{name}.ENABLED", bool)
-        chance = keys.take(f"AUGMENTOR.{name}.P", Share)
-        settings[f"sections.{setting}"] = 0 if is_on is False else chance
-        if is_on or (chance and is_on is None):
+        probability = keys.take(f"AUGMENTOR.{name}.P", Share)
+        settings[f"sections.{setting}"] = 0 if is_on is False else probability
+        if is_on or (probability and is_on is None):
             settings["sections.enabled"] = True
     for name in ("ELASTIC.ENABLED", "COPYPASTE.ENABLED", "SMOOTH"):
         if keys.take(f"AUGMENTOR.{name}", bool):
@@ -176,7 +176,7 @@ def _augmentor(keys: Keys) -> Settings:
 
 @dataclass(frozen=True)
 class PredictArguments:
-    """The arguments of `predict` that a configuration gives, for where the command leaves them out."""
+    """The `predict` arguments that a configuration specifies. They apply where the command omits them."""
 
     tta: str | None
     combine: str | None
@@ -186,14 +186,14 @@ class PredictArguments:
     subfolder: str
 
     def inputs(self, given: list[Path]) -> list[Path]:
-        """Return the named images if one folder is given, which stands for INPUT_PATH, or else what is given."""
+        """Return the named images if one folder is given, which stands for INPUT_PATH, or else the given paths."""
         if self.names and len(given) == 1 and given[0].is_dir() and stem(given[0]) == given[0].name:
             return find_files(given[0], self.subfolder, self.names, "INFERENCE.IMAGE_NAME")
         return given
 
 
 def translate_prediction(keys: Keys) -> tuple[Settings, PredictArguments]:
-    """Return the settings and the arguments that the section INFERENCE gives."""
+    """Return the settings and the arguments that the section INFERENCE specifies."""
 
     def take_inherited(name: str, section: str, kind: object) -> object:
         return keys.take(f"INFERENCE.{name}", kind, keys.take(f"{section}.{name}", kind))

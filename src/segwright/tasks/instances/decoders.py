@@ -1,4 +1,4 @@
-"""Decode predicted maps into objects, and list those. The inner loops are bioimage-cpp's and SciPy's."""
+"""Decode predicted maps into objects, and tabulate the objects. The inner loops are bioimage-cpp's and SciPy's."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,9 +24,9 @@ DEFAULT_THRESHOLDS = {
     "least_marker": 2,
     "least_size": 8,
 }
-_DILATION = 2  # voxels in the plane, by which markers grow back and a synapse's sides reach each other
+_DILATION_VOXELS = 2  # in-plane radius that regrows markers, and connects the two sides of a synapse
 _MUTEX_STRIDE = 2
-_MAX_DEPTH = 8  # voxels. Past it all are alike, so that a fragment does not depend on what lies far away
+_MAX_DEPTH_VOXELS = 8  # depths are clipped, so that a fragment does not depend on distant voxels
 
 _Thresholds = dict[str, Any]
 _MIN_SPACING_IN_MM = 0.02
@@ -34,16 +34,16 @@ _MIN_SPACING_IN_MM = 0.02
 
 @dataclass(frozen=True)
 class PredictedMaps:
-    """One image's maps. Decoding them again with other thresholds repeats only the work that those change."""
+    """One image's maps. Decoding them again with other thresholds repeats only the work that the thresholds affect."""
 
     values: Array
-    """Channels first, as bytes."""
+    """The maps as uint8, channels first."""
     maps: Maps
     scale: tuple[float, ...]
-    """How many of these voxels make one of the network's, on each axis."""
+    """The number of these voxels in one network voxel, on each axis."""
     spacing: tuple[float, ...]
     content: Box | None = None
-    """If set, no object reaches past it."""
+    """If set, objects are limited to this box."""
     _graphs: dict[object, tuple[Array, Array]] = field(default_factory=dict, init=False)
 
     def decode(self, decoder: Decoder) -> Array:
@@ -56,7 +56,7 @@ class PredictedMaps:
         return large if decoder.small == "remove" else self._fill_mask(large, ids > 0)
 
     def decode_fragments(self, decoder: Decoder, core: Box) -> tuple[Array, Array]:
-        """Return the fragments of all but small objects, and their edges in the core, for agglomeration in blocks."""
+        """Return the fragments without small objects, and their edges in the core, for agglomeration in blocks."""
         thresholds = self._fill_thresholds(decoder)
         is_large = _remove_small(self._decode_agglomeration(thresholds), thresholds["least_size"]) > 0
         fragments, _ = self._fragment_graph(thresholds)
@@ -65,7 +65,7 @@ class PredictedMaps:
         return (kept if decoder.small == "remove" else self._fill_mask(kept, fragments > 0)), edges
 
     def nearest_affinity(self, axis: int) -> Array:
-        """Return each voxel's affinity to the one before it on that axis."""
+        """Return each voxel's affinity to the previous voxel along that axis."""
         return self.values[next(channel for channel, step in self._affinity_steps if step[axis] == -1)]
 
     def _decode_components(self, thresholds: _Thresholds) -> Array:
@@ -105,7 +105,7 @@ class PredictedMaps:
         return _remove_small((groups.reshape(mask.shape) + 1) * mask, 2)
 
     def _decode_mutex(self, thresholds: _Thresholds) -> Array:
-        """The nearest neighbours attract, and every affinity repels by what it lacks. Far ones are thinned out."""
+        """Nearest neighbours attract, and every edge repels by 1 - affinity. Long-range edges are subsampled."""
         from bioimage_cpp.segmentation import mutex_watershed
 
         dims = len(self.scale)
@@ -216,43 +216,43 @@ class PredictedMaps:
         return pool_edges(np.concatenate(edges), np.arange(int(fragments.max()) + 1))
 
     def _find_fragments(self, thresholds: _Thresholds) -> Array:
-        """Return a watershed from the points deepest within the boundaries, so that a gap in one merges nothing."""
+        """Return a watershed seeded at distance transform peaks, so that a gap in a boundary merges no objects."""
         from bioimage_cpp.distance import distance_transform
 
         mask = self._foreground(thresholds)
         inside = mask & (self._height < -255 * thresholds["marker"])
         depth = distance_transform(inside, np.divide(self.spacing, min(self.spacing)).tolist())
-        np.minimum(depth, _MAX_DEPTH * min(self.scale), out=depth)
+        np.minimum(depth, _MAX_DEPTH_VOXELS * min(self.scale), out=depth)
         peaks = inside & (depth == scipy.ndimage.maximum_filter(depth, np.where(self._fine_axes, 3, 1)))
         del inside, depth
         return self._flood_all(label_components(peaks), mask)
 
 
 def _dilate(mask: Array) -> Array:
-    return scipy.ndimage.maximum_filter(mask, 2 * _DILATION + 1, axes=(-2, -1))
+    return scipy.ndimage.maximum_filter(mask, 2 * _DILATION_VOXELS + 1, axes=(-2, -1))
 
 
 def _remove_small(ids: Array, min_size: float) -> Array:
-    """Return the objects of at least so many voxels, numbered anew."""
+    """Return the objects of at least `min_size` voxels, relabelled consecutively."""
     kept = count_voxels(ids) >= max(min_size, 1)
     kept[0] = False
     return (np.cumsum(kept, dtype=np.int32) * kept)[ids]
 
 
 def id_type(largest: int) -> np.dtype[np.unsignedinteger]:
-    """Return the type of a mask with ids up to that one."""
+    """Return the dtype of a mask with ids up to `largest`."""
     return np.promote_types(np.min_scalar_type(largest), np.uint16)
 
 
 def join_sides(ids: Array, decoder: Decoder) -> Array:
-    """Return the ids with the two sides of each synapse as one object, if the decoder tells sides apart."""
+    """Return the ids with the two sides of each synapse as one object, if the decoder separates the sides."""
     return ids - ids // 2 if decoder.name == "polarity" else ids
 
 
 def object_table(moments: Iterable[Array], grid: Volume) -> Iterator[list[Any]]:
     """Yield a header, then each object's id, size and centre.
 
-    `moments` are those of the objects 1, 2 and so on, in any number of parts. The grid's axes run (z, y, x).
+    `moments` has a row for object 1, 2 and so on, split into any number of arrays. The grid's axes run (z, y, x).
     """
     dims = len(grid.shape)
     unit, scale = ("mm", 1) if min(grid.spacing) > _MIN_SPACING_IN_MM else ("um", 1000)

@@ -27,8 +27,8 @@ from segwright.volumes.volume import Volume
 
 _SECONDS_PER_CASE = 0.015
 _SECONDS_PER_VOXEL = 2e-7
-_TRIALS = 25
-_MAX_SHARE_OF_BUDGET = 0.05
+_EXPECTED_TRIALS = 25
+_MAX_BUDGET_FRACTION = 0.05
 
 
 class InstancePrediction(TaskPrediction):
@@ -60,9 +60,9 @@ class InstancePrediction(TaskPrediction):
         )
 
     def choose_decoder(self, options: Options) -> Decoder:
-        """Return the tuned decoder, with any settings that the options give."""
-        given = (options.settings.model_extra or {}).get("decoder", Decoder())
-        return self.decoder.model_copy(update=given.model_dump(exclude_unset=True))
+        """Return the tuned decoder, overridden by any decoder settings in the options."""
+        overrides = (options.settings.model_extra or {}).get("decoder", Decoder())
+        return self.decoder.model_copy(update=overrides.model_dump(exclude_unset=True))
 
     def check_options(self, options: Options) -> None:
         super().check_options(options)
@@ -93,33 +93,33 @@ class InstancePrediction(TaskPrediction):
 
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
         channels = self.outputs.channels
-        graphs = {"mutex": 200 + 30 * channels, "affinity-components": 130, "agglomeration": 36 + 4 * channels}
-        bytes_per_voxel = channels + graphs.get(self.choose_decoder(options).name, 44)
+        decoder_bytes = {"mutex": 200 + 30 * channels, "affinity-components": 130, "agglomeration": 36 + 4 * channels}
+        bytes_per_voxel = channels + decoder_bytes.get(self.choose_decoder(options).name, 44)
         return DecodingMemory(voxels * channels, voxels * bytes_per_voxel)
 
     def estimate_tuning(self, cases: int, voxels: float, budget: float) -> TuningTime:
-        search = _TRIALS * _SECONDS_PER_VOXEL * min(cases * voxels, TUNING_VOXELS)
+        search = _EXPECTED_TRIALS * _SECONDS_PER_VOXEL * min(cases * voxels, TUNING_VOXELS)
         decoding = cases * (_SECONDS_PER_CASE + 2 * _SECONDS_PER_VOXEL * voxels)
-        return TuningTime(min(search, _MAX_SHARE_OF_BUDGET * budget), min(decoding, _MAX_SHARE_OF_BUDGET * budget))
+        return TuningTime(min(search, _MAX_BUDGET_FRACTION * budget), min(decoding, _MAX_BUDGET_FRACTION * budget))
 
     def tune(
         self, cases: Iterable[tuple[str, BlendedScores, Any]], total: int, deadline: float, time: TuningTime
     ) -> tuple[dict[str, Any], dict[str, Prediction]]:
-        began = monotonic()
+        start_time = monotonic()
         predicted = []
         samples = []
         voxels = 0
-        for name, scores, truth in cases:
+        for name, scores, label in cases:
             maps = self._collect_maps(scores)
             predicted.append((name, maps, scores))
-            samples.append(crop_for_tuning(maps, scores.inverse.orientation.apply(truth).read(scores.inverse.crop)[0]))
+            samples.append(crop_for_tuning(maps, scores.inverse.orientation.apply(label).read(scores.inverse.crop)[0]))
             voxels += math.prod(scores.image.shape)
-            if voxels >= TUNING_VOXELS or monotonic() > (began + deadline) / 2:
+            if voxels >= TUNING_VOXELS or monotonic() > (start_time + deadline) / 2:
                 break
         if not samples:
             return {}, {}
-        for_other_cases = (monotonic() - began) * (total / len(samples) - 1)
-        search_deadline = max(deadline - for_other_cases - time.decoding, monotonic() + time.search)
+        remaining_seconds = (monotonic() - start_time) * (total / len(samples) - 1)
+        search_deadline = max(deadline - remaining_seconds - time.decoding, monotonic() + time.search)
         decoder = tune_decoder(self.plan.decoder, samples, search_deadline)
         final = {name: Prediction(mask=_to_mask(maps.decode(decoder), scores)) for name, maps, scores in predicted}
         return {"decoder": decoder.model_dump(mode="json")}, final
@@ -143,7 +143,7 @@ class InstancePrediction(TaskPrediction):
 
 
 def reorient_affinities(batch: Tensor, transform: Transform, offsets: Mapping[int, Shape]) -> Tensor:
-    """Swap the affinities of swapped axes, and shift those of flipped ones. `offsets` has each one's, by channel."""
+    """Swap the affinities of swapped axes, and shift those of flipped ones. `offsets` is keyed by channel."""
     if transform.swaps:
         swapped = {_swap_yx(offset): channel for channel, offset in offsets.items()}
         batch = batch[:, [swapped[offsets[c]] if c in offsets else c for c in range(batch.shape[1])]]

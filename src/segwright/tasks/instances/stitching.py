@@ -1,9 +1,9 @@
-"""Decode a large volume in pieces, and give one id to the parts of each object, without a table of them all.
+"""Decode a large volume in pieces, and give the parts of each object one id, without a global table of objects.
 
-Pieces are merged as in an octree. A node joins what crosses between its children, numbers the objects that are then
-whole, and hands up only those that reach its surface. So its work grows with a surface, and not with a volume.
+Pieces are merged as in an octree. A node joins the parts that touch across its children, numbers the objects that are
+then complete, and passes only the objects at its surface to its parent. So its work grows with area, not volume.
 
-A part's key is its piece's number, shifted, plus its id in the piece.
+A part's key is its piece's number, shifted left by `_ID_BITS`, plus its id in the piece.
 """
 
 from collections.abc import Iterable, Iterator
@@ -49,24 +49,24 @@ def read_faces(ids: Array, core: Box) -> dict[str, Array]:
 
 @dataclass(frozen=True)
 class Octree:
-    """The tree over a volume's decoded pieces. Its nodes' results lie in the store."""
+    """The tree over a volume's decoded pieces. Its nodes' results are saved in the store."""
 
     store: Store
     pieces: Blocks
     threshold: float | None = None
-    """If set, the parts are fragments, which are also agglomerated while their affinity is above it."""
+    """If set, the parts are fragments, which are also agglomerated while their affinity exceeds this threshold."""
 
     @cached_property
     def levels(self) -> list[Blocks]:
-        """Each level's nodes, as blocks of pieces. The first has one piece in each node, and the last has all."""
+        """Each level's nodes, as blocks of pieces. The first level has one piece per node, and the last all."""
         counts = self.pieces.counts
         return [Blocks(counts, (2**level,) * len(counts)) for level in range((max(counts) - 1).bit_length() + 1)]
 
     def merge(self, level: int, index: Shape) -> dict[str, Array]:
         """Merge a node's children. Return each key's object, and the numbers and moments of the whole objects.
 
-        `links` are the edges that leave the node, and `holders` the object at the inner end of each. `edges` lie
-        among the objects that it hands up.
+        `links` are the edges that leave the node, and `holders` the object at the inner end of each link. `edges`
+        connect the objects that are passed to the parent.
         """
         keys, sums, links, holders, edges = self._read_children(level, index) if level else self._read_leaf(index)
         rows = np.searchsorted(keys, holders)
@@ -101,14 +101,14 @@ class Octree:
             "holders": group_keys[groups[on_surface]],
             "edges": np.hstack([group_keys[edges[:, :2]], edges[:, 2:]]),
         }
-        if level >= _FIRST_MAPPED_LEVEL:  # very many pieces consult a high node, and each maps only a few pages of it
+        if level >= _FIRST_MAPPED_LEVEL:  # many pieces read a high node, and each memory-maps only a few pages
             for name in _TABLES:
                 with atomic_write(self._table_path(level, index, name)) as aside:
                     np.save(aside, results[name])
         return results
 
     def count_objects(self) -> int:
-        """Return the number of objects, and save for each node how many come before its own."""
+        """Return the number of objects, and save for each node how many objects are numbered before it."""
         total = 0
         for level, nodes in enumerate(self.levels):
             counts = np.fromiter((self._read(level, index, "count")[0] for index in nodes), np.int64, len(nodes))
@@ -183,7 +183,7 @@ class Octree:
 
 
 def _match_faces(before: Array, after: Array) -> Array:
-    """Return the pairs of ids, each packed in one integer, that both pieces saw as one over most of their contact."""
+    """Return the pairs of ids, each packed in one integer, that both pieces joined over most of their contact."""
     touching = (before != 0) & (after != 0)
     before = before[touching].astype(np.int64)
     after = after[touching].astype(np.int64)

@@ -18,7 +18,7 @@ from segwright.volumes.box import Array, Box
 from segwright.volumes.ids import count_voxels
 
 TUNING_VOXELS = 2**22
-"""About as many as a decoder is tuned on."""
+"""The approximate number of voxels that a decoder is tuned on."""
 
 _MIN_GAIN = 1e-3
 _PATIENCE = 2
@@ -32,21 +32,21 @@ _CANDIDATES = {
 }
 
 
-def crop_for_tuning(maps: PredictedMaps, truth: Array) -> tuple[PredictedMaps, Array]:
-    """Return a small case whole, and of a large one the box with the most foreground."""
-    if truth.size <= TUNING_VOXELS:
-        return maps, truth
-    counts = count_chunks(truth.shape, TUNING_VOXELS)
-    boxes = (chunk_box(Box.of(truth.shape), counts, number) for number in range(math.prod(counts)))
-    box = max(boxes, key=lambda box: np.count_nonzero(truth[box.slices] > 0))
-    return replace(maps, values=maps.values[:, *box.slices].copy()), truth[box.slices]
+def crop_for_tuning(maps: PredictedMaps, label: Array) -> tuple[PredictedMaps, Array]:
+    """Return a small case unchanged. Crop a large case to the box with the most foreground."""
+    if label.size <= TUNING_VOXELS:
+        return maps, label
+    counts = count_chunks(label.shape, TUNING_VOXELS)
+    boxes = (chunk_box(Box.of(label.shape), counts, number) for number in range(math.prod(counts)))
+    box = max(boxes, key=lambda box: np.count_nonzero(label[box.slices] > 0))
+    return replace(maps, values=maps.values[:, *box.slices].copy()), label[box.slices]
 
 
 def tune_decoder(decoder: Decoder, cases: Sequence[tuple[PredictedMaps, Array]], deadline: float) -> Decoder:
-    """Return the decoder with its unset thresholds tuned on maps and true ids. The search ends at the deadline."""
-    filled = [np.count_nonzero(truth > 0) / max(int((truth >= 0).sum()), 1) for _, truth in cases]
+    """Return the decoder with its unset thresholds tuned against ground truth ids. The search ends at the deadline."""
+    filled = [np.count_nonzero(label > 0) / max(int((label >= 0).sum()), 1) for _, label in cases]
     is_dense = bool(np.median(filled) > FILLED_SHARE)
-    sizes = np.concatenate([count_voxels(np.maximum(truth, 0))[1:] / np.prod(maps.scale) for maps, truth in cases])
+    sizes = np.concatenate([count_voxels(np.maximum(label, 0))[1:] / np.prod(maps.scale) for maps, label in cases])
     if not sizes.any():
         return decoder
     median_size = np.percentile(sizes[sizes > 0], 50)
@@ -57,27 +57,27 @@ def tune_decoder(decoder: Decoder, cases: Sequence[tuple[PredictedMaps, Array]],
 
     @cache
     def score(trial: Decoder) -> float:
-        return fmean(_score_objects(truth, maps.decode(trial), is_dense) for maps, truth in cases)
+        return fmean(_score_objects(label, maps.decode(trial), is_dense) for maps, label in cases)
 
     for key in keys * 2:
         higher = [value for value in candidates[key] if value > getattr(best, key)]
         lower = [value for value in reversed(candidates[key]) if value < getattr(best, key)]
         for values in (higher, lower):
-            misses = 0
+            failures = 0
             for value in values:
-                if misses == _PATIENCE or time.monotonic() > deadline:
+                if failures == _PATIENCE or time.monotonic() > deadline:
                     break
                 trial = best.model_copy(update={key: value})
                 if score(best) + _MIN_GAIN < score(trial):
                     best = trial
-                    misses = 0
+                    failures = 0
                 else:
-                    misses += 1
+                    failures += 1
     return best
 
 
 def _list_thresholds(decoder: Decoder, maps: Maps) -> list[str]:
-    """Return the settings that the decoder reads, the most telling first."""
+    """Return the settings that the decoder reads, the most influential first."""
     if decoder.name == "agglomeration":
         return ["affinity", "least_size", "foreground", "marker"]
     if DECODER_TARGETS[decoder.name] == "affinity":
@@ -88,8 +88,8 @@ def _list_thresholds(decoder: Decoder, maps: Maps) -> list[str]:
     return [*(for_markers or ["marker"]), "least_size", "foreground", "least_marker"]
 
 
-def _score_objects(truth: Array, ids: Array, is_dense: bool) -> float:
-    table = Contingency(truth, ids)
+def _score_objects(label: Array, ids: Array, is_dense: bool) -> float:
+    table = Contingency(label, ids)
     if is_dense:
         return -sum(part or 0 for part in table.variation_of_information())
     accuracies = map(table.accuracy, THRESHOLDS[:6])

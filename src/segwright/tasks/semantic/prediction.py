@@ -8,7 +8,7 @@ from segwright.inference.components import keep_largest
 from segwright.inference.task import TaskPrediction
 from segwright.volumes.box import Array
 
-_MAX_UNAMBIGUOUS_CLASSES = 3  # `evaluate` never takes so few values for object ids
+_MAX_UNAMBIGUOUS_CLASSES = 3  # `evaluate` never mistakes this few values for object ids
 
 
 class SemanticPrediction(TaskPrediction):
@@ -24,7 +24,7 @@ class SemanticPrediction(TaskPrediction):
         labels = self.labels
         update: dict[str, object] = {"task": self.name if len(labels.structures) > _MAX_UNAMBIGUOUS_CLASSES else None}
         if self.plan:
-            # 0 can be a class, as for membranes drawn in black. With an ignore label, it is only rarely drawn.
+            # 0 can be a class, as for membranes annotated in black. With an ignore label, 0 is rarely annotated.
             is_class = labels.values[0] == 0 and not labels.regions and labels.ignore is None
             update["background"] = self.plan.loss.dice_background and is_class
             update["soft_labels"] = self.plan.soft_labels
