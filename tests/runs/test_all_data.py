@@ -99,7 +99,7 @@ def test_a_long_list_of_examples_grows_in_few_steps():
 @pytest.mark.parametrize("most_bytes", [0, 2**32])
 @pytest.mark.parametrize("folder", ["images", "labels"])
 def test_a_change_to_a_volume_in_chunks_is_noticed(tmp_path, monkeypatch, folder, most_bytes):
-    monkeypatch.setattr(checksums, "_MOST_BYTES", most_bytes)
+    monkeypatch.setattr(checksums, "_MAX_BYTES", most_bytes)
     data = tmp_path / "data"
     for name, array in zip(("images", "labels"), toy.blobs((160, 160), 0, (1,)), strict=True):
         (data / name).mkdir(parents=True)

@@ -1,1 +1,1 @@
-"""The fingerprint, the plan with its reasons, and preprocessing with its inverse."""
+"""Measuring a data set, planning a run from its fingerprint, and caching the preprocessed cases."""

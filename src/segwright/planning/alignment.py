@@ -2,7 +2,7 @@
 
 The measure is that of normalised gradient fields (Haber and Modersitzki 2006), taken on thumbnails: it is high where
 an outline runs along an edge, whichever side is brighter. A *fit* is that measure as a z-score among all shifts of the
-label, so it is about 0, give or take 1, for a label that has nothing to do with the image.
+label, so it has mean 0 and standard deviation 1 for a label that is unrelated to the image.
 """
 
 import math
@@ -18,22 +18,22 @@ from torch.nn.functional import interpolate
 from segwright.volumes.box import Array, Shape
 
 _CERTAIN_FIT = 7  # a fit that no label reaches on another case's image, however alike the anatomy
-_MOST_POINTS = 1500
+_MAX_OUTLINE_POINTS = 1500
 
 
 @dataclass(frozen=True)
 class Sketch:
-    """A case's outlines and edges in its thumbnail. They are kept to try its label on other cases' images."""
+    """A case's outlines and edges in its thumbnail. They are kept to test the label against other cases' images."""
 
     points: Array
     normals: Array
-    """Shape (axes, points), like `points`. The square of each one's length is that point's weight."""
+    """Shape (axes, points), like `points`. A normal's squared length is the weight of its point."""
     edges: Array
     chance_mean: float
     chance_deviation: float
 
     def fit(self, edges: Array) -> float:
-        """Return the fit of the outlines on edges like this case's."""
+        """Return the fit of the outlines to an edge map with the same shape as `self.edges`."""
         agreement = float((_orientations(self.normals[:, None]) * edges[:, *self.points]).sum())
         return (agreement - self.chance_mean) / self.chance_deviation
 
@@ -50,7 +50,7 @@ class Alignment:
 
     fit: float
     perfect_fit: float
-    """What the label would reach with a sharp edge under all of its outline. It is low for a small or simple shape."""
+    """The fit if a sharp edge ran along the whole outline. It is low for a small or simple shape."""
     flipped_fits: dict[str, float]
     """The fit after each flip or rotation, by its description, such as `flipped along x`."""
     shift: tuple[int, ...]
@@ -67,17 +67,17 @@ class Alignment:
 
 
 def measure_alignment(image: Array, indices: Array, ignored: int | None = None) -> Alignment | None:
-    """Return how class indices, but for `ignored`, fit their channels-first image. None without edges or outlines."""
+    """Return how well a mask of class indices fits its channels-first image, or None without edges or outlines."""
     grid = _thumbnail_grid(indices.shape)
     points, normals = _find_outline(indices, ignored, grid)
     edges = _find_edges(image, grid) if points.shape[1] >= 10 else None
     if edges is None:
         return None
-    drawn = np.zeros_like(edges)
-    drawn[:, *points] = _orientations(normals[:, None])
+    outlines = np.zeros_like(edges)
+    outlines[:, *points] = _orientations(normals[:, None])
     lengths = np.array([fft.next_fast_len(length) for length in grid])
-    by_shift = fft.irfftn((fft.rfftn(drawn, lengths).conj() * fft.rfftn(edges, lengths)).sum(0), lengths)
-    # Shifts onto flat parts, such as the air round a body, would make chance seem to vary less than it does.
+    by_shift = fft.irfftn((fft.rfftn(outlines, lengths).conj() * fft.rfftn(edges, lengths)).sum(0), lengths)
+    # Shifts onto uniform regions, such as the air around a body, would understate the deviation of chance fits.
     strength = np.square(edges).sum(0)
     deviation = float(by_shift.std() * np.sqrt(np.square(strength).mean()) / strength.mean())
     if deviation == 0:
@@ -111,7 +111,7 @@ def _thumbnail_grid(shape: Shape) -> Shape:
 
 
 def subsample(channels: Array, grid: Shape, per_cell: int = 3) -> Array:
-    """Return as floats about `per_cell` voxels along each axis of each cell, so that a large image costs little."""
+    """Return a float32 subsample with about `per_cell` voxels per grid cell along each axis, to save time."""
     steps = [max(length // (per_cell * cells), 1) for length, cells in zip(channels.shape[1:], grid, strict=True)]
     return channels[:, *(slice(step // 2, None, step) for step in steps)].astype(np.float32, order="C")
 
@@ -122,7 +122,7 @@ def shrink(channels: Array, grid: Shape) -> Array:
 
 
 def _thumbnail_gradients(channels: Array, grid: Shape) -> Array:
-    """Return the shape (axes, channels, *grid)."""
+    """Return the thumbnail's gradients, shaped (axes, channels, *grid)."""
     channels = shrink(channels, grid)
     flat = np.zeros_like(channels)
     return np.stack([np.gradient(channels, axis=axis) if length > 1 else flat for axis, length in enumerate(grid, 1)])
@@ -131,7 +131,7 @@ def _thumbnail_gradients(channels: Array, grid: Shape) -> Array:
 def _orientations(gradients: Array) -> Array:
     """Return the traceless structure tensor of gradients shaped (axes, channels, ...), as (components, ...).
 
-    The dot product of two of them is greatest where the gradients are parallel, and 0 on average.
+    The dot product of two such tensors is greatest where the gradients are parallel, and 0 on average.
     """
     dims = len(gradients)
     isotropic = np.square(gradients).sum((0, 1)) / dims
@@ -143,7 +143,7 @@ def _orientations(gradients: Array) -> Array:
 
 
 def _find_edges(image: Array, grid: Shape) -> Array | None:
-    """Return the orientations of the image's edges. All that are well above the median count alike."""
+    """Return the orientations of the image's edges. Edges well above the median strength get equal weight."""
     channels = subsample(image, grid)
     spreads = channels.std(tuple(range(1, channels.ndim)), keepdims=True)
     gradients = _thumbnail_gradients(channels / np.where(spreads > 0, spreads, 1), grid)
@@ -162,8 +162,8 @@ def _find_outline(indices: Array, ignored: int | None, grid: Shape) -> tuple[Arr
     gradients[np.isnan(gradients)] = 0
     steps = np.sqrt(np.square(gradients).sum(0))
     chosen = np.flatnonzero(steps > 0.02)
-    if len(chosen) > _MOST_POINTS:
-        chosen = np.random.default_rng(0).choice(chosen, _MOST_POINTS, replace=False)
+    if len(chosen) > _MAX_OUTLINE_POINTS:
+        chosen = np.random.default_rng(0).choice(chosen, _MAX_OUTLINE_POINTS, replace=False)
     weights = np.minimum(steps[chosen], 0.5)  # the central difference across a sharp outline
     return np.array(np.unravel_index(chosen, grid)), gradients[:, chosen] / steps[chosen] * np.sqrt(weights)
 

@@ -50,7 +50,7 @@ class Cache:
         path = self._path(case)
         try:
             arrays = _open_arrays(path)
-        except (OSError, ValueError):  # absent, or cut short
+        except (OSError, ValueError):  # missing or truncated
             preprocessed = self._preprocess(case)
             with atomic_write(path) as temporary, temporary.open("wb") as file:
                 for array in preprocessed:
@@ -68,7 +68,7 @@ class Cache:
         )
 
     def _preprocess(self, case: Case) -> list[Array]:
-        """Read a case, bring it to the network's grid, and return the five arrays that its file holds."""
+        """Read a case, bring it to the network's grid, and return the five arrays of its cache file."""
         reader = self._reader
         scheme = self._data.labels
         image, label = reader.read(case)
@@ -113,7 +113,7 @@ class Cache:
 
 
 def _display_range(values: Array, transform: InverseTransform, stored: np.dtype[Any]) -> Array:
-    """A picture of bytes gets its own levels and colours back. Any other image is stretched over its range."""
+    """Return each channel's display range: the original 0 to 255 for a 2D uint8 image, or else a robust range."""
     shift, scale = np.transpose(transform.scaling)[..., None]
     if stored == np.uint8 and values.ndim == 3:
         return (np.array([0, 255]) - shift) / scale
@@ -128,17 +128,17 @@ def _display_range(values: Array, transform: InverseTransform, stored: np.dtype[
 def _sample_foreground(classes: Array) -> Array:
     """Return rows of (class, index on each axis) for some voxels of each class. Background counts only in scribbles."""
     flat = classes.ravel()
-    drawn = flat != np.iinfo(flat.dtype).max
-    marked = np.flatnonzero(drawn & (flat > 0) if drawn.mean() > 0.5 else drawn)
-    owners = flat[marked]
+    is_annotated = flat != np.iinfo(flat.dtype).max
+    candidates = np.flatnonzero(is_annotated & (flat > 0) if is_annotated.mean() > 0.5 else is_annotated)
+    labels = flat[candidates]
     rng = np.random.default_rng(0)
-    chosen = [rng.choice(marked[owners == index], size=1000) for index in np.flatnonzero(np.bincount(owners))]
-    voxels = np.concatenate([marked[:0], *chosen])
+    chosen = [rng.choice(candidates[labels == index], size=1000) for index in np.flatnonzero(np.bincount(labels))]
+    voxels = np.concatenate([candidates[:0], *chosen])
     return np.stack([flat[voxels], *np.unravel_index(voxels, classes.shape)], axis=1).astype(np.int32)
 
 
 def _open_arrays(path: Path) -> list[Any]:
-    """The file is five NumPy arrays, one after another: the image and the label, which are mapped, and three tables."""
+    """Return the five consecutive NumPy arrays in a cache file: the memory-mapped image and label, and three tables."""
     arrays: list[Any] = []
     with path.open("rb") as file:
         for _ in range(2):
@@ -153,5 +153,5 @@ def _open_arrays(path: Path) -> list[Any]:
 
 
 def _read_mapped(path: Path, shape: Shape, dtype: np.dtype[Any], offset: int, key: tuple[slice, ...]) -> Array:
-    """Map the array anew for each read: thousands of cases would otherwise use up the file handles."""
+    """Read part of an array. It is mapped for each read: thousands of open maps would use up the file handles."""
     return np.memmap(path, dtype, "r", offset, shape)[key]

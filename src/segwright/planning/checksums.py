@@ -1,4 +1,4 @@
-"""Compute checksums of a run's data, which tell whether it can resume. Moving the data does not change them."""
+"""Compute checksums of a run's data, which determine whether it can resume. Moving the data does not change them."""
 
 import hashlib
 import json
@@ -19,34 +19,34 @@ from segwright.volumes.formats import list_source_files, sample_checksum
 from segwright.volumes.formats.names import container, format_name
 from segwright.volumes.reading import read, read_label
 
-_MOST_BYTES = 2**32
-"""The largest file that is read whole only to identify it. Of a larger one, a sample or the run's chunks count."""
+_MAX_BYTES = 2**32
+"""A larger file is not hashed whole, but identified by a sample or by the chunks that the run uses."""
 
 
 class Checksums:
-    """Computes checksums, reading each file once. It serves one command, during which the data does not change."""
+    """Computes checksums, reading each file once. Use an instance for one command, while the data is unchanged."""
 
     def __init__(self) -> None:
         self._file_digest = cache(file_digest)
-        self._files_of = cache(list_source_files)
-        self._is_too_large = cache(lambda path: sum(file.stat().st_size for file in self._files_of(path)) > _MOST_BYTES)
+        self._sources = cache(list_source_files)
+        self._is_too_large = cache(lambda path: sum(file.stat().st_size for file in self._sources(path)) > _MAX_BYTES)
         self._sample_checksum = cache(sample_checksum)
 
     def hash_files(self, paths: Iterable[Path]) -> list[str]:
-        """Return the SHA-256 of each file that those images or labels lie in."""
-        return self._digests(file for path in paths for file in self._files_of(path))
+        """Return the SHA-256 of each file that stores the images or labels at `paths`."""
+        return self._digests(file for path in paths for file in self._sources(path))
 
     def _digests(self, files: Iterable[Path]) -> list[str]:
         return list(map_in_threads(self._file_digest, list(dict.fromkeys(files))))
 
     def hash_image(self, case: Case) -> str:
-        """Return a checksum of the files of the case's first channel, whatever they are called."""
+        """Return a checksum of the files of the case's first channel, independent of their names."""
         path = case.images[0]
         parts = [self._sample_checksum(path)] if self._is_too_large(path) else self.hash_files([path])
         return _digest([*parts, _name_in_container(path)])[:CHECKSUM_LENGTH]
 
     def hash_data(self, dataset: Dataset, split: Split, plan: Plan) -> str:
-        """Return a checksum of the cases' names, the split, what the labels mean, and all that the run reads."""
+        """Return a checksum of the cases' names, the split, what the labels mean, and the files that the run reads."""
         parts = [sorted(dataset.cases), *_metadata(dataset, split, split.cases, plan)]
         whole: dict[Path, None] = {}
         for case in split.cases:
@@ -60,7 +60,7 @@ class Checksums:
         return _digest([*parts, *self.hash_files(whole)])
 
     def hash_data_in_format_1(self, dataset: Dataset, split: Split, used: set[str], plan: Plan) -> str:
-        """Return the checksum of `run.json`'s format 1: of the used cases, samples of chunks and VOC's own corners."""
+        """Return the checksum of `run.json`'s format 1: of the used cases, samples of chunks and raw VOC corners."""
         cases = [case for case in (*split.train, *split.validation) if case.name in used]
         for index, case in enumerate(cases):
             if case.label.suffix.lower() == ".xml":
@@ -75,8 +75,8 @@ class Checksums:
         parts = _metadata(dataset, split, cases, plan)
         parts += [sample_checksum(path, is_label) for path, is_label in chunked]
         parts += [path.name for path in whole if container(path) != path]
-        # An OME-TIFF counted alone, without the other files that it names.
-        files = (file for path in whole for file in ([path] if format_name(path) == "tiff" else self._files_of(path)))
+        # Format 1 hashes an OME-TIFF alone, without the other files that it refers to.
+        files = (file for path in whole for file in ([path] if format_name(path) == "tiff" else self._sources(path)))
         return _digest([*parts, *self._digests(files)])
 
 
@@ -86,7 +86,7 @@ def _paths(dataset: Dataset, case: Case) -> list[Path]:
 
 
 def _metadata(dataset: Dataset, split: Split, cases: Sequence[Case], plan: Plan) -> list[object]:
-    """Return all that is not in the voxels: the names of channels and classes, the split, and the annotations."""
+    """Return the data apart from voxels: the names of channels and classes, the split, and the annotations."""
     description = dataset.description
     parts: list[object] = [description.channel_names, description.classes, description.paint, description.ignore]
     parts += [[case.name for case in side] for side in (split.train, split.validation)]
@@ -103,7 +103,7 @@ def _metadata(dataset: Dataset, split: Split, cases: Sequence[Case], plan: Plan)
 
 
 def _name_in_container(path: Path) -> str:
-    """Return `case1/raw` for `all.h5/case1/raw`, and nothing for a whole file."""
+    """Return `case1/raw` for `all.h5/case1/raw`, and an empty string for a whole file."""
     return "/".join(path.relative_to(container(path)).parts)
 
 

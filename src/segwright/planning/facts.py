@@ -18,7 +18,7 @@ from segwright.planning.distribution.checks import measure_value_ranges
 from segwright.planning.distribution.typical_case import measure_texture
 from segwright.planning.training_images import voxel_checksum
 from segwright.preprocessing.borders import find_content_box
-from segwright.preprocessing.hot_pixels import measure_hot_pixel_share
+from segwright.preprocessing.hot_pixels import measure_hot_pixel_fraction
 from segwright.preprocessing.levels import find_background, measure_range, read_sample
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.padding import find_padding
@@ -30,7 +30,7 @@ from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
 
 _SAMPLED_VOXELS = 20_000
-_SPECKS_IN_LABELS = 0.005  # a dot is labelled with a ball of up to 200 voxels
+_MIN_LABELLED_SPECK_FRACTION = 0.005  # a dot is labelled with a ball of up to 200 voxels
 _INTENSITY_SAMPLES = 2000
 _FOREGROUND_SAMPLES = 400_000
 
@@ -41,13 +41,13 @@ class Content:
 
     box: Box
     lost_labels: float
-    """The share of the labelled voxels that lie in the borders."""
+    """The fraction of the labelled voxels that lie in the borders."""
     labelled: float
-    """The share of the content that is labelled."""
-    blank_shares: tuple[float, ...]
-    """For each channel, the share of the content that is a flat ground."""
+    """The fraction of the content that is labelled."""
+    background_fractions: tuple[float, ...]
+    """For each channel, the fraction of the content that is uniform background."""
     has_labelled_specks: tuple[bool, ...]
-    """For each channel, whether the labels mark what would pass for hot or dead pixels, or for a scale bar."""
+    """For each channel, whether the labels cover voxels that look like hot or dead pixels, or like a scale bar."""
     appearance: Appearance
 
 
@@ -57,32 +57,32 @@ def _measure_content(image: Array, foreground: Array) -> Content:
     box = find_content_box(read, Box.of(image.shape[1:]))
     rng = np.random.default_rng(0)
     labelled_sample = foreground if len(foreground) <= _SAMPLED_VOXELS else rng.choice(foreground, _SAMPLED_VOXELS)
-    anywhere = rng.integers(image[0].size, size=_SAMPLED_VOXELS // 4)
+    random_sample = rng.integers(image[0].size, size=_SAMPLED_VOXELS // 4)
     positions = np.transpose(np.unravel_index(labelled_sample, image.shape[1:]))
     is_inside = ((box.start <= positions) & (positions < box.stop)).all(axis=1)
     inside = float(is_inside.mean()) if len(positions) else 1.0
 
     tiles = sample_tiles(read, box, (2, 16, 16)[-len(box.shape) :], limit=64)
-    blank_shares = []
+    background_fractions = []
     has_labelled_specks = []
     for channel, sample, corners in zip(image, tiles.astype(np.float32), read_corners(read, box), strict=True):
         raw, smooth = median_filter(sample)
-        blank_shares.append(float(np.mean(raw == find_background(smooth, corners))))
+        background_fractions.append(float(np.mean(raw == find_background(smooth, corners))))
         usual = measure_range(raw.ravel(), smooth.ravel(), None)
-        in_labels = measure_hot_pixel_share(channel, labelled_sample, usual)
-        by_chance = measure_hot_pixel_share(channel, anywhere, usual)
-        has_labelled_specks.append(in_labels > max(_SPECKS_IN_LABELS, 5 * by_chance))
+        in_labels = measure_hot_pixel_fraction(channel, labelled_sample, usual)
+        by_chance = measure_hot_pixel_fraction(channel, random_sample, usual)
+        has_labelled_specks.append(in_labels > max(_MIN_LABELLED_SPECK_FRACTION, 5 * by_chance))
     for padding in find_padding(*read_sample(read, box, len(image)), [Normalisation(despeckle=True)] * len(image)):
         region = padding.find_mask(image)
-        shared = np.count_nonzero(region.ravel()[foreground])
-        is_beyond_chance = shared / max(len(foreground), 1) > max(0.2, 2 * region.mean())
-        if is_beyond_chance or shared > 0.9 * np.count_nonzero(region):
+        overlap = np.count_nonzero(region.ravel()[foreground])
+        is_beyond_chance = overlap / max(len(foreground), 1) > max(0.2, 2 * region.mean())
+        if is_beyond_chance or overlap > 0.9 * np.count_nonzero(region):
             has_labelled_specks[padding.channels[0]] = True
     return Content(
         box=box,
         lost_labels=1 - inside,
         labelled=inside * len(foreground) / np.prod(box.shape),
-        blank_shares=tuple(blank_shares),
+        background_fractions=tuple(background_fractions),
         has_labelled_specks=tuple(has_labelled_specks),
         appearance=measure_appearance(read, box),
     )
@@ -100,12 +100,12 @@ class CaseFacts(LabelFacts):
     channels: int
     is_grey: bool
     intensities: Array
-    """Shape (channels, samples), from all over the image."""
+    """Shape (channels, samples), sampled from the whole image."""
     foreground_intensities: Array
     ranges: Array
-    """Shape (channels, 2): where nearly all values lie."""
+    """Shape (channels, 2): the 0.5th and 99.5th percentiles."""
     constant: tuple[int, ...]
-    """The channels that hold one value."""
+    """The indices of the constant channels."""
     alignment: Alignment | None
     texture: Array
     thumbnail: Array
@@ -114,16 +114,16 @@ class CaseFacts(LabelFacts):
 
     @property
     def content_share(self) -> float:
-        """The share of the voxels that cropping keeps."""
+        """The fraction of the voxels that cropping keeps."""
         return math.prod(self.content.box.shape) / math.prod(self.shape)
 
 
 def measure_case(
     case: Case, stored: Volume, label: Any, reader: CaseReader, dims: int, case_count: int = 1, *, align: bool = True
 ) -> CaseFacts:
-    """Return the measurements of a case that `reader` has read. All `case_count` cases share the foreground samples.
+    """Return the measurements of a case that `reader` has read.
 
-    With `align`, it also measures how well the label lies on the image, which costs as much as the rest.
+    Foreground samples are divided among `case_count` cases. `align` also measures label alignment, at twice the cost.
     """
     classes = reader.labels.to_classes(reader.labels.to_mask(label, stored, reader.description))
     orientation = canonical_orientation(stored, dims)
@@ -132,9 +132,9 @@ def measure_case(
 
     values = sorted(unique_values(mask), key=lambda value: (value != 0, value))
     indices = map_values(mask, {value: index for index, value in enumerate(values)})
-    marked = np.flatnonzero(indices)  # all but the first value, which is usually most of the image
+    non_zero = np.flatnonzero(indices)  # skips the first value, which usually fills most of the image
     ignored = values.index(reader.ignore) if reader.ignore in values else None
-    foreground = marked if ignored is None else marked[indices.ravel()[marked] != ignored]
+    foreground = non_zero if ignored is None else non_zero[indices.ravel()[non_zero] != ignored]
     rim = np.concatenate([indices[..., 0, :], indices[..., -1, :], indices[..., 0], indices[..., -1]], -1)
 
     def sample_intensities(flat: Array) -> Array:
@@ -170,7 +170,7 @@ def measure_case(
 def _measure_values(indices: Array) -> list[ValueFacts]:
     moments = compute_moments(indices)
     whole = indices.size * np.array([1, *(np.subtract(indices.shape, 1) / 2)])
-    moments[0] = whole - moments.sum(0)  # index 0 has all that the others leave
+    moments[0] = whole - moments.sum(0)  # index 0 gets the remainder
     voxels = moments[:, 0].astype(int)
     centres = (moments[:, 1:] + moments[:, :1] / 2) / moments[:, :1] / indices.shape
     return list(map(ValueFacts, voxels.tolist(), measure_chords(indices, voxels), centres))

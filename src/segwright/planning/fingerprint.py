@@ -25,20 +25,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """All that the planner knows of a data set."""
+    """The properties of a data set from which a run is planned."""
 
     task: str
     data: DataProfile
     cases: Sequence[CaseFacts]
     unread: Sequence[Case] = ()
-    """The cases that a short budget left no time to measure. They hold no other class."""
+    """The cases that a short budget left no time to measure. Their classes all occur in measured cases."""
 
     @property
     def all_cases(self) -> list[Case]:
         return [*(facts.case for facts in self.cases), *self.unread]
 
     def case_spacing(self, case: CaseFacts) -> Array:
-        """Return the case's voxel size, or the assumed one if its file states none."""
+        """Return the case's voxel size, or the assumed voxel size if its file specifies none."""
         return np.array(case.spacing if case.unit == self.data.unit == "mm" else self.data.assumed_spacing)
 
     @property
@@ -56,26 +56,26 @@ class Fingerprint:
         return np.array([np.median(row, axis=0) for row in map(self.chords, self.data.labels.values) if row])
 
     def chords(self, value: int) -> list[Array]:
-        """Return the value's mean run length along each axis, in the data's unit, for each case that holds it."""
+        """Return the value's mean run length along each axis, in the data's unit, for each case containing it."""
         return [case.values[value].chords * self.case_spacing(case) for case in self.cases if value in case.values]
 
 
 def compute_fingerprint(
     dataset: Dataset, reader: CaseReader, survey: Survey, spacing: Sequence[float] | None
 ) -> Fingerprint:
-    """Return the fingerprint of the surveyed cases. `spacing` is the user's voxel size for files that state none."""
+    """Return the fingerprint of the surveyed cases. `spacing` is the user's voxel size for files that have none."""
     cases = survey.facts
-    stated = [facts.spacing for facts in cases if facts.unit == "mm"]
-    if spacing and len(stated) == len(cases) and not survey.unread:
+    known_spacings = [facts.spacing for facts in cases if facts.unit == "mm"]
+    if spacing and len(known_spacings) == len(cases) and not survey.unread:
         raise InputError(
             "spacing is for files that state no voxel size, and these all do. "
             "To choose the voxel size that the network works at, set target_spacing."
         )
-    if stated and not spacing:
-        spacing = np.median(stated, axis=0).tolist()
-        if len(stated) < len(cases):
-            unstated = format_list(facts.case.name for facts in cases if facts.unit != "mm")
-            log.warning("No voxel size is stated for %s. The median of the others is assumed.", unstated)
+    if known_spacings and not spacing:
+        spacing = np.median(known_spacings, axis=0).tolist()
+        if len(known_spacings) < len(cases):
+            without_spacing = format_list(facts.case.name for facts in cases if facts.unit != "mm")
+            log.warning("No voxel size is stated for %s. The median of the others is assumed.", without_spacing)
     data = DataProfile(
         channels=_name_channels(survey, dataset.description, reader.reading),
         labels=reader.labels.make_scheme(dataset, cases),
@@ -84,12 +84,12 @@ def compute_fingerprint(
         reading=reader.reading,
     )
     values = {**survey.unread, **{facts.case: facts.values for facts in cases}}
-    _require_drawn_as_declared(dataset, data.labels, values)
+    _check_annotated_classes(dataset, data.labels, values)
     fingerprint = Fingerprint(reader.task, data, cases, list(survey.unread))
     typical = TypicalCase.fit(data.labels, values, [facts.texture for facts in cases])
     appearances = [facts.content.appearance for facts in cases]
-    seen = TrainingDistribution.fit(fingerprint.spacings, appearances, len(data.channels))
-    return replace(fingerprint, data=data.model_copy(update={"seen": seen, "typical": typical}))
+    distribution = TrainingDistribution.fit(fingerprint.spacings, appearances, len(data.channels))
+    return replace(fingerprint, data=data.model_copy(update={"seen": distribution, "typical": typical}))
 
 
 def _name_channels(survey: Survey, description: Description, reading: ReadingRules) -> tuple[str, ...]:
@@ -99,11 +99,11 @@ def _name_channels(survey: Survey, description: Description, reading: ReadingRul
         return names
     if len(names) > count and not any(facts.is_grey for facts in survey.facts):
         log.warning("%s names %d channels, but the images have %d.", description.path, len(names), count)
-    stated = reading.channel_names if len(reading.channel_names) == count > 1 else [""] * count
-    return tuple(name or str(index) for index, name in enumerate(stated))
+    header_names = reading.channel_names if len(reading.channel_names) == count > 1 else [""] * count
+    return tuple(name or str(index) for index, name in enumerate(header_names))
 
 
-def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, values: Mapping[Case, Collection[int]]) -> None:
+def _check_annotated_classes(dataset: Dataset, labels: LabelScheme, values: Mapping[Case, Collection[int]]) -> None:
     path = dataset.root / "annotated.json"
     faults = Faults()
     known = list_structures(labels.values, dataset.description)
@@ -112,12 +112,12 @@ def _require_drawn_as_declared(dataset: Dataset, labels: LabelScheme, values: Ma
             faults.append(f"{path}: '{name}' is not a class. Give some of {format_list((s.name for s in known), 12)}.")
     if not faults:
         for case, found in values.items():
-            drawn = {0, *(value for s in labels.structures if s.is_among(case.drawn) for value in s.values)}
-            extra = [s.name for s in labels.structures if set(s.values) & (set(found) - drawn)]
+            annotated = {0, *(value for s in labels.structures if s.is_among(case.drawn) for value in s.values)}
+            extra = [s.name for s in labels.structures if set(s.values) & (set(found) - annotated)]
             if extra:
                 faults.append(f"{case.label}: holds {extra[0]}, which {path} does not list for it. Add it there.")
-    lists = {case.drawn for case in (*values, *dataset.cases.values())}
-    never = [structure.name for structure in known if not any(map(structure.is_among, lists))]
-    if never:
-        faults.append(f"{path}: no case has {format_list(never)} drawn. Draw it, or remove it from dataset.json.")
+    class_lists = {case.drawn for case in (*values, *dataset.cases.values())}
+    unannotated = [structure.name for structure in known if not any(map(structure.is_among, class_lists))]
+    if unannotated:
+        faults.append(f"{path}: no case has {format_list(unannotated)} drawn. Draw it, or remove it from dataset.json.")
     faults.refuse()

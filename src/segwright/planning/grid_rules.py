@@ -12,15 +12,15 @@ from segwright.planning.fingerprint import Fingerprint
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Array
 
-_VOXELS_ACROSS = 8  # what a thin class keeps of its thickness when the grid is made coarser
+_MIN_VOXELS_ACROSS = 8  # the thickness that a thin class must keep on a coarser grid
 
 
 @dataclass(frozen=True)
 class Size:
-    """A size of patch, batch and network that the planner tries. The dictionaries go by the number of axes."""
+    """A size of patch, batch and network that the planner tries. Dictionaries are keyed by the number of axes."""
 
     least_steps: int
-    """With fewer steps than this, a smaller size ends better."""
+    """With fewer steps than this, a smaller size gives a better model."""
     side: dict[int, int]
     """The side of the cube or square whose volume a patch may have, in voxels."""
     batch: dict[int, int]
@@ -46,7 +46,7 @@ SIZES = (
 
 
 def choose_preprocessing(choices: Choices) -> None:
-    """Choose the robust preprocessing, unless the user gave a normalisation that is meant for the plain one."""
+    """Choose the robust preprocessing, unless the user's normalisation is meant for the `segwright` one."""
     given = [Normalisation.model_validate(channel) for channel in choices.given.get("normalisation", ())]
     if given and not any(each.air is not None or each.glass or each.despeckle for each in given):
         choices.choose("preprocessing", "segwright", "It follows the given normalisation exactly.")
@@ -58,18 +58,18 @@ def choose_crop(choices: Choices, fingerprint: Fingerprint, objection: str | Non
     """Crop, unless the task has an `objection` or too little would be left. Return the shapes, as (cases, axes)."""
     cases = fingerprint.cases
     if np.median([case.content_share < 1 and max(case.content.box.shape) < 16 for case in cases]):
-        objection = "Too little would be left of the images without their flat ground."
+        objection = "Too little would be left of the images without their uniform background."
     crop = choices.choose("crop", objection is None, objection or "Empty borders are cut off, and are background.")
     return np.array([case.content.box.shape if crop and not case.case.is_chunk else case.shape for case in cases])
 
 
 def has_flat_ground(fingerprint: Fingerprint, channel: int, *, cropped: bool) -> bool:
-    """Return whether much of what the network sees has one value, as round a skull-stripped brain."""
-    shares = [
-        1 - (1 - case.content.blank_shares[channel]) * (1 if cropped else case.content_share)
+    """Return whether much of what the network sees is constant, as around a skull-stripped brain."""
+    fractions = [
+        1 - (1 - case.content.background_fractions[channel]) * (1 if cropped else case.content_share)
         for case in fingerprint.cases
     ]
-    return bool(np.median(shares) > 0.15)
+    return bool(np.median(fractions) > 0.15)
 
 
 def choose_spacing(
@@ -77,7 +77,7 @@ def choose_spacing(
 ) -> tuple[Array, Array]:
     """Choose the network's voxel size. Return it, and the median case's shape at that size.
 
-    `shapes` are the cropped cases', shaped (cases, axes). `thickness` is that of the thinnest structures on each axis.
+    `shapes` are the cropped shapes, as (cases, axes). `thickness` is the thinnest classes' extent along each axis.
     """
     spacings = fingerprint.spacings
     extent = np.median(shapes * spacings, axis=0)
@@ -89,14 +89,14 @@ def choose_spacing(
         spacing[thick] = max(np.percentile(spacings[:, thick], 10), in_plane)
         reason += " Across thick slices it is the 10th percentile, so that the thinner ones lose little."
 
-    limit = min(np.maximum(thickness / _VOXELS_ACROSS, spacing).min(), spacing.min() * size.max_coarsening)
+    limit = min(np.maximum(thickness / _MIN_VOXELS_ACROSS, spacing).min(), spacing.min() * size.max_coarsening)
     side = spacing.min()
     while side < limit and np.prod(extent / np.maximum(spacing, side)) > size.side[len(spacing)] ** len(spacing):
         side = min(side * 1.02, limit)
     if side > 1.25 * spacing.min():
         reason = (
             f"Coarser than the data's {format_shape(spacing.tolist())}, so that a step covers more of an image. "
-            f"The thin classes are still {_VOXELS_ACROSS} voxels across or more."
+            f"The thin classes are still {_MIN_VOXELS_ACROSS} voxels across or more."
         )
         spacing = np.maximum(spacing, side)
     if choices.given.get("input_scale"):
@@ -126,9 +126,9 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
             reasons.append(f"A channel named {name} keeps its differences between images: one mean and spread for all.")
         elif has_flat_ground(fingerprint, channel, cropped=choices.values["crop"]):
             scheme = {"masked": True}
-            reasons.append("Where masked, each image is standardised by its own content, without the blank round it.")
+            reasons.append("Where masked, each image is standardised by its own content, without the background.")
         else:
-            reasons.append("Without a mean and std, each image is standardised by its own.")
+            reasons.append("Without a mean and std, each image is standardised by its own statistics.")
         if is_robust and "mean" not in scheme:
             has_specks = np.mean([case.content.has_labelled_specks[channel] for case in fingerprint.cases]) > 0.1
             scheme["despeckle"] = not has_specks
@@ -137,27 +137,27 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
                 reasons.append("Where despeckle is off, the labels mark what looks like hot pixels.")
         schemes.append(scheme)
     reason = " ".join(["One entry a channel.", *dict.fromkeys(reasons)])
-    choose_schemes(choices, schemes, reason)
+    choose_channel_normalisations(choices, schemes, reason)
 
 
 def _ct_window(fingerprint: Fingerprint, channel: int, is_robust: bool) -> dict[str, Any]:
     everywhere = [case.intensities[channel] for case in fingerprint.cases]
     sample = np.concatenate([case.foreground_intensities[channel] for case in fingerprint.cases])
     low, high = np.percentile(sample if len(sample) else everywhere, [0.5, 99.5]).tolist()
-    # With no margin, the surroundings of an even organ would be clipped to the organ's own value.
+    # With no margin, the surroundings of a uniform organ would be clipped to the organ's own value.
     margin = max(0.1 * (high - low), 50.0)
     clip = [round(low - margin, 1), round(high + margin, 1)]
     clipped = np.clip(sample, *clip) if len(sample) else np.array(sum(clip) / 2)
     std = max(float(clipped.std()), (clip[1] - clip[0]) / 6)
     window = {"clip": clip, "mean": round(float(clipped.mean()), 1), "std": round(std, 1)}
-    if is_robust:  # air is the lowest value apart from padding: -1000 in Hounsfield units, and 0 in some offset ones
+    if is_robust:  # air is the lowest value apart from padding: -1000 in Hounsfield units, and 0 in some offset units
         lowest = min(low, *(case.content.appearance.ranges[channel, 0] for case in fingerprint.cases))
         window["air"] = round(float(max(lowest, -1000)), 1)
     return window
 
 
 def is_ct(fingerprint: Fingerprint, channel: int) -> bool:
-    """Return whether a channel is a CT, by its name or else by its air: other images rarely go so far below 0."""
+    """Return whether a channel is a CT, by its name or else by the values of air, which other images rarely have."""
     name = fingerprint.data.channels[channel]
     if not name.isdecimal():
         return name.lower() == "ct"
@@ -165,15 +165,15 @@ def is_ct(fingerprint: Fingerprint, channel: int) -> bool:
     return bool(np.mean([np.mean((x > -3100) & (x < -900)) > 0.03 and x.max() > 0 for x in samples]) > 0.8)
 
 
-def choose_schemes(choices: Choices, schemes: list[dict[str, Any]], reason: str) -> None:
-    """Choose a normalisation for each channel. Refuse the user's if it has another number of entries."""
+def choose_channel_normalisations(choices: Choices, schemes: list[dict[str, Any]], reason: str) -> None:
+    """Choose a normalisation for each channel. Refuse a user's list of the wrong length."""
     entries = len(choices.choose("normalisation", schemes, reason))
     if entries != len(schemes):
         raise InputError(f"normalisation has {entries} entries, but the images have {len(schemes)} channel(s).")
 
 
 def check_spacing(fingerprint: Fingerprint, spacing: Array, shape: Array) -> None:
-    """Refuse a voxel size far finer than the data's. `shape` is the median case's at that size."""
+    """Refuse a voxel size far finer than the data's. `shape` is the median case's shape at `spacing`."""
     if np.prod(shape) > 64 * max(math.prod(case.shape) for case in fingerprint.cases):
         raise InputError(
             f"target_spacing {format_shape(spacing.tolist())} is far finer than the data, and would only cost time. "

@@ -1,7 +1,7 @@
 """Warn of labels that are flipped, shifted or shuffled, from the fits that `alignment` measures.
 
-Many true outlines follow no clear edge: a brainstem in CT, a flat polyp. So a poor fit alone proves nothing. A label is
-blamed only if it fits clearly better elsewhere, or if its fit is surely nil where it should not be.
+Many valid outlines follow no clear edge: a brainstem in CT, a flat polyp. A poor fit alone proves nothing. A label is
+reported only if it fits clearly better elsewhere, or if it fits no better than chance where a good fit is expected.
 """
 
 import logging
@@ -17,23 +17,23 @@ import numpy as np
 from segwright.errors import format_list
 from segwright.planning.alignment import Alignment
 
-# The mean fit that true labels of many cases stay below in a wrong place. A search tries far more places than there
+# Upper limits of the mean fit of correct labels in a wrong position. A search tries far more positions than there
 # are flips, and a body has many smooth surfaces that a small organ's outline can follow.
-_FLIPPED_FIT = 2.25
-_SEARCHED_FIT = {2: 3.25, 3: 5.5}
-_DEVIATION_PER_MAD = 1.4826
-_TIMES_BETTER = 1.3
-_STANDARD_ERRORS = 2.5
-_CHANCE_FIT = 2.5
-_CLEAR_FIT = 4
-_NO_AGREEMENT = 0.05  # of a perfect fit. The weakest true outlines of the public sets, of brainstems, have 0.07
+_MIN_FLIPPED_FIT = 2.25
+_MIN_SEARCHED_FIT = {2: 3.25, 3: 5.5}
+_STD_PER_MAD = 1.4826
+_MIN_FIT_RATIO = 1.3
+_MARGIN_STANDARD_ERRORS = 2.5
+_MAX_CHANCE_FIT = 2.5
+_MIN_CLEAR_FIT = 4
+_MIN_FRACTION_OF_PERFECT_FIT = 0.05  # brainstems, the weakest correct outlines in the public data sets, reach 0.07
 _FIT_NOISE = 1.5
-_CLEARLY_USUAL = 6  # over the root of the cases: about three standard errors of their median fit
+_MEDIAN_FIT_MARGIN = 6  # divided by sqrt(cases), this is about three standard errors of the median fit
 log = logging.getLogger(__name__)
 
 
 def warn_of_misplaced_labels(cases: Mapping[Path, Alignment], classes: Sequence[str]) -> bool:
-    """Warn of labels that do not lie on their images, and return whether there are any. `cases` are by label path."""
+    """Warn of labels that are misaligned with their images, and return whether there are any. Keys are label paths."""
     if not cases:
         return False
     common = _common_flip(cases) or _common_shift(cases)
@@ -42,13 +42,13 @@ def warn_of_misplaced_labels(cases: Mapping[Path, Alignment], classes: Sequence[
         return True
     changes = {label: change for label, case in cases.items() if (change := _best_change(case))}
     elsewhere = _best_other_images(cases)
-    searched_fit = _SEARCHED_FIT[len(next(iter(cases.values())).shift)]
+    searched_fit = _MIN_SEARCHED_FIT[len(next(iter(cases.values())).shift)]
     are_shuffled = False
-    if elsewhere and 2 * sum(case.sketch is not None for case in cases.values()) > len(cases):  # most may be chance
+    if elsewhere and 2 * sum(case.sketch is not None for case in cases.values()) > len(cases):  # most fit poorly
         other_fits = [fit for fit, _ in elsewhere.values()]
         are_shuffled = _is_better(other_fits, [cases[label].fit for label in elsewhere], searched_fit)
-    upper_limit = max(fmean(case.fit for case in cases.values()), 0) + _STANDARD_ERRORS / math.sqrt(len(cases))
-    have_no_fit = upper_limit < _NO_AGREEMENT * fmean(case.perfect_fit for case in cases.values())
+    upper_limit = max(fmean(case.fit for case in cases.values()), 0) + _MARGIN_STANDARD_ERRORS / math.sqrt(len(cases))
+    have_no_fit = upper_limit < _MIN_FRACTION_OF_PERFECT_FIT * fmean(case.perfect_fit for case in cases.values())
     if are_shuffled or (have_no_fit and 2 * len(changes) <= len(cases)):  # and no change explains it
         log.warning(
             "The labels seem unrelated to the images: the outlines of %s do not follow their own image's edges. They "
@@ -84,20 +84,20 @@ def _warn_of_changes(changes: Mapping[Path, str]) -> None:
         )
 
 
-def _is_better(changed: Sequence[float], actual: Sequence[float], least: float) -> bool:
-    """Return whether the changed fits surely beat both `least` and the actual ones. Few cases need a wider margin."""
-    surely = fmean(changed) - _STANDARD_ERRORS / math.sqrt(len(changed))
+def _is_better(changed: Sequence[float], actual: Sequence[float], min_fit: float) -> bool:
+    """Return whether the changed fits clearly exceed both `min_fit` and the actual fits. Few cases need more margin."""
+    lower_bound = fmean(changed) - _MARGIN_STANDARD_ERRORS / math.sqrt(len(changed))
     mean_actual = max(fmean(actual), 0)
-    return surely > max(least, mean_actual + 0.75, _TIMES_BETTER * mean_actual)
+    return lower_bound > max(min_fit, mean_actual + 0.75, _MIN_FIT_RATIO * mean_actual)
 
 
 def _best_change(case: Alignment) -> str | None:
     flip = max(case.flipped_fits, key=case.flipped_fits.__getitem__)
     flipped_fit = case.flipped_fits[flip]
     # A flip is the likelier mistake, and a shift can undo it for a round shape.
-    if _is_better([flipped_fit], [case.fit], _FLIPPED_FIT) and _TIMES_BETTER * flipped_fit > case.shifted_fit:
+    if _is_better([flipped_fit], [case.fit], _MIN_FLIPPED_FIT) and _MIN_FIT_RATIO * flipped_fit > case.shifted_fit:
         return flip
-    if case.is_shifted and _is_better([case.shifted_fit], [case.fit], _SEARCHED_FIT[len(case.shift)]):
+    if case.is_shifted and _is_better([case.shifted_fit], [case.fit], _MIN_SEARCHED_FIT[len(case.shift)]):
         return _describe_shift(case.shift)
     return None
 
@@ -111,7 +111,7 @@ def _common_flip(cases: Mapping[Path, Alignment]) -> dict[Path, str]:
         fits = [case.fit for case in flippable.values()]
         improved = [label for label, case in flippable.items() if case.flipped_fits[flip] > case.fit]
         gain = sum(flipped_fits) - sum(fits)
-        if 2 * len(improved) > len(cases) and gain > best_gain and _is_better(flipped_fits, fits, _FLIPPED_FIT):
+        if 2 * len(improved) > len(cases) and gain > best_gain and _is_better(flipped_fits, fits, _MIN_FLIPPED_FIT):
             found = dict.fromkeys(improved, flip)
             best_gain = gain
     return found
@@ -123,7 +123,7 @@ def _common_shift(cases: Mapping[Path, Alignment]) -> dict[Path, str]:
     agreeing = [label for label in near if cases[label].is_shifted]
     shifted_fits = [cases[label].shifted_fit for label in agreeing]
     fits = [cases[label].fit for label in agreeing]
-    if 2 * len(agreeing) > len(cases) and _is_better(shifted_fits, fits, _SEARCHED_FIT[len(shift)]):
+    if 2 * len(agreeing) > len(cases) and _is_better(shifted_fits, fits, _MIN_SEARCHED_FIT[len(shift)]):
         return dict.fromkeys(agreeing, _describe_shift(shift.tolist()))
     return {}
 
@@ -134,7 +134,7 @@ def _describe_shift(shift: Sequence[int]) -> str:
 
 
 def _best_other_images(cases: Mapping[Path, Alignment]) -> dict[Path, tuple[float, Path]]:
-    """Return, for some labels whose fit may be chance, the best fit on another such case's image, and that case."""
+    """Return for some poorly fitting labels the best fit on another such case's image, and that case's label path."""
     sketches = {label: case.sketch for label, case in cases.items() if case.sketch}
     worst = sorted(sketches, key=lambda label: cases[label].fit)[:100]
     best = {}
@@ -146,17 +146,17 @@ def _best_other_images(cases: Mapping[Path, Alignment]) -> dict[Path, tuple[floa
 
 
 def _find_outliers(cases: Mapping[Path, Alignment]) -> list[Path]:
-    """Return the labels that fit as if by chance, where the others fit so steadily that no true one would."""
+    """Return the labels that fit only at chance level, if the other labels fit consistently well."""
     if len(cases) < 4:
         return []
     fits = np.array([case.fit for case in cases.values()])
     perfect_fits = np.array([case.perfect_fit for case in cases.values()])
-    usual = float(np.median(fits))
-    if usual < _CLEAR_FIT + _CLEARLY_USUAL / math.sqrt(len(cases)):
+    median_fit = float(np.median(fits))
+    if median_fit < _MIN_CLEAR_FIT + _MEDIAN_FIT_MARGIN / math.sqrt(len(cases)):
         return []
-    expected = np.minimum(usual, np.median(fits / perfect_fits) * perfect_fits)
-    # True fits differ from case to case by a factor, and chance adds a little to each.
-    variation = max(_DEVIATION_PER_MAD * float(np.median(np.abs(fits - usual))) / usual, 0.12)
-    deviations = 4 * (1 + 2 / len(cases))  # few cases tell the variation poorly
-    least = expected * math.exp(-deviations * variation) - _FIT_NOISE
-    return list(compress(cases, fits < np.minimum(least, _CHANCE_FIT)))
+    expected = np.minimum(median_fit, np.median(fits / perfect_fits) * perfect_fits)
+    # Correct fits differ from case to case by a factor, and chance adds a little to each.
+    variation = max(_STD_PER_MAD * float(np.median(np.abs(fits - median_fit))) / median_fit, 0.12)
+    deviations = 4 * (1 + 2 / len(cases))  # few cases give a poor estimate of the variation
+    min_expected = expected * math.exp(-deviations * variation) - _FIT_NOISE
+    return list(compress(cases, fits < np.minimum(min_expected, _MAX_CHANCE_FIT)))

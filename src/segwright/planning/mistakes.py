@@ -20,12 +20,12 @@ from segwright.volumes.box import Array
 
 _AIR_HU = -1024
 _LOWEST_PADDING_HU = -3100  # scanners fill the corners, beyond their field of view, with values below air
-_DEVIATIONS = 5 * 1.48  # five standard deviations, in median deviations
+_OUTLIER_MADS = 5 * 1.48  # five standard deviations, in median absolute deviations
 log = logging.getLogger(__name__)
 
 
 def warn_of_mistakes(dataset: Dataset, fingerprint: Fingerprint) -> bool:
-    """Log a warning for each likely mistake. Return whether any labels do not seem to lie on their images."""
+    """Log a warning for each likely mistake. Return whether any labels seem misaligned with their images."""
     cases = sorted(fingerprint.cases, key=lambda facts: facts.case.name)
     scheme = fingerprint.data.labels
     find_labels(fingerprint.task).warn_of_mistakes(dataset, scheme, cases)
@@ -64,14 +64,14 @@ def _warn_of_constant_images(cases: Sequence[CaseFacts]) -> None:
 
 
 def _warn_of_odd_spacings(cases: Sequence[CaseFacts]) -> None:
-    """Scanners differ in voxel size, and resampling corrects that. A wrong header also gives a wrong field of view."""
+    """Warn if both voxel size and field of view are outliers, as with a wrong header. Voxel size alone may vary."""
     if len(cases) < 3:
         return
     sizes = np.log([facts.spacing for facts in cases])
     extents = sizes + np.log([facts.shape for facts in cases])
     size_errors = sizes - np.median(sizes, axis=0)
     extent_errors = extents - np.median(extents, axis=0)
-    is_odd = _find_outliers(sizes, least=np.log(1.9)) & _find_outliers(extents, least=np.log(1.6))
+    is_odd = _find_outliers(sizes, min_distance=np.log(1.9)) & _find_outliers(extents, min_distance=np.log(1.6))
     # Twice the slice thickness is common, even with the same number of slices. A wrong pixel size spoils two axes.
     is_odd &= (is_odd.sum(1, keepdims=True) > 1) | (np.abs(size_errors) > np.log(2.9))
     is_absurd = np.minimum(np.abs(size_errors), np.abs(extent_errors)) > np.log(8)
@@ -85,7 +85,7 @@ def _warn_of_odd_spacings(cases: Sequence[CaseFacts]) -> None:
 
 
 def _warn_of_odd_intensities(fingerprint: Fingerprint) -> None:
-    """Only channels with one normalisation for all images count: another scale does no harm where each has its own."""
+    """Warn of outlying intensity ranges in channels with a fixed normalisation. Per-image z-scores adapt to them."""
     cases = [facts for facts in fingerprint.cases if not facts.constant]
     channels = fingerprint.data.channels
     if len(cases) < 3:
@@ -96,8 +96,8 @@ def _warn_of_odd_intensities(fingerprint: Fingerprint) -> None:
             ranges[(ranges > _LOWEST_PADDING_HU) & (ranges < _AIR_HU)] = _AIR_HU
         elif channel.lower() not in ("nonorm", "rgb_to_0_1"):
             continue
-        usual = np.median(ranges, axis=0)
-        spread = usual[1] - usual[0]
+        median_range = np.median(ranges, axis=0)
+        spread = median_range[1] - median_range[0]
         if spread <= 0:
             continue
         log_spreads = np.log(np.maximum(np.diff(ranges) / spread, 1e-9))
@@ -105,7 +105,7 @@ def _warn_of_odd_intensities(fingerprint: Fingerprint) -> None:
         names = [
             f"{facts.case.images[0]} ({found[0]:.4g} to {found[1]:.4g})"
             for facts, found in compress(zip(cases, ranges, strict=True), np.asarray(odd))
-            if is_outside_range(found, usual.tolist(), (spread, spread))
+            if is_outside_range(found, median_range.tolist(), (spread, spread))
         ]
         if names:
             log.warning(
@@ -113,12 +113,12 @@ def _warn_of_odd_intensities(fingerprint: Fingerprint) -> None:
                 "same kind of image, on the same scale.",
                 format_list(names, 3),
                 f" of channel {channel}" if len(channels) > 1 else "",
-                *usual,
+                *median_range,
             )
 
 
-def _find_outliers(values: Array, least: float) -> Array:
-    """Return which values, shaped (cases, measures), lie over `least` and far more than most from the median."""
+def _find_outliers(values: Array, min_distance: float) -> Array:
+    """Return which values, shaped (cases, measures), are outliers and over `min_distance` from the median."""
     distances = np.abs(values - np.median(values, axis=0))
-    odd = distances > np.maximum(least, _DEVIATIONS * np.median(distances, axis=0))
+    odd = distances > np.maximum(min_distance, _OUTLIER_MADS * np.median(distances, axis=0))
     return odd & (odd.sum(0) <= max(0.2 * len(values), 1))

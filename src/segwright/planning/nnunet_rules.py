@@ -1,6 +1,6 @@
-"""The presets: the plan that nnU-Net would make, `3d_fullres` for volumes and `2d` for pictures.
+"""The presets: the plan that nnU-Net would make, `3d_fullres` for volumes and `2d` for 2D images.
 
-The functions that take a `Planner` have the axes in nnU-Net's order, the coarsest first.
+The functions that take a `Planner` expect the axes in nnU-Net's order, the coarsest first.
 """
 
 import logging
@@ -16,7 +16,7 @@ from segwright.networks.architecture import round_up_shape
 from segwright.networks.unet import UNetConfig, stage_voxels, unet_cost
 from segwright.networks.unet_rules import residual_blocks
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.grid_rules import check_spacing, choose_schemes, is_ct
+from segwright.planning.grid_rules import check_spacing, choose_channel_normalisations, is_ct
 from segwright.planning.training_rules import OPTIMIZERS
 from segwright.volumes.box import Array, Shape
 
@@ -32,20 +32,20 @@ _REFERENCE_BATCH = {2: 12, 3: 2}
 
 
 def choose_nnunet_plan(choices: Choices, fingerprint: Fingerprint) -> None:
-    """Make nnU-Net's choices, but for the validation, which follows the budget."""
+    """Make nnU-Net's choices, except for validation, which depends on the budget."""
     planner = PLANNERS[choices.given["preset"]]
     data = fingerprint.data
     cases = fingerprint.cases
-    choices.choose("preprocessing", "nnunet", "Its crop to what is not 0, its mask and its cubic resampling.")
+    choices.choose("preprocessing", "nnunet", "nnU-Net's non-zero crop, mask and cubic resampling.")
     crop = choices.choose("crop", True)
     shapes = np.array([case.non_zero_shape if crop else case.shape for case in cases])
-    wanted = target_spacing(fingerprint.spacings, shapes).tolist()
-    spacing = np.array(choices.choose("target_spacing", wanted, "The median voxel size; finer across thick slices."))
+    proposed = target_spacing(fingerprint.spacings, shapes).tolist()
+    spacing = np.array(choices.choose("target_spacing", proposed, "The median voxel size; finer across thick slices."))
     shape = np.median(np.maximum(np.rint(fingerprint.spacings / spacing * shapes), 1), axis=0)
     check_spacing(fingerprint, spacing, shape)
     _choose_normalisation(choices, fingerprint)
 
-    # Its rules break ties by the order of the axes, which starts with the coarsest.
+    # nnU-Net's rules break ties by the order of the axes, which starts with the coarsest.
     order = np.arange(data.dims) if data.dims == 2 else np.argsort(np.arange(3) != spacing.argmax(), kind="stable")
     to_input_order = itemgetter(*np.argsort(order))
     labels = len(data.labels.structures) + 1 + (data.labels.ignore is not None)
@@ -61,7 +61,7 @@ def choose_nnunet_plan(choices: Choices, fingerprint: Fingerprint) -> None:
     if network != planned:
         log.warning("The network in your settings is used, and is not that of the preset %s.", choices.given["preset"])
     batch = plan_batch(planner, network, patch, labels, float(shape.prod()) * len(cases))
-    batch = choices.choose("batch", batch, "What that GPU holds, within a share of the data set.")
+    batch = choices.choose("batch", batch, "What fits on that GPU, up to a fraction of the data set.")
 
     _choose_augmentation(choices, patch, order)
     pooled = data.dims == 2 or has_low_resolution(planner, spacing[order], shape[order], labels)
@@ -93,7 +93,7 @@ def _choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
         else:
             schemes.append(_NORMALISATION_BY_NAME.get(name.lower(), {"masked": masked}))
     reason = "One entry a channel, by its name. What is left out is measured on each image."
-    choose_schemes(choices, schemes, reason)
+    choose_channel_normalisations(choices, schemes, reason)
 
 
 def _choose_augmentation(choices: Choices, patch: Shape, order: Array) -> None:
@@ -104,7 +104,7 @@ def _choose_augmentation(choices: Choices, patch: Shape, order: Array) -> None:
         degrees = 30
     elif dims == 2 and max(patch) / min(patch) > 1.5:
         degrees = 15
-    reason = "nnU-Net's, with its own fixed ranges for noise, blur and intensities. It mirrors even sided classes."
+    reason = "nnU-Net's, with its fixed ranges for noise, blur and intensities. It mirrors even left and right classes."
     choices.choose_section("augmentation", reason, recipe="nnunet", mirror_axes=list(range(dims)))
     choices.choose("augmentation.warp_axes", sorted((order[1:] if is_flat else order).tolist()))
     choices.choose("augmentation.rotation_degrees", degrees)
@@ -115,7 +115,7 @@ class Planner:
     """The limits within which one of nnU-Net's planners works."""
 
     activations: dict[int, float]
-    """By number of axes: the activations of one sample that its GPU holds, at the reference batch."""
+    """By number of axes: the activations per sample that fit on the reference GPU, at the reference batch."""
     residual: bool
 
 
@@ -172,27 +172,27 @@ def plan_network(planner: Planner, patch: Array | Shape, spacing: Array) -> UNet
 
 
 def fit_patch(planner: Planner, spacing: Array, shape: Array, labels: int) -> tuple[Shape, UNetConfig]:
-    """Return the largest patch that the planner's GPU holds for a median case of that shape, and its network."""
+    """Return the largest patch that fits on the planner's GPU for a median case of `shape`, and its network."""
     dims = len(spacing)
     voxels = 256**3 if dims == 3 else 2048**2
-    wanted = np.minimum(np.rint(1 / spacing * (voxels / np.prod(1 / spacing)) ** (1 / dims)), shape)
+    proposed = np.minimum(np.rint(1 / spacing * (voxels / np.prod(1 / spacing)) ** (1 / dims)), shape)
     while True:
-        network = plan_network(planner, wanted, spacing)
-        patch = round_up_shape(tuple(wanted), network.divisor)
-        least_batch = _REFERENCE_BATCH[dims] if planner.residual else 2
-        needed = _count_activations(network, patch, labels) / _REFERENCE_BATCH[dims] * least_batch
+        network = plan_network(planner, proposed, spacing)
+        patch = round_up_shape(tuple(proposed), network.divisor)
+        min_batch = _REFERENCE_BATCH[dims] if planner.residual else 2
+        needed = _count_activations(network, patch, labels) / _REFERENCE_BATCH[dims] * min_batch
         if needed <= planner.activations[dims]:
             return patch, network
         step = np.eye(dims, dtype=int)[np.argsort(patch / shape, kind="stable")[-1]]
-        wanted = patch - step * plan_network(planner, patch - step * network.divisor, spacing).divisor
+        proposed = patch - step * plan_network(planner, patch - step * network.divisor, spacing).divisor
 
 
 def plan_batch(planner: Planner, network: UNetConfig, patch: Shape, labels: int, data_voxels: float) -> int:
-    """Return the largest batch that the planner's GPU holds, within its share of the data set."""
+    """Return the largest batch that fits on the planner's GPU and covers at most a set fraction of the data set."""
     dims = len(patch)
     fitting = round(planner.activations[dims] / _count_activations(network, patch, labels) * _REFERENCE_BATCH[dims])
-    share = 1 if planner.residual else 0.05
-    return max(min(fitting, round(data_voxels * share / math.prod(patch))), 2)
+    max_fraction = 1 if planner.residual else 0.05
+    return max(min(fitting, round(data_voxels * max_fraction / math.prod(patch))), 2)
 
 
 def has_low_resolution(planner: Planner, spacing: Array, shape: Array, labels: int) -> bool:

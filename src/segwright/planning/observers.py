@@ -17,14 +17,14 @@ def _parse_colour(name: str) -> str:
 
 
 class PicturesConfig(Observer, Frequency):
-    """The section `pictures`: grids of patches that are drawn during training."""
+    """The section `pictures`: figures of patches that are rendered during training."""
 
     enabled: bool = False
-    """Whether they are saved as PNG. Setting `every` does that too."""
+    """Whether the figures are saved as PNG. Setting `every` also enables them."""
     kinds: tuple[Kind, ...] = ("probability", "tile")
     rows: int = Field(default=3, ge=1, le=16)
     palette: tuple[Annotated[str, AfterValidator(_parse_colour)], ...] = ()
-    """A colour for each class, in their order. The report takes it too."""
+    """A colour for each class, in class order. The report uses the same colours."""
     notebook: bool = False
 
 

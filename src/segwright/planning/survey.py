@@ -22,12 +22,12 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Survey:
-    """What the first pass found."""
+    """The result of the first pass over the cases."""
 
     facts: list[CaseFacts]
     """The measurements of the cases whose images were read."""
     unread: dict[Case, set[int]]
-    """The label values of each other case."""
+    """The label values of each case whose image was not read."""
     channels: int
     seconds_per_case: float
 
@@ -41,9 +41,9 @@ def survey_cases(
     seconds: float = math.inf,
     training: Collection[Case] = (),
 ) -> Survey:
-    """Read every label, and measure the cases in order for about that many seconds. What is wrong goes to `faults`.
+    """Read every label, and measure the cases in order for about `seconds`. Errors are added to `faults`.
 
-    Whatever the time, the measured cases include a few of each class, from among the `training` cases where possible.
+    Regardless of the time limit, a few cases of each class are measured, from the `training` cases where possible.
     """
     began = time.monotonic()
     always_aligned = set(cases[:32])
@@ -79,19 +79,19 @@ def survey_cases(
 
 
 def _cover_rare_classes(measured: Iterable[CaseFacts], unread: dict[Case, set[int]], training: set[Case]) -> list[Case]:
-    """Return the unread cases that give each label value a few measured training cases, and one validation case."""
+    """Return the unread cases to measure so that each label value has three training cases and one validation case."""
     counts = Counter((value, facts.case in training) for facts in measured for value in facts.values)
     needed = []
     for case, values in unread.items():
-        trains = case in training
-        if any(counts[value, trains] < (3 if trains else 1) for value in values):
+        is_training = case in training
+        if any(counts[value, is_training] < (3 if is_training else 1) for value in values):
             needed.append(case)
-            counts.update((value, trains) for value in values)
+            counts.update((value, is_training) for value in values)
     return needed
 
 
 def _keep_usual_channels(cases: list[CaseFacts], faults: Faults) -> tuple[list[CaseFacts], int]:
-    """Return the cases that have the commonest number of channels, and that number. Each other case is a fault."""
+    """Return the cases that have the most common number of channels, and that number. The others are errors."""
     if all(facts.channels == 1 or facts.is_grey for facts in cases):
         return cases, 1
     count = Counter(facts.channels for facts in cases).most_common(1)[0][0]
@@ -106,7 +106,7 @@ def _keep_usual_channels(cases: list[CaseFacts], faults: Faults) -> tuple[list[C
 
 
 def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """Yield `work` of each item, in threads once they prove slow. Quick ones mostly hold the GIL, and lose by it."""
+    """Yield `work(item)` for each item, using threads only if calls prove slow: fast calls mostly hold the GIL."""
     began = time.monotonic()
     for done, item in enumerate(items, 1):
         yield work(item)

@@ -19,9 +19,9 @@ class KnownImage(Config):
     """An image, or a box in it, identified by checksums."""
 
     checksums: tuple[str, ...]
-    """The checksum of its files, and that of its voxels if they were read. Either one identifies it."""
+    """The checksum of the files, and of the voxels if they were read. Either checksum identifies the image."""
     box: tuple[Shape, Shape] | None = None
-    """The start and the stop of the part that is meant, if that is not all of it."""
+    """The start and the stop of the box, or None for the whole image."""
 
     def overlaps(self, other: "KnownImage") -> bool:
         """Return whether two parts of one image share a voxel."""
@@ -31,16 +31,16 @@ class KnownImage(Config):
 
 
 class TrainingImages(Config):
-    """The images that a model trained on, and those that it held out."""
+    """The images that a model trained on, and its validation images."""
 
     trained: tuple[KnownImage, ...] = ()
     """The images that trained the model, or any model that it started from."""
     held_out: tuple[KnownImage, ...] = ()
-    """The images that any of those models held out. Some may have trained since."""
+    """The validation images of any of those models. A later model may have trained on some of them."""
     trained_other_members: tuple[str, ...] = ()
-    """In an ensemble, whose first network the rest describes: the checksums of what trained the others."""
+    """The checksums of the training images of an ensemble's other members. The other fields describe the first."""
     is_complete: bool = True
-    """False if it goes back to a model whose training images are unknown."""
+    """False if the model descends from a model whose training images are unknown."""
 
     @property
     def trained_checksums(self) -> set[str]:
@@ -59,9 +59,9 @@ def voxel_checksum(image: Volume, dims: int) -> str | None:
     steps = [slice(None, None, length // 48 + 1) for length in array.shape[1:]]
     sample = np.ascontiguousarray(array[:, *steps], np.float32)
     total = array.sum(dtype=np.float64)
-    if np.mean(sample == sample.flat[0]) > 0.99:  # the sample may miss all that the image shows
+    if np.mean(sample == sample.flat[0]) > 0.99:  # the sample may miss all of a sparse image's content
         sample = np.ascontiguousarray(array, np.float32)
     if sample.min() == sample.max():
         return None
-    header = f"{array.shape} {total:.9g}"  # the order of the sum moves its last digits
+    header = f"{array.shape} {total:.9g}"  # the order of summation changes the last digits
     return hashlib.sha256(header.encode() + sample.tobytes()).hexdigest()[:CHECKSUM_LENGTH]

@@ -1,7 +1,7 @@
 """Find an image's empty borders.
 
-A border is flat, or is a noisy frame or the glass round a piece of tissue. No margin of it is kept, so that adding one
-changes nothing.
+A border is uniform, or is a noisy frame or the slide glass around a piece of tissue. No margin is kept, so adding a
+border to an image does not change the result.
 """
 
 from collections.abc import Callable
@@ -15,13 +15,13 @@ from segwright.preprocessing.tiles import BoxReader, sample_tiles
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box
 
-_FAINT_STRUCTURE = 0.02  # what JPEG may leave in a border, as a share of the range
-_JPEG_BLOCK = 8  # how far an edge rings
+_MAX_ARTEFACT_CONTRAST = 0.02  # structure that JPEG may leave in a border, as a fraction of the intensity range
+_JPEG_BLOCK = 8  # in pixels; ringing reaches this far from an edge
 
 
 @dataclass(frozen=True)
 class _Side:
-    """One side of a box. Depths are counted from it inwards."""
+    """One side of a box. Depths are counted inwards from this side."""
 
     axis: int
     is_upper: bool
@@ -44,21 +44,21 @@ def _list_sides(box: Box) -> list[_Side]:
 
 
 def find_content_box(read: BoxReader, whole: Box) -> Box:
-    """Return the box without flat borders, and in 2D without noisy ones that end in a straight edge.
+    """Return the box without uniform borders and, in 2D, without noisy borders that end in a straight edge.
 
-    An image that is flat all through is kept whole.
+    A completely uniform image is not cropped.
     """
-    box = _trim(read, whole, _are_flat)
+    box = _trim(read, whole, _are_uniform)
     if box is None:
         return whole
     inner = _trim_noisy_border(read, box) if len(whole.shape) == 2 else None
-    return box if inner is None else _trim(read, inner, _are_flat) or inner
+    return box if inner is None else _trim(read, inner, _are_uniform) or inner
 
 
 def _trim(read: BoxReader, box: Box, are_border: Callable[[Array], Array]) -> Box | None:
     """Return the box without its border slices, or None if nothing is left.
 
-    A slice may become flat once a border across it is gone, so the sides are trimmed in turn until none changes.
+    A slice may become uniform once a perpendicular border is gone, so the sides are trimmed until none changes.
     """
     sides = cycle(_list_sides(box))
     unchanged = 0
@@ -73,7 +73,7 @@ def _trim(read: BoxReader, box: Box, are_border: Callable[[Array], Array]) -> Bo
 
 
 def _measure_border(read: BoxReader, box: Box, side: _Side, are_border: Callable[[Array], Array]) -> int:
-    """Return the number of border slices on one side. `are_border` judges slices shaped (channels, depth, ...)."""
+    """Return the number of border slices on one side. `are_border` tests slices shaped (channels, depth, ...)."""
     length = depth = box.shape[side.axis]
     tile = [8192] * 2 if len(box.shape) == 2 else [128] * 3  # how much of a face is read at once
     tile[side.axis] = length
@@ -91,11 +91,11 @@ def _measure_border(read: BoxReader, box: Box, side: _Side, are_border: Callable
     return depth
 
 
-def _are_flat(slices: Array) -> Array:
-    """Return whether each slice has one value, but for lone voxels."""
+def _are_uniform(slices: Array) -> Array:
+    """Return whether each slice has a single value, apart from isolated voxels."""
     rows = slices.reshape(*slices.shape[:2], -1)
-    nine = np.sort(rows[..., np.linspace(0, rows.shape[-1] - 1, 9).astype(int)])
-    medians = nine[..., 4].reshape(*slices.shape[:2], *[1] * (slices.ndim - 2))
+    samples = np.sort(rows[..., np.linspace(0, rows.shape[-1] - 1, 9).astype(int)])
+    medians = samples[..., 4].reshape(*slices.shape[:2], *[1] * (slices.ndim - 2))
 
     differs = np.any(slices != medians, axis=0)
     neighbour_differs = np.zeros_like(differs)
@@ -106,15 +106,15 @@ def _are_flat(slices: Array) -> Array:
 
 
 def _are_near(lines: Array, level: float, tolerance: float) -> Array:
-    """Return whether each line's brightness stays near the level, but for a few pixels of dust."""
+    """Return whether each line's brightness stays near the level, apart from a few pixels of dust."""
     is_far = np.abs(lines.mean(axis=0, dtype=np.float32) - level) > tolerance
     return np.count_nonzero(is_far, axis=1) <= 12
 
 
 def _trim_noisy_border(read: BoxReader, box: Box) -> Box | None:
-    """Return the box inside a quiet border with the brightness of one of the sides, or None if there is none.
+    """Return the box inside a low-contrast border that is as bright as one of the sides, or None if there is none.
 
-    The dark background of a fluorescence image is quiet too, but no straight edge ends it, so it stays.
+    The dark background of a fluorescence image has low contrast too, but ends in no straight edge, so it is kept.
     """
     low, high = _measure_range(read, box)
     tolerance = 0.2 * (high - low)  # how much a noisy border may vary
@@ -129,17 +129,17 @@ def _trim_noisy_border(read: BoxReader, box: Box) -> Box | None:
         if content is None or min(content.shape) < 32:  # anything narrower on a noisy background is an object
             continue
         is_glass = len(read(Box.of((1, 1), box.start))) == 3 and level > high - tolerance
-        share = 0.1 if is_glass else 0.75  # tissue has gaps that are glass too
-        inner, noise = _cut_at_edges(read, box, content, share, _FAINT_STRUCTURE * (high - low))
-        if inner != box and np.ptp(_measure_range(read, inner)) > 3 * noise:  # or else it is one large, even object
+        fraction = 0.1 if is_glass else 0.75  # tissue has gaps that are glass too
+        inner, noise = _cut_at_edges(read, box, content, fraction, _MAX_ARTEFACT_CONTRAST * (high - low))
+        if inner != box and np.ptp(_measure_range(read, inner)) > 3 * noise:  # otherwise it is one uniform object
             return inner
     return None
 
 
-def _cut_at_edges(read: BoxReader, box: Box, content: Box, share: float, faint: float) -> tuple[Box, float]:
-    """Return the box cut at the straight edges round its content, and the noise outside them.
+def _cut_at_edges(read: BoxReader, box: Box, content: Box, fraction: float, tolerance: float) -> tuple[Box, float]:
+    """Return the box cut at the straight edges around its content, and the noise outside them.
 
-    At an edge, that share of a line steps away from all the lines before it.
+    An edge is a line where `fraction` of the pixels differ clearly from all the lines before it.
     """
     inner = box
     max_noise = 0.0
@@ -151,20 +151,20 @@ def _cut_at_edges(read: BoxReader, box: Box, content: Box, share: float, faint: 
         lines = _read_lines(read, content.along(axis, box.start[axis], box.stop[axis]), side, border + _JPEG_BLOCK)
         distances = np.sort(np.abs(lines - np.median(lines[0])))
         noise = np.maximum.accumulate(distances[:-1, int(0.95 * lines.shape[1])])
-        excess = distances[1:, int((1 - share) * lines.shape[1])] - 1.5 * noise
+        excess = distances[1:, int((1 - fraction) * lines.shape[1])] - 1.5 * noise
         edge = int(excess.argmax())
-        if excess[edge] > 0 and (edge < _JPEG_BLOCK or _is_featureless(lines[: edge + 1 - _JPEG_BLOCK], faint)):
+        if excess[edge] > 0 and (edge < _JPEG_BLOCK or _is_featureless(lines[: edge + 1 - _JPEG_BLOCK], tolerance)):
             inner = side.slab(inner, edge + 1)
             max_noise = max(max_noise, float(noise[edge]))
     return inner, max_noise
 
 
-def _is_featureless(lines: Array, faint: float) -> bool:
-    """Return whether lines hold only noise and shading. Beside white glass, dark tissue is quiet but has structure."""
+def _is_featureless(lines: Array, tolerance: float) -> bool:
+    """Return whether lines show only noise and shading. Beside white glass, dark tissue is faint but has structure."""
     length = lines.shape[1] // _JPEG_BLOCK * _JPEG_BLOCK
     blocks = lines[:, :length].reshape(len(lines), -1, _JPEG_BLOCK).mean(axis=2)
     structure = np.percentile(np.abs(np.diff(blocks)), 95)
-    return bool(structure <= max(2 * np.abs(np.diff(lines)).mean(), faint))
+    return bool(structure <= max(2 * np.abs(np.diff(lines)).mean(), tolerance))
 
 
 def _read_lines(read: BoxReader, box: Box, side: _Side, count: int) -> Array:

@@ -18,7 +18,7 @@ _MAX_SLAB_VALUES = 2**24
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """The files of one image, read box by box with the channels that a model takes."""
+    """The files of one image, read box by box and converted to a model's number of channels."""
 
     paths: tuple[Path, ...]
     channels: int
@@ -44,13 +44,13 @@ class ImageFiles:
         return self.read(Box.of((1,) * len(box.start), box.start))
 
     def reader(self) -> BoxReader:
-        """Return a function that reads many small boxes quickly. It holds a small image whole."""
+        """Return a function that reads many small boxes quickly. A small image is read into memory once."""
         if self.channels * math.prod(self.shape) <= _MAX_HELD_VALUES:
             return array_reader(self.read(Box.of(self.shape)))
         return self.slab_reader()
 
     def slab_reader(self) -> BoxReader:
-        """Return a function that reads boxes, and holds only the last one's planes, if the format decodes planes."""
+        """Return a function that reads boxes. If the format decodes whole planes, the last box's planes are cached."""
         first = self._volumes[0]
         plane = math.prod(self.shape[1:])
         if len(self.shape) < 3 or getattr(first.voxels, "grain", 1) not in (plane, first.channels * plane):

@@ -27,7 +27,7 @@ class Grids:
     """The shape that any crop is resized to, if the network takes whole images of one shape."""
 
     def network_shape(self, shape: Shape, name: object, limit: float = MAX_VOXELS) -> Shape:
-        """Return the shape that a crop has on the network's grid. Refuse one of more than `limit` voxels."""
+        """Return a crop's shape on the network's grid. Refuse a result of more than `limit` voxels."""
         new = tuple(max(round(a / b * n), 1) for n, a, b in zip(shape, self.spacing, self.target, strict=True))
         if math.prod(new) > limit:
             raise InputError(
@@ -52,7 +52,7 @@ class InverseTransform:
     """For each channel: what was subtracted from it, and what it was then divided by."""
 
     def uncrop(self, values: Array) -> Array:
-        """Return channels-first values of the crop on the input's grid, with zeros round them."""
+        """Return the crop's channels-first values, zero-padded and reoriented to the input's grid."""
         if self.crop.shape != self.orientation.shape:
             after = np.subtract(self.orientation.shape, self.crop.stop)
             values = np.pad(values, [(0, 0), *zip(self.crop.start, after, strict=True)])
@@ -84,8 +84,8 @@ class InverseTransform:
     def restore(self, slabs: Iterable[Tensor], decide: Callable[[Tensor], Tensor], kept: Array | None = None) -> Array:
         """Return class indices on the input's grid, from consecutive slabs of channels-first scores on the network's.
 
-        The scores are resampled and decided tile by tile, so they are never all held at the input's resolution.
-        To keep them, give `kept`: a channels-first array of the input's size, in the network's orientation.
+        The scores are resampled and passed to `decide` tile by tile, to save memory at the input's resolution.
+        To keep the scores, pass `kept`: a channels-first array of the input's size, in the network's orientation.
         """
         classes = np.zeros(self.orientation.shape, np.uint8)
         for box, scores in Resize(self.resize.new, self.resize.old, self.score_filters).tiles(slabs):

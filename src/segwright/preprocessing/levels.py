@@ -1,4 +1,4 @@
-"""The robust normalisation: repair hot pixels, compress outliers, and z-score the parts that show something."""
+"""The robust normalisation: repair hot pixels, compress outliers, and z-score the non-empty parts of an image."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,26 +12,26 @@ from segwright.preprocessing.tiles import BoxReader, median_filter, read_corners
 from segwright.volumes.box import Array, Box
 
 TILE_SHAPE = {2: (32, 32), 3: (16, 16, 16)}
-EMPTY_CONTRAST = 0.05  # a tile's contrast, as a share of the span, below which it has no weight
-FULL_CONTRAST = 0.15  # and above which it has its full weight
-GLASS_SHARE = 0.1  # the share of the range from the darkest to the whitest that counts as the glass of a slide
-MAX_GLASS_STDS = 3  # standard deviations above the mean. Beside dark tissue, glass would lie many away
+EMPTY_CONTRAST = 0.05  # a tile whose contrast is below this fraction of the span has weight 0
+FULL_CONTRAST = 0.15  # a tile whose contrast is above this fraction of the span has weight 1
+GLASS_SHARE = 0.1  # the whitest fraction of the intensity range, which counts as slide glass
+MAX_GLASS_STDS = 3  # the highest z-score; beside dark tissue, unclipped glass would be far above the mean
 _SAMPLED_VALUES = 2**20
 _MEASURED_VOXELS = 2**16
-_OUTLIER_SHARE = 0.001  # at each end; they do not widen the range
-_MIN_SPAN_IN_NOISES = 12  # so that an image of noise has no outliers
+_OUTLIER_FRACTION = 0.001  # left out at each end of the intensity range
+_MIN_SPAN_TO_NOISE = 12  # so that an image of noise has no outliers
 _CHUNK_VOXELS = 2**18
 
 
 class Levels(Config):
-    """The intensities that were measured in one channel of one image, in the image's own units."""
+    """The normalisation parameters measured in one channel of one image, in the image's own units."""
 
     shift: float
     scale: float
     usual: IntensityRange | None = None
     """None where the normalisation is fixed."""
     blank: float | None = None
-    """The value of the flat background of a masked channel."""
+    """The value of the uniform background of a masked channel."""
     fill: float = 0.0
     """The value that replaces that background."""
 
@@ -44,7 +44,7 @@ def read_sample(read: BoxReader, box: Box, channels: int) -> tuple[Array, Array]
 
 
 def find_fixed_levels(normalisation: Normalisation) -> Levels | None:
-    """Return the levels of a normalisation that measures nothing in an image, or else None."""
+    """Return the levels of a fixed normalisation, or None if they must be measured in each image."""
     if is_per_image(normalisation) or normalisation.masked:
         return None
     return Levels(shift=normalisation.mean or 0.0, scale=normalisation.std or 1.0)
@@ -59,7 +59,7 @@ def measure_levels(tiles: Array, corners: Array, normalisations: Sequence[Normal
     is_glass = _find_glass(smooth) if any(each.glass for each in normalisations) else None
     return [
         find_fixed_levels(each)
-        or _measure_channel(raw[index], smooth[index], corners[index], is_glass, each, _OUTLIER_SHARE / step)
+        or _measure_channel(raw[index], smooth[index], corners[index], is_glass, each, _OUTLIER_FRACTION / step)
         for index, each in enumerate(normalisations)
     ]
 
@@ -84,7 +84,7 @@ def apply_levels(channel: Array, normalisation: Normalisation, levels: Levels) -
 
 
 def find_background(values: Array, corners: Array) -> float:
-    """Return a channel's flat background: its lowest value if many voxels have it, unless another fills the corners."""
+    """Return a channel's background value: the minimum if it is common, unless another value fills the corners."""
     lowest = float(values.min())
     corner = float(Counter(corners.tolist()).most_common(1)[0][0])
     surrounds = (corners == corner).all() and np.mean(values == corner) > 0.1
@@ -92,17 +92,17 @@ def find_background(values: Array, corners: Array) -> float:
 
 
 def measure_range(
-    raw: Array, smooth: Array, background: float | None, outliers: float = _OUTLIER_SHARE
+    raw: Array, smooth: Array, background: float | None, outliers: float = _OUTLIER_FRACTION
 ) -> IntensityRange:
-    """Return the range of some voxels without a share of `outliers` at each end. `smooth` is `raw` median-filtered."""
+    """Return the intensity range, less the fraction `outliers` at each end. `smooth` is `raw` median-filtered."""
     ordered = np.sort(smooth)
     noise = 1.5 * float(np.quantile(np.abs(raw[::7] - smooth[::7]), 0.7))
     tail = int(outliers * len(ordered))
     first = max(tail, _count_past_gap(-ordered[::-1], noise))
     last = len(ordered) - 1 - max(tail, _count_past_gap(ordered, noise))
     low, median, high = ordered[[first, len(ordered) // 2, last]].tolist()
-    span = max(high - low, _MIN_SPAN_IN_NOISES * noise)
-    if span == 0:  # an image without noise, whose objects are even, or very few
+    span = max(high - low, _MIN_SPAN_TO_NOISE * noise)
+    if span == 0:  # an image without noise, whose objects are uniform, or very few
         contrast = 0 if background is None else abs(median - background)
         span = float(np.ptp(ordered)) or contrast or float(np.ptp(raw)) or 1.0
     return IntensityRange(low=low, median=median, high=high, span=span)
@@ -111,7 +111,7 @@ def measure_range(
 def _find_glass(smooth: Array) -> Array:
     """Return whether each of the channels-first voxels is among the whitest.
 
-    Glass that is far whiter than all the tissue does not take the place of the tissue's own whitest.
+    If the glass is far whiter than all the tissue, the threshold is taken from the whitest tissue instead.
     """
     whiteness = smooth.min(axis=0).astype(np.float32)
     darkest, whitest = np.percentile(whiteness, [0.1, 99.9])
@@ -133,11 +133,11 @@ def _measure_channel(
     if normalisation.masked:
         background = find_background(smooth, normalisation.clip_values(corners))
         if (raw == background).all():
-            # A background is darker than its objects, whose mean is 0. The range compresses any that the sample missed.
+            # A background is darker than its objects, whose mean is 0. The range compresses unsampled objects.
             usual = IntensityRange(low=background, median=background, high=background, span=1.0)
             return Levels(shift=background + MAX_BACKGROUND_STDS / 2, scale=0.5, usual=usual)
         is_foreground = (smooth != background) & (raw != background)
-        if is_foreground.any():  # or else there are at most a few dots
+        if is_foreground.any():  # otherwise there are at most a few dots
             counted = is_foreground
 
     usual = measure_range(raw[counted], smooth[counted], background, outliers)
@@ -168,14 +168,14 @@ def _measure_channel(
 
 
 def _count_past_gap(ordered: Array, noise: float) -> int:
-    """Return the number of highest values that lie past a wide gap, as a saturated spot's do.
+    """Return the number of highest values that lie above a wide gap, like those of a saturated spot.
 
-    It is 0 unless the values below the gap show more than noise: otherwise the bright ones are the objects.
+    It is 0 unless the values below the gap show more than noise: otherwise the bright voxels are the foreground.
     """
     limit = int(0.02 * len(ordered))
     highest = ordered[-1 - limit :]
     spans = highest[:-1] - ordered[limit]
-    shows_structure = highest[0] - ordered[limit] > _MIN_SPAN_IN_NOISES * noise
+    shows_structure = highest[0] - ordered[limit] > _MIN_SPAN_TO_NOISE * noise
     gaps = np.flatnonzero((np.diff(highest) > 4 * spans) & shows_structure)
     return limit - int(gaps[0]) if len(gaps) else 0
 
@@ -188,7 +188,7 @@ def _weigh_tiles(smooth: Array, counted: Array, span: float) -> Array:
 
 
 def _compress_outliers(values: Array, usual: IntensityRange) -> None:
-    """Bring outliers nearer to the range by a logarithm, in place. Rare bright objects stay the brightest."""
+    """Compress values outside the range logarithmically, in place. Rare bright objects stay the brightest."""
     knee = usual.span / 4
     for limit, sign, is_beyond in ((usual.ceiling, 1, np.greater), (usual.floor, -1, np.less)):
         indices = np.flatnonzero(is_beyond(values, limit))

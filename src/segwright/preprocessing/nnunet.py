@@ -1,4 +1,4 @@
-"""nnU-Net's preprocessing, for its own models and for its presets: crop the zeros, normalise, resample."""
+"""nnU-Net's preprocessing, for imported nnU-Net models and the presets: crop the zeros, normalise, resample."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ from segwright.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class Resampler:
-    """One of nnU-Net's resampling functions: a filter `within` slices, and another `across` thick ones."""
+    """One of nnU-Net's resampling functions: a filter `within` slices, and a filter `across` thick slices."""
 
     within: Filter
     across: Filter = "nearest"
     separate: bool | None = None
-    """Whether the thick axis has its own filter. By default it has if the old or the new voxels are anisotropic."""
+    """Whether the thick axis is resampled separately. By default, only if the old or new spacing is anisotropic."""
     anisotropy: float = 3
 
     def find_thick_axis(self, old: Sequence[float], new: Sequence[float]) -> int | None:
@@ -61,7 +61,7 @@ def preprocess_as_nnunet(
 ) -> tuple[Tensor, InverseTransform]:
     """Return the image as nnU-Net preprocesses it, shaped (channels, *space), and the inverse transform.
 
-    `earlier` holds the classes from a cascade's first stage. They become a last channel, still as indices.
+    `earlier` is the mask from a cascade's first stage. It is appended as a channel of class indices.
     """
     array = grids.orientation.apply(image).array
     inside = np.asarray(array.any(axis=0))
@@ -74,7 +74,7 @@ def preprocess_as_nnunet(
     shape = grids.network_shape(box.shape, name)
     resize_labels = Resize(box.shape, shape, resamplers.labels.choose_filters(grids.spacing, grids.target))
     result = torch.empty(len(array) + (earlier is not None), *shape)
-    if earlier is not None:  # the outside competes as a class of its own, and then counts as background
+    if earlier is not None:  # the outside is resampled as a separate class, then merged with the background
         classes = grids.orientation.apply(earlier).read(box)[0]
         inside = inside | (classes > 0)
         result[-1] = torch.from_numpy(np.maximum(resize_labels.classes(classes + inside), 1) - 1)
@@ -96,9 +96,9 @@ def preprocess_as_nnunet(
 
 
 def _fill_holes(mask: Array) -> Array:
-    if mask.ndim == 2 or mask.all():  # nnU-Net takes a picture for a volume of one slice, which encloses nothing
+    if mask.ndim == 2 or mask.all():  # nnU-Net treats a 2D image as a one-slice volume, which has no holes
         return mask
-    from scipy.ndimage import label  # one pass, where binary_fill_holes takes one for each voxel of depth
+    from scipy.ndimage import label  # a single pass; binary_fill_holes needs a pass per voxel of depth
 
     components = label(np.pad(~mask, 1, constant_values=True))[0]
     return components[1:-1, 1:-1, 1:-1] != components[0, 0, 0]
@@ -111,12 +111,12 @@ def _resample(values: Tensor, new: Shape, resampler: Resampler, grids: Grids) ->
     thick = resampler.find_thick_axis(grids.spacing, grids.target)
     filters = resampler.choose_filters(grids.spacing, grids.target)
     if thick is not None and new[thick] < old[thick]:  # drop slices before they are enlarged
-        fewer = (*old[:thick], new[thick], *old[thick + 1 :])
-        values = Resize(old, fewer, filters).values(values)
-        old = fewer
+        thinned = (*old[:thick], new[thick], *old[thick + 1 :])
+        values = Resize(old, thinned, filters).values(values)
+        old = thinned
     in_plane = tuple(old[axis] if axis == thick else new[axis] for axis in range(len(old)))
     resized = Resize(old, in_plane, filters).values(values)
-    # A spline overshoots, so the result is clipped to the range of what it came from: the volume, or each slice.
+    # A spline overshoots, so the result is clipped to the input's range: of the whole volume, or of each slice.
     axes = [axis + 1 for axis in range(len(old)) if axis != thick]
     resized.clamp_(values.amin(axes, keepdim=True), values.amax(axes, keepdim=True))
     return Resize(in_plane, new, filters).values(resized)

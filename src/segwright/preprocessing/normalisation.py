@@ -10,7 +10,7 @@ from segwright.config import Config
 from segwright.volumes.box import Array
 
 MAX_BACKGROUND_STDS = 4
-"""How many standard deviations from the mean a masked background may lie. Round an even object it would be hundreds."""
+"""The largest absolute z-score of a masked background. Around a uniform object it could be in the hundreds."""
 
 _CHUNK_VOXELS = 2**20
 
@@ -22,15 +22,15 @@ class Normalisation(Config):
     mean: float | None = None
     std: PositiveFloat | None = None
     masked: bool = False
-    """Whether that measuring leaves out a flat background, as round a skull-stripped brain."""
+    """Whether the measurement excludes a uniform background, such as that around a skull-stripped brain."""
     unit_range: bool = False
-    """Whether the lowest value and the range are measured, in place of the mean and the standard deviation."""
+    """Whether the lowest value and the range are measured, instead of the mean and the standard deviation."""
     air: float | None = None
-    """For the robust preprocessing: lower values are padding, and are read as this one."""
+    """For the robust preprocessing: lower values are padding, and are raised to this value."""
     glass: bool = False
-    """For the robust preprocessing: whether the whitest voxels of a colour image are left out of the measuring."""
+    """For the robust preprocessing: whether the whitest voxels of a colour image are left out of the measurement."""
     despeckle: bool = False
-    """For the robust preprocessing: whether hot and dead pixels, and regions of one such value, are repaired."""
+    """For the robust preprocessing: whether hot and dead pixels, and regions with one extreme value, are repaired."""
 
     @property
     def limits(self) -> tuple[float | None, float | None]:
@@ -45,7 +45,7 @@ class Normalisation(Config):
 
 
 def is_per_image(normalisation: Normalisation) -> bool:
-    """Return whether each image is scaled by its own values."""
+    """Return whether each image is normalised by statistics measured in that image."""
     return normalisation.unit_range or normalisation.mean is None or normalisation.std is None
 
 
@@ -66,7 +66,7 @@ def normalise_in_place(values: Tensor, normalisation: Normalisation, ignored: Te
 
 
 def _average(values: Tensor, ignored: Tensor | None, *, squares: bool = False) -> float:
-    """Return the mean of the values that count, or of their squares. It goes by chunks, to hold no second copy."""
+    """Return the mean of the values that are not `ignored`, or of their squares. Chunks avoid a second copy."""
     chunks: Iterable[Tensor] = values.view(-1).split(_CHUNK_VOXELS)
     if ignored is not None and not ignored.all():
         chunks = (chunk[~mask] for chunk, mask in zip(chunks, ignored.view(-1).split(_CHUNK_VOXELS), strict=True))

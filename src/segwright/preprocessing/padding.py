@@ -14,12 +14,12 @@ from segwright.volumes.box import Array
 
 _MIN_VOXELS = 8
 _RIM_VOXELS = 4
-_MAX_NEAR_VOXELS = 0.005  # for each voxel of a region. A saturated object has more near its value, on its rim
-_MIN_SCENE_IN_NOISES = 12
+_MAX_NEAR_MAXIMUM_RATIO = 0.005  # near-maximum voxels per region voxel; a saturated object has more, on its rim
+_MIN_SIGNAL_TO_NOISE = 12
 
 
 class Padding(Config):
-    """The voxels that have these values in these channels."""
+    """A padding region: the voxels that have `values` in `channels`."""
 
     channels: tuple[int, ...]
     values: tuple[float, ...]
@@ -49,7 +49,7 @@ def find_padding(tiles: Array, corners: Array, normalisations: Sequence[Normalis
         if not _is_region(is_black):
             return []
         low, high = np.percentile(_subsample(tiles.max(axis=0)[~is_black]), [2, 98])
-        return [_describe(tiles, is_black, range(len(tiles)))] if low > (high - low) / 8 else []
+        return [_make_padding(tiles, is_black, range(len(tiles)))] if low > (high - low) / 8 else []
     paddings = []
     for index, (values, normalisation) in enumerate(zip(tiles, normalisations, strict=True)):
         if not is_per_image(normalisation):
@@ -58,20 +58,20 @@ def find_padding(tiles: Array, corners: Array, normalisations: Sequence[Normalis
             region = values == value
             fills_corners = bool(np.mean(corners[index] == value) >= 0.75)
             if _is_region(region) and is_padding(values, region, normalisation, fills_corners):
-                paddings.append(_describe(tiles, region, [index]))
+                paddings.append(_make_padding(tiles, region, [index]))
                 break
     return paddings
 
 
 def _is_region(mask: Array) -> bool:
-    """Return whether a mask is less than all, and more than dots and thin lines, which their neighbours repair."""
+    """Return whether a mask is neither the whole sample nor only dots and thin lines, which despeckling repairs."""
     return bool(_MIN_VOXELS <= np.count_nonzero(mask) < mask.size and median_filter(mask)[1].sum() >= _MIN_VOXELS)
 
 
 def _is_bright_padding(values: Array, region: Array, normalisation: Normalisation, fills_corners: bool) -> bool:
-    """Return whether the highest value lies past a gap.
+    """Return whether the highest value is padding, because a gap separates it from the other values.
 
-    Unless it fills the corners, the rest must show more than noise. Otherwise the region is the objects.
+    Unless it fills the corners, the rest of the image must show more than noise, or the region is the foreground.
     """
     if normalisation.masked and region.mean() > 0.05:
         return False
@@ -81,11 +81,11 @@ def _is_bright_padding(values: Array, region: Array, normalisation: Normalisatio
         return True
     count = np.count_nonzero(region)
     near = np.count_nonzero(values > value - 0.2 * (value - float(values.min()))) - count
-    if not normalisation.despeckle or near > _MAX_NEAR_VOXELS * count:
+    if not normalisation.despeckle or near > _MAX_NEAR_MAXIMUM_RATIO * count:
         return False
     steps = np.diff(values.astype(np.float32))[~(region[..., 1:] | region[..., :-1])]
     noise = float(np.quantile(np.abs(_subsample(steps)), 0.52)) if len(steps) else 0.0
-    return top - bottom > _MIN_SCENE_IN_NOISES * noise
+    return top - bottom > _MIN_SIGNAL_TO_NOISE * noise
 
 
 def _is_dark_padding(values: Array, region: Array, normalisation: Normalisation, fills_corners: bool) -> bool:
@@ -98,7 +98,7 @@ def _is_dark_padding(values: Array, region: Array, normalisation: Normalisation,
     return normalisation.despeckle and not normalisation.masked and is_below_background
 
 
-def _describe(tiles: Array, region: Array, channels: Sequence[int]) -> Padding:
+def _make_padding(tiles: Array, region: Array, channels: Sequence[int]) -> Padding:
     rim = np.zeros_like(region)
     for axis in (-2, -1):
         rim.swapaxes(0, axis)[_RIM_VOXELS:] |= region.swapaxes(0, axis)[:-_RIM_VOXELS]

@@ -17,7 +17,7 @@ from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
 
 CROP_MARGIN = 4
-"""The voxels that the `segwright` preprocessing keeps round its crop. The robust preprocessing keeps none."""
+"""The margin in voxels that the `segwright` preprocessing keeps around its crop. `robust` keeps none."""
 
 
 class PreprocessingSettings(Protocol):
@@ -45,7 +45,7 @@ def preprocess(
     else:
         measured = None
         crop = Box.of(image.shape)
-        if plan.crop:  # leave out a flat border, like that round a skull-stripped brain
+        if plan.crop:  # leave out a uniform border, such as that around a skull-stripped brain
             differs = reduce(np.logical_or, (channel != channel.flat[0] for channel in image.array))
             crop = (bounding_box(differs) or crop).grown(CROP_MARGIN).clipped(image.shape)
     cropped = image.read(crop)

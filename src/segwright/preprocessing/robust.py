@@ -1,4 +1,4 @@
-"""Measure a whole image for the robust preprocessing, be it in memory or read from its files box by box."""
+"""Measure a whole image for the robust preprocessing, whether it is in memory or read from its files box by box."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from segwright.preprocessing.padding import Padding, find_padding, replace_paddi
 from segwright.preprocessing.tiles import BoxReader
 from segwright.volumes.box import Array, Box, Shape
 
-_ROWS_AT_ONCE = 8
+_ROWS_PER_CHUNK = 8
 
 
 class ImageMeasurements(Config):
@@ -41,8 +41,8 @@ class ImageMeasurements(Config):
         """Return one channel of a channels-first box of the image, normalised."""
         channel = np.array(values[index], np.float32, order="C")
         if self.paddings:
-            for start in range(0, len(channel), _ROWS_AT_ONCE):  # so that no second copy is held
-                rows = slice(start, start + _ROWS_AT_ONCE)
+            for start in range(0, len(channel), _ROWS_PER_CHUNK):  # avoids a second copy of the image
+                rows = slice(start, start + _ROWS_PER_CHUNK)
                 channel[rows] = replace_padding(values[:, rows], self.paddings)[index]
         apply_levels(channel, normalisation, self.levels[index])
         return torch.from_numpy(channel)
@@ -53,7 +53,7 @@ def measure_image(
 ) -> ImageMeasurements:
     """Return an image's paddings and levels, and if `crop`, the box inside its empty borders."""
     box = Box.of(shape)
-    if crop and any(each.air is not None for each in normalisations):  # a CT's padding and its flat air are one border
+    if crop and any(each.air is not None for each in normalisations):  # a CT's padding and air form one border
         air = np.array([-np.inf if each.air is None else each.air for each in normalisations], np.float32)
         box = find_content_box(lambda part: np.maximum(read(part), air.reshape(-1, *[1] * len(shape))), box)
     elif crop:

@@ -1,4 +1,4 @@
-"""Gather from the boxes of a large volume the statistics that the `segwright` preprocessing needs of all of it."""
+"""Accumulate, box by box, the whole-volume statistics that the `segwright` preprocessing needs for a large volume."""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class ChannelSums(Config):
         )
 
     def fix(self, normalisation: Normalisation) -> Normalisation:
-        """Return the normalisation with the mean and the standard deviation that it would measure."""
+        """Return the normalisation with its mean and standard deviation fixed from these sums."""
         count = self.count or 1
         mean = self.total / count if self.count else self.low
         if normalisation.unit_range:
@@ -48,11 +48,11 @@ class ChannelSums(Config):
 
 
 class BoxStatistics(Config):
-    """The statistics of a box of a volume. Those of two boxes add up to those of both."""
+    """The statistics of one box of a volume. Adding two instances gives the statistics of both boxes."""
 
     channels: tuple[ChannelSums, ...]
     content: tuple[Shape, Shape] | None
-    """The corners of the box round the voxels that differ from the volume's first."""
+    """The corners of the bounding box of the voxels that differ from the volume's first voxel."""
 
     @staticmethod
     def measure(values: Array, box: Box, corner: Array, normalisations: Sequence[Normalisation]) -> "BoxStatistics":
@@ -70,7 +70,7 @@ class BoxStatistics(Config):
         return BoxStatistics(channels=tuple(map(ChannelSums.__add__, self.channels, other.channels)), content=content)
 
     def fix(self, normalisations: Sequence[Normalisation]) -> tuple[Normalisation, ...]:
-        """Return each channel's normalisation with nothing left to measure."""
+        """Return each channel's normalisation with its mean and standard deviation fixed."""
         return tuple(map(ChannelSums.fix, self.channels, normalisations))
 
 
@@ -81,8 +81,8 @@ def estimate_normalisation(files: ImageFiles, normalisations: tuple[Normalisatio
     box_shape = Blocks(files.shape, count_chunks(files.shape, _BOX_VOXELS)).counts
     grid = Blocks(files.shape, box_shape)
     corner = files.read_corner(Box.of(files.shape))
-    numbers = generator(0, "statistics").choice(len(grid), min(len(grid), 32), replace=False)
-    boxes = map(grid.box, np.transpose(np.unravel_index(numbers, grid.counts)).tolist())
+    box_indices = generator(0, "statistics").choice(len(grid), min(len(grid), 32), replace=False)
+    boxes = map(grid.box, np.transpose(np.unravel_index(box_indices, grid.counts)).tolist())
     parts = (BoxStatistics.measure(files.read(box), box, corner, normalisations) for box in boxes)
     fixed = reduce(BoxStatistics.__add__, parts).fix(normalisations)
     return tuple(normalisation.model_copy(update={"masked": False}) for normalisation in fixed)
@@ -92,7 +92,7 @@ def _sum_channel(values: Array, corner: Array, normalisation: Normalisation) -> 
     limits = normalisation.clip or (-np.inf, np.inf)
     background = corner.astype(np.float32).clip(*limits).item()
     sums = np.zeros(3)
-    for plane in values.reshape(-1, *values.shape[-2:]):  # so that no float64 copy of the box is held
+    for plane in values.reshape(-1, *values.shape[-2:]):  # avoids a float64 copy of the box
         counted = plane.astype(np.float32).clip(*limits).ravel().astype(np.float64)
         if normalisation.masked:
             counted = counted[counted != background]

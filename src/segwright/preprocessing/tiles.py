@@ -1,4 +1,4 @@
-"""Sample an image as small tiles. A sample costs the same for any size, and is the same from memory as from a file."""
+"""Sample an image as small tiles. The cost is independent of image size, and arrays and files give equal samples."""
 
 import math
 from collections.abc import Callable
@@ -20,8 +20,8 @@ def array_reader(array: Array) -> BoxReader:
 
 
 def sample_tiles(read: BoxReader, box: Box, tile: Shape, limit: int) -> Array:
-    """Return tiles that cover the box, or `limit` that are spread over it, shaped (channels, tiles, *tile)."""
-    tile = tuple(map(min, tile, box.shape))  # cut down to a smaller box
+    """Return tiles that cover the box, or `limit` tiles spread over it, shaped (channels, tiles, *tile)."""
+    tile = tuple(map(min, tile, box.shape))  # the box may be smaller than a tile
     counts = Blocks(box.shape, tile).counts
     total = math.prod(counts)
     numbers = np.arange(min(total, limit))
@@ -41,7 +41,7 @@ def read_corners(read: BoxReader, box: Box) -> Array:
 
 
 def median_filter(tiles: Array) -> tuple[Array, Array]:
-    """Return the tiles without their outermost rows and columns, and those voxels as medians of 3 along y, then x."""
+    """Return the tiles without their outermost rows and columns: raw, and after a 3-voxel median along y, then x."""
     filtered = tiles
     for axis in (-2, -1):
         if tiles.shape[axis] >= 3:

@@ -1,8 +1,8 @@
 """Describe an image by a few numbers, and weigh the evidence that it is inverted or at another magnification.
 
 Of those numbers, only the range depends on the scale of the values. Borders and hot pixels change none.
-Evidence is a log likelihood ratio: above 0, the image is more like the training images once the fault is undone.
-An image that is merely unusual gives little either way.
+Evidence is a log likelihood ratio: above 0, the image is more like the training images once the change is undone.
+An image that is merely unusual gives evidence near 0.
 """
 
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ from segwright.preprocessing.tiles import BoxReader, sample_tiles
 from segwright.volumes.box import Array, Box
 
 _BELOW_AIR_HU = -1100
-_PRIOR_STD = 0.1  # of a feature, while the cases are few
+_PRIOR_STD = 0.1  # a feature's assumed standard deviation while there are few cases
 _PRIOR_CASES = 2
 _MIN_STD = 0.03
-_DEGREES_OF_FREEDOM = 8  # of a Student's t, whose tails keep one odd image from being decisive
+_STUDENT_T_DOF = 8  # the heavy tails keep one unusual image from being decisive
 _SAME_LAYOUT_CORRELATION = 0.5
 _LAYOUT_EVIDENCE = 4.0
-_THRESHOLD = 4.0
-_SMOOTH_GROWTH = 0.52  # the logarithm of how the gradient grows as pixels double: 0.69 for a ramp, below 0 for noise
+_MIN_EVIDENCE = 4.0
+_SMOOTH_GRADIENT_GROWTH = 0.52  # log ratio of gradients as the pixel size doubles: 0.69 for a ramp, below 0 for noise
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Appearance:
     ranges: Array
     """Shape (channels, 2): the 0.5th and 99.5th percentiles, without a CT's padding."""
     polarity: Array
-    """Numbers that change sign when bright and dark swap. NaN where the image is too small or too flat for one.
+    """Numbers that change sign when bright and dark swap. NaN where the image is too small or too uniform.
     The first is the skew of the values: -1 if the median is the top of the range, and 1 if it is the bottom."""
     fine_texture: Array
     """Features of all scales but the coarsest, which do not depend on the contrast."""
     coarse_texture: Array
-    """The same features, each one scale coarser. They are the fine ones of the image at half the magnification."""
+    """The same features, each one scale coarser. They equal `fine_texture` at half the magnification."""
     layout: Array
     """The brightness of 64 cells, with mean 0 and length 1."""
     side: float
@@ -123,7 +123,7 @@ class FeatureDistribution(Config):
 
     @staticmethod
     def fit(rows: Sequence[Array]) -> "FeatureDistribution":
-        """Fit it to one row of features for each image, with NaN for what is missing."""
+        """Fit a distribution to one row of features for each image, with NaN for what is missing."""
         known = np.ma.masked_invalid(np.array(rows))
         counts = known.count(axis=0)
         variances = (counts * known.var(axis=0).filled(0) + _PRIOR_CASES * _PRIOR_STD**2) / (counts + _PRIOR_CASES)
@@ -131,13 +131,13 @@ class FeatureDistribution(Config):
         return FeatureDistribution(means=known.mean(axis=0).round(4).tolist(), spreads=spreads.round(4).tolist())
 
     def compare(self, features: Array, other: "FeatureDistribution", other_features: Array) -> float:
-        """Return the log likelihood of `features` under this distribution, less that of the others under `other`."""
+        """Return the log likelihood of `features` under `self`, minus that of `other_features` under `other`."""
         scores = self.standardise(features)
         other_scores = other.standardise(other_features)
         known = np.isfinite(scores + other_scores)
-        misfits = [np.log1p(np.square(each[known]).sum() / _DEGREES_OF_FREEDOM) for each in (scores, other_scores)]
+        misfits = [np.log1p(np.square(each[known]).sum() / _STUDENT_T_DOF) for each in (scores, other_scores)]
         widths = np.log(np.divide(other.spreads, self.spreads))[known].sum()
-        return float(widths + (_DEGREES_OF_FREEDOM + known.sum()) / 2 * (misfits[1] - misfits[0]))
+        return float(widths + (_STUDENT_T_DOF + known.sum()) / 2 * (misfits[1] - misfits[0]))
 
     def standardise(self, features: Array) -> Array:
         return (features - np.array(self.means, float)) / self.spreads
@@ -150,19 +150,19 @@ class AppearanceModel(Config):
     fine: FeatureDistribution
     coarse: FeatureDistribution
     layout: tuple[float, ...] | None
-    """The mean layout, if the images share one, as chest X-rays do."""
+    """The mean layout, if the images have a common layout, as chest X-rays do."""
     sides: tuple[float, float]
     """The range of nearly all images' sides, in pixels."""
-    needed: tuple[float, float, float] = (_THRESHOLD, _THRESHOLD, _THRESHOLD)
-    """The threshold for each kind of evidence in one image: more than nearly all training images give."""
-    needed_by_most: float = _THRESHOLD / 2
+    needed: tuple[float, float, float] = (_MIN_EVIDENCE, _MIN_EVIDENCE, _MIN_EVIDENCE)
+    """The threshold for each kind of evidence in one image. Nearly all training images stay below it."""
+    needed_by_most: float = _MIN_EVIDENCE / 2
     """The threshold for the median of a folder's images."""
 
     @staticmethod
     def fit(images: Sequence[Appearance]) -> "AppearanceModel":
-        """Fit it to the training images, and set its thresholds by the evidence that they give themselves."""
+        """Fit a model to the training images, and set its thresholds from the evidence measured in those images."""
         layout = np.mean([image.layout for image in images], axis=0)
-        length = np.linalg.norm(layout)  # the images' mean correlation with it
+        length = np.linalg.norm(layout)  # the images' mean correlation with the mean layout
         has_layout = len(images) >= 8 and length > 0.6
         model = AppearanceModel(
             polarity=FeatureDistribution.fit([image.polarity for image in images]),
@@ -172,9 +172,9 @@ class AppearanceModel(Config):
             sides=np.percentile([image.side for image in images], [5, 95]).round(1).tolist(),
         )
         highest = np.percentile(list(map(model.weigh_evidence, images)), 99.5, axis=0, method="higher")
-        for_size = _THRESHOLD * (1 + 20 / len(images))  # a few images show little of how sizes vary
-        needed = np.maximum(highest + 1, [_THRESHOLD, for_size, for_size]).round(1).tolist()
-        needed_by_most = round(_THRESHOLD / 2 + (for_size - _THRESHOLD) / 3, 1)
+        zoom_threshold = _MIN_EVIDENCE * (1 + 20 / len(images))  # a few images show little of how sizes vary
+        needed = np.maximum(highest + 1, [_MIN_EVIDENCE, zoom_threshold, zoom_threshold]).round(1).tolist()
+        needed_by_most = round(_MIN_EVIDENCE / 2 + (zoom_threshold - _MIN_EVIDENCE) / 3, 1)
         return model.model_copy(update={"needed": tuple(needed), "needed_by_most": needed_by_most})
 
     def weigh_evidence(self, image: Appearance) -> tuple[float, float, float]:
@@ -191,9 +191,9 @@ class AppearanceModel(Config):
         magnified = self.fine.compare(coarse, self.coarse, coarse)
         reduced = self.coarse.compare(fine, self.fine, fine)
         smoothness = self.fine.standardise(fine)[0]
-        if fine[0] > _SMOOTH_GROWTH and smoothness > 0:
+        if fine[0] > _SMOOTH_GRADIENT_GROWTH and smoothness > 0:
             # An enlarged image leaves the finest scale empty. Blur does too, so this evidence is capped.
-            magnified += min(smoothness**2 / 2, _THRESHOLD)
+            magnified += min(smoothness**2 / 2, _MIN_EVIDENCE)
         if correlation >= _SAME_LAYOUT_CORRELATION:
             # The usual layout shows the usual field of view, so the image's size gives its magnification.
             magnified = _add_size_evidence(magnified, image.side / self.sides[1])

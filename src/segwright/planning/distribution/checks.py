@@ -17,7 +17,7 @@ from segwright.volumes.volume import Volume
 _SAMPLES = 4000
 _MAX_SPACING_RATIO = 2
 _MAX_SPREAD_RATIO = 4
-_MAX_SHIFT = 0.4  # of the range. A CT that was not rescaled to Hounsfield units lies about 0.6 off
+_MAX_RELATIVE_SHIFT = 0.4  # a CT that was not rescaled to Hounsfield units is shifted by about 0.6 of its range
 _INVERTED = (
     "%s looks inverted: bright where the training images are dark. Its mask is then wrong. "
     "Invert it, or train on images like it."
@@ -40,11 +40,11 @@ class TrainingDistribution(Config):
     spreads: tuple[tuple[float, float], ...]
     """For each channel, the narrowest and the widest of those ranges."""
     looks: AppearanceModel | None = None
-    """Without it, neither inversion nor magnification is detected."""
+    """If None, neither inversion nor magnification is detected."""
 
     @staticmethod
     def fit(spacings: Array, images: Sequence[Appearance], channels: int) -> "TrainingDistribution":
-        """Fit it to the training images. `spacings` has shape (cases, axes)."""
+        """Fit a distribution to the training images. `spacings` has shape (cases, axes)."""
         lows, highs = np.moveaxis(np.array([image.ranges[:channels] for image in images]), -1, 0)
         return TrainingDistribution(
             spacing=_find_extremes(spacings, spacings),
@@ -65,19 +65,19 @@ def measure_value_ranges(image: Volume) -> Array:
 def is_outside_range(found: Sequence[float], ends: Sequence[float], spreads: Sequence[float]) -> bool:
     """Return whether a channel's range is scaled or shifted far from the training images' `ends` and `spreads`.
 
-    A sparse image has no range to speak of, and is never outside.
+    A sparse image has a range of zero width, and is never counted as outside.
     """
     spread = found[1] - found[0]
     if not spread or not spreads[1]:
         return False
     is_scaled = spread > _MAX_SPREAD_RATIO * spreads[1] or spread < spreads[0] / _MAX_SPREAD_RATIO
     shifts = np.subtract(found, ends)
-    is_shifted = max(shifts.min(), -shifts.max()) > _MAX_SHIFT * min(spread, spreads[1])  # both ends, the same way
+    is_shifted = max(shifts.min(), -shifts.max()) > _MAX_RELATIVE_SHIFT * min(spread, spreads[1])  # at both ends
     return is_scaled or is_shifted
 
 
 def warn_of_unusual_spacing(spacing: Sequence[float], training: TrainingDistribution, name: object) -> None:
-    """Warn if an image's voxel size, in mm and in the network's order of axes, is far from the training images'."""
+    """Warn if an image's voxel size, in mm and in the network's order of axes, is outside the training range."""
     finest, coarsest = np.transpose(training.spacing)
     if ((spacing < finest / _MAX_SPACING_RATIO) | (spacing > coarsest * _MAX_SPACING_RATIO)).any():
         trained = format_shape(finest)
@@ -95,7 +95,7 @@ def warn_of_unusual_appearance(
     *,
     states_spacing: bool,
 ) -> None:
-    """Warn if an image has other intensities or is inverted, or unless it `states_spacing`, is magnified or reduced."""
+    """Warn if an image has unusual intensities, is inverted or, unless it `states_spacing`, seems rescaled."""
     for index, normalisation in enumerate(normalisations):
         # Any other normalisation adapts to the image's range.
         is_fixed = (normalisation.clip, normalisation.mean, normalisation.std) != (None, None, None)
@@ -115,7 +115,7 @@ def warn_of_unusual_appearance(
 
 
 def warn_of_intensities(name: object, channel: int | None, found: Sequence[float], trained: Sequence[float]) -> None:
-    """Warn that an image's range is `found` where the training images' is `trained`, in a channel if it has several."""
+    """Warn that the range `found` differs from the range `trained`. `channel` is None for a single channel."""
     message = (
         "%s has intensities from %.4g to %.4g%s, unlike the training images' range of %.4g to %.4g. "
         "Check that it is the same kind of image, on the same scale."

@@ -1,4 +1,4 @@
-"""Log warnings about the images given to a model. Those of one command are pooled, into one for each cause."""
+"""Log warnings about a model's input images. Within a command, warnings with the same cause are merged."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ImageWarning:
-    """A warning about one image, which is logged only if its evidence suffices. By default it does."""
+    """A warning about one image, logged only if its evidence exceeds a threshold. By default it is always logged."""
 
     name: object
     message: str
@@ -28,7 +28,7 @@ class ImageWarning:
     pooled_threshold: float = 0.0
     """The median evidence above which images are named together."""
     penalty: float = 0.0
-    """Among n images the threshold rises by this times log n, or chance would name some."""
+    """Among n images the threshold rises by this times log n, so that none is named by chance."""
 
 
 _pools: list[list[ImageWarning]] = []  # not a context variable, since the workers' threads add to it
@@ -44,7 +44,7 @@ def emit_warning(warning: ImageWarning) -> None:
 
 @contextmanager
 def pool_warnings(*, enabled: bool = True) -> Iterator[None]:
-    """Hold back the warnings within the context, and then log one for each cause."""
+    """Hold back the warnings within the context, and then log one warning for each cause."""
     pool: list[ImageWarning] = []
     if enabled:
         _pools.append(pool)
@@ -62,7 +62,7 @@ def pool_warnings(*, enabled: bool = True) -> Iterator[None]:
 def _log_together(warnings: Sequence[ImageWarning]) -> None:
     count = len(warnings)
     if count >= 3 and median(each.evidence for each in warnings) > warnings[0].pooled_threshold:
-        named = [each for each in warnings if each.evidence > 0]  # weak evidence counts if most images give it
+        named = [each for each in warnings if each.evidence > 0]  # weak evidence counts if most images show it
     else:
         named = [each for each in warnings if each.evidence > each.threshold + each.penalty * math.log(count)]
     if named:

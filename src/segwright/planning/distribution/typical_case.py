@@ -1,6 +1,6 @@
 """Summarise the training cases' classes and textures, by which a failed prediction is detected without ground truth.
 
-This texture separates kinds of image, whatever their scale and stored order. An `Appearance`'s compares magnifications.
+This texture separates kinds of image, whatever their scale and axis order. `Appearance` compares magnifications.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -13,9 +13,9 @@ from segwright.data.labels.scheme import LabelScheme
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
-_NEARLY_ALL = 0.9
+_MIN_TYPICAL_FRACTION = 0.9
 _LAGS = (1, 4, 16)
-_FLOOR = 0.01  # keeps a blank image's logarithms finite
+_LOG_EPSILON = 0.01  # keeps a blank image's logarithms finite
 _SAMPLING_ERROR = 0.03
 _SHRINKAGE_CASES = 4  # the weight of a diagonal prior on the covariance
 
@@ -23,7 +23,7 @@ _SHRINKAGE_CASES = 4  # the weight of a diagonal prior on the covariance
 def measure_texture(image: Volume) -> Array:
     """Return how much voxels differ at three distances along the two smoothest axes, and five percentiles.
 
-    The differences are logarithms, relative to those between any two voxels. All is measured on the channels' mean.
+    The differences are logarithms, relative to those between random voxels. The channels are averaged first.
     """
     rng = np.random.default_rng(0)
     positions = np.array([rng.integers(length, size=4000) for length in image.shape])
@@ -40,16 +40,16 @@ def measure_texture(image: Volume) -> Array:
             ratios[axis, column] = np.abs(values - others).mean() / mean_difference if length > 1 else 1
     smoothest = ratios[np.argsort(ratios[:, 0])[:2]]
     percentiles = (np.percentile(values, (10, 25, 50, 75, 90)) - low) / (high - low or 1)
-    return np.concatenate([np.log(smoothest.ravel() + _FLOOR), percentiles])
+    return np.concatenate([np.log(smoothest.ravel() + _LOG_EPSILON), percentiles])
 
 
 def compute_roughness(texture: Array) -> float:
     """Return how much neighbouring voxels differ: 1 for white noise, and 0 for a blank image."""
-    return float(np.exp(texture[0]) - _FLOOR)
+    return float(np.exp(texture[0]) - _LOG_EPSILON)
 
 
 class TextureEllipsoid(Config):
-    """An ellipsoid that holds the textures of all training images."""
+    """An ellipsoid that contains the textures of all training images."""
 
     mean: tuple[float, ...]
     precision: tuple[tuple[float, ...], ...]
@@ -58,7 +58,7 @@ class TextureEllipsoid(Config):
 
     @staticmethod
     def fit(textures: Sequence[Array]) -> "TextureEllipsoid":
-        """Fit it to the results of `measure_texture`."""
+        """Fit an ellipsoid to the results of `measure_texture`."""
         mean = np.mean(textures, 0)
         centred = np.array(textures) - mean
         covariance = centred.T @ centred / len(textures)
@@ -76,7 +76,7 @@ class TypicalCase(Config):
     """The classes and the textures of the training cases."""
 
     classes: tuple[str, ...]
-    """The classes that nearly every case holds, of the cases where they were drawn."""
+    """The classes that occur in nearly all of the cases in which they were annotated."""
     roughness: tuple[float, float]
     """The lowest and the highest roughness of an image."""
     textures: TextureEllipsoid | None = None
@@ -84,20 +84,20 @@ class TypicalCase(Config):
 
     @staticmethod
     def fit(labels: LabelScheme, cases: Mapping[Case, Collection[int]], textures: Sequence[Array]) -> "TypicalCase":
-        """Fit it to the values in each case's label, and to the images' textures."""
+        """Summarise the values in each case's label, and the images' textures."""
         classes = []
         for structure in labels.structures:
-            drawn = (values for case, values in cases.items() if case.drawn is None or structure.is_among(case.drawn))
-            is_present = [any(value in values for value in structure.values) for values in drawn]
-            if is_present and np.mean(is_present) >= _NEARLY_ALL:
+            masks = (values for case, values in cases.items() if case.drawn is None or structure.is_among(case.drawn))
+            is_present = [any(value in values for value in structure.values) for values in masks]
+            if is_present and np.mean(is_present) >= _MIN_TYPICAL_FRACTION:
                 classes.append(structure.name)
         foreground = {value for structure in labels.structures for value in structure.values}
-        positive_share = np.mean([not foreground.isdisjoint(values) for values in cases.values()])
-        scores = list(map(compute_roughness, textures))
+        positive_fraction = np.mean([not foreground.isdisjoint(values) for values in cases.values()])
+        roughnesses = list(map(compute_roughness, textures))
         return TypicalCase(
             classes=tuple(classes),
-            roughness=(min(scores), max(scores)),
-            textures=TextureEllipsoid.fit(textures) if positive_share < _NEARLY_ALL else None,
+            roughness=(min(roughnesses), max(roughnesses)),
+            textures=TextureEllipsoid.fit(textures) if positive_fraction < _MIN_TYPICAL_FRACTION else None,
         )
 
 

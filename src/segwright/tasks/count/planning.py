@@ -19,7 +19,7 @@ from segwright.planning.task import TaskPlanning
 from segwright.tasks.count.network import TwoDecoders
 from segwright.volumes.box import Array
 
-_LEAST_SIGMA = 0.3
+_MIN_SIGMA = 0.3
 
 
 class Objective(Config):
@@ -31,16 +31,16 @@ class Objective(Config):
     schedule: Schedule | None = None
     """The plan's optimizer and schedule apply where these are unset."""
     start: float = Field(default=0.0, ge=0, lt=1)
-    """As a share of the run."""
+    """The fraction of the run after which this loss applies."""
 
 
 class Counting(Config):
     """The section `count` of a plan."""
 
-    sigma: float = Field(default=1.0, ge=_LEAST_SIGMA, le=16)
+    sigma: float = Field(default=1.0, ge=_MIN_SIGMA, le=16)
     """The spread of each object's Gaussian, in the network's finest voxels."""
     dots: bool = True
-    """Whether the mask to learn is a ball round each point, and not the label's own."""
+    """Whether the mask to learn is a ball around each point, instead of the label's mask."""
     attention: bool = False
     optimizers: Literal["one", "separate"] = "one"
     objectives: tuple[Objective, ...] = (
@@ -51,7 +51,7 @@ class Counting(Config):
 
     def sigmas(self, spacing: Sequence[float]) -> list[float]:
         """Return the Gaussian's spread along each axis, in that axis's voxels."""
-        return [max(self.sigma * min(spacing) / size, _LEAST_SIGMA) for size in spacing]
+        return [max(self.sigma * min(spacing) / size, _MIN_SIGMA) for size in spacing]
 
     def gain(self, spacing: Sequence[float]) -> float:
         """Return the factor by which the network's target exceeds the density, so that each peak is near 1."""
@@ -99,7 +99,7 @@ class CountPlanning(TaskPlanning):
                 {"name": "density"},
                 {"name": "count", "optimizer": adam, "schedule": {"name": "poly"}},
             ]
-            choices.choose("count.objectives", objectives, "Each has its own moments. The count's is a gentle Adam.")
+            choices.choose("count.objectives", objectives, "One optimizer each. The count's is Adam at a low rate.")
 
     def passes_per_step(self, plan: Plan) -> int:
         return 3 if plan.count.optimizers == "separate" else 1

@@ -58,13 +58,13 @@ class InstancePlanning(TaskPlanning):
         return super().is_one_object(case) and len(case.details.sizes) <= 1
 
     def thickness(self, fingerprint: Fingerprint) -> Array:
-        # Each object must stay apart from its neighbours, in the cases with the smallest too.
+        # Each object must stay apart from its neighbours, even in the cases with the smallest objects.
         return np.minimum(super().thickness(fingerprint), np.percentile(fingerprint.chords(1), 10, axis=0) / 2)
 
 
 def _plan_targets(kind: str, filled: float, spacing: Array) -> tuple[list[Map], str]:
-    """Return the maps to learn for a decoder that reads that kind, and the reason."""
-    by_section = bool(len(spacing) == 3 and spacing[0] > 3 * spacing.min())  # voxels so deep are serial sections
+    """Return the maps to learn for a decoder that reads maps of `kind`, and the reason."""
+    by_section = bool(len(spacing) == 3 and spacing[0] > 3 * spacing.min())  # thick slices are serial sections
     if kind == "polarity":
         return [Map(kind="polarity")], "The two sides of each synapse, and both together."
     if kind == "affinity":
@@ -79,4 +79,4 @@ def _plan_targets(kind: str, filled: float, spacing: Array) -> tuple[list[Map], 
         Map(kind="contour", by_section=by_section),
         Map(kind="instance-distance", by_section=by_section, losses=(MapLoss(name="mse", weight=2),)),
     ]
-    return targets, f"Separate objects fill {filled:.0%} of the images. Contour and distance part those that touch."
+    return targets, f"Separate objects fill {filled:.0%} of the images. Contour and distance split touching ones."

@@ -12,8 +12,8 @@ from segwright.volumes.box import Shape
 
 Kind = Literal["binary", "contour", "instance-distance", "signed-distance", "affinity", "polarity"]
 Weighting = Literal["none", "balance", "balance-dilated", "gaps"]
-_Reach = Annotated[int, Field(ge=0, le=64)]
-_REGULARISED: dict[str, list[tuple[str, ...]]] = {
+_VoxelDistance = Annotated[int, Field(ge=0, le=64)]
+_REGULARISER_TARGETS: dict[str, list[tuple[str, ...]]] = {
     "binary": [("binary",)],
     "foreground-distance": [("binary",), ("signed-distance", "instance-distance")],
     "contour-distance": [("contour",), ("signed-distance", "instance-distance")],
@@ -37,16 +37,16 @@ class Map(Config):
     """By default, cross-entropy and Dice, or for a distance the squared error."""
     by_section: bool = False
     """Whether neighbours and distances are taken only within the slices across z."""
-    erosion: _Reach = 0
-    dilation: _Reach = 0
-    thickness: _Reach = 0
+    erosion: _VoxelDistance = 0
+    dilation: _VoxelDistance = 0
+    thickness: _VoxelDistance = 0
     """The voxels by which a contour is widened on each side."""
     between: bool = False
     """Whether a contour runs only between two objects."""
-    offsets: tuple[tuple[_Reach, ...], ...] = Field(default=(), max_length=32)
-    """An affinity joins each voxel to the one that lies so far before it. By default, the nearest on each axis."""
+    offsets: tuple[tuple[_VoxelDistance, ...], ...] = Field(default=(), max_length=32)
+    """An affinity joins each voxel to the voxel this far before it. By default, its neighbour on each axis."""
     padded: bool = False
-    """Whether an instance distance takes the patch's border for the outside."""
+    """Whether an instance distance treats the patch's border as background."""
     scales: tuple[PositiveFloat, PositiveFloat] = (8.0, 50.0)
     """The scales of a signed distance, inside and outside, in the finest axis's voxels."""
 
@@ -74,7 +74,7 @@ class Map(Config):
         return ["pre", "post", "synapse"] if self.kind == "polarity" else [self.kind]
 
     def fill_defaults(self, dims: int) -> "Map":
-        """Return the target with its default losses and offsets. Offsets for a volume lose z in a picture."""
+        """Return the target with its default losses and offsets. For 2D images, 3D offsets lose their z."""
         offsets = [offset[-dims:] for offset in self.offsets if any(offset[-dims:])]
         nearest = [tuple(int(axis == other) for other in range(dims)) for axis in range(dims)]
         losses = (MapLoss(name="mse"),) if self.is_distance else (MapLoss(name="bce"), MapLoss(name="dice"))
@@ -90,7 +90,7 @@ class Regulariser(Config):
 
 
 class Maps(Config):
-    """The section `maps`. The network's channels are shared out among the targets, in their order."""
+    """The section `maps`. The network's channels are divided among the targets, in their order."""
 
     targets: tuple[Map, ...] = ()
     regularisers: tuple[Regulariser, ...] = ()
@@ -101,7 +101,7 @@ class Maps(Config):
         if len(set(kinds)) < len(kinds):
             raise ValueError("each kind of target can be given only once")
         for regulariser in self.regularisers:
-            lacking = [options for options in _REGULARISED[regulariser.name] if not set(options) & set(kinds)]
+            lacking = [options for options in _REGULARISER_TARGETS[regulariser.name] if not set(options) & set(kinds)]
             if lacking:
                 raise ValueError(f"the regulariser {regulariser.name} needs the target {' or '.join(lacking[0])}")
         return self
@@ -112,7 +112,7 @@ class Maps(Config):
 
     @property
     def spans(self) -> dict[str, slice]:
-        """Each kind's channels. `distance` is the instance distance, or else the signed one."""
+        """Each kind's channels. `distance` is the instance distance, or else the signed distance."""
         ends = list(accumulate((target.channels for target in self.targets), initial=0))
         spans: dict[str, slice] = {t.kind: slice(*ends[i : i + 2]) for i, t in enumerate(self.targets)}
         distance = spans.get("instance-distance") or spans.get("signed-distance")
@@ -134,7 +134,7 @@ class Maps(Config):
         return [target.is_distance for target in self.targets for _ in target.names]
 
     def activate(self, logits: Tensor) -> Tensor:
-        """Map logits (channels, ...) to values from 0 to 1. A distance d becomes (d + 1) / 2, to blend alike."""
+        """Map logits (channels, ...) to values from 0 to 1, for blending. A distance d becomes (d + 1) / 2."""
         rows = [2 * row if signed else row for row, signed in zip(logits, self.is_signed, strict=True)]
         return torch.stack([row.sigmoid() for row in rows])
 
@@ -151,20 +151,20 @@ class Decoder(Config):
 
     name: DecoderName = "watershed"
     foreground: Share | None = None
-    """Above it, a voxel belongs to some object."""
+    """The foreground probability above which a voxel belongs to an object."""
     marker: Share | None = None
-    """Above it, a voxel may start an object."""
+    """The foreground probability above which a voxel may seed an object."""
     contour: Share | None = None
-    """Below it, a voxel may start an object."""
+    """The contour probability below which a voxel may seed an object."""
     distance: float | None = Field(default=None, ge=-1, le=1)
-    """Above it, a voxel may start an object."""
+    """The distance above which a voxel may seed an object."""
     affinity: Share | None = None
-    """Above it, voxels or fragments are joined."""
+    """The affinity above which voxels or fragments are joined."""
     least_marker: NonNegativeInt | None = None
     least_size: NonNegativeInt | None = None
-    """The smallest object, in the network's voxels, as `least_marker` is."""
+    """The minimum size of an object. Like `least_marker`, it is in the network's voxels."""
     small: Literal["remove", "join"] = "remove"
-    """What becomes of an object under that size."""
+    """What happens to an object smaller than `least_size`."""
 
 
 class InstanceSettings(Config):

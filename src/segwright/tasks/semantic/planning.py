@@ -15,7 +15,7 @@ from segwright.volumes.box import Array
 
 
 class Postprocessing(Config):
-    """Whether to keep only the largest component of each class for which that helps the validation cases."""
+    """Whether to keep only a class's largest component, where that improves the validation score."""
 
     enabled: bool = False
 
@@ -42,9 +42,9 @@ class SemanticPlanning(TaskPlanning):
             choices.choose("loss.dice_weight", 0.0, "Dice would harden a matte.")
             choices.choose("pictures.kinds", ["probability", "matting", "segmentation"])
         labels = fingerprint.data.labels
-        shares = fingerprint.shares
-        if not labels.regions and (labels.values[0] != 0 or shares[0] < shares[1:].max()):
-            reason = f"The value {labels.values[0]} fills {shares[0]:.0%} of the images, and counts as a class."
+        fractions = fingerprint.shares
+        if not labels.regions and (labels.values[0] != 0 or fractions[0] < fractions[1:].max()):
+            reason = f"The value {labels.values[0]} fills {fractions[0]:.0%} of the images, and counts as a class."
             choices.choose("loss.dice_background", True, reason)
         else:
             choices.choose("loss.dice_background", False)
@@ -63,5 +63,5 @@ class SemanticPlanning(TaskPlanning):
         if choices.values["preprocessing"] == "robust" or choices.given.get("soft_labels") or has_chunks:
             return super().crop_objection(choices, fingerprint)
         if np.median([case.content_share for case in cases]) > 0.75:  # the plain preprocessing crops only to save time
-            return "The images have little or no flat border."
+            return "The images have little or no uniform border."
         return self.label_objection(fingerprint)
