@@ -1,4 +1,4 @@
-"""The types of a case and of a data set."""
+"""The `Case` and `Dataset` types."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,17 +12,17 @@ from segwright.volumes.box import Box
 
 @dataclass(frozen=True)
 class Case:
-    """An image, with a file for each channel or one for all, and its label."""
+    """An image, stored in one file or in one file per channel, and its label."""
 
     name: str
     images: tuple[Path, ...]
     label: Path
-    box: Box | None = None  # the part of the files that the case covers, on the first image's grid, if not all
-    drawn: tuple[str, ...] | None = None  # the classes that its label draws, if not all
+    box: Box | None = None  # the region that the case covers, on the first image's grid. None: the whole image
+    drawn: tuple[str, ...] | None = None  # the classes annotated in the label. None: all classes
     origin: "Origin | None" = field(default=None, compare=False)
-    is_chunk: bool = False  # whether its box is read alone, since the files may be larger than the memory
-    annotation: Annotations | ImageLabel | None = field(default=None, compare=False)  # if `label` gives no mask
-    stratum: str | None = field(default=None, compare=False)  # its category, over which samples of cases are spread
+    is_chunk: bool = False  # whether only `box` is read, since the files may not fit in memory
+    annotation: Annotations | ImageLabel | None = field(default=None, compare=False)  # set if `label` is not a mask
+    stratum: str | None = field(default=None, compare=False)  # the image's class, for stratified sampling of cases
 
     @property
     def masks(self) -> tuple[Path, ...]:
@@ -41,11 +41,11 @@ class Origin:
     """The data set that a case came from, where several were merged."""
 
     description: Description
-    values: dict[int, int]  # the merged set's label value for each of this set's
+    values: dict[int, int]  # maps this data set's label values to the merged data set's
 
 
 class NamedSplit(Config):
-    """A split of whole cases, by their names."""
+    """A training and validation split, listed by case name."""
 
     train: tuple[str, ...]
     validation: tuple[str, ...]
@@ -59,15 +59,15 @@ class Dataset:
     root: Path
     cases: dict[str, Case]
     description: Description
-    groups: dict[str, str]  # the group of each case, such as its patient, which is held out whole
-    parts: tuple["Dataset", ...] = ()  # the data sets that it was merged from, each split on its own
-    prefix: str = ""  # what merging has put before its cases' names
-    held_out: tuple[str, ...] = ()  # the cases that validate, where the user has named them
-    by_patient: bool = False  # whether the groups are patients that were found, and not the user's own
-    named_split: NamedSplit | None = None  # a split that takes the place of any fold
+    groups: dict[str, str]  # each case's group, such as its patient. A split never divides a group
+    parts: tuple["Dataset", ...] = ()  # the data sets that were merged, each split separately
+    prefix: str = ""  # the prefix that merging added to the case names
+    held_out: tuple[str, ...] = ()  # the validation cases, if the user listed them
+    by_patient: bool = False  # whether the groups are detected patients rather than user-defined groups
+    named_split: NamedSplit | None = None  # if set, used instead of any fold
 
 
 def require_plain_name(name: str, where: object) -> None:
-    """Refuse a case name that cannot become the name of its mask's file."""
+    """Refuse a case name that is not a valid file name, since predictions are named after cases."""
     if not name or name.startswith(".") or set(name) & set("/\\") or not name.isprintable() or len(name.encode()) > 200:
         raise InputError(f"{where}: the case {name[:60]!r} needs a plain name, such as a file could have.")

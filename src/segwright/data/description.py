@@ -17,11 +17,11 @@ from segwright.volumes.formats.names import stem
 MAX_CLASSES = 4096
 
 
-class _Pair(BaseModel, defer_build=True):
+class _DecathlonCase(BaseModel, defer_build=True):
     label: str
 
 
-class _Files(_Pair):
+class _NnunetCase(_DecathlonCase):
     images: list[str]
 
 
@@ -30,32 +30,32 @@ class _Keys(BaseModel, defer_build=True):
     channel_names: dict[int, str] = {}
     modality: dict[int, str] = {}
     regions_class_order: list[int] | None = None
-    dataset: dict[str, _Files] = {}
-    training: list[_Pair] = []
+    dataset: dict[str, _NnunetCase] = {}
+    training: list[_DecathlonCase] = []
 
 
 @dataclass(frozen=True)
 class Description:
-    """How a data set's labels are read, and what they mean: as its files declare, and as its labels have shown."""
+    """How a data set's labels are read and what they mean, as declared in its files or detected from its labels."""
 
     path: Path | None = None
     channel_names: tuple[str, ...] = ()
-    classes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # values of each class or region but 0
+    classes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # label values by class or region, without 0
     paint: tuple[int, ...] | None = None  # for regions: the value that each one writes into a prediction
     ignore: int | None = None
-    files: dict[str, tuple[list[str], str]] = field(default_factory=dict)  # nnU-Net's images and label a case
+    files: dict[str, tuple[list[str], str]] = field(default_factory=dict)  # nnU-Net's (images, label) by case
     listed_labels: tuple[str, ...] = ()  # the Decathlon's list of training labels
-    named: dict[str, int] = field(default_factory=dict)  # the value of each mask's name, by its `spelling_key`
-    drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by case. Others have all classes
-    overlap: bool | None = None  # whether masks keep their overlap, as bits. None until the data has shown it
-    predicted: dict[str, tuple[int, ...]] = field(default_factory=dict)  # `classes`, as predictions number them
-    valid: dict[Path, Path] = field(default_factory=dict)  # by label: a mask that is 0 where it does not count
+    named: dict[str, int] = field(default_factory=dict)  # the label value of each named mask, by `spelling_key`
+    drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)  # annotated classes, by case. Default: all
+    overlap: bool | None = None  # whether masks may overlap, stored as one bit each. None: not yet determined
+    predicted: dict[str, tuple[int, ...]] = field(default_factory=dict)  # `classes`, with the predictions' values
+    valid: dict[Path, Path] = field(default_factory=dict)  # each label's valid mask, which is 0 at ignored voxels
     soft: bool = False  # whether the labels are alpha mattes
     object_masks: bool = False  # whether each file in a folder of masks is one object, and not one class
-    foreground: int | None = None  # the value for the one class of binary masks, whether a file holds 1 or 255
-    by_colour: bool = False  # whether a label with a palette is read as its colours, and not as its indices
-    learnt: frozenset[int] = frozenset()  # a resumed run's values, which stay classes whatever they look like
-    # Filled as labels with unnamed channels are read: by folder, the first that was one-hot, and the first not.
+    foreground: int | None = None  # the foreground value of binary masks, whether a file stores 1 or 255
+    by_colour: bool = False  # whether a label with a palette is read by colour rather than by index
+    learnt: frozenset[int] = frozenset()  # a resumed run's label values, which are always treated as classes
+    # Filled while reading labels with unnamed channels: the first label seen for each (folder, is one-hot).
     one_hot: dict[tuple[Path, bool], Path] = field(default_factory=dict, compare=False)
 
     @property
@@ -69,21 +69,21 @@ class Description:
         return [values.get(name_key(name), 1) for name in names]
 
     def add_valid_masks(self, valid: dict[Path, Path]) -> "Description":
-        """Return the description with these valid masks. What they leave out gets the ignore label."""
+        """Return the description with these valid masks. Voxels outside a valid mask get the ignore label."""
         return replace(self, valid=valid, ignore=-1 if valid and self.ignore is None else self.ignore)
 
     def merge_objects(self) -> "Description":
-        """Return the description of labels that number objects, and so have one class."""
+        """Return the description for instance masks, which have a single class."""
         return replace(self.merge_classes(), ignore=None if self.ignore is None else -1)
 
     def merge_classes(self) -> "Description":
-        """Return the description of labels that hold only 0 and 1."""
+        """Return the description for binary masks, with all classes merged into the value 1."""
         name = next(iter(self.classes)) if len(self.classes) == 1 else "foreground"
         return replace(self, classes={name: (1,)}, paint=None, drawn={}, overlap=False, predicted={})
 
 
 def name_key(name: str) -> str:
-    """Return the key by which classes are matched: `Brainstem`, `Brain_Stem` and `brain-stem` have one."""
+    """Return the key by which classes are matched. `Brainstem`, `Brain_Stem` and `brain-stem` have the same key."""
     # A separator counts between two digits (`rib_1_1` is not `rib_11`), and so does a sign (`CD4-` is not `CD4`).
     spaced = re.sub(r"(?<=[^\W_])-(?=[^\W_])| - |(?<=[^\W\d])\.|\.(?!\d)", " ", spelling_key(name))
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(unicodedata.normalize("NFC", spaced).split()))
@@ -112,31 +112,31 @@ def read_description(folder: Path) -> Description:
         named[name if name not in named else f"{name} ({values[0]})"] = values
     ignore = next((named.pop(name)[0] for name in list(named) if name.lower() == "ignore"), None)
     classes = {name: values for name, values in named.items() if values != (0,)}
-    paint = tuple(keys.regions_class_order or ()) if any(len(values) > 1 for values in classes.values()) else None
-    if paint is not None:
-        _require_paintable(path, classes, paint)
+    order = tuple(keys.regions_class_order or ()) if any(len(values) > 1 for values in classes.values()) else None
+    if order is not None:
+        _require_valid_region_order(path, classes, order)
     channels = keys.channel_names or keys.modality
-    annotated = folder / "annotated.json"
+    annotated_path = folder / "annotated.json"
     remedy = 'It must give the classes drawn in each case: {"case": ["liver", "spleen"]}.'
-    drawn = read_json_as(annotated, dict[str, list[str | int]], remedy) if annotated.exists() else {}
+    annotated = read_json_as(annotated_path, dict[str, list[str | int]], remedy) if annotated_path.exists() else {}
     return Description(
         path=path if path.exists() else None,
-        drawn={stem(Path(case)): tuple(map(str, names)) for case, names in drawn.items()},
+        drawn={stem(Path(case)): tuple(map(str, names)) for case, names in annotated.items()},
         channel_names=tuple(channels[index].strip() for index in sorted(channels)),
         classes=classes,
-        paint=paint,
+        paint=order,
         ignore=ignore,
         files={name: (files.images, files.label) for name, files in keys.dataset.items()},
         listed_labels=tuple(pair.label for pair in keys.training),
     )
 
 
-def _require_paintable(path: Path, regions: dict[str, tuple[int, ...]], paint: tuple[int, ...]) -> None:
-    """A program that sorts the file's keys puts the regions out of step with their values."""
+def _require_valid_region_order(path: Path, regions: dict[str, tuple[int, ...]], order: tuple[int, ...]) -> None:
+    """Refuse regions that do not match `regions_class_order`, as happens when a program sorts the file's keys."""
     remedy = "List the regions from the outermost in, and in regions_class_order the value that each one writes."
-    if len(paint) != len(regions):
-        raise InputError(f"{path}: has {len(regions)} regions, but {len(paint)} in regions_class_order. {remedy}")
-    for (name, values), value in zip(regions.items(), paint, strict=True):
+    if len(order) != len(regions):
+        raise InputError(f"{path}: has {len(regions)} regions, but {len(order)} in regions_class_order. {remedy}")
+    for (name, values), value in zip(regions.items(), order, strict=True):
         if value not in values:
             raise InputError(f"{path}: the region '{name}' would write {value}, which is not in it. {remedy}")
     for first, later in combinations(regions, 2):
@@ -145,7 +145,7 @@ def _require_paintable(path: Path, regions: dict[str, tuple[int, ...]], paint: t
 
 
 def _parse_label_entry(path: Path, key: str, value: int | list[int] | str) -> tuple[str, tuple[int, ...]]:
-    """nnU-Net writes name: value, and the Decathlon value: name."""
+    """Return an entry's class name and values. nnU-Net writes `name: value`, and the Decathlon `value: name`."""
     if isinstance(value, str) and key.isdecimal():
         return value, (int(key),)
     if isinstance(value, list) and value:

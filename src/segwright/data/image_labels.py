@@ -1,4 +1,4 @@
-"""Labels that give one value to a whole image, from a column of `cases.csv`."""
+"""Image-level labels, read from a column of `cases.csv`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,9 +24,9 @@ LABEL_COLUMNS = ("class", "label")  # tried if `target` is not set
 
 
 class ImageLabels(TaskLabels):
-    """One label a case, from the column of `cases.csv` that the setting `target` names. It has no classes.
+    """One label per case, from the column of `cases.csv` named by the setting `target`. It defines no classes.
 
-    By default the label is a float. Evaluation receives it as it is, and a training example has it as its
+    By default the label is a float. Evaluation receives it unchanged, and a training example has it as its
     `annotations`, of shape (1, 1). For another type, override `parse`, and `encode_annotations` unless it is a list of
     numbers.
     """
@@ -35,7 +35,7 @@ class ImageLabels(TaskLabels):
     can_be_chunked = False
 
     def parse(self, cell: str) -> Any:
-        """Return the label that a cell gives. A `ValueError` is reported with the cell's file and row."""
+        """Return the label in a table cell. A `ValueError` is reported with the cell's file and row."""
         number = float(cell)
         if not np.isfinite(number):
             raise ValueError("it is not a finite number")
@@ -46,19 +46,19 @@ class ImageLabels(TaskLabels):
         images = read_listed_images(table.path, faults) or find_images(data, faults)
         faults_before = len(faults)
         labels = read_label_column(table, target, names, faults, self.parse)
-        if len(faults) > faults_before:  # the image of a faulty row is not reported again
-            faulty = set(map(case_name, names.values())) - set(map(case_name, labels))
-            images = {name: paths for name, paths in images.items() if name not in faulty}
+        if len(faults) > faults_before:  # do not also report an invalid row's image as unlabelled
+            invalid_cases = set(map(case_name, names.values())) - set(map(case_name, labels))
+            images = {name: paths for name, paths in images.items() if name not in invalid_cases}
         return build_dataset(data, CaseLabels(ImageLabel, labels, dict.fromkeys(labels, table.path)), faults, images)
 
-    def find_truth(self, truth: Path, target: str | None, faults: Faults) -> dict[str, Any]:
+    def find_truth(self, ground_truth: Path, target: str | None, faults: Faults) -> dict[str, Any]:
         """Return the label of each case in a table or a data folder, for evaluation. It needs no images."""
-        table, names = open_case_table(truth)
+        table, names = open_case_table(ground_truth)
         labels = read_label_column(table, target, names, faults, self.parse)
         return {name: label.value for name, label in labels.items()}
 
-    def find_images(self, place: Path) -> Images:
-        return read_listed_images(case_table_path(place), Faults()) or super().find_images(place)
+    def find_images(self, path: Path) -> Images:
+        return read_listed_images(case_table_path(path), Faults()) or super().find_images(path)
 
     def read(self, case: Case, mask: None, description: Description) -> Any:
         assert isinstance(case.annotation, ImageLabel)
@@ -108,17 +108,17 @@ def read_label_column(
     column = column_name(target) if target else next((name for name in LABEL_COLUMNS if name in table.columns), "")
     cells = table.column(column) if column else None
     if cells is None:
-        lack = f"has no column {target}" if target else "does not say which column holds the label"
+        problem = f"has no column {target}" if target else "does not say which column holds the label"
         columns = format_list(filter(None, table.columns), 20)
-        raise InputError(f"{table.where} {lack}. Give --set target= one of {columns}.")
+        raise InputError(f"{table.where} {problem}. Give --set target= one of {columns}.")
     labels = {}
     first_rows: dict[str, int] = {}
     for number, name in names.items():
         where = f"{table.path}, row {number}"
         with faults.collect():
             if not name or cells[number].lower() in MISSING_CELLS:
-                lack = f"the case {name} has no {column}" if name else "has no case"
-                raise InputError(f"{where}: {lack}. Fill it in, or remove the row.")
+                problem = f"the case {name} has no {column}" if name else "has no case"
+                raise InputError(f"{where}: {problem}. Fill it in, or remove the row.")
             try:
                 value = parse(cells[number])
             except ValueError as error:
@@ -131,5 +131,5 @@ def read_label_column(
 
 
 def read_listed_images(path: Path, faults: Faults) -> Images:
-    """Return the images that the table gives by their paths. A column of bare names gives none, and no fault."""
+    """Return the images that the table lists by path. A column of bare names yields no images and no error."""
     return read_table_images(path, faults) if has_image_column(path) and read_table_images(path, Faults()) else {}

@@ -15,12 +15,12 @@ FILE_NAME = "label_values.json"
 
 
 class LabelRecord(BaseModel):
-    """How a model's labels were read. A default means that the ground truth is read as it describes itself."""
+    """How a model's labels were read. A field at its default leaves the choice to the ground truth's files."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     task: str | None = None
-    labels: dict[str, int] = {}  # the value, or the channel from 1, of each class that the training labels named
+    labels: dict[str, int] = {}  # the value, or 1-based channel, of each class named in the training labels
     regions: dict[str, tuple[int, ...]] = {}
     regions_class_order: tuple[int, ...] = ()
     ignore: int | None = None
@@ -29,7 +29,7 @@ class LabelRecord(BaseModel):
     spacing: tuple[PositiveFloat, ...] = ()
     trust_grid: bool = False
     overlap: bool | None = None
-    partial_labels: bool = True  # whether `annotated.json` is followed
+    partial_labels: bool = True  # whether `annotated.json` is used
     background: bool = False  # whether the value 0 is scored as a class
 
     @staticmethod
@@ -48,11 +48,11 @@ class LabelRecord(BaseModel):
 
     def text(self) -> str:
         """Return the file's content."""
-        stated = self.model_dump(mode="json", exclude_defaults=True)
-        return json.dumps({"format": FORMAT, **stated}, indent=1) + "\n"
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps({"format": FORMAT, **fields}, indent=1) + "\n"
 
     def write(self, folder: Path) -> None:
-        """Write the file. A record that says nothing leaves none, so that the folder holds only masks."""
+        """Write the file, or delete it if every field is at its default, so that the folder contains only masks."""
         if self == LabelRecord():
             delete(folder / FILE_NAME)
         else:

@@ -1,4 +1,4 @@
-"""Take apart the names of files and folders: case names, nnU-Net's channel suffix (`_0000`), and shared folders."""
+"""Parse the names of files and folders: case names, nnU-Net's channel suffix (`_0000`), and common folders."""
 
 import os
 import re
@@ -15,7 +15,7 @@ LAYOUT_FOLDER = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)  
 
 
 def list_entries(folder: Path) -> list[Path]:
-    """Return a folder's image files, and its subfolders that hold some: stacks, series, or a mask for each organ."""
+    """Return a folder's image files, and its subfolders of images: stacks, series, or one mask per organ."""
     if not folder.is_dir():
         raise InputError(f"{folder}: is not a folder. Check the path.")
     inner = [path for path in subfolders(folder) if not LAYOUT_FOLDER.fullmatch(path.name)]
@@ -26,28 +26,28 @@ def list_entries(folder: Path) -> list[Path]:
 
 
 def no_images_error(folder: Path) -> InputError:
-    """Return the error for a folder that holds no image."""
+    """Return the error for a folder that contains no image."""
     images = [path for path in subfolders(folder) if path.name.lower().startswith("images")]
     remedy = f"Did you mean {images[0]}?" if images else "Put the files directly in it."
     return InputError(f"{folder}: holds no {READABLE} file. {remedy}")
 
 
 def index_by_stem(paths: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:
-    """Return the paths by their names without endings. Two of one name are an error, or go to `faults` if given."""
+    """Return the paths by name, without extension. A duplicate name raises, or is added to `faults` if passed."""
     named: dict[str, Path] = {}
     for path in paths:
         name = stem(path)
         first = named.setdefault(name, path)
         if first != path:
-            fault = f"{first} and {path}: both are the case '{name}'. Rename one, or name them in a table of cases."
+            message = f"{first} and {path}: both are the case '{name}'. Rename one, or name them in a table of cases."
             if faults is None:
-                raise InputError(fault)
-            faults.append(fault)
+                raise InputError(message)
+            faults.append(message)
     return named
 
 
 def split_channel(name: str) -> tuple[str, int | None]:
-    """Return the case and the channel that a name gives: `("ct", 1)` for `ct_0001`, and `("ct", None)` for `ct`."""
+    """Return the case and the channel in a name: `("ct", 1)` for `ct_0001`, and `("ct", None)` for `ct`."""
     match = re.fullmatch(r"(.+)_(\d{4})", name)
     return (match[1], int(match[2])) if match else (name, None)
 
@@ -94,7 +94,7 @@ def split_words(name: str) -> list[str]:
 
 
 def strip_case_name(name: str, case: str) -> str:
-    """Return a file's name without that of its case: `t1` for `P003_t1` in the case `P003`."""
+    """Return a file's name without its case's name: `t1` for `P003_t1` in the case `P003`."""
     pattern = r"[-_ .]*".join(map(re.escape, split_words(case)))
     before = "^" if case.isdecimal() else "(^|[-_ .]+)"  # `rib_1` keeps its number in the case `1`
     rest = re.sub(rf"{before}{pattern}([-_ .]+|$)", "_", name, count=1, flags=re.IGNORECASE)
@@ -102,7 +102,7 @@ def strip_case_name(name: str, case: str) -> str:
 
 
 def strip_common_folder(paths: Sequence[PurePath]) -> list[PurePath]:
-    """Return the paths relative to the deepest folder that holds them all."""
+    """Return the paths relative to the deepest folder that contains them all."""
     depth = len(os.path.commonprefix([path.parent.parts for path in paths]))  # noqa: RUF071 (of whole parts)
     return [PurePath(*path.parts[depth:]) for path in paths]
 

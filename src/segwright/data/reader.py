@@ -25,11 +25,11 @@ from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 log = logging.getLogger(__name__)
-_KEPT_BYTES = 2**30
+_MAX_CACHE_BYTES = 2**30
 
 
 class CaseReader:
-    """Reads and checks the cases of one data set. It can keep some decoded, so that a small set is read only once."""
+    """Reads and checks the cases of one data set. It caches decoded cases, so a small data set is read only once."""
 
     def __init__(
         self, task: str, dataset: Dataset, *, threshold: float | None, trust_grid: bool, can_keep: bool = True
@@ -41,12 +41,12 @@ class CaseReader:
         self.reading = CURRENT_RULES
         self._threshold = threshold
         self._trust_grid = trust_grid
-        self._kept: dict[Case, tuple[Volume, Volume | None]] = {}
-        self._free_bytes = _KEPT_BYTES if can_keep else 0
+        self._cache: dict[Case, tuple[Volume, Volume | None]] = {}
+        self._free_bytes = _MAX_CACHE_BYTES if can_keep else 0
         self._checked: set[Case] = set()
 
     def read(self, case: Case, *, keep: bool = False) -> tuple[Volume, Any]:
-        """Return the case's image and its label. With `keep`, the next call for it may be spared the decoding."""
+        """Return the case's image and label. With `keep`, they are cached for the next call if they fit."""
         image, mask = self.read_files(case, keep=keep)
         if mask is not None:
             mask = self._binarise_matte(mask)
@@ -60,12 +60,12 @@ class CaseReader:
         return self.labels.to_mask(label, image, self.description)
 
     def read_files(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume | None]:
-        """Return the case's image, and any mask on the same grid, with the values that were saved, unchecked."""
-        image, mask = self._kept.pop(case) if case in self._kept else self._decode(case)
+        """Return the case's image and its mask, if any, on the same grid. The mask's values are not checked."""
+        image, mask = self._cache.pop(case) if case in self._cache else self._decode(case)
         size = image.array.nbytes + (mask.array.nbytes if mask else 0)
         if keep and size <= self._free_bytes:
             self._free_bytes -= size
-            self._kept[case] = (image, mask)
+            self._cache[case] = (image, mask)
         return image, mask
 
     def label_values(self, case: Case) -> set[int]:
@@ -83,7 +83,7 @@ class CaseReader:
         self.reading = reading
 
     def free_memory(self) -> None:
-        self._kept.clear()
+        self._cache.clear()
 
     def _decode(self, case: Case) -> tuple[Volume, Volume | None]:
         chunk = case.box if case.is_chunk else None
@@ -117,7 +117,7 @@ class CaseReader:
         return mask.holding((mask.array > OPAQUE / 2).view(np.uint8)) if self.description.soft else mask
 
     def _check_mask(self, case: Case, mask: Volume) -> list[int]:
-        """Refuse a mask that was smoothed or has undeclared gaps, and return its values."""
+        """Refuse a mask that was smoothed or has an undeclared ignore value, and return its values."""
         values = unique_values(mask.array)
         description = self.description
         are_classes = not self.labels.numbers_objects
@@ -131,9 +131,9 @@ class CaseReader:
 
 
 def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], int]:
-    """Return the cases whose headers can be read and fit together, and their number of axes. No image is decoded."""
-    pictures: list[Case] = []
-    lone_slices: list[Case] = []
+    """Return the cases whose headers are readable and consistent, and 2 or 3 for their axes. No image is decoded."""
+    images_2d: list[Case] = []
+    single_slices: list[Case] = []
     volumes: list[Case] = []
     for case in cases:
         headers: list[Volume] = []
@@ -143,23 +143,23 @@ def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
         if len(headers) < len(case.images) + len(case.masks):
             continue
         with faults.collect():
-            _require_fitting_headers(case, *headers)
+            _require_consistent_headers(case, *headers)
             if len(headers[0].shape) == 2:
-                pictures.append(case)
+                images_2d.append(case)
             else:
-                (volumes if count_dims(headers[0]) == 3 else lone_slices).append(case)
-    if pictures and volumes:
-        few, many = sorted((pictures, volumes), key=len)
-        kinds = ("2D", "3D") if few is pictures else ("3D", "2D")
-        names = format_list(case.images[0] for case in few)
-        faults.append(f"{names}: is {kinds[0]}, but {many[0].images[0]} is {kinds[1]}. Train a model for each kind.")
-        few.clear()
-    if lone_slices and not volumes:
-        log.info("%d image(s) have an axis of length 1, which is dropped: the data is 2D.", len(lone_slices))
-    return pictures + lone_slices + volumes, 3 if volumes else 2
+                (volumes if count_dims(headers[0]) == 3 else single_slices).append(case)
+    if images_2d and volumes:
+        fewer, more = sorted((images_2d, volumes), key=len)
+        kinds = ("2D", "3D") if fewer is images_2d else ("3D", "2D")
+        names = format_list(case.images[0] for case in fewer)
+        faults.append(f"{names}: is {kinds[0]}, but {more[0].images[0]} is {kinds[1]}. Train a model for each kind.")
+        fewer.clear()
+    if single_slices and not volumes:
+        log.info("%d image(s) have an axis of length 1, which is dropped: the data is 2D.", len(single_slices))
+    return images_2d + single_slices + volumes, 3 if volumes else 2
 
 
-def _require_fitting_headers(case: Case, image: Volume, *others: Volume) -> None:
+def _require_consistent_headers(case: Case, image: Volume, *others: Volume) -> None:
     for channel, path in zip(others, case.images[1:], strict=False):
         if not grids.can_resample(channel, image):
             grids.require_same_shape(channel, image, (path, case.images[0]))
@@ -174,7 +174,7 @@ def _require_fitting_headers(case: Case, image: Volume, *others: Volume) -> None
 
 
 def _needs_resampling(case: Case, label: Volume, image: Volume) -> bool:
-    """A label may have other voxels than its image only if Slicer saved it, or it was drawn on a later channel."""
+    """Return whether the label is on a different grid for a valid reason: Slicer, or annotation on a later channel."""
     if not grids.can_resample(label, image) or grids.same_grid(label, image):
         return False
     channels = (channel for channel in map(read, case.images[1:]) if grids.can_resample(label, channel))

@@ -12,7 +12,7 @@ from segwright.errors import InputError, format_list
 from segwright.storage.text import MAX_BYTES, read_text
 from segwright.volumes.formats.names import stem
 
-_LAST_HEADER_ROW = 100
+_MAX_HEADER_ROW = 100
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Table:
         return f"{self.path}: its header, row {self.header_row},"
 
     def column(self, *names: str) -> dict[int, str] | None:
-        """Return the cells, by row number, of the one column that has any of those names. None if there is none."""
+        """Return the cells, by row number, of the single column with any of these names, or None if it is missing."""
         found = [name for name in self.columns if name in names]
         if not found:
             return None
@@ -46,7 +46,7 @@ def column_name(cell: str) -> str:
 
 
 def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYTES) -> Table | None:
-    """Return the table whose header has a column for which `is_key` holds, or None. `limit` is in bytes."""
+    """Return the table whose header has a column name that satisfies `is_key`, or None. `limit` is in bytes."""
     text = read_text(path, limit)
     if not text.strip():
         raise InputError(f"{path}: is empty. Save the table again, or remove it.")
@@ -57,13 +57,13 @@ def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYT
             rows = [[unicodedata.normalize("NFC", cell.strip()) for cell in row] for row in reader]
         except csv.Error as error:
             raise InputError(f"{path}: line {reader.line_num} is not CSV ({error}). Save the table again.") from error
-        for number, row in enumerate(rows[:_LAST_HEADER_ROW], 1):
+        for number, row in enumerate(rows[:_MAX_HEADER_ROW], 1):
             header = list(map(column_name, row))
             if any(map(is_key, header)):
                 candidates.append((header, number, rows))
     if not candidates:
         return None
-    # A title has fewer cells. The first is left out, since pandas and R give their index no name.
+    # A title row has fewer cells than the header. Skip the first cell, since pandas and R leave their index unnamed.
     header, header_row, rows = max(candidates, key=lambda candidate: sum(map(bool, candidate[0][1:])))
     body = {}
     for number, row in enumerate(rows[header_row:], header_row + 1):
@@ -76,7 +76,7 @@ def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYT
 
 
 def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
-    """Return the `group` of each case in a `cases.csv`, or nothing if there is no such file or column."""
+    """Return the `group` of each case in a `cases.csv`, or {} if there is no such file or column."""
     table = read_table(path, lambda name: name == "group") if path.exists() else None
     if table is None:
         return {}
@@ -88,7 +88,7 @@ def read_groups(path: Path, cases: Collection[str]) -> dict[str, str]:
 
 
 def read_group_column(table: Table, names: dict[int, str], cases: Collection[str]) -> dict[str, str]:
-    """Return the `group` of each case, or nothing without that column. `names` has the case of each row."""
+    """Return the `group` of each case, or {} without that column. `names` maps row numbers to case names."""
     cells = table.column("group")
     if cells is None:
         return {}

@@ -22,9 +22,9 @@ from segwright.volumes.volume import Volume
 log = logging.getLogger(__name__)
 
 Resample = Callable[[Volume, Literal["classes", "nearest", "linear"]], Array]
-"""Brings a mask from the image's grid to the network's, by that interpolation. The result has no channel axis."""
+"""Resamples a mask from the image's grid to the network's, in the given mode. The result has no channel axis."""
 MapCorners = Callable[[Array], Array]
-"""Brings corners, shaped (objects, 2, axes), from the image's grid to the network's."""
+"""Maps corners, shaped (objects, 2, axes), from the image's grid to the network's."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ValueFacts:
     """The measurements of one label value in one case."""
 
     voxels: int
-    chords: Array  # the mean length of its runs along each axis, in voxels: how thick it is
+    chords: Array  # its thickness: the mean run length along each axis, in voxels
     centre: Array  # its centroid along each axis, from 0 to 1
 
 
@@ -42,34 +42,34 @@ class LabelFacts:
 
     case: Case
     values: dict[int, ValueFacts]
-    rim_share: float  # the share of the image's rim, in plane, that is not background
+    rim_share: float  # the fraction of the image's in-plane border that is foreground
     details: Any  # what the task's `measure` returned
 
 
 class TaskLabels:
-    """Finds, reads, checks, measures and encodes the labels of one task. The defaults serve masks of classes.
+    """Finds, reads, checks, measures and encodes the labels of one task. The defaults suit semantic masks.
 
-    A label may be of any type. `read` makes it, and evaluation receives it as the ground truth. For one value a case,
-    derive from `ImageLabels`. The methods are listed in the order in which a run calls them.
+    A label may be of any type. `read` returns it, and evaluation receives it as the ground truth. For one value per
+    case, derive from `ImageLabels`. The methods are listed in the order in which a run calls them.
     """
 
     is_dense = True
-    """Whether the labels outline what they mark. Only those are compared with the image's edges, and can be merged."""
+    """Whether the labels are dense masks. Only dense labels are compared with the image's edges, and can be merged."""
     numbers_objects = False
     """Whether the values in a mask are the ids of objects, and not classes."""
     can_be_chunked = True
-    """Whether a part of an image has a label of its own, so that a large image can be read in chunks."""
+    """Whether the label can be cropped with the image, so that a large image can be read in chunks."""
 
     def find(self, data: Path, target: str | None, faults: Faults) -> Dataset | None:
-        """Return the cases in a data folder, or None to have the usual layouts searched for masks.
+        """Return the cases in a data folder, or None to search the standard layouts for masks.
 
-        `target` is the setting of that name. What is wrong with single cases goes to `faults`.
+        `target` is the value of the setting `target`. Errors in single cases are added to `faults`.
         """
         require_no_coco_outlines(data)
         return None
 
     def describe(self, dataset: Dataset) -> Description:
-        """Return the classes and the ignore label of the masks that `to_classes` gives."""
+        """Return the classes and the ignore label of the masks that `to_classes` returns."""
         return dataset.description
 
     def read(self, case: Case, mask: Any, description: Description) -> Any:
@@ -77,11 +77,11 @@ class TaskLabels:
         return mask
 
     def to_mask(self, label: Any, image: Volume, description: Description) -> Volume:
-        """Return the label drawn on the image's grid. Patches are placed on what is not 0."""
+        """Return the label rasterised on the image's grid. Non-zero voxels are the foreground for patch sampling."""
         return label
 
     def to_classes(self, mask: Volume) -> Volume:
-        """Return that mask with one value for each class, whose sizes and positions the planner measures."""
+        """Return the `to_mask` result with one value per class. The planner measures its classes."""
         return mask
 
     def measure(self, label: Any) -> Any:
@@ -111,7 +111,7 @@ class TaskLabels:
         return build_scheme(found, description)
 
     def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
-        """Refuse a split whose training cases teach nothing, and warn of classes that only validate."""
+        """Refuse a split with nothing to learn in its training cases, and warn of classes found only in validation."""
         trained = collect_values(cases, split.train)
         if len(trained - {scheme.ignore}) < 2:
             first = split.train[0]
@@ -126,25 +126,25 @@ class TaskLabels:
         """Log a warning for each sign that the labels are not what the user meant."""
 
     def encode_mask(self, mask: Volume, scheme: LabelScheme, resample: Resample) -> tuple[Array, Array]:
-        """Return a training example's `label`, and the class indices on which its patches are placed."""
+        """Return a training example's `label`, and the map of class indices that guides patch sampling."""
         classes = resample(mask.holding(scheme.to_classes(mask.array)), "classes")
         return classes, classes
 
     def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: MapCorners) -> Array | None:
-        """Return a training example's `annotations`: a table of numbers, for what a mask cannot hold."""
+        """Return a training example's `annotations`: a table of numbers, for targets that a mask cannot represent."""
         return None
 
     def summarise(self, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> dict[str, Any]:
-        """Return plain data to add to the summary that `check` gives."""
+        """Return plain data to add to the summary of `check`."""
         return {}
 
     def format_summary(self, summary: dict[str, Any]) -> str:
         """Return what `check` prints about the labels, given its whole summary."""
         return ""
 
-    def find_images(self, place: Path) -> Images:
-        """Return the images in a data folder, or beside a file of labels, for the pictures of an evaluation."""
-        return find_images(place, Faults())
+    def find_images(self, path: Path) -> Images:
+        """Return the images in a data folder, or beside a label file, for the figures of an evaluation."""
+        return find_images(path, Faults())
 
 
 def find_labels(task: str) -> TaskLabels:
@@ -153,12 +153,12 @@ def find_labels(task: str) -> TaskLabels:
 
 
 def collect_values(cases: Sequence[LabelFacts], among: Collection[Case] | None = None) -> set[int]:
-    """Return the label values that occur in the measured cases, or in those of them that are `among` some."""
+    """Return the label values that occur in the measured cases, or only in the cases in `among`."""
     chosen = {facts.case for facts in cases} if among is None else set(among)
     return {value for facts in cases if facts.case in chosen for value in facts.values}
 
 
 def class_shares(scheme: LabelScheme, cases: Sequence[LabelFacts]) -> Array:
-    """Return the share of all counted voxels that each of the scheme's values has."""
+    """Return the fraction of non-ignored voxels that has each of the scheme's values."""
     counts = np.array([sum(facts.values[v].voxels for facts in cases if v in facts.values) for v in scheme.values])
     return counts / counts.sum()

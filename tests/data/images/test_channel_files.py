@@ -62,7 +62,7 @@ def test_a_model_of_one_channel_takes_its_file_and_warns_of_another(tmp_path, ca
     pictures(tmp_path, "A/t1.png", "B/t1.png", "B/t2.png", "C/t2.png", "D/scan.png")
     cases = group_inputs([tmp_path], 1, Faults(), namings=[["t1"]])
     assert [paths[0].stem for paths in cases.values()] == ["t1", "t1", "t2", "scan"]
-    assert f"than the t1 of training, and are taken for that: {tmp_path / 'C/t2.png'}." in caplog.text
+    assert f"than the model's t1, but are used anyway: {tmp_path / 'C/t2.png'}." in caplog.text
 
 
 def test_each_folder_that_is_not_predicted_is_named(tmp_path, caplog):

@@ -18,23 +18,23 @@ from segwright.volumes.formats.names import container, stem
 
 Files = tuple[Path, ...]
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=\d)(?=[A-Z][A-Za-z])")  # also within MetaMorph's w1DAPI
-# One number may stand for another channel in each case, and a table is how the user says so.
-_COUNTER = re.compile(r"[a-z]?|(c|ch|channel|w|im|img|image|scan|seq|s|se|ser|series|vol|file|mr|acq|run)?\d+")
+# The same number may mean a different channel in each case, so numbers are never matched as channel names.
+_SERIAL_NAME = re.compile(r"[a-z]?|(c|ch|channel|w|im|img|image|scan|seq|s|se|ser|series|vol|file|mr|acq|run)?\d+")
 _MODALITY = re.compile(r"t[12](c|ce|gd)?|flair|adc|dwi|ct|pet|dapi|[cgry]fp|mcherry|brightfield")
 _MODALITY_SYNONYMS = {"t1w": "t1", "t1n": "t1", "t2w": "t2", "t1ce": "t1c", "t1gd": "t1c"}
-_EXACT_MATCH = 3
+_EXACT_MATCH_SCORE = 3
 log = logging.getLogger(__name__)
 
 
 def order_channel_files(paths: Sequence[Path], *name_lists: Sequence[str]) -> Files:
-    """Return a case's files in the order that `find_file_order` gives."""
+    """Return a case's files in the order that `find_file_order` returns."""
     return tuple(paths[index] for index in find_file_order(paths, *name_lists))
 
 
 def find_file_order(paths: Sequence[Path], *name_lists: Sequence[str]) -> list[int]:
-    """Return the index of each channel's file, by the first list of channel names that the files' names match."""
+    """Return the index of each channel's file, using the first list of channel names that matches the file names."""
     unchanged = list(range(len(paths)))
-    if len(paths) < 2 or _are_numbered(paths):  # `_0000` outranks any name
+    if len(paths) < 2 or _are_numbered(paths):  # a `_0000` suffix takes precedence over names
         return unchanged
     ambiguous: Sequence[str] = ()
     for names in name_lists:
@@ -56,7 +56,7 @@ def find_file_order(paths: Sequence[Path], *name_lists: Sequence[str]) -> list[i
 
 
 def order_files_of_cases(cases: Mapping[str, Case], declared: Sequence[str]) -> dict[str, Case]:
-    """Return the cases with their files in one order: that of the `declared` channels, or else the most common."""
+    """Return the cases with their files in the order of the `declared` channels, or else in the most common order."""
     common = find_common_file_names(case.images for case in cases.values())
     if len(common) == len(declared) > 1:
         order, is_certain = _assign_titles(common, declared)
@@ -68,8 +68,8 @@ def order_files_of_cases(cases: Mapping[str, Case], declared: Sequence[str]) -> 
 
 
 def find_common_file_names(cases: Iterable[Files]) -> tuple[str, ...]:
-    """Return what the files of most cases call their channels, in the most common order. Empty if they share none."""
-    found = list(map(_name_channels, dict.fromkeys(cases)))
+    """Return the channel names in most cases' file names, in the most common order, or () if there are none."""
+    found = list(map(_parse_channel_names, dict.fromkeys(cases)))
     by_keys = defaultdict(list)
     for names in filter(None, found):
         by_keys[frozenset(map(channel_key, names))].append(names)
@@ -80,11 +80,11 @@ def find_common_file_names(cases: Iterable[Files]) -> tuple[str, ...]:
 
 
 def warn_of_other_modalities(cases: Iterable[Files], names: Sequence[str]) -> None:
-    """Warn of files that are named after another modality, such as `t2`, than a model's only channel, such as `t1`."""
+    """Warn if a single-channel model's modality, such as `t1`, differs from that in a file's name, such as `t2`."""
     trained = _find_modality(names[0]) if len(names) == 1 else ""
     others = [paths[0] for paths in cases if trained and _find_modality(_strip_folder(paths[0])) not in ("", trained)]
     if others:
-        message = "%d image(s) are named as another kind than the %s of training, and are taken for that: %s."
+        message = "%d image(s) are named as another modality than the model's %s, but are used anyway: %s."
         log.warning(message, len(others), names[0], format_list(others))
 
 
@@ -99,15 +99,15 @@ def _strip_folder(path: Path) -> str:
     return strip_case_name(stem(path), path.absolute().parent.name)
 
 
-def _name_channels(paths: Files) -> tuple[str, ...]:
-    """Return what sets each file's name apart, or nothing unless that may be the name of a channel."""
+def _parse_channel_names(paths: Files) -> tuple[str, ...]:
+    """Return the distinct part of each file's name, or () if those parts cannot be channel names."""
     if _are_numbered(paths):
         return ()
     candidates = [(_strip_folder(paths[0]),)] if len(paths) == 1 else map(find_informative_names, _list_titles(paths))
     for candidate in candidates:
-        names = tuple(re.sub(r"^\d+[\W_]+", "", name) for name in candidate)  # without the number of a series
+        names = tuple(re.sub(r"^\d+[\W_]+", "", name) for name in candidate)  # strip a series number
         keys = set(map(channel_key, names))
-        if len(keys) == len(paths) and not any(map(_COUNTER.fullmatch, keys)):
+        if len(keys) == len(paths) and not any(map(_SERIAL_NAME.fullmatch, keys)):
             return names
     return ()
 
@@ -117,7 +117,7 @@ def _are_numbered(paths: Sequence[Path]) -> bool:
 
 
 def _list_titles(paths: Sequence[Path]) -> tuple[list[str], list[str]]:
-    """Return the files' names, and the same after the folders that set them apart, as in `FLAIR/a.nii.gz`."""
+    """Return two lists of titles: the file names, and the names prefixed by distinct folders (`FLAIR/a.nii.gz`)."""
     names = [" ".join([stem(path), *path.relative_to(container(path)).parts]) for path in paths]
     relative = strip_common_folder([container(path).absolute() for path in paths])
     return names, [" ".join([*path.parent.parts, name]) for path, name in zip(relative, names, strict=True)]
@@ -136,17 +136,17 @@ def _assign_titles(titles: Sequence[str], names: Sequence[str]) -> tuple[list[in
     chosen = scores[rows, order]
     decisive = chosen[chosen > scores.min(axis=1)]
     if not chosen.all():
-        decisive = decisive[decisive == _EXACT_MATCH]
+        decisive = decisive[decisive == _EXACT_MATCH_SCORE]
     return order.tolist(), len(decisive) >= len(names) - 1  # the last file has only one position left
 
 
 def _score_match(name: str, title: str, distinct_part: str) -> int:
-    """Return how surely a title names the channel. `distinct_part` is what the case's other titles do not share."""
+    """Return how well a title matches the channel name. `distinct_part` is the part that is unique to the title."""
     key = channel_key(name)
-    if _COUNTER.fullmatch(key):
+    if _SERIAL_NAME.fullmatch(key):
         return 0
     if key == channel_key(distinct_part):
-        return _EXACT_MATCH
+        return _EXACT_MATCH_SCORE
     return (key in _list_phrases(title)) + (key in _list_phrases(distinct_part))
 
 

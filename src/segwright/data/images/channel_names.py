@@ -17,29 +17,29 @@ _WORD = re.compile(r"[^\W_]+")
 
 
 def find_informative_names(names: Sequence[str]) -> tuple[str, ...]:
-    """Return the names with "" for each that says nothing, as `Channel:0:1` and `C2` do, or () if all do."""
-    names = _strip_title(names)
+    """Return the names with generic ones (`Channel:0:1`, `C2`) replaced by "", or () if all are generic."""
+    names = _strip_common_affixes(names)
     keys = list(map(channel_key, names))
-    says_nothing = [keys.count(key) > 1 or _GENERIC.fullmatch(key) for key in keys]
-    informative = tuple("" if is_empty else name for name, is_empty in zip(names, says_nothing, strict=True))
+    is_generic = [keys.count(key) > 1 or _GENERIC.fullmatch(key) for key in keys]
+    informative = tuple("" if is_empty else name for name, is_empty in zip(names, is_generic, strict=True))
     return informative if any(informative) else ()
 
 
 def match_channels(found: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
-    """Return the index in `found` of each wanted channel, or None if they differ. Unnamed ones fill the gaps."""
+    """Return the index in `found` of each wanted channel, or None on a mismatch. Unnamed channels fill the gaps."""
     found_keys = list(map(channel_key, found))
     wanted_keys = list(map(channel_key, wanted))
-    spare = [index for index, key in enumerate(found_keys) if not key or key not in wanted_keys]
+    unmatched = [index for index, key in enumerate(found_keys) if not key or key not in wanted_keys]
     order = []
     for key in wanted_keys:
         if key and key in found_keys:
             order.append(found_keys.index(key))
             continue
         is_colour = key in _COLOURS  # a display colour may stand for any stain
-        compatible = [i for i in spare if not key or not found_keys[i] or (found_keys[i] in _COLOURS) != is_colour]
+        compatible = [i for i in unmatched if not key or not found_keys[i] or (found_keys[i] in _COLOURS) != is_colour]
         if not compatible:
             return None
-        spare.remove(compatible[0])
+        unmatched.remove(compatible[0])
         order.append(compatible[0])
     return order
 
@@ -65,15 +65,15 @@ def channel_key(name: str) -> str:
     return "".join(_WORD.findall(name)).casefold()
 
 
-def _strip_title(names: Sequence[str]) -> list[str]:
-    """Leave out what all names share at either end: `well3_DAPI.tif` and `well3_GFP.tif` give `DAPI` and `GFP`."""
+def _strip_common_affixes(names: Sequence[str]) -> list[str]:
+    """Strip the names' common prefix and suffix: `well3_DAPI.tif` and `well3_GFP.tif` become `DAPI` and `GFP`."""
     if len(names) > 1:
         words = list(map(_WORD.findall, names))
         prefix = os.path.commonprefix(words)  # noqa: RUF071 (of whole words)
         suffix = os.path.commonprefix([each[len(prefix) :][::-1] for each in words])  # noqa: RUF071
         rest = [" ".join(each[len(prefix) : len(each) - len(suffix)]) for each in words]
-        title = "".join([*prefix, *reversed(suffix)])
-        is_dye_family = title.isalpha() and all(map(str.isdecimal, rest)) and not _GENERIC.fullmatch(title.casefold())
-        if title and all(rest) and not is_dye_family:  # such as Alexa 488 and Alexa 594
+        common = "".join([*prefix, *reversed(suffix)])
+        is_dye_family = common.isalpha() and all(map(str.isdecimal, rest)) and not _GENERIC.fullmatch(common.casefold())
+        if common and all(rest) and not is_dye_family:  # such as Alexa 488 and Alexa 594
             return rest
     return [name.strip() for name in names]

@@ -1,4 +1,4 @@
-"""Bring one volume to the grid of another: by reordering its axes where the grids are one, or else by resampling."""
+"""Put one volume on the grid of another: by reordering axes if the grids coincide, or else by resampling."""
 
 import logging
 from dataclasses import replace
@@ -13,12 +13,12 @@ from segwright.volumes.formats.orientation_tag import invert_orientation, orient
 from segwright.volumes.orientation import corner_offsets, matching_orientation
 from segwright.volumes.volume import Volume
 
-Names = tuple[object, object]  # what messages call a volume, and the reference whose grid it must take
-NAME_THE_AXES = "Save each stack as ImageJ TIFF or OME-TIFF, with its axes named: ZYX for slices, CYX for channels."
+Names = tuple[object, object]  # the names of a volume and of its reference, for messages
+NAME_AXES_REMEDY = "Save each stack as ImageJ TIFF or OME-TIFF, with its axes named: ZYX for slices, CYX for channels."
 _GRID_TOLERANCE_VOXELS = 0.25
 _ORIGIN_TOLERANCE_VOXELS = 1.01  # writers differ over whether an origin is a voxel's centre or its corner
-_CLEAR_FIT = 0.25  # of the variance explained
-_CLEAR_LEAD = 3  # times the other fit
+_MIN_FIT = 0.25  # fraction of the variance explained
+_MIN_FIT_RATIO = 3  # the better fit divided by the worse
 log = logging.getLogger(__name__)
 
 
@@ -29,12 +29,12 @@ def require_same_shape(volume: Volume, reference: Volume, names: Names) -> None:
 
 
 def can_resample(volume: Volume, reference: Volume) -> bool:
-    """Return whether both volumes have a position in the patient, and the same number of axes."""
+    """Return whether both volumes have a position in world space, and the same number of axes."""
     return volume.placed and reference.placed and len(volume.shape) == len(reference.shape)
 
 
 def is_slicer_segmentation(label: Volume) -> bool:
-    """Return whether 3D Slicer saved the label. It may then have its own grid, often only round what was drawn."""
+    """Return whether 3D Slicer saved the label. Its grid may then differ, often cropped to the annotation."""
     return getattr(label.header, "is_segmentation", False)
 
 
@@ -50,12 +50,12 @@ def same_grid(volume: Volume, reference: Volume) -> bool:
 def match_grid(volume: Volume, reference: Volume, names: Names, *, trust_grid: str | None) -> Volume:
     """Return the volume with the axis order and the geometry of the reference. Refuse one on another grid.
 
-    `trust_grid` is how the user can ask to pair voxels by index (empty if they cannot), or None if they have done so.
-    Even then, two headers that describe one grid are believed.
+    `trust_grid` is the hint on how to pair voxels by index: "" if that is not offered, None if it is already enabled.
+    Even when it is enabled, two headers that describe the same grid determine the axis order.
     """
     require_same_shape(volume, reference, names)
     if not volume.placed and not reference.placed:
-        volume = _align_pictures(volume, reference, names, trust_grid)
+        volume = _align_unplaced(volume, reference, names, trust_grid)
     if can_resample(volume, reference) and same_grid(volume, reference):
         volume = matching_orientation(volume, reference).apply(volume)
     elif can_resample(volume, reference) and trust_grid is not None:
@@ -74,12 +74,12 @@ def match_grid(volume: Volume, reference: Volume, names: Names, *, trust_grid: s
 
 
 def resample_to_grid(volume: Volume, reference: Volume, names: Names, *, labels: bool) -> Volume:
-    """Return the volume resampled by the two affines. What it does not cover is its lowest value, or 0 for `labels`."""
+    """Return the volume resampled using both affines. Uncovered voxels get its minimum, or 0 for `labels`."""
     from scipy.ndimage import affine_transform  # SciPy is slow to import
 
     shape = reference.shape
     result = np.zeros((volume.channels, *shape), volume.array.dtype if labels else np.float32)
-    if labels and not volume.array.any():  # nothing was drawn, so its grid may lie anywhere
+    if labels and not volume.array.any():  # an empty label's grid may lie anywhere
         return replace(reference, voxels=result)
     axes = [*range(len(shape)), 3]
     matrix = np.linalg.solve(volume.affine, reference.affine)[np.ix_(axes, axes)]
@@ -92,23 +92,23 @@ def resample_to_grid(volume: Volume, reference: Volume, names: Names, *, labels:
         affine_transform(source, matrix, output=target, order=0 if labels else 1, mode="nearest")
         target[covered == 0] = 0 if labels else channel.min()
     if labels:
-        drawn = np.argwhere(volume.array[0])
-        back = np.linalg.solve(reference.affine, volume.affine)[np.ix_(axes[:-1], axes)]
-        positions = drawn[:: len(drawn) // 10**5 + 1] @ back[:, :-1].T + back[:, -1]
-        check_share_outside(((positions < -0.75) | (positions > np.array(shape) - 0.25)).any(1).mean(), names)
+        foreground = np.argwhere(volume.array[0])
+        to_reference = np.linalg.solve(reference.affine, volume.affine)[np.ix_(axes[:-1], axes)]
+        positions = foreground[:: len(foreground) // 10**5 + 1] @ to_reference[:, :-1].T + to_reference[:, -1]
+        check_fraction_outside(((positions < -0.75) | (positions > np.array(shape) - 0.25)).any(1).mean(), names)
     return replace(reference, voxels=result)
 
 
-def check_share_outside(share: float, names: Names) -> None:
-    """Warn of the share of a label's foreground that lies outside its image, and refuse the label if most does."""
-    if share > 0.5:
+def check_fraction_outside(fraction: float, names: Names) -> None:
+    """Warn if a fraction of a label's foreground lies outside its image, and refuse the label if over half does."""
+    if fraction > 0.5:
         raise InputError(f"{names[0]}: lies mostly outside {names[1]}. Check that it was drawn on that image.")
-    if share:
-        log.warning("%s: %.2g%% of what it marks lies outside %s, and is left out.", names[0], 100 * share, names[1])
+    if fraction:
+        log.warning("%s: %.2g%% of what it marks lies outside %s, and is left out.", names[0], 100 * fraction, names[1])
 
 
-def _align_pictures(volume: Volume, reference: Volume, names: Names, trust_grid: str | None) -> Volume:
-    """Return a volume without a position, rotated as it was drawn on the reference. Refuse one that fits unclearly."""
+def _align_unplaced(volume: Volume, reference: Volume, names: Names, trust_grid: str | None) -> Volume:
+    """Return a volume that has no position, rotated to match the reference. Refuse an ambiguous rotation."""
     remedy = f", or pair the voxels as they are stored: {trust_grid}" if trust_grid else ""
     header = get_header(volume)
     other = get_header(reference)
@@ -126,9 +126,9 @@ def _align_pictures(volume: Volume, reference: Volume, names: Names, trust_grid:
         return stored
     upright_fit = _measure_fit(volume.array, reference.array)
     stored_fit = _measure_fit(stored.array, reference.array)
-    if np.array_equal(volume.array, stored.array) or upright_fit > max(_CLEAR_FIT, _CLEAR_LEAD * stored_fit):
+    if np.array_equal(volume.array, stored.array) or upright_fit > max(_MIN_FIT, _MIN_FIT_RATIO * stored_fit):
         return volume
-    if stored_fit > max(_CLEAR_FIT, _CLEAR_LEAD * upright_fit):
+    if stored_fit > max(_MIN_FIT, _MIN_FIT_RATIO * upright_fit):
         log.info("%s fits the rows of %s as they are stored, whatever the Orientation tag, and is paired so.", *names)
         return stored
     raise InputError(
@@ -139,7 +139,7 @@ def _align_pictures(volume: Volume, reference: Volume, names: Names, trust_grid:
 
 
 def _measure_origin_distance(first: ImageHeader, second: ImageHeader) -> float:
-    """Return the largest distance along an axis, in voxels. A file whose origin is all zeros states no position."""
+    """Return the largest distance between the origins along an axis, in voxels. An all-zero origin is unknown."""
     if not all(any(scale.origin for scale in header.scales) for header in (first, second)):
         return 0
     pairs = zip(first.scales[::-1], second.scales[::-1], strict=False)
@@ -161,6 +161,6 @@ def _squeeze_shape(volume: Volume) -> list[int]:
 
 def _shape_error(volume: Volume, reference: Volume, names: Names) -> InputError:
     is_one_slice = volume.shape == reference.shape[1:] and not reference.placed
-    remedy = NAME_THE_AXES if is_one_slice else "Save both on the same grid."
+    remedy = NAME_AXES_REMEDY if is_one_slice else "Save both on the same grid."
     shapes = f"has shape {format_shape(volume.shape)}, but {names[1]} has {format_shape(reference.shape)}"
     return InputError(f"{names[0]}: {shapes}. {remedy}")

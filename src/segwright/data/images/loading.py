@@ -28,9 +28,9 @@ def read_image(
     reading: ReadingRules = CURRENT_RULES,
     opened: Sequence[Volume] = (),
 ) -> Volume:
-    """Return the image in a case's files, with one or more channels from each, on the grid of the first.
+    """Return the image in a case's files, with one or more channels from each, on the grid of the first file.
 
-    `channels` is a model's number, if any. `box` needs files of one shape, and `opened` spares parsing them again.
+    `channels` is the model's channel count, or 0. `box` needs files of equal shape. `opened` avoids reopening them.
     """
     crops = (_crop(volume, box, reading) for volume in opened or list(map(read, paths)))
     volumes = [_clean(crop, path, channels, reading, in_place=True) for crop, path in zip(crops, paths, strict=True)]
@@ -38,25 +38,25 @@ def read_image(
 
 
 def join_volumes(volumes: Sequence[Volume], channels: int, reading: ReadingRules, *, trust_grid: bool) -> Volume:
-    """Return the image that `read_image` would give for the files of these volumes, which are left unchanged."""
+    """Join volumes into one image, as `read_image` joins files. The volumes are left unchanged."""
     names = [f"Image {index} of the list" for index in range(len(volumes))] if len(volumes) > 1 else ["The volume"]
     volumes = [_clean(volume, name, channels, reading) for volume, name in zip(volumes, names, strict=True)]
     return reading.order_channels(_join(volumes, names, trust_grid), names[0])
 
 
 def drop_opaque_alpha(array: Array) -> Array:
-    """Return a channels-first picture without its alpha channel, if that is opaque everywhere."""
+    """Return a channels-first image without its alpha channel, if the alpha is opaque everywhere."""
     is_alpha = len(array) in (2, 4) and array.dtype.kind == "u" and (array[-1] == np.iinfo(array.dtype).max).all()
     return array[:-1] if is_alpha else array
 
 
 def is_grey(array: Array) -> bool:
-    """Return whether a channels-first array is a grey picture that was saved in colour."""
+    """Return whether a channels-first array is a greyscale image that was saved as RGB."""
     return len(array) == 3 and np.array_equal(array[0], array[1]) and np.array_equal(array[0], array[2])
 
 
 def match_channel_count(image: Volume, channels: int, name: object) -> Volume:
-    """Return the image with the number of channels that a model takes. Only a grey picture in colour can change."""
+    """Return the image with a model's number of channels. The only conversion is from grey RGB to one channel."""
     if channels == 1 and is_grey(image.array):
         return image.holding(image.array[:1])
     if image.channels != channels:
@@ -75,7 +75,7 @@ def _crop(volume: Volume, box: Box | None, reading: ReadingRules) -> Volume:
 
 
 def _clean(volume: Volume, name: object, channels: int, reading: ReadingRules, *, in_place: bool = False) -> Volume:
-    """Return the volume decoded, with finite values, and without an opaque alpha unless that makes up `channels`."""
+    """Return the volume decoded and finite. An opaque alpha channel is dropped, unless `channels` includes it."""
     header = get_header(volume)
     array = volume.array
     if header.encoding != "plain" or header.palette is not None:

@@ -29,27 +29,27 @@ from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 _FORMATS_WITH_NAMED_AXES = ("tiff", "ome_zarr", "hdf5", "n5")
-_RETRAIN = "Train it again to use the true voxel size."
+_RETRAIN_REMEDY = "Train it again to use the true voxel size."
 log = logging.getLogger(__name__)
 
 
 class ReadingRules(Config):
     """How the images of one model are read. The rules are stored with the model."""
 
-    version: Literal[1, 2] = 2  # 1 takes a TIFF's values and rows as stored and time as depth, and guesses a z step
-    channel_names: tuple[str, ...] = ()  # from the training files' headers, in the network's order, or ""
-    file_names: tuple[str, ...] = ()  # what the training cases' files share in their names, such as FLAIR and T1c
-    stacks_planes: bool = False  # whether time points and the like are slices, since the user gave their step
-    aspect: tuple[PositiveFloat, ...] = ()  # a voxel's sides over its shortest, where the files state no unit
+    version: Literal[1, 2] = 2  # 1 reads a TIFF's values and rows as stored and time as depth, and guesses z spacing
+    channel_names: tuple[str, ...] = ()  # from the training files' headers, in the network's order. "" if unnamed
+    file_names: tuple[str, ...] = ()  # the channel names in the training cases' file names, such as FLAIR and T1c
+    stacks_planes: bool = False  # whether time points and the like are read as slices, since the user set a spacing
+    aspect: tuple[PositiveFloat, ...] = ()  # the spacing divided by its minimum, if the files specify no unit
 
     def adopt_channel_order(self, other: "ReadingRules") -> "ReadingRules":
-        """Return these rules with the other's order of channels, if both name the same ones."""
+        """Return these rules with the channel order of `other`, if both name the same channels."""
         if not are_same_channels(self.channel_names, other.channel_names):
             return self
         return self.model_copy(update={"channel_names": other.channel_names})
 
     def order_channels(self, image: Volume, name: object) -> Volume:
-        """Return the image with its named channels in the network's order. Refuse one that names other channels."""
+        """Return the image with its named channels in the network's order. Refuse an image with other channels."""
         found = find_informative_names(get_header(image).channel_names)
         if not len(found) == len(self.channel_names) == image.channels:
             return image
@@ -62,7 +62,7 @@ class ReadingRules(Config):
         return replace(image, voxels=image.array[order], header=replace(image.header, channel_names=names))
 
     def _match_one_renamed(self, found: Sequence[str], name: object) -> list[int]:
-        """Return the order if only one channel has another name, which leaves it one position. Refuse any other."""
+        """Return the channel order if exactly one channel was renamed, which is unambiguous. Otherwise raise."""
         wanted = set(map(channel_key, self.channel_names))
         renamed = [each for each in found if channel_key(each) not in wanted]
         order = match_channels(["" if each in renamed else each for each in found], self.channel_names)
@@ -78,7 +78,7 @@ class ReadingRules(Config):
         )
 
     def resolve_spacing(self, image: Volume, name: object) -> Volume:
-        """Return the image with the voxel size that the model takes it to have. Refuse a movie."""
+        """Return the image with the voxel size that the model assumes for it. Refuse a time series."""
         header = get_header(image)
         if self.version > 1:
             if not self.stacks_planes:
@@ -86,15 +86,15 @@ class ReadingRules(Config):
             return image
         former_affine = getattr(image.header, "former_affine", None)
         if former_affine is not None:
-            message = "%s: this model is from a release that believes NIfTI's sform alone, and keeps to that. %s"
-            log.warning(message, name, _RETRAIN)
+            message = "%s: this model is from a release that reads only NIfTI's sform, so the sform is used. %s"
+            log.warning(message, name, _RETRAIN_REMEDY)
             return replace(image, affine=former_affine, unit="mm")
         if header.former_spacing is None:
             return image
         former = Volume.from_spacing(image.voxels, header.former_spacing or None)
         if former.unit == image.unit == "mm" and not np.allclose(former.spacing, image.spacing, atol=0):
             message = "%s has voxels of %s mm, but this model is from a release that reads them as %s mm. %s"
-            log.warning(message, name, format_shape(image.spacing), format_shape(former.spacing), _RETRAIN)
+            log.warning(message, name, format_shape(image.spacing), format_shape(former.spacing), _RETRAIN_REMEDY)
         return replace(image, affine=former.affine, unit=former.unit)
 
 
@@ -105,7 +105,7 @@ VERSION_1_RULES = ReadingRules(version=1)
 def choose_reading_rules(
     cases: Sequence[Case], description: Description, faults: Faults, *, has_spacing: bool
 ) -> ReadingRules:
-    """Return the rules for a new model, from its cases' headers. `has_spacing` says that the user gave a voxel size."""
+    """Return the rules for a new model, from its cases' headers. `has_spacing` is whether the user set a spacing."""
     names = {}
     headers = []
     for paths in sorted({case.images for case in cases}):
@@ -127,14 +127,14 @@ def choose_reading_rules(
 
 
 def join_channel_names(volumes: Sequence[Volume]) -> tuple[str, ...]:
-    """Return a name for each channel of a case's files, which is "" where a file states none."""
+    """Return the name of each channel in a case's files, or "" for an unnamed channel."""
     return tuple(name for volume in volumes for name in get_header(volume).channel_names or [""] * volume.channels)
 
 
 def _choose_channel_names(
     names: Mapping[Path, tuple[str, ...]], declared: Sequence[str], faults: Faults
 ) -> tuple[str, ...]:
-    """Return the most common names, in the order that dataset.json declares. A case with other names is a fault."""
+    """Return the most common names, in dataset.json's order. A case with other names is reported as an error."""
     counts = Counter(filter(None, names.values()))
     if not counts:
         return ()

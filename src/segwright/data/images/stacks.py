@@ -1,4 +1,4 @@
-"""Tell a folder of one volume's slices from a folder of separate images, by their names and their content."""
+"""Distinguish a folder of one volume's slices from a folder of separate images, by names and content."""
 
 import logging
 import math
@@ -18,15 +18,15 @@ from segwright.volumes.formats.names import format_name, image_files, innermost_
 from segwright.volumes.formats.slices import is_numbered, slice_files
 from segwright.volumes.reading import read, read_label
 
-_SLICES_CHECKED = 8
+_MAX_SLICES_CHECKED = 8
 _THUMBNAIL_PIXELS = 64
 _SHADING_SIGMA = 6  # in a thumbnail's pixels; anything wider may be uneven illumination
-_MIN_SIDE_TO_REFUSE = 96  # a narrower crop of serial sections may share nothing with the next
-# Correlations. Neighbouring serial sections have 0.12 to 0.55, thick MR slices 0.5, and separate micrographs 0.
-_UNRELATED = 0.07
-_STRUCTURED = 0.3
-_RELATED_MASKS = 0.3
-_NEARLY_EQUAL = 0.9
+_MIN_SIDE_TO_REFUSE = 96  # a narrower crop of a serial section may have nothing in common with the next
+# Correlations (R). Neighbouring serial sections have 0.12 to 0.55, thick MR slices 0.5, and separate micrographs 0.
+_MAX_UNRELATED_R = 0.07
+_MIN_ROW_R = 0.3
+_MIN_MASK_R = 0.3
+_NEARLY_EQUAL_R = 0.9
 _REMEDY = (
     "If they are separate 2D images, put them directly in images/ and labels/ under names that differ, or give a CSV "
     "table with the columns image and label and a row for each picture. If they are slices, give their voxel size: "
@@ -52,12 +52,12 @@ def is_stack(path: Path) -> bool:
 
 
 def is_picture_stack(path: Path) -> bool:
-    """Return whether the path is a stack of slices that is no DICOM series, so that only names give its order."""
+    """Return whether the path is a non-DICOM stack of slices, whose order comes only from the file names."""
     return is_collection(path) and format_name(path) == "slices" and is_stack(path)
 
 
 def _is_named_after_series(folder: Path, files: Sequence[Path]) -> bool:
-    """Return whether a folder in `labels/` holds pictures with the names of its case's DICOM files in `images/`."""
+    """Return whether a folder in `labels/` contains 2D masks named after its case's DICOM files in `images/`."""
     if format_name(files[0]) not in ("picture", "tiff"):
         return False
     root = folder.absolute().parent.parent
@@ -68,7 +68,7 @@ def _is_named_after_series(folder: Path, files: Sequence[Path]) -> bool:
 
 
 def check_stacks(cases: Iterable[Case], *, trusted: bool) -> None:
-    """Log which folders are read as stacks. Refuse stacks of unrelated pictures, unless they are `trusted`."""
+    """Log which folders are read as stacks. Refuse stacks of unrelated images, unless they are `trusted`."""
     stacks = [case for case in cases if is_picture_stack(case.images[0])]
     if not stacks:
         return
@@ -92,34 +92,34 @@ def check_stacks(cases: Iterable[Case], *, trusted: bool) -> None:
 
 def _classify_stack(case: Case) -> Literal["slices", "unclear", "unrelated"]:
     files = _list_middle_slices(case.images[0])
-    pictures = _make_thumbnails(read(path).array for path in files)
-    if len(pictures) < 2 or _correlate((picture[1:], picture[:-1]) for picture in pictures) < _STRUCTURED:
-        return "slices"  # noise says nothing either way
+    slices = _make_thumbnails(read(path).array for path in files)
+    if len(slices) < 2 or _correlate((image[1:], image[:-1]) for image in slices) < _MIN_ROW_R:
+        return "slices"  # pure noise is no evidence either way
     mask_files = _list_middle_slices(case.label) if case.masks and is_picture_stack(case.label) else []
     masks = _make_thumbnails(read_label(path).array != 0 for path in mask_files)
-    neighbours = _correlate(pairwise(pictures))
+    neighbours = _correlate(pairwise(slices))
     neighbouring_masks = _correlate(pairwise(masks))
-    if max(neighbours, neighbouring_masks) > _NEARLY_EQUAL:
+    if max(neighbours, neighbouring_masks) > _NEARLY_EQUAL_R:
         return "slices"
-    if neighbours < _UNRELATED and neighbouring_masks < _RELATED_MASKS:
+    if neighbours < _MAX_UNRELATED_R and neighbouring_masks < _MIN_MASK_R:
         return "unrelated" if min(read(files[0]).shape) >= _MIN_SIDE_TO_REFUSE else "unclear"
-    # Pictures of one anatomy are alike, but no more so for being neighbours.
-    distant = _correlate(zip(pictures, pictures[len(pictures) // 2 :], strict=False))
-    return "unclear" if len(pictures) > 3 and neighbours > _UNRELATED and distant > 0.8 * neighbours else "slices"
+    # Separate images of the same anatomy are similar, but neighbours are no more similar than distant images.
+    distant = _correlate(zip(slices, slices[len(slices) // 2 :], strict=False))
+    return "unclear" if len(slices) > 3 and neighbours > _MAX_UNRELATED_R and distant > 0.8 * neighbours else "slices"
 
 
 def _list_middle_slices(folder: Path) -> list[Path]:
     files = slice_files(folder)
-    return files[max(len(files) - _SLICES_CHECKED, 0) // 2 :][:_SLICES_CHECKED]
+    return files[max(len(files) - _MAX_SLICES_CHECKED, 0) // 2 :][:_MAX_SLICES_CHECKED]
 
 
-def _make_thumbnails(pictures: Iterable[Array]) -> list[Array]:
-    """Return a high-pass filtered thumbnail of each channels-first picture that is not blank."""
+def _make_thumbnails(slices: Iterable[Array]) -> list[Array]:
+    """Return a high-pass filtered thumbnail of each channels-first image that is not blank."""
     from scipy.ndimage import gaussian_filter  # SciPy is slow to import
 
     thumbnails = []
-    for picture in pictures:
-        grey = np.nan_to_num(picture.mean(axis=0, dtype=np.float32))
+    for image in slices:
+        grey = np.nan_to_num(image.mean(axis=0, dtype=np.float32))
         step = max(min(grey.shape) // _THUMBNAIL_PIXELS, 1)
         rows, columns = np.floor_divide(grey.shape, step)
         small = grey[: rows * step, : columns * step].reshape(rows, step, columns, step).mean(axis=(1, 3))
@@ -129,6 +129,6 @@ def _make_thumbnails(pictures: Iterable[Array]) -> list[Array]:
 
 
 def _correlate(pairs: Iterable[tuple[Array, Array]]) -> float:
-    """Return the median correlation of pairs of arrays whose means are about 0, or 0 without any pair."""
+    """Return the median correlation of pairs of roughly zero-mean arrays, or 0 if there are no pairs."""
     values = [np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b) or 1) for a, b in pairs if a.shape == b.shape]
     return float(np.median(values or 0))

@@ -1,4 +1,4 @@
-"""Pad labels that were cropped to what was drawn back to their image's grid. What they leave out is background."""
+"""Pad labels that were cropped to their annotation back to the image's grid, with background."""
 
 import logging
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ log = logging.getLogger(__name__)
 
 
 def may_be_cropped(label: Volume, image: Volume) -> bool:
-    """Return whether the label may be a crop of the image's grid. It is decoded only if the headers cannot tell."""
+    """Return whether the label may be a crop of the image's grid. It is decoded only if headers do not suffice."""
     if max(label.shape) == 1:
         return _is_placeholder(label)
     return _cropped_box(label, image) is not None and not _may_have_lost_its_origin(label, image)
 
 
 def uncrop_label(label: Volume, image: Volume, names: grids.Names) -> Volume:
-    """Return a cropped label, or a placeholder for an empty one, on the image's grid. Any other is unchanged."""
+    """Return a cropped label or an empty placeholder on the image's grid. Any other label is unchanged."""
     if _is_placeholder(label):
         return paste_on_grid(label, image)
     label = _adopt_affine(label, image)
@@ -32,35 +32,35 @@ def uncrop_label(label: Volume, image: Volume, names: grids.Names) -> Volume:
         return label
     result = paste_on_grid(label, image)
     if box.clipped(image.shape) != box:
-        marked = np.count_nonzero(label.array)
-        grids.check_share_outside(1 - np.count_nonzero(result.array) / marked if marked else 0, names)
+        foreground = np.count_nonzero(label.array)
+        grids.check_fraction_outside(1 - np.count_nonzero(result.array) / foreground if foreground else 0, names)
     log.info("%s has another extent than %s, on the same voxels. What it leaves out is background.", *names)
     return result
 
 
-def uncrop_pair(predicted: Volume, truth: Volume, names: grids.Names) -> tuple[Volume, Volume]:
-    """Return a prediction and its truth on a grid that holds both, if either is cropped. Nothing marked is left out."""
-    if _is_placeholder(truth) or _is_placeholder(predicted):
-        grid = predicted if _is_placeholder(truth) else truth
-        return paste_on_grid(predicted, grid), paste_on_grid(truth, grid)
-    truth = _adopt_affine(truth, predicted)
-    small, large = sorted((truth, predicted), key=lambda mask: np.prod(mask.shape))
+def uncrop_pair(predicted: Volume, ground_truth: Volume, names: grids.Names) -> tuple[Volume, Volume]:
+    """Return a prediction and its ground truth on a grid enclosing both, if either is cropped. No voxel is lost."""
+    if _is_placeholder(ground_truth) or _is_placeholder(predicted):
+        grid = predicted if _is_placeholder(ground_truth) else ground_truth
+        return paste_on_grid(predicted, grid), paste_on_grid(ground_truth, grid)
+    ground_truth = _adopt_affine(ground_truth, predicted)
+    small, large = sorted((ground_truth, predicted), key=lambda mask: np.prod(mask.shape))
     if _cropped_box(small, large) is not None and not _may_have_lost_its_origin(small, large):
         grid = enclosing_grid([large, small])
         if predicted is small and not grids.is_slicer_segmentation(predicted):
             log.warning("%s covers only a part of %s. The rest is scored as predicted background.", *names)
-        return paste_on_grid(predicted, grid), paste_on_grid(truth, grid)
-    is_elsewhere = grids.can_resample(truth, predicted) and not grids.same_grid(truth, predicted)
-    if is_elsewhere and grids.is_slicer_segmentation(truth):
-        return predicted, grids.resample_to_grid(truth, predicted, (names[1], names[0]), labels=True)
-    return predicted, truth
+        return paste_on_grid(predicted, grid), paste_on_grid(ground_truth, grid)
+    is_elsewhere = grids.can_resample(ground_truth, predicted) and not grids.same_grid(ground_truth, predicted)
+    if is_elsewhere and grids.is_slicer_segmentation(ground_truth):
+        return predicted, grids.resample_to_grid(ground_truth, predicted, (names[1], names[0]), labels=True)
+    return predicted, ground_truth
 
 
 def enclosing_grid(masks: Sequence[Volume]) -> Volume:
-    """Return the first mask's grid, grown to hold the others that are crops of one grid. Its voxels mean nothing."""
+    """Return the first mask's grid, enlarged to enclose the other crops of that grid. Use only its geometry."""
     first, *others = [mask for mask in masks if max(mask.shape) > 1] or masks
     boxes = [Box.of(first.shape), *filter(None, (_cropped_box(mask, first) for mask in others))]
-    if len(boxes) > 1:  # then a mask of the first one's shape may be a crop too
+    if len(boxes) > 1:  # then a mask with the first mask's shape may be a crop too
         boxes += filter(None, (_lattice_box(mask, first) for mask in others))
     start = np.min([box.start for box in boxes], axis=0)
     shape = tuple((np.max([box.stop for box in boxes], axis=0) - start).tolist())
@@ -85,13 +85,13 @@ def paste_on_grid(mask: Volume, grid: Volume) -> Volume:
 
 
 def _cropped_box(label: Volume, image: Volume) -> Box | None:
-    """Return the label's box in the image. One of the image's own shape is misplaced rather than cropped."""
+    """Return the label's box in the image, or None. A label with the image's shape is misplaced, not cropped."""
     box = _lattice_box(label, image)
     return None if box is None or box.shape == image.shape else box
 
 
 def _lattice_box(label: Volume, image: Volume) -> Box | None:
-    """Return the label's box in the image's indices, if each of its voxels falls on one of the image's."""
+    """Return the label's box in the image's indices, or None unless their voxels are aligned."""
     if not grids.can_resample(label, image):
         return None
     orientation = matching_orientation(label, image)
@@ -106,19 +106,19 @@ def _lattice_box(label: Volume, image: Volume) -> Box | None:
 
 
 def _may_have_lost_its_origin(label: Volume, image: Volume) -> bool:
-    """Return whether the label has the image's very affine, and was not cut where its drawing ends."""
+    """Return whether the label has the same affine as the image, but does not end where its foreground ends."""
     # Such a header may be a default, or a copy of the image's, on the label of another case or of another crop.
     if grids.is_slicer_segmentation(label) or not np.allclose(label.affine, image.affine, rtol=1e-4, atol=1e-4):
         return False
-    drawn = bounding_box(np.asarray(label.array.any(0)))
-    if drawn is None:
+    foreground_box = bounding_box(np.asarray(label.array.any(0)))
+    if foreground_box is None:
         return True
-    ends = zip(drawn.stop, label.shape, image.shape, strict=True)
+    ends = zip(foreground_box.stop, label.shape, image.shape, strict=True)
     return not all(length == whole or end == length < whole for end, length, whole in ends)
 
 
 def _adopt_affine(label: Volume, image: Volume) -> Volume:
-    """Return the label with the image's affine, if it was made by a tool that read the image's header another way."""
+    """Return the label with the image's affine, if its affine is another reading of the image's header."""
     readings = getattr(image.header, "affines", ())
     if label.shape == image.shape and any(np.allclose(label.affine, affine, atol=1e-3) for affine in readings):
         return label if grids.same_grid(label, image) else replace(label, affine=image.affine, unit=image.unit)
@@ -126,5 +126,5 @@ def _adopt_affine(label: Volume, image: Volume) -> Volume:
 
 
 def _is_placeholder(label: Volume) -> bool:
-    """3D Slicer saves a segmentation with nothing in it as one voxel, wherever the image may be."""
+    """Return whether the label is an empty segmentation, which 3D Slicer saves as one voxel at any position."""
     return max(label.shape) == 1 and not label.array.any()

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from segwright.data.description import Description, spelling_key
-from segwright.data.images.grids import NAME_THE_AXES, match_grid
+from segwright.data.images.grids import NAME_AXES_REMEDY, match_grid
 from segwright.data.labels.cropping import enclosing_grid, paste_on_grid
 from segwright.data.labels.named_masks import list_mask_files, name_class_files, read_class_names
 from segwright.data.labels.values import THRESHOLD, decode_mask, palette_values, read_mask, smallest_type, unique_values
@@ -20,16 +20,16 @@ from segwright.volumes.reading import read, read_label
 from segwright.volumes.volume import Volume
 
 BINARY_VALUES = frozenset({1, 255, 65535})  # what programs write for "true" in a binary mask
-_MAX_OVERLAPPING = 24
-_IGNORED_BITS = -1  # the ignore label's value where the others are bits
+_MAX_MASK_BITS = 24
+_IGNORED_BITS = -1  # the ignore label's value in a mask that has one bit per class
 _Masks = Iterable[tuple[int, Array]]  # each class's label value, with its boolean mask
-_SLIGHT = 0.02  # of the smaller mask: neighbours that were drawn apart share some of their rims
-_ALIKE_DICE = 0.5
+_MAX_BORDER_OVERLAP = 0.02  # a fraction of the smaller mask. Separately annotated neighbours overlap a little
+_MIN_FRAME_DICE = 0.5
 log = logging.getLogger(__name__)
 
 
 def read_label_header(path: Path, image: Volume | None = None) -> Volume:
-    """Return the label's header. For a 2D `image`, a folder of numbered pictures holds masks, and not slices."""
+    """Return the label's header. For a 2D `image`, a folder of numbered 2D files is read as masks, not slices."""
     files = list_mask_files(path, even_slices=image is not None and len(image.shape) == 2)
     return read(files[0]) if files else read_label(path)
 
@@ -37,15 +37,15 @@ def read_label_header(path: Path, image: Volume | None = None) -> Volume:
 def read_label_file(
     path: Path, description: Description, *, threshold: float | None, remedy: str = THRESHOLD, box: Box | None = None
 ) -> Volume:
-    """Return the mask as one channel of integers, ignored outside its valid mask. It may raise `OverlapFound`."""
+    """Return the label as one channel of integers, ignored outside its valid mask. May raise `OverlapFound`."""
     label = _read_values(path, description, threshold, remedy, box)
     valid = description.valid.get(path)
     if valid is None:
         return label
-    counted = decode_mask(read_label(valid).cropped(box), valid, 0, None, remedy)
-    counted = match_grid(counted, label, (valid, path), trust_grid="")
+    valid_mask = decode_mask(read_label(valid).cropped(box), valid, 0, None, remedy)
+    valid_mask = match_grid(valid_mask, label, (valid, path), trust_grid="")
     assert description.ignore is not None
-    return _fill(label, counted.array == 0, description.ignore)
+    return _fill(label, valid_mask.array == 0, description.ignore)
 
 
 def _read_values(path: Path, description: Description, threshold: float | None, remedy: str, box: Box | None) -> Volume:
@@ -77,7 +77,7 @@ def _read_values(path: Path, description: Description, threshold: float | None, 
 
 
 def _unify_foreground(label: Volume, description: Description, path: Path) -> Volume:
-    """Return a binary mask with the value that the data set's other masks have."""
+    """Return a binary mask with the same foreground value as the data set's other masks."""
     shared = description.foreground
     if shared is None:
         return label
@@ -122,15 +122,15 @@ def _read_segments(path: Path, file: Volume, description: Description) -> _Masks
 
 
 class OverlapFound(Exception):
-    """Masks overlap, and `Description.overlap` is undecided. They have to be read again, with it set."""
+    """Raised if masks overlap while `Description.overlap` is None. The caller sets it and reads them again."""
 
 
 def _read_channels(path: Path, label: Volume, description: Description, threshold: float | None) -> _Masks:
-    """Return a mask for each class, in order. A first channel that marks all that the others leave is background."""
+    """Return a mask for each class, in order. A first channel that is the complement of the rest is background."""
     masks = label.array > (threshold or 0)
     for index, channel in enumerate(label.array):
         if threshold is None and len(np.unique(channel[masks[index]])) > 1:
-            slices = f" If they are slices: {NAME_THE_AXES}" if len(label.shape) == 2 else ""
+            slices = f" If they are slices: {NAME_AXES_REMEDY}" if len(label.shape) == 2 else ""
             raise InputError(
                 f"{path}: has {label.channels} channels, and channel {index} holds the values "
                 f"{format_list(np.unique(channel))}. Each channel is one mask, of 0 and one other value.{slices}"
@@ -147,19 +147,19 @@ def _read_channels(path: Path, label: Volume, description: Description, threshol
             )
     masks = masks[int(is_one_hot) :]
     if values and len(masks) != len(values) and threshold is None:
-        raise InputError(f"{path}: has {len(masks)} channels, but there are {len(values)} classes. Give each one.")
+        raise InputError(f"{path}: has {len(masks)} channels, but there are {len(values)} classes. Save one per class.")
     return zip(values if len(values) == len(masks) else range(1, len(masks) + 1), masks, strict=True)
 
 
 def _join_as_bits(path: Path, masks: _Masks, description: Description, shape: Shape) -> Array:
     result = np.zeros(shape, np.int32)
-    values = sorted(description.values) or range(1, _MAX_OVERLAPPING + 1)
+    values = sorted(description.values) or range(1, _MAX_MASK_BITS + 1)
     for value, mask in masks:
         if value == description.ignore or description.named.get("ignore") == value:
             result[mask] = _IGNORED_BITS  # all bits, so that no later mask changes it
-        elif value not in values[:_MAX_OVERLAPPING]:
+        elif value not in values[:_MAX_MASK_BITS]:
             raise InputError(
-                f"{path}: the class {value} has no name, or is past the limit of {_MAX_OVERLAPPING} masks that may "
+                f"{path}: the class {value} has no name, or is past the limit of {_MAX_MASK_BITS} masks that may "
                 "overlap. Name the classes in dataset.json, or give --set overlap=false, so that the smaller mask wins."
             )
         else:
@@ -168,7 +168,7 @@ def _join_as_bits(path: Path, masks: _Masks, description: Description, shape: Sh
 
 
 def _join_as_values(path: Path, masks: _Masks, description: Description, shape: Shape) -> Array:
-    """Where masks overlap the smaller wins, so that a lesion is not lost in its organ."""
+    """Return the masks as one label map. The smaller mask wins an overlap, so a lesion is not lost in its organ."""
     result = np.zeros(shape, np.int32)
     sizes = {}
     names = {values[0]: name for name, values in description.classes.items()}
@@ -179,23 +179,23 @@ def _join_as_values(path: Path, masks: _Masks, description: Description, shape: 
         for other, shared in zip(*np.unique(under[(under != 0) & (under != value)], return_counts=True), strict=True):
             small, large = sorted((value, int(other)), key=lambda v: (v != description.ignore, sizes[v]))
             new[under == other] = small
-            if shared > _SLIGHT * sizes[small] and small != description.ignore:
-                if description.overlap is None and description.paint is None and len(names) <= _MAX_OVERLAPPING:
+            if shared > _MAX_BORDER_OVERLAP * sizes[small] and small != description.ignore:
+                if description.overlap is None and description.paint is None and len(names) <= _MAX_MASK_BITS:
                     raise OverlapFound
                 pair = (names.get(small, small), names.get(large, large))
-                log.warning("%s: %s overlaps %s. A voxel has one class here, so the smaller takes those.", path, *pair)
+                log.warning("%s: %s overlaps %s. A voxel has one class here, so the smaller mask wins.", path, *pair)
         result[mask] = new
     return result
 
 
 def enable_overlap(description: Description) -> Description:
-    """Return the description by which masks keep their overlap, each as one bit."""
+    """Return the description with overlap enabled, so that each mask is stored as one bit."""
     named = description.named | ({} if description.ignore is None else {"ignore": description.ignore})
     return replace(description, overlap=True, named=named, ignore=None if description.ignore is None else _IGNORED_BITS)
 
 
 def require_no_movie(image: Volume | None, path: Path, description: Description) -> None:
-    """Refuse the label at `path` if its fourth axis holds the frames of the image, and not classes."""
+    """Refuse the label at `path` if its fourth axis contains the frames of the image, and not classes."""
     if (image and image.channels == 1) or format_name(path) not in ("nifti", "nrrd", "metaimage"):
         return
     label = read_label(path)
@@ -206,13 +206,13 @@ def require_no_movie(image: Volume | None, path: Path, description: Description)
         return
     if (np.count_nonzero(label.array, axis=0) == 1).all():  # one-hot
         return
-    is_stated = any(getattr(volume.header, "channels_are_time", False) for volume in (image, label))
-    # In a movie each mask that is drawn lies where the one before it does, as in no list of classes.
-    drawn = [frame != 0 for frame in label.array if frame.any()]
-    are_alike = all(2 * np.sum(a & b) > _ALIKE_DICE * (np.sum(a) + np.sum(b)) for a, b in pairwise(drawn))
-    if is_stated or (are_alike and label.channels >= 4 and len(drawn) > 1):
+    is_time = any(getattr(volume.header, "channels_are_time", False) for volume in (image, label))
+    # In a time series, each non-empty mask overlaps the previous mask. The masks of different classes do not.
+    frames = [frame != 0 for frame in label.array if frame.any()]
+    are_alike = all(2 * np.sum(a & b) > _MIN_FRAME_DICE * (np.sum(a) + np.sum(b)) for a, b in pairwise(frames))
+    if is_time or (are_alike and label.channels >= 4 and len(frames) > 1):
         raise InputError(
-            f"{path}: its fourth axis {'is' if is_stated else 'seems to be'} time, with a mask for each of the image's "
+            f"{path}: its fourth axis {'is' if is_time else 'seems to be'} time, with a mask for each of the image's "
             f"{label.channels} frames. Save each frame as an image and a label of its own, as fslsplit does. If the "
             "masks are classes, name those in dataset.json."
         )

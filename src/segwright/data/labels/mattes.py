@@ -10,11 +10,11 @@ from segwright.volumes.box import Box
 from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
-OPAQUE = 254  # a soft label's level where all is foreground. 255 stays free for what counts for nothing
+OPAQUE = 254  # the level of full foreground. 255 is reserved for ignored voxels
 
 
 def read_matte(path: Path, box: Box | None = None) -> Volume:
-    """Return a grey image or an alpha channel as levels up to `OPAQUE`. Integers span their type, floats 0 to 1."""
+    """Return a grey image or alpha channel as levels 0 to `OPAQUE`. Integers span their dtype, and floats 0 to 1."""
     volume = read_label(path).cropped(box)
     array = drop_opaque_alpha(volume.array)
     if len(array) not in (1, 2, 4) and not is_grey(array):

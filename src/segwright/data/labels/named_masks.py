@@ -1,4 +1,4 @@
-"""Read the names in a folder of masks or a Slicer segmentation: number its classes, or find them to be objects."""
+"""Read the names in a folder of masks or a Slicer segmentation, and number them as classes or detect objects."""
 
 import logging
 import re
@@ -19,11 +19,11 @@ from segwright.volumes.ids import count_voxels, label_components
 from segwright.volumes.orientation import count_dims
 from segwright.volumes.reading import read
 
-_NRRD_ENDINGS = (".nrrd", ".nhdr")
-_RANDOM = re.compile(r"(?=.*\d)[0-9a-f-]{8,}|(?=(.*\d[a-z]){2})[0-9a-z]{8,}", re.IGNORECASE)
-_NUMBERED = re.compile(r"(\D*)(\d+)")
+_NRRD_EXTENSIONS = (".nrrd", ".nhdr")
+_RANDOM_NAME = re.compile(r"(?=.*\d)[0-9a-f-]{8,}|(?=(.*\d[a-z]){2})[0-9a-z]{8,}", re.IGNORECASE)
+_NUMBERED_NAME = re.compile(r"(\D*)(\d+)")
 _OBJECT_WORD = re.compile(r".*(object|obj|instance|inst|cell|nucleus|nuclei|neuron|lesion|nodule|particle)s?(mask)?")
-_PLAIN_WORD = re.compile(r"|masks?|roi")
+_GENERIC_WORD = re.compile(r"|masks?|roi")
 _CLASS_WORD = re.compile(r".*(class|label|channel)s?")
 log = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ log = logging.getLogger(__name__)
 def number_named_classes(
     description: Description, labels: Iterable[Path], faults: Faults, learnt: Collection[str] = ()
 ) -> Description:
-    """Return the description with a value for each class that the labels name, since Slicer's own vary by case.
+    """Return the description with a value for each class that the labels name, since Slicer's values vary by case.
 
-    A class takes its value from `dataset.json`, else the one that it has in every file, else the next free one. Two
-    spellings of a name are one class, unless that file or a resumed run's `learnt` classes have both.
+    A class's value comes from `dataset.json`, else from the files if they all agree, else is the next free value. Two
+    spellings of a name are one class, unless `dataset.json` or a resumed run's `learnt` classes have both.
     """
     if description.object_masks:
         return description
@@ -94,12 +94,12 @@ def number_named_classes(
 
 
 def list_mask_files(path: Path, *, even_slices: bool = False) -> list[Path]:
-    """Return the files in a label that is a folder of masks, but none that are named like slices, unless asked."""
+    """Return the files in a folder of masks. A folder named like a slice stack yields none, unless `even_slices`."""
     return image_files(innermost_folder(path)) if is_collection(path) and (even_slices or not is_stack(path)) else []
 
 
 def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
-    """Return the name of each mask in a case's folder, without the case's name if they all carry that."""
+    """Return the name of each mask in a case's folder, without the case's name if every file name includes it."""
     for folder in files[0].parents[:2]:
         names = {file: strip_case_name(stem(file), folder.name) for file in files}
         if all(name not in ("", stem(file)) for file, name in names.items()):
@@ -108,26 +108,26 @@ def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def _is_empty_segmentation(path: Path) -> bool:
-    is_segmentation = ending(path).lower().endswith(_NRRD_ENDINGS) and read(path).header.is_segmentation
+    is_segmentation = ending(path).lower().endswith(_NRRD_EXTENSIONS) and read(path).header.is_segmentation
     return is_segmentation and not read(path).array.any()
 
 
 def read_class_names(path: Path) -> list[tuple[str, int]]:
-    """Return the classes that a label names, each with its value in the file, or 0 if it has a file of its own."""
-    if ending(path).lower().endswith(_NRRD_ENDINGS):
+    """Return each class that a label names, with its value in the file, or 0 if the class is a separate file."""
+    if ending(path).lower().endswith(_NRRD_EXTENSIONS):
         return [(segment.name, segment.value) for segment in read(path).header.segments]
     files = list_mask_files(path)
     return [(name, 0) for name in name_class_files(files).values()] if files else []
 
 
 def detect_object_masks(description: Description, images: Mapping[Path, Path]) -> Description:
-    """Return the description, noting if each file in a label's folder is an object. `images` has each label's image."""
+    """Return the description with `object_masks` set if each mask file is an object. `images` maps label to image."""
     files = {label: list_mask_files(label, even_slices=True) for label in images}
     folders = [label for label in images if files[label]]
     if not folders or len(description.classes) > 1 or description.drawn:
         return description
     names = [list(name_class_files(files[folder]).values()) for folder in folders]
-    if not all(_RANDOM.fullmatch(name) or _NUMBERED.fullmatch(name) for name in chain(*names)):
+    if not all(_RANDOM_NAME.fullmatch(name) or _NUMBERED_NAME.fullmatch(name) for name in chain(*names)):
         return description
     stack = next(filter(is_stack, folders), None)
     # Beside a 3D image, numbered masks are its slices.
@@ -139,11 +139,11 @@ def detect_object_masks(description: Description, images: Mapping[Path, Path]) -
 
 
 def _are_objects(first: Path, names: Sequence[Sequence[str]], stack: Path | None) -> bool:
-    """`first` is the first case's folder. `stack` is one that holds numbered 2D files, which cannot name classes."""
+    """`first` is the first case's folder. `stack` is a folder of numbered 2D files, which cannot name classes."""
     all_names = list(chain(*names))
-    if all(map(_RANDOM.fullmatch, all_names)):
+    if all(map(_RANDOM_NAME.fullmatch, all_names)):
         return len(set(all_names)) == len(all_names) and len(all_names) > len(names)
-    matches = [_NUMBERED.fullmatch(name) for name in all_names]
+    matches = [_NUMBERED_NAME.fullmatch(name) for name in all_names]
     words = {name_key(match[1]).strip("-") if match else "?" for match in matches}
     if len(words) > 1:
         return False
@@ -153,9 +153,9 @@ def _are_objects(first: Path, names: Sequence[Sequence[str]], stack: Path | None
     if stack is None:
         counts = set(map(len, names))
         are_counted = len(set(all_names)) == max(counts) and (len(counts) > 1 or len(names) == 1)
-        return bool(_PLAIN_WORD.fullmatch(word)) and are_counted and _are_single_pieces(first)
+        return bool(_GENERIC_WORD.fullmatch(word)) and are_counted and _are_connected(first)
     skips_numbers = max(int(re.sub(r"\D", "", name)) for name in names[0]) > 1.2 * len(names[0]) + 1  # as teeth do
-    if _CLASS_WORD.fullmatch(word) or skips_numbers or not _are_single_pieces(stack):
+    if _CLASS_WORD.fullmatch(word) or skips_numbers or not _are_connected(stack):
         raise InputError(
             f"{stack}: holds numbered masks for one 2D image, which may be classes or objects. Name each after its "
             "class (liver.png), or call the objects object_1.png, object_2.png, ..."
@@ -163,10 +163,10 @@ def _are_objects(first: Path, names: Sequence[Sequence[str]], stack: Path | None
     return True
 
 
-def _are_single_pieces(folder: Path) -> bool:
-    """Return whether most of the first masks in it are one piece each, but for specks."""
-    whole = []
+def _are_connected(folder: Path) -> bool:
+    """Return whether most of the folder's first masks are a single connected component, ignoring specks."""
+    is_connected = []
     for file in image_files(innermost_folder(folder))[:8]:
-        pieces = count_voxels(label_components(read_mask(file, threshold=0).array[0]))[1:]
-        whole.append(pieces.max(initial=0) >= 0.9 * pieces.sum())
-    return 4 * sum(whole) >= 3 * len(whole)
+        sizes = count_voxels(label_components(read_mask(file, threshold=0).array[0]))[1:]
+        is_connected.append(sizes.max(initial=0) >= 0.9 * sizes.sum())
+    return 4 * sum(is_connected) >= 3 * len(is_connected)

@@ -18,16 +18,16 @@ class Structure(Config):
 
     name: str
     values: tuple[int, ...]
-    bit: int | None = None  # where masks overlap freely: its own bit in a label's value
+    bit: int | None = None  # if masks may overlap: this structure's bit in a label value
 
     def within(self, mask: Array) -> Array:
-        """Return where a mask of label values holds this structure."""
+        """Return a boolean mask of the voxels that belong to this structure."""
         if self.bit is not None:
             return (mask.astype(np.int32, copy=False) >> self.bit & 1).astype(bool) & (mask > 0)
         return np.logical_or.reduce([mask == value for value in self.values])
 
     def is_among(self, names: Collection[str] | None) -> bool:
-        """Return whether the list has this structure's name or value. None stands for all."""
+        """Return whether `names` contains this structure's name or value. None means all structures."""
         keys = {name_key(self.name), *(map(str, self.values) if len(self.values) == 1 and self.bit is None else ())}
         return names is None or not keys.isdisjoint(map(name_key, names))
 
@@ -52,7 +52,7 @@ class LabelScheme(Config):
 
     @property
     def overlap(self) -> bool:
-        """Whether a label's value has a bit for each structure. `values` are then the combinations in training."""
+        """Whether a label value has one bit per structure. `values` then lists the combinations seen in training."""
         return any(structure.bit is not None for structure in self.structures)
 
     @property
@@ -75,7 +75,7 @@ class LabelScheme(Config):
 
     @property
     def ignored_index(self) -> int:
-        """The class index of voxels that count for nothing: the ignore label, and padding."""
+        """The class index of voxels that the loss ignores: the ignore label and padding."""
         return int(np.iinfo(self.index_type).max)
 
     def membership(self) -> Array:
@@ -101,19 +101,19 @@ class LabelScheme(Config):
         return map_values(mask, table, self.index_type)
 
     def undrawn(self, drawn: Collection[str] | None) -> Array:
-        """Return, for each output, whether a label that draws only those classes leaves it out."""
+        """Return whether each output is unannotated in a label that annotates only the classes in `drawn`."""
         result = np.zeros(self.outputs, bool)
         result[self.structure_outputs()] = [not structure.is_among(drawn) for structure in self.structures]
         return result & (self.regions | (np.arange(self.outputs) > 0))
 
     def to_values(self, classes: Array) -> Array:
-        """Return predicted class indices as label values. With overlap, a prediction holds the values already."""
+        """Return predicted class indices as label values. With overlap, a prediction already contains the values."""
         if self.overlap:
             return classes
         return np.array(self.values, smallest_type(min(self.values), max(self.values)))[classes]
 
     def to_stored(self, values: Array) -> Array:
-        """Return a mask as a file holds it: channels first, in colour or with a channel a class as in training."""
+        """Return a mask as it is saved: channels first, and in RGB or one channel per class if the labels were."""
         if self.overlap:
             return np.stack([structure.within(values) for structure in self.structures]).view(np.uint8)
         if not self.in_colour:
@@ -128,7 +128,7 @@ class LabelScheme(Config):
 
 
 def list_structures(found: Collection[int], description: Description) -> tuple[Structure, ...]:
-    """Return the declared classes or regions, then any other value but 0 that the labels hold."""
+    """Return the declared classes or regions, then a class for each other non-zero value in `found`."""
     if description.overlap:
         names = [name for name, _ in sorted(description.classes.items(), key=lambda item: item[1])]
         names += [str(bit + 1) for bit in range(len(names), max(0, *found).bit_length())]
@@ -143,7 +143,7 @@ def list_structures(found: Collection[int], description: Description) -> tuple[S
 
 
 def build_scheme(found: Collection[int], description: Description) -> LabelScheme:
-    """Return the scheme for labels that hold these values. A declared class that never occurs gets no output."""
+    """Return the scheme for labels with these values. A declared class that never occurs gets no output."""
     structures = list_structures(found, description)
     values = set(found) - {description.ignore}
     if description.overlap:

@@ -1,4 +1,4 @@
-"""Match the pictures in a folder of slice masks to the slices of their image."""
+"""Match the 2D files in a folder of slice masks to the slices of their image."""
 
 import logging
 import re
@@ -16,12 +16,12 @@ from segwright.volumes.formats.slices import parse_name_numbers, slice_files, sl
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
-_NAME_THEM = "Give each mask the name of its DICOM file"
+_RENAME_REMEDY = "Give each mask the name of its DICOM file"
 log = logging.getLogger(__name__)
 
 
 def require_same_slices(label: Path, image: Path) -> None:
-    """Refuse a folder of slice masks whose names do not say which slice each is for. No voxels are read."""
+    """Refuse a folder of slice masks whose names do not identify their slices. No voxels are read."""
     if not is_picture_stack(label):
         return
     if format_name(image) == "dicom":
@@ -33,19 +33,19 @@ def require_same_slices(label: Path, image: Path) -> None:
         return
     offsets = {a - b for a, b in zip(mask_numbers, image_numbers, strict=False)}
     if len(offsets) > 1 and len({*np.diff(mask_numbers), *np.diff(image_numbers)}) > 1:
-        odd = format_list(sorted(set(mask_numbers) ^ set(image_numbers)))
-        raise InputError(f"{label}: its slices are not those of {image}: see {odd}. Add the missing ones.")
+        unmatched = format_list(sorted(set(mask_numbers) ^ set(image_numbers)))
+        raise InputError(f"{label}: its slices are not those of {image}: see {unmatched}. Add the missing ones.")
     if mask_numbers[0] != image_numbers[0]:
         message = "%s counts its slices from %d, and %s from %d. They are paired in order: check that none is shifted."
         log.warning(message, label, mask_numbers[0], image, image_numbers[0])
 
 
 def order_by_dicom_slices(mask: Volume, label: Path, image: Path | None, *, trust_grid: str | None) -> Volume:
-    """Return slice masks on their DICOM image's grid, and any other mask as it is. `trust_grid` is `match_grid`'s."""
+    """Return slice masks on their DICOM image's grid, and other masks unchanged. For `trust_grid`, see `match_grid`."""
     if len(mask.shape) < 3 or not is_picture_stack(label):
         return mask
     if image is None or format_name(image) != "dicom":
-        slice_numbers(label)  # refuses names that have no order of their own
+        slice_numbers(label)  # refuses names that define no order
         return mask
     ordered = replace(mask, voxels=mask.array[:, _dicom_order(label, image, trust_grid)])
     return match_grid(ordered, read(image), (label, image), trust_grid="")
@@ -67,7 +67,7 @@ def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
         return [by_name[index] for index in range(len(frames))]
     if len(masks) != len(frames):
         cause = f"holds {len(masks)} masks, but the DICOM series {image} has {len(frames)} slices"
-        raise InputError(f"{label}: {cause}. {_NAME_THEM}, and give each slice one.")
+        raise InputError(f"{label}: {cause}. {_RENAME_REMEDY}, and give each slice one.")
     by_position = list(range(len(frames)))
     by_instance = _ranks([(frame.number or 0, frame.index) for frame in frames])
     by_file_number = _ranks_by_file_number(paths, slice_numbers(label))
@@ -79,12 +79,12 @@ def _dicom_order(label: Path, image: Path, trust_grid: str | None) -> list[int]:
         return by_file_number
     raise InputError(
         f"{label}: its masks are numbered, but the DICOM slices of {image} run in one order by position and in another "
-        f"by number, so either may be meant. {_NAME_THEM}. If they are numbered by rising position: {trust_grid}."
+        f"by number, so either may be meant. {_RENAME_REMEDY}. If they are numbered by rising position: {trust_grid}."
     )
 
 
 def _match_by_name(masks: Sequence[Path], paths: Sequence[Path], uids: Sequence[str]) -> dict[int, int]:
-    """Return the masks that carry the name or the UID of one slice's file, by the index of that slice."""
+    """Map slice index to mask index, if every mask's name includes the file name or UID of a slice."""
     if len(set(paths)) < len(paths):
         return {}
     for names in (map(stem, paths), uids):
@@ -100,7 +100,7 @@ def _match_by_name(masks: Sequence[Path], paths: Sequence[Path], uids: Sequence[
 
 
 def _word_runs(name: str) -> list[str]:
-    """Return the name, and each run of its words. A bare number within it is left out, since it may count anything."""
+    """Return the name and each run of its words, except bare numbers, which may count anything."""
     gaps = list(re.finditer(r"[\W_]+", name))
     starts = [0, *(gap.end() for gap in gaps)]
     stops = [*(gap.start() for gap in gaps), len(name)]
@@ -109,7 +109,7 @@ def _word_runs(name: str) -> list[str]:
 
 
 def _ranks_by_file_number(paths: Sequence[Path], numbers: Sequence[int]) -> list[int] | None:
-    """Return the rank of each slice among the files, if their names count as the masks' do."""
+    """Return the rank of each slice's file, if the files' numbers have the same steps as the masks' `numbers`."""
     in_names = list(map(parse_name_numbers, paths))
     if len(set(map(len, in_names))) > 1:
         return None
@@ -119,6 +119,6 @@ def _ranks_by_file_number(paths: Sequence[Path], numbers: Sequence[int]) -> list
 
 
 def _ranks(keys: Sequence[tuple[float, ...]]) -> list[int] | None:
-    """Return the rank of each key in their order, or None if some are equal."""
+    """Return the rank of each key in sorted order, or None if some keys are equal."""
     ranks = {key: rank for rank, key in enumerate(sorted(keys))}
     return [ranks[key] for key in keys] if len(ranks) == len(keys) else None

@@ -10,8 +10,8 @@ from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
 from segwright.volumes.ids import compact_ids, count_voxels
 
-_SMOOTHED_VALUES = 6
-_SMOOTHED_CHORD = 2.0
+_MIN_SMOOTHED_VALUES = 6
+_MAX_THIN_CHORD = 2.0
 
 
 def require_sharp(
@@ -22,14 +22,14 @@ def require_sharp(
     if are_classes:
         require_few_values(where, values, remedy=remedy)
     between = [value for value in values[1:-1] if value not in declared and value]
-    if len(between) < _SMOOTHED_VALUES:
+    if len(between) < _MIN_SMOOTHED_VALUES:
         return
     ids, indices = compact_ids(mask.squeeze())
     voxels = count_voxels(indices)
-    thin = (measure_chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _SMOOTHED_CHORD).sum()
-    # A smoothed mask keeps most of its voxels at its two ends. Tiny objects do not, and classes may not be tiny.
+    thin = (measure_chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _MAX_THIN_CHORD).sum()
+    # Unlike a mask of tiny objects, a smoothed mask is mostly its two extreme values. Classes may not be tiny.
     has_bulk = len(values) < 256 or np.sort(voxels)[-2] > 20 * np.median(voxels)
-    if (are_classes or has_bulk) and thin >= max(_SMOOTHED_VALUES, 0.8 * len(between)):
+    if (are_classes or has_bulk) and thin >= max(_MIN_SMOOTHED_VALUES, 0.8 * len(between)):
         raise InputError(
             f"{where}: looks smoothed or JPEG-compressed: it holds {len(values)} values up to "
             f"{value_name(values[-1])}, most in thin traces. Name the classes in dataset.json, or if it is one class, "
@@ -38,7 +38,7 @@ def require_sharp(
 
 
 def require_few_values(where: object, values: Collection[int], *, remedy: str = THRESHOLD) -> None:
-    """Refuse more label values than there may be classes."""
+    """Refuse more label values than the maximum number of classes."""
     if len(values) > MAX_CLASSES + 1:
         kind = "colours, each one label" if COLOUR <= max(values) < 2 * COLOUR else "label values"
         raise InputError(
@@ -49,7 +49,7 @@ def require_few_values(where: object, values: Collection[int], *, remedy: str = 
 
 
 def measure_chords(indices: Array, voxels: Array) -> Array:
-    """Return the mean length of each index's runs, shaped (indices, axes). `voxels` counts each index."""
+    """Return the mean run length of each index, shaped (indices, axes). `voxels` is the voxel count of each index."""
     runs = []
     for axis in range(indices.ndim):
         lines = np.moveaxis(indices, axis, 0)

@@ -4,48 +4,48 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.data.images.grids import NAME_THE_AXES
+from segwright.data.images.grids import NAME_AXES_REMEDY
 from segwright.data.images.loading import drop_opaque_alpha
 from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
-COLOUR = 1 << 24  # a colour is COLOUR + 0xRRGGBB. A grey keeps its level, and so is the same label in any file
+COLOUR = 1 << 24  # a colour is COLOUR + 0xRRGGBB. A grey keeps its level, so it is the same value in any file
 THRESHOLD = "--set threshold=VALUE"
 _BLOCK_VOXELS = 1 << 22
 
 
 def read_mask(path: Path, *, threshold: float | None = None, remedy: str = THRESHOLD) -> Volume:
-    """Return the mask in a file as one channel of integers, which are 1 above any `threshold` and 0 elsewhere."""
+    """Return the mask in a file as one channel of integers, binarised at `threshold` if that is set."""
     return decode_mask(read_label(path), path, threshold, None, remedy)
 
 
 def decode_mask(volume: Volume, path: Path, threshold: float | None, ignore: int | None, remedy: str) -> Volume:
-    """Return a mask as one channel of integers. A threshold spares `ignore`, and `remedy` says how to set one."""
+    """Return a mask as one channel of integers. Thresholding keeps `ignore`. `remedy` says how to set a threshold."""
     if getattr(volume.header, "may_be_slices", False):
-        raise InputError(f"{path}: its {volume.channels} planes may be slices or colours. {NAME_THE_AXES}")
+        raise InputError(f"{path}: its {volume.channels} planes may be slices or colours. {NAME_AXES_REMEDY}")
     array = drop_opaque_alpha(volume.array)
-    if len(array) == 4 and array.dtype == np.uint8:  # drawn on a transparent layer
+    if len(array) == 4 and array.dtype == np.uint8:  # annotated on a transparent layer
         array = array[:3] * (array[3] > 0) if array[:3].any() else array[3:]
     if len(array) == 3 and array.dtype == np.uint8:
         array = _pack_colours(array) if threshold is None else array.max(0, keepdims=True)
     if len(array) != 1:
-        slices = f" If they are slices: {NAME_THE_AXES}" if len(volume.shape) == 2 else ""
+        slices = f" If they are slices: {NAME_AXES_REMEDY}" if len(volume.shape) == 2 else ""
         raise InputError(f"{path}: has {len(array)} channels. Save the mask as one channel of label values.{slices}")
     if threshold is not None:
         above = (array > threshold).view(np.uint8)
         return volume.holding(above if ignore is None else np.where(array == ignore, np.int32(ignore), above))
     if array.dtype.kind == "f":
         array = np.nan_to_num(array, posinf=0, neginf=0)
-        whole = np.rint(array)
-        error = np.abs(array - whole)
+        rounded = np.rint(array)
+        error = np.abs(array - rounded)
         if error.max() > 0.01:  # scaled integers are a little off
             raise InputError(
                 f"{path}: holds values that are not whole numbers, such as {array.flat[error.argmax()]:.4g}. "
                 f"If it is one class, make all above a value foreground: {remedy}."
             )
-        array = whole.astype(smallest_type(int(whole.min()), int(whole.max())))
+        array = rounded.astype(smallest_type(int(rounded.min()), int(rounded.max())))
     return volume.holding(array)
 
 
@@ -61,7 +61,7 @@ def smallest_type(low: int, high: int) -> np.dtype[np.integer]:
 
 
 def unique_values(mask: Array) -> list[int]:
-    """Return the values in a mask, in order. Every value starts a run, so only those voxels need sorting."""
+    """Return a mask's sorted unique values. For speed, only the first voxel of each run is sorted."""
     flat = mask.ravel("K")
     found = {int(flat[0])}
     for start in range(0, len(flat), _BLOCK_VOXELS):
@@ -76,7 +76,7 @@ def index_type(count: int) -> np.dtype[np.integer]:
 
 
 def map_values(mask: Array, table: dict[int, int], dtype: np.dtype[np.integer] | None = None) -> Array:
-    """Return the mask with each value replaced by its entry in the table, which must have them all."""
+    """Return the mask with each value replaced by its entry in `table`, which must cover every value."""
     dtype = dtype or index_type(len(table))
     if all(key == value for key, value in table.items()):
         return np.ascontiguousarray(mask, dtype)
@@ -101,7 +101,7 @@ def _pack_colours(rgb: Array) -> Array:
 
 
 def renumber_values(mask: Array, values: dict[int, int], path: Path) -> Array:
-    """Return the mask with each value replaced by its new one. A value that has none is refused."""
+    """Return the mask with its values mapped through `values`. Refuse a mask with a value that is not mapped."""
     unnamed = [value for value in unique_values(mask) if value not in values]
     if unnamed:
         raise InputError(f"{path}: holds the value {unnamed[0]}, which has no name. Give it one in dataset.json.")

@@ -22,56 +22,56 @@ from segwright.volumes.formats.names import image_files, subfolders
 
 IMAGE_FOLDERS = ("images", "imagestr", "jpegimages")
 LABEL_FOLDERS = ("labels", "labelstr", "annotations")
-_TABLES = ("points.csv", "boxes.csv", "points.tsv", "boxes.tsv", "annotations.csv", "labels.csv")
+_TABLE_NAMES = ("points.csv", "boxes.csv", "points.tsv", "boxes.tsv", "annotations.csv", "labels.csv")
 log = logging.getLogger(__name__)
 Images = dict[str, tuple[Path, ...]]  # the files of each case's channels, by the case's name
 
 
 @dataclass(frozen=True)
 class CaseLabels:
-    """The labels that some files give, by case, before they are paired with images."""
+    """Points, boxes or image-level labels by case, before they are paired with images."""
 
     kind: type[Points | BoundingBoxes | ImageLabel]
     labels: Mapping[str, Any]
     files: Mapping[str, Path]
-    table: Path | None = None  # if one table lists all objects. A case without a row in it has none
+    table: Path | None = None  # set if one table lists all objects. A case without a row then has no objects
 
     @property
     def are_boxes(self) -> bool:
         return self.kind is BoundingBoxes
 
 
-def find_annotations(place: Path, faults: Faults, *, refuse_outlines: bool = False) -> CaseLabels | None:
-    """Return any points or boxes in a file, a folder of labels or a data folder. Outlines are lost, or refused."""
-    if place.is_file():
-        return _read_file(place, faults, refuse_outlines)
-    if _has_mask_folder(place):
+def find_annotations(source: Path, faults: Faults, *, refuse_outlines: bool = False) -> CaseLabels | None:
+    """Return the points or boxes in a file, label folder or data folder. Outlines are dropped or refused."""
+    if source.is_file():
+        return _read_file(source, faults, refuse_outlines)
+    if _has_mask_folder(source):
         return None
-    for folder in [*_label_folders(place), place]:
+    for folder in [*_label_folders(source), source]:
         files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
         files = [path for path in files if path.name != "boxes.csv" or not (folder / "predicted.json").exists()]
-        lists = [path for path in files if path.name.lower() in _TABLES or _is_coco(path)]
+        combined = [path for path in files if path.name.lower() in _TABLE_NAMES or _is_coco(path)]
         per_case = [path for path in files if path.suffix.lower() == ".xml"]
-        if lists and (len(lists) > 1 or per_case):
-            other = [*lists, *per_case][1]
-            raise InputError(f"{lists[0]} and {other.name}: both hold labels. Give one as DATA, or move one away.")
-        for path in lists:
+        if combined and (len(combined) > 1 or per_case):
+            other = [*combined, *per_case][1]
+            raise InputError(f"{combined[0]} and {other.name}: both hold labels. Give one as DATA, or move one away.")
+        for path in combined:
             is_named = path.name.lower().startswith(("points.", "boxes.")) and is_table(path)
             found = _read_table(path) if is_named else _read_file(path, faults, refuse_outlines)
             if found:
                 return found
         if folder.name.lower() in LABEL_FOLDERS:
             per_case = [path for path in files if path.suffix.lower() in (".xml", ".csv", ".tsv")]
-        elif subfolders(place):
+        elif subfolders(source):
             continue
         if per_case:
             return _read_case_files(per_case, faults, refuse_outlines)
     return None
 
 
-def find_images(place: Path, faults: Faults) -> Images:
-    """Return the images in a data folder, or those that belong to a file or a folder of labels."""
-    root = place if place.is_dir() else place.parent
+def find_images(source: Path, faults: Faults) -> Images:
+    """Return the images in a data folder, or the images that belong to a label file or label folder."""
+    root = source if source.is_dir() else source.parent
     folder = find_subfolder(root, IMAGE_FOLDERS)
     if folder is None and root.name.lower() in LABEL_FOLDERS:
         folder = find_subfolder(root.parent, IMAGE_FOLDERS)
@@ -79,17 +79,17 @@ def find_images(place: Path, faults: Faults) -> Images:
 
 
 def find_subfolder(root: Path, names: Collection[str]) -> Path | None:
-    """Return the first subfolder whose name, in lower case, is one of these."""
+    """Return the first subfolder whose lower-case name is in `names`."""
     return next((path for path in subfolders(root) if path.name.lower() in names), None)
 
 
 def build_dataset(data: Path, found: CaseLabels, faults: Faults, images: Images | None = None) -> Dataset:
-    """Return the cases with both a label and an image, by default one in `data`, as a data set with no classes yet."""
+    """Return a data set, without classes, of the cases with a label and an image. `images` default to `data`'s."""
     images = find_images(data, faults) if images is None else images
     if not any(found.labels.values()) and not faults:
         what = "label" if found.kind is ImageLabel else "point or box"
         raise InputError(f"{found.table or data}: gives no {what} at all. Fill it in.")
-    cases = _pair(images, found, faults)
+    cases = _pair_with_images(images, found, faults)
     if not cases:
         faults.refuse()
         raise InputError(f"{data}: holds no case with both an image and a label.")
@@ -109,12 +109,12 @@ def number_classes(dataset: Dataset, data: Path) -> Dataset:
 
 
 def lists_masks(data: Path) -> bool:
-    """Return whether a table, dataset.json or the cases' own folders give each case a mask."""
+    """Return whether a table, dataset.json or a folder per case provides masks."""
     return bool(has_label_paths(data / "cases.csv") or read_description(data).files or find_case_folders(data))
 
 
 def require_no_coco_outlines(data: Path) -> None:
-    """Explain that polygons cannot serve as masks, if a COCO file holds a folder's only labels."""
+    """Refuse a folder whose only labels are COCO outlines, which cannot be used as masks."""
     if not data.is_dir():
         return
     files = [path for folder in [data, *_label_folders(data)] for path in sorted(folder.glob("[!.]*.json"))]
@@ -179,7 +179,7 @@ def _require_pixels(labels: Mapping[str, Points | BoundingBoxes]) -> None:
         raise InputError(f"{filled[0].sources[0]}: all positions lie between 0 and 1. Give pixels, not fractions.")
 
 
-def _pair(images: Images, found: CaseLabels, faults: Faults) -> dict[str, Case]:
+def _pair_with_images(images: Images, found: CaseLabels, faults: Faults) -> dict[str, Case]:
     listed = {name if name in images else formats.case_name(name): name for name in found.labels}
     first_file = next(iter(found.files.values()), None)
     if len(listed) < len(found.labels):
@@ -197,7 +197,7 @@ def _pair(images: Images, found: CaseLabels, faults: Faults) -> dict[str, Case]:
 
     unlabelled = [name for name in images if name not in listed]
     if unlabelled and found.table:
-        message = "%s has no row for %s. They count as holding nothing. A row with only a case's name says so."
+        message = "%s has no row for %s. They count as holding nothing. To confirm, add a row with only the name."
         log.warning(message, found.table, format_list(unlabelled))
         empty = BoundingBoxes() if found.are_boxes else Points()
         cases |= {name: Case(name, images[name], found.table, annotation=empty) for name in unlabelled}
@@ -205,13 +205,13 @@ def _pair(images: Images, found: CaseLabels, faults: Faults) -> dict[str, Case]:
         log.warning("%s does not list %s. They are left out.", first_file, format_list(unlabelled))
     elif unlabelled:
         where = first_file or images[unlabelled[0]][0]
-        lack = f"{where}: gives" if found.kind is ImageLabel else f"{where.parent}: holds"
-        faults.append(f"{lack} no label for {format_list(unlabelled, 20)}. Add them, or move those images away.")
+        problem = f"{where}: gives" if found.kind is ImageLabel else f"{where.parent}: holds"
+        faults.append(f"{problem} no label for {format_list(unlabelled, 20)}. Add them, or move those images away.")
     return dict(sorted(cases.items()))
 
 
 def _group_channels(images: Images, labelled: Collection[str]) -> Images:
-    """Return the images with `x_0000`, `x_0001`, ... joined as the case `x`, unless they have labels of their own."""
+    """Return the images with `x_0000`, `x_0001`, ... joined as the case `x`, unless they are labelled separately."""
     grouped = {}
     channels: dict[str, dict[int, Path]] = {}
     for name, paths in images.items():

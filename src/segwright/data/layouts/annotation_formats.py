@@ -24,13 +24,13 @@ MISSING_CELLS = ("", "na", "n/a", "nan", "null", "#n/a", "?")
 _CLASS_COLUMNS = ("class", "label", "name", "category", "class_name", "type")
 _SCORE_COLUMNS = ("score", "confidence", "conf")
 _KEY_COLUMN = re.compile(r"[xy](_?min|_?max|[012])?(_?\(\w+\))?|axis_\d|case|image|filename")
-_MOST_XML_BYTES = 2**26
-_SAVE_AS_MASKS = "To segment, draw them into masks, and put those in labels/."
+_MAX_XML_BYTES = 2**26
+_MASKS_REMEDY = "To segment, draw them into masks, and put those in labels/."
 log = logging.getLogger(__name__)
 
 
 class _Row(NamedTuple):
-    """One point or box as its file gives it, with corners in the order (z, y, x)."""
+    """One point or box as read from its file, with corners in the order (z, y, x)."""
 
     name: str
     low: Sequence[float]
@@ -66,7 +66,7 @@ def holds_boxes(table: Table) -> bool:
 
 
 def read_annotations(table: Table, *, case: str | None = None) -> dict[str, Points | BoundingBoxes]:
-    """Return the points or boxes of each case. A table that serves one `case` needs no column for it."""
+    """Return the points or boxes of each case. If `case` is set, the table needs no case column."""
     are_boxes = holds_boxes(table)
     sizes = {"width", "w", "vertex_index"}.intersection(table.columns)
     if not are_boxes and sizes and ("height" in table.columns or sizes != {"width"}):
@@ -112,7 +112,7 @@ def first_column(table: Table, names: Iterable[str]) -> dict[int, str] | None:
 
 
 def read_numbers(table: Table, column: str) -> dict[int, float]:
-    """Return the number in each filled cell, by row. A comma is a decimal point where it cannot group thousands."""
+    """Return the number in each filled cell, by row. A comma is a decimal point unless it may separate thousands."""
     cells = {number: cell.replace("\u2212", "-") for number, cell in (table.column(column) or {}).items() if cell}
     commas = [cell for row in table.rows.values() for cell in row if re.fullmatch(r"-?\d+,\d+", cell)]
     is_decimal = any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
@@ -132,7 +132,7 @@ def _parse_number(text: str) -> float:
 
 
 def _make_boxes(rows: Sequence[_Row]) -> BoundingBoxes:
-    """Return the rows as boxes, leaving out any that have no area."""
+    """Return the rows as boxes, without the boxes that have no area."""
     if not rows:
         return BoundingBoxes()
     names, _, _, sources, scores = zip(*rows, strict=True)
@@ -171,11 +171,11 @@ def _check_other_columns(table: Table, positions: Collection[str], *, lacks_clas
 
 
 def _find_corner_columns(table: Table) -> tuple[list[str], list[str]]:
-    """Return the columns of the low corner and of the high one, each in the order (z, y, x)."""
+    """Return the columns of the low corner and of the high corner, each in the order (z, y, x)."""
     by_plain_name = {re.sub(r"_?\(px\)|_px", "", name): name for name in reversed(table.columns)}
 
-    def find(*endings: str) -> list[str]:
-        by_axis = ([axis + ending for ending in endings if axis + ending in by_plain_name] for axis in "zyx")
+    def find(*suffixes: str) -> list[str]:
+        by_axis = ([axis + suffix for suffix in suffixes if axis + suffix in by_plain_name] for axis in "zyx")
         return [by_plain_name[names[0]] for names in by_axis if names]
 
     if not holds_boxes(table):
@@ -193,9 +193,9 @@ def _find_corner_columns(table: Table) -> tuple[list[str], list[str]]:
 
 
 def read_voc(path: Path, *, refuse_outlines: bool, as_written: bool = False) -> BoundingBoxes:
-    """Return the boxes of one image, with no corner moved if `as_written`. Outlines are lost, or refused."""
-    if path.stat().st_size > _MOST_XML_BYTES:
-        raise InputError(f"{path}: is past the limit of {_MOST_XML_BYTES:,} bytes. Check that it is Pascal VOC.")
+    """Return one image's boxes, with VOC's 1-based corners kept if `as_written`. Outlines are dropped or refused."""
+    if path.stat().st_size > _MAX_XML_BYTES:
+        raise InputError(f"{path}: is past the limit of {_MAX_XML_BYTES:,} bytes. Check that it is Pascal VOC.")
     try:
         root = ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, LookupError, ValueError) as error:
@@ -215,8 +215,8 @@ def read_voc(path: Path, *, refuse_outlines: bool, as_written: bool = False) -> 
             raise InputError(f"{where}: needs a name, and numbers for xmin, ymin, xmax and ymax. Correct it.")
         if (item.findtext("difficult") or "").strip().lower() in ("1", "true"):
             difficult.add(where)
-        # VOC counts pixels from 1, and includes both ends: 11 to 14 is our 10 to 14.
-        is_click = first == last  # which is left out, as having no area
+        # VOC counts pixels from 1 and includes both ends, so its 11 to 14 becomes 10 to 14.
+        is_click = first == last  # a click has no area, and is dropped later
         low = first if is_click or as_written else [edge - 1 if edge >= 1 else edge for edge in first]
         rows.append(_Row(name, low, last, where))
     boxes = _make_boxes(rows)
@@ -267,7 +267,7 @@ def read_coco(path: Path, *, refuse_outlines: bool) -> dict[str, BoundingBoxes]:
         if str(item.image_id) not in names or str(item.category_id) not in classes:
             raise InputError(f"{where}: its image_id or its category_id is not listed. Correct it.")
         if not item.bbox:
-            raise InputError(f"{where}: has no bbox, and only boxes are read from COCO. Add it. {_SAVE_AS_MASKS}")
+            raise InputError(f"{where}: has no bbox, and only boxes are read from COCO. Add it. {_MASKS_REMEDY}")
         if refuse_outlines and not item.iscrowd and item.segmentation and not _is_at_most_a_box(item.segmentation):
             raise _outline_error(where, "a run-length mask" if isinstance(item.segmentation, dict) else "a polygon")
         if item.iscrowd:
@@ -283,7 +283,7 @@ def read_coco(path: Path, *, refuse_outlines: bool) -> dict[str, BoundingBoxes]:
 
 
 def _is_at_most_a_box(polygons: Any) -> bool:
-    """Return whether polygons, each x, y, x, y, ..., are none or one upright rectangle, as many programs write."""
+    """Return whether polygons (x, y, x, y, ...) are empty or an axis-aligned rectangle, as many programs write."""
     try:
         points = np.array(polygons, float).reshape(-1, 2)
     except (TypeError, ValueError):  # a run-length mask, or several polygons of different lengths
@@ -294,6 +294,6 @@ def _is_at_most_a_box(polygons: Any) -> bool:
 
 def _outline_error(where: str, kind: str) -> InputError:
     return InputError(
-        f"{where}: is outlined by {kind}, and Segwright reads only the boxes of such files. {_SAVE_AS_MASKS} "
+        f"{where}: is outlined by {kind}, and Segwright reads only the boxes of such files. {_MASKS_REMEDY} "
         "To learn just the boxes, give --task detect."
     )

@@ -1,4 +1,4 @@
-"""The layout with a folder for each case, which holds its images and its label: BraTS, KiTS, TotalSegmentator."""
+"""The layout with a folder for each case, which contains its images and its label: BraTS, KiTS, TotalSegmentator."""
 
 import logging
 import re
@@ -17,8 +17,8 @@ from segwright.volumes.formats.names import ending, format_name, image_files, st
 MASK_FOLDERS = ("segmentations", "labels", "masks")
 _SPLIT_FOLDER = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 _NUMBERED_CHANNEL = re.compile(r"t[12]w?|(c|ch|channel|echo|b|w|mod|modality|phase)\d+|(im(g|age))?000\d")
-_VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
-_DICOM_ENDINGS = ("", ".dcm", ".dicom", ".ima")
+_VOLUME_EXTENSIONS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
+_DICOM_EXTENSIONS = ("", ".dcm", ".dicom", ".ima")
 _TABLE_REMEDY = "name each case's files in a table of cases, with the columns image (or image_0, image_1) and label"
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class CaseFolder:
 
     @property
     def channel_keys(self) -> tuple[str, ...]:
-        """The sorted keys of its images' roles, which cases must share. A lone image may have any name."""
+        """The sorted keys of the images' roles, which must match across cases. A single image may have any name."""
         return tuple(sorted(map(name_key, self.images.values()))) if len(self.images) > 1 else ()
 
     def move_to_masks(self, roles: Sequence[str]) -> "CaseFolder":
@@ -55,13 +55,13 @@ class CaseFolder:
         return CaseFolder(self.path, images, self.masks | masks)
 
     def find_unnamed_masks(self) -> list[str]:
-        """Return the roles of the images that hold a mask, though their names do not say so."""
+        """Return the roles of the files that are named like images but contain masks."""
         if len(self.images) < 2:
             return []
         return [role for path, role in self.images.items() if not is_named_like_image(role) and looks_like_mask(path)]
 
     def find_channels(self, names: Sequence[str]) -> tuple[Path, ...]:
-        """Return the file of each named channel, or nothing unless each has exactly one."""
+        """Return the file of each named channel, or () unless every channel has exactly one file."""
         found = [[path for path, role in self.images.items() if name_key(role) == name_key(name)] for name in names]
         return tuple(paths[0] for paths in found) if all(len(paths) == 1 for paths in found) else ()
 
@@ -72,17 +72,17 @@ def find_mask_folder(folder: Path) -> Path | None:
 
 
 def find_case_folders(root: Path) -> list[CaseFolder]:
-    """Return the folders in `root` as cases, or nothing unless they hold images with one label each."""
+    """Return the case folders in `root`, or [] unless each seems to contain images and one label."""
     cohorts = [path for path in subfolders(root) if not LAYOUT_FOLDER.fullmatch(path.name)]  # as BraTS's HGG and LGG
     folders = _scan_subfolders(root) or [folder for cohort in cohorts for folder in _scan_subfolders(cohort)]
     if any(_SPLIT_FOLDER.fullmatch(name) for folder in folders for name in folder.path.relative_to(root).parts):
         return []
-    if folders and not any(folder.masks for folder in folders) and _share_channels(folders):
+    if folders and not any(folder.masks for folder in folders) and _have_same_channels(folders):
         roles = folders[0].find_unnamed_masks()
         folders = [folder.move_to_masks(roles) for folder in folders]
     labelled = [folder for folder in folders if folder.images and folder.masks]
-    are_cases = any(map(_is_one_case, labelled)) and _share_channels(labelled)
-    return folders if are_cases and any(map(_holds_an_image, labelled[:3])) else []
+    are_cases = any(map(_is_one_case, labelled)) and _have_same_channels(labelled)
+    return folders if are_cases and any(map(_contains_image, labelled[:3])) else []
 
 
 def read_case_folders(
@@ -94,7 +94,7 @@ def read_case_folders(
     for folder, name in zip(folders, name_case_folders([folder.path for folder in folders]), strict=True):
         with faults.collect():
             images = _select_images(folder, channels)
-            # A second mask would be read as a channel, and give the answer away. One case is enough to show it.
+            # A second mask would be read as a channel and leak the ground truth. Checking one case is enough.
             unnamed_masks = [] if cases else folder.find_unnamed_masks()
             if unnamed_masks:
                 raise _several_masks_error(folder.move_to_masks(unnamed_masks))
@@ -117,7 +117,7 @@ def read_case_folders(
 
 
 def name_case_folders(folders: Sequence[Path]) -> list[str]:
-    """Return the name of each folder's case. If names recur, they are visits: `P1/baseline` is `P1_baseline`."""
+    """Return each folder's case name. Repeated names are visits: `P1/baseline` becomes `P1_baseline`."""
     names = list(map(stem, folders))
     if len(set(names)) == len(names):
         return names
@@ -131,8 +131,8 @@ def _scan_subfolders(parent: Path) -> list[CaseFolder]:
 def _find_roles(folder: Path) -> dict[Path, str]:
     """Return each file's name without the folder's, and without a case number that all the names share."""
     files = image_files(folder)
-    slices = [path for path in files if path.is_file() and ending(path).lower() in _DICOM_ENDINGS]
-    volumes = [path for path in files if ending(path).lower().endswith(_VOLUME_ENDINGS)]
+    slices = [path for path in files if path.is_file() and ending(path).lower() in _DICOM_EXTENSIONS]
+    volumes = [path for path in files if ending(path).lower().endswith(_VOLUME_EXTENSIONS)]
     if volumes and len(slices) >= 3 and not any(is_named_like_image(stem(path)) for path in slices):
         # Files such as `seg.nii.gz` lie among the slices of a DICOM series, which is then the image.
         return {folder: "image"} | {path: strip_case_name(stem(path), folder.name) for path in volumes}
@@ -163,14 +163,13 @@ def _is_mask(path: Path, role: str) -> bool:
     return ending(path).lower().startswith(".seg.") or is_named_like_mask(role)
 
 
-def _holds_an_image(folder: CaseFolder) -> bool:
-    """Return False if all its files are masks, as in a folder with one for each organ."""
+def _contains_image(folder: CaseFolder) -> bool:
     images = folder.images.items()
     return any(is_named_like_image(role) or not looks_like_mask(path, if_blank=True) for path, role in images)
 
 
 def _is_one_case(folder: CaseFolder) -> bool:
-    """Return False if several of its images have a mask of their own."""
+    """Return False if several of the folder's images each have a separate mask."""
     image_keys = tuple(filter(None, map(name_key, folder.images.values())))
     return sum(name_key(role).startswith(image_keys) for role in folder.masks.values()) < 2
 
@@ -180,12 +179,12 @@ def _find_typical(folders: Sequence[CaseFolder]) -> CaseFolder:
     return max(folders, key=lambda folder: (counts[folder.channel_keys], len(folder.images)))
 
 
-def _share_channels(folders: Sequence[CaseFolder]) -> bool:
-    """Return whether most folders hold one image, or the same few channels."""
+def _have_same_channels(folders: Sequence[CaseFolder]) -> bool:
+    """Return whether most folders contain one image, or the same few channels."""
     keys = _find_typical(folders).channel_keys
     if not keys:
         return True
-    # Names such as `img_1` and `img_2` count slices or pictures, and not channels.
+    # Names such as `img_1` and `img_2` number slices or separate images, not channels.
     patterns = {re.sub(r"\d+", "0", key) for key in keys}
     are_serial = len(patterns) == 1 and not all(map(_NUMBERED_CHANNEL.fullmatch, keys))
     matching = sum(folder.channel_keys == keys for folder in folders)
@@ -193,7 +192,7 @@ def _share_channels(folders: Sequence[CaseFolder]) -> bool:
 
 
 def _name_channels(folders: Sequence[CaseFolder], description: Description) -> list[str]:
-    """Return the channels' names, in the order of `dataset.json` if it names them, or else of the alphabet."""
+    """Return the channel names, in the order of `dataset.json` if it lists them, or else alphabetically."""
     roles = [role or "image" for role in _find_typical(folders).images.values()]
     roles.sort(key=lambda role: natural_sort_key(role.casefold()))
     declared = list(description.channel_names)

@@ -19,7 +19,7 @@ _MAX_PATH_LENGTH = 1000
 
 
 def is_table(path: Path) -> bool:
-    """Return whether the path is a file with the ending of a table or a workbook."""
+    """Return whether the path is a file with the extension of a table or a workbook."""
     return path.suffix.lower() in (".csv", ".tsv", ".txt", *_WORKBOOKS) and path.is_file()
 
 
@@ -38,7 +38,7 @@ def has_label_paths(path: Path) -> bool:
 
 
 def read_table_cases(path: Path, faults: Faults) -> tuple[dict[str, Case], dict[str, str]]:
-    """Return a table's cases, and the group of each if it has that column."""
+    """Return a table's cases, and each case's group if the table has a `group` column."""
     table = _open(path)
     labels = _find_label_column(table)
     if labels is None:
@@ -85,7 +85,7 @@ def _find_label_column(table: Table) -> dict[int, str] | None:
 
 
 def _find_image_columns(table: Table) -> list[int]:
-    """Return the index of the column `image`, or for several channels those of `image_0`, `image_1`, ..."""
+    """Return the index of the column `image`, or the indices of `image_0`, `image_1`, ... for several channels."""
     by_channel: dict[int, int] = {}
     for index, match in enumerate(map(_IMAGE_COLUMN.fullmatch, table.columns)):
         if match and by_channel.setdefault(int(match[1] or -1), index) != index:
@@ -112,7 +112,7 @@ def _find_file(table: Table, number: int, cell: str, column: str) -> Path:
 
 
 def _name_rows(table: Table, faults: Faults) -> dict[int, str]:
-    """Return each row's case: its column `case`, or else the first kind of name that sets most images apart."""
+    """Return each row's case name: from the column `case`, or else the path part that distinguishes most images."""
     names = table.column("case")
     if names is None:
         column = _find_image_columns(table)[0]

@@ -1,4 +1,4 @@
-"""Read a folder of images for each class, and tell such folders from patients' folders or images with their masks."""
+"""Read one folder of images per class, and distinguish that layout from patient folders or images with masks."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ _NOT_A_CLASS = re.compile(
 )
 _CLASS_WORD = re.compile(r"class|categor|grade|stage|type|level|score|label|rads|gleason", re.IGNORECASE)
 _CHANNEL = re.compile(r"t[12].*|[a-z_ -]+|.*_000\d", re.IGNORECASE)
-_DIGITS_OF_AN_ID = 3
+_MIN_ID_DIGITS = 3
 _FEW = 4
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def image_root(data: Path) -> Path:
 
 
 def find_class_folders(data: Path) -> list[Path]:
-    """Return the folders of images, if there are several with several images each, and none is named like masks."""
+    """Return the class folders: two or more folders of several images each, none named like masks. Otherwise []."""
     if not data.is_dir() or find_image_and_label_folders(data) or find_subfolder(data, LABEL_FOLDERS):
         return []
     folders = [path for path in subfolders(image_root(data)) if image_files(path)]
@@ -44,7 +44,7 @@ def find_class_folders(data: Path) -> list[Path]:
 
 
 def has_class_folders(root: Path, *, volumes: bool) -> bool:
-    """Return whether all of a folder's images lie in subfolders of several cases. With `volumes`, a stack is one."""
+    """Return whether all images lie in subfolders of several cases. With `volumes`, a stack counts as one case."""
     folders = subfolders(root) if is_collection(root) and not image_files(root) else []
     if any(LAYOUT_FOLDER.fullmatch(folder.name) for folder in folders):
         return False
@@ -53,7 +53,7 @@ def has_class_folders(root: Path, *, volumes: bool) -> bool:
 
 
 def list_class_folders(root: Path, faults: Faults) -> tuple[Images, dict[str, Path]]:
-    """Return the cases in the subfolders, and the subfolder of each. If names recur, they begin with their folder's."""
+    """Return the cases in the subfolders, and each case's subfolder. If names repeat, the folder is prefixed."""
     found: list[tuple[str, Path]] = []
     for folder in subfolders(root):
         entries = list_entries(folder) if image_files(folder) or subfolders(folder) else []
@@ -68,7 +68,7 @@ def list_class_folders(root: Path, faults: Faults) -> tuple[Images, dict[str, Pa
 
 
 def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
-    """Return the images in the class folders, and the name of each one's folder as its label."""
+    """Return the images in the class folders, each labelled with the name of its folder."""
     root = image_root(data)
     for path in subfolders(root):
         if _NOT_A_CLASS.fullmatch(path.name):
@@ -85,7 +85,7 @@ def read_class_folders(data: Path, faults: Faults) -> tuple[Images, CaseLabels]:
 
 
 def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
-    """Refuse folders that may be anything but classes, where the user has not named the task."""
+    """Refuse folders that may not be classes. Called when the user has not specified the task."""
     files = {folder: image_files(folder) for folder in folders}
     mask = find_mask_among(list(files.values()))
     if mask:
@@ -95,16 +95,16 @@ def require_meant_as_classes(root: Path, folders: Sequence[Path]) -> None:
             "columns image and label. To learn each image's folder as its class, give --task classify."
         )
     names = [folder.name for folder in folders]
-    sign = _sign_of_patients(files)
-    if sign:
+    reason = _find_patient_evidence(files)
+    if reason:
         raise InputError(
-            f"{root}: its folders ({format_list(names, 3)}) {sign}, so they seem to be cases, without labels. Put a "
+            f"{root}: its folders ({format_list(names, 3)}) {reason}, so they seem to be cases, without labels. Put a "
             "mask in each, with seg, mask or label in its name. If they are classes, give --task classify."
         )
     log.info("Each folder is taken for a class, and the task is to classify: %s.", format_list(names))
 
 
-def _sign_of_patients(files: dict[Path, list[Path]]) -> str | None:
+def _find_patient_evidence(files: dict[Path, list[Path]]) -> str | None:
     if _are_numbered_like_cases([folder.name for folder in files]):
         return "are numbered"
     roles = {frozenset(strip_case_name(stem(path), folder.name).lower() for path in files[folder]) for folder in files}
@@ -113,7 +113,7 @@ def _sign_of_patients(files: dict[Path, list[Path]]) -> str | None:
     if len(files) > _FEW >= median(map(len, files.values())):
         return "are many, with few images in each"
     first = next(iter(files))
-    with suppress(InputError):  # separate pictures do not join into a volume
+    with suppress(InputError):  # separate 2D images do not form a volume
         if format_name(first) == "dicom" and min(read(first).shape) > 1:
             return "hold DICOM series"
     return None
@@ -129,5 +129,5 @@ def _are_numbered_like_cases(names: Sequence[str]) -> bool:
     patterns = [re.sub(r"\d+", "0", name.lower()) for name in names]
     recurring = {pattern for pattern in patterns if "0" in pattern and patterns.count(pattern) > 1}
     digits = [sum(map(str.isdigit, name)) for name in names]
-    numbered = sum(n >= _DIGITS_OF_AN_ID or pattern in recurring for n, pattern in zip(digits, patterns, strict=True))
+    numbered = sum(n >= _MIN_ID_DIGITS or pattern in recurring for n, pattern in zip(digits, patterns, strict=True))
     return 3 * numbered > 2 * len(names)

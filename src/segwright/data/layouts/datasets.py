@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def find_dataset(
     data: Path, faults: Faults | None = None, *, object_masks: bool = True, learnt: Collection[str] = ()
 ) -> Dataset:
-    """Return the data set in a folder or a table. If `faults` is given, faulty cases go there and are left out.
+    """Return the data set in a folder or a table. If `faults` is passed, invalid cases are added to it and skipped.
 
     `object_masks` allows a case's folder of masks to hold one file for each object, and not for each class.
     `learnt` are the classes of a run that is resumed.
@@ -81,7 +81,7 @@ def find_dataset(
 def add_valid_masks(
     description: Description, root: Path, labels: Mapping[str, Path], *, strict: bool = True
 ) -> Description:
-    """Return the description with the masks in `valid_masks/`. If `strict`, one without a label is an error."""
+    """Return the description with the masks in `valid_masks/`. If `strict`, a mask without a label is an error."""
     folder = root / "valid_masks"
     if not folder.is_dir():
         return description

@@ -28,13 +28,13 @@ from segwright.volumes.formats.names import (
 )
 
 Cases = dict[str, Files]
-Namings = Sequence[Sequence[str]]  # the lists of names that a model knows its channels by
+Namings = Sequence[Sequence[str]]  # alternative lists of names for a model's channels
 _TABLE_REMEDY = "name each case's files in a CSV table with the column image, or for channels image_0, image_1, ..."
 log = logging.getLogger(__name__)
 
 
 def expand_inputs(inputs: Iterable[Path]) -> list[Path]:
-    """Return the paths that the inputs stand for: a text file's lines, a pattern's matches, names joined by `@`."""
+    """Return the inputs as paths, expanding text files, glob patterns and names joined by `@`."""
     paths = []
     for path in inputs:
         if path.suffix.lower() == ".txt" and path.is_file():
@@ -61,9 +61,9 @@ def group_inputs(
     out: Path | None = None,
     namings: Namings = (),
 ) -> Cases:
-    """Return the image files of each case, for a model of that many channels. What spoils one case goes to `faults`.
+    """Return each case's image files, for a model with `channels` channels. Errors in single cases go to `faults`.
 
-    If the model takes `volumes`, a folder of slices is one case, and otherwise many. `out` holds no cases.
+    If the model takes `volumes`, a folder of slices is one case, and otherwise many. The folder `out` is skipped.
     """
     namings = namings or [[str(index) for index in range(channels)]]
     searched = []
@@ -100,21 +100,21 @@ def group_inputs(
 
 
 def warn_of_skipped_folders(root: Path, images: Iterable[Path], out: Path | None, faults: Sequence[str]) -> None:
-    """Warn of each folder below `root` that holds images but none of the given `images`, unless a fault names it."""
+    """Warn of image folders below `root` that contain none of `images`, unless an error already names them."""
     used = {innermost_folder(path) if is_collection(path) else path.parent for path in images}
     unused = [folder for folder in _walk_image_folders(root, out) if folder not in used]
-    skipped = [path.relative_to(root) for path in unused if not any(fault.startswith(f"{path}:") for fault in faults)]
+    skipped = [path.relative_to(root) for path in unused if not any(error.startswith(f"{path}:") for error in faults)]
     if skipped:
         message = "%s: %d folder(s) of images are not one case each, and are passed over: %s. To predict them, %s"
         log.warning(message, root, len(skipped), format_list(skipped, 100), _TABLE_REMEDY)
 
 
 def _walk_image_folders(root: Path, out: Path | None, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield the folders at any depth that hold images. Skip masks, predictions, `out`, and links that lead back up."""
+    """Yield the folders at any depth that contain images. Skip masks, predictions, `out` and circular links."""
     ancestors |= {root.resolve()}
     for folder in subfolders(root):
-        holds_masks = is_mask_word(folder.name.removesuffix("Tr").removesuffix("Ts"))
-        if holds_masks or folder.resolve() in (*ancestors, out and out.resolve()) or holds_predictions(folder):
+        is_mask_folder = is_mask_word(folder.name.removesuffix("Tr").removesuffix("Ts"))
+        if is_mask_folder or folder.resolve() in (*ancestors, out and out.resolve()) or holds_predictions(folder):
             continue
         if not all(is_named_like_mask(stem(path)) for path in image_files(folder)):
             yield folder
@@ -122,7 +122,7 @@ def _walk_image_folders(root: Path, out: Path | None, ancestors: frozenset[Path]
 
 
 def _is_listed_in_table(folder: Path) -> bool:
-    """Return whether its cases.csv lists the images, which lie in subfolders of several cases."""
+    """Return whether the folder's cases.csv lists its images, and these lie in subfolders of several cases."""
     cases: Cases = {}
     with suppress(InputError):  # a table that is missing or cannot be read is not needed
         if not image_files(folder):
@@ -170,7 +170,7 @@ def _search_folder(
 
 
 def _scan_folder(path: Path, namings: Namings) -> tuple[CaseFolder, Sequence[str]]:
-    """Return the folder's files, and the list of channel names that it has files for, or else the first."""
+    """Return the folder's files, and the first list of channel names that they match (by default the first list)."""
     folder = CaseFolder.scan(path)
     return folder, next(filter(folder.find_channels, namings), namings[0])
 
@@ -189,10 +189,10 @@ def _has_some_channels(folder: CaseFolder, names: Sequence[str]) -> bool:
 
 
 def _select_images(folder: CaseFolder, names: Sequence[str]) -> Files:
-    """Return a case folder's files in a model's order of channels, or nothing if it is no case's folder."""
+    """Return a case folder's files in the model's channel order, or () if the folder is not a case."""
     if not folder.images:
         files = image_files(folder.path)
-        return tuple(files) if len(files) == 1 else ()  # a lone file is an image, whatever its name
+        return tuple(files) if len(files) == 1 else ()  # a single file is an image, whatever its name
     are_numbers = all(map(str.isdecimal, names))
     named = folder.find_channels(names)
     if named and (len(names) > 1 or not are_numbers):

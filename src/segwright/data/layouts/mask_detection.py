@@ -14,10 +14,10 @@ from segwright.volumes.reading import read
 _MASK_WORD = re.compile(r"[a-z]*(masks?|seg|segm|segs|segmentations?)|label(s|map)?|lbl|gt|(ground)?truth|annotations?")
 _IMAGE_WORD = re.compile(r"imag(e|es|ing)|img|raw|scan|vol(ume)?|ct|pet|suv|mri?|t[12][a-z]*|flair|adc|dwi")
 _LETTER_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # splits camel case
-_FEW_VALUES = 16
-_FLAT_SHARE = 0.7  # of the voxels, which equal their neighbour
-_JPEG_RINGING = 0.1  # of the range
-_BINARY_SHARE = 0.97  # of the voxels, which lie within that ringing of either end
+_MAX_CLASS_VALUES = 16
+_FLAT_FRACTION = 0.7  # in a mask, more than this fraction of voxels equal their neighbour
+_JPEG_RINGING = 0.1  # as a fraction of the value range
+_BINARY_FRACTION = 0.97  # in a JPEG mask, more than this fraction of voxels lie near the minimum or maximum
 
 
 def is_named_like_mask(name: str) -> bool:
@@ -36,7 +36,7 @@ def is_named_like_image(name: str) -> bool:
 
 
 def looks_like_mask(path: Path, *, if_blank: bool = False) -> bool:
-    """Return whether a file holds flat regions: a few values, numbered objects, or a mask that was saved as JPEG."""
+    """Return whether a file has uniform regions: a few values, numbered objects, or a mask that was saved as JPEG."""
     try:
         volume = read(path)
         if np.prod(volume.shape) > 2**28:  # too large to decode for a guess
@@ -49,25 +49,25 @@ def looks_like_mask(path: Path, *, if_blank: bool = False) -> bool:
     if len(values) <= 2:
         return len(values) == 2 or if_blank  # one value may be an image, or the mask of an absent organ
     is_flat = rows[:, 1:] == rows[:, :-1]
-    if len(values) <= _FEW_VALUES:  # the noise of a dark picture has few values too
-        return bool(is_flat.mean() > _FLAT_SHARE)
+    if len(values) <= _MAX_CLASS_VALUES:  # a dark, noisy image has few values too
+        return bool(is_flat.mean() > _FLAT_FRACTION)
     foreground = rows[:, 1:] != 0
-    if values[0] == 0 and foreground.mean() < 0.95 and is_flat[foreground].sum() > _FLAT_SHARE * foreground.sum():
+    if values[0] == 0 and foreground.mean() < 0.95 and is_flat[foreground].sum() > _FLAT_FRACTION * foreground.sum():
         return True
     levels = (rows.astype(np.float32) - float(values[0])) / (float(values[-1]) - float(values[0]))
     low = np.mean(levels < _JPEG_RINGING)
     high = np.mean(levels > 1 - _JPEG_RINGING)
-    return bool(low + high > _BINARY_SHARE and min(low, high) > 3 * (1 - low - high))
+    return bool(low + high > _BINARY_FRACTION and min(low, high) > 3 * (1 - low - high))
 
 
 def find_paired_masks(files: Sequence[Path]) -> list[Path]:
-    """Return the files that are named as the mask of another, such as `x_mask.png` beside `x.png`."""
+    """Return the files that are named as another file's mask, such as `x_mask.png` beside `x.png`."""
     stems = {stem(path) for path in files}
     return [path for path in files if any(map(is_named_like_mask, _find_name_additions(stem(path), stems)))]
 
 
 def find_mask_among(folders: Sequence[Sequence[Path]]) -> Path | None:
-    """Return a mask among some folders' files. Few are opened: one of each pattern of names, in three folders."""
+    """Return a mask among the folders' files, or None. Only a few files in the first three folders are opened."""
     paired = next(filter(None, map(find_paired_masks, folders)), None)
     if paired:
         return paired[0]
@@ -82,8 +82,8 @@ def find_mask_among(folders: Sequence[Sequence[Path]]) -> Path | None:
 
 
 def _find_name_additions(name: str, others: set[str]) -> list[str]:
-    """Return what the name adds to each of the others that begins or ends it."""
+    """Return what remains of `name` after removing each of `others` that is its prefix or suffix."""
     cuts = [match.start() for match in re.finditer(r"[-_ .]", name)]
-    endings = [name[cut + 1 :] for cut in cuts if name[:cut] in others]
-    beginnings = [name[:cut] for cut in cuts if name[cut + 1 :] in others]
-    return endings + beginnings
+    suffixes = [name[cut + 1 :] for cut in cuts if name[:cut] in others]
+    prefixes = [name[:cut] for cut in cuts if name[cut + 1 :] in others]
+    return suffixes + prefixes

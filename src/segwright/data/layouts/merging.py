@@ -1,4 +1,4 @@
-"""Merge several data sets. Their classes are matched by name, and each case draws only its own set's."""
+"""Merge several data sets. Classes are matched by name, and a case annotates only the classes of its source."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ _IGNORE = -1
 
 
 def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
-    """Return the data sets as one, with each case's name prefixed by its set's."""
+    """Return the merged data set, with each case's name prefixed by the name of its source."""
     titles = [part.root.resolve().name for part in parts]
     prefixes = [f"{title}_" if titles.count(title) == 1 else f"{title}{n}_" for n, title in enumerate(titles, 1)]
     named = [part for part in parts if part.description.channel_names]
@@ -38,7 +38,7 @@ def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
 
 
 def _renumber(part: Dataset, prefix: str, classes: dict[str, tuple[str, int]]) -> Dataset:
-    """Return one set with prefixed names and merged values. Its new classes join `classes`, by their `name_key`."""
+    """Return a data set with prefixed names and merged values. Its new classes are added to `classes` by `name_key`."""
     description = part.description
     if not description.classes or description.paint is not None:
         remedy = 'Give it a dataset.json such as {"labels": {"liver": 1}}.'
@@ -47,7 +47,7 @@ def _renumber(part: Dataset, prefix: str, classes: dict[str, tuple[str, int]]) -
     names = {}
     for name, (value,) in description.classes.items():
         taken = {value for _, value in classes.values()}
-        free = next(v for v in (value, *range(1, len(taken) + 2)) if v not in taken)  # its own value, if possible
+        free = next(v for v in (value, *range(1, len(taken) + 2)) if v not in taken)  # keep the value if it is free
         _, values[value] = classes.setdefault(name_key(name), (name, free))
         names[value] = name
     if description.ignore is not None:
@@ -55,9 +55,9 @@ def _renumber(part: Dataset, prefix: str, classes: dict[str, tuple[str, int]]) -
     origin = Origin(replace(description, overlap=False), values)
     cases = {}
     for name, case in part.cases.items():
-        drawn = tuple(description.classes)
+        annotated = tuple(description.classes)
         if case.drawn is not None:
-            drawn = tuple(names.get(int(n), n) if n.isdecimal() else n for n in case.drawn)
-        cases[prefix + name] = replace(case, name=prefix + name, drawn=drawn, origin=origin)
+            annotated = tuple(names.get(int(n), n) if n.isdecimal() else n for n in case.drawn)
+        cases[prefix + name] = replace(case, name=prefix + name, drawn=annotated, origin=origin)
     groups = {prefix + name: prefix + group for name, group in part.groups.items()}
     return Dataset(part.root, cases, description, groups, prefix=prefix)

@@ -1,4 +1,4 @@
-"""Cut cases that are too large for the memory into chunks. A run takes as many as its budget can use."""
+"""Cut cases that do not fit in memory into chunks. A run samples as many chunks as its budget can use."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from segwright.volumes.formats import is_read_by_box
 from segwright.volumes.formats.names import is_collection
 from segwright.volumes.reading import read
 
-LARGE = 2**26  # the voxels above which a case is read in chunks, unless the settings say otherwise
+LARGE = 2**26  # a larger case is read in chunks by default
 _CHUNK_VOXELS = 2**22
 
 
@@ -36,14 +36,14 @@ class Chunks(Config):
     """The steps that take their patches from one chunk. Without it, each patch comes from any chunk."""
 
 
-def _is_divisible(case: Case) -> bool:
-    is_named = any(is_collection(path) and not is_stack(path) for path in case.masks)
-    return not is_named and all(map(is_read_by_box, (*case.images, *case.masks)))
+def _can_be_chunked(case: Case) -> bool:
+    has_mask_folder = any(is_collection(path) and not is_stack(path) for path in case.masks)
+    return not has_mask_folder and all(map(is_read_by_box, (*case.images, *case.masks)))
 
 
 def is_large(case: Case) -> bool:
     """Return whether the case is read in chunks by default."""
-    return _is_divisible(case) and math.prod(read(case.images[0]).shape) > LARGE
+    return _can_be_chunked(case) and math.prod(read(case.images[0]).shape) > LARGE
 
 
 def cut_into_chunks(cases: Sequence[Case], config: Chunks, *, training: bool) -> tuple[Case, ...]:
@@ -52,7 +52,7 @@ def cut_into_chunks(cases: Sequence[Case], config: Chunks, *, training: bool) ->
 
 
 def cut_slab(case: Case, start: float, stop: float) -> tuple[Case, ...]:
-    """Return the slab between those shares of the case's longest axis, or nothing if it is empty."""
+    """Return the slab between two fractions of the case's longest axis, or () if it is empty."""
     shape = read(case.images[0]).shape
     axis = int(np.argmax(shape))
     low = round(start * shape[axis])
@@ -64,7 +64,7 @@ def cut_slab(case: Case, start: float, stop: float) -> tuple[Case, ...]:
 def _cut(case: Case, config: Chunks, training: bool) -> list[Case]:
     whole = Box.of(read(case.images[0]).shape)
     stays_whole = not config.grid and math.prod(whole.shape) <= LARGE
-    if (case.is_chunk or not stays_whole) and not _is_divisible(case):
+    if (case.is_chunk or not stays_whole) and not _can_be_chunked(case):
         formats = "only HDF5, Zarr, N5, TIFF, slices and tiles can be read in chunks"
         raise InputError(f"{case.images[0]}: {formats}. Convert this case, or set chunks.enabled=false.")
     if stays_whole:
@@ -72,10 +72,10 @@ def _cut(case: Case, config: Chunks, training: bool) -> list[Case]:
     part = case.box or whole
     counts = _scale_grid(config.grid, part, whole) if config.grid else count_chunks(part.shape, _CHUNK_VOXELS)
     total = math.prod(counts)
-    most = math.ceil(config.most * math.prod(part.shape) / math.prod(whole.shape) if training else config.most / 4)
+    limit = math.ceil(config.most * math.prod(part.shape) / math.prod(whole.shape) if training else config.most / 4)
     stem = case.name.rpartition("_")[0] if case.box else case.name
     chunks = []
-    for number in sorted(generator(0, "chunks").choice(total, min(most, total), replace=False).tolist()):
+    for number in sorted(generator(0, "chunks").choice(total, min(limit, total), replace=False).tolist()):
         box = chunk_box(part, counts, number, 2 if training and config.overlap else 1)
         ranges = map("{}{}-{}".format, "zyx"[-len(counts) :], box.start, box.stop)
         chunks.append(replace(case, name="_".join([stem, *ranges]), box=box, is_chunk=True))

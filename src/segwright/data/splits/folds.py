@@ -1,4 +1,4 @@
-"""Split a data set into the cases that train and those that validate."""
+"""Split a data set into training and validation cases."""
 
 import logging
 from collections import Counter
@@ -23,7 +23,7 @@ _ReadLabel = Callable[[Case], Volume]
 FOLDS = 5
 _SPLITS_FILE = "splits_final.json"
 _NNUNET_SEED = 12345
-_VALIDATED_IN_FOLD_ALL = 5
+_MAX_FOLD_ALL_VALIDATION = 5
 log = logging.getLogger(__name__)
 
 
@@ -33,8 +33,8 @@ class Split:
 
     train: tuple[Case, ...]
     validation: tuple[Case, ...]
-    how: str  # how they were chosen, in words for the user
-    is_ungrouped: bool = False  # whether each case counts as a patient of its own, because nothing shows otherwise
+    how: str  # how the cases were chosen, in words for the user
+    is_ungrouped: bool = False  # whether each case is assumed to be a different patient, since no groups are known
 
     @property
     def cases(self) -> tuple[Case, ...]:
@@ -51,15 +51,15 @@ def split_dataset(
 ) -> Split:
     """Return a fold's training and validation cases, cut into chunks if those are enabled.
 
-    `read_label` serves to cut a lone case in space. With `hold_back`, even the fold `all` keeps a few from training.
+    `read_label` is used to split a single case spatially. With `hold_back`, the fold `all` keeps a few for validation.
     """
 
     def cut_case(case: Case, fold: int) -> Split:
         if not (chunks and chunks.enabled):
             return _cut_by_foreground(case, read_label(case), fold, dataset.description.ignore)
-        (held_out,) = cut_slab(case, fold / FOLDS, (fold + 1) / FOLDS)  # it is too large to read whole
+        (validation,) = cut_slab(case, fold / FOLDS, (fold + 1) / FOLDS)  # it is too large to read whole
         train = (*cut_slab(case, 0, fold / FOLDS), *cut_slab(case, (fold + 1) / FOLDS, 1))
-        return Split(train, (held_out,), f"one case, cut in space: {held_out.name.rpartition('_')[2]} is held out")
+        return Split(train, (validation,), f"one case, cut in space: {validation.name.rpartition('_')[2]} is held out")
 
     split = _hold_back_few(dataset, cut_case) if hold_back and fold == "all" else _split_cases(dataset, fold, cut_case)
     if not (chunks and chunks.enabled):
@@ -84,7 +84,7 @@ def count_folds(dataset: Dataset) -> int:
 
 
 def select_fold(names: Collection[str], fold: int, count: int = FOLDS) -> set[str]:
-    """Return the names that nnU-Net would hold out in that fold, of `count` folds."""
+    """Return the names in nnU-Net's validation set for `fold`, out of `count` folds."""
     ordered = sorted(names)
     return {ordered[index] for index in np.array_split(_permute(len(ordered)), count)[fold]}
 
@@ -106,7 +106,7 @@ def _split_cases(dataset: Dataset, fold: Fold, cut_case: Callable[[Case, int], S
     if dataset.held_out:
         _require_fold(fold, 1, "split that the configuration names")
         others = [name for name in dataset.cases if name not in dataset.held_out]
-        return _check_given_split(dataset, others, dataset.held_out, "as the configuration names")
+        return _check_user_split(dataset, others, dataset.held_out, "as the configuration names")
     if (dataset.root / _SPLITS_FILE).exists():
         return _read_fold(dataset, fold)
     if len(cases) == 1:
@@ -121,14 +121,14 @@ def _split_groups(dataset: Dataset, fold: int) -> Split:
     if len(sizes) == 1:
         raise InputError(f"{dataset.root}: its table of cases has one group, so none can be held out. Use --fold all.")
     _require_fold(fold, min(FOLDS, len(sizes)), "folds")
-    held_out = select_fold(sizes, fold)
+    validation = select_fold(sizes, fold)
     if dataset.by_patient:
         how = f"fold {fold}, by patient"
-        if len(sizes) < FOLDS:  # one of so few may have most of the cases, so the default fold takes the smallest
-            held_out = {sorted(sorted(sizes), key=sizes.__getitem__)[fold]}
+        if len(sizes) < FOLDS:  # one of a few patients may have most cases, so fold 0 validates the smallest
+            validation = {sorted(sorted(sizes), key=sizes.__getitem__)[fold]}
     else:
         how = f"fold {fold} by the groups in the table of cases" if dataset.groups else f"nnU-Net's fold {fold}"
-    return replace(_hold_out(dataset, groups, held_out, how), is_ungrouped=not dataset.groups)
+    return replace(_make_split(dataset, groups, validation, how), is_ungrouped=not dataset.groups)
 
 
 def _hold_back_few(dataset: Dataset, cut_case: Callable[[Case, int], Split]) -> Split:
@@ -138,15 +138,15 @@ def _hold_back_few(dataset: Dataset, cut_case: Callable[[Case, int], Split]) -> 
     if len(set(groups.values())) == 1:
         groups = {name: name for name in groups}
     names = sorted(set(groups.values()))
-    count = min(max(len(names) // 10, 1), _VALIDATED_IN_FOLD_ALL)
-    held_out = {names[index] for index in _permute(len(names))[:count]}
-    size = sum(group in held_out for group in groups.values())
-    return _hold_out(dataset, groups, held_out, f"{size} case(s) held back to decide on growth; all others train")
+    count = min(max(len(names) // 10, 1), _MAX_FOLD_ALL_VALIDATION)
+    validation = {names[index] for index in _permute(len(names))[:count]}
+    size = sum(group in validation for group in groups.values())
+    return _make_split(dataset, groups, validation, f"{size} case(s) held back to decide on growth; all others train")
 
 
-def _hold_out(dataset: Dataset, groups: Mapping[str, str], held_out: Collection[str], how: str) -> Split:
-    train = tuple(case for name, case in dataset.cases.items() if groups[name] not in held_out)
-    return Split(train, tuple(case for name, case in dataset.cases.items() if groups[name] in held_out), how)
+def _make_split(dataset: Dataset, groups: Mapping[str, str], validation: Collection[str], how: str) -> Split:
+    train = tuple(case for name, case in dataset.cases.items() if groups[name] not in validation)
+    return Split(train, tuple(case for name, case in dataset.cases.items() if groups[name] in validation), how)
 
 
 def _select_cases(dataset: Dataset, train: Iterable[str], validation: Iterable[str], how: str) -> Split:
@@ -154,8 +154,8 @@ def _select_cases(dataset: Dataset, train: Iterable[str], validation: Iterable[s
     return Split(tuple(filter(None, map(find_case, train))), tuple(filter(None, map(find_case, validation))), how)
 
 
-def _check_given_split(dataset: Dataset, train: Collection[str], validation: Collection[str], how: str) -> Split:
-    """Return a split that the user gave, whose description says so if a case or a patient is on both sides."""
+def _check_user_split(dataset: Dataset, train: Collection[str], validation: Collection[str], how: str) -> Split:
+    """Return a user-defined split. Its description notes any case or patient in both training and validation."""
     in_both = set(train) & set(validation)
     trained_groups = set(map(dataset.groups.get, train)) - {None}
     related = [name for name in validation if dataset.groups.get(name) in trained_groups]
@@ -180,11 +180,11 @@ def _read_fold(dataset: Dataset, fold: int) -> Split:
         raise InputError(f"{path}: names cases that have no files: {format_list(unknown)}. Correct or remove the file.")
     if not train or not validation:
         raise InputError(f"{path}: fold {fold} needs cases under both train and val. To hold none out, use --fold all.")
-    return _check_given_split(dataset, train, validation, f"fold {fold} of {_SPLITS_FILE}")
+    return _check_user_split(dataset, train, validation, f"fold {fold} of {_SPLITS_FILE}")
 
 
 def _sample_cases(cases: tuple[Case, ...]) -> tuple[Case, ...]:
-    return tuple(cases[index] for index in sorted(_permute(len(cases))[:_VALIDATED_IN_FOLD_ALL]))
+    return tuple(cases[index] for index in sorted(_permute(len(cases))[:_MAX_FOLD_ALL_VALIDATION]))
 
 
 def _permute(count: int) -> list[int]:
@@ -197,7 +197,7 @@ def _require_fold(fold: int, count: int, what: str) -> None:
 
 
 def _cut_by_foreground(case: Case, label: Volume, fold: int, ignore: int | None) -> Split:
-    """Hold out a slab with a fifth of the foreground, across the axis where that hides the fewest whole classes."""
+    """Validate on a slab with a fifth of the foreground, on the axis that removes the fewest classes from training."""
     orientation = canonical_orientation(label, count_dims(label))  # so that the stored order does not change the cut
     mask = orientation.apply(label).array[0]
     values = [value for value in unique_values(mask) if value != ignore] or [0]

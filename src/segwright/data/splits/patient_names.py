@@ -31,8 +31,8 @@ _COORDINATE_IN_A_WORD = re.compile(r"(?<=[\d ])[xyzt]\d+")
 _YEAR = re.compile(r"(19[89]|20[0-4])\d")
 _WORD = re.compile(r"\d+(?:\.\d+){4,}|[^\W_]+")  # a DICOM UID is one word
 _HASH = re.compile(r"(?=.*\d)(?=.*[a-f])[0-9a-f]{8,}|[\d.]{16,}")
-_RECORD_NUMBER_DIGITS = 6
-# How many groups it takes to believe in a grouping. Fewer may well be classes, sites or magnifications.
+_MIN_RECORD_NUMBER_DIGITS = 6
+# The number of groups needed to accept a grouping. Fewer groups may be classes, sites or magnifications.
 _MIN_GROUPS_IF_CERTAIN = 2
 _MIN_GROUPS_IF_LIKELY = 3
 _MIN_GROUPS_IF_UNLIKELY = 5
@@ -43,12 +43,12 @@ class _Token:
     """A word or a number in a name."""
 
     text: str
-    digits: int = 0  # the length of a number as it is written, and 0 for a word
-    is_id: bool = False  # whether the number plainly identifies someone: by the word before it, or by its length
+    digits: int = 0  # the number of digits as written, or 0 for a word
+    is_id: bool = False  # whether the number is clearly an ID, by the preceding word or by its length
 
 
 def parse_patient_id(text: str) -> str | None:
-    """Return the patient that a name or a path states outright, as `patient001` and `sub-01` do."""
+    """Return the explicit patient ID in a name or a path, such as `patient001` or `sub-01`, or None."""
     for pattern in _PATIENT_IDS:
         match = re.search(pattern, text.casefold())
         if match:
@@ -85,7 +85,7 @@ def infer_patients(names: Collection[str]) -> dict[str, str]:
 
 
 def _count_groups_needed(numbers: Collection[list[_Token]], has_views: bool) -> int | None:
-    """Return how many groups the first of each name's numbers must make to be a patient's, or None if it cannot be."""
+    """Return how many distinct values each name's first number needs to be a patient ID, or None if it cannot be."""
     values = {first.text for first, *_ in numbers}
     if len(values) < 2 or all(map(_YEAR.fullmatch, values)):
         return None
@@ -102,7 +102,7 @@ def _split_words(name: str) -> list[str]:
 
 
 def _find_random_codes(names: Collection[str]) -> set[str]:
-    """Return the hashes and random codes, whose digits mean nothing alone. Unlike `s01e02`, each has its own form."""
+    """Return the hashes and random codes. Unlike `s01e02`, each has a unique pattern of letters and digits."""
     forms = {word: re.sub(r"\d+", "#", word) for name in names for word in _split_words(name)}
     counts = Counter(forms.values())
     unique = {word for word, form in forms.items() if form.count("#") > 1 and counts[form] == 1}
@@ -145,12 +145,12 @@ def _drop_views(tokens: list[_Token]) -> list[_Token]:
 
 
 def _cut_after_number(tokens: list[_Token], index: int) -> list[_Token]:
-    """Return the tokens up to the number with that index. A number as long as a hospital's stands alone."""
+    """Return the tokens up to the number with that index, or only that number if it is as long as a record number."""
     positions = [position for position, token in enumerate(tokens) if token.digits]
     if len(positions) <= index:
         return tokens
     number = tokens[positions[index]]
-    return [number] if len(number.text) >= _RECORD_NUMBER_DIGITS else tokens[: positions[index] + 1]
+    return [number] if len(number.text) >= _MIN_RECORD_NUMBER_DIGITS else tokens[: positions[index] + 1]
 
 
 def _join_tokens(tokens: Mapping[str, list[_Token]]) -> dict[str, str]:

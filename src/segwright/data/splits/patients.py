@@ -1,4 +1,4 @@
-"""Find the patient of each case, in a table, a DICOM header or a name, so that none is on both sides of a split."""
+"""Find each case's patient in a table, DICOM header or name, so no patient is in both training and validation."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def group_by_patient(dataset: Dataset, data: Path) -> Dataset:
-    """Return the data set with its cases grouped by patient, unless the folder or table `data` has grouped them."""
+    """Return the data set grouped by patient, unless `data` already defines groups that keep patients together."""
     if dataset.parts:
         parts = tuple(group_by_patient(part, part.root) for part in dataset.parts)
         groups = {name: group for part in parts for name, group in part.groups.items()}
@@ -37,25 +37,25 @@ def group_by_patient(dataset: Dataset, data: Path) -> Dataset:
     if dataset.groups:
         if len({(patient, dataset.groups[name]) for name, patient in listed.items()}) == len(set(listed.values())):
             return dataset
-        log.info("The column group parts a patient's cases, as a study's arms may. The patients decide the split.")
+        log.info("The column group separates a patient's cases, as study arms may. The split is by patient instead.")
         dataset = replace(dataset, groups={})
     sources = {"the table of cases": listed}
     if listed.keys() != dataset.cases.keys():  # a column of patients that covers all cases decides alone
-        stated = _parse_stated_patients(dataset)
+        explicit = _parse_explicit_patients(dataset)
         names = {name: name.removeprefix(dataset.prefix) for name in dataset.cases}
         sources["their DICOM headers"] = _read_dicom_patients(dataset)
-        sources["their names"] = stated | _infer_other_patients(names, stated, dataset)
-        sources["their folders"] = _infer_other_patients(_describe_folders(dataset), stated, dataset)
+        sources["their names"] = explicit | _infer_other_patients(names, explicit, dataset)
+        sources["their folders"] = _infer_other_patients(_describe_folders(dataset), explicit, dataset)
     return group_cases(dataset, sources)
 
 
 def find_patient_ids(dataset: Dataset, data: Path) -> Patients:
-    """Return the patient of each case whose table, DICOM header or name states one, as another data set may too."""
-    return _parse_stated_patients(dataset) | _read_dicom_patients(dataset) | _read_table_patients(dataset, data)
+    """Return the explicit patient IDs from the table, DICOM headers or names, to compare with other data sets."""
+    return _parse_explicit_patients(dataset) | _read_dicom_patients(dataset) | _read_table_patients(dataset, data)
 
 
 def group_cases(dataset: Dataset, sources: Mapping[str, Patients]) -> Dataset:
-    """Return the data set with those cases in one group that any source gives one patient. Messages name sources."""
+    """Return the data set with cases grouped if any source assigns them the same patient. Keys name the sources."""
     sources = {name: patients for name, patients in sources.items() if len(set(patients.values())) < len(patients)}
     groups = _connect_cases(dataset.cases, sources.values())
     members = defaultdict(list)
@@ -85,13 +85,13 @@ def restore_patient_groups(dataset: Dataset, patients: Mapping[str, str]) -> Dat
 
 
 def list_patient_groups(dataset: Dataset) -> Patients:
-    """Return the groups that `group_by_patient` found. Each is named after its first case, and so shows no ID."""
+    """Return the groups that `group_by_patient` found. Each is named after its first case, so no ID is exposed."""
     parts = dataset.parts or (dataset,)
     return {name: group for part in parts if part.by_patient for name, group in part.groups.items()}
 
 
 def read_patient_column(table: Table, names: Mapping[int, str]) -> Patients:
-    """Return the patient of each case whose row gives one. `names` has the case of each row."""
+    """Return the patient of each case whose row has a patient ID. `names` maps row numbers to case names."""
     column = next(filter(_PATIENT_COLUMN.fullmatch, table.columns), None)
     if column is None:
         return {}
@@ -99,7 +99,7 @@ def read_patient_column(table: Table, names: Mapping[int, str]) -> Patients:
     cells = {number: " ".join(row[index].casefold().split()) for number, row in table.rows.items()}
     filled = list(filter(None, cells.values()))
     if len(set(filled)) == len(filled) <= 0.75 * len(cells):
-        # A spreadsheet saves merged cells so: each patient stands only in the first of their rows.
+        # Spreadsheets save merged cells this way: each patient appears only in the first of their rows.
         for above, number in pairwise(cells):
             cells[number] = cells[number] or cells[above]
     return _drop_unknown({name: cells[number] for number, name in names.items()})
@@ -114,7 +114,7 @@ def _read_table_patients(dataset: Dataset, data: Path) -> Patients:
     table = read_table(path, _PATIENT_COLUMN.fullmatch) if path.is_file() else None
     if table is None:
         return {}
-    # The cases may be named in any column, outright or as files. The one that names most of them is taken.
+    # Any column may identify the cases, by name or by file. Use the column that identifies the most.
     columns = [{number: row[index] for number, row in table.rows.items()} for index in range(len(table.columns))]
     columns += [{number: stem(Path(cell)) for number, cell in column.items()} for column in columns]
     if has_image_column(path):
@@ -134,7 +134,7 @@ def _read_dicom_patients(dataset: Dataset) -> Patients:
     return patients if len(set(patients.values())) > 1 else {}  # anonymisers often give all the same ID
 
 
-def _parse_stated_patients(dataset: Dataset) -> Patients:
+def _parse_explicit_patients(dataset: Dataset) -> Patients:
     patients = {}
     for name, folder in _describe_folders(dataset).items():
         patient = parse_patient_id(name.removeprefix(dataset.prefix)) or parse_patient_id(folder)
@@ -144,15 +144,15 @@ def _parse_stated_patients(dataset: Dataset) -> Patients:
 
 
 def _describe_folders(dataset: Dataset) -> dict[str, str]:
-    """Return the folder of each case's image, below the one that they all share. A date is a visit."""
+    """Return each case's image folder, relative to the common folder. Dates are replaced by `visit`."""
     paths = strip_common_folder([case.images[0].absolute() for case in dataset.cases.values()])
     folders = ["/".join("visit" if is_date(part) else part for part in path.parent.parts) for path in paths]
     return dict(zip(dataset.cases, folders, strict=True))
 
 
-def _infer_other_patients(texts: Mapping[str, str], stated: Patients, dataset: Dataset) -> Patients:
-    """Return the patients that a text for each case implies, for the cases that state none."""
-    texts = {name: text for name, text in texts.items() if name not in stated}
+def _infer_other_patients(texts: Mapping[str, str], explicit: Patients, dataset: Dataset) -> Patients:
+    """Return the patients inferred from each case's text, for the cases without an explicit patient ID."""
+    texts = {name: text for name, text in texts.items() if name not in explicit}
     keys = infer_patients(set(texts.values()))
     patients = {name: keys[text] for name, text in texts.items() if keys.get(text)}
     # Names may begin with the class of a whole image, as `0_001` and `1_001` do, and not with a patient.
@@ -163,7 +163,7 @@ def _infer_other_patients(texts: Mapping[str, str], stated: Patients, dataset: D
 
 
 def _connect_cases(names: Collection[str], sources: Iterable[Patients]) -> dict[str, str]:
-    """Return for each case the first of those that a chain of shared patients links it to, by union-find."""
+    """Map each case to the first case that it is linked to through shared patients, by union-find."""
     parents = {name: name for name in sorted(names)}
 
     def find_root(name: str) -> str:

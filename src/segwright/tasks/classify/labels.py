@@ -1,4 +1,4 @@
-"""One class for each image, from a column of `cases.csv` or from the folder that the image lies in."""
+"""One class per image, from a column of `cases.csv` or from the name of the image's folder."""
 
 import logging
 from collections.abc import Sequence
@@ -27,17 +27,17 @@ log = logging.getLogger(__name__)
 
 
 class ClassLabels(ImageLabels):
-    """The label is the name of a class. A training example's `annotations` hold its index, in shape (1, 1)."""
+    """The label is a class name. A training example's `annotations` contain the class index, shaped (1, 1)."""
 
     def parse(self, cell: str) -> str:
         return parse_class(cell)
 
     def find(self, data: Path, target: str | None, faults: Faults) -> Dataset:
-        if target or (case_table_path(data).exists() and not find_class_folders(data)):
+        if target or (case_table_path(data).exists() and not find_class_folders(data)):  # else: one folder per class
             dataset = super().find(data, target, faults)
         else:
-            images, found = read_class_folders(data, faults)
-            dataset = build_dataset(data, found, faults, images)
+            images, annotations = read_class_folders(data, faults)
+            dataset = build_dataset(data, annotations, faults, images)
         cases = dict(dataset.cases)
         for name, case in cases.items():
             cases[name] = replace(case, stratum=self.read(case, None, dataset.description))
@@ -46,24 +46,24 @@ class ClassLabels(ImageLabels):
         if len(classes) < 2:
             raise InputError(f"{data}: all cases are of the class {format_list(classes)}. Add cases of another.")
         if len(classes) > max(len(cases) / 2, 4):
-            message = "%s: its %d cases have %d classes, too many to learn. Measurements need to be grouped first."
+            message = "%s: its %d cases have %d classes, too many to learn. If they are continuous values, bin them."
             log.warning(message, data, len(cases), len(classes))
         return dataset
 
-    def find_truth(self, truth: Path, target: str | None, faults: Faults) -> dict[str, Any]:
-        if case_table_path(truth).exists():
-            table, _ = open_case_table(truth)
-            if target or truth.is_file() or set(LABEL_COLUMNS) & set(table.columns):
-                return super().find_truth(truth, target, faults)
-        _, found = read_class_folders(truth, faults)
-        return {name: label.value for name, label in found.labels.items()}
+    def find_truth(self, ground_truth: Path, target: str | None, faults: Faults) -> dict[str, Any]:
+        if case_table_path(ground_truth).exists():
+            table, _ = open_case_table(ground_truth)
+            if target or ground_truth.is_file() or set(LABEL_COLUMNS) & set(table.columns):
+                return super().find_truth(ground_truth, target, faults)
+        _, annotations = read_class_folders(ground_truth, faults)
+        return {name: label.value for name, label in annotations.labels.items()}
 
-    def find_images(self, place: Path) -> Images:
-        root = place if place.is_dir() else place.parent
-        is_listed = read_listed_images(case_table_path(place), Faults())
-        if not is_listed and has_class_folders(image_root(root), volumes=not find_class_folders(root)):
+    def find_images(self, path: Path) -> Images:
+        root = path if path.is_dir() else path.parent
+        listed_images = read_listed_images(case_table_path(path), Faults())  # errors are dropped: these are for figures
+        if not listed_images and has_class_folders(image_root(root), volumes=not find_class_folders(root)):
             return read_class_folders(root, Faults())[0]
-        return super().find_images(place)
+        return super().find_images(path)
 
     def to_mask(self, label: str, image: Volume, description: Description) -> Volume:
         dtype = smallest_type(0, len(description.classes))
@@ -71,10 +71,10 @@ class ClassLabels(ImageLabels):
 
     def check_split(self, split: Split, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
         super().check_split(split, scheme, cases)
-        held_out = collect_values(cases, set(split.validation) - set(split.train))
-        untested = [structure.name for structure in scheme.structures if held_out.isdisjoint(structure.values)]
-        if held_out and untested:
-            message = "No validation case is of the class %s, so the scores say nothing of it. --fold cv scores all."
+        validation_values = collect_values(cases, set(split.validation) - set(split.train))
+        untested = [structure.name for structure in scheme.structures if validation_values.isdisjoint(structure.values)]
+        if validation_values and untested:
+            message = "No validation case is of the class %s, so it is not scored. Use --fold cv to score every case."
             log.warning(message, format_list(untested))
 
     def encode_annotations(self, label: str, scheme: LabelScheme, to_network: MapCorners) -> Array:
@@ -82,4 +82,4 @@ class ClassLabels(ImageLabels):
 
     def format_summary(self, summary: dict[str, Any]) -> str:
         rows = [[name, f"{row['cases']} of {summary['cases']}"] for name, row in summary["classes"].items()]
-        return format_table([["Class", "Cases"], *rows], 1)
+        return format_table([["Class", "Cases"], *rows], text_columns=1)

@@ -15,30 +15,30 @@ from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
 _RAY_VOXELS = 32
-_MOST_POINTS_MEASURED = 300
+_MAX_POINTS_MEASURED = 300
 
 
 @dataclass(frozen=True)
 class PointFacts:
-    """One case's points, and whether a mask gives their objects' true outlines."""
+    """One case's point names, and whether the points came from a mask of the objects' outlines."""
 
     names: tuple[str, ...]
     is_outlined: bool
 
 
 class PointLabels(BoxLabels):
-    """The label is `Points`, or boxes of which only the centres count. All objects are of one class."""
+    """The label is `Points`, or boxes whose centres are used as points. All objects have the same class."""
 
     numbers_objects = True
     heading = "Points"
 
     def find(self, data: Path, target: str | None, faults: Faults) -> Dataset | None:
-        found = find_annotations(data, faults)
-        return build_dataset(data, found, faults) if found else None
+        annotations = find_annotations(data, faults)
+        return build_dataset(data, annotations, faults) if annotations else None
 
     def describe(self, dataset: Dataset) -> Description:
         if dataset.description.ignore is not None:
-            raise InputError(f"{dataset.root}: has an ignore label or valid masks, and a count is of whole images.")
+            raise InputError(f"{dataset.root}: has an ignore label or valid masks, but counting needs whole images.")
         return replace(dataset.description.merge_classes(), classes={"objects": (1,)})
 
     def read(self, case: Case, mask: Volume | None, description: Description) -> Annotations:
@@ -71,10 +71,10 @@ def _draw_balls(centres: Array, image: Volume) -> Array:
 
 
 def _estimate_radius(points: Array, image: Volume, steps: Array) -> float:
-    """Return where the mean image round a point has lost half its contrast, but at most halfway to its neighbour."""
+    """Return the radius at which mean contrast around the points halves, capped at half the neighbour distance."""
     from scipy.spatial import KDTree  # SciPy is slow to import
 
-    sample = points[:: len(points) // _MOST_POINTS_MEASURED + 1]
+    sample = points[:: len(points) // _MAX_POINTS_MEASURED + 1]
     last = np.array(image.shape) - 1
     half = _RAY_VOXELS // 2
     directions = np.eye(len(last), dtype=int)[steps < 1.5]

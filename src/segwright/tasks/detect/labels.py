@@ -28,13 +28,13 @@ class BoxLabels(TaskLabels):
     heading = "Boxes"
 
     def find(self, data: Path, target: str | None, faults: Faults) -> Dataset | None:
-        found = find_annotations(data, faults)
-        if found is None:
+        annotations = find_annotations(data, faults)
+        if annotations is None:
             raise InputError(f"{data}: holds no boxes. Give Pascal VOC files in labels/, a COCO file, or boxes.csv.")
-        if not found.are_boxes:
-            file = next(iter(found.files.values()), data)
+        if not annotations.are_boxes:
+            file = next(iter(annotations.files.values()), data)
             raise InputError(f"{file}: holds points, and detect needs boxes. Give --task count.")
-        return number_classes(build_dataset(data, found, faults), data)
+        return number_classes(build_dataset(data, annotations, faults), data)
 
     def read(self, case: Case, mask: Volume | None, description: Description) -> Annotations:
         assert isinstance(case.annotation, Annotations)
@@ -42,7 +42,7 @@ class BoxLabels(TaskLabels):
         return objects.crop(case.box) if case.box else objects
 
     def to_mask(self, label: Annotations, image: Volume, description: Description) -> Volume:
-        """Return the boxes filled with their classes' values, the smaller over the larger."""
+        """Return a mask of the boxes filled with their class values, with smaller boxes on top."""
         values = description.class_values(label.names)
         mask = np.zeros((1, *image.shape), smallest_type(0, len(description.classes)))
         for index in np.argsort(-np.ptp(label.corners, axis=1).prod(1)):
@@ -70,6 +70,6 @@ class BoxLabels(TaskLabels):
             [name, f"{row['cases']} of {summary['cases']}", str(summary["marks"]["classes"][name])]
             for name, row in summary["classes"].items()
         ]
-        least, median, most = summary["marks"]["a_case"]
-        table = format_table([["Class", "Cases", self.heading], *rows], 1)
-        return f"{table}\nA case has {least} to {most}, and {median} in the median."
+        minimum, median, maximum = summary["marks"]["a_case"]
+        table = format_table([["Class", "Cases", self.heading], *rows], text_columns=1)
+        return f"{table}\nA case has {minimum} to {maximum}, and {median} in the median."

@@ -18,14 +18,14 @@ from segwright.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class ObjectFacts:
-    """The voxels of each object in a case, and the objects' share of the voxels that are not ignored."""
+    """The voxel count of each object in a case, and the fraction of non-ignored voxels that objects cover."""
 
     sizes: Array
     filled: float
 
 
 class ObjectMasks(TaskLabels):
-    """The label is a `Volume` of ids, with 0 for the background and -1 for what is ignored."""
+    """The label is a `Volume` of object ids, with 0 for the background and -1 for ignored voxels."""
 
     numbers_objects = True
 
@@ -36,7 +36,7 @@ class ObjectMasks(TaskLabels):
         return mask.holding(renumber_objects(mask.array[0], description.ignore, cut=bool(case.box))[None])
 
     def to_classes(self, mask: Volume) -> Volume:
-        """Return one class without the voxels where two objects meet, so that it has their outlines and thickness."""
+        """Return one foreground class without the voxels where objects touch, to keep their outlines and thickness."""
         ids = mask.array[0]
         classes = np.sign(ids).astype(np.int8) * ~find_touching_voxels(ids)
         if ids.max() > 0 and not (classes > 0).any():  # objects of one voxel
@@ -58,6 +58,6 @@ class ObjectMasks(TaskLabels):
         return {"objects": {"count": len(voxels), "voxels": spread}}
 
     def format_summary(self, summary: dict[str, Any]) -> str:
-        least, median, most = summary["objects"]["voxels"]
-        sizes = f"of {least} to {most} voxels, and {median} in the median"
+        minimum, median, maximum = summary["objects"]["voxels"]
+        sizes = f"of {minimum} to {maximum} voxels, and {median} in the median"
         return f"Objects: {summary['objects']['count']}, {sizes}. If the values are classes, give --task semantic."

@@ -16,15 +16,15 @@ from segwright.errors import format_list
 from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 
-_FEW_CLASSES = 15
-_OFTEN_MISSING = 0.3
-_MOSTLY = 0.6
-_FAR_FROM_MEDIAN = 0.25
+_MAX_USUAL_CLASSES = 15
+_MIN_MISSING_FRACTION = 0.3
+_DOMINANT_FRACTION = 0.6
+_OUTLIER_DISTANCE = 0.25
 log = logging.getLogger(__name__)
 
 
 class ClassMasks(TaskLabels):
-    """The label is a `Volume` of the user's label values. A training example's `label` holds class indices."""
+    """The label is a `Volume` of the user's label values. A training example's `label` contains class indices."""
 
     def warn_of_mistakes(self, dataset: Dataset, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
         description = dataset.description
@@ -40,7 +40,7 @@ class ClassMasks(TaskLabels):
             [name, " + ".join(row["values"]), f"{row['cases']} of {summary['cases']}", f"{100 * row['share']:.3g}%"]
             for name, row in summary["classes"].items()
         ]
-        return format_table([["Class", "Value", "Cases", "Share"], *rows], 2)
+        return format_table([["Class", "Value", "Cases", "Share"], *rows], text_columns=2)
 
 
 def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:
@@ -51,10 +51,10 @@ def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:
     if set(occurrences) == {1, 255} and max(counts) == 1:
         log.warning("Some labels hold 1 and others 255, so they train as two classes. %s", remedy)
         return True
-    if len(occurrences) <= max(_FEW_CLASSES, 2 * np.median(counts)):
+    if len(occurrences) <= max(_MAX_USUAL_CLASSES, 2 * np.median(counts)):
         return False
-    # Partial views of an atlas neither count from 1 nor have values that occur once.
-    count_from_one = np.mean([max(values) < 1.25 * len(values) for values in value_sets]) > _MOSTLY
+    # Unlike object ids, the values in partial views of an atlas neither start at 1 nor occur in only one case.
+    count_from_one = np.mean([max(values) < 1.25 * len(values) for values in value_sets]) > _DOMINANT_FRACTION
     if not count_from_one and np.median(list(occurrences.values())) != 1:
         return False
     message = "The labels hold %d values, most in few cases, like numbered objects. If so, give --task instances. %s"
@@ -65,9 +65,9 @@ def _warn_of_false_classes(cases: Sequence[LabelFacts]) -> bool:
 def _warn_of_missing_classes(scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
     missing = []
     for structure in scheme.structures:
-        drawn = [facts for facts in cases if structure.is_among(facts.case.drawn)]
-        absences = sum(set(structure.values).isdisjoint(facts.values) for facts in drawn)
-        if 1 < absences < len(drawn) and absences >= _OFTEN_MISSING * len(drawn):
+        annotated = [facts for facts in cases if structure.is_among(facts.case.drawn)]
+        absences = sum(set(structure.values).isdisjoint(facts.values) for facts in annotated)
+        if 1 < absences < len(annotated) and absences >= _MIN_MISSING_FRACTION * len(annotated):
             missing.append(f"{structure.name} from {absences}")
     if missing:
         log.warning(
@@ -79,7 +79,7 @@ def _warn_of_missing_classes(scheme: LabelScheme, cases: Sequence[LabelFacts]) -
         )
 
 
-def _warn_of_missing_background(scheme: LabelScheme, shares: Array) -> None:
+def _warn_of_missing_background(scheme: LabelScheme, fractions: Array) -> None:
     values = scheme.values
     if values[0] != 0 and scheme.ignore == 0:
         log.info("0 is ignored, so every drawn value is scored as a class, %s too.", value_name(values[0]))
@@ -87,11 +87,11 @@ def _warn_of_missing_background(scheme: LabelScheme, shares: Array) -> None:
         log.warning(
             "No label holds 0, the background's value, so %s is scored as a class, and raises the mean. If there is "
             "one class on a lower background, give --set threshold=VALUE; otherwise save the background as 0.",
-            value_name(values[int(shares.argmax())]),
+            value_name(values[int(fractions.argmax())]),
         )
-    elif len(values) == 2 and shares[1] > _MOSTLY:
+    elif len(values) == 2 and fractions[1] > _DOMINANT_FRACTION:
         message = "The value %d fills %.0f%% of the labels. If it is the background, note that only 0 is taken as such."
-        log.info(message, values[1], 100 * shares[1])
+        log.info(message, values[1], 100 * fractions[1])
 
 
 def _warn_of_inverted_labels(cases: Sequence[LabelFacts], background: int) -> None:
@@ -99,18 +99,18 @@ def _warn_of_inverted_labels(cases: Sequence[LabelFacts], background: int) -> No
     if len(cases) < 3:
         return
     totals = np.array([sum(value.voxels for value in facts.values.values()) for facts in cases])
-    marked = 1 - np.array([facts.values[background].voxels for facts in cases]) / totals
-    # A large lesion may fill most of its image too, but it leaves the rim unmarked, as the other labels do.
-    rims = np.array([facts.rim_share for facts in cases])
-    inverted = _are_complements(marked) & _are_complements(rims)
-    between = ~inverted & (np.abs(rims - np.median(rims)) > _FAR_FROM_MEDIAN)  # tiles of a large region hold any share
+    foreground = 1 - np.array([facts.values[background].voxels for facts in cases]) / totals
+    # A large lesion may also fill most of its image, but like the other labels it leaves the border as background.
+    borders = np.array([facts.rim_share for facts in cases])
+    inverted = _are_complements(foreground) & _are_complements(borders)
+    between = ~inverted & (np.abs(borders - np.median(borders)) > _OUTLIER_DISTANCE)  # tiles vary freely
     if inverted.sum() > between.sum():
         labels = format_list(facts.case.label for facts in compress(cases, inverted))
         message = "%s: the label may be inverted. It marks %.0f%% of its image, where the median marks %.0f%%."
-        log.warning(message, labels, 100 * marked[inverted][0], 100 * np.median(marked))
+        log.warning(message, labels, 100 * foreground[inverted][0], 100 * np.median(foreground))
 
 
-def _are_complements(shares: Array) -> Array:
-    """Return which shares are far from the median, though one minus the share is near it."""
-    distances = np.abs(shares - np.median(shares))
-    return (distances > _FAR_FROM_MEDIAN) & (np.abs(1 - shares - np.median(shares)) < distances / 2)
+def _are_complements(fractions: Array) -> Array:
+    """Return which fractions are far from the median while their complement, 1 - fraction, is near it."""
+    distances = np.abs(fractions - np.median(fractions))
+    return (distances > _OUTLIER_DISTANCE) & (np.abs(1 - fractions - np.median(fractions)) < distances / 2)
