@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-_FAULTS_SHOWN = 20
+_MAX_ERRORS_SHOWN = 20
 
 
 class InputError(ValueError):
@@ -22,7 +22,7 @@ def require_extra(extra: str, purpose: str, *packages: str) -> None:
 
 
 class Faults(list[str]):
-    """A list of what is wrong with an input, so that the user is told all of it at once."""
+    """A list of an input's error messages, collected so that the user sees them all at once."""
 
     @contextmanager
     def collect(self) -> Iterator[None]:
@@ -30,19 +30,19 @@ class Faults(list[str]):
         try:
             yield
         except InputError as error:
-            if str(error) not in self and str(error) != self._message():  # `refuse` may be what ended it
+            if str(error) not in self and str(error) != self._message():  # `refuse` may have raised the error
                 self.append(str(error))
 
     def refuse(self, heading: str = "") -> None:
-        """Raise all the faults as one `InputError`, if there are any."""
+        """Raise all the messages as one `InputError`, if there are any."""
         if self:
             raise InputError(self._message(heading))
 
     def _message(self, heading: str = "") -> str:
         if len(self) == 1 and not heading:
             return self[0]
-        rest = [f"and {len(self) - _FAULTS_SHOWN} more."] if len(self) > _FAULTS_SHOWN else []
-        return "\n- ".join([heading or f"{len(self)} faults:", *self[:_FAULTS_SHOWN], *rest])
+        rest = [f"and {len(self) - _MAX_ERRORS_SHOWN} more."] if len(self) > _MAX_ERRORS_SHOWN else []
+        return "\n- ".join([heading or f"{len(self)} faults:", *self[:_MAX_ERRORS_SHOWN], *rest])
 
 
 def format_list(items: Iterable[object], limit: int = 5) -> str:

@@ -1,4 +1,4 @@
-"""The package's log: shown on the error stream, or recorded for a report."""
+"""The package's log: shown on stderr, or recorded for a report."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-_MOST_OF_A_KIND = {logging.INFO: 2, logging.WARNING: 10}
+_MAX_SIMILAR_MESSAGES = {logging.INFO: 2, logging.WARNING: 10}
 _LOGGER = logging.getLogger("segwright")
 
 
@@ -26,7 +26,7 @@ class _Printer(logging.Handler):
         self._shown.add(text)
         if record.msg != "%s":
             self._kinds[record.msg] += 1
-        excess = self._kinds[record.msg] - _MOST_OF_A_KIND.get(record.levelno, 10)
+        excess = self._kinds[record.msg] - _MAX_SIMILAR_MESSAGES.get(record.levelno, 10)
         if excess <= 1:
             self.show(f"{text} Any more of this kind are not shown." if excess == 1 else text, record)
 
@@ -42,7 +42,7 @@ class LogRecorder(_Printer):
         super().__init__()
         self.warnings: list[str] = []
         self.blanked: list[str] = []
-        """The warnings without anything that comes from the data."""
+        """The warnings with their arguments, which come from the data, replaced by `(...)`."""
         self.others: list[str] = []
 
     def show(self, text: str, record: logging.LogRecord) -> None:
@@ -55,7 +55,7 @@ class LogRecorder(_Printer):
 
 @contextmanager
 def show_log(*, quiet: bool = False) -> Iterator[None]:
-    """Print the log, or with `quiet` only its warnings. A program that has set up logging keeps its own way."""
+    """Print the log, or with `quiet` only its warnings. An existing logging configuration is left alone."""
     handler = _Printer()
     level = _LOGGER.level
     if not _LOGGER.hasHandlers():
@@ -70,7 +70,7 @@ def show_log(*, quiet: bool = False) -> Iterator[None]:
 
 @contextmanager
 def record_log(*, instead: bool = False, into: LogRecorder | None = None) -> Iterator[LogRecorder]:
-    """Record the log's messages as well as showing them, or `instead` of that."""
+    """Record the log's messages in addition to showing them. With `instead`, only record them."""
     recorded = into or LogRecorder()
     before = (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
     _LOGGER.handlers = [recorded, *(() if instead else _LOGGER.handlers)]
@@ -85,5 +85,5 @@ def record_log(*, instead: bool = False, into: LogRecorder | None = None) -> Ite
 
 
 def silence_log(is_silent: bool) -> AbstractContextManager[object]:
-    """Return a context that hides the log if `is_silent`, as on ranks that would only repeat the first."""
+    """Return a context that hides the log if `is_silent`, as on ranks that would only repeat rank 0's messages."""
     return record_log(instead=True) if is_silent else nullcontext()

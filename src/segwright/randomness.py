@@ -6,7 +6,7 @@ import numpy as np
 
 
 def generator(seed: int, purpose: str, *position: int) -> np.random.Generator:
-    """Return a generator that gives the same draws for the same arguments, and independent ones for any others."""
+    """Return a generator that is reproducible for the same arguments, and independent for different arguments."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), len(position), *position])
 
 

@@ -218,7 +218,7 @@ def test_a_kill_between_a_record_and_its_file_leaves_the_old_file_known(monkeypa
 
 
 def test_a_huge_input_is_known_by_samples_from_all_over_it(monkeypatch):
-    monkeypatch.setattr(digests, "_MOST_INPUT_BYTES", 0)
+    monkeypatch.setattr(digests, "_MAX_HASHED_INPUT_BYTES", 0)
     monkeypatch.setattr(digests, "_SAMPLE_BYTES", 4)
     files = [Path("a"), Path("b")]
     for file in files:

@@ -31,7 +31,7 @@ def test_tiles_from_slabs_cover_the_whole_result_once(axes, name, rows):
     )
     result = torch.zeros(2, *new)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resampling, "_TILE_VALUES", 3000)
+        patch.setattr(resampling, "_CPU_TILE_VALUES", 3000)
         for box, tile in resize.tiles(values.split(rows, 1)):
             result[:, *box.slices] += tile
     torch.testing.assert_close(result, resize.values(values))

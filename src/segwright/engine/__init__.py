@@ -1,1 +1,1 @@
-"""The one training loop and what it needs. Nothing here knows of segmentation."""
+"""The training loop and its parts. Nothing here is specific to segmentation."""

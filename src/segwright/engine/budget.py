@@ -13,10 +13,10 @@ from segwright.errors import InputError
 
 DEFAULT_SECONDS = 600.0
 MIN_STEPS = 40
-"""A budget that start-up has used up still gets this many steps, since fewer give no usable model."""
+"""A run gets this many steps even if start-up has used up its budget, since fewer give no usable model."""
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_PART = r"(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)\s*"
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)\s*"
 
 Pace = Callable[[int], float]
 """A function from the number of steps done to the progress of the run, which is over at 1."""
@@ -30,7 +30,7 @@ class Budget(Config):
 
     @staticmethod
     def of(time: str | float | timedelta | None, steps: int | None) -> "Budget":
-        """Return the budget for a user's time or number of steps, or the default for neither."""
+        """Return the budget for a user's time or number of steps, or the default if both are None."""
         if steps is None:
             return Budget(seconds=DEFAULT_SECONDS if time is None else parse_duration(time))
         if time is not None:
@@ -52,8 +52,8 @@ def parse_duration(duration: str | float | timedelta) -> float:
     """Return the seconds in `90s`, `10m` or `1h30m`. In Python a bare number is seconds."""
     if isinstance(duration, str):
         text = duration.strip().lower()
-        parts = re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
-        seconds = sum(float(number) * _SECONDS[unit[0]] for number, unit in parts)
+        parts = re.findall(_DURATION_PART, text) if re.fullmatch(f"(?:{_DURATION_PART})+", text) else []
+        seconds = sum(float(number) * _SECONDS_PER_UNIT[unit[0]] for number, unit in parts)
     else:
         seconds = duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
     if not 0 < seconds < math.inf:
@@ -62,23 +62,23 @@ def parse_duration(duration: str | float | timedelta) -> float:
 
 
 def pace_by_steps(steps: int) -> Pace:
-    """Return the pace of a run of that many steps."""
+    """Return the progress function of a run with a fixed number of steps."""
     return lambda step: step / steps
 
 
 def pace_by_clock(deadline: float, *, progress: float = 0.0, spare_steps: float = 0) -> Pace:
-    """Return a pace that runs from `progress`, at its first call, to 1 at the deadline, less `spare_steps`."""
+    """Return a progress function that rises from `progress` at its first call to 1, `spare_steps` before `deadline`."""
     began: float | None = None
     first_step = 0
 
     def pace(step: int) -> float:
         nonlocal began, first_step
-        moment = time.monotonic()
+        now = time.monotonic()
         if began is None:
-            began = moment
+            began = now
             first_step = step
-        share = (moment - began) / (deadline - began) if deadline > began else 1.0
-        share *= 1 + spare_steps / max(step - first_step, MIN_STEPS)
-        return min(progress + (1 - progress) * share, step / MIN_STEPS, 1.0)
+        fraction = (now - began) / (deadline - began) if deadline > began else 1.0
+        fraction *= 1 + spare_steps / max(step - first_step, MIN_STEPS)
+        return min(progress + (1 - progress) * fraction, step / MIN_STEPS, 1.0)
 
     return pace

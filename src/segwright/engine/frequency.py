@@ -9,9 +9,9 @@ class Frequency(Config):
     """An interval in steps, batches or epochs."""
 
     every: int | None = None
-    """0 or less is never. None leaves it to the plug-in."""
+    """The length of the interval. 0 or less means never, and None means the plug-in's default."""
     unit: Literal["step", "batch", "epoch"] = "step"
-    """`batch` counts afresh in each epoch. An epoch is the steps that draw each training case once."""
+    """The `batch` count restarts in each epoch. An epoch is the number of steps that sample each training case once."""
 
     def is_due(self, done: int, epoch: int) -> bool:
         """Return whether the interval ends after `done` steps, with `epoch` steps in an epoch."""

@@ -19,7 +19,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_WIDEST_VECTOR = 16  # floats
+_MAX_SIMD_FLOATS = 16
 _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def move_network(network: Network, device: torch.device) -> Network:
         if device.type != "cpu" or not isinstance(layer, nn.Conv2d | nn.Conv3d):
             continue
         # Here oneDNN's channels-last gradient overruns its buffer: https://github.com/uxlfoundation/oneDNN/issues/6035
-        if max(layer.kernel_size) == 1 < max(layer.stride) and layer.in_channels < _WIDEST_VECTOR:
+        if max(layer.kernel_size) == 1 < max(layer.stride) and layer.in_channels < _MAX_SIMD_FLOATS:
             for parameter in layer.parameters():
                 parameter.data = parameter.data.to(memory_format=torch.contiguous_format, copy=True)
             if _channels_first not in layer._forward_pre_hooks.values():
@@ -104,7 +104,7 @@ def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, .
 
 @contextmanager
 def share_cores(count: int) -> Iterator[None]:
-    """Divide PyTorch's threads among so many workers."""
+    """Divide PyTorch's threads among `count` workers."""
     before = torch.get_num_threads()
     torch.set_num_threads(max(before // count, 1))
     try:
@@ -114,7 +114,7 @@ def share_cores(count: int) -> Iterator[None]:
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """Make glibc keep freed memory, which can take a third of a step to fault in, or return it to stay small."""
+    """Make glibc keep freed memory, as page faults can take a third of a step. Without `keep`, release it instead."""
     libc = ctypes.CDLL(None) if platform.system() == "Linux" else None
     if libc and hasattr(libc, "mallopt"):
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):

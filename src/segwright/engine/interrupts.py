@@ -7,11 +7,11 @@ from typing import Any, Self
 from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report, Stop
 
-_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # the third is not on Windows, and the fourth only there
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # Windows lacks SIGHUP, and only Windows has SIGBREAK
 
 
 class Interrupts(Plugin):
-    """A plug-in that holds back the first signal and stops the loop. The signal is raised when its block ends."""
+    """A plug-in that defers the first signal and stops the loop. The signal is raised when the `with` block ends."""
 
     name = "interrupts"
 
@@ -37,7 +37,7 @@ class Interrupts(Plugin):
 
     def _receive(self, number: int, _: object) -> None:
         self._received = signal.Signals(number)
-        self._restore()  # a second one acts at once
+        self._restore()  # a second signal acts at once
 
     def _restore(self) -> None:
         for number, handler in self._handlers.items():

@@ -40,7 +40,7 @@ def select_device(devices: Sequence[torch.device], *, is_given: bool) -> torch.d
 
 @contextmanager
 def join_process_group(device: torch.device, wanted: int, arguments: Sequence[str]) -> Iterator[Ranks]:
-    """Yield this process's `Ranks`. If it is no rank yet, launch any others that are `wanted`, with `arguments`."""
+    """Yield this process's `Ranks`. Unless a launcher started it, launch `wanted` - 1 more ranks with `arguments`."""
     if not is_started_as_rank() and wanted == 1:
         yield Ranks()
         return
@@ -50,7 +50,7 @@ def join_process_group(device: torch.device, wanted: int, arguments: Sequence[st
             environment: Mapping[str, str] = os.environ
             ranks = _join_torchrun(device)
         else:
-            stack.callback(_destroy_group)  # after the others are ended, so that they do not report it
+            stack.callback(_destroy_group)  # runs after the other ranks are killed, so that they report no error
             environment = stack.enter_context(_launch_ranks(wanted, arguments))
             ranks = _init_group(device, environment)
         torch.set_num_threads(max(_count_cores() // int(environment.get("LOCAL_WORLD_SIZE", 1)), 1))
@@ -59,7 +59,7 @@ def join_process_group(device: torch.device, wanted: int, arguments: Sequence[st
 
 @cache
 def _join_torchrun(device: torch.device) -> Ranks:
-    """Join the group once for the process, since torchrun's ranks cannot meet a second time."""
+    """Join the group once for the process, since torchrun's ranks cannot rendezvous twice."""
     if not distributed.is_initialized():
         atexit.register(_destroy_group)
     return _init_group(device, os.environ)
@@ -83,7 +83,7 @@ def _destroy_group() -> None:
 
 @contextmanager
 def use_all_cores(ranks: Ranks) -> Iterator[None]:
-    """Use all the machine's cores in the block, for work that the first rank does while the others wait."""
+    """Use all the machine's cores in the block, for work that rank 0 does while the others wait."""
     threads = torch.get_num_threads()
     torch.set_num_threads(_count_cores() if ranks.world > 1 else threads)
     try:

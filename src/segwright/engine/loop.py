@@ -21,13 +21,13 @@ from segwright.randomness import torch_seed
 from segwright.sampling.batch import Batch, Stream
 from segwright.storage.checkpoint import Checkpoint
 
-_MOST_SKIPS = 10
+_MAX_SKIPPED_UPDATES = 10
 
 
 class Plugin:
     """The base class of plug-ins, which read the loop, and return a request to change its course.
 
-    Every rank has its own, and they must all decide alike. Only rank 0's state is saved.
+    Every rank has its own instance, and all instances must make the same decisions. Only rank 0's state is saved.
     """
 
     name: str = "Plugin"
@@ -40,7 +40,7 @@ class Plugin:
         self.state: dict[str, Any] = {}
         """Plain data that is saved in each checkpoint and restored on resuming."""
         self.tensors: dict[str, Tensor] = {}
-        """Saved and restored likewise. They come back on the CPU."""
+        """Tensors that are saved in each checkpoint, and restored on the CPU."""
 
     def restart(self, loop: "Loop") -> Restart | None:
         """Return a request to restart, or None. Called before each step, and before `finish` at progress 1."""
@@ -53,23 +53,23 @@ class Plugin:
         """Called before each step, which `loop.step` does not count yet."""
 
     def before_update(self, loop: "Loop", scale: float) -> None:
-        """Called when a phase's gradients are pooled and not yet clipped. They are `scale` times the true ones."""
+        """Called when a phase's gradients are pooled and not yet clipped. They are `scale` times the true gradients."""
 
     def rate(self, loop: "Loop", planned: float, base: float) -> float:
-        """Return an update's learning rate, given that of the schedule and earlier plug-ins, and the optimizer's."""
+        """Return an update's learning rate. `planned` is from the schedule and earlier plug-ins, `base` the initial."""
         return planned
 
     def finish(self, loop: "Loop") -> None:
         """Called at the end, after the last checkpoint is saved. It may change the weights of the final model."""
 
     def after_step(self, loop: "Loop", report: Report) -> Stop | None:
-        """Return a request to stop, or None. `loop.step` and `loop.progress`, 1 at the end, count this step."""
+        """Return a request to stop, or None. `loop.step` and `loop.progress` (1 at the end) include this step."""
         return None
 
 
 @final
 class Loop:
-    """Trains a model through phases of updates, with plug-ins. `reshape` gives it a `Restart`'s structure, in place."""
+    """Trains a model in phases, with plug-ins. `reshape` applies a `Restart`'s architecture to the model, in place."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Loop:
     ) -> None:
         if len({plugin.name for plugin in plugins}) < len(plugins):
             names = format_list((plugin.name for plugin in plugins), 20)
-            raise InputError(f"Two plug-ins have one name, among {names}. Rename yours.")
+            raise InputError(f"Two plug-ins have the same name, among {names}. Rename yours.")
         self.model = model
         self.phases = phases
         self.plugins = plugins
@@ -97,11 +97,11 @@ class Loop:
         self.step = 0
         """The number of steps done."""
         self.progress = 0.0
-        """The share of the budget that is used, from 0 to 1."""
+        """The fraction of the budget that is used, from 0 to 1."""
         self.span = (0.0, 1.0)
-        """The stretch of progress that the schedules run over."""
+        """The interval of progress that the schedules run over."""
         self.edits: list[dict[str, Any]] = []
-        """Each change of structure, with its step."""
+        """Each change of architecture, with its step."""
         self._reshape = reshape
         self.skipped: dict[str, int] = {}
         """For each phase, how many updates in a row were dropped."""
@@ -111,7 +111,7 @@ class Loop:
 
     @property
     def structure(self) -> dict[str, Any]:
-        """The model's structure after all edits."""
+        """The model's architecture settings after all edits."""
         return {key: value for edit in self.edits for key, value in edit["structure"].items()}
 
     def run(self, pace: Pace) -> Stop | None:
@@ -191,7 +191,7 @@ class Loop:
                 plugin.restarted(self, request)
 
     def _rebuild(self) -> None:
-        """Give the model its edited structure. There is no wrapper to renew: parameters are looked up by name."""
+        """Apply the edited architecture. There is no wrapper to renew: parameters are looked up by name."""
         assert self._reshape, "this loop was given no way to change its model"
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(torch_seed(self.seed, "structure", self.step))
@@ -237,11 +237,11 @@ class Loop:
             self._unchecked = (self.step, update)
             return update
 
-        fault = self._find_fault(update)
-        self.skipped[phase.name] = self.skipped.get(phase.name, 0) + 1 if fault else 0
-        if fault:
-            if config.non_finite == "raise" or self.skipped[phase.name] >= _MOST_SKIPS:
-                raise _divergence_error(self.step, fault, cases)
+        cause = self._find_non_finite(update)
+        self.skipped[phase.name] = self.skipped.get(phase.name, 0) + 1 if cause else 0
+        if cause:
+            if config.non_finite == "raise" or self.skipped[phase.name] >= _MAX_SKIPPED_UPDATES:
+                raise _divergence_error(self.step, cause, cases)
             for buffer, before in buffers.items():
                 buffer.copy_(before)
             return replace(update, dropped=True)
@@ -252,8 +252,8 @@ class Loop:
             loss_scale.update(finite=finite)
         return update
 
-    def _find_fault(self, update: Update) -> str | None:
-        """Return what is not finite in an update. Sums and gradients are pooled, so all ranks see the same."""
+    def _find_non_finite(self, update: Update) -> str | None:
+        """Describe an update's non-finite value, if any. Sums and gradients are pooled, so all ranks agree."""
         for name, value in update.terms.items():
             if not math.isfinite(value):
                 return f"the loss term '{name}' is {value}"
@@ -261,12 +261,12 @@ class Loop:
         return None if is_normal else "the gradient is not finite"
 
     def _check_pending(self) -> None:
-        """Check the update that was applied unchecked. Nothing is measured or saved before that."""
+        """Check the update that was applied unchecked. This must precede any measuring or saving."""
         if self._unchecked:
             step, update = self._unchecked
-            fault = self._find_fault(update)
-            if fault:
-                raise _divergence_error(step, fault, update.cases)
+            cause = self._find_non_finite(update)
+            if cause:
+                raise _divergence_error(step, cause, update.cases)
         self._unchecked = None
 
     def _forward(self, objective: Objective, batch: Batch) -> Mapping[str, Term]:
@@ -313,6 +313,6 @@ class Loop:
             plugin.tensors.update(checkpoint.group(f"plugin/{plugin.name}"))
 
 
-def _divergence_error(step: int, fault: str, cases: Sequence[str]) -> TrainingError:
+def _divergence_error(step: int, cause: str, cases: Sequence[str]) -> TrainingError:
     remedy = "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
-    return TrainingError(f"At step {step + 1} {fault}, on the cases {format_list(dict.fromkeys(cases))}. {remedy}")
+    return TrainingError(f"At step {step + 1} {cause}, on the cases {format_list(dict.fromkeys(cases))}. {remedy}")

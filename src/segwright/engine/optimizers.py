@@ -1,7 +1,7 @@
 """Gradient clipping, loss scaling, and optimizers whose state is keyed by name, to survive changes to the network.
 
 They are written on torch's fused list operations rather than `torch.optim`, whose first use imports the compiler:
-over two seconds of a budget that may be a minute.
+that takes over two seconds, of a budget that may be only a minute.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ from segwright.config import Config
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for Muon
 _NEWTON_SCHULZ_STEPS = 5
-_GROW_AFTER = 2000
+_LOSS_SCALE_GROWTH_STEPS = 2000
 
 
 class OptimizerConfig(Config):
@@ -48,7 +48,7 @@ class Optimizer:
     def __init__(self, config: OptimizerConfig) -> None:
         self.config = config
         self.state: dict[str, Tensor] = {}
-        """Keyed `slot/parameter name`."""
+        """The state tensors, keyed `slot/parameter name`."""
 
     @torch.no_grad()
     def step(self, parameters: Mapping[str, Tensor], rate: float) -> None:
@@ -70,7 +70,7 @@ class Optimizer:
         """Return the name of the optimizer that updates a parameter, or `undecayed` for Adam without decay."""
         if self.config.name == "muon":
             is_head = any(part.endswith(("head", "embedding")) for part in name.split("."))
-            # A first layer or a head has too few channels on one side to be worth seeing as a matrix.
+            # A first layer or a head has too few channels on one side to be worth treating as a matrix.
             return "muon" if parameter.ndim > 1 and min(parameter.shape[:2]) > 3 and not is_head else "undecayed"
         if self.config.name == "adamw" and parameter.ndim < 2 and not self.config.decays_vectors:
             return "undecayed"
@@ -104,8 +104,8 @@ class Optimizer:
         squares = self._slots("square", parameters)
         counts = self._slots("count", parameters)
         beta1 = self.config.momentum
-        usual_beta2 = 0.95 if self.config.name == "muon" else 0.999
-        beta2 = usual_beta2 if self.config.square_decay is None else self.config.square_decay
+        default_beta2 = 0.95 if self.config.name == "muon" else 0.999
+        beta2 = default_beta2 if self.config.square_decay is None else self.config.square_decay
         torch._foreach_add_(counts, 1)
         steps = [count.item() for count in counts]
         torch._foreach_lerp_(momenta, gradients, 1 - beta1)
@@ -173,7 +173,7 @@ class LossScale:
         self.good_steps = self.good_steps + 1 if finite else 0
         if not finite:
             self.factor /= 2
-        elif self.good_steps == _GROW_AFTER:
+        elif self.good_steps == _LOSS_SCALE_GROWTH_STEPS:
             self.factor *= 2
             self.good_steps = 0
 
@@ -181,7 +181,7 @@ class LossScale:
 def unscale_and_clip(
     parameters: Iterable[Tensor], *, scale: float, limit: float | None, each: float | None = None
 ) -> Tensor:
-    """Divide the gradients by `scale`, and clip their joint L2 norm and `each` entry. Return the unclipped norm."""
+    """Divide gradients by `scale`, clip their L2 norm to `limit` and entries to `each`. Return the unclipped norm."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     if not gradients:
         return torch.zeros(())

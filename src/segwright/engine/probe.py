@@ -14,7 +14,7 @@ _PROBE_SECONDS = 0.5  # a busy moment can halve the speed for a few tenths of a 
 
 @cache
 def convolution_rate(device: torch.device, precision: Precision) -> float:
-    """Return the operations a second in one convolution's forward and backward pass."""
+    """Return the FLOP/s of one convolution's forward and backward pass."""
     width, side = (64, 64) if device.type == "cuda" else (32, 20)
     with torch.random.fork_rng([]):
         layer = move_network(nn.Conv3d(width, width, 3, padding=1, bias=False), device)
@@ -35,6 +35,6 @@ def time_layer(layer: nn.Module, x: torch.Tensor, precision: Precision, tries: i
         began = time.perf_counter()
         with autocast(x.device, precision):
             y = layer(x)
-        torch.autograd.grad(y, [x, *layer.parameters()], y.detach())[0][(0,) * x.ndim].item()  # it waits for a GPU
+        torch.autograd.grad(y, [x, *layer.parameters()], y.detach())[0][(0,) * x.ndim].item()  # synchronises a GPU
         fastest = min(fastest, time.perf_counter() - began)
     return fastest

@@ -42,11 +42,11 @@ class Phase:
     accumulate: int = 1
     """The number of batches whose gradients are averaged into the update."""
     trains: Callable[[str], bool] = lambda name: True
-    """Chooses by name the parameters that this phase changes."""
+    """Returns whether this phase updates the parameter with a given name."""
     start: float = 0.0
-    """The progress from which it takes part."""
+    """The progress from which the phase runs."""
     is_active: Callable[[], bool] = lambda: True
-    """Whether it takes part in the coming step. All ranks must answer alike."""
+    """Returns whether the phase runs in the next step. All ranks must agree."""
 
 
 @dataclass(frozen=True)
@@ -89,14 +89,14 @@ class Report:
     measured: dict[str, Any] = field(default_factory=dict)
     """Plain data that plug-ins add, for the plug-ins after them. It goes into the history."""
     logged: dict[str, Any] = field(default_factory=dict)
-    """The history's line, if one ends with this step."""
+    """The line that this step adds to the history, if any."""
     pictures: dict[tuple[str, str], Any] = field(default_factory=dict)
-    """Arrays of (height, width, 3) bytes, by split and kind."""
+    """RGB figures, as uint8 arrays of shape (height, width, 3), by split and kind."""
     histograms: dict[str, Tensor] = field(default_factory=dict)
     """Samples of values, by name."""
 
     def log_event(self, text: str) -> None:
-        """Report an event in the run's course to the terminal, the history and the report."""
+        """Report a training event to the terminal, the history and the report."""
         log.info("%s", text)
         self.measured.setdefault("events", []).append(text)
 
@@ -112,13 +112,13 @@ class Stop:
 
 @dataclass(frozen=True, kw_only=True)
 class Restart:
-    """A plug-in's request to empty the optimizers and start the schedules again, perhaps with another network."""
+    """A plug-in's request to reset the optimizers and restart the schedules, perhaps with another network."""
 
     structure: Mapping[str, Any] = field(default_factory=dict)
-    """Plain data for the loop's `reshape`. It is saved with the weights, so that their network can be built again."""
+    """Architecture settings for the loop's `reshape`, saved with the weights so that the network can be rebuilt."""
     weights: Mapping[str, Tensor] = field(default_factory=dict)
-    """Loaded by name once the network has its new shape."""
+    """Weights that are loaded by name once the network has its new architecture."""
     until: float = 1.0
     """The progress at which the restarted schedules end."""
     afresh: bool = False
-    """Whether nothing that was learnt is kept, so that earlier scores are void."""
+    """Whether training restarts from scratch, so that earlier scores do not count."""

@@ -20,7 +20,7 @@ class Ranks:
     rank: int = 0
     world: int = 1
     control: Any = None
-    """A group on the hosts, for single numbers. It needs no GPU to be idle, and may wait for hours."""
+    """A CPU process group for small values. It does not wait for a GPU, and its timeout allows waiting for hours."""
 
     @property
     def writes(self) -> bool:
@@ -39,7 +39,7 @@ class Ranks:
         return _all_reduce(values, op=distributed.ReduceOp.MAX, group=self.control).item()
 
     def pool(self, sums: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the totals over all ranks, in one message. Gradients flow to this rank's share of each."""
+        """Return the totals over all ranks, in one message. Gradients flow to this rank's part of each total."""
         if self.world == 1:
             return dict(sums)
         totals = _sum_all([value.detach().double() for value in sums.values()])
@@ -48,7 +48,7 @@ class Ranks:
 
     @torch.no_grad()
     def take_first(self, tensors: Collection[Tensor]) -> None:
-        """Give every rank the first rank's values, in place."""
+        """Broadcast rank 0's values to every rank, in place."""
         if self.world > 1:
             for tensor, first in zip(tensors, _sum_all([t.double() * self.writes for t in tensors]), strict=True):
                 tensor.copy_(first)
@@ -67,7 +67,7 @@ class Ranks:
 
 
 class _SumOverRanks(torch.autograd.Function):
-    """A total that each rank then uses in its own way, so that its gradient is a total too."""
+    """An all-reduce sum. Each rank uses the total differently, so the gradient is summed over ranks too."""
 
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
 
 
 def pool_batch_norms(model: nn.Module, ranks: Ranks) -> None:
-    """Make the batch norms use the statistics of all ranks, as PyTorch's own does only on GPUs. Their names stay."""
+    """Make the batch norms use the statistics of all ranks, keeping their names. `SyncBatchNorm` needs GPUs."""
     if ranks.world > 1:
         for norm in batch_norms(model):
             norm.forward = partial(_pooled_forward, norm)  # type: ignore[method-assign]

@@ -9,7 +9,7 @@ from segwright.config import Config, Share
 
 
 class Schedule(Config):
-    """A learning rate schedule with a linear warm-up. Lengths and positions are shares of the run."""
+    """A learning rate schedule with a linear warm-up. Lengths and positions are fractions of the run."""
 
     name: Literal["trapezoid", "poly", "cosine", "late-cosine", "multistep", "constant"] = "trapezoid"
     warmup: Share = 0.04

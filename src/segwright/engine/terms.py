@@ -14,7 +14,7 @@ class Term:
     """One loss or metric: sums over a batch, and the function that turns them into its value."""
 
     sums: Tensor
-    """Additive: those of two batches add up to those of both together."""
+    """Additive statistics: adding the sums of two batches gives the sums of the combined batch."""
     value: Callable[[Tensor], Tensor]
     """The function from the pooled sums to a scalar loss, or to a metric of any shape."""
     weight: float = 1.0

@@ -12,7 +12,7 @@ from segwright.engine.protocols import Report, Restart
 from segwright.engine.terms import Objective
 from segwright.sampling.batch import Stream
 
-_MEMORY = 0.9
+_EMA_DECAY = 0.9
 
 
 class ValidationConfig(Config):
@@ -26,8 +26,8 @@ class ValidationConfig(Config):
 class Validation(Plugin):
     """Adds `validation` to a step's report: each term, the running mean of `metric`, and whether that is the best yet.
 
-    The metric holds a value for each of `parts`. Those that are NaN are reported as None and left out of its mean.
-    Without a metric, the running mean is that of minus the loss, so the lowest loss is the best.
+    The metric has a value for each of `parts`. NaN values are reported as None and left out of the mean.
+    Without a metric, the negative loss is averaged instead, so the lowest loss is the best.
     """
 
     name = "validation"
@@ -48,9 +48,9 @@ class Validation(Plugin):
             self.state.update(running=None, best=None)
 
     def after_step(self, loop: Loop, report: Report) -> None:
-        stretch = math.floor(loop.progress * self.config.times + 1e-9)
-        is_due = stretch > self.state["stretch"] or loop.progress >= 1
-        self.state["stretch"] = stretch  # it falls when a finished run is given a larger budget
+        interval = math.floor(loop.progress * self.config.times + 1e-9)
+        is_due = interval > self.state["stretch"] or loop.progress >= 1
+        self.state["stretch"] = interval  # it falls when a finished run is given a larger budget
         if not is_due:
             return
         values = loop.measure(self.stream, self.objective, self.config.batches)
@@ -66,12 +66,12 @@ class Validation(Plugin):
         report.measured["validation"] = result | {"best": self.record(score), "running": self.state["running"]}
 
     def record(self, score: float) -> bool:
-        """Add a score to the running mean, and return whether that is the highest so far, as it is the first time."""
+        """Add a score to the running mean, and return whether the mean is the highest so far (true at first)."""
         if not math.isfinite(score):
             return False
         running = self.state["running"]
         best = self.state["best"]
-        running = score if running is None else _MEMORY * running + (1 - _MEMORY) * score
+        running = score if running is None else _EMA_DECAY * running + (1 - _EMA_DECAY) * score
         is_best = best is None or running > best
         self.state.update(running=running, best=running if is_best else best)
         return is_best

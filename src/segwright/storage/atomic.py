@@ -1,4 +1,4 @@
-"""Writing a file under a temporary name and renaming it, so that no reader sees half of one."""
+"""Writing a file under a temporary name and renaming it, so that no reader sees a partial file."""
 
 import errno
 import glob
@@ -25,7 +25,7 @@ def make_folder(folder: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path, *, sync: bool = False, keep_as: Path | None = None) -> Iterator[Path]:
-    """Yield a hidden path with the same ending, which is renamed to `path` if the block succeeds.
+    """Yield a hidden path with the same extension, which is renamed to `path` if the block succeeds.
 
     With `sync` the bytes reach the disk before the rename. The file that is replaced moves to `keep_as`.
     """

@@ -18,7 +18,7 @@ FORMAT = 1
 
 
 class DamagedError(InputError):
-    """The file is cut short, or is no safetensors file."""
+    """The file is truncated, or is not a safetensors file."""
 
 
 @dataclass(frozen=True)

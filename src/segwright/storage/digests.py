@@ -1,4 +1,4 @@
-"""Digests that identify files by their content, wherever they lie."""
+"""Digests that identify files by their content, regardless of their path."""
 
 import hashlib
 import json
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from segwright.storage.paths import walk_files
 
-_MOST_INPUT_BYTES = 2**30
-_MOST_OUTPUT_BYTES = 2**34
-_SAMPLES = 1024
+_MAX_HASHED_INPUT_BYTES = 2**30
+_MAX_HASHED_OUTPUT_BYTES = 2**34
+_SAMPLE_COUNT = 1024
 _SAMPLE_BYTES = 2**16
 
 
 def data_digest(value: object) -> str:
-    """Return the digest of a value that JSON can hold."""
+    """Return the digest of a JSON-serialisable value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -25,15 +25,15 @@ def file_digest(file: Path) -> str:
 
 
 def input_digest(files: Sequence[Path], hash_files: Callable[[], list[str]]) -> str:
-    """Return the digest of an input's files, whatever their names. `hash_files` returns each one's `file_digest`.
+    """Return the digest of an input's files, whatever their names. `hash_files` returns each file's `file_digest`.
 
-    Above 1 GiB, it covers only their sizes and 64 MiB of samples.
+    Above 1 GiB, the digest covers only the file sizes and 64 MiB of samples.
     """
     sizes = [file.stat().st_size for file in files]
-    if sum(sizes) <= _MOST_INPUT_BYTES:
+    if sum(sizes) <= _MAX_HASHED_INPUT_BYTES:
         return data_digest(hash_files())
     samples = hashlib.sha256()
-    stride = sum(sizes) // _SAMPLES
+    stride = sum(sizes) // _SAMPLE_COUNT
     offset = 0
     for file, size in zip(files, sizes, strict=True):
         while offset < size:
@@ -46,9 +46,9 @@ def input_digest(files: Sequence[Path], hash_files: Callable[[], list[str]]) -> 
 
 
 def output_digest(parts: Sequence[Path]) -> str:
-    """Return a digest of some files or folders that any edit changes.
+    """Return a digest of files or folders, which changes with any edit.
 
-    A sample could miss an edit, so above 16 GiB it takes the files' sizes and times, and a copy counts as edited.
+    Sampling could miss an edit, so above 16 GiB file sizes and modification times are used: a copy counts as edited.
     """
     names = []
     files = []
@@ -57,6 +57,6 @@ def output_digest(parts: Sequence[Path]) -> str:
         names += [file.relative_to(part).as_posix() for file in inside]
         files += inside
     stats = [file.stat() for file in files]
-    if sum(stat.st_size for stat in stats) > _MOST_OUTPUT_BYTES:
+    if sum(stat.st_size for stat in stats) > _MAX_HASHED_OUTPUT_BYTES:
         return data_digest([names, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
     return data_digest([names, [file_digest(file) for file in files]])

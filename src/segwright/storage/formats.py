@@ -1,4 +1,4 @@
-"""Write and read the JSON files that have a format, and check its version number."""
+"""Writing and reading JSON files that have a `format` version number."""
 
 import json
 from pathlib import Path

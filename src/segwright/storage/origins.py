@@ -1,6 +1,6 @@
 """The records by which Segwright recognises its own files.
 
-`.segwright/NAME.json` beside each file holds its digest, and what it was made from. A record is written before its
+`.segwright/NAME.json` beside each file contains its digest, and what it was made from. A record is written before its
 file appears, and keeps the previous version, so a kill between the two loses nothing.
 """
 
@@ -31,13 +31,13 @@ class Origin(BaseModel, frozen=True, defer_build=True):
     model: str = UNKNOWN
     options: str = UNKNOWN
     inputs: dict[str, str] = {}
-    """Each case's digest: one for a mask, and many for a table."""
+    """The digest of each input case. A mask has one case, and a table has many."""
     trained_on: tuple[str, ...] = ()
     """The cases whose images trained the model."""
     job: str = UNKNOWN
-    """Set for the result of a job in blocks."""
+    """The digest of the blockwise job that made the file, if any."""
     saved_by_user: bool = False
-    """Whether `Volume.save` wrote it. It may be a label or a correction, so no command replaces it."""
+    """Whether `Volume.save` wrote the file, which may be a label or a correction, so no command replaces it."""
 
 
 class Version(BaseModel, defer_build=True):
@@ -45,7 +45,7 @@ class Version(BaseModel, defer_build=True):
 
     digest: str
     origin: Origin
-    companions: list[str] = []  # the names of the files that hold a header's voxels
+    companions: list[str] = []  # the names of the files that contain a header's voxels
 
     def parts(self, path: Path) -> tuple[Path, ...]:
         """Return the file and its companions."""
@@ -56,7 +56,7 @@ class Version(BaseModel, defer_build=True):
 def write_with_origin(path: Path, origin: Origin, *, several_files: bool = False) -> Iterator[Path]:
     """Yield a temporary path, which is recorded as Segwright's and renamed to `path` if the block succeeds.
 
-    With `several_files` it may become a folder, or a header with files beside it. The caller has made sure that an
+    With `several_files` the path may be a folder, or a header with files beside it. The caller has made sure that an
     existing file may be replaced.
     """
     writing = atomic_write_files(path) if several_files else atomic_write(path, sync=True)
@@ -96,7 +96,7 @@ def unedited_origin(path: Path) -> Origin | None:
 
 
 def holds_predictions(folder: Path) -> bool:
-    """Return whether the folder holds a model's masks or maps. A table alone may lie among the user's images."""
+    """Return whether the folder contains a model's masks or maps. A table alone may lie among the user's images."""
     names = (record.name.removesuffix(".json") for record in (folder / RECORDS).glob("[!.]*.json"))
     origins = (last_origin(folder / name) for name in names if not name.endswith(".csv") and (folder / name).exists())
     return any(origin and origin.model != UNKNOWN for origin in origins)

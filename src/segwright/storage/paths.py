@@ -1,4 +1,4 @@
-"""Paths: parsing those that users give, and shortening them for reports that are shared."""
+"""Paths: parsing user input, and shortening paths for reports that are shared."""
 
 import os
 import re
@@ -23,12 +23,12 @@ def parse_paths(paths: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
 
 
 def walk_files(folder: Path) -> list[Path]:
-    """Return the files at any depth in a folder, unsorted, without those that macOS adds."""
+    """Return the files at any depth in a folder, unsorted, without macOS's metadata files."""
     return [path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(("._", ".DS_Store"))]
 
 
 def display_path(path: PathLike) -> str:
-    """Return the path from the working folder if it lies there and does not name the user, or else its last part."""
+    """Return the path relative to the working folder if it is inside and has no user name; else its last part."""
     absolute = Path(os.path.abspath(path))  # noqa: PTH100 (links stay unresolved)
     here = Path.cwd()
     user = _home().name
@@ -46,4 +46,4 @@ def strip_folders(text: str) -> str:
 
 
 def _home() -> Path:
-    return Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises where the user has none, as in containers)
+    return Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises where there is no home, as in containers)

@@ -36,7 +36,7 @@ def read_json(path: Path, limit: int = MAX_BYTES) -> Any:
 
 
 def read_json_as(path: Path, kind: Any, remedy: str) -> Any:
-    """Return a JSON file's content as that type. The error for any other content names the entry, and the remedy."""
+    """Return a JSON file's content, validated as type `kind`. An error names the invalid entry and adds `remedy`."""
     try:
         return TypeAdapter(kind).validate_python(read_json(path))
     except ValidationError as error:

@@ -32,7 +32,7 @@ class LazyVoxels:
     shape: Shape
     dtype: np.dtype[Any]
     read: Callable[[tuple[slice, ...]], Array]
-    grain: int = 1  # how many values are decoded to read one
+    grain: int = 1  # the number of values that must be decoded to read a single voxel
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
         return self.read(key)
@@ -58,8 +58,8 @@ class BaseVolume:
     """An image or a mask, 2D or 3D. Above the file formats, use `Volume`, which can also save itself.
 
     `affine` is 4 x 4 and takes an index along the spatial axes to RAS coordinates in `unit`. For a 2D image the third
-    index is 0. `placed` is false where the file gives no position or orientation, as in PNG and TIFF. `order`
-    says how a file would store the axes: `ijk` from the fastest, as NIfTI does, and `zyx` from the slowest.
+    index is 0. `placed` is false if the file has no position or orientation, as in PNG and TIFF. `order`
+    is the axis order of a file: `ijk` has the fastest axis first, as in NIfTI, and `zyx` the slowest.
     """
 
     voxels: Voxels
@@ -69,7 +69,7 @@ class BaseVolume:
     placed: bool = True
     order: Order = "ijk"
     header: Any = None
-    """What the file's format needs to write another file on the same grid."""
+    """The format-specific metadata that is needed to write another file on the same grid."""
 
     def __post_init__(self) -> None:
         affine = np.array(self.affine, dtype=np.float64)
@@ -93,7 +93,7 @@ class BaseVolume:
     @property
     def array(self) -> Array:
         """All the voxels, channels first."""
-        # Not `cached_property`: before Python 3.12 it has one lock for all volumes, so threads would read in turn.
+        # Not `cached_property`: before Python 3.12 it has one lock for all volumes, which would serialise reads.
         if "_array" not in vars(self):
             vars(self)["_array"] = self.read(Box.of(self.shape))
         return vars(self)["_array"]
@@ -114,7 +114,7 @@ class BaseVolume:
 
     @property
     def looks_like_colours(self) -> bool:
-        """Whether it is RGB: three channels of bytes that hold more than 0 and 1."""
+        """Whether the volume is RGB: three uint8 channels, with a value above 1."""
         return self.channels == 3 and self.voxels.dtype == np.uint8 and bool(self.array.max() > 1)
 
     def read(self, box: Box) -> Array:
@@ -137,7 +137,7 @@ class BaseVolume:
         return replace(self, voxels=self.array.transpose(0, *(axes + 1)), affine=affine, order=order, header=None)
 
     def cropped(self, box: Box | None) -> Self:
-        """Return the part in a box, at its position in space. With no box, return the whole."""
+        """Return the volume cropped to a box, keeping its position in space. With no box, return it unchanged."""
         if box is None:
             return self
         shift = np.eye(4)

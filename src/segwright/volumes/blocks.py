@@ -1,4 +1,4 @@
-"""Cutting a volume into boxes. Nothing here lists them all, since there may be millions."""
+"""Splitting a volume into boxes. The boxes are generated lazily, since there may be millions."""
 
 import math
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def chunk_box(within: Box, counts: Shape, number: int, span: int = 1) -> Box:
 
 
 def count_chunks(shape: Shape, voxels: int) -> Shape:
-    """Return how many chunks along each axis make them nearly cubes of at most that many voxels."""
+    """Return the number of chunks per axis, such that each chunk is nearly a cube of at most `voxels` voxels."""
     sides = list(shape)
     while math.prod(sides) > voxels:
         longest = sides.index(max(sides))

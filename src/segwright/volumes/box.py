@@ -50,7 +50,7 @@ class Box:
         return Box(tuple(map(operator.sub, self.start, margins)), tuple(map(operator.add, self.stop, margins)))
 
     def moved(self, by: Shape) -> "Box":
-        """Return the box shifted by that many voxels."""
+        """Return the box shifted by an offset in voxels."""
         return Box.of(self.shape, tuple(map(operator.add, self.start, by)))
 
     def __and__(self, other: "Box") -> "Box":
@@ -63,13 +63,13 @@ class Box:
         return Box.of(self.shape, tuple(map(operator.sub, self.start, outer.start)))
 
     def along(self, axis: int, start: int, stop: int) -> "Box":
-        """Return the box with another range on one axis."""
+        """Return the box with its range on one axis replaced."""
         after = axis + 1
         return Box((*self.start[:axis], start, *self.start[after:]), (*self.stop[:axis], stop, *self.stop[after:]))
 
 
 def bounding_box(mask: Array) -> Box | None:
-    """Return the smallest box that holds all true voxels, or None if there are none."""
+    """Return the smallest box that contains all true voxels, or None if there are none."""
     box = Box.of(mask.shape)
     for axis in range(mask.ndim):
         others = tuple(a for a in range(mask.ndim) if a != axis)

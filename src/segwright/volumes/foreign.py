@@ -28,7 +28,7 @@ ForeignImage = _SimpleItkImage | _NibabelImage
 
 
 def bare_array_error(image: object) -> InputError:
-    """Return the error for an image without geometry. Its advice must not lead to a turned or mirrored scan."""
+    """Return the error for an image without geometry. Its advice must not lead to a rotated or mirrored scan."""
     return InputError(
         f"A bare {type(image).__name__} has no axis order, orientation or voxel size. Give a path, or the SimpleITK or "
         "nibabel image itself. For a scan's array from SimpleITK, make it an image again, with sitk.GetImageFromArray "
@@ -39,7 +39,7 @@ def bare_array_error(image: object) -> InputError:
 
 def convert_image(image: object) -> Volume | None:
     """Return the volume of a SimpleITK or nibabel image, or None for anything else."""
-    sitk = sys.modules.get("SimpleITK")  # whoever holds such an image has imported its library
+    sitk = sys.modules.get("SimpleITK")  # if the image is of this library, the library is already imported
     nibabel = sys.modules.get("nibabel")
     name = Path(f"The {type(image).__name__}")
     with wrap_errors(name):
@@ -62,14 +62,14 @@ def _from_simpleitk(image: Any, array: Any) -> Volume:
         has_size = "0028|0030" in keys or "0018|1164" in keys  # PixelSpacing or ImagerPixelSpacing
         affine = np.diag([*[*image.GetSpacing(), 1][:3], 1])
         return Volume(array, affine, unit="mm" if has_size else "voxel", placed=False)
-    # What ITK reads from a picture as its spacing is a resolution for printing. Only the user can have set a depth.
+    # The spacing that ITK reads from a 2D file is a print resolution. Only the user can have set a z spacing.
     has_size = image.GetDimension() > 2 and image.GetSpacing()[2] != 1
     spacing = image.GetSpacing()[:3][::-1] if has_size else None
     return Volume.from_spacing(array.transpose(0, *range(array.ndim - 1, 0, -1)), spacing)
 
 
 def _is_placed(image: Any) -> bool:
-    """Return whether it has a real position. ITK puts a picture in LPS, which would turn it by 180 degrees."""
+    """Return whether the image has a real position. ITK puts a PNG or JPEG in LPS, which rotates it by 180 degrees."""
     dims = image.GetDimension()
     keys = set(image.GetMetaDataKeys())
     if any(image.GetOrigin()) or not np.allclose(image.GetDirection(), np.eye(dims).ravel()):

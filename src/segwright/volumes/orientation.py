@@ -1,4 +1,4 @@
-"""Flips, axis orders and affines. Networks see an image as (z, y, x) or (y, x), with indices rising towards S, A, R."""
+"""Flips, axis orders and affines. Networks see an image as (z, y, x) or (y, x), with axes pointing towards S, A, R."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from segwright.volumes.base import AnyVolume, BaseVolume
 from segwright.volumes.box import Array, Shape
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
-"""The affine from the coordinates of DICOM and ITK to those of a volume. It is its own inverse."""
+"""The affine from the coordinates of DICOM and ITK (LPS) to a volume's coordinates (RAS). It is its own inverse."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Orientation:
         return affine
 
     def undo(self, array: Array) -> Array:
-        """Return a channels-first array of this orientation in the stored one."""
+        """Return a channels-first array converted from this orientation back to the stored orientation."""
         array = array.reshape(-1, *(self.stored[axis] for axis in self._full_order))
         array = array.transpose(0, *(np.argsort(self._full_order) + 1))
         return np.flip(array, tuple(axis + 1 for axis in self.flipped))
 
 
 def count_dims(volume: BaseVolume) -> int:
-    """Return 2 for a picture or a single slice, and otherwise 3."""
+    """Return 2 for a 2D image or a single slice, and otherwise 3."""
     return 3 if len(volume.shape) == 3 and min(volume.shape) > 1 else 2
 
 
@@ -71,7 +71,7 @@ def canonical_orientation(volume: BaseVolume, dims: int) -> Orientation:
 
 
 def matching_orientation(volume: BaseVolume, like: BaseVolume) -> Orientation:
-    """Return the orientation that brings the volume's axes nearest to those of another with as many axes."""
+    """Return the orientation that brings the volume's axes nearest to the axes of `like`, which has the same number."""
     axes = list(range(len(volume.shape)))
     steps = np.linalg.solve(like.affine[:3, :3], volume.affine[:3, :3])
     steps /= np.linalg.norm(steps, axis=0)
@@ -86,7 +86,7 @@ def corner_offsets(affine: Array, like: BaseVolume) -> Array:
 
 
 def affine_from_steps(steps: Array, origin: Array) -> Array:
-    """Return the 4 x 4 affine whose columns are `steps`, of shape (3, axes). A plane's third is its unit normal."""
+    """Return the 4 x 4 affine whose columns are `steps`, of shape (3, axes). In 2D the third is the unit normal."""
     if steps.shape[1] == 2:
         normal = np.cross(*steps.T)
         length = np.linalg.norm(normal) or 1.0  # parallel steps are refused by `BaseVolume`

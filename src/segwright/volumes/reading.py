@@ -16,5 +16,5 @@ def read(path: str | os.PathLike[str]) -> Volume:
 
 
 def read_label(path: Path) -> Volume:
-    """Return the label at a path, with its stored values. A file may hold both an image and its label."""
+    """Return the label at a path, with its stored values. A file may contain both an image and its label."""
     return Volume.from_base(read_file(path, label=True))

@@ -20,14 +20,14 @@ from segwright.volumes.formats import read_file
 from segwright.volumes.formats.guards import wrap_errors
 from segwright.volumes.formats.names import ending, format_name
 
-_MASK = "Segwright mask"
-_EXPORT = b"made by segwright export"
-_PLAN_SEAL = "# Checksum {:08x}: once edited, this file is never overwritten.\n"
+_MASK_SIGNATURE = "Segwright mask"
+_EXPORT_SIGNATURE = b"made by segwright export"
+_PLAN_CHECKSUM_LINE = "# Checksum {:08x}: once edited, this file is never overwritten.\n"
 _SCORE_HEADER = re.compile(
     rb"case,(class,dice,iou,[a-z0-9_,]*_ml(,true_objects,[a-z0-9_,]*,voi_merge)?(,other_dice)?"
     rb"|true,predicted,(error,components|matched,f1|probability_of_true))\r?\n"
 )
-_BY_BOX = "box-"
+_BOXWISE_CHECKSUM_PREFIX = "box-"
 
 
 def is_unedited(path: Path) -> bool:
@@ -39,15 +39,15 @@ def is_unedited(path: Path) -> bool:
 
 
 def is_mask(path: Path) -> bool:
-    """Return whether the header is that of a mask or a map of release 0.1. Editors keep it when they save."""
-    return _read_signature(path).startswith(_MASK)
+    """Return whether the header has release 0.1's signature for a mask or a map. Editors keep it when they save."""
+    return _read_signature(path).startswith(_MASK_SIGNATURE)
 
 
 def read_job(mask: Path) -> str | None:
-    """Return the digest of the job in blocks that made the mask."""
+    """Return the digest of the blockwise job that made the mask."""
     signature = _read_signature(mask)
-    words = signature.removeprefix(_MASK).split()
-    return words[2] if signature.startswith(_MASK) and len(words) == 3 else None
+    words = signature.removeprefix(_MASK_SIGNATURE).split()
+    return words[2] if signature.startswith(_MASK_SIGNATURE) and len(words) == 3 else None
 
 
 def read_cases(table: Path) -> list[str]:
@@ -59,20 +59,20 @@ def read_cases(table: Path) -> list[str]:
 
 def _is_unedited_image(path: Path) -> bool:
     signature = _read_signature(path)
-    if not signature.startswith(_MASK):
+    if not signature.startswith(_MASK_SIGNATURE):
         return signature == "Segwright picture"
-    words = signature.removeprefix(_MASK).split()
+    words = signature.removeprefix(_MASK_SIGNATURE).split()
     if not words:
         return True
     mask = read_file(path)
-    if not words[0].startswith(_BY_BOX):
+    if not words[0].startswith(_BOXWISE_CHECKSUM_PREFIX):
         return words[0] == _checksum(part for channel in mask.in_order("zyx").array for part in channel)
     boxes = Blocks(mask.shape, (2048, 2048) if len(mask.shape) == 2 else (128, 128, 128)).boxes()
-    return words[0] == _BY_BOX + _checksum(map(mask.read, boxes))
+    return words[0] == _BOXWISE_CHECKSUM_PREFIX + _checksum(map(mask.read, boxes))
 
 
 def _checksum(parts: Iterable[Array]) -> str:
-    """Return a checksum of the values, whatever type holds them."""
+    """Return a checksum of the values, independent of their dtype."""
     total = 0
     with np.errstate(invalid="ignore"):
         for part in parts:
@@ -82,7 +82,7 @@ def _checksum(parts: Iterable[Array]) -> str:
 
 
 def _read_signature(path: Path) -> str:
-    """Return the header's line that names the writer. It is empty for an unreadable file, or one that gained arrays."""
+    """Return the header's software field, or "" if the file is unreadable or has had arrays added to it."""
     with suppress(InputError), wrap_errors(path):
         match format_name(path):
             case "nifti":
@@ -132,14 +132,14 @@ def _is_unedited_file(path: Path) -> bool:
         case ".safetensors":
             from segwright.storage.checkpoint import read_record
 
-            return read_record(path).get("origin") == _EXPORT.decode()
+            return read_record(path).get("origin") == _EXPORT_SIGNATURE.decode()
         case ".onnx":
-            return _EXPORT in path.read_bytes()[-(2**20) :]  # the metadata come last
+            return _EXPORT_SIGNATURE in path.read_bytes()[-(2**20) :]  # the metadata come last
         case ".zip":
             with zipfile.ZipFile(path) as archive:
-                return archive.comment == _EXPORT
+                return archive.comment == _EXPORT_SIGNATURE
     lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-    return lines[-1:] == [_PLAN_SEAL.format(zlib.crc32("".join(lines[:-1]).encode()))]
+    return lines[-1:] == [_PLAN_CHECKSUM_LINE.format(zlib.crc32("".join(lines[:-1]).encode()))]
 
 
 def _is_unedited_table(path: Path) -> bool:

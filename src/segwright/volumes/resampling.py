@@ -16,13 +16,13 @@ from segwright.volumes.box import Array, Box, Shape, bounding_box
 Filter = Literal["smooth", "linear", "cubic", "nearest"]
 """`smooth` is `linear`, widened when the grid gets coarser so that nothing aliases. `cubic` is the B-spline."""
 
-_POLE = math.sqrt(3) - 2  # a voxel's pull on a cubic spline falls by this factor with each step
-_CUBIC_REACH = 14  # where it has fallen below single precision
-_BAND = 64  # rows of the weight matrix used at once: the matrix is banded, so whole it would be mostly zeros
-_TILE_VALUES = 2**20  # what stays in the processor's cache between resizing and use
-_TILE_VALUES_ON_A_GPU = 2**26
-_FEW_CLASSES = 32  # looking for each in turn is quicker than listing those that occur
-_TIE = np.float32(1e-4)
+_SPLINE_POLE = math.sqrt(3) - 2  # a voxel's influence on a cubic spline falls by this factor with each step
+_CUBIC_REACH = 14  # the distance in voxels at which that influence is below single precision
+_BAND_ROWS = 64  # the weight matrix is applied in bands, since the full matrix would be mostly zeros
+_CPU_TILE_VALUES = 2**20  # small enough to stay in the processor's cache between resizing and use
+_GPU_TILE_VALUES = 2**26
+_FEW_CLASSES = 32  # below this, testing every class index is faster than `np.unique`
+_TIE = np.float32(1e-4)  # classes whose fractions differ by less than this are tied
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _spline(offsets: Array) -> Array:
     knots = np.floor(offsets)[..., None] + np.arange(-1, 3)
     gaps = np.abs(offsets[..., None] - knots)
     basis = (np.maximum(2 - gaps, 0) ** 3 - 4 * np.maximum(1 - gaps, 0) ** 3) / 6
-    return math.sqrt(3) * (_POLE ** np.abs(knots) * basis).sum(-1)
+    return math.sqrt(3) * (_SPLINE_POLE ** np.abs(knots) * basis).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -107,32 +107,32 @@ class Resize:
     def tiles(self, slabs: Iterable[Tensor], region: Box | None = None) -> Iterator[tuple[Box, Tensor]]:
         """Yield the output in small boxes, from consecutive slabs along the input's first axis.
 
-        Neither is held whole. For only a `region` of the output, the slabs are those of its `source`.
+        Neither input nor output is in memory whole. With a `region`, the slabs must cover only `source(region)`.
         """
         source = Box.of(self.old) if region is None else self.source(region)
         region = region or Box.of(self.new)
-        held: list[Tensor] = []
-        origin = end = source.start[0]  # the input rows that are held
+        buffered: list[Tensor] = []
+        origin = end = source.start[0]  # the input rows that are in memory
         done = region.start[0]
         for slab in slabs:
-            held.append(slab)
+            buffered.append(slab)
             end += slab.shape[1]
             line = len(slab) * math.prod(map(max, source.shape[2:], region.shape[2:]))
-            values = _TILE_VALUES if slab.is_cpu else _TILE_VALUES_ON_A_GPU
+            values = _CPU_TILE_VALUES if slab.is_cpu else _GPU_TILE_VALUES
             lines = max(int(values / line * min(self.new[0] / self.old[0], 1)), 1)
             rows = max(lines // region.shape[1], min(math.ceil(2 * self.new[0] / self.old[0]), 4))
             step = max(lines // rows, 1)
             while done < region.stop[0]:
                 layer = region.along(0, done, min(done + rows, region.stop[0]))
                 low, high = self._axes[0].support(done, layer.stop[0])
-                while held and origin + held[0].shape[1] <= low:
-                    origin += held.pop(0).shape[1]
+                while buffered and origin + buffered[0].shape[1] <= low:
+                    origin += buffered.pop(0).shape[1]
                 if high > end:
                     break
                 for start in range(region.start[1], region.stop[1], step):
                     tile = layer.along(1, start, min(start + step, region.stop[1]))
                     needed = self.source(tile).within(source.along(0, 0, end))
-                    yield tile, self.piece(_crop_slabs(held, origin, needed), tile)
+                    yield tile, self.piece(_crop_slabs(buffered, origin, needed), tile)
                 done = layer.stop[0]
 
     def resample(self, array: Array, interpolation: str) -> Array:
@@ -161,11 +161,11 @@ class Resize:
                 continue
             box = Resize(self.new, self.old).source(extent).grown(1).clipped(self.new)
             indicator = torch.from_numpy(mask[self.source(box).slices].astype(np.float32, order="C"))
-            share = self.piece(indicator[None], box)[0].numpy()
-            wins = np.where(self._wins_ties(mask, box), share + _TIE, share - _TIE) > best[box.slices]
-            wins &= share > 0
+            fraction = self.piece(indicator[None], box)[0].numpy()
+            wins = np.where(self._wins_ties(mask, box), fraction + _TIE, fraction - _TIE) > best[box.slices]
+            wins &= fraction > 0
             np.copyto(result[box.slices], index, where=wins)
-            np.copyto(best[box.slices], share, where=wins)
+            np.copyto(best[box.slices], fraction, where=wins)
         return result
 
     def _wins_ties(self, mask: Array, box: Box) -> Array:
@@ -192,8 +192,8 @@ def _resize_axis(values: Tensor, dim: int, axis: AxisFilter, start: int, stop: i
     after = values.shape[dim + 1 :]
     values = values.reshape(math.prod(before), -1, math.prod(after))
     result = values.new_empty(len(values), stop - start, values.shape[2])
-    for first in range(start, stop, _BAND):
-        last = min(first + _BAND, stop)
+    for first in range(start, stop, _BAND_ROWS):
+        last = min(first + _BAND_ROWS, stop)
         low, high = axis.support(first, last)
         taps = torch.from_numpy(compute_weights(axis, first, last)).to(values)
         band = values[:, low - origin : high - origin]

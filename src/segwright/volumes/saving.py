@@ -1,4 +1,4 @@
-"""Saving results without overwriting a user's file. Segwright's have a record, or else release 0.1's signature."""
+"""Saving results without overwriting a user's file. Segwright's files have a record or release 0.1's signature."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def was_edited(path: Path) -> bool:
 
 
 def require_replaceable(path: Path, kind: str = "a file") -> None:
-    """Refuse a path where writing would lose a file of the user's. `kind` names what belongs there."""
+    """Refuse a path where writing would destroy a user's file. `kind` describes the expected file, for the message."""
     is_empty = path.is_file() and not path.stat().st_size
     if not path.exists() or is_empty or is_unedited_output(path):
         return
@@ -48,4 +48,4 @@ def save_for_user(volume: BaseVolume, path: Path) -> None:
         return
     if path.exists() and not (unedited_origin(path) or is_unedited_output(path)):
         raise InputError(f"{path}: exists, and may hold other arrays, which would be lost. Choose another name.")
-    write(volume, path, Origin(saved_by_user=True))  # recorded, so that it can be saved again while it gains no array
+    write(volume, path, Origin(saved_by_user=True))  # recorded, so that it can be overwritten unless an array is added

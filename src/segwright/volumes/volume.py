@@ -13,9 +13,9 @@ class Volume(BaseVolume):
 
     @staticmethod
     def from_base(base: BaseVolume) -> "Volume":
-        """Return what a file format has read as a `Volume`."""
+        """Return a `Volume` with the voxels and geometry of a `BaseVolume`."""
         return Volume(**{field.name: getattr(base, field.name) for field in fields(base)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the volume in the format that the path's ending names."""
+        """Write the volume in the format that the path's extension specifies."""
         save_for_user(self, Path(path))

@@ -2,7 +2,7 @@
 
 A format's module has:
 - `read(path, *, label)`, which returns a lazy volume. With `label`, the file is read as a label.
-- `write(volume, path)` and `ORDER`, the axis order that it is given, if masks can be saved in the format.
+- `write(volume, path)` and `ORDER`, the axis order that `write` expects, if masks can be saved in the format.
 - `companions(path)`, which returns the other files that a header names, if the format has any.
 """
 
@@ -23,7 +23,7 @@ from segwright.volumes.formats.guards import describe_error, guard_voxels, wrap_
 from segwright.volumes.formats.names import READABLE, container, ending, format_name, image_files, innermost_folder
 
 CONTAINER_FORMATS = ("hdf5", "ome_zarr", "n5")
-_OF_SEVERAL_FILES = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
+_MULTI_FILE_EXTENSIONS = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
 
 
 def read_file(path: Path, *, label: bool = False) -> BaseVolume:
@@ -37,7 +37,7 @@ def read_file(path: Path, *, label: bool = False) -> BaseVolume:
 
 
 def is_read_by_box(path: Path) -> bool:
-    """Return whether a part can be read without the rest. Such a volume's axes run (z, y, x)."""
+    """Return whether a box can be read without loading the whole volume. Such a volume has axes (z, y, x)."""
     return format_name(path) in (*CONTAINER_FORMATS, "tiff", "tiles", "slices")
 
 
@@ -46,7 +46,7 @@ def write(volume: BaseVolume, path: Path, origin: Origin | None = None) -> None:
     module = _import_format(path)
     if not hasattr(module, "write") or container(path) != path:
         raise InputError(f"{path}: a mask cannot be saved in this form. Give a file such as mask.nii.gz or mask.tif.")
-    several_files = path.name.lower().endswith(_OF_SEVERAL_FILES)
+    several_files = path.name.lower().endswith(_MULTI_FILE_EXTENSIONS)
     atomic = atomic_write_files if several_files else atomic_write
     with write_with_origin(path, origin, several_files=several_files) if origin else atomic(path) as temporary:
         try:
@@ -59,7 +59,7 @@ def write(volume: BaseVolume, path: Path, origin: Origin | None = None) -> None:
 
 
 def mask_ending(image: Path, values: Collection[int]) -> str:
-    """Return the image's file ending, or else the nearest one that holds a mask of those values without loss."""
+    """Return the extension for an image's mask: the image's own, or the closest that stores `values` losslessly."""
     name = format_name(image)
     if name == "slices":
         return ".tif"
@@ -90,7 +90,7 @@ def list_source_files(path: Path) -> list[Path]:
 
 
 def sample_checksum(path: Path, label: bool = False) -> str:
-    """Return a checksum of the shape and of a few small boxes, for a volume that is too large to read through."""
+    """Return a checksum of the shape and of a few small boxes, for a volume that is too large to read in full."""
     volume = read_file(path, label=label)
     total = zlib.crc32(repr((volume.channels, volume.shape)).encode())
     for tenths in (1, 3, 5, 7, 9):

@@ -13,8 +13,8 @@ from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.guards import describe_error
 
-CHUNK_SIDE = {2: 512, 3: 64}  # of the chunks that are written, by the number of spatial axes
-MOST_COLOURS = 4  # the longest unnamed axis that is taken for colours
+CHUNK_SIDE = {2: 512, 3: 64}  # for writing, keyed by the number of spatial axes
+MAX_COLOURS = 4  # the longest unnamed axis that is read as colour channels
 _NAMES_BY_LETTER = {
     "X": ("width", "col", "cols", "column", "columns"),
     "Y": ("height", "row", "rows"),
@@ -22,7 +22,7 @@ _NAMES_BY_LETTER = {
     "C": ("band", "bands"),
     "T": ("frame", "frames"),
 }
-_NOT_SLICES = {  # by tifffile's letter for the axis
+_NON_SPATIAL_AXES = {  # by tifffile's letter for the axis
     "T": "time points",
     "R": "stage positions",
     "M": "tiles of a mosaic",
@@ -61,8 +61,8 @@ class ChannelsFirst:
 
     @property
     def plane_kind(self) -> str:
-        """What the planes are, if the axes' names say that they are not slices."""
-        return _NOT_SLICES.get(self.depth, "")
+        """What the stack axis represents if it is not z, such as `time points`. Empty for z."""
+        return _NON_SPATIAL_AXES.get(self.depth, "")
 
     @property
     def shape(self) -> Shape:
@@ -90,7 +90,7 @@ class ChannelsFirst:
         return math.prod(self.chunks or ())
 
     def _find_damaged_chunk(self, grid: Blocks, key: tuple[slice, ...]) -> None:
-        """Raise an error that names the first unreadable chunk, since the libraries do not say which it is."""
+        """Raise an error that names the first unreadable chunk, since the libraries do not identify it."""
         for index in grid.touching(Box.from_key(key, grid.shape)):
             box = grid.box(index)
             try:
@@ -104,7 +104,7 @@ class ChannelsFirst:
 
 @dataclass(frozen=True)
 class ArrayWriter:
-    """Writes channels-first boxes into a stored array. `spatial` holds the letters of its (z,) y and x axes."""
+    """Writes channels-first boxes into a stored array. `spatial` lists the letters of its (z,) y and x axes."""
 
     array: Any
     letters: str
@@ -127,7 +127,7 @@ class ArrayWriter:
 
 
 def arrange_axes(array: Array, axes: str, spatial: str) -> tuple[Array, str]:
-    """Return a (channel, *spatial) array with the given axes, or its own if those do not fit, and their letters."""
+    """Return a (channel, *spatial) array rearranged to `axes`, if those axes fit it, and the result's axis letters."""
     letters = "C" + spatial
     if len(array) == 1 and "C" not in axes:
         array = array[0]
@@ -146,14 +146,14 @@ def choose_layout(volume: BaseVolume, axes: str, spatial: str) -> tuple[Shape, s
     return empty.shape, letters, chunks
 
 
-def find_axes(shape: Shape, *stated: Iterable[object]) -> str:
-    """Return the letters of the first list of axis names that fits the shape, or else a guess by its lengths."""
-    for names in stated:
+def find_axes(shape: Shape, *candidates: Iterable[object]) -> str:
+    """Return the letters of the first list of axis names that fits the shape, or else guess from the shape."""
+    for names in candidates:
         letters = "".join(map(axis_letter, names))
         if len(letters) == len(set(letters)) == len(shape) and {"Y", "X"} <= set(letters):
             return letters
     if len(shape) == 3:
-        return "YXC" if shape[2] <= MOST_COLOURS < min(shape[:2]) else "ZYX"
+        return "YXC" if shape[2] <= MAX_COLOURS < min(shape[:2]) else "ZYX"
     if len(shape) == 4:
         return "ZYXC" if shape[3] < shape[0] and shape[3] <= shape[2] / 2 else "CZYX"
     if len(shape) not in (2, 5):

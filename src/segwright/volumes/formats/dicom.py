@@ -1,4 +1,4 @@
-"""DICOM files and series, with axes (column, row, slice). Each frame's position counts, so a tilted gantry shears."""
+"""DICOM files and series, with axes (column, row, slice). Frame positions are used, so gantry tilt gives a shear."""
 
 import filecmp
 import logging
@@ -25,14 +25,14 @@ from segwright.volumes.formats.names import format_name, image_files, innermost_
 from segwright.volumes.orientation import LPS_TO_RAS, affine_from_steps
 
 _SAME_POSITION_MM = 1e-3
-_TOLERANCE_SLICES = 0.25
+_MAX_DRIFT_IN_SLICES = 0.25
 _WARNING_FILTER = ("ignore", None, UserWarning, re.compile(r"pydicom\."), 0)
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def _ignore_warnings() -> Iterator[None]:
-    """Ignore pydicom's warnings of each breach of the standard. Unlike `warnings.catch_warnings`, it is thread-safe."""
+    """Ignore pydicom's warnings about non-conforming files. Unlike `warnings.catch_warnings`, this is thread-safe."""
     filters: Any = warnings.filters
     filters.insert(0, _WARNING_FILTER)
     try:
@@ -67,7 +67,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 @_ignore_warnings()
 def read_patient_id(path: Path) -> str | None:
-    """Return the PatientID of a DICOM file or series, or None if it has none or is no DICOM."""
+    """Return the PatientID of a DICOM file or series, or None if the ID is missing or the path is not DICOM."""
     if format_name(path) != "dicom":
         return None
     file = _list_dicom_files(path)[0]
@@ -76,7 +76,7 @@ def read_patient_id(path: Path) -> str | None:
 
 
 def _unplaced_grid(path: Path, slices: Sequence[Frame]) -> tuple[Array, Unit]:
-    """Return the affine and unit of slices without a position. A size counts only if all three sides are stated."""
+    """Return the affine and unit of slices without a position. The unit is mm only if all three spacings are known."""
     first = slices[0]
     width, height = np.diag(first.steps)
     depth = first.distance
@@ -130,7 +130,7 @@ def read_series(path: Path) -> list[list[Frame]]:
     if frames[0].position is None:
         return [_sort_by_number(frames)]
     frames = _sort_by_position(frames)
-    if _find_repeat(frames) is None:
+    if _find_duplicate_position(frames) is None:
         return [frames]
     channels = _split_by_contrast(frames)
     log.info("%s holds %d echoes or contrasts of each slice, which are read as channels.", path, len(channels))
@@ -141,7 +141,7 @@ def _compute_step(frames: Sequence[Frame], positions: Array) -> Array:
     """Return the step from each slice to the next, which must be the same throughout."""
     step = (positions[-1] - positions[0]) / (len(frames) - 1)
     drift = np.linalg.norm(positions - positions[0] - np.arange(len(frames))[:, None] * step, axis=1)
-    if drift.max() > _TOLERANCE_SLICES * np.linalg.norm(step):
+    if drift.max() > _MAX_DRIFT_IN_SLICES * np.linalg.norm(step):
         gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
         widest = int(gaps.argmax())
         raise InputError(
@@ -157,20 +157,20 @@ def _stack_positions(frames: Sequence[Frame]) -> Array:
 
 
 def _read_all_frames(path: Path) -> list[Frame]:
-    """Return the frames, leaving out objects that are no images and exact copies of a file."""
+    """Return the frames, leaving out objects that are not images, and exact copies of a file."""
     frames: list[Frame] = []
-    refusals = []
+    errors = []
     first_copies: dict[str, Path] = {}
     for file in _list_dicom_files(path):
         file_frames = read_frames(file)
         if isinstance(file_frames, str):
-            refusals.append(f"{file}: {file_frames}")
+            errors.append(f"{file}: {file_frames}")
             continue
         first = first_copies.setdefault(file_frames[0].instance, file)
         if first == file or not filecmp.cmp(first, file, shallow=False):
             frames += file_frames
     if not frames:
-        raise InputError(refusals[0])
+        raise InputError(errors[0])
     return frames
 
 
@@ -181,14 +181,14 @@ def _choose_main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
     loose = files - {frame.path for frame in frames if frame.index} if is_renamed else set()
     groups: list[list[Frame]] = []
     for frame in frames:
-        of_its_series = (g for g in groups if g[0].series == frame.series or {g[0].path, frame.path} <= loose)
-        group = next((group for group in of_its_series if _share_grid(group[0], frame)), None)
+        same_series = (g for g in groups if g[0].series == frame.series or {g[0].path, frame.path} <= loose)
+        group = next((group for group in same_series if _have_same_grid(group[0], frame)), None)
         if group is None:
             groups.append([frame])
         else:
             group.append(frame)
-    best = max(map(_rank, groups))
-    stacks = [group for group in groups if _rank(group) == best]
+    best = max(map(_rank_stack, groups))
+    stacks = [group for group in groups if _rank_stack(group) == best]
     if len(stacks) > 1:
         found = format_list(f"{group[0].description or group[0].name} ({len(group)} image(s))" for group in stacks)
         remedy = "Give each a folder of its own, or split them with dcm2niix."
@@ -199,12 +199,12 @@ def _choose_main_stack(path: Path, frames: Sequence[Frame]) -> list[Frame]:
     return stacks[0]
 
 
-def _share_grid(first: Frame, second: Frame) -> bool:
+def _have_same_grid(first: Frame, second: Frame) -> bool:
     is_alike = first.shape == second.shape and (first.position is None) == (second.position is None)
     return is_alike and bool(np.abs(first.steps - second.steps).max() <= 0.01 * np.abs(first.steps).max())
 
 
-def _rank(group: Sequence[Frame]) -> tuple[bool, bool, bool]:
+def _rank_stack(group: Sequence[Frame]) -> tuple[bool, bool, bool]:
     """Return a key that is highest for the group that is most like a scan."""
     is_auxiliary = group[0].modality == "RTDOSE" or "LOCALIZER" in group[0].image_type
     return not is_auxiliary, len(group) > 1, group[0].position is not None
@@ -226,7 +226,7 @@ def _sort_by_number(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def _sort_by_position(frames: Sequence[Frame]) -> list[Frame]:
-    """Sort frames along their normal. One file that runs against it keeps its order, as other readers show it."""
+    """Sort frames along their normal. A single file in descending order keeps that order, as in other readers."""
     heights = _stack_positions(frames) @ np.cross(*frames[0].steps.T)
     is_one_file = len({frame.path for frame in frames}) == 1
     if is_one_file and (np.diff(heights) < 0).all():
@@ -234,25 +234,25 @@ def _sort_by_position(frames: Sequence[Frame]) -> list[Frame]:
     return [frames[index] for index in np.argsort(heights, kind="stable")]
 
 
-def _find_repeat(frames: Sequence[Frame]) -> tuple[Frame, Frame] | None:
-    """Return two of the sorted frames that lie at one position."""
+def _find_duplicate_position(frames: Sequence[Frame]) -> tuple[Frame, Frame] | None:
+    """Return the first two of the sorted frames that have the same position, or None."""
     gaps = np.linalg.norm(np.diff(_stack_positions(frames), axis=0), axis=1)
     return next((pair for pair, gap in zip(pairwise(frames), gaps, strict=True) if gap < _SAME_POSITION_MM), None)
 
 
 def _split_by_contrast(frames: Sequence[Frame]) -> list[list[Frame]]:
-    """Split sorted frames into channels that each hold every position once."""
+    """Split sorted frames into channels that each contain every position once."""
     contrast = attrgetter("image_type", "timings")
     channels = [list(channel) for _, channel in groupby(sorted(frames, key=contrast), contrast)]
     for channel in channels:
-        repeat = _find_repeat(channel)
+        repeat = _find_duplicate_position(channel)
         if repeat:
             raise InputError(
                 f"{repeat[0].name} and {repeat[1].name} lie at one position, as the time points of a cine or dynamic "
                 "scan do, or repeated images. Give each time point a folder, or split the series with dcm2niix."
             )
-        is_whole = len(channel) == len(channels[0])
-        if not is_whole or not np.allclose(_stack_positions(channel), _stack_positions(channels[0]), rtol=0, atol=0.05):
+        is_full = len(channel) == len(channels[0])
+        if not is_full or not np.allclose(_stack_positions(channel), _stack_positions(channels[0]), rtol=0, atol=0.05):
             cause = "several of its images lie at one position, as echoes do, but not each contrast has the same slices"
             raise InputError(f"{cause}. Add the missing files, or split the series with dcm2niix.")
     return channels

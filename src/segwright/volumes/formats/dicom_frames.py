@@ -16,23 +16,23 @@ from segwright.volumes.formats.dicom_pixels import choose_dtype, has_palette
 from segwright.volumes.formats.dicom_tags import FrameTags, count_frames, get_numbers, get_values, read_dataset
 from segwright.volumes.formats.guards import wrap_errors
 
-_SLICER = "or import it in 3D Slicer and save a .seg.nrrd."
-_SEGMENTATION = f"is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, {_SLICER}"
-_NO_IMAGE = "is a DICOM object that holds no image. Give the folder of the series."
-_NO_IMAGE_BY_CLASS = {
+_SLICER_REMEDY = "or import it in 3D Slicer and save a .seg.nrrd."
+_SEGMENTATION_MESSAGE = f"is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, {_SLICER_REMEDY}"
+_NO_IMAGE_MESSAGE = "is a DICOM object that holds no image. Give the folder of the series."
+_MESSAGE_BY_SOP_CLASS = {
     "1.2.840.10008.5.1.4.1.1.481.3": "is an RTSTRUCT, which holds contours. Turn them into one mask for each organ, "
-    f"with dcmrtstruct2nii or plastimatch convert, {_SLICER}",
-    "1.2.840.10008.5.1.4.1.1.66.4": _SEGMENTATION,
-    "1.2.840.10008.5.1.4.1.1.66.7": _SEGMENTATION,  # as a label map
-    "1.2.840.10008.5.1.4.1.1.4.2": _NO_IMAGE,  # MR spectra
+    f"with dcmrtstruct2nii or plastimatch convert, {_SLICER_REMEDY}",
+    "1.2.840.10008.5.1.4.1.1.66.4": _SEGMENTATION_MESSAGE,
+    "1.2.840.10008.5.1.4.1.1.66.7": _SEGMENTATION_MESSAGE,  # as a label map
+    "1.2.840.10008.5.1.4.1.1.4.2": _NO_IMAGE_MESSAGE,  # MR spectra
 }
 _MEASURES = "PixelMeasuresSequence"
 _SPACING_MACROS = {"PixelSpacing": _MEASURES, "ImagerPixelSpacing": "FramePixelDataPropertiesSequence"}
 _SPATIAL_POINTERS = {"SliceVector", "SliceLocationVector", "GridFrameOffsetVector"}
 _TIME_POINTERS = {"FrameTime", "FrameTimeVector", "TimeSlotVector", "TimeSliceVector"}
-_TISSUE_REGION = 1  # the codes of an ultrasound region
-_CENTIMETRES = 3
-_MOST_FRAMES = 2**17
+_ULTRASOUND_TISSUE_REGION = 1
+_ULTRASOUND_UNIT_CM = 3
+_MAX_FRAMES = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +45,11 @@ class Frame:
     shape: Shape  # (rows, columns, colours)
     dtype: np.dtype[Any]
     steps: Array  # the vectors from a pixel to the next column and to the next row, of shape (3, 2)
-    has_size: bool  # whether the steps are in mm, or give only the pixel's shape
-    position: Array | None  # of the first pixel, if the frame states an orientation too
-    location: float | None  # along the stack, for a frame without a position
-    thickness: float  # as stated, or else the pixel's width
-    distance: float | None  # to the next slice, if the header states it
+    has_size: bool  # whether the steps are in mm, rather than only a pixel aspect ratio
+    position: Array | None  # the first pixel's position; None unless the frame also has an orientation
+    location: float | None  # the coordinate along the stack, for a frame without a position
+    thickness: float  # the slice thickness, or else the pixel's width
+    distance: float | None  # the spacing between slices, if the header has it
     is_movie: bool
     series: str
     instance: str
@@ -57,11 +57,11 @@ class Frame:
     description: str
     modality: str
     image_type: tuple[str, ...]
-    timings: tuple[list[float], ...]  # with the type, they tell apart the images that an MR series has of one slice
+    timings: tuple[list[float], ...]  # with `image_type`, these distinguish an MR series' images of the same slice
 
 
 def read_frames(path: Path) -> tuple[Frame, ...] | str:
-    """Return the frames of a file in their stored order, or for another kind of object, a message that says so."""
+    """Return the frames of a file in their stored order, or an error message if the object is not an image."""
     status = path.stat()
     with wrap_errors(path):
         return _parse_file(path, (status.st_ino, status.st_size, status.st_mtime_ns))
@@ -69,18 +69,18 @@ def read_frames(path: Path) -> tuple[Frame, ...] | str:
 
 @lru_cache(2**15)
 def _parse_file(path: Path, version: object) -> tuple[Frame, ...] | str:
-    """Cached, since a series is opened often. `version` changes with the file."""
+    """Parse a file's header. Cached, since a series is opened often; `version` changes when the file does."""
     dataset = read_dataset(path, pixels=False)
     kind = UID(str(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or ""))
-    if kind in _NO_IMAGE_BY_CLASS:
-        return _NO_IMAGE_BY_CLASS[kind]
+    if kind in _MESSAGE_BY_SOP_CLASS:
+        return _MESSAGE_BY_SOP_CLASS[kind]
     if not (dataset.get("Rows") and dataset.get("Columns") and dataset.get("BitsAllocated")):
         if "SOPClassUID" in dataset and "Image Storage" not in kind.name:
-            return _NO_IMAGE
+            return _NO_IMAGE_MESSAGE
         raise InputError("is cut short, or is no DICOM image. Copy or export it again.")
     count = count_frames(dataset)
     described = len(dataset.get("PerFrameFunctionalGroupsSequence") or ()) or count
-    if described < count or not 0 < count <= _MOST_FRAMES:
+    if described < count or not 0 < count <= _MAX_FRAMES:
         raise InputError(f"declares {count:,} frames, which its header does not bear out. Export it again.")
     if "MOSAIC" in get_values(dataset, "ImageType"):
         raise InputError("is a mosaic, with a volume's slices side by side in one picture. Convert it with dcm2niix.")
@@ -133,29 +133,29 @@ def _parse_frame(path: Path, tags: FrameTags) -> Frame:
 
 
 def _plane_attribute(tags: FrameTags, keyword: str, macro: str) -> list[float]:
-    """Return a position or an orientation. Nuclear medicine keeps them with its detector."""
+    """Return a position or an orientation. Nuclear medicine stores both in its detector sequence."""
     detectors = tags.dataset.get("DetectorInformationSequence") or []
     return tags.numbers(keyword, macro) or (get_numbers(detectors[0], keyword) if detectors else [])
 
 
 def _position(tags: FrameTags, normal: Array) -> Array | None:
-    """Return the frame's own position, or that of the file's first frame moved along the normal."""
+    """Return the frame's own position, or else the first frame's position shifted along the normal."""
     dataset = tags.dataset
-    stated = np.array(_plane_attribute(tags, "ImagePositionPatient", "PlanePositionSequence"))
-    if len(stated) != 3:
+    position = np.array(_plane_attribute(tags, "ImagePositionPatient", "PlanePositionSequence"))
+    if len(position) != 3:
         return None
     if count_frames(dataset) == 1 or tags.find_item("ImagePositionPatient", "PlanePositionSequence") is not dataset:
-        return stated
+        return position
     offsets = tags.numbers("GridFrameOffsetVector") or tags.numbers("SliceLocationVector")
     if len(offsets) >= count_frames(dataset):
-        return stated + normal * (offsets[tags.index] - offsets[0])
+        return position + normal * (offsets[tags.index] - offsets[0])
     if _is_movie(dataset) or not _slice_distance(tags):
         return None
-    return stated + normal * _slice_distance(tags) * tags.index
+    return position + normal * _slice_distance(tags) * tags.index
 
 
 def _slice_distance(tags: FrameTags) -> float:
-    """Return the distance between frames, or 0 if it is not stated, or if the frames are no slices."""
+    """Return the distance between frames, or 0 if it is unknown or the frames are not slices."""
     pointers = _frame_pointers(tags.dataset)
     if tags.dataset.get("Modality") == "NM" and pointers and pointers.isdisjoint(_SPATIAL_POINTERS):
         return 0  # projections, or energy windows
@@ -163,7 +163,7 @@ def _slice_distance(tags: FrameTags) -> float:
 
 
 def _frame_pointers(dataset: Dataset) -> set[str]:
-    """Return the attributes by which the frames of a file follow each other."""
+    """Return the attributes that order the frames of a file."""
     return {keyword_for_tag(tag) for tag in get_values(dataset, "FrameIncrementPointer")}
 
 
@@ -175,7 +175,7 @@ def _is_movie(dataset: Dataset) -> bool:
 
 
 def _pixel_spacing(tags: FrameTags) -> list[float] | None:
-    """Return the distances between rows and between columns, from the most exact attribute that states them."""
+    """Return the distances between rows and between columns, from the most exact attribute that is present."""
     for keyword in ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "ImagePlanePixelSpacing"):
         spacing = tags.numbers(keyword, _SPACING_MACROS.get(keyword, ""))
         if spacing and min(spacing) > 0:
@@ -183,8 +183,8 @@ def _pixel_spacing(tags: FrameTags) -> list[float] | None:
     spacings = [
         [10.0 * abs(region.get(f"PhysicalDelta{axis}") or 0) for axis in "YX"]
         for region in tags.dataset.get("SequenceOfUltrasoundRegions") or []
-        if region.get("RegionSpatialFormat", _TISSUE_REGION) == _TISSUE_REGION
-        and region.get("PhysicalUnitsXDirection") == region.get("PhysicalUnitsYDirection") == _CENTIMETRES
+        if region.get("RegionSpatialFormat", _ULTRASOUND_TISSUE_REGION) == _ULTRASOUND_TISSUE_REGION
+        and region.get("PhysicalUnitsXDirection") == region.get("PhysicalUnitsYDirection") == _ULTRASOUND_UNIT_CM
     ]
     if spacings and min(spacings[0]) > 0 and np.allclose(spacings, spacings[0], rtol=0.01, atol=0):
         return spacings[0]

@@ -1,6 +1,6 @@
 """Decoding a DICOM file's frames: rescaled frame by frame, with high values bright and colours as RGB.
 
-This module is also a pydicom decoder plug-in. pydicom's own for JPEG need further packages, one of them under the GPL.
+This module is also a pydicom decoder plug-in. pydicom's JPEG decoders need further packages, one under the GPL.
 """
 
 from collections.abc import Iterator
@@ -18,14 +18,14 @@ from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.formats.dicom_tags import FrameTags, count_frames, get_numbers, read_dataset
 
-_RESCALE = "PixelValueTransformationSequence"
+_RESCALE_MACRO = "PixelValueTransformationSequence"
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
 _SYNTAXES = (*_JPEG, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes)
 DECODER_DEPENDENCIES = dict.fromkeys(_SYNTAXES, ("imagecodecs",))
 
 
 def choose_dtype(tags: FrameTags) -> np.dtype[Any]:
-    """Return the smallest type that holds any value which the frame's header allows."""
+    """Return the smallest dtype that can represent every value that the frame's header allows."""
     dataset = tags.dataset
     if has_palette(dataset):
         return np.dtype(np.uint8)
@@ -44,7 +44,7 @@ def choose_dtype(tags: FrameTags) -> np.dtype[Any]:
 
 
 def decode_frames(path: Path) -> Iterator[tuple[Array, Array | bool]]:
-    """Yield each frame's values, of shape (rows, columns, colours), and where it holds the file's padding value."""
+    """Yield each frame's values, of shape (rows, columns, colours), and a mask of its padding pixels."""
     dataset = read_dataset(path, pixels=True)
     limits = get_numbers(dataset, "PixelPaddingValue") + get_numbers(dataset, "PixelPaddingRangeLimit")
     for index, stored in enumerate(_decode_stored_values(dataset)):
@@ -59,7 +59,7 @@ def _decode_stored_values(dataset: Dataset) -> Array:
         raise InputError("ends before its pixels do. Copy or export it again.")
     syntax = dataset.file_meta.TransferSyntaxUID
     if is_available(syntax):
-        decoder = Decoder(syntax)  # a new one, so that pydicom's shared decoders are left as they are
+        decoder = Decoder(syntax)  # a new decoder, so that pydicom's shared decoders are left as they are
         decoder.add_plugin("imagecodecs", (__name__, "decode_jpeg"))
     else:
         decoder = get_decoder(syntax)
@@ -99,7 +99,7 @@ def _rescale(stored: Array, tags: FrameTags) -> Array:
 
 
 def _apply_palette(indices: Array, dataset: Dataset) -> Array:
-    """Return the palette's colours as bytes, like those of any other colour picture."""
+    """Return the palette's colours as bytes, as in any other colour image."""
     colours = apply_color_lut(indices, dataset)[..., :3]
     if colours.dtype.itemsize == 1:
         return colours
@@ -113,15 +113,15 @@ def has_palette(dataset: Dataset) -> bool:
 
 
 def _modality_table(tags: FrameTags) -> Dataset | None:
-    item = tags.find_item("ModalityLUTSequence", _RESCALE)
+    item = tags.find_item("ModalityLUTSequence", _RESCALE_MACRO)
     return item if item.get("ModalityLUTSequence") else None
 
 
 def _slope_and_intercept(tags: FrameTags) -> tuple[float, float]:
     if (tags.dataset.get("SamplesPerPixel") or 1) > 1:
         return 1.0, 0.0
-    slope = sum(tags.numbers("DoseGridScaling") or tags.numbers("RescaleSlope", _RESCALE)) or 1.0  # 0 means none
-    return slope, float(sum(tags.numbers("RescaleIntercept", _RESCALE)))
+    slope = sum(tags.numbers("DoseGridScaling") or tags.numbers("RescaleSlope", _RESCALE_MACRO)) or 1.0  # 0 means unset
+    return slope, float(sum(tags.numbers("RescaleIntercept", _RESCALE_MACRO)))
 
 
 def _bits_stored(dataset: Dataset) -> int:
@@ -146,7 +146,7 @@ def decode_jpeg(encoded: bytes, runner: DecodeRunner) -> bytes:
     if runner.transfer_syntax in _JPEG:
         if b"\xff\xd9" not in encoded:  # the end marker, without which libjpeg would fill in the rest
             raise ValueError("a frame is cut short")
-        space = "RGB" if runner.samples_per_pixel == 3 else None  # the same on both sides: pydicom converts colours
+        space = "RGB" if runner.samples_per_pixel == 3 else None  # no conversion here: pydicom converts colours
         frame = imagecodecs.jpeg8_decode(encoded, colorspace=space, outcolorspace=space)
     elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
         frame = imagecodecs.jpegls_decode(encoded)

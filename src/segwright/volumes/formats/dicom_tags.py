@@ -1,4 +1,4 @@
-"""Reading DICOM attributes: from a frame's functional groups, from the shared ones, or from the top level."""
+"""Reading DICOM attributes: from a frame's functional groups, the shared groups, or from the top level."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ class FrameTags:
     index: int
 
     def find_item(self, keyword: str, macro: str = "") -> Dataset:
-        """Return the item that states an attribute for this frame. `macro` is its functional group's sequence."""
+        """Return the item that contains an attribute for this frame. `macro` is its functional group's sequence."""
         per_frame = self.dataset.get("PerFrameFunctionalGroupsSequence") or []
         shared = self.dataset.get("SharedFunctionalGroupsSequence") or []
         groups = [*per_frame[self.index : self.index + 1], *shared] if macro else []
@@ -25,11 +25,11 @@ class FrameTags:
         return next((item for item in items if get_values(item, keyword)), self.dataset)
 
     def numbers(self, keyword: str, macro: str = "") -> list[float]:
-        """Return a numeric attribute's values, or none if it is absent or empty."""
+        """Return a numeric attribute's values, or an empty list if it is absent or empty."""
         return get_numbers(self.find_item(keyword, macro), keyword)
 
     def texts(self, keyword: str, macro: str = "") -> list[str]:
-        """Return a text attribute's values, or none if it is absent or empty."""
+        """Return a text attribute's values, or an empty list if it is absent or empty."""
         return [str(value).strip() for value in get_values(self.find_item(keyword, macro), keyword)]
 
 

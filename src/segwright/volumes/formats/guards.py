@@ -18,11 +18,11 @@ from segwright.volumes.base import DecodedOnce, LazyVoxels, Voxels
 from segwright.volumes.box import Array, Box, Shape
 
 MAX_CHANNELS = 4096
-MAX_VALUES = 2**33  # read at once, over all channels
-BEST_DEFLATION = 1100  # gzip cannot pack more than 1032 bytes into one
-BEST_LZW = 3000  # a code of 12 bits stands for 4,096 bytes at most
-BEST_PACKING = 100_000  # by any codec. Zstandard packs about 32,000 zeros into a byte
-_MANY_VALUES = 2**28
+MAX_VALUES = 2**33  # the limit for a single read, summed over all channels
+MAX_GZIP_RATIO = 1100  # gzip cannot pack more than 1032 bytes into one
+MAX_LZW_RATIO = 3000  # a code of 12 bits stands for 4,096 bytes at most
+MAX_RATIO = 100_000  # for any codec: Zstandard packs about 32,000 zeros into a byte
+_LARGE_ARRAY_VALUES = 2**28
 CUT_SHORT = "It is cut short, or its header is damaged. Copy or export it again."
 
 
@@ -32,7 +32,7 @@ def wrap_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if str(error).startswith(str(path)):  # a slice of a folder has been named
+        if str(error).startswith(str(path)):  # the message already names a slice in this folder
             raise
         raise InputError(f"{path}: {error}") from error
     except ImportError:
@@ -68,23 +68,23 @@ def describe_error(error: Exception) -> str:
 
 
 def require_file_size(shape: Shape, needed: float, size: int, packing: float) -> None:
-    """Refuse `size` bytes that cannot hold `needed` bytes packed `packing` times, before a decoder fills the memory."""
+    """Refuse `size` bytes that cannot expand to `needed` at compression ratio `packing`, before memory is filled."""
     if needed > size * packing:
         raise InputError(f"declares {format_shape(shape)} voxels, but its {size:,} bytes cannot hold them. {CUT_SHORT}")
 
 
 def require_chunks(array: Any, chunks: Shape | None, sizes: Iterable[int], *, label: bool) -> None:
-    """Refuse a large array whose stored parts, of these sizes in bytes, cannot hold even one of its chunks."""
-    if math.prod(array.shape) <= _MANY_VALUES:
+    """Refuse a large array whose stored data (`sizes`, in bytes) is too small for even one chunk."""
+    if math.prod(array.shape) <= _LARGE_ARRAY_VALUES:
         return
     needed = math.prod(map(min, chunks or array.shape, array.shape)) * array.dtype.itemsize
     stored = 0
     for size in sizes:
         stored += size
-        if stored * BEST_PACKING >= needed:
+        if stored * MAX_RATIO >= needed:
             return
     if stored or not label:  # chunks that were never written read as a fill value, so a label may have none
-        require_file_size(array.shape, needed, stored, BEST_PACKING)
+        require_file_size(array.shape, needed, stored, MAX_RATIO)
 
 
 def chunk_sizes(folder: Path) -> Iterator[int]:
@@ -94,7 +94,7 @@ def chunk_sizes(folder: Path) -> Iterator[int]:
 
 
 def guard_voxels(path: Path, voxels: Voxels) -> LazyVoxels:
-    """Return a file's voxels in native byte order. Damage that shows as they are decoded is reported with the path."""
+    """Return a file's voxels in native byte order. Decoding errors are reported with the path."""
     if voxels.shape[0] > MAX_CHANNELS:
         raise InputError(f"declares {voxels.shape[0]:,} channels, and the limit is {MAX_CHANNELS}. Check its axes.")
     dtype = voxels.dtype.newbyteorder("=")

@@ -20,16 +20,16 @@ from segwright.volumes.formats.header import ImageHeader, Scale, make_volume
 from segwright.volumes.formats.names import BIO_FORMATS, SOFTWARE, container
 
 ORDER = "zyx"
-_PYRAMIDS = {
+_PYRAMID_PATTERNS = {
     "a BigDataViewer file": re.compile(r"t\d+/s\d+/\d+/cells"),
     "an Imaris file": re.compile(r"DataSet/ResolutionLevel \d+/TimePoint \d+/Channel \d+/Data"),
 }
-"""Formats within HDF5, by their arrays' names. They keep the voxel size, channels and true shape elsewhere."""
+"""Array names of HDF5-based formats that store the voxel size, channels and true shape elsewhere."""
 
 
 @dataclass(frozen=True)
 class Hdf5Header(ImageHeader):
-    """The name and the axes of an image's array, which its mask takes too."""
+    """The name and the axes of an image's array, which are reused for its mask."""
 
     name: str = "main"
     axes: str = ""
@@ -43,7 +43,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         name = path.relative_to(source).as_posix()
         if source == path:
             arrays = _list_arrays(file)
-            for kind, pattern in _PYRAMIDS.items():
+            for kind, pattern in _PYRAMID_PATTERNS.items():
                 if any(map(pattern.fullmatch, arrays)):
                     raise InputError(f"is {kind}, which Segwright does not read. {BIO_FORMATS}")
             name = choose_array(arrays, path.name, label=label)
@@ -83,7 +83,7 @@ def write(volume: BaseVolume, path: Path) -> None:
 
 
 def _read_box(path: Path, name: str, key: tuple[slice, ...]) -> Array:
-    with h5py.File(path, "r", locking=False) as file:  # anew for each box, so that no file stays open
+    with h5py.File(path, "r", locking=False) as file:  # reopened for each box, so that no file stays open
         return file[name][key]
 
 
@@ -105,7 +105,7 @@ def _axis_tags(array: h5py.Dataset) -> list[dict[str, Any]]:
 
 
 def _find_scales(file: h5py.File, name: str, voxels: ChannelsFirst, path: Path) -> tuple[Scale, ...]:
-    """Return the scales that the array states, or else the nearest of its groups, or else ilastik's tags."""
+    """Return the scales from the array's attributes, else from its nearest group's, else from ilastik's tags."""
     inside = PurePosixPath(name)
     for owner in (inside, *inside.parents):
         scales = read_scales(file[str(owner)].attrs, voxels, path)
@@ -116,7 +116,7 @@ def _find_scales(file: h5py.File, name: str, voxels: ChannelsFirst, path: Path) 
 
 
 def _require_stored(array: h5py.Dataset, file: Path, *, label: bool) -> None:
-    """Refuse an array that lacks its voxels, for which HDF5 would give a fill value."""
+    """Refuse an array that lacks its voxels, for which HDF5 would return a fill value."""
     if array.is_virtual:
         for name in {source.file_name for source in array.virtual_sources()} - {"."}:
             if "%" not in name and not (file.parent / name).exists():

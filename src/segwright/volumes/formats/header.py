@@ -1,4 +1,4 @@
-"""What microscopy formats and pictures state about an image: its voxel size, often only in part, and its colours."""
+"""Metadata of microscopy and 2D image formats: the spacing, which may be incomplete, and the colour encoding."""
 
 import logging
 import math
@@ -13,7 +13,7 @@ from segwright.errors import InputError
 from segwright.volumes.base import BaseVolume, Voxels
 from segwright.volumes.box import Array
 
-MM = {
+MM_PER_UNIT = {
     unit: size
     for size, units in {
         1e3: "m meter meters metre metres",
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Scale:
-    """The step from voxel to voxel along one axis, and the first voxel's position. A size of 0 is not stated."""
+    """The spacing (`size`) and the origin along one axis. A size of 0 means unknown."""
 
     size: float = 0.0
     unit: str = ""
@@ -46,41 +46,41 @@ class Scale:
 
     @property
     def mm(self) -> float:
-        """The step in mm, or 0 if its size or its unit is not known."""
-        return abs(self.size) * MM.get(self.unit.strip().lower(), 0) if self.is_stated else 0.0
+        """The spacing in mm, or 0 if its size or its unit is not known."""
+        return abs(self.size) * MM_PER_UNIT.get(self.unit.strip().lower(), 0) if self.is_stated else 0.0
 
 
 def former_spacing(scales: Sequence[Scale]) -> tuple[float, ...]:
-    """Return the voxel size in mm that version 1 of `Reading` gives OME's scales: a missing step is that along x."""
+    """Return OME's spacing in mm as reader version 1 (see `Reading`) computes it: a missing axis takes x's spacing."""
     return tuple(scale.mm or scales[-1].mm for scale in scales) if scales[-1].mm else ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageHeader:
-    """What a file states beyond its voxels. Tuples over the spatial axes run (z,) y, x."""
+    """A file's metadata. Tuples over the spatial axes are in (z,) y, x order."""
 
     channel_names: tuple[str, ...] = ()
-    """A name for each channel, or none."""
+    """The name of each channel. Empty if the channels are unnamed."""
     plane_kind: str = ""
-    """What the planes of a stack are, if the file says that they are not slices: `time points`, for one."""
+    """What the stack axis represents if it is not z, such as `time points`. Empty for z."""
     scales: tuple[Scale, ...] = ()
-    """A scale for each spatial axis, or none. The volume has a voxel size only if all are in a known unit."""
+    """The scale of each spatial axis, or empty. The volume has a voxel size only if every scale has a known unit."""
     former_spacing: tuple[float, ...] | None = None
-    """The voxel size in mm by version 1 of `Reading`, where that is another. Empty if that version finds none."""
+    """The spacing in mm under reader version 1: None if the same as the current one, () if that version finds none."""
     orientation: int = 1
-    """The value of the Orientation tag by which the voxels were turned upright."""
+    """The value of the Orientation tag by which the voxels were rotated upright."""
     viewers_ignore_orientation: bool = True
-    """Whether many viewers ignore that tag in this format, so that a label may be drawn on the stored rows."""
+    """Whether many viewers ignore the tag in this format, so a label may have been annotated on the unrotated image."""
     encoding: Encoding = "plain"
-    """How the stored values give an image's intensities. A label's values are the stored ones."""
+    """How to decode the stored values to intensities. Labels are never decoded."""
     coefficients: tuple[float, ...] = ()
-    """The polynomial of a calibrated or white-is-zero image, from the constant term."""
+    """The polynomial coefficients of a calibrated or white-is-zero image, lowest order first."""
     palette: Array | None = None
     """The colours, of shape (entries, 3), if the voxels are indices into them."""
 
     @property
     def aspect(self) -> tuple[float, ...]:
-        """The sides of a voxel over its shortest, if they differ and the file gives them without a unit."""
+        """The spacing divided by its minimum, if it is anisotropic and has no unit; otherwise ()."""
         if self.plane_kind or not all(scale.is_stated and not scale.mm for scale in self.scales):
             return ()
         sizes = [abs(scale.size) for scale in self.scales]
@@ -88,8 +88,8 @@ class ImageHeader:
 
 
 def make_volume(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool) -> BaseVolume:
-    """Return a volume with the header, and with a voxel size if the header states one for every axis."""
-    if label and header.encoding in ("CMYK", "Lab"):  # its channels would be taken for RGB
+    """Return a volume with the header, and with a voxel size if the header has a spacing for every axis."""
+    if label and header.encoding in ("CMYK", "Lab"):  # its channels would be mistaken for RGB
         raise InputError(f"is a label in {header.encoding} colours. Save it as grey values, or as RGB.")
     sizes = [scale.mm for scale in header.scales]
     is_sized = bool(sizes) and all(sizes) and not header.plane_kind
@@ -104,7 +104,7 @@ def make_volume(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool)
 
 
 def get_header(volume: BaseVolume) -> ImageHeader:
-    """Return the volume's header, or for another format one that states nothing."""
+    """Return the volume's header, or an empty `ImageHeader` if its format has a different kind."""
     return volume.header if isinstance(volume.header, ImageHeader) else ImageHeader()
 
 

@@ -1,4 +1,4 @@
-"""MetaImage, through SimpleITK. The axes run (i, j, k) from the fastest; a fourth, or a pixel's vector, is channels."""
+"""MetaImage, through SimpleITK. The axes are (i, j, k), fastest first. A fourth axis or a vector becomes channels."""
 
 import logging
 import math
@@ -14,27 +14,27 @@ import SimpleITK as sitk
 from segwright.errors import InputError
 from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
-from segwright.volumes.formats.header import MM
+from segwright.volumes.formats.header import MM_PER_UNIT
 from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.raw_data import TextHeader, list_data_files, read_values
 from segwright.volumes.orientation import LPS_TO_RAS, channels_first, ras_affine
 
 ORDER = "ijk"
-_MOST_HEADER_BYTES = 2**22
+_MAX_HEADER_BYTES = 2**22
 _POSITION_FIELDS = ("Offset", "Position", "Origin", "TransformMatrix", "Rotation", "Orientation")
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class MetaImageHeader:
-    """The unit of length of an image, which its mask takes too."""
+    """The unit of length of an image, which is reused for its mask."""
 
     unit: str
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the volume of a `.mha` or `.mhd` file."""
-    text = _read_header(path)  # ITK does not say which of its values the file stated
+    text = _read_header(path)  # ITK does not distinguish the file's values from its defaults
     reader = sitk.ImageFileReader()
     reader.SetImageIO("MetaImageIO")
     reader.SetFileName(str(path))
@@ -51,14 +51,14 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         return stored.astype(np.float32) * slope + intercept if is_scaled else stored
 
     unit = text.fields.get("DistanceUnits", "mm").lower()
-    header = MetaImageHeader(unit if unit in MM else "mm")
+    header = MetaImageHeader(unit if unit in MM_PER_UNIT else "mm")
     spacing = np.array(reader.GetSpacing())
     has_size = "ElementSpacing" in text.fields or "ElementSize" in text.fields
     if any(side == 0 and length > 1 for side, length in zip(spacing[:3], size, strict=False)):
         log.warning("%s states a spacing of 0, so it is read with no voxel size.", path)
         has_size = False
     affine = ras_affine(reader, np.where(has_size & (spacing != 0), spacing, 1))
-    affine[:3] *= MM[header.unit] if has_size else 1
+    affine[:3] *= MM_PER_UNIT[header.unit] if has_size else 1
     voxels = DecodedOnce(shape, np.dtype(np.float32) if is_scaled else stored_type, decode)
     placed = any(key in text.fields for key in _POSITION_FIELDS)
     return BaseVolume(voxels, affine, unit="mm" if has_size else "voxel", placed=placed, header=header)
@@ -67,10 +67,10 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 def write(volume: BaseVolume, path: Path) -> None:
     """Write the volume compressed, and check that it reads back."""
     unit = volume.header.unit if isinstance(volume.header, MetaImageHeader) and volume.unit == "mm" else "mm"
-    affine = (LPS_TO_RAS @ volume.affine)[:3] / MM[unit]
+    affine = (LPS_TO_RAS @ volume.affine)[:3] / MM_PER_UNIT[unit]
     array = volume.array.T
     dims = len(volume.shape)
-    if dims == 2 and affine[2, [0, 1, 3]].any():  # a plane that two coordinates cannot place
+    if dims == 2 and affine[2, [0, 1, 3]].any():  # the plane lies outside z = 0, so it needs three coordinates
         array = array[None]
         dims = 3
     image = sitk.GetImageFromArray(array if volume.channels > 1 else array[..., 0], isVector=volume.channels > 1)
@@ -82,29 +82,29 @@ def write(volume: BaseVolume, path: Path) -> None:
     sitk.WriteImage(image, str(path), useCompression=True, imageIO="MetaImageIO")
     del image
     _correct_header(path, volume, unit)
-    try:  # ITK says nothing if the disk fills in its last write
+    try:  # ITK reports no error if the disk fills during its last write
         read(path, label=False).array  # noqa: B018 (the voxels are decoded on first use)
     except InputError as error:
         raise RuntimeError("it does not read back as it was written") from error
 
 
 def companions(path: Path) -> list[Path]:
-    """Return the files that hold the header's voxels."""
+    """Return the files that contain the header's voxels."""
     return _read_header(path).data_files
 
 
 def _read_header(path: Path) -> TextHeader:
     fields = {}
     with path.open("rb") as file:
-        for line in iter(partial(file.readline, _MOST_HEADER_BYTES), b""):
+        for line in iter(partial(file.readline, _MAX_HEADER_BYTES), b""):
             field = re.match(r"\s*(\w+)\s*[=:](.*)", line.decode(errors="replace"))
             if field:
                 fields[field[1]] = field[2].strip()
-            if "ElementDataFile" in fields or file.tell() >= _MOST_HEADER_BYTES:
+            if "ElementDataFile" in fields or file.tell() >= _MAX_HEADER_BYTES:
                 break
         length = file.tell()
         name = fields.get("ElementDataFile", "LOCAL")
-        later_lines = file.read(_MOST_HEADER_BYTES).decode().splitlines() if name.startswith("LIST") else []
+        later_lines = file.read(_MAX_HEADER_BYTES).decode().splitlines() if name.startswith("LIST") else []
     return TextHeader(fields, [] if name.upper() == "LOCAL" else list_data_files(path, name, later_lines), length)
 
 
@@ -131,11 +131,11 @@ def _is_true(value: str) -> bool:
 
 def _correct_header(path: Path, volume: BaseVolume, unit: str) -> None:
     """Correct what ITK wrote: it always writes a position and a spacing, and never a unit."""
-    unstated = [] if volume.placed else [*_POSITION_FIELDS, "CenterOfRotation", "AnatomicalOrientation"]
-    unstated += [] if volume.unit == "mm" else ["ElementSpacing"]
-    if not unstated and unit == "mm":
+    unknown_fields = [] if volume.placed else [*_POSITION_FIELDS, "CenterOfRotation", "AnatomicalOrientation"]
+    unknown_fields += [] if volume.unit == "mm" else ["ElementSpacing"]
+    if not unknown_fields and unit == "mm":
         return
     header, keyword, rest = path.read_bytes().partition(b"ElementDataFile")
-    lines = [line for line in header.decode().splitlines() if line.partition(" ")[0] not in unstated]
+    lines = [line for line in header.decode().splitlines() if line.partition(" ")[0] not in unknown_fields]
     lines += [] if unit == "mm" else [f"DistanceUnits = {unit}"]
     path.write_bytes("\n".join([*lines, ""]).encode() + keyword + rest)

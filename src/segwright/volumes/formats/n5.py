@@ -21,18 +21,18 @@ from segwright.volumes.formats.header import ImageHeader, get_header, make_volum
 from segwright.volumes.formats.names import SOFTWARE, container
 
 ORDER = "zyx"
-_DEEPEST = 4
+_MAX_GROUP_DEPTH = 4
 
 
 @dataclass(frozen=True)
 class N5Header(ImageHeader):
-    """The name of an image's array, which its mask takes too."""
+    """The name of an image's array, which is reused for its mask."""
 
     name: str
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:
-    """Return the array at the path, or else the folder's image or label. Of a pyramid, it is the finest level."""
+    """Return the array at the path, or else the folder's image or label. For a pyramid, return the finest level."""
     if not path.is_dir():
         raise InputError("is not an array in that N5 folder. Check the name.")
     names = {name.removesuffix("/s0"): name for name in _list_arrays(path, path)}
@@ -57,7 +57,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 
 def write(volume: BaseVolume, path: Path) -> None:
-    """Write the volume as one array, with the name of its image's."""
+    """Write the volume as one array, named like its image's array."""
     name = volume.header.name if isinstance(volume.header, N5Header) else "main"
     dims = len(volume.shape)
     spatial = "ZYX"[-dims:]
@@ -106,16 +106,16 @@ def _read_attributes(folder: Path) -> dict[str, Any]:
 def _list_arrays(folder: Path, root: Path) -> Iterator[str]:
     if "dimensions" in _read_attributes(folder):
         yield folder.relative_to(root).as_posix()
-    elif len(folder.relative_to(root).parts) < _DEEPEST:
+    elif len(folder.relative_to(root).parts) < _MAX_GROUP_DEPTH:
         subfolders = [folder / "s0"] if (folder / "s0").is_dir() else sorted(filter(Path.is_dir, folder.iterdir()))
         for subfolder in subfolders:
             yield from _list_arrays(subfolder, root)
 
 
 def _geometry(keys: dict[str, Any], level: dict[str, Any], transform: dict[str, Any]) -> dict[str, Any]:
-    """Return `resolution`, `units` and `offset` from the slowest axis. `keys` has the pyramid's attributes too."""
+    """Return `resolution`, `units` and `offset`, slowest axis first. `keys` includes the pyramid's attributes."""
     viewer = keys.get("pixelResolution")
-    if viewer is None and not {"resolution", "units"} <= keys.keys() and "scale" in transform:  # from the slowest
+    if viewer is None and not {"resolution", "units"} <= keys.keys() and "scale" in transform:  # slowest axis first
         return {"resolution": transform["scale"], "units": transform.get("units"), "offset": transform.get("translate")}
     sizes = parse_numbers(keys.get("resolution", viewer))
     units = parse_texts(keys.get("units", keys.get("unit")))
@@ -124,7 +124,7 @@ def _geometry(keys: dict[str, Any], level: dict[str, Any], transform: dict[str, 
         units = parse_texts(viewer.get("unit"))
     if not sizes:
         return {}
-    if viewer is not None or "resolution" not in level:  # that of the finest level
+    if viewer is not None or "resolution" not in level:  # `sizes` is the finest level's spacing
         factors = [*parse_numbers(level.get("downsamplingFactors")), *[1] * len(sizes)]
         sizes = [size * factor for size, factor in zip(sizes, factors, strict=False)]
     return {"resolution": sizes[::-1], "units": units[::-1], "offset": parse_numbers(keys.get("offset"))[::-1]}

@@ -9,7 +9,7 @@ from segwright.storage.text import MAX_BYTES
 
 SOFTWARE = "Segwright"  # the writer's name in the files that are written
 READABLE = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, Zarr or N5"
-_ENDINGS = {
+_SUFFIXES = {
     "nifti": ".nii.gz .nii .hdr.gz .hdr .img.gz .img",
     "nrrd": ".seg.nrrd .seg.nhdr .nrrd .nhdr",
     "metaimage": ".mha .mhd",
@@ -22,7 +22,7 @@ _ENDINGS = {
     "tiles": ".json",
 }
 BIO_FORMATS = "Convert it to OME-TIFF: with Bio-Formats' bfconvert, or in Fiji by Plugins > Bio-Formats > Exporter."
-_UNREAD = {
+_UNSUPPORTED_FORMATS = {
     ".czi": f"a Zeiss CZI file. {BIO_FORMATS}",
     ".lsm": f"a Zeiss LSM file. {BIO_FORMATS}",
     ".nd2": f"a Nikon ND2 file. {BIO_FORMATS}",
@@ -36,16 +36,16 @@ _UNREAD = {
     ".npy": "a bare NumPy array, with no axes or voxel size. Save it as TIFF, with tifffile.imwrite.",
     ".webp": "a WebP picture. Save it as PNG.",
 }
-_REFUSED = {end: advice for ends, advice in _UNREAD.items() for end in ends.split()}
-_FORMATS = {end: name for name, ends in _ENDINGS.items() for end in ends.split()} | dict.fromkeys(_REFUSED, "refused")
+_REFUSED = {end: advice for ends, advice in _UNSUPPORTED_FORMATS.items() for end in ends.split()}
+_FORMATS = {end: name for name, ends in _SUFFIXES.items() for end in ends.split()} | dict.fromkeys(_REFUSED, "refused")
 
 
 def container(path: Path) -> Path:
     """Return the HDF5 file, or the Zarr or N5 folder, that the path points into, or else the path itself."""
-    if _parse_ending(path):
+    if _parse_extension(path):
         return path
     for parent in path.parents:
-        kind = _FORMATS.get(_parse_ending(parent).lower())
+        kind = _FORMATS.get(_parse_extension(parent).lower())
         if (kind == "hdf5" and parent.is_file()) or (kind == "ome_zarr" and is_zarr(parent)) or _is_n5(parent):
             return parent
     return path
@@ -57,12 +57,12 @@ def exists(path: Path) -> bool:
 
 
 def ending(path: Path) -> str:
-    """Return the ending that names the format, in the file's letter case. It is empty if no format has it."""
-    return _parse_ending(container(path))
+    """Return the extension that identifies the format, in the file's letter case, or "" for an unknown format."""
+    return _parse_extension(container(path))
 
 
 def stem(path: Path) -> str:
-    """Return the name without its ending, with accents composed, since macOS stores them apart and a table does not."""
+    """Return the name without its extension, in Unicode NFC: macOS stores accents decomposed, but tables do not."""
     name = container(path).name if path.name not in ("", "..") else path.resolve().name
     return unicodedata.normalize("NFC", name.removesuffix(ending(path)))
 
@@ -94,7 +94,7 @@ def is_collection(path: Path) -> bool:
 def image_files(folder: Path) -> list[Path]:
     """Return the images directly in a folder, sorted, without hidden files such as macOS's `._a.tif`."""
     paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not is_collection(path))
-    found = drop_voxel_files([path for path in paths if _parse_ending(path) or path.is_dir() or _is_dicom(path)])
+    found = drop_voxel_files([path for path in paths if _parse_extension(path) or path.is_dir() or _is_dicom(path)])
     converted = {stem(path) for path in found if ending(path).lower() not in _REFUSED}
     return [path for path in found if ending(path).lower() not in _REFUSED or stem(path) not in converted]
 
@@ -112,7 +112,7 @@ def innermost_folder(folder: Path) -> Path:
 
 
 def drop_voxel_files(paths: list[Path]) -> list[Path]:
-    """Return the paths without the files that hold the voxels of a header among them."""
+    """Return the paths without the data files that belong to a detached header in the list."""
     headers = {(path.parent, stem(path)) for path in paths if ending(path).lower().startswith(".hdr")}
     detached = any(ending(path).lower().endswith((".nhdr", ".mhd", ".mha")) for path in paths)
     return [
@@ -123,16 +123,16 @@ def drop_voxel_files(paths: list[Path]) -> list[Path]:
     ]
 
 
-def _parse_ending(path: Path) -> str:
-    found = _match_ending(path.name)
+def _parse_extension(path: Path) -> str:
+    found = _match_extension(path.name)
     if found.lower() != ".json":
         return found
     lists_tiles = path.is_file() and path.stat().st_size <= MAX_BYTES and b'"tile_size"' in path.read_bytes()
     return found if lists_tiles else ""  # other JSON files lie beside images too
 
 
-@lru_cache(2**16)  # it is asked some eighty times for each file
-def _match_ending(name: str) -> str:
+@lru_cache(2**16)  # called about eighty times for each file
+def _match_extension(name: str) -> str:
     lower = name.lower()
     return next((name[-len(known) :] for known in _FORMATS if lower.endswith(known)), "")
 
@@ -142,8 +142,8 @@ def _is_n5(path: Path) -> bool:
 
 
 def _is_dicom(path: Path) -> bool:
-    """Return whether it is a DICOM file, by its content if it has no ending, as scanners' files have none."""
-    known = _parse_ending(path)
+    """Return whether the file is DICOM. A file without an extension, as scanners write, is judged by its content."""
+    known = _parse_extension(path)
     if known or not path.is_file() or path.name.upper() == "DICOMDIR":
         return _FORMATS.get(known.lower()) == "dicom"
     try:

@@ -1,4 +1,4 @@
-"""NIfTI 1 and 2, and Analyze. The axes stay as stored (i, j, k); a fourth or fifth axis holds channels."""
+"""NIfTI 1 and 2, and Analyze. The axes stay as stored (i, j, k); a fourth or fifth axis becomes channels."""
 
 import gzip
 import logging
@@ -16,8 +16,8 @@ from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_s
 from segwright.errors import InputError, format_shape
 from segwright.volumes.base import BaseVolume, LazyVoxels, Unit, is_invertible
 from segwright.volumes.box import Array
-from segwright.volumes.formats.guards import BEST_DEFLATION, capture_log, require_file_size
-from segwright.volumes.formats.header import MM
+from segwright.volumes.formats.guards import MAX_GZIP_RATIO, capture_log, require_file_size
+from segwright.volumes.formats.header import MM_PER_UNIT
 from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.orientation import affine_from_steps
 
@@ -26,7 +26,7 @@ _NIFTI_1 = (nib.Nifti1Image, nib.Nifti1Pair)
 _NIFTI_2 = (nib.Nifti2Image, nib.Nifti2Pair)
 _RGB = np.dtype([(name, "u1") for name in "RGB"])
 _ANALYZE_TYPES = (np.uint8, np.int16, np.float32, _RGB)
-_PACKING = {".nii": 1, ".img": 1, ".gz": BEST_DEFLATION}
+_MAX_RATIO_BY_EXTENSION = {".nii": 1, ".img": 1, ".gz": MAX_GZIP_RATIO}
 _COLOUR_INTENTS = (2003, 2004)  # NIFTI_INTENT_RGB_VECTOR and _RGBA_VECTOR
 _TIME_UNIT_CODES = (8, 16, 24)  # seconds, milliseconds and microseconds
 _DEFAULT_TIME_STEPS = (0, 1, 1000)  # writers leave a time unit and such a step on channels too
@@ -44,7 +44,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 def load_image(path: Path) -> Any:
     """Return nibabel's image of a file."""
-    # nibabel would say for each case that it fixes pixdim. `_read_grid` judges the stored values itself.
+    # nibabel would log its pixdim fixes for every case. `_read_grid` checks the stored values itself.
     with capture_log(nib.imageglobals.logger, "pixdim"):
         return nib.load(path, mmap=False)
 
@@ -61,7 +61,7 @@ def from_nibabel(image: Any, name: object) -> BaseVolume:
 
 
 def _make_volume(image: Any, name: object, stored_sizes: Array) -> BaseVolume:
-    """Return the volume of a nibabel image. `stored_sizes` is its pixdim before nibabel fixed that."""
+    """Return the volume of a nibabel image. `stored_sizes` is its pixdim before nibabel's fixes."""
     header = image.header.copy()
     if sum(n > 1 for n in image.shape[3:]) > 1:
         shape = format_shape(image.shape)
@@ -72,7 +72,7 @@ def _make_volume(image: Any, name: object, stored_sizes: Array) -> BaseVolume:
     stated = header.get_best_affine() if image.affine is None else image.affine
     affine, unit, other_affines = _read_grid(header, stated, name)
     header.affines = (affine, *other_affines)  # other programs may read any of them, and write it into the label
-    former = other_affines[0] if other_affines else affine  # version 1 of `Reading` takes nibabel's, in mm
+    former = other_affines[0] if other_affines else affine  # reader version 1 uses nibabel's affine, in mm
     is_same = unit == "mm" and np.array_equal(former, affine)
     header.former_affine = None if is_same or not is_invertible(former) else former
     header.in_colour = bool(image.dataobj.dtype.names) or header.get("intent_code", 0) in _COLOUR_INTENTS
@@ -85,7 +85,7 @@ def _make_volume(image: Any, name: object, stored_sizes: Array) -> BaseVolume:
 
 
 def write(volume: BaseVolume, path: Path) -> None:
-    """Write the volume with only the geometry of the header that it was read with, whose text may name a patient."""
+    """Write the volume. Only geometry is copied from the source header, whose text may name a patient."""
     array = volume.array[0]
     if volume.looks_like_colours:
         array = unstructured_to_structured(np.moveaxis(volume.array, 0, -1), _RGB)
@@ -93,17 +93,17 @@ def write(volume: BaseVolume, path: Path) -> None:
         array = np.moveaxis(volume.array.reshape(volume.channels, *(*volume.shape, 1)[:3]), 0, -1)
     source = volume.header
     is_pair = ".nii" not in path.name.lower()[-7:]
-    is_whole_grid = any(np.allclose(affine, volume.affine, atol=1e-12) for affine in getattr(source, "affines", ()))
+    is_source_grid = any(np.allclose(affine, volume.affine, atol=1e-12) for affine in getattr(source, "affines", ()))
     kinds = _NIFTI_2 if isinstance(source, nib.Nifti2Header) else _NIFTI_1
     image: Any
-    if is_whole_grid and isinstance(source, nib.Nifti1Header):
+    if is_source_grid and isinstance(source, nib.Nifti1Header):
         image = kinds[is_pair](array, None, dtype=array.dtype)  # given no affine, nibabel leaves the forms alone
         _copy_geometry(source, image.header, (*_QFORM_FIELDS, "sform_code", "srow_x", "srow_y", "srow_z"))
         image.header["xyzt_units"] = source["xyzt_units"] % 8
-    elif is_whole_grid and is_pair:
+    elif is_source_grid and is_pair:
         array = array if array.dtype in _ANALYZE_TYPES else array.astype(np.int32)
-        in_own_unit = np.diag([*[1 / mm_per_unit(source)] * 3, 1]) @ volume.affine
-        image = nib.Spm2AnalyzeImage(array, in_own_unit, dtype=array.dtype)
+        in_source_unit = np.diag([*[1 / mm_per_unit(source)] * 3, 1]) @ volume.affine
+        image = nib.Spm2AnalyzeImage(array, in_source_unit, dtype=array.dtype)
         _copy_geometry(source, image.header, ("orient", "origin", "vox_units"))
         image.header["pixdim"] = np.abs(image.header["pixdim"])
     else:
@@ -142,9 +142,9 @@ def _read_box(stored: Any, scaling: tuple[float, float], key: tuple[slice, ...])
 def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice, ...]) -> Array:
     file = Path(proxy.file_like)
     suffix = file.suffix.lower()
-    if suffix in _PACKING:
+    if suffix in _MAX_RATIO_BY_EXTENSION:
         needed = math.prod(proxy.shape) * proxy.dtype.itemsize
-        require_file_size(proxy.shape, needed, file.stat().st_size, _PACKING[suffix])
+        require_file_size(proxy.shape, needed, file.stat().st_size, _MAX_RATIO_BY_EXTENSION[suffix])
     layout = (proxy.shape, proxy.dtype, proxy.offset, *scaling)
     if suffix != ".gz":
         return ArrayProxy(str(file), layout, mmap=False)[spans]
@@ -154,7 +154,7 @@ def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice
             while stream.read(2**20):  # nibabel stops at the last voxel, but gzip compares its checksum at the end
                 pass
         except gzip.BadGzipFile as error:
-            if not str(error).startswith("Not a gzipped file"):  # other bytes after a sound stream do no harm
+            if not str(error).startswith("Not a gzipped file"):  # other bytes after a valid stream do no harm
                 raise
     return array
 
@@ -173,22 +173,22 @@ def _read_raw_header(image: Any) -> Any:
 
 
 def _read_grid(header: Any, affine: Array, name: object) -> tuple[Array, Unit, list[Array]]:
-    """Return the affine that the sform, qform and pixdim state, its unit, and the stated affines, nibabel's first."""
-    is_long = np.array([*header.get_data_shape(), 1, 1][:3]) > 1
+    """Return the affine from the sform, qform and pixdim, its unit, and the header's affines, nibabel's first."""
+    is_used = np.array([*header.get_data_shape(), 1, 1][:3]) > 1
     scale = np.diag([*[mm_per_unit(header)] * 3, 1])
     affine = scale @ affine
     sizes = np.abs(header.stored_sizes[1:4].astype(float)) * mm_per_unit(header)
-    has_sizes = bool((np.isfinite(sizes) & (sizes > 0))[is_long].all())
+    has_sizes = bool((np.isfinite(sizes) & (sizes > 0))[is_used].all())
     forms = [affine]
-    with suppress(ValueError):  # a quaternion that is no rotation does no harm beside an sform
+    with suppress(ValueError):  # a quaternion that is not a rotation is harmless if there is an sform
         if header.get("qform_code", 0) and is_invertible(header.get_qform()):
             forms.append(scale @ header.get_qform())
     if header.get("sform_code", 0):
-        if not is_long[2] and not affine[:3, 2].any():
+        if not is_used[2] and not affine[:3, 2].any():
             affine = affine_from_steps(affine[:3, :2], affine[:3, 3])
         if is_invertible(affine):
             sizes = sizes if has_sizes else np.full(3, mm_per_unit(header))
-            return _fix_sform(header, affine, forms, sizes, is_long, name), "mm", forms
+            return _fix_sform(header, affine, forms, sizes, is_used, name), "mm", forms
         affine = forms[1] if len(forms) > 1 else scale @ header.get_base_affine()
     if has_sizes:
         return affine, "mm", []
@@ -200,18 +200,18 @@ def _read_grid(header: Any, affine: Array, name: object) -> tuple[Array, Unit, l
 def mm_per_unit(header: Any) -> float:
     """Return the length of the header's spatial unit in mm."""
     if "xyzt_units" in header:
-        return MM[_UNIT_BY_CODE.get(int(header["xyzt_units"]) % 8, "mm")]
+        return MM_PER_UNIT[_UNIT_BY_CODE.get(int(header["xyzt_units"]) % 8, "mm")]
     unit = header["vox_units"].item().strip(b" .\0").lower()
-    return MM[unit.decode()] if unit in (b"m", b"cm", b"um") else 1.0
+    return MM_PER_UNIT[unit.decode()] if unit in (b"m", b"cm", b"um") else 1.0
 
 
-def _fix_sform(header: Any, sform: Array, forms: list[Array], sizes: Array, is_long: Array, name: object) -> Array:
-    """Return the sform, unless it was left at unit scale beside a real voxel size."""
+def _fix_sform(header: Any, sform: Array, forms: list[Array], sizes: Array, is_used: Array, name: object) -> Array:
+    """Return the sform, unless it was left at unit scale although pixdim has a real voxel size."""
     steps = np.linalg.norm(sform[:3, :3], axis=0)
     unit = mm_per_unit(header)
-    sizes = np.where(is_long, sizes, steps)
+    sizes = np.where(is_used, sizes, steps)
     agree = np.allclose(steps, sizes, rtol=0.02, atol=0)
-    if agree or header["sform_code"] not in _SUBJECT_SPACES or np.allclose(sizes[is_long] / unit, 1):
+    if agree or header["sform_code"] not in _SUBJECT_SPACES or np.allclose(sizes[is_used] / unit, 1):
         return sform
     stated = f"sform has voxels of {format_shape(steps.tolist())} mm, but its pixdim {format_shape(sizes.tolist())} mm"
     if not np.allclose(steps / unit, 1, atol=1e-4):

@@ -1,4 +1,4 @@
-"""NRRD, and 3D Slicer's segmentations. The axes run (i, j, k) from the fastest; any other axis holds channels."""
+"""NRRD, and 3D Slicer's segmentations. The axes are (i, j, k), fastest first; any other axis becomes channels."""
 
 import io
 import logging
@@ -14,21 +14,21 @@ import numpy as np
 from segwright.errors import InputError
 from segwright.volumes.base import BaseVolume, DecodedOnce, Unit
 from segwright.volumes.box import Array
-from segwright.volumes.formats.axes import MOST_COLOURS
-from segwright.volumes.formats.header import MM
+from segwright.volumes.formats.axes import MAX_COLOURS
+from segwright.volumes.formats.header import MM_PER_UNIT
 from segwright.volumes.formats.names import SOFTWARE
 from segwright.volumes.formats.raw_data import TextHeader, list_data_files, read_values
 from segwright.volumes.orientation import affine_from_steps
 
 ORDER = "ijk"
-_MOST_HEADER_BYTES = 2**24
-_SPELLINGS = {"datafile": "data file", "lineskip": "line skip", "byteskip": "byte skip", "centers": "centerings"}
-_SPELLINGS |= {"axismins": "axis mins", "axismaxs": "axis maxs"}
+_MAX_HEADER_BYTES = 2**24
+_FIELD_ALIASES = {"datafile": "data file", "lineskip": "line skip", "byteskip": "byte skip", "centers": "centerings"}
+_FIELD_ALIASES |= {"axismins": "axis mins", "axismaxs": "axis maxs"}
 _LPS = "left-posterior-superior"
-_FULL_NAMES = {"ras": "right-anterior-superior", "las": "left-anterior-superior", "lps": _LPS}
-_SIGNS_TO_RAS = {_FULL_NAMES["ras"]: (1, 1, 1), _FULL_NAMES["las"]: (-1, 1, 1)}
+_FULL_SPACE_NAMES = {"ras": "right-anterior-superior", "las": "left-anterior-superior", "lps": _LPS}
+_SIGNS_TO_RAS = {_FULL_SPACE_NAMES["ras"]: (1, 1, 1), _FULL_SPACE_NAMES["las"]: (-1, 1, 1)}
 _DOMAIN_KINDS = ("domain", "space", "time", "???", "none")
-_NO_LENGTHS = ("pixel", "pixels", "px", "voxel", "voxels")
+_PIXELS = ("pixel", "pixels", "px", "voxel", "voxels")
 log = logging.getLogger(__name__)
 
 
@@ -43,20 +43,20 @@ class Segment:
 
 @dataclass(frozen=True)
 class NrrdSpace:
-    """The coordinates that a header uses, and its mask too. A space that has only a dimension has no name."""
+    """A header's coordinate system, which is reused for its mask. `name` is empty if only the dimension is given."""
 
     name: str
     unit: str = ""
 
     @property
     def signs(self) -> Array:
-        """The signs that take its coordinates to RAS. A space that names no anatomy is LPS, as in ITK."""
+        """The signs that convert the coordinates to RAS. A space that names no anatomy is LPS, as in ITK."""
         return np.array(_SIGNS_TO_RAS.get(self.name, (-1, -1, 1)))
 
 
 @dataclass(frozen=True)
 class NrrdHeader:
-    """What a NRRD file states beyond its grid. A segmentation of 3D Slicer's may have no segments."""
+    """A NRRD file's metadata, apart from its grid. A 3D Slicer segmentation may have no segments."""
 
     space: NrrdSpace
     segments: tuple[Segment, ...]
@@ -85,7 +85,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     shape = (math.prod(sizes[axis] for axis in others), *(sizes[axis] for axis in grid.axes))
     value_type = {"type": text.fields["type"].lower(), "endian": text.fields.get("endian", "little").lower()}
     one_value = value_type | {"dimension": 1, "sizes": np.array([1]), "encoding": "raw"}
-    dtype = nrrd.read_data(one_value, io.BytesIO(bytes(8))).dtype  # pynrrd gives the type only with values
+    dtype = nrrd.read_data(one_value, io.BytesIO(bytes(8))).dtype  # pynrrd reveals the dtype only by reading data
 
     def decode() -> Array:
         stored = _read_voxels(path, text, dtype, math.prod(sizes)).reshape(sizes, order="F")
@@ -106,7 +106,7 @@ def write(volume: BaseVolume, path: Path) -> None:
     if path.suffix.lower() == ".nrrd":
         nrrd.write(str(path), array, fields, compression_level=2)
         return
-    attached = io.BytesIO()  # pynrrd's own detached headers take only names in ASCII, with the ending in lower case
+    attached = io.BytesIO()  # pynrrd's detached headers need an ASCII name with a lower-case extension
     nrrd.write(attached, array, fields, compression_level=2)
     header, _, voxels = attached.getvalue().partition(b"\n\n")
     voxel_file = path.with_suffix(".raw.gz")
@@ -115,7 +115,7 @@ def write(volume: BaseVolume, path: Path) -> None:
 
 
 def companions(path: Path) -> list[Path]:
-    """Return the files that hold the header's voxels."""
+    """Return the files that contain the header's voxels."""
     return _read_header(path)[0].data_files
 
 
@@ -123,7 +123,7 @@ def _read_header(path: Path) -> tuple[TextHeader, dict[str, str]]:
     """Return the header and its `key:=value` pairs, which pynrrd would mix with its fields and strip to ASCII."""
     lines = []
     with path.open("rb") as file:
-        while (line := file.readline(_MOST_HEADER_BYTES).rstrip(b"\r\n")) and file.tell() < _MOST_HEADER_BYTES:
+        while (line := file.readline(_MAX_HEADER_BYTES).rstrip(b"\r\n")) and file.tell() < _MAX_HEADER_BYTES:
             lines.append(line.decode(errors="replace"))
         length = file.tell()
     if not lines or not lines[0].startswith("NRRD"):
@@ -138,7 +138,7 @@ def _read_header(path: Path) -> tuple[TextHeader, dict[str, str]]:
         if value.startswith("="):
             pairs[key] = value[1:].strip()
             continue
-        key = _SPELLINGS.get(key.lower(), key.lower())
+        key = _FIELD_ALIASES.get(key.lower(), key.lower())
         if key == "data file":
             files = list_data_files(path, value.strip(), lines[number + 1 :])
         else:
@@ -158,7 +158,7 @@ def _read_voxels(path: Path, text: TextHeader, dtype: np.dtype[Any], count: int)
 
 
 def _parse_segment(pairs: dict[str, str], number: int) -> Segment:
-    """Before 3D Slicer 4.11, each segment had a layer of its own, with the value 1."""
+    """Return the segment with this number. Before 3D Slicer 4.11, each segment had a separate layer and the value 1."""
     layer = int(pairs.get(f"Segment{number}_Layer") or number)
     return Segment(pairs[f"Segment{number}_Name"], layer, int(pairs.get(f"Segment{number}_LabelValue") or 1))
 
@@ -173,7 +173,7 @@ def _make_geometry(volume: BaseVolume, space: NrrdSpace | None) -> tuple[Array, 
         if dims == 2 and volume.placed and not is_in_plane:  # ITK reads a plane in space only as a slice
             array = array[..., None]
             dims = 3
-    affine = volume.affine[:3] / MM.get(space.unit.lower(), 1.0)
+    affine = volume.affine[:3] / MM_PER_UNIT.get(space.unit.lower(), 1.0)
     channel_axes = 1 if volume.channels > 1 else 0
     fields: dict[str, Any] = {"kinds": ["vector"] * channel_axes + ["domain"] * dims}
     if volume.placed:
@@ -191,32 +191,32 @@ def _make_geometry(volume: BaseVolume, space: NrrdSpace | None) -> tuple[Array, 
 
 
 def _placed_grid(fields: dict[str, Any], kinds: list[str]) -> _Grid:
-    # By a setting of pynrrd's, an axis without a direction is None, or a row of NaN.
+    # Depending on a pynrrd setting, an axis without a direction is None, or a row of NaN.
     rows = [0.0 if row is None else row for row in fields["space directions"]]
     directions = np.nan_to_num(np.array(np.broadcast_arrays(*rows), dtype=float))
     origin = np.nan_to_num(fields.get("space origin", np.zeros(directions.shape[1])))
     coordinates = min(directions.shape[1], 3)  # a fourth is time
-    moves = [axis for axis, step in enumerate(directions) if step[:coordinates].any()]
-    axes = [axis for axis in moves if kinds[axis] != "time"]
+    directed_axes = [axis for axis, step in enumerate(directions) if step[:coordinates].any()]
+    axes = [axis for axis in directed_axes if kinds[axis] != "time"]
     if len(axes) not in (2, 3):
         raise InputError(f"has {len(axes)} axes with a direction in space. Give an image with 2 or 3.")
     units = [*fields.get("space units", []), "", "", ""][:coordinates]
     stated = fields.get("space", "").lower()
-    name = _FULL_NAMES.get(stated.removesuffix("t"), stated.removesuffix("-time")).replace("3d", "3D")
+    name = _FULL_SPACE_NAMES.get(stated.removesuffix("t"), stated.removesuffix("-time")).replace("3d", "3D")
     space = NrrdSpace(name or (_LPS if coordinates > len(axes) else ""), units[0])
-    to_ras = np.eye(3, coordinates) * space.signs[:, None] * [MM.get(unit.lower(), 1.0) for unit in units]
+    to_ras = np.eye(3, coordinates) * space.signs[:, None] * [MM_PER_UNIT.get(unit.lower(), 1.0) for unit in units]
     affine = affine_from_steps(to_ras @ directions[axes, :coordinates].T, to_ras @ origin[:coordinates])
     is_time = "time" in kinds or "time" in stated or stated in ("rast", "last", "lpst")
-    return _Grid(axes, affine, "voxel" if units[0].lower() in _NO_LENGTHS else "mm", space, is_time)
+    return _Grid(axes, affine, "voxel" if units[0].lower() in _PIXELS else "mm", space, is_time)
 
 
 def _unplaced_grid(path: Path, fields: dict[str, Any], kinds: list[str]) -> _Grid:
     sizes = fields["sizes"]
     units = fields.get("units") or [""] * len(sizes)
-    spacings = _spacings(fields) * [np.nan if u.lower() in _NO_LENGTHS else MM.get(u.lower(), 1.0) for u in units]
+    spacings = _spacings(fields) * [np.nan if u.lower() in _PIXELS else MM_PER_UNIT.get(u.lower(), 1.0) for u in units]
     axes = [axis for axis, kind in enumerate(kinds) if kind in _DOMAIN_KINDS]
-    if len(axes) > 2 and sizes[axes[0]] <= MOST_COLOURS and np.isnan(spacings[axes]).tolist()[:3] == [1, 0, 0]:
-        axes = axes[1:]  # a short first axis without a spacing holds colours, even where no kind says so
+    if len(axes) > 2 and sizes[axes[0]] <= MAX_COLOURS and np.isnan(spacings[axes]).tolist()[:3] == [1, 0, 0]:
+        axes = axes[1:]  # a short first axis without a spacing is the colour axis, even where no kind says so
     axes = sorted(axes, key=lambda axis: kinds[axis] == "time")[:3]
     if len(axes) < 2:
         raise InputError(f"has {len(axes)} spatial axes. Give an image with 2 or 3.")
@@ -237,7 +237,7 @@ def _unplaced_grid(path: Path, fields: dict[str, Any], kinds: list[str]) -> _Gri
 
 
 def _spacings(fields: dict[str, Any]) -> Array:
-    """Return each axis's spacing, as stated or from its two ends, and NaN where there is none."""
+    """Return each axis's spacing, from `spacings` or else from the axis's extent. NaN means unknown."""
     sizes = fields["sizes"]
     unknown = np.full(len(sizes), np.nan)
     is_on_nodes = np.array(fields.get("centerings") or ["cell"] * len(sizes)) == "node"

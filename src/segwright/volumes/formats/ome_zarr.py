@@ -18,7 +18,7 @@ from segwright.volumes.box import Box, Shape
 from segwright.volumes.formats.axes import CHUNK_SIDE, ArrayWriter, ChannelsFirst, arrange_axes, axis_letter, find_axes
 from segwright.volumes.formats.containers import choose_array, complete_header, read_scales
 from segwright.volumes.formats.guards import chunk_sizes, require_chunks
-from segwright.volumes.formats.header import MM, ImageHeader, Scale, former_spacing, make_volume
+from segwright.volumes.formats.header import MM_PER_UNIT, ImageHeader, Scale, former_spacing, make_volume
 from segwright.volumes.formats.names import SOFTWARE, is_zarr
 
 ORDER = "zyx"
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ZarrHeader(ImageHeader):
-    """An image's Zarr version and its axes' scales, by letter in the stored order, which its mask takes too."""
+    """An image's Zarr version and its scales, by axis letter in stored order. Both are reused for its mask."""
 
     zarr_format: Any = 2
     axes: dict[str, Scale] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class ZarrHeader(ImageHeader):
 
 
 class Level(ArrayWriter):
-    """One level of an image from `create`. Several processes may put boxes at once, if those share no chunk."""
+    """One level of an image from `create`. Several processes may write at once, if their boxes share no chunk."""
 
     def chunk_files(self, box: Box) -> Iterator[str]:
         """Yield the paths, within the level, of the chunks that a box touches. An empty chunk has no file."""
@@ -75,7 +75,7 @@ def write(volume: BaseVolume, path: Path) -> None:
 def create(
     path: Path, like: BaseVolume, channels: int, dtype: np.dtype[Any], chunk: Shape = (), steps: Sequence[Shape] = ()
 ) -> None:
-    """Create an empty image on a grid. Each of `steps` adds a level that takes every so many voxels of the first."""
+    """Create an empty image on the grid of `like`. Each of `steps` adds a pyramid level with that stride per axis."""
     header = like.header if isinstance(like.header, ZarrHeader) else ZarrHeader()
     dims = len(like.shape)
     spatial = f"{header.depth}YX"[-dims:]
@@ -122,11 +122,11 @@ def open_level(path: Path) -> Level:
 
 
 def _describe_axis(letter: str, axis: Scale) -> dict[str, str]:
-    """Return OME's entry for an axis. Text from an image that is no known unit is not copied to its mask."""
+    """Return OME's entry for an axis. An unknown unit is free text, so it is not copied from image to mask."""
     entry = {"name": letter.lower(), "type": _AXIS_TYPES.get(letter, "space")}
-    length = MM.get(axis.unit.strip().lower())
+    length = MM_PER_UNIT.get(axis.unit.strip().lower())
     if length:
-        return entry | {"unit": next(unit for unit in _LENGTH_UNITS if MM[unit] == length)}
+        return entry | {"unit": next(unit for unit in _LENGTH_UNITS if MM_PER_UNIT[unit] == length)}
     return entry | {"unit": axis.unit} if _TIME_UNITS.fullmatch(axis.unit) else entry
 
 
@@ -149,7 +149,7 @@ def _find_image(path: Path, *, label: bool) -> tuple[Path, Any, ZarrHeader]:
     if metadata.get("multiscales"):
         first, *others = metadata["multiscales"]
         finest = first["datasets"][0]
-        _warn_of_others(path, sorted({image["datasets"][0]["path"] for image in others} - {finest["path"]}))
+        _warn_of_unread_images(path, sorted({image["datasets"][0]["path"] for image in others} - {finest["path"]}))
         return _level_image(path, node, first, finest)
     if "plate" in metadata or "well" in metadata:
         fields = _list_fields(path, metadata)
@@ -158,7 +158,7 @@ def _find_image(path: Path, *, label: bool) -> tuple[Path, Any, ZarrHeader]:
             raise InputError(f"is a plate or a well with {len(fields)} fields of view: {format_list(fields)}. {remedy}")
         return _find_image(path / fields[0], label=label)
     if "bioformats2raw.layout" in metadata:
-        _warn_of_others(path, sorted(name for name in node if name.isdecimal() and name != "0"))
+        _warn_of_unread_images(path, sorted(name for name in node if name.isdecimal() and name != "0"))
         return _find_image(path / "0", label=label)
     names = [name for name, item in node.members(max_depth=3) if 2 <= getattr(item, "ndim", 0) <= 5]
     return _find_image(path / choose_array(names, path.name, label=label), label=label)
@@ -187,7 +187,7 @@ def _level_image(path: Path, group: Any, image: dict[str, Any], level: dict[str,
 
 
 def _detect_nested_chunks(folder: Path, array: Any) -> Any:
-    """Return the array reading its chunks from folders, if they lie so. From OME-Zarr 0.2 that need not be stated."""
+    """Return the array, set to read nested chunk folders if it has them. From OME-Zarr 0.2 these may be undeclared."""
     if array.metadata.zarr_format == 2 and array.metadata.dimension_separator != "/":
         first = next((part for part in folder.iterdir() if part.name[0].isdecimal()), None)
         if first and first.is_dir():
@@ -202,7 +202,7 @@ def _list_fields(path: Path, metadata: dict[str, Any]) -> list[str]:
     return [f"{well}/{name}" for well, keys in wells.items() for name in _list_fields(path, keys)]
 
 
-def _warn_of_others(path: Path, others: list[str]) -> None:
+def _warn_of_unread_images(path: Path, others: list[str]) -> None:
     if others:
         message = "%s holds %d more image(s). Only the first is read. A path names another, as in %s/%s."
         log.warning(message, path, len(others), path.name, others[0])
@@ -213,7 +213,7 @@ def _metadata(node: Any) -> dict[str, Any]:
 
 
 def _ome_axes(image: dict[str, Any], level: dict[str, Any], count: int) -> dict[str, Scale]:
-    """Return each axis's scale: that of the level, then that of the whole pyramid."""
+    """Return each axis's scale: the level's transformations, followed by the pyramid's."""
     axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx"[-count:])]
     by_type = {kind: letter for letter, kind in _AXIS_TYPES.items()}
     letters = [by_type.get(axis.get("type", ""), axis_letter(axis["name"])) for axis in axes]

@@ -1,4 +1,4 @@
-"""The Orientation tag of TIFF and EXIF, which says how stored rows and columns are turned for display."""
+"""The Orientation tag of TIFF and EXIF, which says how stored rows and columns are rotated or mirrored for display."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,19 +10,19 @@ from segwright.volumes.base import AnyVolume, LazyVoxels, Voxels
 from segwright.volumes.box import Array, Box
 from segwright.volumes.formats.header import get_header
 
-ORIENTATIONS = range(2, 9)  # the tag's values that turn or mirror a picture
+ORIENTATIONS = range(2, 9)  # the tag's values that rotate or mirror an image
 SWAPS_AXES = (5, 6, 7, 8)
 _REVERSES_ROWS = (3, 4, 6, 7)
 _REVERSES_COLUMNS = (2, 3, 7, 8)
 
 
 def invert_orientation(orientation: int) -> int:
-    """Return the tag's value that takes an upright picture back to its stored order."""
+    """Return the tag's value that takes an upright image back to its stored order."""
     return {6: 8, 8: 6}.get(orientation, orientation)
 
 
 def orient_array(array: Array, orientation: int) -> Array:
-    """Return a view with the last two axes turned."""
+    """Return a view with the last two axes rotated or mirrored as the tag specifies."""
     if orientation in _REVERSES_ROWS:
         array = array[..., ::-1, :]
     if orientation in _REVERSES_COLUMNS:
@@ -31,7 +31,7 @@ def orient_array(array: Array, orientation: int) -> Array:
 
 
 def _read_oriented(stored: Voxels, orientation: int, key: tuple[slice, ...]) -> Array:
-    """Return a box of the turned planes, reading only the stored box that it comes from."""
+    """Return a box of the reoriented planes, reading only the stored box that it comes from."""
     box = Box.from_key(_swap_last_two(key) if orientation in SWAPS_AXES else key, stored.shape)
     for axis, reversing in enumerate((_REVERSES_ROWS, _REVERSES_COLUMNS), start=len(key) - 2):
         if orientation in reversing:
@@ -40,7 +40,7 @@ def _read_oriented(stored: Voxels, orientation: int, key: tuple[slice, ...]) -> 
 
 
 def orient_volume(volume: AnyVolume, orientation: int) -> AnyVolume:
-    """Return a volume of (z,) y and x with its planes turned, and the sides of its pixels with them."""
+    """Return a (z,) y, x volume with its planes reoriented, and its in-plane spacing swapped to match."""
     if orientation not in ORIENTATIONS:
         return volume
     stored = volume.voxels

@@ -15,9 +15,9 @@ from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.formats.guards import CUT_SHORT
 
-_PATTERN = re.compile(r"(.*%\d*d\S*) +(-?\d+) +(-?\d+) +(-?\d+)( +\d+)?")
+_NUMBERED_FILES_PATTERN = re.compile(r"(.*%\d*d\S*) +(-?\d+) +(-?\d+) +(-?\d+)( +\d+)?")
 _HARMLESS_SURPLUS_BYTES = 4096
-_MOST_FILES = 2**17
+_MAX_DATA_FILES = 2**17
 log = logging.getLogger(__name__)
 
 
@@ -31,19 +31,19 @@ class TextHeader:
 
 
 def list_data_files(header: Path, field: str, later_lines: Sequence[str]) -> list[Path]:
-    """Return the files that a field names: one, a `LIST` on the later lines, or `slice%03d.raw FIRST LAST STEP`."""
+    """Return the files that a field names: a file, a `LIST` on later lines, or `slice%03d.raw FIRST LAST STEP`."""
     if field.split()[:1] == ["LIST"]:
         return [header.parent / line.strip() for line in later_lines if line.strip()]
-    pattern = _PATTERN.fullmatch(field)
+    pattern = _NUMBERED_FILES_PATTERN.fullmatch(field)
     if not pattern:
         return [header.parent / field]
     first, last, step = map(int, pattern.group(2, 3, 4))
     numbers = range(first, last + (1 if step > 0 else -1), step)
-    return [header.parent / (pattern[1] % number) for number in numbers[:_MOST_FILES]]
+    return [header.parent / (pattern[1] % number) for number in numbers[:_MAX_DATA_FILES]]
 
 
 def read_values(starts: list[tuple[Path, int]], encoding: str, dtype: np.dtype[Any], count: int, skip: int) -> Array:
-    """Return `count` values in equal parts from some files, each with the byte at which its data begins.
+    """Return `count` values, split equally among the files in `starts`, a list of (file, byte offset of its data).
 
     `skip` counts the bytes before the values, once decompressed. If it is -1, the values are the last bytes.
     """
@@ -74,7 +74,7 @@ def _read_part(file: Path, start: int, encoding: str, dtype: np.dtype[Any], coun
 
 
 def _inflate(data: memoryview | bytes) -> bytes:
-    """Decompress a zlib stream, or each member of a gzip file, and verify its checksum. Later bytes do no harm."""
+    """Decompress a zlib stream, or each member of a gzip file, and verify its checksum. Trailing bytes are ignored."""
     members: list[bytes] = []
     while not members or data[:2] == b"\x1f\x8b":  # gzip's magic number
         stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either kind of header

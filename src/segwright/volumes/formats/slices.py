@@ -1,4 +1,4 @@
-"""A folder of numbered 2D files as one volume, with axes (z, y, x). It states no voxel size."""
+"""A folder of numbered 2D files as one volume, with axes (z, y, x). It has no voxel size."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from segwright.volumes.formats.names import READABLE, format_name, image_files, 
 
 _NOT_DEPTH = dict.fromkeys(["t", "tp", "time", "timepoint"], "time points") | {"ch": "channels", "channel": "channels"}
 _COUNTER = re.compile(r"([a-z]*)[ _-]?(\d+)")
-_SEPARATE = "If they are separate pictures, they need a 2D model."
+_2D_HINT = "If they are separate pictures, they need a 2D model."
 log = logging.getLogger(__name__)
 
 
@@ -31,7 +31,7 @@ def slice_files(path: Path) -> list[Path]:
 
 
 def slice_numbers(path: Path) -> list[int]:
-    """Return the numbers that order a folder of slices, rising. For anything else, the list is empty."""
+    """Return the numbers that order a folder of slices, ascending. For anything else, the list is empty."""
     return _parse_slice_numbers(slice_files(path)) if is_collection(path) and format_name(path) == "slices" else []
 
 
@@ -45,7 +45,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     files = slice_files(path)
     if not files:
         raise InputError(f"holds no {READABLE} file. Give an image, or a folder of its slices.")
-    if not label:  # a label's names may be those of its image's DICOM files
+    if not label:  # a label's slices may be named after its image's DICOM files
         _warn_of_names(path, files)
     slices = [read_file(file, label=label) for file in files]
     first = slices[0]
@@ -56,10 +56,10 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         unlike = f"is not a stack of like 2D slices: {file.name} has"
         if len(volume.shape) != 2 or volume.voxels.shape != first.voxels.shape or volume.order != first.order:
             shapes = f"{format_shape(volume.voxels.shape)} and {files[0].name} {format_shape(first.voxels.shape)}"
-            raise InputError(f"{unlike} shape {shapes}, channels first. Give one file, or fix that slice. {_SEPARATE}")
+            raise InputError(f"{unlike} shape {shapes}, channels first. Give one file, or fix that slice. {_2D_HINT}")
         if volume.unit == first.unit == "mm" and not np.allclose(volume.spacing, first.spacing, 0.02, 0):
             sizes = f"{format_shape(volume.spacing)} mm and {files[0].name} of {format_shape(first.spacing)} mm"
-            raise InputError(f"{unlike} pixels of {sizes}. {_SEPARATE}")
+            raise InputError(f"{unlike} pixels of {sizes}. {_2D_HINT}")
         if not np.array_equal(palette, palettes[longest][: len(palette) or None]):
             raise InputError(f"{file.name} and {files[longest].name} have different palettes. Save them all alike.")
     if not label and len({(header.encoding, header.coefficients) for header in headers}) > 1:
@@ -70,7 +70,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     plane = first.shape if first.order == "zyx" else first.shape[::-1]
     shape = (first.channels, len(files), *plane)
     voxels = LazyVoxels(shape, dtype, partial(_read_box, files, label, shape, dtype), math.prod(first.voxels.shape))
-    header = replace(headers[longest], scales=(), former_spacing=None)  # a slice's are not the stack's
+    header = replace(headers[longest], scales=(), former_spacing=None)  # a slice's spacing is not the stack's
     return replace(BaseVolume.from_spacing(voxels), header=header)
 
 
@@ -114,5 +114,5 @@ def _parse_slice_numbers(files: Sequence[Path]) -> list[int]:
         )
     for first, second in pairwise(files):
         if parse_name_numbers(first) == parse_name_numbers(second):
-            raise InputError(f"{first.parent}: {first.name} and {second.name} have one number. Remove one.")
+            raise InputError(f"{first.parent}: {first.name} and {second.name} have the same number. Remove one.")
     return list(varying[0]) if varying else [0]

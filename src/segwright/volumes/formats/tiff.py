@@ -1,4 +1,4 @@
-"""TIFF, ImageJ TIFF and OME-TIFF (the first image that is no preview), with axes (y, x) or (z, y, x)."""
+"""TIFF, ImageJ TIFF and OME-TIFF (the first image that is not a preview), with axes (y, x) or (z, y, x)."""
 
 import logging
 import math
@@ -28,10 +28,10 @@ from segwright.volumes.formats.tiff_images import ImageSummary, choose_main_imag
 ORDER = "zyx"
 _Opener = Callable[[], tifffile.TiffFile]
 _IMAGEJ_TYPES = (np.uint8, np.uint16, np.float32)
-_MOST_IMAGEJ_BYTES = 2**32 - 2**26
+_MAX_IMAGEJ_BYTES = 2**32 - 2**26
 _TILE = 256
 _BUFFER_VALUES = 2**22
-_LOSS = "page offset|offset to page|corrupted (tag list|file)|TiffTag 270 .* offset|are zeroed|failed to read"
+_LOST_PAGES = "page offset|offset to page|corrupted (tag list|file)|TiffTag 270 .* offset|are zeroed|failed to read"
 log = logging.getLogger(__name__)
 
 
@@ -40,9 +40,9 @@ def _require_all_pages() -> Iterator[None]:
     """Refuse a file whose pages are cut off or missing. tifffile only logs that, and returns the rest."""
     logger = logging.getLogger("tifffile")
     logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))  # a program may have silenced it
-    with capture_log(logger, _LOSS) as losses:
+    with capture_log(logger, _LOST_PAGES) as warnings:
         yield
-    if losses:
+    if warnings:
         raise InputError("is cut short, or lacks some of its pages. Copy or export it again, as one file.")
 
 
@@ -51,15 +51,15 @@ def _read_box(opener: _Opener, index: int, pages: list[list[int]], shape: Shape,
     """Read only the tiles or strips that a box touches: of one series, or of the slices that `pages` lists."""
     with opener() as file:
         if pages:
-            slices = (np.array([file.pages[page].asarray() for page in of_slice]) for of_slice in pages[key[0]])
+            slices = (np.array([file.pages[page].asarray() for page in slice_pages]) for slice_pages in pages[key[0]])
             return np.stack([values.reshape(shape[1:])[key[1:]] for values in slices])
         series = file.series[index]
         if Box.from_key(key, shape) == Box.of(shape):
             return series.asarray().reshape(shape)
-        if series.dataoffset is not None:  # stored as it is, perhaps as one strip a plane
-            holder = series.keyframe.parent
-            dtype = series.dtype.newbyteorder(holder.byteorder)
-            return _copy_mapped(np.memmap(holder.filehandle.path, dtype, "r", series.dataoffset, shape), key)
+        if series.dataoffset is not None:  # uncompressed and contiguous, perhaps as one strip per plane
+            tiff = series.keyframe.parent
+            dtype = series.dtype.newbyteorder(tiff.byteorder)
+            return _copy_mapped(np.memmap(tiff.filehandle.path, dtype, "r", series.dataoffset, shape), key)
         with series.aszarr(level=0) as store:
             import zarr
 
@@ -78,7 +78,7 @@ def _copy_mapped(mapped: Any, key: tuple[slice, ...]) -> Array:
 
 @_require_all_pages()
 def read(path: Path, *, label: bool) -> BaseVolume:
-    """Return the file's main image, turned upright by its Orientation tag."""
+    """Return the file's main image, rotated upright by its Orientation tag."""
     opener = partial(tifffile.TiffFile, path)
     with ExitStack() as stack:
         file = stack.enter_context(opener())
@@ -101,7 +101,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 
 def companions(path: Path) -> list[Path]:
-    """Return the other files that hold planes of an OME-TIFF's image, or its XML."""
+    """Return the other files that contain planes of an OME-TIFF's image, or its XML."""
     with wrap_errors(path), tifffile.TiffFile(path) as file:
         ome = find_ome_image(path, file.ome_metadata)
     return ome.files if ome else []
@@ -141,19 +141,19 @@ def _find_split_stack(all_series: Sequence[Any]) -> list[list[int]]:
 
 def write(volume: BaseVolume, path: Path) -> None:
     """Write an ImageJ TIFF, or an OME-TIFF if the name asks for one or ImageJ's format cannot hold the volume."""
-    # Its rows are stored and tagged as its image's are, so that they fit in viewers that ignore the tag too.
+    # The mask is stored and tagged like its image, so that the two also align in viewers that ignore the tag.
     header = volume.header if isinstance(volume.header, TiffHeader) else TiffHeader()
     volume = orient_volume(volume, invert_orientation(header.orientation))
     spatial = ("TYX" if header.plane_kind == "time points" else "ZYX")[-len(volume.shape) :]
-    stated = volume.spacing if volume.unit == "mm" else [scale.mm for scale in get_header(volume).scales]
-    sizes = {axis: size for axis, size in zip(spatial, stated, strict=False) if size and axis != "T"}
-    lacks_a_size = 0 < len(sizes) < len(spatial.strip("T"))  # which ImageJ would take for 1
+    spacing = volume.spacing if volume.unit == "mm" else [scale.mm for scale in get_header(volume).scales]
+    sizes = {axis: size for axis, size in zip(spatial, spacing, strict=False) if size and axis != "T"}
+    lacks_a_size = 0 < len(sizes) < len(spatial.strip("T"))  # ImageJ would read a missing size as 1
     in_memory = isinstance(volume.voxels, np.ndarray)
     is_rgb = in_memory and volume.looks_like_colours
     array = volume.array if in_memory else np.broadcast_to(np.zeros((), volume.voxels.dtype), volume.voxels.shape)
     channel = "C" if volume.channels > 1 else ""
     array, axes = arrange_axes(array, f"{spatial}C" if is_rgb else f"{spatial[:-2]}{channel}YX", spatial)
-    is_large = array.nbytes > _MOST_IMAGEJ_BYTES
+    is_large = array.nbytes > _MAX_IMAGEJ_BYTES
     metadata: dict[str, Any] = {"axes": axes.replace("C", "S") if is_rgb else axes}
     options: dict[str, Any] = {"software": SOFTWARE, "photometric": "rgb" if is_rgb else "minisblack"}
     if header.orientation != 1:
@@ -181,15 +181,15 @@ def _iterate_tiles(volume: BaseVolume) -> Iterator[Array]:
     plane = volume.shape[-2:]
     depth = math.prod(volume.shape[:-2])
     tiles = Blocks(plane, (_TILE, _TILE))
-    at_once = _BUFFER_VALUES // (volume.channels * math.prod(plane))
+    planes_per_read = _BUFFER_VALUES // (volume.channels * math.prod(plane))
 
     def planes(first: int, count: int, box: Box) -> Array:
         whole = Box((first, *box.start), (min(first + count, depth), *box.stop))
         return volume.read(whole).swapaxes(0, 1) if len(volume.shape) == 3 else volume.read(box)[None]
 
-    for first in range(0, depth, at_once or 1):
-        if at_once:
-            held = planes(first, at_once, Box.of(plane))
-            yield from (page[box.slices] for page in held.reshape(-1, *plane) for box in tiles.boxes())
+    for first in range(0, depth, planes_per_read or 1):
+        if planes_per_read:
+            buffer = planes(first, planes_per_read, Box.of(plane))
+            yield from (page[box.slices] for page in buffer.reshape(-1, *plane) for box in tiles.boxes())
         else:
             yield from (planes(first, 1, box)[0, c] for c in range(volume.channels) for box in tiles.boxes())

@@ -22,9 +22,9 @@ _MM_BY_RESOLUTION_UNIT = {RESUNIT.INCH: 25.4, RESUNIT.CENTIMETER: 10, RESUNIT.MI
 _FINEST_PRINT_MM = 0.01  # a little finer than 2400 dots an inch
 _DECODED_TO_RGB = {COMPRESSION[name] for name in ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG", "JPEG2000")}
 _LAB = (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB, PHOTOMETRIC.ITULAB)
-_SMOOTH_LUT = 8  # the mean step of a colour from entry to entry, of 255
+_MAX_SMOOTH_LUT_STEP = 8  # the mean colour difference between neighbouring entries, out of 255
 SIGNED_OFFSET = (-32768.0, 1.0)  # the calibration by which ImageJ keeps signed 16-bit values as unsigned ones
-_POLYNOMIALS = range(4)  # ImageJ's numbers for a straight line, and for degrees 2 to 4
+_POLYNOMIAL_CODES = range(4)  # ImageJ's numbers for a straight line, and for degrees 2 to 4
 _COUNTER = re.compile(r"\b[czt]:\d+")  # Bio-Formats labels a plane "c:1/3 z:1/20 - TITLE"
 _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
 log = logging.getLogger(__name__)
@@ -32,17 +32,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TiffHeader(ImageHeader):
-    """What a TIFF states beyond its voxels."""
+    """A TIFF file's metadata."""
 
     is_imagej: bool = False
-    """Whether ImageJ's metadata give the voxel size. A mask then states it in the unit of `scales`."""
+    """Whether the voxel size comes from ImageJ's metadata. A mask is then written in the unit of `scales`."""
     may_be_slices: bool = False
     """Whether the channels may be slices. Given no axes, tifffile tags three or four slices as planes of colour."""
     in_colour: bool = False
 
 
 def read_header(file: Any, series: Any, ome: OmeImage | None, voxels: ChannelsFirst, path: Path) -> TiffHeader:
-    """Return the header of a series. Its scales are those of the stored rows and columns."""
+    """Return the header of a series. Its scales refer to the stored rows and columns, before any rotation."""
     page = series.keyframe
     is_unnamed = series.kind == "shaped" and "axes" not in (file.shaped_metadata or [{}])[0]
     orientation = page.tags.valueof(ORIENTATION_TAG, 1)
@@ -66,20 +66,20 @@ def read_header(file: Any, series: Any, ome: OmeImage | None, voxels: ChannelsFi
 
 
 def _add_ome(header: TiffHeader, ome: OmeImage, voxels: ChannelsFirst, path: Path) -> TiffHeader:
-    stated = tuple(
+    scales = tuple(
         Scale(float(ome.pixels.get(f"PhysicalSize{axis}") or 0), ome.pixels.get(f"PhysicalSize{axis}Unit", "um"))
         for axis in "ZYX"
     )
     names = tuple(channel.get("Name", "") for channel in ome.pixels.findall("{*}Channel"))
-    header = replace(header, scales=stated, former_spacing=former_spacing(stated), channel_names=names)
+    header = replace(header, scales=scales, former_spacing=former_spacing(scales), channel_names=names)
     step = _measure_step(ome.pixels, voxels.depth, path) if len(voxels.spatial) == 3 else Scale()
     if not step.mm:
         return header
-    return replace(header, scales=stated if stated[0].mm else (step, *stated[1:]), plane_kind="")
+    return replace(header, scales=scales if scales[0].mm else (step, *scales[1:]), plane_kind="")
 
 
 def _measure_step(pixels: Element, axis: str, path: Path) -> Scale:
-    """Return the step between the PositionZ of OME's planes along Z or T, if they have one."""
+    """Return the step between the PositionZ of OME's planes along Z or T, or an unknown scale."""
     heights: dict[int, float] = {}
     for plane in pixels.findall("{*}Plane"):
         unit = Scale(1, plane.get("PositionZUnit", "")).mm
@@ -90,10 +90,10 @@ def _measure_step(pixels: Element, axis: str, path: Path) -> Scale:
         return Scale()
     indices = sorted(heights)
     steps = np.diff([heights[index] for index in indices]) / np.diff(indices)
-    usual = np.median(steps) if len(steps) else 0
-    if usual and np.abs(steps / usual - 1).max() <= 0.5:  # a stage is a little off at each plane
+    median_step = np.median(steps) if len(steps) else 0
+    if median_step and np.abs(steps / median_step - 1).max() <= 0.5:  # a stage is a little off at each plane
         return Scale(abs(float(steps.mean())), "mm")
-    if usual and axis == "Z":
+    if median_step and axis == "Z":
         message = "%s: by their PositionZ, its planes lie from %.3g to %.3g um apart. They are stacked evenly."
         log.warning(message, path, 1e3 * np.abs(steps).min(), 1e3 * np.abs(steps).max())
     return Scale()
@@ -126,7 +126,7 @@ def _add_resolution(header: TiffHeader, page: Any) -> TiffHeader:
 
 
 def _add_encoding(header: TiffHeader, page: Any, imagej: dict[str, Any], path: Path) -> TiffHeader:
-    if imagej.get("cf", 0) not in _POLYNOMIALS:  # such as optical density
+    if imagej.get("cf", 0) not in _POLYNOMIAL_CODES:  # such as optical density
         log.info("%s has an ImageJ calibration that is no polynomial. Its raw values are read.", path)
     elif "cf" in imagej and page.dtype.kind == "u":
         coefficients = tuple(float(imagej.get(f"c{power}", 0)) for power in range(imagej["cf"] + 2))
@@ -152,12 +152,12 @@ def _add_encoding(header: TiffHeader, page: Any, imagej: dict[str, Any], path: P
 
 
 def _is_display_lut(palette: Array, *, is_imagej: bool) -> bool:
-    """Return whether it only tints measured values: a ramp from black to one hue, or a smooth LUT of ImageJ's."""
+    """Return whether the palette only tints intensities: a ramp from black to one hue, or a smooth ImageJ LUT."""
     colours = palette.astype(float)
     ramp = np.outer(np.linspace(0, 1, len(colours)), colours[-1])
     if len(colours) >= 256 and np.abs(colours - ramp).max() <= 1.5:
         return True
-    return is_imagej and bool(np.abs(np.diff(colours, axis=0)).mean() < _SMOOTH_LUT)
+    return is_imagej and bool(np.abs(np.diff(colours, axis=0)).mean() < _MAX_SMOOTH_LUT_STEP)
 
 
 def _imagej_scales(metadata: dict[str, Any], resolution: tuple[float, float]) -> tuple[Scale, ...]:

@@ -1,4 +1,4 @@
-"""Choosing a TIFF's image, among its series or by its OME-XML, and checking that the file can hold it."""
+"""Choosing a TIFF's image, among its series or by its OME-XML, and checking that the file is large enough for it."""
 
 import logging
 import math
@@ -12,12 +12,12 @@ from xml.etree.ElementTree import Element, fromstring, tostring
 import tifffile
 
 from segwright.errors import InputError
-from segwright.volumes.formats.guards import BEST_DEFLATION, BEST_LZW, BEST_PACKING, CUT_SHORT, require_file_size
+from segwright.volumes.formats.guards import CUT_SHORT, MAX_GZIP_RATIO, MAX_LZW_RATIO, MAX_RATIO, require_file_size
 
 _PREVIEW = re.compile("thumbnail|preview|overview|macro|label", re.IGNORECASE)
-_PACKING = {1: 1, 5: BEST_LZW, 8: BEST_DEFLATION, 32773: 64, 32946: BEST_DEFLATION}
-"""The most bytes that one can stand for, by the Compression tag: none, LZW, deflate, PackBits and deflate again."""
-_LEAST_BYTES_A_PLANE = 16  # a TIFF directory takes more
+_MAX_RATIOS = {1: 1, 5: MAX_LZW_RATIO, 8: MAX_GZIP_RATIO, 32773: 64, 32946: MAX_GZIP_RATIO}
+"""The maximum compression ratio, by the Compression tag: none, LZW, deflate, PackBits and deflate again."""
+_MIN_BYTES_PER_PLANE = 16  # a TIFF directory takes more
 log = logging.getLogger(__name__)
 
 
@@ -31,7 +31,7 @@ class ImageSummary:
     is_preview: bool = False
 
     def is_preview_of(self, other: "ImageSummary") -> bool:
-        """Return whether it is a thumbnail of the other, a level of its pyramid, or a picture of its slide."""
+        """Return whether this image is a thumbnail of `other`, a level of its pyramid, or a photo of its slide."""
         if self.is_preview and not other.is_preview:
             return True
         if 2 * self.height * self.width > other.height * other.width:
@@ -41,7 +41,7 @@ class ImageSummary:
 
 
 def choose_main_image(summaries: Sequence[ImageSummary], path: Path) -> int:
-    """Return the index of the first image that is no preview. Warns of any further ones."""
+    """Return the index of the first image that is not a preview. Warn if there are more such images."""
     largest = max(summaries, key=lambda summary: (not summary.is_preview, summary.height * summary.width))
     images = [index for index, summary in enumerate(summaries) if not summary.is_preview_of(largest)]
     if len(images) > 1:
@@ -55,23 +55,23 @@ def require_pages(series: Any, path: Path) -> None:
     page = series.keyframe
     segments = zip(page.dataoffsets, page.databytecounts, strict=False)
     written = {offset for offset, count in segments if offset and count}
-    spared = len(page.dataoffsets) - len(written)
-    share = 1 - spared / max(math.prod(page.chunked), len(page.dataoffsets), 1)
+    omitted = len(page.dataoffsets) - len(written)
+    written_fraction = 1 - omitted / max(math.prod(page.chunked), len(page.dataoffsets), 1)
     planes = math.prod(series.shape) // page.size
     if series.is_multifile or len(series.parent.pages) >= planes:
         planes = 1
     bits = min(page.bitspersample) if isinstance(page.bitspersample, tuple) else page.bitspersample
-    needed = planes * page.size * share * bits / 8
-    require_file_size(series.shape, needed, path.stat().st_size, _PACKING.get(page.compression, BEST_PACKING))
+    needed = planes * page.size * written_fraction * bits / 8
+    require_file_size(series.shape, needed, path.stat().st_size, _MAX_RATIOS.get(page.compression, MAX_RATIO))
 
 
 @dataclass(frozen=True)
 class OmeImage:
-    """One Image element."""
+    """One Image element of an OME-XML document."""
 
-    xml: str  # a document with this image alone, so that tifffile opens no file of another
+    xml: str  # a document with this image alone, so that tifffile opens no other image's files
     pixels: Element
-    files: list[Path]  # the others that hold its planes or its XML
+    files: list[Path]  # the other files that contain the image's planes or XML
 
 
 def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
@@ -112,7 +112,7 @@ def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
 
 
 def _unlink_local_planes(root: Element, path: Path, uuid: str | None) -> None:
-    """Remove the links to this file. It is known by its UUID, else by its name, else as the only one."""
+    """Remove the links to this file, identified by its UUID, else by its name, else by being the only file."""
     links = [(data, link) for data in root.findall(".//{*}TiffData") for link in data.findall("{*}UUID")]
     by_uuid = [(data, link) for data, link in links if uuid and (link.text or "").strip() == uuid]
     by_name = [(data, link) for data, link in links if link.get("FileName", "").lower() == path.name.lower()]
@@ -134,5 +134,5 @@ def _require_planes(pixels: Element, files: list[Path]) -> None:
     counts = [int(data.get("PlaneCount", data.get("NumPlanes", 0))) for data in pixels.findall("{*}TiffData")]
     counts.append(math.prod(int(pixels.get(f"Size{axis}", 1)) for axis in "ZCT"))
     size = sum(file.stat().st_size for file in files)
-    if max(counts) * _LEAST_BYTES_A_PLANE > size:
+    if max(counts) * _MIN_BYTES_PER_PLANE > size:
         raise InputError(f"declares {max(counts):,} planes, but its {size:,} bytes cannot hold them. {CUT_SHORT}")

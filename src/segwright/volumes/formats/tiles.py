@@ -1,4 +1,4 @@
-"""PyTorch Connectomics' JSON list of sections, each one picture or a grid of tiles. It states no voxel size."""
+"""PyTorch Connectomics' JSON list of sections, each a 2D image or a grid of tiles. It has no voxel size."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from segwright.volumes.formats.header import decode_colours, get_header
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.resampling import Resize
 
-_MANY_TILES = 10_000
+_LARGE_GRID_TILES = 10_000
 
 
 class _Tiles(BaseModel):
@@ -40,7 +40,7 @@ class _Tiles(BaseModel):
         return Blocks(plane, (size, size) if isinstance(size, int) else size)
 
     def file(self, section: int, index: Shape) -> Path:
-        """Return a tile's path. A relative one starts beside the list."""
+        """Return a tile's path. A relative path starts at the JSON file's folder."""
         row = str(index[0] + self.tile_st[0])
         column = str(index[1] + self.tile_st[1])
         return self._folder / self.image[section].replace("{row}", row).replace("{column}", column)
@@ -78,7 +78,7 @@ class _Tiles(BaseModel):
             raise InputError(f"its tile {file} is in colour. Save the image's tiles in grey.")
         dtype = np.dtype(self.dtype)
         if dtype.kind != "f" and tile.max() > np.iinfo(dtype).max:
-            raise InputError(f"its tile {file} holds {tile.max()}, which is past its dtype, {dtype}. Widen that.")
+            raise InputError(f"its tile {file} holds {tile.max()}, too large for {dtype}. Set a wider dtype.")
         shape = tuple(np.rint(np.multiply(tile.shape, self.tile_ratio)).astype(int).tolist())
         if shape != tile.shape:
             tile = Resize(tile.shape, shape).resample(tile, "nearest" if self._is_label else "linear")
@@ -115,7 +115,7 @@ def _read_listing(path: Path, *, label: bool) -> _Tiles:
     tiles._is_label = label
     grid = tiles.grid(0)
     last = tiles.file(0, tuple(count - 1 for count in grid.counts))
-    if len(grid) > _MANY_TILES and not tiles.allow_missing and not last.is_file():
+    if len(grid) > _LARGE_GRID_TILES and not tiles.allow_missing and not last.is_file():
         cause = f"declares {len(grid):,} tiles a section, but the last, {last}, is missing"
         raise InputError(f"{cause}. Check height and width.")
     return tiles
