@@ -1,4 +1,4 @@
-"""Score predictions that are masks, by the overlap and the surface distances of each class, and tabulate that."""
+"""Score predicted masks by the overlap and the surface distances of each class, and format the scores."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -33,8 +33,8 @@ from segwright.volumes.saving import was_edited
 from segwright.volumes.volume import Volume
 
 _SIDES = ("true", "predicted")
-_MOST_CLASS_COLUMNS = 10
-_LEAST_VOXEL_ML = 1e-7  # volumes of smaller voxels are given in cubic micrometres
+_MAX_CLASS_COLUMNS = 10
+_MIN_VOXEL_ML = 1e-7  # with smaller voxels, volumes are shown in cubic micrometres
 _HOW_TO_READ = (
     "Dice is the overlap of prediction and truth: 1 is perfect, and 0 is none. "
     "The interval shows how far the mean might move with other cases like these."
@@ -50,9 +50,9 @@ class MaskEvaluator(Evaluator):
 
     def score_files(self, request: Request) -> Evaluation:
         if request.target:
-            raise InputError(f"{request.predictions}: holds no classes.csv, which target is for. Leave it out.")
+            raise InputError(f"{request.predictions}: holds no classes.csv, so target does not apply. Leave it out.")
         masks = MaskPairs(request)
-        evaluator = find_evaluator(masks.task)  # the masks themselves may show what they are for
+        evaluator = find_evaluator(masks.task)  # the task may have been inferred from the masks
         assert isinstance(evaluator, MaskEvaluator)
         try:
             cases, structures = evaluator.score_pairs(masks)
@@ -76,7 +76,7 @@ class MaskEvaluator(Evaluator):
         return masks.read_classes(name)
 
     def score_pairs(self, masks: MaskPairs) -> tuple[dict[str, Scores], Sequence[Structure]]:
-        """Return the scores of each pair of files, and the classes that any of them holds."""
+        """Return the scores of each pair of files, and the classes that occur in any of the masks."""
         description = masks.description
         background = [BACKGROUND] if masks.rules.background else []
         rules = ScoringRules(ignore=description.ignore, surfaces=True, tolerance=masks.request.tolerance)
@@ -88,8 +88,8 @@ class MaskEvaluator(Evaluator):
             in_prediction = set(unique_values(predicted.array))
             in_truth = set(unique_values(truth.array))
             structures = [*background, *list_structures(in_prediction | in_truth, description)]
-            drawn = description.drawn.get(name)
-            cases[name] = self.score_case(predicted, truth, rules._replace(structures=structures, drawn=drawn))
+            annotated = description.drawn.get(name)
+            cases[name] = self.score_case(predicted, truth, rules._replace(structures=structures, drawn=annotated))
             predicted_values |= in_prediction
             true_values |= in_truth
         structures = [*background, *list_structures(predicted_values | true_values, description)]
@@ -144,19 +144,19 @@ class MaskEvaluator(Evaluator):
         """Return the headline as it would be if each missing case had the worst score."""
         title, value, _ = self.headline(scores)
         scored = sum(mean_dice(case) is not None for case in scores["cases"].values())
-        share = scored / (scored + len(missing))
+        fraction = scored / (scored + len(missing))
         if self.is_error(scores):
-            return {"measure": title, "value": 1.0 if value is None else 1 - share * (1 - value)}
-        return {"measure": title, "value": share * (value or 0)}
+            return {"measure": title, "value": 1.0 if value is None else 1 - fraction * (1 - value)}
+        return {"measure": title, "value": fraction * (value or 0)}
 
     def format_means(self, scores: Scores) -> str:
-        """Return a table with a row for each class and for their mean, and notes on what the means leave out."""
-        rows = [["Class", "Cases", *_titles(scores).values(), "Dice, 95% interval"]]
+        """Return a table with a row for each class and for their mean, and notes on what the means exclude."""
+        rows = [["Class", "Cases", *_metric_titles(scores).values(), "Dice, 95% interval"]]
         mean = scores["mean"] | {"cases": "", "dice_interval": scores.get("dice_interval")}
         for name, row in [*scores["classes"].items(), ("mean", mean)]:
             rows.append([name, str(row["cases"]), *_cells(row, scores), format_interval(row.get("dice_interval"))])
         table = format_table(rows if mean["dice_interval"] else [row[:-1] for row in rows], 1)
-        return "\n".join([table, *_notes(scores)])
+        return "\n".join([table, *_list_notes(scores)])
 
     def format_summary(self, scores: Scores) -> str:
         if "comparison" not in scores:
@@ -165,14 +165,14 @@ class MaskEvaluator(Evaluator):
         return f"{self.format_means(scores)}\n\n{format_table([table.header, *table.rows], 1)}\n{verdict}"
 
     def format_cases(self, scores: Scores) -> str:
-        rows = [["Case", "Class", *_titles(scores).values()]]
+        rows = [["Case", "Class", *_metric_titles(scores).values()]]
         for name, case in scores["cases"].items():
             scored = {key: row for key, row in case["classes"].items() if row["dice"] is not None}
             rows += [[name, key, *_cells(row, scores)] for key, row in scored.items()]
         return format_table(rows, 2)
 
     def csv_cells(self, case: Scores) -> dict[str, Any]:
-        """Return further columns for each of a case's rows in the CSV file."""
+        """Return extra columns for each of a case's rows in the CSV file."""
         return {}
 
     def csv_rows(self, scores: Scores) -> list[dict[str, Any]]:
@@ -197,8 +197,8 @@ class MaskEvaluator(Evaluator):
         return cells
 
     def summary_sections(self, scores: Scores, legend: Legend) -> list[page.Section]:
-        header = ["Class", "Cases", mark_drawn("Dice", scores), "95% interval", "0 to 1"]
-        header += list(_titles(scores).values())[1:]
+        header = ["Class", "Cases", note_annotated("Dice", scores), "95% interval", "0 to 1"]
+        header += list(_metric_titles(scores).values())[1:]
         rows = []
         for name, row in sorted(scores["classes"].items(), key=lambda item: not item[1]["cases"]):
             dice, *others = _cells(row, scores, ".3f")
@@ -207,7 +207,7 @@ class MaskEvaluator(Evaluator):
             scale = page.bar(interval, row["dice"])
             rows.append([title, str(row["cases"]), page.bold(dice), format_interval(interval), scale, *others])
         table = page.Table("classes", header, rows, sortable=True)
-        sections = [page.Section([table, page.Text(" ".join([_HOW_TO_READ, *_notes(scores)]), "faint")])]
+        sections = [page.Section([table, page.Text(" ".join([_HOW_TO_READ, *_list_notes(scores)]), "faint")])]
         if "comparison" in scores:
             table, verdict = _tabulate_comparison(scores["comparison"])
             title, first, _ = self.headline(scores)
@@ -223,9 +223,9 @@ class MaskEvaluator(Evaluator):
         case = scores["cases"][name]
         classes = case["classes"]
         scored = {key: row for key, row in classes.items() if row["dice"] is not None}
-        titles = _titles(scores)
-        cells = [(mark_drawn("Dice", scores), format_number(mean_dice(case))), *difference_cells(scores, name)]
-        if len(scores["classes"]) > _MOST_CLASS_COLUMNS:
+        titles = _metric_titles(scores)
+        cells = [(note_annotated("Dice", scores), format_number(mean_dice(case))), *difference_cells(scores, name)]
+        if len(scores["classes"]) > _MAX_CLASS_COLUMNS:
             weakest = min(scored, key=lambda key: scored[key]["dice"], default="")
             cells += [("Weakest class", weakest), ("Its Dice", format_number(scored.get(weakest, {}).get("dice")))]
         elif len(scores["classes"]) > 1:
@@ -240,7 +240,7 @@ class MaskEvaluator(Evaluator):
         return cells
 
     def describe_case(self, scores: Scores, name: str) -> str:
-        """Return the score that stands beside a case's pictures."""
+        """Return the score that is shown beside a case's pictures."""
         return f"Dice {format_number(self.quality(scores, name))}"
 
     def show_case(self, evaluation: Evaluation, name: str, caption: str, pair: Pair) -> tuple[str, list[View]]:
@@ -260,13 +260,13 @@ class MaskEvaluator(Evaluator):
         return draw_overlays(pair.image, {"truth": pair.truth, "prediction": predicted}, legend)
 
 
-def mark_drawn(title: str, scores: Scores) -> str:
-    """Return the title, with a note if only the drawn voxels are scored."""
+def note_annotated(title: str, scores: Scores) -> str:
+    """Return the title, with a note if only the annotated voxels are scored."""
     return f"{title} (drawn voxels)" if "drawn_share" in scores else title
 
 
 def difference_cells(scores: Scores, name: str) -> list[tuple[str, str]]:
-    """Return the cell of a case's difference from the other predictions, or nothing if there are none."""
+    """Return the cell with a case's difference from the compared predictions, or [] without a comparison."""
     if "comparison" not in scores:
         return []
     return [("Difference from the other", format_number(scores["comparison"]["cases"][name], "+.3f"))]
@@ -276,7 +276,7 @@ def _size_cell(scores: Scores, case: Scores, side: str, voxels: int) -> tuple[st
     cases = scores["cases"].values()
     if not all(each.get("voxel_ml") for each in cases):
         return f"{side.capitalize()} (voxels)", str(voxels)
-    unit, per_ml = ("mL", 1) if next(iter(cases))["voxel_ml"] > _LEAST_VOXEL_ML else ("\u00b5m\u00b3", 1e12)
+    unit, per_ml = ("mL", 1) if next(iter(cases))["voxel_ml"] > _MIN_VOXEL_ML else ("\u00b5m\u00b3", 1e12)
     return f"{side.capitalize()} ({unit})", f"{voxels * case['voxel_ml'] * per_ml:.4g}"
 
 
@@ -285,8 +285,8 @@ def _tabulate_comparison(comparison: Scores) -> tuple[page.Table, str]:
     difference = f"{comparison.get('measure', 'Dice')}, first - other"
     rows = []
     for name, row in [*comparison["classes"].items(), ("mean", comparison["mean"])]:
-        gap = [format_number(row["difference"], "+.4f"), format_interval(row["interval"], "+.4f")]
-        rows.append([name, str(row["cases"]), *gap, str(row["better"]), str(row["worse"])])
+        delta = [format_number(row["difference"], "+.4f"), format_interval(row["interval"], "+.4f")]
+        rows.append([name, str(row["cases"]), *delta, str(row["better"]), str(row["worse"])])
     verdict = judge_difference(comparison["mean"]["cases"], comparison["mean"]["interval"])
     first, other = comparison["invented"]
     if first or other:
@@ -294,7 +294,7 @@ def _tabulate_comparison(comparison: Scores) -> tuple[page.Table, str]:
     return page.Table("", ["Class", "Cases", difference, "95% interval", "Better", "Worse"], rows), verdict
 
 
-def _notes(scores: Scores) -> list[str]:
+def _list_notes(scores: Scores) -> list[str]:
     notes = []
     if any(row["cases"] < len(scores["cases"]) for row in scores["classes"].values()):
         notes.append("Where a class is in neither the truth nor the prediction, that case is left out of its mean.")
@@ -312,10 +312,10 @@ def _notes(scores: Scores) -> list[str]:
     return notes
 
 
-def _titles(scores: Scores) -> dict[str, str]:
+def _metric_titles(scores: Scores) -> dict[str, str]:
     """Return the title of each metric that was computed, with its unit, its tolerance, or the voxels that it covers."""
     tolerance = " to ".join(dict.fromkeys(f"{end:.3g}" for end in scores.get("tolerance", ())))
-    titles = {"dice": mark_drawn("Dice", scores), "iou": "IoU"}
+    titles = {"dice": note_annotated("Dice", scores), "iou": "IoU"}
     titles |= {"surface_dice": f"Surface Dice ({tolerance} {scores['unit']})", "hd95": f"HD95 ({scores['unit']})"}
     return {metric: titles[metric] for metric in scores["mean"]}
 

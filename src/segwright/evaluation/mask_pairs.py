@@ -42,10 +42,10 @@ from segwright.volumes.formats.names import container, exists, image_files, is_c
 from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
-_THRESHOLD = "--threshold VALUE"
-_SHOWN_RULES = {"ignore", "threshold", "soft_labels", "spacing", "trust_grid", "background"}
-_NO_CLASS_VALUE = 2  # under a lower threshold, a truth of 0 and 1 may just lack the classes above it
-_OF_VALID_MASKS = -1
+_THRESHOLD_HINT = "--threshold VALUE"
+_LOGGED_RULES = {"ignore", "threshold", "soft_labels", "spacing", "trust_grid", "background"}
+_MIN_GREY_THRESHOLD = 2  # below this threshold, a mask of 0 and 1 may just lack the higher classes
+_VALID_MASK_IGNORE = -1
 log = logging.getLogger(__name__)
 
 
@@ -59,16 +59,16 @@ class MaskPairs:
         self.paths, description, self.missing, self.without_truth = _pair_masks(request)
         predictions, truths = zip(*self.paths.values(), strict=True)
         self.rules = rules = _merge_rules(given, known, description)
-        self.remedy = None if rules.trust_grid else "--trust-grid"  # for grids that differ
+        self.remedy = None if rules.trust_grid else "--trust-grid"  # suggested when grids differ
         self.spacing = _find_spacing(self.paths.values(), rules.spacing, is_given=bool(given.spacing))
-        stated = rules.model_dump(exclude_defaults=True, include=_SHOWN_RULES - given.model_fields_set)
-        if stated:
-            log.info("As the model was trained: %s.", format_list((f"{key} {stated[key]}" for key in stated), 8))
+        inherited = rules.model_dump(exclude_defaults=True, include=_LOGGED_RULES - given.model_fields_set)
+        if inherited:
+            log.info("As the model was trained: %s.", format_list((f"{key} {inherited[key]}" for key in inherited), 8))
         self.description = _apply_rules(rules, description, request.predictions)
         if not rules.overlap and not rules.soft_labels:
             for path in truths:
                 require_no_movie(None, path, self.description)
-        self.task = rules.task  # or else the one that the masks show
+        self.task = rules.task  # if None, it is inferred from the masks below
         if rules.threshold is None and not rules.soft_labels:
             try:
                 labels = [(path, None) for path in truths]
@@ -77,16 +77,16 @@ class MaskPairs:
             except OverlapFound:
                 self.description = enable_overlap(self.description)
                 self.task = None
-        threshold = rules.threshold or 0  # which must not erase masks of 0 and 1
+        threshold = rules.threshold or 0  # it must not erase masks of 0 and 1
         self.prediction_threshold = self.truth_threshold = rules.threshold
         if threshold >= 1 and _are_binary(predictions):
             if known.threshold is None:
                 log.warning("The predictions hold only 0 and 1, so their 1 is taken as the class above the threshold.")
             self.prediction_threshold = 0
-        if threshold == known.threshold and threshold >= _NO_CLASS_VALUE and _are_binary(truths):
+        if threshold == known.threshold and threshold >= _MIN_GREY_THRESHOLD and _are_binary(truths):
             log.info("The true masks hold only 0 and 1, so they need no threshold.")
             self.truth_threshold = 0
-        self._dicom_series = _find_slice_images(self.paths, request.truth)  # put folders of slices in order
+        self._dicom_series = _find_slice_images(self.paths, request.truth)  # these order folders of slices
 
     def align(self, name: str, predicted: Volume, truth: Volume) -> tuple[Volume, Volume]:
         """Return a case's predicted and true mask on one grid."""
@@ -116,30 +116,30 @@ class MaskPairs:
         truth = self.read_truth(truth_path)
         true_values = unique_values(truth.array)
         known = true_values if self.description.overlap else self.description.values
-        require_sharp(truth.array[0], known, truth_path, remedy=_THRESHOLD, are_classes=True)
-        # Specks of many classes make a poor prediction, not a wrong file. Only one of a single class can be smoothed.
+        require_sharp(truth.array[0], known, truth_path, remedy=_THRESHOLD_HINT, are_classes=True)
+        # Specks of many classes are a poor prediction, not a wrong file. Only single-class masks count as smoothed.
         values = unique_values(predicted.array)
         declared = known if len(true_values) == 2 and values[-1] == true_values[-1] else values
-        require_sharp(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD, are_classes=True)
+        require_sharp(predicted.array[0], declared, predicted_path, remedy=_THRESHOLD_HINT, are_classes=True)
         return self.align(name, predicted, truth)
 
     def read_prediction(self, path: Path) -> Volume:
         """Return a predicted mask, after any threshold."""
-        return read_label_file(path, self.description, threshold=self.prediction_threshold, remedy=_THRESHOLD)
+        return read_label_file(path, self.description, threshold=self.prediction_threshold, remedy=_THRESHOLD_HINT)
 
     def read_truth(self, path: Path) -> Volume:
-        """Return a true mask, after any threshold. A soft label is cut at one half."""
+        """Return a true mask, after any threshold. A soft label is thresholded at one half."""
         if self.description.soft:
             matte = read_matte(path)
             return matte.holding((matte.array > OPAQUE / 2).view(np.uint8))
-        return read_label_file(path, self.description, threshold=self.truth_threshold, remedy=_THRESHOLD)
+        return read_label_file(path, self.description, threshold=self.truth_threshold, remedy=_THRESHOLD_HINT)
 
     def add_image(self, name: str, predicted: Volume, truth: Volume) -> Pair:
-        """Return a case's masks with its image on their grid, or without if that cannot be had."""
+        """Return a case's masks with its image on their grid, or with no image if it cannot be loaded."""
         files = self._images.get(name)
         try:
             if not files:
-                raise InputError("--images gives their folder.")
+                raise InputError("Give the folder of the images with --images.")
             image = match_grid(read_image(files), truth, (files[0], self.paths[name][1]), trust_grid=self.remedy)
         except InputError as error:
             log.warning("%s", f"The report shows masks without their image. {error}")
@@ -151,7 +151,7 @@ class MaskPairs:
         return _find_images(self.request.truth, self.paths, self.request.images)
 
     def _read_by_class_names(self, path: Path) -> Volume:
-        """A class that the ground truth does not name was not drawn there, and is left out."""
+        """Return a prediction in the ground truth's label values, dropping classes that the ground truth lacks."""
         truth = self.description
         mask = read_label_file(path, replace(truth, classes=truth.predicted), threshold=None)
         true_values = {name_key(name): values[0] for name, values in truth.classes.items()}
@@ -167,38 +167,38 @@ def _are_binary(paths: Iterable[Path]) -> bool:
 
 
 def _find_spacing(pairs: Collection[tuple[Path, Path]], spacing: Sequence[float], *, is_given: bool) -> Sequence[float]:
-    """Return the voxel size in mm for files that state none. Refuses masks that would be scored in different units."""
+    """Return the voxel size in mm for files that have none. Refuses masks that would be scored in different units."""
     if spacing and not is_given:
         return spacing
     sizes = {path: _read_voxel_size(path) for pair in pairs for path in pair}
     predictions, truths = zip(*pairs, strict=True)
-    silent = [(predicted, truth) for predicted, truth in pairs if not (sizes[predicted] or sizes[truth])]
-    if spacing and not silent:
+    unsized = [(predicted, truth) for predicted, truth in pairs if not (sizes[predicted] or sizes[truth])]
+    if spacing and not unsized:
         raise InputError(f"{truths[0]}: has a voxel size already, as all these masks do. Leave the spacing out.")
-    if spacing or len(silent) in (0, len(pairs)):
+    if spacing or len(unsized) in (0, len(pairs)):
         return spacing
-    stated = {sizes[path] for path in predictions if sizes[path]}
-    if len(stated) != 1 or any(sizes[path] for path in truths):
-        predicted, truth = silent[0]
+    known_sizes = {sizes[path] for path in predictions if sizes[path]}
+    if len(known_sizes) != 1 or any(sizes[path] for path in truths):
+        predicted, truth = unsized[0]
         raise InputError(
             f"{predicted}: states no voxel size, but other masks do, and its truth {truth} states none either. "
             "Give one with --spacing."
         )
-    names = format_list(predicted for predicted, _ in silent)  # an editor may have dropped it
+    names = format_list(predicted for predicted, _ in unsized)  # an editor may have dropped the spacing
     log.warning("No voxel size is stated for %s. That of the other predictions is assumed.", names)
-    return stated.pop()
+    return known_sizes.pop()
 
 
 def _read_voxel_size(path: Path) -> tuple[float, ...]:
-    """Return the (z, y, x) size in mm, or nothing if the file states none."""
+    """Return the (z, y, x) size in mm, or () if the file has none."""
     header = read_label_header(path)
     return tuple(header.spacing[:: 1 if header.order == "zyx" else -1]) if header.unit == "mm" else ()
 
 
 def _merge_rules(given: LabelRecord, known: LabelRecord, truth: Description) -> LabelRecord:
-    """Return what the user has `given`, over those parts of what is `known` of the model that suit this truth."""
+    """Return the model's `known` rules that suit this ground truth, overridden by the rules `given` by the user."""
     unsuited: dict[str, Any] = {}
-    if truth.ignore not in (None, _OF_VALID_MASKS) or known.ignore in truth.named.values():
+    if truth.ignore not in (None, _VALID_MASK_IGNORE) or known.ignore in truth.named.values():
         unsuited["ignore"] = None
     if truth.classes:
         unsuited |= {"regions": {}, "regions_class_order": ()}
@@ -208,7 +208,7 @@ def _merge_rules(given: LabelRecord, known: LabelRecord, truth: Description) -> 
 
 
 def _apply_rules(rules: LabelRecord, truth: Description, predictions: Path) -> Description:
-    """Return the truth's description with those rules applied, in the order in which training applies its settings."""
+    """Return the ground truth's description with the rules applied, in the same order as in training."""
     if rules.regions:
         truth = replace(truth, path=predictions / FILE_NAME, classes=rules.regions, paint=rules.regions_class_order)
     if rules.ignore is not None:
@@ -232,13 +232,13 @@ def _pair_masks(request: Request) -> tuple[dict[str, tuple[Path, Path]], Descrip
         raise InputError(f"{truth}: does not exist. Give the true masks: a file, a folder or a data folder.")
     if not exists(predictions):
         raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
-    is_many = is_collection(predictions)
+    is_folder = is_collection(predictions)
     files = [predictions]
-    if is_many:
-        is_backup = re.compile(rf"{BACKUP_PREFIX}\d+").fullmatch  # that `predict --overwrite` has moved aside
+    if is_folder:
+        is_backup = re.compile(rf"{BACKUP_PREFIX}\d+").fullmatch  # made by `predict --overwrite`
         files = image_files(predictions) or [path for path in list_entries(predictions) if not is_backup(path.name)]
     if not files:
-        raise InputError(f"{predictions}: holds no masks but earlier ones. Predict again, or give the folder of those.")
+        raise InputError(f"{predictions}: holds only backups of masks. Predict again, or give a backup's folder.")
     predicted = index_by_stem(files)
     may_be_objects = task is None or find_labels(task).numbers_objects
     true, description = _find_true_masks(truth, predicted, may_be_objects)
@@ -246,7 +246,7 @@ def _pair_masks(request: Request) -> tuple[dict[str, tuple[Path, Path]], Descrip
         description = detect_object_masks(description, {true[key]: predicted[key] for key in predicted if key in true})
     description = _name_classes(description, true.values(), predicted.values())
     is_one_truth = list(true.values()) == [truth]
-    if is_one_truth and not is_many:
+    if is_one_truth and not is_folder:
         return {stem(truth): (predictions, truth)}, description, [], []
     pairs = {}
     without_truth = []
@@ -261,21 +261,21 @@ def _pair_masks(request: Request) -> tuple[dict[str, tuple[Path, Path]], Descrip
     if not pairs or (without_truth and not is_one_truth):
         names = format_list(without_truth)
         raise InputError(f"{truth}: holds no true mask for {names}. A prediction and its truth share a name.")
-    return pairs, description, [name for name in true if is_many and name not in pairs], without_truth
+    return pairs, description, [name for name in true if is_folder and name not in pairs], without_truth
 
 
 def _find_images(truth: Path, cases: Collection[str], images: Path | None) -> dict[str, tuple[Path, ...]]:
-    """Return the image files of those cases that have some: in `images`, or else in the ground truth's data set."""
+    """Return the image files of each case that has any, from `images` or else from the ground truth's data set."""
     if images is None:
         if is_table(truth) or (is_collection(truth) and (find_image_and_label_folders(truth) or _is_dataset(truth))):
             with Faults().collect():
                 return {name: case.images for name, case in find_dataset(truth, Faults()).cases.items()}
         labels = (truth if is_collection(truth) else container(truth).parent).absolute()
         wanted = re.sub("^(labels|masks)", "images", labels.name.lower())
-        beside = [path for path in subfolders(labels.parent) if path.name.lower() == wanted and path != labels]
-        if not beside:
+        siblings = [path for path in subfolders(labels.parent) if path.name.lower() == wanted and path != labels]
+        if not siblings:
             return {}
-        images = beside[0]
+        images = siblings[0]
     if not is_collection(images):
         return dict.fromkeys(cases, (images,)) if len(cases) == 1 else {}
     found = index_by_stem(list_entries(images), [])
@@ -283,7 +283,7 @@ def _find_images(truth: Path, cases: Collection[str], images: Path | None) -> di
 
 
 def _find_slice_images(pairs: Mapping[str, tuple[Path, Path]], truth: Path) -> dict[Path, Path]:
-    """Return the image of each predicted or true mask that is a folder of pictures, where the data set shows it."""
+    """Return the image of each predicted or true mask that is a folder of 2D slices, if the data set has it."""
     stacks = {path: name for name, pair in pairs.items() for path in pair if is_picture_stack(path)}
     images = _find_images(truth, set(stacks.values()), None) if stacks else {}
     lone = {path: pairs[name] for path, name in stacks.items() if name not in images}
@@ -298,7 +298,7 @@ def _find_slice_images(pairs: Mapping[str, tuple[Path, Path]], truth: Path) -> d
 
 
 def _find_true_masks(truth: Path, predicted: Collection[str], objects: bool) -> tuple[dict[str, Path], Description]:
-    """The names of the classes come from a `dataset.json` in the labels' folder or beside it."""
+    """Return the true masks by case, and their description from any `dataset.json` in or beside their folder."""
     folders = is_collection(truth) and not has_label_paths(truth / "cases.csv") and find_image_and_label_folders(truth)
     if folders:
         truth = folders[1]
@@ -316,15 +316,15 @@ def _find_true_masks(truth: Path, predicted: Collection[str], objects: bool) -> 
 
 
 def _name_classes(description: Description, true: Collection[Path], predicted: Collection[Path]) -> Description:
-    """Where the ground truth names its classes, they are matched by name with those that the predictions state."""
-    faults = Faults()
-    description = number_named_classes(description, true, faults)
-    faults.refuse()
-    stated = LabelRecord.read(container(next(iter(predicted))).parent).labels
-    if description.paint is None and not {*map(name_key, description.classes)}.isdisjoint(map(name_key, stated)):
-        description = replace(description, predicted={name: (value,) for name, value in stated.items()})
-    description = number_named_classes(description, predicted, faults)
-    faults.refuse()
+    """Return the description with the predictions' classes matched by name to any named ground-truth classes."""
+    errors = Faults()
+    description = number_named_classes(description, true, errors)
+    errors.refuse()
+    recorded = LabelRecord.read(container(next(iter(predicted))).parent).labels
+    if description.paint is None and not {*map(name_key, description.classes)}.isdisjoint(map(name_key, recorded)):
+        description = replace(description, predicted={name: (value,) for name, value in recorded.items()})
+    description = number_named_classes(description, predicted, errors)
+    errors.refuse()
     if description.named:
         named = (f"{name} is {value}" for name, value in description.named.items())
         log.info("Classes by name: %s.", format_list(named, 8))

@@ -1,1 +1,1 @@
-"""Losses as additive sums over weighted targets."""
+"""Losses over weighted targets, kept as sums that can be added across batches and processes."""

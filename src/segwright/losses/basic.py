@@ -1,4 +1,4 @@
-"""Weighted means, from which most losses are made, and the two commonest of those losses."""
+"""The weighted mean on which most losses are built, mean squared error, and cross-entropy."""
 
 import torch
 from torch import Tensor
@@ -8,12 +8,12 @@ from segwright.sampling.batch import Target
 
 
 def promote_to_float32(logits: Tensor) -> Tensor:
-    """Return the logits contiguous, and in float32 unless they are more precise."""
+    """Return the logits contiguous, and in float32 unless their type has higher precision."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32), memory_format=torch.contiguous_format)
 
 
 def weighted_mean(errors: Tensor, weight: Tensor, scale: float = 1.0) -> Term:
-    """Return the loss term `scale * sum(errors * weight) / sum(weight)`, which is 0 where nothing has weight."""
+    """Return the loss term `scale * sum(errors * weight) / sum(weight)`, which is 0 if all weights are 0."""
     return Term(torch.stack([(errors * weight).sum(), weight.sum()]), ratio, scale)
 
 
@@ -23,5 +23,5 @@ def squared_error(predicted: Tensor, target: Target) -> Term:
 
 
 def cross_entropy(logits: Tensor, target: Target) -> Term:
-    """Return the mean cross-entropy of logits against class shares, both shaped (samples, classes, ...)."""
+    """Return the mean cross-entropy of logits against soft class targets, both shaped (samples, classes, ...)."""
     return weighted_mean(-promote_to_float32(logits).log_softmax(1) * target.values, target.weight)

@@ -31,21 +31,21 @@ class LossConfig(Config):
 
 
 def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *, regions: bool) -> dict[str, Term]:
-    """Return the terms `cross_entropy` and `dice`, minus the mean Dice. Logits are (samples, outputs, ...)."""
+    """Return the terms `cross_entropy` and `dice` (the negative mean Dice). Logits are (samples, outputs, ...)."""
     logits = promote_to_float32(logits).flatten(2)
     truth = target.values.flatten(2)
     weight = target.weight.flatten(2)
     weighted_truth = truth * weight
     if regions:
-        scores = logits.sigmoid()
+        probs = logits.sigmoid()
         total = (binary_cross_entropy_with_logits(logits, truth, reduction="none") * weight).sum()
         count = weight.expand_as(truth).sum()
     else:
-        log_scores = logits.log_softmax(1)
-        scores = log_scores.exp()
-        total = -(log_scores * weighted_truth).sum()
+        log_probs = logits.log_softmax(1)
+        probs = log_probs.exp()
+        total = -(log_probs * weighted_truth).sum()
         count = weighted_truth.sum()
-    overlaps = torch.stack([(scores * weighted_truth).sum(2), (scores * weight).sum(2) + weighted_truth.sum(2)])
+    overlaps = torch.stack([(probs * weighted_truth).sum(2), (probs * weight).sum(2) + weighted_truth.sum(2)])
     if not (regions or config.dice_background):
         overlaps = overlaps[..., 1:]
     return {
@@ -55,7 +55,7 @@ def dice_and_cross_entropy(logits: Tensor, target: Target, config: LossConfig, *
 
 
 def dice_loss(overlaps: Tensor, mean_dice: Callable[[Tensor], Tensor], config: LossConfig) -> Term:
-    """Return minus the Dice of the batch, or of its mean sample, from overlaps shaped (sums, samples, classes)."""
+    """Return the negative Dice, per batch or averaged over samples, from overlaps shaped (sums, samples, classes)."""
     if config.dice == "batch":
         return Term(overlaps.sum(1), lambda sums: -mean_dice(sums), config.dice_weight)
     dice = mean_dice(overlaps)
@@ -68,9 +68,9 @@ def soft_dice(overlaps: Tensor) -> Tensor:
 
 
 def pseudo_dice(logits: Tensor, target: Target, outputs: Sequence[int], *, regions: bool) -> Term:
-    """Return the hard Dice of each output, pooled over all patches. It is NaN for one neither present nor predicted.
+    """Return the hard Dice of each output, pooled over all patches, or NaN if neither present nor predicted.
 
-    The term's sums are the numbers of shared, predicted, true and valid voxels, shaped (4, outputs).
+    The term's sums are the numbers of overlapping, predicted, true and valid voxels, shaped (4, outputs).
     """
     logits = logits.flatten(2)
     if regions:

@@ -1,1 +1,1 @@
-"""Scores, as pure functions."""
+"""Evaluation metrics and their confidence intervals, as pure functions."""

@@ -1,4 +1,4 @@
-"""Score predicted objects against true ones. Every score follows from one sparse table of their overlaps."""
+"""Score predicted objects against the ground truth. Every score is computed from one sparse table of their overlaps."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _RECALLS = np.arange(101) / 100
 
 
 class Contingency:
-    """A table with a row for each true and predicted object that share voxels. Objects count from 1, and 0 is none."""
+    """A table with a row for each overlapping pair of true and predicted objects. Index 0 is the background."""
 
     def __init__(self, truth: Array, predicted: Array) -> None:
         """Take two masks of ids. Voxels whose true id is negative are left out."""
@@ -27,7 +27,7 @@ class Contingency:
         pairs, indices = np.unique(rows[1:].astype(np.int64) * width + columns[1:], return_inverse=True)
         self.true, self.predicted = np.divmod(pairs, width)
         self.voxels = np.bincount(indices, lengths, len(pairs))
-        self.counts = (len(self.true_ids) - 1, width - 1)  # of the true objects, and of the predicted ones
+        self.counts = (len(self.true_ids) - 1, width - 1)  # the numbers of true and predicted objects
         self.true_sizes = np.bincount(self.true, self.voxels, len(self.true_ids))
         self.predicted_sizes = np.bincount(self.predicted, self.voxels, width)
         union = self.true_sizes[self.true] + self.predicted_sizes[self.predicted] - self.voxels
@@ -36,7 +36,7 @@ class Contingency:
     def matches(self, threshold: float) -> int:
         """Return the number of one-to-one matches at an IoU of 0.5 or more.
 
-        At such a threshold, only an object that is cut into exact halves has two partners.
+        At such a threshold, only an object that is cut into exact halves has two matches.
         """
         hits = self.iou >= threshold
         return len(np.unique(self.true[hits])) + len(np.unique(self.predicted[hits])) - int(hits.sum())
@@ -47,16 +47,16 @@ class Contingency:
         return matched / (sum(self.counts) - matched) if sum(self.counts) else None
 
     def average_precision(self, threshold: float = 0.75) -> float | None:
-        """Return COCO's average precision. Masks carry no confidence, so a larger object counts as a surer one."""
+        """Return COCO's average precision. Masks carry no confidence, so objects are ranked by size."""
         if not self.counts[0]:
             return 0.0 if self.counts[1] else None
         is_hit = np.isin(np.arange(len(self.predicted_ids)), self.predicted[self.iou >= threshold])[1:]
-        found = is_hit[np.argsort(-self.predicted_sizes[1:], kind="stable")].cumsum()
-        best = np.maximum.accumulate((found / np.arange(1, len(found) + 1))[::-1])[::-1]
-        return float(np.append(best, 0)[np.searchsorted(found / self.counts[0], _RECALLS)].mean())
+        true_positives = is_hit[np.argsort(-self.predicted_sizes[1:], kind="stable")].cumsum()
+        envelope = np.maximum.accumulate((true_positives / np.arange(1, len(true_positives) + 1))[::-1])[::-1]
+        return float(np.append(envelope, 0)[np.searchsorted(true_positives / self.counts[0], _RECALLS)].mean())
 
     def adapted_rand_error(self) -> float | None:
-        """Return the error over the voxels of true objects. Those predicted as 0 only lower the recall."""
+        """Return the error over the voxels of true objects. Voxels predicted as 0 only lower the recall."""
         if not self.counts[0]:
             return None
         both = (self.true > 0) & (self.predicted > 0)
@@ -64,7 +64,7 @@ class Contingency:
         return float(1 - 2 * (self.voxels[both] ** 2).sum() / ((columns**2).sum() + (self.true_sizes[1:] ** 2).sum()))
 
     def variation_of_information(self) -> tuple[float, float] | tuple[None, None]:
-        """Return split and merge in bits, over the voxels of true objects. All predicted as 0 count as one object."""
+        """Return split and merge in bits, over the voxels of true objects. The predicted 0 counts as one object."""
         if not self.counts[0]:
             return None, None
         is_object = self.true > 0
@@ -76,7 +76,7 @@ class Contingency:
         return conditional_entropy(self.true[is_object]), conditional_entropy(self.predicted[is_object])
 
     def partners(self) -> Array:
-        """Return for each of `predicted_ids` the true id that it matches, or one that no true object has."""
+        """Return for each of `predicted_ids` the true id that it matches, or else an id that no true object has."""
         result = np.arange(len(self.predicted_ids)) + int(self.true_ids[-1])
         result[0] = 0
         matched_true = set()

@@ -1,4 +1,4 @@
-"""Score masks for each case and class, take the means, and compare two sets of scores."""
+"""Score masks for each case and class, average the scores, and compare two sets of scores."""
 
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
@@ -15,41 +15,41 @@ from segwright.volumes.volume import Volume
 
 FORMAT = 1
 METRICS = ("dice", "iou", "surface_dice", "hd95")
-ABSENT_CLASS = dict.fromkeys(METRICS) | {"true_voxels": 0, "predicted_voxels": 0}  # of a class in neither mask
-_FEW_CLASSES = 8  # searching the whole masks for these costs less than finding their boxes
-_THICK = 1.5  # times the other side
+ABSENT_CLASS = dict.fromkeys(METRICS) | {"true_voxels": 0, "predicted_voxels": 0}  # for a class in neither mask
+_FEW_CLASSES = 8  # up to this many classes, searching whole masks costs less than finding bounding boxes
+_ANISOTROPY_THRESHOLD = 1.5  # the ratio of the larger spacing to the smaller
 
 Scores = dict[str, Any]
-"""Plain data, as written to JSON. `docs/reference/evaluation.md` gives the keys."""
+"""The metrics of a class, a case or a whole evaluation, as in JSON. `docs/reference/evaluation.md` lists the keys."""
 
 
 class ScoringRules(NamedTuple):
-    """What counts when a case is scored. All but the classes are for masks."""
+    """The options for scoring a case. Only `structures` applies to predictions other than masks."""
 
     structures: Sequence[Structure] = ()
-    ignore: int | None = None  # voxels with this true value do not count
-    drawn: Collection[str] | None = None  # any other class has no scores
-    surfaces: bool = False
-    tolerance: float | None = None  # in the grid's unit. By default, a voxel's size in plane
+    ignore: int | None = None  # voxels with this ground-truth value are not scored
+    drawn: Collection[str] | None = None  # the annotated classes, or None for all. Other classes are not scored
+    surfaces: bool = False  # whether to compute surface Dice and HD95
+    tolerance: float | None = None  # for surface Dice, in the grid's unit. By default, the in-plane spacing
 
 
 def score_case(predicted: Volume, truth: Volume, rules: ScoringRules) -> Scores:
     """Return each class's overlap, and any surface distances, for two masks on one grid."""
-    tolerance = _in_plane_size(truth) if rules.tolerance is None else rules.tolerance
-    flat = tuple(axis for axis, length in enumerate(truth.shape) if length == 1)  # a lone slice has no top or bottom
-    affine = np.delete(truth.affine, flat, axis=1)
-    masks = [volume.array[0].squeeze(flat) for volume in (predicted, truth)]
+    tolerance = _in_plane_spacing(truth) if rules.tolerance is None else rules.tolerance
+    thin_axes = tuple(axis for axis, length in enumerate(truth.shape) if length == 1)  # or one slice is all surface
+    affine = np.delete(truth.affine, thin_axes, axis=1)
+    masks = [volume.array[0].squeeze(thin_axes) for volume in (predicted, truth)]
     valid = None if rules.ignore is None else masks[1] != rules.ignore
     classes = {}
-    for structure, extent in zip(rules.structures, _find_extents(rules.structures, masks), strict=True):
+    for structure, extent in zip(rules.structures, _find_bounding_boxes(rules.structures, masks), strict=True):
         in_prediction = structure.within(masks[0][extent])
         in_truth = structure.within(masks[1][extent])
         if valid is not None:
             in_prediction &= valid[extent]
         true_voxels = int(np.count_nonzero(in_truth))
         total = true_voxels + int(np.count_nonzero(in_prediction))
-        shared = int(np.count_nonzero(in_prediction & in_truth))
-        row = {"dice": 2 * shared / total if total else None, "iou": shared / (total - shared) if total else None}
+        overlap = int(np.count_nonzero(in_prediction & in_truth))
+        row = {"dice": 2 * overlap / total if total else None, "iou": overlap / (total - overlap) if total else None}
         if rules.surfaces:
             row |= _score_surfaces(in_prediction, in_truth, affine, tolerance)
         row = row if structure.is_among(rules.drawn) else dict.fromkeys(row) | {"drawn": False}
@@ -62,8 +62,8 @@ def score_case(predicted: Volume, truth: Volume, rules: ScoringRules) -> Scores:
     return scores | {"voxel_ml": voxel_ml, "classes": classes}
 
 
-def _find_extents(structures: Sequence[Structure], masks: Sequence[Array]) -> list[tuple[slice, ...]]:
-    """Return a box round each structure in all the masks, so that an atlas is not searched whole for each parcel."""
+def _find_bounding_boxes(structures: Sequence[Structure], masks: Sequence[Array]) -> list[tuple[slice, ...]]:
+    """Return each class's bounding box over all the masks, for speed with many classes. () means the whole image."""
     if len(structures) <= _FEW_CLASSES or any(structure.bit is not None for structure in structures):
         return [()] * len(structures)
     boxes = []
@@ -79,7 +79,7 @@ def _find_extents(structures: Sequence[Structure], masks: Sequence[Array]) -> li
 
 
 def _score_surfaces(predicted: Array, truth: Array, affine: Array, tolerance: float) -> Scores:
-    """Return surface Dice and HD95, from each surface voxel's distance to the nearest of the other mask."""
+    """Return surface Dice and HD95, from each surface voxel's distance to the other mask's surface."""
     surfaces = [_find_surface(mask) @ affine[:3, : mask.ndim].T for mask in (predicted, truth)]
     if not all(map(len, surfaces)):
         return {"surface_dice": 0.0 if any(map(len, surfaces)) else None, "hd95": None}
@@ -101,17 +101,17 @@ def _find_surface(mask: Array) -> Array:
     return np.argwhere(inside & ~scipy.ndimage.binary_erosion(inside)) + box.start
 
 
-def _in_plane_size(volume: Volume) -> float:
-    """Return a voxel's longer side within the slices, whichever axis they are stacked along."""
-    sides = sorted(size for size, length in zip(volume.spacing, volume.shape, strict=True) if length > 1)
-    if len(sides) == 3:
-        return sides[1]
-    is_cut_across_slices = sides[-1] > _THICK * sides[0]
-    return sides[0] if is_cut_across_slices else sides[-1]
+def _in_plane_spacing(volume: Volume) -> float:
+    """Return the in-plane spacing: the median in 3D. In 2D it is the larger, unless that looks like slice thickness."""
+    spacings = sorted(size for size, length in zip(volume.spacing, volume.shape, strict=True) if length > 1)
+    if len(spacings) == 3:
+        return spacings[1]
+    is_cut_across_slices = spacings[-1] > _ANISOTROPY_THRESHOLD * spacings[0]
+    return spacings[0] if is_cut_across_slices else spacings[-1]
 
 
 def summarise(cases: dict[str, Scores]) -> Scores:
-    """Return the means over cases, which share a unit, and then over classes. A None is left out of its mean."""
+    """Return the means over cases, which must have the same unit, and then over classes. None values are skipped."""
     tables = [case["classes"] for case in cases.values()]
     names = list(dict.fromkeys(name for table in tables for name in table))
     metrics = [metric for metric in METRICS if any(metric in row for table in tables for row in table.values())]
@@ -129,36 +129,36 @@ def summarise(cases: dict[str, Scores]) -> Scores:
     tolerances = [case["tolerance"] for case in cases.values() if "tolerance" in case]
     if tolerances:
         scores["tolerance"] = [min(tolerances), max(tolerances)]
-    shares = [case.get("drawn_share", 1) for case in cases.values()]
-    if min(shares) < 1:
-        scores["drawn_share"] = fmean(shares)
+    annotated_fractions = [case.get("drawn_share", 1) for case in cases.values()]
+    if min(annotated_fractions) < 1:
+        scores["drawn_share"] = fmean(annotated_fractions)
     scores["mean"] = {metric: _mean(row[metric] for row in classes.values()) for metric in metrics}
     scores["dice_interval"] = overall
-    rated = [(case["confidence"], mean_dice(case)) for case in cases.values() if "confidence" in case]
-    rated = [(confidence, dice) for confidence, dice in rated if dice is not None]
-    if rated:
-        scores["confidence_correlation"] = rank_correlation(np.array(rated))
+    pairs = [(case["confidence"], mean_dice(case)) for case in cases.values() if "confidence" in case]
+    pairs = [(confidence, dice) for confidence, dice in pairs if dice is not None]
+    if pairs:
+        scores["confidence_correlation"] = rank_correlation(np.array(pairs))
     return scores | {"classes": classes, "cases": cases}
 
 
 def compare(first: Scores, other: Scores) -> Scores:
-    """Return the first scores' Dice less the other's, for the same cases, wherever the truth holds the class."""
+    """Return the paired Dice differences (first - other), wherever the ground truth contains the class."""
     names = list(dict.fromkeys([*first["classes"], *other["classes"]]))
     cases = first["cases"].values()
-    gaps = _table(cases, names, "dice") - _table([other["cases"][name] for name in first["cases"]], names, "dice")
-    gaps = np.where(_table(cases, names, "true_voxels") > 0, gaps, np.nan)
-    by_class, overall = bootstrap(gaps)
+    deltas = _table(cases, names, "dice") - _table([other["cases"][name] for name in first["cases"]], names, "dice")
+    deltas = np.where(_table(cases, names, "true_voxels") > 0, deltas, np.nan)
+    by_class, overall = bootstrap(deltas)
 
     def row(values: Array, interval: Interval) -> Scores:
         values = values[np.isfinite(values)]
         counts = {"cases": len(values), "better": int((values > 0).sum()), "worse": int((values < 0).sum())}
         return {"difference": _mean(values.tolist()), "interval": interval} | counts
 
-    classes = dict(zip(names, map(row, gaps.T, by_class), strict=True))
-    each = [_mean(values[np.isfinite(values)].tolist()) for values in gaps]
-    mean = row(np.array(each, float), overall) | {"difference": _mean(r["difference"] for r in classes.values())}
+    classes = dict(zip(names, map(row, deltas.T, by_class), strict=True))
+    case_means = [_mean(values[np.isfinite(values)].tolist()) for values in deltas]
+    mean = row(np.array(case_means, float), overall) | {"difference": _mean(r["difference"] for r in classes.values())}
     invented = [sum(row["invented"] for row in side["classes"].values()) for side in (first, other)]
-    by_case = dict(zip(first["cases"], each, strict=True))
+    by_case = dict(zip(first["cases"], case_means, strict=True))
     return {"mean": mean, "classes": classes, "invented": invented, "cases": by_case, "other": other}
 
 

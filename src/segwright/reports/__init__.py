@@ -1,1 +1,1 @@
-"""What users look at: progress, tables and pictures."""
+"""Progress bars, training logs, tables, figures and HTML reports."""

@@ -7,7 +7,7 @@ from segwright.errors import format_list, format_shape
 
 
 def format_check(checked: dict[str, Any]) -> str:
-    """Return the summary, the notes and the warnings of `check` as text. Faults are left out."""
+    """Return the summary, the notes and the warnings of `check` as text. Errors are left out."""
     parts = [_format_summary(checked["summary"])] if checked["summary"] else []
     for key, title in (("notes", "Notes"), ("warnings", "Likely mistakes")):
         if checked[key]:
@@ -19,14 +19,14 @@ def _format_summary(summary: dict[str, Any]) -> str:
     axes = ", ".join("zyx"[-summary["dims"] :])
     spacing = "not stated, so sizes are in voxels. --set spacing=... gives it"
     if summary["unit"] == "mm":
-        spacing = f"{_format_spread(summary['spacing'])} mm"
+        spacing = f"{_format_range(summary['spacing'])} mm"
     groups = summary["groups"]
     patients = f"in {groups} groups that are held out whole" if groups else "no two of which show the same patient"
     lines = [
         f"Task: {summary['task']}",
         f"Cases: {summary['cases']}, {summary['dims']}D, {patients}",
         f"Channels: {len(summary['channels'])} ({format_list(map(_format_channel, summary['channels']), 8)})",
-        f"Shape ({axes}): {_format_spread(summary['shape'])}",
+        f"Shape ({axes}): {_format_range(summary['shape'])}",
         f"Spacing ({axes}): {spacing}",
         "",
         find_labels(summary["task"]).format_summary(summary),
@@ -34,9 +34,9 @@ def _format_summary(summary: dict[str, Any]) -> str:
     return "\n".join(lines).rstrip("\n")
 
 
-def _format_spread(spread: dict[str, list[float]]) -> str:
-    least, median, most = map(format_shape, spread.values())
-    return median if least == most else f"median {median}, from {least} to {most}"
+def _format_range(spread: dict[str, list[float]]) -> str:
+    smallest, median, largest = map(format_shape, spread.values())
+    return median if smallest == largest else f"median {median}, from {smallest} to {largest}"
 
 
 def _format_channel(channel: dict[str, Any]) -> str:

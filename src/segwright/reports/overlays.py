@@ -1,4 +1,4 @@
-"""Draw masks over their image: on a sheet for a quick look, and in layers for the report's viewer."""
+"""Draw masks over their image: as a grid of previews, and as layers for the report's viewer."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,15 +15,15 @@ from segwright.volumes.volume import Volume
 
 _SHEET_SIDE = 420
 _VIEW_SIDE = {2: 520, 3: 340}
-_MOST_SLICES = 21
+_MAX_SLICES = 21
 _PALETTE_SIZE = 256
-_BYTES_A_PLANE = 600_000  # three cases of three planes then leave the page far below 10 MB
+_MAX_PLANE_BYTES = 600_000  # keeps a page with three cases of three planes far below 10 MB
 _WHITE = np.array([[0, 0, 0], [255, 255, 255]], np.uint8)
 _ERROR_COLOURS = np.array([(0, 0, 0), *map(getrgb, ERRORS.values())], np.uint8)
 
 
 class View(NamedTuple):
-    """The slices of one plane, of which the viewer opens at `start`."""
+    """The rendered slices of one plane. The viewer opens at the index `start`."""
 
     title: str
     size: tuple[int, ...]
@@ -33,14 +33,14 @@ class View(NamedTuple):
 
 
 def draw_overlays(image: Volume, masks: Mapping[str, Volume], legend: Legend) -> Array:
-    """Return the image beside each named mask over it. A volume gets a row for each plane, at its fullest slice."""
+    """Return the image and an overlay of each named mask. A volume gets a row per plane, at its most labelled slice."""
     rows = []
     shown = set()
     for plane in planes(image, list(masks.values()), _SHEET_SIDE, legend.ignore):
         picture = plane.enlarge(plane.fullest)
-        numbers = [resize_picture(legend.table_rows(mask[plane.fullest]), plane.size) for mask in plane.masks]
-        rows.append([picture, *(_tint(picture, each, legend.table) for each in numbers)])
-        shown |= set(np.flatnonzero(np.bincount(np.ravel(numbers))).tolist())
+        labels = [resize_picture(legend.table_rows(mask[plane.fullest]), plane.size) for mask in plane.masks]
+        rows.append([picture, *(_tint(picture, each, legend.table) for each in labels)])
+        shown |= set(np.flatnonzero(np.bincount(np.ravel(labels))).tolist())
     key = {name: colour for row, (name, colour) in enumerate(legend.colours.items(), 1) if row in shown}
     return sheet(rows, ["image", *masks], None if legend.objects else key)
 
@@ -49,11 +49,11 @@ def draw_views(image: Volume | None, truth: Volume, predicted: Volume, legend: L
     """Return a view of each plane of a case, whose image and masks lie on one grid."""
     predicted = match_ids(predicted, truth) if legend.objects else predicted
     side = _VIEW_SIDE[len(truth.shape)]
-    return [_view(plane, legend) for plane in planes(image, [truth, predicted], side, legend.ignore)]
+    return [_render_view(plane, legend) for plane in planes(image, [truth, predicted], side, legend.ignore)]
 
 
 def match_ids(predicted: Volume, truth: Volume) -> Volume:
-    """Return the predicted objects renumbered, each with the id of the true one that it matches, if any."""
+    """Return the predicted objects renumbered, so that each has the id of the true object that it matches, if any."""
     table = Contingency(np.maximum(truth.array, 0), predicted.array)
     return predicted.holding(table.partners().astype(np.int32)[np.searchsorted(table.predicted_ids, predicted.array)])
 
@@ -63,66 +63,66 @@ def errors(truth: Array, predicted: Array) -> Array:
     return np.select([truth == predicted, predicted == 0, truth == 0], [0, 1, 2], 3).astype(np.uint8)
 
 
-def _tint(picture: Array, numbers: Array, table: Array) -> Array:
-    """Return the picture with a wash and a rim of each number's colour in the table. 0 stays as it is."""
-    strength = np.where(_outline(numbers), 1, 0.3 * (numbers > 0))[..., None]
-    return (picture * (1 - strength) + table[numbers] * strength).astype(np.uint8)
+def _tint(picture: Array, labels: Array, table: Array) -> Array:
+    """Return the picture with each label tinted and outlined in its colour from `table`. Label 0 is left as it is."""
+    opacity = np.where(_outline(labels), 1, 0.3 * (labels > 0))[..., None]
+    return (picture * (1 - opacity) + table[labels] * opacity).astype(np.uint8)
 
 
-def _outline(numbers: Array, width: int = 1) -> Array:
-    """Return the pixels of each number but 0 that lie within `width` of another number."""
-    found = np.zeros(numbers.shape, bool)
-    for lines, edges in ((numbers, found), (numbers.T, found.T)):
+def _outline(labels: Array, width: int = 1) -> Array:
+    """Return the pixels of each non-zero label that lie within `width` of a different label."""
+    is_edge = np.zeros(labels.shape, bool)
+    for lines, edges in ((labels, is_edge), (labels.T, is_edge.T)):
         for step in range(1, width + 1):
             differs = lines[step:] != lines[:-step]
             edges[step:] |= differs
             edges[:-step] |= differs
-    return found & (numbers > 0)
+    return is_edge & (labels > 0)
 
 
-def _view(plane: Plane, legend: Legend) -> View:
-    """Return a view that opens at the slice with most errors, with as many others as fit its share of the page."""
+def _render_view(plane: Plane, legend: Legend) -> View:
+    """Return a view that opens at the slice with most errors, with as many slices as fit the byte limit."""
     truth, predicted = plane.masks
-    wrong = [np.count_nonzero((a != b) & (a != legend.ignore)) for a, b in zip(truth, predicted, strict=True)]
-    start = int(np.argmax(wrong)) if any(wrong) else plane.fullest
-    frames = {index: _frame(plane, index, legend) for index in {start, plane.fullest}}
-    count = min(_BYTES_A_PLANE // max(sum(map(len, frame)) for frame in frames.values()), _MOST_SLICES) - len(frames)
+    error_counts = [np.count_nonzero((a != b) & (a != legend.ignore)) for a, b in zip(truth, predicted, strict=True)]
+    start = int(np.argmax(error_counts)) if any(error_counts) else plane.fullest
+    frames = {index: _render_frame(plane, index, legend) for index in {start, plane.fullest}}
+    count = min(_MAX_PLANE_BYTES // max(sum(map(len, frame)) for frame in frames.values()), _MAX_SLICES) - len(frames)
     labelled = np.flatnonzero(plane.labelled) if plane.labelled.any() else [0, len(plane.labelled) - 1]
     for index in np.linspace(labelled[0], labelled[-1], max(count, 0)).round().astype(int).tolist():
-        frames[index] = frames.get(index) or _frame(plane, index, legend)
+        frames[index] = frames.get(index) or _render_frame(plane, index, legend)
     order = sorted(frames, key=plane.numbers.__getitem__)
     numbers = [plane.numbers[index] for index in order]
     return View(plane.title, plane.size, numbers, [frames[index] for index in order], order.index(start))
 
 
-def _frame(plane: Plane, index: int, legend: Legend) -> list[str]:
+def _render_frame(plane: Plane, index: int, legend: Legend) -> list[str]:
     labels = [mask[index] for mask in plane.masks]
-    numbers = [legend.table_rows(label) for label in labels]
-    share_colours = legend.objects or any(structure.bit is not None for structure in legend.structures)
-    wrong = errors(*(labels if share_colours else numbers))
-    wrong[labels[0] == legend.ignore] = 0
-    truth, predicted, wrong = (_resize_keeping_specks(each, plane.size) for each in (*numbers, wrong))
+    table_rows = [legend.table_rows(label) for label in labels]
+    colours_repeat = legend.objects or any(structure.bit is not None for structure in legend.structures)
+    error_map = errors(*(labels if colours_repeat else table_rows))
+    error_map[labels[0] == legend.ignore] = 0
+    truth, predicted, error_map = (_resize_by_maximum(each, plane.size) for each in (*table_rows, error_map))
     picture = Image.fromarray(plane.picture(index))
     picture = picture.resize((min(picture.width, plane.size[1]), min(picture.height, plane.size[0])))
     is_coarse = picture.width * picture.height < 6400  # JPEG's blocks would show when it is enlarged
     return [
         data_url(picture, "png") if is_coarse else data_url(picture, quality=82),
-        _layer(truth * _outline(truth, 2), legend.table),
-        _layer(_outline(predicted).view(np.uint8), _WHITE),
-        _layer(wrong, _ERROR_COLOURS),
+        _encode_layer(truth * _outline(truth, 2), legend.table),
+        _encode_layer(_outline(predicted).view(np.uint8), _WHITE),
+        _encode_layer(error_map, _ERROR_COLOURS),
     ]
 
 
-def _resize_keeping_specks(numbers: Array, size: tuple[int, ...]) -> Array:
+def _resize_by_maximum(labels: Array, size: tuple[int, ...]) -> Array:
     for axis, length in enumerate(size):
-        if length < numbers.shape[axis]:
-            numbers = np.maximum.reduceat(numbers, np.arange(length) * numbers.shape[axis] // length, axis)
-    return resize_picture(numbers, size)
+        if length < labels.shape[axis]:
+            labels = np.maximum.reduceat(labels, np.arange(length) * labels.shape[axis] // length, axis)
+    return resize_picture(labels, size)
 
 
-def _layer(numbers: Array, table: Array) -> str:
+def _encode_layer(labels: Array, table: Array) -> str:
     if len(table) > _PALETTE_SIZE:
-        return data_url(np.dstack([table[numbers], (numbers > 0) * np.uint8(255)]), "png")
-    layer = Image.fromarray(np.ascontiguousarray(numbers, np.uint8))
+        return data_url(np.dstack([table[labels], (labels > 0) * np.uint8(255)]), "png")
+    layer = Image.fromarray(np.ascontiguousarray(labels, np.uint8))
     layer.putpalette(table.tobytes())
     return data_url(layer, "png", transparency=0)

@@ -55,7 +55,7 @@ class Scatter(NamedTuple):
 
 
 class Figure(NamedTuple):
-    """A picture as a data URL, or some paragraphs, under a title."""
+    """An image as a data URL, or some paragraphs, under a title."""
 
     title: str
     url: str = ""
@@ -88,22 +88,22 @@ class Section(NamedTuple):
 
 @dataclass(kw_only=True)
 class Page:
-    """All that a report shows, from top to bottom."""
+    """The contents of a report, from top to bottom."""
 
     title: str
     summary: list[Block]
     warnings: list[str] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
-    facts: Mapping[str, str]  # what it takes to repeat the result, such as the command and the versions
-    private: bool = False  # marks the file as holding no case names or pictures, which its author must leave out
+    facts: Mapping[str, str]  # what is needed to reproduce the result, such as the command and the versions
+    private: bool = False  # marks the file as free of case names and images. The caller must omit them
 
 
 def write_page(path: Path, page: Page) -> None:
-    """Write the page, unless the file holds it. A report is passed on, so its warnings and facts lose any folders."""
+    """Write the page, unless the file is up to date. Reports get shared, so warnings and facts lose any folders."""
     facts = {name: strip_folders(text) for name, text in page.facts.items()}
     page = replace(page, warnings=list(map(strip_folders, page.warnings)), facts=facts)
     html = _TEMPLATES.get_template("page.html").render(page=page)
-    html = html.encode(errors="replace").decode()  # a file's name may be no valid text
+    html = html.encode(errors="replace").decode()  # a file name may not be valid Unicode
     if _read(path) != html:
         write_text(path, html)
 

@@ -1,4 +1,4 @@
-"""Draw patches while a model trains: beside their targets and its outputs, and as methods have mixed them."""
+"""Draw previews during training: patches with their targets and outputs, and patches before and after mixing."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -30,31 +30,31 @@ from segwright.sampling.patches import Example, PatchStream
 from segwright.volumes.box import Array
 
 _SIDE = 112
-_MOST_TARGET_CHANNELS = 4
+_MAX_TARGET_CHANNELS = 4
 _UNIT = np.array([[0, 1]])
-_Predict = Callable[[nn.Module, Batch], Tensor]  # gives the probability of each of the labels' outputs
-_TIMES_A_RUN = 4
-_LEAST_GAP = 50  # steps
+_Predict = Callable[[nn.Module, Batch], Tensor]  # returns the probability of each output of the label scheme
+_TIMES_PER_RUN = 4
+_MIN_STEP_GAP = 50
 _PREVIEW_SIDE = 128
 _PREVIEW_ROWS = 4
 
 
 class Sample(NamedTuple):
-    """One slice of a patch, at the size that it is shown at. Truth and scores are (structures, height, width)."""
+    """One slice of a patch, at display size. `truth` and `scores` are shaped (structures, height, width)."""
 
     picture: Array
     truth: Array
     scores: Array
-    targets: Mapping[str, tuple[Array, Array]]  # the values, channels first, and the weight
+    targets: Mapping[str, tuple[Array, Array]]  # each target's values and weight, channels first
 
 
 def predicted_alpha(foreground: Array) -> Array:
-    """Return the probability where the foreground wins, and 0 elsewhere."""
+    """Return the probability where it exceeds 0.5, and 0 elsewhere."""
     return foreground * (foreground > 0.5)
 
 
 class Sheets:
-    """Draws the kinds of sheet that the settings ask for, each from `samples` samples."""
+    """Draws the kinds of preview grid (sheet) that the settings ask for. `samples` is how many patches one needs."""
 
     def __init__(self, config: PicturesConfig, labels: LabelScheme) -> None:
         self.samples = config.rows ** (2 if "grid" in config.kinds else 1)
@@ -63,25 +63,25 @@ class Sheets:
         self._legend = Legend(labels.structures, config.palette)
 
     def slice_patch(self, batch: Batch, scores: Tensor, spacing: Sequence[float], display: Array | None) -> Sample:
-        """Return a slice of the batch's first patch: across its thickest axis, where it has most foreground."""
+        """Return the slice with most foreground of the batch's first patch, across the axis of largest spacing."""
         outputs = self._labels.structure_outputs()
         image = batch.inputs["image"]
         truth = batch.targets["classes"].values[:, outputs]
         axis = int(np.argmax(np.round(spacing, 6))) if len(spacing) == 3 else None
         size = display_size(np.delete(np.multiply(image.shape[2:], spacing), () if axis is None else axis), _SIDE)
-        amounts = truth[0].sum(0).expand(image.shape[2:]).movedim(axis or 0, 0).flatten(1).sum(1)
-        index = int(amounts.argmax()) if amounts.max() > amounts.min() else len(amounts) // 2
+        foreground = truth[0].sum(0).expand(image.shape[2:]).movedim(axis or 0, 0).flatten(1).sum(1)
+        index = int(foreground.argmax()) if foreground.max() > foreground.min() else len(foreground) // 2
 
-        def shown(values: Tensor) -> Array:
+        def take_slice(values: Tensor) -> Array:
             whole = values[0].expand(-1, *image.shape[2:])
             planes = whole if axis is None else whole.select(axis + 1, index)
             return np.moveaxis(resize_picture(planes.float().movedim(0, -1).cpu().numpy(), size), -1, 0)
 
-        targets = {name: (shown(t.values), shown(t.weight)) for name, t in batch.targets.items()}
-        return Sample(to_bytes(shown(image), display), shown(truth), shown(scores[:, outputs]), targets)
+        targets = {name: (take_slice(t.values), take_slice(t.weight)) for name, t in batch.targets.items()}
+        return Sample(to_bytes(take_slice(image), display), take_slice(truth), take_slice(scores[:, outputs]), targets)
 
     def draw(self, kind: Kind, samples: list[Sample]) -> Array:
-        """Return one sheet of that kind."""
+        """Return the sheet of the given kind."""
         rows = self.config.rows
         if kind == "grid":
             outputs = [self._colour(sample.scores) for sample in samples]
@@ -100,7 +100,7 @@ class Sheets:
                 if name == "classes":
                     columns["target"] = self._blend(sample.truth)
                 else:
-                    columns |= {f"{name} {i}": to_bytes(v[None]) for i, v in enumerate(values[:_MOST_TARGET_CHANNELS])}
+                    columns |= {f"{name} {i}": to_bytes(v[None]) for i, v in enumerate(values[:_MAX_TARGET_CHANNELS])}
                 columns[f"weight of {name}" if len(sample.targets) > 1 else "weight"] = to_bytes(weight[:1], _UNIT)
             return columns | {"output": self._blend(sample.scores)}
         if kind == "matting":
@@ -117,15 +117,15 @@ class Sheets:
             return columns | {"prediction": cut_out(sample.picture, sample.scores[0].round())}
         return columns | {"label": self._colour(sample.truth), "prediction": self._colour(sample.scores)}
 
-    def _colour(self, shares: Array) -> Array:
+    def _colour(self, maps: Array) -> Array:
         if self._labels.regions:
-            return self._legend.table[((shares > 0.5) * np.arange(1, len(shares) + 1)[:, None, None]).max(0)]
-        return self._legend.table[np.concatenate([1 - shares.sum(0, keepdims=True), shares]).argmax(0)]
+            return self._legend.table[((maps > 0.5) * np.arange(1, len(maps) + 1)[:, None, None]).max(0)]
+        return self._legend.table[np.concatenate([1 - maps.sum(0, keepdims=True), maps]).argmax(0)]
 
-    def _blend(self, shares: Array) -> Array:
+    def _blend(self, maps: Array) -> Array:
         if self._labels.regions:  # a later region covers those before it
-            shares = shares * np.cumprod(np.concatenate([np.ones_like(shares[:1]), 1 - shares[:0:-1]]), 0)[::-1]
-        return np.einsum("chw,ck->hwk", shares, self._legend.table[1:]).clip(0, 255).astype(np.uint8)
+            maps = maps * np.cumprod(np.concatenate([np.ones_like(maps[:1]), 1 - maps[:0:-1]]), 0)[::-1]
+        return np.einsum("chw,ck->hwk", maps, self._legend.table[1:]).clip(0, 255).astype(np.uint8)
 
     def _key(self, samples: list[Sample]) -> dict[str, str]:
         present = np.max([np.maximum(s.truth, s.scores).max((1, 2)) for s in samples], axis=0) > 0.3
@@ -144,22 +144,22 @@ class Pictures(Plugin):
         self._sheets = sheets
         self._streams = streams
         self._predict = predict
-        self._epoch = epoch
+        self._steps_per_epoch = epoch
         self._folder = folder
-        self._cell = Output()
-        self._last_stretch = 0
+        self._notebook_output = Output()
+        self._last_stage = 0
         self._last_step = 0
 
     def after_step(self, loop: Loop, report: Report) -> None:
         config = self._sheets.config
-        stretch = int(loop.progress * _TIMES_A_RUN)
+        stage = int(loop.progress * _TIMES_PER_RUN)
         if config.every is not None:
-            is_due = config.is_due(loop.step, self._epoch)
+            is_due = config.is_due(loop.step, self._steps_per_epoch)
         else:
-            is_due = loop.progress >= 1 or (stretch > self._last_stretch and loop.step >= self._last_step + _LEAST_GAP)
+            is_due = loop.progress >= 1 or (stage > self._last_stage and loop.step >= self._last_step + _MIN_STEP_GAP)
         if not is_due or not config.kinds:
             return
-        self._last_stretch = stretch
+        self._last_stage = stage
         self._last_step = loop.step
         for split, stream in self._streams.items():
             samples = self._sample(loop, stream, loop.step if split == "train" else 0)
@@ -170,10 +170,10 @@ class Pictures(Plugin):
         if config.notebook and in_notebook():
             rows = [[report.pictures[split, kind] for split in self._streams] for kind in config.kinds]
             encoded = data_url(sheet(rows, list(self._streams)), "png").partition(",")[2]
-            self._cell.show({"image/png": encoded, "text/plain": f"Step {loop.step}"})
+            self._notebook_output.show({"image/png": encoded, "text/plain": f"Step {loop.step}"})
 
     def _sample(self, loop: Loop, stream: PatchStream, step: int) -> list[Sample]:
-        """Predict one patch at a time, so that they need no more memory than training does."""
+        """Predict one patch at a time, so that previews need no more memory than training."""
         stream = replace(stream, samples=self._sheets.samples)
         examples = {example.name: example for example in stream.examples}
         samples = []
@@ -187,20 +187,20 @@ class Pictures(Plugin):
 
 
 class Previews(Plugin):
-    """Saves the first batch of an epoch beside its mixed form. `epochs` says how often, for each mixing method."""
+    """Saves an epoch's first batch before and after mixing. `epochs` is the number of epochs, by mixing method."""
 
     name = "previews"
 
     def __init__(self, epochs: Mapping[str, int], epoch: int, examples: Sequence[Example], folder: Path) -> None:
         super().__init__()
         self._epochs = epochs
-        self._epoch = epoch
+        self._steps_per_epoch = epoch
         self._examples = examples
         self._folder = folder
 
     def before_step(self, loop: Loop) -> None:
         for name, count in self._epochs.items():
-            if loop.step % self._epoch or loop.step >= count * self._epoch:
+            if loop.step % self._steps_per_epoch or loop.step >= count * self._steps_per_epoch:
                 continue
             phase = loop.active_phases()[-1]
             batch = phase.stream.batch(loop.step * phase.accumulate, 0, 1)

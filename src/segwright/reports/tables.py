@@ -8,11 +8,11 @@ from markupsafe import Markup
 
 from segwright.storage.atomic import atomic_write
 
-_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+_FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def format_number(value: float | None, form: str = ".3f") -> str:
-    """Return the number in that format, or a dash for None."""
+    """Return the number in the format `form`, or a dash for None."""
     return "-" if value is None else format(value, form)
 
 
@@ -33,11 +33,11 @@ def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
 
 def escape_formula(cell: str) -> str:
     """Return the cell with a quote before it if it starts like a formula, which a spreadsheet would run."""
-    return "'" + cell if cell.startswith(_FORMULA) or cell.lstrip().startswith(_FORMULA) else cell
+    return "'" + cell if cell.startswith(_FORMULA_PREFIXES) or cell.lstrip().startswith(_FORMULA_PREFIXES) else cell
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    """Write the rows under their keys, with a byte-order mark, without which Excel misreads accents."""
+    """Write the rows as CSV, headed by their keys, with a byte-order mark, without which Excel misreads accents."""
     with atomic_write(path) as aside, aside.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         csv.writer(file).writerows(map(_format_cell, row) for row in (rows[0], *(row.values() for row in rows)))
 

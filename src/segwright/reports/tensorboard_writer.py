@@ -29,8 +29,8 @@ class TensorBoard(Plugin, AbstractContextManager["TensorBoard"]):
             writer.close()
 
     def before_step(self, loop: Loop) -> None:
-        if not self._writers:  # what an earlier command wrote past its checkpoint is purged
-            if "tensorflow" not in sys.modules:  # otherwise TensorBoard loads it, if it is installed, for seconds
+        if not self._writers:  # events logged after the resumed checkpoint are purged
+            if "tensorflow" not in sys.modules:  # otherwise TensorBoard spends seconds importing it, if installed
                 sys.modules.setdefault(_NO_TENSORFLOW, ModuleType(_NO_TENSORFLOW))
             from torch.utils.tensorboard import SummaryWriter
 
@@ -44,7 +44,7 @@ class TensorBoard(Plugin, AbstractContextManager["TensorBoard"]):
             training = next(iter(phases.values())) if len(phases) == 1 else phases
             training = training | {key: line[key] for key in _OTHER_SCALARS if key in line}
             for split, values in (("train", training), ("validation", line.get("validation", {}))):
-                for tag, value in _scalars(values | {"metrics": line.get("metrics", {}).get(split)}):
+                for tag, value in _flatten_scalars(values | {"metrics": line.get("metrics", {}).get(split)}):
                     self._writers[split].add_scalar(tag, value, loop.step)
         for (split, kind), picture in report.pictures.items():
             self._writers[split].add_image(kind, picture, loop.step, dataformats="HWC")
@@ -52,9 +52,9 @@ class TensorBoard(Plugin, AbstractContextManager["TensorBoard"]):
             self._writers["train"].add_histogram(tag, values.float().numpy(), loop.step, bins=40)
 
 
-def _scalars(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+def _flatten_scalars(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in values.items():
         if isinstance(value, Mapping):
-            yield from _scalars(value, f"{prefix}{name}/")
+            yield from _flatten_scalars(value, f"{prefix}{name}/")
         elif value is not None and not isinstance(value, bool):
             yield prefix + name, value

@@ -1,4 +1,4 @@
-"""Random changes of pose and intensity, by Segwright's recipe or with nnU-Net's chances and ranges."""
+"""Random spatial and intensity augmentation, by Segwright's recipe or with nnU-Net's probabilities and ranges."""
 
 import math
 from collections.abc import Sequence
@@ -20,14 +20,14 @@ class Augmentation(Config):
     """The settings `augmentation.*`. Amounts are standard deviations, and the defaults change nothing."""
 
     recipe: Literal["segwright", "nnunet"] = "segwright"
-    """nnU-Net's recipe has fixed ranges. Of the other settings it reads the axes, and `rotation_degrees` as a limit."""
+    """nnU-Net's recipe has fixed ranges. It uses only the axis settings, and `rotation_degrees` as a maximum."""
     mirror_axes: tuple[Axis, ...] = ()
     turn_axes: tuple[()] | tuple[Axis, Axis] = ()
-    """The plane, if any, in which every direction is alike."""
+    """The plane, if any, in which patches may be rotated by any angle."""
     warp_axes: tuple[Axis, ...] = ()
     """The axes that rotation and scaling act on."""
     warp_share: Share = 0.0
-    """The share of samples that are interpolated. The others are only mirrored and turned by right angles."""
+    """The fraction of samples that are interpolated. The others are only mirrored and rotated by right angles."""
     rotation_degrees: float = Field(default=0.0, ge=0, le=180)
     scale: float = Field(default=0.0, ge=0, le=0.5)
     contrast: float = Field(default=0.0, ge=0, le=2)
@@ -44,10 +44,10 @@ class Augmentation(Config):
 
 
 def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Generator) -> Array:
-    """Draw the matrix that takes an offset from the patch's centre to an offset in the image, both in voxels."""
+    """Return a random matrix that maps an offset from the patch's centre to an offset in the image, both in voxels."""
     dims = len(spacing)
     pose = np.eye(dims)
-    if config.recipe == "nnunet":  # it turns the voxels as if they were cubes
+    if config.recipe == "nnunet":  # nnU-Net rotates as if the voxels were isotropic
         spacing = [1.0] * dims
         angles = rng.uniform(-1, 1, 3) * math.radians(config.rotation_degrees) * (rng.random() < 0.2)
         for plane, angle in zip(combinations(config.warp_axes, 2), angles, strict=False):
@@ -55,9 +55,9 @@ def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Gen
         pose[:, list(config.warp_axes)] *= rng.uniform(0.7, 1.4) if rng.random() < 0.2 else 1.0
     warped = rng.random() < config.warp_share
     if warped:
-        spread = math.radians(config.rotation_degrees)
+        std = math.radians(config.rotation_degrees)
         for plane in combinations(config.warp_axes, 2):
-            pose = pose @ _rotation(dims, plane, rng.normal(0, spread))
+            pose = pose @ _rotation(dims, plane, rng.normal(0, std))
         for axis in config.warp_axes:
             pose[:, axis] *= math.exp(config.scale * np.clip(rng.normal(), -2.5, 2.5))
     if config.turn_axes:
@@ -74,14 +74,14 @@ def vary_intensity(config: Augmentation, image: Tensor, rng: np.random.Generator
     if config.recipe == "nnunet":
         return _vary_intensity_as_nnunet(image, config.warp_axes, rng)
 
-    def per_channel(spread: float) -> Tensor:
-        draws = rng.normal(0, spread, (len(image), *[1] * (image.ndim - 1)))
-        return to_device(draws.astype(np.float32), image.device)
+    def per_channel(std: float) -> Tensor:
+        values = rng.normal(0, std, (len(image), *[1] * (image.ndim - 1)))
+        return to_device(values.astype(np.float32), image.device)
 
     if config.gamma and rng.random() < 0.3:
-        space = tuple(range(1, image.ndim))
-        low = image.amin(space, keepdim=True)
-        span = (image.amax(space, keepdim=True) - low).clamp_min(1e-6)
+        spatial_axes = tuple(range(1, image.ndim))
+        low = image.amin(spatial_axes, keepdim=True)
+        span = (image.amax(spatial_axes, keepdim=True) - low).clamp_min(1e-6)
         image = ((image - low) / span) ** per_channel(config.gamma).exp() * span + low
     if config.contrast or config.brightness:
         image = torch.addcmul(per_channel(config.brightness), image, per_channel(config.contrast).exp())
@@ -121,7 +121,7 @@ def _vary_intensity_as_nnunet(image: Tensor, warp_axes: Sequence[int], rng: np.r
 
 
 def gaussian_blur(x: Tensor, sigmas: Array) -> Tensor:
-    """Return one channel blurred with a sigma for each axis, cut at three sigmas and reflected at the edges."""
+    """Return one channel blurred with a sigma for each axis, truncated at three sigmas and reflected at the edges."""
     for axis, (length, sigma) in enumerate(zip(x.shape, sigmas, strict=True)):
         offsets = np.arange(-round(3 * sigma), round(3 * sigma) + 1)
         taps = np.exp(-(offsets**2) / (2 * sigma**2))
@@ -134,19 +134,19 @@ def gaussian_blur(x: Tensor, sigmas: Array) -> Tensor:
 
 
 def adjust_contrast(x: Tensor, factor: float) -> Tensor:
-    """Return one channel scaled about its mean, within the range that it had."""
+    """Return one channel scaled about its mean, clamped to its original range."""
     return torch.lerp(x.mean(), x, factor).clamp(*x.aminmax())
 
 
 def lower_resolution(x: Tensor, factor: float, axes: Sequence[int]) -> Tensor:
-    """Return one channel shrunk by a factor along those axes, and enlarged again."""
+    """Return one channel downsampled by a factor along `axes`, and upsampled again."""
     small = [max(round(n * factor), 1) if axis in axes else n for axis, n in enumerate(x.shape)]
     coarse = interpolate(x[None, None], small, mode="nearest-exact")
     return interpolate(coarse, x.shape, mode="trilinear" if x.ndim == 3 else "bilinear")[0, 0]
 
 
 def adjust_gamma(x: Tensor, gamma: float) -> Tensor:
-    """Return one channel raised to a power, with the mean and the standard deviation that it had."""
+    """Return one channel raised to a power, keeping its original mean and standard deviation."""
     low, high = x.aminmax()
-    bent = ((x - low) / (high - low).clamp_min(1e-7)) ** gamma
-    return (bent - bent.mean()) * (x.std() / bent.std().clamp_min(1e-7)) + x.mean()
+    powered = ((x - low) / (high - low).clamp_min(1e-7)) ** gamma
+    return (powered - powered.mean()) * (x.std() / powered.std().clamp_min(1e-7)) + x.mean()

@@ -1,4 +1,4 @@
-"""Batches with their weighted targets, the streams that make them, and their way to the training device."""
+"""Batches with their weighted targets, the streams that make them, and their transfer to the training device."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,17 +13,17 @@ from torch.nn.functional import interpolate
 
 @dataclass(frozen=True)
 class Target:
-    """What an output should be, shaped (samples, channels, ...), and how much each voxel counts."""
+    """The target values of an output, shaped (samples, channels, ...), and each voxel's weight in the loss."""
 
     values: Tensor
     weight: Tensor
     """Broadcasts to `values`. Padding and ignored voxels have weight 0."""
     undrawn: Tensor | None = None
-    """For exclusive classes, broadcasts to `values`: 1 where the background may hide that class."""
+    """For exclusive classes, broadcasts to `values`: 1 where the class is unannotated, so background may contain it."""
 
     @property
     def counted(self) -> Tensor:
-        """The weight of each channel on its own."""
+        """The weight of each channel, which is 0 where its class is unannotated."""
         return self.weight if self.undrawn is None else self.weight * (1 - self.undrawn)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Target":
@@ -39,20 +39,20 @@ class Batch:
     inputs: Mapping[str, Tensor]
     targets: Mapping[str, Target]
     source: str = ""
-    """Which body of data the batch came from, for objectives that treat several differently."""
+    """The data source that the batch came from, for objectives that treat sources differently."""
     cases: tuple[str, ...] = ()
-    """Where each sample came from, for messages."""
+    """The name of each sample's case, for messages."""
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """What methods have added, by their names."""
+    """Data added by training methods, keyed by the method's name."""
 
     def rows(self, indices: list[int]) -> "Batch":
-        """Return the batch of the samples with those indices."""
+        """Return the batch of the samples at the given indices."""
         targets = {name: target.map(lambda values: values[indices]) for name, target in self.targets.items()}
         inputs = {name: values[indices] for name, values in self.inputs.items()}
         return Batch(inputs, targets, self.source, tuple(self.cases[i] for i in indices if self.cases))
 
     def resize_targets(self, output: Tensor) -> "Batch":
-        """Return the batch with its targets resized to that output, by nearest neighbour."""
+        """Return the batch with its targets resized to the spatial shape of `output`, by nearest neighbour."""
 
         def resize(values: Tensor) -> Tensor:
             size = output.shape[2:]
@@ -62,10 +62,10 @@ class Batch:
 
 
 class Stream(Protocol):
-    """A source of batches. It keeps no state, so a resumed run draws the same ones."""
+    """A source of batches. It keeps no state, so a resumed run gets the same batches."""
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        """Return that rank's share of the step's batch, on the training device."""
+        """Return this rank's part of the step's batch, on the training device."""
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -75,6 +75,6 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def noise_like(image: Tensor, rng: np.random.Generator) -> Tensor:
-    """Return standard normal noise with the image's shape and device. Only its seed is drawn on the host."""
-    source = torch.Generator(image.device if image.is_cuda else "cpu").manual_seed(int(rng.integers(2**63)))
-    return torch.randn(image.shape, generator=source, device=image.device)
+    """Return standard normal noise with the image's shape and device. Only its seed is sampled on the CPU."""
+    torch_rng = torch.Generator(image.device if image.is_cuda else "cpu").manual_seed(int(rng.integers(2**63)))
+    return torch.randn(image.shape, generator=torch_rng, device=image.device)

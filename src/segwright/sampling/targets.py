@@ -1,4 +1,4 @@
-"""Move labels with their augmented patch, and make class targets from them."""
+"""Warp labels with their augmented patch, and make class targets from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ _CLASSES_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a patch lies in its image, with what the case's label holds besides voxels."""
+    """Where a patch lies in its image, with the case's annotations other than its mask."""
 
     annotations: Array
     """The case's points, boxes or image-level label, as in `Example`."""
     shape: Shape
     pose: Array
-    """The matrix that takes an offset from the patch's centre to an offset in the image, in voxels."""
+    """The matrix that maps an offset from the patch's centre to an offset in the image, in voxels."""
     centre: Array
     undrawn: Array | None = None
 
@@ -32,7 +32,7 @@ class Placement:
         low, high = np.split(self.annotations[:, 1:], 2, 1)
         inverse = np.linalg.inv(self.pose).T
         centres = ((low + high) / 2 - 0.5 - self.centre) @ inverse + (np.array(patch) - 1) / 2
-        sizes = np.sqrt((high - low) ** 2 @ inverse**2)  # a box turns as the ellipse within it would
+        sizes = np.sqrt((high - low) ** 2 @ inverse**2)  # a box rotates like its inscribed ellipse
         return self.annotations[:, 0].astype(int), centres, sizes
 
     def is_in_image(self, indices: Array, patch: Shape) -> Array:
@@ -58,10 +58,10 @@ class Warp:
 
 
 class ClassTargets:
-    """Makes the target `classes`, which is each output's share of each voxel.
+    """Makes the target `classes`, which is the fraction of each voxel that belongs to each output.
 
-    Each class is warped as its own indicator, so edges stay soft and keep their position within a voxel.
-    With `hard`, as in nnU-Net, the largest takes the whole voxel, and what lies outside the image is background.
+    Each class is warped as a separate binary mask, so edges stay soft and keep their position within a voxel.
+    With `hard`, as in nnU-Net, the largest class takes the whole voxel, and outside the image is background.
     """
 
     def __init__(self, scheme: LabelScheme, *, hard: bool = False) -> None:
@@ -70,23 +70,23 @@ class ClassTargets:
         self._hard = hard
 
     def __call__(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
-        """Return the target of class indices that are shaped (samples, 1, *crop)."""
+        """Return the target for a label map of class indices, shaped (samples, 1, *crop)."""
         count = self._membership.shape[1]
         present = np.arange(count, dtype=self._scheme.index_type)
-        if labels.is_cpu and count > 3 and not self._hard:  # a GPU would have to be waited for
+        if labels.is_cpu and count > 3 and not self._hard:  # on a GPU this would force a synchronisation
             present = present[torch.bincount(labels.flatten(), minlength=count)[:count].numpy() > 0]
-        shares = _warp_indicators(labels, present, warp)
+        fractions = _warp_indicators(labels, present, warp)
         if self._hard:
             ignored = _warp_indicators(labels, np.array([self._scheme.ignored_index], present.dtype), warp)
-            shares[:, :1] = 1 - shares[:, 1:].sum(1, keepdim=True) - ignored
-            largest, winner = shares.max(1, keepdim=True)
-            shares = torch.zeros_like(shares).scatter_(1, winner, (largest >= ignored).float())
-        weight = shares.sum(1, keepdim=True)
-        shares /= weight.clamp_min(1e-6)
+            fractions[:, :1] = 1 - fractions[:, 1:].sum(1, keepdim=True) - ignored
+            largest, winner = fractions.max(1, keepdim=True)
+            fractions = torch.zeros_like(fractions).scatter_(1, winner, (largest >= ignored).float())
+        weight = fractions.sum(1, keepdim=True)
+        fractions /= weight.clamp_min(1e-6)
         if self._scheme.regions or len(present) < count:
-            membership = to_device(self._membership[:, present], labels.device).expand(len(shares), -1, -1)
-            shares = membership.bmm(shares.flatten(2)).unflatten(2, shares.shape[2:])
-        return {"classes": Target(shares, weight)}
+            membership = to_device(self._membership[:, present], labels.device).expand(len(fractions), -1, -1)
+            fractions = membership.bmm(fractions.flatten(2)).unflatten(2, fractions.shape[2:])
+        return {"classes": Target(fractions, weight)}
 
 
 def _warp_indicators(labels: Tensor, indices: Array, warp: Warp) -> Tensor:

@@ -57,7 +57,7 @@ class ClassifyTraining(Training):
 
 
 def balance_classes(examples: Sequence[Example], power: float) -> list[Example]:
-    """Return the examples with those of rarer classes repeated. At a power of 1, all classes have as many."""
+    """Return the examples with those of rarer classes repeated. At a power of 1, all classes are equally frequent."""
     by_class = defaultdict(list)
     for example in examples:
         by_class[example.annotations[0, 0]].append(example)
@@ -69,7 +69,7 @@ def balance_classes(examples: Sequence[Example], power: float) -> list[Example]:
 
 
 class _DerivedExamples(Sequence[Example]):
-    """A function of a list of examples, which is applied again whenever that list has grown."""
+    """The result of a function on a list of examples, recomputed whenever the list has grown."""
 
     def __init__(self, source: Sequence[Example], derive: Callable[[Sequence[Example]], Sequence[Example]]) -> None:
         self._source = source

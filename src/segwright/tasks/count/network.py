@@ -21,14 +21,14 @@ class ChannelAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.projections(x).flatten(2).chunk(3, 1)
-        weights = (query @ key.transpose(1, 2) / query.shape[2]).softmax(2)  # a mean, whatever the window's size
+        weights = (query @ key.transpose(1, 2) / query.shape[2]).softmax(2)  # a mean, so window size is irrelevant
         return x + self.norm(leaky_relu(self.out((self.dropout(weights) @ value).reshape(x.shape))))
 
 
 class TwoDecoders(nn.Module):
-    """Gives two logits and a density. Only the density's decoder reads the bottleneck through attention.
+    """Outputs two logits and a density. Only the density's decoder reads the bottleneck through attention.
 
-    The encoder and the mask's decoder have the U-Net's names, so either network can start from the other's weights.
+    The encoder and the mask's decoder keep the U-Net's parameter names, so the two networks can exchange weights.
     """
 
     def __init__(self, build_unet: Callable[[int], UNet], *, attention: bool) -> None:

@@ -62,13 +62,13 @@ class CountTraining(Training):
         return output[:, :2]
 
     def make_phases(self, setup: Setup, stream: Stream) -> list[Phase]:
-        """Return one update, or one for each objective."""
-        (whole,) = super().make_phases(setup, stream)
+        """Return a single phase, or one phase for each objective if they have separate optimizers."""
+        (joint,) = super().make_phases(setup, stream)
         if self.plan.count.optimizers == "one":
-            return [whole]
+            return [joint]
         goals = self.plan.count.objectives
         names = {goal.name for goal in goals}
-        first = next(goal.name for goal in goals if not goal.start)  # it takes the terms that methods add
+        first = next(goal.name for goal in goals if not goal.start)  # this phase also gets the terms that methods add
 
         def objective(name: str, _: nn.Module, batch: Batch) -> dict[str, Term]:
             terms = setup.terms(batch)
@@ -76,7 +76,7 @@ class CountTraining(Training):
 
         return [
             replace(
-                whole,
+                joint,
                 name=goal.name,
                 objective=partial(objective, goal.name),
                 optimizer=Optimizer(goal.optimizer or self.plan.optimizer),
@@ -133,7 +133,7 @@ def gaussian_kernel(sigmas: Sequence[float], radius: int | None = None) -> tuple
 
 
 def draw_density(placement: Placement, patch: Shape, sigmas: Sequence[float]) -> Array:
-    """Return the patch's density map. Each object sums to 1 within its image, and a patch may hold a part of that."""
+    """Return the patch's density map. Each object sums to 1 within its image, and a patch may contain part of it."""
     offsets, weights = gaussian_kernel(sigmas)
     points = np.floor(placement.transform_boxes(patch)[1] + 0.5).astype(int)  # warping a finished map would blur it
     reaches_patch = ((points >= offsets[0]) & (points < patch + offsets[-1])).all(1)

@@ -1,4 +1,4 @@
-"""Train detection without anchors, on a map of each class's centres and on each voxel's box size and offset."""
+"""Train anchor-free detection, on a map of each class's centres and on each voxel's box size and offset."""
 
 import math
 from collections.abc import Sequence
@@ -18,18 +18,18 @@ from segwright.volumes.box import Array, Shape
 
 _CENTRE_PRIOR = -4.0
 _SIZE_PRIOR = math.log(16)
-_PSEUDO_DICE_SHIFT = 1.4  # the focal loss keeps scores low, so pseudo-Dice takes those above 0.2
+_PSEUDO_DICE_SHIFT = 1.4  # the focal loss keeps scores low, so pseudo-Dice thresholds them at 0.2
 OFFSET_GAIN = 4.0
-"""The factor on an offset to a box's centre, which is in units of the box's size."""
+"""The factor that scales each voxel's offset to its box's centre. The offset is in units of the box's size."""
 
 _RADIUS_IN_SIGMAS = 3
 _SIGMA_PER_SIZE = 0.1
 _MIN_SIGMA_VOXELS = 0.7
-_MIN_HEAT = 0.1  # at which a voxel learns its box
+_MIN_HEAT = 0.1  # a voxel learns its box's size and offset only above this heat
 
 
 class DetectTraining(Training):
-    """Learns CenterNet's maps. The target `classes` holds the heat maps of the centres."""
+    """Learns CenterNet's maps. The target `classes` contains the heat maps of the centres."""
 
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
         samples = [draw_box_maps(placement, warp.patch, self._class_count) for placement in warp.placements]
@@ -62,12 +62,12 @@ class DetectTraining(Training):
 
 
 def _focal_loss(logits: Tensor, heat: Target) -> Term:
-    """Return CenterNet's focal loss, in which a false alarm costs less the nearer it lies to a centre."""
+    """Return CenterNet's focal loss, in which a false positive costs less the nearer it lies to a centre."""
     scores = logits.sigmoid()
     is_centre = heat.values == 1
-    hits = (1 - scores) ** 2 * logsigmoid(logits)
-    alarms = (1 - heat.values) ** 4 * scores**2 * logsigmoid(-logits)
-    return _mean_per_object(-torch.where(is_centre, hits, alarms) * heat.weight, is_centre * heat.weight)
+    positives = (1 - scores) ** 2 * logsigmoid(logits)
+    negatives = (1 - heat.values) ** 4 * scores**2 * logsigmoid(-logits)
+    return _mean_per_object(-torch.where(is_centre, positives, negatives) * heat.weight, is_centre * heat.weight)
 
 
 def _mean_per_object(errors: Tensor, objects: Tensor) -> Term:
@@ -75,9 +75,9 @@ def _mean_per_object(errors: Tensor, objects: Tensor) -> Term:
 
 
 def draw_box_maps(placement: Placement, patch: Shape, classes: int) -> tuple[Array, Array, Array]:
-    """Return each class's heat map, the boxes' log sizes and offsets, and the weight of those, all channels first.
+    """Return each class's heat map, the boxes' log sizes and offsets, and the box weights, all channels first.
 
-    The heat is 1 at a centre. Each box's weights sum to 1, so that small boxes count as much as large ones.
+    The heat is 1 at a centre. Each box's weights sum to 1, so that small boxes count as much as large boxes.
     """
     heat = np.zeros((classes, *patch), np.float32)
     geometry = np.zeros((2 * len(patch), *patch), np.float32)
@@ -94,9 +94,9 @@ def draw_box_maps(placement: Placement, patch: Shape, classes: int) -> tuple[Arr
         voxels = np.moveaxis(np.mgrid[window], 0, -1)
         gaussian = np.exp(-(((voxels - peaks[n]) / sigmas[n]) ** 2).sum(-1) / 2)
         np.maximum(heat[indices[n]][window], gaussian, out=heat[indices[n]][window])
-        wins = gaussian > hottest[window]
-        offsets = OFFSET_GAIN * (centres[n] - voxels[wins]) / sizes[n]
-        geometry[:, *window][:, wins] = np.hstack([np.broadcast_to(np.log(sizes[n]), offsets.shape), offsets]).T
-        hottest[window][wins] = gaussian[wins]
-        weight[0][window][wins] = gaussian[wins] / np.prod(math.sqrt(2 * math.pi) * sigmas[n])
+        is_hottest = gaussian > hottest[window]
+        offsets = OFFSET_GAIN * (centres[n] - voxels[is_hottest]) / sizes[n]
+        geometry[:, *window][:, is_hottest] = np.hstack([np.broadcast_to(np.log(sizes[n]), offsets.shape), offsets]).T
+        hottest[window][is_hottest] = gaussian[is_hottest]
+        weight[0][window][is_hottest] = gaussian[is_hottest] / np.prod(math.sqrt(2 * math.pi) * sigmas[n])
     return heat, geometry, weight

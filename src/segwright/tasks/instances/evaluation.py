@@ -10,7 +10,7 @@ import numpy as np
 from segwright.data.labels.objects import FILLED_SHARE, IGNORED_ID, renumber_objects
 from segwright.data.labels.scheme import Structure, list_structures
 from segwright.data.labels.smoothing import require_sharp
-from segwright.evaluation.mask_evaluator import MaskEvaluator, difference_cells, mark_drawn
+from segwright.evaluation.mask_evaluator import MaskEvaluator, difference_cells, note_annotated
 from segwright.evaluation.mask_pairs import MaskPairs
 from segwright.metrics.intervals import Interval, bootstrap
 from segwright.metrics.objects import THRESHOLDS, Contingency
@@ -37,7 +37,7 @@ _HOW_TO_READ = (
 
 
 class ObjectEvaluator(MaskEvaluator):
-    """Scores masks of object ids, in which negative true ids do not count. The objects' scores lie under `objects`."""
+    """Scores instance masks, in which negative true ids are ignored. The object scores are under the key `objects`."""
 
     def read_pair(self, masks: MaskPairs, name: str) -> tuple[Volume, Volume]:
         predicted_path, truth_path = masks.paths[name]
@@ -63,7 +63,7 @@ class ObjectEvaluator(MaskEvaluator):
         return scores | {"objects": score_objects(Contingency(truth.array, np.maximum(predicted.array, 0)))}
 
     def summarise(self, cases: dict[str, Scores]) -> Scores:
-        """Take means over the cases that have a score. `headline` names the one that suits these objects."""
+        """Return the means over the cases that have a score. `headline` names the metric that suits these objects."""
         rows = [case["objects"] for case in cases.values()]
         table = np.array([[row[key] for key in _TITLES] for row in rows], float)
         is_filled = np.median([row["filled"] for row in rows]) > FILLED_SHARE
@@ -78,17 +78,17 @@ class ObjectEvaluator(MaskEvaluator):
     def compare(self, first: Scores, other: Scores) -> Scores:
         """Compare the headline, as if it were the Dice of one class."""
 
-        def recast(scores: Scores) -> Scores:
-            judged = scores | {"objects": first["objects"]}  # both by the first's headline
+        def convert_to_dice(scores: Scores) -> Scores:
+            rescored = scores | {"objects": first["objects"]}  # use the first scores' headline metric for both
             cases = {}
             for name, case in scores["cases"].items():
                 (row,) = case["classes"].values()
-                cases[name] = {"classes": {"objects": row | {"dice": self.quality(judged, name)}}}
+                cases[name] = {"classes": {"objects": row | {"dice": self.quality(rescored, name)}}}
             (row,) = scores["classes"].values()
             return {"classes": {"objects": row}, "cases": cases}
 
         measure = "Rand F-score" if self.is_error(first) else _TITLES["accuracy_50"]
-        return super().compare(recast(first), recast(other)) | {"other": other, "measure": measure}
+        return super().compare(convert_to_dice(first), convert_to_dice(other)) | {"other": other, "measure": measure}
 
     def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
         objects = scores["objects"]
@@ -107,7 +107,7 @@ class ObjectEvaluator(MaskEvaluator):
 
     def format_means(self, scores: Scores) -> str:
         objects = scores["objects"]
-        rows = [[mark_drawn("Objects", scores), "Mean", "95% interval"], *_mean_rows(objects, ".4f")]
+        rows = [[note_annotated("Objects", scores), "Mean", "95% interval"], *_mean_rows(objects, ".4f")]
         table = format_table(rows if any(objects["intervals"].values()) else [row[:2] for row in rows], 1)
         text = f"{_describe_matches(objects)} Accuracy is TP / (TP + FP + FN)."
         return f"{super().format_means(scores)}\n\n{table}\n{text}"

@@ -1,4 +1,4 @@
-"""Make the maps that tell objects apart, and their weights, from object ids. A negative id is unknown."""
+"""Make the target maps that separate objects, and their weights, from object ids. A negative id is unannotated."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,22 +12,22 @@ from segwright.tasks.instances.settings import Map, Maps, Weighting
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import count_voxels, label_components
 
-_MIN_CLASS_SHARE = 0.05
+_MIN_CLASS_FRACTION = 0.05
 _MIN_HOLE_VOXELS = 16
 _MAX_SCALED_DISTANCE = 5.0
 _OBJECT_WEIGHT = 5.0
 _MAX_GAP_WEIGHT = 10.0
 _GAP_SPREAD = 50.0
-_GAP_REACH = 11  # beyond it, a gap's weight is below 1
+_GAP_REACH = 11  # in voxels. Farther from an object, a gap's weight is below 1
 
 
 def make_map_targets(labels: Tensor, warp: Warp, maps: Maps, spacing: Sequence[float]) -> dict[str, Target]:
     """Return a target for each kind of map, and one called `KIND WEIGHTING` for each weight map of its losses."""
-    ids = warp((labels + 1).float(), nearest=True) - 1  # beyond the crop lies -1
+    ids = warp((labels + 1).float(), nearest=True) - 1  # voxels beyond the crop get -1
     targets: dict[str, Target] = {}
     for config in maps.targets:
         target = make_target(config, ids, spacing)
-        if config.kind == "binary" and not (config.erosion or config.dilation):  # soft, as a class is
+        if config.kind == "binary" and not (config.erosion or config.dilation):  # soft, like class targets
             target = Target(warp((labels > 0).float()), target.weight)
         targets[config.kind] = target
         for weighting in {loss.weighting for loss in config.losses} - {"none"}:
@@ -36,7 +36,7 @@ def make_map_targets(labels: Tensor, warp: Warp, maps: Maps, spacing: Sequence[f
 
 
 def make_target(config: Map, ids: Tensor, spacing: Sequence[float]) -> Target:
-    """Return one map of object ids that are shaped (samples, 1, *patch). A negative id does not count."""
+    """Return one target map from object ids shaped (samples, 1, *patch). A negative id gets weight 0."""
     dims = ids.ndim - 2
     axes = range(dims - 2 if config.by_section else 0, dims)
     valid = ids >= 0
@@ -73,9 +73,9 @@ def weight_map(weighting: Weighting, target: Target, ids: Tensor) -> Tensor:
         positive = _dilate(positive, 1, range(ids.ndim - 4, ids.ndim - 2))
     valid = target.weight.expand_as(positive)
     axes = list(range(1, ids.ndim))
-    share = (positive * valid).sum(axes, keepdim=True) / valid.sum(axes, keepdim=True).clamp_min(1)
-    clipped = share.clamp(_MIN_CLASS_SHARE, 1 - _MIN_CLASS_SHARE)
-    is_rarer = (positive == (share < 0.5)) & (share > 0) & (share < 1)
+    fraction = (positive * valid).sum(axes, keepdim=True) / valid.sum(axes, keepdim=True).clamp_min(1)
+    clipped = fraction.clamp(_MIN_CLASS_FRACTION, 1 - _MIN_CLASS_FRACTION)
+    is_rarer = (positive == (fraction < 0.5)) & (fraction > 0) & (fraction < 1)
     return torch.where(is_rarer, torch.maximum(clipped, 1 - clipped) / torch.minimum(clipped, 1 - clipped), 1)
 
 
@@ -111,26 +111,26 @@ def _is_near_contour(ids: Tensor, radius: int, axes: range) -> Tensor:
 
 
 def _map_on_cpu(ids: Tensor, dims: int, function: Callable[[Array], Array]) -> Tensor:
-    """Apply a function to each sample, or to each of its sections. A GPU is waited for."""
+    """Apply a function to each sample, or to each of its sections. This forces a GPU to synchronise."""
     parts = ids.int().cpu().numpy().reshape(-1, *ids.shape[-dims:])
     return to_device(np.array([function(part) for part in parts], np.float32).reshape(ids.shape), ids.device)
 
 
 def instance_distance(ids: Array, spacing: Sequence[float], padded: bool = False) -> Array:
-    """Return each voxel's distance to the outside of its object, from 0 to 1 in each. The background is -1."""
+    """Return each voxel's distance to the outside of its object, scaled to [0, 1] per object. The background is -1."""
     objects = _fill_small_holes(np.pad(ids, 1) if padded else ids)
-    unknown = np.pad(ids < 0, int(padded))
+    unannotated = np.pad(ids < 0, int(padded))
     result = np.full(objects.shape, -1, np.float32)
     for number, box in _find_boxes(objects, 1):
         mask = objects[box] == number
-        inside = mask | unknown[box]  # an unknown voxel ends no object
+        inside = mask | unannotated[box]  # an unannotated voxel is not an object boundary
         depth = np.ones(mask.sum()) if inside.all() else _distance_transform(inside, spacing)[mask]
         result[box][mask] = depth / (depth.max() + 1e-6)
     return result[(slice(1, -1),) * ids.ndim] if padded else result
 
 
 def signed_distance(ids: Array, spacing: Sequence[float], inside: float, outside: float) -> Array:
-    """Return the tanh of the distance to the foreground's edge, over its scale `inside` or, negated, `outside`."""
+    """Return tanh(d / `inside`) in the foreground and tanh(-d / `outside`) elsewhere, for a distance d to its edge."""
     if not (ids > 0).any():
         return np.full(ids.shape, np.tanh(-_MAX_SCALED_DISTANCE))
     if not (ids == 0).any():
@@ -139,7 +139,7 @@ def signed_distance(ids: Array, spacing: Sequence[float], inside: float, outside
 
 
 def gap_weights(ids: Array) -> Array:
-    """Return the first U-Net's weights for a 2D section, which are highest in the narrow gaps between objects."""
+    """Return the original U-Net's weights for a 2D section, which are highest in the narrow gaps between objects."""
     objects = label_components(np.maximum(ids, 0))
     nearest, second = np.full((2, *ids.shape), np.inf, np.float32)
     for number, box in _find_boxes(objects, _GAP_REACH):
@@ -164,7 +164,7 @@ def _find_boxes(objects: Array, margin: int) -> list[tuple[int, tuple[slice, ...
 
 
 def _fill_small_holes(ids: Array) -> Array:
-    """Return the connected objects, with the small holes that lie within one filled."""
+    """Return the connected objects, after filling each small hole that a single object encloses."""
     objects = label_components(np.maximum(ids, 0))
     gaps = label_components(ids == 0, corners=False)
     is_small = count_voxels(gaps) < _MIN_HOLE_VOXELS

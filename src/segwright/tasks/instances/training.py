@@ -1,4 +1,4 @@
-"""Train instance segmentation on maps, from which a decoder makes objects."""
+"""Train instance segmentation on maps, such as contours or affinities, that are decoded to objects."""
 
 from collections.abc import Mapping, Sequence
 
@@ -53,14 +53,14 @@ class InstancesTraining(Training):
 
     @property
     def _monitored_map(self) -> tuple[str, int]:
-        """The kind and the channel of the map that pseudo-Dice follows."""
+        """The kind and the channel of the map on which pseudo-Dice is computed."""
         maps = self.plan.maps
         if "binary" in maps.spans:
             return "binary", 0
         if "polarity" in maps.spans:
             return "polarity", 2
         offsets = list(maps.offsets.values())
-        return "affinity", offsets.index(min(offsets))  # the nearest along x
+        return "affinity", offsets.index(min(offsets))  # the shortest offset along x
 
 
 def compute_map_losses(logits: Tensor, targets: Mapping[str, Target], maps: Maps) -> dict[str, Term]:

@@ -22,7 +22,7 @@ _MIN_PRIOR = 0.01
 
 
 class SemanticTraining(Training):
-    """Learns the share of each class in each voxel."""
+    """Learns the fraction of each voxel that belongs to each class."""
 
     def build_network(self, shares: Sequence[float]) -> nn.Module:
         if self._loss_lacks_weight and (self.plan.partial_labels or self.classes.ignore is not None):
@@ -36,10 +36,10 @@ class SemanticTraining(Training):
         rows = [placement.undrawn for placement in warp.placements if placement.undrawn is not None]
         if not rows:
             return {"classes": target}
-        undrawn = to_device(np.array(rows, np.float32), labels.device).view(len(rows), -1, *[1] * self.data.dims)
+        unannotated = to_device(np.array(rows, np.float32), labels.device).view(len(rows), -1, *[1] * self.data.dims)
         if self.classes.regions:  # a sigmoid output can simply be left out
-            return {"classes": Target(target.values, target.weight * (1 - undrawn))}
-        return {"classes": Target(target.values, target.weight, undrawn)}
+            return {"classes": Target(target.values, target.weight * (1 - unannotated))}
+        return {"classes": Target(target.values, target.weight, unannotated)}
 
     def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
         target = batch.targets["classes"]
@@ -78,30 +78,30 @@ def _make_matte_target(levels: Tensor, warp: Warp) -> Target:
 
 
 def marginal_and_exclusion(logits: Tensor, target: Target, config: LossConfig) -> dict[str, Term]:
-    """Return the loss terms for labels whose 0 may hide undrawn classes (Shi et al. 2021). Others get plain ones."""
+    """Return the loss terms for partial labels (Shi et al. 2021). Fully annotated samples get the usual terms."""
     assert target.undrawn is not None
     log_scores = promote_to_float32(logits).flatten(2).log_softmax(1)
     scores = log_scores.exp()
     truth = target.values.flatten(2)
     weight = target.weight.flatten(2)
-    undrawn = target.undrawn.flatten(2)
-    is_partial = undrawn.amax(1, keepdim=True)
+    unannotated = target.undrawn.flatten(2)
+    is_partial = unannotated.amax(1, keepdim=True)
 
-    in_background = undrawn.clone()
+    in_background = unannotated.clone()
     in_background[:, 0] = 1
     log_background = (log_scores + in_background.log()).logsumexp(1, keepdim=True)
     log_likelihood = truth[:, :1] * log_background + (truth[:, 1:] * log_scores[:, 1:]).sum(1, keepdim=True)
     terms = {"cross_entropy": weighted_mean(-log_likelihood, weight, config.cross_entropy_weight)}
 
-    drawn = weight * (1 - undrawn)
-    drawn[:, :1] *= 1 - is_partial
+    annotated = weight * (1 - unannotated)
+    annotated[:, :1] *= 1 - is_partial
     first_class = 0 if config.dice_background else 1
-    terms["dice"] = dice_loss(_overlaps(scores, truth, drawn, drawn)[..., first_class:], _mean_dice, config)
+    terms["dice"] = dice_loss(_sum_overlaps(scores, truth, annotated, annotated)[..., first_class:], _mean_dice, config)
 
-    excluded = (1 - truth - truth[:, :1] * undrawn).clamp_min(0)
+    excluded = (1 - truth - truth[:, :1] * unannotated).clamp_min(0)
     weight = weight * is_partial
     if config.exclusion_weight:
-        sums = _overlaps(scores, excluded, weight, excluded * weight)[..., 1:].sum(1)
+        sums = _sum_overlaps(scores, excluded, weight, excluded * weight)[..., 1:].sum(1)
         terms["exclusion"] = Term(sums, _mean_dice, config.exclusion_weight)
     if config.exclusion_cross_entropy_weight:
         errors = excluded * scores.log1p()
@@ -109,8 +109,8 @@ def marginal_and_exclusion(logits: Tensor, target: Target, config: LossConfig) -
     return terms
 
 
-def _overlaps(scores: Tensor, truth: Tensor, weight: Tensor, evidence: Tensor) -> Tensor:
-    """Return Dice's two sums and one that is 0 where a class does not count, shaped (3, samples, classes)."""
+def _sum_overlaps(scores: Tensor, truth: Tensor, weight: Tensor, evidence: Tensor) -> Tensor:
+    """Return Dice's two sums and a third that is 0 where a class is left out, shaped (3, samples, classes)."""
     weighted = truth * weight
     return torch.stack([(scores * weighted).sum(2), (scores * weight).sum(2) + weighted.sum(2), evidence.sum(2)])
 
