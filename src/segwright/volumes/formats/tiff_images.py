@@ -45,8 +45,8 @@ def choose_main_image(summaries: Sequence[ImageSummary], path: Path) -> int:
     largest = max(summaries, key=lambda summary: (not summary.is_preview, summary.height * summary.width))
     images = [index for index, summary in enumerate(summaries) if not summary.is_preview_of(largest)]
     if len(images) > 1:
-        message = "%s holds %d more image(s), such as other positions. Only the first is read. Save each as a file of "
-        log.warning(message + "its own, as `bfconvert FILE NEW_%%s.ome.tif` does.", path, len(images) - 1)
+        message = "%s holds %d more image(s). Only the first is read. Split it: bfconvert FILE NEW_%%s.ome.tif"
+        log.warning(message, path, len(images) - 1)
     return images[0]
 
 
