@@ -1,6 +1,6 @@
 """Mixup, CutMix, plateau, pictures and the gradient monitor for Keras 3's `fit` on TensorFlow.
 
-Each only converts arrays, and calls the code that Segwright's own loop calls. Settings are those of its section.
+Each class only converts arrays and calls the code of Segwright's loop. Its settings are that method's in the plan.
 """
 
 import math
@@ -41,10 +41,10 @@ class _MixedDataset(keras.utils.PyDataset):
     _method: type[mixing.Mixing]
 
     def __init__(self, batches: Sequence[Any], *, seed: int = 0, **settings: Any) -> None:
-        """Wrap `batches`, which gives (x, y) by index, as a list or a `PyDataset` does.
+        """Wrap `batches`, which returns (x, y) by index, as a list or a `PyDataset` does.
 
-        Each set of labels gets a copy of the mixed inputs, and its share as a sample weight. So the loss must
-        give a value for each sample, as cross-entropy does.
+        Each set of labels gets a copy of the mixed inputs, with its mixing fraction as the sample weight. So the loss
+        must return a value for each sample, as cross-entropy does.
         """
         if not hasattr(batches, "__getitem__"):
             raise InputError("The batches must be given by index: as a list, or a PyDataset. Try list(dataset).")
@@ -62,12 +62,12 @@ class _MixedDataset(keras.utils.PyDataset):
         batch = self._stream.batch(self._epoch * len(self) + index, 0, 1)
         parts = list(batch.extras.get(self._config.name, ()))
         if self._config.mode == "add" or not parts:
-            parts = [(1.0, batch), *((self._config.weight * share, part) for share, part in parts)]
+            parts = [(1.0, batch), *((self._config.weight * fraction, part) for fraction, part in parts)]
         x = torch.cat([part.inputs["image"] for _, part in parts])
         y = torch.cat([part.targets["classes"].values for _, part in parts])
-        shares = np.array([share * len(parts) for share, _ in parts], np.float32)  # Keras takes their mean
+        fractions = np.array([fraction * len(parts) for fraction, _ in parts], np.float32)  # Keras takes their mean
         spatial_axes = x.ndim - 2 if y.shape[2:].numel() > 1 else 0
-        weights = shares.repeat(len(x) // len(parts)).reshape(-1, *[1] * spatial_axes)
+        weights = fractions.repeat(len(x) // len(parts)).reshape(-1, *[1] * spatial_axes)
         return _to_keras(x), _to_keras(y).reshape(-1, *batch.extras["shape"][1:]), weights
 
     def on_epoch_end(self) -> None:
@@ -89,7 +89,7 @@ class CutMix(_MixedDataset):
 
 
 class Plateau(keras.callbacks.Callback):
-    """Cuts the learning rate when `monitor` stalls. Patience counts epochs, and a metric needs a `mode`."""
+    """Reduces the learning rate when `monitor` stalls. Patience counts epochs, and a metric needs a `mode`."""
 
     def __init__(self, monitor: str = "val_loss", mode: str | None = None, **settings: Any) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ class _BatchCallback(keras.callbacks.Callback):
 
 
 class Pictures(_BatchCallback):
-    """Saves pictures of the first samples of `x`, with their masks and predictions: by default after each epoch."""
+    """Saves figures of the first samples of `x`, with their masks and predictions: by default after each epoch."""
 
     def __init__(
         self, x: Any, y: Any, folder: str | os.PathLike[str], *, from_logits: bool = False, **settings: Any
@@ -157,7 +157,7 @@ class Pictures(_BatchCallback):
 class GradientMonitor(_BatchCallback):
     """Logs the mean gradient of the first and last layers, and keeps it in `history` by step.
 
-    Keras shows no callback its gradients, so they are taken on the batch `x`, `y`.
+    Keras does not expose gradients to callbacks, so they are computed on the batch `x`, `y`.
     """
 
     def __init__(self, x: Any, y: Any, **settings: Any) -> None:
@@ -201,7 +201,7 @@ class _Stream:
 
 
 def _make_batch(x: Array, y: Array) -> Batch:
-    """Labels are dense or of whole images, and one-hot or sparse."""
+    """Convert Keras arrays to a batch. Labels may be per voxel or per image, and one-hot or sparse."""
     image = _to_torch(x.astype(np.float32))
     if y.ndim <= 2:
         values = torch.tensor(y).view(len(y), -1, *[1] * (x.ndim - 2))

@@ -120,7 +120,7 @@ def test_a_portable_model_stands_alone_and_trains_on(command, toy_run, toy_data,
     run, file = shutil.copytree(toy_run, tmp_path / "run"), tmp_path / "model.safetensors"
     assert [command("export", run, "-o", file).status for _ in range(2)] == [0, 0]
     assert "belongs to that run" in command("export", run, "-o", run / "checkpoints/final.safetensors").err
-    assert "names no form" in command("export", run, "-o", tmp_path / "model.pt").err
+    assert "unknown extension" in command("export", run, "-o", tmp_path / "model.pt").err
     with zipfile.ZipFile(tmp_path / "bundle.zip", "w") as bundle:
         bundle.write(file)
     assert "would be lost" in command("export", run, "-o", tmp_path / "bundle.zip").err

@@ -28,7 +28,7 @@ class Drawn(Plugin):
 
 @pytest.fixture
 def no_time_to_survey(monkeypatch):
-    monkeypatch.setattr(preparation, "_SECONDS_ALWAYS_FOR_READING", 0)
+    monkeypatch.setattr(preparation, "_MIN_READING_SECONDS", 0)
 
 
 def trained(data, **budget):
@@ -82,7 +82,7 @@ def test_the_loader_passes_over_a_bad_case_and_tells_of_those_left(caplog):
     loader.after_step(SimpleNamespace(progress=0.1), Report({}, seconds=1e6))
     assert examples == ["first", "a", "b"]
     assert "bad.png: is damaged. This case is left out." in caplog.text
-    assert loader.warnings == ["1 case(s) have a fault, and were left out. `segwright check` lists them."]
+    assert loader.warnings == ["1 case(s) could not be loaded, and were left out. `segwright check` lists them."]
 
 
 def test_a_long_list_of_examples_grows_in_few_steps():

@@ -128,7 +128,7 @@ def test_arrays_of_one_name_in_one_file_are_no_copies(tmp_path):
 
 
 def test_a_short_survey_reads_cases_of_the_changed_validation(tmp_path, monkeypatch, start):
-    monkeypatch.setattr(preparation, "_SECONDS_ALWAYS_FOR_READING", 0)
+    monkeypatch.setattr(preparation, "_MIN_READING_SECONDS", 0)
     job = Job.create(toy.pictures(tmp_path, 11), duration=0.001, init=start, fold=3)
     prepared = prepare(open_source(job))
     assert prepared.fingerprint.unread

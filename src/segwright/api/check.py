@@ -1,4 +1,4 @@
-"""Report what is in a data set, and what is wrong with it. `train` makes the same checks as it reads."""
+"""Report what is in a data set, and what is wrong with it. `train` runs the same checks as it reads the data."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -34,9 +34,15 @@ def check(
     config: PathLike | Sequence[PathLike] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Read every case, and return plain data: `faults`, `warnings`, `notes`, and a `summary` of the sound cases.
+    """Check every case, and return a dict of `faults`, `warnings`, `notes`, and a `summary` of the valid cases.
 
-    Faults stop training, and warnings are likely mistakes. Neither is raised. The arguments are `train`'s.
+    Faults are errors that would stop training, and warnings are likely mistakes. Neither is raised.
+
+    Args:
+        data: A data folder or a CSV of cases. Several are merged.
+        task: The task's name, as for `train`. By default it is inferred from the labels.
+        config: One or more YAML files of settings.
+        settings: Settings by dotted key, which override `config`.
     """
     parsed = read_training_config(config, settings, task)
     faults = Faults()
@@ -95,8 +101,8 @@ def _summarise(fingerprint: Fingerprint) -> dict[str, Any]:
         "cases": len(cases),
         "dims": data.dims,
         "unit": data.unit,
-        "shape": _spread([facts.shape for facts in cases]),
-        "spacing": _spread(fingerprint.spacings),
+        "shape": _summarise_range([facts.shape for facts in cases]),
+        "spacing": _summarise_range(fingerprint.spacings),
         "channels": [
             {"name": name, "range": np.median([facts.ranges[index] for facts in cases], axis=0).tolist()}
             for index, name in enumerate(usable[0] if usable else data.channels)
@@ -105,6 +111,6 @@ def _summarise(fingerprint: Fingerprint) -> dict[str, Any]:
     }
 
 
-def _spread(rows: Any) -> dict[str, list[float]]:
-    least, median, most = np.percentile(rows, [0, 50, 100], 0, method="lower").tolist()
-    return {"least": least, "median": median, "most": most}
+def _summarise_range(rows: Any) -> dict[str, list[float]]:
+    minimum, median, maximum = np.percentile(rows, [0, 50, 100], 0, method="lower").tolist()
+    return {"least": minimum, "median": median, "most": maximum}

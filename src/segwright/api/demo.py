@@ -1,4 +1,4 @@
-"""A first run on real data: grey and white matter in the MNI152 brain template, which nilearn's package carries."""
+"""A first run on real data: grey and white matter in the MNI152 brain template, which ships with nilearn."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,7 +37,7 @@ def run_demo(job: Job, run: Path) -> Scores:
 
 
 def _write_slabs(folder: Path) -> Path:
-    """Return the test slab's path. The cuts are axial, since the template's left half mirrors its right."""
+    """Write the data set, and return the test slab's path. Slabs are axial, as the template is left-right symmetric."""
     require_extra("demo", "The demo", "nilearn")
     package = find_spec("nilearn")  # found, not imported: that would take seconds
     assert package

@@ -45,18 +45,25 @@ def evaluate(
 ) -> Scores:
     """Return Dice, IoU, surface Dice and HD95 for each case and class, and their means, as plain data.
 
-    Each argument is a mask or a folder of masks, paired by name; `truth` may also be a data folder. `tolerance` is
-    surface Dice's, in mm (by default, a voxel's size in plane). `spacing` is the voxel size in mm, (z, y, x), for files
-    that state none. With `threshold`, all values above it are one class. `background` scores the value 0 too.
-    `trust_grid` pairs voxels by index, whatever the headers say. Where the masks number objects, or `task` is
-    `instances`, the objects are matched and scored too. Voxels whose true value is `ignore` do not count. What is not
-    given is taken from the model that wrote the predictions; `ignore="none"` sets its ignore value aside.
+    Tables of counts, boxes or classes get that task's metrics instead. Options that are not passed default to those of
+    the model that wrote the predictions.
 
-    Predictions that are a table of counts, boxes or classes, or a folder with one, get that task's scores. `target` is
-    the column of the true classes, and by default that of the model.
-
-    `compare` gives other predictions for the same cases. `csv` and `report` are files to write. The report's pictures
-    take their `images` from there, or from beside the truth; if it is `private`, it has no pictures or case names.
+    Args:
+        predictions: A mask, a table, or a folder of predictions.
+        truth: The ground truth: a mask, a folder of masks paired by name, or a data folder.
+        task: The task's name. With `instances`, or masks of object ids, objects are matched and scored too.
+        tolerance: The surface Dice tolerance in mm. By default, the in-plane spacing.
+        spacing: The voxel size in mm, (z, y, x), for files that specify none.
+        threshold: Treat all values above it as one class.
+        background: Score the value 0 as a class too.
+        trust_grid: Pair voxels by index, even if the headers disagree.
+        compare: Other predictions of the same cases, to compare with.
+        csv: A file to write each case's scores to.
+        report: An HTML file to write the report to.
+        images: The folder of images for the report's figures. By default, they are found beside `truth`.
+        private: Leave figures and case names out of the report.
+        target: The column of the true classes.
+        ignore: The ground truth value of voxels that are not scored. `"none"` disables the model's ignore value.
     """
     if not all(isinstance(path, str | os.PathLike) for path in (predictions, truth, compare or "")):
         raise InputError("evaluate takes the paths of masks or folders. Save a volume first, with its `save`.")
@@ -69,9 +76,9 @@ def evaluate(
         raise InputError(f"{images}: does not exist. Give the folder of the images.")
     if not report and (images or private):
         raise InputError("--images and --private are for the report. Give --report FILE too.")
-    for path, ending in ((csv, ".csv"), (report, ".html")):
-        if path and (Path(path).suffix.lower() != ending or Path(path).is_dir()):
-            raise InputError(f"{path}: give the name of a file that ends in {ending}.")
+    for path, extension in ((csv, ".csv"), (report, ".html")):
+        if path and (Path(path).suffix.lower() != extension or Path(path).is_dir()):
+            raise InputError(f"{path}: give the name of a file that ends in {extension}.")
         if path:
             require_safe_file(Path(path))
     if not isinstance(ignore, int | None) and ignore != "none":
@@ -80,11 +87,11 @@ def evaluate(
     task = check_task_name(task)
     options = {"task": task, "spacing": sizes or None, "threshold": threshold, "ignore": ignore}
     options |= {"background": background or None, "trust_grid": trust_grid or None}
-    given = {key: None if value == "none" else value for key, value in options.items() if value is not None}
+    overrides = {key: None if value == "none" else value for key, value in options.items() if value is not None}
     known, fold, facts = _read_origin(Path(predictions))
-    if compare:  # both are scored against the same truth
+    if compare:  # both are scored against the same ground truth
         known = _read_origin(Path(compare))[0].model_copy(update=known.model_dump(exclude_defaults=True))
-    rules = LabelRecord.model_validate(given)
+    rules = LabelRecord.model_validate(overrides)
     image_folder = Path(images) if images else None
     request = Request(Path(predictions), Path(truth), rules, known, fold, tolerance, target, image_folder)
     with show_log(quiet=True), record_log() as notes:
@@ -94,8 +101,8 @@ def evaluate(
             scores |= _compare(scores, request._replace(predictions=Path(compare)))
         scores = add_caveats(scores)
     if csv:
-        with write_with_origin(Path(csv), Origin()) as aside:
-            write_cases(aside, scores)
+        with write_with_origin(Path(csv), Origin()) as temporary:
+            write_cases(temporary, scores)
     if report:
         paths = {"PREDICTIONS": predictions, "TRUTH": truth, "OTHER": compare}
         shown = [name if private else display_path(path) for name, path in paths.items() if path]
@@ -111,20 +118,20 @@ def evaluate(
             private=private,
         )
         add_scores(page, evaluation._replace(scores=scores))
-        with write_with_origin(Path(report), Origin()) as aside:
-            write_page(aside, page)
+        with write_with_origin(Path(report), Origin()) as temporary:
+            write_page(temporary, page)
     return scores
 
 
 def _read_origin(predictions: Path) -> tuple[LabelRecord, tuple[str, ...] | None, Scores]:
-    """Return how the predictions' model read its labels, and for a run's validation folder its fold and its facts."""
+    """Return the label rules of the model that predicted, and for a run's validation folder its cases and metadata."""
     folder = (predictions if is_collection(predictions) else container(predictions).parent).resolve()
     run = RunFolder(folder.parent)
     if folder != run.masks or not run.record.exists():
         return LabelRecord.read(folder), None, {}
     record = run.read_record()
-    given = {key: value for key, value in record.settings.items() if key in ("overlap", "partial_labels")}
-    labels = build_task(record.plan, record.data).label_record().model_copy(update=given)
+    overrides = {key: value for key, value in record.settings.items() if key in ("overlap", "partial_labels")}
+    labels = build_task(record.plan, record.data).label_record().model_copy(update=overrides)
     scores = run.read_scores() if run.scores.exists() else {}
     facts = {key: scores[key] for key in ("same_image", "tuned") if key in scores}
     return labels, record.validation, facts | {"held_out": record.is_held_out}
@@ -137,12 +144,12 @@ def _score(request: Request, task: str | None) -> Evaluation:
 
 
 def _compare(scores: Scores, request: Request) -> Scores:
-    """Return the scores' keys for the comparison with the request's predictions."""
+    """Return the entries to add to `scores` for the comparison with the request's predictions."""
     evaluator = find_evaluator(scores.get("task"))
     other = _score(request, evaluator.task).scores
-    apart = sorted(scores["cases"].keys() ^ other["cases"].keys())
-    if apart:
-        cause = f"only one of the two has a prediction for {format_list(apart)}"
+    unpaired = sorted(scores["cases"].keys() ^ other["cases"].keys())
+    if unpaired:
+        cause = f"only one of the two has a prediction for {format_list(unpaired)}"
         raise InputError(f"{request.predictions}: {cause}. Predict the same cases with both.")
     keys: Scores = {"comparison": evaluator.compare(scores, other)}
     if other.get("edited") or other.get("edited_table"):

@@ -17,7 +17,7 @@ from segwright.storage.origins import Origin, write_with_origin
 from segwright.storage.paths import PathLike
 from segwright.version import __version__
 
-_ENDINGS = (".safetensors", ".onnx", ".zip")
+_EXTENSIONS = (".safetensors", ".onnx", ".zip")
 log = logging.getLogger(__name__)
 
 
@@ -34,32 +34,37 @@ def export(
 ) -> Path:
     """Write a model as `.safetensors`, as `.onnx`, or as a bioimage.io `.zip`, and return that path.
 
-    `checkpoint`, `folds` and `network` are as for `load`. `authors` and `license`, an SPDX name, are for a package.
+    Args:
+        model: The model or models to export, as for `load`, which also describes `checkpoint`, `folds` and `network`.
+        file: The output path. Its extension selects the format.
+        authors: The authors of a bioimage.io package.
+        license: The SPDX licence identifier of a bioimage.io package.
+        quiet: Log only warnings.
     """
     path = Path(file)
-    ending = path.suffix.lower()
-    about = {"release": __version__}
-    if ending not in _ENDINGS:
-        raise InputError(f"{path}: its ending names no form. Give {', '.join(_ENDINGS)}.")
-    if (authors or license) and ending != ".zip":
+    extension = path.suffix.lower()
+    metadata = {"release": __version__}
+    if extension not in _EXTENSIONS:
+        raise InputError(f"{path}: has an unknown extension. Give {', '.join(_EXTENSIONS)}.")
+    if (authors or license) and extension != ".zip":
         raise InputError("The authors and the licence are for a bioimage.io package. Give a .zip, or leave them out.")
     require_safe_file(path)
     with show_log(quiet=quiet):
         loaded = load(model, checkpoint=checkpoint, device="cpu", folds=folds, network=network)
         takes_texts = loaded.preprocessor.takes_texts
-        if takes_texts and ending != ".safetensors":
-            raise InputError(f"A model of texts needs its tokenizer, which {ending} cannot hold. Give .safetensors.")
+        if takes_texts and extension != ".safetensors":
+            raise InputError(f"A model of texts needs its tokenizer, which {extension} cannot hold. Give .safetensors.")
         if any(part.ensemble.is_onnx for part in loaded.parts):
             raise InputError("An ONNX model cannot be exported again. Give the run that it came from.")
-        if ending == ".safetensors":
+        if extension == ".safetensors":
             if not takes_texts and any(part.ensemble.architecture.is_custom for part in loaded.parts):
                 log.warning("The file holds no code, so it loads only where your own network is given. ONNX holds it.")
             stored = pack_model(loaded)
             with write_with_origin(path, Origin()) as temporary:
-                Checkpoint({**about, **stored.record}, stored.tensors).write(temporary)
+                Checkpoint({**metadata, **stored.record}, stored.tensors).write(temporary)
             return path
-        if ending == ".onnx":
-            content = export_onnx(loaded, {**about, "networks": loaded.network_digests()})
+        if extension == ".onnx":
+            content = export_onnx(loaded, {**metadata, "networks": loaded.network_digests()})
         else:
             content = export_package(loaded, path.stem, [authors] if isinstance(authors, str) else authors, license)
         with write_with_origin(path, Origin()) as temporary:

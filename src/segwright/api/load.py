@@ -18,11 +18,15 @@ def load(
     postprocessing: bool = True,
     network: Network | None = None,
 ) -> Model:
-    """Open a run folder, one of its checkpoints, an export, or an nnU-Net model folder. Nothing in it is executed.
+    """Load a trained model. No code in its files is executed.
 
-    Several of them, and the `folds` of a cross-validation or of an nnU-Net model (by default, all), are averaged.
-    `checkpoint` is `final`, `best` or `latest`. By default it is the final one, or the latest of an unfinished run.
-    `postprocessing` is that which was chosen for the model, if any. `network` is your own, if it was trained with one.
+    Args:
+        model: A run folder, a checkpoint, an export or an nnU-Net model folder. Several form an ensemble.
+        checkpoint: `final`, `best` or `latest`. By default `final`, or `latest` for an unfinished run.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        folds: The folds of a cross-validation or an nnU-Net model to average. By default, all.
+        postprocessing: Apply the postprocessing that was chosen for the model, if any.
+        network: The custom network, if the model was trained with one.
     """
     paths = parse_paths(model)
     return load_model(

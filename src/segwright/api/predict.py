@@ -49,15 +49,36 @@ def predict(
     device: str = "auto",
     quiet: bool = False,
 ) -> list[Path]:
-    """Write a mask for each image into the folder `out`, and return their paths. It is `segwright predict`.
+    """Write a mask for each image, and return the masks' paths, as `segwright predict` does.
 
-    For a model that counts, detects or classifies, it returns the path of the table.
-    Results of another model or another input are replaced only with `overwrite`, and files of the user's never.
-    Volumes may be larger than the memory. The arguments are that command's flags, and those of `segwright.load`.
+    A model that counts, detects or classifies writes a table instead. Volumes may be larger than memory.
+
+    Args:
+        model: The model or models, as for `load`, which also describes `checkpoint`, `folds`, `postprocessing` and
+            `network`.
+        inputs: Images, folders of images, a CSV of cases, or a list in a .txt file.
+        out: The output folder.
+        tta: Test-time augmentation: `none`, `mirror`, 4, 8, 16, or `auto` (default), which mirrors if that is quick.
+        combine: How to combine the augmented predictions: `mean` (default), `min` or `max`.
+        repeats: The number of passes. Above 1, Monte Carlo dropout is used.
+        probabilities: Also save the probabilities, one channel per class.
+        uncertainty: Also save the variance, entropy and mutual information.
+        confidence: Also rank the masks for review, in `confidence.csv`.
+        overlays: Also save a figure of each case, in `overlays/`.
+        overwrite: Replace results of another model or input. The user's own files are never replaced.
+        memory: The limit on resident memory, such as `"2GB"`.
+        workers: The number of threads that process blocks or cases.
+        scheduler: The address of a Dask scheduler, whose workers process the blocks.
+        start: The index of the first case to predict, from 0.
+        step: Predict every `step`-th case from `start`, to divide the cases among jobs.
+        config: One or more YAML files of prediction settings.
+        settings: Prediction settings, which override `config`.
+        device: `auto`, `cpu`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
+        quiet: Log only warnings.
     """
     with show_log(quiet=quiet):
         limit = None if memory is None else parse_size(str(memory))
-        given, from_pytc = read_prediction_config(config, settings)
+        overrides, from_pytc = read_prediction_config(config, settings)
         if workers is not None and (scheduler or not (isinstance(workers, int) and 1 <= workers <= _MAX_WORKERS)):
             raise InputError(f"workers is for one machine, without a scheduler, and takes 1 to {_MAX_WORKERS}.")
         options = Options(
@@ -67,7 +88,7 @@ def predict(
             probabilities=probabilities,
             uncertainty=uncertainty,
             confidence=confidence,
-            settings=parse_settings(given),
+            settings=parse_settings(overrides),
         )
         load_from = partial(load, checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network)
         # A scheduler's workers find their own devices, which this machine need not have.

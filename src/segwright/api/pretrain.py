@@ -1,4 +1,4 @@
-"""Pre-train an encoder on unlabelled texts, pictures and volumes."""
+"""Pre-train an encoder on unlabelled texts, 2D images and volumes."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,10 +22,20 @@ def pretrain(
     device: str = "auto",
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Train one encoder on the config's stages in turn, and return what `RUN/stages.json` holds.
+    """Train one encoder on the config's stages in turn, and return the contents of `RUN/stages.json`.
 
-    Repeating the call resumes, and trains any stage that was added. Those stages share the `time`, and each gets the
-    `steps`. With no new stage, a larger budget continues the last one. `methods` are the names that `--with` takes.
+    Repeating the call resumes, and trains any added stages. With no new stage, a larger budget continues the last.
+
+    Args:
+        config: A YAML file that lists the `stages`, and any settings.
+        run: The output folder.
+        time: The time budget, as for `train`. It is divided among the stages to be trained.
+        steps: The number of steps for each stage, instead of `time`.
+        seed: The random seed.
+        methods: Training methods to enable, as for `train`.
+        settings: Settings by dotted key, which override `config`.
+        device: `auto`, `cpu`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
+        quiet: Show only warnings, and no progress bar.
     """
     with show_log(quiet=quiet):
         job = Job.create(config, duration=time, steps=steps, seed=seed, methods=methods, device=device)

@@ -47,11 +47,24 @@ def train(
     """Train on one or more data folders, write the run's folder, and return the final model.
 
     Repeating the call resumes the run, and a larger budget continues a finished one.
-    The budget is `time` (`"10m"`, seconds or a timedelta; ten minutes by default), which covers the whole call, or
-    `steps`, which is repeatable bit for bit on one CPU. `methods` are the names that `--with` takes. `settings` are
-    parts of the plan, by dotted key, and go over those in the `config` file. `init` is a model to start from.
-    `task` is `semantic`, `instances`, `count`, `detect`, `classify` or another package's. By default it follows from
-    the labels. `network`, `loss`, `metrics` and `plugins` are your own: see `docs/how-to/extending.md`.
+    Args:
+        data: A data folder or a CSV of cases. Several are merged.
+        run: The output folder.
+        time: The time budget for the whole call: `"10m"` (default), seconds or a timedelta.
+        steps: A number of steps, instead of `time`. Such a run is repeatable bit for bit on one CPU.
+        fold: The validation fold, `"all"` to train on every case, or `"cv"` for a cross-validation.
+        task: `semantic`, `instances`, `count`, `detect`, `classify` or a plug-in. By default, inferred from the labels.
+        seed: The random seed for the weights, the patches and the augmentation.
+        methods: Training methods to enable, such as `"mixup"` or `"swa"`: the names that `--with` takes.
+        config: One or more YAML files of settings.
+        settings: Parts of the plan, by dotted key, which override `config`.
+        init: A model or a pre-training run to start from.
+        network: A custom network. For this and the next three, see `docs/how-to/extending.md`.
+        loss: A custom loss function.
+        metrics: Extra validation metrics, by name.
+        plugins: Plug-ins that the training loop calls.
+        device: `auto`, `cpu`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
+        quiet: Show only warnings, and no progress bar.
     """
     with show_log(quiet=quiet):
         own = UserParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins)
@@ -63,7 +76,7 @@ def train(
 
 
 def run_job(job: Job, path: Path, *, quiet: bool) -> Scores:
-    """Train in that folder, and return the final scores. On ranks but the first, they are empty."""
+    """Train in the folder `path`, and return the final scores. Ranks other than 0 return an empty dict."""
     with join_ranks(job, path) as job:
         if is_text_job(job):
             return Trainer(TextExperiment(job, path), quiet=quiet).train()

@@ -1,1 +1,1 @@
-"""Parsing and printing only."""
+"""The command line, which only parses arguments and prints results."""

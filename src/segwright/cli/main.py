@@ -1,4 +1,4 @@
-"""The `segwright` command. Each verb imports what it needs when it runs, so that `--help` does not wait for torch."""
+"""The `segwright` command. Subcommands import lazily, so that `--help` does not wait for torch."""
 
 import io
 import sys
@@ -43,9 +43,9 @@ def segwright(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. The status is 2 if the user's input is wrong, and 1 if the work fails."""
-    # A budget covers the interpreter's start too, in which it has done nothing but compute.
+    # The budget includes the interpreter's start-up, whose wall time is about its CPU time.
     began = time.monotonic() - (time.process_time() if arguments is None else 0)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's encoding may lack a letter of a name
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's encoding may lack a character in a name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with show_log():

@@ -1,4 +1,4 @@
-"""The options that several verbs take, and their way to the Python API."""
+"""Options that several subcommands share, and helpers that pass them to the Python API."""
 
 import inspect
 import json
@@ -30,28 +30,28 @@ INIT = Option(None, metavar="MODEL", help="A model to start from: a run, a pre-t
 
 
 def read_assignments(assignments: list[str] | None) -> dict[str, Any]:
-    """Return the settings that `--set` gives."""
+    """Return the settings passed with `--set`."""
     from segwright.planning.settings import parse_assignments
 
     return parse_assignments(assignments or ())
 
 
 def call_with_options(function: Callable[..., Any], context: Context, **arguments: Any) -> Any:
-    """Call a function with those arguments, and with the verb's options that are named like its other parameters."""
+    """Call `function` with `arguments`, and with the subcommand's options that match its other parameters by name."""
     parameters = inspect.signature(function).parameters
     options = {name: value for name, value in context.params.items() if name in parameters and value is not None}
     return function(**options | arguments)
 
 
 def make_job(context: Context, **arguments: Any) -> Any:
-    """Return the `Job` that a verb's options describe. Its budget counts from the start of the process."""
+    """Return the `Job` that a subcommand's options describe. Its budget counts from the start of the process."""
     from segwright.runs.job import Job
 
     return call_with_options(Job.create, context, began=context.obj, **arguments)
 
 
 def require_json_file(file: Path | None) -> None:
-    """Refuse a file that must not be written, before the work begins."""
+    """Refuse a `--json` path that must not be written, before the work starts."""
     from segwright.predictions.placement import require_safe_file
 
     if file and file.suffix.lower() == ".csv":

@@ -23,7 +23,7 @@ def pretrain(
     from segwright.pretraining.run import run_pretraining
     from segwright.reports.tables import format_table
 
-    # Its config lists its data, and has settings of its own kind.
+    # The pre-training config lists the data, and is not a training config.
     job = options.make_job(context, data=config, config=None)
     results = run_pretraining(job, run, options.read_assignments(assignments), quiet=False)
     if results:  # only the first rank has them

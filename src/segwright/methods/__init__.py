@@ -1,1 +1,1 @@
-"""One module for each method. They never import each other: what several share has a module of its own."""
+"""Training methods (`--with`), one module each. They never import each other: shared code has separate modules."""

@@ -13,12 +13,12 @@ _DEFAULT_WEIGHTS = {2: (1.0, 0.4), 3: (0.7, 0.2, 0.1)}
 
 
 class AuxiliaryOutputs(Method):
-    """Weighs the outputs as the user says. The weights are not normalised."""
+    """Weights the loss on each output as the user specifies. The weights are not normalised."""
 
     apply_order = 20
     role = ROLE
     weights: tuple[NonNegativeFloat, ...] = ()
-    """The main output's first. Two or three outputs have usual ones."""
+    """One weight per output, the main output first. There are defaults for two and for three outputs."""
 
     def applied(self, setup: Setup) -> Setup:
         if isinstance(setup.network, MultiScaleNetwork):

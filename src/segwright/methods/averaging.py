@@ -14,13 +14,13 @@ class Averager(MethodPlugin):
     """Keeps an average of the weights in `tensors`, and loads it when the run ends."""
 
     @torch.no_grad()
-    def merge(self, model: nn.Module, share: float) -> None:
-        """Move the average that share of the way to the model. The first merge is a copy."""
+    def merge(self, model: nn.Module, fraction: float) -> None:
+        """Move the average `fraction` of the way towards the model. The first merge is a copy."""
         for name, value in model.state_dict().items():
             if name not in self.tensors or not value.is_floating_point():
                 self.tensors[name] = value.clone(memory_format=torch.contiguous_format)
             else:
-                self.tensors[name] = self.tensors[name].to(value.device).lerp_(value, share)
+                self.tensors[name] = self.tensors[name].to(value.device).lerp_(value, fraction)
 
     def restarted(self, loop: Loop, request: Restart) -> None:
         self.state.clear()

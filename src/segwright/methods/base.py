@@ -1,4 +1,4 @@
-"""The base class of methods, the `Setup` that they change before the loop starts, and the list of built-in ones."""
+"""The base class of training methods, the `Setup` that they change before the loop starts, and the built-in list."""
 
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ from segwright.sampling.batch import Batch, Stream
 from segwright.sampling.patches import PatchStream
 
 Criterion = Callable[[Sequence[Tensor], Batch], dict[str, Term]]
-"""From a network's outputs, the main one first, to named loss terms."""
+"""Maps a network's outputs (the main output first) and their batch to named loss terms."""
 
 
 def _forward_image(network: nn.Module, batch: Batch) -> list[Tensor]:
@@ -39,27 +39,27 @@ class Setup:
     network: nn.Module
     criterion: Criterion
     epoch: int = 1
-    """The steps that draw each training case once."""
+    """The number of steps per epoch, in which each training case is sampled once on average."""
     seed: int = 0
     metrics: tuple[str, ...] = ()
-    """The names of the user's own metrics."""
+    """The names of the custom metrics."""
     previews: dict[str, int] = field(default_factory=dict)
-    """For some of a batch's `extras`: the number of epochs in which its inputs are saved as a picture."""
+    """By key in a batch's `extras`: the number of epochs in which those inputs are saved as a figure."""
     plugins: tuple[Plugin, ...] = ()
     streams: tuple[Callable[[Stream], Stream], ...] = ()
     """Each wraps the training stream."""
     passes: tuple[Callable[["Setup", Batch], Mapping[str, Term]], ...] = ()
-    """More terms for a training batch. They get the setup as it is after all methods."""
+    """Functions that return extra loss terms for a training batch. They receive the setup after all methods."""
     plain_pass: bool = True
-    """Whether the criterion is also applied to the batch as it is."""
+    """Whether the criterion is also applied to the unchanged batch."""
     closing_steps: float = 0
     """What the plug-ins' `finish` costs, in training steps."""
     phases: tuple[Callable[["Setup", Sequence[Phase], PatchStream], Sequence[Phase]], ...] = ()
-    """Each changes the task's phases. It gets the setup after all methods, and the training stream before them."""
+    """Functions that change the task's phases. They receive the final setup, and the unwrapped training stream."""
     validations: int = 1
-    """The number of validations in the run, at even stretches of progress."""
+    """The number of validations in the run, evenly spaced in progress."""
     is_timed: bool = False
-    """Whether the budget is a time. If not, no timing may steer the run."""
+    """Whether the budget is a time. If not, no decision may depend on timing."""
     grown: tuple[Site, ...] = ()
     """The dendrites that the network starts with."""
     forward: Callable[[Any, Batch], list[Tensor]] = _forward_image
@@ -85,7 +85,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class CostFactors:
-    """Multiples of the plain network's cost: an average step's time, the largest's memory, and the final network's."""
+    """Cost multiples over the plain network: mean step time, peak step memory, and the final network's cost."""
 
     time: float = 1
     memory: float = 1
@@ -97,25 +97,25 @@ class Method(Config):
 
     enabled: bool = False
     apply_order: ClassVar[int] = 0
-    """Built-in methods apply from the lowest, and then other packages'. Their name is their class's, in snake case."""
+    """Built-in methods apply in ascending order, and then plug-ins. Their name is the class name in snake case."""
     changes_network: ClassVar[bool] = False
     """Whether it rebuilds the network during a run, which then cannot be compiled."""
     validations: ClassVar[int] = 0
     """The number of validations that a run needs for this method to act."""
     least_batch: ClassVar[int] = 1
     least_steps: ClassVar[int] = 0
-    """A budget that buys fewer steps is refused."""
+    """A budget that allows fewer steps is refused."""
     excludes: ClassVar[Mapping[str, str]] = {}
-    """The sections of the plan that it cannot go with, and why."""
+    """The sections of the plan that conflict with this method, each with the reason."""
     role: ClassVar[str] = ""
-    """What it does that only one method of a run can do."""
+    """A job that only one method of a run may do. Two methods with the same role conflict."""
 
     def cost_factors(self) -> CostFactors:
         """Return what the method adds to the network's cost, for the planner."""
         return CostFactors()
 
     def choose_settings(self, choices: Choices, steps: int, memory_headroom: float) -> None:
-        """Choose settings for a run of that many steps, whose device holds `memory_headroom` times what it needs."""
+        """Choose settings for a run of `steps` steps, whose device has `memory_headroom` times the memory it needs."""
 
     def applied(self, setup: Setup) -> Setup:
         """Return the setup as the method changes it."""
@@ -155,7 +155,7 @@ class Observer(Config):
 
 @cache
 def built_in_methods() -> dict[str, type[Method]]:
-    """Return each built-in method by name, in the order in which they apply: each here with an `apply_order`."""
+    """Return the built-in methods (this package's classes with an `apply_order`) by name, in that order."""
     modules = pkgutil.iter_modules([str(Path(__file__).parent)])
     values = [value for module in modules for value in vars(import_module(f"{__package__}.{module.name}")).values()]
     methods = [value for value in values if isinstance(value, type) and issubclass(value, Method) and value.apply_order]

@@ -12,13 +12,13 @@ from segwright.volumes.box import Box, Shape
 
 
 class Cutmix(Mixing):
-    """Pastes a box from its partner into each sample, and into its dense targets alike."""
+    """Pastes a box from its partner into each sample, and the same box into its dense targets."""
 
     apply_order = 40
     name = "cutmix"
 
-    def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
-        box = cut_box(tuple(batch.inputs["image"].shape[2:]), share, rng)
+    def mix(self, batch: Batch, partners: Batch, fraction: float, rng: np.random.Generator) -> Mixed:
+        box = cut_box(tuple(batch.inputs["image"].shape[2:]), fraction, rng)
 
         def paste(base: Tensor, partner: Tensor) -> Tensor:
             result = base.clone()
@@ -39,7 +39,7 @@ class Cutmix(Mixing):
         return [(1.0, replace(batch, inputs=inputs, targets=targets))]
 
 
-def cut_box(shape: Shape, share: float, rng: np.random.Generator) -> Box:
-    """Return a random box that lies wholly inside the shape, and leaves at least that share of it outside."""
-    sides = tuple(int(length * (1 - share) ** (1 / len(shape))) for length in shape)
+def cut_box(shape: Shape, fraction: float, rng: np.random.Generator) -> Box:
+    """Return a random box that lies wholly inside `shape`, and leaves at least `fraction` of it uncovered."""
+    sides = tuple(int(length * (1 - fraction) ** (1 / len(shape))) for length in shape)
     return Box.of(sides, tuple(int(rng.integers(length - side + 1)) for length, side in zip(shape, sides, strict=True)))

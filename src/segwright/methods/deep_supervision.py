@@ -9,7 +9,7 @@ from segwright.networks.modules import MultiScaleNetwork
 
 
 class DeepSupervision(Method):
-    """Gives the decoder's coarser stages heads, and weighs the outputs as nnU-Net does."""
+    """Adds heads to the decoder's coarser stages, and weights the outputs as nnU-Net does."""
 
     apply_order = 10
     role = ROLE

@@ -1,4 +1,4 @@
-"""Grows the network when validation stalls: the run restarts from its best weights, with one more dendrite a module.
+"""Grow the network when validation stalls: the run restarts from its best weights, with one more dendrite per module.
 
 This is the open form, in which every weight learns by ordinary back-propagation.
 """
@@ -20,7 +20,7 @@ from segwright.networks.dendrites import MAX_DENDRITES, Activation, Site, find_s
 from segwright.networks.modules import count_parameters
 
 _MARGINS = (1e-3, 1e-4)
-_LEAST_GAIN = 1e-5
+_MIN_GAIN = 1e-5
 _PLANNED_CYCLES = 3
 
 
@@ -40,14 +40,14 @@ class Dendrites(Method, MonitorConfig):
     longest: PositiveInt = 250
     smoothing: float = Field(default=1, ge=1)
     most: int = Field(default=MAX_DENDRITES, ge=0, le=MAX_DENDRITES)
-    """The dendrites that a module may gain."""
+    """The maximum number of dendrites that a module may gain."""
     most_parameters: PositiveInt | None = None
     modules: tuple[str, ...] = ()
-    """By name or by type. By default each convolution and linear layer, with its norm."""
+    """The modules to grow, by name or type. By default, each convolution and linear layer, with its norm."""
     exclude: tuple[str, ...] = ()
     activation: Activation = "sigmoid"
     grow: bool = True
-    """If not, the run has the same restarts and no growth: a control."""
+    """If False, the run has the same restarts but no growth, as a control."""
 
     def cost_factors(self) -> CostFactors:
         gained = min(self.most, _PLANNED_CYCLES - 1) if self.grow else 0
@@ -68,18 +68,18 @@ class Dendrites(Method, MonitorConfig):
 
 
 def is_gain(score: float, best: float | None, dendrites: int) -> bool:
-    """Return whether a score beats the best by the margin for a network with that many dendrites."""
+    """Return whether `score` beats `best` by the required margin, which depends on the number of dendrites."""
     margin = _MARGINS[dendrites] if dendrites < len(_MARGINS) else 0
-    return best is None or score - best > max(_LEAST_GAIN, margin * abs(score))
+    return best is None or score - best > max(_MIN_GAIN, margin * abs(score))
 
 
 class _GrowthPlugin(MonitoringPlugin):
-    """`tensors` are the best weights so far. In `state`, `count` is the dendrites gained, and `kept` the best's."""
+    """`tensors` are the best weights. In `state`, `count` is the dendrites gained; `kept`, those in `tensors`."""
 
     def __init__(self, config: Dendrites, setup: Setup) -> None:
         super().__init__(config, setup)
         self.state.update(count=0, kept=0, best=None, failures=0, next="begin")
-        self._cycle = min(config.longest / setup.validations, 1)  # the longest, as a share of the run
+        self._cycle = min(config.longest / setup.validations, 1)  # the longest cycle, as a fraction of the run
         names = select_modules(setup.network, config.modules, config.exclude)
         self._parameters = count_parameters(setup.network)
         self._module_parameters = {name: count_parameters(setup.network.get_submodule(name)) for name in names}
@@ -123,7 +123,7 @@ class _GrowthPlugin(MonitoringPlugin):
         return Stop(reason) if reason and loop.progress < 1 else None
 
     def _record_score(self, loop: Loop, score: float | None) -> None:
-        """Take in a score, of which higher is better. The first validation is the best so far, even without one."""
+        """Record a score, where higher is better. The first validation counts as the best, even without a score."""
         state = self.state
         state["wait"] += 1
         if score is not None:
@@ -152,7 +152,7 @@ class _GrowthPlugin(MonitoringPlugin):
         return "dendrites.most_parameters is reached" if size > (self.config.most_parameters or size) else None
 
     def _end_of_cycle(self, loop: Loop) -> float:
-        """Return the progress of the cycle's last validation. The last cycle takes what is too little for another."""
+        """Return the progress at the cycle's last validation. A remainder too short for a cycle joins the last."""
         end = int(loop.progress * self.setup.validations + 1e-9) / self.setup.validations + self._cycle
         return 1.0 if end > 1 - self._cycle / 2 or self._limit(self.state["count"]) else end
 
@@ -165,7 +165,7 @@ class _GrowthPlugin(MonitoringPlugin):
         return [earlier.get(s.name, s.model_copy(update={"activation": self.config.activation})) for s in found]
 
     def _restart_from_best(self, count: int) -> Restart:
-        """Return a restart from the best weights, with that many dendrites. Those that the weights lack are new."""
+        """Return a restart from the best weights, with `count` added dendrites. Any that the weights lack are new."""
         self.state["count"] = count
         grown: dict[str, Any] = {site.name: site.model_dump() for site in self.setup.grown}
         grown |= {site["name"]: site | {"count": site["count"] + count} for site in self.state["sites"]}

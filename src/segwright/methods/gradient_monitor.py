@@ -1,4 +1,4 @@
-"""The gradient monitor: the mean size of the gradient in the first layer and in the last of each head."""
+"""Log the mean absolute gradient of the first layer and of each output layer."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,12 @@ from segwright.engine.protocols import Report
 from segwright.errors import InputError, format_list
 from segwright.methods.base import Method, MethodPlugin, Observer, Setup
 
-_SAMPLES = 20000
+_MAX_HISTOGRAM_VALUES = 20000
 log = logging.getLogger(__name__)
 
 
 class GradientMonitor(Method, Observer, Frequency):
-    """Reports at the first step, and then at its frequency."""
+    """Logs gradients at the first step, and then every `every` steps or epochs."""
 
     apply_order = 110
     every: int | None = 100
@@ -32,16 +32,16 @@ class GradientMonitor(Method, Observer, Frequency):
         for name in self.layers:
             if name not in known:
                 choice = format_list(known, 40)
-                raise InputError(f"gradient_monitor.layers: there is no layer {name}. Give some of {choice}.")
+                raise InputError(f"gradient_monitor.layers: there is no layer {name}. Available layers: {choice}.")
         return replace(setup, plugins=(*setup.plugins, _GradientPlugin(self, setup)))
 
     def is_reporting(self, step: int, epoch: int) -> bool:
-        """Return whether it reports at the step with that index."""
+        """Return whether to log at the zero-based `step`. `epoch` is the number of steps per epoch."""
         return (step == 0 and (self.every is None or self.every > 0)) or self.is_due(step + 1, epoch)
 
 
 def log_mean_gradients(gradients: Mapping[str, Tensor | None], step: int) -> dict[str, float | None]:
-    """Log and return the mean size of each gradient, or None for one that is missing or has overflowed under fp16."""
+    """Log and return each gradient's mean absolute value, or None if it is missing or has overflowed under fp16."""
     means = {n: g.abs().mean().item() if g is not None and g.isfinite().all() else None for n, g in gradients.items()}
     texts = (f"{name} {'missing' if mean is None else format(mean, '.2e')}" for name, mean in means.items())
     log.info("%s", f"Mean |gradient| at step {step}: {', '.join(texts)}")
@@ -78,7 +78,7 @@ class _GradientPlugin(MethodPlugin):
                 hook.remove()
             order = list(self._output_nodes or self._layers)  # a compiled network calls no hooks
             last = _final_layers(self._output_nodes) or order[-1:]
-            named = [name for name in self.config.layers if name in self._layers]  # a search drops most of its layers
+            named = [name for name in self.config.layers if name in self._layers]  # a search may have pruned them
             self._watched = list(dict.fromkeys([order[0], *last, *named]))
             self._output_nodes = {}
         for name in self._watched:
@@ -94,16 +94,16 @@ class _GradientPlugin(MethodPlugin):
         for name in self._watched:
             gradient = self._gradients.pop(name, None)
             if self.config.histograms:
-                report.histograms[f"weights/{name}"] = _sample(self._layers[name].get_parameter("weight"))
+                report.histograms[f"weights/{name}"] = _subsample_abs(self._layers[name].get_parameter("weight"))
                 if gradient is not None and means[name] is not None:
-                    report.histograms[f"gradients/{name}"] = _sample(gradient)
+                    report.histograms[f"gradients/{name}"] = _subsample_abs(gradient)
 
     def _record_output(self, name: str, layer: nn.Module, inputs: object, output: Any) -> None:
         self._output_nodes[name] = getattr(output, "grad_fn", None)
 
 
-def _sample(values: Tensor) -> Tensor:
-    return values.detach().flatten()[:: values.numel() // _SAMPLES + 1].abs().cpu()
+def _subsample_abs(values: Tensor) -> Tensor:
+    return values.detach().flatten()[:: values.numel() // _MAX_HISTOGRAM_VALUES + 1].abs().cpu()
 
 
 def _trainable_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -14,7 +14,7 @@ from segwright.randomness import generator
 from segwright.sampling.batch import Batch, Stream
 
 Mixed = Sequence[tuple[float, Batch]]
-"""The mixed inputs with each set of targets that they are scored against, and its share of the loss."""
+"""The mixed inputs with each set of targets that they are scored against, and that set's fraction of the loss."""
 
 
 class Mixing(Method):
@@ -23,21 +23,21 @@ class Mixing(Method):
     least_batch = 2
     name: ClassVar[str]
     alpha: float = 1.0
-    """The parameter of the beta distribution that the share is drawn from. 0 or less turns mixing off."""
+    """The parameter of the beta distribution that the mixing fraction is sampled from. 0 or less turns mixing off."""
     mode: Literal["add", "replace"] = "add"
     """Whether the mixed batch's loss is added to the plain one, which takes a second pass, or replaces it."""
     weight: NonNegativeFloat = 1.0
     loss: Literal["cross-entropy", "all"] = "cross-entropy"
-    """The terms that an added loss takes."""
+    """Which loss terms the added loss includes."""
     previews: NonNegativeInt = 0
-    """The number of epochs whose first mixed batch is saved as a picture."""
+    """The number of epochs whose first mixed batch is saved as a figure."""
 
     @property
     def role(self) -> str:  # type: ignore[override]
         return "replace the batch" if self.mode == "replace" else ""
 
-    def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
-        """Mix a batch with its partners, so that about `share` of each sample is kept."""
+    def mix(self, batch: Batch, partners: Batch, fraction: float, rng: np.random.Generator) -> Mixed:
+        """Mix a batch with its partners, so that about `fraction` of each sample is kept."""
         raise NotImplementedError
 
     def applied(self, setup: Setup) -> Setup:
@@ -55,8 +55,8 @@ class Mixing(Method):
         mixed: Mixed = batch.extras[self.name]
         outputs = setup.outputs(mixed[0][1])
         losses = [
-            {name: replace(term, weight=share * term.weight) for name, term in setup.criterion(outputs, part).items()}
-            for share, part in mixed
+            {name: replace(term, weight=scale * term.weight) for name, term in setup.criterion(outputs, part).items()}
+            for scale, part in mixed
         ]
         if self.mode == "replace":
             return {name: combine_terms([terms[name] for terms in losses]) for name in losses[0]}
@@ -67,7 +67,7 @@ class Mixing(Method):
 
 @dataclass(frozen=True)
 class MixedStream:
-    """Adds the mixed batch to each batch's `extras`. Partners come from all ranks, so their number changes nothing."""
+    """Adds the mixed batch to each batch's `extras`. Partners come from all ranks, so any `world` is equivalent."""
 
     method: Mixing
     seed: int

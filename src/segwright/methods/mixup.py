@@ -7,7 +7,7 @@ import numpy as np
 from segwright.methods.mixing import Mixed, Mixing
 from segwright.sampling.batch import Batch
 
-_LEAST_SHARE = 0.3
+_MIN_FRACTION = 0.3
 
 
 class Mixup(Mixing):
@@ -16,7 +16,7 @@ class Mixup(Mixing):
     apply_order = 30
     name = "mixup"
 
-    def mix(self, batch: Batch, partners: Batch, share: float, rng: np.random.Generator) -> Mixed:
-        share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
-        inputs = {name: partners.inputs[name].lerp(image, share) for name, image in batch.inputs.items()}
-        return [(share, replace(batch, inputs=inputs)), (1 - share, replace(partners, inputs=inputs))]
+    def mix(self, batch: Batch, partners: Batch, fraction: float, rng: np.random.Generator) -> Mixed:
+        fraction = min(max(fraction, _MIN_FRACTION), 1 - _MIN_FRACTION)
+        inputs = {name: partners.inputs[name].lerp(image, fraction) for name, image in batch.inputs.items()}
+        return [(fraction, replace(batch, inputs=inputs)), (1 - fraction, replace(partners, inputs=inputs))]

@@ -14,13 +14,13 @@ class MonitorConfig(Config):
     """The settings that say which value a method follows."""
 
     monitor: str = SCORE
-    """`pseudo_dice`, `loss`, a loss term or a metric. `train.` in front takes it from training, not validation."""
+    """`pseudo_dice`, `loss`, a loss term or a metric. The prefix `train.` selects training instead of validation."""
     mode: Literal["min", "max"] | None = None
-    """Whether lower or higher is better. A metric of your own needs it."""
+    """Whether lower or higher is better. Required for a custom metric."""
 
 
 class MonitoringPlugin(MethodPlugin):
-    """The plug-in of a method that follows the value that it names. Values are pooled, so all ranks see the same."""
+    """Base class for the plug-in of a method that monitors a value. Values are pooled, so all ranks see the same."""
 
     def __init__(self, config: Any, setup: Setup) -> None:
         super().__init__(config, setup)

@@ -36,7 +36,7 @@ class Plateau(Method, MonitorConfig):
         return {"recent": [], "best": None, "wait": 0, "cool": 0, "scale": 1.0}
 
     def update(self, state: dict[str, Any], value: float, rate: float) -> bool:
-        """Add a value, of which lower is better, to the state. Return whether that cut the state's `scale`."""
+        """Add a value, where lower is better, to the state. Return whether the state's `scale` was reduced."""
         state["recent"] = [*state["recent"], value][-self.smoothing :]
         if state["cool"]:
             state.update(cool=state["cool"] - 1, wait=0)

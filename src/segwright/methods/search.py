@@ -31,9 +31,9 @@ from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
 
 log = logging.getLogger(__name__)
-_LOGGED_TIMES = 50
-_MIXED_MEMORY = 2  # of every candidate on patches of half the side, over that of the found network
-_FLOPS_PER_VALUE = 400  # of a pass over memory, such as a norm or a pool
+_LOG_ENTRIES = 50
+_MIXED_MEMORY = 2  # the memory of all candidates on half-side patches, relative to the found network's
+_FLOPS_PER_VALUE = 400  # the assumed cost of a memory-bound layer, such as a norm or a pool
 
 
 class Search(Method):
@@ -48,12 +48,12 @@ class Search(Method):
         **dict.fromkeys(("deep_supervision", "auxiliary_outputs"), "a network of cells has one output"),
     }
     share: float = Field(default=0.3, ge=0, le=0.8)
-    """The share of the run. With 0 nothing is searched, and the cells are drawn at random."""
+    """The fraction of the run spent searching. With 0 nothing is searched, and the cells are random."""
     nodes: int = Field(default=3, ge=1, le=MOST_NODES)
     zero: bool = False
-    """Whether an edge may also be nothing."""
+    """Whether an edge's candidates include the zero operation."""
     warmup: float = Field(default=0.2, ge=0, lt=1)
-    """The share of the search in which only the weights learn."""
+    """The fraction of the search in which only the network's weights learn."""
     lr: NonNegativeFloat = 3e-4
     cost_weight: NonNegativeFloat = 0.02
     """The weight of the mixed operations' expected cost, which is 1 at first."""
@@ -84,7 +84,7 @@ class _SearchPlugin(MethodPlugin):
         self._prior = {"head.bias": self._network.state_dict()["head.bias"].clone()}
 
     def phases(self, setup: Setup, phases: Sequence[Phase], stream: PatchStream) -> list[Phase]:
-        """Add the search's phases: a step trains the mixing weights on half the cases, then the rest on the others."""
+        """Add the search's phases: each step trains the mixing weights on half the cases, the network on the rest."""
         (main,) = phases
         network = self._network
         if len(stream.examples) < 2 and self.config.share:
@@ -131,14 +131,14 @@ class _SearchPlugin(MethodPlugin):
             report.log_event(f"Nothing is searched, and the cells are random. {self._describe_cells()}")
         if not self._network.is_mixed:
             return
-        stretch = math.floor(_LOGGED_TIMES * loop.progress / self.config.share)
+        stretch = math.floor(_LOG_ENTRIES * loop.progress / self.config.share)
         if stretch == self.state.get("stretch"):
             return
         self.state["stretch"] = stretch
         shares = {key: edge.tolist() for key, edge in self._network.shares().items()}
         entropies = {cell: fmean(entropy(shares[key]) for key in shares if key.startswith(cell)) for cell in CELLS}
         report.measured["search"] = {"entropy": entropies}
-        if stretch >= _LOGGED_TIMES:
+        if stretch >= _LOG_ENTRIES:
             self._choose(shares)
             found = self._describe_cells()
             report.log_event(f"Step {loop.step}: the search is over, and its network trains from scratch. {found}")
@@ -175,7 +175,7 @@ class _SearchPlugin(MethodPlugin):
 
 
 def count_cost(operation: nn.Module, x: Tensor) -> float:
-    """Return the operations of a module's convolutions, plus a price for each value that any layer puts out."""
+    """Return the FLOPs of a module's convolutions, plus a fixed cost for each value that any layer outputs."""
     layers = [layer for layer in operation.modules() if not any(layer.children())]
     calls = record_calls(layers, lambda: operation(x))
     values = sum(output.numel() for _, inputs, output in calls if output is not inputs[0])
@@ -184,5 +184,5 @@ def count_cost(operation: nn.Module, x: Tensor) -> float:
 
 
 def entropy(shares: Sequence[float]) -> float:
-    """Return the entropy of a distribution, from 0 to 1."""
+    """Return the entropy of a distribution, normalised to the range 0 to 1."""
     return -sum(share * math.log(share, len(shares)) for share in shares if share)

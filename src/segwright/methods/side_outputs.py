@@ -13,15 +13,15 @@ ROLE = "weigh the network's side outputs"
 
 
 def supervise_outputs(setup: Setup, weights: Callable[[int], Sequence[float]]) -> Setup:
-    """Return a setup whose loss covers every output in training. `weights` gives a weight for each of that many."""
+    """Return a setup whose training loss covers every output. `weights` maps the number of outputs to their weights."""
 
     def criterion(outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
         if not setup.network.training:
             return setup.criterion(outputs[:1], batch)
         return {
-            f"{name}_{level}" if level else name: replace(term, weight=share * term.weight)
-            for level, (share, output) in enumerate(zip(weights(len(outputs)), outputs, strict=True))
-            if share
+            f"{name}_{level}" if level else name: replace(term, weight=weight * term.weight)
+            for level, (weight, output) in enumerate(zip(weights(len(outputs)), outputs, strict=True))
+            if weight
             for name, term in setup.criterion([output], batch.resize_targets(output) if level else batch).items()
         }
 

@@ -16,17 +16,17 @@ _STEPS_TO_SETTLE = 10
 
 
 class Swa(Method):
-    """Stochastic weight averaging: a steady rate late in the run, and the mean of the weights met there."""
+    """Stochastic weight averaging: a constant learning rate late in the run, and the mean of the weights from then."""
 
-    apply_order = 90  # its rate goes over plateau's, and its mean over early stopping's weights
+    apply_order = 90  # its rate overrides plateau's, and its mean overrides early stopping's weights
     role = ROLE
     start: float = Field(default=0.75, ge=0, lt=1)
-    """As a share of the run."""
+    """When averaging starts, as a fraction of the run."""
     rate: NonNegativeFloat = 0.05
-    """As a share of `optimizer.lr`."""
+    """The constant learning rate, as a fraction of `optimizer.lr`."""
     period: PositiveInt = 10
     refresh_batches: PositiveInt = 20
-    """For measuring batch norm's statistics anew."""
+    """The number of batches for recomputing batch norm's statistics."""
 
     def applied(self, setup: Setup) -> Setup:
         cost = self.refresh_batches / 2 if batch_norms(setup.network) else 0  # a forward pass is half a step

@@ -1,4 +1,4 @@
-"""The user's own network, loss, metrics and plug-ins."""
+"""The custom network, loss, metrics and plug-ins that a user passes to `train`."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +56,7 @@ def takes_weight(measure: Measure) -> bool:
 
 
 def compute_custom_terms(measure: Measure, name: str, output: Tensor, target: Target) -> dict[str, Term]:
-    """Call the user's loss or metric, and return named terms. It may give a mean, a `Term`, or a mapping of those."""
+    """Call a custom loss or metric, which may return a mean, a `Term` or a mapping of those, and return named terms."""
     if isinstance(measure, nn.Module):
         measure.to(output.device)
     with torch.autocast(output.device.type, enabled=False):

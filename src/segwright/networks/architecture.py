@@ -20,13 +20,13 @@ from segwright.volumes.box import Shape
 
 @dataclass(frozen=True)
 class Head:
-    """What a task asks of a network: that many output channels, from that many decoders."""
+    """What a task requires of a network: the numbers of output channels and of decoders."""
 
     outputs: int
     decoders: int = 1
-    """With 0, the network gives one vector for its whole input."""
+    """With 0, the network returns one vector for its whole input."""
     build: Callable[[Callable[[int], UNet]], nn.Module] | None = field(default=None, compare=False)
-    """Builds the task's own network from U-Nets. It is given a function from a number of outputs to a new U-Net."""
+    """Builds a task-specific network. Its argument is a function that returns a new U-Net with N outputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +43,13 @@ class Architecture:
     structure: Structure = field(default_factory=Structure)
 
     role: ClassVar[str] = ""
-    """What `plan.yaml` says that the section `network` describes, unless that is a U-Net."""
+    """The comment on the section `network` in `plan.yaml`, if that section does not describe a plain U-Net."""
     dropout_remedy: ClassVar[str] = "Train with network.dropout=0.2."
     is_custom: ClassVar[bool] = False
     has_fixed_window: ClassVar[bool] = False
     """Whether it must predict in windows of the training patch's size."""
     learns_positions: ClassVar[bool] = False
-    """Whether it learns what lies where, so that mirroring an upright image would mislead it."""
+    """Whether it learns absolute positions, so that mirroring an upright image would mislead it."""
 
     @property
     def divisor(self) -> Shape:
@@ -62,16 +62,16 @@ class Architecture:
 
     @property
     def allows_wide_windows(self) -> bool:
-        return self.network.norm == "batch" and not self.has_fixed_window  # instance norm measures each window
+        return self.network.norm == "batch" and not self.has_fixed_window  # instance norm depends on the window
 
     @property
     def activations_per_voxel(self) -> float:
-        """The most values that prediction holds at once, for each voxel of a window."""
+        """The peak number of values in memory during prediction, per voxel of a window."""
         width = self.network.widths[0]
-        # Five are the skip, the upsampled features, both joined, and the result.
+        # Five copies: the skip, the upsampled features, their concatenation (two), and the result.
         copies = 5 + 2 * max(self.head.decoders - 1, 0) + (EXPANSION if self.network.mobile else 0)
         values: float = copies * width + 3 * self.channels
-        if self.structure != Structure():  # a cell holds its nodes, a module its dendrites, the head its whole output
+        if self.structure != Structure():  # cells' nodes, dendrites and the head's full output all stay in memory
             values += 2 * self.structure.cost * (width + self.head.outputs)
         return values
 
@@ -93,14 +93,14 @@ class Architecture:
         return grow_dendrites(self._build_plain(), self.structure.grown)
 
     def build_for_training(self, patch: Shape, prior: Tensor | None) -> nn.Module:
-        """Return a new network to train on such patches, whose outputs start near the logits `prior`."""
+        """Return a new network to train on `patch`, whose outputs start near the logits `prior`."""
         network = self.build()
         if prior is not None and self.network.init == "uniform":
             network.state_dict()["head.bias"].copy_(prior)
         return network
 
     def build_empty(self) -> nn.Module:
-        """Return the network without any values, which costs no time or memory."""
+        """Return the network on the meta device, which costs no time or memory."""
         with torch.device("meta"):
             return replace(self, network=self.network.model_copy(update={"init": "uniform"})).build()
 
@@ -108,7 +108,7 @@ class Architecture:
         """Load published weights, if there are any, into a network that is about to train from scratch."""
 
     def load(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        """Return the trained network, on the CPU in single precision. The weights must hold no side heads."""
+        """Return the trained network, on the CPU in single precision. The weights must not include side heads."""
         network = self.build_empty()
         network.load_state_dict(weights, assign=not self.is_custom)  # the user's parameters may be tied
         return network.cpu().float().eval().requires_grad_(False)
@@ -119,7 +119,7 @@ class Architecture:
         return flatten_section("network", self.network) | ({"grown": grown} if grown else {})
 
     def is_output_layer(self, site: Site) -> bool:
-        """Return whether a dendrite's site is a head, which a network with other outputs cannot take over."""
+        """Return whether a dendrite's site is a head, which a network with different outputs cannot reuse."""
         return site.name.partition(".")[0] in ("head", "side_head")
 
     def _build_plain(self) -> nn.Module:
@@ -138,5 +138,5 @@ class Architecture:
 
 
 def round_up_shape(shape: Shape, divisor: Shape) -> Shape:
-    """Return the smallest multiple of `divisor` that holds `shape`."""
+    """Return `shape` with each axis rounded up to a multiple of `divisor`."""
     return tuple(int(-(-size // step) * step) for size, step in zip(shape, divisor, strict=True))

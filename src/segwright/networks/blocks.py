@@ -10,7 +10,7 @@ from segwright.volumes.box import Shape
 
 _CHANNELS_PER_GROUP = 16
 EXPANSION = 3
-"""How many times wider an inverted residual is inside."""
+"""The expansion ratio of an inverted residual: its hidden width over its input width."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Style:
 
 
 def layer_type(name: str, dims: int) -> Any:
-    """Return PyTorch's class for that many axes, such as `nn.Conv3d` for `Conv` and 3."""
+    """Return PyTorch's layer class for `dims` spatial axes, such as `nn.Conv3d` for `Conv` and 3."""
     return getattr(nn, f"{name}{dims}d")
 
 
@@ -88,7 +88,7 @@ class ResidualBlock(nn.Module):
 
 
 class InvertedResidual(nn.Sequential):
-    """MobileNetV2's block: widen, filter each channel alone, and narrow again."""
+    """MobileNetV2's block: expansion, depthwise convolution and projection."""
 
     def __init__(self, channels: int, width: int, kernel: Shape, stride: Shape, style: Style) -> None:
         ones = (1,) * len(kernel)

@@ -24,7 +24,7 @@ _STYLE = Style("group")
 
 @dataclass(frozen=True, kw_only=True)
 class CellArchitecture(Architecture):
-    """A network of the cells in `structure`. Until a search with these settings has found them, it mixes all."""
+    """A network of the cells in `structure`. Until a search has found them, it mixes all candidate operations."""
 
     nodes: int = 3
     zero: bool = False
@@ -41,7 +41,7 @@ class CellArchitecture(Architecture):
 
 
 def weighted_sum(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
-    """Return the weighted sum of an edge's operations. A share that is left over is the zero operation's."""
+    """Return the weighted sum of an edge's operations. An extra weight at the end belongs to the zero operation."""
     total = outputs[0] * shares[0]
     for output, share in zip(outputs[1:], shares[1:], strict=False):
         total = torch.addcmul(total, output, share.to(output.dtype))
@@ -49,7 +49,7 @@ def weighted_sum(outputs: Sequence[Tensor], shares: Tensor) -> Tensor:
 
 
 def discretise(shares: Mapping[str, Sequence[float]], nodes: int) -> Cells:
-    """Return the found cells: each edge takes its likeliest operation but zero, and each node its two surest edges."""
+    """Return the found cells: each edge keeps its strongest non-zero operation, each node its two strongest edges."""
 
     def choose_edges(cell: str, node: int) -> Node:
         options = []
@@ -57,10 +57,10 @@ def discretise(shares: Mapping[str, Sequence[float]], nodes: int) -> Cells:
             edge = shares[_key(cell, node, source)]
             names = CANDIDATES[edge_kind(cell, source)]
             best = max(range(len(names)), key=edge.__getitem__)
-            # Times their number, so that lists of different lengths compare. Rounded, so that equal ones tie.
+            # Scaled by the number of candidates, so that edges are comparable. Rounded, so that equal weights tie.
             options.append((-round(edge[best] * len(edge), 6), source, names[best]))
-        surest = sorted(options)[:2]
-        return tuple((name, source) for _, source, name in sorted(surest, key=lambda option: option[1]))
+        strongest = sorted(options)[:2]
+        return tuple((name, source) for _, source, name in sorted(strongest, key=lambda option: option[1]))
 
     return Cells(**{cell: tuple(choose_edges(cell, node) for node in range(nodes)) for cell in CELLS})
 
@@ -109,7 +109,7 @@ class Cell(nn.Module):
 class CellNet(nn.Module):
     """Two stems, a down cell for each deeper stage, and an up cell for each but the deepest.
 
-    Without cells it holds every candidate, with weights `alphas` that all down cells share, as do all up cells.
+    Without `cells` it contains every candidate, mixed by `alphas`: one set for the down cells, one for the up cells.
     """
 
     def __init__(self, architecture: CellArchitecture) -> None:
@@ -119,7 +119,7 @@ class CellNet(nn.Module):
 
     @property
     def is_mixed(self) -> bool:
-        """Whether it still holds every candidate."""
+        """Whether it still contains every candidate operation."""
         return bool(self.alphas)
 
     def adopt(self, cells: Cells) -> None:
@@ -151,7 +151,7 @@ class CellNet(nn.Module):
         self.head = layer_type("Conv", len(config.divisor))(coarser, self.architecture.head.outputs, 1)
 
     def _add_mixed_node(self, cell: str, node: int) -> Node:
-        """Give each edge of a node its mixing weights and costs, and return the node with every candidate."""
+        """Register the mixing weights and costs of a node's edges, and return the node with every candidate."""
         edges: list[tuple[Operation, int]] = []
         for source in range(node + 2):
             names = CANDIDATES[edge_kind(cell, source)]
@@ -201,7 +201,7 @@ def build_operation(name: Operation, kind: EdgeKind, width: int, kernel: Shape, 
 
 
 class _Excitation(nn.Module):
-    """Weighs each channel by the means of all."""
+    """Squeeze-and-excitation: scales each channel by a gate computed from all channels' means."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The user's own network as an `Architecture`."""
+"""A custom network as an `Architecture`."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,7 @@ Network = nn.Module | Callable[[int, int], nn.Module]
 
 
 def load_custom_part(name: str, argument: str, group: Group) -> Any:
-    """Return the installed network or loss that a plan names. One that came from Python must be passed again."""
+    """Return the installed network or loss that a plan names. Raise if it came from Python and was not passed again."""
     if name == FROM_PYTHON:
         raise InputError(f"This model's {argument} was given in Python. Give it again, as {argument}=..., in Python.")
     return load_plugin(group, name)
@@ -31,10 +31,10 @@ def load_custom_part(name: str, argument: str, group: Group) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class CustomArchitecture(Architecture):
-    """The user's own network. The planned U-Net is never built, and only stands in for it in estimates."""
+    """A custom network. The planned U-Net is never built, and only stands in for it in cost estimates."""
 
     name: str
-    """Of its entry point, or `FROM_PYTHON`."""
+    """The name of its entry point, or `FROM_PYTHON`."""
     source: Network | None = field(default=None, compare=False)
     """What the user passed in Python, which takes precedence over the name."""
 

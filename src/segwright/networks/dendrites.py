@@ -1,6 +1,6 @@
 """Dendrites: gated copies of a module, whose outputs are added to the module's.
 
-They hang on their modules as hooks, so any network can grow them, and its own parameters keep their names.
+They are attached as forward hooks, so any network can grow them, and its parameters keep their names.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +44,7 @@ class Dendrites(nn.Module):
         """For each dendrite, a weight for each earlier one."""
 
     def hook(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Tensor) -> Tensor:
-        """Return the module's output with its dendrites' added."""
+        """Return the module's output plus its dendrites' outputs."""
         shape = (-1, *[1] * (output.ndim - 2 if self._site.axis == 1 else 0))
         earlier: list[Tensor] = []
         for branch, gate, links in zip(self.branches, self.gates, self.links, strict=True):
@@ -57,14 +57,14 @@ class Dendrites(nn.Module):
 
 
 class _Container(nn.ModuleDict):
-    """Holds all the dendrites of a network, as its child `dendrites`."""
+    """Contains all the dendrites of a network, as its child `dendrites`."""
 
     def forward(self, x: Any) -> Any:
         return x  # a `Sequential` calls all its children
 
 
 def grow_dendrites(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
-    """Replace a network's dendrites, in place, by new ones that change no output yet. Absent sites are skipped."""
+    """Replace a network's dendrites in place. The new dendrites change no output yet. Absent sites are skipped."""
     if isinstance(getattr(network, "dendrites", None), _Container):
         del network.dendrites
     modules = dict(network.named_modules())
@@ -73,7 +73,7 @@ def grow_dendrites(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
             if isinstance(getattr(hook, "__self__", None), Dendrites):
                 del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
     grown = {site.name: Dendrites(modules[site.name], site) for site in sites if site.count and site.name in modules}
-    if grown:  # a key may hold no dot, and be no attribute of a dictionary
+    if grown:  # a key cannot contain a dot, or be the name of a `ModuleDict` attribute
         network.dendrites = _Container({"on-" + name.replace(".", "-"): each for name, each in grown.items()})
     for name, dendrites in grown.items():
         modules[name].register_forward_hook(dendrites.hook, with_kwargs=True)
@@ -82,14 +82,14 @@ def grow_dendrites(network: nn.Module, sites: tuple[Site, ...]) -> nn.Module:
 
 def _random_copy(module: nn.Module) -> nn.Module:
     """Return a copy with small random parameters, and without the module's hooks."""
-    twin = copy_module(module, forward_hooks=False)
-    for parameter in (each for each in twin.parameters() if not each.is_meta):
+    clone = copy_module(module, forward_hooks=False)
+    for parameter in (each for each in clone.parameters() if not each.is_meta):
         parameter.data.copy_(0.01 * torch.randn(parameter.shape))
         parameter.requires_grad_().grad = None
-    for part in twin.modules():
+    for part in clone.modules():
         if hasattr(part, "reset_running_stats"):
             part.reset_running_stats()  # type: ignore[operator]
-    return twin
+    return clone
 
 
 def select_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
@@ -134,7 +134,7 @@ def select_modules(network: nn.Module, wanted: Sequence[str], excluded: Sequence
 
 
 def find_sites(network: nn.Module, names: Sequence[str], run: Callable[[], object]) -> list[Site]:
-    """Return a site for each named module that `run` calls, and that gives one tensor."""
+    """Return a site for each named module that `run` calls, and that returns one tensor."""
     sites: dict[str, Site] = {}
     named = {network.get_submodule(name): name for name in names}
     linear = {module for module in network.modules() if isinstance(module, nn.Linear)}
@@ -155,6 +155,6 @@ def find_sites(network: nn.Module, names: Sequence[str], run: Callable[[], objec
 def _is_unit(module: nn.Module) -> bool:
     """Return whether a module is a layer, or one layer with its norm and activation."""
     layers = sum(isinstance(part, LAYERS) for part in module.modules())
-    # Only one that starts with its layer: our U-Net calls the blocks of its stages one by one.
+    # It must start with its layer, since the built-in U-Net calls the blocks of its stages one by one.
     is_wrapped = isinstance(module, nn.Sequential) and layers == 1 and isinstance(module[0], LAYERS)
     return is_wrapped or isinstance(module, (ConvBlock, *LAYERS))

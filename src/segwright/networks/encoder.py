@@ -30,7 +30,7 @@ class Encoder(Config):
     """
 
     def build(self, channels: int, dims: int) -> nn.Module:
-        """Return a module with random weights, for images with that many channels and axes.
+        """Return a module with random weights, for images with `channels` channels and `dims` spatial axes.
 
         It maps (samples, channels, *size) to a list of feature maps (samples, feature channels, *size / stride), the
         finest first. It must take any size that is a multiple of the last stride.
@@ -124,7 +124,7 @@ def choose_encoder(choices: Choices, dims: int) -> None:
 
 
 class _AdaptedEncoder(nn.Module):
-    """Gives a feature map for each stage of a U-Net: the finest from a stem, the others projected from a backbone's."""
+    """Returns a feature map per U-Net stage: the finest from a stem, the rest projected from the backbone's maps."""
 
     def __init__(self, backbone: nn.Module, stem: Stages, projections: Sequence[nn.Module]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Rebuilds a trained network to predict quickly. It then gives the same outputs, but cannot be trained."""
+"""Rebuild a trained network for fast prediction. It then returns the same outputs, but cannot be trained."""
 
 import math
 from functools import cache
@@ -13,7 +13,7 @@ from segwright.engine.hardware import TYPES, Precision, move_network
 from segwright.networks.blocks import ConvBlock
 
 # Winograd's transforms, from Lavin and Gray (2016), for the points 0, 1, -1, 2, -2 and infinity.
-_SLICES = (
+_INPUT_TRANSFORM = (
     (4, 0, -5, 0, 1, 0),
     (0, -4, -4, 1, 1, 0),
     (0, 4, -4, -1, 1, 0),
@@ -21,16 +21,16 @@ _SLICES = (
     (0, 2, -1, -2, 1, 0),
     (0, 4, 0, -5, 0, 1),
 )
-_PLANES = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
-_RESULTS = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
-_VALUES_AT_ONCE = 2**19  # in one mixture: all six then stay in the processor's cache
-_LEAST_WIDTH = 24  # narrower, the mixing costs what it saves
+_KERNEL_TRANSFORM = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
+_OUTPUT_TRANSFORM = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
+_MAX_VALUES_AT_ONCE = 2**19  # per mixture, so that all six stay in the processor's cache
+_MIN_WINOGRAD_WIDTH = 24  # with fewer channels, the mixing costs as much as it saves
 
 
 def freeze(network: nn.Module, device: torch.device, precision: Precision, batch_statistics: bool = False) -> nn.Module:
     """Change a network in evaluation mode into its fastest form, to run under autocast in that precision.
 
-    With `batch_statistics`, batch norm takes each sample's own statistics.
+    With `batch_statistics`, batch norm uses each sample's own statistics.
     """
     for block in list(network.modules()):
         if not isinstance(block, ConvBlock) or isinstance(block.norm, nn.GroupNorm | nn.Identity):
@@ -43,14 +43,14 @@ def freeze(network: nn.Module, device: torch.device, precision: Precision, batch
             block.norm = _InstanceNorm(block.norm)
         conv = block.conv
         is_plain = conv.kernel_size == (3, 3, 3) and conv.stride == conv.dilation == (1, 1, 1) and conv.groups == 1
-        if device.type == "cpu" and precision == "fp32" and is_plain and conv.in_channels >= _LEAST_WIDTH:
+        if device.type == "cpu" and precision == "fp32" and is_plain and conv.in_channels >= _MIN_WINOGRAD_WIDTH:
             block.conv = Winograd(conv)
         block.conv.to(TYPES[precision])  # once, where autocast would do it at each call
     return move_network(network.eval(), device)
 
 
 class _InstanceNorm(nn.Module):
-    """Instance norm in place and channels-last. PyTorch's copies to channels-first, and the next layer copies back."""
+    """In-place, channels-last instance norm. PyTorch's version copies to channels-first, and the next layer back."""
 
     def __init__(self, norm: Any) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class _InstanceNorm(nn.Module):
         columns = math.gcd(math.prod(x.shape[1:-1]), 64)
         table = x.view(len(x), -1, columns, x.shape[-1])
         if x.is_cpu:
-            unused = torch.zeros(columns * x.shape[-1])  # asks for single precision from a 16-bit input
+            unused = torch.zeros(columns * x.shape[-1])  # requests single-precision statistics for a 16-bit input
             parts = [torch.batch_norm_update_stats(sample.flatten(1), unused, unused.clone(), 0) for sample in table]
             means = torch.stack([mean for mean, _ in parts]).view(len(x), 1, columns, -1)
             variances = torch.stack([variance for _, variance in parts]).view_as(means)
@@ -92,7 +92,7 @@ class Winograd(nn.Module):
 
     def __init__(self, conv: nn.Conv3d) -> None:
         super().__init__()
-        kernels = torch.einsum("mz,oizyx->moiyx", torch.tensor(_PLANES) / 24, conv.weight)
+        kernels = torch.einsum("mz,oizyx->moiyx", torch.tensor(_KERNEL_TRANSFORM) / 24, conv.weight)
         self.kernels = [kernel.contiguous(memory_format=torch.channels_last) for kernel in kernels]
         # The second mixture goes once into each slice of the result.
         self.biases = [conv.bias if index == 1 else None for index in range(len(kernels))]
@@ -101,7 +101,7 @@ class Winograd(nn.Module):
         samples, channels, depth, *plane = x.shape
         x = x.movedim(1, -1).reshape(samples, depth, -1)
         result = x.new_empty(samples, depth, *plane, len(self.kernels[0]))
-        rows = 4 * min(max(_VALUES_AT_ONCE // x.shape[2], 1), 5)
+        rows = 4 * min(max(_MAX_VALUES_AT_ONCE // x.shape[2], 1), 5)
         for source, target in zip(x, result.flatten(2), strict=True):
             for start in range(0, depth, rows):
                 stop = min(start + rows, depth)
@@ -123,6 +123,6 @@ def _mixing_matrices(groups: int) -> tuple[Tensor, Tensor]:
     before = torch.zeros(6, groups, 4 * groups + 2)
     after = torch.zeros(4 * groups, 6, groups)
     for group in range(groups):
-        before[:, group, 4 * group : 4 * group + 6] = torch.tensor(_SLICES)
-        after[4 * group : 4 * group + 4, :, group] = torch.tensor(_RESULTS)
+        before[:, group, 4 * group : 4 * group + 6] = torch.tensor(_INPUT_TRANSFORM)
+        after[4 * group : 4 * group + 4, :, group] = torch.tensor(_OUTPUT_TRANSFORM)
     return before.flatten(0, 1), after.flatten(1)

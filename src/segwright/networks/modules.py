@@ -1,4 +1,4 @@
-"""Lists the outputs of any module, including the user's, copies it, and counts what it costs."""
+"""Helpers for any `nn.Module`: list its outputs, copy it, and count its cost."""
 
 import copy
 from collections import OrderedDict
@@ -14,7 +14,7 @@ LAYERS = (nn.modules.conv._ConvNd, nn.Linear)
 
 @dataclass(frozen=True)
 class Cost:
-    """One sample's forward pass: its operations (two for a multiply-add), its layers' output values, its weights."""
+    """The cost of one sample's forward pass: FLOPs (two per multiply-add), layer output values, and parameters."""
 
     flops: float = 0.0
     activations: float = 0.0
@@ -31,16 +31,16 @@ class MultiScaleNetwork(nn.Module):
     """A network that can be asked for outputs at up to `levels` resolutions."""
 
     levels: int
-    add_side_heads: Callable[[int], None]  # to that many levels after the finest
+    add_side_heads: Callable[[int], None]  # adds heads to N levels after the finest
 
 
 def layer_cost(weights: int, width: int, positions: float) -> Cost:
-    """Return the cost of a layer with that many weights and output channels, applied at that many positions."""
+    """Return the cost of a layer with `width` output channels, applied at `positions` positions."""
     return Cost(2 * weights * positions, width * positions, weights)
 
 
 def list_outputs(outputs: Any, image: Tensor | None = None) -> list[Tensor]:
-    """Return a tensor, a sequence or a mapping of tensors as a list, whose first is the main output."""
+    """Return a tensor, a sequence or a mapping of tensors as a list, with the main output first."""
     outputs = outputs.values() if isinstance(outputs, Mapping) else outputs
     tensors = [outputs] if isinstance(outputs, Tensor) else list(outputs)
     is_stacked = image is not None and tensors[0].ndim > image.ndim  # as MONAI's DynUNet returns them in training
@@ -48,7 +48,7 @@ def list_outputs(outputs: Any, image: Tensor | None = None) -> list[Tensor]:
 
 
 def copy_module(module: nn.Module, *, forward_hooks: bool = True) -> nn.Module:
-    """Return a deep copy, even of a module that holds a computed tensor, as one with `weight_norm` does."""
+    """Return a deep copy, even of a module that contains a non-leaf tensor, as with `weight_norm`."""
     memo: dict[int, object] = {}
     for part in module.modules():
         memo |= {id(x): x.detach().clone() for x in vars(part).values() if isinstance(x, Tensor) and not x.is_leaf}
@@ -58,7 +58,7 @@ def copy_module(module: nn.Module, *, forward_hooks: bool = True) -> nn.Module:
 
 
 def record_calls(modules: Iterable[nn.Module], run: Callable[[], object]) -> list[tuple[Any, Any, Any]]:
-    """Call `run` without gradients. Return each call of one of the modules as (module, inputs, output), as they end."""
+    """Call `run` without gradients, and return the modules' calls as (module, inputs, output), in finishing order."""
     calls = []
     hooks = [module.register_forward_hook(lambda *call: calls.append(call)) for module in modules]
     with torch.no_grad():
@@ -69,7 +69,7 @@ def record_calls(modules: Iterable[nn.Module], run: Callable[[], object]) -> lis
 
 
 def count_flops(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> float:
-    """Return the operations, two for a multiply-add, in a recorded call of one of the `LAYERS`."""
+    """Return the FLOPs (two per multiply-add) of a recorded call of one of the `LAYERS`."""
     source = inputs[0] if getattr(layer, "transposed", False) else output
     return 2 * layer.weight.numel() * source.numel() / len(layer.weight)
 

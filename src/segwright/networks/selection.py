@@ -19,7 +19,7 @@ ADJUSTABLE_SETTINGS = ("network.dropout", "transformer.stochastic_depth")
 
 
 class NetworkSettings(Structure):
-    """The architectures' sections. `network` gives the stages of each of them."""
+    """The plan's sections on architecture. `network` defines the stages for every architecture."""
 
     network: UNetConfig
     encoder: EncoderSection = Field(default_factory=EncoderSection)
@@ -27,7 +27,7 @@ class NetworkSettings(Structure):
 
 
 def select_architecture(plan: Any, channels: int, head: Head, source: Network | None) -> Architecture:
-    """Return the architecture that a plan describes. `source` is the user's own network, if it came from Python."""
+    """Return the architecture that a plan describes. `source` is the custom network, if it was passed in Python."""
     shared = {"channels": channels, "head": head, "structure": plan.structure, "network": plan.network}
     if plan.custom.network:
         return CustomArchitecture(name=plan.custom.network, source=source, **shared)

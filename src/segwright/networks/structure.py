@@ -10,7 +10,7 @@ from segwright.networks.dendrites import Site, grow_dendrites
 
 MOST_NODES = 6
 CELLS_COST = 5
-"""The cost of a network of cells, over that of the U-Net with its sizes. It varies with the operations."""
+"""The approximate cost of a network of cells, as a multiple of the cost of a U-Net with the same sizes."""
 Operation = Literal["zero", "identity", "average-pool", "max-pool", "conv", "dilated", "separable", "excitation"]
 EdgeKind = Literal["normal", "down", "up"]
 _CONVOLUTIONS: tuple[Operation, ...] = ("conv", "dilated", "separable", "excitation")
@@ -20,11 +20,11 @@ CANDIDATES: dict[EdgeKind, tuple[Operation, ...]] = {
     "up": _CONVOLUTIONS,
 }
 Node = tuple[tuple[Operation, NonNegativeInt], ...]
-"""The operation and the source of each edge that it sums. Sources 0 and 1 are the inputs, and 2 is the first node."""
+"""A node's edges, as (operation, source), which it sums. Sources 0 and 1 are the inputs, and 2 is the first node."""
 
 
 class Cells(Config):
-    """The section `cells`. Its nodes, if any, replace the U-Net's blocks, and `network` gives only the sizes."""
+    """The section `cells`. Its nodes, if any, replace the U-Net's blocks, and `network` sets only the sizes."""
 
     down: tuple[Node, ...] = ()
     up: tuple[Node, ...] = ()
@@ -69,7 +69,7 @@ class Structure(Config):
 
 
 def apply_structure(network: Any, changes: Mapping[str, Any]) -> None:
-    """Give a network other cells or dendrites, in place. The parts that change get new weights."""
+    """Change a network's cells or dendrites, in place. The parts that change get new weights."""
     structure = Structure.model_validate(changes)
     if "cells" in changes:
         network.adopt(structure.cells)

@@ -1,4 +1,4 @@
-"""One transformer for text, pictures and volumes, each with its own tokenizer, and the networks that fine-tune it."""
+"""One transformer for text, 2D images and volumes, each with its own tokenizer, and the networks that fine-tune it."""
 
 import math
 from collections.abc import Collection
@@ -22,10 +22,10 @@ from segwright.volumes.box import Shape
 
 Kind = Literal["text", "2d", "3d"]
 CHANNELS = {"2d": 3, "3d": 1}
-"""The channels of each kind of image in pre-training. Grey pictures are repeated."""
+"""The channels of each kind of image in pre-training. A greyscale 2D image's channel is repeated."""
 
 _Length = Annotated[int, Field(ge=1, le=1024)]
-_SKIP_DEPTHS = (4 / 12, 7 / 12, 10 / 12)  # the blocks that feed the decoder, as shares of the depth
+_SKIP_DEPTHS = (4 / 12, 7 / 12, 10 / 12)  # the blocks that feed the decoder, as fractions of the depth
 
 
 class TransformerConfig(Config):
@@ -36,19 +36,19 @@ class TransformerConfig(Config):
     heads: int = Field(default=4, ge=1, le=64)
     stochastic_depth: float = Field(default=0.0, ge=0, lt=1)
     gain: PositiveFloat = 1.0
-    """What each residual branch's gains start at."""
+    """The initial value of each residual branch's gains."""
     token_2d: _Length = 16
     token_3d: _Length = 8
     """The side of the square, and of the cube, that is one token."""
     size_2d: tuple[_Length, _Length] = (128, 128)
     size_3d: tuple[_Length, _Length, _Length] = (32, 32, 32)
-    """The size of a sample in pre-training. The learnt positions are interpolated for any other."""
+    """The size of a sample in pre-training. The learnt positions are interpolated for other sizes."""
     words: _Length = 64
-    """The pieces in a sample of text."""
+    """The number of word pieces in a sample of text."""
     vocabulary: int = Field(default=2048, ge=3, le=2**20)
     """The number of pieces, with the padding and the mask, which come last."""
     token_norm: bool = True
-    """Whether a picture's tokens pass a layer norm before the blocks."""
+    """Whether an image's tokens pass through a layer norm before the blocks."""
     eps: PositiveFloat = 1e-6
 
     def token(self, kind: Kind) -> Shape:
@@ -84,7 +84,7 @@ class TransformerConfig(Config):
 
 
 def image_kind(dims: int) -> Kind:
-    """Return the kind of an image with that many axes."""
+    """Return the kind of an image with `dims` spatial axes."""
     return "2d" if dims == 2 else "3d"
 
 
@@ -111,9 +111,9 @@ def random_parameter(*shape: int) -> nn.Parameter:
 
 
 def sinusoidal_positions(width: int, grid: Shape) -> Tensor:
-    """Return sinusoids (width, *grid) for learnt positions to start from. From noise, a short run never orders them."""
+    """Return sinusoids (width, *grid) to initialise learnt positions, which a short run cannot learn from noise."""
     empty = torch.empty(width, *grid)
-    if empty.is_meta:  # arithmetic there would import the compiler
+    if empty.is_meta:  # arithmetic on the meta device would import the compiler
         return empty
     channels = torch.arange(width)
     coordinates = torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"))
@@ -242,7 +242,7 @@ class _ImageTransformer(nn.Module):
         self.transformer = Transformer(config, [self._kind], channels)
 
     def feature_maps(self, x: Tensor) -> list[Tensor]:
-        """Return each block's output, channels first. If a token's size is not the strides', the image is resized."""
+        """Return each block's output, channels first. The image is resized if the token size is not the stride."""
         grid = tuple(length // step for length, step in zip(x.shape[2:], self._divisor, strict=True))
         if self._token != self._divisor:
             size = [count * side for count, side in zip(grid, self._token, strict=True)]
@@ -260,7 +260,7 @@ class Unetr(_ImageTransformer):
         levels = len(widths) - 1
         up = layer_type("ConvTranspose", len(network.divisor))
         depths = (_SKIP_DEPTHS[0],) * levels + _SKIP_DEPTHS
-        self.taps = [max(math.ceil(config.depth * share - 1e-9), 1) - 1 for share in depths[1 - levels :]]
+        self.taps = [max(math.ceil(config.depth * fraction - 1e-9), 1) - 1 for fraction in depths[1 - levels :]]
         self.stem = ConvBlock(channels, widths[0], network.kernels[0], strides[0], network.style)
         self.skips = nn.ModuleList()
         for level in range(1, levels):
@@ -331,7 +331,7 @@ class TransformerArchitecture(Architecture):
     learns_positions = True
 
     def weight_bytes(self, device: torch.device, precision: Precision) -> int:
-        return super().weight_bytes(device, precision) + 4 * self.transformer.block_weights  # what upsamples the tokens
+        return super().weight_bytes(device, precision) + 4 * self.transformer.block_weights  # for the upsampling layers
 
     def _build_plain(self) -> nn.Module:
         network_type = Unetr if self.head.decoders else ImageClassifier

@@ -17,7 +17,7 @@ _Count = Annotated[int, Field(ge=1, le=32)]
 
 
 class UNetConfig(Config):
-    """The section `network`. Each list has an entry for each stage, the finest first. The deepest has no decoder."""
+    """The section `network`. Each list has an entry per stage, the finest first. The deepest stage has no decoder."""
 
     widths: tuple[Width, ...] = Field(min_length=1, max_length=12)
     kernels: tuple[tuple[Literal[1, 3, 5, 7], ...], ...]
@@ -32,9 +32,9 @@ class UNetConfig(Config):
     leak: float = Field(default=0.0, ge=0, lt=1)
     """The activation's slope below 0."""
     bias: bool = False
-    """Whether the hidden convolutions have one."""
+    """Whether the hidden convolutions have a bias."""
     init: Literal["uniform", "he"] = "uniform"
-    """`uniform` is PyTorch's own. With `he`, each residual block also starts as the identity."""
+    """`uniform` is PyTorch's default. With `he`, each residual block also starts as the identity."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Applied after each of the encoder's stages but the first."""
 
@@ -98,7 +98,7 @@ class UNet(MultiScaleNetwork):
     """Maps (samples, channels, *size) to logits (samples, outputs, *size).
 
     With side heads, and in training, it returns a list: the logits at each resolution, the finest first. An `encoder`
-    replaces its own, and must return a feature map for each of the config's stages.
+    replaces the built-in encoder, and must return a feature map for each of the config's stages.
     """
 
     def __init__(self, config: UNetConfig, channels: int, outputs: int, encoder: nn.Module | None = None) -> None:
@@ -180,7 +180,7 @@ class Classifier(nn.Module):
 
 
 def unet_cost(config: UNetConfig, channels: int, outputs: int, patch: Shape, decoders: int = 1) -> Cost:
-    """Return the cost of a U-Net with that many decoders."""
+    """Return the cost of a U-Net with `decoders` decoders."""
     return sum(stage_costs(config, channels, patch), decoder_cost(config, outputs, patch, decoders))
 
 

@@ -13,8 +13,8 @@ from segwright.networks.architecture import round_up_shape
 from segwright.networks.unet import UNetConfig, Width
 from segwright.volumes.box import Array, Shape
 
-_SMALLEST_TO_HALVE = 8
-_BODIES = (
+_MIN_SIZE_TO_HALVE = 8
+_CAPACITIES = (
     ("lean", 16, 64),
     ("lean", 16, 128),
     ("lean", 16, 192),
@@ -22,9 +22,9 @@ _BODIES = (
     ("plain", 32, 320),
     ("residual", 32, 320),
 )
-"""For each capacity that the planner can ask for: the kind of U-Net, its first width and its largest.
+"""For each capacity that the planner can ask for: the kind of U-Net, its first width and its maximum width.
 
-A lean one has added skips and one convolution each way at full resolution, where the cost lies.
+A lean U-Net has additive skips, and one convolution each way at full resolution, where most of the cost is.
 """
 
 
@@ -60,8 +60,8 @@ def fixed_divisor(choices: Choices, dims: int) -> Shape | None:
 
 
 def fit_patch(choices: Choices, capacity: int, shape: Array, spacing: Array, voxels: int) -> Shape:
-    """Return a patch of about that many voxels that suits the pooling, as near a cube as the case's shape allows."""
-    stages = _fixed_stages(choices) or _most_stages(capacity, len(shape))
+    """Return a patch of at most about `voxels` voxels that suits the pooling, and is as cubic as `shape` allows."""
+    stages = _fixed_stages(choices) or _max_stages(capacity, len(shape))
     extent = (shape * spacing).max()
     while True:
         wanted = np.clip(np.rint(extent / spacing), np.minimum(shape, 4), shape).astype(int)
@@ -73,14 +73,14 @@ def fit_patch(choices: Choices, capacity: int, shape: Array, spacing: Array, vox
 
 
 def choose_network(choices: Choices, capacity: int, patch: Shape, spacing: Array) -> str:
-    """Choose the section `network`, and return what to call such a network."""
-    kind, width, max_width = _BODIES[capacity]
+    """Choose the section `network`, and return a short description of the network."""
+    kind, width, max_width = _CAPACITIES[capacity]
     fixed_stages = _fixed_stages(choices)
-    kernels, strides = _plan_pooling(patch, spacing, fixed_stages or _most_stages(capacity, len(patch)), exact=True)
+    kernels, strides = _plan_pooling(patch, spacing, fixed_stages or _max_stages(capacity, len(patch)), exact=True)
     while len(kernels) < fixed_stages:
         kernels.append(kernels[-1])
         strides.append(strides[0])
-    if "network.strides" in choices.values.keys() - choices.given.keys():  # an encoder's
+    if "network.strides" in choices.values.keys() - choices.given.keys():  # set by an encoder
         strides = choices.values["network.strides"]
     else:
         choices.choose("network.strides", strides)
@@ -112,16 +112,16 @@ def _fixed_stages(choices: Choices) -> int:
     return next((len(entries) for entries in lists if entries), 0)
 
 
-def _most_stages(capacity: int, dims: int) -> int:
-    kind, _, max_width = _BODIES[capacity]
+def _max_stages(capacity: int, dims: int) -> int:
+    kind, _, max_width = _CAPACITIES[capacity]
     stages = 5 if max_width <= 128 else 6
     return stages + 1 if dims == 2 and kind != "lean" else stages
 
 
 def _plan_pooling(patch: Shape, spacing: Array, stages: int, *, exact: bool = False) -> tuple[list[Shape], list[Shape]]:
-    """Return the kernels and strides of up to that many stages.
+    """Return the kernels and strides of up to `stages` stages.
 
-    An axis is halved, and convolved along, once its voxels are less than twice as long as the finest axis's. With
+    An axis is halved, and convolved along, once its spacing is less than twice the finest spacing. With
     `exact`, only even sizes are halved, so that the patch needs no rounding.
     """
     size = np.array(patch)
@@ -132,7 +132,7 @@ def _plan_pooling(patch: Shape, spacing: Array, stages: int, *, exact: bool = Fa
         convolved |= spacing < 2 * spacing.min()
         convolved[np.argsort(spacing, kind="stable")[:2]] = True  # a kernel spans at least a plane
         kernels.append(tuple(np.where(convolved & (size > 2), 3, 1).tolist()))
-        can_halve = (size >= _SMALLEST_TO_HALVE) & ((size % 2 == 0) | (not exact))
+        can_halve = (size >= _MIN_SIZE_TO_HALVE) & ((size % 2 == 0) | (not exact))
         if len(kernels) == stages or not can_halve.any():
             return kernels, strides
         stride = np.where(can_halve & (spacing < 2 * spacing[can_halve].min()), 2, 1)

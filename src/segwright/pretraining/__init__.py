@@ -1,1 +1,1 @@
-"""Learning from unlabelled text, pictures and volumes in turn, without forgetting."""
+"""Pre-training on unlabelled text, 2D images and volumes in turn, without forgetting the earlier stages."""

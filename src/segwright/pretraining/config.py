@@ -1,4 +1,4 @@
-"""Read the user's config of pre-training: its stages and its settings."""
+"""Read the user's pre-training config: its stages and its settings."""
 
 import re
 import unicodedata
@@ -29,7 +29,7 @@ class StageConfig:
 
 
 def read_config(path: Path, overrides: Mapping[str, Any]) -> tuple[list[StageConfig], Settings]:
-    """Return the stages and the settings. Paths are taken from the config's folder, or else from the current one."""
+    """Return the stages and the settings. Paths are relative to the config's folder, or else to the current folder."""
     tree = _lower_keys(read_tree(path))
     entries = tree.pop("stages", None)
     if not isinstance(entries, list) or not 0 < len(entries) <= _MAX_STAGES:
@@ -51,7 +51,7 @@ def read_config(path: Path, overrides: Mapping[str, Any]) -> tuple[list[StageCon
 
 
 def open_sources(stages: Sequence[StageConfig]) -> list[Source]:
-    """Return each stage's samples, or refuse with the faults of all stages at once."""
+    """Return each stage's samples, or raise with the errors of all stages at once."""
     faults = Faults()
     sources = []
     for stage in stages:
@@ -64,12 +64,12 @@ def open_sources(stages: Sequence[StageConfig]) -> list[Source]:
 
 
 def _validate(tree: Mapping[Any, Any], where: str) -> Settings:
-    """Check the settings of methods and validation as `train` does, and all others as pre-training's own."""
+    """Validate the settings of methods and validation as `train` does, and the rest as pre-training settings."""
     sections = {key.removesuffix(".enabled") for key in all_setting_fields() if key.endswith(".enabled")}
     sections = {*sections, *list_plugins("methods"), "validation"} - Pretraining.model_fields.keys()
     shared = {key: tree[key] for key in tree if str(key).lower().replace("-", "_").partition(".")[0] in sections}
-    own = {key: tree[key] for key in tree if key not in shared}
-    return validate_settings(own, where, known=FIELDS) | validate_settings(shared, where)
+    specific = {key: tree[key] for key in tree if key not in shared}
+    return validate_settings(specific, where, known=FIELDS) | validate_settings(shared, where)
 
 
 def _read_stage(path: Path, number: int, entry: object) -> StageConfig:

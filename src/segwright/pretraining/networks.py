@@ -42,7 +42,7 @@ class MaskedTransformer(nn.Module):
             )
 
     def features(self, kind: Kind, batch: Batch) -> Tensor:
-        """Return the features of what the batch leaves visible, shaped (samples, tokens, channels)."""
+        """Return the features of the batch's visible tokens, shaped (samples, tokens, channels)."""
         inputs = batch.inputs
         return self.body(kind, inputs["values"], kept=inputs.get("kept"), attended=inputs.get("attended"))[-1]
 
@@ -51,7 +51,7 @@ class MaskedTransformer(nn.Module):
         return transformer.mean_token(self.features(kind, batch), batch.inputs.get("attended"))
 
     def reconstruct(self, kind: Kind, batch: Batch) -> Tensor:
-        """Return all patches of each image, or the logits of the hidden words."""
+        """Return the reconstructed patches of each image, or the logits of the hidden words."""
         features = self.features(kind, batch)
         if kind == "text":
             return self.word_head(self.words(features.flatten(0, 1)[batch.inputs["chosen"]]))
@@ -63,7 +63,7 @@ class MaskedTransformer(nn.Module):
 
 
 class MaskedUNet(nn.Module):
-    """A U-Net that sees 0 in the hidden patches. Its methods return what the transformer's do."""
+    """A U-Net whose input is zeroed in the hidden patches. Its interface is the same as `MaskedTransformer`'s."""
 
     def __init__(self, plan: Pretraining, kinds: Collection[Kind]) -> None:
         super().__init__()
@@ -83,7 +83,7 @@ class MaskedUNet(nn.Module):
         return patchify(self.patch_head(self._run_unet(batch)[1]), self._token)
 
     def _run_unet(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the deepest features, and the finest."""
+        """Return the deepest and the finest feature maps."""
         images = batch.inputs["values"]
         kept = batch.inputs.get("kept")
         if kept is not None:

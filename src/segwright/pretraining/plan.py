@@ -14,8 +14,8 @@ from segwright.planning.settings import Settings, setting_fields
 from segwright.training.setup import Hyperparameters
 
 Preset = Literal["tiny", "small", "medium", "large", "published"]
-_OpenShare = Annotated[float, Field(gt=0, lt=1)]
-_SLOWER_THAN_CONVOLUTIONS = 2.5
+_OpenFraction = Annotated[float, Field(gt=0, lt=1)]
+_SLOWDOWN_VS_CONVOLUTIONS = 2.5
 
 
 class Decoder(Config):
@@ -27,12 +27,12 @@ class Decoder(Config):
 
 
 class Masking(Config):
-    """The shares of a sample that are hidden."""
+    """The fractions of a sample that are hidden."""
 
-    patches: _OpenShare = 0.75
-    words: _OpenShare = 0.15
+    patches: _OpenFraction = 0.75
+    words: _OpenFraction = 0.15
     normalise: bool = True
-    """Whether each patch is standardised to be a target."""
+    """Whether each target patch is standardised."""
 
 
 class Buffer(Config):
@@ -71,7 +71,7 @@ class Pretraining(Hyperparameters):
         return self
 
     def step_flops(self, kind: Kind) -> float:
-        """Return roughly the operations of one training step of the transformer."""
+        """Return an estimate of the FLOPs in one training step of the transformer."""
         weights: float = self.transformer.block_weights
         if kind != "text":  # the encoder sees only the visible patches, and the decoder all
             weights = weights * (1 - self.masking.patches) + 12 * self.decoder.depth * self.decoder.width**2
@@ -111,16 +111,16 @@ _PAPER = {"transformer.gain": 1e-3, "optimizer.clip_norm": None, "schedule.warmu
 def choose_plan(
     settings: Settings, kinds: Collection[Kind], precision: Precision, ranks: int, *, steps: int | None, flops: float
 ) -> Pretraining:
-    """Return the plan of the largest preset that each stage trains well, in those steps or else operations."""
+    """Return the plan of the largest preset that trains well within each stage's `steps`, or else its `flops`."""
     best = _build_plan(settings.get("preset", "tiny"), settings, precision, ranks)
     if "preset" in settings:
         return best
     for preset, min_steps in zip(_PRESETS, _MIN_STEPS, strict=True):
         try:
             plan = _build_plan(preset, settings, precision, ranks)
-        except ValueError:  # the user's sizes do not go with this preset's
+        except ValueError:  # the user's sizes conflict with this preset's
             continue
-        if (steps or flops / _SLOWER_THAN_CONVOLUTIONS / max(map(plan.step_flops, kinds))) < min_steps:
+        if (steps or flops / _SLOWDOWN_VS_CONVOLUTIONS / max(map(plan.step_flops, kinds))) < min_steps:
             break
         best = plan
     return best

@@ -23,14 +23,14 @@ from segwright.storage.checkpoint import read_checkpoint, read_record
 from segwright.storage.formats import write_json
 from segwright.storage.paths import strip_folders
 
-_SHOWN = 3
-_SIDE = 112
-_ON_LOSSES = (
+_EXAMPLES_SHOWN = 3
+_SIDE = 112  # pixels per side of an example image
+_LOSSES_CAPTION = (
     "Each column is one stage's loss on held-out samples, with fixed masks and that stage's own decoder. A loss that "
     "rises down its column is being forgotten. These losses do not show whether fine-tuning will gain: compare it with "
     "a run from scratch."
 )
-_ON_EXAMPLES = (
+_EXAMPLES_CAPTION = (
     "A hidden word piece is bold where it was guessed, and otherwise follows the guess. Unless the targets are raw, a "
     "restored patch takes its brightness and contrast from the true one."
 )
@@ -38,7 +38,7 @@ _Losses = Mapping[str, Mapping[str, float]]
 
 
 def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]:
-    """Write the results of the stages up to that finished group, and return what `stages.json` holds."""
+    """Write the results of the stages up to the finished `group`, and return the contents of `stages.json`."""
     store = group.store
     stages = group.record.stages
     finals = {done: read_record(store.final(done)) for done in store.finished(group.record)}
@@ -65,14 +65,14 @@ def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]
     examples = [_show_examples(group, stage, weights) for stage in range(len(names))]
     plan = flatten_settings(group.record.plan.model_dump(mode="json"))
     settings = [[key, strip_folders(json.dumps(value))] for key, value in plan.items()]
-    left = ", ".join(stage.name for stage in stages[group.stages.stop :])
+    remaining = ", ".join(stage.name for stage in stages[group.stages.stop :])
     page = Page(
         title=f"Segwright pre-training: {store.root.resolve().name}",
         summary=[Text(bold("What each stage learnt, and what it kept"), "headline")],
-        warnings=[f"These stages are still to come: {left}. The same command resumes."] if left else [],
+        warnings=[f"These stages are still to come: {remaining}. The same command resumes."] if remaining else [],
         sections=[
-            Section([Row(tables), Text(_ON_LOSSES, "faint")]),
-            Section([Row(examples), Text(_ON_EXAMPLES, "faint")], "What the last encoder restores", "pictures"),
+            Section([Row(tables), Text(_LOSSES_CAPTION, "faint")]),
+            Section([Row(examples), Text(_EXAMPLES_CAPTION, "faint")], "What the last encoder restores", "pictures"),
             curve_section(charts),
             Section([Table("settings", ["Setting", "Value"], settings)], "The plan", "plan"),
         ],
@@ -83,7 +83,7 @@ def write_results(group: StageGroup, facts: Mapping[str, str]) -> dict[str, Any]
 
 
 def loss_rows(after: _Losses) -> list[list[str]]:
-    """Return a header, and for each finished stage a row with the held-out loss of every stage after it."""
+    """Return a header, and a row for each finished stage with every stage's held-out loss at that point."""
     names = list(dict.fromkeys(name for losses in after.values() for name in losses))
     rows = [[stage, *(f"{losses[n]:.4f}" if n in losses else "" for n in names)] for stage, losses in after.items()]
     return [["After", *names], *rows]
@@ -101,7 +101,7 @@ def _forgetting_chart(names: Sequence[str], after: _Losses) -> Chart | None:
 def _show_examples(group: StageGroup, stage: int, weights: Mapping[str, Tensor]) -> Figure:
     name = group.record.stages[stage].name
     kind = group.sources[stage].kind
-    batch = group.sample_held_out(stage).batch(0, 0, 16 // _SHOWN + 1)
+    batch = group.sample_held_out(stage).batch(0, 0, 16 // _EXAMPLES_SHOWN + 1)
     predicted = group.restore_decoder(stage, weights).reconstruct(kind, batch)
     if kind == "text":
         return Figure(name, texts=_show_guesses(group, batch, predicted))

@@ -1,4 +1,4 @@
-"""Run pre-training: plan and check its stages, and train those that are not finished or have a larger budget."""
+"""Run pre-training: plan and check the stages, and train any that are unfinished or have a larger budget."""
 
 import logging
 import shutil
@@ -36,10 +36,10 @@ log = logging.getLogger(__name__)
 
 
 def run_pretraining(job: Job, path: Path, settings: Mapping[str, Any], *, quiet: bool) -> dict[str, Any]:
-    """Train the stages of the config in `job.data`, with `settings` over its own. The first rank returns results."""
+    """Train the stages of the config in `job.data`, which `settings` override. Only rank 0 returns results."""
     stages, settings = read_config(job.data[0], settings)
     job = replace(job, verb="pretrain", settings=settings | job.settings)
-    build_methods(job.settings, "pre-training")  # so that a refusal comes before any data is read
+    build_methods(job.settings, "pre-training")  # refuse unsupported methods before any data is read
     with join_ranks(job, path) as job:
         _train_stages(job, stages, Store(path), quiet=quiet)
         return read_json(Store(path).losses) if job.ranks.writes else {}
@@ -57,7 +57,7 @@ def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quie
     if record:
         for index in range(store.count_begun(record)):
             sources[index] = sources[index].restore_samples(record.stages[index].digest)
-    ranks.wait()  # all have read the folder before the first changes it
+    ranks.wait()  # every rank must read the folder before rank 0 changes it
     with hold_folder(job, store.run):
         if ranks.writes:
             store.write(_update_record(job, stages, sources, store))
@@ -87,7 +87,7 @@ def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quie
 
 
 def _is_finished(job: Job, stages: Sequence[StageConfig], store: Store, record: Record) -> bool:
-    """Return whether all is trained and reported, so that the data need not even be opened."""
+    """Return whether every stage is trained and reported, so that the data need not be opened."""
     sources = [(str(stage.data.resolve()), stage.field) for stage in stages]
     if sources != [(stage.data, stage.field) for stage in record.stages] or store.find_pending(record, job.budget):
         return False
@@ -96,7 +96,7 @@ def _is_finished(job: Job, stages: Sequence[StageConfig], store: Store, record: 
 
 
 def _require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, record: Record) -> None:
-    """Refuse other settings or another seed than the run's, and a config that does not start with its stages."""
+    """Refuse settings or a seed that differ from the run's, and a config that does not start with the run's stages."""
     recorded = record.settings | flatten_settings(record.plan.model_dump(mode="json"))
     changed = record.settings.keys() - job.settings.keys()
     for key, value in job.settings.items():
@@ -115,7 +115,7 @@ def _require_same_job(job: Job, configs: Sequence[StageConfig], store: Store, re
 
 
 def _update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[Source], store: Store) -> Record:
-    """Return the run's record, with the config's stages after those that have begun."""
+    """Return the run's record, with the config's new stages appended to the stages that have started."""
     record = store.read()
     existing = [name for name in _OUTPUTS if (store.root / name).exists()]
     if record is None and existing:
@@ -124,7 +124,7 @@ def _update_record(job: Job, configs: Sequence[StageConfig], sources: Sequence[S
     if record is None or not begun:
         record = Record(release=__version__, seed=job.seed, settings=job.settings, plan=_plan(job, sources), stages=())
     finished = sum(map(len, store.finished(record)))
-    # New stages share the time of a round that is under way, and otherwise begin one.
+    # New stages join an unfinished round and share its time budget. Otherwise they start a new round.
     round_number = finished
     if finished < len(record.stages) and (finished < begun or record.stages[finished].budget == job.budget):
         round_number = record.stages[finished].round
@@ -167,7 +167,7 @@ def _plan(job: Job, sources: Sequence[Source]) -> Pretraining:
 
 
 def _require_same_data(job: Job, sources: Sequence[Source], store: Store, record: Record) -> None:
-    """A stage that will train on needs all its samples, and a finished one its buffer and its held-out samples."""
+    """Refuse changed data. An unfinished stage needs all its samples, a finished stage its buffer and held-out set."""
     faults = Faults()
     pending = store.find_pending(record, job.budget)
     for group in record.groups:

@@ -1,4 +1,4 @@
-"""Find the samples of a pre-training stage. Each has an id that does not depend on where its files lie."""
+"""Find the samples of a pre-training stage. Each has an id that does not depend on where the data is stored."""
 
 import hashlib
 import logging
@@ -22,7 +22,7 @@ from segwright.volumes.formats.names import ending, exists, format_name, image_f
 from segwright.volumes.orientation import count_dims
 from segwright.volumes.reading import read
 
-_HELD_OUT_SHARE = 0.1
+_HELD_OUT_FRACTION = 0.1
 _MAX_HELD_OUT = 64
 _CONTENT_DIGEST = "content:"
 _BYTE_SAMPLES = 16
@@ -43,18 +43,18 @@ class Source:
     """The files beside the images that are left out, since they are named like masks."""
 
     def held_out(self) -> list[str]:
-        """Return the ids of the samples to hold out. They are the same for any seed, so that runs compare."""
+        """Return the ids of the held-out samples. They do not depend on the seed, so that runs are comparable."""
         ids = sorted(self.samples)
-        count = min(math.ceil(_HELD_OUT_SHARE * len(ids)), _MAX_HELD_OUT)
+        count = min(math.ceil(_HELD_OUT_FRACTION * len(ids)), _MAX_HELD_OUT)
         return sorted(ids[index] for index in generator(0, "held out").permutation(len(ids))[:count])
 
     def find_substitute(self, key: str) -> str:
-        """Return the id of the next sample that is not held out, to replace a damaged one."""
+        """Return the id of the next training sample, to replace a damaged sample."""
         ids = sorted(self.samples.keys() - {key, *self.held_out()}) or [key]
         return ids[bisect(ids, key) % len(ids)]
 
     def checksums(self, ids: Sequence[str]) -> dict[str, str | None]:
-        """Return a checksum of each of those samples, or None for one that is missing. A text's is its id."""
+        """Return the checksum of each sample by id, or None if it is missing. A text's checksum is its id."""
         checksums: dict[str, str | None] = {}
         for key in ids:
             sample = self.samples.get(key)
@@ -73,11 +73,11 @@ class Source:
         return _CONTENT_DIGEST + digest.hexdigest()
 
     def has_digest(self, digest: str) -> bool:
-        """Return whether these are the samples with that digest, which an earlier release took of sizes alone."""
+        """Return whether the samples match `digest`. Digests from earlier releases cover only the file sizes."""
         return digest == (self.digest() if digest.startswith(_CONTENT_DIGEST) else self._digest_sizes())
 
     def restore_samples(self, digest: str) -> "Source":
-        """Return the samples of a stage that began with that digest. Those of an earlier release include the masks."""
+        """Return the samples of a stage that started with `digest`. Earlier releases counted masks as samples."""
         return self if digest.startswith(_CONTENT_DIGEST) else replace(self, samples={**self.samples, **self.masks})
 
     def _digest_sizes(self) -> str:
@@ -89,7 +89,7 @@ class Source:
 
 
 def open_source(name: str, path: Path, field: str | None, dims: int | None = None) -> Source:
-    """Return a stage's samples, of which only headers are read. `dims` settles whether a folder is one volume."""
+    """Return a stage's samples, reading only their headers. `dims` decides whether a folder is one volume."""
     if not exists(path):
         raise InputError(f"{path}: does not exist. If it has moved, give its new place.")
     if is_text_file(path):
@@ -123,7 +123,7 @@ def open_source(name: str, path: Path, field: str | None, dims: int | None = Non
 
 
 def _find_images(path: Path, *, stacks: bool) -> dict[str, Path]:
-    """Of a data set, only its folder of images is searched. With `stacks`, a folder of slices is one volume."""
+    """Return the image files by id, from the images folder if there is one. `stacks` reads slice folders as volumes."""
     if not is_collection(path):
         return {path.name: path}
     root = next((folder for folder in subfolders(path) if folder.name.lower() in ("images", "imagestr")), path)
@@ -138,7 +138,7 @@ def _find_images(path: Path, *, stacks: bool) -> dict[str, Path]:
 
 
 def _find_masks(files: Mapping[str, Path]) -> dict[str, Path]:
-    """Return the files that are named like masks, and lie beside one that is not."""
+    """Return the files that are named like masks and share a folder with an image."""
     masks = {
         key: file for key, file in files.items() if is_named_like_mask(strip_case_name(file.name, file.parent.name))
     }
@@ -147,7 +147,7 @@ def _find_masks(files: Mapping[str, Path]) -> dict[str, Path]:
 
 
 def _sample_bytes(path: Path) -> bytes:
-    """Return blocks from all over a file, or from the middle file of a folder. The end holds gzip's own checksum."""
+    """Return blocks spread over a file, or over a folder's middle file. The last block contains gzip's checksum."""
     files = [path] if path.is_file() else sorted(file for file in path.rglob("[!.]*") if file.is_file())
     if not files:  # an array within a container
         return b""

@@ -38,11 +38,11 @@ from segwright.texts.vocabulary import Vocabulary
 from segwright.training.setup import apply_methods, build_methods, plan_validation, seed_weights
 from segwright.volumes.box import Array
 
-_HELD_OUT_DRAWS = 128
-_SAMPLES_AT_ONCE = 16
-_SECONDS_TO_CLOSE = 1.5  # saving a stage, and the report
+_HELD_OUT_SAMPLES = 128
+_EVALUATION_BATCH = 16
+_SECONDS_TO_CLOSE = 1.5  # to save a stage and write the report
 _SAMPLES_PER_CLUSTER = 100
-_MIN_BATCHES = 12  # of the current data in an epoch: a small stage would otherwise spend most steps on the buffers
+_MIN_BATCHES = 12  # per epoch, from the current stage: else a small stage would spend most steps on the buffers
 log = logging.getLogger(__name__)
 
 
@@ -85,7 +85,7 @@ class StageGroup(Experiment):
             setup = apply_methods(setup, methods, has_classes=False)
         stream = self.sample_training()
         plugins = []
-        if methods or job.own.plugins or "validation" in nest_settings(job.settings):  # none else would use it
+        if methods or job.own.plugins or "validation" in nest_settings(job.settings):  # nothing else uses validation
             held_out = Interleaved(list(map(self.sample_held_out, self.stages)), [1] * len(self.stages), 0, 1)
             plugins.append(Validation(validation, held_out, self._compute_held_out_loss, None, ()))
         plan = self.record.plan.model_dump(mode="json")
@@ -108,13 +108,13 @@ class StageGroup(Experiment):
         checkpoint_path(self.folder.root, "previous").unlink(missing_ok=True)
         if self.stages != self.record.groups[-1]:  # only the last stage can be continued
             checkpoint_path(self.folder.root, "latest").unlink(missing_ok=True)
-        return {}  # the final checkpoint holds the losses
+        return {}  # the losses are in the final checkpoint
 
     def read_budget(self, checkpoint: Checkpoint) -> Budget:
         return self.store.read_budget(self.record, self.stages, checkpoint.record)
 
     def make_setup(self) -> Setup:
-        """Return the student and its loss. On a buffer's samples, it is held to a frozen copy of its start."""
+        """Return the student and its loss. On buffer samples, it is distilled from a frozen copy of its start."""
         student = self._build_student()
         teacher = copy.deepcopy(student).eval().requires_grad_(False) if self._distils else None
         distilled = {self.sources[stage].name for stage in self._buffers} if self._distils else set()
@@ -130,7 +130,7 @@ class StageGroup(Experiment):
 
         samples_per_step = self.plan.batch * self.plan.accumulate
         samples = len(self._training_ids(self.stages.start))
-        closing_samples = _HELD_OUT_DRAWS * self.stages.stop / 2 + (samples if self._clusters else 0)
+        closing_samples = _HELD_OUT_SAMPLES * self.stages.stop / 2 + (samples if self._clusters else 0)
         return Setup(
             network=student,
             criterion=compute_loss,
@@ -142,7 +142,7 @@ class StageGroup(Experiment):
         )
 
     def sample_training(self) -> Interleaved:
-        """Return the batches of these stages, with those of the earlier stages' buffers among them."""
+        """Return the batches of these stages, interleaved with batches from the earlier stages' buffers."""
         streams = [self._make_stream(stage, self._training_ids(stage), "training") for stage in self.stages]
         mixup = self._distils and self.plan.buffer.mixup
         for stage, ids in self._buffers.items():
@@ -154,14 +154,14 @@ class StageGroup(Experiment):
     def sample_held_out(self, stage: int) -> MaskedStream:
         """Return a stage's held-out samples, with the same crops and masks whatever the seed and the later stages."""
         stream = self._make_stream(stage, list(self.record.stages[stage].held_out), "")
-        return replace(stream, seed=0, purpose="held out", samples=_SAMPLES_AT_ONCE, in_order=True)
+        return replace(stream, seed=0, purpose="held out", samples=_EVALUATION_BATCH, in_order=True)
 
     def _compute_held_out_loss(self, network: Any, batch: Batch) -> dict[str, Term]:
         return {"loss": masked_loss(network.reconstruct(self._kinds[batch.source], batch), batch.targets["hidden"])}
 
     def _measure_losses(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
         """Return the held-out loss of each stage so far, with the encoder in `weights` and that stage's own decoder."""
-        batches = _HELD_OUT_DRAWS // _SAMPLES_AT_ONCE
+        batches = _HELD_OUT_SAMPLES // _EVALUATION_BATCH
         losses = {}
         for stage, source in enumerate(self.sources[: self.stages.stop]):
             loop = Loop(self.restore_decoder(stage, weights), [], precision=self.plan.precision)
@@ -187,8 +187,8 @@ class StageGroup(Experiment):
             stream = self._make_stream(stage, ids, "")
             features = []
             with Loop(student, []).observing(), autocast(self.job.device, self.plan.precision):
-                for first in range(0, len(ids), _SAMPLES_AT_ONCE):
-                    batch = stream.read_unmasked(ids[first : first + _SAMPLES_AT_ONCE])
+                for first in range(0, len(ids), _EVALUATION_BATCH):
+                    batch = stream.read_unmasked(ids[first : first + _EVALUATION_BATCH])
                     features.append(student.embed(source.kind, batch).cpu().numpy())
             chosen = nearest_to_centres(np.concatenate(features), size, cluster_count(len(ids)))
         else:
@@ -197,10 +197,10 @@ class StageGroup(Experiment):
 
     def _training_ids(self, stage: int) -> list[str]:
         ids = sorted(self.sources[stage].samples)
-        return [key for key in ids if key not in self.record.stages[stage].held_out] or ids  # a lone sample does both
+        return [key for key in ids if key not in self.record.stages[stage].held_out] or ids  # a lone sample is in both
 
     def _build_student(self) -> MaskedAutoencoder:
-        """Return the stage before's encoder with a fresh decoder. The tokenizer for a new kind of data is fresh too."""
+        """Return the previous stage's encoder with a fresh decoder. A new kind of data gets a fresh tokenizer."""
         if self.stages.start:
             weights = read_checkpoint(self.store.final(range(self.stages.start))).group("model")
             encoder = {name.removeprefix("body."): value for name, value in weights.items() if name.startswith("body.")}
@@ -234,23 +234,23 @@ def buffer_size(samples: int, share: float) -> int:
 
 
 def cluster_count(samples: int) -> int:
-    """Return the number of clusters that a buffer is drawn from."""
+    """Return the number of k-means clusters that a buffer is selected from."""
     return max(samples // _SAMPLES_PER_CLUSTER, 1)
 
 
 def nearest_to_centres(features: Array, size: int, clusters: int) -> list[int]:
-    """Return the indices of `size` rows: as many from each k-means cluster, and then the nearest of the rest."""
+    """Return `size` row indices: equally many nearest each k-means centre, and then the nearest remaining rows."""
     from scipy.cluster.vq import kmeans2  # SciPy is slow to import
 
     features = features.astype(float)
     clusters = min(clusters, len(np.unique(features, axis=0)))
-    with warnings.catch_warnings(action="ignore"):  # of an empty cluster
-        centres, owners = kmeans2(features, clusters, 30, minit="++", seed=0)
-    order = np.argsort(np.linalg.norm(features - centres[owners], axis=1), kind="stable")
-    nearest = [order[owners[order] == cluster][: size // clusters] for cluster in range(clusters)]
+    with warnings.catch_warnings(action="ignore"):  # about empty clusters
+        centres, assignments = kmeans2(features, clusters, 30, minit="++", seed=0)
+    order = np.argsort(np.linalg.norm(features - centres[assignments], axis=1), kind="stable")
+    nearest = [order[assignments[order] == cluster][: size // clusters] for cluster in range(clusters)]
     return list(dict.fromkeys(np.concatenate([*nearest, order]).tolist()))[:size]
 
 
 def batches_per_epoch(samples: int, buffers: list[int], batch: int) -> list[int]:
-    """Return how many batches an epoch takes from the current data, and from each of the buffers with those sizes."""
+    """Return the batches per epoch of the current stage, and of each buffer. `buffers` are the buffers' sizes."""
     return [max(samples // batch, _MIN_BATCHES), *(max(size // batch, 1) for size in buffers)]

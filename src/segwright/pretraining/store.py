@@ -18,11 +18,11 @@ from segwright.storage.formats import read_versioned, write_json
 
 FORMAT = 1
 STAGE_NAME = r"\w[\w .+-]{0,63}"
-_MIN_SECONDS = 0.001  # for a stage whose time the earlier ones have used up
+_MIN_SECONDS = 0.001  # for a stage whose time the earlier stages have used up
 
 
 class Stage(Config):
-    """What `pretraining.json` holds of one stage."""
+    """One stage's entry in `pretraining.json`."""
 
     name: str = Field(pattern=f"^{STAGE_NAME}$")
     kind: Kind
@@ -32,11 +32,11 @@ class Stage(Config):
     digest: str
     held_out: dict[str, str | None]  # a checksum of each sample, by its id
     round: int  # stages that one command added have the same number, and share that command's time
-    budget: Budget  # of the command that began it
+    budget: Budget  # of the command that started the stage
 
 
 class Record(Config):
-    """`pretraining.json`, which says what a pre-training run is."""
+    """The contents of `pretraining.json`, which describes a pre-training run."""
 
     format: int = FORMAT
     release: str
@@ -52,13 +52,13 @@ class Record(Config):
         return [range(len(self.stages))] if self.plan.joint else [range(n, n + 1) for n in range(len(self.stages))]
 
     def kinds(self, group: range) -> list[Kind]:
-        """Return the kinds of data that the encoder knows once those stages have trained."""
+        """Return the kinds of data that the encoder supports once `group` has trained."""
         first: list[Kind] = ["2d"] if self.plan.init else []
         return list(dict.fromkeys([*first, *(stage.kind for stage in self.stages[: group.stop])]))
 
 
 class Store:
-    """A pre-training run's folder. A stage's final checkpoint also holds its `losses`, `buffer` and `seconds`."""
+    """A pre-training run's folder. A stage's final checkpoint also stores its `losses`, `buffer` and `seconds`."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -67,11 +67,11 @@ class Store:
         self.run = RunFolder(root, self.record)
 
     def folder(self, group: range) -> RunFolder:
-        """Return the folder of the stages with those indices."""
+        """Return the folder of a group of stages."""
         return RunFolder(self.root / "stages" / str(group.stop), self.record)
 
     def final(self, group: range) -> Path:
-        """Return the path of those stages' final checkpoint."""
+        """Return the path of a group's final checkpoint."""
         return self.folder(group).final
 
     def finished(self, record: Record) -> list[range]:
@@ -92,7 +92,7 @@ class Store:
         return [] if earlier == self.share_budget(record, last, budget) else [last]
 
     def share_budget(self, record: Record, group: range, budget: Budget) -> Budget:
-        """Return a group's part of a command's budget: each stage's steps, or an even share of the time left."""
+        """Return a group's part of a command's budget: each stage's steps, or an equal part of the remaining time."""
         if budget.steps:
             return Budget(steps=budget.steps * len(group))
         same_round = [g for g in record.groups if record.stages[g.start].round == record.stages[group.start].round]
@@ -101,7 +101,7 @@ class Store:
         return Budget(seconds=max((budget.amount - spent) / (len(same_round) - done), _MIN_SECONDS))
 
     def read_budget(self, record: Record, group: range, checkpoint: Mapping[str, Any]) -> Budget:
-        """Return the budget that a group's checkpoint was trained under. That of an earlier release does not say."""
+        """Return the budget that a group's checkpoint was trained under. Earlier releases did not record it."""
         if "budget" in checkpoint:
             return Budget.model_validate(checkpoint["budget"])
         return self.share_budget(record, group, record.stages[group.start].budget)

@@ -1,4 +1,4 @@
-"""Draw batches of random crops and texts, with some patches or words hidden. Each batch is of one stage's data."""
+"""Sample batches of random crops and texts, with some patches or words hidden. Each batch is from one stage."""
 
 import hashlib
 import logging
@@ -24,8 +24,8 @@ from segwright.texts.vocabulary import Vocabulary
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.orientation import canonical_orientation
 
-_MASKED_SHARE = 0.8
-_SWAPPED_SHARE = 0.1
+_MASKED_FRACTION = 0.8
+_SWAPPED_FRACTION = 0.1
 _MIN_CROP_AREA = 0.2
 _MAX_ASPECT = 4 / 3
 _CROPS_ACROSS_A_VOLUME = 3
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedStream:
-    """Batches of the source's samples with those `ids`. The target `hidden` holds the hidden patches or words."""
+    """Batches of the source's samples in `ids`. The target `hidden` contains the hidden patches or words."""
 
     source: Source
     ids: Sequence[str]
@@ -46,15 +46,15 @@ class MaskedStream:
     purpose: str
     samples: int
     mixup: bool = False
-    in_order: bool = False  # otherwise the samples are drawn with replacement
+    in_order: bool = False  # if False, sample with replacement
     _encoded: dict[str, Array] = field(default_factory=dict)
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        """Return that rank's share. Mixup's partners come from the whole batch, so the ranks change nothing."""
+        """Return this rank's part of a batch. Mixup pairs across the whole batch, so any `world` is equivalent."""
         slots = range(rank, self.samples, world)
         mixing = generator(self.seed, f"{self.purpose} mixing", step)
         partners = mixing.permutation(self.samples)
-        shares = mixing.random(self.samples)
+        fractions = mixing.random(self.samples)
         needed = {*slots, *(partners[slots].tolist() if self.mixup else ())}
         rngs = {slot: generator(self.seed, self.purpose, step, slot) for slot in needed}
         ids = {}
@@ -64,19 +64,19 @@ class MaskedStream:
         if self.source.kind == "text":
             texts = {slot: self._mask_text(ids[slot], rng) for slot, rng in rngs.items()}
             if self.mixup:  # ids cannot be interpolated, so each token comes from one text or the other
-                is_kept = mixing.random((self.samples, self.plan.transformer.words)) < shares[0]
+                is_kept = mixing.random((self.samples, self.plan.transformer.words)) < fractions[0]
                 texts = {slot: np.where(is_kept[slot], texts[slot], texts[partners[slot]]) for slot in slots}
             inputs, target = self._collate_texts(np.stack([texts[slot] for slot in slots], 1))
         else:
             images = {slot: self._read_crop(ids[slot], rng) for slot, rng in rngs.items()}
             if self.mixup:
-                images = {slot: images[partners[slot]].lerp(images[slot], shares[slot]) for slot in slots}
+                images = {slot: images[partners[slot]].lerp(images[slot], fractions[slot]) for slot in slots}
             noise = np.stack([rngs[slot].random(self.plan.transformer.tokens(self.source.kind)) for slot in slots])
             inputs, target = self._mask_images(torch.stack([images[slot] for slot in slots]), noise)
         return Batch(inputs, {"hidden": target}, self.source.name, tuple(ids[slot] for slot in slots))
 
     def read_unmasked(self, ids: Sequence[str]) -> Batch:
-        """Return those samples with nothing hidden, and with no random crop."""
+        """Return a batch of the samples in `ids`, with no masking and no random crop."""
         if self.source.kind != "text":
             return Batch({"values": torch.stack([self._read_crop(key, None) for key in ids]).to(self.device)}, {})
         tokens, words = to_device(np.stack([self._read_window(key, None) for key in ids], 1), self.device)
@@ -87,7 +87,7 @@ class MaskedStream:
         size = self.plan.transformer.size(self.source.kind)
         try:
             image = _load_image(path, size, self.cache)
-        except InputError as error:  # damage shows only here, and the stage could not resume once the file was fixed
+        except InputError as error:  # damage is only found here, and fixing the file would prevent resuming
             if not path.exists():
                 raise
             substitute = self.source.find_substitute(key)
@@ -113,7 +113,7 @@ class MaskedStream:
         return self.vocabulary.window(self._encoded[key], start, length)
 
     def _mask_text(self, key: str, rng: np.random.Generator) -> Array:
-        """Return four rows: the tokens shown, whether each is attended to, whether it is hidden, and the true ones."""
+        """Return four rows: the input tokens, the attention mask, the mask of hidden tokens, and the true tokens."""
         tokens, words = self._read_window(key, rng)
         chosen = choose_words(words, self.plan.masking.words, rng)
         shown = corrupt_tokens(tokens, chosen, self.plan.transformer.vocabulary, rng)
@@ -129,7 +129,7 @@ class MaskedStream:
 
 @dataclass(frozen=True)
 class Interleaved:
-    """Several streams in one, which shuffles that many `batches` of each in an epoch. An update has one stream."""
+    """Interleaves streams at random, with `batches[i]` from stream i per epoch. An update uses a single stream."""
 
     streams: Sequence[MaskedStream]
     batches: list[int]
@@ -142,9 +142,9 @@ class Interleaved:
         return self.streams[np.searchsorted(np.cumsum(self.batches), order[position], "right")].batch(step, rank, world)
 
 
-def keep_tokens(noise: Array, hidden_share: float) -> Array:
-    """Return the indices of the least noise along the last axis. At least one token is kept, and one hidden."""
-    count = min(max(math.floor(noise.shape[-1] * (1 - hidden_share) + 1e-9), 1), noise.shape[-1] - 1)
+def keep_tokens(noise: Array, hidden_fraction: float) -> Array:
+    """Return the indices of the lowest noise along the last axis. At least one token is kept, and one hidden."""
+    count = min(max(math.floor(noise.shape[-1] * (1 - hidden_fraction) + 1e-9), 1), noise.shape[-1] - 1)
     return np.argsort(noise, kind="stable")[..., :count]
 
 
@@ -153,28 +153,28 @@ def standardise(patches: Tensor) -> Tensor:
     return (patches - patches.mean(-1, keepdim=True)) / (patches.var(-1, keepdim=True) + 1e-6).sqrt()
 
 
-def choose_words(words: Array, share: float, rng: np.random.Generator) -> Array:
-    """Return a mask of whole words that cover that share of the tokens. `words` has each token's word, or -1."""
+def choose_words(words: Array, fraction: float, rng: np.random.Generator) -> Array:
+    """Return a mask of whole words covering `fraction` of the tokens. `words` is each token's word index, or -1."""
     numbers, lengths = np.unique(words[words >= 0], return_counts=True)
     order = rng.permutation(len(numbers))
-    return np.isin(words, numbers[order[: np.searchsorted(lengths[order].cumsum(), share * lengths.sum()) + 1]])
+    return np.isin(words, numbers[order[: np.searchsorted(lengths[order].cumsum(), fraction * lengths.sum()) + 1]])
 
 
 def corrupt_tokens(tokens: Array, chosen: Array, vocabulary: int, rng: np.random.Generator) -> Array:
     """Return the tokens with the chosen ones masked, swapped or kept, as BERT does. The last two ids are special."""
     draws = rng.random(len(tokens))
     swaps = rng.integers(vocabulary - 2, size=len(tokens))
-    conditions = [chosen & (draws < _MASKED_SHARE), chosen & (draws < _MASKED_SHARE + _SWAPPED_SHARE)]
+    conditions = [chosen & (draws < _MASKED_FRACTION), chosen & (draws < _MASKED_FRACTION + _SWAPPED_FRACTION)]
     return np.select(conditions, [vocabulary - 1, swaps], tokens)
 
 
 def _load_image(path: Path, size: Shape, cache: Path) -> Array:
-    """Return an image standardised, and no finer than crops of that size need. It is cached when first asked for."""
+    """Return an image, standardised and downsampled to what crops of `size` need. It is cached on first use."""
     key = (str(path.resolve()), size, path.stat().st_mtime_ns if path.exists() else 0)
     file = cache / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.npy"
     if not file.exists():
-        with atomic_write(file) as aside:
-            np.save(aside, _shrink_and_standardise(path, size).clamp(-1e4, 1e4).half().numpy())
+        with atomic_write(file) as temporary:
+            np.save(temporary, _shrink_and_standardise(path, size).clamp(-1e4, 1e4).half().numpy())
     return np.load(file, mmap_mode="r")
 
 
@@ -195,8 +195,8 @@ def _shrink_and_standardise(path: Path, size: Shape) -> Tensor:
 
 
 def _crop_image(image: Array, kind: Kind, size: Shape, rng: np.random.Generator | None) -> Tensor:
-    """Return a random crop and flip, as (channels, *size), or without `rng` a whole picture or a volume's middle."""
-    if len(image) != CHANNELS[kind]:  # then one channel stands for all
+    """Return a random crop and flip, as (channels, *size). Without `rng`, a whole 2D image or a volume's centre."""
+    if len(image) != CHANNELS[kind]:  # use one channel, repeated as needed
         channel = int(rng.integers(len(image))) if rng else 0
         image = image[channel : channel + 1]
     shape = np.array(image.shape[1:])
@@ -210,7 +210,7 @@ def _crop_image(image: Array, kind: Kind, size: Shape, rng: np.random.Generator 
     if kind == "2d":
         values = interpolate(values[None], size, mode="bicubic", antialias=True)[0]
     else:
-        values = pad(values, [n for lack in (size - sides)[::-1].tolist() for n in (lack // 2, lack - lack // 2)])
+        values = pad(values, [n for gap in (size - sides)[::-1].tolist() for n in (gap // 2, gap - gap // 2)])
     if rng and rng.random() < 0.5:
         values = values.flip([2] if kind == "2d" else [axis for axis in (1, 2, 3) if rng.random() < 0.5])
     return values.expand(CHANNELS[kind], *size)

@@ -1,1 +1,1 @@
-"""A training run from its job to its report. `single_run.py` is the way through."""
+"""A training run, from its job to its report. Start reading at `trainer.py`."""

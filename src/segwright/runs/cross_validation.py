@@ -23,17 +23,17 @@ from segwright.runs.run_folder import RunFolder
 from segwright.runs.run_report import report_cross_validation, report_finished
 from segwright.runs.trainer import Trainer
 
-_GRID = ("preprocessing", "crop", "target_spacing", "normalisation", "patch", "wide_windows")
-_SHARED = ("task", *_GRID, "network", "augmentation.mirror_axes")
-"""What the planner might choose otherwise for another fold, and the members of one ensemble must have alike."""
-_SHARE_FOR_POOLING = 0.02
+_GRID_SETTINGS = ("preprocessing", "crop", "target_spacing", "normalisation", "patch", "wide_windows")
+_ENSEMBLE_SETTINGS = ("task", *_GRID_SETTINGS, "network", "augmentation.mirror_axes")
+"""Settings that the planner might choose differently for each fold, but that the members of an ensemble must share."""
+_POOLING_FRACTION = 0.02
 log = logging.getLogger(__name__)
 
 
 def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
-    """Train each fold, and return their pooled scores. On ranks but the first, those are empty.
+    """Train each fold, and return the pooled scores. Ranks other than 0 return an empty dict.
 
-    A time is shared among the folds, and steps are each fold's. All folds take the first one's grid and network.
+    A time budget is divided among the folds, and a step budget applies to each. All use fold 0's grid and network.
     """
     folder = RunFolder(path)
     if folder.record.exists():
@@ -42,7 +42,7 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
         folder.require_free(job.config.paths)
     with silence_log(True):
         count = count_folds(open_source(job, patients=folder.read_fold_patients()).dataset)
-    budget = Budget(seconds=job.budget.seconds * (1 - _SHARE_FOR_POOLING) / count) if job.budget.seconds else job.budget
+    budget = Budget(seconds=job.budget.seconds * (1 - _POOLING_FRACTION) / count) if job.budget.seconds else job.budget
     shared: Settings = {}
     runs = []
     scores = []
@@ -61,7 +61,7 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
         if job.ranks.writes:
             runs.append(experiment.run)
         first_plan = RunFolder(path / "fold_0").read_record().plan
-        prefixes = _SHARED + first_plan.planning.ensemble_settings
+        prefixes = _ENSEMBLE_SETTINGS + first_plan.planning.ensemble_settings
         shared = {key: value for key, value in flatten_plan(first_plan).items() if key.startswith(prefixes)}
     if not job.ranks.writes:
         return {}
@@ -69,15 +69,15 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
         scores = choose_filters(runs, scores)
         for run, filtered in zip(runs, scores, strict=True):
             report_finished(run, filtered)
-    pooled = save_scores(folder, _pool(runs[0].record.task, list(map(add_validation_facts, runs, scores))))
+    pooled = save_scores(folder, _pool_scores(runs[0].record.task, list(map(add_validation_facts, runs, scores))))
     report_cross_validation(job, folder, runs, pooled)
     return pooled
 
 
-def _pool(task: str, folds: Sequence[Scores]) -> Scores:
+def _pool_scores(task: str, folds: Sequence[Scores]) -> Scores:
     pooled = find_evaluator(task).summarise({name: case for fold in folds for name, case in fold["cases"].items()})
     pooled["split"] = f"cross-validation, {len(folds)} folds"
-    pooled["folds"] = [next(iter(fold["mean"].values())) for fold in folds]  # the first measure, such as Dice
+    pooled["folds"] = [next(iter(fold["mean"].values())) for fold in folds]  # the first metric, such as Dice
     pooled["held_out"] = all(fold["held_out"] for fold in folds)
     for key in ("missing", "unreadable", "tuned"):
         items = dict.fromkeys(item for fold in folds for item in fold.get(key, ()))

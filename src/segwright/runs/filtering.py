@@ -14,12 +14,12 @@ from segwright.runs.run_folder import Run
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.volumes.volume import Volume
 
-_LEAST_GAIN = 1e-4
+_MIN_DICE_GAIN = 1e-4
 log = logging.getLogger(__name__)
 
 
 def needs_filters(run: Run, scores: Scores) -> bool:
-    """Return whether the run's plan asks for `choose_filters`, which has not been done."""
+    """Return whether the run's plan asks for component filtering, and `choose_filters` has not run yet."""
     return find_evaluator(run.record.task).filters_components(run.plan) and "largest_only" not in scores
 
 
@@ -28,16 +28,16 @@ def choose_filters(runs: Sequence[Run], scores: Sequence[Scores]) -> list[Scores
     folds = list(zip(map(ValidationCases, runs), scores, strict=True))
     chosen = read_checkpoint(runs[0].folder.final).record.get("largest_only")
     if chosen is None:  # otherwise a command was killed after its choice, and some masks are filtered already
-        chosen = _find_helped_classes(folds)
+        chosen = _find_improved_classes(folds)
     log.info("Keeping only the largest part helps the validation cases for: %s.", format_list(chosen, 8) or "no class")
-    return [_apply(*fold, chosen) for fold in folds]
+    return [_apply_filters(*fold, chosen) for fold in folds]
 
 
-def _find_helped_classes(folds: Sequence[tuple[ValidationCases, Scores]]) -> list[str]:
+def _find_improved_classes(folds: Sequence[tuple[ValidationCases, Scores]]) -> list[str]:
     gains: dict[str, list[float]] = {}
     for validation, scores in folds:
         for name in scores["cases"]:
-            predicted, truth, _ = _load(validation, name)
+            predicted, truth, _ = _load_pair(validation, name)
             for structure in validation.task.labels.structures:
                 rules = validation.rules(name)._replace(structures=[structure])
                 before = mean_dice(validation.evaluator.score_case(predicted, truth, rules))
@@ -46,24 +46,24 @@ def _find_helped_classes(folds: Sequence[tuple[ValidationCases, Scores]]) -> lis
                     filtered = _filter(validation, predicted, [structure.name])
                     after = mean_dice(validation.evaluator.score_case(filtered, truth, rules))
                     class_gains.append((after or 0) - before)
-    return [name for name, class_gains in gains.items() if class_gains and fmean(class_gains) > _LEAST_GAIN]
+    return [name for name, class_gains in gains.items() if class_gains and fmean(class_gains) > _MIN_DICE_GAIN]
 
 
-def _apply(validation: ValidationCases, scores: Scores, chosen: list[str]) -> Scores:
+def _apply_filters(validation: ValidationCases, scores: Scores, chosen: list[str]) -> Scores:
     run = validation.run
     final = read_checkpoint(run.folder.final)
     Checkpoint({**final.record, "largest_only": chosen}, final.tensors).write(run.folder.final)
     cases = dict(scores["cases"])
     if chosen:
         for name, case in cases.items():
-            predicted, truth, _ = _load(validation, name)
+            predicted, truth, _ = _load_pair(validation, name)
             filtered = Prediction(mask=_filter(validation, predicted, chosen))
             cases[name] = case | validation.save_and_score(name, filtered, truth)
     scores = scores | validation.evaluator.summarise(cases) | {"largest_only": chosen}
     return save_scores(run.folder, add_validation_facts(run, scores))
 
 
-def _load(validation: ValidationCases, name: str) -> Pair:
+def _load_pair(validation: ValidationCases, name: str) -> Pair:
     pair = validation.load_pair(name)
     if not pair:
         raise InputError(f"{validation.run.folder.masks}: the mask of {name} is gone. Put it back, or train again.")

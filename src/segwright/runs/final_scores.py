@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class ValidationCases:
-    """A run's validation cases: reads them, scores a prediction of one, and reads back those that the run wrote."""
+    """A run's validation cases: reads them, scores predictions, and reads back the predictions that the run wrote."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -51,7 +51,7 @@ class ValidationCases:
         self._rules = ScoringRules([*background, *labels.structures], labels.ignore)
 
     def read(self, name: str) -> tuple[Volume, Any]:
-        """Return a case's image and ground truth, with the voxel size of the settings where the files state none."""
+        """Return a case's image and ground truth. If the files have no voxel size, the `spacing` setting is used."""
         image, label = self.run.reader.read(self.cases[name])
         if image.unit != "mm" and self.run.plan.spacing and isinstance(label, Volume):
             affine = image.affine.copy()
@@ -61,7 +61,7 @@ class ValidationCases:
         return image, self.evaluator.convert_label(label, image)
 
     def rules(self, name: str) -> ScoringRules:
-        """Return what counts in a case's scores."""
+        """Return the scoring rules for a case."""
         return self._rules._replace(drawn=self.cases[name].drawn if self.run.plan.partial_labels else None)
 
     def save_and_score(self, name: str, prediction: Prediction, truth: Any) -> Scores:
@@ -73,7 +73,7 @@ class ValidationCases:
         return scores if prediction.confidence is None else scores | {"confidence": prediction.confidence}
 
     def load_pair(self, name: str) -> Pair | None:
-        """Return the prediction that the run wrote for a case with its truth and image, or None if that is gone."""
+        """Return a case's saved prediction with its ground truth and image, or None if the prediction is missing."""
         image, truth = self.read(name)
         predicted = self._read_prediction(name, image)
         return None if predicted is None else Pair(predicted, truth, image)
@@ -84,10 +84,10 @@ class ValidationCases:
 
 
 def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
-    """Tune the model if its task does that, and score it. Write the predictions, the scores and a picture."""
+    """Tune the model if its task supports that, and score it. Write the predictions, the scores and a figure."""
     validation = ValidationCases(run)
     order = _scoring_order(run.split.validation)
-    # Training may have used some of the seconds that were kept.
+    # Training may have used some of the reserved time.
     scoring = replace(scoring, deadline=max(scoring.deadline, time.monotonic() + scoring.seconds))
     tuning_cases = _predict_scores(model, validation, order)
     tuned, predicted = model.task.tune(tuning_cases, len(order), scoring.deadline, scoring.tuning)
@@ -132,7 +132,7 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
 
 
 def add_validation_facts(run: Run, scores: Scores) -> Scores:
-    """Return the scores with keys for the cases that they leave out, and for all that training learnt from theirs."""
+    """Return the scores with keys for unscored cases, and for any way that validation data influenced the model."""
     facts: Scores = {"held_out": run.record.is_held_out}
     missing = [name for name in run.record.validation if name not in scores["cases"]]
     if missing:
@@ -166,7 +166,7 @@ def describe_missed_classes(scores: Scores) -> list[str]:
 
 
 def _scoring_order(cases: Sequence[Case]) -> list[str]:
-    """Shuffle the cases, with their strata spread evenly, so that any first part is a fair sample."""
+    """Shuffle the cases and interleave their strata, so that any prefix has the same proportions."""
     strata = defaultdict(list)
     for index in generator(0, "scoring").permutation(len(cases)):
         strata[cases[index].stratum].append(cases[index].name)
@@ -186,7 +186,7 @@ def _predict_scores(
 
 
 def _save_tuning(run: Run, model: Model, tuned: dict[str, Any]) -> Model:
-    """Add what was tuned to the final checkpoint, and return the model with it."""
+    """Add the tuned values to the final checkpoint, and return the tuned model."""
     stored = read_checkpoint(run.folder.final)
     Checkpoint({**stored.record, **tuned}, stored.tensors).write(run.folder.final)
     task = replace(model.task, tuned={**model.task.tuned, **tuned})

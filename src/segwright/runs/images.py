@@ -1,4 +1,4 @@
-"""A run on images: how it begins, resumes and ends. `ImageExperiment.build` follows the files to the loss."""
+"""A run on images: how it starts, resumes and ends. `ImageExperiment.build` shows the path from files to loss."""
 
 import json
 import logging
@@ -52,14 +52,14 @@ class ImageExperiment(Experiment):
     def __init__(self, job: Job, path: Path) -> None:
         self.job = job
         self.folder = RunFolder(path)
-        self._notes = LogRecorder()
+        self._log_recorder = LogRecorder()
         self._labels_misplaced = False
         if job.ranks.writes and not self.folder.record.exists():
             self._require_outside_data()  # before the run's folder is made
 
     @cached_property
     def run(self) -> Run:
-        """The run's record, with its cases split and read as when it began."""
+        """The run, with its cases split and read in the same way as when it started."""
         record = self.folder.read_record()
         self._source.reader.set_reading(record.data.reading)
         return Run(self.job, self.folder, record, replace(self._source.split, how=record.split), self._source.reader)
@@ -76,7 +76,7 @@ class ImageExperiment(Experiment):
         data = run.record.data
         log_plan(job, run.split, run.record.plan, data)
 
-        # Read each case, preprocess it and cache it. Under a short budget, the loader does so for some between steps.
+        # Read, preprocess and cache each case. Under a short time budget, some cases are loaded between steps.
         cache = Cache(self.folder.cache, run.reader, plan, data)
         train_cases, validation_cases, later_cases = divide_cases(run, cache)
         train_examples = cache.examples(train_cases)
@@ -109,7 +109,7 @@ class ImageExperiment(Experiment):
         # Each step minimises criterion(network(batch), batch) on one batch of the stream.
         phases = training.make_phases(setup, stream)
 
-        # Follow the training on fixed patches, and keep time for scoring whole cases.
+        # Monitor training on fixed patches, and reserve time for scoring whole cases.
         monitors = Monitors(training, setup, train_examples, validation_examples)
         self._diagnosis = monitors.make_diagnosis(labels_misplaced=self._labels_misplaced)
         plugins = [self._loader, *monitors.make_validation(), self._diagnosis]
@@ -134,7 +134,7 @@ class ImageExperiment(Experiment):
         plan_is_config = folder.is_plan_among(job.config.paths)
         if folder.record.exists() and not plan_is_config:
             self._require_unedited_plan(folder.read_record())
-        with record_log(into=self._notes):
+        with record_log(into=self._log_recorder):
             prepared = prepare(self._source)
         require_memory(job, prepared.planned)
         self._source = source = prepared.source
@@ -142,7 +142,7 @@ class ImageExperiment(Experiment):
         plan = prepared.planned.plan
         fingerprint = prepared.fingerprint
         root = f"{source.dataset.root}{os.sep}"
-        warnings = [text.replace(root, "") if len(root) > 2 else text for text in self._notes.warnings]
+        warnings = [text.replace(root, "") if len(root) > 2 else text for text in self._log_recorder.warnings]
         record = RunRecord(
             release=__version__,
             task=plan.task,
@@ -160,7 +160,7 @@ class ImageExperiment(Experiment):
             class_shares=fingerprint.shares.tolist(),
             init=str(job.init.resolve()) if job.init else None,
             reasons=prepared.planned.reasons,
-            warnings=tuple(zip(warnings, self._notes.blanked, strict=True)),
+            warnings=tuple(zip(warnings, self._log_recorder.blanked, strict=True)),
         )
         self._write_record(record)
         if not plan_is_config:
@@ -211,14 +211,14 @@ class ImageExperiment(Experiment):
     def _source(self) -> Source:
         if self.folder.has_begun or not self.job.ranks.writes:
             return open_source(self.job, self.folder.read_record())
-        # All folds of a cross-validation share their groups.
+        # All folds of a cross-validation use the same patient groups.
         patients = RunFolder(self.folder.root.parent).read_fold_patients() if self.job.each_fold else None
         return open_source(self.job, patients=patients)
 
     def _require_outside_data(self) -> None:
-        """Refuse a folder where the run's pictures and masks would later be taken for cases or classes."""
+        """Refuse an output folder where the run's figures and masks would later be mistaken for cases or classes."""
         root = self.folder.root.parent if self.job.each_fold else self.folder.root
-        with record_log(into=self._notes):
+        with record_log(into=self._log_recorder):
             cases = self._source.dataset.cases.values()
         classes = {case.stratum for case in cases if case.stratum}
         require_outside_data(root, classes)
@@ -237,7 +237,7 @@ class ImageExperiment(Experiment):
             )
 
     def _require_same_data(self, record: RunRecord, *, migrate: bool) -> None:
-        """Refuse other cases, files or a split than the run began with. With `migrate`, update a record of format 1."""
+        """Refuse cases, files or a split that differ from the run's. With `migrate`, update a record of format 1."""
         source = self._source
         listed = {*record.train, *record.validation}  # in format 1, only the cases that there was time to read
         if record.format == FORMAT:
@@ -263,12 +263,12 @@ class ImageExperiment(Experiment):
         }
 
     def _write_record(self, record: RunRecord) -> None:
-        if self.folder.cache.exists():  # it is of another plan, or of format 1, with VOC's boxes a pixel too small
+        if self.folder.cache.exists():  # stale: from another plan, or from format 1 (VOC boxes a pixel too small)
             shutil.rmtree(self.folder.cache)
         write_json(self.folder.record, record.model_dump(mode="json"))
 
     def _prepare_network(self, setup: Setup, *, is_resumed: bool) -> None:
-        """Load the weights of the model that a new run starts from, and compile the network if the plan asks to."""
+        """Load the `--init` weights into a new run's network, and compile the network if the plan says so."""
         if self.job.init and not is_resumed:
             tensors = open_warm_start(self.job).load(setup.network, self.plan, self.run.record.data)
             if self.job.ranks.writes:
@@ -280,7 +280,7 @@ class ImageExperiment(Experiment):
 
 
 def _find_differences(settings: dict[str, Any], record: RunRecord) -> dict[str, Any]:
-    """Return the run's own values, where the settings ask for others. Those that only observe may differ."""
+    """Return the run's values for the settings that differ from its plan. Monitoring settings may differ."""
     planned = flatten_plan(record.plan)
     changed = changed_settings(record.plan, expand_axes(settings, record.data.dims))
     return {key: planned.get(key) for key in changed if key not in OBSERVER_KEYS}

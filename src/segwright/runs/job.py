@@ -30,23 +30,23 @@ Duration = str | float | timedelta
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """The arguments of one command that trains."""
+    """The validated arguments of a training or pre-training command."""
 
     verb: Literal["train", "pretrain"] = "train"
     data: tuple[Path, ...]
     """The data sets, or for pre-training the config that lists them."""
     budget: Budget
     fold: Fold
-    each_fold: bool  # a cross-validation
+    each_fold: bool  # True for a cross-validation
     seed: int
     config: Configuration
-    settings: Settings  # all of them, whether from a config, `--set`, `--with` or Python
+    settings: Settings  # merged from config files, `--set`, `--with` and Python
     init: Path | None
     own: UserParts
     devices: tuple[torch.device, ...]
-    device: torch.device  # this process's
+    device: torch.device  # the device of this process
     began: float
-    """When the budget began to run, by `time.monotonic`."""
+    """When the time budget started, by `time.monotonic`."""
     ranks: Ranks = field(default_factory=Ranks)
 
     @staticmethod
@@ -97,11 +97,11 @@ class Job:
         return self.began + (self.budget.seconds or math.inf)
 
     def elapsed(self) -> float:
-        """Return the seconds of the budget that are spent."""
+        """Return the seconds spent since the budget started."""
         return time.monotonic() - self.began
 
     def command(self, *, private: bool) -> str:
-        """Return the command that repeats this job, for a report: with no absolute path, and if `private` with none."""
+        """Return the command that repeats this job, for a report. It has no absolute path, and none if `private`."""
         return shlex.join(["segwright", *self.arguments("NEW_RUN", None if private else display_path)])
 
     def arguments(self, run: str, format_path: Callable[[Path], str] | None) -> list[str]:
@@ -119,7 +119,7 @@ class Job:
         if self.config.files:
             for key, value in self.config.files.keys.items():
                 words += ["--set", f"{key}={json.dumps(value) if format_path else 'FILES'}"]
-        for key, value in self.settings.items():  # the config file's too, so that the command stands alone
+        for key, value in self.settings.items():  # including the config file's, so that the command is self-contained
             words += ["--set", f"{key}={json.dumps(value)}"]
         return words
 

@@ -1,4 +1,4 @@
-"""Keep out of a run's validation whatever its model has trained on, in this run or in the one it starts from."""
+"""Keep images that the model was trained on, in this run or before `--init`, out of the validation set."""
 
 import logging
 import re
@@ -29,7 +29,7 @@ _BOX_IN_A_NAME = re.compile(r"(_[zyx]\d+-\d+)+$")
 log = logging.getLogger(__name__)
 
 
-def _find_shared(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]) -> set[Case]:
+def _find_matches(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]) -> set[Case]:
     """Return the cases that share voxels with any of the other images."""
     by_checksum: dict[str, list[KnownImage]] = defaultdict(list)
     for other in others:
@@ -47,10 +47,10 @@ def exclude_copies(split: Split, images: Mapping[Case, KnownImage]) -> NamedSpli
     if any(case.box for case in split.cases) or not set(split.train).isdisjoint(split.validation):
         return None
     copies: set[Case] = set()
-    # A copy in which other classes are drawn stays: it gives no answer away, and may be the only case of its own.
+    # A copy with other classes annotated is kept: it leaks no labels, and may be the only case with those classes.
     for drawn in {case.drawn for case in split.validation}:
         sharing = {case: images[case] for case in split.train if _share_a_class(case.drawn, drawn)}
-        copies |= _find_shared(sharing, (images[case] for case in split.validation if case.drawn == drawn))
+        copies |= _find_matches(sharing, (images[case] for case in split.validation if case.drawn == drawn))
     if not copies:
         return None
     validation = tuple(case.name for case in split.validation)
@@ -70,14 +70,14 @@ def _share_a_class(drawn: Collection[str] | None, other: Collection[str] | None)
 def hold_out_new_patients(
     source: Source, images: Mapping[Case, KnownImage], start: TrainingImages
 ) -> NamedSplit | None:
-    """Return a split that holds out no patient who trained the starting model, or None if `split` is one already.
+    """Return a split that validates on no training patient of the starting model, or None if no change is needed.
 
-    It holds out what is left of the given fold, and what that model held out. A cross-validation divides the cases
-    that are new to that model among its folds.
+    It validates on the requested fold's unseen cases, and on that model's validation cases. A cross-validation
+    divides the unseen cases among its folds.
     """
     job = source.job
     split = source.split
-    trained_cases = _find_shared(images, start.trained)
+    trained_cases = _find_matches(images, start.trained)
     if job.fold == "all" or not trained_cases:
         return None
     by_files = {(case.images, case.label): name for name, case in source.dataset.cases.items()}
@@ -90,9 +90,9 @@ def hold_out_new_patients(
     def names(chosen: Collection[str]) -> tuple[str, ...]:
         return tuple(name for name, group in group_of.items() if group in chosen)
 
-    everyone = set(group_of.values())
+    all_groups = set(group_of.values())
     planned = groups(split.validation)
-    new_groups = everyone - groups(trained_cases)
+    new_groups = all_groups - groups(trained_cases)
     is_cut_in_space = not planned.isdisjoint(groups(split.train)) and any(case.box for case in split.validation)
     if is_cut_in_space and trained_cases.isdisjoint(split.validation):
         return None
@@ -102,25 +102,25 @@ def hold_out_new_patients(
         count = count_folds(source.dataset)
         held_out = select_fold(new_groups, job.fold, count) if len(new_groups) >= count else set()
     else:
-        held_out = new_groups & (planned | groups(_find_shared(images, start.held_out))) or select_fold(new_groups, 0)
+        held_out = new_groups & (planned | groups(_find_matches(images, start.held_out))) or select_fold(new_groups, 0)
     if not held_out:
         log.warning(
             "The starting model has trained on these cases, so too few are left to hold out, and the scores flatter "
             "the model. For honest scores, add new cases, or start from a model that held some out."
         )
         how = "the starting model has trained on the scored cases, so the scores flatter the model"
-        return NamedSplit(train=names(everyone), validation=names(planned), how=how)
-    trained = f"{len(names(everyone - new_groups))} of the {len(group_of)} cases"
+        return NamedSplit(train=names(all_groups), validation=names(planned), how=how)
+    trained = f"{len(names(all_groups - new_groups))} of the {len(group_of)} cases"
     log.info("The starting model has trained on %s, or on their patients. None of those is held out.", trained)
     how = "cases that the starting model has not trained on"
-    return NamedSplit(train=names(everyone - held_out), validation=names(held_out), how=how)
+    return NamedSplit(train=names(all_groups - held_out), validation=names(held_out), how=how)
 
 
 def find_provenance(start: WarmStart | None, source: Source) -> TrainingImages:
-    """Return the images that the starting model trained on and held out.
+    """Return the starting model's training and validation images.
 
-    A model records them. Failing that, they are worked out from the run or the nnU-Net folder that holds it.
-    Pre-training sees no labels, so its images may be held out.
+    They are read from the model if it records them, or else inferred from its run folder or nnU-Net folder.
+    Pre-training sees no labels, so its images may be used for validation.
     """
     if not isinstance(start, ModelStart):
         return TrainingImages()
@@ -139,16 +139,16 @@ def find_provenance(start: WarmStart | None, source: Source) -> TrainingImages:
 def _add_same_patients(
     provenance: TrainingImages, record: RunRecord, earlier: Dataset | None, source: Source
 ) -> TrainingImages:
-    """Count other images of that run's training patients as trained, unless that leaves none to hold out.
+    """Mark other images of that run's training patients as trained on, unless no validation case would remain.
 
-    No model holds its patients' names, since they may identify people.
+    Models do not store patient names, since these may identify people.
     Two studies may both call their patients 1, 2 and 3, so a match of all patients is no proof.
     """
     if earlier is None:
         trained = {f"patient {patient}" for patient in map(parse_patient_id, record.train) if patient}
     else:
-        stated = find_patient_ids(earlier, Path(record.data_folder))
-        trained = {stated[name] for name in record.train if name in stated}
+        patient_ids = find_patient_ids(earlier, Path(record.data_folder))
+        trained = {patient_ids[name] for name in record.train if name in patient_ids}
     dataset = source.dataset
     patients = find_patient_ids(dataset, source.job.data[0])
     namesakes = {name for name, patient in patients.items() if patient in trained}
@@ -167,7 +167,7 @@ def _add_same_patients(
 
 
 def _infer_from_names(record: RunRecord, earlier: Mapping[str, Case], source: Source) -> TrainingImages:
-    """Look each name up in that run's data. Where that is gone, a case of the same name is taken to be the same."""
+    """Identify that run's images by case name. If its data is gone, a current case of the same name is used."""
     current = source.dataset.cases
     boxes = {case.name: case.box for case in source.split.cases}
     hash_image = source.checksums.hash_image
@@ -190,7 +190,7 @@ def _infer_from_names(record: RunRecord, earlier: Mapping[str, Case], source: So
 
 
 def _open_earlier_data(record: RunRecord) -> Dataset | None:
-    """Return None if the run's data has been moved, or has become something else."""
+    """Return the run's data set, or None if it has been moved or can no longer be opened."""
     try:
         with silence_log(True):
             settings = record.settings | record.reading
@@ -200,7 +200,7 @@ def _open_earlier_data(record: RunRecord) -> Dataset | None:
 
 
 def _infer_from_nnunet(start: ModelStart, source: Source) -> TrainingImages:
-    """nnU-Net names no cases. Data with as many as it had, and with the same classes, is taken to be its own."""
+    """Infer an nnU-Net model's unlisted cases, assuming that data of the same size and classes is its data."""
     folder = find_folder(start.path, None, None)
     if not folder:
         return _UNKNOWN

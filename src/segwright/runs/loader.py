@@ -16,21 +16,21 @@ from segwright.randomness import generator
 from segwright.runs.run_folder import Run
 from segwright.sampling.patches import Example
 
-MIN_LOADING_SHARE = 0.25  # of the time, for reading while cases wait
-_MAX_LOADING_SHARE = 0.5  # taken only if all cases then join
-_USEFUL_SHARE = 0.8  # of the time that is left: a case that joins later would hardly be drawn
-_SECONDS_WORTH_A_THREAD = 0.02
-_MIN_GROWTH = 0.02  # of the list: a classifier balances all its examples anew whenever some join
+MIN_LOADING_SHARE = 0.25  # the fraction of wall time spent loading while cases remain
+_MAX_LOADING_FRACTION = 0.5  # used only if it lets every case load in time
+_USEFUL_FRACTION = 0.8  # aim to finish in this fraction of the remaining time: later cases would rarely be sampled
+_MIN_SECONDS_FOR_THREADS = 0.02
+_MIN_GROWTH = 0.02  # add cases only once they grow `examples` by this fraction, as a classifier rebalances each time
 _THREADS = min(os.cpu_count() or 1, 6)
 log = logging.getLogger(__name__)
 
 
 def shuffle_cases(split: Split) -> list[Case]:
-    """Return all cases shuffled, with both sides of the split spread evenly: any first part is a fair sample."""
+    """Shuffle and interleave the training and validation cases, so that any prefix has the same proportions."""
     positions: dict[Case, float] = {}
-    for side in (split.train, split.validation):
-        order = generator(0, "reading").permutation(len(side))
-        positions |= {side[index]: position / len(side) for position, index in enumerate(order)}
+    for subset in (split.train, split.validation):
+        order = generator(0, "reading").permutation(len(subset))
+        positions |= {subset[index]: position / len(subset) for position, index in enumerate(order)}
     return sorted(positions, key=positions.__getitem__)
 
 
@@ -43,11 +43,11 @@ def divide_cases(run: Run, cache: Cache) -> tuple[list[Case], list[Case], list[C
     remaining = set(run.split.train) - set(train)
     later = [case for case in shuffle_cases(run.split) if case in remaining]
     ranks = run.job.ranks
-    return train, validation, list(dict.fromkeys(later[ranks.rank :: ranks.world] + later))  # each caches for all
+    return train, validation, list(dict.fromkeys(later[ranks.rank :: ranks.world] + later))  # ranks share the cache
 
 
 class Loader(Plugin):
-    """Appends each waiting case to `examples`, the list that the training stream draws from."""
+    """Loads the waiting cases between steps, and appends them to `examples`, which the training stream samples from."""
 
     name = "loader"
 
@@ -57,61 +57,61 @@ class Loader(Plugin):
         super().__init__()
         self._examples = examples
         self._waiting = list(waiting)
-        self._arrived: list[Example] = []
+        self._loaded_not_added: list[Example] = []
         self._load = load
         self._deadline = deadline
         self._total = len(examples) + len(waiting)
-        self._faulty: list[Case] = []
-        self._seconds = 0.0
-        self._count = 0
-        self._credit = 0.0  # the seconds that reading may take now
+        self._failed: list[Case] = []
+        self._load_seconds = 0.0
+        self._cases_attempted = 0
+        self._credit = 0.0  # the seconds currently available for loading
 
     @property
     def warnings(self) -> list[str]:
-        """The warnings for the report, about cases that did not train. They name no file."""
+        """The report's warnings about cases that were not used for training. They contain no file names."""
         warnings = []
-        count = len(self._faulty)
+        count = len(self._failed)
         if count:
-            warnings.append(f"{count} case(s) have a fault, and were left out. `segwright check` lists them.")
+            warnings.append(f"{count} case(s) could not be loaded, and were left out. `segwright check` lists them.")
         if self._waiting:
             warnings.append(
-                f"The time allowed training on {len(self._examples)} of the {self._total} training cases, drawn at "
-                "random. The same command with a larger --time continues the run, and adds the others."
+                f"Only {len(self._examples)} of the {self._total} training cases, chosen at random, were loaded within "
+                "the time budget. The same command with a larger --time continues the run, and adds the others."
             )
         return warnings
 
     def after_step(self, loop: Loop, report: Report) -> None:
         if not self._waiting:
             return
-        needed = len(self._waiting) * self._seconds / max(self._count, 1)
-        available = _USEFUL_SHARE * (self._deadline - time.monotonic())
-        is_worth_more = MIN_LOADING_SHARE * available / 2 < needed < _MAX_LOADING_SHARE * available
-        share = _MAX_LOADING_SHARE if is_worth_more else MIN_LOADING_SHARE
-        self._credit += report.seconds * share / (1 - share)
+        needed = len(self._waiting) * self._load_seconds / max(self._cases_attempted, 1)
+        available = _USEFUL_FRACTION * (self._deadline - time.monotonic())
+        should_load_faster = MIN_LOADING_SHARE * available / 2 < needed < _MAX_LOADING_FRACTION * available
+        fraction = _MAX_LOADING_FRACTION if should_load_faster else MIN_LOADING_SHARE
+        self._credit += report.seconds * fraction / (1 - fraction)
         while self._waiting and self._credit > 0 and loop.progress < 1:
             self._load_next()
-        if not self._waiting or len(self._arrived) >= _MIN_GROWTH * len(self._examples):
-            self._examples.extend(self._arrived)
-            self._arrived.clear()
+        if not self._waiting or len(self._loaded_not_added) >= _MIN_GROWTH * len(self._examples):
+            self._examples.extend(self._loaded_not_added)
+            self._loaded_not_added.clear()
         if not self._waiting:
             report.log_event(f"All {len(self._examples)} training cases are in use.")
 
     def _load_next(self) -> None:
         began = time.monotonic()
-        is_slow = self._seconds > _SECONDS_WORTH_A_THREAD * self._count
+        is_slow = self._load_seconds > _MIN_SECONDS_FOR_THREADS * self._cases_attempted
         cases = self._waiting[: _THREADS if is_slow else 1]
         del self._waiting[: len(cases)]
         with ThreadPoolExecutor(_THREADS) as pool:  # it starts no thread unless it is used
-            self._arrived.extend(filter(None, (pool.map if is_slow else map)(self._try_to_load, cases)))
+            self._loaded_not_added.extend(filter(None, (pool.map if is_slow else map)(self._try_to_load, cases)))
         seconds = time.monotonic() - began
-        self._seconds += seconds
+        self._load_seconds += seconds
         self._credit -= seconds
-        self._count += len(cases)
+        self._cases_attempted += len(cases)
 
     def _try_to_load(self, case: Case) -> Example | None:
         try:
             return self._load(case)
-        except InputError as error:  # one bad file must not cost the run
-            self._faulty.append(case)
+        except InputError as error:  # one bad file must not end the run
+            self._failed.append(case)
             log.warning("%s This case is left out.", error)
             return None

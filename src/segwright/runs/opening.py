@@ -1,4 +1,4 @@
-"""Open a data set: find its cases, check their headers, settle the task and how they are read, and split them."""
+"""Open a data set: find its cases, check their headers, determine the task and how to read them, and split them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ _STEPS_PER_CHUNK = 50
 
 @dataclass
 class OpenData:
-    """The cases whose names and headers are in order, ready to be read."""
+    """The cases whose names and headers passed the checks, ready to be read."""
 
     dataset: Dataset
     dims: int
@@ -52,13 +52,13 @@ class Source(OpenData):
     checksums: Checksums = field(default_factory=Checksums)
 
     def resplit(self, **changes: Any) -> None:
-        """Make those changes to the data set, and split its cases."""
+        """Apply `changes` to the data set's fields, and split its cases."""
         self.dataset = replace(self.dataset, **changes)
         hold_back = bool(self.job.settings.get("dendrites.enabled")) and not self.dataset.named_split
         self.split = split_dataset(self.dataset, self.job.fold, self.reader.read_mask, self.chunks, hold_back=hold_back)
 
     def identify(self, case: Case, voxel_checksum: str | None = None) -> KnownImage:
-        """Return the checksums by which a model remembers a case's image, with its box if the case is a part of one."""
+        """Return the checksums that identify a case's image, with its box if the case is part of a larger image."""
         box = (case.box.start, case.box.stop) if case.box else None
         voxel_checksums = [voxel_checksum] if voxel_checksum and not case.box else []
         return KnownImage(checksums=(self.checksums.hash_image(case), *voxel_checksums), box=box)
@@ -67,9 +67,9 @@ class Source(OpenData):
 def open_source(
     job: Job, record: RunRecord | None = None, *, patients: Mapping[str, str] | None = None, overlap: bool = False
 ) -> Source:
-    """Find the job's cases and split them, or refuse with all the faults that their names and headers show.
+    """Find and split the job's cases, or raise with all the errors in their names and headers.
 
-    With the `record` of a run, they are read and split as when it began. `patients` are groups that were found before.
+    With a run's `record`, they are read and split as when it started. `patients` are groups that were found earlier.
     """
     affordable = job.budget.amount / (_STEPS_PER_CHUNK if job.budget.steps else _SECONDS_PER_CHUNK)
     settings: Settings = {"chunks.most": min(max(round(affordable), _MIN_CHUNKS), Chunks().most)}
@@ -103,10 +103,10 @@ def open_data(
     keep: bool = True,
     resumed: DataProfile | None = None,
 ) -> OpenData:
-    """Return the cases in these folders, with a reader for them. What is wrong with single cases goes to `faults`.
+    """Return the cases in these folders, with a reader for them. Errors in single cases are collected in `faults`.
 
-    `files` are those that a configuration names, in place of the folder's own layout. With `keep`, the reader may keep
-    cases decoded. The data of a `resumed` run is read as it was when that run began.
+    `files` are listed in a configuration, and replace the folder's layout. With `keep`, the reader may cache decoded
+    cases. The data of a `resumed` run is read as it was when that run started.
     """
     task = settings.get("task")
     target = settings.get("target")
@@ -127,24 +127,24 @@ def open_data(
     if not resumed or resumed.reading.version > 1:
         file_names = resumed.reading.file_names if resumed else ()
         cases = order_files_of_cases(cases, description.channel_names or file_names)
-    sound, dims = check_headers(cases.values(), faults)
-    check_stacks(sound, trusted=bool(settings.get("spacing") or files or resumed))
-    sound.sort(key=lambda case: case.name)
+    valid, dims = check_headers(cases.values(), faults)
+    check_stacks(valid, trusted=bool(settings.get("spacing") or files or resumed))
+    valid.sort(key=lambda case: case.name)
 
     chunk_settings = expand_axes({key: value for key, value in settings.items() if key.startswith("chunks.")}, dims)
     chunk_settings = nest_settings(chunk_settings).get("chunks", {})
-    needs_chunks = (not task or find_labels(task).can_be_chunked) and any(map(is_large, sound))
+    needs_chunks = (not task or find_labels(task).can_be_chunked) and any(map(is_large, valid))
     chunks = Chunks(**{"enabled": bool(chunk_settings.get("grid") or needs_chunks)} | chunk_settings)
 
     if description.soft and description.ignore is not None:
         raise InputError(f"{dataset.root}: has an ignore label or valid masks, which soft_labels cannot go with.")
     # Merged sets name all their values, so nothing is guessed for them.
-    if all(case.masks for case in sound) and not dataset.parts and threshold is None and not description.soft:
-        parts = cut_into_chunks(sound, chunks, training=False) if chunks.enabled else sound
+    if all(case.masks for case in valid) and not dataset.parts and threshold is None and not description.soft:
+        parts = cut_into_chunks(valid, chunks, training=False) if chunks.enabled else valid
         description = replace(description, learnt=frozenset(resumed.labels.values if resumed else ()))
         description, task = guess_from_masks([(part.label, part.box) for part in parts], description, task)
 
-    dataset = replace(dataset, cases={case.name: case for case in sound}, description=description)
+    dataset = replace(dataset, cases={case.name: case for case in valid}, description=description)
     trust_grid = settings.get("trust_grid", False)
     reader = CaseReader(task or "semantic", dataset, threshold=threshold, trust_grid=trust_grid, can_keep=keep)
     return OpenData(replace(dataset, description=reader.labels.describe(dataset)), dims, reader, chunks)
@@ -153,7 +153,7 @@ def open_data(
 def _find_masks(
     data: Sequence[Path], settings: Settings, faults: Faults, files: DatasetFiles | None, resumed: DataProfile | None
 ) -> Dataset:
-    """Return the cases of one or more folders of masks as one data set, described as the settings say."""
+    """Return the cases of one or more folders of masks as one data set, with the label settings applied."""
     task = settings.get("task")
     are_objects = bool(task and find_labels(task).numbers_objects)
     learnt = [structure.name for structure in resumed.labels.structures] if resumed else []
@@ -184,10 +184,10 @@ def _find_masks(
     if is_binary:
         description = replace(description.merge_classes(), soft=is_soft)
     if is_binary or are_objects or settings.get("partial_labels") is False:
-        dataset = _treat_as_fully_drawn(dataset)
+        dataset = _treat_as_fully_annotated(dataset)
     return replace(dataset, description=description)
 
 
-def _treat_as_fully_drawn(dataset: Dataset) -> Dataset:
+def _treat_as_fully_annotated(dataset: Dataset) -> Dataset:
     cases = {name: replace(case, drawn=None) for name, case in dataset.cases.items()}
-    return replace(dataset, cases=cases, parts=tuple(map(_treat_as_fully_drawn, dataset.parts)))
+    return replace(dataset, cases=cases, parts=tuple(map(_treat_as_fully_annotated, dataset.parts)))

@@ -37,8 +37,8 @@ from segwright.runs.scoring_time import SHARE_OF_TIME
 from segwright.runs.starting import ModelStart, WarmStart, open_warm_start
 from segwright.storage.origins import Origin, write_with_origin
 
-_SHARE_FOR_READING = 0.15
-_SECONDS_ALWAYS_FOR_READING = 2.0
+_READING_TIME_FRACTION = 0.15
+_MIN_READING_SECONDS = 2.0
 _MIN_NNUNET_STEPS = 2000
 _TIME_MARGIN = 1.5  # for the final scores, and for a machine that is slower next time
 _TOLERATED_OVERRUN_SECONDS = 15
@@ -47,12 +47,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prepared:
-    """A new run's plan, with the data and the measurements that it was made from."""
+    """A new run's plan, with the data and the fingerprint that it was made from."""
 
     source: Source
     fingerprint: Fingerprint
     planned: PlanResult
-    labels_misplaced: bool  # some labels do not seem to lie on their images
+    labels_misplaced: bool  # some labels seem misaligned with their images
 
 
 def prepare(source: Source) -> Prepared:
@@ -93,7 +93,7 @@ def _prepare(source: Source) -> Prepared:
 
 
 def _choose_reading(source: Source, start: WarmStart | None, *, has_spacing: bool) -> ReadingRules:
-    """Unnamed channels take the order of the starting model's, both within a file and among a case's files."""
+    """Return the reading rules. Unnamed channels follow the starting model's order, within and across files."""
     faults = Faults()
     dataset = source.dataset
     reading = choose_reading_rules(source.split.cases, dataset.description, faults, has_spacing=has_spacing)
@@ -109,12 +109,12 @@ def _choose_reading(source: Source, start: WarmStart | None, *, has_spacing: boo
 
 
 def _survey_without_leaks(source: Source, inherited: TrainingImages) -> tuple[Survey, TrainingImages]:
-    """Return the measurements and the model's provenance. The split changes if a held-out image would have trained."""
+    """Return the measurements and the model's provenance. The split is changed if a validation image would leak."""
     surveyed, images = _survey(source)
     unseen = hold_out_new_patients(source, images, inherited)
     if unseen:
         source.resplit(named_split=unseen)
-        if surveyed.unread or any(case.box for case in images):  # the sample and the chunks must be the new split's
+        if surveyed.unread or any(case.box for case in images):  # the sample and chunks must follow the new split
             surveyed, images = _survey(source)
     distinct = exclude_copies(source.split, images)
     if distinct:
@@ -132,7 +132,7 @@ def _survey_without_leaks(source: Source, inherited: TrainingImages) -> tuple[Su
 def _survey(source: Source) -> tuple[Survey, dict[Case, KnownImage]]:
     """Return the measurements of as many cases as the time allows, and the checksums of all images."""
     faults = Faults()
-    seconds = max(_SHARE_FOR_READING * (source.job.deadline - time.monotonic()), _SECONDS_ALWAYS_FOR_READING)
+    seconds = max(_READING_TIME_FRACTION * (source.job.deadline - time.monotonic()), _MIN_READING_SECONDS)
     order = shuffle_cases(source.split)
     surveyed = survey_cases(order, source.reader, source.dims, faults, seconds=seconds, training=source.split.train)
     faults.refuse()
@@ -157,7 +157,7 @@ def _estimate_resources(job: Job, surveyed: Survey) -> Resources:
 
 
 def require_memory(job: Job, planned: PlanResult) -> None:
-    """Refuse a step that is far too large for the memory, since the system would kill the process without a word."""
+    """Refuse a plan whose step needs far more memory than exists, as the system would kill the process silently."""
     total = psutil.virtual_memory().total
     if job.device.type == "cpu" and planned.memory_bytes > 2 * total:
         raise InputError(
@@ -170,12 +170,12 @@ def require_memory(job: Job, planned: PlanResult) -> None:
 def _check_methods(job: Job, planned: PlanResult) -> None:
     """Refuse methods that conflict or need a larger budget, and warn of settings that will have no effect."""
     plan = planned.plan
-    require_compatible(plan.methods)  # the plan itself checks only ours, so that a model needs no other package
+    require_compatible(plan.methods)  # the plan checks only built-in methods, so that a model loads without plug-ins
     for name, method in plan.methods.items():
         if method.least_steps and planned.steps < method.least_steps:
             seconds = (job.elapsed() + method.least_steps * planned.step_seconds) * _TIME_MARGIN
-            least = f"--steps {method.least_steps}" if job.budget.steps else f"--time {10 * math.ceil(seconds / 10)}s"
-            raise InputError(f"A budget of {job.budget} is too short for {name}. The least that would do is {least}.")
+            minimum = f"--steps {method.least_steps}" if job.budget.steps else f"--time {10 * math.ceil(seconds / 10)}s"
+            raise InputError(f"A budget of {job.budget} is too short for {name}. The least that would do is {minimum}.")
     if plan.early_stopping.enabled and plan.early_stopping.restore and (plan.swa.enabled or plan.ema.enabled):
         log.info("The final model will be the average of the weights, and not the best ones that stopping found.")
     for name in dict.fromkeys(key.partition(".")[0] for key in job.settings):
@@ -185,7 +185,7 @@ def _check_methods(job: Job, planned: PlanResult) -> None:
 
 
 def _check_budget(job: Job, planned: PlanResult) -> None:
-    """Warn where the budget does not suit the parts of the plan that did not follow from it."""
+    """Warn if the budget is too small for the parts of the plan that were not derived from it."""
     plan = planned.plan
     steps = planned.steps
     if plan.preset and steps < _MIN_NNUNET_STEPS:
@@ -198,7 +198,7 @@ def _check_budget(job: Job, planned: PlanResult) -> None:
 
 
 def log_plan(job: Job, split: Split, plan: Plan, data: DataProfile) -> None:
-    """Log the task, the split, the plan and the device, each in a line."""
+    """Log a summary of the task, the split, the plan and the device."""
     learnt = plan.planning.describe(plan, data)
     log.info("Task: %s, %dD, %d channel(s); %s.", plan.task, data.dims, len(data.channels), learnt)
     log.info("%s", f"Cases: {len(split.train)} to train, {len(split.validation)} to validate ({split.how}).")
@@ -215,6 +215,6 @@ def log_plan(job: Job, split: Split, plan: Plan, data: DataProfile) -> None:
     if plan.grown:
         log.info("The network starts with dendrites on %d modules.", len(plan.grown))
     if plan.partial_labels:
-        log.info("Some labels leave classes out. Each case is trained and scored on those that were drawn.")
+        log.info("Some labels leave classes out. Each case is trained and scored on its annotated classes.")
     ranks = f" on each of {job.ranks.world} ranks" if job.ranks.world > 1 else ""
     log.info("Device: %s%s, %s. Budget: %s.", describe_device(job.device), ranks, plan.precision, job.budget)

@@ -1,4 +1,4 @@
-"""A run on disk: where its files lie, who may write to it, and what a run on images holds once it has begun."""
+"""A run on disk: the paths of its files, its lock, and the record of a run on images."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,11 +34,11 @@ _OTHER_RUNS = {
     "pretraining.json": "a pre-training run. Give it to --init, and another folder to -o.",
     "fold_0": f"a cross-validation. To continue it, give --fold cv. {START_AFRESH}",
 }
-_SECONDS_TO_LEAVE = 0.6  # for the interpreter to unload torch
+_SECONDS_TO_EXIT = 0.6  # for the interpreter to unload torch
 
 
 class RunRecord(Config):
-    """`run.json`, which says what a run on images is. It is written once, before the first step."""
+    """The contents of `run.json`, which describes a run on images. It is written once, before the first step."""
 
     format: int = FORMAT
     release: str
@@ -50,11 +50,11 @@ class RunRecord(Config):
     train: tuple[str, ...]
     validation: tuple[str, ...]
     patients: dict[str, str] = Field(default_factory=dict)
-    """The group of each case, where patients were found."""
+    """The patient group of each case, if patients were identified."""
     named_split: NamedSplit | None = None
-    """Set where the fold had to be changed, so that nothing held out has trained."""
+    """Set if the fold had to be changed to keep training data out of the validation set."""
     read_first: tuple[str, ...] | None = None
-    """The cases that training began with, if a short budget left the others to join later."""
+    """The cases that training started with, if a short budget deferred loading the others."""
     seed: int
     settings: dict[str, Any]
     plan: Plan
@@ -63,11 +63,11 @@ class RunRecord(Config):
     init: str | None = None
     reasons: dict[str, str] = Field(default_factory=dict)
     warnings: tuple[tuple[str, str], ...] = ()
-    """Each warning from the checks on the data, in full and without any name."""
+    """Each warning from the data checks: its full text, and its text with the names removed."""
 
     @property
     def is_held_out(self) -> bool:
-        """Whether no scored case has trained."""
+        """Whether no validation case was used for training."""
         return is_held_out(self.named_split or self)
 
     @property
@@ -83,7 +83,7 @@ def is_held_out(split: Split | NamedSplit | RunRecord) -> bool:
 
 
 class RunFolder:
-    """The paths of a run's files. `record` is the file that says what the run is: by default, `run.json`."""
+    """The paths of a run's files. `record` is the file that describes the run: by default, `run.json`."""
 
     def __init__(self, root: Path, record: Path | None = None) -> None:
         self.root = root
@@ -105,12 +105,12 @@ class RunFolder:
 
     @property
     def has_begun(self) -> bool:
-        """Whether the run has saved a checkpoint, and so is bound to its data, split and settings."""
+        """Whether the run has saved a checkpoint, after which its data, split and settings cannot change."""
         return self.record.exists() and any(self.checkpoints.glob("[!.]*"))
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep other commands out. A folder that this made, and in which no run began, is removed again."""
+        """Lock the folder against other commands. If it is created here and no run starts, it is removed again."""
         is_new = not self.root.exists()
         make_folder(self.root)
         lock = FileLock(self.root / ".lock", timeout=0)
@@ -133,7 +133,7 @@ class RunFolder:
                     self.root.rmdir()
 
     def require_free(self, configs: Sequence[Path] = ()) -> None:
-        """Refuse to begin a run where it would overwrite another kind of run, or files that are no run's."""
+        """Refuse to start a run that would overwrite another kind of run, or files that belong to no run."""
         if self.record.exists():  # a run of this kind that died before its first checkpoint may be replaced
             return
         for name, description in _OTHER_RUNS.items():
@@ -167,14 +167,14 @@ class RunFolder:
         return read_versioned(self.scores, SCORES_FORMAT)
 
     def read_fold_patients(self) -> dict[str, str] | None:
-        """Return the groups of cases that this folder's cross-validation began with, if it has begun."""
+        """Return the patient groups that this folder's cross-validation started with, or None if it has not started."""
         first = RunFolder(self.root / "fold_0")
         return first.read_record().patients if first.has_begun else None
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run on images that has begun, with the job that works on it and a reader for its cases."""
+    """A run on images that has started, with its current job and a reader for its cases."""
 
     job: Job
     folder: RunFolder
@@ -184,14 +184,14 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        """The run's plan, with the settings that change no weight taken from this job or an edited `plan.yaml`."""
+        """The run's plan, with its monitoring settings updated from this job or from an edited `plan.yaml`."""
         written = read_settings(self.folder.plan) if self.folder.plan.exists() else {}
         settings = changed_settings(self.record.plan, written)
-        if is_private(self.folder.report):  # it stays so until the user says otherwise
+        if is_private(self.folder.report):  # a private report stays private until the user says otherwise
             settings["report.private"] = True
         return apply_observer_settings(self.record.plan, settings | self.job.settings)
 
     @property
     def deadline(self) -> float:
         """When all work must be done, by `time.monotonic`."""
-        return self.job.deadline - _SECONDS_TO_LEAVE
+        return self.job.deadline - _SECONDS_TO_EXIT

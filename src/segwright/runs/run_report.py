@@ -1,4 +1,4 @@
-"""Write the report of a run or a cross-validation from its folder, so that a finished run can get another."""
+"""Write the report of a run or a cross-validation from its folder, so that it can be rewritten after the run."""
 
 import platform
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ FORMAT = 1
 
 
 def record_ending(run: Run, warnings: Sequence[str]) -> None:
-    """Write `ending.json`, which holds what the report needs to know of the command that finished the run."""
+    """Write `ending.json`: the time, warnings, versions and device of the command that finished the run."""
     write_json(run.folder.ending, {"format": FORMAT, **_describe_ending(run, warnings)})
 
 
@@ -52,7 +52,7 @@ def report_finished(run: Run, scores: Scores) -> None:
 
 
 def report_unfinished(run: Run, warnings: Sequence[str], error: TrainingError | None = None) -> None:
-    """Write the report of a run that has no scores: it is under way, was interrupted, or failed with that error."""
+    """Write the report of a run without scores: one that is in progress, was interrupted, or failed with `error`."""
     basis = "This run is not finished, so it has no scores yet. The same command resumes it."
     if error:
         basis = "This run failed. " + ("Its message names cases." if run.plan.report.private else str(error))
@@ -82,7 +82,7 @@ def report_cross_validation(job: Job, folder: RunFolder, runs: Sequence[Run], po
 def add_training(
     page: Page, history: History, evaluation: Evaluation, task: str, *, held_out: bool, has_ignore: bool = False
 ) -> None:
-    """Add a run's scores, if it has any, whether more time would help, and its curves."""
+    """Add a run's scores (if any), the outlook for a larger budget, and the training curves to the page."""
     evaluator = find_evaluator(task)
     note = f"Pseudo-Dice is {evaluator.pseudo_dice}." + (" Only drawn voxels count." if has_ignore else "")
     outlook = sections.outlook_section(history, note, held_out=held_out)

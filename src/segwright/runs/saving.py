@@ -12,21 +12,21 @@ from segwright.runs.job import Job
 from segwright.storage.checkpoint import Checkpoint, is_complete_file
 from segwright.version import __version__
 
-_MIN_SECONDS = 3.0
-_USUAL_SECONDS = 20.0
-_SHARE_AT_RISK = 0.25  # of the training so far
-_MAX_SAVING_SHARE = 0.01  # of the time
-_MAX_EARLY_SAVING_SHARE = 0.05
+_MIN_INTERVAL_SECONDS = 3.0
+_USUAL_INTERVAL_SECONDS = 20.0
+_FRACTION_AT_RISK = 0.25  # the fraction of the training so far that a crash may lose
+_MAX_SAVING_FRACTION = 0.01  # the fraction of wall time spent saving
+_MAX_EARLY_SAVING_FRACTION = 0.05
 
 
 def interval(trained_seconds: float, save_seconds: float) -> float:
-    """Return the seconds until the next checkpoint. They are few early in a run, and more where saving is slow."""
-    early = max(_MIN_SECONDS, _SHARE_AT_RISK * trained_seconds, save_seconds / _MAX_EARLY_SAVING_SHARE)
-    return min(early, max(_USUAL_SECONDS, save_seconds / _MAX_SAVING_SHARE))
+    """Return the seconds until the next checkpoint: shorter early in a run, and longer if saving is slow."""
+    early = max(_MIN_INTERVAL_SECONDS, _FRACTION_AT_RISK * trained_seconds, save_seconds / _MAX_EARLY_SAVING_FRACTION)
+    return min(early, max(_USUAL_INTERVAL_SECONDS, save_seconds / _MAX_SAVING_FRACTION))
 
 
 class Saver(Plugin):
-    """Saves `latest` by the clock, and `best` whenever validation reports a record. Each file holds `record`."""
+    """Saves `latest` periodically, and `best` at each new best validation score. `record` is saved in each file."""
 
     name = "saver"
 
@@ -45,7 +45,7 @@ class Saver(Plugin):
             self.save_state(loop)
 
     def save_state(self, loop: Loop) -> None:
-        """Save all that resuming needs as `latest`, and keep the file before it as `previous`."""
+        """Save the full training state as `latest`, and keep the file that it replaces as `previous`."""
         began = time.monotonic()
         state = loop.snapshot()
         checkpoint = Checkpoint({**self._record, **state.record, "seconds": self._elapsed()}, state.tensors)
@@ -54,7 +54,7 @@ class Saver(Plugin):
         self._due = began + interval(began - self._began, time.monotonic() - began)
 
     def save_model(self, loop: Loop, name: str, **details: Any) -> None:
-        """Save the weights alone, with any more `details` in their record."""
+        """Save only the weights, adding `details` to the checkpoint's metadata."""
         weights = {f"model/{key}": tensor for key, tensor in loop.model.state_dict().items()}
         record = {**self._record, "step": loop.step, "structure": loop.structure, **details}
         Checkpoint(record, weights).write(checkpoint_path(self._run, name))

@@ -28,7 +28,7 @@ from segwright.runs.job import Job
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 
 _Weights = Mapping[str, Tensor]
-_FINE_TUNING_RATE = 0.3  # of the rate from scratch
+_FINE_TUNING_LR_FACTOR = 0.3  # relative to the learning rate for training from scratch
 log = logging.getLogger(__name__)
 
 
@@ -43,7 +43,7 @@ class ModelStart:
         self.path = path
         self.model = model
         self.file_names = next((names for names in model.preprocessor.channel_namings if len(names) > 1), ())
-        """The names by which a case's files are put in the order of the channels that the weights expect."""
+        """The channel names that order a case's files as the weights expect."""
         self._architecture = model.ensemble.architecture
         self._task = "semantic"
         self._task_settings: Settings = {}
@@ -55,7 +55,7 @@ class ModelStart:
             self._output_names = plan.planning.output_names(plan, model.preprocessor.data)
 
     def plan(self, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
-        """Return a plan whose network these weights fit."""
+        """Return a plan whose network is compatible with these weights."""
         architecture = self._architecture
         data = fingerprint.data
         dims = architecture.dims
@@ -67,15 +67,15 @@ class ModelStart:
             message = "%s was trained on the channels %s, but this data declares another order."
             log.warning(message, self.path, format_list(self.file_names))
         layers = architecture.kept_settings()
-        _require_kept(layers, settings)
+        _require_unchanged(layers, settings)
         kept = layers | (self._task_settings if fingerprint.task == self._task else {})
         draft = make_plan(fingerprint, resources, kept | settings).plan
         outputs = (draft.task, data.labels, draft.planning.output_names(draft, data))
         if "grown" in kept and outputs != (self._task, self.model.labels, self._output_names):
             sites = architecture.structure.grown
             kept["grown"] = [site.model_dump() for site in sites if not architecture.is_output_layer(site)]
-        kept |= self._kept_preprocessing(draft, fingerprint)
-        kept["optimizer.lr"] = float(f"{draft.optimizer.lr * _FINE_TUNING_RATE:.2g}")
+        kept |= self._inherit_preprocessing(draft, fingerprint)
+        kept["optimizer.lr"] = float(f"{draft.optimizer.lr * _FINE_TUNING_LR_FACTOR:.2g}")
 
         planned = make_plan(fingerprint, resources, kept | settings)
         for key in kept.keys() - settings.keys():
@@ -106,7 +106,7 @@ class ModelStart:
         log.info(message, self.path, len(tensors["loaded"]), "; ".join(lists), new)
         return tensors
 
-    def _kept_preprocessing(self, draft: Plan, fingerprint: Fingerprint) -> Settings:
+    def _inherit_preprocessing(self, draft: Plan, fingerprint: Fingerprint) -> Settings:
         preprocessor = self.model.preprocessor
         kept: Settings = {}
         ratios = np.abs(np.log(np.divide(preprocessor.spacing, draft.target_spacing)))
@@ -146,7 +146,7 @@ class PretrainedStart:
         else:
             kept = flatten_section("transformer", self.transformer) | {"transformer.enabled": True}
             defaults = fine_tuning_settings(self.transformer, dims, settings)
-        _require_kept(kept, settings)
+        _require_unchanged(kept, settings)
         planned = make_plan(fingerprint, resources, defaults | kept | settings)
         reasons = planned.reasons
         reasons.update(dict.fromkeys((defaults | kept).keys() - settings.keys(), ""))
@@ -202,7 +202,7 @@ def find_pretrained(path: Path) -> PretrainedStart | None:
 
 
 def _match_classes(old: LabelScheme, new: LabelScheme) -> list[int | None]:
-    """Return the old output that each new one continues. Classes match by name, and unnamed ones by value."""
+    """Return, for each new output, the index of the matching old output. Classes match by name, or else by value."""
     sources: list[int | None] = [None] * new.outputs
     if old.regions != new.regions:
         return sources
@@ -219,7 +219,7 @@ def _match_classes(old: LabelScheme, new: LabelScheme) -> list[int | None]:
     return sources
 
 
-def _require_kept(kept: Settings, settings: Settings) -> None:
+def _require_unchanged(kept: Settings, settings: Settings) -> None:
     for key, value in kept.items():
         if settings.get(key, value) != value and key not in ADJUSTABLE_SETTINGS:
             raise InputError(f"--init keeps the model's architecture, so {key} cannot be set. Leave it out.")
@@ -230,7 +230,7 @@ def _load_matching_weights(
 ) -> dict[str, list[str]]:
     """Load the weights that fit. Return the names that were `loaded`, `reshaped`, `missing` and `unexpected`.
 
-    `channels` are the old and the new input's. `sources` gives, for each new output, the old one that it continues.
+    `channels` is the old and new number of input channels. `sources` maps each new output to an old output, or None.
     """
     state = network.state_dict()
     names: dict[str, list[str]] = {"loaded": [], "reshaped": [], "missing": []}
@@ -248,7 +248,7 @@ def _load_matching_weights(
             tensor.copy_(old)
             kind = "loaded"
         elif old.shape[:1] == tensor.shape[:1] and (*old.shape[1:2], *tensor.shape[1:2]) == channels:
-            tensor.copy_(old.sum(1, keepdim=True) / channels[1])  # like channels give what they gave before
+            tensor.copy_(old.sum(1, keepdim=True) / channels[1])  # identical channels give the same output as before
         else:
             kind = "missing"
         names[kind].append(name)
@@ -258,7 +258,7 @@ def _load_matching_weights(
 
 
 def _find_head(weights: _Weights, state: _Weights, rows: tuple[int, int]) -> str | None:
-    """Return the output layer's name: `head`, or in the user's network the last kernel with a row for each output."""
+    """Return the output layer's name: `head`, or in a custom network the last kernel with a row for each output."""
     names = ["head.weight"] if "head.weight" in weights else reversed(list(weights))
     for name in names:
         if name in state and weights[name].ndim > 1 and (len(weights[name]), len(state[name])) == rows:

@@ -36,23 +36,23 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Components:
-    """The network, data and loss of a run, ready for the loop. The methods have been applied to `setup`."""
+    """The network, data and loss of a run. `setup` already includes the training methods (`--with`)."""
 
     setup: Setup
     stream: Any
-    """The training batches, before the methods change them."""
+    """The training batches, before training methods such as mixup change them."""
     plugins: Sequence[Plugin]
-    """Validation and the like, which run before the methods' plug-ins."""
+    """Validation and other monitors, which run before the training methods' plug-ins."""
     record: Mapping[str, Any]
-    """What each checkpoint holds besides tensors, so that it is a model on its own."""
+    """Metadata saved in each checkpoint, so that it can be loaded without the run folder."""
     deadline: float
     """When training must end, by `time.monotonic`, to leave time for scoring. Infinite under a budget of steps."""
-    phases: Sequence[Phase] = ()  # by default, one that minimises all terms
+    phases: Sequence[Phase] = ()  # default: one optimizer step on the sum of all loss terms
     has_ignore_label: bool = False
 
 
 class Experiment:
-    """The parts of a run that depend on its data: images, texts or a pre-training stage. Only the first rank writes."""
+    """The parts of a run that depend on its data: images, texts or a pre-training stage. Only rank 0 writes files."""
 
     job: Job
     folder: RunFolder
@@ -69,7 +69,7 @@ class Experiment:
         raise NotImplementedError
 
     def describe_final(self, network: Any) -> Mapping[str, Any]:
-        """Return what the final checkpoint's record holds besides that of every checkpoint."""
+        """Return extra metadata for the final checkpoint."""
         return {}
 
     def score(self) -> Scores:
@@ -90,7 +90,7 @@ class Experiment:
 
 
 class Trainer:
-    """Takes an experiment from its folder's present state to a final model. Ranks but the first only share steps."""
+    """Starts or resumes an experiment, and trains it to a final model. Ranks other than 0 only run training steps."""
 
     def __init__(self, experiment: Experiment, *, quiet: bool = False) -> None:
         self._experiment = experiment
@@ -101,16 +101,16 @@ class Trainer:
         self._displays: list[TensorBoard | ProgressBar] = []
 
     def train(self) -> Scores:
-        """Begin, resume or extend the run, and return its final scores. Only the first rank gets any."""
+        """Start, resume or extend the run, and return its final scores. Ranks other than 0 return an empty dict."""
         experiment = self._experiment
         ranks = self._ranks
         with hold_folder(experiment.job, self._folder):
-            # Begin, or check that this job may resume what the folder holds.
+            # Start a new run, or check that this job may resume the run in the folder.
             with _first_rank_first(ranks):
                 latest = self._read_latest()
-                is_extended = latest is not None and self._check_extension(latest)
-                is_trained = latest is not None and latest.record["progress"] >= 1 and not is_extended
-                is_finished = is_trained and self._folder.scores.exists() and is_complete_file(self._folder.final)
+                is_extended = latest is not None and self._is_budget_changed(latest)
+                is_budget_spent = latest is not None and latest.record["progress"] >= 1 and not is_extended
+                is_finished = is_budget_spent and self._folder.scores.exists() and is_complete_file(self._folder.final)
                 if latest:  # the time of earlier commands counts against the budget
                     experiment.job = replace(experiment.job, began=experiment.job.began - latest.record["seconds"])
                 if ranks.writes and latest:
@@ -122,23 +122,23 @@ class Trainer:
                 log.info("%s is finished already. A larger budget would continue it.", self._folder.root)
                 return experiment.report(self._folder.read_scores()) if ranks.writes else {}
 
-            # Build the network, data and loss, and put the loop where the checkpoint left it.
+            # Build the network, data and loss, and restore the loop's state from the checkpoint.
             with _first_rank_first(ranks):
                 batch = experiment.plan.batch
                 if batch < ranks.world:
                     raise InputError(
-                        f"A batch of {batch} cannot be shared among {ranks.world} ranks. Start fewer, or raise it."
+                        f"A batch of {batch} cannot be shared among {ranks.world} ranks. Use fewer, or a larger batch."
                     )
                 components = experiment.build(is_resumed=latest is not None)
                 saver = Saver(experiment.job, self._folder.root, components.record)
                 loop = self._make_loop(components, saver, latest)
                 if latest and ranks.writes:
-                    self._set_results_aside(keep_model=is_extended)
+                    self._clear_stale_results(keep_model=is_extended)
 
             # Train, save, score and report.
-            if not is_trained:
+            if not is_budget_spent:
                 self._run_loop(loop, self._make_pace(components, loop, latest if is_extended else None), saver)
-            loop.finish()  # methods may now change the weights, to their average for instance
+            loop.finish()  # training methods may change the weights here, for example to their average
             if not ranks.writes:
                 return {}
             with use_all_cores(ranks):
@@ -146,7 +146,7 @@ class Trainer:
                 return experiment.report(experiment.score())
 
     def _read_latest(self) -> Checkpoint | None:
-        """Return the checkpoint to resume from, or None if the run may begin. A finished model is never replaced."""
+        """Return the checkpoint to resume from, or None to start from scratch. A finished model is never replaced."""
         if not self._folder.record.exists():
             return None
         root = self._folder.root
@@ -156,14 +156,14 @@ class Trainer:
         except DamagedError as error:
             if has_model:
                 raise InputError(f"{error} Its finished model can still predict. {START_AFRESH}") from error
-            log.warning("%s No checkpoint before it is whole, so the run begins again.", error)
+            log.warning("%s There is no earlier intact checkpoint, so the run begins again.", error)
             return None
         if latest is None and has_model:
             raise InputError(f"{root}: holds a finished model, but no latest checkpoint to resume from. {START_AFRESH}")
         return latest
 
-    def _check_extension(self, latest: Checkpoint) -> bool:
-        """Return whether the job has another budget than the checkpoint. One that is spent already is refused."""
+    def _is_budget_changed(self, latest: Checkpoint) -> bool:
+        """Return whether the budget differs from the checkpoint's. Raise if the new budget is already used up."""
         budget = self._experiment.job.budget
         earlier = self._experiment.read_budget(latest)
         if budget == earlier:
@@ -184,8 +184,8 @@ class Trainer:
         plan = self._experiment.plan
         setup = components.setup
         phases = components.phases or [make_phase(setup, components.stream, plan)]
-        for change in setup.phases:
-            phases = change(setup, phases, components.stream)
+        for transform in setup.phases:
+            phases = transform(setup, phases, components.stream)
         history = History(self._folder.log, job.elapsed, setup.epoch)
         plugins = [*components.plugins, *setup.plugins, *job.own.plugins]
         if self._ranks.writes:
@@ -206,8 +206,8 @@ class Trainer:
             history.rewind(loop.step)
         return loop
 
-    def _set_results_aside(self, *, keep_model: bool) -> None:
-        """Remove what an earlier end left, so that nothing speaks of it if this command is killed."""
+    def _clear_stale_results(self, *, keep_model: bool) -> None:
+        """Delete earlier results, so that a killed run does not look finished. `keep_model` renames the final model."""
         folder = self._folder
         for path in (folder.scores, folder.sheet, folder.picture, folder.ending):
             path.unlink(missing_ok=True)
@@ -217,7 +217,7 @@ class Trainer:
         self._experiment.report_unfinished()
 
     def _make_pace(self, components: Components, loop: Loop, extended: Checkpoint | None) -> Pace:
-        """Return the progress by steps or by the clock. A larger budget sets it back from the `extended` checkpoint."""
+        """Return the measure of progress. For an `extended` run, it restarts at time spent / new budget."""
         job = self._experiment.job
         if job.budget.steps:
             return pace_by_steps(job.budget.steps)
@@ -226,7 +226,7 @@ class Trainer:
 
     def _run_loop(self, loop: Loop, pace: Pace, saver: Saver) -> None:
         """Step until the budget is spent, and save. An interrupted run is saved too, and then raises."""
-        with self._interrupts:  # signals are held back until the checkpoint and the report are written
+        with self._interrupts:  # signals are deferred until the checkpoint and the report are written
             try:
                 with ExitStack() as stack:
                     for display in self._displays:
@@ -242,13 +242,13 @@ class Trainer:
                 log.warning("Stopped at step %d: the same command resumes.", loop.step)
                 log.warning("The model so far can be used: %s", checkpoint_path(self._folder.root, "latest"))
                 self._experiment.report_unfinished()
-        if loop.progress < 1:  # the program's own handler let the signal pass, or another rank had it
+        if loop.progress < 1:  # the caller's signal handler did not raise, or another rank received the signal
             raise TrainingError("Training was interrupted.")
 
 
 @contextmanager
 def hold_folder(job: Job, folder: RunFolder) -> Iterator[None]:
-    """Lock a folder for training in it, and give a remedy when the device's memory or the disk runs out."""
+    """Tune the backend, lock the run folder, and add a remedy to out-of-memory and disk-full errors."""
     keep_freed_memory()
     if job.device.type == "cuda":  # every batch has one shape, so timing the kernels once pays
         torch.backends.cudnn.benchmark = True
@@ -269,7 +269,7 @@ def hold_folder(job: Job, folder: RunFolder) -> Iterator[None]:
 
 @contextmanager
 def _first_rank_first(ranks: Ranks) -> Iterator[None]:
-    """Run a block on the first rank before the others, which read what it writes and repeat none of its errors."""
+    """Run the block on rank 0 first, so that the other ranks can read its files and an error is reported once."""
     if not ranks.writes:
         ranks.wait()
     yield

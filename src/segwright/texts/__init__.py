@@ -1,1 +1,1 @@
-"""What is particular to texts: their files, their word pieces, their batches, and a model that classifies them."""
+"""Text classification: reading text files, tokenizing, and the model."""

@@ -1,4 +1,4 @@
-"""A classifier of texts as a `Model`. Its windows are runs of word pieces, and its scores are those of one voxel."""
+"""A text classifier as a `Model`. Its windows are spans of word pieces, and its output is a single voxel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ _ONE_VOXEL = (1, 1)
 
 
 class TextRecord(Config):
-    """What a text classifier's checkpoints hold under `text`."""
+    """The metadata that a text classifier's checkpoints store under `text`."""
 
     transformer: TransformerConfig
     tokenizer: str
@@ -55,7 +55,7 @@ class TextPreprocessor(Preprocessor):
         self._vocabulary = Vocabulary(record.tokenizer)
 
     def read_texts(self, files: Sequence[Path]) -> dict[str, str]:
-        """Return the texts in those files by their names, which start with the file's if there are several files."""
+        """Return the texts by case name. With several files, each name is prefixed with its file's stem."""
         texts = {}
         for path in files:
             records, found = read_records(path, self.record.field)
@@ -64,7 +64,7 @@ class TextPreprocessor(Preprocessor):
         return texts
 
     def open(self, source: Any) -> LoadedImage:
-        """Return a text's windows, as an image shaped (2, windows, pieces): the ids, and the numbers of their words."""
+        """Return a text's windows, as an image shaped (2, windows, pieces): the token ids, and their word indices."""
         if isinstance(source, LoadedImage):
             return source
         encoded = self._vocabulary.encode(source)

@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 
 
 def is_text_file(path: Path) -> bool:
-    """Return whether the file's ending is that of plain text, a table or JSON lines."""
+    """Return whether the file has the extension of plain text, a table or JSON lines."""
     return path.suffix.lower() in (".txt", *_JSON_LINES, *_TABLES)
 
 
 def is_json_lines(path: Path) -> bool:
-    """Return whether the file's ending is that of JSON lines."""
+    """Return whether the file has a JSON lines extension."""
     return path.suffix.lower() in _JSON_LINES
 
 
@@ -38,8 +38,8 @@ def read_records(path: Path, field: str | None) -> tuple[Table, dict[int, str]]:
         raise InputError(f"{path}: holds no text. Check that it is the right file.")
     cells = table.column(wanted)
     if cells is None:
-        lack = f"has no field {field}" if field else "does not say which field holds the text"
-        raise InputError(f"{path}: {lack}. Give as the field one of {format_list(filter(None, table.columns), 20)}.")
+        problem = f"has no field {field}" if field else "does not say which field holds the text"
+        raise InputError(f"{path}: {problem}. Give as the field one of {format_list(filter(None, table.columns), 20)}.")
     texts = {number: text for number, text in cells.items() if text}
     if not texts:
         raise InputError(f"{path}: its field {wanted} is empty in every row. Give another.")

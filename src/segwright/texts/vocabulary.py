@@ -21,7 +21,7 @@ Pair = tuple[int, int]
 
 
 class Vocabulary:
-    """A tokenizer.json. Its ids end with the padding and the mask, whatever special tokens the tokenizer has."""
+    """Wraps a tokenizer.json. The last two ids are padding and mask, whatever special tokens the tokenizer has."""
 
     def __init__(self, stored: str) -> None:
         import tokenizers
@@ -31,7 +31,7 @@ class Vocabulary:
             tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(unpadded))
             # From tokenizers 1.0, only a compiled tokenizer encodes.
             self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        except Exception as error:  # before 1.0, the library raises no narrower kind
+        except Exception as error:  # before 1.0, the library raises a plain Exception
             raise InputError(
                 f"The tokenizer cannot be read by tokenizers {tokenizers.__version__} ({error}). Give a tokenizer.json."
             ) from error
@@ -40,8 +40,8 @@ class Vocabulary:
 
     @staticmethod
     def learn(texts: Iterable[str], size: int) -> "Vocabulary":
-        """Return a byte-pair encoding with `size` ids, or as many as the texts call for. It splits text like BERT."""
-        pieces, merges = _learn_merges(_word_counts(texts), size - 2)  # the tokenizers library can only apply one
+        """Learn a byte-pair encoding with up to `size` ids. It splits text into words like BERT."""
+        pieces, merges = _learn_merges(_word_counts(texts), size - 2)  # the tokenizers library cannot train
         flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
         cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
         tokenizer = {  # in the format that every release of tokenizers reads
@@ -59,35 +59,35 @@ class Vocabulary:
         return Vocabulary(json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")))
 
     def encode(self, text: str) -> Array:
-        """Return the ids of the text's pieces and the number of each one's word, shaped (2, pieces)."""
+        """Return the text's token ids and each token's word index, shaped (2, pieces)."""
         ids = self._ids(text)
         if not ids:
             return np.array([[self.size - 2], [0]], np.int64)
-        return np.array([ids, self._word_numbers(text, ids)], np.int64)
+        return np.array([ids, self._word_indices(text, ids)], np.int64)
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
-    def _word_numbers(self, text: str, ids: list[int]) -> Array:
-        """Return the number of each piece's word. A word ends at a space, and on either side of punctuation."""
+    def _word_indices(self, text: str, ids: list[int]) -> Array:
+        """Return each piece's word index. A word ends at a space, and on either side of punctuation."""
         word_ends = np.cumsum([len(self._ids(word)) for word in re.findall(r"\s*\S+", text)])
-        is_alone = np.array([piece != UNKNOWN and _stands_alone(piece[-1]) for piece in map(self.piece, ids)])
+        is_alone = np.array([piece != UNKNOWN and _is_whole_word(piece[-1]) for piece in map(self.piece, ids)])
         starts_word = np.isin(np.arange(1, len(ids)), word_ends) | is_alone[1:] | is_alone[:-1]
         return np.concatenate([[0], starts_word.cumsum()])
 
     def piece(self, index: int) -> str:
-        """Return the letters of the piece with that id."""
+        """Return the text of the piece with id `index`."""
         return self._tokenizer.id_to_token(index) or "_"
 
     def window(self, encoded: Array, start: int, length: int) -> Array:
-        """Return that stretch of an encoded text. In the padding at its end, the words are numbered -1."""
+        """Return `length` pieces of an encoded text from `start`. Padding at the end has the word index -1."""
         window = np.repeat([[self.size - 2], [-1]], length, 1)
         part = encoded[:, start : start + length]
         window[:, : part.shape[1]] = part
         return window
 
 
-def _stands_alone(character: str) -> bool:
+def _is_whole_word(character: str) -> bool:
     """Return whether BERT takes a character for a whole word: it is punctuation or a Chinese ideograph."""
     is_punctuation = character in string.punctuation or unicodedata.category(character).startswith("P")
     return is_punctuation or re.match(r"CJK \w+ IDEOGRAPH", unicodedata.name(character, "")) is not None
@@ -99,7 +99,7 @@ def _word_counts(texts: Iterable[str]) -> Counter[str]:
     for chunk, count in Counter(chunk for text in texts for chunk in text.split()).items():
         characters = unicodedata.normalize("NFD", chunk.replace("\N{REPLACEMENT CHARACTER}", ""))
         kept = (c for c in characters if unicodedata.category(c) not in ("Mn", "Cc", "Cf", "Co", "Cs"))
-        spaced = "".join(f" {c} " if _stands_alone(c) else c.lower() for c in kept)
+        spaced = "".join(f" {c} " if _is_whole_word(c) else c.lower() for c in kept)
         for word in spaced.split():
             counts[word] += count
     return counts

@@ -1,1 +1,1 @@
-"""What all tasks share in training: the base class of their targets and loss, methods, and monitoring."""
+"""Training code shared by all tasks: the base class for targets and losses, method set-up, and monitoring."""

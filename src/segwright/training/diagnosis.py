@@ -19,7 +19,7 @@ _MIN_BATCHES = 4
 _MIN_VOXELS = 20
 _LEARNT_KAPPA = 0.15
 _MEMORISED_KAPPA = 0.3
-_MAX_WAITING_SHARE = 0.5
+_MAX_WAITING_FRACTION = 0.5
 _WAITING_WINDOW_SECONDS = 5.0
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ class Diagnosis(Plugin):
     """Warns of classes that are not learnt, and of time spent waiting for data. It changes no weight.
 
     Classes are checked at 30% of the run or after 3,000 steps, and again at the end if any was not learnt.
-    `counts` gives one term, with the sums of `pseudo_dice`. Correct labels too can be slow to learn, so the
-    labels are named as a cause only with `labels_misplaced`, which says that the checks of the data suspect them.
+    `counts` returns one term, with the sums of `pseudo_dice`. Correct labels can also be slow to learn, so the labels
+    are blamed only with `labels_misplaced`, which means that the data checks found them suspect.
     """
 
     name = "diagnosis"
@@ -48,7 +48,7 @@ class Diagnosis(Plugin):
 
     @property
     def warnings(self) -> list[str]:
-        """The warnings so far, except those about classes that have been learnt since."""
+        """The warnings so far, except those about classes that have since been learnt."""
         issued = self.state.get("warnings", [])
         return [text for text, classes in issued if not classes or set(classes) & set(self.state["unlearnt"])]
 
@@ -76,12 +76,12 @@ class Diagnosis(Plugin):
         self._waiting_seconds += sum(update.data_seconds for update in report.updates.values())
         if self._step_seconds <= _WAITING_WINDOW_SECONDS:
             return
-        share = self._waiting_seconds / self._step_seconds
+        fraction = self._waiting_seconds / self._step_seconds
         self._step_seconds = self._waiting_seconds = 0.0
-        if share > _MAX_WAITING_SHARE and not self.state.get("waits"):
+        if fraction > _MAX_WAITING_FRACTION and not self.state.get("waits"):
             self.state["waits"] = True
             self._warn(
-                f"{share:.0%} of the time is spent waiting for data. Patches are read from the run's folder: "
+                f"{fraction:.0%} of the time is spent waiting for data. Patches are read from the run's folder: "
                 "put it on a fast local disk, and leave the memory and the cores free of other programs."
             )
 
@@ -127,6 +127,6 @@ def _format_classes(classes: Sequence[str]) -> str:
 
 def _kappa(counts: Array) -> Array:
     """Return Cohen's kappa for each class, which is Dice rescaled so that guessing gives 0."""
-    shared, predicted, true, voxels = counts
+    intersection, predicted, true, voxels = counts
     by_chance = predicted * true / np.maximum(voxels, 1)
-    return 2 * (shared - by_chance) / np.maximum(predicted + true - 2 * by_chance, 1)
+    return 2 * (intersection - by_chance) / np.maximum(predicted + true - 2 * by_chance, 1)

@@ -1,4 +1,4 @@
-"""Build the plug-ins that measure and draw a network on fixed patches while it trains."""
+"""Build the plug-ins that measure and visualise a network on fixed patches while it trains."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from segwright.training.diagnosis import Diagnosis
 
 
 class Monitors:
-    """Makes a run's validation, diagnosis and pictures, all on patches that stay the same throughout the run."""
+    """Makes a run's validation, diagnosis and figures, all on patches that stay the same throughout the run."""
 
     def __init__(
         self, training: Training, setup: Setup, train: Sequence[Example], validation: Sequence[Example]
@@ -50,7 +50,7 @@ class Monitors:
         return Diagnosis(streams, self._count_voxels, self._class_names, batches, labels_misplaced)
 
     def make_pictures(self, folder: Path) -> list[Plugin]:
-        """Return the plug-in that draws patches with their predictions, if the plan asks for any pictures."""
+        """Return the plug-in that saves figures of patches with their predictions, if the plan asks for any."""
         config = self._training.plan.pictures
         is_wanted = self._training.plan.tensorboard.enabled or config.enabled or config.every or config.notebook
         if not is_wanted or not self._classes:

@@ -27,7 +27,7 @@ _GENERAL_METHODS = ("plateau", "early_stopping", "swa", "ema", "gradient_monitor
 
 
 class Hyperparameters(Config):
-    """The settings of the loop, for texts and pre-training. A `Plan` of images has the same."""
+    """The training loop's settings, for texts and pre-training. A `Plan` for images has the same fields."""
 
     batch: int = Field(default=32, ge=1, le=4096)
     accumulate: int = Field(default=1, ge=1, le=4096)
@@ -39,14 +39,14 @@ class Hyperparameters(Config):
 
 @contextmanager
 def seed_weights(seed: int, *position: int) -> Iterator[None]:
-    """Seed the weights that are drawn in this block, and leave the caller's random state as it was."""
+    """Seed the weights that are initialised in this block, and restore the caller's random state afterwards."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(torch_seed(seed, "weights", *position))
         yield
 
 
 def apply_methods(setup: Setup, methods: Mapping[str, Method], *, has_classes: bool) -> Setup:
-    """Return the setup as the methods change it. Without classes, they follow the loss in place of pseudo-Dice."""
+    """Apply the methods to the setup. Without classes, they monitor the loss instead of pseudo-Dice."""
     for method in methods.values():
         if isinstance(method, MonitorConfig) and method.monitor == SCORE and not has_classes:
             method = method.model_copy(update={"monitor": "loss", "mode": "min"})
@@ -66,12 +66,12 @@ def make_phase(setup: Setup, stream: Stream, plan: Plan | Hyperparameters) -> Ph
 
 
 def list_general_methods() -> list[str]:
-    """Return the names of the methods that any run can take, other packages' included."""
+    """Return the names of the methods that any kind of run supports, including plug-in methods."""
     return [*_GENERAL_METHODS, *list_plugins("methods")]
 
 
 def build_methods(settings: Settings, purpose: str) -> dict[str, Method]:
-    """Return the methods that the settings turn on. One that needs labelled images is refused for that `purpose`."""
+    """Return the enabled methods. Refuse any that need labelled images, naming `purpose` in the message."""
     general = list_general_methods()
     enabled = list_enabled(settings)
     for name in enabled:
@@ -86,6 +86,6 @@ def build_methods(settings: Settings, purpose: str) -> dict[str, Method]:
 
 
 def plan_validation(settings: Settings, methods: dict[str, Method]) -> ValidationConfig:
-    """Return the settings of validation. Unless they say otherwise, it is as frequent as the methods need."""
+    """Return the validation settings. By default, validation is as frequent as the methods need."""
     times = max([ValidationConfig().times, *(method.validations for method in methods.values())])
     return ValidationConfig(**{"times": times, "batches": 4} | nest_settings(settings).get("validation", {}))

@@ -1,4 +1,4 @@
-"""Read a job's labelled texts, split them, and draw batches of them."""
+"""Read a job's labelled texts, split them, and sample batches of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def read_texts(job: Job, *, find_patients: bool) -> Texts:
 
 
 class TextStream:
-    """Batches of random windows of word pieces. Cases are drawn with replacement, and rare classes by `balance`."""
+    """Batches of random windows of word pieces, sampled with replacement. `balance` oversamples rare classes."""
 
     def __init__(
         self, job: Job, data: Texts, classifier: TextRecord, cases: Sequence[Case], samples: int, balance: float = 0
@@ -76,12 +76,12 @@ class TextStream:
         one_hot = [[data.classes[name] == other for other in classifier.classes] for name in self._names]
         self._labels = np.array(one_hot, np.float32)
         weights = (self._labels @ self._labels.sum(0)).astype(float) ** -balance
-        self._chances = weights / weights.sum()
+        self._probabilities = weights / weights.sum()
 
     def batch(self, step: int, rank: int, world: int) -> Batch:
-        """Return that rank's share of the step's batch, with the inputs `tokens` and `attended`."""
+        """Return this rank's part of the step's batch, with the inputs `tokens` and `attended`."""
         rng = generator(self._job.seed, "texts", step)
-        chosen = rng.choice(len(self._names), self._samples, p=self._chances)[rank::world]
+        chosen = rng.choice(len(self._names), self._samples, p=self._probabilities)[rank::world]
         windows = []
         for index, position in zip(chosen, rng.random(self._samples)[rank::world], strict=True):
             starts = max(self._encoded[index].shape[1] - self._length, 0) + 1

@@ -1,4 +1,4 @@
-"""Score a model of texts on its validation cases, and write the run's report."""
+"""Evaluate a text classifier on its validation cases, and write the run's report."""
 
 from segwright.evaluation.evaluator import Evaluation, find_evaluator
 from segwright.evaluation.table_evaluator import number_classes
@@ -36,7 +36,7 @@ def score_texts(folder: RunFolder, model: Model, data: Texts) -> Scores:
 
 
 def report_texts(job: Job, folder: RunFolder, data: Texts, scores: Scores, settings: Settings) -> None:
-    """Write the report of a run on texts, which trained with those settings."""
+    """Write a text classifier's report. `settings` are the resolved values, `job.settings` only the user's."""
     private = job.settings.get("report.private", False)
     page = Page(
         title="Segwright report",

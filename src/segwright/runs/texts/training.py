@@ -50,12 +50,12 @@ _DEFAULTS = {
     "schedule.name": "poly",
 }
 _SECONDS_TO_CLOSE = 1.5
-_STEPS_TO_SCORE_A_CASE = 0.1
+_SCORING_STEPS_PER_CASE = 0.1
 log = logging.getLogger(__name__)
 
 
 class TextPlan(Hyperparameters):
-    """The settings that texts train with."""
+    """The settings for training a text classifier."""
 
     class_balance: float
 
@@ -113,7 +113,7 @@ class TextExperiment(Experiment):
                 forward=lambda network, batch: [network(**batch.inputs)[..., None]],
                 epoch=math.ceil(len(split.train) / (plan.batch * plan.accumulate)),
                 seed=job.seed,
-                closing_steps=_STEPS_TO_SCORE_A_CASE * len(split.validation),
+                closing_steps=_SCORING_STEPS_PER_CASE * len(split.validation),
                 validations=validation.times,
                 is_timed=bool(job.budget.seconds),
             )
@@ -143,11 +143,11 @@ class TextExperiment(Experiment):
         return scores
 
     def read_budget(self, checkpoint: Checkpoint) -> Budget:
-        # An earlier release's checkpoint does not say, and was trained under the budget that the run began with.
+        # Checkpoints from earlier releases have no budget: they used the budget that the run started with.
         return Budget.model_validate(checkpoint.record.get("budget") or self._record["budget"])
 
     def _identify(self) -> dict[str, Any]:
-        """Return what a job must share with a run to resume it."""
+        """Return the values that must be unchanged for a job to resume the run."""
         data = self._data
         validation = [case.name for case in data.split.validation]
         content = json.dumps([sorted(data.texts.items()), sorted(data.classes.items()), validation])
