@@ -2,7 +2,10 @@
 
 import csv
 import json
+import re
 import sys
+from dataclasses import replace
+from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import ClassVar
 
@@ -238,6 +241,134 @@ def test_a_model_whose_task_is_not_installed_names_it(installed, tmp_path):
     list_plugins.cache_clear()
     with pytest.raises(segwright.InputError, match=r"task signed.*[Ii]nstall"):
         segwright.load(tmp_path / "run")
+
+
+@pytest.fixture
+def offer(installed, monkeypatch):
+    """Offers the task `variant`, which is `regress` with other parts, or a name that cannot be imported."""
+
+    def offer(value=f"{__name__}:variant", **parts):
+        monkeypatch.setitem(globals(), "variant", replace(regress, **parts))
+        monkeypatch.setitem(list_plugins("tasks"), "variant", EntryPoint("variant", value, "segwright.tasks"))
+
+    return offer
+
+
+def train_briefly(folder, task="variant", **settings):
+    data = discs(folder / "data", 6)
+    segwright.train(data, folder / "run", task=task, steps=2, settings={"target": "area"} | settings, quiet=True)
+    return data
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"Volume mL": 1.5}, 1.5),
+        ({"y": 1.5, "x": -2.0}, [1.5, -2.0]),
+        ({"side": "left", "size": 1e-7}, ["left", 1e-7]),
+    ],
+)
+def test_a_table_has_the_columns_of_the_prediction(offer, command, tmp_path, values, expected):
+    class Fixed(RegressionPrediction):
+        table = "fixed.csv"
+        columns = tuple(values)
+
+        def decode(self, scores):
+            return Prediction(values=values)
+
+    class Matches(RegressionEvaluator):
+        def score_case(self, predicted, truth, rules):
+            return {"true": [truth, truth], "predicted": predicted, "mae": float(predicted != expected)}
+
+    offer(prediction=Fixed, evaluation=Matches)
+    data = train_briefly(tmp_path)
+    assert json.loads((tmp_path / "run/validation.json").read_text())["mean"] == {"mae": 0}
+    result = command("predict", tmp_path / "run", data / "images/d0.png", "-o", tmp_path / "out", "--overlays")
+    assert result.status == 0, result.err
+    scores = segwright.evaluate(tmp_path / "out", data, report=tmp_path / "report.html", csv=tmp_path / "scores.csv")
+    assert scores["cases"]["d0"]["predicted"] == expected
+    assert ">Mae<" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+    (tmp_path / "other.csv").write_text("case,weight\nd0,1\n")
+    with pytest.raises(segwright.InputError, match=f"count for count.*{', '.join(values)} for variant"):
+        segwright.evaluate(tmp_path / "other.csv", data)
+
+
+def test_the_scatter_plot_spans_its_points(installed, tmp_path):
+    (tmp_path / "cases.csv").write_text("case,label\na,100\nb,101\n")
+    (tmp_path / "values.csv").write_text("case,value\na,100\nb,101\n")
+    segwright.evaluate(tmp_path / "values.csv", tmp_path / "cases.csv", report=tmp_path / "report.html")
+    left, right = re.findall(r'<circle[^>]* cx="([\d.]+)"', (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert abs(float(right) - float(left)) > 200
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_whole_images_move_only_if_the_task_allows_it(offer, tmp_path, is_allowed):
+    offsets = []
+
+    class Planning(RegressionPlanning):
+        if is_allowed:
+            allows_geometric_changes = True
+
+    class Recording(RegressionTraining):
+        def make_targets(self, labels, warp):
+            for placement in warp.placements:
+                shift = placement.centre - (np.array(placement.shape) - 1) / 2
+                offsets.append(np.abs(shift).sum() + np.abs(placement.pose - np.eye(2)).sum())
+            return super().make_targets(labels, warp)
+
+    offer(planning=Planning(), training=Recording)
+    train_briefly(tmp_path)
+    assert any(offsets) == is_allowed
+    assert yaml.safe_load((tmp_path / "run/plan.yaml").read_text())["crop"] == is_allowed
+
+
+class FlatTraining(RegressionTraining):
+    def make_targets(self, labels, warp):
+        return {"value": super().make_targets(labels, warp)["value"].map(lambda values: values[:, 0])}
+
+
+class MisspeltPlanning(RegressionPlanning):
+    def choose_settings(self, choices, fingerprint, spacing):
+        choices.choose("value_scael", 2.0)
+
+
+class Undecoded(TablePrediction):
+    table = "values.csv"
+    columns = ("value",)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"training": FlatTraining}, r"variant.*'value'.*\(\d+, 1, 1\).*\(\d+, channels, 1, 1\)"),
+        ({"planning": MisspeltPlanning()}, "task variant chooses 'value_scael'"),
+        ({"value": "no_such_package:task"}, "variant.*No module named 'no_such_package'"),
+        ({"prediction": Undecoded}, "variant.*Undecoded lacks decode"),
+        ({"training": Training}, "variant.*lacks compute_loss"),
+        ({"evaluation": TableEvaluator}, "variant.*lacks score_case.*lacks measures"),
+    ],
+)
+def test_a_faulty_task_is_refused_by_name(offer, tmp_path, parts, message):
+    offer(**parts)
+    with pytest.raises(segwright.InputError, match=message):
+        train_briefly(tmp_path, value_scale=2)
+
+
+def test_a_broken_task_is_named_rather_than_its_settings(offer, tmp_path):
+    offer("no_such_package:task")
+    with pytest.raises(segwright.InputError, match="no_such_package"):
+        train_briefly(tmp_path, its_setting=2)
+    with pytest.raises(segwright.InputError, match="no_such_package"):
+        segwright.train(tmp_path / "data", tmp_path / "run", settings={"its_setting": 2, "task": "variant"})
+
+
+@pytest.mark.parametrize("parts", [{"value": "no_such_package:task"}, {"evaluation": TableEvaluator}])
+def test_a_broken_task_leaves_the_others_working(offer, command, tmp_path, parts):
+    offer(**parts)
+    data = train_briefly(tmp_path, "regress")
+    assert command("predict", tmp_path / "run", data / "images", "-o", tmp_path / "out").status == 0
+    assert segwright.evaluate(tmp_path / "out", data)["task"] == "regress"
+    assert "is not a setting" in command("plan", data, "--set", "nonsense=1").err
 
 
 @pytest.mark.parametrize("page", ["new-task.md", "new-encoder.md"])

@@ -1,6 +1,8 @@
 """Find tasks, encoders, networks, losses, metrics and methods by name. A file can name one, but never give its code."""
 
 import pkgutil
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -19,7 +21,8 @@ def list_plugins(group: Group) -> dict[str, EntryPoint]:
     """
     points = list(entry_points(group=f"segwright.{group}"))
     if group == "tasks":
-        points += _built_in_tasks()
+        folders = [each.name for each in pkgutil.iter_modules([f"{Path(__file__).parent}/tasks"]) if each.ispkg]
+        points += [EntryPoint(name, f"segwright.tasks.{name}:task", "segwright.tasks") for name in folders]
     return {_normalised(point.name): point for point in points}
 
 
@@ -29,13 +32,21 @@ def load_plugin(group: Group, name: str) -> Any:
     if _normalised(name) not in points:
         known = f"Installed: {format_list(points, 12)}." if points else "None is installed."
         raise InputError(f"No package offers '{name}' under the entry point segwright.{group}. {known}")
-    return points[_normalised(name)].load()
+    try:
+        plugin = points[_normalised(name)].load()
+        if group == "tasks":
+            plugin.check_parts()
+    except Exception as error:  # importing another package can raise anything
+        raise InputError(f"'{name}' in segwright.{group} cannot be used: {error}. Fix its package.") from error
+    return plugin
 
 
-def _built_in_tasks() -> list[EntryPoint]:
-    modules = pkgutil.iter_modules([str(Path(__file__).parent / "tasks")])
-    names = [module.name for module in modules if module.ispkg]
-    return [EntryPoint(name, f"segwright.tasks.{name}:task", "segwright.tasks") for name in names]
+def iterate_tasks() -> Iterator[tuple[str, Any]]:
+    """Yield each usable task with its name. Other packages' come last, and are imported only when reached."""
+    points = list_plugins("tasks")
+    for name in sorted(points, key=lambda name: not points[name].module.startswith("segwright.")):
+        with suppress(InputError):  # a broken task is reported only when it is used
+            yield name, load_plugin("tasks", name)
 
 
 def _normalised(name: str) -> str:

@@ -30,10 +30,11 @@ class AgePlanning(WholeImagePlanning):
 class AgeTraining(Training):
     def make_targets(self, labels, warp):
         ages = torch.tensor(np.concatenate([placement.annotations for placement in warp.placements])).float()
+        ages = ages[..., None, None]
         return {"age": Target(ages, torch.ones_like(ages))}
 
     def compute_loss(self, outputs, batch):
-        return {"squared_error": squared_error(outputs[0].flatten(1), batch.targets["age"])}
+        return {"squared_error": squared_error(outputs[0].view(-1, 1, 1, 1), batch.targets["age"])}
 
 
 class AgePrediction(TablePrediction):

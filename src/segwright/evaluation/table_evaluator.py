@@ -15,7 +15,7 @@ from segwright.data.images.loading import read_image
 from segwright.data.labels.scheme import LabelScheme, Structure
 from segwright.data.layouts.annotation_formats import CASE_COLUMNS, case_name, first_column, read_numbers
 from segwright.data.layouts.case_table import is_table
-from segwright.data.table import Table, read_table
+from segwright.data.table import Table, column_name, read_table
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.evaluator import Evaluation, Evaluator, Pair, Request, find_evaluator
@@ -23,7 +23,7 @@ from segwright.evaluation.output import find_caveat_facts
 from segwright.inference.prediction import Prediction
 from segwright.metrics.intervals import Interval, Measures, judge_difference, percentile_interval, resample
 from segwright.metrics.scores import FORMAT, Scores, ScoringRules
-from segwright.plugins import list_plugins, load_plugin
+from segwright.plugins import iterate_tasks, load_plugin
 from segwright.predictions.tables import read_table_entry
 from segwright.reports import page
 from segwright.reports.drawing import Legend
@@ -34,37 +34,40 @@ from segwright.volumes.saving import was_edited
 from segwright.volumes.volume import Volume
 
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[=+@-])")
+_NUMBER = re.compile(r"[-+\u2212]?([\d.,]+(e[-+]?\d+)?|nan|inf)|", re.IGNORECASE)  # or an empty cell
 log = logging.getLogger(__name__)
 
 
 class TableEvaluator(Evaluator):
     """The evaluator of a task whose predictions are a table. It supplies intervals, comparison, tables, CSV and page.
 
-    For one number a case, set `measures` and write `score_case`. It gets the predicted number and the label, and
+    Set `measures` and write `score_case`. It gets the cell of the one column, or a list of several, and the label. It
     returns `true`, `predicted`, and a value under the key of each measure, of which the mean over the cases is taken.
     """
 
     measures: ClassVar[Mapping[str, str]]  # the title of each, by its key. The first is the headline
     lower_is_better = False
-    column = "value"  # of the table, that holds the prediction
-    empty: Any = 0.0  # what a case with no prediction is taken to predict, when it is counted as a failure
-    class_measures: ClassVar[Mapping[str, str]] = {}  # likewise, for the measures that each class has
+    columns: Sequence[str] = ()  # that a table must have. By default, those of the task's prediction part
+    empty: Any = None  # what a case with no prediction is taken to predict, as a failure. By default, 0 in each column
+    class_measures: ClassVar[Mapping[str, str]] = {}  # the titles of the measures that each class has
     class_size = "Cases"  # the title of what `count_classes` counts
     case_format = ".3f"
     summary_seconds = 0.8
 
-    @property
-    def table_name(self) -> str:
-        return load_plugin("tasks", self.task).prediction.table
+    def __init__(self, task: str) -> None:
+        super().__init__(task)
+        prediction = load_plugin("tasks", task).prediction
+        self.table_name: str = prediction.table
+        self.columns = self.columns or prediction.columns
 
     def recognises(self, table: Table) -> bool:
         """Return whether a table has this task's columns."""
-        return self.column in table.columns
+        return all(column_name(column) in table.columns for column in self.columns)
 
     def read_predictions(self, table: Table) -> dict[str, Any]:
-        """Return each case's prediction. By default that is the number in `column`."""
-        numbers = read_column(table, self.column)
-        return {name: numbers[row] for name, row in rows_by_case(table).items()}
+        """Return each case's prediction. By default that is the cell of the one column, or a list of several."""
+        columns = [_read_numbers_or_text(table, column_name(column)) for column in self.columns]
+        return {name: _unwrap_single([cells[row] for cells in columns]) for name, row in rows_by_case(table).items()}
 
     def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
         """Return each case's ground truth, or a function that reads it. By default the `labels` part finds them."""
@@ -86,7 +89,7 @@ class TableEvaluator(Evaluator):
         return []
 
     def convert_prediction(self, prediction: Prediction) -> Any:
-        return prediction.values[self.column]
+        return _unwrap_single([prediction.values[column] for column in self.columns])
 
     def open_predictions(self, folder: Path, labels: LabelScheme) -> Callable[[str, Volume], Any]:
         table = folder / self.table_name
@@ -113,7 +116,8 @@ class TableEvaluator(Evaluator):
         cases = {name: self.score_case(pairs[name].predicted, pairs[name].truth, rules) for name in sorted(pairs)}
 
         def count_as_failures(missing: Sequence[str]) -> Scores:
-            failed = {name: self.score_case(self.empty, _load(truths[name]), rules) for name in missing}
+            empty = _unwrap_single([0.0] * len(self.columns)) if self.empty is None else self.empty
+            failed = {name: self.score_case(empty, _load(truths[name]), rules) for name in missing}
             title, value, _ = self.headline(self.summarise(cases | failed))
             return {"measure": title, "value": value or 0}
 
@@ -232,8 +236,8 @@ class TableEvaluator(Evaluator):
 
     def draw(self, pair: Pair, legend: Legend) -> Array:
         assert pair.image
-        truth = "" if pair.truth is None else f", truly {pair.truth}"
-        return draw_titled(pair.image, f"{pair.predicted:.4g}{truth}")
+        truth = "" if pair.truth is None else f", truly {_format_value(pair.truth, 'g')}"
+        return draw_titled(pair.image, _format_value(pair.predicted, ".4g") + truth)
 
     def format_summary(self, scores: Scores) -> str:
         tables = [format_table([table.header, *table.rows], 1) for table in self.summary_tables(scores)]
@@ -243,11 +247,10 @@ class TableEvaluator(Evaluator):
         return [{"case": name} | self.case_values(case) for name, case in scores["cases"].items()]
 
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
-        cells = []
-        for key, value in self.case_values(scores["cases"][name]).items():
-            text = str(value) if isinstance(value, str | int) else format_number(value, self.case_format)
-            cells.append((key.replace("_", " ").capitalize(), text))
-        return cells
+        return [
+            (self.measures.get(key, key.replace("_", " ").capitalize()), _format_value(value, self.case_format))
+            for key, value in self.case_values(scores["cases"][name]).items()
+        ]
 
     def summary_sections(self, scores: Scores, legend: Legend) -> list[page.Section]:
         blocks: list[page.Block] = [*self.summary_tables(scores)]
@@ -269,7 +272,7 @@ def find_table(predictions: Path, task: str | None) -> tuple[TableEvaluator, Pat
     """Return the table that a path is or holds, with the evaluator for its columns. Masks give None."""
     if task and not isinstance(find_evaluator(task), TableEvaluator):
         return None
-    evaluators = [each for each in map(find_evaluator, list_plugins("tasks")) if isinstance(each, TableEvaluator)]
+    evaluators = [each for each in map(find_evaluator, dict(iterate_tasks())) if isinstance(each, TableEvaluator)]
     path = predictions
     if not (predictions.is_file() and is_table(predictions)):
         names = sorted({each.table_name for each in evaluators if task in (None, each.task)})
@@ -284,12 +287,10 @@ def find_table(predictions: Path, task: str | None) -> tuple[TableEvaluator, Pat
     table = open_table(path)
     suited = [each for each in evaluators if each.recognises(table)]
     if not suited:
-        raise InputError(
-            f"{path}: its header, row {table.header_row}, holds {format_list(table.columns, 12)}. "
-            "It needs the column count, or class, or class, score, x0, y0, x1 and y1."
-        )
-    suited.reverse()  # among equals, a built-in task comes first
-    evaluator = max(suited, key=lambda each: (each.task == task, each.table_name == path.name))
+        needs = [f"{', '.join(each.columns)} for {each.task}" for each in evaluators if task in (None, each.task)]
+        header = f"its header, row {table.header_row}, holds {format_list(table.columns, 12)}"
+        raise InputError(f"{path}: {header}. It needs the columns {'; or '.join(needs)}.")
+    evaluator = max(suited, key=lambda each: (each.task == task, each.table_name == path.name))  # or else a built-in
     if task not in (None, evaluator.task):
         raise InputError(f"{path}: has the columns of the task {evaluator.task}, not of {task}. Leave --task out.")
     return evaluator, path
@@ -312,6 +313,21 @@ def merge_class_names(true: Collection[str], predicted: Collection[str], table: 
 
 def _load(truth: Any) -> Any:
     return truth() if callable(truth) else truth
+
+
+def _unwrap_single(cells: list[Any]) -> Any:
+    return cells[0] if len(cells) == 1 else cells
+
+
+def _format_value(value: Any, form: str) -> str:
+    if isinstance(value, list | tuple):
+        return f"({', '.join(_format_value(part, form) for part in value)})"
+    return str(value) if isinstance(value, str | int) else format_number(value, form)
+
+
+def _read_numbers_or_text(table: Table, column: str) -> Mapping[int, Any]:
+    cells = table.column(column) or {}
+    return read_column(table, column) if any(map(_NUMBER.fullmatch, cells.values())) else cells
 
 
 def _finite(value: float) -> float | None:

@@ -13,7 +13,7 @@ from segwright.config import Config
 from segwright.errors import InputError
 from segwright.inference.sources import PadMode
 from segwright.planning.settings import setting_fields, validate_settings
-from segwright.plugins import list_plugins, load_plugin
+from segwright.plugins import iterate_tasks
 
 Blending = Literal["gaussian", "narrow", "bump", "constant"]
 TTA = ("auto", "none", "mirror", "4", "8", "16")
@@ -130,8 +130,8 @@ def parse_settings(settings: Mapping[str, Any] | None) -> PredictionSettings:
 
 
 def list_task_types() -> list[Any]:
-    """Return the `TaskPrediction` class of every built-in and installed task."""
-    return [load_plugin("tasks", name).prediction for name in list_plugins("tasks")]
+    """Return the `TaskPrediction` class of every usable task."""
+    return [task.prediction for _, task in iterate_tasks()]
 
 
 def _task_sections() -> dict[str, type[Config]]:

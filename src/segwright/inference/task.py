@@ -1,5 +1,6 @@
 """A task's part in prediction: what its outputs are, how they are decoded, and which files they go to."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -201,7 +202,7 @@ class TaskPrediction:
         return InputError(f"{subject} not for a model of the task {self.name}. Leave that out.")
 
 
-class TablePrediction(TaskPrediction):
+class TablePrediction(TaskPrediction, ABC):
     """Turns a network's scores into rows of a table. A subclass sets `table` and `columns`, and writes `decode`."""
 
     writes_masks: ClassVar[bool] = False
@@ -210,9 +211,9 @@ class TablePrediction(TaskPrediction):
         is_whole_image = self.plan is not None and self.plan.planning.whole_images
         return replace(super().describe_outputs(), classes=None, is_whole_image=is_whole_image)
 
+    @abstractmethod
     def decode(self, scores: BlendedScores) -> Prediction:
         """Return a prediction with a value for each of the `columns`. `scores.join()` gives the scores to read."""
-        raise NotImplementedError
 
     def check_options(self, options: Options) -> None:
         settings = options.settings

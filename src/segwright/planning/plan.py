@@ -1,7 +1,7 @@
 """The plan, which holds every choice that shapes a run, and the profile of the data that it was made for."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
@@ -25,7 +25,7 @@ from segwright.planning.distribution.checks import TrainingDistribution
 from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
 from segwright.planning.training_images import TrainingImages
-from segwright.plugins import list_plugins, load_plugin
+from segwright.plugins import iterate_tasks, load_plugin
 from segwright.preprocessing.inverse import Grids, require_dims
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation
@@ -166,7 +166,7 @@ class Plan(Config):
                 if isinstance(config, Config):
                     config.model_rebuild()  # builds its deferred serialiser, which pydantic needs for an extra field
         for name in sorted(values.keys() - sections.keys() - cls.model_fields.keys()):
-            fields = (planning.settings.model_fields.get(name) for _, planning in iterate_plannings())
+            fields = (other.planning.settings.model_fields.get(name) for _, other in iterate_tasks())
             field = next(filter(None, fields), None)
             if field is None:
                 raise ValueError(f"{name} is not a setting")
@@ -218,16 +218,8 @@ def find_planning(task: str) -> Any:
     return load_plugin("tasks", task).planning
 
 
-def iterate_plannings() -> Iterator[tuple[str, Any]]:
-    """Yield each task's name and `TaskPlanning`. Other packages' come last, and are imported only when reached."""
-    tasks = list_plugins("tasks")
-    for name in sorted(tasks, key=lambda name: not tasks[name].module.startswith("segwright.")):
-        yield name, find_planning(name)
-
-
 def describe_wrong_task(setting: str, task: str) -> str:
     """Return the message for a setting that the task does not take."""
-    takers = [
-        name for name, part in iterate_plannings() if setting in {*part.shared_settings, *part.settings.model_fields}
-    ]
+    parts = {name: other.planning for name, other in iterate_tasks()}
+    takers = [name for name, part in parts.items() if setting in {*part.shared_settings, *part.settings.model_fields}]
     return f"{setting} is for the task {' or '.join(takers)}, and this is {task}"

@@ -17,7 +17,7 @@ from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import SIZES, Size, choose_normalisation, choose_preprocessing
 from segwright.planning.nnunet_rules import choose_nnunet_plan, choose_nnunet_validation
 from segwright.planning.plan import Plan, describe_wrong_task, find_planning
-from segwright.planning.settings import Settings, build_plan, expand_axes
+from segwright.planning.settings import Settings, build_plan, expand_axes, find_fields
 from segwright.planning.speed import Speed
 from segwright.planning.task import TaskPlanning
 from segwright.planning.training_rules import choose_augmentation, choose_optimization, find_upright_axes
@@ -86,6 +86,9 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
     choose_normalisation(choices, fingerprint)
     task.choose_sampling(choices, fingerprint)
     task.choose_settings(choices, fingerprint, spacing)
+    for key in sorted(choices.values.keys() - choices.given.keys()):
+        if key not in find_fields(key) and not key.startswith("encoder."):
+            raise InputError(f"The task {fingerprint.task} chooses '{key}', which is not a setting. Fix its planning.")
     network_name = choose_network(choices, size.capacity, patch, spacing)
 
     draft, architecture = _draft_plan(choices, fingerprint, resources)
@@ -104,6 +107,9 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
     samples = draft.steps * draft.plan.batch * draft.plan.accumulate
     passes = samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
     choose_augmentation(choices, directed, float(passes))
+    if not task.allows_geometric_changes:
+        reason = "Of the intensities only, since the label may depend on position, direction or size."
+        choices.choose_section("augmentation", reason, mirror_axes=[], turn_axes=[], rotation_degrees=0.0, scale=0.0)
     choose_optimization(choices, draft.steps)
     return _finish_plan(choices, draft, resources, resources.memory_bytes / draft.memory_bytes)
 

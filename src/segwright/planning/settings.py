@@ -17,8 +17,8 @@ from segwright.config import Config
 from segwright.errors import InputError
 from segwright.methods.base import Observer, built_in_methods
 from segwright.networks.selection import NetworkSettings
-from segwright.planning.plan import Plan, iterate_plannings
-from segwright.plugins import list_plugins, load_plugin
+from segwright.planning.plan import Plan, find_planning
+from segwright.plugins import iterate_tasks, list_plugins, load_plugin
 from segwright.storage.formats import require_format
 from segwright.storage.text import read_text
 
@@ -53,21 +53,21 @@ def _shared_fields() -> dict[str, FieldInfo]:
 def all_setting_fields() -> dict[str, FieldInfo]:
     """Return the settings of `train` and `plan`: the shared ones, the built-in methods' and every task's."""
     fields = dict(_shared_fields())
-    for _, planning in iterate_plannings():
-        fields |= {key: field for key, field in setting_fields(planning.settings) if key not in fields}
+    for _, task in iterate_tasks():
+        fields |= {key: field for key, field in setting_fields(task.planning.settings) if key not in fields}
     return fields
 
 
-def _find_fields(key: str) -> Fields:
+def find_fields(key: str) -> Fields:
     """Return the fields among which a key must be. Another package is imported only if none of Segwright's has it."""
     section = key.partition(".")[0]
     if section in {name.partition(".")[0] for name in _shared_fields()}:
         return _shared_fields()
     if section in list_plugins("methods"):
         return dict(setting_fields(load_plugin("methods", section), f"{section}."))
-    for _, planning in iterate_plannings():
-        if section in planning.settings.model_fields:
-            return dict(setting_fields(planning.settings))
+    for _, task in iterate_tasks():
+        if section in task.planning.settings.model_fields:
+            return dict(setting_fields(task.planning.settings))
     return all_setting_fields()
 
 
@@ -115,7 +115,7 @@ def enable_methods(methods: Iterable[str]) -> Settings:
     settings = {}
     for name in names:
         key = f"{name.replace('-', '_')}.enabled"
-        if key not in _find_fields(key):
+        if key not in find_fields(key):
             sections = [key.removesuffix(".enabled") for key in all_setting_fields() if key.endswith(".enabled")]
             known = ", ".join([*sections, *list_plugins("methods")]).replace("_", "-")
             raise InputError(f"--with {name}: is not a method. Give one of {known}.")
@@ -136,7 +136,7 @@ def validate_settings(tree: Mapping[Any, Any], where: str, prefix: str = "", kno
     settings: Settings = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
-        fields = known or _find_fields(key)
+        fields = known or find_fields(key)
         members = [field for field in fields if field.startswith(f"{key}.")]
         if key in fields:
             new = {key: _validate_value(key, fields[key], value, where)}
@@ -147,6 +147,8 @@ def validate_settings(tree: Mapping[Any, Any], where: str, prefix: str = "", kno
         elif members:
             raise InputError(f"{where}'{key}' is a group of settings. Set one of {', '.join(members)}.")
         else:
+            if str(tree.get("task")) in list_plugins("tasks"):
+                find_planning(tree["task"])  # refuses a broken task, whose settings are unknown
             containing = [field for field in known or all_setting_fields() if key in field]
             near = get_close_matches(key, fields, 1) or containing
             listed = f"Give one of {', '.join(known)}." if known else "The manual's reference/settings.md lists them."
@@ -213,7 +215,7 @@ def flatten_plan(plan: Plan) -> Settings:
 
 def default_value(key: str) -> Any:
     """Return a setting's default as a plain value, or None if it has none."""
-    field = _find_fields(key).get(key)
+    field = find_fields(key).get(key)
     if field is None or field.is_required():
         return None
     return to_jsonable_python(field.get_default(call_default_factory=True))

@@ -38,6 +38,8 @@ class TaskPlanning:
     """Whether each image is resized to one patch."""
     allows_wide_windows: ClassVar[bool] = False
     """Whether its predictions stay calibrated in windows that are larger than the training patch."""
+    allows_geometric_changes: ClassVar[bool] = True
+    """Whether its labels stay true when an image is cropped, shifted, mirrored, rotated or scaled."""
 
     def output_names(self, plan: Plan, data: DataProfile) -> list[str]:
         """Return a name for each of the network's outputs, or no names if the outputs are the labels' classes.
@@ -100,6 +102,8 @@ class TaskPlanning:
 
     def crop_objection(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
         """Return the reason why the images' empty borders must not be cut off, if there is one."""
+        if not self.allows_geometric_changes:
+            return "The label may depend on position or size."
         if choices.values["preprocessing"] != "robust":
             return "Without the robust preprocessing, only whole cases with hard classes are cropped."
         return self.label_objection(fingerprint)
@@ -131,6 +135,7 @@ class WholeImagePlanning(TaskPlanning):
 
     shared_settings: ClassVar[set[str]] = {"target", "sections", "transformer"}
     whole_images = True
+    allows_geometric_changes = False  # the label cannot move with the image, and may be a position or a size
 
     def choose_geometry(self, choices: Choices, fingerprint: Fingerprint, size: Size) -> Array:
         dims = fingerprint.data.dims

@@ -31,8 +31,8 @@ class Configuration:
 
 def read_training_config(config: Configs, settings: Mapping[str, Any] | None, task: str | None = None) -> Configuration:
     """Read and validate the configuration of `train`, `plan` or `check`."""
-    paths, native, keys = _read_sources(config, settings, None)
-    task = check_task_name(task or native.get("task"))
+    paths, native, keys = _read_sources(config, {**(settings or {}), "task": task} if task else settings, None)
+    task = check_task_name(native.get("task"))
     if task:
         native["task"] = task
     translated, steps, files = translate_training(keys)

@@ -15,8 +15,6 @@ from segwright.sampling.targets import Placement, Warp
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
 
-_JITTER = 0.06  # of the patch: even an image that fits inside it moves about
-
 
 @dataclass(frozen=True)
 class Example:
@@ -61,6 +59,7 @@ class PatchStream:
     sections: Sections = field(default_factory=Sections)
     steps_per_example: int | None = None
     """If set, that many steps in a row take all their patches from one example."""
+    jitter: float = 0.06  # of the patch: even an image that fits inside it moves about
 
     def batch(self, step: int, rank: int = 0, world: int = 1) -> Batch:
         """Return that rank's share of the step's batch, whose input `image` is shaped (samples, channels, *patch)."""
@@ -99,7 +98,7 @@ class PatchStream:
         else:  # reaching past the ends, then clipped: otherwise the borders would hardly ever be seen
             start = rng.uniform(-patch / 4, np.maximum(slack, 0) + patch / 4)
         start = np.where(slack > 0, np.clip(start, 0, np.maximum(slack, 0)), slack / 2)
-        start = np.rint(start + patch * rng.uniform(-_JITTER, _JITTER, len(patch)))
+        start = np.rint(start + patch * rng.uniform(-self.jitter, self.jitter, len(patch)))
         pose = draw_pose(self.augmentation, example.image.spacing, rng)
         placement = Placement(example.annotations, example.image.shape, pose, start + (patch - 1) / 2, example.undrawn)
         stacking = draw_stacking(self.sections, self.patch, rng) if self.sections.suits(self.patch) else None

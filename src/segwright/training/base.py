@@ -11,6 +11,7 @@ from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.loop import Plugin
 from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
+from segwright.errors import InputError
 from segwright.methods.base import Setup
 from segwright.methods.user_parts import UserParts
 from segwright.planning.plan import DataProfile, Plan
@@ -77,7 +78,8 @@ class Training(ABC):
             augmentation=self.plan.augmentation if augment else Augmentation(),
             sections=self.plan.sections if augment else Sections(),
             steps_per_example=self.plan.chunks.steps if augment else None,
-            targets=self.make_targets,
+            jitter=PatchStream.jitter if self.plan.planning.allows_geometric_changes else 0,
+            targets=self._make_checked_targets,
             outside=self.outside,
             seed=self.seed,
             purpose=purpose,
@@ -96,3 +98,14 @@ class Training(ABC):
     def make_plugins(self, setup: Setup, validation: PatchStream) -> list[Plugin]:
         """Return plug-ins of the task's own. They run after validation, and may add to its report."""
         return []
+
+    def _make_checked_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
+        targets = self.make_targets(labels, warp)
+        voxels = (1,) * self.data.dims if self.plan.planning.whole_images else warp.patch
+        for name, target in targets.items():
+            for shape in (target.values.shape, target.weight.shape):
+                if shape[2:] != voxels or shape[0] != len(labels):  # it would broadcast silently in the loss
+                    expected = f"({len(labels)}, channels, {', '.join(map(str, voxels))})"
+                    cause = f"its target '{name}' has values or a weight of shape {tuple(shape)}, not {expected}"
+                    raise InputError(f"The task {self.plan.task} cannot train: {cause}. Fix its make_targets.")
+        return targets

@@ -34,7 +34,7 @@ class ClassEvaluator(TableEvaluator):
 
     measures: ClassVar = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC", "f1": "F1"}
     class_measures: ClassVar = {"recall": "Recall", "f1": "F1", "auc": "AUC"}
-    column = "class"
+    columns = ("class",)
     empty: Any = {"class": "", "probabilities": {}}  # noqa: RUF012
     pseudo_dice = "the mean F1 of the classes on a few fixed batches"
 

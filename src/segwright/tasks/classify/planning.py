@@ -21,6 +21,7 @@ class ClassifyPlanning(WholeImagePlanning):
 
     settings = ClassifySettings
     shared_settings: ClassVar = WholeImagePlanning.shared_settings | {"custom.loss"}
+    allows_geometric_changes = True
 
     def output_names(self, plan: Plan, data: DataProfile) -> list[str]:
         return [structure.name for structure in data.labels.structures]

@@ -61,7 +61,6 @@ class CountEvaluator(TableEvaluator):
         "components_mae": "Mean absolute error of the mask's components",
     }
     lower_is_better = True
-    column = "count"
     empty = Count(0.0)
     case_format = ".1f"
     pseudo_dice = "the Dice of the mask on a few fixed patches. It follows the training, but is not the count's error"

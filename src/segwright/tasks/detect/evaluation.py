@@ -17,6 +17,7 @@ from segwright.data.table import Table
 from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.evaluator import Pair, Request
 from segwright.evaluation.table_evaluator import TableEvaluator, merge_class_names
+from segwright.inference.prediction import Prediction
 from segwright.metrics.boxes import find_ignored_boxes, match_boxes
 from segwright.metrics.intervals import Measures, mean_of_finite
 from segwright.metrics.objects import THRESHOLDS
@@ -38,7 +39,7 @@ class BoxEvaluator(TableEvaluator):
     measures: ClassVar = {"map50": "mAP50", "map": "mAP50-95"}
     class_measures: ClassVar = {"ap50": "AP50", "ap": "AP50-95"}
     class_size = "True boxes"
-    column = "boxes"
+    columns = ("class", "score", "x0", "y0", "x1", "y1")
     empty = BoundingBoxes()
     pseudo_dice = "the Dice of the boxes' centres on a few fixed patches. It follows the training, but is not mAP"
 
@@ -48,6 +49,9 @@ class BoxEvaluator(TableEvaluator):
     def read_predictions(self, table: Table) -> dict[str, Any]:
         entry = read_table_entry(table.path)  # a case without boxes has no row
         return dict.fromkeys(entry.cases if entry else (), self.empty) | read_annotations(table)
+
+    def convert_prediction(self, prediction: Prediction) -> BoundingBoxes:
+        return prediction.values["boxes"]
 
     def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
         found = find_annotations(request.truth, faults)
