@@ -1,4 +1,4 @@
-"""The networks of a model: one, or one for each fold."""
+"""The networks of a model: a single network, or one for each fold."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ class Ensemble:
     device: torch.device
     precision: Precision
     structures: Sequence[Structure] = ()
-    """Each member's, if search or growth made them differ. The first is the costliest, and is the architecture's."""
+    """Each member's structure, if search or growth made them differ. The costliest is first, as in `architecture`."""
     averages_logits: bool = False
     """Whether logits are averaged and interpolated in place of probabilities, as nnU-Net does."""
     is_second_stage: bool = False
@@ -48,7 +48,7 @@ class Ensemble:
     _loaded: dict[tuple[int, bool], nn.Module] = field(default_factory=dict, init=False)
 
     def predict(self, image: Tensor | Source, windows: SlidingWindow, options: Options, seed: str) -> Iterator[Tensor]:
-        """Yield the mean scores of a preprocessed image in slabs. The seed is that of Monte-Carlo dropout."""
+        """Yield the mean scores of a preprocessed image in slabs. `seed` seeds Monte-Carlo dropout."""
         members = range(len(self.weights))
         generators = [torch.Generator(self.device).manual_seed(torch_seed(0, seed, index)) for index in members]
 
@@ -67,7 +67,7 @@ class Ensemble:
         return windows.predict(load_member, image, options.budget)
 
     def check_options(self, options: Options) -> None:
-        """Raise an `InputError` for options that these networks cannot follow."""
+        """Raise an `InputError` for options that these networks do not support."""
         if options.settings.batch_statistics and (self.is_onnx or self.architecture.is_custom):
             raise InputError("batch_statistics is for Segwright's and nnU-Net's networks. Leave it out.")
         if options.repeats > 1 and not find_dropouts(self.load(0, options.settings.batch_statistics)):
@@ -99,11 +99,11 @@ class Ensemble:
         self._loaded.clear()
 
     def apply_body(self, network: nn.Module, windows: Tensor) -> Tensor:
-        """Return a batch's features, or its logits if the network's head cannot be applied apart."""
+        """Return a batch's features, or its logits if the network's head cannot be applied separately."""
         return network.features(windows)[0] if has_separable_head(network) else list_outputs(network(windows))[0]
 
     def apply_head(self, network: nn.Module, features: Tensor) -> Tensor:
-        """Return the scores for any part of one window's features, in single precision whatever the body's."""
+        """Return the scores for any part of one window's features, always in single precision."""
         if not has_separable_head(network):
             return self.outputs.activate(features.float())
         table = features.movedim(0, -1).reshape(-1, len(features)).float()
@@ -119,7 +119,7 @@ class Ensemble:
         with autocast(self.device, self.precision):
             x = channels_last(windows.squeeze(2) if is_slice else windows)
             features = self.apply_body(network, x)
-        if features.shape[2:].numel() == 1:  # a whole-image output holds for all of its window
+        if features.shape[2:].numel() == 1:  # a whole-image output applies to its entire window
             features = features.reshape(len(x), -1, *[1] * (x.ndim - 2)).expand(-1, -1, *x.shape[2:])
         return features.unsqueeze(2) if is_slice else features
 

@@ -26,7 +26,7 @@ _Sizes = tuple[Annotated[int, Field(ge=1, le=4096)], ...]
 class PredictionSettings(Config):
     """The settings of `predict --set` and `--config`. Lists run (z, y, x), and one number stands for all axes.
 
-    Any section of a task's own that was given, such as `decoder`, is in `model_extra`.
+    Task-specific sections that were given, such as `decoder`, are in `model_extra`.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -66,15 +66,15 @@ class PredictionSettings(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryBudget:
-    """What a prediction may hold in memory beyond the least that it needs. No budget changes a result."""
+    """The memory that a prediction may use beyond its minimum. The budget never changes a result."""
 
     sum_bytes: float = math.inf
-    """For the scores that windows are still being added to. If they need more, they go to a file in `scratch`."""
+    """The limit for the running sums of window scores. Larger sums go to a file in `scratch`."""
     scratch: Path | None = None
     keeps_all_networks: bool = True
     """Whether an ensemble's networks all stay loaded, or only the one in use."""
     overlaps_io: bool = False
-    """Whether the next case is read, and the last one written, while the network runs."""
+    """Whether the next case is read, and the previous case written, while the network runs."""
     preprocesses_ahead: bool = False
     """Whether the next case is preprocessed too. On a CPU that would only take cores from the network."""
     keeps_freed_memory: bool = False
@@ -83,7 +83,7 @@ class MemoryBudget:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to predict, and which outputs to compute besides the task's own."""
+    """How to predict, and which outputs to compute besides the task's default outputs."""
 
     tta: str = "auto"
     combine: str = "mean"
@@ -112,7 +112,7 @@ class Options:
 
 
 def list_prediction_settings() -> dict[str, FieldInfo]:
-    """Return every setting that a prediction takes, those of all tasks included, by dotted key."""
+    """Return every setting that a prediction takes, including task-specific settings, by dotted key."""
     fields = dict(setting_fields(PredictionSettings))
     for name, section in _task_sections().items():
         fields.update(setting_fields(section, f"{name}."))

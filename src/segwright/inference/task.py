@@ -28,9 +28,9 @@ class DecodingMemory:
     """The bytes that decoding one image takes, beyond those of its mask and its maps."""
 
     held: float = 0
-    """While the network runs."""
+    """The bytes in use while the network runs."""
     peak: float = 0
-    """In addition, once it has ended."""
+    """The additional peak bytes after the network has finished."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class TuningTime:
 
     search: float = 0
     decoding: float = 0
-    """For decoding the validation cases once the search has ended."""
+    """The time to decode the validation cases once the search has ended."""
 
 
 @dataclass(eq=False)
@@ -53,10 +53,10 @@ class TaskPrediction:
     name: str
     labels: LabelScheme
     plan: Plan | None = None
-    """Only nnU-Net's models and classifiers of texts lack `plan` and `data`."""
+    """Only nnU-Net's models and text classifiers lack `plan` and `data`."""
     data: DataProfile | None = None
     tuned: Mapping[str, Any] = field(default_factory=dict)
-    """What the model's file holds under the `tuned_keys`."""
+    """The values that the model's file stores under the `tuned_keys`."""
 
     writes_masks: ClassVar[bool] = True
     table: ClassVar[str | None] = None
@@ -68,24 +68,24 @@ class TaskPrediction:
     case_table_folder: ClassVar[str | None] = None
     """The folder that gets a CSV file of `case_table` for each case."""
     reads_class_folders: ClassVar[bool] = False
-    """Whether its images may be sorted into a folder for each class."""
+    """Whether the input images may be sorted into a folder for each class."""
     meaning: ClassVar[str] = ""
     """How to read the outputs that the task's planning names, for the users of an export."""
     setting_sections: ClassVar[Mapping[str, type[Config]]] = {}
-    """Its own sections of `predict --set`. Those that were given are in `options.settings.model_extra`."""
+    """The task's sections of `predict --set`. The sections that were given are in `options.settings.model_extra`."""
     output_settings: ClassVar[tuple[str, ...]] = ()
     """The plan's sections that define what the outputs mean. An ensemble's models must agree in them."""
     tuned_keys: ClassVar[tuple[str, ...]] = ()
-    """The keys under which a model file keeps what was chosen after training."""
+    """The keys under which a model file stores the settings that were tuned after training."""
     block_steps: ClassVar[type | None] = None
-    """A subclass of `blocks.steps.Steps`. With one, a task that overrides `decode` can still predict in blocks."""
+    """A subclass of `blocks.steps.Steps`. It lets a task that overrides `decode` predict in blocks."""
 
     def __post_init__(self) -> None:
         self.class_names = [structure.name for structure in self.labels.structures]
         self.outputs = self.describe_outputs()
 
     def describe_outputs(self) -> OutputSpec:
-        """Return what the network's channels are: those that the task's planning names, or else the classes."""
+        """Describe the network's output channels: the outputs that the task's planning names, or else the classes."""
         labels = self.labels
         names = self.plan.planning.output_names(self.plan, self.data) if self.plan and self.data else []
         if names:
@@ -104,7 +104,7 @@ class TaskPrediction:
         return decide(scores, self.labels)
 
     def decode(self, scores: BlendedScores) -> Prediction:
-        """Return the prediction for one image, on its own grid. The scores are held whole only for the maps."""
+        """Return the prediction for one image, on its grid. The full scores are kept only if maps are requested."""
         options = scores.options
         outputs = self.outputs
         confidence = Confidence(self.labels)
@@ -130,7 +130,7 @@ class TaskPrediction:
         return []
 
     def check_options(self, options: Options) -> None:
-        """Raise an `InputError` for options that mean nothing for this task."""
+        """Raise an `InputError` for options that do not apply to this task."""
         for section in options.settings.model_extra or ():
             if section not in self.setting_sections:
                 raise self._refusal(f"The settings of the {section} are")
@@ -138,12 +138,12 @@ class TaskPrediction:
             raise self._refusal("Uncertainty and confidence, which are measured for the classes of voxels, are")
 
     def result(self, prediction: Prediction) -> Any:
-        """Return what `Model.predict` gives to Python code."""
+        """Return what `Model.predict` returns."""
         assert prediction.mask
         return self.encode_mask(prediction.mask)
 
     def encode_mask(self, mask: Volume) -> Volume:
-        """Return the mask as its file holds it: in colour if the labels were, or with a channel for each class."""
+        """Return the mask as it is saved: in colour if the labels were, or with a channel for each class."""
         return mask.holding(self.labels.to_stored(mask.array[0]))
 
     def rows(self, prediction: Prediction) -> list[list[Any]]:
@@ -151,7 +151,7 @@ class TaskPrediction:
         return [[prediction.values[column] for column in self.columns]]
 
     def case_table(self, mask: Volume, options: Options) -> Iterable[list[Any]]:
-        """Return the header and the rows of one case's own table, for a task with a `case_table_folder`."""
+        """Return the header and the rows of the per-case table, for a task with a `case_table_folder`."""
         raise NotImplementedError
 
     def label_record(self) -> LabelRecord:
@@ -167,17 +167,17 @@ class TaskPrediction:
         )
         if self.plan is None:
             return record
-        # For objects and overlapping masks, the labels hold a value of ours in place of the user's.
+        # For objects and overlapping masks, `labels.ignore` is an internal value, not the user's.
         ignore = labels.ignore if self.plan.ignore is None else self.plan.ignore
         reading = {"threshold": self.plan.threshold, "trust_grid": self.plan.trust_grid}
         return record.model_copy(update={"ignore": ignore, "spacing": self.plan.spacing or (), **reading})
 
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
-        """Return what `decode` needs for an image with so many voxels, on its own grid and on the network's."""
+        """Return the memory that `decode` needs, from an image's voxel counts on its own grid and on the network's."""
         return DecodingMemory()
 
     def estimate_tuning(self, cases: int, voxels: float, budget: float) -> TuningTime:
-        """Return the time that `tune` needs, for so many cases of so many voxels, out of a budget in seconds."""
+        """Return the time that `tune` needs for `cases` cases of `voxels` voxels each, out of a `budget` in seconds."""
         return TuningTime()
 
     def tune(
@@ -185,8 +185,8 @@ class TaskPrediction:
     ) -> tuple[dict[str, Any], dict[str, Prediction]]:
         """Return values for the `tuned_keys`, and the final prediction of each case that they were chosen on.
 
-        `cases` yields the name, the scores and the label of `total` validation cases, and predicts only those that
-        are read. All of them should be scored by `deadline`, on the clock of `time.monotonic`.
+        `cases` yields the name, the scores and the label of `total` validation cases, and predicts each case only when
+        it is read. All cases should be scored by `deadline`, on the clock of `time.monotonic`.
         """
         return {}, {}
 
@@ -195,7 +195,7 @@ class TaskPrediction:
         return None
 
     def describe_tuning(self, cases: int) -> dict[str, Any]:
-        """Return what a run's `validation.json` says of the settings that were tuned on so many cases."""
+        """Return the entries of a run's `validation.json` that describe the settings tuned on `cases` cases."""
         return {}
 
     def _refusal(self, subject: str) -> InputError:
@@ -213,7 +213,7 @@ class TablePrediction(TaskPrediction, ABC):
 
     @abstractmethod
     def decode(self, scores: BlendedScores) -> Prediction:
-        """Return a prediction with a value for each of the `columns`. `scores.join()` gives the scores to read."""
+        """Return a prediction with a value for each of the `columns`. `scores.join()` returns the full scores."""
 
     def check_options(self, options: Options) -> None:
         settings = options.settings
@@ -240,7 +240,7 @@ class TablePrediction(TaskPrediction, ABC):
 
 
 def build_task(plan: Plan, data: DataProfile, record: Mapping[str, Any] | None = None) -> TaskPrediction:
-    """Return the prediction part of the plan's task, with what a model file's `record` says was tuned."""
+    """Return the prediction part of the plan's task, with the tuned settings from a model file's `record`."""
     task = load_plugin("tasks", plan.task).prediction
     tuned = {key: value for key, value in (record or {}).items() if key in task.tuned_keys}
     return task(plan.task, data.labels, plan, data, tuned)
