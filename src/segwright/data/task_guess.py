@@ -1,4 +1,4 @@
-"""Guess the task from the labels, where the user has not named it. Training and evaluation both ask here."""
+"""Infer the task from the labels if the user has not specified it, for both training and evaluation."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,12 +17,12 @@ from segwright.errors import Faults, InputError
 from segwright.plugins import list_plugins
 from segwright.volumes.ids import count_voxels, label_components
 
-_MOST_DOT_SHARE = 0.02
-_LEAST_LONE_DOT_SHARE = 0.8
+_MAX_DOT_FRACTION = 0.02
+_MIN_SINGLE_VOXEL_FRACTION = 0.8
 
 
 def check_task_name(task: str | None) -> str | None:
-    """Return the name under which the task is installed, or None if the labels are to decide."""
+    """Return the task's installed name, or None if the task is to be inferred from the labels."""
     if task is None:
         return None
     name = task.strip().lower().replace("-", "_")
@@ -35,10 +35,10 @@ def check_task_name(task: str | None) -> str | None:
 def guess_from_files(data: Path, target: str | None, faults: Faults) -> tuple[Dataset | None, str | None]:
     """Return the cases and their task if the labels are points, boxes or classes. Both are None for masks."""
     if not target:
-        found = find_annotations(data, faults, refuse_outlines=True)
-        if found:
-            dataset = build_dataset(data, found, faults)
-            return (number_classes(dataset, data), "detect") if found.are_boxes else (dataset, "count")
+        annotations = find_annotations(data, faults, refuse_outlines=True)
+        if annotations:
+            dataset = build_dataset(data, annotations, faults)
+            return (number_classes(dataset, data), "detect") if annotations.are_boxes else (dataset, "count")
         folders = find_class_folders(data)
         if not folders or lists_masks(data):
             return None, None
@@ -49,10 +49,10 @@ def guess_from_files(data: Path, target: str | None, faults: Faults) -> tuple[Da
 def guess_from_masks(
     labels: conventions.LabelParts, description: Description, task: str | None, *, predictions: Sequence[Path] = ()
 ) -> tuple[Description, str]:
-    """Return the description by which to read these masks, or boxes in them, and the task if none is given.
+    """Return the description for reading these masks, and the task, which is inferred if `task` is None.
 
-    Masks that seem to leave parts undrawn without saying so are refused. `predictions` are masks that will be scored
-    against them, and so must be read alike. With those, the task is never to count.
+    Masks that seem to have undeclared unannotated regions are refused. `predictions` will be scored against the masks,
+    and so must be read the same way. If there are predictions, the inferred task is never `count`.
     """
     description = conventions.detect_palettes(description, [*(path for path, _ in labels), *predictions])
     sample = conventions.sample_labels(labels, description)
@@ -73,7 +73,7 @@ def _are_dot_images(sample: Sequence[conventions.SampledLabel], description: Des
     if description.ignore is not None or description.classes or not may_number_objects(description):
         return False
     masks = [label.volume.array[0] for label in sample]
-    if not masks or any(np.count_nonzero(mask) > _MOST_DOT_SHARE * mask.size for mask in masks):
+    if not masks or any(np.count_nonzero(mask) > _MAX_DOT_FRACTION * mask.size for mask in masks):
         return False
     voxels = np.concatenate([count_voxels(label_components(mask != 0))[1:] for mask in masks])
-    return len(voxels) >= 5 and np.mean(voxels == 1) > _LEAST_LONE_DOT_SHARE and are_single_voxels(voxels)
+    return len(voxels) >= 5 and np.mean(voxels == 1) > _MIN_SINGLE_VOXEL_FRACTION and are_single_voxels(voxels)
