@@ -42,12 +42,12 @@ class TableEvaluator(Evaluator):
     """The evaluator of a task whose predictions are a table. It supplies intervals, comparison, tables, CSV and page.
 
     Set `measures` and write `score_case`. It gets the cell of the one column, or a list of several, and the label. It
-    returns `true`, `predicted`, and a value under the key of each measure, of which the mean over the cases is taken.
+    returns `true`, `predicted`, and a value under the key of each measure, which is then averaged over the cases.
     """
 
-    measures: ClassVar[Mapping[str, str]]  # the title of each, by its key. The first is the headline
+    measures: ClassVar[Mapping[str, str]]  # each measure's title, by its key. The first is the headline
     lower_is_better = False
-    columns: Sequence[str] = ()  # that a table must have. By default, those of the task's prediction part
+    columns: Sequence[str] = ()  # the required columns. By default, those of the task's prediction part
     empty: Any = None  # what a case with no prediction is taken to predict, as a failure. By default, 0 in each column
     class_measures: ClassVar[Mapping[str, str]] = {}  # the titles of the measures that each class has
     class_size = "Cases"  # the title of what `count_classes` counts
@@ -76,13 +76,13 @@ class TableEvaluator(Evaluator):
         return load_plugin("tasks", self.task).labels.find_truth(request.truth, target, faults)
 
     def find_images(self, truth: Path) -> Mapping[str, Sequence[Path]]:
-        """Return the files of each image beside the ground truth, where there need be none."""
+        """Return the files of each image beside the ground truth, or {} if they cannot be found."""
         with suppress(InputError):
             return find_labels(self.task).find_images(truth)
         return {}
 
     def add_empty_cases(self, predictions: dict[str, Any], truths: dict[str, Any], request: Request) -> None:
-        """Add the cases that either side leaves out because they hold nothing, for a task whose tables do that."""
+        """Add the cases that either side omits for having no objects, if the task's tables omit such cases."""
 
     def find_classes(self, pairs: Collection[Pair], table: Path) -> list[str]:
         """Return the names of the classes in the pairs, for a task that has classes."""
@@ -109,7 +109,7 @@ class TableEvaluator(Evaluator):
         if predictions.keys() - truths.keys():
             names = format_list(without_truth)
             raise InputError(f"{request.truth}: holds no truth for {names}. A prediction and its truth share a name.")
-        pairs = {name: Pair(predicted, _load(truths[name])) for name, predicted in predictions.items()}
+        pairs = {name: Pair(predicted, _resolve(truths[name])) for name, predicted in predictions.items()}
         if not pairs:
             raise InputError(f"{table}: has no rows, so there is nothing to score.")
         rules = ScoringRules(number_classes(self.find_classes(pairs.values(), table)))
@@ -117,7 +117,7 @@ class TableEvaluator(Evaluator):
 
         def count_as_failures(missing: Sequence[str]) -> Scores:
             empty = _unwrap_single([0.0] * len(self.columns)) if self.empty is None else self.empty
-            failed = {name: self.score_case(empty, _load(truths[name]), rules) for name in missing}
+            failed = {name: self.score_case(empty, _resolve(truths[name]), rules) for name in missing}
             title, value, _ = self.headline(self.summarise(cases | failed))
             return {"measure": title, "value": value or 0}
 
@@ -140,10 +140,10 @@ class TableEvaluator(Evaluator):
         return Evaluation(scores, Legend(rules.structures), load_pair)
 
     def _match_truths(self, request: Request, predicted: Collection[str]) -> dict[str, Any]:
-        """Return each ground truth by the name of its prediction, or by its own if it has none."""
-        faults = Faults()
-        found = self.read_truth(request, faults)
-        faults.refuse()
+        """Return each ground truth by its prediction's name, or by its own name if it has no prediction."""
+        errors = Faults()
+        found = self.read_truth(request, errors)
+        errors.refuse()
         truths = {case_name(name): truth for name, truth in found.items()}
         truths |= {name: found[name] for name in predicted if name in found}
         matched = {}
@@ -157,14 +157,14 @@ class TableEvaluator(Evaluator):
         return matched | {name: truths[name] for name in missing}
 
     def compute_measures(self, cases: Sequence[Scores], weights: Array) -> Measures:
-        """Return the measures of each bootstrap sample. By default each is the mean of the cases' own values.
+        """Return the measures of each bootstrap sample. By default each is the mean of the per-case values.
 
-        `weights` has the shape (samples, cases), and says how often a sample draws each case.
+        `weights` has the shape (samples, cases), and says how often each case occurs in each sample.
         """
         return {key: weights @ [case[key] for case in cases] / len(cases) for key in self.measures}
 
     def count_classes(self, cases: Sequence[Scores]) -> dict[str, int]:
-        """Return how much of each class the ground truth holds, for a task that has `class_measures`."""
+        """Return the number of ground-truth items of each class, for a task that has `class_measures`."""
         return {}
 
     def summarise(self, cases: dict[str, Scores]) -> Scores:
@@ -183,12 +183,12 @@ class TableEvaluator(Evaluator):
         return header | {"mean": means, "intervals": intervals, "classes": classes, "cases": cases}
 
     def compare(self, first: Scores, other: Scores) -> Scores:
-        minuends = resample(self.compute_measures, list(first["cases"].values()))
-        subtrahends = resample(self.compute_measures, [other["cases"][name] for name in first["cases"]])
+        first_values = resample(self.compute_measures, list(first["cases"].values()))
+        other_values = resample(self.compute_measures, [other["cases"][name] for name in first["cases"]])
         means = {}
-        for key in filter(subtrahends.__contains__, first["mean"]):
-            gaps = minuends[key] - subtrahends[key]
-            means[key] = {"difference": _finite(gaps[0]), "interval": percentile_interval(gaps[1:])}
+        for key in filter(other_values.__contains__, first["mean"]):
+            deltas = first_values[key] - other_values[key]
+            means[key] = {"difference": _finite(deltas[0]), "interval": percentile_interval(deltas[1:])}
         return {"mean": means, "other": other}
 
     def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
@@ -228,8 +228,8 @@ class TableEvaluator(Evaluator):
             rows = []
             for key, row in scores["comparison"]["mean"].items():
                 means = [format_number(side["mean"][key]) for side in (scores, scores["comparison"]["other"])]
-                gap = [format_number(row["difference"], "+.3f"), format_interval(row["interval"], "+.3f")]
-                rows.append([self.measures[key], *means, *gap])
+                delta = [format_number(row["difference"], "+.3f"), format_interval(row["interval"], "+.3f")]
+                rows.append([self.measures[key], *means, *delta])
             header = ["Measure", "First", "Other", "First - other", "95% interval"]
             tables.append(page.Table("comparison", header, rows))
         return tables
@@ -241,7 +241,7 @@ class TableEvaluator(Evaluator):
 
     def format_summary(self, scores: Scores) -> str:
         tables = [format_table([table.header, *table.rows], 1) for table in self.summary_tables(scores)]
-        return "\n\n".join([*tables, "\n".join(self._notes(scores))]).rstrip()
+        return "\n\n".join([*tables, "\n".join(self._list_notes(scores))]).rstrip()
 
     def csv_rows(self, scores: Scores) -> list[dict[str, Any]]:
         return [{"case": name} | self.case_values(case) for name, case in scores["cases"].items()]
@@ -258,9 +258,9 @@ class TableEvaluator(Evaluator):
         if not scores["classes"] and all(isinstance(value, int | float) for point in points for value in point):
             blocks.append(page.Scatter(points))
         reading = page.Text("An interval shows how far the figure might move with other cases like these.", "faint")
-        return [page.Section([page.Row(blocks), page.Text(" ".join(self._notes(scores))), reading])]
+        return [page.Section([page.Row(blocks), page.Text(" ".join(self._list_notes(scores))), reading])]
 
-    def _notes(self, scores: Scores) -> list[str]:
+    def _list_notes(self, scores: Scores) -> list[str]:
         notes = [self.describe(scores)]
         if "comparison" in scores:
             interval = scores["comparison"]["mean"][scores["headline"]]["interval"]
@@ -269,7 +269,7 @@ class TableEvaluator(Evaluator):
 
 
 def find_table(predictions: Path, task: str | None) -> tuple[TableEvaluator, Path] | None:
-    """Return the table that a path is or holds, with the evaluator for its columns. Masks give None."""
+    """Return the table at or in a path, with the evaluator for its columns, or None for masks."""
     if task and not isinstance(find_evaluator(task), TableEvaluator):
         return None
     evaluators = [each for each in map(find_evaluator, dict(iterate_tasks())) if isinstance(each, TableEvaluator)]
@@ -302,7 +302,7 @@ def number_classes(names: Sequence[str]) -> list[Structure]:
 
 
 def merge_class_names(true: Collection[str], predicted: Collection[str], table: Path) -> list[str]:
-    """Return the sorted classes of both sides, in the ground truth's spelling. Warns if the sides share none."""
+    """Return the sorted classes of both sides, in the ground truth's spelling. Warns if no class is in both."""
     true_names = class_spellings(true, table)
     predicted_names = class_spellings(predicted, table)
     if true_names and predicted_names and true_names.keys().isdisjoint(predicted_names):
@@ -311,7 +311,7 @@ def merge_class_names(true: Collection[str], predicted: Collection[str], table: 
     return sorted((predicted_names | true_names).values())
 
 
-def _load(truth: Any) -> Any:
+def _resolve(truth: Any) -> Any:
     return truth() if callable(truth) else truth
 
 
@@ -353,7 +353,7 @@ def read_column(table: Table, column: str) -> dict[int, float]:
 
 
 def rows_by_case(table: Table) -> dict[str, int]:
-    """Return the number of each case's row. Refuses a case with two."""
+    """Return the number of each case's row. Refuses a case with two rows."""
     rows: dict[str, int] = {}
     for number, name in (first_column(table, CASE_COLUMNS) or {}).items():
         if not name:

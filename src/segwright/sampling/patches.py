@@ -10,7 +10,7 @@ from torch import Tensor
 from segwright.randomness import generator
 from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
 from segwright.sampling.batch import Batch, Target, to_device
-from segwright.sampling.sections import Sections, Stacking, add_section_artefacts, draw_stacking
+from segwright.sampling.sections import Sections, Stacking, add_section_artefacts, sample_stacking
 from segwright.sampling.targets import Placement, Warp
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
@@ -26,15 +26,15 @@ class Example:
     foreground: Sequence[Array]
     """For each foreground class in the case, the indices of some of its voxels, shaped (voxels, axes)."""
     display: Array | None = None
-    """The normalised values that a picture shows as black and as white, shaped (channels, 2)."""
+    """The normalised values that previews show as black and as white, shaped (channels, 2)."""
     undrawn: Array | None = None
-    """For each of the network's outputs, 1 if the label leaves that class out. None if no case's label does."""
+    """For each of the network's outputs, 1 if that class is unannotated. None if all cases are fully annotated."""
     annotations: Array = field(default_factory=lambda: np.zeros((0, 0)))
-    """What the label holds besides voxels. A point or a box is a row: its class's index, low corner and high corner."""
+    """Points, boxes or an image-level label. A point or a box is a row of class index, low corner and high corner."""
 
 
 @dataclass(frozen=True)
-class _Draw:
+class _PatchSpec:
     example: Example
     placement: Placement
     stacking: Stacking | None
@@ -55,33 +55,33 @@ class PatchStream:
     purpose: str
     device: torch.device
     outside: int = 255
-    """The value with which labels are padded beyond an image. By default, the ignored index of a byte."""
+    """The value with which labels are padded beyond an image. By default, the ignore index of uint8 labels."""
     sections: Sections = field(default_factory=Sections)
     steps_per_example: int | None = None
     """If set, that many steps in a row take all their patches from one example."""
-    jitter: float = 0.06  # of the patch: even an image that fits inside it moves about
+    jitter: float = 0.06  # a random shift relative to the patch size, even if the image fits inside
 
     def batch(self, step: int, rank: int = 0, world: int = 1) -> Batch:
-        """Return that rank's share of the step's batch, whose input `image` is shaped (samples, channels, *patch)."""
-        draws = [self._draw(step, slot) for slot in range(rank, self.samples, world)]
-        boxes = self._find_crops(draws)
-        images = self._read_crops([draw.example.image for draw in draws], boxes, 0).float()
-        labels = self._read_crops([draw.example.label for draw in draws], boxes, self.outside)
-        warp = Warp(self._make_grid(draws, boxes), [draw.placement for draw in draws])
+        """Return this rank's part of the step's batch, whose input `image` is shaped (samples, channels, *patch)."""
+        specs = [self._sample_spec(step, slot) for slot in range(rank, self.samples, world)]
+        boxes = self._find_crops(specs)
+        images = self._read_crops([spec.example.image for spec in specs], boxes, 0).float()
+        labels = self._read_crops([spec.example.label for spec in specs], boxes, self.outside)
+        warp = Warp(self._make_grid(specs, boxes), [spec.placement for spec in specs])
         patches = []
-        for image, draw in zip(warp(images), draws, strict=True):
-            image = vary_intensity(self.augmentation, image, draw.rng)
-            patches.append(add_section_artefacts(self.sections, image, draw.rng) if draw.stacking else image)
+        for image, spec in zip(warp(images), specs, strict=True):
+            image = vary_intensity(self.augmentation, image, spec.rng)
+            patches.append(add_section_artefacts(self.sections, image, spec.rng) if spec.stacking else image)
         return Batch(
             inputs={"image": torch.stack(patches)},
             targets=self.targets(labels, warp),
-            cases=tuple(draw.example.name for draw in draws),
+            cases=tuple(spec.example.name for spec in specs),
         )
 
-    def _draw(self, step: int, slot: int) -> _Draw:
+    def _sample_spec(self, step: int, slot: int) -> _PatchSpec:
         index = step * self.samples + slot
         rng = generator(self.seed, self.purpose, index)
-        # Cases are dealt without replacement, so a short run still sees them all.
+        # Cases are sampled without replacement, so a short run still sees them all.
         count = len(self.examples)
         epoch, position = divmod(step // self.steps_per_example if self.steps_per_example else index, count)
         example = self.examples[generator(self.seed, f"{self.purpose} order", epoch).permutation(count)[position]]
@@ -95,24 +95,24 @@ class PatchStream:
         if needs_foreground and example.foreground:
             voxels = example.foreground[rng.integers(len(example.foreground))]
             start = voxels[rng.integers(len(voxels))] - patch * rng.uniform(0.25, 0.75, len(patch))
-        else:  # reaching past the ends, then clipped: otherwise the borders would hardly ever be seen
+        else:  # sample beyond the image, then clip: otherwise its borders would hardly ever be seen
             start = rng.uniform(-patch / 4, np.maximum(slack, 0) + patch / 4)
         start = np.where(slack > 0, np.clip(start, 0, np.maximum(slack, 0)), slack / 2)
         start = np.rint(start + patch * rng.uniform(-self.jitter, self.jitter, len(patch)))
         pose = draw_pose(self.augmentation, example.image.spacing, rng)
         placement = Placement(example.annotations, example.image.shape, pose, start + (patch - 1) / 2, example.undrawn)
-        stacking = draw_stacking(self.sections, self.patch, rng) if self.sections.suits(self.patch) else None
-        return _Draw(example, placement, stacking, rng)
+        stacking = sample_stacking(self.sections, self.patch, rng) if self.sections.suits(self.patch) else None
+        return _PatchSpec(example, placement, stacking, rng)
 
-    def _find_crops(self, draws: Sequence[_Draw]) -> list[Box]:
+    def _find_crops(self, specs: Sequence[_PatchSpec]) -> list[Box]:
         """Return for each patch a box with every voxel of the image that it can touch."""
         half = (np.array(self.patch) - 1) / 2
-        reaches = [np.abs(d.placement.pose) @ (d.stacking.reach(self.patch) if d.stacking else half) for d in draws]
+        reaches = [np.abs(d.placement.pose) @ (d.stacking.reach(self.patch) if d.stacking else half) for d in specs]
         reach = np.max(reaches, axis=0)
-        shapes = np.array([draw.placement.shape for draw in draws])
+        shapes = np.array([spec.placement.shape for spec in specs])
         # The boxes have one size, so that they go through one call, which the CPU kernel needs to use several threads.
         size = np.minimum(np.ceil(2 * reach).astype(int) + 2, shapes.max(0))
-        centres = np.array([draw.placement.centre for draw in draws])
+        centres = np.array([spec.placement.centre for spec in specs])
         starts = np.clip(np.floor(centres - reach), 0, np.maximum(shapes - size, 0)).astype(int)
         return [Box.of(tuple(size.tolist()), tuple(start)) for start in starts.tolist()]
 
@@ -123,18 +123,18 @@ class PatchStream:
             crop[:, *inside.within(box).slices] = volume.read(inside)
         return to_device(crops, self.device)
 
-    def _make_grid(self, draws: Sequence[_Draw], boxes: Sequence[Box]) -> Tensor:
+    def _make_grid(self, specs: Sequence[_PatchSpec], boxes: Sequence[Box]) -> Tensor:
         """Return each patch voxel's position in its crop, from -1 to 1 and last axis first, for `grid_sample`."""
         dims = len(self.patch)
         size = np.array(boxes[0].shape)
-        poses = np.stack([draw.placement.pose for draw in draws]) * 2 / size[:, None]
-        centres = np.stack([draw.placement.centre - box.start for draw, box in zip(draws, boxes, strict=True)])
+        poses = np.stack([spec.placement.pose for spec in specs]) * 2 / size[:, None]
+        centres = np.stack([spec.placement.centre - box.start for spec, box in zip(specs, boxes, strict=True)])
 
         def to_tensor(array: Array) -> Tensor:
             return to_device(array[..., ::-1].astype(np.float32), self.device)
 
-        grid = to_tensor((2 * centres + 1) / size - 1).view(len(draws), *[1] * dims, dims)
-        stackings = [draw.stacking for draw in draws if draw.stacking]
+        grid = to_tensor((2 * centres + 1) / size - 1).view(len(specs), *[1] * dims, dims)
+        stackings = [spec.stacking for spec in specs if spec.stacking]
         if stackings:
             vectors = np.array([[s.offsets, *s.directions()] for s in stackings]) @ poses.swapaxes(1, 2)[:, None]
             centre, down, across = to_tensor(vectors)[..., None, None, :].unbind(1)
@@ -142,5 +142,5 @@ class PatchStream:
             return grid + centre + down * y[:, None] + across * x
         for axis, length in enumerate(self.patch):
             steps = (np.arange(length) - (length - 1) / 2)[:, None] * poses[:, None, :, axis]
-            grid = grid + to_tensor(steps).view(len(draws), *(length if a == axis else 1 for a in range(dims)), dims)
+            grid = grid + to_tensor(steps).view(len(specs), *(length if a == axis else 1 for a in range(dims)), dims)
         return grid

@@ -1,4 +1,4 @@
-"""Imitate the artefacts of serial sections, which lie across the first axis: lost, shifted, blurred or folded ones."""
+"""Imitate the artefacts of serial sections, stacked along the first axis: loss, shifts, blur and folds."""
 
 import math
 from dataclasses import dataclass
@@ -17,19 +17,19 @@ _MIN_SECTIONS = 3
 _LOST_SECTIONS = 2
 _BLURRED_SECTIONS = 2
 _BLUR_LENGTH = 11
-_CUT_SHARE = 0.4  # of the patch's side
-_NOISE_SHARE = 0.3  # of the patch's range of values
-_BAND_HALF_WIDTH = 1 / 8  # of the patch's side
+_CUT_SIDE_FRACTION = 0.4
+_NOISE_FRACTION = 0.3  # relative to the intensity range of the patch
+_BAND_HALF_WIDTH = 1 / 8  # relative to the patch's shorter side
 
 
 class Sections(Config):
-    """The settings `sections.*`. Each share is the chance that a patch gets that artefact."""
+    """The settings `sections.*`. Each fraction is the probability that a patch gets that artefact."""
 
     enabled: bool = False
     missing: Share = 0.5
     misalignment: Share = 0.5
     displacement: int = Field(default=16, ge=1, le=256)
-    """The most that sections slip, in voxels. It is kept under a quarter of the patch."""
+    """The maximum shift of a section, in voxels. It is limited to a quarter of the patch."""
     motion_blur: Share = 0.5
     cut_blur: Share = 0.5
     cut_noise: Share = 0.75
@@ -42,10 +42,10 @@ class Sections(Config):
 
 @dataclass(frozen=True)
 class Stacking:
-    """Where each section of a patch is taken from. It moves the image and its labels alike."""
+    """The position and rotation of each section of a patch, for both the image and its labels."""
 
     offsets: Array
-    """From the patch's centre to each section's, shaped (sections, 3)."""
+    """The offset from the patch's centre to each section's centre, shaped (sections, 3)."""
     angles: Array
 
     def reach(self, patch: Shape) -> Array:
@@ -62,8 +62,8 @@ class Stacking:
         return np.array([[zero, cos, sin], [zero, -sin, cos]]).swapaxes(1, 2)
 
 
-def draw_stacking(config: Sections, patch: Shape, rng: np.random.Generator) -> Stacking:
-    """Draw which sections of a patch are lost, and which are shifted or rotated."""
+def sample_stacking(config: Sections, patch: Shape, rng: np.random.Generator) -> Stacking:
+    """Choose at random which sections of a patch are lost, and which are shifted or rotated."""
     depth = patch[0]
     angles = np.zeros(depth)
     offsets = np.zeros((depth, 3))
@@ -96,9 +96,9 @@ def widest_angle(side: int, displacement: int) -> float:
 def add_section_artefacts(config: Sections, image: Tensor, rng: np.random.Generator) -> Tensor:
     """Return a sample, shaped (channels, z, y, x), with random blur, noise and folds. Its labels stay as they are."""
     image = image.clone()
-    chances = (config.motion_blur, config.cut_blur, config.cut_noise, config.missing_parts)
-    for chance, artefact in zip(chances, (motion_blur, cut_blur, cut_noise, missing_parts), strict=True):
-        if rng.random() < chance:
+    probabilities = (config.motion_blur, config.cut_blur, config.cut_noise, config.missing_parts)
+    for probability, artefact in zip(probabilities, (motion_blur, cut_blur, cut_noise, missing_parts), strict=True):
+        if rng.random() < probability:
             artefact(image, rng)
     return image
 
@@ -112,7 +112,7 @@ def motion_blur(image: Tensor, rng: np.random.Generator) -> None:
 
 def cut_blur(image: Tensor, rng: np.random.Generator) -> None:
     """Lower the resolution within a random box, in place."""
-    part = _draw_cut(image, rng)
+    part = _random_region(image, rng)
     factor = rng.uniform(2, 8)
     small = interpolate(part, [max(int(n / factor), 1) for n in part.shape[2:]], mode="bilinear", antialias=True)
     part.copy_(interpolate(small, part.shape[2:], mode="nearest-exact"))
@@ -120,9 +120,9 @@ def cut_blur(image: Tensor, rng: np.random.Generator) -> None:
 
 def cut_noise(image: Tensor, rng: np.random.Generator) -> None:
     """Add noise within a random box, in place. The values stay in the patch's range."""
-    part = _draw_cut(image, rng)
+    part = _random_region(image, rng)
     low, high = image.aminmax()
-    noise = to_device(rng.uniform(-_NOISE_SHARE, _NOISE_SHARE, part.shape).astype(np.float32), image.device)
+    noise = to_device(rng.uniform(-_NOISE_FRACTION, _NOISE_FRACTION, part.shape).astype(np.float32), image.device)
     part.add_(noise * (high - low)).clamp_(low, high)
 
 
@@ -140,7 +140,7 @@ def missing_parts(image: Tensor, rng: np.random.Generator) -> None:
         z += 2
 
 
-def _draw_cut(image: Tensor, rng: np.random.Generator) -> Tensor:
-    sides = tuple(max(int(_CUT_SHARE * n), 1) for n in image.shape[1:])
+def _random_region(image: Tensor, rng: np.random.Generator) -> Tensor:
+    sides = tuple(max(int(_CUT_SIDE_FRACTION * n), 1) for n in image.shape[1:])
     start = tuple(int(rng.integers(n - side + 1)) for n, side in zip(image.shape[1:], sides, strict=True))
     return image[:, *Box.of(sides, start).slices]

@@ -46,13 +46,13 @@ class Count:
     """The predicted or true number of objects in an image."""
 
     value: float
-    components: int | Path | None = None  # of the mask that was predicted with it, or that mask's file
+    components: int | Path | None = None  # the predicted mask's number of components, or its file
     density: Volume | Path | None = None
     points: Points = field(default_factory=Points)  # the true objects on the file's axes, if they are known
 
 
 class CountEvaluator(TableEvaluator):
-    """Scores a `Count` against a `Count`."""
+    """Scores a predicted `Count` against the true `Count`."""
 
     measures: ClassVar = {
         "mae": "Mean absolute error",
@@ -79,17 +79,17 @@ class CountEvaluator(TableEvaluator):
         return {name: Count(count, masks.get(name), maps.get(name)) for name, count in counts.items()}
 
     def read_truth(self, request: Request, faults: Faults) -> Mapping[str, Any]:
-        """Return the counts in a table of them, or else those of points, boxes or the objects in masks."""
+        """Return the counts in a table of counts, or else count the points, boxes or objects in masks."""
         truth = request.truth
         if is_table(truth) and read_table(truth, "count".__eq__):
             return self.read_predictions(open_table(truth))
-        found = find_annotations(truth, faults)
-        if not found:
+        annotations = find_annotations(truth, faults)
+        if not annotations:
             threshold = request.known.threshold if request.given.threshold is None else request.given.threshold
             return {name: partial(_count_in_mask, path, threshold) for name, path in _find_masks(truth).items()}
-        counts = {name: _count_objects(objects) for name, objects in found.labels.items()}
-        # As in training, an image without a row in the one table holds nothing.
-        return dict.fromkeys(self.find_images(truth) if found.table else (), self.empty) | counts
+        counts = {name: _count_objects(objects) for name, objects in annotations.labels.items()}
+        # As in training, an image without a row in the annotation table has no objects.
+        return dict.fromkeys(self.find_images(truth) if annotations.table else (), self.empty) | counts
 
     def convert_prediction(self, prediction: Prediction) -> Count:
         return Count(prediction.values["count"], prediction.values["components"], prediction.maps.get("density"))
@@ -146,8 +146,8 @@ class CountEvaluator(TableEvaluator):
             ImageDraw.Draw(dotted).ellipse(box, _GREEN, "black")
         if density is not None:
             brightest = max(np.percentile(density, 99.9), density.max() / 4, 1e-9)
-            share = resize_smoothly(density[0, index].clip(0) / brightest, plane.size).clip(0, 1)[..., None]
-            picture = (picture * 0.75 * (1 - share) + share * _GREEN).astype(np.uint8)
+            opacity = resize_smoothly(density[0, index].clip(0) / brightest, plane.size).clip(0, 1)[..., None]
+            picture = (picture * 0.75 * (1 - opacity) + opacity * _GREEN).astype(np.uint8)
         titles = [f"true: {truth.value:g}" if truth else "image", f"predicted: {predicted.value:.1f}"]
         return sheet([[np.asarray(dotted), picture]], titles)
 

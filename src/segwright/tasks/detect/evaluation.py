@@ -1,4 +1,4 @@
-"""Score predicted boxes by their average precision, and draw them beside the true ones."""
+"""Score predicted boxes by their average precision, and draw them beside the ground truth."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -28,13 +28,13 @@ from segwright.reports.planes import choose_slice, is_in_slice, place_annotation
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
-_SHOWN_SCORE = 0.3  # from which a box is drawn, and counts for its case's F1
-_ROOM_FOR_A_SCORE = 24  # pixels
+_MIN_SCORE = 0.3  # only boxes with at least this score are shown, and count for a case's F1
+_MIN_CAPTION_WIDTH = 24  # in pixels. Narrower boxes are shown without their score
 log = logging.getLogger(__name__)
 
 
 class BoxEvaluator(TableEvaluator):
-    """Scores `BoundingBoxes` against `BoundingBoxes`, both on the file's axes."""
+    """Scores predicted against true `BoundingBoxes`, both on the file's axes."""
 
     measures: ClassVar = {"map50": "mAP50", "map": "mAP50-95"}
     class_measures: ClassVar = {"ap50": "AP50", "ap": "AP50-95"}
@@ -57,11 +57,11 @@ class BoxEvaluator(TableEvaluator):
         found = find_annotations(request.truth, faults)
         if not found or not found.are_boxes:
             raise InputError(f"{request.truth}: holds no boxes. Give Pascal VOC files, a COCO file or a table of them.")
-        # As in training, an image without a row in the one table holds nothing.
+        # As in training, an image without a row in the annotation table has no boxes.
         return dict.fromkeys(self.find_images(request.truth) if found.table else (), self.empty) | dict(found.labels)
 
     def add_empty_cases(self, predictions: dict[str, Any], truths: dict[str, Any], request: Request) -> None:
-        """Take a case that one table of boxes does not list as empty there, unless that table says which it covers."""
+        """Treat a case that is missing from a table of boxes as empty, unless the table's cases are recorded."""
         without_truth = [name for name in predictions if name not in truths]
         missing = sorted(truths.keys() - predictions.keys())
         if not read_table_entry(request.predictions):
@@ -91,8 +91,8 @@ class BoxEvaluator(TableEvaluator):
         classes = {structure.name: _match_class(predicted, truth, structure.name) for structure in rules.structures}
         matches = []
         for row in classes.values():
-            boxes = zip(row["scores"], row["hits"], _excused_bits(row), strict=True)
-            matches += [hits & 1 for score, hits, excused in boxes if score >= _SHOWN_SCORE and not excused & 1]
+            boxes = zip(row["scores"], row["hits"], _ignored_bits(row), strict=True)
+            matches += [hits & 1 for score, hits, ignored in boxes if score >= _MIN_SCORE and not ignored & 1]
         true = len(truth) - sum(truth.difficult)
         total = len(matches) + true
         f1 = 2 * sum(matches) / total if total else None
@@ -123,20 +123,20 @@ class BoxEvaluator(TableEvaluator):
     def describe(self, scores: Scores) -> str:
         return (
             "AP50 is the average precision of boxes that match at an IoU of 0.5: 1 is perfect. AP50-95 is its mean "
-            f"over stricter matches. A case's own figures take the boxes that score {_SHOWN_SCORE} or more."
+            f"over stricter matches. A case's own figures take the boxes that score {_MIN_SCORE} or more."
         )
 
     def draw(self, pair: Pair, legend: Legend) -> Array:
         predicted, truth, image = pair
         assert image
         plane = whole_plane(image)
-        shown = predicted.select(np.array(predicted.scores) >= _SHOWN_SCORE)
+        shown = predicted.select(np.array(predicted.scores) >= _MIN_SCORE)
         sides = [replace(truth or self.empty, scores=()), shown]
         corners = [place_annotations(boxes, image, plane) for boxes in sides]
         index = choose_slice(plane, corners)
         picture = plane.enlarge(index)
         panels = [_draw_boxes(picture, boxes, ends, index, legend) for boxes, ends in zip(sides, corners, strict=True)]
-        titles = ["image" if truth is None else "true boxes", f"predicted, from {_SHOWN_SCORE}"]
+        titles = ["image" if truth is None else "true boxes", f"predicted, from {_MIN_SCORE}"]
         return sheet([panels], titles, legend.colours)
 
 
@@ -145,22 +145,22 @@ def _select_class(boxes: BoundingBoxes, name: str) -> BoundingBoxes:
 
 
 def _match_class(predicted: BoundingBoxes, truth: BoundingBoxes, name: str) -> Scores:
-    """Return the predicted boxes of one class, the best first, with a bit for each threshold at which one matches."""
-    found = _select_class(predicted, name)
-    order = np.argsort(np.negative(found.scores), kind="stable")
-    corners = found.corners[order]
+    """Return the predicted boxes of one class, the best first, with a bit set for each IoU threshold that matches."""
+    detections = _select_class(predicted, name)
+    order = np.argsort(np.negative(detections.scores), kind="stable")
+    corners = detections.corners[order]
     true = _select_class(truth, name)
     is_difficult = np.array(true.difficult or [False] * len(true), bool)
     crowds = _select_class(truth.crowds or BoundingBoxes(), name)
     is_hit = match_boxes(corners, true.corners[~is_difficult])
-    is_excused = find_ignored_boxes(corners, true.corners[is_difficult], crowds.corners) & ~is_hit
+    is_ignored = find_ignored_boxes(corners, true.corners[is_difficult], crowds.corners) & ~is_hit
     bits = 1 << np.arange(len(THRESHOLDS))
-    scores = [found.scores[index] for index in order]
+    scores = [detections.scores[index] for index in order]
     row = {"true": int(np.count_nonzero(~is_difficult)), "scores": scores, "hits": (is_hit @ bits).tolist()}
-    return row | {"excused": (is_excused @ bits).tolist()} if is_excused.any() else row
+    return row | {"excused": (is_ignored @ bits).tolist()} if is_ignored.any() else row
 
 
-def _excused_bits(row: Scores) -> list[int]:
+def _ignored_bits(row: Scores) -> list[int]:
     return row.get("excused", [0] * len(row["hits"]))
 
 
@@ -169,16 +169,16 @@ def _class_rows(cases: Sequence[Scores], name: str) -> list[Scores]:
 
 
 def _average_precisions(rows: Sequence[Scores], weights: Array) -> list[Array]:
-    """Return for each IoU threshold one class's average precision in each sample, or NaN if that has no true box."""
+    """Return one class's average precision by IoU threshold and bootstrap sample, or NaN without any true box."""
     order = np.argsort([-score for row in rows for score in row["scores"]], kind="stable")
     hit_bits = np.array([bits for row in rows for bits in row["hits"]], int)[order]
-    left_out = np.array([bits for row in rows for bits in _excused_bits(row)], int)[order]
+    ignored_bits = np.array([bits for row in rows for bits in _ignored_bits(row)], int)[order]
     box_weights = weights[:, np.repeat(np.arange(len(rows)), [len(row["hits"]) for row in rows])[order]]
     true = weights @ [row["true"] for row in rows]
     running = box_weights.cumsum(1)
     precisions = []
     for bit in range(len(THRESHOLDS)):
-        counted = (box_weights * (~left_out >> bit & 1)).cumsum(1) if left_out.any() else running
+        counted = (box_weights * (~ignored_bits >> bit & 1)).cumsum(1) if ignored_bits.any() else running
         is_hit = (hit_bits >> bit & 1) > 0
         precision = box_weights[:, is_hit].cumsum(1) / np.maximum(counted[:, is_hit], 1)
         envelope = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
@@ -194,7 +194,7 @@ def _draw_boxes(picture: Array, boxes: BoundingBoxes, corners: Array, index: int
         (_, top, left), (_, bottom, right) = corners[n].tolist()
         colour = colours.get(name_key(boxes.names[n]), COLOURS[-1])
         pen.rectangle((left, top, right, bottom), outline=colour, width=2)
-        if boxes.scores and right - left > _ROOM_FOR_A_SCORE:
+        if boxes.scores and right - left > _MIN_CAPTION_WIDTH:
             text = f"{boxes.scores[n]:.2f}"
             pen.text((left + 3, top + 1), text, "white", font(), stroke_width=1, stroke_fill="black")
     return np.asarray(canvas)
