@@ -9,6 +9,8 @@ from segwright.config import Config
 from segwright.errors import InputError
 
 C = TypeVar("C", bound=Config)
+SET_BY_USER = "Set by you."
+FROM_FILE = "From the config file."
 
 
 class Choices:
@@ -17,7 +19,7 @@ class Choices:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.given = dict(given)
         self.values = dict(given)
-        self.reasons = dict.fromkeys(given, "Set by you.")
+        self.reasons = dict.fromkeys(given, SET_BY_USER)
 
     def choose(self, key: str, value: Any, reason: str = "") -> Any:
         """Record a choice unless the user set that key. Return the value that holds, for later choices to follow."""

@@ -105,7 +105,7 @@ def test_like_organs_are_not_mirrored_onto_each_other():
         pairs.append((label + np.random.default_rng(seed).random(label.shape), label))
     planned = make_plan(measured(pairs), Resources(GB, "fp32", steps=100), {})
     assert (planned.plan.augmentation.mirror_axes, planned.plan.augmentation.turn_axes) == ((0,), ())
-    assert "along x, 1 and 2 keep their order" in planned.reasons["augmentation.mirror_axes"]
+    assert "along x, classes 1 and 2 usually lie in one order" in planned.reasons["augmentation.mirror_axes"]
 
 
 def test_ct_is_known_by_its_name_or_by_its_air():

@@ -59,3 +59,12 @@ def test_the_manual_lists_exactly_the_settings():
     page = "".join(page.partition("| Key |")[2] for page in pages)
     cells = re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)
     assert {key for cell in cells for key in re.findall(r"`(.*?)`", cell)} == set(all_setting_fields())
+
+
+def test_the_plan_says_which_values_came_from_a_file(command, toy_data, tmp_path):
+    (tmp_path / "mine.yaml").write_text("batch: 3\ncrop: true\n")
+    options = ("--steps", 9, "--config", tmp_path / "mine.yaml", "--set", "crop=false")
+    command("plan", toy_data, "-o", tmp_path / "plan.yaml", *options)
+    plan = (tmp_path / "plan.yaml").read_text()
+    assert "batch: 3  # From the config file." in plan
+    assert "crop: false  # Set by you." in plan

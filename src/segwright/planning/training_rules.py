@@ -14,7 +14,7 @@ _PASSES_TO_OVERFIT = 30
 _MILD = {"rotation_degrees": 6.0, "scale": 0.06, "contrast": 0.1, "brightness": 0.1, "gamma": 0.0, "noise": 0.0}
 _STRONG = {"rotation_degrees": 10.0, "scale": 0.15, "contrast": 0.15, "brightness": 0.15, "gamma": 0.25, "noise": 0.05}
 OPTIMIZERS = {
-    "muon": ("Muon reaches a given Dice in the fewest steps.", {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.05}),
+    "muon": ("Muon learns the most in a given number of steps.", {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.05}),
     "adamw": ("The usual values for AdamW.", {"lr": 0.003, "momentum": 0.9, "weight_decay": 0.01}),
     "adam": ("The usual values for Adam.", {"lr": 0.003, "momentum": 0.9, "weight_decay": 0.0}),
     "sgd": ("nnU-Net's values for SGD.", {"lr": 0.01, "momentum": 0.99, "weight_decay": 3e-5}),
@@ -30,7 +30,7 @@ def choose_augmentation(choices: Choices, directed: Mapping[int, str], passes: f
     spacing = np.array(choices.values["target_spacing"])
     dims = len(spacing)
     evidence = "; ".join(f"along {'zyx'[axis - dims]}, {why}" for axis, why in sorted(directed.items()))
-    reason = f"Not where position matters: {evidence}." if directed else "No class keeps to one side of any axis."
+    reason = f"Not the axes where position matters: {evidence}." if directed else "Position matters along no axis."
     free_axes = [axis for axis in range(dims) if axis not in directed]
     mirrored = choices.choose("augmentation.mirror_axes", free_axes, reason)
     # Rotation across thick slices, or across a thin slab, would mostly interpolate or pad.
@@ -87,9 +87,9 @@ def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
         offsets = _bias(positions - 0.5)
         if gaps.any():
             first, second = np.unravel_index(gaps.argmax(), gaps.shape)
-            directed[axis] = f"{structures[first].name} and {structures[second].name} keep their order"
+            directed[axis] = f"classes {structures[first].name} and {structures[second].name} usually lie in one order"
         elif offsets.any():
-            directed[axis] = f"{structures[offsets.argmax()].name} keeps to one side"
+            directed[axis] = f"class {structures[offsets.argmax()].name} usually lies on the same side of the image"
     sided = [each.name for each in structures if re.search(r"(?i)left|right|(?<![a-z])[lr](?![a-z])", each.name)]
     if len(sided) > 1:
         directed[fingerprint.data.dims - 1] = f"{sided[0]} and {sided[1]} are named by side"
@@ -105,7 +105,7 @@ def find_upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
         # Each image's agreement with the mean of the others.
         agreement = (asymmetry * (asymmetry.sum(0) - asymmetry)).mean(1) / max(len(asymmetry) - 1, 1)
         if _bias(agreement[:, None]).any():
-            found[axis] = "the images share one direction"
+            found[axis] = "the images all face the same way"
     return found
 
 

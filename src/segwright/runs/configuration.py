@@ -27,30 +27,34 @@ class Configuration:
     steps: int | None = None
     """The budget, unless the command gives one."""
     files: DatasetFiles | None = None
+    file_keys: frozenset[str] = frozenset()  # the settings whose values come from the files at `paths`
 
 
 def read_training_config(config: Configs, settings: Mapping[str, Any] | None, task: str | None = None) -> Configuration:
     """Read and validate the configuration of `train`, `plan` or `check`."""
-    paths, native, keys = _read_sources(config, {**(settings or {}), "task": task} if task else settings, None)
+    settings = {**(settings or {}), "task": task} if task else settings
+    paths, from_files, direct, keys = _read_sources(config, settings, None)
+    native = from_files | direct
     task = check_task_name(native.get("task"))
     if task:
         native["task"] = task
     translated, steps, files = translate_training(keys)
-    return Configuration(paths, validate_settings(translated, _FROM_PYTC) | validate_encoder(native), steps, files)
+    merged = validate_settings(translated, _FROM_PYTC) | validate_encoder(native)
+    return Configuration(paths, merged, steps, files, frozenset(from_files.keys() - direct.keys()))
 
 
 def read_prediction_config(config: Configs, settings: Mapping[str, Any] | None) -> tuple[Settings, PredictArguments]:
     """Read and validate the configuration of `predict`. Return its settings, and the arguments in PyTC's keys."""
     known = list_prediction_settings()
-    _, native, keys = _read_sources(config, settings, known)
+    _, from_files, direct, keys = _read_sources(config, settings, known)
     translated, arguments = translate_prediction(keys)
-    return validate_settings(translated, _FROM_PYTC, known=known) | native, arguments
+    return validate_settings(translated, _FROM_PYTC, known=known) | from_files | direct, arguments
 
 
 def _read_sources(
     config: Configs, settings: Mapping[str, Any] | None, known: Fields | None
-) -> tuple[tuple[Path, ...], Settings, Keys]:
-    """Return the files' paths, Segwright's settings, validated, and PyTC's keys."""
+) -> tuple[tuple[Path, ...], Settings, Settings, Keys]:
+    """Return the files' paths, Segwright's validated settings from the files and from `settings`, and PyTC's keys."""
     if isinstance(config, Mapping):
         raise InputError("config is the path of a file. Give a dictionary to settings instead.")
     paths = parse_paths(config) if config else ()
@@ -60,4 +64,4 @@ def _read_sources(
         if path.is_dir():
             raise InputError(f"{path}: is a folder. Give a file, such as a run's plan.yaml or architecture.json.")
         native |= validate_settings(keys.extract(read_tree(path), f"{path}: "), f"{path}: ", known=known)
-    return paths, native | validate_settings(keys.extract(settings or {}, ""), "", known=known), keys
+    return paths, native, validate_settings(keys.extract(settings or {}, ""), "", known=known), keys

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from segwright.choices import FROM_FILE, SET_BY_USER
 from segwright.data.case import Case
 from segwright.data.images.channel_files import find_common_file_names, order_files_of_cases
 from segwright.data.images.rules import ReadingRules, choose_reading_rules
@@ -87,6 +88,7 @@ def _prepare(source: Source) -> Prepared:
     resources = _estimate_resources(job, surveyed)
     planned = (start.plan if start else make_plan)(fingerprint, resources, chunks | settings)
     planned.reasons.update(dict.fromkeys(chunks.keys() - settings.keys(), ""))
+    planned.reasons.update({key: FROM_FILE for key in job.config.file_keys if planned.reasons.get(key) == SET_BY_USER})
     _check_methods(job, planned)
     _check_budget(job, planned)
     return Prepared(source, fingerprint, planned, labels_misplaced)

@@ -1,5 +1,6 @@
 """Evaluate a text classifier on its validation cases, and write the run's report."""
 
+from segwright.choices import FROM_FILE, SET_BY_USER
 from segwright.evaluation.evaluator import Evaluation, find_evaluator
 from segwright.evaluation.table_evaluator import number_classes
 from segwright.inference.model import Model
@@ -48,6 +49,7 @@ def report_texts(job: Job, folder: RunFolder, data: Texts, scores: Scores, setti
     page.sections.append(structure_section(history, Cells()))
     evaluation = Evaluation(scores, Legend(number_classes(sorted(set(data.classes.values())))), lambda name: None)
     add_training(page, history, evaluation, scores["task"], held_out=is_held_out(data.split))
-    plan = [(key, str(value), "Set by you." if key in job.settings else "") for key, value in settings.items()]
+    reasons = dict.fromkeys(job.settings, SET_BY_USER) | dict.fromkeys(job.config.file_keys, FROM_FILE)
+    plan = [(key, str(value), reasons.get(key, "")) for key, value in settings.items()]
     page.sections += [plan_section(plan), time_section(history, 0)]
     write_page(folder.report, page)
