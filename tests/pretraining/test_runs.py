@@ -277,6 +277,19 @@ def test_fine_tuning_classifies_texts(data, whole, tmp_path, command):
     assert segwright.load(tmp_path / "run").predict("Day 3: no mass is seen.")["class"] == "well"
 
 
+def test_a_run_on_texts_has_the_warnings_and_caveats_of_one_on_images(data, whole, tmp_path, caplog):
+    notes = [{"text": "the lungs are clear", "kind": kind} for kind in ["well", "ill"] * 20]
+    (tmp_path / "notes.jsonl").write_text("".join(json.dumps(note) + "\n" for note in notes))
+    run = tmp_path / "run"
+    segwright.train(
+        tmp_path / "notes.jsonl", run, steps=3, init=whole, methods="early-stopping", settings={"target": "kind"}
+    )
+    page = (run / "report.html").read_text()
+    assert "never predicts" in caplog.text
+    assert all(words in page for words in ("never predicts", "also chose when training stopped", "F1 on validation"))
+    assert not any(words in page for words in ("no warnings", "Dice", "patches"))
+
+
 def test_the_u_net_is_pre_trained_too(data, tmp_path):
     with pytest.raises(segwright.InputError, match="stage notes"):
         segwright.pretrain(config(tmp_path, data, network="unet"), tmp_path / "run", steps=1)

@@ -200,11 +200,11 @@ def test_whether_more_time_would_help(scores, answer):
         {"step": n, "train": {"main": {"loss": 1 / n}}, "validation": {"pseudo_dice": score, "loss": -score}}
         for n, score in enumerate(scores, 1)
     ]
-    assert outlook(history)[0].startswith(answer)
+    assert outlook(history, "Pseudo-Dice")[0].startswith(answer)
     for line in history:  # a falling loss speaks for more time, but only where there is room and no fall in Dice
         line["validation"]["loss"] = 1 / line["step"]
     has_room = answer in ("Yes", "A little", "Probably not") and scores[-1] < 0.9
-    assert outlook(history)[0].startswith("Yes") == has_room
+    assert outlook(history, "Pseudo-Dice")[0].startswith("Yes") == has_room
 
 
 def test_evaluate_gives_volumes_in_ml_and_compares_case_by_case(command, masks, toy_data, tmp_path):

@@ -58,8 +58,9 @@ class Evaluator(ABC):
     A new task subclasses `TableEvaluator` if it predicts a table, and uses `MaskEvaluator` if it predicts masks.
     """
 
+    curve_name = "Pseudo-Dice"
     pseudo_dice = "Dice on a few fixed patches. It follows the training, but is not the Dice of whole cases"
-    """What the report says that the validation curve shows."""
+    """What the report says that the validation curve, which it calls `curve_name`, shows."""
     summary_seconds = 0.0  # that a run keeps for `summarise`
 
     def __init__(self, task: str) -> None:

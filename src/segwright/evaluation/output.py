@@ -178,7 +178,7 @@ def _split_caveats(scores: Scores, scored: int) -> Iterator[Caveat]:
         text = f"{trained} of these {scored} cases trained the model, which flatters the scores."
         yield Caveat(f"{trained} training case(s), not held out", text, is_warning=True)
     elif scores.get("held_out") is False:
-        text = "The model has seen them, so the scores say little of how it will do on new images."
+        text = "The model has seen them, so the scores say little of how it will do on new cases."
         yield Caveat("training cases, not held out", f"These scores come from training cases. {text}", is_warning=True)
     elif scores.get("same_image"):
         text = "The model trained on other parts of the same image, so the scores say little of other images."

@@ -17,10 +17,9 @@ _FALL = 0.05
 _NOTHING_LEARNT = 0.1
 
 
-def dice_charts(history: History, colours: Mapping[str, str], *, on_drawn_voxels: bool) -> list[Chart | None]:
-    """Return the charts of pseudo-Dice: its mean, and that of each class, whose colours are given."""
-    title = "Pseudo-Dice (drawn voxels)" if on_drawn_voxels else "Pseudo-Dice"
-    charts = [chart(f"{title} on validation patches", {"mean": series(history, "validation", "pseudo_dice")})]
+def dice_charts(history: History, title: str, colours: Mapping[str, str]) -> list[Chart | None]:
+    """Return the charts of pseudo-Dice under that title: its mean, and that of each class, whose colours are given."""
+    charts = [chart(f"{title} on validation batches", {"mean": series(history, "validation", "pseudo_dice")})]
     classes = {name: series(history, "validation", "pseudo_dice_by_class", name) for name in colours}
     weakest = sorted(filter(classes.get, classes), key=lambda name: classes[name][-1][1])
     lines = {name: classes[name] for name in weakest[:_MOST_CLASSES]}
@@ -56,18 +55,18 @@ def training_charts(history: History) -> list[Chart | None]:
     return [*charts, chart("Mean size of the gradient", gradients)]
 
 
-def outlook_section(history: History, note: str, *, held_out: bool) -> Section:
-    """Return the section on whether more time would help. `note` says what the validation curve shows."""
+def outlook_section(history: History, name: str, note: str, *, held_out: bool) -> Section:
+    """Return the section on whether more time would help. `note` says what the validation curve `name` shows."""
     if series(history, "validation", "loss") and not series(history, "validation", "pseudo_dice"):
         return Section([])  # a task without classes has no curve of a known scale
-    answer, grounds = outlook(history)
+    answer, grounds = outlook(history, name)
     if not held_out:
         grounds += " That curve comes from training cases, so it cannot show overfitting."
     return Section([Text(bold(answer) + f" {grounds}"), Text(note, "faint")], "Would more time help?", "outlook")
 
 
-def outlook(history: History) -> tuple[str, str]:
-    """Return whether more time would help: the answer, and its grounds."""
+def outlook(history: History, name: str) -> tuple[str, str]:
+    """Return whether more time would help: the answer, and its grounds, which call the validation curve `name`."""
     scores = series(history, "validation", "pseudo_dice")
     losses = series(history, "validation", "loss")
     if len(scores) < 3:
@@ -75,14 +74,14 @@ def outlook(history: History) -> tuple[str, str]:
     end, last = scores[-1]
     halfway = float(np.interp(end / 2, *np.transpose(scores)))
     peak = max(score for _, score in scores)
-    course = f"Over the second half of the run, pseudo-Dice went from {halfway:.3f} to {last:.3f}."
+    course = f"{name} went from {halfway:.3f} to {last:.3f} over the second half of the run."
     gain = last - halfway
     if peak < _NOTHING_LEARNT:
         return "Check the data first.", f"{course} Hardly anything was learnt. If the labels are right, try far longer."
     if peak - last >= _FALL:
         trained = [value for phase in history[-1]["train"] for _, value in series(history, "train", phase, "loss")]
         earlier, later = np.array_split(trained[len(trained) // 2 :], 2)
-        fell = f"Pseudo-Dice fell from {peak:.3f} to {last:.3f}"
+        fell = f"{name} fell from {peak:.3f} to {last:.3f}"
         if len(later) and later.mean() > earlier.mean():
             return "No: the training was unstable.", f"{fell}, and the training loss rose. Try a lower optimizer.lr."
         return "No: more cases would.", f"{fell} while the training loss went on falling."
@@ -131,7 +130,7 @@ def time_section(history: History, total: float) -> Section:
     parts = {
         "Starting, reading and planning": start,
         "Training steps": stepping.sum() - data,
-        "Cutting and augmenting patches": data,
+        "Preparing batches": data,
         "Validation, logs, saving and any restarts": history[-1]["elapsed_seconds"] - start - stepping.sum(),
     }
     if total:

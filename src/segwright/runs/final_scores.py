@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -126,8 +126,6 @@ def score_run(run: Run, model: Model, scoring: Scoring) -> Scores:
         raise InputError(f"{run.folder.root}: has its model, but no validation case could be scored. Fix their files.")
     write_result_table(run.folder.masks, model, rows)
     scores = validation.evaluator.summarise({name: cases[name] for name in validation.cases if name in cases}) | facts
-    for warning in describe_missed_classes(scores):
-        log.warning("%s", warning)
     return save_scores(run.folder, add_validation_facts(run, scores))
 
 
@@ -139,19 +137,25 @@ def add_validation_facts(run: Run, scores: Scores) -> Scores:
         facts |= {"missing": missing, "sampled": len(missing) > len(scores.get("unreadable", ()))}
     if not {case.images for case in run.split.train if case.box}.isdisjoint(c.images for c in run.split.validation):
         facts["same_image"] = True
+    return add_tuning_facts(scores | facts, run.plan.methods)
+
+
+def add_tuning_facts(scores: Scores, methods: Collection[str]) -> Scores:
+    """Return the scores with `tuned`, the list of what their cases chose in a run with those methods, if anything."""
     choices = {
         "the decoder's thresholds": scores.get("tuned_on"),
         "the classes of which only the largest part is kept": scores.get("largest_only"),
-        "the network's growth": run.plan.dendrites.enabled,
-        "when training stopped": run.plan.early_stopping.enabled,
+        "the network's growth": "dendrites" in methods,
+        "when training stopped": "early_stopping" in methods,
     }
-    if any(choices.values()):
-        facts["tuned"] = [choice for choice, is_made in choices.items() if is_made]
-    return scores | facts
+    tuned = [choice for choice, is_made in choices.items() if is_made]
+    return scores | {"tuned": tuned} if tuned else scores
 
 
 def save_scores(folder: RunFolder, scores: Scores) -> Scores:
-    """Write `validation.csv` and `validation.json`, and return the scores with their caveats."""
+    """Write `validation.csv` and `validation.json`, warn of missed classes, and return the scores with caveats."""
+    for warning in describe_missed_classes(scores):
+        log.warning("%s", warning)
     scores = add_caveats(scores)
     write_cases(folder.sheet, scores)
     write_json(folder.scores, scores)

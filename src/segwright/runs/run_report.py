@@ -47,7 +47,6 @@ def report_finished(run: Run, scores: Scores) -> None:
     else:
         how = run.record.split.replace("nnU-Net's", "a random share, nnU-Net's")
         basis = f"Trained on {trained} case(s), and scored on others that were held out: {how}."
-    ending["warnings"] += describe_missed_classes(scores)
     _report_images(run, scores, basis + _describe_scoring(scores), ending)
 
 
@@ -84,12 +83,14 @@ def add_training(
 ) -> None:
     """Add a run's scores (if any), the outlook for a larger budget, and the training curves to the page."""
     evaluator = find_evaluator(task)
-    note = f"Pseudo-Dice is {evaluator.pseudo_dice}." + (" Only drawn voxels count." if has_ignore else "")
-    outlook = sections.outlook_section(history, note, held_out=held_out)
-    dice = sections.dice_charts(history, evaluation.legend.colours, on_drawn_voxels=has_ignore)
+    note = f"{evaluator.curve_name} is {evaluator.pseudo_dice}." + (" Only drawn voxels count." if has_ignore else "")
+    outlook = sections.outlook_section(history, evaluator.curve_name, note, held_out=held_out)
+    title = evaluator.curve_name + (" (drawn voxels)" if has_ignore else "")
+    dice = sections.dice_charts(history, title, evaluation.legend.colours)
     charts = [*dice, *evaluator.training_charts(history), *sections.training_charts(history)]
     page.sections.append(sections.curve_section(charts))
     if evaluation.scores:
+        page.warnings += describe_missed_classes(evaluation.scores)
         add_scores(page, evaluation, [outlook])
     else:
         page.sections.insert(0, outlook)

@@ -1,5 +1,7 @@
 """Evaluate a text classifier on its validation cases, and write the run's report."""
 
+from collections.abc import Collection
+
 from segwright.choices import FROM_FILE, SET_BY_USER
 from segwright.evaluation.evaluator import Evaluation, find_evaluator
 from segwright.evaluation.table_evaluator import number_classes
@@ -12,7 +14,7 @@ from segwright.reports.drawing import Legend
 from segwright.reports.history import read_history
 from segwright.reports.page import Page, Text, write_page
 from segwright.reports.training_sections import plan_section, structure_section, time_section
-from segwright.runs.final_scores import save_scores
+from segwright.runs.final_scores import add_tuning_facts, save_scores
 from segwright.runs.job import Job
 from segwright.runs.run_folder import RunFolder, is_held_out
 from segwright.runs.run_report import add_training
@@ -21,8 +23,8 @@ from segwright.storage.atomic import make_folder
 from segwright.version import __version__
 
 
-def score_texts(folder: RunFolder, model: Model, data: Texts) -> Scores:
-    """Classify the validation texts, and save and return their scores."""
+def score_texts(folder: RunFolder, model: Model, data: Texts, methods: Collection[str]) -> Scores:
+    """Classify the validation texts of a run with those methods, and save and return their scores."""
     evaluator = find_evaluator(model.task.name)
     rules = ScoringRules(model.labels.structures)
     predictions = {case.name: model.predict_case(data.texts[case.name]) for case in data.split.validation}
@@ -33,7 +35,7 @@ def score_texts(folder: RunFolder, model: Model, data: Texts) -> Scores:
     make_folder(folder.masks)
     write_result_table(folder.masks, model, predictions)
     facts = {"split": data.split.how, "held_out": is_held_out(data.split)}
-    return save_scores(folder, evaluator.summarise(cases) | facts)
+    return save_scores(folder, add_tuning_facts(evaluator.summarise(cases) | facts, methods))
 
 
 def report_texts(job: Job, folder: RunFolder, data: Texts, scores: Scores, settings: Settings) -> None:

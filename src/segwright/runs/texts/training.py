@@ -136,7 +136,7 @@ class TextExperiment(Experiment):
 
     def score(self) -> Scores:
         model = build_text_model(read_checkpoint(self.folder.final), self.job.device)
-        return score_texts(self.folder, model, self._data)
+        return score_texts(self.folder, model, self._data, self._methods)
 
     def report(self, scores: Scores) -> Scores:
         report_texts(self.job, self.folder, self._data, scores, _DEFAULTS | self.job.settings)

@@ -36,7 +36,8 @@ class ClassEvaluator(TableEvaluator):
     class_measures: ClassVar = {"recall": "Recall", "f1": "F1", "auc": "AUC"}
     columns = ("class",)
     empty: Any = {"class": "", "probabilities": {}}  # noqa: RUF012
-    pseudo_dice = "the mean F1 of the classes on a few fixed batches"
+    curve_name = "F1"
+    pseudo_dice = "the mean over the classes, on a few fixed batches"
 
     def recognises(self, table: Table) -> bool:
         return super().recognises(table) and "count" not in table.columns and not holds_boxes(table)
