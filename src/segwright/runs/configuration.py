@@ -1,4 +1,4 @@
-"""Merges the user's files and settings, in Segwright's keys or PyTorch Connectomics'. The later overrides."""
+"""Merge the user's config files and settings, in Segwright's or PyTorch Connectomics' keys. Later values override."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ _FROM_PYTC = "From the keys of PyTorch Connectomics: "
 
 @dataclass(frozen=True)
 class Configuration:
-    """What the configuration files at `paths` and the user's settings say of a training run."""
+    """The configuration of a training run, merged from the files at `paths` and the user's settings."""
 
     paths: tuple[Path, ...]
     settings: Settings
     steps: int | None = None
-    """The budget, unless the command gives one."""
+    """The step budget, unless the command specifies a budget."""
     files: DatasetFiles | None = None
     file_keys: frozenset[str] = frozenset()  # the settings whose values come from the files at `paths`
 

@@ -47,12 +47,12 @@ class Training(ABC):
         """Return the named terms of the loss, which add up. `outputs` are the network's, the main one first."""
 
     def prior(self, shares: Sequence[float]) -> Tensor | None:
-        """Return the logits to start with, from each class's share of the data. They speed a short run up."""
+        """Return initial logits from each class's fraction of the data, or None. They speed up a short run."""
         return None
 
     @property
     def classes(self) -> LabelScheme | None:
-        """The classes of the target `classes`, if there is one. Pseudo-Dice, the diagnosis and pictures follow them."""
+        """The classes of the target `classes`, if any. Pseudo-Dice, the diagnosis and the figures use them."""
         return None
 
     def class_logits(self, output: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Training(ABC):
         return warp((labels != self.outside).float())
 
     def sample_patches(self, examples: Sequence[Example], purpose: str, *, augment: bool) -> PatchStream:
-        """Return batches of patches with their targets. Each `purpose` draws other ones."""
+        """Return batches of patches with their targets. Each `purpose` has a separate random stream."""
         return PatchStream(
             examples=examples,
             patch=self.plan.patch,
@@ -87,7 +87,7 @@ class Training(ABC):
         )
 
     def build_network(self, shares: Sequence[float]) -> nn.Module:
-        """Return the planned network, or the user's own, with fresh weights."""
+        """Return the planned or custom network, with fresh weights."""
         architecture = self.plan.architecture(self.data, self.own.network)
         return architecture.build_for_training(self.plan.patch, self.prior(shares))
 
@@ -96,7 +96,7 @@ class Training(ABC):
         return [make_phase(setup, stream, self.plan)]
 
     def make_plugins(self, setup: Setup, validation: PatchStream) -> list[Plugin]:
-        """Return plug-ins of the task's own. They run after validation, and may add to its report."""
+        """Return task-specific plug-ins. They run after validation, and may add to its report."""
         return []
 
     def _make_checked_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
