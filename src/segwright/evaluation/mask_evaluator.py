@@ -15,9 +15,9 @@ from segwright.data.labels.scheme import BACKGROUND, LabelScheme, Structure, lis
 from segwright.data.labels.values import read_mask, unique_values
 from segwright.data.naming import index_by_stem
 from segwright.errors import InputError, format_list
+from segwright.evaluation.caveats import find_caveat_facts
 from segwright.evaluation.evaluator import DEFAULT_TASK, Evaluation, Evaluator, Pair, Request, find_evaluator
 from segwright.evaluation.mask_pairs import MaskPairs
-from segwright.evaluation.output import find_caveat_facts
 from segwright.inference.prediction import Prediction
 from segwright.metrics import scores as metrics
 from segwright.metrics.intervals import Interval, judge_difference

@@ -18,8 +18,8 @@ from segwright.data.layouts.case_table import is_table
 from segwright.data.table import Table, column_name, read_table
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
+from segwright.evaluation.caveats import find_caveat_facts
 from segwright.evaluation.evaluator import Evaluation, Evaluator, Pair, Request, find_evaluator
-from segwright.evaluation.output import find_caveat_facts
 from segwright.inference.prediction import Prediction
 from segwright.metrics.intervals import Interval, Measures, judge_difference, percentile_interval, resample
 from segwright.metrics.scores import FORMAT, Scores, ScoringRules

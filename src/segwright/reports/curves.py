@@ -1,4 +1,4 @@
-"""Lay out line charts of a run's history, and diagrams of a searched network's cells, for SVG."""
+"""Lay out line charts of a run's history, for SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from segwright.networks.structure import Cells
 from segwright.reports.drawing import COLOURS
 
 History = Sequence[Mapping[str, Any]]
@@ -16,11 +15,6 @@ WIDTH = 280
 HEIGHT = 140
 _LINE_COLOURS = [colour for colour in dict.fromkeys(("#0072b2", "#d55e00", *COLOURS)) if colour != "#f0e442"]
 _MOST_POINTS = 400
-_INPUTS = {"down": ("older", "previous"), "up": ("skip", "coarser")}
-_GAP = 130  # pixels
-_LEFT = 40
-_MIDDLE = 100
-_RISE = 22
 
 
 class Chart(NamedTuple):
@@ -78,34 +72,3 @@ def _ticks(low: float, high: float) -> list[float]:
     gap = min(gap for gap in 10.0 ** math.floor(math.log10(rough)) * np.array([1, 2, 5, 10]) if gap >= rough)
     first = math.floor(low / gap)
     return [float(count * gap) for count in range(first, max(math.ceil(high / gap), first + 1) + 1)]
-
-
-class Diagram(NamedTuple):
-    """One cell, laid out for SVG."""
-
-    title: str
-    size: tuple[int, int]
-    nodes: list[tuple[float, float, str]]
-    edges: list[tuple[str, float, float, str]]  # SVG's path, and the position and the text of its label
-
-
-def draw_cells(cells: Cells) -> list[Diagram]:
-    """Return a diagram of each cell that has nodes: inputs on the left, nodes in a row, and an arc for each edge."""
-    diagrams = []
-    for cell, inputs in cells:
-        if not inputs:
-            continue
-        first, second = _INPUTS[cell]
-        nodes: list[tuple[float, float, str]] = [(_LEFT, _MIDDLE - 40, first), (_LEFT, _MIDDLE + 40, second)]
-        edges = []
-        for index, node in enumerate(inputs, 1):
-            x1 = _LEFT + _GAP * index
-            nodes.append((x1, _MIDDLE, str(index + 1)))
-            for name, source in node:
-                x0, y0, _ = nodes[source]
-                bend = (1 if source % 2 else -1) * _RISE * min((x1 - x0) / _GAP - 1, 3)  # past the nodes between
-                x = (x0 + x1) / 2
-                y = (y0 + _MIDDLE) / 2
-                edges.append((f"M{x0} {y0}Q{x} {y + 2 * bend} {x1} {_MIDDLE}", x, y + bend - 5, name))
-        diagrams.append(Diagram(f"{cell.capitalize()} cell", (x1 + _LEFT, 2 * _MIDDLE), nodes, edges))
-    return diagrams

@@ -13,6 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from segwright.reports import curves
+from segwright.reports.cell_diagrams import Diagram
 from segwright.reports.drawing import ERRORS
 from segwright.reports.overlays import View
 from segwright.storage.atomic import write_text
@@ -75,7 +76,7 @@ class Row(NamedTuple):
     blocks: Sequence["Block"]
 
 
-Block = Text | Table | curves.Chart | Scatter | curves.Diagram | Figure | MaskViewer | Row
+Block = Text | Table | curves.Chart | Scatter | Diagram | Figure | MaskViewer | Row
 
 
 class Section(NamedTuple):

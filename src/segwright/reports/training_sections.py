@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 
 from segwright.networks.structure import Cells
-from segwright.reports.curves import Chart, History, Points, chart, draw_cells, logged_names, series
+from segwright.reports.cell_diagrams import draw_cells
+from segwright.reports.curves import Chart, History, Points, chart, logged_names, series
 from segwright.reports.page import Block, Row, Section, Table, Text, bar, bold, code
 from segwright.storage.paths import strip_folders
 
