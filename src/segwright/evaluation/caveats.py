@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class Caveat(NamedTuple):
-    """A reason why a score is not that of every voxel of every held-out case. It names no case."""
+    """A way in which a score differs from a score over all voxels of all unseen cases. It names no case."""
 
-    label: str  # a few words, which stand beside the score
+    label: str  # a few words, shown beside the score
     text: str
     is_warning: bool = False
 
@@ -26,9 +26,9 @@ class Caveat(NamedTuple):
 def find_caveat_facts(
     request: Request, files: Mapping[str, Path], missing: Sequence[str], as_failures: Callable[[Sequence[str]], Scores]
 ) -> Scores:
-    """Return the scores' keys for the true cases that have no prediction, and for those that trained the model.
+    """Return the entries of the scores that list the cases without a prediction, and the model's training cases.
 
-    `files` gives each scored case's mask or table. Missing cases may be failures, so that score is given too.
+    `files` has each scored case's mask or table. Missing cases may be failures, so they are also scored as such.
     """
     facts: Scores = {}
     outside = set() if request.fold is None else set(missing) - set(request.fold)
@@ -42,7 +42,7 @@ def find_caveat_facts(
     origins = {path: last_origin(path) for path in set(files.values())}
     for name, path in files.items():
         origin = origins[path]
-        # A mask is of one case, though perhaps under another name than its truth.
+        # A mask file contains one case, though its name may differ from its ground truth's.
         if origin and origin.trained_on and (name in origin.trained_on or not is_table(path)):
             facts["held_out"] = False
             facts.setdefault("training_cases", []).append(name)
@@ -61,13 +61,13 @@ def find_caveats(scores: Scores) -> Iterator[Caveat]:
         if scores.get(key):
             yield Caveat(label, f"{label.capitalize()}, so the scores are not the model's alone.", is_warning=True)
     yield from _case_caveats(scores, scored)
-    share = scores.get("drawn_share", 1)
-    if share < 1:
-        percent = f"{100 * share:.2g}%" if share < 0.1 else f"{min(share, 0.999):.1%}"
+    fraction = scores.get("drawn_share", 1)
+    if fraction < 1:
+        percent = f"{100 * fraction:.2g}%" if fraction < 0.1 else f"{min(fraction, 0.999):.1%}"
         text = f"Only the drawn voxels are scored, which are {percent} of the images. The others are ignored."
-        if share < MOSTLY_IGNORED:
+        if fraction < MOSTLY_IGNORED:
             text += " Against full masks the score may be far lower: draw a few cases in full, and evaluate on those."
-        yield Caveat(f"drawn voxels only, {percent}", text, is_warning=share < MOSTLY_IGNORED)
+        yield Caveat(f"drawn voxels only, {percent}", text, is_warning=fraction < MOSTLY_IGNORED)
     yield from _split_caveats(scores, scored)
 
 
@@ -87,8 +87,8 @@ def _case_caveats(scores: Scores, scored: int) -> Iterator[Caveat]:
         yield Caveat(label, text, is_warning=True)
     unmatched = scores.get("without_truth")
     if unmatched:
-        fate = "count as holding nothing" if unmatched[0] in scores["cases"] else "are not scored"
-        text = f"{len(unmatched)} predicted case(s) have no truth, and {fate}."
+        outcome = "count as holding nothing" if unmatched[0] in scores["cases"] else "are not scored"
+        text = f"{len(unmatched)} predicted case(s) have no truth, and {outcome}."
         yield Caveat(f"{len(unmatched)} without a truth", text)
 
 

@@ -20,7 +20,7 @@ from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
 
-DEFAULT_TASK = "semantic"  # of scores that name none
+DEFAULT_TASK = "semantic"  # assumed for scores that name no task
 
 
 class Pair(NamedTuple):
@@ -36,32 +36,32 @@ class Request(NamedTuple):
 
     predictions: Path
     truth: Path
-    given: LabelRecord  # how the user says to read the labels
-    known: LabelRecord  # how the model that made the predictions read them
-    fold: Collection[str] | None  # for a run's validation folder, the cases that it should hold
+    given: LabelRecord  # the user's options for reading the labels
+    known: LabelRecord  # the options with which the model's training read its labels
+    fold: Collection[str] | None  # for a run's validation folder, the cases that it should contain
     tolerance: float | None
     target: str | None
     images: Path | None
 
 
 class Evaluation(NamedTuple):
-    """Some scores, and what their pictures need."""
+    """The scores of an evaluation, with the legend and the case loader that the report's figures need."""
 
     scores: Scores
     legend: Legend
-    load_pair: Callable[[str], Pair | None]  # from a case's name. None if there is nothing to show
+    load_pair: Callable[[str], Pair | None]  # takes a case's name. Returns None if there is nothing to show
 
 
 class Evaluator(ABC):
-    """Reads a task's predictions and ground truth, scores them, and lays the scores out.
+    """Reads a task's predictions and ground truth, scores them, and formats the scores.
 
     A new task subclasses `TableEvaluator` if it predicts a table, and uses `MaskEvaluator` if it predicts masks.
     """
 
     curve_name = "Pseudo-Dice"
     pseudo_dice = "Dice on a few fixed patches. It follows the training, but is not the Dice of whole cases"
-    """What the report says that the validation curve, which it calls `curve_name`, shows."""
-    summary_seconds = 0.0  # that a run keeps for `summarise`
+    """The report's explanation of the validation curve, which is titled `curve_name`."""
+    summary_seconds = 0.0  # the time that a run reserves for `summarise`
 
     def __init__(self, task: str) -> None:
         self.task = task
@@ -72,7 +72,7 @@ class Evaluator(ABC):
 
     @abstractmethod
     def open_predictions(self, folder: Path, labels: LabelScheme) -> Callable[[str, Volume], Any]:
-        """Return a function from a case's name and image to what a run wrote for it, or to None if that is gone."""
+        """Return a function from a case's name and image to its saved prediction, or to None if that is missing."""
 
     @abstractmethod
     def convert_prediction(self, prediction: Prediction) -> Any:
@@ -92,15 +92,15 @@ class Evaluator(ABC):
 
     @abstractmethod
     def compare(self, first: Scores, other: Scores) -> Scores:
-        """Return the first scores less the other ones, which are of the same cases."""
+        """Return the paired differences (first - other) between two sets of scores on the same cases."""
 
     @abstractmethod
     def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
-        """Return the title, the value and the interval of the figure that a report begins with."""
+        """Return the title, the value and the interval of the metric that a report begins with."""
 
     @abstractmethod
     def quality(self, scores: Scores, name: str) -> float | None:
-        """Return a number by which to rank a case, where more is better, or None if it had nothing to score."""
+        """Return a number by which to rank a case, where higher is better, or None if it had nothing to score."""
 
     @abstractmethod
     def missed_classes(self, scores: Scores) -> list[str]:
@@ -120,7 +120,7 @@ class Evaluator(ABC):
 
     @abstractmethod
     def csv_rows(self, scores: Scores) -> list[dict[str, Any]]:
-        """Return the rows of the CSV file, each by its columns."""
+        """Return the rows of the CSV file, each as a mapping from column to value."""
 
     @abstractmethod
     def summary_sections(self, scores: Scores, legend: Legend) -> list[Section]:
@@ -128,11 +128,11 @@ class Evaluator(ABC):
 
     @abstractmethod
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
-        """Return the title and the text of each cell in a case's row of the report. They must not hold its name."""
+        """Return the title and the text of each cell in a case's row of the report. None may contain its name."""
 
     @abstractmethod
     def draw(self, pair: Pair, legend: Legend) -> Array:
-        """Return one picture of a case, as bytes of shape (height, width, 3). It has an image, but perhaps no truth."""
+        """Return a figure of a case as uint8, shaped (height, width, 3). `pair.image` is set; `truth` may be None."""
 
     def show_case(self, evaluation: Evaluation, name: str, caption: str, pair: Pair) -> Figure | tuple[str, list[View]]:
         """Return the report's picture of a case: a figure, or a title and views for the viewer of masks."""
@@ -152,7 +152,7 @@ class Evaluator(ABC):
         return {ranked[index]: f"{role} case: {ranked[index]}" for index, role in sorted(roles.items())}
 
     def case_rows(self, scores: Scores, names: Iterable[str]) -> list[list[str]]:
-        """Return a header, and for each of those cases a row of its name and its `case_cells`."""
+        """Return a header, and for each named case a row of its name and its `case_cells`."""
         rows = [[("Case", name), *self.case_cells(scores, name)] for name in names]
         return [[title for title, _ in rows[0]], *([text for _, text in row] for row in rows)]
 

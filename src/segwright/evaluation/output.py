@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 
 
 def add_caveats(scores: Scores) -> Scores:
-    """Return the scores with their `caveats` in words, which come first so that a reader of the JSON meets them."""
+    """Return the scores with their `caveats` as text, placed first so that a reader of the JSON sees them."""
     return {"format": None, "caveats": None} | scores | {"caveats": [caveat.text for caveat in find_caveats(scores)]}
 
 
 def format_scores(scores: Scores) -> str:
-    """Return the tables of means, and last the caveats."""
+    """Return the tables of means, followed by the caveats."""
     caveats = [f"Warning: {caveat.text}" if caveat.is_warning else caveat.text for caveat in find_caveats(scores)]
     return "\n".join([find_evaluator(scores.get("task")).format_summary(scores), *caveats])
 
@@ -34,14 +34,14 @@ def format_heading(scores: Scores) -> str:
 
 
 def write_cases(path: Path, scores: Scores) -> None:
-    """Write each case's scores as CSV. Any caveats stand in each row, as its `scope`."""
+    """Write each case's scores as CSV. Any caveats are repeated in each row's `scope` column."""
     scope = _format_scope(scores)
     rows = find_evaluator(scores.get("task")).csv_rows(scores)
     write_csv(path, [row | {"scope": scope} for row in rows] if scope else rows)
 
 
 def add_scores(page: Page, evaluation: Evaluation, outlook: Sequence[Section] = ()) -> None:
-    """Add the headline, the caveats, the tables, the pictures and the cases before what the page holds.
+    """Insert the headline, the caveats, the tables, the pictures and the cases at the top of the page.
 
     `outlook` goes between the tables and the pictures. A private page gets no pictures, and numbers for case names.
     """

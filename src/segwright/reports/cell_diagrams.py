@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from segwright.networks.structure import Cells
 
-_INPUTS = {"down": ("older", "previous"), "up": ("skip", "coarser")}
-_GAP = 130  # pixels
-_LEFT = 40
-_MIDDLE = 100
-_RISE = 22
+_INPUT_NAMES = {"down": ("older", "previous"), "up": ("skip", "coarser")}
+_NODE_GAP = 130  # pixels
+_MARGIN = 40
+_CENTRE_Y = 100
+_BEND = 22
 
 
 class Diagram(NamedTuple):
@@ -17,7 +17,7 @@ class Diagram(NamedTuple):
     title: str
     size: tuple[int, int]
     nodes: list[tuple[float, float, str]]
-    edges: list[tuple[str, float, float, str]]  # SVG's path, and the position and the text of its label
+    edges: list[tuple[str, float, float, str]]  # each edge's SVG path, and its label's x, y and text
 
 
 def draw_cells(cells: Cells) -> list[Diagram]:
@@ -26,17 +26,17 @@ def draw_cells(cells: Cells) -> list[Diagram]:
     for cell, inputs in cells:
         if not inputs:
             continue
-        first, second = _INPUTS[cell]
-        nodes: list[tuple[float, float, str]] = [(_LEFT, _MIDDLE - 40, first), (_LEFT, _MIDDLE + 40, second)]
+        first, second = _INPUT_NAMES[cell]
+        nodes: list[tuple[float, float, str]] = [(_MARGIN, _CENTRE_Y - 40, first), (_MARGIN, _CENTRE_Y + 40, second)]
         edges = []
         for index, node in enumerate(inputs, 1):
-            x1 = _LEFT + _GAP * index
-            nodes.append((x1, _MIDDLE, str(index + 1)))
+            x1 = _MARGIN + _NODE_GAP * index
+            nodes.append((x1, _CENTRE_Y, str(index + 1)))
             for name, source in node:
                 x0, y0, _ = nodes[source]
-                bend = (1 if source % 2 else -1) * _RISE * min((x1 - x0) / _GAP - 1, 3)  # past the nodes between
+                bend = (1 if source % 2 else -1) * _BEND * min((x1 - x0) / _NODE_GAP - 1, 3)  # past the nodes between
                 x = (x0 + x1) / 2
-                y = (y0 + _MIDDLE) / 2
-                edges.append((f"M{x0} {y0}Q{x} {y + 2 * bend} {x1} {_MIDDLE}", x, y + bend - 5, name))
-        diagrams.append(Diagram(f"{cell.capitalize()} cell", (x1 + _LEFT, 2 * _MIDDLE), nodes, edges))
+                y = (y0 + _CENTRE_Y) / 2
+                edges.append((f"M{x0} {y0}Q{x} {y + 2 * bend} {x1} {_CENTRE_Y}", x, y + bend - 5, name))
+        diagrams.append(Diagram(f"{cell.capitalize()} cell", (x1 + _MARGIN, 2 * _CENTRE_Y), nodes, edges))
     return diagrams

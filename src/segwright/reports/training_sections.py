@@ -11,21 +11,21 @@ from segwright.reports.curves import Chart, History, Points, chart, logged_names
 from segwright.reports.page import Block, Row, Section, Table, Text, bar, bold, code
 from segwright.storage.paths import strip_folders
 
-_MOST_CLASSES = 8
-_LARGE_GAIN = 0.03  # of pseudo-Dice
-_SMALL_GAIN = 0.005
-_FALL = 0.05
-_NOTHING_LEARNT = 0.1
+_MAX_CLASSES = 8
+_LARGE_DICE_GAIN = 0.03
+_SMALL_DICE_GAIN = 0.005
+_LARGE_DICE_DROP = 0.05
+_MIN_USEFUL_DICE = 0.1
 
 
 def dice_charts(history: History, title: str, colours: Mapping[str, str]) -> list[Chart | None]:
-    """Return the charts of pseudo-Dice under that title: its mean, and that of each class, whose colours are given."""
+    """Return the charts of pseudo-Dice under that title: its mean, and its value for each class in `colours`."""
     charts = [chart(f"{title} on validation batches", {"mean": series(history, "validation", "pseudo_dice")})]
     classes = {name: series(history, "validation", "pseudo_dice_by_class", name) for name in colours}
     weakest = sorted(filter(classes.get, classes), key=lambda name: classes[name][-1][1])
-    lines = {name: classes[name] for name in weakest[:_MOST_CLASSES]}
-    if len(classes) > _MOST_CLASSES:
-        charts.append(chart(f"{title} by class: the weakest {_MOST_CLASSES}", lines))
+    lines = {name: classes[name] for name in weakest[:_MAX_CLASSES]}
+    if len(classes) > _MAX_CLASSES:
+        charts.append(chart(f"{title} by class: the weakest {_MAX_CLASSES}", lines))
     elif len(classes) > 1:
         charts.append(chart(f"{title} by class", lines, colours))
     return charts
@@ -40,7 +40,7 @@ def training_charts(history: History) -> list[Chart | None]:
     def losses(*keys: str) -> dict[str, Points]:
         title = "training ({})" if len(phases) > 1 else "training"
         lines = {title.format(phase): series(history, "train", phase, *keys) for phase in phases}
-        if f"{keys[-1]}_1" in terms:  # training weighs several outputs, and validation one, so they do not compare
+        if f"{keys[-1]}_1" in terms:  # training sums several outputs and validation has one: not comparable
             return lines
         return lines | {"validation": series(history, "validation", *keys)}
 
@@ -60,14 +60,14 @@ def outlook_section(history: History, name: str, note: str, *, held_out: bool) -
     """Return the section on whether more time would help. `note` says what the validation curve `name` shows."""
     if series(history, "validation", "loss") and not series(history, "validation", "pseudo_dice"):
         return Section([])  # a task without classes has no curve of a known scale
-    answer, grounds = outlook(history, name)
+    answer, reason = outlook(history, name)
     if not held_out:
-        grounds += " That curve comes from training cases, so it cannot show overfitting."
-    return Section([Text(bold(answer) + f" {grounds}"), Text(note, "faint")], "Would more time help?", "outlook")
+        reason += " That curve comes from training cases, so it cannot show overfitting."
+    return Section([Text(bold(answer) + f" {reason}"), Text(note, "faint")], "Would more time help?", "outlook")
 
 
 def outlook(history: History, name: str) -> tuple[str, str]:
-    """Return whether more time would help: the answer, and its grounds, which call the validation curve `name`."""
+    """Return whether more time would help: the answer, and the reason. `name` names the validation curve."""
     scores = series(history, "validation", "pseudo_dice")
     losses = series(history, "validation", "loss")
     if len(scores) < 3:
@@ -75,27 +75,27 @@ def outlook(history: History, name: str) -> tuple[str, str]:
     end, last = scores[-1]
     halfway = float(np.interp(end / 2, *np.transpose(scores)))
     peak = max(score for _, score in scores)
-    course = f"{name} went from {halfway:.3f} to {last:.3f} over the second half of the run."
+    trend = f"{name} went from {halfway:.3f} to {last:.3f} over the second half of the run."
     gain = last - halfway
-    if peak < _NOTHING_LEARNT:
-        return "Check the data first.", f"{course} Hardly anything was learnt. If the labels are right, try far longer."
-    if peak - last >= _FALL:
+    if peak < _MIN_USEFUL_DICE:
+        return "Check the data first.", f"{trend} Hardly anything was learnt. If the labels are right, try far longer."
+    if peak - last >= _LARGE_DICE_DROP:
         trained = [value for phase in history[-1]["train"] for _, value in series(history, "train", phase, "loss")]
         earlier, later = np.array_split(trained[len(trained) // 2 :], 2)
         fell = f"{name} fell from {peak:.3f} to {last:.3f}"
         if len(later) and later.mean() > earlier.mean():
             return "No: the training was unstable.", f"{fell}, and the training loss rose. Try a lower optimizer.lr."
         return "No: more cases would.", f"{fell} while the training loss went on falling."
-    if losses:  # the steadier of the two. It holds Dice and cross-entropy, so it moves about twice as far
+    if losses:  # the loss is steadier than Dice. As Dice plus cross-entropy, it moves about twice as far
         before = float(np.interp(end / 2, *np.transpose(losses)))
-        course = f"{course[:-1]}, and the validation loss from {before:.3f} to {losses[-1][1]:.3f}."
+        trend = f"{trend[:-1]}, and the validation loss from {before:.3f} to {losses[-1][1]:.3f}."
         gain = max(gain, (before - losses[-1][1]) / 2)
     gain = min(gain, 1 - last)
-    if gain >= _LARGE_GAIN:
-        return "Yes, probably.", f"{course} It was still improving: try a new run with three times the budget."
-    if gain >= _SMALL_GAIN:
-        return "A little.", f"{course} It is levelling off, and part of that gain comes from the falling learning rate."
-    return "Probably not much.", f"{course} More cases or better labels are likelier to help."
+    if gain >= _LARGE_DICE_GAIN:
+        return "Yes, probably.", f"{trend} It was still improving: try a new run with three times the budget."
+    if gain >= _SMALL_DICE_GAIN:
+        return "A little.", f"{trend} It is levelling off, and part of that gain comes from the falling learning rate."
+    return "Probably not much.", f"{trend} More cases or better labels are likelier to help."
 
 
 def structure_section(history: History, cells: Cells) -> Section:
@@ -109,9 +109,9 @@ def structure_section(history: History, cells: Cells) -> Section:
 
 
 def curve_section(charts: Iterable[Chart | None]) -> Section:
-    """Return the section that shows those of the charts that have lines."""
-    drawn = list(filter(None, charts))
-    return Section([Row(drawn)] if drawn else [], "Curves, by step", "curves")
+    """Return the section that shows the charts, skipping any None."""
+    non_empty = list(filter(None, charts))
+    return Section([Row(non_empty)] if non_empty else [], "Curves, by step", "curves")
 
 
 def plan_section(rows: Iterable[tuple[str, str, str]]) -> Section:
@@ -121,18 +121,18 @@ def plan_section(rows: Iterable[tuple[str, str, str]]) -> Section:
 
 
 def time_section(history: History, total: float) -> Section:
-    """Return the table of where a run's seconds went. For a run that is not finished, give a `total` of 0."""
+    """Return the table of the time that each stage of a run took. For an unfinished run, pass a `total` of 0."""
     if not history:
         return Section([])
     steps = np.diff([line["step"] for line in history], prepend=0)
-    stepping = steps * [line["step_seconds"] for line in history]
+    step_time = steps * [line["step_seconds"] for line in history]
     data = steps @ [sum(phase["data_seconds"] for phase in line["train"].values()) for line in history]
-    start = history[0]["elapsed_seconds"] - stepping[0]
+    start = history[0]["elapsed_seconds"] - step_time[0]
     parts = {
         "Starting, reading and planning": start,
-        "Training steps": stepping.sum() - data,
+        "Training steps": step_time.sum() - data,
         "Preparing batches": data,
-        "Validation, logs, saving and any restarts": history[-1]["elapsed_seconds"] - start - stepping.sum(),
+        "Validation, logs, saving and any restarts": history[-1]["elapsed_seconds"] - start - step_time.sum(),
     }
     if total:
         parts["Scoring whole cases"] = total - history[-1]["elapsed_seconds"]

@@ -25,7 +25,7 @@ from segwright.tasks.classify.prediction import PROBABILITY_PREFIX
 from segwright.texts.records import name_rows, read_records
 from segwright.volumes.box import Array
 
-_MOST_CONFUSED_CLASSES = 30
+_MAX_CONFUSION_CLASSES = 30
 _PICTURES_AT_EACH_END = 4
 
 
@@ -93,10 +93,10 @@ class ClassEvaluator(TableEvaluator):
         measures: Measures = {"accuracy": weights @ (true == predicted) / len(cases)}
         for name in names:
             positives = weights @ (true == name)
-            right = weights @ ((true == name) & (predicted == name))
+            correct = weights @ ((true == name) & (predicted == name))
             scores = [case["probabilities"].get(name, 0 if case["probabilities"] else np.nan) for case in cases]
-            measures[name, "recall"] = right / positives
-            measures[name, "f1"] = 2 * right / (positives + weights @ (predicted == name))
+            measures[name, "recall"] = correct / positives
+            measures[name, "f1"] = 2 * correct / (positives + weights @ (predicted == name))
             measures[name, "auc"] = _compute_auc(np.array(scores), true == name, weights)
         for mean, key in (("balanced_accuracy", "recall"), ("auc", "auc"), ("f1", "f1")):
             measures[mean] = mean_of_finite([measures[name, key] for name in names], len(weights))
@@ -124,7 +124,7 @@ class ClassEvaluator(TableEvaluator):
     def summary_tables(self, scores: Scores) -> list[page.Table]:
         tables = super().summary_tables(scores)
         confusion = scores["confusion"]
-        if len(confusion) <= _MOST_CONFUSED_CLASSES:
+        if len(confusion) <= _MAX_CONFUSION_CLASSES:
             rows = [
                 [true, *(page.bold(str(count)) if name == true else str(count) for name, count in row.items())]
                 for true, row in confusion.items()
@@ -143,12 +143,12 @@ class ClassEvaluator(TableEvaluator):
     def draw(self, pair: Pair, legend: Legend) -> Array:
         assert pair.image
         probabilities = pair.predicted["probabilities"].values()
-        certainty = f" {max(probabilities):.2f}" if probabilities else ""
-        return draw_titled(pair.image, pair.predicted["class"] + certainty)
+        confidence = f" {max(probabilities):.2f}" if probabilities else ""
+        return draw_titled(pair.image, pair.predicted["class"] + confidence)
 
 
 def _compute_auc(scores: Array, is_positive: Array, weights: Array) -> Array:
-    """Return for each sample the chance that a positive case scores above a negative one. A tie counts half."""
+    """Return for each sample the probability that a positive case scores above a negative one. A tie counts half."""
     if np.isnan(scores).any():
         return np.full(len(weights), np.nan)
     order = np.argsort(scores[~is_positive])
