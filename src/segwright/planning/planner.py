@@ -19,8 +19,9 @@ from segwright.planning.nnunet_rules import choose_nnunet_plan, choose_nnunet_va
 from segwright.planning.plan import Plan, describe_wrong_task, find_planning
 from segwright.planning.settings import Settings, build_plan, expand_axes, find_fields
 from segwright.planning.speed import Speed
+from segwright.planning.symmetry import find_upright_axes
 from segwright.planning.task import TaskPlanning
-from segwright.planning.training_rules import choose_augmentation, choose_optimization, find_upright_axes
+from segwright.planning.training_rules import choose_augmentation, choose_optimization
 
 _COPIES_OF_AN_ACTIVATION = 4  # the convolution's output, the norm's, a concatenation and a gradient
 _BYTES_PER_SCORE = 32

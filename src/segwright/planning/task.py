@@ -14,7 +14,7 @@ from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import Size, choose_crop, choose_spacing, has_flat_ground
 from segwright.planning.plan import DataProfile, Plan
-from segwright.planning.training_rules import find_directed_axes, find_upright_axes
+from segwright.planning.symmetry import find_directed_axes, find_upright_axes
 from segwright.volumes.box import Array
 
 _FEW_CASES = 0.1

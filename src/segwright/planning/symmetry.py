@@ -1,0 +1,65 @@
+"""Find the axes that must not be mirrored, because position along them helps to distinguish the classes."""
+
+import re
+
+import numpy as np
+
+from segwright.planning.fingerprint import Fingerprint
+from segwright.volumes.box import Array
+
+_ENOUGH_CASES = 5
+_OFF_CENTRE = 0.03  # of the image's length
+_STANDARD_ERRORS = 4
+
+
+def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
+    """Return the axes along which position says something about the class, each with the evidence."""
+    structures = fingerprint.data.labels.structures
+    centres = np.full((len(fingerprint.cases), len(structures), fingerprint.data.dims), np.nan)
+    for row, case in zip(centres, fingerprint.cases, strict=True):
+        for index, structure in enumerate(structures):
+            parts = [case.values[value] for value in structure.values if value in case.values]
+            if parts:
+                centre = np.average([p.centre for p in parts], axis=0, weights=[p.voxels for p in parts])
+                row[index] = (centre * case.shape - case.content.box.start) / case.content.box.shape  # borders aside
+
+    directed = {}
+    for axis in range(fingerprint.data.dims):
+        positions = centres[..., axis]
+        # The gap between two classes holds even where the field of view moves from case to case.
+        gaps = _bias(positions[:, :, None] - positions[:, None, :], limit_in_few_cases=0.15)
+        offsets = _bias(positions - 0.5)
+        if gaps.any():
+            first, second = np.unravel_index(gaps.argmax(), gaps.shape)
+            directed[axis] = f"classes {structures[first].name} and {structures[second].name} usually lie in one order"
+        elif offsets.any():
+            directed[axis] = f"class {structures[offsets.argmax()].name} usually lies on the same side of the image"
+    sided = [each.name for each in structures if re.search(r"(?i)left|right|(?<![a-z])[lr](?![a-z])", each.name)]
+    if len(sided) > 1:
+        directed[fingerprint.data.dims - 1] = f"{sided[0]} and {sided[1]} are named by side"
+    return directed
+
+
+def find_upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
+    """Return the axes along which whole images all differ from their mirror images in one way, with the evidence."""
+    thumbnails = np.array([case.thumbnail for case in fingerprint.cases])
+    found = {}
+    for axis in range(fingerprint.data.dims):
+        asymmetry = (thumbnails - np.flip(thumbnails, axis + 1)).reshape(len(thumbnails), -1)
+        # Each image's agreement with the mean of the others.
+        agreement = (asymmetry * (asymmetry.sum(0) - asymmetry)).mean(1) / max(len(asymmetry) - 1, 1)
+        if _bias(agreement[:, None]).any():
+            found[axis] = "the images all face the same way"
+    return found
+
+
+def _bias(samples: Array, limit_in_few_cases: float = np.inf) -> Array:
+    """Return the size of the mean over the first axis where it is clearly not 0, and else 0. NaN is no sample."""
+    counts = np.isfinite(samples).sum(0)
+    mean = np.nansum(samples, 0) / np.maximum(counts, 1)
+    error = np.sqrt(np.nansum((samples - mean) ** 2, 0) / np.maximum(counts * (counts - 1), 1))
+    # With few cases chance cannot be ruled out, so only a wide gap counts, and only if the whole set is that small.
+    limit = np.where(counts >= _ENOUGH_CASES, np.maximum(_STANDARD_ERRORS * error, _OFF_CENTRE), np.inf)
+    if len(samples) < _ENOUGH_CASES:
+        limit = np.full(mean.shape, limit_in_few_cases)
+    return np.where(np.abs(mean) > limit, np.abs(mean), 0)
