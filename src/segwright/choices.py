@@ -1,4 +1,4 @@
-"""Collects the planner's choices, each with its reason. A setting that the user gave always wins."""
+"""Collect the planner's choices, each with its reason. A setting that the user gave always wins."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ FROM_FILE = "From the config file."
 
 
 class Choices:
-    """A plan that is being made. `given`, `values` and `reasons` all go by dotted key, such as `optimizer.lr`."""
+    """A plan that is being made. `given`, `values` and `reasons` are indexed by dotted key, such as `optimizer.lr`."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.given = dict(given)
@@ -22,7 +22,7 @@ class Choices:
         self.reasons = dict.fromkeys(given, SET_BY_USER)
 
     def choose(self, key: str, value: Any, reason: str = "") -> Any:
-        """Record a choice unless the user set that key. Return the value that holds, for later choices to follow."""
+        """Record a choice unless the user set that key. Return the value in effect, which later choices use."""
         if key not in self.given:
             self.values[key] = value
             self.reasons[key] = reason

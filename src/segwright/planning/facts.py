@@ -40,9 +40,9 @@ class Content:
     """The box inside an image's empty borders, and its measurements."""
 
     box: Box
-    lost_labels: float
+    lost_label_fraction: float
     """The fraction of the labelled voxels that lie in the borders."""
-    labelled: float
+    labelled_fraction: float
     """The fraction of the content that is labelled."""
     background_fractions: tuple[float, ...]
     """For each channel, the fraction of the content that is uniform background."""
@@ -80,8 +80,8 @@ def _measure_content(image: Array, foreground: Array) -> Content:
             has_labelled_specks[padding.channels[0]] = True
     return Content(
         box=box,
-        lost_labels=1 - inside,
-        labelled=inside * len(foreground) / np.prod(box.shape),
+        lost_label_fraction=1 - inside,
+        labelled_fraction=inside * len(foreground) / np.prod(box.shape),
         background_fractions=tuple(background_fractions),
         has_labelled_specks=tuple(has_labelled_specks),
         appearance=measure_appearance(read, box),
@@ -113,7 +113,7 @@ class CaseFacts(LabelFacts):
     """The checksum of the image's voxels, unless they are all equal."""
 
     @property
-    def content_share(self) -> float:
+    def content_fraction(self) -> float:
         """The fraction of the voxels that cropping keeps."""
         return math.prod(self.content.box.shape) / math.prod(self.shape)
 

@@ -57,16 +57,16 @@ def choose_preprocessing(choices: Choices) -> None:
 def choose_crop(choices: Choices, fingerprint: Fingerprint, objection: str | None) -> Array:
     """Crop, unless the task has an `objection` or too little would be left. Return the shapes, as (cases, axes)."""
     cases = fingerprint.cases
-    if np.median([case.content_share < 1 and max(case.content.box.shape) < 16 for case in cases]):
+    if np.median([case.content_fraction < 1 and max(case.content.box.shape) < 16 for case in cases]):
         objection = "Too little would be left of the images without their uniform background."
     crop = choices.choose("crop", objection is None, objection or "Empty borders are cut off, and are background.")
     return np.array([case.content.box.shape if crop and not case.case.is_chunk else case.shape for case in cases])
 
 
-def has_flat_ground(fingerprint: Fingerprint, channel: int, *, cropped: bool) -> bool:
+def has_uniform_background(fingerprint: Fingerprint, channel: int, *, cropped: bool) -> bool:
     """Return whether much of what the network sees is constant, as around a skull-stripped brain."""
     fractions = [
-        1 - (1 - case.content.background_fractions[channel]) * (1 if cropped else case.content_share)
+        1 - (1 - case.content.background_fractions[channel]) * (1 if cropped else case.content_fraction)
         for case in fingerprint.cases
     ]
     return bool(np.median(fractions) > 0.15)
@@ -124,7 +124,7 @@ def choose_normalisation(choices: Choices, fingerprint: Fingerprint) -> None:
             sample = np.concatenate([case.intensities[channel] for case in fingerprint.cases])
             scheme = {"mean": float(f"{sample.mean():.5g}"), "std": float(f"{sample.std():.5g}") or 1.0}
             reasons.append(f"A channel named {name} keeps its differences between images: one mean and spread for all.")
-        elif has_flat_ground(fingerprint, channel, cropped=choices.values["crop"]):
+        elif has_uniform_background(fingerprint, channel, cropped=choices.values["crop"]):
             scheme = {"masked": True}
             reasons.append("Where masked, each image is standardised by its own content, without the background.")
         else:

@@ -1,4 +1,4 @@
-"""The plan, which holds every choice that shapes a run, and the profile of the data that it was made for."""
+"""The plan, which contains every choice that shapes a run, and the profile of the data that it was made for."""
 
 import math
 from collections.abc import Mapping
@@ -36,13 +36,13 @@ from segwright.volumes.volume import Volume
 
 
 class DataProfile(Config):
-    """What a model has to remember of its training data. These are facts, not settings."""
+    """The properties of its training data that a model stores. These are facts, not settings."""
 
     channels: tuple[str, ...]
     labels: LabelScheme
     unit: Unit
     assumed_spacing: tuple[PositiveFloat, ...]
-    """For images that state no voxel size, and for all images if `unit` is voxels."""
+    """For images that specify no voxel size, and for all images if `unit` is voxels."""
     seen: TrainingDistribution | None = None
     reading: ReadingRules = VERSION_1_RULES
     provenance: TrainingImages | None = None
@@ -120,11 +120,11 @@ class Plan(Config):
 
     @property
     def final_cost_factor(self) -> float:
-        """How many times the cost of the plan's network the one may have that the run ends with."""
+        """The most that the run's final network may cost, as a multiple of the planned network's cost."""
         return math.prod(method.cost_factors().final for method in self._built_in_methods.values())
 
     def restructure(self, changes: Mapping[str, Any]) -> Self:
-        """Return the plan with the cells or dendrites that its run's methods gave the network."""
+        """Return the plan with the cells or dendrites that the run's methods added to the network."""
         structure = Structure.model_validate(changes)
         return self.model_copy(update={name: getattr(structure, name) for name in changes})
 
@@ -142,7 +142,7 @@ class Plan(Config):
         return Grids(orientation, spacing, target, self.patch if self.preprocessing == "robust" else None)
 
     def architecture(self, data: DataProfile, network: Network | None = None) -> Architecture:
-        """Return the plan's architecture for that data. `network` is the user's own, if it was given in Python."""
+        """Return the plan's architecture for `data`. `network` is a custom network, if one was passed in Python."""
         return select_architecture(self, len(data.channels), self.planning.head(self, data), network)
 
     @property
@@ -152,7 +152,7 @@ class Plan(Config):
     @model_validator(mode="before")
     @classmethod
     def _validate_sections(cls, values: Any) -> Any:
-        """Have each part validate its own sections. Those of other tasks are dropped, if they hold their defaults."""
+        """Have each part validate its own sections. Other tasks' sections are dropped if they equal their defaults."""
         if not isinstance(values, dict) or not isinstance(values.get("task", ""), str):
             return values
         task = values.get("task", "semantic")
@@ -219,7 +219,7 @@ def find_planning(task: str) -> Any:
 
 
 def describe_wrong_task(setting: str, task: str) -> str:
-    """Return the message for a setting that the task does not take."""
+    """Return the message for a setting that the task does not support."""
     parts = {name: other.planning for name, other in iterate_tasks()}
-    takers = [name for name, part in parts.items() if setting in {*part.shared_settings, *part.settings.model_fields}]
-    return f"{setting} is for the task {' or '.join(takers)}, and this is {task}"
+    tasks = [name for name, part in parts.items() if setting in {*part.shared_settings, *part.settings.model_fields}]
+    return f"{setting} is for the task {' or '.join(tasks)}, and this is {task}"

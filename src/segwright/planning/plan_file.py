@@ -1,4 +1,4 @@
-"""Shows the choices in a plan with their reasons: as `plan.yaml`, and as the rows of the report's table."""
+"""Show the choices in a plan with their reasons: as `plan.yaml`, and as the rows of the report's table."""
 
 import textwrap
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ def plan_rows(plan: Plan, reasons: Mapping[str, str]) -> list[tuple[str, str, st
 
 
 def _list_choices(plan: Plan, reasons: Mapping[str, str]) -> dict[str, Any]:
-    """Return what was chosen or given, in that order, with all the settings of each part that was turned on."""
+    """Return what was chosen or given, in that order, with all the settings of each enabled section."""
     values = flatten_plan(plan)
     choices = {}
     for name in dict.fromkeys(key.partition(".")[0] for key in ["task", *reasons]):

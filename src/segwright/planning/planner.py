@@ -1,4 +1,4 @@
-"""Makes a plan, with the reason for each choice, from the fingerprint, the device and the budget."""
+"""Make a plan, with the reason for each choice, from the fingerprint, the device and the budget."""
 
 import math
 from dataclasses import dataclass, replace
@@ -50,9 +50,9 @@ class PlanResult:
     reasons: dict[str, str]
     steps: int
     memory_bytes: float
-    """Of a training step."""
+    """The memory that a training step needs."""
     step_seconds: float = 0.0
-    """Known only under a budget of time."""
+    """Known only under a time budget."""
 
 
 def available_memory(device: torch.device) -> int:
@@ -61,7 +61,7 @@ def available_memory(device: torch.device) -> int:
 
 
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
-    """Return the plan of the largest size that the resources train well, or a preset's. `settings` override it."""
+    """Return the plan of the largest size that the resources train well, or a preset plan. `settings` override it."""
     if settings.get("preset"):
         return _plan_preset(fingerprint, resources, settings)
     best = _plan_size(SIZES[0], fingerprint, resources, settings)
@@ -109,7 +109,7 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
     passes = samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
     choose_augmentation(choices, directed, float(passes))
     if not task.allows_geometric_changes:
-        reason = "Of the intensities only, since the label may depend on position, direction or size."
+        reason = "Intensity changes only, since the label may depend on position, direction or size."
         choices.choose_section("augmentation", reason, mirror_axes=[], turn_axes=[], rotation_degrees=0.0, scale=0.0)
     choose_optimization(choices, draft.steps)
     return _finish_plan(choices, draft, resources, resources.memory_bytes / draft.memory_bytes)
@@ -136,7 +136,7 @@ def _start_choices(fingerprint: Fingerprint, resources: Resources, settings: Set
         choices.choose("overlap", True, "The masks overlap, so each gets a sigmoid output.")
     partial = sum(labels.undrawn(case.drawn).any() for case in fingerprint.all_cases)
     if partial:
-        reason = f"{partial} labels leave classes out. Those may lie in their background."
+        reason = f"{partial} labels leave classes unannotated, which may lie in their background."
         choices.choose("partial_labels", True, reason)
     is_slow = resources.precision == "fp32"
     reason = "This device has no fast 16-bit arithmetic." if is_slow else "The fastest on this device."

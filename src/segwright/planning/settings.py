@@ -1,4 +1,4 @@
-"""Reads the user's settings from a file, from `--set` or from Python, and validates them before any data is read."""
+"""Read the user's settings from a file, from `--set` or from Python, and validate them before any data is read."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,7 +33,7 @@ Fields = Mapping[str, FieldInfo]
 
 
 def setting_fields(model: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Yield the dotted key and the field of each setting in a config, with those of its sections."""
+    """Yield the dotted key and the field of each setting in a config, including those in its sections."""
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
             yield from setting_fields(field.annotation, f"{prefix}{name}.")
@@ -59,7 +59,7 @@ def all_setting_fields() -> dict[str, FieldInfo]:
 
 
 def find_fields(key: str) -> Fields:
-    """Return the fields among which a key must be. Another package is imported only if none of Segwright's has it."""
+    """Return the fields to look a key up in. A plug-in is imported only if no built-in section has the key."""
     section = key.partition(".")[0]
     if section in {name.partition(".")[0] for name in _shared_fields()}:
         return _shared_fields()
@@ -96,7 +96,7 @@ def read_tree(path: Path) -> dict[Any, Any]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Parse the `KEY=VALUE` texts of `--set`. A value is YAML, and a list may do without its brackets."""
+    """Parse the `KEY=VALUE` texts of `--set`. A value is YAML, and a list may omit its brackets."""
     settings = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -131,7 +131,7 @@ def list_enabled(settings: Settings) -> list[str]:
 def validate_settings(tree: Mapping[Any, Any], where: str, prefix: str = "", known: Fields | None = None) -> Settings:
     """Return nested or dotted settings as validated values by dotted key. `where` begins each message.
 
-    They must be settings of a plan, or among the `known` fields. An encoder's own wait for `validate_encoder`.
+    They must be settings of a plan, or among the `known` fields. `validate_encoder` checks encoder settings.
     """
     settings: Settings = {}
     for name, value in tree.items():
@@ -162,7 +162,7 @@ def validate_settings(tree: Mapping[Any, Any], where: str, prefix: str = "", kno
 
 
 def validate_encoder(settings: Settings) -> Settings:
-    """Return the settings with the encoder's own validated, which needs its name from whichever source gave it."""
+    """Return the settings with the encoder's validated. Merge all sources first, since any may name the encoder."""
     values = {key: value for key, value in settings.items() if key.startswith("encoder.") and key != "encoder.name"}
     name = settings.get("encoder.name")
     if not name:
@@ -199,7 +199,7 @@ def build_plan(settings: Settings) -> Plan:
 
 
 def apply_observer_settings(plan: Plan, settings: Settings) -> Plan:
-    """Return the plan with those of the settings applied that change no weight."""
+    """Return the plan updated with the observer settings among `settings`, which change no weight."""
     return build_plan(flatten_plan(plan) | {key: settings[key] for key in OBSERVER_KEYS & settings.keys()})
 
 
@@ -222,7 +222,7 @@ def default_value(key: str) -> Any:
 
 
 def changed_settings(plan: Plan, settings: Settings) -> Settings:
-    """Return the settings that ask for another value than the plan has. What it lacks counts as its default."""
+    """Return the settings that differ from the plan. A setting that the plan lacks is compared with its default."""
     values = flatten_plan(plan)
     return {key: value for key, value in settings.items() if value != values.get(key, default_value(key))}
 
@@ -275,7 +275,7 @@ def _parse_yaml(text: str, where: str) -> Any:
 
 
 def _require_small(text: str, where: str) -> None:
-    """Count the values before any is built, each alias as large as what it names: a few lines can name billions."""
+    """Refuse oversized YAML before building it. Aliases count in full, since a few lines can expand to billions."""
     open_parts: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
     values = 0
@@ -283,7 +283,7 @@ def _require_small(text: str, where: str) -> None:
         values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if isinstance(event, yaml.CollectionStartEvent):
             open_parts.append((event.anchor, values))
-            sizes[event.anchor] = MAX_VALUES  # until it ends, an alias to it would hold itself
+            sizes[event.anchor] = MAX_VALUES  # an alias to an unfinished collection would be recursive
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_parts.pop()
             sizes[anchor] = values - before + 1

@@ -7,8 +7,8 @@ import numpy as np
 from segwright.planning.fingerprint import Fingerprint
 from segwright.volumes.box import Array
 
-_ENOUGH_CASES = 5
-_OFF_CENTRE = 0.03  # of the image's length
+_MIN_CASES = 5
+_MIN_OFFSET = 0.03  # as a fraction of the image's length
 _STANDARD_ERRORS = 4
 
 
@@ -21,12 +21,12 @@ def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
             parts = [case.values[value] for value in structure.values if value in case.values]
             if parts:
                 centre = np.average([p.centre for p in parts], axis=0, weights=[p.voxels for p in parts])
-                row[index] = (centre * case.shape - case.content.box.start) / case.content.box.shape  # borders aside
+                row[index] = (centre * case.shape - case.content.box.start) / case.content.box.shape  # in the crop
 
     directed = {}
     for axis in range(fingerprint.data.dims):
         positions = centres[..., axis]
-        # The gap between two classes holds even where the field of view moves from case to case.
+        # The gap between two classes stays the same even where the field of view moves from case to case.
         gaps = _bias(positions[:, :, None] - positions[:, None, :], limit_in_few_cases=0.15)
         offsets = _bias(positions - 0.5)
         if gaps.any():
@@ -41,7 +41,7 @@ def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
 
 
 def find_upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
-    """Return the axes along which whole images all differ from their mirror images in one way, with the evidence."""
+    """Return the axes along which the images are consistently asymmetric, each with the evidence."""
     thumbnails = np.array([case.thumbnail for case in fingerprint.cases])
     found = {}
     for axis in range(fingerprint.data.dims):
@@ -54,12 +54,12 @@ def find_upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
 
 
 def _bias(samples: Array, limit_in_few_cases: float = np.inf) -> Array:
-    """Return the size of the mean over the first axis where it is clearly not 0, and else 0. NaN is no sample."""
+    """Return the absolute mean over the first axis where it is significant, and 0 elsewhere. NaN is skipped."""
     counts = np.isfinite(samples).sum(0)
     mean = np.nansum(samples, 0) / np.maximum(counts, 1)
     error = np.sqrt(np.nansum((samples - mean) ** 2, 0) / np.maximum(counts * (counts - 1), 1))
     # With few cases chance cannot be ruled out, so only a wide gap counts, and only if the whole set is that small.
-    limit = np.where(counts >= _ENOUGH_CASES, np.maximum(_STANDARD_ERRORS * error, _OFF_CENTRE), np.inf)
-    if len(samples) < _ENOUGH_CASES:
+    limit = np.where(counts >= _MIN_CASES, np.maximum(_STANDARD_ERRORS * error, _MIN_OFFSET), np.inf)
+    if len(samples) < _MIN_CASES:
         limit = np.full(mean.shape, limit_in_few_cases)
     return np.where(np.abs(mean) > limit, np.abs(mean), 0)

@@ -12,50 +12,50 @@ from segwright.networks.architecture import Head
 from segwright.networks.unet_rules import fit_patch, fixed_divisor
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.grid_rules import Size, choose_crop, choose_spacing, has_flat_ground
+from segwright.planning.grid_rules import Size, choose_crop, choose_spacing, has_uniform_background
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.symmetry import find_directed_axes, find_upright_axes
 from segwright.volumes.box import Array
 
-_FEW_CASES = 0.1
+_MAX_CASE_FRACTION = 0.1  # cropping is turned off if it would harm more than this fraction of the cases
 MOSTLY_IGNORED = 0.5
 
 
 class TaskPlanning:
-    """Plans a task that learns from patches, and whose network gives a vector for each voxel.
+    """Plans a task that learns from patches, and whose network outputs a vector for each voxel.
 
     Most tasks override only `settings` and `output_names`, and perhaps `choose_settings`.
     """
 
     settings: ClassVar[type[Config]] = Config
-    """The task's own settings. Each field, which may be a `Config` in turn, becomes an attribute of the plan."""
+    """The task-specific settings. Each field, which may itself be a `Config`, becomes an attribute of the plan."""
     shared_settings: ClassVar[set[str]] = {"chunks", "deep_supervision", "transformer", "search", "cells"}
-    """Which it takes of `preset`, `target`, `ignore`, `chunks`, `sections`, `custom.loss`, `deep_supervision`,
-    `transformer`, `search` and `cells`. Every other shared setting is for all tasks."""
+    """The optional settings that this task supports, out of `preset`, `target`, `ignore`, `chunks`, `sections`,
+    `custom.loss`, `deep_supervision`, `transformer`, `search` and `cells`. All tasks support the other settings."""
     ensemble_settings: ClassVar[tuple[str, ...]] = ()
-    """Its settings or sections that all folds of a cross-validation take from the first, to predict together."""
+    """The settings or sections copied from the first fold to the others, so that the folds can be ensembled."""
     whole_images: ClassVar[bool] = False
     """Whether each image is resized to one patch."""
     allows_wide_windows: ClassVar[bool] = False
-    """Whether its predictions stay calibrated in windows that are larger than the training patch."""
+    """Whether predictions stay calibrated in windows that are larger than the training patch."""
     allows_geometric_changes: ClassVar[bool] = True
-    """Whether its labels stay true when an image is cropped, shifted, mirrored, rotated or scaled."""
+    """Whether the labels stay valid when an image is cropped, shifted, mirrored, rotated or scaled."""
 
     def output_names(self, plan: Plan, data: DataProfile) -> list[str]:
-        """Return a name for each of the network's outputs, or no names if the outputs are the labels' classes.
+        """Return a name for each of the network's outputs, or an empty list if the outputs are the labels' classes.
 
-        With `--init`, an output takes over the weights of the one with its name in a model of the same task.
+        With `--init`, each output gets the weights of the same-named output in a pretrained model of the same task.
         """
         return []
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
-        """Choose the task's own settings from the data. `spacing` is the network's voxel size."""
+        """Choose the task-specific settings from the data. `spacing` is the network's voxel size."""
 
     def check_plan(self, plan: Plan) -> None:
         """Raise a `ValueError` if the task's settings contradict the rest of the plan."""
 
     def head(self, plan: Plan, data: DataProfile) -> Head:
-        """Return what the network must put out."""
+        """Return the specification of the network's outputs."""
         outputs = len(self.output_names(plan, data)) or data.labels.outputs
         return Head(outputs, decoders=0 if self.whole_images else 1)
 
@@ -69,21 +69,21 @@ class TaskPlanning:
         return 1
 
     def kept_settings(self, plan: Plan) -> dict[str, Any]:
-        """Return the task's settings that a run of the same task takes over from a model given to `--init`."""
+        """Return the task's settings that a run of the same task inherits from the model passed to `--init`."""
         return {}
 
     def choose_geometry(self, choices: Choices, fingerprint: Fingerprint, size: Size) -> Array:
         """Choose `crop`, `target_spacing`, `patch` and `batch`. Return the median case's shape on that grid."""
         dims = fingerprint.data.dims
-        shapes = choose_crop(choices, fingerprint, self.crop_objection(choices, fingerprint))
+        shapes = choose_crop(choices, fingerprint, self.reason_not_to_crop(choices, fingerprint))
         spacing, shape = choose_spacing(choices, fingerprint, size, shapes, self.thickness(fingerprint))
         voxels = size.side[dims] ** dims
         patch = fit_patch(choices, size.capacity, shape, spacing, voxels)
-        reason = "It holds" if (patch >= shape).all() else "The largest that this budget trains well; compare"
+        reason = "It covers" if (patch >= shape).all() else "The largest that this budget trains well; compare it with"
         patch = choices.choose("patch", patch, f"{reason} the median case, {format_shape(shape.tolist())}.")
         # Small images leave room for more of them, but more steps are worth more than a larger batch.
         growth = int(np.clip(voxels / math.prod(patch), 1, size.max_batch_growth))
-        choices.choose("batch", size.batch[dims] * growth, "Small, since more steps gain more than larger ones.")
+        choices.choose("batch", size.batch[dims] * growth, "Small: more steps help more than a larger batch.")
         return shape
 
     def choose_sampling(self, choices: Choices, fingerprint: Fingerprint) -> None:
@@ -92,34 +92,34 @@ class TaskPlanning:
         cases = fingerprint.cases
         ignored = np.mean([c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in cases])
         if ignored > MOSTLY_IGNORED:
-            reason = f"{ignored:.0%} of the voxels are ignored, so each patch lies on drawn ones."
+            reason = f"{ignored:.0%} of the voxels are ignored, so each patch is sampled at an annotated voxel."
             choices.choose("foreground_share", 1.0, reason)
             return
-        shares = fingerprint.shares[1:]
-        rarest = shares[shares > 0].min(initial=1)
-        reason = f"The share of patches placed on a class. The rarest class fills {100 * rarest:.2g}% of the images."
+        fractions = fingerprint.shares[1:]
+        rarest = fractions[fractions > 0].min(initial=1)
+        reason = f"The fraction of patches on foreground. The rarest class fills {100 * rarest:.2g}% of the images."
         choices.choose("foreground_share", 0.67 if rarest < 0.005 else 0.33, reason)
 
-    def crop_objection(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
+    def reason_not_to_crop(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
         """Return the reason why the images' empty borders must not be cut off, if there is one."""
         if not self.allows_geometric_changes:
             return "The label may depend on position or size."
         if choices.values["preprocessing"] != "robust":
-            return "Without the robust preprocessing, only whole cases with hard classes are cropped."
-        return self.label_objection(fingerprint)
+            return "Cropping these cases needs preprocessing=robust."
+        return self.label_reason_not_to_crop(fingerprint)
 
-    def label_objection(self, fingerprint: Fingerprint) -> str | None:
+    def label_reason_not_to_crop(self, fingerprint: Fingerprint) -> str | None:
         """Return the reason why the labels forbid cropping, if there is one."""
         cases = fingerprint.cases
-        if np.mean([case.content.lost_labels > 0.02 for case in cases]) > _FEW_CASES:
-            return "The images have a flat border, but some labels lie in it."
-        if np.mean([self.is_one_object(case) for case in cases]) > _FEW_CASES:
-            return "Without their flat ground, the images would show no background."
+        if np.mean([case.content.lost_label_fraction > 0.02 for case in cases]) > _MAX_CASE_FRACTION:
+            return "The images have a uniform border, but some labels lie in it."
+        if np.mean([self.is_one_object(case) for case in cases]) > _MAX_CASE_FRACTION:
+            return "Without their uniform border, the images would show no background."
         return None
 
     def is_one_object(self, case: CaseFacts) -> bool:
-        """Return whether cropping would leave of a case only one labelled object."""
-        return case.content_share < 1 and case.content.labelled > 0.9
+        """Return whether cropping would leave almost no background: over 90% of the cropped image is labelled."""
+        return case.content_fraction < 1 and case.content.labelled_fraction > 0.9
 
     def thickness(self, fingerprint: Fingerprint) -> Array:
         """Return the thickness along each axis, in the data's unit, that a coarser grid must still resolve."""
@@ -131,7 +131,7 @@ class TaskPlanning:
 
 
 class WholeImagePlanning(TaskPlanning):
-    """Plans a task with one label for a whole image. The network gives one vector for each image."""
+    """Plans a task with one label for a whole image. The network outputs one vector for each image."""
 
     shared_settings: ClassVar[set[str]] = {"target", "sections", "transformer"}
     whole_images = True
@@ -139,7 +139,7 @@ class WholeImagePlanning(TaskPlanning):
 
     def choose_geometry(self, choices: Choices, fingerprint: Fingerprint, size: Size) -> Array:
         dims = fingerprint.data.dims
-        shapes = choose_crop(choices, fingerprint, self.crop_objection(choices, fingerprint))
+        shapes = choose_crop(choices, fingerprint, self.reason_not_to_crop(choices, fingerprint))
         native = np.median(fingerprint.spacings, axis=0)
         extent = np.median(shapes, axis=0) * native
         spacing = native
@@ -151,17 +151,17 @@ class WholeImagePlanning(TaskPlanning):
         divisor = fixed_divisor(choices, dims) or np.clip(2 ** np.floor(np.log2(np.maximum(lengths, 4) / 4)), 1, 16)
         patch = np.maximum(np.rint(lengths / divisor) * divisor, divisor).astype(int).tolist()
         patch = choices.choose("patch", patch, "Each whole image is resized to it.")
-        choices.choose("target_spacing", [float(f"{n:.5g}") for n in extent / patch], "That of the median image.")
+        choices.choose("target_spacing", [float(f"{n:.5g}") for n in extent / patch], "The median image's, resized.")
         choices.choose("batch", 2 * size.batch[dims], "An image has one label, so a step needs several.")
         return np.array(patch)
 
     def choose_sampling(self, choices: Choices, fingerprint: Fingerprint) -> None:
         choices.choose("foreground_share", 0.0, "Each patch is a whole image.")
 
-    def label_objection(self, fingerprint: Fingerprint) -> str | None:
-        has_borders = np.median([case.content_share for case in fingerprint.cases]) < 1
-        if has_borders and has_flat_ground(fingerprint, 0, cropped=True):
-            return "The images show objects on a flat ground, whose size and position may matter."
+    def label_reason_not_to_crop(self, fingerprint: Fingerprint) -> str | None:
+        has_borders = np.median([case.content_fraction for case in fingerprint.cases]) < 1
+        if has_borders and has_uniform_background(fingerprint, 0, cropped=True):
+            return "The images show objects on a uniform background, and their size and position may matter."
         return None
 
     def directed_axes(self, fingerprint: Fingerprint) -> dict[int, str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from segwright.choices import Choices
 
-_PASSES_TO_OVERFIT = 30
+_MAX_MILD_PASSES = 30  # more passes over the data would overfit without strong augmentation
 _MILD = {"rotation_degrees": 6.0, "scale": 0.06, "contrast": 0.1, "brightness": 0.1, "gamma": 0.0, "noise": 0.0}
 _STRONG = {"rotation_degrees": 10.0, "scale": 0.15, "contrast": 0.15, "brightness": 0.15, "gamma": 0.25, "noise": 0.05}
 OPTIMIZERS = {
@@ -32,26 +32,26 @@ def choose_augmentation(choices: Choices, directed: Mapping[int, str], passes: f
     has_thick_slices = spacing.max() > 3 * spacing.min()
     flat_axis = int(spacing.argmax() if has_thick_slices else extent.argmin())
     is_flat = dims == 3 and (has_thick_slices or extent.max() > 3 * extent.min())
-    warped = [axis for axis in range(dims) if not (is_flat and axis == flat_axis)]
-    choices.choose("augmentation.warp_axes", warped, "Within the slices only." if is_flat else "")
-    plane = warped[-2:]
+    warp_axes = [axis for axis in range(dims) if not (is_flat and axis == flat_axis)]
+    choices.choose("augmentation.warp_axes", warp_axes, "Within the slices only." if is_flat else "")
+    plane = warp_axes[-2:]
     is_square = math.isclose(*spacing[plane], rel_tol=0.01) and max(extent[plane]) < 1.5 * min(extent[plane])
     if is_square and set(plane) <= set(mirrored):
         choices.choose("augmentation.turn_axes", plane, "No direction in this plane is special.")
     else:
         choices.choose("augmentation.turn_axes", [])
 
-    is_strong = passes > _PASSES_TO_OVERFIT
+    is_strong = passes > _MAX_MILD_PASSES
     often = f"about {passes:,.0f} times" if passes >= 1.5 else "once at most"
     reason = f"{'Strong' if is_strong else 'Mild'}: the run will see each voxel {often}."
     choices.choose_section("augmentation", reason, warp_share=0.7, **(_STRONG if is_strong else _MILD))
 
 
 def choose_optimization(choices: Choices, steps: int) -> None:
-    """Choose the optimizer, the schedule and how often to validate, for a run of that many steps."""
+    """Choose the optimizer, the schedule and how often to validate, for a run of length `steps`."""
     name = choices.choose("optimizer.name", "muon")
     reason, values = OPTIMIZERS[name]
-    if name == "muon":  # each update has a fixed size, so a short run needs larger ones and a long run smaller
+    if name == "muon":  # each update has a fixed size, so a short run needs a higher rate, a long run a lower
         factor = min(float(np.clip(steps, 400, 3000) / steps) ** 0.5, 3)
         momentum = round(values["momentum"] - 0.05 * max(factor - 1, 0), 2)
         values = values | {"lr": float(f"{values['lr'] * factor:.2g}"), "momentum": momentum}

@@ -27,4 +27,4 @@ class ClassifyPlanning(WholeImagePlanning):
         return [structure.name for structure in data.labels.structures]
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
-        choices.choose("class_balance", 0.5, "Rare classes are drawn more often: at 0 not at all, and at 1 all alike.")
+        choices.choose("class_balance", 0.5, "Rare classes are oversampled: at 0 not at all, and at 1 until balanced.")

@@ -57,11 +57,11 @@ class SemanticPlanning(TaskPlanning):
         kind = "regions" if data.labels.regions else "classes"
         return f"{'overlapping masks' if data.labels.overlap else kind}: {data.labels.describe()}"
 
-    def crop_objection(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
+    def reason_not_to_crop(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
         cases = fingerprint.cases
         has_chunks = any(case.case.is_chunk for case in cases)
         if choices.values["preprocessing"] == "robust" or choices.given.get("soft_labels") or has_chunks:
-            return super().crop_objection(choices, fingerprint)
-        if np.median([case.content_share for case in cases]) > 0.75:  # the plain preprocessing crops only to save time
+            return super().reason_not_to_crop(choices, fingerprint)
+        if np.median([case.content_fraction for case in cases]) > 0.75:  # here cropping only saves time
             return "The images have little or no uniform border."
-        return self.label_objection(fingerprint)
+        return self.label_reason_not_to_crop(fingerprint)
