@@ -16,7 +16,7 @@ from training_runs import OVERRUN, train_and_score
 
 import segwright
 from segwright.engine.hardware import fastest_precision, find_device
-from segwright.engine.probe import convolution_rate
+from segwright.engine.probe import measure_convolution_flops
 
 MARGINS = {60: -0.005, 300: 0.005}
 """By budget: the target, over the hand-tuned script's Dice."""
@@ -72,7 +72,7 @@ def main() -> None:
         for seconds in sorted(given.seconds):
             work = root / str(seconds)
             ours = train_and_score(data, work, seconds, given.seed)
-            rate = max(convolution_rate.__wrapped__(cpu, fastest_precision(cpu)) for _ in range(3))
+            rate = max(measure_convolution_flops.__wrapped__(cpu, fastest_precision(cpu)) for _ in range(3))
             note(
                 "Segwright",
                 seconds,

@@ -8,7 +8,7 @@ import toy
 
 import segwright
 from segwright import Volume
-from segwright.data.labels.conventions import warn_of_undrawn_slices
+from segwright.data.labels.conventions import warn_of_unannotated_slices
 from segwright.data.labels.scheme import LabelScheme
 from segwright.errors import Faults
 from segwright.planning.plan import DataProfile
@@ -78,7 +78,7 @@ def ball(radius=14):
 
 
 def warnings_for(mask, caplog, spacing=(1, 1, 1)):
-    warn_of_undrawn_slices(Volume.from_spacing(mask[None], spacing), None, Path("a"))
+    warn_of_unannotated_slices(Volume.from_spacing(mask[None], spacing), None, Path("a"))
     return caplog.messages
 
 

@@ -19,7 +19,7 @@ def rate(monkeypatch, busy_for):
 
     monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(probe, "time_layer", seconds_of)
-    return probe.convolution_rate.__wrapped__(torch.device("cpu"), "fp32")
+    return probe.measure_convolution_flops.__wrapped__(torch.device("cpu"), "fp32")
 
 
 @pytest.mark.parametrize(("busy_for", "share"), [(0.4, 1), (60, 0.5)])

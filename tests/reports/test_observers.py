@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import segwright
 from segwright.engine.frequency import Frequency
 from segwright.metrics.intervals import bootstrap
-from segwright.reports.drawing import COLOURS, ERRORS, cut_out, to_bytes
+from segwright.reports.drawing import COLOURS, ERRORS, cut_out, to_rgb
 from segwright.reports.overlays import errors
 from segwright.reports.planes import planes
 from segwright.runs import saving
@@ -56,7 +56,7 @@ def test_a_cut_out_fades_to_grey():
     ("values", "levels"), [([0, 0.2, 0.4], [0, 51, 102]), ([-1, -0.6, 0.2], [0, 51, 153]), ([-5, 0, 20], [0, 51, 255])]
 )
 def test_values_with_no_known_normalisation(values, levels):
-    assert to_bytes(np.array([[values]]))[0, :, 0].tolist() == levels
+    assert to_rgb(np.array([[values]]))[0, :, 0].tolist() == levels
 
 
 def test_errors_are_told_apart():

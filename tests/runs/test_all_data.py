@@ -14,7 +14,7 @@ from segwright.engine.protocols import Report
 from segwright.errors import InputError
 from segwright.planning import checksums
 from segwright.runs import preparation
-from segwright.runs.loader import Loader
+from segwright.runs.loader import IncrementalCaseLoader
 
 
 class Drawn(Plugin):
@@ -77,7 +77,7 @@ def test_the_loader_passes_over_a_bad_case_and_tells_of_those_left(caplog):
         return case
 
     examples = ["first"]
-    loader = Loader(examples, ["a", "bad", "b"], load, math.inf)
+    loader = IncrementalCaseLoader(examples, ["a", "bad", "b"], load, math.inf)
     assert "1 of the 4 training cases" in loader.warnings[0]
     loader.after_step(SimpleNamespace(progress=0.1), Report({}, seconds=1e6))
     assert examples == ["first", "a", "b"]
@@ -87,7 +87,7 @@ def test_the_loader_passes_over_a_bad_case_and_tells_of_those_left(caplog):
 
 def test_a_long_list_of_examples_grows_in_few_steps():
     examples = ["first"] * 1000
-    loader = Loader(examples, ["late"] * 50, str, math.inf)
+    loader = IncrementalCaseLoader(examples, ["late"] * 50, str, math.inf)
     lengths = set()
     while loader.warnings:
         loader.after_step(SimpleNamespace(progress=0.1), Report({}, seconds=1e-6))

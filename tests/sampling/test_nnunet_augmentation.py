@@ -9,9 +9,9 @@ from segwright.sampling.augmentation import (
     Augmentation,
     adjust_contrast,
     adjust_gamma,
-    draw_pose,
     gaussian_blur,
     lower_resolution,
+    sample_pose,
     vary_intensity,
 )
 from segwright.sampling.targets import ClassTargets
@@ -21,7 +21,7 @@ CONFIG = Augmentation(recipe="nnunet", warp_axes=(1, 2), rotation_degrees=30)
 
 
 def test_a_fifth_is_turned_and_a_fifth_is_scaled_within_the_slices():
-    poses = np.array([draw_pose(CONFIG, (5, 1, 2), np.random.default_rng(seed)) for seed in range(2000)])
+    poses = np.array([sample_pose(CONFIG, (5, 1, 2), np.random.default_rng(seed)) for seed in range(2000)])
     zooms, angles = np.linalg.det(poses) ** 0.5, np.degrees(np.arctan2(poses[:, 2, 1], poses[:, 1, 1]))
     assert (poses[:, 0] == (1, 0, 0)).all()
     assert ((abs(zooms - 1) > 1e-6).mean(), (angles != 0).mean()) == pytest.approx((0.2, 0.2), abs=0.03)

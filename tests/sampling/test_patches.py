@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from segwright import Volume
 from segwright.data.description import Description
 from segwright.data.labels.scheme import build_scheme
-from segwright.sampling.augmentation import Augmentation, draw_pose
+from segwright.sampling.augmentation import Augmentation, sample_pose
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.targets import ClassTargets
 
@@ -89,7 +89,7 @@ def test_a_batch_depends_on_seed_and_step_alone_and_ranks_share_it():
 
 def test_rotation_is_rigid_in_the_world_on_an_anisotropic_grid():
     spacing, config = np.array([2.5, 1, 1]), Augmentation(warp_axes=(0, 1, 2), warp_share=1, rotation_degrees=30)
-    world = np.diag(spacing) @ draw_pose(config, spacing, np.random.default_rng(0)) @ np.diag(1 / spacing)
+    world = np.diag(spacing) @ sample_pose(config, spacing, np.random.default_rng(0)) @ np.diag(1 / spacing)
     assert not np.allclose(world, np.eye(3))
     np.testing.assert_allclose(world @ world.T, np.eye(3), atol=1e-9)
 

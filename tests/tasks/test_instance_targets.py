@@ -114,7 +114,7 @@ def test_regularisers():
 
 def test_the_section_faults_worked_checks():
     assert sections.kept_sections(6, np.array([2, 4])).tolist() == [0, 1, 3, 5]
-    assert math.degrees(sections.widest_angle(256, 16)) == pytest.approx(5.381864, abs=1e-6)
+    assert math.degrees(sections.max_rotation_angle(256, 16)) == pytest.approx(5.381864, abs=1e-6)
     impulse = torch.zeros(1, 2, 31, 31)
     impulse[:, :, 15, 15] = 1
     sections.motion_blur(impulse, np.random.default_rng(0))

@@ -20,7 +20,7 @@ from scipy.spatial.transform import Rotation
 
 from segwright import InputError, Volume, read
 from segwright.volumes.box import Box
-from segwright.volumes.formats import list_source_files, mask_ending
+from segwright.volumes.formats import list_source_files, mask_extension
 from segwright.volumes.reading import read_label
 
 ARRAY = np.random.default_rng(0).integers(0, 250, (12, 9, 7)).astype(np.int16)
@@ -39,7 +39,7 @@ def test_each_format_gives_the_values_and_takes_a_mask_on_its_grid(tmp_path, kin
     assert image.in_order("zyx").spacing == pytest.approx((1, 1, 1) if kind == "-slices" else stores.SPACING)
     if image.placed:
         np.testing.assert_allclose(image.affine, stores.RAS, atol=1e-6)
-    target = tmp_path / "out" / ("a" + mask_ending(path, [0, 300]))
+    target = tmp_path / "out" / ("a" + mask_extension(path, [0, 300]))
     for value in (1, 300):  # the second replaces the first
         image.holding((image.array > 99).astype(np.uint16) * value).save(target)
     np.testing.assert_array_equal(zyx(read(target)), (ARRAY > 99) * 300)
@@ -61,7 +61,7 @@ def test_itk_sees_a_mask_where_it_sees_its_image(shared, tmp_path):
     samples = json.loads((shared / "formats" / "expected.json").read_text())
     paths = [shared / "formats" / s["path"] for s in samples if s["path"].startswith(("nrrd", "meta", "analyze"))]
     for index, path in enumerate([*paths, shared / "formats/dicom/CT_small.dcm"]):
-        image, target = read(path), tmp_path / f"{index}{mask_ending(path, [0])}"
+        image, target = read(path), tmp_path / f"{index}{mask_extension(path, [0])}"
         image.holding(np.ones((1, *image.shape), np.uint8)).save(target)
         before, after = sitk.ReadImage(path), sitk.ReadImage(target)
         for getter in ("GetSize", "GetOrigin", "GetSpacing", "GetDirection"):
@@ -159,7 +159,7 @@ def test_an_x_ray_is_upright_with_bone_bright_and_gets_a_png(tmp_path):
         tmp_path / "a", pixels, kind, ImagerPixelSpacing=[0.2, 0.1], PhotometricInterpretation="MONOCHROME1"
     )
     assert read(path).spacing[:2] == pytest.approx((0.1, 0.2))
-    read(path).save(tmp_path / ("b" + mask_ending(path, [0, 1])))
+    read(path).save(tmp_path / ("b" + mask_extension(path, [0, 1])))
     np.testing.assert_array_equal(Image.open(tmp_path / "b.png"), 255 - pixels)
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from segwright import InputError, Volume, read
 from segwright.volumes.box import Box
-from segwright.volumes.formats import mask_ending
-from segwright.volumes.formats.names import ending
+from segwright.volumes.formats import mask_extension
+from segwright.volumes.formats.names import file_extension
 
 
 def test_public_samples_give_the_expected_values_and_positions(shared):
@@ -137,5 +137,5 @@ def test_a_mask_is_never_written_lossily(tmp_path):
     ],
 )
 def test_a_mask_takes_the_nearest_ending_that_holds_it(tmp_path, image, values, expected):
-    assert ending(tmp_path / image)
-    assert mask_ending(tmp_path / image, values) == expected
+    assert file_extension(tmp_path / image)
+    assert mask_extension(tmp_path / image, values) == expected

@@ -15,7 +15,7 @@ from segwright.metrics.scores import Scores
 from segwright.networks.custom_architecture import Network
 from segwright.runs.cross_validation import cross_validate
 from segwright.runs.images import ImageExperiment
-from segwright.runs.job import Duration, Job, join_ranks
+from segwright.runs.job import Duration, Job, distributed_context
 from segwright.runs.texts.dataset import is_text_job
 from segwright.runs.texts.training import TextExperiment
 from segwright.runs.trainer import Trainer
@@ -67,8 +67,8 @@ def train(
         quiet: Show only warnings, and no progress bar.
     """
     with show_log(quiet=quiet):
-        own = UserParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins)
-        job = Job.create(data, time, steps, fold, task, seed, methods, config, settings, init, own, device)
+        user_parts = UserParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins)
+        job = Job.create(data, time, steps, fold, task, seed, methods, config, settings, init, user_parts, device)
         scores = run_job(job, Path(run), quiet=quiet)
         if scores:
             log.info("%s", f"{format_scores(scores)}\nReport: {Path(run) / 'report.html'}")
@@ -77,7 +77,7 @@ def train(
 
 def run_job(job: Job, path: Path, *, quiet: bool) -> Scores:
     """Train in the folder `path`, and return the final scores. Ranks other than 0 return an empty dict."""
-    with join_ranks(job, path) as job:
+    with distributed_context(job, path) as job:
         if is_text_job(job):
             return Trainer(TextExperiment(job, path), quiet=quiet).train()
         if job.each_fold:

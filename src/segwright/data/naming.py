@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 from segwright.errors import Faults, InputError
-from segwright.volumes.formats.names import READABLE, image_files, innermost_folder, stem, subfolders
+from segwright.volumes.formats.names import READABLE_FORMATS, image_files, innermost_folder, stem, subfolders
 from segwright.volumes.reading import read
 
 LAYOUT_FOLDER = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)  # folders that are not cases
@@ -29,7 +29,7 @@ def no_images_error(folder: Path) -> InputError:
     """Return the error for a folder that contains no image."""
     images = [path for path in subfolders(folder) if path.name.lower().startswith("images")]
     remedy = f"Did you mean {images[0]}?" if images else "Put the files directly in it."
-    return InputError(f"{folder}: holds no {READABLE} file. {remedy}")
+    return InputError(f"{folder}: holds no {READABLE_FORMATS} file. {remedy}")
 
 
 def index_by_stem(paths: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:

@@ -11,7 +11,7 @@ from segwright.data.case import Case, Dataset
 from segwright.data.images import grids
 from segwright.data.images.loading import read_image
 from segwright.data.images.rules import CURRENT_RULES, ReadingRules
-from segwright.data.labels.conventions import require_no_void, warn_of_undrawn_slices
+from segwright.data.labels.conventions import require_no_void, warn_of_unannotated_slices
 from segwright.data.labels.cropping import may_be_cropped, uncrop_label
 from segwright.data.labels.files import read_label_file, read_label_header, require_no_movie
 from segwright.data.labels.mattes import OPAQUE, read_matte
@@ -125,7 +125,7 @@ class CaseReader:
             require_sharp(mask.array[0], description.values, case.label, are_classes=are_classes)
             if self.labels.is_dense:
                 require_no_void(values, description, case.label, of_classes=are_classes)
-                warn_of_undrawn_slices(mask, description.ignore, case.label)
+                warn_of_unannotated_slices(mask, description.ignore, case.label)
         self._checked.add(case)
         return values
 

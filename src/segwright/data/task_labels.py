@@ -158,7 +158,7 @@ def collect_values(cases: Sequence[LabelFacts], among: Collection[Case] | None =
     return {value for facts in cases if facts.case in chosen for value in facts.values}
 
 
-def class_shares(scheme: LabelScheme, cases: Sequence[LabelFacts]) -> Array:
+def class_fractions(scheme: LabelScheme, cases: Sequence[LabelFacts]) -> Array:
     """Return the fraction of non-ignored voxels that has each of the scheme's values."""
     counts = np.array([sum(facts.values[v].voxels for facts in cases if v in facts.values) for v in scheme.values])
     return counts / counts.sum()

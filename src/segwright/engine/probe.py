@@ -13,7 +13,7 @@ _PROBE_SECONDS = 0.5  # a busy moment can halve the speed for a few tenths of a 
 
 
 @cache
-def convolution_rate(device: torch.device, precision: Precision) -> float:
+def measure_convolution_flops(device: torch.device, precision: Precision) -> float:
     """Return the FLOP/s of one convolution's forward and backward pass."""
     width, side = (64, 64) if device.type == "cuda" else (32, 20)
     with torch.random.fork_rng([]):

@@ -23,7 +23,7 @@ class Ranks:
     """A CPU process group for small values. It does not wait for a GPU, and its timeout allows waiting for hours."""
 
     @property
-    def writes(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the rank that writes files."""
         return self.rank == 0
 
@@ -50,7 +50,7 @@ class Ranks:
     def take_first(self, tensors: Collection[Tensor]) -> None:
         """Broadcast rank 0's values to every rank, in place."""
         if self.world > 1:
-            for tensor, first in zip(tensors, _sum_all([t.double() * self.writes for t in tensors]), strict=True):
+            for tensor, first in zip(tensors, _sum_all([t.double() * self.is_main for t in tensors]), strict=True):
                 tensor.copy_(first)
 
     def add_gradients(self, parameters: Collection[Tensor]) -> None:

@@ -5,18 +5,18 @@ from typing import Literal
 
 from pydantic import Field
 
-from segwright.config import Config, Share
+from segwright.config import Config, UnitInterval
 
 
 class Schedule(Config):
     """A learning rate schedule with a linear warm-up. Lengths and positions are fractions of the run."""
 
     name: Literal["trapezoid", "poly", "cosine", "late-cosine", "multistep", "constant"] = "trapezoid"
-    warmup: Share = 0.04
-    warmup_from: Share = 0.1
+    warmup: UnitInterval = 0.04
+    warmup_from: UnitInterval = 0.1
     decay: float = Field(default=0.7, gt=0, le=1)
     """For `trapezoid`: the last part of the run, over which the rate falls in a straight line to 0."""
-    milestones: tuple[Share, ...] = (0.75, 0.875)
+    milestones: tuple[UnitInterval, ...] = (0.75, 0.875)
     """For `multistep`: where the rate is cut to a tenth."""
 
     def factor(self, progress: float) -> float:

@@ -9,7 +9,7 @@ from segwright.data.layouts.case_table import is_table
 from segwright.errors import format_list
 from segwright.evaluation.evaluator import Request
 from segwright.metrics.scores import Scores
-from segwright.planning.task import MOSTLY_IGNORED
+from segwright.planning.task import SPARSE_ANNOTATION_THRESHOLD
 from segwright.storage.origins import last_origin
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,9 @@ def find_caveats(scores: Scores) -> Iterator[Caveat]:
     if fraction < 1:
         percent = f"{100 * fraction:.2g}%" if fraction < 0.1 else f"{min(fraction, 0.999):.1%}"
         text = f"Only the drawn voxels are scored, which are {percent} of the images. The others are ignored."
-        if fraction < MOSTLY_IGNORED:
+        if fraction < SPARSE_ANNOTATION_THRESHOLD:
             text += " Against full masks the score may be far lower: draw a few cases in full, and evaluate on those."
-        yield Caveat(f"drawn voxels only, {percent}", text, is_warning=fraction < MOSTLY_IGNORED)
+        yield Caveat(f"drawn voxels only, {percent}", text, is_warning=fraction < SPARSE_ANNOTATION_THRESHOLD)
     yield from _split_caveats(scores, scored)
 
 

@@ -22,7 +22,7 @@ from segwright.evaluation.caveats import find_caveat_facts
 from segwright.evaluation.evaluator import Evaluation, Evaluator, Pair, Request, find_evaluator
 from segwright.inference.prediction import Prediction
 from segwright.metrics.intervals import Interval, Measures, judge_difference, percentile_interval, resample
-from segwright.metrics.scores import FORMAT, Scores, ScoringRules
+from segwright.metrics.scores import SCORES_FORMAT, Scores, ScoringRules
 from segwright.plugins import iterate_tasks, load_plugin
 from segwright.predictions.tables import read_table_entry
 from segwright.reports import page
@@ -179,7 +179,7 @@ class TableEvaluator(Evaluator):
             else:
                 name, measure = key
                 classes[name] |= {measure: _finite(values[0]), f"{measure}_interval": percentile_interval(values[1:])}
-        header = {"format": FORMAT, "task": self.task, "headline": next(iter(self.measures))}
+        header = {"format": SCORES_FORMAT, "task": self.task, "headline": next(iter(self.measures))}
         return header | {"mean": means, "intervals": intervals, "classes": classes, "cases": cases}
 
     def compare(self, first: Scores, other: Scores) -> Scores:

@@ -15,7 +15,7 @@ from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.task import build_task
 from segwright.networks.custom_architecture import Network
 from segwright.networks.selection import architecture_key
-from segwright.networks.structure import Structure
+from segwright.networks.structure import NetworkStructure
 from segwright.planning.plan import DataProfile, Plan
 from segwright.storage.checkpoint import Checkpoint
 
@@ -26,7 +26,7 @@ _SHARED_SETTINGS = {"task", "spacing", "preprocessing", "crop", "target_spacing"
 def build_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:
     """Return the checkpoint's model. `network` is the custom network that it was trained with, if any."""
     members = [checkpoint.group(name) for name in member_groups(checkpoint.record.get("members", 1))]
-    structures = [Structure.model_validate(structure) for structure in checkpoint.record.get("structures", ())]
+    structures = [NetworkStructure.model_validate(structure) for structure in checkpoint.record.get("structures", ())]
     if len(structures) not in (0, len(members)):
         raise InputError("The model's metadata does not match its number of networks. Copy it again.")
     model = assemble_model(checkpoint.record, device, network)
@@ -82,7 +82,7 @@ def _pool_networks(models: Sequence[Model]) -> Model:
     # The costliest network goes first, since time and memory are planned for the first.
     ordered = sorted(models, key=lambda model: -model.ensemble.architecture.structure.cost)
     weights: list[WeightLoader] = []
-    structures: list[Structure] = []
+    structures: list[NetworkStructure] = []
     for ensemble in (model.ensemble for model in ordered):
         weights += ensemble.weights
         structures += ensemble.structures or [ensemble.architecture.structure] * len(ensemble.weights)

@@ -6,7 +6,7 @@ from pathlib import Path
 from segwright.errors import InputError
 from segwright.storage.checkpoint import Checkpoint, DamagedError, read_checkpoint
 
-CHOICES = ("final", "best", "latest")
+CHECKPOINT_NAMES = ("final", "best", "latest")
 log = logging.getLogger(__name__)
 
 
@@ -31,8 +31,8 @@ def read_latest(run: Path) -> Checkpoint | None:
 
 def read_model(path: Path, checkpoint: str | None) -> Checkpoint:
     """Read a model file, or a run's checkpoint: by default the final checkpoint, or else the latest."""
-    if checkpoint not in (None, *CHOICES) and not checkpoint_path(path, str(checkpoint)).is_file():
-        raise InputError(f"There is no checkpoint called '{checkpoint}'. Give one of {', '.join(CHOICES)}.")
+    if checkpoint not in (None, *CHECKPOINT_NAMES) and not checkpoint_path(path, str(checkpoint)).is_file():
+        raise InputError(f"There is no checkpoint called '{checkpoint}'. Give one of {', '.join(CHECKPOINT_NAMES)}.")
     if path.is_file():
         if checkpoint:
             raise InputError(f"{path}: is one model, so no checkpoint can be chosen. Give the run's folder instead.")

@@ -20,7 +20,7 @@ from segwright.inference.tta import combine_passes, enable_dropout, find_dropout
 from segwright.networks.architecture import Architecture
 from segwright.networks.freezing import freeze
 from segwright.networks.modules import list_outputs
-from segwright.networks.structure import Structure
+from segwright.networks.structure import NetworkStructure
 from segwright.networks.unet import has_separable_head
 from segwright.randomness import torch_seed
 
@@ -36,7 +36,7 @@ class Ensemble:
     outputs: OutputSpec
     device: torch.device
     precision: Precision
-    structures: Sequence[Structure] = ()
+    structures: Sequence[NetworkStructure] = ()
     """Each member's structure, if search or growth made them differ. The costliest is first, as in `architecture`."""
     averages_logits: bool = False
     """Whether logits are averaged and interpolated in place of probabilities, as nnU-Net does."""

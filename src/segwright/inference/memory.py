@@ -23,7 +23,7 @@ from segwright.volumes.formats.picture import PictureHeader
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
-SLABS_HELD = 5  # the slab in use, the slabs that wait to be resized, and one window's part of a slab
+SLABS_IN_MEMORY = 5  # the slab in use, the slabs that wait to be resized, and one window's part of a slab
 DECODER_LIBRARY_BYTES = 50e6
 _LIBRARY_BYTES = {"cpu": 110e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
 _THREAD_BYTES = 6e6
@@ -158,7 +158,7 @@ def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> Me
         retained += 4 * resized
         resizing += 4 * voxels + 20 * resized
 
-    slab_count = SLABS_HELD + 2 * sliding_window.shape[0] / shape[0] / sliding_window.slab_shape[1]
+    slab_count = SLABS_IN_MEMORY + 2 * sliding_window.shape[0] / shape[0] / sliding_window.slab_shape[1]
     if options.confidence or options.uncertainty:
         slab_count += 3
     weights = weight_bytes(model)

@@ -13,7 +13,7 @@ from segwright.data.images.channel_files import find_file_order, order_channel_f
 from segwright.data.images.loading import join_volumes, match_channel_count, read_image
 from segwright.data.images.rules import ReadingRules
 from segwright.inference.window_planning import WindowPlan, largest_window, plan_windows
-from segwright.networks.structure import Structure
+from segwright.networks.structure import NetworkStructure
 from segwright.planning.distribution.appearance import measure_appearance
 from segwright.planning.distribution.checks import warn_of_unusual_appearance, warn_of_unusual_spacing
 from segwright.planning.distribution.image_warnings import ImageWarning, emit_warning
@@ -160,7 +160,7 @@ class PlanPreprocessor(Preprocessor):
         return largest_window(shape, self.plan, self.plan.architecture(self.data).divisor)
 
     def to_record(self) -> dict[str, Any]:
-        plan = self.plan.model_copy(update=dict(Structure()))
+        plan = self.plan.model_copy(update=dict(NetworkStructure()))
         parts = {"plan": plan, "structure": self.plan.structure, "data": self.data}
         return {name: part.model_dump(mode="json") for name, part in parts.items()}
 

@@ -15,7 +15,7 @@ from segwright.engine.hardware import autocast
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report, Restart, Stop
 from segwright.methods.base import CostFactors, Method, Setup
-from segwright.methods.monitoring import SCORE, MonitorConfig, MonitoringPlugin
+from segwright.methods.monitoring import DEFAULT_MONITOR, MonitorConfig, MonitoringPlugin
 from segwright.networks.dendrites import MAX_DENDRITES, Activation, Site, find_sites, select_modules
 from segwright.networks.modules import count_parameters
 
@@ -107,7 +107,9 @@ class _GrowthPlugin(MonitoringPlugin):
             return None
         report.measured["parameters"] = count_parameters(loop.model)
         self._record_score(loop, None if value is None else -value)
-        if state["best"] == 0 and self.monitored == SCORE:  # nothing is learnt yet, so nothing can stall or fail
+        if (
+            state["best"] == 0 and self.monitored == DEFAULT_MONITOR
+        ):  # nothing is learnt yet, so nothing can stall or fail
             state.update(wait=0, has_won=True)
             self._keep_weights(loop)
         has_time = loop.progress < 1 - self._cycle / 2

@@ -7,13 +7,13 @@ from segwright.engine.protocols import Report
 from segwright.errors import InputError, format_list
 from segwright.methods.base import MethodPlugin, Setup
 
-SCORE = "pseudo_dice"
+DEFAULT_MONITOR = "pseudo_dice"
 
 
 class MonitorConfig(Config):
     """The settings that say which value a method follows."""
 
-    monitor: str = SCORE
+    monitor: str = DEFAULT_MONITOR
     """`pseudo_dice`, `loss`, a loss term or a metric. The prefix `train.` selects training instead of validation."""
     mode: Literal["min", "max"] | None = None
     """Whether lower or higher is better. Required for a custom metric."""
@@ -28,18 +28,20 @@ class MonitoringPlugin(MethodPlugin):
         self.monitored = name
         self._is_training = split == "train"
         self._metrics = {metric.lower().replace("-", "_"): metric for metric in setup.metrics}
-        if split not in ("", "train", "validation") or (self._is_training and name == SCORE):
-            raise InputError(f"{self.name}.monitor cannot be {config.monitor}. Give {SCORE}, train.loss or the like.")
+        if split not in ("", "train", "validation") or (self._is_training and name == DEFAULT_MONITOR):
+            raise InputError(
+                f"{self.name}.monitor cannot be {config.monitor}. Give {DEFAULT_MONITOR}, train.loss or the like."
+            )
         if name in self._metrics and config.mode is None:
             raise InputError(f"{self.name} cannot tell which way {name} is better. Set {self.name}.mode to min or max.")
-        self.sign = -1 if (config.mode or ("max" if name == SCORE else "min")) == "max" else 1
+        self.sign = -1 if (config.mode or ("max" if name == DEFAULT_MONITOR else "min")) == "max" else 1
 
     def read_value(self, report: Report) -> float | None:
         """Return the value, signed so that lower is better, if the step had a validation. Call it after every step."""
         name = self.monitored
         updates = report.updates.values()
         terms = {term: update for update in updates for term in update.names}
-        known = [SCORE, "loss", *terms, *self._metrics]
+        known = [DEFAULT_MONITOR, "loss", *terms, *self._metrics]
         if name not in known:
             raise InputError(f"{self.name}.monitor: nothing is called {name}. Give one of {format_list(known, 20)}.")
         is_metric = name in self._metrics
@@ -58,7 +60,7 @@ class MonitoringPlugin(MethodPlugin):
         elif self._is_training:
             total, count = self.state.pop("since", (0, 0))
             found = total / count if count else None
-        elif name in (SCORE, "loss") or name in validation["terms"]:
+        elif name in (DEFAULT_MONITOR, "loss") or name in validation["terms"]:
             found = validation["terms"].get(name, validation.get(name))
         else:
             raise InputError(f"{self.name}.monitor: {name} exists only in training. Give train.{name}.")

@@ -25,7 +25,7 @@ from segwright.errors import InputError
 from segwright.methods.base import CostFactors, Method, MethodPlugin, Setup
 from segwright.networks.cells import CELLS, CellNet, discretise
 from segwright.networks.modules import count_flops, record_calls
-from segwright.networks.structure import CELLS_COST, MOST_NODES
+from segwright.networks.structure import CELLS_COST, MAX_NODES
 from segwright.randomness import generator
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
@@ -49,7 +49,7 @@ class Search(Method):
     }
     share: float = Field(default=0.3, ge=0, le=0.8)
     """The fraction of the run spent searching. With 0 nothing is searched, and the cells are random."""
-    nodes: int = Field(default=3, ge=1, le=MOST_NODES)
+    nodes: int = Field(default=3, ge=1, le=MAX_NODES)
     zero: bool = False
     """Whether an edge's candidates include the zero operation."""
     warmup: float = Field(default=0.2, ge=0, lt=1)

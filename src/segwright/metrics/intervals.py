@@ -10,7 +10,7 @@ from segwright.volumes.box import Array
 Interval = list[float] | None
 Measures = dict[str | tuple[str, str], Array]
 """A value for each bootstrap sample, by the measure's key, or for a measure of one class by (class, key)."""
-FEWEST_CASES = 5  # with fewer, an interval or a correlation would only mislead
+MIN_INTERVAL_CASES = 5  # with fewer, an interval or a correlation would only mislead
 _MIN_CASES_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
 _SAMPLES = 2000
 _BATCHES = 10  # for measures other than means, which cost more time and memory
@@ -40,7 +40,7 @@ def bootstrap(scores: Array) -> tuple[list[Interval], Interval]:
         overall = np.nansum(means, 1) / np.isfinite(means).sum(1)
 
     def interval(samples: Array, cases: int) -> Interval:
-        return percentile_interval(samples) if cases >= FEWEST_CASES else None
+        return percentile_interval(samples) if cases >= MIN_INTERVAL_CASES else None
 
     return list(map(interval, means.T, finite.sum(0))), interval(overall, finite.any(1).sum())
 
@@ -52,7 +52,7 @@ def resample(measure: Callable[[Sequence[Any], Array], Measures], cases: Sequenc
     equally many cases get the same samples, so their differences are paired.
     """
     batches = [np.ones((1, len(cases)))]
-    if len(cases) >= FEWEST_CASES:
+    if len(cases) >= MIN_INTERVAL_CASES:
         rng = np.random.default_rng(0)
         batches += [_sample_weights(rng, len(cases), _SAMPLES_PER_BATCH) for _ in range(_BATCHES)]
     with np.errstate(invalid="ignore"):  # a sample may contain no case of a class
@@ -69,7 +69,7 @@ def mean_of_finite(values: Sequence[Array], samples: int) -> Array:
 def rank_correlation(pairs: Array) -> float | None:
     """Return Spearman's correlation of two columns, or None for too few rows or a constant column."""
     ranks = [(np.searchsorted(np.sort(c), c) + np.searchsorted(np.sort(c), c, "right")) / 2 for c in pairs.T]
-    return float(np.corrcoef(ranks)[0, 1]) if len(pairs) >= FEWEST_CASES and min(map(np.ptp, ranks)) > 0 else None
+    return float(np.corrcoef(ranks)[0, 1]) if len(pairs) >= MIN_INTERVAL_CASES and min(map(np.ptp, ranks)) > 0 else None
 
 
 def judge_difference(cases: int, interval: Interval, *, lower_is_better: bool = False) -> str:

@@ -13,7 +13,7 @@ from segwright.volumes.box import Array, bounding_box
 from segwright.volumes.ids import compact_ids
 from segwright.volumes.volume import Volume
 
-FORMAT = 1
+SCORES_FORMAT = 1
 METRICS = ("dice", "iou", "surface_dice", "hd95")
 ABSENT_CLASS = dict.fromkeys(METRICS) | {"true_voxels": 0, "predicted_voxels": 0}  # for a class in neither mask
 _FEW_CLASSES = 8  # up to this many classes, searching whole masks costs less than finding bounding boxes
@@ -125,7 +125,7 @@ def summarise(cases: dict[str, Scores]) -> Scores:
             "invented": sum(row["predicted_voxels"] > 0 == row["true_voxels"] for row in rows),
             "dice_interval": interval,
         }
-    scores = {"format": FORMAT, "unit": next(iter(cases.values())).get("unit")}
+    scores = {"format": SCORES_FORMAT, "unit": next(iter(cases.values())).get("unit")}
     tolerances = [case["tolerance"] for case in cases.values() if "tolerance" in case]
     if tolerances:
         scores["tolerance"] = [min(tolerances), max(tolerances)]

@@ -13,7 +13,7 @@ from segwright.errors import format_list
 from segwright.networks.blocks import EXPANSION
 from segwright.networks.dendrites import Site, grow_dendrites
 from segwright.networks.modules import Cost
-from segwright.networks.structure import Structure
+from segwright.networks.structure import NetworkStructure
 from segwright.networks.unet import Classifier, UNet, UNetConfig, unet_cost
 from segwright.volumes.box import Shape
 
@@ -40,7 +40,7 @@ class Architecture:
     network: UNetConfig
     channels: int
     head: Head
-    structure: Structure = field(default_factory=Structure)
+    structure: NetworkStructure = field(default_factory=NetworkStructure)
 
     role: ClassVar[str] = ""
     """The comment on the section `network` in `plan.yaml`, if that section does not describe a plain U-Net."""
@@ -71,7 +71,9 @@ class Architecture:
         # Five copies: the skip, the upsampled features, their concatenation (two), and the result.
         copies = 5 + 2 * max(self.head.decoders - 1, 0) + (EXPANSION if self.network.mobile else 0)
         values: float = copies * width + 3 * self.channels
-        if self.structure != Structure():  # cells' nodes, dendrites and the head's full output all stay in memory
+        if (
+            self.structure != NetworkStructure()
+        ):  # cells' nodes, dendrites and the head's full output all stay in memory
             values += 2 * self.structure.cost * (width + self.head.outputs)
         return values
 

@@ -9,7 +9,7 @@ from segwright.networks.architecture import Architecture, Head, round_up_shape
 from segwright.networks.cells import CellArchitecture
 from segwright.networks.custom_architecture import CustomArchitecture, Network
 from segwright.networks.encoder import EncoderArchitecture, EncoderSection
-from segwright.networks.structure import Structure
+from segwright.networks.structure import NetworkStructure
 from segwright.networks.transformer import TransformerArchitecture, TransformerSection
 from segwright.networks.unet import UNetConfig
 from segwright.volumes.box import Shape
@@ -18,7 +18,7 @@ ADJUSTABLE_SETTINGS = ("network.dropout", "transformer.stochastic_depth")
 """The settings of a network that change no weight's shape, so that a run with `--init` may set them."""
 
 
-class NetworkSettings(Structure):
+class NetworkSettings(NetworkStructure):
     """The plan's sections on architecture. `network` defines the stages for every architecture."""
 
     network: UNetConfig

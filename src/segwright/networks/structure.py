@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from segwright.config import Config
 from segwright.networks.dendrites import Site, grow_dendrites
 
-MOST_NODES = 6
+MAX_NODES = 6
 CELLS_COST = 5
 """The approximate cost of a network of cells, as a multiple of the cost of a U-Net with the same sizes."""
 Operation = Literal["zero", "identity", "average-pool", "max-pool", "conv", "dilated", "separable", "excitation"]
@@ -31,8 +31,8 @@ class Cells(Config):
 
     @model_validator(mode="after")
     def _check_edges(self) -> Self:
-        if len(self.down) != len(self.up) or len(self.down) > MOST_NODES:
-            raise ValueError(f"down and up need the same number of nodes, at most {MOST_NODES}")
+        if len(self.down) != len(self.up) or len(self.down) > MAX_NODES:
+            raise ValueError(f"down and up need the same number of nodes, at most {MAX_NODES}")
         for cell, nodes in self:
             for index, node in enumerate(nodes):
                 if not 0 < len(node) <= index + 2 or any(source > index + 1 for _, source in node):
@@ -51,7 +51,7 @@ def edge_kind(cell: str, source: int) -> EdgeKind:
     return "up" if source == 1 else "normal"
 
 
-class Structure(Config):
+class NetworkStructure(Config):
     """A network's cells and dendrites. A model stores them beside its plan."""
 
     cells: Cells = Field(default_factory=Cells)
@@ -70,7 +70,7 @@ class Structure(Config):
 
 def apply_structure(network: Any, changes: Mapping[str, Any]) -> None:
     """Change a network's cells or dendrites, in place. The parts that change get new weights."""
-    structure = Structure.model_validate(changes)
+    structure = NetworkStructure.model_validate(changes)
     if "cells" in changes:
         network.adopt(structure.cells)
     if "grown" in changes:

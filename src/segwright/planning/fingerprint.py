@@ -11,7 +11,7 @@ from segwright.data.description import Description
 from segwright.data.images.rules import ReadingRules
 from segwright.data.labels.scheme import LabelScheme, list_structures
 from segwright.data.reader import CaseReader
-from segwright.data.task_labels import class_shares
+from segwright.data.task_labels import class_fractions
 from segwright.errors import Faults, InputError, format_list
 from segwright.planning.distribution.checks import TrainingDistribution
 from segwright.planning.distribution.typical_case import TypicalCase
@@ -48,7 +48,7 @@ class Fingerprint:
 
     @property
     def shares(self) -> Array:
-        return class_shares(self.data.labels, self.cases)
+        return class_fractions(self.data.labels, self.cases)
 
     @property
     def thickness(self) -> Array:

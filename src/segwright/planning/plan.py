@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import ConfigDict, Field, PositiveFloat, TypeAdapter, model_validator
 
-from segwright.config import Config, Share
+from segwright.config import Config, UnitInterval
 from segwright.data.images.rules import VERSION_1_RULES, ReadingRules
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.splits.chunks import Chunks
@@ -20,7 +20,7 @@ from segwright.methods.user_parts import Custom
 from segwright.networks.architecture import Architecture
 from segwright.networks.custom_architecture import Network
 from segwright.networks.selection import NetworkSettings, check_network, select_architecture
-from segwright.networks.structure import Structure
+from segwright.networks.structure import NetworkStructure
 from segwright.planning.distribution.checks import TrainingDistribution
 from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
@@ -83,7 +83,7 @@ class Plan(Config):
     wide_windows: bool = False
     batch: int = Field(ge=1, le=4096)
     accumulate: int = Field(default=1, ge=1, le=4096)
-    foreground_share: Share
+    foreground_share: UnitInterval
     augmentation: Augmentation = Field(default_factory=Augmentation)
     sections: Sections = Field(default_factory=Sections)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
@@ -115,8 +115,8 @@ class Plan(Config):
         return self._built_in_methods | installed
 
     @property
-    def structure(self) -> Structure:
-        return Structure(cells=self.cells, grown=self.grown)
+    def structure(self) -> NetworkStructure:
+        return NetworkStructure(cells=self.cells, grown=self.grown)
 
     @property
     def final_cost_factor(self) -> float:
@@ -125,7 +125,7 @@ class Plan(Config):
 
     def restructure(self, changes: Mapping[str, Any]) -> Self:
         """Return the plan with the cells or dendrites that the run's methods added to the network."""
-        structure = Structure.model_validate(changes)
+        structure = NetworkStructure.model_validate(changes)
         return self.model_copy(update={name: getattr(structure, name) for name in changes})
 
     def grids(self, image: Volume, data: DataProfile, name: object) -> Grids:

@@ -18,7 +18,7 @@ from segwright.planning.symmetry import find_directed_axes, find_upright_axes
 from segwright.volumes.box import Array
 
 _MAX_CASE_FRACTION = 0.1  # cropping is turned off if it would harm more than this fraction of the cases
-MOSTLY_IGNORED = 0.5
+SPARSE_ANNOTATION_THRESHOLD = 0.5
 
 
 class TaskPlanning:
@@ -91,7 +91,7 @@ class TaskPlanning:
         ignore = fingerprint.data.labels.ignore
         cases = fingerprint.cases
         ignored = np.mean([c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in cases])
-        if ignored > MOSTLY_IGNORED:
+        if ignored > SPARSE_ANNOTATION_THRESHOLD:
             reason = f"{ignored:.0%} of the voxels are ignored, so each patch is sampled at an annotated voxel."
             choices.choose("foreground_share", 1.0, reason)
             return

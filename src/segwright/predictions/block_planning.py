@@ -175,7 +175,7 @@ class _BlockSizer:
         model = self._model
         region = Box.of(tuple(np.minimum(np.ceil(layout.block / self._scale) + 4, self._resized).astype(int).tolist()))
         sliding_window = model.sliding_window(self._resized, self._options, region)
-        sums = sliding_window.sum_bytes + 4 * memory.SLABS_HELD * math.prod(sliding_window.slab_shape)
+        sums = sliding_window.sum_bytes + 4 * memory.SLABS_IN_MEMORY * math.prod(sliding_window.slab_shape)
         input_layer = np.minimum([2 * self._window[0], *(layout.block + 2 * self._window)[1:]], self._shape)
         per_voxel = 4 + self._decoding.held
         per_voxel += model.task.outputs.channels * (model.labels.overlap + 4 * self._options.probabilities)

@@ -10,7 +10,7 @@ from segwright.inference.prediction import Prediction, encode_map
 from segwright.inference.task import TaskPrediction
 from segwright.predictions.tables import CONFIDENCE_TABLE, write_rows
 from segwright.storage.origins import Origin, delete
-from segwright.volumes.formats import mask_ending
+from segwright.volumes.formats import mask_extension
 from segwright.volumes.saving import require_replaceable, save_result
 
 OVERLAYS = "overlays"
@@ -27,14 +27,14 @@ class Destination:
         self._task = task
         self._options = options
         values = [0] if task.labels.in_colour else task.labels.values
-        suffix = mask_ending(image, _VOLUME_ONLY if task.labels.overlap else values) if task.writes_masks else None
+        suffix = mask_extension(image, _VOLUME_ONLY if task.labels.overlap else values) if task.writes_masks else None
         self.mask = None if suffix is None else out / (case + suffix)
         maps = list(task.maps)
         if options.probabilities:
             maps.append("probabilities")
         if options.uncertainty:
             maps += UNCERTAINTY_MAPS
-        self.maps = {name: out / name / (case + mask_ending(image, _VOLUME_ONLY)) for name in maps}
+        self.maps = {name: out / name / (case + mask_extension(image, _VOLUME_ONLY)) for name in maps}
         self.overlay = out / OVERLAYS / f"{case}.png" if overlay else None
         self.case_table = out / task.case_table_folder / f"{case}.csv" if task.case_table_folder else None
         self.unfinished = out / f"{case}.unfinished"

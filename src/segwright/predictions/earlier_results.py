@@ -14,13 +14,13 @@ from segwright.storage.atomic import make_folder
 from segwright.storage.origins import UNKNOWN, Origin, delete, last_origin, move_record, recorded_parts
 from segwright.volumes import release_0_1
 from segwright.volumes.formats import list_source_files
-from segwright.volumes.formats.names import ending, image_files, stem
+from segwright.volumes.formats.names import file_extension, image_files, stem
 from segwright.volumes.saving import is_unedited_output
 
-CHANNELS = "probabilities/channels.json"
+CHANNELS_FILE = "probabilities/channels.json"
 IMAGE_LIST = "images.txt"
 BACKUP_PREFIX = "earlier-"
-_DESCRIPTIONS = (label_record.FILE_NAME, INDEX_NAME, CHANNELS, IMAGE_LIST)
+_DESCRIPTIONS = (label_record.FILE_NAME, INDEX_NAME, CHANNELS_FILE, IMAGE_LIST)
 log = logging.getLogger(__name__)
 
 
@@ -37,7 +37,7 @@ def find_earlier_results(out: Path) -> dict[Path, Origin]:
 
 def is_table(path: Path, out: Path) -> bool:
     """Return whether a result is a table of many cases. Every other result belongs to one case."""
-    return path.parent == out and not ending(path) and path.name in list_table_names()
+    return path.parent == out and not file_extension(path) and path.name in list_table_names()
 
 
 def is_auxiliary(path: Path) -> bool:
@@ -109,7 +109,7 @@ def _legacy_origin(path: Path, out: Path) -> Origin | None:
 
 
 def _case_name(path: Path) -> str:
-    return stem(path) if ending(path) else path.stem
+    return stem(path) if file_extension(path) else path.stem
 
 
 def _list_parts(path: Path) -> list[Path]:

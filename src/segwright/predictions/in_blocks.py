@@ -18,7 +18,7 @@ from segwright.predictions.destinations import Destination
 from segwright.predictions.request import Request
 from segwright.predictions.tables import write_rows
 from segwright.reports.progress import track_count
-from segwright.storage.atomic import NO_ROOM
+from segwright.storage.atomic import DISK_FULL_ERRNOS
 from segwright.volumes.box import Shape
 from segwright.volumes.formats.names import format_name
 
@@ -71,7 +71,7 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
         if not job.store.record.exists():
             raise
         cause = str(error)
-        if isinstance(error, OSError) and error.errno in NO_ROOM:
+        if isinstance(error, OSError) and error.errno in DISK_FULL_ERRNOS:
             cause = f"{job.store.folder}: cannot be written to ({error.strerror}). Free some space on its disk."
         raise (InputError if isinstance(error, InputError) else OSError)(
             f"{cause} {job.count_finished_blocks(layout):,} of {len(layout.blocks):,} blocks are finished and kept, "

@@ -18,7 +18,7 @@ from segwright.data.naming import strip_common_folder
 from segwright.errors import InputError, format_list
 from segwright.inference.options import list_task_types
 from segwright.predictions.destinations import OVERLAYS, Destination
-from segwright.predictions.earlier_results import CHANNELS, IMAGE_LIST, Backup, find_earlier_results, is_table
+from segwright.predictions.earlier_results import CHANNELS_FILE, IMAGE_LIST, Backup, find_earlier_results, is_table
 from segwright.predictions.request import Request
 from segwright.predictions.tables import read_rows, read_table_entry, remove_cases
 from segwright.storage.origins import RECORDS, UNKNOWN, Origin, delete, last_origin, lock_folder, write_recorded_text
@@ -114,7 +114,7 @@ class OutputFolder:
         in_use = {self._out, *(path.parent for path in self._targets)}
         for folder in {path.parent for path in self._stale_files} - in_use:
             others = [path for path in folder.iterdir() if path.name not in (RECORDS, ".checksums")]
-            is_emptied = all(path.name == Path(CHANNELS).name and is_unedited_output(path) for path in others)
+            is_emptied = all(path.name == Path(CHANNELS_FILE).name and is_unedited_output(path) for path in others)
             if is_emptied and not folder.is_symlink():
                 delete(folder)
         for path, text in self.request.descriptions.items():
@@ -187,7 +187,7 @@ class OutputFolder:
                 )
 
     def _check_channels(self) -> None:
-        channels = self._out / CHANNELS
+        channels = self._out / CHANNELS_FILE
         text = self.request.descriptions.get(channels)
         if text is None or not channels.exists() or _has_text(channels, text):
             return

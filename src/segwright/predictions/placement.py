@@ -12,9 +12,9 @@ from segwright.data.layouts.case_folders import MASK_FOLDERS, CaseFolder
 from segwright.errors import Faults, InputError
 from segwright.predictions.destinations import list_result_folders, list_table_names
 from segwright.predictions.earlier_results import find_earlier_results, is_auxiliary
-from segwright.storage.origins import holds_predictions
+from segwright.storage.origins import contains_predictions
 from segwright.volumes.box import Box
-from segwright.volumes.formats.names import container, ending, image_files, innermost_folder, stem
+from segwright.volumes.formats.names import container, file_extension, image_files, innermost_folder, stem
 from segwright.volumes.reading import read
 from segwright.volumes.saving import is_unedited_output, require_replaceable
 
@@ -42,7 +42,7 @@ def require_safe_file(path: Path) -> None:
         name = variant.name.lower()
         is_label_table = name in _LABEL_TABLES and (_find_image_folder(folder) or _is_dataset_of_cases(folder))
         is_result_table = name.endswith(".csv") and name in list_table_names() and find_earlier_results(folder)
-        if ending(variant) or _DESCRIPTIONS.fullmatch(name) or is_label_table or is_result_table:
+        if file_extension(variant) or _DESCRIPTIONS.fullmatch(name) or is_label_table or is_result_table:
             raise InputError(f"{path}: is named like a part of the data, and would pass for it. Choose another name.")
         part = _find_dataset_folder(folder)
         if part:
@@ -60,7 +60,7 @@ def require_safe_folder(
 
     `inputs` are the command's input paths, `images` the cases' files or folders, and `classes` a classifier's classes.
     """
-    if not out.is_dir() and ending(out):
+    if not out.is_dir() and file_extension(out):
         raise InputError(f"-o {out}: is named like a file. Give a folder: each mask takes its image's name.")
     require_outside_data(out, classes)
     is_dataset = (_has_labels(root) or _is_dataset_of_cases(root) for root in _path_variants(out))
@@ -197,7 +197,7 @@ def _find_input_nearby(out: Path, inputs: Iterable[Path], images: Sequence[Path]
 
 def _find_user_image(out: Path) -> Path | None:
     """Return one of the folder's images, if it contains mostly images and no predictions."""
-    files = image_files(out) if out.is_dir() and not holds_predictions(out) else []
+    files = image_files(out) if out.is_dir() and not contains_predictions(out) else []
     if len(files) < 2 or 2 * len(files) <= len(list(out.glob("[!.]*"))):
         return None
     with Faults().collect():  # a file that cannot be read says nothing about the folder

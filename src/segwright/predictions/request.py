@@ -21,7 +21,7 @@ from segwright.inference.options import Options
 from segwright.inference.prediction import Prediction
 from segwright.inference.preprocessor import LoadedImage, PlanPreprocessor
 from segwright.planning.checksums import Checksums
-from segwright.predictions.earlier_results import CHANNELS, IMAGE_LIST
+from segwright.predictions.earlier_results import CHANNELS_FILE, IMAGE_LIST
 from segwright.predictions.tables import CONFIDENCE_HEADER, CONFIDENCE_TABLE
 from segwright.storage.digests import data_digest, input_digest
 from segwright.storage.origins import Origin
@@ -159,7 +159,7 @@ class Request:
         if self.options.settings.name:  # which image each number stands for
             texts[IMAGE_LIST] = "".join(f"{files[0].resolve()}\n" for files in self.cases.values())
         if self.options.probabilities:
-            texts[CHANNELS] = self._describe_channels()
+            texts[CHANNELS_FILE] = self._describe_channels()
         if self.model.task.writes_masks:
             record = self.model.task.label_record()
             texts[label_record.FILE_NAME] = "" if record == LabelRecord() else record.text()

@@ -14,7 +14,7 @@ from segwright.volumes.box import Array, Box
 TILE_SHAPE = {2: (32, 32), 3: (16, 16, 16)}
 EMPTY_CONTRAST = 0.05  # a tile whose contrast is below this fraction of the span has weight 0
 FULL_CONTRAST = 0.15  # a tile whose contrast is above this fraction of the span has weight 1
-GLASS_SHARE = 0.1  # the whitest fraction of the intensity range, which counts as slide glass
+GLASS_FRACTION = 0.1  # the whitest fraction of the intensity range, which counts as slide glass
 MAX_GLASS_STDS = 3  # the highest z-score; beside dark tissue, unclipped glass would be far above the mean
 _SAMPLED_VALUES = 2**20
 _MEASURED_VOXELS = 2**16
@@ -115,11 +115,11 @@ def _find_glass(smooth: Array) -> Array:
     """
     whiteness = smooth.min(axis=0).astype(np.float32)
     darkest, whitest = np.percentile(whiteness, [0.1, 99.9])
-    width = GLASS_SHARE * (whitest - darkest)
+    width = GLASS_FRACTION * (whitest - darkest)
     next_whitest = np.percentile(whiteness[whiteness <= whitest - width], 99.9)
     if next_whitest < whitest - 1.5 * width:
         whitest = next_whitest
-    return whiteness > whitest - GLASS_SHARE * (whitest - darkest)
+    return whiteness > whitest - GLASS_FRACTION * (whitest - darkest)
 
 
 def _measure_channel(

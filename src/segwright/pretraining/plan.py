@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from segwright.choices import build_config, nest_settings
-from segwright.config import Config, Share
+from segwright.config import Config, UnitInterval
 from segwright.engine.hardware import Precision
 from segwright.networks.transformer import Kind, TransformerConfig
 from segwright.networks.unet_rules import UNetSize
@@ -38,7 +38,7 @@ class Masking(Config):
 class Buffer(Config):
     """Which samples of a finished stage are kept, and how later stages rehearse them."""
 
-    share: Share = 0.05
+    share: UnitInterval = 0.05
     choice: Literal["k-means", "kmeans", "random"] = "k-means"
     loss: Literal["distillation", "replay"] = "distillation"
     mixup: bool = True

@@ -14,7 +14,7 @@ from segwright.networks.transformer import patchify, unpatchify
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import FORMAT
 from segwright.reports.curves import Chart, Points, chart, logged_names, series
-from segwright.reports.drawing import data_url, resize_picture, sheet, to_bytes
+from segwright.reports.drawing import data_url, resize_picture, sheet, to_rgb
 from segwright.reports.history import read_history
 from segwright.reports.page import Figure, Page, Row, Section, Table, Text, bold, write_page
 from segwright.reports.training_sections import curve_section
@@ -117,7 +117,7 @@ def _show_examples(group: StageGroup, stage: int, weights: Mapping[str, Tensor])
     ]
     columns = [each if kind == "2d" else each[:, :, each.shape[2] // 2] for each in columns]
     rows = [
-        [resize_picture(to_bytes(each, np.array([[row[0].min(), row[0].max()]])), (_SIDE, _SIDE)) for each in row]
+        [resize_picture(to_rgb(each, np.array([[row[0].min(), row[0].max()]])), (_SIDE, _SIDE)) for each in row]
         for row in zip(*columns, strict=True)
     ]
     return Figure(name, data_url(sheet(rows, ["sample", "shown", "restored"])))

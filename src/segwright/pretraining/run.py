@@ -12,7 +12,7 @@ import torch
 
 from segwright.choices import flatten_settings
 from segwright.engine.hardware import describe_device, fastest_precision
-from segwright.engine.probe import convolution_rate
+from segwright.engine.probe import measure_convolution_flops
 from segwright.errors import Faults, InputError, format_list
 from segwright.interop.hub import fetch_file, read_vit_settings
 from segwright.planning.settings import OBSERVER_KEYS
@@ -22,9 +22,9 @@ from segwright.pretraining.report import write_results
 from segwright.pretraining.sources import Source
 from segwright.pretraining.stage import StageGroup
 from segwright.pretraining.store import Record, Stage, Store
-from segwright.runs.job import Job, join_ranks
+from segwright.runs.job import Job, distributed_context
 from segwright.runs.run_folder import START_AFRESH
-from segwright.runs.trainer import Trainer, hold_folder
+from segwright.runs.trainer import Trainer, training_context
 from segwright.storage.checkpoint import read_record
 from segwright.storage.text import read_json, read_text
 from segwright.texts.vocabulary import Vocabulary
@@ -40,9 +40,9 @@ def run_pretraining(job: Job, path: Path, settings: Mapping[str, Any], *, quiet:
     stages, settings = read_config(job.data[0], settings)
     job = replace(job, verb="pretrain", settings=settings | job.settings)
     build_methods(job.settings, "pre-training")  # refuse unsupported methods before any data is read
-    with join_ranks(job, path) as job:
+    with distributed_context(job, path) as job:
         _train_stages(job, stages, Store(path), quiet=quiet)
-        return read_json(Store(path).losses) if job.ranks.writes else {}
+        return read_json(Store(path).losses) if job.ranks.is_main else {}
 
 
 def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quiet: bool) -> None:
@@ -58,8 +58,8 @@ def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quie
         for index in range(store.count_begun(record)):
             sources[index] = sources[index].restore_samples(record.stages[index].digest)
     ranks.wait()  # every rank must read the folder before rank 0 changes it
-    with hold_folder(job, store.run):
-        if ranks.writes:
+    with training_context(job, store.run):
+        if ranks.is_main:
             store.write(_update_record(job, stages, sources, store))
         ranks.wait()
         record = store.read()
@@ -78,11 +78,11 @@ def _train_stages(job: Job, stages: Sequence[StageConfig], store: Store, *, quie
             if pending:
                 group.make_resumable()
                 Trainer(group, quiet=quiet).train()
-            if ranks.writes:
+            if ranks.is_main:
                 write_results(group, facts)
             ranks.wait()
             began = time.monotonic()
-        if ranks.writes:
+        if ranks.is_main:
             shutil.rmtree(store.run.cache, ignore_errors=True)
 
 
@@ -161,7 +161,7 @@ def _plan(job: Job, sources: Sequence[Source]) -> Pretraining:
     precision = settings.get("precision", fastest_precision(job.device))
     flops = 0.0
     if job.budget.seconds:
-        flops = convolution_rate(job.device, precision) * job.ranks.world * job.budget.seconds / len(sources)
+        flops = measure_convolution_flops(job.device, precision) * job.ranks.world * job.budget.seconds / len(sources)
     kinds = {source.kind for source in sources}
     return choose_plan(inherited | settings, kinds, precision, job.ranks.world, steps=job.budget.steps, flops=flops)
 

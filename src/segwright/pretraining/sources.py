@@ -18,7 +18,7 @@ from segwright.networks.transformer import Kind
 from segwright.randomness import generator
 from segwright.texts.records import is_text_file, read_records
 from segwright.volumes.formats import sample_checksum
-from segwright.volumes.formats.names import ending, exists, format_name, image_files, is_collection, subfolders
+from segwright.volumes.formats.names import exists, file_extension, format_name, image_files, is_collection, subfolders
 from segwright.volumes.orientation import count_dims
 from segwright.volumes.reading import read
 
@@ -94,7 +94,7 @@ def open_source(name: str, path: Path, field: str | None, dims: int | None = Non
         raise InputError(f"{path}: does not exist. If it has moved, give its new place.")
     if is_text_file(path):
         texts = read_records(path, field)[1].values()
-        if all(ending(Path(text)) for text in texts):
+        if all(file_extension(Path(text)) for text in texts):
             raise InputError(f"{path}: its field {field} names images, and holds no text. Give their folder.")
         return Source(name, "text", path, {hashlib.sha256(text.encode()).hexdigest()[:16]: text for text in texts})
     if field:

@@ -70,7 +70,7 @@ class StageGroup(Experiment):
     def make_resumable(self) -> None:
         """Let a stage that kept only its final weights continue from them, with a fresh optimizer."""
         latest = checkpoint_path(self.folder.root, "latest")
-        if self.job.ranks.writes and self.folder.final.exists() and not latest.exists():
+        if self.job.ranks.is_main and self.folder.final.exists() and not latest.exists():
             final = read_checkpoint(self.folder.final)
             Checkpoint({**final.record, "progress": 1.0, "skipped": {}, "plugins": {}}, final.tensors).write(latest)
 
@@ -85,7 +85,9 @@ class StageGroup(Experiment):
             setup = apply_methods(setup, methods, has_classes=False)
         stream = self.sample_training()
         plugins = []
-        if methods or job.own.plugins or "validation" in nest_settings(job.settings):  # nothing else uses validation
+        if (
+            methods or job.user_parts.plugins or "validation" in nest_settings(job.settings)
+        ):  # nothing else uses validation
             held_out = Interleaved(list(map(self.sample_held_out, self.stages)), [1] * len(self.stages), 0, 1)
             plugins.append(Validation(validation, held_out, self._compute_held_out_loss, None, ()))
         plan = self.record.plan.model_dump(mode="json")

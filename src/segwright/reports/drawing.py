@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 from PIL.ImageColor import getrgb
 
 from segwright.data.labels.scheme import Structure
-from segwright.data.labels.values import COLOUR, index_type, value_name
+from segwright.data.labels.values import COLOUR_OFFSET, index_type, value_name
 from segwright.storage.atomic import atomic_write
 from segwright.volumes.box import Array
 from segwright.volumes.ids import compact_ids
@@ -32,7 +32,7 @@ _HUES = 251
 _HUE_STEP = 0.618034
 
 
-def to_bytes(image: Array, window: Array | None = None) -> Array:
+def to_rgb(image: Array, window: Array | None = None) -> Array:
     """Return a (channels, height, width) image as RGB: in colour if it has three channels, else the first in grey.
 
     `window` has the values shown as black and white, for each channel. By default it is [0, 1] or [-1, 1] if the
@@ -140,7 +140,9 @@ class Legend:
         """Each class's colour by its name: from the palette, or else from a colour mask, or else from the defaults."""
         colours = {}
         for index, (structure, default) in enumerate(zip(self.structures, cycle(COLOURS), strict=False)):
-            colour = value_name(structure.values[0]) if COLOUR <= structure.values[0] < 2 * COLOUR else default
+            colour = (
+                value_name(structure.values[0]) if COLOUR_OFFSET <= structure.values[0] < 2 * COLOUR_OFFSET else default
+            )
             colours[structure.name] = self.palette[index] if index < len(self.palette) else colour
         return colours
 

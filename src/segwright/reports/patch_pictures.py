@@ -22,7 +22,7 @@ from segwright.reports.drawing import (
     resize_picture,
     save_picture,
     sheet,
-    to_bytes,
+    to_rgb,
 )
 from segwright.reports.progress import Output, in_notebook
 from segwright.sampling.batch import Batch
@@ -78,7 +78,7 @@ class Sheets:
             return np.moveaxis(resize_picture(planes.float().movedim(0, -1).cpu().numpy(), size), -1, 0)
 
         targets = {name: (take_slice(t.values), take_slice(t.weight)) for name, t in batch.targets.items()}
-        return Sample(to_bytes(take_slice(image), display), take_slice(truth), take_slice(scores[:, outputs]), targets)
+        return Sample(to_rgb(take_slice(image), display), take_slice(truth), take_slice(scores[:, outputs]), targets)
 
     def draw(self, kind: Kind, samples: list[Sample]) -> Array:
         """Return the sheet of the given kind."""
@@ -94,21 +94,21 @@ class Sheets:
         columns = {"input": sample.picture}
         if kind == "probability":
             foreground = sample.scores.max(0) if self._labels.regions else sample.scores.sum(0)
-            return columns | {"label": self._colour(sample.truth), "probability": to_bytes(foreground[None], _UNIT)}
+            return columns | {"label": self._colour(sample.truth), "probability": to_rgb(foreground[None], _UNIT)}
         if kind == "tile":
             for name, (values, weight) in sample.targets.items():
                 if name == "classes":
                     columns["target"] = self._blend(sample.truth)
                 else:
-                    columns |= {f"{name} {i}": to_bytes(v[None]) for i, v in enumerate(values[:_MAX_TARGET_CHANNELS])}
-                columns[f"weight of {name}" if len(sample.targets) > 1 else "weight"] = to_bytes(weight[:1], _UNIT)
+                    columns |= {f"{name} {i}": to_rgb(v[None]) for i, v in enumerate(values[:_MAX_TARGET_CHANNELS])}
+                columns[f"weight of {name}" if len(sample.targets) > 1 else "weight"] = to_rgb(weight[:1], _UNIT)
             return columns | {"output": self._blend(sample.scores)}
         if kind == "matting":
             true = sample.truth.max(0)
             predicted = predicted_alpha(sample.scores.max(0))
             return columns | {
-                "true alpha": to_bytes(true[None], _UNIT),
-                "predicted alpha": to_bytes(predicted[None], _UNIT),
+                "true alpha": to_rgb(true[None], _UNIT),
+                "predicted alpha": to_rgb(predicted[None], _UNIT),
                 "true cut-out": cut_out(sample.picture, true),
                 "predicted cut-out": cut_out(sample.picture, predicted),
             }
@@ -212,5 +212,5 @@ class Previews(Plugin):
                 if pair.ndim == 5:  # the slice that changed most
                     pair = pair[:, :, np.abs(pair[0] - pair[1]).sum((0, 2, 3)).argmax()]
                 size = display_size(pair.shape[2:], _PREVIEW_SIDE)
-                rows.append([resize_picture(to_bytes(image, windows[case]), size) for image in pair])
+                rows.append([resize_picture(to_rgb(image, windows[case]), size) for image in pair])
             save_picture(self._folder / f"{name}-{loop.step:06d}.png", sheet(rows, ["input", name]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from segwright.data.annotations import Annotations
 from segwright.preprocessing.inverse import InverseTransform
-from segwright.reports.drawing import display_size, resize_smoothly, sheet, to_bytes
+from segwright.reports.drawing import display_size, resize_smoothly, sheet, to_rgb
 from segwright.volumes.box import Array, Box, bounding_box
 from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.resampling import Resize
@@ -37,7 +37,7 @@ class Plane:
 
     def picture(self, index: int) -> Array:
         """Return one slice of the image as a picture."""
-        return to_bytes(self.image[:, index], self.window)
+        return to_rgb(self.image[:, index], self.window)
 
     def enlarge(self, index: int) -> Array:
         """Return one slice of the image as a picture at display size."""

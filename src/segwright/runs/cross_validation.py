@@ -38,7 +38,7 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
     folder = RunFolder(path)
     if folder.record.exists():
         raise InputError(f"{path}: holds a single run. Give another folder for a cross-validation.")
-    if job.ranks.writes and not (path / "fold_0").exists():
+    if job.ranks.is_main and not (path / "fold_0").exists():
         folder.require_free(job.config.paths)
     with silence_log(True):
         count = count_folds(open_source(job, patients=folder.read_fold_patients()).dataset)
@@ -53,17 +53,19 @@ def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:
             fold=fold,
             budget=budget,
             settings=shared | job.settings,
-            own=replace(job.own, plugins=copy.deepcopy(job.own.plugins)),  # no state may carry over
+            user_parts=replace(
+                job.user_parts, plugins=copy.deepcopy(job.user_parts.plugins)
+            ),  # no state may carry over
             began=time.monotonic() if fold else job.began,
         )
         experiment = ImageExperiment(fold_job, path / f"fold_{fold}")
         scores.append(Trainer(experiment, quiet=quiet).train())
-        if job.ranks.writes:
+        if job.ranks.is_main:
             runs.append(experiment.run)
         first_plan = RunFolder(path / "fold_0").read_record().plan
         prefixes = _ENSEMBLE_SETTINGS + first_plan.planning.ensemble_settings
         shared = {key: value for key, value in flatten_plan(first_plan).items() if key.startswith(prefixes)}
-    if not job.ranks.writes:
+    if not job.ranks.is_main:
         return {}
     if any(map(needs_filters, runs, scores)):
         scores = choose_filters(runs, scores)

@@ -26,7 +26,7 @@ from segwright.reports.patch_pictures import Previews
 from segwright.runs.filtering import choose_filters, needs_filters
 from segwright.runs.final_scores import score_run
 from segwright.runs.job import Job
-from segwright.runs.loader import Loader, divide_cases
+from segwright.runs.loader import IncrementalCaseLoader, divide_cases
 from segwright.runs.opening import Source, open_source
 from segwright.runs.preparation import log_plan, prepare, require_memory
 from segwright.runs.run_folder import FORMAT, START_AFRESH, Run, RunFolder, RunRecord
@@ -54,7 +54,7 @@ class ImageExperiment(Experiment):
         self.folder = RunFolder(path)
         self._log_recorder = LogRecorder()
         self._labels_misplaced = False
-        if job.ranks.writes and not self.folder.record.exists():
+        if job.ranks.is_main and not self.folder.record.exists():
             self._require_outside_data()  # before the run's folder is made
 
     @cached_property
@@ -82,23 +82,23 @@ class ImageExperiment(Experiment):
         train_examples = cache.examples(train_cases)
         validation_examples = cache.examples(validation_cases)
         run.reader.free_memory()
-        self._loader = Loader(train_examples, later_cases, cache.example, run.deadline)
+        self._loader = IncrementalCaseLoader(train_examples, later_cases, cache.example, run.deadline)
 
         # Sample patches and augment them. The task makes their targets from their labels.
-        training = find_task(plan.task).training(plan, data, job.seed, job.device, job.own.resolve(plan.custom))
+        training = find_task(plan.task).training(plan, data, job.seed, job.device, job.user_parts.resolve(plan.custom))
         stream = training.sample_patches(train_examples, "training", augment=True)
 
         # Build the network, and pair it with the task's loss. Methods may change both.
         with seed_weights(job.seed):
             network = training.build_network(run.record.class_shares)
             if not is_resumed and not job.init:
-                plan.architecture(data, job.own.network).load_pretrained(network)
+                plan.architecture(data, job.user_parts.network).load_pretrained(network)
             setup = Setup(
                 network=network,
                 criterion=training.compute_loss,
                 epoch=math.ceil(len(run.split.train) / (plan.batch * plan.accumulate)),
                 seed=job.seed,
-                metrics=tuple(training.own.metrics),
+                metrics=tuple(training.user_parts.metrics),
                 validations=plan.validation.times,
                 is_timed=bool(job.budget.seconds),
                 grown=plan.grown,
@@ -113,7 +113,7 @@ class ImageExperiment(Experiment):
         monitors = Monitors(training, setup, train_examples, validation_examples)
         self._diagnosis = monitors.make_diagnosis(labels_misplaced=self._labels_misplaced)
         plugins = [self._loader, *monitors.make_validation(), self._diagnosis]
-        if job.ranks.writes:
+        if job.ranks.is_main:
             plugins.append(Previews(setup.previews, setup.epoch, train_examples, self.folder.pictures))
             plugins += monitors.make_pictures(self.folder.pictures)
         self._scoring = plan_scoring(run, validation_examples)
@@ -193,7 +193,7 @@ class ImageExperiment(Experiment):
             write_text(self.folder.architecture, json.dumps({"format": 1, "cells": cells.model_dump()}) + "\n")
             if self.plan.search.enabled:
                 log.info("%s", f"To train these cells on other data, give --config {self.folder.architecture}")
-        model = load_model([self.folder.root], self.job.device, network=self.job.own.network)
+        model = load_model([self.folder.root], self.job.device, network=self.job.user_parts.network)
         scores = score_run(self.run, model, self._scoring)
         record_ending(self.run, [*self._loader.warnings, *self._diagnosis.warnings])
         return scores
@@ -209,7 +209,7 @@ class ImageExperiment(Experiment):
 
     @cached_property
     def _source(self) -> Source:
-        if self.folder.has_begun or not self.job.ranks.writes:
+        if self.folder.has_begun or not self.job.ranks.is_main:
             return open_source(self.job, self.folder.read_record())
         # All folds of a cross-validation use the same patient groups.
         patients = RunFolder(self.folder.root.parent).read_fold_patients() if self.job.each_fold else None
@@ -271,7 +271,7 @@ class ImageExperiment(Experiment):
         """Load the `--init` weights into a new run's network, and compile the network if the plan says so."""
         if self.job.init and not is_resumed:
             tensors = open_warm_start(self.job).load(setup.network, self.plan, self.run.record.data)
-            if self.job.ranks.writes:
+            if self.job.ranks.is_main:
                 write_json(self.folder.root / "init.json", {"format": 1, **tensors})
         if self.plan.compile and can_compile(self.job.device):
             setup.network.compile(dynamic=False)

@@ -42,7 +42,7 @@ class Job:
     config: Configuration
     settings: Settings  # merged from config files, `--set`, `--with` and Python
     init: Path | None
-    own: UserParts
+    user_parts: UserParts
     devices: tuple[torch.device, ...]
     device: torch.device  # the device of this process
     began: float
@@ -61,7 +61,7 @@ class Job:
         config: Configs = None,
         settings: Mapping[str, Any] | None = None,
         init: PathLike | None = None,
-        own: UserParts | None = None,
+        user_parts: UserParts | None = None,
         device: str = "auto",
         began: float | None = None,
     ) -> "Job":
@@ -72,7 +72,7 @@ class Job:
         fold = str(fold).strip().lower()
         if not fold.isdecimal() and fold not in ("all", "cv"):
             raise InputError(f"The fold is '{fold}'. Give a number from 0, all, or cv for each in turn.")
-        own = own or UserParts()
+        user_parts = user_parts or UserParts()
         parsed = read_training_config(config, settings, task)
         enabled = enable_methods([methods] if isinstance(methods, str) else methods)
         devices = find_devices(device)
@@ -83,9 +83,9 @@ class Job:
             each_fold=fold == "cv",
             seed=seed,
             config=parsed,
-            settings=parsed.settings | enabled | own.settings,
+            settings=parsed.settings | enabled | user_parts.settings,
             init=None if init is None else Path(init),
-            own=own,
+            user_parts=user_parts,
             devices=devices,
             device=select_device(devices, is_given=":" in device),
             began=began,
@@ -125,13 +125,13 @@ class Job:
 
 
 @contextmanager
-def join_ranks(job: Job, path: Path) -> Iterator[Job]:
+def distributed_context(job: Job, path: Path) -> Iterator[Job]:
     """Yield the job with this process's rank. For several devices without torchrun, start the other ranks first."""
     arguments: Sequence[str] = ()
     if len(job.devices) > 1 and not is_started_as_rank():
-        if job.own.settings or job.own.metrics or job.own.plugins:
+        if job.user_parts.settings or job.user_parts.metrics or job.user_parts.plugins:
             raise InputError("What is given in Python cannot reach other processes. Start your script with torchrun.")
         arguments = job.arguments(str(path.resolve()), lambda file: str(file.resolve()))
-    with join_process_group(job.device, len(job.devices), arguments) as ranks, silence_log(not ranks.writes):
+    with join_process_group(job.device, len(job.devices), arguments) as ranks, silence_log(not ranks.is_main):
         yield replace(job, ranks=ranks)
         ranks.wait()  # no rank returns before the run's folder is complete

@@ -16,7 +16,7 @@ from segwright.randomness import generator
 from segwright.runs.run_folder import Run
 from segwright.sampling.patches import Example
 
-MIN_LOADING_SHARE = 0.25  # the fraction of wall time spent loading while cases remain
+MIN_LOADING_FRACTION = 0.25  # the fraction of wall time spent loading while cases remain
 _MAX_LOADING_FRACTION = 0.5  # used only if it lets every case load in time
 _USEFUL_FRACTION = 0.8  # aim to finish in this fraction of the remaining time: later cases would rarely be sampled
 _MIN_SECONDS_FOR_THREADS = 0.02
@@ -46,7 +46,7 @@ def divide_cases(run: Run, cache: Cache) -> tuple[list[Case], list[Case], list[C
     return train, validation, list(dict.fromkeys(later[ranks.rank :: ranks.world] + later))  # ranks share the cache
 
 
-class Loader(Plugin):
+class IncrementalCaseLoader(Plugin):
     """Loads the waiting cases between steps, and appends them to `examples`, which the training stream samples from."""
 
     name = "loader"
@@ -85,8 +85,8 @@ class Loader(Plugin):
             return
         needed = len(self._waiting) * self._load_seconds / max(self._cases_attempted, 1)
         available = _USEFUL_FRACTION * (self._deadline - time.monotonic())
-        should_load_faster = MIN_LOADING_SHARE * available / 2 < needed < _MAX_LOADING_FRACTION * available
-        fraction = _MAX_LOADING_FRACTION if should_load_faster else MIN_LOADING_SHARE
+        should_load_faster = MIN_LOADING_FRACTION * available / 2 < needed < _MAX_LOADING_FRACTION * available
+        fraction = _MAX_LOADING_FRACTION if should_load_faster else MIN_LOADING_FRACTION
         self._credit += report.seconds * fraction / (1 - fraction)
         while self._waiting and self._credit > 0 and loop.progress < 1:
             self._load_next()

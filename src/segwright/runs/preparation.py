@@ -17,7 +17,7 @@ from segwright.data.splits.folds import Split
 from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.budget import MIN_STEPS
 from segwright.engine.hardware import can_compile, describe_device, fastest_precision
-from segwright.engine.probe import convolution_rate
+from segwright.engine.probe import measure_convolution_flops
 from segwright.errors import Faults, InputError, format_shape
 from segwright.methods.base import Method, require_compatible
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
@@ -32,9 +32,9 @@ from segwright.planning.training_images import KnownImage, TrainingImages
 from segwright.predictions.placement import require_safe_file
 from segwright.runs.job import Job
 from segwright.runs.leaks import exclude_copies, find_provenance, hold_out_new_patients
-from segwright.runs.loader import MIN_LOADING_SHARE, shuffle_cases
+from segwright.runs.loader import MIN_LOADING_FRACTION, shuffle_cases
 from segwright.runs.opening import Source, open_source
-from segwright.runs.scoring_time import SHARE_OF_TIME
+from segwright.runs.scoring_time import SCORING_TIME_FRACTION
 from segwright.runs.starting import ModelStart, WarmStart, open_warm_start
 from segwright.storage.origins import Origin, write_with_origin
 
@@ -151,11 +151,11 @@ def _estimate_resources(job: Job, surveyed: Survey) -> Resources:
     resources = Resources(memory, precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world)
     if not job.budget.seconds:
         return resources
-    speed = Speed(convolution_rate(job.device, job.settings.get("precision", precision)) * job.ranks.world)
+    speed = Speed(measure_convolution_flops(job.device, job.settings.get("precision", precision)) * job.ranks.world)
     # Preprocessing a case that has been read takes about half as long as measuring it did.
     seconds = job.deadline - time.monotonic() - surveyed.seconds_per_case * len(surveyed.facts) / 2
-    seconds -= min(surveyed.seconds_per_case * len(surveyed.unread), MIN_LOADING_SHARE * seconds)
-    return replace(resources, seconds=seconds * (1 - SHARE_OF_TIME), speed=speed)
+    seconds -= min(surveyed.seconds_per_case * len(surveyed.unread), MIN_LOADING_FRACTION * seconds)
+    return replace(resources, seconds=seconds * (1 - SCORING_TIME_FRACTION), speed=speed)
 
 
 def require_memory(job: Job, planned: PlanResult) -> None:

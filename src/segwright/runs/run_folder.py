@@ -16,7 +16,7 @@ from segwright.data.reader import CaseReader
 from segwright.data.splits.folds import Fold, Split
 from segwright.errors import InputError, format_list
 from segwright.inference.checkpoints import checkpoint_path
-from segwright.metrics.scores import FORMAT as SCORES_FORMAT
+from segwright.metrics.scores import SCORES_FORMAT as SCORES_FORMAT
 from segwright.metrics.scores import Scores
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.settings import Settings, apply_observer_settings, changed_settings, read_settings

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from segwright.data.splits.folds import FOLDS
-from segwright.engine.probe import convolution_rate
+from segwright.engine.probe import measure_convolution_flops
 from segwright.evaluation.evaluator import find_evaluator
 from segwright.inference.task import TuningTime, build_task
 from segwright.inference.window_planning import plan_windows
-from segwright.metrics.intervals import FEWEST_CASES
+from segwright.metrics.intervals import MIN_INTERVAL_CASES
 from segwright.planning.speed import Speed
 from segwright.runs.run_folder import Run
 from segwright.sampling.patches import Example
 
-SHARE_OF_TIME = 0.08  # the fraction of a time budget that scoring usually takes
+SCORING_TIME_FRACTION = 0.08  # the fraction of a time budget that scoring usually takes
 _SHORT_BUDGET = 280  # seconds, for all folds together; with a longer budget, every case is always scored
 _TINY_BUDGET = 45  # seconds; below this, every training step matters
 _MAX_FRACTION = 0.3
@@ -49,7 +49,9 @@ class Scoring:
         """Return whether to score another case, given the seconds that each took so far."""
         each = fmean(durations[1:] or [max(durations[0] - _STARTUP_SECONDS, durations[0] / 10)]) if durations else 0
         spare = self.deadline - time.monotonic()
-        return left * each <= spare + self.overrun or each <= spare + (self.overrun if scored < FEWEST_CASES else 0)
+        return left * each <= spare + self.overrun or each <= spare + (
+            self.overrun if scored < MIN_INTERVAL_CASES else 0
+        )
 
 
 def plan_scoring(run: Run, examples: Sequence[Example]) -> Scoring:
@@ -67,7 +69,7 @@ def plan_scoring(run: Run, examples: Sequence[Example]) -> Scoring:
     budget = run.job.budget.seconds
     if not budget:
         return Scoring(deadline)
-    speed = Speed(convolution_rate(device, plan.precision))
+    speed = Speed(measure_convolution_flops(device, plan.precision))
     flops = fmean(plan_windows(example.image.shape, plan, data, "auto", device).flops for example in examples)
     evaluator = find_evaluator(plan.task)
     passes = (plan.planning.head(plan, data).outputs + 2) * (3 if evaluator.filters_components(plan) else 1)
@@ -85,9 +87,9 @@ def reserved_seconds(each: float, cases: int, budget: float, folds: int) -> tupl
     """Return the seconds to reserve for scoring, and the allowed overrun. `each` is the seconds per case."""
     maximum = _MAX_FRACTION * budget
     if budget * folds < _TINY_BUDGET:
-        sample_seconds = min(FEWEST_CASES * each, _SAMPLE_FRACTION * budget)
+        sample_seconds = min(MIN_INTERVAL_CASES * each, _SAMPLE_FRACTION * budget)
         return min(cases * each, max(sample_seconds, _TINY_BUDGET_FRACTION * budget)), _MIN_OVERRUN_SECONDS
     overrun = max(_OVERRUN_FRACTION * budget, _MIN_OVERRUN_SECONDS) if budget * folds < _SHORT_BUDGET else math.inf
     if cases * each <= maximum + overrun:
         return min(cases * each, maximum), overrun
-    return min(max(FEWEST_CASES * each, _SAMPLE_FRACTION * budget), maximum), overrun
+    return min(max(MIN_INTERVAL_CASES * each, _SAMPLE_FRACTION * budget), maximum), overrun

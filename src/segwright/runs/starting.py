@@ -181,7 +181,9 @@ def open_warm_start(job: Job) -> WarmStart:
     if job.settings.get("search.enabled"):
         raise InputError("search and --init cannot go together: the network that it finds trains from scratch.")
     pretrained = find_pretrained(job.init)
-    return pretrained or ModelStart(job.init, load_model([job.init], torch.device("cpu"), network=job.own.network))
+    return pretrained or ModelStart(
+        job.init, load_model([job.init], torch.device("cpu"), network=job.user_parts.network)
+    )
 
 
 def find_pretrained(path: Path) -> PretrainedStart | None:

@@ -27,7 +27,7 @@ from segwright.reports.tensorboard_writer import TensorBoard
 from segwright.runs.job import Job
 from segwright.runs.run_folder import START_AFRESH, RunFolder
 from segwright.runs.saving import Saver
-from segwright.storage.atomic import NO_ROOM
+from segwright.storage.atomic import DISK_FULL_ERRNOS
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_complete_file, read_record
 from segwright.training.setup import Hyperparameters, make_phase
 
@@ -104,7 +104,7 @@ class Trainer:
         """Start, resume or extend the run, and return its final scores. Ranks other than 0 return an empty dict."""
         experiment = self._experiment
         ranks = self._ranks
-        with hold_folder(experiment.job, self._folder):
+        with training_context(experiment.job, self._folder):
             # Start a new run, or check that this job may resume the run in the folder.
             with _first_rank_first(ranks):
                 latest = self._read_latest()
@@ -113,14 +113,14 @@ class Trainer:
                 is_finished = is_budget_spent and self._folder.scores.exists() and is_complete_file(self._folder.final)
                 if latest:  # the time of earlier commands counts against the budget
                     experiment.job = replace(experiment.job, began=experiment.job.began - latest.record["seconds"])
-                if ranks.writes and latest:
+                if ranks.is_main and latest:
                     experiment.check_resumable(is_finished=is_finished)
-                elif ranks.writes:
+                elif ranks.is_main:
                     experiment.begin()
 
             if is_finished:
                 log.info("%s is finished already. A larger budget would continue it.", self._folder.root)
-                return experiment.report(self._folder.read_scores()) if ranks.writes else {}
+                return experiment.report(self._folder.read_scores()) if ranks.is_main else {}
 
             # Build the network, data and loss, and restore the loop's state from the checkpoint.
             with _first_rank_first(ranks):
@@ -132,14 +132,14 @@ class Trainer:
                 components = experiment.build(is_resumed=latest is not None)
                 saver = Saver(experiment.job, self._folder.root, components.record)
                 loop = self._make_loop(components, saver, latest)
-                if latest and ranks.writes:
+                if latest and ranks.is_main:
                     self._clear_stale_results(keep_model=is_extended)
 
             # Train, save, score and report.
             if not is_budget_spent:
                 self._run_loop(loop, self._make_pace(components, loop, latest if is_extended else None), saver)
             loop.finish()  # training methods may change the weights here, for example to their average
-            if not ranks.writes:
+            if not ranks.is_main:
                 return {}
             with use_all_cores(ranks):
                 saver.save_model(loop, "final", **experiment.describe_final(loop.model))
@@ -187,8 +187,8 @@ class Trainer:
         for transform in setup.phases:
             phases = transform(setup, phases, components.stream)
         history = History(self._folder.log, job.elapsed, setup.epoch)
-        plugins = [*components.plugins, *setup.plugins, *job.own.plugins]
-        if self._ranks.writes:
+        plugins = [*components.plugins, *setup.plugins, *job.user_parts.plugins]
+        if self._ranks.is_main:
             if plan.tensorboard.enabled:
                 self._displays.append(TensorBoard(self._folder.tensorboard))
             end = job.deadline if job.budget.seconds else None
@@ -202,7 +202,7 @@ class Trainer:
         if latest:
             loop.restore(latest)
             log.info("Resuming from step %d.", loop.step)
-        if self._ranks.writes:
+        if self._ranks.is_main:
             history.rewind(loop.step)
         return loop
 
@@ -232,13 +232,13 @@ class Trainer:
                     for display in self._displays:
                         stack.enter_context(display)
                     loop.run(pace)
-                if self._ranks.writes:
+                if self._ranks.is_main:
                     saver.save_state(loop)
             except TrainingError as error:
-                if self._ranks.writes:
+                if self._ranks.is_main:
                     self._experiment.report_unfinished(error)
                 raise
-            if loop.progress < 1 and self._ranks.writes:
+            if loop.progress < 1 and self._ranks.is_main:
                 log.warning("Stopped at step %d: the same command resumes.", loop.step)
                 log.warning("The model so far can be used: %s", checkpoint_path(self._folder.root, "latest"))
                 self._experiment.report_unfinished()
@@ -247,19 +247,19 @@ class Trainer:
 
 
 @contextmanager
-def hold_folder(job: Job, folder: RunFolder) -> Iterator[None]:
+def training_context(job: Job, folder: RunFolder) -> Iterator[None]:
     """Tune the backend, lock the run folder, and add a remedy to out-of-memory and disk-full errors."""
     keep_freed_memory()
     if job.device.type == "cuda":  # every batch has one shape, so timing the kernels once pays
         torch.backends.cudnn.benchmark = True
-    with folder.lock() if job.ranks.writes else nullcontext():
+    with folder.lock() if job.ranks.is_main else nullcontext():
         try:
             yield
         except torch.OutOfMemoryError as error:
             smaller = f"patch or batch than in {folder.plan}" if folder.plan.exists() else "batch, and accumulate"
             raise TrainingError(f"{job.device} ran out of memory. Free it, or set a smaller {smaller}.") from error
         except OSError as error:
-            if error.errno not in NO_ROOM:
+            if error.errno not in DISK_FULL_ERRNOS:
                 raise
             raise OSError(
                 f"{folder.root}: cannot be written to ({error.strerror}). Free some space on its disk, or move the "
@@ -270,8 +270,8 @@ def hold_folder(job: Job, folder: RunFolder) -> Iterator[None]:
 @contextmanager
 def _first_rank_first(ranks: Ranks) -> Iterator[None]:
     """Run the block on rank 0 first, so that the other ranks can read its files and an error is reported once."""
-    if not ranks.writes:
+    if not ranks.is_main:
         ranks.wait()
     yield
-    if ranks.writes:
+    if ranks.is_main:
         ranks.wait()

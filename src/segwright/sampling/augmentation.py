@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from segwright.config import Axis, Config, Share
+from segwright.config import Axis, Config, UnitInterval
 from segwright.sampling.batch import noise_like, to_device
 from segwright.volumes.box import Array
 
@@ -26,7 +26,7 @@ class Augmentation(Config):
     """The plane, if any, in which patches may be rotated by any angle."""
     warp_axes: tuple[Axis, ...] = ()
     """The axes that rotation and scaling act on."""
-    warp_share: Share = 0.0
+    warp_share: UnitInterval = 0.0
     """The fraction of samples that are interpolated. The others are only mirrored and rotated by right angles."""
     rotation_degrees: float = Field(default=0.0, ge=0, le=180)
     scale: float = Field(default=0.0, ge=0, le=0.5)
@@ -43,7 +43,7 @@ class Augmentation(Config):
         return self
 
 
-def draw_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Generator) -> Array:
+def sample_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.Generator) -> Array:
     """Return a random matrix that maps an offset from the patch's centre to an offset in the image, both in voxels."""
     dims = len(spacing)
     pose = np.eye(dims)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from segwright.randomness import generator
-from segwright.sampling.augmentation import Augmentation, draw_pose, vary_intensity
+from segwright.sampling.augmentation import Augmentation, sample_pose, vary_intensity
 from segwright.sampling.batch import Batch, Target, to_device
 from segwright.sampling.sections import Sections, Stacking, add_section_artefacts, sample_stacking
 from segwright.sampling.targets import Placement, Warp
@@ -99,7 +99,7 @@ class PatchStream:
             start = rng.uniform(-patch / 4, np.maximum(slack, 0) + patch / 4)
         start = np.where(slack > 0, np.clip(start, 0, np.maximum(slack, 0)), slack / 2)
         start = np.rint(start + patch * rng.uniform(-self.jitter, self.jitter, len(patch)))
-        pose = draw_pose(self.augmentation, example.image.spacing, rng)
+        pose = sample_pose(self.augmentation, example.image.spacing, rng)
         placement = Placement(example.annotations, example.image.shape, pose, start + (patch - 1) / 2, example.undrawn)
         stacking = sample_stacking(self.sections, self.patch, rng) if self.sections.suits(self.patch) else None
         return _PatchSpec(example, placement, stacking, rng)

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
-from segwright.config import Config, Share
+from segwright.config import Config, UnitInterval
 from segwright.sampling.batch import to_device
 from segwright.volumes.box import Array, Box, Shape
 
@@ -26,14 +26,14 @@ class Sections(Config):
     """The settings `sections.*`. Each fraction is the probability that a patch gets that artefact."""
 
     enabled: bool = False
-    missing: Share = 0.5
-    misalignment: Share = 0.5
+    missing: UnitInterval = 0.5
+    misalignment: UnitInterval = 0.5
     displacement: int = Field(default=16, ge=1, le=256)
     """The maximum shift of a section, in voxels. It is limited to a quarter of the patch."""
-    motion_blur: Share = 0.5
-    cut_blur: Share = 0.5
-    cut_noise: Share = 0.75
-    missing_parts: Share = 0.9
+    motion_blur: UnitInterval = 0.5
+    cut_blur: UnitInterval = 0.5
+    cut_noise: UnitInterval = 0.75
+    missing_parts: UnitInterval = 0.9
 
     def suits(self, patch: Shape) -> bool:
         """Return whether patches of that shape get the artefacts."""
@@ -79,7 +79,7 @@ def sample_stacking(config: Sections, patch: Shape, rng: np.random.Generator) ->
         if rng.random() < 0.5:
             offsets[:, 1:], offsets[moved, 1:] = rng.integers(limit, size=(2, 2)) - limit // 2
         else:
-            angles[moved] = rng.uniform(-1, 1) * widest_angle(min(patch[1:]), limit)
+            angles[moved] = rng.uniform(-1, 1) * max_rotation_angle(min(patch[1:]), limit)
     return Stacking(offsets, angles)
 
 
@@ -88,7 +88,7 @@ def kept_sections(count: int, lost: Array) -> Array:
     return np.delete(np.arange(count), lost)
 
 
-def widest_angle(side: int, displacement: int) -> float:
+def max_rotation_angle(side: int, displacement: int) -> float:
     """Return the rotation in radians that moves a square section's corner by about `displacement` voxels."""
     return 2 * math.asin(min(displacement / (1.42 * max(side - displacement, 1)), 1))
 

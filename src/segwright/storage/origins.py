@@ -95,7 +95,7 @@ def unedited_origin(path: Path) -> Origin | None:
     return version.origin if version else None
 
 
-def holds_predictions(folder: Path) -> bool:
+def contains_predictions(folder: Path) -> bool:
     """Return whether the folder contains a model's masks or maps. A table alone may lie among the user's images."""
     names = (record.name.removesuffix(".json") for record in (folder / RECORDS).glob("[!.]*.json"))
     origins = (last_origin(folder / name) for name in names if not name.endswith(".csv") and (folder / name).exists())

@@ -31,7 +31,7 @@ class Training(ABC):
     data: DataProfile
     seed: int
     device: torch.device
-    own: UserParts = field(default_factory=UserParts)
+    user_parts: UserParts = field(default_factory=UserParts)
 
     @abstractmethod
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
@@ -88,7 +88,7 @@ class Training(ABC):
 
     def build_network(self, shares: Sequence[float]) -> nn.Module:
         """Return the planned or custom network, with fresh weights."""
-        architecture = self.plan.architecture(self.data, self.own.network)
+        architecture = self.plan.architecture(self.data, self.user_parts.network)
         return architecture.build_for_training(self.plan.patch, self.prior(shares))
 
     def make_phases(self, setup: Setup, stream: Stream) -> list[Phase]:

@@ -39,7 +39,7 @@ class Monitors:
         streams = self._sample_patches("validation")
         metric = "pseudo_dice" if self._classes else None
         plugins: list[Plugin] = [Validation(config, streams["validation"], self._validate, metric, self._class_names)]
-        if self._training.own.metrics:
+        if self._training.user_parts.metrics:
             plugins.append(Metrics(streams, self._compute_metrics, config.batches))
         return plugins + self._training.make_plugins(self._setup, streams["validation"])
 
@@ -89,6 +89,6 @@ class Monitors:
         prediction = self._predict(network, batch)
         target = batch.targets.get("classes") or next(iter(batch.targets.values()))
         terms: dict[str, Term] = {}
-        for name, metric in self._training.own.metrics.items():
+        for name, metric in self._training.user_parts.metrics.items():
             terms |= compute_custom_terms(metric, name, prediction, target)
         return terms

@@ -15,7 +15,7 @@ from segwright.engine.schedules import Schedule
 from segwright.engine.validation import ValidationConfig
 from segwright.errors import InputError
 from segwright.methods.base import Method, Setup, built_in_methods, require_compatible
-from segwright.methods.monitoring import SCORE, MonitorConfig
+from segwright.methods.monitoring import DEFAULT_MONITOR, MonitorConfig
 from segwright.planning.observers import TensorBoardConfig
 from segwright.planning.plan import Plan
 from segwright.planning.settings import Settings, list_enabled
@@ -48,7 +48,7 @@ def seed_weights(seed: int, *position: int) -> Iterator[None]:
 def apply_methods(setup: Setup, methods: Mapping[str, Method], *, has_classes: bool) -> Setup:
     """Apply the methods to the setup. Without classes, they monitor the loss instead of pseudo-Dice."""
     for method in methods.values():
-        if isinstance(method, MonitorConfig) and method.monitor == SCORE and not has_classes:
+        if isinstance(method, MonitorConfig) and method.monitor == DEFAULT_MONITOR and not has_classes:
             method = method.model_copy(update={"monitor": "loss", "mode": "min"})
         setup = method.applied(setup)
     return setup

@@ -18,7 +18,7 @@ from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read_file
 from segwright.volumes.formats.guards import wrap_errors
-from segwright.volumes.formats.names import ending, format_name
+from segwright.volumes.formats.names import file_extension, format_name
 
 _MASK_SIGNATURE = "Segwright mask"
 _EXPORT_SIGNATURE = b"made by segwright export"
@@ -33,7 +33,7 @@ _BOXWISE_CHECKSUM_PREFIX = "box-"
 def is_unedited(path: Path) -> bool:
     """Return whether release 0.1 wrote the file, and nobody has edited it since, as far as its signature shows."""
     try:
-        return _is_unedited_image(path) if ending(path) else path.is_file() and _is_unedited_file(path)
+        return _is_unedited_image(path) if file_extension(path) else path.is_file() and _is_unedited_file(path)
     except (InputError, zipfile.BadZipFile):  # it is damaged, or some other file
         return False
 

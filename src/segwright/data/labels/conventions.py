@@ -17,7 +17,7 @@ from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.values import palette_values, read_mask, unique_values, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array, Box
-from segwright.volumes.formats.names import ending
+from segwright.volumes.formats.names import file_extension
 from segwright.volumes.ids import label_components
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
@@ -76,7 +76,7 @@ def detect_palettes(description: Description, labels: Sequence[Path]) -> Descrip
     by_palette = {}
     plain = []
     for path in labels:
-        if ending(path).lower() in (".png", ".gif", ".bmp", ".tif", ".tiff"):
+        if file_extension(path).lower() in (".png", ".gif", ".bmp", ".tif", ".tiff"):
             with suppress(InputError):  # here and below, a damaged file is reported when its case is read
                 palette = getattr(read(path).header, "palette", None)
                 if palette is None:
@@ -165,7 +165,7 @@ def require_no_void(values: Collection[int], description: Description, path: Pat
     raise InputError(f"{path}: holds {void} beside {beside}, and that often marks what is unlabelled. {_remedy(void)}")
 
 
-def warn_of_undrawn_slices(label: Volume, ignore: int | None, path: Path) -> None:
+def warn_of_unannotated_slices(label: Volume, ignore: int | None, path: Path) -> None:
     """Warn of a volume that seems to be annotated only on isolated slices, along one axis or several."""
     mask = label.array[0]
     if mask.ndim < 3 or min(mask.shape) < 3 or ignore == 0:

@@ -12,7 +12,14 @@ from segwright.data.description import Description, spelling_key
 from segwright.data.images.grids import NAME_AXES_REMEDY, match_grid
 from segwright.data.labels.cropping import enclosing_grid, paste_on_grid
 from segwright.data.labels.named_masks import list_mask_files, name_class_files, read_class_names
-from segwright.data.labels.values import THRESHOLD, decode_mask, palette_values, read_mask, smallest_type, unique_values
+from segwright.data.labels.values import (
+    THRESHOLD_REMEDY,
+    decode_mask,
+    palette_values,
+    read_mask,
+    smallest_type,
+    unique_values,
+)
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.names import format_name
@@ -35,7 +42,12 @@ def read_label_header(path: Path, image: Volume | None = None) -> Volume:
 
 
 def read_label_file(
-    path: Path, description: Description, *, threshold: float | None, remedy: str = THRESHOLD, box: Box | None = None
+    path: Path,
+    description: Description,
+    *,
+    threshold: float | None,
+    remedy: str = THRESHOLD_REMEDY,
+    box: Box | None = None,
 ) -> Volume:
     """Return the label as one channel of integers, ignored outside its valid mask. May raise `OverlapFound`."""
     label = _read_values(path, description, threshold, remedy, box)

@@ -14,7 +14,7 @@ from segwright.data.images.stacks import is_stack
 from segwright.data.labels.values import read_mask
 from segwright.data.naming import natural_sort_key, strip_case_name
 from segwright.errors import Faults, InputError, format_list
-from segwright.volumes.formats.names import ending, image_files, innermost_folder, is_collection, stem
+from segwright.volumes.formats.names import file_extension, image_files, innermost_folder, is_collection, stem
 from segwright.volumes.ids import count_voxels, label_components
 from segwright.volumes.orientation import count_dims
 from segwright.volumes.reading import read
@@ -108,13 +108,13 @@ def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def _is_empty_segmentation(path: Path) -> bool:
-    is_segmentation = ending(path).lower().endswith(_NRRD_EXTENSIONS) and read(path).header.is_segmentation
+    is_segmentation = file_extension(path).lower().endswith(_NRRD_EXTENSIONS) and read(path).header.is_segmentation
     return is_segmentation and not read(path).array.any()
 
 
 def read_class_names(path: Path) -> list[tuple[str, int]]:
     """Return each class that a label names, with its value in the file, or 0 if the class is a separate file."""
-    if ending(path).lower().endswith(_NRRD_EXTENSIONS):
+    if file_extension(path).lower().endswith(_NRRD_EXTENSIONS):
         return [(segment.name, segment.value) for segment in read(path).header.segments]
     files = list_mask_files(path)
     return [(name, 0) for name in name_class_files(files).values()] if files else []

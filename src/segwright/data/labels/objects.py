@@ -6,7 +6,7 @@ from segwright.volumes.box import Array
 from segwright.volumes.ids import compact_ids, label_components
 
 IGNORED_ID = -1  # the id of ignored voxels: the ignore label and padding
-FILLED_SHARE = 0.9  # objects that cover more than this fraction of an image fill it, as neurons do
+FILLED_FRACTION = 0.9  # objects that cover more than this fraction of an image fill it, as neurons do
 
 
 def renumber_objects(mask: Array, ignore: int | None, *, cut: bool = False) -> Array:

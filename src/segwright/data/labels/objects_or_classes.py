@@ -15,8 +15,8 @@ import numpy as np
 
 from segwright.data.description import MAX_CLASSES, Description
 from segwright.data.labels.conventions import SampledLabel
-from segwright.data.labels.objects import FILLED_SHARE
-from segwright.data.labels.values import COLOUR
+from segwright.data.labels.objects import FILLED_FRACTION
+from segwright.data.labels.values import COLOUR_OFFSET
 from segwright.errors import InputError
 from segwright.volumes.box import Array
 from segwright.volumes.ids import compact_ids, compute_moments, count_voxels, label_components
@@ -124,7 +124,7 @@ def _measure_regions(label: Volume, ignore: int | None) -> Regions:
         filled=voxels.sum() / max(counted, 1),
         contact=_measure_contact(indices),
         largest_body=bodies.max(initial=0) / max(bodies.sum(), 1),
-        largest_id=int(values[(values < COLOUR) | (values >= 2 * COLOUR)].max()),
+        largest_id=int(values[(values < COLOUR_OFFSET) | (values >= 2 * COLOUR_OFFSET)].max()),
         is_anatomy=label.unit == "mm" and min(label.spacing) >= _MIN_SCAN_SPACING_MM,
     )
 
@@ -205,7 +205,7 @@ def numbers_objects(sample: Sequence[SampledLabel], description: Description) ->
 def _judge(labels: Sequence[Regions], value_sets: Sequence[frozenset[int]]) -> _Verdict:
     fullest = max(labels, key=len)
     connected = np.average([regions.connected for regions in labels], weights=list(map(len, labels)))
-    if connected < (0.5 if fullest.filled > FILLED_SHARE or len(fullest) > _MAX_ROW_REGIONS else 0.8):
+    if connected < (0.5 if fullest.filled > FILLED_FRACTION or len(fullest) > _MAX_ROW_REGIONS else 0.8):
         return "classes", "many lie in several pieces"
     if len(fullest) > MAX_CLASSES:
         return "objects", "there are thousands"
@@ -224,12 +224,12 @@ def _judge(labels: Sequence[Regions], value_sets: Sequence[frozenset[int]]) -> _
 def _judge_one_label(regions: Regions) -> _Verdict:
     count = len(regions)
     is_gapless = _are_consecutive(regions.values)
-    if count >= _MANY and regions.largest_id > 2**16 and (regions.filled > FILLED_SHARE or not regions.are_packed):
+    if count >= _MANY and regions.largest_id > 2**16 and (regions.filled > FILLED_FRACTION or not regions.are_packed):
         return "objects", "they are many, with very large ids"
     if count >= _MANY and regions.are_packed:
         if regions.is_anatomy:
             return "classes", "they divide up one body, at the voxel size of a scan"
-        if regions.filled > FILLED_SHARE or regions.largest_body < 0.9:
+        if regions.filled > FILLED_FRACTION or regions.largest_body < 0.9:
             return "objects", "many lie side by side all over the image"
         return "unclear", "they divide up one body, as an atlas's parcels and a colony's cells both do"
     is_volume = regions.centres.shape[1] == 3
@@ -251,7 +251,7 @@ def _judge_one_label(regions: Regions) -> _Verdict:
 def _judge_recurring(fullest: Regions, *, are_the_same: bool) -> _Verdict:
     """Judge regions that keep their positions, as classes do, but also cells tracked through frames or sections."""
     may_be_cells = not fullest.is_anatomy and len(fullest) >= _MANY
-    if may_be_cells and fullest.filled > FILLED_SHARE and not (are_the_same and _are_consecutive(fullest.values)):
+    if may_be_cells and fullest.filled > FILLED_FRACTION and not (are_the_same and _are_consecutive(fullest.values)):
         return "objects", "many fill each image, as the cells in serial sections do"
     is_scattered = fullest.are_alike and not fullest.are_packed and not fullest.are_in_order
     if may_be_cells and is_scattered and (_are_consecutive(fullest.values) or len(fullest) > _MAX_ROW_REGIONS):

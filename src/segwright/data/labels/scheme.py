@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from segwright.config import Config
 from segwright.data.description import MAX_CLASSES, Description, name_key
-from segwright.data.labels.values import COLOUR, index_type, map_values, smallest_type, value_name
+from segwright.data.labels.values import COLOUR_OFFSET, index_type, map_values, smallest_type, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
 
@@ -62,7 +62,9 @@ class LabelScheme(Config):
 
     @property
     def in_colour(self) -> bool:
-        return max(self.values) >= COLOUR and all(0 <= v < 256 or COLOUR <= v < 2 * COLOUR for v in self.values)
+        return max(self.values) >= COLOUR_OFFSET and all(
+            0 <= v < 256 or COLOUR_OFFSET <= v < 2 * COLOUR_OFFSET for v in self.values
+        )
 
     @property
     def outputs(self) -> int:
@@ -118,7 +120,9 @@ class LabelScheme(Config):
             return np.stack([structure.within(values) for structure in self.structures]).view(np.uint8)
         if not self.in_colour:
             return values[None]
-        return np.stack([np.where(values >= COLOUR, values >> shift, values) for shift in (16, 8, 0)]).astype(np.uint8)
+        return np.stack([np.where(values >= COLOUR_OFFSET, values >> shift, values) for shift in (16, 8, 0)]).astype(
+            np.uint8
+        )
 
     def describe(self) -> str:
         if self.overlap:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from segwright.data.description import MAX_CLASSES
-from segwright.data.labels.values import COLOUR, THRESHOLD, unique_values, value_name
+from segwright.data.labels.values import COLOUR_OFFSET, THRESHOLD_REMEDY, unique_values, value_name
 from segwright.errors import InputError, format_list
 from segwright.volumes.box import Array
 from segwright.volumes.ids import compact_ids, count_voxels
@@ -15,7 +15,7 @@ _MAX_THIN_CHORD = 2.0
 
 
 def require_sharp(
-    mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD, are_classes: bool = False
+    mask: Array, declared: Collection[int], where: object, *, remedy: str = THRESHOLD_REMEDY, are_classes: bool = False
 ) -> None:
     """Refuse a mask that was interpolated or saved as JPEG, which leaves many values in specks and thin lines."""
     values = unique_values(mask)
@@ -37,10 +37,10 @@ def require_sharp(
         )
 
 
-def require_few_values(where: object, values: Collection[int], *, remedy: str = THRESHOLD) -> None:
+def require_few_values(where: object, values: Collection[int], *, remedy: str = THRESHOLD_REMEDY) -> None:
     """Refuse more label values than the maximum number of classes."""
     if len(values) > MAX_CLASSES + 1:
-        kind = "colours, each one label" if COLOUR <= max(values) < 2 * COLOUR else "label values"
+        kind = "colours, each one label" if COLOUR_OFFSET <= max(values) < 2 * COLOUR_OFFSET else "label values"
         raise InputError(
             f"{where}: holds {len(values)} different {kind} ({format_list(map(value_name, sorted(values)), 3)}), and "
             f"the limit is {MAX_CLASSES} classes. If they number objects, give --task instances. If the mask was "

@@ -11,12 +11,12 @@ from segwright.volumes.box import Array
 from segwright.volumes.reading import read_label
 from segwright.volumes.volume import Volume
 
-COLOUR = 1 << 24  # a colour is COLOUR + 0xRRGGBB. A grey keeps its level, so it is the same value in any file
-THRESHOLD = "--set threshold=VALUE"
+COLOUR_OFFSET = 1 << 24  # a colour is COLOUR + 0xRRGGBB. A grey keeps its level, so it is the same value in any file
+THRESHOLD_REMEDY = "--set threshold=VALUE"
 _BLOCK_VOXELS = 1 << 22
 
 
-def read_mask(path: Path, *, threshold: float | None = None, remedy: str = THRESHOLD) -> Volume:
+def read_mask(path: Path, *, threshold: float | None = None, remedy: str = THRESHOLD_REMEDY) -> Volume:
     """Return the mask in a file as one channel of integers, binarised at `threshold` if that is set."""
     return decode_mask(read_label(path), path, threshold, None, remedy)
 
@@ -51,7 +51,7 @@ def decode_mask(volume: Volume, path: Path, threshold: float | None, ignore: int
 
 def value_name(value: int) -> str:
     """Return a label value as the user knows it: a number, or a colour such as `#ff0000`."""
-    return f"#{value - COLOUR:06x}" if COLOUR <= value < 2 * COLOUR else str(value)
+    return f"#{value - COLOUR_OFFSET:06x}" if COLOUR_OFFSET <= value < 2 * COLOUR_OFFSET else str(value)
 
 
 def smallest_type(low: int, high: int) -> np.dtype[np.integer]:
@@ -97,7 +97,7 @@ def palette_values(palette: Array) -> Array:
 def _pack_colours(rgb: Array) -> Array:
     red, green, blue = rgb.astype(np.int32)
     grey = (red == green) & (red == blue)
-    return rgb[:1] if grey.all() else np.where(grey, red, COLOUR + (red << 16) + (green << 8) + blue)[None]
+    return rgb[:1] if grey.all() else np.where(grey, red, COLOUR_OFFSET + (red << 16) + (green << 8) + blue)[None]
 
 
 def renumber_values(mask: Array, values: dict[int, int], path: Path) -> Array:

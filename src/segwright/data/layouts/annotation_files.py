@@ -101,7 +101,7 @@ def build_dataset(data: Path, found: CaseLabels, faults: Faults, images: Images 
     return Dataset(root, cases, description, groups)
 
 
-def number_classes(dataset: Dataset, data: Path) -> Dataset:
+def assign_class_values(dataset: Dataset, data: Path) -> Dataset:
     """Return the data set with the classes that its labels name, numbered from 1 in alphabetical order."""
     spellings = class_spellings((name for case in dataset.cases.values() for name in case.class_names), data)
     classes: dict[str, tuple[int, ...]] = {name: (value,) for value, name in enumerate(sorted(spellings.values()), 1)}
@@ -150,7 +150,7 @@ def _read_table(path: Path) -> CaseLabels:
     table = formats.open_annotation_table(path)
     labels = formats.read_annotations(table)
     _require_pixels(labels)
-    kind = BoundingBoxes if formats.holds_boxes(table) else Points
+    kind = BoundingBoxes if formats.has_box_columns(table) else Points
     return CaseLabels(kind, labels, dict.fromkeys(labels, path), path)
 
 
@@ -165,7 +165,7 @@ def _read_case_files(files: Collection[Path], faults: Faults, refuse_outlines: b
                 kinds[BoundingBoxes] = path
             else:
                 table = formats.open_annotation_table(path)
-                kinds[BoundingBoxes if formats.holds_boxes(table) else Points] = path
+                kinds[BoundingBoxes if formats.has_box_columns(table) else Points] = path
                 labels |= formats.read_annotations(table, case=name)
     if len(kinds) > 1:
         raise InputError(f"{kinds[Points]}: holds points, but {kinds[BoundingBoxes].name} boxes. Keep to one kind.")

@@ -60,14 +60,14 @@ def open_annotation_table(path: Path) -> Table:
     return table
 
 
-def holds_boxes(table: Table) -> bool:
+def has_box_columns(table: Table) -> bool:
     """Return whether the table's columns are those of boxes, and not of points."""
     return any(re.fullmatch(r"x(_?min|_?max|[012])", name) for name in table.columns)
 
 
 def read_annotations(table: Table, *, case: str | None = None) -> dict[str, Points | BoundingBoxes]:
     """Return the points or boxes of each case. If `case` is set, the table needs no case column."""
-    are_boxes = holds_boxes(table)
+    are_boxes = has_box_columns(table)
     sizes = {"width", "w", "vertex_index"}.intersection(table.columns)
     if not are_boxes and sizes and ("height" in table.columns or sizes != {"width"}):
         remedy = "Give boxes by their corners, x0, y0, x1 and y1, or remove that column."
@@ -178,7 +178,7 @@ def _find_corner_columns(table: Table) -> tuple[list[str], list[str]]:
         by_axis = ([axis + suffix for suffix in suffixes if axis + suffix in by_plain_name] for axis in "zyx")
         return [by_plain_name[names[0]] for names in by_axis if names]
 
-    if not holds_boxes(table):
+    if not has_box_columns(table):
         low = high = find("") or sorted(name for name in table.columns if re.fullmatch(r"axis_\d", name))
     elif "x2" in table.columns and "x0" not in table.columns:
         low = find("1")
@@ -187,7 +187,7 @@ def _find_corner_columns(table: Table) -> tuple[list[str], list[str]]:
         low = find("0", "min", "_min")
         high = find("1", "max", "_max")
     if len(low) != len(high) or [name[0] for name in low[-2:]] not in (["y", "x"], ["a", "a"]):
-        wanted = "x0, y0, x1 and y1" if holds_boxes(table) else "x and y, in pixels"
+        wanted = "x0, y0, x1 and y1" if has_box_columns(table) else "x and y, in pixels"
         raise InputError(f"{table.where} holds {format_list(table.columns, 12)}. It needs the columns {wanted}.")
     return low, high
 

@@ -12,7 +12,7 @@ from segwright.data.description import Description, name_key
 from segwright.data.layouts.mask_detection import is_named_like_image, is_named_like_mask, looks_like_mask
 from segwright.data.naming import LAYOUT_FOLDER, natural_sort_key, split_words, strip_case_name
 from segwright.errors import Faults, InputError, format_list
-from segwright.volumes.formats.names import ending, format_name, image_files, stem, subfolders
+from segwright.volumes.formats.names import file_extension, format_name, image_files, stem, subfolders
 
 MASK_FOLDERS = ("segmentations", "labels", "masks")
 _SPLIT_FOLDER = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
@@ -131,8 +131,8 @@ def _scan_subfolders(parent: Path) -> list[CaseFolder]:
 def _find_roles(folder: Path) -> dict[Path, str]:
     """Return each file's name without the folder's, and without a case number that all the names share."""
     files = image_files(folder)
-    slices = [path for path in files if path.is_file() and ending(path).lower() in _DICOM_EXTENSIONS]
-    volumes = [path for path in files if ending(path).lower().endswith(_VOLUME_EXTENSIONS)]
+    slices = [path for path in files if path.is_file() and file_extension(path).lower() in _DICOM_EXTENSIONS]
+    volumes = [path for path in files if file_extension(path).lower().endswith(_VOLUME_EXTENSIONS)]
     if volumes and len(slices) >= 3 and not any(is_named_like_image(stem(path)) for path in slices):
         # Files such as `seg.nii.gz` lie among the slices of a DICOM series, which is then the image.
         return {folder: "image"} | {path: strip_case_name(stem(path), folder.name) for path in volumes}
@@ -160,7 +160,7 @@ def _find_nested_images(folder: Path) -> list[Path]:
 
 
 def _is_mask(path: Path, role: str) -> bool:
-    return ending(path).lower().startswith(".seg.") or is_named_like_mask(role)
+    return file_extension(path).lower().startswith(".seg.") or is_named_like_mask(role)
 
 
 def _contains_image(folder: CaseFolder) -> bool:

@@ -15,7 +15,7 @@ from segwright.data.layouts.datasets import find_image_and_label_folders
 from segwright.data.layouts.mask_detection import is_mask_word, is_named_like_image, is_named_like_mask
 from segwright.data.naming import LAYOUT_FOLDER, group_channels, index_by_stem, no_images_error, strip_case_name
 from segwright.errors import Faults, InputError, format_list
-from segwright.storage.origins import holds_predictions
+from segwright.storage.origins import contains_predictions
 from segwright.storage.text import read_text
 from segwright.volumes.formats.names import (
     drop_voxel_files,
@@ -114,7 +114,7 @@ def _walk_image_folders(root: Path, out: Path | None, ancestors: frozenset[Path]
     ancestors |= {root.resolve()}
     for folder in subfolders(root):
         is_mask_folder = is_mask_word(folder.name.removesuffix("Tr").removesuffix("Ts"))
-        if is_mask_folder or folder.resolve() in (*ancestors, out and out.resolve()) or holds_predictions(folder):
+        if is_mask_folder or folder.resolve() in (*ancestors, out and out.resolve()) or contains_predictions(folder):
             continue
         if not all(is_named_like_mask(stem(path)) for path in image_files(folder)):
             yield folder
@@ -149,7 +149,11 @@ def _search_folder(
     case_folders = {}
     earlier_faults = len(faults)
     for path in subfolders(root):
-        if (out and path.resolve() == out.resolve()) or LAYOUT_FOLDER.fullmatch(path.name) or holds_predictions(path):
+        if (
+            (out and path.resolve() == out.resolve())
+            or LAYOUT_FOLDER.fullmatch(path.name)
+            or contains_predictions(path)
+        ):
             continue
         if volumes and is_stack(path):
             stacks.append(path)

@@ -18,7 +18,7 @@ from segwright.volumes.formats import is_read_by_box
 from segwright.volumes.formats.names import is_collection
 from segwright.volumes.reading import read
 
-LARGE = 2**26  # a larger case is read in chunks by default
+MAX_UNCHUNKED_VOXELS = 2**26  # a larger case is read in chunks by default
 _CHUNK_VOXELS = 2**22
 
 
@@ -43,7 +43,7 @@ def _can_be_chunked(case: Case) -> bool:
 
 def is_large(case: Case) -> bool:
     """Return whether the case is read in chunks by default."""
-    return _can_be_chunked(case) and math.prod(read(case.images[0]).shape) > LARGE
+    return _can_be_chunked(case) and math.prod(read(case.images[0]).shape) > MAX_UNCHUNKED_VOXELS
 
 
 def cut_into_chunks(cases: Sequence[Case], config: Chunks, *, training: bool) -> tuple[Case, ...]:
@@ -63,7 +63,7 @@ def cut_slab(case: Case, start: float, stop: float) -> tuple[Case, ...]:
 
 def _cut(case: Case, config: Chunks, training: bool) -> list[Case]:
     whole = Box.of(read(case.images[0]).shape)
-    stays_whole = not config.grid and math.prod(whole.shape) <= LARGE
+    stays_whole = not config.grid and math.prod(whole.shape) <= MAX_UNCHUNKED_VOXELS
     if (case.is_chunk or not stays_whole) and not _can_be_chunked(case):
         formats = "only HDF5, Zarr, N5, TIFF, slices and tiles can be read in chunks"
         raise InputError(f"{case.images[0]}: {formats}. Convert this case, or set chunks.enabled=false.")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, max_pool3d
 
-from segwright.preprocessing.levels import EMPTY_CONTRAST, FULL_CONTRAST, GLASS_SHARE, MAX_GLASS_STDS, TILE_SHAPE
+from segwright.preprocessing.levels import EMPTY_CONTRAST, FULL_CONTRAST, GLASS_FRACTION, MAX_GLASS_STDS, TILE_SHAPE
 from segwright.preprocessing.normalisation import MAX_BACKGROUND_STDS, Normalisation, is_per_image
 
 
@@ -83,7 +83,7 @@ def _find_background(x: Tensor, smooth: Tensor, lowest: Tensor) -> Tensor:
 def _is_glass(image: Tensor) -> Tensor:
     whiteness = _median_of_three(_median_of_three(image.amin(1, True), -2), -1)
     whitest = whiteness.amax(_spatial_axes(image), True)
-    return whiteness > whitest - GLASS_SHARE * (whitest - whiteness.amin(_spatial_axes(image), True))
+    return whiteness > whitest - GLASS_FRACTION * (whitest - whiteness.amin(_spatial_axes(image), True))
 
 
 def _median_of_three(x: Tensor, dim: int) -> Tensor:

@@ -88,7 +88,7 @@ class NnUNetPreprocessor(Preprocessor):
             spacing = (1.0,) * dims
         elif sidecar:
             sizes = read_json(sidecar)
-            with plans.blame_file(sidecar):
+            with plans.report_parse_errors(sidecar):
                 spacing = tuple(float(sizes["spacing"][axis]) for axis in self.configuration.transpose)
                 if dims != 3 or not all(0 < size < np.inf for size in spacing):
                     raise InputError("its spacing must be three sizes above 0, for a volume.")

@@ -48,7 +48,7 @@ class Configuration:
 
 
 @contextmanager
-def blame_file(path: Path) -> Iterator[None]:
+def report_parse_errors(path: Path) -> Iterator[None]:
     """Turn any error in parsing a file's content into an `InputError` that names the file."""
     try:
         yield
@@ -65,7 +65,7 @@ def blame_file(path: Path) -> Iterator[None]:
 def read_configuration(path: Path, name: str) -> Configuration:
     """Return the configuration of that name in `plans.json`."""
     plans = read_json(path)
-    with blame_file(path):
+    with report_parse_errors(path):
         keys = _resolve_inheritance(plans["configurations"], name, ())
         _require_supported(
             "preprocessor", keys.get("preprocessor_name", "DefaultPreprocessor"), ["DefaultPreprocessor"]
@@ -97,7 +97,7 @@ def read_configuration(path: Path, name: str) -> Configuration:
 def read_labels(path: Path) -> LabelScheme:
     """Return the labels in `dataset.json`. An output's number is its label value, and regions keep the file's order."""
     keys = read_json(path)
-    with blame_file(path):
+    with report_parse_errors(path):
         named = {name: value for name, value in keys["labels"].items() if name != "ignore"}
         named = {name: tuple(map(int, v if isinstance(v, list) else [v])) for name, v in named.items()}
         has_regions = any(len(values) > 1 for values in named.values())
@@ -115,7 +115,7 @@ def read_postprocessing(path: Path, labels: LabelScheme) -> list[tuple[int, ...]
     """Return, for each step in `postprocessing.json`, the class indices whose union keeps its largest component."""
     keys = read_json(path)
     steps = []
-    with blame_file(path):
+    with report_parse_errors(path):
         for name, options in zip(keys["postprocessing_fns"], keys["postprocessing_kwargs"], strict=True):
             _require_supported("postprocessing", name, ["remove_all_but_largest_component_from_segmentation"])
             _require_supported("background_label", options.get("background_label", 0), ["0"])

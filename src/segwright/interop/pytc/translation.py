@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from segwright.config import Share
+from segwright.config import UnitInterval
 from segwright.errors import format_shape
 from segwright.interop.pytc.files import DatasetFiles, find_files, take_names, translate_files
 from segwright.interop.pytc.keys import SECTIONS, Keys
@@ -91,7 +91,7 @@ def _dataset(keys: Keys) -> Settings:
         "threshold": 0 if keys.take("DATASET.LABEL_BINARY", bool) else None,
     }
     if keys.take("DATASET.REJECT_SAMPLING.SIZE_THRES", int, -1) > 0:
-        settings["foreground_share"] = keys.take("DATASET.REJECT_SAMPLING.P", Share, 0.95)
+        settings["foreground_share"] = keys.take("DATASET.REJECT_SAMPLING.P", UnitInterval, 0.95)
         keys.decline("DATASET.REJECT_SAMPLING.SIZE_THRES", "patches are placed on foreground, of whatever size")
     if keys.take("DATASET.DO_CHUNK_TITLE", bool):
         settings |= {
@@ -114,7 +114,7 @@ def _optimizer(keys: Keys) -> Settings:
         settings |= {  # a rate means something only with the optimizer that it was chosen for
             "optimizer.name": name or "sgd",
             "optimizer.lr": keys.take("SOLVER.BASE_LR", NonNegativeFloat, 0.001),
-            "optimizer.momentum": keys.take("SOLVER.MOMENTUM", Share, 0.9),
+            "optimizer.momentum": keys.take("SOLVER.MOMENTUM", UnitInterval, 0.9),
             "optimizer.weight_decay": keys.take("SOLVER.WEIGHT_DECAY", NonNegativeFloat, 1e-4),
         }
     if keys.take("SOLVER.CLIP_GRADIENTS.ENABLED", bool):
@@ -138,7 +138,7 @@ def _schedule(keys: Keys, total: int) -> Settings:
         settings |= {
             "schedule.name": name,
             "schedule.warmup": warmup if has_warmup else 0.0,
-            "schedule.warmup_from": keys.take("SOLVER.WARMUP_FACTOR", Share, 0.001),
+            "schedule.warmup_from": keys.take("SOLVER.WARMUP_FACTOR", UnitInterval, 0.001),
             "plateau.enabled": name == "constant" or None,
         }
     milestones = keys.take("SOLVER.STEPS", list[NonNegativeInt]) if name == "multistep" else None
@@ -162,7 +162,7 @@ def _augmentor(keys: Keys) -> Settings:
             settings |= {f"augmentation.{key}": value for key, value in disabled.items()}
     for name, setting in _SECTION_DEFECTS.items():
         is_on = keys.take(f"AUGMENTOR.{name}.ENABLED", bool)
-        probability = keys.take(f"AUGMENTOR.{name}.P", Share)
+        probability = keys.take(f"AUGMENTOR.{name}.P", UnitInterval)
         settings[f"sections.{setting}"] = 0 if is_on is False else probability
         if is_on or (probability and is_on is None):
             settings["sections.enabled"] = True

@@ -166,5 +166,5 @@ def _require_text_settings(job: Job) -> None:
     for key, value in job.settings.items():
         if key.partition(".")[0] not in sections and (key, value) != ("task", "classify"):
             raise InputError(f"{key} is not for classifying texts. That takes {', '.join(sections)}.")
-    if job.each_fold or len(job.data) > 1 or job.own.metrics:
+    if job.each_fold or len(job.data) > 1 or job.user_parts.metrics:
         raise InputError("Texts train from one file and on one fold at a time, with no metrics of your own.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from segwright.data.description import name_key
 from segwright.data.image_labels import read_label_column
-from segwright.data.layouts.annotation_formats import holds_boxes, parse_class
+from segwright.data.layouts.annotation_formats import has_box_columns, parse_class
 from segwright.data.table import Table, column_name
 from segwright.errors import Faults, InputError
 from segwright.evaluation.evaluator import Pair, Request
@@ -40,7 +40,7 @@ class ClassEvaluator(TableEvaluator):
     pseudo_dice = "the mean over the classes, on a few fixed batches"
 
     def recognises(self, table: Table) -> bool:
-        return super().recognises(table) and "count" not in table.columns and not holds_boxes(table)
+        return super().recognises(table) and "count" not in table.columns and not has_box_columns(table)
 
     def read_predictions(self, table: Table) -> dict[str, Any]:
         names = table.column("class") or {}

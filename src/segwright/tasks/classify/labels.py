@@ -13,7 +13,7 @@ from segwright.data.description import Description
 from segwright.data.image_labels import LABEL_COLUMNS, ImageLabels, case_table_path, open_case_table, read_listed_images
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.values import smallest_type
-from segwright.data.layouts.annotation_files import Images, build_dataset, number_classes
+from segwright.data.layouts.annotation_files import Images, assign_class_values, build_dataset
 from segwright.data.layouts.annotation_formats import parse_class
 from segwright.data.layouts.class_folders import find_class_folders, has_class_folders, image_root, read_class_folders
 from segwright.data.splits.folds import Split
@@ -41,7 +41,7 @@ class ClassLabels(ImageLabels):
         cases = dict(dataset.cases)
         for name, case in cases.items():
             cases[name] = replace(case, stratum=self.read(case, None, dataset.description))
-        dataset = number_classes(replace(dataset, cases=cases), data)
+        dataset = assign_class_values(replace(dataset, cases=cases), data)
         classes = dataset.description.classes
         if len(classes) < 2:
             raise InputError(f"{data}: all cases are of the class {format_list(classes)}. Add cases of another.")

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from segwright.choices import Choices
-from segwright.config import Config, Share
+from segwright.config import Config, UnitInterval
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.task import WholeImagePlanning
@@ -13,7 +13,7 @@ from segwright.volumes.box import Array
 class ClassifySettings(Config):
     """The settings that only classification has."""
 
-    class_balance: Share = 0.0
+    class_balance: UnitInterval = 0.0
 
 
 class ClassifyPlanning(WholeImagePlanning):

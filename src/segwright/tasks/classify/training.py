@@ -33,9 +33,9 @@ class ClassifyTraining(Training):
     def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
         logits = promote_to_float32(self.class_logits(outputs[0]))
         target = batch.targets["classes"]
-        if self.own.loss:
+        if self.user_parts.loss:
             flat = target.map(lambda values: values.flatten(1))
-            return compute_custom_terms(self.own.loss, "custom", logits.flatten(1), flat)
+            return compute_custom_terms(self.user_parts.loss, "custom", logits.flatten(1), flat)
         return {"cross_entropy": cross_entropy(logits, target)}
 
     def prior(self, shares: Sequence[float]) -> Tensor:

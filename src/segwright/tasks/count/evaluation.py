@@ -15,7 +15,7 @@ from segwright.data.images.grids import match_grid
 from segwright.data.labels.files import read_label_file
 from segwright.data.labels.smoothing import require_sharp
 from segwright.data.layouts.annotation_files import find_annotations
-from segwright.data.layouts.annotation_formats import holds_boxes
+from segwright.data.layouts.annotation_formats import has_box_columns
 from segwright.data.layouts.case_table import has_label_paths, is_table
 from segwright.data.layouts.datasets import find_dataset, find_image_and_label_folders
 from segwright.data.naming import index_by_stem, list_entries
@@ -66,7 +66,7 @@ class CountEvaluator(TableEvaluator):
     pseudo_dice = "the Dice of the mask on a few fixed patches. It follows the training, but is not the count's error"
 
     def recognises(self, table: Table) -> bool:
-        return super().recognises(table) and not holds_boxes(table)
+        return super().recognises(table) and not has_box_columns(table)
 
     def read_predictions(self, table: Table) -> dict[str, Count]:
         for row, count in read_column(table, "count").items():

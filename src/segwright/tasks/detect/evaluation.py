@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from segwright.data.annotations import BoundingBoxes
 from segwright.data.description import name_key
 from segwright.data.layouts.annotation_files import find_annotations
-from segwright.data.layouts.annotation_formats import holds_boxes, read_annotations
+from segwright.data.layouts.annotation_formats import has_box_columns, read_annotations
 from segwright.data.table import Table
 from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.evaluator import Pair, Request
@@ -44,7 +44,7 @@ class BoxEvaluator(TableEvaluator):
     pseudo_dice = "the Dice of the boxes' centres on a few fixed patches. It follows the training, but is not mAP"
 
     def recognises(self, table: Table) -> bool:
-        return holds_boxes(table)
+        return has_box_columns(table)
 
     def read_predictions(self, table: Table) -> dict[str, Any]:
         entry = read_table_entry(table.path)  # a case without boxes has no row

@@ -12,7 +12,7 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.values import smallest_type
-from segwright.data.layouts.annotation_files import build_dataset, find_annotations, number_classes
+from segwright.data.layouts.annotation_files import assign_class_values, build_dataset, find_annotations
 from segwright.data.task_labels import LabelFacts, MapCorners, TaskLabels
 from segwright.errors import Faults, InputError
 from segwright.reports.tables import format_table
@@ -34,7 +34,7 @@ class BoxLabels(TaskLabels):
         if not annotations.are_boxes:
             file = next(iter(annotations.files.values()), data)
             raise InputError(f"{file}: holds points, and detect needs boxes. Give --task count.")
-        return number_classes(build_dataset(data, annotations, faults), data)
+        return assign_class_values(build_dataset(data, annotations, faults), data)
 
     def read(self, case: Case, mask: Volume | None, description: Description) -> Annotations:
         assert isinstance(case.annotation, Annotations)

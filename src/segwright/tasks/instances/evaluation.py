@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.labels.objects import FILLED_SHARE, IGNORED_ID, renumber_objects
+from segwright.data.labels.objects import FILLED_FRACTION, IGNORED_ID, renumber_objects
 from segwright.data.labels.scheme import Structure, list_structures
 from segwright.data.labels.smoothing import require_sharp
 from segwright.evaluation.mask_evaluator import MaskEvaluator, difference_cells, note_annotated
@@ -66,7 +66,7 @@ class ObjectEvaluator(MaskEvaluator):
         """Return the means over the cases that have a score. `headline` names the metric that suits these objects."""
         rows = [case["objects"] for case in cases.values()]
         table = np.array([[row[key] for key in _TITLES] for row in rows], float)
-        is_filled = np.median([row["filled"] for row in rows]) > FILLED_SHARE
+        is_filled = np.median([row["filled"] for row in rows]) > FILLED_FRACTION
         objects: Scores = {"headline": "adapted_rand_error" if is_filled else "accuracy_50"}
         for key, column in zip(_TITLES, table.T, strict=True):
             objects[key] = float(np.nanmean(column)) if np.isfinite(column).any() else None

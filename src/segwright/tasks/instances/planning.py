@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from segwright.choices import Choices, build_config
-from segwright.data.labels.objects import FILLED_SHARE
+from segwright.data.labels.objects import FILLED_FRACTION
 from segwright.errors import format_list
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
@@ -28,7 +28,7 @@ class InstancePlanning(TaskPlanning):
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
         filled = float(np.median([case.details.filled for case in fingerprint.cases]))
-        usual_kind = "affinity" if filled > FILLED_SHARE else "binary"
+        usual_kind = "affinity" if filled > FILLED_FRACTION else "binary"
         kind = DECODER_TARGETS.get(choices.given.get("decoder.name", ""), usual_kind)
         targets = choices.choose("maps.targets", *_plan_targets(kind, filled, spacing))
         maps = build_config(Maps, {"targets": targets})
@@ -38,7 +38,7 @@ class InstancePlanning(TaskPlanning):
         if "polarity" in maps.spans:
             decoder = "polarity"
         choices.choose_section("decoder", "Its thresholds are tuned on the validation cases.", name=decoder)
-        if DECODER_TARGETS[choices.values["decoder.name"]] == "affinity" and filled > FILLED_SHARE:
+        if DECODER_TARGETS[choices.values["decoder.name"]] == "affinity" and filled > FILLED_FRACTION:
             choices.choose("decoder.foreground", 0.0, "Every voxel belongs to some object.")
             choices.choose("decoder.small", "join")
 
@@ -71,7 +71,7 @@ def _plan_targets(kind: str, filled: float, spacing: Array) -> tuple[list[Map], 
         far = np.rint(5 * spacing.min() / spacing).astype(int)
         offsets = [*np.eye(len(spacing), dtype=int).tolist(), *(row for row in np.diag(far).tolist() if max(row) > 1)]
         targets = [Map(kind="affinity", offsets=tuple(map(tuple, offsets)), by_section=by_section)]
-        if filled <= FILLED_SHARE:
+        if filled <= FILLED_FRACTION:
             targets.append(Map(kind="binary"))
         return targets, f"The objects fill {filled:.0%} of the images. Each voxel is compared with near and far ones."
     targets = [

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 from torch import Tensor
 
-from segwright.config import Config, Share
+from segwright.config import Config, UnitInterval
 from segwright.volumes.box import Shape
 
 Kind = Literal["binary", "contour", "instance-distance", "signed-distance", "affinity", "polarity"]
@@ -150,15 +150,15 @@ class Decoder(Config):
     """The section `decoder`. A threshold that is None is tuned on the validation cases."""
 
     name: DecoderName = "watershed"
-    foreground: Share | None = None
+    foreground: UnitInterval | None = None
     """The foreground probability above which a voxel belongs to an object."""
-    marker: Share | None = None
+    marker: UnitInterval | None = None
     """The foreground probability above which a voxel may seed an object."""
-    contour: Share | None = None
+    contour: UnitInterval | None = None
     """The contour probability below which a voxel may seed an object."""
     distance: float | None = Field(default=None, ge=-1, le=1)
     """The distance above which a voxel may seed an object."""
-    affinity: Share | None = None
+    affinity: UnitInterval | None = None
     """The affinity above which voxels or fragments are joined."""
     least_marker: NonNegativeInt | None = None
     least_size: NonNegativeInt | None = None

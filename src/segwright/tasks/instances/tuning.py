@@ -9,7 +9,7 @@ from statistics import fmean
 
 import numpy as np
 
-from segwright.data.labels.objects import FILLED_SHARE
+from segwright.data.labels.objects import FILLED_FRACTION
 from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS, PredictedMaps
 from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder, Maps
@@ -45,7 +45,7 @@ def crop_for_tuning(maps: PredictedMaps, label: Array) -> tuple[PredictedMaps, A
 def tune_decoder(decoder: Decoder, cases: Sequence[tuple[PredictedMaps, Array]], deadline: float) -> Decoder:
     """Return the decoder with its unset thresholds tuned against ground truth ids. The search ends at the deadline."""
     filled = [np.count_nonzero(label > 0) / max(int((label >= 0).sum()), 1) for _, label in cases]
-    is_dense = bool(np.median(filled) > FILLED_SHARE)
+    is_dense = bool(np.median(filled) > FILLED_FRACTION)
     sizes = np.concatenate([count_voxels(np.maximum(label, 0))[1:] / np.prod(maps.scale) for maps, label in cases])
     if not sizes.any():
         return decoder

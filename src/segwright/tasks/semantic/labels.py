@@ -11,7 +11,7 @@ import numpy as np
 from segwright.data.case import Dataset
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.values import value_name
-from segwright.data.task_labels import LabelFacts, TaskLabels, class_shares
+from segwright.data.task_labels import LabelFacts, TaskLabels, class_fractions
 from segwright.errors import format_list
 from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
@@ -31,7 +31,7 @@ class ClassMasks(TaskLabels):
         labelled = [facts for facts in cases if set(facts.values) != {0}]
         if description.values or description.overlap or not _warn_of_false_classes(labelled):
             _warn_of_missing_classes(scheme, labelled)
-        _warn_of_missing_background(scheme, class_shares(scheme, cases))
+        _warn_of_missing_background(scheme, class_fractions(scheme, cases))
         if len(scheme.values) == 2:
             _warn_of_inverted_labels(cases, background=scheme.values[0])
 

@@ -43,8 +43,8 @@ class SemanticTraining(Training):
 
     def compute_loss(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, Term]:
         target = batch.targets["classes"]
-        if self.own.loss:
-            return compute_custom_terms(self.own.loss, "custom", outputs[0].float(), target)
+        if self.user_parts.loss:
+            return compute_custom_terms(self.user_parts.loss, "custom", outputs[0].float(), target)
         if target.undrawn is not None:
             return marginal_and_exclusion(outputs[0], target, self.plan.loss)
         return dice_and_cross_entropy(outputs[0], target, self.plan.loss, regions=self.classes.regions)
@@ -67,7 +67,7 @@ class SemanticTraining(Training):
 
     @property
     def _loss_lacks_weight(self) -> bool:
-        return self.own.loss is not None and not takes_weight(self.own.loss)
+        return self.user_parts.loss is not None and not takes_weight(self.user_parts.loss)
 
 
 def _make_matte_target(levels: Tensor, warp: Warp) -> Target:

@@ -20,7 +20,14 @@ from segwright.storage.paths import walk_files
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Box
 from segwright.volumes.formats.guards import describe_error, guard_voxels, wrap_errors
-from segwright.volumes.formats.names import READABLE, container, ending, format_name, image_files, innermost_folder
+from segwright.volumes.formats.names import (
+    READABLE_FORMATS,
+    container,
+    file_extension,
+    format_name,
+    image_files,
+    innermost_folder,
+)
 
 CONTAINER_FORMATS = ("hdf5", "ome_zarr", "n5")
 _MULTI_FILE_EXTENSIONS = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
@@ -29,7 +36,7 @@ _MULTI_FILE_EXTENSIONS = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd",
 def read_file(path: Path, *, label: bool = False) -> BaseVolume:
     """Return the lazy volume at a path, in any format. Errors name the file, also when the voxels are read later."""
     if not container(path).exists():
-        raise InputError(f"{path}: does not exist. Give the path of a {READABLE} image.")
+        raise InputError(f"{path}: does not exist. Give the path of a {READABLE_FORMATS} image.")
     module = _import_format(path)
     with wrap_errors(path):
         volume = module.read(path, label=label)
@@ -58,7 +65,7 @@ def write(volume: BaseVolume, path: Path, origin: Origin | None = None) -> None:
             raise InputError(f"{path}: could not be written ({describe_error(error)}). {remedy}") from error
 
 
-def mask_ending(image: Path, values: Collection[int]) -> str:
+def mask_extension(image: Path, values: Collection[int]) -> str:
     """Return the extension for an image's mask: the image's own, or the closest that stores `values` losslessly."""
     name = format_name(image)
     if name == "slices":
@@ -72,10 +79,10 @@ def mask_ending(image: Path, values: Collection[int]) -> str:
         if volume.shape[2] > 1:
             return ".tif"
     elif name != "picture":
-        return ending(image) or ".zarr"
+        return file_extension(image) or ".zarr"
     if min(values) < 0 or max(values) > 65535:
         return ".tif"
-    return ending(image) if ending(image).lower() == ".png" else ".png"
+    return file_extension(image) if file_extension(image).lower() == ".png" else ".png"
 
 
 def list_source_files(path: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from segwright.errors import InputError
 from segwright.storage.text import MAX_BYTES
 
 SOFTWARE = "Segwright"  # the writer's name in the files that are written
-READABLE = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, Zarr or N5"
+READABLE_FORMATS = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, Zarr or N5"
 _SUFFIXES = {
     "nifti": ".nii.gz .nii .hdr.gz .hdr .img.gz .img",
     "nrrd": ".seg.nrrd .seg.nhdr .nrrd .nhdr",
@@ -56,7 +56,7 @@ def exists(path: Path) -> bool:
     return container(path).exists()
 
 
-def ending(path: Path) -> str:
+def file_extension(path: Path) -> str:
     """Return the extension that identifies the format, in the file's letter case, or "" for an unknown format."""
     return _parse_extension(container(path))
 
@@ -64,20 +64,20 @@ def ending(path: Path) -> str:
 def stem(path: Path) -> str:
     """Return the name without its extension, in Unicode NFC: macOS stores accents decomposed, but tables do not."""
     name = container(path).name if path.name not in ("", "..") else path.resolve().name
-    return unicodedata.normalize("NFC", name.removesuffix(ending(path)))
+    return unicodedata.normalize("NFC", name.removesuffix(file_extension(path)))
 
 
 def format_name(path: Path) -> str:
     """Return the name of the module that reads the path. A folder is a Zarr, an N5, a DICOM series or slices."""
     if is_zarr(path):
         return "ome_zarr"
-    suffix = ending(path).lower()
+    suffix = file_extension(path).lower()
     if path.is_dir() and _FORMATS.get(suffix) not in ("ome_zarr", "n5"):
         return "dicom" if any(map(_is_dicom, image_files(innermost_folder(path)))) else "slices"
     if suffix in _REFUSED:
         raise InputError(f"{path}: Segwright does not read this format. It is {_REFUSED[suffix]}")
     if not suffix and not _is_dicom(path):
-        raise InputError(f"{path}: has an ending that Segwright does not read. Convert it to {READABLE}.")
+        raise InputError(f"{path}: has an ending that Segwright does not read. Convert it to {READABLE_FORMATS}.")
     return _FORMATS.get(suffix, "dicom")
 
 
@@ -95,8 +95,8 @@ def image_files(folder: Path) -> list[Path]:
     """Return the images directly in a folder, sorted, without hidden files such as macOS's `._a.tif`."""
     paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not is_collection(path))
     found = drop_voxel_files([path for path in paths if _parse_extension(path) or path.is_dir() or _is_dicom(path)])
-    converted = {stem(path) for path in found if ending(path).lower() not in _REFUSED}
-    return [path for path in found if ending(path).lower() not in _REFUSED or stem(path) not in converted]
+    converted = {stem(path) for path in found if file_extension(path).lower() not in _REFUSED}
+    return [path for path in found if file_extension(path).lower() not in _REFUSED or stem(path) not in converted]
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -113,12 +113,12 @@ def innermost_folder(folder: Path) -> Path:
 
 def drop_voxel_files(paths: list[Path]) -> list[Path]:
     """Return the paths without the data files that belong to a detached header in the list."""
-    headers = {(path.parent, stem(path)) for path in paths if ending(path).lower().startswith(".hdr")}
-    detached = any(ending(path).lower().endswith((".nhdr", ".mhd", ".mha")) for path in paths)
+    headers = {(path.parent, stem(path)) for path in paths if file_extension(path).lower().startswith(".hdr")}
+    detached = any(file_extension(path).lower().endswith((".nhdr", ".mhd", ".mha")) for path in paths)
     return [
         path
         for path in paths
-        if not (ending(path).lower().startswith(".img") and (path.parent, stem(path)) in headers)
+        if not (file_extension(path).lower().startswith(".img") and (path.parent, stem(path)) in headers)
         and not (detached and path.name.lower().endswith((".raw", ".zraw", ".raw.gz")))
     ]
 

@@ -17,7 +17,14 @@ from segwright.volumes.base import BaseVolume, LazyVoxels
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import read_file
 from segwright.volumes.formats.header import get_header
-from segwright.volumes.formats.names import READABLE, format_name, image_files, innermost_folder, is_collection, stem
+from segwright.volumes.formats.names import (
+    READABLE_FORMATS,
+    format_name,
+    image_files,
+    innermost_folder,
+    is_collection,
+    stem,
+)
 
 _NOT_DEPTH = dict.fromkeys(["t", "tp", "time", "timepoint"], "time points") | {"ch": "channels", "channel": "channels"}
 _COUNTER = re.compile(r"([a-z]*)[ _-]?(\d+)")
@@ -44,7 +51,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the stack of a folder's slices."""
     files = slice_files(path)
     if not files:
-        raise InputError(f"holds no {READABLE} file. Give an image, or a folder of its slices.")
+        raise InputError(f"holds no {READABLE_FORMATS} file. Give an image, or a folder of its slices.")
     if not label:  # a label's slices may be named after its image's DICOM files
         _warn_of_names(path, files)
     slices = [read_file(file, label=label) for file in files]
