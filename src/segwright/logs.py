@@ -1,4 +1,4 @@
-"""The package's log: shown on stderr, or recorded for a report."""
+"""The package's one logger, whose messages are shown on stderr, or recorded for a report."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 _MAX_SIMILAR_MESSAGES = {logging.INFO: 2, logging.WARNING: 10}
-_LOGGER = logging.getLogger("segwright")
+log = logging.getLogger("segwright")
 
 
 class _Printer(logging.Handler):
@@ -57,31 +57,31 @@ class LogRecorder(_Printer):
 def show_log(*, quiet: bool = False) -> Iterator[None]:
     """Print the log, or with `quiet` only its warnings. An existing logging configuration is left alone."""
     handler = _Printer()
-    level = _LOGGER.level
-    if not _LOGGER.hasHandlers():
-        _LOGGER.addHandler(handler)
-        _LOGGER.setLevel(logging.WARNING if quiet else logging.INFO)
+    level = log.level
+    if not log.hasHandlers():
+        log.addHandler(handler)
+        log.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
         yield
     finally:
-        _LOGGER.removeHandler(handler)
-        _LOGGER.setLevel(level)
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 @contextmanager
 def record_log(*, instead: bool = False, into: LogRecorder | None = None) -> Iterator[LogRecorder]:
     """Record the log's messages in addition to showing them. With `instead`, only record them."""
     recorded = into or LogRecorder()
-    before = (_LOGGER.handlers, _LOGGER.propagate, _LOGGER.level)
-    _LOGGER.handlers = [recorded, *(() if instead else _LOGGER.handlers)]
+    before = (log.handlers, log.propagate, log.level)
+    log.handlers = [recorded, *(() if instead else log.handlers)]
     if instead:
-        _LOGGER.propagate = False
-        _LOGGER.setLevel(logging.INFO)
+        log.propagate = False
+        log.setLevel(logging.INFO)
     try:
         yield recorded
     finally:
-        _LOGGER.handlers, _LOGGER.propagate = before[:2]
-        _LOGGER.setLevel(before[2])
+        log.handlers, log.propagate = before[:2]
+        log.setLevel(before[2])
 
 
 def silence_log(is_silent: bool) -> AbstractContextManager[object]:

@@ -13,7 +13,7 @@ from segwright.training.diagnosis import Diagnosis
 
 
 def findings(caplog):
-    return [record for record in caplog.records if record.name.endswith("diagnosis")]
+    return [record for record in caplog.records if record.module == "diagnosis"]
 
 
 def test_a_run_that_learns_is_left_in_peace(tmp_path, caplog):

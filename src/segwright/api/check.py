@@ -1,6 +1,5 @@
 """Report what is in a data set, and what is wrong with it. `train` runs the same checks as it reads the data."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from segwright.data.splits.chunks import cut_into_chunks
 from segwright.data.splits.folds import split_dataset
 from segwright.data.splits.patients import group_by_patient
 from segwright.errors import Faults
-from segwright.logs import record_log
+from segwright.logs import log, record_log
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
 from segwright.planning.settings import expand_axes
@@ -24,7 +23,6 @@ from segwright.runs.opening import open_data
 from segwright.storage.paths import PathLike, parse_paths
 
 FORMAT = 1
-log = logging.getLogger(__name__)
 
 
 def check(

@@ -1,6 +1,5 @@
 """`segwright.export`."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from segwright.errors import InputError
 from segwright.interop.exports.bioimageio import export_package
 from segwright.interop.exports.onnx_files import export_onnx
 from segwright.interop.stored_models import pack_model
-from segwright.logs import show_log
+from segwright.logs import log, show_log
 from segwright.networks.custom_architecture import Network
 from segwright.predictions.placement import require_safe_file
 from segwright.storage.checkpoint import Checkpoint
@@ -18,7 +17,6 @@ from segwright.storage.paths import PathLike
 from segwright.version import __version__
 
 _EXTENSIONS = (".safetensors", ".onnx", ".zip")
-log = logging.getLogger(__name__)
 
 
 def export(

@@ -1,6 +1,5 @@
 """Train a model on images or texts: one run or a cross-validation, on one rank or several."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from segwright.api.load import load
 from segwright.engine.loop import Plugin
 from segwright.evaluation.output import format_scores
 from segwright.inference.model import Model
-from segwright.logs import show_log
+from segwright.logs import log, show_log
 from segwright.methods.user_parts import Measure, UserParts
 from segwright.metrics.scores import Scores
 from segwright.networks.custom_architecture import Network
@@ -20,8 +19,6 @@ from segwright.runs.texts.dataset import is_text_job
 from segwright.runs.texts.training import TextExperiment
 from segwright.runs.trainer import Trainer
 from segwright.storage.paths import PathLike
-
-log = logging.getLogger(__name__)
 
 
 def train(

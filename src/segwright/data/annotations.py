@@ -1,19 +1,18 @@
 """Labels that are not masks: points, bounding boxes, and one label for a whole image."""
 
-import logging
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from segwright.errors import InputError, format_shape
+from segwright.logs import log
 from segwright.volumes.box import Array, Box
 from segwright.volumes.ids import compact_ids, compute_moments, count_voxels, label_components
 from segwright.volumes.orientation import canonical_orientation, count_dims
 from segwright.volumes.volume import Volume
 
 _MAX_OVERHANG_VOXELS = 1.5
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

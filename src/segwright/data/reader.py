@@ -1,6 +1,5 @@
 """Read each case's image and label, check them against each other, and bring them to one grid."""
 
-import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,11 +19,11 @@ from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.values import renumber_values, unique_values
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, format_list
+from segwright.logs import log
 from segwright.volumes.orientation import count_dims
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
-log = logging.getLogger(__name__)
 _MAX_CACHE_BYTES = 2**30
 
 

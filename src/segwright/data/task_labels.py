@@ -1,6 +1,5 @@
 """The `labels` part of a task: how its labels are found, read, checked, measured and cached."""
 
-import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +14,10 @@ from segwright.data.labels.smoothing import require_few_values
 from segwright.data.layouts.annotation_files import Images, find_images, require_no_coco_outlines
 from segwright.data.splits.folds import Split
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.plugins import load_plugin
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
-
-log = logging.getLogger(__name__)
 
 Resample = Callable[[Volume, Literal["classes", "nearest", "linear"]], Array]
 """Resamples a mask from the image's grid to the network's, in the given mode. The result has no channel axis."""

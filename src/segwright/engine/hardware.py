@@ -1,7 +1,6 @@
 """The device, and the precision and memory layout that are fast on it."""
 
 import ctypes
-import logging
 import os
 import platform
 import shutil
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from segwright.errors import InputError
+from segwright.logs import log
 
 Precision = Literal["fp32", "bf16", "fp16"]
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,7 +21,6 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _MAX_SIMD_FLOATS = 16
 _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
-log = logging.getLogger(__name__)
 
 Network = TypeVar("Network", bound=nn.Module)
 

@@ -1,6 +1,5 @@
 """The values that pass between the loop and its plug-ins: phases, reports and requests."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +10,8 @@ from torch import Tensor
 from segwright.engine.optimizers import Optimizer
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Objective
+from segwright.logs import log
 from segwright.sampling.batch import Stream
-
-log = logging.getLogger(__name__)
 
 
 class Readback:

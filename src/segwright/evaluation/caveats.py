@@ -1,6 +1,5 @@
 """Find the caveats of any task's scores, such as missing predictions or cases that trained the model."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,11 +7,10 @@ from typing import NamedTuple
 from segwright.data.layouts.case_table import is_table
 from segwright.errors import format_list
 from segwright.evaluation.evaluator import Request
+from segwright.logs import log
 from segwright.metrics.scores import Scores
 from segwright.planning.task import SPARSE_ANNOTATION_THRESHOLD
 from segwright.storage.origins import last_origin
-
-log = logging.getLogger(__name__)
 
 
 class Caveat(NamedTuple):

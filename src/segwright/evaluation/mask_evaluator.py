@@ -1,6 +1,5 @@
 """Score predicted masks by the overlap and the surface distances of each class, and format the scores."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from segwright.evaluation.caveats import find_caveat_facts
 from segwright.evaluation.evaluator import DEFAULT_TASK, Evaluation, Evaluator, Pair, Request, find_evaluator
 from segwright.evaluation.mask_pairs import MaskPairs
 from segwright.inference.prediction import Prediction
+from segwright.logs import log
 from segwright.metrics import scores as metrics
 from segwright.metrics.intervals import Interval, judge_difference
 from segwright.metrics.scores import ABSENT_CLASS, Scores, ScoringRules, mean_dice
@@ -39,7 +39,6 @@ _HOW_TO_READ = (
     "Dice is the overlap of prediction and truth: 1 is perfect, and 0 is none. "
     "The interval shows how far the mean might move with other cases like these."
 )
-log = logging.getLogger(__name__)
 
 
 class MaskEvaluator(Evaluator):

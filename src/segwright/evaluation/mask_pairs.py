@@ -1,6 +1,5 @@
 """Pair predicted and true masks by name, find their images, and read each pair onto one grid."""
 
-import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -37,6 +36,7 @@ from segwright.data.task_guess import guess_from_masks
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.evaluator import Pair, Request
+from segwright.logs import log
 from segwright.predictions.earlier_results import BACKUP_PREFIX
 from segwright.volumes.formats.names import container, exists, image_files, is_collection, stem, subfolders
 from segwright.volumes.reading import read_label
@@ -46,7 +46,6 @@ _THRESHOLD_HINT = "--threshold VALUE"
 _LOGGED_RULES = {"ignore", "threshold", "soft_labels", "spacing", "trust_grid", "background"}
 _MIN_GREY_THRESHOLD = 2  # below this threshold, a mask of 0 and 1 may just lack the higher classes
 _VALID_MASK_IGNORE = -1
-log = logging.getLogger(__name__)
 
 
 class MaskPairs:

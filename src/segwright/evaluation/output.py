@@ -1,6 +1,5 @@
 """Show any task's scores with their caveats: as text, as a CSV file, and as a report."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from segwright.errors import InputError
 from segwright.evaluation.caveats import find_caveats
 from segwright.evaluation.evaluator import Evaluation, Evaluator, find_evaluator
+from segwright.logs import log
 from segwright.metrics.scores import Scores
 from segwright.reports.page import Block, Figure, MaskViewer, Page, Row, Section, Table, Text, bold
 from segwright.reports.tables import format_interval, format_number, write_csv
 
 _FEW_CASES = 10
-log = logging.getLogger(__name__)
 
 
 def add_caveats(scores: Scores) -> Scores:

@@ -1,6 +1,5 @@
 """Score predictions that are rows of a table, such as a number or a class for each image."""
 
-import logging
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,6 +20,7 @@ from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.caveats import find_caveat_facts
 from segwright.evaluation.evaluator import Evaluation, Evaluator, Pair, Request, find_evaluator
 from segwright.inference.prediction import Prediction
+from segwright.logs import log
 from segwright.metrics.intervals import Interval, Measures, judge_difference, percentile_interval, resample
 from segwright.metrics.scores import SCORES_FORMAT, Scores, ScoringRules
 from segwright.plugins import iterate_tasks, load_plugin
@@ -35,7 +35,6 @@ from segwright.volumes.volume import Volume
 
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[=+@-])")
 _NUMBER = re.compile(r"[-+\u2212]?([\d.,]+(e[-+]?\d+)?|nan|inf)|", re.IGNORECASE)  # or an empty cell
-log = logging.getLogger(__name__)
 
 
 class TableEvaluator(Evaluator):

@@ -1,13 +1,12 @@
 """Find and read a run's checkpoints. Each checkpoint is a single file that contains a complete model."""
 
-import logging
 from pathlib import Path
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.storage.checkpoint import Checkpoint, DamagedError, read_checkpoint
 
 CHECKPOINT_NAMES = ("final", "best", "latest")
-log = logging.getLogger(__name__)
 
 
 def checkpoint_path(run: Path, name: str) -> Path:

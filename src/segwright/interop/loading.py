@@ -1,6 +1,5 @@
 """Open a model of any kind: a run, a cross-validation, an export, or an nnU-Net model."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +15,11 @@ from segwright.interop.exports.onnx_running import load_onnx
 from segwright.interop.nnunet.folder import Folds, find_folder
 from segwright.interop.nnunet.model import import_model
 from segwright.interop.stored_models import unpack_model
+from segwright.logs import log
 from segwright.networks.custom_architecture import Network
 from segwright.plugins import list_plugins
 
 _PRETRAINED_MESSAGE = "is a pre-trained encoder, which predicts nothing yet. Give it to train --init."
-log = logging.getLogger(__name__)
 
 
 def load_model(

@@ -1,16 +1,14 @@
 """Ends the run when a loss or metric stops improving."""
 
-import logging
 from dataclasses import replace
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report, Stop
+from segwright.logs import log
 from segwright.methods.base import Method, Setup
 from segwright.methods.monitoring import MonitorConfig, MonitoringPlugin
-
-log = logging.getLogger(__name__)
 
 
 class EarlyStopping(Method, MonitorConfig):

@@ -1,6 +1,5 @@
 """Log the mean absolute gradient of the first layer and of each output layer."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,10 +11,10 @@ from segwright.engine.frequency import Frequency
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.methods.base import Method, MethodPlugin, Observer, Setup
 
 _MAX_HISTOGRAM_VALUES = 20000
-log = logging.getLogger(__name__)
 
 
 class GradientMonitor(Method, Observer, Frequency):

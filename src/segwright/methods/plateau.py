@@ -1,6 +1,5 @@
 """Cuts the learning rate when a loss or metric stops improving. The schedule still applies on top."""
 
-import logging
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -9,10 +8,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from segwright.engine.loop import Loop
 from segwright.engine.protocols import Report, Restart
+from segwright.logs import log
 from segwright.methods.base import Method, Setup
 from segwright.methods.monitoring import MonitorConfig, MonitoringPlugin
-
-log = logging.getLogger(__name__)
 
 
 class Plateau(Method, MonitorConfig):

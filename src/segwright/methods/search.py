@@ -1,6 +1,5 @@
 """First-order differentiable search for a U-Net's cells. The network that it finds then trains from scratch."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +21,7 @@ from segwright.engine.protocols import Phase, Report, Restart
 from segwright.engine.schedules import Schedule
 from segwright.engine.terms import Term, ratio
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.methods.base import CostFactors, Method, MethodPlugin, Setup
 from segwright.networks.cells import CELLS, CellNet, discretise
 from segwright.networks.modules import count_flops, record_calls
@@ -30,7 +30,6 @@ from segwright.randomness import generator
 from segwright.sampling.batch import Batch
 from segwright.sampling.patches import PatchStream
 
-log = logging.getLogger(__name__)
 _LOG_ENTRIES = 50
 _MIXED_MEMORY = 2  # the memory of all candidates on half-side patches, relative to the found network's
 _FLOPS_PER_VALUE = 400  # the assumed cost of a memory-bound layer, such as a norm or a pool

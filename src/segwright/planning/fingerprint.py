@@ -1,6 +1,5 @@
 """Combine the measurements of all cases into the data set's fingerprint, from which a run is planned."""
 
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,14 +12,13 @@ from segwright.data.labels.scheme import LabelScheme, list_structures
 from segwright.data.reader import CaseReader
 from segwright.data.task_labels import class_fractions
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.planning.distribution.checks import TrainingDistribution
 from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.planning.facts import CaseFacts
 from segwright.planning.plan import DataProfile
 from segwright.planning.survey import Survey
 from segwright.volumes.box import Array
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

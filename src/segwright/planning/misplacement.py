@@ -4,7 +4,6 @@ Many valid outlines follow no clear edge: a brainstem in CT, a flat polyp. A poo
 reported only if it fits clearly better elsewhere, or if it fits no better than chance where a good fit is expected.
 """
 
-import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from statistics import fmean
 import numpy as np
 
 from segwright.errors import format_list
+from segwright.logs import log
 from segwright.planning.alignment import Alignment
 
 # Upper limits of the mean fit of correct labels in a wrong position. A search tries far more positions than there
@@ -29,7 +29,6 @@ _MIN_CLEAR_FIT = 4
 _MIN_FRACTION_OF_PERFECT_FIT = 0.05  # brainstems, the weakest correct outlines in the public data sets, reach 0.07
 _FIT_NOISE = 1.5
 _MEDIAN_FIT_MARGIN = 6  # divided by sqrt(cases), this is about three standard errors of the median fit
-log = logging.getLogger(__name__)
 
 
 def warn_of_misplaced_labels(cases: Mapping[Path, Alignment], classes: Sequence[str]) -> bool:

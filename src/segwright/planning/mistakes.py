@@ -1,6 +1,5 @@
 """Warn of data that can be used, but is probably not what the user meant."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 from segwright.data.case import Dataset
 from segwright.data.task_labels import find_labels
 from segwright.errors import format_list, format_shape
+from segwright.logs import log
 from segwright.planning.distribution.checks import is_outside_range
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
@@ -21,7 +21,6 @@ from segwright.volumes.box import Array
 _AIR_HU = -1024
 _LOWEST_PADDING_HU = -3100  # scanners fill the corners, beyond their field of view, with values below air
 _OUTLIER_MADS = 5 * 1.48  # five standard deviations, in median absolute deviations
-log = logging.getLogger(__name__)
 
 
 def warn_of_mistakes(dataset: Dataset, fingerprint: Fingerprint) -> bool:

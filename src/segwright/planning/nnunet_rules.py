@@ -3,7 +3,6 @@
 The functions that take a `Planner` expect the axes in nnU-Net's order, the coarsest first.
 """
 
-import logging
 import math
 from dataclasses import dataclass
 from operator import itemgetter
@@ -12,6 +11,7 @@ import numpy as np
 
 from segwright.choices import Choices
 from segwright.errors import format_shape
+from segwright.logs import log
 from segwright.networks.architecture import round_up_shape
 from segwright.networks.unet import UNetConfig, stage_voxels, unet_cost
 from segwright.networks.unet_rules import residual_blocks
@@ -27,7 +27,6 @@ _NORMALISATION_BY_NAME: dict[str, dict[str, object]] = {
 }
 _STEPS_PER_EPOCH = 250
 _EPOCHS = 1000
-log = logging.getLogger(__name__)
 _REFERENCE_BATCH = {2: 12, 3: 2}
 
 

@@ -1,6 +1,5 @@
 """Decide which volumes are predicted block by block, in blocks of which size, and by how many workers."""
 
-import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.task import TaskPrediction
+from segwright.logs import log
 from segwright.predictions.destinations import Destination
 from segwright.predictions.request import Request
 from segwright.volumes.blocks import Blocks
@@ -41,7 +41,6 @@ _HALO = 24  # voxels along the finest axis of the network's grid
 _CHUNKS_IN_FLIGHT = 12
 _COPIES = 3  # copies of the input: as read, cleaned and joined
 _STORAGE_LIBRARY_BYTES = 60e6
-log = logging.getLogger(__name__)
 
 
 def needs_blocks(request: Request, paths: Sequence[Path], destination: Destination) -> bool:

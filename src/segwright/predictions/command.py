@@ -1,6 +1,5 @@
 """Predict the cases in some files and folders, and write their results."""
 
-import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -18,6 +17,7 @@ from segwright.inference.memory import plan_memory
 from segwright.inference.model import Model
 from segwright.inference.prediction import Prediction
 from segwright.inference.preprocessor import LoadedImage
+from segwright.logs import log
 from segwright.planning.distribution.image_warnings import pool_warnings
 from segwright.predictions.block_planning import needs_blocks
 from segwright.predictions.destinations import Destination, require_distinct
@@ -33,8 +33,6 @@ from segwright.storage.origins import Origin, write_with_origin
 from segwright.volumes.reading import read
 from segwright.volumes.saving import require_replaceable
 from segwright.volumes.volume import Volume
-
-log = logging.getLogger(__name__)
 
 
 def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]:

@@ -1,6 +1,5 @@
 """Find the existing results in an output folder, and move them to a backup folder."""
 
-import logging
 import shutil
 from collections.abc import Collection, Mapping
 from itertools import count, filterfalse
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from segwright.data import label_record
 from segwright.errors import format_list
+from segwright.logs import log
 from segwright.predictions.destinations import OVERLAYS, list_map_folders, list_result_folders, list_table_names
 from segwright.predictions.tables import INDEX_NAME, table_origin
 from segwright.storage.atomic import make_folder
@@ -21,7 +21,6 @@ CHANNELS_FILE = "probabilities/channels.json"
 IMAGE_LIST = "images.txt"
 BACKUP_PREFIX = "earlier-"
 _DESCRIPTIONS = (label_record.FILE_NAME, INDEX_NAME, CHANNELS_FILE, IMAGE_LIST)
-log = logging.getLogger(__name__)
 
 
 def find_earlier_results(out: Path) -> dict[Path, Origin]:

@@ -1,6 +1,5 @@
 """Run a volume's prediction in blocks, on threads of this process or on the workers of a Dask scheduler."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -13,6 +12,7 @@ from segwright.inference.blocks.job import BlockJob, job_model_digest
 from segwright.inference.blocks.steps import Stage, Steps
 from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
+from segwright.logs import log
 from segwright.predictions.block_planning import plan_workers
 from segwright.predictions.destinations import Destination
 from segwright.predictions.request import Request
@@ -27,7 +27,6 @@ _Submit = Callable[..., Future[None]]
 _MAX_SUBMITTED_TO_DASK = 4000  # enough to keep a large cluster busy, and to make an adaptive one grow
 _SECONDS_TO_CONNECT = 20
 _worker_state = threading.local()
-log = logging.getLogger(__name__)
 
 
 def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: Destination) -> None:

@@ -4,7 +4,6 @@ Results of the same model for the same input are always replaced. Other results 
 A user's files are never replaced.
 """
 
-import logging
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +16,7 @@ from segwright.data.label_record import LabelRecord
 from segwright.data.naming import strip_common_folder
 from segwright.errors import InputError, format_list
 from segwright.inference.options import list_task_types
+from segwright.logs import log
 from segwright.predictions.destinations import OVERLAYS, Destination
 from segwright.predictions.earlier_results import CHANNELS_FILE, IMAGE_LIST, Backup, find_earlier_results, is_table
 from segwright.predictions.request import Request
@@ -27,7 +27,6 @@ from segwright.volumes.formats.names import image_files, stem
 from segwright.volumes.saving import is_unedited_output, require_replaceable, was_edited
 
 _OTHER_MODEL = "is a result of another model, or of another checkpoint of this one."
-log = logging.getLogger(__name__)
 
 
 def require_overwrite(request: Request, conflict: str) -> None:

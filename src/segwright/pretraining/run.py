@@ -1,6 +1,5 @@
 """Run pre-training: plan and check the stages, and train any that are unfinished or have a larger budget."""
 
-import logging
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from segwright.engine.hardware import describe_device, fastest_precision
 from segwright.engine.probe import measure_convolution_flops
 from segwright.errors import Faults, InputError, format_list
 from segwright.interop.hub import fetch_file, read_vit_settings
+from segwright.logs import log
 from segwright.planning.settings import OBSERVER_KEYS
 from segwright.pretraining.config import StageConfig, open_sources, read_config
 from segwright.pretraining.plan import FIELDS, Pretraining, choose_plan
@@ -32,7 +32,6 @@ from segwright.training.setup import build_methods
 from segwright.version import __version__
 
 _OUTPUTS = ("run.json", "stages", "stages.json", "report.html", "cache")
-log = logging.getLogger(__name__)
 
 
 def run_pretraining(job: Job, path: Path, settings: Mapping[str, Any], *, quiet: bool) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Find the samples of a pre-training stage. Each has an id that does not depend on where the data is stored."""
 
 import hashlib
-import logging
 import math
 from bisect import bisect
 from collections import defaultdict
@@ -14,6 +13,7 @@ from segwright.data.layouts.case_folders import find_mask_folder
 from segwright.data.layouts.mask_detection import is_named_like_mask
 from segwright.data.naming import list_entries, strip_case_name
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.networks.transformer import Kind
 from segwright.randomness import generator
 from segwright.texts.records import is_text_file, read_records
@@ -27,7 +27,6 @@ _MAX_HELD_OUT = 64
 _CONTENT_DIGEST = "content:"
 _BYTE_SAMPLES = 16
 _BYTES_PER_SAMPLE = 4096
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A pre-training stage: its network, batches and loss, what is measured after it, and the samples that it keeps."""
 
 import copy
-import logging
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from segwright.engine.validation import Validation
 from segwright.errors import format_list
 from segwright.inference.checkpoints import checkpoint_path
 from segwright.interop.hub import load_vit_weights
+from segwright.logs import log
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.planning.observers import TensorBoardConfig
@@ -43,7 +43,6 @@ _EVALUATION_BATCH = 16
 _SECONDS_TO_CLOSE = 1.5  # to save a stage and write the report
 _SAMPLES_PER_CLUSTER = 100
 _MIN_BATCHES = 12  # per epoch, from the current stage: else a small stage would spend most steps on the buffers
-log = logging.getLogger(__name__)
 
 
 class StageGroup(Experiment):

@@ -1,7 +1,6 @@
 """Sample batches of random crops and texts, with some patches or words hidden. Each batch is from one stage."""
 
 import hashlib
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from torch.nn.functional import interpolate, pad
 
 from segwright.data.images.loading import is_grey, read_image
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.networks.transformer import CHANNELS, Kind, patchify
 from segwright.pretraining.plan import Pretraining
 from segwright.pretraining.sources import Source
@@ -29,7 +29,6 @@ _SWAPPED_FRACTION = 0.1
 _MIN_CROP_AREA = 0.2
 _MAX_ASPECT = 4 / 3
 _CROPS_ACROSS_A_VOLUME = 3
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)

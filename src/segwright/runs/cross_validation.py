@@ -1,7 +1,6 @@
 """Train every fold in turn, and pool their scores. The folder then predicts as their ensemble."""
 
 import copy
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from segwright.data.splits.folds import count_folds
 from segwright.engine.budget import Budget
 from segwright.errors import InputError
 from segwright.evaluation.evaluator import find_evaluator
-from segwright.logs import silence_log
+from segwright.logs import log, silence_log
 from segwright.metrics.scores import Scores
 from segwright.planning.settings import Settings, flatten_plan
 from segwright.runs.filtering import choose_filters, needs_filters
@@ -27,7 +26,6 @@ _GRID_SETTINGS = ("preprocessing", "crop", "target_spacing", "normalisation", "p
 _ENSEMBLE_SETTINGS = ("task", *_GRID_SETTINGS, "network", "augmentation.mirror_axes")
 """Settings that the planner might choose differently for each fold, but that the members of an ensemble must share."""
 _POOLING_FRACTION = 0.02
-log = logging.getLogger(__name__)
 
 
 def cross_validate(job: Job, path: Path, *, quiet: bool) -> Scores:

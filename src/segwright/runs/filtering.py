@@ -1,6 +1,5 @@
 """Choose, on the validation cases, the classes of which only the largest connected component is kept."""
 
-import logging
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -8,6 +7,7 @@ from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Pair, find_evaluator
 from segwright.inference.components import keep_largest
 from segwright.inference.prediction import Prediction
+from segwright.logs import log
 from segwright.metrics.scores import Scores, mean_dice
 from segwright.runs.final_scores import ValidationCases, add_validation_facts, save_scores
 from segwright.runs.run_folder import Run
@@ -15,7 +15,6 @@ from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 from segwright.volumes.volume import Volume
 
 _MIN_DICE_GAIN = 1e-4
-log = logging.getLogger(__name__)
 
 
 def needs_filters(run: Run, scores: Scores) -> bool:

@@ -1,6 +1,5 @@
 """Score a run's validation cases as `predict` and `evaluate` would: whole, and on their own grids."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,6 +18,7 @@ from segwright.inference.options import Options
 from segwright.inference.prediction import BlendedScores, Prediction
 from segwright.inference.preprocessor import LoadedImage
 from segwright.inference.task import build_task
+from segwright.logs import log
 from segwright.metrics.scores import Scores, ScoringRules
 from segwright.predictions.destinations import Destination
 from segwright.predictions.earlier_results import clear_validation
@@ -33,8 +33,6 @@ from segwright.storage.formats import write_json
 from segwright.storage.origins import Origin
 from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
-
-log = logging.getLogger(__name__)
 
 
 class ValidationCases:

@@ -1,7 +1,6 @@
 """A run on images: how it starts, resumes and ends. `ImageExperiment.build` shows the path from files to loss."""
 
 import json
-import logging
 import math
 import os
 import shutil
@@ -14,7 +13,7 @@ from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.hardware import can_compile
 from segwright.errors import InputError, TrainingError, format_list
 from segwright.interop.loading import load_model
-from segwright.logs import LogRecorder, record_log
+from segwright.logs import LogRecorder, log, record_log
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.planning.cache import Cache
@@ -43,7 +42,6 @@ from segwright.training.setup import apply_methods, seed_weights
 from segwright.version import __version__
 
 _SECONDS_TO_SAVE = 0.3
-log = logging.getLogger(__name__)
 
 
 class ImageExperiment(Experiment):

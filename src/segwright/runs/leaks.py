@@ -1,6 +1,5 @@
 """Keep images that the model was trained on, in this run or before `--init`, out of the validation set."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -16,7 +15,7 @@ from segwright.data.splits.patients import find_patient_ids
 from segwright.errors import Faults, InputError, format_list
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.nnunet.folder import find_folder
-from segwright.logs import silence_log
+from segwright.logs import log, silence_log
 from segwright.planning.training_images import KnownImage, TrainingImages, voxel_checksum
 from segwright.runs.opening import Source, open_data
 from segwright.runs.run_folder import RunFolder, RunRecord
@@ -26,7 +25,6 @@ from segwright.volumes.reading import read
 
 _UNKNOWN = TrainingImages(is_complete=False)
 _BOX_IN_A_NAME = re.compile(r"(_[zyx]\d+-\d+)+$")
-log = logging.getLogger(__name__)
 
 
 def _find_matches(images: Mapping[Case, KnownImage], others: Iterable[KnownImage]) -> set[Case]:

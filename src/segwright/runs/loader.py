@@ -1,6 +1,5 @@
 """Read the remaining training cases between steps, so that a short run need not wait for them all."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from segwright.data.splits.folds import Split
 from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.planning.cache import Cache
 from segwright.randomness import generator
 from segwright.runs.run_folder import Run
@@ -22,7 +22,6 @@ _USEFUL_FRACTION = 0.8  # aim to finish in this fraction of the remaining time: 
 _MIN_SECONDS_FOR_THREADS = 0.02
 _MIN_GROWTH = 0.02  # add cases only once they grow `examples` by this fraction, as a classifier rebalances each time
 _THREADS = min(os.cpu_count() or 1, 6)
-log = logging.getLogger(__name__)
 
 
 def shuffle_cases(split: Split) -> list[Case]:

@@ -1,6 +1,5 @@
 """Go from opened data to a plan: measure the cases, plan, and check the plan. `plan` and `train` share this."""
 
-import logging
 import math
 import time
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from segwright.engine.budget import MIN_STEPS
 from segwright.engine.hardware import can_compile, describe_device, fastest_precision
 from segwright.engine.probe import measure_convolution_flops
 from segwright.errors import Faults, InputError, format_shape
+from segwright.logs import log
 from segwright.methods.base import Method, require_compatible
 from segwright.planning.fingerprint import Fingerprint, compute_fingerprint
 from segwright.planning.mistakes import warn_of_mistakes
@@ -43,7 +43,6 @@ _MIN_READING_SECONDS = 2.0
 _MIN_NNUNET_STEPS = 2000
 _TIME_MARGIN = 1.5  # for the final scores, and for a machine that is slower next time
 _TOLERATED_OVERRUN_SECONDS = 15
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

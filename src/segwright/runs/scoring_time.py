@@ -1,6 +1,5 @@
 """Decide how much of a time budget a run reserves for scoring its validation cases."""
 
-import logging
 import math
 import time
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from segwright.engine.probe import measure_convolution_flops
 from segwright.evaluation.evaluator import find_evaluator
 from segwright.inference.task import TuningTime, build_task
 from segwright.inference.window_planning import plan_windows
+from segwright.logs import log
 from segwright.metrics.intervals import MIN_INTERVAL_CASES
 from segwright.planning.speed import Speed
 from segwright.runs.run_folder import Run
@@ -33,7 +33,6 @@ _REPORT_SECONDS = 0.15
 _SECONDS_TO_DRAW_A_VOLUME = 0.25
 _SECONDS_TO_DRAW_A_VOXEL = 5e-8
 _CASES_IN_FIGURES = 3
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

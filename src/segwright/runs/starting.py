@@ -1,6 +1,5 @@
 """Starts a run from what `--init` names: a trained model, Segwright's or nnU-Net's, or a pre-trained encoder."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from segwright.inference.checkpoints import checkpoint_path
 from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.loading import load_model
+from segwright.logs import log
 from segwright.networks.selection import ADJUSTABLE_SETTINGS
 from segwright.networks.transformer import CHANNELS, Kind, TransformerConfig, fine_tuning_settings, image_kind
 from segwright.networks.unet_rules import UNetSize
@@ -29,7 +29,6 @@ from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 
 _Weights = Mapping[str, Tensor]
 _FINE_TUNING_LR_FACTOR = 0.3  # relative to the learning rate for training from scratch
-log = logging.getLogger(__name__)
 
 
 class ModelStart:

@@ -1,6 +1,5 @@
 """The life cycle of every run: lock its folder, begin or resume, train, save, score and report."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from segwright.engine.protocols import Phase
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError, TrainingError
 from segwright.inference.checkpoints import checkpoint_path, read_latest
+from segwright.logs import log
 from segwright.methods.base import Setup
 from segwright.metrics.scores import Scores
 from segwright.networks.structure import apply_structure
@@ -30,8 +30,6 @@ from segwright.runs.saving import Saver
 from segwright.storage.atomic import DISK_FULL_ERRNOS
 from segwright.storage.checkpoint import Checkpoint, DamagedError, is_complete_file, read_record
 from segwright.training.setup import Hyperparameters, make_phase
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,16 @@
 """Read texts from a text file, a table or JSON lines."""
 
 import json
-import logging
 from pathlib import Path
 
 from segwright.data.table import Table, column_name, read_table
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.storage.text import read_text
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
 _MAX_BYTES = 2**31
-log = logging.getLogger(__name__)
 
 
 def is_text_file(path: Path) -> bool:

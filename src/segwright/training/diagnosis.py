@@ -1,6 +1,5 @@
 """Warn that a run is not learning, and say why, early enough for the user to stop it."""
 
-import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report, Restart
 from segwright.engine.terms import Objective
 from segwright.errors import format_list
+from segwright.logs import log
 from segwright.sampling.batch import Stream
 from segwright.volumes.box import Array
 
@@ -21,7 +21,6 @@ _LEARNT_KAPPA = 0.15
 _MEMORISED_KAPPA = 0.3
 _MAX_WAITING_FRACTION = 0.5
 _WAITING_WINDOW_SECONDS = 5.0
-log = logging.getLogger(__name__)
 
 
 class Diagnosis(Plugin):

@@ -1,6 +1,5 @@
 """Put a case's files in channel order, by their names."""
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +13,7 @@ from segwright.data.case import Case
 from segwright.data.images.channel_names import channel_key, find_informative_names, format_channels
 from segwright.data.naming import split_channel, strip_case_name, strip_common_folder
 from segwright.errors import format_list
+from segwright.logs import log
 from segwright.volumes.formats.names import container, stem
 
 Files = tuple[Path, ...]
@@ -23,7 +23,6 @@ _SERIAL_NAME = re.compile(r"[a-z]?|(c|ch|channel|w|im|img|image|scan|seq|s|se|se
 _MODALITY = re.compile(r"t[12](c|ce|gd)?|flair|adc|dwi|ct|pet|dapi|[cgry]fp|mcherry|brightfield")
 _MODALITY_SYNONYMS = {"t1w": "t1", "t1n": "t1", "t2w": "t2", "t1ce": "t1c", "t1gd": "t1c"}
 _EXACT_MATCH_SCORE = 3
-log = logging.getLogger(__name__)
 
 
 def order_channel_files(paths: Sequence[Path], *name_lists: Sequence[str]) -> Files:

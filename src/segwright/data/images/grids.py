@@ -1,12 +1,12 @@
 """Put one volume on the grid of another: by reordering axes if the grids coincide, or else by resampling."""
 
-import logging
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
 from segwright.errors import InputError, format_shape
+from segwright.logs import log
 from segwright.volumes.box import Array
 from segwright.volumes.formats.header import ImageHeader, get_header
 from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
@@ -19,7 +19,6 @@ _GRID_TOLERANCE_VOXELS = 0.25
 _ORIGIN_TOLERANCE_VOXELS = 1.01  # writers differ over whether an origin is a voxel's centre or its corner
 _MIN_FIT = 0.25  # fraction of the variance explained
 _MIN_FIT_RATIO = 3  # the better fit divided by the worse
-log = logging.getLogger(__name__)
 
 
 def require_same_shape(volume: Volume, reference: Volume, names: Names) -> None:

@@ -1,6 +1,5 @@
 """Read a case's image: decode its files, drop what carries no information, and join them as channels."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +9,12 @@ import numpy as np
 from segwright.data.images.grids import can_resample, match_grid, resample_to_grid, same_grid
 from segwright.data.images.rules import CURRENT_RULES, ReadingRules, join_channel_names
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.box import Array, Box
 from segwright.volumes.formats.header import ImageHeader, decode_colours, get_header
 from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
-
-log = logging.getLogger(__name__)
 
 
 def read_image(

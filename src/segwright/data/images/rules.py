@@ -23,6 +23,7 @@ from segwright.data.images.channel_names import (
     match_channels,
 )
 from segwright.errors import Faults, InputError, format_shape
+from segwright.logs import log
 from segwright.volumes.formats.header import ImageHeader, get_header
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.reading import read
@@ -30,7 +31,6 @@ from segwright.volumes.volume import Volume
 
 _FORMATS_WITH_NAMED_AXES = ("tiff", "ome_zarr", "hdf5", "n5")
 _RETRAIN_REMEDY = "Train it again to use the true voxel size."
-log = logging.getLogger(__name__)
 
 
 class ReadingRules(Config):

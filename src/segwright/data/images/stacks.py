@@ -1,6 +1,5 @@
 """Distinguish a folder of one volume's slices from a folder of separate images, by names and content."""
 
-import logging
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ import numpy as np
 
 from segwright.data.case import Case
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.volumes.box import Array
 from segwright.volumes.formats import read_file
 from segwright.volumes.formats.names import format_name, image_files, innermost_folder, is_collection, stem
@@ -32,8 +32,6 @@ _REMEDY = (
     "table with the columns image and label and a row for each picture. If they are slices, give their voxel size: "
     "--set spacing=Z,Y,X."
 )
-
-log = logging.getLogger(__name__)
 
 
 def is_stack(path: Path) -> bool:

@@ -1,6 +1,5 @@
 """Detect undeclared mask conventions: 1 or 255 as foreground, reordered palettes, and unannotated regions."""
 
-import logging
 import math
 import re
 from collections import Counter
@@ -16,6 +15,7 @@ from segwright.data.labels.files import BINARY_VALUES, read_label_file
 from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.values import palette_values, read_mask, unique_values, value_name
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.volumes.box import Array, Box
 from segwright.volumes.formats.names import file_extension
 from segwright.volumes.ids import label_components
@@ -31,7 +31,6 @@ _DOMINANT_FRACTION = 0.8
 _MIN_STROKE_ELONGATION = 30  # perimeter squared over area: 20 for a disc, 29 for a 5:1 bar
 _MAX_STROKE_WIDTH_FRACTION = 0.04
 _PEN_WIDTH_VOXELS = 3
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,17 @@
 """Pad labels that were cropped to their annotation back to the image's grid, with background."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from segwright.data.images import grids
+from segwright.logs import log
 from segwright.volumes.box import Box, bounding_box
 from segwright.volumes.orientation import corner_offsets, matching_orientation
 from segwright.volumes.volume import Volume
 
 _TOLERANCE_VOXELS = 0.1
-log = logging.getLogger(__name__)
 
 
 def may_be_cropped(label: Volume, image: Volume) -> bool:

@@ -1,6 +1,5 @@
 """Read a mask of any kind as one label: values, a channel or a file for each class, or Slicer's segments."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count, pairwise
@@ -21,6 +20,7 @@ from segwright.data.labels.values import (
     unique_values,
 )
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.reading import read, read_label
@@ -32,7 +32,6 @@ _IGNORED_BITS = -1  # the ignore label's value in a mask that has one bit per cl
 _Masks = Iterable[tuple[int, Array]]  # each class's label value, with its boolean mask
 _MAX_BORDER_OVERLAP = 0.02  # a fraction of the smaller mask. Separately annotated neighbours overlap a little
 _MIN_FRAME_DICE = 0.5
-log = logging.getLogger(__name__)
 
 
 def read_label_header(path: Path, image: Volume | None = None) -> Volume:

@@ -1,6 +1,5 @@
 """Read the names in a folder of masks or a Slicer segmentation, and number them as classes or detect objects."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,6 +13,7 @@ from segwright.data.images.stacks import is_stack
 from segwright.data.labels.values import read_mask
 from segwright.data.naming import natural_sort_key, strip_case_name
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.volumes.formats.names import file_extension, image_files, innermost_folder, is_collection, stem
 from segwright.volumes.ids import count_voxels, label_components
 from segwright.volumes.orientation import count_dims
@@ -25,7 +25,6 @@ _NUMBERED_NAME = re.compile(r"(\D*)(\d+)")
 _OBJECT_WORD = re.compile(r".*(object|obj|instance|inst|cell|nucleus|nuclei|neuron|lesion|nodule|particle)s?(mask)?")
 _GENERIC_WORD = re.compile(r"|masks?|roi")
 _CLASS_WORD = re.compile(r".*(class|label|channel)s?")
-log = logging.getLogger(__name__)
 
 
 def number_named_classes(

@@ -4,7 +4,6 @@ Classes keep their values and positions from case to case. Objects are connected
 If there is only one label, the decision rests on its geometry and its voxel size.
 """
 
-import logging
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from segwright.data.labels.conventions import SampledLabel
 from segwright.data.labels.objects import FILLED_FRACTION
 from segwright.data.labels.values import COLOUR_OFFSET
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.box import Array
 from segwright.volumes.ids import compact_ids, compute_moments, count_voxels, label_components
 from segwright.volumes.volume import Volume
@@ -32,7 +32,6 @@ _MIN_STANDARD_ERRORS = 2.7
 _MIN_VALUES = 4
 _SEVERAL = 8
 _MANY = 20
-log = logging.getLogger(__name__)
 _Verdict = tuple[Literal["objects", "classes", "unclear"], str]  # the decision, and its reason for the user
 
 

@@ -1,6 +1,5 @@
 """Match the 2D files in a folder of slice masks to the slices of their image."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +10,13 @@ import numpy as np
 from segwright.data.images.grids import match_grid
 from segwright.data.images.stacks import is_picture_stack
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.volumes.formats.names import format_name, stem
 from segwright.volumes.formats.slices import parse_name_numbers, slice_files, slice_numbers
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 _RENAME_REMEDY = "Give each mask the name of its DICOM file"
-log = logging.getLogger(__name__)
 
 
 def require_same_slices(label: Path, image: Path) -> None:

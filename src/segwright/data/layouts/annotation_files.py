@@ -1,6 +1,5 @@
 """Find the files of points and boxes in a data folder, and pair labels that are not masks with their images."""
 
-import logging
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -17,13 +16,13 @@ from segwright.data.layouts.datasets import find_image_and_label_folders
 from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
 from segwright.data.table import read_groups, read_table
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.storage.text import read_text
 from segwright.volumes.formats.names import image_files, subfolders
 
 IMAGE_FOLDERS = ("images", "imagestr", "jpegimages")
 LABEL_FOLDERS = ("labels", "labelstr", "annotations")
 _TABLE_NAMES = ("points.csv", "boxes.csv", "points.tsv", "boxes.tsv", "annotations.csv", "labels.csv")
-log = logging.getLogger(__name__)
 Images = dict[str, tuple[Path, ...]]  # the files of each case's channels, by the case's name
 
 

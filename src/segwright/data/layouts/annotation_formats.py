@@ -1,6 +1,5 @@
 """Read points and bounding boxes from CSV tables, Pascal VOC and COCO."""
 
-import logging
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -15,6 +14,7 @@ from pydantic import BaseModel, FiniteFloat
 from segwright.data.annotations import BoundingBoxes, Points
 from segwright.data.table import Table, read_table
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.storage.text import read_json_as, read_text
 from segwright.volumes.box import Array
 from segwright.volumes.formats.names import stem
@@ -26,7 +26,6 @@ _SCORE_COLUMNS = ("score", "confidence", "conf")
 _KEY_COLUMN = re.compile(r"[xy](_?min|_?max|[012])?(_?\(\w+\))?|axis_\d|case|image|filename")
 _MAX_XML_BYTES = 2**26
 _MASKS_REMEDY = "To segment, draw them into masks, and put those in labels/."
-log = logging.getLogger(__name__)
 
 
 class _Row(NamedTuple):

@@ -1,6 +1,5 @@
 """The layout with a folder for each case, which contains its images and its label: BraTS, KiTS, TotalSegmentator."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from segwright.data.description import Description, name_key
 from segwright.data.layouts.mask_detection import is_named_like_image, is_named_like_mask, looks_like_mask
 from segwright.data.naming import LAYOUT_FOLDER, natural_sort_key, split_words, strip_case_name
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.volumes.formats.names import file_extension, format_name, image_files, stem, subfolders
 
 MASK_FOLDERS = ("segmentations", "labels", "masks")
@@ -20,7 +20,6 @@ _NUMBERED_CHANNEL = re.compile(r"t[12]w?|(c|ch|channel|echo|b|w|mod|modality|pha
 _VOLUME_EXTENSIONS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 _DICOM_EXTENSIONS = ("", ".dcm", ".dicom", ".ima")
 _TABLE_REMEDY = "name each case's files in a table of cases, with the columns image (or image_0, image_1) and label"
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

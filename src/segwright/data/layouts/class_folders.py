@@ -1,6 +1,5 @@
 """Read one folder of images per class, and distinguish that layout from patient folders or images with masks."""
 
-import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from segwright.data.layouts.datasets import find_image_and_label_folders
 from segwright.data.layouts.mask_detection import find_mask_among, find_paired_masks
 from segwright.data.naming import LAYOUT_FOLDER, index_by_stem, list_entries, strip_case_name
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.volumes.formats.names import format_name, image_files, is_collection, stem, subfolders
 from segwright.volumes.reading import read
 
@@ -25,7 +25,6 @@ _CLASS_WORD = re.compile(r"class|categor|grade|stage|type|level|score|label|rads
 _CHANNEL = re.compile(r"t[12].*|[a-z_ -]+|.*_000\d", re.IGNORECASE)
 _MIN_ID_DIGITS = 3
 _FEW = 4
-log = logging.getLogger(__name__)
 
 
 def image_root(data: Path) -> Path:

@@ -1,6 +1,5 @@
 """Find a data set's cases: in `images/` and `labels/`, the Decathlon's or nnU-Net's layout, case folders or a table."""
 
-import logging
 import os
 import re
 from collections import defaultdict
@@ -16,12 +15,12 @@ from segwright.data.layouts.case_table import has_image_column, has_label_paths,
 from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
 from segwright.data.table import read_groups
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.volumes.formats import CONTAINER_FORMATS
 from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, stem
 
 _FOLDER_PAIRS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "masks"))
 _LABEL_WORD = re.compile("(label|mask|seg|segmentation|gt)s?", re.IGNORECASE)
-log = logging.getLogger(__name__)
 
 
 def find_dataset(

@@ -1,7 +1,6 @@
 """Find the cases among the files, folders and tables that are given to `predict`."""
 
 import glob
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from segwright.data.layouts.datasets import find_image_and_label_folders
 from segwright.data.layouts.mask_detection import is_mask_word, is_named_like_image, is_named_like_mask
 from segwright.data.naming import LAYOUT_FOLDER, group_channels, index_by_stem, no_images_error, strip_case_name
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.storage.origins import contains_predictions
 from segwright.storage.text import read_text
 from segwright.volumes.formats.names import (
@@ -30,7 +30,6 @@ from segwright.volumes.formats.names import (
 Cases = dict[str, Files]
 Namings = Sequence[Sequence[str]]  # alternative lists of names for a model's channels
 _TABLE_REMEDY = "name each case's files in a CSV table with the column image, or for channels image_0, image_1, ..."
-log = logging.getLogger(__name__)
 
 
 def expand_inputs(inputs: Iterable[Path]) -> list[Path]:

@@ -1,6 +1,5 @@
 """Split a data set into training and validation cases."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from segwright.data.case import Case, Dataset
 from segwright.data.labels.values import unique_values
 from segwright.data.splits.chunks import Chunks, cut_into_chunks, cut_slab
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.storage.text import read_json, read_json_as
 from segwright.volumes.box import Box, bounding_box
 from segwright.volumes.orientation import canonical_orientation, count_dims
@@ -24,7 +24,6 @@ FOLDS = 5
 _SPLITS_FILE = "splits_final.json"
 _NNUNET_SEED = 12345
 _MAX_FOLD_ALL_VALIDATION = 5
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Find each case's patient in a table, DICOM header or name, so no patient is in both training and validation."""
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -14,6 +13,7 @@ from segwright.data.naming import strip_common_folder
 from segwright.data.splits.patient_names import infer_patients, is_date, parse_patient_id
 from segwright.data.table import Table, read_table
 from segwright.errors import format_list
+from segwright.logs import log
 from segwright.volumes.formats.names import format_name, stem
 
 Patients = dict[str, str]  # the patient of each case, by the case's name
@@ -22,7 +22,6 @@ _PATIENT_COLUMN = re.compile(
     r"[\W_]*(id|no|nr|num|number|name|code)?|pid|mrn|(medical_record|hospital|nhs)_(id|no|number))[\W_]*"
 )
 _NO_PATIENT = re.compile(r"(?!0\Z)(anon\D*|unknown|none|null|n/?a|nan|removed|[-_?0]*)", re.IGNORECASE)  # 0 is an ID
-log = logging.getLogger(__name__)
 
 
 def group_by_patient(dataset: Dataset, data: Path) -> Dataset:

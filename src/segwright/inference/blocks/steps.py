@@ -1,6 +1,5 @@
 """The stages of a prediction in blocks, and their steps. A step reads only the input and what earlier stages stored."""
 
-import logging
 import math
 import operator
 import zlib
@@ -21,6 +20,7 @@ from segwright.inference.model import Model
 from segwright.inference.prediction import quantise
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.sources import file_source
+from segwright.logs import log
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.preprocessing.normalisation import is_per_image
@@ -36,7 +36,6 @@ from segwright.volumes.volume import Volume
 
 Results = dict[str, Array]
 _MAX_COARSEST_LEVEL_SIDE = 64
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import logging
 import re
 import warnings
 import zipfile
@@ -20,13 +19,13 @@ from segwright.errors import InputError, format_shape, require_extra
 from segwright.inference.model import Model
 from segwright.interop.exports.normalising import Normalise
 from segwright.interop.exports.onnx_files import OPSET, EnsembleModule, Interface, translate_to_onnx
+from segwright.logs import log
 from segwright.preprocessing.normalisation import Normalisation, is_per_image
 from segwright.randomness import generator
 from segwright.volumes.box import Shape
 
 _REFERENCE = {"text": "Ronneberger, Fischer and Brox. U-Net. MICCAI 2015.", "doi": "10.1007/978-3-319-24574-4_28"}
 _VALIDATION = "## Validation\n\nCompare its masks with your own on a few images. It is not a medical device.\n"
-log = logging.getLogger(__name__)
 
 
 def export_package(model: Model, name: str, authors: Sequence[str], licence: str | None) -> bytes:

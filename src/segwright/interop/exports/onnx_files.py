@@ -13,12 +13,12 @@ from segwright.errors import InputError, require_extra
 from segwright.inference.model import Model
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.interop.stored_models import describe_model
+from segwright.logs import log
 from segwright.networks.modules import list_outputs
 from segwright.storage.checkpoint import FORMAT
 
 OPSET = 18
 _MAX_PROTOBUF_BYTES = 2**31 - 2**24
-log = logging.getLogger(__name__)
 
 
 class EnsembleModule(nn.Module):

@@ -1,7 +1,6 @@
 """Run one of Segwright's ONNX exports as a `Model`."""
 
 import json
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,10 +14,9 @@ from segwright.inference.ensemble import Ensemble
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.interop.nnunet.model import restore_nnunet_model
+from segwright.logs import log
 from segwright.storage.checkpoint import FORMAT
 from segwright.storage.formats import require_format
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)

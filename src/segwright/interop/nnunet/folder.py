@@ -1,17 +1,16 @@
 """Find the folds, checkpoints and postprocessing of an nnU-Net model in its folder."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 
 Folds = Sequence[int | str] | None
 _FOLD = re.compile(r"fold_(\d+|all)")
 _CHECKPOINTS = ("final", "best", "latest")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Run an nnU-Net model folder as a `Model`."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +26,7 @@ from segwright.inference.window_planning import WindowPlan
 from segwright.interop.nnunet import plans
 from segwright.interop.nnunet.checkpoints import NnUNetCheckpoint, read_nnunet_checkpoint, rename_weights
 from segwright.interop.nnunet.folder import ModelFolder
+from segwright.logs import log
 from segwright.networks.architecture import Architecture, Head
 from segwright.networks.unet import UNetConfig
 from segwright.planning.distribution.checks import measure_value_ranges, warn_of_intensities
@@ -41,7 +41,6 @@ from segwright.volumes.orientation import Orientation, canonical_orientation
 from segwright.volumes.volume import Volume
 
 _MIN_HALF_PRECISION_FLOPS = 2e9  # a cheaper window is fast anyway, and fp32 matches nnU-Net best
-log = logging.getLogger(__name__)
 
 
 class NnUNetRecord(Config):

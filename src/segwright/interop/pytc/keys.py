@@ -1,6 +1,5 @@
 """Stores a PyTC configuration's keys, and tracks which of them were honoured."""
 
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,10 +7,10 @@ import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from segwright.errors import InputError
+from segwright.logs import log
 
 SECTIONS = ("SYSTEM", "MODEL", "DATASET", "AUGMENTOR", "SOLVER", "MONITOR", "INFERENCE")
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
-log = logging.getLogger(__name__)
 
 
 class Keys:

@@ -1,6 +1,5 @@
 """Log warnings about a model's input images. Within a command, warnings with the same cause are merged."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,8 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from segwright.errors import format_list
-
-log = logging.getLogger(__name__)
+from segwright.logs import log
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from segwright.engine.hardware import fastest_precision
 from segwright.engine.terms import Term
 from segwright.engine.validation import Validation
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.losses.basic import cross_entropy
 from segwright.losses.dice_ce import pseudo_dice
 from segwright.methods.base import Setup
@@ -51,7 +51,6 @@ _DEFAULTS = {
 }
 _SECONDS_TO_CLOSE = 1.5
 _SCORING_STEPS_PER_CASE = 0.1
-log = logging.getLogger(__name__)
 
 
 class TextPlan(Hyperparameters):

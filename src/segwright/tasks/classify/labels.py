@@ -1,6 +1,5 @@
 """One class per image, from a column of `cases.csv` or from the name of the image's folder."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +18,10 @@ from segwright.data.layouts.class_folders import find_class_folders, has_class_f
 from segwright.data.splits.folds import Split
 from segwright.data.task_labels import LabelFacts, MapCorners, collect_values
 from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
 from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 from segwright.volumes.volume import Volume
-
-log = logging.getLogger(__name__)
 
 
 class ClassLabels(ImageLabels):

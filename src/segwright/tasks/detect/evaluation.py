@@ -1,6 +1,5 @@
 """Score predicted boxes by their average precision, and draw them beside the ground truth."""
 
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from segwright.errors import Faults, InputError, format_list
 from segwright.evaluation.evaluator import Pair, Request
 from segwright.evaluation.table_evaluator import TableEvaluator, merge_class_names
 from segwright.inference.prediction import Prediction
+from segwright.logs import log
 from segwright.metrics.boxes import find_ignored_boxes, match_boxes
 from segwright.metrics.intervals import Measures, mean_of_finite
 from segwright.metrics.objects import THRESHOLDS
@@ -30,7 +30,6 @@ from segwright.volumes.volume import Volume
 
 _MIN_SCORE = 0.3  # only boxes with at least this score are shown, and count for a case's F1
 _MIN_CAPTION_WIDTH = 24  # in pixels. Narrower boxes are shown without their score
-log = logging.getLogger(__name__)
 
 
 class BoxEvaluator(TableEvaluator):

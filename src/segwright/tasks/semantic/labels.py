@@ -1,6 +1,5 @@
 """Masks with a class for each voxel, and the mistakes that are common in them."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
@@ -13,6 +12,7 @@ from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.values import value_name
 from segwright.data.task_labels import LabelFacts, TaskLabels, class_fractions
 from segwright.errors import format_list
+from segwright.logs import log
 from segwright.reports.tables import format_table
 from segwright.volumes.box import Array
 
@@ -20,7 +20,6 @@ _MAX_USUAL_CLASSES = 15
 _MIN_MISSING_FRACTION = 0.3
 _DOMINANT_FRACTION = 0.6
 _OUTLIER_DISTANCE = 0.25
-log = logging.getLogger(__name__)
 
 
 class ClassMasks(TaskLabels):

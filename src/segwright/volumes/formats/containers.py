@@ -1,6 +1,5 @@
 """Choosing an array in HDF5, N5 or Zarr, and reading its attributes as Fiji, CREMI, N5 tools and netCDF write them."""
 
-import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.volumes.formats.axes import ChannelsFirst
 from segwright.volumes.formats.header import ImageHeader, Scale
 
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "main")
 _LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt")
 _SPACING_NAMES = ("resolution", "voxel_size")
-log = logging.getLogger(__name__)
 
 
 def choose_array(names: Collection[str], file: str, *, label: bool) -> str:

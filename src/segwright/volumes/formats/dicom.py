@@ -1,7 +1,6 @@
 """DICOM files and series, with axes (column, row, slice). Frame positions are used, so gantry tilt gives a shear."""
 
 import filecmp
-import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume, DecodedOnce, Unit
 from segwright.volumes.box import Array
 from segwright.volumes.formats.dicom_frames import Frame, read_frames
@@ -27,7 +27,6 @@ from segwright.volumes.orientation import LPS_TO_RAS, affine_from_steps
 _SAME_POSITION_MM = 1e-3
 _MAX_DRIFT_IN_SLICES = 0.25
 _WARNING_FILTER = ("ignore", None, UserWarning, re.compile(r"pydicom\."), 0)
-log = logging.getLogger(__name__)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Metadata of microscopy and 2D image formats: the spacing, which may be incomplete, and the colour encoding."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume, Voxels
 from segwright.volumes.box import Array
 
@@ -29,7 +29,6 @@ MM_PER_UNIT = {
 """The length of each unit in mm, by its name in lower case."""
 Encoding = Literal["plain", "palette", "white-is-zero", "calibrated", "CMYK", "YCbCr", "Lab", "premultiplied"]
 _RGB_FROM_YCBCR = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]], np.float32)  # ITU-R BT.601
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

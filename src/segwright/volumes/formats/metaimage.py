@@ -1,6 +1,5 @@
 """MetaImage, through SimpleITK. The axes are (i, j, k), fastest first. A fourth axis or a vector becomes channels."""
 
-import logging
 import math
 import re
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
 from segwright.volumes.formats.header import MM_PER_UNIT
@@ -22,7 +22,6 @@ from segwright.volumes.orientation import LPS_TO_RAS, channels_first, ras_affine
 ORDER = "ijk"
 _MAX_HEADER_BYTES = 2**22
 _POSITION_FIELDS = ("Offset", "Position", "Origin", "TransformMatrix", "Rotation", "Orientation")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """NIfTI 1 and 2, and Analyze. The axes stay as stored (i, j, k); a fourth or fifth axis becomes channels."""
 
 import gzip
-import logging
 import math
 from contextlib import suppress
 from functools import partial
@@ -14,6 +13,7 @@ from nibabel.arrayproxy import ArrayProxy
 from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_structured
 
 from segwright.errors import InputError, format_shape
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume, LazyVoxels, Unit, is_invertible
 from segwright.volumes.box import Array
 from segwright.volumes.formats.guards import MAX_GZIP_RATIO, capture_log, require_file_size
@@ -33,7 +33,6 @@ _DEFAULT_TIME_STEPS = (0, 1, 1000)  # writers leave a time unit and such a step 
 _QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z")
 _UNIT_BY_CODE = {1: "m", 3: "um"}  # millimetres and "unknown" are both read as mm
 _SUBJECT_SPACES = (1, 2)  # the scanner's, or aligned to another scan; an affine to a template scales on purpose
-log = logging.getLogger(__name__)
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:

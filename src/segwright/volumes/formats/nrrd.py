@@ -1,7 +1,6 @@
 """NRRD, and 3D Slicer's segmentations. The axes are (i, j, k), fastest first; any other axis becomes channels."""
 
 import io
-import logging
 import math
 import re
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import nrrd
 import numpy as np
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume, DecodedOnce, Unit
 from segwright.volumes.box import Array
 from segwright.volumes.formats.axes import MAX_COLOURS
@@ -29,7 +29,6 @@ _FULL_SPACE_NAMES = {"ras": "right-anterior-superior", "las": "left-anterior-sup
 _SIGNS_TO_RAS = {_FULL_SPACE_NAMES["ras"]: (1, 1, 1), _FULL_SPACE_NAMES["las"]: (-1, 1, 1)}
 _DOMAIN_KINDS = ("domain", "space", "time", "???", "none")
 _PIXELS = ("pixel", "pixels", "px", "voxel", "voxels")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """OME-Zarr 0.1 to 0.5 (the finest level of the first image) and plain Zarr, with axes (y, x) or (z, y, x)."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ import numpy as np
 import zarr
 
 from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Box, Shape
@@ -25,7 +25,6 @@ ORDER = "zyx"
 _LENGTH_UNITS = ("meter", "centimeter", "millimeter", "micrometer", "nanometer", "angstrom", "picometer")
 _TIME_UNITS = re.compile(r"(milli|micro|nano|pico|femto)?second|minute|hour|day")
 _AXIS_TYPES = {"T": "time", "C": "channel"}
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """PNG, JPEG, BMP and GIF, with axes (y, x). Dots per inch describe a print, so these files have no voxel size."""
 
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume, DecodedOnce
 from segwright.volumes.box import Array
 from segwright.volumes.formats.guards import MAX_GZIP_RATIO, MAX_LZW_RATIO, require_file_size
@@ -27,7 +27,6 @@ _DECODERS: dict[bytes, Callable[[Path], Image.Image]] = {
 _PNG_DEPTH_AND_KIND = slice(24, 26)
 _CHANNELS_OF_16_BIT_PNG = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # Pillow would cut these to 8 bits
 _SAMPLES_BY_PNG_KIND = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Reading the voxels that follow a text header, or lie in files beside it, as in NRRD and MetaImage."""
 
 import bz2
-import logging
 import re
 import zlib
 from collections.abc import Sequence
@@ -12,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.box import Array
 from segwright.volumes.formats.guards import CUT_SHORT
 
 _NUMBERED_FILES_PATTERN = re.compile(r"(.*%\d*d\S*) +(-?\d+) +(-?\d+) +(-?\d+)( +\d+)?")
 _HARMLESS_SURPLUS_BYTES = 4096
 _MAX_DATA_FILES = 2**17
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

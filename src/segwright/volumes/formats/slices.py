@@ -1,6 +1,5 @@
 """A folder of numbered 2D files as one volume, with axes (z, y, x). It has no voxel size."""
 
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from segwright.errors import InputError, format_list, format_shape
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume, LazyVoxels
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import read_file
@@ -29,7 +29,6 @@ from segwright.volumes.formats.names import (
 _NOT_DEPTH = dict.fromkeys(["t", "tp", "time", "timepoint"], "time points") | {"ch": "channels", "channel": "channels"}
 _COUNTER = re.compile(r"([a-z]*)[ _-]?(\d+)")
 _2D_HINT = "If they are separate pictures, they need a 2D model."
-log = logging.getLogger(__name__)
 
 
 def slice_files(path: Path) -> list[Path]:

@@ -14,6 +14,7 @@ import numpy as np
 import tifffile
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.base import BaseVolume, DecodedOnce, LazyVoxels
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
@@ -32,7 +33,6 @@ _MAX_IMAGEJ_BYTES = 2**32 - 2**26
 _TILE = 256
 _BUFFER_VALUES = 2**22
 _LOST_PAGES = "page offset|offset to page|corrupted (tag list|file)|TiffTag 270 .* offset|are zeroed|failed to read"
-log = logging.getLogger(__name__)
 
 
 @contextmanager

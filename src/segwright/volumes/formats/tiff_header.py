@@ -1,6 +1,5 @@
 """Building a TIFF's header from its tags and from ImageJ's or OME's metadata."""
 
-import logging
 import math
 import re
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
+from segwright.logs import log
 from segwright.volumes.box import Array
 from segwright.volumes.formats.axes import ChannelsFirst
 from segwright.volumes.formats.header import ImageHeader, Scale, former_spacing
@@ -27,7 +27,6 @@ SIGNED_OFFSET = (-32768.0, 1.0)  # the calibration by which ImageJ keeps signed 
 _POLYNOMIAL_CODES = range(4)  # ImageJ's numbers for a straight line, and for degrees 2 to 4
 _COUNTER = re.compile(r"\b[czt]:\d+")  # Bio-Formats labels a plane "c:1/3 z:1/20 - TITLE"
 _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Choosing a TIFF's image, among its series or by its OME-XML, and checking that the file is large enough for it."""
 
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -12,13 +11,13 @@ from xml.etree.ElementTree import Element, fromstring, tostring
 import tifffile
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.volumes.formats.guards import CUT_SHORT, MAX_GZIP_RATIO, MAX_LZW_RATIO, MAX_RATIO, require_file_size
 
 _PREVIEW = re.compile("thumbnail|preview|overview|macro|label", re.IGNORECASE)
 _MAX_RATIOS = {1: 1, 5: MAX_LZW_RATIO, 8: MAX_GZIP_RATIO, 32773: 64, 32946: MAX_GZIP_RATIO}
 """The maximum compression ratio, by the Compression tag: none, LZW, deflate, PackBits and deflate again."""
 _MIN_BYTES_PER_PLANE = 16  # a TIFF directory takes more
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
