@@ -37,7 +37,7 @@ def run_demo(job: Job, run: Path) -> Scores:
 
 
 def _write_slabs(folder: Path) -> Path:
-    """Write the data set, and return the test slab's path. Slabs are axial, as the template is left-right symmetric."""
+    """Write the data set, and return the test slab's path. Slabs are axial: sagittal ones would mirror each other."""
     require_extra("demo", "The demo", "nilearn")
     package = find_spec("nilearn")  # found, not imported: that would take seconds
     assert package

@@ -40,9 +40,9 @@ def evaluate(
     except ValueError as error:
         raise InputError(f"--spacing {spacing}: is not a list of numbers. Write it as 2.5,0.8,0.8.") from error
     settings = dict(each.partition("=")[::2] for each in assignments or ())
-    others = settings.keys() - {"target", "ignore"}
-    if others:
-        raise InputError(f"--set {min(others)}: evaluate takes only --set ignore=VALUE and --set target=COLUMN.")
+    unknown_keys = settings.keys() - {"target", "ignore"}
+    if unknown_keys:
+        raise InputError(f"--set {min(unknown_keys)}: evaluate takes only --set ignore=VALUE and --set target=COLUMN.")
     ignore: Any = settings.get("ignore")
     if ignore is not None:
         ignore = int(ignore) if ignore.removeprefix("-").isdecimal() else ignore.lower().replace("null", "none")

@@ -49,7 +49,7 @@ class NamedSplit(Config):
 
     train: tuple[str, ...]
     validation: tuple[str, ...]
-    how: str
+    how: str  # how the split was made, in words for the log and the report
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def read_table(path: Path, is_key: Callable[[str], object], limit: int = MAX_BYT
                 candidates.append((header, number, rows))
     if not candidates:
         return None
-    # A title row has fewer cells than the header. Skip the first cell, since pandas and R leave their index unnamed.
+    # The header has the most filled cells, unlike a title. The first is not counted: pandas and R leave it empty.
     header, header_row, rows = max(candidates, key=lambda candidate: sum(map(bool, candidate[0][1:])))
     body = {}
     for number, row in enumerate(rows[header_row:], header_row + 1):
@@ -93,9 +93,9 @@ def read_group_column(table: Table, names: dict[int, str], cases: Collection[str
     if cells is None:
         return {}
     groups: dict[str, str] = {}
-    spellings: dict[str, str] = {}
+    first_spellings: dict[str, str] = {}  # groups that differ only in capitals or spaces are the same group
     for number, name in names.items():
-        group = spellings.setdefault(" ".join(cells[number].casefold().split()), cells[number])
+        group = first_spellings.setdefault(" ".join(cells[number].casefold().split()), cells[number])
         if name in cases and group and groups.setdefault(name, group) != group:
             raise InputError(f"{table.path}: the case {name} is in the groups {groups[name]} and {group}. Keep one.")
     missing = [name for name in cases if name not in groups]

@@ -60,7 +60,7 @@ class Evaluator(ABC):
 
     curve_name = "Pseudo-Dice"
     pseudo_dice = "Dice on a few fixed patches. It follows the training, but is not the Dice of whole cases"
-    """The report's explanation of the validation curve, which is titled `curve_name`."""
+    """Explains the validation curve in the report, by completing the sentence "<curve_name> is ..."."""
     summary_seconds = 0.0  # the time that a run reserves for `summarise`
 
     def __init__(self, task: str) -> None:
@@ -128,7 +128,7 @@ class Evaluator(ABC):
 
     @abstractmethod
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
-        """Return the title and the text of each cell in a case's row of the report. None may contain its name."""
+        """Return the title and text of each cell in a case's row. Omit the case's name, which `--private` hides."""
 
     @abstractmethod
     def draw(self, pair: Pair, legend: Legend) -> Array:

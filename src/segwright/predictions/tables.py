@@ -1,4 +1,4 @@
-"""The CSV files of a prediction. Each row begins with a case's name, and commands that share a folder add to them.
+"""The CSV files of a prediction. Each row begins with a case's name. Predicting into the same folder adds rows.
 
 Beside a task's table, `predicted.json` lists the cases that it covers, since a case may have no row.
 """
@@ -87,8 +87,8 @@ def write_rows(path: Path, rows: Iterable[Sequence[Any]], origin: Origin, encodi
     """Write a table, unless that would replace a user's file."""
     require_replaceable(path)
     with (
-        write_with_origin(path, origin) as aside,
-        aside.open("w", encoding=encoding, errors="replace", newline="") as file,
+        write_with_origin(path, origin) as temporary,
+        temporary.open("w", encoding=encoding, errors="replace", newline="") as file,
     ):
         csv.writer(file).writerows(rows)
 

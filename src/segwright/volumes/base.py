@@ -58,8 +58,8 @@ class BaseVolume:
     """An image or a mask, 2D or 3D. Above the file formats, use `Volume`, which can also save itself.
 
     `affine` is 4 x 4 and takes an index along the spatial axes to RAS coordinates in `unit`. For a 2D image the third
-    index is 0. `placed` is false if the file has no position or orientation, as in PNG and TIFF. `order`
-    is the axis order of a file: `ijk` has the fastest axis first, as in NIfTI, and `zyx` the slowest.
+    index is 0. `placed` is false if the file has no position or orientation, as in PNG and TIFF. `order` is the
+    order of the spatial axes: `ijk` has x first, as in NIfTI, and `zyx` has x last, as in TIFF.
     """
 
     voxels: Voxels

@@ -1,4 +1,4 @@
-"""The stages of a prediction in blocks, and their steps. A step reads only the input and what earlier stages stored."""
+"""Predict a large volume block by block, in resumable steps. Each reads only the input and earlier stages' results."""
 
 import math
 import operator
@@ -40,7 +40,7 @@ _MAX_COARSEST_LEVEL_SIDE = 64
 
 @dataclass(frozen=True)
 class Stage:
-    """Steps that are independent of each other. Each is a call of the method of `Steps` with the stage's name."""
+    """Steps that are independent of each other. Each is one call of the method `Steps._<name>`."""
 
     name: str
     grid: Blocks | None = None
@@ -98,8 +98,8 @@ class Steps:
         elif self.plan.crop or any(map(is_per_image, self.plan.normalisation)):
             yield Stage("measure", self.layout.pieces, "measuring")
             yield Stage("pool")
-        yield Stage("begin", images=(*self.first_images, *self._map_images()))
-        yield Stage("predict", self.layout.blocks, "predicting", (self.first_images[0], *self._map_images()))
+        yield Stage("begin", images=(*self.first_images, *self._probability_images()))
+        yield Stage("predict", self.layout.blocks, "predicting", (self.first_images[0], *self._probability_images()))
         yield from self.decoding_stages()
         for level in range(1, len(self.pyramid_steps) + 1):
             yield Stage("shrink", self._pyramid_tiles(level), "making the pyramid", ("mask",), level)
@@ -126,8 +126,8 @@ class Steps:
 
     def create_image(self, name: str, channels: int, dtype: np.dtype[np.generic]) -> None:
         """Create an empty image on the input's grid. The mask gets a level for each of the `pyramid_steps`."""
-        steps = self.pyramid_steps if name == "mask" else ()
-        ome_zarr.create(self.store.image(name), self.header, channels, dtype, self.layout.chunk, steps)
+        factors = self.pyramid_steps if name == "mask" else ()
+        ome_zarr.create(self.store.image(name), self.header, channels, dtype, self.layout.chunk, factors)
 
     @cached_property
     def header(self) -> Volume:
@@ -149,17 +149,17 @@ class Steps:
     def pyramid_steps(self) -> list[Shape]:
         """The downsampling factors of each coarser level. Thick axes are halved last, and never to one voxel."""
         shape = np.array(self.layout.shape)
-        steps = [np.ones_like(shape)]
-        while self.has_pyramid and (len(steps) == 1 or (shape / steps[-1]).max() > _MAX_COARSEST_LEVEL_SIDE):
-            sizes = np.where(shape > 2 * steps[-1], self.header.spacing * steps[-1], np.inf)
+        factors = [np.ones_like(shape)]
+        while self.has_pyramid and (len(factors) == 1 or (shape / factors[-1]).max() > _MAX_COARSEST_LEVEL_SIDE):
+            sizes = np.where(shape > 2 * factors[-1], self.header.spacing * factors[-1], np.inf)
             if np.isinf(sizes).all():
                 break
-            steps.append(steps[-1] * np.where(sizes < 2 * sizes.min(), 2, 1))
-        return [tuple(step.tolist()) for step in steps[1:]]
+            factors.append(factors[-1] * np.where(sizes < 2 * sizes.min(), 2, 1))
+        return [tuple(factor.tolist()) for factor in factors[1:]]
 
-    def _map_images(self) -> list[str]:
-        is_moved = self.store.step("moving-probabilities").exists() and not self.store.image("probabilities").exists()
-        return ["probabilities"] if self.options.probabilities and not is_moved else []
+    def _probability_images(self) -> list[str]:
+        is_saved = self.store.step("moving-probabilities").exists() and not self.store.image("probabilities").exists()
+        return ["probabilities"] if self.options.probabilities and not is_saved else []
 
     def _is_damaged(self, stage: Stage, index: Shape) -> bool:
         """Return whether a finished step's files were lost or cut short. A lost chunk would read as 0."""
@@ -207,8 +207,8 @@ class Steps:
 
     def _backgrounds(self) -> dict[str, Array]:
         """Return, for each image that the `predict` stage writes, its value where the input was cropped away."""
-        probabilities = self._encode_probabilities(self.task.outputs.background(len(self.layout.shape)))
-        return {self.first_images[0]: self.encode_background()} | dict.fromkeys(self._map_images(), probabilities)
+        background = self._encode_probabilities(self.task.outputs.background(len(self.layout.shape)))
+        return {self.first_images[0]: self.encode_background()} | dict.fromkeys(self._probability_images(), background)
 
     def _begin(self) -> None:
         for name, background in self._backgrounds().items():
@@ -222,7 +222,7 @@ class Steps:
         tiles = self._predict_tiles(block)
         waiting: list[tuple[Box, Tensor]] = []
         depth = self.layout.chunk[0]
-        for first in range(block.start[0], block.stop[0], depth):  # layer by layer, so that depth costs no memory
+        for first in range(block.start[0], block.stop[0], depth):  # only one layer of chunks is in memory at a time
             layer = block.along(0, first, min(first + depth, block.stop[0]))
             arrays = {name: np.full((len(values), *layer.shape), values) for name, values in backgrounds.items()}
             for box, scores in _take_layer(layer, waiting, tiles):
@@ -240,7 +240,7 @@ class Steps:
         wanted = (block & crop).within(crop)
         if 0 in wanted.shape:
             return
-        back = Resize(self.inverse.resize.new, self.inverse.resize.old)
+        back = Resize(self.inverse.resize.new, self.inverse.resize.old)  # from the network's grid to the input's
         region = back.source(wanted)
         window = self.model.sliding_window(back.old, self.options, region).window
         source = file_source(self.files, self.inverse, self._normalise, region.grown(window))
@@ -253,8 +253,8 @@ class Steps:
         return Blocks(shape, tuple(max(piece // chunk // 2, 2) * chunk for piece, chunk in sides))
 
     def _shrink(self, index: Shape, level: int) -> None:
-        steps = [(1,) * len(index), *self.pyramid_steps]
-        factors = list(map(operator.floordiv, steps[level], steps[level - 1]))
+        total_factors = [(1,) * len(index), *self.pyramid_steps]
+        factors = list(map(operator.floordiv, total_factors[level], total_factors[level - 1]))
         box = self._pyramid_tiles(level).box(index)
         finer = self.store.volume("mask", level - 1)
         source = Box(tuple(map(operator.mul, box.start, factors)), tuple(map(operator.mul, box.stop, factors)))

@@ -99,7 +99,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 
 def write(volume: BaseVolume, path: Path) -> None:
-    """Write the volume compressed, in the coordinates of its image."""
+    """Write the volume compressed. If it has a NRRD header, keep that header's coordinate system and unit."""
     array, fields = _make_geometry(volume, volume.header.space if isinstance(volume.header, NrrdHeader) else None)
     fields |= {"encoding": "gzip", "Software": SOFTWARE}
     if path.suffix.lower() == ".nrrd":
@@ -169,7 +169,7 @@ def _make_geometry(volume: BaseVolume, space: NrrdSpace | None) -> tuple[Array, 
     if space is None:
         is_in_plane = dims == 2 and not volume.affine[2, [0, 1, 3]].any()
         space = NrrdSpace("" if is_in_plane else _LPS)
-        if dims == 2 and volume.placed and not is_in_plane:  # ITK reads a plane in space only as a slice
+        if dims == 2 and volume.placed and not is_in_plane:  # ITK needs a third axis to place a 2D image in 3D
             array = array[..., None]
             dims = 3
     affine = volume.affine[:3] / MM_PER_UNIT.get(space.unit.lower(), 1.0)
@@ -194,17 +194,17 @@ def _placed_grid(fields: dict[str, Any], kinds: list[str]) -> _Grid:
     rows = [0.0 if row is None else row for row in fields["space directions"]]
     directions = np.nan_to_num(np.array(np.broadcast_arrays(*rows), dtype=float))
     origin = np.nan_to_num(fields.get("space origin", np.zeros(directions.shape[1])))
-    coordinates = min(directions.shape[1], 3)  # a fourth is time
-    directed_axes = [axis for axis, step in enumerate(directions) if step[:coordinates].any()]
+    space_dims = min(directions.shape[1], 3)  # a fourth coordinate is time
+    directed_axes = [axis for axis, step in enumerate(directions) if step[:space_dims].any()]
     axes = [axis for axis in directed_axes if kinds[axis] != "time"]
     if len(axes) not in (2, 3):
         raise InputError(f"has {len(axes)} axes with a direction in space. Give an image with 2 or 3.")
-    units = [*fields.get("space units", []), "", "", ""][:coordinates]
+    units = [*fields.get("space units", []), "", "", ""][:space_dims]
     stated = fields.get("space", "").lower()
     name = _FULL_SPACE_NAMES.get(stated.removesuffix("t"), stated.removesuffix("-time")).replace("3d", "3D")
-    space = NrrdSpace(name or (_LPS if coordinates > len(axes) else ""), units[0])
-    to_ras = np.eye(3, coordinates) * space.signs[:, None] * [MM_PER_UNIT.get(unit.lower(), 1.0) for unit in units]
-    affine = affine_from_steps(to_ras @ directions[axes, :coordinates].T, to_ras @ origin[:coordinates])
+    space = NrrdSpace(name or (_LPS if space_dims > len(axes) else ""), units[0])
+    to_ras = np.eye(3, space_dims) * space.signs[:, None] * [MM_PER_UNIT.get(unit.lower(), 1.0) for unit in units]
+    affine = affine_from_steps(to_ras @ directions[axes, :space_dims].T, to_ras @ origin[:space_dims])
     is_time = "time" in kinds or "time" in stated or stated in ("rast", "last", "lpst")
     return _Grid(axes, affine, "voxel" if units[0].lower() in _PIXELS else "mm", space, is_time)
 
@@ -221,9 +221,9 @@ def _unplaced_grid(path: Path, fields: dict[str, Any], kinds: list[str]) -> _Gri
         raise InputError(f"has {len(axes)} spatial axes. Give an image with 2 or 3.")
     steps = spacings[axes]
     is_stated = np.isfinite(steps) & (steps != 0)
-    is_needed = sizes[axes] > 1
-    has_size = is_stated.any() and is_stated[is_needed].all()
-    if kinds[axes[-1]] == "time" and is_needed[-1]:
+    needs_spacing = sizes[axes] > 1
+    has_size = is_stated.any() and is_stated[needs_spacing].all()
+    if kinds[axes[-1]] == "time" and needs_spacing[-1]:
         log.warning("%s is a movie. Its frames are time points, but are read as slices, with no voxel size.", path)
         has_size = False
     elif is_stated.any() and not has_size:
