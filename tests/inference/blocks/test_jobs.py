@@ -196,7 +196,7 @@ def test_a_large_case_trains_from_chunks_and_is_never_read_whole(tmp_path, monke
     sizes, read = [], guards._read_guarded
     monkeypatch.setattr(guards, "_read_guarded", lambda *given: (part := read(*given), sizes.append(part.size))[0])
     for name, value in (
-        ("data.splits.chunks.LARGE", 50_000),
+        ("data.splits.chunks.MAX_UNCHUNKED_VOXELS", 50_000),
         ("data.splits.chunks._CHUNK_VOXELS", 20_000),
         ("preprocessing.statistics._BOX_VOXELS", 5000),
     ):

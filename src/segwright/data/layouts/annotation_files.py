@@ -175,7 +175,7 @@ def _read_case_files(files: Collection[Path], faults: Faults, refuse_outlines: b
 def _require_pixels(labels: Mapping[str, Points | BoundingBoxes]) -> None:
     filled = list(filter(len, labels.values()))
     if all(label.corners.max() <= 1 for label in filled) and any((label.corners % 1).any() for label in filled):
-        raise InputError(f"{filled[0].sources[0]}: all positions lie between 0 and 1. Give pixels, not fractions.")
+        raise InputError(f"{filled[0].sources[0]}: all positions lie between 0 and 1. Give them in pixels instead.")
 
 
 def _pair_with_images(images: Images, found: CaseLabels, faults: Faults) -> dict[str, Case]:
