@@ -7,13 +7,16 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-lowest lint docs check-samples check-install benchmark-gpu
+.PHONY: demo test test-integration test-slow test-lowest lint docs check-samples check-install benchmark-gpu
 
 demo: .venv/has-demo
 	$(BIN)/segwright demo
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not integration"
+
+test-integration: .venv/has-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "integration and not slow"
 
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow

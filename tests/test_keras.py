@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.skipif(not (find_spec("keras") and find_spec("tensorflow")), reason="needs Keras and TensorFlow")
 def test_the_adapter():

@@ -83,6 +83,7 @@ def lay_out(words, toy_data, toy_run):
         if commands(page)
     ],
 )
+@pytest.mark.integration
 def test_its_commands_run(page, command, toy_data, toy_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for words in map(shortened, commands(page)):

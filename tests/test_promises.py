@@ -460,6 +460,7 @@ def offered_metric(probabilities, truth):
     return probabilities.mean()
 
 
+@pytest.mark.integration
 def test_entry_point_groups(toy_data, tmp_path):
     """In a process of its own, started as `python -m segwright`, since entry points are read once."""
     package = tmp_path / "site/own_parts-1.0.dist-info"

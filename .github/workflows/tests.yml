@@ -26,7 +26,7 @@ jobs:
           python-version: "3.11"
       - if: runner.os == 'Windows'
         run: choco install make --no-progress
-      - run: make test PYTHON=python
+      - run: make test test-integration PYTHON=python
       - if: runner.os == 'Linux'
         run: make lint docs test-slow PYTHON=python
 

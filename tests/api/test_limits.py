@@ -18,6 +18,8 @@ import zarr
 
 import segwright
 
+pytestmark = pytest.mark.integration
+
 CAPPED = """
 import json, resource, sys, psutil, segwright, segwright.api.train, h5py, zarr, SimpleITK
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)

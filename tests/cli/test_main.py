@@ -112,6 +112,7 @@ def test_slips_in_predict_get_their_remedy(command, toy_run, toy_data, tmp_path)
     assert command("predict", run, toy_data / "images", "-o", tmp_path / "o", "--checkpoint", "final-150").status == 0
 
 
+@pytest.mark.integration
 def test_the_demo_scores_a_slab_that_it_did_not_see(command, tmp_path):
     result = command("demo", "-o", tmp_path, "--time", "1s")
     assert result.status == 0

@@ -16,6 +16,8 @@ from segwright.inference.memory import parse_size
 from segwright.inference.options import MemoryBudget
 from segwright.inference.window_planning import largest_window, stretch_patch
 
+pytestmark = pytest.mark.integration
+
 _PEAK = """
 import re, sys
 from segwright.cli.main import main

@@ -15,6 +15,8 @@ from PIL import Image
 
 import segwright
 
+pytestmark = pytest.mark.integration
+
 FINER = np.diag([-0.7, 0.8, 1.3, 1])
 THICK = np.diag([0.8, -0.8, 5, 1])
 TURNED = np.array([[0, 0, -0.8, 9], [0.7, 0, 0, 0], [0, -1.3, 0, 4], [0, 0, 0, 1]])
@@ -159,7 +161,6 @@ def test_postprocessing(tmp_path, place):
     np.testing.assert_array_equal(segwright.load(folder).predict(image).array[0], expected)
 
 
-@pytest.mark.slow
 def test_the_real_hippocampus_model(command, shared, tmp_path):
     folder, inputs = shared.nnunet_model("hippocampus"), tmp_path / "in"
     inputs.mkdir()

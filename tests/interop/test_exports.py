@@ -28,6 +28,8 @@ from segwright.preprocessing.robust import measure_image
 from segwright.preprocessing.tiles import array_reader
 from segwright.volumes.orientation import canonical_orientation
 
+pytestmark = pytest.mark.integration
+
 SMALL = {"network.widths": [8, 8, 8], "patch": 16, "batch": 2, "tensorboard.enabled": False, "report.private": True}
 
 

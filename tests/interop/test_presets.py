@@ -33,6 +33,8 @@ from segwright.tasks.semantic.training import SemanticTraining
 from segwright.training.setup import apply_methods
 from segwright.volumes.orientation import canonical_orientation
 
+pytestmark = pytest.mark.integration
+
 PLANNERS = {
     "nnunet": ExperimentPlanner,
     "nnunet-resenc-m": resenc.nnUNetPlannerResEncM,
@@ -40,7 +42,6 @@ PLANNERS = {
     "nnunet-resenc-xl": resenc.nnUNetPlannerResEncXL,
 }
 SETS = ["hippocampus", "ct-openkbp", "mr-brats", "abdomen-totalseg", "cxr-lungs", "em-isbi2012", "path-nuinsseg"]
-QUICK_PAIRS = [("mr-brats", "nnunet"), ("abdomen-totalseg", "nnunet"), ("em-isbi2012", "nnunet-resenc-m")]
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def their_plans(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "preset"),
-    [pair if pair in QUICK_PAIRS else pytest.param(*pair, marks=pytest.mark.slow) for pair in product(SETS, PLANNERS)],
+    list(product(SETS, PLANNERS)),
 )
 def test_plans_equal_nnunets_on_real_data(command, their_plans, shared, tmp_path, name, preset):
     options = ("--steps", 5000, "--fold", "all", "--set", f"preset={preset}")

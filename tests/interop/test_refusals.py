@@ -104,6 +104,7 @@ def test_prefixes_of_wrappers_and_arrays_in_the_log_do_no_harm(folder, tmp_path)
     np.testing.assert_array_equal(segwright.load(folder).predict(image).array, expected)
 
 
+@pytest.mark.integration
 def test_nnunet_is_not_imported(folder, tmp_path):
     image = toy.save(tmp_path / "a.nii.gz", oracle.scan((20, 20, 9)))
     arguments = [

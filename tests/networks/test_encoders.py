@@ -97,6 +97,7 @@ def test_it_trains_resumes_predicts_exports_and_starts_another_run(tmp_path, com
     assert LOADS == [5]
 
 
+@pytest.mark.integration
 def test_it_predicts_a_volume_in_blocks_and_through_onnx(tmp_path):
     data = toy.volumes(tmp_path / "data", 2)
     train(data, tmp_path / "run", settings={"encoder.first_stride": 1})

@@ -238,7 +238,7 @@ def test_finished_stages_are_never_lost(data, whole, tmp_path, stages, more):
     same(run, whole)
 
 
-@pytest.mark.parametrize("name", [pytest.param("flat", marks=pytest.mark.slow), "deep"])
+@pytest.mark.parametrize("name", [pytest.param("flat", marks=pytest.mark.integration), "deep"])
 def test_fine_tuning_loads_the_whole_encoder_and_segments(data, whole, tmp_path, name):
     segwright.train(data / name, tmp_path / "run", steps=50, init=whole, settings={"patch": 16, "batch": 4}, quiet=True)
     found = json.loads((tmp_path / "run" / "init.json").read_text())

@@ -167,6 +167,7 @@ def test_progress_is_a_bar_or_ten_lines(command, tmp_path, monkeypatch, is_termi
     assert is_terminal or said.count("  step ") == 10
 
 
+@pytest.mark.integration
 def test_a_notebook_gets_one_bar_and_one_picture(tmp_path):
     data, shown = toy.pictures(tmp_path / "data"), []
     settings = toy.TINY | {"pictures.notebook": True, "pictures.every": 5}
@@ -189,6 +190,7 @@ def test_a_notebook_gets_one_bar_and_one_picture(tmp_path):
     assert "100%" in updates[-1]
 
 
+@pytest.mark.integration
 def test_tensorboard_does_not_load_tensorflow(tmp_path):
     code = "import segwright, sys; segwright.train(*sys.argv[1:], steps=1); sys.exit('tensorflow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, toy.pictures(tmp_path / "data", 2), tmp_path / "run"], check=True)

@@ -97,6 +97,7 @@ def test_a_model_that_records_no_cases_is_named_as_such():
     assert "may have trained on" in planned_split(sample / "pictures", init=sample / "exports/grown.safetensors")[2]
 
 
+@pytest.mark.integration
 def test_an_nnunet_model_keeps_its_fold_of_its_own_data(shared):
     data = shared / "hippocampus"
     expected = {case.name for case in open_source(Job.create(data)).split.validation}

@@ -97,7 +97,7 @@ def test_a_crashed_run_resumes_to_the_same_bits(data, run, crash_at_step_7, tmp_
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot deliver these signals to a child")
-@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.integration), signal.SIGTERM])
 def test_a_signal_leaves_a_usable_model(data, tmp_path, number):
     run, log = tmp_path / "run", tmp_path / "run" / "log.jsonl"
     arguments = [sys.executable, "-m", "segwright", "train", data, "-o", run, "--steps", "2000"]

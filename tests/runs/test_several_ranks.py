@@ -13,6 +13,8 @@ import toy
 
 from segwright.storage.checkpoint import read_checkpoint
 
+pytestmark = pytest.mark.integration
+
 SETTINGS = ["batch=3", "patch=16", "network.widths=4,8,8", "optimizer.name=sgd", "optimizer.lr=0.01", "precision=fp32"]
 SETTINGS += ["swa.start=0.5", "swa.period=1", "swa.refresh_batches=2", "plateau.patience=1", "plateau.delta=9"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
@@ -51,7 +53,7 @@ def test_two_ranks_under_torchrun_train_as_one_process(command, arguments, tmp_p
     torch.testing.assert_close(two, one, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_that_dies_ends_the_other_and_one_process_resumes(command, arguments, tmp_path, victim):
     run = tmp_path / "run"
     words = [sys.executable, "-m", "segwright", *arguments, "-o", run, "--device", "cpu:0,1", "--steps", "9000"]

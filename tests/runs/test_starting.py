@@ -54,6 +54,7 @@ def test_other_channels_classes_and_spacing(command, toy_run, tmp_path, caplog):
     )
 
 
+@pytest.mark.integration
 def test_an_nnunet_model_can_be_started_from(shared, tmp_path):
     model, data = shared.nnunet_model("hippocampus"), shared / "hippocampus"
     rows = [f"{data}/imagesTr/{path.name},{path}" for path in sorted((data / "labelsTr").glob("h*"))[:3]]

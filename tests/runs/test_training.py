@@ -130,7 +130,7 @@ def test_other_plans_learn_too(data, settings):
     assert stored(data, "validation.json")["mean"]["dice"] > 0.85
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "classes", "least"), [("hippocampus", ["Anterior", "Posterior"], 0.6), ("cxr-lungs", ["255"], 0.75)]
 )

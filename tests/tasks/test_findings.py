@@ -251,7 +251,7 @@ def test_a_matte_is_learnt_as_it_is(tmp_path):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "settings", "task"),
     [("cells-mbm", {}, "count"), ("blood-bccd", {}, "detect"), ("cxr-lungs", {"target": "view"}, "classify")],

@@ -95,8 +95,8 @@ def choose_spacing(
         side = min(side * 1.02, limit)
     if side > 1.25 * spacing.min():
         reason = (
-            f"Coarser than the data's {format_shape(spacing.tolist())}, so that a step covers more of an image. "
-            f"The thin classes are still {_MIN_VOXELS_ACROSS} voxels across or more."
+            f"Coarser than the data's {format_shape(spacing.tolist())}, for more context. "
+            f"Thin classes are still at least {_MIN_VOXELS_ACROSS} voxels across."
         )
         spacing = np.maximum(spacing, side)
     if choices.given.get("input_scale"):

@@ -189,7 +189,7 @@ def test_tiles_worked_checks(tmp_path):
     ) == (128, 0)
 
 
-@pytest.mark.parametrize("ending", [".zarr", pytest.param(".json", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ending", [".zarr", pytest.param(".json", marks=pytest.mark.integration)])
 def test_a_large_case_trains_from_chunks_and_is_never_read_whole(tmp_path, monkeypatch, ending):
     saved(tmp_path / "data" / "images", ending)
     saved(tmp_path / "data" / "labels", ending, LABEL)
@@ -212,6 +212,7 @@ def test_a_large_case_trains_from_chunks_and_is_never_read_whole(tmp_path, monke
     assert segwright.check(tmp_path / "data", task="instances")["faults"] == []
 
 
+@pytest.mark.integration
 def test_on_a_scheduler_a_killed_worker_costs_nothing(neuron_run, whole, tmp_path, command):
     from distributed import LocalCluster
 
