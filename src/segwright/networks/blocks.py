@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor, autocast, convolution, get_autocast_dtype, is_autocast_enabled, nn
-from torch.nn.functional import leaky_relu_
 
+from segwright.kernels import layers
+from segwright.kernels.layers import activate, apply_convolution, apply_norm
 from segwright.volumes.box import Shape
 
 _CHANNELS_PER_GROUP = 16
@@ -23,8 +24,8 @@ class Style:
 
 
 def layer_type(name: str, dims: int) -> Any:
-    """Return PyTorch's layer class for `dims` spatial axes, such as `nn.Conv3d` for `Conv` and 3."""
-    return getattr(nn, f"{name}{dims}d")
+    """Return the layer class for `dims` spatial axes, such as `Conv3d` for `Conv` and 3."""
+    return getattr(layers if name.startswith("Conv") else nn, f"{name}{dims}d")
 
 
 class ConvBlock(nn.Module):
@@ -58,11 +59,12 @@ class ConvBlock(nn.Module):
             self.norm = layer_type("InstanceNorm", dims)(width, affine=True)
         elif style.norm == "group":
             self.norm = nn.GroupNorm(1 if width % _CHANNELS_PER_GROUP else width // _CHANNELS_PER_GROUP, width)
-        self.leak = style.leak if act else None
+        self.slope = style.leak if act else 1.0
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(_convolve(self.conv, x))
-        return x if self.leak is None else _activate(x, self.leak)
+        if isinstance(self.norm, nn.Identity):
+            return _convolve(self.conv, x, self.slope)
+        return apply_norm(self.norm, _convolve(self.conv, x, 1.0), self.slope)
 
 
 class ResidualBlock(nn.Module):
@@ -84,7 +86,7 @@ class ResidualBlock(nn.Module):
         y = self.second(self.first(x))
         if x.is_cpu and len(self.shortcut) and x.element_size() == 2:  # PyTorch cannot average 16-bit volumes there
             x = x.float()
-        return _activate(y + self.shortcut(x).to(y.dtype), self.leak)
+        return activate(y + self.shortcut(x).to(y.dtype), self.leak)
 
 
 class InvertedResidual(nn.Sequential):
@@ -104,17 +106,13 @@ class InvertedResidual(nn.Sequential):
         return x + super().forward(x) if self._adds else super().forward(x)
 
 
-def _convolve(conv: Any, x: Tensor) -> Tensor:
+def _convolve(conv: Any, x: Tensor, slope: float) -> Tensor:
     axes = zip(x.shape[2:], conv.kernel_size, conv.dilation, strict=True)
     if not (x.is_cpu and is_autocast_enabled("cpu") and any(n <= d * (k - 1) for n, k, d in axes)):
-        return conv(x)
+        return apply_convolution(conv, x, slope=slope)
     # oneDNN's bfloat16 kernels give wrong results, or hang, on an input that is thinner than the kernel.
     with autocast("cpu", enabled=False):
         bias = None if conv.bias is None else conv.bias.float()
         geometry = (conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding, conv.groups)
         y = convolution(x.float(), conv.weight.float(), bias, *geometry)
-    return y.to(get_autocast_dtype("cpu"))
-
-
-def _activate(x: Tensor, leak: float) -> Tensor:
-    return leaky_relu_(x, leak) if leak else x.relu_()
+    return activate(y.to(get_autocast_dtype("cpu")), slope)

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, autocast, cat, nn
 
 from segwright.config import Config
+from segwright.kernels.layers import apply_convolution
 from segwright.networks.blocks import EXPANSION, ConvBlock, InvertedResidual, ResidualBlock, Style, layer_type
 from segwright.networks.modules import Cost, MultiScaleNetwork, layer_cost
 from segwright.volumes.box import Shape
@@ -139,8 +140,10 @@ class UNet(MultiScaleNetwork):
         x = skips.pop()
         features = [x] if count > len(self.decoder) else []
         for stage in reversed(range(len(self.decoder))):
-            x = self.up[stage](x)
-            x = x.add_(skips.pop()) if self.config.skips == "add" else cat([x, skips.pop()], 1)
+            if self.config.skips == "add":
+                x = apply_convolution(self.up[stage], x, addend=skips.pop())
+            else:
+                x = cat([self.up[stage](x), skips.pop()], 1)
             for block in self.decoder[stage].children():  # one by one, so that each input can be freed
                 x = block(x)
             if stage < count:

@@ -1,0 +1,47 @@
+/* The job of a convolution. `Convolution` in jobs.py has the same fields. A 2D image is a volume of one slice. */
+#pragma once
+#include "vectors.h"
+
+/* A dense convolution that gives every `output_step`-th output voxel. Only a transposed convolution has several. */
+struct phase {
+    int64_t kernel[3];
+    int64_t origin[3]; /* the first input voxel of the first output voxel */
+    int64_t offset[3]; /* the first output voxel */
+    int64_t first_tap;
+};
+
+struct convolution {
+    const float *input;  /* (samples, *input_size, channels) */
+    float *output;       /* (samples, *output_size, width); for the weights' gradient, the output's gradient */
+    float *weights;      /* (panels of width, taps, channels, PANEL); their gradient is (ranges, width, taps, channels) */
+    const float *bias;   /* whole panels, or NULL */
+    const float *addend; /* shaped like the output, which it may be, or NULL */
+    const struct phase *phases;
+    int64_t samples;
+    int64_t channels;
+    int64_t width;
+    int64_t taps;
+    int64_t phase_count;
+    int64_t input_size[3];
+    int64_t output_size[3];
+    int64_t input_step[3];
+    int64_t output_step[3];
+    int64_t ranges; /* The voxels are divided into this many ranges, which are worked on apart. */
+    int64_t group;  /* Winograd's method works on this many channels at a time. */
+    double slope;   /* of the activation below 0 */
+};
+
+#define SCRATCH_PANELS 40000
+
+/* Returns this thread's working memory, of SCRATCH_PANELS panels. */
+panel *get_scratch(void);
+
+/* Stores a panel of the output, after adding the bias and the addend, if any, and applying the activation. */
+INLINE void store_output(float *output, const panel *sums, const float *bias, const float *addend, float slope) {
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        vec value = sums->v[v];
+        if (bias) value += ((const vec *)bias)[v];
+        if (addend) value += ((const vec *)addend)[v];
+        ((vec *)output)[v] = slope == 1 ? value : leak(value, value, slope);
+    }
+}

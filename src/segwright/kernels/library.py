@@ -1,0 +1,71 @@
+"""Load the kernels' library for this CPU, and run its functions on PyTorch's threads."""
+
+import ctypes
+import platform
+from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PANEL = 16
+"""The number of channels that the kernels handle together."""
+_TORCH_LIBRARIES = {"Darwin": "libtorch_cpu.dylib", "Windows": "torch_cpu.dll"}
+
+
+class Job(ctypes.Structure):
+    """The arguments of a kernel. A pointer is given as a tensor, which `tensors` keeps alive, or as None."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+        super().__init__(**fields | {name: tensor.data_ptr() for name, tensor in self.tensors.items()})
+
+
+def find_instruction_set() -> str | None:
+    """Return the kernels' build that this CPU can run, if any. PyTorch's choice obeys `ATEN_CPU_CAPABILITY`."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return "NEON"
+    capability = torch.backends.cpu.get_cpu_capability()
+    return capability if capability in ("AVX2", "AVX512") else None
+
+
+@cache
+def load_library() -> ctypes.CDLL | None:
+    """Return the kernels' library, or None if there is none for this CPU, or it was not built."""
+    name = find_instruction_set()
+    paths = [Path(__file__).parent / f"lib-{name}{suffix}".lower() for suffix in EXTENSION_SUFFIXES]
+    return next((ctypes.CDLL(str(path)) for path in paths if path.exists()), None)
+
+
+def launch(function: str, items: int, job: Job) -> None:
+    """Call one of the library's functions for `items` items, which are divided evenly among PyTorch's threads."""
+    if _load_parallel_for()(0, items, 1, getattr(load_library(), function), ctypes.byref(job)):
+        raise RuntimeError(f"PyTorch could not run the kernel {function}.")
+
+
+def can_launch(*tensors: Tensor | None) -> bool:
+    """Return whether the kernels can take these tensors. Autocast, exports and compiled graphs keep to PyTorch."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+        return False
+    return load_library() is not None and all(_is_plain(tensor) for tensor in tensors if tensor is not None)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0
+
+
+def memory_format(dims: int) -> torch.memory_format:
+    """Return the channels-last layout for a tensor with `dims` axes in all."""
+    return torch.channels_last if dims == 4 else torch.channels_last_3d
+
+
+@cache
+def _load_parallel_for() -> Any:
+    """Return the parallel loop of PyTorch's stable C interface, so that the kernels need no threads of their own."""
+    name = _TORCH_LIBRARIES.get(platform.system(), "libtorch_cpu.so")
+    function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    return function
