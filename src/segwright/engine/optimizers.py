@@ -14,6 +14,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from segwright.config import Config
+from segwright.kernels.muon import run_newton_schulz, suits_newton_schulz_kernel
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for Muon
 _NEWTON_SCHULZ_STEPS = 5
@@ -147,6 +148,8 @@ def newton_schulz(grams: Tensor) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
     norms = grams.diagonal(dim1=1, dim2=2).sum(1).sqrt()[:, None, None] + 1e-7
     grams = grams / norms**2
+    if suits_newton_schulz_kernel(grams):
+        return run_newton_schulz(grams, _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS) / norms
     result = torch.eye(grams.shape[1], device=grams.device) / norms
     for step in range(_NEWTON_SCHULZ_STEPS):
         factor = torch.baddbmm(grams, grams, grams, beta=b, alpha=c)

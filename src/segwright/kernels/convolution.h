@@ -1,4 +1,4 @@
-/* The job of a convolution. `Convolution` in jobs.py has the same fields. A 2D image is a volume of one slice. */
+/* The job of a convolution. `_ConvolutionJob` in convolution.py has the same fields. A 2D image is a volume of one slice. */
 #pragma once
 #include "vectors.h"
 
@@ -11,12 +11,14 @@ struct phase {
 };
 
 struct convolution {
-    const float *input;  /* (samples, *input_size, channels) */
-    float *output;       /* (samples, *output_size, width); for the weights' gradient, the output's gradient */
-    float *weights;      /* (panels of width, taps, channels, PANEL); their gradient is (ranges, width, taps, channels) */
-    const float *bias;   /* whole panels, or NULL */
-    const float *addend; /* shaped like the output, which it may be, or NULL */
+    const float *input;   /* (samples, *input_size, channels) */
+    float *output;        /* (samples, *output_size, width); for the weights' gradient, the output's gradient */
+    const float *weights; /* (width, channels, taps), with `weight_steps` */
+    float *packed;        /* (panels of width, taps, channels, PANEL); the gradient is (ranges, width, taps, channels) */
+    const float *bias;    /* or NULL */
+    const float *addend;  /* shaped like the output, or NULL */
     const struct phase *phases;
+    const int64_t *tap_order; /* the phases' taps, one phase after another */
     int64_t samples;
     int64_t channels;
     int64_t width;
@@ -26,6 +28,7 @@ struct convolution {
     int64_t output_size[3];
     int64_t input_step[3];
     int64_t output_step[3];
+    int64_t weight_steps[3];
     int64_t ranges; /* The voxels are divided into this many ranges, which are worked on apart. */
     int64_t group;  /* Winograd's method works on this many channels at a time. */
     double slope;   /* of the activation below 0 */

@@ -6,18 +6,6 @@
 
 #define BLOCK 24 /* rows at a time; `MAX_ROW_LENGTH` in convolution.py keeps them within the scratch memory */
 
-struct packing {
-    const float *weights; /* (width, taps, channels), with any steps */
-    float *packed;        /* (panels of width, taps, channels, PANEL) */
-    const int64_t *order; /* the taps, in the order in which to pack them */
-    int64_t width;
-    int64_t taps;
-    int64_t channels;
-    int64_t width_step;
-    int64_t tap_step;
-    int64_t channel_step;
-};
-
 struct position {
     int64_t sample, z, y, x;
 };
@@ -28,16 +16,17 @@ panel *get_scratch(void) {
 }
 
 /* Puts the weights in the order in which the matrix products read them. An item is a panel and a tap. */
-EXPORT void pack_weights(int64_t begin, int64_t end, const struct packing *shared) {
-    const struct packing job = *shared;
+EXPORT void pack_weights(int64_t begin, int64_t end, const struct convolution *shared) {
+    const struct convolution job = *shared;
+    const int64_t width_step = job.weight_steps[0];
     for (int64_t item = begin; item < end; item++) {
         const int64_t first = item / job.taps * PANEL;
         const int64_t count = min(PANEL, job.width - first);
-        const float *source = job.weights + first * job.width_step + job.order[item % job.taps] * job.tap_step;
+        const float *source = job.weights + first * width_step + job.tap_order[item % job.taps] * job.weight_steps[2];
         float *target = job.packed + item * job.channels * PANEL;
-        for (int64_t c = 0; c < job.channels; c++, source += job.channel_step, target += PANEL) {
-            if (count == PANEL && job.width_step == 1) copy_panel((panel *)target, (const panel *)source);
-            else UNROLL for (int k = 0; k < PANEL; k++) target[k] = k < count ? source[k * job.width_step] : 0;
+        for (int64_t c = 0; c < job.channels; c++, source += job.weight_steps[1], target += PANEL) {
+            if (count == PANEL && width_step == 1) copy_panel((panel *)target, (const panel *)source);
+            else UNROLL for (int k = 0; k < PANEL; k++) target[k] = k < count ? source[k * width_step] : 0;
         }
     }
 }
@@ -170,7 +159,7 @@ static void convolve_block(const struct convolution *job, const struct phase *ph
     }
 
     for (int64_t out = 0; out < width; out += PANEL) {
-        const panel *weights = (panel *)job->weights + (out / PANEL * job->taps + phase->first_tap) * job->channels;
+        const panel *weights = (panel *)job->packed + (out / PANEL * job->taps + phase->first_tap) * job->channels;
         const float *bias = job->bias ? job->bias + out : 0;
         for (int64_t top = 0; top < count; top += ROWS) {
             const int64_t bottom = min(top + ROWS, count);
@@ -233,7 +222,7 @@ EXPORT void direct_weight_gradient(int64_t begin, int64_t end, const struct conv
     memset(rows, 0, BLOCK * step * sizeof(panel));
     for (int64_t range = begin; range < end; range++) {
         const int64_t stop = count_rows(&job) * (range + 1) / job.ranges;
-        panel *totals = (panel *)job.weights + range * job.width * panels;
+        panel *totals = (panel *)job.packed + range * job.width * panels;
         memset(totals, 0, job.width * panels * sizeof(panel));
         for (int64_t first = count_rows(&job) * range / job.ranges; first < stop; first += BLOCK) {
             const int64_t count = min(BLOCK, stop - first);

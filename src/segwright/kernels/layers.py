@@ -6,6 +6,7 @@ parameters and names, so stored networks do not depend on the kernels.
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.nn.functional import leaky_relu_
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from segwright.kernels.convolution import MAX_ROW_LENGTH, Geometry, convolve
+from segwright.kernels.convolution import MAX_ROW_LENGTH, Convolution, Shape
 from segwright.kernels.library import PANEL, can_launch
 from segwright.kernels.norm import MAX_CHANNELS, normalise
 
@@ -25,88 +26,113 @@ _KERNEL_TRANSFORM_TILES = 8  # transforming the kernels takes as long as multipl
 _TRANSFORM_CHANNELS = 16  # transforming a tile takes as long as multiplying it for this many more channels
 
 
-class _Convolution(nn.Module):
+class _Layer(nn.Module):
     """The forward pass that the four convolution layers share."""
 
     def forward(self, x: Tensor) -> Tensor:
-        geometry = choose_kernel(self, x)
-        if geometry is None:
+        convolution = choose_kernel(self, x)
+        if convolution is None:
             return super().forward(x)
-        return convolve(x, self.weight, self.bias, geometry)  # type: ignore[arg-type]
+        return convolution(x, self.weight, self.bias)  # type: ignore[arg-type]
 
 
-class Conv2d(_Convolution, nn.Conv2d):
+class Conv2d(_Layer, nn.Conv2d):
     """`nn.Conv2d` on the C kernels."""
 
 
-class Conv3d(_Convolution, nn.Conv3d):
+class Conv3d(_Layer, nn.Conv3d):
     """`nn.Conv3d` on the C kernels."""
 
 
-class ConvTranspose2d(_Convolution, nn.ConvTranspose2d):  # type: ignore[misc]
+class ConvTranspose2d(_Layer, nn.ConvTranspose2d):  # type: ignore[misc]
     """`nn.ConvTranspose2d` on the C kernels."""
 
 
-class ConvTranspose3d(_Convolution, nn.ConvTranspose3d):  # type: ignore[misc]
+class ConvTranspose3d(_Layer, nn.ConvTranspose3d):  # type: ignore[misc]
     """`nn.ConvTranspose3d` on the C kernels."""
 
 
-def choose_kernel(layer: Any, x: Tensor) -> Geometry | None:
+def choose_kernel(layer: Any, x: Tensor) -> Convolution | None:
     """Return how the C kernels should run a convolution layer on `x`, or None if PyTorch should."""
-    if not can_launch(x, layer.weight, layer.bias):
+    weight = layer.weight
+    if not can_launch(x, weight, layer.bias) or x.ndim != weight.ndim:
         return None
-    is_plain = layer.groups == max(layer.dilation) == 1 and layer.padding_mode == "zeros"
-    if not is_plain or isinstance(layer.padding, str) or x.ndim != layer.weight.ndim or x.shape[1] != layer.in_channels:
+    if layer.groups > 1 or max(layer.dilation) > 1 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return None
-    geometry = Geometry.of(layer, tuple(x.shape[2:]))
-    if min(geometry.output_size) < 1:
+    extra = layer.output_padding if layer.transposed else None
+    return _choose_for_shapes(x.shape, weight.shape, layer.stride, layer.padding, extra, torch.is_grad_enabled())
+
+
+@lru_cache(maxsize=1024)
+def _choose_for_shapes(
+    shape: Shape, weight_shape: Shape, stride: Shape, padding: Shape, output_padding: Shape | None, is_training: bool
+) -> Convolution | None:
+    """Apply the rule. `output_padding` is None unless the convolution is transposed."""
+    width, channels, *kernel = weight_shape
+    growths = [size - 2 * margin for size, margin in zip(kernel, padding, strict=True)]
+    if output_padding is None:
+        output_size = [(n - growth) // step + 1 for n, growth, step in zip(shape[2:], growths, stride, strict=True)]
+    else:
+        width, channels = channels, width
+        axes = zip(shape[2:], growths, stride, output_padding, strict=True)
+        output_size = [(n - 1) * step + growth + extra for n, growth, step, extra in axes]
+    if shape[1] != channels or min(output_size) < 1:
         return None  # PyTorch raises the error
+    convolution = Convolution(
+        samples=shape[0],
+        channels=channels,
+        width=width,
+        input_size=tuple(shape[2:]),
+        output_size=tuple(output_size),
+        kernel=tuple(kernel),
+        stride=stride,
+        padding=padding,
+        is_transposed=output_padding is not None,
+    )
     # In prediction, a window's scores must not depend on how many others are in its batch.
-    samples = len(x) if torch.is_grad_enabled() else 1
-    taps = math.prod(geometry.kernel)
-    positions = samples * math.prod(geometry.input_size if layer.transposed else geometry.output_size)
-    direct_cost = positions * taps * layer.in_channels * layer.out_channels
-    if geometry.suits_winograd and _estimate_winograd_cost(layer, geometry, samples) < direct_cost:
-        return replace(geometry, uses_winograd=True)
-    fits = taps * max(layer.in_channels, layer.out_channels) <= MAX_ROW_LENGTH
-    return geometry if fits and layer.in_channels >= _MIN_CHANNELS and positions >= _MIN_POSITIONS else None
+    samples = shape[0] if is_training else 1
+    positions = samples * math.prod(shape[2:] if convolution.is_transposed else output_size)
+    if convolution.suits_winograd and _estimate_winograd_cost(convolution, samples) < positions * math.prod(weight_shape):
+        return replace(convolution, uses_winograd=True)
+    fits = math.prod(kernel) * max(channels, width) <= MAX_ROW_LENGTH
+    return convolution if fits and channels >= _MIN_CHANNELS and positions >= _MIN_POSITIONS else None
 
 
-def _estimate_winograd_cost(layer: Any, geometry: Geometry, samples: int) -> float:
+def _estimate_winograd_cost(convolution: Convolution, samples: int) -> float:
     """Return the time of Winograd's method, in multiplications of a direct convolution."""
-    axes = zip(geometry.input_size, geometry.kernel, strict=True)
+    axes = zip(convolution.input_size, convolution.kernel, strict=True)
     tiles = samples * math.prod(math.ceil(size / 4) if taps == 3 else size for size, taps in axes)
     tiles = math.ceil(tiles / _TILES_PER_PASS) * _TILES_PER_PASS + _KERNEL_TRANSFORM_TILES
-    inputs, outputs = (math.ceil(count / PANEL) * PANEL for count in (layer.in_channels, layer.out_channels))
-    return tiles * 6 ** geometry.kernel.count(3) * inputs * outputs * (1 + _TRANSFORM_CHANNELS / min(inputs, outputs, 64))
+    channels = math.ceil(convolution.channels / PANEL) * PANEL
+    width = math.ceil(convolution.width / PANEL) * PANEL
+    transforms = _TRANSFORM_CHANNELS / min(channels, width, convolution.group)
+    return tiles * 6 ** convolution.kernel.count(3) * channels * width * (1 + transforms)
 
 
 def apply_convolution(layer: Any, x: Tensor, *, addend: Tensor | None = None, slope: float = 1) -> Tensor:
     """Return `leaky_relu(layer(x) + addend, slope)`, in one pass over the output where the kernels can do that."""
-    is_fusable = isinstance(layer, _Convolution) and _is_unmodified(layer) and can_launch(addend)
-    geometry = choose_kernel(layer, x) if is_fusable else None
-    if geometry:
-        return convolve(x, layer.weight, layer.bias, geometry, addend, slope)
+    is_fusable = isinstance(layer, _Layer) and not torch.compiler.is_compiling() and _is_unmodified(layer)
+    convolution = choose_kernel(layer, x) if is_fusable and (addend is None or can_launch(addend)) else None
+    if convolution:
+        return convolution(x, layer.weight, layer.bias, addend, slope)
     y = layer(x)
     return activate(y if addend is None else y.add_(addend), slope)
 
 
 def apply_norm(layer: Any, x: Tensor, slope: float) -> Tensor:
-    """Return `leaky_relu(layer(x), slope)`. `x` may be overwritten."""
-    per_sample = isinstance(layer, _InstanceNorm) and not layer.track_running_stats
-    per_batch = isinstance(layer, _BatchNorm) and layer.training and layer.track_running_stats and layer.momentum
-    if not ((per_sample or per_batch) and layer.affine and _is_unmodified(layer) and can_launch(x, layer.weight)):
-        return activate(layer(x), slope)
+    """Return `leaky_relu(layer(x), slope)`. Where no gradient is recorded, `x` may be overwritten."""
+    return normalise(layer, x, slope) if _suits_norm_kernel(layer, x) else activate(layer(x), slope)
+
+
+def _suits_norm_kernel(layer: Any, x: Tensor) -> bool:
+    if isinstance(layer, _BatchNorm):
+        is_supported = layer.training and layer.track_running_stats and layer.momentum is not None
+    else:
+        is_supported = isinstance(layer, _InstanceNorm) and not layer.track_running_stats
+    if not (is_supported and layer.affine and can_launch(x, layer.weight, layer.running_mean) and _is_unmodified(layer)):
+        return False
     channels = layer.num_features
-    count = x.numel() // channels // (len(x) if per_sample else 1)
-    if channels % PANEL or channels > MAX_CHANNELS or x.shape[1] != channels or count == 1:
-        return activate(layer(x), slope)
-    y, moments = normalise(x, layer.weight, layer.bias, layer.eps, slope, per_sample=per_sample)
-    if per_batch:
-        layer.running_mean.lerp_(moments[0, 0], layer.momentum)
-        layer.running_var.lerp_(moments[0, 1] * (count / (count - 1)), layer.momentum)
-        layer.num_batches_tracked.add_(1)
-    return y
+    return channels % PANEL == 0 and channels <= MAX_CHANNELS and x.shape[1] == channels and x.shape[2:].numel() > 1
 
 
 def activate(x: Tensor, slope: float) -> Tensor:

@@ -2,10 +2,12 @@
 
 import ctypes
 import platform
+from collections.abc import Mapping
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,11 +18,18 @@ _TORCH_LIBRARIES = {"Darwin": "libtorch_cpu.dylib", "Windows": "torch_cpu.dll"}
 
 
 class Job(ctypes.Structure):
-    """The arguments of a kernel. A pointer is given as a tensor, which `tensors` keeps alive, or as None."""
+    """The arguments of a kernel."""
 
-    def __init__(self, **fields: Any) -> None:
-        self.tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
-        super().__init__(**fields | {name: tensor.data_ptr() for name, tensor in self.tensors.items()})
+    tensors: Mapping[str, Tensor] = MappingProxyType({})
+    """The tensors that its pointers point at, which it keeps alive."""
+
+    def bind(self, **tensors: Tensor | None) -> Self:
+        """Return a copy whose pointers of these names point at the tensors. With None, a pointer stays null."""
+        job = type(self).from_buffer_copy(self)
+        job.tensors = {**self.tensors, **{name: tensor for name, tensor in tensors.items() if tensor is not None}}
+        for name, tensor in job.tensors.items():
+            setattr(job, name, tensor.data_ptr())
+        return job
 
 
 def find_instruction_set() -> str | None:

@@ -9,19 +9,25 @@
 #define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 #define MAX_CHANNELS 2048
 
-/* `Norm` in jobs.py has the same fields. */
+/* `_NormJob` in norm.py has the same fields. */
 struct norm {
-    const float *input;    /* (samples, rows, channels) */
-    const float *gradient; /* of the output */
-    float *output;         /* In the backward pass, the input's gradient. It may be the input. */
+    const float *input; /* (samples, rows, channels) */
+    float *output;      /* It may be the input. In the backward pass, it is the input's gradient. */
     const float *weight;
     const float *bias;
-    float *moments; /* (samples, 2, channels): the mean and the variance */
-    double *sums;   /* (samples, ranges, 2, channels) */
+    float *moments;      /* (samples, 2, channels): the mean and the variance */
+    double *sums;        /* (samples, ranges, 2, channels) */
+    float *running_mean; /* or NULL */
+    float *running_variance;
+    const float *gradient; /* of the output */
+    float *weight_gradient;
+    float *bias_gradient;
+    int64_t samples;
     int64_t rows;
     int64_t channels;
     int64_t ranges;
     double epsilon;
+    double momentum;
     double slope; /* of the activation below 0 */
 };
 
@@ -30,7 +36,7 @@ INLINE int64_t find_first_row(const struct norm *job, int64_t item) {
 }
 
 /* Returns the mean over a sample's rows of one of the sums, whose index is a channel of the first or the second. */
-static double average(const struct norm *job, int64_t sample, int64_t index) {
+INLINE double average(const struct norm *job, int64_t sample, int64_t index) {
     double total = 0;
     for (int64_t range = 0; range < job->ranges; range++)
         total += job->sums[(sample * job->ranges + range) * 2 * job->channels + index];
@@ -83,10 +89,12 @@ EXPORT void norm_apply(int64_t begin, int64_t end, const struct norm *shared) {
             const float variance = difference < 0 ? 0 : difference;
             means[c] = mean;
             scales[c] = find_scale(&job, c, variance);
-            if (is_first) {
-                job.moments[sample * 2 * job.channels + c] = mean;
-                job.moments[(sample * 2 + 1) * job.channels + c] = variance;
-            }
+            if (!is_first) continue;
+            job.moments[sample * 2 * job.channels + c] = mean;
+            job.moments[(sample * 2 + 1) * job.channels + c] = variance;
+            if (!job.running_mean) continue;
+            job.running_mean[c] += job.momentum * (mean - job.running_mean[c]);
+            job.running_variance[c] += job.momentum * ((double)variance * job.rows / (job.rows - 1) - job.running_variance[c]);
         }
         const int64_t stop = find_first_row(&job, item + 1) * job.channels;
         for (int64_t row = find_first_row(&job, item) * job.channels; row < stop; row += job.channels)
@@ -127,8 +135,23 @@ EXPORT void norm_sum_gradients(int64_t begin, int64_t end, const struct norm *sh
     }
 }
 
+static void store_parameter_gradients(const struct norm *job) {
+    for (int64_t c = 0; c < job->channels; c++) {
+        double for_weight = 0, for_bias = 0;
+        for (int64_t sample = 0; sample < job->samples; sample++) {
+            const float variance = job->moments[(sample * 2 + 1) * job->channels + c];
+            for_weight += average(job, sample, job->channels + c) / __builtin_sqrt(variance + job->epsilon);
+            for_bias += average(job, sample, c);
+        }
+        job->weight_gradient[c] = for_weight * job->rows;
+        job->bias_gradient[c] = for_bias * job->rows;
+    }
+}
+
+/* The first item also gives the gradients of the weight and the bias. */
 EXPORT void norm_input_gradient(int64_t begin, int64_t end, const struct norm *shared) {
     const struct norm job = *shared;
+    if (begin == 0) store_parameter_gradients(shared);
     float scales[MAX_CHANNELS], mean_gradients[MAX_CHANNELS], regressions[MAX_CHANNELS];
     for (int64_t item = begin; item < end; item++) {
         const int64_t sample = item / job.ranges;

@@ -5,81 +5,84 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from segwright.kernels import library
 from segwright.kernels.library import Job, memory_format
 
 MAX_CHANNELS = 2048
+"""As in norm.c."""
 _MAX_RANGES = 64
-_MIN_RANGE_ROWS = 512
+_MIN_RANGE_ROWS = 128
 
 
 class _NormJob(Job):
     """`struct norm` in norm.c."""
 
     _fields_ = (
-        *[(name, ctypes.c_void_p) for name in ("input", "gradient", "output", "weight", "bias", "moments", "sums")],
-        *[(name, ctypes.c_int64) for name in ("rows", "channels", "ranges")],
-        *[(name, ctypes.c_double) for name in ("epsilon", "slope")],
+        *[(name, ctypes.c_void_p) for name in ("input", "output", "weight", "bias", "moments", "sums")],
+        *[(name, ctypes.c_void_p) for name in ("running_mean", "running_variance")],
+        *[(name, ctypes.c_void_p) for name in ("gradient", "weight_gradient", "bias_gradient")],
+        *[(name, ctypes.c_int64) for name in ("samples", "rows", "channels", "ranges")],
+        *[(name, ctypes.c_double) for name in ("epsilon", "momentum", "slope")],
     )
 
 
-def normalise(
-    x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, slope: float, *, per_sample: bool
-) -> tuple[Tensor, Tensor]:
-    """Return `leaky_relu(norm(x), slope)`, and the means and variances, shaped (samples or 1, 2, channels).
+def normalise(layer: Any, x: Tensor, slope: float) -> Tensor:
+    """Return `leaky_relu(layer(x), slope)`. Where no gradient is recorded, `x` may be overwritten.
 
-    The channels must be whole panels, and at most `MAX_CHANNELS`. Where no gradient is recorded, `x` is overwritten.
+    The layer is an affine instance norm, or an affine batch norm in training, whose running statistics are updated.
+    Its channels must be whole panels, and at most `MAX_CHANNELS`.
     """
     x = x.contiguous(memory_format=memory_format(x.ndim))
-    samples = len(x) if per_sample else 1
+    samples = 1 if layer.track_running_stats else len(x)
+    rows = x.numel() // (samples * layer.num_features)
+    # The ranges do not follow from the threads, whose number would then change the rounding.
+    ranges = min(1 << (rows // (2 * _MIN_RANGE_ROWS)).bit_length(), _MAX_RANGES)
+    job = _NormJob(samples=samples, rows=rows, channels=layer.num_features, ranges=ranges, epsilon=layer.eps, slope=slope)
+    job = job.bind(
+        moments=x.new_empty(samples, 2, job.channels),
+        sums=x.new_empty(samples, ranges, 2, job.channels, dtype=torch.float64),
+        running_mean=layer.running_mean,
+        running_variance=layer.running_var,
+    )
+    if layer.track_running_stats:
+        job.momentum = layer.momentum
+        layer.num_batches_tracked.add_(1)
     if torch.is_grad_enabled():
-        return _Norm.apply(x, weight, bias, epsilon, slope, samples)
-    return x, _forward(x, x, weight, bias, epsilon, slope, samples)
+        return _Function.apply(x, layer.weight, layer.bias, job)
+    _launch_passes("norm_sum", "norm_apply", job.bind(input=x, output=x, weight=layer.weight, bias=layer.bias))
+    return x
 
 
-class _Norm(torch.autograd.Function):
+class _Function(torch.autograd.Function):
+    """A norm and its activation in PyTorch's graph. Only the input is kept for the backward pass."""
+
     @staticmethod
-    def forward(
-        context: Any, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, slope: float, samples: int
-    ) -> tuple[Tensor, Tensor]:
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, job: _NormJob) -> Tensor:
         y = torch.empty_like(x)
-        moments = _forward(x, y, weight, bias, epsilon, slope, samples)
-        context.save_for_backward(x, weight, bias, moments)
-        context.mark_non_differentiable(moments)
-        context.epsilon = epsilon
-        context.slope = slope
-        return y, moments
+        _launch_passes("norm_sum", "norm_apply", job.bind(input=x, output=y, weight=weight, bias=bias))
+        context.save_for_backward(x, weight, bias)
+        context.job = job
+        return y
 
     @staticmethod
-    @once_differentiable
-    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, moments = context.saved_tensors
-        gradient = gradient.contiguous(memory_format=memory_format(x.ndim))
-        x_gradient = torch.empty_like(x)
-        fields = {"gradient": gradient, "output": x_gradient, "epsilon": context.epsilon, "slope": context.slope}
-        sums = _run_passes(("norm_sum_gradients", "norm_input_gradient"), x, weight, bias, moments, fields).sum(1)
-        weight_gradient = (sums[:, 1] * (moments[:, 1] + context.epsilon).rsqrt()).sum(0)
-        return x_gradient, weight_gradient.float(), sums[:, 0].sum(0).float(), None, None, None
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias = context.saved_tensors
+        x_gradient, weight_gradient, bias_gradient = map(torch.empty_like, (x, weight, bias))
+        job = context.job.bind(
+            input=x,
+            output=x_gradient,
+            weight=weight,
+            bias=bias,
+            gradient=gradient.contiguous(memory_format=memory_format(x.ndim)),
+            weight_gradient=weight_gradient,
+            bias_gradient=bias_gradient,
+        )
+        _launch_passes("norm_sum_gradients", "norm_input_gradient", job)
+        return x_gradient, weight_gradient, bias_gradient, None
 
 
-def _forward(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor, epsilon: float, slope: float, samples: int) -> Tensor:
-    moments = x.new_empty(samples, 2, x.shape[1])
-    _run_passes(("norm_sum", "norm_apply"), x, weight, bias, moments, {"output": y, "epsilon": epsilon, "slope": slope})
-    return moments
-
-
-def _run_passes(
-    functions: tuple[str, str], x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, fields: dict[str, Any]
-) -> Tensor:
-    """Run a kernel that sums and one that uses the sums, and return them, shaped (samples, ranges, 2, channels)."""
-    samples, _, channels = moments.shape
-    rows = x.numel() // (samples * channels)
-    ranges = min(2 * (rows // (2 * _MIN_RANGE_ROWS)) or 1, _MAX_RANGES)  # not by threads, which would change the bits
-    sums = x.new_empty(samples, ranges, 2, channels, dtype=torch.float64)
-    tensors = {"input": x, "weight": weight.contiguous(), "bias": bias.contiguous(), "moments": moments, "sums": sums}
-    job = _NormJob(rows=rows, channels=channels, ranges=ranges, **tensors, **fields)
-    for function in functions:
-        library.launch(function, samples * ranges, job)
-    return sums
+def _launch_passes(summing: str, applying: str, job: _NormJob) -> None:
+    library.launch(summing, job.samples * job.ranges, job)
+    library.launch(applying, job.samples * job.ranges, job)

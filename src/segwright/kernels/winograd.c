@@ -247,7 +247,7 @@ INLINE void convolve(const struct convolution *job, int64_t item, int is_3d) {
         const int64_t inputs = min(job->group, job->channels - first_input);
         for (int64_t out = 0; out < out_panels; out++)
             for (int64_t c = 0; c < inputs; c++) {
-                const panel *taps = (panel *)job->weights + (first_output / PANEL + out) * job->taps * job->channels;
+                const panel *taps = (panel *)job->packed + (first_output / PANEL + out) * job->taps * job->channels;
                 transform_kernels(taps + first_input + c, job->channels, kernels + out * inputs + c,
                                   out_panels * inputs + 1, is_3d);
             }
@@ -321,7 +321,7 @@ INLINE void differentiate(const struct convolution *job, int64_t item, int is_3d
     }
     for (int64_t in = 0; in < in_panels; in++)
         for (int64_t out = 0; out < outputs; out++) {
-            float *taps = job->weights + (range * job->width + first_output + out) * job->taps * job->channels;
+            float *taps = job->packed + (range * job->width + first_output + out) * job->taps * job->channels;
             collect_kernel_gradients(totals + in * outputs + out, point_step, (panel *)(taps + first_input) + in,
                                      job->channels / PANEL, is_3d);
         }

@@ -154,4 +154,4 @@ def _open_arrays(path: Path) -> list[Any]:
 
 def _read_mapped(path: Path, shape: Shape, dtype: np.dtype[Any], offset: int, key: tuple[slice, ...]) -> Array:
     """Read part of an array. It is mapped for each read: thousands of open maps would use up the file handles."""
-    return np.memmap(path, dtype, "r", offset, shape)[key]
+    return np.memmap(str(path), dtype, "r", offset, shape)[key]  # a `Path` would be resolved each time
