@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 LOWEST ?= .lowest
+BUILD_FILES := pyproject.toml setup.py $(wildcard src/segwright/kernels/*.[ch])
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
 # Packages are compiled as they are first imported, which is far less than all of them.
@@ -64,20 +65,20 @@ benchmark-gpu: .venv/has-dev .peers/has-peers
 	$(BIN)/python -m pip install --quiet --no-compile $(TORCH)
 	touch $@
 
-.venv/has-demo: .venv/has-torch pyproject.toml
+.venv/has-demo: .venv/has-torch $(BUILD_FILES)
 	$(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[demo]"
 	touch $@
 
 # uv saves minutes on these many packages. It does not read pip's settings, so pip is there for what it cannot reach.
-.venv/has-dev: .venv/has-torch pyproject.toml
+.venv/has-dev: .venv/has-torch $(BUILD_FILES)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python .venv $(TORCH) --editable ".[dev]" \
+	$(BIN)/uv pip install --quiet --python .venv $(TORCH) --reinstall-package segwright --editable ".[dev]" \
 		|| $(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[dev]"
 	touch $@
 
-$(LOWEST)/has-lowest: pyproject.toml
+$(LOWEST)/has-lowest: $(BUILD_FILES)
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(PYTHON) .ci/lowest_bounds.py >$(LOWEST)/bounds.txt
-	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --upgrade --constraint $(LOWEST)/bounds.txt --editable ".[dev]"
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --upgrade --reinstall-package segwright --constraint $(LOWEST)/bounds.txt --editable ".[dev]"
 	touch $@

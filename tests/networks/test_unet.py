@@ -4,7 +4,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from segwright.networks.architecture import Architecture, Head
 from segwright.networks.blocks import ConvBlock, Style
-from segwright.networks.freezing import Winograd
 from segwright.networks.freezing import freeze as freeze_network
 from segwright.networks.unet import UNet, UNetConfig, unet_cost
 
@@ -65,11 +64,3 @@ def test_an_input_thinner_than_the_kernel_is_kept_from_bfloat16(depth, exact):
     expected = block(x).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(block(x), expected) == exact
-
-
-@pytest.mark.parametrize("depth", [1, 4, 7, 23])
-@pytest.mark.parametrize("bias", [False, True])
-def test_winograds_convolution_is_the_plain_one(depth, bias):
-    torch.manual_seed(0)
-    conv, x = torch.nn.Conv3d(3, 5, 3, padding=1, bias=bias).requires_grad_(False), torch.randn(2, 3, depth, 6, 5)
-    torch.testing.assert_close(Winograd(conv)(x), conv(x), atol=2e-5, rtol=0)

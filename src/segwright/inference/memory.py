@@ -100,7 +100,7 @@ def library_bytes(model: Model) -> float:
 
 def weight_bytes(model: Model) -> int:
     """Return the bytes that one of the model's networks takes once it is loaded."""
-    return model.ensemble.architecture.weight_bytes(model.device, model.ensemble.precision)
+    return model.ensemble.architecture.weight_bytes
 
 
 def batch_bytes(model: Model, sliding_window: SlidingWindow) -> float:

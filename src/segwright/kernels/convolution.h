@@ -34,11 +34,6 @@ struct convolution {
     double slope;   /* of the activation below 0 */
 };
 
-#define SCRATCH_PANELS 40000
-
-/* Returns this thread's working memory, of SCRATCH_PANELS panels. */
-panel *get_scratch(void);
-
 /* Stores a panel of the output, after adding the bias and the addend, if any, and applying the activation. */
 INLINE void store_output(float *output, const panel *sums, const float *bias, const float *addend, float slope) {
     UNROLL for (int v = 0; v < VECTORS; v++) {

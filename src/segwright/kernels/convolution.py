@@ -212,12 +212,13 @@ class _Function(torch.autograd.Function):
         x, weight, y = context.saved_tensors
         if y is not None:
             gradient = torch.where(y > 0, gradient, gradient * context.slope)
-        gradient = gradient.contiguous(memory_format=memory_format(x.ndim))
         needs_x, needs_weight, needs_bias, needs_addend, *_ = context.needs_input_grad
+        bias_gradient = gradient.sum((0, *range(2, x.ndim))) if needs_bias else None
+        gradient = gradient.contiguous(memory_format=memory_format(x.ndim))
         return (
             context.convolution.transpose.compute_output(gradient, weight) if needs_x else None,
             context.convolution.compute_weight_gradient(x, gradient) if needs_weight else None,
-            gradient.sum((0, *range(2, x.ndim))) if needs_bias else None,
+            bias_gradient,
             gradient if needs_addend else None,
             None,
             None,

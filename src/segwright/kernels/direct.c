@@ -10,11 +10,6 @@ struct position {
     int64_t sample, z, y, x;
 };
 
-panel *get_scratch(void) {
-    static _Thread_local char memory[(SCRATCH_PANELS + 1) * sizeof(panel)];
-    return (panel *)(memory + -(uintptr_t)memory % sizeof(panel));
-}
-
 /* Puts the weights in the order in which the matrix products read them. An item is a panel and a tap. */
 EXPORT void pack_weights(int64_t begin, int64_t end, const struct convolution *shared) {
     const struct convolution job = *shared;

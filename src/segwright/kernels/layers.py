@@ -92,7 +92,8 @@ def _choose_for_shapes(
     # In prediction, a window's scores must not depend on how many others are in its batch.
     samples = shape[0] if is_training else 1
     positions = samples * math.prod(shape[2:] if convolution.is_transposed else output_size)
-    if convolution.suits_winograd and _estimate_winograd_cost(convolution, samples) < positions * math.prod(weight_shape):
+    direct_cost = positions * math.prod(weight_shape)
+    if convolution.suits_winograd and _estimate_winograd_cost(convolution, samples) < direct_cost:
         return replace(convolution, uses_winograd=True)
     fits = math.prod(kernel) * max(channels, width) <= MAX_ROW_LENGTH
     return convolution if fits and channels >= _MIN_CHANNELS and positions >= _MIN_POSITIONS else None
@@ -129,10 +130,11 @@ def _suits_norm_kernel(layer: Any, x: Tensor) -> bool:
         is_supported = layer.training and layer.track_running_stats and layer.momentum is not None
     else:
         is_supported = isinstance(layer, _InstanceNorm) and not layer.track_running_stats
-    if not (is_supported and layer.affine and can_launch(x, layer.weight, layer.running_mean) and _is_unmodified(layer)):
+    if not (is_supported and layer.affine and can_launch(x, layer.weight, layer.running_mean)):
         return False
     channels = layer.num_features
-    return channels % PANEL == 0 and channels <= MAX_CHANNELS and x.shape[1] == channels and x.shape[2:].numel() > 1
+    fits = channels % PANEL == 0 and channels <= MAX_CHANNELS and x.shape[1] == channels
+    return fits and x.shape[2:].numel() > 1 and _is_unmodified(layer)
 
 
 def activate(x: Tensor, slope: float) -> Tensor:

@@ -11,6 +11,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 PANEL = 16
 """The number of channels that the kernels handle together."""
@@ -55,8 +57,9 @@ def launch(function: str, items: int, job: Job) -> None:
 
 
 def can_launch(*tensors: Tensor | None) -> bool:
-    """Return whether the kernels can take these tensors. Autocast, exports and compiled graphs keep to PyTorch."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    """Return whether the kernels can take these tensors. Under autocast, or where PyTorch records, they do not."""
+    is_recorded = torch.compiler.is_compiling() or is_tracing() or is_in_torch_dispatch_mode()
+    if is_recorded or torch.is_autocast_enabled("cpu"):
         return False
     return load_library() is not None and all(_is_plain(tensor) for tensor in tensors if tensor is not None)
 

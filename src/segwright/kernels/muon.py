@@ -2,20 +2,20 @@
 
 import ctypes
 
-import torch
 from torch import Tensor
 
 from segwright.kernels import library
 from segwright.kernels.library import PANEL, Job, can_launch
 
-_MAX_SIZE = 128  # a thread takes a whole matrix, so PyTorch shares larger ones better among many cores
+_MAX_SIZE = 128  # as in muon.c: a thread takes a whole matrix, so PyTorch shares larger ones better
 
 
 class _NewtonSchulzJob(Job):
     """`struct newton_schulz` in muon.c."""
 
     _fields_ = (
-        ("matrices", ctypes.c_void_p),
+        ("grams", ctypes.c_void_p),
+        ("results", ctypes.c_void_p),
         ("size", ctypes.c_int64),
         ("steps", ctypes.c_int64),
         ("coefficients", ctypes.c_double * 3),
@@ -29,7 +29,7 @@ def suits_newton_schulz_kernel(grams: Tensor) -> bool:
 
 def run_newton_schulz(grams: Tensor, coefficients: tuple[float, float, float], steps: int) -> Tensor:
     """Return the product of the steps' factors for each Gram matrix of trace 1."""
-    matrices = torch.stack([grams] * 4, 1)
+    results = grams.new_empty(grams.shape)
     job = _NewtonSchulzJob(size=grams.shape[1], steps=steps, coefficients=coefficients)
-    library.launch("newton_schulz", len(grams), job.bind(matrices=matrices))
-    return matrices[:, 0]
+    library.launch("newton_schulz", len(grams), job.bind(grams=grams.contiguous(), results=results))
+    return results

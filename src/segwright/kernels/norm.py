@@ -11,8 +11,8 @@ from segwright.kernels.library import Job, memory_format
 
 MAX_CHANNELS = 2048
 """As in norm.c."""
-_MAX_RANGES = 64
-_MIN_RANGE_ROWS = 128
+_MAX_RANGES = 32
+_MIN_RANGE_ROWS = 256
 
 
 class _NormJob(Job):
@@ -38,7 +38,9 @@ def normalise(layer: Any, x: Tensor, slope: float) -> Tensor:
     rows = x.numel() // (samples * layer.num_features)
     # The ranges do not follow from the threads, whose number would then change the rounding.
     ranges = min(1 << (rows // (2 * _MIN_RANGE_ROWS)).bit_length(), _MAX_RANGES)
-    job = _NormJob(samples=samples, rows=rows, channels=layer.num_features, ranges=ranges, epsilon=layer.eps, slope=slope)
+    job = _NormJob(samples=samples, rows=rows, channels=layer.num_features, ranges=ranges)
+    job.epsilon = layer.eps
+    job.slope = slope
     job = job.bind(
         moments=x.new_empty(samples, 2, job.channels),
         sums=x.new_empty(samples, ranges, 2, job.channels, dtype=torch.float64),

@@ -30,8 +30,10 @@
 
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
+#define HIDDEN
 #else
 #define EXPORT __attribute__((visibility("default")))
+#define HIDDEN __attribute__((visibility("hidden")))
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
@@ -45,6 +47,11 @@ typedef int32_t mask __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef struct {
     vec v[VECTORS];
 } panel;
+
+#define SCRATCH_PANELS 40000
+
+/* Returns this thread's working memory, of SCRATCH_PANELS panels. */
+HIDDEN panel *get_scratch(void);
 
 #define AT(pointer) (*(vec *)(pointer))
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from segwright.choices import flatten_section
-from segwright.engine.hardware import Precision
 from segwright.errors import format_list
 from segwright.networks.blocks import EXPANSION
 from segwright.networks.dendrites import Site, grow_dendrites
@@ -77,10 +76,10 @@ class Architecture:
             values += 2 * self.structure.cost * (width + self.head.outputs)
         return values
 
-    def weight_bytes(self, device: torch.device, precision: Precision) -> int:
-        """Return the memory that the weights take in prediction. Winograd's kernels are twice the size."""
-        uses_winograd = device.type == "cpu" and precision == "fp32" and self.dims == 3
-        return (8 if uses_winograd else 4) * self.cost(self.divisor).parameters
+    @property
+    def weight_bytes(self) -> int:
+        """The memory that the weights take in prediction."""
+        return 4 * self.cost(self.divisor).parameters
 
     def cost(self, patch: Shape) -> Cost:
         """Return the cost of one forward pass over a patch."""

@@ -12,7 +12,6 @@ from torch.nn.functional import embedding, interpolate, linear, scaled_dot_produ
 
 from segwright.choices import flatten_section
 from segwright.config import Config
-from segwright.engine.hardware import Precision
 from segwright.networks.architecture import Architecture
 from segwright.networks.blocks import ConvBlock, ResidualBlock, layer_type
 from segwright.networks.modules import Cost
@@ -330,8 +329,9 @@ class TransformerArchitecture(Architecture):
     has_fixed_window = True
     learns_positions = True
 
-    def weight_bytes(self, device: torch.device, precision: Precision) -> int:
-        return super().weight_bytes(device, precision) + 4 * self.transformer.block_weights  # for the upsampling layers
+    @property
+    def weight_bytes(self) -> int:
+        return super().weight_bytes + 4 * self.transformer.block_weights  # for the upsampling layers
 
     def _build_plain(self) -> nn.Module:
         network_type = Unetr if self.head.decoders else ImageClassifier

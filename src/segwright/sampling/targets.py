@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from segwright.data.labels.scheme import LabelScheme
+from segwright.kernels.warp import sample_linearly
 from segwright.sampling.batch import Target, to_device
 from segwright.volumes.box import Array, Shape
 
@@ -54,7 +55,9 @@ class Warp:
 
     def __call__(self, values: Tensor, /, *, nearest: bool = False) -> Tensor:
         """Resample floats from (samples, channels, *crop) to (samples, channels, *patch)."""
-        return grid_sample(values, self.grid, "nearest" if nearest else "bilinear", align_corners=False)
+        if nearest:
+            return grid_sample(values, self.grid, "nearest", align_corners=False)
+        return sample_linearly(values, self.grid)
 
 
 class ClassTargets:

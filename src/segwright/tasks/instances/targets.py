@@ -9,7 +9,7 @@ from torch import Tensor
 from segwright.sampling.batch import Target, to_device
 from segwright.sampling.targets import Warp
 from segwright.tasks.instances.settings import Map, Maps, Weighting
-from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.box import Array, Shape
 from segwright.volumes.ids import count_voxels, label_components
 
 _MIN_CLASS_FRACTION = 0.05
@@ -159,8 +159,10 @@ def _distance_transform(mask: Array, spacing: Sequence[float]) -> Array:
 def _find_boxes(objects: Array, margin: int) -> list[tuple[int, tuple[slice, ...]]]:
     from scipy.ndimage import find_objects
 
-    boxes = (Box.from_key(spans, objects.shape) for spans in find_objects(objects))
-    return list(enumerate((box.grown(margin).clipped(objects.shape).slices for box in boxes), 1))
+    return [
+        (number, tuple(slice(max(span.start - margin, 0), span.stop + margin) for span in spans))
+        for number, spans in enumerate(find_objects(objects), 1)
+    ]
 
 
 def _fill_small_holes(ids: Array) -> Array:
