@@ -43,7 +43,7 @@
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t mask __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t mask __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef struct {
     vec v[VECTORS];
 } panel;

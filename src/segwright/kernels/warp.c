@@ -12,48 +12,60 @@ struct warp {
     int64_t points;
 };
 
-/* The two voxels on either side of a point along one axis. One that lies outside has a weight of 0. */
+#define CHUNK 64 /* points at a time */
+
+/* For each point, the two voxels on either side of it along one axis. One that lies outside has a weight of 0. */
 struct neighbours {
-    int64_t index[2];
-    float weight[2];
+    int32_t low[CHUNK], high[CHUNK];
+    float low_weight[CHUNK], high_weight[CHUNK];
 };
 
-INLINE struct neighbours find_neighbours(float position, int64_t size) {
-    const float exact = ((position + 1) * size - 1) / 2;
-    if (!(exact > -1 && exact < size)) return (struct neighbours){{0, 0}, {0, 0}};
-    const float below = __builtin_floorf(exact);
-    const int64_t low = below;
-    return (struct neighbours){{max(low, 0), min(low + 1, size - 1)},
-                               {low < 0 ? 0 : below + 1 - exact, low + 1 < size ? exact - below : 0}};
+INLINE void find_neighbours(const float *positions, int64_t count, int32_t size, int32_t step, struct neighbours *found) {
+    float exact[CHUNK];
+    for (int64_t i = 0; i < CHUNK; i++) exact[i] = positions[3 * min(i, count - 1)];
+    for (int i = 0; i < CHUNK; i += LANES) {
+        const vec position = ((AT(exact + i) + 1) * (float)size - 1) / 2;
+        const mask is_near = (position > -1) & (position < (float)size);
+        const vec near = (vec)(is_near & (mask)position);
+        const mask low = __builtin_convertvector(near, mask) + (near < 0); /* true is -1 */
+        const vec fraction = near - __builtin_convertvector(low, vec);
+        const mask has_low = is_near & (low >= 0);
+        const mask has_high = is_near & (low + 1 < size);
+        *(mask *)(found->low + i) = has_low & (low * step);
+        *(mask *)(found->high + i) = has_high & ((low + 1) * step);
+        AT(found->low_weight + i) = (vec)(has_low & (mask)(1 - fraction));
+        AT(found->high_weight + i) = (vec)(has_high & (mask)fraction);
+    }
 }
 
-INLINE float interpolate(const float *line, struct neighbours x) {
-    return line[x.index[0]] * x.weight[0] + line[x.index[1]] * x.weight[1];
+INLINE float interpolate_line(const float *line, const struct neighbours *x, int64_t i) {
+    return line[x->low[i]] * x->low_weight[i] + line[x->high[i]] * x->high_weight[i];
+}
+
+INLINE float interpolate_slice(const float *slice, const struct neighbours *y, const struct neighbours *x, int64_t i) {
+    return interpolate_line(slice + y->low[i], x, i) * y->low_weight[i] +
+           interpolate_line(slice + y->high[i], x, i) * y->high_weight[i];
 }
 
 /* An item is a sample and a slice of the output. */
 EXPORT void warp(int64_t begin, int64_t end, const struct warp *shared) {
     const struct warp job = *shared;
     const int64_t voxels = job.size[0] * job.size[1] * job.size[2];
-    for (int64_t item = begin; item < end; item++) {
-        const int64_t first_channel = item / job.slices * job.channels;
-        float *output = job.output + (first_channel * job.slices + item % job.slices) * job.points;
-        for (int64_t point = 0; point < job.points; point++) {
-            const float *position = job.grid + (item * job.points + point) * 3;
-            const struct neighbours x = find_neighbours(position[0], job.size[2]);
-            const struct neighbours y = find_neighbours(position[1], job.size[1]);
-            const struct neighbours z = find_neighbours(position[2], job.size[0]);
+    for (int64_t item = begin; item < end; item++)
+        for (int64_t first = 0; first < job.points; first += CHUNK) {
+            const int64_t count = min(CHUNK, job.points - first);
+            const float *positions = job.grid + (item * job.points + first) * 3;
+            struct neighbours x, y, z;
+            find_neighbours(positions, count, job.size[2], 1, &x);
+            find_neighbours(positions + 1, count, job.size[1], job.size[2], &y);
+            find_neighbours(positions + 2, count, job.size[0], job.size[1] * job.size[2], &z);
             for (int64_t c = 0; c < job.channels; c++) {
-                const float *volume = job.input + (first_channel + c) * voxels;
-                float value = 0;
-                UNROLL for (int i = 0; i < 2; i++) {
-                    const float *slice = volume + z.index[i] * job.size[1] * job.size[2];
-                    const float near = interpolate(slice + y.index[0] * job.size[2], x);
-                    const float far = interpolate(slice + y.index[1] * job.size[2], x);
-                    value += z.weight[i] * (near * y.weight[0] + far * y.weight[1]);
-                }
-                output[c * job.slices * job.points + point] = value;
+                const int64_t channel = item / job.slices * job.channels + c;
+                const float *volume = job.input + channel * voxels;
+                float *output = job.output + (channel * job.slices + item % job.slices) * job.points + first;
+                for (int64_t i = 0; i < count; i++)
+                    output[i] = interpolate_slice(volume + z.low[i], &y, &x, i) * z.low_weight[i] +
+                                interpolate_slice(volume + z.high[i], &y, &x, i) * z.high_weight[i];
             }
         }
-    }
 }

@@ -8,6 +8,8 @@ from torch.nn.functional import grid_sample
 from segwright.kernels import library
 from segwright.kernels.library import Job, can_launch
 
+_MAX_VOXELS = 2**30  # the kernel has indices of 32 bits
+
 
 class _WarpJob(Job):
     """`struct warp` in warp.c."""
@@ -23,7 +25,8 @@ class _WarpJob(Job):
 def sample_linearly(values: Tensor, grid: Tensor) -> Tensor:
     """Return finite values, shaped (samples, channels, *size), at the positions of a grid, as `grid_sample` does."""
     is_batch_of_volumes = values.ndim == grid.ndim == 5 and len(values) == len(grid) and grid.shape[-1] == 3
-    if not (is_batch_of_volumes and can_launch(values, grid)) or values.requires_grad or grid.requires_grad:
+    fits = is_batch_of_volumes and values.shape[2:].numel() <= _MAX_VOXELS
+    if not (fits and can_launch(values, grid)) or values.requires_grad or grid.requires_grad:
         return grid_sample(values, grid, align_corners=False)
     samples, channels, *size = values.shape
     output = values.new_empty(samples, channels, *grid.shape[1:-1])
