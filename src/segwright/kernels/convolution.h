@@ -11,12 +11,14 @@ struct phase {
 };
 
 struct convolution {
-    const float *input;   /* (samples, *input_size, channels) */
-    float *output;        /* (samples, *output_size, width); for the weights' gradient, the output's gradient */
-    const float *weights; /* (width, channels, taps), with `weight_steps` */
-    float *packed;        /* (panels of width, taps, channels, PANEL); the gradient is (ranges, width, taps, channels) */
-    const float *bias;    /* or NULL */
-    const float *addend;  /* shaped like the output, or NULL */
+    const float *input;     /* (samples, *input_size, channels) */
+    float *output;          /* (samples, *output_size, width) */
+    const float *weights;   /* (width, channels, taps), with `weight_steps` */
+    float *packed;          /* (panels of width, taps, channels, PANEL) */
+    const float *bias;      /* or NULL */
+    const float *addend;    /* shaped like the output, or NULL */
+    const float *partner;   /* shaped like the output: its correlation with the input is the weights' gradient */
+    float *weight_gradient; /* a part for each range, each laid out like PyTorch's channels-last weights */
     const struct phase *phases;
     const int64_t *tap_order; /* the phases' taps, one phase after another */
     int64_t samples;

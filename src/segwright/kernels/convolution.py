@@ -26,7 +26,7 @@ class _ConvolutionJob(Job):
 
     _fields_ = (
         *[(name, ctypes.c_void_p) for name in ("input", "output", "weights", "packed", "bias", "addend")],
-        *[(name, ctypes.c_void_p) for name in ("phases", "tap_order")],
+        *[(name, ctypes.c_void_p) for name in ("partner", "weight_gradient", "phases", "tap_order")],
         *[(name, ctypes.c_int64) for name in ("samples", "channels", "width", "taps", "phase_count")],
         *[(name, ctypes.c_int64 * 3) for name in ("input_size", "output_size", "input_step", "output_step")],
         ("weight_steps", ctypes.c_int64 * 3),
@@ -94,45 +94,54 @@ class Convolution:
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, addend: Tensor | None = None, slope: float = 1
     ) -> Tensor:
         """Return the output for a channels-last input, without recording gradients."""
-        layout = memory_format(x.ndim)
-        y = torch.empty(self.output_shape, dtype=x.dtype, device=x.device, memory_format=layout)
+        if addend is not None:
+            addend = addend.expand(self.output_shape).contiguous(memory_format=memory_format(x.ndim))
+        job = self._prepare(x, weight).bind(bias=None if bias is None else bias.contiguous(), addend=addend)
+        job.slope = slope
+        library.launch("winograd_convolve" if self.uses_winograd else "direct_convolve", self._groups * job.ranges, job)
+        return job.tensors["output"]
+
+    def compute_gradients(self, x: Tensor, weight: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gradients of the input and the weight. The input and the output's gradient are channels-last."""
+        backward = self.transpose
+        if not self.uses_winograd:
+            return backward.compute_output(gradient, weight), self.compute_weight_gradient(x, gradient)
+        job = backward._prepare(gradient, weight)
+        parts = x.new_empty(job.ranges, len(weight), weight[0].numel())
+        job = job.bind(partner=x, weight_gradient=parts)
+        library.launch("winograd_convolve", backward._groups * job.ranges, job)
+        return job.tensors["output"], _add_up(parts, weight.shape)
+
+    def compute_weight_gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """Return the weight's gradient alone, by the direct kernel."""
+        if self.is_transposed:
+            return self.transpose.compute_weight_gradient(gradient, x)
+        ranges = self._count_ranges(groups=1)
+        parts = x.new_empty(ranges, self.width, _round_up(self._job.taps * self.channels))
+        job = self._job.bind(input=x, partner=gradient, weight_gradient=parts)
+        job.ranges = ranges
+        library.launch("direct_weight_gradient", ranges, job)
+        return _add_up(parts, (self.width, self.channels, *self.kernel))
+
+    def _prepare(self, x: Tensor, weight: Tensor) -> _ConvolutionJob:
+        """Return a job with the input, an empty output and the packed weights."""
         weight = weight.flatten(2)
-        panels = math.ceil(self.width / PANEL)
+        panels = _round_up(self.width) // PANEL
         job = self._job.bind(
             input=x,
-            output=y,
+            output=torch.empty(self.output_shape, dtype=x.dtype, device=x.device, memory_format=memory_format(x.ndim)),
             weights=weight,
             packed=x.new_empty(panels, self._job.taps, self.channels, PANEL),
-            bias=None if bias is None else bias.contiguous(),
-            addend=None if addend is None else addend.expand_as(y).contiguous(memory_format=layout),
         )
         first, second, tap_step = weight.stride()
         job.weight_steps = (second, first, tap_step) if self.is_transposed else (first, second, tap_step)
-        job.slope = slope
-        groups = self._count_groups(self.width)
-        job.ranges = self._count_ranges(groups)
+        job.ranges = self._count_ranges(self._groups)
         library.launch("pack_weights", panels * job.taps, job)
-        library.launch("winograd_convolve" if self.uses_winograd else "direct_convolve", groups * job.ranges, job)
-        return y
-
-    def compute_weight_gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
-        """Return the weight's gradient from the input and the output's gradient, which are both channels-last."""
-        if self.is_transposed:
-            return self.transpose.compute_weight_gradient(gradient, x)
-        groups = self._count_groups(self.width) * self._count_groups(self.channels)
-        ranges = self._count_ranges(groups)
-        length = self._job.taps * self.channels
-        parts = x.new_empty(ranges, self.width, math.ceil(length / PANEL) * PANEL)
-        job = self._job.bind(input=x, output=gradient, packed=parts)
-        job.ranges = ranges
-        function = "winograd_weight_gradient" if self.uses_winograd else "direct_weight_gradient"
-        library.launch(function, groups * ranges, job)
-        total = parts.sum(0) if ranges > 1 else parts
-        return total[..., :length].reshape(self.width, *self.kernel, self.channels).movedim(-1, 1)
+        return job
 
     @cached_property
     def _padded(self) -> "Convolution":
-        return replace(self, channels=self.channels + -self.channels % PANEL, width=self.width + -self.width % PANEL)
+        return replace(self, channels=_round_up(self.channels), width=_round_up(self.width))
 
     @cached_property
     def _job(self) -> _ConvolutionJob:
@@ -150,6 +159,7 @@ class Convolution:
             input_step=(1, 1, 1) if self.is_transposed else stride,
             output_step=stride if self.is_transposed else (1, 1, 1),
             group=self.group,
+            slope=1,
         )
         return job.bind(phases=torch.tensor(phases, device="cpu"), tap_order=torch.tensor(tap_order, device="cpu"))
 
@@ -177,8 +187,9 @@ class Convolution:
             order += [(z * kernel[1] + y) * kernel[2] + x for z, y, x in product(*taps_by_axis)]
         return phases, order
 
-    def _count_groups(self, channels: int) -> int:
-        return math.ceil(channels / self.group) if self.uses_winograd else 1
+    @property
+    def _groups(self) -> int:
+        return math.ceil(self.width / self.group) if self.uses_winograd else 1
 
     def _count_ranges(self, groups: int) -> int:
         """Return into how many ranges to divide the voxels, so that with `groups` each thread gets an equal share."""
@@ -215,14 +226,25 @@ class _Function(torch.autograd.Function):
         needs_x, needs_weight, needs_bias, needs_addend, *_ = context.needs_input_grad
         bias_gradient = gradient.sum((0, *range(2, x.ndim))) if needs_bias else None
         gradient = gradient.contiguous(memory_format=memory_format(x.ndim))
-        return (
-            context.convolution.transpose.compute_output(gradient, weight) if needs_x else None,
-            context.convolution.compute_weight_gradient(x, gradient) if needs_weight else None,
-            bias_gradient,
-            gradient if needs_addend else None,
-            None,
-            None,
-        )
+        convolution = context.convolution
+        x_gradient = weight_gradient = None
+        if needs_weight and (needs_x or convolution.uses_winograd):
+            x_gradient, weight_gradient = convolution.compute_gradients(x, weight, gradient)
+        elif needs_weight:
+            weight_gradient = convolution.compute_weight_gradient(x, gradient)
+        elif needs_x:
+            x_gradient = convolution.transpose.compute_output(gradient, weight)
+        return x_gradient, weight_gradient, bias_gradient, gradient if needs_addend else None, None, None
+
+
+def _add_up(parts: Tensor, shape: Shape) -> Tensor:
+    """Return a weight's gradient from its parts, which are shaped (ranges, rows, taps and channels, with padding)."""
+    total = parts.sum(0) if len(parts) > 1 else parts[0]
+    return total[:, : math.prod(shape[1:])].reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
+def _round_up(channels: int) -> int:
+    return channels + -channels % PANEL
 
 
 def _make_3d(values: Shape, first: int) -> Shape:

@@ -128,7 +128,7 @@ INLINE int64_t find_output(const struct convolution *job, const struct phase *ph
 static __attribute__((noinline)) void multiply_rows(const float *rows, int64_t row_step, int64_t length,
                                                     const panel *weights, panel *products) {
     panel sums[ROWS] = {0};
-    _Pragma("GCC unroll 4") for (int64_t j = 0; j < length; j++)
+    UNROLL_BY_4 for (int64_t j = 0; j < length; j++)
         add_outer_product(sums, ROWS, rows + j, row_step, weights + j);
     UNROLL for (int row = 0; row < ROWS; row++) copy_panel(products + row, sums + row);
 }
@@ -201,7 +201,7 @@ INLINE void multiply_gradients(const float *gradients, int outputs, int64_t widt
                                int64_t row_step, panel *totals, int64_t panels) {
     for (int64_t j = 0; j < panels; j++) {
         panel sums[ROWS] = {0};
-        _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i++)
+        UNROLL_BY_4 for (int64_t i = 0; i < count; i++)
             add_outer_product(sums, outputs, gradients + i * width, 1, rows + i * row_step + j);
         UNROLL for (int row = 0; row < outputs; row++)
             UNROLL for (int v = 0; v < VECTORS; v++) totals[row * panels + j].v[v] += sums[row].v[v];
@@ -217,11 +217,11 @@ EXPORT void direct_weight_gradient(int64_t begin, int64_t end, const struct conv
     memset(rows, 0, BLOCK * step * sizeof(panel));
     for (int64_t range = begin; range < end; range++) {
         const int64_t stop = count_rows(&job) * (range + 1) / job.ranges;
-        panel *totals = (panel *)job.packed + range * job.width * panels;
+        panel *totals = (panel *)job.weight_gradient + range * job.width * panels;
         memset(totals, 0, job.width * panels * sizeof(panel));
         for (int64_t first = count_rows(&job) * range / job.ranges; first < stop; first += BLOCK) {
             const int64_t count = min(BLOCK, stop - first);
-            const float *gradients = job.output + first * job.width;
+            const float *gradients = job.partner + first * job.width;
             struct position positions[BLOCK];
             list_positions(&job, first, count, positions);
             gather_rows(&job, job.phases, positions, count, (float *)rows, step * PANEL);

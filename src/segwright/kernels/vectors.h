@@ -36,6 +36,7 @@
 #define HIDDEN __attribute__((visibility("hidden")))
 #endif
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLL_BY_4 _Pragma("GCC unroll 4")
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else

@@ -14,8 +14,7 @@
 #define SCALE_A (1 / (2 * A2 * (A2 - B2)))
 #define SCALE_B (1 / (2 * B2 * (B2 - A2)))
 
-#define TILES 12          /* Tiles that are transformed together, and stay in the cache. */
-#define GRADIENT_TILES 24 /* More for the weights' gradient, whose sums are read and written once for each block. */
+#define TILES 12 /* Tiles that are transformed together, and stay in the cache. */
 #define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 
 static const panel zeros;
@@ -67,8 +66,8 @@ INLINE void transform_products(const panel *in, panel *out, int64_t step) {
     }
 }
 
-/* The transpose of `transform_products`: from the gradients of four outputs to those of six products. */
-INLINE void spread_output_gradients(const panel *const in[4], panel *out, int64_t step) {
+/* The transpose of `transform_products`: from four values at the outputs' places to six points. */
+INLINE void spread_outputs(const panel *const in[4], panel *out, int64_t step) {
     EACH_VECTOR {
         const vec y0 = in[0]->v[v], y1 = in[1]->v[v], y2 = in[2]->v[v], y3 = in[3]->v[v];
         const vec even_a = y0 + A2 * y2, odd_a = y1 + A2 * y3;
@@ -82,9 +81,9 @@ INLINE void spread_output_gradients(const panel *const in[4], panel *out, int64_
     }
 }
 
-INLINE void spread_output_gradients_in_place(panel *p, int64_t step) {
+INLINE void spread_outputs_in_place(panel *p, int64_t step) {
     const panel *const in[4] = {p, p + step, p + 2 * step, p + 3 * step};
-    spread_output_gradients(in, p, step);
+    spread_outputs(in, p, step);
 }
 
 /* The transpose of `transform_taps`: from the gradients of six points to those of three taps. */
@@ -154,18 +153,17 @@ INLINE void load_inputs(const struct convolution *job, struct tile at, int64_t c
     for (int i = 0; is_3d && i < 36; i++) transform_inputs_in_place(points + i, 36);
 }
 
-INLINE void load_output_gradients(const struct convolution *job, struct tile at, int64_t channel, panel *points,
-                                  int is_3d) {
+INLINE void load_partners(const struct convolution *job, struct tile at, int64_t channel, panel *points, int is_3d) {
     for (int z = 0; z < (is_3d ? 4 : 1); z++) {
         for (int y = 0; y < 4; y++) {
             const int64_t row = find_row(job, at.sample, at.z + z, at.y + y);
             const panel *in[4];
-            find_voxels(in, 4, job->output + channel, job->width, row, at.x, job->input_size[2]);
-            spread_output_gradients(in, points + 36 * z + 6 * y, 1);
+            find_voxels(in, 4, job->partner + channel, job->width, row, at.x, job->input_size[2]);
+            spread_outputs(in, points + 36 * z + 6 * y, 1);
         }
-        for (int x = 0; x < 6; x++) spread_output_gradients_in_place(points + 36 * z + x, 6);
+        for (int x = 0; x < 6; x++) spread_outputs_in_place(points + 36 * z + x, 6);
     }
-    for (int i = 0; is_3d && i < 36; i++) spread_output_gradients_in_place(points + i, 36);
+    for (int i = 0; is_3d && i < 36; i++) spread_outputs_in_place(points + i, 36);
 }
 
 INLINE void store_outputs(const struct convolution *job, struct tile at, int64_t channel, panel *points,
@@ -213,134 +211,120 @@ INLINE void collect_kernel_gradients(const panel *in, int64_t in_step, panel *ou
     }
 }
 
-/* Multiplies a block of tiles, (panels, TILES, TILE_STEP), by the kernels, (POINTS, out_panels, channels + a spare).
- * A point's inputs lie one place further on than its products, which so overwrite what was just used. */
-INLINE void multiply(panel *block, int64_t tiles, const panel *kernels, int64_t in_panels, int64_t out_panels,
-                     int is_3d) {
-    const int64_t point_step = out_panels * in_panels * PANEL + 1;
-    for (int point = 0; point < POINTS; point++)
-        for (int64_t first = 0; first < tiles; first += ROWS) {
-            const panel *factors = kernels + point * point_step;
-            for (int64_t out = 0; out < out_panels; out++) {
-                panel sums[ROWS] = {0};
-                for (int64_t in = 0; in < in_panels; in++) {
-                    const float *numbers = (const float *)(block + (in * TILES + first) * TILE_STEP + point + 1);
-                    _Pragma("GCC unroll 4") for (int c = 0; c < PANEL; c++)
-                        add_outer_product(sums, ROWS, numbers + c, TILE_STEP * PANEL, factors++);
-                }
-                UNROLL for (int row = 0; row < ROWS; row++)
-                    copy_panel(block + (out * TILES + first + row) * TILE_STEP + point, sums + row);
-            }
-        }
-}
+/* What a thread holds while it works on one group of input channels and one of output channels. */
+struct work {
+    int64_t first_input, in_panels;
+    int64_t first_output, out_panels;
+    int64_t point_step; /* in `kernels` and `totals` */
+    panel *block;       /* (panels, TILES, TILE_STEP): the inputs, from each tile's second place on; then the products */
+    panel *kernels;     /* (POINTS, out_panels, inputs) */
+    panel *partners;    /* (out_panels, TILES, TILE_STEP) */
+    panel *totals;      /* the gradient of `kernels` */
+};
 
-INLINE void convolve(const struct convolution *job, int64_t item, int is_3d) {
-    const int64_t range = item % job->ranges;
-    const int64_t start = count_tiles(job, is_3d) * range / job->ranges;
-    const int64_t stop = count_tiles(job, is_3d) * (range + 1) / job->ranges;
-    const int64_t first_output = item / job->ranges * job->group;
-    const int64_t out_panels = min(job->group, job->width - first_output) / PANEL;
-    panel *block = get_scratch();
-    panel *kernels = block + job->group / PANEL * TILES * TILE_STEP;
-
-    for (int64_t first_input = 0; first_input < job->channels; first_input += job->group) {
-        const int64_t inputs = min(job->group, job->channels - first_input);
-        for (int64_t out = 0; out < out_panels; out++)
-            for (int64_t c = 0; c < inputs; c++) {
-                const panel *taps = (panel *)job->packed + (first_output / PANEL + out) * job->taps * job->channels;
-                transform_kernels(taps + first_input + c, job->channels, kernels + out * inputs + c,
-                                  out_panels * inputs + 1, is_3d);
+/* Multiplies one point of a block's inputs by the kernels. The products overwrite the inputs of the point before. */
+INLINE void multiply(const struct work *work, int64_t tiles, int point, int is_3d) {
+    for (int64_t first = 0; first < tiles; first += ROWS) {
+        const panel *factors = work->kernels + point * work->point_step;
+        panel *rows = work->block + first * TILE_STEP + point;
+        for (int64_t out = 0; out < work->out_panels; out++) {
+            panel sums[ROWS] = {0};
+            for (int64_t in = 0; in < work->in_panels; in++) {
+                const float *numbers = (const float *)(rows + in * TILES * TILE_STEP + 1);
+                UNROLL_BY_4 for (int c = 0; c < PANEL; c++)
+                    add_outer_product(sums, ROWS, numbers + c, TILE_STEP * PANEL, factors++);
             }
-
-        /* Later groups of inputs add to the output, and the last applies the activation. */
-        const float *bias = first_input ? 0 : job->bias;
-        const float *addend = first_input ? job->output : job->addend;
-        const float slope = first_input + inputs < job->channels ? 1 : job->slope;
-        for (int64_t first = start; first < stop; first += TILES) {
-            const int64_t tiles = min(TILES, stop - first);
-            struct tile places[TILES];
-            for (int64_t i = 0; i < divide_up(tiles, ROWS) * ROWS; i++) {
-                places[i] = find_tile(job, min(first + i, stop - 1), is_3d);
-                for (int64_t in = 0; in < inputs / PANEL; in++)
-                    load_inputs(job, places[i], first_input + in * PANEL, block + (in * TILES + i) * TILE_STEP + 1, is_3d);
-            }
-            multiply(block, tiles, kernels, inputs / PANEL, out_panels, is_3d);
-            for (int64_t i = 0; i < tiles; i++)
-                for (int64_t out = 0; out < out_panels; out++)
-                    store_outputs(job, places[i], first_output + out * PANEL, block + (out * TILES + i) * TILE_STEP, bias,
-                                  addend, slope, is_3d);
+            UNROLL for (int row = 0; row < ROWS; row++) copy_panel(rows + (out * TILES + row) * TILE_STEP, sums + row);
         }
     }
 }
 
-/* Adds, for each point, the product of a block's output gradients and its inputs to (POINTS, in_panels, outputs). */
-INLINE void multiply_gradients(const panel *inputs, const panel *gradients, int64_t tiles, panel *totals,
-                               int64_t in_panels, int64_t outputs, int is_3d) {
-    const int64_t point_step = in_panels * outputs + 1;
-    for (int point = 0; point < POINTS; point++)
-        for (int64_t in = 0; in < in_panels; in++)
-            for (int64_t out = 0; out < outputs; out += PANEL_ROWS) {
-                const panel *factors = inputs + in * GRADIENT_TILES * TILE_STEP + point;
-                const panel *numbers = gradients + out / PANEL * GRADIENT_TILES * TILE_STEP + point;
-                panel *total = totals + point * point_step + in * outputs + out;
-                panel sums[PANEL_ROWS];
-                UNROLL for (int row = 0; row < PANEL_ROWS; row++) copy_panel(sums + row, total + row);
-                _Pragma("GCC unroll 4") for (int64_t i = 0; i < tiles; i++)
-                    add_outer_product(sums, PANEL_ROWS, (const float *)(numbers + i * TILE_STEP) + out % PANEL, 1,
-                                      factors + i * TILE_STEP);
-                UNROLL for (int row = 0; row < PANEL_ROWS; row++) copy_panel(total + row, sums + row);
-            }
+/* Adds the product of one point of a block's inputs and its partners to the totals. */
+INLINE void multiply_partners(const struct work *work, int64_t tiles, int point, int is_3d) {
+    panel *totals = work->totals + point * work->point_step;
+    for (int64_t out = 0; out < work->out_panels; out++)
+        for (int64_t c = 0; c < work->in_panels * PANEL; c += PANEL_ROWS, totals += PANEL_ROWS) {
+            const panel *factors = work->partners + out * TILES * TILE_STEP + point;
+            const float *numbers = (const float *)(work->block + c / PANEL * TILES * TILE_STEP + point + 1) + c % PANEL;
+            panel sums[PANEL_ROWS];
+            UNROLL for (int row = 0; row < PANEL_ROWS; row++) copy_panel(sums + row, totals + row);
+            UNROLL_BY_4 for (int64_t i = 0; i < tiles; i++)
+                add_outer_product(sums, PANEL_ROWS, numbers + i * TILE_STEP * PANEL, 1, factors + i * TILE_STEP);
+            UNROLL for (int row = 0; row < PANEL_ROWS; row++) copy_panel(totals + row, sums + row);
+        }
 }
 
-INLINE void differentiate(const struct convolution *job, int64_t item, int is_3d) {
-    const int64_t range = item % job->ranges;
-    const int64_t start = count_tiles(job, is_3d) * range / job->ranges;
-    const int64_t stop = count_tiles(job, is_3d) * (range + 1) / job->ranges;
-    const int64_t input_groups = divide_up(job->channels, job->group);
-    const int64_t first_input = item / job->ranges % input_groups * job->group;
-    const int64_t first_output = item / job->ranges / input_groups * job->group;
-    const int64_t in_panels = min(job->group, job->channels - first_input) / PANEL;
-    const int64_t outputs = min(job->group, job->width - first_output);
-    const int64_t point_step = in_panels * outputs + 1;
-    panel *inputs = get_scratch();
-    panel *gradients = inputs + in_panels * GRADIENT_TILES * TILE_STEP;
-    panel *totals = gradients + outputs / PANEL * GRADIENT_TILES * TILE_STEP;
-
-    memset(totals, 0, POINTS * point_step * sizeof(panel));
-    for (int64_t first = start; first < stop; first += GRADIENT_TILES) {
-        const int64_t tiles = min(GRADIENT_TILES, stop - first);
-        for (int64_t i = 0; i < tiles; i++) {
-            const struct tile at = find_tile(job, first + i, is_3d);
-            for (int64_t in = 0; in < in_panels; in++)
-                load_inputs(job, at, first_input + in * PANEL, inputs + (in * GRADIENT_TILES + i) * TILE_STEP, is_3d);
-            for (int64_t out = 0; out < outputs / PANEL; out++)
-                load_output_gradients(job, at, first_output + out * PANEL,
-                                      gradients + (out * GRADIENT_TILES + i) * TILE_STEP, is_3d);
+INLINE void convolve_block(const struct convolution *job, const struct work *work, int64_t first, int64_t tiles, int is_3d) {
+    struct tile places[TILES];
+    for (int64_t i = 0; i < divide_up(tiles, ROWS) * ROWS; i++) {
+        places[i] = find_tile(job, first + min(i, tiles - 1), is_3d);
+        for (int64_t in = 0; in < work->in_panels; in++) {
+            panel *points = work->block + (in * TILES + i) * TILE_STEP + 1;
+            load_inputs(job, places[i], work->first_input + in * PANEL, points, is_3d);
         }
-        multiply_gradients(inputs, gradients, tiles, totals, in_panels, outputs, is_3d);
+        for (int64_t out = 0; job->partner && out < work->out_panels; out++) {
+            panel *points = work->partners + (out * TILES + i) * TILE_STEP;
+            load_partners(job, places[i], work->first_output + out * PANEL, points, is_3d);
+        }
     }
-    for (int64_t in = 0; in < in_panels; in++)
-        for (int64_t out = 0; out < outputs; out++) {
-            float *taps = job->packed + (range * job->width + first_output + out) * job->taps * job->channels;
-            collect_kernel_gradients(totals + in * outputs + out, point_step, (panel *)(taps + first_input) + in,
-                                     job->channels / PANEL, is_3d);
+
+    for (int point = 0; point < POINTS; point++) {
+        multiply(work, tiles, point, is_3d);
+        if (job->partner) multiply_partners(work, tiles, point, is_3d);
+    }
+
+    /* Later groups of inputs add to the output, and the last applies the activation. */
+    const float *bias = work->first_input ? 0 : job->bias;
+    const float *addend = work->first_input ? job->output : job->addend;
+    const float slope = work->first_input + job->group < job->channels ? 1 : job->slope;
+    for (int64_t i = 0; i < tiles; i++)
+        for (int64_t out = 0; out < work->out_panels; out++) {
+            panel *points = work->block + (out * TILES + i) * TILE_STEP;
+            store_outputs(job, places[i], work->first_output + out * PANEL, points, bias, addend, slope, is_3d);
         }
 }
 
-/* An item is a group of output channels and a range of tiles. */
+INLINE void convolve_groups(const struct convolution *job, int64_t range, int64_t first_input, int64_t first_output,
+                            int is_3d) {
+    const int64_t inputs = min(job->group, job->channels - first_input);
+    const int64_t block_size = job->group / PANEL * TILES * TILE_STEP;
+    struct work work = {first_input, inputs / PANEL, first_output, min(job->group, job->width - first_output) / PANEL};
+    work.point_step = work.out_panels * inputs + 1;
+    work.block = get_scratch();
+    work.kernels = work.block + block_size;
+    work.partners = work.kernels + POINTS * work.point_step;
+    work.totals = work.partners + block_size;
+
+    for (int64_t out = 0; out < work.out_panels; out++) {
+        const panel *taps = (panel *)job->packed + (first_output / PANEL + out) * job->taps * job->channels + first_input;
+        for (int64_t c = 0; c < inputs; c++)
+            transform_kernels(taps + c, job->channels, work.kernels + out * inputs + c, work.point_step, is_3d);
+    }
+    if (job->partner) memset(work.totals, 0, POINTS * work.point_step * sizeof(panel));
+
+    const int64_t stop = count_tiles(job, is_3d) * (range + 1) / job->ranges;
+    for (int64_t first = count_tiles(job, is_3d) * range / job->ranges; first < stop; first += TILES)
+        convolve_block(job, &work, first, min(TILES, stop - first), is_3d);
+
+    /* The forward convolution has its taps in reverse, so they are stored from the last. */
+    const int64_t panels = job->width / PANEL;
+    for (int64_t out = 0; job->partner && out < work.out_panels; out++)
+        for (int64_t c = 0; c < inputs; c++) {
+            const int64_t last_tap = (range * job->channels + first_input + c + 1) * job->taps - 1;
+            panel *taps = (panel *)job->weight_gradient + last_tap * panels + first_output / PANEL + out;
+            collect_kernel_gradients(work.totals + out * inputs + c, work.point_step, taps, -panels, is_3d);
+        }
+}
+
+/* An item is a group of output channels and a range of tiles.
+ *
+ * The backward pass is the transposed convolution of the output's gradient. Given the forward pass's input as
+ * `partner`, it also gives the weights' gradient, which needs the same transformed tiles. */
 EXPORT void winograd_convolve(int64_t begin, int64_t end, const struct convolution *shared) {
     const struct convolution job = *shared;
-    for (int64_t item = begin; item < end; item++) {
-        if (job.taps == 27) convolve(&job, item, 1);
-        else convolve(&job, item, 0);
-    }
-}
-
-/* An item is a group of output channels, a group of input channels and a range of tiles. */
-EXPORT void winograd_weight_gradient(int64_t begin, int64_t end, const struct convolution *shared) {
-    const struct convolution job = *shared;
-    for (int64_t item = begin; item < end; item++) {
-        if (job.taps == 27) differentiate(&job, item, 1);
-        else differentiate(&job, item, 0);
-    }
+    for (int64_t item = begin; item < end; item++)
+        for (int64_t first_input = 0; first_input < job.channels; first_input += job.group) {
+            if (job.taps == 27) convolve_groups(&job, item % job.ranges, first_input, item / job.ranges * job.group, 1);
+            else convolve_groups(&job, item % job.ranges, first_input, item / job.ranges * job.group, 0);
+        }
 }
