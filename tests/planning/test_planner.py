@@ -57,7 +57,7 @@ def large():
 
 def test_the_network_grows_with_the_budget(large):
     def timed(seconds, flops, memory):
-        return make_plan(large, Resources(memory, "bf16", seconds=seconds, speed=Speed(flops)), {})
+        return make_plan(large, Resources(memory, "bf16", seconds=seconds, speed=lambda *_: Speed(flops)), {})
 
     moment, minute, hours = timed(3, 5e11, 4 * GB), timed(55, 5e11, 4 * GB), timed(4 * 3600, 2e14, 60 * GB)
     assert moment.steps >= 100

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from segwright.errors import InputError
+from segwright.kernels.library import find_instruction_set, load_library
 from segwright.logs import log
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -52,20 +53,36 @@ def find_device(name: str = "auto") -> torch.device:
 
 
 def describe_device(device: torch.device) -> str:
-    """Return the device with its model or its thread count, for a message."""
+    """Return the device with its model, or its threads and kernels, for a message."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     threads = torch.get_num_threads()
-    return f"cpu ({threads} threads)" if threads > 1 else "cpu (1 thread)"
+    details = f"{threads} threads" if threads > 1 else "1 thread"
+    if has_kernels(device):
+        details += f", {find_instruction_set()} kernels"
+    elif find_instruction_set():
+        details += "; about half speed: install again with a C compiler, GCC or Clang, to build the fast kernels"
+    return f"cpu ({details})"
 
 
-def fastest_precision(device: torch.device) -> Precision:
-    """Return the device's fastest precision. Emulated, bfloat16 is several times slower than fp32."""
+def has_kernels(device: torch.device) -> bool:
+    """Return whether Segwright's own kernels run on the device. They are for single precision."""
+    return device.type == "cpu" and load_library() is not None
+
+
+def fastest_precision(device: torch.device, *, suits_kernels: bool = False) -> Precision:
+    """Return the device's fastest precision for a network. Emulated, bfloat16 is several times slower than fp32.
+
+    AVX-512's bfloat16 doubles the rate of multiplications, where Segwright's kernels save most of them. AMX's matrix
+    unit multiplies the rate by up to sixteen, so there bfloat16 stays.
+    """
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
     if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ISA_WITHOUT_BF16:
         return "fp32"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() else "fp32"
+    if torch.cpu._is_amx_tile_supported():
+        return "bf16"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() and not (suits_kernels and has_kernels(device)) else "fp32"
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:

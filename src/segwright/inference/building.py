@@ -43,7 +43,8 @@ def assemble_model(record: Mapping[str, Any], device: torch.device, network: Net
     data = DataProfile.model_validate(record["data"])
     task = build_task(plan, data, record)
     architecture = plan.architecture(data, network)
-    precision = "fp32" if plan.precision == "fp32" else fastest_precision(device)
+    fastest = fastest_precision(device, suits_kernels=architecture.suits_kernels)
+    precision = "fp32" if plan.precision == "fp32" else fastest
     ensemble = Ensemble(architecture=architecture, weights=[], outputs=task.outputs, device=device, precision=precision)
     return Model(PlanPreprocessor(plan, data), ensemble, task, task.postprocessing())
 

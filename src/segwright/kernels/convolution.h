@@ -13,6 +13,7 @@ struct phase {
 struct convolution {
     const float *input;     /* (samples, *input_size, channels) */
     float *output;          /* (samples, *output_size, width) */
+    const float *second;    /* or NULL: the input's channels from `split` on, which `input` then lacks */
     const float *weights;   /* (width, channels, taps), with `weight_steps` */
     float *packed;          /* (panels of width, taps, channels, PANEL) */
     const float *bias;      /* or NULL */
@@ -23,6 +24,7 @@ struct convolution {
     const int64_t *tap_order; /* the phases' taps, one phase after another */
     int64_t samples;
     int64_t channels;
+    int64_t split;
     int64_t width;
     int64_t taps;
     int64_t phase_count;
@@ -32,7 +34,7 @@ struct convolution {
     int64_t output_step[3];
     int64_t weight_steps[3];
     int64_t ranges; /* The voxels are divided into this many ranges, which are worked on apart. */
-    int64_t group;  /* Winograd's method works on this many channels at a time. */
+    int64_t group;  /* So are groups of this many output channels. */
     double slope;   /* of the activation below 0 */
 };
 

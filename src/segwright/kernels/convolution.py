@@ -16,7 +16,7 @@ from segwright.kernels.library import PANEL, Job, memory_format
 
 Shape = tuple[int, ...]
 
-MAX_ROW_LENGTH = 26_000
+MAX_ROW_LENGTH = 40_000
 """The most taps times channels that the direct kernel's scratch memory holds."""
 _MIN_RANGE_VOXELS = 256
 
@@ -25,14 +25,19 @@ class _ConvolutionJob(Job):
     """`struct convolution` in convolution.h."""
 
     _fields_ = (
-        *[(name, ctypes.c_void_p) for name in ("input", "output", "weights", "packed", "bias", "addend")],
+        *[(name, ctypes.c_void_p) for name in ("input", "output", "second", "weights", "packed", "bias", "addend")],
         *[(name, ctypes.c_void_p) for name in ("partner", "weight_gradient", "phases", "tap_order")],
-        *[(name, ctypes.c_int64) for name in ("samples", "channels", "width", "taps", "phase_count")],
+        *[(name, ctypes.c_int64) for name in ("samples", "channels", "split", "width", "taps", "phase_count")],
         *[(name, ctypes.c_int64 * 3) for name in ("input_size", "output_size", "input_step", "output_step")],
         ("weight_steps", ctypes.c_int64 * 3),
         *[(name, ctypes.c_int64) for name in ("ranges", "group")],
         ("slope", ctypes.c_double),
     )
+
+    @property
+    def items(self) -> int:
+        """The number of pieces of work: each is a group of output channels and a range of voxels."""
+        return math.ceil(self.width / self.group) * self.ranges
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +78,6 @@ class Convolution:
         has_kernel = self.kernel in ((3, 3, 3), (1, 3, 3), (3, 3))
         return has_kernel and max(self.stride) == 1 and self.input_size == self.output_size
 
-    @property
-    def group(self) -> int:
-        """The channels that Winograd's method takes at a time, so that their transformed kernels stay under 1 MB."""
-        return 32 if self.kernel == (3, 3, 3) else 64
-
     @cached_property
     def transpose(self) -> "Convolution":
         """The convolution that maps the output's gradient to the input's, with the same weight."""
@@ -96,9 +96,21 @@ class Convolution:
         """Return the output for a channels-last input, without recording gradients."""
         if addend is not None:
             addend = addend.expand(self.output_shape).contiguous(memory_format=memory_format(x.ndim))
-        job = self._prepare(x, weight).bind(bias=None if bias is None else bias.contiguous(), addend=addend)
+        job = self._prepare(x, weight, is_backward=False)
+        job = job.bind(bias=None if bias is None else bias.contiguous(), addend=addend)
         job.slope = slope
-        library.launch("winograd_convolve" if self.uses_winograd else "direct_convolve", self._groups * job.ranges, job)
+        library.launch("winograd_convolve" if self.uses_winograd else "direct_convolve", job.items, job)
+        return job.tensors["output"]
+
+    def compute_joined_output(
+        self, first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None, slope: float
+    ) -> Tensor:
+        """Return the output of Winograd's method for two concatenated inputs, each of whole panels of channels."""
+        first, second = (x.contiguous(memory_format=memory_format(x.ndim)) for x in (first, second))
+        job = self._prepare(first, weight, is_backward=False).bind(second=second, bias=bias)
+        job.split = first.shape[1]
+        job.slope = slope
+        library.launch("winograd_convolve", job.items, job)
         return job.tensors["output"]
 
     def compute_gradients(self, x: Tensor, weight: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,10 +118,10 @@ class Convolution:
         backward = self.transpose
         if not self.uses_winograd:
             return backward.compute_output(gradient, weight), self.compute_weight_gradient(x, gradient)
-        job = backward._prepare(gradient, weight)
+        job = backward._prepare(gradient, weight, is_backward=True)
         parts = x.new_empty(job.ranges, len(weight), weight[0].numel())
         job = job.bind(partner=x, weight_gradient=parts)
-        library.launch("winograd_convolve", backward._groups * job.ranges, job)
+        library.launch("winograd_convolve", job.items, job)
         return job.tensors["output"], _add_up(parts, weight.shape)
 
     def compute_weight_gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
@@ -123,7 +135,7 @@ class Convolution:
         library.launch("direct_weight_gradient", ranges, job)
         return _add_up(parts, (self.width, self.channels, *self.kernel))
 
-    def _prepare(self, x: Tensor, weight: Tensor) -> _ConvolutionJob:
+    def _prepare(self, x: Tensor, weight: Tensor, *, is_backward: bool) -> _ConvolutionJob:
         """Return a job with the input, an empty output and the packed weights."""
         weight = weight.flatten(2)
         panels = _round_up(self.width) // PANEL
@@ -135,7 +147,8 @@ class Convolution:
         )
         first, second, tap_step = weight.stride()
         job.weight_steps = (second, first, tap_step) if self.is_transposed else (first, second, tap_step)
-        job.ranges = self._count_ranges(self._groups)
+        job.group = self._choose_group(is_backward=is_backward)
+        job.ranges = self._count_ranges(math.ceil(self.width / job.group))
         library.launch("pack_weights", panels * job.taps, job)
         return job
 
@@ -158,7 +171,7 @@ class Convolution:
             output_size=_make_3d(self.output_size, 1),
             input_step=(1, 1, 1) if self.is_transposed else stride,
             output_step=stride if self.is_transposed else (1, 1, 1),
-            group=self.group,
+            split=self.channels,
             slope=1,
         )
         return job.bind(phases=torch.tensor(phases, device="cpu"), tap_order=torch.tensor(tap_order, device="cpu"))
@@ -187,9 +200,16 @@ class Convolution:
             order += [(z * kernel[1] + y) * kernel[2] + x for z, y, x in product(*taps_by_axis)]
         return phases, order
 
-    @property
-    def _groups(self) -> int:
-        return math.ceil(self.width / self.group) if self.uses_winograd else 1
+    def _choose_group(self, *, is_backward: bool) -> int:
+        """Return how many output channels to compute together. This changes no bit of the output.
+
+        More channels repeat fewer transforms of the input. But in 3D, each thread's transformed kernels then take
+        3.5 MB of the cache that all threads share, and their gradient as much again.
+        """
+        if not self.uses_winograd:
+            return self.width
+        is_cache_scarce = is_backward or torch.get_num_threads() > 4
+        return 32 if self.kernel == (3, 3, 3) and is_cache_scarce else 64
 
     def _count_ranges(self, groups: int) -> int:
         """Return into how many ranges to divide the voxels, so that with `groups` each thread gets an equal share."""

@@ -19,8 +19,7 @@ from segwright.kernels.convolution import MAX_ROW_LENGTH, Convolution, Shape
 from segwright.kernels.library import PANEL, can_launch
 from segwright.kernels.norm import MAX_CHANNELS, normalise
 
-_MIN_CHANNELS = 8  # for a network's first layer, copying the voxels costs more than multiplying them
-_MIN_POSITIONS = 128  # for a deep layer with fewer, reordering the weights does
+_MIN_POSITIONS = 128  # a deep layer with fewer spends its time on reordering the weights
 _TILES_PER_PASS = 6
 _KERNEL_TRANSFORM_TILES = 8  # transforming the kernels takes as long as multiplying this many tiles
 _TRANSFORM_CHANNELS = 16  # transforming a tile takes as long as multiplying it for this many more channels
@@ -30,7 +29,7 @@ class _Layer(nn.Module):
     """The forward pass that the four convolution layers share."""
 
     def forward(self, x: Tensor) -> Tensor:
-        convolution = choose_kernel(self, x)
+        convolution = choose_kernel(self, x, x.shape)
         if convolution is None:
             return super().forward(x)
         return convolution(x, self.weight, self.bias)  # type: ignore[arg-type]
@@ -52,15 +51,15 @@ class ConvTranspose3d(_Layer, nn.ConvTranspose3d):  # type: ignore[misc]
     """`nn.ConvTranspose3d` on the C kernels."""
 
 
-def choose_kernel(layer: Any, x: Tensor) -> Convolution | None:
-    """Return how the C kernels should run a convolution layer on `x`, or None if PyTorch should."""
+def choose_kernel(layer: Any, x: Tensor, shape: Shape) -> Convolution | None:
+    """Return how the C kernels should run a convolution layer on an input like `x`, or None if PyTorch should."""
     weight = layer.weight
     if not can_launch(x, weight, layer.bias) or x.ndim != weight.ndim:
         return None
     if layer.groups > 1 or max(layer.dilation) > 1 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return None
     extra = layer.output_padding if layer.transposed else None
-    return _choose_for_shapes(x.shape, weight.shape, layer.stride, layer.padding, extra, torch.is_grad_enabled())
+    return _choose_for_shapes(shape, weight.shape, layer.stride, layer.padding, extra, torch.is_grad_enabled())
 
 
 @lru_cache(maxsize=1024)
@@ -96,7 +95,7 @@ def _choose_for_shapes(
     if convolution.suits_winograd and _estimate_winograd_cost(convolution, samples) < direct_cost:
         return replace(convolution, uses_winograd=True)
     fits = math.prod(kernel) * max(channels, width) <= MAX_ROW_LENGTH
-    return convolution if fits and channels >= _MIN_CHANNELS and positions >= _MIN_POSITIONS else None
+    return convolution if fits and positions >= _MIN_POSITIONS else None
 
 
 def _estimate_winograd_cost(convolution: Convolution, samples: int) -> float:
@@ -106,18 +105,27 @@ def _estimate_winograd_cost(convolution: Convolution, samples: int) -> float:
     tiles = math.ceil(tiles / _TILES_PER_PASS) * _TILES_PER_PASS + _KERNEL_TRANSFORM_TILES
     channels = math.ceil(convolution.channels / PANEL) * PANEL
     width = math.ceil(convolution.width / PANEL) * PANEL
-    transforms = _TRANSFORM_CHANNELS / min(channels, width, convolution.group)
+    transforms = _TRANSFORM_CHANNELS / min(channels, width, 64)
     return tiles * 6 ** convolution.kernel.count(3) * channels * width * (1 + transforms)
 
 
 def apply_convolution(layer: Any, x: Tensor, *, addend: Tensor | None = None, slope: float = 1) -> Tensor:
     """Return `leaky_relu(layer(x) + addend, slope)`, in one pass over the output where the kernels can do that."""
-    is_fusable = isinstance(layer, _Layer) and not torch.compiler.is_compiling() and _is_unmodified(layer)
-    convolution = choose_kernel(layer, x) if is_fusable and (addend is None or can_launch(addend)) else None
+    convolution = choose_kernel(layer, x, x.shape) if can_launch(addend) and _is_fusable(layer) else None
     if convolution:
         return convolution(x, layer.weight, layer.bias, addend, slope)
     y = layer(x)
     return activate(y if addend is None else y.add_(addend), slope)
+
+
+def apply_to_concatenation(layer: Any, first: Tensor, second: Tensor, slope: float) -> Tensor | None:
+    """Return `leaky_relu(layer(cat([first, second], 1)), slope)` without copying the inputs, if the kernels can."""
+    if not (can_launch(first, second) and _is_fusable(layer)) or torch.is_grad_enabled() or first.shape != second.shape:
+        return None
+    convolution = choose_kernel(layer, first, (len(first), 2 * first.shape[1], *first.shape[2:]))
+    if convolution is None or not convolution.uses_winograd or first.shape[1] % PANEL or convolution.width % PANEL:
+        return None
+    return convolution.compute_joined_output(first, second, layer.weight, layer.bias, slope)
 
 
 def apply_norm(layer: Any, x: Tensor, slope: float) -> Tensor:
@@ -142,6 +150,10 @@ def activate(x: Tensor, slope: float) -> Tensor:
     if slope == 1:
         return x
     return leaky_relu_(x, slope) if slope else x.relu_()
+
+
+def _is_fusable(layer: nn.Module) -> bool:
+    return isinstance(layer, _Layer) and _is_unmodified(layer)
 
 
 def _is_unmodified(layer: nn.Module) -> bool:

@@ -47,7 +47,7 @@ INLINE float find_scale(const struct norm *job, int64_t channel, float variance)
     return job->weight[channel] / __builtin_sqrt(variance + job->epsilon);
 }
 
-/* Sums the values and their squares. The squares are taken about each run's mean, so a large mean costs no digits. */
+/* Sums the values and their squares. They are taken about each run's first row, so a large mean costs no digits. */
 EXPORT void norm_sum(int64_t begin, int64_t end, const struct norm *shared) {
     const struct norm job = *shared;
     for (int64_t item = begin; item < end; item++) {
@@ -58,19 +58,18 @@ EXPORT void norm_sum(int64_t begin, int64_t end, const struct norm *shared) {
             const int64_t count = min(RUN, stop - first);
             for (int64_t c = 0; c < job.channels; c += PANEL) {
                 const panel *x = (const panel *)(job.input + first * job.channels + c);
-                panel centre = {0}, total = {0}, squares = {0};
-                for (int64_t i = 0; i < count; i++) EACH_VECTOR centre.v[v] += x[i * (job.channels / PANEL)].v[v];
-                EACH_VECTOR centre.v[v] /= (float)count;
+                panel centre, total = {0}, squares = {0};
+                copy_panel(&centre, x);
                 for (int64_t i = 0; i < count; i++) EACH_VECTOR {
                     const vec deviation = x[i * (job.channels / PANEL)].v[v] - centre.v[v];
                     total.v[v] += deviation;
                     squares.v[v] += deviation * deviation;
                 }
                 for (int k = 0; k < PANEL; k++) {
-                    const double mean = ((float *)&centre)[k];
+                    const double start = ((float *)&centre)[k];
                     const double rest = ((float *)&total)[k];
-                    sums[c + k] += count * mean + rest;
-                    sums[job.channels + c + k] += mean * (count * mean + 2 * rest) + ((float *)&squares)[k];
+                    sums[c + k] += count * start + rest;
+                    sums[job.channels + c + k] += start * (count * start + 2 * rest) + ((float *)&squares)[k];
                 }
             }
         }

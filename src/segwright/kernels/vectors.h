@@ -49,7 +49,7 @@ typedef struct {
     vec v[VECTORS];
 } panel;
 
-#define SCRATCH_PANELS 40000
+#define SCRATCH_PANELS 72000
 
 /* Returns this thread's working memory, of SCRATCH_PANELS panels. */
 HIDDEN panel *get_scratch(void);

@@ -15,6 +15,7 @@
 #define SCALE_B (1 / (2 * B2 * (B2 - A2)))
 
 #define TILES 12 /* Tiles that are transformed together, and stay in the cache. */
+#define INPUT_GROUP 64 /* input channels at a time; with `group`, it keeps the work within the scratch memory */
 #define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 
 static const panel zeros;
@@ -141,11 +142,14 @@ INLINE void find_voxels(const panel **found, int count, const float *values, int
 }
 
 INLINE void load_inputs(const struct convolution *job, struct tile at, int64_t channel, panel *points, int is_3d) {
+    const int is_second = channel >= job->split;
+    const float *values = is_second ? job->second + (channel - job->split) : job->input + channel;
+    const int64_t channels = is_second ? job->channels - job->split : job->split;
     for (int z = 0; z < (is_3d ? 6 : 1); z++) {
         for (int y = 0; y < 6; y++) {
             const int64_t row = find_row(job, at.sample, at.z + z - is_3d, at.y + y - 1);
             const panel *in[6];
-            find_voxels(in, 6, job->input + channel, job->channels, row, at.x - 1, job->input_size[2]);
+            find_voxels(in, 6, values, channels, row, at.x - 1, job->input_size[2]);
             transform_inputs(in, points + 36 * z + 6 * y, 1);
         }
         for (int x = 0; x < 6; x++) transform_inputs_in_place(points + 36 * z + x, 6);
@@ -276,7 +280,7 @@ INLINE void convolve_block(const struct convolution *job, const struct work *wor
     /* Later groups of inputs add to the output, and the last applies the activation. */
     const float *bias = work->first_input ? 0 : job->bias;
     const float *addend = work->first_input ? job->output : job->addend;
-    const float slope = work->first_input + job->group < job->channels ? 1 : job->slope;
+    const float slope = work->first_input + INPUT_GROUP < job->channels ? 1 : job->slope;
     for (int64_t i = 0; i < tiles; i++)
         for (int64_t out = 0; out < work->out_panels; out++) {
             panel *points = work->block + (out * TILES + i) * TILE_STEP;
@@ -286,14 +290,14 @@ INLINE void convolve_block(const struct convolution *job, const struct work *wor
 
 INLINE void convolve_groups(const struct convolution *job, int64_t range, int64_t first_input, int64_t first_output,
                             int is_3d) {
-    const int64_t inputs = min(job->group, job->channels - first_input);
-    const int64_t block_size = job->group / PANEL * TILES * TILE_STEP;
-    struct work work = {first_input, inputs / PANEL, first_output, min(job->group, job->width - first_output) / PANEL};
+    const int64_t inputs = min(INPUT_GROUP, job->channels - first_input);
+    const int64_t outputs = min(job->group, job->width - first_output);
+    struct work work = {first_input, inputs / PANEL, first_output, outputs / PANEL};
     work.point_step = work.out_panels * inputs + 1;
     work.block = get_scratch();
-    work.kernels = work.block + block_size;
+    work.kernels = work.block + max(work.in_panels, work.out_panels) * TILES * TILE_STEP;
     work.partners = work.kernels + POINTS * work.point_step;
-    work.totals = work.partners + block_size;
+    work.totals = work.partners + work.out_panels * TILES * TILE_STEP;
 
     for (int64_t out = 0; out < work.out_panels; out++) {
         const panel *taps = (panel *)job->packed + (first_output / PANEL + out) * job->taps * job->channels + first_input;
@@ -323,8 +327,9 @@ INLINE void convolve_groups(const struct convolution *job, int64_t range, int64_
 EXPORT void winograd_convolve(int64_t begin, int64_t end, const struct convolution *shared) {
     const struct convolution job = *shared;
     for (int64_t item = begin; item < end; item++)
-        for (int64_t first_input = 0; first_input < job.channels; first_input += job.group) {
-            if (job.taps == 27) convolve_groups(&job, item % job.ranges, first_input, item / job.ranges * job.group, 1);
-            else convolve_groups(&job, item % job.ranges, first_input, item / job.ranges * job.group, 0);
+        for (int64_t first_input = 0; first_input < job.channels; first_input += INPUT_GROUP) {
+            const int64_t first_output = item / job.ranges * job.group;
+            if (job.taps == 27) convolve_groups(&job, item % job.ranges, first_input, first_output, 1);
+            else convolve_groups(&job, item % job.ranges, first_input, first_output, 0);
         }
 }

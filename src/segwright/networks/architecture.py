@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from segwright.choices import flatten_section
 from segwright.errors import format_list
+from segwright.kernels.library import PANEL
 from segwright.networks.blocks import EXPANSION
 from segwright.networks.dendrites import Site, grow_dendrites
 from segwright.networks.modules import Cost
@@ -62,6 +63,12 @@ class Architecture:
     @property
     def allows_wide_windows(self) -> bool:
         return self.network.norm == "batch" and not self.has_fixed_window  # instance norm depends on the window
+
+    @property
+    def suits_kernels(self) -> bool:
+        """Whether nearly all its work is in layers that Segwright's CPU kernels run."""
+        is_plain_unet = type(self) is Architecture and not self.network.mobile
+        return is_plain_unet and not any(width % PANEL for width in self.network.widths)
 
     @property
     def activations_per_voxel(self) -> float:

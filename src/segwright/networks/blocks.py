@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from torch import Tensor, autocast, convolution, get_autocast_dtype, is_autocast_enabled, nn
+from torch import Tensor, autocast, cat, convolution, get_autocast_dtype, is_autocast_enabled, nn
 
 from segwright.kernels import layers
-from segwright.kernels.layers import activate, apply_convolution, apply_norm
+from segwright.kernels.layers import activate, apply_convolution, apply_norm, apply_to_concatenation
 from segwright.volumes.box import Shape
 
 _CHANNELS_PER_GROUP = 16
@@ -61,10 +61,14 @@ class ConvBlock(nn.Module):
             self.norm = nn.GroupNorm(1 if width % _CHANNELS_PER_GROUP else width // _CHANNELS_PER_GROUP, width)
         self.slope = style.leak if act else 1.0
 
-    def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.norm, nn.Identity):
-            return _convolve(self.conv, x, self.slope)
-        return apply_norm(self.norm, _convolve(self.conv, x, 1.0), self.slope)
+    def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        """Apply the block to `x`, or to its concatenation with `skip`."""
+        has_norm = not isinstance(self.norm, nn.Identity)
+        slope = 1.0 if has_norm else self.slope
+        y = None if skip is None else apply_to_concatenation(self.conv, x, skip, slope)
+        if y is None:
+            y = _convolve(self.conv, x if skip is None else cat([x, skip], 1), slope)
+        return apply_norm(self.norm, y, self.slope) if has_norm else y
 
 
 class ResidualBlock(nn.Module):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated, Literal, Self, TypeGuard
 
 from pydantic import Field, model_validator
-from torch import Tensor, autocast, cat, nn
+from torch import Tensor, autocast, nn
 
 from segwright.config import Config
 from segwright.kernels.layers import apply_convolution
@@ -140,11 +140,14 @@ class UNet(MultiScaleNetwork):
         x = skips.pop()
         features = [x] if count > len(self.decoder) else []
         for stage in reversed(range(len(self.decoder))):
+            first, *others = self.decoder[stage].children()
             if self.config.skips == "add":
                 x = apply_convolution(self.up[stage], x, addend=skips.pop())
+                x = first(x)
             else:
-                x = cat([self.up[stage](x), skips.pop()], 1)
-            for block in self.decoder[stage].children():  # one by one, so that each input can be freed
+                x = self.up[stage](x)
+                x = first(x, skips.pop())
+            for block in others:  # one by one, so that each input can be freed
                 x = block(x)
             if stage < count:
                 features.insert(0, x)

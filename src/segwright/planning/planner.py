@@ -1,6 +1,7 @@
 """Make a plan, with the reason for each choice, from the fingerprint, the device and the budget."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,7 +37,9 @@ class Resources:
     precision: Precision
     steps: int | None = None
     seconds: float = 0.0
-    speed: Speed | None = None
+    speed: Callable[[Architecture, Precision], Speed] | None = None
+    prefers_kernels: bool = False
+    """Whether a network that suits Segwright's CPU kernels is fastest on them, in fp32, whatever `precision` is."""
     compiles: bool = False
     """Whether compiling the network is possible, and makes its steps faster."""
     ranks: int = 1
@@ -148,14 +151,18 @@ def _draft_plan(choices: Choices, fingerprint: Fingerprint, resources: Resources
     """Return the plan so far, which is enough to estimate a run's steps and memory, and its architecture."""
     plan = build_plan(choices.values)
     architecture = plan.architecture(fingerprint.data)
+    if resources.prefers_kernels and architecture.suits_kernels:
+        choices.choose("precision", "fp32", "The fastest on this device, with Segwright's own kernels.")
+        plan = build_plan(choices.values)
     cost = architecture.cost(plan.patch)
     factors = [method.cost_factors() for method in plan.methods.values()]
     scores = math.prod(plan.patch) * architecture.head.outputs if architecture.head.decoders else 0
     steps = resources.steps or MIN_STEPS
     seconds = 0.0
     if resources.speed:
+        speed = resources.speed(architecture, plan.precision)
         samples = plan.batch * plan.accumulate * plan.planning.passes_per_step(plan)
-        seconds = resources.speed.step_seconds(cost * math.prod(factor.time for factor in factors), samples, scores)
+        seconds = speed.step_seconds(cost * math.prod(factor.time for factor in factors), samples, scores)
         steps = max(int(resources.seconds / seconds), steps)
     activations = cost.activations * _COPIES_OF_AN_ACTIVATION * math.prod(factor.memory for factor in factors)
     sample_bytes = activations * (4 if plan.precision == "fp32" else 2) + scores * _BYTES_PER_SCORE

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,8 +16,7 @@ from segwright.data.labels.files import OverlapFound
 from segwright.data.splits.folds import Split
 from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.budget import MIN_STEPS
-from segwright.engine.hardware import can_compile, describe_device, fastest_precision
-from segwright.engine.probe import measure_convolution_flops
+from segwright.engine.hardware import can_compile, describe_device, fastest_precision, has_kernels
 from segwright.errors import Faults, InputError, format_shape
 from segwright.logs import log
 from segwright.methods.base import Method, require_compatible
@@ -26,7 +26,7 @@ from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.plan_file import write_plan
 from segwright.planning.planner import PlanResult, Resources, available_memory, make_plan
 from segwright.planning.settings import expand_axes, flatten_plan, list_enabled
-from segwright.planning.speed import Speed
+from segwright.planning.speed import measure_speed
 from segwright.planning.survey import Survey, survey_cases
 from segwright.planning.training_images import KnownImage, TrainingImages
 from segwright.predictions.placement import require_safe_file
@@ -144,13 +144,19 @@ def _survey(source: Source) -> tuple[Survey, dict[Case, KnownImage]]:
 
 
 def _estimate_resources(job: Job, surveyed: Survey) -> Resources:
-    precision = fastest_precision(job.device)
     compiles = job.device.type == "cuda" and can_compile(job.device)
     memory = available_memory(job.device)
-    resources = Resources(memory, precision, steps=job.budget.steps, compiles=compiles, ranks=job.ranks.world)
+    resources = Resources(
+        memory,
+        fastest_precision(job.device),
+        steps=job.budget.steps,
+        prefers_kernels=has_kernels(job.device) and fastest_precision(job.device, suits_kernels=True) == "fp32",
+        compiles=compiles,
+        ranks=job.ranks.world,
+    )
     if not job.budget.seconds:
         return resources
-    speed = Speed(measure_convolution_flops(job.device, job.settings.get("precision", precision)) * job.ranks.world)
+    speed = partial(measure_speed, job.device, job.ranks.world)
     # Preprocessing a case that has been read takes about half as long as measuring it did.
     seconds = job.deadline - time.monotonic() - surveyed.seconds_per_case * len(surveyed.facts) / 2
     seconds -= min(surveyed.seconds_per_case * len(surveyed.unread), MIN_LOADING_FRACTION * seconds)

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from segwright.data.splits.folds import FOLDS
-from segwright.engine.probe import measure_convolution_flops
 from segwright.evaluation.evaluator import find_evaluator
 from segwright.inference.task import TuningTime, build_task
 from segwright.inference.window_planning import plan_windows
 from segwright.logs import log
 from segwright.metrics.intervals import MIN_INTERVAL_CASES
-from segwright.planning.speed import Speed
+from segwright.planning.speed import measure_speed
 from segwright.runs.run_folder import Run
 from segwright.sampling.patches import Example
 
@@ -68,7 +67,7 @@ def plan_scoring(run: Run, examples: Sequence[Example]) -> Scoring:
     budget = run.job.budget.seconds
     if not budget:
         return Scoring(deadline)
-    speed = Speed(measure_convolution_flops(device, plan.precision))
+    speed = measure_speed(device, 1, plan.architecture(data), plan.precision)
     flops = fmean(plan_windows(example.image.shape, plan, data, "auto", device).flops for example in examples)
     evaluator = find_evaluator(plan.task)
     passes = (plan.planning.head(plan, data).outputs + 2) * (3 if evaluator.filters_components(plan) else 1)

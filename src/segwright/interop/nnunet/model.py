@@ -198,7 +198,9 @@ def restore_nnunet_model(stored: Mapping[str, Any], weights: Sequence[WeightLoad
     channels = len(configuration.normalisation) + (len(labels.values) - 1 if configuration.previous_stage else 0)
     architecture = Architecture(network=configuration.network, channels=channels, head=Head(labels.outputs))
     task = load_plugin("tasks", "semantic").prediction("semantic", labels)
-    fastest = "fp16" if device.type == "cuda" else fastest_precision(device)  # on a GPU, as it was trained
+    fastest = fastest_precision(device, suits_kernels=architecture.suits_kernels)
+    if device.type == "cuda":
+        fastest = "fp16"  # as it was trained
     ensemble = Ensemble(
         architecture=architecture,
         weights=weights,
