@@ -46,6 +46,7 @@ def test_the_files_and_functions_that_a_page_names_exist(page):
 
 
 def test_few_files_outside_networks_know_the_u_net():
-    words = r'UNet(Config)?\b|\.(widths|strides|kernels)|network\.(norm|mobile|init|dropout|residual|skips)|"network\.'
+    words = r"UNet(Config)?\b|(?<!segwright)\.(widths|strides|kernels)"
+    words += r'|network\.(norm|mobile|init|dropout|residual|skips)|"network\.'
     others = [path for path in SOURCE.rglob("*.py") if not path.is_relative_to(SOURCE / "networks")]
     assert sum(bool(re.search(words, path.read_text("utf-8"))) for path in others) < 10

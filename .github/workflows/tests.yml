@@ -26,6 +26,8 @@ jobs:
           python-version: "3.11"
       - if: runner.os == 'Windows'
         run: choco install make --no-progress
+      - if: runner.os == 'Linux'
+        run: sudo apt-get update && sudo apt-get install --yes qemu-user gcc-aarch64-linux-gnu
       - run: make test test-integration PYTHON=python
       - if: runner.os == 'Linux'
         run: make lint docs test-slow PYTHON=python
@@ -43,3 +45,22 @@ jobs:
         with:
           python-version: "3.11"
       - run: make ${{ matrix.target }} PYTHON=python
+
+  wheels:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install cibuildwheel
+      - run: cibuildwheel --output-dir dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}
+          path: dist/*.whl

@@ -215,3 +215,9 @@ def test_the_amount_of_blank_round_a_brain_does_not_change_its_values(preprocess
     near, far = (preprocess(Volume.from_spacing(np.pad(image, n)[None]), plan, found.data, "a")[0] for n in (1, 41))
     torch.testing.assert_close(far[:, 40:-40, 40:-40], near, atol=tolerance, rtol=tolerance)
     assert preprocess(Volume.from_spacing(np.zeros((1, 9, 9))), plan, found.data, "a")[0].isfinite().all()
+
+
+def test_only_a_network_that_suits_the_kernels_gives_up_bfloat16_for_them(large):
+    resources = Resources(4 * GB, "bf16", steps=100, prefers_kernels=True)
+    settings = [{}, {"network.mobile": True}, {"transformer.enabled": True}, {"precision": "bf16"}]
+    assert [make_plan(large, resources, each).plan.precision for each in settings] == ["fp32", "bf16", "bf16", "bf16"]

@@ -1,4 +1,5 @@
-/* The job of a convolution. `_ConvolutionJob` in convolution.py has the same fields. A 2D image is a volume of one slice. */
+/* The job of a convolution. `_ConvolutionJob` in convolution.py has the same fields. A 2D image is a volume of one
+ * slice. */
 #pragma once
 #include "vectors.h"
 
@@ -38,9 +39,25 @@ struct convolution {
     double slope;   /* of the activation below 0 */
 };
 
+/* One item of a job: the rows or tiles from `start` up to `stop`, for a group of output channels. */
+struct share {
+    int64_t range;
+    int64_t start;
+    int64_t stop;
+    int64_t first_output;
+    int64_t outputs;
+};
+
+INLINE struct share find_share(const struct convolution *job, int64_t item, int64_t total) {
+    const int64_t range = item % job->ranges;
+    const int64_t first_output = item / job->ranges * job->group;
+    const int64_t outputs = min(job->group, job->width - first_output);
+    return (struct share){range, total * range / job->ranges, total * (range + 1) / job->ranges, first_output, outputs};
+}
+
 /* Stores a panel of the output, after adding the bias and the addend, if any, and applying the activation. */
 INLINE void store_output(float *output, const panel *sums, const float *bias, const float *addend, float slope) {
-    UNROLL for (int v = 0; v < VECTORS; v++) {
+    EACH_VECTOR {
         vec value = sums->v[v];
         if (bias) value += ((const vec *)bias)[v];
         if (addend) value += ((const vec *)addend)[v];

@@ -76,7 +76,7 @@ class Convolution:
     def suits_winograd(self) -> bool:
         """Whether it is a 3 x 3 x 3, 1 x 3 x 3 or 3 x 3 convolution of stride 1 that keeps the size."""
         has_kernel = self.kernel in ((3, 3, 3), (1, 3, 3), (3, 3))
-        return has_kernel and max(self.stride) == 1 and self.input_size == self.output_size
+        return has_kernel and max(self.stride) == 1 and self.input_size == self.output_size and not self.is_transposed
 
     @cached_property
     def transpose(self) -> "Convolution":
@@ -128,12 +128,20 @@ class Convolution:
         """Return the weight's gradient alone, by the direct kernel."""
         if self.is_transposed:
             return self.transpose.compute_weight_gradient(gradient, x)
-        ranges = self._count_ranges(groups=1)
-        parts = x.new_empty(ranges, self.width, _round_up(self._job.taps * self.channels))
-        job = self._job.bind(input=x, partner=gradient, weight_gradient=parts)
-        job.ranges = ranges
-        library.launch("direct_weight_gradient", ranges, job)
+        job = self._job.bind(input=x, partner=gradient)
+        self._divide(job, uses_winograd=False)
+        parts = x.new_empty(job.ranges, self.width, _round_up(job.taps * self.channels))
+        library.launch("direct_weight_gradient", job.items, job.bind(weight_gradient=parts))
         return _add_up(parts, (self.width, self.channels, *self.kernel))
+
+    def record_gradients(self, x: Tensor, weight: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `compute_gradients` does, by PyTorch's operator, which can itself be differentiated."""
+        axes = zip(self.input_size, self.output_size, self.kernel, self.stride, self.padding, strict=True)
+        extra = [
+            m - (n - 1) * step - size + 2 * margin if self.is_transposed else 0 for n, m, size, step, margin in axes
+        ]
+        geometry = (self.stride, self.padding, [1] * len(extra), self.is_transposed, extra, 1)
+        return torch.ops.aten.convolution_backward(gradient, x, weight, None, *geometry, [True, True, False])[:2]
 
     def _prepare(self, x: Tensor, weight: Tensor, *, is_backward: bool) -> _ConvolutionJob:
         """Return a job with the input, an empty output and the packed weights."""
@@ -147,8 +155,7 @@ class Convolution:
         )
         first, second, tap_step = weight.stride()
         job.weight_steps = (second, first, tap_step) if self.is_transposed else (first, second, tap_step)
-        job.group = self._choose_group(is_backward=is_backward)
-        job.ranges = self._count_ranges(math.ceil(self.width / job.group))
+        self._divide(job, uses_winograd=self.uses_winograd, is_backward=is_backward)
         library.launch("pack_weights", panels * job.taps, job)
         return job
 
@@ -200,22 +207,21 @@ class Convolution:
             order += [(z * kernel[1] + y) * kernel[2] + x for z, y, x in product(*taps_by_axis)]
         return phases, order
 
-    def _choose_group(self, *, is_backward: bool) -> int:
-        """Return how many output channels to compute together. This changes no bit of the output.
+    def _divide(self, job: _ConvolutionJob, *, uses_winograd: bool, is_backward: bool = False) -> None:
+        """Divide a job into groups of output channels and ranges of voxels, so that the threads get equal shares.
 
-        More channels repeat fewer transforms of the input. But in 3D, each thread's transformed kernels then take
-        3.5 MB of the cache that all threads share, and their gradient as much again.
+        This changes no bit of the output. It does change the order in which a weight's gradient is summed.
         """
-        if not self.uses_winograd:
-            return self.width
-        is_cache_scarce = is_backward or torch.get_num_threads() > 4
-        return 32 if self.kernel == (3, 3, 3) and is_cache_scarce else 64
-
-    def _count_ranges(self, groups: int) -> int:
-        """Return into how many ranges to divide the voxels, so that with `groups` each thread gets an equal share."""
         threads = torch.get_num_threads()
-        voxels = self.samples * math.prod(self.output_size)
-        return min(threads // math.gcd(threads, groups), math.ceil(voxels / _MIN_RANGE_VOXELS))
+        max_ranges = math.ceil(self.samples * math.prod(self.output_size) / _MIN_RANGE_VOXELS)
+        if uses_winograd:
+            # Larger groups repeat fewer transforms of the input. But in 3D, each thread's transformed kernels then take
+            # 3.5 MB of the cache that all threads share, and their gradient as much again.
+            is_cache_scarce = self.kernel == (3, 3, 3) and (is_backward or threads > 4)
+            job.group = 32 if is_cache_scarce else 64
+        else:
+            job.group = _round_up(math.ceil(self.width / math.ceil(threads / max_ranges)))
+        job.ranges = min(threads // math.gcd(threads, math.ceil(self.width / job.group)), max_ranges)
 
 
 class _Function(torch.autograd.Function):
@@ -238,7 +244,6 @@ class _Function(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, y = context.saved_tensors
         if y is not None:
@@ -248,7 +253,9 @@ class _Function(torch.autograd.Function):
         gradient = gradient.contiguous(memory_format=memory_format(x.ndim))
         convolution = context.convolution
         x_gradient = weight_gradient = None
-        if needs_weight and (needs_x or convolution.uses_winograd):
+        if torch.is_grad_enabled():  # the gradients will be differentiated too
+            x_gradient, weight_gradient = convolution.record_gradients(x, weight, gradient)
+        elif needs_weight and (needs_x or convolution.uses_winograd):
             x_gradient, weight_gradient = convolution.compute_gradients(x, weight, gradient)
         elif needs_weight:
             weight_gradient = convolution.compute_weight_gradient(x, gradient)

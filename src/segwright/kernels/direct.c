@@ -20,8 +20,10 @@ EXPORT void pack_weights(int64_t begin, int64_t end, const struct convolution *s
         const float *source = job.weights + first * width_step + job.tap_order[item % job.taps] * job.weight_steps[2];
         float *target = job.packed + item * job.channels * PANEL;
         for (int64_t c = 0; c < job.channels; c++, source += job.weight_steps[1], target += PANEL) {
-            if (count == PANEL && width_step == 1) copy_panel((panel *)target, (const panel *)source);
-            else UNROLL for (int k = 0; k < PANEL; k++) target[k] = k < count ? source[k * width_step] : 0;
+            if (count == PANEL && width_step == 1)
+                copy_panel((panel *)target, (const panel *)source);
+            else
+    UNROLL for (int k = 0; k < PANEL; k++) target[k] = k < count ? source[k * width_step] : 0;
         }
     }
 }
@@ -133,8 +135,8 @@ static __attribute__((noinline)) void multiply_rows(const float *rows, int64_t r
     UNROLL for (int row = 0; row < ROWS; row++) copy_panel(products + row, sums + row);
 }
 
-static void convolve_block(const struct convolution *job, const struct phase *phase, const struct position *positions,
-                           int64_t first, int64_t count) {
+static void convolve_block(const struct convolution *job, const struct phase *phase, struct share share,
+                           const struct position *positions, int64_t first, int64_t count) {
     const int64_t length = phase->kernel[0] * phase->kernel[1] * phase->kernel[2] * job->channels;
     const int64_t width = job->width;
     const float slope = job->slope;
@@ -153,7 +155,7 @@ static void convolve_block(const struct convolution *job, const struct phase *ph
         rows = copies;
     }
 
-    for (int64_t out = 0; out < width; out += PANEL) {
+    for (int64_t out = share.first_output; out < share.first_output + share.outputs; out += PANEL) {
         const panel *weights = (panel *)job->packed + (out / PANEL * job->taps + phase->first_tap) * job->channels;
         const float *bias = job->bias ? job->bias + out : 0;
         for (int64_t top = 0; top < count; top += ROWS) {
@@ -184,15 +186,18 @@ static void convolve_block(const struct convolution *job, const struct phase *ph
     }
 }
 
-/* An item is a range of the kernel's positions. */
+/* An item is a group of output channels and a range of the kernel's positions. */
 EXPORT void direct_convolve(int64_t begin, int64_t end, const struct convolution *shared) {
     const struct convolution job = *shared;
-    const int64_t stop = count_rows(&job) * end / job.ranges;
-    for (int64_t first = count_rows(&job) * begin / job.ranges; first < stop; first += BLOCK) {
-        const int64_t count = min(BLOCK, stop - first);
-        struct position positions[BLOCK];
-        list_positions(&job, first, count, positions);
-        for (int64_t phase = 0; phase < job.phase_count; phase++) convolve_block(&job, job.phases + phase, positions, first, count);
+    for (int64_t item = begin; item < end; item++) {
+        const struct share share = find_share(&job, item, count_rows(&job));
+        for (int64_t first = share.start; first < share.stop; first += BLOCK) {
+            const int64_t count = min(BLOCK, share.stop - first);
+            struct position positions[BLOCK];
+            list_positions(&job, first, count, positions);
+            for (int64_t phase = 0; phase < job.phase_count; phase++)
+                convolve_block(&job, job.phases + phase, share, positions, first, count);
+        }
     }
 }
 
@@ -203,35 +208,34 @@ INLINE void multiply_gradients(const float *gradients, int outputs, int64_t widt
         panel sums[ROWS] = {0};
         UNROLL_BY_4 for (int64_t i = 0; i < count; i++)
             add_outer_product(sums, outputs, gradients + i * width, 1, rows + i * row_step + j);
-        UNROLL for (int row = 0; row < outputs; row++)
-            UNROLL for (int v = 0; v < VECTORS; v++) totals[row * panels + j].v[v] += sums[row].v[v];
+        UNROLL for (int row = 0; row < outputs; row++) EACH_VECTOR totals[row * panels + j].v[v] += sums[row].v[v];
     }
 }
 
-/* An item is a range of the kernel's positions. The gradient's taps and channels are padded together to whole panels. */
+/* `partner` is the output's gradient. The taps and channels of the result are padded together to whole panels. */
 EXPORT void direct_weight_gradient(int64_t begin, int64_t end, const struct convolution *shared) {
     const struct convolution job = *shared;
     const int64_t panels = divide_up(job.taps * job.channels, PANEL);
     const int64_t step = find_row_step(job.taps * job.channels) / PANEL;
-    panel *rows = get_scratch();
-    memset(rows, 0, BLOCK * step * sizeof(panel));
-    for (int64_t range = begin; range < end; range++) {
-        const int64_t stop = count_rows(&job) * (range + 1) / job.ranges;
-        panel *totals = (panel *)job.weight_gradient + range * job.width * panels;
-        memset(totals, 0, job.width * panels * sizeof(panel));
-        for (int64_t first = count_rows(&job) * range / job.ranges; first < stop; first += BLOCK) {
-            const int64_t count = min(BLOCK, stop - first);
+    panel *rows = memset(get_scratch(), 0, BLOCK * step * sizeof(panel));
+    for (int64_t item = begin; item < end; item++) {
+        const struct share share = find_share(&job, item, count_rows(&job));
+        panel *totals = (panel *)job.weight_gradient + share.range * job.width * panels;
+        memset(totals + share.first_output * panels, 0, share.outputs * panels * sizeof(panel));
+        for (int64_t first = share.start; first < share.stop; first += BLOCK) {
+            const int64_t count = min(BLOCK, share.stop - first);
             const float *gradients = job.partner + first * job.width;
             struct position positions[BLOCK];
             list_positions(&job, first, count, positions);
             gather_rows(&job, job.phases, positions, count, (float *)rows, step * PANEL);
-            int64_t out = 0;
-            for (; out + ROWS <= job.width && (job.width - out) % 4 + (job.width - out > 8); out += ROWS)
-                multiply_gradients(gradients + out, ROWS, job.width, rows, count, step, totals + out * panels, panels);
-            for (; out + 4 <= job.width; out += 4)
-                multiply_gradients(gradients + out, 4, job.width, rows, count, step, totals + out * panels, panels);
-            for (; out < job.width; out++)
-                multiply_gradients(gradients + out, 1, job.width, rows, count, step, totals + out * panels, panels);
+            const int64_t stop = share.first_output + share.outputs;
+            int64_t k = share.first_output;
+            for (; k + ROWS <= stop && stop - k != 8; k += ROWS) /* eight are faster as two fours */
+                multiply_gradients(gradients + k, ROWS, job.width, rows, count, step, totals + k * panels, panels);
+            for (; k + 4 <= stop; k += 4)
+                multiply_gradients(gradients + k, 4, job.width, rows, count, step, totals + k * panels, panels);
+            for (; k < stop; k++)
+                multiply_gradients(gradients + k, 1, job.width, rows, count, step, totals + k * panels, panels);
         }
     }
 }

@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 PANEL = 16
 """The number of channels that the kernels handle together."""
-_TORCH_LIBRARIES = {"Darwin": "libtorch_cpu.dylib", "Windows": "torch_cpu.dll"}
 
 
 class Job(ctypes.Structure):
@@ -77,7 +76,7 @@ def memory_format(dims: int) -> torch.memory_format:
 @cache
 def _load_parallel_for() -> Any:
     """Return the parallel loop of PyTorch's stable C interface, so that the kernels need no threads of their own."""
-    name = _TORCH_LIBRARIES.get(platform.system(), "libtorch_cpu.so")
-    function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+    # Except on Windows, a symbol is also sought in a library's dependencies, wherever they are installed.
+    function = ctypes.CDLL("torch_cpu.dll" if platform.system() == "Windows" else torch._C.__file__).torch_parallel_for
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
     return function

@@ -23,7 +23,7 @@ static void multiply_symmetric(matrix left, matrix right, matrix product, int64_
     for (int64_t column = 0; column < size; column += PANEL)
         for (int64_t top = column; top < size; top += PANEL_ROWS) {
             panel sums[PANEL_ROWS] = {0};
-            UNROLL_BY_4 for (int64_t i = 0; i < size; i++)
+    UNROLL_BY_4 for (int64_t i = 0; i < size; i++)
                 add_outer_product(sums, PANEL_ROWS, (float *)left + top * PITCH + i, PITCH, (panel *)&right[i][column]);
             UNROLL for (int row = 0; row < PANEL_ROWS; row++) copy_panel((panel *)&product[top + row][column], sums + row);
         }

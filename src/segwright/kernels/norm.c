@@ -6,7 +6,6 @@
 #include "vectors.h"
 
 #define RUN 64 /* Rows that are summed in single precision, before the sums are added up in double. */
-#define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 #define MAX_CHANNELS 2048
 
 /* `_NormJob` in norm.py has the same fields. */
@@ -60,11 +59,12 @@ EXPORT void norm_sum(int64_t begin, int64_t end, const struct norm *shared) {
                 const panel *x = (const panel *)(job.input + first * job.channels + c);
                 panel centre, total = {0}, squares = {0};
                 copy_panel(&centre, x);
-                for (int64_t i = 0; i < count; i++) EACH_VECTOR {
-                    const vec deviation = x[i * (job.channels / PANEL)].v[v] - centre.v[v];
-                    total.v[v] += deviation;
-                    squares.v[v] += deviation * deviation;
-                }
+                for (int64_t i = 0; i < count; i++)
+                    EACH_VECTOR {
+                        const vec deviation = x[i * (job.channels / PANEL)].v[v] - centre.v[v];
+                        total.v[v] += deviation;
+                        squares.v[v] += deviation * deviation;
+                    }
                 for (int k = 0; k < PANEL; k++) {
                     const double start = ((float *)&centre)[k];
                     const double rest = ((float *)&total)[k];
@@ -93,7 +93,8 @@ EXPORT void norm_apply(int64_t begin, int64_t end, const struct norm *shared) {
             job.moments[(sample * 2 + 1) * job.channels + c] = variance;
             if (!job.running_mean) continue;
             job.running_mean[c] += job.momentum * (mean - job.running_mean[c]);
-            job.running_variance[c] += job.momentum * ((double)variance * job.rows / (job.rows - 1) - job.running_variance[c]);
+            job.running_variance[c] +=
+                job.momentum * ((double)variance * job.rows / (job.rows - 1) - job.running_variance[c]);
         }
         const int64_t stop = find_first_row(&job, item + 1) * job.channels;
         for (int64_t row = find_first_row(&job, item) * job.channels; row < stop; row += job.channels)
@@ -114,18 +115,20 @@ EXPORT void norm_sum_gradients(int64_t begin, int64_t end, const struct norm *sh
         const float *means = job.moments + item / job.ranges * 2 * job.channels;
         double *sums = job.sums + item * 2 * job.channels;
         memset(sums, 0, 2 * job.channels * sizeof(double));
-        for (int64_t c = 0; c < job.channels; c++) scales[c] = find_scale(&job, c, means[job.channels + c]);
+        for (int64_t c = 0; c < job.channels; c++)
+            scales[c] = find_scale(&job, c, means[job.channels + c]);
         for (int64_t first = find_first_row(&job, item); first < stop; first += RUN)
             for (int64_t c = 0; c < job.channels; c += PANEL) {
                 panel total = {0}, products = {0};
-                for (int64_t row = first; row < min(first + RUN, stop); row++) EACH_VECTOR {
-                    const int64_t k = c + v * LANES;
-                    const vec centred = AT(job.input + row * job.channels + k) - AT(means + k);
-                    const vec value = centred * AT(scales + k) + AT(job.bias + k);
-                    const vec gradient = leak(AT(job.gradient + row * job.channels + k), value, job.slope);
-                    total.v[v] += gradient;
-                    products.v[v] += gradient * centred;
-                }
+                for (int64_t row = first; row < min(first + RUN, stop); row++)
+                    EACH_VECTOR {
+                        const int64_t k = c + v * LANES;
+                        const vec centred = AT(job.input + row * job.channels + k) - AT(means + k);
+                        const vec value = centred * AT(scales + k) + AT(job.bias + k);
+                        const vec gradient = leak(AT(job.gradient + row * job.channels + k), value, job.slope);
+                        total.v[v] += gradient;
+                        products.v[v] += gradient * centred;
+                    }
                 for (int k = 0; k < PANEL; k++) {
                     sums[c + k] += ((float *)&total)[k];
                     sums[job.channels + c + k] += ((float *)&products)[k];
@@ -167,7 +170,8 @@ EXPORT void norm_input_gradient(int64_t begin, int64_t end, const struct norm *s
                 const vec centred = AT(job.input + row + c) - AT(means + c);
                 const vec value = centred * AT(scales + c) + AT(job.bias + c);
                 const vec gradient = leak(AT(job.gradient + row + c), value, job.slope);
-                AT(job.output + row + c) = AT(scales + c) * (gradient - AT(mean_gradients + c) - centred * AT(regressions + c));
+                AT(job.output + row + c) =
+                    AT(scales + c) * (gradient - AT(mean_gradients + c) - centred * AT(regressions + c));
             }
     }
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import leaky_relu
 
 from segwright.kernels import library
 from segwright.kernels.library import Job, memory_format
@@ -68,9 +69,10 @@ class _Function(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias = context.saved_tensors
+        if torch.is_grad_enabled():  # the gradients will be differentiated too
+            return *_record_gradients(x, weight, bias, gradient, context.job), None
         x_gradient, weight_gradient, bias_gradient = map(torch.empty_like, (x, weight, bias))
         job = context.job.bind(
             input=x,
@@ -83,6 +85,18 @@ class _Function(torch.autograd.Function):
         )
         _launch_passes("norm_sum_gradients", "norm_input_gradient", job)
         return x_gradient, weight_gradient, bias_gradient, None
+
+
+def _record_gradients(x: Tensor, weight: Tensor, bias: Tensor, gradient: Tensor, job: _NormJob) -> tuple[Tensor, ...]:
+    """Return the gradients by PyTorch's operators, which can themselves be differentiated."""
+
+    def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        table = x.movedim(1, -1).reshape(job.samples, job.rows, job.channels)
+        variance, mean = torch.var_mean(table, 1, correction=0, keepdim=True)
+        y = leaky_relu((table - mean) * (variance + job.epsilon).rsqrt() * weight + bias, job.slope)
+        return y.view_as(x.movedim(1, -1)).movedim(-1, 1)
+
+    return torch.autograd.functional.vjp(forward, (x, weight, bias), gradient, create_graph=True)[1]
 
 
 def _launch_passes(summing: str, applying: str, job: _NormJob) -> None:

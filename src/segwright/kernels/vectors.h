@@ -21,8 +21,8 @@
 #define PANEL 16                /* Channels are handled in panels of one cache line. */
 #define VECTORS (PANEL / LANES) /* in a panel */
 #if LANES == 16
-#define ROWS 12         /* Rows whose sums fit in the registers. */
-#define PANEL_ROWS 16   /* The same, where it must divide a panel. */
+#define ROWS 12       /* Rows whose sums fit in the registers. */
+#define PANEL_ROWS 16 /* The same, where it must divide a panel. */
 #else
 #define ROWS 6
 #define PANEL_ROWS 4
@@ -42,6 +42,7 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t mask __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -74,7 +75,7 @@ INLINE vec leak(vec value, vec sign, float slope) {
 /* Adds the outer product of `count` numbers, `step` apart, and a panel to `count` panels of sums. */
 INLINE void add_outer_product(panel *sums, int count, const float *numbers, int64_t step, const panel *factors) {
     UNROLL for (int row = 0; row < count; row++)
-        UNROLL for (int v = 0; v < VECTORS; v++) {
+        EACH_VECTOR {
             const vec sum = sums[row].v[v] + numbers[row * step] * factors->v[v];
             sums[row].v[v] = sum;
         }
@@ -82,5 +83,5 @@ INLINE void add_outer_product(panel *sums, int count, const float *numbers, int6
 
 /* Copies a panel vector by vector, which lets the compiler keep either side in registers. */
 INLINE void copy_panel(panel *target, const panel *source) {
-    UNROLL for (int v = 0; v < VECTORS; v++) target->v[v] = source->v[v];
+    EACH_VECTOR target->v[v] = source->v[v];
 }

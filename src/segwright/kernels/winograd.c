@@ -14,9 +14,8 @@
 #define SCALE_A (1 / (2 * A2 * (A2 - B2)))
 #define SCALE_B (1 / (2 * B2 * (B2 - A2)))
 
-#define TILES 12 /* Tiles that are transformed together, and stay in the cache. */
+#define TILES 12       /* Tiles that are transformed together, and stay in the cache. */
 #define INPUT_GROUP 64 /* input channels at a time; with `group`, it keeps the work within the scratch memory */
-#define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 
 static const panel zeros;
 
@@ -91,7 +90,8 @@ INLINE void spread_outputs_in_place(panel *p, int64_t step) {
 INLINE void collect_tap_gradients(const panel *in, int64_t in_step, panel *out, int64_t step) {
     EACH_VECTOR {
         const vec first = in[0].v[v], last = in[5 * in_step].v[v];
-        const vec u1 = in[in_step].v[v], u2 = in[2 * in_step].v[v], u3 = in[3 * in_step].v[v], u4 = in[4 * in_step].v[v];
+        const vec u1 = in[in_step].v[v], u2 = in[2 * in_step].v[v], u3 = in[3 * in_step].v[v],
+                  u4 = in[4 * in_step].v[v];
         const vec even_a = SCALE_A * (u1 + u2), even_b = SCALE_B * (u3 + u4);
         out[0].v[v] = first + even_a + even_b;
         out[step].v[v] = SCALE_A * A * (u1 - u2) + SCALE_B * B * (u3 - u4);
@@ -99,7 +99,8 @@ INLINE void collect_tap_gradients(const panel *in, int64_t in_step, panel *out, 
     }
 }
 
-/* The transforms of whole tiles. `is_3d` is a constant wherever they are inlined. A tile's points lie in z, y, x order. */
+/* The transforms of whole tiles. `is_3d` is a constant wherever they are inlined. A tile's points lie in z, y, x order.
+ */
 
 #define POINTS (is_3d ? 216 : 36)
 #define TILE_STEP (POINTS + 1) /* The spare panel keeps tiles out of each other's cache sets, and see `multiply`. */
@@ -131,7 +132,7 @@ INLINE int64_t find_row(const struct convolution *job, int64_t sample, int64_t z
 INLINE void find_voxels(const panel **found, int count, const float *values, int64_t channels, int64_t row, int64_t x,
                         int64_t length) {
     if (row >= 0 && x >= 0 && x + count <= length) {
-        UNROLL for (int i = 0; i < count; i++) found[i] = (const panel *)(values + (row + x + i) * channels);
+    UNROLL for (int i = 0; i < count; i++) found[i] = (const panel *)(values + (row + x + i) * channels);
         UNROLL for (int i = 0; i < 4; i++) prefetch(values, (row + x + count + i) * channels);
         return;
     }
@@ -288,11 +289,11 @@ INLINE void convolve_block(const struct convolution *job, const struct work *wor
         }
 }
 
-INLINE void convolve_groups(const struct convolution *job, int64_t range, int64_t first_input, int64_t first_output,
-                            int is_3d) {
+INLINE void convolve_groups(const struct convolution *job, int64_t item, int64_t first_input, int is_3d) {
+    const struct share share = find_share(job, item, count_tiles(job, is_3d));
+    const int64_t first_output = share.first_output;
     const int64_t inputs = min(INPUT_GROUP, job->channels - first_input);
-    const int64_t outputs = min(job->group, job->width - first_output);
-    struct work work = {first_input, inputs / PANEL, first_output, outputs / PANEL};
+    struct work work = {first_input, inputs / PANEL, first_output, share.outputs / PANEL};
     work.point_step = work.out_panels * inputs + 1;
     work.block = get_scratch();
     work.kernels = work.block + max(work.in_panels, work.out_panels) * TILES * TILE_STEP;
@@ -306,15 +307,14 @@ INLINE void convolve_groups(const struct convolution *job, int64_t range, int64_
     }
     if (job->partner) memset(work.totals, 0, POINTS * work.point_step * sizeof(panel));
 
-    const int64_t stop = count_tiles(job, is_3d) * (range + 1) / job->ranges;
-    for (int64_t first = count_tiles(job, is_3d) * range / job->ranges; first < stop; first += TILES)
-        convolve_block(job, &work, first, min(TILES, stop - first), is_3d);
+    for (int64_t first = share.start; first < share.stop; first += TILES)
+        convolve_block(job, &work, first, min(TILES, share.stop - first), is_3d);
 
     /* The forward convolution has its taps in reverse, so they are stored from the last. */
     const int64_t panels = job->width / PANEL;
     for (int64_t out = 0; job->partner && out < work.out_panels; out++)
         for (int64_t c = 0; c < inputs; c++) {
-            const int64_t last_tap = (range * job->channels + first_input + c + 1) * job->taps - 1;
+            const int64_t last_tap = (share.range * job->channels + first_input + c + 1) * job->taps - 1;
             panel *taps = (panel *)job->weight_gradient + last_tap * panels + first_output / PANEL + out;
             collect_kernel_gradients(work.totals + out * inputs + c, work.point_step, taps, -panels, is_3d);
         }
@@ -328,8 +328,7 @@ EXPORT void winograd_convolve(int64_t begin, int64_t end, const struct convoluti
     const struct convolution job = *shared;
     for (int64_t item = begin; item < end; item++)
         for (int64_t first_input = 0; first_input < job.channels; first_input += INPUT_GROUP) {
-            const int64_t first_output = item / job.ranges * job.group;
-            if (job.taps == 27) convolve_groups(&job, item % job.ranges, first_input, first_output, 1);
-            else convolve_groups(&job, item % job.ranges, first_input, first_output, 0);
+            if (job.taps == 27) convolve_groups(&job, item, first_input, 1);
+            else convolve_groups(&job, item, first_input, 0);
         }
 }
